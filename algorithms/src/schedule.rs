@@ -1,0 +1,173 @@
+//! A schedule as its author wrote it. Nothing here is checked until it is verified.
+
+use std::fmt;
+
+use crate::Collective;
+
+/// A rank's index in its communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Rank(pub u32);
+
+impl Rank {
+    /// The rank as an index into a list of ranks.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+impl fmt::Display for Rank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// One algorithm for one collective and rank count.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    /// Free text.
+    pub name: String,
+    /// What the steps must compute.
+    pub collective: Collective,
+    /// The wire protocol its author chose.
+    pub protocol: Protocol,
+    /// Chunks in the larger of the input and the output.
+    pub chunks: u32,
+    /// Every block's channel is below this.
+    pub channels: u32,
+    /// The steps claim to be right when input and output overlap.
+    pub in_place: bool,
+    /// The steps claim to be right when input and output are apart.
+    pub out_of_place: bool,
+    /// The call sizes it asks to serve.
+    pub sizes: SizeRange,
+    /// What each rank does, in rank order.
+    pub programs: Vec<Program>,
+}
+
+/// Whether a call's input and output overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Placement {
+    /// The smaller buffer lies inside the larger, at [`Collective::in_place_starts`].
+    InPlace,
+    /// The buffers are apart.
+    OutOfPlace,
+}
+
+/// The protocols that a schedule file can name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Protocol {
+    /// A flag inside every 8 bytes.
+    Ll,
+    /// A flag inside every 128 bytes.
+    Ll128,
+    /// Data, then a fence, then a flag.
+    Simple,
+}
+
+/// Call sizes in bytes, both ends included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SizeRange {
+    /// The smallest size.
+    pub min: u64,
+    /// The largest size, if there is one.
+    pub max: Option<u64>,
+}
+
+impl SizeRange {
+    /// Whether `bytes` is in the range.
+    pub fn contains(self, bytes: u64) -> bool {
+        self.min <= bytes && self.max.is_none_or(|max| bytes <= max)
+    }
+}
+
+/// One rank's part of a schedule.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Program {
+    /// Chunks of scratch.
+    pub scratch_chunks: u32,
+    /// The blocks, which run concurrently, in order of id.
+    pub blocks: Vec<Block>,
+}
+
+/// Steps that run in order, with at most one peer in each direction.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Block {
+    /// The peer it sends to.
+    pub send: Option<Rank>,
+    /// The peer it receives from.
+    pub recv: Option<Rank>,
+    /// Tells apart several connections between two ranks.
+    pub channel: u32,
+    /// The steps.
+    pub steps: Vec<Step>,
+    /// Its line in the source file, or 0.
+    pub line: u32,
+}
+
+/// One operation on consecutive chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    /// What it does, and to which memory.
+    pub kind: StepKind,
+    /// How many chunks.
+    pub count: u32,
+    /// A step of the same rank that must finish first.
+    pub dependency: Option<Dependency>,
+    /// Whether finishing it ends other blocks' waits (`hasdep`).
+    pub publishes: bool,
+    /// Its line in the source file, or 0.
+    pub line: u32,
+}
+
+/// A step's effect. `in` is the next message received, and `out` the next one sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "each variant's formula explains its fields")]
+pub enum StepKind {
+    /// `out = src`
+    Send { src: Location },
+    /// `dst = in`
+    Recv { dst: Location },
+    /// `dst = out = in`
+    RecvCopySend { dst: Location },
+    /// `out = in + src`
+    RecvReduceSend { src: Location },
+    /// `dst = in + src`
+    RecvReduceCopy { src: Location, dst: Location },
+    /// `dst = out = in + src`
+    RecvReduceCopySend { src: Location, dst: Location },
+    /// `dst = src`
+    Copy { src: Location, dst: Location },
+    /// `dst = dst + src`
+    Reduce { src: Location, dst: Location },
+    /// Only waits.
+    Nop,
+}
+
+/// The first chunk of an operand, on the rank that runs the step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Location {
+    /// The buffer.
+    pub buffer: Buffer,
+    /// The chunk's index in it.
+    pub chunk: u32,
+}
+
+/// A rank's three buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Buffer {
+    /// The call's send buffer.
+    Input,
+    /// The call's receive buffer.
+    Output,
+    /// Memory whose contents are undefined when a call starts.
+    Scratch,
+}
+
+/// A step of another block of the same rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dependency {
+    /// The block's id.
+    pub block: u32,
+    /// The step's position in it.
+    pub step: u32,
+}

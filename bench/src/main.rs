@@ -1,0 +1,3 @@
+//! The `oxccl` command.
+
+fn main() {}
