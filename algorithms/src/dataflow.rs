@@ -50,3 +50,15 @@ pub enum Origin {
     /// The call's operator applied to two values of the same rank.
     Sum(ValueId, ValueId),
 }
+
+impl Origin {
+    /// The values that this one is made from.
+    pub fn operands(self) -> impl Iterator<Item = ValueId> {
+        let operands = match self {
+            Self::Received(sent) => [Some(sent), None],
+            Self::Sum(a, b) => [Some(a), Some(b)],
+            Self::Input(_) | Self::PriorOutput(_) | Self::Undefined => [None; 2],
+        };
+        operands.into_iter().flatten()
+    }
+}

@@ -1,12 +1,36 @@
 //! Collective schedules: MSCCL XML, generators and the verifier.
+//!
+//! A [`Schedule`] comes from a file or from an [`Algorithm`]. [`verify`] proves it right and gives
+//! a [`Verified`], which is all that the compiler accepts.
+//!
+//! ```
+//! use oxccl_algorithms::{Algorithm, Collective, Rank, Request, verify, xml};
+//!
+//! let request = Request { collective: Collective::Reduce, ranks: 4, root: Rank(2), channels: 1 };
+//! let text = xml::write(&Algorithm::Tree.generate(&request)?);
+//! let verified = verify(xml::read(&text)?)?;
+//! assert_eq!(verified.root(), Some(Rank(2)));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 #![forbid(unsafe_code)]
 
+mod builder;
 mod collective;
 pub mod dataflow;
+mod generate;
+mod limits;
+mod load;
+mod refusal;
 mod schedule;
+mod verify;
+pub mod xml;
 
 pub use collective::Collective;
+pub use generate::{Algorithm, GenerateError, Request, UnknownAlgorithm};
+pub use load::load;
+pub use refusal::{Finding, Refusal, Verdict};
 pub use schedule::{
     Block, Buffer, Dependency, Location, Placement, Program, Protocol, Rank, Schedule, SizeRange,
     Step, StepKind,
 };
+pub use verify::{Verified, verify};

@@ -44,6 +44,36 @@ pub struct Schedule {
     pub programs: Vec<Program>,
 }
 
+impl Schedule {
+    /// How many ranks it is for.
+    pub fn ranks(&self) -> usize {
+        self.programs.len()
+    }
+
+    /// Chunks in one share.
+    pub fn share_chunks(&self) -> u32 {
+        self.chunks / self.collective.shares(self.ranks()).max(1) as u32
+    }
+
+    /// Chunks in each rank's input.
+    pub fn input_chunks(&self) -> u32 {
+        self.share_chunks() * self.collective.input_shares(self.ranks()) as u32
+    }
+
+    /// Chunks in each rank's output.
+    pub fn output_chunks(&self) -> u32 {
+        self.share_chunks() * self.collective.output_shares(self.ranks()) as u32
+    }
+
+    /// The placements it claims to be right in, out-of-place first.
+    pub fn placements(&self) -> impl Iterator<Item = Placement> {
+        let apart = self.out_of_place.then_some(Placement::OutOfPlace);
+        apart
+            .into_iter()
+            .chain(self.in_place.then_some(Placement::InPlace))
+    }
+}
+
 /// Whether a call's input and output overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Placement {
@@ -51,6 +81,15 @@ pub enum Placement {
     InPlace,
     /// The buffers are apart.
     OutOfPlace,
+}
+
+impl fmt::Display for Placement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InPlace => "in place",
+            Self::OutOfPlace => "out of place",
+        })
+    }
 }
 
 /// The protocols that a schedule file can name.
@@ -62,6 +101,19 @@ pub enum Protocol {
     Ll128,
     /// Data, then a fence, then a flag.
     Simple,
+}
+
+impl Protocol {
+    pub(crate) const ALL: [Self; 3] = [Self::Ll, Self::Ll128, Self::Simple];
+
+    /// Its name in a file.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ll => "LL",
+            Self::Ll128 => "LL128",
+            Self::Simple => "Simple",
+        }
+    }
 }
 
 /// Call sizes in bytes, both ends included.
@@ -87,6 +139,19 @@ pub struct Program {
     pub scratch_chunks: u32,
     /// The blocks, which run concurrently, in order of id.
     pub blocks: Vec<Block>,
+}
+
+impl Program {
+    /// Chunks of scratch up to the last one that a step names.
+    pub(crate) fn scratch_used(&self) -> u32 {
+        let steps = self.blocks.iter().flat_map(|block| &block.steps);
+        steps
+            .flat_map(|step| step.kind.operands().map(|at| (at, step.count)))
+            .filter(|(at, _)| at.buffer == Buffer::Scratch)
+            .map(|(at, count)| at.chunk.saturating_add(count))
+            .max()
+            .unwrap_or(0)
+    }
 }
 
 /// Steps that run in order, with at most one peer in each direction.
@@ -143,6 +208,72 @@ pub enum StepKind {
     Nop,
 }
 
+impl StepKind {
+    /// Its `type` in a file.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Send { .. } => "s",
+            Self::Recv { .. } => "r",
+            Self::RecvCopySend { .. } => "rcs",
+            Self::RecvReduceSend { .. } => "rrs",
+            Self::RecvReduceCopy { .. } => "rrc",
+            Self::RecvReduceCopySend { .. } => "rrcs",
+            Self::Copy { .. } => "cpy",
+            Self::Reduce { .. } => "re",
+            Self::Nop => "nop",
+        }
+    }
+
+    /// The `src` operand, if it has one.
+    pub fn source(self) -> Option<Location> {
+        match self {
+            Self::Send { src }
+            | Self::RecvReduceSend { src }
+            | Self::RecvReduceCopy { src, .. }
+            | Self::RecvReduceCopySend { src, .. }
+            | Self::Copy { src, .. }
+            | Self::Reduce { src, .. } => Some(src),
+            Self::Recv { .. } | Self::RecvCopySend { .. } | Self::Nop => None,
+        }
+    }
+
+    /// The `dst` operand, if it has one.
+    pub fn destination(self) -> Option<Location> {
+        match self {
+            Self::Recv { dst }
+            | Self::RecvCopySend { dst }
+            | Self::RecvReduceCopy { dst, .. }
+            | Self::RecvReduceCopySend { dst, .. }
+            | Self::Copy { dst, .. }
+            | Self::Reduce { dst, .. } => Some(dst),
+            Self::Send { .. } | Self::RecvReduceSend { .. } | Self::Nop => None,
+        }
+    }
+
+    pub(crate) fn operands(self) -> impl Iterator<Item = Location> {
+        self.source().into_iter().chain(self.destination())
+    }
+
+    /// Whether it sends a message.
+    pub fn sends(self) -> bool {
+        matches!(
+            self,
+            Self::Send { .. }
+                | Self::RecvCopySend { .. }
+                | Self::RecvReduceSend { .. }
+                | Self::RecvReduceCopySend { .. }
+        )
+    }
+
+    /// Whether it receives a message.
+    pub fn receives(self) -> bool {
+        !matches!(
+            self,
+            Self::Send { .. } | Self::Copy { .. } | Self::Reduce { .. } | Self::Nop
+        )
+    }
+}
+
 /// The first chunk of an operand, on the rank that runs the step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Location {
@@ -150,6 +281,12 @@ pub struct Location {
     pub buffer: Buffer,
     /// The chunk's index in it.
     pub chunk: u32,
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}]", self.buffer.name(), self.chunk)
+    }
 }
 
 /// A rank's three buffers.
@@ -161,6 +298,27 @@ pub enum Buffer {
     Output,
     /// Memory whose contents are undefined when a call starts.
     Scratch,
+}
+
+impl Buffer {
+    pub(crate) const ALL: [Self; 3] = [Self::Input, Self::Output, Self::Scratch];
+
+    /// Its letter in a file.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Input => "i",
+            Self::Output => "o",
+            Self::Scratch => "s",
+        }
+    }
+
+    /// One of its chunks.
+    pub fn at(self, chunk: u32) -> Location {
+        Location {
+            buffer: self,
+            chunk,
+        }
+    }
 }
 
 /// A step of another block of the same rank.

@@ -1,0 +1,189 @@
+//! The built-in algorithms. Each gives an ordinary schedule that is right in both placements.
+
+mod allpairs;
+mod oneshot;
+mod ring;
+mod tree;
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::builder::Builder;
+use crate::{Collective, Rank, Schedule, limits};
+
+/// A built-in algorithm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Algorithm {
+    /// Each rank sends only to the next.
+    Ring,
+    /// A binary tree, or two of them for all-reduce.
+    Tree,
+    /// Each chunk goes straight to the rank that needs it. All-reduce takes two such hops.
+    AllPairs,
+    /// All-reduce in one hop: each rank sends its whole input to every other.
+    OneShot,
+}
+
+/// The schedule that a generator is asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Request {
+    /// What it computes.
+    pub collective: Collective,
+    /// How many ranks take part.
+    pub ranks: u32,
+    /// The root. Ignored if the collective has none.
+    pub root: Rank,
+    /// How many copies of the algorithm run side by side, each on its own chunks.
+    pub channels: u32,
+}
+
+/// Why a generator cannot meet a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum GenerateError {
+    /// The algorithm has no form for the collective.
+    #[error("{0} does not serve {1}")]
+    Unserved(Algorithm, Collective),
+    /// The request has no ranks or no channels.
+    #[error("a schedule needs at least one rank and one channel")]
+    Empty,
+    /// The root is not one of the ranks, whose number is given.
+    #[error("the root, {0}, is not among the {1} ranks")]
+    NoSuchRoot(Rank, u32),
+    /// The schedule would be beyond the limits.
+    #[error("a schedule for {} ranks on {} channels is beyond the limits", .0.ranks, .0.channels)]
+    TooLarge(Request),
+}
+
+/// A word that names no built-in algorithm.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not one of {names}", names = Algorithm::ALL.map(Algorithm::name).join(", "))]
+pub struct UnknownAlgorithm(String);
+
+/// One channel's part of a request.
+#[derive(Clone, Copy)]
+struct Lane {
+    ranks: u32,
+    root: u32,
+    channel: u32,
+    channels: u32,
+}
+
+impl Lane {
+    /// This channel's chunk in part `part` of a buffer, where every part has one for each channel.
+    fn chunk(self, part: u32) -> u32 {
+        part * self.channels + self.channel
+    }
+
+    /// The rank that is `distance` places after `rank`, counting in a circle.
+    fn after(self, rank: u32, distance: u32) -> u32 {
+        (rank + distance) % self.ranks
+    }
+}
+
+/// Adds one channel's work to a builder.
+type Generator = fn(&mut Builder, Lane);
+
+impl Algorithm {
+    /// Every built-in algorithm.
+    pub const ALL: [Self; 4] = [Self::Ring, Self::Tree, Self::AllPairs, Self::OneShot];
+
+    /// Its name in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ring => "ring",
+            Self::Tree => "tree",
+            Self::AllPairs => "allpairs",
+            Self::OneShot => "oneshot",
+        }
+    }
+
+    /// Whether it has a form for `collective`.
+    pub fn serves(self, collective: Collective) -> bool {
+        self.generator(collective).is_some()
+    }
+
+    /// Its schedule for `request`, with as few chunks as the algorithm allows.
+    pub fn generate(self, request: &Request) -> Result<Schedule, GenerateError> {
+        let &Request {
+            collective,
+            ranks,
+            root,
+            channels,
+        } = request;
+        let generator =
+            (self.generator(collective)).ok_or(GenerateError::Unserved(self, collective))?;
+        if ranks == 0 || channels == 0 {
+            return Err(GenerateError::Empty);
+        }
+        let root = if collective.has_root() { root } else { Rank(0) };
+        if root.0 >= ranks {
+            return Err(GenerateError::NoSuchRoot(root, ranks));
+        }
+        let parts = match (self, collective) {
+            (Self::Ring | Self::AllPairs, Collective::AllReduce) => ranks,
+            (Self::Tree, Collective::AllReduce) => tree::TREES,
+            _ => collective.shares(ranks as usize) as u32,
+        };
+        let work_per_rank = if self == Self::OneShot { ranks } else { parts };
+        if ranks as usize > limits::RANKS
+            || channels > limits::CHANNELS / tree::TREES
+            || u64::from(ranks) * u64::from(work_per_rank) * u64::from(channels) > limits::GENERATED
+        {
+            return Err(GenerateError::TooLarge(*request));
+        }
+
+        let mut builder = Builder::new(ranks);
+        for channel in 0..channels {
+            let lane = Lane {
+                ranks,
+                root: root.0,
+                channel,
+                channels,
+            };
+            generator(&mut builder, lane);
+            builder.end_channel();
+        }
+        Ok(builder.finish(format!("{self}_{collective}"), collective, parts * channels))
+    }
+
+    fn generator(self, collective: Collective) -> Option<Generator> {
+        Some(match (self, collective) {
+            (Self::Ring, Collective::AllReduce) => ring::all_reduce,
+            (Self::Ring, Collective::AllGather) => ring::all_gather,
+            (Self::Ring, Collective::ReduceScatter) => ring::reduce_scatter,
+            (Self::Ring, Collective::Broadcast) => ring::broadcast,
+            (Self::Ring, Collective::Reduce) => ring::reduce,
+            (Self::Tree, Collective::AllReduce) => tree::all_reduce,
+            (Self::Tree, Collective::Broadcast) => tree::broadcast,
+            (Self::Tree, Collective::Reduce) => tree::reduce,
+            (Self::AllPairs, Collective::AllReduce) => allpairs::all_reduce,
+            (Self::AllPairs, Collective::AllGather) => allpairs::all_gather,
+            (Self::AllPairs, Collective::ReduceScatter) => allpairs::reduce_scatter,
+            (Self::AllPairs, Collective::AllToAll) => allpairs::all_to_all,
+            (Self::AllPairs, Collective::Broadcast) => allpairs::broadcast,
+            (Self::AllPairs, Collective::Reduce) => allpairs::reduce,
+            (Self::AllPairs, Collective::Gather) => allpairs::gather,
+            (Self::AllPairs, Collective::Scatter) => allpairs::scatter,
+            (Self::OneShot, Collective::AllReduce) => oneshot::all_reduce,
+            _ => return None,
+        })
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Accepts a name in any letter case.
+impl FromStr for Algorithm {
+    type Err = UnknownAlgorithm;
+
+    fn from_str(word: &str) -> Result<Self, Self::Err> {
+        let mut all = Self::ALL.into_iter();
+        all.find(|algorithm| algorithm.name().eq_ignore_ascii_case(word))
+            .ok_or_else(|| UnknownAlgorithm(word.to_owned()))
+    }
+}

@@ -1,0 +1,85 @@
+//! The ring. Rank r sends only to rank r + 1, and the last rank to rank 0. A chunk either gathers
+//! one term at each rank on its way to its owner, or starts at its owner and is left behind at
+//! each rank. When every rank owns a chunk, all links are busy in every round and each rank sends
+//! the least that the collective allows; the price is a hop for each rank. All-reduce is the first
+//! trip followed by the second. Broadcast and reduce are one trip with the root as the only owner.
+
+use std::ops::Range;
+
+use super::Lane;
+use crate::builder::{Builder, Chunk};
+
+pub fn all_reduce(builder: &mut Builder, lane: Lane) {
+    let chunk = |owner| lane.chunk(owner);
+    let output = |rank, owner| Chunk::output(rank, chunk(owner));
+    collect(builder, lane, 0..lane.ranks, chunk, chunk);
+    spread(builder, lane, 0..lane.ranks, |o| output(o, o), chunk);
+}
+
+pub fn reduce_scatter(builder: &mut Builder, lane: Lane) {
+    let input = |owner| lane.chunk(owner);
+    collect(builder, lane, 0..lane.ranks, input, |_| lane.chunk(0));
+}
+
+pub fn reduce(builder: &mut Builder, lane: Lane) {
+    let chunk = |_| lane.chunk(0);
+    collect(builder, lane, lane.root..lane.root + 1, chunk, chunk);
+}
+
+pub fn all_gather(builder: &mut Builder, lane: Lane) {
+    let input = |owner| Chunk::input(owner, lane.chunk(0));
+    spread(builder, lane, 0..lane.ranks, input, |o| lane.chunk(o));
+}
+
+pub fn broadcast(builder: &mut Builder, lane: Lane) {
+    let (root, chunk) = (lane.root..lane.root + 1, lane.chunk(0));
+    spread(builder, lane, root, |o| Chunk::input(o, chunk), |_| chunk);
+}
+
+/// For each owner, sums one chunk of all inputs into one chunk of its output.
+fn collect(
+    builder: &mut Builder,
+    lane: Lane,
+    owners: Range<u32>,
+    input: impl Fn(u32) -> u32,
+    output: impl Fn(u32) -> u32,
+) {
+    // Where an owner's sum is once it has `terms` terms. Each rank passes it on at once, so the
+    // builder drops the scratch.
+    let sum = |owner, terms| match lane.after(owner, terms) {
+        rank if terms == 1 => Chunk::input(rank, input(owner)),
+        rank if rank == owner => Chunk::output(rank, output(owner)),
+        rank => Chunk::scratch(rank, lane.chunk(0)),
+    };
+    if lane.ranks == 1 {
+        builder.copy(sum(0, 1), Chunk::output(0, output(0)));
+    }
+    for terms in 1..lane.ranks {
+        for owner in owners.clone() {
+            let next = sum(owner, terms + 1);
+            let term = Chunk::input(next.rank, input(owner));
+            builder.add(sum(owner, terms), term, next);
+        }
+        builder.end_round();
+    }
+}
+
+/// For each owner, copies its chunk `source` into one chunk of every output.
+fn spread(
+    builder: &mut Builder,
+    lane: Lane,
+    owners: Range<u32>,
+    source: impl Fn(u32) -> Chunk,
+    output: impl Fn(u32) -> u32,
+) {
+    let stop = |owner, hops| Chunk::output(lane.after(owner, hops), output(owner));
+    for owner in owners.clone() {
+        builder.copy(source(owner), stop(owner, 0));
+    }
+    for hops in 1..lane.ranks {
+        for owner in owners.clone() {
+            builder.copy(stop(owner, hops - 1), stop(owner, hops));
+        }
+        builder.end_round();
+    }
+}

@@ -1,0 +1,29 @@
+//! How large a schedule may be. `docs/schedules.md` lists these for users.
+
+/// Bytes in a file.
+pub const FILE_BYTES: u64 = 2 << 30;
+/// Depth of nested elements.
+pub const NESTING: usize = 64;
+/// Ranks in a schedule.
+pub const RANKS: usize = 1 << 16;
+/// Channels in a schedule.
+pub const CHANNELS: u32 = 1 << 16;
+/// Chunks in one buffer.
+pub const CHUNKS: u32 = 1 << 24;
+/// Steps and blocks, together, over all ranks. Keeps every index of the verifier within `u32`.
+pub const STEPS: u64 = 1 << 27;
+/// Pairs of ranks, times channels, that a generator may have to visit.
+pub const GENERATED: u64 = 1 << 24;
+/// Steps that the race check may visit to settle the pairs that no short chain of waits orders.
+pub const SWEPT_STEPS: u64 = 1 << 31;
+
+/// Chunks that all buffers may hold, and that all steps may move. It grows with the schedule, so
+/// that a few large numbers in a short file cannot claim the machine's memory.
+pub fn total_chunks(steps: u64) -> u64 {
+    ((1 << 21) + 2048 * steps).min(1 << 27)
+}
+
+/// Pairs of accesses that the race check may compare, given the chunks that all steps move.
+pub fn compared_pairs(moves: usize) -> usize {
+    (1 << 22) + 8 * moves
+}

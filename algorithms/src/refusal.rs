@@ -1,0 +1,134 @@
+//! Why a schedule is not accepted.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use crate::xml::ReadError;
+
+/// The kind of fault. A schedule with several gets the first of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Verdict {
+    /// It cannot be read, names something that does not exist, or is beyond the limits.
+    Malformed,
+    /// It cannot finish, however deep the FIFOs are.
+    Deadlock,
+    /// An output depends on the timing of two steps.
+    Race,
+    /// An output is wrong, or an out-of-place run changes its input.
+    WrongResult,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Malformed => "malformed",
+            Self::Deadlock => "deadlock",
+            Self::Race => "race",
+            Self::WrongResult => "wrong-result",
+        })
+    }
+}
+
+/// One line about a schedule, shown after its file and line where those are known.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    path: Option<PathBuf>,
+    line: u32,
+    text: String,
+}
+
+impl Finding {
+    /// A finding at `line`, where 0 means no line.
+    pub(crate) fn new(line: u32, text: impl Into<String>) -> Self {
+        Self {
+            path: None,
+            line,
+            text: text.into(),
+        }
+    }
+
+    pub(crate) fn place_in(findings: &mut [Self], path: &Path) {
+        for finding in findings {
+            finding.path = Some(path.to_owned());
+        }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.path, self.line) {
+            (Some(path), 0) => write!(f, "{}: ", path.display())?,
+            (Some(path), line) => write!(f, "{}:{line}: ", path.display())?,
+            (None, 0) => {}
+            (None, line) => write!(f, "line {line}: ")?,
+        }
+        f.write_str(&self.text)
+    }
+}
+
+/// A verdict and its explanation. It displays the explanation, one finding a line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    verdict: Verdict,
+    pub(crate) findings: Vec<Finding>,
+}
+
+impl Refusal {
+    pub(crate) fn new(verdict: Verdict, findings: Vec<Finding>) -> Self {
+        Self { verdict, findings }
+    }
+
+    pub(crate) fn malformed(line: u32, text: impl Into<String>) -> Self {
+        Self::new(Verdict::Malformed, vec![Finding::new(line, text)])
+    }
+
+    /// The kind of fault.
+    pub fn verdict(&self) -> Verdict {
+        self.verdict
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lines: Vec<_> = self.findings.iter().map(Finding::to_string).collect();
+        f.write_str(&lines.join("\n"))
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+impl From<ReadError> for Refusal {
+    fn from(error: ReadError) -> Self {
+        Self::new(Verdict::Malformed, vec![error.0])
+    }
+}
+
+/// Collects faults of one kind, describing the first few and counting the rest.
+#[derive(Default)]
+pub(crate) struct Faults {
+    described: Vec<Finding>,
+    total: usize,
+}
+
+impl Faults {
+    const DESCRIBED: usize = 8;
+
+    pub fn add(&mut self, describe: impl FnOnce() -> Finding) {
+        self.total += 1;
+        if self.total <= Self::DESCRIBED {
+            self.described.push(describe());
+        }
+    }
+
+    /// Refuses with `verdict` if there is any fault.
+    pub fn refuse_as(mut self, verdict: Verdict) -> Result<(), Refusal> {
+        if self.total == 0 {
+            return Ok(());
+        }
+        if self.total > Self::DESCRIBED {
+            let more = format!("and {} more", self.total - Self::DESCRIBED);
+            self.described.push(Finding::new(0, more));
+        }
+        Err(Refusal::new(verdict, self.described))
+    }
+}

@@ -1,0 +1,119 @@
+//! Which initial chunks a value is the sum of.
+//!
+//! No set is kept for each value. A count of terms rejects most wrong values at once, and bounds
+//! the walk that proves a right one.
+
+use std::collections::BTreeMap;
+
+use crate::Rank;
+use crate::dataflow::{Origin, Value, ValueId};
+
+#[derive(Clone, Copy)]
+struct Summary {
+    /// The initial chunk or the sum that the value is a copy of.
+    source: ValueId,
+    /// How many initial chunks it adds up, counting repeats.
+    terms: u32,
+    /// For a source: the chunk, if it adds up that chunk of each rank's input exactly once.
+    full_sum_of: Option<u32>,
+}
+
+pub struct Contents<'a> {
+    values: &'a [Value],
+    summaries: Vec<Summary>,
+}
+
+impl<'a> Contents<'a> {
+    pub fn new(values: &'a [Value], ranks: usize) -> Self {
+        let mut contents = Self {
+            values,
+            summaries: Vec::with_capacity(values.len()),
+        };
+        let mut counted_in = vec![None; ranks];
+        let mut stack = Vec::new();
+        for (id, value) in (0..).map(ValueId).zip(values) {
+            let terms = match value.origin {
+                Origin::Received(sent) => {
+                    contents.summaries.push(contents.summaries[sent.index()]);
+                    continue;
+                }
+                Origin::Sum(a, b) => contents.terms(a).saturating_add(contents.terms(b)),
+                _ => 1,
+            };
+            contents.summaries.push(Summary {
+                source: id,
+                terms,
+                full_sum_of: None,
+            });
+            if terms as usize == ranks {
+                contents.summaries[id.index()].full_sum_of =
+                    contents.common_chunk(id, &mut counted_in, &mut stack);
+            }
+        }
+        contents
+    }
+
+    pub fn terms(&self, value: ValueId) -> u32 {
+        self.summaries[value.index()].terms
+    }
+
+    /// The chunk, if `value` adds up that chunk of each rank's input exactly once.
+    pub fn full_sum_of(&self, value: ValueId) -> Option<u32> {
+        self.summaries[value.index()].full_sum_of
+    }
+
+    /// The rank and the chunk, if `value` is a plain copy of an input chunk.
+    pub fn copy_of(&self, value: ValueId) -> Option<(Rank, u32)> {
+        let source = self.source(value);
+        match source.origin {
+            Origin::Input(chunk) => Some((source.rank, chunk)),
+            _ => None,
+        }
+    }
+
+    /// The initial chunks in `value`, each with how often it is added.
+    pub fn expand(&self, value: ValueId) -> Vec<(Value, u32)> {
+        let mut initial = Vec::new();
+        // Taking the latest value first visits each once, however many paths lead to it.
+        let mut pending = BTreeMap::from([(value, 1u32)]);
+        while let Some((id, times)) = pending.pop_last() {
+            let value = self.values[id.index()];
+            let mut operands = value.origin.operands().peekable();
+            if operands.peek().is_none() {
+                initial.push((value, times));
+            }
+            for operand in operands {
+                let total = pending.entry(operand).or_default();
+                *total = total.saturating_add(times);
+            }
+        }
+        initial
+    }
+
+    fn source(&self, value: ValueId) -> Value {
+        self.values[self.summaries[value.index()].source.index()]
+    }
+
+    /// The chunk that all terms of `sum` are, if they are inputs of different ranks.
+    fn common_chunk(
+        &self,
+        sum: ValueId,
+        counted_in: &mut [Option<ValueId>],
+        stack: &mut Vec<ValueId>,
+    ) -> Option<u32> {
+        let mut common = None;
+        stack.clear();
+        stack.push(sum);
+        while let Some(id) = stack.pop() {
+            let term = self.source(id);
+            match term.origin {
+                Origin::Sum(a, b) => stack.extend([a, b]),
+                Origin::Input(chunk)
+                    if *common.get_or_insert(chunk) == chunk
+                        && counted_in[term.rank.index()].replace(sum) != Some(sum) => {}
+                _ => return None,
+            }
+        }
+        common
+    }
+}

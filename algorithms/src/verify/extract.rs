@@ -1,0 +1,55 @@
+//! Reduces a run to the values that reach its outputs.
+
+use super::result::has_output;
+use super::run::Run;
+use crate::dataflow::{Dataflow, Origin, Value, ValueId};
+use crate::{Buffer, Rank};
+
+pub fn dataflow(run: &Run, root: Option<Rank>) -> Dataflow {
+    let mut flow = Dataflow {
+        outputs: outputs(run, root),
+        ..Dataflow::default()
+    };
+    let mut live = vec![false; run.values.len()];
+    for output in flow.outputs.iter().flatten().flatten() {
+        live[output.index()] = true;
+    }
+    for (id, value) in run.values.iter().enumerate().rev() {
+        for operand in value.origin.operands() {
+            live[operand.index()] |= live[id];
+        }
+    }
+
+    let mut new_ids: Vec<ValueId> = Vec::with_capacity(live.len());
+    for (&Value { rank, origin }, live) in run.values.iter().zip(live) {
+        new_ids.push(ValueId(flow.values.len() as u32));
+        if live {
+            let origin = match origin {
+                Origin::Received(sent) => Origin::Received(new_ids[sent.index()]),
+                Origin::Sum(a, b) => Origin::Sum(new_ids[a.index()], new_ids[b.index()]),
+                initial => initial,
+            };
+            flow.values.push(Value { rank, origin });
+        } else if let Origin::Received(sent) = origin {
+            let sender = run.values[sent.index()].rank;
+            flow.idle_transfers.push((sender, rank));
+        }
+    }
+    for output in flow.outputs.iter_mut().flatten().flatten() {
+        *output = new_ids[output.index()];
+    }
+    flow
+}
+
+fn outputs(run: &Run, root: Option<Rank>) -> Vec<Vec<Option<ValueId>>> {
+    let schedule = run.steps.schedule;
+    let output = |rank, chunk| {
+        let value = run.last_move(rank, Buffer::Output.at(chunk))?.value;
+        let left_alone = run.values[value.index()].origin == Origin::PriorOutput(chunk);
+        (has_output(schedule.collective, root, rank) && !left_alone).then_some(value)
+    };
+    let chunks = 0..schedule.output_chunks();
+    (0..schedule.ranks() as u32)
+        .map(|rank| chunks.clone().map(|c| output(Rank(rank), c)).collect())
+        .collect()
+}

@@ -1,0 +1,155 @@
+//! Which steps wait for which, and an order that lets all finish. Without one, it is a deadlock.
+
+use super::steps::{StepId, Steps};
+use crate::refusal::Faults;
+use crate::{Refusal, Verdict};
+
+/// For each step, a list of steps.
+pub struct Edges {
+    starts: Vec<u32>,
+    targets: Vec<StepId>,
+}
+
+impl Edges {
+    pub fn of(&self, step: StepId) -> &[StepId] {
+        let step = step as usize;
+        &self.targets[self.starts[step] as usize..self.starts[step + 1] as usize]
+    }
+
+    fn reversed(&self) -> Self {
+        let mut starts = vec![0; self.starts.len()];
+        for &target in &self.targets {
+            starts[target as usize] += 1;
+        }
+        let mut total = 0;
+        for start in &mut starts {
+            total += *start;
+            *start = total;
+        }
+        // Each list fills from its end, which leaves `starts` at the lists' beginnings.
+        let mut targets = vec![0; self.targets.len()];
+        for step in (0..self.starts.len() as StepId - 1).rev() {
+            for &target in self.of(step) {
+                starts[target as usize] -= 1;
+                targets[starts[target as usize] as usize] = step;
+            }
+        }
+        Self { starts, targets }
+    }
+}
+
+pub struct Graph {
+    /// What each step waits for: its dependency, its sender, and the step before it in its block.
+    pub before: Edges,
+    /// The steps that wait for each step.
+    pub after: Edges,
+    /// All steps, each later than those it waits for.
+    pub order: Vec<StepId>,
+    /// Each step's index in `order`.
+    pub position: Vec<u32>,
+}
+
+impl Graph {
+    pub fn new(steps: &Steps, senders: &[Option<StepId>]) -> Result<Self, Refusal> {
+        let before = waits(steps, senders)?;
+        let after = before.reversed();
+        let mut pending: Vec<u8> = steps.ids().map(|id| before.of(id).len() as u8).collect();
+        let mut order: Vec<_> = steps.ids().filter(|&id| before.of(id).is_empty()).collect();
+        let mut position = vec![0; steps.len()];
+        let mut finished = 0;
+        while let Some(&step) = order.get(finished) {
+            position[step as usize] = finished as u32;
+            finished += 1;
+            for &waiter in after.of(step) {
+                pending[waiter as usize] -= 1;
+                if pending[waiter as usize] == 0 {
+                    order.push(waiter);
+                }
+            }
+        }
+        let cycle = find_cycle(steps, &before, |step| pending[step as usize] > 0);
+        describe_cycle(steps, senders, &cycle).refuse_as(Verdict::Deadlock)?;
+        Ok(Self {
+            before,
+            after,
+            order,
+            position,
+        })
+    }
+}
+
+fn waits(steps: &Steps, senders: &[Option<StepId>]) -> Result<Edges, Refusal> {
+    // A wait for a step ends at the first step from there on that publishes.
+    let mut publishers = vec![None; steps.len()];
+    for placed in &steps.blocks {
+        let mut next = None;
+        for (id, step) in placed.steps.clone().zip(&placed.block.steps).rev() {
+            next = step.publishes.then_some(id).or(next);
+            publishers[id as usize] = next;
+        }
+    }
+
+    let mut faults = Faults::default();
+    let (mut starts, mut targets) = (vec![0], Vec::new());
+    for id in steps.ids() {
+        if let Some(awaited) = steps.dependency(id) {
+            match publishers[awaited as usize] {
+                Some(publisher) => targets.push(publisher),
+                None => faults.add(|| {
+                    steps.get(id).finding(format!(
+                        "waits forever for {:#}: no step of that block from there on has hasdep=1",
+                        steps.get(awaited)
+                    ))
+                }),
+            }
+        }
+        targets.extend(senders[id as usize]);
+        targets.extend((steps.get(id).position > 0).then(|| id - 1));
+        starts.push(targets.len() as u32);
+    }
+    faults.refuse_as(Verdict::Deadlock)?;
+    Ok(Edges { starts, targets })
+}
+
+/// Stuck steps of which each waits for the next and the last for the first; empty if none is stuck.
+fn find_cycle(steps: &Steps, before: &Edges, is_stuck: impl Fn(StepId) -> bool) -> Vec<StepId> {
+    let mut path = Vec::new();
+    let mut visited = vec![false; steps.len()];
+    let mut next = steps.ids().find(|&id| is_stuck(id));
+    while let Some(step) = next {
+        if std::mem::replace(&mut visited[step as usize], true) {
+            return path.into_iter().skip_while(|&id| id != step).collect();
+        }
+        path.push(step);
+        // Block order comes last in the list. Preferring it leads to where a block really stands.
+        next = before.of(step).iter().copied().rfind(|&id| is_stuck(id));
+    }
+    path
+}
+
+/// One finding for each block on the cycle, at the step where that block stands.
+fn describe_cycle(steps: &Steps, senders: &[Option<StepId>], cycle: &[StepId]) -> Faults {
+    let follows = |index: usize| {
+        let step = cycle[index % cycle.len()];
+        steps.get(step).position > 0 && cycle[(index + 1) % cycle.len()] == step - 1
+    };
+    let mut faults = Faults::default();
+    for index in (0..cycle.len()).filter(|&index| !follows(index)) {
+        faults.add(|| {
+            let (step, awaited) = (cycle[index], cycle[(index + 1) % cycle.len()]);
+            let need = if senders[step as usize] == Some(awaited) {
+                "for data from"
+            } else {
+                "for"
+            };
+            let awaited = steps.get(awaited);
+            let mut text = format!("is in a cycle of waits: it waits {need} {awaited:#}");
+            let behind = (index + 1..).take_while(|&next| follows(next)).count() as u32;
+            if behind > 0 {
+                text += &format!(", which is behind step {}", awaited.position - behind);
+            }
+            steps.get(step).finding(text)
+        });
+    }
+    faults
+}

@@ -1,0 +1,87 @@
+//! The verifier.
+//!
+//! It checks the schedule's numbers ([`structure`]), pairs sends with receives ([`connections`]),
+//! and finds one order in which all steps can run ([`graph`]). It runs them in that order on
+//! symbolic chunks ([`run`]), shows that no other order gives other outputs ([`races`]), and
+//! compares those outputs with the collective's definition ([`result`]).
+
+mod connections;
+mod contents;
+mod extract;
+mod graph;
+mod memory;
+mod notes;
+mod precedence;
+mod races;
+mod result;
+mod run;
+mod steps;
+mod structure;
+
+use crate::dataflow::Dataflow;
+use crate::{Finding, Rank, Refusal, Schedule};
+use graph::Graph;
+use result::Outcome;
+use run::Run;
+use steps::Steps;
+
+/// A schedule that is proved right. Only [`verify`] makes one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verified {
+    schedule: Schedule,
+    root: Option<Rank>,
+    dataflow: Dataflow,
+    pub(crate) notes: Vec<Finding>,
+}
+
+impl Verified {
+    /// The schedule as written.
+    pub fn schedule(&self) -> &Schedule {
+        &self.schedule
+    }
+
+    /// The root that its data flow implies, if the collective has one.
+    pub fn root(&self) -> Option<Rank> {
+        self.root
+    }
+
+    /// What it computes: out of place if it declares that placement, else in place.
+    pub fn dataflow(&self) -> &Dataflow {
+        &self.dataflow
+    }
+
+    /// Oddities that leave it right, but that its author may not have meant.
+    pub fn notes(&self) -> &[Finding] {
+        &self.notes
+    }
+}
+
+/// Proves that a schedule is well formed, finishes, and gives the collective's result under any
+/// timing, in each placement that it declares.
+pub fn verify(schedule: Schedule) -> Result<Verified, Refusal> {
+    structure::check(&schedule)?;
+    let steps = Steps::new(&schedule);
+    let senders = connections::pair(&steps)?;
+    let graph = Graph::new(&steps, &senders)?;
+
+    let runs: Vec<_> = (schedule.placements())
+        .map(|placement| Run::new(&steps, &graph, &senders, placement))
+        .collect();
+    let outcomes: Vec<_> = runs.iter().map(Outcome::new).collect();
+    let root = result::infer_root(&schedule, &outcomes);
+    for outcome in &outcomes {
+        races::check(&graph, outcome.run, outcome.promised_cells(root))?;
+    }
+    for outcome in &outcomes {
+        outcome.check(root)?;
+    }
+
+    let dataflow = extract::dataflow(&runs[0], root);
+    let notes = notes::collect(&runs, &dataflow);
+    Ok(Verified {
+        schedule,
+        root,
+        dataflow,
+        notes,
+    })
+}

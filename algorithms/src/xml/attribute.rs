@@ -1,0 +1,135 @@
+//! Typed values of an element's attributes.
+
+use std::borrow::Cow;
+
+use quick_xml::XmlVersion;
+
+use super::document::Element;
+use super::{ReadError, excerpt};
+use crate::Protocol;
+
+/// One attribute that an element may have. Its value is only examined when asked for.
+pub struct Attribute<'e> {
+    element: &'e Element<'e>,
+    name: &'static str,
+    found: Option<quick_xml::events::attributes::Attribute<'e>>,
+}
+
+/// Picks the attributes called `names` out of `element` in one pass, ignoring all others.
+pub fn attributes<'e, const N: usize>(
+    element: &'e Element<'e>,
+    names: [&'static str; N],
+) -> Result<[Attribute<'e>; N], ReadError> {
+    let mut picked = names.map(|name| Attribute {
+        element,
+        name,
+        found: None,
+    });
+    for found in element.tag.attributes().with_checks(false) {
+        let found = found.map_err(|error| {
+            let name = element.name();
+            element.error(format!("<{name}> has a broken attribute: {error}"))
+        })?;
+        if let Some(slot) = picked.iter_mut().find(|slot| slot.name == found.key.0)
+            && slot.found.replace(found).is_some()
+        {
+            return Err(slot.invalid("is given twice"));
+        }
+    }
+    Ok(picked)
+}
+
+impl<'e> Attribute<'e> {
+    pub fn is_present(&self) -> bool {
+        self.found.is_some()
+    }
+
+    /// Reads the attribute with `read` if the element has it.
+    pub fn optional<T>(
+        &self,
+        read: impl FnOnce(&Self) -> Result<T, ReadError>,
+    ) -> Result<Option<T>, ReadError> {
+        self.is_present().then(|| read(self)).transpose()
+    }
+
+    /// An error that shows the attribute and goes on with `complaint`.
+    pub fn invalid(&self, complaint: &str) -> ReadError {
+        let value = excerpt(self.found.as_ref().map_or("", |found| &found.value));
+        let (element, name) = (self.element.name(), self.name);
+        self.element
+            .error(format!("{name}={value} of <{element}> {complaint}"))
+    }
+
+    pub fn text(&self) -> Result<Cow<'e, str>, ReadError> {
+        let found = self.found.as_ref().ok_or_else(|| {
+            let (element, name) = (self.element.name(), self.name);
+            self.element
+                .error(format!("<{element}> lacks the attribute `{name}`"))
+        })?;
+        // Producers that print XML by hand leave a bare `&` in names and paths, as upstream allows.
+        let unescaped = found.normalized_value(XmlVersion::Implicit1_0);
+        Ok(unescaped.unwrap_or_else(|_| found.value.clone()))
+    }
+
+    /// An integer as C writes them, which is how upstream reads them.
+    pub fn integer(&self) -> Result<i128, ReadError> {
+        let text = self.text()?;
+        let text = text.trim();
+        let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+        let (digits, radix) = match unsigned.as_bytes() {
+            [b'0', b'x' | b'X', ..] => (&unsigned[2..], 16),
+            [b'0', b'0'..=b'9', ..] => (unsigned, 8),
+            _ => (unsigned, 10),
+        };
+        if digits.is_empty() || !digits.chars().all(|digit| digit.is_digit(radix)) {
+            return Err(self.invalid(match radix {
+                8 => "is not a whole number; a leading 0 means octal",
+                _ => "is not a whole number",
+            }));
+        }
+        let size = i128::from_str_radix(digits, radix).map_err(|_| self.invalid("is too large"))?;
+        Ok(if text.starts_with('-') { -size } else { size })
+    }
+
+    pub fn unsigned<T: TryFrom<i128>>(&self) -> Result<T, ReadError> {
+        self.narrow(self.integer()?)
+    }
+
+    /// A number, where -1 stands for none.
+    pub fn unsigned_or_none<T: TryFrom<i128>>(&self) -> Result<Option<T>, ReadError> {
+        match self.integer()? {
+            -1 => Ok(None),
+            number => self.narrow(number).map(Some),
+        }
+    }
+
+    fn narrow<T: TryFrom<i128>>(&self, number: i128) -> Result<T, ReadError> {
+        T::try_from(number).map_err(|_| match number {
+            ..0 => self.invalid("is negative"),
+            _ => self.invalid("is too large"),
+        })
+    }
+
+    /// The one of `choices` that the value names, whatever its letter case and underscores.
+    pub fn one_of<T: Copy>(
+        &self,
+        choices: &[T],
+        name: impl Fn(T) -> &'static str,
+    ) -> Result<T, ReadError> {
+        fn letters(word: &str) -> impl Iterator<Item = u8> {
+            let kept = word.trim().bytes().filter(|&byte| byte != b'_');
+            kept.map(|byte| byte.to_ascii_lowercase())
+        }
+        let text = self.text()?;
+        let mut all = choices.iter().copied();
+        all.find(|&choice| letters(name(choice)).eq(letters(&text)))
+            .ok_or_else(|| {
+                let names: Vec<_> = choices.iter().copied().map(name).collect();
+                self.invalid(&format!("is not one of {}", names.join(", ")))
+            })
+    }
+
+    pub fn protocol(&self) -> Result<Protocol, ReadError> {
+        self.one_of(&Protocol::ALL, Protocol::name)
+    }
+}
