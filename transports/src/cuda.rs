@@ -1,0 +1,230 @@
+//! The CUDA driver: finding it, its errors in words, and memory that owns itself.
+
+use std::ptr::null_mut;
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::{CudaContext, DriverError, result, sys};
+
+use crate::Error;
+
+/// Puts what was being tried into a driver error.
+pub trait Attempt<T> {
+    /// `action` completes "could not ...".
+    fn to(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T> Attempt<T> for Result<T, DriverError> {
+    fn to(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|error| {
+            let words = error.error_string().map(|words| words.to_string_lossy());
+            let reason = format!("{} ({:?})", words.unwrap_or_default(), error.0);
+            Error::Cuda { action, reason }
+        })
+    }
+}
+
+impl Attempt<()> for sys::CUresult {
+    fn to(self, action: &'static str) -> Result<(), Error> {
+        self.result().to(action)
+    }
+}
+
+/// Loads and starts the driver, and returns its CUDA version as 1000 x major + 10 x minor.
+///
+/// cudarc panics on a missing library or symbol, so this must succeed before any other call.
+pub fn driver_version() -> Result<i32, Error> {
+    static VERSION: OnceLock<Result<i32, Error>> = OnceLock::new();
+    let start = || {
+        // SAFETY: this only loads NVIDIA's library, whose initialisers are sound.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Error::NoDriver);
+        }
+        let mut version = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { sys::cuDriverGetVersion(&mut version) }.to("read the driver's version")?;
+        if version < 12000 {
+            return Err(Error::OldDriver(version));
+        }
+        result::init().to("start the NVIDIA driver")?;
+        Ok(version)
+    };
+    VERSION.get_or_init(start).clone()
+}
+
+/// Makes a context current, and puts the caller's back when dropped.
+pub struct Current {
+    pushed: bool,
+}
+
+impl Current {
+    /// Enters `context`.
+    pub fn enter(context: &CudaContext) -> Result<Self, Error> {
+        let mut current = null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { sys::cuCtxGetCurrent(&mut current) }.to("read the current context")?;
+        let pushed = current != context.cu_ctx();
+        if pushed {
+            // SAFETY: the context is alive while borrowed.
+            unsafe { sys::cuCtxPushCurrent_v2(context.cu_ctx()) }.to("enter a context")?;
+        }
+        Ok(Self { pushed })
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        if self.pushed {
+            // SAFETY: this undoes our own push.
+            unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        }
+    }
+}
+
+/// Enters a context to allocate or load, which is allowed even while a graph is being captured.
+pub struct SetUp {
+    mode: sys::CUstreamCaptureMode,
+    _current: Current,
+}
+
+impl SetUp {
+    /// Enters `context`.
+    pub fn enter(context: &CudaContext) -> Result<Self, Error> {
+        let _current = Current::enter(context)?;
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.to("relax graph capture")?;
+        Ok(Self { mode, _current })
+    }
+}
+
+impl Drop for SetUp {
+    fn drop(&mut self) {
+        // SAFETY: this restores the mode that `enter` took.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.mode) };
+    }
+}
+
+/// Runs `enqueue` on a stream of its own and waits for that alone. The legacy stream would also
+/// wait for kernels that are themselves waiting for a peer.
+fn on_own_stream(enqueue: impl FnOnce(sys::CUstream) -> sys::CUresult) -> Result<(), DriverError> {
+    let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
+    // SAFETY: the stream is ours until it is destroyed here.
+    unsafe {
+        let outcome = (enqueue(stream).result()).and_then(|()| result::stream::synchronize(stream));
+        outcome.and(result::stream::destroy(stream))
+    }
+}
+
+/// GPU memory from `cuMemAlloc`. Unlike memory from a pool, peer access covers it.
+pub struct DeviceMemory {
+    context: Arc<CudaContext>,
+    address: u64,
+    bytes: usize,
+}
+
+impl DeviceMemory {
+    /// Memory that a kernel will fill.
+    pub fn uninitialised(context: &Arc<CudaContext>, bytes: usize) -> Result<Self, Error> {
+        let _set_up = SetUp::enter(context)?;
+        // SAFETY: only the address is handed out, and reading through it is unsafe in itself.
+        let address = unsafe { result::malloc_sync(bytes) }.to("allocate GPU memory")?;
+        Ok(Self {
+            context: context.clone(),
+            address,
+            bytes,
+        })
+    }
+
+    /// Memory full of zeros.
+    pub fn zeroed(context: &Arc<CudaContext>, bytes: usize) -> Result<Self, Error> {
+        let _set_up = SetUp::enter(context)?;
+        let memory = Self::uninitialised(context, bytes)?;
+        // SAFETY: the range is the new allocation.
+        on_own_stream(|stream| unsafe { sys::cuMemsetD8Async(memory.address, 0, bytes, stream) })
+            .to("clear GPU memory")?;
+        Ok(memory)
+    }
+
+    /// A copy of `contents`.
+    pub fn holding(context: &Arc<CudaContext>, contents: &[u8]) -> Result<Self, Error> {
+        let memory = Self::uninitialised(context, contents.len())?;
+        // SAFETY: the range is the new allocation.
+        unsafe {
+            copy(
+                context,
+                memory.address,
+                contents.as_ptr() as u64,
+                contents.len(),
+            )
+        }?;
+        Ok(memory)
+    }
+
+    /// Where it starts.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Its length.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+/// Copies between host and GPU memory, and waits for the copy alone.
+///
+/// # Safety
+///
+/// Both ranges must be valid, and no kernel may be using the destination.
+pub(crate) unsafe fn copy(
+    context: &CudaContext,
+    to: u64,
+    from: u64,
+    bytes: usize,
+) -> Result<(), Error> {
+    let _set_up = SetUp::enter(context)?;
+    // SAFETY: the caller vouches for the ranges, and the copy ends before we return.
+    on_own_stream(|stream| unsafe { sys::cuMemcpyAsync(to, from, bytes, stream) })
+        .to("copy to or from the GPU")
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        if let Ok(_set_up) = SetUp::enter(&self.context) {
+            // SAFETY: the allocation is ours, and its owner has waited for the kernels that use it.
+            unsafe { sys::cuMemFree_v2(self.address) };
+        }
+    }
+}
+
+/// Zeroed host memory that every GPU sees at the same address.
+pub(crate) struct PinnedMemory {
+    context: Arc<CudaContext>,
+    pub(crate) address: u64,
+}
+
+impl PinnedMemory {
+    pub(crate) fn zeroed(context: &Arc<CudaContext>, bytes: usize) -> Result<Self, Error> {
+        let _set_up = SetUp::enter(context)?;
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: the memory is cleared at once, over the length just allocated.
+        let start = unsafe {
+            let start = result::malloc_host(bytes, flags).to("allocate pinned host memory")?;
+            start.cast::<u8>().write_bytes(0, bytes);
+            start
+        };
+        Ok(Self {
+            context: context.clone(),
+            address: start as u64,
+        })
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        if let Ok(_set_up) = SetUp::enter(&self.context) {
+            // SAFETY: the allocation is ours, and its owner has waited for the kernels that use it.
+            unsafe { sys::cuMemFreeHost(self.address as *mut _) };
+        }
+    }
+}

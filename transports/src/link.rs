@@ -1,0 +1,126 @@
+//! The one layout of a link.
+//!
+//! Every block of a kernel has its own signals and its own FIFO for each protocol. They stay in
+//! place from call to call, whatever the schedule. Grouped sends and receives have separate
+//! *lanes*, because only two ranks take part in each. A new link is all zeros.
+
+use crate::device_struct;
+
+/// FIFO bytes of one lane.
+pub const LANE_BYTES: u64 = 8192;
+
+device_struct! {
+    /// The two links between a rank and one peer.
+    pub struct Route {
+        /// The address of the link that the peer writes.
+        inbox: u64,
+        /// The address of the link that the peer reads.
+        outbox: u64,
+    }
+
+    /// Where the parts of a link lie. All links of a mesh are alike.
+    pub struct LinkLayout {
+        /// The offset of one [`BlockState`] for each block. [`Signals`] start at 0.
+        states: u64,
+        /// The offset of one [`Lane`] for each lane.
+        lanes: u64,
+        /// The offset of the lanes' FIFOs.
+        lane_fifos: u64,
+        /// The offset of the blocks' LL FIFOs.
+        ll_fifos: u64,
+        /// The offset of their LL128 FIFOs. LL128 data could pass for LL flags, so none is shared.
+        ll128_fifos: u64,
+        /// The offset of their Simple FIFOs.
+        simple_fifos: u64,
+        /// The length of the link.
+        bytes: u64,
+        /// The length of one LL or LL128 FIFO.
+        flagged_bytes: u64,
+        /// The length of one Simple FIFO.
+        simple_bytes: u64,
+        /// How many blocks it serves.
+        block_count: u32,
+        /// How many lanes it has.
+        lane_count: u32,
+    }
+
+    /// What one block hears from the same block of a peer.
+    pub struct Signals {
+        /// How many ticks the peer has finished, over all calls.
+        progress: u64,
+        /// Written by the reader: the peer's progress at which our FIFOs to it are empty.
+        owed: u64,
+        /// The peer's input, output and scalar as flagged words. Meetings alternate between the
+        /// two copies, since a peer can be one meeting ahead.
+        greetings: [[u64; 6]; 2],
+        /// Keeps each block on a cache line of its own.
+        unused: [u64; 2],
+    }
+
+    /// What a block remembers between calls. Only a rank's link to itself uses it.
+    ///
+    /// The counters live here, not in a launch's arguments, so that graphs can replay.
+    pub struct BlockState {
+        /// Ticks finished.
+        ticks: u64,
+        /// Non-zero once a wait has given up: the other counters no longer match the peers'.
+        failed: u64,
+        /// Slices sent by LL, whose low half is the flag.
+        ll_slices: u64,
+        /// What `ll_slices` was when old flags were last wiped.
+        ll_wiped: u64,
+        /// Direct calls begun.
+        meetings: u64,
+        /// How many of those were voted down to staged.
+        vetoes: u64,
+    }
+
+    /// One lane of grouped sends and receives between a rank and a peer.
+    pub struct Lane {
+        /// Our count of slots sent.
+        sent: u64,
+        /// Our count of the peer's offers that we took.
+        offers_taken: u64,
+        /// Our count of slots received.
+        received: u64,
+        /// Our count of offers made.
+        offers_made: u64,
+        /// From the peer: how many of our slots it has emptied.
+        emptied: u64,
+        /// From the peer: the last of our offers that it has filled.
+        filled: u64,
+        /// From the peer: address and length of the buffer it waits with, as flagged words.
+        offer: [u64; 4],
+        /// Keeps each lane on a cache line of its own.
+        unused: [u64; 6],
+    }
+}
+
+impl LinkLayout {
+    /// A link for `blocks` blocks with FIFOs of at least these lengths, and `lanes` lanes.
+    pub fn new(blocks: u32, lanes: u32, flagged_bytes: u64, simple_bytes: u64) -> Self {
+        const ALIGNMENT: u64 = 512;
+        let flagged_bytes = flagged_bytes.next_multiple_of(ALIGNMENT);
+        let simple_bytes = simple_bytes.next_multiple_of(ALIGNMENT);
+        let mut end = 0;
+        let mut place = |count: u32, each: u64| {
+            let start = end;
+            end = (start + u64::from(count) * each).next_multiple_of(ALIGNMENT);
+            start
+        };
+        place(blocks, size_of::<Signals>() as u64);
+        Self {
+            states: place(blocks, size_of::<BlockState>() as u64),
+            lanes: place(lanes, size_of::<Lane>() as u64),
+            lane_fifos: place(lanes, LANE_BYTES),
+            ll_fifos: place(blocks, flagged_bytes),
+            ll128_fifos: place(blocks, flagged_bytes),
+            simple_fifos: place(blocks, simple_bytes),
+            bytes: end,
+            flagged_bytes,
+            simple_bytes,
+            block_count: blocks,
+            lane_count: lanes,
+        }
+    }
+}
