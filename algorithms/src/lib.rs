@@ -16,6 +16,7 @@
 
 mod builder;
 mod collective;
+pub mod cost;
 pub mod dataflow;
 mod generate;
 mod limits;
