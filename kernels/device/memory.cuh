@@ -1,0 +1,122 @@
+// Loads, stores and waits. Any address may be a peer's, so every access has system scope.
+
+#define OX_INLINE __device__ __forceinline__
+
+constexpr u32 kWarp = 32;
+constexpr u32 kAllLanes = 0xffffffffu;
+
+struct Word128 { u64 low, high; };
+
+OX_INLINE u64 load64(u64 address) {
+  u64 value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+OX_INLINE Word128 load128(u64 address) {
+  Word128 value;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(value.low), "=l"(value.high) : "l"(address) : "memory");
+  return value;
+}
+
+OX_INLINE u64 acquire64(u64 address) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+OX_INLINE void store64(u64 address, u64 value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" :: "l"(address), "l"(value) : "memory");
+}
+
+OX_INLINE void store128(u64 address, Word128 value) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
+               :: "l"(address), "l"(value.low), "l"(value.high) : "memory");
+}
+
+OX_INLINE void release64(u64 address, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" :: "l"(address), "l"(value) : "memory");
+}
+
+// The first `bytes` of 16, at any alignment. The rest reads as zero.
+__device__ __noinline__ Word128 load_ragged(u64 address, int bytes) {
+  u32 words[4] = {};
+  if (((address | bytes) & 3) == 0) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (4 * i < bytes) words[i] = ((const volatile u32*)address)[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      if (i < bytes) words[i / 4] |= u32(((const volatile u8*)address)[i]) << i % 4 * 8;
+  }
+  return {words[0] | u64(words[1]) << 32, words[2] | u64(words[3]) << 32};
+}
+
+__device__ __noinline__ void store_ragged(u64 address, int bytes, Word128 value) {
+  const u32 words[4] = {u32(value.low), u32(value.low >> 32), u32(value.high), u32(value.high >> 32)};
+  if (((address | bytes) & 3) == 0) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (4 * i < bytes) ((volatile u32*)address)[i] = words[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      if (i < bytes) ((volatile u8*)address)[i] = words[i / 4] >> i % 4 * 8;
+  }
+}
+
+// A flagged word: 8 bytes of data, each half beside a flag. It needs only 8-byte stores to be atomic.
+OX_INLINE Word128 flagged(u64 data, u32 flag) {
+  return {u32(data) | u64(flag) << 32, data >> 32 | u64(flag) << 32};
+}
+OX_INLINE bool has_flag(Word128 word, u32 flag) {
+  return (u32(word.low >> 32) == flag) & (u32(word.high >> 32) == flag);
+}
+OX_INLINE u64 unflagged(Word128 word) { return u32(word.low) | word.high << 32; }
+
+// The stream may start a kernel before the one ahead of it has ended. Until this returns, only
+// memory that never changes may be read.
+OX_INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+OX_INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Ends a wait that has been aborted or has passed its deadline.
+class Patience {
+ public:
+  OX_INLINE explicit Patience(const Watch& watch) : watch(watch) {}
+
+  // Call once for each poll that failed.
+  OX_INLINE bool runs_out(u32 cause, u32 peer, u32 step) {
+    // The abort flag is across PCIe, so it is read only now and then.
+    if (++polls % 2048 != 0) return false;
+    if (load64(watch.abort) != 0) return true;
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    if (since == 0) since = now;
+    if (now - since < watch.timeout_ns) return false;
+    fail(cause, peer, step);
+    return true;
+  }
+
+  OX_INLINE void fail(u32 cause, u32 peer, u32 step) const {
+    store64(watch.report + kReportFailure, u64(cause) << 56 | u64(peer) << 32 | step);
+    release64(watch.abort, 1);
+  }
+
+  OX_INLINE void renew() { polls = 0, since = 0; }
+
+ private:
+  const Watch& watch;
+  u32 polls = 0;
+  u64 since = 0;
+};

@@ -1,0 +1,209 @@
+// Grouped sends and receives.
+//
+// A message is spread over lanes, by its length alone, so both ends agree. One lane of the messages
+// to or from one peer is a strand. Warps take turns at their strands and never wait inside one, so
+// a group finishes in whatever order it was written. A short message goes through the lane's FIFO
+// as flagged words. For a long one the receiver offers its buffer, and the sender fills it.
+
+constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRow;
+
+// How far a strand has come. All lanes of its warp write the same values.
+struct Strand { u64 done; u32 message, lane, stage, unused; };
+enum Stage : u32 { kFresh, kStreaming, kOffered };
+enum Outcome { kMoved, kStuck, kMismatched };
+
+// One lane's part of one message.
+class Part {
+ public:
+  OX_INLINE Part(const Group& group, const Message& message, Strand& strand)
+      : message(message), strand(strand), thread(threadIdx.x % kWarp),
+        ours(message.inbox + group.lanes + strand.lane * sizeof(Lane)),
+        theirs(message.outbox + group.lanes + strand.lane * sizeof(Lane)),
+        fifo((message.sends ? message.outbox : message.inbox) + group.lane_fifos + strand.lane * kLaneBytes),
+        start(strand.lane * message.part_bytes),
+        bytes(::min(message.part_bytes, message.bytes - ::min(start, message.bytes))) {}
+
+  OX_INLINE bool is_done() const { return strand.done == bytes; }
+
+  OX_INLINE Outcome advance() {
+    if (strand.stage == kStreaming || !message.by_offer) return message.sends ? send_slot() : receive_slot();
+    if (message.sends) return take_offer();
+    return strand.stage == kFresh ? make_offer() : await_fill();
+  }
+
+ private:
+  const Message& message;
+  Strand& strand;
+  const u32 thread;
+  const u64 ours, theirs, fifo, start, bytes;
+
+  OX_INLINE u32 slot_bytes() const { return ::min(bytes - strand.done, u64(kSlotBytes)); }
+  OX_INLINE u64 slot(u64 count) const { return fifo + count % kSlots * kSlotWire + thread * 16; }
+
+  // Counts one more in our own `field`. The warp may read it next.
+  OX_INLINE void count(u32 field, u64 value) const {
+    __syncwarp();
+    if (thread == 0) store64(ours + field, value + 1);
+    __syncwarp();
+  }
+
+  OX_INLINE Outcome send_slot() {
+    const u64 sent = load64(ours + kLaneSent), emptied = load64(ours + kLaneEmptied);
+    const u64 from = message.address + start + strand.done;
+    const u32 length = slot_bytes();
+    u64 data[kSlotRows] = {};
+    if ((from | length) % 8 == 0) {
+#pragma unroll
+      for (u32 i = 0; i < kSlotRows; ++i)
+        if (const u32 at = i * LL::kRow + thread * 8; at < length) data[i] = load64(from + at);
+    } else {
+#pragma unroll
+      for (u32 i = 0; i < kSlotRows; ++i)
+        if (const u32 at = i * LL::kRow + thread * 8; at < length) data[i] = load_ragged(from + at, ::min(length - at, 8u)).low;
+    }
+    if (__any_sync(kAllLanes, sent - emptied >= kSlots)) return kStuck;
+    // Now and then a slot is written in full, so that no word lives to see its flag come round again.
+    const u32 written = sent % kWipeInterval < kSlots ? kSlotBytes : length;
+#pragma unroll
+    for (u32 i = 0; i < kSlotRows; ++i)
+      if (i * LL::kRow + thread * 8 < written) store128(slot(sent) + i * kWireRow, flagged(data[i], sent + 1));
+    count(kLaneSent, sent);
+    strand.done += length;
+    return kMoved;
+  }
+
+  OX_INLINE Outcome receive_slot() {
+    const u64 received = load64(ours + kLaneReceived), to = message.address + start + strand.done;
+    const u32 length = slot_bytes();
+    Word128 words[kSlotRows] = {};
+    // A few polls in a row save loading the counter again.
+    for (int polls = 0;; ++polls) {
+      if (polls == 4) return kStuck;
+      bool ready = true;
+#pragma unroll
+      for (u32 i = 0; i < kSlotRows; ++i)
+        if (i * LL::kRow + thread * 8 < length) words[i] = load128(slot(received) + i * kWireRow);
+#pragma unroll
+      for (u32 i = 0; i < kSlotRows; ++i) ready &= (i * LL::kRow + thread * 8 >= length) | has_flag(words[i], received + 1);
+      if (__all_sync(kAllLanes, ready)) break;
+    }
+    if (thread == 0) store64(theirs + kLaneEmptied, received + 1);
+#pragma unroll
+    for (u32 i = 0; i < kSlotRows; ++i) {
+      const u32 at = i * LL::kRow + thread * 8;
+      if (at >= length) continue;
+      if ((to | length) % 8 == 0) store64(to + at, unflagged(words[i]));
+      else store_ragged(to + at, ::min(length - at, 8u), {unflagged(words[i]), 0});
+    }
+    count(kLaneReceived, received);
+    strand.done += length;
+    return kMoved;
+  }
+
+  OX_INLINE Outcome make_offer() {
+    const u64 made = load64(ours + kLaneOffersMade);
+    const u64 word = thread == 1 ? message.bytes : message.is_private ? kVeto : message.address;
+    if (thread < 2) store128(theirs + kLaneOffer + thread * 16, flagged(word, made + 1));
+    count(kLaneOffersMade, made);
+    strand.stage = message.is_private ? kStreaming : kOffered;
+    return kMoved;
+  }
+
+  OX_INLINE Outcome await_fill() {
+    const u64 made = load64(ours + kLaneOffersMade);
+    if (__any_sync(kAllLanes, acquire64(ours + kLaneFilled) < made)) return kStuck;
+    strand.done = bytes;
+    return kMoved;
+  }
+
+  OX_INLINE Outcome take_offer() {
+    const u64 taken = load64(ours + kLaneOffersTaken);
+    const Word128 address = load128(ours + kLaneOffer), length = load128(ours + kLaneOffer + 16);
+    if (!__all_sync(kAllLanes, has_flag(address, taken + 1) & has_flag(length, taken + 1))) return kStuck;
+    if (unflagged(length) != message.bytes) return kMismatched;
+    count(kLaneOffersTaken, taken);
+    if (unflagged(address) == kVeto) {
+      strand.stage = kStreaming;
+      return kMoved;
+    }
+    copy(unflagged(address) + start, message.address + start);
+    __syncwarp();
+    if (thread == 0) release64(theirs + kLaneFilled, taken + 1);
+    strand.done = bytes;
+    return kMoved;
+  }
+
+  OX_INLINE void copy(u64 to, u64 from) const {
+    const u64 regular = (to | from) % 16 == 0 ? bytes / 16 * 16 : 0;
+    for (u64 at = thread * 16; at < regular; at += kLoadsInFlight * kWireRow) {
+      Word128 packs[kLoadsInFlight] = {};
+#pragma unroll
+      for (u32 i = 0; i < kLoadsInFlight; ++i)
+        if (at + i * kWireRow < regular) packs[i] = load128(from + at + i * kWireRow);
+#pragma unroll
+      for (u32 i = 0; i < kLoadsInFlight; ++i)
+        if (at + i * kWireRow < regular) store128(to + at + i * kWireRow, packs[i]);
+    }
+    for (u64 at = regular + thread * 16; at < bytes; at += kWireRow) {
+      const int length = ::min(bytes - at, 16ull);
+      store_ragged(to + at, length, load_ragged(from + at, length));
+    }
+  }
+};
+
+// The first message of the queue that a strand belongs to. Queues are in order of their strands.
+OX_INLINE u32 queue_of(const Message* messages, u32 count, u32 strand) {
+  u32 low = 0;
+  for (u32 high = count; high - low > 1;) {
+    const u32 middle = (low + high) / 2;
+    if (messages[middle].first_strand <= strand) low = middle;
+    else high = middle;
+  }
+  return messages[low].first_of_queue;
+}
+
+extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_transfers(const __grid_constant__ Group group) {
+  extern __shared__ Strand strands[];
+  constexpr u32 kFinished = ~0u;
+  await_previous_kernel();
+  if (group.admits_early) admit_next_kernel();
+  const u64 failed = load64(group.failed);
+  const Message* messages = group.overflow ? (const Message*)group.overflow : group.messages;
+  const u32 warps = blockDim.x / kWarp, workers = gridDim.x * warps;
+  Strand* const first = strands + threadIdx.x / kWarp;
+  u32 mine = 0;
+  for (u32 index = threadIdx.x / kWarp * gridDim.x + blockIdx.x; index < group.strands; index += workers) {
+    const u32 message = queue_of(messages, group.count, index);
+    first[mine++ * warps] = {0, message, index - messages[message].first_strand, kFresh, 0};
+  }
+  if (failed) return;
+
+  Patience patience(group.watch);
+  for (u32 unfinished = mine, turn = 0; unfinished > 0; turn = turn + 1 == mine ? 0 : turn + 1) {
+    __syncwarp();
+    Strand strand = first[turn * warps];
+    if (strand.message == kFinished) continue;
+    const Message message = messages[strand.message];
+    Part part(group, message, strand);
+    const Outcome outcome = part.is_done() ? kMoved : part.advance();
+    if (outcome == kMoved) patience.renew();
+    if (outcome == kMismatched) patience.fail(kWrongLength, message.peer, message.position);
+    const u32 cause = message.sends ? kNoRoom : kNoData;
+    if (outcome == kMismatched ||
+        (outcome == kStuck && __any_sync(kAllLanes, patience.runs_out(cause, message.peer, message.position)))) {
+      store64(group.failed, 1);
+      return;
+    }
+    if (part.is_done()) {
+      strand = {0, message.ends_queue ? kFinished : strand.message + 1, strand.lane, kFresh, 0};
+      unfinished -= message.ends_queue;
+    }
+    __syncwarp();
+    first[turn * warps] = strand;
+  }
+}
+
+// Carries messages that do not fit into one launch's arguments to where `oxccl_transfers` reads them.
+extern "C" __global__ void oxccl_post_messages(const __grid_constant__ Group group) {
+  if (threadIdx.x < group.count) ((Message*)group.overflow)[threadIdx.x] = group.messages[threadIdx.x];
+}

@@ -1,0 +1,42 @@
+// How a row lies in a cell. A row is what one warp moves with one instruction, and takes 512 bytes.
+
+constexpr u32 kWireRow = 512;
+
+// Plain bytes. The receiver waits for the sender's progress, which a fence precedes.
+struct Simple {
+  static constexpr bool kFlagged = false, kFlagsWrap = false;
+  static constexpr u32 kPack = 16, kRow = 512;
+  // Where in the row's data a lane's pack starts, and where the data that it guards starts.
+  static OX_INLINE u32 data_offset(u32 lane) { return lane * 16; }
+  static OX_INLINE u32 guard_offset(u32 lane) { return lane * 16; }
+  static OX_INLINE Word128 encode(Word128 data, u64, u32) { return data; }
+  static OX_INLINE bool is_ready(Word128, u64, u32) { return true; }
+  static OX_INLINE Word128 decode(Word128 word) { return word; }
+};
+
+// Flagged words.
+struct LL {
+  static constexpr bool kFlagged = true, kFlagsWrap = true;
+  static constexpr u32 kPack = 8, kRow = 256;
+  static OX_INLINE u32 data_offset(u32 lane) { return lane * 8; }
+  static OX_INLINE u32 guard_offset(u32 lane) { return lane * 8; }
+  static OX_INLINE Word128 encode(Word128 data, u64 flag, u32) { return flagged(data.low, flag); }
+  static OX_INLINE bool is_ready(Word128 word, u64 flag, u32) { return has_flag(word, flag); }
+  static OX_INLINE Word128 decode(Word128 word) { return {unflagged(word), 0}; }
+};
+
+// Lines of 128 bytes: seven lanes carry data and the eighth a flag, which keeps the data aligned.
+// It assumes that a line which one instruction stores, or loads, moves in one piece.
+struct LL128 {
+  static constexpr bool kFlagged = true, kFlagsWrap = false;
+  static constexpr u32 kPack = 16, kRow = 448;
+  static constexpr u32 kNowhere = 1u << 31;
+  static OX_INLINE bool is_flag(u32 lane) { return lane % 8 == 7; }
+  static OX_INLINE u32 data_offset(u32 lane) { return is_flag(lane) ? kNowhere : (lane - lane / 8) * 16; }
+  static OX_INLINE u32 guard_offset(u32 lane) { return lane / 8 * 112; }
+  static OX_INLINE Word128 encode(Word128 data, u64 flag, u32 lane) {
+    return {is_flag(lane) ? flag : data.low, data.high};
+  }
+  static OX_INLINE bool is_ready(Word128 word, u64 flag, u32 lane) { return !is_flag(lane) | (word.low == flag); }
+  static OX_INLINE Word128 decode(Word128 word) { return word; }
+};

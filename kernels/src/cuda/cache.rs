@@ -1,0 +1,92 @@
+//! Cubins on disk. The cache is disposable: a fault in it costs a compilation, never a result.
+//!
+//! An entry is a hash of its key and its cubin, then the cubin. It appears by a rename, so
+//! processes that fill the cache at once never see each other's partial files.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use blake3::Hash;
+
+fn path(folder: &Path, key: &Hash) -> PathBuf {
+    folder.join(format!("{key}.cubin"))
+}
+
+fn seal(key: &Hash, cubin: &[u8]) -> Hash {
+    blake3::keyed_hash(key.as_bytes(), cubin)
+}
+
+/// The cubin stored under `key`, unless it is missing or damaged.
+pub(super) fn read(folder: &Path, key: &Hash) -> Option<Vec<u8>> {
+    let entry = fs::read(path(folder, key)).ok()?;
+    let (stored_seal, cubin) = entry.split_at_checked(blake3::OUT_LEN)?;
+    (seal(key, cubin) == *stored_seal).then(|| cubin.to_vec())
+}
+
+pub(super) fn write(folder: &Path, key: &Hash, cubin: &[u8]) -> io::Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(seal(key, cubin).as_bytes())?;
+    file.write_all(cubin)?;
+    file.persist(path(folder, key))?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_entry_is_a_miss_and_can_be_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let (folder, key) = (folder.path(), blake3::hash(b"source"));
+        assert_eq!(read(folder, &key), None);
+        write(folder, &key, b"machine code").unwrap();
+        let whole = fs::read(path(folder, &key)).unwrap();
+        let mut flipped = whole.clone();
+        *flipped.last_mut().unwrap() ^= 1;
+        for damaged in [
+            &whole[..0],
+            &whole[..20],
+            &whole[..whole.len() - 1],
+            &flipped,
+        ] {
+            fs::write(path(folder, &key), damaged).unwrap();
+            assert_eq!(read(folder, &key), None);
+        }
+        write(folder, &key, b"machine code").unwrap();
+        assert_eq!(read(folder, &key).unwrap(), b"machine code");
+    }
+
+    #[test]
+    fn an_entry_under_another_name_is_a_miss() {
+        let folder = tempfile::tempdir().unwrap();
+        let (folder, key, other) = (folder.path(), blake3::hash(b"a"), blake3::hash(b"b"));
+        write(folder, &key, b"machine code").unwrap();
+        fs::rename(path(folder, &key), path(folder, &other)).unwrap();
+        assert_eq!(read(folder, &other), None);
+    }
+
+    #[test]
+    fn concurrent_writers_never_show_a_partial_entry() {
+        let folder = tempfile::tempdir().unwrap();
+        let (folder, key) = (folder.path().join("new"), blake3::hash(b"source"));
+        let cubin = vec![7; 1 << 18];
+        std::thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| {
+                    for _ in 0..10 {
+                        write(&folder, &key, &cubin).unwrap();
+                        assert!(read(&folder, &key).is_some_and(|read| read == cubin));
+                    }
+                });
+            }
+        });
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    }
+}

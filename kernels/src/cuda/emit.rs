@@ -1,0 +1,240 @@
+//! Writes a kernel's CUDA source.
+//!
+//! Only the reductions are code. Ranks, chunks and counts are in tables and arguments, so one
+//! kernel serves all ranks, and all schedules with the same shapes.
+
+use std::fmt::Write;
+use std::mem::offset_of;
+
+use oxccl_transports::link::{BlockState, LANE_BYTES, Lane, Route, Signals};
+use oxccl_transports::{DeviceStruct, Failure, Report};
+
+use crate::group::{Group, Message, SLOT_BYTES, SLOTS};
+use crate::launch::{LOADS_IN_FLIGHT, Launch, MAX_THREADS, Tiling, VETO, WIPE_INTERVAL, Watch};
+use crate::operator::Arithmetic;
+use crate::plan::{Shape, Term};
+use crate::table::{Neighbour, Operand, Step, place};
+use crate::{DataType, Operator, Plan, Protocol};
+
+const MEMORY: &str = include_str!("../../device/memory.cuh");
+const WIRE: &str = include_str!("../../device/wire.cuh");
+const REDUCE: &str = include_str!("../../device/reduce.cuh");
+const TASK: &str = include_str!("../../device/task.cuh");
+const SCHEDULE: &str = include_str!("../../device/schedule.cuh");
+const TRANSFERS: &str = include_str!("../../device/transfers.cuh");
+
+/// The source of the kernel `oxccl_schedule`, which runs `plan`.
+pub fn schedule_source(plan: &Plan, protocol: Protocol, operator: Operator) -> String {
+    let structs = [
+        Signals::definition(),
+        BlockState::definition(),
+        Route::definition(),
+        Step::definition(),
+        Operand::definition(),
+        Neighbour::definition(),
+        Tiling::definition(),
+        Launch::definition(),
+    ];
+    let constants = [
+        ("kSignalsProgress", offset_of!(Signals, progress)),
+        ("kSignalsOwed", offset_of!(Signals, owed)),
+        ("kSignalsGreetings", offset_of!(Signals, greetings)),
+        ("kStateTicks", offset_of!(BlockState, ticks)),
+        ("kStateFailed", offset_of!(BlockState, failed)),
+        ("kStateLlSlices", offset_of!(BlockState, ll_slices)),
+        ("kStateLlWiped", offset_of!(BlockState, ll_wiped)),
+        ("kStateMeetings", offset_of!(BlockState, meetings)),
+        ("kReportVetoes", offset_of!(Report, vetoes)),
+        ("kInput", place::INPUT as usize),
+        ("kInbox", place::INBOX as usize),
+        ("kOutbox", place::OUTBOX as usize),
+        ("kNoEntry", Failure::NO_ENTRY.into()),
+        ("kNoExit", Failure::NO_EXIT.into()),
+    ];
+    let own = own_part(plan, protocol, operator);
+    [
+        &layouts(&structs, &constants),
+        MEMORY,
+        WIRE,
+        REDUCE,
+        TASK,
+        SCHEDULE,
+        &own,
+    ]
+    .join("\n")
+}
+
+/// The source of the kernels that run grouped sends and receives.
+pub fn transfers_source() -> String {
+    let structs = [
+        Lane::definition(),
+        Message::definition(),
+        Group::definition(),
+    ];
+    let constants = [
+        ("kLaneSent", offset_of!(Lane, sent)),
+        ("kLaneOffersTaken", offset_of!(Lane, offers_taken)),
+        ("kLaneReceived", offset_of!(Lane, received)),
+        ("kLaneOffersMade", offset_of!(Lane, offers_made)),
+        ("kLaneEmptied", offset_of!(Lane, emptied)),
+        ("kLaneFilled", offset_of!(Lane, filled)),
+        ("kLaneOffer", offset_of!(Lane, offer)),
+        ("kLaneBytes", LANE_BYTES as usize),
+        ("kSlots", SLOTS as usize),
+        ("kSlotBytes", SLOT_BYTES as usize),
+        ("kWrongLength", Failure::WRONG_LENGTH.into()),
+    ];
+    [&layouts(&structs, &constants), MEMORY, WIRE, TRANSFERS].join("\n")
+}
+
+/// The device's view of what Rust lays out.
+fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
+    let common = [
+        ("kMaxThreads", MAX_THREADS as usize),
+        ("kLoadsInFlight", LOADS_IN_FLIGHT as usize),
+        ("kWipeInterval", WIPE_INTERVAL as usize),
+        ("kReportFailure", offset_of!(Report, failure)),
+        ("kNoData", Failure::NO_DATA.into()),
+        ("kNoRoom", Failure::NO_ROOM.into()),
+    ];
+    let mut text = String::from(
+        "// Layouts and constants, generated from their Rust definitions.\n\n\
+         using u8 = unsigned char;\nusing u16 = unsigned short;\n\
+         using u32 = unsigned;\nusing u64 = unsigned long long;\n\n",
+    );
+    text += &(Watch::definition() + &structs.concat());
+    let _ = writeln!(text, "\nconstexpr u64 kVeto = {VETO:#x};");
+    for (name, value) in common.iter().chain(constants) {
+        let _ = writeln!(text, "constexpr u32 {name} = {value};");
+    }
+    text
+}
+
+/// The part of the source that depends on the plan.
+fn own_part(plan: &Plan, protocol: Protocol, operator: Operator) -> String {
+    let mut text =
+        String::from("// The reductions of this schedule. `+` is the call's operator.\n\n");
+    let mut cases = String::new();
+    for (index, shape) in plan.shapes.iter().enumerate() {
+        text += &shape_struct(index, shape);
+        let _ = writeln!(
+            cases,
+            "      case {index}: return run_rows<Wire, Op, Shape{index}>(rows);"
+        );
+    }
+    let wire = if protocol == Protocol::Direct {
+        Protocol::Simple
+    } else {
+        protocol
+    };
+    let operator = if plan.reduces {
+        operator_type(operator)
+    } else {
+        "Copy".into()
+    };
+    let direct = protocol == Protocol::Direct;
+    let _ = write!(
+        text,
+        r#"struct Shapes {{
+  template <class Wire, class Op> static OX_INLINE void run(u32 shape, const Rows& rows) {{
+    switch (shape) {{
+{cases}    }}
+  }}
+}};
+
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(const __grid_constant__ Launch launch) {{
+  extern __shared__ __align__(16) u8 shared[];
+  Block<{wire}, {operator}, Shapes, /* direct */ {direct}>(launch, shared).run();
+}}
+"#
+    );
+    text
+}
+
+/// Sources are loaded in sets that fit the registers, and each set is reduced before the next.
+fn shape_struct(index: usize, shape: &Shape) -> String {
+    let (sources, set) = (shape.sources(), LOADS_IN_FLIGHT as usize);
+    let mut body = String::new();
+    let mut stack: Vec<String> = Vec::new();
+    let mut next = 0;
+    for term in &shape.0 {
+        if *term == Term::Combine {
+            let operands = stack.split_off(stack.len() - 2);
+            let right = if operands[1].contains('+') {
+                format!("({})", operands[1])
+            } else {
+                operands[1].clone()
+            };
+            stack.push(format!("{} + {right}", operands[0]));
+            continue;
+        }
+        if next % set == 0 {
+            for (level, partial) in stack.iter_mut().enumerate() {
+                let name = format!("partial{}_{level}", next / set);
+                let _ = writeln!(body, "    const auto {name} = {partial};");
+                *partial = name;
+            }
+            let count = set.min(sources - next);
+            let _ = writeln!(
+                body,
+                "    const auto in{} = batch.template load<{next}, {count}>();",
+                next / set
+            );
+        }
+        stack.push(format!("in{}[{}]", next / set, next % set));
+        next += 1;
+    }
+    let result = stack.pop().unwrap_or("batch.zeros()".into());
+    format!(
+        "struct Shape{index} {{\n  static constexpr int kSources = {sources};\n  \
+         template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {{\n\
+         {body}    return {result};\n  }}\n}};\n\n"
+    )
+}
+
+fn operator_type(operator: Operator) -> String {
+    // Where the sign makes no difference, signed types share the unsigned types' kernels.
+    let signed = matches!(
+        operator.arithmetic,
+        Arithmetic::Max | Arithmetic::Min | Arithmetic::DividedSum
+    );
+    let element = match operator.data_type {
+        DataType::I8 if signed => "Integer<signed char>",
+        DataType::I32 if signed => "Integer<int>",
+        DataType::I64 if signed => "Integer<long long>",
+        DataType::I8 | DataType::U8 => "Integer<u8>",
+        DataType::I32 | DataType::U32 => "Integer<u32>",
+        DataType::I64 | DataType::U64 => "Integer<u64>",
+        DataType::F16 => "Float16",
+        DataType::F32 => "Float32",
+        DataType::F64 => "Float64",
+        DataType::Bf16 => "BFloat16",
+        DataType::F8E4M3 => "Float8E4M3",
+        DataType::F8E5M2 => "Float8E5M2",
+    };
+    format!("{:?}<{element}>", operator.arithmetic)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shape_keeps_its_order_of_reduction() {
+        use Term::{Combine, Source};
+        let mut terms = vec![Source, Source, Combine, Source, Source, Combine, Combine];
+        terms.extend([Source, Combine].repeat(6));
+        let expected = "struct Shape3 {
+  static constexpr int kSources = 10;
+  template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {
+    const auto in0 = batch.template load<0, 8>();
+    const auto partial1_0 = in0[0] + in0[1] + (in0[2] + in0[3]) + in0[4] + in0[5] + in0[6] + in0[7];
+    const auto in1 = batch.template load<8, 2>();
+    return partial1_0 + in1[0] + in1[1];
+  }
+};
+
+";
+        assert_eq!(shape_struct(3, &Shape(terms)), expected);
+    }
+}

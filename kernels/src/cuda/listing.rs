@@ -1,0 +1,45 @@
+//! A plan's tables as comments, for people who read a kernel's source.
+
+use std::fmt::Write;
+
+use crate::table::{Operand, place};
+use crate::{Plan, Protocol};
+
+/// The first line of a listing. Nothing from here on is code.
+pub(super) const LISTING_TITLE: &str = "// The tables that the kernel is launched with.";
+
+/// Each rank's tasks, one to a line.
+pub fn listing(plan: &Plan, protocol: Protocol) -> String {
+    let (form, classes) = (plan.form(protocol), plan.classes);
+    let mut text = format!(
+        "{LISTING_TITLE}\n\
+         // A share is {} x {} classes of {} chunks. in and out name a rank's buffers and a share of\n\
+         // them; from and to name a peer and a cell of the FIFO. A frame has {} cells.\n",
+        classes.repeats, classes.count, classes.run, form.frame_cells
+    );
+    for (rank, table) in form.tables.iter().enumerate() {
+        let _ = writeln!(text, "//\n// rank {rank}");
+        for step in &table.steps {
+            let (sources, sinks) = (names(table.sources(step)), names(table.sinks(step)));
+            let (depth, class, shape) = (step.depth, step.class_index, step.shape);
+            let _ = writeln!(
+                text,
+                "//   depth {depth}, class {class}: Shape{shape}({sources}) -> {sinks}"
+            );
+        }
+    }
+    text
+}
+
+fn names(operands: &[Operand]) -> String {
+    let name = |operand: &Operand| {
+        let place = match operand.place() {
+            place::INPUT => "in",
+            place::OUTPUT => "out",
+            place::INBOX => "from",
+            _ => "to",
+        };
+        format!("{place}{}[{}]", operand.peer(), operand.index)
+    };
+    operands.iter().map(name).collect::<Vec<_>>().join(" ")
+}

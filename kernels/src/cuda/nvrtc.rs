@@ -1,0 +1,170 @@
+//! Compiles CUDA source with NVRTC, which is loaded when first needed.
+
+use std::ffi::{CString, c_char};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use cudarc::nvrtc::result::{self, NvrtcError};
+use cudarc::nvrtc::sys;
+use libloading::Library;
+
+use super::cache;
+use super::listing::LISTING_TITLE;
+use crate::Error;
+
+/// Where to find NVRTC and to keep its output.
+#[derive(Clone, Debug)]
+pub struct Compiler {
+    /// NVRTC's library, if it is not to be searched for.
+    pub library: Option<PathBuf>,
+    /// Folders of CUDA toolkits, searched after the loader's path.
+    pub toolkits: Vec<PathBuf>,
+    /// The cubin cache.
+    pub cache: Option<PathBuf>,
+}
+
+impl Compiler {
+    /// Machine code for architecture `sm`, such as 90.
+    pub fn cubin(&self, source: &str, sm: u32) -> Result<Vec<u8>, Error> {
+        let (major, minor) = self.load()?;
+        let code = source
+            .split_once(LISTING_TITLE)
+            .map_or(source, |(code, _)| code);
+        let key = blake3::hash(format!("nvrtc {major}.{minor} sm_{sm}\n{code}").as_bytes());
+        if let Some(cubin) = self
+            .cache
+            .as_deref()
+            .and_then(|folder| cache::read(folder, &key))
+        {
+            return Ok(cubin);
+        }
+        let started = std::time::Instant::now();
+        let program = Program::compile(source, &format!("sm_{sm}"))?;
+        let cubin = program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?;
+        let elapsed = started.elapsed();
+        log::info!(target: "oxccl::init", "NVRTC {major}.{minor} compiled a kernel for sm_{sm} in {elapsed:.2?}");
+        if let Some(folder) = &self.cache
+            && let Err(error) = cache::write(folder, &key, &cubin)
+        {
+            let folder = folder.display();
+            log::warn!(target: "oxccl::init", "cannot keep a compiled kernel in {folder} (OXCCL_CACHE_DIR): {error}");
+        }
+        Ok(cubin)
+    }
+
+    /// PTX for architecture `sm`.
+    pub fn ptx(&self, source: &str, sm: u32) -> Result<String, Error> {
+        self.load()?;
+        let program = Program::compile(source, &format!("compute_{sm}"))?;
+        Ok(text(
+            &program.output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)?,
+        ))
+    }
+
+    /// Loads NVRTC once for the process, and returns its version.
+    fn load(&self) -> Result<(i32, i32), Error> {
+        static VERSION: Mutex<Option<(i32, i32)>> = Mutex::new(None);
+        let mut version = VERSION
+            .lock()
+            .unwrap_or_else(|poisoned| poisoned.into_inner());
+        if let Some(version) = *version {
+            return Ok(version);
+        }
+        // cudarc asks the loader by name, which finds a library that is already open.
+        match &self.library {
+            Some(path) => {
+                keep_open(path).map_err(|reason| Error::BadNvrtc(path.clone(), reason))?
+            }
+            None => {
+                let names = ["libnvrtc.so.13", "libnvrtc.so.12"];
+                let toolkits = self.toolkits.iter().map(|toolkit| toolkit.join("lib64"));
+                let folders = [PathBuf::new()].into_iter().chain(toolkits);
+                let mut paths = folders.flat_map(|folder| names.map(|name| folder.join(name)));
+                paths.find(|path| keep_open(path).is_ok());
+            }
+        }
+        // SAFETY: this only loads NVIDIA's library, whose initialisers are sound.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Error::NoNvrtc);
+        }
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
+        if major < 12 {
+            return Err(Error::NoNvrtc);
+        }
+        if let Some(folder) = self.library.as_deref().and_then(Path::parent) {
+            // NVRTC opens this by name. If it is not here, compiling says so.
+            let _ = keep_open(&folder.join(format!("libnvrtc-builtins.so.{major}.{minor}")));
+        }
+        Ok(*version.insert((major, minor)))
+    }
+}
+
+fn keep_open(path: &Path) -> Result<(), String> {
+    // SAFETY: the path is NVRTC's, by its name or on the user's word.
+    let library = unsafe { Library::new(path) }.map_err(|error| {
+        std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
+    })?;
+    std::mem::forget(library);
+    Ok(())
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim_end_matches('\0').into()
+}
+
+struct Program {
+    handle: sys::nvrtcProgram,
+    _source: CString,
+}
+
+impl Program {
+    fn compile(source: &str, architecture: &str) -> Result<Self, Error> {
+        let source = CString::new(source).map_err(|error| Error::Compile(error.to_string()))?;
+        let program = Self {
+            handle: result::create_program(&source, Some(c"oxccl.cu"))?,
+            _source: source,
+        };
+        let target = format!("--gpu-architecture={architecture}");
+        let options = [&target, "--std=c++17", "--disable-warnings"];
+        // SAFETY: the program is alive.
+        if let Err(error) = unsafe { result::compile_program(program.handle, &options) } {
+            let log = program.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
+            return Err(Error::Compile(format!(
+                "{:?} for {architecture}\n{}",
+                error.0,
+                text(&log)
+            )));
+        }
+        Ok(program)
+    }
+
+    fn output(
+        &self,
+        length_of: unsafe fn(sys::nvrtcProgram, *mut usize) -> sys::nvrtcResult,
+        copy_to: unsafe fn(sys::nvrtcProgram, *mut c_char) -> sys::nvrtcResult,
+    ) -> Result<Vec<u8>, NvrtcError> {
+        let mut length = 0;
+        // SAFETY: the program is alive, and the buffer has the length that NVRTC asks for.
+        unsafe {
+            length_of(self.handle, &mut length).result()?;
+            let mut bytes = vec![0u8; length];
+            copy_to(self.handle, bytes.as_mut_ptr().cast()).result()?;
+            Ok(bytes)
+        }
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the program is ours and is not used again.
+        let _ = unsafe { result::destroy_program(self.handle) };
+    }
+}
+
+impl From<NvrtcError> for Error {
+    fn from(error: NvrtcError) -> Self {
+        Self::Compile(format!("{:?}", error.0))
+    }
+}

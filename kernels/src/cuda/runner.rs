@@ -1,0 +1,282 @@
+//! Loads kernels and tables onto a GPU, and launches them.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::{CudaContext, result, sys};
+use oxccl_transports::cuda::{Attempt, Current, DeviceMemory, SetUp};
+use oxccl_transports::link::Route;
+use oxccl_transports::{DeviceStruct, Mesh};
+
+use crate::group::{Group, INLINE_MESSAGES, Message};
+use crate::{Buffers, Error, Plan, Prepared, Protocol, Queues};
+
+/// A cubin loaded into one context.
+pub struct Module {
+    context: Arc<CudaContext>,
+    handle: sys::CUmodule,
+}
+
+/// An entry point of a [`Module`], valid for as long as that lives.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel(sys::CUfunction);
+
+// SAFETY: the driver lets any thread use a module once it has entered the module's context.
+unsafe impl Send for Module {}
+// SAFETY: as above, and nothing changes a loaded module.
+unsafe impl Sync for Module {}
+// SAFETY: as above.
+unsafe impl Send for Kernel {}
+
+impl Module {
+    /// Loads `cubin`. This may wait for the kernels that run in the context.
+    pub fn load(context: &Arc<CudaContext>, cubin: &[u8]) -> Result<Self, Error> {
+        let _set_up = SetUp::enter(context)?;
+        // SAFETY: the image is a whole cubin from NVRTC.
+        let handle = unsafe { result::module::load_data(cubin.as_ptr().cast()) };
+        Ok(Self {
+            context: context.clone(),
+            handle: handle.to("load a kernel")?,
+        })
+    }
+
+    fn kernel(&self, name: &CStr) -> Result<Kernel, Error> {
+        let _set_up = SetUp::enter(&self.context)?;
+        // SAFETY: the module is loaded. Asking for a function also completes its lazy loading.
+        let function = unsafe { result::module::get_function(self.handle, name.into()) };
+        Ok(Kernel(function.to("find a kernel")?))
+    }
+
+    /// The kernel of a module made from [`schedule_source`](super::schedule_source).
+    pub fn schedule_kernel(&self) -> Result<Kernel, Error> {
+        self.kernel(c"oxccl_schedule")
+    }
+
+    /// The kernels of a module made from [`transfers_source`](super::transfers_source).
+    pub fn transfer_kernels(&self) -> Result<[Kernel; 2], Error> {
+        Ok([
+            self.kernel(c"oxccl_transfers")?,
+            self.kernel(c"oxccl_post_messages")?,
+        ])
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        if let Ok(_set_up) = SetUp::enter(&self.context) {
+            // SAFETY: the module is ours, and its owner has waited for its kernels.
+            unsafe { sys::cuModuleUnload(self.handle) };
+        }
+    }
+}
+
+/// One rank's tables for a plan, on its GPU.
+pub struct Tables {
+    memory: DeviceMemory,
+    direct_at: u64,
+}
+
+impl Tables {
+    /// Uploads `rank`'s tables.
+    pub fn upload(context: &Arc<CudaContext>, plan: &Plan, rank: usize) -> Result<Self, Error> {
+        let forms = [Protocol::Simple, Protocol::Direct];
+        let images = forms.map(|protocol| plan.form(protocol).tables[rank].image());
+        Ok(Self {
+            memory: DeviceMemory::holding(context, &images.concat())?,
+            direct_at: images[0].len() as u64,
+        })
+    }
+
+    /// The GPU memory they take.
+    pub fn bytes(&self) -> usize {
+        self.memory.bytes()
+    }
+
+    /// Points a launch at these tables.
+    pub fn attach(&self, prepared: &mut Prepared) {
+        let direct = prepared.protocol == Protocol::Direct;
+        prepared.launch.fallback.table = self.memory.address();
+        prepared.launch.tiling.table =
+            self.memory.address() + if direct { self.direct_at } else { 0 };
+    }
+}
+
+/// Launches one rank's kernels. It must outlive them, and any graph that holds them.
+pub struct Runner {
+    context: Arc<CudaContext>,
+    routes: DeviceMemory,
+    /// Where long groups keep their messages. Graphs may refer to the outgrown ones.
+    overflows: Vec<DeviceMemory>,
+    /// Whether the GPU can start a kernel before the one ahead of it has ended.
+    overlaps_launches: bool,
+    /// The SMs that this rank can count on.
+    multiprocessors: u32,
+}
+
+struct Grid {
+    blocks: u32,
+    threads: u32,
+    shared_bytes: u32,
+    starts_early: bool,
+}
+
+impl Runner {
+    /// For `rank`, which has `multiprocessors` SMs of a GPU of architecture `sm` to itself.
+    pub fn new(
+        context: &Arc<CudaContext>,
+        mesh: &Mesh,
+        rank: usize,
+        sm: u32,
+        multiprocessors: u32,
+    ) -> Result<Self, Error> {
+        let routes: Vec<Route> = (0..mesh.ranks())
+            .map(|peer| mesh.route(rank, peer))
+            .collect();
+        Ok(Self {
+            context: context.clone(),
+            routes: DeviceMemory::holding(context, Route::bytes(&routes))?,
+            overflows: Vec::new(),
+            overlaps_launches: sm >= 90,
+            multiprocessors,
+        })
+    }
+
+    /// The GPU memory it holds.
+    pub fn bytes(&self) -> usize {
+        self.routes.bytes()
+            + self
+                .overflows
+                .iter()
+                .map(DeviceMemory::bytes)
+                .sum::<usize>()
+    }
+
+    /// Two kernels may be on the GPU at once only if both fit into this rank's SMs. Otherwise the
+    /// waiting one could keep out a peer that the running one needs.
+    fn leaves_room(&self, blocks: u32) -> bool {
+        self.overlaps_launches && 2 * blocks <= self.multiprocessors
+    }
+
+    /// Enqueues one call.
+    ///
+    /// # Safety
+    ///
+    /// `kernel` and the attached tables must belong to `prepared`'s plan and protocol and to this
+    /// rank, and the buffers must be as long as it was prepared for. All must outlive the kernel.
+    pub unsafe fn run(
+        &self,
+        kernel: Kernel,
+        prepared: &Prepared,
+        buffers: &Buffers,
+        stream: sys::CUstream,
+    ) -> Result<(), Error> {
+        let mut launch = prepared.with(buffers);
+        launch.routes = self.routes.address();
+        launch.admits_early = self.leaves_room(prepared.blocks).into();
+        let grid = Grid {
+            blocks: prepared.blocks,
+            threads: prepared.threads,
+            shared_bytes: prepared.shared_bytes,
+            starts_early: launch.admits_early != 0,
+        };
+        // SAFETY: the kernel takes a `Launch`, and the caller vouches for what it points to.
+        unsafe { self.launch(kernel, &grid, &launch, stream) }
+    }
+
+    /// Enqueues a group that is not empty.
+    ///
+    /// # Safety
+    ///
+    /// `kernels` must be [`Module::transfer_kernels`], and the buffers valid until they end.
+    pub unsafe fn run_transfers(
+        &mut self,
+        [transfers, post]: [Kernel; 2],
+        queues: &Queues,
+        (mesh, rank, timeout): (&Mesh, usize, Duration),
+        stream: sys::CUstream,
+    ) -> Result<(), Error> {
+        let holding = |messages: &[Message], mut group: Group| {
+            group.messages[..messages.len()].copy_from_slice(messages);
+            group
+        };
+        let mut group = queues.group(mesh, rank, timeout);
+        if queues.messages.len() <= INLINE_MESSAGES {
+            group = holding(&queues.messages, group);
+        } else {
+            // Launches carry their arguments with them, into a graph too. A copy would not.
+            group.overflow = self.overflow(size_of_val(&queues.messages[..]))?;
+            for (index, messages) in queues.messages.chunks(INLINE_MESSAGES).enumerate() {
+                let mut part = holding(messages, group);
+                part.overflow += (index * size_of_val(&part.messages)) as u64;
+                part.count = messages.len() as u32;
+                let grid = Grid {
+                    blocks: 1,
+                    threads: part.count,
+                    shared_bytes: 0,
+                    starts_early: false,
+                };
+                // SAFETY: the kernel takes a `Group`, and `overflow` has room for all messages.
+                unsafe { self.launch(post, &grid, &part, stream) }?;
+            }
+        }
+        let grid = Grid {
+            blocks: queues.blocks(),
+            threads: queues.threads(),
+            shared_bytes: queues.shared_bytes(),
+            starts_early: self.leaves_room(queues.blocks()),
+        };
+        group.admits_early = grid.starts_early.into();
+        // SAFETY: the kernel takes a `Group`, and the caller vouches for the buffers.
+        unsafe { self.launch(transfers, &grid, &group, stream) }
+    }
+
+    fn overflow(&mut self, bytes: usize) -> Result<u64, Error> {
+        if let Some(memory) = self
+            .overflows
+            .last()
+            .filter(|memory| memory.bytes() >= bytes)
+        {
+            return Ok(memory.address());
+        }
+        let memory = DeviceMemory::uninitialised(&self.context, bytes.next_power_of_two())?;
+        let address = memory.address();
+        self.overflows.push(memory);
+        Ok(address)
+    }
+
+    unsafe fn launch<T: DeviceStruct>(
+        &self,
+        kernel: Kernel,
+        grid: &Grid,
+        argument: &T,
+        stream: sys::CUstream,
+    ) -> Result<(), Error> {
+        let _current = Current::enter(&self.context)?;
+        let mut early = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue {
+                programmaticStreamSerializationAllowed: 1,
+            },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_bytes,
+            hStream: stream,
+            attrs: &mut early,
+            numAttrs: grid.starts_early.into(),
+        };
+        let mut arguments = [std::ptr::from_ref(argument).cast_mut().cast()];
+        // SAFETY: the caller matches the argument to the kernel, and the driver copies it now.
+        let outcome =
+            unsafe { sys::cuLaunchKernelEx(&config, kernel.0, arguments.as_mut_ptr(), null_mut()) };
+        Ok(outcome.to("launch a kernel")?)
+    }
+}

@@ -1,0 +1,199 @@
+//! The arguments of one rank's group of sends and receives.
+
+use std::time::Duration;
+
+use oxccl_transports::link::LANE_BYTES;
+use oxccl_transports::{Mesh, device_struct};
+
+use crate::launch::{MAX_THREADS, WARP, Watch};
+
+/// Slots in a lane's FIFO.
+pub(crate) const SLOTS: u64 = 2;
+/// Data in one slot. Flags take as much again.
+pub(crate) const SLOT_BYTES: u64 = LANE_BYTES / SLOTS / 2;
+/// Messages that fit into the kernel's argument.
+pub(crate) const INLINE_MESSAGES: usize = 16;
+/// From this length on, saving the staging copy is worth the receiver's offer.
+const OFFER_BYTES: u64 = 256 << 10;
+/// The least data for which another lane is used.
+const PART_BYTES: u64 = 1024;
+/// The size of the kernel's `Strand`.
+const STRAND_BYTES: u32 = 24;
+
+/// Which way a [`Transfer`] goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Direction {
+    /// To the peer.
+    Send,
+    /// From the peer.
+    Recv,
+}
+
+/// One send or receive. Those between two ranks pair up in order, and must be equally long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transfer {
+    /// Which way it goes.
+    pub direction: Direction,
+    /// The other rank, which may be the rank itself.
+    pub peer: usize,
+    /// Where the data is, or goes.
+    pub address: u64,
+    /// Its length.
+    pub bytes: usize,
+}
+
+device_struct! {
+    /// A transfer in its *queue*: those with one peer and direction, in order.
+    pub(crate) struct Message {
+        address: u64,
+        bytes: u64,
+        /// The bytes that each lane carries.
+        part_bytes: u64,
+        inbox: u64,
+        outbox: u64,
+        peer: u32,
+        /// Its place in the group as the caller wrote it.
+        position: u32,
+        first_of_queue: u32,
+        /// How many strands the queues before its own have.
+        first_strand: u32,
+        sends: u8,
+        by_offer: u8,
+        /// The peer may not touch the buffer.
+        is_private: u8,
+        ends_queue: u8,
+        unused: u32,
+    }
+
+    /// The kernel's argument.
+    pub(crate) struct Group {
+        /// The address of all messages, if they are too many for `messages`.
+        overflow: u64,
+        /// The address of the word that says that an earlier wait gave up.
+        failed: u64,
+        lanes: u64,
+        lane_fifos: u64,
+        watch: Watch,
+        count: u32,
+        strands: u32,
+        admits_early: u32,
+        unused: u32,
+        messages: [Message; INLINE_MESSAGES],
+    }
+}
+
+/// A group sorted into queues. It keeps its memory from one group to the next.
+#[derive(Clone, Debug, Default)]
+pub struct Queues {
+    pub(crate) messages: Vec<Message>,
+    strands: u32,
+    max_blocks: u32,
+}
+
+impl Queues {
+    /// The most lanes that a link can have if one block must be able to track all their strands.
+    pub fn max_lanes(ranks: usize, blocks: u32) -> u32 {
+        let strands = blocks * (crate::launch::SHARED_BYTES / STRAND_BYTES);
+        (strands / (2 * ranks as u32)).clamp(1, blocks * MAX_THREADS / WARP)
+    }
+
+    /// Takes on `rank`'s next group. Peers may fill the buffers that `is_shareable` accepts.
+    pub fn fill(
+        &mut self,
+        transfers: &[Transfer],
+        mesh: &Mesh,
+        rank: usize,
+        is_shareable: impl Fn(u64) -> bool,
+    ) {
+        let lanes = u64::from(mesh.layout().lane_count);
+        let message = |(position, transfer): (u32, &Transfer)| {
+            let (route, bytes) = (mesh.route(rank, transfer.peer), transfer.bytes as u64);
+            let sends = transfer.direction == Direction::Send;
+            let by_offer = bytes > OFFER_BYTES.min(lanes * SLOT_BYTES);
+            let least_part = if by_offer { 4 * PART_BYTES } else { PART_BYTES };
+            Message {
+                address: transfer.address,
+                bytes,
+                part_bytes: bytes.div_ceil(lanes).next_multiple_of(512).max(least_part),
+                inbox: route.inbox,
+                outbox: route.outbox,
+                peer: transfer.peer as u32,
+                position,
+                sends: sends.into(),
+                by_offer: by_offer.into(),
+                is_private: (by_offer && !sends && !is_shareable(transfer.address)).into(),
+                ..Message::default()
+            }
+        };
+        let not_empty = (0..)
+            .zip(transfers)
+            .filter(|(_, transfer)| transfer.bytes > 0);
+        self.messages.clear();
+        self.messages.extend(not_empty.map(message));
+        // A warp starts with what its peers wait for: offers, then data. Each rank begins with the
+        // peer after it.
+        let ranks = mesh.ranks() as u32;
+        let queue =
+            |message: &Message| (message.sends, (message.peer + ranks - rank as u32) % ranks);
+        let long = self.messages.iter().any(|message| message.by_offer != 0);
+        self.messages.sort_unstable_by_key(|message| {
+            let (sends, distance) = queue(message);
+            ((sends != 0) == long, distance, message.position)
+        });
+
+        (self.strands, self.max_blocks) = (0, mesh.layout().block_count);
+        let mut first_of_queue = 0;
+        for messages in self.messages.chunk_by_mut(|a, b| queue(a) == queue(b)) {
+            let mut lanes_used = 0;
+            for message in messages.iter_mut() {
+                (message.first_of_queue, message.first_strand) = (first_of_queue, self.strands);
+                lanes_used = lanes_used.max(message.bytes.div_ceil(message.part_bytes) as u32);
+            }
+            messages[messages.len() - 1].ends_queue = 1;
+            first_of_queue += messages.len() as u32;
+            self.strands += lanes_used;
+        }
+    }
+
+    /// Whether nothing moves.
+    pub fn is_empty(&self) -> bool {
+        self.messages.is_empty()
+    }
+
+    /// Whether long messages go straight into their receivers' buffers, as far as this rank knows.
+    pub fn is_direct(&self) -> bool {
+        let any = |flag: fn(&Message) -> u8| self.messages.iter().any(|message| flag(message) != 0);
+        any(|message| message.by_offer) && !any(|message| message.is_private)
+    }
+
+    /// The blocks that it runs on.
+    pub fn blocks(&self) -> u32 {
+        self.strands
+            .div_ceil(MAX_THREADS / WARP)
+            .min(self.max_blocks)
+    }
+
+    pub(crate) fn threads(&self) -> u32 {
+        (self.strands * WARP).min(MAX_THREADS)
+    }
+
+    pub(crate) fn shared_bytes(&self) -> u32 {
+        let warps = self.threads() / WARP;
+        self.strands.div_ceil(self.blocks() * warps) * warps * STRAND_BYTES
+    }
+
+    /// The kernel's argument, still without its messages.
+    pub(crate) fn group(&self, mesh: &Mesh, rank: usize, timeout: Duration) -> Group {
+        let layout = mesh.layout();
+        let failed = std::mem::offset_of!(oxccl_transports::link::BlockState, failed) as u64;
+        Group {
+            failed: mesh.route(rank, rank).inbox + layout.states + failed,
+            lanes: layout.lanes,
+            lane_fifos: layout.lane_fifos,
+            watch: Watch::new(mesh, rank, timeout),
+            count: self.messages.len() as u32,
+            strands: self.strands,
+            ..Group::default()
+        }
+    }
+}

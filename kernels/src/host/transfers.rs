@@ -1,0 +1,91 @@
+//! Grouped sends and receives on the CPU.
+//!
+//! One thread gains nothing from lanes, so all of a link's lane FIFOs form one ring of bytes, under
+//! the first lane's counters.
+
+use std::mem::offset_of;
+
+use oxccl_transports::Failure;
+use oxccl_transports::link::{LANE_BYTES, Lane, LinkLayout};
+
+use super::Turn;
+use super::wire::Word;
+use crate::group::Message;
+
+/// One queue of a group.
+pub(super) struct Stream<'a> {
+    messages: &'a [Message],
+    layout: &'a LinkLayout,
+    /// Bytes of the first message that have moved.
+    done: u64,
+}
+
+impl<'a> Stream<'a> {
+    pub(super) fn new(messages: &'a [Message], layout: &'a LinkLayout) -> Self {
+        Self {
+            messages,
+            layout,
+            done: 0,
+        }
+    }
+
+    /// Moves as much as the ring allows at once.
+    ///
+    /// # Safety
+    ///
+    /// The messages' buffers and links must be valid.
+    pub(super) unsafe fn turn(&mut self) -> Turn {
+        let Some(message) = self.messages.first() else {
+            return Turn::Finished;
+        };
+        // SAFETY: the caller vouches for the links, and the layout says where their lanes are.
+        let [ours, theirs] = [message.inbox, message.outbox]
+            .map(|link| unsafe { Word::at(link + self.layout.lanes) });
+        let ring_bytes = u64::from(self.layout.lane_count) * LANE_BYTES;
+        let sends = message.sends != 0;
+        let (counter, told, link) = match sends {
+            true => (
+                offset_of!(Lane, sent),
+                offset_of!(Lane, filled),
+                message.outbox,
+            ),
+            false => (
+                offset_of!(Lane, received),
+                offset_of!(Lane, emptied),
+                message.inbox,
+            ),
+        };
+        let count = ours.plus(counter).load();
+        let (limit, cause) = match sends {
+            true => (
+                ours.plus(offset_of!(Lane, emptied)).load() + ring_bytes,
+                Failure::NO_ROOM,
+            ),
+            false => (ours.plus(offset_of!(Lane, filled)).load(), Failure::NO_DATA),
+        };
+        let bytes = (limit - count)
+            .min(ring_bytes - count % ring_bytes)
+            .min(message.bytes - self.done);
+        if bytes == 0 {
+            let (peer, step) = (message.peer, message.position);
+            return Turn::Waiting(Failure { cause, peer, step });
+        }
+
+        let ring = (link + self.layout.lane_fifos + count % ring_bytes) as *mut u8;
+        let buffer = (message.address + self.done) as *mut u8;
+        let (from, to) = if sends {
+            (buffer, ring)
+        } else {
+            (ring, buffer)
+        };
+        // SAFETY: the counters give this stretch of the ring to us alone, and the buffer is the caller's.
+        unsafe { to.copy_from_nonoverlapping(from, bytes as usize) };
+        ours.plus(counter).store(count + bytes);
+        theirs.plus(told).store(count + bytes);
+        self.done += bytes;
+        if self.done == message.bytes {
+            (self.messages, self.done) = (&self.messages[1..], 0);
+        }
+        Turn::Moved
+    }
+}

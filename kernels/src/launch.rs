@@ -1,0 +1,227 @@
+//! The arguments of one rank's run of a plan. The kernel and the host executor take the same ones.
+
+use std::time::Duration;
+
+use oxccl_transports::{Mesh, device_struct};
+
+use crate::operator::scalar_word;
+use crate::{Cut, DataType, Extent, Plan, Protocol, ReduceOp};
+
+/// Threads in a full block.
+pub(crate) const MAX_THREADS: u32 = 512;
+pub(crate) const WARP: u32 = 32;
+/// 16-byte loads that each thread has in flight.
+pub(crate) const LOADS_IN_FLIGHT: u32 = 8;
+/// Stands for a buffer that peers may not touch. No buffer has this address.
+pub(crate) const VETO: u64 = u64::MAX;
+/// LL flags have 32 bits. Old ones are overwritten whenever this many have been used.
+pub(crate) const WIPE_INTERVAL: u64 = 1 << 30;
+/// The shared memory that a block may use without asking.
+pub(crate) const SHARED_BYTES: u32 = 48 << 10;
+/// The size of the kernel's `Peer`.
+const PEER_BYTES: u32 = 56;
+
+device_struct! {
+    /// How a wait learns that it should end, and says why it did.
+    pub(crate) struct Watch {
+        abort: u64,
+        report: u64,
+        timeout_ns: u64,
+    }
+
+    /// A [`Cut`] of one form of the plan, with the rank's table for that form.
+    pub(crate) struct Tiling {
+        table: u64,
+        table_bytes: u32,
+        /// The kernel copies the table to shared memory.
+        table_fits: u32,
+        steps_at: u32,
+        operands_at: u32,
+        stages_at: u32,
+        last_stage: u32,
+        pieces: u32,
+        slice_bytes: u32,
+        slices: u32,
+        cell_bytes: u32,
+        frame_cells: u32,
+        frames: u32,
+        /// Ticks of the whole call, and the range in which this rank has work.
+        ticks: u32,
+        first_tick: u32,
+        end_tick: u32,
+        paced: u32,
+        ordered: u32,
+        /// Bounds on the logarithm of how many warps share a task.
+        least_spread: u32,
+        most_spread: u32,
+        unused: u32,
+    }
+
+    /// The kernel's argument.
+    pub(crate) struct Launch {
+        input: u64,
+        output: u64,
+        scalar: u64,
+        share_bytes: u64,
+        run_bytes: u64,
+        period_bytes: u64,
+        buffer_bytes: u64,
+        /// The address of a route for each rank.
+        routes: u64,
+        /// The address of each block's state.
+        states: u64,
+        /// The offset of the protocol's FIFOs in a link, and the length of each.
+        fifos: u64,
+        fifo_bytes: u64,
+        rank: u32,
+        ranks: u32,
+        /// This rank votes against direct access.
+        vetoes: u32,
+        /// The next kernel on the stream may take its place on the GPU while this one runs.
+        admits_early: u32,
+        watch: Watch,
+        tiling: Tiling,
+        /// What a direct call does after a veto.
+        fallback: Tiling,
+    }
+}
+
+impl Watch {
+    pub(crate) fn new(mesh: &Mesh, rank: usize, timeout: Duration) -> Self {
+        Self {
+            abort: mesh.health().abort_address(),
+            report: mesh.health().report_address(rank),
+            timeout_ns: timeout.as_nanos().try_into().unwrap_or(u64::MAX),
+        }
+    }
+}
+
+/// What a rank brings to a call.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffers {
+    /// The input's address.
+    pub input: u64,
+    /// The output's address.
+    pub output: u64,
+    /// Whether the two overlap.
+    pub in_place: bool,
+    /// Whether peers may touch them.
+    pub shareable: bool,
+    /// The type of their elements.
+    pub data_type: DataType,
+    /// The call's operator.
+    pub op: ReduceOp,
+}
+
+/// One rank's launch of a plan at one size, ready for any buffers.
+#[derive(Clone, Copy, Debug)]
+pub struct Prepared {
+    pub(crate) launch: Launch,
+    pub(crate) protocol: Protocol,
+    pub(crate) blocks: u32,
+    pub(crate) threads: u32,
+    pub(crate) shared_bytes: u32,
+    /// Whether each of the two tilings orders its ticks in place.
+    ordered_in_place: [bool; 2],
+    vetoes_in_place: bool,
+}
+
+impl Prepared {
+    /// Works out a launch. A direct `cut` needs a `fallback`: the Simple cut for as many blocks.
+    pub fn new(
+        plan: &Plan,
+        extent: &Extent,
+        (cut, fallback): (&Cut, &Cut),
+        mesh: &Mesh,
+        rank: usize,
+        timeout: Duration,
+    ) -> Self {
+        let ranks = mesh.ranks() as u32;
+        let peers_bytes = (ranks * PEER_BYTES).next_multiple_of(16);
+        let tilings = [cut, fallback].map(|cut| tiling(plan, cut, rank, peers_bytes));
+        let (fifos, fifo_bytes) = cut.protocol.fifos(mesh.layout());
+        let table_copies = tilings
+            .iter()
+            .map(|tiling| tiling.table_bytes * tiling.table_fits);
+        let steps = plan.form(cut.protocol).tables[rank].steps.len() as u32;
+        let jobs = steps.saturating_mul(1 << tilings[0].most_spread);
+        let warps = jobs.min(MAX_THREADS / WARP).next_power_of_two();
+        Self {
+            launch: Launch {
+                share_bytes: extent.share,
+                run_bytes: extent.run,
+                period_bytes: extent.period,
+                buffer_bytes: extent.buffer,
+                states: mesh.route(rank, rank).inbox + mesh.layout().states,
+                fifos,
+                fifo_bytes,
+                rank: rank as u32,
+                ranks,
+                watch: Watch::new(mesh, rank, timeout),
+                tiling: tilings[0],
+                fallback: tilings[1],
+                ..Launch::default()
+            },
+            protocol: cut.protocol,
+            blocks: cut.blocks,
+            // A rank with little to do itself may have much after a veto.
+            threads: if cut.protocol == Protocol::Direct {
+                MAX_THREADS
+            } else {
+                warps * WARP
+            },
+            shared_bytes: peers_bytes + table_copies.max().unwrap_or(0),
+            ordered_in_place: [cut, fallback].map(|cut| plan.form(cut.protocol).orders_ticks(true)),
+            vetoes_in_place: !plan.is_direct_in_place(),
+        }
+    }
+
+    /// The protocol that it was prepared for.
+    pub fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
+    pub(crate) fn with(&self, buffers: &Buffers) -> Launch {
+        let mut launch = Launch {
+            input: buffers.input,
+            output: buffers.output,
+            scalar: scalar_word(buffers.data_type, buffers.op, self.launch.ranks as usize),
+            vetoes: (!buffers.shareable || (buffers.in_place && self.vetoes_in_place)).into(),
+            ..self.launch
+        };
+        if buffers.in_place {
+            [launch.tiling.ordered, launch.fallback.ordered] = self.ordered_in_place.map(u32::from);
+        }
+        launch
+    }
+}
+
+fn tiling(plan: &Plan, cut: &Cut, rank: usize, peers_bytes: u32) -> Tiling {
+    let form = plan.form(cut.protocol);
+    let table = &form.tables[rank];
+    let [steps_at, operands_at, stages_at, table_bytes] = table.offsets();
+    let rows = cut.slice_bytes.div_ceil(cut.protocol.row_bytes() as u32);
+    let spread = |rows: u32| rows.min(MAX_THREADS / WARP).next_power_of_two().ilog2();
+    Tiling {
+        table_bytes,
+        table_fits: (peers_bytes + table_bytes <= SHARED_BYTES).into(),
+        steps_at,
+        operands_at,
+        stages_at,
+        last_stage: table.stages.len() as u32 - 1,
+        pieces: cut.pieces,
+        slice_bytes: cut.slice_bytes,
+        slices: cut.slices,
+        cell_bytes: cut.cell_bytes,
+        frame_cells: form.frame_cells,
+        frames: cut.frames,
+        ticks: form.depth + cut.slices,
+        first_tick: table.ticks(cut.slices).start,
+        end_tick: table.ticks(cut.slices).end,
+        paced: cut.paced.into(),
+        ordered: form.orders_ticks(false).into(),
+        least_spread: spread(rows.div_ceil(LOADS_IN_FLIGHT)),
+        most_spread: spread(rows),
+        ..Tiling::default()
+    }
+}

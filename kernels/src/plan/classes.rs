@@ -1,0 +1,141 @@
+//! Pass: finds chunks with the same data flow, so that one task serves them all.
+//!
+//! Chunk c of a share only ever meets chunk c of other shares, so the data flow falls apart into
+//! *columns*. Neighbouring columns that are alike merge into a *class*, and the classes' pattern
+//! may repeat. No byte changes its chunk, so every element keeps the schedule's order of reduction.
+
+use std::collections::HashMap;
+
+use oxccl_algorithms::dataflow::{Dataflow, Origin};
+use oxccl_algorithms::{Collective, Rank, Verified};
+
+/// How a share is cut: `repeats` times `count` classes of `run` chunks each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Classes {
+    pub(crate) run: u32,
+    pub(crate) count: u32,
+    pub(crate) repeats: u32,
+    /// Shares in the larger buffer. A custom schedule may mix any chunks, so each is a share.
+    pub(crate) shares: u32,
+    pub(crate) custom: bool,
+}
+
+impl Classes {
+    pub(crate) fn columns(&self) -> u32 {
+        self.run * self.count * self.repeats
+    }
+
+    /// The class that a column stands for. Other columns are served by its tasks.
+    pub(super) fn led_by(&self, column: u32) -> Option<u32> {
+        (column.is_multiple_of(self.run) && column / self.run < self.count)
+            .then_some(column / self.run)
+    }
+}
+
+pub(super) fn find(verified: &Verified, merge: bool) -> Classes {
+    let (schedule, flow) = (verified.schedule(), verified.dataflow());
+    let custom = schedule.collective == Collective::Custom;
+    let shares = match custom {
+        true => schedule.chunks,
+        false => schedule.collective.shares(schedule.ranks()) as u32,
+    };
+    let columns = schedule.chunks / shares;
+    // An idle transfer belongs to no column, so merging would change how often it is made.
+    let (run, count) = match merge && flow.idle_transfers.is_empty() {
+        true => factor(&kinds_of_column(flow, columns)),
+        false => (1, columns),
+    };
+    Classes {
+        run,
+        count,
+        repeats: columns / (run * count),
+        shares,
+        custom,
+    }
+}
+
+/// The column of each value.
+pub(super) fn columns_of(flow: &Dataflow, columns: u32) -> Vec<u32> {
+    let mut column: Vec<u32> = Vec::with_capacity(flow.values.len());
+    for value in &flow.values {
+        column.push(match value.origin {
+            Origin::Input(chunk) | Origin::PriorOutput(chunk) => chunk % columns,
+            Origin::Undefined => 0,
+            Origin::Received(from) | Origin::Sum(from, _) => column[from.index()],
+        });
+    }
+    column
+}
+
+/// A value with its column left out.
+#[derive(PartialEq, Eq, Hash)]
+enum Pattern {
+    Input(u32),
+    PriorOutput(u32),
+    Undefined,
+    Received(usize),
+    Sum(usize, usize),
+}
+
+/// A number for each column, equal where the same ranks do the same things.
+fn kinds_of_column(flow: &Dataflow, columns: u32) -> Vec<usize> {
+    fn intern<K: Eq + std::hash::Hash>(known: &mut HashMap<K, usize>, key: K) -> usize {
+        let next = known.len();
+        *known.entry(key).or_insert(next)
+    }
+
+    let mut known: HashMap<(Rank, Pattern), usize> = HashMap::new();
+    let mut patterns: Vec<usize> = Vec::with_capacity(flow.values.len());
+    let mut contents = vec![(Vec::new(), Vec::new()); columns as usize];
+    for (value, column) in flow.values.iter().zip(columns_of(flow, columns)) {
+        let pattern = match value.origin {
+            Origin::Input(chunk) => Pattern::Input(chunk / columns),
+            Origin::PriorOutput(chunk) => Pattern::PriorOutput(chunk / columns),
+            Origin::Undefined => Pattern::Undefined,
+            Origin::Received(from) => Pattern::Received(patterns[from.index()]),
+            Origin::Sum(a, b) => {
+                let (a, b) = (patterns[a.index()], patterns[b.index()]);
+                Pattern::Sum(a.min(b), a.max(b))
+            }
+        };
+        let id = intern(&mut known, (value.rank, pattern));
+        patterns.push(id);
+        contents[column as usize].0.push(id);
+    }
+    for outputs in &flow.outputs {
+        for (chunk, output) in outputs.iter().enumerate() {
+            let pattern = output.map(|value| patterns[value.index()]);
+            contents[chunk % columns as usize].1.push(pattern);
+        }
+    }
+    let mut kinds = HashMap::new();
+    let kind_of = |(mut values, outputs): (Vec<usize>, _)| {
+        values.sort_unstable();
+        intern(&mut kinds, (values, outputs))
+    };
+    contents.into_iter().map(kind_of).collect()
+}
+
+/// The longest run of equal kinds that tiles `kinds`, and the shortest period of those runs.
+fn factor(kinds: &[usize]) -> (u32, u32) {
+    let divisors = |n: usize| (1..=n).filter(move |&divisor| n.is_multiple_of(divisor));
+    let uniform = |run: &[usize]| run.iter().all(|kind| *kind == run[0]);
+    let run = divisors(kinds.len()).rfind(|&run| kinds.chunks(run).all(uniform));
+    let run = run.unwrap_or(1);
+    let runs: Vec<usize> = kinds.iter().step_by(run).copied().collect();
+    let period = divisors(runs.len()).find(|&period| runs[period..] == runs[..runs.len() - period]);
+    (run as u32, period.unwrap_or(1) as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::factor;
+
+    #[test]
+    fn runs_and_periods_are_found() {
+        assert_eq!(factor(&[7, 7, 7, 7]), (4, 1));
+        assert_eq!(factor(&[0, 0, 1, 1, 0, 0, 1, 1]), (2, 2));
+        assert_eq!(factor(&[0, 1, 2, 0, 1, 2]), (1, 3));
+        assert_eq!(factor(&[0, 0, 0, 1, 1, 0]), (1, 6));
+    }
+}

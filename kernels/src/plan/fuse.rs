@@ -1,0 +1,202 @@
+//! Pass: turns values into tasks.
+//!
+//! A value that feeds just one sum never touches memory: its operands become further sources of
+//! that sum's task. Any other value is computed once and stored from registers to all its sinks.
+
+use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
+use oxccl_algorithms::{Rank, Verified};
+
+use super::classes::{Classes, columns_of};
+use super::graph::{Graph, Side, Source, Spot, Task, TaskId};
+use super::{MAX_OPERANDS, Shape, Term};
+
+/// What becomes of one value.
+#[derive(Clone, Default)]
+struct Uses {
+    sums: usize,
+    sends: usize,
+    output_shares: Vec<u32>,
+    /// It, or a copy of it on another rank, is an output.
+    is_result: bool,
+}
+
+/// A reduction that no task has taken yet.
+#[derive(Clone)]
+struct Pending {
+    shape: Shape,
+    sources: Vec<Source>,
+}
+
+impl Pending {
+    fn leaf(source: Source) -> Self {
+        Self {
+            shape: Shape::copy(),
+            sources: vec![source],
+        }
+    }
+
+    /// Operators commute, so the larger side goes first and all chains get one shape.
+    fn combine(mut self, mut other: Self) -> Self {
+        if other.sources.len() > self.sources.len() {
+            std::mem::swap(&mut self, &mut other);
+        }
+        self.shape.0.extend(other.shape.0);
+        self.shape.0.push(Term::Combine);
+        self.sources.extend(other.sources);
+        self
+    }
+}
+
+struct Fuser {
+    graph: Graph,
+    /// Sinks given to each task so far.
+    sinks: Vec<usize>,
+    /// For each value with a task, the one that its next sink goes to.
+    holder: Vec<Option<TaskId>>,
+    /// For each value that sums take in without a task between.
+    inline: Vec<Option<Pending>>,
+}
+
+/// Fuses up to `width` sources into a task, or nothing if there is no width.
+pub(super) fn fuse(verified: &Verified, classes: &Classes, width: Option<usize>) -> Graph {
+    let flow = verified.dataflow();
+    let columns = classes.columns();
+    let uses = uses_of(flow, columns);
+    let mut fuser = Fuser {
+        graph: Graph {
+            ranks: flow.outputs.len(),
+            tasks: Vec::new(),
+        },
+        sinks: Vec::new(),
+        holder: vec![None; flow.values.len()],
+        inline: vec![None; flow.values.len()],
+    };
+    for (index, column) in columns_of(flow, columns).into_iter().enumerate() {
+        let Some(class) = classes.led_by(column) else {
+            continue;
+        };
+        let (id, value, uses) = (ValueId(index as u32), flow.values[index], &uses[index]);
+        let rank = value.rank;
+        let initial = |side, chunk: u32| {
+            let share = chunk / columns;
+            Pending::leaf(Source::Buffer(Spot { rank, side, share }))
+        };
+        let pending = match value.origin {
+            Origin::Input(chunk) => initial(Side::Input, chunk),
+            Origin::PriorOutput(chunk) => initial(Side::Output, chunk),
+            Origin::Undefined => Pending {
+                shape: Shape::default(),
+                sources: Vec::new(),
+            },
+            Origin::Received(from) => Pending::leaf(Source::Staged(fuser.take_sink(from))),
+            Origin::Sum(a, b) => fuser.sum([a, b], rank, class, width.unwrap_or(2)),
+        };
+
+        let only_summed = uses.sends == 0 && uses.output_shares.is_empty();
+        let (rereadable, fusible) = match value.origin {
+            Origin::Input(_) | Origin::PriorOutput(_) => (true, true),
+            Origin::Undefined => (false, false),
+            _ => (false, width.is_some() && only_summed && uses.sums == 1),
+        };
+        if fusible {
+            fuser.inline[index] = Some(pending.clone());
+        }
+        if !fusible || (rereadable && !only_summed) {
+            let task = fuser.add(pending, rank, class);
+            let is_sum = matches!(value.origin, Origin::Sum(..));
+            fuser.graph[task].completes = is_sum && uses.is_result && !classes.custom;
+            fuser.holder[index] = Some(task);
+            fuser.store(id, uses, classes.custom);
+        }
+    }
+    for &(from, to) in &flow.idle_transfers {
+        let sender = fuser.graph.add(Task::zeros(from, 0));
+        fuser.graph.add(Task::copy(to, 0, Source::Staged(sender)));
+    }
+    fuser.graph
+}
+
+impl Fuser {
+    fn add(&mut self, pending: Pending, rank: Rank, class: u32) -> TaskId {
+        self.sinks.push(0);
+        self.graph.add(Task {
+            shape: pending.shape,
+            sources: pending.sources,
+            ..Task::zeros(rank, class)
+        })
+    }
+
+    fn add_copy_of(&mut self, task: TaskId) -> TaskId {
+        let (rank, class) = (self.graph[task].rank, self.graph[task].class);
+        self.add(Pending::leaf(Source::Staged(task)), rank, class)
+    }
+
+    /// A task that holds `value` and has room for one more sink. A full one hands on to a copy.
+    fn take_sink(&mut self, value: ValueId) -> TaskId {
+        let mut task = self.holder[value.index()].expect("operands come before their users");
+        if self.sinks[task.0] == MAX_OPERANDS - 1 {
+            task = self.add_copy_of(task);
+            self.holder[value.index()] = Some(task);
+        }
+        self.sinks[task.0] += 1;
+        task
+    }
+
+    fn sum(&mut self, operands: [ValueId; 2], rank: Rank, class: u32, width: usize) -> Pending {
+        let mut sides = operands.map(|value| match &self.inline[value.index()] {
+            Some(pending) => pending.clone(),
+            None => Pending::leaf(Source::Staged(self.take_sink(value))),
+        });
+        while sides[0].sources.len() + sides[1].sources.len() > width {
+            let wider = usize::from(sides[1].sources.len() > sides[0].sources.len());
+            let task = self.add(sides[wider].clone(), rank, class);
+            sides[wider] = Pending::leaf(Source::Staged(task));
+        }
+        let [a, b] = sides;
+        a.combine(b)
+    }
+
+    fn store(&mut self, value: ValueId, uses: &Uses, custom: bool) {
+        for &share in &uses.output_shares {
+            let mut task = self.take_sink(value);
+            // A custom schedule may go on with a value that it has also stored. Only the stored
+            // copy is complete.
+            if custom && uses.sums + uses.sends + uses.output_shares.len() > 1 {
+                task = self.add_copy_of(task);
+            }
+            let task = &mut self.graph[task];
+            task.completes |= custom;
+            task.outputs.push(Spot {
+                rank: task.rank,
+                side: Side::Output,
+                share,
+            });
+        }
+    }
+}
+
+fn uses_of(flow: &Dataflow, columns: u32) -> Vec<Uses> {
+    let mut uses = vec![Uses::default(); flow.values.len()];
+    for outputs in &flow.outputs {
+        for (chunk, output) in (0..).zip(outputs) {
+            if let Some(value) = output {
+                uses[value.index()].output_shares.push(chunk / columns);
+                uses[value.index()].is_result = true;
+            }
+        }
+    }
+    for (index, value) in flow.values.iter().enumerate().rev() {
+        match value.origin {
+            Origin::Received(from) => {
+                uses[from.index()].sends += 1;
+                uses[from.index()].is_result |= uses[index].is_result;
+            }
+            Origin::Sum(a, b) => {
+                uses[a.index()].sums += 1;
+                uses[b.index()].sums += 1;
+            }
+            _ => {}
+        }
+    }
+    uses
+}

@@ -1,0 +1,126 @@
+//! The tasks of all ranks, as the passes see them.
+
+use oxccl_algorithms::Rank;
+
+use super::Shape;
+
+/// An index into [`Graph::tasks`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct TaskId(pub(super) usize);
+
+/// One of a caller's two buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Side {
+    Input,
+    Output,
+}
+
+/// A task's class within one share of a caller's buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Spot {
+    pub(super) rank: Rank,
+    pub(super) side: Side,
+    pub(super) share: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Source {
+    /// What a buffer held when the call began.
+    Buffer(Spot),
+    /// Another task's result, through a cell.
+    Staged(TaskId),
+    /// Another task's result, which it stored in this rank's output.
+    Delivered(TaskId, Spot),
+}
+
+impl Source {
+    pub(super) fn producer(self) -> Option<TaskId> {
+        match self {
+            Self::Buffer(_) => None,
+            Self::Staged(task) | Self::Delivered(task, _) => Some(task),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Task {
+    pub(super) rank: Rank,
+    pub(super) class: u32,
+    pub(super) shape: Shape,
+    pub(super) sources: Vec<Source>,
+    /// Its sinks in buffers. Those in cells follow from other tasks' sources.
+    pub(super) outputs: Vec<Spot>,
+    /// Its result is a complete sum, which an integer average must divide.
+    pub(super) completes: bool,
+    /// It may not run at a smaller depth.
+    pub(super) earliest: u32,
+}
+
+impl Task {
+    pub(super) fn copy(rank: Rank, class: u32, source: Source) -> Self {
+        Self {
+            sources: vec![source],
+            shape: Shape::copy(),
+            ..Self::zeros(rank, class)
+        }
+    }
+
+    pub(super) fn zeros(rank: Rank, class: u32) -> Self {
+        Self {
+            rank,
+            class,
+            shape: Shape::default(),
+            sources: Vec::new(),
+            outputs: Vec::new(),
+            completes: false,
+            earliest: 0,
+        }
+    }
+
+    /// Its one source, if it only copies.
+    pub(super) fn copied(&self) -> Option<Source> {
+        match self.sources[..] {
+            [source] => Some(source),
+            _ => None,
+        }
+    }
+}
+
+/// Tasks in an order where producers come first.
+#[derive(Clone, Debug)]
+pub(super) struct Graph {
+    pub(super) ranks: usize,
+    pub(super) tasks: Vec<Task>,
+}
+
+impl Graph {
+    pub(super) fn add(&mut self, task: Task) -> TaskId {
+        self.tasks.push(task);
+        TaskId(self.tasks.len() - 1)
+    }
+
+    /// For each task, how many cells it fills.
+    pub(super) fn cells_filled(&self) -> Vec<usize> {
+        let mut cells = vec![0; self.tasks.len()];
+        for source in self.tasks.iter().flat_map(|task| &task.sources) {
+            if let Source::Staged(producer) = source {
+                cells[producer.0] += 1;
+            }
+        }
+        cells
+    }
+}
+
+impl std::ops::Index<TaskId> for Graph {
+    type Output = Task;
+
+    fn index(&self, id: TaskId) -> &Task {
+        &self.tasks[id.0]
+    }
+}
+
+impl std::ops::IndexMut<TaskId> for Graph {
+    fn index_mut(&mut self, id: TaskId) -> &mut Task {
+        &mut self.tasks[id.0]
+    }
+}

@@ -1,0 +1,135 @@
+//! From a verified schedule to the tasks that each rank runs.
+//!
+//! A *chunk* is the schedule's unit of data, and a *slice* is a stretch of the same bytes of every
+//! chunk. Slices are independent, so a *block* takes whole slices and runs all of its rank's work
+//! on them: blocks of one rank never wait for each other.
+//!
+//! A *task* reads some sources, reduces them, and stores the result to some sinks. Its *depth* is
+//! the longest chain of transfers before it. A block works in *ticks*: in tick t, each task of
+//! depth d handles the block's slice t - d, so that all hops of a ring or tree are busy at once. A
+//! tick waits only for earlier ticks of peers, which rules out deadlock. A staged transfer passes
+//! through a *cell* of a FIFO. A *frame* is the cells of one slice, and a FIFO holds a few frames.
+
+mod classes;
+mod depth;
+mod direct;
+mod form;
+mod fuse;
+mod graph;
+mod in_place;
+mod progress;
+mod shape;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use oxccl_algorithms::dataflow::Origin;
+use oxccl_algorithms::{Collective, Rank, Verified};
+
+pub(crate) use classes::Classes;
+pub(crate) use form::Form;
+pub(crate) use shape::{Shape, Term};
+
+use crate::Protocol;
+use graph::Graph;
+
+/// Sources, and sinks, of one task: each lane of a warp looks after one.
+const MAX_OPERANDS: usize = 32;
+
+/// Sources over all shapes of a kernel. Compile time grows with them.
+const CODE_BUDGET: usize = 64;
+
+/// What every rank does for one schedule, at any size, type and placement.
+#[derive(Debug)]
+pub struct Plan {
+    pub(crate) classes: Classes,
+    pub(crate) shapes: Vec<Shape>,
+    pub(crate) reduces: bool,
+    pub(crate) staged: Form,
+    direct: Form,
+}
+
+impl Plan {
+    /// Compiles a schedule. A `literal` plan merges no chunks, fuses no steps and stages everything.
+    pub fn new(verified: &Verified, literal: bool) -> Self {
+        let collective = verified.schedule().collective;
+        let values = || verified.dataflow().values.iter().map(|value| value.origin);
+        let custom = collective == Collective::Custom;
+        let custom_sums = custom && values().any(|origin| matches!(origin, Origin::Sum(..)));
+        let reads_output = values().any(|origin| matches!(origin, Origin::PriorOutput(_)));
+        let reduces = custom_sums || (collective.has_operator() && !custom);
+
+        let classes = classes::find(verified, !literal);
+        let fused = fuse_within_budget(verified, &classes, literal);
+        let shapes: Vec<Shape> = distinct_shapes(&fused).into_iter().collect();
+        let aliases = in_place::Aliases::new(collective, reduces);
+
+        let mut staged = fused.clone();
+        let safety = in_place::repair(&mut staged, &aliases, reads_output);
+        let staged = Form::new(&staged, &shapes, safety);
+
+        // Such custom outputs are no plain end points: they are read, or differ from what is sent on.
+        let direct = if literal || custom_sums || reads_output {
+            staged.clone()
+        } else {
+            let mut direct = fused;
+            direct::skip_staging(&mut direct);
+            let safety = in_place::judge(&direct, &aliases);
+            Form::new(&direct, &shapes, safety)
+        };
+        for form in [&staged, &direct] {
+            assert_eq!(
+                progress::prove(form),
+                Ok(()),
+                "the compiler made a bad plan"
+            );
+        }
+        Self {
+            classes,
+            shapes,
+            reduces,
+            staged,
+            direct,
+        }
+    }
+
+    pub(crate) fn form(&self, protocol: Protocol) -> &Form {
+        match protocol {
+            Protocol::Direct => &self.direct,
+            _ => &self.staged,
+        }
+    }
+
+    /// Whether a rank that calls in place can run [`Protocol::Direct`] without a veto.
+    pub fn is_direct_in_place(&self) -> bool {
+        self.direct.safety != in_place::Safety::Unsafe
+    }
+
+    /// Chunks moved from each rank to each other one, counted from the finished tables.
+    pub fn payload(&self, protocol: Protocol) -> BTreeMap<(Rank, Rank), u64> {
+        let chunks = u64::from(self.classes.run * self.classes.repeats);
+        let mut payload = BTreeMap::new();
+        for pair in self.form(protocol).transfers() {
+            *payload.entry(pair).or_default() += chunks;
+        }
+        payload
+    }
+}
+
+/// Fuses as widely as the code budget allows. Narrower tasks come in fewer shapes.
+fn fuse_within_budget(verified: &Verified, classes: &Classes, literal: bool) -> Graph {
+    let mut width = MAX_OPERANDS;
+    loop {
+        let graph = fuse::fuse(verified, classes, (!literal).then_some(width));
+        let code: usize = distinct_shapes(&graph).iter().map(Shape::sources).sum();
+        if code <= CODE_BUDGET {
+            return graph;
+        }
+        width /= 2;
+    }
+}
+
+/// The shapes of a graph's tasks, and the copy that later passes may add.
+fn distinct_shapes(graph: &Graph) -> BTreeSet<Shape> {
+    let shapes: BTreeSet<&Shape> = graph.tasks.iter().map(|task| &task.shape).collect();
+    shapes.into_iter().cloned().chain([Shape::copy()]).collect()
+}
