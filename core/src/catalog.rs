@@ -1,0 +1,215 @@
+//! Loads and verifies the schedules that the settings name.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use oxccl_algorithms::{Protocol, Refusal, SizeRange, Verified, xml};
+
+use crate::settings::ScheduleSource;
+
+/// A verified schedule, and the terms on which it serves.
+#[derive(Clone, Debug)]
+pub(crate) struct Loaded {
+    /// The file's name, without its directory.
+    pub name: String,
+    pub schedule: Arc<Verified>,
+    pub sizes: SizeRange,
+    /// The file's own, unless an `MSCCL_CONFIG` entry names another.
+    pub protocol: Protocol,
+}
+
+/// Why the schedules that the settings name could not be loaded.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CatalogError {
+    /// A schedule file is unreadable or wrong.
+    #[error("schedule {} is refused ({}):\n{refusal}", path.display(), refusal.verdict())]
+    Refused {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        refusal: Refusal,
+    },
+    /// A directory or an `MSCCL_CONFIG` file is unreadable.
+    #[error("cannot read the schedules listed in {}: {cause}", path.display())]
+    Unreadable {
+        /// The directory or file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// An `MSCCL_CONFIG` file is malformed.
+    #[error("{} is not a list of schedules: {cause}", path.display())]
+    Config {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: xml::ReadError,
+    },
+}
+
+/// Every schedule of every source, in order of precedence.
+pub(crate) fn load(sources: &[ScheduleSource]) -> Result<Vec<Loaded>, CatalogError> {
+    let mut loaded = Vec::new();
+    for source in sources {
+        match source {
+            ScheduleSource::File(path) => loaded.push(load_file(path)?),
+            ScheduleSource::Config(path) => loaded.extend(load_config(path)?),
+            ScheduleSource::Directory(path) => loaded.extend(load_directory(path)?),
+            ScheduleSource::Given {
+                name,
+                schedule,
+                sizes,
+            } => loaded.push(Loaded {
+                name: name.clone(),
+                schedule: Arc::clone(schedule),
+                sizes: *sizes,
+                protocol: schedule.schedule().protocol,
+            }),
+        }
+    }
+    Ok(loaded)
+}
+
+fn load_file(path: &Path) -> Result<Loaded, CatalogError> {
+    let verified = oxccl_algorithms::load(path).map_err(|refusal| CatalogError::Refused {
+        path: path.to_owned(),
+        refusal,
+    })?;
+    let name = path.file_name().unwrap_or(path.as_os_str());
+    Ok(Loaded {
+        name: name.display().to_string(),
+        sizes: verified.schedule().sizes,
+        protocol: verified.schedule().protocol,
+        schedule: Arc::new(verified),
+    })
+}
+
+fn load_config(path: &Path) -> Result<Vec<Loaded>, CatalogError> {
+    let text = fs::read_to_string(path).map_err(unreadable(path))?;
+    let entries = xml::read_config(&text).map_err(|cause| CatalogError::Config {
+        path: path.to_owned(),
+        cause,
+    })?;
+    warn_if_empty(&entries, path);
+    let load_entry = |entry: xml::ConfigEntry| {
+        let file = load_file(&entry.path)?;
+        Ok(Loaded {
+            sizes: entry.sizes,
+            protocol: entry.protocol.unwrap_or(file.protocol),
+            ..file
+        })
+    };
+    entries.into_iter().map(load_entry).collect()
+}
+
+fn load_directory(path: &Path) -> Result<Vec<Loaded>, CatalogError> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(path).map_err(unreadable(path))? {
+        let entry = entry.map_err(unreadable(path))?;
+        // Editors and volume mounts leave hidden files beside the real ones.
+        let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
+        if !is_hidden && !entry.path().is_dir() {
+            files.push(entry.path());
+        }
+    }
+    files.sort();
+    warn_if_empty(&files, path);
+    files.iter().map(|file| load_file(file)).collect()
+}
+
+fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> CatalogError {
+    |cause| CatalogError::Unreadable {
+        path: path.to_owned(),
+        cause,
+    }
+}
+
+fn warn_if_empty<T>(found: &[T], source: &Path) {
+    if found.is_empty() {
+        log::warn!(target: "oxccl::init", "{} holds no schedule", source.display());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use oxccl_algorithms::{Algorithm, Collective, Rank, Request};
+
+    use super::*;
+
+    const OWN_SIZES: SizeRange = SizeRange {
+        min: 64,
+        max: Some(4096),
+    };
+
+    fn write_ring(dir: &Path, name: &str) -> PathBuf {
+        let request = Request {
+            collective: Collective::AllReduce,
+            ranks: 2,
+            root: Rank(0),
+            channels: 1,
+        };
+        let mut schedule = Algorithm::Ring.generate(&request).unwrap();
+        schedule.sizes = OWN_SIZES;
+        schedule.protocol = Protocol::Ll128;
+        let path = dir.join(name);
+        fs::write(&path, xml::write(&schedule)).unwrap();
+        path
+    }
+
+    #[test]
+    fn sources_keep_their_order_and_a_directory_goes_by_name() {
+        let dir = tempfile::tempdir().unwrap();
+        let [last, _, _] = ["c.xml", "a.xml", "b"].map(|name| write_ring(dir.path(), name));
+        fs::write(dir.path().join(".a.xml.swp"), "not XML").unwrap();
+        fs::create_dir(dir.path().join("old")).unwrap();
+        let sources = [
+            ScheduleSource::File(last),
+            ScheduleSource::Directory(dir.path().to_owned()),
+        ];
+        let loaded = load(&sources).unwrap();
+        let names: Vec<_> = loaded.iter().map(|each| &each.name).collect();
+        assert_eq!(names, ["c.xml", "a.xml", "b", "c.xml"]);
+        assert_eq!(loaded[0].sizes, OWN_SIZES);
+        assert_eq!(loaded[0].schedule.schedule().ranks(), 2);
+    }
+
+    #[test]
+    fn a_config_entry_replaces_sizes_and_protocol() {
+        let dir = tempfile::tempdir().unwrap();
+        let ring = write_ring(dir.path(), "ring.xml").display().to_string();
+        let config = dir.path().join("config.xml");
+        let text = format!(
+            r#"<msccl_algos>
+                 <load path="{ring}" minbytes="8" maxbytes="1024" proto="LL"/>
+                 <load path="{ring}"/>
+               </msccl_algos>"#
+        );
+        fs::write(&config, text).unwrap();
+        let loaded = load(&[ScheduleSource::Config(config)]).unwrap();
+        let terms = |each: &Loaded| (each.sizes.min, each.sizes.max, each.protocol);
+        assert_eq!(
+            loaded.iter().map(terms).collect::<Vec<_>>(),
+            [(8, Some(1023), Protocol::Ll), (0, None, Protocol::Ll128)]
+        );
+    }
+
+    #[test]
+    fn a_source_that_cannot_be_used_is_an_error_that_names_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let [absent, broken] = ["absent", "broken.xml"].map(|name| dir.path().join(name));
+        fs::write(&broken, "<algo").unwrap();
+        for (source, culprit) in [
+            (ScheduleSource::File(absent.clone()), "absent"),
+            (ScheduleSource::Config(absent.clone()), "absent"),
+            (ScheduleSource::Directory(absent), "absent"),
+            (ScheduleSource::File(broken.clone()), "broken.xml"),
+            (ScheduleSource::Config(broken), "broken.xml"),
+            (ScheduleSource::Directory(dir.path().into()), "broken.xml"),
+        ] {
+            let message = load(&[source]).unwrap_err().to_string();
+            assert!(message.contains(culprit), "{message}");
+        }
+    }
+}

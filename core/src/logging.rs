@@ -1,0 +1,237 @@
+//! A [`log`] backend that writes lines in NCCL's shape: `host:pid:tid [device] OXCCL INFO text`.
+//!
+//! A record's target names its subsystem, as in `oxccl::tuning`.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
+
+use cudarc::driver::sys;
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+use crate::settings::{LogLevel, LogSettings};
+
+/// Installs the backend, unless the program has its own. As in NCCL, the first settings stay.
+pub(crate) fn init(settings: &LogSettings) -> io::Result<()> {
+    static LOGGER: Logger = Logger(OnceLock::new());
+    static IS_OURS: LazyLock<bool> = LazyLock::new(|| log::set_logger(&LOGGER).is_ok());
+    // Opening truncates the file, so only one thread may do it.
+    static OPENING: Mutex<()> = Mutex::new(());
+
+    let _only_opener = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
+    if *IS_OURS && LOGGER.0.get().is_none() {
+        let sink = Sink::open(settings)?;
+        log::set_max_level(LOGGER.0.get_or_init(|| sink).max_level());
+    }
+    Ok(())
+}
+
+struct Logger(OnceLock<Sink>);
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        self.0.get().is_some_and(|sink| sink.wants(metadata))
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        if let Some(sink) = self.0.get() {
+            sink.log(record);
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+struct Sink {
+    settings: LogSettings,
+    host: String,
+    file: Option<File>,
+}
+
+impl Sink {
+    fn open(settings: &LogSettings) -> io::Result<Self> {
+        let full_name = nix::unistd::gethostname()?.display().to_string();
+        let host = full_name.split('.').next().unwrap_or_default().to_owned();
+        let pattern = settings.file.as_ref();
+        let file = pattern
+            .filter(|_| settings.level >= LogLevel::Warn)
+            .map(|pattern| create(&expand(pattern, &host, std::process::id())))
+            .transpose()?;
+        let sink = Self {
+            settings: settings.clone(),
+            host,
+            file,
+        };
+        if settings.level >= LogLevel::Version {
+            sink.write(concat!("OXCCL version ", env!("CARGO_PKG_VERSION"), "\n"));
+        }
+        Ok(sink)
+    }
+
+    fn max_level(&self) -> LevelFilter {
+        match self.settings.level {
+            LogLevel::Quiet | LogLevel::Version | LogLevel::Warn => LevelFilter::Warn,
+            LogLevel::Info => LevelFilter::Info,
+            LogLevel::Trace => LevelFilter::Trace,
+        }
+    }
+
+    fn wants(&self, metadata: &Metadata<'_>) -> bool {
+        let mut path = metadata.target().split("::");
+        let is_ours = path.next().is_some_and(|name| name.starts_with("oxccl"));
+        let is_warning = metadata.level() <= Level::Warn;
+        is_ours
+            && metadata.level() <= self.max_level()
+            && (is_warning || self.settings.shows(path.next().unwrap_or_default()))
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        if !self.wants(record.metadata()) {
+            return;
+        }
+        let level = match record.level() {
+            Level::Error | Level::Warn => "WARN",
+            Level::Info => "INFO",
+            Level::Debug | Level::Trace => "TRACE",
+        };
+        let line = format!(
+            "{}:{}:{} [{}] OXCCL {level} {}\n",
+            self.host,
+            std::process::id(),
+            nix::unistd::gettid(),
+            current_device().unwrap_or(-1),
+            record.args()
+        );
+        if self.settings.level < LogLevel::Warn {
+            let _ = io::stderr().write_all(line.as_bytes());
+        } else {
+            self.write(&line);
+        }
+    }
+
+    /// One write per line keeps threads' lines whole. A log that fails must not fail a call.
+    fn write(&self, line: &str) {
+        let _ = match self.file.as_ref() {
+            Some(mut file) => file.write_all(line.as_bytes()),
+            None => io::stdout().write_all(line.as_bytes()),
+        };
+    }
+}
+
+fn create(path: &Path) -> io::Result<File> {
+    File::create(path).map_err(|cause| {
+        let message = format!("NCCL_DEBUG_FILE: cannot write {}: {cause}", path.display());
+        io::Error::new(cause.kind(), message)
+    })
+}
+
+fn expand(pattern: &Path, host: &str, pid: u32) -> PathBuf {
+    let mut path = Vec::new();
+    let mut bytes = pattern.as_os_str().as_bytes().iter().copied();
+    while let Some(byte) = bytes.next() {
+        if byte != b'%' {
+            path.push(byte);
+            continue;
+        }
+        match bytes.next() {
+            Some(b'h') => path.extend(host.bytes()),
+            Some(b'p') => path.extend(pid.to_string().bytes()),
+            Some(b'%') | None => path.push(b'%'),
+            Some(other) => path.extend([b'%', other]),
+        }
+    }
+    OsString::from_vec(path).into()
+}
+
+/// The GPU whose context is current on this thread.
+fn current_device() -> Option<i32> {
+    // SAFETY: this only tries to load the CUDA driver.
+    static HAS_DRIVER: LazyLock<bool> = LazyLock::new(|| unsafe { sys::is_culib_present() });
+    if !*HAS_DRIVER {
+        return None;
+    }
+    let mut device = 0;
+    // SAFETY: the driver is there, and the call writes one integer or returns an error.
+    let result = unsafe { sys::cuCtxGetDevice(&mut device) };
+    result.result().ok().map(|()| device)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+
+    /// The lines that a fixed set of records leaves in the log file, after the version.
+    fn logged(level: &str, subsystems: &str) -> Vec<String> {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("log");
+        let pairs = [
+            ("NCCL_DEBUG", level),
+            ("NCCL_DEBUG_SUBSYS", subsystems),
+            ("NCCL_DEBUG_FILE", path.to_str().unwrap()),
+        ];
+        let sink = Sink::open(&Settings::from_pairs(pairs).unwrap().log).unwrap();
+        for (level, target) in [
+            (Level::Warn, "oxccl::tuning"),
+            (Level::Warn, "other_crate"),
+            (Level::Info, "oxccl::init"),
+            (Level::Info, "oxccl::tuning"),
+            (Level::Debug, "oxccl_kernels::cache"),
+        ] {
+            let mut record = Record::builder();
+            record.level(level).target(target);
+            sink.log(&record.args(format_args!("{target}")).build());
+        }
+        let text = std::fs::read_to_string(path).unwrap();
+        assert!(text.starts_with("OXCCL version "), "{text}");
+        let thread = nix::unistd::gettid();
+        let prefix = format!("{}:{}:{thread} [-1] OXCCL ", sink.host, std::process::id());
+        let lines = text.lines().skip(1);
+        lines
+            .map(|line| line.strip_prefix(&prefix).expect(line).to_owned())
+            .collect()
+    }
+
+    #[test]
+    fn level_and_subsystems_filter_all_but_warnings() {
+        let [warning, init, tuning, cache] = [
+            "WARN oxccl::tuning",
+            "INFO oxccl::init",
+            "INFO oxccl::tuning",
+            "TRACE oxccl_kernels::cache",
+        ];
+        assert_eq!(logged("WARN", "ALL"), [warning]);
+        assert_eq!(logged("info", ""), [warning, init]);
+        assert_eq!(logged("INFO", "tuning"), [warning, tuning]);
+        assert_eq!(logged("INFO", "^INIT"), [warning, tuning]);
+        assert_eq!(logged("TRACE", "^ALL"), [warning]);
+        assert_eq!(logged("TRACE", "ALL"), [warning, init, tuning, cache]);
+    }
+
+    #[test]
+    fn warnings_pass_with_no_variable_set() {
+        let sink = Sink::open(&LogSettings::default()).unwrap();
+        let wants = |level| sink.wants(&Metadata::builder().level(level).target("oxccl").build());
+        assert!(wants(Level::Warn));
+        assert!(!wants(Level::Info));
+    }
+
+    #[test]
+    fn the_file_name_takes_host_and_process() {
+        let path = expand("logs/%h.%p.%%p.%x%".as_ref(), "node", 7);
+        assert_eq!(path, Path::new("logs/node.7.%p.%x%"));
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_written_is_named() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut settings = LogSettings::default();
+        settings.level = LogLevel::Warn;
+        settings.file = Some(dir.path().join("absent/log"));
+        let message = Sink::open(&settings).err().unwrap().to_string();
+        assert!(message.contains("absent/log"), "{message}");
+    }
+}
