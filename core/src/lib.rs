@@ -1,6 +1,66 @@
 //! GPU collectives from verified, compiled schedules.
+//!
+//! Make one [`Communicator`] for each rank, and give each rank a stream of its own:
+//!
+//! ```no_run
+//! use oxccl::cudarc::driver::CudaContext;
+//! use oxccl::{Communicator, Data, ReduceOp, Settings};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let contexts = (0..oxccl::gpu_count()?).map(CudaContext::new).collect::<Result<Vec<_>, _>>()?;
+//! let mut ranks = Vec::new();
+//! for (communicator, context) in Communicator::on_gpus(&contexts, &Settings::from_env()?)?.into_iter().zip(&contexts) {
+//!     let stream = context.new_stream()?;
+//!     let gradients = stream.clone_htod(&[1.0f32; 1024])?;
+//!     ranks.push((communicator, stream, gradients));
+//! }
+//! for (communicator, stream, gradients) in &mut ranks {
+//!     communicator.all_reduce(Data::InPlace(gradients.as_view_mut()), ReduceOp::Sum, stream)?;
+//! }
+//! for (communicator, stream, gradients) in &mut ranks {
+//!     communicator.synchronize()?;
+//!     assert_eq!(stream.clone_dtoh(gradients)?, [contexts.len() as f32; 1024]);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! [`Communicator::enqueue`] takes raw addresses instead, and also serves the host backend.
+//! [`Settings`] loads MSCCL XML schedules, and [`Communicator::explain`] says what serves a call.
 
+mod backend;
+mod call;
+mod catalog;
+mod communicator;
+mod error;
+mod fabric;
+mod logging;
+mod memo;
+mod selection;
+mod settings;
+mod slices;
+#[doc(hidden)]
+pub mod tools;
+mod world;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use backend::gpu::gpu_count;
+pub use call::Call;
+pub use catalog::CatalogError;
+pub use communicator::{AbortHandle, Communicator};
 pub use cudarc;
+pub use error::Error;
 pub use oxccl_algorithms as algorithms;
 pub use oxccl_algorithms::Collective;
-pub use oxccl_kernels::{DataType, Protocol, ReduceOp, Scalar};
+pub use oxccl_kernels::{DataType, Direction, Protocol, ReduceOp, Scalar, Transfer};
+pub use selection::{Choice, PassedOver};
+pub use settings::{
+    Allowed, Family, LogLevel, LogSettings, ScheduleSource, Settings, SettingsError,
+};
+pub use slices::{Data, Element, Exchange};
+
+/// Our locks guard caches that are whole at every step, so another thread's panic spoils nothing.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

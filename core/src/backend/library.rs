@@ -1,0 +1,103 @@
+//! The kernels and tables on a communicator's GPUs. None is freed early: a graph may refer to it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::CudaContext;
+use oxccl_kernels::cuda::{Compiler, Module, Tables};
+
+use crate::selection::Candidate;
+use crate::{Error, Settings, lock};
+
+pub(crate) fn compiler(settings: &Settings) -> Compiler {
+    Compiler {
+        library: settings.nvrtc.clone(),
+        toolkits: vec!["/usr/local/cuda".into()],
+        cache: settings.cache_dir.clone(),
+    }
+}
+
+/// One rank's GPU.
+pub(super) struct Device {
+    pub(super) context: Arc<CudaContext>,
+    /// Its architecture, such as 90.
+    pub(super) sm: u32,
+}
+
+/// For each rank.
+type PerRank<T> = Arc<[Arc<T>]>;
+
+pub(super) struct Library {
+    pub(super) devices: Vec<Device>,
+    compiler: Compiler,
+    /// By source.
+    modules: Mutex<HashMap<String, PerRank<Module>>>,
+    tables: Mutex<Vec<(Arc<Candidate>, PerRank<Tables>)>>,
+}
+
+impl Library {
+    pub(super) fn new(devices: Vec<Device>, settings: &Settings) -> Self {
+        Self {
+            devices,
+            compiler: compiler(settings),
+            modules: Mutex::default(),
+            tables: Mutex::default(),
+        }
+    }
+
+    /// `rank`'s module for `source`. The first rank to ask loads it for all, because a load can
+    /// wait for running kernels, and that rank's own would be waiting for the others.
+    pub(super) fn module(&self, source: String, rank: usize) -> Result<Arc<Module>, Error> {
+        let mut modules = lock(&self.modules);
+        if let Some(loaded) = modules.get(&source) {
+            return Ok(loaded[rank].clone());
+        }
+        let mut cubins: HashMap<u32, Vec<u8>> = HashMap::new();
+        let mut loaded: Vec<Arc<Module>> = Vec::new();
+        for Device { context, sm } in &self.devices {
+            let same_context = |other: &Device| other.context.cu_ctx() == context.cu_ctx();
+            if let Some(earlier) = self.devices[..loaded.len()].iter().position(same_context) {
+                loaded.push(loaded[earlier].clone());
+                continue;
+            }
+            if !cubins.contains_key(sm) {
+                cubins.insert(*sm, self.compiler.cubin(&source, *sm)?);
+            }
+            loaded.push(Arc::new(Module::load(context, &cubins[sm])?));
+        }
+        Ok(modules.entry(source).or_insert(loaded.into())[rank].clone())
+    }
+
+    /// `rank`'s tables for `candidate`. The first rank to ask uploads them for all.
+    pub(super) fn tables(
+        &self,
+        candidate: &Arc<Candidate>,
+        rank: usize,
+    ) -> Result<Arc<Tables>, Error> {
+        let mut tables = lock(&self.tables);
+        if let Some((_, uploaded)) = tables
+            .iter()
+            .find(|(known, _)| Arc::ptr_eq(known, candidate))
+        {
+            return Ok(uploaded[rank].clone());
+        }
+        let upload = |(rank, device): (usize, &Device)| {
+            Tables::upload(&device.context, &candidate.plan, rank).map(Arc::new)
+        };
+        let uploaded: PerRank<Tables> = self
+            .devices
+            .iter()
+            .enumerate()
+            .map(upload)
+            .collect::<Result<_, _>>()?;
+        tables.push((candidate.clone(), uploaded.clone()));
+        Ok(uploaded[rank].clone())
+    }
+
+    pub(super) fn table_bytes(&self, rank: usize) -> usize {
+        lock(&self.tables)
+            .iter()
+            .map(|(_, tables)| tables[rank].bytes())
+            .sum()
+    }
+}

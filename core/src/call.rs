@@ -1,0 +1,132 @@
+//! One rank's arguments to a collective, and their checks.
+
+use std::ops::Range;
+
+use oxccl_kernels::Buffers;
+
+use crate::{Collective, DataType, Error, ReduceOp};
+
+/// One rank's part of a collective. All ranks must agree on everything but the addresses and the
+/// scalar of a premultiplied sum.
+///
+/// A call is *in place* if the smaller buffer is the rank's own share of the larger one, or if
+/// buffers of equal length are the same. Any other overlap is an error.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    /// What to compute.
+    pub collective: Collective,
+    /// The address of the data to send. Off the root, broadcast and scatter ignore it.
+    pub input: u64,
+    /// The address of the result. Off the root, reduce and gather ignore it.
+    pub output: u64,
+    /// Elements in one share: see [`Collective::input_shares`] and [`Collective::output_shares`].
+    pub count: usize,
+    /// The type of the elements.
+    pub data_type: DataType,
+    /// The operator, if the collective has one.
+    pub op: ReduceOp,
+    /// The root, if the collective has one.
+    pub root: usize,
+}
+
+impl Call {
+    /// The call with its ignored arguments made uniform, if the rest make sense.
+    pub(crate) fn checked(&self, rank: usize, ranks: usize) -> Result<Self, Error> {
+        let Self {
+            collective,
+            root,
+            data_type,
+            ..
+        } = *self;
+        let invalid = |message| Err(Error::InvalidArgument(message));
+        if collective.has_root() && root >= ranks {
+            return invalid(format!("root {root} is not one of {ranks} ranks"));
+        }
+        let op = if collective.has_operator() {
+            self.op
+        } else {
+            ReduceOp::Sum
+        };
+        if let ReduceOp::PreMulSum(scalar) = op
+            && scalar.data_type() != data_type
+        {
+            return invalid(format!(
+                "a {} scalar cannot multiply {data_type} data",
+                scalar.data_type()
+            ));
+        }
+        let most = (1 << 59) / (collective.shares(ranks) * data_type.size());
+        if self.count > most {
+            return invalid(format!(
+                "a count of {} is more than memory can hold",
+                self.count
+            ));
+        }
+        let (uses_input, uses_output) = buffers_used(collective, rank == root);
+        Ok(Self {
+            input: if uses_input { self.input } else { 0 },
+            output: if uses_output { self.output } else { 0 },
+            op,
+            root: if collective.has_root() { root } else { 0 },
+            ..*self
+        })
+    }
+
+    /// The length of the larger buffer.
+    pub(crate) fn bytes(&self, ranks: usize) -> u64 {
+        (self.count * self.data_type.size() * self.collective.shares(ranks)) as u64
+    }
+
+    /// The buffers of a checked call that is not empty.
+    pub(crate) fn buffers(&self, rank: usize, ranks: usize) -> Result<Buffers, Error> {
+        let share = (self.count * self.data_type.size()) as u64;
+        let (uses_input, uses_output) = buffers_used(self.collective, rank == self.root);
+        let length = |used, shares: usize| if used { share * shares as u64 } else { 0 };
+        let input = span(
+            "input",
+            self.input,
+            length(uses_input, self.collective.input_shares(ranks)),
+        )?;
+        let output = span(
+            "output",
+            self.output,
+            length(uses_output, self.collective.output_shares(ranks)),
+        )?;
+        let in_place = input.start < output.end && output.start < input.end;
+        let (input_start, output_start) = self.collective.in_place_starts(rank);
+        let base =
+            |buffer: &Range<u64>, start: usize| buffer.start.wrapping_sub(share * start as u64);
+        if in_place && base(&input, input_start) != base(&output, output_start) {
+            return Err(Error::InvalidArgument(format!(
+                "rank {rank}'s input {input:#x?} and output {output:#x?} overlap, but not as an in-place {} does",
+                self.collective
+            )));
+        }
+        Ok(Buffers {
+            input: self.input,
+            output: self.output,
+            in_place,
+            shareable: false,
+            data_type: self.data_type,
+            op: self.op,
+        })
+    }
+}
+
+/// Whether a rank has an input, and an output.
+pub(crate) fn buffers_used(collective: Collective, is_root: bool) -> (bool, bool) {
+    match collective {
+        Collective::Broadcast | Collective::Scatter => (is_root, true),
+        Collective::Reduce | Collective::Gather => (true, is_root),
+        _ => (true, true),
+    }
+}
+
+pub(crate) fn span(name: &str, address: u64, bytes: u64) -> Result<Range<u64>, Error> {
+    match address.checked_add(bytes) {
+        Some(end) if address != 0 || bytes == 0 => Ok(address..end),
+        _ => Err(Error::InvalidArgument(format!(
+            "the {name} of {bytes} bytes cannot be at {address:#x}"
+        ))),
+    }
+}

@@ -1,0 +1,387 @@
+//! One rank's handle on a group of ranks.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+
+use cudarc::driver::sys::CUstream;
+use cudarc::driver::{CudaContext, CudaStream};
+use oxccl_kernels::{Buffers, Operator, Prepared, Queues};
+use oxccl_transports::Mesh;
+
+use crate::backend::Backend;
+use crate::backend::gpu::GpuRank;
+use crate::backend::host::HostRank;
+use crate::fabric::Fabric;
+use crate::memo::{Key, Memo, Ready};
+use crate::world::World;
+use crate::{Call, Choice, Direction, Error, Protocol, Settings, Transfer, call};
+
+/// One rank of a group that runs collectives together.
+///
+/// All ranks make the same collectives in the same order. A call only enqueues its work and
+/// returns, so one thread can drive all ranks, or each can have its own. Ranks that share a GPU
+/// need a non-blocking stream each.
+///
+/// A rank's calls run in the order they were made, even on different streams. The exception is
+/// graphs: launch one on the stream of the calls around it, or order it yourself.
+///
+/// Nothing is freed until all ranks have been dropped. That waits for their GPUs to be idle, and
+/// their graphs must not be launched after it.
+pub struct Communicator {
+    rank: usize,
+    /// Present until the rank is dropped.
+    backend: Option<Backend>,
+    memo: Memo,
+    queues: Queues,
+    shares_buffers: bool,
+    /// The safe layer's latest streams, which the next call may have to wait for.
+    pub(crate) streams: Vec<Arc<CudaStream>>,
+    world: Arc<World>,
+}
+
+/// Ends a communicator's waits from any thread.
+#[derive(Clone)]
+pub struct AbortHandle(Weak<Mesh>);
+
+impl AbortHandle {
+    /// Makes every call of every rank give up, now and later. Their outputs are undefined.
+    pub fn abort(&self) {
+        if let Some(mesh) = self.0.upgrade() {
+            mesh.health().abort();
+        }
+    }
+}
+
+impl Communicator {
+    /// Makes one rank for each context. Ranks share a GPU by repeating its context.
+    pub fn on_gpus(contexts: &[Arc<CudaContext>], settings: &Settings) -> Result<Vec<Self>, Error> {
+        World::check_size(contexts.len())?;
+        let (world, ranks) = GpuRank::start_all(contexts, settings)?;
+        let ranks = ranks.into_iter().map(Backend::Gpu).enumerate();
+        Ok(ranks
+            .map(|(rank, backend)| Self::new(&world, rank, backend))
+            .collect())
+    }
+
+    /// Makes ranks that work on CPU memory, each on a thread of its own.
+    ///
+    /// They run the same plans over the same kind of links as GPUs do, for machines without one.
+    pub fn on_host(ranks: usize, settings: &Settings) -> Result<Vec<Self>, Error> {
+        World::check_size(ranks)?;
+        let world = World::new(ranks, Fabric::Host, settings, |layout| {
+            Mesh::host(ranks, layout)
+        })?;
+        let start = |rank| {
+            Ok(Self::new(
+                &world,
+                rank,
+                Backend::Host(HostRank::start(&world, rank)?),
+            ))
+        };
+        (0..ranks).map(start).collect()
+    }
+
+    fn new(world: &Arc<World>, rank: usize, backend: Backend) -> Self {
+        Self {
+            rank,
+            backend: Some(backend),
+            memo: Memo::default(),
+            queues: Queues::default(),
+            shares_buffers: true,
+            streams: Vec::new(),
+            world: world.clone(),
+        }
+    }
+
+    /// This rank's index.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> usize {
+        self.world.mesh.ranks()
+    }
+
+    /// The kinds of link between the ranks, such as `p2p`.
+    pub fn link_kinds(&self) -> Vec<&'static str> {
+        vec![self.world.mesh.kind().name()]
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&GpuRank> {
+        match &self.backend {
+            Some(Backend::Gpu(gpu)) => Some(gpu),
+            _ => None,
+        }
+    }
+
+    /// Enqueues a collective on `stream`, which the host backend ignores.
+    ///
+    /// # Safety
+    ///
+    /// - The buffers must be as long as `call` says and belong to the backend: this rank's GPU, or
+    ///   the CPU. Until the call has run they must stay alive, and nothing else may write the input
+    ///   or touch the output.
+    /// - All ranks must make the same call.
+    /// - `stream` must belong to this rank's context, and stay alive until [`Self::synchronize`] or
+    ///   until the rank is dropped.
+    pub unsafe fn enqueue(&mut self, call: &Call, stream: CUstream) -> Result<(), Error> {
+        self.status()?;
+        let call = call.checked(self.rank, self.ranks())?;
+        if call.count == 0 {
+            return Ok(());
+        }
+        let mut buffers = call.buffers(self.rank, self.ranks())?;
+        let Ready {
+            candidate,
+            prepared,
+            kernel,
+        } = self.ready(&call)?;
+        buffers.shareable = prepared.protocol() == Protocol::Direct && self.can_share(&buffers);
+        match (&mut self.backend, kernel) {
+            (Some(Backend::Gpu(gpu)), Some(kernel)) => {
+                // SAFETY: `ready` matched kernel and tables to the launch. The rest is the caller's promise.
+                unsafe { gpu.run(kernel, &prepared, &buffers, stream) }?
+            }
+            (Some(Backend::Host(host)), _) => host.enqueue(move |executor| {
+                // SAFETY: as above.
+                unsafe { executor.run(&candidate.plan, &prepared, &buffers) }
+            })?,
+            _ => return Err(Error::Aborted),
+        }
+        self.world.count_call(self.rank);
+        Ok(())
+    }
+
+    /// Enqueues sends and receives that all make progress together, in whatever order they come.
+    ///
+    /// Only the peers that it names take part. A send may wait until its receive has begun.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::enqueue`]. Each transfer needs its equally long counterpart at its peer.
+    pub unsafe fn enqueue_transfers(
+        &mut self,
+        group: &[Transfer],
+        stream: CUstream,
+    ) -> Result<(), Error> {
+        self.status()?;
+        self.check_transfers(group)?;
+        let mut queues = std::mem::take(&mut self.queues);
+        self.fill(&mut queues, group);
+        self.queues = queues;
+        match &mut self.backend {
+            _ if self.queues.is_empty() => Ok(()),
+            // SAFETY: the caller's promise.
+            Some(Backend::Gpu(gpu)) => unsafe {
+                gpu.run_transfers(&self.world, &self.queues, stream)
+            },
+            Some(Backend::Host(host)) => {
+                let queues = self.queues.clone();
+                // SAFETY: the caller's promise.
+                host.enqueue(move |executor| unsafe { executor.run_transfers(&queues) })
+            }
+            None => Err(Error::Aborted),
+        }
+    }
+
+    /// Compiles and loads what `call` needs, which its first use would otherwise do.
+    pub fn prepare(&mut self, call: &Call) -> Result<(), Error> {
+        let call = call.checked(self.rank, self.ranks())?;
+        if call.count > 0 {
+            self.ready(&call)?;
+        }
+        Ok(())
+    }
+
+    /// What serves `call`, and why each loaded schedule that does not was passed over.
+    pub fn explain(&self, call: &Call) -> Result<Choice, Error> {
+        let call = call.checked(self.rank, self.ranks())?;
+        if call.count == 0 {
+            return Ok(Choice::plain("none", Protocol::Simple, 0));
+        }
+        let (selection, passed_over) = self.world.selector.select(&call)?;
+        let plan = &selection.candidate.plan;
+        // A call may be explained before it has buffers.
+        let buffers = call.buffers(self.rank, self.ranks()).ok();
+        let vetoes = |buffers: Buffers| {
+            !self.can_share(&buffers) || (buffers.in_place && !plan.is_direct_in_place())
+        };
+        let is_staged = self.world.is_literal || buffers.is_some_and(vetoes);
+        let cut = if is_staged {
+            selection.fallback
+        } else {
+            selection.cut
+        };
+        Ok(Choice {
+            passed_over,
+            ..Choice::plain(&selection.candidate.name, cut.protocol, cut.blocks)
+        })
+    }
+
+    /// What serves this rank's side of a group of transfers.
+    pub fn explain_transfers(&self, group: &[Transfer]) -> Choice {
+        let mut queues = Queues::default();
+        if self.check_transfers(group).is_ok() {
+            self.fill(&mut queues, group);
+        }
+        match self.gpu() {
+            _ if queues.is_empty() => Choice::plain("none", Protocol::Simple, 0),
+            None => Choice::plain("sendrecv", Protocol::Simple, 1),
+            Some(_) if queues.is_direct() => {
+                Choice::plain("sendrecv", Protocol::Direct, queues.blocks())
+            }
+            Some(_) => Choice::plain("sendrecv", Protocol::Ll, queues.blocks()),
+        }
+    }
+
+    /// Waits for this rank's calls, but not for graphs, and then gives [`Self::status`].
+    pub fn synchronize(&mut self) -> Result<(), Error> {
+        match &mut self.backend {
+            Some(Backend::Gpu(gpu)) => gpu.synchronize()?,
+            Some(Backend::Host(host)) => host.synchronize()?,
+            None => {}
+        }
+        self.streams.clear();
+        self.status()
+    }
+
+    /// Whether a call of any rank has failed. It makes no CUDA call.
+    ///
+    /// A kernel that gives up ends normally, so ask this before trusting a result.
+    pub fn status(&self) -> Result<(), Error> {
+        self.world.status(self.rank)
+    }
+
+    /// A handle that can abort all ranks from another thread.
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle(Arc::downgrade(&self.world.mesh))
+    }
+
+    /// Allows or forbids peers to touch this rank's buffers. It is allowed at first.
+    pub fn allow_direct_access(&mut self, allowed: bool) {
+        self.shares_buffers = allowed;
+    }
+
+    /// How many direct calls so far ran staged, because some rank's buffers were out of its peers'
+    /// reach, or were in place for a schedule that cannot be direct in place.
+    pub fn staged_calls(&self) -> u64 {
+        self.world
+            .mesh
+            .health()
+            .vetoes(self.rank)
+            .load(Ordering::Relaxed)
+    }
+
+    /// The memory that this rank holds for links and tables. It does not grow with message size.
+    pub fn memory_bytes(&self) -> usize {
+        let links = self.ranks() * self.world.mesh.layout().bytes as usize;
+        links + self.gpu().map_or(0, GpuRank::bytes)
+    }
+
+    /// For tests: moves the counters on as if `by` more slices had passed. All ranks must be idle.
+    #[doc(hidden)]
+    pub fn advance_counters(&mut self, by: u64) -> Result<(), Error> {
+        self.synchronize()?;
+        let context = self.gpu().map(|gpu| gpu.context().as_ref());
+        Ok(self.world.mesh.advance_counters(self.rank, context, by)?)
+    }
+
+    /// For tests: makes the host backend step its blocks in random order.
+    #[doc(hidden)]
+    pub fn shuffle_blocks(&mut self, seed: u64) {
+        if let Some(Backend::Host(host)) = &self.backend {
+            let _ = host.enqueue(move |executor| executor.shuffle(seed));
+        }
+    }
+
+    fn can_reach(&self, address: u64) -> bool {
+        self.shares_buffers && self.gpu().is_none_or(|gpu| gpu.reach.covers(address))
+    }
+
+    fn can_share(&self, buffers: &Buffers) -> bool {
+        self.can_reach(buffers.input) && self.can_reach(buffers.output)
+    }
+
+    fn fill(&self, queues: &mut Queues, group: &[Transfer]) {
+        let is_shareable = |address| self.world.direct_transfers && self.can_reach(address);
+        queues.fill(group, &self.world.mesh, self.rank, is_shareable);
+    }
+
+    fn check_transfers(&self, group: &[Transfer]) -> Result<(), Error> {
+        let (rank, ranks) = (self.rank, self.ranks());
+        for &Transfer {
+            peer,
+            address,
+            bytes,
+            ..
+        } in group
+        {
+            if peer >= ranks {
+                return Err(Error::InvalidArgument(format!(
+                    "peer {peer} is not one of {ranks} ranks"
+                )));
+            }
+            call::span("transfer", address, bytes as u64)?;
+        }
+        let own = |direction| {
+            let own = group
+                .iter()
+                .filter(move |transfer| transfer.peer == rank && transfer.direction == direction);
+            own.map(|transfer| transfer.bytes)
+                .filter(|&bytes| bytes > 0)
+        };
+        match own(Direction::Send).eq(own(Direction::Recv)) {
+            true => Ok(()),
+            false => Err(Error::InvalidArgument(format!(
+                "rank {rank}'s sends to itself need equally long receives in the same group"
+            ))),
+        }
+    }
+
+    fn ready(&mut self, call: &Call) -> Result<Ready, Error> {
+        let key = Key::of(call);
+        if let Some(ready) = self.memo.get(&key) {
+            return Ok(ready.clone());
+        }
+        let (world, rank) = (&self.world, self.rank);
+        let (selection, passed_over) = world.selector.select(call)?;
+        let (candidate, cut) = (selection.candidate.clone(), selection.cut);
+        if rank == 0 {
+            let (collective, bytes) = (call.collective, call.bytes(self.ranks()));
+            log::info!(target: "oxccl::tuning", "{collective} of {bytes} bytes: {}, {}, {} blocks", candidate.name, cut.protocol, cut.blocks);
+            for passed in passed_over {
+                log::info!(target: "oxccl::tuning", "{} is passed over: {}", passed.schedule, passed.reason);
+            }
+        }
+        let cuts = (&cut, &selection.fallback);
+        let mut prepared = Prepared::new(
+            &candidate.plan,
+            &selection.extent,
+            cuts,
+            &world.mesh,
+            rank,
+            world.timeout,
+        );
+        let operator = Operator::new(call.data_type, call.op);
+        let kernel = self
+            .gpu()
+            .map(|gpu| gpu.load(&selection, operator, &mut prepared))
+            .transpose()?;
+        let ready = Ready {
+            candidate,
+            prepared,
+            kernel,
+        };
+        self.memo.insert(key, ready.clone());
+        Ok(ready)
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if let Some(Backend::Gpu(gpu)) = self.backend.take() {
+            self.world.keep(Box::new(gpu));
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! What the ranks' hardware offers: how many blocks, how large the links, and at what cost.
+
+use oxccl_algorithms::cost::{Machine, ProtocolCosts};
+use oxccl_kernels::{Plan, Protocol, Queues};
+use oxccl_transports::link::LinkLayout;
+
+use crate::Settings;
+
+/// Blocks per rank when no setting asks for more. Training wants the other SMs.
+const DEFAULT_BLOCKS: u32 = 64;
+/// The host executor steps blocks in turn, so more of them gain nothing.
+const HOST_BLOCKS: u32 = 4;
+/// The Simple FIFOs of one rank, together and each, unless a setting or a schedule needs more.
+const ALL_FIFOS_BYTES: u64 = 32 << 20;
+const FIFO_BYTES: u64 = 256 << 10;
+/// What the built-in algorithms need of a FIFO for each rank: two LL128 lines in four frames.
+const FIFO_BYTES_PER_RANK: u64 = 1024;
+/// Lanes in all links of one rank.
+const ALL_LANES: u32 = 2048;
+
+/// Where the ranks run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Fabric {
+    Gpus {
+        devices: u32,
+        /// The fewest SMs that any rank has to itself.
+        multiprocessors: u32,
+        cache_bytes: u32,
+        /// True within a GPU and over NVLink, and false over PCIe.
+        lines_are_atomic: bool,
+    },
+    Host,
+}
+
+impl Fabric {
+    /// Whether `protocol` is safe on these links.
+    pub(crate) fn offers(self, protocol: Protocol) -> bool {
+        let splits_lines = matches!(
+            self,
+            Self::Gpus {
+                lines_are_atomic: false,
+                ..
+            }
+        );
+        !(protocol == Protocol::Ll128 && splits_lines)
+    }
+
+    /// All blocks of all ranks must be on their GPUs at once, so a rank gets at most one for each SM.
+    fn blocks(self, settings: &Settings) -> u32 {
+        let most = match self {
+            Self::Gpus {
+                multiprocessors, ..
+            } => multiprocessors,
+            Self::Host => HOST_BLOCKS,
+        };
+        let wanted = DEFAULT_BLOCKS.max(settings.min_blocks.unwrap_or(0));
+        settings.max_blocks.unwrap_or(wanted).clamp(1, most)
+    }
+
+    /// Links that serve the built-in algorithms and the `loaded` plans at every size.
+    pub(crate) fn layout<'a>(
+        self,
+        ranks: usize,
+        settings: &Settings,
+        loaded: impl Iterator<Item = &'a Plan> + Clone,
+    ) -> LinkLayout {
+        let blocks = self.blocks(settings);
+        let default = FIFO_BYTES.min(ALL_FIFOS_BYTES / (ranks as u64 * u64::from(blocks)));
+        let wanted = settings
+            .buffer_bytes
+            .map_or(default, |bytes| (bytes as u64).min(1 << 32));
+        let at_least = |wanted: u64, protocols: [Protocol; 2]| {
+            let needs = loaded
+                .clone()
+                .flat_map(|plan| protocols.map(|protocol| plan.fifo_need(protocol)));
+            needs.fold(wanted.max(FIFO_BYTES_PER_RANK * ranks as u64), u64::max)
+        };
+        LinkLayout::new(
+            blocks,
+            Queues::max_lanes(ranks, blocks).min(ALL_LANES.div_ceil(ranks as u32)),
+            at_least(wanted.min(default) / 2, [Protocol::Ll, Protocol::Ll128]),
+            at_least(wanted, [Protocol::Simple, Protocol::Direct]),
+        )
+    }
+
+    /// The limits that all protocols share.
+    pub(crate) fn machine(self) -> Machine {
+        match self {
+            Self::Gpus {
+                devices,
+                cache_bytes,
+                lines_are_atomic,
+                ..
+            } => Machine {
+                link_rate: match (devices, lines_are_atomic) {
+                    (1, _) => f64::INFINITY,
+                    (_, true) => 350e3,
+                    (_, false) => 22e3,
+                },
+                memory_rate: 2.85e6,
+                cache_rate: 4.5e6,
+                cache_bytes: f64::from(cache_bytes) / 2.0,
+                devices,
+                block: 0.01,
+            },
+            Self::Host => Machine {
+                link_rate: f64::INFINITY,
+                memory_rate: 10e3,
+                cache_rate: 20e3,
+                cache_bytes: 8e6,
+                devices: 1,
+                block: 1.0,
+            },
+        }
+    }
+
+    /// What one protocol costs. Only those for ranks on one GPU are fitted to measurements.
+    pub(crate) fn costs(self, protocol: Protocol) -> ProtocolCosts {
+        let (start, hop, tick, inflation, block_rate) = match protocol {
+            Protocol::Ll => (1.5, 0.8, 1.5, 2.0, 60e3),
+            Protocol::Ll128 => (1.6, 0.9, 1.5, 8.0 / 7.0, 60e3),
+            Protocol::Direct => (3.8, 2.5, 2.5, 1.0, 70e3),
+            _ => (2.5, 2.5, 2.5, 1.0, 70e3),
+        };
+        // How much longer a signal takes than within one GPU, and how much slower a block is.
+        let (distance, slowness) = match self {
+            Self::Gpus { devices: 1, .. } => (1.0, 1.0),
+            Self::Gpus { .. } => (1.6, 2.0),
+            Self::Host => (5.0, 100.0),
+        };
+        ProtocolCosts {
+            start: start * distance,
+            hop: hop * distance,
+            tick: tick * distance,
+            inflation,
+            block_rate: block_rate / slowness,
+        }
+    }
+}

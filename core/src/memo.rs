@@ -1,0 +1,53 @@
+//! Remembers recent calls, so that a repeated one costs no choice and no allocation.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use oxccl_kernels::cuda::Kernel;
+use oxccl_kernels::{Operator, Prepared};
+
+use crate::selection::Candidate;
+use crate::{Call, Collective};
+
+const ENTRIES: usize = 4096;
+
+/// All of a checked call that its launch depends on, bar the buffers.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Key(Collective, usize, usize, Operator);
+
+impl Key {
+    pub(crate) fn of(call: &Call) -> Self {
+        Self(
+            call.collective,
+            call.count,
+            call.root,
+            Operator::new(call.data_type, call.op),
+        )
+    }
+}
+
+/// A call that can be launched.
+#[derive(Clone)]
+pub(crate) struct Ready {
+    pub(crate) candidate: Arc<Candidate>,
+    pub(crate) prepared: Prepared,
+    /// On a GPU.
+    pub(crate) kernel: Option<Kernel>,
+}
+
+/// Programs with ever-changing sizes would grow a map without bound, so it starts over when full.
+#[derive(Default)]
+pub(crate) struct Memo(HashMap<Key, Ready>);
+
+impl Memo {
+    pub(crate) fn get(&self, key: &Key) -> Option<&Ready> {
+        self.0.get(key)
+    }
+
+    pub(crate) fn insert(&mut self, key: Key, ready: Ready) {
+        if self.0.len() == ENTRIES {
+            self.0.clear();
+        }
+        self.0.insert(key, ready);
+    }
+}

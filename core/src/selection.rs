@@ -1,0 +1,328 @@
+//! Chooses the algorithm, protocol and blocks for a call.
+//!
+//! The choice rests on the collective, size, root and links alone, so all ranks choose alike.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use oxccl_algorithms::{Algorithm, Rank, Request, SizeRange, Verified, verify};
+use oxccl_kernels::{Cut, Extent, Plan};
+use oxccl_transports::link::LinkLayout;
+
+use crate::catalog::Loaded;
+use crate::fabric::Fabric;
+use crate::{Call, Collective, Error, Family, Protocol, Settings, lock};
+
+/// What serves a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Choice {
+    /// A loaded schedule's file name, or a built-in's name. It is `none` for an empty call.
+    pub algorithm: String,
+    /// How the data moves. Any rank can vote a direct call down to Simple when it runs:
+    /// see [`Communicator::staged_calls`](crate::Communicator::staged_calls).
+    pub protocol: Protocol,
+    /// Thread blocks on each rank.
+    pub blocks: u32,
+    /// Each loaded schedule that does not serve the call.
+    pub passed_over: Vec<PassedOver>,
+}
+
+impl Choice {
+    pub(crate) fn plain(algorithm: &str, protocol: Protocol, blocks: u32) -> Self {
+        Self {
+            algorithm: algorithm.into(),
+            protocol,
+            blocks,
+            passed_over: Vec::new(),
+        }
+    }
+}
+
+/// A loaded schedule that does not serve a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PassedOver {
+    /// Its file name.
+    pub schedule: String,
+    /// Why not.
+    pub reason: String,
+}
+
+/// A compiled schedule, loaded or built in.
+pub(crate) struct Candidate {
+    pub(crate) name: String,
+    pub(crate) plan: Plan,
+    /// The protocol and block count that its author chose.
+    written: (Protocol, u32),
+}
+
+impl Candidate {
+    fn new(name: String, verified: &Verified, protocol: Protocol, literal: bool) -> Arc<Self> {
+        let programs = verified.schedule().programs.iter();
+        let blocks = programs
+            .map(|program| program.blocks.len())
+            .max()
+            .unwrap_or(1);
+        Arc::new(Self {
+            name,
+            plan: Plan::new(verified, literal),
+            written: (protocol, blocks as u32),
+        })
+    }
+}
+
+/// One way to serve a call.
+pub(crate) struct Selection {
+    pub(crate) candidate: Arc<Candidate>,
+    pub(crate) extent: Extent,
+    pub(crate) cut: Cut,
+    /// What runs if a rank vetoes a direct `cut`. Otherwise it is the same.
+    pub(crate) fallback: Cut,
+    microseconds: f64,
+}
+
+/// A loaded schedule and the calls that it asks for.
+struct Offer {
+    name: String,
+    collective: Collective,
+    root: Option<Rank>,
+    sizes: SizeRange,
+    /// Its compiled form, or the other rank count that it is for.
+    candidate: Result<Arc<Candidate>, usize>,
+}
+
+pub(crate) struct Selector {
+    pub(crate) layout: LinkLayout,
+    settings: Settings,
+    fabric: Fabric,
+    ranks: usize,
+    offers: Vec<Offer>,
+    built_ins: Mutex<HashMap<(Algorithm, Collective, usize), Arc<Candidate>>>,
+}
+
+impl Selector {
+    pub(crate) fn new(
+        loaded: Vec<Loaded>,
+        ranks: usize,
+        fabric: Fabric,
+        settings: &Settings,
+    ) -> Self {
+        let offer = |loaded: Loaded| {
+            let (name, schedule) = (loaded.name, loaded.schedule.schedule());
+            let candidate = if schedule.ranks() == ranks {
+                log::info!(target: "oxccl::init", "loaded {name}: {} on {ranks} ranks", schedule.collective);
+                Ok(Candidate::new(
+                    name.clone(),
+                    &loaded.schedule,
+                    loaded.protocol.into(),
+                    settings.literal,
+                ))
+            } else {
+                log::warn!(target: "oxccl::init", "{name} is passed over: it is for {} ranks, not {ranks}", schedule.ranks());
+                Err(schedule.ranks())
+            };
+            Offer {
+                name,
+                collective: schedule.collective,
+                root: loaded.schedule.root(),
+                sizes: loaded.sizes,
+                candidate,
+            }
+        };
+        let offers: Vec<Offer> = loaded.into_iter().map(offer).collect();
+        if (offers.iter()).any(|offer| !settings.algorithms.allows(offer.collective, Family::Msccl))
+        {
+            log::warn!(target: "oxccl::env", "NCCL_ALGO leaves out MSCCL, so loaded schedules go unused");
+        }
+        let plans = offers
+            .iter()
+            .flat_map(|offer| &offer.candidate)
+            .map(|candidate| &candidate.plan);
+        Self {
+            layout: fabric.layout(ranks, settings, plans),
+            settings: settings.clone(),
+            fabric,
+            ranks,
+            offers,
+            built_ins: Mutex::default(),
+        }
+    }
+
+    /// What serves a checked call that is not empty, and the loaded schedules that do not.
+    pub(crate) fn select(&self, call: &Call) -> Result<(Selection, Vec<PassedOver>), Error> {
+        let mut chosen: Option<&Arc<Candidate>> = None;
+        let mut passed_over = Vec::new();
+        for offer in &self.offers {
+            let reason = match (self.match_offer(offer, call), chosen) {
+                (Ok(candidate), None) => {
+                    chosen = Some(candidate);
+                    continue;
+                }
+                (Ok(_), Some(earlier)) => format!("{} matches first", earlier.name),
+                (Err(reason), _) => reason,
+            };
+            let schedule = offer.name.clone();
+            passed_over.push(PassedOver { schedule, reason });
+        }
+        let candidates = match chosen {
+            Some(candidate) => vec![candidate.clone()],
+            None => self.built_ins(call)?,
+        };
+        let ways = candidates
+            .iter()
+            .filter_map(|candidate| self.fastest(candidate, call));
+        match ways.min_by(|a, b| a.microseconds.total_cmp(&b.microseconds)) {
+            Some(selection) => Ok((selection, passed_over)),
+            None => Err(self.unserved(call, !candidates.is_empty(), &passed_over)),
+        }
+    }
+
+    fn match_offer<'a>(&self, offer: &'a Offer, call: &Call) -> Result<&'a Arc<Candidate>, String> {
+        let SizeRange { min, max } = offer.sizes;
+        if offer.collective != call.collective {
+            return Err(format!("it is for {}", offer.collective));
+        }
+        let candidate = (offer.candidate.as_ref())
+            .map_err(|ranks| format!("it is for {ranks} ranks, not {}", self.ranks))?;
+        if !self
+            .settings
+            .algorithms
+            .allows(call.collective, Family::Msccl)
+        {
+            return Err("NCCL_ALGO leaves out MSCCL".into());
+        }
+        match (offer.root, max) {
+            (Some(root), _) if root.index() != call.root => Err(format!("it is for root {root}")),
+            _ if offer.sizes.contains(call.bytes(self.ranks)) => Ok(candidate),
+            (_, Some(max)) => Err(format!("it is for sizes from {min} to {max} bytes")),
+            (_, None) => Err(format!("it is for sizes from {min} bytes")),
+        }
+    }
+
+    fn built_ins(&self, call: &Call) -> Result<Vec<Arc<Candidate>>, Error> {
+        let collective = call.collective;
+        let allowed = |algorithm: &Algorithm| {
+            self.settings
+                .algorithms
+                .allows(collective, Family::BuiltIn(*algorithm))
+        };
+        let serving = || {
+            Algorithm::ALL
+                .into_iter()
+                .filter(|algorithm| algorithm.serves(collective))
+        };
+        // Where there is nothing to choose from, `NCCL_ALGO=Ring,Tree` is not meant to forbid the call.
+        let no_choice = serving().count() == 1 && Algorithm::ALL.iter().any(allowed);
+        let algorithms = serving().filter(|algorithm| no_choice || allowed(algorithm));
+        algorithms
+            .map(|algorithm| self.built_in(algorithm, call))
+            .collect()
+    }
+
+    fn built_in(&self, algorithm: Algorithm, call: &Call) -> Result<Arc<Candidate>, Error> {
+        let mut built_ins = lock(&self.built_ins);
+        let key = (algorithm, call.collective, call.root);
+        if let Some(candidate) = built_ins.get(&key) {
+            return Ok(candidate.clone());
+        }
+        let request = Request {
+            collective: call.collective,
+            ranks: self.ranks as u32,
+            root: Rank(call.root as u32),
+            channels: 1,
+        };
+        let failed = |cause: String| {
+            Error::Unsupported(format!("{algorithm} on {} ranks: {cause}", self.ranks))
+        };
+        let schedule = algorithm
+            .generate(&request)
+            .map_err(|error| failed(error.to_string()))?;
+        let protocol = schedule.protocol.into();
+        let verified = verify(schedule).map_err(|refusal| failed(refusal.to_string()))?;
+        let candidate = Candidate::new(
+            algorithm.name().into(),
+            &verified,
+            protocol,
+            self.settings.literal,
+        );
+        Ok(built_ins.entry(key).or_insert(candidate).clone())
+    }
+
+    fn protocols(&self, candidate: &Candidate, collective: Collective) -> Vec<Protocol> {
+        let usable = |protocol: &Protocol| {
+            self.settings.protocols.allows(collective, *protocol) && self.fabric.offers(*protocol)
+        };
+        match self.settings.literal && usable(&candidate.written.0) {
+            true => vec![candidate.written.0],
+            false => Protocol::ALL.into_iter().filter(usable).collect(),
+        }
+    }
+
+    fn block_counts(&self, candidate: &Candidate) -> Vec<u32> {
+        let most = self.layout.block_count;
+        let fewest = self.settings.min_blocks.unwrap_or(1).clamp(1, most);
+        if self.settings.literal {
+            return vec![candidate.written.1.clamp(fewest, most)];
+        }
+        let doubling = std::iter::successors(Some(fewest), |blocks| Some(blocks * 2));
+        doubling
+            .take_while(|&blocks| blocks < most)
+            .chain([most])
+            .collect()
+    }
+
+    /// The way to run `candidate` that the cost model likes best.
+    fn fastest(&self, candidate: &Arc<Candidate>, call: &Call) -> Option<Selection> {
+        const SLICE_COUNTS: [u32; 9] = [1, 2, 3, 4, 6, 8, 16, 32, 128];
+        let (plan, machine) = (&candidate.plan, self.fabric.machine());
+        let extent = plan.extent(call.count, call.data_type)?;
+        let best_cut = |protocol, blocks| {
+            let costs = self.fabric.costs(protocol);
+            let cuts = SLICE_COUNTS
+                .iter()
+                .filter_map(|&slices| plan.cut(&extent, protocol, &self.layout, blocks, slices));
+            let timed = cuts.map(|cut| (plan.predict(&extent, &cut, &costs, &machine), cut));
+            timed.min_by(|a, b| a.0.total_cmp(&b.0))
+        };
+        let block_counts = self.block_counts(candidate);
+        let (microseconds, cut) = (self.protocols(candidate, call.collective).into_iter())
+            .flat_map(|protocol| {
+                block_counts
+                    .iter()
+                    .filter_map(move |&blocks| best_cut(protocol, blocks))
+            })
+            .min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let fallback = match cut.protocol {
+            Protocol::Direct => best_cut(Protocol::Simple, cut.blocks)?.1,
+            _ => cut,
+        };
+        Some(Selection {
+            candidate: candidate.clone(),
+            extent,
+            cut,
+            fallback,
+            microseconds,
+        })
+    }
+
+    fn unserved(&self, call: &Call, has_algorithm: bool, passed_over: &[PassedOver]) -> Error {
+        let mut reasons = String::from(match (has_algorithm, call.collective) {
+            (true, _) => {
+                "NCCL_PROTO allows no protocol that is safe on these links and fits NCCL_BUFFSIZE"
+            }
+            (false, Collective::Custom) => "no loaded schedule matches",
+            (false, _) => {
+                "no loaded schedule matches, and NCCL_ALGO allows no built-in algorithm for it"
+            }
+        });
+        for PassedOver { schedule, reason } in passed_over {
+            reasons += &format!("; {schedule}: {reason}");
+        }
+        Error::Unserved {
+            collective: call.collective,
+            bytes: call.bytes(self.ranks),
+            reasons,
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! The compiler's stages on their own, for the `oxccl` command and the test suites.
+
+use std::collections::BTreeMap;
+
+use oxccl_algorithms::{Rank, Verified};
+use oxccl_kernels::cuda::{listing, schedule_source};
+use oxccl_kernels::{Operator, Plan};
+
+use crate::backend::compiler;
+use crate::{DataType, Error, Protocol, ReduceOp, Settings};
+
+pub use oxccl_kernels::cuda::transfers_source;
+
+/// A schedule's kernel, for its own protocol unless one is given, then its tables as comments.
+pub fn emit(
+    schedule: &Verified,
+    protocol: Option<Protocol>,
+    data_type: DataType,
+    op: ReduceOp,
+    literal: bool,
+) -> Result<String, Error> {
+    let plan = Plan::new(schedule, literal);
+    let protocol = protocol.unwrap_or(schedule.schedule().protocol.into());
+    let source = schedule_source(&plan, protocol, Operator::new(data_type, op));
+    Ok(source + &listing(&plan, protocol))
+}
+
+/// A cubin for architecture `sm`, through the cache.
+pub fn compile(source: &str, sm: u32, settings: &Settings) -> Result<Vec<u8>, Error> {
+    Ok(compiler(settings).cubin(source, sm)?)
+}
+
+/// PTX for architecture `sm`.
+pub fn compile_ptx(source: &str, sm: u32, settings: &Settings) -> Result<String, Error> {
+    Ok(compiler(settings).ptx(source, sm)?)
+}
+
+/// The chunks that a schedule's plan moves from each rank to each other one.
+pub fn payload(
+    schedule: &Verified,
+    protocol: Protocol,
+    literal: bool,
+) -> BTreeMap<(Rank, Rank), u64> {
+    Plan::new(schedule, literal).payload(protocol)
+}

@@ -1,0 +1,119 @@
+//! What the ranks of one communicator share. It lasts until the last of them is dropped.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use oxccl_transports::Mesh;
+use oxccl_transports::link::LinkLayout;
+
+use crate::fabric::Fabric;
+use crate::selection::Selector;
+use crate::{Error, Protocol, Settings, catalog, lock, logging};
+
+/// The most ranks in one process. Each block keeps a record of every rank in shared memory.
+const MAX_RANKS: usize = 512;
+
+pub(crate) struct World {
+    pub(crate) selector: Selector,
+    pub(crate) timeout: Duration,
+    pub(crate) is_literal: bool,
+    /// Whether grouped receives may offer their buffers.
+    pub(crate) direct_transfers: bool,
+    /// Collectives that each rank has enqueued.
+    calls: Vec<AtomicU64>,
+    /// What dropped ranks leave behind. Freeing it could wait for a peer that has yet to call.
+    remains: Mutex<Vec<Box<dyn Send>>>,
+    /// Last, so that the remains can wait for the kernels that use it.
+    pub(crate) mesh: Arc<Mesh>,
+}
+
+impl World {
+    pub(crate) fn check_size(ranks: usize) -> Result<(), Error> {
+        match (1..=MAX_RANKS).contains(&ranks) {
+            true => Ok(()),
+            false => Err(Error::InvalidArgument(format!(
+                "a communicator in one process has 1 to {MAX_RANKS} ranks, not {ranks}"
+            ))),
+        }
+    }
+
+    pub(crate) fn new(
+        ranks: usize,
+        fabric: Fabric,
+        settings: &Settings,
+        connect: impl FnOnce(LinkLayout) -> Result<Mesh, oxccl_transports::Error>,
+    ) -> Result<Arc<Self>, Error> {
+        logging::init(&settings.log)
+            .map_err(|error| Error::System(format!("cannot open NCCL_DEBUG_FILE: {error}")))?;
+        for (name, value) in settings.variables() {
+            log::info!(target: "oxccl::env", "{name} is set to {value}");
+        }
+        let loaded = catalog::load(&settings.schedules).map_err(Box::new)?;
+        let selector = Selector::new(loaded, ranks, fabric, settings);
+        let layout = selector.layout;
+        if settings
+            .min_blocks
+            .is_some_and(|blocks| blocks > layout.block_count)
+        {
+            log::warn!(target: "oxccl::env", "the least block count asked for is more than a rank can have: using {}", layout.block_count);
+        }
+        let mesh = connect(layout)?;
+        log::info!(
+            target: "oxccl::init",
+            "{ranks} ranks on {} links, with up to {} blocks each and FIFOs of {} bytes",
+            mesh.kind().name(), layout.block_count, layout.simple_bytes
+        );
+        let allows_direct =
+            |&collective: &_| settings.protocols.allows(collective, Protocol::Direct);
+        Ok(Arc::new(Self {
+            selector,
+            timeout: settings.timeout,
+            is_literal: settings.literal,
+            direct_transfers: !settings.literal && crate::Collective::ALL.iter().any(allows_direct),
+            calls: (0..ranks).map(|_| AtomicU64::new(0)).collect(),
+            remains: Mutex::default(),
+            mesh: Arc::new(mesh),
+        }))
+    }
+
+    pub(crate) fn count_call(&self, rank: usize) {
+        self.calls[rank].fetch_add(1, Ordering::Release);
+    }
+
+    /// A rank that has enqueued fewer collectives than `rank`.
+    pub(crate) fn rank_behind(&self, rank: usize) -> Option<usize> {
+        let ahead = self.calls[rank].load(Ordering::Acquire);
+        (self.calls.iter()).position(|calls| calls.load(Ordering::Acquire) < ahead)
+    }
+
+    pub(crate) fn keep(&self, remains: Box<dyn Send>) {
+        lock(&self.remains).push(remains);
+    }
+
+    /// The first failure, as `rank` should hear of it.
+    pub(crate) fn status(&self, rank: usize) -> Result<(), Error> {
+        let health = self.mesh.health();
+        if !health.is_aborted() {
+            return Ok(());
+        }
+        let failure_of = |rank| {
+            Some(Error::from_failure(
+                rank,
+                health.failure(rank)?,
+                self.timeout,
+            ))
+        };
+        let mut ranks = [rank].into_iter().chain(0..self.mesh.ranks());
+        Err(ranks.find_map(failure_of).unwrap_or(Error::Aborted))
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        // No rank is left to make a missing call, so those that wait for one can stop.
+        if (0..self.mesh.ranks()).any(|rank| self.rank_behind(rank).is_some()) {
+            self.mesh.health().abort();
+        }
+    }
+}
