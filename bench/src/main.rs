@@ -1,3 +1,107 @@
 //! The `oxccl` command.
 
-fn main() {}
+/// `println!` that returns its failure, since a closed pipe is no reason to panic.
+macro_rules! say {
+    ($($text:tt)*) => {{
+        use std::io::Write as _;
+        writeln!(std::io::stdout(), $($text)*)
+    }};
+}
+
+mod bench;
+mod check;
+mod compare;
+mod files;
+mod job;
+mod library;
+mod machine;
+mod nccl;
+mod options;
+mod parse;
+mod report;
+mod rig;
+mod sweep;
+
+use std::{env, io};
+
+use anyhow::Result;
+use clap::Parser;
+
+/// GPU collectives from verified, compiled schedules.
+#[derive(Parser)]
+#[command(
+    name = "oxccl",
+    version,
+    infer_long_args = true,
+    args_override_self = true
+)]
+enum Command {
+    /// Time and check a collective, with the flags and the table of nccl-tests
+    #[command(after_help = "Examples:
+  oxccl bench all_reduce -b 8 -e 128M -f 2 -g 8
+  oxccl bench all_gather --schedule ring.xml --sizes 1K,1M -d half -J out.json
+  oxccl bench alltoall -g 4 -b 1K -e 1M -f 4 --backend host")]
+    Bench(options::Options),
+    /// Run one sweep through oxccl and stock NCCL, in alternating rounds
+    #[command(after_help = "Examples:
+  oxccl compare all_reduce -b 1K -e 1G -f 4 -g 8 -n 100 -G 5 --max-batch-bytes 2G
+  oxccl compare all_gather -g 4 --sizes 32K,16M -G 5 --best --nccl /opt/nccl/lib
+  MSCCL_XML_FILES=pairs.xml oxccl compare all_reduce -b 128 -e 32M -f 2 -g 8 -G 5")]
+    Compare(compare::CompareOptions),
+    /// Verify MSCCL XML files
+    #[command(after_help = "Example:
+  oxccl check ring.xml schedules/*.xml")]
+    Check(files::Check),
+    /// Print a built-in algorithm as MSCCL XML
+    #[command(after_help = "Examples:
+  oxccl gen ring all_reduce --ranks 8 --channels 2 > ring.xml
+  oxccl gen tree broadcast --ranks 7 --root 3")]
+    Gen(files::Generate),
+    /// Print the CUDA source that a schedule compiles to
+    #[command(after_help = "Examples:
+  oxccl emit ring.xml
+  oxccl emit ring.xml --protocol Direct -d bfloat16 -o max")]
+    Emit(files::Emit),
+}
+
+/// The exit status. Wrong values get the one they have in nccl-tests, and clap's errors get 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Status {
+    Success = 0,
+    Failure = 1,
+    WrongValues = 7,
+}
+
+fn main() {
+    // Ranks that share a GPU must not queue behind each other. The driver reads this only once.
+    if env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
+        // SAFETY: there is no other thread yet.
+        unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
+    }
+    let command = Command::parse();
+    let status = command.run().unwrap_or_else(|error| {
+        let reader_left = error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
+        if !reader_left {
+            eprintln!("error: {error:#}");
+        }
+        Status::Failure
+    });
+    if matches!(command, Command::Compare(_)) {
+        nccl::exit(status as i32);
+    }
+    std::process::exit(status as i32);
+}
+
+impl Command {
+    fn run(&self) -> Result<Status> {
+        match self {
+            Self::Bench(options) => bench::run(options),
+            Self::Compare(options) => compare::run(options),
+            Self::Check(check) => check.run(),
+            Self::Gen(generate) => generate.run(),
+            Self::Emit(emit) => emit.run(),
+        }
+    }
+}

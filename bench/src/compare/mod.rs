@@ -1,0 +1,95 @@
+//! The `compare` command: one sweep through oxccl and stock NCCL.
+
+mod rivals;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::mem::ManuallyDrop;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use oxccl::{Collective, Settings};
+use serde_json::{Map, json};
+
+use self::rivals::Rivals;
+use crate::Status;
+use crate::job::Operation;
+use crate::library::Ours;
+use crate::machine::gpu::{self, Gpus};
+use crate::machine::{Devices, Machine};
+use crate::nccl::{self, Api, environment};
+use crate::options::{Backend, Options};
+use crate::report::Report;
+use crate::rig::Rig;
+use crate::sweep::Sweep;
+
+const ROUNDS: usize = 5;
+
+#[derive(Args)]
+pub struct CompareOptions {
+    #[command(flatten)]
+    shared: Options,
+    /// Stock NCCL's library, or its folder [default: the loader's, or else a pip wheel's]
+    #[arg(long, value_name = "PATH", help_heading = "NCCL")]
+    nccl: Option<PathBuf>,
+    /// Also find NCCL's fastest among its algorithms, protocols and symmetric windows
+    #[arg(long, help_heading = "NCCL")]
+    best: bool,
+}
+
+pub fn run(compare: &CompareOptions) -> Result<Status> {
+    let options = &compare.shared;
+    ensure!(
+        options.backend != Backend::Host,
+        "compare cannot use --backend host: NCCL runs only on GPUs"
+    );
+    ensure!(
+        options.operation != Operation::Collective(Collective::Custom),
+        "NCCL cannot run a custom schedule; `oxccl bench` can"
+    );
+    let mut sweep = Sweep::new(options, Settings::from_env()?)?;
+    let gpus = Gpus::open(sweep.ranks)
+        .context("compare needs an NVIDIA GPU and its driver (`oxccl bench` also runs without)");
+    let variables = gpus.as_ref().map(environment::adapt).unwrap_or_default();
+    let (gpus, api) = match (gpus, Api::find(compare.nccl.as_deref())) {
+        (Err(no_gpu), Err(no_nccl)) => bail!("{no_gpu:#}\n{no_nccl:#}"),
+        (gpus, api) => (gpus?, api?),
+    };
+    nccl::ensure_usable(&api, &gpus)?;
+
+    // Both libraries get the same buffers, so if NCCL is to register them they come from NCCL.
+    let registers = options.register > 0 || (compare.best && api.register_window.is_some());
+    let allocate = |bytes| {
+        if registers {
+            api.allocate(bytes)
+        } else {
+            gpu::allocate(bytes)
+        }
+    };
+    let machine = Machine::new(Devices::Gpus(gpus), &mut sweep, &allocate)?;
+    // Freeing memory or code waits for the GPU, where a failure may have left NCCL spinning.
+    let mut rig = ManuallyDrop::new(Rig::new(&sweep, machine, ROUNDS)?);
+    let mut ours = ManuallyDrop::new(Ours::new(&rig.machine, &sweep)?);
+    let mut report = Report::begin(&rig, &ours)?;
+    let outcome = describe(&api, &variables, &mut report).and_then(|()| {
+        let machine = rig.machine.gpu().context("NCCL runs only on GPUs")?;
+        let mut rivals = Rivals::new(&api, machine, options, compare.best)?;
+        table::print(&mut rig, &mut ours, &mut rivals, compare.best, &mut report)
+    });
+    report.finish(&rig, &ours, outcome)
+}
+
+fn describe(api: &Api, variables: &[(&str, String)], report: &mut Report) -> Result<()> {
+    let (version, path) = (api.version_text(), api.path.display().to_string());
+    say!("# NCCL {version}: {path}")?;
+    let mut seen = Map::new();
+    for (name, value) in variables {
+        say!("# NCCL sees {name}={value}")?;
+        seen.insert((*name).into(), json!(value));
+    }
+    report.json["nccl_version"] = json!(api.version);
+    report.json["nccl"] = json!({ "version": version, "path": path, "variables": seen });
+    Ok(())
+}

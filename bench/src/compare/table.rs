@@ -1,0 +1,170 @@
+//! The table of `compare`: a line for each size and placement, then geometric means.
+
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+
+use super::rivals::Rivals;
+use crate::Status;
+use crate::job::Job;
+use crate::library::{Library, Ours};
+use crate::report::{self, Cell, Report, fitted};
+use crate::rig::Rig;
+
+/// One job through both libraries.
+struct Duel {
+    ours: Cell,
+    default: Cell,
+    /// The fastest of the default and the variants, and its label.
+    best: (Cell, String),
+}
+
+/// NCCL's time over ours, across rows.
+#[derive(Clone, Default)]
+struct Ratios {
+    log_sum: f64,
+    count: u32,
+    losses: u32,
+    lowest: Option<f64>,
+}
+
+impl Ratios {
+    fn add(&mut self, ratio: f64) {
+        self.log_sum += ratio.ln();
+        self.count += 1;
+        self.losses += u32::from(ratio < 1.0);
+        self.lowest = Some(self.lowest.map_or(ratio, |lowest| lowest.min(ratio)));
+    }
+
+    /// Prints a line and returns the same as JSON, unless there was no row.
+    fn print(&self, rival: &str, placement: &str) -> Result<Value> {
+        let Self {
+            count,
+            losses,
+            lowest: Some(lowest),
+            ..
+        } = *self
+        else {
+            return Ok(Value::Null);
+        };
+        let mean = (self.log_sum / f64::from(count)).exp();
+        say!(
+            "# Geometric mean of {rival} / oxccl, {}: {mean:.2}; lowest {lowest:.2}; oxccl is slower in {losses} of {count} rows",
+            placement.replace('_', " "),
+        )?;
+        Ok(json!({ "ratio": mean, "lowest": lowest, "losses": losses, "rows": count }))
+    }
+}
+
+/// Runs the sweep and prints it. With `best`, NCCL's fastest variant gets columns too.
+pub fn print(
+    rig: &mut Rig,
+    ours: &mut Ours,
+    rivals: &mut Rivals,
+    best: bool,
+    report: &mut Report,
+) -> Result<Status> {
+    let sweep = rig.sweep;
+    titles(report, best, sweep.options.cpu_time)?;
+    let mut means = vec![("", [Ratios::default(), Ratios::default()]); sweep.placements().len()];
+    sweep.for_each_row(|job| {
+        let mut row = report.open_row(rig, ours, job)?;
+        for (index, (key, ratios)) in means.iter_mut().enumerate() {
+            let job = job.placed(sweep.placements()[index]);
+            let duel = duel(rig, ours, rivals, &job)?;
+            let (fastest, variant) = &duel.best;
+            let [ratio, best_ratio] = [&duel.default, fastest].map(|nccl| nccl.time() / duel.ours.time());
+            let place = if job.in_place() { "in" } else { "out" };
+            let mut text = format!("  {place:>5}{}{}  {}", columns(&duel.ours), columns(&duel.default), fitted(ratio, 6));
+            let mut json = json!({ "oxccl": duel.ours.json(&job), "nccl": duel.default.json(&job), "ratio": ratio });
+            if best {
+                text += &format!("{}  {}  {variant:>11}", columns(fastest), fitted(best_ratio, 6));
+                json["nccl_best"] = fastest.json(&job);
+                json["best_ratio"] = json!(best_ratio);
+                json["best_variant"] = json!(variant);
+            }
+            report.print(&job, &text, &row.choices[index..=index])?;
+            *key = report::placement_key(&job);
+            row.json[*key] = json;
+            // An empty call runs nothing in either library.
+            if job.count > 0 {
+                ratios[0].add(ratio);
+                ratios[1].add(best_ratio);
+            }
+        }
+        report.close_row(row);
+        Ok(())
+    })?;
+
+    let status = report.print_verdict(rig)?;
+    let against = [
+        ("NCCL", "geometric_mean"),
+        ("best NCCL", "best_geometric_mean"),
+    ];
+    for (index, (rival, name)) in against.into_iter().enumerate().take(1 + usize::from(best)) {
+        let mut json = Map::new();
+        for (key, ratios) in &means {
+            json.insert((*key).into(), ratios[index].print(rival, key)?);
+        }
+        report.json[name] = json.into();
+    }
+    for refusal in &rivals.refused {
+        say!("# NCCL refused {refusal}")?;
+    }
+    report.json["refused_variants"] = json!(rivals.refused);
+    Ok(status)
+}
+
+fn duel(rig: &mut Rig, ours: &mut Ours, rivals: &mut Rivals, job: &Job) -> Result<Duel> {
+    let shortlist = rivals.shortlist(rig, job)?;
+    let variants = rivals.variants.iter_mut().enumerate();
+    let variants =
+        variants.filter_map(|(index, variant)| shortlist.contains(&index).then_some(variant));
+    let mut labels = vec![""];
+    let mut libraries: Vec<&mut dyn Library> = vec![ours];
+    for rival in [&mut rivals.default].into_iter().chain(variants) {
+        labels.push(&rival.label);
+        libraries.push(&mut *rival.library);
+    }
+    let samples = rig.race(&mut libraries, job)?;
+    let cpu_time = rig.sweep.options.cpu_time;
+    let mut cells: Vec<_> = samples
+        .iter()
+        .map(|samples| Cell::new(samples, cpu_time))
+        .collect();
+    let fastest = (1..cells.len()).min_by(|&a, &b| cells[a].time().total_cmp(&cells[b].time()));
+    let fastest = fastest.unwrap_or(1);
+    for index in (0..cells.len()).filter(|&index| index <= 1 || index == fastest) {
+        cells[index].wrong = rig.check(libraries[index], job)?;
+    }
+    Ok(Duel {
+        ours: cells[0].clone(),
+        default: cells[1].clone(),
+        best: (cells[fastest].clone(), labels[fastest].into()),
+    })
+}
+
+fn group(time: &str, spread: &str, wrong: &str) -> String {
+    format!("  {time:>8}  {spread:>6}  {wrong:>6}")
+}
+
+fn columns(cell: &Cell) -> String {
+    group(
+        &fitted(cell.time(), 8),
+        &fitted(cell.spread(), 6),
+        &cell.wrong_text(),
+    )
+}
+
+fn titles(report: &Report, best: bool, cpu_time: bool) -> Result<()> {
+    let names = |library| group(library, "spread", "#wrong");
+    let mut titles = format!("  place{}{}   ratio", names("oxccl"), names("NCCL"));
+    let unit = group("(us)", "(%)", "");
+    let mut units = format!("{:7}{unit}{unit}", "");
+    if best {
+        titles += &format!("{}   ratio      variant", names("best"));
+        units += &format!("{:8}{unit}", "");
+    }
+    let time = if cpu_time { "enqueue time" } else { "time" };
+    say!("# A ratio is NCCL's {time} over oxccl's: above 1, oxccl is faster\n#")?;
+    report.titles(&titles, &units)
+}

@@ -1,0 +1,117 @@
+//! The commands that read and write schedule files: `check`, `gen` and `emit`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, ensure};
+use clap::Args;
+use oxccl::algorithms::{self, Algorithm, Rank, Request, Verified, xml};
+use oxccl::{Collective, DataType, Protocol};
+
+use crate::job::Operator;
+use crate::{Status, parse};
+
+/// Reads and verifies a schedule that a command cannot do without.
+pub fn load(path: &Path) -> Result<Verified> {
+    algorithms::load(path).map_err(|refusal| {
+        let explanation = indented(&refusal.to_string());
+        anyhow!("{}: {}\n{explanation}", path.display(), refusal.verdict())
+    })
+}
+
+fn indented(text: &str) -> String {
+    let lines: Vec<_> = text.lines().map(|line| format!("  {line}")).collect();
+    lines.join("\n")
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// Each gets a verdict: ok, malformed, deadlock, race or wrong-result
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+impl Check {
+    pub fn run(&self) -> Result<Status> {
+        let mut status = Status::Success;
+        for path in &self.files {
+            match load(path) {
+                Ok(verified) => {
+                    say!("{}: ok", path.display())?;
+                    for note in verified.notes() {
+                        say!("{}", indented(&note.to_string()))?;
+                    }
+                }
+                Err(refusal) => {
+                    say!("{refusal}")?;
+                    status = Status::Failure;
+                }
+            }
+        }
+        Ok(status)
+    }
+}
+
+#[derive(Args)]
+pub struct Generate {
+    /// ring, tree, allpairs or oneshot
+    #[arg(value_parser = parse::algorithm)]
+    algorithm: Algorithm,
+    /// all_reduce, all_gather, reduce_scatter, alltoall, broadcast, reduce, gather or scatter
+    #[arg(value_parser = parse::collective)]
+    collective: Collective,
+    /// How many ranks take part
+    #[arg(long, value_name = "N")]
+    ranks: u32,
+    /// The root of a broadcast, reduce, gather or scatter [default: 0]
+    #[arg(long, value_name = "RANK")]
+    root: Option<u32>,
+    /// Copies of the pattern, each carrying its own part of the data
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    channels: u32,
+}
+
+impl Generate {
+    pub fn run(&self) -> Result<Status> {
+        let collective = self.collective;
+        ensure!(
+            self.root.is_none() || collective.has_root(),
+            "--root: {collective} has no root"
+        );
+        let schedule = self.algorithm.generate(&Request {
+            collective,
+            ranks: self.ranks,
+            root: Rank(self.root.unwrap_or(0)),
+            channels: self.channels,
+        })?;
+        say!("{}", xml::write(&schedule).trim_end())?;
+        Ok(Status::Success)
+    }
+}
+
+#[derive(Args)]
+pub struct Emit {
+    /// An MSCCL XML file
+    file: PathBuf,
+    /// LL, LL128, Simple or Direct [default: the file's]
+    #[arg(long, value_parser = parse::protocol, conflicts_with = "literal")]
+    protocol: Option<Protocol>,
+    /// The element type, as in `bench`
+    #[arg(short, long, default_value = "float", value_parser = parse::data_type)]
+    datatype: DataType,
+    /// The operator, as in `bench`
+    #[arg(short, long, default_value = "sum", value_parser = parse::operator)]
+    op: Operator,
+    /// Keep the file's protocol, stage every transfer and fuse nothing
+    #[arg(long)]
+    literal: bool,
+}
+
+impl Emit {
+    pub fn run(&self) -> Result<Status> {
+        let schedule = load(&self.file)?;
+        let op = self.op.for_rank(self.datatype, 0);
+        let source = oxccl::tools::emit(&schedule, self.protocol, self.datatype, op, self.literal)?;
+        say!("{}", source.trim_end())?;
+        Ok(Status::Success)
+    }
+}

@@ -1,0 +1,144 @@
+//! What is measured: a collective library with all its ranks, driven by one thread.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use oxccl::cudarc::driver::sys::CUstream;
+use oxccl::{Call, Choice, Collective, Communicator, Direction, Transfer};
+
+use crate::job::{Job, Operation};
+use crate::machine::Machine;
+use crate::sweep::Sweep;
+
+/// One rank's arguments to one call.
+#[derive(Clone, Copy)]
+pub struct Arguments {
+    pub rank: usize,
+    pub input: u64,
+    pub output: u64,
+    pub stream: CUstream,
+}
+
+pub trait Library {
+    fn name(&self) -> &str;
+
+    /// Whether the job's result is defined.
+    fn defines(&self, job: &Job) -> bool;
+
+    /// Enqueues whole calls, one after the other, each on all ranks.
+    ///
+    /// # Safety
+    /// The addresses must be buffers that fit `job`, and be left alone until the calls are over.
+    unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()>;
+
+    /// The first failure so far. Calls that run on no stream are waited for first.
+    fn status(&mut self) -> Result<()>;
+}
+
+/// oxccl.
+pub struct Ours {
+    pub ranks: Vec<Communicator>,
+    /// How long it took to create the communicators, which includes verifying schedules.
+    pub creation: Duration,
+    on_host: bool,
+}
+
+impl Ours {
+    pub fn new(machine: &Machine, sweep: &Sweep) -> Result<Self> {
+        let start = Instant::now();
+        let ranks = match machine.gpu() {
+            Some(machine) => Communicator::on_gpus(&machine.gpus.contexts(), &sweep.settings)?,
+            None => Communicator::on_host(sweep.ranks, &sweep.settings)?,
+        };
+        Ok(Self {
+            ranks,
+            creation: start.elapsed(),
+            on_host: machine.gpu().is_none(),
+        })
+    }
+
+    /// Plans, compiles and loads on every rank. Returns what will run, and how long that took.
+    pub fn prepare(&mut self, job: &Job, call: &[Arguments]) -> Result<(Choice, Duration)> {
+        let start = Instant::now();
+        let choice = match job.operation {
+            Operation::SendRecv => self.ranks[0].explain_transfers(&transfers(job, &call[0])),
+            Operation::Collective(collective) => {
+                for arguments in call {
+                    self.ranks[arguments.rank].prepare(&our_call(collective, job, arguments))?;
+                }
+                self.ranks[0].explain(&our_call(collective, job, &call[0]))?
+            }
+        };
+        Ok((choice, start.elapsed()))
+    }
+
+    /// Ends every wait, so that no rank is left running after another has failed.
+    pub fn abort(&self) {
+        self.ranks[0].abort_handle().abort();
+    }
+}
+
+impl Library for Ours {
+    fn name(&self) -> &str {
+        "oxccl"
+    }
+
+    fn defines(&self, job: &Job) -> bool {
+        !(job.in_place() && job.operation == Operation::SendRecv)
+    }
+
+    unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()> {
+        for arguments in calls {
+            let (rank, stream) = (&mut self.ranks[arguments.rank], arguments.stream);
+            // SAFETY: the caller vouches for the buffers.
+            unsafe {
+                match job.operation {
+                    Operation::SendRecv => {
+                        rank.enqueue_transfers(&transfers(job, arguments), stream)
+                    }
+                    Operation::Collective(collective) => {
+                        rank.enqueue(&our_call(collective, job, arguments), stream)
+                    }
+                }
+            }?;
+        }
+        Ok(())
+    }
+
+    fn status(&mut self) -> Result<()> {
+        for rank in &mut self.ranks {
+            if self.on_host {
+                rank.synchronize()
+            } else {
+                rank.status()
+            }?;
+        }
+        Ok(())
+    }
+}
+
+fn our_call(collective: Collective, job: &Job, arguments: &Arguments) -> Call {
+    Call {
+        collective,
+        input: arguments.input,
+        output: arguments.output,
+        count: job.count,
+        data_type: job.data_type,
+        op: job.operator.for_rank(job.data_type, arguments.rank),
+        root: job.root,
+    }
+}
+
+fn transfers(job: &Job, arguments: &Arguments) -> [Transfer; 2] {
+    let (next, previous) = job.neighbours(arguments.rank);
+    let transfer = |direction, peer, address| Transfer {
+        direction,
+        peer,
+        address,
+        bytes: job.bytes(),
+    };
+    [
+        transfer(Direction::Send, next, arguments.input),
+        transfer(Direction::Recv, previous, arguments.output),
+    ]
+}

@@ -1,0 +1,220 @@
+//! Ranks on GPUs: a stream and two allocations for each.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use oxccl::Settings;
+use oxccl::cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use oxccl::cudarc::driver::{CudaContext, CudaStream, result};
+
+use super::tiler::Tiler;
+use crate::check::{Difference, Trial};
+use crate::job::Position;
+use crate::library::Library;
+
+/// Left free on each GPU for the libraries' own buffers.
+const RESERVE: usize = 2 << 30;
+
+pub struct Gpu {
+    pub context: Arc<CudaContext>,
+    pub name: String,
+    pub bus_id: String,
+    pub sm: u32,
+    pub multiprocessors: usize,
+}
+
+impl Gpu {
+    fn open(ordinal: usize) -> Result<Self> {
+        let context = CudaContext::new(ordinal)?;
+        let (major, minor) = context.compute_capability()?;
+        let attribute = |attribute| context.attribute(attribute);
+        Ok(Self {
+            name: context.name()?,
+            bus_id: format!(
+                "{:04x}:{:02x}:{:02x}",
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+            ),
+            sm: (10 * major + minor) as u32,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
+                as usize,
+            context,
+        })
+    }
+}
+
+/// The GPUs in use. Rank i has GPU i modulo their number.
+pub struct Gpus {
+    pub all: Vec<Gpu>,
+    pub ranks: usize,
+}
+
+impl Gpus {
+    pub fn count() -> Result<usize> {
+        let count = oxccl::gpu_count()?;
+        ensure!(count > 0, "the CUDA driver sees no GPU");
+        Ok(count)
+    }
+
+    pub fn open(ranks: usize) -> Result<Self> {
+        let open =
+            |ordinal| Gpu::open(ordinal).with_context(|| format!("cannot open GPU {ordinal}"));
+        let all = (0..Self::count()?.min(ranks))
+            .map(open)
+            .collect::<Result<_>>()?;
+        Ok(Self { all, ranks })
+    }
+
+    pub fn of_rank(&self, rank: usize) -> &Gpu {
+        &self.all[rank % self.all.len()]
+    }
+
+    pub fn contexts(&self) -> Vec<Arc<CudaContext>> {
+        (0..self.ranks)
+            .map(|rank| self.of_rank(rank).context.clone())
+            .collect()
+    }
+
+    /// The most ranks that one GPU has.
+    pub fn sharing(&self) -> usize {
+        self.ranks.div_ceil(self.all.len())
+    }
+
+    pub fn room_for_each_rank(&self) -> Result<usize> {
+        let mut free = usize::MAX;
+        for gpu in &self.all {
+            free = free.min(gpu.context.mem_get_info()?.0);
+        }
+        Ok((free - RESERVE.min(free / 4)) / self.sharing())
+    }
+}
+
+/// Allocates bytes on the current GPU, for the life of the process.
+pub type Allocator<'a> = &'a dyn Fn(usize) -> Result<u64>;
+
+/// The usual [`Allocator`]. Peer access covers this memory, unlike a pool's.
+pub fn allocate(bytes: usize) -> Result<u64> {
+    // SAFETY: nothing on the host reads the memory through this address.
+    Ok(unsafe { result::malloc_sync(bytes) }?)
+}
+
+/// What each rank has to itself.
+pub struct Memory {
+    pub streams: Vec<Arc<CudaStream>>,
+    /// By rank, then by side.
+    pub allocations: Vec<[u64; 2]>,
+    /// The length of each.
+    pub bytes: usize,
+}
+
+impl Memory {
+    pub fn stream(&self, rank: usize) -> &Arc<CudaStream> {
+        &self.streams[rank]
+    }
+
+    pub fn address(&self, at: Position, width: usize) -> u64 {
+        self.allocations[at.rank][at.side as usize] + (at.element * width) as u64
+    }
+}
+
+pub struct GpuMachine {
+    pub gpus: Gpus,
+    pub memory: Memory,
+    tilers: Vec<Tiler>,
+    timeout: Duration,
+}
+
+impl GpuMachine {
+    pub fn new(gpus: Gpus, bytes: usize, allocate: Allocator, settings: &Settings) -> Result<Self> {
+        // Whole pages, which NCCL's windows need.
+        let bytes = bytes.next_multiple_of(2 << 20);
+        let (mut streams, mut allocations) = (Vec::new(), Vec::new());
+        for (rank, context) in gpus.contexts().iter().enumerate() {
+            let stream = context.new_stream()?;
+            let allocation = || -> Result<u64> {
+                let address = allocate(bytes)
+                    .with_context(|| format!("cannot allocate {bytes} bytes for rank {rank}"))?;
+                // SAFETY: the range is the allocation.
+                unsafe {
+                    result::memset_d8_async(address, super::FILLER, bytes, stream.cu_stream())
+                }?;
+                Ok(address)
+            };
+            allocations.push([allocation()?, allocation()?]);
+            stream.synchronize()?;
+            streams.push(stream);
+        }
+        let tilers = gpus.all.iter().zip(&streams);
+        let tilers = tilers.map(|(gpu, stream)| Tiler::new(gpu, stream.clone(), settings));
+        Ok(Self {
+            tilers: tilers.collect::<Result<_>>()?,
+            gpus,
+            memory: Memory {
+                streams,
+                allocations,
+                bytes,
+            },
+            // A kernel that gives up can say what it waited for, so it gets to do so first.
+            timeout: settings.timeout.saturating_add(Duration::from_secs(1)),
+        })
+    }
+
+    /// Polls until every rank's stream is idle, the library fails or the deadline passes.
+    pub fn wait(&self, library: &mut dyn Library) -> Result<()> {
+        let start = Instant::now();
+        for (rank, stream) in self.memory.streams.iter().enumerate() {
+            stream.context().bind_to_thread()?;
+            loop {
+                // SAFETY: the stream is alive.
+                match unsafe { sys::cuStreamQuery(stream.cu_stream()) } {
+                    sys::CUresult::CUDA_ERROR_NOT_READY => library.status()?,
+                    done => {
+                        break done
+                            .result()
+                            .with_context(|| format!("rank {rank} failed"))?;
+                    }
+                }
+                ensure!(
+                    start.elapsed() < self.timeout,
+                    "timeout: rank {rank} has not finished after {:?}; -T sets the deadline",
+                    self.timeout
+                );
+            }
+        }
+        library.status()
+    }
+
+    pub fn fill(&self, trial: &Trial) -> Result<()> {
+        self.tilers
+            .iter()
+            .try_for_each(|tiler| tiler.fill(&self.memory, trial))
+    }
+
+    pub fn compare(&self, trial: &Trial) -> Result<Vec<Difference>> {
+        let mut differences = Vec::new();
+        for tiler in &self.tilers {
+            differences.extend(tiler.compare(&self.memory, trial)?);
+        }
+        Ok(differences)
+    }
+
+    /// Microseconds for a device-to-device copy of `bytes`: the best of three batches.
+    pub fn time_copy(&self, bytes: usize) -> Result<f64> {
+        const COPIES: u32 = 10;
+        let (stream, [from, to]) = (self.memory.stream(0), self.memory.allocations[0]);
+        stream.context().bind_to_thread()?;
+        let mut best = Duration::MAX;
+        for _ in 0..3 {
+            let start = Instant::now();
+            for _ in 0..COPIES {
+                // SAFETY: both allocations are at least as long as any row, and idle.
+                unsafe { result::memcpy_dtod_async(to, from, bytes, stream.cu_stream()) }?;
+            }
+            stream.synchronize()?;
+            best = best.min(start.elapsed());
+        }
+        Ok(best.as_secs_f64() * 1e6 / f64::from(COPIES))
+    }
+}

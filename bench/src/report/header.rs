@@ -1,0 +1,146 @@
+//! The lines above a table, and the same facts as JSON.
+
+use std::process;
+
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+
+use crate::library::Ours;
+use crate::rig::Rig;
+
+/// Prints the header, and returns it as the `config` object.
+pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
+    let (sweep, options) = (rig.sweep, &rig.sweep.options);
+    let smallest = options.sizes.iter().copied().min();
+    let min_bytes = smallest.unwrap_or(options.min_bytes);
+    let (step, step_key, step_value) = match options.step_factor {
+        _ if smallest.is_some() => ("0(list)".into(), "sizes", json!(options.sizes)),
+        0 | 1 => (
+            format!("{}(bytes)", options.step_bytes),
+            "step_bytes",
+            json!(options.step_bytes),
+        ),
+        factor => (format!("{factor}(factor)"), "step_factor", json!(factor)),
+    };
+    say!("# oxccl version {}", env!("CARGO_PKG_VERSION"))?;
+    say!("# Collective test starting: {}_perf", options.operation)?;
+    say!(
+        "# nThread 1 nGpus {} minBytes {min_bytes} maxBytes {} step: {step} warmup iters: {} iters: {} agg iters: {} validation: {} graph: {} unalign: {}",
+        sweep.ranks,
+        sweep.max_bytes,
+        options.warm_ups,
+        rig.iterations,
+        options.calls_per_iteration,
+        options.checks,
+        options.replays,
+        options.unalign,
+    )?;
+    say!("#\n# Using devices")?;
+    let devices = devices(rig)?;
+
+    let gpus = rig.machine.gpu().map(|machine| &machine.gpus);
+    let backend = if gpus.is_some() { "cuda" } else { "host" };
+    let links = ours.ranks[0].link_kinds();
+    let named_links = if links.is_empty() {
+        "none".into()
+    } else {
+        links.join(", ")
+    };
+    say!("#\n# Backend: {backend}; links: {named_links}")?;
+    let notices = notices(rig);
+    for notice in &notices {
+        say!("# {notice}")?;
+    }
+    let mut variables = Map::new();
+    for (name, value) in sweep.settings.variables() {
+        say!("# {name}={value}")?;
+        variables.insert(name.clone(), json!(value));
+    }
+    Ok(json!({
+        "collective": options.operation.to_string(),
+        "nthreads": 1,
+        "ngpus": sweep.ranks,
+        "minimum_bytes": min_bytes,
+        "maximum_bytes": sweep.max_bytes,
+        step_key: step_value,
+        "warmup_iters": options.warm_ups,
+        "iterations": rig.iterations,
+        "aggregated_iterations": options.calls_per_iteration,
+        "validation": options.checks,
+        "graph": options.replays,
+        "blocking_collectives": (options.blocking > 0).to_string(),
+        "average": options.average,
+        "unalign": options.unalign,
+        "local_register": options.register,
+        "rounds": rig.rounds,
+        "max_batch_bytes": rig.max_batch_bytes,
+        "same_buffers": options.same_buffers,
+        "schedule": options.schedule.as_ref().map(|path| path.display().to_string()),
+        "literal": sweep.settings.literal,
+        "backend": backend,
+        "links": links,
+        "ranks_per_gpu": gpus.map(|gpus| gpus.sharing()),
+        "devices": devices,
+        "variables": variables,
+        "notices": notices,
+    }))
+}
+
+fn devices(rig: &Rig) -> Result<Vec<Value>> {
+    let host = nix::unistd::gethostname()?.display().to_string();
+    let pid = process::id();
+    let mut devices = Vec::new();
+    for rank in 0..rig.sweep.ranks {
+        let gpu = rig.machine.gpu().map(|machine| machine.gpus.of_rank(rank));
+        let (device, bus, name) = gpu.map_or((0, "host", "CPU"), |gpu| {
+            (gpu.context.ordinal(), &gpu.bus_id, &gpu.name)
+        });
+        say!(
+            "#  Rank {rank:2} Group  0 Pid {pid:6} on {host:>10} device {device:2} [{bus}] {name}"
+        )?;
+        devices.push(json!({
+            "rank": rank,
+            "group": 0,
+            "pid": pid,
+            "hostname": host,
+            "device": device,
+            "device_hex": bus,
+            "device_info": name,
+        }));
+    }
+    Ok(devices)
+}
+
+/// What a reader must know to make sense of the figures.
+fn notices(rig: &Rig) -> Vec<String> {
+    let (sweep, options) = (rig.sweep, &rig.sweep.options);
+    let mut notices = sweep.notices.clone();
+    match rig.machine.gpu().map(|machine| machine.gpus.sharing()) {
+        None => notices.push("Ranks are CPU threads: the times say nothing about a GPU".into()),
+        Some(1) => {}
+        Some(ranks) => notices.push(format!(
+            "{ranks} ranks share a GPU: their traffic goes through its memory, not over NVLink or PCIe"
+        )),
+    }
+    if let Some(path) = &options.schedule {
+        notices.push(format!("Schedule at every size: {}", path.display()));
+    }
+    if sweep.settings.literal {
+        notices.push("Literal: schedules run as written".into());
+    }
+    if rig.rounds > 1 {
+        notices.push(format!("Each time is the median of {} rounds", rig.rounds));
+    }
+    if let Some(limit) = rig.max_batch_bytes {
+        notices.push(format!(
+            "Iterations are cut where their sizes add up to more than {limit} bytes"
+        ));
+    }
+    if options.same_buffers {
+        notices.push("Every call has the same addresses".into());
+    }
+    if options.register > 0 {
+        notices.push("-R concerns NCCL alone: oxccl needs no registration".into());
+    }
+    notices
+}

@@ -1,0 +1,324 @@
+//! What the tables of `bench` and `compare` have in common, and the JSON report.
+
+mod cell;
+mod header;
+
+use std::collections::BTreeMap;
+use std::env;
+use std::fs::File;
+use std::io::Write;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use oxccl::Choice;
+use serde_json::{Value, json};
+
+pub use self::cell::{Cell, NOT_APPLICABLE, fitted};
+use crate::Status;
+use crate::job::{Job, Operation};
+use crate::library::Ours;
+use crate::rig::Rig;
+
+/// Different reasons printed for one schedule.
+const REASONS_SHOWN: usize = 3;
+
+/// The sizes at which a loaded schedule did not serve.
+struct PassedOver {
+    rows: usize,
+    smallest: usize,
+    largest: usize,
+    reasons: Vec<String>,
+}
+
+/// A row whose kernels are ready.
+pub struct Row {
+    /// What serves each placement that runs. Only the protocol can differ between them.
+    pub choices: Vec<Choice>,
+    /// What the row's JSON object holds so far.
+    pub json: Value,
+}
+
+pub struct Report {
+    /// The document so far, without the rows.
+    pub json: Value,
+    file: Option<File>,
+    results: Vec<Value>,
+    rows: usize,
+    passed_over: BTreeMap<String, PassedOver>,
+    longest_preparation: Duration,
+    timestamps: bool,
+}
+
+impl Report {
+    /// Prints the header. The JSON file is created now, so that a bad path costs no run.
+    pub fn begin(rig: &Rig, ours: &Ours) -> Result<Self> {
+        let options = &rig.sweep.options;
+        let file = options.json.as_ref().map(|path| {
+            File::create(path).with_context(|| format!("cannot create {}", path.display()))
+        });
+        let arguments: Vec<_> = env::args_os()
+            .map(|word| word.display().to_string())
+            .collect();
+        Ok(Self {
+            file: file.transpose()?,
+            json: json!({
+                "version": 3,
+                "oxccl_version": env!("CARGO_PKG_VERSION"),
+                "start_time": now(),
+                "args": arguments,
+                "config": header::print(rig, ours)?,
+            }),
+            results: Vec::new(),
+            rows: 0,
+            passed_over: BTreeMap::new(),
+            longest_preparation: Duration::ZERO,
+            timestamps: options.timestamps,
+        })
+    }
+
+    /// Prints the column titles, with a command's own in the middle.
+    pub fn titles(&self, names: &str, units: &str) -> Result<()> {
+        let stamp = if self.timestamps {
+            "            timestamp"
+        } else {
+            ""
+        };
+        say!(
+            "#       size         count      type   redop    root{names}{stamp}  {:>12}  protocol  blocks",
+            "algorithm"
+        )?;
+        say!("#        (B)    (elements){:26}{}", "", units.trim_end())?;
+        Ok(())
+    }
+
+    /// Has oxccl prepare for a row, and notes what will serve it.
+    pub fn open_row(&mut self, rig: &mut Rig, ours: &mut Ours, job: Job) -> Result<Row> {
+        let mut preparation = Duration::ZERO;
+        let mut choices = Vec::new();
+        for &placement in rig.sweep.placements() {
+            let job = job.placed(placement);
+            let (chosen, took) = ours.prepare(&job, &rig.call(&job))?;
+            preparation += took;
+            choices.push(chosen);
+        }
+        let choice = &choices[0];
+        self.longest_preparation = self.longest_preparation.max(preparation);
+        self.note_passed_over(choice, job.bytes());
+        let (redop, root) = redop_and_root(&job);
+        let mut json = json!({
+            "size": job.bytes(),
+            "count": job.count,
+            "type": job.data_type.name(),
+            "redop": redop,
+            "root": root,
+            "actual_iterations": rig.limited(&job, rig.iterations),
+            "algorithm": choice.algorithm,
+            "protocol": protocols(&choices),
+            "blocks": choice.blocks,
+            "prepare_seconds": preparation.as_secs_f64(),
+            "timestamp": now(),
+        });
+        if let Some(machine) = rig
+            .machine
+            .gpu()
+            .filter(|_| self.file.is_some() && job.count > 0)
+        {
+            let copy = machine.time_copy(job.bytes())?;
+            json["copy_time"] = json!(copy);
+            json["memory_floor"] = json!(copy * copies(&job, machine.gpus.all.len()));
+        }
+        Ok(Row { choices, json })
+    }
+
+    /// Prints a line of the table, with a command's own columns in the middle.
+    pub fn print(&self, job: &Job, columns: &str, choices: &[Choice]) -> Result<()> {
+        let (redop, root) = redop_and_root(job);
+        let stamp = if self.timestamps {
+            format!("  {}", now())
+        } else {
+            String::new()
+        };
+        say!(
+            "{:12}  {:12}  {:>8}  {redop:>6}  {root:>6}{columns}{stamp}  {:>12}  {:>8}  {:6}",
+            job.bytes(),
+            job.count,
+            job.data_type,
+            choices[0].algorithm,
+            protocols(choices),
+            choices[0].blocks,
+        )?;
+        Ok(())
+    }
+
+    pub fn close_row(&mut self, row: Row) {
+        self.rows += 1;
+        if self.file.is_some() {
+            self.results.push(row.json);
+        }
+    }
+
+    /// Prints the footer's line on checks.
+    pub fn print_verdict(&mut self, rig: &Rig) -> Result<Status> {
+        let (count, okay) = (rig.failed_checks, rig.failed_checks == 0);
+        say!("# Out of bounds values : {count} {}", verdict(okay))?;
+        self.json["out_of_bounds"] = json!({ "count": count, "okay": okay.to_string() });
+        Ok(if okay {
+            Status::Success
+        } else {
+            Status::WrongValues
+        })
+    }
+
+    /// Ends the run. The JSON file gets the rows so far even if `outcome` is a failure.
+    pub fn finish(mut self, rig: &Rig, ours: &Ours, outcome: Result<Status>) -> Result<Status> {
+        let outcome = outcome.and_then(|status| self.print_footer(rig, ours).map(|()| status));
+        if outcome.is_err() {
+            ours.abort();
+        }
+        if let Some(mut file) = self.file {
+            let errors: Vec<_> = outcome
+                .as_ref()
+                .err()
+                .iter()
+                .map(|error| format!("{error:#}"))
+                .collect();
+            self.json["errors"] = json!(errors);
+            self.json["results"] = Value::Array(self.results);
+            self.json["end_time"] = json!(now());
+            file.write_all(format!("{:#}\n", self.json).as_bytes())
+                .context("cannot write the JSON report")?;
+        }
+        outcome
+    }
+
+    fn note_passed_over(&mut self, choice: &Choice, bytes: usize) {
+        for passed in &choice.passed_over {
+            let entry = self.passed_over.entry(passed.schedule.clone());
+            let entry = entry.or_insert(PassedOver {
+                rows: 0,
+                smallest: bytes,
+                largest: bytes,
+                reasons: Vec::new(),
+            });
+            entry.rows += 1;
+            entry.smallest = entry.smallest.min(bytes);
+            entry.largest = entry.largest.max(bytes);
+            if entry.reasons.len() < REASONS_SHOWN && !entry.reasons.contains(&passed.reason) {
+                entry.reasons.push(passed.reason.clone());
+            }
+        }
+    }
+
+    fn print_footer(&mut self, rig: &Rig, ours: &Ours) -> Result<()> {
+        let mut passed_over = Vec::new();
+        for (schedule, passed) in &self.passed_over {
+            let PassedOver {
+                rows,
+                smallest,
+                largest,
+                reasons,
+            } = passed;
+            say!(
+                "# Passed over {schedule} in {rows} of {} rows, between {smallest} and {largest} bytes: {}",
+                self.rows,
+                reasons.join("; "),
+            )?;
+            passed_over.push(json!({
+                "schedule": schedule,
+                "rows": rows,
+                "minimum_bytes": smallest,
+                "maximum_bytes": largest,
+                "reasons": reasons,
+            }));
+        }
+        let staged = ours.ranks[0].staged_calls();
+        if staged > 0 {
+            say!("# Direct calls that ran staged: {staged}")?;
+        }
+        let (creation, first_call) = (
+            ours.creation.as_secs_f64(),
+            self.longest_preparation.as_secs_f64(),
+        );
+        say!(
+            "# Set-up of oxccl      : {creation:.3} s to create, at most {first_call:.3} s to prepare a first call"
+        )?;
+        let memory = ours
+            .ranks
+            .iter()
+            .map(|rank| rank.memory_bytes())
+            .max()
+            .unwrap_or(0);
+        if rig.sweep.options.memory {
+            say!("# Memory held by oxccl : {memory} bytes for each rank")?;
+        }
+        say!(
+            "#\n# Collective test concluded: {}_perf\n#",
+            rig.sweep.options.operation
+        )?;
+        self.json["passed_over"] = json!(passed_over);
+        self.json["staged_calls"] = json!(staged);
+        self.json["create_seconds"] = json!(creation);
+        self.json["first_call_seconds"] = json!(first_call);
+        self.json["memory_bytes"] = json!(memory);
+        Ok(())
+    }
+}
+
+pub fn verdict(okay: bool) -> &'static str {
+    if okay { "OK" } else { "FAILED" }
+}
+
+/// The key of a job's placement in a row's JSON object.
+pub fn placement_key(job: &Job) -> &'static str {
+    if job.in_place() {
+        "in_place"
+    } else {
+        "out_of_place"
+    }
+}
+
+/// The protocol, or `Direct/Simple` where the placements differ.
+fn protocols(choices: &[Choice]) -> String {
+    let mut names: Vec<_> = choices
+        .iter()
+        .map(|choice| choice.protocol.name())
+        .collect();
+    names.dedup();
+    names.join("/")
+}
+
+fn redop_and_root(job: &Job) -> (String, String) {
+    let operation = job.operation;
+    // nccl-tests names an operator for sendrecv too.
+    let reduces = operation.has_operator() || operation == Operation::SendRecv;
+    (
+        if reduces {
+            job.operator.to_string()
+        } else {
+            "none".into()
+        },
+        if operation.has_root() {
+            job.root.to_string()
+        } else {
+            "-1".into()
+        },
+    )
+}
+
+/// How many copies of the job's size move as many bytes as the busiest GPU must: each input of its
+/// ranks read once, and each output written once.
+fn copies(job: &Job, gpus: usize) -> f64 {
+    let elements = |rank| {
+        usize::from(job.reads_input(rank)) * job.input_len()
+            + usize::from(job.writes_output(rank)) * job.output_len()
+    };
+    let on_gpu = |gpu| (gpu..job.ranks).step_by(gpus).map(elements).sum::<usize>();
+    let busiest = (0..gpus).map(on_gpu).max().unwrap_or(0);
+    (busiest * job.data_type.size()) as f64 / (2 * job.bytes()) as f64
+}
+
+/// The date and time in UTC, as `2030-01-31 23:59:59`.
+fn now() -> String {
+    let text = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    text.trim_end_matches('Z').replace('T', " ")
+}

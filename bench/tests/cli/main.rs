@@ -1,0 +1,93 @@
+//! The `oxccl` binary as a user runs it, on the host backend.
+
+mod bench;
+mod compare;
+mod files;
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+/// A folder to run in, which holds the fixtures.
+struct Shell {
+    folder: TempDir,
+    variables: Vec<(&'static str, String)>,
+}
+
+struct Outcome {
+    status: i32,
+    stdout: String,
+    stderr: String,
+}
+
+const SWAP: &str = include_str!("fixtures/swap.xml");
+
+impl Shell {
+    fn new() -> Self {
+        let shell = Self {
+            folder: TempDir::new().unwrap(),
+            variables: Vec::new(),
+        };
+        shell.write("swap.xml", SWAP);
+        shell.write("accumulate.xml", include_str!("fixtures/accumulate.xml"));
+        shell
+    }
+
+    fn with(mut self, name: &'static str, value: &str) -> Self {
+        self.variables.push((name, value.into()));
+        self
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        std::fs::write(self.path(name), text).unwrap();
+    }
+
+    /// Runs `oxccl` with no GPU in sight and none of the caller's variables.
+    fn run(&self, arguments: &str) -> Outcome {
+        let output = Command::new(env!("CARGO_BIN_EXE_oxccl"))
+            .args(arguments.split_whitespace())
+            .current_dir(&self.folder)
+            .env_clear()
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .envs(self.variables.iter().cloned())
+            .output()
+            .unwrap();
+        Outcome {
+            status: output.status.code().expect("not killed by a signal"),
+            stdout: String::from_utf8(output.stdout).unwrap(),
+            stderr: String::from_utf8(output.stderr).unwrap(),
+        }
+    }
+
+    /// The standard output of a run that must succeed.
+    #[track_caller]
+    fn ok(&self, arguments: &str) -> String {
+        let Outcome {
+            status,
+            stdout,
+            stderr,
+        } = self.run(arguments);
+        assert_eq!(status, 0, "oxccl {arguments}\n{stdout}{stderr}");
+        stdout
+    }
+
+    #[track_caller]
+    fn fails(&self, arguments: &str, expected_status: i32, words: &str) {
+        let Outcome { status, stderr, .. } = self.run(arguments);
+        assert_eq!(status, expected_status, "oxccl {arguments}\n{stderr}");
+        assert!(stderr.contains(words), "oxccl {arguments}\n{stderr}");
+    }
+}
+
+#[test]
+fn every_command_has_help_with_examples() {
+    for command in ["bench", "compare", "check", "gen", "emit"] {
+        let help = Shell::new().ok(&format!("{command} --help"));
+        assert!(help.contains(&format!("\n  oxccl {command} ")), "{help}");
+    }
+}
