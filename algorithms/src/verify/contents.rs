@@ -1,20 +1,20 @@
 //! Which initial chunks a value is the sum of.
 //!
 //! No set is kept for each value. A count of terms rejects most wrong values at once, and bounds
-//! the walk that proves a right one.
+//! the walk that proves a right one. A sum that several ranks make alike is walked once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use crate::Rank;
 use crate::dataflow::{Origin, Value, ValueId};
 
 #[derive(Clone, Copy)]
 struct Summary {
-    /// The initial chunk or the sum that the value is a copy of.
+    /// The first value known to be equal to it: an initial chunk or a sum.
     source: ValueId,
     /// How many initial chunks it adds up, counting repeats.
     terms: u32,
-    /// For a source: the chunk, if it adds up that chunk of each rank's input exactly once.
+    /// The chunk, if it adds up that chunk of each rank's input exactly once.
     full_sum_of: Option<u32>,
 }
 
@@ -31,15 +31,22 @@ impl<'a> Contents<'a> {
         };
         let mut counted_in = vec![None; ranks];
         let mut stack = Vec::new();
+        let mut first_sums = HashMap::new();
         for (id, value) in (0..).map(ValueId).zip(values) {
-            let terms = match value.origin {
-                Origin::Received(sent) => {
-                    contents.summaries.push(contents.summaries[sent.index()]);
-                    continue;
+            let (source, terms) = match value.origin {
+                Origin::Received(sent) => (sent, contents.terms(sent)),
+                Origin::Sum(a, b) => {
+                    let [a, b] = [a, b].map(|operand| contents.summaries[operand.index()]);
+                    let key = (a.source.min(b.source), a.source.max(b.source));
+                    let first = *first_sums.entry(key).or_insert(id);
+                    (first, a.terms.saturating_add(b.terms))
                 }
-                Origin::Sum(a, b) => contents.terms(a).saturating_add(contents.terms(b)),
-                _ => 1,
+                _ => (id, 1),
             };
+            if source != id {
+                contents.summaries.push(contents.summaries[source.index()]);
+                continue;
+            }
             contents.summaries.push(Summary {
                 source: id,
                 terms,
