@@ -178,3 +178,39 @@ fn waits_by_position(graph: &Graph) -> Vec<[u32; 3]> {
     };
     graph.order.iter().map(awaited).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verify::connections;
+    use crate::{Algorithm, Collective, Rank, Request};
+
+    #[test]
+    fn search_and_sweep_agree_with_the_transitive_closure() {
+        let request = Request {
+            collective: Collective::AllReduce,
+            ranks: 12,
+            root: Rank(0),
+            channels: 1,
+        };
+        for algorithm in Algorithm::ALL {
+            let schedule = algorithm.generate(&request).unwrap();
+            let steps = Steps::new(&schedule);
+            let graph = Graph::new(&steps, &connections::pair(&steps).unwrap()).unwrap();
+            let mut search = Search::new(&steps, &graph);
+            let (mut pairs, mut unordered) = (Vec::new(), Vec::new());
+            for (index, &early) in graph.order.iter().enumerate() {
+                let mut reached = vec![false; steps.len()];
+                reached[early as usize] = true;
+                for &late in &graph.order[index + 1..] {
+                    let follows = graph.before.of(late).iter().any(|&id| reached[id as usize]);
+                    reached[late as usize] = follows;
+                    assert!(follows || !search.finds_chain(early, late));
+                    pairs.push([early, late]);
+                    unordered.extend((!follows).then_some([early, late]));
+                }
+            }
+            assert!(keep_unordered(&graph, pairs, |pair| *pair) == Some(unordered));
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The built-in algorithms.
+
+use std::collections::BTreeSet;
+
+use oxccl_algorithms::dataflow::{Dataflow, Origin};
+use oxccl_algorithms::{
+    Algorithm, Collective, GenerateError, Rank, Request, Schedule, Verified, verify, xml,
+};
+use proptest::prelude::*;
+
+use crate::fixture::{any_request, built_ins, request, seeded};
+use crate::meaning::formulas;
+
+fn all_reduce(algorithm: Algorithm, ranks: u32) -> Verified {
+    let schedule = algorithm.generate(&request(Collective::AllReduce, ranks));
+    verify(schedule.unwrap()).unwrap()
+}
+
+/// Sender and receiver of each transferred chunk.
+fn transfers(flow: &Dataflow) -> impl Iterator<Item = (u32, u32)> {
+    flow.values.iter().filter_map(|value| match value.origin {
+        Origin::Received(sent) => Some((flow.values[sent.index()].rank.0, value.rank.0)),
+        _ => None,
+    })
+}
+
+fn without_lines(mut schedule: Schedule) -> Schedule {
+    for block in schedule.programs.iter_mut().flat_map(|p| &mut p.blocks) {
+        block.line = 0;
+        block.steps.iter_mut().for_each(|step| step.line = 0);
+    }
+    schedule
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
+
+    #[test]
+    fn schedules_verify_and_survive_xml((algorithm, request) in any_request(20)) {
+        let schedule = algorithm.generate(&request)?;
+        prop_assert!(schedule.in_place && schedule.out_of_place);
+        prop_assert_eq!(&without_lines(xml::read(&xml::write(&schedule))?), &schedule);
+        let verified = verify(schedule)?;
+        prop_assert_eq!(verified.root(), request.collective.has_root().then_some(request.root));
+        prop_assert_eq!(verified.notes(), []);
+    }
+}
+
+#[test]
+fn one_channel_takes_the_fewest_chunks_at_any_rank_count() {
+    for (algorithm, collective) in built_ins() {
+        for ranks in 1..=9 {
+            let expected = match (algorithm, collective) {
+                (Algorithm::Tree, Collective::AllReduce) => 2,
+                (Algorithm::Ring | Algorithm::AllPairs, Collective::AllReduce) => ranks,
+                _ => collective.shares(ranks as usize) as u32,
+            };
+            let schedule = algorithm.generate(&request(collective, ranks)).unwrap();
+            assert_eq!(verify(schedule).unwrap().schedule().chunks, expected);
+        }
+    }
+}
+
+#[test]
+fn a_ring_is_one_fused_block_that_sends_to_the_next_rank() {
+    let verified = all_reduce(Algorithm::Ring, 4);
+    let links: BTreeSet<_> = transfers(verified.dataflow()).collect();
+    assert_eq!(links, [(0, 1), (1, 2), (2, 3), (3, 0)].into());
+    for program in &verified.schedule().programs {
+        assert_eq!((program.blocks.len(), program.scratch_chunks), (1, 0));
+        let steps = program.blocks[0].steps.iter();
+        let kinds: Vec<_> = steps.map(|step| step.kind.name()).collect();
+        assert_eq!(kinds, ["s", "rrs", "rrs", "rrcs", "rcs", "rcs", "r"]);
+    }
+}
+
+#[test]
+fn the_double_tree_is_shallow_and_evens_out_the_traffic() {
+    let verified = all_reduce(Algorithm::Tree, 32);
+    let flow = verified.dataflow();
+    for rank in 0..32 {
+        assert!(transfers(flow).filter(|link| link.0 == rank).count() <= 4);
+    }
+    let mut hops: Vec<u32> = Vec::new();
+    for value in &flow.values {
+        let deepest = value.origin.operands().map(|id| hops[id.index()]).max();
+        hops.push(deepest.unwrap_or(0) + u32::from(matches!(value.origin, Origin::Received(_))));
+    }
+    assert_eq!(hops.iter().max(), Some(&10));
+}
+
+#[test]
+fn direct_algorithms_add_in_rank_order() {
+    for algorithm in [Algorithm::AllPairs, Algorithm::OneShot] {
+        for chunks in formulas(all_reduce(algorithm, 4).dataflow()) {
+            for (c, formula) in chunks.iter().enumerate() {
+                let expected = format!("(((r0i{c}+r1i{c})+r2i{c})+r3i{c})");
+                assert_eq!(formula.replace('>', ""), expected);
+            }
+        }
+    }
+}
+
+#[test]
+fn impossible_requests_are_errors() {
+    let error = |request| Algorithm::Ring.generate(&request).unwrap_err();
+    let reduce = request(Collective::Reduce, 4);
+    let unserved = error(request(Collective::Gather, 4));
+    assert_eq!(unserved.to_string(), "ring does not serve gather");
+    assert_eq!(error(Request { ranks: 0, ..reduce }), GenerateError::Empty);
+    let root = Rank(4);
+    assert_eq!(
+        error(Request { root, ..reduce }),
+        GenerateError::NoSuchRoot(root, 4)
+    );
+    for (ranks, channels) in [(5000, 1), (u32::MAX, 1), (2, u32::MAX)] {
+        let huge = Request {
+            channels,
+            ..request(Collective::AllReduce, ranks)
+        };
+        assert_eq!(error(huge), GenerateError::TooLarge(huge));
+    }
+}
+
+#[test]
+fn names_parse_in_any_case() {
+    assert_eq!("AllPairs".parse(), Ok(Algorithm::AllPairs));
+    let message = "star".parse::<Algorithm>().unwrap_err().to_string();
+    assert_eq!(
+        message,
+        "\"star\" is not one of ring, tree, allpairs, oneshot"
+    );
+}

@@ -1,0 +1,10 @@
+//! Tests of the crate through its public interface.
+
+mod corpus;
+mod fixture;
+mod generators;
+mod interleavings;
+mod meaning;
+mod mutants;
+mod refusals;
+mod xml_files;

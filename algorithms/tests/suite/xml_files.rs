@@ -1,0 +1,197 @@
+//! Reading and writing.
+
+use std::fs;
+
+use oxccl_algorithms::xml::{self, ConfigEntry};
+use oxccl_algorithms::{Collective, Protocol, SizeRange, Verdict, load};
+
+use crate::fixture::{PAIR, edited};
+
+fn rewritten(text: &str) -> String {
+    xml::write(&xml::read(text).unwrap())
+}
+
+fn with_header(attributes: &str) -> String {
+    edited(&[(1, "<algo", &format!("<algo {attributes}"))])
+}
+
+#[test]
+fn files_as_people_save_them_read_the_same() {
+    let lines: Vec<_> = PAIR.lines().collect();
+    let reordered =
+        [0..1, 10..16, 1..2, 6..9, 2..6, 9..10, 16..17].map(|run| lines[run].join("\n"));
+    for text in [
+        format!("\u{feff}<?xml version='1.0'?>\n<!-- made by hand -->\n{PAIR}<!-- end -->\n\n"),
+        PAIR.replace('\n', "\r\n").replace("  ", "\t"),
+        PAIR.replace("\" ", "\"\n ").replace('"', "'"),
+        PAIR.replace("/>", "></step>"),
+        PAIR.replace("\"1\"", "\" 1 \"").replace("\"0\"", "\"0x0\""),
+        edited(&[(1, "\"LL\"", "\"ll\""), (1, "allreduce", "All_Reduce")]),
+        edited(&[
+            (1, "ngpus=\"2\"", ""),
+            (1, "nchannels=\"1\"", "redop=\"nop\""),
+        ]),
+        edited(&[(2, ">", "><copy i_off='0' o_off='0'/><extra><tb/></extra>")]),
+        edited(&[(2, "i_chunks=\"1\"", "i_chunks=\"77\"")]),
+        edited(&[(4, "dstbuf=\"s\" dstoff=\"0\"", "dstbuf=\"?\" dstoff=\"-9\"")]),
+        edited(&[(4, "deps=\"-1\"", "deps=\"12\"")]),
+        reordered.join("\n"),
+    ] {
+        assert_eq!(rewritten(&text), rewritten(PAIR), "{text}");
+    }
+}
+
+#[test]
+fn steps_know_their_lines() {
+    let schedule = xml::read(&format!("\u{feff}\r\n{}", PAIR.replace('\n', "\r\n"))).unwrap();
+    let block = &schedule.programs[1].blocks[0];
+    assert_eq!((block.line, block.steps[1].line), (13, 15));
+}
+
+#[test]
+fn size_bounds_follow_the_dialect() {
+    for (attributes, min, max, out_of_place) in [
+        ("", 0, None, false),
+        ("minBytes='8' maxBytes='0'", 8, None, false),
+        ("maxBytes='1024'", 0, Some(1023), false),
+        ("maxBytes='1024' outofplace='1'", 0, Some(1024), true),
+        (
+            "minBytes='010' maxBytes='0x10' outofplace='0'",
+            8,
+            Some(16),
+            false,
+        ),
+    ] {
+        let text = with_header(attributes);
+        for text in [rewritten(&text), text] {
+            let schedule = xml::read(&text).unwrap();
+            assert_eq!(schedule.sizes, SizeRange { min, max }, "{attributes}");
+            assert_eq!(schedule.out_of_place, out_of_place, "{attributes}");
+        }
+    }
+}
+
+#[test]
+fn both_spellings_of_reduce_scatter_are_read() {
+    for name in ["reduce_scatter", "reducescatter"] {
+        let schedule = xml::read(&edited(&[(1, "allreduce", name)])).unwrap();
+        assert_eq!(schedule.collective, Collective::ReduceScatter);
+    }
+}
+
+#[test]
+fn a_name_stays_text_on_one_line() {
+    let mut schedule = xml::read(PAIR).unwrap();
+    schedule.name = "\"/><gpu> & é\nend".into();
+    let read = xml::read(&xml::write(&schedule)).unwrap();
+    assert_eq!(read.name, "\"/><gpu> & é end");
+}
+
+#[test]
+fn an_unusable_file_is_explained() {
+    let nested = format!("{}{}", PAIR.lines().next().unwrap(), "<a>".repeat(500_000));
+    for (text, expected) in [
+        (" \n".into(), "the file is empty"),
+        (PAIR[..300].into(), "line 4: the file is cut off here"),
+        (
+            PAIR.replace("</algo>", ""),
+            "<algo> of line 1 is never closed",
+        ),
+        (
+            format!("{PAIR}Rank 1 is wrong\n"),
+            "line 18: text follows the XML",
+        ),
+        (
+            format!("{PAIR}{PAIR}"),
+            "line 18: a second top-level element",
+        ),
+        ("{\"algo\": 1}".into(), "line 1: this is not XML"),
+        ("<msccl_algos/>".into(), "this is a config file"),
+        ("<html/>".into(), "but must be <algo>"),
+        (nested, "nested more than 64 deep"),
+        (edited(&[(6, "tb", "gpu")]), "line 6: this is not valid XML"),
+        (
+            edited(&[(1, "coll=", "kind=")]),
+            "lacks the attribute `coll`",
+        ),
+        (
+            edited(&[(1, "inplace=", "x=")]),
+            "lacks the attribute `inplace`",
+        ),
+        (
+            edited(&[(1, "allreduce", "send")]),
+            "is not one of allreduce, ",
+        ),
+        (
+            edited(&[(1, "\"2\"", "\"2000000000\"")]),
+            "with its 2 <gpu> elements",
+        ),
+        (with_header("inplace='0'"), "is given twice"),
+        (with_header("maxBytes='1MB'"), "is not a whole number"),
+        (with_header("maxBytes='09'"), "a leading 0 means octal"),
+        (
+            edited(&[(2, ">", "><step/>")]),
+            "<step> cannot be directly inside <gpu>",
+        ),
+        (
+            edited(&[(7, "id=\"1", "id=\"0")]),
+            "line 7: a second <tb> has id 0",
+        ),
+        (edited(&[(11, "id=\"1", "id=\"2")]), "but none has id 1"),
+        (
+            edited(&[(4, "type=\"s", "type=\"ra")]),
+            "line 4: type=\"ra\" of <step>",
+        ),
+        (edited(&[(4, "srcoff=\"0", "srcoff=\"-1")]), "is negative"),
+        (
+            edited(&[(4, "cnt=\"1", "cnt=\"9999999999")]),
+            "is too large",
+        ),
+        (
+            edited(&[(4, "hasdep=\"0", "hasdep=\"2")]),
+            "is neither 0 nor 1",
+        ),
+    ] {
+        let message = xml::read(&text).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn a_config_file_lists_paths_sizes_and_protocols() {
+    let text = "<msccl_algos>
+        <load path='a &amp; b.xml' minbytes='16' maxbytes='64' proto='LL128'/>
+        <load path='c&d.xml' minBytes='64' maxBytes='128'/>
+        <load path='e.xml' maxbytes='-1'/>
+    </msccl_algos>";
+    let entry = |path: &str, min, max, protocol| ConfigEntry {
+        path: path.into(),
+        sizes: SizeRange { min, max },
+        protocol,
+    };
+    let expected = [
+        entry("a & b.xml", 16, Some(63), Some(Protocol::Ll128)),
+        entry("c&d.xml", 64, Some(127), None),
+        entry("e.xml", 0, None, None),
+    ];
+    assert_eq!(xml::read_config(text).unwrap(), expected);
+    let message = xml::read_config(PAIR).unwrap_err().to_string();
+    assert!(message.contains("a schedule and not a config file"));
+}
+
+#[test]
+fn loading_puts_the_path_in_every_finding() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("my schedule é.xml");
+    let assert_refused = |verdict, after_path: &str| {
+        let refusal = load(&path).unwrap_err();
+        assert_eq!(refusal.verdict(), verdict);
+        let start = format!("{}{after_path}", path.display());
+        assert!(refusal.to_string().starts_with(&start), "{refusal}");
+    };
+    assert_refused(Verdict::Malformed, ": cannot read the file");
+    fs::write(&path, edited(&[(5, "hasdep=\"1", "hasdep=\"0")])).unwrap();
+    assert_refused(Verdict::Deadlock, ":8: rank 0 block 1 step 0");
+    fs::File::create(&path).unwrap().set_len(3 << 30).unwrap();
+    assert_refused(Verdict::Malformed, ": cannot read the file: it is larger");
+}
