@@ -186,6 +186,10 @@ impl Communicator {
     }
 
     /// Compiles and loads what `call` needs, which its first use would otherwise do.
+    ///
+    /// The driver loads a kernel only once the GPU is idle. So prepare while no rank waits for
+    /// this one. A thread that drives several ranks must either prepare its calls, or make each
+    /// call on all ranks before the next.
     pub fn prepare(&mut self, call: &Call) -> Result<(), Error> {
         let call = call.checked(self.rank, self.ranks())?;
         if call.count > 0 {

@@ -96,9 +96,12 @@ class Patience {
   OX_INLINE explicit Patience(const Watch& watch) : watch(watch) {}
 
   // Call once for each poll that failed.
-  OX_INLINE bool runs_out(u32 cause, u32 peer, u32 step) {
-    // The abort flag is across PCIe, so it is read only now and then.
-    if (++polls % 2048 != 0) return false;
+  OX_INLINE bool runs_out(u32 cause, u32 peer, u32 step) { return is_due() && has_run_out(cause, peer, step); }
+
+  // The abort flag is across PCIe, so it is read only now and then.
+  OX_INLINE bool is_due() { return ++polls % 2048 == 0; }
+
+  OX_INLINE bool has_run_out(u32 cause, u32 peer, u32 step) {
     if (load64(watch.abort) != 0) return true;
     u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

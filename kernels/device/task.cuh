@@ -2,14 +2,30 @@
 
 // Lane i holds source i and sink i. The masks have a bit for each.
 struct Job {
-  u64 source, sink, scalar, flag;
+  u64 source, sink, scalar, flag_base;
+  // The signals from the sink's reader, and its progress and our debt as last loaded.
+  u64 credit_address;
+  Word128 credit;
   // Bytes until the caller's buffer ends, if that is before the slice does.
   u32 source_room, sink_room;
-  u32 source_peer;
+  u32 source_peer, sink_peer;
   u32 staged_sources, input_sources, staged_sinks, sinks;
-  u32 length, lane, tick;
+  // The task's slice is aligned and in whole packs up to byte `regular`.
+  u32 length, regular;
+  // This warp is number `part` of the `parts` that share the task, about `rows` rows each.
+  u32 part, parts, rows;
+  u32 shape, lane, tick, slice;
   bool completes;
+
+  // Added late, because `flag_base` may still be loading while the sources are requested.
+  OX_INLINE u64 flag() const { return flag_base + slice + 1; }
 };
+
+// Ends the warp. Its block goes on to the end of the call, whose result the host knows to be void.
+OX_INLINE void give_up(const Launch& launch) {
+  store64(launch.states + blockIdx.x * sizeof(BlockState) + kStateFailed, 1);
+  asm volatile("exit;");
+}
 
 // A lane's packs in `kRows` rows.
 template <class Op, int kRows> struct Packs {
@@ -24,26 +40,21 @@ template <class Op, int kRows> struct Packs {
   }
 };
 
-// Rows `first`, `first + stride`, ... of a job, as far as byte `end`, with all loads in flight at once.
+// Up to `kRows` rows of a job, with all their loads in flight at once.
 // Only a ragged batch may meet unaligned buffers and partial packs.
-template <class Wire, class Op, int kRows, bool kRagged> struct Batch {
+template <class Wire, class Op, int kRows, bool kRagged> class Batch {
+ public:
   using Value = Packs<Op, kRows>;
   template <int kCount> struct Values {
     Value value[kCount];
     OX_INLINE const Value& operator[](int i) const { return value[i]; }
   };
 
-  const Launch& launch;
-  const Job& job;
-  u32 first, stride, end;
-
-  OX_INLINE u32 row(int i) const { return first + i * stride; }
-  OX_INLINE u32 offset(int i) const { return row(i) * Wire::kRow + Wire::data_offset(job.lane); }
-  OX_INLINE u32 wire_offset(int i) const { return row(i) * kWireRow + job.lane * 16; }
-  OX_INLINE bool on_wire(int i) const { return row(i) * Wire::kRow + Wire::guard_offset(job.lane) < end; }
-  OX_INLINE int ragged_bytes(u32 room) const {
-    return offset(0) < room ? ::min(room - offset(0), Wire::kPack) : 0;
-  }
+  // From row `first` to byte `end`.
+  OX_INLINE Batch(const Launch& launch, Job& job, u32 first, u32 end)
+      : launch(launch), job(job),
+        offset(first * Wire::kRow + Wire::data_offset(job.lane)), wire_offset(first * kWireRow + job.lane * 16),
+        data_left(end - offset), wire_left(end - first * Wire::kRow - Wire::guard_offset(job.lane)) {}
 
   OX_INLINE Value zeros() const { return {}; }
 
@@ -54,10 +65,14 @@ template <class Wire, class Op, int kRows, bool kRagged> struct Batch {
 #pragma unroll
     for (int s = 0; s < kCount; ++s) address[s] = __shfl_sync(kAllLanes, job.source, kFirst + s);
     const u32 cells = Wire::kFlagged ? job.staged_sources >> kFirst & ((1u << kCount) - 1) : 0;
+    if (kCount == 1 && cells != 0) {
+      poll<kFirst>(values, address, 1);
+    } else {
 #pragma unroll
-    for (int s = 0; s < kCount; ++s)
-      if (!(cells >> s & 1)) load_plain(values.value[s], address[s], kFirst + s);
-    if (cells != 0) poll<kFirst>(values, address, cells);
+      for (int s = 0; s < kCount; ++s)
+        if (kCount == 1 || !(cells >> s & 1)) load_plain(values.value[s], address[s], kFirst + s);
+      if (kCount > 1 && cells != 0) poll<kFirst>(values, address, cells);
+    }
     if constexpr (Op::kScales) {
 #pragma unroll
       for (int s = 0; s < kCount; ++s) {
@@ -71,52 +86,6 @@ template <class Wire, class Op, int kRows, bool kRagged> struct Batch {
     return values;
   }
 
-  OX_INLINE void load_plain(Value& value, u64 address, int source) const {
-    if constexpr (kRagged) {
-      value.row[0] = load_ragged(address + offset(0), ragged_bytes(__shfl_sync(kAllLanes, job.source_room, source)));
-    } else {
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        if (offset(i) >= end) continue;
-        if constexpr (Wire::kPack == 16) value.row[i] = load128(address + offset(i));
-        else value.row[i].low = load64(address + offset(i));
-      }
-    }
-  }
-
-  // Reads all the cells again until every flag is right, so that the last to arrive costs one load.
-  template <int kFirst, int kCount>
-  OX_INLINE void poll(Values<kCount>& values, const u64 (&address)[kCount], u32 cells) const {
-    for (Patience patience(launch.watch);;) {
-      __syncwarp();
-#pragma unroll
-      for (int s = 0; s < kCount; ++s)
-#pragma unroll
-        for (int i = 0; i < kRows; ++i)
-          if ((cells >> s & 1) && on_wire(i)) values.value[s].row[i] = load128(address[s] + wire_offset(i));
-      u32 late = 0;
-#pragma unroll
-      for (int s = 0; s < kCount; ++s)
-#pragma unroll
-        for (int i = 0; i < kRows; ++i)
-          late |= u32(on_wire(i) & !Wire::is_ready(values.value[s].row[i], job.flag, job.lane)) << s;
-      late &= cells;
-      const u32 waiting = __ballot_sync(kAllLanes, late != 0);
-      if (waiting == 0) break;
-      const u32 source = kFirst + __ffs(__shfl_sync(kAllLanes, late, __ffs(waiting) - 1)) - 1;
-      const u32 peer = __shfl_sync(kAllLanes, job.source_peer, source);
-      if (__any_sync(kAllLanes, patience.runs_out(kNoData, peer, job.tick))) {
-        store64(launch.states + blockIdx.x * sizeof(BlockState) + kStateFailed, 1);
-        asm volatile("exit;");
-      }
-    }
-#pragma unroll
-    for (int s = 0; s < kCount; ++s)
-#pragma unroll
-      for (Word128& pack : values.value[s].row)
-        if (cells >> s & 1) pack = Wire::decode(pack);
-  }
-
   OX_INLINE void store(Value value) const {
     if constexpr (Op::kCompletes) {
       if (job.completes) {
@@ -127,68 +96,138 @@ template <class Wire, class Op, int kRows, bool kRagged> struct Batch {
         }
       }
     }
-    constexpr int kSinksAtOnce = kRagged || kRows > 2 ? 1 : 4;
-#pragma unroll 1
-    for (u32 next = 0; next < kWarp && job.sinks >> next != 0; next += kSinksAtOnce) {
-      u64 address[kSinksAtOnce];
+    await_credit();
+    const u32 cells = Wire::kFlagged ? job.staged_sinks : 0;
+    if constexpr (Wire::kFlagged) {
+      Value words;
 #pragma unroll
-      for (int s = 0; s < kSinksAtOnce; ++s) address[s] = __shfl_sync(kAllLanes, job.sink, next + s);
+      for (int i = 0; i < kRows; ++i) words.row[i] = Wire::encode(value.row[i], job.flag(), job.lane);
+      for_sinks(cells, [&](u64 address, int, bool wanted) {
 #pragma unroll
-      for (int s = 0; s < kSinksAtOnce; ++s) {
-        if (Wire::kFlagged && job.staged_sinks >> (next + s) & 1) store_flagged(value, address[s]);
-        else if (job.sinks >> (next + s) & 1) store_plain(value, address[s], next + s);
+        for (int i = 0; i < kRows; ++i) {
+          if (Wire::kNeedsWholeLines) __syncwarp();
+          if (wanted & on_wire(i)) store128(address + wire_offset + i * kWireRow, words.row[i]);
+        }
+      });
+    }
+    for_sinks(job.sinks & ~cells, [&](u64 address, int sink, bool wanted) {
+      if constexpr (kRagged) {
+        store_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, job.sink_room, sink)), value.row[0]);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          if (!(wanted & has_data(i))) continue;
+          if constexpr (Wire::kPack == 16) store128(address + offset + i * Wire::kRow, value.row[i]);
+          else store64(address + offset + i * Wire::kRow, value.row[i].low);
+        }
       }
-    }
+    });
   }
 
-  OX_INLINE void store_flagged(const Value& value, u64 address) const {
+ private:
+  const Launch& launch;
+  Job& job;
+  // This lane's place in the first row, and the bytes from there to the end.
+  const u32 offset, wire_offset;
+  const int data_left, wire_left;
+
+  OX_INLINE bool has_data(int row) const { return data_left > row * int(Wire::kRow); }
+  OX_INLINE bool on_wire(int row) const { return wire_left > row * int(Wire::kRow); }
+  OX_INLINE int ragged_bytes(u32 room) const { return offset < room ? ::min(room - offset, Wire::kPack) : 0; }
+
+  // Short rows go to several sinks at once, so that fetching their addresses overlaps.
+  template <class Store> OX_INLINE void for_sinks(u32 sinks, Store store) const {
+    constexpr int kAtOnce = kRagged || kRows > 1 ? 1 : 4;
+#pragma unroll 1
+    while (sinks != 0) {
+      const int first = __ffs(sinks) - 1;
+      u64 address[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const Word128 word = Wire::encode(value.row[i], job.flag, job.lane);
-      if (!Wire::kFlagsWrap) __syncwarp();
-      if (on_wire(i)) store128(address + wire_offset(i), word);
+      for (int s = 0; s < kAtOnce; ++s) address[s] = __shfl_sync(kAllLanes, job.sink, first + s);
+#pragma unroll
+      for (int s = 0; s < kAtOnce; ++s) store(address[s], first + s, s == 0 || (sinks >> first >> s & 1));
+      sinks &= ~0u << kAtOnce << first;
     }
   }
 
-  OX_INLINE void store_plain(const Value& value, u64 address, int sink) const {
+  OX_INLINE void load_plain(Value& value, u64 address, int source) const {
     if constexpr (kRagged) {
-      store_ragged(address + offset(0), ragged_bytes(__shfl_sync(kAllLanes, job.sink_room, sink)), value.row[0]);
+      value.row[0] = load_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, job.source_room, source)));
     } else {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        if (offset(i) >= end) continue;
-        if constexpr (Wire::kPack == 16) store128(address + offset(i), value.row[i]);
-        else store64(address + offset(i), value.row[i].low);
+        if (!has_data(i)) continue;
+        if constexpr (Wire::kPack == 16) value.row[i] = load128(address + offset + i * Wire::kRow);
+        else value.row[i].low = load64(address + offset + i * Wire::kRow);
       }
     }
   }
+
+  // Reads all the cells again until every flag is right, so that the last to arrive costs one load.
+  template <int kFirst, int kCount>
+  OX_INLINE void poll(Values<kCount>& words, const u64 (&address)[kCount], u32 cells) const {
+    // Words that are not polled take the right flag for the while, so the check needs no cases.
+#pragma unroll
+    for (int s = 0; s < kCount; ++s)
+#pragma unroll
+      for (Word128& word : words.value[s].row) word = Wire::encode(word, job.flag(), job.lane);
+    const auto wrong_flags = [&](int s) {
+      u32 wrong = 0;
+#pragma unroll
+      for (const Word128& word : words.value[s].row) wrong |= Wire::wrong_flag(word, job.flag());
+      return Wire::holds_flag(job.lane) ? wrong : 0;
+    };
+    for (Patience patience(launch.watch);;) {
+      if (Wire::kNeedsWholeLines) __syncwarp();
+#pragma unroll
+      for (int s = 0; s < kCount; ++s)
+#pragma unroll
+        for (int i = 0; i < kRows; ++i)
+          if ((cells >> s & 1) & on_wire(i)) words.value[s].row[i] = load128(address[s] + wire_offset + i * kWireRow);
+      u32 wrong = 0;
+#pragma unroll
+      for (int s = 0; s < kCount; ++s) wrong |= wrong_flags(s);
+      if (!__any_sync(kAllLanes, wrong != 0)) break;
+      if (!patience.is_due()) continue;
+      int late = 0;
+#pragma unroll
+      for (int s = 1; s < kCount; ++s) late = __any_sync(kAllLanes, wrong_flags(s) != 0) ? s : late;
+      const u32 peer = __shfl_sync(kAllLanes, job.source_peer, kFirst + late);
+      if (__any_sync(kAllLanes, patience.has_run_out(kNoData, peer, job.tick))) give_up(launch);
+    }
+#pragma unroll
+    for (int s = 0; s < kCount; ++s)
+#pragma unroll
+      for (Word128& word : words.value[s].row) word = Wire::decode(word);
+  }
+
+  // Frames change size from call to call, so a FIFO must be empty before a new call fills it.
+  OX_INLINE void await_credit() const {
+    for (Patience patience(launch.watch); __any_sync(kAllLanes, job.credit.low < job.credit.high);) {
+      const bool is_full = job.credit.low < job.credit.high;
+      if (is_full) job.credit.low = load64(job.credit_address);
+      if (__any_sync(kAllLanes, is_full && patience.runs_out(kNoRoom, job.sink_peer, job.tick))) give_up(launch);
+    }
+  }
 };
 
-// Rows `first`, `first + stride`, ... of a job. Up to byte `regular` they are aligned and whole.
-struct Rows {
-  const Launch& launch;
-  const Job& job;
-  u32 first, stride, regular;
-};
-
-template <class Wire, class Op, class Shape> OX_INLINE void run_rows(const Rows& rows) {
-  auto [launch, job, row, stride, regular] = rows;
-  constexpr int kRows = Shape::kSources >= kLoadsInFlight ? 1 : kLoadsInFlight / (Shape::kSources + !Shape::kSources);
-  if constexpr (kRows > 1) {
-    for (; (row + stride) * Wire::kRow < regular; row += kRows * stride) {
-      const Batch<Wire, Op, kRows, false> batch{launch, job, row, stride, regular};
+template <class Wire, class Op, class Shape> OX_INLINE void run_rows(const Launch& launch, Job& job) {
+  constexpr u32 kRows = Shape::kSources >= kLoadsInFlight ? 1 : kLoadsInFlight / (Shape::kSources + !Shape::kSources);
+  const u32 rows = ::min(job.rows, kRows);
+  if (rows == 1) {
+    for (u32 row = job.part; row * Wire::kRow < job.regular; row += job.parts) {
+      const Batch<Wire, Op, 1, false> batch(launch, job, row, job.regular);
+      batch.store(Shape::reduce(batch));
+    }
+  } else if constexpr (kRows > 1) {
+    for (u32 row = job.part * rows; row * Wire::kRow < job.regular; row += job.parts * rows) {
+      const Batch<Wire, Op, kRows, false> batch(launch, job, row, ::min(job.regular, (row + rows) * Wire::kRow));
       batch.store(Shape::reduce(batch));
     }
   }
-  for (; row * Wire::kRow < regular; row += stride) {
-    const Batch<Wire, Op, 1, false> batch{launch, job, row, stride, regular};
-    batch.store(Shape::reduce(batch));
-  }
-  if (regular == job.length) return;
-  // The last batch may have stepped past the first ragged row.
-  const u32 first_ragged = regular / Wire::kRow;
-  for (row = first_ragged + ((row - first_ragged) & (stride - 1)); row * Wire::kRow < job.length; row += stride) {
-    const Batch<Wire, Op, 1, true> batch{launch, job, row, stride, job.length};
+  if (job.regular == job.length) return;
+  for (u32 row = job.regular / Wire::kRow + job.part; row * Wire::kRow < job.length; row += job.parts) {
+    const Batch<Wire, Op, 1, true> batch(launch, job, row, job.length);
     batch.store(Shape::reduce(batch));
   }
 }

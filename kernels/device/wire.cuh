@@ -4,39 +4,44 @@ constexpr u32 kWireRow = 512;
 
 // Plain bytes. The receiver waits for the sender's progress, which a fence precedes.
 struct Simple {
-  static constexpr bool kFlagged = false, kFlagsWrap = false;
+  static constexpr bool kFlagged = false, kFlagsWrap = false, kNeedsWholeLines = false;
   static constexpr u32 kPack = 16, kRow = 512;
-  // Where in the row's data a lane's pack starts, and where the data that it guards starts.
+  // Where in the row's data a lane's pack starts, and where the data that travels with it starts.
   static OX_INLINE u32 data_offset(u32 lane) { return lane * 16; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane * 16; }
   static OX_INLINE Word128 encode(Word128 data, u64, u32) { return data; }
-  static OX_INLINE bool is_ready(Word128, u64, u32) { return true; }
   static OX_INLINE Word128 decode(Word128 word) { return word; }
+  static OX_INLINE bool holds_flag(u32) { return false; }
+  // Zero if the word has this flag.
+  static OX_INLINE u32 wrong_flag(Word128, u64) { return 0; }
 };
 
 // Flagged words.
 struct LL {
-  static constexpr bool kFlagged = true, kFlagsWrap = true;
+  static constexpr bool kFlagged = true, kFlagsWrap = true, kNeedsWholeLines = false;
   static constexpr u32 kPack = 8, kRow = 256;
   static OX_INLINE u32 data_offset(u32 lane) { return lane * 8; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane * 8; }
   static OX_INLINE Word128 encode(Word128 data, u64 flag, u32) { return flagged(data.low, flag); }
-  static OX_INLINE bool is_ready(Word128 word, u64 flag, u32) { return has_flag(word, flag); }
   static OX_INLINE Word128 decode(Word128 word) { return {unflagged(word), 0}; }
+  static OX_INLINE bool holds_flag(u32) { return true; }
+  static OX_INLINE u32 wrong_flag(Word128 word, u64 flag) {
+    return (u32(word.low >> 32) ^ u32(flag)) | (u32(word.high >> 32) ^ u32(flag));
+  }
 };
 
 // Lines of 128 bytes: seven lanes carry data and the eighth a flag, which keeps the data aligned.
 // It assumes that a line which one instruction stores, or loads, moves in one piece.
 struct LL128 {
-  static constexpr bool kFlagged = true, kFlagsWrap = false;
+  static constexpr bool kFlagged = true, kFlagsWrap = false, kNeedsWholeLines = true;
   static constexpr u32 kPack = 16, kRow = 448;
-  static constexpr u32 kNowhere = 1u << 31;
-  static OX_INLINE bool is_flag(u32 lane) { return lane % 8 == 7; }
-  static OX_INLINE u32 data_offset(u32 lane) { return is_flag(lane) ? kNowhere : (lane - lane / 8) * 16; }
+  static constexpr u32 kPastEverySlice = 1u << 30;
+  static OX_INLINE u32 data_offset(u32 lane) { return holds_flag(lane) ? kPastEverySlice : (lane - lane / 8) * 16; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane / 8 * 112; }
   static OX_INLINE Word128 encode(Word128 data, u64 flag, u32 lane) {
-    return {is_flag(lane) ? flag : data.low, data.high};
+    return {holds_flag(lane) ? flag : data.low, data.high};
   }
-  static OX_INLINE bool is_ready(Word128 word, u64 flag, u32 lane) { return !is_flag(lane) | (word.low == flag); }
   static OX_INLINE Word128 decode(Word128 word) { return word; }
+  static OX_INLINE bool holds_flag(u32 lane) { return lane % 8 == 7; }
+  static OX_INLINE u32 wrong_flag(Word128 word, u64 flag) { return u32(word.low ^ flag) | u32((word.low ^ flag) >> 32); }
 };

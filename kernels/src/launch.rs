@@ -33,14 +33,14 @@ device_struct! {
     pub(crate) struct Tiling {
         table: u64,
         table_bytes: u32,
-        /// The kernel copies the table to shared memory.
-        table_fits: u32,
         steps_at: u32,
         operands_at: u32,
         stages_at: u32,
         last_stage: u32,
         pieces: u32,
         slice_bytes: u32,
+        /// Rows in a slice.
+        rows: u32,
         slices: u32,
         cell_bytes: u32,
         frame_cells: u32,
@@ -137,12 +137,8 @@ impl Prepared {
         timeout: Duration,
     ) -> Self {
         let ranks = mesh.ranks() as u32;
-        let peers_bytes = (ranks * PEER_BYTES).next_multiple_of(16);
-        let tilings = [cut, fallback].map(|cut| tiling(plan, cut, rank, peers_bytes));
+        let tilings = [cut, fallback].map(|cut| tiling(plan, cut, rank));
         let (fifos, fifo_bytes) = cut.protocol.fifos(mesh.layout());
-        let table_copies = tilings
-            .iter()
-            .map(|tiling| tiling.table_bytes * tiling.table_fits);
         let steps = plan.form(cut.protocol).tables[rank].steps.len() as u32;
         let jobs = steps.saturating_mul(1 << tilings[0].most_spread);
         let warps = jobs.min(MAX_THREADS / WARP).next_power_of_two();
@@ -170,7 +166,7 @@ impl Prepared {
             } else {
                 warps * WARP
             },
-            shared_bytes: peers_bytes + table_copies.max().unwrap_or(0),
+            shared_bytes: plan.shared_memory().0,
             ordered_in_place: [cut, fallback].map(|cut| plan.form(cut.protocol).orders_ticks(true)),
             vetoes_in_place: !plan.is_direct_in_place(),
         }
@@ -196,7 +192,22 @@ impl Prepared {
     }
 }
 
-fn tiling(plan: &Plan, cut: &Cut, rank: usize, peers_bytes: u32) -> Tiling {
+impl Plan {
+    /// The shared memory of a block, and whether a copy of its table is part of it.
+    pub(crate) fn shared_memory(&self) -> (u32, bool) {
+        let peers = (self.staged.tables.len() as u32 * PEER_BYTES).next_multiple_of(16);
+        let forms = [Protocol::Simple, Protocol::Direct].map(|protocol| self.form(protocol));
+        let tables = forms.iter().flat_map(|form| &form.tables);
+        let both = peers + tables.map(|table| table.offsets()[3]).max().unwrap_or(0);
+        if both <= SHARED_BYTES {
+            (both, true)
+        } else {
+            (peers, false)
+        }
+    }
+}
+
+fn tiling(plan: &Plan, cut: &Cut, rank: usize) -> Tiling {
     let form = plan.form(cut.protocol);
     let table = &form.tables[rank];
     let [steps_at, operands_at, stages_at, table_bytes] = table.offsets();
@@ -204,7 +215,7 @@ fn tiling(plan: &Plan, cut: &Cut, rank: usize, peers_bytes: u32) -> Tiling {
     let spread = |rows: u32| rows.min(MAX_THREADS / WARP).next_power_of_two().ilog2();
     Tiling {
         table_bytes,
-        table_fits: (peers_bytes + table_bytes <= SHARED_BYTES).into(),
+        rows,
         steps_at,
         operands_at,
         stages_at,

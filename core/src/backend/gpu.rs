@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaContext, result};
-use oxccl_kernels::cuda::{Kernel, Runner, schedule_source, transfers_source};
+use oxccl_kernels::cuda::{
+    Kernel, Runner, SCHEDULE_KERNEL, TRANSFER_KERNELS, schedule_source, transfers_source,
+};
 use oxccl_kernels::{Buffers, Operator, Prepared, Queues};
 use oxccl_transports::cuda::{Attempt, Current, driver_version};
 use oxccl_transports::{Mesh, Reach, lines_are_atomic};
@@ -76,7 +78,7 @@ pub(crate) struct GpuRank {
     runner: Runner,
     pub(crate) reach: Reach,
     order: StreamOrder,
-    transfer_kernels: Option<[Kernel; 2]>,
+    transfer_kernels: [Kernel; 2],
 }
 
 impl GpuRank {
@@ -100,6 +102,7 @@ impl GpuRank {
             Mesh::p2p(contexts, layout)
         })?;
         let library = Arc::new(Library::new(devices, settings));
+        let transfers = transfers_source();
         let start = |(rank, Device { context, sm }): (usize, &Device)| {
             Ok(Self {
                 library: library.clone(),
@@ -107,7 +110,8 @@ impl GpuRank {
                 runner: Runner::new(context, &world.mesh, rank, *sm, multiprocessors)?,
                 reach: Reach::new(context, contexts),
                 order: StreamOrder::default(),
-                transfer_kernels: None,
+                // Only two ranks take part in a transfer, so no later moment is safe for all.
+                transfer_kernels: library.kernels(&transfers, TRANSFER_KERNELS, rank, || Ok(()))?,
             })
         };
         let ranks = library
@@ -146,7 +150,11 @@ impl GpuRank {
             .tables(&selection.candidate, self.rank)?
             .attach(prepared);
         let source = schedule_source(plan, selection.cut.protocol, operator);
-        Ok(self.library.module(source, self.rank)?.schedule_kernel()?)
+        let drain = || Ok(self.order.drain(self.context(), self.rank)?);
+        let [kernel] = self
+            .library
+            .kernels(&source, SCHEDULE_KERNEL, self.rank, drain)?;
+        Ok(kernel)
     }
 
     /// # Safety
@@ -176,20 +184,12 @@ impl GpuRank {
         queues: &Queues,
         stream: sys::CUstream,
     ) -> Result<(), Error> {
-        let kernels = match self.transfer_kernels {
-            Some(kernels) => kernels,
-            None => self
-                .library
-                .module(transfers_source(), self.rank)?
-                .transfer_kernels()?,
-        };
-        self.transfer_kernels = Some(kernels);
         // SAFETY: the caller's promises.
         unsafe {
             self.order
                 .follow(&self.library.devices[self.rank].context, stream)?;
             Ok((self.runner).run_transfers(
-                kernels,
+                self.transfer_kernels,
                 queues,
                 (&world.mesh, self.rank, world.timeout),
                 stream,

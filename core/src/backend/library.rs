@@ -1,10 +1,11 @@
 //! The kernels and tables on a communicator's GPUs. None is freed early: a graph may refer to it.
 
 use std::collections::HashMap;
+use std::ffi::CStr;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
-use oxccl_kernels::cuda::{Compiler, Module, Tables};
+use oxccl_kernels::cuda::{Compiler, Kernel, Module, Tables};
 
 use crate::selection::Candidate;
 use crate::{Error, Settings, lock};
@@ -25,13 +26,13 @@ pub(super) struct Device {
 }
 
 /// For each rank.
-type PerRank<T> = Arc<[Arc<T>]>;
+type PerRank<T> = Vec<Arc<T>>;
 
 pub(super) struct Library {
     pub(super) devices: Vec<Device>,
     compiler: Compiler,
-    /// By source.
-    modules: Mutex<HashMap<String, PerRank<Module>>>,
+    /// By source, and empty until loaded.
+    modules: Mutex<HashMap<String, Arc<Mutex<PerRank<Module>>>>>,
     tables: Mutex<Vec<(Arc<Candidate>, PerRank<Tables>)>>,
 }
 
@@ -45,27 +46,43 @@ impl Library {
         }
     }
 
-    /// `rank`'s module for `source`. The first rank to ask loads it for all, because a load can
-    /// wait for running kernels, and that rank's own would be waiting for the others.
-    pub(super) fn module(&self, source: String, rank: usize) -> Result<Arc<Module>, Error> {
-        let mut modules = lock(&self.modules);
-        if let Some(loaded) = modules.get(&source) {
-            return Ok(loaded[rank].clone());
-        }
-        let mut cubins: HashMap<u32, Vec<u8>> = HashMap::new();
-        let mut loaded: Vec<Arc<Module>> = Vec::new();
-        for Device { context, sm } in &self.devices {
-            let same_context = |other: &Device| other.context.cu_ctx() == context.cu_ctx();
-            if let Some(earlier) = self.devices[..loaded.len()].iter().position(same_context) {
-                loaded.push(loaded[earlier].clone());
-                continue;
+    /// `rank`'s kernels from `source`. The first rank to ask loads them for all, after `before_load`.
+    ///
+    /// A load waits for running kernels, and that rank's own would be waiting for the others.
+    pub(super) fn kernels<const N: usize>(
+        &self,
+        source: &str,
+        names: [&CStr; N],
+        rank: usize,
+        before_load: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<[Kernel; N], Error> {
+        // Ranks that are still at earlier calls must get their kernels while this one loads.
+        let slot = lock(&self.modules)
+            .entry(source.into())
+            .or_default()
+            .clone();
+        let mut modules = lock(&slot);
+        if modules.is_empty() {
+            let mut cubins: HashMap<u32, Vec<u8>> = HashMap::new();
+            for Device { sm, .. } in &self.devices {
+                if !cubins.contains_key(sm) {
+                    cubins.insert(*sm, self.compiler.cubin(source, *sm)?);
+                }
             }
-            if !cubins.contains_key(sm) {
-                cubins.insert(*sm, self.compiler.cubin(&source, *sm)?);
+            before_load()?;
+            let mut loaded: Vec<Arc<Module>> = Vec::new();
+            for Device { context, sm } in &self.devices {
+                let same_context = |other: &Device| other.context.cu_ctx() == context.cu_ctx();
+                loaded.push(
+                    match self.devices[..loaded.len()].iter().position(same_context) {
+                        Some(earlier) => loaded[earlier].clone(),
+                        None => Arc::new(Module::load(context, &cubins[sm], &names)?),
+                    },
+                );
             }
-            loaded.push(Arc::new(Module::load(context, &cubins[sm])?));
+            *modules = loaded;
         }
-        Ok(modules.entry(source).or_insert(loaded.into())[rank].clone())
+        Ok(std::array::from_fn(|index| modules[rank].kernels()[index]))
     }
 
     /// `rank`'s tables for `candidate`. The first rank to ask uploads them for all.

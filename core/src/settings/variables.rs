@@ -200,7 +200,13 @@ mod tests {
 
     #[test]
     fn integers_take_c_prefixes() {
-        for (text, number) in [("0", 0), ("10", 10), ("010", 8), ("0x10", 16), ("0XfF", 255)] {
+        for (text, number) in [
+            ("0", 0),
+            ("10", 10),
+            ("010", 8),
+            ("0x10", 16),
+            ("0XfF", 255),
+        ] {
             assert_eq!(integer(text), Ok::<u32, _>(number));
         }
         for text in ["09", "0x", "1.5", "4k"] {

@@ -3,6 +3,7 @@
 //! Only the reductions are code. Ranks, chunks and counts are in tables and arguments, so one
 //! kernel serves all ranks, and all schedules with the same shapes.
 
+use std::ffi::CStr;
 use std::fmt::Write;
 use std::mem::offset_of;
 
@@ -23,7 +24,12 @@ const TASK: &str = include_str!("../../device/task.cuh");
 const SCHEDULE: &str = include_str!("../../device/schedule.cuh");
 const TRANSFERS: &str = include_str!("../../device/transfers.cuh");
 
-/// The source of the kernel `oxccl_schedule`, which runs `plan`.
+/// The kernel in a [`schedule_source`].
+pub const SCHEDULE_KERNEL: [&CStr; 1] = [c"oxccl_schedule"];
+/// The kernels in [`transfers_source`].
+pub const TRANSFER_KERNELS: [&CStr; 2] = [c"oxccl_transfers", c"oxccl_post_messages"];
+
+/// The source of the kernel that runs `plan`.
 pub fn schedule_source(plan: &Plan, protocol: Protocol, operator: Operator) -> String {
     let structs = [
         Signals::definition(),
@@ -119,7 +125,7 @@ fn own_part(plan: &Plan, protocol: Protocol, operator: Operator) -> String {
         text += &shape_struct(index, shape);
         let _ = writeln!(
             cases,
-            "      case {index}: return run_rows<Wire, Op, Shape{index}>(rows);"
+            "      case {index}: return run_rows<Wire, Op, Shape{index}>(launch, job);"
         );
     }
     let wire = if protocol == Protocol::Direct {
@@ -133,18 +139,27 @@ fn own_part(plan: &Plan, protocol: Protocol, operator: Operator) -> String {
         "Copy".into()
     };
     let direct = protocol == Protocol::Direct;
+    let (padded, table_fits) = (plan.classes.custom, plan.shared_memory().1);
     let _ = write!(
         text,
-        r#"struct Shapes {{
-  template <class Wire, class Op> static OX_INLINE void run(u32 shape, const Rows& rows) {{
-    switch (shape) {{
+        r#"struct Kernel {{
+  using Wire = {wire};
+  using Op = {operator};
+  static constexpr bool kDirect = {direct};
+  // The last shares may reach beyond the buffers.
+  static constexpr bool kPadded = {padded};
+  // The tables are copied to shared memory.
+  static constexpr bool kTableFits = {table_fits};
+
+  static OX_INLINE void run(const Launch& launch, Job& job) {{
+    switch (job.shape) {{
 {cases}    }}
   }}
 }};
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(const __grid_constant__ Launch launch) {{
   extern __shared__ __align__(16) u8 shared[];
-  Block<{wire}, {operator}, Shapes, /* direct */ {direct}>(launch, shared).run();
+  Block<Kernel>(launch, shared).run();
 }}
 "#
     );

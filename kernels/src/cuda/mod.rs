@@ -3,10 +3,12 @@
 mod cache;
 mod emit;
 mod listing;
+mod module;
 mod nvrtc;
 mod runner;
 
-pub use emit::{schedule_source, transfers_source};
+pub use emit::{SCHEDULE_KERNEL, TRANSFER_KERNELS, schedule_source, transfers_source};
 pub use listing::listing;
+pub use module::{Kernel, Module};
 pub use nvrtc::Compiler;
-pub use runner::{Kernel, Module, Runner, Tables};
+pub use runner::{Runner, Tables};

@@ -1,76 +1,17 @@
-//! Loads kernels and tables onto a GPU, and launches them.
+//! Puts a rank's tables onto its GPU, and launches its kernels.
 
-use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::{CudaContext, result, sys};
-use oxccl_transports::cuda::{Attempt, Current, DeviceMemory, SetUp};
+use cudarc::driver::{CudaContext, sys};
+use oxccl_transports::cuda::{Attempt, Current, DeviceMemory};
 use oxccl_transports::link::Route;
 use oxccl_transports::{DeviceStruct, Mesh};
 
+use super::Kernel;
 use crate::group::{Group, INLINE_MESSAGES, Message};
 use crate::{Buffers, Error, Plan, Prepared, Protocol, Queues};
-
-/// A cubin loaded into one context.
-pub struct Module {
-    context: Arc<CudaContext>,
-    handle: sys::CUmodule,
-}
-
-/// An entry point of a [`Module`], valid for as long as that lives.
-#[derive(Clone, Copy, Debug)]
-pub struct Kernel(sys::CUfunction);
-
-// SAFETY: the driver lets any thread use a module once it has entered the module's context.
-unsafe impl Send for Module {}
-// SAFETY: as above, and nothing changes a loaded module.
-unsafe impl Sync for Module {}
-// SAFETY: as above.
-unsafe impl Send for Kernel {}
-
-impl Module {
-    /// Loads `cubin`. This may wait for the kernels that run in the context.
-    pub fn load(context: &Arc<CudaContext>, cubin: &[u8]) -> Result<Self, Error> {
-        let _set_up = SetUp::enter(context)?;
-        // SAFETY: the image is a whole cubin from NVRTC.
-        let handle = unsafe { result::module::load_data(cubin.as_ptr().cast()) };
-        Ok(Self {
-            context: context.clone(),
-            handle: handle.to("load a kernel")?,
-        })
-    }
-
-    fn kernel(&self, name: &CStr) -> Result<Kernel, Error> {
-        let _set_up = SetUp::enter(&self.context)?;
-        // SAFETY: the module is loaded. Asking for a function also completes its lazy loading.
-        let function = unsafe { result::module::get_function(self.handle, name.into()) };
-        Ok(Kernel(function.to("find a kernel")?))
-    }
-
-    /// The kernel of a module made from [`schedule_source`](super::schedule_source).
-    pub fn schedule_kernel(&self) -> Result<Kernel, Error> {
-        self.kernel(c"oxccl_schedule")
-    }
-
-    /// The kernels of a module made from [`transfers_source`](super::transfers_source).
-    pub fn transfer_kernels(&self) -> Result<[Kernel; 2], Error> {
-        Ok([
-            self.kernel(c"oxccl_transfers")?,
-            self.kernel(c"oxccl_post_messages")?,
-        ])
-    }
-}
-
-impl Drop for Module {
-    fn drop(&mut self) {
-        if let Ok(_set_up) = SetUp::enter(&self.context) {
-            // SAFETY: the module is ours, and its owner has waited for its kernels.
-            unsafe { sys::cuModuleUnload(self.handle) };
-        }
-    }
-}
 
 /// One rank's tables for a plan, on its GPU.
 pub struct Tables {
@@ -189,7 +130,7 @@ impl Runner {
     ///
     /// # Safety
     ///
-    /// `kernels` must be [`Module::transfer_kernels`], and the buffers valid until they end.
+    /// `kernels` must be those of [`TRANSFER_KERNELS`](super::TRANSFER_KERNELS), and the buffers valid until they end.
     pub unsafe fn run_transfers(
         &mut self,
         [transfers, post]: [Kernel; 2],

@@ -70,7 +70,7 @@ impl Form {
             (operand.peer() + graph.ranks - 1 - graph.tasks[index].rank.index()) % graph.ranks
         };
         for (index, sinks) in sinks.iter_mut().enumerate() {
-            sinks.sort_by_key(|sink| distance(index, sink));
+            sinks.sort_by_key(|sink| (!sink.is_cell(), distance(index, sink)));
         }
         let mut order: Vec<usize> = (0..graph.tasks.len()).collect();
         order.sort_by_cached_key(|&index| {
