@@ -24,8 +24,6 @@ pub struct Workload {
     pub footprint: u32,
     /// The most that one rank sends, or receives.
     pub link: u32,
-    /// The most tasks that one rank has.
-    pub tasks: u32,
 }
 
 /// One way to run a workload.
@@ -50,8 +48,10 @@ pub struct ProtocolCosts {
     pub start: f64,
     /// Paid for each hop of the longest chain.
     pub hop: f64,
-    /// Paid for each further tick, if paced.
+    /// Paid for each further slice.
     pub tick: f64,
+    /// Paid instead if blocks wait for their peers at each tick.
+    pub paced_tick: f64,
     /// Bytes on the wire for each byte of data.
     pub inflation: f64,
     /// What one block reads and writes.
@@ -67,12 +67,18 @@ pub struct Machine {
     pub memory_rate: f64,
     /// What its cache reads and writes.
     pub cache_rate: f64,
-    /// The data that stays in that cache from call to call.
+    /// The data that stays in that cache.
     pub cache_bytes: f64,
     /// How many devices the ranks are spread over.
     pub devices: u32,
     /// The price of one more block, which the caller's own kernels then lack.
     pub block: f64,
+    /// The price of each of a rank's first accesses, which it prepares one after the other.
+    pub access: f64,
+    /// With up to so many blocks, a call's start overlaps with the end of the one before.
+    pub overlapping_blocks: u32,
+    /// What a start costs more without that.
+    pub cold_start: f64,
 }
 
 impl Workload {
@@ -81,30 +87,95 @@ impl Workload {
         let weight = |accesses: Accesses| {
             f64::from(accesses.buffer) + f64::from(accesses.staged) * protocol.inflation
         };
-        let further_slices = f64::from(run.slices - 1);
-        let pacing = if run.paced { protocol.tick } else { 0.0 };
-        let latency = protocol.start + f64::from(self.hops) * protocol.hop;
-        let in_blocks = further_slices * pacing
+        let (blocks, further_slices) = (f64::from(run.blocks), f64::from(run.slices - 1));
+        let tick = if run.paced {
+            protocol.paced_tick
+        } else {
+            protocol.tick
+        };
+        let in_blocks = further_slices * tick
             + (weight(self.critical) + further_slices * weight(self.busiest)) * run.slice_bytes
                 / protocol.block_rate;
 
         let per_device = run.class_bytes / f64::from(machine.devices);
-        let footprint = f64::from(self.footprint) * per_device;
-        let in_memory = match footprint > machine.cache_bytes {
-            true => footprint / machine.memory_rate,
+        let (all, footprint) = (
+            weight(self.total) * per_device,
+            f64::from(self.footprint) * per_device,
+        );
+        // Data that waits a tick for its reader is the likelier to leave the cache, the more a tick moves.
+        let per_tick = match self.hops {
+            0 => 0.0,
+            _ => weight(self.total) * run.slice_bytes * blocks / f64::from(machine.devices),
+        };
+        let spilled = (all - footprint) * per_tick / (per_tick + machine.cache_bytes);
+        let in_memory = match footprint.max(per_tick) > machine.cache_bytes {
+            true => (footprint + spilled) / machine.memory_rate,
             false => 0.0,
         };
-        let in_cache = weight(self.total) * per_device / machine.cache_rate;
         let in_links =
             f64::from(self.link) * run.class_bytes * protocol.inflation / machine.link_rate;
-        // The limits overlap, but never perfectly.
-        let limits = [in_blocks, in_memory, in_cache, in_links];
-        let moving = limits
-            .iter()
-            .map(|limit| limit.powi(4))
-            .sum::<f64>()
-            .sqrt()
-            .sqrt();
-        latency + moving + f64::from(run.blocks) * machine.block
+        let outside_blocks = in_memory.max(all / machine.cache_rate).max(in_links);
+        // The two limits overlap, but never perfectly.
+        let moving = (in_blocks.powi(4) + outside_blocks.powi(4)).sqrt().sqrt();
+        self.latency(run, protocol, machine) + moving + blocks * machine.block
+    }
+
+    fn latency(&self, run: &Run, protocol: &ProtocolCosts, machine: &Machine) -> f64 {
+        const PRICED_ACCESSES: u32 = 16;
+        let accesses = (self.busiest.buffer + self.busiest.staged).min(PRICED_ACCESSES);
+        let is_cold = run.blocks > machine.overlapping_blocks;
+        protocol.start
+            + f64::from(self.hops) * protocol.hop
+            + f64::from(accesses) * machine.access
+            + if is_cold { machine.cold_start } else { 0.0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PROTOCOL: ProtocolCosts = ProtocolCosts {
+        start: 2.0,
+        hop: 1.0,
+        tick: 0.0,
+        paced_tick: 1.0,
+        inflation: 1.0,
+        block_rate: 1e5,
+    };
+    const MACHINE: Machine = Machine {
+        link_rate: 1e4,
+        memory_rate: 1e9,
+        cache_rate: 1e9,
+        cache_bytes: 1e7,
+        devices: 8,
+        block: 0.0,
+        access: 0.0,
+        overlapping_blocks: 64,
+        cold_start: 0.0,
+    };
+
+    fn time(hops: u32, link: u32, class_bytes: f64) -> f64 {
+        let workload = Workload {
+            hops,
+            link,
+            ..Workload::default()
+        };
+        let run = Run {
+            class_bytes,
+            slice_bytes: class_bytes / 16.0,
+            slices: 1,
+            blocks: 16,
+            paced: true,
+        };
+        workload.predict(&run, &PROTOCOL, &MACHINE)
+    }
+
+    #[test]
+    fn hops_decide_small_calls_and_the_busiest_link_large_ones() {
+        let (flat, chain) = (|bytes| time(1, 7, bytes), |bytes| time(7, 1, bytes));
+        assert!(flat(1e3) < chain(1e3));
+        assert!(flat(1e8) > chain(1e8));
+        assert_eq!(chain(1e8), 2.0 + 7.0 + 1e4);
     }
 }

@@ -83,25 +83,29 @@ impl Fabric {
         )
     }
 
-    /// The limits that all protocols share.
+    /// The limits that all protocols share. Those of one GPU are fitted to an H100, and the link
+    /// rates are nominal ones for NVLink 4 and PCIe 4.
     pub(crate) fn machine(self) -> Machine {
         match self {
             Self::Gpus {
                 devices,
+                multiprocessors,
                 cache_bytes,
                 lines_are_atomic,
-                ..
             } => Machine {
                 link_rate: match (devices, lines_are_atomic) {
                     (1, _) => f64::INFINITY,
                     (_, true) => 350e3,
                     (_, false) => 22e3,
                 },
-                memory_rate: 2.85e6,
-                cache_rate: 4.5e6,
+                memory_rate: 2.7e6,
+                cache_rate: 5.5e6,
                 cache_bytes: f64::from(cache_bytes) / 2.0,
                 devices,
-                block: 0.01,
+                block: 0.012,
+                access: 0.05,
+                overlapping_blocks: multiprocessors / 2,
+                cold_start: 1.6,
             },
             Self::Host => Machine {
                 link_rate: f64::INFINITY,
@@ -110,17 +114,20 @@ impl Fabric {
                 cache_bytes: 8e6,
                 devices: 1,
                 block: 1.0,
+                access: 0.0,
+                overlapping_blocks: 0,
+                cold_start: 0.0,
             },
         }
     }
 
-    /// What one protocol costs. Only those for ranks on one GPU are fitted to measurements.
+    /// What one protocol costs. Only the figures for ranks on one GPU are fitted to measurements.
     pub(crate) fn costs(self, protocol: Protocol) -> ProtocolCosts {
-        let (start, hop, tick, inflation, block_rate) = match protocol {
-            Protocol::Ll => (1.5, 0.8, 1.5, 2.0, 60e3),
-            Protocol::Ll128 => (1.6, 0.9, 1.5, 8.0 / 7.0, 60e3),
-            Protocol::Direct => (3.8, 2.5, 2.5, 1.0, 70e3),
-            _ => (2.5, 2.5, 2.5, 1.0, 70e3),
+        let [start, hop, tick, paced_tick, inflation, block_rate] = match protocol {
+            Protocol::Ll => [1.35, 0.52, 1.3, 2.1, 2.0, 70e3],
+            Protocol::Ll128 => [1.45, 0.51, 1.7, 2.2, 8.0 / 7.0, 54e3],
+            Protocol::Direct => [3.5, 1.95, 1.2, 2.6, 1.0, 90e3],
+            _ => [2.15, 1.95, 1.2, 2.6, 1.0, 90e3],
         };
         // How much longer a signal takes than within one GPU, and how much slower a block is.
         let (distance, slowness) = match self {
@@ -132,6 +139,7 @@ impl Fabric {
             start: start * distance,
             hop: hop * distance,
             tick: tick * distance,
+            paced_tick: paced_tick * distance,
             inflation,
             block_rate: block_rate / slowness,
         }

@@ -265,16 +265,17 @@ impl Selector {
         if self.settings.literal {
             return vec![candidate.written.1.clamp(fewest, most)];
         }
+        let overlapping = self.fabric.machine().overlapping_blocks.clamp(fewest, most);
         let doubling = std::iter::successors(Some(fewest), |blocks| Some(blocks * 2));
         doubling
             .take_while(|&blocks| blocks < most)
-            .chain([most])
+            .chain([overlapping, most])
             .collect()
     }
 
     /// The way to run `candidate` that the cost model likes best.
     fn fastest(&self, candidate: &Arc<Candidate>, call: &Call) -> Option<Selection> {
-        const SLICE_COUNTS: [u32; 9] = [1, 2, 3, 4, 6, 8, 16, 32, 128];
+        const SLICE_COUNTS: [u32; 11] = [1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 512];
         let (plan, machine) = (&candidate.plan, self.fabric.machine());
         let extent = plan.extent(call.count, call.data_type)?;
         let best_cut = |protocol, blocks| {

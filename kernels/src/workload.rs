@@ -43,7 +43,6 @@ pub(crate) fn measure(tables: &[Table]) -> Workload {
         }
         workload.busiest = busier(workload.busiest, of_rank);
         workload.total = add(workload.total, of_rank);
-        workload.tasks = workload.tasks.max(table.steps.len() as u32);
         for (from, to) in table.transfers(rank) {
             traffic[from][0] += 1;
             traffic[to][1] += 1;
