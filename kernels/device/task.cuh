@@ -212,7 +212,9 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 };
 
 template <class Wire, class Op, class Shape> OX_INLINE void run_rows(const Launch& launch, Job& job) {
-  constexpr u32 kRows = Shape::kSources >= kLoadsInFlight ? 1 : kLoadsInFlight / (Shape::kSources + !Shape::kSources);
+  // Scaling needs registers of its own.
+  constexpr u32 kLoads = Op::kScales ? LL::kLoadsInFlight : Wire::kLoadsInFlight;
+  constexpr u32 kFitting = kLoads / (Shape::kSources + !Shape::kSources), kRows = kFitting + !kFitting;
   const u32 rows = ::min(job.rows, kRows);
   if (rows == 1) {
     for (u32 row = job.part; row * Wire::kRow < job.regular; row += job.parts) {

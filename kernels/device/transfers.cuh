@@ -135,13 +135,13 @@ class Part {
 
   OX_INLINE void copy(u64 to, u64 from) const {
     const u64 regular = (to | from) % 16 == 0 ? bytes / 16 * 16 : 0;
-    for (u64 at = thread * 16; at < regular; at += kLoadsInFlight * kWireRow) {
-      Word128 packs[kLoadsInFlight] = {};
+    for (u64 at = thread * 16; at < regular; at += Simple::kLoadsInFlight * kWireRow) {
+      Word128 packs[Simple::kLoadsInFlight] = {};
 #pragma unroll
-      for (u32 i = 0; i < kLoadsInFlight; ++i)
+      for (u32 i = 0; i < Simple::kLoadsInFlight; ++i)
         if (at + i * kWireRow < regular) packs[i] = load128(from + at + i * kWireRow);
 #pragma unroll
-      for (u32 i = 0; i < kLoadsInFlight; ++i)
+      for (u32 i = 0; i < Simple::kLoadsInFlight; ++i)
         if (at + i * kWireRow < regular) store128(to + at + i * kWireRow, packs[i]);
     }
     for (u64 at = regular + thread * 16; at < bytes; at += kWireRow) {

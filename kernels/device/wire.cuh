@@ -5,7 +5,8 @@ constexpr u32 kWireRow = 512;
 // Plain bytes. The receiver waits for the sender's progress, which a fence precedes.
 struct Simple {
   static constexpr bool kFlagged = false, kFlagsWrap = false, kNeedsWholeLines = false;
-  static constexpr u32 kPack = 16, kRow = 512;
+  // The data of one lane and of one row, and the loads of a lane that fit its registers.
+  static constexpr u32 kPack = 16, kRow = 512, kLoadsInFlight = 16;
   // Where in the row's data a lane's pack starts, and where the data that travels with it starts.
   static OX_INLINE u32 data_offset(u32 lane) { return lane * 16; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane * 16; }
@@ -19,7 +20,7 @@ struct Simple {
 // Flagged words.
 struct LL {
   static constexpr bool kFlagged = true, kFlagsWrap = true, kNeedsWholeLines = false;
-  static constexpr u32 kPack = 8, kRow = 256;
+  static constexpr u32 kPack = 8, kRow = 256, kLoadsInFlight = 8;
   static OX_INLINE u32 data_offset(u32 lane) { return lane * 8; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane * 8; }
   static OX_INLINE Word128 encode(Word128 data, u64 flag, u32) { return flagged(data.low, flag); }
@@ -34,7 +35,7 @@ struct LL {
 // It assumes that a line which one instruction stores, or loads, moves in one piece.
 struct LL128 {
   static constexpr bool kFlagged = true, kFlagsWrap = false, kNeedsWholeLines = true;
-  static constexpr u32 kPack = 16, kRow = 448;
+  static constexpr u32 kPack = 16, kRow = 448, kLoadsInFlight = 8;
   static constexpr u32 kPastEverySlice = 1u << 30;
   static OX_INLINE u32 data_offset(u32 lane) { return holds_flag(lane) ? kPastEverySlice : (lane - lane / 8) * 16; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane / 8 * 112; }

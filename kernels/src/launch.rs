@@ -10,8 +10,8 @@ use crate::{Cut, DataType, Extent, Plan, Protocol, ReduceOp};
 /// Threads in a full block.
 pub(crate) const MAX_THREADS: u32 = 512;
 pub(crate) const WARP: u32 = 32;
-/// 16-byte loads that each thread has in flight.
-pub(crate) const LOADS_IN_FLIGHT: u32 = 8;
+/// A task with more rows than this is shared among warps, even if all have other work.
+const ROWS_PER_WARP: u32 = 8;
 /// Stands for a buffer that peers may not touch. No buffer has this address.
 pub(crate) const VETO: u64 = u64::MAX;
 /// LL flags have 32 bits. Old ones are overwritten whenever this many have been used.
@@ -231,7 +231,7 @@ fn tiling(plan: &Plan, cut: &Cut, rank: usize) -> Tiling {
         end_tick: table.ticks(cut.slices).end,
         paced: cut.paced.into(),
         ordered: form.orders_ticks(false).into(),
-        least_spread: spread(rows.div_ceil(LOADS_IN_FLIGHT)),
+        least_spread: spread(rows.div_ceil(ROWS_PER_WARP)),
         most_spread: spread(rows),
         ..Tiling::default()
     }

@@ -11,11 +11,14 @@ use oxccl_transports::link::{BlockState, LANE_BYTES, Lane, Route, Signals};
 use oxccl_transports::{DeviceStruct, Failure, Report};
 
 use crate::group::{Group, Message, SLOT_BYTES, SLOTS};
-use crate::launch::{LOADS_IN_FLIGHT, Launch, MAX_THREADS, Tiling, VETO, WIPE_INTERVAL, Watch};
+use crate::launch::{Launch, MAX_THREADS, Tiling, VETO, WIPE_INTERVAL, Watch};
 use crate::operator::Arithmetic;
 use crate::plan::{Shape, Term};
 use crate::table::{Neighbour, Operand, Step, place};
 use crate::{DataType, Operator, Plan, Protocol};
+
+/// The sources that a task loads together.
+const SOURCES_AT_ONCE: usize = 8;
 
 const MEMORY: &str = include_str!("../../device/memory.cuh");
 const WIRE: &str = include_str!("../../device/wire.cuh");
@@ -97,7 +100,6 @@ pub fn transfers_source() -> String {
 fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
     let common = [
         ("kMaxThreads", MAX_THREADS as usize),
-        ("kLoadsInFlight", LOADS_IN_FLIGHT as usize),
         ("kWipeInterval", WIPE_INTERVAL as usize),
         ("kReportFailure", offset_of!(Report, failure)),
         ("kNoData", Failure::NO_DATA.into()),
@@ -168,7 +170,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(cons
 
 /// Sources are loaded in sets that fit the registers, and each set is reduced before the next.
 fn shape_struct(index: usize, shape: &Shape) -> String {
-    let (sources, set) = (shape.sources(), LOADS_IN_FLIGHT as usize);
+    let (sources, set) = (shape.sources(), SOURCES_AT_ONCE);
     let mut body = String::new();
     let mut stack: Vec<String> = Vec::new();
     let mut next = 0;
