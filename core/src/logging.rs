@@ -123,7 +123,7 @@ impl Sink {
 
 fn create(path: &Path) -> io::Result<File> {
     File::create(path).map_err(|cause| {
-        let message = format!("NCCL_DEBUG_FILE: cannot write {}: {cause}", path.display());
+        let message = format!("{}: {cause}", path.display());
         io::Error::new(cause.kind(), message)
     })
 }

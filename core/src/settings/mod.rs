@@ -32,7 +32,7 @@ pub struct Settings {
     pub algorithms: Allowed<Family>,
     /// The protocols that may serve a call (`NCCL_PROTO`).
     pub protocols: Allowed<Protocol>,
-    /// Bytes of staging memory per connection (`NCCL_BUFFSIZE`).
+    /// Bytes in the Simple FIFO that each block has for each peer (`NCCL_BUFFSIZE`).
     pub buffer_bytes: Option<usize>,
     /// The fewest thread blocks a rank should use (`NCCL_MIN_CTAS`).
     pub min_blocks: Option<u32>,
