@@ -367,6 +367,7 @@ impl Communicator {
             rank,
             world.timeout,
         );
+        prepared.sign(key.signature());
         let operator = Operator::new(call.data_type, call.op);
         let kernel = self
             .gpu()

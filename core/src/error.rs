@@ -45,17 +45,15 @@ pub enum Error {
         /// The deadline.
         timeout: Duration,
     },
-    /// Two ends of a transfer differ in length. The communicator is of no further use.
-    #[error(
-        "transfer {step} of rank {rank}'s group differs in length from what rank {peer} receives"
-    )]
+    /// Two ranks disagree about what they are doing. The communicator is of no further use.
+    #[error("rank {rank} and rank {peer} differ in {what}")]
     Mismatch {
-        /// The sender.
+        /// The rank that noticed.
         rank: usize,
-        /// The receiver.
+        /// The other rank.
         peer: usize,
-        /// The position of the send in its group.
-        step: u32,
+        /// What they disagree about.
+        what: String,
     },
     /// The communicator was aborted, and is of no further use.
     #[error("the communicator was aborted")]
@@ -68,8 +66,16 @@ pub enum Error {
 impl Error {
     pub(crate) fn from_failure(rank: usize, failure: Failure, timeout: Duration) -> Self {
         let (peer, step) = (failure.peer as usize, failure.step);
+        let mismatch = |what: String| Self::Mismatch { rank, peer, what };
         let awaited = match failure.cause {
-            Failure::WRONG_LENGTH => return Self::Mismatch { rank, peer, step },
+            Failure::WRONG_LENGTH => {
+                return mismatch(format!(
+                    "the length of transfer {step} of the former's group"
+                ));
+            }
+            Failure::WRONG_CALL => {
+                return mismatch("a call's collective, count, type, operator or root".into());
+            }
             Failure::NO_DATA => "to send",
             Failure::NO_ROOM => "to receive",
             Failure::NO_ENTRY => "to enter the call",

@@ -94,19 +94,24 @@ template <class Kernel> class Block {
   // Swaps buffers with every rank. A greeting also says that its rank's earlier kernels have ended,
   // so its input is complete and our FIFOs to it are empty. One veto makes all ranks stage.
   OX_INLINE Outcome meet(u64 meetings, u64 vetoes) {
-    const u32 flag = meetings + 1, greeting = kSignalsGreetings + meetings % 2 * 48;
+    const u32 flag = meetings + 1, greeting = kSignalsGreetings + meetings % 2 * sizeof(Signals::greetings[0]);
     for_my_peers([&](u32 peer) {
       if (peer == launch.rank) return;
       store128(peers[peer].tells + greeting, flagged(launch.vetoes ? kVeto : launch.input, flag));
       store128(peers[peer].tells + greeting + 16, flagged(launch.output, flag));
       store128(peers[peer].tells + greeting + 32, flagged(launch.scalar, flag));
+      store128(peers[peer].tells + greeting + 48, flagged(launch.signature, flag));
     });
     bool met = true, vetoed = launch.vetoes;
     for_my_peers([&](u32 peer) {
       const u64 address = peers[peer].hears + greeting;
       for (Patience patience(launch.watch); met && peer != launch.rank;) {
-        const Word128 input = load128(address), output = load128(address + 16), scalar = load128(address + 32);
-        if (has_flag(input, flag) & has_flag(output, flag) & has_flag(scalar, flag)) {
+        const Word128 input = load128(address), output = load128(address + 16);
+        const Word128 scalar = load128(address + 32), signature = load128(address + 48);
+        if (has_flag(input, flag) & has_flag(output, flag) & has_flag(scalar, flag) & has_flag(signature, flag)) {
+          // The buffers of another call could be shorter than ours.
+          met = unflagged(signature) == launch.signature;
+          if (!met) patience.fail(kWrongCall, peer, 0);
           peers[peer].input = unflagged(input), peers[peer].output = unflagged(output);
           peers[peer].scalar = unflagged(scalar);
           vetoed |= unflagged(input) == kVeto;

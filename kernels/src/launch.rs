@@ -62,6 +62,8 @@ device_struct! {
         input: u64,
         output: u64,
         scalar: u64,
+        /// A hash of what all ranks must agree on.
+        signature: u64,
         share_bytes: u64,
         run_bytes: u64,
         period_bytes: u64,
@@ -175,6 +177,11 @@ impl Prepared {
     /// The protocol that it was prepared for.
     pub fn protocol(&self) -> Protocol {
         self.protocol
+    }
+
+    /// Makes a direct call fail unless all ranks give the same `signature`.
+    pub fn sign(&mut self, signature: u64) {
+        self.launch.signature = signature;
     }
 
     pub(crate) fn with(&self, buffers: &Buffers) -> Launch {

@@ -36,6 +36,8 @@ impl Failure {
     pub const NO_EXIT: u8 = 4;
     /// The peer receives another length than we send.
     pub const WRONG_LENGTH: u8 = 5;
+    /// The peer makes another call than we do.
+    pub const WRONG_CALL: u8 = 6;
 
     fn encode(self) -> u64 {
         u64::from(self.cause) << 56 | u64::from(self.peer) << 32 | u64::from(self.step)

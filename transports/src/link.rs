@@ -50,11 +50,11 @@ device_struct! {
         progress: u64,
         /// Written by the reader: the peer's progress at which our FIFOs to it are empty.
         owed: u64,
-        /// The peer's input, output and scalar as flagged words. Meetings alternate between the
-        /// two copies, since a peer can be one meeting ahead.
-        greetings: [[u64; 6]; 2],
-        /// Keeps each block on a cache line of its own.
-        unused: [u64; 2],
+        /// The peer's input, output, scalar and call signature as flagged words. Meetings alternate
+        /// between the two copies, since a peer can be one meeting ahead.
+        greetings: [[u64; 8]; 2],
+        /// Keeps each block on cache lines of its own.
+        unused: [u64; 14],
     }
 
     /// What a block remembers between calls. Only a rank's link to itself uses it.

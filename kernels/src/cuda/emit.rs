@@ -58,6 +58,7 @@ pub fn schedule_source(plan: &Plan, protocol: Protocol, operator: Operator) -> S
         ("kInbox", place::INBOX as usize),
         ("kOutbox", place::OUTBOX as usize),
         ("kNoEntry", Failure::NO_ENTRY.into()),
+        ("kWrongCall", Failure::WRONG_CALL.into()),
         ("kNoExit", Failure::NO_EXIT.into()),
     ];
     let own = own_part(plan, protocol, operator);

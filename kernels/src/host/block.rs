@@ -124,7 +124,7 @@ impl<'a> Block<'a> {
 
     fn greeting(&self, signals: Word, item: usize) -> (Word, u64) {
         let meetings = self.state.plus(MEETINGS).load();
-        let copy = offset_of!(Signals, greetings) + meetings as usize % 2 * size_of::<[u64; 6]>();
+        let copy = offset_of!(Signals, greetings) + meetings as usize % 2 * size_of::<[u64; 8]>();
         (signals.plus(copy + 16 * item), meetings + 1)
     }
 
@@ -137,7 +137,7 @@ impl<'a> Block<'a> {
                 launch.input
             };
             for peer in &self.peers {
-                for (item, data) in [input, launch.output, launch.scalar]
+                for (item, data) in [input, launch.output, launch.scalar, launch.signature]
                     .into_iter()
                     .enumerate()
                 {
@@ -179,13 +179,18 @@ impl<'a> Block<'a> {
         let (call, mut vetoed) = (self.call, false);
         let rank = call.launch.rank as usize;
         for index in 0..self.peers.len() {
-            let heard = [0, 1, 2].map(|item| {
+            let heard = [0, 1, 2, 3].map(|item| {
                 let (word, flag) = self.greeting(self.peers[index].hears, item);
                 word.load_flagged(flag)
             });
-            let [Some(input), Some(output), Some(scalar)] = heard else {
+            let [Some(input), Some(output), Some(scalar), Some(signature)] = heard else {
                 return Err(waiting(Failure::NO_ENTRY, index, 0));
             };
+            if signature != call.launch.signature {
+                let failure = waiting(Failure::WRONG_CALL, index, 0);
+                call.mesh.health().fail(rank, failure);
+                return Err(failure);
+            }
             vetoed |= input == VETO;
             if index != rank {
                 self.peers[index].places[..2].copy_from_slice(&[input, output]);
