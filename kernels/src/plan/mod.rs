@@ -19,6 +19,8 @@ mod graph;
 mod in_place;
 mod progress;
 mod shape;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 

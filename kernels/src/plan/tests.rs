@@ -1,0 +1,136 @@
+use oxccl_algorithms::{Algorithm, Request, verify};
+
+use super::*;
+use crate::table::{Table, place};
+
+fn plan(
+    algorithm: Algorithm,
+    collective: Collective,
+    ranks: u32,
+    channels: u32,
+    literal: bool,
+) -> Plan {
+    let request = Request {
+        collective,
+        ranks,
+        root: Rank(0),
+        channels,
+    };
+    Plan::new(
+        &verify(algorithm.generate(&request).unwrap()).unwrap(),
+        literal,
+    )
+}
+
+/// Each task's depth, and how many sources and sinks it has.
+fn outline(table: &Table) -> Vec<(u32, u8, u8)> {
+    table
+        .steps
+        .iter()
+        .map(|step| (step.depth, step.sources, step.sinks))
+        .collect()
+}
+
+#[test]
+fn two_shot_collapses_to_one_direct_task_on_each_rank() {
+    let plan = plan(Algorithm::AllPairs, Collective::AllReduce, 8, 3, false);
+    assert_eq!((plan.classes.count, plan.classes.columns()), (8, 24));
+    assert_eq!(plan.direct.frame_cells, 0);
+    assert!(plan.is_direct_in_place());
+    for table in &plan.direct.tables {
+        assert_eq!(outline(table), [(0, 8, 8)]);
+    }
+}
+
+#[test]
+fn a_literal_plan_merges_and_fuses_nothing() {
+    let plan = plan(Algorithm::AllPairs, Collective::AllReduce, 4, 2, true);
+    assert_eq!((plan.classes.run, plan.classes.count), (1, 8));
+    for (rank, table) in plan.direct.tables.iter().enumerate() {
+        assert!(table.steps.iter().all(|step| step.sources <= 2));
+        assert!(
+            table
+                .operands
+                .iter()
+                .all(|operand| operand.is_cell() || operand.peer() == rank)
+        );
+    }
+}
+
+#[test]
+fn a_direct_ring_stages_only_partial_sums() {
+    let plan = plan(Algorithm::Ring, Collective::AllReduce, 8, 1, false);
+    assert_eq!(
+        (plan.staged.depth, plan.staged.frame_cells, plan.staged.hold),
+        (14, 14, 1)
+    );
+    assert_eq!((plan.direct.depth, plan.direct.frame_cells), (12, 6));
+}
+
+#[test]
+fn receivers_pull_from_a_root_and_senders_push_to_it() {
+    let broadcast = plan(Algorithm::AllPairs, Collective::Broadcast, 4, 1, false);
+    let pulled = broadcast.direct.tables[3].operands[0];
+    assert_eq!((pulled.peer(), pulled.place()), (0, place::INPUT));
+    let gather = plan(Algorithm::AllPairs, Collective::Gather, 4, 1, false);
+    let pushed = gather.direct.tables[3].operands[1];
+    assert_eq!(
+        (pushed.peer(), pushed.place(), pushed.index),
+        (0, place::OUTPUT, 3)
+    );
+}
+
+#[test]
+fn in_place_hazards_order_ticks_and_forbid_direct_access() {
+    for (algorithm, collective, has_hazard) in [
+        (Algorithm::OneShot, Collective::AllReduce, true),
+        (Algorithm::AllPairs, Collective::AllToAll, true),
+        (Algorithm::AllPairs, Collective::AllGather, false),
+        (Algorithm::Ring, Collective::AllReduce, false),
+    ] {
+        let plan = plan(algorithm, collective, 4, 1, false);
+        assert_eq!(
+            plan.staged.orders_ticks(true),
+            has_hazard,
+            "{algorithm} {collective}"
+        );
+        assert_eq!(
+            plan.is_direct_in_place(),
+            !has_hazard,
+            "{algorithm} {collective}"
+        );
+        assert!(!plan.staged.orders_ticks(false));
+    }
+}
+
+#[test]
+fn no_task_has_more_operands_than_a_warp_has_lanes() {
+    let plan = plan(Algorithm::AllPairs, Collective::AllReduce, 70, 1, false);
+    let steps = [&plan.staged, &plan.direct]
+        .into_iter()
+        .flat_map(|form| &form.tables)
+        .flat_map(|table| &table.steps);
+    let widest = steps.map(|step| step.sources.max(step.sinks)).max();
+    assert_eq!(widest, Some(MAX_OPERANDS as u8));
+    assert!(plan.shapes.iter().map(Shape::sources).sum::<usize>() <= CODE_BUDGET);
+    assert_eq!(
+        plan.payload(Protocol::Direct),
+        plan.payload(Protocol::Simple)
+    );
+}
+
+#[test]
+fn the_proof_refuses_tables_that_could_hang_or_overwrite() {
+    let form = plan(Algorithm::Ring, Collective::AllReduce, 3, 1, false).staged;
+    let refusal = |damage: fn(&mut Form)| {
+        let mut form = form.clone();
+        damage(&mut form);
+        progress::prove(&form).unwrap_err()
+    };
+    assert!(refusal(|form| form.hold = 0).contains("outside its ticks"));
+    assert!(refusal(|form| form.tables[1].neighbours[0].lag = 0).contains("same tick"));
+    assert!(refusal(|form| form.tables[0].neighbours[1].listens = 0).contains("silent"));
+    assert!(refusal(|form| form.frame_cells -= 1).contains("no place"));
+    assert!(refusal(|form| _ = form.tables[0].steps.remove(0)).contains("nobody fills"));
+    assert!(refusal(|form| _ = form.tables[0].steps.pop()).contains("nobody reads"));
+}
