@@ -1,1 +1,28 @@
-//! Suites that cross oxccl's crates.
+//! The harness behind the suites that cross oxccl's crates.
+//!
+//! A [`Setup`] says how communicators are made, and a [`Team`] is all their ranks on one
+//! [`Backend`]. A [`Case`] describes a collective call. A [`Trial`] is a case, or some transfers,
+//! with data: the memory before, each rank's work, and the memory that must result.
+
+mod backend;
+mod case;
+mod element;
+mod interpreter;
+mod matrix;
+mod parallel;
+pub mod random;
+mod reference;
+mod setup;
+mod team;
+mod transfers;
+mod trial;
+
+pub use backend::{Arena, Backend};
+pub use case::{Case, Placing};
+pub use element::{Op, Values};
+pub use matrix::{Failures, run_matrix};
+pub use parallel::parallel_map;
+pub use setup::{Setup, Source, base_settings, built_in, built_ins};
+pub use team::Team;
+pub use transfers::{Grouping, Message};
+pub use trial::{Trial, Work};

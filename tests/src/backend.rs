@@ -1,0 +1,233 @@
+//! The two places where ranks run, and memory in each.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use oxccl::cudarc::driver::{CudaContext, CudaStream, result, sys};
+use oxccl::{Communicator, Error, Protocol, tools};
+
+use crate::{Case, Setup, base_settings, parallel_map};
+
+/// The most that CUDA keeps apart in hardware.
+const STREAMS: usize = 32;
+
+/// Where ranks run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    /// On CPU threads.
+    Host,
+    /// All on the first GPU.
+    Gpu,
+}
+
+struct Gpu {
+    context: Arc<CudaContext>,
+    streams: Vec<Arc<CudaStream>>,
+    sm: u32,
+}
+
+static GPU: LazyLock<Gpu> = LazyLock::new(|| {
+    // SAFETY: every test that calls into C waits for this first, so nothing is in `getenv`.
+    unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", STREAMS.to_string()) };
+    oxccl::gpu_count().expect("this test needs a GPU");
+    let context = CudaContext::new(0).expect("this test needs a GPU");
+    let (major, minor) = context.compute_capability().unwrap();
+    Gpu {
+        streams: (0..STREAMS)
+            .map(|_| context.new_stream().unwrap())
+            .collect(),
+        sm: (10 * major + minor) as u32,
+        context,
+    }
+});
+
+/// Deadlines that have passed in tests which expected none.
+static HANGS: AtomicUsize = AtomicUsize::new(0);
+
+impl Backend {
+    /// Waits until no other test uses the GPU: ranks of two teams could keep each other off it.
+    pub(crate) fn take_turn(self) -> Option<MutexGuard<'static, ()>> {
+        static TURN: Mutex<()> = Mutex::new(());
+        (self == Self::Gpu).then(|| {
+            let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+            GPU.context.bind_to_thread().unwrap();
+            turn
+        })
+    }
+
+    /// Non-blocking streams, of which the host has none.
+    pub fn streams(self) -> &'static [Arc<CudaStream>] {
+        match self {
+            Self::Host => &[],
+            Self::Gpu => &GPU.streams,
+        }
+    }
+
+    pub(crate) fn connect(self, setup: &Setup) -> Result<Vec<Communicator>, Error> {
+        let mut settings = setup.settings();
+        settings.timeout = setup.timeout.unwrap_or(self.timeout());
+        match self {
+            Self::Host => Communicator::on_host(setup.ranks, &settings),
+            Self::Gpu => Communicator::on_gpus(&vec![GPU.context.clone(); setup.ranks], &settings),
+        }
+    }
+
+    /// Once the run has failed anyway, a fault that hangs many cases must not make it endless.
+    fn timeout(self) -> Duration {
+        let seconds = match self {
+            Self::Host => 30,
+            Self::Gpu => 10,
+        };
+        let hangs = HANGS.load(Ordering::Relaxed).min(3) as u32;
+        Duration::from_secs(seconds) / 3u32.pow(hangs)
+    }
+
+    pub(crate) fn note_hang() {
+        HANGS.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Fills the kernel cache for these calls on all cores, where first uses would take turns.
+    pub fn compile_ahead(self, rows: &[(Setup, Vec<Case>)]) {
+        static COMPILED: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
+        if self == Self::Host {
+            return;
+        }
+        let (sm, settings) = (GPU.sm, base_settings());
+        let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
+        let sources = parallel_map(rows, |_, (setup, cases)| kernel_sources(setup, cases));
+        let sources = sources.into_iter().flatten();
+        let sources: Vec<String> = (sources.chain([tools::transfers_source()]))
+            .filter(|source| compiled.insert(without_comment_lines(source)))
+            .collect();
+        // The call that needs a kernel reports any failure, along with its own parameters.
+        parallel_map(&sources, |_, source| tools::compile(source, sm, &settings));
+    }
+}
+
+fn kernel_sources(setup: &Setup, cases: &[Case]) -> Vec<String> {
+    let kernel = |case: &Case| {
+        let reduces = case.collective.has_operator();
+        let arithmetic = reduces.then_some((case.data_type, case.op));
+        (case.collective, arithmetic)
+    };
+    let distinct: HashMap<_, _> = cases.iter().map(|case| (kernel(case), case)).collect();
+    let protocols = match setup.protocol {
+        None if !setup.literal => Protocol::ALL.map(Some).to_vec(),
+        one => vec![one],
+    };
+    let mut sources = Vec::new();
+    for case in distinct.into_values() {
+        for schedule in setup.schedules_for(case) {
+            let op = case.call(0).op;
+            let emit = |&each| tools::emit(&schedule, each, case.data_type, op, setup.literal);
+            sources.extend(protocols.iter().flat_map(emit));
+        }
+    }
+    sources
+}
+
+/// Schedules that share a kernel still differ in the comment that lists their tables.
+fn without_comment_lines(source: &str) -> String {
+    let code = source.lines().filter(|line| !line.starts_with("//"));
+    code.collect()
+}
+
+/// Memory of a backend. Its methods wait until they are done, and no call may be using it then.
+pub struct Arena {
+    backend: Backend,
+    address: u64,
+    bytes: usize,
+    /// Owns the memory on the host.
+    _words: Vec<u128>,
+}
+
+impl Arena {
+    /// At least `bytes` of aligned memory.
+    pub fn new(backend: Backend, bytes: usize) -> Self {
+        let mut words = Vec::new();
+        let address = match backend {
+            Backend::Host => {
+                words = vec![0u128; bytes.div_ceil(16)];
+                words.as_mut_ptr() as u64
+            }
+            // SAFETY: the memory is ours until it is dropped.
+            Backend::Gpu => unsafe { result::malloc_sync(bytes) }.unwrap(),
+        };
+        Self {
+            backend,
+            address,
+            bytes,
+            _words: words,
+        }
+    }
+
+    /// Its length.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The address of `bytes` bytes at `offset`.
+    pub fn address(&self, offset: usize, bytes: usize) -> u64 {
+        assert!(offset + bytes <= self.bytes);
+        self.address + offset as u64
+    }
+
+    /// Puts `data` at `offset`.
+    pub fn write(&mut self, offset: usize, data: &[u8]) {
+        // SAFETY: both ranges are in bounds, and apart.
+        unsafe {
+            self.copy(
+                self.address(offset, data.len()),
+                data.as_ptr() as u64,
+                data.len(),
+            )
+        };
+    }
+
+    /// The `bytes` bytes at `offset`.
+    pub fn read(&self, offset: usize, bytes: usize) -> Vec<u8> {
+        let mut data = vec![0; bytes];
+        // SAFETY: both ranges are in bounds, and apart.
+        unsafe { self.copy(data.as_mut_ptr() as u64, self.address(offset, bytes), bytes) };
+        data
+    }
+
+    /// Fills `bytes` bytes at `offset` with repeats of `tile`, which is no longer.
+    pub fn tile(&mut self, offset: usize, bytes: usize, tile: &[u8]) {
+        let start = self.address(offset, bytes);
+        self.write(offset, tile);
+        let mut filled = tile.len();
+        while filled < bytes {
+            let more = filled.min(bytes - filled);
+            // SAFETY: both ranges are in bounds, and apart.
+            unsafe { self.copy(start + filled as u64, start, more) };
+            filled += more;
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The two ranges must be valid, in the backend's memory or the CPU's, and must not overlap.
+    unsafe fn copy(&self, to: u64, from: u64, bytes: usize) {
+        match self.backend.streams().first() {
+            // SAFETY: the caller's promise.
+            None => unsafe { (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes) },
+            Some(stream) => {
+                // SAFETY: the caller's promise, which holds until the stream has been waited for.
+                let started = unsafe { sys::cuMemcpyAsync(to, from, bytes, stream.cu_stream()) };
+                started.result().and(stream.synchronize()).unwrap();
+            }
+        }
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        if self.backend == Backend::Gpu {
+            // SAFETY: the memory is ours, and the driver waits for kernels that still use it.
+            let _ = unsafe { result::free_sync(self.address) };
+        }
+    }
+}

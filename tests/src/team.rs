@@ -1,0 +1,161 @@
+//! All ranks of a communicator, with memory for their trials.
+
+use std::sync::MutexGuard;
+
+use oxccl::cudarc::driver::sys::CUstream;
+use oxccl::{Communicator, Error};
+
+use crate::{Arena, Backend, Setup, Trial, Work, parallel_map};
+
+/// The ranks of one setup. On the GPU, a second team waits until the first is dropped.
+pub struct Team {
+    /// The ranks. Dropping them ends their calls, so they come before the memory.
+    pub ranks: Vec<Communicator>,
+    /// The memory that [`Self::load`] fills.
+    pub arena: Arena,
+    backend: Backend,
+    setup: Setup,
+    _turn: Option<MutexGuard<'static, ()>>,
+}
+
+impl Team {
+    /// Makes the ranks.
+    pub fn new(backend: Backend, setup: &Setup) -> Self {
+        let turn = backend.take_turn();
+        let mut team = Self {
+            ranks: Vec::new(),
+            arena: Arena::new(backend, 1 << 20),
+            backend,
+            setup: setup.clone(),
+            _turn: turn,
+        };
+        team.reconnect();
+        team
+    }
+
+    /// Replaces the ranks by new ones.
+    pub fn reconnect(&mut self) {
+        self.ranks.clear();
+        let ranks = self.backend.connect(&self.setup);
+        self.ranks = ranks.unwrap_or_else(|error| panic!("{}: {error}", self.setup));
+        if let Some(seed) = self.setup.shuffle {
+            for (offset, rank) in (0..).zip(&mut self.ranks) {
+                rank.shuffle_blocks(seed.wrapping_add(offset));
+            }
+        }
+    }
+
+    /// Puts the trials' memory in place while the ranks are idle, and gives each one's address.
+    /// Trials of the same lengths get the same addresses again.
+    pub fn load(&mut self, trials: &[Trial]) -> Vec<u64> {
+        let (offsets, bytes) = offsets(trials);
+        if bytes > self.arena.bytes() {
+            self.arena = Arena::new(self.backend, bytes.next_power_of_two());
+        }
+        match trials {
+            [only] => self.arena.write(0, &only.before),
+            _ => {
+                let parts: Vec<&[u8]> = trials.iter().map(|trial| &trial.before[..]).collect();
+                self.arena.write(0, &parts.concat());
+            }
+        }
+        let address = |offset| self.arena.address(offset, 0);
+        offsets.into_iter().map(address).collect()
+    }
+
+    /// Enqueues one rank's part of a loaded trial, on stream number `stream`.
+    ///
+    /// # Safety
+    ///
+    /// `rank` must be of a team that has loaded `trial` at `address`, and that loads nothing else
+    /// until it has finished.
+    pub unsafe fn issue_on(
+        backend: Backend,
+        rank: &mut Communicator,
+        stream: usize,
+        (trial, address): (&Trial, u64),
+    ) -> Result<(), Error> {
+        let stream = backend.streams().get(stream);
+        let stream: CUstream = stream.map_or(std::ptr::null_mut(), |stream| stream.cu_stream());
+        for work in trial.work(rank.rank(), address) {
+            // SAFETY: the trial's buffers have the lengths that its calls name, and streams last.
+            unsafe {
+                match work {
+                    Work::Call(call) => rank.enqueue(&call, stream)?,
+                    Work::Group(group) => rank.enqueue_transfers(&group, stream)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Loads the trials, and enqueues each on these ranks in turn, each on its own stream.
+    pub fn start(&mut self, trials: &[Trial], ranks: &[usize]) -> Result<Vec<u64>, Error> {
+        self.finish()?;
+        let addresses = self.load(trials);
+        for loaded in trials.iter().zip(addresses.iter().copied()) {
+            for &rank in ranks {
+                // SAFETY: the trial was just loaded, and the next start waits for it.
+                unsafe { Self::issue_on(self.backend, &mut self.ranks[rank], rank, loaded) }?;
+            }
+        }
+        Ok(addresses)
+    }
+
+    /// Waits for all ranks, and gives the first one's failure.
+    pub fn finish(&mut self) -> Result<(), Error> {
+        let outcomes: Vec<_> = self
+            .ranks
+            .iter_mut()
+            .map(Communicator::synchronize)
+            .collect();
+        outcomes.into_iter().collect()
+    }
+
+    /// Says what is wrong with the memory of the trials that were loaded last.
+    pub fn check(&self, trials: &[Trial]) -> Result<(), String> {
+        const TRIALS_SHOWN: usize = 5;
+        let (offsets, bytes) = offsets(trials);
+        let memory = self.arena.read(0, bytes);
+        let outcomes = parallel_map(trials, |index, trial| {
+            trial.check(&memory[offsets[index]..][..trial.after.len()])
+        });
+        let faults = outcomes.into_iter().filter_map(Result::err);
+        let faults: Vec<String> = faults.take(TRIALS_SHOWN).collect();
+        match faults.is_empty() {
+            true => Ok(()),
+            false => Err(format!("{}: {}", self.setup, faults.join("\n"))),
+        }
+    }
+
+    /// Runs the trials back to back and checks them. After an error the team has new ranks.
+    pub fn run(&mut self, trials: &[Trial]) -> Result<(), String> {
+        let everyone: Vec<usize> = (0..self.ranks.len()).collect();
+        let outcome = self.start(trials, &everyone).and_then(|_| self.finish());
+        let Err(error) = outcome else {
+            return self.check(trials);
+        };
+        if let Error::Timeout { .. } = error {
+            Backend::note_hang();
+        }
+        let (setup, count, first) = (&self.setup, trials.len(), &trials[0].name);
+        let fault = format!("{setup}: {first} (first of {count}): {error}");
+        // A CUDA error lasts, so that reconnecting panics and would hide the cause.
+        if let Error::System(_) = error {
+            eprintln!("{fault}");
+        }
+        self.ranks[0].abort_handle().abort();
+        self.reconnect();
+        Err(fault)
+    }
+}
+
+/// Where each trial starts when they lie end to end, and where the last ends.
+fn offsets(trials: &[Trial]) -> (Vec<usize>, usize) {
+    let mut end = 0;
+    let place = |trial: &Trial| {
+        end += trial.before.len();
+        end - trial.before.len()
+    };
+    (trials.iter().map(place).collect(), end)
+}

@@ -1,0 +1,216 @@
+//! The built-in algorithms against the definitions of the collectives.
+
+use fastrand::Rng;
+use oxccl::algorithms::Algorithm;
+use oxccl::{Collective, DataType, Protocol};
+use oxccl_tests::{Backend, Case, Op, Placing, Setup, Source, Values, built_ins, run_matrix};
+
+on_both_backends!(
+    every_built_in_protocol_and_rank_count,
+    every_type_and_operator,
+    tiny_fifos_wrap_many_times,
+    default_fifos_wrap,
+    block_limits_hold,
+    literal_mode,
+    the_librarys_own_choices,
+);
+
+const RANK_COUNTS: [usize; 6] = [1, 2, 3, 4, 7, 8];
+
+/// Each built-in on each protocol.
+fn forced(ranks: usize) -> impl Iterator<Item = Setup> {
+    let setups = Algorithm::ALL.map(|algorithm| {
+        Protocol::ALL.map(|protocol| Setup::new(ranks, Source::BuiltIn(algorithm), Some(protocol)))
+    });
+    setups.into_iter().flatten()
+}
+
+fn served(setup: &Setup) -> impl Iterator<Item = Collective> + use<> {
+    let source = setup.source.clone();
+    Collective::ALL
+        .into_iter()
+        .filter(move |&each| match source {
+            Source::BuiltIn(algorithm) => algorithm.serves(each),
+            _ => each != Collective::Custom,
+        })
+}
+
+/// Each collective that the setup serves at each count, with a random root, placing and alignment.
+fn row(setup: Setup, counts: &[usize], rng: &mut Rng) -> (Setup, Vec<Case>) {
+    let mut cases = Vec::new();
+    for collective in served(&setup) {
+        for &count in counts {
+            let count = count.div_ceil(collective.shares(setup.ranks));
+            let root = rng.usize(..setup.ranks);
+            cases.push(Case {
+                root,
+                ..Case::new(collective, count).varied(rng)
+            });
+        }
+    }
+    (setup, cases)
+}
+
+fn every_built_in_protocol_and_rank_count(backend: Backend) {
+    let mut rng = Rng::with_seed(1);
+    let mut rows = Vec::new();
+    for setup in RANK_COUNTS.into_iter().flat_map(forced) {
+        let (setup, mut cases) = row(setup, &[0, 1, 3, 57, 1024, 4099, 20_011], &mut rng);
+        for collective in served(&setup) {
+            let roots = if collective.has_root() {
+                setup.ranks
+            } else {
+                1
+            };
+            for root in 0..roots {
+                let case = Case {
+                    root,
+                    ..Case::new(collective, rng.usize(1..700))
+                };
+                cases.extend(Placing::ALL.map(|placing| Case { placing, ..case }));
+            }
+        }
+        rows.push((setup, cases));
+    }
+    run_matrix(backend, &rows);
+}
+
+/// Each kernel costs a compilation, so the GPU takes one protocol for each type and operator.
+/// Every type, and every operator, still meets every protocol and algorithm.
+fn every_type_and_operator(backend: Backend) {
+    let mut rng = Rng::with_seed(2);
+    let mut rows = Vec::new();
+    for (t, data_type) in DataType::ALL.into_iter().enumerate() {
+        for (o, op) in Op::ALL.into_iter().enumerate() {
+            let source = Source::BuiltIn(Algorithm::ALL[(t / 2 + o) % 4]);
+            let ranks = RANK_COUNTS[1 + (t + 2 * o) % 5];
+            let protocols = Protocol::ALL.into_iter().cycle().skip(t + o);
+            for protocol in protocols.take(if backend == Backend::Gpu { 1 } else { 4 }) {
+                let setup = Setup::new(ranks, source.clone(), Some(protocol));
+                let cases = reductions(&setup, data_type, op, &mut rng);
+                rows.push((setup, cases));
+            }
+        }
+    }
+    for (data_type, op) in [(DataType::F16, Op::PreMulSum), (DataType::I8, Op::Avg)] {
+        let alone = Setup::new(1, Source::BuiltIn(Algorithm::Ring), Some(Protocol::Direct));
+        let cases = reductions(&alone, data_type, op, &mut rng);
+        rows.push((alone, cases));
+    }
+    run_matrix(backend, &rows);
+}
+
+fn reductions(setup: &Setup, data_type: DataType, op: Op, rng: &mut Rng) -> Vec<Case> {
+    let is_order_free = !data_type.is_float() || matches!(op, Op::Sum | Op::Max | Op::Min);
+    let plain = if is_order_free {
+        Values::Whole
+    } else {
+        Values::Inexact
+    };
+    let mut cases = Vec::new();
+    for collective in served(setup).filter(|each| each.has_operator()) {
+        for (count, values) in [(5, plain), (1024, Values::Inexact), (1531, Values::Extreme)] {
+            let root = rng.usize(..setup.ranks);
+            cases.push(Case {
+                data_type,
+                op,
+                root,
+                values,
+                ..Case::new(collective, count).varied(rng)
+            });
+        }
+    }
+    cases
+}
+
+fn tiny_fifos_wrap_many_times(backend: Backend) {
+    let mut rng = Rng::with_seed(3);
+    let setups = [2, 3, 8].into_iter().flat_map(forced).map(|setup| Setup {
+        buffer_bytes: Some(1),
+        blocks: Some(rng.u32(1..=3)),
+        ..setup
+    });
+    let setups: Vec<Setup> = setups.collect();
+    let rows = setups
+        .into_iter()
+        .map(|setup| row(setup, &[65_536, 7, 50_021], &mut rng));
+    run_matrix(backend, &rows.collect::<Vec<_>>());
+}
+
+fn default_fifos_wrap(backend: Backend) {
+    let mut rng = Rng::with_seed(4);
+    let setups = forced(3).map(|setup| Setup {
+        blocks: Some(1),
+        ..setup
+    });
+    let rows = setups.map(|setup| row(setup, &[700_001], &mut rng));
+    run_matrix(backend, &rows.collect::<Vec<_>>());
+}
+
+fn block_limits_hold(backend: Backend) {
+    let mut rng = Rng::with_seed(5);
+    let mut rows = Vec::new();
+    let limits = match backend {
+        Backend::Host => [(7, 1), (4, 3), (2, 4), (8, 4)],
+        Backend::Gpu => [(7, 1), (4, 5), (2, 64), (8, 16)],
+    };
+    for (ranks, blocks) in limits {
+        for setup in forced(ranks) {
+            let blocks = Some(blocks);
+            rows.push(row(Setup { blocks, ..setup }, &[2, 4096, 30_001], &mut rng));
+        }
+    }
+    run_matrix(backend, &rows);
+}
+
+fn literal_mode(backend: Backend) {
+    let mut rng = Rng::with_seed(6);
+    let staged = [3, 8].into_iter().flat_map(forced);
+    let staged = staged.filter(|setup| setup.protocol != Some(Protocol::Direct));
+    let rows = staged.map(|setup| {
+        row(
+            Setup {
+                literal: true,
+                ..setup
+            },
+            &[1, 960, 20_011],
+            &mut rng,
+        )
+    });
+    run_matrix(backend, &rows.collect::<Vec<_>>());
+}
+
+fn the_librarys_own_choices(backend: Backend) {
+    let mut rng = Rng::with_seed(7);
+    let mut rows = Vec::new();
+    for ranks in RANK_COUNTS {
+        let largest = match backend {
+            Backend::Host => 1 << 19,
+            Backend::Gpu => 1 << 24,
+        };
+        let counts = [1, 256, 3001, 32_768, 100_003, largest / ranks + 1];
+        rows.push(row(Setup::new(ranks, Source::Any, None), &counts, &mut rng));
+    }
+    run_matrix(backend, &rows);
+}
+
+/// The two references agree with each other, and the order of reduction is each built-in's own.
+#[test]
+fn built_ins_follow_their_steps_bit_for_bit() {
+    let mut rng = Rng::with_seed(8);
+    let mut rows = Vec::new();
+    for (algorithm, collective) in built_ins() {
+        for ranks in [3, 8] {
+            let cases = [1, 240, 1001].map(|count| Case {
+                root: rng.usize(..ranks),
+                values: Values::Inexact,
+                ..Case::new(collective, count).varied(&mut rng)
+            });
+            rows.push((
+                Setup::new(ranks, Source::BuiltIn(algorithm), None),
+                cases.to_vec(),
+            ));
+        }
+    }
+    run_matrix(Backend::Host, &rows);
+}

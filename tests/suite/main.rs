@@ -1,0 +1,29 @@
+//! The suites, in one binary. Tests with `gpu`, `corpus` or `nvrtc` in their path are ignored.
+
+/// Makes a host test and a GPU test of each function, which takes the backend.
+macro_rules! on_both_backends {
+    ($($(#[$host_attribute:meta])* $test:ident),* $(,)?) => {
+        mod host {
+            $(
+                #[test]
+                $(#[$host_attribute])*
+                fn $test() {
+                    super::$test(oxccl_tests::Backend::Host);
+                }
+            )*
+        }
+        mod gpu {
+            $(
+                #[test]
+                #[ignore = "needs a GPU"]
+                fn $test() {
+                    super::$test(oxccl_tests::Backend::Gpu);
+                }
+            )*
+        }
+    };
+}
+
+mod conformance;
+mod corpus;
+mod random_schedules;
