@@ -99,7 +99,7 @@ impl Backend {
         let sources = parallel_map(rows, |_, (setup, cases)| kernel_sources(setup, cases));
         let sources = sources.into_iter().flatten();
         let sources: Vec<String> = (sources.chain([tools::transfers_source()]))
-            .filter(|source| compiled.insert(without_comment_lines(source)))
+            .filter(|source| compiled.insert(code_of(source)))
             .collect();
         // The call that needs a kernel reports any failure, along with its own parameters.
         parallel_map(&sources, |_, source| tools::compile(source, sm, &settings));
@@ -128,8 +128,8 @@ fn kernel_sources(setup: &Setup, cases: &[Case]) -> Vec<String> {
     sources
 }
 
-/// Schedules that share a kernel still differ in the comment that lists their tables.
-fn without_comment_lines(source: &str) -> String {
+/// A kernel's source without its comment lines, which list the tables of one schedule.
+pub fn code_of(source: &str) -> String {
     let code = source.lines().filter(|line| !line.starts_with("//"));
     code.collect()
 }

@@ -17,11 +17,12 @@ mod team;
 mod transfers;
 mod trial;
 
-pub use backend::{Arena, Backend};
+pub use backend::{Arena, Backend, code_of};
 pub use case::{Case, Placing};
 pub use element::{Op, Values};
 pub use matrix::{Failures, run_matrix};
 pub use parallel::parallel_map;
+pub use reference::by_definition;
 pub use setup::{Setup, Source, base_settings, built_in, built_ins};
 pub use team::Team;
 pub use transfers::{Grouping, Message};

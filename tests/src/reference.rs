@@ -5,7 +5,7 @@ use oxccl::Collective;
 use crate::Case;
 
 /// Each rank's output. That of a rank which has none is to be ignored.
-pub(crate) fn by_definition(case: &Case, inputs: &[Vec<u8>]) -> Vec<Vec<u8>> {
+pub fn by_definition(case: &Case, inputs: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let share = case.share_bytes();
     let share_of = |buffer: &[u8], index: usize| buffer[index * share..][..share].to_vec();
     let mut total = inputs[0].clone();

@@ -24,6 +24,16 @@ macro_rules! on_both_backends {
     };
 }
 
+mod arguments;
 mod conformance;
 mod corpus;
+mod faults;
+mod gpu_huge;
+mod gpu_slices;
+mod gpu_streams;
+mod links;
+mod nvrtc;
 mod random_schedules;
+mod selection;
+mod soak;
+mod transfers;

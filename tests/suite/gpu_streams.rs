@@ -1,0 +1,144 @@
+//! What only CUDA has: graphs, and calls of one rank on several streams.
+
+use std::error::Error;
+
+use fastrand::Rng;
+use oxccl::algorithms::Algorithm;
+use oxccl::cudarc::driver::{CudaGraph, sys};
+use oxccl::{Collective, Protocol};
+use oxccl_tests::{Backend, Case, Failures, Grouping, Setup, Source, Team, Trial};
+
+use crate::transfers::{random_messages, ring};
+
+const RANKS: usize = 4;
+
+type Outcome<T = ()> = Result<T, Box<dyn Error>>;
+
+/// Gives `test` a new team for each of several setups, and cases that those serve.
+fn for_each_setup(test: impl Fn(&mut Team, &Setup, &[Case]) -> Outcome) {
+    let mut rng = Rng::with_seed(1);
+    let calls = [
+        (Collective::AllReduce, 300_001),
+        (Collective::Broadcast, 5),
+        (Collective::AllGather, 1000),
+        (Collective::ReduceScatter, 40_000),
+        (Collective::AllReduce, 64),
+    ];
+    let cases = calls.map(|(collective, count)| Case::new(collective, count).varied(&mut rng));
+    let mut setups = vec![Setup::new(RANKS, Source::Any, None)];
+    for algorithm in [Algorithm::Ring, Algorithm::AllPairs] {
+        let source = Source::BuiltIn(algorithm);
+        setups.extend(Protocol::ALL.map(|each| Setup::new(RANKS, source.clone(), Some(each))));
+    }
+    let rows: Vec<_> = setups
+        .into_iter()
+        .map(|setup| (setup, cases.to_vec()))
+        .collect();
+    Backend::Gpu.compile_ahead(&rows);
+    let mut failures = Failures::default();
+    for (setup, cases) in &rows {
+        let outcome = test(&mut Team::new(Backend::Gpu, setup), setup, cases);
+        failures.note(outcome.map_err(|error| format!("{setup}: {error}")));
+    }
+    failures.finish();
+}
+
+/// The cases and three groups of transfers. Only the data depends on `round`.
+fn trials(setup: &Setup, cases: &[Case], round: u64) -> Vec<Trial> {
+    let lists = [
+        ring(RANKS, 100, false),
+        ring(RANKS, 1 << 20, false),
+        random_messages(RANKS, 80, 12, &mut Rng::with_seed(2)),
+    ];
+    let mut seeds = Rng::with_seed(round);
+    let mut trials: Vec<Trial> = cases
+        .iter()
+        .map(|case| case.trial(setup, seeds.u64(..)))
+        .collect();
+    let group = |list: Vec<_>| Trial::of_messages(RANKS, &list, Grouping::Together, seeds.u64(..));
+    trials.extend(lists.map(group));
+    trials
+}
+
+/// Enqueues loaded trials on all ranks. `stream` maps a trial's index and a rank to a stream.
+fn issue(
+    team: &mut Team,
+    trials: &[Trial],
+    addresses: &[u64],
+    stream: fn(usize, usize) -> usize,
+) -> Outcome {
+    for (index, loaded) in trials.iter().zip(addresses.iter().copied()).enumerate() {
+        for rank in &mut team.ranks {
+            // SAFETY: the callers load the trials, and finish them before they load others.
+            unsafe { Team::issue_on(Backend::Gpu, rank, stream(index, rank.rank()), loaded) }?;
+        }
+    }
+    Ok(())
+}
+
+/// One graph for each rank. Global mode forbids the most while the capture lasts.
+fn capture(team: &mut Team, trials: &[Trial], addresses: &[u64]) -> Outcome<Vec<CudaGraph>> {
+    let streams = &Backend::Gpu.streams()[..RANKS];
+    for stream in streams {
+        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+    }
+    let issued = issue(team, trials, addresses, |_, rank| rank);
+    // Later tests need the streams, so every capture ends before any error is given.
+    let flags = sys::CUgraphInstantiate_flags(0);
+    let ended: Vec<_> = streams
+        .iter()
+        .map(|stream| stream.end_capture(flags))
+        .collect();
+    issued?;
+    let mut graphs = Vec::new();
+    for graph in ended {
+        let graph = graph?.ok_or("nothing was captured")?;
+        graph.upload()?;
+        graphs.push(graph);
+    }
+    Ok(graphs)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn graphs_captured_on_first_use_replay_between_direct_calls() {
+    for_each_setup(|team, setup, cases| {
+        let both = |round: u64| {
+            let mut all = trials(setup, cases, 2 * round);
+            all.extend(trials(setup, cases, 2 * round + 1));
+            all
+        };
+        let first = both(0);
+        let (half, addresses) = (first.len() / 2, team.load(&first));
+        let graphs = capture(team, &first[..half], &addresses)?;
+        for round in 1..=3 {
+            let all = both(round);
+            team.load(&all);
+            // The first replay comes before any direct call, and the later ones between them.
+            let middle = half + 3 * (round as usize - 1);
+            issue(team, &all[half..middle], &addresses[half..], |_, rank| rank)?;
+            graphs.iter().try_for_each(CudaGraph::launch)?;
+            issue(team, &all[middle..], &addresses[middle..], |_, rank| rank)?;
+            team.finish()?;
+            team.check(&all)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn calls_of_one_rank_on_two_streams_keep_their_order() {
+    for_each_setup(|team, setup, cases| {
+        for round in 0..2 {
+            let all = trials(setup, cases, round);
+            let addresses = team.load(&all);
+            // Rank 0 stays on one stream, so calls that overtook each other would not match its own.
+            let stream = |index, rank| rank + RANKS * usize::from(rank > 0 && index % 2 == 1);
+            issue(team, &all, &addresses, stream)?;
+            team.finish()?;
+            team.check(&all)?;
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,159 @@
+//! What one GPU and short runs would hide: buffers that peers cannot reach, and counters that wrap.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use fastrand::Rng;
+use oxccl::algorithms::Algorithm;
+use oxccl::{Collective, Communicator, Protocol};
+use oxccl_tests::{Backend, Case, Failures, Grouping, Setup, Source, Team, Trial, built_ins};
+
+use crate::transfers::ring;
+
+on_both_backends!(
+    one_unreachable_rank_makes_all_ranks_stage,
+    transfers_reach_a_rank_whose_buffers_are_denied,
+    counters_cross_two_to_the_32,
+    a_stale_flag_does_not_match_again,
+);
+
+fn one_unreachable_rank_makes_all_ranks_stage(backend: Backend) {
+    const RANKS: usize = 4;
+    let row = |(algorithm, collective)| {
+        let setup = Setup::new(RANKS, Source::BuiltIn(algorithm), Some(Protocol::Direct));
+        let cases = [3, 50_001].map(|count| Case {
+            root: 1,
+            ..Case::new(collective, count)
+        });
+        (
+            Setup {
+                buffer_bytes: Some(8192),
+                ..setup
+            },
+            cases.to_vec(),
+        )
+    };
+    let rows: Vec<_> = built_ins().map(row).collect();
+    backend.compile_ahead(&rows);
+    let (mut rng, mut failures) = (Rng::with_seed(1), Failures::default());
+    for (setup, cases) in &rows {
+        let mut team = Team::new(backend, setup);
+        let staged = |team: &Team| {
+            team.ranks
+                .iter()
+                .map(Communicator::staged_calls)
+                .collect::<Vec<_>>()
+        };
+        for denied in [None, Some(1), None, Some(3)] {
+            for rank in &mut team.ranks {
+                rank.allow_direct_access(Some(rank.rank()) != denied);
+            }
+            let trials: Vec<_> = cases
+                .iter()
+                .map(|case| case.trial(setup, rng.u64(..)))
+                .collect();
+            let expected = staged(&team)[0] + denied.map_or(0, |_| trials.len() as u64);
+            let outcome = team.run(&trials).and_then(|()| match staged(&team) {
+                counts if counts == [expected; RANKS] => Ok(()),
+                counts => Err(format!(
+                    "{setup}: {cases:?}: {counts:?} calls staged, not {expected}"
+                )),
+            });
+            failures.note(outcome.map_err(|fault| format!("denied {denied:?}: {fault}")));
+        }
+    }
+    failures.finish();
+}
+
+fn transfers_reach_a_rank_whose_buffers_are_denied(backend: Backend) {
+    backend.compile_ahead(&[]);
+    let mut team = Team::new(backend, &Setup::new(3, Source::Any, None));
+    let mut failures = Failures::default();
+    for (seed, allowed) in (0..).zip([false, true, false]) {
+        team.ranks[1].allow_direct_access(allowed);
+        let trial =
+            |bytes| Trial::of_messages(3, &ring(3, bytes, seed == 2), Grouping::Together, seed);
+        failures.note(team.run(&[100, 3_000_001, 1 << 20].map(trial)));
+    }
+    failures.finish();
+}
+
+/// Moves the counters on by `slices`. A tiny call, of one slice, follows each jump: kernels do
+/// their upkeep between calls, and no real call is as long as 2^30 slices.
+fn skip(team: &mut Team, setup: &Setup, mut slices: u64) -> Result<(), String> {
+    while slices > 0 {
+        let step = slices.min(900_000_000);
+        for rank in &mut team.ranks {
+            rank.advance_counters(step - 1)
+                .map_err(|error| error.to_string())?;
+        }
+        team.run(&[Case::new(Collective::AllReduce, 1).trial(setup, slices)])?;
+        slices -= step;
+    }
+    Ok(())
+}
+
+fn counters_cross_two_to_the_32(backend: Backend) {
+    let cases = [1, 700, 20_000].map(|count| Case::new(Collective::AllReduce, count));
+    let mut rows = Vec::new();
+    for algorithm in [Algorithm::Ring, Algorithm::OneShot] {
+        for protocol in Protocol::ALL {
+            let setup = Setup::new(3, Source::BuiltIn(algorithm), Some(protocol));
+            let (blocks, buffer_bytes) = (Some(2), Some(16 << 10));
+            rows.push((
+                Setup {
+                    blocks,
+                    buffer_bytes,
+                    ..setup
+                },
+                cases.to_vec(),
+            ));
+        }
+    }
+    backend.compile_ahead(&rows);
+    let (mut rng, mut failures) = (Rng::with_seed(2), Failures::default());
+    for (setup, cases) in &rows {
+        // Each length of call in turn is the one that crosses. Ticks run ahead of slices, so the
+        // last distance leaves room for them too.
+        for (first, distance) in [(0, 1), (1, 1), (2, 3), (0, 60)] {
+            let cases = cases.iter().cycle().skip(first).take(12);
+            let trials: Vec<_> = cases.map(|case| case.trial(setup, rng.u64(..))).collect();
+            let mut team = Team::new(backend, setup);
+            let outcome =
+                skip(&mut team, setup, (1 << 32) - distance).and_then(|()| team.run(&trials));
+            failures.note(outcome.map_err(|fault| format!("from 2^32 - {distance}: {fault}")));
+        }
+    }
+    failures.finish();
+}
+
+/// A long LL call leaves flags in words that tiny calls never touch. The same call, exactly 2^32
+/// slices later, uses the same flags. So does a call whose flag is 0 in words that were never used.
+fn a_stale_flag_does_not_match_again(backend: Backend) {
+    let setup = Setup::new(2, Source::BuiltIn(Algorithm::OneShot), Some(Protocol::Ll));
+    let setup = Setup {
+        blocks: Some(1),
+        ..setup
+    };
+    let long = Case::new(Collective::AllReduce, 1000);
+    backend.compile_ahead(&[(setup.clone(), vec![long])]);
+    let mut failures = Failures::default();
+    // The library picks the slices of the long call, so each likely number gets a try.
+    for (long_calls_before, slices) in [(0, 1), (1, 1), (1, 2), (1, 3), (1, 4)] {
+        let mut team = Team::new(backend, &setup);
+        for seed in 0..long_calls_before {
+            failures.note(team.run(&[long.trial(&setup, seed)]));
+        }
+        failures.note(skip(&mut team, &setup, (1 << 32) - slices));
+        let trial = [long.trial(&setup, 99)];
+        let addresses = team.start(&trial, &[0]).unwrap();
+        // Rank 0 must look at the old words before rank 1 replaces them.
+        sleep(Duration::from_millis(20));
+        // SAFETY: the trial is loaded, and the team finishes it next.
+        unsafe { Team::issue_on(backend, &mut team.ranks[1], 1, (&trial[0], addresses[0])) }
+            .unwrap();
+        let finished = team.finish().map_err(|error| error.to_string());
+        failures.note(finished.and_then(|()| team.check(&trial)));
+    }
+    failures.finish();
+}

@@ -1,0 +1,218 @@
+//! The generated source, given to the real compiler. This needs NVRTC but no GPU.
+
+use std::collections::HashSet;
+
+use oxccl::algorithms::{Algorithm, Verified};
+use oxccl::{Collective, DataType, Protocol, Settings, tools};
+use oxccl_tests::{Failures, Op, base_settings, built_in, built_ins, code_of, parallel_map};
+
+use crate::corpus::FILES;
+
+/// A kernel's source, with a name for reports.
+struct Kernel {
+    name: String,
+    source: String,
+    /// Whether it reduces 8-bit floats, which sm_80 cannot.
+    needs_sm_90: bool,
+}
+
+impl Kernel {
+    fn new(
+        name: &str,
+        schedule: &Verified,
+        protocol: Protocol,
+        data_type: DataType,
+        op: Op,
+    ) -> Self {
+        let reduce_op = op.of_rank(data_type, 0);
+        Self {
+            name: format!(
+                "{name} for {}, {protocol}, {data_type} {op:?}",
+                schedule.schedule().collective
+            ),
+            source: tools::emit(schedule, Some(protocol), data_type, reduce_op, false).unwrap(),
+            needs_sm_90: data_type.is_float() && data_type.size() == 1,
+        }
+    }
+
+    fn float_sum(name: &str, schedule: &Verified, protocol: Protocol) -> Self {
+        Self::new(name, schedule, protocol, DataType::F32, Op::Sum)
+    }
+
+    fn transfers() -> Self {
+        Self {
+            name: "sendrecv".into(),
+            source: tools::transfers_source(),
+            needs_sm_90: false,
+        }
+    }
+}
+
+/// A cached kernel would not test the compiler.
+fn uncached() -> Settings {
+    let mut settings = base_settings();
+    settings.cache_dir = None;
+    settings
+}
+
+/// Compiles each distinct kernel for the architectures that `targets` gives for its index.
+fn compile_all(mut kernels: Vec<Kernel>, targets: fn(usize) -> &'static [u32]) {
+    let mut seen = HashSet::new();
+    kernels.retain(|kernel| seen.insert(code_of(&kernel.source)));
+    let mut jobs = Vec::new();
+    for (index, kernel) in kernels.iter().enumerate() {
+        let targets = if kernel.needs_sm_90 {
+            &[90]
+        } else {
+            targets(index)
+        };
+        jobs.extend(targets.iter().map(|&sm| (kernel, sm)));
+    }
+    let settings = uncached();
+    let outcomes = parallel_map(
+        &jobs,
+        |_, &(Kernel { name, source, .. }, sm)| match tools::compile(source, sm, &settings) {
+            Ok(cubin) if cubin.starts_with(b"\x7fELF") => Ok(()),
+            Ok(_) => Err(format!("{name}, sm_{sm}: the result is no cubin")),
+            Err(error) => Err(format!("{name}, sm_{sm}: {error}")),
+        },
+    );
+    let mut failures = Failures::default();
+    outcomes
+        .into_iter()
+        .for_each(|outcome| failures.note(outcome));
+    failures.finish();
+}
+
+fn both(_: usize) -> &'static [u32] {
+    &[80, 90]
+}
+
+fn alternately(index: usize) -> &'static [u32] {
+    [&[80], &[90]][index / 3 % 2]
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn each_built_in_compiles_on_each_protocol() {
+    let mut kernels = vec![Kernel::transfers()];
+    for (algorithm, collective) in built_ins() {
+        let schedule = built_in(algorithm, collective, 8, 0);
+        kernels
+            .extend(Protocol::ALL.map(|each| Kernel::float_sum(algorithm.name(), &schedule, each)));
+    }
+    compile_all(kernels, both);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn each_type_and_operator_compiles() {
+    let ring = built_in(Algorithm::Ring, Collective::ReduceScatter, 2, 0);
+    let mut kernels = Vec::new();
+    for (t, data_type) in DataType::ALL.into_iter().enumerate() {
+        for (o, op) in Op::ALL.into_iter().enumerate() {
+            let protocol = Protocol::ALL[(t + o) % 4];
+            kernels.push(Kernel::new("ring", &ring, protocol, data_type, op));
+        }
+    }
+    compile_all(kernels, alternately);
+}
+
+#[test]
+#[ignore = "needs NVRTC and OXCCL_CORPUS"]
+fn each_corpus_file_compiles_on_its_own_protocol() {
+    let kernels = FILES.iter().map(|(name, schedule)| {
+        Kernel::float_sum(name, schedule, schedule.schedule().protocol.into())
+    });
+    compile_all(kernels.collect(), both);
+}
+
+/// The opcodes of some PTX, each cut at its dots.
+fn opcodes(ptx: &str) -> Vec<Vec<&str>> {
+    let statements = ptx
+        .lines()
+        .map(|line| line.split("//").next().unwrap_or_default());
+    let statements = statements.flat_map(|line| line.split([';', '{', '}']));
+    let opcode = |statement| str::split_whitespace(statement).find(|word| !word.starts_with('@'));
+    let opcodes = statements.filter_map(opcode);
+    opcodes.map(|opcode| opcode.split('.').collect()).collect()
+}
+
+/// What one GPU would forgive and two would not: narrow scopes, cached loads and atomics.
+fn unsafe_across_gpus(opcode: &[&str]) -> bool {
+    let has = |words: &[&str]| opcode.iter().any(|part| words.contains(part));
+    match opcode[0] {
+        "atom" | "red" | "ldu" => true,
+        "fence" | "membar" => !has(&["sys"]),
+        "ld" | "st" if has(&["param", "shared", "local", "const"]) => false,
+        "ld" | "st" => has(&["nc"]) || !has(&["sys", "volatile"]),
+        _ => false,
+    }
+}
+
+#[test]
+fn the_reading_of_ptx_finds_what_it_looks_for() {
+    let ptx = "ld.global.nc.u32 %r1, [%rd1]; @%p1 st.relaxed.gpu.global.u64 [%rd1], %rd2;
+               { atom.global.add.u32 %r1, [%rd1], 1; } ld.u32 %r1, [%rd1]; membar.gl;
+               ld.acquire.sys.global.u64 %rd1, [%rd2]; st.shared.u32 [%r1], 0; // ld.global.u8";
+    let opcodes = opcodes(ptx);
+    let found = opcodes.iter().filter(|opcode| unsafe_across_gpus(opcode));
+    let found: Vec<_> = found.map(|opcode| opcode[0]).collect();
+    assert_eq!(found, ["ld", "st", "atom", "ld", "membar"]);
+}
+
+/// The transfer kernel without its accesses to a long group's list of messages. That list is the
+/// rank's own, and in PTX nothing tells it from a peer's memory.
+fn transfers_without_overflow() -> Kernel {
+    let mut kernel = Kernel::transfers();
+    for (access, stand_in) in [
+        ("(const Message*)group.overflow", "group.messages"),
+        ("((Message*)group.overflow)[threadIdx.x] =", ""),
+    ] {
+        assert!(kernel.source.contains(access), "{access} has been reworded");
+        kernel.source = kernel.source.replace(access, stand_in);
+    }
+    kernel
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_access_to_global_memory_has_system_scope() {
+    let schedule = built_in(Algorithm::AllPairs, Collective::AllReduce, 4, 0);
+    // Without flags in the data, a release and an acquire must order it.
+    let kernel = |protocol| {
+        let is_fenced = matches!(protocol, Protocol::Simple | Protocol::Direct);
+        (
+            Kernel::float_sum("allpairs", &schedule, protocol),
+            is_fenced,
+        )
+    };
+    let kernels = Protocol::ALL
+        .map(kernel)
+        .into_iter()
+        .chain([(transfers_without_overflow(), true)]);
+    let mut failures = Failures::default();
+    for (Kernel { name, source, .. }, is_fenced) in kernels {
+        let ptx = tools::compile_ptx(&source, 90, &uncached()).unwrap();
+        let opcodes = opcodes(&ptx);
+        let count = |parts: &[&str]| {
+            let matches = |opcode: &&Vec<&str>| parts.iter().all(|part| opcode.contains(part));
+            opcodes.iter().filter(matches).count()
+        };
+        let found = opcodes.iter().filter(|opcode| unsafe_across_gpus(opcode));
+        let found: HashSet<String> = found.map(|opcode| opcode.join(".")).collect();
+        let fences = count(&["fence", "sys"]);
+        let is_ordered = ["acquire", "release"]
+            .iter()
+            .all(|half| count(&[half, "sys"]) + fences > 0);
+        assert!(count(&["ld", "sys"]) > 0, "{name} seems to load nothing");
+        failures.note(if !found.is_empty() {
+            Err(format!("{name} has {found:?}"))
+        } else if is_fenced && !is_ordered {
+            Err(format!("{name} lacks a release or an acquire"))
+        } else {
+            Ok(())
+        });
+    }
+    failures.finish();
+}

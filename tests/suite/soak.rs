@@ -1,0 +1,122 @@
+//! Many calls back to back, from one thread for each rank, while one rank dawdles.
+
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+use oxccl::{Collective, Communicator, Error};
+use oxccl_tests::{Backend, Case, Failures, Grouping, Setup, Source, Team, Trial, parallel_map};
+
+use crate::transfers::random_messages;
+
+on_both_backends!(every_call_of_a_long_mixed_run_is_right);
+
+const RANKS: usize = 4;
+/// The calls whose buffers are in memory together.
+const BATCH: usize = 2500;
+/// A rank waits for its calls this often. A launch that found its queue full could hold up the
+/// other threads' launches, which the queued kernels wait for.
+const MOST_IN_FLIGHT: usize = 250;
+
+fn every_call_of_a_long_mixed_run_is_right(backend: Backend) {
+    let calls = match backend {
+        Backend::Host => 5000,
+        Backend::Gpu => 100_000,
+    };
+    let (setup, mut rng) = (Setup::new(RANKS, Source::Any, None), Rng::with_seed(1));
+    let small = repertoire(&[1, 2, 5, 16, 33, 64, 100, 128, 257], &mut rng);
+    let medium = repertoire(&[1024, 3001, 8192], &mut rng);
+    let large = repertoire(&[50_000, 262_144], &mut rng);
+    let all = [&small[..], &medium, &large].concat();
+    backend.compile_ahead(&[(setup.clone(), all.clone())]);
+    let trial = |_, &seed: &u64| {
+        let mut rng = Rng::with_seed(seed);
+        let cases = match rng.u32(..1000) {
+            0..50 => {
+                let longest = if rng.u8(..20) == 0 { 20 } else { 11 };
+                let messages = random_messages(RANKS, 5, longest, &mut rng);
+                return Trial::of_messages(RANKS, &messages, Grouping::Together, seed);
+            }
+            50..52 => &large,
+            52..75 => &medium,
+            _ => &small,
+        };
+        let case = *rng.choice(cases).unwrap();
+        Case {
+            data_type: case.data_type,
+            ..case.varied(&mut rng)
+        }
+        .trial(&setup, seed)
+    };
+
+    // Loading a kernel may wait for those that run, so all are loaded before the threads start.
+    let mut team = Team::new(backend, &setup);
+    for rank in &mut team.ranks {
+        all.iter()
+            .for_each(|case| rank.prepare(&case.call(0)).unwrap());
+    }
+    let messages = random_messages(RANKS, 20, 4, &mut rng);
+    team.run(&[Trial::of_messages(RANKS, &messages, Grouping::Together, 0)])
+        .unwrap();
+
+    let mut failures = Failures::default();
+    for batch in 0..calls / BATCH {
+        let seeds: Vec<u64> = (0..BATCH).map(|_| rng.u64(..)).collect();
+        let trials = parallel_map(&seeds, trial);
+        let addresses = team.load(&trials);
+        let loaded: Vec<_> = trials.iter().zip(addresses).collect();
+        let outcome = thread::scope(|scope| {
+            let start = |rank| {
+                let (loaded, rng) = (&loaded, rng.fork());
+                scope.spawn(move || drive(backend, rank, loaded, batch % RANKS, rng))
+            };
+            let threads: Vec<_> = team.ranks.iter_mut().map(start).collect();
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().unwrap())
+        });
+        outcome.unwrap_or_else(|error| panic!("batch {batch}: {error}"));
+        failures.note(team.check(&trials));
+    }
+    failures.finish();
+}
+
+/// Every named collective, with each count in its larger buffer.
+fn repertoire(counts: &[usize], rng: &mut Rng) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for collective in Collective::ALL
+        .into_iter()
+        .filter(|&each| each != Collective::Custom)
+    {
+        for &count in counts {
+            let count = count.div_ceil(collective.shares(RANKS));
+            let root = rng.usize(..RANKS);
+            cases.push(Case {
+                root,
+                ..Case::new(collective, count).varied(rng)
+            });
+        }
+    }
+    cases
+}
+
+fn drive(
+    backend: Backend,
+    rank: &mut Communicator,
+    trials: &[(&Trial, u64)],
+    dawdler: usize,
+    mut rng: Rng,
+) -> Result<(), Error> {
+    let own = rank.rank();
+    for (index, &loaded) in trials.iter().enumerate() {
+        if own == dawdler && rng.u8(..32) == 0 {
+            thread::sleep(Duration::from_micros(rng.u64(..300)));
+        }
+        // SAFETY: the team loads its next trials after all these threads have ended.
+        unsafe { Team::issue_on(backend, rank, own, loaded) }?;
+        if (index + own * MOST_IN_FLIGHT / RANKS).is_multiple_of(MOST_IN_FLIGHT) {
+            rank.synchronize()?;
+        }
+    }
+    rank.synchronize()
+}

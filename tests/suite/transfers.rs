@@ -1,0 +1,163 @@
+//! Grouped sends and receives.
+
+use std::slice;
+
+use fastrand::Rng;
+use oxccl::Collective;
+use oxccl_tests::{Backend, Case, Failures, Grouping, Message, Setup, Source, Team, Trial};
+
+on_both_backends!(
+    a_ring_of_each_size,
+    uneven_all_to_all,
+    many_messages_in_any_order_and_grouping,
+    bystanders_take_no_part,
+    mixed_with_collectives,
+);
+
+/// Messages between random ranks, a rank and itself included, of up to `2^longest` bytes.
+pub fn random_messages(ranks: usize, count: usize, longest: u32, rng: &mut Rng) -> Vec<Message> {
+    let message = |_| {
+        let bound = 1 << rng.u32(..=longest);
+        Message {
+            from: rng.usize(..ranks),
+            to: rng.usize(..ranks),
+            bytes: rng.usize(..=bound),
+            shifted: rng.bool(),
+        }
+    };
+    (0..count).map(message).collect()
+}
+
+/// Each rank sends to the next.
+pub fn ring(ranks: usize, bytes: usize, shifted: bool) -> Vec<Message> {
+    let message = |from| Message {
+        from,
+        to: (from + 1) % ranks,
+        bytes,
+        shifted,
+    };
+    (0..ranks).map(message).collect()
+}
+
+/// Runs each list of messages on a team with the default blocks, and on one with a single block.
+fn run_each(
+    backend: Backend,
+    rank_counts: &[usize],
+    lists: impl Fn(usize, &mut Rng) -> Vec<(Vec<Message>, Grouping)>,
+) {
+    backend.compile_ahead(&[]);
+    let (mut rng, mut failures) = (Rng::with_seed(1), Failures::default());
+    for &ranks in rank_counts {
+        let trial =
+            |(list, grouping): (Vec<_>, _), seed| Trial::of_messages(ranks, &list, grouping, seed);
+        let lists = lists(ranks, &mut rng).into_iter();
+        let trials: Vec<Trial> = lists.map(|list| trial(list, rng.u64(..))).collect();
+        for blocks in [None, Some(1)] {
+            let mut team = Team::new(
+                backend,
+                &Setup {
+                    blocks,
+                    ..Setup::new(ranks, Source::Any, None)
+                },
+            );
+            for trial in &trials {
+                failures.note(team.run(slice::from_ref(trial)));
+            }
+        }
+    }
+    failures.finish();
+}
+
+fn a_ring_of_each_size(backend: Backend) {
+    run_each(backend, &[1, 2, 3, 8], |ranks, _| {
+        let sizes = [
+            0,
+            1,
+            7,
+            16,
+            1000,
+            2048,
+            2049,
+            65_537,
+            256 << 10,
+            (256 << 10) + 1,
+            3_000_017,
+        ];
+        let longest = (ranks == 2).then_some((20 << 20) + 5);
+        let sizes = sizes.into_iter().chain(longest);
+        let rings =
+            sizes.flat_map(|bytes| [false, true].map(|shifted| ring(ranks, bytes, shifted)));
+        rings.map(|list| (list, Grouping::Together)).collect()
+    });
+}
+
+fn uneven_all_to_all(backend: Backend) {
+    run_each(backend, &[2, 4, 7, 8], |ranks, rng| {
+        let mut exchange = |longest| {
+            let mut list = random_messages(ranks, ranks * ranks, longest, rng);
+            for (index, message) in list.iter_mut().enumerate() {
+                (message.from, message.to) = (index / ranks, index % ranks);
+            }
+            (list, Grouping::Together)
+        };
+        [4, 12, 17, 21].map(&mut exchange).to_vec()
+    });
+}
+
+fn many_messages_in_any_order_and_grouping(backend: Backend) {
+    run_each(backend, &[1, 2, 3, 8], |ranks, rng| {
+        let mut lists = Vec::new();
+        for (count, longest) in [(5, 20), (9, 10), (40, 20), (700, 13)] {
+            for grouping in [Grouping::Together, Grouping::Split] {
+                // One thread launches all of a rank's groups before the next rank's first.
+                let count = if grouping == Grouping::Split {
+                    count.min(150)
+                } else {
+                    count
+                };
+                lists.push((random_messages(ranks, count, longest, rng), grouping));
+            }
+        }
+        lists
+    });
+}
+
+fn bystanders_take_no_part(backend: Backend) {
+    run_each(backend, &[4], |_, _| {
+        let one_way = |(from, to, bytes)| {
+            vec![Message {
+                from,
+                to,
+                bytes,
+                shifted: false,
+            }]
+        };
+        let lists = [(3, 1, 100), (3, 1, 1 << 20), (0, 3, 50_000), (3, 1, 8)].map(one_way);
+        lists.map(|list| (list, Grouping::Together)).to_vec()
+    });
+}
+
+fn mixed_with_collectives(backend: Backend) {
+    let (setup, mut rng) = (Setup::new(4, Source::Any, None), Rng::with_seed(2));
+    let collectives = Collective::ALL
+        .into_iter()
+        .filter(|&each| each != Collective::Custom);
+    let cases =
+        collectives.flat_map(|each| [10, 3000, 100_000].map(|count| Case::new(each, count)));
+    let cases: Vec<Case> = cases.collect();
+    let mut trials = Vec::new();
+    for case in &cases {
+        let messages = random_messages(setup.ranks, 6, 19, &mut rng);
+        trials.push(case.varied(&mut rng).trial(&setup, rng.u64(..)));
+        trials.push(Trial::of_messages(
+            setup.ranks,
+            &messages,
+            Grouping::Split,
+            rng.u64(..),
+        ));
+    }
+    backend.compile_ahead(&[(setup.clone(), cases)]);
+    Team::new(backend, &setup)
+        .run(&trials)
+        .unwrap_or_else(|fault| panic!("{fault}"));
+}
