@@ -103,9 +103,13 @@ impl Workload {
             f64::from(self.footprint) * per_device,
         );
         // Data that waits a tick for its reader is the likelier to leave the cache, the more a tick moves.
+        let busy_hops = (f64::from(run.slices) / f64::from(self.hops + 1)).min(1.0);
         let per_tick = match self.hops {
             0 => 0.0,
-            _ => weight(self.total) * run.slice_bytes * blocks / f64::from(machine.devices),
+            _ => {
+                weight(self.total) * busy_hops * run.slice_bytes * blocks
+                    / f64::from(machine.devices)
+            }
         };
         let spilled = (all - footprint) * per_tick / (per_tick + machine.cache_bytes);
         let in_memory = match footprint.max(per_tick) > machine.cache_bytes {

@@ -275,17 +275,9 @@ impl Selector {
 
     /// The way to run `candidate` that the cost model likes best.
     fn fastest(&self, candidate: &Arc<Candidate>, call: &Call) -> Option<Selection> {
-        const SLICE_COUNTS: [u32; 11] = [1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 512];
-        let (plan, machine) = (&candidate.plan, self.fabric.machine());
+        let plan = &candidate.plan;
         let extent = plan.extent(call.count, call.data_type)?;
-        let best_cut = |protocol, blocks| {
-            let costs = self.fabric.costs(protocol);
-            let cuts = SLICE_COUNTS
-                .iter()
-                .filter_map(|&slices| plan.cut(&extent, protocol, &self.layout, blocks, slices));
-            let timed = cuts.map(|cut| (plan.predict(&extent, &cut, &costs, &machine), cut));
-            timed.min_by(|a, b| a.0.total_cmp(&b.0))
-        };
+        let best_cut = |protocol, blocks| self.best_cut(plan, &extent, protocol, blocks);
         let block_counts = self.block_counts(candidate);
         let (microseconds, cut) = (self.protocols(candidate, call.collective).into_iter())
             .flat_map(|protocol| {
@@ -305,6 +297,34 @@ impl Selector {
             fallback,
             microseconds,
         })
+    }
+
+    /// The fastest slice count. More slices fill a pipeline sooner, and each costs a tick.
+    fn best_cut(
+        &self,
+        plan: &Plan,
+        extent: &Extent,
+        protocol: Protocol,
+        blocks: u32,
+    ) -> Option<(f64, Cut)> {
+        let (costs, machine) = (self.fabric.costs(protocol), self.fabric.machine());
+        let timed = |slices| {
+            let cut = plan.cut(extent, protocol, &self.layout, blocks, slices)?;
+            Some((plan.predict(extent, &cut, &costs, &machine), cut))
+        };
+        let mut best = timed(1)?;
+        let mut wanted = best.1.slices;
+        loop {
+            wanted += wanted.div_ceil(2);
+            match timed(wanted) {
+                // The curve has shallow bumps, and ends where slices cannot get shorter.
+                Some(finer) if finer.0 < 1.1 * best.0 && finer.1.slices > wanted / 2 => {
+                    best = if finer.0 < best.0 { finer } else { best };
+                }
+                _ => break,
+            }
+        }
+        Some(best)
     }
 
     fn unserved(&self, call: &Call, has_algorithm: bool, passed_over: &[PassedOver]) -> Error {
