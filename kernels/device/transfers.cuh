@@ -49,6 +49,7 @@ class Part {
 
   OX_INLINE Outcome send_slot() {
     const u64 sent = load64(ours + kLaneSent), emptied = load64(ours + kLaneEmptied);
+    const Word128 wipes_due = load128(ours + kLaneWipesDue);
     const u64 from = message.address + start + strand.done;
     const u32 length = slot_bytes();
     u64 data[kSlotRows] = {};
@@ -63,10 +64,13 @@ class Part {
     }
     if (__any_sync(kAllLanes, sent - emptied >= kSlots)) return kStuck;
     // Now and then a slot is written in full, so that no word lives to see its flag come round again.
-    const u32 written = sent % kWipeInterval < kSlots ? kSlotBytes : length;
+    static_assert(kSlots == 2);
+    const bool wipes = sent >= (sent % kSlots ? wipes_due.high : wipes_due.low);
+    const u32 written = wipes ? kSlotBytes : length;
 #pragma unroll
     for (u32 i = 0; i < kSlotRows; ++i)
       if (i * LL::kRow + thread * 8 < written) store128(slot(sent) + i * kWireRow, flagged(data[i], sent + 1));
+    if (wipes) count(kLaneWipesDue + sent % kSlots * 8, sent + kWipeInterval);
     count(kLaneSent, sent);
     strand.done += length;
     return kMoved;

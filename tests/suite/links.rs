@@ -15,6 +15,7 @@ on_both_backends!(
     transfers_reach_a_rank_whose_buffers_are_denied,
     counters_cross_two_to_the_32,
     a_stale_flag_does_not_match_again,
+    transfers_cross_two_to_the_32_without_a_stale_match,
 );
 
 fn one_unreachable_rank_makes_all_ranks_stage(backend: Backend) {
@@ -145,15 +146,43 @@ fn a_stale_flag_does_not_match_again(backend: Backend) {
             failures.note(team.run(&[long.trial(&setup, seed)]));
         }
         failures.note(skip(&mut team, &setup, (1 << 32) - slices));
-        let trial = [long.trial(&setup, 99)];
-        let addresses = team.start(&trial, &[0]).unwrap();
-        // Rank 0 must look at the old words before rank 1 replaces them.
-        sleep(Duration::from_millis(20));
-        // SAFETY: the trial is loaded, and the team finishes it next.
-        unsafe { Team::issue_on(backend, &mut team.ranks[1], 1, (&trial[0], addresses[0])) }
-            .unwrap();
-        let finished = team.finish().map_err(|error| error.to_string());
-        failures.note(finished.and_then(|()| team.check(&trial)));
+        failures.note(run_with_rank_1_late(
+            backend,
+            &mut team,
+            long.trial(&setup, 99),
+        ));
     }
     failures.finish();
+}
+
+/// Rank 0 must look at the old words before rank 1 replaces them.
+fn run_with_rank_1_late(backend: Backend, team: &mut Team, trial: Trial) -> Result<(), String> {
+    let trial = [trial];
+    let addresses = team.start(&trial, &[0]).unwrap();
+    sleep(Duration::from_millis(20));
+    // SAFETY: the trial is loaded, and the team finishes it next.
+    unsafe { Team::issue_on(backend, &mut team.ranks[1], 1, (&trial[0], addresses[0])) }.unwrap();
+    team.finish().map_err(|error| error.to_string())?;
+    team.check(&trial)
+}
+
+/// The same for a lane, in which a message of up to 1 KiB takes one of two slots.
+fn transfers_cross_two_to_the_32_without_a_stale_match(backend: Backend) {
+    backend.compile_ahead(&[]);
+    let trial =
+        |bytes, seed| Trial::of_messages(2, &ring(2, bytes, false), Grouping::Together, seed);
+    let mut team = Team::new(backend, &Setup::new(2, Source::Any, None));
+    team.run(&[trial(1000, 0)]).unwrap();
+    for step in [900_000_000; 4]
+        .into_iter()
+        .chain([(1 << 32) - 3_600_000_001])
+    {
+        for rank in &mut team.ranks {
+            rank.advance_counters(step - 2).unwrap();
+        }
+        team.run(&[trial(8, 1), trial(8, 2)]).unwrap();
+    }
+    run_with_rank_1_late(backend, &mut team, trial(1000, 3)).unwrap();
+    let long: Vec<_> = (4..20).map(|seed| trial(300_000, seed)).collect();
+    team.run(&long).unwrap();
 }

@@ -4,12 +4,16 @@ use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
+use oxccl::algorithms::Algorithm;
 use oxccl::{Collective, Communicator, Error};
 use oxccl_tests::{Backend, Case, Failures, Grouping, Setup, Source, Team, Trial, parallel_map};
 
 use crate::transfers::random_messages;
 
-on_both_backends!(every_call_of_a_long_mixed_run_is_right);
+on_both_backends!(
+    ranks_on_their_own_threads_need_not_prepare,
+    every_call_of_a_long_mixed_run_is_right
+);
 
 const RANKS: usize = 4;
 /// The calls whose buffers are in memory together.
@@ -79,6 +83,37 @@ fn every_call_of_a_long_mixed_run_is_right(backend: Backend) {
         failures.note(team.check(&trials));
     }
     failures.finish();
+}
+
+/// One rank is a call behind while the others reach one whose kernel is not loaded yet. The load
+/// waits for their running kernels, which wait for that rank.
+fn ranks_on_their_own_threads_need_not_prepare(backend: Backend) {
+    let setup = Setup::new(3, Source::BuiltIn(Algorithm::AllPairs), None);
+    let cases = [
+        (Collective::AllReduce, 10),
+        (Collective::AllGather, 10),
+        (Collective::AllReduce, 1 << 20),
+    ];
+    let cases = cases.map(|(collective, count)| Case::new(collective, count));
+    backend.compile_ahead(&[(setup.clone(), cases.to_vec())]);
+    let trials = cases.map(|case| case.trial(&setup, 1));
+    let mut team = Team::new(backend, &setup);
+    let addresses = team.load(&trials);
+    thread::scope(|scope| {
+        for rank in &mut team.ranks {
+            let loaded = trials.iter().zip(addresses.iter().copied());
+            scope.spawn(move || {
+                let own = rank.rank();
+                for loaded in loaded {
+                    thread::sleep(Duration::from_millis(if own == 2 { 200 } else { 0 }));
+                    // SAFETY: the trials stay loaded until these threads have ended.
+                    unsafe { Team::issue_on(backend, rank, own, loaded) }.unwrap();
+                }
+                rank.synchronize().unwrap();
+            });
+        }
+    });
+    team.check(&trials).unwrap();
 }
 
 /// Every named collective, with each count in its larger buffer.

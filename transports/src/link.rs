@@ -91,8 +91,10 @@ device_struct! {
         filled: u64,
         /// From the peer: address and length of the buffer it waits with, as flagged words.
         offer: [u64; 4],
+        /// For each slot, the count of slots sent from which its old flags need wiping.
+        wipes_due: [u64; 2],
         /// Keeps each lane on a cache line of its own.
-        unused: [u64; 6],
+        unused: [u64; 4],
     }
 }
 

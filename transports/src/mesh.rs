@@ -6,8 +6,8 @@ use cudarc::driver::CudaContext;
 
 use crate::cuda::{self, DeviceMemory, PinnedMemory};
 use crate::host::HostMemory;
-use crate::link::{BlockState, LinkLayout, Route};
-use crate::{Error, Health, p2p};
+use crate::link::{BlockState, Lane, LinkLayout, Route};
+use crate::{DeviceStruct, Error, Health, p2p};
 
 /// What a link is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,25 +102,40 @@ impl Mesh {
         context: Option<&CudaContext>,
         by: u64,
     ) -> Result<(), Error> {
-        let mut states = vec![BlockState::default(); self.layout.block_count as usize];
-        let (home, bytes) = (
-            self.route(rank, rank).inbox + self.layout.states,
-            size_of_val(&states[..]),
-        );
-        // SAFETY: both ranges are `bytes` long, and only the rank's own calls touch its states.
-        let copy = |to: u64, from: u64| unsafe {
-            match context {
-                Some(context) => return cuda::copy(context, to, from, bytes),
-                None => (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes),
+        let layout = &self.layout;
+        let states = self.route(rank, rank).inbox + layout.states;
+        // SAFETY: the layout has this many states there, and only the rank's own calls touch them.
+        unsafe {
+            edit(
+                context,
+                states,
+                layout.block_count,
+                |state: &mut BlockState| {
+                    state.ticks += by;
+                    state.ll_slices += by;
+                },
+            )
+        }?;
+        (0..self.ranks()).try_for_each(|peer| {
+            let lanes = self.route(rank, peer).inbox + layout.lanes;
+            // SAFETY: the layout has this many lanes there, and all ranks are idle.
+            unsafe {
+                edit(context, lanes, layout.lane_count, |lane: &mut Lane| {
+                    let Lane {
+                        sent,
+                        offers_taken,
+                        received,
+                        offers_made,
+                        emptied,
+                        filled,
+                        ..
+                    } = lane;
+                    for counter in [sent, offers_taken, received, offers_made, emptied, filled] {
+                        *counter += by;
+                    }
+                })
             }
-            Ok(())
-        };
-        copy(states.as_mut_ptr() as u64, home)?;
-        for state in &mut states {
-            state.ticks += by;
-            state.ll_slices += by;
-        }
-        copy(home, states.as_ptr() as u64)
+        })
     }
 
     /// The abort flag and the ranks' reports.
@@ -128,4 +143,30 @@ impl Mesh {
         // SAFETY: both constructors allocate this much, and `self` owns it.
         unsafe { Health::at(self.health, self.ranks()) }
     }
+}
+
+/// Changes `count` values in a link, which is in GPU memory if there is a `context`.
+///
+/// # Safety
+///
+/// The values must be at `address`, and nothing else may touch them meanwhile.
+unsafe fn edit<T: DeviceStruct + Default>(
+    context: Option<&CudaContext>,
+    address: u64,
+    count: u32,
+    change: impl FnMut(&mut T),
+) -> Result<(), Error> {
+    let mut values = vec![T::default(); count as usize];
+    let bytes = size_of_val(&values[..]);
+    // SAFETY: both ranges are `bytes` long.
+    let copy = |to: u64, from: u64| unsafe {
+        match context {
+            Some(context) => return cuda::copy(context, to, from, bytes),
+            None => (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes),
+        }
+        Ok(())
+    };
+    copy(values.as_mut_ptr() as u64, address)?;
+    values.iter_mut().for_each(change);
+    copy(address, values.as_ptr() as u64)
 }

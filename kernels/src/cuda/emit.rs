@@ -89,6 +89,7 @@ pub fn transfers_source() -> String {
         ("kLaneEmptied", offset_of!(Lane, emptied)),
         ("kLaneFilled", offset_of!(Lane, filled)),
         ("kLaneOffer", offset_of!(Lane, offer)),
+        ("kLaneWipesDue", offset_of!(Lane, wipes_due)),
         ("kLaneBytes", LANE_BYTES as usize),
         ("kSlots", SLOTS as usize),
         ("kSlotBytes", SLOT_BYTES as usize),
