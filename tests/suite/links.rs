@@ -81,14 +81,14 @@ fn transfers_reach_a_rank_whose_buffers_are_denied(backend: Backend) {
 
 /// Moves the counters on by `slices`. A tiny call, of one slice, follows each jump: kernels do
 /// their upkeep between calls, and no real call is as long as 2^30 slices.
-fn skip(team: &mut Team, setup: &Setup, mut slices: u64) -> Result<(), String> {
+fn skip(team: &mut Team, setup: &Setup, tiny: Collective, mut slices: u64) -> Result<(), String> {
     while slices > 0 {
         let step = slices.min(900_000_000);
         for rank in &mut team.ranks {
             rank.advance_counters(step - 1)
                 .map_err(|error| error.to_string())?;
         }
-        team.run(&[Case::new(Collective::AllReduce, 1).trial(setup, slices)])?;
+        team.run(&[Case::new(tiny, 1).trial(setup, slices)])?;
         slices -= step;
     }
     Ok(())
@@ -120,23 +120,31 @@ fn counters_cross_two_to_the_32(backend: Backend) {
             let cases = cases.iter().cycle().skip(first).take(12);
             let trials: Vec<_> = cases.map(|case| case.trial(setup, rng.u64(..))).collect();
             let mut team = Team::new(backend, setup);
-            let outcome =
-                skip(&mut team, setup, (1 << 32) - distance).and_then(|()| team.run(&trials));
+            let outcome = skip(
+                &mut team,
+                setup,
+                Collective::AllReduce,
+                (1 << 32) - distance,
+            )
+            .and_then(|()| team.run(&trials));
             failures.note(outcome.map_err(|fault| format!("from 2^32 - {distance}: {fault}")));
         }
     }
     failures.finish();
 }
 
-/// A long LL call leaves flags in words that tiny calls never touch. The same call, exactly 2^32
-/// slices later, uses the same flags. So does a call whose flag is 0 in words that were never used.
+/// A long LL broadcast leaves its flags in a link that tiny ones from the other root never use. The
+/// same call, exactly 2^32 slices later, expects those flags. A flag of 0 would match a new link.
 fn a_stale_flag_does_not_match_again(backend: Backend) {
-    let setup = Setup::new(2, Source::BuiltIn(Algorithm::OneShot), Some(Protocol::Ll));
+    let setup = Setup::new(2, Source::BuiltIn(Algorithm::Ring), Some(Protocol::Ll));
     let setup = Setup {
         blocks: Some(1),
         ..setup
     };
-    let long = Case::new(Collective::AllReduce, 1000);
+    let long = Case {
+        root: 1,
+        ..Case::new(Collective::Broadcast, 1000)
+    };
     backend.compile_ahead(&[(setup.clone(), vec![long])]);
     let mut failures = Failures::default();
     // The library picks the slices of the long call, so each likely number gets a try.
@@ -145,7 +153,7 @@ fn a_stale_flag_does_not_match_again(backend: Backend) {
         for seed in 0..long_calls_before {
             failures.note(team.run(&[long.trial(&setup, seed)]));
         }
-        failures.note(skip(&mut team, &setup, (1 << 32) - slices));
+        failures.note(skip(&mut team, &setup, long.collective, (1 << 32) - slices));
         failures.note(run_with_rank_1_late(
             backend,
             &mut team,
