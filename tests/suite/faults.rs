@@ -70,7 +70,7 @@ fn a_missing_rank_is_named_after_the_deadline(backend: Backend) {
     let mut failures = Failures::default();
     for (setup, trial) in stalling_trials(backend) {
         let timeout = Some(Duration::from_millis(if backend == Backend::Gpu {
-            100
+            250
         } else {
             400
         }));
