@@ -35,25 +35,6 @@ OX_INLINE void store128(u64 address, Word128 value) {
                :: "l"(address), "l"(value.low), "l"(value.high) : "memory");
 }
 
-// How long the cache should keep a store. Data that streams past should not push out the rest.
-OX_INLINE u64 cache_policy(bool streams) {
-  u64 passing = 0, normal = 0;
-#if __CUDA_ARCH__ >= 800
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(passing));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-#endif
-  return streams ? passing : normal;
-}
-
-OX_INLINE void store128(u64 address, Word128 value, u64 policy) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("st.relaxed.sys.global.L2::cache_hint.v2.u64 [%0], {%1, %2}, %3;"
-               :: "l"(address), "l"(value.low), "l"(value.high), "l"(policy) : "memory");
-#else
-  store128(address, value);
-#endif
-}
-
 OX_INLINE void release64(u64 address, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" :: "l"(address), "l"(value) : "memory");
 }

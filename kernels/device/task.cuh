@@ -110,7 +110,6 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
         }
       });
     }
-    const u64 policy = cache_policy(launch.streams);
     for_sinks(job.sinks & ~cells, [&](u64 address, int sink, bool wanted) {
       if constexpr (kRagged) {
         store_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, job.sink_room, sink)), value.row[0]);
@@ -118,10 +117,8 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
           if (!(wanted & has_data(i))) continue;
-          const u64 to = address + offset + i * Wire::kRow;
-          if constexpr (!Wire::kFlagged) store128(to, value.row[i], policy);
-          else if constexpr (Wire::kPack == 16) store128(to, value.row[i]);
-          else store64(to, value.row[i].low);
+          if constexpr (Wire::kPack == 16) store128(address + offset + i * Wire::kRow, value.row[i]);
+          else store64(address + offset + i * Wire::kRow, value.row[i].low);
         }
       }
     });

@@ -18,8 +18,6 @@ pub(crate) const VETO: u64 = u64::MAX;
 pub(crate) const WIPE_INTERVAL: u64 = 1 << 30;
 /// The shared memory that a block may use without asking.
 pub(crate) const SHARED_BYTES: u32 = 48 << 10;
-/// More than any GPU's cache is likely to keep.
-const STREAMING_BYTES: u64 = 64 << 20;
 /// The size of the kernel's `Peer`.
 const PEER_BYTES: u32 = 56;
 
@@ -83,9 +81,6 @@ device_struct! {
         vetoes: u32,
         /// The next kernel on the stream may take its place on the GPU while this one runs.
         admits_early: u32,
-        /// The call reads nothing that it has stored, and stores more than a cache holds.
-        streams: u32,
-        unused: u32,
         watch: Watch,
         tiling: Tiling,
         /// What a direct call does after a veto.
@@ -160,8 +155,6 @@ impl Prepared {
                 fifo_bytes,
                 rank: rank as u32,
                 ranks,
-                streams: (plan.form(cut.protocol).depth == 0 && extent.buffer > STREAMING_BYTES)
-                    .into(),
                 watch: Watch::new(mesh, rank, timeout),
                 tiling: tilings[0],
                 fallback: tilings[1],
