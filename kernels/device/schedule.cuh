@@ -91,16 +91,27 @@ template <class Kernel> class Block {
     return kDone;
   }
 
+  static OX_INLINE u32 greeting_of(u64 meetings) {
+    return kSignalsGreetings + meetings % 2 * sizeof(Signals::greetings[0]);
+  }
+
+  // Our caller may now free the buffers, so a peer that comes late must not find them on offer.
+  OX_INLINE void withdraw(u64 meetings) const {
+    for_my_peers([&](u32 peer) { store128(peers[peer].tells + greeting_of(meetings), flagged(kVeto, meetings)); });
+  }
+
   // Swaps buffers with every rank. A greeting also says that its rank's earlier kernels have ended,
   // so its input is complete and our FIFOs to it are empty. One veto makes all ranks stage.
   OX_INLINE Outcome meet(u64 meetings, u64 vetoes) {
-    const u32 flag = meetings + 1, greeting = kSignalsGreetings + meetings % 2 * sizeof(Signals::greetings[0]);
+    const u32 flag = meetings + 1, greeting = greeting_of(meetings);
+    // Ranks whose counters differ have disagreed about an earlier call.
+    const u64 own_signature = launch.signature + ticks();
     for_my_peers([&](u32 peer) {
       if (peer == launch.rank) return;
       store128(peers[peer].tells + greeting, flagged(launch.vetoes ? kVeto : launch.input, flag));
       store128(peers[peer].tells + greeting + 16, flagged(launch.output, flag));
       store128(peers[peer].tells + greeting + 32, flagged(launch.scalar, flag));
-      store128(peers[peer].tells + greeting + 48, flagged(launch.signature, flag));
+      store128(peers[peer].tells + greeting + 48, flagged(own_signature, flag));
     });
     bool met = true, vetoed = launch.vetoes;
     for_my_peers([&](u32 peer) {
@@ -110,7 +121,7 @@ template <class Kernel> class Block {
         const Word128 scalar = load128(address + 32), signature = load128(address + 48);
         if (has_flag(input, flag) & has_flag(output, flag) & has_flag(scalar, flag) & has_flag(signature, flag)) {
           // The buffers of another call could be shorter than ours.
-          met = unflagged(signature) == launch.signature;
+          met = unflagged(signature) == own_signature;
           if (!met) patience.fail(kWrongCall, peer, 0);
           peers[peer].input = unflagged(input), peers[peer].output = unflagged(output);
           peers[peer].scalar = unflagged(scalar);
@@ -121,7 +132,10 @@ template <class Kernel> class Block {
       }
     });
     const bool agreed = __syncthreads_and(met && !vetoed);
-    if (!agreed && !__syncthreads_and(met)) return kFailed;
+    if (!agreed && !__syncthreads_and(met)) {
+      withdraw(meetings);
+      return kFailed;
+    }
     if (threadIdx.x == 0) store128(state + kStateMeetings, {meetings + 1, vetoes + !agreed});
     if (agreed) return kDone;
     if (threadIdx.x == 0 && blockIdx.x == 0) store64(launch.watch.report + kReportVetoes, vetoes + 1);

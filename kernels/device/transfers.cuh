@@ -155,6 +155,14 @@ class Part {
   }
 };
 
+// Our caller may now free the buffer, so a sender that comes late must not find it on offer.
+OX_INLINE void withdraw(const Group& group, const Message* messages, const Strand& strand) {
+  if (strand.stage != kOffered) return;
+  const u64 lane = group.lanes + strand.lane * sizeof(Lane);
+  const u64 made = load64(messages[strand.message].inbox + lane + kLaneOffersMade);
+  store128(messages[strand.message].outbox + lane + kLaneOffer, flagged(kVeto, made - 1));
+}
+
 // The first message of the queue that a strand belongs to. Queues are in order of their strands.
 OX_INLINE u32 queue_of(const Message* messages, u32 count, u32 strand) {
   u32 low = 0;
@@ -196,6 +204,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_transfers(const 
     if (outcome == kMismatched ||
         (outcome == kStuck && __any_sync(kAllLanes, patience.runs_out(cause, message.peer, message.position)))) {
       store64(group.failed, 1);
+      for (u32 index = 0; index < mine; ++index) withdraw(group, messages, first[index * warps]);
       return;
     }
     if (part.is_done()) {

@@ -11,6 +11,7 @@ on_both_backends!(
     a_missing_rank_is_named_after_the_deadline,
     an_abort_ends_a_waiting_call,
     ranks_that_disagree_fail_before_they_touch_each_other,
+    a_surplus_staged_call_fails_the_next_direct_one,
 );
 
 const MISSING: usize = 1;
@@ -150,4 +151,29 @@ fn ranks_that_disagree_fail_before_they_touch_each_other(backend: Backend) {
         failures.note(is_unchanged.ok_or_else(|| format!("{}: memory changed", trials[0].name)));
     }
     failures.finish();
+}
+
+/// Otherwise the tick counters would differ, and a rank could leave a direct call before its peer.
+fn a_surplus_staged_call_fails_the_next_direct_one(backend: Backend) {
+    let setup = Setup::new(2, Source::BuiltIn(Algorithm::AllPairs), None);
+    let cases = [
+        Case::new(Collective::Scatter, 1),
+        Case::new(Collective::AllGather, 4 << 20),
+    ];
+    backend.compile_ahead(&[(setup.clone(), cases.to_vec())]);
+    let trials = cases.map(|case| case.trial(&setup, 1));
+    let mut team = Team::new(backend, &setup);
+    let protocols = cases.map(|case| team.ranks[0].explain(&case.call(0)).unwrap().protocol);
+    assert_eq!(
+        protocols.map(|each| each == Protocol::Direct),
+        [false, true]
+    );
+    let addresses = team.load(&trials);
+    for (rank, trial) in [(0, 0), (0, 1), (1, 1)] {
+        let loaded = (&trials[trial], addresses[trial]);
+        // SAFETY: both trials are loaded, and the team finishes them next.
+        unsafe { Team::issue_on(backend, &mut team.ranks[rank], rank, loaded) }.unwrap();
+    }
+    let is_mismatch = |error: &Error| matches!(error, Error::Mismatch { .. });
+    check_failed(&mut team, &trials[1], is_mismatch).unwrap();
 }

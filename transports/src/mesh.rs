@@ -113,6 +113,7 @@ impl Mesh {
                 |state: &mut BlockState| {
                     state.ticks += by;
                     state.ll_slices += by;
+                    state.meetings += by;
                 },
             )
         }?;

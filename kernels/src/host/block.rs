@@ -128,6 +128,11 @@ impl<'a> Block<'a> {
         (signals.plus(copy + 16 * item), meetings + 1)
     }
 
+    /// Ranks whose counters differ have disagreed about an earlier call.
+    fn signature(&self) -> u64 {
+        self.call.launch.signature.wrapping_add(self.ticks)
+    }
+
     fn enter(&mut self) -> Result<Phase, Failure> {
         let launch = &self.call.launch;
         if self.call.protocol == Protocol::Direct {
@@ -137,7 +142,7 @@ impl<'a> Block<'a> {
                 launch.input
             };
             for peer in &self.peers {
-                for (item, data) in [input, launch.output, launch.scalar, launch.signature]
+                for (item, data) in [input, launch.output, launch.scalar, self.signature()]
                     .into_iter()
                     .enumerate()
                 {
@@ -186,7 +191,7 @@ impl<'a> Block<'a> {
             let [Some(input), Some(output), Some(scalar), Some(signature)] = heard else {
                 return Err(waiting(Failure::NO_ENTRY, index, 0));
             };
-            if signature != call.launch.signature {
+            if signature != self.signature() {
                 let failure = waiting(Failure::WRONG_CALL, index, 0);
                 call.mesh.health().fail(rank, failure);
                 return Err(failure);
