@@ -170,6 +170,7 @@ impl Communicator {
         let mut queues = std::mem::take(&mut self.queues);
         self.fill(&mut queues, group);
         self.queues = queues;
+        self.world.count_transfers(self.rank, group);
         match &mut self.backend {
             _ if self.queues.is_empty() => Ok(()),
             // SAFETY: the caller's promise.
@@ -211,8 +212,7 @@ impl Communicator {
         let vetoes = |buffers: Buffers| {
             !self.can_share(&buffers) || (buffers.in_place && !plan.is_direct_in_place())
         };
-        let is_staged = self.world.is_literal || buffers.is_some_and(vetoes);
-        let cut = if is_staged {
+        let cut = if buffers.is_some_and(vetoes) {
             selection.fallback
         } else {
             selection.cut
@@ -232,7 +232,7 @@ impl Communicator {
         match self.gpu() {
             _ if queues.is_empty() => Choice::plain("none", Protocol::Simple, 0),
             None => Choice::plain("sendrecv", Protocol::Simple, 1),
-            Some(_) if queues.is_direct() => {
+            Some(_) if queues.is_direct() && self.world.direct_transfers => {
                 Choice::plain("sendrecv", Protocol::Direct, queues.blocks())
             }
             Some(_) => Choice::plain("sendrecv", Protocol::Ll, queues.blocks()),
@@ -240,6 +240,8 @@ impl Communicator {
     }
 
     /// Waits for this rank's calls, but not for graphs, and then gives [`Self::status`].
+    ///
+    /// After a failure it waits for all ranks' GPUs. Only then are the buffers safe to free.
     pub fn synchronize(&mut self) -> Result<(), Error> {
         match &mut self.backend {
             Some(Backend::Gpu(gpu)) => gpu.synchronize()?,
@@ -247,7 +249,9 @@ impl Communicator {
             None => {}
         }
         self.streams.clear();
+        // A peer that has not yet seen the failure could still be writing to this rank's buffers.
         self.status()
+            .inspect_err(|_| self.gpu().into_iter().for_each(GpuRank::await_all_gpus))
     }
 
     /// Whether a call of any rank has failed. It makes no CUDA call.

@@ -13,6 +13,8 @@ const HOST_BLOCKS: u32 = 4;
 /// The Simple FIFOs of one rank, together and each, unless a setting or a schedule needs more.
 const ALL_FIFOS_BYTES: u64 = 32 << 20;
 const FIFO_BYTES: u64 = 256 << 10;
+/// How far a schedule can raise an LL or LL128 FIFO, unless its Simple FIFO is longer still.
+const FLAGGED_NEED_BYTES: u64 = 512 << 10;
 /// What the built-in algorithms need of a FIFO for each rank: two LL128 lines in four frames.
 const FIFO_BYTES_PER_RANK: u64 = 1024;
 /// Lanes in all links of one rank.
@@ -64,22 +66,27 @@ impl Fabric {
         settings: &Settings,
         loaded: impl Iterator<Item = &'a Plan> + Clone,
     ) -> LinkLayout {
-        let blocks = self.blocks(settings);
+        let need = |protocols: [Protocol; 2]| {
+            let needs = loaded
+                .clone()
+                .flat_map(|plan| protocols.map(|protocol| plan.fifo_need(protocol)));
+            needs.fold(FIFO_BYTES_PER_RANK * ranks as u64, u64::max)
+        };
+        // A schedule that needs long FIFOs gets fewer blocks, and gives up the flagged protocols.
+        let simple_need = need([Protocol::Simple, Protocol::Direct]);
+        let flagged_need =
+            need([Protocol::Ll, Protocol::Ll128]).min(simple_need.max(FLAGGED_NEED_BYTES));
+        let affordable = (ALL_FIFOS_BYTES / (ranks as u64 * simple_need)).clamp(1, u32::MAX.into());
+        let blocks = self.blocks(settings).min(affordable as u32);
         let default = FIFO_BYTES.min(ALL_FIFOS_BYTES / (ranks as u64 * u64::from(blocks)));
         let wanted = settings
             .buffer_bytes
             .map_or(default, |bytes| (bytes as u64).min(1 << 32));
-        let at_least = |wanted: u64, protocols: [Protocol; 2]| {
-            let needs = loaded
-                .clone()
-                .flat_map(|plan| protocols.map(|protocol| plan.fifo_need(protocol)));
-            needs.fold(wanted.max(FIFO_BYTES_PER_RANK * ranks as u64), u64::max)
-        };
         LinkLayout::new(
             blocks,
             Queues::max_lanes(ranks, blocks).min(ALL_LANES.div_ceil(ranks as u32)),
-            at_least(wanted.min(default) / 2, [Protocol::Ll, Protocol::Ll128]),
-            at_least(wanted, [Protocol::Simple, Protocol::Direct]),
+            flagged_need.max(wanted.min(default) / 2),
+            simple_need.max(wanted),
         )
     }
 

@@ -255,7 +255,9 @@ impl Selector {
         };
         match self.settings.literal && usable(&candidate.written.0) {
             true => vec![candidate.written.0],
-            false => Protocol::ALL.into_iter().filter(usable).collect(),
+            false => (Protocol::ALL.into_iter().filter(usable))
+                .map(|protocol| candidate.plan.nearest(protocol))
+                .collect(),
         }
     }
 

@@ -20,7 +20,7 @@ pub fn emit(
     literal: bool,
 ) -> Result<String, Error> {
     let plan = Plan::new(schedule, literal);
-    let protocol = protocol.unwrap_or(schedule.schedule().protocol.into());
+    let protocol = plan.nearest(protocol.unwrap_or(schedule.schedule().protocol.into()));
     let source = schedule_source(&plan, protocol, Operator::new(data_type, op));
     Ok(source + &listing(&plan, protocol))
 }

@@ -1,5 +1,6 @@
 //! What the ranks of one communicator share. It lasts until the last of them is dropped.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -9,19 +10,23 @@ use oxccl_transports::link::LinkLayout;
 
 use crate::fabric::Fabric;
 use crate::selection::Selector;
-use crate::{Error, Protocol, Settings, catalog, lock, logging};
+use crate::{Direction, Error, Protocol, Settings, Transfer, catalog, lock, logging};
 
 /// The most ranks in one process. Each block keeps a record of every rank in shared memory.
 const MAX_RANKS: usize = 512;
 
+/// Link memory that a user would want to hear of.
+const LARGE_LINKS_BYTES: u64 = 512 << 20;
+
 pub(crate) struct World {
     pub(crate) selector: Selector,
     pub(crate) timeout: Duration,
-    pub(crate) is_literal: bool,
     /// Whether grouped receives may offer their buffers.
     pub(crate) direct_transfers: bool,
     /// Collectives that each rank has enqueued.
     calls: Vec<AtomicU64>,
+    /// The sum, over all transfers, of a hash of their two ranks: plus for sends, minus for receives.
+    unmatched: AtomicU64,
     /// What dropped ranks leave behind. Freeing it could wait for a peer that has yet to call.
     remains: Mutex<Vec<Box<dyn Send>>>,
     /// Last, so that the remains can wait for the kernels that use it.
@@ -58,6 +63,11 @@ impl World {
         {
             log::warn!(target: "oxccl::env", "the least block count asked for is more than a rank can have: using {}", layout.block_count);
         }
+        let bytes = ranks as u64 * layout.bytes;
+        if bytes > LARGE_LINKS_BYTES {
+            let mebibytes = bytes >> 20;
+            log::warn!(target: "oxccl::init", "links take {mebibytes} MiB on each rank, for NCCL_BUFFSIZE or a loaded schedule");
+        }
         let mesh = connect(layout)?;
         log::info!(
             target: "oxccl::init",
@@ -69,22 +79,32 @@ impl World {
         Ok(Arc::new(Self {
             selector,
             timeout: settings.timeout,
-            is_literal: settings.literal,
             direct_transfers: !settings.literal && crate::Collective::ALL.iter().any(allows_direct),
             calls: (0..ranks).map(|_| AtomicU64::new(0)).collect(),
+            unmatched: AtomicU64::new(0),
             remains: Mutex::default(),
             mesh: Arc::new(mesh),
         }))
     }
 
     pub(crate) fn count_call(&self, rank: usize) {
-        self.calls[rank].fetch_add(1, Ordering::Release);
+        self.calls[rank].fetch_add(1, Ordering::Relaxed);
     }
 
-    /// A rank that has enqueued fewer collectives than `rank`.
-    pub(crate) fn rank_behind(&self, rank: usize) -> Option<usize> {
-        let ahead = self.calls[rank].load(Ordering::Acquire);
-        (self.calls.iter()).position(|calls| calls.load(Ordering::Acquire) < ahead)
+    pub(crate) fn count_transfers(&self, rank: usize, group: &[Transfer]) {
+        let hash = |from: usize, to: usize| {
+            BuildHasherDefault::<DefaultHasher>::new().hash_one((from, to))
+        };
+        let weight = |transfer: &Transfer| match transfer.direction {
+            Direction::Send => hash(rank, transfer.peer),
+            Direction::Recv => hash(transfer.peer, rank).wrapping_neg(),
+        };
+        let weights = group
+            .iter()
+            .filter(|transfer| transfer.bytes > 0)
+            .map(weight);
+        self.unmatched
+            .fetch_add(weights.fold(0, u64::wrapping_add), Ordering::Relaxed);
     }
 
     pub(crate) fn keep(&self, remains: Box<dyn Send>) {
@@ -112,7 +132,12 @@ impl World {
 impl Drop for World {
     fn drop(&mut self) {
         // No rank is left to make a missing call, so those that wait for one can stop.
-        if (0..self.mesh.ranks()).any(|rank| self.rank_behind(rank).is_some()) {
+        let calls: Vec<u64> = self
+            .calls
+            .iter_mut()
+            .map(|calls| *calls.get_mut())
+            .collect();
+        if calls.iter().min() != calls.iter().max() || *self.unmatched.get_mut() != 0 {
             self.mesh.health().abort();
         }
     }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
+use oxccl::algorithms::dataflow::Origin;
 use oxccl::algorithms::{Algorithm, Rank, Request, SizeRange, Verified, verify};
 use oxccl::{Allowed, Choice, Collective, Family, Protocol, ScheduleSource, Settings};
 
@@ -105,8 +106,26 @@ impl Setup {
     pub(crate) fn agrees_with(&self, choice: &Choice) -> bool {
         self.source_name()
             .is_none_or(|name| name == choice.algorithm)
-            && self.protocol.is_none_or(|asked| asked == choice.protocol)
+            && self
+                .protocol
+                .is_none_or(|asked| self.runs_as(asked) == choice.protocol)
             && self.blocks.is_none_or(|asked| asked == choice.blocks)
+    }
+
+    /// Literal plans have no direct form, nor have custom schedules that add or read their output.
+    fn runs_as(&self, asked: Protocol) -> Protocol {
+        let is_staged_only = |schedule: &Verified| {
+            let mut origins = schedule.dataflow().values.iter().map(|value| value.origin);
+            schedule.schedule().collective == Collective::Custom
+                && origins.any(|origin| matches!(origin, Origin::Sum(..) | Origin::PriorOutput(_)))
+        };
+        let is_staged = self.literal
+            || matches!(&self.source, Source::Schedule(_, schedule) if is_staged_only(schedule));
+        if is_staged && asked == Protocol::Direct {
+            Protocol::Simple
+        } else {
+            asked
+        }
     }
 
     fn source_name(&self) -> Option<&str> {

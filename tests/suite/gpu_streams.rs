@@ -78,20 +78,17 @@ fn issue(
 
 /// One graph for each rank. Global mode forbids the most while the capture lasts.
 fn capture(team: &mut Team, trials: &[Trial], addresses: &[u64]) -> Outcome<Vec<CudaGraph>> {
-    let streams = &Backend::Gpu.streams()[..RANKS];
-    for stream in streams {
-        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
-    }
-    let issued = issue(team, trials, addresses, |_, rank| rank);
-    // Later tests need the streams, so every capture ends before any error is given.
-    let flags = sys::CUgraphInstantiate_flags(0);
-    let ended: Vec<_> = streams
-        .iter()
-        .map(|stream| stream.end_capture(flags))
-        .collect();
-    issued?;
     let mut graphs = Vec::new();
-    for graph in ended {
+    for (rank, stream) in team.ranks.iter_mut().zip(Backend::Gpu.streams()) {
+        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+        let mut loaded = trials.iter().zip(addresses.iter().copied());
+        // SAFETY: as in `issue`.
+        let issued = loaded.try_for_each(|loaded| unsafe {
+            Team::issue_on(Backend::Gpu, rank, rank.rank(), loaded)
+        });
+        // Later tests need the stream, so the capture ends before any error is given.
+        let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0));
+        issued?;
         let graph = graph?.ok_or("nothing was captured")?;
         graph.upload()?;
         graphs.push(graph);

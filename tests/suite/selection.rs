@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use oxccl::algorithms::{Algorithm, SizeRange, xml};
 use oxccl::{Call, Choice, Collective, Communicator, Error, Protocol, Settings};
-use oxccl_tests::{Case, built_in};
+use oxccl_tests::{Backend, Case, Setup, Team, built_in};
 use tempfile::TempDir;
 
 const RANKS: usize = 4;
@@ -215,4 +215,32 @@ fn a_wrong_file_fails_creation_even_if_it_would_be_passed_over() {
     );
     let rank = files.connect(&[("NCCL_MSCCL_ENABLE", "0")]).unwrap();
     assert!(is_built_in(&all_reduce(&rank, 64)));
+}
+
+/// A running sum keeps each chunk in its FIFO for as many ticks as there are chunks.
+#[test]
+fn a_schedule_that_needs_long_fifos_gives_up_flags_and_blocks_before_memory() {
+    const CHUNKS: usize = 512;
+    let step = |kind, (src, from), to, count| {
+        format!(
+            r#"<step s="0" type="{kind}" srcbuf="{src}" srcoff="{from}" dstbuf="o" dstoff="{to}" cnt="{count}" depid="-1" hasdep="0"/>"#
+        )
+    };
+    let sums: String = (1..CHUNKS)
+        .map(|chunk| step("re", ("o", chunk - 1), chunk, 1))
+        .collect();
+    let text = format!(
+        r#"<algo coll="custom" nchunksperloop="{CHUNKS}" proto="LL128" inplace="0">
+             <gpu id="0" s_chunks="0"><tb id="0" send="1" recv="-1" chan="0">{}</tb></gpu>
+             <gpu id="1" s_chunks="0"><tb id="0" send="-1" recv="0" chan="0">{}{sums}</tb></gpu>
+           </algo>"#,
+        step("s", ("i", 0), 0, CHUNKS),
+        step("r", ("i", 0), 0, CHUNKS),
+    );
+    let schedule = oxccl::algorithms::verify(xml::read(&text).unwrap()).unwrap();
+    let setup = Setup::of_schedule("running sum", &schedule.into(), None);
+    let mut team = Team::new(Backend::Host, &setup);
+    assert!(team.ranks[0].memory_bytes() < 128 << 20);
+    team.run(&[Case::new(Collective::Custom, 3 * CHUNKS).trial(&setup, 1)])
+        .unwrap();
 }

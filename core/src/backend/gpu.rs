@@ -203,6 +203,15 @@ impl GpuRank {
             .finish(&self.library.devices[self.rank].context)?)
     }
 
+    /// Waits for all ranks' kernels, which may have come from graphs on any stream.
+    pub(crate) fn await_all_gpus(&self) {
+        for device in &self.library.devices {
+            if let Ok(_current) = Current::enter(&device.context) {
+                let _ = result::ctx::synchronize();
+            }
+        }
+    }
+
     /// The GPU memory that it holds besides its links.
     pub(crate) fn bytes(&self) -> usize {
         self.runner.bytes() + self.library.table_bytes(self.rank)
@@ -210,10 +219,7 @@ impl GpuRank {
 }
 
 impl Drop for GpuRank {
-    /// Waits for the kernels, which may have come from graphs on any stream.
     fn drop(&mut self) {
-        if let Ok(_current) = Current::enter(self.context()) {
-            let _ = result::ctx::synchronize();
-        }
+        self.await_all_gpus();
     }
 }

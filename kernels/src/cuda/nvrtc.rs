@@ -87,6 +87,12 @@ impl Compiler {
         if !unsafe { sys::is_culib_present() } {
             return Err(Error::NoNvrtc);
         }
+        if let Some(path) = &self.library
+            && !is_in_use(path)
+        {
+            let reason = "another NVRTC on the loader's path takes its place".into();
+            return Err(Error::BadNvrtc(path.clone(), reason));
+        }
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the pointers are to locals.
         unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
@@ -108,6 +114,19 @@ fn keep_open(path: &Path) -> Result<(), String> {
     })?;
     std::mem::forget(library);
     Ok(())
+}
+
+/// Whether cudarc, which has its own order of names to try, has opened the library at `path`.
+fn is_in_use(path: &Path) -> bool {
+    // SAFETY: both libraries are open already, and the symbol is only compared.
+    let address = |library: &Library| unsafe {
+        library
+            .get::<*const ()>(b"nvrtcVersion")
+            .ok()
+            .map(|symbol| *symbol)
+    };
+    // SAFETY: as above.
+    unsafe { Library::new(path).is_ok_and(|named| address(&named) == address(sys::culib())) }
 }
 
 fn text(bytes: &[u8]) -> String {

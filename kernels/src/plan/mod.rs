@@ -47,7 +47,7 @@ pub struct Plan {
     pub(crate) shapes: Vec<Shape>,
     pub(crate) reduces: bool,
     pub(crate) staged: Form,
-    direct: Form,
+    direct: Option<Form>,
 }
 
 impl Plan {
@@ -70,15 +70,13 @@ impl Plan {
         let staged = Form::new(&staged, &shapes, safety);
 
         // Such custom outputs are no plain end points: they are read, or differ from what is sent on.
-        let direct = if literal || custom_sums || reads_output {
-            staged.clone()
-        } else {
+        let direct = (!literal && !custom_sums && !reads_output).then(|| {
             let mut direct = fused;
             direct::skip_staging(&mut direct);
             let safety = in_place::judge(&direct, &aliases);
             Form::new(&direct, &shapes, safety)
-        };
-        for form in [&staged, &direct] {
+        });
+        for form in direct.iter().chain([&staged]) {
             assert_eq!(
                 progress::prove(form),
                 Ok(()),
@@ -95,15 +93,23 @@ impl Plan {
     }
 
     pub(crate) fn form(&self, protocol: Protocol) -> &Form {
-        match protocol {
-            Protocol::Direct => &self.direct,
+        match (protocol, &self.direct) {
+            (Protocol::Direct, Some(direct)) => direct,
             _ => &self.staged,
+        }
+    }
+
+    /// What runs when `protocol` is asked for: Simple for Direct, if the plan has no direct form.
+    pub fn nearest(&self, protocol: Protocol) -> Protocol {
+        match (protocol, &self.direct) {
+            (Protocol::Direct, None) => Protocol::Simple,
+            _ => protocol,
         }
     }
 
     /// Whether a rank that calls in place can run [`Protocol::Direct`] without a veto.
     pub fn is_direct_in_place(&self) -> bool {
-        self.direct.safety != in_place::Safety::Unsafe
+        self.form(Protocol::Direct).safety != in_place::Safety::Unsafe
     }
 
     /// Chunks moved from each rank to each other one, counted from the finished tables.

@@ -35,9 +35,9 @@ fn outline(table: &Table) -> Vec<(u32, u8, u8)> {
 fn two_shot_collapses_to_one_direct_task_on_each_rank() {
     let plan = plan(Algorithm::AllPairs, Collective::AllReduce, 8, 3, false);
     assert_eq!((plan.classes.count, plan.classes.columns()), (8, 24));
-    assert_eq!(plan.direct.frame_cells, 0);
+    assert_eq!(plan.form(Protocol::Direct).frame_cells, 0);
     assert!(plan.is_direct_in_place());
-    for table in &plan.direct.tables {
+    for table in &plan.form(Protocol::Direct).tables {
         assert_eq!(outline(table), [(0, 8, 8)]);
     }
 }
@@ -46,7 +46,7 @@ fn two_shot_collapses_to_one_direct_task_on_each_rank() {
 fn a_literal_plan_merges_and_fuses_nothing() {
     let plan = plan(Algorithm::AllPairs, Collective::AllReduce, 4, 2, true);
     assert_eq!((plan.classes.run, plan.classes.count), (1, 8));
-    for (rank, table) in plan.direct.tables.iter().enumerate() {
+    for (rank, table) in plan.form(Protocol::Direct).tables.iter().enumerate() {
         assert!(table.steps.iter().all(|step| step.sources <= 2));
         assert!(
             table
@@ -64,16 +64,22 @@ fn a_direct_ring_stages_only_partial_sums() {
         (plan.staged.depth, plan.staged.frame_cells, plan.staged.hold),
         (14, 14, 1)
     );
-    assert_eq!((plan.direct.depth, plan.direct.frame_cells), (12, 6));
+    assert_eq!(
+        (
+            plan.form(Protocol::Direct).depth,
+            plan.form(Protocol::Direct).frame_cells
+        ),
+        (12, 6)
+    );
 }
 
 #[test]
 fn receivers_pull_from_a_root_and_senders_push_to_it() {
     let broadcast = plan(Algorithm::AllPairs, Collective::Broadcast, 4, 1, false);
-    let pulled = broadcast.direct.tables[3].operands[0];
+    let pulled = broadcast.form(Protocol::Direct).tables[3].operands[0];
     assert_eq!((pulled.peer(), pulled.place()), (0, place::INPUT));
     let gather = plan(Algorithm::AllPairs, Collective::Gather, 4, 1, false);
-    let pushed = gather.direct.tables[3].operands[1];
+    let pushed = gather.form(Protocol::Direct).tables[3].operands[1];
     assert_eq!(
         (pushed.peer(), pushed.place(), pushed.index),
         (0, place::OUTPUT, 3)
@@ -106,7 +112,7 @@ fn in_place_hazards_order_ticks_and_forbid_direct_access() {
 #[test]
 fn no_task_has_more_operands_than_a_warp_has_lanes() {
     let plan = plan(Algorithm::AllPairs, Collective::AllReduce, 70, 1, false);
-    let steps = [&plan.staged, &plan.direct]
+    let steps = [&plan.staged, plan.form(Protocol::Direct)]
         .into_iter()
         .flat_map(|form| &form.tables)
         .flat_map(|table| &table.steps);
