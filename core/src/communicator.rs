@@ -25,8 +25,9 @@ use crate::{Call, Choice, Direction, Error, Protocol, Settings, Transfer, call};
 /// A rank's calls run in the order they were made, even on different streams. The exception is
 /// graphs: launch one on the stream of the calls around it, or order it yourself.
 ///
-/// Nothing is freed until all ranks have been dropped. That waits for their GPUs to be idle, and
-/// their graphs must not be launched after it.
+/// Nothing is freed until all ranks in this process have been dropped. That waits for their GPUs
+/// to be idle, and their graphs must not be launched after it. A process that ends without
+/// dropping its rank counts as killed, which aborts the calls that other processes still run.
 pub struct Communicator {
     rank: usize,
     /// Present until the rank is dropped.
@@ -36,7 +37,7 @@ pub struct Communicator {
     shares_buffers: bool,
     /// The safe layer's latest streams, which the next call may have to wait for.
     pub(crate) streams: Vec<Arc<CudaStream>>,
-    world: Arc<World>,
+    pub(crate) world: Arc<World>,
 }
 
 /// Ends a communicator's waits from any thread.
@@ -68,7 +69,7 @@ impl Communicator {
     /// They run the same plans over the same kind of links as GPUs do, for machines without one.
     pub fn on_host(ranks: usize, settings: &Settings) -> Result<Vec<Self>, Error> {
         World::check_size(ranks)?;
-        let world = World::new(ranks, Fabric::Host, settings, |layout| {
+        let world = World::new(ranks, Fabric::Host, settings, None, |layout| {
             Mesh::host(ranks, layout)
         })?;
         let start = |rank| {
@@ -81,7 +82,7 @@ impl Communicator {
         (0..ranks).map(start).collect()
     }
 
-    fn new(world: &Arc<World>, rank: usize, backend: Backend) -> Self {
+    pub(crate) fn new(world: &Arc<World>, rank: usize, backend: Backend) -> Self {
         Self {
             rank,
             backend: Some(backend),
@@ -105,7 +106,12 @@ impl Communicator {
 
     /// The kinds of link between the ranks, such as `p2p`.
     pub fn link_kinds(&self) -> Vec<&'static str> {
-        vec![self.world.mesh.kind().name()]
+        self.world.mesh.kinds()
+    }
+
+    /// Why some GPUs have `host` links although the settings allow `p2p`, if any do.
+    pub fn link_notice(&self) -> Option<&str> {
+        self.world.mesh.detour()
     }
 
     pub(crate) fn gpu(&self) -> Option<&GpuRank> {

@@ -55,6 +55,13 @@ pub enum Error {
         /// What they disagree about.
         what: String,
     },
+    /// A rank's process ended, or panicked, while it held its communicator. The communicator is
+    /// of no further use.
+    #[error("{}", oxccl_transports::Error::Lost(*rank))]
+    Lost {
+        /// That rank.
+        rank: usize,
+    },
     /// The communicator was aborted, and is of no further use.
     #[error("the communicator was aborted")]
     Aborted,
@@ -76,6 +83,7 @@ impl Error {
             Failure::WRONG_CALL => {
                 return mismatch("a call's collective, count, type, operator or root".into());
             }
+            Failure::LOST => return Self::Lost { rank: peer },
             Failure::NO_DATA => "to send",
             Failure::NO_ROOM => "to receive",
             Failure::NO_ENTRY => "to enter the call",
@@ -93,7 +101,11 @@ impl Error {
 
 impl From<oxccl_transports::Error> for Error {
     fn from(error: oxccl_transports::Error) -> Self {
-        Self::System(error.to_string())
+        match error {
+            oxccl_transports::Error::Lost(rank) => Self::Lost { rank },
+            oxccl_transports::Error::NeedsNetwork(_) => Self::Unsupported(error.to_string()),
+            _ => Self::System(error.to_string()),
+        }
     }
 }
 

@@ -47,14 +47,19 @@ impl Fabric {
         !(protocol == Protocol::Ll128 && splits_lines)
     }
 
-    /// All blocks of all ranks must be on their GPUs at once, so a rank gets at most one for each SM.
-    fn blocks(self, settings: &Settings) -> u32 {
-        let most = match self {
+    /// The most blocks that a rank can run at once.
+    pub(crate) fn multiprocessors(self) -> u32 {
+        match self {
             Self::Gpus {
                 multiprocessors, ..
             } => multiprocessors,
             Self::Host => HOST_BLOCKS,
-        };
+        }
+    }
+
+    /// All blocks of all ranks must be on their GPUs at once, so a rank gets at most one for each SM.
+    fn blocks(self, settings: &Settings) -> u32 {
+        let most = self.multiprocessors();
         let wanted = DEFAULT_BLOCKS.max(settings.min_blocks.unwrap_or(0));
         settings.max_blocks.unwrap_or(wanted).clamp(1, most)
     }
@@ -101,7 +106,7 @@ impl Fabric {
                 lines_are_atomic,
             } => Machine {
                 link_rate: match (devices, lines_are_atomic) {
-                    (1, _) => f64::INFINITY,
+                    (1, true) => f64::INFINITY,
                     (_, true) => 350e3,
                     (_, false) => 22e3,
                 },

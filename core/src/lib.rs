@@ -25,15 +25,18 @@
 //! # }
 //! ```
 //!
+//! With one process for each rank, share a [`UniqueId`] and call [`Communicator::join_gpu`].
 //! [`Communicator::enqueue`] takes raw addresses instead, and also serves the host backend.
 //! [`Settings`] loads MSCCL XML schedules, and [`Communicator::explain`] says what serves a call.
 
+mod agreement;
 mod backend;
 mod call;
 mod catalog;
 mod communicator;
 mod error;
 mod fabric;
+mod join;
 mod logging;
 mod memo;
 mod selection;
@@ -51,6 +54,7 @@ pub use catalog::CatalogError;
 pub use communicator::{AbortHandle, Communicator};
 pub use cudarc;
 pub use error::Error;
+pub use join::UniqueId;
 pub use oxccl_algorithms as algorithms;
 pub use oxccl_algorithms::Collective;
 pub use oxccl_kernels::{DataType, Direction, Protocol, ReduceOp, Scalar, Transfer};

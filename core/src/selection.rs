@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use oxccl_algorithms::{Algorithm, Rank, Request, SizeRange, Verified, verify};
 use oxccl_kernels::{Cut, Extent, Plan};
+use oxccl_transports::Mesh;
 use oxccl_transports::link::LinkLayout;
 
 use crate::catalog::Loaded;
@@ -94,8 +95,9 @@ struct Offer {
 
 pub(crate) struct Selector {
     pub(crate) layout: LinkLayout,
-    settings: Settings,
-    fabric: Fabric,
+    pub(crate) settings: Settings,
+    pub(crate) fabric: Fabric,
+    allows_direct: bool,
     ranks: usize,
     offers: Vec<Offer>,
     built_ins: Mutex<HashMap<(Algorithm, Collective, usize), Arc<Candidate>>>,
@@ -143,9 +145,21 @@ impl Selector {
             layout: fabric.layout(ranks, settings, plans),
             settings: settings.clone(),
             fabric,
+            allows_direct: true,
             ranks,
             offers,
             built_ins: Mutex::default(),
+        }
+    }
+
+    /// Rules out the protocols that the links, as they turned out, cannot carry.
+    pub(crate) fn fit_to(&mut self, mesh: &Mesh) {
+        self.allows_direct = mesh.allows_direct();
+        if let Fabric::Gpus {
+            lines_are_atomic, ..
+        } = &mut self.fabric
+        {
+            *lines_are_atomic &= mesh.lines_are_atomic();
         }
     }
 
@@ -251,7 +265,9 @@ impl Selector {
 
     fn protocols(&self, candidate: &Candidate, collective: Collective) -> Vec<Protocol> {
         let usable = |protocol: &Protocol| {
-            self.settings.protocols.allows(collective, *protocol) && self.fabric.offers(*protocol)
+            self.settings.protocols.allows(collective, *protocol)
+                && self.fabric.offers(*protocol)
+                && (self.allows_direct || *protocol != Protocol::Direct)
         };
         match self.settings.literal && usable(&candidate.written.0) {
             true => vec![candidate.written.0],

@@ -1,4 +1,4 @@
-//! The compiler's stages on their own, for the `oxccl` command and the test suites.
+//! The compiler's stages and the bootstrap on their own, for the `oxccl` command and the test suites.
 
 use std::collections::BTreeMap;
 
@@ -7,9 +7,19 @@ use oxccl_kernels::cuda::{listing, schedule_source};
 use oxccl_kernels::{Operator, Plan};
 
 use crate::backend::compiler;
-use crate::{DataType, Error, Protocol, ReduceOp, Settings};
+use crate::{DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
 
 pub use oxccl_kernels::cuda::transfers_source;
+pub use oxccl_transports::bootstrap::{Bootstrap, Seat};
+
+/// A bootstrap of the caller's own. The ranks meet as `NCCL_COMM_ID` says if it is set, and
+/// otherwise on this host, by the name of their `job`.
+pub fn meet(job: &[u8], seat: Seat, settings: &Settings) -> Result<Bootstrap, Error> {
+    Ok(match settings.rendezvous {
+        Some(_) => Bootstrap::join(&UniqueId::new(settings)?.0, seat)?,
+        None => Bootstrap::join_job(job, seat)?,
+    })
+}
 
 /// A schedule's kernel, for its own protocol unless one is given, then its tables as comments.
 pub fn emit(

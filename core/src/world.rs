@@ -1,4 +1,4 @@
-//! What the ranks of one communicator share. It lasts until the last of them is dropped.
+//! What a communicator's ranks in this process share. It lasts until the last of them is dropped.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use oxccl_transports::Mesh;
+use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::link::LinkLayout;
 
 use crate::fabric::Fabric;
 use crate::selection::Selector;
-use crate::{Direction, Error, Protocol, Settings, Transfer, catalog, lock, logging};
+use crate::{Direction, Error, Protocol, Settings, Transfer, agreement, catalog, lock, logging};
 
-/// The most ranks in one process. Each block keeps a record of every rank in shared memory.
+/// The most ranks. Each block keeps a record of every rank in shared memory.
 const MAX_RANKS: usize = 512;
 
 /// Link memory that a user would want to hear of.
@@ -23,14 +24,16 @@ pub(crate) struct World {
     pub(crate) timeout: Duration,
     /// Whether grouped receives may offer their buffers.
     pub(crate) direct_transfers: bool,
-    /// Collectives that each rank has enqueued.
+    /// Collectives that each local rank has enqueued.
     calls: Vec<AtomicU64>,
     /// The sum, over all transfers, of a hash of their two ranks: plus for sends, minus for receives.
     unmatched: AtomicU64,
     /// What dropped ranks leave behind. Freeing it could wait for a peer that has yet to call.
     remains: Mutex<Vec<Box<dyn Send>>>,
-    /// Last, so that the remains can wait for the kernels that use it.
+    /// After the remains, which wait for the kernels that use it.
     pub(crate) mesh: Arc<Mesh>,
+    /// The way to ranks in other processes. Last, so that their loss is noticed during that wait.
+    pub(crate) bootstrap: Option<Arc<Bootstrap>>,
 }
 
 impl World {
@@ -38,7 +41,7 @@ impl World {
         match (1..=MAX_RANKS).contains(&ranks) {
             true => Ok(()),
             false => Err(Error::InvalidArgument(format!(
-                "a communicator in one process has 1 to {MAX_RANKS} ranks, not {ranks}"
+                "a communicator has 1 to {MAX_RANKS} ranks, not {ranks}"
             ))),
         }
     }
@@ -47,6 +50,7 @@ impl World {
         ranks: usize,
         fabric: Fabric,
         settings: &Settings,
+        bootstrap: Option<&Arc<Bootstrap>>,
         connect: impl FnOnce(LinkLayout) -> Result<Mesh, oxccl_transports::Error>,
     ) -> Result<Arc<Self>, Error> {
         logging::init(&settings.log)
@@ -55,7 +59,10 @@ impl World {
             log::info!(target: "oxccl::env", "{name} is set to {value}");
         }
         let loaded = catalog::load(&settings.schedules).map_err(Box::new)?;
-        let selector = Selector::new(loaded, ranks, fabric, settings);
+        if let Some(bootstrap) = bootstrap {
+            agreement::on_schedules(bootstrap, &loaded)?;
+        }
+        let mut selector = Selector::new(loaded, ranks, fabric, settings);
         let layout = selector.layout;
         if settings
             .min_blocks
@@ -69,26 +76,33 @@ impl World {
             log::warn!(target: "oxccl::init", "links take {mebibytes} MiB on each rank, for NCCL_BUFFSIZE or a loaded schedule");
         }
         let mesh = connect(layout)?;
+        selector.fit_to(&mesh);
+        if let Some(detour) = mesh.detour().filter(|_| mesh.local_ranks().contains(&0)) {
+            log::warn!(target: "oxccl::init", "{detour}");
+        }
         log::info!(
             target: "oxccl::init",
             "{ranks} ranks on {} links, with up to {} blocks each and FIFOs of {} bytes",
-            mesh.kind().name(), layout.block_count, layout.simple_bytes
+            mesh.kinds().join(" and "), layout.block_count, layout.simple_bytes
         );
         let allows_direct =
             |&collective: &_| settings.protocols.allows(collective, Protocol::Direct);
         Ok(Arc::new(Self {
             selector,
             timeout: settings.timeout,
-            direct_transfers: !settings.literal && crate::Collective::ALL.iter().any(allows_direct),
-            calls: (0..ranks).map(|_| AtomicU64::new(0)).collect(),
+            direct_transfers: mesh.allows_direct()
+                && !settings.literal
+                && crate::Collective::ALL.iter().any(allows_direct),
+            calls: mesh.local_ranks().map(|_| AtomicU64::new(0)).collect(),
             unmatched: AtomicU64::new(0),
             remains: Mutex::default(),
             mesh: Arc::new(mesh),
+            bootstrap: bootstrap.cloned(),
         }))
     }
 
     pub(crate) fn count_call(&self, rank: usize) {
-        self.calls[rank].fetch_add(1, Ordering::Relaxed);
+        self.calls[rank - self.mesh.local_ranks().start].fetch_add(1, Ordering::Relaxed);
     }
 
     pub(crate) fn count_transfers(&self, rank: usize, group: &[Transfer]) {
@@ -131,6 +145,10 @@ impl World {
 
 impl Drop for World {
     fn drop(&mut self) {
+        // Ranks in other processes are not counted here, and may yet make their calls.
+        if self.bootstrap.is_some() {
+            return;
+        }
         // No rank is left to make a missing call, so those that wait for one can stop.
         let calls: Vec<u64> = self
             .calls

@@ -1,11 +1,13 @@
 //! The CUDA driver: finding it, its errors in words, and memory that owns itself.
 
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
 use crate::Error;
+use crate::host::HostMemory;
 
 /// Puts what was being tried into a driver error.
 pub trait Attempt<T> {
@@ -49,6 +51,12 @@ pub fn driver_version() -> Result<i32, Error> {
         Ok(version)
     };
     VERSION.get_or_init(start).clone()
+}
+
+/// What tells a GPU from all others, whichever of them a process may see.
+pub fn uuid(device: sys::CUdevice) -> Result<[u8; 16], Error> {
+    let uuid = result::device::get_uuid(device).to("identify a GPU")?;
+    Ok(uuid.bytes.map(|byte| byte as u8))
 }
 
 /// Makes a context current, and puts the caller's back when dropped.
@@ -225,6 +233,50 @@ impl Drop for PinnedMemory {
         if let Ok(_set_up) = SetUp::enter(&self.context) {
             // SAFETY: the allocation is ours, and its owner has waited for the kernels that use it.
             unsafe { sys::cuMemFreeHost(self.address as *mut _) };
+        }
+    }
+}
+
+/// A stretch of host memory that is pinned and mapped for one GPU.
+pub(crate) struct Registration {
+    context: Arc<CudaContext>,
+    start: u64,
+    /// Where kernels see it.
+    pub(crate) address: u64,
+    _memory: Arc<HostMemory>,
+}
+
+impl Registration {
+    /// `range` must be whole pages of `memory` that no other registration covers.
+    pub(crate) fn new(
+        context: &Arc<CudaContext>,
+        memory: &Arc<HostMemory>,
+        range: Range<u64>,
+    ) -> Result<Self, Error> {
+        let _set_up = SetUp::enter(context)?;
+        let (start, bytes) = (memory.address + range.start, range.end - range.start);
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the mapping outlives the registration, which holds it.
+        unsafe { sys::cuMemHostRegister_v2(start as *mut _, bytes as usize, flags) }
+            .to("pin shared host memory")?;
+        let mut registration = Self {
+            context: context.clone(),
+            start,
+            address: 0,
+            _memory: memory.clone(),
+        };
+        // SAFETY: the range has just been registered, and the output is a field of a local.
+        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut registration.address, start as *mut _, 0) }
+            .to("map shared host memory for the GPU")?;
+        Ok(registration)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Ok(_set_up) = SetUp::enter(&self.context) {
+            // SAFETY: the registration is ours, and its owner has waited for the kernels that use it.
+            unsafe { sys::cuMemHostUnregister(self.start as *mut _) };
         }
     }
 }

@@ -38,6 +38,8 @@ impl Failure {
     pub const WRONG_LENGTH: u8 = 5;
     /// The peer makes another call than we do.
     pub const WRONG_CALL: u8 = 6;
+    /// The peer's process has ended. Another rank writes this into the peer's report.
+    pub const LOST: u8 = u8::MAX;
 
     fn encode(self) -> u64 {
         u64::from(self.cause) << 56 | u64::from(self.peer) << 32 | u64::from(self.step)
@@ -56,6 +58,8 @@ impl Failure {
 #[derive(Clone, Copy)]
 pub struct Health<'a> {
     words: &'a [AtomicU64],
+    /// Where kernels see the first word.
+    device_address: u64,
 }
 
 const REPORT_WORDS: usize = size_of::<Report>() / 8;
@@ -68,11 +72,14 @@ impl<'a> Health<'a> {
     /// # Safety
     ///
     /// `address` must be [`Self::bytes`] of aligned host memory that outlives the view.
-    pub(crate) unsafe fn at(address: u64, ranks: usize) -> Self {
+    pub(crate) unsafe fn at(address: u64, device_address: u64, ranks: usize) -> Self {
         let length = Self::bytes(ranks) / 8;
         // SAFETY: the caller vouches for the memory, and all access to it is atomic.
         let words = unsafe { std::slice::from_raw_parts(address as *const AtomicU64, length) };
-        Self { words }
+        Self {
+            words,
+            device_address,
+        }
     }
 
     fn report(self, rank: usize) -> &'a [AtomicU64] {
@@ -81,12 +88,12 @@ impl<'a> Health<'a> {
 
     /// The address of the abort flag.
     pub fn abort_address(self) -> u64 {
-        self.words.as_ptr() as u64
+        self.device_address
     }
 
     /// The address of a rank's [`Report`].
     pub fn report_address(self, rank: usize) -> u64 {
-        self.report(rank).as_ptr() as u64
+        self.device_address + Self::bytes(rank) as u64
     }
 
     /// Ends every wait, now and later.
@@ -103,6 +110,14 @@ impl<'a> Health<'a> {
     pub fn fail(self, rank: usize, failure: Failure) {
         self.report(rank)[0].store(failure.encode(), Ordering::Relaxed);
         self.abort();
+    }
+
+    /// Records that a rank's process has ended, unless an earlier failure explains that.
+    pub(crate) fn lose(self, rank: usize) {
+        if !self.is_aborted() {
+            let (cause, peer, step) = (Failure::LOST, rank as u32, 0);
+            self.fail(rank, Failure { cause, peer, step });
+        }
     }
 
     /// Why a rank gave up, if it did.

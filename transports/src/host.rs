@@ -1,10 +1,11 @@
-//! Links in CPU memory, between the threads of one process.
+//! CPU memory for links, private to a process or shared among several.
 
 use std::num::NonZeroUsize;
 
-use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
-use crate::Error;
+use crate::bootstrap::Bootstrap;
+use crate::{Error, refused};
 
 /// Zeroed pages, which cost nothing until they are touched.
 pub(crate) struct HostMemory {
@@ -19,6 +20,20 @@ impl HostMemory {
         // SAFETY: a new anonymous mapping overlaps nothing.
         let start = unsafe { mmap_anonymous(None, length, access, MapFlags::MAP_PRIVATE) }
             .map_err(|_| Error::OutOfMemory(bytes))?;
+        let address = start.as_ptr() as u64;
+        Ok(Self { address, bytes })
+    }
+
+    /// The same pages for all ranks, which must be on one host and ask for as many bytes.
+    ///
+    /// They have no name, so they go with the last process that maps them, however that ends.
+    pub(crate) fn shared(bootstrap: &Bootstrap, bytes: usize) -> Result<Self, Error> {
+        let length = NonZeroUsize::new(bytes).ok_or(Error::OutOfMemory(bytes))?;
+        let file = bootstrap.share_memory(bytes as u64)?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new mapping overlaps nothing, and the file is sealed at this length.
+        let start = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, &file, 0) }
+            .map_err(refused(format!("map {bytes} bytes of shared memory")))?;
         let address = start.as_ptr() as u64;
         Ok(Self { address, bytes })
     }

@@ -2,20 +2,24 @@
 //!
 //! A *link* is memory that one rank writes and one rank reads. It lies with the reader, so every
 //! wait polls local memory. A [`Mesh`] joins each ordered pair of ranks, and each rank with itself,
-//! by one link. This crate knows no collective.
+//! by one link. Ranks in different processes first find each other through the [`bootstrap`]. This
+//! crate knows no collective.
 
+pub mod bootstrap;
 pub mod cuda;
 mod device_struct;
 mod health;
 mod host;
+mod ipc;
 pub mod link;
 mod mesh;
+mod node;
 mod p2p;
 
 pub use device_struct::{DeviceField, DeviceStruct};
 pub use health::{Failure, Health, Report};
-pub use mesh::{LinkKind, Mesh};
-pub use p2p::{Reach, lines_are_atomic};
+pub use mesh::{LinkKind, Mesh, Paths};
+pub use p2p::Reach;
 
 /// Why links could not be made or used.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -35,10 +39,41 @@ pub enum Error {
         /// The driver's words.
         reason: String,
     },
-    /// Two GPUs cannot reach each other's memory.
-    #[error("GPU {0} has no peer access to GPU {1}")]
-    NoPeerAccess(usize, usize),
+    /// Two ranks have no kind of link in common.
+    #[error("{0}, and links over a network are not supported yet")]
+    NeedsNetwork(String),
+    /// The operating system refused a call.
+    #[error("could not {action}: {reason}")]
+    System {
+        /// What we tried.
+        action: String,
+        /// The system's words.
+        reason: String,
+    },
+    /// The ranks could not meet, or one of them gave up.
+    #[error("{0}")]
+    Meeting(String),
+    /// A rank's connection ended without a farewell.
+    #[error("rank {0} is gone: its process ended without dropping its communicator")]
+    Lost(usize),
     /// The system refused host memory.
     #[error("could not allocate {0} bytes of host memory for links")]
     OutOfMemory(usize),
+}
+
+/// Puts what was being tried into a system error. `action` completes "could not ...".
+fn refused<E: Into<std::io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Error {
+    |error| {
+        let error = error.into();
+        let is_out_of_files = error.raw_os_error() == Some(nix::libc::EMFILE);
+        let advice = if is_out_of_files {
+            "; raise `ulimit -n`"
+        } else {
+            ""
+        };
+        Error::System {
+            action: action.into(),
+            reason: format!("{error}{advice}"),
+        }
+    }
 }

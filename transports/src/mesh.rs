@@ -1,5 +1,7 @@
-//! All links among the ranks of one process.
+//! All links of the ranks in this process.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
@@ -10,7 +12,7 @@ use crate::link::{BlockState, Lane, LinkLayout, Route};
 use crate::{DeviceStruct, Error, Health, p2p};
 
 /// What a link is made of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LinkKind {
     /// GPU memory, on the same GPU or through peer access.
     P2p,
@@ -28,31 +30,152 @@ impl LinkKind {
     }
 }
 
-/// A link for each ordered pair of ranks. It must outlive every kernel that uses one.
+/// The kinds of link that the user allows.
+#[derive(Clone, Copy, Debug)]
+pub struct Paths {
+    /// GPU memory, unless `NCCL_P2P_DISABLE` is set.
+    pub p2p: bool,
+    /// Host memory, unless `NCCL_SHM_DISABLE` is set.
+    pub host: bool,
+}
+
+impl Paths {
+    /// Whether two ranks may take a `host` link, given why they have no `p2p` link.
+    pub(crate) fn allow_host(self, why: &str) -> Result<(), Error> {
+        match self.host {
+            true => Ok(()),
+            false => Err(Error::NeedsNetwork(format!(
+                "there is no p2p link ({why}), NCCL_SHM_DISABLE forbids a host link"
+            ))),
+        }
+    }
+}
+
+/// Why there is no `p2p` link if [`Paths::p2p`] is off.
+pub(crate) const P2P_DISABLED: &str = "NCCL_P2P_DISABLE is set";
+
+/// A link for each ordered pair of ranks, as the ranks of this process see them. Each pair may have
+/// another kind. It must outlive every kernel that uses one.
 pub struct Mesh {
-    kind: LinkKind,
-    layout: LinkLayout,
-    /// For each rank, where the links that it reads begin, in order of writer.
-    inboxes: Vec<u64>,
-    health: u64,
-    _memory: Box<dyn Send + Sync>,
+    pub(crate) layout: LinkLayout,
+    pub(crate) ranks: usize,
+    pub(crate) local_ranks: Range<usize>,
+    /// By local rank, then by peer.
+    pub(crate) routes: Vec<Route>,
+    pub(crate) traits: Traits,
+    /// Where the host sees the [`Health`], and where kernels do.
+    pub(crate) health: (u64, u64),
+    pub(crate) _memory: Box<dyn Send + Sync>,
+}
+
+/// What holds for a mesh as a whole. All its ranks find the same.
+pub(crate) struct Traits {
+    pub(crate) kinds: BTreeSet<LinkKind>,
+    /// Why some GPUs have a `host` link that the user did not ask for.
+    pub(crate) detour: Option<String>,
+    pub(crate) lines_are_atomic: bool,
+    pub(crate) allows_direct: bool,
+}
+
+impl Traits {
+    /// For CPU ranks, whose executor orders a line's words itself.
+    pub(crate) fn of_cpus(allows_direct: bool) -> Self {
+        Self {
+            kinds: [LinkKind::Host].into(),
+            detour: None,
+            lines_are_atomic: true,
+            allows_direct,
+        }
+    }
+
+    /// For GPU ranks, of which the pairs in `on_host` have no `p2p` link, each for its reason.
+    pub(crate) fn of_gpus(
+        ranks: usize,
+        on_host: &BTreeMap<(usize, usize), String>,
+        paths: Paths,
+    ) -> Result<Self, Error> {
+        let pairs = ranks * (ranks - 1) / 2;
+        let mut traits = Self {
+            kinds: BTreeSet::new(),
+            detour: None,
+            lines_are_atomic: on_host.is_empty(),
+            allows_direct: on_host.is_empty(),
+        };
+        if on_host.len() < pairs.max(1) {
+            traits.kinds.insert(LinkKind::P2p);
+        }
+        if let Some(((a, b), why)) = on_host.first_key_value() {
+            let why = format!("ranks {a} and {b}: {why}");
+            paths.allow_host(&why)?;
+            traits.kinds.insert(LinkKind::Host);
+            let count = on_host.len();
+            traits.detour = (paths.p2p).then(|| {
+                format!("{count} of {pairs} pairs of ranks use host links, such as {why}")
+            });
+        }
+        Ok(traits)
+    }
+}
+
+/// Each pair of different ranks, the lower first.
+pub(crate) fn pairs(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..ranks).flat_map(move |a| (a + 1..ranks).map(move |b| (a, b)))
+}
+
+/// The routes of `local` ranks, given the address of the link from a writer to a reader.
+pub(crate) fn routes(
+    local: Range<usize>,
+    ranks: usize,
+    link: impl Fn(usize, usize) -> u64,
+) -> Vec<Route> {
+    let ends = local.flat_map(|rank| (0..ranks).map(move |peer| (rank, peer)));
+    ends.map(|(rank, peer)| Route {
+        inbox: link(peer, rank),
+        outbox: link(rank, peer),
+    })
+    .collect()
 }
 
 impl Mesh {
-    /// Links in GPU memory, for one rank in each of `contexts`, which must not be empty.
-    pub fn p2p(contexts: &[Arc<CudaContext>], layout: LinkLayout) -> Result<Self, Error> {
-        p2p::enable_peer_access(contexts)?;
-        let bytes = contexts.len() * layout.bytes as usize;
+    /// Links for one rank in each of `contexts`, which must not be empty. They are in GPU memory
+    /// where peer access allows it, and else in pinned host memory.
+    pub fn on_gpus(
+        contexts: &[Arc<CudaContext>],
+        layout: LinkLayout,
+        paths: Paths,
+    ) -> Result<Self, Error> {
+        let (ranks, bytes) = (contexts.len(), layout.bytes as usize);
+        let obstacle = |(a, b): (usize, usize)| match paths.p2p {
+            true => p2p::enable_peer_access(&contexts[a], &contexts[b]).err(),
+            false => Some(P2P_DISABLED.into()),
+        };
+        let on_host = pairs(ranks).filter_map(|pair| Some((pair, obstacle(pair)?)));
+        let on_host = on_host.collect();
+        let mut traits = Traits::of_gpus(ranks, &on_host, paths)?;
+        traits.lines_are_atomic &= p2p::lines_are_atomic(contexts);
+
+        let slots = if paths.p2p { ranks } else { 1 };
         let inboxes = (contexts.iter())
-            .map(|context| DeviceMemory::zeroed(context, bytes))
+            .map(|context| DeviceMemory::zeroed(context, slots * bytes))
             .collect::<Result<Vec<_>, _>>()?;
-        let health = PinnedMemory::zeroed(&contexts[0], Health::bytes(contexts.len()))?;
+        let mut pinned = BTreeMap::new();
+        for (writer, reader) in on_host.keys().flat_map(|&(a, b)| [(a, b), (b, a)]) {
+            let link = PinnedMemory::zeroed(&contexts[reader], bytes)?;
+            pinned.insert((writer, reader), link);
+        }
+        let health = PinnedMemory::zeroed(&contexts[0], Health::bytes(ranks))?;
+        let link = |writer, reader| match pinned.get(&(writer, reader)) {
+            Some(link) => link.address,
+            None => inboxes[reader].address() + (writer % slots * bytes) as u64,
+        };
         Ok(Self {
-            kind: LinkKind::P2p,
             layout,
-            inboxes: inboxes.iter().map(DeviceMemory::address).collect(),
-            health: health.address,
-            _memory: Box::new((inboxes, health)),
+            ranks,
+            local_ranks: 0..ranks,
+            routes: routes(0..ranks, ranks, link),
+            traits,
+            health: (health.address, health.address),
+            _memory: Box::new((inboxes, pinned, health)),
         })
     }
 
@@ -62,23 +185,46 @@ impl Mesh {
             .map(|_| HostMemory::zeroed(ranks * layout.bytes as usize))
             .collect::<Result<Vec<_>, _>>()?;
         let health = HostMemory::zeroed(Health::bytes(ranks))?;
+        let link = |writer, reader: usize| inboxes[reader].address + writer as u64 * layout.bytes;
         Ok(Self {
-            kind: LinkKind::Host,
             layout,
-            inboxes: inboxes.iter().map(|memory| memory.address).collect(),
-            health: health.address,
+            ranks,
+            local_ranks: 0..ranks,
+            routes: routes(0..ranks, ranks, link),
+            traits: Traits::of_cpus(true),
+            health: (health.address, health.address),
             _memory: Box::new((inboxes, health)),
         })
     }
 
-    /// What its links are made of.
-    pub fn kind(&self) -> LinkKind {
-        self.kind
+    /// The names of the kinds of link between its ranks.
+    pub fn kinds(&self) -> Vec<&'static str> {
+        self.traits.kinds.iter().map(|kind| kind.name()).collect()
+    }
+
+    /// Why GPUs have a slower kind of link than the settings allow, if any do.
+    pub fn detour(&self) -> Option<&str> {
+        self.traits.detour.as_deref()
+    }
+
+    /// Whether a warp's 128-byte store crosses every link in one piece.
+    pub fn lines_are_atomic(&self) -> bool {
+        self.traits.lines_are_atomic
+    }
+
+    /// Whether ranks may touch each other's buffers: they share a process, and need no detour.
+    pub fn allows_direct(&self) -> bool {
+        self.traits.allows_direct
     }
 
     /// How many ranks it joins.
     pub fn ranks(&self) -> usize {
-        self.inboxes.len()
+        self.ranks
+    }
+
+    /// The ranks that it has routes for.
+    pub fn local_ranks(&self) -> Range<usize> {
+        self.local_ranks.clone()
     }
 
     /// The layout of each link.
@@ -86,12 +232,9 @@ impl Mesh {
         &self.layout
     }
 
-    /// The links between `rank` and `peer`, as `rank` sees them.
+    /// The links between the local `rank` and `peer`, as `rank` sees them.
     pub fn route(&self, rank: usize, peer: usize) -> Route {
-        Route {
-            inbox: self.inboxes[rank] + peer as u64 * self.layout.bytes,
-            outbox: self.inboxes[peer] + rank as u64 * self.layout.bytes,
-        }
+        self.routes[(rank - self.local_ranks.start) * self.ranks + peer]
     }
 
     /// For tests of wrap-around: moves an idle rank's counters on as if `by` more slices had passed.
@@ -141,8 +284,42 @@ impl Mesh {
 
     /// The abort flag and the ranks' reports.
     pub fn health(&self) -> Health<'_> {
-        // SAFETY: both constructors allocate this much, and `self` owns it.
-        unsafe { Health::at(self.health, self.ranks()) }
+        // SAFETY: every constructor allocates this much, and `self` owns it.
+        unsafe { Health::at(self.health.0, self.health.1, self.ranks) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn traits(ranks: usize, on_host: &[(usize, usize)], paths: Paths) -> Result<Traits, Error> {
+        let on_host = on_host.iter().map(|&pair| (pair, "no bridge".to_owned()));
+        Traits::of_gpus(ranks, &on_host.collect(), paths)
+    }
+
+    #[test]
+    fn one_host_link_rules_out_whole_lines_and_direct_access() {
+        let (p2p, host) = (true, true);
+        for ranks in [1, 3] {
+            let whole = traits(ranks, &[], Paths { p2p, host }).unwrap();
+            assert_eq!(whole.kinds, [LinkKind::P2p].into());
+            assert!(whole.lines_are_atomic && whole.allows_direct && whole.detour.is_none());
+        }
+        let mixed = traits(3, &[(0, 2)], Paths { p2p, host }).unwrap();
+        assert_eq!(mixed.kinds, [LinkKind::P2p, LinkKind::Host].into());
+        assert!(!mixed.lines_are_atomic && !mixed.allows_direct);
+        let detour = mixed.detour.unwrap();
+        assert!(detour.contains("ranks 0 and 2: no bridge"), "{detour}");
+    }
+
+    #[test]
+    fn host_links_that_were_asked_for_are_no_detour_and_forbidden_ones_an_error() {
+        let paths = |host| Paths { p2p: false, host };
+        let asked = traits(2, &[(0, 1)], paths(true)).unwrap();
+        assert_eq!((asked.kinds, asked.detour), ([LinkKind::Host].into(), None));
+        let refused = traits(2, &[(0, 1)], paths(false)).err().unwrap();
+        assert!(refused.to_string().contains("NCCL_SHM_DISABLE"));
     }
 }
 

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, sys};
 
-use crate::Error;
 use crate::cuda::{Attempt, SetUp};
 
 /// Each ordered pair of ranks in different contexts.
@@ -16,35 +15,37 @@ fn pairs(contexts: &[Arc<CudaContext>]) -> impl Iterator<Item = (&CudaContext, &
     pairs.filter(|(from, to)| from.cu_ctx() != to.cu_ctx())
 }
 
-pub(crate) fn enable_peer_access(contexts: &[Arc<CudaContext>]) -> Result<(), Error> {
-    for (from, to) in pairs(contexts) {
+/// Lets kernels in each context touch the other's memory, or says why they cannot.
+pub(crate) fn enable_peer_access(a: &CudaContext, b: &CudaContext) -> Result<(), String> {
+    let enable = |from: &CudaContext, to: &CudaContext| {
         let _set_up = SetUp::enter(from)?;
         // SAFETY: both contexts are alive.
         match unsafe { sys::cuCtxEnablePeerAccess(to.cu_ctx(), 0) } {
-            sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
-            sys::CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => {
-                return Err(Error::NoPeerAccess(from.ordinal(), to.ordinal()));
-            }
-            outcome => outcome.to("enable peer access")?,
+            sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            outcome => outcome.to("enable peer access"),
         }
+    };
+    if a.cu_ctx() == b.cu_ctx() {
+        return Ok(());
     }
-    Ok(())
+    (enable(a, b).and_then(|()| enable(b, a)))
+        .map_err(|error| format!("GPUs {} and {}: {error}", a.ordinal(), b.ordinal()))
 }
 
 /// Whether a warp's 128-byte store reaches every peer in one piece.
 ///
 /// That holds within a GPU and over NVLink, which is the path with native atomics. PCIe may
 /// split the store.
-pub fn lines_are_atomic(contexts: &[Arc<CudaContext>]) -> bool {
+pub(crate) fn lines_are_atomic(contexts: &[Arc<CudaContext>]) -> bool {
+    pairs(contexts).all(|(from, to)| has_native_atomics(from.cu_device(), to.cu_device()))
+}
+
+pub(crate) fn has_native_atomics(from: sys::CUdevice, to: sys::CUdevice) -> bool {
     let native = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
-    pairs(contexts).all(|(from, to)| {
-        let mut value = 0;
-        // SAFETY: the pointer is to a local. A failure leaves it 0.
-        unsafe {
-            sys::cuDeviceGetP2PAttribute(&mut value, native, from.cu_device(), to.cu_device())
-        };
-        value != 0
-    })
+    let mut value = 0;
+    // SAFETY: the pointer is to a local. A failure leaves it 0.
+    unsafe { sys::cuDeviceGetP2PAttribute(&mut value, native, from, to) };
+    value != 0
 }
 
 /// Tells whether the other ranks' kernels can touch one rank's buffers.

@@ -1,5 +1,6 @@
 //! A rank on a GPU.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
@@ -8,12 +9,13 @@ use oxccl_kernels::cuda::{
     Kernel, Runner, SCHEDULE_KERNEL, TRANSFER_KERNELS, schedule_source, transfers_source,
 };
 use oxccl_kernels::{Buffers, Operator, Prepared, Queues};
-use oxccl_transports::cuda::{Attempt, Current, driver_version};
-use oxccl_transports::{Mesh, Reach, lines_are_atomic};
+use oxccl_transports::bootstrap::Bootstrap;
+use oxccl_transports::cuda::{Attempt, Current, driver_version, uuid};
+use oxccl_transports::{Mesh, Reach};
 
+use super::card::Card;
 use super::library::{Device, Library};
 use super::stream_order::StreamOrder;
-use crate::fabric::Fabric;
 use crate::selection::Selection;
 use crate::world::World;
 use crate::{Error, Settings};
@@ -28,53 +30,48 @@ fn attribute(context: &CudaContext, attribute: Attribute) -> Result<u32, Error> 
     Ok(context.attribute(attribute).to("ask about a GPU")? as u32)
 }
 
-fn device(context: &Arc<CudaContext>) -> Result<Device, Error> {
-    let sm =
-        10 * attribute(
-            context,
-            Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-        )? + attribute(
-            context,
-            Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        )?;
+fn card(context: &CudaContext) -> Result<Card, Error> {
+    let major = attribute(
+        context,
+        Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+    )?;
+    let minor = attribute(
+        context,
+        Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+    )?;
+    let sm = 10 * major + minor;
     if sm < 70 {
         let gpu = context.ordinal();
         return Err(Error::Unsupported(format!(
             "GPU {gpu} is sm_{sm}, and oxccl needs sm_70 or later"
         )));
     }
-    let context = context.clone();
-    Ok(Device { context, sm })
+    Ok(Card {
+        uuid: uuid(context.cu_device())?,
+        sm,
+        multiprocessors: attribute(context, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        cache_bytes: attribute(context, Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+    })
 }
 
-/// The fewest SMs that any rank has to itself.
-fn multiprocessors(contexts: &[Arc<CudaContext>]) -> Result<u32, Error> {
-    let mut fewest = u32::MAX;
+fn check_contexts(contexts: &[Arc<CudaContext>]) -> Result<(), Error> {
     for context in contexts {
-        let (gpu, all) = (
-            context.ordinal(),
-            attribute(context, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-        );
-        let sharers = || contexts.iter().filter(|other| other.ordinal() == gpu);
-        let ranks = sharers().count() as u32;
-        if sharers().any(|other| other.cu_ctx() != context.cu_ctx()) {
+        let gpu = context.ordinal();
+        let mut sharers = contexts.iter().filter(|other| other.ordinal() == gpu);
+        if sharers.any(|other| other.cu_ctx() != context.cu_ctx()) {
             return Err(Error::Unsupported(format!(
                 "ranks on GPU {gpu} must share one context, or they would take turns"
             )));
         }
-        if ranks > all {
-            return Err(Error::Unsupported(format!(
-                "{ranks} ranks cannot run at once on the {all} SMs of GPU {gpu}"
-            )));
-        }
-        fewest = fewest.min(all / ranks);
     }
-    Ok(fewest)
+    Ok(())
 }
 
 pub(crate) struct GpuRank {
     library: Arc<Library>,
     rank: usize,
+    /// The oldest architecture of any rank.
+    oldest_sm: u32,
     runner: Runner,
     pub(crate) reach: Reach,
     order: StreamOrder,
@@ -88,25 +85,79 @@ impl GpuRank {
         settings: &Settings,
     ) -> Result<(Arc<World>, Vec<Self>), Error> {
         driver_version()?;
-        let devices = contexts.iter().map(device).collect::<Result<_, _>>()?;
-        let multiprocessors = multiprocessors(contexts)?;
-        let gpus: std::collections::HashSet<usize> =
-            contexts.iter().map(|context| context.ordinal()).collect();
-        let fabric = Fabric::Gpus {
-            devices: gpus.len() as u32,
-            multiprocessors,
-            cache_bytes: attribute(&contexts[0], Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
-            lines_are_atomic: lines_are_atomic(contexts),
-        };
-        let world = World::new(contexts.len(), fabric, settings, |layout| {
-            Mesh::p2p(contexts, layout)
+        check_contexts(contexts)?;
+        let cards = contexts.iter().map(|context| card(context));
+        let cards = cards.collect::<Result<Vec<_>, _>>()?;
+        let fabric = Card::fabric(&cards, u32::MAX)?;
+        let world = World::new(contexts.len(), fabric, settings, None, |layout| {
+            Mesh::on_gpus(contexts, layout, settings.paths())
         })?;
-        let library = Arc::new(Library::new(devices, settings));
+        let ranks = Self::start(&world, contexts, &cards)?;
+        Ok((world, ranks))
+    }
+
+    /// This process's rank of `bootstrap`. No rank gets more than `most_multiprocessors` SMs.
+    pub(crate) fn join(
+        bootstrap: &Arc<Bootstrap>,
+        context: &Arc<CudaContext>,
+        most_multiprocessors: u32,
+        settings: &Settings,
+    ) -> Result<(Arc<World>, Self), Error> {
+        driver_version()?;
+        // A pid alone can repeat from one container to the next.
+        let process = (std::process::id(), context.cu_ctx() as u64);
+        let own = (card(context)?, process, most_multiprocessors);
+        let all = bootstrap.gather("to describe its GPU", &own)?;
+        let places: HashSet<_> = all
+            .iter()
+            .map(|(card, process, _)| (card.uuid, process))
+            .collect();
+        if places.len() < all.len() {
+            return Err(Error::Unsupported(
+                "ranks that share both a process and a GPU must be made together, by \
+                 Communicator::on_gpus: loading one's kernel would wait for the other's"
+                    .into(),
+            ));
+        }
+        let cards: Vec<_> = all.iter().map(|each| each.0).collect();
+        let most = all.iter().map(|each| each.2).fold(u32::MAX, u32::min);
+        let fabric = Card::fabric(&cards, most)?;
+        let world = World::new(cards.len(), fabric, settings, Some(bootstrap), |layout| {
+            Mesh::join_gpu(bootstrap, context, layout, settings.paths())
+        })?;
+        let mut sharers = (0..cards.len()).filter(|&rank| cards[rank].uuid == own.0.uuid);
+        if sharers.nth(1) == Some(bootstrap.rank())
+            && context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == Ok(0)
+        {
+            log::warn!(target: "oxccl::init", "processes share a GPU without MPS: they take turns on it, and each call takes milliseconds");
+        }
+        let rank = Self::start(&world, std::slice::from_ref(context), &cards)?.remove(0);
+        Ok((world, rank))
+    }
+
+    /// The world's local ranks, one in each of `contexts`. `cards` has all ranks' GPUs.
+    fn start(
+        world: &World,
+        contexts: &[Arc<CudaContext>],
+        cards: &[Card],
+    ) -> Result<Vec<Self>, Error> {
+        let (ranks, multiprocessors) = (
+            world.mesh.local_ranks(),
+            world.selector.fabric.multiprocessors(),
+        );
+        let device = |(rank, context): (usize, &Arc<CudaContext>)| Device {
+            context: context.clone(),
+            sm: cards[rank].sm,
+        };
+        let devices = ranks.clone().zip(contexts).map(device).collect();
+        let library = Arc::new(Library::new(devices, ranks.start, &world.selector.settings));
         let transfers = transfers_source();
-        let start = |(rank, Device { context, sm }): (usize, &Device)| {
+        let start = |rank| {
+            let Device { context, sm } = library.device(rank);
             Ok(Self {
                 library: library.clone(),
                 rank,
+                oldest_sm: cards.iter().map(|card| card.sm).fold(*sm, u32::min),
                 runner: Runner::new(context, &world.mesh, rank, *sm, multiprocessors)?,
                 reach: Reach::new(context, contexts),
                 order: StreamOrder::default(),
@@ -114,17 +165,11 @@ impl GpuRank {
                 transfer_kernels: library.kernels(&transfers, TRANSFER_KERNELS, rank, || Ok(()))?,
             })
         };
-        let ranks = library
-            .devices
-            .iter()
-            .enumerate()
-            .map(start)
-            .collect::<Result<_, Error>>()?;
-        Ok((world, ranks))
+        ranks.map(start).collect()
     }
 
     pub(crate) fn context(&self) -> &Arc<CudaContext> {
-        &self.library.devices[self.rank].context
+        &self.library.device(self.rank).context
     }
 
     /// Gets the kernel and tables of `selection` onto all ranks' GPUs, and points `prepared` at them.
@@ -136,12 +181,8 @@ impl GpuRank {
     ) -> Result<Kernel, Error> {
         let plan = &selection.candidate.plan;
         let needed = plan.oldest_architecture(operator);
-        if let Some(Device { sm, .. }) = self
-            .library
-            .devices
-            .iter()
-            .find(|device| device.sm < needed)
-        {
+        let sm = self.oldest_sm;
+        if sm < needed {
             return Err(Error::Unsupported(format!(
                 "reducing 8-bit floats needs sm_{needed}, and a rank's GPU is sm_{sm}"
             )));
@@ -170,7 +211,7 @@ impl GpuRank {
         // SAFETY: the caller's promises.
         unsafe {
             self.order
-                .follow(&self.library.devices[self.rank].context, stream)?;
+                .follow(&self.library.device(self.rank).context, stream)?;
             Ok(self.runner.run(kernel, prepared, buffers, stream)?)
         }
     }
@@ -187,7 +228,7 @@ impl GpuRank {
         // SAFETY: the caller's promises.
         unsafe {
             self.order
-                .follow(&self.library.devices[self.rank].context, stream)?;
+                .follow(&self.library.device(self.rank).context, stream)?;
             Ok((self.runner).run_transfers(
                 self.transfer_kernels,
                 queues,
@@ -198,9 +239,7 @@ impl GpuRank {
     }
 
     pub(crate) fn synchronize(&mut self) -> Result<(), Error> {
-        Ok(self
-            .order
-            .finish(&self.library.devices[self.rank].context)?)
+        Ok(self.order.finish(&self.library.device(self.rank).context)?)
     }
 
     /// Waits for all ranks' kernels, which may have come from graphs on any stream.

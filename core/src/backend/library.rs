@@ -25,11 +25,13 @@ pub(super) struct Device {
     pub(super) sm: u32,
 }
 
-/// For each rank.
+/// For each rank in this process.
 type PerRank<T> = Vec<Arc<T>>;
 
 pub(super) struct Library {
     pub(super) devices: Vec<Device>,
+    /// The rank that the first device belongs to.
+    first_rank: usize,
     compiler: Compiler,
     /// By source, and empty until loaded.
     modules: Mutex<HashMap<String, Arc<Mutex<PerRank<Module>>>>>,
@@ -37,13 +39,18 @@ pub(super) struct Library {
 }
 
 impl Library {
-    pub(super) fn new(devices: Vec<Device>, settings: &Settings) -> Self {
+    pub(super) fn new(devices: Vec<Device>, first_rank: usize, settings: &Settings) -> Self {
         Self {
             devices,
+            first_rank,
             compiler: compiler(settings),
             modules: Mutex::default(),
             tables: Mutex::default(),
         }
+    }
+
+    pub(super) fn device(&self, rank: usize) -> &Device {
+        &self.devices[rank - self.first_rank]
     }
 
     /// `rank`'s kernels from `source`. The first rank to ask loads them for all, after `before_load`.
@@ -82,7 +89,9 @@ impl Library {
             }
             *modules = loaded;
         }
-        Ok(std::array::from_fn(|index| modules[rank].kernels()[index]))
+        Ok(std::array::from_fn(|index| {
+            modules[rank - self.first_rank].kernels()[index]
+        }))
     }
 
     /// `rank`'s tables for `candidate`. The first rank to ask uploads them for all.
@@ -96,25 +105,23 @@ impl Library {
             .iter()
             .find(|(known, _)| Arc::ptr_eq(known, candidate))
         {
-            return Ok(uploaded[rank].clone());
+            return Ok(uploaded[rank - self.first_rank].clone());
         }
         let upload = |(rank, device): (usize, &Device)| {
             Tables::upload(&device.context, &candidate.plan, rank).map(Arc::new)
         };
-        let uploaded: PerRank<Tables> = self
-            .devices
-            .iter()
-            .enumerate()
+        let uploaded: PerRank<Tables> = (self.first_rank..)
+            .zip(&self.devices)
             .map(upload)
             .collect::<Result<_, _>>()?;
         tables.push((candidate.clone(), uploaded.clone()));
-        Ok(uploaded[rank].clone())
+        Ok(uploaded[rank - self.first_rank].clone())
     }
 
     pub(super) fn table_bytes(&self, rank: usize) -> usize {
         lock(&self.tables)
             .iter()
-            .map(|(_, tables)| tables[rank].bytes())
+            .map(|(_, tables)| tables[rank - self.first_rank].bytes())
             .sum()
     }
 }

@@ -1,5 +1,6 @@
 //! Where a rank's calls run: on a GPU, or on a thread of its own.
 
+mod card;
 pub(crate) mod gpu;
 pub(crate) mod host;
 mod library;

@@ -11,6 +11,8 @@ use std::time::Duration;
 
 use oxccl_algorithms::{SizeRange, Verified};
 use oxccl_kernels::Protocol;
+use oxccl_transports::Paths;
+use oxccl_transports::bootstrap::Secret;
 
 pub use allowed::{Allowed, Family};
 pub use debug::{LogLevel, LogSettings};
@@ -48,6 +50,19 @@ pub struct Settings {
     pub nvrtc: Option<PathBuf>,
     /// What is logged, and where (`NCCL_DEBUG` and its companions).
     pub log: LogSettings,
+    /// Whether links may lie in GPU memory (`NCCL_P2P_DISABLE` turns it off).
+    pub p2p_links: bool,
+    /// Whether GPUs, or processes, may have links in host memory (`NCCL_SHM_DISABLE` turns it off).
+    pub host_links: bool,
+    /// What ranks on one host have in common, or `None` for its name and boot (`NCCL_HOSTID`).
+    pub host_id: Option<String>,
+    /// The network interfaces on which a [`UniqueId`](crate::UniqueId) may be served
+    /// (`NCCL_SOCKET_IFNAME`).
+    pub interfaces: Option<String>,
+    /// The `HOST:PORT` at which rank 0 listens for the others (`NCCL_COMM_ID`).
+    pub rendezvous: Option<String>,
+    /// What admits a rank there (`OXCCL_JOB_TOKEN`).
+    pub(crate) job_secret: Secret,
     variables: Vec<(String, String)>,
 }
 
@@ -86,6 +101,12 @@ impl Default for Settings {
             cache_dir: dirs::cache_dir().map(|dir| dir.join("oxccl")),
             nvrtc: None,
             log: LogSettings::default(),
+            p2p_links: true,
+            host_links: true,
+            host_id: None,
+            interfaces: None,
+            rendezvous: None,
+            job_secret: Secret::from_token(&[]),
             variables: Vec::new(),
         }
     }
@@ -114,6 +135,13 @@ impl Settings {
         &self.variables
     }
 
+    pub(crate) fn paths(&self) -> Paths {
+        Paths {
+            p2p: self.p2p_links,
+            host: self.host_links,
+        }
+    }
+
     fn read(mut set: Variables) -> Result<Self, SettingsError> {
         let default = Self::default();
         let (min_blocks, max_blocks) = block_limits(&mut set)?;
@@ -135,6 +163,12 @@ impl Settings {
             cache_dir: set.path("OXCCL_CACHE_DIR").or(default.cache_dir),
             nvrtc: set.path("OXCCL_NVRTC"),
             log: LogSettings::read(&mut set)?,
+            p2p_links: set.parse("NCCL_P2P_DISABLE", variables::switch)? != Some(true),
+            host_links: set.parse("NCCL_SHM_DISABLE", variables::switch)? != Some(true),
+            host_id: set.parse("NCCL_HOSTID", variables::text)?,
+            interfaces: set.parse("NCCL_SOCKET_IFNAME", variables::text)?,
+            rendezvous: set.parse("NCCL_COMM_ID", variables::text)?,
+            job_secret: Secret::from_token(set.unreported("OXCCL_JOB_TOKEN").as_encoded_bytes()),
             variables: set.into_used(),
         })
     }
@@ -204,7 +238,11 @@ mod tests {
 
     #[test]
     fn only_our_variables_are_reported() {
-        let settings = read(&[("NCCL_PROTO", "LL"), ("API_TOKEN", "secret")]);
+        let settings = read(&[
+            ("NCCL_PROTO", "LL"),
+            ("API_TOKEN", "secret"),
+            ("OXCCL_JOB_TOKEN", "secret"),
+        ]);
         assert_eq!(settings.variables(), [("NCCL_PROTO".into(), "LL".into())]);
     }
 

@@ -77,6 +77,11 @@ impl Variables {
         self.take(variable).map(PathBuf::from)
     }
 
+    /// A variable's value, which must appear in no log or report. It is empty if unset.
+    pub fn unreported(&mut self, variable: &'static str) -> OsString {
+        (self.values.remove(&OsString::from(variable))).unwrap_or_default()
+    }
+
     /// A variable's value as `syntax` reads it. An error from `syntax` is the reason to report.
     pub fn parse<T>(
         &mut self,
@@ -132,6 +137,10 @@ pub(super) fn positive<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
         0 => Err("must be at least 1".to_owned()),
         _ => integer(text),
     }
+}
+
+pub(super) fn text(text: &str) -> Result<String, String> {
+    Ok(text.to_owned())
 }
 
 pub(super) fn switch(text: &str) -> Result<bool, String> {

@@ -1,0 +1,107 @@
+//! Checks that ranks in different processes will choose alike, and names the difference if not.
+
+use std::fmt::Display;
+
+use oxccl_algorithms::{Algorithm, xml};
+use oxccl_transports::bootstrap::Bootstrap;
+
+use crate::catalog::Loaded;
+use crate::{Allowed, Collective, Error, Family, Protocol, Settings};
+
+/// What must agree, and this rank's value of it.
+type Term = (String, String);
+
+/// The terms are compared in order, so one that says how many follow must come before them.
+fn compare(bootstrap: &Bootstrap, awaited: &str, terms: Vec<Term>) -> Result<(), Error> {
+    let all = bootstrap.gather(awaited, &terms)?;
+    for (rank, theirs) in all.iter().enumerate() {
+        let mut pairs = all[0].iter().zip(theirs);
+        if let Some(((name, first), (_, other))) = pairs.find(|(a, b)| a.1 != b.1) {
+            return Err(Error::InvalidArgument(format!(
+                "ranks differ in {name}: rank 0 has {first}, and rank {rank} has {other}"
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn term(name: impl Display, value: impl Display) -> Term {
+    (name.to_string(), value.to_string())
+}
+
+fn optional(value: Option<impl Display>) -> String {
+    value.map_or("none".into(), |value| value.to_string())
+}
+
+/// A term for each collective, so that two spellings of one set agree.
+fn allowed<T: Copy + PartialEq + Display>(name: &str, set: &Allowed<T>, all: &[T]) -> Vec<Term> {
+    let for_one = |&collective: &Collective| {
+        let kept = all.iter().filter(|&&item| set.allows(collective, item));
+        let words: Vec<_> = kept.map(T::to_string).collect();
+        term(
+            format!("{name} for {collective}"),
+            format!("[{}]", words.join(",")),
+        )
+    };
+    Collective::ALL.iter().map(for_one).collect()
+}
+
+/// Compares the library's version, the `backend`, and the settings that steer a choice.
+pub(crate) fn on_settings(
+    bootstrap: &Bootstrap,
+    backend: &str,
+    settings: &Settings,
+) -> Result<(), Error> {
+    let built_ins = Algorithm::ALL.map(Family::BuiltIn);
+    let families = [&[Family::Msccl], &built_ins[..]].concat();
+    let mut terms = vec![
+        term("oxccl's version", env!("CARGO_PKG_VERSION")),
+        term("their backend", backend),
+        term("NCCL_BUFFSIZE", optional(settings.buffer_bytes)),
+        term("NCCL_MAX_CTAS", optional(settings.max_blocks)),
+        term("NCCL_MIN_CTAS", optional(settings.min_blocks)),
+        term("OXCCL_LITERAL", u8::from(settings.literal)),
+        term("NCCL_P2P_DISABLE", u8::from(!settings.p2p_links)),
+        term("NCCL_SHM_DISABLE", u8::from(!settings.host_links)),
+    ];
+    terms.extend(allowed("NCCL_ALGO", &settings.algorithms, &families));
+    terms.extend(allowed("NCCL_PROTO", &settings.protocols, &Protocol::ALL));
+    compare(bootstrap, "to give its settings", terms)
+}
+
+/// Compares schedules by what they say. Their files may have different names.
+pub(crate) fn on_schedules(bootstrap: &Bootstrap, loaded: &[Loaded]) -> Result<(), Error> {
+    let describe = |loaded: &Loaded| {
+        let digest = blake3::hash(xml::write(loaded.schedule.schedule()).as_bytes()).to_hex();
+        let (sizes, protocol) = (loaded.sizes, Protocol::from(loaded.protocol));
+        let (min, max) = (sizes.min, optional(sizes.max));
+        let value = format!(
+            "contents {} ({protocol}, least size {min}, largest {max})",
+            &digest[..16]
+        );
+        term(
+            format!("the schedule that rank 0 calls {}", loaded.name),
+            value,
+        )
+    };
+    let count = term("the number of loaded schedules", loaded.len());
+    let terms = std::iter::once(count).chain(loaded.iter().map(describe));
+    compare(bootstrap, "to load its schedules", terms.collect())
+}
+
+/// Refuses ranks on different hosts.
+pub(crate) fn on_host(bootstrap: &Bootstrap, settings: &Settings) -> Result<(), Error> {
+    let own = settings.host_id.clone().unwrap_or_else(|| {
+        let name = nix::unistd::gethostname().unwrap_or_default();
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        format!("{} {}", name.display(), boot.trim())
+    });
+    let hosts = bootstrap.gather("to name its host", &own)?;
+    match hosts.iter().position(|host| *host != hosts[0]) {
+        None => Ok(()),
+        Some(rank) => Err(Error::from(oxccl_transports::Error::NeedsNetwork(format!(
+            "ranks 0 and {rank} are on different hosts (`{}` and `{}`, by NCCL_HOSTID or else name and boot)",
+            hosts[0], hosts[rank]
+        )))),
+    }
+}

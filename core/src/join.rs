@@ -1,0 +1,159 @@
+//! Communicators whose ranks have a process each.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+use oxccl_transports::Mesh;
+use oxccl_transports::bootstrap::{Bootstrap, ID_BYTES, Id, Seat};
+
+use crate::backend::Backend;
+use crate::backend::gpu::GpuRank;
+use crate::backend::host::HostRank;
+use crate::fabric::Fabric;
+use crate::world::World;
+use crate::{Communicator, Error, Settings, agreement};
+
+/// Lets the ranks of one new communicator find each other. Whoever holds it can join.
+///
+/// One process makes it and sends its bytes to the others, by MPI or any other means:
+///
+/// ```no_run
+/// use oxccl::cudarc::driver::CudaContext;
+/// use oxccl::{Communicator, Settings, UniqueId};
+///
+/// # fn broadcast_from_rank_0(_: &mut [u8]) {}
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let (rank, ranks) = (0, 1);
+/// let settings = Settings::from_env()?;
+/// let mut bytes = [0; 128];
+/// if rank == 0 {
+///     bytes = UniqueId::new(&settings)?.to_bytes();
+/// }
+/// broadcast_from_rank_0(&mut bytes);
+/// let (id, context) = (UniqueId::from_bytes(&bytes)?, CudaContext::new(rank)?);
+/// let communicator = Communicator::join_gpu(&id, rank, ranks, &context, &settings)?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct UniqueId(pub(crate) Id);
+
+impl UniqueId {
+    /// Makes an id that a thread of this process serves until all ranks have joined. The first
+    /// must come within the timeout.
+    ///
+    /// With [`Settings::rendezvous`] set, every process gets the same id, which rank 0 serves.
+    pub fn new(settings: &Settings) -> Result<Self, Error> {
+        Ok(Self(match &settings.rendezvous {
+            Some(address) => Id::agreed(address, settings.job_secret)?,
+            None => Id::serve(settings.interfaces.as_deref(), settings.timeout)?,
+        }))
+    }
+
+    /// Its form for sending, which is as long as `ncclUniqueId`.
+    pub fn to_bytes(&self) -> [u8; ID_BYTES] {
+        self.0.to_bytes()
+    }
+
+    /// Reads what [`Self::to_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8; ID_BYTES]) -> Result<Self, Error> {
+        let id = Id::from_bytes(bytes).map_err(|error| Error::InvalidArgument(error.to_string()));
+        id.map(Self)
+    }
+
+    fn meet(&self, rank: usize, ranks: usize, settings: &Settings) -> Result<Bootstrap, Error> {
+        World::check_size(ranks)?;
+        if rank >= ranks {
+            let text = format!("rank {rank} is not one of {ranks} ranks");
+            return Err(Error::InvalidArgument(text));
+        }
+        let timeout = settings.timeout;
+        Ok(Bootstrap::join(
+            &self.0,
+            Seat {
+                rank,
+                ranks,
+                timeout,
+            },
+        )?)
+    }
+}
+
+impl Communicator {
+    /// Makes this process's rank, on the GPU of `context`, and waits for all others.
+    ///
+    /// All ranks must be on one host. If any fails to start, or if they differ in version, in
+    /// schedules or in a setting that steers a choice, all fail.
+    pub fn join_gpu(
+        id: &UniqueId,
+        rank: usize,
+        ranks: usize,
+        context: &Arc<CudaContext>,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        let bootstrap = id.meet(rank, ranks, settings)?;
+        Self::join(bootstrap, Some((context, u32::MAX)), settings)
+    }
+
+    /// As [`Self::join_gpu`], for a rank that works on CPU memory.
+    pub fn join_host(
+        id: &UniqueId,
+        rank: usize,
+        ranks: usize,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        Self::join(id.meet(rank, ranks, settings)?, None, settings)
+    }
+
+    /// Makes a communicator for each `colour`, whose ranks are in order of `key` and then of their
+    /// rank here. A rank with no colour gets none.
+    ///
+    /// All ranks must call it, and it waits for them. The new communicators have the same
+    /// settings, and fail and end on their own. Only a communicator that was joined can be split.
+    pub fn split(&mut self, colour: Option<u32>, key: i32) -> Result<Option<Self>, Error> {
+        self.status()?;
+        let Some(bootstrap) = &self.world.bootstrap else {
+            return Err(Error::Unsupported(
+                "ranks made by on_gpus or on_host cannot be split: make each part the same way"
+                    .into(),
+            ));
+        };
+        let selector = &self.world.selector;
+        // The other parts still share the GPU.
+        let gpu = self
+            .gpu()
+            .map(|gpu| (gpu.context(), selector.fabric.multiprocessors()));
+        let part = bootstrap.split(colour, key)?;
+        part.map(|part| Self::join(part, gpu, &selector.settings))
+            .transpose()
+    }
+
+    /// `gpu` is the rank's context, and the most SMs that it may use.
+    fn join(
+        bootstrap: Bootstrap,
+        gpu: Option<(&Arc<CudaContext>, u32)>,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        let bootstrap = Arc::new(bootstrap);
+        let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
+        let start = || {
+            agreement::on_settings(&bootstrap, gpu.map_or("host", |_| "cuda"), settings)?;
+            agreement::on_host(&bootstrap, settings)?;
+            let communicator = match gpu {
+                Some((context, most)) => {
+                    let (world, gpu) = GpuRank::join(&bootstrap, context, most, settings)?;
+                    Self::new(&world, rank, Backend::Gpu(gpu))
+                }
+                None => {
+                    let connect = |layout| Mesh::join_host(&bootstrap, layout, settings.paths());
+                    let world =
+                        World::new(ranks, Fabric::Host, settings, Some(&bootstrap), connect)?;
+                    Self::new(&world, rank, Backend::Host(HostRank::start(&world, rank)?))
+                }
+            };
+            bootstrap.gather("to finish starting", &())?;
+            Ok(communicator)
+        };
+        start().inspect_err(|error: &Error| bootstrap.fail(&error.to_string()))
+    }
+}

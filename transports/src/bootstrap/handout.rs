@@ -1,0 +1,125 @@
+//! Hands a nameless file to other processes of this user, over a socket that has no path either.
+
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Write};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::mpsc::{self, Sender, TryRecvError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+
+use super::door::{Door, same_user};
+use super::{Deadline, Seat, Secret};
+use crate::{Error, refused};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
+
+/// A file of `bytes` zeros in memory. Its length is sealed, so no mapping of it can lose its pages.
+pub(super) fn nameless_file(bytes: u64) -> Result<File, Error> {
+    let make = || -> io::Result<File> {
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let file = File::from(memfd_create("oxccl", flags)?);
+        file.set_len(bytes)?;
+        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
+        Ok(file)
+    };
+    make().map_err(refused(format!("create {bytes} bytes of shared memory")))
+}
+
+/// Anyone can list these names, so they must not give the ticket away.
+fn address(ticket: Secret) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("oxccl-{}", blake3::hash(&ticket.0)))
+}
+
+/// Gives a file to all who show the ticket, until it is dropped.
+pub(super) struct Handout(Option<(Sender<()>, JoinHandle<()>)>);
+
+impl Handout {
+    pub(super) fn open(ticket: Secret, file: File) -> Result<Self, Error> {
+        let listener = address(ticket).and_then(|address| UnixListener::bind_addr(&address));
+        let listener = listener.map_err(refused("listen for this host's other ranks"))?;
+        let mut door = Door::new(listener, ticket)?;
+        let (open, closed) = mpsc::channel();
+        let serve = move || {
+            while closed.try_recv() == Err(TryRecvError::Empty)
+                && let Ok(admitted) = door.admit()
+            {
+                for (stream, _) in admitted {
+                    let (data, files) = ([IoSlice::new(&[0])], [file.as_raw_fd()]);
+                    let (rights, flags) =
+                        ([ControlMessage::ScmRights(&files)], MsgFlags::MSG_NOSIGNAL);
+                    // A rank that does not get the file says so itself.
+                    let _ = sendmsg::<()>(stream.as_raw_fd(), &data, &rights, flags, None);
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().name("oxccl handout".into());
+        let thread = thread.spawn(serve).map_err(refused("start a thread"))?;
+        Ok(Self(Some((open, thread))))
+    }
+}
+
+impl Drop for Handout {
+    fn drop(&mut self) {
+        if let Some((open, thread)) = self.0.take() {
+            drop(open);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Gets rank 0's file, which must be `bytes` long. Rank 0 has `patience` to open its handout.
+pub(super) fn fetch(
+    ticket: Secret,
+    seat: Seat,
+    patience: Duration,
+    bytes: u64,
+) -> Result<File, Error> {
+    const ACTION: &str =
+        "get shared memory from rank 0, which needs the same user and network namespace";
+    let deadline = Deadline::after(patience);
+    let stream = loop {
+        match address(ticket).and_then(|address| UnixStream::connect_addr(&address)) {
+            Ok(stream) => break stream,
+            Err(error) if patience.is_zero() => return Err(refused(ACTION)(error)),
+            Err(_) if deadline.left().is_none() => return Err(deadline.missed([0], "to arrive")),
+            Err(_) => std::thread::sleep(RETRY_PAUSE),
+        }
+    };
+    let ask = || {
+        let mut stream = same_user(stream)?;
+        stream.set_read_timeout(Some(seat.timeout))?;
+        stream.write_all(&seat.greeting(0).encode(ticket))?;
+        let file = receive_file(&stream)?;
+        match file.metadata()?.len() == bytes {
+            true => Ok(file),
+            false => Err(io::Error::other("it has another length")),
+        }
+    };
+    ask().map_err(refused(ACTION))
+}
+
+fn receive_file(stream: &UnixStream) -> io::Result<File> {
+    let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
+    let (socket, flags) = (stream.as_raw_fd(), MsgFlags::MSG_CMSG_CLOEXEC);
+    let mut files = Vec::new();
+    loop {
+        let mut data = [IoSliceMut::new(&mut byte)];
+        let message = match recvmsg::<()>(socket, &mut data, Some(&mut space), flags) {
+            Err(nix::errno::Errno::EINTR) => continue,
+            message => message?,
+        };
+        for control in message.cmsgs()? {
+            if let ControlMessageOwned::ScmRights(received) = control {
+                // SAFETY: the kernel has just made these descriptors for us.
+                files.extend(received.iter().map(|&fd| unsafe { File::from_raw_fd(fd) }));
+            }
+        }
+        return files.pop().ok_or(io::ErrorKind::UnexpectedEof.into());
+    }
+}

@@ -1,0 +1,213 @@
+//! How ranks in different processes find each other, and what they say outside their links.
+//!
+//! Each rank visits the *rendezvous* that an [`Id`] names, and learns where its parent listens. The
+//! ranks then form a binary tree of TCP connections, and pass every message on to all their other
+//! neighbours. So a rank carries each message at most three times, and knows whose is missing.
+
+mod door;
+mod handout;
+mod id;
+mod interface;
+mod rendezvous;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod wire;
+
+use std::fs::File;
+use std::io::Write;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use self::door::Greeting;
+use self::handout::Handout;
+pub use self::id::{ID_BYTES, Id, Secret};
+use self::tree::Tree;
+use crate::{Error, refused};
+
+/// The most ranks that a peer may claim there are.
+const MAX_RANKS: usize = 1 << 16;
+
+/// A rank's place among all.
+#[derive(Clone, Copy, Debug)]
+pub struct Seat {
+    /// Its index.
+    pub rank: usize,
+    /// How many there are.
+    pub ranks: usize,
+    /// How long it waits for the others.
+    pub timeout: Duration,
+}
+
+/// One rank's connection to all others. Dropping it bids them farewell.
+pub struct Bootstrap {
+    tree: Tree,
+    seat: Seat,
+    /// Our address, as the others reach it.
+    ip: IpAddr,
+}
+
+impl Bootstrap {
+    /// Waits until all ranks have come with `id`.
+    pub fn join(id: &Id, seat: Seat) -> Result<Self, Error> {
+        let Seat { rank, ranks, .. } = seat;
+        if rank >= ranks || ranks > MAX_RANKS {
+            return Err(Error::Meeting(format!(
+                "there is no rank {rank} of {ranks}: ranks count from 0, and are at most {MAX_RANKS}"
+            )));
+        }
+        let (listener, ip, parent) = rendezvous::visit(id, seat)?;
+        let tree = Tree::grow(seat, id.secret, listener, parent)?;
+        Ok(Self { tree, seat, ip })
+    }
+
+    /// Joins the processes of this user and host that call their job by the same name.
+    pub fn join_job(job: &[u8], seat: Seat) -> Result<Self, Error> {
+        // This tells jobs apart. It is the handout's check of the user that keeps strangers out.
+        let ticket =
+            Secret::from_token(&[&nix::unistd::geteuid().as_raw().to_le_bytes(), job].concat());
+        if seat.rank == 0 {
+            let id = Id::serve_at(Ipv4Addr::LOCALHOST.into(), seat.timeout)?;
+            let mut file = handout::nameless_file(ID_BYTES as u64)?;
+            (file.write_all(&id.to_bytes())).map_err(refused("store the job's id"))?;
+            let _handout = Handout::open(ticket, file)?;
+            return Self::join(&id, seat);
+        }
+        let mut bytes = [0; ID_BYTES];
+        let file = handout::fetch(ticket, seat, seat.timeout, ID_BYTES as u64)?;
+        (file.read_exact_at(&mut bytes, 0)).map_err(refused("read the job's id"))?;
+        Self::join(&Id::from_bytes(&bytes)?, seat)
+    }
+
+    /// This rank's index.
+    pub fn rank(&self) -> usize {
+        self.seat.rank
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> usize {
+        self.seat.ranks
+    }
+
+    /// Gives every rank each rank's `value`, in order. All ranks must gather in the same order.
+    ///
+    /// `awaited` completes "waited for rank 2 ...".
+    pub fn gather<T: Serialize + DeserializeOwned>(
+        &self,
+        awaited: &str,
+        value: &T,
+    ) -> Result<Vec<T>, Error> {
+        let value = serde_json::to_value(value).map_err(refused("encode a message"))?;
+        let decode = |(rank, value)| {
+            serde_json::from_value(value).map_err(refused(format!("understand rank {rank}")))
+        };
+        let values = self.tree.gather(awaited, value, self.seat.timeout)?;
+        values.into_iter().map(decode).collect()
+    }
+
+    /// Makes the others' gathers fail with `reason`, unless a failure is already known.
+    pub fn fail(&self, reason: &str) {
+        self.tree.fail(reason);
+    }
+
+    /// Has `alarm` called, on any thread, with the first rank that ends without a farewell.
+    pub(crate) fn on_loss(&self, alarm: impl FnOnce(usize) + Send + 'static) {
+        self.tree.on_loss(Box::new(alarm));
+    }
+
+    /// Joins the ranks that give the same `colour`, in order of `key` and then of rank.
+    pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>, Error> {
+        let (listener, address) = listen((self.ip, 0).into())?;
+        let all = self.gather("to split", &(colour, key, address, Secret::random()?))?;
+        if colour.is_none() {
+            return Ok(None);
+        }
+        let mut members: Vec<_> = (0..all.len())
+            .filter(|&rank| all[rank].0 == colour)
+            .collect();
+        members.sort_by_key(|&rank| all[rank].1);
+        let seat = Seat {
+            rank: (members.iter().take_while(|&&rank| rank != self.rank())).count(),
+            ranks: members.len(),
+            ..self.seat
+        };
+        let parent = tree::parent(seat.rank).map(|parent| all[members[parent]].2);
+        let tree = Tree::grow(seat, all[members[0]].3, listener, parent)?;
+        let ip = self.ip;
+        Ok(Some(Self { tree, seat, ip }))
+    }
+
+    /// The same file of `bytes` zeros for all ranks, which must be on one host.
+    pub(crate) fn share_memory(&self, bytes: u64) -> Result<File, Error> {
+        let mut own = None;
+        let ticket = Secret::random()?;
+        if self.rank() == 0 {
+            let file = handout::nameless_file(bytes)?;
+            let copy = file.try_clone().map_err(refused("share memory"))?;
+            own = Some((file, Handout::open(ticket, copy)?));
+        }
+        let ticket = self.gather("to set up shared memory", &ticket)?[0];
+        let (file, _handout) = match own {
+            Some((file, handout)) => (file, Some(handout)),
+            None => (
+                handout::fetch(ticket, self.seat, Duration::ZERO, bytes)?,
+                None,
+            ),
+        };
+        self.gather("to fetch the shared memory", &())?;
+        Ok(file)
+    }
+}
+
+/// A listener, and the address that it got.
+fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Error> {
+    let bound = TcpListener::bind(address).and_then(|listener| {
+        let address = listener.local_addr()?;
+        Ok((listener, address))
+    });
+    bound.map_err(refused(format!("listen at {address}")))
+}
+
+/// A deadline that no timeout is too long for.
+#[derive(Clone, Copy)]
+struct Deadline {
+    start: Instant,
+    timeout: Duration,
+}
+
+impl Deadline {
+    fn after(timeout: Duration) -> Self {
+        let start = Instant::now();
+        Self { start, timeout }
+    }
+
+    /// The time that is left, unless none is.
+    fn left(self) -> Option<Duration> {
+        (self.timeout.checked_sub(self.start.elapsed())).filter(|left| !left.is_zero())
+    }
+
+    /// Says that `missing` ranks have not done what was `awaited`.
+    fn missed(self, missing: impl IntoIterator<Item = usize>, awaited: &str) -> Error {
+        const NAMED: usize = 8;
+        let mut missing = missing.into_iter();
+        let named = missing.by_ref().take(NAMED);
+        let mut names: Vec<_> = named.map(|rank| format!("rank {rank}")).collect();
+        if let more @ 1.. = missing.count() {
+            names.push(format!("{more} more"));
+        }
+        let (timeout, names) = (self.timeout, names.join(", "));
+        Error::Meeting(format!(
+            "waited {timeout:?} (OXCCL_TIMEOUT) for {names} {awaited}"
+        ))
+    }
+}
+
+impl Seat {
+    fn greeting(self, port: u16) -> Greeting {
+        Greeting { seat: self, port }
+    }
+}

@@ -1,0 +1,204 @@
+//! Ranks as threads, over loopback.
+
+use std::net::TcpStream;
+use std::thread;
+
+use super::*;
+
+const LONG: Duration = Duration::from_secs(60);
+const SHORT: Duration = Duration::from_secs(2);
+
+fn new_id() -> Id {
+    let id = Id::serve(Some("lo"), LONG).unwrap();
+    Id::from_bytes(&id.to_bytes()).unwrap()
+}
+
+/// Runs `work` on a thread for each `(rank, ranks)`.
+fn meet<T: Send>(
+    seats: impl IntoIterator<Item = (usize, usize)>,
+    timeout: Duration,
+    work: impl Fn(Seat) -> T + Sync,
+) -> Vec<T> {
+    thread::scope(|scope| {
+        let work = &work;
+        let start = |(rank, ranks)| {
+            scope.spawn(move || {
+                work(Seat {
+                    rank,
+                    ranks,
+                    timeout,
+                })
+            })
+        };
+        let threads: Vec<_> = seats.into_iter().map(start).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    })
+}
+
+fn all(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..ranks).map(move |rank| (rank, ranks))
+}
+
+#[track_caller]
+fn assert_says<T>(outcome: Result<T, Error>, words: &str) {
+    let message = outcome.err().expect("an error").to_string();
+    assert!(message.contains(words), "{message}");
+}
+
+fn roll_call(id: &Id, seat: Seat) {
+    let bootstrap = Bootstrap::join(id, seat).unwrap();
+    for round in 0..20 {
+        let values = bootstrap.gather("to count", &(seat.rank + round)).unwrap();
+        assert!(values.into_iter().eq(round..round + seat.ranks));
+    }
+}
+
+#[test]
+fn every_rank_gathers_every_value() {
+    for ranks in [1, 2, 7, 20] {
+        let id = new_id();
+        meet(all(ranks), LONG, |seat| roll_call(&id, seat));
+    }
+}
+
+#[test]
+fn an_agreed_address_serves_one_meeting_after_another() {
+    let (_, address) = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    let id = Id::agreed(&address.to_string(), Secret::from_token(b"ours")).unwrap();
+    meet(all(3), LONG, |seat| {
+        (0..3).for_each(|_| roll_call(&id, seat))
+    });
+}
+
+#[test]
+fn strangers_neither_join_nor_keep_ranks_out() {
+    let id = new_id();
+    let seat = Seat {
+        rank: 1,
+        ranks: 3,
+        timeout: LONG,
+    };
+    let wrong = Id {
+        secret: Secret::from_token(b"a guess"),
+        ..id
+    };
+    let absurd = Seat {
+        ranks: u32::MAX as usize,
+        ..seat
+    };
+    let openings = [
+        b"GET / HTTP/1.1\r\n\r\n".to_vec(),
+        vec![0xff; 1 << 16],
+        seat.greeting(1).encode(id.secret)[..40].to_vec(),
+        absurd.greeting(1).encode(id.secret),
+    ];
+    let idle = std::iter::repeat_n(Vec::new(), 200);
+    let connect = |opening: Vec<u8>| {
+        let mut stream = TcpStream::connect(id.address).unwrap();
+        let _ = stream.write_all(&opening);
+        stream
+    };
+    let _strangers: Vec<_> = idle.chain(openings).map(connect).collect();
+    assert_says(
+        Bootstrap::join(&wrong, seat),
+        "no answer from the rendezvous",
+    );
+    meet(all(3), LONG, |seat| roll_call(&id, seat));
+}
+
+#[test]
+fn a_rank_that_never_arrives_is_named() {
+    let id = new_id();
+    meet([(0, 4), (1, 4), (3, 4)], SHORT, |seat| {
+        assert_says(Bootstrap::join(&id, seat), "for rank 2 to arrive");
+    });
+}
+
+#[test]
+fn ranks_that_contradict_each_other_are_told_so() {
+    for (seats, words) in [
+        ([(0, 3), (1, 4)], "expects 4"),
+        ([(1, 3), (1, 3)], "rank 1 has come twice"),
+    ] {
+        let id = new_id();
+        meet(seats, LONG, |seat| {
+            assert_says(Bootstrap::join(&id, seat), words)
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_hangs_up_at_the_rendezvous_is_named() {
+    let id = new_id();
+    let seat = |rank| Seat {
+        rank,
+        ranks: 3,
+        timeout: LONG,
+    };
+    let greet = |rank| {
+        let mut stream = TcpStream::connect(id.address).unwrap();
+        stream
+            .write_all(&seat(rank).greeting(1).encode(id.secret))
+            .unwrap();
+        stream
+    };
+    let waiting = greet(0);
+    drop(greet(2));
+    let answer: Result<Option<SocketAddr>, String> = wire::receive(waiting).unwrap();
+    assert!(answer.unwrap_err().contains("rank 2 is gone"));
+}
+
+#[test]
+fn a_rank_that_fails_leaves_or_stays_silent_is_named_by_all() {
+    for words in [
+        "rank 5 failed: no luck",
+        "rank 5 has left",
+        "for rank 5 to count",
+    ] {
+        let (id, done) = (new_id(), std::sync::Barrier::new(7));
+        meet(all(7), SHORT, |seat| {
+            let mut bootstrap = Some(Bootstrap::join(&id, seat).unwrap());
+            let own = bootstrap.as_ref().unwrap();
+            let outcome = (seat.rank != 5).then(|| own.gather("to count", &()));
+            match words {
+                _ if seat.rank != 5 => {}
+                "rank 5 failed: no luck" => own.fail("no luck"),
+                "rank 5 has left" => drop(bootstrap.take()),
+                _ => {}
+            }
+            done.wait();
+            outcome
+                .into_iter()
+                .for_each(|outcome| assert_says(outcome, words));
+        });
+    }
+}
+
+#[test]
+fn lengths_and_ids_are_checked() {
+    let error = wire::receive::<u8>(&[0xff; 8][..]).unwrap_err();
+    assert!(error.to_string().contains("above the limit"));
+    assert_says(Id::from_bytes(&[0; ID_BYTES]), "not an oxccl unique id");
+    assert_says(
+        Id::agreed("127.0.0.1", Secret::from_token(b"")),
+        "NCCL_COMM_ID",
+    );
+}
+
+#[test]
+fn a_handout_serves_only_its_ticket_and_its_length() {
+    let (ticket, other) = (Secret::random().unwrap(), Secret::random().unwrap());
+    let _handout = Handout::open(ticket, handout::nameless_file(64).unwrap()).unwrap();
+    let seat = Seat {
+        rank: 1,
+        ranks: 2,
+        timeout: LONG,
+    };
+    let fetch = |ticket, bytes| handout::fetch(ticket, seat, Duration::ZERO, bytes);
+    assert!(fetch(ticket, 64).unwrap().set_len(0).is_err());
+    assert_says(fetch(ticket, 65), "another length");
+    assert_says(fetch(other, 64), "from rank 0");
+}

@@ -1,0 +1,209 @@
+//! Links in GPU memory between processes, through CUDA IPC.
+//!
+//! The driver can promise a path that drops or blocks every write, as with PCIe ACS. So each rank
+//! first writes a *stamp* behind each peer's inboxes, and checks the stamps that it got.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use cudarc::driver::{CudaContext, result, sys};
+use serde::{Deserialize, Serialize};
+
+use crate::bootstrap::Bootstrap;
+use crate::cuda::{self, Attempt, DeviceMemory, SetUp};
+use crate::{Error, p2p};
+
+/// A working path takes microseconds, but processes on one GPU may have to take turns.
+const STAMP_DEADLINE: Duration = Duration::from_secs(10);
+const STAMP_BYTES: usize = size_of::<u64>();
+/// The driver exports whole blocks of this size, so ours must hold nothing else.
+const EXPORTED_BLOCK: usize = 2 << 20;
+
+/// The links that ranks read, in order of writer, as one rank sees them.
+pub(crate) struct Inboxes {
+    /// Of each peer that it has a `p2p` link with.
+    pub(crate) theirs: BTreeMap<usize, Import>,
+    pub(crate) own: DeviceMemory,
+    /// Why each pair of ranks that has no `p2p` link has none. The lower rank comes first.
+    pub(crate) obstacles: BTreeMap<(usize, usize), String>,
+    pub(crate) lines_are_atomic: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Export {
+    gpu: [u8; 16],
+    handle: Result<Vec<u8>, String>,
+}
+
+/// What one rank found.
+#[derive(Serialize, Deserialize)]
+struct Findings {
+    /// The peers that it could not write, or whose stamp it did not get.
+    unreachable: Vec<usize>,
+    /// What was wrong with the first.
+    reason: String,
+    lines_are_atomic: bool,
+}
+
+/// Another process's GPU memory.
+pub(crate) struct Import {
+    context: Arc<CudaContext>,
+    pub(crate) address: u64,
+}
+
+impl Import {
+    fn open(context: &Arc<CudaContext>, export: &Export) -> Result<Self, String> {
+        let bytes = <[u8; 64]>::try_from(export.handle.clone()?);
+        let bytes = bytes.map_err(|_| "the peer's handle has the wrong length")?;
+        let handle = sys::CUipcMemHandle {
+            reserved: bytes.map(|byte| byte as _),
+        };
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        let mut address = 0;
+        // SAFETY: the pointer is to a local, and the driver checks the handle.
+        unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags) }
+            .to("map the peer's GPU memory")
+            .map_err(|error| error.to_string())?;
+        let context = context.clone();
+        Ok(Self { context, address })
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        if let Ok(_set_up) = SetUp::enter(&self.context) {
+            // SAFETY: the mapping is ours, and its owner has waited for the kernels that use it.
+            unsafe { sys::cuIpcCloseMemHandle(self.address) };
+        }
+    }
+}
+
+fn export(memory: &DeviceMemory) -> Result<Vec<u8>, Error> {
+    let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+    // SAFETY: the pointer is to a local, and the address starts a live allocation.
+    unsafe { sys::cuIpcGetMemHandle(&mut handle, memory.address()) }.to("export GPU memory")?;
+    Ok(handle.reserved.map(|byte| byte as u8).to_vec())
+}
+
+fn stamp_of(rank: usize) -> u64 {
+    0x5a5a_5a5a_0000_0000 | rank as u64
+}
+
+/// Copies a stamp within GPU memory. Returns whether that ended in time.
+///
+/// # Safety
+///
+/// Both addresses must have room for a stamp, and `to` must stay mapped if the copy does not end.
+unsafe fn send_stamp(to: u64, from: u64) -> Result<bool, Error> {
+    let kind = result::stream::StreamKind::NonBlocking;
+    let stream = result::stream::create(kind).to("create a stream")?;
+    let start = Instant::now();
+    // SAFETY: the caller vouches for the addresses. Destroying a busy stream does not wait for it.
+    unsafe {
+        let mut outcome = sys::cuMemcpyAsync(to, from, STAMP_BYTES, stream);
+        if outcome == sys::CUresult::CUDA_SUCCESS {
+            outcome = sys::cuStreamQuery(stream);
+        }
+        while outcome == sys::CUresult::CUDA_ERROR_NOT_READY && start.elapsed() < STAMP_DEADLINE {
+            std::thread::sleep(Duration::from_micros(100));
+            outcome = sys::cuStreamQuery(stream);
+        }
+        sys::cuStreamDestroy_v2(stream);
+        match outcome {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            outcome => outcome.to("write the peer's GPU memory").map(|()| true),
+        }
+    }
+}
+
+/// Whether lines are atomic from our GPU to `gpu`. Nothing is known of a GPU that we cannot see.
+fn has_atomic_lines(context: &CudaContext, gpu: [u8; 16]) -> bool {
+    let devices = (0..result::device::get_count().unwrap_or(0)).flat_map(result::device::get);
+    let own = context.cu_device();
+    devices
+        .filter(|&device| cuda::uuid(device).is_ok_and(|uuid| uuid == gpu))
+        .any(|device| device == own || p2p::has_native_atomics(own, device))
+}
+
+/// Allocates `bytes` of inboxes on each rank, and maps them wherever writes get through both ways.
+pub(crate) fn connect(
+    bootstrap: &Bootstrap,
+    context: &Arc<CudaContext>,
+    bytes: usize,
+) -> Result<Inboxes, Error> {
+    let _set_up = SetUp::enter(context)?;
+    let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
+    let with_stamps = (bytes + ranks * STAMP_BYTES).next_multiple_of(EXPORTED_BLOCK);
+    let own = DeviceMemory::zeroed(context, with_stamps)?;
+    let (own_stamp, stamp) = ((bytes + rank * STAMP_BYTES) as u64, stamp_of(rank));
+    let source = own.address() + own_stamp;
+    // SAFETY: both ranges hold one stamp.
+    unsafe { cuda::copy(context, source, &raw const stamp as u64, STAMP_BYTES) }?;
+    let exports = bootstrap.gather(
+        "to export its GPU memory",
+        &Export {
+            gpu: cuda::uuid(context.cu_device())?,
+            handle: export(&own).map_err(|error| error.to_string()),
+        },
+    )?;
+
+    let reach = |peer: usize| -> Result<Import, String> {
+        let import = Import::open(context, &exports[peer])?;
+        // SAFETY: all ranks allocate alike, and the import is never closed under a stuck copy.
+        if unsafe { send_stamp(import.address + own_stamp, source) }.map_err(|e| e.to_string())? {
+            return Ok(import);
+        }
+        std::mem::forget(import);
+        Err(format!(
+            "a test write did not end within {STAMP_DEADLINE:?}"
+        ))
+    };
+    let (mut theirs, mut failures) = (BTreeMap::new(), BTreeMap::new());
+    for peer in (0..ranks).filter(|&peer| peer != rank) {
+        match reach(peer) {
+            Ok(import) => drop(theirs.insert(peer, import)),
+            Err(reason) => drop(failures.insert(peer, reason)),
+        }
+    }
+    let mut obstacles = BTreeMap::new();
+    let mut lines_are_atomic = true;
+    let whole = exports
+        .iter()
+        .all(|peer| has_atomic_lines(context, peer.gpu));
+    let mut compare_notes = |failures: BTreeMap<usize, String>| -> Result<(), Error> {
+        let findings = Findings {
+            unreachable: failures.keys().copied().collect(),
+            reason: failures.into_values().next().unwrap_or_default(),
+            lines_are_atomic: whole,
+        };
+        let all = bootstrap.gather("to try its p2p links", &findings)?;
+        for (finder, findings) in all.iter().enumerate() {
+            lines_are_atomic &= findings.lines_are_atomic;
+            for &peer in
+                (findings.unreachable.iter()).filter(|&&peer| peer < ranks && peer != finder)
+            {
+                let pair = (finder.min(peer), finder.max(peer));
+                obstacles.entry(pair).or_insert(findings.reason.clone());
+            }
+        }
+        Ok(())
+    };
+    compare_notes(failures)?;
+
+    let mut stamps = vec![0u64; ranks];
+    let (to, from) = (stamps.as_mut_ptr() as u64, own.address() + bytes as u64);
+    // SAFETY: both ranges hold a stamp for each rank.
+    unsafe { cuda::copy(context, to, from, ranks * STAMP_BYTES) }?;
+    let absent = (0..ranks).filter(|&peer| stamps[peer] != stamp_of(peer));
+    let absent = absent.map(|peer| (peer, "a test write did not arrive".into()));
+    compare_notes(absent.collect())?;
+
+    theirs.retain(|&peer, _| !obstacles.contains_key(&(rank.min(peer), rank.max(peer))));
+    Ok(Inboxes {
+        theirs,
+        own,
+        obstacles,
+        lines_are_atomic,
+    })
+}
