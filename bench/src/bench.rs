@@ -18,7 +18,7 @@ use crate::sweep::Sweep;
 pub fn run(options: &Options) -> Result<Status> {
     let mut sweep = Sweep::new(options, Settings::from_env()?)?;
     let least_bandwidth = least_bandwidth()?;
-    let devices = Devices::open(options.backend, sweep.ranks)?;
+    let devices = Devices::open(options.backend, &sweep)?;
     let machine = Machine::new(devices, &mut sweep, &gpu::allocate)?;
     let mut rig = Rig::new(&sweep, machine, 1)?;
     let mut ours = Ours::new(&rig.machine, &sweep)?;

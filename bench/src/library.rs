@@ -1,10 +1,10 @@
-//! What is measured: a collective library with all its ranks, driven by one thread.
+//! What is measured: a collective library with its ranks in this process, driven by one thread.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use oxccl::cudarc::driver::sys::CUstream;
-use oxccl::{Call, Choice, Collective, Communicator, Direction, Transfer};
+use oxccl::{Call, Choice, Collective, Communicator, Direction, Transfer, UniqueId};
 
 use crate::job::{Job, Operation};
 use crate::machine::Machine;
@@ -14,6 +14,8 @@ use crate::sweep::Sweep;
 #[derive(Clone, Copy)]
 pub struct Arguments {
     pub rank: usize,
+    /// Its index among the ranks of this process.
+    pub local: usize,
     pub input: u64,
     pub output: u64,
     pub stream: CUstream,
@@ -46,9 +48,19 @@ pub struct Ours {
 impl Ours {
     pub fn new(machine: &Machine, sweep: &Sweep) -> Result<Self> {
         let start = Instant::now();
-        let ranks = match machine.gpu() {
-            Some(machine) => Communicator::on_gpus(&machine.gpus.contexts(), &sweep.settings)?,
-            None => Communicator::on_host(sweep.ranks, &sweep.settings)?,
+        let (team, settings) = (&sweep.team, &sweep.settings);
+        let contexts = machine.gpu().map(|machine| machine.gpus.contexts());
+        let ranks = match (team.processes(), contexts) {
+            (None, Some(contexts)) => Communicator::on_gpus(&contexts, settings)?,
+            (None, None) => Communicator::on_host(sweep.ranks, settings)?,
+            (Some(ranks), contexts) => {
+                let id = team.share_id(|| Ok(UniqueId::new(settings)?.to_bytes()))?;
+                let (id, rank) = (UniqueId::from_bytes(&id)?, team.first_rank());
+                vec![match contexts {
+                    Some(own) => Communicator::join_gpu(&id, rank, ranks, &own[0], settings)?,
+                    None => Communicator::join_host(&id, rank, ranks, settings)?,
+                }]
+            }
         };
         Ok(Self {
             ranks,
@@ -64,7 +76,7 @@ impl Ours {
             Operation::SendRecv => self.ranks[0].explain_transfers(&transfers(job, &call[0])),
             Operation::Collective(collective) => {
                 for arguments in call {
-                    self.ranks[arguments.rank].prepare(&our_call(collective, job, arguments))?;
+                    self.ranks[arguments.local].prepare(&our_call(collective, job, arguments))?;
                 }
                 self.ranks[0].explain(&our_call(collective, job, &call[0]))?
             }
@@ -89,7 +101,7 @@ impl Library for Ours {
 
     unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()> {
         for arguments in calls {
-            let (rank, stream) = (&mut self.ranks[arguments.rank], arguments.stream);
+            let (rank, stream) = (&mut self.ranks[arguments.local], arguments.stream);
             // SAFETY: the caller vouches for the buffers.
             unsafe {
                 match job.operation {

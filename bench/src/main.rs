@@ -1,10 +1,14 @@
 //! The `oxccl` command.
 
-/// `println!` that returns its failure, since a closed pipe is no reason to panic.
+/// `println!` that returns its failure, since a closed pipe is no reason to panic. Of several
+/// processes only the first prints.
 macro_rules! say {
     ($($text:tt)*) => {{
         use std::io::Write as _;
-        writeln!(std::io::stdout(), $($text)*)
+        match $crate::team::is_leader() {
+            true => writeln!(std::io::stdout(), $($text)*),
+            false => Ok(()),
+        }
     }};
 }
 
@@ -13,6 +17,7 @@ mod check;
 mod compare;
 mod files;
 mod job;
+mod launcher;
 mod library;
 mod machine;
 mod nccl;
@@ -21,6 +26,7 @@ mod parse;
 mod report;
 mod rig;
 mod sweep;
+mod team;
 
 use std::{env, io};
 
@@ -40,7 +46,8 @@ enum Command {
     #[command(after_help = "Examples:
   oxccl bench all_reduce -b 8 -e 128M -f 2 -g 8
   oxccl bench all_gather --schedule ring.xml --sizes 1K,1M -d half -J out.json
-  oxccl bench alltoall -g 4 -b 1K -e 1M -f 4 --backend host")]
+  oxccl bench alltoall -g 4 -b 1K -e 1M -f 4 --backend host
+  mpirun -np 8 oxccl bench all_reduce -b 8 -e 128M -f 2")]
     Bench(options::Options),
     /// Run one sweep through oxccl and stock NCCL, in alternating rounds
     #[command(after_help = "Examples:
@@ -84,7 +91,9 @@ fn main() {
             .downcast_ref::<io::Error>()
             .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
         if !reader_left {
-            eprintln!("error: {error:#}");
+            // In one write, so that the lines of several processes do not mix.
+            let line = format!("error: {error:#}\n");
+            eprint!("{line}");
         }
         Status::Failure
     });

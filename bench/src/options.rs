@@ -18,7 +18,8 @@ pub struct Options {
     #[arg(value_name = "COLLECTIVE", value_parser = parse::operation)]
     pub operation: Operation,
 
-    /// Ranks; rank i uses GPU i modulo the number of GPUs [default: 1, or the schedule's]
+    /// Ranks in this process, which is 1 under a launcher; rank i uses GPU i modulo the number of
+    /// GPUs [default: 1, or the schedule's]
     #[arg(short = 'g', long = "ngpus", value_name = "N", value_parser = within::<1, 1024>)]
     pub ranks: Option<usize>,
     /// The first size
@@ -82,7 +83,7 @@ pub struct Options {
     /// Shift the buffers by this many elements
     #[arg(short = 'u', long, value_name = "N", default_value = "0", value_parser = within::<0, 65536>)]
     pub unalign: usize,
-    /// How threads' times combine: 0 first, 1 mean, 2 least, 3 most. With one thread they agree
+    /// How processes' times combine: 0 first, 1 mean, 2 least, 3 most
     #[arg(short = 'a', long, value_name = "MODE", default_value = "1", value_parser = within::<0, 3>)]
     pub average: usize,
     /// Register the buffers with NCCL: 1 locally, 2 as symmetric windows. oxccl needs neither

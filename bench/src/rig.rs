@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use crate::check::Trial;
-use crate::job::Job;
+use crate::job::{Job, Position};
 use crate::library::{Arguments, Library};
 use crate::machine::{Graphs, Machine};
 use crate::sweep::Sweep;
@@ -29,12 +30,31 @@ pub struct Rig<'a> {
 }
 
 /// Microseconds for each call of one timed batch.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Sample {
     /// Until all ranks had finished.
     pub time: f64,
     /// Until all was enqueued.
     pub cpu_time: f64,
+}
+
+impl Sample {
+    /// One sample for all processes, by the `mode` of `-a`.
+    fn combined(all: &[Self], mode: usize) -> Self {
+        let combine = |part: fn(&Self) -> f64| {
+            let times = all.iter().map(part);
+            match mode {
+                0 => part(&all[0]),
+                1 => times.sum::<f64>() / all.len() as f64,
+                2 => times.fold(f64::MAX, f64::min),
+                _ => times.fold(f64::MIN, f64::max),
+            }
+        };
+        Self {
+            time: combine(|sample| sample.time),
+            cpu_time: combine(|sample| sample.cpu_time),
+        }
+    }
 }
 
 /// Iterations that are ready to run.
@@ -95,19 +115,25 @@ impl<'a> Rig<'a> {
         })
     }
 
-    /// Each rank's arguments to a call at the start of the allocations.
+    /// Each local rank's arguments to a call at the start of the allocations.
     pub fn call(&mut self, job: &Job) -> Vec<Arguments> {
         let width = job.data_type.size();
-        let arguments = |rank| {
+        let arguments = |(local, rank)| {
             let (input, output) = job.buffers(rank);
+            let mut address = |at| self.machine.address(Position { rank: local, ..at }, width);
             Arguments {
                 rank,
-                input: self.machine.address(input, width),
-                output: self.machine.address(output, width),
-                stream: self.machine.stream(rank),
+                local,
+                input: address(input),
+                output: address(output),
+                stream: self.machine.stream(local),
             }
         };
-        (0..job.ranks).map(arguments).collect()
+        self.sweep
+            .local_ranks()
+            .enumerate()
+            .map(arguments)
+            .collect()
     }
 
     /// As many of `wanted` iterations as `--max-batch-bytes` allows, and at least one.
@@ -152,6 +178,8 @@ impl<'a> Rig<'a> {
     pub fn run(&self, library: &mut dyn Library, batch: &Batch, repeats: usize) -> Result<Sample> {
         let wait = |library: &mut dyn Library| self.machine.wait(library);
         let blocking = self.sweep.options.blocking > 0;
+        let team = &self.sweep.team;
+        team.line_up()?;
         let start = Instant::now();
         let mut run = || -> Result<_> {
             for _ in 0..repeats {
@@ -167,10 +195,12 @@ impl<'a> Rig<'a> {
         };
         let (enqueued, finished) = run().with_context(|| label(library, &batch.job))?;
         let calls = repeats as f64 * batch.iterations as f64 * batch.calls_per_iteration as f64;
-        Ok(Sample {
+        let own = Sample {
             time: finished.as_secs_f64() * 1e6 / calls,
             cpu_time: enqueued.as_secs_f64() * 1e6 / calls,
-        })
+        };
+        let all = team.gather("to finish its calls", own)?;
+        Ok(Sample::combined(&all, self.sweep.options.average))
     }
 
     /// Times the libraries in alternating rounds. Returns each one's samples.
@@ -223,6 +253,7 @@ impl<'a> Rig<'a> {
         for _ in 0..checks {
             self.trials += 1;
             let trial = Trial::new(job, self.sweep.schedule.as_deref(), self.trials);
+            let trial = trial.of_ranks(self.sweep.local_ranks());
             self.machine.fill(&trial)?;
             self.run(library, &batch, 1)?;
             let differences = self.machine.compare(&trial)?;
@@ -233,11 +264,15 @@ impl<'a> Rig<'a> {
                     trial.describe(difference)
                 );
             }
-            self.failed_checks += u64::from(!differences.is_empty());
-            wrong += differences
+            let own: u64 = differences.iter().map(|difference| difference.wrong).sum();
+            let all: u64 = self
+                .sweep
+                .team
+                .gather("to check its results", own)?
                 .iter()
-                .map(|difference| difference.wrong)
-                .sum::<u64>();
+                .sum();
+            self.failed_checks += u64::from(all > 0);
+            wrong += all;
         }
         Ok(Some(wrong))
     }
@@ -254,4 +289,20 @@ fn label(library: &dyn Library, job: &Job) -> String {
         "{name} {operation}, {} bytes of {data_type}, {placement}",
         job.bytes()
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_combine_as_in_nccl_tests() {
+        let all = [2.0, 1.0, 6.0].map(|time| Sample {
+            time,
+            cpu_time: time / 2.0,
+        });
+        let combined = [0, 1, 2, 3].map(|mode| Sample::combined(&all, mode));
+        assert_eq!(combined.map(|sample| sample.time), [2.0, 3.0, 1.0, 6.0]);
+        assert_eq!(combined[3].cpu_time, 3.0);
+    }
 }

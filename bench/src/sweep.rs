@@ -1,6 +1,7 @@
 //! From flags to settings and the rows of a table.
 
 use std::iter;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use crate::job::{Job, Operation, Operator};
 use crate::machine::Devices;
 use crate::options::{Options, Placements};
 use crate::parse::OrAll;
+use crate::team::Team;
 
 const CUSTOM: Operation = Operation::Collective(Collective::Custom);
 
@@ -22,6 +24,8 @@ pub struct Sweep {
     pub options: Options,
     pub settings: Settings,
     pub schedule: Option<Arc<Verified>>,
+    pub team: Team,
+    /// In all processes together.
     pub ranks: usize,
     /// No row is larger.
     pub max_bytes: usize,
@@ -39,14 +43,23 @@ impl Sweep {
         if options.timeout > 0 {
             settings.timeout = Duration::from_secs(options.timeout as u64);
         }
+        let team = Team::join(&mut settings)?;
+        ensure!(
+            team.processes().is_none() || options.ranks.unwrap_or(1) == 1,
+            "under a launcher each process has one rank: leave out -g"
+        );
         let schedule = match &options.schedule {
-            Some(path) => Some(impose(path, options, &mut settings)?),
+            Some(path) => Some(impose(path, options, &team, &mut settings)?),
             None if options.operation == CUSTOM => bail!("custom needs --schedule FILE"),
             None => None,
         };
         let its_ranks = schedule.as_ref().map(|file| file.schedule().ranks());
         let its_root = schedule.as_ref().and_then(|file| file.root());
-        let ranks = options.ranks.or(its_ranks).unwrap_or(1);
+        let ranks = team
+            .processes()
+            .or(options.ranks)
+            .or(its_ranks)
+            .unwrap_or(1);
         let default_root = OrAll::One(its_root.map_or(0, |root| root.index()));
         let roots = match options.root.unwrap_or(default_root) {
             _ if !options.operation.has_root() => vec![0],
@@ -63,6 +76,7 @@ impl Sweep {
             options: options.clone(),
             settings,
             schedule,
+            team,
             ranks,
             max_bytes: largest_listed.unwrap_or(options.max_bytes),
             notices: Vec::new(),
@@ -72,9 +86,17 @@ impl Sweep {
         })
     }
 
+    /// The ranks in this process.
+    pub fn local_ranks(&self) -> Range<usize> {
+        let first = self.team.first_rank();
+        first..first + self.ranks / self.team.processes().unwrap_or(1)
+    }
+
     /// Leaves out, with a notice, the rows that these devices cannot run.
     pub fn fit(&mut self, devices: &Devices) -> Result<()> {
-        let room = devices.room_for_each_buffer()?;
+        let own = (devices.room_for_each_buffer()?, devices.reduce_fp8());
+        let all = self.team.gather("to open its device", own)?;
+        let room = all.iter().map(|each| each.0).fold(own.0, usize::min);
         if self.max_bytes > room {
             self.max_bytes = room;
             let notice = format!(
@@ -92,7 +114,7 @@ impl Sweep {
         }
         let reduces_all =
             self.options.data_type == OrAll::All && self.options.operation.has_operator();
-        if reduces_all && !devices.reduce_fp8() {
+        if reduces_all && !all.iter().all(|each| each.1) {
             self.data_types
                 .retain(|data_type| !matches!(data_type, DataType::F8E4M3 | DataType::F8E5M2));
             self.notices
@@ -167,7 +189,12 @@ impl Sweep {
 }
 
 /// Makes the file at `path` serve every call.
-fn impose(path: &Path, options: &Options, settings: &mut Settings) -> Result<Arc<Verified>> {
+fn impose(
+    path: &Path,
+    options: &Options,
+    team: &Team,
+    settings: &mut Settings,
+) -> Result<Arc<Verified>> {
     let verified = Arc::new(files::load(path)?);
     let (collective, ranks) = (verified.schedule().collective, verified.schedule().ranks());
     let (file, wanted) = (path.display(), options.operation);
@@ -175,10 +202,14 @@ fn impose(path: &Path, options: &Options, settings: &mut Settings) -> Result<Arc
         wanted == Operation::Collective(collective),
         "{file} is a schedule for {collective}, not {wanted}"
     );
-    if let Some(wanted) = options.ranks {
+    let asked = (team
+        .processes()
+        .map(|wanted| ("the number of processes", wanted)))
+    .or(options.ranks.map(|wanted| ("-g", wanted)));
+    if let Some((source, wanted)) = asked {
         ensure!(
             wanted == ranks,
-            "{file} is for {ranks} ranks, but -g is {wanted}"
+            "{file} is for {ranks} ranks, but {source} is {wanted}"
         );
     }
     let name = Path::new(path.file_name().unwrap_or_default());

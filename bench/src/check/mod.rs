@@ -9,6 +9,8 @@ mod pattern;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use oxccl::algorithms::Verified;
 use oxccl::{Collective, DataType};
 
@@ -75,6 +77,8 @@ pub struct Trial {
     /// To be written in order.
     pub fills: Vec<Region>,
     pub expectations: Vec<Expectation>,
+    /// The rank that the regions call 0.
+    first_rank: usize,
 }
 
 /// Part of an output, and what belongs there.
@@ -92,6 +96,7 @@ impl Trial {
             tables: Vec::new(),
             fills: Vec::new(),
             expectations: Vec::new(),
+            first_rank: 0,
         };
         let custom = schedule.filter(|file| file.schedule().collective == Collective::Custom);
         let period = job.input_len().clamp(1, PERIOD);
@@ -119,6 +124,20 @@ impl Trial {
         trial
     }
 
+    /// The part that concerns `ranks`, which it numbers from 0.
+    pub fn of_ranks(mut self, ranks: Range<usize>) -> Self {
+        let keep = |region: &mut Region| {
+            let is_kept = ranks.contains(&region.start.rank);
+            region.start.rank = region.start.rank.saturating_sub(ranks.start);
+            is_kept
+        };
+        self.fills.retain_mut(keep);
+        self.expectations
+            .retain_mut(|expected| keep(&mut expected.region));
+        self.first_rank = ranks.start;
+        self
+    }
+
     /// Element `index` of a tiling.
     pub fn element(&self, tiling: Tiling, index: usize) -> u64 {
         self.tables[tiling.start + tiling.skip(index).phase] ^ tiling.flip
@@ -135,7 +154,7 @@ impl Trial {
         let expected = self.element(region.tiling, difference.first);
         format!(
             "rank {}, {buffer} index {}: expected {}, actual {}; {} of {} elements from index {index} are wrong",
-            region.start.rank,
+            self.first_rank + region.start.rank,
             index + difference.first,
             number::show(self.data_type, expected),
             number::show(self.data_type, difference.actual),

@@ -50,7 +50,7 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
         "NCCL cannot run a custom schedule; `oxccl bench` can"
     );
     let mut sweep = Sweep::new(options, Settings::from_env()?)?;
-    let gpus = Gpus::open(sweep.ranks)
+    let gpus = Gpus::open(&sweep)
         .context("compare needs an NVIDIA GPU and its driver (`oxccl bench` also runs without)");
     let variables = gpus.as_ref().map(environment::adapt).unwrap_or_default();
     let (gpus, api) = match (gpus, Api::find(compare.nccl.as_deref())) {
@@ -75,7 +75,7 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
     let mut report = Report::begin(&rig, &ours)?;
     let outcome = describe(&api, &variables, &mut report).and_then(|()| {
         let machine = rig.machine.gpu().context("NCCL runs only on GPUs")?;
-        let mut rivals = Rivals::new(&api, machine, options, compare.best)?;
+        let mut rivals = Rivals::new(&api, machine, &sweep, compare.best)?;
         table::print(&mut rig, &mut ours, &mut rivals, compare.best, &mut report)
     });
     report.finish(&rig, &ours, outcome)

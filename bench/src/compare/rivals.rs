@@ -7,8 +7,8 @@ use crate::job::{Job, Operation};
 use crate::library::Library;
 use crate::machine::gpu::GpuMachine;
 use crate::nccl::{Api, Nccl, environment};
-use crate::options::Options;
 use crate::rig::Rig;
+use crate::sweep::Sweep;
 
 /// A call that takes this many microseconds says enough by itself.
 const LONG_CALL: f64 = 1000.0;
@@ -30,9 +30,10 @@ pub struct Rivals<'a> {
 }
 
 impl<'a> Rivals<'a> {
-    pub fn new(api: &'a Api, machine: &GpuMachine, options: &Options, best: bool) -> Result<Self> {
+    pub fn new(api: &'a Api, machine: &GpuMachine, sweep: &Sweep, best: bool) -> Result<Self> {
+        let options = &sweep.options;
         let create = |label: &str, register: usize| -> Result<Rival<'a>> {
-            let nccl = Nccl::new(api, &machine.gpus, format!("NCCL ({label})"))?;
+            let nccl = Nccl::new(api, &machine.gpus, &sweep.team, format!("NCCL ({label})"))?;
             if register > 0 {
                 nccl.register(&machine.memory, register == 2)?;
             }

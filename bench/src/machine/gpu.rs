@@ -12,6 +12,7 @@ use super::tiler::Tiler;
 use crate::check::{Difference, Trial};
 use crate::job::Position;
 use crate::library::Library;
+use crate::sweep::Sweep;
 
 /// Left free on each GPU for the libraries' own buffers.
 const RESERVE: usize = 2 << 30;
@@ -45,10 +46,13 @@ impl Gpu {
     }
 }
 
-/// The GPUs in use. Rank i has GPU i modulo their number.
+/// The GPUs that this process uses. Its rank i has the ith, modulo their number.
 pub struct Gpus {
     pub all: Vec<Gpu>,
+    pub first_rank: usize,
     pub ranks: usize,
+    /// How many ranks each GPU has, over all processes.
+    loads: Vec<usize>,
 }
 
 impl Gpus {
@@ -58,13 +62,32 @@ impl Gpus {
         Ok(count)
     }
 
-    pub fn open(ranks: usize) -> Result<Self> {
+    pub fn open(sweep: &Sweep) -> Result<Self> {
+        let (count, ranks) = (Self::count()?, sweep.local_ranks());
         let open =
             |ordinal| Gpu::open(ordinal).with_context(|| format!("cannot open GPU {ordinal}"));
-        let all = (0..Self::count()?.min(ranks))
-            .map(open)
-            .collect::<Result<_>>()?;
-        Ok(Self { all, ranks })
+        let ordinals = ranks.clone().take(count).map(|rank| rank % count);
+        let mut gpus = Self {
+            all: ordinals.map(open).collect::<Result<_>>()?,
+            first_rank: ranks.start,
+            ranks: ranks.len(),
+            loads: Vec::new(),
+        };
+        let uuid = |context: Arc<CudaContext>| Ok(context.uuid()?.bytes);
+        let own = gpus
+            .contexts()
+            .into_iter()
+            .map(uuid)
+            .collect::<Result<Vec<_>>>()?;
+        let mut uuids = sweep.team.gather("to open its GPU", own)?.concat();
+        uuids.sort_unstable();
+        gpus.loads = uuids.chunk_by(PartialEq::eq).map(<[_]>::len).collect();
+        Ok(gpus)
+    }
+
+    /// How many GPUs all processes use.
+    pub fn in_use(&self) -> usize {
+        self.loads.len()
     }
 
     pub fn of_rank(&self, rank: usize) -> &Gpu {
@@ -79,7 +102,7 @@ impl Gpus {
 
     /// The most ranks that one GPU has.
     pub fn sharing(&self) -> usize {
-        self.ranks.div_ceil(self.all.len())
+        self.loads.iter().copied().fold(1, usize::max)
     }
 
     pub fn room_for_each_rank(&self) -> Result<usize> {
@@ -164,7 +187,7 @@ impl GpuMachine {
     /// Polls until every rank's stream is idle, the library fails or the deadline passes.
     pub fn wait(&self, library: &mut dyn Library) -> Result<()> {
         let start = Instant::now();
-        for (rank, stream) in self.memory.streams.iter().enumerate() {
+        for (rank, stream) in (self.gpus.first_rank..).zip(&self.memory.streams) {
             stream.context().bind_to_thread()?;
             loop {
                 // SAFETY: the stream is alive.

@@ -29,11 +29,18 @@ pub enum Devices {
 }
 
 impl Devices {
-    pub fn open(backend: Backend, ranks: usize) -> Result<Self> {
+    pub fn open(backend: Backend, sweep: &Sweep) -> Result<Self> {
+        let ranks = sweep.ranks;
+        let sees_gpu = backend == Backend::Auto && Gpus::count().is_ok();
+        // A process that has lost its GPU must not go on alone with another backend.
+        let any_gpu = sweep
+            .team
+            .gather("to look for a GPU", sees_gpu)?
+            .contains(&true);
         match backend {
             Backend::Host => Ok(Self::Host { ranks }),
-            Backend::Auto if Gpus::count().is_err() => Ok(Self::Host { ranks }),
-            Backend::Auto | Backend::Cuda => Gpus::open(ranks)
+            Backend::Auto if !any_gpu => Ok(Self::Host { ranks }),
+            Backend::Auto | Backend::Cuda => Gpus::open(sweep)
                 .map(Self::Gpus)
                 .context("the cuda backend needs a GPU (--backend host does not)"),
         }
@@ -56,6 +63,7 @@ impl Devices {
     }
 }
 
+/// It numbers the ranks of this process from 0.
 pub enum Machine {
     Host(HostMachine),
     Gpu(GpuMachine),
@@ -67,7 +75,7 @@ impl Machine {
         sweep.fit(&devices)?;
         let bytes = sweep.max_bytes + (sweep.options.unalign + GUARD) * size_of::<u64>();
         Ok(match devices {
-            Devices::Host { ranks } => Self::Host(HostMachine::new(ranks, bytes)?),
+            Devices::Host { .. } => Self::Host(HostMachine::new(sweep.local_ranks().len(), bytes)?),
             Devices::Gpus(gpus) => {
                 Self::Gpu(GpuMachine::new(gpus, bytes, allocate, &sweep.settings)?)
             }

@@ -20,6 +20,10 @@ pub type Comm = *mut c_void;
 /// `ncclResult_t`; 0 is success.
 pub type Code = c_int;
 
+/// `ncclUniqueId`, which is passed by value.
+#[repr(C)]
+pub struct UniqueId(pub [u8; 128]);
+
 /// Input, output, count and type, then what the call adds, then communicator and stream.
 /// Device pointers are `u64`, which 64-bit Linux passes as it does pointers.
 pub type Plain = unsafe extern "C" fn(u64, u64, usize, c_int, Comm, CUstream) -> Code;
@@ -38,6 +42,8 @@ pub struct Api {
     group_end: unsafe extern "C" fn() -> Code,
     mem_alloc: Option<unsafe extern "C" fn(*mut u64, usize) -> Code>,
     pub init_all: unsafe extern "C" fn(*mut Comm, c_int, *const c_int) -> Code,
+    pub get_unique_id: unsafe extern "C" fn(*mut UniqueId) -> Code,
+    pub init_rank: unsafe extern "C" fn(*mut Comm, c_int, UniqueId, c_int) -> Code,
     pub async_error: unsafe extern "C" fn(Comm, *mut Code) -> Code,
     pub register: Option<unsafe extern "C" fn(Comm, u64, usize, *mut *mut c_void) -> Code>,
     pub register_window:
@@ -91,6 +97,8 @@ impl Api {
                 group_end: symbol(library, "ncclGroupEnd")?,
                 mem_alloc: symbol(library, "ncclMemAlloc").ok(),
                 init_all: symbol(library, "ncclCommInitAll")?,
+                get_unique_id: symbol(library, "ncclGetUniqueId")?,
+                init_rank: symbol(library, "ncclCommInitRank")?,
                 async_error: symbol(library, "ncclCommGetAsyncError")?,
                 register: symbol(library, "ncclCommRegister").ok(),
                 register_window: symbol(library, "ncclCommWindowRegister").ok(),

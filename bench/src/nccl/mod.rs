@@ -13,10 +13,11 @@ use anyhow::{Result, bail, ensure};
 use oxccl::{Collective, DataType, ReduceOp, Scalar};
 
 pub use self::api::Api;
-use self::api::Comm;
+use self::api::{Comm, UniqueId};
 use crate::job::{Job, Operation};
 use crate::library::{Arguments, Library};
 use crate::machine::gpu::{Gpus, Memory};
+use crate::team::Team;
 
 /// The first version that lets ranks share a GPU.
 const SHARING_VERSION: c_int = 23000;
@@ -36,9 +37,8 @@ pub fn exit(status: i32) -> ! {
 pub fn ensure_usable(api: &Api, gpus: &Gpus) -> Result<()> {
     ensure!(
         gpus.sharing() == 1 || api.version >= SHARING_VERSION,
-        "{} ranks on {} GPU(s) need NCCL 2.30 or later, but {} is {}; {}",
-        gpus.ranks,
-        gpus.all.len(),
+        "{} ranks on one GPU need NCCL 2.30 or later, but {} is {}; {}",
+        gpus.sharing(),
         api.path.display(),
         api.version_text(),
         api::HOW_TO_GET,
@@ -46,7 +46,7 @@ pub fn ensure_usable(api: &Api, gpus: &Gpus) -> Result<()> {
     Ok(())
 }
 
-/// One communicator for each rank.
+/// One communicator for each rank in this process.
 pub struct Nccl<'a> {
     api: &'a Api,
     name: String,
@@ -56,14 +56,27 @@ pub struct Nccl<'a> {
 }
 
 impl<'a> Nccl<'a> {
-    pub fn new(api: &'a Api, gpus: &Gpus, name: String) -> Result<Self> {
+    pub fn new(api: &'a Api, gpus: &Gpus, team: &Team, name: String) -> Result<Self> {
         let ordinal = |rank| gpus.of_rank(rank).context.ordinal() as c_int;
         let devices: Vec<_> = (0..gpus.ranks).map(ordinal).collect();
         let mut comms = vec![ptr::null_mut(); gpus.ranks];
-        // SAFETY: both lists have an entry for each rank.
-        api.check(unsafe {
-            (api.init_all)(comms.as_mut_ptr(), gpus.ranks as c_int, devices.as_ptr())
-        })?;
+        if let Some(ranks) = team.processes() {
+            gpus.of_rank(0).context.bind_to_thread()?;
+            let id = team.share_id(|| {
+                let mut id = UniqueId([0; 128]);
+                // SAFETY: it writes one id.
+                api.check(unsafe { (api.get_unique_id)(&mut id) })
+                    .map(|()| id.0)
+            })?;
+            let (ranks, rank) = (ranks as c_int, team.first_rank() as c_int);
+            // SAFETY: it writes one communicator.
+            api.check(unsafe { (api.init_rank)(comms.as_mut_ptr(), ranks, UniqueId(id), rank) })?;
+        } else {
+            // SAFETY: both lists have an entry for each rank.
+            api.check(unsafe {
+                (api.init_all)(comms.as_mut_ptr(), gpus.ranks as c_int, devices.as_ptr())
+            })?;
+        }
         Ok(Self {
             api,
             name,
@@ -106,7 +119,7 @@ impl<'a> Nccl<'a> {
         Ok(())
     }
 
-    fn operator(&mut self, job: &Job, rank: usize) -> Result<c_int> {
+    fn operator(&mut self, job: &Job, rank: usize, comm: Comm) -> Result<c_int> {
         let scalar = match job.operator.for_rank(job.data_type, rank) {
             ReduceOp::Sum => return Ok(0),
             ReduceOp::Prod => return Ok(1),
@@ -123,13 +136,7 @@ impl<'a> Nccl<'a> {
         let (mut op, mut bits, data_type) = (0, scalar.bits(), type_code(job.data_type));
         // SAFETY: NCCL copies the scalar from the low bytes of `bits` before it returns.
         self.api.check(unsafe {
-            (self.api.create_premul_sum)(
-                &mut op,
-                &mut bits,
-                data_type,
-                SCALAR_ON_HOST,
-                self.comms[rank],
-            )
+            (self.api.create_premul_sum)(&mut op, &mut bits, data_type, SCALAR_ON_HOST, comm)
         })?;
         self.premul_sums.push((rank, scalar, op));
         Ok(op)
@@ -140,11 +147,13 @@ impl<'a> Nccl<'a> {
     unsafe fn enqueue_rank(&mut self, job: &Job, arguments: &Arguments) -> Result<()> {
         let Arguments {
             rank,
+            local,
             input,
             output,
             stream,
         } = *arguments;
-        let (api, comm, op) = (self.api, self.comms[rank], self.operator(job, rank)?);
+        let (api, comm) = (self.api, self.comms[local]);
+        let op = self.operator(job, rank, comm)?;
         let (count, ty, root) = (job.count, type_code(job.data_type), job.root as c_int);
         // SAFETY: the caller vouches for the buffers.
         unsafe {

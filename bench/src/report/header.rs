@@ -26,7 +26,7 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
     say!("# Collective test starting: {}_perf", options.operation)?;
     say!(
         "# nThread 1 nGpus {} minBytes {min_bytes} maxBytes {} step: {step} warmup iters: {} iters: {} agg iters: {} validation: {} graph: {} unalign: {}",
-        sweep.ranks,
+        sweep.local_ranks().len(),
         sweep.max_bytes,
         options.warm_ups,
         rig.iterations,
@@ -47,7 +47,8 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         links.join(", ")
     };
     say!("#\n# Backend: {backend}; links: {named_links}")?;
-    let notices = notices(rig);
+    let mut notices = notices(rig);
+    notices.extend(ours.ranks[0].link_notice().map(str::to_owned));
     for notice in &notices {
         say!("# {notice}")?;
     }
@@ -59,7 +60,8 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
     Ok(json!({
         "collective": options.operation.to_string(),
         "nthreads": 1,
-        "ngpus": sweep.ranks,
+        "ngpus": sweep.local_ranks().len(),
+        "processes": sweep.team.processes().unwrap_or(1),
         "minimum_bytes": min_bytes,
         "maximum_bytes": sweep.max_bytes,
         step_key: step_value,
@@ -88,13 +90,27 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
 
 fn devices(rig: &Rig) -> Result<Vec<Value>> {
     let host = nix::unistd::gethostname()?.display().to_string();
-    let pid = process::id();
-    let mut devices = Vec::new();
-    for rank in 0..rig.sweep.ranks {
-        let gpu = rig.machine.gpu().map(|machine| machine.gpus.of_rank(rank));
+    let describe = |local| {
+        let gpu = rig.machine.gpu().map(|machine| machine.gpus.of_rank(local));
         let (device, bus, name) = gpu.map_or((0, "host", "CPU"), |gpu| {
             (gpu.context.ordinal(), &gpu.bus_id, &gpu.name)
         });
+        (
+            process::id(),
+            host.clone(),
+            device,
+            bus.to_owned(),
+            name.to_owned(),
+        )
+    };
+    let own: Vec<_> = (0..rig.sweep.local_ranks().len()).map(describe).collect();
+    let all = rig
+        .sweep
+        .team
+        .gather("to describe its device", own)?
+        .concat();
+    let mut devices = Vec::new();
+    for (rank, (pid, host, device, bus, name)) in all.into_iter().enumerate() {
         say!(
             "#  Rank {rank:2} Group  0 Pid {pid:6} on {host:>10} device {device:2} [{bus}] {name}"
         )?;
@@ -118,9 +134,18 @@ fn notices(rig: &Rig) -> Vec<String> {
     match rig.machine.gpu().map(|machine| machine.gpus.sharing()) {
         None => notices.push("Ranks are CPU threads: the times say nothing about a GPU".into()),
         Some(1) => {}
+        Some(ranks) if !sweep.settings.p2p_links => notices.push(format!(
+            "{ranks} ranks share a GPU, and its connection to host memory"
+        )),
         Some(ranks) => notices.push(format!(
             "{ranks} ranks share a GPU: their traffic goes through its memory, not over NVLink or PCIe"
         )),
+    }
+    if let Some(processes) = sweep.team.processes() {
+        let time = ["first's", "mean", "least", "greatest"][options.average];
+        notices.push(format!(
+            "{processes} processes with one rank each: all transfers are staged, and a time is the {time}"
+        ));
     }
     if let Some(path) = &options.schedule {
         notices.push(format!("Schedule at every size: {}", path.display()));

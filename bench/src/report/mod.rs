@@ -18,6 +18,7 @@ use crate::Status;
 use crate::job::{Job, Operation};
 use crate::library::Ours;
 use crate::rig::Rig;
+use crate::team;
 
 /// Different reasons printed for one schedule.
 const REASONS_SHOWN: usize = 3;
@@ -53,7 +54,8 @@ impl Report {
     /// Prints the header. The JSON file is created now, so that a bad path costs no run.
     pub fn begin(rig: &Rig, ours: &Ours) -> Result<Self> {
         let options = &rig.sweep.options;
-        let file = options.json.as_ref().map(|path| {
+        let path = options.json.as_ref().filter(|_| team::is_leader());
+        let file = path.map(|path| {
             File::create(path).with_context(|| format!("cannot create {}", path.display()))
         });
         let arguments: Vec<_> = env::args_os()
@@ -125,7 +127,7 @@ impl Report {
         {
             let copy = machine.time_copy(job.bytes())?;
             json["copy_time"] = json!(copy);
-            json["memory_floor"] = json!(copy * copies(&job, machine.gpus.all.len()));
+            json["memory_floor"] = json!(copy * copies(&job, machine.gpus.in_use()));
         }
         Ok(Row { choices, json })
     }
@@ -187,6 +189,10 @@ impl Report {
             self.json["end_time"] = json!(now());
             file.write_all(format!("{:#}\n", self.json).as_bytes())
                 .context("cannot write the JSON report")?;
+        }
+        // A launcher ends all processes as soon as one reports wrong values.
+        if outcome.is_ok() {
+            rig.sweep.team.gather("to finish its report", ())?;
         }
         outcome
     }

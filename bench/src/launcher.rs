@@ -1,0 +1,167 @@
+//! What torchrun, Open MPI, MPICH or Slurm says about this process.
+
+use std::os::fd::BorrowedFd;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+
+/// The names of one launcher's variables.
+struct Launcher {
+    rank: &'static str,
+    ranks: &'static str,
+    local_rank: &'static str,
+    hosts: Hosts,
+    /// Together they tell its jobs on one host apart.
+    job: &'static [&'static str],
+}
+
+/// The variable that shows whether a job spans hosts.
+enum Hosts {
+    RanksHere(&'static str),
+    Count(&'static str),
+}
+
+/// Launchers nest, so the innermost comes first.
+const LAUNCHERS: [Launcher; 4] = [
+    Launcher {
+        rank: "RANK",
+        ranks: "WORLD_SIZE",
+        local_rank: "LOCAL_RANK",
+        hosts: Hosts::RanksHere("LOCAL_WORLD_SIZE"),
+        job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"],
+    },
+    Launcher {
+        rank: "OMPI_COMM_WORLD_RANK",
+        ranks: "OMPI_COMM_WORLD_SIZE",
+        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+        hosts: Hosts::RanksHere("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        job: &["PMIX_NAMESPACE"],
+    },
+    Launcher {
+        rank: "PMI_RANK",
+        ranks: "PMI_SIZE",
+        local_rank: "MPI_LOCALRANKID",
+        hosts: Hosts::RanksHere("MPI_LOCALNRANKS"),
+        job: &[],
+    },
+    Launcher {
+        rank: "SLURM_PROCID",
+        // A batch script has the job's task count, but not a step's.
+        ranks: "SLURM_STEP_NUM_TASKS",
+        local_rank: "SLURM_LOCALID",
+        hosts: Hosts::Count("SLURM_STEP_NUM_NODES"),
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    },
+];
+
+/// One of several processes that a launcher has started.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Launched {
+    pub rank: usize,
+    pub ranks: usize,
+    /// The same for all of them, and for no other job on this host.
+    pub job: String,
+}
+
+impl Launched {
+    /// Gives nothing if the process is alone. `variable` looks a name up in the environment.
+    pub fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        let is_present = |launcher: &&Launcher| {
+            let names = [launcher.rank, launcher.ranks, launcher.local_rank];
+            names.iter().all(|name| variable(name).is_some())
+        };
+        let Some(launcher) = LAUNCHERS.iter().find(is_present) else {
+            return Ok(None);
+        };
+        let number = |name: &str, unset: usize| {
+            variable(name).map_or(Ok(unset), |text| {
+                (text.parse()).with_context(|| format!("{name}={text} is not a number"))
+            })
+        };
+        let (rank, ranks) = (number(launcher.rank, 0)?, number(launcher.ranks, 1)?);
+        ensure!(
+            rank < ranks,
+            "{}={rank} is not below {}={ranks}",
+            launcher.rank,
+            launcher.ranks
+        );
+        let (name, on_one_host) = match launcher.hosts {
+            Hosts::RanksHere(name) => (name, ranks),
+            Hosts::Count(name) => (name, 1),
+        };
+        ensure!(
+            number(name, on_one_host)? == on_one_host,
+            "by {name} the job spans several hosts, and links over a network are not supported yet"
+        );
+        let mut job: Vec<_> = launcher
+            .job
+            .iter()
+            .filter_map(|name| variable(name))
+            .collect();
+        if job.is_empty() {
+            job.push(launcher_pid(variable("PMI_FD")).to_string());
+        }
+        let job = format!("{} {job:?}", launcher.rank);
+        Ok((ranks > 1).then_some(Self { rank, ranks, job }))
+    }
+}
+
+/// MPICH names no job. But its launcher holds the other end of `PMI_FD`, even if a wrapper is our parent.
+fn launcher_pid(pmi_socket: Option<String>) -> i32 {
+    let socket = pmi_socket.and_then(|text| text.parse::<u16>().ok());
+    // SAFETY: the descriptor is inherited and never closed here, and a wrong one only fails the query.
+    let socket = socket.map(|fd| unsafe { BorrowedFd::borrow_raw(fd.into()) });
+    let peer = socket.and_then(|socket| getsockopt(&socket, PeerCredentials).ok());
+    peer.map_or(nix::unistd::getppid().as_raw(), |peer| peer.pid())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SLURM: &str = "SLURM_PROCID=3 SLURM_LOCALID=3 SLURM_JOB_ID=9";
+
+    fn detect(variables: &str) -> Result<Option<Launched>> {
+        Launched::detect(|name| {
+            let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+            pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
+        })
+    }
+
+    #[test]
+    fn the_innermost_launcher_decides() {
+        let srun = format!("{SLURM} SLURM_STEP_NUM_TASKS=4");
+        let torchrun = format!("{srun} RANK=1 LOCAL_RANK=1 WORLD_SIZE=2");
+        for (variables, expected) in [
+            (SLURM, None),
+            ("RANK=0 WORLD_SIZE=2", None),
+            ("RANK=0 LOCAL_RANK=0 WORLD_SIZE=1", None),
+            (&srun, Some((3, 4))),
+            (&torchrun, Some((1, 2))),
+        ] {
+            let found = detect(variables).unwrap();
+            assert_eq!(found.map(|it| (it.rank, it.ranks)), expected, "{variables}");
+        }
+        let step = |id| detect(&format!("{srun} SLURM_STEP_ID={id}")).unwrap();
+        assert_ne!(step(0), step(1));
+    }
+
+    #[test]
+    fn several_hosts_and_bad_numbers_are_refused() {
+        for (more, words) in [
+            (
+                "SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2",
+                "not supported yet",
+            ),
+            (
+                "RANK=0 LOCAL_RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2",
+                "not supported yet",
+            ),
+            ("SLURM_STEP_NUM_TASKS=3", "SLURM_PROCID=3 is not below"),
+            ("SLURM_STEP_NUM_TASKS=x", "SLURM_STEP_NUM_TASKS=x"),
+        ] {
+            let message = detect(&format!("{SLURM} {more}")).unwrap_err().to_string();
+            assert!(message.contains(words), "{message}");
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The processes of one run: this one alone with all ranks, or one for each rank.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use oxccl::Settings;
+use oxccl::tools::{self, Bootstrap, Seat};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::launcher::Launched;
+
+/// Longer than a message takes to reach all processes.
+const HEAD_START: Duration = Duration::from_millis(1);
+
+static IS_FOLLOWER: AtomicBool = AtomicBool::new(false);
+
+/// Whether this is the process that prints and writes the report.
+pub fn is_leader() -> bool {
+    !IS_FOLLOWER.load(Ordering::Relaxed)
+}
+
+pub struct Team(Option<Bootstrap>);
+
+impl Team {
+    /// Meets the other processes, if a launcher has started any.
+    pub fn join(settings: &mut Settings) -> Result<Self> {
+        let Some(Launched { rank, ranks, job }) =
+            Launched::detect(|name| std::env::var(name).ok())?
+        else {
+            return Ok(Self(None));
+        };
+        IS_FOLLOWER.store(rank > 0, Ordering::Relaxed);
+        // All are on this host, so nothing need listen to the outside.
+        settings.interfaces.get_or_insert("lo".into());
+        let timeout = settings.timeout;
+        let bootstrap = tools::meet(
+            job.as_bytes(),
+            Seat {
+                rank,
+                ranks,
+                timeout,
+            },
+            settings,
+        );
+        let context = || format!("rank {rank} of {ranks} cannot meet the other processes");
+        Ok(Self(Some(bootstrap.with_context(context)?)))
+    }
+
+    /// The number of processes, if there are several.
+    pub fn processes(&self) -> Option<usize> {
+        self.0.as_ref().map(Bootstrap::ranks)
+    }
+
+    /// The first rank in this process. Buffers, streams and communicators count from it.
+    pub fn first_rank(&self) -> usize {
+        self.0.as_ref().map_or(0, Bootstrap::rank)
+    }
+
+    /// Each process's `value`. `awaited` completes "waited for rank 2 ...".
+    pub fn gather<T: Serialize + DeserializeOwned>(
+        &self,
+        awaited: &str,
+        value: T,
+    ) -> Result<Vec<T>> {
+        match &self.0 {
+            Some(bootstrap) => Ok(bootstrap.gather(awaited, &value)?),
+            None => Ok(vec![value]),
+        }
+    }
+
+    /// Gives all processes the unique id that the leader makes.
+    pub fn share_id(&self, make: impl FnOnce() -> Result<[u8; 128]>) -> Result<[u8; 128]> {
+        let own = if is_leader() {
+            make()?.to_vec()
+        } else {
+            Vec::new()
+        };
+        let first = self.gather("to share an id", own)?.swap_remove(0);
+        first.try_into().ok().context("rank 0 has sent no id")
+    }
+
+    /// Returns in all processes at the same moment. A message alone reaches some much later than
+    /// others, which the first timed call would have to wait out.
+    pub fn line_up(&self) -> Result<()> {
+        if self.0.is_some() {
+            let last = self
+                .gather("to be ready", SystemTime::now())?
+                .into_iter()
+                .max();
+            let passed = last
+                .and_then(|last| last.elapsed().ok())
+                .unwrap_or_default();
+            let start = Instant::now() + HEAD_START.saturating_sub(passed);
+            while Instant::now() < start {
+                std::thread::yield_now();
+            }
+        }
+        Ok(())
+    }
+}
