@@ -75,6 +75,14 @@ impl Trial {
         rng.fill(&mut self.before);
     }
 
+    /// The trial in a copy of the memory that only `rank` works on.
+    pub(crate) fn seen_by(mut self, rank: usize) -> Self {
+        for (_, _, bytes) in self.buffers.iter().filter(|buffer| buffer.0 != rank) {
+            self.after[bytes.clone()].copy_from_slice(&self.before[bytes.clone()]);
+        }
+        self
+    }
+
     /// The calls of `rank` if the memory is at `address`.
     pub fn work(&self, rank: usize, address: u64) -> Vec<Work> {
         let moved = |offset: &mut u64| *offset += if *offset == 0 { 0 } else { address };

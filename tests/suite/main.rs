@@ -33,6 +33,7 @@ mod gpu_slices;
 mod gpu_streams;
 mod links;
 mod nvrtc;
+mod processes;
 mod random_schedules;
 mod selection;
 mod soak;

@@ -17,7 +17,7 @@ fn column(table: &str, index: usize) -> Vec<&str> {
 }
 
 #[track_caller]
-fn assert_all_right(table: &str, expected_rows: usize) {
+pub fn assert_all_right(table: &str, expected_rows: usize) {
     assert_eq!(column(table, 8), vec!["0"; expected_rows], "{table}");
     assert_eq!(column(table, 12), vec!["0"; expected_rows], "{table}");
 }

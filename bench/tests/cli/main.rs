@@ -3,6 +3,7 @@
 mod bench;
 mod compare;
 mod files;
+mod processes;
 
 use std::path::PathBuf;
 use std::process::Command;

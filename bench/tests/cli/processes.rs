@@ -1,0 +1,179 @@
+//! `bench` with one process for each rank.
+
+use std::net::TcpListener;
+use std::thread;
+
+use serde_json::Value;
+
+use crate::bench::{assert_all_right, rows};
+use crate::{Outcome, Shell};
+
+/// One rank of a job, with the variables that torchrun sets.
+fn torchrun(job: &str, rank: usize, ranks: usize) -> Shell {
+    let shell = Shell::new().with("OXCCL_TIMEOUT", "60");
+    shell
+        .with("RANK", &rank.to_string())
+        .with("LOCAL_RANK", &rank.to_string())
+        .with("WORLD_SIZE", &ranks.to_string())
+        .with(
+            "TORCHELASTIC_RUN_ID",
+            &format!("{job} {}", std::process::id()),
+        )
+}
+
+/// Runs each shell at once, with the arguments for its rank.
+fn together(shells: &[Shell], arguments: impl Fn(usize) -> &'static str) -> Vec<Outcome> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = (shells.iter().zip((0..).map(arguments)))
+            .map(|(shell, words)| scope.spawn(move || shell.run(words)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    })
+}
+
+#[test]
+fn only_rank_0_reports_and_it_lists_every_process() {
+    let shells = [0, 1, 2].map(|rank| torchrun("report", rank, 3));
+    let outcomes = together(
+        &shells,
+        |_| "bench reduce -r all -o mulsum --sizes 12,100K -n 2 -J out.json",
+    );
+    for (
+        rank,
+        Outcome {
+            status,
+            stdout,
+            stderr,
+        },
+    ) in outcomes.iter().enumerate()
+    {
+        assert_eq!((*status, &stderr[..]), (0, ""));
+        assert_eq!(stdout.is_empty(), rank > 0);
+        assert_eq!(shells[rank].path("out.json").exists(), rank == 0);
+    }
+    let table = &outcomes[0].stdout;
+    assert_all_right(table, 6);
+    assert!(
+        table.contains("links: host\n") && table.contains("# 3 processes"),
+        "{table}"
+    );
+    let text = std::fs::read_to_string(shells[0].path("out.json")).unwrap();
+    let report: Value = serde_json::from_str(&text).unwrap();
+    let pid = |rank: usize| report["config"]["devices"][rank]["pid"].as_u64().unwrap();
+    assert!(pid(0) != pid(1) && pid(1) != pid(2));
+}
+
+#[test]
+fn wrong_values_on_another_rank_count() {
+    // The root expects the sum of what it takes the inputs to be, and rank 0 gives others.
+    let shells = [0, 1].map(|rank| torchrun("wrong", rank, 2));
+    let arguments = [
+        "bench reduce -r 1 --sizes 4K -d int32",
+        "bench reduce -r 1 --sizes 4K -d float",
+    ];
+    let outcomes = together(&shells, |rank| arguments[rank]);
+    assert_eq!([outcomes[0].status, outcomes[1].status], [7, 7]);
+    assert_eq!(outcomes[0].stderr, "");
+    assert!(outcomes[1].stderr.contains("rank 1, output index"));
+    assert_ne!(rows(&outcomes[0].stdout)[0][8], "0");
+}
+
+#[test]
+fn an_agreed_address_admits_only_the_jobs_token() {
+    let address = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap();
+    let shell = |(job, rank, token): (&str, usize, &str)| {
+        let shell = torchrun(job, rank, 2).with("NCCL_COMM_ID", &address.to_string());
+        shell.with("OXCCL_JOB_TOKEN", token)
+    };
+    let [first, second, stranger] =
+        [("a", 0, "sesame"), ("b", 1, "sesame"), ("c", 1, "barley")].map(shell);
+    let arguments = "bench alltoall --sizes 1K";
+    let table = thread::scope(|scope| {
+        let first = scope.spawn(|| first.ok(arguments));
+        stranger.fails(arguments, 1, "OXCCL_JOB_TOKEN");
+        second.ok(arguments);
+        first.join().unwrap()
+    });
+    assert_all_right(&table, 1);
+    assert!(
+        table.contains("NCCL_COMM_ID=") && !table.contains("sesame"),
+        "{table}"
+    );
+}
+
+#[test]
+fn requests_that_do_not_fit_the_job_are_refused() {
+    for (job, arguments, words) in [
+        ("g", "bench all_reduce -g 2", "leave out -g"),
+        (
+            "file",
+            "bench all_gather --schedule swap.xml",
+            "the number of processes is 3",
+        ),
+    ] {
+        let shells = [0, 1, 2].map(|rank| torchrun(job, rank, 3));
+        for Outcome { status, stderr, .. } in together(&shells, |_| arguments) {
+            assert!(status == 1 && stderr.contains(words), "{stderr}");
+        }
+    }
+    for (rank, missing) in [(0, "for rank 1 to arrive"), (1, "for rank 0 to arrive")] {
+        torchrun("alone", rank, 2).fails("bench all_reduce -T 1", 1, missing);
+    }
+}
+
+/// The launchers have Debian's names, under which both can be installed.
+mod mpi {
+    use std::process::Command;
+
+    use super::*;
+
+    fn runs_four_ranks(launcher: &str) {
+        let mut words = launcher.split(' ');
+        let program = words.next().unwrap();
+        for collective in ["all_reduce", "sendrecv"] {
+            // The wrapper gives each rank another parent.
+            let output = Command::new(program)
+                .args(words.clone())
+                .args([
+                    "-np",
+                    "4",
+                    "timeout",
+                    "60",
+                    env!("CARGO_BIN_EXE_oxccl"),
+                    "bench",
+                    collective,
+                ])
+                .args("--sizes 8,64K,1M -n 2 --placement out --backend host".split(' '))
+                .output()
+                .unwrap();
+            let [table, errors] =
+                [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+            assert!(output.status.success(), "{table}{errors}");
+            assert_eq!(table.matches("#  Rank ").count(), 4, "{table}");
+            assert_eq!(
+                rows(&table).iter().map(|row| row[8]).collect::<Vec<_>>(),
+                ["0"; 3]
+            );
+        }
+    }
+
+    #[test]
+    #[ignore = "needs Open MPI"]
+    fn open_mpi_runs_four_ranks() {
+        runs_four_ranks(
+            "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo",
+        );
+    }
+
+    #[test]
+    #[ignore = "needs MPICH"]
+    fn mpich_runs_four_ranks() {
+        runs_four_ranks("mpirun.mpich -hosts 127.0.0.1 -iface lo");
+    }
+}

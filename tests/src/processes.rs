@@ -1,0 +1,95 @@
+//! Ranks with a process each. The test binary starts itself again, to run the same test as a rank.
+
+use std::env;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use oxccl::{Communicator, Error, Settings, UniqueId};
+
+use crate::{Arena, Backend, Team, Trial};
+
+const PLACE: &str = "OXCCL_TEST_PLACE";
+/// How a rank that has done its part ends. A binary that finds no such test ends with 0.
+const DONE: i32 = 42;
+
+/// A process's place in a test.
+pub struct Place {
+    /// Its rank.
+    pub rank: usize,
+    /// How many ranks there are.
+    pub ranks: usize,
+    ids: Vec<UniqueId>,
+}
+
+impl Place {
+    /// Joins the test's next communicator on the host backend.
+    pub fn join(&mut self, settings: &Settings) -> Result<Communicator, Error> {
+        let id = self.ids.pop().expect("the test asks for too few ids");
+        Communicator::join_host(&id, self.rank, self.ranks, settings)
+    }
+}
+
+/// The defaults, on loopback and with a deadline that a busy machine meets.
+pub fn local_settings() -> Settings {
+    let mut settings = Settings::default();
+    (settings.interfaces, settings.timeout) = (Some("lo".into()), Duration::from_secs(120));
+    settings
+}
+
+/// Runs `part` in each of `ranks` processes, which can join `ids` communicators. Returns the ranks
+/// that did not get through it, with how they ended. A test can call this once.
+#[must_use]
+pub fn in_processes(
+    ranks: usize,
+    ids: usize,
+    part: impl FnOnce(Place),
+) -> Vec<(usize, ExitStatus)> {
+    if let Ok(place) = env::var(PLACE) {
+        let mut words = place.split(' ');
+        let rank = words.next().unwrap().parse().unwrap();
+        let bytes: Vec<u8> = words.map(|word| word.parse().unwrap()).collect();
+        let id = |bytes: &[u8]| UniqueId::from_bytes(bytes.try_into().unwrap()).unwrap();
+        let ids = bytes.chunks(128).map(id).collect();
+        part(Place { rank, ranks, ids });
+        std::process::exit(DONE);
+    }
+    let bytes = (0..ids).flat_map(|_| UniqueId::new(&local_settings()).unwrap().to_bytes());
+    let ids = bytes
+        .map(|byte| byte.to_string())
+        .collect::<Vec<_>>()
+        .join(" ");
+    let test = std::thread::current().name().unwrap().to_owned();
+    let start = |rank| {
+        Command::new(env::current_exe().unwrap())
+            .args([&test, "--exact", "--nocapture"])
+            .env(PLACE, format!("{rank} {ids}"))
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap()
+    };
+    let children: Vec<_> = (0..ranks).map(start).collect();
+    let ends = children.into_iter().map(|mut child| child.wait().unwrap());
+    ends.enumerate()
+        .filter(|(_, status)| status.code() != Some(DONE))
+        .collect()
+}
+
+/// Runs one host rank's part of the trials back to back, and panics if its memory is wrong.
+pub fn run_own_part(rank: &mut Communicator, trials: Vec<Trial>) -> Result<(), Error> {
+    let load = |trial: Trial| {
+        let mut arena = Arena::new(Backend::Host, trial.before.len());
+        arena.write(0, &trial.before);
+        (trial.seen_by(rank.rank()), arena)
+    };
+    let loaded: Vec<_> = trials.into_iter().map(load).collect();
+    let issued = loaded.iter().try_for_each(|(trial, arena)| {
+        // SAFETY: the trial is loaded, and its memory outlives the wait below.
+        unsafe { Team::issue_on(Backend::Host, rank, 0, (trial, arena.address(0, 0))) }
+    });
+    rank.synchronize().and(issued)?;
+    for (trial, arena) in &loaded {
+        let outcome = trial.check(&arena.read(0, trial.after.len()));
+        outcome.unwrap_or_else(|fault| panic!("{fault}"));
+    }
+    Ok(())
+}

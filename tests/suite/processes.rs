@@ -1,0 +1,334 @@
+//! One process for each rank, on the host backend.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+
+use fastrand::Rng;
+use nix::sys::signal::{Signal, raise};
+use oxccl::algorithms::{Algorithm, SizeRange};
+use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, ScheduleSource, Settings};
+use oxccl_tests::{
+    Case, Grouping, Message, Setup, Source, Trial, built_in, in_processes, local_settings,
+    run_own_part,
+};
+
+const STAGED: [Protocol; 3] = [Protocol::Ll, Protocol::Ll128, Protocol::Simple];
+
+fn all_reduce(rank: &mut Communicator, seed: u64) -> Result<(), Error> {
+    let setup = Setup::new(rank.ranks(), Source::Any, None);
+    run_own_part(
+        rank,
+        vec![Case::new(Collective::AllReduce, 1000).trial(&setup, seed)],
+    )
+}
+
+#[track_caller]
+fn assert_says<T>(outcome: Result<T, Error>, words: &str) {
+    let message = outcome.err().expect("an error").to_string();
+    assert!(message.contains(words), "{message}");
+}
+
+fn conform(ranks: usize) {
+    let failed = in_processes(ranks, Algorithm::ALL.len() * STAGED.len(), |mut place| {
+        let mut rng = Rng::with_seed(ranks as u64);
+        for (algorithm, protocol) in Algorithm::ALL
+            .into_iter()
+            .flat_map(|a| STAGED.map(|p| (a, p)))
+        {
+            let mut settings = local_settings();
+            settings.algorithms = Allowed::only(&[Family::BuiltIn(algorithm)]);
+            settings.protocols = Allowed::only(&[protocol]);
+            // Short FIFOs wrap round many times.
+            settings.buffer_bytes = Some(16 << 10);
+            let mut rank = place.join(&settings).unwrap();
+            let setup = Setup::new(ranks, Source::BuiltIn(algorithm), Some(protocol));
+            let mut trials = Vec::new();
+            for collective in Collective::ALL
+                .into_iter()
+                .filter(|&each| algorithm.serves(each))
+            {
+                let choice = rank
+                    .explain(&Case::new(collective, 1).call(place.rank))
+                    .unwrap();
+                assert_eq!(
+                    (&*choice.algorithm, choice.protocol),
+                    (algorithm.name(), protocol)
+                );
+                for count in [0, 1, 57, 4099, 70_001usize] {
+                    let count = count.div_ceil(collective.shares(ranks));
+                    let root = rng.usize(..ranks);
+                    let case = Case {
+                        root,
+                        ..Case::new(collective, count).varied(&mut rng)
+                    };
+                    trials.push(case.trial(&setup, rng.u64(..)));
+                }
+            }
+            for grouping in [Grouping::Together, Grouping::Split] {
+                let message = |bytes| {
+                    let (from, to) = (rng.usize(..ranks), rng.usize(..ranks));
+                    Message {
+                        from,
+                        to,
+                        bytes,
+                        shifted: rng.bool(),
+                    }
+                };
+                let messages = [0, 1, 100, 5000, 70_000, 1 << 20].map(message);
+                trials.push(Trial::of_messages(ranks, &messages, grouping, rng.u64(..)));
+            }
+            run_own_part(&mut rank, trials).unwrap();
+        }
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn one_rank_conforms() {
+    conform(1);
+}
+
+#[test]
+fn two_ranks_conform() {
+    conform(2);
+}
+
+#[test]
+fn four_ranks_conform() {
+    conform(4);
+}
+
+#[test]
+fn seven_ranks_conform() {
+    conform(7);
+}
+
+#[test]
+fn sixty_four_processes_start_and_all_reduce() {
+    let failed = in_processes(64, 1, |mut place| {
+        all_reduce(&mut place.join(&local_settings()).unwrap(), 1).unwrap();
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn direct_is_neither_chosen_nor_claimed() {
+    let failed = in_processes(2, 2, |mut place| {
+        let (mut settings, call) = (
+            local_settings(),
+            Case::new(Collective::AllReduce, 1 << 26).call(0),
+        );
+        let in_process = Communicator::on_host(2, &settings).unwrap();
+        assert_eq!(
+            in_process[0].explain(&call).unwrap().protocol,
+            Protocol::Direct
+        );
+        let rank = place.join(&settings).unwrap();
+        assert_eq!(rank.link_kinds(), ["host"]);
+        assert_ne!(rank.explain(&call).unwrap().protocol, Protocol::Direct);
+        settings.protocols = Allowed::only(&[Protocol::Direct]);
+        assert_says(place.join(&settings).unwrap().explain(&call), "NCCL_PROTO");
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn a_split_orders_by_key_then_rank_and_outlives_its_parent() {
+    let failed = in_processes(6, 1, |mut place| {
+        let colour = [Some(7), Some(0), Some(7), None, Some(7), Some(0)][place.rank];
+        let key = [5, 0, -1, 0, 5, 0][place.rank];
+        let expected = [
+            Some((1, 3)),
+            Some((0, 2)),
+            Some((0, 3)),
+            None,
+            Some((2, 3)),
+            Some((1, 2)),
+        ];
+        let mut parent = place.join(&local_settings()).unwrap();
+        let part = parent.split(colour, key).unwrap();
+        assert_eq!(
+            part.as_ref().map(|part| (part.rank(), part.ranks())),
+            expected[place.rank]
+        );
+        all_reduce(&mut parent, 1).unwrap();
+        drop(parent);
+        if let Some((mut part, colour)) = part.zip(colour) {
+            all_reduce(&mut part, colour.into()).unwrap();
+            let mut alone = part.split(Some(part.rank() as u32), 0).unwrap().unwrap();
+            all_reduce(&mut alone, 2).unwrap();
+        }
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn communicators_leave_no_descriptors_or_mappings_behind() {
+    let failed = in_processes(3, 1, |mut place| {
+        let mut parent = place.join(&local_settings()).unwrap();
+        let held = || {
+            let maps = fs::read_to_string("/proc/self/maps").unwrap();
+            (
+                fs::read_dir("/proc/self/fd").unwrap().count(),
+                maps.matches("memfd:oxccl").count(),
+            )
+        };
+        let before = held();
+        for seed in 0..20 {
+            all_reduce(&mut parent.split(Some(0), 0).unwrap().unwrap(), seed).unwrap();
+        }
+        assert_eq!(held(), before);
+    });
+    assert_eq!(failed, []);
+}
+
+/// Rank `victim` of 7 ends itself after a first call, while the others wait for it in the next.
+fn lose(victim: usize, end: fn()) -> std::process::ExitStatus {
+    let failed = in_processes(7, 2, |mut place| {
+        let mut rank = place.join(&local_settings()).unwrap();
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(
+            maps.contains("/memfd:oxccl (deleted)") && !maps.contains("/dev/shm"),
+            "{maps}"
+        );
+        let first = all_reduce(&mut rank, 1);
+        if place.rank == victim {
+            end();
+        }
+        let error = first.and_then(|()| all_reduce(&mut rank, 2)).unwrap_err();
+        assert!(
+            matches!(error, Error::Lost { rank } if rank == victim),
+            "{error}"
+        );
+        assert!(
+            error
+                .to_string()
+                .contains(&format!("rank {victim} is gone"))
+        );
+        (place.rank, place.ranks) = (place.rank - usize::from(place.rank > victim), 6);
+        all_reduce(&mut place.join(&local_settings()).unwrap(), 3).unwrap();
+    });
+    assert!(
+        matches!(failed[..], [(rank, _)] if rank == victim),
+        "{failed:?}"
+    );
+    failed[0].1
+}
+
+#[test]
+fn all_name_a_killed_rank_and_can_go_on_without_it() {
+    assert_eq!(
+        lose(5, || raise(Signal::SIGKILL).unwrap()).signal(),
+        Some(9)
+    );
+}
+
+#[test]
+fn rank_0_can_be_the_one_killed() {
+    assert_eq!(
+        lose(0, || raise(Signal::SIGKILL).unwrap()).signal(),
+        Some(9)
+    );
+}
+
+#[test]
+fn a_rank_that_panics_counts_as_killed() {
+    assert_eq!(
+        lose(2, || std::panic::resume_unwind(Box::new(()))).code(),
+        Some(101)
+    );
+}
+
+#[test]
+fn an_abort_reaches_every_process() {
+    let failed = in_processes(3, 1, |mut place| {
+        let mut rank = place.join(&local_settings()).unwrap();
+        if place.rank == 1 {
+            rank.abort_handle().abort();
+        }
+        assert!(matches!(all_reduce(&mut rank, 1), Err(Error::Aborted)));
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn a_rank_that_never_arrives_is_named() {
+    let failed = in_processes(4, 1, |mut place| {
+        let mut settings = local_settings();
+        settings.timeout = Duration::from_secs(5);
+        if place.rank != 2 {
+            assert_says(place.join(&settings), "for rank 2 to arrive");
+        }
+    });
+    assert_eq!(failed, []);
+}
+
+fn schedule(name: &str, algorithm: Algorithm) -> Vec<ScheduleSource> {
+    vec![ScheduleSource::Given {
+        name: name.into(),
+        schedule: built_in(algorithm, Collective::AllReduce, 3, 0),
+        sizes: SizeRange::default(),
+    }]
+}
+
+#[test]
+fn one_ranks_fault_or_difference_fails_creation_on_all() {
+    type Change = fn(&mut Settings);
+    let cases: [(Change, &str); 10] = [
+        (
+            |it| it.schedules = vec![ScheduleSource::File("absent.xml".into())],
+            "absent.xml is refused",
+        ),
+        (
+            |it| it.schedules.clear(),
+            "loaded schedules: rank 0 has 1, and rank 2 has 0",
+        ),
+        (
+            |it| it.schedules = schedule("ours.xml", Algorithm::Tree),
+            "rank 0 calls ours.xml",
+        ),
+        (
+            |it| it.protocols = Allowed::only(&[Protocol::Ll]),
+            "and rank 2 has [LL]",
+        ),
+        (
+            |it| it.algorithms = Allowed::only(&[Family::Msccl]),
+            "differ in NCCL_ALGO",
+        ),
+        (
+            |it| it.buffer_bytes = Some(4096),
+            "NCCL_BUFFSIZE: rank 0 has none, and rank 2 has 4096",
+        ),
+        (|it| it.max_blocks = Some(2), "differ in NCCL_MAX_CTAS"),
+        (|it| it.literal = true, "differ in OXCCL_LITERAL"),
+        (|it| it.p2p_links = false, "differ in NCCL_P2P_DISABLE"),
+        (
+            |it| it.host_id = Some("elsewhere".into()),
+            "network are not supported yet",
+        ),
+    ];
+    let failed = in_processes(3, cases.len() + 2, |mut place| {
+        let is_odd = place.rank == 2;
+        let settings = |change: Change| {
+            let mut settings = local_settings();
+            settings.schedules = schedule("ours.xml", Algorithm::Ring);
+            if is_odd {
+                change(&mut settings);
+            }
+            settings
+        };
+        for (change, words) in cases {
+            assert_says(place.join(&settings(change)), words);
+        }
+        let renamed = settings(|it| it.schedules = schedule("theirs.xml", Algorithm::Ring));
+        all_reduce(&mut place.join(&renamed).unwrap(), 1).unwrap();
+        let mut forbidding = local_settings();
+        forbidding.host_links = false;
+        assert_says(
+            place.join(&forbidding),
+            "NCCL_SHM_DISABLE forbids a host link",
+        );
+    });
+    assert_eq!(failed, []);
+}
