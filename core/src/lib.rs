@@ -46,7 +46,7 @@ mod slices;
 pub mod tools;
 mod world;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use oxccl_transports::lock;
 
 pub use backend::gpu::gpu_count;
 pub use call::Call;
@@ -63,8 +63,3 @@ pub use settings::{
     Allowed, Family, LogLevel, LogSettings, ScheduleSource, Settings, SettingsError,
 };
 pub use slices::{Data, Element, Exchange};
-
-/// Our locks guard caches that are whole at every step, so another thread's panic spoils nothing.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

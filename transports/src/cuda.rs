@@ -125,7 +125,7 @@ fn on_own_stream(enqueue: impl FnOnce(sys::CUstream) -> sys::CUresult) -> Result
 
 /// GPU memory from `cuMemAlloc`. Unlike memory from a pool, peer access covers it.
 pub struct DeviceMemory {
-    context: Arc<CudaContext>,
+    pub(crate) context: Arc<CudaContext>,
     address: u64,
     bytes: usize,
 }

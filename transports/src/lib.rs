@@ -16,6 +16,8 @@ mod mesh;
 mod node;
 mod p2p;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use device_struct::{DeviceField, DeviceStruct};
 pub use health::{Failure, Health, Report};
 pub use mesh::{LinkKind, Mesh, Paths};
@@ -76,4 +78,10 @@ fn refused<E: Into<std::io::Error>>(action: impl Into<String>) -> impl FnOnce(E)
             reason: format!("{error}{advice}"),
         }
     }
+}
+
+/// What our locks guard is whole at every step, so another thread's panic spoils nothing.
+#[doc(hidden)]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

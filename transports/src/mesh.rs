@@ -289,6 +289,32 @@ impl Mesh {
     }
 }
 
+/// Changes `count` values in a link, which is in GPU memory if there is a `context`.
+///
+/// # Safety
+///
+/// The values must be at `address`, and nothing else may touch them meanwhile.
+unsafe fn edit<T: DeviceStruct + Default>(
+    context: Option<&CudaContext>,
+    address: u64,
+    count: u32,
+    change: impl FnMut(&mut T),
+) -> Result<(), Error> {
+    let mut values = vec![T::default(); count as usize];
+    let bytes = size_of_val(&values[..]);
+    // SAFETY: both ranges are `bytes` long.
+    let copy = |to: u64, from: u64| unsafe {
+        match context {
+            Some(context) => return cuda::copy(context, to, from, bytes),
+            None => (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes),
+        }
+        Ok(())
+    };
+    copy(values.as_mut_ptr() as u64, address)?;
+    values.iter_mut().for_each(change);
+    copy(address, values.as_ptr() as u64)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -321,30 +347,4 @@ mod tests {
         let refused = traits(2, &[(0, 1)], paths(false)).err().unwrap();
         assert!(refused.to_string().contains("NCCL_SHM_DISABLE"));
     }
-}
-
-/// Changes `count` values in a link, which is in GPU memory if there is a `context`.
-///
-/// # Safety
-///
-/// The values must be at `address`, and nothing else may touch them meanwhile.
-unsafe fn edit<T: DeviceStruct + Default>(
-    context: Option<&CudaContext>,
-    address: u64,
-    count: u32,
-    change: impl FnMut(&mut T),
-) -> Result<(), Error> {
-    let mut values = vec![T::default(); count as usize];
-    let bytes = size_of_val(&values[..]);
-    // SAFETY: both ranges are `bytes` long.
-    let copy = |to: u64, from: u64| unsafe {
-        match context {
-            Some(context) => return cuda::copy(context, to, from, bytes),
-            None => (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes),
-        }
-        Ok(())
-    };
-    copy(values.as_mut_ptr() as u64, address)?;
-    values.iter_mut().for_each(change);
-    copy(address, values.as_ptr() as u64)
 }

@@ -1,11 +1,13 @@
 //! Links between ranks that have a process each, on one host.
 //!
-//! All ranks map one stretch of shared memory. It holds the [`Health`], and then a place for every
-//! link, which costs nothing unless that link is a `host` link.
+//! All ranks map one stretch of shared memory. It holds the [`Health`], a count of the ranks that
+//! have GPU memory of their peers mapped, and a place for every link. A place costs nothing unless
+//! its link is a `host` link.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
 
@@ -14,11 +16,12 @@ use crate::cuda::{DeviceMemory, Registration};
 use crate::host::HostMemory;
 use crate::link::LinkLayout;
 use crate::mesh::{self, P2P_DISABLED, Traits};
-use crate::{Error, Health, Mesh, Paths, ipc};
+use crate::{Error, Health, Mesh, Paths, ipc, lock};
 
 /// Memory is pinned in whole pages, and no system that has a GPU uses larger ones than this.
 const PAGE: u64 = 64 << 10;
 
+#[derive(Clone)]
 struct Commons {
     memory: Arc<HostMemory>,
     ranks: usize,
@@ -30,26 +33,78 @@ impl Commons {
     /// Maps the memory. From now on the loss of a rank aborts all.
     fn open(bootstrap: &Bootstrap, layout: &LinkLayout) -> Result<Self, Error> {
         let ranks = bootstrap.ranks();
-        let health_bytes = (Health::bytes(ranks) as u64).next_multiple_of(PAGE);
+        let health_bytes =
+            ((Health::bytes(ranks) + size_of::<u64>()) as u64).next_multiple_of(PAGE);
         let link_bytes = layout.bytes.next_multiple_of(PAGE);
         let bytes = health_bytes + (ranks * ranks) as u64 * link_bytes;
-        let memory = Arc::new(HostMemory::shared(bootstrap, bytes as usize)?);
-        let watched = memory.clone();
-        bootstrap.on_loss(move |rank| {
-            // SAFETY: the memory starts with the health, and this closure holds it.
-            unsafe { Health::at(watched.address, watched.address, ranks) }.lose(rank);
-        });
-        Ok(Self {
-            memory,
+        let commons = Self {
+            memory: Arc::new(HostMemory::shared(bootstrap, bytes as usize)?),
             ranks,
             health_bytes,
             link_bytes,
-        })
+        };
+        let watched = commons.clone();
+        bootstrap.on_loss(move |rank| watched.health().lose(rank));
+        Ok(commons)
+    }
+
+    fn health(&self) -> Health<'_> {
+        // SAFETY: the memory starts with the health.
+        unsafe { Health::at(self.memory.address, self.memory.address, self.ranks) }
+    }
+
+    fn importers(&self) -> &AtomicU64 {
+        let address = self.memory.address + Health::bytes(self.ranks) as u64;
+        // SAFETY: the word behind the health is set aside for this, and only used atomically.
+        unsafe { AtomicU64::from_ptr(address as *mut u64) }
     }
 
     fn link(&self, writer: usize, reader: usize) -> Range<u64> {
         let start = self.health_bytes + (reader * self.ranks + writer) as u64 * self.link_bytes;
         start..start + self.link_bytes
+    }
+}
+
+/// One rank's inboxes and its mappings of its peers'.
+///
+/// GPU memory must not be freed while a peer has it mapped, and a rank that ends must not wait for
+/// its peers. So all but the last leave theirs behind, until their next communicator ends.
+struct Lease {
+    commons: Commons,
+    inboxes: Option<ipc::Inboxes>,
+}
+
+impl Lease {
+    fn new(commons: &Commons, inboxes: ipc::Inboxes) -> Self {
+        let imports = u64::from(!inboxes.theirs.is_empty());
+        commons.importers().fetch_add(imports, Ordering::AcqRel);
+        Self {
+            commons: commons.clone(),
+            inboxes: Some(inboxes),
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        static LEFT_BEHIND: Mutex<Vec<(Commons, DeviceMemory)>> = Mutex::new(Vec::new());
+        let Some(ipc::Inboxes { theirs, own, .. }) = self.inboxes.take() else {
+            return;
+        };
+        let has_peers = !theirs.is_empty();
+        drop(theirs);
+        // A killed rank never counts itself out, but the abort has long ended the others' kernels.
+        // Freeing waits for the GPU, so it is left to a rank of the same one.
+        let is_due = |(commons, memory): &mut (Commons, DeviceMemory)| {
+            let is_unused = commons.importers().load(Ordering::Acquire) == 0;
+            memory.context.cu_ctx() == own.context.cu_ctx()
+                && (is_unused || commons.health().is_aborted())
+        };
+        let due: Vec<_> = lock(&LEFT_BEHIND).extract_if(.., is_due).collect();
+        drop(due);
+        if has_peers && self.commons.importers().fetch_sub(1, Ordering::AcqRel) > 1 {
+            lock(&LEFT_BEHIND).push((self.commons.clone(), own));
+        }
     }
 }
 
@@ -126,7 +181,7 @@ impl Mesh {
             routes: mesh::routes(rank..rank + 1, ranks, link),
             traits,
             health: (commons.memory.address, health.address),
-            _memory: Box::new((gpu, pinned, health)),
+            _memory: Box::new((Lease::new(&commons, gpu), pinned, health)),
         })
     }
 }

@@ -63,8 +63,8 @@ pub fn forcing<T>(choice: [&str; 2], create: impl FnOnce() -> T) -> T {
 }
 
 fn set(name: &str, value: Option<impl AsRef<OsStr>>) {
-    // SAFETY: the other threads are the driver's and NCCL's. No call to either is in progress, so
-    // they are idle and do not read the environment.
+    // SAFETY: the other threads are the driver's, NCCL's and the bootstrap's. The first two are idle,
+    // as no call to either is in progress, and the last never read the environment.
     unsafe {
         match value {
             Some(value) => env::set_var(name, value),

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::door::Door;
 use super::{Deadline, Seat, Secret, wire};
-use crate::{Error, refused};
+use crate::{Error, lock, refused};
 
 /// How long a rank that leaves waits for its neighbours to hang up. Closing first could reset the
 /// connection under its last messages.
@@ -77,10 +77,6 @@ struct Node {
     neighbours: Vec<Neighbour>,
     state: Mutex<State>,
     changed: Condvar,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Node {
