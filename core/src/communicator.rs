@@ -381,7 +381,7 @@ impl Communicator {
         let operator = Operator::new(call.data_type, call.op);
         let kernel = self
             .gpu()
-            .map(|gpu| gpu.load(&selection, operator, &mut prepared))
+            .map(|gpu| gpu.load(world, &selection, operator, &mut prepared))
             .transpose()?;
         let ready = Ready {
             candidate,
@@ -396,6 +396,7 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         if let Some(Backend::Gpu(gpu)) = self.backend.take() {
+            gpu.forget_streams();
             self.world.keep(Box::new(gpu));
         }
     }

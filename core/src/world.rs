@@ -121,6 +121,12 @@ impl World {
             .fetch_add(weights.fold(0, u64::wrapping_add), Ordering::Relaxed);
     }
 
+    /// Whether some rank has yet to make its side of a call that another has made.
+    pub(crate) fn lacks_a_call(&self) -> bool {
+        let calls = || self.calls.iter().map(|calls| calls.load(Ordering::Relaxed));
+        calls().min() != calls().max() || self.unmatched.load(Ordering::Relaxed) != 0
+    }
+
     pub(crate) fn keep(&self, remains: Box<dyn Send>) {
         lock(&self.remains).push(remains);
     }
@@ -145,17 +151,9 @@ impl World {
 
 impl Drop for World {
     fn drop(&mut self) {
-        // Ranks in other processes are not counted here, and may yet make their calls.
-        if self.bootstrap.is_some() {
-            return;
-        }
-        // No rank is left to make a missing call, so those that wait for one can stop.
-        let calls: Vec<u64> = self
-            .calls
-            .iter_mut()
-            .map(|calls| *calls.get_mut())
-            .collect();
-        if calls.iter().min() != calls.iter().max() || *self.unmatched.get_mut() != 0 {
+        // No rank is left to make a missing call, so those that wait for one can stop. Ranks in
+        // other processes are not counted here, and may yet make theirs.
+        if self.bootstrap.is_none() && self.lacks_a_call() {
             self.mesh.health().abort();
         }
     }

@@ -85,11 +85,12 @@ fn every_call_of_a_long_mixed_run_is_right(backend: Backend) {
     failures.finish();
 }
 
-/// One rank is a call behind while the others reach one whose kernel is not loaded yet. The load
-/// waits for their running kernels, which wait for that rank.
+/// Rank 1 is a call behind while rank 0 reaches one whose kernel is not loaded yet. The load waits
+/// for running kernels, which wait for rank 1. After the broadcast only rank 2's is left running.
 fn ranks_on_their_own_threads_need_not_prepare(backend: Backend) {
-    let setup = Setup::new(3, Source::BuiltIn(Algorithm::AllPairs), None);
+    let setup = Setup::new(3, Source::BuiltIn(Algorithm::Ring), None);
     let cases = [
+        (Collective::Broadcast, 10),
         (Collective::AllReduce, 10),
         (Collective::AllGather, 10),
         (Collective::AllReduce, 1 << 20),
@@ -105,9 +106,10 @@ fn ranks_on_their_own_threads_need_not_prepare(backend: Backend) {
             scope.spawn(move || {
                 let own = rank.rank();
                 for loaded in loaded {
-                    thread::sleep(Duration::from_millis(if own == 2 { 200 } else { 0 }));
+                    thread::sleep(Duration::from_millis([0, 400, 0][own]));
                     // SAFETY: the trials stay loaded until these threads have ended.
                     unsafe { Team::issue_on(backend, rank, own, loaded) }.unwrap();
+                    thread::sleep(Duration::from_millis([50, 0, 200][own]));
                 }
                 rank.synchronize().unwrap();
             });

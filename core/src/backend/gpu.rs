@@ -1,7 +1,7 @@
 //! A rank on a GPU.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaContext, result};
@@ -18,7 +18,7 @@ use super::library::{Device, Library};
 use super::stream_order::StreamOrder;
 use crate::selection::Selection;
 use crate::world::World;
-use crate::{Error, Settings};
+use crate::{Error, Settings, lock};
 
 /// How many GPUs the driver shows.
 pub fn gpu_count() -> Result<usize, Error> {
@@ -74,7 +74,6 @@ pub(crate) struct GpuRank {
     oldest_sm: u32,
     runner: Runner,
     pub(crate) reach: Reach,
-    order: StreamOrder,
     transfer_kernels: [Kernel; 2],
 }
 
@@ -148,21 +147,21 @@ impl GpuRank {
         let device = |(rank, context): (usize, &Arc<CudaContext>)| Device {
             context: context.clone(),
             sm: cards[rank].sm,
+            order: Mutex::default(),
         };
         let devices = ranks.clone().zip(contexts).map(device).collect();
         let library = Arc::new(Library::new(devices, ranks.start, &world.selector.settings));
         let transfers = transfers_source();
         let start = |rank| {
-            let Device { context, sm } = library.device(rank);
+            let Device { context, sm, .. } = library.device(rank);
             Ok(Self {
                 library: library.clone(),
                 rank,
                 oldest_sm: cards.iter().map(|card| card.sm).fold(*sm, u32::min),
                 runner: Runner::new(context, &world.mesh, rank, *sm, multiprocessors)?,
                 reach: Reach::new(context, contexts),
-                order: StreamOrder::default(),
                 // Only two ranks take part in a transfer, so no later moment is safe for all.
-                transfer_kernels: library.kernels(&transfers, TRANSFER_KERNELS, rank, || Ok(()))?,
+                transfer_kernels: library.kernels(&transfers, TRANSFER_KERNELS, world, rank)?,
             })
         };
         ranks.map(start).collect()
@@ -175,6 +174,7 @@ impl GpuRank {
     /// Gets the kernel and tables of `selection` onto all ranks' GPUs, and points `prepared` at them.
     pub(crate) fn load(
         &self,
+        world: &World,
         selection: &Selection,
         operator: Operator,
         prepared: &mut Prepared,
@@ -191,10 +191,9 @@ impl GpuRank {
             .tables(&selection.candidate, self.rank)?
             .attach(prepared);
         let source = schedule_source(plan, selection.cut.protocol, operator);
-        let drain = || Ok(self.order.drain(self.context(), self.rank)?);
         let [kernel] = self
             .library
-            .kernels(&source, SCHEDULE_KERNEL, self.rank, drain)?;
+            .kernels(&source, SCHEDULE_KERNEL, world, self.rank)?;
         Ok(kernel)
     }
 
@@ -208,10 +207,11 @@ impl GpuRank {
         buffers: &Buffers,
         stream: sys::CUstream,
     ) -> Result<(), Error> {
+        let device = self.library.device(self.rank);
+        let mut order = lock(&device.order);
         // SAFETY: the caller's promises.
         unsafe {
-            self.order
-                .follow(&self.library.device(self.rank).context, stream)?;
+            order.follow(&device.context, stream)?;
             Ok(self.runner.run(kernel, prepared, buffers, stream)?)
         }
     }
@@ -225,10 +225,11 @@ impl GpuRank {
         queues: &Queues,
         stream: sys::CUstream,
     ) -> Result<(), Error> {
+        let device = self.library.device(self.rank);
+        let mut order = lock(&device.order);
         // SAFETY: the caller's promises.
         unsafe {
-            self.order
-                .follow(&self.library.device(self.rank).context, stream)?;
+            order.follow(&device.context, stream)?;
             Ok((self.runner).run_transfers(
                 self.transfer_kernels,
                 queues,
@@ -239,7 +240,13 @@ impl GpuRank {
     }
 
     pub(crate) fn synchronize(&mut self) -> Result<(), Error> {
-        Ok(self.order.finish(&self.library.device(self.rank).context)?)
+        let device = self.library.device(self.rank);
+        Ok(lock(&device.order).finish(&device.context)?)
+    }
+
+    /// Lets the caller destroy its streams, which other ranks might otherwise ask about.
+    pub(crate) fn forget_streams(&self) {
+        *lock(&self.library.device(self.rank).order) = StreamOrder::default();
     }
 
     /// Waits for all ranks' kernels, which may have come from graphs on any stream.

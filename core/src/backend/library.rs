@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 use std::ffi::CStr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaContext;
 use oxccl_kernels::cuda::{Compiler, Kernel, Module, Tables};
 
+use super::stream_order::StreamOrder;
 use crate::selection::Candidate;
+use crate::world::World;
 use crate::{Error, Settings, lock};
 
 pub(crate) fn compiler(settings: &Settings) -> Compiler {
@@ -23,6 +26,8 @@ pub(super) struct Device {
     pub(super) context: Arc<CudaContext>,
     /// Its architecture, such as 90.
     pub(super) sm: u32,
+    /// Held while the rank launches.
+    pub(super) order: Mutex<StreamOrder>,
 }
 
 /// For each rank in this process.
@@ -53,15 +58,54 @@ impl Library {
         &self.devices[rank - self.first_rank]
     }
 
-    /// `rank`'s kernels from `source`. The first rank to ask loads them for all, after `before_load`.
+    /// Waits until a load is safe, and holds off all launches for as long as the result lives.
     ///
-    /// A load waits for running kernels, and that rank's own would be waiting for the others.
+    /// The driver's load waits for running kernels, and blocks other threads' launches meanwhile.
+    /// If a kernel is waiting for one of those, neither ends. So this waits outside the driver.
+    fn await_quiet(
+        &self,
+        world: &World,
+        rank: usize,
+    ) -> Result<Vec<MutexGuard<'_, StreamOrder>>, Error> {
+        let mut warn_at = Some(Instant::now() + Duration::from_secs(10));
+        loop {
+            let mut quiet = Vec::new();
+            for (other, device) in (self.first_rank..).zip(&self.devices) {
+                let order = match device.order.try_lock() {
+                    Ok(order) => order,
+                    Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+                    Err(TryLockError::WouldBlock) => break,
+                };
+                // Another thread may start a capture at any time, so its stream is a last resort.
+                if (other == rank || world.lacks_a_call()) && order.is_busy(&device.context)? {
+                    break;
+                }
+                quiet.push(order);
+            }
+            if quiet.len() == self.devices.len() {
+                return Ok(quiet);
+            }
+            drop(quiet);
+            if warn_at.take_if(|at| Instant::now() > *at).is_some() {
+                log::warn!(
+                    target: "oxccl::init",
+                    "rank {rank} must load a kernel, and waits for earlier calls to end. A thread \
+                     that drives several ranks must make each call on all of them before the next, \
+                     or prepare the calls first"
+                );
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+
+    /// `rank`'s kernels from `source`. The first rank to ask loads them for all, since its own
+    /// kernel would soon be waiting for the others.
     pub(super) fn kernels<const N: usize>(
         &self,
         source: &str,
         names: [&CStr; N],
+        world: &World,
         rank: usize,
-        before_load: impl FnOnce() -> Result<(), Error>,
     ) -> Result<[Kernel; N], Error> {
         // Ranks that are still at earlier calls must get their kernels while this one loads.
         let slot = lock(&self.modules)
@@ -76,9 +120,9 @@ impl Library {
                     cubins.insert(*sm, self.compiler.cubin(source, *sm)?);
                 }
             }
-            before_load()?;
+            let _quiet = self.await_quiet(world, rank)?;
             let mut loaded: Vec<Arc<Module>> = Vec::new();
-            for Device { context, sm } in &self.devices {
+            for Device { context, sm, .. } in &self.devices {
                 let same_context = |other: &Device| other.context.cu_ctx() == context.cu_ctx();
                 loaded.push(
                     match self.devices[..loaded.len()].iter().position(same_context) {

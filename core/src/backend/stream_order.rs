@@ -1,7 +1,5 @@
 //! Keeps one rank's calls in order when they come on different streams. They share its links.
 
-use std::time::{Duration, Instant};
-
 use cudarc::driver::{CudaContext, result, sys};
 use oxccl_transports::Error;
 use oxccl_transports::cuda::{Attempt, Current, SetUp};
@@ -88,31 +86,17 @@ impl StreamOrder {
         Ok(())
     }
 
-    /// Waits for the calls so far, as a kernel's load is about to, but outside the driver: there it
-    /// could keep other threads from making the very calls that they wait for.
-    pub(super) fn drain(&self, context: &CudaContext, rank: usize) -> Result<(), Error> {
-        const PAUSE: Duration = Duration::from_micros(100);
+    /// Whether a call has yet to end, as far as one can ask.
+    pub(super) fn is_busy(&self, context: &CudaContext) -> Result<bool, Error> {
         let Some(stream) = self.last_run else {
-            return Ok(());
+            return Ok(false);
         };
         let _set_up = SetUp::enter(context)?;
-        let mut warn_at = Some(Instant::now() + Duration::from_secs(10));
         // SAFETY: `follow`'s caller keeps the stream alive.
-        while unsafe {
+        Ok(unsafe {
             capture_of(stream)?.is_none()
                 && sys::cuStreamQuery(stream) == sys::CUresult::CUDA_ERROR_NOT_READY
-        } {
-            if warn_at.take_if(|at| Instant::now() > *at).is_some() {
-                log::warn!(
-                    target: "oxccl::init",
-                    "rank {rank} must load a kernel, and waits for its earlier calls to end. A thread \
-                     that drives several ranks must make each call on all of them before the next, \
-                     or prepare the calls first"
-                );
-            }
-            std::thread::sleep(PAUSE);
-        }
-        Ok(())
+        })
     }
 
     /// Waits for all calls that were not captured, and forgets their streams.
