@@ -1,0 +1,92 @@
+//! Chooses the protocol, blocks and slices for one schedule, by the cost model.
+
+use std::sync::Arc;
+
+use oxccl_kernels::{Cut, Extent, Plan};
+
+use super::{Candidate, Selection, Selector};
+use crate::{Call, Collective, Protocol};
+
+impl Selector {
+    fn protocols(&self, candidate: &Candidate, collective: Collective) -> Vec<Protocol> {
+        let usable = |protocol: &Protocol| {
+            self.settings.protocols.allows(collective, *protocol)
+                && self.fabric.offers(*protocol)
+                && (self.allows_direct || *protocol != Protocol::Direct)
+        };
+        match self.settings.literal && usable(&candidate.written.0) {
+            true => vec![candidate.written.0],
+            false => (Protocol::ALL.into_iter().filter(usable))
+                .map(|protocol| candidate.plan.nearest(protocol))
+                .collect(),
+        }
+    }
+
+    fn block_counts(&self, candidate: &Candidate) -> Vec<u32> {
+        let most = self.layout.block_count;
+        let fewest = self.settings.min_blocks.unwrap_or(1).clamp(1, most);
+        if self.settings.literal {
+            return vec![candidate.written.1.clamp(fewest, most)];
+        }
+        let overlapping = self.fabric.machine().overlapping_blocks.clamp(fewest, most);
+        let doubling = std::iter::successors(Some(fewest), |blocks| Some(blocks * 2));
+        doubling
+            .take_while(|&blocks| blocks < most)
+            .chain([overlapping, most])
+            .collect()
+    }
+
+    /// The way to run `candidate` that the cost model likes best.
+    pub(super) fn fastest(&self, candidate: &Arc<Candidate>, call: &Call) -> Option<Selection> {
+        let plan = &candidate.plan;
+        let extent = plan.extent(call.count, call.data_type)?;
+        let best_cut = |protocol, blocks| self.best_cut(plan, &extent, protocol, blocks);
+        let block_counts = self.block_counts(candidate);
+        let (microseconds, cut) = (self.protocols(candidate, call.collective).into_iter())
+            .flat_map(|protocol| {
+                block_counts
+                    .iter()
+                    .filter_map(move |&blocks| best_cut(protocol, blocks))
+            })
+            .min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let fallback = match cut.protocol {
+            Protocol::Direct => best_cut(Protocol::Simple, cut.blocks)?.1,
+            _ => cut,
+        };
+        Some(Selection {
+            candidate: candidate.clone(),
+            extent,
+            cut,
+            fallback,
+            microseconds,
+        })
+    }
+
+    /// The fastest slice count. More slices fill a pipeline sooner, and each costs a tick.
+    fn best_cut(
+        &self,
+        plan: &Plan,
+        extent: &Extent,
+        protocol: Protocol,
+        blocks: u32,
+    ) -> Option<(f64, Cut)> {
+        let (costs, machine) = (self.fabric.costs(protocol), self.fabric.machine());
+        let timed = |slices| {
+            let cut = plan.cut(extent, protocol, &self.layout, blocks, slices)?;
+            Some((plan.predict(extent, &cut, &costs, &machine), cut))
+        };
+        let mut best = timed(1)?;
+        let mut wanted = best.1.slices;
+        loop {
+            wanted += wanted.div_ceil(2);
+            match timed(wanted) {
+                // The curve has shallow bumps, and ends where slices cannot get shorter.
+                Some(finer) if finer.0 < 1.1 * best.0 && finer.1.slices > wanted / 2 => {
+                    best = if finer.0 < best.0 { finer } else { best };
+                }
+                _ => break,
+            }
+        }
+        Some(best)
+    }
+}
