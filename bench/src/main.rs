@@ -81,7 +81,12 @@ enum Status {
 
 fn main() {
     // Ranks that share a GPU must not queue behind each other. The driver reads this only once.
-    if env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
+    // A launched process has one rank, and MPS has room for only a few clients with so many queues.
+    let is_alone = matches!(
+        launcher::Launched::detect(|name| env::var(name).ok()),
+        Ok(None)
+    );
+    if is_alone && env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
         // SAFETY: there is no other thread yet.
         unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
     }
