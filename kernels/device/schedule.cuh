@@ -254,7 +254,7 @@ template <class Kernel> class Block {
     job.credit = {};
     if (!Kernel::kDirect && job.credit_address != 0) job.credit = load128(job.credit_address);
     job.flag_base = Wire::kFlagsWrap ? counts.low : ticks();
-    Kernel::run(launch, job);
+    run_rows<Kernel>(launch, job);
   }
 
   OX_INLINE bool leave() const {

@@ -211,25 +211,34 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
   }
 };
 
-template <class Wire, class Op, class Shape> OX_INLINE void run_rows(const Launch& launch, Job& job) {
+// Does a job's regular rows several at a time, unless the shape's loads fill the registers anyway.
+template <class Wire, class Op, class Shape> OX_INLINE bool run_in_bulk(const Launch& launch, Job& job) {
   // Scaling needs registers of its own.
   constexpr u32 kLoads = Op::kScales ? LL::kLoadsInFlight : Wire::kLoadsInFlight;
-  constexpr u32 kFitting = kLoads / (Shape::kSources + !Shape::kSources), kRows = kFitting + !kFitting;
-  const u32 rows = ::min(job.rows, kRows);
-  if (rows == 1) {
-    for (u32 row = job.part; row * Wire::kRow < job.regular; row += job.parts) {
-      const Batch<Wire, Op, 1, false> batch(launch, job, row, job.regular);
-      batch.store(Shape::reduce(batch));
-    }
-  } else if constexpr (kRows > 1) {
+  constexpr u32 kRows = kLoads / (Shape::kSources + !Shape::kSources);
+  if constexpr (kRows > 1) {
+    const u32 rows = ::min(job.rows, kRows);
     for (u32 row = job.part * rows; row * Wire::kRow < job.regular; row += job.parts * rows) {
       const Batch<Wire, Op, kRows, false> batch(launch, job, row, ::min(job.regular, (row + rows) * Wire::kRow));
       batch.store(Shape::reduce(batch));
     }
   }
+  return kRows > 1;
+}
+
+// All shapes share the loops over single rows, which shortens compilation.
+template <class Kernel> OX_INLINE void run_rows(const Launch& launch, Job& job) {
+  using Wire = typename Kernel::Wire;
+  using Op = typename Kernel::Op;
+  if (job.rows == 1 || !Kernel::bulk(launch, job)) {
+    for (u32 row = job.part; row * Wire::kRow < job.regular; row += job.parts) {
+      const Batch<Wire, Op, 1, false> batch(launch, job, row, job.regular);
+      batch.store(Kernel::reduce(job.shape, batch));
+    }
+  }
   if (job.regular == job.length) return;
   for (u32 row = job.regular / Wire::kRow + job.part; row * Wire::kRow < job.length; row += job.parts) {
     const Batch<Wire, Op, 1, true> batch(launch, job, row, job.length);
-    batch.store(Shape::reduce(batch));
+    batch.store(Kernel::reduce(job.shape, batch));
   }
 }

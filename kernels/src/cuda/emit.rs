@@ -124,12 +124,19 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
 fn own_part(plan: &Plan, protocol: Protocol, operator: Operator) -> String {
     let mut text =
         String::from("// The reductions of this schedule. `+` is the call's operator.\n\n");
-    let mut cases = String::new();
+    let (mut single, mut bulk) = (String::new(), String::new());
     for (index, shape) in plan.shapes.iter().enumerate() {
         text += &shape_struct(index, shape);
+        let is_last = index + 1 == plan.shapes.len();
+        let label = if is_last {
+            "default".into()
+        } else {
+            format!("case {index}")
+        };
+        let _ = writeln!(single, "      {label}: return Shape{index}::reduce(batch);");
         let _ = writeln!(
-            cases,
-            "      case {index}: return run_rows<Wire, Op, Shape{index}>(launch, job);"
+            bulk,
+            "      {label}: return run_in_bulk<Wire, Op, Shape{index}>(launch, job);"
         );
     }
     let wire = if protocol == Protocol::Direct {
@@ -155,9 +162,14 @@ fn own_part(plan: &Plan, protocol: Protocol, operator: Operator) -> String {
   // The tables are copied to shared memory.
   static constexpr bool kTableFits = {table_fits};
 
-  static OX_INLINE void run(const Launch& launch, Job& job) {{
+  template <class Batch> static OX_INLINE auto reduce(u32 shape, const Batch& batch) {{
+    switch (shape) {{
+{single}    }}
+  }}
+
+  static OX_INLINE bool bulk(const Launch& launch, Job& job) {{
     switch (job.shape) {{
-{cases}    }}
+{bulk}    }}
   }}
 }};
 
