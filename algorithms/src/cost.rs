@@ -120,7 +120,7 @@ impl Workload {
             f64::from(self.link) * run.class_bytes * protocol.inflation / machine.link_rate;
         let outside_blocks = in_memory.max(all / machine.cache_rate).max(in_links);
         // The two limits overlap, but never perfectly.
-        let moving = (in_blocks.powi(4) + outside_blocks.powi(4)).sqrt().sqrt();
+        let moving = (in_blocks.powi(3) + outside_blocks.powi(3)).cbrt();
         self.latency(run, protocol, machine) + moving + blocks * machine.block
     }
 
