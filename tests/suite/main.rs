@@ -28,6 +28,7 @@ mod arguments;
 mod conformance;
 mod corpus;
 mod faults;
+mod gpu_allocations;
 mod gpu_huge;
 mod gpu_slices;
 mod gpu_streams;
