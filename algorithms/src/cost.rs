@@ -24,6 +24,8 @@ pub struct Workload {
     pub footprint: u32,
     /// The most that one rank sends, or receives.
     pub link: u32,
+    /// The most peers that one rank sends to, or receives from.
+    pub partners: u32,
 }
 
 /// One way to run a workload.
@@ -63,6 +65,8 @@ pub struct ProtocolCosts {
 pub struct Machine {
     /// What one rank can send, or receive.
     pub link_rate: f64,
+    /// How much longer that takes for each partner after the first, as a fraction.
+    pub crowding: f64,
     /// What one device's memory reads and writes.
     pub memory_rate: f64,
     /// What its cache reads and writes.
@@ -116,8 +120,10 @@ impl Workload {
             true => (footprint + spilled) / machine.memory_rate,
             false => 0.0,
         };
-        let in_links =
-            f64::from(self.link) * run.class_bytes * protocol.inflation / machine.link_rate;
+        let crowded = 1.0 + machine.crowding * f64::from(self.partners.saturating_sub(1));
+        let in_links = f64::from(self.link) * run.class_bytes * protocol.inflation
+            / machine.link_rate
+            * crowded;
         let outside_blocks = in_memory.max(all / machine.cache_rate).max(in_links);
         // The two limits overlap, but never perfectly.
         let moving = (in_blocks.powi(3) + outside_blocks.powi(3)).cbrt();
@@ -149,6 +155,7 @@ mod tests {
     };
     const MACHINE: Machine = Machine {
         link_rate: 1e4,
+        crowding: 0.0,
         memory_rate: 1e9,
         cache_rate: 1e9,
         cache_bytes: 1e7,

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use oxccl_algorithms::{Algorithm, xml};
+use oxccl_transports::Site;
 use oxccl_transports::bootstrap::Bootstrap;
 
 use crate::catalog::Loaded;
@@ -89,19 +90,23 @@ pub(crate) fn on_schedules(bootstrap: &Bootstrap, loaded: &[Loaded]) -> Result<(
     compare(bootstrap, "to load its schedules", terms.collect())
 }
 
-/// Refuses ranks on different hosts.
-pub(crate) fn on_host(bootstrap: &Bootstrap, settings: &Settings) -> Result<(), Error> {
+/// Finds out which ranks share a host. Ranks without GPUs have no `p2p` links.
+pub(crate) fn site(
+    bootstrap: &Bootstrap,
+    has_gpus: bool,
+    settings: &Settings,
+) -> Result<Site, Error> {
     let own = settings.host_id.clone().unwrap_or_else(|| {
         let name = nix::unistd::gethostname().unwrap_or_default();
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         format!("{} {}", name.display(), boot.trim())
     });
-    let hosts = bootstrap.gather("to name its host", &own)?;
-    match hosts.iter().position(|host| *host != hosts[0]) {
-        None => Ok(()),
-        Some(rank) => Err(Error::from(oxccl_transports::Error::NeedsNetwork(format!(
-            "ranks 0 and {rank} are on different hosts (`{}` and `{}`, by NCCL_HOSTID or else name and boot)",
-            hosts[0], hosts[rank]
-        )))),
-    }
+    let mut paths = settings.paths();
+    paths.p2p &= has_gpus;
+    Ok(Site::survey(
+        bootstrap,
+        own,
+        paths,
+        settings.interfaces.clone(),
+    )?)
 }

@@ -69,9 +69,13 @@ impl Communicator {
     /// They run the same plans over the same kind of links as GPUs do, for machines without one.
     pub fn on_host(ranks: usize, settings: &Settings) -> Result<Vec<Self>, Error> {
         World::check_size(ranks)?;
-        let world = World::new(ranks, Fabric::Host, settings, None, |layout| {
-            Mesh::host(ranks, layout)
-        })?;
+        let world = World::new(
+            ranks,
+            Fabric::Host { network: false },
+            settings,
+            None,
+            |layout| Mesh::host(ranks, layout),
+        )?;
         let start = |rank| {
             Ok(Self::new(
                 &world,
@@ -109,7 +113,8 @@ impl Communicator {
         self.world.mesh.kinds()
     }
 
-    /// Why some GPUs have `host` links although the settings allow `p2p`, if any do.
+    /// Why some GPUs have no `p2p` links although the settings allow them, and which interface
+    /// carries `tcp` links, if there is anything to say.
     pub fn link_notice(&self) -> Option<&str> {
         self.world.mesh.detour()
     }
@@ -238,6 +243,9 @@ impl Communicator {
         match self.gpu() {
             _ if queues.is_empty() => Choice::plain("none", Protocol::Simple, 0),
             None => Choice::plain("sendrecv", Protocol::Simple, 1),
+            Some(_) if self.world.mesh.has_network() => {
+                Choice::plain("sendrecv", Protocol::Simple, queues.blocks())
+            }
             Some(_) if queues.is_direct() && self.world.direct_transfers => {
                 Choice::plain("sendrecv", Protocol::Direct, queues.blocks())
             }
@@ -289,7 +297,11 @@ impl Communicator {
 
     /// The memory that this rank holds for links and tables. It does not grow with message size.
     pub fn memory_bytes(&self) -> usize {
-        let links = self.ranks() * self.world.mesh.layout().bytes as usize;
+        let mesh = &self.world.mesh;
+        let outboxes = (0..self.ranks())
+            .filter(|&peer| mesh.is_remote(peer))
+            .count();
+        let links = (self.ranks() + outboxes) * mesh.layout().bytes as usize;
         links + self.gpu().map_or(0, GpuRank::bytes)
     }
 

@@ -62,6 +62,14 @@ pub enum Error {
         /// That rank.
         rank: usize,
     },
+    /// A network connection ended, or carried nonsense. The communicator is of no further use.
+    #[error("rank {rank}'s network connection to rank {peer} has broken")]
+    Disconnected {
+        /// The rank that noticed.
+        rank: usize,
+        /// The rank at the other end.
+        peer: usize,
+    },
     /// The communicator was aborted, and is of no further use.
     #[error("the communicator was aborted")]
     Aborted,
@@ -84,6 +92,7 @@ impl Error {
                 return mismatch("a call's collective, count, type, operator or root".into());
             }
             Failure::LOST => return Self::Lost { rank: peer },
+            Failure::BROKEN => return Self::Disconnected { rank, peer },
             Failure::NO_DATA => "to send",
             Failure::NO_ROOM => "to receive",
             Failure::NO_ENTRY => "to enter the call",

@@ -20,7 +20,11 @@ const FIFO_BYTES_PER_RANK: u64 = 1024;
 /// Lanes in all links of one rank.
 const ALL_LANES: u32 = 2048;
 
-/// Where the ranks run.
+/// A network is slow enough for fewer blocks to fill it, and far enough to need longer FIFOs.
+const NETWORK_BLOCKS: u32 = 8;
+const NETWORK_FIFO_BYTES: u64 = 1 << 20;
+
+/// Where the ranks run. `network` says that some of them have network links.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Fabric {
     Gpus {
@@ -30,13 +34,30 @@ pub(crate) enum Fabric {
         cache_bytes: u32,
         /// True within a GPU and over NVLink, and false over PCIe.
         lines_are_atomic: bool,
+        network: bool,
     },
-    Host,
+    Host {
+        network: bool,
+    },
 }
 
 impl Fabric {
+    pub(crate) fn with_network(mut self, has_network: bool) -> Self {
+        let (Self::Gpus { network, .. } | Self::Host { network }) = &mut self;
+        *network = has_network;
+        self
+    }
+
+    fn has_network(self) -> bool {
+        let (Self::Gpus { network, .. } | Self::Host { network }) = self;
+        network
+    }
+
     /// Whether `protocol` is safe on these links.
     pub(crate) fn offers(self, protocol: Protocol) -> bool {
+        if self.has_network() {
+            return protocol == Protocol::Simple;
+        }
         let splits_lines = matches!(
             self,
             Self::Gpus {
@@ -53,14 +74,19 @@ impl Fabric {
             Self::Gpus {
                 multiprocessors, ..
             } => multiprocessors,
-            Self::Host => HOST_BLOCKS,
+            Self::Host { .. } => HOST_BLOCKS,
         }
     }
 
     /// All blocks of all ranks must be on their GPUs at once, so a rank gets at most one for each SM.
     fn blocks(self, settings: &Settings) -> u32 {
         let most = self.multiprocessors();
-        let wanted = DEFAULT_BLOCKS.max(settings.min_blocks.unwrap_or(0));
+        let default = if self.has_network() {
+            NETWORK_BLOCKS
+        } else {
+            DEFAULT_BLOCKS
+        };
+        let wanted = default.max(settings.min_blocks.unwrap_or(0));
         settings.max_blocks.unwrap_or(wanted).clamp(1, most)
     }
 
@@ -83,33 +109,41 @@ impl Fabric {
             need([Protocol::Ll, Protocol::Ll128]).min(simple_need.max(FLAGGED_NEED_BYTES));
         let affordable = (ALL_FIFOS_BYTES / (ranks as u64 * simple_need)).clamp(1, u32::MAX.into());
         let blocks = self.blocks(settings).min(affordable as u32);
-        let default = FIFO_BYTES.min(ALL_FIFOS_BYTES / (ranks as u64 * u64::from(blocks)));
+        let longest = if self.has_network() {
+            NETWORK_FIFO_BYTES
+        } else {
+            FIFO_BYTES
+        };
+        let default = longest.min(ALL_FIFOS_BYTES / (ranks as u64 * u64::from(blocks)));
         let wanted = settings
             .buffer_bytes
             .map_or(default, |bytes| (bytes as u64).min(1 << 32));
+        let flagged = flagged_need.max(wanted.min(default) / 2);
         LinkLayout::new(
             blocks,
             Queues::max_lanes(ranks, blocks).min(ALL_LANES.div_ceil(ranks as u32)),
-            flagged_need.max(wanted.min(default) / 2),
+            if self.has_network() { 0 } else { flagged },
             simple_need.max(wanted),
         )
     }
 
     /// The limits that all protocols share. Those of one GPU are fitted to an H100, and the link
-    /// rates are nominal ones for NVLink 4 and PCIe 4.
+    /// rates are nominal ones for NVLink 4 and PCIe 4. Those for TCP are estimates.
     pub(crate) fn machine(self) -> Machine {
-        match self {
+        let machine = match self {
             Self::Gpus {
                 devices,
                 multiprocessors,
                 cache_bytes,
                 lines_are_atomic,
+                ..
             } => Machine {
                 link_rate: match (devices, lines_are_atomic) {
                     (1, true) => f64::INFINITY,
                     (_, true) => 350e3,
                     (_, false) => 22e3,
                 },
+                crowding: 0.0,
                 memory_rate: 2.7e6,
                 cache_rate: 5.5e6,
                 cache_bytes: f64::from(cache_bytes) / 2.0,
@@ -119,8 +153,9 @@ impl Fabric {
                 overlapping_blocks: multiprocessors / 2,
                 cold_start: 1.6,
             },
-            Self::Host => Machine {
+            Self::Host { .. } => Machine {
                 link_rate: f64::INFINITY,
+                crowding: 0.0,
                 memory_rate: 10e3,
                 cache_rate: 20e3,
                 cache_bytes: 8e6,
@@ -130,11 +165,35 @@ impl Fabric {
                 overlapping_blocks: 0,
                 cold_start: 0.0,
             },
+        };
+        match self.has_network() {
+            // A host's ranks share its interface, which a ring crosses once and all pairs many
+            // times. Each block sends messages of its own. Memory is never the limit.
+            true => Machine {
+                link_rate: 2e3,
+                crowding: 0.25,
+                memory_rate: f64::INFINITY,
+                cache_rate: f64::INFINITY,
+                block: 5.0,
+                ..machine
+            },
+            false => machine,
         }
     }
 
     /// What one protocol costs. Only the figures for ranks on one GPU are fitted to measurements.
     pub(crate) fn costs(self, protocol: Protocol) -> ProtocolCosts {
+        if self.has_network() {
+            // Estimates for TCP. A block stands still while its slice is on the wire.
+            return ProtocolCosts {
+                start: 10.0,
+                hop: 30.0,
+                tick: 30.0,
+                paced_tick: 30.0,
+                inflation: 1.0,
+                block_rate: 2e3,
+            };
+        }
         let [start, hop, tick, paced_tick, inflation, block_rate] = match protocol {
             Protocol::Ll => [1.35, 0.52, 1.3, 2.1, 2.0, 70e3],
             Protocol::Ll128 => [1.45, 0.51, 1.7, 2.2, 8.0 / 7.0, 54e3],
@@ -145,7 +204,7 @@ impl Fabric {
         let (distance, slowness) = match self {
             Self::Gpus { devices: 1, .. } => (1.0, 1.0),
             Self::Gpus { .. } => (1.6, 2.0),
-            Self::Host => (5.0, 100.0),
+            Self::Host { .. } => (5.0, 100.0),
         };
         ProtocolCosts {
             start: start * distance,

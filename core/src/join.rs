@@ -82,7 +82,7 @@ impl UniqueId {
 impl Communicator {
     /// Makes this process's rank, on the GPU of `context`, and waits for all others.
     ///
-    /// All ranks must be on one host. If any fails to start, or if they differ in version, in
+    /// If any fails to start, or if they differ in version, in
     /// schedules or in a setting that steers a choice, all fail.
     pub fn join_gpu(
         id: &UniqueId,
@@ -138,16 +138,18 @@ impl Communicator {
         let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
         let start = || {
             agreement::on_settings(&bootstrap, gpu.map_or("host", |_| "cuda"), settings)?;
-            agreement::on_host(&bootstrap, settings)?;
             let communicator = match gpu {
                 Some((context, most)) => {
                     let (world, gpu) = GpuRank::join(&bootstrap, context, most, settings)?;
                     Self::new(&world, rank, Backend::Gpu(gpu))
                 }
                 None => {
-                    let connect = |layout| Mesh::join_host(&bootstrap, layout, settings.paths());
-                    let world =
-                        World::new(ranks, Fabric::Host, settings, Some(&bootstrap), connect)?;
+                    let site = agreement::site(&bootstrap, false, settings)?;
+                    let fabric = Fabric::Host {
+                        network: site.needs_network(),
+                    };
+                    let connect = |layout| Mesh::join_host(&bootstrap, &site, layout);
+                    let world = World::new(ranks, fabric, settings, Some(&bootstrap), connect)?;
                     Self::new(&world, rank, Backend::Host(HostRank::start(&world, rank)?))
                 }
             };

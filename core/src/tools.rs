@@ -31,8 +31,14 @@ pub fn emit(
 ) -> Result<String, Error> {
     let plan = Plan::new(schedule, literal);
     let protocol = plan.nearest(protocol.unwrap_or(schedule.schedule().protocol.into()));
-    let source = schedule_source(&plan, protocol, Operator::new(data_type, op));
+    let source = schedule_source(&plan, protocol, Operator::new(data_type, op), false);
     Ok(source + &listing(&plan, protocol))
+}
+
+/// A schedule's kernel for a communicator with network links.
+pub fn network_source(schedule: &Verified, data_type: DataType, op: ReduceOp) -> String {
+    let plan = Plan::new(schedule, false);
+    schedule_source(&plan, Protocol::Simple, Operator::new(data_type, op), true)
 }
 
 /// A cubin for architecture `sm`, through the cache.

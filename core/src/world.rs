@@ -137,15 +137,10 @@ impl World {
         if !health.is_aborted() {
             return Ok(());
         }
-        let failure_of = |rank| {
-            Some(Error::from_failure(
-                rank,
-                health.failure(rank)?,
-                self.timeout,
-            ))
-        };
-        let mut ranks = [rank].into_iter().chain(0..self.mesh.ranks());
-        Err(ranks.find_map(failure_of).unwrap_or(Error::Aborted))
+        Err(match health.first_failure(rank) {
+            Some((rank, failure)) => Error::from_failure(rank, failure, self.timeout),
+            None => Error::Aborted,
+        })
     }
 }
 

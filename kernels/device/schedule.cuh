@@ -72,9 +72,42 @@ template <class Kernel> class Block {
     return true;
   }
 
+#ifdef OX_NETWORK
+  // Has the proxy send the cells that our latest tick filled for `peer`, and then our progress.
+  // Simple announces every tick that fills a cell.
+  OX_INLINE void post_progress(u64 mailbox, u32 peer, u32 progress) const {
+    Poster poster(mailbox, launch.watch, peer, progress);
+    const u32* stages = (const u32*)(table() + tiling->stages_at);
+    const u32 worked = ::min(progress, tiling->end_tick);
+    const u32 first = stages[::min(worked - ::min(worked, tiling->slices), tiling->last_stage)];
+    const u32 end = stages[::min(worked, tiling->last_stage)];
+#pragma unroll 1
+    for (u32 index = first; index < end; ++index) {
+      const Step step = ((const Step*)(table() + tiling->steps_at))[index];
+      const u32 slice = worked - 1 - step.depth, unit = slice * gridDim.x + blockIdx.x;
+      const u64 within_run = u64(unit % tiling->pieces) * tiling->slice_bytes;
+      const u64 position = unit / tiling->pieces * launch.period_bytes + step.class_index * launch.run_bytes + within_run;
+      if (position >= launch.share_bytes) continue;
+      const u64 length = ::min(::min(launch.run_bytes - within_run, launch.share_bytes - position), u64(tiling->slice_bytes));
+      const u32 frame = (slice & (tiling->frames - 1)) * tiling->frame_cells;
+      const Operand* sinks = (const Operand*)(table() + tiling->operands_at) + step.operands + step.sources;
+#pragma unroll 1
+      for (u32 sink = 0; sink < step.sinks; ++sink) {
+        if (sinks[sink].target != peer * 4 + kOutbox) continue;
+        const u64 cell = u64(frame + sinks[sink].index) * tiling->cell_bytes;
+        poster.post_bytes(launch.fifos + blockIdx.x * launch.fifo_bytes + cell, length);
+      }
+    }
+    poster.post_flag(blockIdx.x * sizeof(Signals) + kSignalsProgress, ticks() + progress);
+  }
+#endif
+
   OX_INLINE void announce(u32 tick) const {
     for_my_peers([&](u32 peer) {
       if (!neighbour(peer).listens) return;
+#ifdef OX_NETWORK
+      if (const u64 mailbox = load64(peers[peer].hears + kSignalsMailbox)) return post_progress(mailbox, peer, tick);
+#endif
       // With flagged data this only frees cells, whose loads have returned before the last barrier.
       if (Wire::kFlagged) store64(peers[peer].tells + kSignalsProgress, ticks() + tick);
       else release64(peers[peer].tells + kSignalsProgress, ticks() + tick);

@@ -4,6 +4,9 @@
 // to or from one peer is a strand. Warps take turns at their strands and never wait inside one, so
 // a group finishes in whatever order it was written. A short message goes through the lane's FIFO
 // as flagged words. For a long one the receiver offers its buffer, and the sender fills it.
+//
+// In a communicator with network links every lane is a ring of plain bytes instead, with a fence
+// before each count. A network link has one such lane.
 
 constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRow;
 
@@ -24,6 +27,38 @@ class Part {
         bytes(::min(message.part_bytes, message.bytes - ::min(start, message.bytes))) {}
 
   OX_INLINE bool is_done() const { return strand.done == bytes; }
+
+#ifdef OX_NETWORK
+  // Counts advance by multiples of 16, so that a ragged message leaves the ring aligned.
+  OX_INLINE Outcome advance_ring(const Group& group) {
+    const bool sends = message.sends;
+    const u32 counter = sends ? kLaneSent : kLaneReceived, told = sends ? kLaneFilled : kLaneEmptied;
+    const u64 ring_bytes = message.ring_bytes, moved = load64(ours + counter);
+    const u64 limit = acquire64(ours + (sends ? kLaneEmptied : kLaneFilled)) + (sends ? ring_bytes : 0);
+    const u64 ready = __shfl_sync(kAllLanes, limit - moved, 0), within_ring = moved % ring_bytes;
+    // A quarter at a time lets both ends work at once.
+    const u64 length = ::min(::min(ready, ring_bytes / 4), ::min(ring_bytes - within_ring, bytes - strand.done));
+    if (length == 0) return kStuck;
+    const u64 offset = group.lane_fifos + strand.lane * ring_bytes + within_ring, buffer = message.address + start + strand.done;
+    __syncwarp();
+    copy(sends ? message.outbox + offset : buffer, sends ? buffer : message.inbox + offset, length);
+    __syncwarp();
+    if (thread == 0) {
+      const u64 next = moved + (length + 15) / 16 * 16;
+      store64(ours + counter, next);
+      if (const u64 mailboxes = load64(ours + kLaneMailboxes)) {
+        Poster poster(mailboxes + sends * sizeof(Mailbox), group.watch, message.peer, message.position);
+        if (sends) poster.post_bytes(offset, length);
+        poster.post_flag(group.lanes + told, next);
+      } else {
+        release64(theirs + told, next);
+      }
+    }
+    __syncwarp();
+    strand.done += length;
+    return kMoved;
+  }
+#endif
 
   OX_INLINE Outcome advance() {
     if (strand.stage == kStreaming || !message.by_offer) return message.sends ? send_slot() : receive_slot();
@@ -130,14 +165,14 @@ class Part {
       strand.stage = kStreaming;
       return kMoved;
     }
-    copy(unflagged(address) + start, message.address + start);
+    copy(unflagged(address) + start, message.address + start, bytes);
     __syncwarp();
     if (thread == 0) release64(theirs + kLaneFilled, taken + 1);
     strand.done = bytes;
     return kMoved;
   }
 
-  OX_INLINE void copy(u64 to, u64 from) const {
+  OX_INLINE void copy(u64 to, u64 from, u64 bytes) const {
     const u64 regular = (to | from) % 16 == 0 ? bytes / 16 * 16 : 0;
     for (u64 at = thread * 16; at < regular; at += Simple::kLoadsInFlight * kWireRow) {
       Word128 packs[Simple::kLoadsInFlight] = {};
@@ -197,7 +232,11 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_transfers(const 
     if (strand.message == kFinished) continue;
     const Message message = messages[strand.message];
     Part part(group, message, strand);
+#ifdef OX_NETWORK
+    const Outcome outcome = part.is_done() ? kMoved : part.advance_ring(group);
+#else
     const Outcome outcome = part.is_done() ? kMoved : part.advance();
+#endif
     if (outcome == kMoved) patience.renew();
     if (outcome == kMismatched) patience.fail(kWrongLength, message.peer, message.position);
     const u32 cause = message.sends ? kNoRoom : kNoData;

@@ -17,6 +17,8 @@ pub(crate) const INLINE_MESSAGES: usize = 16;
 const OFFER_BYTES: u64 = 256 << 10;
 /// The least data for which another lane is used.
 const PART_BYTES: u64 = 1024;
+/// How many lanes' FIFOs make one ring, on the other links of a communicator with network links.
+const LANES_PER_RING: u64 = 8;
 /// The size of the kernel's `Strand`.
 const STRAND_BYTES: u32 = 24;
 
@@ -62,7 +64,8 @@ device_struct! {
         /// The peer may not touch the buffer.
         is_private: u8,
         ends_queue: u8,
-        unused: u32,
+        /// The length of each lane's ring, in a communicator with network links.
+        ring_bytes: u32,
     }
 
     /// The kernel's argument.
@@ -105,11 +108,16 @@ impl Queues {
         rank: usize,
         is_shareable: impl Fn(u64) -> bool,
     ) {
-        let lanes = u64::from(mesh.layout().lane_count);
+        let (fifos, has_rings) = (u64::from(mesh.layout().lane_count), mesh.has_network());
         let message = |(position, transfer): (u32, &Transfer)| {
             let (route, bytes) = (mesh.route(rank, transfer.peer), transfer.bytes as u64);
             let sends = transfer.direction == Direction::Send;
-            let by_offer = bytes > OFFER_BYTES.min(lanes * SLOT_BYTES);
+            let lanes = match has_rings {
+                true if mesh.is_remote(transfer.peer) => 1,
+                true => fifos.div_ceil(LANES_PER_RING),
+                false => fifos,
+            };
+            let by_offer = !has_rings && bytes > OFFER_BYTES.min(lanes * SLOT_BYTES);
             let least_part = if by_offer { 4 * PART_BYTES } else { PART_BYTES };
             Message {
                 address: transfer.address,
@@ -122,6 +130,7 @@ impl Queues {
                 sends: sends.into(),
                 by_offer: by_offer.into(),
                 is_private: (by_offer && !sends && !is_shareable(transfer.address)).into(),
+                ring_bytes: (fifos / lanes * LANE_BYTES) as u32,
                 ..Message::default()
             }
         };

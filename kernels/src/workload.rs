@@ -22,6 +22,8 @@ pub(crate) fn measure(tables: &[Table]) -> Workload {
     let mut by_depth: Vec<Accesses> = Vec::new();
     let mut touched = HashSet::new();
     let mut traffic = vec![[0; 2]; tables.len()];
+    let mut pairs = HashSet::new();
+    let mut partners = vec![[0; 2]; tables.len()];
     for (rank, table) in tables.iter().enumerate() {
         let mut of_rank = Accesses::default();
         for steps in table.steps.chunk_by(|a, b| a.depth == b.depth) {
@@ -46,6 +48,10 @@ pub(crate) fn measure(tables: &[Table]) -> Workload {
         for (from, to) in table.transfers(rank) {
             traffic[from][0] += 1;
             traffic[to][1] += 1;
+            if pairs.insert((from, to)) {
+                partners[from][0] += 1;
+                partners[to][1] += 1;
+            }
         }
     }
     Workload {
@@ -53,6 +59,7 @@ pub(crate) fn measure(tables: &[Table]) -> Workload {
         critical: by_depth.into_iter().fold(Accesses::default(), add),
         footprint: touched.len() as u32,
         link: traffic.into_iter().flatten().max().unwrap_or(0),
+        partners: partners.into_iter().flatten().max().unwrap_or(0),
         ..workload
     }
 }

@@ -98,7 +98,7 @@ impl Backend {
         let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
         let sources = parallel_map(rows, |_, (setup, cases)| kernel_sources(setup, cases));
         let sources = sources.into_iter().flatten();
-        let sources: Vec<String> = (sources.chain([tools::transfers_source()]))
+        let sources: Vec<String> = (sources.chain([tools::transfers_source(false)]))
             .filter(|source| compiled.insert(code_of(source)))
             .collect();
         // The call that needs a kernel reports any failure, along with its own parameters.

@@ -64,7 +64,8 @@ impl Setup {
         Self::new(schedule.schedule().ranks(), source, protocol)
     }
 
-    pub(crate) fn settings(&self) -> Settings {
+    /// What its communicators are made with.
+    pub fn settings(&self) -> Settings {
         let mut settings = base_settings();
         match &self.source {
             Source::Any => {}

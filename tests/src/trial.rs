@@ -25,6 +25,7 @@ pub enum Work {
 ///
 /// It starts out as random bytes, which poisons outputs. All of it is compared afterwards, which
 /// shows any write to a guard or an input.
+#[derive(Clone)]
 pub struct Trial {
     /// Its parameters, for reports.
     pub name: String,

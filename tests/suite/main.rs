@@ -33,6 +33,7 @@ mod gpu_huge;
 mod gpu_slices;
 mod gpu_streams;
 mod links;
+mod network;
 mod nvrtc;
 mod processes;
 mod random_schedules;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use oxccl::algorithms::{Algorithm, Verified};
-use oxccl::{Collective, DataType, Protocol, Settings, tools};
+use oxccl::{Collective, DataType, Protocol, ReduceOp, Settings, tools};
 use oxccl_tests::{Failures, Op, base_settings, built_in, built_ins, code_of, parallel_map};
 
 use crate::corpus::FILES;
@@ -39,10 +39,21 @@ impl Kernel {
         Self::new(name, schedule, protocol, DataType::F32, Op::Sum)
     }
 
-    fn transfers() -> Self {
+    fn over_network(name: &str, schedule: &Verified) -> Self {
         Self {
-            name: "sendrecv".into(),
-            source: tools::transfers_source(),
+            name: format!(
+                "{name} for {} over a network",
+                schedule.schedule().collective
+            ),
+            source: tools::network_source(schedule, DataType::F32, ReduceOp::Sum),
+            needs_sm_90: false,
+        }
+    }
+
+    fn transfers(network: bool) -> Self {
+        Self {
+            name: format!("sendrecv, network {network}"),
+            source: tools::transfers_source(network),
             needs_sm_90: false,
         }
     }
@@ -95,9 +106,10 @@ fn alternately(index: usize) -> &'static [u32] {
 #[test]
 #[ignore = "needs NVRTC"]
 fn each_built_in_compiles_on_each_protocol() {
-    let mut kernels = vec![Kernel::transfers()];
+    let mut kernels = vec![Kernel::transfers(false), Kernel::transfers(true)];
     for (algorithm, collective) in built_ins() {
         let schedule = built_in(algorithm, collective, 8, 0);
+        kernels.push(Kernel::over_network(algorithm.name(), &schedule));
         kernels
             .extend(Protocol::ALL.map(|each| Kernel::float_sum(algorithm.name(), &schedule, each)));
     }
@@ -163,8 +175,8 @@ fn the_reading_of_ptx_finds_what_it_looks_for() {
 
 /// The transfer kernel without its accesses to a long group's list of messages. That list is the
 /// rank's own, and in PTX nothing tells it from a peer's memory.
-fn transfers_without_overflow() -> Kernel {
-    let mut kernel = Kernel::transfers();
+fn transfers_without_overflow(network: bool) -> Kernel {
+    let mut kernel = Kernel::transfers(network);
     for (access, stand_in) in [
         ("(const Message*)group.overflow", "group.messages"),
         ("((Message*)group.overflow)[threadIdx.x] =", ""),
@@ -190,7 +202,8 @@ fn every_access_to_global_memory_has_system_scope() {
     let kernels = Protocol::ALL
         .map(kernel)
         .into_iter()
-        .chain([(transfers_without_overflow(), true)]);
+        .chain([false, true].map(|network| (transfers_without_overflow(network), true)))
+        .chain([(Kernel::over_network("allpairs", &schedule), true)]);
     let mut failures = Failures::default();
     for (Kernel { name, source, .. }, is_fenced) in kernels {
         let ptx = tools::compile_ptx(&source, 90, &uncached()).unwrap();

@@ -15,7 +15,7 @@ use oxccl_tests::{
 
 const STAGED: [Protocol; 3] = [Protocol::Ll, Protocol::Ll128, Protocol::Simple];
 
-fn all_reduce(rank: &mut Communicator, seed: u64) -> Result<(), Error> {
+pub fn all_reduce(rank: &mut Communicator, seed: u64) -> Result<(), Error> {
     let setup = Setup::new(rank.ranks(), Source::Any, None);
     run_own_part(
         rank,
@@ -24,63 +24,71 @@ fn all_reduce(rank: &mut Communicator, seed: u64) -> Result<(), Error> {
 }
 
 #[track_caller]
-fn assert_says<T>(outcome: Result<T, Error>, words: &str) {
+pub fn assert_says<T>(outcome: Result<T, Error>, words: &str) {
     let message = outcome.err().expect("an error").to_string();
     assert!(message.contains(words), "{message}");
 }
 
 fn conform(ranks: usize) {
-    let failed = in_processes(ranks, Algorithm::ALL.len() * STAGED.len(), |mut place| {
-        let mut rng = Rng::with_seed(ranks as u64);
-        for (algorithm, protocol) in Algorithm::ALL
-            .into_iter()
-            .flat_map(|a| STAGED.map(|p| (a, p)))
-        {
-            let mut settings = local_settings();
-            settings.algorithms = Allowed::only(&[Family::BuiltIn(algorithm)]);
-            settings.protocols = Allowed::only(&[protocol]);
-            // Short FIFOs wrap round many times.
-            settings.buffer_bytes = Some(16 << 10);
-            let mut rank = place.join(&settings).unwrap();
-            let setup = Setup::new(ranks, Source::BuiltIn(algorithm), Some(protocol));
-            let mut trials = Vec::new();
-            for collective in Collective::ALL
+    conform_with(ranks, &STAGED, |_| local_settings());
+}
+
+pub fn conform_with(ranks: usize, protocols: &[Protocol], settings_of: fn(usize) -> Settings) {
+    let failed = in_processes(
+        ranks,
+        Algorithm::ALL.len() * protocols.len(),
+        |mut place| {
+            let mut rng = Rng::with_seed(ranks as u64);
+            for (algorithm, protocol) in Algorithm::ALL
                 .into_iter()
-                .filter(|&each| algorithm.serves(each))
+                .flat_map(|a| protocols.iter().map(move |&p| (a, p)))
             {
-                let choice = rank
-                    .explain(&Case::new(collective, 1).call(place.rank))
-                    .unwrap();
-                assert_eq!(
-                    (&*choice.algorithm, choice.protocol),
-                    (algorithm.name(), protocol)
-                );
-                for count in [0, 1, 57, 4099, 70_001usize] {
-                    let count = count.div_ceil(collective.shares(ranks));
-                    let root = rng.usize(..ranks);
-                    let case = Case {
-                        root,
-                        ..Case::new(collective, count).varied(&mut rng)
-                    };
-                    trials.push(case.trial(&setup, rng.u64(..)));
-                }
-            }
-            for grouping in [Grouping::Together, Grouping::Split] {
-                let message = |bytes| {
-                    let (from, to) = (rng.usize(..ranks), rng.usize(..ranks));
-                    Message {
-                        from,
-                        to,
-                        bytes,
-                        shifted: rng.bool(),
+                let mut settings = settings_of(place.rank);
+                settings.algorithms = Allowed::only(&[Family::BuiltIn(algorithm)]);
+                settings.protocols = Allowed::only(&[protocol]);
+                // Short FIFOs wrap round many times.
+                settings.buffer_bytes = Some(16 << 10);
+                let mut rank = place.join(&settings).unwrap();
+                let setup = Setup::new(ranks, Source::BuiltIn(algorithm), Some(protocol));
+                let mut trials = Vec::new();
+                for collective in Collective::ALL
+                    .into_iter()
+                    .filter(|&each| algorithm.serves(each))
+                {
+                    let choice = rank
+                        .explain(&Case::new(collective, 1).call(place.rank))
+                        .unwrap();
+                    assert_eq!(
+                        (&*choice.algorithm, choice.protocol),
+                        (algorithm.name(), protocol)
+                    );
+                    for count in [0, 1, 57, 4099, 70_001usize] {
+                        let count = count.div_ceil(collective.shares(ranks));
+                        let root = rng.usize(..ranks);
+                        let case = Case {
+                            root,
+                            ..Case::new(collective, count).varied(&mut rng)
+                        };
+                        trials.push(case.trial(&setup, rng.u64(..)));
                     }
-                };
-                let messages = [0, 1, 100, 5000, 70_000, 1 << 20].map(message);
-                trials.push(Trial::of_messages(ranks, &messages, grouping, rng.u64(..)));
+                }
+                for grouping in [Grouping::Together, Grouping::Split] {
+                    let message = |bytes| {
+                        let (from, to) = (rng.usize(..ranks), rng.usize(..ranks));
+                        Message {
+                            from,
+                            to,
+                            bytes,
+                            shifted: rng.bool(),
+                        }
+                    };
+                    let messages = [0, 1, 100, 5000, 70_000, 1 << 20].map(message);
+                    trials.push(Trial::of_messages(ranks, &messages, grouping, rng.u64(..)));
+                }
+                run_own_part(&mut rank, trials).unwrap();
             }
-            run_own_part(&mut rank, trials).unwrap();
-        }
-    });
+        },
+    );
     assert_eq!(failed, []);
 }
 
@@ -184,9 +192,13 @@ fn communicators_leave_no_descriptors_or_mappings_behind() {
 }
 
 /// Rank `victim` of 7 ends itself after a first call, while the others wait for it in the next.
-fn lose(victim: usize, end: fn()) -> std::process::ExitStatus {
+pub fn lose(
+    victim: usize,
+    end: fn(),
+    settings_of: fn(usize) -> Settings,
+) -> std::process::ExitStatus {
     let failed = in_processes(7, 2, |mut place| {
-        let mut rank = place.join(&local_settings()).unwrap();
+        let mut rank = place.join(&settings_of(place.rank)).unwrap();
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
         assert!(
             maps.contains("/memfd:oxccl (deleted)") && !maps.contains("/dev/shm"),
@@ -207,7 +219,7 @@ fn lose(victim: usize, end: fn()) -> std::process::ExitStatus {
                 .contains(&format!("rank {victim} is gone"))
         );
         (place.rank, place.ranks) = (place.rank - usize::from(place.rank > victim), 6);
-        all_reduce(&mut place.join(&local_settings()).unwrap(), 3).unwrap();
+        all_reduce(&mut place.join(&settings_of(place.rank)).unwrap(), 3).unwrap();
     });
     assert!(
         matches!(failed[..], [(rank, _)] if rank == victim),
@@ -219,7 +231,7 @@ fn lose(victim: usize, end: fn()) -> std::process::ExitStatus {
 #[test]
 fn all_name_a_killed_rank_and_can_go_on_without_it() {
     assert_eq!(
-        lose(5, || raise(Signal::SIGKILL).unwrap()).signal(),
+        lose(5, || raise(Signal::SIGKILL).unwrap(), |_| local_settings()).signal(),
         Some(9)
     );
 }
@@ -227,7 +239,7 @@ fn all_name_a_killed_rank_and_can_go_on_without_it() {
 #[test]
 fn rank_0_can_be_the_one_killed() {
     assert_eq!(
-        lose(0, || raise(Signal::SIGKILL).unwrap()).signal(),
+        lose(0, || raise(Signal::SIGKILL).unwrap(), |_| local_settings()).signal(),
         Some(9)
     );
 }
@@ -235,7 +247,12 @@ fn rank_0_can_be_the_one_killed() {
 #[test]
 fn a_rank_that_panics_counts_as_killed() {
     assert_eq!(
-        lose(2, || std::panic::resume_unwind(Box::new(()))).code(),
+        lose(
+            2,
+            || std::panic::resume_unwind(Box::new(())),
+            |_| local_settings()
+        )
+        .code(),
         Some(101)
     );
 }
@@ -303,12 +320,9 @@ fn one_ranks_fault_or_difference_fails_creation_on_all() {
         (|it| it.max_blocks = Some(2), "differ in NCCL_MAX_CTAS"),
         (|it| it.literal = true, "differ in OXCCL_LITERAL"),
         (|it| it.p2p_links = false, "differ in NCCL_P2P_DISABLE"),
-        (
-            |it| it.host_id = Some("elsewhere".into()),
-            "network are not supported yet",
-        ),
+        (|it| it.host_links = false, "differ in NCCL_SHM_DISABLE"),
     ];
-    let failed = in_processes(3, cases.len() + 2, |mut place| {
+    let failed = in_processes(3, cases.len() + 1, |mut place| {
         let is_odd = place.rank == 2;
         let settings = |change: Change| {
             let mut settings = local_settings();
@@ -323,12 +337,6 @@ fn one_ranks_fault_or_difference_fails_creation_on_all() {
         }
         let renamed = settings(|it| it.schedules = schedule("theirs.xml", Algorithm::Ring));
         all_reduce(&mut place.join(&renamed).unwrap(), 1).unwrap();
-        let mut forbidding = local_settings();
-        forbidding.host_links = false;
-        assert_says(
-            place.join(&forbidding),
-            "NCCL_SHM_DISABLE forbids a host link",
-        );
     });
     assert_eq!(failed, []);
 }

@@ -38,14 +38,16 @@ impl Failure {
     pub const WRONG_LENGTH: u8 = 5;
     /// The peer makes another call than we do.
     pub const WRONG_CALL: u8 = 6;
+    /// The network connection to the peer has broken.
+    pub const BROKEN: u8 = 7;
     /// The peer's process has ended. Another rank writes this into the peer's report.
     pub const LOST: u8 = u8::MAX;
 
-    fn encode(self) -> u64 {
+    pub(crate) fn encode(self) -> u64 {
         u64::from(self.cause) << 56 | u64::from(self.peer) << 32 | u64::from(self.step)
     }
 
-    fn decode(word: u64) -> Option<Self> {
+    pub(crate) fn decode(word: u64) -> Option<Self> {
         (word != 0).then_some(Self {
             cause: (word >> 56) as u8,
             peer: (word >> 32) as u32 & 0xff_ffff,
@@ -121,8 +123,16 @@ impl<'a> Health<'a> {
     }
 
     /// Why a rank gave up, if it did.
-    pub fn failure(self, rank: usize) -> Option<Failure> {
+    fn failure(self, rank: usize) -> Option<Failure> {
         Failure::decode(self.report(rank)[0].load(Ordering::Relaxed))
+    }
+
+    /// The failure that `rank` should hear of, its own before any other, and whose it is.
+    pub fn first_failure(self, rank: usize) -> Option<(usize, Failure)> {
+        let mut ranks = [rank]
+            .into_iter()
+            .chain(0..(self.words.len() - 1) / REPORT_WORDS);
+        ranks.find_map(|rank| Some((rank, self.failure(rank)?)))
     }
 
     /// A rank's [`Report::vetoes`].

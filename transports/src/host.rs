@@ -7,6 +7,9 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use crate::bootstrap::Bootstrap;
 use crate::{Error, refused};
 
+/// Memory is pinned in whole pages, and no system that has a GPU uses larger ones than this.
+pub(crate) const PAGE: u64 = 64 << 10;
+
 /// Zeroed pages, which cost nothing until they are touched.
 pub(crate) struct HostMemory {
     pub(crate) address: u64,
@@ -24,12 +27,17 @@ impl HostMemory {
         Ok(Self { address, bytes })
     }
 
-    /// The same pages for all ranks, which must be on one host and ask for as many bytes.
+    /// The same pages for all ranks that name one `leader`. They must be on its host, and ask for as
+    /// many bytes.
     ///
     /// They have no name, so they go with the last process that maps them, however that ends.
-    pub(crate) fn shared(bootstrap: &Bootstrap, bytes: usize) -> Result<Self, Error> {
+    pub(crate) fn shared(
+        bootstrap: &Bootstrap,
+        leader: usize,
+        bytes: usize,
+    ) -> Result<Self, Error> {
         let length = NonZeroUsize::new(bytes).ok_or(Error::OutOfMemory(bytes))?;
-        let file = bootstrap.share_memory(bytes as u64)?;
+        let file = bootstrap.share_memory(leader, bytes as u64)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new mapping overlaps nothing, and the file is sealed at this length.
         let start = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, &file, 0) }

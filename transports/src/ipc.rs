@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::Bootstrap;
 use crate::cuda::{self, Attempt, DeviceMemory, SetUp};
-use crate::{Error, p2p};
+use crate::{Error, Site, p2p};
 
 /// A working path takes microseconds, but processes on one GPU may have to take turns.
 const STAMP_DEADLINE: Duration = Duration::from_secs(10);
@@ -25,7 +25,7 @@ pub(crate) struct Inboxes {
     /// Of each peer that it has a `p2p` link with.
     pub(crate) theirs: BTreeMap<usize, Import>,
     pub(crate) own: DeviceMemory,
-    /// Why each pair of ranks that has no `p2p` link has none. The lower rank comes first.
+    /// Why each pair of ranks on one host that has no `p2p` link has none, the lower rank first.
     pub(crate) obstacles: BTreeMap<(usize, usize), String>,
     pub(crate) lines_are_atomic: bool,
 }
@@ -129,6 +129,7 @@ fn has_atomic_lines(context: &CudaContext, gpu: [u8; 16]) -> bool {
 /// Allocates `bytes` of inboxes on each rank, and maps them wherever writes get through both ways.
 pub(crate) fn connect(
     bootstrap: &Bootstrap,
+    site: &Site,
     context: &Arc<CudaContext>,
     bytes: usize,
 ) -> Result<Inboxes, Error> {
@@ -160,7 +161,7 @@ pub(crate) fn connect(
         ))
     };
     let (mut theirs, mut failures) = (BTreeMap::new(), BTreeMap::new());
-    for peer in (0..ranks).filter(|&peer| peer != rank) {
+    for peer in site.near(rank).filter(|&peer| peer != rank) {
         match reach(peer) {
             Ok(import) => drop(theirs.insert(peer, import)),
             Err(reason) => drop(failures.insert(peer, reason)),
@@ -195,7 +196,9 @@ pub(crate) fn connect(
     let (to, from) = (stamps.as_mut_ptr() as u64, own.address() + bytes as u64);
     // SAFETY: both ranges hold a stamp for each rank.
     unsafe { cuda::copy(context, to, from, ranks * STAMP_BYTES) }?;
-    let absent = (0..ranks).filter(|&peer| stamps[peer] != stamp_of(peer));
+    let absent = site
+        .near(rank)
+        .filter(|&peer| stamps[peer] != stamp_of(peer));
     let absent = absent.map(|peer| (peer, "a test write did not arrive".into()));
     compare_notes(absent.collect())?;
 

@@ -13,15 +13,19 @@ mod host;
 mod ipc;
 pub mod link;
 mod mesh;
+mod network;
 mod node;
 mod p2p;
+mod site;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use device_struct::{DeviceField, DeviceStruct};
 pub use health::{Failure, Health, Report};
 pub use mesh::{LinkKind, Mesh, Paths};
+pub use network::MailboxView;
 pub use p2p::Reach;
+pub use site::Site;
 
 /// Why links could not be made or used.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -42,7 +46,7 @@ pub enum Error {
         reason: String,
     },
     /// Two ranks have no kind of link in common.
-    #[error("{0}, and links over a network are not supported yet")]
+    #[error("{0}, and ranks of one process have no network links")]
     NeedsNetwork(String),
     /// The operating system refused a call.
     #[error("could not {action}: {reason}")]

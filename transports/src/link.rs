@@ -2,12 +2,15 @@
 //!
 //! Every block of a kernel has its own signals and its own FIFO for each protocol. They stay in
 //! place from call to call, whatever the schedule. Grouped sends and receives have separate
-//! *lanes*, because only two ranks take part in each. A new link is all zeros.
+//! *lanes*, because only two ranks take part in each. A new link is all zeros, but for the
+//! addresses of a network link's mailboxes.
 
 use crate::device_struct;
 
 /// FIFO bytes of one lane.
 pub const LANE_BYTES: u64 = 8192;
+/// Notes that fit into a [`Mailbox`].
+pub const MAILBOX_NOTES: usize = 32;
 
 device_struct! {
     /// The two links between a rank and one peer.
@@ -53,8 +56,10 @@ device_struct! {
         /// The peer's input, output, scalar and call signature as flagged words. Meetings alternate
         /// between the two copies, since a peer can be one meeting ahead.
         greetings: [[u64; 8]; 2],
+        /// Set by the reader's host: the block's [`Mailbox`] for this peer, or 0 if it needs none.
+        mailbox: u64,
         /// Keeps each block on cache lines of its own.
-        unused: [u64; 14],
+        unused: [u64; 13],
     }
 
     /// What a block remembers between calls. Only a rank's link to itself uses it.
@@ -93,8 +98,35 @@ device_struct! {
         offer: [u64; 4],
         /// For each slot, the count of slots sent from which its old flags need wiping.
         wipes_due: [u64; 2],
+        /// Set by our host in the first lane of a network link: the address of the [`Mailbox`] for
+        /// receives, which that for sends follows.
+        mailboxes: u64,
         /// Keeps each lane on a cache line of its own.
-        unused: [u64; 4],
+        unused: [u64; 3],
+    }
+
+    /// One write that a proxy should repeat at the other end of a network link.
+    pub struct Note {
+        /// Where it is in the link.
+        offset: u64,
+        /// How many bytes of the outbox to send, or 0 to send `flag`.
+        bytes: u64,
+        /// The word to store.
+        flag: u64,
+    }
+
+    /// A ring of notes from one writer of a network link to its proxy.
+    pub struct Mailbox {
+        /// The writer's count of notes.
+        posted: u64,
+        /// Keeps the counts on different cache lines.
+        unused: [u64; 15],
+        /// The proxy's count.
+        taken: u64,
+        /// Keeps the notes off its line.
+        unused_too: [u64; 15],
+        /// Each note lies at its count, modulo their number.
+        notes: [Note; MAILBOX_NOTES],
     }
 }
 

@@ -18,6 +18,8 @@ pub enum LinkKind {
     P2p,
     /// CPU memory.
     Host,
+    /// CPU memory at both ends, with a TCP connection between.
+    Tcp,
 }
 
 impl LinkKind {
@@ -26,6 +28,7 @@ impl LinkKind {
         match self {
             Self::P2p => "p2p",
             Self::Host => "host",
+            Self::Tcp => "tcp",
         }
     }
 }
@@ -39,18 +42,6 @@ pub struct Paths {
     pub host: bool,
 }
 
-impl Paths {
-    /// Whether two ranks may take a `host` link, given why they have no `p2p` link.
-    pub(crate) fn allow_host(self, why: &str) -> Result<(), Error> {
-        match self.host {
-            true => Ok(()),
-            false => Err(Error::NeedsNetwork(format!(
-                "there is no p2p link ({why}), NCCL_SHM_DISABLE forbids a host link"
-            ))),
-        }
-    }
-}
-
 /// Why there is no `p2p` link if [`Paths::p2p`] is off.
 pub(crate) const P2P_DISABLED: &str = "NCCL_P2P_DISABLE is set";
 
@@ -62,6 +53,8 @@ pub struct Mesh {
     pub(crate) local_ranks: Range<usize>,
     /// By local rank, then by peer.
     pub(crate) routes: Vec<Route>,
+    /// The peers that the local rank has network links with.
+    pub(crate) remote_peers: BTreeSet<usize>,
     pub(crate) traits: Traits,
     /// Where the host sees the [`Health`], and where kernels do.
     pub(crate) health: (u64, u64),
@@ -71,7 +64,7 @@ pub struct Mesh {
 /// What holds for a mesh as a whole. All its ranks find the same.
 pub(crate) struct Traits {
     pub(crate) kinds: BTreeSet<LinkKind>,
-    /// Why some GPUs have a `host` link that the user did not ask for.
+    /// Why some ranks have a slower kind of link than the user may expect.
     pub(crate) detour: Option<String>,
     pub(crate) lines_are_atomic: bool,
     pub(crate) allows_direct: bool,
@@ -106,11 +99,15 @@ impl Traits {
         }
         if let Some(((a, b), why)) = on_host.first_key_value() {
             let why = format!("ranks {a} and {b}: {why}");
-            paths.allow_host(&why)?;
+            if !paths.host {
+                return Err(Error::NeedsNetwork(format!(
+                    "there is no p2p link ({why}), NCCL_SHM_DISABLE forbids a host link"
+                )));
+            }
             traits.kinds.insert(LinkKind::Host);
             let count = on_host.len();
             traits.detour = (paths.p2p).then(|| {
-                format!("{count} of {pairs} pairs of ranks use host links, such as {why}")
+                format!("{count} of {pairs} pairs of ranks have no p2p link, such as {why}")
             });
         }
         Ok(traits)
@@ -173,6 +170,7 @@ impl Mesh {
             ranks,
             local_ranks: 0..ranks,
             routes: routes(0..ranks, ranks, link),
+            remote_peers: BTreeSet::new(),
             traits,
             health: (health.address, health.address),
             _memory: Box::new((inboxes, pinned, health)),
@@ -191,6 +189,7 @@ impl Mesh {
             ranks,
             local_ranks: 0..ranks,
             routes: routes(0..ranks, ranks, link),
+            remote_peers: BTreeSet::new(),
             traits: Traits::of_cpus(true),
             health: (health.address, health.address),
             _memory: Box::new((inboxes, health)),
@@ -202,7 +201,18 @@ impl Mesh {
         self.traits.kinds.iter().map(|kind| kind.name()).collect()
     }
 
-    /// Why GPUs have a slower kind of link than the settings allow, if any do.
+    /// Whether any two of its ranks have a network link.
+    pub fn has_network(&self) -> bool {
+        self.traits.kinds.contains(&LinkKind::Tcp)
+    }
+
+    /// Whether the local ranks' links with `peer` are network links.
+    pub fn is_remote(&self, peer: usize) -> bool {
+        self.remote_peers.contains(&peer)
+    }
+
+    /// Why GPUs have no `p2p` link although the settings allow one, and which interface carries
+    /// `tcp` links, if there is anything to say.
     pub fn detour(&self) -> Option<&str> {
         self.traits.detour.as_deref()
     }

@@ -43,6 +43,7 @@ impl Card {
                 .fold(u32::MAX, u32::min),
             // Until the links are made.
             lines_are_atomic: true,
+            network: false,
         })
     }
 }

@@ -18,7 +18,7 @@ use super::library::{Device, Library};
 use super::stream_order::StreamOrder;
 use crate::selection::Selection;
 use crate::world::World;
-use crate::{Error, Settings, lock};
+use crate::{Error, Settings, agreement, lock};
 
 /// How many GPUs the driver shows.
 pub fn gpu_count() -> Result<usize, Error> {
@@ -120,9 +120,10 @@ impl GpuRank {
         }
         let cards: Vec<_> = all.iter().map(|each| each.0).collect();
         let most = all.iter().map(|each| each.2).fold(u32::MAX, u32::min);
-        let fabric = Card::fabric(&cards, most)?;
+        let site = agreement::site(bootstrap, true, settings)?;
+        let fabric = Card::fabric(&cards, most)?.with_network(site.needs_network());
         let world = World::new(cards.len(), fabric, settings, Some(bootstrap), |layout| {
-            Mesh::join_gpu(bootstrap, context, layout, settings.paths())
+            Mesh::join_gpu(bootstrap, &site, context, layout)
         })?;
         let mut sharers = (0..cards.len()).filter(|&rank| cards[rank].uuid == own.0.uuid);
         if sharers.nth(1) == Some(bootstrap.rank())
@@ -151,7 +152,7 @@ impl GpuRank {
         };
         let devices = ranks.clone().zip(contexts).map(device).collect();
         let library = Arc::new(Library::new(devices, ranks.start, &world.selector.settings));
-        let transfers = transfers_source();
+        let transfers = transfers_source(world.mesh.has_network());
         let start = |rank| {
             let Device { context, sm, .. } = library.device(rank);
             Ok(Self {
@@ -190,7 +191,8 @@ impl GpuRank {
         self.library
             .tables(&selection.candidate, self.rank)?
             .attach(prepared);
-        let source = schedule_source(plan, selection.cut.protocol, operator);
+        let network = world.mesh.has_network();
+        let source = schedule_source(plan, selection.cut.protocol, operator, network);
         let [kernel] = self
             .library
             .kernels(&source, SCHEDULE_KERNEL, world, self.rank)?;

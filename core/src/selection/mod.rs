@@ -157,6 +157,7 @@ impl Selector {
     /// Rules out the protocols that the links, as they turned out, cannot carry.
     pub(crate) fn fit_to(&mut self, mesh: &Mesh) {
         self.allows_direct = mesh.allows_direct();
+        self.fabric = self.fabric.with_network(mesh.has_network());
         if let Fabric::Gpus {
             lines_are_atomic, ..
         } = &mut self.fabric

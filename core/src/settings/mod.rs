@@ -56,8 +56,8 @@ pub struct Settings {
     pub host_links: bool,
     /// What ranks on one host have in common, or `None` for its name and boot (`NCCL_HOSTID`).
     pub host_id: Option<String>,
-    /// The network interfaces on which a [`UniqueId`](crate::UniqueId) may be served
-    /// (`NCCL_SOCKET_IFNAME`).
+    /// The network interfaces on which a [`UniqueId`](crate::UniqueId) may be served, and that `tcp`
+    /// links may use (`NCCL_SOCKET_IFNAME`).
     pub interfaces: Option<String>,
     /// The `HOST:PORT` at which rank 0 listens for the others (`NCCL_COMM_ID`).
     pub rendezvous: Option<String>,

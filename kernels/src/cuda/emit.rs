@@ -7,7 +7,9 @@ use std::ffi::CStr;
 use std::fmt::Write;
 use std::mem::offset_of;
 
-use oxccl_transports::link::{BlockState, LANE_BYTES, Lane, Route, Signals};
+use oxccl_transports::link::{
+    BlockState, LANE_BYTES, Lane, MAILBOX_NOTES, Mailbox, Note, Route, Signals,
+};
 use oxccl_transports::{DeviceStruct, Failure, Report};
 
 use crate::group::{Group, Message, SLOT_BYTES, SLOTS};
@@ -21,6 +23,7 @@ use crate::{DataType, Operator, Plan, Protocol};
 const SOURCES_AT_ONCE: usize = 8;
 
 const MEMORY: &str = include_str!("../../device/memory.cuh");
+const MAILBOX: &str = include_str!("../../device/mailbox.cuh");
 const WIRE: &str = include_str!("../../device/wire.cuh");
 const REDUCE: &str = include_str!("../../device/reduce.cuh");
 const TASK: &str = include_str!("../../device/task.cuh");
@@ -32,8 +35,13 @@ pub const SCHEDULE_KERNEL: [&CStr; 1] = [c"oxccl_schedule"];
 /// The kernels in [`transfers_source`].
 pub const TRANSFER_KERNELS: [&CStr; 2] = [c"oxccl_transfers", c"oxccl_post_messages"];
 
-/// The source of the kernel that runs `plan`.
-pub fn schedule_source(plan: &Plan, protocol: Protocol, operator: Operator) -> String {
+/// The source of the kernel that runs `plan`. With `network` links, the protocol must be Simple.
+pub fn schedule_source(
+    plan: &Plan,
+    protocol: Protocol,
+    operator: Operator,
+    network: bool,
+) -> String {
     let structs = [
         Signals::definition(),
         BlockState::definition(),
@@ -63,8 +71,7 @@ pub fn schedule_source(plan: &Plan, protocol: Protocol, operator: Operator) -> S
     ];
     let own = own_part(plan, protocol, operator);
     [
-        &layouts(&structs, &constants),
-        MEMORY,
+        &prelude(&structs, &constants, network),
         WIRE,
         REDUCE,
         TASK,
@@ -74,8 +81,8 @@ pub fn schedule_source(plan: &Plan, protocol: Protocol, operator: Operator) -> S
     .join("\n")
 }
 
-/// The source of the kernels that run grouped sends and receives.
-pub fn transfers_source() -> String {
+/// The source of the kernels that run grouped sends and receives, with or without `network` links.
+pub fn transfers_source(network: bool) -> String {
     let structs = [
         Lane::definition(),
         Message::definition(),
@@ -95,7 +102,28 @@ pub fn transfers_source() -> String {
         ("kSlotBytes", SLOT_BYTES as usize),
         ("kWrongLength", Failure::WRONG_LENGTH.into()),
     ];
-    [&layouts(&structs, &constants), MEMORY, WIRE, TRANSFERS].join("\n")
+    [&prelude(&structs, &constants, network), WIRE, TRANSFERS].join("\n")
+}
+
+/// What every kernel starts with. Only those for `network` links know of mailboxes.
+fn prelude(structs: &[String], constants: &[(&str, usize)], network: bool) -> String {
+    if !network {
+        return [&layouts(structs, constants), MEMORY].join("\n");
+    }
+    let of_mailboxes = [
+        ("kSignalsMailbox", offset_of!(Signals, mailbox)),
+        ("kLaneMailboxes", offset_of!(Lane, mailboxes)),
+        ("kMailboxPosted", offset_of!(Mailbox, posted)),
+        ("kMailboxTaken", offset_of!(Mailbox, taken)),
+        ("kMailboxNotes", offset_of!(Mailbox, notes)),
+        ("kMailboxSlots", MAILBOX_NOTES),
+        ("kNoteOffset", offset_of!(Note, offset)),
+        ("kNoteBytes", offset_of!(Note, bytes)),
+        ("kNoteFlag", offset_of!(Note, flag)),
+    ];
+    let structs = [structs, &[Note::definition(), Mailbox::definition()]].concat();
+    let constants = [constants, &of_mailboxes].concat();
+    [&layouts(&structs, &constants), MEMORY, MAILBOX].join("\n")
 }
 
 /// The device's view of what Rust lays out.

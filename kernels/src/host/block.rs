@@ -4,13 +4,13 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
 use oxccl_transports::link::{BlockState, Signals};
-use oxccl_transports::{Failure, Mesh};
+use oxccl_transports::{Failure, MailboxView, Mesh};
 
 use super::Turn;
 use super::task::{Job, Peer, Registers};
 use super::wire::Word;
 use crate::launch::{Launch, Tiling, VETO, WIPE_INTERVAL};
-use crate::table::{Neighbour, Step, Table, place};
+use crate::table::{Neighbour, Operand, Step, Table, place};
 use crate::{Operator, Plan, Protocol};
 
 /// What all blocks of a call share.
@@ -227,9 +227,15 @@ impl<'a> Block<'a> {
     fn after(&self, tick: u32, announces: bool) -> Phase {
         let is_last = tick == self.tiling.end_tick;
         let progress = self.ticks + u64::from(if is_last { self.tiling.ticks } else { tick });
-        for (peer, neighbour) in self.peers.iter().zip(&self.table.neighbours) {
+        let peers = self.peers.iter().zip(&self.table.neighbours);
+        for (index, (peer, neighbour)) in peers.enumerate() {
             if neighbour.listens != 0 && (announces || is_last) {
-                peer.tells.plus(PROGRESS).store(progress);
+                let mailbox = peer.hears.plus(offset_of!(Signals, mailbox)).load();
+                // SAFETY: the mesh has put the address there, and the mailbox is this block's.
+                match unsafe { MailboxView::at(mailbox) } {
+                    Some(mailbox) => self.post_progress(mailbox, index, tick, progress),
+                    None => peer.tells.plus(PROGRESS).store(progress),
+                }
             }
             if neighbour.fills_to > 0 && is_last {
                 peer.hears.plus(OWED).store(progress);
@@ -243,6 +249,24 @@ impl<'a> Block<'a> {
             (self.state.plus(LL_SLICES)).store(self.first_flag - 1 + u64::from(self.tiling.slices));
         }
         Phase::Leaving
+    }
+
+    /// Has the proxy send the cells that the tick before `next_tick` filled for `peer`, and then
+    /// `progress`. Simple announces every tick that fills a cell.
+    fn post_progress(&self, mailbox: MailboxView, peer: usize, next_tick: u32, progress: u64) {
+        let (launch, health) = (&self.call.launch, self.call.mesh.health());
+        let fifo = launch.fifos + u64::from(self.index) * launch.fifo_bytes;
+        let is_theirs = |sink: &&Operand| (sink.peer(), sink.place()) == (peer, place::OUTBOX);
+        if let Some(tick) = next_tick.checked_sub(1) {
+            for step in self.table.steps_in(tick, self.tiling.slices) {
+                for &sink in self.table.sinks(step).iter().filter(is_theirs) {
+                    let job = self.job(step, tick);
+                    mailbox.post_bytes(fifo + job.cell_offset(sink), job.length as u64, health);
+                }
+            }
+        }
+        let signals = self.index as usize * size_of::<Signals>();
+        mailbox.post_flag((signals + PROGRESS) as u64, progress, health);
     }
 
     fn await_all(

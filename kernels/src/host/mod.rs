@@ -83,11 +83,13 @@ impl Executor {
     ///
     /// `queues` must have been filled for this rank, with valid buffers.
     pub unsafe fn run_transfers(&mut self, queues: &Queues) {
-        let layout = *self.mesh.layout();
+        let mesh = self.mesh.clone();
         let queues = (queues.messages).chunk_by(|a, b| a.first_of_queue == b.first_of_queue);
-        let streams = queues.map(|messages| Stream::new(messages, &layout));
+        let streams = queues.map(|messages| Stream::new(messages, mesh.layout()));
         // SAFETY: the caller vouches for the buffers.
-        self.take_turns(streams.collect(), |stream| unsafe { stream.turn() });
+        self.take_turns(streams.collect(), |stream| unsafe {
+            stream.turn(mesh.health())
+        });
     }
 
     fn take_turns<T>(&mut self, mut workers: Vec<T>, mut turn: impl FnMut(&mut T) -> Turn) {

@@ -50,6 +50,12 @@ enum Memory {
 }
 
 impl Job<'_> {
+    /// Where a cell is in the block's FIFO.
+    pub(super) fn cell_offset(&self, operand: Operand) -> u64 {
+        let cell = self.slice % self.tiling.frames * self.tiling.frame_cells + operand.index;
+        u64::from(cell) * u64::from(self.tiling.cell_bytes)
+    }
+
     fn locate(&self, operand: Operand) -> Memory {
         let base = self.peers[operand.peer()].places[operand.place() as usize];
         if !operand.is_cell() {
@@ -60,8 +66,7 @@ impl Job<'_> {
                 room,
             };
         }
-        let cell = self.slice % self.tiling.frames * self.tiling.frame_cells + operand.index;
-        let address = base + u64::from(cell) * u64::from(self.tiling.cell_bytes);
+        let address = base + self.cell_offset(operand);
         match self.protocol.is_flagged() {
             true => Memory::Flagged(FlaggedCell {
                 // SAFETY: the cut keeps all frames inside the block's FIFO.

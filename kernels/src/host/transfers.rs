@@ -1,12 +1,12 @@
 //! Grouped sends and receives on the CPU.
 //!
 //! One thread gains nothing from lanes, so all of a link's lane FIFOs form one ring of bytes, under
-//! the first lane's counters.
+//! the first lane's counters. A GPU uses the same ring on a network link.
 
 use std::mem::offset_of;
 
-use oxccl_transports::Failure;
-use oxccl_transports::link::{LANE_BYTES, Lane, LinkLayout};
+use oxccl_transports::link::{LANE_BYTES, Lane, LinkLayout, Mailbox};
+use oxccl_transports::{Failure, Health, MailboxView};
 
 use super::Turn;
 use super::wire::Word;
@@ -34,7 +34,7 @@ impl<'a> Stream<'a> {
     /// # Safety
     ///
     /// The messages' buffers and links must be valid.
-    pub(super) unsafe fn turn(&mut self) -> Turn {
+    pub(super) unsafe fn turn(&mut self, health: Health) -> Turn {
         let Some(message) = self.messages.first() else {
             return Turn::Finished;
         };
@@ -58,12 +58,15 @@ impl<'a> Stream<'a> {
         let count = ours.plus(counter).load();
         let (limit, cause) = match sends {
             true => (
-                ours.plus(offset_of!(Lane, emptied)).load() + ring_bytes,
+                ours.plus(offset_of!(Lane, emptied))
+                    .load()
+                    .wrapping_add(ring_bytes),
                 Failure::NO_ROOM,
             ),
             false => (ours.plus(offset_of!(Lane, filled)).load(), Failure::NO_DATA),
         };
-        let bytes = (limit - count)
+        let bytes = limit
+            .wrapping_sub(count)
             .min(ring_bytes - count % ring_bytes)
             .min(message.bytes - self.done);
         if bytes == 0 {
@@ -71,7 +74,8 @@ impl<'a> Stream<'a> {
             return Turn::Waiting(Failure { cause, peer, step });
         }
 
-        let ring = (link + self.layout.lane_fifos + count % ring_bytes) as *mut u8;
+        let offset = self.layout.lane_fifos + count % ring_bytes;
+        let ring = (link + offset) as *mut u8;
         let buffer = (message.address + self.done) as *mut u8;
         let (from, to) = if sends {
             (buffer, ring)
@@ -81,7 +85,19 @@ impl<'a> Stream<'a> {
         // SAFETY: the counters give this stretch of the ring to us alone, and the buffer is the caller's.
         unsafe { to.copy_from_nonoverlapping(from, bytes as usize) };
         ours.plus(counter).store(count + bytes);
-        theirs.plus(told).store(count + bytes);
+        let mailbox = match ours.plus(offset_of!(Lane, mailboxes)).load() {
+            0 => 0,
+            first => first + u64::from(sends) * size_of::<Mailbox>() as u64,
+        };
+        // SAFETY: the mesh has put the address there, and the mailbox is this queue's.
+        if let Some(mailbox) = unsafe { MailboxView::at(mailbox) } {
+            if sends {
+                mailbox.post_bytes(offset, bytes, health);
+            }
+            mailbox.post_flag(self.layout.lanes + told as u64, count + bytes, health);
+        } else {
+            theirs.plus(told).store(count + bytes);
+        }
         self.done += bytes;
         if self.done == message.bytes {
             (self.messages, self.done) = (&self.messages[1..], 0);

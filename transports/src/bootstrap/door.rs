@@ -1,8 +1,8 @@
 //! Admits the connections that open with the right secret, and waits for none of the others.
 
-use std::collections::VecDeque;
-use std::io::{self, Read};
-use std::net::{TcpListener, TcpStream};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
@@ -12,7 +12,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
-use super::{MAX_RANKS, Seat, Secret};
+use super::{Deadline, MAX_RANKS, Seat, Secret};
 use crate::{Error, refused};
 
 /// Connections that have yet to greet. A rank greets at once, so the oldest makes way.
@@ -55,6 +55,19 @@ impl Greeting {
         let is_sound = seat.rank < seat.ranks && seat.ranks <= MAX_RANKS;
         (secret.matches(*offered) && is_sound).then_some(Self { seat, port })
     }
+}
+
+/// Connects to the door of `rank`, and greets it.
+pub(super) fn knock(
+    seat: Seat,
+    rank: usize,
+    address: SocketAddr,
+    secret: Secret,
+) -> Result<TcpStream, Error> {
+    let stream = TcpStream::connect_timeout(&address, seat.timeout).and_then(|mut stream| {
+        (stream.write_all(&seat.greeting(0).encode(secret))).map(|()| stream)
+    });
+    stream.map_err(refused(format!("reach rank {rank} at {address}")))
 }
 
 pub(super) trait Listener: AsFd {
@@ -120,6 +133,28 @@ impl<L: Listener> Door<L> {
             secret,
             waiting: VecDeque::new(),
         })
+    }
+
+    /// Waits for a connection from each `missing` rank, as long as `status` is good.
+    pub(super) fn admit_all(
+        mut self,
+        mut missing: BTreeSet<usize>,
+        deadline: Deadline,
+        status: impl Fn() -> Result<(), Error>,
+    ) -> Result<BTreeMap<usize, L::Stream>, Error> {
+        let mut streams = BTreeMap::new();
+        while !missing.is_empty() {
+            status()?;
+            if deadline.left().is_none() {
+                return Err(deadline.missed(missing, "to connect"));
+            }
+            for (stream, greeting) in self.admit()? {
+                if missing.remove(&greeting.seat.rank) {
+                    streams.insert(greeting.seat.rank, stream);
+                }
+            }
+        }
+        Ok(streams)
     }
 
     /// Waits for a moment, and returns the connections that have greeted by then.

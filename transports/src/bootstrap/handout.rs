@@ -73,15 +73,15 @@ impl Drop for Handout {
     }
 }
 
-/// Gets rank 0's file, which must be `bytes` long. Rank 0 has `patience` to open its handout.
+/// Gets the file of this host's first rank, which must be `bytes` long. If that is rank 0, it may be
+/// given `patience` to open its handout.
 pub(super) fn fetch(
     ticket: Secret,
     seat: Seat,
     patience: Duration,
     bytes: u64,
 ) -> Result<File, Error> {
-    const ACTION: &str =
-        "get shared memory from rank 0, which needs the same user and network namespace";
+    const ACTION: &str = "get shared memory from this host's first rank, which needs the same user and network namespace";
     let deadline = Deadline::after(patience);
     let stream = loop {
         match address(ticket).and_then(|address| UnixStream::connect_addr(&address)) {

@@ -76,7 +76,7 @@ impl Id {
             // Resolvers differ in their order.
             all.min().ok_or(std::io::ErrorKind::NotFound.into())
         });
-        let action = format!("resolve NCCL_COMM_ID={address} as HOST:PORT");
+        let action = format!("resolve {address} as the HOST:PORT of NCCL_COMM_ID");
         Ok(Self {
             address: found.map_err(refused(action))?,
             secret,

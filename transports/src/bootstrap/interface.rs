@@ -16,6 +16,13 @@ pub(super) fn address(list: Option<&str>) -> Result<IpAddr, Error> {
     choose(list, &all.filter_map(usable).collect::<Vec<_>>())
 }
 
+/// `ip`, with the name of its interface.
+pub(super) fn describe(ip: IpAddr) -> String {
+    let mut all = getifaddrs().into_iter().flatten().filter_map(usable);
+    let found = all.find(|&(_, other)| other == ip);
+    found.map_or(ip.to_string(), |(name, _)| format!("{name} ({ip})"))
+}
+
 fn usable(interface: InterfaceAddress) -> Option<(String, IpAddr)> {
     let address =
         (interface.address).filter(|_| interface.flags.contains(InterfaceFlags::IFF_UP))?;

@@ -8,6 +8,7 @@ mod door;
 mod handout;
 mod id;
 mod interface;
+mod port;
 mod rendezvous;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ use serde::de::DeserializeOwned;
 use self::door::Greeting;
 use self::handout::Handout;
 pub use self::id::{ID_BYTES, Id, Secret};
+pub(crate) use self::port::Port;
 use self::tree::Tree;
 use crate::{Error, refused};
 
@@ -93,6 +95,10 @@ impl Bootstrap {
         self.seat.ranks
     }
 
+    pub(crate) fn seat(&self) -> Seat {
+        self.seat
+    }
+
     /// Gives every rank each rank's `value`, in order. All ranks must gather in the same order.
     ///
     /// `awaited` completes "waited for rank 2 ...".
@@ -141,16 +147,16 @@ impl Bootstrap {
         Ok(Some(Self { tree, seat, ip }))
     }
 
-    /// The same file of `bytes` zeros for all ranks, which must be on one host.
-    pub(crate) fn share_memory(&self, bytes: u64) -> Result<File, Error> {
+    /// The same file of `bytes` zeros for all ranks that name one `leader`, on whose host they are.
+    pub(crate) fn share_memory(&self, leader: usize, bytes: u64) -> Result<File, Error> {
         let mut own = None;
         let ticket = Secret::random()?;
-        if self.rank() == 0 {
+        if self.rank() == leader {
             let file = handout::nameless_file(bytes)?;
             let copy = file.try_clone().map_err(refused("share memory"))?;
             own = Some((file, Handout::open(ticket, copy)?));
         }
-        let ticket = self.gather("to set up shared memory", &ticket)?[0];
+        let ticket = self.gather("to set up shared memory", &ticket)?[leader];
         let (file, _handout) = match own {
             Some((file, handout)) => (file, Some(handout)),
             None => (

@@ -110,6 +110,32 @@ fn strangers_neither_join_nor_keep_ranks_out() {
 }
 
 #[test]
+fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
+    let id = new_id();
+    meet(all(2), LONG, |seat| {
+        let bootstrap = Bootstrap::join(&id, seat).unwrap();
+        let port = Port::open(&bootstrap, None).unwrap();
+        let openings = [
+            Vec::new(),
+            vec![0xff; 4096],
+            seat.greeting(0).encode(Secret::from_token(b"a guess")),
+        ];
+        let connect = |opening: &Vec<u8>| {
+            let mut stream = TcpStream::connect(port.all[0].0).unwrap();
+            let _ = stream.write_all(opening);
+            stream
+        };
+        let strangers = openings.iter().filter(|_| seat.rank == 1);
+        let _strangers: Vec<_> = strangers.map(connect).collect();
+        let peer = 1 - seat.rank;
+        let stream = &port.connect([peer].into()).unwrap()[&peer];
+        stream.set_read_timeout(Some(LONG)).unwrap();
+        wire::send(stream, &seat.rank).unwrap();
+        assert_eq!(wire::receive::<usize>(stream).unwrap(), peer);
+    });
+}
+
+#[test]
 fn a_rank_that_never_arrives_is_named() {
     let id = new_id();
     meet([(0, 4), (1, 4), (3, 4)], SHORT, |seat| {
@@ -200,5 +226,5 @@ fn a_handout_serves_only_its_ticket_and_its_length() {
     let fetch = |ticket, bytes| handout::fetch(ticket, seat, Duration::ZERO, bytes);
     assert!(fetch(ticket, 64).unwrap().set_len(0).is_err());
     assert_says(fetch(ticket, 65), "another length");
-    assert_says(fetch(other, 64), "from rank 0");
+    assert_says(fetch(other, 64), "from this host's first rank");
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::door::Door;
+use super::door::{Door, knock};
 use super::{Deadline, Seat, Secret, wire};
 use crate::{Error, lock, refused};
 
@@ -164,26 +164,11 @@ impl Tree {
     ) -> Result<Self, Error> {
         let mut streams = BTreeMap::new();
         if let Some((rank, address)) = parent(seat.rank).zip(address) {
-            let stream =
-                TcpStream::connect_timeout(&address, seat.timeout).and_then(|mut stream| {
-                    (stream.write_all(&seat.greeting(0).encode(secret))).map(|()| stream)
-                });
-            let action = format!("reach rank {rank} at {address}");
-            streams.insert(rank, stream.map_err(refused(action))?);
+            streams.insert(rank, knock(seat, rank, address, secret)?);
         }
         let children = 2 * seat.rank + 1..seat.ranks.min(2 * seat.rank + 3);
-        let mut missing: BTreeSet<_> = children.collect();
-        let (mut door, deadline) = (Door::new(listener, secret)?, Deadline::after(seat.timeout));
-        while !missing.is_empty() {
-            if deadline.left().is_none() {
-                return Err(deadline.missed(missing, "to connect"));
-            }
-            for (stream, greeting) in door.admit()? {
-                if missing.remove(&greeting.seat.rank) {
-                    streams.insert(greeting.seat.rank, stream);
-                }
-            }
-        }
+        let (door, deadline) = (Door::new(listener, secret)?, Deadline::after(seat.timeout));
+        streams.extend(door.admit_all(children.collect(), deadline, || Ok(()))?);
 
         let neighbour = |(rank, stream): (usize, TcpStream)| {
             stream.set_nodelay(true)?;
@@ -250,6 +235,11 @@ impl Tree {
         drop(state);
         self.fail(&error.to_string());
         Err(error)
+    }
+
+    /// The first failure that any rank has told of.
+    pub(super) fn status(&self) -> Result<(), Error> {
+        lock(&self.node.state).failure.clone().map_or(Ok(()), Err)
     }
 
     pub(super) fn fail(&self, reason: &str) {

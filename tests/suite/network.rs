@@ -1,0 +1,256 @@
+//! `tcp` links on the host backend, between pretend hosts on loopback.
+
+use std::mem::ManuallyDrop;
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::FromRawFd;
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+use std::{fs, thread};
+
+use nix::sys::signal::{Signal, raise};
+use oxccl::algorithms::Algorithm;
+use oxccl::{Allowed, Collective, Communicator, Error, Protocol, Settings, UniqueId};
+use oxccl_tests::{
+    Case, Grouping, Message, Setup, Source, Trial, in_processes, local_settings, run_own_part,
+};
+
+use crate::processes::{all_reduce, assert_says, conform_with, lose};
+
+fn on_host(host: usize) -> Settings {
+    let mut settings = local_settings();
+    settings.host_id = Some(host.to_string());
+    settings
+}
+
+/// Ranks 0, 2, 4 and so on share a host, as do the others.
+fn on_two_hosts(rank: usize) -> Settings {
+    on_host(rank % 2)
+}
+
+/// Runs `part` for each rank of `setup` on a thread of its own, with two ranks to a host.
+fn in_threads(setup: &Setup, part: impl Fn(Communicator) + Sync) {
+    let id = UniqueId::new(&local_settings()).unwrap();
+    let run = |rank: usize| {
+        let (mut settings, place) = (setup.settings(), on_host(rank.div_ceil(2)));
+        (settings.host_id, settings.timeout) = (place.host_id, place.timeout);
+        part(Communicator::join_host(&id, rank, setup.ranks, &settings).unwrap());
+    };
+    thread::scope(|scope| (0..setup.ranks).for_each(|rank| drop(scope.spawn(move || run(rank)))));
+}
+
+#[test]
+fn two_ranks_conform_over_tcp() {
+    conform_with(2, &[Protocol::Simple], on_host);
+}
+
+#[test]
+fn four_ranks_conform_without_shared_memory() {
+    conform_with(4, &[Protocol::Simple], |_| {
+        let mut settings = local_settings();
+        settings.host_links = false;
+        settings
+    });
+}
+
+#[test]
+fn seven_ranks_conform_over_mixed_links() {
+    conform_with(7, &[Protocol::Simple], on_two_hosts);
+}
+
+#[test]
+fn calls_longer_than_the_fifos_and_literal_plans_are_right() {
+    for algorithm in Algorithm::ALL {
+        for literal in [false, true] {
+            let setup = Setup {
+                literal,
+                ..Setup::new(3, Source::BuiltIn(algorithm), None)
+            };
+            let trial = Case::new(Collective::AllReduce, 1_200_001).trial(&setup, 1);
+            in_threads(&setup, |mut rank| {
+                run_own_part(&mut rank, vec![trial.clone()]).unwrap();
+            });
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs OXCCL_CORPUS"]
+fn corpus_files_are_right_over_mixed_links() {
+    for (name, schedule) in crate::corpus::FILES.iter() {
+        let setup = Setup::of_schedule(name, schedule, None);
+        let trial = |count| crate::corpus::case_for(schedule, count).trial(&setup, 1);
+        let trials = [1, 20_011 / setup.ranks].map(trial);
+        in_threads(&setup, |mut rank| {
+            assert!(rank.link_kinds().contains(&"tcp"));
+            run_own_part(&mut rank, trials.to_vec()).unwrap();
+        });
+    }
+}
+
+#[test]
+fn the_choice_fits_the_network_and_is_explained() {
+    in_threads(&Setup::new(8, Source::Any, None), |rank| {
+        assert_eq!(rank.link_kinds(), ["host", "tcp"]);
+        let notice = rank.link_notice().unwrap();
+        assert!(notice.contains("25 of 28 pairs") && notice.contains("over lo"));
+        let explain = |collective, count| {
+            let choice = rank.explain(&Case::new(collective, count).call(rank.rank()));
+            choice.unwrap()
+        };
+        for collective in [
+            Collective::AllReduce,
+            Collective::AllGather,
+            Collective::ReduceScatter,
+            Collective::Broadcast,
+        ] {
+            assert_eq!(explain(collective, 1).protocol, Protocol::Simple);
+            let large = explain(collective, 1 << 24);
+            assert!(
+                matches!(&*large.algorithm, "ring" | "tree"),
+                "{collective}: {large:?}"
+            );
+        }
+    });
+}
+
+#[test]
+fn settings_that_forbid_simple_leave_nothing_to_serve_a_call() {
+    let failed = in_processes(2, 1, |mut place| {
+        let mut settings = on_host(place.rank);
+        settings.protocols = Allowed::only(&[Protocol::Ll]);
+        assert_says(
+            all_reduce(&mut place.join(&settings).unwrap(), 1),
+            "NCCL_PROTO",
+        );
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn what_a_dropped_rank_has_sent_still_arrives() {
+    let failed = in_processes(2, 2, |mut place| {
+        let [mut rank, mut other] = [(); 2].map(|()| place.join(&on_host(place.rank)).unwrap());
+        let message = Message {
+            from: 0,
+            to: 1,
+            bytes: 400_000,
+            shifted: false,
+        };
+        let trials = vec![Trial::of_messages(2, &[message], Grouping::Together, 1)];
+        if place.rank == 0 {
+            run_own_part(&mut rank, trials).unwrap();
+            drop(rank);
+            all_reduce(&mut other, 2).unwrap();
+        } else {
+            all_reduce(&mut other, 2).unwrap();
+            run_own_part(&mut rank, trials).unwrap();
+        }
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn splits_keep_their_hosts_and_leave_no_descriptors_behind() {
+    let failed = in_processes(4, 1, |mut place| {
+        let mut parent = place.join(&on_two_hosts(place.rank)).unwrap();
+        let held = || fs::read_dir("/proc/self/fd").unwrap().count();
+        let before = held();
+        for (colour, kind) in [(place.rank % 2, "host"), (place.rank / 2, "tcp")] {
+            let mut part = parent.split(Some(colour as u32), 0).unwrap().unwrap();
+            assert_eq!(part.link_kinds(), [kind]);
+            all_reduce(&mut part, 1).unwrap();
+        }
+        assert_eq!(held(), before);
+        // A rank that left now would close its peers' descriptors before they have counted.
+        all_reduce(&mut parent, 2).unwrap();
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn all_hosts_name_a_killed_rank() {
+    let end = || raise(Signal::SIGKILL).unwrap();
+    assert_eq!(lose(4, end, on_two_hosts).signal(), Some(9));
+}
+
+#[test]
+fn an_abort_reaches_every_host() {
+    in_threads(&Setup::new(5, Source::Any, None), |mut rank| {
+        if rank.rank() == 1 {
+            rank.abort_handle().abort();
+        }
+        assert!(matches!(all_reduce(&mut rank, 1), Err(Error::Aborted)));
+    });
+}
+
+#[test]
+fn one_ranks_timeout_reaches_every_host() {
+    let failed = in_processes(3, 1, |mut place| {
+        let mut settings = on_host(place.rank);
+        if place.rank == 1 {
+            settings.timeout = Duration::from_secs(5);
+        }
+        let mut rank = place.join(&settings).unwrap();
+        if place.rank == 1 {
+            let message = Message {
+                from: 2,
+                to: 1,
+                bytes: 8,
+                shifted: false,
+            };
+            let trial = Trial::of_messages(3, &[message], Grouping::Together, 1);
+            run_own_part(&mut rank, vec![trial]).unwrap_err();
+        }
+        let error = await_failure(&rank);
+        assert!(
+            matches!(
+                error,
+                Error::Timeout {
+                    rank: 1,
+                    peer: 2,
+                    ..
+                }
+            ),
+            "{error}"
+        );
+    });
+    assert_eq!(failed, []);
+}
+
+fn await_failure(rank: &Communicator) -> Error {
+    for _ in 0..6000 {
+        match rank.status() {
+            Ok(()) => thread::sleep(Duration::from_millis(10)),
+            Err(error) => return error,
+        }
+    }
+    panic!("rank {} has heard of no failure", rank.rank());
+}
+
+/// Cuts one of this process's data connections, which are its only sockets that do not block.
+fn cut_a_connection() {
+    let is_data = |fd: &i32| {
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).unwrap_or_default();
+        let file = fs::read_link(format!("/proc/self/fd/{fd}")).unwrap_or_default();
+        file.to_string_lossy().starts_with("socket:") && info.contains("flags:\t02004002")
+    };
+    // SAFETY: the communicator keeps the socket open, and it is not closed here.
+    let stream = unsafe { TcpStream::from_raw_fd((3..100).find(is_data).unwrap()) };
+    ManuallyDrop::new(stream).shutdown(Shutdown::Both).unwrap();
+}
+
+#[test]
+fn a_broken_connection_is_named_on_every_host() {
+    let failed = in_processes(4, 1, |mut place| {
+        let rank = place.join(&on_host(place.rank)).unwrap();
+        if place.rank == 2 {
+            cut_a_connection();
+        }
+        let error = await_failure(&rank);
+        assert!(
+            matches!(error, Error::Disconnected { rank, peer } if rank == 2 || peer == 2),
+            "{error}"
+        );
+    });
+    assert_eq!(failed, []);
+}

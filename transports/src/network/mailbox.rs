@@ -1,0 +1,103 @@
+//! The host's access to a [`Mailbox`]. `mailbox.cuh` posts from a GPU.
+
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::Health;
+use crate::link::{MAILBOX_NOTES, Mailbox, Note};
+
+/// A mailbox, which one thread posts to and the proxy takes from.
+#[derive(Clone, Copy)]
+pub struct MailboxView(u64);
+
+impl MailboxView {
+    /// Gives nothing for address 0, which stands for a link that needs no proxy.
+    ///
+    /// # Safety
+    ///
+    /// Any other address must be that of a [`Mailbox`] that outlives the view. Only one thread at a
+    /// time may post to it.
+    pub unsafe fn at(address: u64) -> Option<Self> {
+        (address != 0).then_some(Self(address))
+    }
+
+    fn counter(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the offset is that of a counter, and all access to those is atomic.
+        unsafe { AtomicU64::from_ptr((self.0 + offset as u64) as *mut u64) }
+    }
+
+    fn slot(self, count: u64) -> *mut Note {
+        let index = count as usize % MAILBOX_NOTES;
+        (self.0 + (offset_of!(Mailbox, notes) + index * size_of::<Note>()) as u64) as *mut Note
+    }
+
+    /// Has the proxy send `bytes` of the outbox from `offset` on.
+    pub fn post_bytes(self, offset: u64, bytes: u64, health: Health) {
+        if bytes > 0 {
+            self.post([offset, bytes, 0], health);
+        }
+    }
+
+    /// Has the proxy store `flag` at `offset` in the peer's inbox, after all bytes posted before.
+    pub fn post_flag(self, offset: u64, flag: u64, health: Health) {
+        self.post([offset, 0, flag], health);
+    }
+
+    /// The proxy makes room whatever the peers do, so this wait is short.
+    fn post(self, [offset, bytes, flag]: [u64; 3], health: Health) {
+        let [posted, taken] = [offset_of!(Mailbox, posted), offset_of!(Mailbox, taken)]
+            .map(|offset| self.counter(offset));
+        let count = posted.load(Ordering::Relaxed);
+        while count - taken.load(Ordering::Acquire) >= MAILBOX_NOTES as u64 {
+            if health.is_aborted() {
+                return;
+            }
+            std::thread::yield_now();
+        }
+        let note = Note {
+            offset,
+            bytes,
+            flag,
+        };
+        // SAFETY: the counters give this slot to the poster.
+        unsafe { self.slot(count).write(note) };
+        posted.store(count + 1, Ordering::Release);
+    }
+
+    /// Empties the mailbox into `receive`.
+    pub(super) fn take(self, mut receive: impl FnMut(Note)) {
+        let taken = self.counter(offset_of!(Mailbox, taken));
+        let posted = self.counter(offset_of!(Mailbox, posted));
+        let counts = taken.load(Ordering::Relaxed)..posted.load(Ordering::Acquire);
+        for count in counts {
+            // SAFETY: the counters give this slot to the proxy.
+            receive(unsafe { self.slot(count).read_volatile() });
+            taken.store(count + 1, Ordering::Release);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_mailbox_holds_its_poster_back_and_loses_nothing() {
+        let (mut memory, mut words) = (Mailbox::default(), [0u64; 3]);
+        // SAFETY: the locals outlive both views, and three words are the health of one rank.
+        let (mailbox, health) = unsafe {
+            let mailbox = MailboxView::at(&raw mut memory as u64).unwrap();
+            (mailbox, Health::at(words.as_mut_ptr() as u64, 0, 1))
+        };
+        let (all, mut heard) = (0..100 * MAILBOX_NOTES as u64, Vec::new());
+        std::thread::scope(|scope| {
+            let poster = scope.spawn(|| all.clone().for_each(|n| mailbox.post_flag(0, n, health)));
+            while !poster.is_finished() {
+                mailbox.take(|note| heard.push(note.flag));
+                std::thread::yield_now();
+            }
+        });
+        mailbox.take(|note| heard.push(note.flag));
+        assert!(heard.into_iter().eq(all));
+    }
+}
