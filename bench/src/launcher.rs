@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 /// The names of one launcher's variables.
@@ -20,6 +20,9 @@ enum Hosts {
     RanksHere(&'static str),
     Count(&'static str),
 }
+
+/// The ports for Slurm's steps: above the well-known ones, and below those that Linux hands out.
+const SLURM_PORTS: std::ops::Range<usize> = 20_000..30_000;
 
 /// Launchers nest, so the innermost comes first.
 const LAUNCHERS: [Launcher; 4] = [
@@ -59,6 +62,9 @@ const LAUNCHERS: [Launcher; 4] = [
 pub struct Launched {
     pub rank: usize,
     pub ranks: usize,
+    /// Its rank among those on its host.
+    pub local_rank: usize,
+    pub spans_hosts: bool,
     /// The same for all of them, and for no other job on this host.
     pub job: String,
 }
@@ -89,10 +95,8 @@ impl Launched {
             Hosts::RanksHere(name) => (name, ranks),
             Hosts::Count(name) => (name, 1),
         };
-        ensure!(
-            number(name, on_one_host)? == on_one_host,
-            "by {name} the job spans several hosts, and links over a network are not supported yet"
-        );
+        let spans_hosts = number(name, on_one_host)? != on_one_host;
+        let local_rank = number(launcher.local_rank, 0)?;
         let mut job: Vec<_> = launcher
             .job
             .iter()
@@ -102,8 +106,54 @@ impl Launched {
             job.push(launcher_pid(variable("PMI_FD")).to_string());
         }
         let job = format!("{} {job:?}", launcher.rank);
-        Ok((ranks > 1).then_some(Self { rank, ranks, job }))
+        Ok((ranks > 1).then_some(Self {
+            rank,
+            ranks,
+            local_rank,
+            spans_hosts,
+            job,
+        }))
     }
+
+    /// The `HOST:PORT` at which a job that spans hosts meets, if `NCCL_COMM_ID` does not say.
+    pub fn rendezvous(&self, variable: impl Fn(&str) -> Option<String>) -> Result<String> {
+        let number = |name| variable(name).and_then(|text| text.parse::<u32>().ok());
+        if let Some((host, port)) = variable("MASTER_ADDR").zip(number("MASTER_PORT")) {
+            // PyTorch's own store holds MASTER_PORT.
+            let port = u64::from(port) + 1;
+            return Ok(match host.parse::<std::net::Ipv6Addr>() {
+                Ok(_) => format!("[{host}]:{port}"),
+                Err(_) => format!("{host}:{port}"),
+            });
+        }
+        // Another launcher may run inside a step, whose first node need not hold its rank 0.
+        if self.job.starts_with("SLURM")
+            && let Some(nodes) = variable("SLURM_STEP_NODELIST")
+        {
+            let [job, step] =
+                ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| number(name).unwrap_or(0) as usize);
+            let port = SLURM_PORTS.start + (101 * job + step) % SLURM_PORTS.len();
+            return Ok(format!("{}:{port}", first_node(&nodes)));
+        }
+        bail!(
+            "the job spans several hosts, and its launcher gives no address to meet at. Set \
+             NCCL_COMM_ID=HOST:PORT in every process, with rank 0's host and a free port \
+             (mpirun passes it on with -x or -genv)"
+        )
+    }
+}
+
+/// The first name in a list such as `rack[1-2]n[07,09],login`.
+fn first_node(list: &str) -> String {
+    let (mut name, mut rest) = (String::new(), list);
+    while let Some((prefix, tail)) = rest.split_once('[')
+        && !prefix.contains(',')
+        && let Some((numbers, suffix)) = tail.split_once(']')
+    {
+        name.extend([prefix].into_iter().chain(numbers.split([',', '-']).next()));
+        rest = suffix;
+    }
+    name + rest.split(',').next().unwrap_or_default()
 }
 
 /// MPICH names no job. But its launcher holds the other end of `PMI_FD`, even if a wrapper is our parent.
@@ -122,10 +172,14 @@ mod tests {
     const SLURM: &str = "SLURM_PROCID=3 SLURM_LOCALID=3 SLURM_JOB_ID=9";
 
     fn detect(variables: &str) -> Result<Option<Launched>> {
-        Launched::detect(|name| {
+        Launched::detect(lookup(variables))
+    }
+
+    fn lookup(variables: &str) -> impl Fn(&str) -> Option<String> {
+        |name| {
             let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
             pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
-        })
+        }
     }
 
     #[test]
@@ -147,16 +201,30 @@ mod tests {
     }
 
     #[test]
-    fn several_hosts_and_bad_numbers_are_refused() {
+    fn a_job_on_several_hosts_meets_where_its_launcher_says() {
+        let srun = format!("{SLURM} SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2 SLURM_STEP_ID=2");
+        let mpirun = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2";
+        let rendezvous = |more: &str| {
+            let variables = format!("{srun} {more}");
+            let launched = detect(&variables).unwrap().unwrap();
+            assert!(launched.spans_hosts);
+            launched.rendezvous(lookup(&variables))
+        };
+        for (more, address) in [
+            ("SLURM_STEP_NODELIST=a,n[1-2]", "a:20911"),
+            ("SLURM_STEP_NODELIST=r[1-2]n[07,09]x,login", "r1n07x:20911"),
+            ("SLURM_STEP_NODELIST=a,b MASTER_ADDR=b MASTER_PORT=5", "b:6"),
+            ("MASTER_ADDR=::1 MASTER_PORT=5", "[::1]:6"),
+        ] {
+            assert_eq!(rendezvous(more).unwrap(), address);
+        }
+        let refusal = rendezvous(&format!("{mpirun} SLURM_STEP_NODELIST=a,b")).unwrap_err();
+        assert!(refusal.to_string().contains("Set NCCL_COMM_ID"));
+    }
+
+    #[test]
+    fn bad_numbers_are_refused() {
         for (more, words) in [
-            (
-                "SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2",
-                "not supported yet",
-            ),
-            (
-                "RANK=0 LOCAL_RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2",
-                "not supported yet",
-            ),
             ("SLURM_STEP_NUM_TASKS=3", "SLURM_PROCID=3 is not below"),
             ("SLURM_STEP_NUM_TASKS=x", "SLURM_STEP_NUM_TASKS=x"),
         ] {

@@ -21,22 +21,38 @@ pub fn is_leader() -> bool {
     !IS_FOLLOWER.load(Ordering::Relaxed)
 }
 
-pub struct Team(Option<Bootstrap>);
+pub struct Team {
+    bootstrap: Option<Bootstrap>,
+    /// This process's place among those on its host.
+    pub local_rank: usize,
+}
 
 impl Team {
     /// Meets the other processes, if a launcher has started any.
     pub fn join(settings: &mut Settings) -> Result<Self> {
-        let Some(Launched { rank, ranks, job }) =
-            Launched::detect(|name| std::env::var(name).ok())?
-        else {
-            return Ok(Self(None));
+        let variable = |name: &str| std::env::var(name).ok();
+        let Some(launched) = Launched::detect(variable)? else {
+            return Ok(Self {
+                bootstrap: None,
+                local_rank: 0,
+            });
         };
+        let Launched {
+            rank,
+            ranks,
+            local_rank,
+            ..
+        } = launched;
         IS_FOLLOWER.store(rank > 0, Ordering::Relaxed);
-        // All are on this host, so nothing need listen to the outside.
-        settings.interfaces.get_or_insert("lo".into());
+        match (&settings.rendezvous, launched.spans_hosts) {
+            (Some(_), _) => {}
+            (None, true) => settings.rendezvous = Some(launched.rendezvous(variable)?),
+            // All are on this host, so nothing need listen to the outside.
+            (None, false) => drop(settings.interfaces.get_or_insert("lo".into())),
+        }
         let timeout = settings.timeout;
         let bootstrap = tools::meet(
-            job.as_bytes(),
+            launched.job.as_bytes(),
             Seat {
                 rank,
                 ranks,
@@ -45,17 +61,21 @@ impl Team {
             settings,
         );
         let context = || format!("rank {rank} of {ranks} cannot meet the other processes");
-        Ok(Self(Some(bootstrap.with_context(context)?)))
+        let bootstrap = Some(bootstrap.with_context(context)?);
+        Ok(Self {
+            bootstrap,
+            local_rank,
+        })
     }
 
     /// The number of processes, if there are several.
     pub fn processes(&self) -> Option<usize> {
-        self.0.as_ref().map(Bootstrap::ranks)
+        self.bootstrap.as_ref().map(Bootstrap::ranks)
     }
 
     /// The first rank in this process. Buffers, streams and communicators count from it.
     pub fn first_rank(&self) -> usize {
-        self.0.as_ref().map_or(0, Bootstrap::rank)
+        self.bootstrap.as_ref().map_or(0, Bootstrap::rank)
     }
 
     /// Each process's `value`. `awaited` completes "waited for rank 2 ...".
@@ -64,7 +84,7 @@ impl Team {
         awaited: &str,
         value: T,
     ) -> Result<Vec<T>> {
-        match &self.0 {
+        match &self.bootstrap {
             Some(bootstrap) => Ok(bootstrap.gather(awaited, &value)?),
             None => Ok(vec![value]),
         }
@@ -84,7 +104,7 @@ impl Team {
     /// Returns in all processes at the same moment. A message alone reaches some much later than
     /// others, which the first timed call would have to wait out.
     pub fn line_up(&self) -> Result<()> {
-        if self.0.is_some() {
+        if self.bootstrap.is_some() {
             let last = self
                 .gather("to be ready", SystemTime::now())?
                 .into_iter()

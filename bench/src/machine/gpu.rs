@@ -66,7 +66,8 @@ impl Gpus {
         let (count, ranks) = (Self::count()?, sweep.local_ranks());
         let open =
             |ordinal| Gpu::open(ordinal).with_context(|| format!("cannot open GPU {ordinal}"));
-        let ordinals = ranks.clone().take(count).map(|rank| rank % count);
+        let places = sweep.team.local_rank..;
+        let ordinals = places.take(ranks.len().min(count)).map(|rank| rank % count);
         let mut gpus = Self {
             all: ordinals.map(open).collect::<Result<_>>()?,
             first_rank: ranks.start,

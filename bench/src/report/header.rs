@@ -47,7 +47,7 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         links.join(", ")
     };
     say!("#\n# Backend: {backend}; links: {named_links}")?;
-    let mut notices = notices(rig, links.contains(&"host"));
+    let mut notices = notices(rig, links.iter().any(|&kind| kind != "p2p"));
     notices.extend(ours.ranks[0].link_notice().map(str::to_owned));
     for notice in &notices {
         say!("# {notice}")?;
@@ -128,13 +128,13 @@ fn devices(rig: &Rig) -> Result<Vec<Value>> {
 }
 
 /// What a reader must know to make sense of the figures.
-fn notices(rig: &Rig, has_host_links: bool) -> Vec<String> {
+fn notices(rig: &Rig, uses_host_memory: bool) -> Vec<String> {
     let (sweep, options) = (rig.sweep, &rig.sweep.options);
     let mut notices = sweep.notices.clone();
     match rig.machine.gpu().map(|machine| machine.gpus.sharing()) {
         None => notices.push("Ranks are CPU threads: the times say nothing about a GPU".into()),
         Some(1) => {}
-        Some(ranks) if has_host_links => notices.push(format!(
+        Some(ranks) if uses_host_memory => notices.push(format!(
             "{ranks} ranks share a GPU, and its connection to host memory"
         )),
         Some(ranks) => notices.push(format!(

@@ -108,6 +108,57 @@ fn an_agreed_address_admits_only_the_jobs_token() {
 }
 
 #[test]
+fn a_job_on_several_hosts_meets_at_the_launchers_address_or_says_what_to_set() {
+    let address = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap();
+    let shell = |rank: usize| {
+        let shell = torchrun("hosts", rank, 3).with("LOCAL_WORLD_SIZE", "2");
+        shell.with("NCCL_HOSTID", &(rank / 2).to_string())
+    };
+    shell(0).fails("bench all_reduce", 1, "Set NCCL_COMM_ID");
+    let shells = [0, 1, 2].map(|rank| {
+        let shell = shell(rank).with("MASTER_ADDR", "127.0.0.1");
+        shell.with("MASTER_PORT", &(address.port() - 1).to_string())
+    });
+    let Outcome { stdout, stderr, .. } =
+        &together(&shells, |_| "bench all_gather --sizes 12,1M -n 2")[0];
+    assert_all_right(stdout, 2);
+    assert!(
+        stdout.contains("links: host, tcp\n") && stdout.contains("over lo"),
+        "{stdout}"
+    );
+    assert!(
+        stderr.contains("2 of 3 pairs of ranks use tcp links"),
+        "{stderr}"
+    );
+}
+
+mod namespaces {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root, unshare and ip"]
+    fn two_hosts_all_reduce() {
+        let output = std::process::Command::new("unshare")
+            .args(["--net", "bash", "-c", include_str!("fixtures/two_hosts.sh")])
+            .args(["two_hosts", env!("CARGO_BIN_EXE_oxccl")])
+            .args("bench all_reduce --sizes 8,64K,8M -n 2 --backend host".split(' '))
+            .output()
+            .unwrap();
+        let [table, errors] =
+            [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+        assert!(output.status.success(), "{table}{errors}");
+        assert_all_right(&table, 3);
+        assert!(
+            table.contains("links: host, tcp\n") && table.contains("over wire0"),
+            "{table}"
+        );
+    }
+}
+
+#[test]
 fn requests_that_do_not_fit_the_job_are_refused() {
     for (job, arguments, words) in [
         ("g", "bench all_reduce -g 2", "leave out -g"),
