@@ -77,10 +77,11 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 #pragma unroll
       for (int s = 0; s < kCount; ++s) {
         const u64 scalar = __shfl_sync(kAllLanes, job.scalar, kFirst + s);
-        if (job.input_sources >> (kFirst + s) & 1) {
+        // A mask, because ptxas can run out of predicate registers with a condition for each source.
+        const u64 keep = u64(job.input_sources >> (kFirst + s) & 1) - 1;
+        const auto scaled = [&](u64 word) { return (word & keep) | (Op::scale(word, scalar) & ~keep); };
 #pragma unroll
-          for (Word128& pack : values.value[s].row) pack = {Op::scale(pack.low, scalar), Op::scale(pack.high, scalar)};
-        }
+        for (Word128& pack : values.value[s].row) pack = {scaled(pack.low), scaled(pack.high)};
       }
     }
     return values;

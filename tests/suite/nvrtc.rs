@@ -116,6 +116,22 @@ fn each_built_in_compiles_on_each_protocol() {
     compile_all(kernels, both);
 }
 
+/// A thread has seven predicate registers, and flagged loads and scaling each want one for a source.
+#[test]
+#[ignore = "needs NVRTC"]
+fn averages_of_about_seven_sources_compile() {
+    let mut kernels = Vec::new();
+    for ranks in [6, 7, 8] {
+        let schedule = built_in(Algorithm::AllPairs, Collective::AllReduce, ranks, 0);
+        let name = format!("allpairs on {ranks} ranks");
+        kernels.extend(
+            [Protocol::Ll, Protocol::Ll128]
+                .map(|each| Kernel::new(&name, &schedule, each, DataType::F32, Op::Avg)),
+        );
+    }
+    compile_all(kernels, |_| &[90]);
+}
+
 #[test]
 #[ignore = "needs NVRTC"]
 fn each_type_and_operator_compiles() {
