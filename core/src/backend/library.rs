@@ -117,7 +117,7 @@ impl Library {
             let mut cubins: HashMap<u32, Vec<u8>> = HashMap::new();
             for Device { sm, .. } in &self.devices {
                 if !cubins.contains_key(sm) {
-                    cubins.insert(*sm, self.compiler.cubin(source, *sm)?);
+                    cubins.insert(*sm, self.compiler.cubin_to_run(source, *sm)?);
                 }
             }
             let _quiet = self.await_quiet(world, rank)?;

@@ -39,7 +39,7 @@ impl Compiler {
             return Ok(cubin);
         }
         let started = std::time::Instant::now();
-        let program = Program::compile(source, &format!("sm_{sm}"))?;
+        let program = Program::compile(source, &format!("sm_{sm}"), None)?;
         let cubin = program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?;
         let elapsed = started.elapsed();
         log::info!(target: "oxccl::init", "NVRTC {major}.{minor} compiled a kernel for sm_{sm} in {elapsed:.2?}");
@@ -52,10 +52,24 @@ impl Compiler {
         Ok(cubin)
     }
 
+    /// As [`Self::cubin`], but slow code is better than none: ptxas's optimiser can run out of
+    /// predicate registers on valid source.
+    pub fn cubin_to_run(&self, source: &str, sm: u32) -> Result<Vec<u8>, Error> {
+        const OUT_OF_REGISTERS: &str = "C7600";
+        match self.cubin(source, sm) {
+            Err(Error::Compile(log)) if log.contains(OUT_OF_REGISTERS) => {
+                log::warn!(target: "oxccl::init", "NVRTC could not optimise a kernel (ptxas {OUT_OF_REGISTERS}), so its calls will be slow");
+                let program = Program::compile(source, &format!("sm_{sm}"), Some("-Xptxas=-O0"))?;
+                Ok(program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?)
+            }
+            outcome => outcome,
+        }
+    }
+
     /// PTX for architecture `sm`.
     pub fn ptx(&self, source: &str, sm: u32) -> Result<String, Error> {
         self.load()?;
-        let program = Program::compile(source, &format!("compute_{sm}"))?;
+        let program = Program::compile(source, &format!("compute_{sm}"), None)?;
         Ok(text(
             &program.output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)?,
         ))
@@ -139,14 +153,15 @@ struct Program {
 }
 
 impl Program {
-    fn compile(source: &str, architecture: &str) -> Result<Self, Error> {
+    fn compile(source: &str, architecture: &str, option: Option<&str>) -> Result<Self, Error> {
         let source = CString::new(source).map_err(|error| Error::Compile(error.to_string()))?;
         let program = Self {
             handle: result::create_program(&source, Some(c"oxccl.cu"))?,
             _source: source,
         };
         let target = format!("--gpu-architecture={architecture}");
-        let options = [&target, "--std=c++17", "--disable-warnings"];
+        let mut options = vec![target.as_str(), "--std=c++17", "--disable-warnings"];
+        options.extend(option);
         // SAFETY: the program is alive.
         if let Err(error) = unsafe { result::compile_program(program.handle, &options) } {
             let log = program.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
