@@ -17,6 +17,7 @@ mod network;
 mod node;
 mod p2p;
 mod site;
+pub mod topology;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
