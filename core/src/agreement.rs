@@ -63,6 +63,10 @@ pub(crate) fn on_settings(
         term("NCCL_MIN_CTAS", optional(settings.min_blocks)),
         term("OXCCL_LITERAL", u8::from(settings.literal)),
         term("NCCL_P2P_DISABLE", u8::from(!settings.p2p_links)),
+        term(
+            "NCCL_NET",
+            optional(settings.network.as_deref().map(str::to_uppercase)),
+        ),
         term("NCCL_SHM_DISABLE", u8::from(!settings.host_links)),
     ];
     terms.extend(allowed("NCCL_ALGO", &settings.algorithms, &families));
@@ -103,10 +107,5 @@ pub(crate) fn site(
     });
     let mut paths = settings.paths();
     paths.p2p &= has_gpus;
-    Ok(Site::survey(
-        bootstrap,
-        own,
-        paths,
-        settings.interfaces.clone(),
-    )?)
+    Ok(Site::survey(bootstrap, own, paths, settings.network())?)
 }

@@ -24,7 +24,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use device_struct::{DeviceField, DeviceStruct};
 pub use health::{Failure, Health, Report};
 pub use mesh::{LinkKind, Mesh, Paths};
-pub use network::MailboxView;
+pub use network::{MailboxView, NetworkSettings};
 pub use p2p::Reach;
 pub use site::Site;
 

@@ -20,6 +20,10 @@ pub enum LinkKind {
     Host,
     /// CPU memory at both ends, with a TCP connection between.
     Tcp,
+    /// Memory at both ends, with RoCE or InfiniBand between.
+    Verbs,
+    /// Memory at both ends, with the network of an NCCL plugin between.
+    Plugin,
 }
 
 impl LinkKind {
@@ -29,7 +33,14 @@ impl LinkKind {
             Self::P2p => "p2p",
             Self::Host => "host",
             Self::Tcp => "tcp",
+            Self::Verbs => "verbs",
+            Self::Plugin => "plugin",
         }
+    }
+
+    /// Whether a proxy carries its writes.
+    pub fn is_network(self) -> bool {
+        !matches!(self, Self::P2p | Self::Host)
     }
 }
 
@@ -203,7 +214,7 @@ impl Mesh {
 
     /// Whether any two of its ranks have a network link.
     pub fn has_network(&self) -> bool {
-        self.traits.kinds.contains(&LinkKind::Tcp)
+        self.traits.kinds.iter().any(|kind| kind.is_network())
     }
 
     /// Whether the local ranks' links with `peer` are network links.

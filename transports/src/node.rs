@@ -139,7 +139,7 @@ impl Remotes {
         if count == 0 {
             return Ok(Self::default());
         }
-        let port = Port::open(bootstrap, site.interfaces.as_deref())?;
+        let port = Port::open(bootstrap, site.network.interfaces.as_deref())?;
         let notice = format!(
             "{count} of {} pairs of ranks use tcp links, rank {rank} over {}, so every call uses Simple",
             kinds.len(),
@@ -152,10 +152,10 @@ impl Remotes {
         let peers: BTreeSet<_> = (0..ranks).filter(is_remote).collect();
         let (mut all, mut routes, mut pinned) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
         for &peer in &peers {
-            let images = Images::new(layout)?;
+            let images = Images::new(layout, None)?;
             let mut start = images.memory.address;
             if let Some(context) = context {
-                let pin = Registration::new(context, &images.memory, 0..Images::bytes(&layout))?;
+                let pin = Registration::new(context, &images.memory, 0..images.host().end - start)?;
                 start = pin.address;
                 pinned.push(pin);
             }

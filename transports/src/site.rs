@@ -1,15 +1,14 @@
 //! Which ranks share a host, and so which kind of link each pair can have.
 
 use crate::bootstrap::Bootstrap;
-use crate::{Error, LinkKind, Paths};
+use crate::{Error, LinkKind, NetworkSettings, Paths};
 
 /// Where the ranks of a bootstrap are, and the ways between them that the user allows.
 pub struct Site {
     /// For each rank, the first rank on its host.
     leaders: Vec<usize>,
     pub(crate) paths: Paths,
-    /// `NCCL_SOCKET_IFNAME`.
-    pub(crate) interfaces: Option<String>,
+    pub(crate) network: NetworkSettings,
 }
 
 impl Site {
@@ -18,14 +17,14 @@ impl Site {
         bootstrap: &Bootstrap,
         host: String,
         paths: Paths,
-        interfaces: Option<String>,
+        network: NetworkSettings,
     ) -> Result<Self, Error> {
         let hosts = bootstrap.gather("to name its host", &host)?;
         let leader = |host| hosts.iter().take_while(|&other| other != host).count();
         Ok(Self {
             leaders: hosts.iter().map(leader).collect(),
             paths,
-            interfaces,
+            network,
         })
     }
 

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use oxccl_algorithms::{SizeRange, Verified};
 use oxccl_kernels::Protocol;
-use oxccl_transports::Paths;
 use oxccl_transports::bootstrap::Secret;
+use oxccl_transports::{NetworkSettings, Paths};
 
 pub use allowed::{Allowed, Family};
 pub use debug::{LogLevel, LogSettings};
@@ -59,6 +59,8 @@ pub struct Settings {
     /// The network interfaces on which a [`UniqueId`](crate::UniqueId) may be served, and that `tcp`
     /// links may use (`NCCL_SOCKET_IFNAME`).
     pub interfaces: Option<String>,
+    /// The only network that may join hosts: `IB`, `Socket` or a plugin's name (`NCCL_NET`).
+    pub network: Option<String>,
     /// The `HOST:PORT` at which rank 0 listens for the others (`NCCL_COMM_ID`).
     pub rendezvous: Option<String>,
     /// What admits a rank there (`OXCCL_JOB_TOKEN`).
@@ -105,6 +107,7 @@ impl Default for Settings {
             host_links: true,
             host_id: None,
             interfaces: None,
+            network: None,
             rendezvous: None,
             job_secret: Secret::from_token(&[]),
             variables: Vec::new(),
@@ -142,6 +145,13 @@ impl Settings {
         }
     }
 
+    pub(crate) fn network(&self) -> NetworkSettings {
+        NetworkSettings {
+            name: self.network.clone(),
+            interfaces: self.interfaces.clone(),
+        }
+    }
+
     fn read(mut set: Variables) -> Result<Self, SettingsError> {
         let default = Self::default();
         let (min_blocks, max_blocks) = block_limits(&mut set)?;
@@ -167,6 +177,7 @@ impl Settings {
             host_links: set.parse("NCCL_SHM_DISABLE", variables::switch)? != Some(true),
             host_id: set.parse("NCCL_HOSTID", variables::text)?,
             interfaces: set.parse("NCCL_SOCKET_IFNAME", variables::text)?,
+            network: set.parse("NCCL_NET", variables::text)?,
             rendezvous: set.parse("NCCL_COMM_ID", variables::text)?,
             job_secret: Secret::from_token(set.unreported("OXCCL_JOB_TOKEN").as_encoded_bytes()),
             variables: set.into_used(),

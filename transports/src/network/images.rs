@@ -1,38 +1,101 @@
-//! A rank's memory for its two network links with one peer: inbox, outbox, then mailboxes.
+//! A rank's memory for its two network links with one peer.
+//!
+//! Host memory holds the inbox, the outbox, then the mailboxes. The Simple FIFOs can lie in GPU
+//! memory instead: the inbox's, then the outbox's.
 
 use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use cudarc::driver::CudaContext;
+
 use super::MailboxView;
 use crate::Error;
+use crate::cuda::DeviceMemory;
 use crate::host::{HostMemory, PAGE};
 use crate::link::{Lane, LinkLayout, Mailbox, Route, Signals};
 
 /// Behind the blocks' mailboxes come one for grouped receives and one for grouped sends.
 const LANE_MAILBOXES: u64 = 2;
+/// The driver shares GPU memory with other devices in whole blocks of this size.
+const GPU_PAGE: u64 = 2 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Images {
     pub(crate) memory: Arc<HostMemory>,
+    gpu: Option<Arc<DeviceMemory>>,
     layout: LinkLayout,
 }
 
 impl Images {
-    /// The length of the memory, in whole pages.
-    pub(crate) fn bytes(layout: &LinkLayout) -> u64 {
-        let mailboxes = u64::from(layout.block_count) + LANE_MAILBOXES;
-        (2 * layout.bytes + mailboxes * size_of::<Mailbox>() as u64).next_multiple_of(PAGE)
+    /// With a `context`, the Simple FIFOs lie on its GPU.
+    pub(crate) fn new(
+        layout: LinkLayout,
+        context: Option<&Arc<CudaContext>>,
+    ) -> Result<Self, Error> {
+        let fifos = layout.bytes - layout.simple_fifos;
+        let on_gpu = |context| {
+            let bytes = (2 * fifos).next_multiple_of(GPU_PAGE) as usize;
+            DeviceMemory::uninitialised(context, bytes).map(Arc::new)
+        };
+        let gpu = context.map(on_gpu).transpose()?;
+        let memory = HostMemory::zeroed(Self::host_bytes(&layout, gpu.is_some()) as usize)?;
+        let memory = Arc::new(memory);
+        Ok(Self {
+            memory,
+            gpu,
+            layout,
+        })
     }
 
-    pub(crate) fn new(layout: LinkLayout) -> Result<Self, Error> {
-        let memory = Arc::new(HostMemory::zeroed(Self::bytes(&layout) as usize)?);
-        Ok(Self { memory, layout })
+    /// How much of one link lies in host memory.
+    fn image_bytes(layout: &LinkLayout, has_gpu: bool) -> u64 {
+        if has_gpu {
+            layout.simple_fifos
+        } else {
+            layout.bytes
+        }
+    }
+
+    fn host_bytes(layout: &LinkLayout, has_gpu: bool) -> u64 {
+        let mailboxes =
+            (u64::from(layout.block_count) + LANE_MAILBOXES) * size_of::<Mailbox>() as u64;
+        (2 * Self::image_bytes(layout, has_gpu) + mailboxes).next_multiple_of(PAGE)
+    }
+
+    /// The addresses of the host memory, which is whole pages and starts with the inbox.
+    pub(crate) fn host(&self) -> Range<u64> {
+        let start = self.memory.address;
+        start..start + Self::host_bytes(&self.layout, self.gpu.is_some())
+    }
+
+    /// The addresses of the GPU memory, which is one allocation.
+    pub(crate) fn gpu(&self) -> Option<Range<u64>> {
+        (self.gpu.as_ref()).map(|memory| memory.address()..memory.address() + memory.bytes() as u64)
+    }
+
+    fn outbox_offset(&self) -> u64 {
+        Self::image_bytes(&self.layout, self.gpu.is_some())
+    }
+
+    /// The links, given where their host memory is seen.
+    fn route(&self, start: u64) -> Route {
+        Route {
+            inbox: start,
+            outbox: start + self.outbox_offset(),
+        }
+    }
+
+    /// What the offsets of the Simple FIFOs count from, if those are in GPU memory.
+    pub(super) fn gpu_route(&self) -> Option<Route> {
+        let inbox = self.gpu()?.start.wrapping_sub(self.layout.simple_fifos);
+        let outbox = inbox.wrapping_add(self.layout.bytes - self.layout.simple_fifos);
+        Some(Route { inbox, outbox })
     }
 
     fn mailbox_offset(&self, index: u64) -> u64 {
-        2 * self.layout.bytes + index * size_of::<Mailbox>() as u64
+        2 * self.outbox_offset() + index * size_of::<Mailbox>() as u64
     }
 
     /// Tells the rank's kernels, which see the memory at `start`, where their mailboxes are.
@@ -45,10 +108,7 @@ impl Images {
             unsafe { self.word(field) }
                 .store(start + self.mailbox_offset(index), Ordering::Release);
         }
-        Route {
-            inbox: start,
-            outbox: start + self.layout.bytes,
-        }
+        self.route(start)
     }
 
     /// They must not be used once all clones of `self` are gone.
@@ -81,7 +141,7 @@ impl Images {
     }
 
     /// Where `range` is in the inbox and in the outbox, if it lies within the lanes' FIFOs or the
-    /// Simple ones.
+    /// Simple ones. The latter are at GPU addresses if there is [`Self::gpu`] memory.
     pub(super) fn fifo(&self, range: &Range<u64>) -> Option<[*mut [u8]; 2]> {
         let layout = &self.layout;
         let regions = [
@@ -89,10 +149,14 @@ impl Images {
             layout.simple_fifos..layout.bytes,
         ];
         let holds = |region: &Range<u64>| region.start <= range.start && range.end <= region.end;
-        let place = |image: u64| {
-            let start = (self.memory.address + image + range.start) as *mut u8;
+        let on_gpu = self
+            .gpu_route()
+            .filter(|_| range.start >= layout.simple_fifos);
+        let Route { inbox, outbox } = on_gpu.unwrap_or(self.route(self.memory.address));
+        let place = |link: u64| {
+            let start = link.wrapping_add(range.start) as *mut u8;
             std::ptr::slice_from_raw_parts_mut(start, (range.end - range.start) as usize)
         };
-        (!range.is_empty() && regions.iter().any(holds)).then(|| [0, layout.bytes].map(place))
+        (!range.is_empty() && regions.iter().any(holds)).then(|| [inbox, outbox].map(place))
     }
 }

@@ -1,59 +1,72 @@
 //! Links between hosts.
 //!
-//! A network link is two *images* of an ordinary link in host memory: the writer's outbox and the
-//! reader's inbox. The writer fills its outbox, and leaves notes of what it wrote in a mailbox. A
-//! *proxy* thread hands them to a [`Network`], which repeats the writes in the reader's inbox.
+//! A network link is two *images* of an ordinary link: the writer's outbox and the reader's inbox.
+//! The writer fills its outbox, and leaves notes of what it wrote in a mailbox. A *proxy* thread
+//! turns them into [`Parcel`]s, which repeat the writes in the reader's inbox.
+//!
+//! Two ranks that talk have a TCP *channel*. It sets up their [`Link`], and tells of its end. If
+//! the ranks have no [`Network`], the channel carries the parcels too.
 
+#![allow(dead_code)]
+
+mod carrier;
+mod choice;
 mod images;
 mod mailbox;
 mod proxy;
 mod tcp;
 
 use std::ops::Range;
-use std::time::Duration;
 
+pub use choice::NetworkSettings;
 pub(crate) use images::Images;
 pub use mailbox::MailboxView;
 pub(crate) use proxy::Proxy;
 pub(crate) use tcp::Tcp;
 
-use crate::Failure;
-
-/// What a [`Network`] carries. Offsets count from the start of a link.
+/// One write to a peer's inbox. Offsets count from the start of a link.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Parcel {
     /// These bytes of our outbox, for the same place in the peer's inbox.
     Bytes(Range<u64>),
     /// A word for the peer's inbox, which must not be seen before any earlier parcel.
     Flag { offset: u64, value: u64 },
-    /// The communicator is aborted, because this rank failed if any did.
-    Alarm(Option<(usize, Failure)>),
-    /// Nothing follows. The peer hangs up, which tells us that it has had everything.
-    Farewell,
 }
 
-/// What a [`Network`] tells the proxy.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Event {
-    /// A peer's [`Parcel::Alarm`].
-    Alarm(Option<(usize, Failure)>),
-    /// The way to this peer ended without a farewell, or carried something that makes no sense.
-    Broken(usize),
+/// One rank's devices of a network other than TCP. It outlives its links.
+///
+/// Errors are in words for the user, here and in [`Link`]. No method may wait for a peer.
+pub(crate) trait Network: Send {
+    /// What `NCCL_NET` calls it.
+    fn name(&self) -> &str;
+
+    /// The devices that it uses, for headers and logs.
+    fn devices(&self) -> Vec<String>;
+
+    /// Whether it can reach FIFOs in GPU memory, which spares the trip through the host's.
+    fn wants_gpu_memory(&self) -> bool {
+        false
+    }
+
+    /// Begins a link to `peer`, and gives the *offer* that the peer's [`Link::connect`] will get.
+    fn link(&mut self, peer: usize, images: &Images) -> Result<(Box<dyn Link>, Vec<u8>), String>;
 }
 
-/// Ordered writes to the links of some peers, whose [`Images`] it was made with.
-pub(crate) trait Network: Send + 'static {
-    /// Queues a parcel behind the earlier ones for `peer`. The links' own credits bound the queue,
-    /// and keep an outbox's bytes unchanged until they have arrived.
-    fn post(&mut self, peer: usize, parcel: Parcel);
+/// Ordered writes between two ranks' [`Images`], both ways. It may be dropped at any time.
+pub(crate) trait Link {
+    /// Takes a step towards the peer that made `offer`. It is called until it returns true.
+    fn connect(&mut self, offer: &[u8]) -> Result<bool, String>;
 
-    /// Forgets the bytes and flags that have not begun to leave.
-    fn cancel(&mut self);
+    /// Queues a parcel, once both ends are connected. The links' own credits bound the queue, and
+    /// keep an outbox's bytes unchanged until they have arrived.
+    fn post(&mut self, parcel: Parcel);
 
-    /// Sends and receives what it can, waiting at most `patience` for the chance. Returns whether
-    /// anything moved.
-    fn progress(&mut self, patience: Duration, events: &mut Vec<Event>) -> bool;
+    /// Sends and receives what it can. Returns whether anything moved.
+    fn progress(&mut self) -> Result<bool, String>;
 
-    /// Whether every peer has hung up, or said farewell.
-    fn is_closed(&self) -> bool;
+    /// Whether all that was posted has left.
+    fn is_drained(&self) -> bool;
+
+    /// Whether our inbox has the first `flags` flags of a peer whose link is drained.
+    fn has_stored(&self, flags: u64) -> bool;
 }

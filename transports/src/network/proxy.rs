@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::{Event, Images, Network, Parcel};
+use super::Images;
+use super::carrier::{Event, Network, Parcel};
 use crate::bootstrap::Seat;
 use crate::host::HostMemory;
 use crate::link::Note;

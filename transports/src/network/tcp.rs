@@ -15,7 +15,8 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, sendmsg};
 
-use super::{Event, Images, Network, Parcel};
+use super::Images;
+use super::carrier::{Event, Network, Parcel};
 use crate::{Error, Failure, refused};
 
 type Header = [[u8; 8]; 3];
@@ -246,7 +247,7 @@ mod tests {
     fn hear(layout: LinkLayout, bytes: &[u8]) -> (Vec<Event>, Vec<u8>) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let images = BTreeMap::from([(1, Images::new(layout).unwrap())]);
+        let images = BTreeMap::from([(1, Images::new(layout, None).unwrap())]);
         let mut tcp = Tcp::new([(1, listener.accept().unwrap().0)].into(), &images).unwrap();
         peer.write_all(bytes).unwrap();
         drop(peer);
@@ -254,7 +255,7 @@ mod tests {
         while !tcp.is_closed() {
             tcp.progress(Duration::from_millis(10), &mut events);
         }
-        let (start, length) = (images[&1].memory.address, Images::bytes(&layout) as usize);
+        let (start, length) = (images[&1].memory.address, images[&1].host().count());
         // SAFETY: this is the images' memory, which nothing writes any more.
         let memory = unsafe { std::slice::from_raw_parts(start as *const u8, length) };
         (events, memory.to_vec())
