@@ -127,6 +127,15 @@ impl Images {
         unsafe { AtomicU64::from_ptr((self.memory.address + offset) as *mut u64) }
     }
 
+    /// Obeys a peer's flag, unless `offset` is none that a peer writes.
+    #[must_use]
+    pub(super) fn store(&self, offset: u64, value: u64) -> bool {
+        (self
+            .flag(offset)
+            .map(|flag| flag.store(value, Ordering::Release)))
+        .is_some()
+    }
+
     /// The inbox's word at `offset`, if it is one of those that a peer writes.
     pub(super) fn flag(&self, offset: u64) -> Option<&AtomicU64> {
         let (layout, each) = (&self.layout, size_of::<Signals>() as u64);
