@@ -92,6 +92,9 @@ impl Call {
             self.output,
             length(uses_output, self.collective.output_shares(ranks)),
         )?;
+        if let ReduceOp::PreMulSumAt(address) = self.op {
+            span("scalar", address, self.data_type.size() as u64)?;
+        }
         let in_place = input.start < output.end && output.start < input.end;
         let (input_start, output_start) = self.collective.in_place_starts(rank);
         let base =
@@ -106,7 +109,7 @@ impl Call {
             input: self.input,
             output: self.output,
             in_place,
-            shareable: false,
+            views: None,
             data_type: self.data_type,
             op: self.op,
         })

@@ -6,15 +6,16 @@ use std::sync::{Arc, Weak};
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
 use oxccl_kernels::{Buffers, Operator, Prepared, Queues};
-use oxccl_transports::Mesh;
+use oxccl_transports::{Mesh, Shares};
 
 use crate::backend::Backend;
 use crate::backend::gpu::GpuRank;
 use crate::backend::host::HostRank;
 use crate::fabric::Fabric;
 use crate::memo::{Key, Memo, Ready};
+use crate::selection::Selection;
 use crate::world::World;
-use crate::{Call, Choice, Direction, Error, Protocol, Settings, Transfer, call};
+use crate::{Call, Choice, Direction, Error, PassedOver, Protocol, Settings, Transfer, call};
 
 /// One rank of a group that runs collectives together.
 ///
@@ -143,12 +144,16 @@ impl Communicator {
             return Ok(());
         }
         let mut buffers = call.buffers(self.rank, self.ranks())?;
+        let may_be_direct =
+            (self.shares()).is_none_or(|it| it.begin_call([call.input, call.output]));
         let Ready {
             candidate,
             prepared,
             kernel,
-        } = self.ready(&call)?;
-        buffers.shareable = prepared.protocol() == Protocol::Direct && self.can_share(&buffers);
+        } = self.ready(&call, may_be_direct)?;
+        if prepared.protocol() == Protocol::Direct {
+            buffers.views = self.views(&buffers);
+        }
         match (&mut self.backend, kernel) {
             (Some(Backend::Gpu(gpu)), Some(kernel)) => {
                 // SAFETY: `ready` matched kernel and tables to the launch. The rest is the caller's promise.
@@ -205,7 +210,7 @@ impl Communicator {
     pub fn prepare(&mut self, call: &Call) -> Result<(), Error> {
         let call = call.checked(self.rank, self.ranks())?;
         if call.count > 0 {
-            self.ready(&call)?;
+            self.ready(&call, self.expects_direct(&call))?;
         }
         Ok(())
     }
@@ -216,12 +221,13 @@ impl Communicator {
         if call.count == 0 {
             return Ok(Choice::plain("none", Protocol::Simple, 0));
         }
-        let (selection, passed_over) = self.world.selector.select(&call)?;
+        let (selection, passed_over) = self.select(&call, self.expects_direct(&call))?;
         let plan = &selection.candidate.plan;
         // A call may be explained before it has buffers.
         let buffers = call.buffers(self.rank, self.ranks()).ok();
         let vetoes = |buffers: Buffers| {
-            !self.can_share(&buffers) || (buffers.in_place && !plan.is_direct_in_place())
+            let views = self.views(&buffers);
+            Buffers { views, ..buffers }.veto(plan.is_direct_in_place())
         };
         let cut = if buffers.is_some_and(vetoes) {
             selection.fallback
@@ -321,17 +327,40 @@ impl Communicator {
         }
     }
 
-    fn can_reach(&self, address: u64) -> bool {
-        self.shares_buffers && self.gpu().is_none_or(|gpu| gpu.reach.covers(address))
+    fn shares(&self) -> Option<&Arc<Shares>> {
+        self.gpu()?.reach.shares()
     }
 
-    fn can_share(&self, buffers: &Buffers) -> bool {
-        self.can_reach(buffers.input) && self.can_reach(buffers.output)
+    fn expects_direct(&self, call: &Call) -> bool {
+        (self.shares()).is_none_or(|shares| shares.expects_direct([call.input, call.output]))
+    }
+
+    fn select(
+        &self,
+        call: &Call,
+        may_be_direct: bool,
+    ) -> Result<(Selection, Vec<PassedOver>), Error> {
+        let selector = &self.world.selector;
+        let (selection, passed_over) = selector.select(call)?;
+        Ok(match may_be_direct {
+            true => (selection, passed_over),
+            false => (selector.staged(selection, call), passed_over),
+        })
+    }
+
+    /// See [`Buffers::views`].
+    fn views(&self, buffers: &Buffers) -> Option<[u64; 2]> {
+        let of = |address| self.gpu().map_or(Some(0), |gpu| gpu.reach.views(address));
+        Some([of(buffers.input)?, of(buffers.output)?]).filter(|_| self.shares_buffers)
     }
 
     fn fill(&self, queues: &mut Queues, group: &[Transfer]) {
-        let is_shareable = |address| self.world.direct_transfers && self.can_reach(address);
-        queues.fill(group, &self.world.mesh, self.rank, is_shareable);
+        let offer = |&Transfer { peer, address, .. }: &Transfer| match self.gpu() {
+            _ if !(self.world.direct_transfers && self.shares_buffers) => None,
+            Some(gpu) => gpu.reach.seen_by(peer, address),
+            None => Some(address),
+        };
+        queues.fill(group, &self.world.mesh, self.rank, offer);
     }
 
     fn check_transfers(&self, group: &[Transfer]) -> Result<(), Error> {
@@ -365,13 +394,13 @@ impl Communicator {
         }
     }
 
-    fn ready(&mut self, call: &Call) -> Result<Ready, Error> {
+    fn ready(&mut self, call: &Call, may_be_direct: bool) -> Result<Ready, Error> {
         let key = Key::of(call);
-        if let Some(ready) = self.memo.get(&key) {
+        if let Some(ready) = self.memo.get(&(key, may_be_direct)) {
             return Ok(ready.clone());
         }
         let (world, rank) = (&self.world, self.rank);
-        let (selection, passed_over) = world.selector.select(call)?;
+        let (selection, passed_over) = self.select(call, may_be_direct)?;
         let (candidate, cut) = (selection.candidate.clone(), selection.cut);
         if rank == 0 {
             let (collective, bytes) = (call.collective, call.bytes(self.ranks()));
@@ -400,7 +429,7 @@ impl Communicator {
             prepared,
             kernel,
         };
-        self.memo.insert(key, ready.clone());
+        self.memo.insert((key, may_be_direct), ready.clone());
         Ok(ready)
     }
 }

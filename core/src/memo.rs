@@ -41,16 +41,18 @@ pub(crate) struct Ready {
     pub(crate) kernel: Option<Kernel>,
 }
 
+/// The key's flag says whether the call may be direct.
+///
 /// Programs with ever-changing sizes would grow a map without bound, so it starts over when full.
 #[derive(Default)]
-pub(crate) struct Memo(HashMap<Key, Ready>);
+pub(crate) struct Memo(HashMap<(Key, bool), Ready>);
 
 impl Memo {
-    pub(crate) fn get(&self, key: &Key) -> Option<&Ready> {
+    pub(crate) fn get(&self, key: &(Key, bool)) -> Option<&Ready> {
         self.0.get(key)
     }
 
-    pub(crate) fn insert(&mut self, key: Key, ready: Ready) {
+    pub(crate) fn insert(&mut self, key: (Key, bool), ready: Ready) {
         if self.0.len() == ENTRIES {
             self.0.clear();
         }

@@ -206,6 +206,10 @@ impl Communicator {
         root: usize,
         stream: &Arc<CudaStream>,
     ) -> Result<(), Error> {
+        if let ReduceOp::PreMulSumAt(_) = op {
+            let text = "a scalar's address cannot be checked: only `enqueue` accepts one";
+            return Err(Error::InvalidArgument(text.into()));
+        }
         self.adopt(stream)?;
         let count = self.count_of(collective, &data, root)?;
         let ((input, _input_guard), (output, _output_guard)) = match &mut data {

@@ -46,14 +46,26 @@ template <class Kernel> class Block {
     for (u32 peer = threadIdx.x; peer < launch.ranks; peer += blockDim.x) visit(peer);
   }
 
+  // Where `peer` sees one of our buffers. A peer in another process has it mapped elsewhere.
+  static OX_INLINE u64 seen_by(u32 peer, u64 buffer, u64 views) {
+    return buffer + (Kernel::kDirect && views != 0 ? load64(views + peer * sizeof(u64)) : 0);
+  }
+
+  OX_INLINE u64 own_scalar() const {
+    if (!Op::kScales || launch.scalar_at == 0) return launch.scalar;
+    await_previous_kernel();
+    return launch.scalar * load_ragged(launch.scalar_at, launch.scalar_bytes).low;
+  }
+
+  // Until the meeting, each peer's entry holds what we will tell it.
   OX_INLINE void find_peers() {
     const u64 fifo = launch.fifos + blockIdx.x * launch.fifo_bytes, signals = blockIdx.x * sizeof(Signals);
     // The last threads do this, while the first fetch the table.
 #pragma unroll 1
     for (u32 peer = blockDim.x - 1 - threadIdx.x; peer < launch.ranks; peer += blockDim.x) {
       const Word128 route = load128(launch.routes + peer * sizeof(Route));
-      peers[peer] = {launch.input, launch.output, route.low + fifo, route.high + fifo,
-                     launch.scalar, route.low + signals, route.high + signals};
+      peers[peer] = {seen_by(peer, launch.input, launch.views[0]), seen_by(peer, launch.output, launch.views[1]),
+                     route.low + fifo, route.high + fifo, own_scalar(), route.low + signals, route.high + signals};
     }
   }
 
@@ -141,10 +153,11 @@ template <class Kernel> class Block {
     const u64 own_signature = launch.signature + ticks();
     for_my_peers([&](u32 peer) {
       if (peer == launch.rank) return;
-      store128(peers[peer].tells + greeting, flagged(launch.vetoes ? kVeto : launch.input, flag));
-      store128(peers[peer].tells + greeting + 16, flagged(launch.output, flag));
-      store128(peers[peer].tells + greeting + 32, flagged(launch.scalar, flag));
-      store128(peers[peer].tells + greeting + 48, flagged(own_signature, flag));
+      const Peer ours = peers[peer];
+      store128(ours.tells + greeting, flagged(launch.vetoes ? kVeto : ours.input, flag));
+      store128(ours.tells + greeting + 16, flagged(ours.output, flag));
+      store128(ours.tells + greeting + 32, flagged(ours.scalar, flag));
+      store128(ours.tells + greeting + 48, flagged(own_signature, flag));
     });
     bool met = true, vetoed = launch.vetoes;
     for_my_peers([&](u32 peer) {

@@ -141,10 +141,10 @@ class Part {
 
   OX_INLINE Outcome make_offer() {
     const u64 made = load64(ours + kLaneOffersMade);
-    const u64 word = thread == 1 ? message.bytes : message.is_private ? kVeto : message.address;
+    const u64 word = thread == 1 ? message.bytes : message.offer;
     if (thread < 2) store128(theirs + kLaneOffer + thread * 16, flagged(word, made + 1));
     count(kLaneOffersMade, made);
-    strand.stage = message.is_private ? kStreaming : kOffered;
+    strand.stage = message.offer == kVeto ? kStreaming : kOffered;
     return kMoved;
   }
 

@@ -125,4 +125,7 @@ pub enum ReduceOp {
     Avg,
     /// The sum of each rank's input times that rank's own scalar.
     PreMulSum(Scalar),
+    /// The same, with the scalar at this address of the backend's memory. It has the call's type,
+    /// and is read when the call runs. Only `Communicator::enqueue` accepts it.
+    PreMulSumAt(u64),
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use oxccl_transports::link::LANE_BYTES;
 use oxccl_transports::{Mesh, device_struct};
 
-use crate::launch::{MAX_THREADS, WARP, Watch};
+use crate::launch::{MAX_THREADS, VETO, WARP, Watch};
 
 /// Slots in a lane's FIFO.
 pub(crate) const SLOTS: u64 = 2;
@@ -53,6 +53,8 @@ device_struct! {
         part_bytes: u64,
         inbox: u64,
         outbox: u64,
+        /// What a receive offers: where the peer sees the buffer, or [`VETO`] if it may not touch it.
+        offer: u64,
         peer: u32,
         /// Its place in the group as the caller wrote it.
         position: u32,
@@ -61,9 +63,8 @@ device_struct! {
         first_strand: u32,
         sends: u8,
         by_offer: u8,
-        /// The peer may not touch the buffer.
-        is_private: u8,
         ends_queue: u8,
+        unused: u8,
         /// The length of each lane's ring, in a communicator with network links.
         ring_bytes: u32,
     }
@@ -100,13 +101,13 @@ impl Queues {
         (strands / (2 * ranks as u32)).clamp(1, blocks * MAX_THREADS / WARP)
     }
 
-    /// Takes on `rank`'s next group. Peers may fill the buffers that `is_shareable` accepts.
+    /// Takes on `rank`'s next group. `offer` says where a receive's peer may fill its buffer.
     pub fn fill(
         &mut self,
         transfers: &[Transfer],
         mesh: &Mesh,
         rank: usize,
-        is_shareable: impl Fn(u64) -> bool,
+        offer: impl Fn(&Transfer) -> Option<u64>,
     ) {
         let (fifos, has_rings) = (u64::from(mesh.layout().lane_count), mesh.has_network());
         let message = |(position, transfer): (u32, &Transfer)| {
@@ -129,7 +130,10 @@ impl Queues {
                 position,
                 sends: sends.into(),
                 by_offer: by_offer.into(),
-                is_private: (by_offer && !sends && !is_shareable(transfer.address)).into(),
+                offer: match by_offer && !sends {
+                    true => offer(transfer).unwrap_or(VETO),
+                    false => 0,
+                },
                 ring_bytes: (fifos / lanes * LANE_BYTES) as u32,
                 ..Message::default()
             }
@@ -171,8 +175,8 @@ impl Queues {
 
     /// Whether long messages go straight into their receivers' buffers, as far as this rank knows.
     pub fn is_direct(&self) -> bool {
-        let any = |flag: fn(&Message) -> u8| self.messages.iter().any(|message| flag(message) != 0);
-        any(|message| message.by_offer) && !any(|message| message.is_private)
+        let any = |test: fn(&Message) -> bool| self.messages.iter().any(test);
+        any(|message| message.by_offer != 0) && !any(|message| message.offer == VETO)
     }
 
     /// The blocks that it runs on.

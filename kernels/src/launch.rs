@@ -85,6 +85,11 @@ device_struct! {
         tiling: Tiling,
         /// What a direct call does after a veto.
         fallback: Tiling,
+        /// The address of what each rank adds to the input's address, and to the output's, or 0.
+        views: [u64; 2],
+        /// The address and length of a number that `scalar` must be multiplied by, or zeros.
+        scalar_at: u64,
+        scalar_bytes: u64,
     }
 }
 
@@ -107,12 +112,19 @@ pub struct Buffers {
     pub output: u64,
     /// Whether the two overlap.
     pub in_place: bool,
-    /// Whether peers may touch them.
-    pub shareable: bool,
+    /// If peers may touch them: for each, the address of what each rank adds to its address, or 0.
+    pub views: Option<[u64; 2]>,
     /// The type of their elements.
     pub data_type: DataType,
     /// The call's operator.
     pub op: ReduceOp,
+}
+
+impl Buffers {
+    /// Whether they make a direct call run staged.
+    pub fn veto(&self, is_direct_in_place: bool) -> bool {
+        self.views.is_none() || (self.in_place && !is_direct_in_place)
+    }
 }
 
 /// One rank's launch of a plan at one size, ready for any buffers.
@@ -125,7 +137,7 @@ pub struct Prepared {
     pub(crate) shared_bytes: u32,
     /// Whether each of the two tilings orders its ticks in place.
     ordered_in_place: [bool; 2],
-    vetoes_in_place: bool,
+    is_direct_in_place: bool,
 }
 
 impl Prepared {
@@ -170,7 +182,7 @@ impl Prepared {
             },
             shared_bytes: plan.shared_memory().0,
             ordered_in_place: [cut, fallback].map(|cut| plan.form(cut.protocol).orders_ticks(true)),
-            vetoes_in_place: !plan.is_direct_in_place(),
+            is_direct_in_place: plan.is_direct_in_place(),
         }
     }
 
@@ -189,9 +201,13 @@ impl Prepared {
             input: buffers.input,
             output: buffers.output,
             scalar: scalar_word(buffers.data_type, buffers.op, self.launch.ranks as usize),
-            vetoes: (!buffers.shareable || (buffers.in_place && self.vetoes_in_place)).into(),
+            vetoes: buffers.veto(self.is_direct_in_place).into(),
+            views: buffers.views.unwrap_or_default(),
             ..self.launch
         };
+        if let ReduceOp::PreMulSumAt(address) = buffers.op {
+            (launch.scalar_at, launch.scalar_bytes) = (address, buffers.data_type.size() as u64);
+        }
         if buffers.in_place {
             [launch.tiling.ordered, launch.fallback.ordered] = self.ordered_in_place.map(u32::from);
         }

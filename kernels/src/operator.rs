@@ -34,7 +34,9 @@ impl Operator {
             ReduceOp::Max => Arithmetic::Max,
             ReduceOp::Min => Arithmetic::Min,
             ReduceOp::Avg if !data_type.is_float() => Arithmetic::DividedSum,
-            ReduceOp::Avg | ReduceOp::PreMulSum(_) => Arithmetic::ScaledSum,
+            ReduceOp::Avg | ReduceOp::PreMulSum(_) | ReduceOp::PreMulSumAt(_) => {
+                Arithmetic::ScaledSum
+            }
         };
         Self {
             data_type,
@@ -53,11 +55,13 @@ impl Plan {
     }
 }
 
-/// What a rank multiplies its input by, repeated to fill 8 bytes.
+/// What a rank multiplies its input by, repeated to fill 8 bytes. A scalar that is still to be
+/// read counts as the number 1, so that multiplying by it repeats it.
 pub(crate) fn scalar_word(data_type: DataType, op: ReduceOp, ranks: usize) -> u64 {
     let share = 1.0 / ranks as f64;
     let bits: u64 = match (op, data_type) {
         (ReduceOp::PreMulSum(scalar), _) => scalar.bits(),
+        (ReduceOp::PreMulSumAt(_), _) => 1,
         (ReduceOp::Avg, DataType::F64) => share.to_bits(),
         (ReduceOp::Avg, DataType::F32) => (share as f32).to_bits().into(),
         (ReduceOp::Avg, DataType::F16) => f16::from_f64(share).to_bits().into(),

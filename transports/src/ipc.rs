@@ -4,7 +4,8 @@
 //! first writes a *stamp* behind each peer's inboxes, and checks the stamps that it got.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaContext, result, sys};
@@ -18,7 +19,7 @@ use crate::{Error, Site, p2p};
 const STAMP_DEADLINE: Duration = Duration::from_secs(10);
 const STAMP_BYTES: usize = size_of::<u64>();
 /// The driver exports whole blocks of this size, so ours must hold nothing else.
-const EXPORTED_BLOCK: usize = 2 << 20;
+pub(crate) const EXPORTED_BLOCK: usize = 2 << 20;
 
 /// The links that ranks read, in order of writer, as one rank sees them.
 pub(crate) struct Inboxes {
@@ -33,7 +34,7 @@ pub(crate) struct Inboxes {
 #[derive(Serialize, Deserialize)]
 struct Export {
     gpu: [u8; 16],
-    handle: Result<Vec<u8>, String>,
+    handle: Result<Handle, String>,
 }
 
 /// What one rank found.
@@ -46,44 +47,67 @@ struct Findings {
     lines_are_atomic: bool,
 }
 
-/// Another process's GPU memory.
+/// What lets another rank map an allocation: the owner's process, its address there, and the
+/// driver's handle.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Handle(pub(crate) [u64; Handle::WORDS]);
+
+/// Tells this process from all others. A pid can repeat from one container to the next.
+fn this_process() -> u64 {
+    static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    SEED.hash_one(std::process::id())
+}
+
+impl Handle {
+    pub(crate) const WORDS: usize = 10;
+
+    /// `address` is the start of an allocation.
+    pub(crate) fn export(context: &CudaContext, address: u64) -> Result<Self, Error> {
+        let _set_up = SetUp::enter(context)?;
+        let mut words = [0; Self::WORDS];
+        [words[0], words[1]] = [this_process(), address];
+        // SAFETY: the other words are as long as a handle, and the driver checks the address.
+        unsafe { sys::cuIpcGetMemHandle(words[2..].as_mut_ptr().cast(), address) }
+            .to("export GPU memory")?;
+        Ok(Self(words))
+    }
+}
+
+/// Another rank's GPU memory.
 pub(crate) struct Import {
-    context: Arc<CudaContext>,
+    /// Where it is mapped, unless it is this process's own.
+    context: Option<Arc<CudaContext>>,
     pub(crate) address: u64,
 }
 
 impl Import {
-    fn open(context: &Arc<CudaContext>, export: &Export) -> Result<Self, String> {
-        let bytes = <[u8; 64]>::try_from(export.handle.clone()?);
-        let bytes = bytes.map_err(|_| "the peer's handle has the wrong length")?;
-        let handle = sys::CUipcMemHandle {
-            reserved: bytes.map(|byte| byte as _),
-        };
+    pub(crate) fn open(context: &Arc<CudaContext>, handle: Handle) -> Result<Self, Error> {
+        let _set_up = SetUp::enter(context)?;
+        let [process, mut address, handle @ ..] = handle.0;
+        if process == this_process() {
+            p2p::open_owner_of(context, address)?;
+            let context = None;
+            return Ok(Self { context, address });
+        }
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        let mut address = 0;
-        // SAFETY: the pointer is to a local, and the driver checks the handle.
-        unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags) }
-            .to("map the peer's GPU memory")
-            .map_err(|error| error.to_string())?;
-        let context = context.clone();
+        // SAFETY: any 64 bytes are a handle, which the driver checks. The pointer is to a local.
+        unsafe {
+            let handle = std::mem::transmute::<[u64; 8], sys::CUipcMemHandle>(handle);
+            sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags)
+        }
+        .to("map the peer's GPU memory")?;
+        let context = Some(context.clone());
         Ok(Self { context, address })
     }
 }
 
 impl Drop for Import {
     fn drop(&mut self) {
-        if let Ok(_set_up) = SetUp::enter(&self.context) {
+        if let Some(Ok(_set_up)) = self.context.as_deref().map(SetUp::enter) {
             // SAFETY: the mapping is ours, and its owner has waited for the kernels that use it.
             unsafe { sys::cuIpcCloseMemHandle(self.address) };
         }
     }
-}
-
-fn export(memory: &DeviceMemory) -> Result<Vec<u8>, Error> {
-    let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
-    // SAFETY: the pointer is to a local, and the address starts a live allocation.
-    unsafe { sys::cuIpcGetMemHandle(&mut handle, memory.address()) }.to("export GPU memory")?;
-    Ok(handle.reserved.map(|byte| byte as u8).to_vec())
 }
 
 fn stamp_of(rank: usize) -> u64 {
@@ -145,12 +169,13 @@ pub(crate) fn connect(
         "to export its GPU memory",
         &Export {
             gpu: cuda::uuid(context.cu_device())?,
-            handle: export(&own).map_err(|error| error.to_string()),
+            handle: Handle::export(context, own.address()).map_err(|error| error.to_string()),
         },
     )?;
 
     let reach = |peer: usize| -> Result<Import, String> {
-        let import = Import::open(context, &exports[peer])?;
+        let import =
+            Import::open(context, exports[peer].handle.clone()?).map_err(|e| e.to_string())?;
         // SAFETY: all ranks allocate alike, and the import is never closed under a stuck copy.
         if unsafe { send_stamp(import.address + own_stamp, source) }.map_err(|e| e.to_string())? {
             return Ok(import);

@@ -16,6 +16,8 @@ mod mesh;
 mod network;
 mod node;
 mod p2p;
+mod reach;
+mod sharing;
 mod site;
 pub mod topology;
 
@@ -25,7 +27,8 @@ pub use device_struct::{DeviceField, DeviceStruct};
 pub use health::{Failure, Health, Report};
 pub use mesh::{LinkKind, Mesh, Paths};
 pub use network::{MailboxView, NetworkSettings};
-pub use p2p::Reach;
+pub use reach::Reach;
+pub use sharing::{Allocation, Registered, Shares};
 pub use site::Site;
 
 /// Why links could not be made or used.

@@ -233,7 +233,8 @@ impl Mesh {
         self.traits.lines_are_atomic
     }
 
-    /// Whether ranks may touch each other's buffers: they share a process, and need no detour.
+    /// Whether ranks may touch each other's buffers: they are threads of one process, or all their
+    /// links are `p2p`.
     pub fn allows_direct(&self) -> bool {
         self.traits.allows_direct
     }

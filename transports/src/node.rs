@@ -234,7 +234,7 @@ impl Mesh {
         // Pairs that may not have a `host` link get a `tcp` link below.
         let mut traits = Traits::of_gpus(ranks, &gpu.obstacles, Paths { p2p, host: true })?;
         traits.lines_are_atomic &= gpu.lines_are_atomic;
-        traits.allows_direct = false;
+        traits.allows_direct &= site.near(rank).count() == ranks;
         let kind = |a: usize, b: usize| {
             site.kind(a, b, !gpu.obstacles.contains_key(&(a.min(b), a.max(b))))
         };

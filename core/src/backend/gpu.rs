@@ -11,7 +11,7 @@ use oxccl_kernels::cuda::{
 use oxccl_kernels::{Buffers, Operator, Prepared, Queues};
 use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::cuda::{Attempt, Current, driver_version, uuid};
-use oxccl_transports::{Mesh, Reach};
+use oxccl_transports::{Mesh, Reach, Shares};
 
 use super::card::Card;
 use super::library::{Device, Library};
@@ -131,7 +131,10 @@ impl GpuRank {
         {
             log::warn!(target: "oxccl::init", "processes share a GPU without MPS: they take turns on it, and each call takes milliseconds");
         }
-        let rank = Self::start(&world, std::slice::from_ref(context), &cards)?.remove(0);
+        let mut rank = Self::start(&world, std::slice::from_ref(context), &cards)?.remove(0);
+        if world.mesh.allows_direct() && cards.len() > 1 {
+            rank.reach = Reach::Shared(Shares::open(bootstrap, context)?);
+        }
         Ok((world, rank))
     }
 
@@ -160,7 +163,7 @@ impl GpuRank {
                 rank,
                 oldest_sm: cards.iter().map(|card| card.sm).fold(*sm, u32::min),
                 runner: Runner::new(context, &world.mesh, rank, *sm, multiprocessors)?,
-                reach: Reach::new(context, contexts),
+                reach: Reach::in_process(context, contexts),
                 // Only two ranks take part in a transfer, so no later moment is safe for all.
                 transfer_kernels: library.kernels(&transfers, TRANSFER_KERNELS, world, rank)?,
             })

@@ -38,11 +38,29 @@ impl Selector {
 
     /// The way to run `candidate` that the cost model likes best.
     pub(super) fn fastest(&self, candidate: &Arc<Candidate>, call: &Call) -> Option<Selection> {
+        self.fastest_of(candidate, call, self.protocols(candidate, call.collective))
+    }
+
+    /// The fastest staged way to run a selection's schedule, which reduces in the same order. If
+    /// only Direct is allowed, it is the selection itself.
+    pub(crate) fn staged(&self, selection: Selection, call: &Call) -> Selection {
+        let mut protocols = self.protocols(&selection.candidate, call.collective);
+        protocols.retain(|&protocol| protocol != Protocol::Direct);
+        (self.fastest_of(&selection.candidate, call, protocols)).unwrap_or(selection)
+    }
+
+    fn fastest_of(
+        &self,
+        candidate: &Arc<Candidate>,
+        call: &Call,
+        protocols: Vec<Protocol>,
+    ) -> Option<Selection> {
         let plan = &candidate.plan;
         let extent = plan.extent(call.count, call.data_type)?;
         let best_cut = |protocol, blocks| self.best_cut(plan, &extent, protocol, blocks);
         let block_counts = self.block_counts(candidate);
-        let (microseconds, cut) = (self.protocols(candidate, call.collective).into_iter())
+        let (microseconds, cut) = protocols
+            .into_iter()
             .flat_map(|protocol| {
                 block_counts
                     .iter()

@@ -59,6 +59,13 @@ impl Executor {
     /// prepared for, and the other ranks must make the same call.
     pub unsafe fn run(&mut self, plan: &Plan, prepared: &Prepared, buffers: &Buffers) {
         let (mesh, mut registers) = (self.mesh.clone(), std::mem::take(&mut self.registers));
+        let (mut launch, mut scalar) = (prepared.with(buffers), [0; 8]);
+        if launch.scalar_at != 0 {
+            let (from, bytes) = (launch.scalar_at as *const u8, launch.scalar_bytes as usize);
+            // SAFETY: the scalar is one of the caller's buffers, and no type is longer than a word.
+            unsafe { scalar.as_mut_ptr().copy_from(from, bytes) };
+            launch.scalar *= u64::from_le_bytes(scalar);
+        }
         let call = Call {
             mesh: &mesh,
             plan,
@@ -67,7 +74,7 @@ impl Executor {
             operator: plan
                 .reduces
                 .then(|| Operator::new(buffers.data_type, buffers.op)),
-            launch: prepared.with(buffers),
+            launch,
         };
         let blocks = (0..prepared.blocks).map(|index| Block::new(&call, index));
         // SAFETY: the caller's promises are those that a block needs.

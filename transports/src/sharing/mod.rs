@@ -1,0 +1,335 @@
+//! Lets ranks in other processes touch a rank's buffers.
+//!
+//! The owner posts an allocation on a shared [`board`], and a thread of each peer maps it. Mapping
+//! can be held up by a kernel that waits for the owner. So the owner waits only briefly, and its
+//! calls are staged until all have answered.
+
+mod allocation;
+mod board;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use cudarc::driver::{CudaContext, result, sys};
+
+pub use self::allocation::Allocation;
+use self::board::{Board, SLOTS};
+use crate::bootstrap::Bootstrap;
+use crate::cuda::{self, Attempt, DeviceMemory, SetUp};
+use crate::ipc::{Handle, Import};
+use crate::{Error, lock, refused};
+
+/// How long an owner waits for its peers to map or unmap an allocation.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// One allocation that peers are asked to map.
+struct Share {
+    end: u64,
+    /// Its registrations, and its [`Allocation`] if it has one.
+    holders: usize,
+    state: State,
+    /// An [`Allocation`]'s memory, which must outlive the peers' mappings.
+    memory: Option<Arc<DeviceMemory>>,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    /// Calls on it are staged.
+    Private,
+    /// It is in this slot, and is waited for until then.
+    Posted(usize, Instant),
+    /// All peers have answered, and whether all have it mapped.
+    Answered(usize, bool),
+}
+
+#[derive(Default)]
+struct Own {
+    /// By start.
+    shares: BTreeMap<u64, Share>,
+    slots_used: usize,
+    /// Emptied slots, with what their peers may still have mapped.
+    retired: Vec<(usize, Option<Arc<DeviceMemory>>)>,
+}
+
+impl Own {
+    fn find(&mut self, address: u64) -> Option<(u64, &mut Share)> {
+        let (&start, share) = self.shares.range_mut(..=address).next_back()?;
+        (address < share.end).then_some((start, share))
+    }
+}
+
+/// What one rank has shared with the others of its communicator, and has mapped of theirs.
+pub struct Shares {
+    context: Arc<CudaContext>,
+    rank: usize,
+    board: Arc<Board>,
+    /// For each slot and each rank, what that rank adds to one of our addresses.
+    views: DeviceMemory,
+    own: Mutex<Own>,
+    calls: AtomicU64,
+    must_leave: Arc<AtomicBool>,
+    mapper: Option<JoinHandle<()>>,
+}
+
+/// Keeps an allocation shared until it is dropped.
+pub struct Registered(std::sync::Weak<Shares>, u64);
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        if let Some(shares) = self.0.upgrade() {
+            shares.release(self.1);
+        }
+    }
+}
+
+impl Shares {
+    /// All ranks must call this, and have `p2p` links with each other.
+    pub fn open(bootstrap: &Bootstrap, context: &Arc<CudaContext>) -> Result<Arc<Self>, Error> {
+        let (board, rank) = (Arc::new(Board::open(bootstrap)?), bootstrap.rank());
+        let views = DeviceMemory::uninitialised(context, SLOTS * board.ranks * size_of::<u64>())?;
+        let must_leave = Arc::new(AtomicBool::new(false));
+        let parts = (board.clone(), context.clone(), must_leave.clone());
+        let mapper = std::thread::Builder::new()
+            .name("oxccl mapper".into())
+            .spawn(move || map_peers(&parts.0, rank, &parts.1, &parts.2))
+            .map_err(refused("start a thread"))?;
+        Ok(Arc::new(Self {
+            context: context.clone(),
+            rank,
+            board,
+            views,
+            own: Mutex::default(),
+            calls: AtomicU64::new(0),
+            must_leave,
+            mapper: Some(mapper),
+        }))
+    }
+
+    /// Shares the allocation that holds `address`, which must outlive the result.
+    pub fn register(self: &Arc<Self>, address: u64) -> Result<Registered, Error> {
+        let _set_up = SetUp::enter(&self.context)?;
+        let mut own = lock(&self.own);
+        let start = match self.find(&mut own, address) {
+            Some((start, share)) => {
+                share.holders += 1;
+                start
+            }
+            None => {
+                let (mut start, mut bytes) = (0, 0);
+                // SAFETY: the outputs are locals, and the driver checks the address.
+                unsafe { sys::cuMemGetAddressRange_v2(&mut start, &mut bytes, address) }
+                    .to("find the GPU allocation to register")?;
+                self.post(&mut own, start, bytes, None);
+                start
+            }
+        };
+        Ok(Registered(Arc::downgrade(self), start))
+    }
+
+    /// The share that holds `address`. An [`Allocation`] gets one now.
+    fn find<'a>(self: &Arc<Self>, own: &'a mut Own, address: u64) -> Option<(u64, &'a mut Share)> {
+        if own.find(address).is_none() {
+            let memory = allocation::adopt(address, self)?;
+            self.post(own, memory.address(), memory.bytes(), Some(memory));
+        }
+        own.find(address)
+    }
+
+    fn post(&self, own: &mut Own, start: u64, bytes: usize, memory: Option<Arc<DeviceMemory>>) {
+        let posted = Handle::export(&self.context, start)
+            .map_err(|error| error.to_string())
+            .and_then(|handle| {
+                let slot = self.vacant_slot(own);
+                let slot = slot.ok_or(format!("{SLOTS} allocations are shared already"))?;
+                self.board.post(self.rank, slot, Some(handle));
+                Ok(State::Posted(slot, Instant::now() + PATIENCE))
+            });
+        let state = posted.unwrap_or_else(|reason| {
+            log::info!(target: "oxccl::reg", "calls on the {bytes} bytes at {start:#x} are staged: {reason}");
+            State::Private
+        });
+        let share = Share {
+            end: start + bytes as u64,
+            holders: 1,
+            state,
+            memory,
+        };
+        own.shares.insert(start, share);
+    }
+
+    /// Freeing waits for the GPU, so a slot that still holds memory is left for [`Self::release`].
+    fn vacant_slot(&self, own: &mut Own) -> Option<usize> {
+        let is_vacant = |(slot, memory): &(usize, Option<_>)| {
+            memory.is_none() && self.board.is_answered(self.rank, *slot)
+        };
+        if let Some(index) = own.retired.iter().position(is_vacant) {
+            return Some(own.retired.swap_remove(index).0);
+        }
+        (own.slots_used < SLOTS).then(|| {
+            own.slots_used += 1;
+            own.slots_used - 1
+        })
+    }
+
+    fn await_answers(&self, slot: usize, until: Instant) -> bool {
+        while !self.board.is_answered(self.rank, slot) {
+            if Instant::now() > until {
+                return false;
+            }
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        true
+    }
+
+    fn views_of(&self, slot: usize) -> u64 {
+        self.views.address() + (slot * self.board.ranks * size_of::<u64>()) as u64
+    }
+
+    /// What `peer` adds to the addresses of the allocation in `slot`, if it has that mapped.
+    fn shift(&self, slot: usize, start: u64, peer: usize) -> Option<u64> {
+        let slot = self.board.slot(self.rank, slot);
+        let (generation, address) = slot.answer(peer);
+        match peer == self.rank {
+            true => Some(0),
+            false => (generation == slot.generation() && address != 0)
+                .then(|| address.wrapping_sub(start)),
+        }
+    }
+
+    /// The slot and start of the allocation that holds `address`, if all peers have it mapped.
+    fn mapped(self: &Arc<Self>, address: u64) -> Option<(usize, u64)> {
+        let mut own = lock(&self.own);
+        let (start, share) = self.find(&mut own, address)?;
+        if let State::Posted(slot, until) = share.state
+            && self.await_answers(slot, until)
+        {
+            let shifts = (0..self.board.ranks).map(|peer| self.shift(slot, start, peer));
+            let is_mapped = shifts.collect::<Option<Vec<u64>>>().is_some_and(|shifts| {
+                let (from, bytes) = (shifts.as_ptr() as u64, size_of_val(&shifts[..]));
+                // SAFETY: both ranges have a word for each rank, and no call uses a new slot yet.
+                unsafe { cuda::copy(&self.context, self.views_of(slot), from, bytes) }.is_ok()
+            });
+            share.state = State::Answered(slot, is_mapped);
+        }
+        match share.state {
+            State::Answered(slot, true) => Some((slot, start)),
+            _ => None,
+        }
+    }
+
+    /// Where kernels find what each rank adds to `address`, if all can reach it.
+    pub fn views(self: &Arc<Self>, address: u64) -> Option<u64> {
+        Some(self.views_of(self.mapped(address)?.0))
+    }
+
+    /// Where `peer` sees `address`.
+    pub fn seen_by(self: &Arc<Self>, peer: usize, address: u64) -> Option<u64> {
+        if peer == self.rank {
+            return Some(address);
+        }
+        let (slot, start) = self.mapped(address)?;
+        Some(address.wrapping_add(self.shift(slot, start, peer)?))
+    }
+
+    fn are_shared(self: &Arc<Self>, buffers: [u64; 2]) -> bool {
+        (buffers.iter()).all(|&address| address == 0 || self.mapped(address).is_some())
+    }
+
+    /// Counts a collective on these buffers, and says whether it may be direct. All ranks get the
+    /// same answer: no until a call begins on shared buffers, so that others never pay for a veto.
+    pub fn begin_call(self: &Arc<Self>, buffers: [u64; 2]) -> bool {
+        let call = self.calls.fetch_add(1, Ordering::Relaxed);
+        self.board.begin_call(call, || self.are_shared(buffers))
+    }
+
+    /// What [`Self::begin_call`] would say if all ranks' buffers were of one kind.
+    pub fn expects_direct(self: &Arc<Self>, buffers: [u64; 2]) -> bool {
+        self.board.is_switched() || (buffers != [0; 2] && self.are_shared(buffers))
+    }
+
+    /// Ends one hold on the share at `start`, and with the last the peers' mappings.
+    fn release(&self, start: u64) {
+        let mut own = lock(&self.own);
+        let Some(share) = own.shares.get_mut(&start) else {
+            return;
+        };
+        share.holders -= 1;
+        if share.holders > 0 {
+            return;
+        }
+        let share = own.shares.remove(&start);
+        drop(own);
+        self.withdraw(share);
+    }
+
+    fn withdraw(&self, shares: impl IntoIterator<Item = Share>) {
+        let mut retired = Vec::new();
+        for Share { state, memory, .. } in shares {
+            let (State::Posted(slot, _) | State::Answered(slot, _)) = state else {
+                continue;
+            };
+            // Like freeing, this comes after the calls on the stream. Ours end after our peers' visits.
+            if let (State::Answered(..), Ok(_set_up)) = (state, SetUp::enter(&self.context)) {
+                let _ = result::ctx::synchronize();
+            }
+            self.board.post(self.rank, slot, None);
+            retired.push((slot, memory));
+        }
+        let until = Instant::now() + PATIENCE;
+        for (slot, _) in &retired {
+            self.await_answers(*slot, until);
+        }
+        let mut own = lock(&self.own);
+        own.retired.append(&mut retired);
+        let unmapped =
+            (own.retired.iter_mut()).filter(|(slot, _)| self.board.is_answered(self.rank, *slot));
+        let freed: Vec<_> = unmapped.filter_map(|(_, memory)| memory.take()).collect();
+        drop(own);
+        drop(freed);
+    }
+}
+
+impl Drop for Shares {
+    fn drop(&mut self) {
+        let shares = std::mem::take(&mut lock(&self.own).shares);
+        self.withdraw(shares.into_values());
+        self.must_leave.store(true, Ordering::Release);
+        self.board.ring(self.rank);
+        if let Some(mapper) = self.mapper.take() {
+            let _ = mapper.join();
+        }
+    }
+}
+
+/// Keeps the mappings of `rank` in step with its peers' slots.
+fn map_peers(board: &Board, rank: usize, context: &Arc<CudaContext>, must_leave: &AtomicBool) {
+    let mut imports = BTreeMap::new();
+    loop {
+        let rings = board.rings(rank);
+        if must_leave.load(Ordering::Acquire) {
+            break;
+        }
+        for owner in (0..board.ranks).filter(|&owner| owner != rank) {
+            for (index, slot) in board.slots(owner).enumerate() {
+                let generation = slot.generation();
+                if slot.answer(rank).0 == generation {
+                    continue;
+                }
+                imports.remove(&(owner, index));
+                let opened = (generation % 2 == 1).then(|| Import::open(context, slot.handle()));
+                let import = opened.and_then(|opened| {
+                    let tell = |error: &Error| log::info!(target: "oxccl::reg", "calls on a buffer of rank {owner} are staged: {error}");
+                    opened.inspect_err(tell).ok()
+                });
+                slot.reply(rank, generation, import.as_ref().map_or(0, |it| it.address));
+                imports.extend(import.map(|import| ((owner, index), import)));
+            }
+        }
+        board.sleep(rank, rings);
+    }
+    drop(imports);
+    board.leave(rank);
+}
