@@ -6,9 +6,10 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use oxccl::cudarc::driver::{CudaContext, CudaStream, result, sys};
-use oxccl::{Communicator, Error, Protocol, tools};
+use oxccl::{Allocation, Communicator, Error, Protocol, Settings, UniqueId, tools};
 
-use crate::{Case, Setup, base_settings, parallel_map};
+use crate::job::next_id;
+use crate::{Case, Links, PROCESSES, Setup, base_settings, own_rank, parallel_map};
 
 /// The most that CUDA keeps apart in hardware.
 const STREAMS: usize = 32;
@@ -29,8 +30,11 @@ struct Gpu {
 }
 
 static GPU: LazyLock<Gpu> = LazyLock::new(|| {
-    // SAFETY: every test that calls into C waits for this first, so nothing is in `getenv`.
-    unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", STREAMS.to_string()) };
+    // MPS has too few connections to give this many to each of several processes.
+    if !crate::processes::is_a_rank() {
+        // SAFETY: every test that calls into C waits for this first, so nothing is in `getenv`.
+        unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", STREAMS.to_string()) };
+    }
     oxccl::gpu_count().expect("this test needs a GPU");
     let context = CudaContext::new(0).expect("this test needs a GPU");
     let (major, minor) = context.compute_capability().unwrap();
@@ -65,12 +69,40 @@ impl Backend {
         }
     }
 
+    /// The handle of stream number `index`, which is null on the host.
+    pub fn stream(self, index: usize) -> sys::CUstream {
+        let stream = self.streams().get(index);
+        stream.map_or(std::ptr::null_mut(), |stream| stream.cu_stream())
+    }
+
     pub(crate) fn connect(self, setup: &Setup) -> Result<Vec<Communicator>, Error> {
         let mut settings = setup.settings();
         settings.timeout = setup.timeout.unwrap_or(self.timeout());
+        let Some((links, rank)) = setup.links.zip(own_rank()) else {
+            return match self {
+                Self::Host => Communicator::on_host(setup.ranks, &settings),
+                Self::Gpu => {
+                    Communicator::on_gpus(&vec![GPU.context.clone(); setup.ranks], &settings)
+                }
+            };
+        };
+        links.apply(rank, &mut settings);
+        let own = self.join(&next_id(), rank, setup.ranks, &settings)?;
+        assert_eq!(own.link_kinds(), links.kinds(self));
+        Ok(vec![own])
+    }
+
+    /// Makes this process's rank.
+    pub fn join(
+        self,
+        id: &UniqueId,
+        rank: usize,
+        ranks: usize,
+        settings: &Settings,
+    ) -> Result<Communicator, Error> {
         match self {
-            Self::Host => Communicator::on_host(setup.ranks, &settings),
-            Self::Gpu => Communicator::on_gpus(&vec![GPU.context.clone(); setup.ranks], &settings),
+            Self::Host => Communicator::join_host(id, rank, ranks, settings),
+            Self::Gpu => Communicator::join_gpu(id, rank, ranks, &GPU.context, settings),
         }
     }
 
@@ -98,11 +130,16 @@ impl Backend {
         let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
         let sources = parallel_map(rows, |_, (setup, cases)| kernel_sources(setup, cases));
         let sources = sources.into_iter().flatten();
-        let sources: Vec<String> = (sources.chain([tools::transfers_source(false)]))
+        let mut sources: Vec<String> = (sources.chain([tools::transfers_source(false)]))
             .filter(|source| compiled.insert(code_of(source)))
             .collect();
+        sources.sort_by_cached_key(|source| code_of(source));
+        // The processes of a job share the work, and the cache.
+        let own = |index| own_rank().is_none_or(|rank| index % PROCESSES == rank);
         // The call that needs a kernel reports any failure, along with its own parameters.
-        parallel_map(&sources, |_, source| tools::compile(source, sm, &settings));
+        parallel_map(&sources, |index, source| {
+            own(index).then(|| tools::compile(source, sm, &settings))
+        });
     }
 }
 
@@ -141,6 +178,8 @@ pub struct Arena {
     bytes: usize,
     /// Owns the memory on the host.
     _words: Vec<u128>,
+    /// Owns the memory, if it is from oxccl's allocator.
+    allocation: Option<Allocation>,
 }
 
 impl Arena {
@@ -160,6 +199,22 @@ impl Arena {
             address,
             bytes,
             _words: words,
+            allocation: None,
+        }
+    }
+
+    /// At least `bytes` of memory for the trials of `setup`.
+    pub fn of_setup(backend: Backend, setup: &Setup, bytes: usize) -> Self {
+        if setup.links != Some(Links::Shared) {
+            return Self::new(backend, bytes);
+        }
+        let allocation = Allocation::new(&GPU.context, bytes).unwrap();
+        Self {
+            backend,
+            address: allocation.address(),
+            bytes,
+            _words: Vec::new(),
+            allocation: Some(allocation),
         }
     }
 
@@ -225,7 +280,7 @@ impl Arena {
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        if self.backend == Backend::Gpu {
+        if self.backend == Backend::Gpu && self.allocation.is_none() {
             // SAFETY: the memory is ours, and the driver waits for kernels that still use it.
             let _ = unsafe { result::free_sync(self.address) };
         }

@@ -36,6 +36,11 @@ pub fn local_settings() -> Settings {
     settings
 }
 
+/// Whether this process is one rank of a test.
+pub(crate) fn is_a_rank() -> bool {
+    env::var_os(PLACE).is_some() || crate::own_rank().is_some()
+}
+
 /// Runs `part` in each of `ranks` processes, which can join `ids` communicators. Returns the ranks
 /// that did not get through it, with how they ended. A test can call this once.
 #[must_use]
@@ -61,7 +66,7 @@ pub fn in_processes(
     let test = std::thread::current().name().unwrap().to_owned();
     let start = |rank| {
         Command::new(env::current_exe().unwrap())
-            .args([&test, "--exact", "--nocapture"])
+            .args([&test, "--exact", "--nocapture", "--include-ignored"])
             .env(PLACE, format!("{rank} {ids}"))
             .stdout(Stdio::null())
             .spawn()

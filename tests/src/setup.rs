@@ -9,7 +9,7 @@ use oxccl::algorithms::dataflow::Origin;
 use oxccl::algorithms::{Algorithm, Rank, Request, SizeRange, Verified, verify};
 use oxccl::{Allowed, Choice, Collective, Family, Protocol, ScheduleSource, Settings};
 
-use crate::Case;
+use crate::{Case, Links};
 
 /// What may serve a team's calls.
 #[derive(Clone)]
@@ -41,6 +41,8 @@ pub struct Setup {
     pub timeout: Option<Duration>,
     /// A seed for stepping the host backend's blocks in random order.
     pub shuffle: Option<u64>,
+    /// The links between its ranks, if each has a process of the running job.
+    pub links: Option<Links>,
 }
 
 impl Setup {
@@ -55,6 +57,7 @@ impl Setup {
             blocks: None,
             timeout: None,
             shuffle: None,
+            links: None,
         }
     }
 
@@ -149,6 +152,7 @@ impl fmt::Display for Setup {
                 .map(|bytes| format!("FIFOs of {bytes} bytes")),
             self.blocks.map(|blocks| format!("{blocks} blocks")),
             self.shuffle.map(|seed| format!("shuffled by {seed}")),
+            self.links.map(|links| format!("{links:?} links")),
         ];
         let mut details = details.into_iter().flatten();
         details.try_for_each(|detail| write!(f, ", {detail}"))

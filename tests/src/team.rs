@@ -2,12 +2,11 @@
 
 use std::sync::MutexGuard;
 
-use oxccl::cudarc::driver::sys::CUstream;
 use oxccl::{Communicator, Error};
 
 use crate::{Arena, Backend, Setup, Trial, Work, parallel_map};
 
-/// The ranks of one setup. On the GPU, a second team waits until the first is dropped.
+/// The ranks of one setup that are in this process. On the GPU, a second team waits until the first is dropped.
 pub struct Team {
     /// The ranks. Dropping them ends their calls, so they come before the memory.
     pub ranks: Vec<Communicator>,
@@ -24,7 +23,7 @@ impl Team {
         let turn = backend.take_turn();
         let mut team = Self {
             ranks: Vec::new(),
-            arena: Arena::new(backend, 1 << 20),
+            arena: Arena::of_setup(backend, setup, 1 << 20),
             backend,
             setup: setup.clone(),
             _turn: turn,
@@ -50,7 +49,7 @@ impl Team {
     pub fn load(&mut self, trials: &[Trial]) -> Vec<u64> {
         let (offsets, bytes) = offsets(trials);
         if bytes > self.arena.bytes() {
-            self.arena = Arena::new(self.backend, bytes.next_power_of_two());
+            self.arena = Arena::of_setup(self.backend, &self.setup, bytes.next_power_of_two());
         }
         match trials {
             [only] => self.arena.write(0, &only.before),
@@ -75,8 +74,7 @@ impl Team {
         stream: usize,
         (trial, address): (&Trial, u64),
     ) -> Result<(), Error> {
-        let stream = backend.streams().get(stream);
-        let stream: CUstream = stream.map_or(std::ptr::null_mut(), |stream| stream.cu_stream());
+        let stream = backend.stream(stream);
         for work in trial.work(rank.rank(), address) {
             // SAFETY: the trial's buffers have the lengths that its calls name, and streams last.
             unsafe {
@@ -117,8 +115,13 @@ impl Team {
         const TRIALS_SHOWN: usize = 5;
         let (offsets, bytes) = offsets(trials);
         let memory = self.arena.read(0, bytes);
+        let only_rank = self.setup.links.map(|_| self.ranks[0].rank());
         let outcomes = parallel_map(trials, |index, trial| {
-            trial.check(&memory[offsets[index]..][..trial.after.len()])
+            let actual = &memory[offsets[index]..][..trial.after.len()];
+            match only_rank {
+                Some(rank) => trial.clone().seen_by(rank).check(actual),
+                None => trial.check(actual),
+            }
         });
         let faults = outcomes.into_iter().filter_map(Result::err);
         let faults: Vec<String> = faults.take(TRIALS_SHOWN).collect();

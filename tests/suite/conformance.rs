@@ -3,7 +3,9 @@
 use fastrand::Rng;
 use oxccl::algorithms::Algorithm;
 use oxccl::{Collective, DataType, Protocol};
-use oxccl_tests::{Backend, Case, Op, Placing, Setup, Source, Values, built_ins, run_matrix};
+use oxccl_tests::{
+    Backend, Case, Op, Placing, Scope, Setup, Source, Values, built_ins, run_matrix,
+};
 
 on_both_backends!(
     every_built_in_protocol_and_rank_count,
@@ -18,11 +20,15 @@ on_both_backends!(
 const RANK_COUNTS: [usize; 6] = [1, 2, 3, 4, 7, 8];
 
 /// Each built-in on each protocol.
-fn forced(ranks: usize) -> impl Iterator<Item = Setup> {
-    let setups = Algorithm::ALL.map(|algorithm| {
-        Protocol::ALL.map(|protocol| Setup::new(ranks, Source::BuiltIn(algorithm), Some(protocol)))
-    });
-    setups.into_iter().flatten()
+fn forced(scope: Scope, rank_counts: &[usize]) -> Vec<Setup> {
+    let mut setups = Vec::new();
+    for ranks in scope.ranks(rank_counts) {
+        for algorithm in Algorithm::ALL {
+            let setup = |&protocol| scope.setup(ranks, Source::BuiltIn(algorithm), Some(protocol));
+            setups.extend(scope.protocols().iter().map(setup));
+        }
+    }
+    setups
 }
 
 fn served(setup: &Setup) -> impl Iterator<Item = Collective> + use<> {
@@ -51,10 +57,10 @@ fn row(setup: Setup, counts: &[usize], rng: &mut Rng) -> (Setup, Vec<Case>) {
     (setup, cases)
 }
 
-fn every_built_in_protocol_and_rank_count(backend: Backend) {
+pub fn every_built_in_protocol_and_rank_count(scope: Scope) {
     let mut rng = Rng::with_seed(1);
     let mut rows = Vec::new();
-    for setup in RANK_COUNTS.into_iter().flat_map(forced) {
+    for setup in forced(scope, &RANK_COUNTS) {
         let (setup, mut cases) = row(setup, &[0, 1, 3, 57, 1024, 4099, 20_011], &mut rng);
         for collective in served(&setup) {
             let roots = if collective.has_root() {
@@ -72,21 +78,22 @@ fn every_built_in_protocol_and_rank_count(backend: Backend) {
         }
         rows.push((setup, cases));
     }
-    run_matrix(backend, &rows);
+    run_matrix(scope.backend, &rows);
 }
 
 /// Each kernel costs a compilation, so the GPU takes one protocol for each type and operator.
 /// Every type, and every operator, still meets every protocol and algorithm.
-fn every_type_and_operator(backend: Backend) {
+pub fn every_type_and_operator(scope: Scope) {
     let mut rng = Rng::with_seed(2);
     let mut rows = Vec::new();
     for (t, data_type) in DataType::ALL.into_iter().enumerate() {
         for (o, op) in Op::ALL.into_iter().enumerate() {
             let source = Source::BuiltIn(Algorithm::ALL[(t / 2 + o) % 4]);
             let ranks = RANK_COUNTS[1 + (t + 2 * o) % 5];
-            let protocols = Protocol::ALL.into_iter().cycle().skip(t + o);
-            for protocol in protocols.take(if backend == Backend::Gpu { 1 } else { 4 }) {
-                let setup = Setup::new(ranks, source.clone(), Some(protocol));
+            let protocols = scope.protocols().iter().cycle().skip(t + o);
+            let all = scope.backend == Backend::Host && scope.links.is_none();
+            for &protocol in protocols.take(if all { 4 } else { 1 }) {
+                let setup = scope.setup(ranks, source.clone(), Some(protocol));
                 let cases = reductions(&setup, data_type, op, &mut rng);
                 rows.push((setup, cases));
             }
@@ -97,7 +104,7 @@ fn every_type_and_operator(backend: Backend) {
         let cases = reductions(&alone, data_type, op, &mut rng);
         rows.push((alone, cases));
     }
-    run_matrix(backend, &rows);
+    run_matrix(scope.backend, &rows);
 }
 
 fn reductions(setup: &Setup, data_type: DataType, op: Op, rng: &mut Rng) -> Vec<Case> {
@@ -123,9 +130,9 @@ fn reductions(setup: &Setup, data_type: DataType, op: Op, rng: &mut Rng) -> Vec<
     cases
 }
 
-fn tiny_fifos_wrap_many_times(backend: Backend) {
+pub fn tiny_fifos_wrap_many_times(scope: Scope) {
     let mut rng = Rng::with_seed(3);
-    let setups = [2, 3, 8].into_iter().flat_map(forced).map(|setup| Setup {
+    let setups = forced(scope, &[2, 3, 8]).into_iter().map(|setup| Setup {
         buffer_bytes: Some(1),
         blocks: Some(rng.u32(1..=3)),
         ..setup
@@ -134,38 +141,39 @@ fn tiny_fifos_wrap_many_times(backend: Backend) {
     let rows = setups
         .into_iter()
         .map(|setup| row(setup, &[65_536, 7, 50_021], &mut rng));
-    run_matrix(backend, &rows.collect::<Vec<_>>());
+    run_matrix(scope.backend, &rows.collect::<Vec<_>>());
 }
 
-fn default_fifos_wrap(backend: Backend) {
+pub fn default_fifos_wrap(scope: Scope) {
     let mut rng = Rng::with_seed(4);
-    let setups = forced(3).map(|setup| Setup {
+    let setups = forced(scope, &[3]).into_iter().map(|setup| Setup {
         blocks: Some(1),
         ..setup
     });
     let rows = setups.map(|setup| row(setup, &[700_001], &mut rng));
-    run_matrix(backend, &rows.collect::<Vec<_>>());
+    run_matrix(scope.backend, &rows.collect::<Vec<_>>());
 }
 
-fn block_limits_hold(backend: Backend) {
+pub fn block_limits_hold(scope: Scope) {
     let mut rng = Rng::with_seed(5);
     let mut rows = Vec::new();
-    let limits = match backend {
-        Backend::Host => [(7, 1), (4, 3), (2, 4), (8, 4)],
-        Backend::Gpu => [(7, 1), (4, 5), (2, 64), (8, 16)],
+    let limits: &[_] = match scope.backend {
+        Backend::Gpu if scope.links.is_some() => &[(4, 5)],
+        Backend::Host => &[(7, 1), (4, 3), (2, 4), (8, 4)],
+        Backend::Gpu => &[(7, 1), (4, 5), (2, 64), (8, 16)],
     };
-    for (ranks, blocks) in limits {
-        for setup in forced(ranks) {
+    for &(ranks, blocks) in limits {
+        for setup in forced(scope, &[ranks]) {
             let blocks = Some(blocks);
             rows.push(row(Setup { blocks, ..setup }, &[2, 4096, 30_001], &mut rng));
         }
     }
-    run_matrix(backend, &rows);
+    run_matrix(scope.backend, &rows);
 }
 
-fn literal_mode(backend: Backend) {
+pub fn literal_mode(scope: Scope) {
     let mut rng = Rng::with_seed(6);
-    let staged = [3, 8].into_iter().flat_map(forced);
+    let staged = forced(scope, &[3, 8]).into_iter();
     let staged = staged.filter(|setup| setup.protocol != Some(Protocol::Direct));
     let rows = staged.map(|setup| {
         row(
@@ -177,21 +185,25 @@ fn literal_mode(backend: Backend) {
             &mut rng,
         )
     });
-    run_matrix(backend, &rows.collect::<Vec<_>>());
+    run_matrix(scope.backend, &rows.collect::<Vec<_>>());
 }
 
-fn the_librarys_own_choices(backend: Backend) {
+pub fn the_librarys_own_choices(scope: Scope) {
     let mut rng = Rng::with_seed(7);
     let mut rows = Vec::new();
-    for ranks in RANK_COUNTS {
-        let largest = match backend {
+    for ranks in scope.ranks(&RANK_COUNTS) {
+        let largest = match scope.backend {
             Backend::Host => 1 << 19,
             Backend::Gpu => 1 << 24,
         };
         let counts = [1, 256, 3001, 32_768, 100_003, largest / ranks + 1];
-        rows.push(row(Setup::new(ranks, Source::Any, None), &counts, &mut rng));
+        rows.push(row(
+            scope.setup(ranks, Source::Any, None),
+            &counts,
+            &mut rng,
+        ));
     }
-    run_matrix(backend, &rows);
+    run_matrix(scope.backend, &rows);
 }
 
 /// The two references agree with each other, and the order of reduction is each built-in's own.

@@ -1,6 +1,6 @@
 //! The suites, in one binary. Tests with `gpu`, `corpus` or `nvrtc` in their path are ignored.
 
-/// Makes a host test and a GPU test of each function, which takes the backend.
+/// Makes a host test and a GPU test of each function, which takes the backend or a scope.
 macro_rules! on_both_backends {
     ($($(#[$host_attribute:meta])* $test:ident),* $(,)?) => {
         mod host {
@@ -8,7 +8,7 @@ macro_rules! on_both_backends {
                 #[test]
                 $(#[$host_attribute])*
                 fn $test() {
-                    super::$test(oxccl_tests::Backend::Host);
+                    super::$test(oxccl_tests::Backend::Host.into());
                 }
             )*
         }
@@ -17,7 +17,7 @@ macro_rules! on_both_backends {
                 #[test]
                 #[ignore = "needs a GPU"]
                 fn $test() {
-                    super::$test(oxccl_tests::Backend::Gpu);
+                    super::$test(oxccl_tests::Backend::Gpu.into());
                 }
             )*
         }
@@ -32,11 +32,13 @@ mod gpu_allocations;
 mod gpu_huge;
 mod gpu_slices;
 mod gpu_streams;
+mod jobs;
 mod links;
 mod network;
 mod nvrtc;
 mod processes;
 mod random_schedules;
+mod scalars;
 mod selection;
 mod soak;
 mod transfers;

@@ -4,7 +4,7 @@ use std::slice;
 
 use fastrand::Rng;
 use oxccl::Collective;
-use oxccl_tests::{Backend, Case, Failures, Grouping, Message, Setup, Source, Team, Trial};
+use oxccl_tests::{Case, Failures, Grouping, Message, Scope, Setup, Source, Team, Trial};
 
 on_both_backends!(
     a_ring_of_each_size,
@@ -41,23 +41,23 @@ pub fn ring(ranks: usize, bytes: usize, shifted: bool) -> Vec<Message> {
 
 /// Runs each list of messages on a team with the default blocks, and on one with a single block.
 fn run_each(
-    backend: Backend,
+    scope: Scope,
     rank_counts: &[usize],
     lists: impl Fn(usize, &mut Rng) -> Vec<(Vec<Message>, Grouping)>,
 ) {
-    backend.compile_ahead(&[]);
+    scope.backend.compile_ahead(&[]);
     let (mut rng, mut failures) = (Rng::with_seed(1), Failures::default());
-    for &ranks in rank_counts {
+    for ranks in scope.ranks(rank_counts) {
         let trial =
             |(list, grouping): (Vec<_>, _), seed| Trial::of_messages(ranks, &list, grouping, seed);
         let lists = lists(ranks, &mut rng).into_iter();
         let trials: Vec<Trial> = lists.map(|list| trial(list, rng.u64(..))).collect();
         for blocks in [None, Some(1)] {
             let mut team = Team::new(
-                backend,
+                scope.backend,
                 &Setup {
                     blocks,
-                    ..Setup::new(ranks, Source::Any, None)
+                    ..scope.setup(ranks, Source::Any, None)
                 },
             );
             for trial in &trials {
@@ -68,8 +68,8 @@ fn run_each(
     failures.finish();
 }
 
-fn a_ring_of_each_size(backend: Backend) {
-    run_each(backend, &[1, 2, 3, 8], |ranks, _| {
+pub fn a_ring_of_each_size(scope: Scope) {
+    run_each(scope, &[1, 2, 3, 8], |ranks, _| {
         let sizes = [
             0,
             1,
@@ -91,8 +91,8 @@ fn a_ring_of_each_size(backend: Backend) {
     });
 }
 
-fn uneven_all_to_all(backend: Backend) {
-    run_each(backend, &[2, 4, 7, 8], |ranks, rng| {
+pub fn uneven_all_to_all(scope: Scope) {
+    run_each(scope, &[2, 4, 7, 8], |ranks, rng| {
         let mut exchange = |longest| {
             let mut list = random_messages(ranks, ranks * ranks, longest, rng);
             for (index, message) in list.iter_mut().enumerate() {
@@ -104,8 +104,8 @@ fn uneven_all_to_all(backend: Backend) {
     });
 }
 
-fn many_messages_in_any_order_and_grouping(backend: Backend) {
-    run_each(backend, &[1, 2, 3, 8], |ranks, rng| {
+pub fn many_messages_in_any_order_and_grouping(scope: Scope) {
+    run_each(scope, &[1, 2, 3, 8], |ranks, rng| {
         let mut lists = Vec::new();
         for (count, longest) in [(5, 20), (9, 10), (40, 20), (700, 13)] {
             for grouping in [Grouping::Together, Grouping::Split] {
@@ -122,8 +122,8 @@ fn many_messages_in_any_order_and_grouping(backend: Backend) {
     });
 }
 
-fn bystanders_take_no_part(backend: Backend) {
-    run_each(backend, &[4], |_, _| {
+pub fn bystanders_take_no_part(scope: Scope) {
+    run_each(scope, &[4], |_, _| {
         let one_way = |(from, to, bytes)| {
             vec![Message {
                 from,
@@ -137,8 +137,8 @@ fn bystanders_take_no_part(backend: Backend) {
     });
 }
 
-fn mixed_with_collectives(backend: Backend) {
-    let (setup, mut rng) = (Setup::new(4, Source::Any, None), Rng::with_seed(2));
+pub fn mixed_with_collectives(scope: Scope) {
+    let (setup, mut rng) = (scope.setup(4, Source::Any, None), Rng::with_seed(2));
     let collectives = Collective::ALL
         .into_iter()
         .filter(|&each| each != Collective::Custom);
@@ -156,8 +156,8 @@ fn mixed_with_collectives(backend: Backend) {
             rng.u64(..),
         ));
     }
-    backend.compile_ahead(&[(setup.clone(), cases)]);
-    Team::new(backend, &setup)
+    scope.backend.compile_ahead(&[(setup.clone(), cases)]);
+    Team::new(scope.backend, &setup)
         .run(&trials)
         .unwrap_or_else(|fault| panic!("{fault}"));
 }

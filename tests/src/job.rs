@@ -1,0 +1,115 @@
+//! Runs a suite's teams with a process for each rank, over links of a chosen kind.
+
+use std::env;
+use std::sync::Mutex;
+
+use oxccl::{Call, Collective, Communicator, DataType, Protocol, ReduceOp, Settings, UniqueId};
+
+use crate::{Backend, in_processes, local_settings};
+
+/// The links between a team's processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Links {
+    /// `p2p`, with plain buffers.
+    P2p,
+    /// `p2p`, with buffers from oxccl's allocator.
+    Shared,
+    /// `host`.
+    Host,
+    /// `tcp`.
+    Tcp,
+    /// `tcp` between odd and even ranks, and otherwise the backend's best.
+    Mixed,
+}
+
+impl Links {
+    /// The protocols that they carry.
+    pub fn protocols(self, backend: Backend) -> &'static [Protocol] {
+        match (self, backend) {
+            (Self::Shared, _) => &Protocol::ALL,
+            (Self::P2p, _) | (Self::Host, Backend::Host) => {
+                &[Protocol::Ll, Protocol::Ll128, Protocol::Simple]
+            }
+            (Self::Host, Backend::Gpu) => &[Protocol::Ll, Protocol::Simple],
+            (Self::Tcp | Self::Mixed, _) => &[Protocol::Simple],
+        }
+    }
+
+    /// What a communicator of 3 or more ranks calls them.
+    pub(crate) fn kinds(self, backend: Backend) -> &'static [&'static str] {
+        match (self, backend) {
+            (Self::P2p | Self::Shared, _) => &["p2p"],
+            (Self::Host, _) => &["host"],
+            (Self::Tcp, _) => &["tcp"],
+            (Self::Mixed, Backend::Host) => &["host", "tcp"],
+            (Self::Mixed, Backend::Gpu) => &["p2p", "tcp"],
+        }
+    }
+
+    pub(crate) fn apply(self, rank: usize, settings: &mut Settings) {
+        settings.interfaces = local_settings().interfaces;
+        match self {
+            Self::P2p | Self::Shared => {}
+            Self::Host => settings.p2p_links = false,
+            Self::Tcp => settings.host_id = Some(rank.to_string()),
+            Self::Mixed => settings.host_id = Some((rank % 2).to_string()),
+        }
+    }
+}
+
+/// The CPU ranks that carry the ids of the running job.
+static JOB: Mutex<Option<Communicator>> = Mutex::new(None);
+
+/// Runs `part` in each of `ranks` processes, and fails if any does. They are started here, or are
+/// those of Open MPI, which meet at `NCCL_COMM_ID`.
+pub fn as_job(ranks: usize, part: impl FnOnce()) {
+    let run = |carrier: Communicator| {
+        assert_eq!(carrier.ranks(), ranks, "this test's number of processes");
+        *JOB.lock().unwrap() = Some(carrier);
+        part();
+        JOB.lock().unwrap().take();
+    };
+    let number = |name| Some(env::var(name).ok()?.parse().unwrap());
+    match number("OMPI_COMM_WORLD_RANK").zip(number("OMPI_COMM_WORLD_SIZE")) {
+        Some((rank, ranks)) => {
+            let mut settings = local_settings();
+            settings.rendezvous = Settings::from_env().unwrap().rendezvous;
+            assert!(settings.rendezvous.is_some(), "set NCCL_COMM_ID");
+            let id = UniqueId::new(&settings).unwrap();
+            run(Communicator::join_host(&id, rank, ranks, &settings).unwrap());
+        }
+        None => {
+            let part = |mut place: crate::Place| run(place.join(&local_settings()).unwrap());
+            assert_eq!(in_processes(ranks, 1, part), []);
+        }
+    }
+}
+
+/// This process's rank in the running job, or nothing outside one.
+pub fn own_rank() -> Option<usize> {
+    JOB.lock().unwrap().as_ref().map(Communicator::rank)
+}
+
+/// The same new id in all processes of the running job, which wait for each other here.
+pub(crate) fn next_id() -> UniqueId {
+    let mut job = JOB.lock().unwrap();
+    let carrier = job.as_mut().expect("a team of processes needs `as_job`");
+    let mut bytes = match carrier.rank() {
+        0 => UniqueId::new(&local_settings()).unwrap().to_bytes(),
+        _ => [0; 128],
+    };
+    let address = bytes.as_mut_ptr() as u64;
+    let call = Call {
+        collective: Collective::AllReduce,
+        input: address,
+        output: address,
+        count: bytes.len(),
+        data_type: DataType::U8,
+        op: ReduceOp::Max,
+        root: 0,
+    };
+    // SAFETY: the bytes outlive the wait.
+    let outcome = unsafe { carrier.enqueue(&call, std::ptr::null_mut()) };
+    outcome.and(carrier.synchronize()).unwrap();
+    UniqueId::from_bytes(&bytes).unwrap()
+}

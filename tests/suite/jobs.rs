@@ -1,0 +1,119 @@
+//! The conformance and transfer suites with a process for each rank. On a GPU they need MPS.
+
+use oxccl_tests::{Backend, Links, PROCESSES, Scope, as_job};
+
+use crate::{conformance, transfers};
+
+fn conform(backend: Backend, links: Links) {
+    let scope = Scope {
+        backend,
+        links: Some(links),
+    };
+    as_job(PROCESSES, || {
+        conformance::every_built_in_protocol_and_rank_count(scope);
+        conformance::every_type_and_operator(scope);
+        conformance::tiny_fifos_wrap_many_times(scope);
+        conformance::the_librarys_own_choices(scope);
+        transfers::uneven_all_to_all(scope);
+        transfers::mixed_with_collectives(scope);
+        // Four CPU ranks take too long over the rest.
+        if backend == Backend::Gpu {
+            conformance::default_fifos_wrap(scope);
+            conformance::block_limits_hold(scope);
+            conformance::literal_mode(scope);
+            transfers::a_ring_of_each_size(scope);
+            transfers::many_messages_in_any_order_and_grouping(scope);
+            transfers::bystanders_take_no_part(scope);
+        }
+    });
+}
+
+#[test]
+fn host_links_conform() {
+    conform(Backend::Host, Links::Host);
+}
+
+#[test]
+fn tcp_links_conform() {
+    conform(Backend::Host, Links::Tcp);
+}
+
+#[test]
+fn mixed_links_conform() {
+    conform(Backend::Host, Links::Mixed);
+}
+
+mod gpu_mps {
+    use std::slice;
+
+    use oxccl::{Collective, Protocol};
+    use oxccl_tests::{Arena, Case, Source, Team, own_rank};
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU and MPS"]
+    fn p2p_links_conform() {
+        conform(Backend::Gpu, Links::P2p);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU and MPS"]
+    fn shared_buffers_conform() {
+        conform(Backend::Gpu, Links::Shared);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU and MPS"]
+    fn host_links_conform() {
+        conform(Backend::Gpu, Links::Host);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU and MPS"]
+    fn tcp_links_conform() {
+        conform(Backend::Gpu, Links::Tcp);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU and MPS"]
+    fn mixed_links_conform() {
+        conform(Backend::Gpu, Links::Mixed);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU and MPS"]
+    fn calls_are_direct_only_while_all_buffers_are_registered() {
+        const BYTES: usize = 256 << 20;
+        let (backend, links) = (Backend::Gpu, Some(Links::P2p));
+        let setup = Scope { backend, links }.setup(PROCESSES, Source::Any, None);
+        let case = Case::new(Collective::AllReduce, 1 << 22);
+        as_job(PROCESSES, || {
+            let mut team = Team::new(backend, &setup);
+            let mut seeds = 0..;
+            let mut vetoes_after_a_call = |team: &mut Team| {
+                let trial = case.trial(&setup, seeds.next().unwrap());
+                assert_eq!(team.run(slice::from_ref(&trial)), Ok(()));
+                team.ranks[0].staged_calls()
+            };
+            let protocol = |team: &Team| team.ranks[0].explain(&case.call(0)).unwrap().protocol;
+            assert_eq!(vetoes_after_a_call(&mut team), 0);
+            assert_ne!(protocol(&team), Protocol::Direct);
+            // New memory may get the old address, where peers must not find the old pages.
+            for round in 0..3 {
+                team.arena = Arena::new(backend, BYTES);
+                let inside = team.arena.address(4096, 0);
+                // SAFETY: the arena outlives both, which are dropped below.
+                let [first, second] = [inside, inside + 512]
+                    .map(|address| unsafe { team.ranks[0].register(address, 1024) }.unwrap());
+                assert_eq!(vetoes_after_a_call(&mut team), round);
+                assert_eq!(protocol(&team), Protocol::Direct);
+                drop(first);
+                assert_eq!(vetoes_after_a_call(&mut team), round);
+                let kept = Some(second).filter(|_| own_rank() != Some(2));
+                assert_eq!(vetoes_after_a_call(&mut team), round + 1);
+                drop(kept);
+            }
+        });
+    }
+}

@@ -1,0 +1,60 @@
+//! Premultiplied sums whose scalars are in the backend's memory.
+
+use oxccl::algorithms::Algorithm;
+use oxccl::{Call, Collective, DataType, Protocol, ReduceOp};
+use oxccl_tests::{Arena, Backend, Case, Op, Setup, Source, Team, Values, Work};
+
+on_both_backends!(a_scalar_is_read_after_the_call_before);
+
+fn a_scalar_is_read_after_the_call_before(backend: Backend) {
+    const RANKS: usize = 3;
+    const ROOM: usize = 64;
+    let types = [DataType::F16, DataType::F64, DataType::I8, DataType::F32];
+    for (protocol, data_type) in Protocol::ALL.into_iter().zip(types) {
+        let setup = Setup::new(RANKS, Source::BuiltIn(Algorithm::AllPairs), Some(protocol));
+        let case = Case {
+            data_type,
+            op: Op::PreMulSum,
+            values: Values::Inexact,
+            ..Case::new(Collective::AllReduce, 3001)
+        };
+        let trials = [case.trial(&setup, 1)];
+        let mut team = Team::new(backend, &setup);
+        let address = team.load(&trials)[0];
+        // Each rank's scalar gets to its place only by an all-gather just before the sum.
+        let mut scalars = Arena::new(backend, 2 * RANKS * ROOM);
+        let mut calls = Vec::new();
+        for rank in 0..RANKS {
+            let [Work::Call(sum)] = trials[0].work(rank, address)[..] else {
+                panic!("a case is one call");
+            };
+            let ReduceOp::PreMulSum(scalar) = sum.op else {
+                panic!("the case has a scalar");
+            };
+            let mut bytes = [0; 2 * ROOM];
+            bytes[..8].copy_from_slice(&scalar.bits().to_le_bytes());
+            scalars.write(2 * rank * ROOM, &bytes);
+            let input = scalars.address(2 * rank * ROOM, bytes.len());
+            let gather = Call {
+                collective: Collective::AllGather,
+                input,
+                output: input + ROOM as u64,
+                count: 1,
+                ..sum
+            };
+            let op = ReduceOp::PreMulSumAt(gather.output + (rank * data_type.size()) as u64);
+            calls.push([gather, Call { op, ..sum }]);
+        }
+        for call in calls[0] {
+            team.ranks[0].prepare(&call).unwrap();
+        }
+        for step in 0..2 {
+            for (rank, calls) in calls.iter().enumerate() {
+                // SAFETY: the trial and the scalars outlive the wait below, and streams last.
+                unsafe { team.ranks[rank].enqueue(&calls[step], backend.stream(rank)) }.unwrap();
+            }
+        }
+        team.finish().unwrap();
+        assert_eq!(team.check(&trials), Ok(()));
+    }
+}
