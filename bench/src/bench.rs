@@ -19,7 +19,8 @@ pub fn run(options: &Options) -> Result<Status> {
     let mut sweep = Sweep::new(options, Settings::from_env()?)?;
     let least_bandwidth = least_bandwidth()?;
     let devices = Devices::open(options.backend, &sweep)?;
-    let machine = Machine::new(devices, &mut sweep, &gpu::allocate)?;
+    let allocate = |context: &_, bytes| gpu::allocate(options, context, bytes);
+    let machine = Machine::new(devices, &mut sweep, &allocate)?;
     let mut rig = Rig::new(&sweep, machine, 1)?;
     let mut ours = Ours::new(&rig.machine, &sweep)?;
     let mut report = Report::begin(&rig, &ours)?;

@@ -86,7 +86,8 @@ pub struct Options {
     /// How processes' times combine: 0 first, 1 mean, 2 least, 3 most
     #[arg(short = 'a', long, value_name = "MODE", default_value = "1", value_parser = within::<0, 3>)]
     pub average: usize,
-    /// Register the buffers with NCCL: 1 locally, 2 as symmetric windows. oxccl needs neither
+    /// 1 or 2: take the buffers from oxccl's allocator, which lets calls between processes be direct.
+    /// In compare, 1 also registers them with NCCL, and 2 takes NCCL's symmetric windows instead
     #[arg(short = 'R', long = "local_register", value_name = "MODE", default_value = "0", value_parser = within::<0, 2>)]
     pub register: usize,
     #[command(flatten)]

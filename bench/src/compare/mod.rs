@@ -59,13 +59,13 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
     };
     nccl::ensure_usable(&api, &gpus)?;
 
-    // Both libraries get the same buffers, so if NCCL is to register them they come from NCCL.
-    let registers = options.register > 0 || (compare.best && api.register_window.is_some());
-    let allocate = |bytes| {
-        if registers {
+    // Both libraries get the same buffers, and NCCL's windows need its own.
+    let has_windows = options.register == 2 || (compare.best && api.register_window.is_some());
+    let allocate = |context: &_, bytes| {
+        if has_windows {
             api.allocate(bytes)
         } else {
-            gpu::allocate(bytes)
+            gpu::allocate(options, context, bytes)
         }
     };
     let machine = Machine::new(Devices::Gpus(gpus), &mut sweep, &allocate)?;

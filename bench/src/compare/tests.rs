@@ -57,7 +57,8 @@ fn compare(default: Flaw, variants: &[(&str, Flaw)]) -> (Status, Value) {
         panic!("parsed as another command");
     };
     let mut sweep = Sweep::new(&options.shared, Settings::default()).unwrap();
-    let machine = Machine::new(Devices::Host { ranks: 2 }, &mut sweep, &gpu::allocate).unwrap();
+    let no_gpu = |_: &_, _| unreachable!("the host backend has its own memory");
+    let machine = Machine::new(Devices::Host { ranks: 2 }, &mut sweep, &no_gpu).unwrap();
     let mut rig = Rig::new(&sweep, machine, 3).unwrap();
     let mut ours = Ours::new(&rig.machine, &sweep).unwrap();
     let rival = |&(label, flaw): &(&str, Flaw)| Rival {

@@ -1,17 +1,19 @@
 //! Ranks on GPUs: a stream and two allocations for each.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use oxccl::Settings;
 use oxccl::cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use oxccl::cudarc::driver::{CudaContext, CudaStream, result};
+use oxccl::{Allocation, Settings};
 
 use super::tiler::Tiler;
 use crate::check::{Difference, Trial};
 use crate::job::Position;
 use crate::library::Library;
+use crate::options::Options;
 use crate::sweep::Sweep;
 
 /// Left free on each GPU for the libraries' own buffers.
@@ -115,11 +117,15 @@ impl Gpus {
     }
 }
 
-/// Allocates bytes on the current GPU, for the life of the process.
-pub type Allocator<'a> = &'a dyn Fn(usize) -> Result<u64>;
+/// Allocates bytes in the current context, for the life of the process.
+pub type Allocator<'a> = &'a dyn Fn(&Arc<CudaContext>, usize) -> Result<u64>;
 
-/// The usual [`Allocator`]. Peer access covers this memory, unlike a pool's.
-pub fn allocate(bytes: usize) -> Result<u64> {
+/// The usual [`Allocator`]: oxccl's with `-R`, or else the driver's. Peer access covers both
+/// kinds of memory, unlike a pool's.
+pub fn allocate(options: &Options, context: &Arc<CudaContext>, bytes: usize) -> Result<u64> {
+    if options.register > 0 {
+        return Ok(ManuallyDrop::new(Allocation::new(context, bytes)?).address());
+    }
     // SAFETY: nothing on the host reads the memory through this address.
     Ok(unsafe { result::malloc_sync(bytes) }?)
 }
@@ -158,7 +164,7 @@ impl GpuMachine {
         for (rank, context) in gpus.contexts().iter().enumerate() {
             let stream = context.new_stream()?;
             let allocation = || -> Result<u64> {
-                let address = allocate(bytes)
+                let address = allocate(context, bytes)
                     .with_context(|| format!("cannot allocate {bytes} bytes for rank {rank}"))?;
                 // SAFETY: the range is the allocation.
                 unsafe {
@@ -222,23 +228,5 @@ impl GpuMachine {
             differences.extend(tiler.compare(&self.memory, trial)?);
         }
         Ok(differences)
-    }
-
-    /// Microseconds for a device-to-device copy of `bytes`: the best of three batches.
-    pub fn time_copy(&self, bytes: usize) -> Result<f64> {
-        const COPIES: u32 = 10;
-        let (stream, [from, to]) = (self.memory.stream(0), self.memory.allocations[0]);
-        stream.context().bind_to_thread()?;
-        let mut best = Duration::MAX;
-        for _ in 0..3 {
-            let start = Instant::now();
-            for _ in 0..COPIES {
-                // SAFETY: both allocations are at least as long as any row, and idle.
-                unsafe { result::memcpy_dtod_async(to, from, bytes, stream.cu_stream()) }?;
-            }
-            stream.synchronize()?;
-            best = best.min(start.elapsed());
-        }
-        Ok(best.as_secs_f64() * 1e6 / f64::from(COPIES))
     }
 }

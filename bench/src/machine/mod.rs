@@ -1,5 +1,6 @@
 //! Where the ranks' buffers and streams are: on GPUs, or on the host.
 
+mod copies;
 pub mod gpu;
 mod graph;
 pub mod host;

@@ -6,7 +6,9 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 use crate::library::Ours;
+use crate::machine::gpu::GpuMachine;
 use crate::rig::Rig;
+use crate::team;
 
 /// Prints the header, and returns it as the `config` object.
 pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
@@ -49,6 +51,16 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
     say!("#\n# Backend: {backend}; links: {named_links}")?;
     let mut notices = notices(rig, links.iter().any(|&kind| kind != "p2p"));
     notices.extend(ours.ranks[0].link_notice().map(str::to_owned));
+    // One process has the link to itself, while the others wait for it to start a call.
+    let pinned = rig
+        .machine
+        .gpu()
+        .filter(|_| links.contains(&"host") && team::is_leader());
+    let pinned_rate = pinned.map(GpuMachine::pinned_copy_rate).transpose()?;
+    notices.extend(
+        pinned_rate
+            .map(|rate| format!("Pinned copies, both ways at once: {rate:.1} GB/s each way")),
+    );
     for notice in &notices {
         say!("# {notice}")?;
     }
@@ -82,6 +94,7 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         "backend": backend,
         "links": links,
         "ranks_per_gpu": gpus.map(|gpus| gpus.sharing()),
+        "pinned_copy_rate": pinned_rate,
         "devices": devices,
         "variables": variables,
         "notices": notices,
@@ -144,7 +157,7 @@ fn notices(rig: &Rig, uses_host_memory: bool) -> Vec<String> {
     if let Some(processes) = sweep.team.processes() {
         let time = ["first's", "mean", "least", "greatest"][options.average];
         notices.push(format!(
-            "{processes} processes with one rank each: all transfers are staged, and a time is the {time}"
+            "{processes} processes with one rank each: a time is the {time}"
         ));
     }
     if let Some(path) = &options.schedule {
@@ -163,9 +176,6 @@ fn notices(rig: &Rig, uses_host_memory: bool) -> Vec<String> {
     }
     if options.same_buffers {
         notices.push("Every call has the same addresses".into());
-    }
-    if options.register > 0 {
-        notices.push("-R concerns NCCL alone: oxccl needs no registration".into());
     }
     notices
 }
