@@ -3,7 +3,7 @@
 //! No set is kept for each value. A count of terms rejects most wrong values at once, and bounds
 //! the walk that proves a right one. A sum that several ranks make alike is walked once.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use crate::Rank;
 use crate::dataflow::{Origin, Value, ValueId};
@@ -31,15 +31,17 @@ impl<'a> Contents<'a> {
         };
         let mut counted_in = vec![None; ranks];
         let mut stack = Vec::new();
-        let mut first_sums = HashMap::new();
+        // For each source, the first sum of it and an earlier source.
+        let mut first_sums = vec![None; values.len()];
         for (id, value) in (0..).map(ValueId).zip(values) {
             let (source, terms) = match value.origin {
                 Origin::Received(sent) => (sent, contents.terms(sent)),
                 Origin::Sum(a, b) => {
                     let [a, b] = [a, b].map(|operand| contents.summaries[operand.index()]);
-                    let key = (a.source.min(b.source), a.source.max(b.source));
-                    let first = *first_sums.entry(key).or_insert(id);
-                    (first, a.terms.saturating_add(b.terms))
+                    let (earlier, later) = (a.source.min(b.source), a.source.max(b.source));
+                    let (with, first) = *first_sums[later.index()].get_or_insert((earlier, id));
+                    let source = if with == earlier { first } else { id };
+                    (source, a.terms.saturating_add(b.terms))
                 }
                 _ => (id, 1),
             };

@@ -70,7 +70,7 @@ pub fn verify(schedule: Schedule) -> Result<Verified, Refusal> {
     let outcomes: Vec<_> = runs.iter().map(Outcome::new).collect();
     let root = result::infer_root(&schedule, &outcomes);
     for outcome in &outcomes {
-        races::check(&graph, outcome.run, outcome.promised_cells(root))?;
+        races::check(&graph, outcome, root)?;
     }
     for outcome in &outcomes {
         outcome.check(root)?;

@@ -8,16 +8,23 @@
 //! - a live read happens after its write, and before the writes that follow, up to the next live one;
 //! - a write that is not live happens before the next live one;
 //! - a copy of the cell onto itself happens between the live writes around it.
+//!
+//! One such order needs no search. If a term can reach a sum only through some read, then the read
+//! happens before the sum is stored. That spares a trip around the ring for each chunk of an
+//! in-place all-reduce.
 
 use std::collections::BTreeMap;
 
+use super::contents::Contents;
 use super::graph::Graph;
 use super::memory::Cell;
 use super::precedence::{Search, keep_unordered};
+use super::result::Outcome;
 use super::run::{Effect, MoveId, Run};
 use super::steps::{StepId, StepName};
+use crate::dataflow::Origin;
 use crate::refusal::Faults;
-use crate::{Finding, Refusal, StepKind, Verdict, limits};
+use crate::{Finding, Rank, Refusal, StepKind, Verdict, limits};
 
 /// Two steps that must run in this order, because of what they do to a cell.
 #[derive(Clone, Copy)]
@@ -26,17 +33,13 @@ struct Conflict {
     cell: Cell,
 }
 
-/// Checks `run`, whose caller relies on the final contents of the cells `promised`.
-pub fn check(
-    graph: &Graph,
-    run: &Run,
-    promised: impl Iterator<Item = Cell>,
-) -> Result<(), Refusal> {
+pub fn check(graph: &Graph, outcome: &Outcome, root: Option<Rank>) -> Result<(), Refusal> {
+    let run = outcome.run;
     let mut search = Search::new(run.steps, graph);
     let mut open = Vec::new();
     let mut allowance = limits::compared_pairs(run.moves.len());
-    let unordered = Liveness::new(run, promised)
-        .visit_conflicts(|early, late, cell| {
+    let unordered = Liveness::new(run, outcome.promised_cells(root))
+        .visit_conflicts(&outcome.contents, |early, late, cell| {
             allowance = allowance.checked_sub(1)?;
             let step = |id: MoveId| run.moves[id as usize].step;
             if let (Some(early), Some(late)) = (step(early), step(late))
@@ -90,12 +93,41 @@ impl<'a> Liveness<'a> {
         Self { run, reads, writes }
     }
 
+    /// For each live move, a chunk of some rank's input that later live moves get only through it.
+    fn gates(&self) -> Vec<Option<u32>> {
+        let moves = &self.run.moves;
+        let live = || moves.iter().enumerate().filter(|&(id, _)| self.reads[id]);
+        let mut users = vec![0u8; moves.len()];
+        for source in live().flat_map(|(_, done)| done.sources()) {
+            users[source as usize] = users[source as usize].saturating_add(1);
+        }
+        let mut gates = vec![None; moves.len()];
+        for (id, done) in live() {
+            gates[id] = match done.step {
+                None => match self.run.values[done.value.index()].origin {
+                    Origin::Input(chunk) => Some(chunk),
+                    _ => None,
+                },
+                Some(_) => (done.sources())
+                    .filter(|&source| users[source as usize] == 1)
+                    .find_map(|source| gates[source as usize]),
+            };
+        }
+        gates
+    }
+
     /// Calls `require` with each pair of moves that must be ordered, until it gives `None`.
     fn visit_conflicts(
         &self,
+        contents: &Contents,
         mut require: impl FnMut(MoveId, MoveId, Cell) -> Option<()>,
     ) -> Option<()> {
         let moves = &self.run.moves;
+        let gates = self.gates();
+        let feeds = |read: MoveId, write: MoveId| {
+            let sum_of = || contents.full_sum_of(moves[write as usize].value);
+            self.reads[write as usize] && gates[read as usize].is_some_and(|c| sum_of() == Some(c))
+        };
         // The walk goes backwards, so these describe what follows the current move.
         let mut next_write: Vec<Option<MoveId>> = vec![None; self.run.memory.cells];
         let mut next_live_write = next_write.clone();
@@ -129,7 +161,9 @@ impl<'a> Liveness<'a> {
                     require(writer, id, cell)?;
                     let mut later = next_write[cell as usize];
                     while let Some(write) = later {
-                        require(id, write, cell)?;
+                        if !feeds(id, write) {
+                            require(id, write, cell)?;
+                        }
                         later = after_dead_write[write as usize];
                     }
                 }

@@ -75,7 +75,7 @@ fn every_chunk(schedule: &Schedule, chunks: u32) -> impl Iterator<Item = (Rank, 
 pub struct Outcome<'a> {
     pub run: &'a Run<'a>,
     schedule: &'a Schedule,
-    contents: Contents<'a>,
+    pub contents: Contents<'a>,
 }
 
 impl<'a> Outcome<'a> {

@@ -23,6 +23,13 @@ pub struct Move {
     pub value: ValueId,
 }
 
+impl Move {
+    /// The moves whose values it takes in.
+    pub fn sources(&self) -> impl Iterator<Item = MoveId> {
+        self.reads.into_iter().chain([self.received]).flatten()
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Effect {
     /// It writes no memory.
