@@ -2,6 +2,8 @@
 
 /// Bytes in a file.
 pub const FILE_BYTES: u64 = 2 << 30;
+/// Bytes in one tag, comment or stretch of text, which is all of a file that is held at once.
+pub const PIECE_BYTES: u64 = 128 << 20;
 /// Depth of nested elements.
 pub const NESTING: usize = 64;
 /// Ranks in a schedule.
@@ -21,6 +23,12 @@ pub const SWEPT_STEPS: u64 = 1 << 31;
 /// that a few large numbers in a short file cannot claim the machine's memory.
 pub fn total_chunks(steps: u64) -> u64 {
     ((1 << 21) + 2048 * steps).min(1 << 27)
+}
+
+/// Roughly the bytes that the verifier needs, in one placement, for the chunks that are held or
+/// moved beyond the few that any step has.
+pub fn bytes_for_extra_chunks(chunks: u64, steps: u64) -> u64 {
+    192 * chunks.saturating_sub(4 * steps)
 }
 
 /// Pairs of accesses that the race check may compare, given the chunks that all steps move.

@@ -31,16 +31,16 @@ pub enum CatalogError {
         /// What is wrong with it.
         refusal: Refusal,
     },
-    /// A directory or an `MSCCL_CONFIG` file is unreadable.
+    /// A directory is unreadable.
     #[error("cannot read the schedules listed in {}: {cause}", path.display())]
     Unreadable {
-        /// The directory or file.
+        /// The directory.
         path: PathBuf,
         /// What the system said.
         cause: io::Error,
     },
-    /// An `MSCCL_CONFIG` file is malformed.
-    #[error("{} is not a list of schedules: {cause}", path.display())]
+    /// An `MSCCL_CONFIG` file is unreadable or malformed.
+    #[error("MSCCL_CONFIG file {} is refused: {cause}", path.display())]
     Config {
         /// The file.
         path: PathBuf,
@@ -87,8 +87,7 @@ fn load_file(path: &Path) -> Result<Loaded, CatalogError> {
 }
 
 fn load_config(path: &Path) -> Result<Vec<Loaded>, CatalogError> {
-    let text = fs::read_to_string(path).map_err(unreadable(path))?;
-    let entries = xml::read_config(&text).map_err(|cause| CatalogError::Config {
+    let entries = xml::read_config_file(path).map_err(|cause| CatalogError::Config {
         path: path.to_owned(),
         cause,
     })?;

@@ -148,5 +148,18 @@ fn check_totals(schedule: &Schedule) -> Result<(), String> {
     let limit = limits::total_chunks(steps);
     at_most("the number of chunks in all buffers", held, limit)
         .and(at_most("the sum of all steps' cnt", moved, limit))
-        .map_err(|text| format!("{text} for a schedule of {steps} steps"))
+        .map_err(|text| format!("{text} for a schedule of {steps} steps"))?;
+    let placements = schedule.placements().count() as u64;
+    check_memory(placements * limits::bytes_for_extra_chunks(held + moved, steps))
+}
+
+/// Running out of memory later would abort the process, so a short file must not be able to.
+fn check_memory(bytes: u64) -> Result<(), String> {
+    let mut trial = Vec::<u8>::new();
+    let reserved = trial.try_reserve_exact(bytes.try_into().unwrap_or(usize::MAX));
+    std::hint::black_box(trial);
+    reserved.map_err(|_| {
+        let needed = bytes >> 20;
+        format!("its chunks take about {needed} MiB to verify, above this process's memory limit")
+    })
 }

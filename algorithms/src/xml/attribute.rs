@@ -10,14 +10,14 @@ use crate::Protocol;
 
 /// One attribute that an element may have. Its value is only examined when asked for.
 pub struct Attribute<'e> {
-    element: &'e Element<'e>,
+    element: &'e Element,
     name: &'static str,
     found: Option<quick_xml::events::attributes::Attribute<'e>>,
 }
 
 /// Picks the attributes called `names` out of `element` in one pass, ignoring all others.
 pub fn attributes<'e, const N: usize>(
-    element: &'e Element<'e>,
+    element: &'e Element,
     names: [&'static str; N],
 ) -> Result<[Attribute<'e>; N], ReadError> {
     let mut picked = names.map(|name| Attribute {
@@ -25,15 +25,21 @@ pub fn attributes<'e, const N: usize>(
         name,
         found: None,
     });
+    // Files mostly keep one order, so the search starts behind the last hit.
+    let mut next = 0;
     for found in element.tag.attributes().with_checks(false) {
         let found = found.map_err(|error| {
             let name = element.name();
             element.error(format!("<{name}> has a broken attribute: {error}"))
         })?;
-        if let Some(slot) = picked.iter_mut().find(|slot| slot.name == found.key.0)
-            && slot.found.replace(found).is_some()
+        if let Some(index) = (next..N)
+            .chain(0..next)
+            .find(|&at| names[at] == found.key.0)
         {
-            return Err(slot.invalid("is given twice"));
+            if picked[index].found.replace(found).is_some() {
+                return Err(picked[index].invalid("is given twice"));
+            }
+            next = index + 1;
         }
     }
     Ok(picked)
@@ -73,6 +79,18 @@ impl<'e> Attribute<'e> {
 
     /// An integer as C writes them, which is how upstream reads them.
     pub fn integer(&self) -> Result<i128, ReadError> {
+        // Nearly all are short and decimal, and a large file has millions.
+        match self.found.as_ref().map(|found| found.value.as_bytes()) {
+            Some(b"-1") => return Ok(-1),
+            Some(b"0") => return Ok(0),
+            Some(digits @ [b'1'..=b'9', ..])
+                if digits.len() < 10 && digits.iter().all(u8::is_ascii_digit) =>
+            {
+                let append = |number: u32, digit: &u8| 10 * number + u32::from(digit - b'0');
+                return Ok(digits.iter().fold(0, append).into());
+            }
+            _ => {}
+        }
         let text = self.text()?;
         let text = text.trim();
         let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
@@ -93,6 +111,16 @@ impl<'e> Attribute<'e> {
 
     pub fn unsigned<T: TryFrom<i128>>(&self) -> Result<T, ReadError> {
         self.narrow(self.integer()?)
+    }
+
+    /// Refuses an absurd number at once, however much of the file is still to come.
+    pub fn at_most(&self, limit: u32) -> Result<u32, ReadError> {
+        match self.integer()? {
+            number if number > limit.into() => {
+                Err(self.invalid(&format!("is above the limit of {limit}")))
+            }
+            number => self.narrow(number),
+        }
     }
 
     /// A number, where -1 stands for none.
@@ -119,6 +147,10 @@ impl<'e> Attribute<'e> {
         fn letters(word: &str) -> impl Iterator<Item = u8> {
             let kept = word.trim().bytes().filter(|&byte| byte != b'_');
             kept.map(|byte| byte.to_ascii_lowercase())
+        }
+        let exact = self.found.as_ref().map(|found| &*found.value);
+        if let Some(&choice) = choices.iter().find(|&&choice| Some(name(choice)) == exact) {
+            return Ok(choice);
         }
         let text = self.text()?;
         let mut all = choices.iter().copied();

@@ -1,10 +1,11 @@
 //! The list of schedules that `MSCCL_CONFIG` names.
 
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use super::attribute::{Attribute, attributes};
 use super::document::{Document, Element};
-use super::{CONFIG_ROOT, ReadError};
+use super::{CONFIG_ROOT, ReadError, source};
 use crate::{Protocol, SizeRange};
 
 /// One `<load>` element of a config file.
@@ -20,7 +21,16 @@ pub struct ConfigEntry {
 
 /// Reads a config file's entries, in order of precedence.
 pub fn read_config(text: &str) -> Result<Vec<ConfigEntry>, ReadError> {
-    let (mut document, root) = Document::open(text, CONFIG_ROOT)?;
+    read_entries(&mut text.as_bytes())
+}
+
+/// [`read_config`] on a file or a pipe.
+pub fn read_config_file(path: &Path) -> Result<Vec<ConfigEntry>, ReadError> {
+    read_entries(&mut source::open(path)?)
+}
+
+fn read_entries(bytes: &mut dyn Read) -> Result<Vec<ConfigEntry>, ReadError> {
+    let (mut document, root) = Document::open(bytes, CONFIG_ROOT)?;
     let mut entries = Vec::new();
     while let Some(element) = document.child(&root)? {
         if element.name() == "load" {

@@ -1,20 +1,23 @@
 //! A streaming walk over a document's elements, with their lines.
 
+use std::io::Read;
+
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Error, Reader};
 
+use super::source::{Source, line_breaks, unreadable};
 use super::{CONFIG_ROOT, ReadError, SCHEDULE_ROOT, excerpt};
 use crate::limits;
 
 /// A start tag.
-pub struct Element<'a> {
-    pub tag: BytesStart<'a>,
+pub struct Element {
+    pub tag: BytesStart<'static>,
     pub line: u32,
     /// 1 for the root.
     depth: usize,
 }
 
-impl Element<'_> {
+impl Element {
     pub fn name(&self) -> &str {
         self.tag.name().into_inner()
     }
@@ -24,33 +27,33 @@ impl Element<'_> {
     }
 }
 
+enum Piece {
+    Element(Element),
+    /// The line and the start of some text outside all elements.
+    Stray(u32, String),
+    /// The end of the file, and its line.
+    End(u32),
+    Other,
+}
+
 pub struct Document<'a> {
-    text: &'a str,
-    reader: Reader<&'a [u8]>,
+    reader: Reader<Source<'a>>,
+    piece: Vec<u8>,
     /// How many elements are open.
     depth: usize,
-    /// The line of the byte at `counted`.
-    line: u32,
-    counted: usize,
 }
 
 impl<'a> Document<'a> {
     /// Reads up to the root element, which must be called `name`.
-    pub fn open(text: &'a str, name: &str) -> Result<(Self, Element<'a>), ReadError> {
-        // The parser skips a byte-order mark too, but leaves it out of its positions.
-        let text = text.trim_start_matches('\u{feff}');
-        let mut reader = Reader::from_str(text);
+    pub fn open(bytes: &'a mut dyn Read, name: &str) -> Result<(Self, Element), ReadError> {
+        let mut reader = Reader::from_reader(Source::new(bytes));
         reader.config_mut().allow_dangling_amp = true;
         let mut document = Self {
-            text,
             reader,
+            piece: Vec::new(),
             depth: 0,
-            line: 1,
-            counted: 0,
         };
-        let root = document.next_at_top(|stray| {
-            format!("this is not XML: it has text before the first element: {stray}")
-        })?;
+        let root = document.next_at_top("this is not XML: it has text before the first element")?;
         let root = root.ok_or_else(|| ReadError::new(0, "the file is empty"))?;
         match root.name() {
             found if found == name => Ok((document, root)),
@@ -70,17 +73,17 @@ impl<'a> Document<'a> {
     }
 
     /// The next element directly inside `parent`, past whatever earlier ones contain.
-    pub fn child(&mut self, parent: &Element) -> Result<Option<Element<'a>>, ReadError> {
+    pub fn child(&mut self, parent: &Element) -> Result<Option<Element>, ReadError> {
         while self.depth >= parent.depth {
-            let (start, event) = self.next_event()?;
-            if matches!(event, Event::Eof) {
-                let (name, line) = (parent.name(), parent.line);
-                let text = format!("the file is cut off: <{name}> of line {line} is never closed");
-                return Err(ReadError::new(self.line_at(start), text));
-            }
-            let element = self.enter(start, event)?;
-            if let Some(child) = element.filter(|found| found.depth == parent.depth + 1) {
-                return Ok(Some(child));
+            match self.next_piece()? {
+                Piece::Element(child) if child.depth == parent.depth + 1 => return Ok(Some(child)),
+                Piece::End(end) => {
+                    let (name, line) = (parent.name(), parent.line);
+                    let text =
+                        format!("the file is cut off: <{name}> of line {line} is never closed");
+                    return Err(ReadError::new(end, text));
+                }
+                _ => {}
             }
         }
         Ok(None)
@@ -88,9 +91,8 @@ impl<'a> Document<'a> {
 
     /// Checks that nothing follows the root element.
     pub fn close(mut self) -> Result<(), ReadError> {
-        let next = self.next_at_top(|stray| {
-            format!("text follows the XML, perhaps an error that its generator printed: {stray}")
-        })?;
+        let next =
+            self.next_at_top("text follows the XML, perhaps an error that its generator printed")?;
         next.map_or(Ok(()), |element| {
             Err(element.error(format!(
                 "a second top-level element, {}, follows the first; a file holds only one",
@@ -100,48 +102,24 @@ impl<'a> Document<'a> {
     }
 
     /// The next element outside all others, where only comments and the like may precede it.
-    fn next_at_top(
-        &mut self,
-        describe_stray: fn(String) -> String,
-    ) -> Result<Option<Element<'a>>, ReadError> {
+    fn next_at_top(&mut self, complaint: &str) -> Result<Option<Element>, ReadError> {
         loop {
-            let (start, event) = self.next_event()?;
-            match event {
-                Event::Eof => return Ok(None),
-                Event::Start(_) | Event::Empty(_) => return self.enter(start, event),
-                Event::Comment(_) | Event::Decl(_) | Event::PI(_) | Event::DocType(_) => {}
-                Event::Text(text) if text.trim().is_empty() => {}
-                _ => {
-                    let rest = self.text.get(start..).unwrap_or_default().trim_start();
-                    let line = self.line_at(self.text.len() - rest.len());
-                    let stray = excerpt(rest.lines().next().unwrap_or_default());
-                    return Err(ReadError::new(line, describe_stray(stray)));
+            match self.next_piece()? {
+                Piece::Element(element) => return Ok(Some(element)),
+                Piece::Stray(line, text) => {
+                    return Err(ReadError::new(line, format!("{complaint}: {text}")));
                 }
+                Piece::End(_) => return Ok(None),
+                Piece::Other => {}
             }
         }
     }
 
-    /// The next event and the byte where it starts.
-    fn next_event(&mut self) -> Result<(usize, Event<'a>), ReadError> {
-        let start = self.reader.buffer_position() as usize;
-        match self.reader.read_event() {
-            Ok(event) => Ok((start, event)),
-            Err(error) => {
-                let at_end = self.reader.buffer_position() as usize >= self.text.len();
-                let text = match error {
-                    Error::Syntax(_) if at_end => {
-                        "the file is cut off here, or this tag lacks a closing quote or `>`".into()
-                    }
-                    _ => format!("this is not valid XML: {}", excerpt(&error.to_string())),
-                };
-                let line = self.line_at(self.reader.error_position() as usize);
-                Err(ReadError::new(line, text))
-            }
-        }
-    }
-
-    /// Tracks the depth, and gives the element that `event` starts, if any.
-    fn enter(&mut self, start: usize, event: Event<'a>) -> Result<Option<Element<'a>>, ReadError> {
+    fn next_piece(&mut self) -> Result<Piece, ReadError> {
+        let line = self.reader.get_mut().start_piece();
+        self.piece.clear();
+        let event = self.reader.read_event_into(&mut self.piece);
+        let event = event.map_err(|error| explain(error, line, self.reader.get_ref().has_ended))?;
         let depth = self.depth + 1;
         let tag = match event {
             Event::Empty(tag) => tag,
@@ -151,24 +129,39 @@ impl<'a> Document<'a> {
             }
             Event::End(_) => {
                 self.depth -= 1;
-                return Ok(None);
+                return Ok(Piece::Other);
             }
-            _ => return Ok(None),
+            Event::Eof => return Ok(Piece::End(line)),
+            Event::Text(text) if self.depth == 0 => return Ok(stray(line, &text)),
+            Event::CData(text) if self.depth == 0 => return Ok(stray(line, &text)),
+            Event::GeneralRef(text) if self.depth == 0 => return Ok(stray(line, &text)),
+            _ => return Ok(Piece::Other),
         };
-        let line = self.line_at(start);
         if depth > limits::NESTING {
             let text = format!("elements are nested more than {} deep", limits::NESTING);
             return Err(ReadError::new(line, text));
         }
-        Ok(Some(Element { tag, line, depth }))
+        let tag = tag.into_owned();
+        Ok(Piece::Element(Element { tag, line, depth }))
     }
+}
 
-    fn line_at(&mut self, position: usize) -> u32 {
-        if let Some(passed) = self.text.as_bytes().get(self.counted..position) {
-            let breaks = passed.iter().filter(|&&byte| byte == b'\n').count();
-            self.line = self.line.saturating_add(breaks as u32);
-            self.counted = position;
+fn stray(line: u32, text: &str) -> Piece {
+    let words = text.trim_start();
+    let blank = &text.as_bytes()[..text.len() - words.len()];
+    words.lines().next().map_or(Piece::Other, |first| {
+        Piece::Stray(line.saturating_add(line_breaks(blank)), excerpt(first))
+    })
+}
+
+fn explain(error: Error, line: u32, is_at_end: bool) -> ReadError {
+    let text = match error {
+        Error::Io(error) => return unreadable(&error),
+        Error::Encoding(_) => "this is not UTF-8 text; save the file as UTF-8".into(),
+        Error::Syntax(_) if is_at_end => {
+            "the file is cut off here, or this tag lacks a closing quote or `>`".into()
         }
-        self.line
-    }
+        _ => format!("this is not valid XML: {}", excerpt(&error.to_string())),
+    };
+    ReadError::new(line, text)
 }

@@ -4,10 +4,11 @@ mod attribute;
 mod config;
 mod document;
 mod read;
+mod source;
 mod write;
 
-pub use config::{ConfigEntry, read_config};
-pub use read::read;
+pub use config::{ConfigEntry, read_config, read_config_file};
+pub use read::{read, read_file};
 pub use write::write;
 
 use crate::Finding;

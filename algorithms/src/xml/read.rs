@@ -1,17 +1,29 @@
 //! From XML to a [`Schedule`]. Whether its numbers fit together is left to the verifier.
 
+use std::io::Read;
+use std::path::Path;
+
 use super::attribute::{Attribute, attributes};
 use super::document::{Document, Element};
 use super::write::collective_name;
-use super::{ReadError, SCHEDULE_ROOT};
+use super::{ReadError, SCHEDULE_ROOT, source};
 use crate::{
     Block, Buffer, Collective, Dependency, Location, Program, Rank, Schedule, SizeRange, Step,
-    StepKind,
+    StepKind, limits,
 };
 
 /// Reads a schedule in the dialect of Microsoft, Azure or RCCL.
 pub fn read(text: &str) -> Result<Schedule, ReadError> {
-    let (mut document, root) = Document::open(text, SCHEDULE_ROOT)?;
+    read_schedule(&mut text.as_bytes())
+}
+
+/// [`read`] on a file or a pipe, which is never held in memory as a whole.
+pub fn read_file(path: &Path) -> Result<Schedule, ReadError> {
+    read_schedule(&mut source::open(path)?)
+}
+
+fn read_schedule(bytes: &mut dyn Read) -> Result<Schedule, ReadError> {
+    let (mut document, root) = Document::open(bytes, SCHEDULE_ROOT)?;
     let [name, coll, proto, chunks, ranks, channels] = attributes(
         &root,
         [
@@ -26,6 +38,8 @@ pub fn read(text: &str) -> Result<Schedule, ReadError> {
     let [in_place, out_of_place, min, max] =
         attributes(&root, ["inplace", "outofplace", "minBytes", "maxBytes"])?;
 
+    let stated_ranks = ranks.optional(|ranks| ranks.at_most(limits::RANKS as u32))?;
+    let stated_channels = channels.optional(|channels| channels.at_most(limits::CHANNELS))?;
     let in_place = in_place.integer()? != 0;
     let bound: Option<u64> = max.optional(Attribute::unsigned)?;
     // Only Microsoft's dialect lacks `outofplace`, and only there is the bound exclusive.
@@ -34,7 +48,7 @@ pub fn read(text: &str) -> Result<Schedule, ReadError> {
         name: name.optional(Attribute::text)?.unwrap_or_default().into(),
         collective: coll.one_of(&Collective::ALL, collective_name)?,
         protocol: proto.protocol()?,
-        chunks: chunks.unsigned()?,
+        chunks: chunks.at_most(limits::CHUNKS)?,
         channels: 0,
         in_place,
         out_of_place: (out_of_place.optional(Attribute::integer)?)
@@ -48,11 +62,10 @@ pub fn read(text: &str) -> Result<Schedule, ReadError> {
     document.close()?;
 
     let found = schedule.ranks();
-    if (ranks.optional(Attribute::unsigned::<usize>)?).is_some_and(|stated| stated != found) {
+    if stated_ranks.is_some_and(|stated| stated as usize != found) {
         return Err(ranks.invalid(&format!("disagrees with its {found} <gpu> elements")));
     }
-    let stated = channels.optional(Attribute::unsigned)?;
-    schedule.channels = stated.unwrap_or_else(|| {
+    schedule.channels = stated_channels.unwrap_or_else(|| {
         let blocks = schedule.programs.iter().flat_map(|program| &program.blocks);
         let highest = blocks.map(|block| block.channel).max();
         highest.unwrap_or(0).saturating_add(1)
@@ -62,11 +75,11 @@ pub fn read(text: &str) -> Result<Schedule, ReadError> {
 
 /// The next child of `parent` called `name`. Unknown elements are skipped, but one of the format's
 /// own in the wrong place is a mistake that skipping would hide.
-fn next_named<'a>(
-    document: &mut Document<'a>,
+fn next_named(
+    document: &mut Document,
     parent: &Element,
     name: &str,
-) -> Result<Option<Element<'a>>, ReadError> {
+) -> Result<Option<Element>, ReadError> {
     while let Some(child) = document.child(parent)? {
         match child.name() {
             found if found == name => return Ok(Some(child)),
@@ -109,11 +122,13 @@ fn read_numbered<T>(
 /// `i_chunks` and `o_chunks` are not read: they are often wrong, and the header fixes both sizes.
 fn read_program(document: &mut Document, gpu: &Element) -> Result<(u32, Program), ReadError> {
     let [id, scratch] = attributes(gpu, ["id", "s_chunks"])?;
-    let id = id.unsigned()?;
-    let program = Program {
-        scratch_chunks: scratch.unsigned()?,
+    let id = id.at_most(limits::RANKS as u32 - 1)?;
+    let stated = scratch.optional(|scratch| scratch.at_most(limits::CHUNKS))?;
+    let mut program = Program {
+        scratch_chunks: 0,
         blocks: read_numbered(document, gpu, "tb", read_block)?,
     };
+    program.scratch_chunks = stated.unwrap_or_else(|| program.scratch_used());
     Ok((id, program))
 }
 
@@ -130,6 +145,7 @@ fn read_block(document: &mut Document, tb: &Element) -> Result<(u32, Block), Rea
     while let Some(step) = next_named(document, tb, "step")? {
         block.steps.push(read_step(&step)?);
     }
+    block.steps.shrink_to_fit();
     Ok((id, block))
 }
 
@@ -164,7 +180,7 @@ fn read_step(step: &Element) -> Result<Step, ReadError> {
         kind,
         count: match kind {
             StepKind::Nop => 0,
-            _ => cnt.unsigned()?,
+            _ => cnt.at_most(limits::CHUNKS)?,
         },
         dependency: dependency.transpose()?,
         publishes: match hasdep.integer()? {

@@ -52,11 +52,14 @@ fn paired_steps_must_agree_on_the_count() {
 #[rustfmt::skip]
 fn absurd_numbers_are_refused_before_they_cost_anything() {
     for (edit, expected) in [
-        ((1, "loop=\"1", "loop=\"2000000000"), "nchunksperloop is 2000000000, above the limit"),
+        ((1, "loop=\"1", "loop=\"2000000000"), "of <algo> is above the limit of 16777216"),
         ((1, "loop=\"1", "loop=\"16000000"), "the number of chunks in all buffers"),
         ((1, "nchannels=\"1", "nchannels=\"2000000000"), "above the limit"),
         ((2, "s_chunks=\"1", "s_chunks=\"2000000000"), "above the limit"),
-        ((4, "cnt=\"1", "cnt=\"4294967295"), "but the input has 1 chunks"),
+        ((1, "ngpus=\"2", "ngpus=\"2000000000"), "above the limit of 65536"),
+        ((11, "id=\"1", "id=\"65536"), "above the limit of 65535"),
+        ((4, "cnt=\"1", "cnt=\"4294967295"), "above the limit"),
+        ((4, "srcoff=\"0", "srcoff=\"4294967295"), "but the input has 1 chunks"),
     ] {
         assert_refused(&edited(&[edit]), Verdict::Malformed, expected);
     }
@@ -127,6 +130,17 @@ fn accesses_may_be_ordered_through_a_long_way_over_other_ranks() {
     assert!(check(&there_and_back(&format!("0 0 0: r - o0; {detour}; s o0 -"))).is_ok());
     let text = there_and_back(&format!("0 0 0: {detour}; s o0 -; r - o0"));
     assert_refused(&text, Verdict::Race, "reads i[0]");
+}
+
+#[test]
+fn a_sum_comes_after_a_read_only_if_it_needs_that_read() {
+    let header = "coll='custom' nchunksperloop='2' inplace='1'";
+    let (sends, stores) = ("1 -1 0: s i0 -", "-1 1 0: r - i0");
+    let adds = "0 0 0: rrcs i0 o0";
+    assert!(check(&sketch(header, &[&[sends, stores], &[adds]])).is_ok());
+    let copies = "-1 -1 0: cpy i0 o1";
+    let text = sketch(header, &[&[sends, stores, copies], &[adds]]);
+    assert_refused(&text, Verdict::Race, "(cpy");
 }
 
 #[test]

@@ -7,6 +7,11 @@ use oxccl_algorithms::{Collective, Protocol, SizeRange, Verdict, load};
 
 use crate::fixture::{PAIR, edited};
 
+const CONFIG: &str = r#"<msccl_algos>
+  <load path="my ring (é).xml" minbytes="1" maxbytes="64" proto="LL128"/>
+  <load path="tree.xml"/>
+</msccl_algos>"#;
+
 fn rewritten(text: &str) -> String {
     xml::write(&xml::read(text).unwrap())
 }
@@ -15,17 +20,69 @@ fn with_header(attributes: &str) -> String {
     edited(&[(1, "<algo", &format!("<algo {attributes}"))])
 }
 
+/// `text` in other layouts that XML allows. Its empty elements are called `leaf`.
+fn as_saved(text: &str, leaf: &str) -> [String; 9] {
+    [
+        format!("<?xml version='1.0' encoding='UTF-8'?>\n<!DOCTYPE x>\n{text}"),
+        format!("\u{feff}{text}"),
+        format!(
+            "<!-- é -->\n{}\n<!-- end -->\n\n",
+            text.replace("/>", "/><!-- <x> -->")
+        ),
+        text.replace('\n', "\r\n").replace("  ", "\t"),
+        text.replace('\n', ""),
+        text.replace("\" ", "\"\n ").replace('=', " = "),
+        text.replace('"', "'"),
+        text.replace("/>", &format!("></{leaf}>")),
+        text.replace("\"1\"", "\" 1 \""),
+    ]
+}
+
+#[test]
+fn config_files_as_people_save_them_read_the_same() {
+    let clean = xml::read_config(CONFIG).unwrap();
+    assert_eq!(clean.len(), 2);
+    let other_cases = CONFIG.replace("LL128", "ll128").replace("bytes", "Bytes");
+    for text in as_saved(CONFIG, "load").into_iter().chain([other_cases]) {
+        assert_eq!(xml::read_config(&text).unwrap(), clean, "{text}");
+    }
+}
+
+#[test]
+fn an_unusable_config_file_is_explained() {
+    for (text, expected) in [
+        (String::new(), "the file is empty"),
+        (CONFIG[..40].into(), "line 2: the file is cut off"),
+        (
+            format!("{CONFIG}\nTraceback"),
+            "line 5: text follows the XML",
+        ),
+        (PAIR.into(), "a schedule and not a config file"),
+        (CONFIG.replace("path", "file"), "lacks the attribute `path`"),
+        (CONFIG.replace("64", "64K"), "is not a whole number"),
+        (CONFIG.replace("LL128", "LL64"), "is not one of LL, "),
+    ] {
+        let message = xml::read_config(&text).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn a_file_cut_anywhere_is_said_to_be_cut_off() {
+    for end in 1..PAIR.trim_end().len() {
+        let message = xml::read(&PAIR[..end]).unwrap_err().to_string();
+        assert!(message.contains("the file is cut off"), "{end}: {message}");
+    }
+}
+
 #[test]
 fn files_as_people_save_them_read_the_same() {
     let lines: Vec<_> = PAIR.lines().collect();
     let reordered =
         [0..1, 10..16, 1..2, 6..9, 2..6, 9..10, 16..17].map(|run| lines[run].join("\n"));
-    for text in [
-        format!("\u{feff}<?xml version='1.0'?>\n<!-- made by hand -->\n{PAIR}<!-- end -->\n\n"),
-        PAIR.replace('\n', "\r\n").replace("  ", "\t"),
-        PAIR.replace("\" ", "\"\n ").replace('"', "'"),
-        PAIR.replace("/>", "></step>"),
-        PAIR.replace("\"1\"", "\" 1 \"").replace("\"0\"", "\"0x0\""),
+    for text in as_saved(PAIR, "step").into_iter().chain([
+        PAIR.replace("\"0\"", "\"0x0\""),
+        edited(&[(2, "s_chunks=\"1\"", ""), (11, "s_chunks=\"0\"", "")]),
         edited(&[(1, "\"LL\"", "\"ll\""), (1, "allreduce", "All_Reduce")]),
         edited(&[
             (1, "ngpus=\"2\"", ""),
@@ -36,7 +93,7 @@ fn files_as_people_save_them_read_the_same() {
         edited(&[(4, "dstbuf=\"s\" dstoff=\"0\"", "dstbuf=\"?\" dstoff=\"-9\"")]),
         edited(&[(4, "deps=\"-1\"", "deps=\"12\"")]),
         reordered.join("\n"),
-    ] {
+    ]) {
         assert_eq!(rewritten(&text), rewritten(PAIR), "{text}");
     }
 }
@@ -123,7 +180,7 @@ fn an_unusable_file_is_explained() {
             "is not one of allreduce, ",
         ),
         (
-            edited(&[(1, "\"2\"", "\"2000000000\"")]),
+            edited(&[(1, "\"2\"", "\"3\"")]),
             "with its 2 <gpu> elements",
         ),
         (with_header("inplace='0'"), "is given twice"),
@@ -145,6 +202,10 @@ fn an_unusable_file_is_explained() {
         (edited(&[(4, "srcoff=\"0", "srcoff=\"-1")]), "is negative"),
         (
             edited(&[(4, "cnt=\"1", "cnt=\"9999999999")]),
+            "is above the limit",
+        ),
+        (
+            edited(&[(4, "srcoff=\"0", "srcoff=\"9999999999")]),
             "is too large",
         ),
         (
@@ -175,8 +236,6 @@ fn a_config_file_lists_paths_sizes_and_protocols() {
         entry("e.xml", 0, None, None),
     ];
     assert_eq!(xml::read_config(text).unwrap(), expected);
-    let message = xml::read_config(PAIR).unwrap_err().to_string();
-    assert!(message.contains("a schedule and not a config file"));
 }
 
 #[test]
@@ -192,6 +251,13 @@ fn loading_puts_the_path_in_every_finding() {
     assert_refused(Verdict::Malformed, ": cannot read the file");
     fs::write(&path, edited(&[(5, "hasdep=\"1", "hasdep=\"0")])).unwrap();
     assert_refused(Verdict::Deadlock, ":8: rank 0 block 1 step 0");
+    let utf16 = format!("\u{feff}{PAIR}");
+    fs::write(
+        &path,
+        Vec::from_iter(utf16.encode_utf16().flat_map(u16::to_le_bytes)),
+    )
+    .unwrap();
+    assert_refused(Verdict::Malformed, ":1: this is not UTF-8");
     fs::File::create(&path).unwrap().set_len(3 << 30).unwrap();
     assert_refused(Verdict::Malformed, ": cannot read the file: it is larger");
 }

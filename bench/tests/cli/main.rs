@@ -3,9 +3,10 @@
 mod bench;
 mod compare;
 mod files;
+mod odd_input;
 mod processes;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -22,6 +23,7 @@ struct Outcome {
     stderr: String,
 }
 
+const OXCCL: &str = env!("CARGO_BIN_EXE_oxccl");
 const SWAP: &str = include_str!("fixtures/swap.xml");
 
 impl Shell {
@@ -50,8 +52,18 @@ impl Shell {
 
     /// Runs `oxccl` with no GPU in sight and none of the caller's variables.
     fn run(&self, arguments: &str) -> Outcome {
-        let output = Command::new(env!("CARGO_BIN_EXE_oxccl"))
-            .args(arguments.split_whitespace())
+        self.outcome(Command::new(OXCCL).args(arguments.split_whitespace()))
+    }
+
+    /// Runs a bash script in the same way, up to its first failure, with `oxccl` on the path.
+    fn script(&self, script: &str) -> Outcome {
+        let folder = Path::new(OXCCL).parent().unwrap().display();
+        let script = format!("PATH=\"{folder}:$PATH\"\n{script}");
+        self.outcome(Command::new("bash").args(["-e", "-o", "pipefail", "-c", &script]))
+    }
+
+    fn outcome(&self, command: &mut Command) -> Outcome {
+        let output = command
             .current_dir(&self.folder)
             .env_clear()
             .env("CUDA_VISIBLE_DEVICES", "")

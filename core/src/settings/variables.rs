@@ -62,7 +62,7 @@ impl Variables {
                 path: path.to_owned(),
                 cause,
             })?;
-            let lines = text.lines().map(str::trim);
+            let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
             let lines = lines.filter(|line| !line.starts_with('#'));
             for (name, value) in lines.filter_map(|line| line.split_once('=')) {
                 let entry = self.values.entry(name.trim().into());
@@ -228,7 +228,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let [user, system, named] = ["user", "system", "named"].map(|name| dir.path().join(name));
         fs::write(&user, "# C=comment\nA=user\n\n B = user \nD=user\n").unwrap();
-        fs::write(&system, "A=system\nB=system\nC=system\n").unwrap();
+        fs::write(&system, "\u{feff}C=system\r\nA=system\r\nB=system\r\n").unwrap();
         fs::write(&named, "C=named").unwrap();
         let values = |conf_file: &Path| {
             let pairs = [("A", "env".as_ref()), ("D", "".as_ref())];
