@@ -114,8 +114,13 @@ impl Communicator {
         self.world.mesh.kinds()
     }
 
-    /// Why some GPUs have no `p2p` links although the settings allow them, and which interface
-    /// carries `tcp` links, if there is anything to say.
+    /// The devices, or the interface, of this rank's network links.
+    pub fn network_devices(&self) -> &[String] {
+        self.world.mesh.network_devices(self.rank)
+    }
+
+    /// Why some GPUs have no `p2p` links although the settings allow them, and why hosts have no
+    /// better network, if there is anything to say.
     pub fn link_notice(&self) -> Option<&str> {
         self.world.mesh.detour()
     }
@@ -151,6 +156,7 @@ impl Communicator {
             prepared,
             kernel,
         } = self.ready(&call, may_be_direct)?;
+        self.world.mesh.rouse();
         if prepared.protocol() == Protocol::Direct {
             buffers.views = self.views(&buffers);
         }
@@ -183,6 +189,10 @@ impl Communicator {
     ) -> Result<(), Error> {
         self.status()?;
         self.check_transfers(group)?;
+        self.world
+            .mesh
+            .open(group.iter().map(|transfer| transfer.peer))?;
+        self.world.mesh.rouse();
         let mut queues = std::mem::take(&mut self.queues);
         self.fill(&mut queues, group);
         self.queues = queues;
@@ -303,12 +313,7 @@ impl Communicator {
 
     /// The memory that this rank holds for links and tables. It does not grow with message size.
     pub fn memory_bytes(&self) -> usize {
-        let mesh = &self.world.mesh;
-        let outboxes = (0..self.ranks())
-            .filter(|&peer| mesh.is_remote(peer))
-            .count();
-        let links = (self.ranks() + outboxes) * mesh.layout().bytes as usize;
-        links + self.gpu().map_or(0, GpuRank::bytes)
+        self.world.mesh.bytes() as usize + self.gpu().map_or(0, GpuRank::bytes)
     }
 
     /// For tests: moves the counters on as if `by` more slices had passed. All ranks must be idle.
@@ -424,6 +429,10 @@ impl Communicator {
             .gpu()
             .map(|gpu| gpu.load(world, &selection, operator, &mut prepared))
             .transpose()?;
+        world.mesh.open(candidate.plan.peers(rank))?;
+        if let Some(Backend::Gpu(gpu)) = &mut self.backend {
+            gpu.follow(&world.mesh)?;
+        }
         let ready = Ready {
             candidate,
             prepared,

@@ -64,8 +64,13 @@ template <class Kernel> class Block {
 #pragma unroll 1
     for (u32 peer = blockDim.x - 1 - threadIdx.x; peer < launch.ranks; peer += blockDim.x) {
       const Word128 route = load128(launch.routes + peer * sizeof(Route));
+#ifdef OX_NETWORK
+      const Word128 cells = load128(launch.routes + (launch.ranks + peer) * sizeof(Route));
+#else
+      const Word128 cells = route;
+#endif
       peers[peer] = {seen_by(peer, launch.input, launch.views[0]), seen_by(peer, launch.output, launch.views[1]),
-                     route.low + fifo, route.high + fifo, own_scalar(), route.low + signals, route.high + signals};
+                     cells.low + fifo, cells.high + fifo, own_scalar(), route.low + signals, route.high + signals};
     }
   }
 
@@ -131,6 +136,8 @@ template <class Kernel> class Block {
     await_previous_kernel();
     status = load128(state + kStateTicks);
     counts = load128(state + (Kernel::kDirect ? kStateMeetings : kStateLlSlices));
+    // A link that opens late has missed the wipes and is all zeros, so no slice may have the flag 0.
+    if (Wire::kFlagsWrap && u32(counts.low) + tiling->slices < u32(counts.low)) counts.low = (counts.low | 0xffffffffu) + 1;
     if (launch.admits_early) admit_next_kernel();
     if constexpr (Kernel::kDirect) return status.high == 0 ? meet(counts.low, counts.high) : kFailed;
     return kDone;

@@ -9,7 +9,7 @@ use std::{fs, thread};
 
 use nix::sys::signal::{Signal, raise};
 use oxccl::algorithms::Algorithm;
-use oxccl::{Allowed, Collective, Communicator, Error, Protocol, Settings, UniqueId};
+use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, Settings, UniqueId};
 use oxccl_tests::{
     Case, Grouping, Message, Setup, Source, Trial, in_processes, local_settings, run_own_part,
 };
@@ -92,7 +92,8 @@ fn the_choice_fits_the_network_and_is_explained() {
     in_threads(&Setup::new(8, Source::Any, None), |rank| {
         assert_eq!(rank.link_kinds(), ["host", "tcp"]);
         let notice = rank.link_notice().unwrap();
-        assert!(notice.contains("25 of 28 pairs") && notice.contains("over lo"));
+        assert!(notice.contains("over tcp links"), "{notice}");
+        assert_eq!(rank.network_devices(), ["lo (127.0.0.1)"]);
         let explain = |collective, count| {
             let choice = rank.explain(&Case::new(collective, count).call(rank.rank()));
             choice.unwrap()
@@ -227,24 +228,83 @@ fn await_failure(rank: &Communicator) -> Error {
     panic!("rank {} has heard of no failure", rank.rank());
 }
 
-/// Cuts one of this process's data connections, which are its only sockets that do not block.
-fn cut_a_connection() {
-    let is_data = |fd: &i32| {
+/// This process's connections with other proxies, which are its only connected sockets that do
+/// not block.
+fn channels() -> Vec<ManuallyDrop<TcpStream>> {
+    let is_socket = |fd: &i32| {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).unwrap_or_default();
         let file = fs::read_link(format!("/proc/self/fd/{fd}")).unwrap_or_default();
         file.to_string_lossy().starts_with("socket:") && info.contains("flags:\t02004002")
     };
-    // SAFETY: the communicator keeps the socket open, and it is not closed here.
-    let stream = unsafe { TcpStream::from_raw_fd((3..100).find(is_data).unwrap()) };
-    ManuallyDrop::new(stream).shutdown(Shutdown::Both).unwrap();
+    // SAFETY: the communicator keeps the sockets open, and they are not closed here.
+    let borrow = |fd| ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(fd) });
+    let sockets = (3..100).filter(is_socket).map(borrow);
+    sockets
+        .filter(|socket| socket.peer_addr().is_ok())
+        .collect()
+}
+
+/// Waits until there are `count`. Two ranks that dial each other have two for a moment.
+fn await_channels(count: usize) {
+    let is_reached = |_| {
+        thread::sleep(Duration::from_millis(10));
+        channels().len() == count
+    };
+    assert!((0..3000).any(is_reached), "{} of {count}", channels().len());
+}
+
+#[test]
+fn links_open_when_a_call_first_names_their_peer() {
+    let failed = in_processes(7, 2, |mut place| {
+        let mut settings = on_host(place.rank);
+        settings.algorithms = Allowed::only(&[Family::BuiltIn(Algorithm::Ring)]);
+        let mut rank = place.join(&settings).unwrap();
+        let mut on_one_host = place.join(&local_settings()).unwrap();
+        let mut held = |rank: &Communicator, count| {
+            await_channels(count);
+            all_reduce(&mut on_one_host, 1).unwrap();
+            rank.memory_bytes()
+        };
+        let unopened = held(&rank, 0);
+        all_reduce(&mut rank, 1).unwrap();
+        let for_ring = held(&rank, 2) - unopened;
+        let from_0 = |to| Message {
+            from: 0,
+            to,
+            bytes: 8,
+            shifted: false,
+        };
+        let trial = Trial::of_messages(7, &[from_0(3), from_0(4)], Grouping::Together, 1);
+        run_own_part(&mut rank, vec![trial]).unwrap();
+        let peers = [4, 2, 2, 3, 3, 2, 2][place.rank];
+        assert_eq!(held(&rank, peers) - unopened, for_ring / 2 * peers);
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn a_network_that_is_asked_for_is_used_or_is_an_error() {
+    let failed = in_processes(2, 2, |mut place| {
+        let mut settings = on_host(place.rank);
+        settings.network = Some("socket".into());
+        let rank = place.join(&settings).unwrap();
+        assert_eq!((rank.link_kinds(), rank.link_notice()), (vec!["tcp"], None));
+        settings.network = Some("Pigeon".into());
+        assert_says(place.join(&settings).map(drop), "NCCL_NET=Pigeon");
+    });
+    assert_eq!(failed, []);
 }
 
 #[test]
 fn a_broken_connection_is_named_on_every_host() {
     let failed = in_processes(4, 1, |mut place| {
-        let rank = place.join(&on_host(place.rank)).unwrap();
+        let mut rank = place.join(&on_host(place.rank)).unwrap();
+        let outcome = all_reduce(&mut rank, 1);
         if place.rank == 2 {
-            cut_a_connection();
+            outcome.unwrap();
+            for channel in channels() {
+                channel.shutdown(Shutdown::Both).unwrap();
+            }
         }
         let error = await_failure(&rank);
         assert!(

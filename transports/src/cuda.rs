@@ -168,6 +168,13 @@ impl DeviceMemory {
         Ok(memory)
     }
 
+    /// Overwrites its start, without waiting for kernels, which see each word's old or new value.
+    pub fn write(&self, contents: &[u8]) -> Result<(), Error> {
+        let bytes = contents.len().min(self.bytes);
+        // SAFETY: both ranges are this long.
+        unsafe { copy(&self.context, self.address, contents.as_ptr() as u64, bytes) }
+    }
+
     /// Where it starts.
     pub fn address(&self) -> u64 {
         self.address

@@ -11,6 +11,7 @@ mod device_struct;
 mod health;
 mod host;
 mod ipc;
+mod late;
 pub mod link;
 mod mesh;
 mod network;

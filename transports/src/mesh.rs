@@ -8,7 +8,9 @@ use cudarc::driver::CudaContext;
 
 use crate::cuda::{self, DeviceMemory, PinnedMemory};
 use crate::host::HostMemory;
+use crate::late::Late;
 use crate::link::{BlockState, Lane, LinkLayout, Route};
+use crate::network::Remotes;
 use crate::{DeviceStruct, Error, Health, p2p};
 
 /// What a link is made of.
@@ -62,10 +64,12 @@ pub struct Mesh {
     pub(crate) layout: LinkLayout,
     pub(crate) ranks: usize,
     pub(crate) local_ranks: Range<usize>,
-    /// By local rank, then by peer.
+    /// By local rank, then by peer. A rank's links with itself stand in for those in `late`.
     pub(crate) routes: Vec<Route>,
-    /// The peers that the local rank has network links with.
-    pub(crate) remote_peers: BTreeSet<usize>,
+    /// Of the links between any two different ranks.
+    pub(crate) kind: Box<dyn Fn(usize, usize) -> LinkKind + Send + Sync>,
+    pub(crate) remotes: Option<Arc<Remotes>>,
+    pub(crate) late: Late,
     pub(crate) traits: Traits,
     /// Where the host sees the [`Health`], and where kernels do.
     pub(crate) health: (u64, u64),
@@ -181,7 +185,14 @@ impl Mesh {
             ranks,
             local_ranks: 0..ranks,
             routes: routes(0..ranks, ranks, link),
-            remote_peers: BTreeSet::new(),
+            kind: Box::new(
+                move |a, b| match on_host.contains_key(&(a.min(b), a.max(b))) {
+                    true => LinkKind::Host,
+                    false => LinkKind::P2p,
+                },
+            ),
+            remotes: None,
+            late: Late::default(),
             traits,
             health: (health.address, health.address),
             _memory: Box::new((inboxes, pinned, health)),
@@ -200,7 +211,9 @@ impl Mesh {
             ranks,
             local_ranks: 0..ranks,
             routes: routes(0..ranks, ranks, link),
-            remote_peers: BTreeSet::new(),
+            kind: Box::new(|_, _| LinkKind::Host),
+            remotes: None,
+            late: Late::default(),
             traits: Traits::of_cpus(true),
             health: (health.address, health.address),
             _memory: Box::new((inboxes, health)),
@@ -217,13 +230,45 @@ impl Mesh {
         self.traits.kinds.iter().any(|kind| kind.is_network())
     }
 
-    /// Whether the local ranks' links with `peer` are network links.
-    pub fn is_remote(&self, peer: usize) -> bool {
-        self.remote_peers.contains(&peer)
+    /// The kind of the links between any two different ranks. All ranks get the same answer.
+    pub fn kind(&self, a: usize, b: usize) -> LinkKind {
+        (self.kind)(a, b)
     }
 
-    /// Why GPUs have no `p2p` link although the settings allow one, and which interface carries
-    /// `tcp` links, if there is anything to say.
+    /// Whether the local ranks' links with `peer` are network links.
+    pub fn is_remote(&self, peer: usize) -> bool {
+        self.late.has(peer) && self.kind(self.local_ranks.start, peer).is_network()
+    }
+
+    /// The devices, or the interface, of any rank's network links.
+    pub fn network_devices(&self, rank: usize) -> &[String] {
+        (self.remotes.as_ref()).map_or(&[], |remotes| &remotes.devices[rank])
+    }
+
+    /// Makes the local ranks' links with `peers` usable.
+    ///
+    /// It waits neither for a peer nor for a kernel, and may be called while a graph is captured.
+    pub fn open(&self, peers: impl IntoIterator<Item = usize>) -> Result<(), Error> {
+        peers.into_iter().try_for_each(|peer| self.late.open(peer))
+    }
+
+    /// Says that a call is coming, so that a sleeping proxy does not delay it.
+    pub fn rouse(&self) {
+        self.remotes.iter().for_each(|remotes| remotes.rouse());
+    }
+
+    /// Ends the network links in about a second at most, with no CUDA call, for a process that exits.
+    pub fn farewell(&self) {
+        self.remotes.iter().for_each(|remotes| remotes.leave(true));
+    }
+
+    /// The memory of a local rank's links, as far as they are open.
+    pub fn bytes(&self) -> u64 {
+        (self.ranks - self.late.peers()) as u64 * self.layout.bytes + self.late.bytes()
+    }
+
+    /// Why GPUs have no `p2p` link although the settings allow one, and why hosts have no better
+    /// network, if there is anything to say.
     pub fn detour(&self) -> Option<&str> {
         self.traits.detour.as_deref()
     }
@@ -254,9 +299,19 @@ impl Mesh {
         &self.layout
     }
 
-    /// The links between the local `rank` and `peer`, as `rank` sees them.
+    /// The links between the local `rank` and `peer`, as `rank` sees them. Until they are
+    /// [open](Self::open), those with itself stand in.
     pub fn route(&self, rank: usize, peer: usize) -> Route {
-        self.routes[(rank - self.local_ranks.start) * self.ranks + peer]
+        match self.late.opened(peer) {
+            Some(opened) => opened.route,
+            None => self.routes[(rank - self.local_ranks.start) * self.ranks + peer],
+        }
+    }
+
+    /// What the offsets of their Simple FIFOs count from. A network link's can lie apart from the
+    /// rest, in GPU memory.
+    pub fn fifo_route(&self, rank: usize, peer: usize) -> Route {
+        (self.late.opened(peer)).map_or_else(|| self.route(rank, peer), |opened| opened.fifos)
     }
 
     /// For tests of wrap-around: moves an idle rank's counters on as if `by` more slices had passed.
@@ -267,6 +322,7 @@ impl Mesh {
         context: Option<&CudaContext>,
         by: u64,
     ) -> Result<(), Error> {
+        self.open(0..self.ranks)?;
         let layout = &self.layout;
         let states = self.route(rank, rank).inbox + layout.states;
         // SAFETY: the layout has this many states there, and only the rank's own calls touch them.

@@ -11,12 +11,13 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
 
-use crate::bootstrap::{Bootstrap, Port};
+use crate::bootstrap::Bootstrap;
 use crate::cuda::{DeviceMemory, Registration};
 use crate::host::{HostMemory, PAGE};
-use crate::link::{LinkLayout, Route};
+use crate::late::{Late, Source};
+use crate::link::LinkLayout;
 use crate::mesh::{self, P2P_DISABLED, Traits};
-use crate::network::{Images, Proxy, Tcp};
+use crate::network::Remotes;
 use crate::{Error, Health, LinkKind, Mesh, Paths, Site, ipc, lock};
 
 #[derive(Clone)]
@@ -65,9 +66,13 @@ impl Commons {
         unsafe { AtomicU64::from_ptr(address as *mut u64) }
     }
 
+    /// A rank's place among those on this host.
+    fn index(&self, rank: usize) -> usize {
+        self.near.partition_point(|&other| other < rank)
+    }
+
     fn link(&self, writer: usize, reader: usize) -> Range<u64> {
-        let index = |rank| self.near.partition_point(|&other| other < rank);
-        let place = index(reader) * self.near.len() + index(writer);
+        let place = self.index(reader) * self.near.len() + self.index(writer);
         let start = self.health_bytes + place as u64 * self.link_bytes;
         start..start + self.link_bytes
     }
@@ -116,69 +121,84 @@ impl Drop for Lease {
     }
 }
 
-/// One rank's network links.
-#[derive(Default)]
-struct Remotes {
-    routes: BTreeMap<usize, Route>,
-    _proxy: Option<Proxy>,
-    _pinned: Vec<Registration>,
+/// What a rank has once it knows which pairs have `p2p` links.
+struct Joined<'a> {
+    bootstrap: &'a Bootstrap,
+    site: &'a Site,
+    commons: &'a Commons,
+    context: Option<&'a Arc<CudaContext>>,
+    layout: LinkLayout,
+    traits: Traits,
 }
 
-impl Remotes {
-    /// Connects the pairs whose `kind` is `tcp`, and notes all pairs' kinds in `traits`.
-    fn connect(
-        (bootstrap, site, commons): (&Bootstrap, &Site, &Commons),
-        context: Option<&Arc<CudaContext>>,
-        layout: LinkLayout,
-        kind: impl Fn(usize, usize) -> LinkKind,
-        traits: &mut Traits,
-    ) -> Result<Self, Error> {
-        let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
-        let kinds: Vec<_> = mesh::pairs(ranks).map(|(a, b)| kind(a, b)).collect();
-        let count = kinds.iter().filter(|&&kind| kind == LinkKind::Tcp).count();
-        if count == 0 {
-            return Ok(Self::default());
+impl Joined<'_> {
+    /// Agrees on a network if some pair needs one, and leaves for later the links that cost
+    /// something. `link` gives the address of any other from a writer to a reader.
+    fn into_mesh(
+        mut self,
+        has_p2p: impl Fn(usize, usize) -> bool + Send + Sync + 'static,
+        link: impl Fn(usize, usize) -> u64,
+    ) -> Result<Mesh, Error> {
+        let Self {
+            bootstrap,
+            commons,
+            context,
+            layout,
+            ..
+        } = self;
+        let (rank, ranks, site) = (bootstrap.rank(), bootstrap.ranks(), self.site.clone());
+        let way = move |a, b| site.kind(a, b, has_p2p(a, b));
+        let start = || {
+            let commons = commons.memory.clone();
+            Remotes::start(bootstrap, &self.site.network, context, layout, commons).map(Arc::new)
+        };
+        let needs_network = mesh::pairs(ranks).any(|(a, b)| way(a, b).is_network());
+        let remotes = needs_network.then(start).transpose()?;
+        let network = remotes.as_ref().map_or(LinkKind::Tcp, |it| it.kind());
+        let kind = move |a, b| match way(a, b) {
+            way if way.is_network() => network,
+            way => way,
+        };
+        if let Some(remotes) = &remotes {
+            self.traits.kinds = BTreeSet::new();
+            self.traits
+                .kinds
+                .extend(mesh::pairs(ranks).map(|(a, b)| kind(a, b)));
+            let notices = self.traits.detour.take().into_iter();
+            let notices: Vec<_> = notices.chain(remotes.notice.clone()).collect();
+            self.traits.detour = Some(notices.join("; ")).filter(|all| !all.is_empty());
         }
-        let port = Port::open(bootstrap, site.network.interfaces.as_deref())?;
-        let notice = format!(
-            "{count} of {} pairs of ranks use tcp links, rank {rank} over {}, so every call uses Simple",
-            kinds.len(),
-            port.interface()
+
+        let source = |peer| match kind(rank, peer) {
+            LinkKind::P2p => None,
+            LinkKind::Host => context.map(|_| {
+                let links = [commons.link(peer, rank), commons.link(rank, peer)];
+                Source::Shared(commons.memory.clone(), links)
+            }),
+            _ => remotes.clone().map(Source::Network),
+        };
+        let peers = (0..ranks).filter(|&peer| peer != rank);
+        let late = Late::new(
+            context,
+            peers.filter_map(|peer| Some((peer, source(peer)?))),
         );
-        let notices: Vec<_> = traits.detour.take().into_iter().chain([notice]).collect();
-        (traits.kinds, traits.detour) = (kinds.into_iter().collect(), Some(notices.join("; ")));
-
-        let is_remote = |&peer: &usize| peer != rank && kind(rank, peer) == LinkKind::Tcp;
-        let peers: BTreeSet<_> = (0..ranks).filter(is_remote).collect();
-        let (mut all, mut routes, mut pinned) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
-        for &peer in &peers {
-            let images = Images::new(layout, None)?;
-            let mut start = images.memory.address;
-            if let Some(context) = context {
-                let pin = Registration::new(context, &images.memory, 0..images.host().end - start)?;
-                start = pin.address;
-                pinned.push(pin);
+        let routes = mesh::routes(rank..rank + 1, ranks, |writer, reader| {
+            match late.has(writer) || late.has(reader) {
+                true => link(rank, rank),
+                false => link(writer, reader),
             }
-            routes.insert(peer, images.open(start));
-            all.insert(peer, images);
-        }
-        let tcp = Tcp::new(port.connect(peers)?, &all)?;
-        let proxy = Proxy::start(tcp, all, commons.memory.clone(), bootstrap.seat())?;
-        Ok(Self {
+        });
+        Ok(Mesh {
+            layout,
+            ranks,
+            local_ranks: rank..rank + 1,
             routes,
-            _proxy: Some(proxy),
-            _pinned: pinned,
-        })
-    }
-
-    /// All routes of `rank`, given the address of any other `link` from a writer to a reader.
-    fn routes(&self, rank: usize, ranks: usize, link: impl Fn(usize, usize) -> u64) -> Vec<Route> {
-        mesh::routes(rank..rank + 1, ranks, |writer, reader| {
-            match (self.routes.get(&writer), self.routes.get(&reader)) {
-                (Some(route), _) => route.inbox,
-                (_, Some(route)) => route.outbox,
-                _ => link(writer, reader),
-            }
+            kind: Box::new(kind),
+            remotes,
+            late,
+            traits: self.traits,
+            health: (commons.memory.address, commons.memory.address),
+            _memory: Box::new(commons.memory.clone()),
         })
     }
 }
@@ -190,23 +210,18 @@ impl Mesh {
         site: &Site,
         layout: LinkLayout,
     ) -> Result<Self, Error> {
-        let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
-        let commons = Commons::open(bootstrap, site, &layout)?;
-        let (mut traits, kind) = (Traits::of_cpus(false), |a, b| site.kind(a, b, false));
-        let remotes =
-            Remotes::connect((bootstrap, site, &commons), None, layout, kind, &mut traits)?;
-        let start = commons.memory.address;
-        let link = |writer, reader| start + commons.link(writer, reader).start;
-        Ok(Self {
+        let commons = &Commons::open(bootstrap, site, &layout)?;
+        let (context, traits) = (None, Traits::of_cpus(false));
+        let link = |writer, reader| commons.memory.address + commons.link(writer, reader).start;
+        Joined {
+            bootstrap,
+            site,
+            commons,
+            context,
             layout,
-            ranks,
-            local_ranks: rank..rank + 1,
-            routes: remotes.routes(rank, ranks, link),
-            remote_peers: remotes.routes.keys().copied().collect(),
             traits,
-            health: (start, start),
-            _memory: Box::new((remotes, commons.memory)),
-        })
+        }
+        .into_mesh(|_, _| false, link)
     }
 
     /// The links of one GPU rank to the others of `bootstrap`. All must ask for the same.
@@ -218,53 +233,44 @@ impl Mesh {
         context: &Arc<CudaContext>,
         layout: LinkLayout,
     ) -> Result<Self, Error> {
-        let (rank, ranks, p2p) = (bootstrap.rank(), bootstrap.ranks(), site.paths.p2p);
-        let commons = Commons::open(bootstrap, site, &layout)?;
-        let slots = if p2p { ranks } else { 1 };
+        let (ranks, p2p) = (bootstrap.ranks(), site.paths.p2p);
+        let commons = &Commons::open(bootstrap, site, &layout)?;
+        let slots = if p2p { commons.near.len() } else { 1 };
         let inbox_bytes = slots * layout.bytes as usize;
+        let near_pairs = mesh::pairs(ranks).filter(|&(a, b)| site.are_near(a, b));
         let gpu = match p2p {
             true => ipc::connect(bootstrap, site, context, inbox_bytes)?,
             false => ipc::Inboxes {
                 theirs: BTreeMap::new(),
                 own: DeviceMemory::zeroed(context, inbox_bytes)?,
-                obstacles: (mesh::pairs(ranks).map(|pair| (pair, P2P_DISABLED.into()))).collect(),
+                obstacles: near_pairs.map(|pair| (pair, P2P_DISABLED.into())).collect(),
                 lines_are_atomic: true,
             },
         };
-        // Pairs that may not have a `host` link get a `tcp` link below.
+        // Pairs that may not have a `host` link get a network link below.
         let mut traits = Traits::of_gpus(ranks, &gpu.obstacles, Paths { p2p, host: true })?;
         traits.lines_are_atomic &= gpu.lines_are_atomic;
-        traits.allows_direct &= site.near(rank).count() == ranks;
-        let kind = |a: usize, b: usize| {
-            site.kind(a, b, !gpu.obstacles.contains_key(&(a.min(b), a.max(b))))
+        traits.allows_direct &= commons.near.len() == ranks;
+        let obstacles: BTreeSet<_> = gpu.obstacles.keys().copied().collect();
+        let has_p2p = move |a: usize, b: usize| !obstacles.contains(&(a.min(b), a.max(b)));
+        let link = |writer, reader| {
+            let theirs = gpu.theirs.get(&reader).map(|inbox| inbox.address);
+            let slot = commons.index(writer) % slots;
+            theirs.unwrap_or(gpu.own.address()) + slot as u64 * layout.bytes
         };
-        let place = (bootstrap, site, &commons);
-        let remotes = Remotes::connect(place, Some(context), layout, kind, &mut traits)?;
-
-        let pin = |range| Registration::new(context, &commons.memory, range);
-        let health = pin(0..commons.health_bytes)?;
-        let mut pinned = BTreeMap::new();
-        for peer in (0..ranks).filter(|&peer| peer != rank && kind(rank, peer) == LinkKind::Host) {
-            for (writer, reader) in [(rank, peer), (peer, rank)] {
-                pinned.insert((writer, reader), pin(commons.link(writer, reader))?);
-            }
-        }
-        let link = |writer, reader| match pinned.get(&(writer, reader)) {
-            Some(link) => link.address,
-            None => {
-                let theirs = gpu.theirs.get(&reader).map(|inbox| inbox.address);
-                theirs.unwrap_or(gpu.own.address()) + (writer % slots) as u64 * layout.bytes
-            }
-        };
-        Ok(Self {
+        let health = Registration::new(context, &commons.memory, 0..commons.health_bytes)?;
+        let context = Some(context);
+        let mut mesh = Joined {
+            bootstrap,
+            site,
+            commons,
+            context,
             layout,
-            ranks,
-            local_ranks: rank..rank + 1,
-            routes: remotes.routes(rank, ranks, link),
-            remote_peers: remotes.routes.keys().copied().collect(),
             traits,
-            health: (commons.memory.address, health.address),
-            _memory: Box::new((remotes, Lease::new(&commons, gpu), pinned, health)),
-        })
+        }
+        .into_mesh(has_p2p, link)?;
+        mesh.health.1 = health.address;
+        mesh._memory = Box::new((Lease::new(commons, gpu), health));
+        Ok(mesh)
     }
 }

@@ -4,6 +4,7 @@ use crate::bootstrap::Bootstrap;
 use crate::{Error, LinkKind, NetworkSettings, Paths};
 
 /// Where the ranks of a bootstrap are, and the ways between them that the user allows.
+#[derive(Clone)]
 pub struct Site {
     /// For each rank, the first rank on its host.
     leaders: Vec<usize>,

@@ -49,6 +49,13 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         links.join(", ")
     };
     say!("#\n# Backend: {backend}; links: {named_links}")?;
+    let network_devices = ours.ranks[0].network_devices();
+    if !network_devices.is_empty() {
+        say!(
+            "# Network devices of rank 0: {}",
+            network_devices.join(", ")
+        )?;
+    }
     let mut notices = notices(rig, links.iter().any(|&kind| kind != "p2p"));
     notices.extend(ours.ranks[0].link_notice().map(str::to_owned));
     // One process has the link to itself, while the others wait for it to start a call.
@@ -93,6 +100,7 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         "literal": sweep.settings.literal,
         "backend": backend,
         "links": links,
+        "network_devices": network_devices,
         "ranks_per_gpu": gpus.map(|gpus| gpus.sharing()),
         "pinned_copy_rate": pinned_rate,
         "devices": devices,

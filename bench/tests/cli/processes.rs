@@ -126,13 +126,10 @@ fn a_job_on_several_hosts_meets_at_the_launchers_address_or_says_what_to_set() {
         &together(&shells, |_| "bench all_gather --sizes 12,1M -n 2")[0];
     assert_all_right(stdout, 2);
     assert!(
-        stdout.contains("links: host, tcp\n") && stdout.contains("over lo"),
+        stdout.contains("links: host, tcp\n") && stdout.contains("rank 0: lo ("),
         "{stdout}"
     );
-    assert!(
-        stderr.contains("2 of 3 pairs of ranks use tcp links"),
-        "{stderr}"
-    );
+    assert!(stderr.contains("hosts talk over tcp links"), "{stderr}");
 }
 
 mod namespaces {
@@ -152,7 +149,7 @@ mod namespaces {
         assert!(output.status.success(), "{table}{errors}");
         assert_all_right(&table, 3);
         assert!(
-            table.contains("links: host, tcp\n") && table.contains("over wire0"),
+            table.contains("links: host, tcp\n") && table.contains("rank 0: wire0 ("),
             "{table}"
         );
     }

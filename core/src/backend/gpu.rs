@@ -244,6 +244,11 @@ impl GpuRank {
         }
     }
 
+    /// Tells later kernels of the links that have been opened.
+    pub(crate) fn follow(&mut self, mesh: &Mesh) -> Result<(), Error> {
+        Ok(self.runner.follow(mesh, self.rank)?)
+    }
+
     pub(crate) fn synchronize(&mut self) -> Result<(), Error> {
         let device = self.library.device(self.rank);
         Ok(lock(&device.order).finish(&device.context)?)

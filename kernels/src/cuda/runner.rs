@@ -48,6 +48,8 @@ impl Tables {
 pub struct Runner {
     context: Arc<CudaContext>,
     routes: DeviceMemory,
+    /// What `routes` holds.
+    uploaded: Vec<Route>,
     /// Where long groups keep their messages. Graphs may refer to the outgrown ones.
     overflows: Vec<DeviceMemory>,
     /// Whether the GPU can start a kernel before the one ahead of it has ended.
@@ -63,6 +65,13 @@ struct Grid {
     starts_early: bool,
 }
 
+/// A route for each peer. Kernels for network links then find one to each peer's Simple FIFOs.
+fn route_table(mesh: &Mesh, rank: usize) -> impl Iterator<Item = Route> {
+    let fifos = (0..mesh.ranks()).filter(|_| mesh.has_network());
+    let routes = (0..mesh.ranks()).map(move |peer| mesh.route(rank, peer));
+    routes.chain(fifos.map(move |peer| mesh.fifo_route(rank, peer)))
+}
+
 impl Runner {
     /// For `rank`, which has `multiprocessors` SMs of a GPU of architecture `sm` to itself.
     pub fn new(
@@ -72,16 +81,25 @@ impl Runner {
         sm: u32,
         multiprocessors: u32,
     ) -> Result<Self, Error> {
-        let routes: Vec<Route> = (0..mesh.ranks())
-            .map(|peer| mesh.route(rank, peer))
-            .collect();
+        let uploaded: Vec<_> = route_table(mesh, rank).collect();
         Ok(Self {
             context: context.clone(),
-            routes: DeviceMemory::holding(context, Route::bytes(&routes))?,
+            routes: DeviceMemory::holding(context, Route::bytes(&uploaded))?,
+            uploaded,
             overflows: Vec::new(),
             overlaps_launches: sm >= 90,
             multiprocessors,
         })
+    }
+
+    /// Tells later kernels of the links that have been opened. Running ones use none of those.
+    pub fn follow(&mut self, mesh: &Mesh, rank: usize) -> Result<(), Error> {
+        let table: Vec<_> = route_table(mesh, rank).collect();
+        if Route::bytes(&table) != Route::bytes(&self.uploaded) {
+            self.routes.write(Route::bytes(&table))?;
+            self.uploaded = table;
+        }
+        Ok(())
     }
 
     /// The GPU memory it holds.

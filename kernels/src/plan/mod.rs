@@ -107,6 +107,13 @@ impl Plan {
         }
     }
 
+    /// The ranks whose links `rank` uses when it stages.
+    pub fn peers(&self, rank: usize) -> impl Iterator<Item = usize> {
+        // Data goes one way and credits the other, so the two ends listen to each other.
+        let neighbours = self.staged.tables[rank].neighbours.iter().enumerate();
+        neighbours.filter_map(|(peer, neighbour)| (neighbour.listens != 0).then_some(peer))
+    }
+
     /// Whether a rank that calls in place can run [`Protocol::Direct`] without a veto.
     pub fn is_direct_in_place(&self) -> bool {
         self.form(Protocol::Direct).safety != in_place::Safety::Unsafe

@@ -159,8 +159,20 @@ impl<L: Listener> Door<L> {
 
     /// Waits for a moment, and returns the connections that have greeted by then.
     pub(super) fn admit(&mut self) -> Result<Vec<(L::Stream, Greeting)>, Error> {
-        let sockets = self.waiting.iter().map(|(stream, _)| stream.as_fd());
-        let ready = readable(sockets.chain([self.listener.as_fd()]), PAUSE_MILLISECONDS)?;
+        self.admit_within(PAUSE_MILLISECONDS)
+    }
+
+    /// The connections that have yet to greet, and then the listener.
+    pub(super) fn sockets(&self) -> impl Iterator<Item = std::os::fd::BorrowedFd<'_>> {
+        let waiting = self.waiting.iter().map(|(stream, _)| stream.as_fd());
+        waiting.chain([self.listener.as_fd()])
+    }
+
+    pub(super) fn admit_within(
+        &mut self,
+        milliseconds: u8,
+    ) -> Result<Vec<(L::Stream, Greeting)>, Error> {
+        let ready = readable(self.sockets(), milliseconds)?;
         let mut admitted = Vec::new();
         for ((mut stream, mut bytes), &is_ready) in
             std::mem::take(&mut self.waiting).into_iter().zip(&ready)

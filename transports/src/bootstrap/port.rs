@@ -1,52 +1,81 @@
-//! Direct connections between ranks, for their network links.
+//! Direct connections between ranks, for their network links. Once open, a port never waits.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsRawFd, RawFd};
 
-use super::door::{Door, knock};
-use super::{Bootstrap, Deadline, Secret, interface, listen};
+use nix::errno::Errno;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, socket};
+
+use super::door::Door;
+use super::{Bootstrap, Seat, Secret, interface, listen};
 use crate::Error;
 
-/// A rank's listener for data connections. It closes once they are made.
-pub(crate) struct Port<'a> {
-    bootstrap: &'a Bootstrap,
-    listener: TcpListener,
+/// A rank's listener for such connections, and the way to all others'.
+pub(crate) struct Port {
+    pub(crate) seat: Seat,
+    door: Door<TcpListener>,
     /// Where each rank listens, and for which secret.
-    pub(super) all: Vec<(SocketAddr, Secret)>,
+    all: Vec<(SocketAddr, Secret)>,
 }
 
-impl<'a> Port<'a> {
+impl Port {
     /// Listens on one of `interfaces`, or else where the bootstrap does. All ranks must open one.
-    pub(crate) fn open(bootstrap: &'a Bootstrap, interfaces: Option<&str>) -> Result<Self, Error> {
+    pub(crate) fn open(bootstrap: &Bootstrap, interfaces: Option<&str>) -> Result<Self, Error> {
         let ip = interfaces.map_or(Ok(bootstrap.ip), |list| interface::address(Some(list)))?;
         let (listener, address) = listen((ip, 0).into())?;
+        let secret = Secret::random()?;
         Ok(Self {
-            bootstrap,
-            listener,
-            all: bootstrap.gather("to open its data port", &(address, Secret::random()?))?,
+            seat: bootstrap.seat,
+            door: Door::new(listener, secret)?,
+            all: bootstrap.gather("to open its data port", &(address, secret))?,
         })
+    }
+
+    /// Where `rank` listens.
+    pub(crate) fn address(&self, rank: usize) -> SocketAddr {
+        self.all[rank].0
     }
 
     /// The name and address of the interface that it is on.
     pub(crate) fn interface(&self) -> String {
-        interface::describe(self.all[self.bootstrap.rank()].0.ip())
+        interface::describe(self.address(self.seat.rank).ip())
     }
 
-    /// One connection to each of `peers`, which must ask for this rank in turn.
-    pub(crate) fn connect(
-        self,
-        peers: BTreeSet<usize>,
-    ) -> Result<BTreeMap<usize, TcpStream>, Error> {
-        let seat = self.bootstrap.seat;
-        let (lower, higher): (BTreeSet<_>, _) = peers.iter().partition(|&&peer| peer < seat.rank);
-        let mut streams = BTreeMap::new();
-        for peer in lower {
-            let (address, secret) = self.all[peer];
-            streams.insert(peer, knock(seat, peer, address, secret)?);
+    /// Begins a connection to `peer`, and gives the greeting that it must open with.
+    pub(crate) fn dial(&self, peer: usize) -> io::Result<(TcpStream, Vec<u8>)> {
+        let (address, secret) = self.all[peer];
+        let family = if address.is_ipv4() {
+            AddressFamily::Inet
+        } else {
+            AddressFamily::Inet6
+        };
+        let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+        let socket =
+            socket(family, SockType::Stream, flags, None).map_err(|error| match error {
+                Errno::EMFILE => io::Error::other(crate::refused("open a socket")(error)),
+                error => error.into(),
+            })?;
+        match connect(socket.as_raw_fd(), &SockaddrStorage::from(address)) {
+            Ok(()) | Err(Errno::EINPROGRESS) => {
+                Ok((socket.into(), self.seat.greeting(0).encode(secret)))
+            }
+            Err(error) => Err(error.into()),
         }
-        let door = Door::new(self.listener, self.all[seat.rank].1)?;
-        let status = || self.bootstrap.tree.status();
-        streams.extend(door.admit_all(higher, Deadline::after(seat.timeout), status)?);
-        Ok(streams)
+    }
+
+    /// [`Self::admit`] has work if one of these can be read.
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = RawFd> {
+        self.door.sockets().map(|socket| socket.as_raw_fd())
+    }
+
+    /// The other ranks that have connected and greeted by now.
+    pub(crate) fn admit(&mut self) -> Result<Vec<(usize, TcpStream)>, Error> {
+        let callers = self.door.admit_within(0)?.into_iter();
+        let callers = callers.map(|(stream, greeting)| (greeting.seat.rank, stream));
+        let Seat { rank, ranks, .. } = self.seat;
+        Ok(callers
+            .filter(|&(peer, _)| peer != rank && peer < ranks)
+            .collect())
     }
 }

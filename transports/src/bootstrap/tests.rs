@@ -114,21 +114,33 @@ fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
     let id = new_id();
     meet(all(2), LONG, |seat| {
         let bootstrap = Bootstrap::join(&id, seat).unwrap();
-        let port = Port::open(&bootstrap, None).unwrap();
+        let mut port = Port::open(&bootstrap, None).unwrap();
         let openings = [
             Vec::new(),
             vec![0xff; 4096],
             seat.greeting(0).encode(Secret::from_token(b"a guess")),
         ];
         let connect = |opening: &Vec<u8>| {
-            let mut stream = TcpStream::connect(port.all[0].0).unwrap();
+            let mut stream = TcpStream::connect(port.address(0)).unwrap();
             let _ = stream.write_all(opening);
             stream
         };
         let strangers = openings.iter().filter(|_| seat.rank == 1);
         let _strangers: Vec<_> = strangers.map(connect).collect();
         let peer = 1 - seat.rank;
-        let stream = &port.connect([peer].into()).unwrap()[&peer];
+        let stream = &loop {
+            if seat.rank == 1 {
+                let (mut stream, greeting) = port.dial(peer).unwrap();
+                stream.set_nonblocking(false).unwrap();
+                stream.write_all(&greeting).unwrap();
+                break stream;
+            }
+            if let Some((rank, stream)) = port.admit().unwrap().pop() {
+                assert_eq!(rank, peer);
+                break stream;
+            }
+            std::thread::yield_now();
+        };
         stream.set_read_timeout(Some(LONG)).unwrap();
         wire::send(stream, &seat.rank).unwrap();
         assert_eq!(wire::receive::<usize>(stream).unwrap(), peer);

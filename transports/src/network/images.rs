@@ -88,7 +88,7 @@ impl Images {
     }
 
     /// What the offsets of the Simple FIFOs count from, if those are in GPU memory.
-    pub(super) fn gpu_route(&self) -> Option<Route> {
+    pub(crate) fn gpu_route(&self) -> Option<Route> {
         let inbox = self.gpu()?.start.wrapping_sub(self.layout.simple_fifos);
         let outbox = inbox.wrapping_add(self.layout.bytes - self.layout.simple_fifos);
         Some(Route { inbox, outbox })
@@ -112,10 +112,11 @@ impl Images {
     }
 
     /// They must not be used once all clones of `self` are gone.
-    pub(super) fn mailboxes(&self) -> impl Iterator<Item = MailboxView> {
+    pub(super) fn mailboxes(&self) -> impl Iterator<Item = MailboxView> + use<> {
+        let first = self.memory.address + self.mailbox_offset(0);
         let indices = 0..u64::from(self.layout.block_count) + LANE_MAILBOXES;
-        let addresses = indices.map(|index| self.memory.address + self.mailbox_offset(index));
-        // SAFETY: the memory holds this many mailboxes, and the iterator borrows it.
+        let addresses = indices.map(move |index| first + index * size_of::<Mailbox>() as u64);
+        // SAFETY: the memory holds this many mailboxes.
         addresses.filter_map(|address| unsafe { MailboxView::at(address) })
     }
 

@@ -7,13 +7,13 @@
 //! Two ranks that talk have a TCP *channel*. It sets up their [`Link`], and tells of its end. If
 //! the ranks have no [`Network`], the channel carries the parcels too.
 
-#![allow(dead_code)]
-
-mod carrier;
 mod choice;
 mod images;
 mod mailbox;
+mod peer;
 mod proxy;
+mod remotes;
+mod silence;
 mod tcp;
 
 use std::ops::Range;
@@ -21,8 +21,9 @@ use std::ops::Range;
 pub use choice::NetworkSettings;
 pub(crate) use images::Images;
 pub use mailbox::MailboxView;
-pub(crate) use proxy::Proxy;
-pub(crate) use tcp::Tcp;
+pub(crate) use remotes::Remotes;
+
+use crate::link::Note;
 
 /// One write to a peer's inbox. Offsets count from the start of a link.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +32,43 @@ pub(crate) enum Parcel {
     Bytes(Range<u64>),
     /// A word for the peer's inbox, which must not be seen before any earlier parcel.
     Flag { offset: u64, value: u64 },
+}
+
+impl From<Note> for Parcel {
+    fn from(
+        Note {
+            offset,
+            bytes,
+            flag,
+        }: Note,
+    ) -> Self {
+        match bytes {
+            0 => Self::Flag {
+                offset,
+                value: flag,
+            },
+            _ => Self::Bytes(offset..offset + bytes),
+        }
+    }
+}
+
+impl Parcel {
+    /// Its form on a wire. The first word is 0 or 1.
+    fn words(&self) -> [u64; 3] {
+        match *self {
+            Self::Bytes(ref range) => [0, range.start, range.end],
+            Self::Flag { offset, value } => [1, offset, value],
+        }
+    }
+
+    /// Reads what [`Self::words`] gave. It is for [`Images`] to check the offsets.
+    fn from_words(words: [u64; 3]) -> Option<Self> {
+        match words {
+            [0, start, end] if start < end => Some(Self::Bytes(start..end)),
+            [1, offset, value] => Some(Self::Flag { offset, value }),
+            _ => None,
+        }
+    }
 }
 
 /// One rank's devices of a network other than TCP. It outlives its links.
@@ -69,4 +107,10 @@ pub(crate) trait Link {
 
     /// Whether our inbox has the first `flags` flags of a peer whose link is drained.
     fn has_stored(&self, flags: u64) -> bool;
+
+    /// After a farewell, both ends call this in place of [`Self::progress`] until it returns true,
+    /// or for a second.
+    fn close(&mut self) -> Result<bool, String> {
+        Ok(true)
+    }
 }

@@ -1,168 +1,255 @@
-//! The thread that serves one rank's network links, and carries failures between hosts.
+//! The thread that opens and serves one rank's network links.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::Images;
-use super::carrier::{Event, Network, Parcel};
-use crate::bootstrap::Seat;
-use crate::host::HostMemory;
-use crate::link::Note;
-use crate::{Error, Failure, Health, refused};
+use nix::libc::{self, POLLIN, pollfd};
+use nix::sys::time::TimeSpec;
+
+use super::peer::{Event, Peer};
+use super::remotes::Desk;
+use super::{Network, Parcel};
+use crate::bootstrap::{Port, Seat};
+use crate::{Failure, Health, lock};
 
 /// How long the proxy spins after its last work.
 const SPIN: Duration = Duration::from_millis(1);
-/// How long it then sleeps at a time. The network can wake it, but a kernel cannot.
-const NAP: Duration = Duration::from_millis(1);
-/// A killed rank breaks its connections too. This is the bootstrap's time to say so.
+/// It then sleeps for this fraction of the time that it has been idle, up to [`LONGEST_NAP`]. A
+/// call or a channel can wake it, but a kernel cannot.
+const NAP_FRACTION: u32 = 16;
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// How often a busy proxy looks at channels that carry no parcels.
+const GLANCE: Duration = Duration::from_micros(200);
+/// How often it checks deadlines.
+const INSPECTION: Duration = Duration::from_millis(50);
+/// The bootstrap's time to say what caused an alarm, or that a link broke because its rank was killed.
 const EXPLANATION: Duration = Duration::from_millis(500);
-/// How long a rank that leaves an aborted communicator waits for its peers to hang up.
+/// How long a rank that leaves in haste, or after an abort, waits for its peers to hang up.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
-/// Dropping it waits until the peers have everything that was posted, or for the timeout.
-pub(crate) struct Proxy {
-    must_leave: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Proxy {
-    /// `commons` must start with the [`Health`] of `seat`'s ranks.
-    pub(crate) fn start(
-        network: impl Network,
-        peers: BTreeMap<usize, Images>,
-        commons: Arc<HostMemory>,
-        seat: Seat,
-    ) -> Result<Self, Error> {
-        let must_leave = Arc::new(AtomicBool::new(false));
-        let order = must_leave.clone();
-        let serve = move || {
-            // SAFETY: the memory starts with the health, and this closure owns a share of it.
-            let health = unsafe { Health::at(commons.address, commons.address, seat.ranks) };
-            let worker = Worker {
-                network,
-                peers: &peers,
-                health,
-                seat,
-                has_raised_alarm: false,
-                broken: None,
-            };
-            worker.run(&order);
-        };
-        let thread = std::thread::Builder::new().name("oxccl proxy".into());
-        let thread = Some(thread.spawn(serve).map_err(refused("start a thread"))?);
-        Ok(Self { must_leave, thread })
-    }
-}
-
-impl Drop for Proxy {
-    fn drop(&mut self) {
-        self.must_leave.store(true, Ordering::Release);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
-    }
-}
-
-struct Worker<'a, N> {
-    network: N,
-    peers: &'a BTreeMap<usize, Images>,
+pub(super) struct Proxy<'a> {
+    desk: &'a Desk,
     health: Health<'a>,
     seat: Seat,
+    port: Port,
+    peers: BTreeMap<usize, Peer>,
+    /// After the peers, whose links it must outlive.
+    network: Option<Box<dyn Network>>,
     has_raised_alarm: bool,
-    /// The first peer whose connection broke, and when.
-    broken: Option<(usize, Instant)>,
+    /// The first sign of trouble, and when it came.
+    trouble: Option<(Event, Instant)>,
+    events: Vec<Event>,
+    /// The peers' sockets in order, then the desk's bell, then the port's.
+    sockets: Vec<pollfd>,
+    last_work: Instant,
+    last_poll: Instant,
+    last_inspection: Instant,
 }
 
-impl<N: Network> Worker<'_, N> {
-    fn run(mut self, must_leave: &AtomicBool) {
-        let (mut last_work, mut is_leaving) = (Instant::now(), false);
-        while !is_leaving {
-            // Read first, so that the last round sees every note and any abort.
-            is_leaving = must_leave.load(Ordering::Acquire);
-            let has_posted = self.forward();
-            let is_idle = !has_posted && !is_leaving && last_work.elapsed() > SPIN;
-            if self.exchange(if is_idle { NAP } else { Duration::ZERO }) || has_posted {
-                last_work = Instant::now();
-            } else {
-                std::thread::yield_now();
-            }
-            self.blame_connection();
-        }
-        self.post_to_all(&Parcel::Farewell);
-        let start = Instant::now();
-        let patience = |worker: &Self| match worker.health.is_aborted() {
-            true => LAST_WORDS,
-            false => worker.seat.timeout,
-        };
-        while !self.network.is_closed() && start.elapsed() < patience(&self) {
-            self.exchange(NAP);
+impl<'a> Proxy<'a> {
+    pub(super) fn new(
+        desk: &'a Desk,
+        health: Health<'a>,
+        port: Port,
+        network: Option<Box<dyn Network>>,
+    ) -> Self {
+        let now = Instant::now();
+        Self {
+            desk,
+            health,
+            seat: port.seat,
+            port,
+            peers: BTreeMap::new(),
+            network,
+            has_raised_alarm: false,
+            trouble: None,
+            events: Vec::new(),
+            sockets: Vec::new(),
+            last_work: now,
+            last_poll: now,
+            last_inspection: now,
         }
     }
 
-    /// Hands the mailboxes' notes to the network. Returns whether there were any.
-    fn forward(&mut self) -> bool {
-        let mut has_posted = false;
-        for (&peer, images) in self.peers.iter().filter(|_| !self.has_raised_alarm) {
-            for mailbox in images.mailboxes() {
-                mailbox.take(
-                    |Note {
-                         offset,
-                         bytes,
-                         flag,
-                     }| {
-                        has_posted = true;
-                        let parcel = match bytes {
-                            0 => Parcel::Flag {
-                                offset,
-                                value: flag,
-                            },
-                            _ => Parcel::Bytes(offset..offset + bytes),
-                        };
-                        self.network.post(peer, parcel);
-                    },
-                );
+    /// Serves until told to leave, and then until the peers have everything, or for the timeout.
+    pub(super) fn run(mut self) {
+        let mut is_leaving = false;
+        while !is_leaving {
+            // Read first, so that the last round sees every note and any abort.
+            is_leaving = self.desk.must_leave.load(Ordering::Acquire);
+            self.round();
+        }
+        let start = Instant::now();
+        loop {
+            let staying = (self.peers.values_mut().map(Peer::leave)).filter(|&is_done| !is_done);
+            let patience = if self.has_raised_alarm || self.desk.is_in_haste.load(Ordering::Relaxed)
+            {
+                LAST_WORDS
+            } else {
+                self.seat.timeout
+            };
+            if staying.count() == 0 || start.elapsed() > patience {
+                return;
+            }
+            self.round();
+        }
+    }
+
+    fn round(&mut self) {
+        let has_dialled = self.dial();
+        let has_posted = self.forward();
+        let now = Instant::now();
+        if has_posted || has_dialled || self.desk.was_called() {
+            self.last_work = now;
+        }
+        let idle = now - self.last_work;
+        let nap = (idle > SPIN).then(|| (idle / NAP_FRACTION).min(LONGEST_NAP));
+        if self.exchange(nap, now) {
+            self.last_work = Instant::now();
+        } else if nap.is_none() {
+            std::thread::yield_now();
+        }
+        if now - self.last_inspection > INSPECTION {
+            self.last_inspection = now;
+            (self.peers.values_mut()).for_each(|peer| peer.check_deadlines(&mut self.events));
+        }
+        self.report();
+    }
+
+    /// Connects to the peers that the rank has named. Returns whether there were any.
+    fn dial(&mut self) -> bool {
+        let wanted = std::mem::take(&mut *lock(&self.desk.wanted));
+        for &rank in &wanted {
+            if !self.peers.contains_key(&rank) {
+                self.add(rank, None);
             }
         }
-        // A kernel that has given up may still announce progress, which must not outrun the alarm.
+        !wanted.is_empty()
+    }
+
+    fn admit(&mut self) {
+        match self.port.admit() {
+            Ok(callers) => {
+                for (rank, stream) in callers {
+                    match self.peers.get_mut(&rank) {
+                        Some(peer) => peer.settle(stream, &mut self.events),
+                        None => self.add(rank, Some(stream)),
+                    }
+                }
+            }
+            Err(error) => self.blame(self.seat.rank, &error.to_string()),
+        }
+    }
+
+    /// Begins a link with `rank`, over the connection that it has made or else over our own.
+    fn add(&mut self, rank: usize, theirs: Option<TcpStream>) {
+        let images = match self.desk.images(rank) {
+            Ok(images) => images,
+            Err(error) => return self.blame(rank, &error.to_string()),
+        };
+        let network = self.network.as_mut().filter(|_| !self.has_raised_alarm);
+        let mut peer = Peer::new((rank, self.seat), images, network, &mut self.events);
+        if self.has_raised_alarm {
+            peer.abort();
+        }
+        let made = theirs.map_or_else(|| self.port.dial(rank), |stream| Ok((stream, Vec::new())));
+        peer.attach(made, &mut self.events);
+        self.peers.insert(rank, peer);
+    }
+
+    /// Hands the mailboxes' notes to the links. Returns whether there were any.
+    fn forward(&mut self) -> bool {
+        let mut has_posted = false;
+        // A kernel that has given up may still announce progress, which must not leave. Such a
+        // note was posted after the abort, so the flag is read after the note.
+        let mut post = |peer: &mut Peer, parcel: Parcel| {
+            if !self.health.is_aborted() {
+                has_posted = true;
+                peer.post(parcel, &mut self.events);
+            }
+        };
+        for peer in self.peers.values_mut() {
+            for mailbox in peer.images.mailboxes() {
+                mailbox.take(|note| post(peer, note.into()));
+            }
+        }
         if !self.has_raised_alarm && self.health.is_aborted() {
             self.has_raised_alarm = true;
-            self.network.cancel();
-            self.post_to_all(&Parcel::Alarm(self.health.first_failure(self.seat.rank)));
+            self.peers.values_mut().for_each(Peer::abort);
         }
         has_posted
     }
 
-    fn post_to_all(&mut self, parcel: &Parcel) {
-        for &peer in self.peers.keys() {
-            self.network.post(peer, parcel.clone());
+    /// Sends and receives, after a `nap` that any socket ends. Returns whether anything moved.
+    fn exchange(&mut self, nap: Option<Duration>, now: Instant) -> bool {
+        self.sockets.clear();
+        if nap.is_some() || self.network.is_none() || now - self.last_poll > GLANCE {
+            self.last_poll = now;
+            self.poll(nap);
         }
-    }
-
-    fn exchange(&mut self, patience: Duration) -> bool {
-        let mut events = Vec::new();
-        let has_moved = self.network.progress(patience, &mut events);
-        for event in events {
-            match event {
-                _ if self.health.is_aborted() => {}
-                Event::Alarm(Some((rank, failure))) if rank < self.seat.ranks => {
-                    self.health.fail(rank, failure);
-                }
-                Event::Alarm(_) => self.health.abort(),
-                Event::Broken(peer) => drop(self.broken.get_or_insert((peer, Instant::now()))),
-            }
+        let (mut answers, mut has_moved) =
+            (self.sockets.iter().map(|socket| socket.revents), false);
+        for peer in self.peers.values_mut() {
+            has_moved |= peer.progress(answers.next().unwrap_or(0), &mut self.events);
+        }
+        if answers.next().is_some_and(|bell| bell != 0) {
+            let _ = self.desk.bell.read();
+        }
+        if answers.any(|answer| answer != 0) {
+            self.admit();
         }
         has_moved
     }
 
-    fn blame_connection(&self) {
-        if let Some((peer, since)) = self.broken
-            && since.elapsed() > EXPLANATION
-            && !self.health.is_aborted()
+    fn poll(&mut self, nap: Option<Duration>) {
+        let (events, revents) = (POLLIN, 0);
+        let others = [self.desk.bell.as_raw_fd()]
+            .into_iter()
+            .chain(self.port.sockets());
+        self.sockets.extend(self.peers.values().map(Peer::interest));
+        self.sockets.extend(others.map(|fd| pollfd {
+            fd,
+            events,
+            revents,
+        }));
+        let patience = TimeSpec::from(nap.unwrap_or_default());
+        let (sockets, count) = (
+            self.sockets.as_mut_ptr(),
+            self.sockets.len() as libc::nfds_t,
+        );
+        self.desk.is_asleep.store(nap.is_some(), Ordering::SeqCst);
+        // SAFETY: the pointers are to a vector of this length and to a local. If the call fails
+        // nothing counts as ready, and the next round tries again.
+        unsafe { libc::ppoll(sockets, count, patience.as_ref(), std::ptr::null()) };
+        self.desk.is_asleep.store(false, Ordering::Relaxed);
+    }
+
+    fn report(&mut self) {
+        for event in std::mem::take(&mut self.events) {
+            match event {
+                Event::Silent(peer, reason) => self.blame(peer, &reason),
+                event => drop(self.trouble.get_or_insert((event, Instant::now()))),
+            }
+        }
+        match self
+            .trouble
+            .take_if(|(_, since)| since.elapsed() > EXPLANATION)
         {
+            Some((Event::Broken(peer, reason), _)) => self.blame(peer, &reason),
+            Some(_) => self.health.abort(),
+            None => {}
+        }
+    }
+
+    fn blame(&self, peer: usize, reason: &str) {
+        if !self.health.is_aborted() {
+            let (kind, address) = (self.desk.kind.name(), self.port.address(peer));
+            let reason = format!("{kind} link, to {address}: {reason}");
             let (cause, peer, step) = (Failure::BROKEN, peer as u32, 0);
+            log::warn!(target: "oxccl::net", "{reason}");
             (self.health).fail(self.seat.rank, Failure { cause, peer, step });
         }
     }

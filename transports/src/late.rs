@@ -1,0 +1,117 @@
+//! Links that cost nothing until a call names their peer: network links, and a GPU's `host` links
+//! to other processes.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::CudaContext;
+
+use crate::Error;
+use crate::cuda::Registration;
+use crate::host::HostMemory;
+use crate::link::Route;
+use crate::network::Remotes;
+
+/// What a rank's two links with one peer will be made of.
+pub(crate) enum Source {
+    /// These parts of shared memory: the inbox, and the outbox.
+    Shared(Arc<HostMemory>, [Range<u64>; 2]),
+    Network(Arc<Remotes>),
+}
+
+/// A rank's two links with one peer, as its kernels see them.
+pub(crate) struct Opened {
+    pub(crate) route: Route,
+    /// What the offsets of the Simple FIFOs count from.
+    pub(crate) fifos: Route,
+    /// The rank's share of their memory.
+    bytes: u64,
+    _pins: Vec<Registration>,
+}
+
+/// All such links of one rank.
+#[derive(Default)]
+pub(crate) struct Late {
+    context: Option<Arc<CudaContext>>,
+    links: BTreeMap<usize, (Source, OnceLock<Opened>)>,
+}
+
+impl Late {
+    /// For a rank on the GPU of `context`, or on a CPU.
+    pub(crate) fn new(
+        context: Option<&Arc<CudaContext>>,
+        sources: impl Iterator<Item = (usize, Source)>,
+    ) -> Self {
+        let unopened = |(peer, source)| (peer, (source, OnceLock::new()));
+        Self {
+            context: context.cloned(),
+            links: sources.map(unopened).collect(),
+        }
+    }
+
+    /// How many peers it has links for, open or not.
+    pub(crate) fn peers(&self) -> usize {
+        self.links.len()
+    }
+
+    pub(crate) fn has(&self, peer: usize) -> bool {
+        self.links.contains_key(&peer)
+    }
+
+    pub(crate) fn opened(&self, peer: usize) -> Option<&Opened> {
+        self.links.get(&peer)?.1.get()
+    }
+
+    /// The memory of those that are open.
+    pub(crate) fn bytes(&self) -> u64 {
+        let opened = self.links.values().filter_map(|(_, opened)| opened.get());
+        opened.map(|opened| opened.bytes).sum()
+    }
+
+    /// It waits neither for the peer nor for a kernel.
+    pub(crate) fn open(&self, peer: usize) -> Result<(), Error> {
+        let Some((source, place)) = self.links.get(&peer).filter(|link| link.1.get().is_none())
+        else {
+            return Ok(());
+        };
+        let mut pins = Vec::new();
+        let mut map = |memory: &Arc<HostMemory>, range: Range<u64>| {
+            let Some(context) = &self.context else {
+                return Ok::<_, Error>(memory.address + range.start);
+            };
+            let pin = Registration::new(context, memory, range)?;
+            let address = pin.address;
+            pins.push(pin);
+            Ok(address)
+        };
+        let length = |range: &Range<u64>| range.end - range.start;
+        let (route, fifos, bytes) = match source {
+            Source::Shared(memory, [inbox, outbox]) => {
+                let route = Route {
+                    inbox: map(memory, inbox.clone())?,
+                    outbox: map(memory, outbox.clone())?,
+                };
+                (route, route, length(inbox))
+            }
+            Source::Network(remotes) => {
+                let images = remotes.open(peer)?;
+                let host_bytes = length(&images.host());
+                let route = images.open(map(&images.memory, 0..host_bytes)?);
+                let gpu_bytes = images.gpu().as_ref().map_or(0, length);
+                (
+                    route,
+                    images.gpu_route().unwrap_or(route),
+                    host_bytes + gpu_bytes,
+                )
+            }
+        };
+        place.get_or_init(|| Opened {
+            route,
+            fifos,
+            bytes,
+            _pins: pins,
+        });
+        Ok(())
+    }
+}

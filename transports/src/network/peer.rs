@@ -1,0 +1,315 @@
+//! The proxy's dealings with one peer, from the first connection to the last word.
+//!
+//! Either rank may dial. If both do, the higher rank's connection is kept. Each then makes its
+//! offer, connects its link, and says that it is ready. Parcels wait until both have.
+
+use std::io;
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use nix::libc::{POLLOUT, pollfd};
+
+use super::tcp::{Channel, Notice};
+use super::{Images, Link, Network, Parcel, silence};
+use crate::bootstrap::Seat;
+
+/// How long a link has to close.
+const CLOSING: Duration = Duration::from_secs(1);
+
+/// What the proxy must act on.
+#[derive(Debug)]
+pub(super) enum Event {
+    /// A peer's [`Notice::Alarm`].
+    Alarm,
+    /// The way to this peer has failed for this reason, which the peer's death could explain.
+    Broken(usize, String),
+    /// The peer's host does not answer.
+    Silent(usize, String),
+}
+
+/// How far our end has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Connecting,
+    Ready,
+    /// Parcels flow.
+    Open,
+    /// One end has said farewell, at this time.
+    Closing(Instant),
+    /// There is no link any more. The channel may stay for alarms and farewells.
+    Cut,
+}
+
+pub(super) struct Peer {
+    rank: usize,
+    seat: Seat,
+    pub(super) images: Images,
+    since: Instant,
+    stage: Stage,
+    /// Nothing, once it has ended.
+    channel: Option<Channel>,
+    /// A lower peer's own attempt. Closing it before the peer has taken ours would look like our end.
+    rival: Option<TcpStream>,
+    /// Nothing, if the channel carries the parcels.
+    link: Option<Box<dyn Link>>,
+    our_offer: Vec<u8>,
+    their_offer: Option<Vec<u8>>,
+    is_ready: bool,
+    /// Parcels from before the link opened.
+    early: Vec<Parcel>,
+    flags_posted: u64,
+    /// The count in the peer's farewell.
+    flags_due: Option<u64>,
+    has_raised_alarm: bool,
+    has_said_farewell: bool,
+    /// Why the link never opened. A peer that has left is no failure until we have a parcel for it.
+    excuse: Option<String>,
+}
+
+impl Peer {
+    /// It needs a channel, or to be told why there is none, before anything else.
+    pub(super) fn new(
+        (rank, seat): (usize, Seat),
+        images: Images,
+        network: Option<&mut Box<dyn Network>>,
+        events: &mut Vec<Event>,
+    ) -> Self {
+        let (stage, link, our_offer) = match network.map(|network| network.link(rank, &images)) {
+            None => (Stage::Connecting, None, Vec::new()),
+            Some(Ok((link, offer))) => (Stage::Connecting, Some(link), offer),
+            Some(Err(reason)) => {
+                events.push(Event::Broken(rank, reason));
+                (Stage::Cut, None, Vec::new())
+            }
+        };
+        Self {
+            rank,
+            seat,
+            images,
+            since: Instant::now(),
+            stage,
+            channel: None,
+            rival: None,
+            link,
+            our_offer,
+            their_offer: None,
+            is_ready: false,
+            early: Vec::new(),
+            flags_posted: 0,
+            flags_due: None,
+            has_raised_alarm: false,
+            has_said_farewell: false,
+            excuse: None,
+        }
+    }
+
+    /// Makes a channel of a connection, which opens with a greeting if we dialled.
+    pub(super) fn attach(
+        &mut self,
+        made: io::Result<(TcpStream, Vec<u8>)>,
+        events: &mut Vec<Event>,
+    ) {
+        let channel = made.and_then(|(stream, greeting)| {
+            silence::probe(&stream, self.seat.timeout)?;
+            Channel::new(stream, greeting, &self.images)
+        });
+        match channel {
+            Ok(mut channel) => {
+                if self.stage == Stage::Connecting {
+                    channel.tell(Notice::Offer(self.our_offer.clone()));
+                }
+                if self.has_raised_alarm {
+                    channel.tell(Notice::Alarm);
+                }
+                self.channel = Some(channel);
+            }
+            Err(error) => self.end(&error, events),
+        }
+    }
+
+    /// Deals with the peer's own attempt to connect, when we have made one too.
+    pub(super) fn settle(&mut self, stream: TcpStream, events: &mut Vec<Event>) {
+        match self.channel.is_some() && self.their_offer.is_none() {
+            true if self.rank > self.seat.rank => self.attach(Ok((stream, Vec::new())), events),
+            true => self.rival = Some(stream),
+            false => {}
+        }
+    }
+
+    pub(super) fn post(&mut self, parcel: Parcel, events: &mut Vec<Event>) {
+        match (self.stage, &mut self.link, &mut self.channel) {
+            (Stage::Connecting | Stage::Ready, ..) => self.early.push(parcel),
+            (Stage::Open, Some(link), _) => {
+                self.flags_posted += u64::from(matches!(parcel, Parcel::Flag { .. }));
+                link.post(parcel);
+            }
+            (Stage::Open, None, Some(channel)) => channel.post(parcel),
+            _ => events.extend(self.excuse.take().map(|why| Event::Broken(self.rank, why))),
+        }
+    }
+
+    /// Sends an alarm, and no parcel ever after.
+    pub(super) fn abort(&mut self) {
+        self.cut();
+        self.has_raised_alarm = true;
+        if let Some(channel) = &mut self.channel {
+            channel.cancel();
+            channel.tell(Notice::Alarm);
+        }
+    }
+
+    /// Says farewell once all parcels have left. Returns whether the peer needs no more of us.
+    pub(super) fn leave(&mut self) -> bool {
+        let is_drained =
+            self.early.is_empty() && self.link.as_ref().is_none_or(|link| link.is_drained());
+        if is_drained && self.stage == Stage::Connecting {
+            self.close();
+        }
+        if let Some(channel) = self
+            .channel
+            .as_mut()
+            .filter(|_| is_drained && !self.has_said_farewell)
+        {
+            channel.tell(Notice::Farewell(self.flags_posted));
+            self.has_said_farewell = true;
+            self.begin_closing();
+        }
+        self.channel.is_none() && self.link.is_none()
+    }
+
+    /// What `poll` should wait for. It ignores a descriptor of -1.
+    pub(super) fn interest(&self) -> pollfd {
+        let (fd, events, revents) = (-1, 0, 0);
+        (self.channel.as_ref()).map_or(
+            pollfd {
+                fd,
+                events,
+                revents,
+            },
+            Channel::interest,
+        )
+    }
+
+    /// Moves what it can, given `poll`'s answer. Returns whether anything moved.
+    pub(super) fn progress(&mut self, revents: i16, events: &mut Vec<Event>) -> bool {
+        let (mut notices, mut outcome) = (Vec::new(), Ok(false));
+        if let Some(channel) = &mut self.channel {
+            if revents & POLLOUT != 0 {
+                outcome = channel.send();
+            }
+            if revents & !POLLOUT != 0 && outcome.is_ok() {
+                outcome = channel.receive(&mut notices).map(|()| true);
+            }
+        }
+        for notice in notices {
+            match notice {
+                Notice::Offer(offer) => (self.their_offer, self.rival) = (Some(offer), None),
+                Notice::Ready => self.is_ready = true,
+                Notice::Alarm => events.push(Event::Alarm),
+                Notice::Farewell(flags) => self.flags_due = Some(flags),
+            }
+        }
+        let has_linked = self.advance_link(events).unwrap_or_else(|reason| {
+            self.cut();
+            events.push(Event::Broken(self.rank, reason));
+            true
+        });
+        let has_all = |flags| self.link.as_ref().is_none_or(|link| link.has_stored(flags));
+        if self.flags_due.is_some_and(has_all) {
+            self.begin_closing();
+        }
+        match (&outcome, self.stage) {
+            (Err(_), Stage::Closing(_)) => self.channel = None,
+            (_, Stage::Cut) if self.flags_due.is_some() => self.close(),
+            (Err(error), _) => self.end(error, events),
+            (Ok(_), _) => {}
+        }
+        has_linked || outcome.unwrap_or(true)
+    }
+
+    fn advance_link(&mut self, events: &mut Vec<Event>) -> Result<bool, String> {
+        match (
+            self.stage,
+            &mut self.link,
+            &self.their_offer,
+            &mut self.channel,
+        ) {
+            (Stage::Connecting, link, Some(offer), Some(channel)) => {
+                if !link.as_mut().map_or(Ok(true), |link| link.connect(offer))? {
+                    return Ok(false);
+                }
+                channel.tell(Notice::Ready);
+                self.stage = Stage::Ready;
+            }
+            (Stage::Ready, ..) if self.is_ready => {
+                self.stage = Stage::Open;
+                for parcel in std::mem::take(&mut self.early) {
+                    self.post(parcel, events);
+                }
+            }
+            (Stage::Ready | Stage::Open, Some(link), ..) => return link.progress(),
+            (Stage::Closing(since), link, ..) => {
+                let is_busy = link.as_mut().is_some_and(|link| link.close() == Ok(false));
+                if is_busy && since.elapsed() < CLOSING {
+                    return Ok(false);
+                }
+                self.cut();
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Gives up on a link that has taken too long to open, or whose other host is silent.
+    pub(super) fn check_deadlines(&mut self, events: &mut Vec<Event>) {
+        let (Some(channel), timeout) = (&self.channel, self.seat.timeout) else {
+            return;
+        };
+        let outcome = match self.stage {
+            Stage::Open => silence::check(&channel.stream, timeout),
+            // A stopped peer's host still takes the connection. Its rank is then blamed by a wait.
+            _ if self.since.elapsed() <= timeout / 10 * 9 || channel.stream.peer_addr().is_ok() => {
+                Ok(())
+            }
+            _ => Err(io::Error::other(format!(
+                "the other host has not answered for {:.1?}",
+                self.since.elapsed()
+            ))),
+        };
+        if let Err(error) = outcome {
+            events.push(Event::Silent(self.rank, error.to_string()));
+            self.close();
+        }
+    }
+
+    fn end(&mut self, error: &io::Error, events: &mut Vec<Event>) {
+        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+        let has_left = matches!(
+            error.kind(),
+            BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof
+        );
+        if has_left && !self.is_ready && self.early.is_empty() {
+            self.excuse = Some(error.to_string());
+        } else if !self.has_said_farewell {
+            events.push(Event::Broken(self.rank, error.to_string()));
+        }
+        self.close();
+    }
+
+    fn begin_closing(&mut self) {
+        match self.stage {
+            Stage::Connecting => self.cut(),
+            Stage::Ready | Stage::Open => self.stage = Stage::Closing(Instant::now()),
+            Stage::Closing(_) | Stage::Cut => {}
+        }
+    }
+
+    fn cut(&mut self) {
+        (self.stage, self.link, self.early) = (Stage::Cut, None, Vec::new());
+    }
+
+    fn close(&mut self) {
+        self.cut();
+        (self.channel, self.rival) = (None, None);
+    }
+}

@@ -1,0 +1,164 @@
+//! One rank's network links, as its own threads see them.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use cudarc::driver::CudaContext;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use super::choice::{Opening, choose};
+use super::proxy::Proxy;
+use super::{Images, NetworkSettings};
+use crate::bootstrap::{Bootstrap, Port};
+use crate::host::HostMemory;
+use crate::link::LinkLayout;
+use crate::{Error, Health, LinkKind, lock, refused};
+
+/// What a rank shares with its proxy.
+pub(super) struct Desk {
+    pub(super) kind: LinkKind,
+    layout: LinkLayout,
+    /// The GPU that holds the Simple FIFOs, if one does.
+    fifo_context: Option<Arc<CudaContext>>,
+    images: Mutex<BTreeMap<usize, Images>>,
+    /// Peers that the rank has named since the proxy last looked.
+    pub(super) wanted: Mutex<Vec<usize>>,
+    pub(super) must_leave: AtomicBool,
+    pub(super) is_in_haste: AtomicBool,
+    was_called: AtomicBool,
+    pub(super) is_asleep: AtomicBool,
+    pub(super) bell: EventFd,
+}
+
+impl Desk {
+    /// The memory for `peer`, which is allocated when the rank names it or when it connects.
+    pub(super) fn images(&self, peer: usize) -> Result<Images, Error> {
+        let mut all = lock(&self.images);
+        if let Some(images) = all.get(&peer) {
+            return Ok(images.clone());
+        }
+        let images = Images::new(self.layout, self.fifo_context.as_ref())?;
+        all.insert(peer, images.clone());
+        Ok(images)
+    }
+
+    /// Whether the rank has made a call since the last time.
+    pub(super) fn was_called(&self) -> bool {
+        self.was_called.swap(false, Ordering::Relaxed)
+    }
+}
+
+/// Dropping it waits until the peers have everything that was posted, or for the timeout.
+pub(crate) struct Remotes {
+    desk: Arc<Desk>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    /// The devices, or the interface, that carry each rank's data.
+    pub(crate) devices: Vec<Vec<String>>,
+    /// Why a better network is not used, unless the user has chosen this one.
+    pub(crate) notice: Option<String>,
+}
+
+impl Remotes {
+    /// Agrees on a network and starts the proxy, with no link yet. All ranks must call this.
+    ///
+    /// `commons` must start with the ranks' [`Health`].
+    pub(crate) fn start(
+        bootstrap: &Bootstrap,
+        settings: &NetworkSettings,
+        context: Option<&Arc<CudaContext>>,
+        layout: LinkLayout,
+        commons: Arc<HostMemory>,
+    ) -> Result<Self, Error> {
+        let port = Port::open(bootstrap, settings.interfaces.as_deref())?;
+        let seat = bootstrap.seat();
+        let ip = port.address(seat.rank).ip();
+        let choice = choose(
+            bootstrap,
+            &Opening {
+                settings,
+                seat,
+                context,
+                ip,
+            },
+        )?;
+        let is_detour =
+            settings.name.is_none() && (choice.network.is_none() || !choice.passed_over.is_empty());
+        let notice = is_detour.then(|| {
+            let over = format!("hosts talk over {} links", choice.kind.name());
+            [&[over], &choice.passed_over[..]].concat().join("; ")
+        });
+        let network = choice.network;
+        let devices = (network.as_ref()).map_or_else(|| vec![port.interface()], |it| it.devices());
+        let devices = bootstrap.gather("to name its network devices", &devices)?;
+        let wants_gpu_memory = network.as_ref().is_some_and(|it| it.wants_gpu_memory());
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        let desk = Arc::new(Desk {
+            kind: choice.kind,
+            layout,
+            fifo_context: context.filter(|_| wants_gpu_memory).cloned(),
+            images: Mutex::default(),
+            wanted: Mutex::default(),
+            must_leave: AtomicBool::new(false),
+            is_in_haste: AtomicBool::new(false),
+            was_called: AtomicBool::new(false),
+            is_asleep: AtomicBool::new(false),
+            bell: bell.map_err(refused("make an event descriptor"))?,
+        });
+        let shared = desk.clone();
+        let serve = move || {
+            // SAFETY: the memory starts with the health, and this closure owns a share of it.
+            let health = unsafe { Health::at(commons.address, commons.address, seat.ranks) };
+            Proxy::new(&shared, health, port, network).run();
+        };
+        let thread = std::thread::Builder::new().name("oxccl proxy".into());
+        Ok(Self {
+            desk,
+            thread: Mutex::new(Some(
+                thread.spawn(serve).map_err(refused("start a thread"))?,
+            )),
+            devices,
+            notice,
+        })
+    }
+
+    pub(crate) fn kind(&self) -> LinkKind {
+        self.desk.kind
+    }
+
+    /// Gives the memory for `peer`, which can be used at once. The proxy connects meanwhile.
+    pub(crate) fn open(&self, peer: usize) -> Result<Images, Error> {
+        let images = self.desk.images(peer)?;
+        lock(&self.desk.wanted).push(peer);
+        self.rouse();
+        Ok(images)
+    }
+
+    /// Has the proxy watch the mailboxes closely for a while.
+    pub(crate) fn rouse(&self) {
+        self.desk.was_called.store(true, Ordering::Relaxed);
+        if self.desk.is_asleep.swap(false, Ordering::SeqCst) {
+            // It looks again soon in any case.
+            let _ = self.desk.bell.write(1);
+        }
+    }
+
+    /// Ends all links and the proxy. In haste, the peers get a second to fetch what was posted.
+    pub(crate) fn leave(&self, is_in_haste: bool) {
+        self.desk
+            .is_in_haste
+            .fetch_or(is_in_haste, Ordering::Relaxed);
+        self.desk.must_leave.store(true, Ordering::Release);
+        self.rouse();
+        if let Some(thread) = lock(&self.thread).take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Remotes {
+    fn drop(&mut self) {
+        self.leave(false);
+    }
+}

@@ -1,0 +1,52 @@
+//! Tells a network that drops everything from a peer that is merely slow or stopped: the peer's
+//! host acknowledges our segments and probes whatever its process does.
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use nix::libc;
+use nix::sys::socket::{setsockopt, sockopt};
+
+/// Linux's limits for the probes' number and for the seconds between them.
+const MAX_PROBES: u32 = 127;
+const MAX_INTERVAL: u64 = 32767;
+/// Enough for a probe, which is sent after a second at the soonest, to go unanswered.
+const LEAST_SILENCE: Duration = Duration::from_millis(1500);
+
+/// Has the system probe the peer's host whenever `stream` is idle.
+pub(super) fn probe(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
+    let seconds = (timeout.as_secs() / 20).clamp(1, MAX_INTERVAL) as u32;
+    setsockopt(stream, sockopt::TcpKeepIdle, &seconds)?;
+    setsockopt(stream, sockopt::TcpKeepInterval, &seconds)?;
+    setsockopt(stream, sockopt::TcpKeepCount, &MAX_PROBES)?;
+    Ok(setsockopt(stream, sockopt::KeepAlive, &true)?)
+}
+
+/// Fails a little before `timeout` of silence, so that the link is blamed and not a waiting rank.
+pub(super) fn check(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
+    // SAFETY: the struct is plain numbers, and the system writes at most its length.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let mut length = size_of_val(&info) as libc::socklen_t;
+        let place = (&raw mut info).cast();
+        libc::getsockopt(
+            stream.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            place,
+            &mut length,
+        );
+        info
+    };
+    let silence =
+        Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
+    // A full window is probed ever more rarely, so one probe on its way proves nothing.
+    let is_ignored = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+    if is_ignored && silence > (timeout / 10 * 9).max(LEAST_SILENCE) {
+        let words = format!("the other host has not answered for {silence:.1?}");
+        return Err(io::Error::new(io::ErrorKind::TimedOut, words));
+    }
+    Ok(())
+}
