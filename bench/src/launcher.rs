@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 /// The names of one launcher's variables.
@@ -13,6 +13,14 @@ struct Launcher {
     hosts: Hosts,
     /// Together they tell its jobs on one host apart.
     job: &'static [&'static str],
+    mpi: Option<Mpi>,
+}
+
+/// The kinds of MPI, each with a binary interface of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mpi {
+    Open,
+    Mpich,
 }
 
 /// The variable that shows whether a job spans hosts.
@@ -32,6 +40,7 @@ const LAUNCHERS: [Launcher; 4] = [
         local_rank: "LOCAL_RANK",
         hosts: Hosts::RanksHere("LOCAL_WORLD_SIZE"),
         job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"],
+        mpi: None,
     },
     Launcher {
         rank: "OMPI_COMM_WORLD_RANK",
@@ -39,6 +48,7 @@ const LAUNCHERS: [Launcher; 4] = [
         local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
         hosts: Hosts::RanksHere("OMPI_COMM_WORLD_LOCAL_SIZE"),
         job: &["PMIX_NAMESPACE"],
+        mpi: Some(Mpi::Open),
     },
     Launcher {
         rank: "PMI_RANK",
@@ -46,6 +56,7 @@ const LAUNCHERS: [Launcher; 4] = [
         local_rank: "MPI_LOCALRANKID",
         hosts: Hosts::RanksHere("MPI_LOCALNRANKS"),
         job: &[],
+        mpi: Some(Mpi::Mpich),
     },
     Launcher {
         rank: "SLURM_PROCID",
@@ -54,6 +65,7 @@ const LAUNCHERS: [Launcher; 4] = [
         local_rank: "SLURM_LOCALID",
         hosts: Hosts::Count("SLURM_STEP_NUM_NODES"),
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        mpi: None,
     },
 ];
 
@@ -67,6 +79,7 @@ pub struct Launched {
     pub spans_hosts: bool,
     /// The same for all of them, and for no other job on this host.
     pub job: String,
+    pub mpi: Option<Mpi>,
 }
 
 impl Launched {
@@ -112,16 +125,17 @@ impl Launched {
             local_rank,
             spans_hosts,
             job,
+            mpi: launcher.mpi,
         }))
     }
 
     /// The `HOST:PORT` at which a job that spans hosts meets, if `NCCL_COMM_ID` does not say.
-    pub fn rendezvous(&self, variable: impl Fn(&str) -> Option<String>) -> Result<String> {
+    pub fn rendezvous(&self, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
         let number = |name| variable(name).and_then(|text| text.parse::<u32>().ok());
         if let Some((host, port)) = variable("MASTER_ADDR").zip(number("MASTER_PORT")) {
             // PyTorch's own store holds MASTER_PORT.
             let port = u64::from(port) + 1;
-            return Ok(match host.parse::<std::net::Ipv6Addr>() {
+            return Some(match host.parse::<std::net::Ipv6Addr>() {
                 Ok(_) => format!("[{host}]:{port}"),
                 Err(_) => format!("{host}:{port}"),
             });
@@ -133,13 +147,9 @@ impl Launched {
             let [job, step] =
                 ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| number(name).unwrap_or(0) as usize);
             let port = SLURM_PORTS.start + (101 * job + step) % SLURM_PORTS.len();
-            return Ok(format!("{}:{port}", first_node(&nodes)));
+            return Some(format!("{}:{port}", first_node(&nodes)));
         }
-        bail!(
-            "the job spans several hosts, and its launcher gives no address to meet at. Set \
-             NCCL_COMM_ID=HOST:PORT in every process, with rank 0's host and a free port \
-             (mpirun passes it on with -x or -genv)"
-        )
+        None
     }
 }
 
@@ -218,8 +228,8 @@ mod tests {
         ] {
             assert_eq!(rendezvous(more).unwrap(), address);
         }
-        let refusal = rendezvous(&format!("{mpirun} SLURM_STEP_NODELIST=a,b")).unwrap_err();
-        assert!(refusal.to_string().contains("Set NCCL_COMM_ID"));
+        let nested = format!("{mpirun} SLURM_STEP_NODELIST=a,b");
+        assert_eq!(rendezvous(&nested), None);
     }
 
     #[test]

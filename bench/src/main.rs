@@ -20,6 +20,8 @@ mod job;
 mod launcher;
 mod library;
 mod machine;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod nccl;
 mod options;
 mod parse;

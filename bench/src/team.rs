@@ -3,9 +3,9 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result};
-use oxccl::Settings;
+use anyhow::{Context, Result, bail};
 use oxccl::tools::{self, Bootstrap, Seat};
+use oxccl::{Settings, UniqueId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -19,6 +19,29 @@ static IS_FOLLOWER: AtomicBool = AtomicBool::new(false);
 /// Whether this is the process that prints and writes the report.
 pub fn is_leader() -> bool {
     !IS_FOLLOWER.load(Ordering::Relaxed)
+}
+
+/// Rank 0's id, for a job on several hosts that has no address to meet at.
+#[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
+fn carry_id(launched: &Launched, settings: &Settings) -> Result<UniqueId> {
+    let advice = match launched.mpi {
+        #[cfg(feature = "mpi")]
+        Some(mpi) => {
+            let mut bytes = [0; 128];
+            if launched.rank == 0 {
+                bytes = UniqueId::new(settings)?.to_bytes();
+            }
+            crate::mpi::broadcast(mpi, launched, &mut bytes)?;
+            return Ok(UniqueId::from_bytes(&bytes)?);
+        }
+        #[cfg(not(feature = "mpi"))]
+        Some(_) => " (mpirun passes it on with -x or -genv), or build oxccl with `--features mpi`",
+        None => "",
+    };
+    bail!(
+        "the job spans several hosts, and its launcher gives no address to meet at. Set \
+         NCCL_COMM_ID=HOST:PORT in every process, with rank 0's host and a free port{advice}"
+    )
 }
 
 pub struct Team {
@@ -44,22 +67,25 @@ impl Team {
             ..
         } = launched;
         IS_FOLLOWER.store(rank > 0, Ordering::Relaxed);
+        let mut id = None;
         match (&settings.rendezvous, launched.spans_hosts) {
             (Some(_), _) => {}
-            (None, true) => settings.rendezvous = Some(launched.rendezvous(variable)?),
+            (None, true) => match launched.rendezvous(variable) {
+                Some(address) => settings.rendezvous = Some(address),
+                None => id = Some(carry_id(&launched, settings)?),
+            },
             // All are on this host, so nothing need listen to the outside.
             (None, false) => drop(settings.interfaces.get_or_insert("lo".into())),
         }
-        let timeout = settings.timeout;
-        let bootstrap = tools::meet(
-            launched.job.as_bytes(),
-            Seat {
-                rank,
-                ranks,
-                timeout,
-            },
-            settings,
-        );
+        let seat = Seat {
+            rank,
+            ranks,
+            timeout: settings.timeout,
+        };
+        let bootstrap = match id {
+            Some(id) => tools::meet_at(&id, seat),
+            None => tools::meet(launched.job.as_bytes(), seat, settings),
+        };
         let context = || format!("rank {rank} of {ranks} cannot meet the other processes");
         let bootstrap = Some(bootstrap.with_context(context)?);
         Ok(Self {

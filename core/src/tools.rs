@@ -15,10 +15,15 @@ pub use oxccl_transports::bootstrap::{Bootstrap, Seat};
 /// A bootstrap of the caller's own. The ranks meet as `NCCL_COMM_ID` says if it is set, and
 /// otherwise on this host, by the name of their `job`.
 pub fn meet(job: &[u8], seat: Seat, settings: &Settings) -> Result<Bootstrap, Error> {
-    Ok(match settings.rendezvous {
-        Some(_) => Bootstrap::join(&UniqueId::new(settings)?.0, seat)?,
-        None => Bootstrap::join_job(job, seat)?,
-    })
+    match settings.rendezvous {
+        Some(_) => meet_at(&UniqueId::new(settings)?, seat),
+        None => Ok(Bootstrap::join_job(job, seat)?),
+    }
+}
+
+/// As [`meet`], for ranks that all have one `id`.
+pub fn meet_at(id: &UniqueId, seat: Seat) -> Result<Bootstrap, Error> {
+    Ok(Bootstrap::join(&id.0, seat)?)
 }
 
 /// A schedule's kernel, for its own protocol unless one is given, then its tables as comments.

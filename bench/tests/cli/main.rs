@@ -4,6 +4,7 @@ mod bench;
 mod compare;
 mod files;
 mod odd_input;
+mod mpi_hosts;
 mod processes;
 
 use std::path::{Path, PathBuf};
