@@ -27,7 +27,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use device_struct::{DeviceField, DeviceStruct};
 pub use health::{Failure, Health, Report};
 pub use mesh::{LinkKind, Mesh, Paths};
-pub use network::{MailboxView, NetworkSettings};
+pub use network::{
+    Gid, GidKind, MailboxView, NetworkSettings, PortList, RdmaPort, VerbsSettings, rdma_ports,
+};
 pub use reach::Reach;
 pub use sharing::{Allocation, Registered, Shares};
 pub use site::Site;

@@ -3,6 +3,7 @@
 mod allowed;
 mod debug;
 mod variables;
+mod verbs;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -12,7 +13,7 @@ use std::time::Duration;
 use oxccl_algorithms::{SizeRange, Verified};
 use oxccl_kernels::Protocol;
 use oxccl_transports::bootstrap::Secret;
-use oxccl_transports::{NetworkSettings, Paths};
+use oxccl_transports::{NetworkSettings, Paths, VerbsSettings};
 
 pub use allowed::{Allowed, Family};
 pub use debug::{LogLevel, LogSettings};
@@ -61,6 +62,8 @@ pub struct Settings {
     pub interfaces: Option<String>,
     /// The only network that may join hosts: `IB`, `Socket` or a plugin's name (`NCCL_NET`).
     pub network: Option<String>,
+    /// How RDMA devices are used (`NCCL_IB_*` and `NCCL_NET_GDR_LEVEL`).
+    pub verbs: VerbsSettings,
     /// The `HOST:PORT` at which rank 0 listens for the others (`NCCL_COMM_ID`).
     pub rendezvous: Option<String>,
     /// What admits a rank there (`OXCCL_JOB_TOKEN`).
@@ -108,6 +111,7 @@ impl Default for Settings {
             host_id: None,
             interfaces: None,
             network: None,
+            verbs: VerbsSettings::default(),
             rendezvous: None,
             job_secret: Secret::from_token(&[]),
             variables: Vec::new(),
@@ -148,6 +152,7 @@ impl Settings {
     pub(crate) fn network(&self) -> NetworkSettings {
         NetworkSettings {
             name: self.network.clone(),
+            verbs: self.verbs.clone(),
             interfaces: self.interfaces.clone(),
         }
     }
@@ -178,6 +183,7 @@ impl Settings {
             host_id: set.parse("NCCL_HOSTID", variables::text)?,
             interfaces: set.parse("NCCL_SOCKET_IFNAME", variables::text)?,
             network: set.parse("NCCL_NET", variables::text)?,
+            verbs: verbs::read(&mut set)?,
             rendezvous: set.parse("NCCL_COMM_ID", variables::text)?,
             job_secret: Secret::from_token(set.unreported("OXCCL_JOB_TOKEN").as_encoded_bytes()),
             variables: set.into_used(),

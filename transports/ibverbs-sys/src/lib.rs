@@ -39,9 +39,10 @@ macro_rules! functions {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty = $failure:expr;)*) => {$(
         pub unsafe fn $name($($argument: $type),*) -> $result {
             type Function = unsafe extern "C" fn($($type),*) -> $result;
-            // SAFETY: the signature is that in verbs.h.
-            static FUNCTION: LazyLock<Result<Function, Errno>> =
-                LazyLock::new(|| unsafe { find(stringify!($name)) });
+            static FUNCTION: LazyLock<Result<Function, Errno>> = LazyLock::new(|| {
+                // SAFETY: the signature is that in verbs.h.
+                unsafe { find(stringify!($name)) }
+            });
             match *FUNCTION {
                 // SAFETY: the caller keeps the function's contract.
                 Ok(function) => unsafe { function($($argument),*) },

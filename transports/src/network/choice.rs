@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::Network;
+use super::{Network, VerbsSettings};
 use crate::bootstrap::{Bootstrap, Seat};
 use crate::{Error, LinkKind};
 
@@ -19,6 +19,8 @@ pub struct NetworkSettings {
     pub name: Option<String>,
     /// The interfaces that TCP may use (`NCCL_SOCKET_IFNAME`).
     pub interfaces: Option<String>,
+    /// How RDMA devices are used.
+    pub verbs: VerbsSettings,
 }
 
 /// What a rank opens a network with.
@@ -35,7 +37,7 @@ pub(super) struct Opening<'a> {
 type Open = fn(&Opening) -> Result<Option<Box<dyn Network>>, String>;
 
 /// The networks that are tried before TCP, in order: a plugin, then verbs.
-const CANDIDATES: &[(LinkKind, Open)] = &[];
+const CANDIDATES: &[(LinkKind, Open)] = &[(LinkKind::Verbs, super::verbs::open)];
 
 /// The outcome, which is the same on all ranks.
 pub(super) struct Choice {
@@ -53,14 +55,21 @@ pub(super) fn choose(bootstrap: &Bootstrap, opening: &Opening) -> Result<Choice,
     let wants_tcp = wanted.is_some() && is_wanted(SOCKET);
     let mut passed_over = Vec::new();
     for &(kind, open) in CANDIDATES.iter().filter(|_| !wants_tcp) {
-        let network = open(opening).and_then(|network| match network {
+        let mut network = open(opening).and_then(|network| match network {
             Some(other) if !is_wanted(other.name()) => {
                 Err(format!("it is called {}", other.name()))
             }
             network => Ok(network),
         });
         let own = network.as_ref().map(Option::is_some).map_err(String::clone);
-        let all = bootstrap.gather("to open its network", &own)?;
+        let mut all = bootstrap.gather("to open its network", &own)?;
+        if let Ok(Some(network)) = &mut network
+            && all.iter().all(|outcome| *outcome == Ok(true))
+        {
+            let cards = bootstrap.gather("to describe its network", &network.card())?;
+            let own = network.meet(cards).map(|()| true);
+            all = bootstrap.gather("to pair its network devices", &own)?;
+        }
         if all.iter().all(|outcome| *outcome == Ok(true)) {
             return Ok(Choice {
                 kind,

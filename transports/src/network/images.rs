@@ -150,14 +150,19 @@ impl Images {
         (is_progress || is_of_ring).then(|| unsafe { self.word(offset) })
     }
 
+    /// The parts of a link whose bytes cross the network: the lanes' FIFOs, then the Simple ones.
+    pub(super) fn fifo_regions(&self) -> [Range<u64>; 2] {
+        let layout = &self.layout;
+        [
+            layout.lane_fifos..layout.ll_fifos,
+            layout.simple_fifos..layout.bytes,
+        ]
+    }
+
     /// Where `range` is in the inbox and in the outbox, if it lies within the lanes' FIFOs or the
     /// Simple ones. The latter are at GPU addresses if there is [`Self::gpu`] memory.
     pub(super) fn fifo(&self, range: &Range<u64>) -> Option<[*mut [u8]; 2]> {
-        let layout = &self.layout;
-        let regions = [
-            layout.lane_fifos..layout.ll_fifos,
-            layout.simple_fifos..layout.bytes,
-        ];
+        let (layout, regions) = (&self.layout, self.fifo_regions());
         let holds = |region: &Range<u64>| region.start <= range.start && range.end <= region.end;
         let on_gpu = self
             .gpu_route()

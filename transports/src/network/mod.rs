@@ -15,13 +15,16 @@ mod proxy;
 mod remotes;
 mod silence;
 mod tcp;
+mod verbs;
 
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 
 pub use choice::NetworkSettings;
 pub(crate) use images::Images;
 pub use mailbox::MailboxView;
 pub(crate) use remotes::Remotes;
+pub use verbs::{Gid, GidKind, PortList, RdmaPort, VerbsSettings, rdma_ports};
 
 use crate::link::Note;
 
@@ -78,12 +81,27 @@ pub(crate) trait Network: Send {
     /// What `NCCL_NET` calls it.
     fn name(&self) -> &str;
 
+    /// What every other rank must know of this one before any link is made.
+    fn card(&self) -> serde_json::Value {
+        serde_json::Value::Null
+    }
+
+    /// Learns every rank's card, before any of the calls below. Fails if a rank is out of reach.
+    fn meet(&mut self, _cards: Vec<serde_json::Value>) -> Result<(), String> {
+        Ok(())
+    }
+
     /// The devices that it uses, for headers and logs.
     fn devices(&self) -> Vec<String>;
 
-    /// Whether it can reach FIFOs in GPU memory, which spares the trip through the host's.
-    fn wants_gpu_memory(&self) -> bool {
+    /// Whether the link to a peer can have FIFOs in GPU memory, which spares the trip through the host's.
+    fn wants_gpu_memory(&self, _peer: usize) -> bool {
         false
+    }
+
+    /// Descriptors that become readable when a link next has something to do.
+    fn wakers(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
     }
 
     /// Begins a link to `peer`, and gives the *offer* that the peer's [`Link::connect`] will get.

@@ -215,6 +215,15 @@ impl<'a> Proxy<'a> {
             events,
             revents,
         }));
+        let listened_to = self.sockets.len();
+        if let Some(network) = self.network.as_ref().filter(|_| nap.is_some()) {
+            let wakers = network.wakers().into_iter().map(|waker| waker.as_raw_fd());
+            self.sockets.extend(wakers.map(|fd| pollfd {
+                fd,
+                events,
+                revents,
+            }));
+        }
         let patience = TimeSpec::from(nap.unwrap_or_default());
         let (sockets, count) = (
             self.sockets.as_mut_ptr(),
@@ -225,6 +234,7 @@ impl<'a> Proxy<'a> {
         // nothing counts as ready, and the next round tries again.
         unsafe { libc::ppoll(sockets, count, patience.as_ref(), std::ptr::null()) };
         self.desk.is_asleep.store(false, Ordering::Relaxed);
+        self.sockets.truncate(listened_to);
     }
 
     fn report(&mut self) {

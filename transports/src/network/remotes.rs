@@ -20,8 +20,8 @@ use crate::{Error, Health, LinkKind, lock, refused};
 pub(super) struct Desk {
     pub(super) kind: LinkKind,
     layout: LinkLayout,
-    /// The GPU that holds the Simple FIFOs, if one does.
-    fifo_context: Option<Arc<CudaContext>>,
+    /// For each peer, the GPU that holds the Simple FIFOs, if one does.
+    fifo_contexts: Vec<Option<Arc<CudaContext>>>,
     images: Mutex<BTreeMap<usize, Images>>,
     /// Peers that the rank has named since the proxy last looked.
     pub(super) wanted: Mutex<Vec<usize>>,
@@ -39,7 +39,7 @@ impl Desk {
         if let Some(images) = all.get(&peer) {
             return Ok(images.clone());
         }
-        let images = Images::new(self.layout, self.fifo_context.as_ref())?;
+        let images = Images::new(self.layout, self.fifo_contexts[peer].as_ref())?;
         all.insert(peer, images.clone());
         Ok(images)
     }
@@ -92,12 +92,13 @@ impl Remotes {
         let network = choice.network;
         let devices = (network.as_ref()).map_or_else(|| vec![port.interface()], |it| it.devices());
         let devices = bootstrap.gather("to name its network devices", &devices)?;
-        let wants_gpu_memory = network.as_ref().is_some_and(|it| it.wants_gpu_memory());
+        let wants_gpu_memory = |peer| network.as_ref().is_some_and(|it| it.wants_gpu_memory(peer));
+        let fifo_context = |peer| context.filter(|_| wants_gpu_memory(peer)).cloned();
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let desk = Arc::new(Desk {
             kind: choice.kind,
             layout,
-            fifo_context: context.filter(|_| wants_gpu_memory).cloned(),
+            fifo_contexts: (0..seat.ranks).map(fifo_context).collect(),
             images: Mutex::default(),
             wanted: Mutex::default(),
             must_leave: AtomicBool::new(false),

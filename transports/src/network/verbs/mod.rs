@@ -1,0 +1,194 @@
+//! Links over RoCE and InfiniBand.
+//!
+//! Bytes go by RDMA WRITE from the outbox's FIFOs to the same place in the peer's inbox. The link's
+//! own credits say that the place is free. Flags go as small messages, which the peer's proxy checks
+//! and stores. A link has a *rail* for each pair of ports that it uses, and *stripes* its bytes over
+//! the reliable connections of all rails.
+
+mod device;
+mod endpoint;
+mod gpu_direct;
+mod link;
+mod pairing;
+mod ports;
+mod queue_pair;
+mod rail;
+mod settings;
+#[cfg(test)]
+mod softroce;
+mod stripes;
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+use serde::{Deserialize, Serialize};
+
+use self::device::Device;
+use self::endpoint::Endpoint;
+use self::link::StripedLink;
+pub use self::ports::{Gid, GidKind, RdmaPort, rdma_ports};
+use self::rail::Rail;
+pub use self::settings::{PortList, VerbsSettings};
+use super::choice::Opening;
+use super::{Images, Link, Network};
+use crate::refused;
+use crate::topology::PciPlace;
+
+const LOG: &str = "oxccl::init";
+
+/// What a rank tells all others.
+#[derive(Serialize, Deserialize)]
+struct Card {
+    ports: Vec<Endpoint>,
+    queue_pairs: u8,
+}
+
+/// One of the rank's ports.
+struct Port {
+    device: Arc<Device>,
+    /// Why it does not reach GPU memory, if it does not.
+    gpu_direct: Result<(), String>,
+}
+
+struct Verbs {
+    rank: usize,
+    settings: VerbsSettings,
+    context: Option<Arc<CudaContext>>,
+    /// In the order of our card's.
+    ports: Vec<Port>,
+    own: Card,
+    /// By rank.
+    cards: Vec<Card>,
+}
+
+/// Opens the ports that the settings select.
+pub(super) fn open(opening: &Opening) -> Result<Option<Box<dyn Network>>, String> {
+    let verbs = Verbs::open(opening.seat.rank, &opening.settings.verbs, opening.context)?;
+    Ok(Some(Box::new(verbs)))
+}
+
+impl Verbs {
+    fn open(
+        rank: usize,
+        settings: &VerbsSettings,
+        context: Option<&Arc<CudaContext>>,
+    ) -> Result<Self, String> {
+        if !settings.enabled {
+            return Err("NCCL_IB_DISABLE=1".to_owned());
+        }
+        let gpu = context.and_then(|context| PciPlace::of_gpu(context.cu_device()));
+        let ends = endpoint::select(&rdma_ports()?, &endpoint::subnets(), gpu.as_ref(), settings)?;
+        // Before Linux 5.12 a fork would part registered pages from their process. The call fails
+        // if another library has registered memory already, and then there is nothing we can do.
+        // SAFETY: it only sets up the library's own bookkeeping.
+        unsafe { ibverbs_sys::ibv_fork_init() };
+        let port = |end: &Endpoint| {
+            let device = Device::open(&end.device).map_err(refused(format!("open {}", end.device)));
+            let device = Arc::new(device.map_err(|error| error.to_string())?);
+            let trial = context.map(|context| || gpu_direct::try_registering(context, &device));
+            let gpu_direct = gpu_direct::decide(end, settings.gpu_direct, trial);
+            Ok(Port { device, gpu_direct })
+        };
+        Ok(Self {
+            rank,
+            settings: settings.clone(),
+            context: context.cloned(),
+            ports: ends.iter().map(port).collect::<Result<_, String>>()?,
+            own: Card {
+                ports: ends,
+                queue_pairs: settings.queue_pairs,
+            },
+            cards: Vec::new(),
+        })
+    }
+
+    /// Indices of our ports and the peer's.
+    fn pairs(&self, peer: usize) -> Vec<[usize; 2]> {
+        pairing::pair(&self.own.ports, &self.cards[peer].ports, self.rank < peer)
+    }
+
+    /// Why the link to `peer` does not have its FIFOs in GPU memory, if it does not.
+    fn gpu_direct(&self, peer: usize) -> Result<(), String> {
+        let mut pairs = self.pairs(peer).into_iter();
+        pairs.try_for_each(|[ours, _]| self.ports[ours].gpu_direct.clone())
+    }
+}
+
+impl Network for Verbs {
+    fn name(&self) -> &str {
+        "IB"
+    }
+
+    fn card(&self) -> serde_json::Value {
+        serde_json::to_value(&self.own).unwrap_or_default()
+    }
+
+    fn meet(&mut self, cards: Vec<serde_json::Value>) -> Result<(), String> {
+        let cards = cards.into_iter().map(serde_json::from_value);
+        self.cards = (cards.collect::<Result<_, _>>())
+            .map_err(|error| format!("a peer's list of ports makes no sense: {error}"))?;
+        let Some(peer) = (0..self.cards.len()).find(|&peer| self.pairs(peer).is_empty()) else {
+            return Ok(());
+        };
+        let [ours, theirs] = [&self.own, &self.cards[peer]].map(|card| {
+            let ports: Vec<_> = card.ports.iter().map(Endpoint::to_string).collect();
+            ports.join(", ")
+        });
+        Err(format!("{ours} cannot talk to rank {peer}'s {theirs}"))
+    }
+
+    /// Those that lead to ranks with other ports than ours, if there are such ranks.
+    fn devices(&self) -> Vec<String> {
+        let is_ours = |end: &Endpoint| self.own.ports.iter().any(|own| own.gid == end.gid);
+        let far = (0..self.cards.len()).filter(|&peer| !self.cards[peer].ports.iter().all(is_ours));
+        let mut pairs: Vec<_> = far.flat_map(|peer| self.pairs(peer)).collect();
+        if pairs.is_empty() {
+            pairs = self.pairs(self.rank);
+        }
+        let used: BTreeSet<_> = pairs.into_iter().map(|[ours, _]| ours).collect();
+        used.iter().map(|&it| self.own.ports[it].name()).collect()
+    }
+
+    fn wants_gpu_memory(&self, peer: usize) -> bool {
+        self.gpu_direct(peer).is_ok()
+    }
+
+    fn wakers(&self) -> Vec<BorrowedFd<'_>> {
+        self.ports.iter().map(|port| port.device.waker()).collect()
+    }
+
+    fn link(&mut self, peer: usize, images: &Images) -> Result<(Box<dyn Link>, Vec<u8>), String> {
+        let theirs = &self.cards[peer];
+        let queue_pairs = u16::from(self.own.queue_pairs.min(theirs.queue_pairs).max(1));
+        let dma_buf = (self.context.as_ref().zip(images.gpu()))
+            .map(|(context, memory)| gpu_direct::export(context, &memory))
+            .transpose()
+            .map_err(|error| error.to_string())?;
+        let (mut rails, mut routes) = (Vec::new(), Vec::new());
+        for [here, there] in self.pairs(peer) {
+            let ends = [self.own.ports[here].clone(), theirs.ports[there].clone()];
+            routes.push(format!("{} to {}", ends[0], ends[1]));
+            let (device, dma_buf) = (&self.ports[here].device, dma_buf.as_ref().map(AsFd::as_fd));
+            let mut rail = Rail::new(device, ends, queue_pairs, images, dma_buf)?;
+            if dma_buf.is_some() {
+                rail.flush_before_flags()?;
+            }
+            rails.push(rail);
+        }
+        let memory = match self.gpu_direct(peer) {
+            Ok(()) => "GPUDirect RDMA".to_owned(),
+            Err(why) => format!("through host memory, since {why}"),
+        };
+        log::info!(
+            target: LOG,
+            "rank {}'s verbs link to rank {peer}: {}; queue pairs on each: {queue_pairs}; {memory}",
+            self.rank,
+            routes.join(", "),
+        );
+        let link = StripedLink::new(rails, queue_pairs, images, &self.settings);
+        let offer = link.offer()?;
+        Ok((Box::new(link), offer))
+    }
+}

@@ -1,0 +1,86 @@
+//! Decides which port of one rank talks to which of another. Both work it out alike.
+
+use super::endpoint::Endpoint;
+
+/// Indices of our ports and the peer's. Nothing if the two have no protocol in common.
+///
+/// Ports of one subnet are known to reach each other, so others are paired only if there are none.
+/// Next InfiniBand beats Ethernet, and then ports near the GPUs beat far ones. Every port that is
+/// part of a best pair is used, each with as few partners as can be.
+pub(super) fn pair(ours: &[Endpoint], theirs: &[Endpoint], are_we_first: bool) -> Vec<[usize; 2]> {
+    if !are_we_first {
+        let pairs = pair(theirs, ours, true).into_iter();
+        return pairs.map(|[theirs, ours]| [ours, theirs]).collect();
+    }
+    let drawbacks = |&[a, b]: &[usize; 2]| {
+        let (a, b) = (&ours[a], &theirs[b]);
+        let distance = a.distance as u8 + b.distance as u8;
+        (!a.shares_subnet(b), a.is_ethernet(), distance)
+    };
+    let all = (0..ours.len()).flat_map(|a| (0..theirs.len()).map(move |b| [a, b]));
+    let possible = all.filter(|&[a, b]| ours[a].understands(&theirs[b]));
+    let least = possible.clone().map(|pair| drawbacks(&pair)).min();
+    let best: Vec<_> = possible.filter(|it| Some(drawbacks(it)) == least).collect();
+
+    let (mut pairs, mut uses) = (Vec::new(), [ours, theirs].map(|all| vec![0; all.len()]));
+    loop {
+        let fresh = (best.iter()).filter(|&&[a, b]| uses[0][a] == 0 || uses[1][b] == 0);
+        let Some(&[a, b]) = fresh.min_by_key(|&&[a, b]| uses[0][a] + uses[1][b]) else {
+            return pairs;
+        };
+        uses[0][a] += 1;
+        uses[1][b] += 1;
+        pairs.push([a, b]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::endpoint::{select, tests::port};
+    use super::super::{GidKind, VerbsSettings};
+    use super::*;
+    use crate::topology::Level;
+
+    /// Ports with these addresses. IPv6 stands for InfiniBand, and a `*` for near the GPU.
+    fn host(addresses: &str) -> Vec<Endpoint> {
+        let endpoint = |word: &str| {
+            let (address, kind) = match word.trim_end_matches('*') {
+                address if address.contains(':') => (address.to_owned(), GidKind::InfiniBand),
+                address => (format!("::ffff:10.0.{address}"), GidKind::RoceV2),
+            };
+            let ports = [port(word, &[(0, &address, kind)])];
+            let mut ends = select(&ports, &[], None, &VerbsSettings::default()).unwrap();
+            if word.ends_with('*') {
+                ends[0].distance = Level::Pix;
+            }
+            ends.remove(0)
+        };
+        addresses.split(' ').map(endpoint).collect()
+    }
+
+    #[test]
+    fn both_ends_pair_by_subnet_then_by_distance() {
+        for (a, b, expected) in [
+            ("1.1 2.1", "2.2 1.2", &[[0, 1], [1, 0]][..]),
+            ("1.1 1.2", "1.3 1.4", &[[0, 0], [1, 1]]),
+            ("1.1 2.1", "3.2 2.2", &[[1, 1]]),
+            ("1.1 2.1", "3.1 4.1", &[[0, 0], [1, 1]]),
+            ("1.1", "1.2 1.3", &[[0, 0], [0, 1]]),
+            (
+                "1.1 1.2",
+                "1.3 1.4 1.5 1.6",
+                &[[0, 0], [1, 1], [0, 2], [1, 3]],
+            ),
+            ("1.1 1.2* 1.3*", "1.4* 1.5* 1.6", &[[1, 0], [2, 1]]),
+            ("1.1* 2.1 3.1", "1.2* 2.2 3.2", &[[0, 0]]),
+            ("1.1* 2.1 3.1", "1.2 2.2 3.2*", &[[0, 0], [2, 2]]),
+            ("1.1* 2.1", "3.1 4.1*", &[[0, 1]]),
+            ("1.1* fe80::1", "1.2* fe80::2", &[[1, 1]]),
+            ("1.1", "fe80::2", &[]),
+        ] {
+            assert_eq!(pair(&host(a), &host(b), true), expected, "{a} / {b}");
+            let mirrored: Vec<_> = expected.iter().map(|&[a, b]| [b, a]).collect();
+            assert_eq!(pair(&host(b), &host(a), false), mirrored, "{a} / {b}");
+        }
+    }
+}

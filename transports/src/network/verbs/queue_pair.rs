@@ -1,0 +1,289 @@
+//! A reliable connection's queue pair, with the bookkeeping of its send queue.
+
+use std::collections::VecDeque;
+use std::ffi::{CStr, c_int};
+use std::io;
+use std::ptr::null_mut;
+use std::rc::Rc;
+
+use ibverbs_sys::{
+    self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state, ibv_send_flags as Flags, ibv_wc_status,
+    ibv_wr_opcode,
+};
+
+use super::VerbsSettings;
+use super::device::{Completions, Domain, done, explain, made};
+use super::endpoint::Endpoint;
+use super::stripes::Marker;
+
+/// The most work requests in one post. Only the last is signalled.
+const BATCH: usize = 32;
+/// A peer that has no receive posted is tried again after 0.64 ms, for ever.
+const NOT_READY_DELAY: u8 = 12;
+const NOT_READY_RETRIES: u8 = 7;
+
+/// An address at the other end, and the key that opens it.
+pub(super) type Remote = (u64, u32);
+
+pub(super) enum Work {
+    Write(sys::ibv_sge, Remote),
+    Read(sys::ibv_sge, Remote),
+    Send(Marker),
+}
+
+/// What a completion is of.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket {
+    /// The queue pair's index among those that share a completion queue.
+    pub(super) pair: u16,
+    pub(super) is_receive: bool,
+    /// A receive's slot, or the length of a batch of sends.
+    pub(super) number: u32,
+}
+
+impl Ticket {
+    fn encode(self) -> u64 {
+        u64::from(self.pair) << 48 | u64::from(self.is_receive) << 32 | u64::from(self.number)
+    }
+
+    pub(super) fn of(completion: &sys::ibv_wc) -> Self {
+        let id = completion.wr_id();
+        Self {
+            pair: (id >> 48) as u16,
+            is_receive: id >> 32 & 1 == 1,
+            number: id as u32,
+        }
+    }
+}
+
+pub(super) struct QueuePair {
+    raw: *mut sys::ibv_qp,
+    index: u16,
+    /// Work for which the send queue has had no room yet.
+    waiting: VecDeque<Work>,
+    depth: u32,
+    in_flight: u32,
+    _parents: (Rc<Domain>, Rc<Completions>),
+}
+
+impl QueuePair {
+    /// Each of its two queues holds `depth` requests.
+    pub(super) fn new(
+        domain: &Rc<Domain>,
+        completions: &Rc<Completions>,
+        index: u16,
+        depth: u32,
+    ) -> Result<Self, String> {
+        let mut attributes = sys::ibv_qp_init_attr {
+            send_cq: completions.raw,
+            recv_cq: completions.raw,
+            cap: sys::ibv_qp_cap {
+                max_send_wr: depth,
+                max_recv_wr: depth,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: size_of::<Marker>() as u32,
+            },
+            qp_type: sys::ibv_qp_type::IBV_QPT_RC,
+            ..Default::default()
+        };
+        let action = format!("make a queue pair on {}", domain.device.name);
+        // SAFETY: the domain and the completion queue outlive it.
+        let raw = made(unsafe { sys::ibv_create_qp(domain.raw, &mut attributes) });
+        Ok(Self {
+            raw: raw.map_err(explain(action))?,
+            index,
+            waiting: VecDeque::new(),
+            depth,
+            in_flight: 0,
+            _parents: (domain.clone(), completions.clone()),
+        })
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        // SAFETY: the queue pair is alive.
+        unsafe { (*self.raw).qp_num }
+    }
+
+    /// Makes it ready to send to queue pair `number` at `there`, which gets `access` to our domain.
+    pub(super) fn connect(
+        &self,
+        [here, there]: [&Endpoint; 2],
+        number: u32,
+        access: sys::ibv_access_flags,
+        settings: &VerbsSettings,
+    ) -> io::Result<()> {
+        let route = sys::ibv_global_route {
+            dgid: sys::ibv_gid {
+                raw: there.gid.address.octets(),
+            },
+            flow_label: 0,
+            sgid_index: here.gid.index,
+            hop_limit: u8::MAX,
+            traffic_class: settings.traffic_class,
+        };
+        let mut attributes = sys::ibv_qp_attr {
+            port_num: here.port,
+            qp_access_flags: access.0,
+            ah_attr: sys::ibv_ah_attr {
+                grh: route,
+                is_global: u8::from(here.is_ethernet() || !here.shares_subnet(there)),
+                dlid: there.lid,
+                sl: settings.service_level,
+                port_num: here.port,
+                ..Default::default()
+            },
+            // 1 stands for 256 bytes, and each further step doubles that.
+            path_mtu: (here.mtu.min(there.mtu) / 128).max(2).ilog2(),
+            dest_qp_num: number,
+            max_dest_rd_atomic: 1,
+            min_rnr_timer: NOT_READY_DELAY,
+            timeout: settings.timeout,
+            retry_cnt: settings.retries,
+            rnr_retry: NOT_READY_RETRIES,
+            max_rd_atomic: 1,
+            ..Default::default()
+        };
+        let to_start = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        let to_receive = Mask::IBV_QP_AV
+            | Mask::IBV_QP_PATH_MTU
+            | Mask::IBV_QP_DEST_QPN
+            | Mask::IBV_QP_RQ_PSN
+            | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
+            | Mask::IBV_QP_MIN_RNR_TIMER;
+        let to_send = Mask::IBV_QP_SQ_PSN
+            | Mask::IBV_QP_TIMEOUT
+            | Mask::IBV_QP_RETRY_CNT
+            | Mask::IBV_QP_RNR_RETRY
+            | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        for (state, fields) in [
+            (ibv_qp_state::IBV_QPS_INIT, to_start),
+            (ibv_qp_state::IBV_QPS_RTR, to_receive),
+            (ibv_qp_state::IBV_QPS_RTS, to_send),
+        ] {
+            attributes.qp_state = state;
+            let fields = (fields | Mask::IBV_QP_STATE).0 as c_int;
+            // SAFETY: the queue pair is alive.
+            done(unsafe { sys::ibv_modify_qp(self.raw, &mut attributes, fields) })?;
+        }
+        Ok(())
+    }
+
+    /// Offers `room` for one message, whose completion will name `slot`.
+    pub(super) fn receive(&self, slot: u32, mut room: sys::ibv_sge) -> io::Result<()> {
+        let ticket = Ticket {
+            pair: self.index,
+            is_receive: true,
+            number: slot,
+        };
+        let mut request = sys::ibv_recv_wr {
+            wr_id: ticket.encode(),
+            next: null_mut(),
+            sg_list: &mut room,
+            num_sge: 1,
+        };
+        // SAFETY: the call copies the request, and the device checks `room` against its region.
+        unsafe {
+            let post = (*(*self.raw).context).ops.post_recv;
+            let post = post.ok_or(io::ErrorKind::Unsupported)?;
+            done(post(self.raw, &mut request, &mut null_mut()))
+        }
+    }
+
+    pub(super) fn queue(&mut self, work: Work) {
+        self.waiting.push_back(work);
+    }
+
+    /// Posts as much queued work as there is room for. Returns whether that was any.
+    pub(super) fn send(&mut self) -> io::Result<bool> {
+        let before = self.in_flight;
+        loop {
+            let room = (self.depth - self.in_flight) as usize;
+            match self.waiting.len().min(room).min(BATCH) {
+                0 => return Ok(self.in_flight > before),
+                count => self.post(count)?,
+            }
+        }
+    }
+
+    fn post(&mut self, count: usize) -> io::Result<()> {
+        let mut parts = [sys::ibv_sge::default(); BATCH];
+        let mut requests = [sys::ibv_send_wr::default(); BATCH];
+        let (parts, requests) = (parts.as_mut_ptr(), requests.as_mut_ptr());
+        let ticket = Ticket {
+            pair: self.index,
+            is_receive: false,
+            number: count as u32,
+        };
+        for (index, work) in self.waiting.iter().take(count).enumerate() {
+            let mut request = sys::ibv_send_wr::default();
+            let (part, (address, key));
+            (request.opcode, part, (address, key)) = match work {
+                &Work::Write(part, to) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, part, to),
+                &Work::Read(part, from) => (ibv_wr_opcode::IBV_WR_RDMA_READ, part, from),
+                Work::Send(marker) => {
+                    request.send_flags = Flags::IBV_SEND_INLINE.0;
+                    let part = sys::ibv_sge {
+                        addr: std::ptr::from_ref(marker) as u64,
+                        length: size_of::<Marker>() as u32,
+                        lkey: 0,
+                    };
+                    (ibv_wr_opcode::IBV_WR_SEND, part, (0, 0))
+                }
+            };
+            (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (address, key);
+            (request.sg_list, request.num_sge) = (parts.wrapping_add(index), 1);
+            request.wr_id = ticket.encode();
+            match index + 1 < count {
+                true => request.next = requests.wrapping_add(index + 1),
+                false => request.send_flags |= Flags::IBV_SEND_SIGNALED.0,
+            }
+            // SAFETY: `count` is at most the arrays' length.
+            unsafe { (*parts.add(index), *requests.add(index)) = (part, request) };
+        }
+        // SAFETY: the call copies the requests and the markers, and the device checks other memory
+        // against its regions.
+        unsafe {
+            let post = (*(*self.raw).context).ops.post_send;
+            let post = post.ok_or(io::ErrorKind::Unsupported)?;
+            done(post(self.raw, requests, &mut null_mut()))?;
+        }
+        self.waiting.drain(..count);
+        self.in_flight += ticket.number;
+        Ok(())
+    }
+
+    /// Notes that a batch has completed.
+    pub(super) fn retire(&mut self, batch: Ticket) {
+        self.in_flight -= batch.number;
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.in_flight == 0 && self.waiting.is_empty()
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the queue pair is ours. The device touches no memory for it afterwards.
+        unsafe { sys::ibv_destroy_qp(self.raw) };
+    }
+}
+
+/// A failed completion's status and vendor's code, in words.
+pub(super) fn describe((status, vendor): (ibv_wc_status::Type, u32)) -> String {
+    // SAFETY: every number has a static string.
+    let words = unsafe { CStr::from_ptr(sys::ibv_wc_status_str(status)) }.to_string_lossy();
+    let meaning = match status {
+        ibv_wc_status::IBV_WC_RETRY_EXC_ERR => {
+            ": the other end does not answer, so it is gone, a link is down, there is no route \
+             between these GIDs, or NCCL_IB_TIMEOUT is too short"
+        }
+        ibv_wc_status::IBV_WC_LOC_QP_OP_ERR | ibv_wc_status::IBV_WC_WR_FLUSH_ERR => {
+            ": the queue pair has stopped, as it does when its port goes down"
+        }
+        ibv_wc_status::IBV_WC_REM_ACCESS_ERR => ": the other end refused access to its memory",
+        _ => "",
+    };
+    format!("{words} (status {status}, vendor error {vendor:#x}){meaning}")
+}

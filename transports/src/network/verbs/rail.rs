@@ -1,0 +1,288 @@
+//! A link's share of one local port: its registered memory, and its queue pairs to one remote port.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use ibverbs_sys::{self as sys, ibv_access_flags as Access, ibv_wc_status::IBV_WC_WR_FLUSH_ERR};
+use serde::{Deserialize, Serialize};
+
+use super::VerbsSettings;
+use super::device::{Completions, Device, Domain, Region};
+use super::endpoint::Endpoint;
+use super::queue_pair::{QueuePair, Remote, Ticket, Work, describe};
+use super::stripes::{Marker, Sequencer};
+use crate::host::HostMemory;
+use crate::network::Images;
+
+const MARKER_BYTES: u32 = size_of::<Marker>() as u32;
+
+/// What the other end needs to know of a rail.
+#[derive(Serialize, Deserialize)]
+pub(super) struct RailOffer {
+    queue_pairs: Vec<u32>,
+    /// Where each stretch of FIFOs starts in the inbox.
+    inboxes: Vec<Remote>,
+}
+
+/// One stretch of FIFOs.
+struct Fifos {
+    /// Its place in a link.
+    range: Range<u64>,
+    inbox: Region,
+    outbox: Region,
+    peers_inbox: Remote,
+}
+
+/// Holds markers back until the bytes before them are in GPU memory.
+///
+/// A completion in host memory says nothing about writes that are still on their way to the GPU.
+/// But a PCIe read cannot pass them, so the device reads a byte of the inbox through a queue pair
+/// that is connected to itself.
+struct Flush {
+    pair: QueuePair,
+    inbox: Remote,
+    /// The markers that came before the read in flight, and those that came after.
+    covered: Vec<Marker>,
+    uncovered: Vec<Marker>,
+}
+
+/// The fields are dropped in order: queue pairs, then regions, then the memory beneath.
+pub(super) struct Rail {
+    /// Ours, then the peer's.
+    ends: [Endpoint; 2],
+    pairs: Vec<QueuePair>,
+    flush: Option<Flush>,
+    depth: u32,
+    domain: Rc<Domain>,
+    completions: Rc<Completions>,
+    fifos: Vec<Fifos>,
+    /// `depth` markers for each queue pair, and a last one for flushes to read into.
+    slots: Region,
+    _memory: (HostMemory, Images),
+}
+
+impl Rail {
+    /// Every rail has a domain of its own, in which the peer can write the inbox's FIFOs and nothing
+    /// else. If the images have GPU memory, `dma_buf` must be that.
+    pub(super) fn new(
+        device: &Arc<Device>,
+        ends: [Endpoint; 2],
+        pairs: u16,
+        images: &Images,
+        dma_buf: Option<BorrowedFd>,
+    ) -> Result<Self, String> {
+        let depth = (4096 / u32::from(pairs)).min(256);
+        let slot_count = (u32::from(pairs) * depth + 1) as usize;
+        let domain = Domain::new(device)?;
+        let completions = Completions::new(device, 2 * slot_count)?;
+        let slot_bytes = slot_count * size_of::<Marker>();
+        let memory = HostMemory::zeroed(slot_bytes).map_err(|error| error.to_string())?;
+        let slots = std::ptr::slice_from_raw_parts_mut(memory.address as *mut u8, slot_bytes);
+        // SAFETY: the rail owns the memory, and reads a slot only between its completion and its reuse.
+        let slots = unsafe { Region::new(&domain, slots, None, Access::IBV_ACCESS_LOCAL_WRITE) }?;
+
+        let mut fifos = Vec::new();
+        for range in images.fifo_regions() {
+            let Some([inbox, outbox]) = images.fifo(&range) else {
+                continue;
+            };
+            let gpu = (images.gpu()).filter(|gpu| gpu.contains(&(inbox.cast::<u8>() as u64)));
+            let dma_buf = dma_buf.zip(gpu.map(|gpu| gpu.start));
+            // Only completions tell of data, so the bus may write it in any order.
+            let local = Access::IBV_ACCESS_RELAXED_ORDERING;
+            // Of the queue pairs, only that of a flush allows reads.
+            let remote = local | Access::IBV_ACCESS_REMOTE_WRITE | Access::IBV_ACCESS_REMOTE_READ;
+            // SAFETY: the rail keeps the images, whose readers wait for a flag.
+            let register = |part, access| unsafe { Region::new(&domain, part, dma_buf, access) };
+            let (inbox, outbox) = (register(inbox, remote)?, register(outbox, local)?);
+            fifos.push(Fifos {
+                range,
+                inbox,
+                outbox,
+                peers_inbox: (0, 0),
+            });
+        }
+        let pair = |index| QueuePair::new(&domain, &completions, index, depth);
+        Ok(Self {
+            ends,
+            pairs: (0..pairs).map(pair).collect::<Result<_, _>>()?,
+            flush: None,
+            depth,
+            domain,
+            completions,
+            fifos,
+            slots,
+            _memory: (memory, images.clone()),
+        })
+    }
+
+    /// Adds a [`Flush`] of the Simple FIFOs. It must come before [`Self::connect`].
+    pub(super) fn flush_before_flags(&mut self) -> Result<(), String> {
+        let index = self.pairs.len() as u16;
+        let pair = QueuePair::new(&self.domain, &self.completions, index, 1)?;
+        self.flush = self.fifos.last().map(|Fifos { inbox, .. }| Flush {
+            pair,
+            inbox: (inbox.address, inbox.remote_key()),
+            covered: Vec::new(),
+            uncovered: Vec::new(),
+        });
+        Ok(())
+    }
+
+    pub(super) fn offer(&self) -> RailOffer {
+        let inbox = |fifos: &Fifos| (fifos.inbox.address, fifos.inbox.remote_key());
+        RailOffer {
+            queue_pairs: self.pairs.iter().map(QueuePair::number).collect(),
+            inboxes: self.fifos.iter().map(inbox).collect(),
+        }
+    }
+
+    /// Says where something went wrong.
+    fn blame(&self, words: impl Display) -> String {
+        format!("from {} to {}: {words}", self.ends[0], self.ends[1])
+    }
+
+    fn slot(&self, index: u32) -> sys::ibv_sge {
+        (self.slots).part(u64::from(index * MARKER_BYTES), MARKER_BYTES)
+    }
+
+    pub(super) fn connect(
+        &mut self,
+        offer: &RailOffer,
+        settings: &VerbsSettings,
+    ) -> Result<(), String> {
+        if (offer.queue_pairs.len(), offer.inboxes.len()) != (self.pairs.len(), self.fifos.len()) {
+            return Err(self.blame("the peer offers other queue pairs or FIFOs than ours"));
+        }
+        for (fifos, &inbox) in self.fifos.iter_mut().zip(&offer.inboxes) {
+            fifos.peers_inbox = inbox;
+        }
+        let [here, there] = &self.ends;
+        let connect_all = || {
+            for ((index, pair), &number) in (0..).zip(&self.pairs).zip(&offer.queue_pairs) {
+                let access = Access::IBV_ACCESS_REMOTE_WRITE;
+                pair.connect([here, there], number, access, settings)?;
+                let mut slots = index * self.depth..(index + 1) * self.depth;
+                slots.try_for_each(|slot| pair.receive(slot, self.slot(slot)))?;
+            }
+            self.flush.iter().try_for_each(|Flush { pair, .. }| {
+                let access = Access::IBV_ACCESS_REMOTE_READ;
+                pair.connect([here, here], pair.number(), access, settings)
+            })
+        };
+        connect_all().map_err(|error| {
+            self.blame(format_args!(
+                "could not connect a queue pair: {error}; NCCL_IB_HCA and NCCL_IB_GID_INDEX choose \
+                 other ports and addresses"
+            ))
+        })
+    }
+
+    /// Queues a write of `piece` of the outbox. Returns false if it is not within FIFOs.
+    pub(super) fn write(&mut self, pair: usize, piece: Range<u64>) -> bool {
+        let holds = |it: &&Fifos| it.range.start <= piece.start && piece.end <= it.range.end;
+        let Some(fifos) = self.fifos.iter().find(holds) else {
+            return false;
+        };
+        let (offset, (address, key)) = (piece.start - fifos.range.start, fifos.peers_inbox);
+        let part = fifos.outbox.part(offset, (piece.end - piece.start) as u32);
+        self.pairs[pair].queue(Work::Write(part, (address.wrapping_add(offset), key)));
+        true
+    }
+
+    pub(super) fn mark(&mut self, pair: usize, marker: Marker) {
+        self.pairs[pair].queue(Work::Send(marker));
+    }
+
+    /// Posts queued work, and gives `sequencer` the markers whose bytes have arrived. Returns whether
+    /// anything moved.
+    pub(super) fn progress(&mut self, sequencer: &mut Sequencer) -> Result<bool, String> {
+        let outcome = self.collect(sequencer).and_then(|has_completed| {
+            let has_posted = self.send();
+            Ok(
+                has_posted.map_err(|error| format!("could not post work: {error}"))?
+                    | has_completed,
+            )
+        });
+        outcome.map_err(|words| self.blame(words))
+    }
+
+    fn send(&mut self) -> std::io::Result<bool> {
+        let mut landing = self.slot(self.pairs.len() as u32 * self.depth);
+        landing.length = 1;
+        if let Some(flush) = &mut self.flush
+            && flush.covered.is_empty()
+            && !flush.uncovered.is_empty()
+        {
+            std::mem::swap(&mut flush.covered, &mut flush.uncovered);
+            flush.pair.queue(Work::Read(landing, flush.inbox));
+        }
+        let flush = self.flush.as_mut().map(|flush| &mut flush.pair);
+        let mut pairs = self.pairs.iter_mut().chain(flush);
+        pairs.try_fold(false, |has_posted, pair| Ok(pair.send()? | has_posted))
+    }
+
+    fn collect(&mut self, sequencer: &mut Sequencer) -> Result<bool, String> {
+        let mut room = [sys::ibv_wc::default(); 32];
+        let all = (self.completions.poll(&mut room)).map_err(|error| error.to_string())?;
+        if all.iter().any(|completion| completion.error().is_some()) {
+            return Err(self.cause(all));
+        }
+        for completion in all {
+            let ticket = Ticket::of(completion);
+            match (
+                self.pairs.get_mut(usize::from(ticket.pair)),
+                &mut self.flush,
+            ) {
+                (Some(_), _) if ticket.is_receive => {
+                    self.take(ticket, completion.len(), sequencer)?
+                }
+                (Some(pair), _) => pair.retire(ticket),
+                (None, Some(flush)) => {
+                    flush.pair.retire(ticket);
+                    (flush.covered.drain(..)).try_for_each(|marker| sequencer.arrive(marker))?;
+                }
+                (None, None) => return Err("the device completed work that is not ours".into()),
+            }
+        }
+        Ok(!all.is_empty())
+    }
+
+    fn take(
+        &mut self,
+        ticket: Ticket,
+        bytes: usize,
+        sequencer: &mut Sequencer,
+    ) -> Result<(), String> {
+        if bytes != size_of::<Marker>() {
+            return Err(format!("the peer sent a flag of {bytes} bytes"));
+        }
+        let slot = self.slot(ticket.number);
+        // SAFETY: the device has finished with this slot, and any bytes are a marker.
+        let marker = unsafe { (slot.addr as *const Marker).read_volatile() };
+        let pair = &self.pairs[usize::from(ticket.pair)];
+        (pair.receive(ticket.number, slot))
+            .map_err(|error| format!("could not post a receive: {error}"))?;
+        match &mut self.flush {
+            Some(flush) if marker.follows_bytes() => flush.uncovered.push(marker),
+            _ => sequencer.arrive(marker)?,
+        }
+        Ok(())
+    }
+
+    /// One failure flushes all other work of its queue pair, and those errors may be seen first.
+    fn cause(&self, seen: &[sys::ibv_wc]) -> String {
+        let mut room = vec![sys::ibv_wc::default(); 2 * self.pairs.len() * self.depth as usize];
+        let rest = self.completions.poll(&mut room).unwrap_or_default();
+        let errors = seen.iter().chain(rest).filter_map(sys::ibv_wc::error);
+        let cause = errors.min_by_key(|&(status, _)| status == IBV_WC_WR_FLUSH_ERR);
+        cause.map(describe).unwrap_or_default()
+    }
+
+    pub(super) fn is_drained(&self) -> bool {
+        self.pairs.iter().all(QueuePair::is_idle)
+    }
+}

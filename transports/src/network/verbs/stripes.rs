@@ -1,0 +1,203 @@
+//! Spreads one ordered stream of bytes and flags over several queue pairs, and restores its order.
+//!
+//! Nothing orders writes on different queue pairs, least of all on different devices. But a receive
+//! completes only after all earlier writes on its own queue pair are in memory. So a flag travels as
+//! a [`Marker`] on every stripe that has carried bytes since the flag before it, and the receiver
+//! stores it once all copies have come and all earlier flags are stored.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+/// Bytes that are not worth splitting, and after which the next stripe has its turn.
+const QUANTUM: u64 = 32 << 10;
+/// No device has a lower limit on a message.
+const LONGEST_PIECE: u64 = 1 << 30;
+/// Far more flags than a link's credits let a sender be ahead.
+const MOST_WAITING: usize = 1 << 20;
+
+/// A flag on the wire.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Marker {
+    /// How many flags came before it.
+    sequence: u64,
+    /// How many stripes carry it behind bytes. If none does, it comes once.
+    copies: u64,
+    offset: u64,
+    value: u64,
+}
+
+impl Marker {
+    pub(super) fn follows_bytes(&self) -> bool {
+        self.copies > 0
+    }
+}
+
+/// The sender's side.
+pub(super) struct Splitter {
+    stripes: usize,
+    current: usize,
+    /// Bytes that the current stripe has had in this turn.
+    load: u64,
+    /// The stripes that have carried bytes since the last flag.
+    unmarked: Vec<usize>,
+    flags: u64,
+}
+
+impl Splitter {
+    pub(super) fn new(stripes: usize) -> Self {
+        Self {
+            stripes,
+            current: 0,
+            load: 0,
+            unmarked: Vec::new(),
+            flags: 0,
+        }
+    }
+
+    /// Calls `send` with each piece of `range`, and its stripe.
+    pub(super) fn bytes(&mut self, range: Range<u64>, mut send: impl FnMut(usize, Range<u64>)) {
+        let share = (range.end - range.start).div_ceil(self.stripes as u64);
+        let length = share.next_multiple_of(4096).clamp(QUANTUM, LONGEST_PIECE);
+        for start in range.clone().step_by(length as usize) {
+            let end = range.end.min(start + length);
+            send(self.current, start..end);
+            if !self.unmarked.contains(&self.current) {
+                self.unmarked.push(self.current);
+            }
+            self.load += end - start;
+            if self.load >= QUANTUM {
+                (self.current, self.load) = ((self.current + 1) % self.stripes, 0);
+            }
+        }
+    }
+
+    /// Calls `send` with each copy of a flag, and its stripe.
+    pub(super) fn flag(&mut self, offset: u64, value: u64, mut send: impl FnMut(usize, Marker)) {
+        let marker = Marker {
+            sequence: self.flags,
+            copies: self.unmarked.len() as u64,
+            offset,
+            value,
+        };
+        self.flags += 1;
+        if !marker.follows_bytes() {
+            send(self.current, marker);
+        }
+        (self.unmarked.drain(..)).for_each(|stripe| send(stripe, marker));
+    }
+}
+
+/// The receiver's side.
+#[derive(Default)]
+pub(super) struct Sequencer {
+    released: u64,
+    /// By sequence: a marker, and how many copies of it have come.
+    waiting: BTreeMap<u64, (Marker, u64)>,
+}
+
+impl Sequencer {
+    pub(super) fn arrive(&mut self, marker: Marker) -> Result<(), String> {
+        let is_plausible = marker.sequence >= self.released && self.waiting.len() < MOST_WAITING;
+        let (first, copies) = self.waiting.entry(marker.sequence).or_insert((marker, 0));
+        *copies += 1;
+        match is_plausible && *first == marker && *copies <= marker.copies.max(1) {
+            true => Ok(()),
+            false => Err("the peer sent a flag that is out of sequence".to_owned()),
+        }
+    }
+
+    /// The offset and value of the next flag, if everything before it has arrived.
+    pub(super) fn release(&mut self) -> Option<(u64, u64)> {
+        let entry = self.waiting.first_entry()?;
+        let (marker, copies) = *entry.get();
+        (marker.sequence == self.released && copies >= marker.copies).then(|| {
+            entry.remove();
+            self.released += 1;
+            (marker.offset, marker.value)
+        })
+    }
+
+    pub(super) fn released(&self) -> u64 {
+        self.released
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    #[test]
+    fn no_flag_overtakes_a_byte_however_the_stripes_lag() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for stripes in [1, 2, 3, 8].repeat(20) {
+            let (mut splitter, mut wires) =
+                (Splitter::new(stripes), vec![VecDeque::new(); stripes]);
+            // The bytes are consecutive, and a flag holds the count of those before it.
+            let (mut sent, mut flags) = (0, Vec::new());
+            for _ in 0..200 {
+                if random.bool() {
+                    let end = sent + (random.u64(..1 << 20) >> random.u32(..20)) + 1;
+                    splitter.bytes(sent..end, |stripe, piece| {
+                        assert_eq!(piece.start, sent);
+                        sent = piece.end;
+                        wires[stripe].push_back(Ok(piece));
+                    });
+                    assert_eq!(sent, end);
+                } else {
+                    let offset = flags.len() as u64;
+                    splitter.flag(offset, sent, |stripe, it| wires[stripe].push_back(Err(it)));
+                    flags.push((offset, sent));
+                }
+            }
+            let (mut sequencer, mut stored) = (Sequencer::default(), Vec::new());
+            while wires.iter().any(|wire| !wire.is_empty()) {
+                let stripe = random.usize(..stripes).min(random.usize(..stripes));
+                if let Some(Err(marker)) = wires[stripe].pop_front() {
+                    sequencer.arrive(marker).unwrap();
+                }
+                while let Some(flag) = sequencer.release() {
+                    let mut on_the_way = wires.iter().flatten().flatten();
+                    assert!(on_the_way.all(|piece| piece.start >= flag.1));
+                    stored.push(flag);
+                }
+            }
+            assert_eq!(stored, flags);
+        }
+    }
+
+    #[test]
+    fn stripes_get_even_shares_of_large_and_small_writes() {
+        for length in [64, 5000, 40_000, 1 << 20] {
+            let (mut splitter, mut loads) = (Splitter::new(4), [0; 4]);
+            for _ in 0..(8 << 20) / length {
+                splitter.bytes(0..length, |stripe, piece| {
+                    loads[stripe] += piece.end - piece.start
+                });
+            }
+            assert!(loads.iter().all(|&load| load > 1_900_000), "{loads:?}");
+        }
+    }
+
+    #[test]
+    fn repeated_and_contradictory_markers_are_refused() {
+        let marker = |sequence, copies, value| Marker {
+            sequence,
+            copies,
+            offset: 0,
+            value,
+        };
+        for (first, second) in [
+            (marker(0, 1, 7), marker(0, 1, 7)),
+            (marker(1, 0, 7), marker(1, 0, 7)),
+            (marker(0, 2, 7), marker(0, 2, 8)),
+        ] {
+            let mut sequencer = Sequencer::default();
+            sequencer.arrive(first).unwrap();
+            sequencer.release();
+            assert!(sequencer.arrive(second).is_err());
+        }
+    }
+}
