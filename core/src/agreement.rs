@@ -47,7 +47,7 @@ fn allowed<T: Copy + PartialEq + Display>(name: &str, set: &Allowed<T>, all: &[T
     Collective::ALL.iter().map(for_one).collect()
 }
 
-/// Compares the library's version, the `backend`, and the settings that steer a choice.
+/// Compares the `backend` and the settings that steer a choice. The rendezvous compares versions.
 pub(crate) fn on_settings(
     bootstrap: &Bootstrap,
     backend: &str,
@@ -56,7 +56,6 @@ pub(crate) fn on_settings(
     let built_ins = Algorithm::ALL.map(Family::BuiltIn);
     let families = [&[Family::Msccl], &built_ins[..]].concat();
     let mut terms = vec![
-        term("oxccl's version", env!("CARGO_PKG_VERSION")),
         term("their backend", backend),
         term("NCCL_BUFFSIZE", optional(settings.buffer_bytes)),
         term("NCCL_MAX_CTAS", optional(settings.max_blocks)),

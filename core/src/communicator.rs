@@ -12,9 +12,10 @@ use crate::backend::Backend;
 use crate::backend::gpu::GpuRank;
 use crate::backend::host::HostRank;
 use crate::fabric::Fabric;
-use crate::memo::{Key, Memo, Ready};
+use crate::memo::{Found, Key, Memo, Ready};
+use crate::register::Register;
 use crate::selection::Selection;
-use crate::world::World;
+use crate::world::{self, World};
 use crate::{Call, Choice, Direction, Error, PassedOver, Protocol, Settings, Transfer, call};
 
 /// One rank of a group that runs collectives together.
@@ -34,6 +35,7 @@ pub struct Communicator {
     /// Present until the rank is dropped.
     backend: Option<Backend>,
     memo: Memo,
+    register: Register,
     queues: Queues,
     shares_buffers: bool,
     /// The safe layer's latest streams, which the next call may have to wait for.
@@ -49,7 +51,7 @@ impl AbortHandle {
     /// Makes every call of every rank give up, now and later. Their outputs are undefined.
     pub fn abort(&self) {
         if let Some(mesh) = self.0.upgrade() {
-            mesh.health().abort();
+            world::abort(&mesh);
         }
     }
 }
@@ -92,6 +94,7 @@ impl Communicator {
             rank,
             backend: Some(backend),
             memo: Memo::default(),
+            register: Register::new(rank, world.mesh.ranks()),
             queues: Queues::default(),
             shares_buffers: true,
             streams: Vec::new(),
@@ -134,28 +137,54 @@ impl Communicator {
 
     /// Enqueues a collective on `stream`, which the host backend ignores.
     ///
+    /// If it is not the call that the other ranks make, all fail with [`Error::Mismatch`]. One that
+    /// is refused as invalid, unserved or unsupported does not count, and can be made anew.
+    ///
     /// # Safety
     ///
     /// - The buffers must be as long as `call` says and belong to the backend: this rank's GPU, or
     ///   the CPU. Until the call has run they must stay alive, and nothing else may write the input
     ///   or touch the output.
-    /// - All ranks must make the same call.
     /// - `stream` must belong to this rank's context, and stay alive until [`Self::synchronize`] or
     ///   until the rank is dropped.
     pub unsafe fn enqueue(&mut self, call: &Call, stream: CUstream) -> Result<(), Error> {
         self.status()?;
         let call = call.checked(self.rank, self.ranks())?;
         if call.count == 0 {
-            return Ok(());
+            self.register.enter_call(&self.world.mesh, &call);
+            return self.status();
         }
-        let mut buffers = call.buffers(self.rank, self.ranks())?;
+        let buffers = call.buffers(self.rank, self.ranks())?;
         let may_be_direct =
             (self.shares()).is_none_or(|it| it.begin_call([call.input, call.output]));
+        let found = self.find(&call, may_be_direct)?;
+        // Before any load, which would wait for a peer's kernel that waits for another call.
+        let entry = self.register.enter_call(&self.world.mesh, &call);
+        self.status()?;
+        let launched = self
+            .ready(&call, may_be_direct, found)
+            .and_then(|mut ready| {
+                ready.prepared.label(&entry);
+                // SAFETY: the caller's promises.
+                unsafe { self.launch(ready, buffers, stream) }
+            });
+        launched.inspect_err(|error| self.world.give_up(self.rank, error))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::enqueue`].
+    unsafe fn launch(
+        &mut self,
+        ready: Ready,
+        mut buffers: Buffers,
+        stream: CUstream,
+    ) -> Result<(), Error> {
         let Ready {
             candidate,
             prepared,
             kernel,
-        } = self.ready(&call, may_be_direct)?;
+        } = ready;
         self.world.mesh.rouse();
         if prepared.protocol() == Protocol::Direct {
             buffers.views = self.views(&buffers);
@@ -177,11 +206,12 @@ impl Communicator {
 
     /// Enqueues sends and receives that all make progress together, in whatever order they come.
     ///
-    /// Only the peers that it names take part. A send may wait until its receive has begun.
+    /// Only the peers that it names take part. A send may wait until its receive has begun. Each
+    /// transfer, even an empty one, needs its equally long counterpart, or all ranks fail.
     ///
     /// # Safety
     ///
-    /// As for [`Self::enqueue`]. Each transfer needs its equally long counterpart at its peer.
+    /// As for [`Self::enqueue`].
     pub unsafe fn enqueue_transfers(
         &mut self,
         group: &[Transfer],
@@ -189,6 +219,21 @@ impl Communicator {
     ) -> Result<(), Error> {
         self.status()?;
         self.check_transfers(group)?;
+        self.register.enter_group(&self.world.mesh, group);
+        self.status()?;
+        // SAFETY: the caller's promises.
+        unsafe { self.launch_transfers(group, stream) }
+            .inspect_err(|error| self.world.give_up(self.rank, error))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::enqueue`].
+    unsafe fn launch_transfers(
+        &mut self,
+        group: &[Transfer],
+        stream: CUstream,
+    ) -> Result<(), Error> {
         self.world
             .mesh
             .open(group.iter().map(|transfer| transfer.peer))?;
@@ -220,7 +265,8 @@ impl Communicator {
     pub fn prepare(&mut self, call: &Call) -> Result<(), Error> {
         let call = call.checked(self.rank, self.ranks())?;
         if call.count > 0 {
-            self.ready(&call, self.expects_direct(&call))?;
+            let may_be_direct = self.expects_direct(&call);
+            self.ready(&call, may_be_direct, self.find(&call, may_be_direct)?)?;
         }
         Ok(())
     }
@@ -284,7 +330,8 @@ impl Communicator {
             .inspect_err(|_| self.gpu().into_iter().for_each(GpuRank::await_all_gpus))
     }
 
-    /// Whether a call of any rank has failed. It makes no CUDA call.
+    /// Whether a call of any rank has failed. It makes no CUDA call. Just after a failure it can
+    /// take a second to find the rank at fault.
     ///
     /// A kernel that gives up ends normally, so ask this before trusting a result.
     pub fn status(&self) -> Result<(), Error> {
@@ -322,6 +369,12 @@ impl Communicator {
         self.synchronize()?;
         let context = self.gpu().map(|gpu| gpu.context().as_ref());
         Ok(self.world.mesh.advance_counters(self.rank, context, by)?)
+    }
+
+    /// For tests: has waits reported once they have lasted `long`, and not after a minute.
+    #[doc(hidden)]
+    pub fn warn_of_waits_after(&self, long: std::time::Duration) {
+        self.world.watchdog.warn_after(long);
     }
 
     /// For tests: makes the host backend step its blocks in random order.
@@ -399,22 +452,34 @@ impl Communicator {
         }
     }
 
-    fn ready(&mut self, call: &Call, may_be_direct: bool) -> Result<Ready, Error> {
-        let key = Key::of(call);
-        if let Some(ready) = self.memo.get(&(key, may_be_direct)) {
-            return Ok(ready.clone());
+    /// What serves `call`. If this refuses it, it does so on every rank.
+    fn find(&self, call: &Call, may_be_direct: bool) -> Result<Found, Error> {
+        if let Some(ready) = self.memo.get(&(Key::of(call), may_be_direct)) {
+            return Ok(Found::Ready(ready.clone()));
         }
-        let (world, rank) = (&self.world, self.rank);
         let (selection, passed_over) = self.select(call, may_be_direct)?;
-        let (candidate, cut) = (selection.candidate.clone(), selection.cut);
-        if rank == 0 {
+        if let Some(gpu) = self.gpu() {
+            gpu.supports(&selection, Operator::new(call.data_type, call.op))?;
+        }
+        let (candidate, cut) = (&selection.candidate, selection.cut);
+        if self.rank == 0 {
             let (collective, bytes) = (call.collective, call.bytes(self.ranks()));
             log::info!(target: "oxccl::tuning", "{collective} of {bytes} bytes: {}, {}, {} blocks", candidate.name, cut.protocol, cut.blocks);
             for passed in passed_over {
                 log::info!(target: "oxccl::tuning", "{} is passed over: {}", passed.schedule, passed.reason);
             }
         }
-        let cuts = (&cut, &selection.fallback);
+        Ok(Found::New(selection))
+    }
+
+    fn ready(&mut self, call: &Call, may_be_direct: bool, found: Found) -> Result<Ready, Error> {
+        let selection = match found {
+            Found::Ready(ready) => return Ok(ready),
+            Found::New(selection) => selection,
+        };
+        let (world, rank, key) = (&self.world, self.rank, Key::of(call));
+        let candidate = selection.candidate.clone();
+        let cuts = (&selection.cut, &selection.fallback);
         let mut prepared = Prepared::new(
             &candidate.plan,
             &selection.extent,

@@ -1,9 +1,5 @@
 //! What can go wrong, in words.
 
-use std::time::Duration;
-
-use oxccl_transports::Failure;
-
 use crate::{CatalogError, Collective};
 
 /// Why a communicator could not be made, or a call could not be served.
@@ -30,45 +26,50 @@ pub enum Error {
     #[error(transparent)]
     Schedule(#[from] Box<CatalogError>),
     /// A wait passed its deadline. The communicator is of no further use.
-    #[error(
-        "rank {rank} waited {timeout:?} (OXCCL_TIMEOUT) for rank {peer} {awaited}, at step {step}"
-    )]
+    #[error("rank {culprit} is at fault: {details}")]
+    #[non_exhaustive]
     Timeout {
         /// The rank that gave up.
         rank: usize,
-        /// The rank it waited for.
+        /// The rank it waited for, which may have been waiting too.
         peer: usize,
-        /// What the peer should have done.
-        awaited: &'static str,
-        /// The tick of a collective, or the position of a transfer in its group.
-        step: u32,
-        /// The deadline.
-        timeout: Duration,
+        /// The rank that held them up.
+        culprit: usize,
+        /// What that rank has not done, and the collective, link and step of the wait.
+        details: String,
     },
     /// Two ranks disagree about what they are doing. The communicator is of no further use.
     #[error("rank {rank} and rank {peer} differ in {what}")]
     Mismatch {
-        /// The rank that noticed.
+        /// The rank whose call came later.
         rank: usize,
         /// The other rank.
         peer: usize,
-        /// What they disagree about.
+        /// What they disagree about, with both calls.
         what: String,
     },
     /// A rank's process ended, or panicked, while it held its communicator. The communicator is
     /// of no further use.
-    #[error("{}", oxccl_transports::Error::Lost(*rank))]
+    #[error("{}{details}", oxccl_transports::Error::Lost(*rank))]
+    #[non_exhaustive]
     Lost {
         /// That rank.
         rank: usize,
+        /// The end of the message: what this rank was waiting for, if anything.
+        details: String,
     },
     /// A network connection ended, or carried nonsense. The communicator is of no further use.
-    #[error("rank {rank}'s network connection to rank {peer} has broken")]
+    #[error("rank {rank}'s {link} link to rank {peer} has broken: {reason}")]
+    #[non_exhaustive]
     Disconnected {
         /// The rank that noticed.
         rank: usize,
         /// The rank at the other end.
         peer: usize,
+        /// The kind of link.
+        link: &'static str,
+        /// What went wrong, and what this rank was waiting for.
+        reason: String,
     },
     /// The communicator was aborted, and is of no further use.
     #[error("the communicator was aborted")]
@@ -78,40 +79,13 @@ pub enum Error {
     System(String),
 }
 
-impl Error {
-    pub(crate) fn from_failure(rank: usize, failure: Failure, timeout: Duration) -> Self {
-        let (peer, step) = (failure.peer as usize, failure.step);
-        let mismatch = |what: String| Self::Mismatch { rank, peer, what };
-        let awaited = match failure.cause {
-            Failure::WRONG_LENGTH => {
-                return mismatch(format!(
-                    "the length of transfer {step} of the former's group"
-                ));
-            }
-            Failure::WRONG_CALL => {
-                return mismatch("a call's collective, count, type, operator or root".into());
-            }
-            Failure::LOST => return Self::Lost { rank: peer },
-            Failure::BROKEN => return Self::Disconnected { rank, peer },
-            Failure::NO_DATA => "to send",
-            Failure::NO_ROOM => "to receive",
-            Failure::NO_ENTRY => "to enter the call",
-            _ => "to finish the call",
-        };
-        Self::Timeout {
-            rank,
-            peer,
-            awaited,
-            step,
-            timeout,
-        }
-    }
-}
-
 impl From<oxccl_transports::Error> for Error {
     fn from(error: oxccl_transports::Error) -> Self {
         match error {
-            oxccl_transports::Error::Lost(rank) => Self::Lost { rank },
+            oxccl_transports::Error::Lost(rank) => Self::Lost {
+                rank,
+                details: String::new(),
+            },
             oxccl_transports::Error::NeedsNetwork(_) => Self::Unsupported(error.to_string()),
             _ => Self::System(error.to_string()),
         }

@@ -31,20 +31,25 @@
 
 mod agreement;
 mod backend;
+mod blame;
 mod call;
 mod catalog;
 mod communicator;
 mod error;
 mod fabric;
+mod inquiry;
 mod join;
 mod logging;
 mod memo;
 mod memory;
+mod register;
 mod selection;
 mod settings;
 mod slices;
+mod terms;
 #[doc(hidden)]
 pub mod tools;
+mod watchdog;
 mod world;
 
 use oxccl_transports::lock;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use oxccl_kernels::cuda::Kernel;
 use oxccl_kernels::{Operator, Prepared};
 
-use crate::selection::Candidate;
+use crate::selection::{Candidate, Selection};
 use crate::{Call, Collective};
 
 const ENTRIES: usize = 4096;
@@ -43,6 +43,17 @@ pub(crate) struct Ready {
 
 /// The key's flag says whether the call may be direct.
 ///
+/// A call that something serves.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a repeated call must not allocate"
+)]
+pub(crate) enum Found {
+    Ready(Ready),
+    /// Its kernel may have yet to be loaded.
+    New(Selection),
+}
+
 /// Programs with ever-changing sizes would grow a map without bound, so it starts over when full.
 #[derive(Default)]
 pub(crate) struct Memo(HashMap<(Key, bool), Ready>);

@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use oxccl_transports::Mesh;
 use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::link::LinkLayout;
+use oxccl_transports::{Failure, Mesh};
 
 use crate::fabric::Fabric;
+use crate::inquiry::Inquiry;
 use crate::selection::Selector;
+use crate::watchdog::Watchdog;
 use crate::{Direction, Error, Protocol, Settings, Transfer, agreement, catalog, lock, logging};
 
 /// The most ranks. Each block keeps a record of every rank in shared memory.
@@ -30,6 +32,9 @@ pub(crate) struct World {
     unmatched: AtomicU64,
     /// What dropped ranks leave behind. Freeing it could wait for a peer that has yet to call.
     remains: Mutex<Vec<Box<dyn Send>>>,
+    /// After the remains, since their kernels may still fail.
+    pub(crate) watchdog: Watchdog,
+    inquiry: Arc<Inquiry>,
     /// After the remains, which wait for the kernels that use it.
     pub(crate) mesh: Arc<Mesh>,
     /// The way to ranks in other processes. Last, so that their loss is noticed during that wait.
@@ -87,6 +92,8 @@ impl World {
         );
         let allows_direct =
             |&collective: &_| settings.protocols.allows(collective, Protocol::Direct);
+        let mesh = Arc::new(mesh);
+        let inquiry = Arc::new(Inquiry::new(&mesh, bootstrap, settings.timeout));
         Ok(Arc::new(Self {
             selector,
             timeout: settings.timeout,
@@ -96,7 +103,9 @@ impl World {
             calls: mesh.local_ranks().map(|_| AtomicU64::new(0)).collect(),
             unmatched: AtomicU64::new(0),
             remains: Mutex::default(),
-            mesh: Arc::new(mesh),
+            watchdog: Watchdog::start(inquiry.clone())?,
+            inquiry,
+            mesh,
             bootstrap: bootstrap.cloned(),
         }))
     }
@@ -133,15 +142,23 @@ impl World {
 
     /// The first failure, as `rank` should hear of it.
     pub(crate) fn status(&self, rank: usize) -> Result<(), Error> {
-        let health = self.mesh.health();
-        if !health.is_aborted() {
-            return Ok(());
+        match self.mesh.health().is_aborted() {
+            true => Err(self.inquiry.error(rank)),
+            false => Ok(()),
         }
-        Err(match health.first_failure(rank) {
-            Some((rank, failure)) => Error::from_failure(rank, failure, self.timeout),
-            None => Error::Aborted,
-        })
     }
+
+    /// Fails all ranks, since `rank` cannot run a call that it has entered in the ledger.
+    pub(crate) fn give_up(&self, rank: usize, error: &Error) {
+        let failure = Failure::of(Failure::UNABLE, rank);
+        (self.mesh.health()).fail_because(rank, failure, &error.to_string());
+    }
+}
+
+/// Aborts at the program's wish.
+pub(crate) fn abort(mesh: &Mesh) {
+    let rank = mesh.local_ranks().start;
+    (mesh.health()).fail_because(rank, Failure::of(Failure::ABORTED, rank), "");
 }
 
 impl Drop for World {
@@ -149,7 +166,7 @@ impl Drop for World {
         // No rank is left to make a missing call, so those that wait for one can stop. Ranks in
         // other processes are not counted here, and may yet make theirs.
         if self.bootstrap.is_none() && self.lacks_a_call() {
-            self.mesh.health().abort();
+            abort(&self.mesh);
         }
     }
 }

@@ -101,18 +101,29 @@ class Patience {
   // The abort flag is across PCIe, so it is read only now and then.
   OX_INLINE bool is_due() { return ++polls % 2048 == 0; }
 
+  // A wait that is long or ends here is noted in the report, for the host's warnings and errors.
   OX_INLINE bool has_run_out(u32 cause, u32 peer, u32 step) {
-    if (load64(watch.abort) != 0) return true;
+    const bool is_aborted = load64(watch.abort) != 0;
     u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     if (since == 0) since = now;
-    if (now - since < watch.timeout_ns) return false;
-    fail(cause, peer, step);
+    const u64 waited = now - since;
+    const bool ends = is_aborted | (waited >= watch.timeout_ns);
+    if (!ends && waited < kNoteworthyNs) return false;
+    if (load64(watch.report + kReportStalled) == 0) {
+#pragma unroll 1
+      for (u32 i = 0; i < 3; ++i) store64(watch.report + kReportCall + 8 * i, watch.call[i]);
+      store64(watch.report + kReportWait, encode(cause, peer, step));
+      store64(watch.report + kReportWaited, waited);
+    }
+    if (!ends) return false;
+    release64(watch.report + kReportStalled, 1);
+    if (!is_aborted) fail(cause, peer, step);
     return true;
   }
 
   OX_INLINE void fail(u32 cause, u32 peer, u32 step) const {
-    store64(watch.report + kReportFailure, u64(cause) << 56 | u64(peer) << 32 | step);
+    store64(watch.report + kReportFailure, encode(cause, peer, step));
     release64(watch.abort, 1);
   }
 
@@ -122,4 +133,6 @@ class Patience {
   const Watch& watch;
   u32 polls = 0;
   u64 since = 0;
+
+  static OX_INLINE u64 encode(u32 cause, u32 peer, u32 step) { return u64(cause) << 56 | u64(peer) << 32 | step; }
 };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use oxccl_transports::{Mesh, device_struct};
+use oxccl_transports::{Entry, Mesh, device_struct};
 
 use crate::operator::scalar_word;
 use crate::{Cut, DataType, Extent, Plan, Protocol, ReduceOp};
@@ -27,6 +27,8 @@ device_struct! {
         abort: u64,
         report: u64,
         timeout_ns: u64,
+        /// What a wait's report says of the collective. Zeros stand for a group of transfers.
+        call: [u64; 3],
     }
 
     /// A [`Cut`] of one form of the plan, with the rank's table for that form.
@@ -99,6 +101,7 @@ impl Watch {
             abort: mesh.health().abort_address(),
             report: mesh.health().report_address(rank),
             timeout_ns: timeout.as_nanos().try_into().unwrap_or(u64::MAX),
+            call: [0; 3],
         }
     }
 }
@@ -194,6 +197,11 @@ impl Prepared {
     /// Makes a direct call fail unless all ranks give the same `signature`.
     pub fn sign(&mut self, signature: u64) {
         self.launch.signature = signature;
+    }
+
+    /// Has a wait that is long or fails say that it is in this call.
+    pub fn label(&mut self, entry: &Entry) {
+        self.launch.watch.call = [entry.number, entry.terms.size, entry.terms.kind.into()];
     }
 
     pub(crate) fn with(&self, buffers: &Buffers) -> Launch {

@@ -140,12 +140,13 @@ fn bad_transfers_are_refused() {
 }
 
 #[test]
-fn an_empty_call_needs_no_buffers_and_no_peer() {
-    with_a_rank(|rank, _| {
+fn an_empty_call_needs_no_buffers_and_waits_for_no_peer() {
+    let mut team = Team::new(Backend::Host, &Setup::new(2, Source::Any, None));
+    for rank in &mut team.ranks {
         for collective in Collective::ALL {
             // SAFETY: an empty call touches no memory.
             unsafe { rank.enqueue(&Case::new(collective, 0).call(0), null_mut()) }.unwrap();
         }
         rank.synchronize().unwrap();
-    });
+    }
 }

@@ -308,7 +308,7 @@ fn a_broken_connection_is_named_on_every_host() {
         }
         let error = await_failure(&rank);
         assert!(
-            matches!(error, Error::Disconnected { rank, peer } if rank == 2 || peer == 2),
+            matches!(error, Error::Disconnected { rank, peer, .. } if rank == 2 || peer == 2),
             "{error}"
         );
     });

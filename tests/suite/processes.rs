@@ -210,7 +210,7 @@ pub fn lose(
         }
         let error = first.and_then(|()| all_reduce(&mut rank, 2)).unwrap_err();
         assert!(
-            matches!(error, Error::Lost { rank } if rank == victim),
+            matches!(error, Error::Lost { rank, .. } if rank == victim),
             "{error}"
         );
         assert!(

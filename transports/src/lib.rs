@@ -12,25 +12,31 @@ mod health;
 mod host;
 mod ipc;
 mod late;
+mod ledger;
 pub mod link;
 mod mesh;
 mod network;
 mod node;
 mod p2p;
 mod reach;
+mod shared_health;
 mod sharing;
 mod site;
 pub mod topology;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
 
 pub use device_struct::{DeviceField, DeviceStruct};
-pub use health::{Failure, Health, Report};
+pub use health::{Failure, Health, Presence, Report, Wait};
+pub use ledger::{Book, Conflict, Entry, Ledger, Terms};
 pub use mesh::{LinkKind, Mesh, Paths};
 pub use network::{
     Gid, GidKind, MailboxView, NetworkSettings, PortList, RdmaPort, VerbsSettings, rdma_ports,
 };
 pub use reach::Reach;
+use shared_health::SharedHealth;
+pub use shared_health::Witness;
 pub use sharing::{Allocation, Registered, Shares};
 pub use site::Site;
 
@@ -70,7 +76,9 @@ pub enum Error {
     #[error("rank {0} is gone: its process ended without dropping its communicator")]
     Lost(usize),
     /// The system refused host memory.
-    #[error("could not allocate {0} bytes of host memory for links")]
+    #[error(
+        "could not allocate {0} bytes of host memory for links; raise `ulimit -v` or the memory limit"
+    )]
     OutOfMemory(usize),
 }
 
@@ -78,17 +86,28 @@ pub enum Error {
 fn refused<E: Into<std::io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Error {
     |error| {
         let error = error.into();
-        let is_out_of_files = error.raw_os_error() == Some(nix::libc::EMFILE);
-        let advice = if is_out_of_files {
-            "; raise `ulimit -n`"
-        } else {
-            ""
+        let advice = match error.raw_os_error() {
+            Some(nix::libc::EMFILE) => "; raise `ulimit -n`",
+            Some(nix::libc::ENFILE) => "; raise the sysctl fs.file-max",
+            Some(nix::libc::ENOMEM) => "; raise `ulimit -v` or the memory limit",
+            Some(nix::libc::EFBIG) => "; raise `ulimit -f`",
+            _ => "",
         };
         Error::System {
             action: action.into(),
             reason: format!("{error}{advice}"),
         }
     }
+}
+
+/// Starts a thread that debuggers show as "oxccl `name`".
+#[doc(hidden)]
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {
+    let thread = std::thread::Builder::new().name(format!("oxccl {name}"));
+    thread.spawn(work).map_err(|error| Error::System {
+        action: format!("start the {name} thread"),
+        reason: format!("{error}; raise `ulimit -u`, `ulimit -v` or the cgroup's pids.max"),
+    })
 }
 
 /// What our locks guard is whole at every step, so another thread's panic spoils nothing.

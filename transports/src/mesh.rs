@@ -11,7 +11,7 @@ use crate::host::HostMemory;
 use crate::late::Late;
 use crate::link::{BlockState, Lane, LinkLayout, Route};
 use crate::network::Remotes;
-use crate::{DeviceStruct, Error, Health, p2p};
+use crate::{DeviceStruct, Error, Health, Ledger, p2p};
 
 /// What a link is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,6 +73,7 @@ pub struct Mesh {
     pub(crate) traits: Traits,
     /// Where the host sees the [`Health`], and where kernels do.
     pub(crate) health: (u64, u64),
+    pub(crate) ledger: Ledger,
     pub(crate) _memory: Box<dyn Send + Sync>,
 }
 
@@ -195,6 +196,7 @@ impl Mesh {
             late: Late::default(),
             traits,
             health: (health.address, health.address),
+            ledger: Ledger::private(ranks)?,
             _memory: Box::new((inboxes, pinned, health)),
         })
     }
@@ -216,6 +218,7 @@ impl Mesh {
             late: Late::default(),
             traits: Traits::of_cpus(true),
             health: (health.address, health.address),
+            ledger: Ledger::private(ranks)?,
             _memory: Box::new((inboxes, health)),
         })
     }
@@ -358,6 +361,11 @@ impl Mesh {
                 })
             }
         })
+    }
+
+    /// Where this host's ranks compare their calls.
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
     }
 
     /// The abort flag and the ranks' reports.

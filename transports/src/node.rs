@@ -1,8 +1,8 @@
 //! Links between ranks that have a process each.
 //!
 //! The ranks of one host map one stretch of shared memory. It holds the [`Health`], a count of the
-//! ranks that have GPU memory of their peers mapped, and a place for every link between them. A
-//! place costs nothing unless its link is a `host` link.
+//! ranks that have GPU memory of their peers mapped, a place for every link between them, and the
+//! [`Ledger`]. A place costs nothing unless its link is a `host` link.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -18,7 +18,7 @@ use crate::late::{Late, Source};
 use crate::link::LinkLayout;
 use crate::mesh::{self, P2P_DISABLED, Traits};
 use crate::network::Remotes;
-use crate::{Error, Health, LinkKind, Mesh, Paths, Site, ipc, lock};
+use crate::{Error, Health, Ledger, LinkKind, Mesh, Paths, SharedHealth, Site, ipc, lock};
 
 #[derive(Clone)]
 struct Commons {
@@ -27,6 +27,7 @@ struct Commons {
     /// The ranks on this host, in order.
     near: Vec<usize>,
     health_bytes: u64,
+    shared: SharedHealth,
     link_bytes: u64,
 }
 
@@ -38,26 +39,24 @@ impl Commons {
         let health_bytes =
             ((Health::bytes(ranks) + size_of::<u64>()) as u64).next_multiple_of(PAGE);
         let link_bytes = layout.bytes.next_multiple_of(PAGE);
-        let bytes = health_bytes + near.len().pow(2) as u64 * link_bytes;
-        let commons = Self {
-            memory: Arc::new(HostMemory::shared(
-                bootstrap,
-                site.leader(rank),
-                bytes as usize,
-            )?),
+        let ledger_offset = health_bytes + near.len().pow(2) as u64 * link_bytes;
+        let bytes = (ledger_offset + Ledger::bytes(ranks)) as usize;
+        let memory = Arc::new(HostMemory::shared(bootstrap, site.leader(rank), bytes)?);
+        // SAFETY: the memory is laid out so.
+        let shared =
+            unsafe { SharedHealth::open(bootstrap, (&memory, ledger_offset), near.clone()) };
+        Ok(Self {
+            memory,
             ranks,
             near,
             health_bytes,
+            shared,
             link_bytes,
-        };
-        let watched = commons.clone();
-        bootstrap.on_loss(move |rank| watched.health().lose(rank));
-        Ok(commons)
+        })
     }
 
     fn health(&self) -> Health<'_> {
-        // SAFETY: the memory starts with the health.
-        unsafe { Health::at(self.memory.address, self.memory.address, self.ranks) }
+        self.shared.health()
     }
 
     fn importers(&self) -> &AtomicU64 {
@@ -149,8 +148,8 @@ impl Joined<'_> {
         let (rank, ranks, site) = (bootstrap.rank(), bootstrap.ranks(), self.site.clone());
         let way = move |a, b| site.kind(a, b, has_p2p(a, b));
         let start = || {
-            let commons = commons.memory.clone();
-            Remotes::start(bootstrap, &self.site.network, context, layout, commons).map(Arc::new)
+            let shared = commons.shared.clone();
+            Remotes::start(bootstrap, &self.site.network, context, layout, shared).map(Arc::new)
         };
         let needs_network = mesh::pairs(ranks).any(|(a, b)| way(a, b).is_network());
         let remotes = needs_network.then(start).transpose()?;
@@ -198,6 +197,7 @@ impl Joined<'_> {
             late,
             traits: self.traits,
             health: (commons.memory.address, commons.memory.address),
+            ledger: commons.shared.ledger.clone(),
             _memory: Box::new(commons.memory.clone()),
         })
     }

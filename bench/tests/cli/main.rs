@@ -3,8 +3,8 @@
 mod bench;
 mod compare;
 mod files;
-mod odd_input;
 mod mpi_hosts;
+mod odd_input;
 mod processes;
 
 use std::path::{Path, PathBuf};

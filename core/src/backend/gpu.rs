@@ -175,6 +175,17 @@ impl GpuRank {
         &self.library.device(self.rank).context
     }
 
+    /// Whether all ranks' GPUs can run `selection`.
+    pub(crate) fn supports(&self, selection: &Selection, operator: Operator) -> Result<(), Error> {
+        let needed = selection.candidate.plan.oldest_architecture(operator);
+        match self.oldest_sm {
+            sm if sm < needed => Err(Error::Unsupported(format!(
+                "reducing 8-bit floats needs sm_{needed}, and a rank's GPU is sm_{sm}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// Gets the kernel and tables of `selection` onto all ranks' GPUs, and points `prepared` at them.
     pub(crate) fn load(
         &self,
@@ -184,13 +195,6 @@ impl GpuRank {
         prepared: &mut Prepared,
     ) -> Result<Kernel, Error> {
         let plan = &selection.candidate.plan;
-        let needed = plan.oldest_architecture(operator);
-        let sm = self.oldest_sm;
-        if sm < needed {
-            return Err(Error::Unsupported(format!(
-                "reducing 8-bit floats needs sm_{needed}, and a rank's GPU is sm_{sm}"
-            )));
-        }
         self.library
             .tables(&selection.candidate, self.rank)?
             .attach(prepared);

@@ -33,12 +33,8 @@ impl HostRank {
     pub(crate) fn start(world: &World, rank: usize) -> Result<Self, Error> {
         let (queue, work) = mpsc::channel::<Work>();
         let mut executor = Executor::new(world.mesh.clone(), rank, world.timeout);
-        let thread = std::thread::Builder::new()
-            .name(format!("oxccl rank {rank}"))
-            .spawn(move || work.into_iter().for_each(|work| work(&mut executor)))
-            .map_err(|error| {
-                Error::System(format!("cannot start a thread for rank {rank}: {error}"))
-            })?;
+        let serve = move || work.into_iter().for_each(|work| work(&mut executor));
+        let thread = oxccl_transports::spawn(&format!("rank {rank}"), serve)?;
         world.keep(Box::new(Worker(Some(thread))));
         Ok(Self { queue })
     }

@@ -10,7 +10,7 @@ use std::mem::offset_of;
 use oxccl_transports::link::{
     BlockState, LANE_BYTES, Lane, MAILBOX_NOTES, Mailbox, Note, Route, Signals,
 };
-use oxccl_transports::{DeviceStruct, Failure, Report};
+use oxccl_transports::{DeviceStruct, Failure, Health, Report};
 
 use crate::group::{Group, Message, SLOT_BYTES, SLOTS};
 use crate::launch::{Launch, MAX_THREADS, Tiling, VETO, WIPE_INTERVAL, Watch};
@@ -132,6 +132,11 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
         ("kMaxThreads", MAX_THREADS as usize),
         ("kWipeInterval", WIPE_INTERVAL as usize),
         ("kReportFailure", offset_of!(Report, failure)),
+        ("kReportWait", offset_of!(Report, wait)),
+        ("kReportCall", offset_of!(Report, call)),
+        ("kReportWaited", offset_of!(Report, waited_ns)),
+        ("kReportStalled", offset_of!(Report, stalled)),
+        ("kNoteworthyNs", Health::NOTEWORTHY.as_nanos() as usize),
         ("kNoData", Failure::NO_DATA.into()),
         ("kNoRoom", Failure::NO_ROOM.into()),
     ];

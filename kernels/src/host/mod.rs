@@ -11,7 +11,7 @@ mod wire;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use oxccl_transports::{Failure, Mesh};
+use oxccl_transports::{Failure, Health, Mesh};
 
 use crate::{Buffers, Operator, Plan, Prepared, Queues};
 use block::{Block, Call};
@@ -78,7 +78,7 @@ impl Executor {
         };
         let blocks = (0..prepared.blocks).map(|index| Block::new(&call, index));
         // SAFETY: the caller's promises are those that a block needs.
-        self.take_turns(blocks.collect(), |block| unsafe {
+        self.take_turns(blocks.collect(), call.launch.watch.call, |block| unsafe {
             block.turn(&mut registers)
         });
         self.registers = registers;
@@ -94,15 +94,22 @@ impl Executor {
         let queues = (queues.messages).chunk_by(|a, b| a.first_of_queue == b.first_of_queue);
         let streams = queues.map(|messages| Stream::new(messages, mesh.layout()));
         // SAFETY: the caller vouches for the buffers.
-        self.take_turns(streams.collect(), |stream| unsafe {
+        self.take_turns(streams.collect(), [0; 3], |stream| unsafe {
             stream.turn(mesh.health())
         });
     }
 
-    fn take_turns<T>(&mut self, mut workers: Vec<T>, mut turn: impl FnMut(&mut T) -> Turn) {
+    /// `call` is what a wait's report says of the collective.
+    fn take_turns<T>(
+        &mut self,
+        mut workers: Vec<T>,
+        call: [u64; 3],
+        mut turn: impl FnMut(&mut T) -> Turn,
+    ) {
         const YIELDS_BEFORE_SLEEP: usize = 2000;
         let health = self.mesh.health();
         let (mut next, mut idle_turns, mut idle_since) = (0, 0, None);
+        let mut latest_wait = None;
         while !workers.is_empty() && !health.is_aborted() {
             next = (next + 1) % workers.len();
             if let Some(random) = &mut self.shuffle {
@@ -118,11 +125,17 @@ impl Executor {
                     (idle_turns, idle_since) = (0, None);
                 }
                 Turn::Waiting(failure) => {
+                    latest_wait = Some(failure);
                     idle_turns += 1;
                     if idle_turns % workers.len() != 0 {
                         continue;
                     }
-                    if idle_since.get_or_insert_with(Instant::now).elapsed() > self.timeout {
+                    let waited = idle_since.get_or_insert_with(Instant::now).elapsed();
+                    if waited > Health::NOTEWORTHY.min(self.timeout) {
+                        health.note_wait(self.rank, failure, call, waited);
+                    }
+                    if waited > self.timeout {
+                        health.stall(self.rank);
                         health.fail(self.rank, failure);
                     } else if idle_turns / workers.len() < YIELDS_BEFORE_SLEEP {
                         std::thread::yield_now();
@@ -131,6 +144,10 @@ impl Executor {
                     }
                 }
             }
+        }
+        if let Some(failure) = latest_wait.filter(|_| !workers.is_empty()) {
+            health.note_wait(self.rank, failure, call, Duration::ZERO);
+            health.stall(self.rank);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Admits the connections that open with the right secret, and waits for none of the others.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
@@ -12,48 +12,65 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
-use super::{Deadline, MAX_RANKS, Seat, Secret};
+use super::{MAX_RANKS, Seat, Secret};
 use crate::{Error, refused};
 
 /// Connections that have yet to greet. A rank greets at once, so the oldest makes way.
 const MAX_WAITING: usize = 128;
 /// How long [`Door::admit`] waits.
 const PAUSE_MILLISECONDS: u8 = 20;
-const GREETING_BYTES: usize = 32 + 4 + 4 + 8 + 2;
+const VERSION_BYTES: usize = 64;
+const GREETING_BYTES: usize = 32 + 4 + 4 + 8 + 2 + VERSION_BYTES;
+/// The number changes with any message, and with the layout of any memory that ranks share.
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 1)");
 
-/// What a rank says first, behind the secret.
+/// What a rank says first, behind the secret. Its form must never change, so that ranks of different
+/// versions can tell each other so.
 pub(super) struct Greeting {
     pub(super) seat: Seat,
     /// Where it listens for its children.
     pub(super) port: u16,
+    pub(super) version: String,
 }
 
 impl Greeting {
     pub(super) fn encode(&self, secret: Secret) -> Vec<u8> {
         let milliseconds = u64::try_from(self.seat.timeout.as_millis()).unwrap_or(u64::MAX);
-        [
+        let mut bytes = [
             &secret.0[..],
             &(self.seat.rank as u32).to_le_bytes(),
             &(self.seat.ranks as u32).to_le_bytes(),
             &milliseconds.to_le_bytes(),
             &self.port.to_le_bytes(),
+            self.version.as_bytes(),
         ]
-        .concat()
+        .concat();
+        bytes.resize(GREETING_BYTES, 0);
+        bytes
     }
 
-    fn decode(bytes: &[u8], secret: Secret) -> Option<Self> {
+    pub(super) fn decode(bytes: &[u8], secret: Secret) -> Option<Self> {
         let (offered, bytes) = bytes.split_first_chunk()?;
         let (rank, bytes) = bytes.split_first_chunk()?;
         let (ranks, bytes) = bytes.split_first_chunk()?;
-        let (milliseconds, port) = bytes.split_first_chunk()?;
+        let (milliseconds, bytes) = bytes.split_first_chunk()?;
+        let (port, bytes) = bytes.split_first_chunk()?;
+        let version = String::from_utf8_lossy(bytes.first_chunk::<VERSION_BYTES>()?);
         let seat = Seat {
             rank: u32::from_le_bytes(*rank) as usize,
             ranks: u32::from_le_bytes(*ranks) as usize,
             timeout: Duration::from_millis(u64::from_le_bytes(*milliseconds)),
         };
-        let port = u16::from_le_bytes(*port.first_chunk()?);
+        let (port, version) = (
+            u16::from_le_bytes(*port),
+            version.trim_end_matches('\0').into(),
+        );
         let is_sound = seat.rank < seat.ranks && seat.ranks <= MAX_RANKS;
-        (secret.matches(*offered) && is_sound).then_some(Self { seat, port })
+        (secret.matches(*offered) && is_sound).then_some(Self {
+            seat,
+            port,
+            version,
+        })
     }
 }
 
@@ -135,28 +152,6 @@ impl<L: Listener> Door<L> {
         })
     }
 
-    /// Waits for a connection from each `missing` rank, as long as `status` is good.
-    pub(super) fn admit_all(
-        mut self,
-        mut missing: BTreeSet<usize>,
-        deadline: Deadline,
-        status: impl Fn() -> Result<(), Error>,
-    ) -> Result<BTreeMap<usize, L::Stream>, Error> {
-        let mut streams = BTreeMap::new();
-        while !missing.is_empty() {
-            status()?;
-            if deadline.left().is_none() {
-                return Err(deadline.missed(missing, "to connect"));
-            }
-            for (stream, greeting) in self.admit()? {
-                if missing.remove(&greeting.seat.rank) {
-                    streams.insert(greeting.seat.rank, stream);
-                }
-            }
-        }
-        Ok(streams)
-    }
-
     /// Waits for a moment, and returns the connections that have greeted by then.
     pub(super) fn admit(&mut self) -> Result<Vec<(L::Stream, Greeting)>, Error> {
         self.admit_within(PAUSE_MILLISECONDS)
@@ -199,7 +194,12 @@ impl<L: Listener> Door<L> {
                 }
                 self.waiting.push_back((stream, Vec::new()));
             }
-            Err(error) if error.raw_os_error() == Some(Errno::EMFILE as i32) => {
+            Err(error)
+                if matches!(
+                    error.raw_os_error(),
+                    Some(nix::libc::EMFILE | nix::libc::ENFILE)
+                ) =>
+            {
                 (self.waiting.pop_front()).ok_or_else(|| refused("accept a rank")(error))?;
             }
             // No one is there, or a caller has hung up or belongs to another user.

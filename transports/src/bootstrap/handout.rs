@@ -15,7 +15,7 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, s
 
 use super::door::{Door, same_user};
 use super::{Deadline, Seat, Secret};
-use crate::{Error, refused};
+use crate::{Error, refused, spawn};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
@@ -58,9 +58,7 @@ impl Handout {
                 }
             }
         };
-        let thread = std::thread::Builder::new().name("oxccl handout".into());
-        let thread = thread.spawn(serve).map_err(refused("start a thread"))?;
-        Ok(Self(Some((open, thread))))
+        Ok(Self(Some((open, spawn("handout", serve)?))))
     }
 }
 
@@ -76,18 +74,22 @@ impl Drop for Handout {
 /// Gets the file of this host's first rank, which must be `bytes` long. If that is rank 0, it may be
 /// given `patience` to open its handout.
 pub(super) fn fetch(
-    ticket: Secret,
+    (leader, ticket): (usize, Secret),
     seat: Seat,
     patience: Duration,
     bytes: u64,
 ) -> Result<File, Error> {
-    const ACTION: &str = "get shared memory from this host's first rank, which needs the same user and network namespace";
+    let action = format!(
+        "get shared memory from rank {leader}, which must be running, with the same user and network namespace"
+    );
     let deadline = Deadline::after(patience);
     let stream = loop {
         match address(ticket).and_then(|address| UnixStream::connect_addr(&address)) {
             Ok(stream) => break stream,
-            Err(error) if patience.is_zero() => return Err(refused(ACTION)(error)),
-            Err(_) if deadline.left().is_none() => return Err(deadline.missed([0], "to arrive")),
+            Err(error) if patience.is_zero() => return Err(refused(action)(error)),
+            Err(_) if deadline.left().is_none() => {
+                return Err(deadline.missed([leader], "to arrive"));
+            }
             Err(_) => std::thread::sleep(RETRY_PAUSE),
         }
     };
@@ -101,7 +103,7 @@ pub(super) fn fetch(
             false => Err(io::Error::other("it has another length")),
         }
     };
-    ask().map_err(refused(ACTION))
+    ask().map_err(refused(action))
 }
 
 fn receive_file(stream: &UnixStream) -> io::Result<File> {
@@ -114,7 +116,8 @@ fn receive_file(stream: &UnixStream) -> io::Result<File> {
             Err(nix::errno::Errno::EINTR) => continue,
             message => message?,
         };
-        for control in message.cmsgs()? {
+        // The kernel cuts off a descriptor that this process has no room for.
+        for control in message.cmsgs().or(Err(nix::errno::Errno::EMFILE))? {
             if let ControlMessageOwned::ScmRights(received) = control {
                 // SAFETY: the kernel has just made these descriptors for us.
                 files.extend(received.iter().map(|&fd| unsafe { File::from_raw_fd(fd) }));

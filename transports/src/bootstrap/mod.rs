@@ -5,6 +5,7 @@
 //! neighbours. So a rank carries each message at most three times, and knows whose is missing.
 
 mod door;
+mod grow;
 mod handout;
 mod id;
 mod interface;
@@ -25,14 +26,20 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::door::Greeting;
+pub use self::grow::tree_neighbours;
 use self::handout::Handout;
 pub use self::id::{ID_BYTES, Id, Secret};
 pub(crate) use self::port::Port;
+pub(crate) use self::tree::Notice;
 use self::tree::Tree;
 use crate::{Error, refused};
 
 /// The most ranks that a peer may claim there are.
 const MAX_RANKS: usize = 1 << 16;
+/// After a failure, a rank that has not answered for this long counts as stopped.
+pub const ANSWER_TIME: Duration = Duration::from_secs(1);
+/// A wait gets a warning each time that this has passed.
+pub const LONG_WAIT: Duration = Duration::from_secs(60);
 
 /// A rank's place among all.
 #[derive(Clone, Copy, Debug)]
@@ -62,8 +69,8 @@ impl Bootstrap {
                 "there is no rank {rank} of {ranks}: ranks count from 0, and are at most {MAX_RANKS}"
             )));
         }
-        let (listener, ip, parent) = rendezvous::visit(id, seat)?;
-        let tree = Tree::grow(seat, id.secret, listener, parent)?;
+        let (listener, ip, neighbours) = rendezvous::visit(id, seat)?;
+        let tree = grow::grow(seat, id.secret, listener, neighbours)?;
         Ok(Self { tree, seat, ip })
     }
 
@@ -80,7 +87,7 @@ impl Bootstrap {
             return Self::join(&id, seat);
         }
         let mut bytes = [0; ID_BYTES];
-        let file = handout::fetch(ticket, seat, seat.timeout, ID_BYTES as u64)?;
+        let file = handout::fetch((0, ticket), seat, seat.timeout, ID_BYTES as u64)?;
         (file.read_exact_at(&mut bytes, 0)).map_err(refused("read the job's id"))?;
         Self::join(&Id::from_bytes(&bytes)?, seat)
     }
@@ -120,9 +127,18 @@ impl Bootstrap {
         self.tree.fail(reason);
     }
 
-    /// Has `alarm` called, on any thread, with the first rank that ends without a farewell.
-    pub(crate) fn on_loss(&self, alarm: impl FnOnce(usize) + Send + 'static) {
-        self.tree.on_loss(Box::new(alarm));
+    /// Bids the others farewell ahead of the drop, as a process must that is about to exit.
+    pub fn leave(&self) {
+        self.tree.leave();
+    }
+
+    pub(crate) fn notify(&self, notice: Notice) {
+        self.tree.notify(notice);
+    }
+
+    /// Has `listener` called, on any thread, with each notice and the rank that it is about.
+    pub(crate) fn listen(&self, listener: impl Fn(usize, &Notice) + Send + Sync + 'static) {
+        self.tree.listen(Box::new(listener));
     }
 
     /// Joins the ranks that give the same `colour`, in order of `key` and then of rank.
@@ -141,8 +157,9 @@ impl Bootstrap {
             ranks: members.len(),
             ..self.seat
         };
-        let parent = tree::parent(seat.rank).map(|parent| all[members[parent]].2);
-        let tree = Tree::grow(seat, all[members[0]].3, listener, parent)?;
+        let neighbours = tree_neighbours(seat.rank, seat.ranks);
+        let neighbours = neighbours.map(|rank| (rank, all[members[rank]].2));
+        let tree = grow::grow(seat, all[members[0]].3, listener, neighbours.collect())?;
         let ip = self.ip;
         Ok(Some(Self { tree, seat, ip }))
     }
@@ -160,12 +177,24 @@ impl Bootstrap {
         let (file, _handout) = match own {
             Some((file, handout)) => (file, Some(handout)),
             None => (
-                handout::fetch(ticket, self.seat, Duration::ZERO, bytes)?,
+                handout::fetch((leader, ticket), self.seat, Duration::ZERO, bytes)?,
                 None,
             ),
         };
         self.gather("to fetch the shared memory", &())?;
         Ok(file)
+    }
+}
+
+/// For fuzzing: reads `bytes` as each kind of message that another process can send.
+#[doc(hidden)]
+pub fn read_as_from_a_peer(mut bytes: &[u8]) {
+    // The secret is one that a fuzzer finds, so that it gets to the fields.
+    Greeting::decode(bytes, Secret([0; 32]));
+    let _ = bytes.first_chunk().map(Id::from_bytes);
+    let _ = wire::receive::<rendezvous::Answer>(bytes);
+    while let Ok(message) = wire::receive::<tree::Message>(&mut bytes) {
+        let _ = wire::encode(&message);
     }
 }
 
@@ -198,22 +227,38 @@ impl Deadline {
 
     /// Says that `missing` ranks have not done what was `awaited`.
     fn missed(self, missing: impl IntoIterator<Item = usize>, awaited: &str) -> Error {
-        const NAMED: usize = 8;
-        let mut missing = missing.into_iter();
-        let named = missing.by_ref().take(NAMED);
-        let mut names: Vec<_> = named.map(|rank| format!("rank {rank}")).collect();
-        if let more @ 1.. = missing.count() {
-            names.push(format!("{more} more"));
-        }
-        let (timeout, names) = (self.timeout, names.join(", "));
+        let (timeout, names) = (self.timeout, names(missing));
         Error::Meeting(format!(
             "waited {timeout:?} (OXCCL_TIMEOUT) for {names} {awaited}"
         ))
     }
+
+    /// Warns that they have not yet.
+    fn warn(self, missing: impl IntoIterator<Item = usize>, awaited: &str) {
+        let (seconds, names) = (self.start.elapsed().as_secs(), names(missing));
+        let timeout = self.timeout;
+        log::warn!(target: "oxccl::init", "has waited {seconds} s for {names} {awaited}, and gives up after {timeout:?} (OXCCL_TIMEOUT)");
+    }
+}
+
+fn names(ranks: impl IntoIterator<Item = usize>) -> String {
+    const NAMED: usize = 8;
+    let mut ranks = ranks.into_iter();
+    let named = ranks.by_ref().take(NAMED);
+    let mut names: Vec<_> = named.map(|rank| format!("rank {rank}")).collect();
+    if let more @ 1.. = ranks.count() {
+        names.push(format!("{more} more"));
+    }
+    names.join(", ")
 }
 
 impl Seat {
     fn greeting(self, port: u16) -> Greeting {
-        Greeting { seat: self, port }
+        let version = door::VERSION.into();
+        Greeting {
+            seat: self,
+            port,
+            version,
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Where ranks first meet. It tells each where its parent listens, and closes.
+//! Where ranks first meet. It tells each where its neighbours listen, and closes.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -6,16 +6,17 @@ use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use super::door::{Door, readable};
-use super::{Deadline, Id, Seat, Secret, listen, tree, wire};
-use crate::{Error, refused};
+use super::door::{Door, VERSION, readable};
+use super::grow::Neighbours;
+use super::{Deadline, Id, LONG_WAIT, Seat, Secret, listen, tree_neighbours, wire};
+use crate::{Error, refused, spawn};
 
 /// How much longer a rank waits than the rendezvous does, which knows who is missing.
 const GRACE: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
-/// The address of a rank's parent if it has one, or why the meeting failed.
-type Answer = Result<Option<SocketAddr>, String>;
+/// Or why the meeting failed. The form of a failure must never change, like that of a greeting.
+pub(super) type Answer = Result<Neighbours, String>;
 
 /// Serves one meeting, on a thread of its own.
 pub(super) fn serve(listener: TcpListener, secret: Secret, timeout: Duration) -> Result<(), Error> {
@@ -28,15 +29,16 @@ pub(super) fn serve(listener: TcpListener, secret: Secret, timeout: Duration) ->
         guests.sort_by_key(|&(rank, _)| std::cmp::Reverse(rank));
         for (rank, stream) in &guests {
             let answer: Answer = match &outcome {
-                Ok(addresses) => Ok(tree::parent(*rank).map(|parent| addresses[&parent])),
+                Ok(addresses) => Ok(tree_neighbours(*rank, addresses.len())
+                    .map(|other| (other, addresses[&other]))
+                    .collect()),
                 Err(error) => Err(error.to_string()),
             };
             // The neighbours of a rank that has gone will say so.
             let _ = wire::send(stream, &answer);
         }
     };
-    let thread = std::thread::Builder::new().name("oxccl rendezvous".into());
-    (thread.spawn(host).map(drop)).map_err(refused("start a thread"))
+    spawn("rendezvous", host).map(drop)
 }
 
 /// Waits for all ranks, and returns where each listens.
@@ -48,6 +50,9 @@ fn receive(
     let mut addresses = BTreeMap::new();
     let mut deadline = Deadline::after(timeout);
     let mut first: Option<Seat> = None;
+    let mut warning = Deadline::after(LONG_WAIT);
+    // It is kept until all have come, so that all hear of it.
+    let mut difference = None;
     loop {
         let admitted = door.admit()?;
         let is_quiet = admitted.is_empty();
@@ -57,6 +62,13 @@ fn receive(
             let own_deadline = Deadline::after(seat.timeout);
             if first.is_none() || own_deadline.left() < deadline.left() {
                 deadline = own_deadline;
+            }
+            if greeting.version != VERSION {
+                difference.get_or_insert(Error::Meeting(format!(
+                    "ranks differ in oxccl's version: the id's maker has {VERSION}, and rank {} has {}",
+                    seat.rank,
+                    greeting.version.escape_debug()
+                )));
             }
             let first = *first.get_or_insert(seat);
             if seat.ranks != first.ranks {
@@ -75,11 +87,15 @@ fn receive(
         }
         let ranks = first.map_or(1, |seat| seat.ranks);
         if addresses.len() == ranks {
-            return Ok(addresses);
+            return difference.map_or(Ok(addresses), Err);
         }
+        let missing = || (0..ranks).filter(|rank| !addresses.contains_key(rank));
         if deadline.left().is_none() {
-            let missing = (0..ranks).filter(|rank| !addresses.contains_key(rank));
-            return Err(deadline.missed(missing, "to arrive"));
+            return Err(deadline.missed(missing(), "to arrive"));
+        }
+        if warning.left().is_none() {
+            first.inspect(|_| deadline.warn(missing(), "to arrive"));
+            warning = Deadline::after(LONG_WAIT);
         }
         if is_quiet {
             // A guest has nothing more to say, so one that is readable has hung up.
@@ -91,12 +107,9 @@ fn receive(
     }
 }
 
-/// Waits until all ranks have come. Returns a listener for our children, our own address, and that
-/// of our parent.
-pub(super) fn visit(
-    id: &Id,
-    seat: Seat,
-) -> Result<(TcpListener, IpAddr, Option<SocketAddr>), Error> {
+/// Waits until all ranks have come. Returns a listener for our children, our own address, and those
+/// of our neighbours.
+pub(super) fn visit(id: &Id, seat: Seat) -> Result<(TcpListener, IpAddr, Neighbours), Error> {
     if id.is_agreed && seat.rank == 0 {
         serve(listen(id.address)?.0, id.secret, seat.timeout)?;
     }
@@ -108,9 +121,13 @@ pub(super) fn visit(
         .and_then(|()| wire::receive::<Answer>(&stream));
     let answer = answer.map_err(|error| {
         let cause = match (error.kind(), id.is_agreed) {
-            (io::ErrorKind::WouldBlock, _) => "it did not answer within OXCCL_TIMEOUT",
+            (io::ErrorKind::WouldBlock, true) => "rank 0 is stopped or cut off (OXCCL_TIMEOUT)",
+            (io::ErrorKind::WouldBlock, false) => {
+                "the process that made the id, as a rule rank 0, is stopped or cut off (OXCCL_TIMEOUT)"
+            }
+            (io::ErrorKind::InvalidData, _) => "what listens there is not this version of oxccl",
             (_, true) => "rank 0 has failed or ended, or has another OXCCL_JOB_TOKEN",
-            (_, false) => "the meeting has failed, or the process that made the id has ended",
+            (_, false) => "the meeting has failed, or the process that made the id, as a rule rank 0, has ended",
         };
         Error::Meeting(format!(
             "no answer from the rendezvous at {}: {cause}",
@@ -121,8 +138,13 @@ pub(super) fn visit(
 }
 
 fn connect(id: &Id, deadline: Deadline) -> Result<TcpStream, Error> {
-    let address = id.address;
+    let (address, mut warning) = (id.address, Deadline::after(LONG_WAIT));
+    let awaited = format!("to listen at {address}");
     while let Some(left) = deadline.left() {
+        if warning.left().is_none() {
+            deadline.warn([0], &awaited);
+            warning = Deadline::after(LONG_WAIT);
+        }
         match TcpStream::connect_timeout(&address, left) {
             // With no listener, a socket that happens to get the port can connect to itself.
             Ok(stream) if stream.local_addr().ok() != Some(address) => return Ok(stream),
@@ -135,5 +157,5 @@ fn connect(id: &Id, deadline: Deadline) -> Result<TcpStream, Error> {
             _ => std::thread::sleep(RETRY_PAUSE),
         }
     }
-    Err(deadline.missed([0], &format!("to listen at {address}")))
+    Err(deadline.missed([0], &awaited))
 }

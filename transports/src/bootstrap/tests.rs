@@ -185,7 +185,7 @@ fn a_rank_that_hangs_up_at_the_rendezvous_is_named() {
     };
     let waiting = greet(0);
     drop(greet(2));
-    let answer: Result<Option<SocketAddr>, String> = wire::receive(waiting).unwrap();
+    let answer: rendezvous::Answer = wire::receive(waiting).unwrap();
     assert!(answer.unwrap_err().contains("rank 2 is gone"));
 }
 
@@ -235,8 +235,8 @@ fn a_handout_serves_only_its_ticket_and_its_length() {
         ranks: 2,
         timeout: LONG,
     };
-    let fetch = |ticket, bytes| handout::fetch(ticket, seat, Duration::ZERO, bytes);
+    let fetch = |ticket, bytes| handout::fetch((0, ticket), seat, Duration::ZERO, bytes);
     assert!(fetch(ticket, 64).unwrap().set_len(0).is_err());
     assert_says(fetch(ticket, 65), "another length");
-    assert_says(fetch(other, 64), "from this host's first rank");
+    assert_says(fetch(other, 64), "from rank 0");
 }

@@ -1,32 +1,27 @@
 //! The ranks' tree of connections, and the threads that pass messages along it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::io::{ErrorKind, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::door::{Door, knock};
-use super::{Deadline, Seat, Secret, wire};
-use crate::{Error, lock, refused};
+use super::{ANSWER_TIME, Deadline, LONG_WAIT, Seat, tree_neighbours, wire};
+use crate::{Entry, Error, lock, refused, spawn};
 
 /// How long a rank that leaves waits for its neighbours to hang up. Closing first could reset the
 /// connection under its last messages.
-const FAREWELL: Duration = Duration::from_secs(1);
+const FAREWELL: Duration = Duration::from_millis(500);
 /// The most of a failure's text that the other ranks get.
 const REASON_CHARACTERS: usize = 4096;
 
-pub(super) fn parent(rank: usize) -> Option<usize> {
-    Some(rank.checked_sub(1)? / 2)
-}
-
-/// Something about one rank, which all ranks get to hear.
+/// Something about one rank.
 #[derive(Serialize, Deserialize)]
-struct Message(usize, News);
+pub(super) struct Message(usize, News);
 
 #[derive(Serialize, Deserialize)]
 enum News {
@@ -36,11 +31,24 @@ enum News {
         value: Value,
     },
     Failed(String),
-    Left,
-    Lost,
+    /// It runs, and asks who else does.
+    RollCall,
+    Notice(Notice),
 }
 
-type Alarm = Box<dyn FnOnce(usize) + Send>;
+/// News for a working communicator.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Notice {
+    Left,
+    /// It has ended without a farewell.
+    Lost,
+    /// It has seen an abort, and this is its report.
+    Testimony(Vec<u64>),
+    /// Its latest collectives. These alone go no further than to its neighbours.
+    Calls(Vec<Entry>),
+}
+
+type Listener = Box<dyn Fn(usize, &Notice) + Send + Sync>;
 
 #[derive(Default)]
 struct State {
@@ -51,19 +59,12 @@ struct State {
     failure: Option<Error>,
     left: BTreeSet<usize>,
     lost: Option<usize>,
-    alarm: Option<Alarm>,
+    /// The ranks that have been heard from since something went wrong.
+    answered: BTreeSet<usize>,
+    /// Until when ranks that have seen an abort wait for each other's testimony.
+    inquiry: Option<Deadline>,
     is_leaving: bool,
     ended_readers: usize,
-}
-
-impl State {
-    fn sound_alarm(&mut self) {
-        if let Some(rank) = self.lost
-            && let Some(alarm) = self.alarm.take()
-        {
-            alarm(rank);
-        }
-    }
 }
 
 struct Neighbour {
@@ -75,6 +76,7 @@ struct Neighbour {
 struct Node {
     seat: Seat,
     neighbours: Vec<Neighbour>,
+    listener: OnceLock<Listener>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -83,12 +85,14 @@ impl Node {
     /// Passes `message` on before taking note of it, so that nothing it causes can overtake it.
     fn spread(&self, message: Message, from: usize) -> Result<(), Error> {
         let bytes = wire::encode(&message).map_err(refused("encode a message"))?;
-        for neighbour in self.neighbours.iter().filter(|other| other.rank != from) {
+        let (Message(rank, news), own) = (message, self.seat.rank);
+        let goes_on = from == own || !matches!(news, News::Notice(Notice::Calls(_)));
+        for neighbour in (self.neighbours.iter()).filter(|other| goes_on && other.rank != from) {
             let _writing = lock(&neighbour.writing);
             // Its reader finds out whether it has left or is lost.
             let _ = (&neighbour.stream).write_all(&bytes);
         }
-        let (Message(rank, news), mut state) = (message, lock(&self.state));
+        let mut state = lock(&self.state);
         match news {
             News::Part { round, value } => {
                 let parts = &mut state.parts[round as usize % 2];
@@ -101,11 +105,16 @@ impl Node {
                 let failure = Error::Meeting(format!("rank {rank} failed: {reason}"));
                 state.failure.get_or_insert(failure);
             }
-            News::Left => drop(state.left.insert(rank)),
-            News::Lost => {
-                state.failure.get_or_insert(Error::Lost(rank));
-                state.lost.get_or_insert(rank);
-                state.sound_alarm();
+            News::RollCall => {
+                state.answered.insert(rank);
+                if state.answered.insert(own) {
+                    drop(state);
+                    return self.tell(News::RollCall);
+                }
+            }
+            News::Notice(notice) => {
+                state.note(rank, &notice);
+                self.listener.get().inspect(|listen| listen(rank, &notice));
             }
         }
         self.changed.notify_all();
@@ -124,17 +133,28 @@ impl Node {
 
     /// Reads one neighbour until it leaves, ends or talks nonsense.
     fn read(&self, neighbour: &Neighbour) {
-        let mut has_left = false;
-        while !has_left
-            && let Ok(message) = wire::receive(&neighbour.stream)
-            && self.is_sound(&message)
-        {
-            has_left = matches!(message, Message(rank, News::Left) if rank == neighbour.rank);
-            let _ = self.spread(message, neighbour.rank);
-        }
+        let peer = neighbour.rank;
+        let is_nonsense = loop {
+            match wire::receive(&neighbour.stream) {
+                Ok(message) if self.is_sound(&message) => {
+                    let is_last =
+                        matches!(message.1, News::Notice(Notice::Left)) && message.0 == peer;
+                    let _ = self.spread(message, peer);
+                    if is_last {
+                        break None;
+                    }
+                }
+                Ok(_) => break Some(true),
+                Err(error) => break Some(error.kind() == ErrorKind::InvalidData),
+            }
+        };
         let _ = neighbour.stream.shutdown(Shutdown::Both);
-        if !has_left && !lock(&self.state).is_leaving {
-            let _ = self.spread(Message(neighbour.rank, News::Lost), neighbour.rank);
+        if is_nonsense == Some(true) {
+            let reason = "it sent a message that this build of oxccl cannot read".into();
+            let _ = self.spread(Message(peer, News::Failed(reason)), peer);
+        }
+        if is_nonsense.is_some() && !lock(&self.state).is_leaving {
+            let _ = self.spread(Message(peer, News::Notice(Notice::Lost)), peer);
         }
         lock(&self.state).ended_readers += 1;
         self.changed.notify_all();
@@ -147,6 +167,49 @@ impl Node {
             (self.changed).wait_timeout_while(lock(&self.state), left, |state| !is_over(state));
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
+
+    fn have_all_answered(&self, state: &State) -> bool {
+        state.answered.union(&state.left).count() == self.seat.ranks
+    }
+
+    /// Says who is at fault for a gather that has `missed` its deadline. A stopped rank passes
+    /// nothing on, so the parts of the ranks behind it are missing too.
+    fn blame(&self, missed: Error) -> Error {
+        let _ = self.tell(News::RollCall);
+        let is_over = |state: &State| state.failure.is_some() || self.have_all_answered(state);
+        let state = self.wait(Deadline::after(ANSWER_TIME), is_over);
+        let near = |&rank: &usize| tree_neighbours(rank, self.seat.ranks);
+        let is_silent = |rank: &usize| !state.answered.contains(rank) && !state.left.contains(rank);
+        match (
+            &state.failure,
+            state.answered.iter().flat_map(near).find(is_silent),
+        ) {
+            (Some(failure), _) => failure.clone(),
+            (None, Some(rank)) => Error::Meeting(format!(
+                "rank {rank} does not answer, so it is stopped or cut off; {missed}"
+            )),
+            (None, None) => missed,
+        }
+    }
+}
+
+impl State {
+    fn note(&mut self, rank: usize, notice: &Notice) {
+        match notice {
+            Notice::Left => drop(self.left.insert(rank)),
+            Notice::Lost => {
+                self.failure.get_or_insert(Error::Lost(rank));
+                self.lost.get_or_insert(rank);
+            }
+            Notice::Testimony(_) => {
+                let failure = || Error::Meeting("the communicator has been aborted".into());
+                self.failure.get_or_insert_with(failure);
+                self.inquiry.get_or_insert(Deadline::after(ANSWER_TIME));
+                self.answered.insert(rank);
+            }
+            Notice::Calls(_) => {}
+        }
+    }
 }
 
 pub(super) struct Tree {
@@ -155,21 +218,8 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    /// Connects to our parent at `address`, and waits at `listener` for our children.
-    pub(super) fn grow(
-        seat: Seat,
-        secret: Secret,
-        listener: TcpListener,
-        address: Option<SocketAddr>,
-    ) -> Result<Self, Error> {
-        let mut streams = BTreeMap::new();
-        if let Some((rank, address)) = parent(seat.rank).zip(address) {
-            streams.insert(rank, knock(seat, rank, address, secret)?);
-        }
-        let children = 2 * seat.rank + 1..seat.ranks.min(2 * seat.rank + 3);
-        let (door, deadline) = (Door::new(listener, secret)?, Deadline::after(seat.timeout));
-        streams.extend(door.admit_all(children.collect(), deadline, || Ok(()))?);
-
+    /// Starts to read `streams`, which lead to neighbours.
+    pub(super) fn new(seat: Seat, streams: BTreeMap<usize, TcpStream>) -> Result<Self, Error> {
         let neighbour = |(rank, stream): (usize, TcpStream)| {
             stream.set_nodelay(true)?;
             stream.set_write_timeout(Some(seat.timeout))?;
@@ -185,6 +235,7 @@ impl Tree {
             node: Arc::new(Node {
                 seat,
                 neighbours: neighbours.map_err(refused("set up a socket"))?,
+                listener: OnceLock::new(),
                 state: Mutex::default(),
                 changed: Condvar::new(),
             }),
@@ -192,10 +243,9 @@ impl Tree {
         };
         for index in 0..tree.node.neighbours.len() {
             let node = tree.node.clone();
-            let thread = std::thread::Builder::new().name("oxccl bootstrap".into());
-            let reader = thread.spawn(move || node.read(&node.neighbours[index]));
-            tree.readers
-                .push(reader.map_err(refused("start a thread"))?);
+            let reader = spawn("bootstrap", move || node.read(&node.neighbours[index]));
+            let reader = reader.inspect_err(|error| tree.fail(&error.to_string()))?;
+            tree.readers.push(reader);
         }
         Ok(tree)
     }
@@ -215,9 +265,20 @@ impl Tree {
             let mut left = state.left.iter().copied();
             left.find(|rank| !state.parts[parity].contains_key(rank))
         };
-        let mut state = self.node.wait(deadline, |state| {
-            is_whole(state) || state.failure.is_some() || deserter(state).is_some()
-        });
+        let is_over =
+            |state: &State| is_whole(state) || state.failure.is_some() || deserter(state).is_some();
+        let missing = |state: &State| -> Vec<_> {
+            let is_missing = |rank: &usize| !state.parts[parity].contains_key(rank);
+            (0..ranks).filter(is_missing).collect()
+        };
+        let mut state = loop {
+            let pause = deadline.left().unwrap_or_default().min(LONG_WAIT);
+            let state = self.node.wait(Deadline::after(pause), is_over);
+            if is_over(&state) || deadline.left().is_none() {
+                break state;
+            }
+            deadline.warn(missing(&state), awaited);
+        };
         if is_whole(&state) {
             state.round += 1;
             return Ok(std::mem::take(&mut state.parts[parity]));
@@ -225,21 +286,16 @@ impl Tree {
         if let Some(failure) = &state.failure {
             return Err(failure.clone());
         }
-        let missing = (0..ranks).filter(|rank| !state.parts[parity].contains_key(rank));
-        let error = match deserter(&state) {
+        let (deserter, missing) = (deserter(&state), missing(&state));
+        drop(state);
+        let error = match deserter {
             Some(rank) => {
                 Error::Meeting(format!("rank {rank} has left, and was expected {awaited}"))
             }
-            None => deadline.missed(missing, awaited),
+            None => self.node.blame(deadline.missed(missing, awaited)),
         };
-        drop(state);
         self.fail(&error.to_string());
         Err(error)
-    }
-
-    /// The first failure that any rank has told of.
-    pub(super) fn status(&self) -> Result<(), Error> {
-        lock(&self.node.state).failure.clone().map_or(Ok(()), Err)
     }
 
     pub(super) fn fail(&self, reason: &str) {
@@ -250,30 +306,55 @@ impl Tree {
         }
     }
 
-    pub(super) fn on_loss(&self, alarm: Alarm) {
-        let mut state = lock(&self.node.state);
-        state.alarm = Some(alarm);
-        state.sound_alarm();
+    /// Tells all ranks that `rank` has ended.
+    pub(super) fn lose(&self, rank: usize) {
+        let _ = (self.node).spread(Message(rank, News::Notice(Notice::Lost)), rank);
+    }
+
+    pub(super) fn notify(&self, notice: Notice) {
+        let _ = self.node.tell(News::Notice(notice));
+    }
+
+    /// The first listener gets every notice from now on, and any earlier loss.
+    pub(super) fn listen(&self, listener: Listener) {
+        let state = lock(&self.node.state);
+        let listen = self.node.listener.get_or_init(|| listener);
+        state.lost.inspect(|&rank| listen(rank, &Notice::Lost));
+    }
+
+    /// Bids the others farewell, once.
+    pub(super) fn leave(&self) {
+        // Others may need this rank to pass their testimonies on.
+        let inquiry = lock(&self.node.state).inquiry;
+        if let Some(deadline) = inquiry {
+            let is_over =
+                |state: &State| state.lost.is_some() || self.node.have_all_answered(state);
+            drop(self.node.wait(deadline, is_over));
+        }
+        if std::mem::replace(&mut lock(&self.node.state).is_leaving, true) {
+            return;
+        }
+        // A rank that panics has not made the calls that the others expect.
+        self.notify(match std::thread::panicking() {
+            true => Notice::Lost,
+            false => Notice::Left,
+        });
+        self.close(Shutdown::Write);
+        let all_ended = |state: &State| state.ended_readers == self.readers.len();
+        drop(self.node.wait(Deadline::after(FAREWELL), all_ended));
+    }
+
+    fn close(&self, how: Shutdown) {
+        for neighbour in &self.node.neighbours {
+            let _ = neighbour.stream.shutdown(how);
+        }
     }
 }
 
 impl Drop for Tree {
     fn drop(&mut self) {
-        lock(&self.node.state).is_leaving = true;
-        // A rank that panics has not made the calls that the others expect.
-        let _ = self.node.tell(match std::thread::panicking() {
-            true => News::Lost,
-            false => News::Left,
-        });
-        let close = |how| {
-            for neighbour in &self.node.neighbours {
-                let _ = neighbour.stream.shutdown(how);
-            }
-        };
-        close(Shutdown::Write);
-        let all_ended = |state: &State| state.ended_readers == self.readers.len();
-        drop(self.node.wait(Deadline::after(FAREWELL), all_ended));
-        close(Shutdown::Both);
+        self.leave();
+        self.close(Shutdown::Both);
         for reader in self.readers.drain(..) {
             let _ = reader.join();
         }

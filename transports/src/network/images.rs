@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cudarc::driver::CudaContext;
 
 use super::MailboxView;
+use super::herald::Clerk;
 use crate::Error;
 use crate::cuda::DeviceMemory;
 use crate::host::{HostMemory, PAGE};
@@ -26,6 +27,8 @@ pub(crate) struct Images {
     pub(crate) memory: Arc<HostMemory>,
     gpu: Option<Arc<DeviceMemory>>,
     layout: LinkLayout,
+    /// Checks the calls that the peer announces.
+    pub(super) clerk: Option<Arc<Clerk>>,
 }
 
 impl Images {
@@ -46,6 +49,7 @@ impl Images {
             memory,
             gpu,
             layout,
+            clerk: None,
         })
     }
 
@@ -131,10 +135,14 @@ impl Images {
     /// Obeys a peer's flag, unless `offset` is none that a peer writes.
     #[must_use]
     pub(super) fn store(&self, offset: u64, value: u64) -> bool {
-        (self
-            .flag(offset)
-            .map(|flag| flag.store(value, Ordering::Release)))
-        .is_some()
+        let clerk = self.clerk.as_deref();
+        let Some(flag) = self.flag(offset) else {
+            return clerk.and_then(|clerk| clerk.take(offset, value)).is_some();
+        };
+        if !clerk.is_some_and(Clerk::objects) {
+            flag.store(value, Ordering::Release);
+        }
+        true
     }
 
     /// The inbox's word at `offset`, if it is one of those that a peer writes.

@@ -83,8 +83,8 @@ mod tests {
 
     #[test]
     fn a_full_mailbox_holds_its_poster_back_and_loses_nothing() {
-        let (mut memory, mut words) = (Mailbox::default(), [0u64; 3]);
-        // SAFETY: the locals outlive both views, and three words are the health of one rank.
+        let (mut memory, mut words) = (Mailbox::default(), vec![0u64; Health::bytes(1) / 8]);
+        // SAFETY: the locals outlive both views, and the words are the health of one rank.
         let (mailbox, health) = unsafe {
             let mailbox = MailboxView::at(&raw mut memory as u64).unwrap();
             (mailbox, Health::at(words.as_mut_ptr() as u64, 0, 1))

@@ -8,6 +8,7 @@
 //! the ranks have no [`Network`], the channel carries the parcels too.
 
 mod choice;
+mod herald;
 mod images;
 mod mailbox;
 mod peer;

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use nix::libc::{POLLOUT, pollfd};
 
+use super::herald::Herald;
 use super::tcp::{Channel, Notice};
 use super::{Images, Link, Network, Parcel, silence};
 use crate::bootstrap::Seat;
@@ -44,6 +45,7 @@ pub(super) struct Peer {
     rank: usize,
     seat: Seat,
     pub(super) images: Images,
+    herald: Herald,
     since: Instant,
     stage: Stage,
     /// Nothing, once it has ended.
@@ -70,7 +72,7 @@ impl Peer {
     /// It needs a channel, or to be told why there is none, before anything else.
     pub(super) fn new(
         (rank, seat): (usize, Seat),
-        images: Images,
+        (images, herald): (Images, Herald),
         network: Option<&mut Box<dyn Network>>,
         events: &mut Vec<Event>,
     ) -> Self {
@@ -86,6 +88,7 @@ impl Peer {
             rank,
             seat,
             images,
+            herald,
             since: Instant::now(),
             stage,
             channel: None,
@@ -136,7 +139,19 @@ impl Peer {
         }
     }
 
+    /// A flag releases data, so the peer first hears of the calls that it may be of.
     pub(super) fn post(&mut self, parcel: Parcel, events: &mut Vec<Event>) {
+        if matches!(parcel, Parcel::Flag { .. }) {
+            self.announce(events);
+        }
+        self.queue(parcel, events);
+    }
+
+    fn announce(&mut self, events: &mut Vec<Event>) {
+        (self.herald.news().into_iter()).for_each(|parcel| self.queue(parcel, events));
+    }
+
+    fn queue(&mut self, parcel: Parcel, events: &mut Vec<Event>) {
         match (self.stage, &mut self.link, &mut self.channel) {
             (Stage::Connecting | Stage::Ready, ..) => self.early.push(parcel),
             (Stage::Open, Some(link), _) => {
@@ -244,7 +259,7 @@ impl Peer {
             (Stage::Ready, ..) if self.is_ready => {
                 self.stage = Stage::Open;
                 for parcel in std::mem::take(&mut self.early) {
-                    self.post(parcel, events);
+                    self.queue(parcel, events);
                 }
             }
             (Stage::Ready | Stage::Open, Some(link), ..) => return link.progress(),
@@ -262,6 +277,10 @@ impl Peer {
 
     /// Gives up on a link that has taken too long to open, or whose other host is silent.
     pub(super) fn check_deadlines(&mut self, events: &mut Vec<Event>) {
+        // The peer may be waiting for data that our calls do not send.
+        if self.stage == Stage::Open {
+            self.announce(events);
+        }
         let (Some(channel), timeout) = (&self.channel, self.seat.timeout) else {
             return;
         };

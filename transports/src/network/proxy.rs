@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use nix::libc::{self, POLLIN, pollfd};
 use nix::sys::time::TimeSpec;
 
+use super::herald::Herald;
 use super::peer::{Event, Peer};
 use super::remotes::Desk;
 use super::{Network, Parcel};
@@ -151,7 +152,13 @@ impl<'a> Proxy<'a> {
             Err(error) => return self.blame(rank, &error.to_string()),
         };
         let network = self.network.as_mut().filter(|_| !self.has_raised_alarm);
-        let mut peer = Peer::new((rank, self.seat), images, network, &mut self.events);
+        let herald = Herald::new(&self.desk.shared, rank);
+        let mut peer = Peer::new(
+            (rank, self.seat),
+            (images, herald),
+            network,
+            &mut self.events,
+        );
         if self.has_raised_alarm {
             peer.abort();
         }
@@ -255,12 +262,7 @@ impl<'a> Proxy<'a> {
     }
 
     fn blame(&self, peer: usize, reason: &str) {
-        if !self.health.is_aborted() {
-            let (kind, address) = (self.desk.kind.name(), self.port.address(peer));
-            let reason = format!("{kind} link, to {address}: {reason}");
-            let (cause, peer, step) = (Failure::BROKEN, peer as u32, 0);
-            log::warn!(target: "oxccl::net", "{reason}");
-            (self.health).fail(self.seat.rank, Failure { cause, peer, step });
-        }
+        let reason = format!("{reason} (at {})", self.port.address(peer));
+        (self.health).fail_because(self.seat.rank, Failure::of(Failure::BROKEN, peer), &reason);
     }
 }

@@ -9,16 +9,17 @@ use cudarc::driver::CudaContext;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::choice::{Opening, choose};
+use super::herald::Clerk;
 use super::proxy::Proxy;
 use super::{Images, NetworkSettings};
 use crate::bootstrap::{Bootstrap, Port};
-use crate::host::HostMemory;
 use crate::link::LinkLayout;
-use crate::{Error, Health, LinkKind, lock, refused};
+use crate::{Error, LinkKind, SharedHealth, lock, refused, spawn};
 
 /// What a rank shares with its proxy.
 pub(super) struct Desk {
     pub(super) kind: LinkKind,
+    pub(super) shared: SharedHealth,
     layout: LinkLayout,
     /// For each peer, the GPU that holds the Simple FIFOs, if one does.
     fifo_contexts: Vec<Option<Arc<CudaContext>>>,
@@ -39,7 +40,8 @@ impl Desk {
         if let Some(images) = all.get(&peer) {
             return Ok(images.clone());
         }
-        let images = Images::new(self.layout, self.fifo_contexts[peer].as_ref())?;
+        let mut images = Images::new(self.layout, self.fifo_contexts[peer].as_ref())?;
+        images.clerk = Some(Arc::new(Clerk::new(&self.shared, peer)));
         all.insert(peer, images.clone());
         Ok(images)
     }
@@ -62,14 +64,12 @@ pub(crate) struct Remotes {
 
 impl Remotes {
     /// Agrees on a network and starts the proxy, with no link yet. All ranks must call this.
-    ///
-    /// `commons` must start with the ranks' [`Health`].
     pub(crate) fn start(
         bootstrap: &Bootstrap,
         settings: &NetworkSettings,
         context: Option<&Arc<CudaContext>>,
         layout: LinkLayout,
-        commons: Arc<HostMemory>,
+        shared: SharedHealth,
     ) -> Result<Self, Error> {
         let port = Port::open(bootstrap, settings.interfaces.as_deref())?;
         let seat = bootstrap.seat();
@@ -97,6 +97,7 @@ impl Remotes {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let desk = Arc::new(Desk {
             kind: choice.kind,
+            shared,
             layout,
             fifo_contexts: (0..seat.ranks).map(fifo_context).collect(),
             images: Mutex::default(),
@@ -107,18 +108,11 @@ impl Remotes {
             is_asleep: AtomicBool::new(false),
             bell: bell.map_err(refused("make an event descriptor"))?,
         });
-        let shared = desk.clone();
-        let serve = move || {
-            // SAFETY: the memory starts with the health, and this closure owns a share of it.
-            let health = unsafe { Health::at(commons.address, commons.address, seat.ranks) };
-            Proxy::new(&shared, health, port, network).run();
-        };
-        let thread = std::thread::Builder::new().name("oxccl proxy".into());
+        let own = desk.clone();
+        let serve = move || Proxy::new(&own, own.shared.health(), port, network).run();
         Ok(Self {
             desk,
-            thread: Mutex::new(Some(
-                thread.spawn(serve).map_err(refused("start a thread"))?,
-            )),
+            thread: Mutex::new(Some(spawn("proxy", serve)?)),
             devices,
             notice,
         })

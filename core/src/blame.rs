@@ -1,0 +1,146 @@
+//! Finds the rank at fault for a timeout. The peer that was waited for may itself be waiting.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use oxccl_transports::bootstrap::tree_neighbours;
+use oxccl_transports::{Presence, Wait};
+
+/// What is known of one rank after an abort.
+#[derive(Clone, Copy)]
+pub(crate) struct Standing {
+    pub(crate) presence: Presence,
+    /// The wait that the abort or its deadline ended.
+    pub(crate) wait: Option<Wait>,
+    /// How many collectives it has made.
+    pub(crate) calls: u64,
+}
+
+/// What a rank has done wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    Silent,
+    Left,
+    /// It has made only this many collectives.
+    Behind(u64),
+    Idle,
+    Deadlocked,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Silent => f.write_str("does not answer, so it is stopped or cut off"),
+            Self::Left => f.write_str("has dropped its communicator"),
+            Self::Behind(calls) => write!(f, "has not made collective {}", calls + 1),
+            Self::Idle => {
+                f.write_str("has not made its side of the call, or its stream is held up")
+            }
+            Self::Deadlocked => {
+                f.write_str("is waiting too, so the calls are in no order that can run")
+            }
+        }
+    }
+}
+
+/// Whether more news could not change the outcome: all have answered, and one alone did not wait.
+pub(crate) fn is_clear(all: &[Standing]) -> bool {
+    all.iter().all(|each| each.presence != Presence::Silent)
+        && all.iter().filter(|each| each.wait.is_none()).count() <= 1
+}
+
+/// The rank at fault for `wait`.
+pub(crate) fn culprit(all: &[Standing], wait: Wait) -> (usize, Fault) {
+    let ranks = || 0..all.len();
+    // News travels along the tree, so a rank behind a silent one may be well.
+    let is_stopped = |&rank: &usize| {
+        let answers = |other: usize| all[other].presence == Presence::Answering;
+        all[rank].presence == Presence::Silent && tree_neighbours(rank, all.len()).any(answers)
+    };
+    let is_idle =
+        |&rank: &usize| all[rank].presence != Presence::Silent && all[rank].wait.is_none();
+    let lags = |rank: usize, wait: Wait| {
+        let is_heard = all[rank].presence == Presence::Answering;
+        is_heard && wait.call.is_some_and(|call| all[rank].calls < call.0)
+    };
+    let peer = |wait: Wait| wait.awaited.peer as usize;
+
+    let (mut last, mut visited) = (wait, BTreeSet::new());
+    while let Some(next) = all[peer(last)].wait
+        && all[peer(last)].presence != Presence::Silent
+        && visited.insert(peer(last))
+    {
+        last = next;
+    }
+    // A rank notes one of its waits, so the trail can go round although some wait for an idle rank.
+    let waits = || {
+        [last]
+            .into_iter()
+            .chain(all.iter().filter_map(|it| it.wait))
+    };
+    let laggard = ranks().filter(|&rank| lags(rank, last));
+    let laggard = laggard.min_by_key(|&rank| (all[rank].wait.is_some(), all[rank].calls));
+    let culprit = (Some(peer(last)).filter(|rank| is_stopped(rank) || is_idle(rank)))
+        .or_else(|| ranks().find(is_stopped))
+        .or(laggard.filter(is_idle))
+        .or_else(|| waits().map(peer).find(is_idle))
+        .or(laggard)
+        .unwrap_or(peer(last));
+    let fault = match all[culprit].presence {
+        Presence::Silent => Fault::Silent,
+        Presence::Left => Fault::Left,
+        _ if lags(culprit, last) => Fault::Behind(all[culprit].calls),
+        _ if is_idle(&culprit) => Fault::Idle,
+        _ => Fault::Deadlocked,
+    };
+    (culprit, fault)
+}
+
+#[cfg(test)]
+mod tests {
+    use oxccl_transports::{Failure, Terms};
+
+    use super::*;
+
+    /// A word for each rank: `?` silent, `-` left, `.` idle, `c2` waits for rank 2 in collective 1,
+    /// `t2` in a transfer. Only the ranks in it have made that collective. Rank 0 has timed out.
+    fn judge(words: &str) -> (usize, Fault) {
+        let standing = |word: &str| {
+            let (kind, peer) = word.split_at(1);
+            let wait = peer.parse().ok().map(|peer| Wait {
+                awaited: Failure::of(Failure::NO_DATA, peer),
+                call: (kind == "c").then_some((1, Terms::default())),
+            });
+            let presence = match kind {
+                "?" => Presence::Silent,
+                "-" => Presence::Left,
+                _ => Presence::Answering,
+            };
+            let calls = u64::from(kind == "c");
+            Standing {
+                presence,
+                wait,
+                calls,
+            }
+        };
+        let all: Vec<_> = words.split(' ').map(standing).collect();
+        culprit(&all, all[0].wait.unwrap())
+    }
+
+    #[test]
+    fn the_trail_of_waits_leads_to_the_rank_at_fault() {
+        for (ranks, expected) in [
+            ("t1 t3 . .", (3, Fault::Idle)),
+            ("c1 t3 . .", (3, Fault::Idle)),
+            ("c1 c2 -", (2, Fault::Left)),
+            ("c1 c0 .", (2, Fault::Behind(0))),
+            ("c1 c0 ?", (2, Fault::Silent)),
+            ("c3 ? c0 ? ?", (1, Fault::Silent)),
+            ("t1 . ?", (1, Fault::Idle)),
+            ("c1 t0", (1, Fault::Behind(0))),
+            ("t1 t0 .", (1, Fault::Deadlocked)),
+        ] {
+            assert_eq!(judge(ranks), expected, "{ranks}");
+        }
+    }
+}

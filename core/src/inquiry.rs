@@ -1,0 +1,194 @@
+//! Turns an abort into an error that says who is at fault, and what was being waited for.
+//!
+//! Each rank that sees the abort answers with its report. Whoever has not after a second is stopped.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use oxccl_transports::bootstrap::{ANSWER_TIME, Bootstrap};
+use oxccl_transports::{Conflict, Entry, Failure, Mesh, Presence, Wait, Witness};
+
+use crate::blame::{self, Fault, Standing};
+use crate::{Error, lock, terms};
+
+const PAUSE: Duration = Duration::from_millis(2);
+
+/// The failure, whose it is, and for a timeout the rank at fault.
+type Verdict = Option<(usize, Failure, Option<(usize, Fault)>)>;
+
+pub(crate) struct Inquiry {
+    pub(crate) mesh: Arc<Mesh>,
+    bootstrap: Option<Arc<Bootstrap>>,
+    pub(crate) timeout: Duration,
+    witness: Mutex<Witness>,
+    verdict: OnceLock<Verdict>,
+}
+
+impl Inquiry {
+    pub(crate) fn new(
+        mesh: &Arc<Mesh>,
+        bootstrap: Option<&Arc<Bootstrap>>,
+        timeout: Duration,
+    ) -> Self {
+        Self {
+            mesh: mesh.clone(),
+            bootstrap: bootstrap.cloned(),
+            timeout,
+            witness: Mutex::default(),
+            verdict: OnceLock::new(),
+        }
+    }
+
+    /// Tells other processes what they need: the latest calls, or after an abort our answer.
+    pub(crate) fn keep_others_informed(&self) {
+        let (mesh, is_aborted) = (&self.mesh, self.mesh.health().is_aborted());
+        for rank in mesh.local_ranks().filter(|_| is_aborted) {
+            mesh.health().set_presence(rank, Presence::Answering);
+        }
+        match self.bootstrap.as_ref().filter(|_| mesh.has_network()) {
+            Some(bootstrap) if is_aborted => lock(&self.witness).testify(mesh, bootstrap),
+            Some(bootstrap) => lock(&self.witness).share_calls(mesh, bootstrap),
+            None => {}
+        }
+    }
+
+    /// What has caused the abort. The first caller may wait for up to [`ANSWER_TIME`].
+    pub(crate) fn verdict(&self) -> Verdict {
+        *self.verdict.get_or_init(|| {
+            let start = Instant::now();
+            loop {
+                self.keep_others_informed();
+                let (verdict, is_clear) = self.weigh();
+                if is_clear || start.elapsed() > ANSWER_TIME {
+                    return verdict;
+                }
+                std::thread::sleep(PAUSE);
+            }
+        })
+    }
+
+    /// The verdict so far, and whether it is final.
+    fn weigh(&self) -> (Verdict, bool) {
+        let health = self.mesh.health();
+        let Some((rank, failure)) = health.first_failure(self.mesh.local_ranks().start) else {
+            return (None, false);
+        };
+        if !failure.is_timeout() {
+            return (Some((rank, failure, None)), true);
+        }
+        let standing = |rank| Standing {
+            presence: health.presence(rank),
+            wait: health.stalled_wait(rank),
+            calls: health.calls(rank).load(Ordering::Relaxed),
+        };
+        let all: Vec<_> = (0..health.ranks()).map(standing).collect();
+        let culprit = blame::culprit(&all, self.wait_of(rank, failure));
+        (Some((rank, failure, Some(culprit))), blame::is_clear(&all))
+    }
+
+    fn wait_of(&self, rank: usize, awaited: Failure) -> Wait {
+        let call = (self.mesh.health().stalled_wait(rank)).and_then(|wait| wait.call);
+        Wait { awaited, call }
+    }
+
+    /// The error that `own` rank gets, once the mesh is aborted.
+    pub(crate) fn error(&self, own: usize) -> Error {
+        let Some((rank, failure, culprit)) = self.verdict() else {
+            return Error::Aborted;
+        };
+        let (health, peer) = (self.mesh.health(), failure.peer as usize);
+        let waited = || match health.stalled_wait(own) {
+            Some(wait) => format!("; rank {own} was waiting {}", self.describe(own, wait)),
+            None => String::new(),
+        };
+        if let Some((culprit, fault)) = culprit {
+            let wait = self.describe(rank, self.wait_of(rank, failure));
+            let timeout = self.timeout;
+            let details =
+                format!("it {fault}; rank {rank} waited {timeout:?} (OXCCL_TIMEOUT) {wait}");
+            return Error::Timeout {
+                rank,
+                peer,
+                culprit,
+                details,
+            };
+        }
+        match failure.cause {
+            Failure::WRONG_CALL | Failure::WRONG_LENGTH => {
+                mismatch(rank, failure, health.conflict(rank))
+            }
+            Failure::LOST => Error::Lost {
+                rank,
+                details: waited(),
+            },
+            Failure::BROKEN => Error::Disconnected {
+                rank,
+                peer,
+                link: self.mesh.kind(rank, peer).name(),
+                reason: health.reason(rank) + &waited(),
+            },
+            Failure::UNABLE => Error::System(format!(
+                "rank {rank} failed: {}{}",
+                health.reason(rank),
+                waited()
+            )),
+            _ => Error::Aborted,
+        }
+    }
+
+    /// Completes "rank 1 waited ...".
+    pub(crate) fn describe(&self, rank: usize, Wait { awaited, call }: Wait) -> String {
+        let (peer, step) = (awaited.peer as usize, awaited.step);
+        let action = match awaited.cause {
+            Failure::NO_DATA => "send",
+            Failure::NO_ROOM => "receive",
+            Failure::NO_ENTRY => "enter the call",
+            _ => "finish the call",
+        };
+        let call = call.map_or("a group of sends and receives".into(), |(number, terms)| {
+            format!("collective {number}, {}", terms::describe(terms))
+        });
+        let link = self.mesh.kind(rank, peer).name();
+        format!("for rank {peer} to {action}, on their {link} link, at step {step} of {call}")
+    }
+}
+
+/// `finder` has no `conflict` if its kernel found the difference, as when graphs run out of order.
+fn mismatch(finder: usize, failure: Failure, conflict: Option<Conflict>) -> Error {
+    let is_call = failure.cause == Failure::WRONG_CALL;
+    let Some(Conflict { later, earlier }) = conflict else {
+        let what = match is_call {
+            true => "a call's collective, count, type, operator or root".into(),
+            false => format!(
+                "the length of transfer {} of the former's group",
+                failure.step
+            ),
+        };
+        let (rank, peer) = (finder, failure.peer as usize);
+        return Error::Mismatch { rank, peer, what };
+    };
+    let (number, sender) = (later.number, failure.step);
+    let side = |Entry { rank, terms, .. }| match is_call {
+        true => format!("rank {rank} calls {}", terms::describe(terms)),
+        false if u32::from(rank) == sender => format!("rank {rank} sends {} bytes", terms.size),
+        false => format!("rank {rank} receives {} bytes", terms.size),
+    };
+    let place = match is_call {
+        true => format!("collective {number}"),
+        false => format!(
+            "transfer {number} from rank {sender} to rank {}",
+            failure.peer
+        ),
+    };
+    let what = match earlier {
+        Some(earlier) if earlier.terms == later.terms => format!("a call before {place}"),
+        Some(earlier) => format!("{place}: {}, but {}", side(later), side(earlier)),
+        None => format!("{place} or a call before it: {}", side(later)),
+    };
+    Error::Mismatch {
+        rank: later.rank.into(),
+        peer: earlier.map_or(finder, |earlier| earlier.rank.into()),
+        what,
+    }
+}

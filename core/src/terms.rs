@@ -1,0 +1,64 @@
+//! What ranks must agree on about a collective, as the ledger keeps it and as errors tell it.
+
+use oxccl_transports::Terms;
+
+use crate::{Call, Collective, DataType, ReduceOp};
+
+const OPERATORS: [&str; 6] = ["sum", "prod", "max", "min", "avg", "premultiplied sum"];
+
+/// The terms of a checked call. A premultiplied sum's scalar is each rank's own.
+pub(crate) fn of(call: &Call) -> Terms {
+    let operator = match call.op {
+        ReduceOp::Prod => 1,
+        ReduceOp::Max => 2,
+        ReduceOp::Min => 3,
+        ReduceOp::Avg => 4,
+        ReduceOp::PreMulSum(_) => 5,
+        _ => 0,
+    };
+    let (collective, data_type) = (call.collective as u32, call.data_type as u32);
+    Terms {
+        size: call.count as u64,
+        kind: (call.root as u32) << 16 | collective << 12 | data_type << 4 | operator,
+    }
+}
+
+/// Such as `reduce(1000 x float, sum, root 2)`. Terms can come from another process.
+pub(crate) fn describe(Terms { size, kind }: Terms) -> String {
+    let describe = || {
+        let field = |shift: u32, bits: u32| (kind >> shift) as usize % (1 << bits);
+        let collective = Collective::ALL.get(field(12, 4))?;
+        let mut text = format!("{collective}({size} x {}", DataType::ALL.get(field(4, 8))?);
+        if collective.has_operator() {
+            text += &format!(", {}", OPERATORS.get(field(0, 4))?);
+        }
+        if collective.has_root() {
+            text += &format!(", root {}", field(16, 16));
+        }
+        Some(text + ")")
+    };
+    describe().unwrap_or_else(|| "an unknown call".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terms_name_every_collective_and_type() {
+        for (collective, data_type) in Collective::ALL.into_iter().cycle().zip(DataType::ALL) {
+            let text = describe(of(&Call {
+                collective,
+                input: 0,
+                output: 0,
+                count: 7,
+                data_type,
+                op: ReduceOp::Min,
+                root: 511,
+            }));
+            assert!(text.starts_with(&format!("{collective}(7 x {data_type}")));
+            assert_eq!(text.contains(", min"), collective.has_operator());
+            assert_eq!(text.contains(", root 511"), collective.has_root());
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The thread that warns of long waits, and answers for its ranks after an abort.
+//!
+//! It makes no CUDA call. A kernel cannot wake a thread, so it sleeps between short looks at memory.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use oxccl_transports::bootstrap::LONG_WAIT;
+use oxccl_transports::spawn;
+
+use crate::Error;
+use crate::inquiry::Inquiry;
+
+const SLEEP: Duration = Duration::from_millis(200);
+
+/// The channel carries a new length for a long wait. Closing it ends the thread.
+pub(crate) struct Watchdog(Option<(Sender<Duration>, JoinHandle<()>)>);
+
+impl Watchdog {
+    pub(crate) fn start(inquiry: Arc<Inquiry>) -> Result<Self, Error> {
+        let (sender, orders) = mpsc::channel();
+        let watch = move || {
+            let (mut long, mut warned) = (LONG_WAIT, None::<Instant>);
+            loop {
+                let order = orders.recv_timeout(SLEEP);
+                long = order.unwrap_or(long);
+                inquiry.keep_others_informed();
+                if order == Err(RecvTimeoutError::Disconnected) {
+                    return;
+                }
+                if inquiry.mesh.health().is_aborted() {
+                    // The evidence is best now, however late the program asks.
+                    inquiry.verdict();
+                } else if let Some(warning) = long_wait(&inquiry, long)
+                    && warned.is_none_or(|at| at.elapsed() >= long)
+                {
+                    log::warn!(target: "oxccl::coll", "{warning}");
+                    warned = Some(Instant::now());
+                }
+            }
+        };
+        Ok(Self(Some((sender, spawn("watchdog", watch)?))))
+    }
+
+    pub(crate) fn warn_after(&self, long: Duration) {
+        if let Some((orders, _)) = &self.0 {
+            let _ = orders.send(long);
+        }
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        if let Some((orders, thread)) = self.0.take() {
+            drop(orders);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// The longest wait of a local rank, if it has lasted `long`.
+fn long_wait(inquiry: &Inquiry, long: Duration) -> Option<String> {
+    let (mesh, health) = (&inquiry.mesh, inquiry.mesh.health());
+    let waits = (mesh.local_ranks()).filter_map(|rank| Some((rank, health.take_long_wait(rank)?)));
+    let (rank, (wait, waited)) = waits.max_by_key(|(_, (_, waited))| *waited)?;
+    if waited < long {
+        return None;
+    }
+    let mut text = format!(
+        "rank {rank} has waited {} s {}, and gives up after {:?} (OXCCL_TIMEOUT)",
+        waited.as_secs(),
+        inquiry.describe(rank, wait),
+        inquiry.timeout
+    );
+    // Only this host's counts are known, and those of other hosts read 0.
+    let calls = |rank| health.calls(rank).load(Ordering::Relaxed);
+    let known = (0..mesh.ranks()).filter(|&rank| !mesh.has_network() || calls(rank) > 0);
+    if let Some(((number, _), laggard)) = wait.call.zip(known.min_by_key(|&rank| calls(rank)))
+        && calls(laggard) < number
+    {
+        text += &format!("; rank {laggard} has not made that call");
+    }
+    Some(text)
+}

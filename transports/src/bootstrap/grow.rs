@@ -1,0 +1,81 @@
+//! Connects a rank to its neighbours in the tree.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
+
+use super::door::{Door, knock};
+use super::tree::Tree;
+use super::{ANSWER_TIME, Deadline, Seat, Secret};
+use crate::Error;
+
+/// How often a rank looks whether a child that has not come still listens.
+const PROBE_PAUSE: Duration = Duration::from_millis(250);
+
+/// Where each of a rank's neighbours listens.
+pub(super) type Neighbours = BTreeMap<usize, SocketAddr>;
+
+/// The ranks that `rank` passes news to: its parent, then its children.
+pub fn tree_neighbours(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
+    let parent = rank.checked_sub(1).map(|previous| previous / 2);
+    (parent.into_iter()).chain(2 * rank + 1..ranks.min(2 * rank + 3))
+}
+
+/// Connects to our parent, and waits at `listener` for our children.
+///
+/// If that fails, the neighbours that are there are told why, or they would blame this rank.
+pub(super) fn grow(
+    seat: Seat,
+    secret: Secret,
+    listener: TcpListener,
+    mut parents: Neighbours,
+) -> Result<Tree, Error> {
+    let (children, mut streams) = (parents.split_off(&seat.rank), BTreeMap::new());
+    let reached = parents.into_iter().try_for_each(|(rank, address)| {
+        streams.insert(rank, knock(seat, rank, address, secret)?);
+        Ok(())
+    });
+    let patience = (reached.as_ref()).map_or(ANSWER_TIME, |()| seat.timeout);
+    let admitted = Door::new(listener, secret)
+        .and_then(|door| admit(door, children, Deadline::after(patience), &mut streams));
+    let tree = Tree::new(seat, streams)?;
+    let tell = |error: &Error| match error {
+        Error::Lost(rank) => tree.lose(*rank),
+        _ => tree.fail(&error.to_string()),
+    };
+    reached.and(admitted).inspect_err(tell)?;
+    Ok(tree)
+}
+
+fn admit(
+    mut door: Door<TcpListener>,
+    mut missing: Neighbours,
+    deadline: Deadline,
+    streams: &mut BTreeMap<usize, TcpStream>,
+) -> Result<(), Error> {
+    let (mut next_probe, mut closed) = (Deadline::after(PROBE_PAUSE), None);
+    while !missing.is_empty() {
+        for (stream, greeting) in door.admit()? {
+            if missing.remove(&greeting.seat.rank).is_some() {
+                streams.insert(greeting.seat.rank, stream);
+            }
+        }
+        if deadline.left().is_none() && !missing.is_empty() {
+            return Err(deadline.missed(missing.into_keys(), "to connect"));
+        }
+        if next_probe.left().is_none() {
+            // A child knocks before it stops listening, so by now it has come or has ended.
+            if let Some(rank) = closed.filter(|rank| missing.contains_key(rank)) {
+                return Err(Error::Lost(rank));
+            }
+            let is_closed = |(_, address): &(&usize, &SocketAddr)| {
+                let probe = TcpStream::connect_timeout(address, PROBE_PAUSE);
+                probe.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+            };
+            closed = missing.iter().find(is_closed).map(|(&rank, _)| rank);
+            next_probe = Deadline::after(PROBE_PAUSE);
+        }
+    }
+    Ok(())
+}

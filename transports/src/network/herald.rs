@@ -1,0 +1,101 @@
+//! Carries the ledger across a network link, ahead of the flags that release a call's data.
+//!
+//! An entry goes as flags for *registers*, at offsets beyond any link's signals. Its hash comes
+//! last, and makes the receiver enter it. The other registers keep their values, so a repeated call
+//! costs one flag.
+
+use std::sync::Mutex;
+
+use super::Parcel;
+use crate::{Book, Entry, SharedHealth, lock};
+
+const NUMBER: usize = 0;
+const HISTORY: usize = 1;
+/// An entry's number, hash, size and label.
+type Registers = [u64; 4];
+
+/// The offset of the first of the two books' registers.
+const FIRST_OFFSET: u64 = (1 << 32) - size_of::<[Registers; 2]>() as u64;
+
+fn books(from: usize, to: usize) -> [Book; 2] {
+    [Book::Collectives, Book::Transfers { from, to }]
+}
+
+/// The sending end.
+pub(super) struct Herald {
+    shared: SharedHealth,
+    books: [Book; 2],
+    /// The last call of each book that it has looked at.
+    seen: [u64; 2],
+    /// What the peer's registers hold.
+    theirs: [Registers; 2],
+}
+
+impl Herald {
+    pub(super) fn new(shared: &SharedHealth, peer: usize) -> Self {
+        Self {
+            shared: shared.clone(),
+            books: books(shared.rank, peer),
+            seen: [0; 2],
+            theirs: [[0; 4]; 2],
+        }
+    }
+
+    /// The flags for the calls that are new. Ask between taking a flag's note and posting it.
+    pub(super) fn news(&mut self) -> Vec<Parcel> {
+        let mut parcels = Vec::new();
+        for (index, book) in self.books.into_iter().enumerate() {
+            let theirs = &mut self.theirs[index];
+            for entry in self.shared.ledger.after(book, &mut self.seen[index]) {
+                let ours = [entry.number, entry.history, entry.terms.size, entry.label()];
+                theirs[NUMBER] += 1;
+                let changed = (0..ours.len()).filter(|&at| at != HISTORY && ours[at] != theirs[at]);
+                for at in changed.chain([HISTORY]) {
+                    let offset = FIRST_OFFSET + 8 * (index * ours.len() + at) as u64;
+                    let value = ours[at];
+                    parcels.push(Parcel::Flag { offset, value });
+                }
+                *theirs = ours;
+            }
+        }
+        parcels
+    }
+}
+
+/// The receiving end.
+pub(super) struct Clerk {
+    shared: SharedHealth,
+    peer: usize,
+    registers: Mutex<[Registers; 2]>,
+}
+
+impl Clerk {
+    pub(super) fn new(shared: &SharedHealth, peer: usize) -> Self {
+        Self {
+            shared: shared.clone(),
+            peer,
+            registers: Mutex::new([[1, 0, 0, 0]; 2]),
+        }
+    }
+
+    /// Whether the peer's flags must be dropped, since they could release the data of another call.
+    pub(super) fn objects(&self) -> bool {
+        self.shared.health().is_aborted()
+    }
+
+    /// Takes a flag if `offset` is that of a register.
+    pub(super) fn take(&self, offset: u64, value: u64) -> Option<()> {
+        let word = offset.checked_sub(FIRST_OFFSET).filter(|it| it % 8 == 0)? / 8;
+        let (index, at) = (word as usize / 4, word as usize % 4);
+        let mut all = lock(&self.registers);
+        let registers = all.get_mut(index)?;
+        registers[at] = value;
+        if at == HISTORY {
+            let [number, words @ ..] = *registers;
+            let book = books(self.peer, self.shared.rank)[index];
+            self.shared.check(book, &Entry::from_words(number, words));
+            registers[NUMBER] = number.wrapping_add(1);
+        }
+        Some(())
+    }
+}
