@@ -2,19 +2,22 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
 use oxccl_kernels::{Buffers, Operator, Prepared, Queues};
+use oxccl_transports::bootstrap::Standby;
 use oxccl_transports::{Mesh, Shares};
 
-use crate::backend::Backend;
 use crate::backend::gpu::GpuRank;
 use crate::backend::host::HostRank;
+use crate::backend::{Backend, Retired};
 use crate::fabric::Fabric;
 use crate::memo::{Found, Key, Memo, Ready};
 use crate::register::Register;
 use crate::selection::Selection;
+use crate::tally::Tally;
 use crate::world::{self, World};
 use crate::{Call, Choice, Direction, Error, PassedOver, Protocol, Settings, Transfer, call};
 
@@ -27,17 +30,21 @@ use crate::{Call, Choice, Direction, Error, PassedOver, Protocol, Settings, Tran
 /// A rank's calls run in the order they were made, even on different streams. The exception is
 /// graphs: launch one on the stream of the calls around it, or order it yourself.
 ///
-/// Nothing is freed until all ranks in this process have been dropped. That waits for their GPUs
-/// to be idle, and their graphs must not be launched after it. A process that ends without
-/// dropping its rank counts as killed, which aborts the calls that other processes still run.
+/// Nothing is freed until all ranks in this process have been dropped. That waits for their calls,
+/// and their graphs must not be launched after it. If another communicator's call is running on the
+/// GPU, freeing is put off until the next one ends. A process that ends without dropping its rank
+/// counts as killed, which aborts the calls that other processes still run.
 pub struct Communicator {
     rank: usize,
     /// Present until the rank is dropped.
-    backend: Option<Backend>,
+    pub(crate) backend: Option<Backend>,
     memo: Memo,
     register: Register,
     queues: Queues,
     shares_buffers: bool,
+    tally: Tally,
+    /// For shrinking, if ranks are in other processes.
+    pub(crate) standby: Option<Standby>,
     /// The safe layer's latest streams, which the next call may have to wait for.
     pub(crate) streams: Vec<Arc<CudaStream>>,
     pub(crate) world: Arc<World>,
@@ -59,8 +66,16 @@ impl AbortHandle {
 impl Communicator {
     /// Makes one rank for each context. Ranks share a GPU by repeating its context.
     pub fn on_gpus(contexts: &[Arc<CudaContext>], settings: &Settings) -> Result<Vec<Self>, Error> {
+        Self::on_share_of_gpus(contexts, u32::MAX, settings)
+    }
+
+    pub(crate) fn on_share_of_gpus(
+        contexts: &[Arc<CudaContext>],
+        most_multiprocessors: u32,
+        settings: &Settings,
+    ) -> Result<Vec<Self>, Error> {
         World::check_size(contexts.len())?;
-        let (world, ranks) = GpuRank::start_all(contexts, settings)?;
+        let (world, ranks) = GpuRank::start_all(contexts, most_multiprocessors, settings)?;
         let ranks = ranks.into_iter().map(Backend::Gpu).enumerate();
         Ok(ranks
             .map(|(rank, backend)| Self::new(&world, rank, backend))
@@ -97,6 +112,12 @@ impl Communicator {
             register: Register::new(rank, world.mesh.ranks()),
             queues: Queues::default(),
             shares_buffers: true,
+            tally: Tally::new(
+                rank,
+                world.mesh.ranks(),
+                world.selector.settings.name.as_deref(),
+            ),
+            standby: None,
             streams: Vec::new(),
             world: world.clone(),
         }
@@ -110,6 +131,11 @@ impl Communicator {
     /// How many ranks there are.
     pub fn ranks(&self) -> usize {
         self.world.mesh.ranks()
+    }
+
+    /// The settings that it was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.world.selector.settings
     }
 
     /// The kinds of link between the ranks, such as `p2p`.
@@ -145,8 +171,8 @@ impl Communicator {
     /// - The buffers must be as long as `call` says and belong to the backend: this rank's GPU, or
     ///   the CPU. Until the call has run they must stay alive, and nothing else may write the input
     ///   or touch the output.
-    /// - `stream` must belong to this rank's context, and stay alive until [`Self::synchronize`] or
-    ///   until the rank is dropped.
+    /// - `stream` must belong to this rank's context, and stay alive until [`Self::synchronize`],
+    ///   until [`Self::release_streams`] or until the rank is dropped.
     pub unsafe fn enqueue(&mut self, call: &Call, stream: CUstream) -> Result<(), Error> {
         self.status()?;
         let call = call.checked(self.rank, self.ranks())?;
@@ -165,6 +191,7 @@ impl Communicator {
             .ready(&call, may_be_direct, found)
             .and_then(|mut ready| {
                 ready.prepared.label(&entry);
+                self.tally.count(ready.row, call.bytes(self.ranks()));
                 // SAFETY: the caller's promises.
                 unsafe { self.launch(ready, buffers, stream) }
             });
@@ -184,6 +211,7 @@ impl Communicator {
             candidate,
             prepared,
             kernel,
+            ..
         } = ready;
         self.world.mesh.rouse();
         if prepared.protocol() == Protocol::Direct {
@@ -241,6 +269,7 @@ impl Communicator {
         let mut queues = std::mem::take(&mut self.queues);
         self.fill(&mut queues, group);
         self.queues = queues;
+        (group.iter()).for_each(|transfer| self.tally.count_transfer(transfer.bytes));
         self.world.count_transfers(self.rank, group);
         match &mut self.backend {
             _ if self.queues.is_empty() => Ok(()),
@@ -294,6 +323,16 @@ impl Communicator {
             passed_over,
             ..Choice::plain(&selection.candidate.name, cut.protocol, cut.blocks)
         })
+    }
+
+    /// How long the cost model expects `call` to take.
+    pub fn estimate(&self, call: &Call) -> Result<Duration, Error> {
+        let call = call.checked(self.rank, self.ranks())?;
+        if call.count == 0 {
+            return Ok(Duration::ZERO);
+        }
+        let seconds = self.world.selector.select(&call)?.0.microseconds / 1e6;
+        Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
     }
 
     /// What serves this rank's side of a group of transfers.
@@ -498,9 +537,12 @@ impl Communicator {
         if let Some(Backend::Gpu(gpu)) = &mut self.backend {
             gpu.follow(&world.mesh)?;
         }
+        let (collective, bytes) = (call.collective.name(), call.bytes(self.ranks()));
+        let row = (self.tally).row(collective, &candidate.name, selection.cut.protocol, bytes);
         let ready = Ready {
             candidate,
             prepared,
+            row,
             kernel,
         };
         self.memo.insert((key, may_be_direct), ready.clone());
@@ -510,9 +552,11 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
+        for line in self.tally.summary(self.staged_calls()) {
+            log::info!(target: "oxccl::init", "{line}");
+        }
         if let Some(Backend::Gpu(gpu)) = self.backend.take() {
-            gpu.forget_streams();
-            self.world.keep(Box::new(gpu));
+            self.world.keep(Box::new(Retired::new(gpu)));
         }
     }
 }

@@ -1,15 +1,17 @@
-//! Communicators whose ranks have a process each.
+//! Communicators whose ranks are asked for one by one, from a process or a thread each.
 
-use std::sync::Arc;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
 
 use cudarc::driver::CudaContext;
 use oxccl_transports::Mesh;
-use oxccl_transports::bootstrap::{Bootstrap, ID_BYTES, Id, Seat};
+use oxccl_transports::bootstrap::{Bootstrap, ID_BYTES, Id, Seat, Standby};
 
 use crate::backend::Backend;
 use crate::backend::gpu::GpuRank;
 use crate::backend::host::HostRank;
 use crate::fabric::Fabric;
+use crate::together::{self, Occasion, Wish};
 use crate::world::World;
 use crate::{Communicator, Error, Settings, agreement};
 
@@ -83,7 +85,8 @@ impl Communicator {
     /// Makes this process's rank, on the GPU of `context`, and waits for all others.
     ///
     /// If any fails to start, or if they differ in version, in
-    /// schedules or in a setting that steers a choice, all fail.
+    /// schedules or in a setting that steers a choice, all fail. If all are threads of one process,
+    /// the result is that of [`Self::on_gpus`].
     pub fn join_gpu(
         id: &UniqueId,
         rank: usize,
@@ -108,24 +111,71 @@ impl Communicator {
     /// Makes a communicator for each `colour`, whose ranks are in order of `key` and then of their
     /// rank here. A rank with no colour gets none.
     ///
-    /// All ranks must call it, and it waits for them. The new communicators have the same
-    /// settings, and fail and end on their own. Only a communicator that was joined can be split.
+    /// All ranks must call it, each on a thread of its own, and it waits for them. The new
+    /// communicators have the same settings, and fail and end on their own.
     pub fn split(&mut self, colour: Option<u32>, key: i32) -> Result<Option<Self>, Error> {
+        let settings = self.settings().clone();
+        self.split_with(colour, key, &settings)
+    }
+
+    /// As [`Self::split`], with other settings.
+    pub fn split_with(
+        &mut self,
+        colour: Option<u32>,
+        key: i32,
+        settings: &Settings,
+    ) -> Result<Option<Self>, Error> {
         self.status()?;
         let Some(bootstrap) = &self.world.bootstrap else {
-            return Err(Error::Unsupported(
-                "ranks made by on_gpus or on_host cannot be split: make each part the same way"
-                    .into(),
-            ));
+            let all: Vec<_> = (0..self.ranks()).collect();
+            return self.split_here(&all, colour, key, settings);
         };
-        let selector = &self.world.selector;
-        // The other parts still share the GPU.
-        let gpu = self
-            .gpu()
-            .map(|gpu| (gpu.context(), selector.fabric.multiprocessors()));
         let part = bootstrap.split(colour, key)?;
-        part.map(|part| Self::join(part, gpu, &selector.settings))
+        part.map(|part| Self::join(part, self.share(), settings))
             .transpose()
+    }
+
+    /// Makes a communicator of all ranks but `excluded`, in their order here.
+    ///
+    /// Those ranks must all call it, each on a thread of its own. The excluded ones must not, and
+    /// may be dead. It works after a failure too.
+    pub fn shrink(&mut self, excluded: &[usize], settings: &Settings) -> Result<Self, Error> {
+        let (own, ranks) = (self.rank(), self.ranks());
+        if let Some(rank) = excluded.iter().find(|&&rank| rank == own || rank >= ranks) {
+            return Err(Error::InvalidArgument(format!(
+                "rank {own} of {ranks} cannot exclude rank {rank}"
+            )));
+        }
+        let members: Vec<_> = (0..ranks).filter(|rank| !excluded.contains(rank)).collect();
+        match &self.standby {
+            Some(standby) => Self::join(standby.reunite(&members)?, self.share(), settings),
+            None => (self.split_here(&members, Some(0), 0, settings)?).ok_or(Error::Aborted),
+        }
+    }
+
+    /// What a part of this communicator may use, since the other parts still share the GPU.
+    fn share(&self) -> Option<(&Arc<CudaContext>, u32)> {
+        let most = self.world.selector.fabric.multiprocessors();
+        self.gpu().map(|gpu| (gpu.context(), most))
+    }
+
+    /// Splits `members` of a communicator that lies wholly in this process.
+    fn split_here(
+        &self,
+        members: &[usize],
+        colour: Option<u32>,
+        key: i32,
+        settings: &Settings,
+    ) -> Result<Option<Self>, Error> {
+        let wish = Wish {
+            rank: self.rank(),
+            colour,
+            key,
+            gpu: self.share().map(|(context, most)| (context.clone(), most)),
+            settings: settings.clone(),
+        };
+        let occasion = Occasion::Split(Arc::as_ptr(&self.world).addr(), members.into());
+        together::meet(&occasion, members, wish)
     }
 
     /// `gpu` is the rank's context, and the most SMs that it may use.
@@ -138,8 +188,19 @@ impl Communicator {
         let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
         let start = || {
             agreement::on_settings(&bootstrap, gpu.map_or("host", |_| "cuda"), settings)?;
-            let communicator = match gpu {
+            let mut communicator = match gpu {
                 Some((context, most)) => {
+                    if let Some(occasion) = one_process(&bootstrap, settings)? {
+                        let wish = Wish {
+                            rank,
+                            colour: Some(0),
+                            key: 0,
+                            gpu: Some((context.clone(), most)),
+                            settings: settings.clone(),
+                        };
+                        let all: Vec<_> = (0..ranks).collect();
+                        return together::meet(&occasion, &all, wish)?.ok_or(Error::Aborted);
+                    }
                     let (world, gpu) = GpuRank::join(&bootstrap, context, most, settings)?;
                     Self::new(&world, rank, Backend::Gpu(gpu))
                 }
@@ -153,9 +214,20 @@ impl Communicator {
                     Self::new(&world, rank, Backend::Host(HostRank::start(&world, rank)?))
                 }
             };
-            bootstrap.gather("to finish starting", &())?;
+            communicator.standby = Some(Standby::open(&bootstrap)?);
             Ok(communicator)
         };
         start().inspect_err(|error: &Error| bootstrap.fail(&error.to_string()))
     }
+}
+
+/// A name for the ranks' meeting, if they are all in this process and claim one host.
+fn one_process(bootstrap: &Bootstrap, settings: &Settings) -> Result<Option<Occasion>, Error> {
+    let random = || RandomState::new().hash_one(());
+    static PROCESS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    // A pid alone can repeat from one container to the next, and the rest after a fork.
+    let own = PROCESS.hash_one((std::process::id(), &settings.host_id));
+    let all = bootstrap.gather("to name its process", &(own, random()))?;
+    let is_one = all.iter().all(|&(process, _)| process == own);
+    Ok(is_one.then_some(Occasion::Join(all[0].1)))
 }

@@ -8,6 +8,7 @@ use oxccl_kernels::cuda::Kernel;
 use oxccl_kernels::{Operator, Prepared};
 
 use crate::selection::{Candidate, Selection};
+use crate::tally::Row;
 use crate::{Call, Collective};
 
 const ENTRIES: usize = 4096;
@@ -37,6 +38,7 @@ impl Key {
 pub(crate) struct Ready {
     pub(crate) candidate: Arc<Candidate>,
     pub(crate) prepared: Prepared,
+    pub(crate) row: Row,
     /// On a GPU.
     pub(crate) kernel: Option<Kernel>,
 }

@@ -9,6 +9,7 @@ use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::link::LinkLayout;
 use oxccl_transports::{Failure, Mesh};
 
+use crate::backend::Sweep;
 use crate::fabric::Fabric;
 use crate::inquiry::Inquiry;
 use crate::selection::Selector;
@@ -37,8 +38,10 @@ pub(crate) struct World {
     inquiry: Arc<Inquiry>,
     /// After the remains, which wait for the kernels that use it.
     pub(crate) mesh: Arc<Mesh>,
-    /// The way to ranks in other processes. Last, so that their loss is noticed during that wait.
+    /// The way to ranks in other processes. Late, so that their loss is noticed during that wait.
     pub(crate) bootstrap: Option<Arc<Bootstrap>>,
+    /// Frees the GPU's part of the remains and the mesh, once nothing else holds them.
+    _sweep: Sweep,
 }
 
 impl World {
@@ -107,6 +110,7 @@ impl World {
             inquiry,
             mesh,
             bootstrap: bootstrap.cloned(),
+            _sweep: Sweep,
         }))
     }
 

@@ -31,8 +31,8 @@ pub use protocol::Protocol;
 pub enum Error {
     /// No NVRTC was found.
     #[error(
-        "NVRTC 12 or later was not found. Install a CUDA toolkit, or `pip install nvidia-cuda-nvrtc` \
-         and set OXCCL_NVRTC to the path of its libnvrtc.so.13"
+        "NVRTC 12 or later was not found. Install a CUDA toolkit and set CUDA_HOME, or `pip install \
+         nvidia-cuda-nvrtc` in an active environment, or set OXCCL_NVRTC to the path of libnvrtc.so.13"
     )]
     NoNvrtc,
     /// The NVRTC that the user named cannot be loaded.

@@ -1,7 +1,7 @@
 //! A rank on a GPU.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaContext, result};
@@ -14,8 +14,9 @@ use oxccl_transports::cuda::{Attempt, Current, driver_version, uuid};
 use oxccl_transports::{Mesh, Reach, Shares};
 
 use super::card::Card;
-use super::library::{Device, Library};
-use super::stream_order::StreamOrder;
+use super::device::Device;
+use super::library::Library;
+use super::stream_order::capture_of;
 use crate::selection::Selection;
 use crate::world::World;
 use crate::{Error, Settings, agreement, lock};
@@ -68,7 +69,7 @@ fn check_contexts(contexts: &[Arc<CudaContext>]) -> Result<(), Error> {
 }
 
 pub(crate) struct GpuRank {
-    library: Arc<Library>,
+    pub(super) library: Arc<Library>,
     rank: usize,
     /// The oldest architecture of any rank.
     oldest_sm: u32,
@@ -78,16 +79,18 @@ pub(crate) struct GpuRank {
 }
 
 impl GpuRank {
-    /// A world with one rank in each of `contexts`, which are not empty.
+    /// A world with one rank in each of `contexts`, which are not empty. No rank gets more than
+    /// `most_multiprocessors` SMs.
     pub(crate) fn start_all(
         contexts: &[Arc<CudaContext>],
+        most_multiprocessors: u32,
         settings: &Settings,
     ) -> Result<(Arc<World>, Vec<Self>), Error> {
         driver_version()?;
         check_contexts(contexts)?;
         let cards = contexts.iter().map(|context| card(context));
         let cards = cards.collect::<Result<Vec<_>, _>>()?;
-        let fabric = Card::fabric(&cards, u32::MAX)?;
+        let fabric = Card::fabric(&cards, most_multiprocessors)?;
         let world = World::new(contexts.len(), fabric, settings, None, |layout| {
             Mesh::on_gpus(contexts, layout, settings.paths())
         })?;
@@ -113,8 +116,8 @@ impl GpuRank {
             .collect();
         if places.len() < all.len() {
             return Err(Error::Unsupported(
-                "ranks that share both a process and a GPU must be made together, by \
-                 Communicator::on_gpus: loading one's kernel would wait for the other's"
+                "ranks may share both a process and a GPU only if all ranks are in that process: \
+                 loading one's kernel would wait for the other's"
                     .into(),
             ));
         }
@@ -148,16 +151,13 @@ impl GpuRank {
             world.mesh.local_ranks(),
             world.selector.fabric.multiprocessors(),
         );
-        let device = |(rank, context): (usize, &Arc<CudaContext>)| Device {
-            context: context.clone(),
-            sm: cards[rank].sm,
-            order: Mutex::default(),
-        };
+        let device =
+            |(rank, context): (usize, _)| Device::new(context, cards[rank].sm, contexts.len() > 1);
         let devices = ranks.clone().zip(contexts).map(device).collect();
-        let library = Arc::new(Library::new(devices, ranks.start, &world.selector.settings));
+        let library = Arc::new(Library::new(devices, world));
         let transfers = transfers_source(world.mesh.has_network());
         let start = |rank| {
-            let Device { context, sm, .. } = library.device(rank);
+            let Device { context, sm, .. } = &**library.device(rank);
             Ok(Self {
                 library: library.clone(),
                 rank,
@@ -171,8 +171,12 @@ impl GpuRank {
         ranks.map(start).collect()
     }
 
+    pub(super) fn device(&self) -> &Arc<Device> {
+        self.library.device(self.rank)
+    }
+
     pub(crate) fn context(&self) -> &Arc<CudaContext> {
-        &self.library.device(self.rank).context
+        &self.device().context
     }
 
     /// Whether all ranks' GPUs can run `selection`.
@@ -208,7 +212,7 @@ impl GpuRank {
 
     /// # Safety
     ///
-    /// As for [`Runner::run`], and the stream must outlive its part in [`StreamOrder`].
+    /// As for [`Runner::run`], and the stream must live until it is released.
     pub(crate) unsafe fn run(
         &mut self,
         kernel: Kernel,
@@ -227,7 +231,7 @@ impl GpuRank {
 
     /// # Safety
     ///
-    /// As for [`Runner::run_transfers`], and the stream must outlive its part in [`StreamOrder`].
+    /// As for [`Runner::run_transfers`], and the stream must live until it is released.
     pub(crate) unsafe fn run_transfers(
         &mut self,
         world: &World,
@@ -258,16 +262,42 @@ impl GpuRank {
         Ok(lock(&device.order).finish(&device.context)?)
     }
 
-    /// Lets the caller destroy its streams, which other ranks might otherwise ask about.
-    pub(crate) fn forget_streams(&self) {
-        *lock(&self.library.device(self.rank).order) = StreamOrder::default();
+    /// Makes each of `streams` wait for the one before, and the first for the rank's latest call.
+    ///
+    /// # Safety
+    ///
+    /// The streams must live until they are released.
+    pub(crate) unsafe fn chain(&self, streams: &[sys::CUstream]) -> Result<(), Error> {
+        let Device { order, context, .. } = &**self.device();
+        let (mut order, _current) = (lock(order), Current::enter(context)?);
+        // SAFETY: the caller's promise.
+        unsafe {
+            for pair in streams.windows(2) {
+                if capture_of(pair[0])? != capture_of(pair[1])? {
+                    return Err(Error::InvalidArgument(
+                        "a group's streams must all be in one graph capture, or all in none".into(),
+                    ));
+                }
+            }
+            Ok((streams.iter()).try_for_each(|&stream| order.follow(context, stream))?)
+        }
     }
 
-    /// Waits for all ranks' kernels, which may have come from graphs on any stream.
+    /// Lets the caller destroy its streams.
+    pub(crate) fn release_streams(&self) -> Result<(), Error> {
+        let device = self.device();
+        Ok(lock(&device.order).release(&device.context)?)
+    }
+
+    /// Waits for the kernels of all ranks in this process, which may have come from graphs.
     pub(crate) fn await_all_gpus(&self) {
         for device in &self.library.devices {
-            if let Ok(_current) = Current::enter(&device.context) {
-                let _ = result::ctx::synchronize();
+            while device.is_busy() {
+                std::thread::yield_now();
+            }
+            let has_graphs = lock(&device.order).has_graphs;
+            if has_graphs {
+                device.await_context();
             }
         }
     }
@@ -275,11 +305,5 @@ impl GpuRank {
     /// The GPU memory that it holds besides its links.
     pub(crate) fn bytes(&self) -> usize {
         self.runner.bytes() + self.library.table_bytes(self.rank)
-    }
-}
-
-impl Drop for GpuRank {
-    fn drop(&mut self) {
-        self.await_all_gpus();
     }
 }

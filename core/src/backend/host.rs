@@ -1,7 +1,8 @@
 //! A rank on the CPU. Its worker thread plays the part of a stream.
 
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use oxccl_kernels::host::Executor;
 
@@ -47,8 +48,18 @@ impl HostRank {
     }
 
     pub(crate) fn synchronize(&self) -> Result<(), Error> {
-        let (done, wait) = mpsc::channel();
+        self.mark()?.recv().map_err(stopped)
+    }
+
+    /// Whether all calls so far end within `patience`.
+    pub(crate) fn settles_within(&self, patience: Duration) -> bool {
+        (self.mark()).is_ok_and(|mark| mark.recv_timeout(patience).is_ok())
+    }
+
+    /// Gets a message when all calls so far have ended.
+    fn mark(&self) -> Result<Receiver<()>, Error> {
+        let (done, mark) = mpsc::channel();
         self.enqueue(move |_| done.send(()).unwrap_or(()))?;
-        wait.recv().map_err(stopped)
+        Ok(mark)
     }
 }

@@ -1,13 +1,15 @@
 //! The kernels and tables on a communicator's GPUs. None is freed early: a graph may refer to it.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ffi::CStr;
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use cudarc::driver::CudaContext;
 use oxccl_kernels::cuda::{Compiler, Kernel, Module, Tables};
+use oxccl_transports::Mesh;
 
+use super::device::Device;
 use super::stream_order::StreamOrder;
 use crate::selection::Candidate;
 use crate::world::World;
@@ -16,76 +18,69 @@ use crate::{Error, Settings, lock};
 pub(crate) fn compiler(settings: &Settings) -> Compiler {
     Compiler {
         library: settings.nvrtc.clone(),
-        toolkits: vec!["/usr/local/cuda".into()],
+        toolkits: settings.toolkits.clone(),
         cache: settings.cache_dir.clone(),
     }
-}
-
-/// One rank's GPU.
-pub(super) struct Device {
-    pub(super) context: Arc<CudaContext>,
-    /// Its architecture, such as 90.
-    pub(super) sm: u32,
-    /// Held while the rank launches.
-    pub(super) order: Mutex<StreamOrder>,
 }
 
 /// For each rank in this process.
 type PerRank<T> = Vec<Arc<T>>;
 
 pub(super) struct Library {
-    pub(super) devices: Vec<Device>,
+    pub(super) devices: PerRank<Device>,
     /// The rank that the first device belongs to.
     first_rank: usize,
     compiler: Compiler,
     /// By source, and empty until loaded.
     modules: Mutex<HashMap<String, Arc<Mutex<PerRank<Module>>>>>,
     tables: Mutex<Vec<(Arc<Candidate>, PerRank<Tables>)>>,
+    /// Kernels use it, so it may have to outlast its world.
+    mesh: Arc<Mesh>,
 }
 
 impl Library {
-    pub(super) fn new(devices: Vec<Device>, first_rank: usize, settings: &Settings) -> Self {
+    pub(super) fn new(devices: PerRank<Device>, world: &World) -> Self {
         Self {
             devices,
-            first_rank,
-            compiler: compiler(settings),
+            first_rank: world.mesh.local_ranks().start,
+            compiler: compiler(&world.selector.settings),
             modules: Mutex::default(),
             tables: Mutex::default(),
+            mesh: world.mesh.clone(),
         }
     }
 
-    pub(super) fn device(&self, rank: usize) -> &Device {
+    pub(super) fn device(&self, rank: usize) -> &Arc<Device> {
         &self.devices[rank - self.first_rank]
     }
 
-    /// Waits until a load is safe, and holds off all launches for as long as the result lives.
+    pub(super) fn is_aborted(&self) -> bool {
+        self.mesh.health().is_aborted()
+    }
+
+    /// Waits until a load is safe, and holds off the launches of `devices` for as long as the result
+    /// lives.
     ///
     /// The driver's load waits for running kernels, and blocks other threads' launches meanwhile.
     /// If a kernel is waiting for one of those, neither ends. So this waits outside the driver.
-    fn await_quiet(
+    fn await_quiet<'a>(
         &self,
+        devices: &'a [Arc<Device>],
         world: &World,
         rank: usize,
-    ) -> Result<Vec<MutexGuard<'_, StreamOrder>>, Error> {
+    ) -> Result<Vec<MutexGuard<'a, StreamOrder>>, Error> {
+        let hold = |device: &'a Arc<Device>| {
+            let order = device.try_hold()?;
+            // Another thread may start a capture at any time, so its stream is a last resort.
+            let is_peer = !Arc::ptr_eq(device, self.device(rank)) && self.owns(device);
+            ((is_peer && !world.lacks_a_call()) || !order.is_busy(&device.context)).then_some(order)
+        };
         let mut warn_at = Some(Instant::now() + Duration::from_secs(10));
         loop {
-            let mut quiet = Vec::new();
-            for (other, device) in (self.first_rank..).zip(&self.devices) {
-                let order = match device.order.try_lock() {
-                    Ok(order) => order,
-                    Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-                    Err(TryLockError::WouldBlock) => break,
-                };
-                // Another thread may start a capture at any time, so its stream is a last resort.
-                if (other == rank || world.lacks_a_call()) && order.is_busy(&device.context)? {
-                    break;
-                }
-                quiet.push(order);
-            }
-            if quiet.len() == self.devices.len() {
+            if let Some(quiet) = devices.iter().map(hold).collect() {
                 return Ok(quiet);
             }
-            drop(quiet);
+            world.status(rank)?;
             if warn_at.take_if(|at| Instant::now() > *at).is_some() {
                 log::warn!(
                     target: "oxccl::init",
@@ -96,6 +91,42 @@ impl Library {
             }
             std::thread::sleep(Duration::from_micros(100));
         }
+    }
+
+    fn owns(&self, device: &Arc<Device>) -> bool {
+        self.devices.iter().any(|own| Arc::ptr_eq(own, device))
+    }
+
+    /// Each local rank's module of `source`. One that its context already has is not loaded again.
+    fn load(
+        &self,
+        source: &str,
+        names: &[&CStr],
+        world: &World,
+        rank: usize,
+    ) -> Result<PerRank<Module>, Error> {
+        let known = |device: &Arc<Device>| lock(&device.modules).get(source).cloned();
+        if let Some(modules) = self.devices.iter().map(known).collect() {
+            return Ok(modules);
+        }
+        let mut cubins: HashMap<u32, Vec<u8>> = HashMap::new();
+        for sm in self.devices.iter().map(|device| device.sm) {
+            if let Entry::Vacant(entry) = cubins.entry(sm) {
+                entry.insert(self.compiler.cubin_to_run(source, sm)?);
+            }
+        }
+        let mut around = Device::around(&self.devices);
+        around.retain(|device| device.has_local_peers || self.owns(device));
+        let _quiet = self.await_quiet(&around, world, rank)?;
+        let load = |device: &Arc<Device>| {
+            if let Some(module) = known(device) {
+                return Ok(module);
+            }
+            let module = Arc::new(Module::load(&device.context, &cubins[&device.sm], names)?);
+            lock(&device.modules).insert(source.into(), module.clone());
+            Ok(module)
+        };
+        self.devices.iter().map(load).collect()
     }
 
     /// `rank`'s kernels from `source`. The first rank to ask loads them for all, since its own
@@ -114,24 +145,7 @@ impl Library {
             .clone();
         let mut modules = lock(&slot);
         if modules.is_empty() {
-            let mut cubins: HashMap<u32, Vec<u8>> = HashMap::new();
-            for Device { sm, .. } in &self.devices {
-                if !cubins.contains_key(sm) {
-                    cubins.insert(*sm, self.compiler.cubin_to_run(source, *sm)?);
-                }
-            }
-            let _quiet = self.await_quiet(world, rank)?;
-            let mut loaded: Vec<Arc<Module>> = Vec::new();
-            for Device { context, sm, .. } in &self.devices {
-                let same_context = |other: &Device| other.context.cu_ctx() == context.cu_ctx();
-                loaded.push(
-                    match self.devices[..loaded.len()].iter().position(same_context) {
-                        Some(earlier) => loaded[earlier].clone(),
-                        None => Arc::new(Module::load(context, &cubins[sm], &names)?),
-                    },
-                );
-            }
-            *modules = loaded;
+            *modules = self.load(source, &names, world, rank)?;
         }
         Ok(std::array::from_fn(|index| {
             modules[rank - self.first_rank].kernels()[index]
@@ -151,7 +165,7 @@ impl Library {
         {
             return Ok(uploaded[rank - self.first_rank].clone());
         }
-        let upload = |(rank, device): (usize, &Device)| {
+        let upload = |(rank, device): (usize, &Arc<Device>)| {
             Tables::upload(&device.context, &candidate.plan, rank).map(Arc::new)
         };
         let uploaded: PerRank<Tables> = (self.first_rank..)

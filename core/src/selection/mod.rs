@@ -82,7 +82,7 @@ pub(crate) struct Selection {
     pub(crate) cut: Cut,
     /// What runs if a rank vetoes a direct `cut`. Otherwise it is the same.
     pub(crate) fallback: Cut,
-    microseconds: f64,
+    pub(crate) microseconds: f64,
 }
 
 /// A loaded schedule and the calls that it asks for.

@@ -49,6 +49,10 @@ pub struct Settings {
     pub cache_dir: Option<PathBuf>,
     /// The NVRTC library, or `None` to search for it (`OXCCL_NVRTC`).
     pub nvrtc: Option<PathBuf>,
+    /// The toolkits and Python environments to search (`CUDA_HOME` and others).
+    pub(crate) toolkits: Vec<PathBuf>,
+    /// What the log calls the communicator.
+    pub name: Option<String>,
     /// What is logged, and where (`NCCL_DEBUG` and its companions).
     pub log: LogSettings,
     /// Whether links may lie in GPU memory (`NCCL_P2P_DISABLE` turns it off).
@@ -105,6 +109,8 @@ impl Default for Settings {
             timeout: DEFAULT_TIMEOUT,
             cache_dir: dirs::cache_dir().map(|dir| dir.join("oxccl")),
             nvrtc: None,
+            toolkits: vec!["/usr/local/cuda".into()],
+            name: None,
             log: LogSettings::default(),
             p2p_links: true,
             host_links: true,
@@ -122,9 +128,17 @@ impl Default for Settings {
 impl Settings {
     /// Reads the environment and, beneath it, NCCL's configuration files.
     pub fn from_env() -> Result<Self, SettingsError> {
+        Self::from_env_or(&[])
+    }
+
+    /// As [`Settings::from_env`], with values for variables that it finds unset.
+    pub fn from_env_or(fallbacks: &[(&str, String)]) -> Result<Self, SettingsError> {
         let mut variables = Variables::new(std::env::vars_os());
         let user_file = dirs::home_dir().map(|home| home.join(".nccl.conf"));
         variables.add_conf_files(user_file.as_deref(), "/etc/nccl.conf".as_ref())?;
+        for (name, value) in fallbacks {
+            variables.add(name, value);
+        }
         Self::read(variables)
     }
 
@@ -177,6 +191,13 @@ impl Settings {
                 .unwrap_or(default.timeout),
             cache_dir: set.path("OXCCL_CACHE_DIR").or(default.cache_dir),
             nvrtc: set.path("OXCCL_NVRTC"),
+            toolkits: ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"]
+                .map(|name| PathBuf::from(set.unreported(name)))
+                .into_iter()
+                .filter(|path| !path.as_os_str().is_empty())
+                .chain(default.toolkits)
+                .collect(),
+            name: None,
             log: LogSettings::read(&mut set)?,
             p2p_links: set.parse("NCCL_P2P_DISABLE", variables::switch)? != Some(true),
             host_links: set.parse("NCCL_SHM_DISABLE", variables::switch)? != Some(true),

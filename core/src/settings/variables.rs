@@ -65,11 +65,16 @@ impl Variables {
             let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
             let lines = lines.filter(|line| !line.starts_with('#'));
             for (name, value) in lines.filter_map(|line| line.split_once('=')) {
-                let entry = self.values.entry(name.trim().into());
-                entry.or_insert_with(|| value.trim().into());
+                self.add(name.trim(), value.trim());
             }
         }
         Ok(())
+    }
+
+    /// Sets a variable that is not set yet.
+    pub fn add(&mut self, variable: &str, value: &str) {
+        let entry = self.values.entry(variable.into());
+        entry.or_insert_with(|| value.into());
     }
 
     /// A variable's value as a path.

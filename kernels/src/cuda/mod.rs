@@ -6,6 +6,7 @@ mod listing;
 mod module;
 mod nvrtc;
 mod runner;
+mod search;
 
 pub use emit::{SCHEDULE_KERNEL, TRANSFER_KERNELS, schedule_source, transfers_source};
 pub use listing::listing;

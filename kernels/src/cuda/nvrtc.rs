@@ -8,8 +8,8 @@ use cudarc::nvrtc::result::{self, NvrtcError};
 use cudarc::nvrtc::sys;
 use libloading::Library;
 
-use super::cache;
 use super::listing::LISTING_TITLE;
+use super::{cache, search};
 use crate::Error;
 
 /// Where to find NVRTC and to keep its output.
@@ -17,7 +17,8 @@ use crate::Error;
 pub struct Compiler {
     /// NVRTC's library, if it is not to be searched for.
     pub library: Option<PathBuf>,
-    /// Folders of CUDA toolkits, searched after the loader's path.
+    /// CUDA toolkits and Python environments. They are searched after the loader's path, and after
+    /// the wheels beside a PyTorch that the process has loaded.
     pub toolkits: Vec<PathBuf>,
     /// The cubin cache.
     pub cache: Option<PathBuf>,
@@ -84,6 +85,10 @@ impl Compiler {
         if let Some(version) = *version {
             return Ok(version);
         }
+        let folders = match &self.library {
+            Some(path) => path.parent().map(Path::to_owned).into_iter().collect(),
+            None => search::folders(&self.toolkits),
+        };
         // cudarc asks the loader by name, which finds a library that is already open.
         match &self.library {
             Some(path) => {
@@ -91,8 +96,9 @@ impl Compiler {
             }
             None => {
                 let names = ["libnvrtc.so.13", "libnvrtc.so.12"];
-                let toolkits = self.toolkits.iter().map(|toolkit| toolkit.join("lib64"));
-                let folders = [PathBuf::new()].into_iter().chain(toolkits);
+                let folders = [Path::new("")]
+                    .into_iter()
+                    .chain(folders.iter().map(PathBuf::as_path));
                 let mut paths = folders.flat_map(|folder| names.map(|name| folder.join(name)));
                 paths.find(|path| keep_open(path).is_ok());
             }
@@ -113,10 +119,9 @@ impl Compiler {
         if major < 12 {
             return Err(Error::NoNvrtc);
         }
-        if let Some(folder) = self.library.as_deref().and_then(Path::parent) {
-            // NVRTC opens this by name. If it is not here, compiling says so.
-            let _ = keep_open(&folder.join(format!("libnvrtc-builtins.so.{major}.{minor}")));
-        }
+        // NVRTC opens this by name. If it is not here, compiling says so.
+        let builtins = format!("libnvrtc-builtins.so.{major}.{minor}");
+        (folders.iter()).find(|folder| keep_open(&folder.join(&builtins)).is_ok());
         Ok(*version.insert((major, minor)))
     }
 }

@@ -11,6 +11,7 @@ mod id;
 mod interface;
 mod port;
 mod rendezvous;
+mod standby;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -30,6 +31,7 @@ pub use self::grow::tree_neighbours;
 use self::handout::Handout;
 pub use self::id::{ID_BYTES, Id, Secret};
 pub(crate) use self::port::Port;
+pub use self::standby::Standby;
 pub(crate) use self::tree::Notice;
 use self::tree::Tree;
 use crate::{Error, refused};

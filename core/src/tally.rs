@@ -1,0 +1,121 @@
+//! What has served one rank's calls, for the log.
+
+use crate::Protocol;
+
+/// What is told apart: the kind of call, its schedule and its protocol.
+#[derive(PartialEq)]
+struct Service(&'static str, String, Protocol);
+
+#[derive(Clone, Copy, Default)]
+struct Count {
+    calls: u64,
+    bytes: u64,
+}
+
+impl Count {
+    fn add(&mut self, bytes: u64) {
+        self.calls += 1;
+        self.bytes = self.bytes.saturating_add(bytes);
+    }
+}
+
+/// A place in a [`Tally`].
+#[derive(Clone, Copy)]
+pub(crate) struct Row(usize);
+
+pub(crate) struct Tally {
+    /// Such as `rank 0 of 4`.
+    owner: String,
+    /// All ranks choose alike, so one speaks for all.
+    announces: bool,
+    rows: Vec<(Service, Count)>,
+    transfers: Count,
+}
+
+impl Tally {
+    pub(crate) fn new(rank: usize, ranks: usize, name: Option<&str>) -> Self {
+        let name = name.map(|name| format!(" in {name}")).unwrap_or_default();
+        Self {
+            owner: format!("rank {rank} of {ranks}{name}"),
+            announces: rank == 0,
+            rows: Vec::new(),
+            transfers: Count::default(),
+        }
+    }
+
+    /// The row of a choice, which is logged if it is new. `bytes` is the size that led to it.
+    pub(crate) fn row(
+        &mut self,
+        collective: &'static str,
+        schedule: &str,
+        protocol: Protocol,
+        bytes: u64,
+    ) -> Row {
+        let service = Service(collective, schedule.into(), protocol);
+        let known = self.rows.iter().position(|(known, _)| *known == service);
+        Row(known.unwrap_or_else(|| {
+            if self.announces {
+                log::info!(target: "oxccl::init", "{}: {collective} runs {schedule} with {protocol}, first at {bytes} bytes", self.owner);
+            }
+            self.rows.push((service, Count::default()));
+            self.rows.len() - 1
+        }))
+    }
+
+    pub(crate) fn count(&mut self, row: Row, bytes: u64) {
+        self.rows[row.0].1.add(bytes);
+    }
+
+    pub(crate) fn count_transfer(&mut self, bytes: usize) {
+        self.transfers.add(bytes as u64);
+    }
+
+    /// A line for each row that has served a call. `staged` of the direct calls were vetoed.
+    pub(crate) fn summary(&self, staged: u64) -> Vec<String> {
+        let owner = &self.owner;
+        let rows = self.rows.iter().map(|(service, count)| {
+            let Service(collective, schedule, protocol) = service;
+            (
+                format!("{collective} by {schedule} with {protocol}"),
+                *count,
+            )
+        });
+        let lines = rows
+            .chain([("sends and receives".to_owned(), self.transfers)])
+            .filter(|(_, count)| count.calls > 0)
+            .map(|(what, Count { calls, bytes })| {
+                format!("{owner} summary: {what}: {calls} calls, {bytes} bytes")
+            });
+        let staged =
+            (staged > 0).then(|| format!("{owner} summary: {staged} Direct calls ran staged"));
+        lines.chain(staged).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_are_summed_by_choice_and_unused_choices_left_out() {
+        let mut tally = Tally::new(1, 4, Some("dp"));
+        for (schedule, protocol, bytes) in [
+            ("a.xml", Protocol::Ll, 8),
+            ("ring", Protocol::Simple, 1000),
+            ("a.xml", Protocol::Ll, 16),
+        ] {
+            let row = tally.row("all_reduce", schedule, protocol, bytes);
+            tally.count(row, bytes);
+        }
+        tally.row("reduce", "tree", Protocol::Ll, 4);
+        tally.count_transfer(5);
+        assert_eq!(
+            tally.summary(0),
+            [
+                "rank 1 of 4 in dp summary: all_reduce by a.xml with LL: 2 calls, 24 bytes",
+                "rank 1 of 4 in dp summary: all_reduce by ring with Simple: 1 calls, 1000 bytes",
+                "rank 1 of 4 in dp summary: sends and receives: 1 calls, 5 bytes",
+            ]
+        );
+    }
+}

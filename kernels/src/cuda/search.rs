@@ -1,0 +1,69 @@
+//! The folders in which NVRTC may lie.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+/// Where NVIDIA's wheels for CUDA 13 and 12 put it, below a folder of Python packages.
+const WHEELS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"];
+
+/// The wheels beside the packages that this process has loaded come first, since they fit its
+/// driver. Then come `prefixes`, which are toolkits or Python environments.
+pub(super) fn folders(prefixes: &[PathBuf]) -> Vec<PathBuf> {
+    folders_for(&fs::read("/proc/self/maps").unwrap_or_default(), prefixes)
+}
+
+fn folders_for(maps: &[u8], prefixes: &[PathBuf]) -> Vec<PathBuf> {
+    let mapped = maps.split(|&byte| byte == b'\n').filter_map(|line| {
+        let start = line.iter().position(|&byte| byte == b'/')?;
+        Some(Path::new(OsStr::from_bytes(&line[start..])))
+    });
+    let is_package = |folder: &&Path| folder.ends_with("torch") || folder.ends_with("nvidia");
+    let mut packages: Vec<_> = mapped
+        .filter_map(|file| file.ancestors().find(is_package)?.parent())
+        .collect();
+    packages.dedup();
+    let wheels = |packages: &Path| WHEELS.map(|wheel| packages.join(wheel));
+    let mut folders: Vec<_> = packages.into_iter().flat_map(wheels).collect();
+    for prefix in prefixes {
+        folders.extend(["lib64", "lib"].map(|name| prefix.join(name)));
+        for entry in fs::read_dir(prefix.join("lib"))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            if entry.file_name().as_bytes().starts_with(b"python") {
+                folders.extend(wheels(&entry.path().join("site-packages")));
+            }
+        }
+    }
+    folders.retain(|folder| folder.is_dir());
+    folders
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wheels_beside_pytorch_come_before_toolkits_and_environments() {
+        let root = tempfile::tempdir().unwrap();
+        let expected = [
+            "my packages/nvidia/cu13/lib",
+            "my packages/nvidia/cuda_nvrtc/lib",
+            "toolkit/lib64",
+            "venv/lib",
+            "venv/lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib",
+        ]
+        .map(|folder| root.path().join(folder));
+        for folder in &expected {
+            fs::create_dir_all(folder).unwrap();
+        }
+        let torch = root.path().join("my packages/torch/lib/libtorch_cuda.so");
+        let line = format!("7f00-7f10 r-xp 00000000 fe:00 12    {}\n", torch.display());
+        let maps = format!("7e00-7e10 rw-p 00000000 00:00 0\n{line}{line}");
+        let prefixes = ["toolkit", "absent", "venv"].map(|name| root.path().join(name));
+        assert_eq!(folders_for(maps.as_bytes(), &prefixes), expected);
+    }
+}
