@@ -66,6 +66,9 @@ impl World {
         for (name, value) in settings.variables() {
             log::info!(target: "oxccl::env", "{name} is set to {value}");
         }
+        if let ignored @ [_, ..] = settings.ignored_variables() {
+            log::info!(target: "oxccl::env", "these have no effect, unless a network plugin reads them: {}", ignored.join(", "));
+        }
         let loaded = catalog::load(&settings.schedules).map_err(Box::new)?;
         if let Some(bootstrap) = bootstrap {
             agreement::on_schedules(bootstrap, &loaded)?;

@@ -36,6 +36,7 @@ mod jobs;
 mod links;
 mod network;
 mod nvrtc;
+mod plugin;
 mod processes;
 mod random_schedules;
 mod scalars;

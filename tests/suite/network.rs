@@ -16,7 +16,7 @@ use oxccl_tests::{
 
 use crate::processes::{all_reduce, assert_says, conform_with, lose};
 
-fn on_host(host: usize) -> Settings {
+pub fn on_host(host: usize) -> Settings {
     let mut settings = local_settings();
     settings.host_id = Some(host.to_string());
     settings

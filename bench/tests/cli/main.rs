@@ -5,6 +5,7 @@ mod compare;
 mod files;
 mod mpi_hosts;
 mod odd_input;
+mod plugin;
 mod processes;
 
 use std::path::{Path, PathBuf};

@@ -9,7 +9,7 @@ use crate::bench::{assert_all_right, rows};
 use crate::{Outcome, Shell};
 
 /// One rank of a job, with the variables that torchrun sets.
-fn torchrun(job: &str, rank: usize, ranks: usize) -> Shell {
+pub fn torchrun(job: &str, rank: usize, ranks: usize) -> Shell {
     let shell = Shell::new().with("OXCCL_TIMEOUT", "60");
     shell
         .with("RANK", &rank.to_string())
@@ -22,7 +22,7 @@ fn torchrun(job: &str, rank: usize, ranks: usize) -> Shell {
 }
 
 /// Runs each shell at once, with the arguments for its rank.
-fn together(shells: &[Shell], arguments: impl Fn(usize) -> &'static str) -> Vec<Outcome> {
+pub fn together(shells: &[Shell], arguments: impl Fn(usize) -> &'static str) -> Vec<Outcome> {
     thread::scope(|scope| {
         let threads: Vec<_> = (shells.iter().zip((0..).map(arguments)))
             .map(|(shell, words)| scope.spawn(move || shell.run(words)))

@@ -68,11 +68,14 @@ pub struct Settings {
     pub network: Option<String>,
     /// How RDMA devices are used (`NCCL_IB_*` and `NCCL_NET_GDR_LEVEL`).
     pub verbs: VerbsSettings,
+    /// NCCL network plugins to try, separated by commas, or `none` (`NCCL_NET_PLUGIN`).
+    pub network_plugins: Option<String>,
     /// The `HOST:PORT` at which rank 0 listens for the others (`NCCL_COMM_ID`).
     pub rendezvous: Option<String>,
     /// What admits a rank there (`OXCCL_JOB_TOKEN`).
     pub(crate) job_secret: Secret,
     variables: Vec<(String, String)>,
+    ignored: Vec<String>,
 }
 
 /// A place that schedules are loaded from.
@@ -118,9 +121,11 @@ impl Default for Settings {
             interfaces: None,
             network: None,
             verbs: VerbsSettings::default(),
+            network_plugins: None,
             rendezvous: None,
             job_secret: Secret::from_token(&[]),
             variables: Vec::new(),
+            ignored: Vec::new(),
         }
     }
 }
@@ -156,6 +161,11 @@ impl Settings {
         &self.variables
     }
 
+    /// The names of the `NCCL_*` variables that were set and mean nothing to oxccl.
+    pub fn ignored_variables(&self) -> &[String] {
+        &self.ignored
+    }
+
     pub(crate) fn paths(&self) -> Paths {
         Paths {
             p2p: self.p2p_links,
@@ -167,6 +177,7 @@ impl Settings {
         NetworkSettings {
             name: self.network.clone(),
             verbs: self.verbs.clone(),
+            plugins: self.network_plugins.clone(),
             interfaces: self.interfaces.clone(),
         }
     }
@@ -205,8 +216,10 @@ impl Settings {
             interfaces: set.parse("NCCL_SOCKET_IFNAME", variables::text)?,
             network: set.parse("NCCL_NET", variables::text)?,
             verbs: verbs::read(&mut set)?,
+            network_plugins: set.parse("NCCL_NET_PLUGIN", variables::text)?,
             rendezvous: set.parse("NCCL_COMM_ID", variables::text)?,
             job_secret: Secret::from_token(set.unreported("OXCCL_JOB_TOKEN").as_encoded_bytes()),
+            ignored: set.ignored(),
             variables: set.into_used(),
         })
     }

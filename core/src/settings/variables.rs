@@ -105,6 +105,15 @@ impl Variables {
         })
     }
 
+    /// The names of NCCL's variables that are set and have not been asked for, in order.
+    pub fn ignored(&self) -> Vec<String> {
+        let set = self.values.iter().filter(|(_, value)| !value.is_empty());
+        let names = set.map(|(name, _)| name.display().to_string());
+        let mut names: Vec<_> = names.filter(|name| name.starts_with("NCCL_")).collect();
+        names.sort();
+        names
+    }
+
     /// The variables that were asked for and set, in order of name.
     pub fn into_used(mut self) -> Vec<(String, String)> {
         self.used.sort();

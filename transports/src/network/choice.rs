@@ -21,6 +21,8 @@ pub struct NetworkSettings {
     pub interfaces: Option<String>,
     /// How RDMA devices are used.
     pub verbs: VerbsSettings,
+    /// The plugins to try, or `none` (`NCCL_NET_PLUGIN`).
+    pub plugins: Option<String>,
 }
 
 /// What a rank opens a network with.
@@ -37,7 +39,10 @@ pub(super) struct Opening<'a> {
 type Open = fn(&Opening) -> Result<Option<Box<dyn Network>>, String>;
 
 /// The networks that are tried before TCP, in order: a plugin, then verbs.
-const CANDIDATES: &[(LinkKind, Open)] = &[(LinkKind::Verbs, super::verbs::open)];
+const CANDIDATES: &[(LinkKind, Open)] = &[
+    (LinkKind::Plugin, super::plugin::open),
+    (LinkKind::Verbs, super::verbs::open),
+];
 
 /// The outcome, which is the same on all ranks.
 pub(super) struct Choice {

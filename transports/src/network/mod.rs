@@ -12,6 +12,7 @@ mod herald;
 mod images;
 mod mailbox;
 mod peer;
+mod plugin;
 mod proxy;
 mod remotes;
 mod silence;

@@ -1,0 +1,124 @@
+//! NCCL's network plugins as a [`Network`].
+//!
+//! A plugin offers sends and receives that meet in order, in registered memory. A link has a
+//! connection each way, and packs its parcels into their messages.
+
+mod abi;
+mod connection;
+mod library;
+mod link;
+mod logger;
+mod slots;
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+
+use super::choice::Opening;
+use super::{Images, Link, Network};
+use crate::topology::PciPlace;
+use library::{Device, Plugin, Refusal};
+use link::PluginLink;
+use slots::Slots;
+
+const DEFAULT_LIBRARY: &str = "libnccl-net.so";
+/// Google's TCPXO declares host memory too, but fails every transfer that names some.
+const GPU_MEMORY_ONLY: &str = "FasTrak";
+
+struct PluginNetwork {
+    plugin: Plugin,
+    device: Device,
+    /// The GPU that holds the slots, if the plugin cannot reach host memory.
+    gpu: Option<Arc<CudaContext>>,
+    /// Slots outlive their link: freeing GPU memory waits for kernels that may need the proxy.
+    slots: Vec<Arc<Slots>>,
+}
+
+/// Opens the first plugin of `NCCL_NET_PLUGIN` that works, or else the default one if it exists.
+pub(super) fn open(opening: &Opening) -> Result<Option<Box<dyn Network>>, String> {
+    let list = opening.settings.plugins.as_deref();
+    if list.is_some_and(|list| list.eq_ignore_ascii_case("none")) {
+        return Ok(None);
+    }
+    let names = list.unwrap_or(DEFAULT_LIBRARY).split(',').map(str::trim);
+    let mut refusals = Vec::new();
+    for name in names.filter(|name| !name.is_empty()) {
+        let plugin = Plugin::load(name, opening.context);
+        match plugin.and_then(|it| PluginNetwork::new(it, opening).map_err(Refusal::Unusable)) {
+            Ok(network) => {
+                for refusal in refusals {
+                    log::warn!(target: "oxccl::net", "using plugin {name}, since {refusal}");
+                }
+                return Ok(Some(Box::new(network)));
+            }
+            Err(Refusal::Absent(_)) if list.is_none() => {}
+            Err(Refusal::Absent(why) | Refusal::Unusable(why)) => {
+                refusals.push(format!("{name} cannot be used: {why}"));
+            }
+        }
+    }
+    match refusals.is_empty() {
+        true => Ok(None),
+        false => Err(refusals.join(", and ")),
+    }
+}
+
+impl PluginNetwork {
+    fn new(plugin: Plugin, opening: &Opening) -> Result<Self, String> {
+        let wanted = opening.settings.name.as_ref();
+        if wanted.is_some_and(|wanted| !wanted.eq_ignore_ascii_case(&plugin.name)) {
+            return Err(format!("it is called {}", plugin.name));
+        }
+        let device = nearest(plugin.devices()?, opening).ok_or("it has no device")?;
+        if device.needs_nccl_kernels {
+            return Err("what it receives must be unpacked by NCCL's own kernels".into());
+        }
+        let has = |memory| device.memories & memory != 0;
+        let gpu = match opening.context {
+            _ if has(abi::HOST_MEMORY) && &*plugin.name != GPU_MEMORY_ONLY => None,
+            Some(context) if has(abi::GPU_MEMORY) => Some(context.clone()),
+            _ => return Err("it reaches neither host memory nor a GPU of this rank".into()),
+        };
+        Ok(Self {
+            plugin,
+            device,
+            gpu,
+            slots: Vec::new(),
+        })
+    }
+}
+
+/// The fastest of the devices that are closest to the rank's GPU. Ranks take turns among equals.
+fn nearest(mut devices: Vec<Device>, opening: &Opening) -> Option<Device> {
+    let gpu = opening
+        .context
+        .and_then(|it| PciPlace::of_gpu(it.cu_device()));
+    let merit = |device: &Device| {
+        let places = gpu.as_ref().zip(PciPlace::at(&device.pci_path));
+        let distance = places.map(|(gpu, card)| gpu.distance(&card));
+        (distance.map(Reverse), device.megabits)
+    };
+    let best = devices.iter().map(merit).max()?;
+    devices.retain(|device| merit(device) == best);
+    let turn = opening.seat.rank.checked_rem(devices.len())?;
+    devices.into_iter().nth(turn)
+}
+
+impl Network for PluginNetwork {
+    fn name(&self) -> &str {
+        &self.plugin.name
+    }
+
+    fn devices(&self) -> Vec<String> {
+        vec![format!("{} of {}", self.device.name, self.plugin.name)]
+    }
+
+    fn link(&mut self, _peer: usize, images: &Images) -> Result<(Box<dyn Link>, Vec<u8>), String> {
+        let make = || Slots::new(self.gpu.as_ref()).map_err(|error| error.to_string());
+        let slots = [make()?, make()?].map(Arc::new);
+        self.slots.extend(slots.clone());
+        let (link, offer) = PluginLink::new(&self.plugin, self.device.index, images, slots)?;
+        Ok((Box::new(link), offer))
+    }
+}
