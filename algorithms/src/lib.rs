@@ -27,7 +27,7 @@ mod verify;
 pub mod xml;
 
 pub use collective::Collective;
-pub use generate::{Algorithm, GenerateError, Request, UnknownAlgorithm};
+pub use generate::{Algorithm, GenerateError, Nodes, Request, UnknownAlgorithm};
 pub use load::load;
 pub use refusal::{Finding, Refusal, Verdict};
 pub use schedule::{

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use oxccl::algorithms::{self, Algorithm, Rank, Request, Verified, xml};
+use oxccl::algorithms::{self, Algorithm, Nodes, Rank, Request, Verified, xml};
 use oxccl::{Collective, DataType, Protocol};
 
 use crate::job::Operator;
@@ -53,7 +53,7 @@ impl Check {
 
 #[derive(Args)]
 pub struct Generate {
-    /// ring, tree, allpairs or oneshot
+    /// ring, tree, allpairs, oneshot or hierarchical
     #[arg(value_parser = parse::algorithm)]
     algorithm: Algorithm,
     /// all_reduce, all_gather, reduce_scatter, alltoall, broadcast, reduce, gather or scatter
@@ -62,6 +62,9 @@ pub struct Generate {
     /// How many ranks take part
     #[arg(long, value_name = "N")]
     ranks: u32,
+    /// Ranks on each node, numbered node by node. The last node may have fewer [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    ranks_per_node: Option<u32>,
     /// The root of a broadcast, reduce, gather or scatter [default: 0]
     #[arg(long, value_name = "RANK")]
     root: Option<u32>,
@@ -77,12 +80,18 @@ impl Generate {
             self.root.is_none() || collective.has_root(),
             "--root: {collective} has no root"
         );
-        let schedule = self.algorithm.generate(&Request {
+        let request = Request {
             collective,
             ranks: self.ranks,
             root: Rank(self.root.unwrap_or(0)),
             channels: self.channels,
-        })?;
+        };
+        let schedule = match self.ranks_per_node {
+            Some(each) => {
+                (self.algorithm).generate_on(&request, &Nodes::consecutive(self.ranks, each)?)?
+            }
+            None => self.algorithm.generate(&request)?,
+        };
         say!("{}", xml::write(&schedule).trim_end())?;
         Ok(Status::Success)
     }

@@ -64,7 +64,8 @@ enum Command {
     /// Print a built-in algorithm as MSCCL XML
     #[command(after_help = "Examples:
   oxccl gen ring all_reduce --ranks 8 --channels 2 > ring.xml
-  oxccl gen tree broadcast --ranks 7 --root 3")]
+  oxccl gen tree broadcast --ranks 7 --root 3
+  oxccl gen hierarchical all_gather --ranks 16 --ranks-per-node 8")]
     Gen(files::Generate),
     /// Print the CUDA source that a schedule compiles to
     #[command(after_help = "Examples:

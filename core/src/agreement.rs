@@ -66,6 +66,7 @@ pub(crate) fn on_settings(
             "NCCL_NET",
             optional(settings.network.as_deref().map(str::to_uppercase)),
         ),
+        term("NCCL_P2P_LEVEL", settings.p2p_level),
         term("NCCL_SHM_DISABLE", u8::from(!settings.host_links)),
     ];
     terms.extend(allowed("NCCL_ALGO", &settings.algorithms, &families));

@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
 use oxccl_kernels::{Buffers, Operator, Prepared, Queues};
 use oxccl_transports::bootstrap::Standby;
+use oxccl_transports::topology::Topology;
 use oxccl_transports::{Mesh, Shares};
 
 use crate::backend::gpu::GpuRank;
@@ -88,7 +89,7 @@ impl Communicator {
     pub fn on_host(ranks: usize, settings: &Settings) -> Result<Vec<Self>, Error> {
         World::check_size(ranks)?;
         let world = World::new(
-            ranks,
+            &Topology::of_hosts(&vec![(); ranks]),
             Fabric::Host { network: false },
             settings,
             None,

@@ -127,23 +127,15 @@ impl Fabric {
         )
     }
 
-    /// The limits that all protocols share. Those of one GPU are fitted to an H100, and the link
-    /// rates are nominal ones for NVLink 4 and PCIe 4. Those for TCP are estimates.
+    /// The limits that all protocols share. Those of a GPU are fitted to an H100.
     pub(crate) fn machine(self) -> Machine {
-        let machine = match self {
+        match self {
             Self::Gpus {
                 devices,
                 multiprocessors,
                 cache_bytes,
-                lines_are_atomic,
                 ..
             } => Machine {
-                link_rate: match (devices, lines_are_atomic) {
-                    (1, true) => f64::INFINITY,
-                    (_, true) => 350e3,
-                    (_, false) => 22e3,
-                },
-                crowding: 0.0,
                 memory_rate: 2.7e6,
                 cache_rate: 5.5e6,
                 cache_bytes: f64::from(cache_bytes) / 2.0,
@@ -153,11 +145,10 @@ impl Fabric {
                 overlapping_blocks: multiprocessors / 2,
                 cold_start: 1.6,
             },
-            Self::Host { .. } => Machine {
-                link_rate: f64::INFINITY,
-                crowding: 0.0,
-                memory_rate: 10e3,
-                cache_rate: 20e3,
+            Self::Host { network } => Machine {
+                // Beside a network, memory is never the limit.
+                memory_rate: if network { f64::INFINITY } else { 10e3 },
+                cache_rate: if network { f64::INFINITY } else { 20e3 },
                 cache_bytes: 8e6,
                 devices: 1,
                 block: 1.0,
@@ -165,35 +156,12 @@ impl Fabric {
                 overlapping_blocks: 0,
                 cold_start: 0.0,
             },
-        };
-        match self.has_network() {
-            // A host's ranks share its interface, which a ring crosses once and all pairs many
-            // times. Each block sends messages of its own. Memory is never the limit.
-            true => Machine {
-                link_rate: 2e3,
-                crowding: 0.25,
-                memory_rate: f64::INFINITY,
-                cache_rate: f64::INFINITY,
-                block: 5.0,
-                ..machine
-            },
-            false => machine,
         }
     }
 
-    /// What one protocol costs. Only the figures for ranks on one GPU are fitted to measurements.
-    pub(crate) fn costs(self, protocol: Protocol) -> ProtocolCosts {
-        if self.has_network() {
-            // Estimates for TCP. A block stands still while its slice is on the wire.
-            return ProtocolCosts {
-                start: 10.0,
-                hop: 30.0,
-                tick: 30.0,
-                paced_tick: 30.0,
-                inflation: 1.0,
-                block_rate: 2e3,
-            };
-        }
+    /// What one protocol costs, before the wires add theirs. Only the figures for ranks on one GPU,
+    /// with no link that `stages_on_host`, are fitted to measurements.
+    pub(crate) fn costs(self, protocol: Protocol, stages_on_host: bool) -> ProtocolCosts {
         let [start, hop, tick, paced_tick, inflation, block_rate] = match protocol {
             Protocol::Ll => [1.35, 0.52, 1.3, 2.1, 2.0, 70e3],
             Protocol::Ll128 => [1.45, 0.51, 1.7, 2.2, 8.0 / 7.0, 54e3],
@@ -202,6 +170,7 @@ impl Fabric {
         };
         // How much longer a signal takes than within one GPU, and how much slower a block is.
         let (distance, slowness) = match self {
+            Self::Gpus { .. } if stages_on_host => (1.0, 6.0),
             Self::Gpus { devices: 1, .. } => (1.0, 1.0),
             Self::Gpus { .. } => (1.6, 2.0),
             Self::Host { .. } => (5.0, 100.0),

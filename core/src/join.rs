@@ -210,7 +210,8 @@ impl Communicator {
                         network: site.needs_network(),
                     };
                     let connect = |layout| Mesh::join_host(&bootstrap, &site, layout);
-                    let world = World::new(ranks, fabric, settings, Some(&bootstrap), connect)?;
+                    let world =
+                        World::new(&site.topology, fabric, settings, Some(&bootstrap), connect)?;
                     Self::new(&world, rank, Backend::Host(HostRank::start(&world, rank)?))
                 }
             };

@@ -41,6 +41,7 @@ mod inquiry;
 mod join;
 mod leave;
 mod logging;
+mod map;
 mod memo;
 mod memory;
 mod register;
@@ -70,6 +71,7 @@ pub use memory::{Allocation, Registration};
 pub use oxccl_algorithms as algorithms;
 pub use oxccl_algorithms::Collective;
 pub use oxccl_kernels::{DataType, Direction, Protocol, ReduceOp, Scalar, Transfer};
+pub use oxccl_transports::topology::Level;
 pub use oxccl_transports::{Gid, GidKind, PortList, RdmaPort, VerbsSettings, rdma_ports};
 pub use selection::{Choice, PassedOver};
 pub use settings::{

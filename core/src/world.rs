@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::link::LinkLayout;
+use oxccl_transports::topology::Topology;
 use oxccl_transports::{Failure, Mesh};
 
 use crate::backend::Sweep;
@@ -55,7 +56,7 @@ impl World {
     }
 
     pub(crate) fn new(
-        ranks: usize,
+        topology: &Topology,
         fabric: Fabric,
         settings: &Settings,
         bootstrap: Option<&Arc<Bootstrap>>,
@@ -73,6 +74,7 @@ impl World {
         if let Some(bootstrap) = bootstrap {
             agreement::on_schedules(bootstrap, &loaded)?;
         }
+        let ranks = topology.gpus().len();
         let mut selector = Selector::new(loaded, ranks, fabric, settings);
         let layout = selector.layout;
         if settings
@@ -87,7 +89,7 @@ impl World {
             log::warn!(target: "oxccl::init", "links take {mebibytes} MiB on each rank, for NCCL_BUFFSIZE or a loaded schedule");
         }
         let mesh = connect(layout)?;
-        selector.fit_to(&mesh);
+        selector.fit_to(&mesh, topology);
         if let Some(detour) = mesh.detour().filter(|_| mesh.local_ranks().contains(&0)) {
             log::warn!(target: "oxccl::init", "{detour}");
         }

@@ -3,7 +3,7 @@
 //! Each run of a class is cut into *pieces*. The pieces of all repeats, in order, go round the
 //! blocks: block b's slice s is piece number s x blocks + b.
 
-use oxccl_algorithms::cost::{Machine, ProtocolCosts, Run};
+use oxccl_algorithms::cost::{Load, Machine, ProtocolCosts, Run};
 use oxccl_transports::link::LinkLayout;
 
 use crate::plan::Form;
@@ -174,6 +174,7 @@ impl Plan {
         &self,
         extent: &Extent,
         cut: &Cut,
+        load: &Load,
         costs: &ProtocolCosts,
         machine: &Machine,
     ) -> f64 {
@@ -186,6 +187,6 @@ impl Plan {
         };
         self.form(cut.protocol)
             .workload
-            .predict(&run, costs, machine)
+            .predict(&run, load, costs, machine)
     }
 }

@@ -1,5 +1,6 @@
 //! One rank's tasks, in the form that both the kernel and the host executor read.
 
+use oxccl_algorithms::cost::Hop;
 use oxccl_transports::{DeviceStruct, device_struct};
 
 /// The memory that an [`Operand`] names.
@@ -133,15 +134,20 @@ impl Table {
         &self.steps[stage((tick + 1).saturating_sub(slices))..stage(tick + 1)]
     }
 
-    /// Sender and receiver of each class that this table, which is `rank`'s, moves between ranks.
-    pub(crate) fn transfers(&self, rank: usize) -> impl Iterator<Item = (usize, usize)> {
+    /// Each class that this table, which is `rank`'s, moves between ranks.
+    pub(crate) fn transfers(&self, rank: usize) -> impl Iterator<Item = Hop> {
         let of_step = move |step| {
             let pulls = self.sources(step).iter().filter(|source| !source.is_cell());
             let pulls = pulls.map(move |source| (source.peer(), rank));
-            pulls.chain(self.sinks(step).iter().map(move |sink| (rank, sink.peer())))
+            let pushes = self.sinks(step).iter().map(move |sink| (rank, sink.peer()));
+            pulls.chain(pushes).map(move |(from, to)| Hop {
+                depth: step.depth,
+                from: from as u32,
+                to: to as u32,
+            })
         };
         let all = self.steps.iter().flat_map(of_step);
-        all.filter(|(from, to)| from != to)
+        all.filter(|hop| hop.from != hop.to)
     }
 
     fn sections(&self) -> [&[u8]; 3] {

@@ -21,10 +21,7 @@ pub(crate) fn measure(tables: &[Table]) -> Workload {
     let mut workload = Workload::default();
     let mut by_depth: Vec<Accesses> = Vec::new();
     let mut touched = HashSet::new();
-    let mut traffic = vec![[0; 2]; tables.len()];
-    let mut pairs = HashSet::new();
-    let mut partners = vec![[0; 2]; tables.len()];
-    for (rank, table) in tables.iter().enumerate() {
+    for table in tables {
         let mut of_rank = Accesses::default();
         for steps in table.steps.chunk_by(|a, b| a.depth == b.depth) {
             let mut of_depth = Accesses::default();
@@ -45,21 +42,11 @@ pub(crate) fn measure(tables: &[Table]) -> Workload {
         }
         workload.busiest = busier(workload.busiest, of_rank);
         workload.total = add(workload.total, of_rank);
-        for (from, to) in table.transfers(rank) {
-            traffic[from][0] += 1;
-            traffic[to][1] += 1;
-            if pairs.insert((from, to)) {
-                partners[from][0] += 1;
-                partners[to][1] += 1;
-            }
-        }
     }
     Workload {
         hops: by_depth.len().saturating_sub(1) as u32,
         critical: by_depth.into_iter().fold(Accesses::default(), add),
         footprint: touched.len() as u32,
-        link: traffic.into_iter().flatten().max().unwrap_or(0),
-        partners: partners.into_iter().flatten().max().unwrap_or(0),
         ..workload
     }
 }

@@ -3,6 +3,7 @@
 use std::env;
 use std::sync::Mutex;
 
+use oxccl::algorithms::Nodes;
 use oxccl::{Call, Collective, Communicator, DataType, Protocol, ReduceOp, Settings, UniqueId};
 
 use crate::{Backend, in_processes, local_settings};
@@ -44,6 +45,17 @@ impl Links {
             (Self::Mixed, Backend::Host) => &["host", "tcp"],
             (Self::Mixed, Backend::Gpu) => &["p2p", "tcp"],
         }
+    }
+
+    /// The ranks of each pretend host.
+    pub(crate) fn nodes(links: Option<Self>, ranks: usize) -> Nodes {
+        let hosts = match links {
+            Some(Self::Tcp) => ranks,
+            Some(Self::Mixed) => 2,
+            _ => 1,
+        };
+        let host = |first| (first as u32..ranks as u32).step_by(hosts).collect();
+        Nodes::new((0..hosts).map(host).collect()).unwrap()
     }
 
     pub(crate) fn apply(self, rank: usize, settings: &mut Settings) {

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use oxccl::algorithms::dataflow::Origin;
-use oxccl::algorithms::{Algorithm, Rank, Request, SizeRange, Verified, verify};
+use oxccl::algorithms::{Algorithm, Nodes, Rank, Request, SizeRange, Verified, verify};
 use oxccl::{Allowed, Choice, Collective, Family, Protocol, ScheduleSource, Settings};
 
 use crate::{Case, Links};
@@ -95,7 +95,8 @@ impl Setup {
 
     /// The schedules that may serve `case`.
     pub(crate) fn schedules_for(&self, case: &Case) -> Vec<Arc<Verified>> {
-        let generate = |algorithm| built_in(algorithm, case.collective, self.ranks, case.root);
+        let nodes = Links::nodes(self.links, self.ranks);
+        let generate = |algorithm| built_in_on(algorithm, case.collective, &nodes, case.root);
         match &self.source {
             Source::Any => (Algorithm::ALL.into_iter())
                 .filter(|algorithm| algorithm.serves(case.collective))
@@ -173,23 +174,34 @@ pub fn built_ins() -> impl Iterator<Item = (Algorithm, Collective)> {
     pairs.filter(|(algorithm, collective)| algorithm.serves(*collective))
 }
 
-/// The schedule that a communicator runs for a built-in.
+/// The schedule that a communicator on one host runs for a built-in.
 pub fn built_in(
     algorithm: Algorithm,
     collective: Collective,
     ranks: usize,
     root: usize,
 ) -> Arc<Verified> {
-    type Known = HashMap<(Algorithm, Request), Arc<Verified>>;
+    built_in_on(algorithm, collective, &Links::nodes(None, ranks), root)
+}
+
+fn built_in_on(
+    algorithm: Algorithm,
+    collective: Collective,
+    nodes: &Nodes,
+    root: usize,
+) -> Arc<Verified> {
+    type Known = HashMap<(Algorithm, Request, Nodes), Arc<Verified>>;
     static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
     let request = Request {
         collective,
-        ranks: ranks as u32,
+        ranks: nodes.ranks(),
         root: Rank(root as u32),
         channels: 1,
     };
-    let generate = || Arc::new(verify(algorithm.generate(&request).unwrap()).unwrap());
+    let generate = || Arc::new(verify(algorithm.generate_on(&request, nodes).unwrap()).unwrap());
     let mut known = KNOWN.lock().unwrap();
-    let schedule = known.entry((algorithm, request)).or_insert_with(generate);
+    let schedule = known
+        .entry((algorithm, request, nodes.clone()))
+        .or_insert_with(generate);
     schedule.clone()
 }

@@ -88,7 +88,7 @@ pub fn every_type_and_operator(scope: Scope) {
     let mut rows = Vec::new();
     for (t, data_type) in DataType::ALL.into_iter().enumerate() {
         for (o, op) in Op::ALL.into_iter().enumerate() {
-            let source = Source::BuiltIn(Algorithm::ALL[(t / 2 + o) % 4]);
+            let source = Source::BuiltIn(Algorithm::ALL[(t / 2 + o) % Algorithm::ALL.len()]);
             let ranks = RANK_COUNTS[1 + (t + 2 * o) % 5];
             let protocols = scope.protocols().iter().cycle().skip(t + o);
             let all = scope.backend == Backend::Host && scope.links.is_none();

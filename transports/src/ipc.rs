@@ -174,6 +174,7 @@ pub(crate) fn connect(
     )?;
 
     let reach = |peer: usize| -> Result<Import, String> {
+        site.topology.p2p_obstacle(rank, peer).map_or(Ok(()), Err)?;
         let import =
             Import::open(context, exports[peer].handle.clone()?).map_err(|e| e.to_string())?;
         // SAFETY: all ranks allocate alike, and the import is never closed under a stuck copy.

@@ -11,6 +11,7 @@ use crate::host::HostMemory;
 use crate::late::Late;
 use crate::link::{BlockState, Lane, LinkLayout, Route};
 use crate::network::Remotes;
+use crate::topology::Topology;
 use crate::{DeviceStruct, Error, Health, Ledger, p2p};
 
 /// What a link is made of.
@@ -56,7 +57,7 @@ pub struct Paths {
 }
 
 /// Why there is no `p2p` link if [`Paths::p2p`] is off.
-pub(crate) const P2P_DISABLED: &str = "NCCL_P2P_DISABLE is set";
+pub(crate) const P2P_DISABLED: &str = "NCCL_P2P_DISABLE is set, or NCCL_P2P_LEVEL is LOC";
 
 /// A link for each ordered pair of ranks, as the ranks of this process see them. Each pair may have
 /// another kind. It must outlive every kernel that uses one.
@@ -156,10 +157,12 @@ impl Mesh {
         contexts: &[Arc<CudaContext>],
         layout: LinkLayout,
         paths: Paths,
+        topology: &Topology,
     ) -> Result<Self, Error> {
         let (ranks, bytes) = (contexts.len(), layout.bytes as usize);
         let obstacle = |(a, b): (usize, usize)| match paths.p2p {
-            true => p2p::enable_peer_access(&contexts[a], &contexts[b]).err(),
+            true => (topology.p2p_obstacle(a, b))
+                .or_else(|| p2p::enable_peer_access(&contexts[a], &contexts[b]).err()),
             false => Some(P2P_DISABLED.into()),
         };
         let on_host = pairs(ranks).filter_map(|pair| Some((pair, obstacle(pair)?)));

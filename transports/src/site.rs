@@ -1,13 +1,17 @@
 //! Which ranks share a host, and so which kind of link each pair can have.
 
+use cudarc::driver::CudaContext;
+
 use crate::bootstrap::Bootstrap;
+use crate::mesh::pairs;
+use crate::topology::{Level, Topology};
 use crate::{Error, LinkKind, NetworkSettings, Paths};
 
 /// Where the ranks of a bootstrap are, and the ways between them that the user allows.
 #[derive(Clone)]
 pub struct Site {
-    /// For each rank, the first rank on its host.
-    leaders: Vec<usize>,
+    /// Their hosts and GPUs.
+    pub topology: Topology,
     pub(crate) paths: Paths,
     pub(crate) network: NetworkSettings,
 }
@@ -21,30 +25,45 @@ impl Site {
         network: NetworkSettings,
     ) -> Result<Self, Error> {
         let hosts = bootstrap.gather("to name its host", &host)?;
-        let leader = |host| hosts.iter().take_while(|&other| other != host).count();
         Ok(Self {
-            leaders: hosts.iter().map(leader).collect(),
+            topology: Topology::of_hosts(&hosts),
             paths,
             network,
         })
     }
 
+    /// Adds the ranks' GPUs, with `NCCL_P2P_LEVEL`. All ranks must call this.
+    pub fn with_gpus(
+        mut self,
+        bootstrap: &Bootstrap,
+        context: &CudaContext,
+        p2p_level: Level,
+    ) -> Result<Self, Error> {
+        self.topology = self.topology.survey_gpus(bootstrap, context, p2p_level)?;
+        Ok(self)
+    }
+
+    fn ranks(&self) -> usize {
+        self.topology.gpus().len()
+    }
+
     /// Whether some ranks will have a network link, however well peer access turns out to work.
     pub fn needs_network(&self) -> bool {
-        (1..self.leaders.len()).any(|rank| self.kind(0, rank, self.paths.p2p) == LinkKind::Tcp)
+        let may_have_p2p = |a, b| self.paths.p2p && self.topology.p2p_obstacle(a, b).is_none();
+        pairs(self.ranks()).any(|(a, b)| self.kind(a, b, may_have_p2p(a, b)) == LinkKind::Tcp)
     }
 
     pub(crate) fn leader(&self, rank: usize) -> usize {
-        self.leaders[rank]
+        self.topology.leader(rank)
     }
 
     pub(crate) fn are_near(&self, a: usize, b: usize) -> bool {
-        self.leaders[a] == self.leaders[b]
+        self.leader(a) == self.leader(b)
     }
 
     /// The ranks on the host of `rank`, in order.
     pub(crate) fn near(&self, rank: usize) -> impl Iterator<Item = usize> {
-        (0..self.leaders.len()).filter(move |&other| self.are_near(rank, other))
+        (0..self.ranks()).filter(move |&other| self.are_near(rank, other))
     }
 
     /// The kind of link between two different ranks, given whether peer access works if they are near.

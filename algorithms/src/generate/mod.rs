@@ -1,12 +1,16 @@
 //! The built-in algorithms. Each gives an ordinary schedule that is right in both placements.
 
 mod allpairs;
+mod hierarchical;
+mod nodes;
 mod oneshot;
 mod ring;
 mod tree;
 
 use std::fmt;
 use std::str::FromStr;
+
+pub use nodes::Nodes;
 
 use crate::builder::Builder;
 use crate::{Collective, Rank, Schedule, limits};
@@ -22,6 +26,8 @@ pub enum Algorithm {
     AllPairs,
     /// All-reduce in one hop: each rank sends its whole input to every other.
     OneShot,
+    /// One hop within each node and one between nodes. All-reduce takes both twice.
+    Hierarchical,
 }
 
 /// The schedule that a generator is asked for.
@@ -53,6 +59,12 @@ pub enum GenerateError {
     /// The schedule would be beyond the limits.
     #[error("a schedule for {} ranks on {} channels is beyond the limits", .0.ranks, .0.channels)]
     TooLarge(Request),
+    /// The nodes do not fit the ranks.
+    #[error(
+        "each node needs a rank, and each of 1 to {} ranks one node",
+        limits::RANKS
+    )]
+    BadNodes,
 }
 
 /// A word that names no built-in algorithm.
@@ -62,22 +74,24 @@ pub struct UnknownAlgorithm(String);
 
 /// One channel's part of a request.
 #[derive(Clone, Copy)]
-struct Lane {
+struct Lane<'a> {
+    /// They begin at the root, if there is one.
+    nodes: &'a Nodes,
     ranks: u32,
     root: u32,
     channel: u32,
     channels: u32,
 }
 
-impl Lane {
+impl Lane<'_> {
     /// This channel's chunk in part `part` of a buffer, where every part has one for each channel.
     fn chunk(self, part: u32) -> u32 {
         part * self.channels + self.channel
     }
 
-    /// The rank that is `distance` places after `rank`, counting in a circle.
+    /// The rank that is `distance` places after `rank`, counting round the ring.
     fn after(self, rank: u32, distance: u32) -> u32 {
-        (rank + distance) % self.ranks
+        self.nodes.after(rank, distance)
     }
 }
 
@@ -86,7 +100,13 @@ type Generator = fn(&mut Builder, Lane);
 
 impl Algorithm {
     /// Every built-in algorithm.
-    pub const ALL: [Self; 4] = [Self::Ring, Self::Tree, Self::AllPairs, Self::OneShot];
+    pub const ALL: [Self; 5] = [
+        Self::Ring,
+        Self::Tree,
+        Self::AllPairs,
+        Self::OneShot,
+        Self::Hierarchical,
+    ];
 
     /// Its name in lower case.
     pub fn name(self) -> &'static str {
@@ -95,6 +115,7 @@ impl Algorithm {
             Self::Tree => "tree",
             Self::AllPairs => "allpairs",
             Self::OneShot => "oneshot",
+            Self::Hierarchical => "hierarchical",
         }
     }
 
@@ -103,8 +124,14 @@ impl Algorithm {
         self.generator(collective).is_some()
     }
 
-    /// Its schedule for `request`, with as few chunks as the algorithm allows.
+    /// Its schedule for `request` on one node, with as few chunks as the algorithm allows.
     pub fn generate(self, request: &Request) -> Result<Schedule, GenerateError> {
+        self.chunks_per_channel(request)?;
+        self.generate_on(request, &Nodes::consecutive(request.ranks, request.ranks)?)
+    }
+
+    /// Its schedule for ranks that lie on `nodes`.
+    pub fn generate_on(self, request: &Request, nodes: &Nodes) -> Result<Schedule, GenerateError> {
         let &Request {
             collective,
             ranks,
@@ -113,15 +140,45 @@ impl Algorithm {
         } = request;
         let generator =
             (self.generator(collective)).ok_or(GenerateError::Unserved(self, collective))?;
+        let chunks = self.chunks_per_channel(request)? * channels;
+        if nodes.ranks() != ranks {
+            return Err(GenerateError::BadNodes);
+        }
+        let (root, nodes) = match collective.has_root() {
+            true => (root.0, &nodes.rooted_at(root.0)),
+            false => (0, nodes),
+        };
+        let mut builder = Builder::new(ranks);
+        for channel in 0..channels {
+            let lane = Lane {
+                nodes,
+                ranks,
+                root,
+                channel,
+                channels,
+            };
+            generator(&mut builder, lane);
+            builder.end_channel();
+        }
+        Ok(builder.finish(format!("{self}_{collective}"), collective, chunks))
+    }
+
+    /// Also checks the request's numbers.
+    fn chunks_per_channel(self, request: &Request) -> Result<u32, GenerateError> {
+        let &Request {
+            collective,
+            ranks,
+            root,
+            channels,
+        } = request;
         if ranks == 0 || channels == 0 {
             return Err(GenerateError::Empty);
         }
-        let root = if collective.has_root() { root } else { Rank(0) };
-        if root.0 >= ranks {
+        if collective.has_root() && root.0 >= ranks {
             return Err(GenerateError::NoSuchRoot(root, ranks));
         }
         let parts = match (self, collective) {
-            (Self::Ring | Self::AllPairs, Collective::AllReduce) => ranks,
+            (Self::Ring | Self::AllPairs | Self::Hierarchical, Collective::AllReduce) => ranks,
             (Self::Tree, Collective::AllReduce) => tree::TREES,
             _ => collective.shares(ranks as usize) as u32,
         };
@@ -132,19 +189,7 @@ impl Algorithm {
         {
             return Err(GenerateError::TooLarge(*request));
         }
-
-        let mut builder = Builder::new(ranks);
-        for channel in 0..channels {
-            let lane = Lane {
-                ranks,
-                root: root.0,
-                channel,
-                channels,
-            };
-            generator(&mut builder, lane);
-            builder.end_channel();
-        }
-        Ok(builder.finish(format!("{self}_{collective}"), collective, parts * channels))
+        Ok(parts)
     }
 
     fn generator(self, collective: Collective) -> Option<Generator> {
@@ -166,6 +211,9 @@ impl Algorithm {
             (Self::AllPairs, Collective::Gather) => allpairs::gather,
             (Self::AllPairs, Collective::Scatter) => allpairs::scatter,
             (Self::OneShot, Collective::AllReduce) => oneshot::all_reduce,
+            (Self::Hierarchical, Collective::AllReduce) => hierarchical::all_reduce,
+            (Self::Hierarchical, Collective::AllGather) => hierarchical::all_gather,
+            (Self::Hierarchical, Collective::ReduceScatter) => hierarchical::reduce_scatter,
             _ => return None,
         })
     }

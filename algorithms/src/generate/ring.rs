@@ -1,4 +1,4 @@
-//! The ring. Rank r sends only to rank r + 1, and the last rank to rank 0. A chunk either gathers
+//! The ring. Each rank sends only to the next, node after node. A chunk either gathers
 //! one term at each rank on its way to its owner, or starts at its owner and is left behind at
 //! each rank. When every rank owns a chunk, all links are busy in every round and each rank sends
 //! the least that the collective allows; the price is a hop for each rank. All-reduce is the first
@@ -22,7 +22,9 @@ pub fn reduce_scatter(builder: &mut Builder, lane: Lane) {
 }
 
 pub fn reduce(builder: &mut Builder, lane: Lane) {
-    let chunk = |_| lane.chunk(0);
+    // The root comes last in its node, so that the trip does not start there.
+    let nodes = &lane.nodes.turned(0, 1);
+    let (lane, chunk) = (Lane { nodes, ..lane }, |_| lane.chunk(0));
     collect(builder, lane, lane.root..lane.root + 1, chunk, chunk);
 }
 

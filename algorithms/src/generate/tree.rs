@@ -1,9 +1,10 @@
-//! Binary trees, which reach every rank in a logarithmic number of hops. Ranks are counted from
-//! the root, and a rank's height is the number of trailing zeros in that position. So odd positions
-//! are leaves, and each subtree is a run of neighbouring ranks, which keeps most links inside a
-//! machine. Reduce sums towards the root and broadcast copies away from it. All-reduce does both,
-//! on two trees that carry half the data each. Their roots are one rank apart, which makes the
-//! leaves of one the inner ranks of the other and evens out the traffic.
+//! Binary trees, which reach every rank in a logarithmic number of hops. Each node has a tree of its
+//! ranks, and their roots form a tree of the nodes. In both, positions are counted from the root,
+//! and a position's height is its number of trailing zeros. So odd positions are leaves, and each
+//! subtree is a run of neighbours. Reduce sums towards the root and broadcast copies away from it.
+//! All-reduce does both, on two trees that carry half the data each. Their roots are one node and
+//! one rank apart, which makes the leaves of one the inner ranks of the other and evens out the
+//! traffic.
 
 use super::Lane;
 use crate::builder::{Builder, Chunk};
@@ -16,8 +17,13 @@ pub fn all_reduce(builder: &mut Builder, lane: Lane) {
         if half > 0 {
             builder.end_channel();
         }
-        let (root, chunk) = (lane.after(0, half), lane.chunk(half));
-        let tree = Lane { root, ..lane };
+        let nodes = &lane.nodes.turned(half as usize, half as usize);
+        let (root, chunk) = (nodes.members()[0][0], lane.chunk(half));
+        let tree = Lane {
+            nodes,
+            root,
+            ..lane
+        };
         sum_upwards(builder, tree, chunk, Chunk::output);
         copy_downwards(builder, tree, chunk);
     }
@@ -53,7 +59,7 @@ fn sum_upwards(builder: &mut Builder, lane: Lane, chunk: u32, partial: impl Fn(u
 
 /// Copies `chunk` of the root's output into every other.
 fn copy_downwards(builder: &mut Builder, lane: Lane, chunk: u32) {
-    for level in levels(lane).rev() {
+    for level in levels(lane).into_iter().rev() {
         for (child, parent) in level {
             builder.copy(Chunk::output(parent, chunk), Chunk::output(child, chunk));
         }
@@ -62,19 +68,27 @@ fn copy_downwards(builder: &mut Builder, lane: Lane, chunk: u32) {
 }
 
 /// For each height from the leaves up, its ranks with their parents.
-fn levels(lane: Lane) -> impl DoubleEndedIterator<Item = impl Iterator<Item = (u32, u32)>> {
-    (0..lane.ranks.next_power_of_two().ilog2()).map(move |height| {
-        let bit = 1 << height;
-        (bit..lane.ranks).step_by(2 << height).map(move |child| {
-            // The parent is whichever of `child + bit` and `child - bit` is one level higher,
-            // or else the latter if there is no such rank.
-            let above = (child - bit) | (2 * bit);
-            let parent = if above < lane.ranks {
-                above
-            } else {
-                child - bit
-            };
-            (lane.after(lane.root, child), lane.after(lane.root, parent))
-        })
+fn levels(lane: Lane) -> Vec<Vec<(u32, u32)>> {
+    let nodes = lane.nodes.members();
+    let heights = |count: usize| 0..count.next_power_of_two().ilog2();
+    let within = heights(nodes.iter().map(Vec::len).fold(1, usize::max)).map(|height| {
+        nodes
+            .iter()
+            .flat_map(|ranks| level(ranks, height))
+            .collect()
+    });
+    let roots: Vec<_> = nodes.iter().map(|ranks| ranks[0]).collect();
+    let between = heights(roots.len()).map(|height| level(&roots, height).collect());
+    within.chain(between).collect()
+}
+
+/// Those at `height` in the tree of `ranks`, with their parents.
+fn level(ranks: &[u32], height: u32) -> impl Iterator<Item = (u32, u32)> {
+    let bit = 1 << height;
+    (bit..ranks.len()).step_by(2 * bit).map(move |child| {
+        // The parent is whichever of `child + bit` and `child - bit` is one level higher, or else
+        // the latter if there is no such position.
+        let above = ranks.get((child - bit) | (2 * bit));
+        (ranks[child], *above.unwrap_or(&ranks[child - bit]))
     })
 }

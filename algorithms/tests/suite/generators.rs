@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use oxccl_algorithms::dataflow::{Dataflow, Origin};
 use oxccl_algorithms::{
-    Algorithm, Collective, GenerateError, Rank, Request, Schedule, Verified, verify, xml,
+    Algorithm, Collective, GenerateError, Nodes, Rank, Request, Schedule, Verified, verify, xml,
 };
 use proptest::prelude::*;
 
@@ -44,6 +44,22 @@ proptest! {
         prop_assert_eq!(verified.root(), request.collective.has_root().then_some(request.root));
         prop_assert_eq!(verified.notes(), []);
     }
+
+    #[test]
+    fn schedules_verify_on_any_nodes(
+        (algorithm, request) in any_request(12),
+        order in Just((0..12u32).collect::<Vec<_>>()).prop_shuffle(),
+        homes in prop::collection::vec(0..4usize, 12),
+    ) {
+        let mut members = vec![Vec::new(); 4];
+        for rank in order.into_iter().filter(|&rank| rank < request.ranks) {
+            members[homes[rank as usize]].push(rank);
+        }
+        members.retain(|ranks| !ranks.is_empty());
+        let verified = verify(algorithm.generate_on(&request, &Nodes::new(members)?)?)?;
+        prop_assert_eq!(verified.root(), request.collective.has_root().then_some(request.root));
+        prop_assert_eq!(verified.notes(), []);
+    }
 }
 
 #[test]
@@ -52,7 +68,8 @@ fn one_channel_takes_the_fewest_chunks_at_any_rank_count() {
         for ranks in 1..=9 {
             let expected = match (algorithm, collective) {
                 (Algorithm::Tree, Collective::AllReduce) => 2,
-                (Algorithm::Ring | Algorithm::AllPairs, Collective::AllReduce) => ranks,
+                (Algorithm::OneShot, _) => 1,
+                (_, Collective::AllReduce) => ranks,
                 _ => collective.shares(ranks as usize) as u32,
             };
             let schedule = algorithm.generate(&request(collective, ranks)).unwrap();
@@ -101,6 +118,68 @@ fn direct_algorithms_add_in_rank_order() {
     }
 }
 
+/// The transfers between nodes, if rank r of 12 is on node r % 3 and the root is 4.
+fn crossings(algorithm: Algorithm, collective: Collective) -> Vec<(u32, u32)> {
+    let nodes = Nodes::new((0..3).map(|node| (node..12).step_by(3).collect()).collect());
+    let request = Request {
+        root: Rank(4),
+        ..request(collective, 12)
+    };
+    let verified = verify(algorithm.generate_on(&request, &nodes.unwrap()).unwrap()).unwrap();
+    let all = transfers(verified.dataflow());
+    all.filter(|(from, to)| from % 3 != to % 3).collect()
+}
+
+#[test]
+fn rings_and_trees_enter_each_node_once() {
+    let links = BTreeSet::from_iter(crossings(Algorithm::Ring, Collective::AllReduce));
+    assert_eq!(links, [(9, 1), (10, 2), (11, 0)].into());
+    for algorithm in [Algorithm::Ring, Algorithm::Tree] {
+        for collective in [Collective::Broadcast, Collective::Reduce] {
+            assert_eq!(crossings(algorithm, collective).len(), 2);
+        }
+    }
+    assert_eq!(crossings(Algorithm::Tree, Collective::AllReduce).len(), 8);
+}
+
+#[test]
+fn hierarchical_crosses_once_for_each_node_and_spreads_that_over_the_ranks() {
+    for (collective, trips) in [
+        (Collective::AllGather, 1),
+        (Collective::ReduceScatter, 1),
+        (Collective::AllReduce, 2),
+    ] {
+        let crossings = crossings(Algorithm::Hierarchical, collective);
+        assert!(crossings.iter().all(|(from, to)| from / 3 == to / 3));
+        for rank in 0..12 {
+            assert_eq!(
+                crossings.iter().filter(|link| link.0 == rank).count(),
+                2 * trips
+            );
+        }
+    }
+}
+
+#[test]
+fn nodes_must_hold_each_rank_once() {
+    for members in [
+        vec![],
+        vec![vec![0], vec![]],
+        vec![vec![0, 0]],
+        vec![vec![1]],
+    ] {
+        assert_eq!(Nodes::new(members), Err(GenerateError::BadNodes));
+    }
+    assert_eq!(
+        Nodes::consecutive(u32::MAX, 8),
+        Err(GenerateError::BadNodes)
+    );
+    let nodes = Nodes::consecutive(5, 2).unwrap();
+    assert_eq!(nodes.members(), [&[0, 1][..], &[2, 3], &[4]]);
+    let other = Algorithm::Ring.generate_on(&request(Collective::AllReduce, 4), &nodes);
+    assert_eq!(other, Err(GenerateError::BadNodes));
+}
+
 #[test]
 fn impossible_requests_are_errors() {
     let error = |request| Algorithm::Ring.generate(&request).unwrap_err();
@@ -128,6 +207,6 @@ fn names_parse_in_any_case() {
     let message = "star".parse::<Algorithm>().unwrap_err().to_string();
     assert_eq!(
         message,
-        "\"star\" is not one of ring, tree, allpairs, oneshot"
+        "\"star\" is not one of ring, tree, allpairs, oneshot, hierarchical"
     );
 }

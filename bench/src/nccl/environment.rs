@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use crate::machine::gpu::Gpus;
 
 /// Words of ours in `NCCL_ALGO` and `NCCL_PROTO`, at which NCCL would refuse to start.
-const OUR_WORDS: [&str; 4] = ["MSCCL", "AllPairs", "OneShot", "Direct"];
+const OUR_WORDS: [&str; 5] = ["MSCCL", "AllPairs", "OneShot", "Hierarchical", "Direct"];
 
 /// The functions that NCCL lets those variables name.
 const FUNCTIONS: [&str; 5] = [

@@ -11,6 +11,7 @@ use oxccl_kernels::cuda::{
 use oxccl_kernels::{Buffers, Operator, Prepared, Queues};
 use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::cuda::{Attempt, Current, driver_version, uuid};
+use oxccl_transports::topology::Topology;
 use oxccl_transports::{Mesh, Reach, Shares};
 
 use super::card::Card;
@@ -91,8 +92,9 @@ impl GpuRank {
         let cards = contexts.iter().map(|context| card(context));
         let cards = cards.collect::<Result<Vec<_>, _>>()?;
         let fabric = Card::fabric(&cards, most_multiprocessors)?;
-        let world = World::new(contexts.len(), fabric, settings, None, |layout| {
-            Mesh::on_gpus(contexts, layout, settings.paths())
+        let topology = Topology::of_contexts(contexts, settings.p2p_level)?;
+        let world = World::new(&topology, fabric, settings, None, |layout| {
+            Mesh::on_gpus(contexts, layout, settings.paths(), &topology)
         })?;
         let ranks = Self::start(&world, contexts, &cards)?;
         Ok((world, ranks))
@@ -124,10 +126,15 @@ impl GpuRank {
         let cards: Vec<_> = all.iter().map(|each| each.0).collect();
         let most = all.iter().map(|each| each.2).fold(u32::MAX, u32::min);
         let site = agreement::site(bootstrap, true, settings)?;
+        let site = site.with_gpus(bootstrap, context, settings.p2p_level)?;
         let fabric = Card::fabric(&cards, most)?.with_network(site.needs_network());
-        let world = World::new(cards.len(), fabric, settings, Some(bootstrap), |layout| {
-            Mesh::join_gpu(bootstrap, &site, context, layout)
-        })?;
+        let world = World::new(
+            &site.topology,
+            fabric,
+            settings,
+            Some(bootstrap),
+            |layout| Mesh::join_gpu(bootstrap, &site, context, layout),
+        )?;
         let mut sharers = (0..cards.len()).filter(|&rank| cards[rank].uuid == own.0.uuid);
         if sharers.nth(1) == Some(bootstrap.rank())
             && context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == Ok(0)

@@ -5,15 +5,18 @@
 mod tuning;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use oxccl_algorithms::cost::Load;
 use oxccl_algorithms::{Algorithm, Rank, Request, SizeRange, Verified, verify};
 use oxccl_kernels::{Cut, Extent, Plan};
 use oxccl_transports::Mesh;
 use oxccl_transports::link::LinkLayout;
+use oxccl_transports::topology::Topology;
 
 use crate::catalog::Loaded;
 use crate::fabric::Fabric;
+use crate::map::Map;
 use crate::{Call, Collective, Error, Family, Protocol, Settings, lock};
 
 /// What serves a call.
@@ -58,6 +61,8 @@ pub(crate) struct Candidate {
     pub(crate) plan: Plan,
     /// The protocol and block count that its author chose.
     written: (Protocol, u32),
+    /// What it puts on the wires when staged, and when direct.
+    loads: [OnceLock<Load>; 2],
 }
 
 impl Candidate {
@@ -71,6 +76,7 @@ impl Candidate {
             name,
             plan: Plan::new(verified, literal),
             written: (protocol, blocks as u32),
+            loads: Default::default(),
         })
     }
 }
@@ -99,6 +105,7 @@ pub(crate) struct Selector {
     pub(crate) layout: LinkLayout,
     pub(crate) settings: Settings,
     pub(crate) fabric: Fabric,
+    pub(crate) map: Map,
     allows_direct: bool,
     ranks: usize,
     offers: Vec<Offer>,
@@ -147,6 +154,7 @@ impl Selector {
             layout: fabric.layout(ranks, settings, plans),
             settings: settings.clone(),
             fabric,
+            map: Map::flat(ranks, fabric),
             allows_direct: true,
             ranks,
             offers,
@@ -154,8 +162,8 @@ impl Selector {
         }
     }
 
-    /// Rules out the protocols that the links, as they turned out, cannot carry.
-    pub(crate) fn fit_to(&mut self, mesh: &Mesh) {
+    /// Rules out the protocols that the links, as they turned out, cannot carry, and prices them.
+    pub(crate) fn fit_to(&mut self, mesh: &Mesh, topology: &Topology) {
         self.allows_direct = mesh.allows_direct();
         self.fabric = self.fabric.with_network(mesh.has_network());
         if let Fabric::Gpus {
@@ -163,6 +171,16 @@ impl Selector {
         } = &mut self.fabric
         {
             *lines_are_atomic &= mesh.lines_are_atomic();
+        }
+        let devices: Vec<_> = (0..self.ranks)
+            .map(|rank| mesh.network_devices(rank))
+            .collect();
+        self.map = Map::new(topology, self.fabric, |a, b| mesh.kind(a, b), &devices);
+        for gap in &topology.gpus()[mesh.local_ranks().start].unknown {
+            log::info!(target: "oxccl::init", "{gap}");
+        }
+        if mesh.local_ranks().contains(&0) {
+            log::info!(target: "oxccl::init", "rings follow {:?}, node by node", self.map.nodes.members());
         }
     }
 
@@ -231,8 +249,14 @@ impl Selector {
         };
         // Where there is nothing to choose from, `NCCL_ALGO=Ring,Tree` is not meant to forbid the call.
         let no_choice = serving().count() == 1 && Algorithm::ALL.iter().any(allowed);
-        let algorithms = serving().filter(|algorithm| no_choice || allowed(algorithm));
-        algorithms
+        let mut algorithms: Vec<_> = serving()
+            .filter(|algorithm| no_choice || allowed(algorithm))
+            .collect();
+        // With one level it only repeats all pairs.
+        if algorithms.len() > 1 && !self.map.nodes.have_two_levels() {
+            algorithms.retain(|&algorithm| algorithm != Algorithm::Hierarchical);
+        }
+        (algorithms.into_iter())
             .map(|algorithm| self.built_in(algorithm, call))
             .collect()
     }
@@ -253,7 +277,7 @@ impl Selector {
             Error::Unsupported(format!("{algorithm} on {} ranks: {cause}", self.ranks))
         };
         let schedule = algorithm
-            .generate(&request)
+            .generate_on(&request, &self.map.nodes)
             .map_err(|error| failed(error.to_string()))?;
         let protocol = schedule.protocol.into();
         let verified = verify(schedule).map_err(|refusal| failed(refusal.to_string()))?;

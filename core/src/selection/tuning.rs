@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use oxccl_kernels::{Cut, Extent, Plan};
+use oxccl_algorithms::cost::Load;
+use oxccl_kernels::{Cut, Extent};
 
 use super::{Candidate, Selection, Selector};
 use crate::{Call, Collective, Protocol};
@@ -36,6 +37,11 @@ impl Selector {
             .collect()
     }
 
+    fn load<'a>(&self, candidate: &'a Candidate, protocol: Protocol) -> &'a Load {
+        let load = &candidate.loads[usize::from(protocol == Protocol::Direct)];
+        load.get_or_init(|| candidate.plan.load(protocol, &self.map.wiring))
+    }
+
     /// The way to run `candidate` that the cost model likes best.
     pub(super) fn fastest(&self, candidate: &Arc<Candidate>, call: &Call) -> Option<Selection> {
         self.fastest_of(candidate, call, self.protocols(candidate, call.collective))
@@ -57,7 +63,7 @@ impl Selector {
     ) -> Option<Selection> {
         let plan = &candidate.plan;
         let extent = plan.extent(call.count, call.data_type)?;
-        let best_cut = |protocol, blocks| self.best_cut(plan, &extent, protocol, blocks);
+        let best_cut = |protocol, blocks| self.best_cut(candidate, &extent, protocol, blocks);
         let block_counts = self.block_counts(candidate);
         let (microseconds, cut) = protocols
             .into_iter()
@@ -83,15 +89,17 @@ impl Selector {
     /// The fastest slice count. More slices fill a pipeline sooner, and each costs a tick.
     fn best_cut(
         &self,
-        plan: &Plan,
+        candidate: &Candidate,
         extent: &Extent,
         protocol: Protocol,
         blocks: u32,
     ) -> Option<(f64, Cut)> {
-        let (costs, machine) = (self.fabric.costs(protocol), self.fabric.machine());
+        let (plan, load) = (&candidate.plan, self.load(candidate, protocol));
+        let costs = self.fabric.costs(protocol, self.map.stages_on_host);
+        let machine = self.fabric.machine();
         let timed = |slices| {
             let cut = plan.cut(extent, protocol, &self.layout, blocks, slices)?;
-            Some((plan.predict(extent, &cut, &costs, &machine), cut))
+            Some((plan.predict(extent, &cut, load, &costs, &machine), cut))
         };
         let mut best = timed(1)?;
         let mut wanted = best.1.slices;

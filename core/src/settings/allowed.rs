@@ -17,12 +17,16 @@ pub enum Family {
     BuiltIn(Algorithm),
 }
 
-const ALGORITHM_WORDS: [(&str, Option<Family>); 10] = [
+const ALGORITHM_WORDS: [(&str, Option<Family>); 11] = [
     ("MSCCL", Some(Family::Msccl)),
     ("Ring", Some(Family::BuiltIn(Algorithm::Ring))),
     ("Tree", Some(Family::BuiltIn(Algorithm::Tree))),
     ("AllPairs", Some(Family::BuiltIn(Algorithm::AllPairs))),
     ("OneShot", Some(Family::BuiltIn(Algorithm::OneShot))),
+    (
+        "Hierarchical",
+        Some(Family::BuiltIn(Algorithm::Hierarchical)),
+    ),
     ("CollNetDirect", None),
     ("CollNetChain", None),
     ("NVLS", None),
@@ -137,15 +141,21 @@ mod tests {
 
     #[test]
     fn a_caret_inverts_a_list() {
-        assert_eq!(families("^Ring,MSCCL", AllReduce), "tree allpairs oneshot");
+        assert_eq!(
+            families("^Ring,MSCCL", AllReduce),
+            "tree allpairs oneshot hierarchical"
+        );
     }
 
     #[test]
     fn later_entries_override_for_their_function() {
         let text = "ring;allreduce:tree;AllReduce:^ring,msccl;";
         assert_eq!(families(text, AllGather), "ring");
-        assert_eq!(families(text, AllReduce), "tree allpairs oneshot");
-        let everything = "MSCCL ring tree allpairs oneshot";
+        assert_eq!(
+            families(text, AllReduce),
+            "tree allpairs oneshot hierarchical"
+        );
+        let everything = "MSCCL ring tree allpairs oneshot hierarchical";
         assert_eq!(families("allreduce:tree", AllGather), everything);
     }
 

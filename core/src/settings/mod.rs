@@ -13,6 +13,7 @@ use std::time::Duration;
 use oxccl_algorithms::{SizeRange, Verified};
 use oxccl_kernels::Protocol;
 use oxccl_transports::bootstrap::Secret;
+use oxccl_transports::topology::Level;
 use oxccl_transports::{NetworkSettings, Paths, VerbsSettings};
 
 pub use allowed::{Allowed, Family};
@@ -57,6 +58,8 @@ pub struct Settings {
     pub log: LogSettings,
     /// Whether links may lie in GPU memory (`NCCL_P2P_DISABLE` turns it off).
     pub p2p_links: bool,
+    /// The farthest path between two GPUs that such a link may take (`NCCL_P2P_LEVEL`).
+    pub p2p_level: Level,
     /// Whether GPUs, or processes, may have links in host memory (`NCCL_SHM_DISABLE` turns it off).
     pub host_links: bool,
     /// What ranks on one host have in common, or `None` for its name and boot (`NCCL_HOSTID`).
@@ -116,6 +119,7 @@ impl Default for Settings {
             name: None,
             log: LogSettings::default(),
             p2p_links: true,
+            p2p_level: Level::Sys,
             host_links: true,
             host_id: None,
             interfaces: None,
@@ -168,7 +172,7 @@ impl Settings {
 
     pub(crate) fn paths(&self) -> Paths {
         Paths {
-            p2p: self.p2p_links,
+            p2p: self.p2p_links && self.p2p_level != Level::Loc,
             host: self.host_links,
         }
     }
@@ -211,6 +215,9 @@ impl Settings {
             name: None,
             log: LogSettings::read(&mut set)?,
             p2p_links: set.parse("NCCL_P2P_DISABLE", variables::switch)? != Some(true),
+            p2p_level: set
+                .parse("NCCL_P2P_LEVEL", str::parse)?
+                .unwrap_or(default.p2p_level),
             host_links: set.parse("NCCL_SHM_DISABLE", variables::switch)? != Some(true),
             host_id: set.parse("NCCL_HOSTID", variables::text)?,
             interfaces: set.parse("NCCL_SOCKET_IFNAME", variables::text)?,
@@ -337,6 +344,7 @@ mod tests {
             ("OXCCL_LITERAL", "yes", "0 or 1"),
             ("OXCCL_TIMEOUT", "0", "seconds"),
             ("OXCCL_TIMEOUT", "inf", "seconds"),
+            ("NCCL_P2P_LEVEL", "NEAR", "not a number or one of LOC"),
             ("NCCL_ALGO", "Rng", "`Rng` is not one of"),
             ("NCCL_DEBUG", "LOUD", "`LOUD` is not one of"),
             ("NCCL_DEBUG_SUBSYS", "INIT,X", "`X` is not one of"),

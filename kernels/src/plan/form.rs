@@ -2,8 +2,7 @@
 
 use std::collections::HashMap;
 
-use oxccl_algorithms::Rank;
-use oxccl_algorithms::cost::Workload;
+use oxccl_algorithms::cost::{Hop, Workload};
 
 use super::Shape;
 use super::depth::depths;
@@ -117,14 +116,10 @@ impl Form {
         self.safety == Safety::Ordered || (self.safety == Safety::OrderedInPlace && in_place)
     }
 
-    /// Sender and receiver of each class that crosses between two ranks.
-    pub(super) fn transfers(&self) -> impl Iterator<Item = (Rank, Rank)> {
-        let all = self
-            .tables
-            .iter()
-            .enumerate()
-            .flat_map(|(rank, table)| table.transfers(rank));
-        all.map(|(from, to)| (Rank(from as u32), Rank(to as u32)))
+    /// Each class that crosses between two ranks.
+    pub(super) fn transfers(&self) -> impl Iterator<Item = Hop> {
+        let tables = self.tables.iter().enumerate();
+        tables.flat_map(|(rank, table)| table.transfers(rank))
     }
 }
 

@@ -24,6 +24,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use oxccl_algorithms::cost::{Load, Wiring};
 use oxccl_algorithms::dataflow::Origin;
 use oxccl_algorithms::{Collective, Rank, Verified};
 
@@ -119,12 +120,17 @@ impl Plan {
         self.form(Protocol::Direct).safety != in_place::Safety::Unsafe
     }
 
+    /// What it puts on the wires between its ranks.
+    pub fn load(&self, protocol: Protocol, wiring: &Wiring) -> Load {
+        wiring.load(self.form(protocol).transfers())
+    }
+
     /// Chunks moved from each rank to each other one, counted from the finished tables.
     pub fn payload(&self, protocol: Protocol) -> BTreeMap<(Rank, Rank), u64> {
         let chunks = u64::from(self.classes.run * self.classes.repeats);
         let mut payload = BTreeMap::new();
-        for pair in self.form(protocol).transfers() {
-            *payload.entry(pair).or_default() += chunks;
+        for hop in self.form(protocol).transfers() {
+            *payload.entry((Rank(hop.from), Rank(hop.to))).or_default() += chunks;
         }
         payload
     }

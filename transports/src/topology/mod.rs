@@ -1,7 +1,159 @@
-//! How a host's GPUs and network devices are joined.
+//! Which ranks share a host or a GPU, and how a host's GPUs and network devices are joined.
 
+mod gpu;
 mod level;
+mod nvml;
 mod pci;
+mod tour;
 
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, sys};
+
+pub use gpu::{Gpu, Probe};
 pub use level::Level;
 pub use pci::PciPlace;
+
+use crate::bootstrap::Bootstrap;
+use crate::{Error, cuda};
+
+/// Where each rank is. All ranks of a communicator hold the same.
+#[derive(Clone, Debug)]
+pub struct Topology {
+    /// For each rank, the first rank on its host.
+    leaders: Vec<usize>,
+    /// For each rank, the first rank on its GPU. CPU ranks of one host count as sharing one.
+    first_sharers: Vec<usize>,
+    gpus: Vec<Gpu>,
+    /// `NCCL_P2P_LEVEL`.
+    p2p_level: Level,
+}
+
+/// For each item, the index of the first that is equal to it.
+pub fn firsts<T: PartialEq>(items: &[T]) -> Vec<usize> {
+    let first = |item| items.iter().take_while(|&other| other != item).count();
+    items.iter().map(first).collect()
+}
+
+fn look_at(device: sys::CUdevice) -> Gpu {
+    Probe::system().gpu(&pci::gpu_address(device).unwrap_or_default())
+}
+
+impl Topology {
+    /// CPU ranks, on hosts that these tell apart.
+    pub fn of_hosts<H: PartialEq>(hosts: &[H]) -> Self {
+        Self {
+            leaders: firsts(hosts),
+            first_sharers: firsts(hosts),
+            gpus: vec![Gpu::default(); hosts.len()],
+            p2p_level: Level::Sys,
+        }
+    }
+
+    /// The same ranks on GPUs that `ids` tell apart. Only if a host has several is `describe` asked
+    /// for each rank's GPU. Peer access will be allowed as far as `p2p_level`.
+    pub fn with_gpus<I: PartialEq>(
+        self,
+        ids: &[I],
+        p2p_level: Level,
+        describe: impl FnOnce() -> Result<Vec<Gpu>, Error>,
+    ) -> Result<Self, Error> {
+        let first_sharers = firsts(&self.leaders.iter().zip(ids).collect::<Vec<_>>());
+        let gpus = match first_sharers == self.leaders {
+            true => self.gpus,
+            false => describe()?,
+        };
+        Ok(Self {
+            leaders: self.leaders,
+            first_sharers,
+            gpus,
+            p2p_level,
+        })
+    }
+
+    /// Ranks of this process, one in each of `contexts`.
+    pub fn of_contexts(contexts: &[Arc<CudaContext>], p2p_level: Level) -> Result<Self, Error> {
+        let devices: Vec<_> = contexts.iter().map(|context| context.cu_device()).collect();
+        let describe = || Ok(devices.iter().copied().map(look_at).collect());
+        Self::of_hosts(&vec![(); devices.len()]).with_gpus(&devices, p2p_level, describe)
+    }
+
+    /// Adds each rank's GPU, which is that of its `context`. All ranks must call this.
+    pub(crate) fn survey_gpus(
+        self,
+        bootstrap: &Bootstrap,
+        context: &CudaContext,
+        p2p_level: Level,
+    ) -> Result<Self, Error> {
+        let device = context.cu_device();
+        let ids = bootstrap.gather("to name its GPU", &cuda::uuid(device)?)?;
+        let describe = || bootstrap.gather("to say where its GPU sits", &look_at(device));
+        self.with_gpus(&ids, p2p_level, describe)
+    }
+
+    /// The first rank on the host of `rank`.
+    pub fn leader(&self, rank: usize) -> usize {
+        self.leaders[rank]
+    }
+
+    /// The first rank on the GPU of `rank`.
+    pub fn first_sharer(&self, rank: usize) -> usize {
+        self.first_sharers[rank]
+    }
+
+    /// Each rank's GPU.
+    pub fn gpus(&self) -> &[Gpu] {
+        &self.gpus
+    }
+
+    /// The path between two ranks of one host, if it is known.
+    fn distance(&self, a: usize, b: usize) -> Option<Level> {
+        match self.first_sharers[a] == self.first_sharers[b] {
+            true => Some(Level::Loc),
+            false => self.gpus[a].distance(&self.gpus[b]),
+        }
+    }
+
+    /// Why `NCCL_P2P_LEVEL` denies two ranks of one host a `p2p` link, if it does.
+    pub fn p2p_obstacle(&self, a: usize, b: usize) -> Option<String> {
+        let (level, distance) = (self.p2p_level, self.distance(a, b));
+        (level == Level::Loc || distance.unwrap_or(Level::Sys) > level).then(|| {
+            let path = distance.map_or("unknown".into(), |distance| distance.to_string());
+            format!("the path between their GPUs is {path}, and NCCL_P2P_LEVEL is {level}")
+        })
+    }
+
+    /// Each host's ranks, in an order that keeps a ring's hops short.
+    pub fn nodes(&self) -> Vec<Vec<u32>> {
+        let ranks = || 0..self.leaders.len();
+        let is_alone = self.leaders.iter().all(|&leader| leader == 0);
+        let node = |leader| {
+            let on_host = ranks().filter(|&rank| self.leaders[rank] == leader);
+            let mut stops: Vec<_> = on_host
+                .filter(|&rank| self.first_sharers[rank] == rank)
+                .collect();
+            // The same place in each node's order then has the same network device.
+            if !is_alone {
+                stops.sort_by_key(|&rank| &self.gpus[rank].place);
+            }
+            let lengths_from = |&a| stops.iter().map(|&b| self.length(a, b)).collect();
+            let tour = tour::shortest(&stops.iter().map(lengths_from).collect::<Vec<_>>());
+            let sharers = |first| ranks().filter(move |&rank| self.first_sharers[rank] == first);
+            let order = tour.into_iter().flat_map(|stop| sharers(stops[stop]));
+            order.map(|rank| rank as u32).collect()
+        };
+        ranks()
+            .filter(|&rank| self.leaders[rank] == rank)
+            .map(node)
+            .collect()
+    }
+
+    /// What a hop costs a ring. A farther level outweighs several nearer ones, and more NVLinks help.
+    fn length(&self, a: usize, b: usize) -> u32 {
+        match self.distance(a, b).unwrap_or(Level::Sys) {
+            Level::Loc => 0,
+            Level::Nvl => 64 / u32::from(self.gpus[a].nvlinks_to(&self.gpus[b])),
+            level => 16 << (2 * level as u32 - 2),
+        }
+    }
+}

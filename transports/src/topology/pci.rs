@@ -40,6 +40,16 @@ impl PciPlace {
         Self::at(&sysfs.join("bus/pci/devices").join(address))
     }
 
+    /// Its NUMA node, if the host tells them apart.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.numa_node
+    }
+
+    /// The address of the CPU's port that it hangs from, or its own if it hangs from none.
+    pub fn root_port(&self) -> &str {
+        self.chain.first().map_or("", String::as_str)
+    }
+
     /// The PCIe path to another device of the same host.
     pub fn distance(&self, other: &Self) -> Level {
         let pairs = self.chain.iter().zip(&other.chain);
@@ -64,7 +74,11 @@ pub(super) fn gpu_address(device: sys::CUdevice) -> Option<String> {
     let domain = get(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?;
     let bus = get(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?;
     let slot = get(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?;
-    Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.0"))
+    Some(address(domain as u32, bus as u32, slot as u32))
+}
+
+pub(super) fn address(domain: u32, bus: u32, slot: u32) -> String {
+    format!("{domain:04x}:{bus:02x}:{slot:02x}.0")
 }
 
 /// The last part of `path`, if it is a PCI address.

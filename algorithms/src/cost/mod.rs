@@ -1,4 +1,8 @@
-//! Predicts how long a compiled schedule takes, from constants for each kind of link.
+//! Predicts how long a compiled schedule takes, from the devices' constants and the wires between.
+
+mod wiring;
+
+pub use wiring::{Hop, Load, Place, Route, Speeds, Wire, Wiring};
 
 /// Reads and writes of one class of chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -22,10 +26,6 @@ pub struct Workload {
     pub total: Accesses,
     /// Different classes of callers' buffers that any rank touches.
     pub footprint: u32,
-    /// The most that one rank sends, or receives.
-    pub link: u32,
-    /// The most peers that one rank sends to, or receives from.
-    pub partners: u32,
 }
 
 /// One way to run a workload.
@@ -43,7 +43,7 @@ pub struct Run {
     pub paced: bool,
 }
 
-/// What one protocol costs on one kind of link. Times are microseconds, rates bytes per microsecond.
+/// What one protocol costs between devices that are close. Times are microseconds, rates bytes per microsecond.
 #[derive(Clone, Copy, Debug)]
 pub struct ProtocolCosts {
     /// Paid once for a call.
@@ -63,10 +63,6 @@ pub struct ProtocolCosts {
 /// The limits that all protocols share, in the same units.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
-    /// What one rank can send, or receive.
-    pub link_rate: f64,
-    /// How much longer that takes for each partner after the first, as a fraction.
-    pub crowding: f64,
     /// What one device's memory reads and writes.
     pub memory_rate: f64,
     /// What its cache reads and writes.
@@ -87,13 +83,19 @@ pub struct Machine {
 
 impl Workload {
     /// The predicted microseconds for one call.
-    pub fn predict(&self, run: &Run, protocol: &ProtocolCosts, machine: &Machine) -> f64 {
+    pub fn predict(
+        &self,
+        run: &Run,
+        load: &Load,
+        protocol: &ProtocolCosts,
+        machine: &Machine,
+    ) -> f64 {
         let weight = |accesses: Accesses| {
             f64::from(accesses.buffer) + f64::from(accesses.staged) * protocol.inflation
         };
         let (blocks, further_slices) = (f64::from(run.blocks), f64::from(run.slices - 1));
         let tick = if run.paced {
-            protocol.paced_tick
+            protocol.paced_tick + load.longest_hop
         } else {
             protocol.tick
         };
@@ -120,14 +122,20 @@ impl Workload {
             true => (footprint + spilled) / machine.memory_rate,
             false => 0.0,
         };
-        let crowded = 1.0 + machine.crowding * f64::from(self.partners.saturating_sub(1));
-        let in_links = f64::from(self.link) * run.class_bytes * protocol.inflation
-            / machine.link_rate
-            * crowded;
+        // The first slice meets each depth's busiest wire in turn, and the others follow it.
+        let (slices, busiest) = (
+            f64::from(run.slices),
+            load.busiest.map_or(0.0, |wire| wire.1),
+        );
+        let in_wires = (load.critical + further_slices * busiest) / slices
+            * run.class_bytes
+            * protocol.inflation;
+        let in_proxies = load.messages * blocks * (slices + f64::from(self.hops));
+        let in_links = in_wires.max(in_proxies);
         let outside_blocks = in_memory.max(all / machine.cache_rate).max(in_links);
         // The two limits overlap, but never perfectly.
         let moving = (in_blocks.powi(3) + outside_blocks.powi(3)).cbrt();
-        self.latency(run, protocol, machine) + moving + blocks * machine.block
+        self.latency(run, protocol, machine) + load.latency + moving + blocks * machine.block
     }
 
     fn latency(&self, run: &Run, protocol: &ProtocolCosts, machine: &Machine) -> f64 {
@@ -142,51 +150,4 @@ impl Workload {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const PROTOCOL: ProtocolCosts = ProtocolCosts {
-        start: 2.0,
-        hop: 1.0,
-        tick: 0.0,
-        paced_tick: 1.0,
-        inflation: 1.0,
-        block_rate: 1e5,
-    };
-    const MACHINE: Machine = Machine {
-        link_rate: 1e4,
-        crowding: 0.0,
-        memory_rate: 1e9,
-        cache_rate: 1e9,
-        cache_bytes: 1e7,
-        devices: 8,
-        block: 0.0,
-        access: 0.0,
-        overlapping_blocks: 64,
-        cold_start: 0.0,
-    };
-
-    fn time(hops: u32, link: u32, class_bytes: f64) -> f64 {
-        let workload = Workload {
-            hops,
-            link,
-            ..Workload::default()
-        };
-        let run = Run {
-            class_bytes,
-            slice_bytes: class_bytes / 16.0,
-            slices: 1,
-            blocks: 16,
-            paced: true,
-        };
-        workload.predict(&run, &PROTOCOL, &MACHINE)
-    }
-
-    #[test]
-    fn hops_decide_small_calls_and_the_busiest_link_large_ones() {
-        let (flat, chain) = (|bytes| time(1, 7, bytes), |bytes| time(7, 1, bytes));
-        assert!(flat(1e3) < chain(1e3));
-        assert!(flat(1e8) > chain(1e8));
-        assert_eq!(chain(1e8), 2.0 + 7.0 + 1e4);
-    }
-}
+mod tests;

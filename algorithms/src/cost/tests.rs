@@ -1,0 +1,107 @@
+use super::*;
+
+const PROTOCOL: ProtocolCosts = ProtocolCosts {
+    start: 2.0,
+    hop: 1.0,
+    tick: 0.0,
+    paced_tick: 0.0,
+    inflation: 1.0,
+    block_rate: 1e5,
+};
+const MACHINE: Machine = Machine {
+    memory_rate: 1e9,
+    cache_rate: 1e9,
+    cache_bytes: 1e7,
+    devices: 4,
+    block: 0.0,
+    access: 0.0,
+    overlapping_blocks: 64,
+    cold_start: 0.0,
+};
+const SPEEDS: Speeds = Speeds {
+    nvlink: 4096.0,
+    pcie: 2048.0,
+    network: 1024.0,
+    network_latency: 10.0,
+    message: 0.0,
+};
+
+/// The load of hops, each a depth, a sender and a receiver, on two nodes of two ranks.
+fn load(within: Route, place: fn(u32) -> Place, hops: &[(u32, u32, u32)]) -> Load {
+    let places = (0..4).map(|rank| Place {
+        node: rank / 2,
+        ..place(rank % 2)
+    });
+    let route = |from, to| {
+        if from / 2 == to / 2 {
+            within
+        } else {
+            Route::Network
+        }
+    };
+    let hops = hops
+        .iter()
+        .map(|&(depth, from, to)| Hop { depth, from, to });
+    Wiring::new(places.collect(), SPEEDS, route).load(hops)
+}
+
+fn own_gpu(gpu: u32) -> Place {
+    Place {
+        gpu,
+        island: gpu,
+        ..Place::default()
+    }
+}
+
+/// The busiest wire, and the bytes of a class that it moves in a microsecond.
+fn bottleneck(load: &Load) -> String {
+    let (wire, time) = load.busiest.unwrap();
+    format!("{wire}: {}", 1.0 / time)
+}
+
+#[test]
+fn ranks_share_a_network_device_unless_each_has_its_own() {
+    let both = [(0, 0, 2), (0, 1, 3)];
+    let shared = load(Route::NvSwitch(1), own_gpu, &both);
+    assert_eq!(bottleneck(&shared), "network device 0, out of node 0: 512");
+    let own_device = |device| Place {
+        device,
+        ..own_gpu(device)
+    };
+    let apart = load(Route::NvSwitch(1), own_device, &both);
+    assert_eq!(bottleneck(&apart), "network device 0, out of node 0: 1024");
+}
+
+#[test]
+fn ranks_of_one_gpu_share_its_pcie_connection_for_host_links_only() {
+    let (swap, one_gpu) = ([(0, 0, 1), (0, 1, 0)], |_| Place::default());
+    assert!(bottleneck(&load(Route::Host, one_gpu, &swap)).ends_with(": 1024"));
+    assert!(bottleneck(&load(Route::Host, own_gpu, &swap)).ends_with(": 2048"));
+    assert_eq!(load(Route::Memory, one_gpu, &swap).busiest, None);
+}
+
+#[test]
+fn a_chain_pays_for_the_network_hops_on_it_and_fills_with_slices() {
+    let chain = load(
+        Route::NvLink(1),
+        own_gpu,
+        &[(0, 0, 2), (1, 2, 3), (2, 3, 1)],
+    );
+    let side_by_side = load(Route::NvLink(1), own_gpu, &[(0, 0, 2), (1, 3, 1)]);
+    assert_eq!((chain.latency, side_by_side.latency), (20.0, 10.0));
+    let time = |slices| {
+        let run = Run {
+            class_bytes: 4096e3,
+            slice_bytes: 4096e3 / f64::from(slices),
+            slices,
+            blocks: 1,
+            paced: false,
+        };
+        let workload = Workload {
+            hops: 3,
+            ..Workload::default()
+        };
+        workload.predict(&run, &chain, &PROTOCOL, &MACHINE).round()
+    };
+    assert_eq!([time(1), time(1000)], [25.0 + 9000.0, 25.0 + 4005.0]);
+}

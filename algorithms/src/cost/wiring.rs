@@ -1,0 +1,241 @@
+//! The wires between ranks, and what a schedule's transfers put on each.
+//!
+//! A transfer crosses every wire on its route, and transfers that share a wire share its rate. The
+//! network itself and NVSwitches are taken to be as fast as everything that is plugged into them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+/// How one rank's data gets to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// Through the memory of one GPU, or between CPU ranks of one node.
+    Memory,
+    /// Through NVSwitches, over so many NVLinks at each end.
+    NvSwitch(u8),
+    /// Over so many NVLinks that join the two GPUs.
+    NvLink(u8),
+    /// By peer access over PCIe.
+    Pcie,
+    /// Over PCIe to host memory, and over PCIe again from there.
+    Host,
+    /// Through a network device at each end.
+    Network,
+}
+
+/// What one rank sits behind. Ranks of one node share whatever has the same number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// Its host.
+    pub node: u32,
+    /// Its CPU socket.
+    pub socket: u32,
+    /// The GPUs that reach each other over PCIe without passing a CPU.
+    pub island: u32,
+    /// Its GPU.
+    pub gpu: u32,
+    /// Its network device. Devices that it stripes over count as one.
+    pub device: u32,
+}
+
+/// What wires carry each way, in bytes per microsecond, and what the network adds, in microseconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Speeds {
+    /// One NVLink.
+    pub nvlink: f64,
+    /// A GPU's PCIe connection, an island's uplink, and the link between sockets.
+    pub pcie: f64,
+    /// One network device.
+    pub network: f64,
+    /// The time from a block's signal to its peer, over the network.
+    pub network_latency: f64,
+    /// What a proxy thread spends on each block's slice for each peer.
+    pub message: f64,
+}
+
+/// Where ranks are, and how each pair is joined.
+#[derive(Clone, Debug)]
+pub struct Wiring {
+    places: Vec<Place>,
+    /// By sender, then by receiver.
+    routes: Vec<Route>,
+    speeds: Speeds,
+}
+
+/// One direction of something that transfers may share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Wire {
+    node: u32,
+    part: Part,
+    is_inbound: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Part {
+    Device(u32),
+    Socket(u32),
+    Island(u32),
+    Pcie(u32),
+    NvLinks(u32),
+    Bridge(u32, u32),
+}
+
+/// One class of chunks on its way from one rank to another.
+#[derive(Clone, Copy, Debug)]
+pub struct Hop {
+    /// The tick in which its first slice moves.
+    pub depth: u32,
+    /// The sender.
+    pub from: u32,
+    /// The receiver.
+    pub to: u32,
+}
+
+/// What a schedule puts on the wires. Times are microseconds, and those of wires are for each byte
+/// of a class.
+#[derive(Clone, Debug, Default)]
+pub struct Load {
+    /// The wire that has the most to do, and its time.
+    pub busiest: Option<(Wire, f64)>,
+    /// The time of each depth's busiest wire, summed over the depths.
+    pub critical: f64,
+    /// What distance adds to the slowest chain of hops.
+    pub latency: f64,
+    /// The most that it adds to one hop.
+    pub longest_hop: f64,
+    /// What the busiest proxy spends on one slice.
+    pub messages: f64,
+}
+
+impl Wiring {
+    /// Ranks in `places`, with the `route` from each to each other.
+    pub fn new(places: Vec<Place>, speeds: Speeds, route: impl Fn(usize, usize) -> Route) -> Self {
+        let ranks = places.len();
+        let pairs = (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
+        let between = |(from, to)| {
+            if from == to {
+                Route::Memory
+            } else {
+                route(from, to)
+            }
+        };
+        Self {
+            routes: pairs.map(between).collect(),
+            places,
+            speeds,
+        }
+    }
+
+    fn route(&self, from: u32, to: u32) -> Route {
+        self.routes[from as usize * self.places.len() + to as usize]
+    }
+
+    /// What a signal takes more than between GPUs that are joined by NVLink.
+    fn latency(&self, route: Route) -> f64 {
+        match route {
+            Route::Memory | Route::NvSwitch(_) | Route::NvLink(_) => 0.0,
+            Route::Pcie => 0.5,
+            // A poll of host memory takes about 2 us, and the store before it half of that.
+            Route::Host => 3.0,
+            Route::Network => self.speeds.network_latency,
+        }
+    }
+
+    /// Calls `cross` with each wire between two ranks, and its rate.
+    fn follow(&self, from: u32, to: u32, mut cross: impl FnMut(Wire, f64)) {
+        let (route, speeds) = (self.route(from, to), &self.speeds);
+        let [sender, receiver] = [from, to].map(|rank| self.places[rank as usize]);
+        for (place, is_inbound) in [(sender, false), (receiver, true)] {
+            let node = place.node;
+            let mut cross = |part, rate: f64| {
+                if rate.is_finite() {
+                    cross(
+                        Wire {
+                            node,
+                            part,
+                            is_inbound,
+                        },
+                        rate,
+                    );
+                }
+            };
+            match route {
+                Route::Memory => {}
+                Route::NvSwitch(links) => {
+                    cross(Part::NvLinks(place.gpu), f64::from(links) * speeds.nvlink);
+                }
+                Route::NvLink(_) if is_inbound => {}
+                Route::NvLink(links) => {
+                    let bridge = Part::Bridge(sender.gpu, receiver.gpu);
+                    cross(bridge, f64::from(links) * speeds.nvlink);
+                }
+                Route::Pcie | Route::Host => {
+                    cross(Part::Pcie(place.gpu), speeds.pcie);
+                    if route == Route::Host || sender.island != receiver.island {
+                        cross(Part::Island(place.island), speeds.pcie);
+                    }
+                    if sender.socket != receiver.socket {
+                        cross(Part::Socket(place.socket), speeds.pcie);
+                    }
+                }
+                Route::Network => {
+                    cross(Part::Pcie(place.gpu), speeds.pcie);
+                    cross(Part::Device(place.device), speeds.network);
+                }
+            }
+        }
+    }
+
+    /// What `hops` put on the wires.
+    pub fn load(&self, hops: impl Iterator<Item = Hop>) -> Load {
+        let mut hops: Vec<_> = hops.collect();
+        hops.sort_by_key(|hop| hop.depth);
+        let mut load = Load::default();
+        let mut totals = BTreeMap::<Wire, f64>::new();
+        let mut partners = vec![BTreeSet::new(); self.places.len()];
+        // A rank's tick waits for all that was sent to it in the tick before.
+        let mut delays = vec![0.0; self.places.len()];
+        for hops in hops.chunk_by(|a, b| a.depth == b.depth) {
+            let (mut times, before) = (BTreeMap::<Wire, f64>::new(), delays.clone());
+            for &Hop { from, to, .. } in hops {
+                self.follow(from, to, |wire, rate| {
+                    *times.entry(wire).or_default() += 1.0 / rate
+                });
+                let route = self.route(from, to);
+                let (latency, delay) = (self.latency(route), &mut delays[to as usize]);
+                *delay = f64::max(*delay, before[from as usize] + latency);
+                load.longest_hop = load.longest_hop.max(latency);
+                if route == Route::Network {
+                    partners[from as usize].insert(to);
+                    partners[to as usize].insert(from);
+                }
+            }
+            load.critical += times.values().copied().fold(0.0, f64::max);
+            for (wire, time) in times {
+                *totals.entry(wire).or_default() += time;
+            }
+        }
+        let partners = partners.iter().map(BTreeSet::len).max().unwrap_or(0);
+        Load {
+            busiest: totals.into_iter().rev().max_by(|a, b| a.1.total_cmp(&b.1)),
+            latency: delays.into_iter().fold(0.0, f64::max),
+            messages: partners as f64 * self.speeds.message,
+            ..load
+        }
+    }
+}
+
+impl fmt::Display for Wire {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let way = if self.is_inbound { "into" } else { "out of" };
+        match self.part {
+            Part::Device(device) => write!(f, "network device {device}, {way}"),
+            Part::Socket(socket) => write!(f, "the link {way} socket {socket} of"),
+            Part::Island(island) => write!(f, "the PCIe uplink {way} island {island} of"),
+            Part::Pcie(gpu) => write!(f, "PCIe {way} GPU {gpu} of"),
+            Part::NvLinks(gpu) => write!(f, "NVLink {way} GPU {gpu} of"),
+            Part::Bridge(from, to) => write!(f, "NVLink from GPU {from} to GPU {to} of"),
+        }?;
+        write!(f, " node {}", self.node)
+    }
+}

@@ -1,0 +1,117 @@
+//! A communicator's topology, as the generators and the cost model take it.
+
+#[cfg(test)]
+mod tests;
+
+use oxccl_algorithms::Nodes;
+use oxccl_algorithms::cost::{Place, Route, Speeds, Wiring};
+use oxccl_transports::LinkKind;
+use oxccl_transports::topology::{PciPlace, Topology, firsts};
+
+use crate::fabric::Fabric;
+
+/// What a GPU is taken to have if the driver reports NVLink's atomics and NVML is silent.
+const USUAL_NVLINKS: u8 = 18;
+
+pub(crate) struct Map {
+    pub(crate) nodes: Nodes,
+    pub(crate) wiring: Wiring,
+    /// Whether kernels read and write some links in host memory.
+    pub(crate) stages_on_host: bool,
+}
+
+/// Estimates of what kernels get from NVLink 4, from PCIe 4 or 5, and from a network of this kind.
+pub(crate) fn speeds(fabric: Fabric, network: LinkKind) -> Speeds {
+    let [network, network_latency, message] = match network {
+        LinkKind::Verbs => [23e3, 6.0, 0.5],
+        LinkKind::Plugin => [23e3, 15.0, 1.0],
+        _ => [2e3, 30.0, 5.0],
+    };
+    let pcie = match fabric {
+        Fabric::Gpus { .. } => 30e3,
+        Fabric::Host { .. } => f64::INFINITY,
+    };
+    Speeds {
+        nvlink: 20e3,
+        pcie,
+        network,
+        network_latency,
+        message,
+    }
+}
+
+impl Map {
+    /// For ranks that all share one memory.
+    pub(crate) fn flat(ranks: usize, fabric: Fabric) -> Self {
+        let topology = Topology::of_hosts(&vec![(); ranks]);
+        Self::new(
+            &topology,
+            fabric,
+            |_, _| LinkKind::P2p,
+            &vec![&[][..]; ranks],
+        )
+    }
+
+    /// For links of each pair's `kind`, where each rank uses the network `devices` of these names.
+    pub(crate) fn new(
+        topology: &Topology,
+        fabric: Fabric,
+        kind: impl Fn(usize, usize) -> LinkKind,
+        devices: &[&[String]],
+    ) -> Self {
+        let gpus = topology.gpus();
+        let route = |a: usize, b: usize| match (kind(a, b), fabric) {
+            (LinkKind::Host, Fabric::Host { .. }) => Route::Memory,
+            (LinkKind::Host, _) => Route::Host,
+            (LinkKind::P2p, _) if topology.first_sharer(a) == topology.first_sharer(b) => {
+                Route::Memory
+            }
+            (LinkKind::P2p, _) => match gpus[a].nvlinks_to(&gpus[b]) {
+                0 if matches!(
+                    fabric,
+                    Fabric::Gpus {
+                        lines_are_atomic: true,
+                        ..
+                    }
+                ) =>
+                {
+                    Route::NvSwitch(USUAL_NVLINKS)
+                }
+                0 => Route::Pcie,
+                links if gpus[a].switch_links > 0 => Route::NvSwitch(links),
+                links => Route::NvLink(links),
+            },
+            _ => Route::Network,
+        };
+        let pairs = || (0..gpus.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
+        let mut remote = pairs().filter(|&(a, b)| route(a, b) == Route::Network);
+        let network = remote.next().map_or(LinkKind::Tcp, |(a, b)| kind(a, b));
+        let is_on_host = |(a, b)| matches!(kind(a, b), LinkKind::Host | LinkKind::Tcp);
+        Self {
+            nodes: Nodes::new(topology.nodes()).expect("a topology has each rank once"),
+            wiring: Wiring::new(places(topology, devices), speeds(fabric, network), route),
+            stages_on_host: pairs().any(is_on_host),
+        }
+    }
+}
+
+/// Everything is numbered by the first rank that has it. A GPU in an unknown place is an island.
+fn places(topology: &Topology, devices: &[&[String]]) -> Vec<Place> {
+    let pci = |rank: usize| topology.gpus()[rank].place.as_ref();
+    let ranks = || 0..topology.gpus().len();
+    let island = |rank| {
+        pci(rank)
+            .map(PciPlace::root_port)
+            .ok_or(topology.first_sharer(rank))
+    };
+    let islands = firsts(&ranks().map(island).collect::<Vec<_>>());
+    let devices = firsts(devices);
+    let place = |rank| Place {
+        node: topology.leader(rank) as u32,
+        socket: pci(rank).and_then(PciPlace::numa_node).unwrap_or(0),
+        island: islands[rank] as u32,
+        gpu: topology.first_sharer(rank) as u32,
+        device: devices[rank] as u32,
+    };
+    ranks().map(place).collect()
+}

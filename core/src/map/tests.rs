@@ -1,0 +1,229 @@
+//! From sysfs and NVML to a choice. The machines are written after their vendors' documentation:
+//! none is captured from hardware.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use oxccl_transports::topology::{Level, Probe};
+use tempfile::TempDir;
+
+use super::*;
+use crate::selection::Selector;
+use crate::{Call, Collective, DataType, ReduceOp, Settings};
+
+/// A host's sysfs and NVML.
+struct Host {
+    root: TempDir,
+    probe: Probe,
+}
+
+fn address(gpu: usize) -> String {
+    format!("0000:{:02x}:00.0", 0xa0 + gpu)
+}
+
+impl Host {
+    fn empty() -> Self {
+        let root = TempDir::new().unwrap();
+        let [source, library] = ["nvml.c", "nvml.so"].map(|name| root.path().join(name));
+        fs::create_dir_all(root.path().join("bus/pci/devices")).unwrap();
+        fs::write(&source, include_str!("fake_nvml.c")).unwrap();
+        let links = format!("-DLINKS={:?}", root.path());
+        let mut cc = Command::new("cc");
+        cc.args(["-shared", "-fPIC", &links, "-o"])
+            .args([&library, &source]);
+        assert!(cc.status().unwrap().success());
+        let probe = Probe::new(root.path(), library.as_os_str());
+        Self { root, probe }
+    }
+
+    /// Eight GPUs on two sockets, `per_switch` to a PCIe switch, with the `nvlinks` of each.
+    fn new(per_switch: usize, nvlinks: impl Fn(usize) -> String) -> Self {
+        let host = Self::empty();
+        let root = host.root.path();
+        for gpu in 0..8 {
+            let bus = 0x10 * (1 + gpu / per_switch);
+            let device = root.join(format!(
+                "devices/pci0000:{bus:02x}/0000:{bus:02x}:01.0/0000:{:02x}:00.0/0000:{:02x}:{gpu:02x}.0/{}",
+                bus + 1, bus + 2, address(gpu)
+            ));
+            fs::create_dir_all(&device).unwrap();
+            fs::write(device.join("numa_node"), format!("{}\n", gpu / 4)).unwrap();
+            symlink(device, root.join("bus/pci/devices").join(address(gpu))).unwrap();
+            fs::write(root.join(address(gpu)), nvlinks(gpu)).unwrap();
+        }
+        host
+    }
+
+    /// An HGX H100 board. Half of its switches are hidden, as they would be from a guest.
+    fn with_nvswitches() -> Self {
+        Self::new(1, |_| "2 0000:07:00.0\n255 ffffffff:ff:ff.0\n".repeat(9))
+    }
+
+    fn with_two_islands() -> Self {
+        Self::new(4, |_| String::new())
+    }
+
+    /// Ranks on hosts like this one, each with the number of its host and of its GPU.
+    fn topology(&self, ranks: &[(usize, usize)], p2p_level: Level) -> Topology {
+        let (hosts, gpus): (Vec<_>, Vec<_>) = ranks.iter().copied().unzip();
+        let describe = || {
+            Ok(gpus
+                .iter()
+                .map(|&gpu| self.probe.gpu(&address(gpu)))
+                .collect())
+        };
+        Topology::of_hosts(&hosts)
+            .with_gpus(&gpus, p2p_level, describe)
+            .unwrap()
+    }
+
+    fn alone(&self, gpus: &[usize], p2p_level: Level) -> Topology {
+        self.topology(
+            &gpus.iter().map(|&gpu| (0, gpu)).collect::<Vec<_>>(),
+            p2p_level,
+        )
+    }
+}
+
+/// GPUs in an order that changes sides at every step.
+const MIXED: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
+
+/// The algorithms that serve an all-reduce of 1 KiB and one of 1 GiB.
+fn choices(
+    topology: &Topology,
+    has_nvlink: bool,
+    network: LinkKind,
+    devices: &[&[String]],
+) -> [String; 2] {
+    let ranks = topology.gpus().len();
+    let fabric = Fabric::Gpus {
+        devices: ranks as u32,
+        multiprocessors: 132,
+        cache_bytes: 50 << 20,
+        lines_are_atomic: has_nvlink,
+        network: topology.nodes().len() > 1,
+    };
+    let kind = |a, b| {
+        if topology.leader(a) == topology.leader(b) {
+            LinkKind::P2p
+        } else {
+            network
+        }
+    };
+    let mut selector = Selector::new(Vec::new(), ranks, fabric, &Settings::default());
+    selector.map = Map::new(topology, fabric, kind, devices);
+    [1 << 8, 1 << 28].map(|count| {
+        let call = Call {
+            collective: Collective::AllReduce,
+            input: 0,
+            output: 0,
+            count,
+            data_type: DataType::F32,
+            op: ReduceOp::Sum,
+            root: 0,
+        };
+        selector.select(&call).unwrap().0.candidate.name.clone()
+    })
+}
+
+#[test]
+fn gpus_on_nvswitches_keep_their_order_and_talk_to_all() {
+    let topology = Host::with_nvswitches().alone(&MIXED, Level::Nvl);
+    assert_eq!(topology.nodes(), [[0, 1, 2, 3, 4, 5, 6, 7]]);
+    assert_eq!(topology.gpus()[0].nvlinks_to(&topology.gpus()[1]), 18);
+    assert_eq!(topology.p2p_obstacle(0, 1), None);
+    assert_eq!(
+        choices(&topology, true, LinkKind::Tcp, &[&[][..]; 8]),
+        ["oneshot", "allpairs"]
+    );
+}
+
+#[test]
+fn a_ring_crosses_between_two_pcie_islands_once_each_way() {
+    let topology = Host::with_two_islands().alone(&MIXED, Level::Pxb);
+    assert_eq!(topology.nodes(), [[0, 2, 4, 6, 1, 3, 5, 7]]);
+    assert_eq!(
+        choices(&topology, false, LinkKind::Tcp, &[&[][..]; 8])[1],
+        "ring"
+    );
+    assert_eq!(topology.p2p_obstacle(0, 2), None);
+    let obstacle = topology.p2p_obstacle(0, 1).unwrap();
+    assert!(
+        obstacle.contains("is SYS, and NCCL_P2P_LEVEL is PXB"),
+        "{obstacle}"
+    );
+}
+
+#[test]
+fn a_ring_stays_on_the_nvlinks_of_a_cube_mesh() {
+    // As in a DGX-1: all pairs within each half, and each GPU with its twin in the other.
+    let are_linked = |a: usize, b: usize| a != b && (a / 4 == b / 4 || a % 4 == b % 4);
+    let host = Host::new(2, |gpu| {
+        let peers = (0..8).filter(|&peer| are_linked(gpu, peer));
+        peers.map(|peer| format!("0 {}\n", address(peer))).collect()
+    });
+    let ring = host.alone(&MIXED, Level::Sys).nodes().concat();
+    let gpu = |place: usize| MIXED[ring[place % 8] as usize];
+    assert!(
+        (0..8).all(|place| are_linked(gpu(place), gpu(place + 1))),
+        "{ring:?}"
+    );
+}
+
+#[test]
+fn two_nodes_of_one_gpu_and_two_devices_need_no_probe() {
+    let topology = Topology::of_hosts(&["a", "b"]);
+    let topology = topology
+        .with_gpus(&[0, 1], Level::Sys, || panic!("probed"))
+        .unwrap();
+    assert_eq!(topology.nodes(), [[0], [1]]);
+    let devices = ["rocep1s0f1", "roceP2p1s0f1"].map(String::from);
+    let [small, large] = choices(&topology, true, LinkKind::Verbs, &[&devices[..]; 2]);
+    assert_eq!(small, "oneshot");
+    assert_ne!(large, "hierarchical");
+}
+
+#[test]
+fn nodes_with_a_device_for_each_gpu_use_them_all() {
+    let ranks: Vec<_> = (0..16).map(|rank| (rank % 2, MIXED[rank / 2])).collect();
+    let topology = Host::with_nvswitches().topology(&ranks, Level::Sys);
+    let even = [0, 4, 8, 12, 2, 6, 10, 14];
+    assert_eq!(topology.nodes(), [even, even.map(|rank| rank + 1)]);
+    let names: Vec<_> = ranks
+        .iter()
+        .map(|(_, gpu)| [format!("mlx5_{gpu}")])
+        .collect();
+    let devices: Vec<_> = names.iter().map(|names| &names[..]).collect();
+    assert_eq!(
+        choices(&topology, true, LinkKind::Verbs, &devices)[1],
+        "hierarchical"
+    );
+}
+
+#[test]
+fn ranks_of_one_gpu_keep_their_order_and_their_p2p_links() {
+    let on_one =
+        |level| Topology::of_hosts(&[(); 4]).with_gpus(&[7; 4], level, || panic!("probed"));
+    assert_eq!(on_one(Level::Nvl).unwrap().nodes(), [[0, 1, 2, 3]]);
+    assert_eq!(on_one(Level::Nvl).unwrap().p2p_obstacle(0, 3), None);
+    assert!(on_one(Level::Loc).unwrap().p2p_obstacle(0, 3).is_some());
+}
+
+#[test]
+fn a_host_that_shows_nothing_costs_only_knowledge() {
+    let mut host = Host::empty();
+    let topology = host.alone(&[3, 1, 3, 2], Level::Sys);
+    assert_eq!(topology.nodes(), [[0, 2, 1, 3]]);
+    assert_eq!(topology.p2p_obstacle(0, 1), None);
+    let unknown = topology.gpus()[0].unknown.join("; ");
+    assert!(
+        unknown.contains("sysfs does not show") && unknown.contains("error 6"),
+        "{unknown}"
+    );
+
+    host.probe = Probe::new(host.root.path(), "libabsent.so".as_ref());
+    let topology = host.alone(&[0, 1], Level::Phb);
+    assert!(topology.gpus()[0].unknown[1].contains("libabsent.so cannot be loaded"));
+    assert!(topology.p2p_obstacle(0, 1).unwrap().contains("unknown"));
+}

@@ -1,0 +1,92 @@
+//! What sysfs and NVML say about one GPU.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+use super::nvml::{End, Nvml};
+use super::{Level, PciPlace};
+
+/// Where a GPU sits, as far as that is known.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Gpu {
+    pub(super) address: String,
+    /// Its place in the PCI tree.
+    pub place: Option<PciPlace>,
+    /// Its NVLinks to NVSwitches.
+    pub switch_links: u8,
+    /// Its NVLinks to each other PCI address.
+    direct_links: BTreeMap<String, u8>,
+    /// What could not be found out, and why.
+    pub unknown: Vec<String>,
+}
+
+/// The sources of knowledge about a host.
+pub struct Probe {
+    sysfs: PathBuf,
+    nvml: Result<Nvml, String>,
+}
+
+impl Probe {
+    /// For this host. The first use starts NVML, which can take a second.
+    pub fn system() -> &'static Self {
+        static SYSTEM: LazyLock<Probe> =
+            LazyLock::new(|| Probe::new(Path::new("/sys"), "libnvidia-ml.so.1".as_ref()));
+        &SYSTEM
+    }
+
+    /// With sysfs mounted at `sysfs`, and the library `nvml`.
+    pub fn new(sysfs: &Path, nvml: &OsStr) -> Self {
+        Self {
+            sysfs: sysfs.into(),
+            nvml: Nvml::load(nvml),
+        }
+    }
+
+    /// The GPU at a PCI `address` like `0000:3b:00.0`.
+    pub fn gpu(&self, address: &str) -> Gpu {
+        let mut gpu = Gpu {
+            address: address.into(),
+            place: PciPlace::of_address(&self.sysfs, address),
+            ..Gpu::default()
+        };
+        if gpu.place.is_none() {
+            (gpu.unknown).push(format!(
+                "PCIe paths are unknown: sysfs does not show {address}"
+            ));
+        }
+        let nvml = self.nvml.as_ref().map_err(String::clone);
+        let links = nvml.and_then(|nvml| nvml.links(address));
+        for end in links.unwrap_or_else(|why| {
+            (gpu.unknown).push(format!("NVLinks are unknown without NVML: {why}"));
+            Vec::new()
+        }) {
+            match end {
+                End::Switch => gpu.switch_links += 1,
+                End::Device(address) => *gpu.direct_links.entry(address).or_default() += 1,
+            }
+        }
+        gpu
+    }
+}
+
+impl Gpu {
+    /// The NVLinks that its data can take to another GPU of its host, directly or through switches.
+    pub fn nvlinks_to(&self, other: &Self) -> u8 {
+        let direct = |from: &Self, to: &Self| from.direct_links.get(&to.address).copied();
+        let switched = self.switch_links.min(other.switch_links);
+        // One end is enough, if only one rank has NVML.
+        switched.max(direct(self, other).max(direct(other, self)).unwrap_or(0))
+    }
+
+    /// The best path to another GPU of its host, if it is known.
+    pub fn distance(&self, other: &Self) -> Option<Level> {
+        match self.nvlinks_to(other) {
+            0 => Some(self.place.as_ref()?.distance(other.place.as_ref()?)),
+            _ => Some(Level::Nvl),
+        }
+    }
+}
