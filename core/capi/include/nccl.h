@@ -1,0 +1,247 @@
+/* oxccl's header for the C interface of NCCL 2.28, with MSCCL's additions. Link with -lnccl.
+ *
+ * It needs no CUDA header. Counts are in elements, and sizes in bytes. A function that fails prints
+ * why to standard error. docs/drop-in.md lists what differs from NCCL. */
+#ifndef NCCL_H_
+#define NCCL_H_
+
+#include <limits.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define NCCL_MAJOR 2
+#define NCCL_MINOR 28
+#define NCCL_PATCH 9
+#define NCCL_SUFFIX ""
+#define NCCL_VERSION(major, minor, patch) \
+  ((major) * ((major) <= 2 && (minor) <= 8 ? 1000 : 10000) + (minor) * 100 + (patch))
+#define NCCL_VERSION_CODE 22809
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The same type as in CUDA's headers. */
+typedef struct CUstream_st* cudaStream_t;
+
+typedef struct ncclComm* ncclComm_t;
+typedef struct ncclWindow_vidmem* ncclWindow_t;
+#define NCCL_COMM_NULL NULL
+
+#define NCCL_UNIQUE_ID_BYTES 128
+typedef struct {
+  char internal[NCCL_UNIQUE_ID_BYTES];
+} ncclUniqueId;
+
+typedef enum {
+  ncclSuccess,
+  ncclUnhandledCudaError, /* There is no driver, or no such GPU. */
+  ncclSystemError,        /* The driver, NVRTC or the system refused something. */
+  ncclInternalError,
+  ncclInvalidArgument,
+  ncclInvalidUsage, /* Also a bad setting or schedule, and ranks that make different calls. */
+  ncclRemoteError,  /* A peer has ended, has aborted, or has let OXCCL_TIMEOUT pass. */
+  ncclInProgress,   /* Never returned. */
+  ncclNumResults
+} ncclResult_t;
+
+typedef enum {
+  ncclInt8,
+  ncclUint8,
+  ncclInt32,
+  ncclUint32,
+  ncclInt64,
+  ncclUint64,
+  ncclFloat16,
+  ncclFloat32,
+  ncclFloat64,
+  ncclBfloat16,
+  ncclFloat8e4m3,
+  ncclFloat8e5m2,
+  ncclNumTypes,
+  ncclChar = ncclInt8,
+  ncclInt = ncclInt32,
+  ncclHalf = ncclFloat16,
+  ncclFloat = ncclFloat32,
+  ncclDouble = ncclFloat64
+} ncclDataType_t;
+
+/* Created operators are numbered from ncclNumOps on. */
+typedef enum { ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg, ncclNumOps, ncclMaxRedOp = INT_MAX } ncclRedOp_t;
+
+typedef enum {
+  ncclScalarDevice,       /* Read when a collective runs. */
+  ncclScalarHostImmediate /* Read when the operator is created. */
+} ncclScalarResidence_t;
+
+/* ---- Versions and errors ---- */
+
+/* The release of NCCL whose interface this is. */
+ncclResult_t ncclGetVersion(int* version);
+/* oxccl's own version. NCCL lacks this name, so dlsym tells the two apart. */
+const char* ncclOxcclVersion(void);
+const char* ncclGetErrorString(ncclResult_t result);
+/* The process's latest error in words, valid until this thread asks again. comm may be null. */
+const char* ncclGetLastError(ncclComm_t comm);
+
+/* ---- Making communicators ---- */
+
+#define NCCL_CONFIG_UNDEF_INT INT_MIN
+#define NCCL_CONFIG_UNDEF_PTR NULL
+#define NCCL_CTA_POLICY_DEFAULT 0
+#define NCCL_CTA_POLICY_EFFICIENCY 1
+#define NCCL_CTA_POLICY_ZERO 2
+
+/* Start from NCCL_CONFIG_INITIALIZER. Each variable named here overrides its field. Fields without
+ * a comment tune parts of NCCL that oxccl lacks, and have no effect. */
+typedef struct {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  int blocking; /* 0 or 1. Either way a function has done its part when it returns. */
+  int cgaClusterSize;
+  int minCTAs;         /* NCCL_MIN_CTAS */
+  int maxCTAs;         /* NCCL_MAX_CTAS */
+  const char* netName; /* NCCL_NET */
+  int splitShare;
+  int trafficClass;     /* NCCL_IB_TC, and NCCL_IB_SL if it is below 16 */
+  const char* commName; /* For the log. */
+  int collnetEnable;
+  int CTAPolicy;
+  int shrinkShare;
+  int nvlsCTAs;
+  int nChannelsPerNetPeer;
+  int nvlinkCentricSched;
+} ncclConfig_t;
+
+#define NCCL_CONFIG_INITIALIZER                                                                    \
+  {sizeof(ncclConfig_t), 0xcafebeef, NCCL_VERSION_CODE, INT_MIN, INT_MIN, INT_MIN, INT_MIN, NULL, \
+   INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN}
+
+/* One process makes an id for each communicator, gives it to all ranks, and lives until they have joined. */
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
+
+/* Each makes one rank on the thread's current GPU, and waits for all others. A thread that makes
+ * several puts the calls in a group. config may be null. */
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank);
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank, ncclConfig_t* config);
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int ranks, int rank, int idCount, ncclUniqueId* ids,
+                                      ncclConfig_t* config);
+
+/* Makes all ranks, on the listed GPUs or else on the first. Ranks that share a GPU need a stream each. */
+ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* gpus);
+
+/* All ranks call it. Those of one color get a communicator, in order of key and then of rank. A null
+ * config means the parent's. */
+#define NCCL_SPLIT_NOCOLOR -1
+ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* comm, ncclConfig_t* config);
+
+/* All ranks call it but the excluded, which may be dead. NCCL_SHRINK_ABORT revokes the parent first. */
+#define NCCL_SHRINK_DEFAULT 0
+#define NCCL_SHRINK_ABORT 1
+ncclResult_t ncclCommShrink(ncclComm_t parent, int* excluded, int count, ncclComm_t* comm, ncclConfig_t* config,
+                            int flags);
+
+/* ---- Asking them ---- */
+
+ncclResult_t ncclCommCount(const ncclComm_t comm, int* ranks);
+ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank);
+ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int* gpu);
+/* Whether a call has failed. Any thread may ask at any time, and it makes no CUDA call. */
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error);
+
+typedef enum {
+  ncclStatGpuMemSuspend,   /* Always 0. */
+  ncclStatGpuMemSuspended, /* Always 0. */
+  ncclStatGpuMemPersist,
+  ncclStatGpuMemTotal
+} ncclCommMemStat_t;
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* bytes);
+
+/* ---- Ending them. All four accept null. ---- */
+
+/* Waits for the rank's calls, and says whether one has failed. */
+ncclResult_t ncclCommFinalize(ncclComm_t comm);
+/* Frees the rank, without waiting for others to be destroyed. */
+ncclResult_t ncclCommDestroy(ncclComm_t comm);
+/* Stops the rank's calls and frees it. Any thread may call it at any time. */
+ncclResult_t ncclCommAbort(ncclComm_t comm);
+/* Stops the calls of all ranks. The communicator can then only be shrunk or ended. */
+#define NCCL_REVOKE_DEFAULT 0
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
+
+/* ---- Memory. Calls between processes can be direct on these buffers, and are staged on others. ---- */
+
+ncclResult_t ncclMemAlloc(void** buffer, size_t size);
+ncclResult_t ncclMemFree(void* buffer);
+ncclResult_t ncclCommRegister(const ncclComm_t comm, void* buffer, size_t size, void** handle);
+ncclResult_t ncclCommDeregister(const ncclComm_t comm, void* handle);
+
+/* A window is a registration, whatever its flags. */
+#define NCCL_WIN_DEFAULT 0
+#define NCCL_WIN_COLL_SYMMETRIC 1
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t size, ncclWindow_t* window, int flags);
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
+
+/* ---- Operators ---- */
+
+/* The sum of each rank's input times its own scalar. It may be destroyed as soon as a call has returned. */
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t comm);
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
+
+/* ---- Calls. Each enqueues and returns. Where a buffer has a share for each rank, count is one share. ---- */
+
+ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
+                        ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm,
+                           cudaStream_t stream);
+ncclResult_t ncclAlltoAll(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream);
+ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                           cudaStream_t stream);
+ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                       cudaStream_t stream);
+ncclResult_t ncclGather(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                        cudaStream_t stream);
+ncclResult_t ncclScatter(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                         cudaStream_t stream);
+
+/* Those between two ranks pair up in order. Those in one group make progress together. */
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream);
+ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream);
+
+/* MSCCL's name for ncclAlltoAll. */
+ncclResult_t ncclAllToAll(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream);
+/* Runs the first loaded schedule of coll="custom" that matches. As in MSCCL, index has no effect. */
+ncclResult_t ncclCustomCollective(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                  int index, ncclComm_t comm, cudaStream_t stream);
+
+/* ---- Groups. They belong to a thread and nest. Nothing starts before the outermost end. ---- */
+
+ncclResult_t ncclGroupStart(void);
+ncclResult_t ncclGroupEnd(void);
+
+#define NCCL_UNDEF_FLOAT -1.0f
+typedef struct {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  float estimatedTime; /* In microseconds. */
+} ncclSimInfo_t;
+#define NCCL_SIM_INFO_INITIALIZER {sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT}
+
+/* Ends a group with the cost model's time for its calls, and does not run them. */
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* info);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,167 @@
+//! `ncclConfig_t`, which grows at its end from one release of NCCL to the next.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr::null;
+
+use oxccl::Settings;
+
+use crate::failure::{Failure, Outcome};
+
+const MAGIC: u32 = 0xcafe_beef;
+const UNSET: c_int = c_int::MIN;
+/// InfiniBand has this many.
+const SERVICE_LEVELS: c_int = 16;
+
+/// How each of NCCL's versioned structs begins.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Header {
+    pub(crate) size: usize,
+    pub(crate) magic: u32,
+    pub(crate) version: u32,
+}
+
+/// Its fields up to the last that has an effect. The rest tune parts of NCCL that oxccl lacks.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Config {
+    header: Header,
+    blocking: c_int,
+    cluster_size: c_int,
+    min_blocks: c_int,
+    max_blocks: c_int,
+    network: *const c_char,
+    split_share: c_int,
+    traffic_class: c_int,
+    name: *const c_char,
+}
+
+impl Config {
+    const DEFAULT: Self = Self {
+        header: Header {
+            size: size_of::<Self>(),
+            magic: MAGIC,
+            version: 0,
+        },
+        blocking: UNSET,
+        cluster_size: UNSET,
+        min_blocks: UNSET,
+        max_blocks: UNSET,
+        network: null(),
+        split_share: UNSET,
+        traffic_class: UNSET,
+        name: null(),
+    };
+
+    /// # Safety
+    ///
+    /// `given` must be as long as it says.
+    unsafe fn read(given: *const Self) -> Outcome<Self> {
+        // SAFETY: the caller's promise.
+        let header = unsafe { given.cast::<Header>().read() };
+        if header.magic != MAGIC {
+            let text = "the config was not initialised with NCCL_CONFIG_INITIALIZER";
+            return Err(Failure::argument(text));
+        }
+        let (mut config, bytes) = (Self::DEFAULT, header.size.min(size_of::<Self>()));
+        // SAFETY: both are that long, and any bytes make a config.
+        unsafe {
+            (&raw mut config)
+                .cast::<u8>()
+                .copy_from(given.cast(), bytes)
+        };
+        // Releases that ended with `splitShare` had padding behind it.
+        if header.size < size_of::<Self>() && header.version < 22600 {
+            config.traffic_class = UNSET;
+        }
+        Ok(config)
+    }
+
+    /// Its numbers as the variables that mean the same, and that override them.
+    fn numbers(&self) -> Outcome<Vec<(&'static str, String)>> {
+        let checked = |name: &str, value: c_int, range: std::ops::RangeInclusive<c_int>| {
+            if value != UNSET && !range.contains(&value) {
+                let text = format!("the config's {name} cannot be {value}");
+                return Err(Failure::argument(text));
+            }
+            Ok(Some(value).filter(|&value| value != UNSET))
+        };
+        // Every call has ended when it returns, which a caller that would poll accepts too.
+        checked("blocking", self.blocking, 0..=1)?;
+        let most = checked("maxCTAs", self.max_blocks, 1..=c_int::MAX)?;
+        let least = checked("minCTAs", self.min_blocks, 1..=most.unwrap_or(c_int::MAX))?;
+        let class = checked("trafficClass", self.traffic_class, 0..=255)?;
+        let variables = [
+            ("NCCL_MAX_CTAS", most),
+            ("NCCL_MIN_CTAS", least),
+            ("NCCL_IB_TC", class),
+            ("NCCL_IB_SL", class.filter(|&class| class < SERVICE_LEVELS)),
+        ];
+        let set = |(name, value): (_, Option<c_int>)| Some((name, value?.to_string()));
+        Ok(variables.into_iter().filter_map(set).collect())
+    }
+}
+
+/// The environment's settings over those of `config`, if there is one.
+///
+/// # Safety
+///
+/// `config` must be null or as long as it says, and its strings null or terminated.
+pub(crate) unsafe fn settings(config: *const Config) -> Outcome<Option<Settings>> {
+    if config.is_null() {
+        return Ok(None);
+    }
+    // SAFETY: the caller's promises.
+    let (config, text) = unsafe {
+        let text = |text: *const c_char| {
+            (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
+        };
+        (Config::read(config)?, text)
+    };
+    let mut fallbacks = config.numbers()?;
+    fallbacks.extend(text(config.network).map(|name| ("NCCL_NET", name)));
+    let mut settings = Settings::from_env_or(&fallbacks)?;
+    settings.name = text(config.name).filter(|name| !name.is_empty());
+    Ok(Some(settings))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FULL: Config = Config {
+        min_blocks: 2,
+        max_blocks: 5,
+        network: c"Socket".as_ptr(),
+        traffic_class: 106,
+        name: c"dp".as_ptr(),
+        ..Config::DEFAULT
+    };
+
+    fn read(config: Config) -> Settings {
+        // SAFETY: the config is whole.
+        unsafe { settings(&config) }.ok().flatten().unwrap()
+    }
+
+    #[test]
+    fn fields_become_settings() {
+        let settings = read(FULL);
+        let blocks = (settings.min_blocks, settings.max_blocks);
+        assert_eq!(blocks, (Some(2), Some(5)));
+        assert_eq!(settings.network.as_deref(), Some("Socket"));
+        assert_eq!(settings.name.as_deref(), Some("dp"));
+        assert_eq!(
+            FULL.numbers().ok().unwrap()[2..],
+            [("NCCL_IB_TC", "106".into())]
+        );
+    }
+
+    #[test]
+    fn an_older_config_is_read_only_as_far_as_it_goes() {
+        let mut config = FULL;
+        config.header.size = std::mem::offset_of!(Config, network);
+        let settings = read(config);
+        assert_eq!(settings.max_blocks, Some(5));
+        assert_eq!((settings.network, settings.name), (None, None));
+    }
+}

@@ -1,0 +1,48 @@
+//! The GPU that the caller means, in the context that the CUDA runtime uses for it.
+
+use std::collections::BTreeMap;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex};
+
+use oxccl::cudarc::driver::{CudaContext, sys};
+use oxccl_transports::cuda::Attempt;
+use oxccl_transports::lock;
+
+use crate::failure::{CUDA_ERROR, Failure, Outcome};
+
+fn refused(error: impl std::fmt::Display) -> Failure {
+    Failure::new(CUDA_ERROR, error)
+}
+
+/// The primary context of the calling thread's GPU, which is the first if it has chosen none.
+pub(crate) fn current() -> Outcome<Arc<CudaContext>> {
+    oxccl::gpu_count().map_err(refused)?;
+    let mut device = 0;
+    // SAFETY: the driver is there, and the pointer is to a local. A failure leaves it 0.
+    unsafe { sys::cuCtxGetDevice(&mut device) };
+    primary(device as usize)
+}
+
+/// The primary context of a GPU. What is current stays so.
+pub(crate) fn primary(gpu: usize) -> Outcome<Arc<CudaContext>> {
+    // They are never dropped, since that would make them current, and might destroy them.
+    static CONTEXTS: Mutex<BTreeMap<usize, Arc<CudaContext>>> = Mutex::new(BTreeMap::new());
+
+    let gpus = oxccl::gpu_count().map_err(refused)?;
+    if gpu >= gpus {
+        return Err(Failure::argument(format!("GPU {gpu} is not one of {gpus}")));
+    }
+    let mut contexts = lock(&CONTEXTS);
+    if let Some(context) = contexts.get(&gpu) {
+        return Ok(context.clone());
+    }
+    let mut before = null_mut();
+    // SAFETY: the pointer is to a local.
+    let asked = unsafe { sys::cuCtxGetCurrent(&mut before) };
+    asked.to("read the current context").map_err(refused)?;
+    let context = CudaContext::new(gpu);
+    // SAFETY: this is what was current.
+    unsafe { sys::cuCtxSetCurrent(before) };
+    let context = context.to("open a GPU").map_err(refused)?;
+    Ok(contexts.entry(gpu).or_insert(context).clone())
+}

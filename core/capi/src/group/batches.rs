@@ -1,0 +1,133 @@
+//! A group's calls by communicator, and the order in which they are launched.
+
+use std::time::Duration;
+
+use oxccl::cudarc::driver::sys::CUstream;
+use oxccl::{Call, Collective, Communicator, DataType, Error, ReduceOp, Transfer};
+
+use crate::comm::Comm;
+use crate::failure::Outcome;
+
+/// One communicator's collectives in order, and then all its transfers as one launch.
+struct Batch {
+    comm: &'static Comm,
+    calls: Vec<(Call, CUstream)>,
+    transfers: Vec<Transfer>,
+    /// Of the transfers.
+    streams: Vec<CUstream>,
+}
+
+impl Batch {
+    fn launches(&self) -> usize {
+        self.calls.len() + usize::from(!self.transfers.is_empty())
+    }
+
+    unsafe fn launch(&self, index: usize) -> Outcome {
+        // SAFETY: the crate's contract.
+        self.comm.with(|rank| unsafe {
+            match self.calls.get(index) {
+                Some((call, stream)) => rank.enqueue(call, *stream),
+                None => rank.enqueue_transfers_across(&self.transfers, &self.streams),
+            }
+        })
+    }
+
+    /// The cost model has no transfers, so they are priced as an all-to-all of the longest.
+    fn estimate(&self, rank: &Communicator) -> Result<Duration, Error> {
+        let longest = self.transfers.iter().map(|transfer| transfer.bytes).max();
+        let exchange = longest.map(|count| Call {
+            collective: Collective::AllToAll,
+            input: 0,
+            output: 0,
+            count,
+            data_type: DataType::U8,
+            op: ReduceOp::Sum,
+            root: 0,
+        });
+        let mut calls = self.calls.iter().map(|(call, _)| call).chain(&exchange);
+        calls.try_fold(Duration::ZERO, |sum, call| {
+            Ok(sum.saturating_add(rank.estimate(call)?))
+        })
+    }
+}
+
+/// It keeps its memory from one group to the next.
+#[derive(Default)]
+pub(super) struct Batches {
+    all: Vec<Batch>,
+    used: usize,
+}
+
+impl Batches {
+    fn used(&self) -> impl Iterator<Item = &Batch> {
+        self.all.iter().take(self.used)
+    }
+
+    fn of(&mut self, comm: &'static Comm) -> &mut Batch {
+        let known = self.used().position(|batch| std::ptr::eq(batch.comm, comm));
+        let index = known.unwrap_or(self.used);
+        self.used = self.used.max(index + 1);
+        if index == self.all.len() {
+            self.all.push(Batch {
+                comm,
+                calls: Vec::new(),
+                transfers: Vec::new(),
+                streams: Vec::new(),
+            });
+        }
+        self.all[index].comm = comm;
+        &mut self.all[index]
+    }
+
+    pub(super) fn add_call(&mut self, comm: &'static Comm, call: Call, stream: CUstream) {
+        self.of(comm).calls.push((call, stream));
+    }
+
+    pub(super) fn add_transfer(
+        &mut self,
+        comm: &'static Comm,
+        transfer: Transfer,
+        stream: CUstream,
+    ) {
+        let batch = self.of(comm);
+        batch.transfers.push(transfer);
+        if !batch.streams.contains(&stream) {
+            batch.streams.push(stream);
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        for batch in &mut self.all[..std::mem::take(&mut self.used)] {
+            batch.calls.clear();
+            batch.transfers.clear();
+            batch.streams.clear();
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The crate's contract.
+    pub(super) unsafe fn launch(&self) -> Outcome {
+        // Loading a kernel waits for those that run, which may be waiting for a later launch.
+        for Batch { comm, calls, .. } in self.used() {
+            comm.with(|rank| calls.iter().try_for_each(|(call, _)| rank.prepare(call)))?;
+        }
+        // In turns, since a stream holds only so many launches, and its first may need a peer's.
+        let turns = self.used().map(Batch::launches).max().unwrap_or(0);
+        let launched = (0..turns).try_for_each(|turn| {
+            let mut due = self.used().filter(|batch| turn < batch.launches());
+            // SAFETY: the caller's promise.
+            due.try_for_each(|batch| unsafe { batch.launch(turn) })
+        });
+        self.used().fold(launched, |outcome, batch| {
+            outcome.and(batch.comm.with(Communicator::release_streams))
+        })
+    }
+
+    /// How long the slowest communicator would take.
+    pub(super) fn estimate(&self) -> Outcome<Duration> {
+        self.used().try_fold(Duration::ZERO, |longest, batch| {
+            Ok(longest.max(batch.comm.with(|rank| batch.estimate(rank))?))
+        })
+    }
+}

@@ -1,0 +1,110 @@
+//! The allocator, registration and windows. A window is a registration, as there is no device API.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use oxccl::Allocation;
+use oxccl_transports::lock;
+
+use crate::comm::Comm;
+use crate::device;
+use crate::failure::{Code, Failure, answer, place};
+
+/// By address.
+static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ncclMemAlloc(result: *mut usize, bytes: usize) -> Code {
+    answer("ncclMemAlloc", || {
+        // SAFETY: the crate's contract.
+        let address = unsafe { place(result) }?.write(0);
+        if bytes > 0 {
+            let allocation = Allocation::new(&device::current()?, bytes)?;
+            *address = allocation.address() as usize;
+            lock(&ALLOCATIONS).insert(*address, allocation);
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ncclMemFree(address: usize) -> Code {
+    answer("ncclMemFree", || {
+        let allocation = lock(&ALLOCATIONS).remove(&address);
+        match allocation.is_some() || address == 0 {
+            true => Ok(()),
+            false => Err(Failure::argument(format!(
+                "{address:#x} is not from ncclMemAlloc"
+            ))),
+        }
+    })
+}
+
+unsafe fn register(
+    function: &str,
+    comm: *const Comm,
+    (address, bytes): (usize, usize),
+    result: *mut usize,
+) -> Code {
+    // Spaced as pointers are.
+    static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(16);
+    answer(function, || {
+        // SAFETY: the crate's contract.
+        let (comm, handle) = unsafe { (Comm::of(comm)?, place(result)?.write(0)) };
+        // SAFETY: NCCL asks the same of a registered buffer.
+        let registration = comm.with(|rank| unsafe { rank.register(address as u64, bytes) })?;
+        *handle = NEXT_HANDLE.fetch_add(16, Ordering::Relaxed);
+        comm.with_front(|front| _ = front.registrations.insert(*handle, registration))
+    })
+}
+
+unsafe fn deregister(function: &str, comm: *const Comm, handle: usize) -> Code {
+    answer(function, || {
+        // SAFETY: the crate's contract.
+        let comm = unsafe { Comm::of(comm) }?;
+        let registration = comm.with_front(|front| front.registrations.remove(&handle))?;
+        match registration.is_some() || handle == 0 {
+            true => Ok(()),
+            false => Err(Failure::argument(
+                "the handle is not one of this communicator's",
+            )),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ncclCommRegister(
+    comm: *const Comm,
+    address: usize,
+    bytes: usize,
+    result: *mut usize,
+) -> Code {
+    // SAFETY: the crate's contract.
+    unsafe { register("ncclCommRegister", comm, (address, bytes), result) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommWindowRegister(
+    comm: *const Comm,
+    address: usize,
+    bytes: usize,
+    result: *mut usize,
+    _flags: c_int,
+) -> Code {
+    // SAFETY: the crate's contract.
+    unsafe { register("ncclCommWindowRegister", comm, (address, bytes), result) }
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ncclCommDeregister(comm: *const Comm, handle: usize) -> Code {
+    // SAFETY: the crate's contract.
+    unsafe { deregister("ncclCommDeregister", comm, handle) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommWindowDeregister(comm: *const Comm, window: usize) -> Code {
+    // SAFETY: the crate's contract.
+    unsafe { deregister("ncclCommWindowDeregister", comm, window) }
+}

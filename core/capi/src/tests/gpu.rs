@@ -1,0 +1,138 @@
+//! What needs the driver: making ranks, memory, and streams that come and go.
+
+use std::ptr::null;
+
+use super::*;
+use crate::create::*;
+use crate::memory::*;
+
+const RIG: Rig = Rig::Gpu;
+
+macro_rules! tests {
+    ($($test:ident),* $(,)?) => {
+        mod run {
+            $(#[test]
+            #[ignore = "needs a GPU"]
+            fn $test() {
+                // SAFETY: buffers and streams outlive their calls.
+                unsafe { super::$test() }
+            })*
+        }
+    };
+}
+
+tests!(
+    each_way_to_make_ranks_leaves_the_context_alone,
+    calls_keep_their_order_after_their_stream_is_destroyed,
+    a_graph_outlives_the_streams_that_captured_it,
+    allocated_and_registered_memory_serves_calls,
+);
+
+unsafe fn unique_id() -> Id {
+    let mut id = Id([0; 128]);
+    ok(ncclGetUniqueId(&mut id));
+    id
+}
+
+unsafe fn each_way_to_make_ranks_leaves_the_context_alone() {
+    let [mut all, mut grouped, mut scalable] = [[null(); 3]; 3];
+    ok(ncclCommInitAll(all.as_mut_ptr(), 3, [0; 3].as_ptr()));
+    let (id, ids) = (unique_id(), [unique_id(), unique_id()]);
+    ok(group(|| {
+        for rank in [2, 0, 1] {
+            let number = rank as c_int;
+            ok(ncclCommInitRank(&mut grouped[rank], 3, id, number));
+            ok(ncclCommInitRankScalable(
+                &mut scalable[rank],
+                3,
+                number,
+                2,
+                ids.as_ptr(),
+                null(),
+            ));
+        }
+    }));
+    for comms in [all, grouped, scalable] {
+        RIG.check(&comms);
+        destroy(&comms);
+    }
+    assert_eq!(result::ctx::get_current(), Ok(None));
+}
+
+unsafe fn calls_keep_their_order_after_their_stream_is_destroyed() {
+    let (comms, buffers) = (RIG.comms(2), RIG.inputs(2, 8));
+    RIG.check(&comms);
+    // Rank 0's calls all wait for rank 1. A new stream often gets the handle of the one before.
+    for _ in 0..4 {
+        let stream = new_stream();
+        ok(sum_in_place(buffers[0], comms[0], stream));
+        result::stream::destroy(stream).unwrap();
+    }
+    (0..4).for_each(|_| ok(sum_in_place(buffers[1], comms[1], RIG.stream(1))));
+    finalize(&comms);
+    buffers
+        .iter()
+        .for_each(|buffer| assert_eq!(buffer.values(), [24.0; 8]));
+    destroy(&comms);
+}
+
+unsafe fn a_graph_outlives_the_streams_that_captured_it() {
+    let (comms, buffers, _current) = (RIG.comms(2), RIG.inputs(2, 8), enter_gpu());
+    let graphs = [0, 1].map(|rank| {
+        let (stream, mode) = (
+            new_stream(),
+            sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
+        );
+        result::stream::begin_capture(stream, mode).unwrap();
+        (0..2).for_each(|_| ok(sum_in_place(buffers[rank], comms[rank], stream)));
+        let graph = result::stream::end_capture(stream).unwrap();
+        result::stream::destroy(stream).unwrap();
+        let graph = result::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)).unwrap();
+        result::graph::upload(graph, RIG.stream(rank)).unwrap();
+        graph
+    });
+    for rank in 0..2 {
+        result::graph::launch(graphs[rank], RIG.stream(rank)).unwrap();
+        ok(sum_in_place(buffers[rank], comms[rank], RIG.stream(rank)));
+    }
+    finalize(&comms);
+    buffers
+        .iter()
+        .for_each(|buffer| assert_eq!(buffer.values(), [12.0; 8]));
+    destroy(&comms);
+}
+
+unsafe fn allocated_and_registered_memory_serves_calls() {
+    const COUNT: usize = 1 << 20;
+    let (comms, _current) = (RIG.comms(2), enter_gpu());
+    let held = [0, 1].map(|rank| {
+        let (mut address, mut handle) = (0, 0);
+        ok(ncclMemAlloc(&mut address, 4 * COUNT));
+        ok(ncclCommRegister(
+            comms[rank],
+            address,
+            4 * COUNT,
+            &mut handle,
+        ));
+        result::memcpy_htod_sync(address as u64, &vec![1.5f32; COUNT]).unwrap();
+        (address, handle)
+    });
+    result::ctx::synchronize().unwrap();
+    for (rank, (address, _)) in held.into_iter().enumerate() {
+        let buffer = Buffer {
+            address,
+            count: COUNT,
+        };
+        ok(sum_in_place(buffer, comms[rank], RIG.stream(rank)));
+    }
+    finalize(&comms);
+    for (&comm, (address, handle)) in comms.iter().zip(held) {
+        let mut values = vec![0f32; COUNT];
+        result::memcpy_dtoh_sync(&mut values, address as u64).unwrap();
+        assert!(values.iter().all(|&value| value == 3.0));
+        ok(ncclCommDeregister(comm, handle));
+        ok(ncclMemFree(address));
+        assert_ne!(ncclMemFree(address), SUCCESS);
+    }
+    destroy(&comms);
+}

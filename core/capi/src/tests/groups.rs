@@ -1,0 +1,191 @@
+//! Groups, created operators and loaded schedules.
+
+use oxccl::Collective;
+use oxccl::algorithms::{Algorithm, Rank, Request, xml};
+
+use super::*;
+use crate::calls::*;
+use crate::failure::{INVALID_ARGUMENT, INVALID_USAGE};
+use crate::group::{SimInfo, ncclGroupSimulateEnd};
+use crate::operators::{ncclRedOpCreatePreMulSum, ncclRedOpDestroy};
+
+with_each_rig!(
+    nested_groups_span_communicators_and_streams,
+    an_error_fails_its_whole_group_and_not_the_next,
+    created_operators_scale_each_rank_and_outlive_their_handle,
+    grouped_and_custom_calls_run_loaded_schedules,
+    a_simulated_group_is_timed_and_not_run,
+);
+
+unsafe fn nested_groups_span_communicators_and_streams(rig: Rig) {
+    const RANKS: usize = 3;
+    let (a, b) = (rig.comms(RANKS), rig.comms(RANKS));
+    let [sums, own, passed, kept] = [(); 4].map(|()| rig.inputs(RANKS, 4));
+    let gathered = rig.inputs(RANKS, 2 * RANKS);
+    ok(group(|| {
+        for rank in 0..RANKS {
+            let (comm, [first, second, third]) =
+                (a[rank], [0, 1, 2].map(|set| rig.stream(set * RANKS + rank)));
+            let [next, me, previous] =
+                [1, 0, RANKS - 1].map(|step| ((rank + step) % RANKS) as c_int);
+            let input = own[rank].address;
+            // Rank 1 alone makes its collective before its transfers.
+            let sum = || ok(sum_in_place(sums[rank], comm, first));
+            (rank == 1).then(sum);
+            ok(group(|| {
+                ok(ncclRecv(
+                    passed[rank].address,
+                    4,
+                    FLOAT,
+                    previous,
+                    comm,
+                    first,
+                ));
+                ok(ncclAllGather(
+                    input,
+                    gathered[rank].address,
+                    2,
+                    FLOAT,
+                    b[rank],
+                    third,
+                ));
+                ok(ncclSend(0, 0, FLOAT, previous, comm, first));
+                ok(ncclSend(input, 4, FLOAT, next, comm, second));
+            }));
+            ok(ncclRecv(0, 0, FLOAT, next, comm, second));
+            ok(ncclRecv(kept[rank].address + 8, 2, FLOAT, me, comm, second));
+            ok(ncclSend(own[0].address, 2, FLOAT, me, comm, first));
+            (rank != 1).then(sum);
+        }
+        finalize(&a);
+        assert_eq!(sums[0].values(), [1.0; 4], "nothing starts before the end");
+    }));
+    finalize(&b);
+    for (rank, value) in [1.0, 2.0, 3.0].into_iter().enumerate() {
+        assert_eq!(sums[rank].values(), [6.0; 4]);
+        assert_eq!(gathered[rank].values(), [1.0, 1.0, 2.0, 2.0, 3.0, 3.0]);
+        assert_eq!(passed[(rank + 1) % RANKS].values(), [value; 4]);
+        assert_eq!(kept[rank].values(), [value, value, 1.0, 1.0]);
+    }
+    destroy(&[a, b].concat());
+}
+
+unsafe fn an_error_fails_its_whole_group_and_not_the_next(rig: Rig) {
+    let (comms, buffers) = (rig.comms(2), rig.inputs(2, 4));
+    let (address, stream) = (buffers[0].address, rig.stream(0));
+    let faults: [&dyn Fn() -> Code; 3] = [
+        &|| ncclSend(address, 1, FLOAT, 2, comms[0], stream),
+        &|| ncclAllReduce(address, address, 1, FLOAT, 5, comms[0], stream),
+        &|| ncclBcast(address, 1, FLOAT, 2, comms[1], stream),
+    ];
+    for fault in faults {
+        let end = group(|| {
+            (0..2).for_each(|rank| ok(sum_in_place(buffers[rank], comms[rank], rig.stream(rank))));
+            ok(group(|| _ = fault()));
+        });
+        assert_eq!(end, INVALID_ARGUMENT);
+    }
+    assert_eq!(ncclGroupEnd(), INVALID_USAGE);
+    rig.check(&comms);
+    assert_eq!(buffers[0].values(), [1.0; 4]);
+    destroy(&comms);
+}
+
+unsafe fn created_operators_scale_each_rank_and_outlive_their_handle(rig: Rig) {
+    let comms = rig.comms(2);
+    // A device scalar is read when the call runs, and a host scalar at once.
+    for (residence, expected) in [(0, 10.0 * 1.0 + 20.0 * 2.0), (1, 1.0 * 1.0 + 2.0 * 2.0)] {
+        let (buffers, scalars) = (rig.inputs(2, 4), rig.inputs(2, 1));
+        ok(group(|| {
+            for (rank, &comm) in comms.iter().enumerate() {
+                let (mut op, scalar) = (0, scalars[rank].address as *mut f32);
+                ok(ncclRedOpCreatePreMulSum(
+                    &mut op,
+                    scalar.cast(),
+                    FLOAT,
+                    residence,
+                    comm,
+                ));
+                let address = buffers[rank].address;
+                ok(ncclAllReduce(
+                    address,
+                    address,
+                    4,
+                    FLOAT,
+                    op,
+                    comm,
+                    rig.stream(rank),
+                ));
+                ok(ncclRedOpDestroy(op, comm));
+                assert_eq!(ncclRedOpDestroy(op, comm), INVALID_ARGUMENT);
+                *scalar *= 10.0;
+            }
+        }));
+        finalize(&comms);
+        buffers
+            .iter()
+            .for_each(|buffer| assert_eq!(buffer.values(), [expected; 4]));
+    }
+    destroy(&comms);
+}
+
+unsafe fn grouped_and_custom_calls_run_loaded_schedules(rig: Rig) {
+    let request = Request {
+        collective: Collective::AllReduce,
+        ranks: 2,
+        root: Rank(0),
+        channels: 1,
+    };
+    let ring = xml::write(&Algorithm::Ring.generate(&request).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("ring.xml"), ring).unwrap();
+    std::fs::write(
+        folder.path().join("hand_over.xml"),
+        include_str!("hand_over.xml"),
+    )
+    .unwrap();
+    let only_loaded = [
+        ("MSCCL_ALGO_DIR", folder.path().to_str().unwrap()),
+        ("NCCL_ALGO", "MSCCL"),
+    ];
+    let comms = rig.comms_with(2, &only_loaded);
+    let [sums, inputs, outputs] = [(); 3].map(|()| rig.inputs(2, 64));
+    ok(group(|| {
+        for (rank, &comm) in comms.iter().enumerate() {
+            let (from, to, stream) = (
+                inputs[rank].address,
+                outputs[rank].address,
+                rig.stream(rank),
+            );
+            ok(sum_in_place(sums[rank], comm, stream));
+            ok(ncclCustomCollective(
+                from, to, 64, FLOAT, SUM, 0, comm, stream,
+            ));
+        }
+    }));
+    finalize(&comms);
+    sums.iter()
+        .for_each(|sum| assert_eq!(sum.values(), [3.0; 64]));
+    assert_eq!(outputs[1].values(), [1.0; 64]);
+    let unserved = ncclBcast(sums[0].address, 1, FLOAT, 0, comms[0], rig.stream(0));
+    assert_eq!(unserved, INVALID_USAGE);
+    destroy(&comms);
+}
+
+unsafe fn a_simulated_group_is_timed_and_not_run(rig: Rig) {
+    let (comms, buffer) = (rig.comms(2), rig.buffer(&[1.0; 1 << 16]));
+    let [short, long] = [4, buffer.count].map(|count| {
+        let mut info = SimInfo::default();
+        ok(ncclGroupStart());
+        ok(sum_in_place(
+            Buffer { count, ..buffer },
+            comms[0],
+            rig.stream(0),
+        ));
+        ok(ncclGroupSimulateEnd(&mut info));
+        info.microseconds
+    });
+    assert!(0.0 < short && short < long, "{short} {long}");
+    rig.check(&comms);
+    destroy(&comms);
+}

@@ -1,0 +1,164 @@
+//! Splitting, shrinking and ending, within one process and between several.
+
+use std::ptr::null;
+use std::thread;
+use std::time::Duration;
+
+use oxccl_tests::{in_processes, local_settings};
+
+use super::*;
+use crate::create::{ncclCommShrink, ncclCommSplit};
+use crate::end::ncclCommAbort;
+use crate::failure::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
+
+with_each_rig!(
+    one_thread_splits_twice_in_a_group,
+    a_shrink_leaves_a_rank_that_never_calls_behind,
+    an_abort_from_another_thread_ends_a_wait,
+    a_destroy_does_not_wait_for_another_communicator,
+);
+
+unsafe fn one_thread_splits_twice_in_a_group(rig: Rig) {
+    let parents = rig.comms(4);
+    let (mut first, mut second) = ([parents[0]; 4], [parents[0]; 4]);
+    ok(group(|| {
+        for (rank, (colour, key)) in [(7, 5), (-1, 0), (7, -1), (0, 0)].into_iter().enumerate() {
+            ok(ncclCommSplit(
+                parents[rank],
+                colour,
+                key,
+                &mut first[rank],
+                null(),
+            ));
+            ok(ncclCommSplit(
+                parents[rank],
+                rank as c_int / 2,
+                0,
+                &mut second[rank],
+                null(),
+            ));
+        }
+    }));
+    destroy(&parents);
+    assert!(first[1].is_null());
+    for part in [
+        &[first[2], first[0]],
+        &first[3..],
+        &second[..2],
+        &second[2..],
+    ] {
+        rig.check(part);
+    }
+    destroy(&[first, second].concat());
+}
+
+unsafe fn a_shrink_leaves_a_rank_that_never_calls_behind(rig: Rig) {
+    let (parents, buffers) = (rig.comms(3), rig.inputs(3, 8));
+    let mut children = [null(); 2];
+    let own = ncclCommShrink(parents[1], &1, 1, &mut children[0], null(), 0);
+    assert_eq!(own, INVALID_ARGUMENT);
+    for rank in [0, 2] {
+        ok(sum_in_place(buffers[rank], parents[rank], rig.stream(rank)));
+    }
+    ok(group(|| {
+        for (child, rank) in children.iter_mut().zip([0, 2]) {
+            ok(ncclCommShrink(parents[rank], &1, 1, child, null(), 1));
+        }
+    }));
+    assert_eq!(
+        [0, 1].map(|rank| async_error(parents[rank])),
+        [SUCCESS, REMOTE_ERROR]
+    );
+    rig.check(&children);
+    destroy(&[&parents, &children[..]].concat());
+}
+
+unsafe fn an_abort_from_another_thread_ends_a_wait(rig: Rig) {
+    let (comms, buffer) = (rig.comms(2), rig.buffer(&[1.0; 8]));
+    ok(sum_in_place(buffer, comms[0], rig.stream(0)));
+    let comm: &Comm = &*comms[0];
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while comm.rank.try_lock().is_ok() {
+                thread::sleep(Duration::from_millis(1));
+            }
+            assert_eq!(async_error(comm), SUCCESS);
+            ok(group(|| ok(ncclCommAbort(comm))));
+        });
+        assert_eq!(ncclCommFinalize(comm), REMOTE_ERROR);
+    });
+    assert_eq!(sum_in_place(buffer, comm, rig.stream(0)), INVALID_USAGE);
+    assert_eq!(async_error(comms[1]), REMOTE_ERROR);
+    ok(ncclCommAbort(comms[1]));
+}
+
+unsafe fn a_destroy_does_not_wait_for_another_communicator(rig: Rig) {
+    let (idle, busy, buffers) = (rig.comms(2), rig.comms(2), rig.inputs(2, 8));
+    ok(sum_in_place(buffers[0], busy[0], rig.stream(0)));
+    destroy(&idle);
+    ok(sum_in_place(buffers[1], busy[1], rig.stream(1)));
+    finalize(&busy);
+    assert_eq!(buffers[0].values(), [3.0; 8]);
+    destroy(&busy);
+}
+
+/// What all ranks' numbers, each plus one, add up to.
+fn total(comm: *const Comm) -> Result<f32, Code> {
+    let buffer = Rig::Host.buffer(&[seat(comm).0 as f32 + 1.0]);
+    // SAFETY: handles are never freed.
+    match (sum_in_place(buffer, comm, null_mut()), unsafe {
+        ncclCommFinalize(comm)
+    }) {
+        (SUCCESS, SUCCESS) => Ok(buffer.values()[0]),
+        (first, second) => Err(first.max(second)),
+    }
+}
+
+#[test]
+fn processes_shrink_away_from_dead_ones() {
+    let failed = in_processes(5, 1, |mut place| {
+        let (parent, mut child) = (adopt(place.join(&local_settings()).unwrap()), null());
+        let _ = total(parent);
+        if place.rank < 2 {
+            // The others hang from these two in the bootstrap's tree.
+            std::process::exit(3);
+        }
+        assert_eq!(total(parent), Err(REMOTE_ERROR));
+        // SAFETY: the pointers are to locals.
+        ok(unsafe { ncclCommShrink(parent, [1, 0].as_ptr(), 2, &mut child, null(), 1) });
+        destroy(&[parent]);
+        assert_eq!((seat(child), total(child)), ((place.rank - 2, 3), Ok(6.0)));
+        destroy(&[child]);
+    });
+    assert_eq!(
+        failed.iter().map(|(rank, _)| *rank).collect::<Vec<_>>(),
+        [0, 1]
+    );
+}
+
+#[test]
+fn a_process_that_is_done_may_abort_or_just_exit() {
+    let failed = in_processes(3, 2, |mut place| {
+        let [comm, witness] = [(); 2].map(|()| place.join(&local_settings()).unwrap());
+        let comm = adopt(comm);
+        assert_eq!(total(comm), Ok(6.0));
+        match place.rank {
+            0 => std::process::exit(0),
+            // SAFETY: handles are never freed.
+            1 => ok(unsafe { ncclCommAbort(comm) }),
+            _ => {
+                // It has no exit handler, so it tells when rank 0 has gone.
+                while witness.status().is_ok() {
+                    thread::sleep(Duration::from_millis(5));
+                }
+                thread::sleep(Duration::from_millis(200));
+                assert_eq!(async_error(comm), SUCCESS);
+                finalize(&[comm]);
+            }
+        }
+    });
+    assert!(
+        matches!(failed[..], [(0, status)] if status.success()),
+        "{failed:?}"
+    );
+}

@@ -1,0 +1,207 @@
+//! The exported functions, called as C would, on the host backend and on a GPU.
+
+/// Makes a host test and a GPU test of each function, which takes a [`Rig`].
+macro_rules! with_each_rig {
+    ($($test:ident),* $(,)?) => {
+        mod host {
+            $(#[test]
+            fn $test() {
+                // SAFETY: the rig's buffers and streams are never freed.
+                unsafe { super::$test(super::Rig::Host) }
+            })*
+        }
+        mod gpu {
+            $(#[test]
+            #[ignore = "needs a GPU"]
+            fn $test() {
+                // SAFETY: as above.
+                unsafe { super::$test(super::Rig::Gpu) }
+            })*
+        }
+    };
+}
+
+#[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
+mod gpu;
+#[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
+mod groups;
+#[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
+mod lifetimes;
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::LazyLock;
+
+use oxccl::cudarc::driver::result;
+use oxccl::cudarc::driver::sys::{self, CUstream};
+use oxccl::{Communicator, Settings};
+use oxccl_transports::cuda::Current;
+
+use crate::calls::ncclAllReduce;
+use crate::comm::Comm;
+use crate::device;
+use crate::end::{ncclCommDestroy, ncclCommFinalize};
+use crate::failure::{Code, SUCCESS};
+use crate::group::{ncclGroupEnd, ncclGroupStart};
+
+const FLOAT: c_int = 7;
+const SUM: c_int = 0;
+
+#[track_caller]
+fn ok(code: Code) {
+    assert_eq!(code, SUCCESS);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Rig {
+    Host,
+    /// All ranks share the first. Its tests run one at a time.
+    Gpu,
+}
+
+/// Floats that both a rank and the test can touch. They are never freed.
+#[derive(Clone, Copy)]
+struct Buffer {
+    address: usize,
+    count: usize,
+}
+
+impl Buffer {
+    fn values(self) -> Vec<f32> {
+        // SAFETY: it is never freed.
+        unsafe { std::slice::from_raw_parts(self.address as *const f32, self.count) }.to_vec()
+    }
+}
+
+fn enter_gpu() -> Current {
+    Current::enter(&device::primary(0).ok().unwrap()).unwrap()
+}
+
+fn new_stream() -> CUstream {
+    let _current = enter_gpu();
+    result::stream::create(result::stream::StreamKind::NonBlocking).unwrap()
+}
+
+fn adopt(rank: Communicator) -> *const Comm {
+    let comm = Comm::empty();
+    comm.fill(rank, 0);
+    comm
+}
+
+/// Runs `calls` in a group, and gives the result of its end.
+fn group(calls: impl FnOnce()) -> Code {
+    ok(ncclGroupStart());
+    calls();
+    // SAFETY: the callers' buffers and streams outlive it.
+    unsafe { ncclGroupEnd() }
+}
+
+fn finalize(comms: &[*const Comm]) {
+    // SAFETY: handles are never freed.
+    comms
+        .iter()
+        .for_each(|&comm| ok(unsafe { ncclCommFinalize(comm) }));
+}
+
+fn destroy(comms: &[*const Comm]) {
+    // SAFETY: handles are never freed.
+    comms
+        .iter()
+        .for_each(|&comm| ok(unsafe { ncclCommDestroy(comm) }));
+}
+
+fn sum_in_place(buffer: Buffer, comm: *const Comm, stream: CUstream) -> Code {
+    let Buffer { address, count } = buffer;
+    // SAFETY: the buffer is never freed, and the callers' streams are alive.
+    unsafe { ncclAllReduce(address, address, count, FLOAT, SUM, comm, stream) }
+}
+
+impl Rig {
+    fn comms_with(self, ranks: usize, variables: &[(&str, &str)]) -> Vec<*const Comm> {
+        let (mut settings, found) = (
+            Settings::from_pairs(variables.to_vec()).unwrap(),
+            Settings::from_env().unwrap(),
+        );
+        (settings.nvrtc, settings.cache_dir, settings.timeout) =
+            (found.nvrtc, found.cache_dir, found.timeout);
+        let ranks = match self {
+            Self::Host => Communicator::on_host(ranks, &settings),
+            Self::Gpu => {
+                Communicator::on_gpus(&vec![device::primary(0).ok().unwrap(); ranks], &settings)
+            }
+        };
+        ranks.unwrap().into_iter().map(adopt).collect()
+    }
+
+    fn comms(self, ranks: usize) -> Vec<*const Comm> {
+        self.comms_with(ranks, &[])
+    }
+
+    /// On a GPU, no kernel may be waiting meanwhile.
+    fn buffer(self, values: &[f32]) -> Buffer {
+        let start = match self {
+            Self::Host => values.to_vec().leak().as_mut_ptr(),
+            // SAFETY: the new memory is as long as the values.
+            Self::Gpu => unsafe {
+                let _current = enter_gpu();
+                let start =
+                    result::malloc_host(size_of_val(values), sys::CU_MEMHOSTALLOC_DEVICEMAP);
+                let start = start.unwrap().cast::<f32>();
+                start.copy_from(values.as_ptr(), values.len());
+                start
+            },
+        };
+        let (address, count) = (start as usize, values.len());
+        Buffer { address, count }
+    }
+
+    /// For each rank, `count` times its number plus one.
+    fn inputs(self, ranks: usize, count: usize) -> Vec<Buffer> {
+        (1..=ranks)
+            .map(|value| self.buffer(&vec![value as f32; count]))
+            .collect()
+    }
+
+    fn stream(self, index: usize) -> CUstream {
+        static STREAMS: LazyLock<[usize; 12]> =
+            LazyLock::new(|| std::array::from_fn(|_| new_stream() as usize));
+        match self {
+            Self::Host => null_mut(),
+            Self::Gpu => STREAMS[index] as CUstream,
+        }
+    }
+
+    /// Checks that `comms` are the ranks of one working communicator, in order.
+    #[track_caller]
+    fn check(self, comms: &[*const Comm]) {
+        let (ranks, buffers) = (comms.len(), self.inputs(comms.len(), 8));
+        ok(group(|| {
+            for (rank, &comm) in comms.iter().enumerate() {
+                assert_eq!(seat(comm), (rank, ranks));
+                ok(sum_in_place(buffers[rank], comm, self.stream(rank)));
+            }
+        }));
+        finalize(comms);
+        for buffer in buffers {
+            assert_eq!(buffer.values(), [(ranks * (ranks + 1) / 2) as f32; 8]);
+        }
+    }
+}
+
+/// A rank's number, and how many there are.
+fn seat(comm: *const Comm) -> (usize, usize) {
+    let (mut rank, mut ranks) = (-1, -1);
+    // SAFETY: handles are never freed, and the pointers are to locals.
+    unsafe {
+        ok(crate::comm::ncclCommUserRank(comm, &mut rank));
+        ok(crate::comm::ncclCommCount(comm, &mut ranks));
+    }
+    (rank as usize, ranks as usize)
+}
+
+fn async_error(comm: *const Comm) -> Code {
+    let mut code = -1;
+    // SAFETY: as in `seat`.
+    ok(unsafe { crate::comm::ncclCommGetAsyncError(comm, &mut code) });
+    code
+}
