@@ -27,6 +27,7 @@ mod options;
 mod parse;
 mod report;
 mod rig;
+mod run;
 mod sweep;
 mod team;
 
@@ -57,6 +58,11 @@ enum Command {
   oxccl compare all_gather -g 4 --sizes 32K,16M -G 5 --best --nccl /opt/nccl/lib
   MSCCL_XML_FILES=pairs.xml oxccl compare all_reduce -b 128 -e 32M -f 2 -g 8 -G 5")]
     Compare(compare::CompareOptions),
+    /// Start a program with oxccl in place of NCCL
+    #[command(after_help = "Examples:
+  oxccl run -- torchrun --nproc-per-node 8 train.py
+  MSCCL_XML_FILES=pairs.xml mpirun -np 8 oxccl run -- all_reduce_perf -b 128 -e 32M -f 2")]
+    Run(run::Run),
     /// Verify MSCCL XML files
     #[command(after_help = "Example:
   oxccl check ring.xml schedules/*.xml")]
@@ -83,17 +89,18 @@ enum Status {
 }
 
 fn main() {
+    let command = Command::parse();
     // Ranks that share a GPU must not queue behind each other. The driver reads this only once.
     // A launched process has one rank, and MPS has room for only a few clients with so many queues.
     let is_alone = matches!(
         launcher::Launched::detect(|name| env::var(name).ok()),
         Ok(None)
     );
-    if is_alone && env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
+    let has_ranks = is_alone && !matches!(command, Command::Run(_));
+    if has_ranks && env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
         // SAFETY: there is no other thread yet.
         unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
     }
-    let command = Command::parse();
     let status = command.run().unwrap_or_else(|error| {
         let reader_left = error
             .downcast_ref::<io::Error>()
@@ -116,6 +123,7 @@ impl Command {
         match self {
             Self::Bench(options) => bench::run(options),
             Self::Compare(options) => compare::run(options),
+            Self::Run(run) => run.run(),
             Self::Check(check) => check.run(),
             Self::Gen(generate) => generate.run(),
             Self::Emit(emit) => emit.run(),

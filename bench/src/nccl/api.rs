@@ -82,6 +82,9 @@ impl Api {
         // SAFETY: the user vouches for the file being NCCL, whose header gives these types.
         unsafe {
             let library = Library::open(Some(path), RTLD_NOW | RTLD_LOCAL)?;
+            if crate::run::is_ours(&library) {
+                bail!("{} is oxccl's own library", path.display());
+            }
             // Its threads outlive any owner.
             let library = &*Box::leak(Box::new(library));
             let get_version: unsafe extern "C" fn(*mut c_int) -> Code =

@@ -7,6 +7,7 @@ mod mpi_hosts;
 mod odd_input;
 mod plugin;
 mod processes;
+mod run;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -101,7 +102,7 @@ impl Shell {
 
 #[test]
 fn every_command_has_help_with_examples() {
-    for command in ["bench", "compare", "check", "gen", "emit"] {
+    for command in ["bench", "compare", "run", "check", "gen", "emit"] {
         let help = Shell::new().ok(&format!("{command} --help"));
         assert!(help.contains(&format!("\n  oxccl {command} ")), "{help}");
     }

@@ -1,0 +1,84 @@
+//! `oxccl run`: starts a program with our `libnccl.so` in place of NCCL.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use libloading::os::unix::Library;
+
+use crate::Status;
+
+const FILE_NAME: &str = "libnccl.so";
+const HOW_TO_GET: &str = "`cargo install` installs no libraries: run `cargo build --release -p \
+    oxccl-capi` in oxccl's source, then copy target/release/libnccl.so beside the oxccl command or \
+    name it with --library";
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// oxccl's libnccl.so [default: beside this program, or in ../lib]
+    #[arg(long, value_name = "FILE")]
+    library: Option<PathBuf>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+/// Whether a library is oxccl's, since stock NCCL has the same file name.
+pub fn is_ours(library: &Library) -> bool {
+    // SAFETY: the symbol is not used.
+    unsafe { library.get::<*const ()>(b"ncclOxcclVersion") }.is_ok()
+}
+
+/// The loader would only warn of a preload that it cannot use, and the program would run on NCCL.
+fn checked(path: &Path) -> Result<PathBuf> {
+    let whole = path.canonicalize()?;
+    let text = whole.as_os_str().as_encoded_bytes();
+    ensure!(
+        !text.contains(&b' ') && !text.contains(&b':'),
+        "LD_PRELOAD cannot hold a path with a space or a colon"
+    );
+    // SAFETY: the user is about to run a program with this library.
+    let library = unsafe { Library::new(&whole) }?;
+    ensure!(is_ours(&library), "it is not oxccl's");
+    Ok(whole)
+}
+
+impl Run {
+    fn library(&self) -> Result<PathBuf> {
+        let candidates = match &self.library {
+            Some(path) => vec![path.clone()],
+            None => {
+                let program = env::current_exe()?;
+                let beside = |folder: &str| program.with_file_name(format!("{folder}{FILE_NAME}"));
+                ["", "../lib/"].map(beside).into()
+            }
+        };
+        let mut reasons = String::new();
+        for path in candidates {
+            match checked(&path) {
+                Ok(library) => return Ok(library),
+                Err(reason) => reasons += &format!("\n  {}: {reason:#}", path.display()),
+            }
+        }
+        Err(anyhow!(
+            "run needs oxccl's {FILE_NAME}{reasons}\n{HOW_TO_GET}"
+        ))
+    }
+
+    /// Becomes the program, so it returns only a failure.
+    pub fn run(&self) -> Result<Status> {
+        // PyTorch's wheel ignores LD_LIBRARY_PATH. A library that is loaded answers to its SONAME.
+        let mut preload = self.library()?.into_os_string();
+        if let Some(others) = env::var_os("LD_PRELOAD").filter(|others| !others.is_empty()) {
+            preload.extend([":".into(), others]);
+        }
+        let (program, arguments) = self.command.split_first().context("no command")?;
+        let error = (Command::new(program).args(arguments))
+            .env("LD_PRELOAD", preload)
+            .exec();
+        Err(error).with_context(|| format!("cannot run {}", program.display()))
+    }
+}
