@@ -73,8 +73,8 @@ pub(crate) unsafe fn add_transfer(
     if is_open() {
         return pending(|pending| pending.batches.add_transfer(comm, transfer, stream));
     }
-    // SAFETY: the caller's promise.
     comm.with(|rank| {
+        // SAFETY: the caller's promise.
         unsafe { rank.enqueue_transfers(&[transfer], stream) }.and(rank.release_streams())
     })
 }
@@ -125,8 +125,8 @@ pub(crate) extern "C" fn ncclGroupStart() -> Code {
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclGroupEnd() -> Code {
-    // SAFETY: the crate's contract.
     answer("ncclGroupEnd", || {
+        // SAFETY: the crate's contract.
         close(|batches| unsafe { batches.launch() })
     })
 }
