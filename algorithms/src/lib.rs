@@ -1,7 +1,7 @@
 //! Collective schedules: MSCCL XML, generators and the verifier.
 //!
-//! A [`Schedule`] comes from a file or from an [`Algorithm`]. [`verify`] proves it right and gives
-//! a [`Verified`], which is all that the compiler accepts.
+//! A [`Schedule`] comes from a file, an [`Algorithm`] or a [`Builder`]. [`verify`] proves it right
+//! and gives a [`Verified`], which is all that the compiler accepts.
 //!
 //! ```
 //! use oxccl_algorithms::{Algorithm, Collective, Rank, Request, verify, xml};
@@ -16,6 +16,7 @@
 
 mod builder;
 mod collective;
+mod convert;
 pub mod cost;
 pub mod dataflow;
 mod generate;
@@ -23,9 +24,12 @@ mod limits;
 mod load;
 mod refusal;
 mod schedule;
+#[doc(hidden)]
+pub mod tools;
 mod verify;
 pub mod xml;
 
+pub use builder::{Builder, Chunk};
 pub use collective::Collective;
 pub use generate::{Algorithm, GenerateError, Nodes, Request, UnknownAlgorithm};
 pub use load::load;

@@ -2,15 +2,42 @@
 
 use std::path::Path;
 
-use crate::{Finding, Refusal, Verified, verify, xml};
+use crate::convert::repair;
+use crate::verify::prove;
+use crate::{Finding, Refusal, Schedule, Verdict, Verified, xml};
 
 /// Reads a schedule file and verifies it. Findings and notes carry `path`.
 pub fn load(path: &Path) -> Result<Verified, Refusal> {
-    let mut outcome = xml::read_file(path).map_err(Refusal::from).and_then(verify);
+    verify_file(xml::read_file(path), path)
+}
+
+/// The second half of [`load`], for what was read from `path`.
+pub fn verify_file(
+    read: Result<Schedule, xml::ReadError>,
+    path: &Path,
+) -> Result<Verified, Refusal> {
+    let mut outcome = read.map_err(Refusal::from).and_then(verify_or_advise);
     let findings = match &mut outcome {
-        Ok(verified) => &mut verified.notes,
+        Ok(verified) => &mut verified.proof.notes,
         Err(refusal) => &mut refusal.findings,
     };
     Finding::place_in(findings, path);
     outcome
+}
+
+fn verify_or_advise(schedule: Schedule) -> Result<Verified, Refusal> {
+    let mut refusal = match prove(&schedule) {
+        Ok(proof) => return Ok(Verified { schedule, proof }),
+        Err(refusal) => refusal,
+    };
+    if refusal.verdict() == Verdict::WrongResult
+        && let Some(repaired) = repair(&schedule)
+    {
+        let advice = format!(
+            "`oxccl convert --repair` mends this: it {}",
+            repaired.remedy
+        );
+        refusal.findings.push(Finding::new(0, advice));
+    }
+    Err(refusal)
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::xml::ReadError;
+use crate::{Location, Placement, Rank};
 
 /// The kind of fault. A schedule with several gets the first of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,25 +67,56 @@ impl fmt::Display for Finding {
     }
 }
 
+/// What one fault is about. Steps are numbered through by rank, block and position.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Culprit {
+    /// The step at fault.
+    pub step: Option<u32>,
+    /// The step that it waits for or races with.
+    pub other: Option<u32>,
+    /// The chunk that ends up wrong.
+    pub chunk: Option<(Rank, Location)>,
+    /// The placement in which it shows, where that matters.
+    pub placement: Option<Placement>,
+}
+
+impl Culprit {
+    pub(crate) fn steps(step: u32, other: Option<u32>) -> Self {
+        Self {
+            step: Some(step),
+            other,
+            ..Self::default()
+        }
+    }
+}
+
 /// A verdict and its explanation. It displays the explanation, one finding a line.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
     verdict: Verdict,
     pub(crate) findings: Vec<Finding>,
+    culprits: Vec<Culprit>,
 }
 
 impl Refusal {
-    pub(crate) fn new(verdict: Verdict, findings: Vec<Finding>) -> Self {
-        Self { verdict, findings }
-    }
-
     pub(crate) fn malformed(line: u32, text: impl Into<String>) -> Self {
-        Self::new(Verdict::Malformed, vec![Finding::new(line, text)])
+        ReadError(Finding::new(line, text)).into()
     }
 
     /// The kind of fault.
     pub fn verdict(&self) -> Verdict {
         self.verdict
+    }
+
+    /// The lines of the explanation.
+    pub fn findings(&self) -> &[Finding] {
+        &self.findings
+    }
+
+    /// What the first findings are about, in their order, and then the faults that they only count.
+    #[doc(hidden)]
+    pub fn culprits(&self) -> &[Culprit] {
+        &self.culprits
     }
 }
 
@@ -99,7 +131,11 @@ impl std::error::Error for Refusal {}
 
 impl From<ReadError> for Refusal {
     fn from(error: ReadError) -> Self {
-        Self::new(Verdict::Malformed, vec![error.0])
+        Self {
+            verdict: Verdict::Malformed,
+            findings: vec![error.0],
+            culprits: Vec::new(),
+        }
     }
 }
 
@@ -107,14 +143,19 @@ impl From<ReadError> for Refusal {
 #[derive(Default)]
 pub(crate) struct Faults {
     described: Vec<Finding>,
+    culprits: Vec<Culprit>,
     total: usize,
 }
 
 impl Faults {
     const DESCRIBED: usize = 8;
+    const CULPRITS: usize = 1 << 16;
 
-    pub fn add(&mut self, describe: impl FnOnce() -> Finding) {
+    pub fn add(&mut self, culprit: Culprit, describe: impl FnOnce() -> Finding) {
         self.total += 1;
+        if self.total <= Self::CULPRITS {
+            self.culprits.push(culprit);
+        }
         if self.total <= Self::DESCRIBED {
             self.described.push(describe());
         }
@@ -129,6 +170,10 @@ impl Faults {
             let more = format!("and {} more", self.total - Self::DESCRIBED);
             self.described.push(Finding::new(0, more));
         }
-        Err(Refusal::new(verdict, self.described))
+        Err(Refusal {
+            verdict,
+            findings: self.described,
+            culprits: self.culprits,
+        })
     }
 }

@@ -139,6 +139,8 @@ pub struct Program {
     pub scratch_chunks: u32,
     /// The blocks, which run concurrently, in order of id.
     pub blocks: Vec<Block>,
+    /// The input and output chunk of each `<copy>` element. No runtime executes those.
+    pub copies: Vec<[u32; 2]>,
 }
 
 impl Program {
@@ -182,6 +184,19 @@ pub struct Step {
     pub publishes: bool,
     /// Its line in the source file, or 0.
     pub line: u32,
+}
+
+impl Step {
+    /// A step on one chunk, or a `nop`, that publishes nothing and has no line.
+    pub(crate) fn new(kind: StepKind, dependency: Option<Dependency>) -> Self {
+        Self {
+            kind,
+            count: u32::from(kind != StepKind::Nop),
+            dependency,
+            publishes: false,
+            line: 0,
+        }
+    }
 }
 
 /// A step's effect. `in` is the next message received, and `out` the next one sent.
@@ -254,6 +269,21 @@ impl StepKind {
         self.source().into_iter().chain(self.destination())
     }
 
+    pub(crate) fn map_operands(mut self, mut change: impl FnMut(Location) -> Location) -> Self {
+        match &mut self {
+            Self::Send { src: only }
+            | Self::RecvReduceSend { src: only }
+            | Self::Recv { dst: only }
+            | Self::RecvCopySend { dst: only } => *only = change(*only),
+            Self::RecvReduceCopy { src, dst }
+            | Self::RecvReduceCopySend { src, dst }
+            | Self::Copy { src, dst }
+            | Self::Reduce { src, dst } => (*src, *dst) = (change(*src), change(*dst)),
+            Self::Nop => {}
+        }
+        self
+    }
+
     /// Whether it sends a message.
     pub fn sends(self) -> bool {
         matches!(
@@ -275,7 +305,7 @@ impl StepKind {
 }
 
 /// The first chunk of an operand, on the rank that runs the step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Location {
     /// The buffer.
     pub buffer: Buffer,
@@ -290,7 +320,7 @@ impl fmt::Display for Location {
 }
 
 /// A rank's three buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Buffer {
     /// The call's send buffer.
     Input,

@@ -32,8 +32,8 @@ pub fn program(actions: &[Action], starts: [u32; 2]) -> Program {
         index += 1 + usize::from(is_fused);
     }
     let mut program = Program {
-        scratch_chunks: 0,
         blocks: lowering.blocks,
+        ..Program::default()
     };
     program.scratch_chunks = program.scratch_used();
     program
@@ -134,13 +134,7 @@ impl Lowering {
         }
         let steps = &mut self.blocks[block as usize].steps;
         let step = steps.len() as u32;
-        steps.push(Step {
-            kind,
-            count: u32::from(kind != StepKind::Nop),
-            dependency,
-            publishes: false,
-            line: 0,
-        });
+        steps.push(Step::new(kind, dependency));
         Dependency { block, step }
     }
 }

@@ -1,31 +1,34 @@
 //! Builds a schedule from copies and sums of single chunks.
-//!
-//! An algorithm is a sequence of *rounds*. A transfer reads its source when it is added and lands
-//! when its round ends, so the ranks of a round all send before any of them waits. Work within one
-//! rank takes effect at once. The builder assigns blocks, fuses steps, and adds the dependencies
-//! that keep this order in both placements.
 
 mod blocks;
 mod lower;
 
-use crate::{Buffer, Collective, Location, Protocol, Rank, Schedule, SizeRange, StepKind};
+use std::panic;
+
+use crate::{
+    Buffer, Collective, Location, Protocol, Rank, Refusal, Schedule, SizeRange, StepKind, Verified,
+    limits, verify::prove,
+};
 
 /// One chunk on one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Chunk {
-    pub rank: u32,
+    pub(crate) rank: u32,
     location: Location,
 }
 
 impl Chunk {
+    /// A chunk of a rank's input.
     pub fn input(rank: u32, index: u32) -> Self {
         Self::new(rank, Buffer::Input, index)
     }
 
+    /// A chunk of a rank's output.
     pub fn output(rank: u32, index: u32) -> Self {
         Self::new(rank, Buffer::Output, index)
     }
 
+    /// A chunk of a rank's scratch, which is as large as it needs to be.
     pub fn scratch(rank: u32, index: u32) -> Self {
         Self::new(rank, Buffer::Scratch, index)
     }
@@ -37,7 +40,7 @@ impl Chunk {
 }
 
 /// An unfused step that has no block yet.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Action {
     kind: StepKind,
     /// The other end, for a send or a receive.
@@ -45,25 +48,53 @@ struct Action {
     channel: u32,
 }
 
+/// Builds a schedule from copies and sums of single chunks.
+///
+/// An algorithm is a sequence of *rounds*. A transfer reads its source when it is added and lands
+/// when its round ends, so the ranks of a round all send before any of them waits. Work within one
+/// rank takes effect at once. The builder assigns blocks and connections, fuses steps, and adds the
+/// dependencies that keep this order. Any mistake is reported by [`Builder::build`].
+///
+/// ```
+/// use oxccl_algorithms::{Builder, Chunk, Collective};
+///
+/// let mut builder = Builder::new(2);
+/// for (rank, peer) in [(0, 1), (1, 0)] {
+///     builder.add(Chunk::input(peer, 0), Chunk::input(rank, 0), Chunk::output(rank, 0));
+/// }
+/// let verified = builder.build("swap", Collective::AllReduce, 1)?;
+/// assert!(verified.schedule().in_place && verified.schedule().out_of_place);
+/// # Ok::<(), oxccl_algorithms::Refusal>(())
+/// ```
+#[derive(Clone, Debug)]
 pub struct Builder {
     /// For each rank, what it does, in order.
     actions: Vec<Vec<Action>>,
     /// The receives of the current round, with their ranks.
     arrivals: Vec<(u32, Action)>,
     channel: u32,
+    first_mistake: Option<String>,
 }
 
 impl Builder {
+    /// An empty algorithm for this many ranks.
     pub fn new(ranks: u32) -> Self {
+        let (ranks, most) = (ranks as usize, limits::RANKS);
+        let mistake = || format!("a schedule has 1 to {most} ranks, not {ranks}");
         Self {
-            actions: vec![Vec::new(); ranks as usize],
+            first_mistake: (!(1..=most).contains(&ranks)).then(mistake),
+            actions: vec![Vec::new(); ranks.min(most)],
             arrivals: Vec::new(),
             channel: 0,
         }
     }
 
     /// `dst = src`, within a rank or between two.
+    #[track_caller]
     pub fn copy(&mut self, src: Chunk, dst: Chunk) {
+        if !self.accepts(src, dst, dst) {
+            return;
+        }
         if src.rank != dst.rank {
             self.transfer(src, dst.rank, StepKind::Recv { dst: dst.location });
         } else if src != dst {
@@ -73,8 +104,18 @@ impl Builder {
     }
 
     /// `dst = local + src`, where `local` is on the rank of `dst` and `src` is anywhere.
+    #[track_caller]
     pub fn add(&mut self, src: Chunk, local: Chunk, dst: Chunk) {
+        if !self.accepts(src, local, dst) {
+            return;
+        }
         if src.rank == dst.rank {
+            // The copy must not overwrite a term.
+            let (src, local) = if src == dst {
+                (local, src)
+            } else {
+                (src, local)
+            };
             self.copy(local, dst);
             let (rank, src, dst) = (dst.rank, src.location, dst.location);
             self.act(rank, StepKind::Reduce { src, dst }, None);
@@ -97,11 +138,42 @@ impl Builder {
     /// Ends the round, and puts what follows on new connections and blocks.
     pub fn end_channel(&mut self) {
         self.end_round();
-        self.channel += 1;
+        self.channel = self.channel.saturating_add(1);
     }
 
-    /// The schedule of the channels that have ended, with `chunks` in its larger buffer.
-    pub fn finish(self, name: String, collective: Collective, chunks: u32) -> Schedule {
+    /// Ends the round and verifies the schedule, which has `chunks` in the larger of its buffers.
+    ///
+    /// The schedule declares each placement in which it is right. If there is none, the error
+    /// tells what goes wrong out of place.
+    pub fn build(
+        mut self,
+        name: &str,
+        collective: Collective,
+        chunks: u32,
+    ) -> Result<Verified, Refusal> {
+        if let Some(mistake) = self.first_mistake.take() {
+            return Err(Refusal::malformed(0, mistake));
+        }
+        if chunks > limits::CHUNKS {
+            let text = format!("{chunks} chunks are above the limit of {}", limits::CHUNKS);
+            return Err(Refusal::malformed(0, text));
+        }
+        self.end_channel();
+        let mut schedule = self.finish(name.to_owned(), collective, chunks);
+        let blocks = schedule.programs.iter().flat_map(|program| &program.blocks);
+        let highest = blocks.map(|block| block.channel).max().unwrap_or(0);
+        schedule.channels = highest.saturating_add(1);
+        let mut prove_for = |in_place, out_of_place| {
+            (schedule.in_place, schedule.out_of_place) = (in_place, out_of_place);
+            prove(&schedule)
+        };
+        let proof = (prove_for(true, true).or_else(|_| prove_for(false, true)))
+            .or_else(|refusal| prove_for(true, false).or(Err(refusal)))?;
+        Ok(Verified { schedule, proof })
+    }
+
+    /// The schedule of the channels that have ended, unverified and for both placements.
+    pub(crate) fn finish(self, name: String, collective: Collective, chunks: u32) -> Schedule {
         let share = chunks / collective.shares(self.actions.len()) as u32;
         let programs = self.actions.into_iter().enumerate().map(|(rank, actions)| {
             let (input, output) = collective.in_place_starts(rank);
@@ -118,6 +190,26 @@ impl Builder {
             sizes: SizeRange::default(),
             programs: programs.collect(),
         }
+    }
+
+    /// Whether the chunks of one call can exist. If not, notes where the call is in its program.
+    #[track_caller]
+    fn accepts(&mut self, src: Chunk, local: Chunk, dst: Chunk) -> bool {
+        let ranks = self.actions.len();
+        let is_beyond =
+            |chunk: &Chunk| chunk.rank as usize >= ranks || chunk.location.chunk >= limits::CHUNKS;
+        let mistake = match [src, local, dst].into_iter().find(is_beyond) {
+            Some(Chunk { rank, location }) => format!("rank {rank}'s {location} does not exist"),
+            None if local.rank != dst.rank => format!(
+                "the sum is made on rank {}, but its local term is on rank {}",
+                dst.rank, local.rank
+            ),
+            None => return true,
+        };
+        let caller = panic::Location::caller();
+        self.first_mistake
+            .get_or_insert(format!("{caller}: {mistake}"));
+        false
     }
 
     fn transfer(&mut self, src: Chunk, receiver: u32, kind: StepKind) {

@@ -1,7 +1,7 @@
 //! Pairs each receiving step with the step that sends to it.
 
 use super::steps::{PlacedBlock, StepId, Steps};
-use crate::refusal::Faults;
+use crate::refusal::{Culprit, Faults};
 use crate::{Finding, Rank, Refusal, StepKind, Verdict};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,8 +32,8 @@ pub fn pair(steps: &Steps) -> Result<Vec<Option<StepId>>, Refusal> {
     let mut senders = vec![None; steps.len()];
     let mut faults = Faults::default();
     for ends in ends.chunk_by(|a, b| a.connection == b.connection) {
-        if let Err(finding) = pair_connection(steps, ends, &mut senders) {
-            faults.add(|| finding);
+        if let Err((culprit, finding)) = pair_connection(steps, ends, &mut senders) {
+            faults.add(culprit, || finding);
         }
     }
     faults.refuse_as(Verdict::Malformed)?;
@@ -60,7 +60,7 @@ fn pair_connection(
     steps: &Steps,
     ends: &[End],
     senders: &mut [Option<StepId>],
-) -> Result<(), Finding> {
+) -> Result<(), (Culprit, Finding)> {
     let Connection {
         sender,
         receiver,
@@ -73,7 +73,10 @@ fn pair_connection(
             "rank {rank} blocks {a} and {b} share the connection {}; each needs its own channel",
             connection()
         );
-        return Err(Finding::new(second.block.block.line, text));
+        return Err((
+            Culprit::default(),
+            Finding::new(second.block.block.line, text),
+        ));
     }
 
     let transfers = |side, uses: fn(StepKind) -> bool| {
@@ -86,19 +89,22 @@ fn pair_connection(
     let (sent, received) = (sends.clone().count(), receives.clone().count());
     let surplus = sends.clone().nth(received).or(receives.clone().nth(sent));
     if let Some(surplus) = surplus {
-        return Err(steps.get(surplus).finding(format!(
+        let finding = steps.get(surplus).finding(format!(
             "has no partner: {}, the number of sends is {sent} and of receives {received}",
             connection()
-        )));
+        ));
+        return Err((Culprit::steps(surplus, None), finding));
     }
     while let (Some(send), Some(receive)) = (sends.next(), receives.next()) {
         senders[receive as usize] = Some(send);
+        let culprit = Culprit::steps(send, Some(receive));
         let (send, receive) = (steps.get(send), steps.get(receive));
         let (given, taken) = (send.step.count, receive.step.count);
         if given != taken {
-            return Err(send.finding(format!(
+            let finding = send.finding(format!(
                 "sends cnt={given}, but its partner {receive:#} takes cnt={taken}"
-            )));
+            ));
+            return Err((culprit, finding));
         }
     }
     Ok(())

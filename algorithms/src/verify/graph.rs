@@ -1,8 +1,10 @@
 //! Which steps wait for which, and an order that lets all finish. Without one, it is a deadlock.
 
 use super::steps::{StepId, Steps};
-use crate::refusal::Faults;
+use crate::refusal::{Culprit, Faults};
 use crate::{Refusal, Verdict};
+
+const STUCK: u32 = u32::MAX;
 
 /// For each step, a list of steps.
 pub struct Edges {
@@ -43,19 +45,19 @@ pub struct Graph {
     pub before: Edges,
     /// The steps that wait for each step.
     pub after: Edges,
-    /// All steps, each later than those it waits for.
+    /// The steps that can run, each later than those it waits for.
     pub order: Vec<StepId>,
-    /// Each step's index in `order`.
+    /// Each step's index in `order`, or `STUCK`.
     pub position: Vec<u32>,
 }
 
 impl Graph {
-    pub fn new(steps: &Steps, senders: &[Option<StepId>]) -> Result<Self, Refusal> {
-        let before = waits(steps, senders)?;
+    pub fn new(steps: &Steps, senders: &[Option<StepId>]) -> Self {
+        let before = waits(steps, senders);
         let after = before.reversed();
         let mut pending: Vec<u8> = steps.ids().map(|id| before.of(id).len() as u8).collect();
         let mut order: Vec<_> = steps.ids().filter(|&id| before.of(id).is_empty()).collect();
-        let mut position = vec![0; steps.len()];
+        let mut position = vec![STUCK; steps.len()];
         let mut finished = 0;
         while let Some(&step) = order.get(finished) {
             position[step as usize] = finished as u32;
@@ -67,19 +69,27 @@ impl Graph {
                 }
             }
         }
-        let cycle = find_cycle(steps, &before, |step| pending[step as usize] > 0);
-        describe_cycle(steps, senders, &cycle).refuse_as(Verdict::Deadlock)?;
-        Ok(Self {
+        Self {
             before,
             after,
             order,
             position,
-        })
+        }
+    }
+
+    /// Refuses a schedule in which some step never runs.
+    pub fn check(&self, steps: &Steps, senders: &[Option<StepId>]) -> Result<(), Refusal> {
+        let is_stuck = |step: StepId| self.position[step as usize] == STUCK;
+        if self.order.len() < steps.len() {
+            describe_endless_waits(steps).refuse_as(Verdict::Deadlock)?;
+        }
+        let cycle = find_cycle(steps, &self.before, is_stuck);
+        describe_cycle(steps, senders, &cycle).refuse_as(Verdict::Deadlock)
     }
 }
 
-fn waits(steps: &Steps, senders: &[Option<StepId>]) -> Result<Edges, Refusal> {
-    // A wait for a step ends at the first step from there on that publishes.
+/// For each step, the one that ends a wait for it: the first from there on that publishes.
+fn publishers(steps: &Steps) -> Vec<Option<StepId>> {
     let mut publishers = vec![None; steps.len()];
     for placed in &steps.blocks {
         let mut next = None;
@@ -88,27 +98,38 @@ fn waits(steps: &Steps, senders: &[Option<StepId>]) -> Result<Edges, Refusal> {
             publishers[id as usize] = next;
         }
     }
+    publishers
+}
 
-    let mut faults = Faults::default();
+fn waits(steps: &Steps, senders: &[Option<StepId>]) -> Edges {
+    let publishers = publishers(steps);
     let (mut starts, mut targets) = (vec![0], Vec::new());
     for id in steps.ids() {
-        if let Some(awaited) = steps.dependency(id) {
-            match publishers[awaited as usize] {
-                Some(publisher) => targets.push(publisher),
-                None => faults.add(|| {
-                    steps.get(id).finding(format!(
-                        "waits forever for {:#}: no step of that block from there on has hasdep=1",
-                        steps.get(awaited)
-                    ))
-                }),
-            }
-        }
+        // A step whose wait never ends waits for itself.
+        targets.extend((steps.dependency(id)).map(|on| publishers[on as usize].unwrap_or(id)));
         targets.extend(senders[id as usize]);
         targets.extend((steps.get(id).position > 0).then(|| id - 1));
         starts.push(targets.len() as u32);
     }
-    faults.refuse_as(Verdict::Deadlock)?;
-    Ok(Edges { starts, targets })
+    Edges { starts, targets }
+}
+
+fn describe_endless_waits(steps: &Steps) -> Faults {
+    let publishers = publishers(steps);
+    let mut faults = Faults::default();
+    for id in steps.ids() {
+        if let Some(awaited) = steps.dependency(id)
+            && publishers[awaited as usize].is_none()
+        {
+            faults.add(Culprit::steps(id, Some(awaited)), || {
+                steps.get(id).finding(format!(
+                    "waits forever for {:#}: no step of that block from there on has hasdep=1",
+                    steps.get(awaited)
+                ))
+            });
+        }
+    }
+    faults
 }
 
 /// Stuck steps of which each waits for the next and the last for the first; empty if none is stuck.
@@ -135,8 +156,8 @@ fn describe_cycle(steps: &Steps, senders: &[Option<StepId>], cycle: &[StepId]) -
     };
     let mut faults = Faults::default();
     for index in (0..cycle.len()).filter(|&index| !follows(index)) {
-        faults.add(|| {
-            let (step, awaited) = (cycle[index], cycle[(index + 1) % cycle.len()]);
+        let (step, awaited) = (cycle[index], cycle[(index + 1) % cycle.len()]);
+        faults.add(Culprit::steps(step, Some(awaited)), || {
             let need = if senders[step as usize] == Some(awaited) {
                 "for data from"
             } else {

@@ -8,6 +8,7 @@
 mod connections;
 mod contents;
 mod extract;
+mod fifo;
 mod graph;
 mod memory;
 mod notes;
@@ -17,6 +18,10 @@ mod result;
 mod run;
 mod steps;
 mod structure;
+mod trace;
+
+pub use fifo::fifo_slots;
+pub use trace::{Trace, TracedMove, trace};
 
 use crate::dataflow::Dataflow;
 use crate::{Finding, Rank, Refusal, Schedule};
@@ -28,10 +33,16 @@ use steps::Steps;
 /// A schedule that is proved right. Only [`verify`] makes one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Verified {
-    schedule: Schedule,
+    pub(crate) schedule: Schedule,
+    pub(crate) proof: Proof,
+}
+
+/// What the verifier learns about a schedule that is right.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Proof {
     root: Option<Rank>,
     dataflow: Dataflow,
-    pub(crate) notes: Vec<Finding>,
+    pub notes: Vec<Finding>,
 }
 
 impl Verified {
@@ -42,33 +53,39 @@ impl Verified {
 
     /// The root that its data flow implies, if the collective has one.
     pub fn root(&self) -> Option<Rank> {
-        self.root
+        self.proof.root
     }
 
     /// What it computes: out of place if it declares that placement, else in place.
     pub fn dataflow(&self) -> &Dataflow {
-        &self.dataflow
+        &self.proof.dataflow
     }
 
     /// Oddities that leave it right, but that its author may not have meant.
     pub fn notes(&self) -> &[Finding] {
-        &self.notes
+        &self.proof.notes
     }
 }
 
 /// Proves that a schedule is well formed, finishes, and gives the collective's result under any
 /// timing, in each placement that it declares.
 pub fn verify(schedule: Schedule) -> Result<Verified, Refusal> {
-    structure::check(&schedule)?;
-    let steps = Steps::new(&schedule);
+    let proof = prove(&schedule)?;
+    Ok(Verified { schedule, proof })
+}
+
+pub fn prove(schedule: &Schedule) -> Result<Proof, Refusal> {
+    structure::check(schedule)?;
+    let steps = Steps::new(schedule);
     let senders = connections::pair(&steps)?;
-    let graph = Graph::new(&steps, &senders)?;
+    let graph = Graph::new(&steps, &senders);
+    graph.check(&steps, &senders)?;
 
     let runs: Vec<_> = (schedule.placements())
         .map(|placement| Run::new(&steps, &graph, &senders, placement))
         .collect();
     let outcomes: Vec<_> = runs.iter().map(Outcome::new).collect();
-    let root = result::infer_root(&schedule, &outcomes);
+    let root = result::infer_root(schedule, &outcomes);
     for outcome in &outcomes {
         races::check(&graph, outcome, root)?;
     }
@@ -78,8 +95,7 @@ pub fn verify(schedule: Schedule) -> Result<Verified, Refusal> {
 
     let dataflow = extract::dataflow(&runs[0], root);
     let notes = notes::collect(&runs, &dataflow);
-    Ok(Verified {
-        schedule,
+    Ok(Proof {
         root,
         dataflow,
         notes,

@@ -196,7 +196,7 @@ mod tests {
         for algorithm in Algorithm::ALL {
             let schedule = algorithm.generate(&request).unwrap();
             let steps = Steps::new(&schedule);
-            let graph = Graph::new(&steps, &connections::pair(&steps).unwrap()).unwrap();
+            let graph = Graph::new(&steps, &connections::pair(&steps).unwrap());
             let mut search = Search::new(&steps, &graph);
             let (mut pairs, mut unordered) = (Vec::new(), Vec::new());
             for (index, &early) in graph.order.iter().enumerate() {

@@ -23,7 +23,7 @@ use super::result::Outcome;
 use super::run::{Effect, MoveId, Run};
 use super::steps::{StepId, StepName};
 use crate::dataflow::Origin;
-use crate::refusal::Faults;
+use crate::refusal::{Culprit, Faults};
 use crate::{Finding, Rank, Refusal, StepKind, Verdict, limits};
 
 /// Two steps that must run in this order, because of what they do to a cell.
@@ -59,7 +59,12 @@ pub fn check(graph: &Graph, outcome: &Outcome, root: Option<Rank>) -> Result<(),
 
     let mut faults = Faults::default();
     for conflict in unordered {
-        faults.add(|| describe(run, conflict));
+        let [early, late] = conflict.steps;
+        let culprit = Culprit {
+            placement: Some(run.placement),
+            ..Culprit::steps(late, Some(early))
+        };
+        faults.add(culprit, || describe(run, conflict));
     }
     faults.refuse_as(Verdict::Race)
 }

@@ -8,7 +8,7 @@ use super::memory::Cell;
 use super::run::Run;
 use super::steps::StepId;
 use crate::dataflow::{Origin, ValueId};
-use crate::refusal::Faults;
+use crate::refusal::{Culprit, Faults};
 use crate::{Buffer, Collective, Finding, Placement, Rank, Refusal, Schedule, Verdict};
 
 /// What an output chunk must hold: one chunk of one rank's input, or its sum over all ranks.
@@ -100,16 +100,27 @@ impl<'a> Outcome<'a> {
     }
 
     pub fn check(&self, root: Option<Rank>) -> Result<(), Refusal> {
+        let culprit = |rank, location| Culprit {
+            step: self
+                .run
+                .last_move(rank, location)
+                .and_then(|last| last.step),
+            other: None,
+            chunk: Some((rank, location)),
+            placement: Some(self.run.placement),
+        };
         let mut faults = Faults::default();
         for (rank, chunk) in self.output_chunks(root) {
             if let Some(wanted) = expected(self.schedule, root, rank, chunk)
                 && !(self.output(rank, chunk)).is_some_and(|value| self.holds(value, wanted))
             {
-                faults.add(|| self.describe(rank, chunk, wanted));
+                faults.add(culprit(rank, Buffer::Output.at(chunk)), || {
+                    self.describe(rank, chunk, wanted)
+                });
             }
         }
         for input in self.written_inputs().filter(|input| input.changed) {
-            faults.add(|| {
+            faults.add(culprit(input.rank, Buffer::Input.at(input.chunk)), || {
                 self.run.steps.get(input.writer).finding(format!(
                     "changes i[{}], but out of place the input must stay as it is",
                     input.chunk

@@ -1,7 +1,7 @@
 //! Checks that each number in a schedule names something that exists, within the limits.
 
 use super::steps::StepName;
-use crate::refusal::Faults;
+use crate::refusal::{Culprit, Faults};
 use crate::{
     Block, Buffer, Finding, Program, Rank, Refusal, Schedule, Step, StepKind, Verdict, limits,
 };
@@ -9,10 +9,13 @@ use crate::{
 pub fn check(schedule: &Schedule) -> Result<(), Refusal> {
     check_header(schedule).map_err(|text| Refusal::malformed(0, text))?;
     let mut faults = Faults::default();
+    let mut number = 0;
     for (rank, program) in (0..).map(Rank).zip(&schedule.programs) {
         for (id, block) in (0..).zip(&program.blocks) {
             if let Err(text) = check_block(schedule, rank, block) {
-                faults.add(|| Finding::new(block.line, format!("rank {rank} block {id} {text}")));
+                faults.add(Culprit::default(), || {
+                    Finding::new(block.line, format!("rank {rank} block {id} {text}"))
+                });
             }
             for (position, step) in (0..).zip(&block.steps) {
                 if let Err(text) = check_step(schedule, program, block, step) {
@@ -22,8 +25,9 @@ pub fn check(schedule: &Schedule) -> Result<(), Refusal> {
                         position,
                         step,
                     };
-                    faults.add(|| name.finding(text));
+                    faults.add(Culprit::steps(number, None), || name.finding(text));
                 }
+                number += 1;
             }
         }
     }

@@ -10,6 +10,7 @@ mod write;
 pub use config::{ConfigEntry, read_config, read_config_file};
 pub use read::{read, read_file};
 pub use write::write;
+pub(crate) use write::write_in;
 
 use crate::Finding;
 

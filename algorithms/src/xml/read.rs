@@ -57,7 +57,7 @@ fn read_schedule(bytes: &mut dyn Read) -> Result<Schedule, ReadError> {
             min: min.optional(Attribute::unsigned)?.unwrap_or(0),
             max: bound.filter(|&max| max != 0).map(|max| max - excluded),
         },
-        programs: read_numbered(&mut document, &root, "gpu", read_program)?,
+        programs: read_numbered(&mut document, &root, "gpu", read_program, |_| ())?,
     };
     document.close()?;
 
@@ -73,12 +73,13 @@ fn read_schedule(bytes: &mut dyn Read) -> Result<Schedule, ReadError> {
     Ok(schedule)
 }
 
-/// The next child of `parent` called `name`. Unknown elements are skipped, but one of the format's
-/// own in the wrong place is a mistake that skipping would hide.
+/// The next child of `parent` called `name`. Unknown elements go to `unknown`, but one of the
+/// format's own in the wrong place is a mistake that skipping would hide.
 fn next_named(
     document: &mut Document,
     parent: &Element,
     name: &str,
+    mut unknown: impl FnMut(&Element),
 ) -> Result<Option<Element>, ReadError> {
     while let Some(child) = document.child(parent)? {
         match child.name() {
@@ -87,7 +88,7 @@ fn next_named(
                 let parent = parent.name();
                 return Err(child.error(format!("<{found}> cannot be directly inside <{parent}>")));
             }
-            _ => {}
+            _ => unknown(&child),
         }
     }
     Ok(None)
@@ -99,9 +100,10 @@ fn read_numbered<T>(
     parent: &Element,
     name: &str,
     read_child: impl Fn(&mut Document, &Element) -> Result<(u32, T), ReadError>,
+    mut unknown: impl FnMut(&Element),
 ) -> Result<Vec<T>, ReadError> {
     let mut children = Vec::new();
-    while let Some(child) = next_named(document, parent, name)? {
+    while let Some(child) = next_named(document, parent, name, &mut unknown)? {
         let (id, item) = read_child(document, &child)?;
         children.push((id, child.line, item));
     }
@@ -124,12 +126,18 @@ fn read_program(document: &mut Document, gpu: &Element) -> Result<(u32, Program)
     let [id, scratch] = attributes(gpu, ["id", "s_chunks"])?;
     let id = id.at_most(limits::RANKS as u32 - 1)?;
     let stated = scratch.optional(|scratch| scratch.at_most(limits::CHUNKS))?;
-    let mut program = Program {
-        scratch_chunks: 0,
-        blocks: read_numbered(document, gpu, "tb", read_block)?,
-    };
+    let mut program = Program::default();
+    let keep_copy = |other: &Element| program.copies.extend(read_copy(other));
+    program.blocks = read_numbered(document, gpu, "tb", read_block, keep_copy)?;
     program.scratch_chunks = stated.unwrap_or_else(|| program.scratch_used());
     Ok((id, program))
+}
+
+/// A `<copy>` has no effect, so one that makes no sense is no error.
+fn read_copy(element: &Element) -> Option<[u32; 2]> {
+    let offsets = attributes(element, ["i_off", "o_off"]).ok()?;
+    let [input, output] = offsets.map(|offset| offset.unsigned().ok());
+    (element.name() == "copy").then_some([input?, output?])
 }
 
 fn read_block(document: &mut Document, tb: &Element) -> Result<(u32, Block), ReadError> {
@@ -142,7 +150,7 @@ fn read_block(document: &mut Document, tb: &Element) -> Result<(u32, Block), Rea
         steps: Vec::new(),
         line: tb.line,
     };
-    while let Some(step) = next_named(document, tb, "step")? {
+    while let Some(step) = next_named(document, tb, "step", |_| ())? {
         block.steps.push(read_step(&step)?);
     }
     block.steps.shrink_to_fit();

@@ -6,6 +6,7 @@ use std::fmt::{self, Display, Formatter};
 
 use quick_xml::escape::escape;
 
+use crate::convert::Dialect;
 use crate::{Block, Collective, Location, Schedule, Step};
 
 /// Writes a schedule with every attribute that either upstream dialect requires.
@@ -13,7 +14,11 @@ use crate::{Block, Collective, Location, Schedule, Step};
 /// Where the dialects conflict it follows Azure and RCCL: `reducescatter` has no underscore, and
 /// `maxBytes` is inclusive, with 0 for no bound.
 pub fn write(schedule: &Schedule) -> String {
-    Xml(schedule).to_string()
+    write_in(schedule, Dialect::Azure)
+}
+
+pub(crate) fn write_in(schedule: &Schedule, dialect: Dialect) -> String {
+    Xml(schedule, dialect).to_string()
 }
 
 pub(super) fn collective_name(collective: Collective) -> &'static str {
@@ -25,25 +30,38 @@ pub(super) fn collective_name(collective: Collective) -> &'static str {
     }
 }
 
-struct Xml<'a>(&'a Schedule);
+struct Xml<'a>(&'a Schedule, Dialect);
 
 impl Display for Xml<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let schedule = self.0;
+        let Self(schedule, dialect) = *self;
+        let max = schedule.sizes.max;
+        let (collective, out_of_place, max) = match dialect {
+            Dialect::Azure => (
+                collective_name(schedule.collective),
+                format!(" outofplace=\"{}\"", u8::from(schedule.out_of_place)),
+                max.map_or(0, |max| max.max(1)),
+            ),
+            Dialect::Microsoft => (
+                match schedule.collective {
+                    Collective::ReduceScatter => "reduce_scatter",
+                    other => collective_name(other),
+                },
+                String::new(),
+                max.map_or(0, |max| max + 1),
+            ),
+        };
         writeln!(
             f,
             "<algo name=\"{}\" proto=\"{}\" nchannels=\"{}\" nchunksperloop=\"{}\" ngpus=\"{}\" \
-             coll=\"{}\" inplace=\"{}\" outofplace=\"{}\" minBytes=\"{}\" maxBytes=\"{}\">",
+             coll=\"{collective}\" inplace=\"{}\"{out_of_place} minBytes=\"{}\" maxBytes=\"{max}\">",
             escape(schedule.name.replace(char::is_control, " ")),
             schedule.protocol.name(),
             schedule.channels,
             schedule.chunks,
             schedule.ranks(),
-            collective_name(schedule.collective),
             u8::from(schedule.in_place),
-            u8::from(schedule.out_of_place),
             schedule.sizes.min,
-            schedule.sizes.max.map_or(0, |max| max.max(1)),
         )?;
         for (rank, program) in schedule.programs.iter().enumerate() {
             writeln!(

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::{env, fs};
 
+use oxccl_algorithms::tools::fifo_slots;
 use oxccl_algorithms::{Rank, load, verify, xml};
 
 #[test]
@@ -22,6 +23,11 @@ fn verdicts_and_roots_match_the_index() {
                 let root = note.split("; ").find_map(|part| part.strip_prefix("root="));
                 let root = root.map(|root| Rank(root.parse().unwrap()));
                 assert_eq!(verified.root(), root, "{file}");
+                let [small, large] = [u32::MAX, 1].map(|chunks| fifo_slots(&verified, chunks));
+                assert!(
+                    note.contains(&format!("fifo={small}/{large}")),
+                    "{file}: {small}/{large}"
+                );
                 let rewritten = verify(xml::read(&xml::write(verified.schedule())).unwrap());
                 assert_eq!(rewritten.unwrap().dataflow(), verified.dataflow(), "{file}");
             }

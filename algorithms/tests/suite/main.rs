@@ -1,5 +1,7 @@
 //! Tests of the crate through its public interface.
 
+mod builder;
+mod convert;
 mod corpus;
 mod fixture;
 mod generators;

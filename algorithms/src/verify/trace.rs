@@ -1,0 +1,74 @@
+//! One run of a schedule, as far as it gets, for drawing.
+
+use super::connections;
+use super::graph::Graph;
+use super::run::Run;
+use super::steps::Steps;
+use super::structure;
+use crate::dataflow::Origin;
+use crate::{Buffer, Placement, Rank, Schedule};
+
+/// When each step can run, and how chunks pass from step to step.
+///
+/// Steps are numbered through by rank, block and position.
+#[derive(Debug)]
+pub struct Trace {
+    /// For each step, the longest chain of steps before it, or `None` if it never runs.
+    pub times: Vec<Option<u32>>,
+    /// For each step that receives, the one that sends to it.
+    pub senders: Vec<Option<u32>>,
+    /// What the steps do to single chunks. A move's sources come before it.
+    pub moves: Vec<TracedMove>,
+    /// For each rank and input chunk, the move that stands for it, if it is used.
+    pub inputs: Vec<Vec<Option<u32>>>,
+    /// For each rank and output chunk, the move that leaves its final value.
+    pub outputs: Vec<Vec<Option<u32>>>,
+}
+
+/// One chunk's passage through one step. The moves of a step are in the order of its chunks.
+#[derive(Debug)]
+pub struct TracedMove {
+    /// `None` for what a chunk of memory holds at the start.
+    pub step: Option<u32>,
+    /// The moves whose values it takes in.
+    pub sources: Vec<u32>,
+}
+
+/// `None` if the schedule is malformed.
+pub fn trace(schedule: &Schedule, placement: Placement) -> Option<Trace> {
+    structure::check(schedule).ok()?;
+    let steps = Steps::new(schedule);
+    let senders = connections::pair(&steps).ok()?;
+    let graph = Graph::new(&steps, &senders);
+    let mut times = vec![None; steps.len()];
+    for &step in &graph.order {
+        let before = graph.before.of(step).iter();
+        let latest = before.filter_map(|&id| times[id as usize]).max();
+        times[step as usize] = Some(latest.map_or(0, |time: u32| time + 1));
+    }
+
+    let run = Run::new(&steps, &graph, &senders, placement);
+    let mut inputs = vec![vec![None; schedule.input_chunks() as usize]; schedule.ranks()];
+    for (id, done) in (0..).zip(&run.moves) {
+        let value = run.values[done.value.index()];
+        if let (None, Origin::Input(chunk)) = (done.step, value.origin) {
+            inputs[value.rank.index()][chunk as usize] = Some(id);
+        }
+    }
+    let outputs = (0..schedule.ranks() as u32).map(|rank| {
+        let cell = |chunk| run.memory.cell(Rank(rank), Buffer::Output.at(chunk));
+        let chunks = 0..schedule.output_chunks();
+        chunks.map(|c| run.writers[cell(c) as usize]).collect()
+    });
+    let moves = run.moves.iter().map(|done| TracedMove {
+        step: done.step,
+        sources: done.sources().collect(),
+    });
+    Some(Trace {
+        times,
+        moves: moves.collect(),
+        inputs,
+        outputs: outputs.collect(),
+        senders,
+    })
+}
