@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use oxccl::algorithms::{self, Algorithm, Nodes, Rank, Request, Verified, xml};
+use oxccl::algorithms::{self, Algorithm, Nodes, Rank, Refusal, Request, Verified, xml};
 use oxccl::{Collective, DataType, Protocol};
 
 use crate::job::Operator;
@@ -12,10 +12,29 @@ use crate::{Status, parse};
 
 /// Reads and verifies a schedule that a command cannot do without.
 pub fn load(path: &Path) -> Result<Verified> {
-    algorithms::load(path).map_err(|refusal| {
-        let explanation = indented(&refusal.to_string());
-        anyhow!("{}: {}\n{explanation}", path.display(), refusal.verdict())
-    })
+    algorithms::load(path).map_err(|refusal| anyhow!(refused(path, &refusal)))
+}
+
+/// The line with the verdict, and the explanation.
+pub fn refused(path: &Path, refusal: &Refusal) -> String {
+    let explanation = indented(&refusal.to_string());
+    format!("{}: {}\n{explanation}", path.display(), refusal.verdict())
+}
+
+pub fn print_verdict(path: &Path, outcome: &Result<Verified, Refusal>) -> Result<Status> {
+    match outcome {
+        Ok(verified) => {
+            say!("{}: ok", path.display())?;
+            for note in verified.notes() {
+                say!("{}", indented(&note.to_string()))?;
+            }
+            Ok(Status::Success)
+        }
+        Err(refusal) => {
+            say!("{}", refused(path, refusal))?;
+            Ok(Status::Failure)
+        }
+    }
 }
 
 fn indented(text: &str) -> String {
@@ -34,17 +53,8 @@ impl Check {
     pub fn run(&self) -> Result<Status> {
         let mut status = Status::Success;
         for path in &self.files {
-            match load(path) {
-                Ok(verified) => {
-                    say!("{}: ok", path.display())?;
-                    for note in verified.notes() {
-                        say!("{}", indented(&note.to_string()))?;
-                    }
-                }
-                Err(refusal) => {
-                    say!("{refusal}")?;
-                    status = Status::Failure;
-                }
+            if print_verdict(path, &algorithms::load(path))? != Status::Success {
+                status = Status::Failure;
             }
         }
         Ok(status)

@@ -15,6 +15,7 @@ macro_rules! say {
 mod bench;
 mod check;
 mod compare;
+mod convert;
 mod files;
 mod job;
 mod launcher;
@@ -24,10 +25,12 @@ mod machine;
 mod mpi;
 mod nccl;
 mod options;
+mod page;
 mod parse;
 mod report;
 mod rig;
 mod run;
+mod show;
 mod sweep;
 mod team;
 
@@ -78,6 +81,16 @@ enum Command {
   oxccl emit ring.xml
   oxccl emit ring.xml --protocol Direct -d bfloat16 -o max")]
     Emit(files::Emit),
+    /// Describe a schedule, or draw it and its faults on a page
+    #[command(after_help = "Examples:
+  oxccl show ring.xml --size 64M
+  oxccl show ring.xml --html ring.html")]
+    Show(show::Show),
+    /// Print a schedule mended, or in the dialect of another runtime
+    #[command(after_help = "Examples:
+  oxccl convert ring.xml --dialect microsoft --placement out > msccl.xml
+  oxccl convert synthesized.xml --repair > mended.xml")]
+    Convert(convert::Convert),
 }
 
 /// The exit status. Wrong values get the one they have in nccl-tests, and clap's errors get 2.
@@ -127,6 +140,8 @@ impl Command {
             Self::Check(check) => check.run(),
             Self::Gen(generate) => generate.run(),
             Self::Emit(emit) => emit.run(),
+            Self::Show(show) => show.run(),
+            Self::Convert(convert) => convert.run(),
         }
     }
 }

@@ -46,6 +46,11 @@ pub fn network_source(schedule: &Verified, data_type: DataType, op: ReduceOp) ->
     schedule_source(&plan, Protocol::Simple, Operator::new(data_type, op), true)
 }
 
+/// Each compiler pass with what it does to a schedule, in words.
+pub fn passes(schedule: &Verified) -> Vec<(&'static str, String)> {
+    Plan::new(schedule, false).account()
+}
+
 /// A cubin for architecture `sm`, through the cache.
 pub fn compile(source: &str, sm: u32, settings: &Settings) -> Result<Vec<u8>, Error> {
     Ok(compiler(settings).cubin(source, sm)?)

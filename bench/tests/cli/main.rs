@@ -1,13 +1,17 @@
 //! The `oxccl` binary as a user runs it, on the host backend.
 
 mod bench;
+mod browser;
 mod compare;
+mod convert;
 mod files;
 mod mpi_hosts;
 mod odd_input;
 mod plugin;
 mod processes;
 mod run;
+mod show;
+mod tutorial;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -102,7 +106,9 @@ impl Shell {
 
 #[test]
 fn every_command_has_help_with_examples() {
-    for command in ["bench", "compare", "run", "check", "gen", "emit"] {
+    for command in [
+        "bench", "compare", "run", "check", "gen", "emit", "show", "convert",
+    ] {
         let help = Shell::new().ok(&format!("{command} --help"));
         assert!(help.contains(&format!("\n  oxccl {command} ")), "{help}");
     }

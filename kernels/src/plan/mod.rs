@@ -10,6 +10,7 @@
 //! tick waits only for earlier ticks of peers, which rules out deadlock. A staged transfer passes
 //! through a *cell* of a FIFO. A *frame* is the cells of one slice, and a FIFO holds a few frames.
 
+mod account;
 mod classes;
 mod depth;
 mod direct;

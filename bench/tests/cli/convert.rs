@@ -1,0 +1,89 @@
+//! `convert`.
+
+use std::{env, fs};
+
+use crate::{SWAP, Shell};
+
+const ADVICE: &str = "`oxccl convert --repair` mends this";
+
+/// Converts, and gives the first line of a result that `check` accepts.
+#[track_caller]
+fn converted(shell: &Shell, arguments: &str) -> String {
+    let text = shell.ok(&format!("convert {arguments}"));
+    shell.write("converted.xml", &text);
+    shell.ok("check converted.xml");
+    text.lines().next().unwrap().to_owned()
+}
+
+#[test]
+fn check_suggests_a_repair_only_where_it_works() {
+    let shell = Shell::new();
+    let ring = shell.ok("gen ring reduce_scatter --ranks 3");
+    let sums_in_input = ring.replace(
+        r#"type="rrs" srcbuf="i" srcoff="1" dstbuf="i" dstoff="-1""#,
+        r#"type="rrcs" srcbuf="i" srcoff="1" dstbuf="i" dstoff="1""#,
+    );
+    shell.write("spoils.xml", &sums_in_input);
+    assert!(shell.run("check spoils.xml").stdout.contains(ADVICE));
+    shell.fails("convert spoils.xml", 1, ADVICE);
+    converted(&shell, "spoils.xml --repair");
+    shell.ok("bench reduce_scatter --schedule converted.xml --sizes 3K");
+
+    shell.write(
+        "lossy.xml",
+        &sums_in_input.replacen(r#"type="rrc""#, r#"type="r""#, 1),
+    );
+    assert!(!shell.run("check lossy.xml").stdout.contains(ADVICE));
+    shell.fails("convert lossy.xml --repair", 1, "--repair cannot mend this");
+    assert_eq!(
+        shell.ok("convert swap.xml --repair"),
+        shell.ok("convert swap.xml")
+    );
+}
+
+#[test]
+fn a_dialect_says_what_it_gives_up() {
+    let shell = Shell::new();
+    shell.write("ring.xml", &shell.ok("gen ring all_reduce --ranks 4"));
+    let said = shell.run("convert ring.xml --dialect microsoft").stderr;
+    assert!(
+        said.contains("only calls in place") && said.contains("NCCL_ALGO"),
+        "{said}"
+    );
+    let header = converted(&shell, "ring.xml --dialect microsoft --placement out");
+    assert!(header.contains(r#" inplace="0" minBytes"#), "{header}");
+    assert!(converted(&shell, "ring.xml --dialect azure").contains(r#"outofplace="1""#));
+
+    shell.write("custom.xml", &SWAP.replace("allgather", "custom"));
+    shell.fails(
+        "convert custom.xml --dialect azure",
+        1,
+        "Azure's runtime cannot run custom.xml",
+    );
+}
+
+/// Each file is mended if `check` suggests it, and else is right already or stays refused.
+#[test]
+#[ignore = "needs OXCCL_CORPUS"]
+fn the_corpus_converts() {
+    let corpus = env::var("OXCCL_CORPUS").expect("OXCCL_CORPUS is set");
+    let shell = Shell::new();
+    std::os::unix::fs::symlink(&corpus, shell.path("corpus")).unwrap();
+    let mut repaired = 0;
+    for row in fs::read_to_string(format!("{corpus}/index.tsv"))
+        .unwrap()
+        .lines()
+        .skip(1)
+    {
+        let file = format!("corpus/{}", row.split('\t').next().unwrap());
+        let checked = shell.run(&format!("check {file}"));
+        let is_mendable = checked.stdout.contains(ADVICE);
+        repaired += usize::from(is_mendable);
+        if checked.status == 0 || is_mendable {
+            converted(&shell, &format!("{file} --repair --dialect microsoft"));
+        } else {
+            shell.fails(&format!("convert {file} --repair"), 1, "cannot mend");
+        }
+    }
+    assert!(repaired >= 2);
+}
