@@ -43,17 +43,24 @@ impl GpuMachine {
 
     /// GB/s each way, for copies to and from pinned host memory at once.
     pub fn pinned_copy_rate(&self) -> Result<f64> {
+        // Two streams may share a queue in hardware, as under MPS, and then take turns.
+        const STREAMS_TRIED: usize = 3;
+        let context = self.memory.stream(0).context();
+        let streams = (0..STREAMS_TRIED).map(|_| context.new_stream());
+        let streams = streams.collect::<Result<Vec<_>, _>>()?;
+        let rate = |best: f64, up| Ok(best.max(self.pinned_copy_rate_with(up)?));
+        streams.iter().try_fold(0.0, rate)
+    }
+
+    fn pinned_copy_rate_with(&self, up: &Arc<CudaStream>) -> Result<f64> {
         let (down, [from, to]) = (self.memory.stream(0), self.memory.allocations[0]);
-        let (up, bytes) = (
-            down.context().new_stream()?,
-            self.memory.bytes.min(PINNED_BYTES),
-        );
+        let bytes = self.memory.bytes.min(PINNED_BYTES);
         // SAFETY: the pinned memory has a half for each way, and the allocations are idle.
         let microseconds = unsafe {
             let pinned = result::malloc_host(2 * bytes, 0)?;
             pinned.cast::<u8>().write_bytes(FILLER, 2 * bytes);
             let (first, second) = (pinned as u64, pinned as u64 + bytes as u64);
-            let microseconds = time(&[(down, first, from), (&up, to, second)], bytes)?;
+            let microseconds = time(&[(down, first, from), (up, to, second)], bytes)?;
             result::free_host(pinned)?;
             microseconds
         };
