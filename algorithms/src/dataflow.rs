@@ -36,6 +36,16 @@ pub struct Value {
     pub origin: Origin,
 }
 
+/// A value that a step writes or sends.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Handled {
+    pub rank: Rank,
+    pub block: u32,
+    pub step: u32,
+    pub value: ValueId,
+}
+
 /// How a value comes to be. Each rank's initial chunks appear at most once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {

@@ -1,8 +1,10 @@
 //! The `bench` command: the table of nccl-tests.
 
 use std::env;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use clap::Args;
 use oxccl::Settings;
 use oxccl::algorithms::Placement;
 use serde_json::json;
@@ -10,13 +12,29 @@ use serde_json::json;
 use crate::Status;
 use crate::library::Ours;
 use crate::machine::{Devices, Machine, gpu};
-use crate::options::Options;
+use crate::options::{OURS, Options};
 use crate::report::{self, Cell, NOT_APPLICABLE, Report, fitted};
 use crate::rig::Rig;
 use crate::sweep::Sweep;
+use crate::trace::Tracer;
 
-pub fn run(options: &Options) -> Result<Status> {
+#[derive(Args)]
+pub struct BenchOptions {
+    #[command(flatten)]
+    shared: Options,
+    /// Write when each step of the last timed call started, waited and ended, for Perfetto
+    #[arg(long, value_name = "FILE", help_heading = OURS)]
+    trace: Option<PathBuf>,
+}
+
+pub fn run(bench: &BenchOptions) -> Result<Status> {
+    let options = &bench.shared;
     let mut sweep = Sweep::new(options, Settings::from_env()?)?;
+    let tracer = bench
+        .trace
+        .as_ref()
+        .map(|path| Tracer::new(path, &mut sweep));
+    let mut tracer = tracer.transpose()?;
     let least_bandwidth = least_bandwidth()?;
     let devices = Devices::open(options.backend, &sweep)?;
     let allocate = |context: &_, bytes| gpu::allocate(options, context, bytes);
@@ -24,7 +42,8 @@ pub fn run(options: &Options) -> Result<Status> {
     let mut rig = Rig::new(&sweep, machine, 1)?;
     let mut ours = Ours::new(&rig.machine, &sweep)?;
     let mut report = Report::begin(&rig, &ours)?;
-    let outcome = table(&mut rig, &mut ours, &mut report)
+    let outcome = table(&mut rig, &mut ours, &mut report, &mut tracer)
+        .and_then(|bandwidth| tracer.map_or(Ok(()), Tracer::finish).map(|()| bandwidth))
         .and_then(|bandwidth| summary(&rig, &mut report, bandwidth, least_bandwidth));
     report.finish(&rig, &ours, outcome)
 }
@@ -46,7 +65,12 @@ fn columns(time: &str, algorithm: &str, bus: &str, wrong: &str) -> String {
 }
 
 /// Prints the table, and returns the average bus bandwidth.
-fn table(rig: &mut Rig, ours: &mut Ours, report: &mut Report) -> Result<f64> {
+fn table(
+    rig: &mut Rig,
+    ours: &mut Ours,
+    report: &mut Report,
+    tracer: &mut Option<Tracer>,
+) -> Result<f64> {
     let sweep = rig.sweep;
     let cpu_time = sweep.options.cpu_time;
     say!("#\n#{:>74}{:>31}", "out-of-place", "in-place")?;
@@ -76,6 +100,9 @@ fn table(rig: &mut Rig, ours: &mut Ours, report: &mut Report) -> Result<f64> {
             }
             let job = job.placed(placement);
             let mut cell = Cell::new(&rig.race(&mut [ours], &job)?[0], cpu_time);
+            if let Some(tracer) = tracer {
+                tracer.add(rig, ours, &job)?;
+            }
             cell.wrong = rig.check(ours, &job)?;
             let (algorithm, bus) = cell.bandwidths(&job);
             let time = fitted(cell.time(), 7);

@@ -129,7 +129,7 @@ impl Library for Ours {
     }
 }
 
-fn our_call(collective: Collective, job: &Job, arguments: &Arguments) -> Call {
+pub fn our_call(collective: Collective, job: &Job, arguments: &Arguments) -> Call {
     Call {
         collective,
         input: arguments.input,

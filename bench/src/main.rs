@@ -33,6 +33,7 @@ mod run;
 mod show;
 mod sweep;
 mod team;
+mod trace;
 
 use std::{env, io};
 
@@ -54,7 +55,7 @@ enum Command {
   oxccl bench all_gather --schedule ring.xml --sizes 1K,1M -d half -J out.json
   oxccl bench alltoall -g 4 -b 1K -e 1M -f 4 --backend host
   mpirun -np 8 oxccl bench all_reduce -b 8 -e 128M -f 2")]
-    Bench(options::Options),
+    Bench(bench::BenchOptions),
     /// Run one sweep through oxccl and stock NCCL, in alternating rounds
     #[command(after_help = "Examples:
   oxccl compare all_reduce -b 1K -e 1G -f 4 -g 8 -n 100 -G 5 --max-batch-bytes 2G

@@ -9,7 +9,7 @@ use oxccl::DataType;
 use crate::job::{Operation, Operator};
 use crate::parse::{self, OrAll, at_least, within};
 
-const OURS: &str = "Options beyond nccl-tests";
+pub const OURS: &str = "Options beyond nccl-tests";
 
 #[derive(Args, Clone)]
 pub struct Options {

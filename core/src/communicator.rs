@@ -19,6 +19,7 @@ use crate::memo::{Found, Key, Memo, Ready};
 use crate::register::Register;
 use crate::selection::Selection;
 use crate::tally::Tally;
+use crate::trace::Trace;
 use crate::world::{self, World};
 use crate::{Call, Choice, Direction, Error, PassedOver, Protocol, Settings, Transfer, call};
 
@@ -401,6 +402,24 @@ impl Communicator {
     /// The memory that this rank holds for links and tables. It does not grow with message size.
     pub fn memory_bytes(&self) -> usize {
         self.world.mesh.bytes() as usize + self.gpu().map_or(0, GpuRank::bytes)
+    }
+
+    /// What the rank's latest collective did, which was `call` and has ended. See [`Settings::traces`].
+    #[doc(hidden)]
+    pub fn last_trace(&mut self, call: &Call) -> Result<Trace, Error> {
+        let call = call.checked(self.rank, self.ranks())?;
+        let ready = self.memo.get(&(Key::of(&call), self.expects_direct(&call)));
+        let ready = ready.ok_or(Error::InvalidArgument("no such call has been made".into()))?;
+        Ok(Trace {
+            tracks: match &self.backend {
+                Some(Backend::Gpu(gpu)) => gpu.tracks(ready)?,
+                Some(Backend::Host(host)) => host.tracks()?,
+                None => Vec::new(),
+            },
+            candidate: ready.candidate.clone(),
+            launched: ready.prepared.protocol(),
+            rank: self.rank,
+        })
     }
 
     /// For tests: moves the counters on as if `by` more slices had passed. All ranks must be idle.

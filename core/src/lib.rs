@@ -54,6 +54,7 @@ mod terms;
 mod together;
 #[doc(hidden)]
 pub mod tools;
+mod trace;
 mod watchdog;
 mod world;
 

@@ -9,6 +9,8 @@ use oxccl_kernels::{Operator, Plan};
 use crate::backend::compiler;
 use crate::{DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
 
+pub use crate::trace::Trace;
+pub use oxccl_kernels::SourceStep;
 pub use oxccl_kernels::cuda::transfers_source;
 pub use oxccl_transports::bootstrap::{Bootstrap, Seat};
 
@@ -49,6 +51,18 @@ pub fn network_source(schedule: &Verified, data_type: DataType, op: ReduceOp) ->
 /// Each compiler pass with what it does to a schedule, in words.
 pub fn passes(schedule: &Verified) -> Vec<(&'static str, String)> {
     Plan::new(schedule, false).account()
+}
+
+/// A schedule's kernel as `bench --trace` runs it.
+pub fn traced_source(schedule: &Verified, protocol: Protocol) -> String {
+    let mut plan = Plan::new(schedule, false);
+    plan.trace(schedule);
+    schedule_source(
+        &plan,
+        protocol,
+        Operator::new(DataType::F32, ReduceOp::Sum),
+        false,
+    )
 }
 
 /// A cubin for architecture `sm`, through the cache.

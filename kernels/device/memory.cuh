@@ -90,6 +90,12 @@ OX_INLINE void admit_next_kernel() {
 #endif
 }
 
+OX_INLINE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 // Ends a wait that has been aborted or has passed its deadline.
 class Patience {
  public:
@@ -104,8 +110,7 @@ class Patience {
   // A wait that is long or ends here is noted in the report, for the host's warnings and errors.
   OX_INLINE bool has_run_out(u32 cause, u32 peer, u32 step) {
     const bool is_aborted = load64(watch.abort) != 0;
-    u64 now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    const u64 now = nanoseconds();
     if (since == 0) since = now;
     const u64 waited = now - since;
     const bool ends = is_aborted | (waited >= watch.timeout_ns);

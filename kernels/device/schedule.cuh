@@ -36,6 +36,9 @@ template <class Kernel> class Block {
   bool entered = false;
   // The counters when the call began: ticks and failure, then LL's or the meetings'.
   Word128 status, counts;
+#ifdef OX_TRACE
+  Log log{launch.events};
+#endif
 
   OX_INLINE u64 ticks() const { return status.low; }
   OX_INLINE const u8* table() const { return Kernel::kTableFits ? table_copy : (const u8*)tiling->table; }
@@ -239,7 +242,13 @@ template <class Kernel> class Block {
           admitted = true;
         }
         if (Kernel::kDirect && has_work) has_work = bind(job, placed);
+#ifdef OX_TRACE
+        const u64 start = nanoseconds();
+#endif
         if (has_work) run_job(job);
+#ifdef OX_TRACE
+        if (has_work) log.add(start, job.polled, first + (next >> spread), tick, tiling != &launch.tiling);
+#endif
         if (is_dealt) next += warps;
       } while (next < jobs);
       next -= jobs;

@@ -16,9 +16,26 @@ struct Job {
   u32 part, parts, rows;
   u32 shape, lane, tick, slice;
   bool completes;
+#ifdef OX_TRACE
+  // Nanoseconds spent on polls that failed.
+  u32 polled = 0;
+#endif
 
   // Added late, because `flag_base` may still be loading while the sources are requested.
   OX_INLINE u64 flag() const { return flag_base + slice + 1; }
+};
+
+// Times the polls of one wait. Without tracing it is empty.
+struct Stopwatch {
+#ifdef OX_TRACE
+  u64 since = nanoseconds();
+  OX_INLINE void charge(Job& job) {
+    const u64 now = nanoseconds();
+    job.polled += now - since, since = now;
+  }
+#else
+  OX_INLINE void charge(Job&) {}
+#endif
 };
 
 // Ends the warp. Its block goes on to the end of the call, whose result the host knows to be void.
@@ -178,6 +195,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
       for (const Word128& word : words.value[s].row) wrong |= Wire::wrong_flag(word, job.flag());
       return Wire::holds_flag(job.lane) ? wrong : 0;
     };
+    Stopwatch stopwatch;
     for (Patience patience(launch.watch);;) {
       if (Wire::kNeedsWholeLines) __syncwarp();
 #pragma unroll
@@ -189,6 +207,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 #pragma unroll
       for (int s = 0; s < kCount; ++s) wrong |= wrong_flags(s);
       if (!__any_sync(kAllLanes, wrong != 0)) break;
+      stopwatch.charge(job);
       if (!patience.is_due()) continue;
       int late = 0;
 #pragma unroll
@@ -204,7 +223,8 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 
   // Frames change size from call to call, so a FIFO must be empty before a new call fills it.
   OX_INLINE void await_credit() const {
-    for (Patience patience(launch.watch); __any_sync(kAllLanes, job.credit.low < job.credit.high);) {
+    Stopwatch stopwatch;
+    for (Patience patience(launch.watch); __any_sync(kAllLanes, job.credit.low < job.credit.high); stopwatch.charge(job)) {
       const bool is_full = job.credit.low < job.credit.high;
       if (is_full) job.credit.low = load64(job.credit_address);
       if (__any_sync(kAllLanes, is_full && patience.runs_out(kNoRoom, job.sink_peer, job.tick))) give_up(launch);

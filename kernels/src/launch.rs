@@ -92,6 +92,8 @@ device_struct! {
         /// The address and length of a number that `scalar` must be multiplied by, or zeros.
         scalar_at: u64,
         scalar_bytes: u64,
+        /// The address of a traced kernel's events.
+        events: u64,
     }
 }
 

@@ -13,6 +13,7 @@ mod operator;
 mod plan;
 mod protocol;
 mod table;
+mod trace;
 mod workload;
 
 use std::path::PathBuf;
@@ -22,8 +23,9 @@ pub use element::{DataType, ReduceOp, Scalar};
 pub use group::{Direction, Queues, Transfer};
 pub use launch::{Buffers, Prepared};
 pub use operator::Operator;
-pub use plan::Plan;
+pub use plan::{Plan, SourceStep};
 pub use protocol::Protocol;
+pub use trace::{Event, Track};
 
 /// Why a kernel could not be made or run.
 #[derive(Debug, thiserror::Error)]

@@ -1,6 +1,7 @@
 //! One rank's tasks, in the form that both the kernel and the host executor read.
 
 use oxccl_algorithms::cost::Hop;
+use oxccl_algorithms::dataflow::ValueId;
 use oxccl_transports::{DeviceStruct, device_struct};
 
 /// The memory that an [`Operand`] names.
@@ -106,6 +107,8 @@ pub(crate) struct Table {
     pub(crate) neighbours: Vec<Neighbour>,
     /// In order of depth.
     pub(crate) steps: Vec<Step>,
+    /// What each step makes. Only traces ask.
+    pub(crate) results: Vec<Option<ValueId>>,
     pub(crate) operands: Vec<Operand>,
     /// For each depth up to one past the last, the first step that is at least so deep.
     pub(crate) stages: Vec<u32>,
@@ -130,8 +133,13 @@ impl Table {
 
     /// The steps that have a slice in `tick`.
     pub(crate) fn steps_in(&self, tick: u32, slices: u32) -> &[Step] {
+        &self.steps[self.places_in(tick, slices)]
+    }
+
+    /// Where those steps are in the table.
+    pub(crate) fn places_in(&self, tick: u32, slices: u32) -> std::ops::Range<usize> {
         let stage = |depth: u32| self.stages[(depth as usize).min(self.stages.len() - 1)] as usize;
-        &self.steps[stage((tick + 1).saturating_sub(slices))..stage(tick + 1)]
+        stage((tick + 1).saturating_sub(slices))..stage(tick + 1)
     }
 
     /// Each class that this table, which is `rank`'s, moves between ranks.

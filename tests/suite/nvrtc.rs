@@ -245,3 +245,25 @@ fn every_access_to_global_memory_has_system_scope() {
     }
     failures.finish();
 }
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn only_a_traced_kernel_logs_events() {
+    let schedule = built_in(Algorithm::Ring, Collective::AllReduce, 3, 0);
+    for protocol in [Protocol::Ll, Protocol::Direct] {
+        // All other stores to global memory are at system scope.
+        let logs = |source: &str| {
+            let ptx = tools::compile_ptx(source, 90, &uncached()).unwrap();
+            let is_plain = |line: &str| {
+                ["st.global.", "st.u", "st.v2", "st.v4"]
+                    .iter()
+                    .any(|store| line.trim().starts_with(store))
+            };
+            ptx.lines().any(is_plain)
+        };
+        assert!(logs(&tools::traced_source(&schedule, protocol)));
+        assert!(!logs(
+            &Kernel::float_sum("ring", &schedule, protocol).source
+        ));
+    }
+}

@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
-use crate::Error;
 use crate::host::HostMemory;
+use crate::{DeviceStruct, Error};
 
 /// Puts what was being tried into a driver error.
 pub trait Attempt<T> {
@@ -173,6 +173,15 @@ impl DeviceMemory {
         let bytes = contents.len().min(self.bytes);
         // SAFETY: both ranges are this long.
         unsafe { copy(&self.context, self.address, contents.as_ptr() as u64, bytes) }
+    }
+
+    /// A copy of what it holds.
+    pub fn read<T: DeviceStruct + Default>(&self) -> Result<Vec<T>, Error> {
+        let mut values = vec![T::default(); self.bytes / size_of::<T>()];
+        let (to, bytes) = (values.as_mut_ptr() as u64, size_of_val(&values[..]));
+        // SAFETY: both ranges are that long, and any bytes make a struct of integers.
+        unsafe { copy(&self.context, to, self.address, bytes) }?;
+        Ok(values)
     }
 
     /// Where it starts.

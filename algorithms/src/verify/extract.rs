@@ -10,16 +10,7 @@ pub fn dataflow(run: &Run, root: Option<Rank>) -> Dataflow {
         outputs: outputs(run, root),
         ..Dataflow::default()
     };
-    let mut live = vec![false; run.values.len()];
-    for output in flow.outputs.iter().flatten().flatten() {
-        live[output.index()] = true;
-    }
-    for (id, value) in run.values.iter().enumerate().rev() {
-        for operand in value.origin.operands() {
-            live[operand.index()] |= live[id];
-        }
-    }
-
+    let live = live(run, &flow.outputs);
     let mut new_ids: Vec<ValueId> = Vec::with_capacity(live.len());
     for (&Value { rank, origin }, live) in run.values.iter().zip(live) {
         new_ids.push(ValueId(flow.values.len() as u32));
@@ -41,7 +32,21 @@ pub fn dataflow(run: &Run, root: Option<Rank>) -> Dataflow {
     flow
 }
 
-fn outputs(run: &Run, root: Option<Rank>) -> Vec<Vec<Option<ValueId>>> {
+/// Whether each value reaches one of the outputs.
+pub fn live(run: &Run, outputs: &[Vec<Option<ValueId>>]) -> Vec<bool> {
+    let mut live = vec![false; run.values.len()];
+    for output in outputs.iter().flatten().flatten() {
+        live[output.index()] = true;
+    }
+    for (id, value) in run.values.iter().enumerate().rev() {
+        for operand in value.origin.operands() {
+            live[operand.index()] |= live[id];
+        }
+    }
+    live
+}
+
+pub fn outputs(run: &Run, root: Option<Rank>) -> Vec<Vec<Option<ValueId>>> {
     let schedule = run.steps.schedule;
     let output = |rank, chunk| {
         let value = run.last_move(rank, Buffer::Output.at(chunk))?.value;

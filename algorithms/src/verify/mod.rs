@@ -10,6 +10,7 @@ mod contents;
 mod extract;
 mod fifo;
 mod graph;
+mod handled;
 mod memory;
 mod notes;
 mod precedence;

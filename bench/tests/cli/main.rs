@@ -11,6 +11,7 @@ mod plugin;
 mod processes;
 mod run;
 mod show;
+mod trace;
 mod tutorial;
 
 use std::path::{Path, PathBuf};

@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, result};
 use oxccl_kernels::cuda::{
     Kernel, Runner, SCHEDULE_KERNEL, TRANSFER_KERNELS, schedule_source, transfers_source,
 };
-use oxccl_kernels::{Buffers, Operator, Prepared, Queues};
+use oxccl_kernels::{Buffers, Operator, Prepared, Queues, Track};
 use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::cuda::{Attempt, Current, driver_version, uuid};
 use oxccl_transports::topology::Topology;
@@ -18,6 +18,7 @@ use super::card::Card;
 use super::device::Device;
 use super::library::Library;
 use super::stream_order::capture_of;
+use crate::memo::Ready;
 use crate::selection::Selection;
 use crate::world::World;
 use crate::{Error, Settings, agreement, lock};
@@ -262,6 +263,12 @@ impl GpuRank {
     /// Tells later kernels of the links that have been opened.
     pub(crate) fn follow(&mut self, mesh: &Mesh) -> Result<(), Error> {
         Ok(self.runner.follow(mesh, self.rank)?)
+    }
+
+    /// What the latest call with these tables has logged.
+    pub(crate) fn tracks(&self, ready: &Ready) -> Result<Vec<Track>, Error> {
+        let tables = self.library.tables(&ready.candidate, self.rank)?;
+        Ok(tables.tracks(&ready.prepared)?)
     }
 
     pub(crate) fn synchronize(&mut self) -> Result<(), Error> {

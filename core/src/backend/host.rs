@@ -4,6 +4,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use oxccl_kernels::Track;
 use oxccl_kernels::host::Executor;
 
 use crate::Error;
@@ -48,18 +49,27 @@ impl HostRank {
     }
 
     pub(crate) fn synchronize(&self) -> Result<(), Error> {
-        self.mark()?.recv().map_err(stopped)
+        self.ask(|_| ())?.recv().map_err(stopped)
     }
 
     /// Whether all calls so far end within `patience`.
     pub(crate) fn settles_within(&self, patience: Duration) -> bool {
-        (self.mark()).is_ok_and(|mark| mark.recv_timeout(patience).is_ok())
+        (self.ask(|_| ())).is_ok_and(|mark| mark.recv_timeout(patience).is_ok())
     }
 
-    /// Gets a message when all calls so far have ended.
-    fn mark(&self) -> Result<Receiver<()>, Error> {
+    /// What the latest collective has logged.
+    pub(crate) fn tracks(&self) -> Result<Vec<Track>, Error> {
+        let tracks = self.ask(|executor| std::mem::take(&mut executor.tracks))?;
+        tracks.recv().map_err(stopped)
+    }
+
+    /// Gets the executor's answer when all calls so far have ended.
+    fn ask<T: Send + 'static>(
+        &self,
+        question: fn(&mut Executor) -> T,
+    ) -> Result<Receiver<T>, Error> {
         let (done, mark) = mpsc::channel();
-        self.enqueue(move |_| done.send(()).unwrap_or(()))?;
+        self.enqueue(move |executor| done.send(question(executor)).unwrap_or(()))?;
         Ok(mark)
     }
 }

@@ -66,7 +66,16 @@ pub(crate) struct Candidate {
 }
 
 impl Candidate {
-    fn new(name: String, verified: &Verified, protocol: Protocol, literal: bool) -> Arc<Self> {
+    fn new(
+        name: String,
+        verified: &Verified,
+        protocol: Protocol,
+        settings: &Settings,
+    ) -> Arc<Self> {
+        let mut plan = Plan::new(verified, settings.literal);
+        if settings.traces {
+            plan.trace(verified);
+        }
         let programs = verified.schedule().programs.iter();
         let blocks = programs
             .map(|program| program.blocks.len())
@@ -74,7 +83,7 @@ impl Candidate {
             .unwrap_or(1);
         Arc::new(Self {
             name,
-            plan: Plan::new(verified, literal),
+            plan,
             written: (protocol, blocks as u32),
             loads: Default::default(),
         })
@@ -127,7 +136,7 @@ impl Selector {
                     name.clone(),
                     &loaded.schedule,
                     loaded.protocol.into(),
-                    settings.literal,
+                    settings,
                 ))
             } else {
                 log::warn!(target: "oxccl::init", "{name} is passed over: it is for {} ranks, not {ranks}", schedule.ranks());
@@ -281,12 +290,8 @@ impl Selector {
             .map_err(|error| failed(error.to_string()))?;
         let protocol = schedule.protocol.into();
         let verified = verify(schedule).map_err(|refusal| failed(refusal.to_string()))?;
-        let candidate = Candidate::new(
-            algorithm.name().into(),
-            &verified,
-            protocol,
-            self.settings.literal,
-        );
+        let candidate =
+            Candidate::new(algorithm.name().into(), &verified, protocol, &self.settings);
         Ok(built_ins.entry(key).or_insert(candidate).clone())
     }
 

@@ -44,6 +44,9 @@ pub struct Settings {
     pub max_blocks: Option<u32>,
     /// Run schedules as written, without optimising them (`OXCCL_LITERAL`).
     pub literal: bool,
+    /// For `bench --trace`: every collective records what it does.
+    #[doc(hidden)]
+    pub traces: bool,
     /// How long a rank waits for a peer before the call fails (`OXCCL_TIMEOUT`).
     pub timeout: Duration,
     /// Where compiled kernels are kept, or `None` to keep none (`OXCCL_CACHE_DIR`).
@@ -112,6 +115,7 @@ impl Default for Settings {
             min_blocks: None,
             max_blocks: None,
             literal: false,
+            traces: false,
             timeout: DEFAULT_TIMEOUT,
             cache_dir: dirs::cache_dir().map(|dir| dir.join("oxccl")),
             nvrtc: None,
@@ -201,6 +205,7 @@ impl Settings {
             min_blocks,
             max_blocks,
             literal: set.parse("OXCCL_LITERAL", variables::switch)? == Some(true),
+            traces: false,
             timeout: set
                 .parse("OXCCL_TIMEOUT", variables::seconds)?
                 .unwrap_or(default.timeout),

@@ -17,6 +17,7 @@ use crate::launch::{Launch, MAX_THREADS, Tiling, VETO, WIPE_INTERVAL, Watch};
 use crate::operator::Arithmetic;
 use crate::plan::{Shape, Term};
 use crate::table::{Neighbour, Operand, Step, place};
+use crate::trace::{Event, TRACE_EVENTS};
 use crate::{DataType, Operator, Plan, Protocol};
 
 /// The sources that a task loads together.
@@ -24,6 +25,7 @@ const SOURCES_AT_ONCE: usize = 8;
 
 const MEMORY: &str = include_str!("../../device/memory.cuh");
 const MAILBOX: &str = include_str!("../../device/mailbox.cuh");
+const TRACE: &str = include_str!("../../device/trace.cuh");
 const WIRE: &str = include_str!("../../device/wire.cuh");
 const REDUCE: &str = include_str!("../../device/reduce.cuh");
 const TASK: &str = include_str!("../../device/task.cuh");
@@ -70,8 +72,14 @@ pub fn schedule_source(
         ("kNoExit", Failure::NO_EXIT.into()),
     ];
     let own = own_part(plan, protocol, operator);
+    let trace = plan.traced.as_ref().map_or(String::new(), |_| {
+        format!(
+            "{}constexpr u32 kTraceEvents = {TRACE_EVENTS};\n\n{TRACE}",
+            Event::definition()
+        )
+    });
     [
-        &prelude(&structs, &constants, network),
+        &(prelude(&structs, &constants, network) + &trace),
         WIRE,
         REDUCE,
         TASK,

@@ -11,12 +11,15 @@ use oxccl_transports::{DeviceStruct, Mesh};
 
 use super::Kernel;
 use crate::group::{Group, INLINE_MESSAGES, Message};
+use crate::trace::{Event, TRACE_EVENTS, Track};
 use crate::{Buffers, Error, Plan, Prepared, Protocol, Queues};
 
 /// One rank's tables for a plan, on its GPU.
 pub struct Tables {
     memory: DeviceMemory,
     direct_at: u64,
+    /// Where a traced plan's kernels log their events.
+    events: Option<DeviceMemory>,
 }
 
 impl Tables {
@@ -24,9 +27,11 @@ impl Tables {
     pub fn upload(context: &Arc<CudaContext>, plan: &Plan, rank: usize) -> Result<Self, Error> {
         let forms = [Protocol::Simple, Protocol::Direct];
         let images = forms.map(|protocol| plan.form(protocol).tables[rank].image());
+        let log = |_| DeviceMemory::zeroed(context, TRACE_EVENTS * size_of::<Event>());
         Ok(Self {
             memory: DeviceMemory::holding(context, &images.concat())?,
             direct_at: images[0].len() as u64,
+            events: plan.traced.as_ref().map(log).transpose()?,
         })
     }
 
@@ -35,8 +40,15 @@ impl Tables {
         self.memory.bytes()
     }
 
+    /// What the latest call logged, which was launched with `prepared` and has ended.
+    pub fn tracks(&self, prepared: &Prepared) -> Result<Vec<Track>, Error> {
+        let events = self.events.as_ref().map(DeviceMemory::read).transpose()?;
+        Ok(prepared.tracks(&events.unwrap_or_default()))
+    }
+
     /// Points a launch at these tables.
     pub fn attach(&self, prepared: &mut Prepared) {
+        prepared.launch.events = self.events.as_ref().map_or(0, DeviceMemory::address);
         let direct = prepared.protocol == Protocol::Direct;
         prepared.launch.fallback.table = self.memory.address();
         prepared.launch.tiling.table =

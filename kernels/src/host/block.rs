@@ -1,5 +1,6 @@
 //! One block's part of a call, as a machine that never blocks. `schedule.cuh` is its twin on the GPU.
 
+use std::cell::RefCell;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
@@ -11,6 +12,7 @@ use super::task::{Job, Peer, Registers};
 use super::wire::Word;
 use crate::launch::{Launch, Tiling, VETO, WIPE_INTERVAL};
 use crate::table::{Neighbour, Operand, Step, Table, place};
+use crate::trace::{Event, TRACE_EVENTS, Track, nanoseconds};
 use crate::{Operator, Plan, Protocol};
 
 /// What all blocks of a call share.
@@ -21,6 +23,10 @@ pub(super) struct Call<'a> {
     pub(super) blocks: u32,
     pub(super) operator: Option<Operator>,
     pub(super) launch: Launch,
+    /// One for each block, if the plan is traced.
+    pub(super) tracks: RefCell<Vec<Track>>,
+    /// When it began, if so.
+    pub(super) start: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -320,6 +326,7 @@ impl<'a> Block<'a> {
         if let Some(source) = job.late_source(sources) {
             return Err(waiting(Failure::NO_DATA, source.peer(), tick));
         }
+        let admitted = self.call.start.map(|_| nanoseconds());
         let shape = &self.call.plan.shapes[usize::from(step.shape)];
         // SAFETY: the caller's promise.
         unsafe {
@@ -330,10 +337,28 @@ impl<'a> Block<'a> {
                 registers,
             )
         };
+        if let Some(times) = self.call.start.zip(admitted).filter(|_| job.length > 0) {
+            self.log(times, tick, position);
+        }
         Ok(Phase::Working {
             tick,
             step: position + 1,
         })
+    }
+
+    /// Other blocks' turns count as waiting.
+    fn log(&self, (call_start, admitted): (u64, u64), tick: u32, position: usize) {
+        let track = &mut self.call.tracks.borrow_mut()[self.index as usize];
+        track.is_full = track.events.len() >= TRACE_EVENTS / self.call.blocks as usize;
+        let start = track.events.last().map_or(call_start, |last| last.end);
+        track.events.extend((!track.is_full).then(|| Event {
+            start,
+            end: nanoseconds(),
+            waited: admitted.saturating_sub(start),
+            task: (self.table.places_in(tick, self.tiling.slices).start + position) as u32,
+            tick,
+            is_vetoed: std::ptr::eq(self.tiling, &self.call.launch.fallback).into(),
+        }));
     }
 
     fn job(&self, step: &Step, tick: u32) -> Job<'_> {

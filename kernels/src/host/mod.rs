@@ -8,11 +8,13 @@ mod task;
 mod transfers;
 mod wire;
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_transports::{Failure, Health, Mesh};
 
+use crate::trace::{Track, nanoseconds};
 use crate::{Buffers, Operator, Plan, Prepared, Queues};
 use block::{Block, Call};
 use transfers::Stream;
@@ -32,6 +34,8 @@ pub struct Executor {
     timeout: Duration,
     shuffle: Option<fastrand::Rng>,
     registers: task::Registers,
+    /// What the latest collective logged, if its plan is traced.
+    pub tracks: Vec<Track>,
 }
 
 impl Executor {
@@ -43,6 +47,7 @@ impl Executor {
             timeout,
             shuffle: None,
             registers: task::Registers::default(),
+            tracks: Vec::new(),
         }
     }
 
@@ -66,6 +71,12 @@ impl Executor {
             unsafe { scalar.as_mut_ptr().copy_from(from, bytes) };
             launch.scalar *= u64::from_le_bytes(scalar);
         }
+        let start = plan.traced.as_ref().map(|_| nanoseconds());
+        let track = |block| Track {
+            block,
+            ..Track::default()
+        };
+        let tracks = (0..start.map_or(0, |_| prepared.blocks)).map(track);
         let call = Call {
             mesh: &mesh,
             plan,
@@ -75,13 +86,15 @@ impl Executor {
                 .reduces
                 .then(|| Operator::new(buffers.data_type, buffers.op)),
             launch,
+            tracks: RefCell::new(tracks.collect()),
+            start,
         };
         let blocks = (0..prepared.blocks).map(|index| Block::new(&call, index));
         // SAFETY: the caller's promises are those that a block needs.
         self.take_turns(blocks.collect(), call.launch.watch.call, |block| unsafe {
             block.turn(&mut registers)
         });
-        self.registers = registers;
+        (self.registers, self.tracks) = (registers, call.tracks.into_inner());
     }
 
     /// Runs one group of sends and receives to its end. A failure goes to the mesh's health.

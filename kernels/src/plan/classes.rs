@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use oxccl_algorithms::dataflow::{Dataflow, Origin};
+use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
 use oxccl_algorithms::{Collective, Rank, Verified};
 
 /// How a share is cut: `repeats` times `count` classes of `run` chunks each.
@@ -77,17 +77,16 @@ enum Pattern {
     Sum(usize, usize),
 }
 
-/// A number for each column, equal where the same ranks do the same things.
-fn kinds_of_column(flow: &Dataflow, columns: u32) -> Vec<usize> {
-    fn intern<K: Eq + std::hash::Hash>(known: &mut HashMap<K, usize>, key: K) -> usize {
-        let next = known.len();
-        *known.entry(key).or_insert(next)
-    }
+fn intern<K: Eq + std::hash::Hash>(known: &mut HashMap<K, usize>, key: K) -> usize {
+    let next = known.len();
+    *known.entry(key).or_insert(next)
+}
 
+/// A number for each value, equal where only the column differs.
+fn patterns(flow: &Dataflow, columns: u32) -> Vec<usize> {
     let mut known: HashMap<(Rank, Pattern), usize> = HashMap::new();
     let mut patterns: Vec<usize> = Vec::with_capacity(flow.values.len());
-    let mut contents = vec![(Vec::new(), Vec::new()); columns as usize];
-    for (value, column) in flow.values.iter().zip(columns_of(flow, columns)) {
+    for value in &flow.values {
         let pattern = match value.origin {
             Origin::Input(chunk) => Pattern::Input(chunk / columns),
             Origin::PriorOutput(chunk) => Pattern::PriorOutput(chunk / columns),
@@ -98,9 +97,35 @@ fn kinds_of_column(flow: &Dataflow, columns: u32) -> Vec<usize> {
                 Pattern::Sum(a.min(b), a.max(b))
             }
         };
-        let id = intern(&mut known, (value.rank, pattern));
-        patterns.push(id);
-        contents[column as usize].0.push(id);
+        patterns.push(intern(&mut known, (value.rank, pattern)));
+    }
+    patterns
+}
+
+/// For each value, its like in the column that leads its class.
+pub(super) fn leaders(flow: &Dataflow, classes: &Classes) -> Vec<ValueId> {
+    let columns = classes.columns();
+    let (patterns, column) = (patterns(flow, columns), columns_of(flow, columns));
+    let key = |index: usize| (column[index] / classes.run % classes.count, patterns[index]);
+    let leads = |index: &usize| classes.led_by(column[*index]).is_some();
+    let all = 0..flow.values.len();
+    let leading: HashMap<_, _> = all.clone().filter(leads).map(|it| (key(it), it)).collect();
+    let leader = |index| {
+        if leads(&index) {
+            index
+        } else {
+            leading[&key(index)]
+        }
+    };
+    all.map(|index| ValueId(leader(index) as u32)).collect()
+}
+
+/// A number for each column, equal where the same ranks do the same things.
+fn kinds_of_column(flow: &Dataflow, columns: u32) -> Vec<usize> {
+    let patterns = patterns(flow, columns);
+    let mut contents = vec![(Vec::new(), Vec::new()); columns as usize];
+    for (&pattern, column) in patterns.iter().zip(columns_of(flow, columns)) {
+        contents[column as usize].0.push(pattern);
     }
     for outputs in &flow.outputs {
         for (chunk, output) in outputs.iter().enumerate() {

@@ -83,6 +83,7 @@ impl Form {
             let task = &graph.tasks[index];
             let table = &mut tables[task.rank.index()];
             (table.stages).resize(depths[index] as usize + 1, table.steps.len() as u32);
+            table.results.push(task.result);
             table.steps.push(Step {
                 operands: table.operands.len() as u32,
                 class_index: task.class,

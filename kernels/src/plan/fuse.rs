@@ -105,6 +105,7 @@ pub(super) fn fuse(verified: &Verified, classes: &Classes, width: Option<usize>)
             let task = fuser.add(pending, rank, class);
             let is_sum = matches!(value.origin, Origin::Sum(..));
             fuser.graph[task].completes = is_sum && uses.is_result && !classes.custom;
+            fuser.graph[task].result = Some(id);
             fuser.holder[index] = Some(task);
             fuser.store(id, uses, classes.custom);
         }
@@ -150,6 +151,7 @@ impl Fuser {
         while sides[0].sources.len() + sides[1].sources.len() > width {
             let wider = usize::from(sides[1].sources.len() > sides[0].sources.len());
             let task = self.add(sides[wider].clone(), rank, class);
+            self.graph[task].result = Some(operands[wider]);
             sides[wider] = Pending::leaf(Source::Staged(task));
         }
         let [a, b] = sides;

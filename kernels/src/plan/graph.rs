@@ -1,6 +1,7 @@
 //! The tasks of all ranks, as the passes see them.
 
 use oxccl_algorithms::Rank;
+use oxccl_algorithms::dataflow::ValueId;
 
 use super::Shape;
 
@@ -54,6 +55,8 @@ pub(super) struct Task {
     pub(super) completes: bool,
     /// It may not run at a smaller depth.
     pub(super) earliest: u32,
+    /// The value that it makes, unless it only passes another task's on.
+    pub(super) result: Option<ValueId>,
 }
 
 impl Task {
@@ -74,6 +77,7 @@ impl Task {
             outputs: Vec::new(),
             completes: false,
             earliest: 0,
+            result: None,
         }
     }
 

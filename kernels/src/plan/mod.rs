@@ -18,6 +18,7 @@ mod form;
 mod fuse;
 mod graph;
 mod in_place;
+mod origins;
 mod progress;
 mod shape;
 #[cfg(test)]
@@ -31,6 +32,7 @@ use oxccl_algorithms::{Collective, Rank, Verified};
 
 pub(crate) use classes::Classes;
 pub(crate) use form::Form;
+pub use origins::SourceStep;
 pub(crate) use shape::{Shape, Term};
 
 use crate::Protocol;
@@ -50,6 +52,8 @@ pub struct Plan {
     pub(crate) reduces: bool,
     pub(crate) staged: Form,
     direct: Option<Form>,
+    /// For the staged form and the direct one, if calls are traced.
+    pub(crate) traced: Option<[origins::Origins; 2]>,
 }
 
 impl Plan {
@@ -91,6 +95,7 @@ impl Plan {
             reduces,
             staged,
             direct,
+            traced: None,
         }
     }
 

@@ -1,0 +1,174 @@
+//! `bench --trace`: the last call of each placement, in the JSON trace format that Perfetto opens.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use oxccl::tools::{SourceStep, Trace};
+use serde_json::{Value, json};
+
+use crate::job::{Job, Operation};
+use crate::library::{Ours, our_call};
+use crate::rig::Rig;
+use crate::sweep::Sweep;
+use crate::{report, team};
+
+/// Steps named in each event. `otherData` has them all.
+const STEPS_SHOWN: usize = 4;
+/// More than a block has warps.
+const TRACKS_PER_BLOCK: u32 = 100;
+
+/// The events of this process's ranks.
+pub struct Tracer {
+    file: File,
+    events: Vec<Value>,
+    /// All steps of each task, by the task's name.
+    tasks: BTreeMap<String, Vec<String>>,
+    /// The time that the file calls 0, in nanoseconds.
+    epoch: Option<u64>,
+    is_cut_short: bool,
+}
+
+fn describe(step: &SourceStep) -> String {
+    let SourceStep {
+        rank,
+        block,
+        step,
+        kind,
+        line,
+    } = step;
+    match line {
+        0 => format!("rank {rank} block {block} step {step} ({kind})"),
+        _ => format!("rank {rank} block {block} step {step} ({kind}, line {line})"),
+    }
+}
+
+/// The kinds of step, each once, such as `s+r+re`.
+fn title(steps: &[SourceStep]) -> String {
+    let mut kinds: Vec<_> = steps.iter().map(|step| step.kind).collect();
+    kinds.sort_unstable();
+    kinds.dedup();
+    match kinds.is_empty() {
+        true => "added copy".into(),
+        false => kinds.join("+"),
+    }
+}
+
+impl Tracer {
+    /// Creates the file now, so that a bad path costs no run. Other processes add their rank to its name.
+    pub fn new(path: &Path, sweep: &mut Sweep) -> Result<Self> {
+        ensure!(
+            sweep.options.operation != Operation::SendRecv,
+            "--trace follows a schedule's steps, and sendrecv has no schedule"
+        );
+        let mut rows = 0;
+        sweep.for_each_row(|_| {
+            rows += 1;
+            ensure!(rows == 1, "--trace needs one size, type, operator and root");
+            Ok(())
+        })?;
+        sweep.settings.traces = true;
+        sweep
+            .notices
+            .push("Tracing is on, which slows every call".into());
+        let path = match team::is_leader() {
+            true => path.into(),
+            false => path.with_extension(format!("{}.json", sweep.team.first_rank())),
+        };
+        Ok(Self {
+            file: File::create(&path)
+                .with_context(|| format!("cannot create {}", path.display()))?,
+            events: Vec::new(),
+            tasks: BTreeMap::new(),
+            epoch: None,
+            is_cut_short: false,
+        })
+    }
+
+    /// Adds the call that the ranks have just finished.
+    pub fn add(&mut self, rig: &mut Rig, ours: &mut Ours, job: &Job) -> Result<()> {
+        let (Operation::Collective(collective), 1..) = (job.operation, job.count) else {
+            bail!("--trace needs a call that moves data");
+        };
+        let mut traces = Vec::new();
+        for arguments in rig.call(job) {
+            let call = our_call(collective, job, &arguments);
+            traces.push((
+                arguments.rank,
+                ours.ranks[arguments.local].last_trace(&call)?,
+            ));
+        }
+        let tracks = traces.iter().flat_map(|(_, trace)| &trace.tracks);
+        let first = tracks
+            .flat_map(|track| &track.events)
+            .map(|event| event.start)
+            .min();
+        let firsts = rig.sweep.team.gather("to read its trace", first)?;
+        let epoch = *self
+            .epoch
+            .get_or_insert(firsts.into_iter().flatten().min().unwrap_or(0));
+        for (rank, trace) in traces {
+            self.add_rank(rank, &trace, report::placement_key(job), epoch);
+        }
+        Ok(())
+    }
+
+    fn add_rank(&mut self, rank: usize, trace: &Trace, placement: &str, epoch: u64) {
+        let name = |of: &str, tid: u32, name: String| json!({ "ph": "M", "name": of, "pid": rank, "tid": tid, "args": { "name": name } });
+        self.events
+            .push(name("process_name", 0, format!("rank {rank}")));
+        let mut known = BTreeMap::new();
+        for track in trace.tracks.iter().filter(|track| !track.events.is_empty()) {
+            let tid = (track.block + 1) * TRACKS_PER_BLOCK + track.warp.unwrap_or(0);
+            let warp = track
+                .warp
+                .map_or(String::new(), |warp| format!(" warp {warp}"));
+            self.events.push(name(
+                "thread_name",
+                tid,
+                format!("block {}{warp}", track.block),
+            ));
+            self.is_cut_short |= track.is_full;
+            for event in &track.events {
+                let task = format!("rank {rank} {} task {}", trace.protocol(event), event.task);
+                let (title, steps) = known.entry(task.clone()).or_insert_with(|| {
+                    let steps = trace.steps(event);
+                    let all: Vec<_> = steps.iter().map(describe).collect();
+                    let mut shown = all[..all.len().min(STEPS_SHOWN)].join("; ");
+                    if let Some(more @ 1..) = all.len().checked_sub(STEPS_SHOWN) {
+                        shown += &format!("; {more} more");
+                    }
+                    self.tasks.insert(task.clone(), all);
+                    (title(&steps), shown)
+                });
+                let span = |name: &str, nanoseconds: u64, args: Value| {
+                    let start = event.start.saturating_sub(epoch) as f64 / 1e3;
+                    let duration = nanoseconds as f64 / 1e3;
+                    json!({ "ph": "X", "name": name, "cat": placement, "pid": rank, "tid": tid, "ts": start, "dur": duration, "args": args })
+                };
+                let length = event.end.saturating_sub(event.start);
+                let args = json!({ "task": task, "tick": event.tick, "steps": steps });
+                self.events.push(span(title, length, args));
+                if event.waited > 0 {
+                    self.events
+                        .push(span("wait", event.waited.min(length), json!({})));
+                }
+            }
+        }
+    }
+
+    pub fn finish(self) -> Result<()> {
+        if self.is_cut_short {
+            say!("# The trace holds only the first part of the call: a smaller size fits whole")?;
+        }
+        let document = json!({
+            "displayTimeUnit": "ns",
+            "traceEvents": self.events,
+            "otherData": { "tasks": self.tasks, "is_cut_short": self.is_cut_short },
+        });
+        let mut file = BufWriter::new(self.file);
+        (writeln!(file, "{document}").and_then(|()| file.flush())).context("cannot write the trace")
+    }
+}
