@@ -19,6 +19,7 @@ use crate::processes::{all_reduce, assert_says, conform_with, lose};
 pub fn on_host(host: usize) -> Settings {
     let mut settings = local_settings();
     settings.host_id = Some(host.to_string());
+    settings.socket_threads = Some(host % 3);
     settings
 }
 
@@ -33,6 +34,7 @@ fn in_threads(setup: &Setup, part: impl Fn(Communicator) + Sync) {
     let run = |rank: usize| {
         let (mut settings, place) = (setup.settings(), on_host(rank.div_ceil(2)));
         (settings.host_id, settings.timeout) = (place.host_id, place.timeout);
+        settings.socket_threads = place.socket_threads;
         part(Communicator::join_host(&id, rank, setup.ranks, &settings).unwrap());
     };
     thread::scope(|scope| (0..setup.ranks).for_each(|rank| drop(scope.spawn(move || run(rank)))));
@@ -162,8 +164,8 @@ fn splits_keep_their_hosts_and_leave_no_descriptors_behind() {
             all_reduce(&mut part, 1).unwrap();
         }
         assert_eq!(held(), before);
-        // A rank that left now would close its peers' descriptors before they have counted.
-        all_reduce(&mut parent, 2).unwrap();
+        // A rank that called now would open links at peers that have yet to count.
+        parent.split(None, 0).unwrap();
     });
     assert_eq!(failed, []);
 }
@@ -313,4 +315,85 @@ fn a_broken_connection_is_named_on_every_host() {
         );
     });
     assert_eq!(failed, []);
+}
+
+#[test]
+fn a_send_and_a_receive_of_different_lengths_are_an_error() {
+    let failed = in_processes(2, 3, |mut place| {
+        for lengths in [[1000, 999], [16, 32], [3 << 20, 2 << 20]] {
+            let mut rank = place.join(&on_host(place.rank)).unwrap();
+            let message = Message {
+                from: 0,
+                to: 1,
+                bytes: lengths[place.rank],
+                shifted: false,
+            };
+            let trial = Trial::of_messages(2, &[message], Grouping::Together, 1);
+            let error = match run_own_part(&mut rank, vec![trial]) {
+                Ok(()) if place.rank == 0 => await_failure(&rank),
+                outcome => outcome.unwrap_err(),
+            };
+            assert!(matches!(error, Error::Mismatch { .. }), "{error}");
+        }
+    });
+    assert_eq!(failed, []);
+}
+
+mod namespaces {
+    use std::process::Command;
+    use std::sync::Barrier;
+
+    use nix::sched::{CloneFlags, unshare};
+
+    use super::*;
+
+    /// Runs in the calling thread's network namespace.
+    fn ip(arguments: &str) {
+        let status = Command::new("ip").args(arguments.split(' ')).status();
+        assert!(status.unwrap().success(), "ip {arguments}");
+    }
+
+    /// Each rank is a thread with a namespace of its own, and a cable to this thread's switch. Rank
+    /// 1's also carries the bootstrap's messages for ranks 3 and 4, and 4 has no link with 1.
+    #[test]
+    #[ignore = "needs root and ip"]
+    fn every_rank_names_a_link_that_goes_down() {
+        const RANKS: usize = 6;
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        ip("link add switch up type bridge");
+        let (switch, step) = (nix::unistd::gettid(), Barrier::new(RANKS + 1));
+        let run = |rank: usize| {
+            unshare(CloneFlags::CLONE_NEWNET).unwrap();
+            ip(&format!(
+                "link add wire up type veth peer name port{rank} netns {switch}"
+            ));
+            ip(&format!("address add 192.0.2.{}/24 dev wire", rank + 1));
+            ip("link set lo up");
+            let mut settings = on_host(rank);
+            (settings.interfaces, settings.timeout) = (None, Duration::from_secs(6));
+            settings.rendezvous = Some("192.0.2.1:29500".into());
+            settings.algorithms = Allowed::only(&[Family::BuiltIn(Algorithm::Ring)]);
+            let _ = [step.wait(), step.wait()];
+            let started = UniqueId::new(&settings).and_then(|id| {
+                let mut rank = Communicator::join_host(&id, rank, RANKS, &settings)?;
+                all_reduce(&mut rank, 1).map(|()| rank)
+            });
+            let _ = [step.wait(), step.wait()];
+            let error = all_reduce(&mut started.unwrap(), 2).unwrap_err();
+            assert!(
+                matches!(error, Error::Disconnected { rank, peer, .. } if rank == 1 || peer == 1),
+                "{error}"
+            );
+            assert_says(Err::<(), _>(error), "tcp link");
+        };
+        thread::scope(|scope| {
+            (0..RANKS).for_each(|rank| drop(scope.spawn(move || run(rank))));
+            step.wait();
+            (0..RANKS).for_each(|rank| ip(&format!("link set port{rank} up master switch")));
+            let _ = [step.wait(), step.wait()];
+            ip("link set port1 down");
+            thread::sleep(Duration::from_secs(1));
+            step.wait();
+        });
+    }
 }

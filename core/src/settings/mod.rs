@@ -76,6 +76,9 @@ pub struct Settings {
     pub verbs: VerbsSettings,
     /// NCCL network plugins to try, separated by commas, or `none` (`NCCL_NET_PLUGIN`).
     pub network_plugins: Option<String>,
+    /// How many threads write to `tcp` links besides the proxy, or `None` for one if there are
+    /// four cores to run on (`NCCL_SOCKET_NTHREADS`).
+    pub socket_threads: Option<usize>,
     /// The `HOST:PORT` at which rank 0 listens for the others (`NCCL_COMM_ID`).
     pub rendezvous: Option<String>,
     /// What admits a rank there (`OXCCL_JOB_TOKEN`).
@@ -127,6 +130,7 @@ impl Default for Settings {
             host_links: true,
             host_id: None,
             interfaces: None,
+            socket_threads: None,
             network: None,
             verbs: VerbsSettings::default(),
             network_plugins: None,
@@ -187,6 +191,7 @@ impl Settings {
             verbs: self.verbs.clone(),
             plugins: self.network_plugins.clone(),
             interfaces: self.interfaces.clone(),
+            socket_threads: self.socket_threads,
         }
     }
 
@@ -229,6 +234,7 @@ impl Settings {
             network: set.parse("NCCL_NET", variables::text)?,
             verbs: verbs::read(&mut set)?,
             network_plugins: set.parse("NCCL_NET_PLUGIN", variables::text)?,
+            socket_threads: set.parse("NCCL_SOCKET_NTHREADS", variables::integer)?,
             rendezvous: set.parse("NCCL_COMM_ID", variables::text)?,
             job_secret: Secret::from_token(set.unreported("OXCCL_JOB_TOKEN").as_encoded_bytes()),
             ignored: set.ignored(),

@@ -11,6 +11,7 @@ mod choice;
 mod herald;
 mod images;
 mod mailbox;
+mod outgoing;
 mod peer;
 mod plugin;
 mod proxy;

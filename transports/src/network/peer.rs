@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use nix::libc::{POLLOUT, pollfd};
 
 use super::herald::Herald;
+use super::outgoing::Courier;
 use super::tcp::{Channel, Notice};
 use super::{Images, Link, Network, Parcel, silence};
 use crate::bootstrap::Seat;
@@ -24,8 +25,8 @@ pub(super) enum Event {
     Alarm,
     /// The way to this peer has failed for this reason, which the peer's death could explain.
     Broken(usize, String),
-    /// The peer's host does not answer.
-    Silent(usize, String),
+    /// A link from one rank to another has failed for this reason, and that is the whole story.
+    Severed(usize, usize, String),
 }
 
 /// How far our end has come.
@@ -62,7 +63,8 @@ pub(super) struct Peer {
     flags_posted: u64,
     /// The count in the peer's farewell.
     flags_due: Option<u64>,
-    has_raised_alarm: bool,
+    /// What we have said about an abort, which a new channel must repeat.
+    alarm: Option<Notice>,
     has_said_farewell: bool,
     /// Why the link never opened. A peer that has left is no failure until we have a parcel for it.
     excuse: Option<String>,
@@ -100,7 +102,7 @@ impl Peer {
             early: Vec::new(),
             flags_posted: 0,
             flags_due: None,
-            has_raised_alarm: false,
+            alarm: None,
             has_said_farewell: false,
             excuse: None,
         }
@@ -121,9 +123,9 @@ impl Peer {
                 if self.stage == Stage::Connecting {
                     channel.tell(Notice::Offer(self.our_offer.clone()));
                 }
-                if self.has_raised_alarm {
-                    channel.tell(Notice::Alarm);
-                }
+                self.alarm
+                    .iter()
+                    .for_each(|alarm| channel.tell(alarm.clone()));
                 self.channel = Some(channel);
             }
             Err(error) => self.end(&error, events),
@@ -163,13 +165,13 @@ impl Peer {
         }
     }
 
-    /// Sends an alarm, and no parcel ever after.
-    pub(super) fn abort(&mut self) {
+    /// Sends `alarm`, and no parcel ever after.
+    pub(super) fn abort(&mut self, alarm: &Notice) {
         self.cut();
-        self.has_raised_alarm = true;
+        self.alarm = Some(alarm.clone());
         if let Some(channel) = &mut self.channel {
-            channel.cancel();
-            channel.tell(Notice::Alarm);
+            channel.outgoing.cancel();
+            channel.tell(alarm.clone());
         }
     }
 
@@ -206,13 +208,17 @@ impl Peer {
     }
 
     /// Moves what it can, given `poll`'s answer. Returns whether anything moved.
-    pub(super) fn progress(&mut self, revents: i16, events: &mut Vec<Event>) -> bool {
+    pub(super) fn progress(
+        &mut self,
+        revents: i16,
+        courier: Option<&Courier>,
+        events: &mut Vec<Event>,
+    ) -> bool {
         let (mut notices, mut outcome) = (Vec::new(), Ok(false));
         if let Some(channel) = &mut self.channel {
-            if revents & POLLOUT != 0 {
-                outcome = channel.send();
-            }
-            if revents & !POLLOUT != 0 && outcome.is_ok() {
+            let outgoing = &channel.outgoing;
+            outcome = Ok(outgoing.is_busy() || (revents & POLLOUT != 0 && outgoing.send(courier)));
+            if revents & !POLLOUT != 0 {
                 outcome = channel.receive(&mut notices).map(|()| true);
             }
         }
@@ -221,6 +227,9 @@ impl Peer {
                 Notice::Offer(offer) => (self.their_offer, self.rival) = (Some(offer), None),
                 Notice::Ready => self.is_ready = true,
                 Notice::Alarm => events.push(Event::Alarm),
+                Notice::Breakage { rank, peer, reason } => {
+                    events.push(Event::Severed(rank as usize, peer as usize, reason))
+                }
                 Notice::Farewell(flags) => self.flags_due = Some(flags),
             }
         }
@@ -275,7 +284,7 @@ impl Peer {
         Ok(true)
     }
 
-    /// Gives up on a link that has taken too long to open, or whose other host is silent.
+    /// Gives up on a peer whose host is silent.
     pub(super) fn check_deadlines(&mut self, events: &mut Vec<Event>) {
         // The peer may be waiting for data that our calls do not send.
         if self.stage == Stage::Open {
@@ -284,19 +293,16 @@ impl Peer {
         let (Some(channel), timeout) = (&self.channel, self.seat.timeout) else {
             return;
         };
-        let outcome = match self.stage {
-            Stage::Open => silence::check(&channel.stream, timeout),
-            // A stopped peer's host still takes the connection. Its rank is then blamed by a wait.
-            _ if self.since.elapsed() <= timeout / 10 * 9 || channel.stream.peer_addr().is_ok() => {
-                Ok(())
-            }
-            _ => Err(io::Error::other(format!(
-                "the other host has not answered for {:.1?}",
-                self.since.elapsed()
-            ))),
+        let stream = &channel.outgoing.stream;
+        let is_dialling = self.their_offer.is_none() && stream.peer_addr().is_err();
+        let silence = if is_dialling {
+            self.since.elapsed()
+        } else {
+            silence::length(stream)
         };
-        if let Err(error) = outcome {
-            events.push(Event::Silent(self.rank, error.to_string()));
+        if silence > silence::limit(timeout) {
+            let reason = format!("the other host has not answered for {silence:.1?}");
+            events.push(Event::Severed(self.seat.rank, self.rank, reason));
             self.close();
         }
     }

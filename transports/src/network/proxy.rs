@@ -10,14 +10,16 @@ use nix::libc::{self, POLLIN, pollfd};
 use nix::sys::time::TimeSpec;
 
 use super::herald::Herald;
+use super::outgoing::Courier;
 use super::peer::{Event, Peer};
 use super::remotes::Desk;
+use super::tcp::Notice;
 use super::{Network, Parcel};
 use crate::bootstrap::{Port, Seat};
 use crate::{Failure, Health, lock};
 
 /// How long the proxy spins after its last work.
-const SPIN: Duration = Duration::from_millis(1);
+pub(super) const SPIN: Duration = Duration::from_millis(1);
 /// It then sleeps for this fraction of the time that it has been idle, up to [`LONGEST_NAP`]. A
 /// call or a channel can wake it, but a kernel cannot.
 const NAP_FRACTION: u32 = 16;
@@ -39,7 +41,9 @@ pub(super) struct Proxy<'a> {
     peers: BTreeMap<usize, Peer>,
     /// After the peers, whose links it must outlive.
     network: Option<Box<dyn Network>>,
-    has_raised_alarm: bool,
+    couriers: Vec<Courier>,
+    /// What all peers have been told, once the communicator is aborted.
+    alarm: Option<Notice>,
     /// The first sign of trouble, and when it came.
     trouble: Option<(Event, Instant)>,
     events: Vec<Event>,
@@ -56,6 +60,7 @@ impl<'a> Proxy<'a> {
         health: Health<'a>,
         port: Port,
         network: Option<Box<dyn Network>>,
+        couriers: Vec<Courier>,
     ) -> Self {
         let now = Instant::now();
         Self {
@@ -65,7 +70,8 @@ impl<'a> Proxy<'a> {
             port,
             peers: BTreeMap::new(),
             network,
-            has_raised_alarm: false,
+            couriers,
+            alarm: None,
             trouble: None,
             events: Vec::new(),
             sockets: Vec::new(),
@@ -86,7 +92,7 @@ impl<'a> Proxy<'a> {
         let start = Instant::now();
         loop {
             let staying = (self.peers.values_mut().map(Peer::leave)).filter(|&is_done| !is_done);
-            let patience = if self.has_raised_alarm || self.desk.is_in_haste.load(Ordering::Relaxed)
+            let patience = if self.alarm.is_some() || self.desk.is_in_haste.load(Ordering::Relaxed)
             {
                 LAST_WORDS
             } else {
@@ -151,7 +157,7 @@ impl<'a> Proxy<'a> {
             Ok(images) => images,
             Err(error) => return self.blame(rank, &error.to_string()),
         };
-        let network = self.network.as_mut().filter(|_| !self.has_raised_alarm);
+        let network = self.network.as_mut().filter(|_| self.alarm.is_none());
         let herald = Herald::new(&self.desk.shared, rank);
         let mut peer = Peer::new(
             (rank, self.seat),
@@ -159,9 +165,7 @@ impl<'a> Proxy<'a> {
             network,
             &mut self.events,
         );
-        if self.has_raised_alarm {
-            peer.abort();
-        }
+        self.alarm.iter().for_each(|alarm| peer.abort(alarm));
         let made = theirs.map_or_else(|| self.port.dial(rank), |stream| Ok((stream, Vec::new())));
         peer.attach(made, &mut self.events);
         self.peers.insert(rank, peer);
@@ -183,9 +187,24 @@ impl<'a> Proxy<'a> {
                 mailbox.take(|note| post(peer, note.into()));
             }
         }
-        if !self.has_raised_alarm && self.health.is_aborted() {
-            self.has_raised_alarm = true;
-            self.peers.values_mut().for_each(Peer::abort);
+        if self.alarm.is_none() && self.health.is_aborted() {
+            let alarm = match self.health.first_failure(self.seat.rank) {
+                Some((
+                    rank,
+                    Failure {
+                        cause: Failure::BROKEN,
+                        peer,
+                        ..
+                    },
+                )) => Notice::Breakage {
+                    rank: rank as u32,
+                    peer,
+                    reason: self.health.reason(rank),
+                },
+                _ => Notice::Alarm,
+            };
+            self.peers.values_mut().for_each(|peer| peer.abort(&alarm));
+            self.alarm = Some(alarm);
         }
         has_posted
     }
@@ -199,8 +218,13 @@ impl<'a> Proxy<'a> {
         }
         let (mut answers, mut has_moved) =
             (self.sockets.iter().map(|socket| socket.revents), false);
+        let mut couriers = self.couriers.iter().cycle();
         for peer in self.peers.values_mut() {
-            has_moved |= peer.progress(answers.next().unwrap_or(0), &mut self.events);
+            has_moved |= peer.progress(
+                answers.next().unwrap_or(0),
+                couriers.next(),
+                &mut self.events,
+            );
         }
         if answers.next().is_some_and(|bell| bell != 0) {
             let _ = self.desk.bell.read();
@@ -247,7 +271,9 @@ impl<'a> Proxy<'a> {
     fn report(&mut self) {
         for event in std::mem::take(&mut self.events) {
             match event {
-                Event::Silent(peer, reason) => self.blame(peer, &reason),
+                Event::Severed(rank, peer, reason) if rank.max(peer) < self.seat.ranks => {
+                    (self.health).fail_because(rank, Failure::of(Failure::BROKEN, peer), &reason);
+                }
                 event => drop(self.trouble.get_or_insert((event, Instant::now()))),
             }
         }

@@ -10,11 +10,16 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::choice::{Opening, choose};
 use super::herald::Clerk;
+use super::outgoing::Courier;
 use super::proxy::Proxy;
 use super::{Images, NetworkSettings};
 use crate::bootstrap::{Bootstrap, Port};
 use crate::link::LinkLayout;
 use crate::{Error, LinkKind, SharedHealth, lock, refused, spawn};
+
+/// With this many cores to run on, a rank gets a courier unless the user says otherwise.
+const CORES_FOR_COURIER: usize = 4;
+const MAX_COURIERS: usize = 16;
 
 /// What a rank shares with its proxy.
 pub(super) struct Desk {
@@ -108,8 +113,15 @@ impl Remotes {
             is_asleep: AtomicBool::new(false),
             bell: bell.map_err(refused("make an event descriptor"))?,
         });
+        let has_cores =
+            std::thread::available_parallelism().is_ok_and(|it| it.get() >= CORES_FOR_COURIER);
+        let couriers = settings.socket_threads.unwrap_or(has_cores.into());
+        let couriers = (0..couriers.min(MAX_COURIERS)).filter(|_| network.is_none());
+        let couriers = couriers
+            .map(|_| Courier::start())
+            .collect::<Result<_, _>>()?;
         let own = desk.clone();
-        let serve = move || Proxy::new(&own, own.shared.health(), port, network).run();
+        let serve = move || Proxy::new(&own, own.shared.health(), port, network, couriers).run();
         Ok(Self {
             desk,
             thread: Mutex::new(Some(spawn("proxy", serve)?)),

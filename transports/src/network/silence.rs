@@ -24,8 +24,13 @@ pub(super) fn probe(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
     Ok(setsockopt(stream, sockopt::KeepAlive, &true)?)
 }
 
-/// Fails a little before `timeout` of silence, so that the link is blamed and not a waiting rank.
-pub(super) fn check(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
+/// A little less than `timeout`, so that the link is blamed and not a rank that waits behind it.
+pub(super) fn limit(timeout: Duration) -> Duration {
+    (timeout / 10 * 9).max(LEAST_SILENCE)
+}
+
+/// For how long the peer's host has not answered, if it has been asked.
+pub(super) fn length(stream: &TcpStream) -> Duration {
     // SAFETY: the struct is plain numbers, and the system writes at most its length.
     let info = unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
@@ -40,13 +45,8 @@ pub(super) fn check(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
         );
         info
     };
-    let silence =
-        Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
     // A full window is probed ever more rarely, so one probe on its way proves nothing.
     let is_ignored = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
-    if is_ignored && silence > (timeout / 10 * 9).max(LEAST_SILENCE) {
-        let words = format!("the other host has not answered for {silence:.1?}");
-        return Err(io::Error::new(io::ErrorKind::TimedOut, words));
-    }
-    Ok(())
+    let milliseconds = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+    Duration::from_millis(if is_ignored { milliseconds.into() } else { 0 })
 }

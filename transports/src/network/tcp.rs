@@ -3,28 +3,25 @@
 //! A frame is a header of three little-endian words, its kind and two numbers, and then any body.
 //! A parcel's bytes go from the outbox straight to the socket, and from there to the inbox.
 
-use std::collections::VecDeque;
-use std::io::{self, IoSlice, IoSliceMut, Read};
-use std::net::{Shutdown, TcpStream};
+use std::io::{self, IoSliceMut, Read};
+use std::net::TcpStream;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
-use nix::errno::Errno;
 use nix::libc::{POLLIN, POLLOUT, pollfd};
-use nix::sys::socket::{MsgFlags, sendmsg};
 
+use super::outgoing::{Outgoing, Queued};
 use super::{Images, Parcel};
 
-type Header = [[u8; 8]; 3];
+pub(super) type Header = [[u8; 8]; 3];
 
 const HEADER_BYTES: usize = size_of::<Header>();
-/// The most frames in one write.
-const BATCH: usize = 64;
 /// The most reads before sends and other peers get their turn.
 const READS: usize = 4;
 /// What a read takes beyond the body that it awaits, so that headers need no reads of their own.
 const LOOKAHEAD_BYTES: usize = 4096;
-const MAX_OFFER_BYTES: u64 = 64 << 10;
+const MAX_NOTICE_BYTES: u64 = 64 << 10;
 
 /// What two proxies tell each other, besides parcels.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +32,12 @@ pub(super) enum Notice {
     Ready,
     /// The communicator is aborted. The bootstrap tells why.
     Alarm,
+    /// The same, because a link of this rank has broken. The bootstrap may have been cut with it.
+    Breakage {
+        rank: u32,
+        peer: u32,
+        reason: String,
+    },
     /// Nothing follows this many flags. The peer hangs up once it has them all.
     Farewell(u64),
 }
@@ -47,6 +50,11 @@ impl Notice {
             Self::Ready => (3, 0, Vec::new()),
             Self::Alarm => (4, 0, Vec::new()),
             Self::Farewell(flags) => (5, flags, Vec::new()),
+            Self::Breakage { rank, peer, reason } => (
+                6,
+                u64::from(rank) << 32 | u64::from(peer),
+                reason.into_bytes(),
+            ),
         };
         let header = [kind, number, body.len() as u64].map(u64::to_le_bytes);
         [header.as_flattened(), &body].concat()
@@ -58,24 +66,13 @@ impl Notice {
             3 => Self::Ready,
             4 => Self::Alarm,
             5 => Self::Farewell(number),
+            6 => Self::Breakage {
+                rank: (number >> 32) as u32,
+                peer: number as u32,
+                reason: String::from_utf8_lossy(body).into(),
+            },
             _ => return None,
         })
-    }
-}
-
-/// Something that has yet to leave in full.
-enum Queued {
-    /// With the range of the outbox that follows, which is empty for a flag.
-    Parcel(Header, Range<u64>),
-    Encoded(Vec<u8>),
-}
-
-impl Queued {
-    fn length(&self) -> usize {
-        match self {
-            Self::Parcel(_, range) => HEADER_BYTES + (range.end - range.start) as usize,
-            Self::Encoded(bytes) => bytes.len(),
-        }
     }
 }
 
@@ -85,13 +82,8 @@ fn nonsense() -> io::Error {
 
 /// A connection that never blocks, and that may still be being made.
 pub(super) struct Channel {
-    pub(super) stream: TcpStream,
+    pub(super) outgoing: Arc<Outgoing>,
     images: Images,
-    queue: VecDeque<Queued>,
-    /// How much of the queue's first has left.
-    sent: usize,
-    /// Why sending failed. The peer's last words may be waiting, so only reading reports it.
-    send_error: Option<Errno>,
     /// What has arrived of the next frame, unless that is a parcel's body.
     unread: Vec<u8>,
     /// What has yet to arrive of the last parcel's body.
@@ -103,12 +95,11 @@ impl Channel {
     pub(super) fn new(stream: TcpStream, greeting: Vec<u8>, images: &Images) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
+        let outgoing = Outgoing::new(stream, images);
+        outgoing.push(Queued::Encoded(greeting));
         Ok(Self {
-            stream,
+            outgoing,
             images: images.clone(),
-            queue: [Queued::Encoded(greeting)].into(),
-            sent: 0,
-            send_error: None,
             unread: Vec::new(),
             awaited: 0..0,
         })
@@ -116,77 +107,28 @@ impl Channel {
 
     pub(super) fn post(&mut self, parcel: Parcel) {
         let header = parcel.words().map(u64::to_le_bytes);
-        self.queue.push_back(match parcel {
+        self.outgoing.push(match parcel {
             Parcel::Bytes(range) => Queued::Parcel(header, range),
             Parcel::Flag { .. } => Queued::Parcel(header, 0..0),
         });
     }
 
     pub(super) fn tell(&mut self, notice: Notice) {
-        self.queue.push_back(Queued::Encoded(notice.encode()));
-    }
-
-    /// Forgets the parcels that have not begun to leave.
-    pub(super) fn cancel(&mut self) {
-        let mut has_begun = self.sent > 0;
-        (self.queue).retain(|queued| {
-            std::mem::take(&mut has_begun) || matches!(queued, Queued::Encoded(_))
-        });
+        self.outgoing.push(Queued::Encoded(notice.encode()));
     }
 
     /// What `poll` should wait for.
     pub(super) fn interest(&self) -> pollfd {
         pollfd {
-            fd: self.stream.as_raw_fd(),
-            events: POLLIN | if self.queue.is_empty() { 0 } else { POLLOUT },
+            fd: self.outgoing.stream.as_raw_fd(),
+            events: POLLIN
+                | if self.outgoing.is_waiting() {
+                    POLLOUT
+                } else {
+                    0
+                },
             revents: 0,
         }
-    }
-
-    /// Returns whether anything left.
-    pub(super) fn send(&mut self) -> io::Result<bool> {
-        if self.queue.is_empty() {
-            return Ok(false);
-        }
-        let (mut slices, mut count) = ([IoSlice::new(&[]); 2 * BATCH], 0);
-        for queued in self.queue.iter().take(BATCH) {
-            let parts: [&[u8]; 2] = match queued {
-                Queued::Encoded(bytes) => [bytes, &[]],
-                Queued::Parcel(header, range) if range.is_empty() => [header.as_flattened(), &[]],
-                Queued::Parcel(header, range) => {
-                    let [_, outbox] = self.images.fifo(range).ok_or_else(nonsense)?;
-                    // SAFETY: the outbox's writer leaves the range alone until it has been read.
-                    [header.as_flattened(), unsafe { &*outbox }]
-                }
-            };
-            slices[count..][..2].copy_from_slice(&parts.map(IoSlice::new));
-            count += 2;
-        }
-        let mut slices = &mut slices[..count];
-        IoSlice::advance_slices(&mut slices, self.sent);
-        match sendmsg::<()>(
-            self.stream.as_raw_fd(),
-            slices,
-            &[],
-            MsgFlags::MSG_NOSIGNAL,
-            None,
-        ) {
-            Ok(bytes) => self.sent += bytes,
-            Err(Errno::EAGAIN | Errno::EINTR) => return Ok(false),
-            Err(error) => {
-                let _ = self.stream.shutdown(Shutdown::Both);
-                self.send_error.get_or_insert(error);
-                self.queue.clear();
-                self.sent = 0;
-            }
-        }
-        while let Some(rest) =
-            (self.queue.front()).and_then(|first| self.sent.checked_sub(first.length()))
-        {
-            self.sent = rest;
-            self.queue.pop_front();
-        }
-        Ok(true)
     }
 
     /// Stores the parcels that have come, and adds the notices to `notices`, even if it then fails.
@@ -196,18 +138,16 @@ impl Channel {
             let body = self.room(usize::MAX)?;
             let wanted = body.len();
             let mut slices = [IoSliceMut::new(body), IoSliceMut::new(&mut lookahead)];
-            let bytes = match ((&self.stream).read_vectored(&mut slices), self.send_error) {
-                (Ok(bytes @ 1..), _) => bytes,
-                (_, Some(error)) => return Err(error.into()),
-                (Ok(0), _) => {
-                    return Err(io::Error::new(
-                        io::ErrorKind::UnexpectedEof,
-                        "the other end closed it",
-                    ));
+            let bytes = match (&self.outgoing.stream).read_vectored(&mut slices) {
+                Ok(bytes @ 1..) => bytes,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                end => {
+                    let error = self.outgoing.error().map(io::Error::from).or(end.err());
+                    let closed =
+                        || io::Error::new(io::ErrorKind::UnexpectedEof, "the other end closed it");
+                    return Err(error.unwrap_or_else(closed));
                 }
-                (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => break,
-                (Err(error), _) if error.kind() == io::ErrorKind::Interrupted => continue,
-                (Err(error), _) => return Err(error),
             };
             self.awaited.start += bytes.min(wanted) as u64;
             let mut unread = std::mem::take(&mut self.unread);
@@ -254,7 +194,7 @@ impl Channel {
                         .then_some(())
                         .ok_or_else(nonsense)?;
                 }
-                (None, [kind, number, length @ 0..=MAX_OFFER_BYTES]) => {
+                (None, [kind, number, length @ 0..=MAX_NOTICE_BYTES]) => {
                     let Some((body, tail)) = tail.split_at_checked(length as usize) else {
                         return Ok(rest.len());
                     };
@@ -271,7 +211,7 @@ impl Channel {
 mod tests {
     use std::io::Write;
     use std::mem::offset_of;
-    use std::net::TcpListener;
+    use std::net::{Shutdown, TcpListener};
 
     use super::*;
     use crate::link::{LinkLayout, Signals};
@@ -311,6 +251,11 @@ mod tests {
         let told = [
             Notice::Offer(vec![7; 99]),
             Notice::Alarm,
+            Notice::Breakage {
+                rank: 1,
+                peer: 2,
+                reason: "why".into(),
+            },
             Notice::Farewell(3),
         ];
         let mut bytes = frame(Parcel::Bytes(end - 8..end).words(), &ones);
@@ -348,7 +293,7 @@ mod tests {
             flag(offset_of!(Signals, mailbox) as u64),
             flag(layout.states),
             flag(u64::MAX - 255),
-            frame([2, 0, MAX_OFFER_BYTES + 1], &[]),
+            frame([2, 0, MAX_NOTICE_BYTES + 1], &[]),
             vec![0xff; 100],
         ] {
             let (_, how, memory) = hear(layout, &frame);

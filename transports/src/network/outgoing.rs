@@ -1,0 +1,206 @@
+//! The sending half of a channel, and the threads that take long writes off the proxy's hands.
+//!
+//! Most of TCP's cost is the copy within each system call. With a *courier* to send, the proxy can
+//! receive meanwhile.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::net::{Shutdown, TcpStream};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, sendmsg};
+
+use super::Images;
+use super::proxy::SPIN;
+use super::tcp::Header;
+use crate::{Error, lock, spawn};
+
+/// The most frames in one write.
+const BATCH: usize = 64;
+/// A courier's most writes for one channel, before others get their turn.
+const WRITES: usize = 8;
+/// Fewer bytes than this leave sooner than a courier could be told of them.
+const ERRAND_BYTES: usize = 32 << 10;
+
+/// Something that has yet to leave in full.
+pub(super) enum Queued {
+    /// With the range of the outbox that follows, which is empty for a flag.
+    Parcel(Header, Range<u64>),
+    Encoded(Vec<u8>),
+}
+
+impl Queued {
+    fn length(&self) -> usize {
+        match self {
+            Self::Parcel(_, range) => size_of::<Header>() + (range.end - range.start) as usize,
+            Self::Encoded(bytes) => bytes.len(),
+        }
+    }
+}
+
+/// What a thread holds while it writes.
+#[derive(Default)]
+struct Writer {
+    queue: VecDeque<Queued>,
+    /// How much of the queue's first has left.
+    sent: usize,
+    error: Option<Errno>,
+}
+
+pub(super) struct Outgoing {
+    pub(super) stream: TcpStream,
+    images: Images,
+    /// What follows the writer's queue. It is apart so that posting never waits for a write.
+    posted: Mutex<VecDeque<Queued>>,
+    writer: Mutex<Writer>,
+    /// The length of the frames in both queues.
+    bytes: AtomicUsize,
+    is_with_courier: AtomicBool,
+}
+
+impl Outgoing {
+    pub(super) fn new(stream: TcpStream, images: &Images) -> Arc<Self> {
+        Arc::new(Self {
+            stream,
+            images: images.clone(),
+            posted: Mutex::default(),
+            writer: Mutex::default(),
+            bytes: AtomicUsize::new(0),
+            is_with_courier: AtomicBool::new(false),
+        })
+    }
+
+    pub(super) fn push(&self, queued: Queued) {
+        self.bytes.fetch_add(queued.length(), Ordering::Relaxed);
+        lock(&self.posted).push_back(queued);
+    }
+
+    /// Forgets the parcels that have not begun to leave.
+    pub(super) fn cancel(&self) {
+        let mut writer = lock(&self.writer);
+        let mut has_begun = writer.sent > 0;
+        writer.queue.append(&mut lock(&self.posted));
+        (writer.queue).retain(|queued| {
+            std::mem::take(&mut has_begun) || matches!(queued, Queued::Encoded(_))
+        });
+        let bytes = writer.queue.iter().map(Queued::length).sum();
+        self.bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    /// Whether a courier is writing.
+    pub(super) fn is_busy(&self) -> bool {
+        self.is_with_courier.load(Ordering::Acquire)
+    }
+
+    /// Whether it has something to write, and no one at work on that.
+    pub(super) fn is_waiting(&self) -> bool {
+        !self.is_busy() && self.bytes.load(Ordering::Relaxed) > 0
+    }
+
+    /// Why writing failed. That also ends reading, once the peer's last words have been read.
+    pub(super) fn error(&self) -> Option<Errno> {
+        lock(&self.writer).error
+    }
+
+    /// Writes what the socket takes, or has `courier` do so. Returns whether anything happened.
+    pub(super) fn send(self: &Arc<Self>, courier: Option<&Courier>) -> bool {
+        match courier.filter(|_| self.bytes.load(Ordering::Relaxed) >= ERRAND_BYTES) {
+            Some(courier) => {
+                self.is_with_courier.store(true, Ordering::Release);
+                courier.errands.send(Some(self.clone())).is_ok()
+            }
+            None => self.write(),
+        }
+    }
+
+    fn write(&self) -> bool {
+        let writer = &mut *lock(&self.writer);
+        writer.queue.append(&mut lock(&self.posted));
+        if writer.queue.is_empty() {
+            return false;
+        }
+        match self.write_batch(writer) {
+            Ok(bytes) => writer.sent += bytes,
+            Err(Errno::EAGAIN | Errno::EINTR) => return false,
+            Err(error) => {
+                let _ = self.stream.shutdown(Shutdown::Both);
+                writer.error.get_or_insert(error);
+                writer.sent = writer.queue.iter().map(Queued::length).sum();
+            }
+        }
+        while let Some(length) =
+            (writer.queue.front().map(Queued::length)).filter(|&it| it <= writer.sent)
+        {
+            writer.sent -= length;
+            writer.queue.pop_front();
+            self.bytes.fetch_sub(length, Ordering::Relaxed);
+        }
+        true
+    }
+
+    fn write_batch(&self, writer: &Writer) -> nix::Result<usize> {
+        let mut slices = [[IoSlice::new(&[]); 2]; BATCH];
+        for (slices, queued) in slices.iter_mut().zip(&writer.queue) {
+            let parts: [&[u8]; 2] = match queued {
+                Queued::Encoded(bytes) => [bytes, &[]],
+                Queued::Parcel(header, range) if range.is_empty() => [header.as_flattened(), &[]],
+                Queued::Parcel(header, range) => {
+                    let [_, outbox] = self.images.fifo(range).ok_or(Errno::EFAULT)?;
+                    // SAFETY: the outbox's writer leaves the range alone until it has been read.
+                    [header.as_flattened(), unsafe { &*outbox }]
+                }
+            };
+            *slices = parts.map(IoSlice::new);
+        }
+        let mut slices = slices[..writer.queue.len().min(BATCH)].as_flattened_mut();
+        IoSlice::advance_slices(&mut slices, writer.sent);
+        let socket = self.stream.as_raw_fd();
+        sendmsg::<()>(socket, slices, &[], MsgFlags::MSG_NOSIGNAL, None)
+    }
+}
+
+/// A thread that writes for channels. It sleeps when it has had no errand for a while.
+pub(super) struct Courier {
+    /// Nothing tells it to stop.
+    errands: mpsc::Sender<Option<Arc<Outgoing>>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Courier {
+    pub(super) fn start() -> Result<Self, Error> {
+        let (errands, list) = mpsc::channel::<Option<Arc<Outgoing>>>();
+        let next = move || {
+            let start = Instant::now();
+            while start.elapsed() < SPIN {
+                match list.try_recv() {
+                    Ok(errand) => return errand,
+                    Err(_) => std::thread::yield_now(),
+                }
+            }
+            list.recv().ok().flatten()
+        };
+        let serve = move || {
+            while let Some(outgoing) = next() {
+                (0..WRITES).all(|_| outgoing.write());
+                outgoing.is_with_courier.store(false, Ordering::Release);
+            }
+        };
+        let thread = Some(spawn("courier", serve)?);
+        Ok(Self { errands, thread })
+    }
+}
+
+impl Drop for Courier {
+    fn drop(&mut self) {
+        let _ = self.errands.send(None);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
