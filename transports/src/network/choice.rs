@@ -1,6 +1,5 @@
 //! Chooses the first network that all ranks can open.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
@@ -33,8 +32,6 @@ pub(super) struct Opening<'a> {
     pub(super) seat: Seat,
     /// The rank's GPU, if it has one.
     pub(super) context: Option<&'a Arc<CudaContext>>,
-    /// Where its peers reach it by TCP.
-    pub(super) ip: IpAddr,
 }
 
 /// Finds a rank's devices, or says why there are none. Gives nothing if no one would miss them.

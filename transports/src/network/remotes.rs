@@ -78,14 +78,12 @@ impl Remotes {
     ) -> Result<Self, Error> {
         let port = Port::open(bootstrap, settings.interfaces.as_deref())?;
         let seat = bootstrap.seat();
-        let ip = port.address(seat.rank).ip();
         let choice = choose(
             bootstrap,
             &Opening {
                 settings,
                 seat,
                 context,
-                ip,
             },
         )?;
         let is_detour =
