@@ -71,7 +71,7 @@ def seconds(oxccl: str, hosts: list[str], collective: str, schedule: Path) -> fl
         )
         for rank, inside in enumerate(hosts)
     ]
-    if any([rank.wait() for rank in ranks]):
+    if {rank.wait() for rank in ranks} != {0}:
         sys.exit(f"{collective} has failed")
     return float(json.loads(report.read_text())["results"][0]["out_of_place"]["time"]) / 1e6
 
