@@ -64,6 +64,20 @@ impl MailboxView {
         posted.store(count + 1, Ordering::Release);
     }
 
+    /// As [`Self::take`], but ranges that follow on each other come as one. A tick's cells often do.
+    pub(super) fn take_joined(self, mut receive: impl FnMut(Note)) {
+        let mut last: Option<Note> = None;
+        self.take(|note| match &mut last {
+            Some(last)
+                if last.bytes.min(note.bytes) > 0 && last.offset + last.bytes == note.offset =>
+            {
+                last.bytes += note.bytes;
+            }
+            _ => last.replace(note).into_iter().for_each(&mut receive),
+        });
+        last.into_iter().for_each(receive);
+    }
+
     /// Empties the mailbox into `receive`.
     pub(super) fn take(self, mut receive: impl FnMut(Note)) {
         let taken = self.counter(offset_of!(Mailbox, taken));
@@ -80,6 +94,22 @@ impl MailboxView {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_ranges_that_touch_are_joined() {
+        let (mut memory, mut words) = (Mailbox::default(), vec![0u64; Health::bytes(1) / 8]);
+        // SAFETY: the locals outlive both views, and the words are the health of one rank.
+        let (mailbox, health) = unsafe {
+            let mailbox = MailboxView::at(&raw mut memory as u64).unwrap();
+            (mailbox, Health::at(words.as_mut_ptr() as u64, 0, 1))
+        };
+        for [offset, bytes] in [[0, 8], [8, 8], [32, 8], [40, 0], [40, 8]] {
+            mailbox.post([offset, bytes, 0], health);
+        }
+        let mut heard = Vec::new();
+        mailbox.take_joined(|note| heard.push([note.offset, note.bytes]));
+        assert_eq!(heard, [[0, 16], [32, 8], [40, 0], [40, 8]]);
+    }
 
     #[test]
     fn a_full_mailbox_holds_its_poster_back_and_loses_nothing() {

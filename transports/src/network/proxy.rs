@@ -184,7 +184,7 @@ impl<'a> Proxy<'a> {
         };
         for peer in self.peers.values_mut() {
             for mailbox in peer.images.mailboxes() {
-                mailbox.take(|note| post(peer, note.into()));
+                mailbox.take_joined(|note| post(peer, note.into()));
             }
         }
         if self.alarm.is_none() && self.health.is_aborted() {
