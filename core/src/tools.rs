@@ -43,8 +43,13 @@ pub fn emit(
 }
 
 /// A schedule's kernel for a communicator with network links.
-pub fn network_source(schedule: &Verified, data_type: DataType, op: ReduceOp) -> String {
-    let plan = Plan::new(schedule, false);
+pub fn network_source(
+    schedule: &Verified,
+    data_type: DataType,
+    op: ReduceOp,
+    literal: bool,
+) -> String {
+    let plan = Plan::new(schedule, literal);
     schedule_source(&plan, Protocol::Simple, Operator::new(data_type, op), true)
 }
 

@@ -158,6 +158,15 @@ fn kernel_sources(setup: &Setup, cases: &[Case]) -> Vec<String> {
     for case in distinct.into_values() {
         for schedule in setup.schedules_for(case) {
             let op = case.call(0).op;
+            if matches!(setup.links, Some(Links::Tcp | Links::Mixed)) {
+                sources.push(tools::network_source(
+                    &schedule,
+                    case.data_type,
+                    op,
+                    setup.literal,
+                ));
+                continue;
+            }
             let emit = |&each| tools::emit(&schedule, each, case.data_type, op, setup.literal);
             sources.extend(protocols.iter().flat_map(emit));
         }

@@ -4,7 +4,9 @@ use std::env;
 use std::sync::Mutex;
 
 use oxccl::algorithms::Nodes;
-use oxccl::{Call, Collective, Communicator, DataType, Protocol, ReduceOp, Settings, UniqueId};
+use oxccl::{
+    Call, Collective, Communicator, DataType, LogLevel, Protocol, ReduceOp, Settings, UniqueId,
+};
 
 use crate::{Backend, in_processes, local_settings};
 
@@ -60,6 +62,8 @@ impl Links {
 
     pub(crate) fn apply(self, rank: usize, settings: &mut Settings) {
         settings.interfaces = local_settings().interfaces;
+        // Each of hundreds of teams would warn that it has no RDMA.
+        (settings.log.level, settings.log.file) = (LogLevel::Warn, Some("/dev/null".into()));
         match self {
             Self::P2p | Self::Shared => {}
             Self::Host => settings.p2p_links = false,

@@ -45,7 +45,7 @@ impl Kernel {
                 "{name} for {} over a network",
                 schedule.schedule().collective
             ),
-            source: tools::network_source(schedule, DataType::F32, ReduceOp::Sum),
+            source: tools::network_source(schedule, DataType::F32, ReduceOp::Sum, false),
             needs_sm_90: false,
         }
     }
