@@ -3,9 +3,11 @@
 import argparse
 import re
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import chart
+import processes
 import sections
 from runs import Runs
 
@@ -14,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python3 bench/report", description=__doc__)
+    parser.add_argument("sections", nargs="*", help="by their markers in the page [default: all for one process]")
     parser.add_argument("--oxccl", type=Path, default=ROOT / "target/release/oxccl", help="the binary")
     parser.add_argument("--nccl", type=Path, help="stock NCCL, if `oxccl compare` does not find it")
     parser.add_argument("--corpus", type=Path, help="a folder of schedules with an index.tsv")
@@ -33,13 +36,18 @@ def main() -> None:
     options = arguments()
     with tempfile.TemporaryDirectory() as scratch:
         runs = Runs(options.oxccl, options.nccl, options.results or Path(scratch))
-        tables = {name: section(runs) for name, section in sections.PLAIN.items()}
+        known = sections.PLAIN | processes.SECTIONS
         if options.corpus:
-            tables["same-path"] = sections.same_path(runs, options.corpus)
-            tables["first-call"] = sections.first_call(runs, options.corpus)
+            known["same-path"] = partial(sections.same_path, corpus=options.corpus)
+            known["first-call"] = partial(sections.first_call, corpus=options.corpus)
         if options.corpus and options.interpreter:
-            tables["interpreter"] = sections.interpreter(runs, options.corpus, options.interpreter)
-        chart.draw(runs, ROOT / "docs/all-reduce.svg")
+            known["interpreter"] = partial(sections.interpreter, corpus=options.corpus, times=options.interpreter)
+        names = options.sections or [name for name in known if name not in processes.SECTIONS]
+        if unknown := set(names) - set(known):
+            raise SystemExit(f"with these arguments the sections are {', '.join(known)}, not {', '.join(unknown)}")
+        tables = {name: known[name](runs) for name in names}
+        if "all-reduce" in tables:
+            chart.draw(runs, ROOT / "docs/all-reduce.svg")
     path = ROOT / "docs/performance.md"
     page = path.read_text()
     for name, text in tables.items():

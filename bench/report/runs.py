@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ YARDSTICK = [KIB, 32 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 128 * MIB, GIB]
 RANK_COUNTS = [2, 4, 8]
 
 # The median of 7 replays of a graph of 100 calls, or of fewer where that would pass 1600 MiB.
-METHOD = ["-n", "100", "-G", "7", "--rounds", "7", "--max-batch-bytes", "1600M", "--same-buffers"]
+METHOD = ("-n", "100", "-G", "7", "--rounds", "7", "--max-batch-bytes", "1600M", "--same-buffers")
 
 
 def size_list(sizes: Iterable[int]) -> list[str]:
@@ -28,6 +28,8 @@ class Runs:
     oxccl: Path
     nccl: Path | None
     results: Path
+    method: Sequence[str] = METHOD
+    launcher: Sequence[str] = ()
 
     def run(self, name: str, arguments: list[str], variables: Mapping[str, str] | None = None) -> Report:
         """The JSON report of one command. A wrong value or a failed run ends the program."""
@@ -36,7 +38,7 @@ class Runs:
             print(f"measuring {name}", file=sys.stderr, flush=True)
             self.results.mkdir(parents=True, exist_ok=True)
             partial = kept.with_suffix(".partial.json")
-            command = [str(self.oxccl), *arguments, "--backend", "cuda", "-T", "20", "-J", str(partial)]
+            command = [*self.launcher, str(self.oxccl), *arguments, "--backend", "cuda", "-T", "20", "-J", str(partial)]
             environment = {**os.environ, **(variables or {})}
             done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
             if done.returncode != 0:
@@ -48,11 +50,11 @@ class Runs:
     def bench(
         self, name: str, arguments: list[str], placement: str = "out", variables: Mapping[str, str] | None = None
     ) -> Report:
-        return self.run(name, ["bench", *arguments, *METHOD, "--placement", placement], variables)
+        return self.run(name, ["bench", *arguments, *self.method, "--placement", placement], variables)
 
     def compare(self, name: str, arguments: list[str], variables: Mapping[str, str] | None = None) -> Report:
         library = ["--nccl", str(self.nccl)] if self.nccl else []
-        return self.run(name, ["compare", *arguments, *library, *METHOD, "--placement", "out"], variables)
+        return self.run(name, ["compare", *arguments, *library, *self.method, "--placement", "out"], variables)
 
     def all_reduce(self, ranks: int) -> Report:
         """A plain comparison, in which each row also has NCCL's best time.
