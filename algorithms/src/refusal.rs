@@ -48,6 +48,11 @@ impl Finding {
         }
     }
 
+    /// The same, for a reader who knows which file it is about.
+    pub fn without_path(&self) -> Self {
+        Self::new(self.line, self.text.clone())
+    }
+
     pub(crate) fn place_in(findings: &mut [Self], path: &Path) {
         for finding in findings {
             finding.path = Some(path.to_owned());

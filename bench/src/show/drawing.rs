@@ -17,11 +17,10 @@ pub fn data(schedule: &Schedule, subject: &Subject) -> Option<Value> {
     };
     let steps = || blocks().flat_map(|(_, block)| &block.steps);
     // A malformed schedule is not run, so its counts cost nothing.
-    let runs = u64::from(subject.traffic.is_some());
-    let moved: u64 = steps()
-        .map(|step| (runs * u64::from(step.count)).max(1))
-        .sum();
-    let held = schedule.ranks() as u64 * (runs * u64::from(schedule.chunks)).max(1);
+    let runs = subject.traffic.is_some();
+    let cost = |chunks: u32| if runs { u64::from(chunks.max(1)) } else { 1 };
+    let moved: u64 = steps().map(|step| cost(step.count)).sum();
+    let held = schedule.ranks() as u64 * cost(schedule.chunks);
     if blocks().count() as u64 + moved + held > ITEMS {
         return None;
     }
@@ -29,7 +28,7 @@ pub fn data(schedule: &Schedule, subject: &Subject) -> Option<Value> {
     let culprits = (subject.outcome.as_ref().err()).map_or(&[][..], Refusal::culprits);
     let faulty = culprits.first().and_then(|culprit| culprit.placement);
     let placement = faulty.or(schedule.placements().next());
-    let run = placement.and_then(|placement| trace(schedule, placement));
+    let run = (placement.filter(|_| runs)).and_then(|placement| trace(schedule, placement));
     let blocks = blocks().map(|(rank, block)| {
         json!({
             "rank": rank,

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use oxccl::algorithms::Finding;
 
 use super::{Subject, drawing};
 use crate::page::{self, escape};
@@ -31,7 +32,10 @@ pub fn write(page: &Path, subject: &Subject) -> Result<()> {
         escape(&path)
     );
     if !findings.is_empty() {
-        let item = |finding| format!("<li>{}</li>\n", escape(&format!("{finding}")));
+        let item = |finding: &Finding| {
+            let text = finding.without_path().to_string();
+            format!("<li>{}</li>\n", escape(&text))
+        };
         let items = String::from_iter(findings.iter().map(item));
         body +=
             &format!("<section id=\"findings\" class=\"{class}\"><ul>\n{items}</ul></section>\n");

@@ -89,17 +89,17 @@ class Traffic extends Grid {
     this.links = new Map(data.links.map(([from, to, chunks, bytes]) => [`${from},${to}`, { chunks, bytes }]));
     this.most = greatest([...this.links.values()], (link) => link.chunks);
     const busiest = [...this.links.values()].find((link) => link.chunks === this.most);
-    const scale = busiest ? ` The strongest colour is ${busiest.bytes}; a chosen chunk's links are outlined.` : "";
+    const scale = busiest ? ` The strongest colour is ${busiest.bytes}. Links off a chosen path fade.` : "";
     element("traffic-hint").textContent = `Rows send, and columns receive.${scale}`;
   }
 
   paintCell(pen, box, from, to) {
     const link = this.links.get(`${from},${to}`);
     if (!link) return pen.fill(box, "stripe");
-    const strength = 0.15 + (0.85 * link.chunks) / this.most;
+    const isFaint = choice.path && !choice.path.links.has(`${from},${to}`);
+    const strength = isFaint ? 0.08 : 0.25 + (0.75 * link.chunks) / this.most;
     pen.fill(box, "send", strength);
     if (box.width > 48) pen.text(link.bytes, box.x + box.width / 2, box.y + box.height / 2, strength > 0.7 ? null : "ink");
-    if (choice.path?.links.has(`${from},${to}`)) pen.outline(box, "ink", -0.5);
   }
 
   findCell(from, to) {

@@ -25,7 +25,7 @@ class Timeline extends Board {
 
   size(width) {
     this.gutter = ranks.some((rank) => rank.isOpen) ? 150 : 62;
-    this.column = this.zoom ?? Math.max(5, Math.min(96, (width - this.gutter) / this.moments));
+    this.column = this.zoom ?? Math.max(5, Math.min(120, (width - this.gutter) / this.moments));
     element("zoom").value = this.column;
     element("fold").textContent = ranks.every((rank) => rank.isOpen) ? "Fold all" : "Unfold all";
     const row = data.blocks.length <= 12 ? 1.5 * ROW : ROW;
@@ -93,15 +93,16 @@ class Timeline extends Board {
   // An arrow from the step that is waited for or raced with to the one at fault.
   accuse(pen, from, to) {
     const [a, b] = [this.rectangle(from), this.rectangle(to)];
-    const side = a.x > b.x ? -1 : 1;
-    const start = [a.x + a.width / 2 + side * (a.width / 2 + 2), a.y + a.height / 2];
-    const end = [b.x + b.width / 2 - side * (b.width / 2 + 3), b.y + b.height / 2];
+    // It leaves and arrives on the sides that face each other, or within a column on the right.
+    const [leaves, arrives] = [a.x > b.x ? -1 : 1, a.x < b.x ? -1 : 1];
+    const edge = (box, side) => [box.x + box.width / 2 + side * (box.width / 2 + 3), box.y + box.height / 2];
+    const [start, end] = [edge(a, leaves), edge(b, arrives)];
     const context = pen.path(1);
     context.moveTo(...start);
-    context.bezierCurveTo(start[0] + 34 * side, start[1], end[0] - 34 * side, end[1], ...end);
-    context.moveTo(end[0] - 7 * side, end[1] - 4);
+    context.bezierCurveTo(start[0] + 30 * leaves, start[1], end[0] + 30 * arrives, end[1], ...end);
+    context.moveTo(end[0] + 7 * arrives, end[1] - 4);
     context.lineTo(...end);
-    context.lineTo(end[0] - 7 * side, end[1] + 4);
+    context.lineTo(end[0] + 7 * arrives, end[1] + 4);
     pen.stroke("bad", 1.6);
   }
 
