@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 RANK_COUNTS = [8, 64, 512, 1620]
+# A schedule is checked this often, and the fastest run counts. One of over two million steps is checked once.
 RUNS = 3
 
 
@@ -47,7 +48,7 @@ def check(oxccl: str, path: Path) -> tuple[float, int]:
 def report(oxccl: str, name: str, ranks: int, path: Path) -> None:
     with path.open("rb") as lines:
         steps = sum(line.count(b"<step ") for line in lines)
-    seconds, peak = min(check(oxccl, path) for _ in range(RUNS))
+    seconds, peak = min(check(oxccl, path) for _ in range(RUNS if steps <= 2_000_000 else 1))
     size = path.stat().st_size / 2**20
     print(f"| {name} | {ranks:,} | {steps:,} | {size:,.1f} | {seconds:.3f} | {peak >> 10:,} |", flush=True)
 
