@@ -24,6 +24,7 @@ mod limits;
 mod load;
 mod refusal;
 mod schedule;
+mod text;
 #[doc(hidden)]
 pub mod tools;
 mod verify;
@@ -38,4 +39,5 @@ pub use schedule::{
     Block, Buffer, Dependency, Location, Placement, Program, Protocol, Rank, Schedule, SizeRange,
     Step, StepKind,
 };
+pub use text::printable;
 pub use verify::{Verified, verify};

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use crate::printable;
+
 use crate::xml::ReadError;
 use crate::{Location, Placement, Rank};
 
@@ -63,12 +65,12 @@ impl Finding {
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.path, self.line) {
-            (Some(path), 0) => write!(f, "{}: ", path.display())?,
-            (Some(path), line) => write!(f, "{}:{line}: ", path.display())?,
+            (Some(path), 0) => write!(f, "{}: ", printable(path.display()))?,
+            (Some(path), line) => write!(f, "{}:{line}: ", printable(path.display()))?,
             (None, 0) => {}
             (None, line) => write!(f, "line {line}: ")?,
         }
-        f.write_str(&self.text)
+        f.write_str(&printable(&self.text))
     }
 }
 

@@ -49,14 +49,16 @@ pub(crate) fn is_clear(all: &[Standing]) -> bool {
         && all.iter().filter(|each| each.wait.is_none()).count() <= 1
 }
 
+/// News travels along the tree, so a silent rank behind another may be well.
+pub(crate) fn is_stopped(all: &[Standing], rank: usize) -> bool {
+    let answers = |other: usize| all[other].presence == Presence::Answering;
+    all[rank].presence == Presence::Silent && tree_neighbours(rank, all.len()).any(answers)
+}
+
 /// The rank at fault for `wait`.
 pub(crate) fn culprit(all: &[Standing], wait: Wait) -> (usize, Fault) {
     let ranks = || 0..all.len();
-    // News travels along the tree, so a rank behind a silent one may be well.
-    let is_stopped = |&rank: &usize| {
-        let answers = |other: usize| all[other].presence == Presence::Answering;
-        all[rank].presence == Presence::Silent && tree_neighbours(rank, all.len()).any(answers)
-    };
+    let is_stopped = |&rank: &usize| is_stopped(all, rank);
     let is_idle =
         |&rank: &usize| all[rank].presence != Presence::Silent && all[rank].wait.is_none();
     let lags = |rank: usize, wait: Wait| {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use oxccl_algorithms::{Protocol, Refusal, SizeRange, Verified, xml};
+use oxccl_algorithms::{Protocol, Refusal, SizeRange, Verified, printable, xml};
 
 use crate::settings::ScheduleSource;
 
@@ -24,7 +24,7 @@ pub(crate) struct Loaded {
 #[non_exhaustive]
 pub enum CatalogError {
     /// A schedule file is unreadable or wrong.
-    #[error("schedule {} is refused ({}):\n{refusal}", path.display(), refusal.verdict())]
+    #[error("schedule {} is refused ({}):\n{refusal}", printable(path.display()), refusal.verdict())]
     Refused {
         /// The file.
         path: PathBuf,
@@ -62,7 +62,7 @@ pub(crate) fn load(sources: &[ScheduleSource]) -> Result<Vec<Loaded>, CatalogErr
                 schedule,
                 sizes,
             } => loaded.push(Loaded {
-                name: name.clone(),
+                name: printable(name),
                 schedule: Arc::clone(schedule),
                 sizes: *sizes,
                 protocol: schedule.schedule().protocol,
@@ -79,7 +79,7 @@ fn load_file(path: &Path) -> Result<Loaded, CatalogError> {
     })?;
     let name = path.file_name().unwrap_or(path.as_os_str());
     Ok(Loaded {
-        name: name.display().to_string(),
+        name: printable(name.display()),
         sizes: verified.schedule().sizes,
         protocol: verified.schedule().protocol,
         schedule: Arc::new(verified),

@@ -14,8 +14,17 @@ use crate::{Error, lock, terms};
 
 const PAUSE: Duration = Duration::from_millis(2);
 
-/// The failure, whose it is, and for a timeout the rank at fault.
-type Verdict = Option<(usize, Failure, Option<(usize, Fault)>)>;
+/// What has caused an abort.
+#[derive(Clone, Copy)]
+pub(crate) enum Verdict {
+    /// This rank's wait has timed out, through the fault of that one.
+    Timeout((usize, Failure), (usize, Fault)),
+    /// This rank has failed in some other way.
+    Failed(usize, Failure),
+    /// The cause has not come through, since this rank passes nothing on.
+    Stopped(usize),
+    Unknown,
+}
 
 pub(crate) struct Inquiry {
     pub(crate) mesh: Arc<Mesh>,
@@ -71,20 +80,27 @@ impl Inquiry {
     /// The verdict so far, and whether it is final.
     fn weigh(&self) -> (Verdict, bool) {
         let health = self.mesh.health();
-        let Some((rank, failure)) = health.first_failure(self.mesh.local_ranks().start) else {
-            return (None, false);
-        };
-        if !failure.is_timeout() {
-            return (Some((rank, failure, None)), true);
-        }
+        let failure = health.first_failure(self.mesh.local_ranks().start);
         let standing = |rank| Standing {
             presence: health.presence(rank),
             wait: health.stalled_wait(rank),
             calls: health.calls(rank).load(Ordering::Relaxed),
         };
         let all: Vec<_> = (0..health.ranks()).map(standing).collect();
-        let culprit = blame::culprit(&all, self.wait_of(rank, failure));
-        (Some((rank, failure, Some(culprit))), blame::is_clear(&all))
+        match failure {
+            Some((rank, failure)) if failure.is_timeout() => {
+                let culprit = blame::culprit(&all, self.wait_of(rank, failure));
+                (
+                    Verdict::Timeout((rank, failure), culprit),
+                    blame::is_clear(&all),
+                )
+            }
+            Some((rank, failure)) => (Verdict::Failed(rank, failure), true),
+            None => {
+                let stopped = (0..all.len()).find(|&rank| blame::is_stopped(&all, rank));
+                (stopped.map_or(Verdict::Unknown, Verdict::Stopped), false)
+            }
+        }
     }
 
     fn wait_of(&self, rank: usize, awaited: Failure) -> Wait {
@@ -94,26 +110,43 @@ impl Inquiry {
 
     /// The error that `own` rank gets, once the mesh is aborted.
     pub(crate) fn error(&self, own: usize) -> Error {
-        let Some((rank, failure, culprit)) = self.verdict() else {
-            return Error::Aborted;
-        };
-        let (health, peer) = (self.mesh.health(), failure.peer as usize);
-        let waited = || match health.stalled_wait(own) {
+        let (verdict, health) = (self.verdict(), self.mesh.health());
+        let own_wait = health.stalled_wait(own);
+        let waited = || match own_wait {
             Some(wait) => format!("; rank {own} was waiting {}", self.describe(own, wait)),
             None => String::new(),
         };
-        if let Some((culprit, fault)) = culprit {
-            let wait = self.describe(rank, self.wait_of(rank, failure));
-            let timeout = self.timeout;
-            let details =
-                format!("it {fault}; rank {rank} waited {timeout:?} (OXCCL_TIMEOUT) {wait}");
-            return Error::Timeout {
-                rank,
-                peer,
-                culprit,
-                details,
-            };
-        }
+        let (rank, failure) = match verdict {
+            Verdict::Timeout((rank, failure), (culprit, fault)) => {
+                let (wait, timeout) = (
+                    self.describe(rank, self.wait_of(rank, failure)),
+                    self.timeout,
+                );
+                return Error::Timeout {
+                    rank,
+                    peer: failure.peer as usize,
+                    culprit,
+                    details: format!(
+                        "it {fault}; rank {rank} waited {timeout:?} (OXCCL_TIMEOUT) {wait}"
+                    ),
+                };
+            }
+            Verdict::Stopped(culprit) => {
+                return Error::Timeout {
+                    rank: own,
+                    peer: own_wait.map_or(culprit, |wait| wait.awaited.peer as usize),
+                    culprit,
+                    details: format!(
+                        "it {}, and another rank has given up{}",
+                        Fault::Silent,
+                        waited()
+                    ),
+                };
+            }
+            Verdict::Failed(rank, failure) => (rank, failure),
+            Verdict::Unknown => return Error::Aborted,
+        };
+        let peer = failure.peer as usize;
         match failure.cause {
             Failure::WRONG_CALL | Failure::WRONG_LENGTH => {
                 mismatch(rank, failure, health.conflict(rank))

@@ -109,21 +109,22 @@ class Patience {
 
   // A wait that is long or ends here is noted in the report, for the host's warnings and errors.
   OX_INLINE bool has_run_out(u32 cause, u32 peer, u32 step) {
-    const bool is_aborted = load64(watch.abort) != 0;
     const u64 now = nanoseconds();
     if (since == 0) since = now;
     const u64 waited = now - since;
-    const bool ends = is_aborted | (waited >= watch.timeout_ns);
-    if (!ends && waited < kNoteworthyNs) return false;
+    if (load64(watch.abort) == 0 && waited < ::min(watch.timeout_ns, u64(kNoteworthyNs))) return false;
     if (load64(watch.report + kReportStalled) == 0) {
-#pragma unroll 1
-      for (u32 i = 0; i < 3; ++i) store64(watch.report + kReportCall + 8 * i, watch.call[i]);
+      store64(watch.report + kReportCall, watch.call[0]);
+      store64(watch.report + kReportCall + 8, watch.call[1]);
+      store64(watch.report + kReportCall + 16, watch.call[2]);
       store64(watch.report + kReportWait, encode(cause, peer, step));
       store64(watch.report + kReportWaited, waited);
     }
-    if (!ends) return false;
-    release64(watch.report + kReportStalled, 1);
-    if (!is_aborted) fail(cause, peer, step);
+    if (load64(watch.abort) == 0) {
+      if (waited < watch.timeout_ns) return false;
+      fail(cause, peer, step);
+    }
+    store64(watch.report + kReportStalled, 1);
     return true;
   }
 

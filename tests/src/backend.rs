@@ -61,6 +61,11 @@ impl Backend {
         })
     }
 
+    /// Keeps this process's other tests off the GPU while the processes that it starts use it.
+    pub fn reserve_for_processes(self) -> Option<MutexGuard<'static, ()>> {
+        (!crate::processes::is_a_rank()).then(|| self.take_turn())?
+    }
+
     /// Non-blocking streams, of which the host has none.
     pub fn streams(self) -> &'static [Arc<CudaStream>] {
         match self {

@@ -5,7 +5,8 @@ use std::sync::Mutex;
 
 use oxccl::algorithms::Nodes;
 use oxccl::{
-    Call, Collective, Communicator, DataType, LogLevel, Protocol, ReduceOp, Settings, UniqueId,
+    Call, Collective, Communicator, DataType, Error, LogLevel, Protocol, ReduceOp, Settings,
+    UniqueId,
 };
 
 use crate::{Backend, in_processes, local_settings};
@@ -60,7 +61,8 @@ impl Links {
         Nodes::new((0..hosts).map(host).collect()).unwrap()
     }
 
-    pub(crate) fn apply(self, rank: usize, settings: &mut Settings) {
+    /// Makes `settings` give `rank` these links.
+    pub fn apply(self, rank: usize, settings: &mut Settings) {
         settings.interfaces = local_settings().interfaces;
         // Each of hundreds of teams would warn that it has no RDMA.
         (settings.log.level, settings.log.file) = (LogLevel::Warn, Some("/dev/null".into()));
@@ -106,26 +108,40 @@ pub fn own_rank() -> Option<usize> {
     JOB.lock().unwrap().as_ref().map(Communicator::rank)
 }
 
-/// The same new id in all processes of the running job, which wait for each other here.
-pub(crate) fn next_id() -> UniqueId {
-    let mut job = JOB.lock().unwrap();
-    let carrier = job.as_mut().expect("a team of processes needs `as_job`");
-    let mut bytes = match carrier.rank() {
-        0 => UniqueId::new(&local_settings()).unwrap().to_bytes(),
-        _ => [0; 128],
-    };
+/// The largest of each of the CPU ranks' bytes. The ranks wait for each other here.
+pub fn largest_of_all<const N: usize>(
+    rank: &mut Communicator,
+    mut bytes: [u8; N],
+) -> Result<[u8; N], Error> {
     let address = bytes.as_mut_ptr() as u64;
     let call = Call {
         collective: Collective::AllReduce,
         input: address,
         output: address,
-        count: bytes.len(),
+        count: N,
         data_type: DataType::U8,
         op: ReduceOp::Max,
         root: 0,
     };
     // SAFETY: the bytes outlive the wait.
-    let outcome = unsafe { carrier.enqueue(&call, std::ptr::null_mut()) };
-    outcome.and(carrier.synchronize()).unwrap();
-    UniqueId::from_bytes(&bytes).unwrap()
+    let outcome = unsafe { rank.enqueue(&call, std::ptr::null_mut()) };
+    outcome.and(rank.synchronize()).map(|()| bytes)
+}
+
+/// Waits for all processes of the running job, if there is one.
+pub(crate) fn await_all() {
+    if let Some(carrier) = JOB.lock().unwrap().as_mut() {
+        largest_of_all(carrier, [0]).unwrap();
+    }
+}
+
+/// The same new id in all processes of the running job, which wait for each other here.
+pub(crate) fn next_id() -> UniqueId {
+    let mut job = JOB.lock().unwrap();
+    let carrier = job.as_mut().expect("a team of processes needs `as_job`");
+    let bytes = match carrier.rank() {
+        0 => UniqueId::new(&local_settings()).unwrap().to_bytes(),
+        _ => [0; 128],
+    };
+    UniqueId::from_bytes(&largest_of_all(carrier, bytes).unwrap()).unwrap()
 }

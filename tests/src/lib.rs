@@ -23,10 +23,12 @@ mod trial;
 pub use backend::{Arena, Backend, code_of};
 pub use case::{Case, Placing};
 pub use element::{Op, Values};
-pub use job::{Links, as_job, own_rank};
+pub use job::{Links, as_job, largest_of_all, own_rank};
 pub use matrix::{Failures, run_matrix};
 pub use parallel::parallel_map;
-pub use processes::{Place, in_processes, local_settings, run_own_part};
+pub use processes::{
+    Place, await_failure, in_processes, local_settings, run_own_part, run_own_part_on,
+};
 pub use reference::by_definition;
 pub use scope::{PROCESSES, Scope};
 pub use setup::{Setup, Source, base_settings, built_in, built_ins};

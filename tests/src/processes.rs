@@ -24,8 +24,17 @@ pub struct Place {
 impl Place {
     /// Joins the test's next communicator on the host backend.
     pub fn join(&mut self, settings: &Settings) -> Result<Communicator, Error> {
+        self.join_on(Backend::Host, settings)
+    }
+
+    /// Joins the test's next communicator.
+    pub fn join_on(
+        &mut self,
+        backend: Backend,
+        settings: &Settings,
+    ) -> Result<Communicator, Error> {
         let id = self.ids.pop().expect("the test asks for too few ids");
-        Communicator::join_host(&id, self.rank, self.ranks, settings)
+        backend.join(&id, self.rank, self.ranks, settings)
     }
 }
 
@@ -50,7 +59,7 @@ pub fn in_processes(
     part: impl FnOnce(Place),
 ) -> Vec<(usize, ExitStatus)> {
     if let Ok(place) = env::var(PLACE) {
-        let mut words = place.split(' ');
+        let mut words = place.split_whitespace();
         let rank = words.next().unwrap().parse().unwrap();
         let bytes: Vec<u8> = words.map(|word| word.parse().unwrap()).collect();
         let id = |bytes: &[u8]| UniqueId::from_bytes(bytes.try_into().unwrap()).unwrap();
@@ -79,17 +88,38 @@ pub fn in_processes(
         .collect()
 }
 
+/// Waits until `rank` has heard of a failure.
+pub fn await_failure(rank: &Communicator) -> Error {
+    for _ in 0..12_000 {
+        match rank.status() {
+            Ok(()) => std::thread::sleep(Duration::from_millis(5)),
+            Err(error) => return error,
+        }
+    }
+    panic!("rank {} has heard of no failure", rank.rank());
+}
+
 /// Runs one host rank's part of the trials back to back, and panics if its memory is wrong.
 pub fn run_own_part(rank: &mut Communicator, trials: Vec<Trial>) -> Result<(), Error> {
+    run_own_part_on(Backend::Host, rank, trials)
+}
+
+/// As [`run_own_part`], on any backend.
+pub fn run_own_part_on(
+    backend: Backend,
+    rank: &mut Communicator,
+    trials: Vec<Trial>,
+) -> Result<(), Error> {
+    let _turn = backend.take_turn();
     let load = |trial: Trial| {
-        let mut arena = Arena::new(Backend::Host, trial.before.len());
+        let mut arena = Arena::new(backend, trial.before.len());
         arena.write(0, &trial.before);
         (trial.seen_by(rank.rank()), arena)
     };
     let loaded: Vec<_> = trials.into_iter().map(load).collect();
     let issued = loaded.iter().try_for_each(|(trial, arena)| {
         // SAFETY: the trial is loaded, and its memory outlives the wait below.
-        unsafe { Team::issue_on(Backend::Host, rank, 0, (trial, arena.address(0, 0))) }
+        unsafe { Team::issue_on(backend, rank, 0, (trial, arena.address(0, 0))) }
     });
     rank.synchronize().and(issued)?;
     for (trial, arena) in &loaded {

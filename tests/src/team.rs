@@ -131,6 +131,22 @@ impl Team {
         }
     }
 
+    /// As [`Self::check`], after a failure: only the guards and the inputs must be as they were.
+    pub fn check_bounds(&self, trials: &[Trial]) -> Result<(), String> {
+        trials
+            .iter()
+            .zip(offsets(trials).0)
+            .try_for_each(|(trial, offset)| {
+                let actual = self.arena.read(offset, trial.after.len());
+                trial.clone().with_any_results(&actual).check(&actual)
+            })
+    }
+
+    /// Waits until the team's other processes, if it has any, have come as far.
+    pub fn await_the_other_processes(&self) {
+        crate::job::await_all();
+    }
+
     /// Runs the trials back to back and checks them. After an error the team has new ranks.
     pub fn run(&mut self, trials: &[Trial]) -> Result<(), String> {
         let everyone: Vec<usize> = (0..self.ranks.len()).collect();

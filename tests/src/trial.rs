@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::ops::Range;
 
 use fastrand::Rng;
-use oxccl::{Call, DataType, Transfer};
+use oxccl::{Call, DataType, Direction, Transfer};
 
 use crate::element::{element, is_nan, show};
 
@@ -80,6 +80,31 @@ impl Trial {
     pub(crate) fn seen_by(mut self, rank: usize) -> Self {
         for (_, _, bytes) in self.buffers.iter().filter(|buffer| buffer.0 != rank) {
             self.after[bytes.clone()].copy_from_slice(&self.before[bytes.clone()]);
+        }
+        self
+    }
+
+    /// The same, but each rank has its receives finish before its sends begin.
+    #[must_use]
+    pub fn with_receives_first(mut self) -> Self {
+        let split = |work: &Work| match work {
+            Work::Call(_) => vec![work.clone()],
+            Work::Group(group) => {
+                let (receives, sends) =
+                    group.iter().partition(|it| it.direction == Direction::Recv);
+                vec![Work::Group(receives), Work::Group(sends)]
+            }
+        };
+        (self.work.iter_mut()).for_each(|work| *work = work.iter().flat_map(split).collect());
+        self
+    }
+
+    /// The trial that expects whatever `actual` has in its results, and no other change.
+    pub(crate) fn with_any_results(mut self, actual: &[u8]) -> Self {
+        for (_, _, bytes) in &self.buffers {
+            if self.before[bytes.clone()] != self.after[bytes.clone()] {
+                self.after[bytes.clone()].copy_from_slice(&actual[bytes.clone()]);
+            }
         }
         self
     }

@@ -1,17 +1,19 @@
-//! Ranks that never call, ranks that disagree, and aborts.
+//! Ranks that never call, slow ranks, and aborts.
 
 use std::time::Duration;
 use std::{slice, thread};
 
 use oxccl::algorithms::Algorithm;
-use oxccl::{Collective, Error, Protocol};
-use oxccl_tests::{Backend, Case, Failures, Grouping, Message, Setup, Source, Team, Trial};
+use oxccl::{Collective, Communicator, Error, Protocol, Settings};
+use oxccl_tests::{
+    Backend, Case, Failures, Grouping, Message, Setup, Source, Team, Trial, in_processes,
+};
 
 on_both_backends!(
     a_missing_rank_is_named_after_the_deadline,
     an_abort_ends_a_waiting_call,
-    ranks_that_disagree_fail_before_they_touch_each_other,
-    a_surplus_staged_call_fails_the_next_direct_one,
+    a_rank_that_others_wait_for_through_a_ring_is_named,
+    a_long_wait_is_reported_and_then_ends_well,
 );
 
 const MISSING: usize = 1;
@@ -84,8 +86,14 @@ fn a_missing_rank_is_named_after_the_deadline(backend: Backend) {
         );
         team.start(slice::from_ref(&trial), &PRESENT).unwrap();
         let names_it = |error: &Error| {
-            matches!(error, Error::Timeout { peer: MISSING, .. })
-                && error.to_string().contains(&format!("for rank {MISSING}"))
+            matches!(
+                error,
+                Error::Timeout {
+                    peer: MISSING,
+                    culprit: MISSING,
+                    ..
+                }
+            ) && error.to_string().contains(&format!("for rank {MISSING}"))
         };
         let outcome = check_failed(&mut team, &trial, names_it);
         failures.note(outcome.map_err(|fault| format!("{setup}: {fault}")));
@@ -115,65 +123,67 @@ fn an_abort_ends_a_waiting_call(backend: Backend) {
     failures.finish();
 }
 
-fn ranks_that_disagree_fail_before_they_touch_each_other(backend: Backend) {
-    let setup = Setup::new(
-        2,
-        Source::BuiltIn(Algorithm::AllPairs),
-        Some(Protocol::Direct),
-    );
-    let cases = [100, 200].map(|count| Case::new(Collective::AllReduce, count));
-    backend.compile_ahead(&[(setup.clone(), cases.to_vec())]);
-    let calls = cases.map(|case| case.trial(&setup, 1));
-    let transfers = [2 << 20, 1 << 20].map(|bytes| {
-        let message = Message {
-            from: 0,
-            to: 1,
-            bytes,
-            shifted: false,
-        };
-        Trial::of_messages(2, &[message], Grouping::Together, 1)
-    });
-    let mut failures = Failures::default();
-    // The host backend stages every transfer, so no sender there is given a receiver's buffer.
-    let transfers = (backend == Backend::Gpu).then_some(transfers);
-    for trials in [calls].into_iter().chain(transfers) {
-        let mut team = Team::new(backend, &setup);
-        let addresses = team.load(&trials);
-        let memory = |team: &Team| team.arena.read(0, team.arena.bytes());
-        let before = memory(&team);
-        for (rank, loaded) in trials.iter().zip(addresses).enumerate() {
-            // SAFETY: each rank's own trial is loaded, and the team finishes it next.
-            unsafe { Team::issue_on(backend, &mut team.ranks[rank], rank, loaded) }.unwrap();
-        }
-        let is_mismatch = |error: &Error| matches!(error, Error::Mismatch { .. });
-        failures.note(check_failed(&mut team, &trials[0], is_mismatch));
-        let is_unchanged = (memory(&team) == before).then_some(());
-        failures.note(is_unchanged.ok_or_else(|| format!("{}: memory changed", trials[0].name)));
-    }
-    failures.finish();
+fn a_rank_that_others_wait_for_through_a_ring_is_named(backend: Backend) {
+    let setup = Setup {
+        timeout: Some(Duration::from_millis(400)),
+        ..Setup::new(4, Source::BuiltIn(Algorithm::Ring), Some(Protocol::Ll))
+    };
+    let mut team = Team::new(backend, &setup);
+    let trial = Case::new(Collective::AllReduce, 1000).trial(&setup, 1);
+    team.start(slice::from_ref(&trial), &[0, 2, 3]).unwrap();
+    let is_explained = |error: &Error| {
+        let text = error.to_string();
+        text.starts_with("rank 1 is at fault: it has not made collective 1; rank ")
+            && text.contains(" waited 400ms (OXCCL_TIMEOUT) for rank ")
+            && text.ends_with(" of collective 1, all_reduce(1000 x float, sum)")
+    };
+    check_failed(&mut team, &trial, is_explained).unwrap();
 }
 
-/// Otherwise the tick counters would differ, and a rank could leave a direct call before its peer.
-fn a_surplus_staged_call_fails_the_next_direct_one(backend: Backend) {
-    let setup = Setup::new(2, Source::BuiltIn(Algorithm::AllPairs), None);
-    let cases = [
-        Case::new(Collective::Scatter, 1),
-        Case::new(Collective::AllGather, 4 << 20),
-    ];
-    backend.compile_ahead(&[(setup.clone(), cases.to_vec())]);
-    let trials = cases.map(|case| case.trial(&setup, 1));
-    let mut team = Team::new(backend, &setup);
-    let protocols = cases.map(|case| team.ranks[0].explain(&case.call(0)).unwrap().protocol);
-    assert_eq!(
-        protocols.map(|each| each == Protocol::Direct),
-        [false, true]
-    );
-    let addresses = team.load(&trials);
-    for (rank, trial) in [(0, 0), (0, 1), (1, 1)] {
-        let loaded = (&trials[trial], addresses[trial]);
-        // SAFETY: both trials are loaded, and the team finishes them next.
-        unsafe { Team::issue_on(backend, &mut team.ranks[rank], rank, loaded) }.unwrap();
-    }
-    let is_mismatch = |error: &Error| matches!(error, Error::Mismatch { .. });
-    check_failed(&mut team, &trials[1], is_mismatch).unwrap();
+/// The log is the process's, so this has one of its own.
+fn a_long_wait_is_reported_and_then_ends_well(backend: Backend) {
+    let _turn = backend.reserve_for_processes();
+    let failed = in_processes(1, 0, |_| {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let pairs = [
+            ("NCCL_DEBUG", "WARN"),
+            ("NCCL_DEBUG_FILE", log.path().to_str().unwrap()),
+        ];
+        let settings = Settings::from_pairs(pairs).unwrap();
+        assert_eq!(settings.timeout, Duration::from_secs(600));
+        // The first communicator's settings open the log.
+        Communicator::on_host(1, &settings).unwrap();
+
+        let setup = Setup::new(3, Source::BuiltIn(Algorithm::OneShot), Some(Protocol::Ll));
+        let trials = [Case::new(Collective::AllReduce, 1).trial(&setup, 1)];
+        let mut team = Team::new(backend, &setup);
+        team.ranks[0].warn_of_waits_after(Duration::from_secs(1));
+        let address = team.start(&trials, &PRESENT).unwrap()[0];
+        let warning = (0..500).find_map(|_| {
+            thread::sleep(Duration::from_millis(20));
+            let text = std::fs::read_to_string(log.path()).unwrap();
+            text.contains("has waited").then_some(text)
+        });
+        let warning = warning.expect("a warning");
+        for words in [
+            " s for rank 1 to send",
+            "all_reduce(1 x float, sum)",
+            "rank 1 has not made",
+        ] {
+            assert!(warning.contains(words), "{warning}");
+        }
+        // SAFETY: the trial is loaded, and the team finishes it next.
+        unsafe {
+            Team::issue_on(
+                backend,
+                &mut team.ranks[MISSING],
+                MISSING,
+                (&trials[0], address),
+            )
+        }
+        .unwrap();
+        team.finish().unwrap();
+        team.check(&trials).unwrap();
+    });
+    assert_eq!(failed, []);
 }

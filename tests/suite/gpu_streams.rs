@@ -139,3 +139,31 @@ fn calls_of_one_rank_on_two_streams_keep_their_order() {
         Ok(())
     });
 }
+
+/// Both ranks capture alike, so only their kernels can see the difference.
+#[test]
+#[ignore = "needs a GPU"]
+fn direct_graphs_launched_in_different_orders_fail_before_they_touch_each_other() {
+    let setup = Setup::new(
+        2,
+        Source::BuiltIn(Algorithm::AllPairs),
+        Some(Protocol::Direct),
+    );
+    let calls = [100, 200].map(|count| Case::new(Collective::AllReduce, count).trial(&setup, 1));
+    let rings = [2 << 20, 1 << 20].map(|bytes| ring(2, bytes, false));
+    let transfers = rings.map(|ring| Trial::of_messages(2, &ring, Grouping::Together, 1));
+    for trials in [calls, transfers] {
+        let mut team = Team::new(Backend::Gpu, &setup);
+        let addresses = team.load(&trials);
+        let graphs =
+            [0, 1].map(|at| capture(&mut team, &trials[at..=at], &addresses[at..=at]).unwrap());
+        let before = team.arena.read(0, team.arena.bytes());
+        (0..2).for_each(|rank| graphs[rank][rank].launch().unwrap());
+        (Backend::Gpu.streams()[..2].iter()).for_each(|stream| stream.synchronize().unwrap());
+        for rank in &team.ranks {
+            let error = rank.status().unwrap_err();
+            assert!(matches!(error, oxccl::Error::Mismatch { .. }), "{error}");
+        }
+        assert!(team.arena.read(0, team.arena.bytes()) == before);
+    }
+}

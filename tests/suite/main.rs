@@ -25,6 +25,7 @@ macro_rules! on_both_backends {
 }
 
 mod arguments;
+mod blame;
 mod conformance;
 mod corpus;
 mod faults;
@@ -34,12 +35,15 @@ mod gpu_slices;
 mod gpu_streams;
 mod jobs;
 mod links;
+mod mismatches;
 mod network;
 mod nvrtc;
 mod plugin;
 mod processes;
 mod random_schedules;
+mod resources;
 mod scalars;
 mod selection;
 mod soak;
+mod text;
 mod transfers;

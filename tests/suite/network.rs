@@ -11,7 +11,8 @@ use nix::sys::signal::{Signal, raise};
 use oxccl::algorithms::Algorithm;
 use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, Settings, UniqueId};
 use oxccl_tests::{
-    Case, Grouping, Message, Setup, Source, Trial, in_processes, local_settings, run_own_part,
+    Case, Grouping, Message, Setup, Source, Trial, await_failure, in_processes, local_settings,
+    run_own_part,
 };
 
 use crate::processes::{all_reduce, assert_says, conform_with, lose};
@@ -157,6 +158,8 @@ fn splits_keep_their_hosts_and_leave_no_descriptors_behind() {
     let failed = in_processes(4, 1, |mut place| {
         let mut parent = place.join(&on_two_hosts(place.rank)).unwrap();
         let held = || fs::read_dir("/proc/self/fd").unwrap().count();
+        // The parent's links open now, and not when a faster peer gets to the last call.
+        all_reduce(&mut parent, 0).unwrap();
         let before = held();
         for (colour, kind) in [(place.rank % 2, "host"), (place.rank / 2, "tcp")] {
             let mut part = parent.split(Some(colour as u32), 0).unwrap().unwrap();
@@ -218,16 +221,6 @@ fn one_ranks_timeout_reaches_every_host() {
         );
     });
     assert_eq!(failed, []);
-}
-
-fn await_failure(rank: &Communicator) -> Error {
-    for _ in 0..6000 {
-        match rank.status() {
-            Ok(()) => thread::sleep(Duration::from_millis(10)),
-            Err(error) => return error,
-        }
-    }
-    panic!("rank {} has heard of no failure", rank.rank());
 }
 
 /// This process's connections with other proxies, which are its only connected sockets that do

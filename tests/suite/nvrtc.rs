@@ -267,3 +267,26 @@ fn only_a_traced_kernel_logs_events() {
         ));
     }
 }
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_cache_that_cannot_be_written_costs_one_warning() {
+    let failed = oxccl_tests::in_processes(1, 0, |_| {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let pairs = [
+            ("NCCL_DEBUG", "WARN"),
+            ("NCCL_DEBUG_FILE", log.path().to_str().unwrap()),
+        ];
+        oxccl::Communicator::on_host(1, &Settings::from_pairs(pairs).unwrap()).unwrap();
+        // Not even root can make a folder inside a file.
+        let mut settings = uncached();
+        settings.cache_dir = Some(log.path().join("cache"));
+        for name in ["a", "b"] {
+            let source = format!("__global__ void {name}() {{}}");
+            assert!(!tools::compile(&source, 90, &settings).unwrap().is_empty());
+        }
+        let text = std::fs::read_to_string(log.path()).unwrap();
+        assert_eq!(text.matches("OXCCL_CACHE_DIR").count(), 1, "{text}");
+    });
+    assert_eq!(failed, []);
+}

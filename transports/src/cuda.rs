@@ -19,7 +19,18 @@ impl<T> Attempt<T> for Result<T, DriverError> {
     fn to(self, action: &'static str) -> Result<T, Error> {
         self.map_err(|error| {
             let words = error.error_string().map(|words| words.to_string_lossy());
-            let reason = format!("{} ({:?})", words.unwrap_or_default(), error.0);
+            let advice = match (error.0, action.contains("host memory")) {
+                (sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY, false) => {
+                    "; free some GPU memory, or lower NCCL_BUFFSIZE or NCCL_MAX_CTAS"
+                }
+                (
+                    sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY
+                    | sys::CUresult::CUDA_ERROR_OPERATING_SYSTEM,
+                    true,
+                ) => "; raise `ulimit -l` or the memory limit, or lower NCCL_BUFFSIZE",
+                _ => "",
+            };
+            let reason = format!("{} ({:?}){advice}", words.unwrap_or_default(), error.0);
             Error::Cuda { action, reason }
         })
     }

@@ -201,7 +201,7 @@ impl<'a> Health<'a> {
 
     /// Fails with as much of `reason` as fits, unless an earlier failure explains this one.
     pub fn fail_because(self, rank: usize, failure: Failure, reason: &str) {
-        if !self.is_aborted() {
+        if self.first_failure(rank).is_none() {
             let mut bytes = reason.bytes().chain(std::iter::repeat(0));
             let word = |_| u64::from_le_bytes([(); 8].map(|()| bytes.next().unwrap_or(0)));
             self.write(rank, REASON, &[(); REASON_WORDS].map(word));
@@ -211,7 +211,7 @@ impl<'a> Health<'a> {
 
     /// Fails because `rank` has found a conflict, unless an earlier failure explains that.
     pub fn disagree(self, rank: usize, book: Book, Conflict { later, earlier }: Conflict) {
-        if self.is_aborted() {
+        if self.first_failure(rank).is_some() {
             return;
         }
         let (size, label) = earlier.map_or((0, NO_LABEL), |it| (it.terms.size, it.label()));

@@ -5,6 +5,7 @@
 //! by one link. Ranks in different processes first find each other through the [`bootstrap`]. This
 //! crate knows no collective.
 
+pub mod access;
 pub mod bootstrap;
 pub mod cuda;
 mod device_struct;

@@ -3,9 +3,9 @@
 //! An entry is a hash of its key and its cubin, then the cubin. It appears by a rename, so
 //! processes that fill the cache at once never see each other's partial files.
 
-use std::fs::{self, DirBuilder};
-use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use blake3::Hash;
@@ -18,14 +18,38 @@ fn seal(key: &Hash, cubin: &[u8]) -> Hash {
     blake3::keyed_hash(key.as_bytes(), cubin)
 }
 
-/// The cubin stored under `key`, unless it is missing or damaged.
+/// The cubin stored under `key`, unless it is missing or damaged, or another user could have
+/// written it. Root may, as when an image comes with a full cache.
 pub(super) fn read(folder: &Path, key: &Hash) -> Option<Vec<u8>> {
-    let entry = fs::read(path(folder, key)).ok()?;
+    // Opening a pipe would wait.
+    let flags = nix::libc::O_NONBLOCK;
+    let mut file = (File::options().read(true).custom_flags(flags))
+        .open(path(folder, key))
+        .ok()?;
+    let is_private = |it: &std::fs::Metadata| {
+        it.is_file()
+            && [0, nix::unistd::geteuid().as_raw()].contains(&it.uid())
+            && it.mode() & 0o022 == 0
+    };
+    let mut entry = Vec::new();
+    file.metadata().ok().filter(is_private)?;
+    file.read_to_end(&mut entry).ok()?;
     let (stored_seal, cubin) = entry.split_at_checked(blake3::OUT_LEN)?;
     (seal(key, cubin) == *stored_seal).then(|| cubin.to_vec())
 }
 
-pub(super) fn write(folder: &Path, key: &Hash, cubin: &[u8]) -> io::Result<()> {
+/// A folder that cannot be written costs one warning.
+pub(super) fn keep(folder: &Path, key: &Hash, cubin: &[u8]) {
+    static WARNING: std::sync::Once = std::sync::Once::new();
+    if let Err(error) = write(folder, key, cubin) {
+        let folder = folder.display();
+        WARNING.call_once(|| {
+            log::warn!(target: "oxccl::init", "cannot keep compiled kernels in {folder} (OXCCL_CACHE_DIR): {error}");
+        });
+    }
+}
+
+fn write(folder: &Path, key: &Hash, cubin: &[u8]) -> io::Result<()> {
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)
@@ -39,7 +63,23 @@ pub(super) fn write(folder: &Path, key: &Hash, cubin: &[u8]) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+    use std::os::unix::fs::PermissionsExt;
+
     use super::*;
+
+    #[test]
+    fn entries_are_private_and_others_are_not_trusted() {
+        let parent = tempfile::tempdir().unwrap();
+        let (folder, key) = (parent.path().join("new"), blake3::hash(b"source"));
+        write(&folder, &key, b"machine code").unwrap();
+        let entry = path(&folder, &key);
+        for private in [&folder, &entry] {
+            assert_eq!(fs::metadata(private).unwrap().mode() & 0o077, 0);
+        }
+        fs::set_permissions(&entry, fs::Permissions::from_mode(0o602)).unwrap();
+        assert_eq!(read(&folder, &key), None);
+    }
 
     #[test]
     fn a_damaged_entry_is_a_miss_and_can_be_replaced() {

@@ -44,11 +44,8 @@ impl Compiler {
         let cubin = program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?;
         let elapsed = started.elapsed();
         log::info!(target: "oxccl::init", "NVRTC {major}.{minor} compiled a kernel for sm_{sm} in {elapsed:.2?}");
-        if let Some(folder) = &self.cache
-            && let Err(error) = cache::write(folder, &key, &cubin)
-        {
-            let folder = folder.display();
-            log::warn!(target: "oxccl::init", "cannot keep a compiled kernel in {folder} (OXCCL_CACHE_DIR): {error}");
+        if let Some(folder) = &self.cache {
+            cache::keep(folder, &key, &cubin);
         }
         Ok(cubin)
     }

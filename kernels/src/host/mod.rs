@@ -12,7 +12,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use oxccl_transports::{Failure, Health, Mesh};
+use oxccl_transports::{Failure, Health, Mesh, access};
 
 use crate::trace::{Track, nanoseconds};
 use crate::{Buffers, Operator, Plan, Prepared, Queues};
@@ -120,6 +120,8 @@ impl Executor {
         mut turn: impl FnMut(&mut T) -> Turn,
     ) {
         const YIELDS_BEFORE_SLEEP: usize = 2000;
+        const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
+        const LONGEST_SLEEP: Duration = Duration::from_millis(5);
         let health = self.mesh.health();
         let (mut next, mut idle_turns, mut idle_since) = (0, 0, None);
         let mut latest_wait = None;
@@ -128,7 +130,7 @@ impl Executor {
             if let Some(random) = &mut self.shuffle {
                 next = random.usize(..workers.len());
                 if random.u8(..8) == 0 {
-                    std::thread::yield_now();
+                    access::yield_now();
                 }
             }
             match turn(&mut workers[next]) {
@@ -151,9 +153,9 @@ impl Executor {
                         health.stall(self.rank);
                         health.fail(self.rank, failure);
                     } else if idle_turns / workers.len() < YIELDS_BEFORE_SLEEP {
-                        std::thread::yield_now();
+                        access::yield_now();
                     } else {
-                        std::thread::sleep(Duration::from_micros(200));
+                        std::thread::sleep((waited / 64).clamp(SHORTEST_SLEEP, LONGEST_SLEEP));
                     }
                 }
             }

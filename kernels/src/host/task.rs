@@ -1,5 +1,7 @@
 //! One task on one slice, on the CPU.
 
+use oxccl_transports::access;
+
 use super::arithmetic::{Update, update};
 use super::wire::{FlaggedCell, Word};
 use crate::launch::{Launch, Tiling};
@@ -164,9 +166,9 @@ impl Memory {
             Self::Flagged(ref cell) => cell.read(offset, data),
             Self::Plain { address, room } => {
                 let bytes = room.saturating_sub(offset).min(data.len());
-                let from = (address + offset as u64) as *const u8;
+                let from = address + offset as u64;
                 // SAFETY: `bytes` stays within the memory, which nobody writes in this tick.
-                unsafe { from.copy_to_nonoverlapping(data.as_mut_ptr(), bytes) };
+                unsafe { access::copy(data.as_mut_ptr() as u64, from, bytes) };
                 data[bytes..].fill(0);
             }
         }
@@ -177,9 +179,9 @@ impl Memory {
             Self::Flagged(ref cell) => cell.write(offset, data),
             Self::Plain { address, room } => {
                 let bytes = room.saturating_sub(offset).min(data.len());
-                let to = (address + offset as u64) as *mut u8;
+                let to = address + offset as u64;
                 // SAFETY: `bytes` stays within the memory, which nobody else touches in this tick.
-                unsafe { to.copy_from_nonoverlapping(data.as_ptr(), bytes) };
+                unsafe { access::copy(to, data.as_ptr() as u64, bytes) };
             }
         }
     }

@@ -6,7 +6,7 @@
 use std::mem::offset_of;
 
 use oxccl_transports::link::{LANE_BYTES, Lane, LinkLayout, Mailbox};
-use oxccl_transports::{Failure, Health, MailboxView};
+use oxccl_transports::{Failure, Health, MailboxView, access};
 
 use super::Turn;
 use super::wire::Word;
@@ -75,15 +75,15 @@ impl<'a> Stream<'a> {
         }
 
         let offset = self.layout.lane_fifos + count % ring_bytes;
-        let ring = (link + offset) as *mut u8;
-        let buffer = (message.address + self.done) as *mut u8;
+        let ring = link + offset;
+        let buffer = message.address + self.done;
         let (from, to) = if sends {
             (buffer, ring)
         } else {
             (ring, buffer)
         };
         // SAFETY: the counters give this stretch of the ring to us alone, and the buffer is the caller's.
-        unsafe { to.copy_from_nonoverlapping(from, bytes as usize) };
+        unsafe { access::copy(to, from, bytes as usize) };
         ours.plus(counter).store(count + bytes);
         let mailbox = match ours.plus(offset_of!(Lane, mailboxes)).load() {
             0 => 0,

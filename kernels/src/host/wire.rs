@@ -1,6 +1,8 @@
 //! Signals and cells in CPU memory, laid out as on the GPU.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
+
+use oxccl_transports::access;
 
 use crate::Protocol;
 
@@ -25,17 +27,14 @@ impl Word {
         Self(self.0 + bytes as u64)
     }
 
-    fn atomic(&self) -> &AtomicU64 {
-        // SAFETY: promised when the word was made.
-        unsafe { AtomicU64::from_ptr(self.0 as *mut u64) }
-    }
-
     pub(super) fn load(self) -> u64 {
-        self.atomic().load(Ordering::Acquire)
+        // SAFETY: promised when the word was made.
+        unsafe { access::word(self.0) }.load(Ordering::Acquire)
     }
 
     pub(super) fn store(self, value: u64) {
-        self.atomic().store(value, Ordering::Release);
+        // SAFETY: as above.
+        unsafe { access::word(self.0) }.store(value, Ordering::Release);
     }
 
     pub(super) fn store_flagged(self, data: u64, flag: u64) {

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
 use super::door::{Door, same_user};
@@ -24,6 +25,10 @@ pub(super) fn nameless_file(bytes: u64) -> Result<File, Error> {
     let make = || -> io::Result<File> {
         let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
         let file = File::from(memfd_create("oxccl", flags)?);
+        // Beyond this limit the system would send a signal, which ends the process.
+        if bytes > getrlimit(Resource::RLIMIT_FSIZE)?.0 {
+            return Err(nix::errno::Errno::EFBIG.into());
+        }
         file.set_len(bytes)?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
         Ok(file)
@@ -37,7 +42,7 @@ fn address(ticket: Secret) -> io::Result<SocketAddr> {
 }
 
 /// Gives a file to all who show the ticket, until it is dropped.
-pub(super) struct Handout(Option<(Sender<()>, JoinHandle<()>)>);
+pub(super) struct Handout(Option<(Sender<()>, JoinHandle<()>, Secret)>);
 
 impl Handout {
     pub(super) fn open(ticket: Secret, file: File) -> Result<Self, Error> {
@@ -58,14 +63,16 @@ impl Handout {
                 }
             }
         };
-        Ok(Self(Some((open, spawn("handout", serve)?))))
+        Ok(Self(Some((open, spawn("handout", serve)?, ticket))))
     }
 }
 
 impl Drop for Handout {
     fn drop(&mut self) {
-        if let Some((open, thread)) = self.0.take() {
+        if let Some((open, thread, ticket)) = self.0.take() {
             drop(open);
+            // This cuts the door's pause short.
+            let _ = address(ticket).and_then(|address| UnixStream::connect_addr(&address));
             let _ = thread.join();
         }
     }

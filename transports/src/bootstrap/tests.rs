@@ -240,3 +240,67 @@ fn a_handout_serves_only_its_ticket_and_its_length() {
     assert_says(fetch(ticket, 65), "another length");
     assert_says(fetch(other, 64), "from rank 0");
 }
+
+#[test]
+fn a_rank_of_another_version_is_named_by_all() {
+    let id = new_id();
+    meet(all(3), LONG, |seat| {
+        let words = "the id's maker has 0.";
+        if seat.rank != 1 {
+            return assert_says(Bootstrap::join(&id, seat), "and rank 1 has 9.9\\n");
+        }
+        let version = "9.9\n".into();
+        let mut stream = TcpStream::connect(id.address).unwrap();
+        let greeting = Greeting {
+            version,
+            ..seat.greeting(1)
+        };
+        stream.write_all(&greeting.encode(id.secret)).unwrap();
+        assert!(
+            wire::receive::<rendezvous::Answer>(stream)
+                .unwrap()
+                .unwrap_err()
+                .contains(words)
+        );
+    });
+}
+
+/// Inner node 1 of seven does `misdeed` after the rendezvous, and keeps what that returns.
+fn after_the_rendezvous<T>(
+    words: &str,
+    misdeed: impl Fn(TcpListener, &dyn Fn() -> TcpStream) -> T + Sync,
+) {
+    let (id, done) = (new_id(), std::sync::Barrier::new(7));
+    meet(all(7), SHORT, |seat| {
+        if seat.rank == 1 {
+            let (listener, _, neighbours) = rendezvous::visit(&id, seat).unwrap();
+            let _kept = misdeed(listener, &|| {
+                door::knock(seat, 0, neighbours[&0], id.secret).unwrap()
+            });
+            done.wait();
+        } else {
+            let outcome = Bootstrap::join(&id, seat).and_then(|it| it.gather("to count", &()));
+            done.wait();
+            assert_says(outcome, words);
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_is_stopped_while_the_tree_grows_is_named_by_all() {
+    after_the_rendezvous("rank 1 ", |listener, _| listener);
+    after_the_rendezvous("rank 1 does not answer", |listener, knock| {
+        (listener, knock())
+    });
+}
+
+#[test]
+fn a_rank_that_ends_or_talks_nonsense_while_the_tree_grows_is_named_by_all() {
+    after_the_rendezvous("rank 1 ", |_, _| ());
+    after_the_rendezvous("rank 1 failed: it sent a message", |listener, knock| {
+        let children = [(); 2].map(|()| listener.accept().unwrap().0);
+        let neighbours: Vec<_> = children.into_iter().chain([knock()]).collect();
+        (neighbours.iter()).for_each(|stream| wire::send(stream, &"news").unwrap());
+        neighbours
+    });
+}

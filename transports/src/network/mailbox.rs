@@ -1,10 +1,10 @@
 //! The host's access to a [`Mailbox`]. `mailbox.cuh` posts from a GPU.
 
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
-use crate::Health;
 use crate::link::{MAILBOX_NOTES, Mailbox, Note};
+use crate::{Health, access};
 
 /// A mailbox, which one thread posts to and the proxy takes from.
 #[derive(Clone, Copy)]
@@ -16,19 +16,19 @@ impl MailboxView {
     /// # Safety
     ///
     /// Any other address must be that of a [`Mailbox`] that outlives the view. Only one thread at a
-    /// time may post to it.
+    /// time may post to it, and only one take from it.
     pub unsafe fn at(address: u64) -> Option<Self> {
         (address != 0).then_some(Self(address))
     }
 
-    fn counter(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: the offset is that of a counter, and all access to those is atomic.
-        unsafe { AtomicU64::from_ptr((self.0 + offset as u64) as *mut u64) }
+    /// The addresses of the counts of notes posted and taken.
+    fn counters(self) -> [u64; 2] {
+        [offset_of!(Mailbox, posted), offset_of!(Mailbox, taken)].map(|at| self.0 + at as u64)
     }
 
-    fn slot(self, count: u64) -> *mut Note {
+    fn slot(self, count: u64) -> u64 {
         let index = count as usize % MAILBOX_NOTES;
-        (self.0 + (offset_of!(Mailbox, notes) + index * size_of::<Note>()) as u64) as *mut Note
+        self.0 + (offset_of!(Mailbox, notes) + index * size_of::<Note>()) as u64
     }
 
     /// Has the proxy send `bytes` of the outbox from `offset` on.
@@ -45,14 +45,14 @@ impl MailboxView {
 
     /// The proxy makes room whatever the peers do, so this wait is short.
     fn post(self, [offset, bytes, flag]: [u64; 3], health: Health) {
-        let [posted, taken] = [offset_of!(Mailbox, posted), offset_of!(Mailbox, taken)]
-            .map(|offset| self.counter(offset));
+        // SAFETY: the mailbox outlives the view, and all access to its counters is atomic.
+        let [posted, taken] = self.counters().map(|at| unsafe { access::word(at) });
         let count = posted.load(Ordering::Relaxed);
         while count - taken.load(Ordering::Acquire) >= MAILBOX_NOTES as u64 {
             if health.is_aborted() {
                 return;
             }
-            std::thread::yield_now();
+            access::yield_now();
         }
         let note = Note {
             offset,
@@ -60,7 +60,7 @@ impl MailboxView {
             flag,
         };
         // SAFETY: the counters give this slot to the poster.
-        unsafe { self.slot(count).write(note) };
+        unsafe { access::copy(self.slot(count), &raw const note as u64, size_of::<Note>()) };
         posted.store(count + 1, Ordering::Release);
     }
 
@@ -78,14 +78,16 @@ impl MailboxView {
         last.into_iter().for_each(receive);
     }
 
-    /// Empties the mailbox into `receive`.
-    pub(super) fn take(self, mut receive: impl FnMut(Note)) {
-        let taken = self.counter(offset_of!(Mailbox, taken));
-        let posted = self.counter(offset_of!(Mailbox, posted));
+    /// Empties the mailbox into `receive`. This is the proxy's side.
+    pub fn take(self, mut receive: impl FnMut(Note)) {
+        // SAFETY: as in `post`.
+        let [posted, taken] = self.counters().map(|at| unsafe { access::word(at) });
         let counts = taken.load(Ordering::Relaxed)..posted.load(Ordering::Acquire);
         for count in counts {
+            let mut note = Note::default();
             // SAFETY: the counters give this slot to the proxy.
-            receive(unsafe { self.slot(count).read_volatile() });
+            unsafe { access::copy(&raw mut note as u64, self.slot(count), size_of::<Note>()) };
+            receive(note);
             taken.store(count + 1, Ordering::Release);
         }
     }
@@ -109,25 +111,5 @@ mod tests {
         let mut heard = Vec::new();
         mailbox.take_joined(|note| heard.push([note.offset, note.bytes]));
         assert_eq!(heard, [[0, 16], [32, 8], [40, 0], [40, 8]]);
-    }
-
-    #[test]
-    fn a_full_mailbox_holds_its_poster_back_and_loses_nothing() {
-        let (mut memory, mut words) = (Mailbox::default(), vec![0u64; Health::bytes(1) / 8]);
-        // SAFETY: the locals outlive both views, and the words are the health of one rank.
-        let (mailbox, health) = unsafe {
-            let mailbox = MailboxView::at(&raw mut memory as u64).unwrap();
-            (mailbox, Health::at(words.as_mut_ptr() as u64, 0, 1))
-        };
-        let (all, mut heard) = (0..100 * MAILBOX_NOTES as u64, Vec::new());
-        std::thread::scope(|scope| {
-            let poster = scope.spawn(|| all.clone().for_each(|n| mailbox.post_flag(0, n, health)));
-            while !poster.is_finished() {
-                mailbox.take(|note| heard.push(note.flag));
-                std::thread::yield_now();
-            }
-        });
-        mailbox.take(|note| heard.push(note.flag));
-        assert!(heard.into_iter().eq(all));
     }
 }

@@ -20,7 +20,7 @@ use self::board::{Board, SLOTS};
 use crate::bootstrap::Bootstrap;
 use crate::cuda::{self, Attempt, DeviceMemory, SetUp};
 use crate::ipc::{Handle, Import};
-use crate::{Error, lock, refused};
+use crate::{Error, lock, spawn};
 
 /// How long an owner waits for its peers to map or unmap an allocation.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -92,10 +92,9 @@ impl Shares {
         let views = DeviceMemory::uninitialised(context, SLOTS * board.ranks * size_of::<u64>())?;
         let must_leave = Arc::new(AtomicBool::new(false));
         let parts = (board.clone(), context.clone(), must_leave.clone());
-        let mapper = std::thread::Builder::new()
-            .name("oxccl mapper".into())
-            .spawn(move || map_peers(&parts.0, rank, &parts.1, &parts.2))
-            .map_err(refused("start a thread"))?;
+        let mapper = spawn("mapper", move || {
+            map_peers(&parts.0, rank, &parts.1, &parts.2)
+        })?;
         Ok(Arc::new(Self {
             context: context.clone(),
             rank,

@@ -1,0 +1,143 @@
+//! The host's side of the link protocol, in every order that a weak memory model allows. loom fails
+//! a run in which data is read before its flag, or overwritten before its credit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use oxccl_algorithms::{Algorithm, Collective, Rank, Request, verify};
+use oxccl_kernels::host::Executor;
+use oxccl_kernels::{
+    Buffers, DataType, Direction, Plan, Prepared, Protocol, Queues, ReduceOp, Transfer,
+};
+use oxccl_transports::access::{explore, yield_now};
+use oxccl_transports::link::{LANE_BYTES, LinkLayout, MAILBOX_NOTES, Mailbox};
+use oxccl_transports::{MailboxView, Mesh};
+
+const NEVER: Duration = Duration::MAX;
+
+fn mesh() -> Arc<Mesh> {
+    Arc::new(Mesh::host(2, LinkLayout::new(1, 1, 512, 512)).unwrap())
+}
+
+/// Runs `part` for both ranks at once. A thread's registers could take a freed address of the
+/// other's, which loom would see as a race, so both executors outlive both threads.
+fn on_both(mesh: &Arc<Mesh>, part: impl Fn(usize, &mut Executor) + Clone + Send + 'static) {
+    let start = |rank| {
+        let (mut executor, part) = (Executor::new(mesh.clone(), rank, NEVER), part.clone());
+        let thread = loom::thread::Builder::new().stack_size(1 << 20);
+        let run = move || {
+            part(rank, &mut executor);
+            executor
+        };
+        thread.spawn(run).unwrap()
+    };
+    let _executors = [0, 1].map(start).map(|thread| thread.join().unwrap());
+}
+
+/// Two calls in a row of `count` bytes. Rank 0's are 1 and then 2, and rank 1's ten times that.
+fn two_calls(collective: Collective, protocol: Protocol, count: usize, slices: u32) {
+    let request = Request {
+        collective,
+        ranks: 2,
+        root: Rank(0),
+        channels: 1,
+    };
+    let schedule = verify(Algorithm::Ring.generate(&request).unwrap()).unwrap();
+    let plan = Arc::new(Plan::new(&schedule, false));
+    explore(2, move || {
+        let (mesh, plan) = (mesh(), plan.clone());
+        let extent = plan.extent(count, DataType::U8).unwrap();
+        let cut = (plan.cut(&extent, protocol, mesh.layout(), 1, slices)).unwrap();
+        assert!(cut.slices >= slices);
+        let prepare = |rank| Prepared::new(&plan, &extent, (&cut, &cut), &mesh, rank, NEVER);
+        let prepared = [0, 1].map(prepare);
+        let inputs = [[1, 2], [10, 20]].map(|rank| rank.map(|value: u8| vec![value; count]));
+        let mut outputs = [[0; 2]; 2].map(|rank| rank.map(|value: u8| vec![value; count]));
+        let from = (inputs.each_ref()).map(|rank| rank.each_ref().map(|it| it.as_ptr() as u64));
+        let to = (outputs.each_mut()).map(|rank| rank.each_mut().map(|it| it.as_mut_ptr() as u64));
+        on_both(&mesh, move |rank, executor| {
+            for (input, output) in from[rank].into_iter().zip(to[rank]) {
+                let buffers = Buffers {
+                    input,
+                    output,
+                    in_place: false,
+                    views: None,
+                    data_type: DataType::U8,
+                    op: ReduceOp::Sum,
+                };
+                // SAFETY: the buffers have `count` bytes, and outlive the threads.
+                unsafe { executor.run(&plan, &prepared[rank], &buffers) };
+            }
+        });
+        let results = if collective.has_operator() {
+            [11, 22]
+        } else {
+            [1, 2]
+        };
+        let expected = results.map(|value| vec![value; count]);
+        assert!(outputs.iter().all(|output| *output == expected));
+    });
+}
+
+/// The root never hears from its receiver but for credits.
+#[test]
+fn simple_refills_a_frame_only_after_its_credit() {
+    two_calls(Collective::Broadcast, Protocol::Simple, 768, 3);
+}
+
+#[test]
+fn simple_reads_a_cell_only_after_its_progress() {
+    two_calls(Collective::AllReduce, Protocol::Simple, 32, 1);
+}
+
+#[test]
+fn flagged_words_are_never_those_of_another_call() {
+    two_calls(Collective::Broadcast, Protocol::Ll, 8, 1);
+    two_calls(Collective::Broadcast, Protocol::Ll128, 8, 1);
+}
+
+#[test]
+fn the_ring_of_a_transfer_wraps_without_a_race() {
+    explore(3, || {
+        let (mesh, bytes) = (mesh(), 5 * LANE_BYTES as usize / 2);
+        let mut buffers = [
+            (0..bytes).map(|at| (at / 251) as u8).collect(),
+            vec![0; bytes],
+        ];
+        let addresses = buffers.each_mut().map(|buffer| buffer.as_mut_ptr() as u64);
+        let own = mesh.clone();
+        on_both(&mesh, move |rank, executor| {
+            let transfer = Transfer {
+                direction: [Direction::Send, Direction::Recv][rank],
+                peer: 1 - rank,
+                address: addresses[rank],
+                bytes,
+            };
+            let mut queues = Queues::default();
+            queues.fill(&[transfer], &own, rank, |_| None);
+            // SAFETY: the buffers are that long, and outlive the threads.
+            unsafe { executor.run_transfers(&queues) };
+        });
+        assert!(buffers[0] == buffers[1]);
+    });
+}
+
+#[test]
+fn a_full_mailbox_holds_its_poster_back_and_loses_nothing() {
+    explore(3, || {
+        let (mesh, mut memory) = (mesh(), Box::<Mailbox>::default());
+        // SAFETY: the memory outlives the poster, and only one thread at a time posts.
+        let mailbox = unsafe { MailboxView::at(&raw mut *memory as u64) }.unwrap();
+        let (early, all) = (MAILBOX_NOTES as u64 - 1, MAILBOX_NOTES as u64 + 2);
+        let mut heard = Vec::new();
+        (0..early).for_each(|flag| mailbox.post_flag(0, flag, mesh.health()));
+        let post = move || (early..all).for_each(|flag| mailbox.post_flag(0, flag, mesh.health()));
+        let poster = loom::thread::spawn(post);
+        while heard.len() < all as usize {
+            mailbox.take(|note| heard.push(note.flag));
+            yield_now();
+        }
+        poster.join().unwrap();
+        assert!(heard.into_iter().eq(0..all));
+    });
+}

@@ -1,0 +1,212 @@
+//! Processes that are stopped, are killed or never make a call. Every other must name the right one.
+
+use std::thread;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill, raise};
+use nix::unistd::Pid;
+use oxccl::algorithms::Algorithm;
+use oxccl::{Collective, Communicator, Error};
+use oxccl_tests::{
+    Backend, Case, Grouping, Links, Message, Place, Setup, Source, Trial, await_failure,
+    in_processes, largest_of_all, local_settings, run_own_part_on,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(3);
+/// The process that fails. It has another rank in each communicator.
+const VICTIM: usize = 0;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Stopped,
+    Killed,
+    Absent,
+}
+
+/// The links of a communicator, the victim's rank in it, and the call that it does not make.
+type Scene = (Links, usize, fn(&Setup, usize) -> Trial);
+
+/// In a ring, most ranks wait for one that is itself waiting.
+fn all_reduce(setup: &Setup, _: usize) -> Trial {
+    Case::new(Collective::AllReduce, 1000).trial(setup, 1)
+}
+
+/// Each rank receives from the one before it, and the first from the victim.
+fn relay(setup: &Setup, victim: usize) -> Trial {
+    let message = |hop| Message {
+        from: (victim + hop) % setup.ranks,
+        to: (victim + hop + 1) % setup.ranks,
+        bytes: 8,
+        shifted: false,
+    };
+    let messages: Vec<_> = (0..setup.ranks - 1).map(message).collect();
+    Trial::of_messages(setup.ranks, &messages, Grouping::Together, 1).with_receives_first()
+}
+
+/// Lets the victim go on, however the test ends.
+struct Waker(Pid);
+
+impl Drop for Waker {
+    fn drop(&mut self) {
+        let _ = kill(self.0, Signal::SIGCONT);
+    }
+}
+
+fn join(place: &mut Place, backend: Backend, links: Links, timeout: Duration) -> Communicator {
+    let mut settings = Setup::new(0, Source::BuiltIn(Algorithm::Ring), None).settings();
+    links.apply(place.rank, &mut settings);
+    settings.timeout = timeout;
+    place.join_on(backend, &settings).unwrap()
+}
+
+fn check(error: &Error, fate: Fate, (victim, is_relay): (usize, bool)) {
+    let (start, is_right) = match fate {
+        Fate::Killed => (
+            "is gone",
+            matches!(error, Error::Lost { rank, .. } if *rank == victim),
+        ),
+        _ => (
+            match (fate, is_relay) {
+                (Fate::Stopped, _) => "is at fault: it does not answer",
+                (_, true) => "is at fault: it has not made its side",
+                (_, false) => "is at fault: it has not made collective 2",
+            },
+            matches!(error, Error::Timeout { culprit, .. } if *culprit == victim),
+        ),
+    };
+    let text = error.to_string();
+    assert!(
+        is_right && text.starts_with(&format!("rank {victim} {start}")),
+        "{text}"
+    );
+    let call = match is_relay {
+        true => "of a group of sends and receives",
+        false => "of collective 2, all_reduce(1000 x float, sum)",
+    };
+    assert!(
+        text.contains(" link, at step ") && text.ends_with(call),
+        "{text}"
+    );
+}
+
+/// The victim meets its fate in all scenes at once, and the others then go on without it.
+fn play(backend: Backend, ranks: usize, fate: Fate, scenes: &[Scene]) {
+    let _turn = backend.reserve_for_processes();
+    let failed = in_processes(ranks, scenes.len() + 3, |mut place| {
+        let (process, patient) = (place.rank, local_settings().timeout);
+        let setup = Setup::new(ranks, Source::BuiltIn(Algorithm::Ring), None);
+        let mut all = place.join(&local_settings()).unwrap();
+        let own = if process == VICTIM {
+            std::process::id()
+        } else {
+            0
+        };
+        let pid = Pid::from_raw(
+            largest_of_all(&mut all, own.to_le_bytes())
+                .map(u32::from_le_bytes)
+                .unwrap() as i32,
+        );
+        // Any kernels are compiled here, where no deadline is near.
+        let mut first = join(&mut place, backend, scenes[0].0, patient);
+        run_own_part_on(backend, &mut first, vec![all_reduce(&setup, 0)]).unwrap();
+        drop(first);
+
+        let mut cast = Vec::new();
+        for &(links, victim, call) in scenes {
+            let trial = call(&setup, victim);
+            place.rank = (process + victim) % ranks;
+            largest_of_all(&mut all, [0]).unwrap();
+            let timeout = if fate == Fate::Killed {
+                patient
+            } else {
+                TIMEOUT
+            };
+            let mut rank = join(&mut place, backend, links, timeout);
+            run_own_part_on(backend, &mut rank, vec![all_reduce(&setup, victim)]).unwrap();
+            cast.push((rank, victim, trial));
+        }
+        largest_of_all(&mut all, [0]).unwrap();
+        if process == VICTIM {
+            if fate == Fate::Killed {
+                // The others have begun to wait by then.
+                thread::sleep(Duration::from_secs(1));
+            }
+            match fate {
+                Fate::Stopped => raise(Signal::SIGSTOP).unwrap(),
+                Fate::Killed => raise(Signal::SIGKILL).unwrap(),
+                Fate::Absent => {}
+            }
+            return cast.iter().for_each(|(rank, ..)| drop(await_failure(rank)));
+        }
+        let _waker = (fate == Fate::Stopped).then_some(Waker(pid));
+        thread::scope(|scope| {
+            for (mut rank, victim, trial) in cast {
+                scope.spawn(move || {
+                    let is_relay = trial.name.contains("messages");
+                    let error = run_own_part_on(backend, &mut rank, vec![trial]).unwrap_err();
+                    check(&error, fate, (victim, is_relay));
+                });
+            }
+        });
+        (place.rank, place.ranks) = (process - 1, ranks - 1);
+        let mut rest = join(&mut place, backend, scenes[0].0, patient);
+        let setup = Setup {
+            ranks: ranks - 1,
+            ..setup
+        };
+        run_own_part_on(backend, &mut rest, vec![all_reduce(&setup, 0)]).unwrap();
+    });
+    let failed: Vec<_> = failed.iter().map(|(process, _)| *process).collect();
+    assert_eq!(failed, &[VICTIM][..usize::from(fate == Fate::Killed)]);
+}
+
+/// In the bootstrap's tree of seven ranks, rank 0 is the root, 1 and 2 are inner nodes.
+const SCENES: [Scene; 5] = [
+    (Links::Host, 1, all_reduce),
+    (Links::Tcp, 0, all_reduce),
+    (Links::Tcp, 2, relay),
+    (Links::Mixed, 1, all_reduce),
+    (Links::Mixed, 6, relay),
+];
+
+#[test]
+fn all_name_a_stopped_rank() {
+    play(Backend::Host, 7, Fate::Stopped, &SCENES);
+}
+
+#[test]
+fn all_name_a_rank_that_never_makes_the_call() {
+    play(Backend::Host, 7, Fate::Absent, &SCENES);
+}
+
+#[test]
+fn all_name_a_killed_rank_and_what_they_waited_for() {
+    play(Backend::Host, 7, Fate::Killed, &SCENES);
+}
+
+/// Under MPS, a process that ends in the middle of a kernel can take the others' kernels with it.
+mod gpu_no_mps {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU without MPS"]
+    fn all_name_a_stopped_rank() {
+        play(
+            Backend::Gpu,
+            3,
+            Fate::Stopped,
+            &[(Links::P2p, 1, all_reduce)],
+        );
+    }
+
+    #[test]
+    #[ignore = "needs a GPU without MPS"]
+    fn all_name_a_killed_rank() {
+        play(
+            Backend::Gpu,
+            3,
+            Fate::Killed,
+            &[(Links::P2p, 0, all_reduce)],
+        );
+    }
+}

@@ -1,0 +1,215 @@
+//! Limits that run out, and communicators that leave nothing behind. Each test has its own process.
+
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+use std::{fs, thread};
+
+use nix::libc;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::{Uid, geteuid, setuid};
+use oxccl::{Communicator, UniqueId};
+use oxccl_tests::{in_processes, local_settings};
+
+use crate::processes::{all_reduce, assert_says};
+
+fn limited<T>(resource: Resource, limit: u64, work: impl FnOnce() -> T) -> T {
+    let (soft, hard) = getrlimit(resource).unwrap();
+    setrlimit(resource, limit, hard).unwrap();
+    let outcome = work();
+    setrlimit(resource, soft, hard).unwrap();
+    outcome
+}
+
+fn entries(folder: &str) -> u64 {
+    fs::read_dir(folder).unwrap().count() as u64
+}
+
+/// The limit on descriptors under which `spare` more can be opened.
+fn limit_leaving(spare: u64) -> u64 {
+    let files: Vec<_> = (0..spare)
+        .map(|_| fs::File::open("/dev/null").unwrap())
+        .collect();
+    files.last().unwrap().as_raw_fd() as u64 + 1
+}
+
+/// A figure of `/proc/self/status`, in bytes.
+fn status(name: &str) -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(name));
+    line.unwrap()
+        .trim_end_matches("kB")
+        .trim()
+        .parse::<u64>()
+        .unwrap()
+        << 10
+}
+
+#[test]
+fn too_few_descriptors_name_the_limit_wherever_they_run_out() {
+    const MOST: u64 = 10;
+    let failed = in_processes(2, 2 * MOST as usize, |mut place| {
+        for hosts in [1, 2] {
+            let mut settings = local_settings();
+            settings.host_id = Some((place.rank % hosts).to_string());
+            // With fewer, rank 1 would never arrive.
+            let outcomes = (2..MOST + 2).map(|spare| match place.rank {
+                1 => limited(Resource::RLIMIT_NOFILE, limit_leaving(spare), || {
+                    place.join(&settings).err()
+                }),
+                _ => place.join(&settings).err(),
+            });
+            let errors: Vec<_> = outcomes.flatten().collect();
+            assert!((1..MOST as usize).contains(&errors.len()), "{errors:?}");
+            let words = ["rank 1", "raise `ulimit -n`"][place.rank];
+            errors
+                .into_iter()
+                .for_each(|error| assert_says(Err::<(), _>(error), words));
+        }
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn too_little_memory_or_too_few_threads_name_the_limit() {
+    let failed = in_processes(1, 4, |mut place| {
+        let mut large = local_settings();
+        large.buffer_bytes = Some(1 << 30);
+        let room = status("VmSize:") + (512 << 20);
+        let outcomes = limited(Resource::RLIMIT_AS, room, || {
+            [
+                place.join(&large).err(),
+                Communicator::on_host(2, &large).err(),
+            ]
+        });
+        for error in outcomes {
+            assert_says(error.map_or(Ok(()), Err), "raise `ulimit -v`");
+        }
+
+        let settings = local_settings();
+        let outcome = limited(Resource::RLIMIT_FSIZE, 4096, || place.join(&settings));
+        assert_says(outcome, "raise `ulimit -f`");
+
+        // The limit on threads does not bind root.
+        if geteuid().is_root() {
+            setuid(Uid::from_raw(65534)).unwrap();
+        }
+        let outcome = limited(Resource::RLIMIT_NPROC, 1, || place.join(&settings));
+        assert_says(outcome, "raise `ulimit -u`");
+        all_reduce(&mut place.join(&settings).unwrap(), 1).unwrap();
+    });
+    assert_eq!(failed, []);
+}
+
+/// Runs `cycle` 1,000 times, of which the first fill the allocator's caches.
+fn check_cycles(cycle: impl Fn(u64)) {
+    let failed = in_processes(1, 0, |_| {
+        let counts = || ["/proc/self/fd", "/proc/self/task"].map(entries);
+        // SAFETY: it only reads the allocator's figures.
+        let heap = || unsafe { libc::mallinfo2() }.uordblks as u64;
+        let memory = || [heap(), status("VmRSS:")];
+        let mappings = || {
+            fs::read_to_string("/proc/self/maps")
+                .unwrap()
+                .lines()
+                .count()
+        };
+        let before = counts();
+        (0..100).for_each(&cycle);
+        let ([heap, resident], mapped) = (memory(), mappings());
+        (100..1000).for_each(&cycle);
+        // A thread is listed for a moment after it has been joined.
+        let settled = (0..1000).any(|_| {
+            thread::sleep(Duration::from_millis(10));
+            counts() == before
+        });
+        assert!(
+            settled,
+            "{:?} descriptors and threads, and {before:?} before",
+            counts()
+        );
+        // The allocator may add an arena, or keep a stack, but not one for each cycle.
+        let [heap_now, resident_now] = memory();
+        assert!(heap_now < heap + (24 << 10), "{heap} to {heap_now}");
+        assert!(
+            resident_now < resident + (3 << 20),
+            "{resident} to {resident_now}"
+        );
+        assert!(mappings() < mapped + 64);
+    });
+    assert_eq!(failed, []);
+}
+
+fn on_threads<T: Send>(ranks: impl IntoIterator<Item = T>, work: impl Fn(T) + Sync) {
+    let work = &work;
+    thread::scope(|scope| {
+        (ranks.into_iter()).for_each(|rank| drop(scope.spawn(move || work(rank))))
+    });
+}
+
+#[test]
+fn a_thousand_communicators_in_one_process_leave_nothing_behind() {
+    check_cycles(|seed| {
+        let ranks = Communicator::on_host(2, &local_settings()).unwrap();
+        on_threads(ranks, |mut rank| all_reduce(&mut rank, seed).unwrap());
+    });
+}
+
+#[test]
+fn a_thousand_joined_communicators_leave_nothing_behind() {
+    check_cycles(|seed| {
+        let id = UniqueId::new(&local_settings()).unwrap();
+        on_threads(0..2, |rank| {
+            let mut settings = local_settings();
+            // Every other one has tcp links.
+            settings.network = Some("Socket".into());
+            settings.host_id = Some((rank as u64 & seed).to_string());
+            let mut rank = Communicator::join_host(&id, rank, 2, &settings).unwrap();
+            all_reduce(&mut rank, seed).unwrap();
+        });
+    });
+}
+
+mod gpu {
+    use std::slice;
+
+    use oxccl::cudarc::driver::result::mem_get_info;
+    use oxccl::{Collective, Protocol};
+    use oxccl_tests::{Arena, Backend, Case, Setup, Source, Team};
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn too_little_gpu_memory_names_the_settings_and_leaves_the_gpu_usable() {
+        let setup = Setup::new(2, Source::Any, Some(Protocol::Ll));
+        let mut team = Team::new(Backend::Gpu, &setup);
+        let contexts = [0, 1].map(|index| Backend::Gpu.streams()[index].context().clone());
+        let mut large = setup.settings();
+        large.buffer_bytes = Some(1 << 30);
+        let ballast = Arena::new(Backend::Gpu, mem_get_info().unwrap().0 - (1 << 30));
+        assert_says(
+            Communicator::on_gpus(&contexts, &large),
+            "lower NCCL_BUFFSIZE",
+        );
+        drop(ballast);
+        team.reconnect();
+        (team.run(&[Case::new(Collective::AllReduce, 100).trial(&setup, 1)])).unwrap();
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn communicators_leave_no_gpu_memory_behind() {
+        let setup = Setup::new(2, Source::Any, Some(Protocol::Ll));
+        let trial = Case::new(Collective::AllReduce, 100).trial(&setup, 1);
+        let mut team = Team::new(Backend::Gpu, &setup);
+        let mut free_after = |cycles| {
+            for _ in 0..cycles {
+                team.reconnect();
+                team.run(slice::from_ref(&trial)).unwrap();
+            }
+            mem_get_info().unwrap().0
+        };
+        let before = free_after(5);
+        assert!(free_after(100) >= before);
+    }
+}
