@@ -57,10 +57,12 @@ unsafe fn nested_groups_span_communicators_and_streams(rig: Rig) {
             ok(ncclSend(own[0].address, 2, FLOAT, me, comm, first));
             (rank != 1).then(sum);
         }
+        ok(ncclBcast(0, 0, FLOAT, 0, a[2], rig.stream(2)));
         finalize(&a);
         assert_eq!(sums[0].values(), [1.0; 4], "nothing starts before the end");
     }));
     finalize(&b);
+    rig.check(&a);
     for (rank, value) in [1.0, 2.0, 3.0].into_iter().enumerate() {
         assert_eq!(sums[rank].values(), [6.0; 4]);
         assert_eq!(gathered[rank].values(), [1.0, 1.0, 2.0, 2.0, 3.0, 3.0]);
