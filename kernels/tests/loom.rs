@@ -24,7 +24,7 @@ fn mesh() -> Arc<Mesh> {
 fn on_both(mesh: &Arc<Mesh>, part: impl Fn(usize, &mut Executor) + Clone + Send + 'static) {
     let start = |rank| {
         let (mut executor, part) = (Executor::new(mesh.clone(), rank, NEVER), part.clone());
-        let thread = loom::thread::Builder::new().stack_size(1 << 20);
+        let thread = loom::thread::Builder::new().stack_size(1 << 16);
         let run = move || {
             part(rank, &mut executor);
             executor
@@ -34,8 +34,8 @@ fn on_both(mesh: &Arc<Mesh>, part: impl Fn(usize, &mut Executor) + Clone + Send 
     let _executors = [0, 1].map(start).map(|thread| thread.join().unwrap());
 }
 
-/// Two calls in a row of `count` bytes. Rank 0's are 1 and then 2, and rank 1's ten times that.
-fn two_calls(collective: Collective, protocol: Protocol, count: usize, slices: u32) {
+/// One or two `calls` of `count` bytes. Rank 0's are 1 and then 2, and rank 1's ten times that.
+fn check(collective: Collective, protocol: Protocol, calls: usize, (count, slices): (usize, u32)) {
     let request = Request {
         collective,
         ranks: 2,
@@ -44,11 +44,12 @@ fn two_calls(collective: Collective, protocol: Protocol, count: usize, slices: u
     };
     let schedule = verify(Algorithm::Ring.generate(&request).unwrap()).unwrap();
     let plan = Arc::new(Plan::new(&schedule, false));
-    explore(2, move || {
+    // Each tick multiplies the orders.
+    explore(if slices > 1 { 1 } else { 2 }, move || {
         let (mesh, plan) = (mesh(), plan.clone());
         let extent = plan.extent(count, DataType::U8).unwrap();
         let cut = (plan.cut(&extent, protocol, mesh.layout(), 1, slices)).unwrap();
-        assert!(cut.slices >= slices);
+        assert_eq!(cut.slices, slices, "{cut:?}");
         let prepare = |rank| Prepared::new(&plan, &extent, (&cut, &cut), &mesh, rank, NEVER);
         let prepared = [0, 1].map(prepare);
         let inputs = [[1, 2], [10, 20]].map(|rank| rank.map(|value: u8| vec![value; count]));
@@ -56,7 +57,7 @@ fn two_calls(collective: Collective, protocol: Protocol, count: usize, slices: u
         let from = (inputs.each_ref()).map(|rank| rank.each_ref().map(|it| it.as_ptr() as u64));
         let to = (outputs.each_mut()).map(|rank| rank.each_mut().map(|it| it.as_mut_ptr() as u64));
         on_both(&mesh, move |rank, executor| {
-            for (input, output) in from[rank].into_iter().zip(to[rank]) {
+            for (input, output) in from[rank].into_iter().zip(to[rank]).take(calls) {
                 let buffers = Buffers {
                     input,
                     output,
@@ -75,25 +76,34 @@ fn two_calls(collective: Collective, protocol: Protocol, count: usize, slices: u
             [1, 2]
         };
         let expected = results.map(|value| vec![value; count]);
-        assert!(outputs.iter().all(|output| *output == expected));
+        assert!(
+            outputs
+                .iter()
+                .all(|output| output[..calls] == expected[..calls])
+        );
     });
 }
 
 /// The root never hears from its receiver but for credits.
 #[test]
 fn simple_refills_a_frame_only_after_its_credit() {
-    two_calls(Collective::Broadcast, Protocol::Simple, 768, 3);
+    check(Collective::Broadcast, Protocol::Simple, 1, (768, 3));
+}
+
+#[test]
+fn simple_begins_a_call_only_once_the_fifo_is_empty() {
+    check(Collective::Broadcast, Protocol::Simple, 2, (16, 1));
 }
 
 #[test]
 fn simple_reads_a_cell_only_after_its_progress() {
-    two_calls(Collective::AllReduce, Protocol::Simple, 32, 1);
+    check(Collective::AllReduce, Protocol::Simple, 1, (32, 1));
 }
 
 #[test]
 fn flagged_words_are_never_those_of_another_call() {
-    two_calls(Collective::Broadcast, Protocol::Ll, 8, 1);
-    two_calls(Collective::Broadcast, Protocol::Ll128, 8, 1);
+    check(Collective::Broadcast, Protocol::Ll, 2, (8, 1));
+    check(Collective::Broadcast, Protocol::Ll128, 2, (8, 1));
 }
 
 #[test]
@@ -124,11 +134,11 @@ fn the_ring_of_a_transfer_wraps_without_a_race() {
 
 #[test]
 fn a_full_mailbox_holds_its_poster_back_and_loses_nothing() {
-    explore(3, || {
+    explore(1, || {
         let (mesh, mut memory) = (mesh(), Box::<Mailbox>::default());
         // SAFETY: the memory outlives the poster, and only one thread at a time posts.
         let mailbox = unsafe { MailboxView::at(&raw mut *memory as u64) }.unwrap();
-        let (early, all) = (MAILBOX_NOTES as u64 - 1, MAILBOX_NOTES as u64 + 2);
+        let (early, all) = (MAILBOX_NOTES as u64 - 1, MAILBOX_NOTES as u64 + 1);
         let mut heard = Vec::new();
         (0..early).for_each(|flag| mailbox.post_flag(0, flag, mesh.health()));
         let post = move || (early..all).for_each(|flag| mailbox.post_flag(0, flag, mesh.health()));

@@ -8,7 +8,7 @@ use loom::sync::atomic::AtomicU64;
 pub use loom::thread::yield_now;
 
 /// How many words, and how many stretches, one run may touch.
-const CAPACITY: usize = 128;
+const CAPACITY: usize = 48;
 /// A copy touches the stretch at its start, and one at each multiple of this that it covers.
 const STRETCH: u64 = 4096;
 
@@ -51,11 +51,12 @@ unsafe fn find<'a, T>(pick: impl FnOnce(&mut Memory) -> *const T) -> &'a T {
     unsafe { &*found }
 }
 
-/// Runs `test` in every order that the memory model allows, with at most so many `preemptions`.
-/// It must join its threads. All words start as 0.
+/// Runs `test` in every order that the memory model allows, with at most so many `preemptions`
+/// unless `LOOM_MAX_PREEMPTIONS` is set. It must join its threads. All words start as 0.
 pub fn explore(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
-    (model.preemption_bound, model.max_branches) = (Some(preemptions), 20_000);
+    model.preemption_bound.get_or_insert(preemptions);
+    model.max_branches = 20_000;
     model.check(move || {
         MEMORY.set(Some(Memory {
             words: Pool::new(|| AtomicU64::new(0)),
