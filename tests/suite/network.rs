@@ -1,5 +1,6 @@
 //! `tcp` links on the host backend, between pretend hosts on loopback.
 
+use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::FromRawFd;
@@ -273,6 +274,21 @@ fn links_open_when_a_call_first_names_their_peer() {
         run_own_part(&mut rank, vec![trial]).unwrap();
         let peers = [4, 2, 2, 3, 3, 2, 2][place.rank];
         assert_eq!(held(&rank, peers) - unopened, for_ring / 2 * peers);
+    });
+    assert_eq!(failed, []);
+}
+
+/// A forked child, such as a data loader, holds copies of the sockets as these do.
+#[test]
+fn a_rank_hangs_up_although_its_sockets_have_copies() {
+    let failed = in_processes(2, 1, |mut place| {
+        let mut rank = place.join(&on_host(place.rank)).unwrap();
+        all_reduce(&mut rank, 1).unwrap();
+        await_channels(1);
+        let copy = channels()[0].try_clone().unwrap();
+        rank.split(None, 0).unwrap();
+        drop(rank);
+        assert!((&copy).write(&[0]).is_err());
     });
     assert_eq!(failed, []);
 }

@@ -4,7 +4,7 @@
 //! offer, connects its link, and says that it is ready. Parcels wait until both have.
 
 use std::io;
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 use std::time::{Duration, Instant};
 
 use nix::libc::{POLLOUT, pollfd};
@@ -243,7 +243,7 @@ impl Peer {
             self.begin_closing();
         }
         match (&outcome, self.stage) {
-            (Err(_), Stage::Closing(_)) => self.channel = None,
+            (Err(_), Stage::Closing(_)) => self.hang_up(),
             (_, Stage::Cut) if self.flags_due.is_some() => self.close(),
             (Err(error), _) => self.end(error, events),
             (Ok(_), _) => {}
@@ -335,6 +335,20 @@ impl Peer {
 
     fn close(&mut self) {
         self.cut();
-        (self.channel, self.rival) = (None, None);
+        self.hang_up();
+    }
+
+    /// Closing the socket would tell the peer nothing while a forked child has a copy of it.
+    fn hang_up(&mut self) {
+        self.rival = None;
+        if let Some(channel) = self.channel.take() {
+            let _ = channel.outgoing.stream.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        self.hang_up();
     }
 }
