@@ -294,6 +294,22 @@ fn a_rank_hangs_up_although_its_sockets_have_copies() {
 }
 
 #[test]
+fn a_links_memory_is_kept_from_forked_children() {
+    let failed = in_processes(2, 1, |mut place| {
+        let kept = || {
+            let mappings = fs::read_to_string("/proc/self/smaps").unwrap();
+            let flags = mappings.lines().filter(|line| line.starts_with("VmFlags:"));
+            flags.filter(|flags| flags.contains(" dc")).count()
+        };
+        let before = kept();
+        let mut rank = place.join(&on_host(place.rank)).unwrap();
+        all_reduce(&mut rank, 1).unwrap();
+        assert_eq!(kept(), before + 1);
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
 fn a_network_that_is_asked_for_is_used_or_is_an_error() {
     let failed = in_processes(2, 2, |mut place| {
         let mut settings = on_host(place.rank);

@@ -1,8 +1,9 @@
 //! CPU memory for links, private to a process or shared among several.
 
 use std::num::NonZeroUsize;
+use std::ptr::NonNull;
 
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
 use crate::bootstrap::Bootstrap;
 use crate::{Error, refused};
@@ -45,11 +46,20 @@ impl HostMemory {
         let address = start.as_ptr() as u64;
         Ok(Self { address, bytes })
     }
+
+    /// For private pages that a device will pin. After a fork, an old kernel would move our next
+    /// write to a page that the device does not see, and a new one would copy them all.
+    pub(crate) fn keep_from_children(&self) -> Result<(), Error> {
+        let start = NonNull::new(self.address as *mut _).ok_or(Error::OutOfMemory(self.bytes))?;
+        // SAFETY: the mapping is ours, and nothing changes for this process.
+        unsafe { madvise(start, self.bytes, MmapAdvise::MADV_DONTFORK) }
+            .map_err(refused("keep memory from forked processes"))
+    }
 }
 
 impl Drop for HostMemory {
     fn drop(&mut self) {
-        if let Some(start) = std::ptr::NonNull::new(self.address as *mut _) {
+        if let Some(start) = NonNull::new(self.address as *mut _) {
             // SAFETY: the mapping is ours, and every user holds its owner alive.
             let _ = unsafe { munmap(start, self.bytes) };
         }

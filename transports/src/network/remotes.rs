@@ -46,6 +46,7 @@ impl Desk {
             return Ok(images.clone());
         }
         let mut images = Images::new(self.layout, self.fifo_contexts[peer].as_ref())?;
+        images.memory.keep_from_children()?;
         images.clerk = Some(Arc::new(Clerk::new(&self.shared, peer)));
         all.insert(peer, images.clone());
         Ok(images)

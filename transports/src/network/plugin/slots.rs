@@ -33,6 +33,7 @@ struct Mirror {
 impl Slots {
     pub fn new(mirrored_on: Option<&Arc<CudaContext>>) -> Result<Self, Error> {
         let host = Arc::new(HostMemory::zeroed(ALL_BYTES)?);
+        host.keep_from_children()?;
         let mirror = mirrored_on.map(|context| Mirror::new(context, &host));
         let mirror = mirror.transpose()?;
         Ok(Self { host, mirror })
