@@ -183,8 +183,8 @@ impl Communicator {
             return self.status();
         }
         let buffers = call.buffers(self.rank, self.ranks())?;
-        let may_be_direct =
-            (self.shares()).is_none_or(|it| it.begin_call([call.input, call.output]));
+        let may_be_direct = (self.shares())
+            .is_none_or(|it| it.begin_call(self.register.calls(), [call.input, call.output]));
         let found = self.find(&call, may_be_direct)?;
         // Before any load, which would wait for a peer's kernel that waits for another call.
         let entry = self.register.enter_call(&self.world.mesh, &call);

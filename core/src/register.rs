@@ -23,6 +23,11 @@ impl Register {
         }
     }
 
+    /// How many collectives it has entered.
+    pub(crate) fn calls(&self) -> u64 {
+        self.collective.number
+    }
+
     /// Enters a checked call.
     pub(crate) fn enter_call(&mut self, mesh: &Mesh, call: &Call) -> Entry {
         self.collective = self.collective.next(self.rank, terms::of(call));

@@ -8,7 +8,7 @@ mod allocation;
 mod board;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -69,7 +69,6 @@ pub struct Shares {
     /// For each slot and each rank, what that rank adds to one of our addresses.
     views: DeviceMemory,
     own: Mutex<Own>,
-    calls: AtomicU64,
     must_leave: Arc<AtomicBool>,
     mapper: Option<JoinHandle<()>>,
 }
@@ -101,7 +100,6 @@ impl Shares {
             board,
             views,
             own: Mutex::default(),
-            calls: AtomicU64::new(0),
             must_leave,
             mapper: Some(mapper),
         }))
@@ -237,10 +235,10 @@ impl Shares {
         (buffers.iter()).all(|&address| address == 0 || self.mapped(address).is_some())
     }
 
-    /// Counts a collective on these buffers, and says whether it may be direct. All ranks get the
-    /// same answer: no until a call begins on shared buffers, so that others never pay for a veto.
-    pub fn begin_call(self: &Arc<Self>, buffers: [u64; 2]) -> bool {
-        let call = self.calls.fetch_add(1, Ordering::Relaxed);
+    /// Whether the collective with the number `call` may be direct. All ranks get the same answer,
+    /// however often they ask: no until a call begins on shared buffers, so that others never pay
+    /// for a veto.
+    pub fn begin_call(self: &Arc<Self>, call: u64, buffers: [u64; 2]) -> bool {
         self.board.begin_call(call, || self.are_shared(buffers))
     }
 
