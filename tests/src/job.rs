@@ -64,6 +64,7 @@ impl Links {
     /// Makes `settings` give `rank` these links.
     pub fn apply(self, rank: usize, settings: &mut Settings) {
         settings.interfaces = local_settings().interfaces;
+        settings.verbs.enabled = false;
         // Each of hundreds of teams would warn that it has no RDMA.
         (settings.log.level, settings.log.file) = (LogLevel::Warn, Some("/dev/null".into()));
         match self {

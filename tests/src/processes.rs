@@ -42,6 +42,7 @@ impl Place {
 pub fn local_settings() -> Settings {
     let mut settings = Settings::default();
     (settings.interfaces, settings.timeout) = (Some("lo".into()), Duration::from_secs(120));
+    settings.verbs.enabled = false;
     settings
 }
 

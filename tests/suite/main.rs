@@ -45,5 +45,6 @@ mod resources;
 mod scalars;
 mod selection;
 mod soak;
+mod softroce;
 mod text;
 mod transfers;

@@ -11,6 +11,7 @@ mod plugin;
 mod processes;
 mod run;
 mod show;
+mod softroce;
 mod trace;
 mod tutorial;
 

@@ -1,0 +1,201 @@
+//! `verbs` links on the host backend, over the kernel's Soft-RoCE driver. `tests/softroce-suite`
+//! runs these one at a time in a guest whose four devices make two pretend hosts.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs};
+
+use nix::sys::signal::{Signal, raise};
+use oxccl::algorithms::Algorithm;
+use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, Settings};
+use oxccl_tests::{
+    Case, Grouping, Message, Setup, Source, Trial, in_processes, local_settings, run_own_part,
+};
+
+use crate::processes::{all_reduce, assert_says, conform_with, lose};
+
+/// Even ranks have `rxe0` and `rxe1`, and odd ranks `rxe2` and `rxe3`. The side channel is on loopback.
+fn on_two_hosts(rank: usize) -> Settings {
+    let mut settings = local_settings();
+    settings.host_id = Some((rank % 2).to_string());
+    settings.network = Some("IB".into());
+    settings.verbs.enabled = true;
+    settings.verbs.ports = ["rxe0,rxe1", "rxe2,rxe3"][rank % 2].parse().ok();
+    settings.verbs.timeout = 14;
+    settings.max_blocks = Some(2);
+    settings
+}
+
+/// Runs a shell command, but never outside the guest, whose network it may change.
+fn in_guest(command: &str) -> String {
+    assert!(env::var_os("SOFTROCE_GUEST").is_some(), "not in the guest");
+    let output = Command::new("sh").args(["-ec", command]).output().unwrap();
+    assert!(output.status.success(), "{command}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Runs its command when the test ends, in whatever way.
+struct Repair(&'static str);
+
+impl Drop for Repair {
+    fn drop(&mut self) {
+        in_guest(self.0);
+    }
+}
+
+fn packets_sent() -> [u64; 4] {
+    [0, 1, 2, 3].map(|device| {
+        let file = format!("/sys/class/infiniband/rxe{device}/ports/1/hw_counters/sent_pkts");
+        fs::read_to_string(file).unwrap().trim().parse().unwrap()
+    })
+}
+
+fn send_from_0(rank: &mut Communicator, bytes: usize) -> Result<(), Error> {
+    let message = Message {
+        from: 0,
+        to: 1,
+        bytes,
+        shifted: true,
+    };
+    let trial = Trial::of_messages(rank.ranks(), &[message], Grouping::Together, 1);
+    run_own_part(rank, vec![trial])
+}
+
+#[test]
+#[ignore = "needs tests/softroce-vm"]
+fn four_ranks_conform_on_two_hosts() {
+    conform_with(4, &[Protocol::Simple], on_two_hosts);
+}
+
+#[test]
+#[ignore = "needs tests/softroce-vm"]
+fn every_device_carries_its_share_in_spite_of_lost_packets() {
+    const COUNT: usize = 500_003;
+    let _repair = Repair("for n in 0 1 2 3; do tc qdisc del dev roce$n root; done");
+    let before = packets_sent();
+    let failed = in_processes(2, 1, |mut place| {
+        if place.rank == 0 {
+            in_guest("for n in 0 1 2 3; do tc qdisc add dev roce$n root netem loss 1%; done");
+        }
+        let mut settings = on_two_hosts(place.rank);
+        settings.algorithms = Allowed::only(&[Family::BuiltIn(Algorithm::Ring)]);
+        (settings.buffer_bytes, settings.verbs.queue_pairs) = (Some(256 << 10), 2);
+        let mut rank = place.join(&settings).unwrap();
+        assert_eq!(rank.link_kinds(), ["verbs"]);
+        let setup = Setup::new(2, Source::BuiltIn(Algorithm::Ring), None);
+        let trial = |seed| Case::new(Collective::AllReduce, COUNT).trial(&setup, seed);
+        run_own_part(&mut rank, [1, 2].map(trial).into()).unwrap();
+        send_from_0(&mut rank, 300_001).unwrap();
+    });
+    assert_eq!(failed, []);
+    // In each call a rank sends 4 bytes for each element, half of them through each device.
+    let share = (2 * 4 * COUNT / 2 / 4096) as u64;
+    for (before, after) in before.into_iter().zip(packets_sent()) {
+        assert!(after - before > share * 9 / 10, "{before} to {after}");
+    }
+    let queues = in_guest("tc -s qdisc show | grep -A1 netem");
+    assert!(queues.matches("(dropped 0,").count() < 4, "{queues}");
+}
+
+#[test]
+#[ignore = "needs tests/softroce-vm"]
+fn a_link_has_the_queue_pairs_asked_for_and_leaves_nothing_behind() {
+    let failed = in_processes(2, 2, |mut place| {
+        // A line like `0: rxe0: pd 1 cq 1 qp 1 ...`, for the rank's first device.
+        let command = format!("rdma resource show rxe{}", 2 * place.rank);
+        let queue_pairs = |line: &str| {
+            let mut words = line.split(' ').skip_while(|&word| word != "qp");
+            words.nth(1).unwrap().parse::<u8>().unwrap()
+        };
+        let before = in_guest(&command);
+        for pairs in [1, 3] {
+            let mut settings = on_two_hosts(place.rank);
+            settings.verbs.queue_pairs = pairs;
+            let mut rank = place.join(&settings).unwrap();
+            all_reduce(&mut rank, 1).unwrap();
+            let during = in_guest(&command);
+            assert_eq!(queue_pairs(&during), queue_pairs(&before) + pairs);
+            // The peer must not close the link until we have counted.
+            all_reduce(&mut rank, 2).unwrap();
+        }
+        assert_eq!(in_guest(&command), before);
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+#[ignore = "needs tests/softroce-vm"]
+fn all_ranks_name_a_killed_one() {
+    let end = || raise(Signal::SIGKILL).unwrap();
+    assert_eq!(lose(4, end, on_two_hosts).signal(), Some(9));
+}
+
+/// Has rank 0 break the network once its link is open, and then send. Both ranks must say `words`.
+fn fail_after(sabotage: &str, settings_of: impl Fn(usize) -> Settings, words: &[&str]) {
+    let failed = in_processes(2, 2, |mut place| {
+        let mut rank = place.join(&settings_of(place.rank)).unwrap();
+        let mut over_shared_memory = place.join(&local_settings()).unwrap();
+        all_reduce(&mut rank, 1).unwrap();
+        all_reduce(&mut over_shared_memory, 1).unwrap();
+        if place.rank == 0 {
+            in_guest(sabotage);
+        }
+        all_reduce(&mut over_shared_memory, 2).unwrap();
+        // It is longer than the FIFO, so the sender waits too.
+        let message = send_from_0(&mut rank, 4 << 20).unwrap_err().to_string();
+        assert!(words.iter().all(|it| message.contains(it)), "{message}");
+        assert_says(all_reduce(&mut rank, 1), "rank");
+        all_reduce(&mut over_shared_memory, 3).unwrap();
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+#[ignore = "needs tests/softroce-vm"]
+fn both_ends_learn_that_a_port_is_down() {
+    let _repair = Repair(
+        "ip link set roce1 up
+         timeout 30 sh -c 'until rdma link show rxe1 | grep -q ACTIVE; do sleep 0.1; done'",
+    );
+    let words = [
+        "verbs link",
+        "rxe1 (RoCE v2 GID 1 10.77.0.2)",
+        "rxe3",
+        "10.77.0.4",
+    ];
+    fail_after("ip link set roce1 down", on_two_hosts, &words);
+}
+
+const DROP_ALL: &str = "tc qdisc add dev port3 root netem loss 100%";
+const DROP_NONE: &str = "tc qdisc del dev port3 root";
+
+#[test]
+#[ignore = "needs tests/softroce-vm"]
+fn both_ends_learn_that_retries_ran_out() {
+    let _repair = Repair(DROP_NONE);
+    let settings_of = |rank| {
+        let mut settings = on_two_hosts(rank);
+        (settings.verbs.timeout, settings.verbs.retries) = (16, 6);
+        settings
+    };
+    let words = ["10.77.0.2", "10.77.0.4", "status 12", "does not answer"];
+    fail_after(DROP_ALL, settings_of, &words);
+}
+
+/// Soft-RoCE takes the default of 7 retries to mean no limit.
+#[test]
+#[ignore = "needs tests/softroce-vm"]
+fn endless_retries_meet_the_deadline() {
+    let _repair = Repair(DROP_NONE);
+    let settings_of = |rank| {
+        let mut settings = on_two_hosts(rank);
+        settings.timeout = Duration::from_secs(6);
+        settings
+    };
+    fail_after(
+        DROP_ALL,
+        settings_of,
+        &["OXCCL_TIMEOUT", "rank 0", "rank 1"],
+    );
+}
