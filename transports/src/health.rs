@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::{Book, Conflict, Entry, Terms, device_struct};
 
-const REASON_WORDS: usize = 32;
+const REASON_WORDS: usize = 64;
 
 device_struct! {
     /// What one rank and its kernels tell the others. Ranks on other hosts get a copy on a failure.
@@ -30,7 +30,7 @@ device_struct! {
         /// A [`Conflict`]: its number, then the size and label of each entry.
         conflict: [u64; 5],
         /// A failure's words, as UTF-8 that zeros follow.
-        reason: [u64; REASON_WORDS],
+        reason: [[u64; 32]; REASON_WORDS / 32],
     }
 }
 
