@@ -125,7 +125,12 @@ fn choose_gid(port: &RdmaPort, settings: &VerbsSettings) -> Result<Gid, String> 
     if !port.is_active() {
         return Err(format!("is {}", port.state));
     }
-    let mut gids = port.gids.iter().copied();
+    // EFA and iWARP devices are listed too, and have no connections that we can make.
+    if !port.is_ethernet && port.lid == 0 {
+        return Err("is neither RoCE nor InfiniBand".to_owned());
+    }
+    let fits = |gid: &Gid| port.is_ethernet != (gid.kind == GidKind::InfiniBand);
+    let mut gids = port.gids.iter().copied().filter(fits);
     if let Some(index) = settings.gid_index.filter(|_| port.is_ethernet) {
         let found = gids.find(|gid| gid.index == index);
         return found.ok_or_else(|| format!("has no GID at NCCL_IB_GID_INDEX={index}"));
@@ -139,7 +144,7 @@ fn choose_gid(port: &RdmaPort, settings: &VerbsSettings) -> Result<Gid, String> 
         (is_v1, is_link_local, is_ipv6, gid.index)
     };
     let best = gids.min_by_key(drawbacks);
-    best.ok_or_else(|| "has no GID that can be read".to_owned())
+    best.ok_or_else(|| "has no GID that can be used".to_owned())
 }
 
 #[cfg(test)]
@@ -194,6 +199,9 @@ pub(super) mod tests {
         assert!(refusal.contains("NCCL_IB_GID_INDEX=3"), "{refusal}");
         let infiniband = port("a", &[(0, "fe80::1", InfiniBand)]);
         assert_eq!(with_index(&infiniband, 3), Ok(0));
+        let (mut efa, mut iwarp) = (infiniband.clone(), infiniband);
+        (efa.lid, iwarp.is_ethernet) = (0, true);
+        assert!(with_index(&efa, 0).is_err() && with_index(&iwarp, 0).is_err());
     }
 
     #[test]
