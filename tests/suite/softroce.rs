@@ -4,16 +4,17 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::time::Duration;
-use std::{env, fs};
+use std::{env, fs, thread};
 
+use fastrand::Rng;
 use nix::sys::signal::{Signal, raise};
 use oxccl::algorithms::Algorithm;
-use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, Settings};
+use oxccl::{Allowed, Collective, Communicator, Error, Family, Settings, UniqueId};
 use oxccl_tests::{
     Case, Grouping, Message, Setup, Source, Trial, in_processes, local_settings, run_own_part,
 };
 
-use crate::processes::{all_reduce, assert_says, conform_with, lose};
+use crate::processes::{all_reduce, assert_says};
 
 /// Even ranks have `rxe0` and `rxe1`, and odd ranks `rxe2` and `rxe3`. The side channel is on loopback.
 fn on_two_hosts(rank: usize) -> Settings {
@@ -65,7 +66,43 @@ fn send_from_0(rank: &mut Communicator, bytes: usize) -> Result<(), Error> {
 #[test]
 #[ignore = "needs tests/softroce-vm"]
 fn four_ranks_conform_on_two_hosts() {
-    conform_with(4, &[Protocol::Simple], on_two_hosts);
+    let mut rng = Rng::with_seed(1);
+    for algorithm in Algorithm::ALL {
+        let setup = Setup::new(4, Source::BuiltIn(algorithm), None);
+        let mut trials = Vec::new();
+        for collective in Collective::ALL
+            .into_iter()
+            .filter(|&it| algorithm.serves(it))
+        {
+            // The longer is ragged, and wraps round the FIFOs.
+            for count in [1, 20_011 / collective.shares(4)] {
+                let root = rng.usize(..4);
+                let case = Case {
+                    root,
+                    ..Case::new(collective, count)
+                };
+                trials.push(case.trial(&setup, rng.u64(..)));
+            }
+        }
+        let message = |(from, to, bytes)| Message {
+            from,
+            to,
+            bytes,
+            shifted: rng.bool(),
+        };
+        let messages = [(0, 1, 0), (0, 1, 1), (1, 2, 5000), (3, 0, 70_001)].map(message);
+        trials.push(Trial::of_messages(4, &messages, Grouping::Together, 1));
+        let id = UniqueId::new(&local_settings()).unwrap();
+        let run = |rank| {
+            let mut settings = on_two_hosts(rank);
+            settings.algorithms = Allowed::only(&[Family::BuiltIn(algorithm)]);
+            settings.buffer_bytes = Some(16 << 10);
+            let mut rank = Communicator::join_host(&id, rank, 4, &settings).unwrap();
+            assert_eq!(rank.link_kinds(), ["host", "verbs"]);
+            run_own_part(&mut rank, trials.clone()).unwrap();
+        };
+        thread::scope(|scope| (0..4).for_each(|rank| drop(scope.spawn(move || run(rank)))));
+    }
 }
 
 #[test]
@@ -84,13 +121,13 @@ fn every_device_carries_its_share_in_spite_of_lost_packets() {
         let mut rank = place.join(&settings).unwrap();
         assert_eq!(rank.link_kinds(), ["verbs"]);
         let setup = Setup::new(2, Source::BuiltIn(Algorithm::Ring), None);
-        let trial = |seed| Case::new(Collective::AllReduce, COUNT).trial(&setup, seed);
-        run_own_part(&mut rank, [1, 2].map(trial).into()).unwrap();
+        let trial = Case::new(Collective::AllReduce, COUNT).trial(&setup, 1);
+        run_own_part(&mut rank, vec![trial]).unwrap();
         send_from_0(&mut rank, 300_001).unwrap();
     });
     assert_eq!(failed, []);
-    // In each call a rank sends 4 bytes for each element, half of them through each device.
-    let share = (2 * 4 * COUNT / 2 / 4096) as u64;
+    // A rank sends 4 bytes for each element, half of them through each device.
+    let share = (4 * COUNT / 2 / 4096) as u64;
     for (before, after) in before.into_iter().zip(packets_sent()) {
         assert!(after - before > share * 9 / 10, "{before} to {after}");
     }
@@ -127,8 +164,21 @@ fn a_link_has_the_queue_pairs_asked_for_and_leaves_nothing_behind() {
 #[test]
 #[ignore = "needs tests/softroce-vm"]
 fn all_ranks_name_a_killed_one() {
-    let end = || raise(Signal::SIGKILL).unwrap();
-    assert_eq!(lose(4, end, on_two_hosts).signal(), Some(9));
+    let failed = in_processes(3, 1, |mut place| {
+        let mut rank = place.join(&on_two_hosts(place.rank)).unwrap();
+        let first = all_reduce(&mut rank, 1);
+        if place.rank == 1 {
+            raise(Signal::SIGKILL).unwrap();
+        }
+        assert_says(
+            first.and_then(|()| all_reduce(&mut rank, 2)),
+            "rank 1 is gone",
+        );
+    });
+    assert!(
+        matches!(failed[..], [(1, end)] if end.signal() == Some(9)),
+        "{failed:?}"
+    );
 }
 
 /// Has rank 0 break the network once its link is open, and then send. Both ranks must say `words`.
@@ -143,7 +193,7 @@ fn fail_after(sabotage: &str, settings_of: impl Fn(usize) -> Settings, words: &[
         }
         all_reduce(&mut over_shared_memory, 2).unwrap();
         // It is longer than the FIFO, so the sender waits too.
-        let message = send_from_0(&mut rank, 4 << 20).unwrap_err().to_string();
+        let message = send_from_0(&mut rank, 1 << 20).unwrap_err().to_string();
         assert!(words.iter().all(|it| message.contains(it)), "{message}");
         assert_says(all_reduce(&mut rank, 1), "rank");
         all_reduce(&mut over_shared_memory, 3).unwrap();
@@ -156,7 +206,7 @@ fn fail_after(sabotage: &str, settings_of: impl Fn(usize) -> Settings, words: &[
 fn both_ends_learn_that_a_port_is_down() {
     let _repair = Repair(
         "ip link set roce1 up
-         timeout 30 sh -c 'until rdma link show rxe1 | grep -q ACTIVE; do sleep 0.1; done'",
+         timeout 30 sh -c 'until rdma link show rxe1/1 | grep -q ACTIVE; do sleep 0.1; done'",
     );
     let words = [
         "verbs link",

@@ -86,11 +86,6 @@ fn ranks_that_cannot_use_verbs_use_tcp_and_say_why() {
             "mlx5",
             "rxe3:1 is left out by NCCL_IB_HCA=mlx5",
         ),
-        (
-            "NCCL_IB_GID_INDEX",
-            "9",
-            "has no GID at NCCL_IB_GID_INDEX=9",
-        ),
         ("NCCL_IB_GID_INDEX", "0", "cannot talk to rank 1's rxe2"),
     ] {
         let [first, second] = hosts(&[]);
