@@ -19,6 +19,14 @@ fn hosts(variables: &[(&'static str, &str)]) -> [Shell; 2] {
     })
 }
 
+/// Runs a shell script, but never outside the guest, whose network it may change.
+fn in_guest(script: &str) {
+    assert!(std::env::var_os("SOFTROCE_GUEST").is_some(), "no guest");
+    let mut command = Command::new("timeout");
+    let status = command.args(["120", "sh", "-ec", script]).status();
+    assert!(status.unwrap().success(), "{script}");
+}
+
 /// Rank 0's table and log must hold all `words`.
 #[track_caller]
 fn succeeds(shells: &[Shell], words: &[&str]) {
@@ -57,10 +65,6 @@ fn one_device_with_several_queue_pairs_serves_two() {
 #[test]
 #[ignore = "needs tests/softroce-vm"]
 fn a_named_gid_is_used_across_a_gap_and_its_subnet_decides_the_partner() {
-    assert!(
-        std::env::var_os("SOFTROCE_GUEST").is_some(),
-        "not in the guest"
-    );
     // Each device gets GIDs 2 and 3, and loses the first.
     let script = "for n in 0 1 2 3; do
         ip address add 10.78.$n.1/24 dev roce$n
@@ -68,12 +72,10 @@ fn a_named_gid_is_used_across_a_gap_and_its_subnet_decides_the_partner() {
     done
     until [ -n \"$(cat /sys/class/infiniband/rxe3/ports/1/gid_attrs/types/3)\" ]; do sleep 0.1; done
     for n in 0 1 2 3; do ip address del 10.78.$n.1/24 dev roce$n; done";
-    let status = Command::new("timeout")
-        .args(["30", "sh", "-ec", script])
-        .status();
-    assert!(status.unwrap().success());
+    in_guest(script);
     let words = ["rxe0 (RoCE v2 GID 3 10.79.0.1) to rxe3 (RoCE v2 GID 3 10.79.0.4)"];
     succeeds(&hosts(&[("NCCL_IB_GID_INDEX", "3")]), &words);
+    in_guest("for n in 0 1 2 3; do ip address flush dev roce$n to 10.79.0.0/16; done");
 }
 
 #[test]
@@ -85,6 +87,11 @@ fn ranks_that_cannot_use_verbs_use_tcp_and_say_why() {
             "NCCL_IB_HCA",
             "mlx5",
             "rxe3:1 is left out by NCCL_IB_HCA=mlx5",
+        ),
+        (
+            "NCCL_IB_GID_INDEX",
+            "9",
+            "has no GID at NCCL_IB_GID_INDEX=9",
         ),
         ("NCCL_IB_GID_INDEX", "0", "cannot talk to rank 1's rxe2"),
     ] {
