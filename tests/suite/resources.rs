@@ -209,7 +209,7 @@ mod gpu {
             }
             mem_get_info().unwrap().0
         };
-        let before = free_after(5);
-        assert!(free_after(100) >= before);
+        let (before, after) = (free_after(5), free_after(100));
+        assert!(after >= before, "{before} bytes were free, and {after} are");
     }
 }
