@@ -282,6 +282,7 @@ impl Registration {
     ) -> Result<Self, Error> {
         let _set_up = SetUp::enter(context)?;
         let (start, bytes) = (memory.address + range.start, range.end - range.start);
+        memory.prefer_huge_pages(&range);
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the mapping outlives the registration, which holds it.
         unsafe { sys::cuMemHostRegister_v2(start as *mut _, bytes as usize, flags) }

@@ -1,6 +1,7 @@
 //! CPU memory for links, private to a process or shared among several.
 
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
@@ -54,6 +55,15 @@ impl HostMemory {
         // SAFETY: the mapping is ours, and nothing changes for this process.
         unsafe { madvise(start, self.bytes, MmapAdvise::MADV_DONTFORK) }
             .map_err(refused("keep memory from forked processes"))
+    }
+
+    /// For a range that will be touched whole. Sockets copy to and from huge pages faster.
+    pub(crate) fn prefer_huge_pages(&self, range: &Range<u64>) {
+        if let Some(start) = NonNull::new((self.address + range.start) as *mut _) {
+            let bytes = (range.end - range.start) as usize;
+            // SAFETY: this advice changes no contents. A system without huge pages refuses it.
+            let _ = unsafe { madvise(start, bytes, MmapAdvise::MADV_HUGEPAGE) };
+        }
     }
 }
 

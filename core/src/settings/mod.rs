@@ -76,8 +76,8 @@ pub struct Settings {
     pub verbs: VerbsSettings,
     /// NCCL network plugins to try, separated by commas, or `none` (`NCCL_NET_PLUGIN`).
     pub network_plugins: Option<String>,
-    /// How many threads write to `tcp` links besides the proxy, or `None` for one if there are
-    /// four cores to run on (`NCCL_SOCKET_NTHREADS`).
+    /// How many threads serve `tcp` links besides the proxy, or `None` for up to two if there are
+    /// cores for them (`NCCL_SOCKET_NTHREADS`).
     pub socket_threads: Option<usize>,
     /// The `HOST:PORT` at which rank 0 listens for the others (`NCCL_COMM_ID`).
     pub rendezvous: Option<String>,

@@ -18,7 +18,7 @@ pub struct NetworkSettings {
     pub name: Option<String>,
     /// The interfaces that TCP may use (`NCCL_SOCKET_IFNAME`).
     pub interfaces: Option<String>,
-    /// How many threads write to `tcp` links besides the proxy (`NCCL_SOCKET_NTHREADS`).
+    /// How many threads serve `tcp` links besides the proxy (`NCCL_SOCKET_NTHREADS`).
     pub socket_threads: Option<usize>,
     /// How RDMA devices are used.
     pub verbs: VerbsSettings,

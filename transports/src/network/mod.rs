@@ -8,8 +8,10 @@
 //! the ranks have no [`Network`], the channel carries the parcels too.
 
 mod choice;
+mod courier;
 mod herald;
 mod images;
+mod incoming;
 mod mailbox;
 mod outgoing;
 mod peer;

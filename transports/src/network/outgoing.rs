@@ -1,7 +1,4 @@
-//! The sending half of a channel, and the threads that take long writes off the proxy's hands.
-//!
-//! Most of TCP's cost is the copy within each system call. With a *courier* to send, the proxy can
-//! receive meanwhile.
+//! The sending half of a channel.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
@@ -9,24 +6,22 @@ use std::net::{Shutdown, TcpStream};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
-use std::thread::JoinHandle;
-use std::time::Instant;
+use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, sendmsg};
 
 use super::Images;
-use super::proxy::SPIN;
+use super::courier::{Courier, ERRAND_BYTES, Errand, dispatch};
 use super::tcp::Header;
-use crate::{Error, lock, spawn};
+use crate::lock;
 
 /// The most frames in one write.
 const BATCH: usize = 64;
 /// A courier's most writes for one channel, before others get their turn.
 const WRITES: usize = 8;
-/// Fewer bytes than this leave sooner than a courier could be told of them.
-const ERRAND_BYTES: usize = 32 << 10;
+/// The most bytes in one write. A longer one keeps the socket from its reader for too long.
+const WRITE_BYTES: usize = 256 << 10;
 
 /// Something that has yet to leave in full.
 pub(super) enum Queued {
@@ -93,14 +88,9 @@ impl Outgoing {
         self.bytes.store(bytes, Ordering::Relaxed);
     }
 
-    /// Whether a courier is writing.
-    pub(super) fn is_busy(&self) -> bool {
-        self.is_with_courier.load(Ordering::Acquire)
-    }
-
     /// Whether it has something to write, and no one at work on that.
     pub(super) fn is_waiting(&self) -> bool {
-        !self.is_busy() && self.bytes.load(Ordering::Relaxed) > 0
+        !self.is_with_courier() && self.bytes.load(Ordering::Relaxed) > 0
     }
 
     /// Why writing failed. That also ends reading, once the peer's last words have been read.
@@ -108,15 +98,10 @@ impl Outgoing {
         lock(&self.writer).error
     }
 
-    /// Writes what the socket takes, or has `courier` do so. Returns whether anything happened.
-    pub(super) fn send(self: &Arc<Self>, courier: Option<&Courier>) -> bool {
-        match courier.filter(|_| self.bytes.load(Ordering::Relaxed) >= ERRAND_BYTES) {
-            Some(courier) => {
-                self.is_with_courier.store(true, Ordering::Release);
-                courier.errands.send(Some(self.clone())).is_ok()
-            }
-            None => self.write(),
-        }
+    /// Writes what the socket takes, or has a courier do so. Returns whether anything happened.
+    pub(super) fn send(self: &Arc<Self>, couriers: &[Courier]) -> bool {
+        let is_long = self.bytes.load(Ordering::Relaxed) >= ERRAND_BYTES;
+        (is_long && dispatch(couriers, self)) || self.write()
     }
 
     fn write(&self) -> bool {
@@ -146,6 +131,7 @@ impl Outgoing {
 
     fn write_batch(&self, writer: &Writer) -> nix::Result<usize> {
         let mut slices = [[IoSlice::new(&[]); 2]; BATCH];
+        let mut room = writer.sent + WRITE_BYTES;
         for (slices, queued) in slices.iter_mut().zip(&writer.queue) {
             let parts: [&[u8]; 2] = match queued {
                 Queued::Encoded(bytes) => [bytes, &[]],
@@ -156,7 +142,11 @@ impl Outgoing {
                     [header.as_flattened(), unsafe { &*outbox }]
                 }
             };
-            *slices = parts.map(IoSlice::new);
+            *slices = parts.map(|part| {
+                let part = &part[..part.len().min(room)];
+                room -= part.len();
+                IoSlice::new(part)
+            });
         }
         let mut slices = slices[..writer.queue.len().min(BATCH)].as_flattened_mut();
         IoSlice::advance_slices(&mut slices, writer.sent);
@@ -165,42 +155,12 @@ impl Outgoing {
     }
 }
 
-/// A thread that writes for channels. It sleeps when it has had no errand for a while.
-pub(super) struct Courier {
-    /// Nothing tells it to stop.
-    errands: mpsc::Sender<Option<Arc<Outgoing>>>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Courier {
-    pub(super) fn start() -> Result<Self, Error> {
-        let (errands, list) = mpsc::channel::<Option<Arc<Outgoing>>>();
-        let next = move || {
-            let start = Instant::now();
-            while start.elapsed() < SPIN {
-                match list.try_recv() {
-                    Ok(errand) => return errand,
-                    Err(_) => std::thread::yield_now(),
-                }
-            }
-            list.recv().ok().flatten()
-        };
-        let serve = move || {
-            while let Some(outgoing) = next() {
-                (0..WRITES).all(|_| outgoing.write());
-                outgoing.is_with_courier.store(false, Ordering::Release);
-            }
-        };
-        let thread = Some(spawn("courier", serve)?);
-        Ok(Self { errands, thread })
+impl Errand for Outgoing {
+    fn run(&self) {
+        (0..WRITES).all(|_| self.write());
     }
-}
 
-impl Drop for Courier {
-    fn drop(&mut self) {
-        let _ = self.errands.send(None);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
+    fn claim(&self) -> &AtomicBool {
+        &self.is_with_courier
     }
 }

@@ -7,10 +7,10 @@ use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::time::{Duration, Instant};
 
-use nix::libc::{POLLOUT, pollfd};
+use nix::libc::pollfd;
 
+use super::courier::Courier;
 use super::herald::Herald;
-use super::outgoing::Courier;
 use super::tcp::{Channel, Notice};
 use super::{Images, Link, Network, Parcel, silence};
 use crate::bootstrap::Seat;
@@ -211,17 +211,12 @@ impl Peer {
     pub(super) fn progress(
         &mut self,
         revents: i16,
-        courier: Option<&Courier>,
+        couriers: &[Courier],
         events: &mut Vec<Event>,
     ) -> bool {
-        let (mut notices, mut outcome) = (Vec::new(), Ok(false));
-        if let Some(channel) = &mut self.channel {
-            let outgoing = &channel.outgoing;
-            outcome = Ok(outgoing.is_busy() || (revents & POLLOUT != 0 && outgoing.send(courier)));
-            if revents & !POLLOUT != 0 {
-                outcome = channel.receive(&mut notices).map(|()| true);
-            }
-        }
+        let mut notices = Vec::new();
+        let progress = |channel: &Channel| channel.progress(revents, couriers, &mut notices);
+        let outcome = self.channel.as_ref().map_or(Ok(false), progress);
         for notice in notices {
             match notice {
                 Notice::Offer(offer) => (self.their_offer, self.rival) = (Some(offer), None),

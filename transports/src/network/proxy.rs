@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use nix::libc::{self, POLLIN, pollfd};
 use nix::sys::time::TimeSpec;
 
+use super::courier::Courier;
 use super::herald::Herald;
-use super::outgoing::Courier;
 use super::peer::{Event, Peer};
 use super::remotes::Desk;
 use super::tcp::Notice;
@@ -218,11 +218,10 @@ impl<'a> Proxy<'a> {
         }
         let (mut answers, mut has_moved) =
             (self.sockets.iter().map(|socket| socket.revents), false);
-        let mut couriers = self.couriers.iter().cycle();
         for peer in self.peers.values_mut() {
             has_moved |= peer.progress(
                 answers.next().unwrap_or(0),
-                couriers.next(),
+                &self.couriers,
                 &mut self.events,
             );
         }

@@ -9,16 +9,17 @@ use cudarc::driver::CudaContext;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::choice::{Opening, choose};
+use super::courier::Courier;
 use super::herald::Clerk;
-use super::outgoing::Courier;
 use super::proxy::Proxy;
 use super::{Images, NetworkSettings};
 use crate::bootstrap::{Bootstrap, Port};
 use crate::link::LinkLayout;
 use crate::{Error, LinkKind, SharedHealth, lock, refused, spawn};
 
-/// With this many cores to run on, a rank gets a courier unless the user says otherwise.
+/// Unless the user says otherwise, a rank gets a courier for each so many cores, up to two.
 const CORES_FOR_COURIER: usize = 4;
+const USUAL_COURIERS: usize = 2;
 const MAX_COURIERS: usize = 16;
 
 /// What a rank shares with its proxy.
@@ -112,9 +113,10 @@ impl Remotes {
             is_asleep: AtomicBool::new(false),
             bell: bell.map_err(refused("make an event descriptor"))?,
         });
-        let has_cores =
-            std::thread::available_parallelism().is_ok_and(|it| it.get() >= CORES_FOR_COURIER);
-        let couriers = settings.socket_threads.unwrap_or(has_cores.into());
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let couriers = settings
+            .socket_threads
+            .unwrap_or(USUAL_COURIERS.min(cores / CORES_FOR_COURIER));
         let couriers = (0..couriers.min(MAX_COURIERS)).filter(|_| network.is_none());
         let couriers = couriers
             .map(|_| Courier::start())

@@ -3,25 +3,21 @@
 //! A frame is a header of three little-endian words, its kind and two numbers, and then any body.
 //! A parcel's bytes go from the outbox straight to the socket, and from there to the inbox.
 
-use std::io::{self, IoSliceMut, Read};
+use std::io;
 use std::net::TcpStream;
-use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use nix::libc::{POLLIN, POLLOUT, pollfd};
 
+use super::courier::{Courier, Errand};
+use super::incoming::Incoming;
 use super::outgoing::{Outgoing, Queued};
 use super::{Images, Parcel};
 
 pub(super) type Header = [[u8; 8]; 3];
 
-const HEADER_BYTES: usize = size_of::<Header>();
-/// The most reads before sends and other peers get their turn.
-const READS: usize = 4;
-/// What a read takes beyond the body that it awaits, so that headers need no reads of their own.
-const LOOKAHEAD_BYTES: usize = 4096;
-const MAX_NOTICE_BYTES: u64 = 64 << 10;
+pub(super) const MAX_NOTICE_BYTES: u64 = 64 << 10;
 
 /// What two proxies tell each other, besides parcels.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,7 +56,7 @@ impl Notice {
         [header.as_flattened(), &body].concat()
     }
 
-    fn decode(kind: u64, number: u64, body: &[u8]) -> Option<Self> {
+    pub(super) fn decode(kind: u64, number: u64, body: &[u8]) -> Option<Self> {
         Some(match kind {
             2 => Self::Offer(body.to_vec()),
             3 => Self::Ready,
@@ -76,18 +72,10 @@ impl Notice {
     }
 }
 
-fn nonsense() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "it carried nonsense")
-}
-
 /// A connection that never blocks, and that may still be being made.
 pub(super) struct Channel {
     pub(super) outgoing: Arc<Outgoing>,
-    images: Images,
-    /// What has arrived of the next frame, unless that is a parcel's body.
-    unread: Vec<u8>,
-    /// What has yet to arrive of the last parcel's body.
-    awaited: Range<u64>,
+    incoming: Arc<Incoming>,
 }
 
 impl Channel {
@@ -98,10 +86,8 @@ impl Channel {
         let outgoing = Outgoing::new(stream, images);
         outgoing.push(Queued::Encoded(greeting));
         Ok(Self {
+            incoming: Incoming::new(&outgoing, images),
             outgoing,
-            images: images.clone(),
-            unread: Vec::new(),
-            awaited: 0..0,
         })
     }
 
@@ -131,79 +117,21 @@ impl Channel {
         }
     }
 
-    /// Stores the parcels that have come, and adds the notices to `notices`, even if it then fails.
-    pub(super) fn receive(&mut self, notices: &mut Vec<Notice>) -> io::Result<()> {
-        let mut lookahead = [0; LOOKAHEAD_BYTES];
-        for _ in 0..READS {
-            let body = self.room(usize::MAX)?;
-            let wanted = body.len();
-            let mut slices = [IoSliceMut::new(body), IoSliceMut::new(&mut lookahead)];
-            let bytes = match (&self.outgoing.stream).read_vectored(&mut slices) {
-                Ok(bytes @ 1..) => bytes,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                end => {
-                    let error = self.outgoing.error().map(io::Error::from).or(end.err());
-                    let closed =
-                        || io::Error::new(io::ErrorKind::UnexpectedEof, "the other end closed it");
-                    return Err(error.unwrap_or_else(closed));
-                }
-            };
-            self.awaited.start += bytes.min(wanted) as u64;
-            let mut unread = std::mem::take(&mut self.unread);
-            unread.extend_from_slice(&lookahead[..bytes.saturating_sub(wanted)]);
-            let rest = self.obey(&unread, notices)?;
-            unread.drain(..unread.len() - rest);
-            self.unread = unread;
-            if bytes < wanted + LOOKAHEAD_BYTES {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    /// The inbox's place for at most `most` of the awaited bytes.
-    #[expect(clippy::mut_from_ref, reason = "the inbox is shared memory")]
-    fn room(&self, most: usize) -> io::Result<&mut [u8]> {
-        if self.awaited.is_empty() {
-            return Ok(&mut []);
-        }
-        let [inbox, _] = self.images.fifo(&self.awaited).ok_or_else(nonsense)?;
-        // SAFETY: the inbox's reader waits for the flag that follows, and callers keep no two places.
-        Ok(unsafe { &mut (&mut *inbox)[..most.min(inbox.len())] })
-    }
-
-    /// Acts on the frames in `bytes`. Returns how many of them must wait for more.
-    fn obey(&mut self, mut bytes: &[u8], notices: &mut Vec<Notice>) -> io::Result<usize> {
-        loop {
-            let room = self.room(bytes.len())?;
-            let (body, rest) = bytes.split_at(room.len());
-            room.copy_from_slice(body);
-            self.awaited.start += body.len() as u64;
-            let Some((header, tail)) = rest.split_first_chunk::<HEADER_BYTES>() else {
-                return Ok(rest.len());
-            };
-            let (words, _) = header.as_chunks();
-            bytes = tail;
-            let words = std::array::from_fn(|index| u64::from_le_bytes(words[index]));
-            match (Parcel::from_words(words), words) {
-                (Some(Parcel::Bytes(range)), _) => self.awaited = range,
-                (Some(Parcel::Flag { offset, value }), _) => {
-                    self.images
-                        .store(offset, value)
-                        .then_some(())
-                        .ok_or_else(nonsense)?;
-                }
-                (None, [kind, number, length @ 0..=MAX_NOTICE_BYTES]) => {
-                    let Some((body, tail)) = tail.split_at_checked(length as usize) else {
-                        return Ok(rest.len());
-                    };
-                    notices.push(Notice::decode(kind, number, body).ok_or_else(nonsense)?);
-                    bytes = tail;
-                }
-                _ => return Err(nonsense()),
-            }
-        }
+    /// Sends and receives as far as `poll`'s answer allows, or has `couriers` do so. Adds the notices
+    /// that have come to `notices`, even if it then fails. Returns whether anything is moving.
+    pub(super) fn progress(
+        &self,
+        revents: i16,
+        couriers: &[Courier],
+        notices: &mut Vec<Notice>,
+    ) -> io::Result<bool> {
+        let outgoing = &self.outgoing;
+        let sends =
+            outgoing.is_with_courier() || (revents & POLLOUT != 0 && outgoing.send(couriers));
+        Ok(self
+            .incoming
+            .receive(revents & !POLLOUT != 0, couriers, notices)?
+            || sends)
     }
 }
 
@@ -222,7 +150,8 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let images = Images::new(layout, None).unwrap();
-        let mut channel = Channel::new(listener.accept().unwrap().0, Vec::new(), &images).unwrap();
+        let couriers = [Courier::start().unwrap()];
+        let channel = Channel::new(listener.accept().unwrap().0, Vec::new(), &images).unwrap();
         peer.set_nodelay(true).unwrap();
         let (mut notices, mut bytes) = (Vec::new(), bytes.iter());
         let end = loop {
@@ -230,7 +159,7 @@ mod tests {
                 Some(&byte) => peer.write_all(&[byte]).unwrap(),
                 None => drop(peer.shutdown(Shutdown::Write)),
             }
-            if let Err(error) = channel.receive(&mut notices) {
+            if let Err(error) = channel.progress(POLLIN, &couriers, &mut notices) {
                 break error.kind();
             }
         };

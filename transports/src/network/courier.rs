@@ -1,0 +1,85 @@
+//! Threads that take long reads and writes of `tcp` links off the proxy's hands.
+//!
+//! Most of TCP's cost is the copy within each system call, so more threads carry more.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use super::proxy::SPIN;
+use crate::{Error, spawn};
+
+/// Fewer bytes than this are moved sooner than a courier could be told of them.
+pub(super) const ERRAND_BYTES: usize = 32 << 10;
+
+/// One half of a channel.
+pub(super) trait Errand: Send + Sync + 'static {
+    /// Moves what it can, for a bounded while.
+    fn run(&self);
+
+    /// Set while a courier has it.
+    fn claim(&self) -> &AtomicBool;
+
+    fn is_with_courier(&self) -> bool {
+        self.claim().load(Ordering::Acquire)
+    }
+}
+
+/// A thread that runs errands. It sleeps when it has had none for a while.
+pub(super) struct Courier {
+    /// Nothing tells it to stop.
+    errands: mpsc::Sender<Option<Arc<dyn Errand>>>,
+    is_out: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// Gives `errand` to a courier that has none. Returns whether there was one.
+pub(super) fn dispatch(couriers: &[Courier], errand: &Arc<impl Errand>) -> bool {
+    let is_free = |courier: &&Courier| !courier.is_out.load(Ordering::Relaxed);
+    couriers.iter().find(is_free).is_some_and(|courier| {
+        courier.is_out.store(true, Ordering::Relaxed);
+        errand.claim().store(true, Ordering::Relaxed);
+        courier.errands.send(Some(errand.clone())).is_ok()
+    })
+}
+
+impl Courier {
+    pub(super) fn start() -> Result<Self, Error> {
+        let (errands, list) = mpsc::channel::<Option<Arc<dyn Errand>>>();
+        let next = move || {
+            let start = Instant::now();
+            while start.elapsed() < SPIN {
+                match list.try_recv() {
+                    Ok(errand) => return errand,
+                    Err(_) => std::thread::yield_now(),
+                }
+            }
+            list.recv().ok().flatten()
+        };
+        let is_out = Arc::new(AtomicBool::new(false));
+        let own = is_out.clone();
+        let serve = move || {
+            while let Some(errand) = next() {
+                errand.run();
+                own.store(false, Ordering::Relaxed);
+                errand.claim().store(false, Ordering::Release);
+            }
+        };
+        let thread = Some(spawn("courier", serve)?);
+        Ok(Self {
+            errands,
+            is_out,
+            thread,
+        })
+    }
+}
+
+impl Drop for Courier {
+    fn drop(&mut self) {
+        let _ = self.errands.send(None);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
