@@ -140,6 +140,8 @@ pub(super) struct Door<L: Listener> {
     secret: Secret,
     /// Each with as much of its greeting as has come, oldest first.
     waiting: VecDeque<(L::Stream, Vec<u8>)>,
+    /// How many ranks may all have connected before any greets.
+    pub(super) slow_callers: usize,
 }
 
 impl<L: Listener> Door<L> {
@@ -149,6 +151,7 @@ impl<L: Listener> Door<L> {
             listener,
             secret,
             waiting: VecDeque::new(),
+            slow_callers: 0,
         })
     }
 
@@ -189,7 +192,7 @@ impl<L: Listener> Door<L> {
         match self.listener.take() {
             Ok(stream) => {
                 set_flags(&stream, OFlag::O_NONBLOCK)?;
-                if self.waiting.len() == MAX_WAITING {
+                if self.waiting.len() == MAX_WAITING + self.slow_callers {
                     self.waiting.pop_front();
                 }
                 self.waiting.push_back((stream, Vec::new()));

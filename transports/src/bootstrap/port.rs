@@ -25,9 +25,12 @@ impl Port {
         let ip = interfaces.map_or(Ok(bootstrap.ip), |list| interface::address(Some(list)))?;
         let (listener, address) = listen((ip, 0).into())?;
         let secret = Secret::random()?;
+        let mut door = Door::new(listener, secret)?;
+        // A proxy dials all the peers of a call before it greets any.
+        door.slow_callers = bootstrap.ranks();
         Ok(Self {
             seat: bootstrap.seat,
-            door: Door::new(listener, secret)?,
+            door,
             all: bootstrap.gather("to open its data port", &(address, secret))?,
         })
     }
