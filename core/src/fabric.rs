@@ -23,6 +23,8 @@ const ALL_LANES: u32 = 2048;
 /// A network is slow enough for fewer blocks to fill it, and far enough to need longer FIFOs.
 const NETWORK_BLOCKS: u32 = 8;
 const NETWORK_FIFO_BYTES: u64 = 1 << 20;
+/// Network links open late, so memory is planned for the peers of a host, a ring and a tree.
+const NETWORK_PEERS: usize = 16;
 
 /// Where the ranks run. `network` says that some of them have network links.
 #[derive(Clone, Copy, Debug)]
@@ -107,14 +109,18 @@ impl Fabric {
         let simple_need = need([Protocol::Simple, Protocol::Direct]);
         let flagged_need =
             need([Protocol::Ll, Protocol::Ll128]).min(simple_need.max(FLAGGED_NEED_BYTES));
-        let affordable = (ALL_FIFOS_BYTES / (ranks as u64 * simple_need)).clamp(1, u32::MAX.into());
+        let links = match self.has_network() {
+            true => ranks.min(NETWORK_PEERS),
+            false => ranks,
+        } as u64;
+        let affordable = (ALL_FIFOS_BYTES / (links * simple_need)).clamp(1, u32::MAX.into());
         let blocks = self.blocks(settings).min(affordable as u32);
         let longest = if self.has_network() {
             NETWORK_FIFO_BYTES
         } else {
             FIFO_BYTES
         };
-        let default = longest.min(ALL_FIFOS_BYTES / (ranks as u64 * u64::from(blocks)));
+        let default = longest.min(ALL_FIFOS_BYTES / (links * u64::from(blocks)));
         let wanted = settings
             .buffer_bytes
             .map_or(default, |bytes| (bytes as u64).min(1 << 32));
