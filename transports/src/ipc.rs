@@ -1,23 +1,19 @@
 //! Links in GPU memory between processes, through CUDA IPC.
 //!
-//! The driver can promise a path that drops or blocks every write, as with PCIe ACS. So each rank
-//! first writes a *stamp* behind each peer's inboxes, and checks the stamps that it got.
+//! Each rank first writes a [`stamp`] behind each peer's inboxes, and checks the stamps that it got.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaContext, result, sys};
 use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::Bootstrap;
 use crate::cuda::{self, Attempt, DeviceMemory, SetUp};
+use crate::stamp::{self, STAMP_BYTES, stamp_of};
 use crate::{Error, Site, p2p};
 
-/// A working path takes microseconds, but processes on one GPU may have to take turns.
-const STAMP_DEADLINE: Duration = Duration::from_secs(10);
-const STAMP_BYTES: usize = size_of::<u64>();
 /// The driver exports whole blocks of this size, so ours must hold nothing else.
 pub(crate) const EXPORTED_BLOCK: usize = 2 << 20;
 
@@ -110,37 +106,6 @@ impl Drop for Import {
     }
 }
 
-fn stamp_of(rank: usize) -> u64 {
-    0x5a5a_5a5a_0000_0000 | rank as u64
-}
-
-/// Copies a stamp within GPU memory. Returns whether that ended in time.
-///
-/// # Safety
-///
-/// Both addresses must have room for a stamp, and `to` must stay mapped if the copy does not end.
-unsafe fn send_stamp(to: u64, from: u64) -> Result<bool, Error> {
-    let kind = result::stream::StreamKind::NonBlocking;
-    let stream = result::stream::create(kind).to("create a stream")?;
-    let start = Instant::now();
-    // SAFETY: the caller vouches for the addresses. Destroying a busy stream does not wait for it.
-    unsafe {
-        let mut outcome = sys::cuMemcpyAsync(to, from, STAMP_BYTES, stream);
-        if outcome == sys::CUresult::CUDA_SUCCESS {
-            outcome = sys::cuStreamQuery(stream);
-        }
-        while outcome == sys::CUresult::CUDA_ERROR_NOT_READY && start.elapsed() < STAMP_DEADLINE {
-            std::thread::sleep(Duration::from_micros(100));
-            outcome = sys::cuStreamQuery(stream);
-        }
-        sys::cuStreamDestroy_v2(stream);
-        match outcome {
-            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            outcome => outcome.to("write the peer's GPU memory").map(|()| true),
-        }
-    }
-}
-
 /// Whether lines are atomic from our GPU to `gpu`. Nothing is known of a GPU that we cannot see.
 fn has_atomic_lines(context: &CudaContext, gpu: [u8; 16]) -> bool {
     let devices = (0..result::device::get_count().unwrap_or(0)).flat_map(result::device::get);
@@ -178,13 +143,13 @@ pub(crate) fn connect(
         let import =
             Import::open(context, exports[peer].handle.clone()?).map_err(|e| e.to_string())?;
         // SAFETY: all ranks allocate alike, and the import is never closed under a stuck copy.
-        if unsafe { send_stamp(import.address + own_stamp, source) }.map_err(|e| e.to_string())? {
-            return Ok(import);
+        match unsafe { stamp::send(import.address + own_stamp, source) } {
+            Ok(()) => Ok(import),
+            Err(reason) => {
+                std::mem::forget(import);
+                Err(reason)
+            }
         }
-        std::mem::forget(import);
-        Err(format!(
-            "a test write did not end within {STAMP_DEADLINE:?}"
-        ))
     };
     let (mut theirs, mut failures) = (BTreeMap::new(), BTreeMap::new());
     for peer in site.near(rank).filter(|&peer| peer != rank) {
@@ -225,7 +190,7 @@ pub(crate) fn connect(
     let absent = site
         .near(rank)
         .filter(|&peer| stamps[peer] != stamp_of(peer));
-    let absent = absent.map(|peer| (peer, "a test write did not arrive".into()));
+    let absent = absent.map(|peer| (peer, stamp::ABSENT.into()));
     compare_notes(absent.collect())?;
 
     theirs.retain(|&peer, _| !obstacles.contains_key(&(rank.min(peer), rank.max(peer))));

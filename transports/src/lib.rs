@@ -23,6 +23,7 @@ mod reach;
 mod shared_health;
 mod sharing;
 mod site;
+mod stamp;
 pub mod topology;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -7,6 +7,7 @@ use cudarc::driver::{CudaContext, sys};
 
 use crate::Error;
 use crate::cuda::{Attempt, SetUp};
+use crate::stamp::try_path;
 
 /// Each ordered pair of ranks in different contexts.
 fn pairs(contexts: &[Arc<CudaContext>]) -> impl Iterator<Item = (&CudaContext, &CudaContext)> {
@@ -33,9 +34,15 @@ unsafe fn enable(from: &CudaContext, to: sys::CUcontext) -> Result<(), Error> {
 }
 
 /// Lets kernels in each context touch the other's memory, or says why they cannot.
-pub(crate) fn enable_peer_access(a: &CudaContext, b: &CudaContext) -> Result<(), String> {
+pub(crate) fn enable_peer_access(a: &Arc<CudaContext>, b: &Arc<CudaContext>) -> Result<(), String> {
+    if a.cu_ctx() == b.cu_ctx() {
+        return Ok(());
+    }
     // SAFETY: both contexts are borrowed.
     unsafe { enable(a, b.cu_ctx()).and_then(|()| enable(b, a.cu_ctx())) }
+        .map_err(|error| error.to_string())
+        .and_then(|()| try_path(a, b))
+        .and_then(|()| try_path(b, a))
         .map_err(|error| format!("GPUs {} and {}: {error}", a.ordinal(), b.ordinal()))
 }
 
