@@ -6,6 +6,7 @@ use std::collections::HashMap;
 
 use oxccl_algorithms::{Collective, Rank};
 
+use super::ancestry::Ancestry;
 use super::depth::depths;
 use super::graph::{Graph, Side, Source, Spot, Task, TaskId};
 
@@ -132,41 +133,4 @@ fn hazards(graph: &Graph, depths: &[u32], aliases: &Aliases, reads_output: bool)
         }
     }
     hazards
-}
-
-/// Searches backwards from a task through its producers.
-struct Ancestry<'a> {
-    graph: &'a Graph,
-    depths: &'a [u32],
-    /// The search that last saw each task.
-    seen_in: Vec<usize>,
-    searches: usize,
-}
-
-impl<'a> Ancestry<'a> {
-    fn new(graph: &'a Graph, depths: &'a [u32]) -> Self {
-        Self {
-            graph,
-            depths,
-            seen_in: vec![0; depths.len()],
-            searches: 0,
-        }
-    }
-
-    fn leads_to(&mut self, ancestor: TaskId, task: TaskId) -> bool {
-        self.searches += 1;
-        let mut open = vec![task];
-        while let Some(task) = open.pop() {
-            if task == ancestor {
-                return true;
-            }
-            let fresh =
-                std::mem::replace(&mut self.seen_in[task.0], self.searches) != self.searches;
-            if fresh && self.depths[task.0] > self.depths[ancestor.0] {
-                let sources = self.graph[task].sources.iter();
-                open.extend(sources.filter_map(|source| source.producer()));
-            }
-        }
-        false
-    }
 }

@@ -11,6 +11,7 @@
 //! through a *cell* of a FIFO. A *frame* is the cells of one slice, and a FIFO holds a few frames.
 
 mod account;
+mod ancestry;
 mod classes;
 mod depth;
 mod direct;
