@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use oxccl_transports::topology::{Level, Probe};
+use oxccl_transports::topology::{FabricManager, Level, Probe};
 use tempfile::TempDir;
 
 use super::*;
@@ -208,6 +208,19 @@ fn ranks_of_one_gpu_keep_their_order_and_their_p2p_links() {
     assert_eq!(on_one(Level::Nvl).unwrap().nodes(), [[0, 1, 2, 3]]);
     assert_eq!(on_one(Level::Nvl).unwrap().p2p_obstacle(0, 3), None);
     assert!(on_one(Level::Loc).unwrap().p2p_obstacle(0, 3).is_some());
+}
+
+#[test]
+fn fabric_manager_is_ready_once_every_gpu_is_registered() {
+    let host = Host::empty();
+    assert_eq!(host.probe.fabric_manager(), FabricManager::Unreported);
+    let with = |states| {
+        fs::write(host.root.path().join("fabric"), states).unwrap();
+        format!("{:?}", host.probe.fabric_manager())
+    };
+    assert_eq!([with("0 0"), with("3 0\n3 0")], ["Unreported", "Ready"]);
+    assert!(with("3 0\n2 0").contains("GPU 1 has not ended"));
+    assert!(with("3 999\n3 0").contains("GPU 0 has failed with NVML's error 999"));
 }
 
 #[test]

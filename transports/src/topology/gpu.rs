@@ -5,15 +5,17 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use cudarc::driver::sys;
 use serde::{Deserialize, Serialize};
 
-use super::nvml::{End, Nvml};
-use super::{Level, PciPlace};
+use super::nvml::{End, FabricManager, Nvml};
+use super::{Level, PciPlace, pci};
 
 /// Where a GPU sits, as far as that is known.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gpu {
-    pub(super) address: String,
+    /// Its PCI address.
+    pub address: String,
     /// Its place in the PCI tree.
     pub place: Option<PciPlace>,
     /// Its NVLinks to NVSwitches.
@@ -44,6 +46,16 @@ impl Probe {
             sysfs: sysfs.into(),
             nvml: Nvml::load(nvml),
         }
+    }
+
+    /// What NVML says of Fabric Manager. It needs no CUDA, which may fail to start without that.
+    pub fn fabric_manager(&self) -> FabricManager {
+        (self.nvml.as_ref()).map_or(FabricManager::Unreported, Nvml::fabric_manager)
+    }
+
+    /// The GPU of a CUDA device.
+    pub fn cuda_gpu(&self, device: sys::CUdevice) -> Gpu {
+        self.gpu(&pci::gpu_address(device).unwrap_or_default())
     }
 
     /// The GPU at a PCI `address` like `0000:3b:00.0`.

@@ -8,10 +8,11 @@ mod tour;
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, sys};
+use cudarc::driver::CudaContext;
 
 pub use gpu::{Gpu, Probe};
 pub use level::Level;
+pub use nvml::FabricManager;
 pub use pci::PciPlace;
 
 use crate::bootstrap::Bootstrap;
@@ -33,10 +34,6 @@ pub struct Topology {
 pub fn firsts<T: PartialEq>(items: &[T]) -> Vec<usize> {
     let first = |item| items.iter().take_while(|&other| other != item).count();
     items.iter().map(first).collect()
-}
-
-fn look_at(device: sys::CUdevice) -> Gpu {
-    Probe::system().gpu(&pci::gpu_address(device).unwrap_or_default())
 }
 
 impl Topology {
@@ -74,7 +71,12 @@ impl Topology {
     /// Ranks of this process, one in each of `contexts`.
     pub fn of_contexts(contexts: &[Arc<CudaContext>], p2p_level: Level) -> Result<Self, Error> {
         let devices: Vec<_> = contexts.iter().map(|context| context.cu_device()).collect();
-        let describe = || Ok(devices.iter().copied().map(look_at).collect());
+        let describe = || {
+            Ok(devices
+                .iter()
+                .map(|&device| Probe::system().cuda_gpu(device))
+                .collect())
+        };
         Self::of_hosts(&vec![(); devices.len()]).with_gpus(&devices, p2p_level, describe)
     }
 
@@ -87,7 +89,12 @@ impl Topology {
     ) -> Result<Self, Error> {
         let device = context.cu_device();
         let ids = bootstrap.gather("to name its GPU", &cuda::uuid(device)?)?;
-        let describe = || bootstrap.gather("to say where its GPU sits", &look_at(device));
+        let describe = || {
+            bootstrap.gather(
+                "to say where its GPU sits",
+                &Probe::system().cuda_gpu(device),
+            )
+        };
         self.with_gpus(&ids, p2p_level, describe)
     }
 

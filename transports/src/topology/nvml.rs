@@ -1,4 +1,4 @@
-//! The few calls of NVIDIA's management library that tell where a GPU's NVLinks lead.
+//! The few calls of NVIDIA's management library that tell where NVLinks lead, and whether they work.
 
 use std::ffi::{CString, OsStr, c_char, c_void};
 use std::ptr::null_mut;
@@ -7,6 +7,7 @@ use libloading::Library;
 
 /// More than any GPU has. The library refuses the numbers that a GPU lacks.
 const MOST_LINKS: u32 = 64;
+const MOST_GPUS: u32 = 64;
 const SUCCESS: i32 = 0;
 const ENABLED: u32 = 1;
 /// Of `nvmlIntNvLinkDeviceType_t`.
@@ -27,6 +28,27 @@ struct PciInfo {
     name: [u8; 32],
 }
 
+/// `nvmlGpuFabricInfo_t`.
+#[derive(Default)]
+#[repr(C)]
+struct FabricInfo {
+    cluster: [u8; 16],
+    status: i32,
+    clique: u32,
+    state: u8,
+}
+
+/// What Fabric Manager has done for a host's NVSwitches, without which CUDA cannot use them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum FabricManager {
+    /// It has registered every GPU.
+    Ready,
+    /// It has not, as these words say.
+    NotReady(String),
+    /// No GPU says: there are no NVSwitches, or the GPUs are older than Hopper, or NVML is missing.
+    Unreported,
+}
+
 /// What an NVLink is plugged into.
 pub(super) enum End {
     Switch,
@@ -36,6 +58,9 @@ pub(super) enum End {
 
 /// The library, started. It is never shut down, since the program may be using it too.
 pub(super) struct Nvml {
+    device_number: unsafe extern "C" fn(u32, *mut Device) -> i32,
+    /// Older drivers lack it.
+    fabric_info: Option<unsafe extern "C" fn(Device, *mut FabricInfo) -> i32>,
     device_at: unsafe extern "C" fn(*const c_char, *mut Device) -> i32,
     link_state: AskLink<u32>,
     remote_type: AskLink<u32>,
@@ -70,6 +95,8 @@ impl Nvml {
             let start = function::<unsafe extern "C" fn() -> i32>(library, "nvmlInit_v2")?;
             check(start(), "start")?;
             Ok(Self {
+                device_number: function(library, "nvmlDeviceGetHandleByIndex_v2")?,
+                fabric_info: function(library, "nvmlDeviceGetGpuFabricInfo").ok(),
                 device_at: function(library, "nvmlDeviceGetHandleByPciBusId_v2")?,
                 link_state: function(library, "nvmlDeviceGetNvLinkState")?,
                 remote_type: function(library, "nvmlDeviceGetNvLinkRemoteDeviceType")?,
@@ -83,6 +110,33 @@ impl Nvml {
         // SAFETY: both pointers are to locals.
         let code = unsafe { (self.device_at)(name.as_ptr(), &mut device) };
         check(code, &format!("find the GPU at {address}")).map(|()| device)
+    }
+
+    pub(super) fn fabric_manager(&self) -> FabricManager {
+        let info_of = |number| {
+            let (mut device, mut info) = (null_mut(), FabricInfo::default());
+            // SAFETY: the pointers are to locals, and the handle is the library's own.
+            let is_known = unsafe {
+                (self.device_number)(number, &mut device) == SUCCESS
+                    && self.fabric_info?(device, &mut info) == SUCCESS
+            };
+            is_known.then_some((number, info))
+        };
+        let mut verdict = FabricManager::Unreported;
+        for (number, info) in (0..MOST_GPUS).filter_map(info_of) {
+            let fault = match (info.state, info.status) {
+                (1, _) => "has not begun".into(),
+                (2, _) => "has not ended".into(),
+                (3, SUCCESS) => {
+                    verdict = FabricManager::Ready;
+                    continue;
+                }
+                (3, code) => format!("has failed with NVML's error {code}"),
+                _ => continue,
+            };
+            return FabricManager::NotReady(format!("the registration of GPU {number} {fault}"));
+        }
+        verdict
     }
 
     /// The far end of each working NVLink of the GPU at a PCI `address`.
