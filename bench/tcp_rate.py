@@ -1,9 +1,9 @@
 """Prints the table of docs/clusters.md: how much of a rate-limited tcp link rings and trees use.
 
-Usage, as root: unshare --net python3 bench/tcp_rate.py target/release/oxccl
+Usage, as root: unshare --net python3 bench/tcp_rate.py target/release/oxccl [MEBIBYTES [FOLDER]]
 
 The namespace that it starts in becomes a switch. Each CPU rank gets a namespace of its own, whose
-cable to the switch is limited to one rate in each direction.
+cable to the switch is limited to one rate in each direction. FOLDER keeps the schedules and reports.
 """
 
 import json
@@ -20,7 +20,6 @@ from xml.etree import ElementTree
 HOST_COUNTS = [4, 8]
 CASES = [("all_reduce", "ring"), ("all_reduce", "tree"), ("broadcast", "ring"), ("broadcast", "tree")]
 MEGABITS = 200
-MEBIBYTES = 32
 LIMIT = f"root tbf rate {MEGABITS}mbit burst 128kb latency 50ms"
 SENDS = {"s", "rcs", "rrs", "rrcs"}
 RECEIVES = {"r", "rcs", "rrs", "rrc", "rrcs"}
@@ -57,10 +56,10 @@ def busiest_cable(schedule: Path) -> float:
     return max(chunks) / int(algo.attrib["nchunksperloop"])
 
 
-def seconds(oxccl: str, hosts: list[str], collective: str, schedule: Path) -> float:
+def seconds(oxccl: str, hosts: list[str], collective: str, schedule: Path, size: int) -> float:
     """The slowest rank's time for one call, out of place."""
     report = schedule.with_suffix(".json")
-    options = f"--backend host --sizes {MEBIBYTES}M -w 1 -n 3 -a 3".split()
+    options = f"--backend host --sizes {size} -w 1 -n 3 -a 3".split()
     job = os.environ | {"WORLD_SIZE": str(len(hosts)), "LOCAL_RANK": "0", "NCCL_NET": "Socket"}
     job |= {"NCCL_COMM_ID": "192.0.2.1:29500", "OXCCL_TIMEOUT": "60"}
     ranks = [
@@ -76,25 +75,27 @@ def seconds(oxccl: str, hosts: list[str], collective: str, schedule: Path) -> fl
     return float(json.loads(report.read_text())["results"][0]["out_of_place"]["time"]) / 1e6
 
 
-def main(oxccl: str) -> None:
+def main(oxccl: str, mebibytes: str = "32", folder: str | None = None) -> None:
     if subprocess.check_output(["ip", "link", "show", "up"]):
         sys.exit("start it in a new network namespace: unshare --net python3 ...")
     run("ip link add switch up type bridge")
     print("| Hosts | Collective | Algorithm | Busiest cable, in buffers | Allowed | Measured | Share |")
     print("|---|---|---|---|---|---|---|")
     with ExitStack() as stack:
-        schedule = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "schedule.xml"
+        kept = Path(folder or stack.enter_context(tempfile.TemporaryDirectory()))
+        size = int(mebibytes) << 20
         hosts = [stack.enter_context(host(index)) for index in range(max(HOST_COUNTS))]
         for count in HOST_COUNTS:
             for collective, algorithm in CASES:
                 generate = [oxccl, "gen", algorithm, collective, "--ranks", str(count)]
+                schedule = kept / f"{algorithm}-{collective}-{count}-{mebibytes}M.xml"
                 schedule.write_bytes(subprocess.check_output(generate))
                 buffers = busiest_cable(schedule)
-                allowed = buffers * (MEBIBYTES << 20) * 8 / (MEGABITS * 1e6)
-                measured = seconds(oxccl, hosts[:count], collective, schedule)
+                allowed = buffers * size * 8 / (MEGABITS * 1e6)
+                measured = seconds(oxccl, hosts[:count], collective, schedule, size)
                 figures = f"{buffers:g} | {allowed:.2f} s | {measured:.2f} s | {allowed / measured:.0%}"
                 print(f"| {count} | {collective} | {algorithm} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

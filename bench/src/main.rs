@@ -31,6 +31,7 @@ mod report;
 mod rig;
 mod run;
 mod show;
+mod simulate;
 mod sweep;
 mod team;
 mod trace;
@@ -92,6 +93,12 @@ enum Command {
   oxccl convert ring.xml --dialect microsoft --placement out > msccl.xml
   oxccl convert synthesized.xml --repair > mended.xml")]
     Convert(convert::Convert),
+    /// Predict a schedule's time on a topology, beside the built-ins and the lower bound
+    #[command(after_help = "Examples:
+  oxccl simulate ring.xml
+  oxccl simulate ring.xml --topology pcie --ranks-per-node 4 --sizes 1M,1G
+  oxccl simulate ring.xml --topology cluster.toml")]
+    Simulate(simulate::Simulate),
 }
 
 /// The exit status. Wrong values get the one they have in nccl-tests, and clap's errors get 2.
@@ -143,6 +150,7 @@ impl Command {
             Self::Emit(emit) => emit.run(),
             Self::Show(show) => show.run(),
             Self::Convert(convert) => convert.run(),
+            Self::Simulate(simulate) => simulate.run(),
         }
     }
 }

@@ -47,6 +47,7 @@ mod memory;
 mod register;
 mod selection;
 mod settings;
+mod simulation;
 mod slices;
 mod streams;
 mod tally;

@@ -9,10 +9,12 @@ use oxccl_kernels::{Operator, Plan};
 use crate::backend::compiler;
 use crate::{DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
 
+pub use crate::simulation::{Cluster, Forecast, Prediction, Simulation};
 pub use crate::trace::Trace;
 pub use oxccl_kernels::SourceStep;
 pub use oxccl_kernels::cuda::transfers_source;
 pub use oxccl_transports::bootstrap::{Bootstrap, Seat};
+pub use oxccl_transports::topology::{FabricManager, Gpu, Probe};
 
 /// A bootstrap of the caller's own. The ranks meet as `NCCL_COMM_ID` says if it is set, and
 /// otherwise on this host, by the name of their `job`.

@@ -169,6 +169,11 @@ impl Plan {
         })
     }
 
+    /// The bytes of one class in a call.
+    pub fn class_bytes(&self, extent: &Extent) -> f64 {
+        extent.share as f64 / f64::from(self.classes.count)
+    }
+
     /// The predicted microseconds for a call that is cut this way.
     pub fn predict(
         &self,
@@ -179,7 +184,7 @@ impl Plan {
         machine: &Machine,
     ) -> f64 {
         let run = Run {
-            class_bytes: extent.share as f64 / f64::from(self.classes.count),
+            class_bytes: self.class_bytes(extent),
             slice_bytes: cut.slice_bytes.into(),
             slices: cut.slices,
             blocks: cut.blocks,

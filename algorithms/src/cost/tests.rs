@@ -63,13 +63,13 @@ fn bottleneck(load: &Load) -> String {
 fn ranks_share_a_network_device_unless_each_has_its_own() {
     let both = [(0, 0, 2), (0, 1, 3)];
     let shared = load(Route::NvSwitch(1), own_gpu, &both);
-    assert_eq!(bottleneck(&shared), "network device 0, out of node 0: 512");
+    assert_eq!(bottleneck(&shared), "network device 0 out of node 0: 512");
     let own_device = |device| Place {
         device,
         ..own_gpu(device)
     };
     let apart = load(Route::NvSwitch(1), own_device, &both);
-    assert_eq!(bottleneck(&apart), "network device 0, out of node 0: 1024");
+    assert_eq!(bottleneck(&apart), "network device 0 out of node 0: 1024");
 }
 
 #[test]

@@ -229,7 +229,7 @@ impl fmt::Display for Wire {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let way = if self.is_inbound { "into" } else { "out of" };
         match self.part {
-            Part::Device(device) => write!(f, "network device {device}, {way}"),
+            Part::Device(device) => write!(f, "network device {device} {way}"),
             Part::Socket(socket) => write!(f, "the link {way} socket {socket} of"),
             Part::Island(island) => write!(f, "the PCIe uplink {way} island {island} of"),
             Part::Pcie(gpu) => write!(f, "PCIe {way} GPU {gpu} of"),

@@ -11,6 +11,7 @@ mod plugin;
 mod processes;
 mod run;
 mod show;
+mod simulate;
 mod softroce;
 mod trace;
 mod tutorial;

@@ -115,7 +115,7 @@ pub(crate) struct Selector {
     pub(crate) settings: Settings,
     pub(crate) fabric: Fabric,
     pub(crate) map: Map,
-    allows_direct: bool,
+    pub(crate) allows_direct: bool,
     ranks: usize,
     offers: Vec<Offer>,
     built_ins: Mutex<HashMap<(Algorithm, Collective, usize), Arc<Candidate>>>,
@@ -220,6 +220,15 @@ impl Selector {
             Some(selection) => Ok((selection, passed_over)),
             None => Err(self.unserved(call, !candidates.is_empty(), &passed_over)),
         }
+    }
+
+    /// The fastest way to run each built-in that may serve a checked call.
+    pub(crate) fn built_in_ways(&self, call: &Call) -> Result<Vec<Selection>, Error> {
+        let candidates = self.built_ins(call)?;
+        Ok((candidates
+            .iter()
+            .filter_map(|each| self.fastest(each, call)))
+        .collect())
     }
 
     fn match_offer<'a>(&self, offer: &'a Offer, call: &Call) -> Result<&'a Arc<Candidate>, String> {

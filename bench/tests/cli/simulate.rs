@@ -1,0 +1,181 @@
+//! `oxccl simulate`.
+
+use crate::Shell;
+
+const GIB: f64 = (1u64 << 30) as f64;
+
+/// What `simulate` prints for a built-in, with these arguments.
+fn simulate(shell: &Shell, generate: &str, arguments: &str) -> String {
+    shell.write("s.xml", &shell.run(&format!("gen {generate}")).stdout);
+    let outcome = shell.run(&format!("simulate s.xml {arguments}"));
+    assert_eq!((outcome.status, &*outcome.stderr), (0, ""));
+    outcome.stdout
+}
+
+/// A column of the table.
+fn column(text: &str, title: &str) -> Vec<f64> {
+    let mut lines = text.lines().skip_while(|line| !line.contains(" protocol "));
+    let mut titles = lines.next().unwrap().split_whitespace().skip(1);
+    let index = titles.position(|each| each == title).unwrap();
+    let rows = lines.filter(|line| !line.starts_with('#'));
+    rows.map(|row| row.split_whitespace().nth(index).unwrap().parse().unwrap())
+        .collect()
+}
+
+#[test]
+fn a_ring_on_a_slow_network_runs_at_its_rate() {
+    let shell = Shell::new();
+    shell.write(
+        "slow.toml",
+        "version = 1\nnode.ranks = 2\nnetwork.rate = 0.125",
+    );
+    let text = simulate(
+        &shell,
+        "ring all_reduce --ranks 4",
+        "--topology slow.toml --sizes 1G",
+    );
+    let on_the_wire = 1.5 * GIB / 125.0;
+    assert!(
+        (1.0..1.05).contains(&(column(&text, "time")[0] / on_the_wire)),
+        "{text}"
+    );
+    assert_eq!(column(&text, "time"), column(&text, "ring"));
+    assert!(
+        (column(&text, "bound")[0] - GIB / 125.0).abs() < 0.1,
+        "{text}"
+    );
+    assert!(
+        text.contains("bytes: network device 0 out of node 0, busy"),
+        "{text}"
+    );
+}
+
+#[test]
+fn all_pairs_fit_one_node_and_not_several() {
+    let (shell, pairs) = (Shell::new(), "allpairs all_reduce --ranks 8");
+    let one = simulate(&shell, pairs, "");
+    assert!(
+        one.contains("nodes 1") && one.contains("NVLink") && !one.contains("Poor fit"),
+        "{one}"
+    );
+    let two = simulate(&shell, pairs, "--ranks-per-node 4");
+    assert!(
+        two.contains("nodes 2")
+            && two.contains("4.0 times as long as any link is with hierarchical"),
+        "{two}"
+    );
+}
+
+#[test]
+fn nothing_beats_the_bound() {
+    let shell = Shell::new();
+    shell.write("cpus.toml", "version = 1\n[node]\nranks = 3\ngpus = 0");
+    shell.write(
+        "shared.toml",
+        "version = 1\n[node]\ngpus = 2\nlinks = 'host'",
+    );
+    for collective in [
+        "all_reduce",
+        "all_gather",
+        "reduce_scatter",
+        "alltoall",
+        "broadcast",
+        "reduce",
+        "gather",
+        "scatter",
+    ] {
+        for topology in [
+            "nvswitch",
+            "pcie",
+            "dgx-spark",
+            "one-gpu",
+            "cpus.toml",
+            "shared.toml",
+        ] {
+            let text = simulate(
+                &shell,
+                &format!("allpairs {collective} --ranks 10"),
+                &format!("--topology {topology} --sizes 1,1M,1G"),
+            );
+            let bounds = column(&text, "bound");
+            assert!(bounds[2] > 0.0, "{text}");
+            for name in ["ring", "tree", "allpairs", "oneshot", "hierarchical"] {
+                if text.contains(&format!(" {name}")) {
+                    let times = column(&text, name);
+                    assert!(
+                        times.iter().zip(&bounds).all(|(time, bound)| time >= bound),
+                        "{text}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn settings_narrow_the_choice_and_a_custom_schedule_stands_alone() {
+    let shell = Shell::new()
+        .with("NCCL_PROTO", "LL")
+        .with("NCCL_ALGO", "Tree");
+    let text = simulate(&shell, "ring broadcast --ranks 4 --root 2", "--sizes 1G");
+    assert!(
+        text.contains(" LL ") && text.contains(" tree") && !text.contains(" ring"),
+        "{text}"
+    );
+    let custom = Shell::new()
+        .run("simulate accumulate.xml --topology one-gpu")
+        .stdout;
+    assert!(
+        custom.contains("N/A") && custom.contains("no transfer crosses a link"),
+        "{custom}"
+    );
+}
+
+#[test]
+fn a_thousand_ranks_leave_out_the_slow_built_ins_and_say_so() {
+    let text = simulate(
+        &Shell::new(),
+        "tree all_reduce --ranks 1024 --ranks-per-node 8",
+        "",
+    );
+    assert!(
+        text.contains("nodes 128") && text.contains("ring, allpairs, oneshot, hierarchical"),
+        "{text}"
+    );
+    assert_eq!(column(&text, "time"), column(&text, "tree"));
+}
+
+#[test]
+fn a_bad_topology_is_explained() {
+    let shell = Shell::new();
+    for (text, cause) in [
+        ("", "must begin with `version = 1`"),
+        ("version = 2\nracks = 4", "it has version 2"),
+        ("version = ", "line 1"),
+        ("version = 1\nnode.rank = 4", "unknown field `rank`"),
+        ("version = 1\nnode.ranks = -1", "node.ranks"),
+        (
+            "version = 1\nnode.ranks = 0",
+            "node.ranks must be at least 1",
+        ),
+        (
+            "version = 1\nnetwork.rate = nan",
+            "network.rate must be from",
+        ),
+        ("version = 1\nnetwork.links = 'efa'", "`verbs`"),
+        (
+            "version = 1\nnode = { gpus = 0, pcie = 1 }",
+            "has no nvlink, pcie",
+        ),
+    ] {
+        shell.write("bad.toml", text);
+        let outcome = shell.run("simulate swap.xml --topology bad.toml");
+        assert!(
+            outcome.status == 1 && outcome.stderr.contains(cause),
+            "{}",
+            outcome.stderr
+        );
+    }
+    let absent = shell.run("simulate swap.xml --topology nvlink").stderr;
+    assert!(absent.contains("not one of nvswitch, pcie"), "{absent}");
+}

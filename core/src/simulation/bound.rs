@@ -1,0 +1,125 @@
+//! The time that no schedule can beat, given what must enter or leave each part of a cluster.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use oxccl_algorithms::cost::{Place, Route};
+
+use super::cluster::Seating;
+use crate::Collective;
+use crate::call::buffers_used;
+use crate::fabric::Fabric;
+
+/// Ranks that all traffic with the others enters and leaves at a limited rate.
+struct Part {
+    ranks: f64,
+    has_root: bool,
+    /// Each way, in bytes per microsecond.
+    rate: f64,
+}
+
+/// The microseconds for each byte of a call that the `parts`' borders demand.
+fn across(parts: &[Part], collective: Collective) -> f64 {
+    let all: f64 = parts.iter().map(|part| part.ranks).sum();
+    let of_part = |part: &Part| {
+        let (inside, outside) = (part.ranks / all, 1.0 - part.ranks / all);
+        let bytes = match collective {
+            Collective::AllGather | Collective::ReduceScatter => outside,
+            Collective::AllToAll => part.ranks * outside,
+            Collective::Gather | Collective::Scatter if part.has_root => outside,
+            Collective::Gather | Collective::Scatter => inside,
+            _ => 1.0,
+        };
+        bytes / part.rate
+    };
+    // Telling each of m parts what all others know takes 2 (m - 1) messages.
+    let gossip = match collective {
+        Collective::AllReduce => {
+            2.0 * (parts.len() - 1) as f64 / parts.iter().map(|part| part.rate).sum::<f64>()
+        }
+        _ => 0.0,
+    };
+    match parts.len() {
+        1 => 0.0,
+        _ => parts.iter().map(of_part).fold(gossip, f64::max),
+    }
+}
+
+impl Seating {
+    /// The ranks with the same `number` on each node, with the `rate` of their border.
+    fn parts(
+        &self,
+        root: usize,
+        number: fn(&Place) -> u32,
+        rate: impl Fn(&[Place]) -> f64,
+    ) -> Vec<Part> {
+        let key = |place: &Place| (place.node, number(place));
+        let mut members = BTreeMap::<_, Vec<Place>>::new();
+        for place in &self.places {
+            members.entry(key(place)).or_default().push(*place);
+        }
+        let part = |(each, places): (_, Vec<_>)| Part {
+            ranks: places.len() as f64,
+            has_root: each == key(&self.places[root]),
+            rate: rate(&places),
+        };
+        members.into_iter().map(part).collect()
+    }
+
+    /// What ranks of one node can send to other nodes.
+    fn network_rate(&self, places: &[Place]) -> f64 {
+        let count = |number: fn(&Place) -> u32| {
+            places.iter().map(number).collect::<BTreeSet<_>>().len() as f64
+        };
+        match self.has_network() {
+            true => (count(|place| place.device) * self.speeds.network)
+                .min(count(|place| place.gpu) * self.speeds.pcie),
+            false => 0.0,
+        }
+    }
+
+    /// The least microseconds for each byte, on the borders of nodes, islands and GPUs.
+    pub(super) fn wire_bound(&self, collective: Collective, root: usize) -> f64 {
+        let (speeds, outward) = (&self.speeds, |places: &[Place]| self.network_rate(places));
+        let mut borders = vec![self.parts(root, |_| 0, outward)];
+        match self.local_route {
+            Route::Memory => {}
+            Route::NvSwitch(_) => {
+                borders.push(self.parts(
+                    root,
+                    |place| place.gpu,
+                    |places| speeds.nvlink + outward(places),
+                ));
+            }
+            _ => borders.extend([
+                self.parts(root, |place| place.gpu, |_| speeds.pcie),
+                self.parts(
+                    root,
+                    |place| place.island,
+                    |places| speeds.pcie + outward(places),
+                ),
+            ]),
+        }
+        let times = borders.iter().map(|parts| across(parts, collective));
+        times.fold(0.0, f64::max)
+    }
+
+    /// The least microseconds in which GPUs read all inputs and write all outputs, if the larger
+    /// buffer has `bytes`.
+    pub(super) fn memory_bound(&self, collective: Collective, bytes: f64) -> f64 {
+        let (Fabric::Gpus { .. }, ranks) = (self.fabric, self.places.len()) else {
+            return 0.0;
+        };
+        let shares = |rank| {
+            let (input, output) = buffers_used(collective, rank == 0);
+            usize::from(input) * collective.input_shares(ranks)
+                + usize::from(output) * collective.output_shares(ranks)
+        };
+        let machine = self.fabric.machine();
+        let all = (0..ranks).map(shares).sum::<usize>() as f64 / collective.shares(ranks) as f64;
+        let on_each = all * bytes / f64::from(machine.devices);
+        match on_each > machine.cache_bytes {
+            true => on_each / machine.memory_rate,
+            false => on_each / machine.cache_rate,
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! An imagined cluster of equal nodes, as a topology file describes it.
+
+use oxccl_algorithms::Nodes;
+use oxccl_algorithms::cost::{Place, Route, Speeds, Wiring};
+use oxccl_transports::LinkKind;
+use serde::Deserialize;
+
+use crate::Error;
+use crate::fabric::Fabric;
+use crate::map::{self, Map};
+
+/// The model's GPU is the H100 that its constants are fitted to.
+const MULTIPROCESSORS: u32 = 132;
+const CACHE_BYTES: u32 = 50 << 20;
+/// Bytes per microsecond in one GB/s.
+const GIGABYTES: f64 = 1e3;
+
+/// The tables of a topology file. `docs/simulate.md` gives each key's meaning and default.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cluster {
+    node: Node,
+    network: Network,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Node {
+    ranks: Option<u32>,
+    gpus: Option<u32>,
+    links: LocalLinks,
+    nvlink: Option<f64>,
+    pcie: Option<f64>,
+    islands: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Network {
+    links: NetworkLinks,
+    devices: Option<u32>,
+    rate: Option<f64>,
+    latency: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum LocalLinks {
+    #[default]
+    P2p,
+    Host,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum NetworkLinks {
+    #[default]
+    Tcp,
+    Verbs,
+    Plugin,
+}
+
+/// A cluster with ranks on it.
+pub(super) struct Seating {
+    pub(super) fabric: Fabric,
+    pub(super) places: Vec<Place>,
+    pub(super) speeds: Speeds,
+    /// Between two GPUs of a node.
+    pub(super) local_route: Route,
+    network: LinkKind,
+}
+
+impl Cluster {
+    /// The same with this many ranks on each node.
+    pub fn with_ranks_per_node(mut self, ranks: u32) -> Self {
+        self.node.ranks = Some(ranks);
+        self
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let Self { node, network } = self;
+        for (key, count) in [
+            ("node.ranks", node.ranks),
+            ("node.islands", node.islands),
+            ("network.devices", network.devices),
+        ] {
+            if count == Some(0) {
+                return Err(format!("{key} must be at least 1"));
+            }
+        }
+        for (key, figure, least) in [
+            ("node.nvlink", node.nvlink, 1e-6),
+            ("node.pcie", node.pcie, 1e-6),
+            ("network.rate", network.rate, 1e-6),
+            ("network.latency", network.latency, 0.0),
+        ] {
+            if figure.is_some_and(|figure| !(least..=1e6).contains(&figure)) {
+                return Err(format!("{key} must be from {least} to 1000000"));
+            }
+        }
+        if node.gpus == Some(0) && (node.nvlink.or(node.pcie).is_some() || node.islands.is_some()) {
+            return Err("a node with gpus = 0 has no nvlink, pcie or islands".into());
+        }
+        Ok(())
+    }
+
+    /// Fills it node by node. Neighbouring ranks share a GPU, an island or a device, if they must.
+    pub(super) fn seat(&self, ranks: u32) -> Result<Seating, Error> {
+        self.check().map_err(Error::InvalidArgument)?;
+        let Self { node, network } = self;
+        let per_node = node.ranks.unwrap_or(ranks).min(ranks);
+        let gpus = node.gpus.unwrap_or(per_node).min(per_node);
+        let all_devices = network.devices.unwrap_or(1);
+        let devices = all_devices.min(per_node);
+        let place = |rank: u32| {
+            let local = rank % per_node;
+            let gpu = local * gpus / per_node;
+            Place {
+                node: rank / per_node,
+                socket: 0,
+                island: gpu * node.islands.unwrap_or(gpus).min(gpus) / gpus.max(1),
+                gpu,
+                device: local * devices / per_node,
+            }
+        };
+        let local_route = match (gpus, node.links, node.nvlink) {
+            (0, ..) => Route::Memory,
+            (_, LocalLinks::Host, _) => Route::Host,
+            (.., Some(_)) => Route::NvSwitch(1),
+            _ => Route::Pcie,
+        };
+        let fabric = match gpus {
+            0 => Fabric::Host { network: false },
+            _ if per_node > gpus * MULTIPROCESSORS => {
+                let text = format!("at most {MULTIPROCESSORS} ranks can share a GPU");
+                return Err(Error::InvalidArgument(text));
+            }
+            _ => Fabric::Gpus {
+                devices: (ranks * gpus).div_ceil(per_node),
+                multiprocessors: MULTIPROCESSORS / per_node.div_ceil(gpus),
+                cache_bytes: CACHE_BYTES,
+                lines_are_atomic: node.links == LocalLinks::P2p
+                    && (gpus == 1 || node.nvlink.is_some()),
+                network: false,
+            },
+        };
+        let kind = match network.links {
+            NetworkLinks::Tcp => LinkKind::Tcp,
+            NetworkLinks::Verbs => LinkKind::Verbs,
+            NetworkLinks::Plugin => LinkKind::Plugin,
+        };
+        let usual = map::speeds(fabric, kind);
+        let rate = |given: Option<f64>, usual| given.map_or(usual, |rate| rate * GIGABYTES);
+        Ok(Seating {
+            fabric: fabric.with_network(per_node < ranks),
+            places: (0..ranks).map(place).collect(),
+            speeds: Speeds {
+                nvlink: rate(node.nvlink, usual.nvlink),
+                pcie: rate(node.pcie, usual.pcie),
+                network: rate(network.rate, usual.network) * f64::from(all_devices)
+                    / f64::from(devices),
+                network_latency: network.latency.unwrap_or(usual.network_latency),
+                ..usual
+            },
+            local_route,
+            network: kind,
+        })
+    }
+}
+
+impl Seating {
+    pub(super) fn has_network(&self) -> bool {
+        self.places.iter().any(|place| place.node > 0)
+    }
+
+    pub(super) fn map(&self) -> Map {
+        let route = |from: usize, to: usize| {
+            let (from, to) = (self.places[from], self.places[to]);
+            match self.local_route {
+                _ if from.node != to.node => Route::Network,
+                Route::NvSwitch(_) | Route::Pcie if from.gpu == to.gpu => Route::Memory,
+                route => route,
+            }
+        };
+        let per_node = self.places.partition_point(|place| place.node == 0);
+        Map {
+            nodes: Nodes::consecutive(self.places.len() as u32, per_node as u32)
+                .expect("the first node has a rank"),
+            wiring: Wiring::new(self.places.clone(), self.speeds, route),
+            stages_on_host: self.local_route == Route::Host
+                || (self.has_network() && self.network == LinkKind::Tcp),
+        }
+    }
+}
