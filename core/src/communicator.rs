@@ -200,6 +200,16 @@ impl Communicator {
         launched.inspect_err(|error| self.world.give_up(self.rank, error))
     }
 
+    /// A cheaper way for all ranks to make a `call` of count 0. It touches no shared memory, and a
+    /// rank that differs in it fails at the next call.
+    #[doc(hidden)]
+    pub fn pass_over(&mut self, call: &Call) -> Result<(), Error> {
+        self.status()?;
+        let call = call.checked(self.rank, self.ranks())?;
+        self.register.remember(&call);
+        Ok(())
+    }
+
     /// # Safety
     ///
     /// As for [`Self::enqueue`].

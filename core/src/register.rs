@@ -36,6 +36,13 @@ impl Register {
         self.collective
     }
 
+    /// Adds a checked call to the hash that the next entry carries, and enters nothing.
+    pub(crate) fn remember(&mut self, call: &Call) {
+        let number = self.collective.number;
+        self.collective = self.collective.next(self.rank, terms::of(call));
+        self.collective.number = number;
+    }
+
     /// Enters a checked group, whose transfers within the rank pair up already.
     pub(crate) fn enter_group(&mut self, mesh: &Mesh, group: &[Transfer]) {
         let rank = self.rank;

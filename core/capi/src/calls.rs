@@ -72,10 +72,6 @@ unsafe fn collective(
             op: operators::operator(op, data_type, comm)?,
             root: natural("root", root)?,
         };
-        if count == 0 {
-            // It is only checked. In NCCL it is no call at all, so peers need not make it.
-            return comm.with(|rank| rank.prepare(&call));
-        }
         // SAFETY: the crate's contract.
         unsafe { group::add_call(comm, call, stream) }
     })

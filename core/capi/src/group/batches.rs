@@ -26,6 +26,7 @@ impl Batch {
         // SAFETY: the crate's contract.
         self.comm.with(|rank| unsafe {
             match self.calls.get(index) {
+                Some((call, _)) if call.count == 0 => rank.pass_over(call),
                 Some((call, stream)) => rank.enqueue(call, *stream),
                 None => rank.enqueue_transfers_across(&self.transfers, &self.streams),
             }

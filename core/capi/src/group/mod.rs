@@ -58,6 +58,9 @@ pub(crate) unsafe fn add_call(comm: &'static Comm, call: Call, stream: CUstream)
     if is_open() {
         return pending(|pending| pending.batches.add_call(comm, call, stream));
     }
+    if call.count == 0 {
+        return comm.with(|rank| rank.pass_over(&call));
+    }
     // SAFETY: the caller's promise.
     comm.with(|rank| unsafe { rank.enqueue(&call, stream) }.and(rank.release_streams()))
 }

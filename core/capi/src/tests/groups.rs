@@ -12,6 +12,7 @@ use crate::operators::{ncclRedOpCreatePreMulSum, ncclRedOpDestroy};
 with_each_rig!(
     nested_groups_span_communicators_and_streams,
     an_error_fails_its_whole_group_and_not_the_next,
+    a_count_of_0_on_one_rank_does_not_pair_other_calls,
     created_operators_scale_each_rank_and_outlive_their_handle,
     grouped_and_custom_calls_run_loaded_schedules,
     a_simulated_group_is_timed_and_not_run,
@@ -57,7 +58,6 @@ unsafe fn nested_groups_span_communicators_and_streams(rig: Rig) {
             ok(ncclSend(own[0].address, 2, FLOAT, me, comm, first));
             (rank != 1).then(sum);
         }
-        ok(ncclBcast(0, 0, FLOAT, 0, a[2], rig.stream(2)));
         finalize(&a);
         assert_eq!(sums[0].values(), [1.0; 4], "nothing starts before the end");
     }));
@@ -90,6 +90,26 @@ unsafe fn an_error_fails_its_whole_group_and_not_the_next(rig: Rig) {
     assert_eq!(ncclGroupEnd(), INVALID_USAGE);
     rig.check(&comms);
     assert_eq!(buffers[0].values(), [1.0; 4]);
+    destroy(&comms);
+}
+
+unsafe fn a_count_of_0_on_one_rank_does_not_pair_other_calls(rig: Rig) {
+    let (comms, buffers) = (rig.comms(2), rig.inputs(2, 4));
+    let sum = |rank: usize, count| {
+        let address = buffers[rank].address;
+        sum_in_place(Buffer { address, count }, comms[rank], rig.stream(rank))
+    };
+    ok(group(|| {
+        [4, 0].into_iter().for_each(|count| ok(sum(0, count)))
+    }));
+    [4, 0].into_iter().for_each(|count| ok(sum(1, count)));
+    rig.check(&comms);
+
+    ok(sum(0, 0));
+    ok(sum(1, 4));
+    assert_eq!(sum(0, 4), INVALID_USAGE);
+    assert_eq!(ncclCommFinalize(comms[1]), INVALID_USAGE);
+    assert_eq!(buffers[0].values(), [3.0; 4]);
     destroy(&comms);
 }
 
