@@ -29,7 +29,15 @@ impl Allocation {
 /// A buffer's registration with a communicator. Dropping it undoes that, and may wait for the GPU.
 #[must_use = "dropping it undoes the registration"]
 pub struct Registration {
-    _shared: Option<Registered>,
+    shared: Option<Registered>,
+}
+
+impl Registration {
+    /// Undoes it without waiting for calls, which may be stuck. Peers hold on to the memory until
+    /// they unmap another of this rank's buffers, or until the communicator is freed.
+    pub fn end_at_once(self) {
+        self.shared.into_iter().for_each(Registered::end_at_once);
+    }
 }
 
 impl Communicator {
@@ -48,7 +56,7 @@ impl Communicator {
         let shares = self.gpu().and_then(|gpu| gpu.reach.shares());
         let shared = shares.filter(|_| bytes > 0).map(|it| it.register(address));
         Ok(Registration {
-            _shared: shared.transpose()?,
+            shared: shared.transpose()?,
         })
     }
 }

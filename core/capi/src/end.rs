@@ -6,7 +6,7 @@ use std::sync::{Mutex, Once};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl::Communicator;
+use oxccl::{Communicator, Registration};
 use oxccl_transports::lock;
 
 use crate::comm::Comm;
@@ -45,12 +45,16 @@ pub(crate) fn see_off_at_exit(comm: &'static Comm) {
     lock(&LIVING).push((comm, std::process::id()));
 }
 
-/// Registrations go last, since undoing one may wait for the rank's calls.
 fn free(comm: &Comm) {
     lock(&LIVING).retain(|&(other, _)| !std::ptr::eq(other, comm));
     let front = lock(&comm.front).take();
+    // Dropping one would wait for other communicators' calls too.
+    let registrations = front
+        .into_iter()
+        .flat_map(|it| it.registrations.into_values());
+    registrations.for_each(Registration::end_at_once);
     let rank = lock(&comm.rank).take();
-    drop((rank, front));
+    drop(rank);
 }
 
 /// Ends all ranks' calls, and leaves the communicator to be shrunk or destroyed.

@@ -9,8 +9,8 @@ use oxccl::Allocation;
 use oxccl_transports::lock;
 
 use crate::comm::Comm;
-use crate::device;
 use crate::failure::{Code, Failure, answer, place};
+use crate::{device, group};
 
 /// By address.
 static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
@@ -65,12 +65,17 @@ unsafe fn deregister(function: &str, comm: *const Comm, handle: usize) -> Code {
         // SAFETY: the crate's contract.
         let comm = unsafe { Comm::of(comm) }?;
         let registration = comm.with_front(|front| front.registrations.remove(&handle))?;
-        match registration.is_some() || handle == 0 {
-            true => Ok(()),
-            false => Err(Failure::argument(
-                "the handle is not one of this communicator's",
-            )),
+        match registration {
+            // PyTorch deregisters in the group that aborts, before the abort has ended the calls.
+            Some(registration) if group::is_open() => registration.end_at_once(),
+            Some(registration) => drop(registration),
+            None if handle == 0 => {}
+            None => {
+                let text = "the handle is not one of this communicator's";
+                return Err(Failure::argument(text));
+            }
         }
+        Ok(())
     })
 }
 

@@ -52,12 +52,27 @@ struct Own {
     slots_used: usize,
     /// Emptied slots, with what their peers may still have mapped.
     retired: Vec<(usize, Option<Arc<DeviceMemory>>)>,
+    /// Those that new calls cannot use, and that peers have yet to be told to unmap.
+    ended: Vec<Share>,
 }
 
 impl Own {
     fn find(&mut self, address: u64) -> Option<(u64, &mut Share)> {
         let (&start, share) = self.shares.range_mut(..=address).next_back()?;
         (address < share.end).then_some((start, share))
+    }
+
+    /// Ends one hold on the share at `start`, and says whether that was the last.
+    fn let_go(&mut self, start: u64) -> bool {
+        let Some(share) = self.shares.get_mut(&start) else {
+            return false;
+        };
+        share.holders -= 1;
+        let is_last = share.holders == 0;
+        if is_last {
+            self.ended.extend(self.shares.remove(&start));
+        }
+        is_last
     }
 }
 
@@ -75,6 +90,15 @@ pub struct Shares {
 
 /// Keeps an allocation shared until it is dropped.
 pub struct Registered(std::sync::Weak<Shares>, u64);
+
+impl Registered {
+    /// Ends it without waiting. The peers unmap it when the next share ends, or when all do.
+    pub fn end_at_once(mut self) {
+        if let Some(shares) = std::mem::take(&mut self.0).upgrade() {
+            lock(&shares.own).let_go(self.1);
+        }
+    }
+}
 
 impl Drop for Registered {
     fn drop(&mut self) {
@@ -249,22 +273,17 @@ impl Shares {
 
     /// Ends one hold on the share at `start`, and with the last the peers' mappings.
     fn release(&self, start: u64) {
-        let mut own = lock(&self.own);
-        let Some(share) = own.shares.get_mut(&start) else {
-            return;
-        };
-        share.holders -= 1;
-        if share.holders > 0 {
-            return;
+        let was_last = lock(&self.own).let_go(start);
+        if was_last {
+            self.withdraw(None);
         }
-        let share = own.shares.remove(&start);
-        drop(own);
-        self.withdraw(share);
     }
 
+    /// Has the peers unmap `shares`, and all that have ended.
     fn withdraw(&self, shares: impl IntoIterator<Item = Share>) {
+        let ended = std::mem::take(&mut lock(&self.own).ended);
         let mut retired = Vec::new();
-        for Share { state, memory, .. } in shares {
+        for Share { state, memory, .. } in ended.into_iter().chain(shares) {
             let (State::Posted(slot, _) | State::Answered(slot, _)) = state else {
                 continue;
             };

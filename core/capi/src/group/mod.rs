@@ -33,7 +33,7 @@ thread_local! {
     static PENDING: RefCell<Pending> = RefCell::default();
 }
 
-fn is_open() -> bool {
+pub(crate) fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
