@@ -302,12 +302,13 @@ impl Communicator {
     ///
     /// The driver loads a kernel only once the GPU is idle. So prepare while no rank waits for
     /// this one. A thread that drives several ranks must either prepare its calls, or make each
-    /// call on all ranks before the next.
+    /// call on all ranks before the next. If compiling or loading fails, all ranks do.
     pub fn prepare(&mut self, call: &Call) -> Result<(), Error> {
         let call = call.checked(self.rank, self.ranks())?;
         if call.count > 0 {
             let may_be_direct = self.expects_direct(&call);
-            self.ready(&call, may_be_direct, self.find(&call, may_be_direct)?)?;
+            self.ready(&call, may_be_direct, self.find(&call, may_be_direct)?)
+                .inspect_err(|error| self.world.give_up(self.rank, error))?;
         }
         Ok(())
     }
