@@ -1,11 +1,11 @@
 //! Communicators whose ranks are asked for one by one, from a process or a thread each.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use oxccl_transports::Mesh;
 use oxccl_transports::bootstrap::{Bootstrap, ID_BYTES, Id, Seat, Standby};
+use oxccl_transports::{Mesh, this_process};
 
 use crate::backend::Backend;
 use crate::backend::gpu::GpuRank;
@@ -224,11 +224,9 @@ impl Communicator {
 
 /// A name for the ranks' meeting, if they are all in this process and claim one host.
 fn one_process(bootstrap: &Bootstrap, settings: &Settings) -> Result<Option<Occasion>, Error> {
-    let random = || RandomState::new().hash_one(());
-    static PROCESS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    // A pid alone can repeat from one container to the next, and the rest after a fork.
-    let own = PROCESS.hash_one((std::process::id(), &settings.host_id));
-    let all = bootstrap.gather("to name its process", &(own, random()))?;
-    let is_one = all.iter().all(|&(process, _)| process == own);
+    let own = (this_process(), settings.host_id.clone());
+    let random = RandomState::new().hash_one(());
+    let all = bootstrap.gather("to name its process", &(own.clone(), random))?;
+    let is_one = all.iter().all(|(process, _)| *process == own);
     Ok(is_one.then_some(Occasion::Join(all[0].1)))
 }

@@ -48,8 +48,10 @@ struct Findings {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Handle(pub(crate) [u64; Handle::WORDS]);
 
-/// Tells this process from all others. A pid can repeat from one container to the next.
-fn this_process() -> u64 {
+/// Tells this process from all others. A pid alone can repeat from one container to the next, and
+/// a random number after a fork.
+#[doc(hidden)]
+pub fn this_process() -> u64 {
     static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     SEED.hash_one(std::process::id())
 }

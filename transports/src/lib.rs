@@ -31,6 +31,7 @@ use std::thread::JoinHandle;
 
 pub use device_struct::{DeviceField, DeviceStruct};
 pub use health::{Failure, Health, Presence, Report, Wait};
+pub use ipc::this_process;
 pub use ledger::{Book, Conflict, Entry, Ledger, Terms};
 pub use mesh::{LinkKind, Mesh, Paths};
 pub use network::{

@@ -12,7 +12,7 @@ use oxccl_kernels::{Buffers, Operator, Prepared, Queues, Track};
 use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::cuda::{Attempt, Current, driver_version, uuid};
 use oxccl_transports::topology::Topology;
-use oxccl_transports::{Mesh, Reach, Shares};
+use oxccl_transports::{Mesh, Reach, Shares, this_process};
 
 use super::card::Card;
 use super::device::Device;
@@ -109,8 +109,7 @@ impl GpuRank {
         settings: &Settings,
     ) -> Result<(Arc<World>, Self), Error> {
         driver_version()?;
-        // A pid alone can repeat from one container to the next.
-        let process = (std::process::id(), context.cu_ctx() as u64);
+        let process = this_process();
         let own = (card(context)?, process, most_multiprocessors);
         let all = bootstrap.gather("to describe its GPU", &own)?;
         let places: HashSet<_> = all
