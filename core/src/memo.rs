@@ -43,8 +43,6 @@ pub(crate) struct Ready {
     pub(crate) kernel: Option<Kernel>,
 }
 
-/// The key's flag says whether the call may be direct.
-///
 /// A call that something serves.
 #[expect(
     clippy::large_enum_variant,
@@ -57,6 +55,8 @@ pub(crate) enum Found {
 }
 
 /// Programs with ever-changing sizes would grow a map without bound, so it starts over when full.
+///
+/// The key's flag says whether the call may be direct.
 #[derive(Default)]
 pub(crate) struct Memo(HashMap<(Key, bool), Ready>);
 

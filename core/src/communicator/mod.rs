@@ -1,5 +1,7 @@
 //! One rank's handle on a group of ranks.
 
+mod transfers;
+
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -21,7 +23,7 @@ use crate::selection::Selection;
 use crate::tally::Tally;
 use crate::trace::Trace;
 use crate::world::{self, World};
-use crate::{Call, Choice, Direction, Error, PassedOver, Protocol, Settings, Transfer, call};
+use crate::{Call, Choice, Error, PassedOver, Protocol, Settings};
 
 /// One rank of a group that runs collectives together.
 ///
@@ -244,60 +246,6 @@ impl Communicator {
         Ok(())
     }
 
-    /// Enqueues sends and receives that all make progress together, in whatever order they come.
-    ///
-    /// Only the peers that it names take part. A send may wait until its receive has begun. Each
-    /// transfer, even an empty one, needs its equally long counterpart, or all ranks fail.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::enqueue`].
-    pub unsafe fn enqueue_transfers(
-        &mut self,
-        group: &[Transfer],
-        stream: CUstream,
-    ) -> Result<(), Error> {
-        self.status()?;
-        self.check_transfers(group)?;
-        self.register.enter_group(&self.world.mesh, group);
-        self.status()?;
-        // SAFETY: the caller's promises.
-        unsafe { self.launch_transfers(group, stream) }
-            .inspect_err(|error| self.world.give_up(self.rank, error))
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::enqueue`].
-    unsafe fn launch_transfers(
-        &mut self,
-        group: &[Transfer],
-        stream: CUstream,
-    ) -> Result<(), Error> {
-        self.world
-            .mesh
-            .open(group.iter().map(|transfer| transfer.peer))?;
-        self.world.mesh.rouse();
-        let mut queues = std::mem::take(&mut self.queues);
-        self.fill(&mut queues, group);
-        self.queues = queues;
-        (group.iter()).for_each(|transfer| self.tally.count_transfer(transfer.bytes));
-        self.world.count_transfers(self.rank, group);
-        match &mut self.backend {
-            _ if self.queues.is_empty() => Ok(()),
-            // SAFETY: the caller's promise.
-            Some(Backend::Gpu(gpu)) => unsafe {
-                gpu.run_transfers(&self.world, &self.queues, stream)
-            },
-            Some(Backend::Host(host)) => {
-                let queues = self.queues.clone();
-                // SAFETY: the caller's promise.
-                host.enqueue(move |executor| unsafe { executor.run_transfers(&queues) })
-            }
-            None => Err(Error::Aborted),
-        }
-    }
-
     /// Compiles and loads what `call` needs, which its first use would otherwise do.
     ///
     /// The driver loads a kernel only once the GPU is idle. So prepare while no rank waits for
@@ -346,25 +294,6 @@ impl Communicator {
         }
         let seconds = self.world.selector.select(&call)?.0.microseconds / 1e6;
         Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
-    }
-
-    /// What serves this rank's side of a group of transfers.
-    pub fn explain_transfers(&self, group: &[Transfer]) -> Choice {
-        let mut queues = Queues::default();
-        if self.check_transfers(group).is_ok() {
-            self.fill(&mut queues, group);
-        }
-        match self.gpu() {
-            _ if queues.is_empty() => Choice::plain("none", Protocol::Simple, 0),
-            None => Choice::plain("sendrecv", Protocol::Simple, 1),
-            Some(_) if self.world.mesh.has_network() => {
-                Choice::plain("sendrecv", Protocol::Simple, queues.blocks())
-            }
-            Some(_) if queues.is_direct() && self.world.direct_transfers => {
-                Choice::plain("sendrecv", Protocol::Direct, queues.blocks())
-            }
-            Some(_) => Choice::plain("sendrecv", Protocol::Ll, queues.blocks()),
-        }
     }
 
     /// Waits for this rank's calls, but not for graphs, and then gives [`Self::status`].
@@ -480,46 +409,6 @@ impl Communicator {
     fn views(&self, buffers: &Buffers) -> Option<[u64; 2]> {
         let of = |address| self.gpu().map_or(Some(0), |gpu| gpu.reach.views(address));
         Some([of(buffers.input)?, of(buffers.output)?]).filter(|_| self.shares_buffers)
-    }
-
-    fn fill(&self, queues: &mut Queues, group: &[Transfer]) {
-        let offer = |&Transfer { peer, address, .. }: &Transfer| match self.gpu() {
-            _ if !(self.world.direct_transfers && self.shares_buffers) => None,
-            Some(gpu) => gpu.reach.seen_by(peer, address),
-            None => Some(address),
-        };
-        queues.fill(group, &self.world.mesh, self.rank, offer);
-    }
-
-    fn check_transfers(&self, group: &[Transfer]) -> Result<(), Error> {
-        let (rank, ranks) = (self.rank, self.ranks());
-        for &Transfer {
-            peer,
-            address,
-            bytes,
-            ..
-        } in group
-        {
-            if peer >= ranks {
-                return Err(Error::InvalidArgument(format!(
-                    "peer {peer} is not one of {ranks} ranks"
-                )));
-            }
-            call::span("transfer", address, bytes as u64)?;
-        }
-        let own = |direction| {
-            let own = group
-                .iter()
-                .filter(move |transfer| transfer.peer == rank && transfer.direction == direction);
-            own.map(|transfer| transfer.bytes)
-                .filter(|&bytes| bytes > 0)
-        };
-        match own(Direction::Send).eq(own(Direction::Recv)) {
-            true => Ok(()),
-            false => Err(Error::InvalidArgument(format!(
-                "rank {rank}'s sends to itself need equally long receives in the same group"
-            ))),
-        }
     }
 
     /// What serves `call`. If this refuses it, it does so on every rank.

@@ -1,0 +1,123 @@
+//! A rank's sends and receives.
+
+use cudarc::driver::sys::CUstream;
+use oxccl_kernels::Queues;
+
+use super::Communicator;
+use crate::backend::Backend;
+use crate::{Choice, Direction, Error, Protocol, Transfer, call};
+
+impl Communicator {
+    /// Enqueues sends and receives that all make progress together, in whatever order they come.
+    ///
+    /// Only the peers that it names take part. A send may wait until its receive has begun. Each
+    /// transfer, even an empty one, needs its equally long counterpart, or all ranks fail.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::enqueue`].
+    pub unsafe fn enqueue_transfers(
+        &mut self,
+        group: &[Transfer],
+        stream: CUstream,
+    ) -> Result<(), Error> {
+        self.status()?;
+        self.check_transfers(group)?;
+        self.register.enter_group(&self.world.mesh, group);
+        self.status()?;
+        // SAFETY: the caller's promises.
+        unsafe { self.launch_transfers(group, stream) }
+            .inspect_err(|error| self.world.give_up(self.rank, error))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::enqueue`].
+    unsafe fn launch_transfers(
+        &mut self,
+        group: &[Transfer],
+        stream: CUstream,
+    ) -> Result<(), Error> {
+        self.world
+            .mesh
+            .open(group.iter().map(|transfer| transfer.peer))?;
+        self.world.mesh.rouse();
+        let mut queues = std::mem::take(&mut self.queues);
+        self.fill(&mut queues, group);
+        self.queues = queues;
+        (group.iter()).for_each(|transfer| self.tally.count_transfer(transfer.bytes));
+        self.world.count_transfers(self.rank, group);
+        match &mut self.backend {
+            _ if self.queues.is_empty() => Ok(()),
+            // SAFETY: the caller's promise.
+            Some(Backend::Gpu(gpu)) => unsafe {
+                gpu.run_transfers(&self.world, &self.queues, stream)
+            },
+            Some(Backend::Host(host)) => {
+                let queues = self.queues.clone();
+                // SAFETY: the caller's promise.
+                host.enqueue(move |executor| unsafe { executor.run_transfers(&queues) })
+            }
+            None => Err(Error::Aborted),
+        }
+    }
+
+    /// What serves this rank's side of a group of transfers.
+    pub fn explain_transfers(&self, group: &[Transfer]) -> Choice {
+        let mut queues = Queues::default();
+        if self.check_transfers(group).is_ok() {
+            self.fill(&mut queues, group);
+        }
+        match self.gpu() {
+            _ if queues.is_empty() => Choice::plain("none", Protocol::Simple, 0),
+            None => Choice::plain("sendrecv", Protocol::Simple, 1),
+            Some(_) if self.world.mesh.has_network() => {
+                Choice::plain("sendrecv", Protocol::Simple, queues.blocks())
+            }
+            Some(_) if queues.is_direct() && self.world.direct_transfers => {
+                Choice::plain("sendrecv", Protocol::Direct, queues.blocks())
+            }
+            Some(_) => Choice::plain("sendrecv", Protocol::Ll, queues.blocks()),
+        }
+    }
+
+    fn fill(&self, queues: &mut Queues, group: &[Transfer]) {
+        let offer = |&Transfer { peer, address, .. }: &Transfer| match self.gpu() {
+            _ if !(self.world.direct_transfers && self.shares_buffers) => None,
+            Some(gpu) => gpu.reach.seen_by(peer, address),
+            None => Some(address),
+        };
+        queues.fill(group, &self.world.mesh, self.rank, offer);
+    }
+
+    fn check_transfers(&self, group: &[Transfer]) -> Result<(), Error> {
+        let (rank, ranks) = (self.rank, self.ranks());
+        for &Transfer {
+            peer,
+            address,
+            bytes,
+            ..
+        } in group
+        {
+            if peer >= ranks {
+                return Err(Error::InvalidArgument(format!(
+                    "peer {peer} is not one of {ranks} ranks"
+                )));
+            }
+            call::span("transfer", address, bytes as u64)?;
+        }
+        let own = |direction| {
+            let own = group
+                .iter()
+                .filter(move |transfer| transfer.peer == rank && transfer.direction == direction);
+            own.map(|transfer| transfer.bytes)
+                .filter(|&bytes| bytes > 0)
+        };
+        match own(Direction::Send).eq(own(Direction::Recv)) {
+            true => Ok(()),
+            false => Err(Error::InvalidArgument(format!(
+                "rank {rank}'s sends to itself need equally long receives in the same group"
+            ))),
+        }
+    }
+}
