@@ -3,7 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use oxccl::Settings;
 use oxccl::algorithms::Placement;
@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::Status;
 use crate::library::Ours;
-use crate::machine::{Devices, Machine, gpu};
+use crate::machine::Machine;
 use crate::options::{OURS, Options};
 use crate::report::{self, Cell, NOT_APPLICABLE, Report, fitted};
 use crate::rig::Rig;
@@ -29,6 +29,10 @@ pub struct BenchOptions {
 
 pub fn run(bench: &BenchOptions) -> Result<Status> {
     let options = &bench.shared;
+    ensure!(
+        options.schedules.len() <= 1,
+        "bench takes one --schedule; `oxccl compare` takes several"
+    );
     let mut sweep = Sweep::new(options, Settings::from_env()?)?;
     let tracer = bench
         .trace
@@ -36,9 +40,7 @@ pub fn run(bench: &BenchOptions) -> Result<Status> {
         .map(|path| Tracer::new(path, &mut sweep));
     let mut tracer = tracer.transpose()?;
     let least_bandwidth = least_bandwidth()?;
-    let devices = Devices::open(options.backend, &sweep)?;
-    let allocate = |context: &_, bytes| gpu::allocate(options, context, bytes);
-    let machine = Machine::new(devices, &mut sweep, &allocate)?;
+    let machine = Machine::open(&mut sweep)?;
     let mut rig = Rig::new(&sweep, machine, 1)?;
     let mut ours = Ours::new(&rig.machine, &sweep)?;
     let mut report = Report::begin(&rig, &ours)?;

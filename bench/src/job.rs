@@ -148,6 +148,11 @@ impl Job {
         self.placement == Placement::InPlace
     }
 
+    /// Its placement in a table.
+    pub fn place(&self) -> &'static str {
+        if self.in_place() { "in" } else { "out" }
+    }
+
     /// Bytes in the larger buffer.
     pub fn bytes(&self) -> usize {
         self.input_len().max(self.output_len()) * self.data_type.size()

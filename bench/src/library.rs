@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use oxccl::cudarc::driver::sys::CUstream;
-use oxccl::{Call, Choice, Collective, Communicator, Direction, Transfer, UniqueId};
+use oxccl::{Call, Choice, Collective, Communicator, Direction, Settings, Transfer, UniqueId};
 
 use crate::job::{Job, Operation};
 use crate::machine::Machine;
@@ -47,8 +47,11 @@ pub struct Ours {
 
 impl Ours {
     pub fn new(machine: &Machine, sweep: &Sweep) -> Result<Self> {
-        let start = Instant::now();
-        let (team, settings) = (&sweep.team, &sweep.settings);
+        Self::with_settings(machine, sweep, &sweep.settings)
+    }
+
+    pub fn with_settings(machine: &Machine, sweep: &Sweep, settings: &Settings) -> Result<Self> {
+        let (start, team) = (Instant::now(), &sweep.team);
         let contexts = machine.gpu().map(|machine| machine.gpus.contexts());
         let ranks = match (team.processes(), contexts) {
             (None, Some(contexts)) => Communicator::on_gpus(&contexts, settings)?,

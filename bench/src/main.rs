@@ -15,7 +15,9 @@ macro_rules! say {
 mod bench;
 mod check;
 mod compare;
+mod completions;
 mod convert;
+mod doctor;
 mod files;
 mod job;
 mod launcher;
@@ -35,6 +37,7 @@ mod simulate;
 mod sweep;
 mod team;
 mod trace;
+mod tune;
 
 use std::{env, io};
 
@@ -47,7 +50,14 @@ use clap::Parser;
     name = "oxccl",
     version,
     infer_long_args = true,
-    args_override_self = true
+    args_override_self = true,
+    after_help = "Examples:
+  oxccl doctor
+  oxccl gen ring all_reduce --ranks 4 > ring.xml
+  oxccl check ring.xml
+  oxccl bench all_reduce --schedule ring.xml -b 1K -e 16M -f 4
+
+`oxccl COMMAND --help` has more."
 )]
 enum Command {
     /// Time and check a collective, with the flags and the table of nccl-tests
@@ -57,17 +67,24 @@ enum Command {
   oxccl bench alltoall -g 4 -b 1K -e 1M -f 4 --backend host
   mpirun -np 8 oxccl bench all_reduce -b 8 -e 128M -f 2")]
     Bench(bench::BenchOptions),
-    /// Run one sweep through oxccl and stock NCCL, in alternating rounds
+    /// Run one sweep through oxccl and stock NCCL, or through several schedules
     #[command(after_help = "Examples:
   oxccl compare all_reduce -b 1K -e 1G -f 4 -g 8 -n 100 -G 5 --max-batch-bytes 2G
   oxccl compare all_gather -g 4 --sizes 32K,16M -G 5 --best --nccl /opt/nccl/lib
-  MSCCL_XML_FILES=pairs.xml oxccl compare all_reduce -b 128 -e 32M -f 2 -g 8 -G 5")]
+  MSCCL_XML_FILES=pairs.xml oxccl compare all_reduce -b 128 -e 32M -f 2 -g 8 -G 5
+  oxccl compare all_reduce --schedule ring.xml --schedule mine.xml -b 1K -e 16M -f 4 --html out.html")]
     Compare(compare::CompareOptions),
     /// Start a program with oxccl in place of NCCL
     #[command(after_help = "Examples:
   oxccl run -- torchrun --nproc-per-node 8 train.py
   MSCCL_XML_FILES=pairs.xml mpirun -np 8 oxccl run -- all_reduce_perf -b 128 -e 32M -f 2")]
     Run(run::Run),
+    /// Find the fastest schedule, protocol and block count by size, and write them for MSCCL_CONFIG
+    #[command(after_help = "Examples:
+  oxccl tune all_reduce -g 8 -G 5
+  oxccl tune all_gather mine.xml theirs.xml -b 64K -e 1G -f 2 -d half --folder gather
+  MSCCL_CONFIG=tuned/config.xml oxccl bench all_reduce -b 1K -e 64M -f 4 -g 8 -G 5")]
+    Tune(tune::TuneOptions),
     /// Verify MSCCL XML files
     #[command(after_help = "Example:
   oxccl check ring.xml schedules/*.xml")]
@@ -99,6 +116,16 @@ enum Command {
   oxccl simulate ring.xml --topology pcie --ranks-per-node 4 --sizes 1M,1G
   oxccl simulate ring.xml --topology cluster.toml")]
     Simulate(simulate::Simulate),
+    /// Check this machine, and say how to mend what is amiss
+    #[command(after_help = "Examples:
+  oxccl doctor
+  oxccl doctor --nccl /opt/nccl/lib")]
+    Doctor(doctor::Doctor),
+    /// Print a shell's completions
+    #[command(after_help = "Examples:
+  oxccl completions bash > ~/.local/share/bash-completion/completions/oxccl
+  oxccl completions zsh > ~/.zfunc/_oxccl")]
+    Completions(completions::Completions),
 }
 
 /// The exit status. Wrong values get the one they have in nccl-tests, and clap's errors get 2.
@@ -151,6 +178,9 @@ impl Command {
             Self::Show(show) => show.run(),
             Self::Convert(convert) => convert.run(),
             Self::Simulate(simulate) => simulate.run(),
+            Self::Tune(options) => tune::run(options),
+            Self::Doctor(doctor) => doctor.run(),
+            Self::Completions(completions) => completions.run(),
         }
     }
 }

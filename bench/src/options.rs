@@ -96,9 +96,9 @@ pub struct Options {
     /// Where the ranks run; auto is cuda if there is a GPU
     #[arg(long, default_value = "auto", help_heading = OURS)]
     pub backend: Backend,
-    /// Use this MSCCL XML file at every size
-    #[arg(long, value_name = "FILE", help_heading = OURS)]
-    pub schedule: Option<PathBuf>,
+    /// Use this MSCCL XML file at every size. compare takes several, and sets them against each other
+    #[arg(long = "schedule", value_name = "FILE", help_heading = OURS)]
+    pub schedules: Vec<PathBuf>,
     /// Keep each schedule's protocol and block count, stage every transfer and fuse nothing
     #[arg(long, help_heading = OURS)]
     pub literal: bool,

@@ -48,7 +48,7 @@ impl Sweep {
             team.processes().is_none() || options.ranks.unwrap_or(1) == 1,
             "under a launcher each process has one rank: leave out -g"
         );
-        let schedule = match &options.schedule {
+        let schedule = match options.schedules.first() {
             Some(path) => Some(impose(path, options, &team, &mut settings)?),
             None if options.operation == CUSTOM => bail!("custom needs --schedule FILE"),
             None => None,
@@ -84,6 +84,25 @@ impl Sweep {
             operators: operators(options)?,
             roots,
         })
+    }
+
+    /// A further schedule for the same calls, and settings that make it serve them all.
+    pub fn imposing(&self, path: &Path) -> Result<(Arc<Verified>, Settings)> {
+        let (mut settings, file) = (self.settings.clone(), path.display());
+        let verified = impose(path, &self.options, &self.team, &mut settings)?;
+        let ranks = verified.schedule().ranks();
+        ensure!(
+            ranks == self.ranks,
+            "{file} is for {ranks} ranks, not {}",
+            self.ranks
+        );
+        if let Some(root) = verified.root() {
+            ensure!(
+                self.roots == [root.index()],
+                "{file} is for root {root} alone"
+            );
+        }
+        Ok((verified, settings))
     }
 
     /// The ranks in this process.

@@ -80,8 +80,11 @@ pub(crate) fn on_schedules(bootstrap: &Bootstrap, loaded: &[Loaded]) -> Result<(
         let digest = blake3::hash(xml::write(loaded.schedule.schedule()).as_bytes()).to_hex();
         let (sizes, protocol) = (loaded.sizes, Protocol::from(loaded.protocol));
         let (min, max) = (sizes.min, optional(sizes.max));
+        let pin = (loaded.pin)
+            .map(|(protocol, blocks)| format!(", pinned to {protocol} on {blocks} blocks"));
+        let pin = pin.unwrap_or_default();
         let value = format!(
-            "contents {} ({protocol}, least size {min}, largest {max})",
+            "contents {} ({protocol}, least size {min}, largest {max}{pin})",
             &digest[..16]
         );
         term(

@@ -17,7 +17,11 @@ pub(crate) struct Loaded {
     pub sizes: SizeRange,
     /// The file's own, unless an `MSCCL_CONFIG` entry names another.
     pub protocol: Protocol,
+    pub pin: Option<Pin>,
 }
+
+/// The protocol and block count that an `MSCCL_CONFIG` entry insists on.
+pub(crate) type Pin = (crate::Protocol, u32);
 
 /// Why the schedules that the settings name could not be loaded.
 #[derive(Debug, thiserror::Error)]
@@ -66,6 +70,7 @@ pub(crate) fn load(sources: &[ScheduleSource]) -> Result<Vec<Loaded>, CatalogErr
                 schedule: Arc::clone(schedule),
                 sizes: *sizes,
                 protocol: schedule.schedule().protocol,
+                pin: None,
             }),
         }
     }
@@ -83,6 +88,7 @@ fn load_file(path: &Path) -> Result<Loaded, CatalogError> {
         sizes: verified.schedule().sizes,
         protocol: verified.schedule().protocol,
         schedule: Arc::new(verified),
+        pin: None,
     })
 }
 
@@ -93,10 +99,18 @@ fn load_config(path: &Path) -> Result<Vec<Loaded>, CatalogError> {
     })?;
     warn_if_empty(&entries, path);
     let load_entry = |entry: xml::ConfigEntry| {
-        let file = load_file(&entry.path)?;
+        let folder = path.parent().filter(|_| entry.is_beside);
+        let file = load_file(&folder.unwrap_or("".as_ref()).join(entry.path))?;
+        let protocol = entry.protocol.unwrap_or(file.protocol);
+        let pinned = if entry.is_direct {
+            crate::Protocol::Direct
+        } else {
+            protocol.into()
+        };
         Ok(Loaded {
             sizes: entry.sizes,
-            protocol: entry.protocol.unwrap_or(file.protocol),
+            protocol,
+            pin: entry.blocks.map(|blocks| (pinned, blocks)),
             ..file
         })
     };

@@ -7,13 +7,15 @@ use oxccl_kernels::cuda::{listing, schedule_source};
 use oxccl_kernels::{Operator, Plan};
 
 use crate::backend::compiler;
-use crate::{DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
+use crate::{Call, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
 
+pub use crate::selection::Freedom;
 pub use crate::simulation::{Cluster, Forecast, Prediction, Simulation};
 pub use crate::trace::Trace;
 pub use oxccl_kernels::SourceStep;
 pub use oxccl_kernels::cuda::transfers_source;
 pub use oxccl_transports::bootstrap::{Bootstrap, Seat};
+pub use oxccl_transports::cuda::driver_version;
 pub use oxccl_transports::topology::{FabricManager, Gpu, Probe};
 
 /// A bootstrap of the caller's own. The ranks meet as `NCCL_COMM_ID` says if it is set, and
@@ -75,6 +77,16 @@ pub fn traced_source(schedule: &Verified, protocol: Protocol) -> String {
 /// A cubin for architecture `sm`, through the cache.
 pub fn compile(source: &str, sm: u32, settings: &Settings) -> Result<Vec<u8>, Error> {
     Ok(compiler(settings).cubin(source, sm)?)
+}
+
+/// Loads NVRTC, and gives its major and minor version.
+pub fn nvrtc_version(settings: &Settings) -> Result<(i32, i32), Error> {
+    Ok(compiler(settings).load()?)
+}
+
+/// What `rank` could choose from for a call, if no schedule were loaded.
+pub fn freedom(rank: &Communicator, call: &Call) -> Result<Freedom, Error> {
+    rank.world.selector.freedom(call)
 }
 
 /// PTX for architecture `sm`.

@@ -229,6 +229,7 @@ fn a_config_file_lists_paths_sizes_and_protocols() {
         path: path.into(),
         sizes: SizeRange { min, max },
         protocol,
+        ..ConfigEntry::default()
     };
     let expected = [
         entry("a & b.xml", 16, Some(63), Some(Protocol::Ll128)),
@@ -236,6 +237,10 @@ fn a_config_file_lists_paths_sizes_and_protocols() {
         entry("e.xml", 0, None, None),
     ];
     assert_eq!(xml::read_config(text).unwrap(), expected);
+    assert_eq!(
+        xml::read_config(&xml::write_config(&expected)).unwrap(),
+        expected
+    );
 }
 
 #[test]

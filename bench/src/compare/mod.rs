@@ -1,6 +1,9 @@
-//! The `compare` command: one sweep through oxccl and stock NCCL.
+//! The `compare` command: one sweep through oxccl and stock NCCL, or through several schedules.
 
+mod chart;
+mod page;
 mod rivals;
+mod schedules;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -13,6 +16,7 @@ use clap::Args;
 use oxccl::{Collective, Settings};
 use serde_json::{Map, json};
 
+use self::page::Page;
 use self::rivals::Rivals;
 use crate::Status;
 use crate::job::Operation;
@@ -31,6 +35,9 @@ const ROUNDS: usize = 5;
 pub struct CompareOptions {
     #[command(flatten)]
     shared: Options,
+    /// Also write a page with charts, which needs nothing but a browser
+    #[arg(long, value_name = "PAGE")]
+    html: Option<PathBuf>,
     /// Stock NCCL's library, or its folder [default: the loader's, or else a pip wheel's]
     #[arg(long, value_name = "PATH", help_heading = "NCCL")]
     nccl: Option<PathBuf>,
@@ -42,12 +49,15 @@ pub struct CompareOptions {
 pub fn run(compare: &CompareOptions) -> Result<Status> {
     let options = &compare.shared;
     ensure!(
-        options.backend != Backend::Host,
-        "compare cannot use --backend host: NCCL runs only on GPUs"
-    );
-    ensure!(
         options.operation != Operation::Collective(Collective::Custom),
-        "NCCL cannot run a custom schedule; `oxccl bench` can"
+        "a custom schedule has no rival that computes the same; `oxccl bench` runs it"
+    );
+    if options.schedules.len() > 1 {
+        return schedules::run(compare);
+    }
+    ensure!(
+        options.backend != Backend::Host,
+        "NCCL runs only on GPUs: with --backend host, compare needs several --schedule flags"
     );
     let mut sweep = Sweep::new(options, Settings::from_env()?)?;
     let gpus = Gpus::open(&sweep)
@@ -58,6 +68,7 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
         (gpus, api) => (gpus?, api?),
     };
     nccl::ensure_usable(&api, &gpus)?;
+    let mut page = Page::new(compare.html.as_deref())?;
 
     // Both libraries get the same buffers, and NCCL's windows need its own.
     let has_windows = options.register == 2 || (compare.best && api.register_window.is_some());
@@ -76,8 +87,16 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
     let outcome = describe(&api, &variables, &mut report).and_then(|()| {
         let machine = rig.machine.gpu().context("NCCL runs only on GPUs")?;
         let mut rivals = Rivals::new(&api, machine, &sweep, compare.best)?;
-        table::print(&mut rig, &mut ours, &mut rivals, compare.best, &mut report)
+        table::print(
+            &mut rig,
+            &mut ours,
+            &mut rivals,
+            compare.best,
+            &mut report,
+            &mut page,
+        )
     });
+    let outcome = page.finish(&report.json, outcome);
     report.finish(&rig, &ours, outcome)
 }
 

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
+use super::page::{Page, way};
 use super::rivals::Rivals;
 use crate::Status;
 use crate::job::Job;
@@ -18,9 +19,9 @@ struct Duel {
     best: (Cell, String),
 }
 
-/// NCCL's time over ours, across rows.
+/// One contestant's time over another's, across rows.
 #[derive(Clone, Default)]
-struct Ratios {
+pub struct Ratios {
     log_sum: f64,
     count: u32,
     losses: u32,
@@ -28,7 +29,7 @@ struct Ratios {
 }
 
 impl Ratios {
-    fn add(&mut self, ratio: f64) {
+    pub fn add(&mut self, ratio: f64) {
         self.log_sum += ratio.ln();
         self.count += 1;
         self.losses += u32::from(ratio < 1.0);
@@ -36,7 +37,7 @@ impl Ratios {
     }
 
     /// Prints a line and returns the same as JSON, unless there was no row.
-    fn print(&self, rival: &str, placement: &str) -> Result<Value> {
+    pub fn print(&self, [rival, ours]: [&str; 2], placement: &str) -> Result<Value> {
         let Self {
             count,
             losses,
@@ -48,7 +49,7 @@ impl Ratios {
         };
         let mean = (self.log_sum / f64::from(count)).exp();
         say!(
-            "# Geometric mean of {rival} / oxccl, {}: {mean:.2}; lowest {lowest:.2}; oxccl is slower in {losses} of {count} rows",
+            "# Geometric mean of {rival} / {ours}, {}: {mean:.2}; lowest {lowest:.2}; {ours} is slower in {losses} of {count} rows",
             placement.replace('_', " "),
         )?;
         Ok(json!({ "ratio": mean, "lowest": lowest, "losses": losses, "rows": count }))
@@ -62,6 +63,7 @@ pub fn print(
     rivals: &mut Rivals,
     best: bool,
     report: &mut Report,
+    page: &mut Page,
 ) -> Result<Status> {
     let sweep = rig.sweep;
     titles(report, best, sweep.options.cpu_time)?;
@@ -73,11 +75,15 @@ pub fn print(
             let duel = duel(rig, ours, rivals, &job)?;
             let (fastest, variant) = &duel.best;
             let [ratio, best_ratio] = [&duel.default, fastest].map(|nccl| nccl.time() / duel.ours.time());
-            let place = if job.in_place() { "in" } else { "out" };
-            let mut text = format!("  {place:>5}{}{}  {}", columns(&duel.ours), columns(&duel.default), fitted(ratio, 6));
+            let place = job.place();
+            let mut text = format!("  {place:>5}{}{}  {}", duel.ours.columns(), duel.default.columns(), fitted(ratio, 6));
             let mut json = json!({ "oxccl": duel.ours.json(&job), "nccl": duel.default.json(&job), "ratio": ratio });
+            let choice = &row.choices[index];
+            page.add(&job, 0, "oxccl", &duel.ours, format!("{}, {}", choice.algorithm, way(choice)));
+            page.add(&job, 1, "NCCL", &duel.default, "its own choice".into());
             if best {
-                text += &format!("{}  {}  {variant:>11}", columns(fastest), fitted(best_ratio, 6));
+                page.add(&job, 2, "NCCL at its best", fastest, variant.clone());
+                text += &format!("{}  {}  {variant:>11}", fastest.columns(), fitted(best_ratio, 6));
                 json["nccl_best"] = fastest.json(&job);
                 json["best_ratio"] = json!(best_ratio);
                 json["best_variant"] = json!(variant);
@@ -103,7 +109,7 @@ pub fn print(
     for (index, (rival, name)) in against.into_iter().enumerate().take(1 + usize::from(best)) {
         let mut json = Map::new();
         for (key, ratios) in &means {
-            json.insert((*key).into(), ratios[index].print(rival, key)?);
+            json.insert((*key).into(), ratios[index].print([rival, "oxccl"], key)?);
         }
         report.json[name] = json.into();
     }
@@ -143,22 +149,10 @@ fn duel(rig: &mut Rig, ours: &mut Ours, rivals: &mut Rivals, job: &Job) -> Resul
     })
 }
 
-fn group(time: &str, spread: &str, wrong: &str) -> String {
-    format!("  {time:>8}  {spread:>6}  {wrong:>6}")
-}
-
-fn columns(cell: &Cell) -> String {
-    group(
-        &fitted(cell.time(), 8),
-        &fitted(cell.spread(), 6),
-        &cell.wrong_text(),
-    )
-}
-
 fn titles(report: &Report, best: bool, cpu_time: bool) -> Result<()> {
-    let names = |library| group(library, "spread", "#wrong");
+    let names = Cell::titles;
     let mut titles = format!("  place{}{}   ratio", names("oxccl"), names("NCCL"));
-    let unit = group("(us)", "(%)", "");
+    let unit = Cell::units();
     let mut units = format!("{:7}{unit}{unit}", "");
     if best {
         titles += &format!("{}   ratio      variant", names("best"));

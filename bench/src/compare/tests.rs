@@ -50,7 +50,7 @@ impl Library for StandIn {
     }
 }
 
-fn compare(default: Flaw, variants: &[(&str, Flaw)]) -> (Status, Value) {
+fn compare(default: Flaw, variants: &[(&str, Flaw)]) -> (Status, Value, String) {
     let file = tempfile::NamedTempFile::new().unwrap();
     let words = "oxccl compare all_reduce -g 2 --sizes 64,4K -n 2 -J".split(' ');
     let Command::Compare(options) = Command::parse_from(words.chain(file.path().to_str())) else {
@@ -71,17 +71,22 @@ fn compare(default: Flaw, variants: &[(&str, Flaw)]) -> (Status, Value) {
         refused: Vec::new(),
     };
     let mut report = Report::begin(&rig, &ours).unwrap();
+    let html = tempfile::NamedTempFile::new().unwrap();
+    let mut page = Page::new(Some(html.path())).unwrap();
     let outcome = table::print(
         &mut rig,
         &mut ours,
         &mut rivals,
         !variants.is_empty(),
         &mut report,
+        &mut page,
     );
+    let outcome = page.finish(&report.json, outcome);
     let status = report.finish(&rig, &ours, outcome).unwrap();
     (
         status,
         serde_json::from_slice(&fs::read(file.path()).unwrap()).unwrap(),
+        fs::read_to_string(html.path()).unwrap(),
     )
 }
 
@@ -91,9 +96,10 @@ fn number(value: &Value) -> f64 {
 
 #[test]
 fn a_wrong_value_is_charged_to_the_library_that_made_it() {
-    let (status, json) = compare(Flaw::Short, &[]);
+    let (status, json, page) = compare(Flaw::Short, &[]);
     assert_eq!(status, Status::WrongValues);
     assert_eq!(json["out_of_bounds"]["count"], 4);
+    assert_eq!(page.matches("its own choice: 2 wrong elements").count(), 4);
     for placement in ["out_of_place", "in_place"] {
         let cell = &json["results"][1][placement];
         assert_eq!(cell["oxccl"]["nwrong"], 0);
@@ -103,7 +109,7 @@ fn a_wrong_value_is_charged_to_the_library_that_made_it() {
 
 #[test]
 fn ratios_and_means_follow_from_the_times_and_a_refusal_is_reported() {
-    let (status, json) = compare(
+    let (status, json, page) = compare(
         Flaw::Slow,
         &[("picky", Flaw::Refuses), ("plain", Flaw::None)],
     );
@@ -112,6 +118,7 @@ fn ratios_and_means_follow_from_the_times_and_a_refusal_is_reported() {
         json["refused_variants"],
         json!(["picky, from 64 bytes on: no such algorithm"])
     );
+    assert_eq!(page.matches("<title>NCCL at its best, 4 KiB").count(), 4);
     let mut product = 1.0;
     for row in json["results"].as_array().unwrap() {
         let cell = &row["in_place"];

@@ -28,7 +28,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    fn open(ordinal: usize) -> Result<Self> {
+    pub fn open(ordinal: usize) -> Result<Self> {
         let context = CudaContext::new(ordinal)?;
         let (major, minor) = context.compute_capability()?;
         let attribute = |attribute| context.attribute(attribute);

@@ -71,6 +71,13 @@ pub enum Machine {
 }
 
 impl Machine {
+    /// Opens the backend that the flags ask for, and allocates as they say.
+    pub fn open(sweep: &mut Sweep) -> Result<Self> {
+        let options = sweep.options.clone();
+        let allocate = |context: &_, bytes| gpu::allocate(&options, context, bytes);
+        Self::new(Devices::open(options.backend, sweep)?, sweep, &allocate)
+    }
+
     /// Allocates for the largest row of `sweep`, after leaving out those that do not fit.
     pub fn new(devices: Devices, sweep: &mut Sweep, allocate: Allocator) -> Result<Self> {
         sweep.fit(&devices)?;

@@ -64,7 +64,13 @@ pub struct Api {
 impl Api {
     /// Loads the library at or in `path`; without one, the loader's, or else a pip wheel's.
     pub fn find(path: Option<&Path>) -> Result<Self> {
-        let found = match path {
+        Self::search(path)
+            .map_err(|error| anyhow!("compare needs stock NCCL: {error:#}; {HOW_TO_GET}"))
+    }
+
+    /// As [`Self::find`], with no advice in the error.
+    pub fn search(path: Option<&Path>) -> Result<Self> {
+        match path {
             Some(folder) if folder.is_dir() => Self::load(&folder.join(FILE_NAME)),
             // The loader would search for a bare name.
             Some(file) => Self::load(&Path::new(".").join(file)),
@@ -74,8 +80,7 @@ impl Api {
                     Err(error.context("python3 has no NCCL wheel, and the loader has no library"))
                 }
             }),
-        };
-        found.map_err(|error| anyhow!("compare needs stock NCCL: {error:#}; {HOW_TO_GET}"))
+        }
     }
 
     fn load(path: &Path) -> Result<Self> {

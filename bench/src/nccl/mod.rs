@@ -12,7 +12,7 @@ use std::ptr;
 use anyhow::{Result, bail, ensure};
 use oxccl::{Collective, DataType, ReduceOp, Scalar};
 
-pub use self::api::Api;
+pub use self::api::{Api, HOW_TO_GET};
 use self::api::{Comm, UniqueId};
 use crate::job::{Job, Operation};
 use crate::library::{Arguments, Library};
@@ -41,7 +41,7 @@ pub fn ensure_usable(api: &Api, gpus: &Gpus) -> Result<()> {
         gpus.sharing(),
         api.path.display(),
         api.version_text(),
-        api::HOW_TO_GET,
+        HOW_TO_GET,
     );
     Ok(())
 }

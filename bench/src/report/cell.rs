@@ -45,9 +45,33 @@ impl Cell {
 
     /// The slowest round less the fastest, in percent of the median.
     pub fn spread(&self) -> f64 {
-        let slowest = self.rounds.iter().copied().fold(f64::MIN, f64::max);
-        let fastest = self.rounds.iter().copied().fold(f64::MAX, f64::min);
-        100.0 * (slowest - fastest) / self.time()
+        100.0 * (self.slowest() - self.fastest()) / self.time()
+    }
+
+    pub fn slowest(&self) -> f64 {
+        self.rounds.iter().copied().fold(f64::MIN, f64::max)
+    }
+
+    pub fn fastest(&self) -> f64 {
+        self.rounds.iter().copied().fold(f64::MAX, f64::min)
+    }
+
+    /// Its time, spread and wrong elements, for a table that sets several cells side by side.
+    pub fn columns(&self) -> String {
+        group(
+            &fitted(self.time(), 8),
+            &fitted(self.spread(), 6),
+            &self.wrong_text(),
+        )
+    }
+
+    /// The titles of those columns.
+    pub fn titles(name: &str) -> String {
+        group(name, "spread", "#wrong")
+    }
+
+    pub fn units() -> String {
+        group("(us)", "(%)", "")
     }
 
     pub fn bandwidths(&self, job: &Job) -> (f64, f64) {
@@ -71,6 +95,10 @@ impl Cell {
             "spread_percent": self.spread(),
         })
     }
+}
+
+fn group(time: &str, spread: &str, wrong: &str) -> String {
+    format!("  {time:>8}  {spread:>6}  {wrong:>6}")
 }
 
 fn median(values: &[f64]) -> f64 {

@@ -96,7 +96,7 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         "rounds": rig.rounds,
         "max_batch_bytes": rig.max_batch_bytes,
         "same_buffers": options.same_buffers,
-        "schedule": options.schedule.as_ref().map(|path| path.display().to_string()),
+        "schedule": options.schedules.first().map(|path| path.display().to_string()),
         "literal": sweep.settings.literal,
         "backend": backend,
         "links": links,
@@ -168,7 +168,7 @@ fn notices(rig: &Rig, uses_host_memory: bool) -> Vec<String> {
             "{processes} processes with one rank each: a time is the {time}"
         ));
     }
-    if let Some(path) = &options.schedule {
+    for path in &options.schedules {
         notices.push(format!("Schedule at every size: {}", path.display()));
     }
     if sweep.settings.literal {

@@ -197,6 +197,11 @@ impl Report {
         outcome
     }
 
+    /// For a run in which it is no news that schedules serve only some sizes.
+    pub fn forget_passed_over(&mut self) {
+        self.passed_over.clear();
+    }
+
     fn note_passed_over(&mut self, choice: &Choice, bytes: usize) {
         for passed in &choice.passed_over {
             let entry = self.passed_over.entry(passed.schedule.clone());

@@ -3,7 +3,7 @@
 mod drawing;
 mod facts;
 mod html;
-mod traffic;
+pub mod traffic;
 
 use std::path::{Path, PathBuf};
 

@@ -4,6 +4,7 @@ mod bench;
 mod browser;
 mod compare;
 mod convert;
+mod doctor;
 mod files;
 mod mpi_hosts;
 mod odd_input;
@@ -14,6 +15,7 @@ mod show;
 mod simulate;
 mod softroce;
 mod trace;
+mod tune;
 mod tutorial;
 
 use std::path::{Path, PathBuf};
@@ -109,10 +111,26 @@ impl Shell {
 
 #[test]
 fn every_command_has_help_with_examples() {
-    for command in [
-        "bench", "compare", "run", "check", "gen", "emit", "show", "convert",
-    ] {
+    let overview = Shell::new().ok("--help");
+    let (_, commands) = overview.split_once("Commands:\n").unwrap();
+    let commands = commands
+        .lines()
+        .map_while(|line| line.split_whitespace().next());
+    let commands: Vec<_> = commands.filter(|&command| command != "help").collect();
+    assert!(commands.contains(&"tune") && overview.contains("Examples:"));
+    for command in commands {
         let help = Shell::new().ok(&format!("{command} --help"));
         assert!(help.contains(&format!("\n  oxccl {command} ")), "{help}");
     }
+}
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let script = r#"
+        source <(oxccl completions bash)
+        COMP_WORDS=(oxccl tu); COMP_CWORD=1; _oxccl oxccl tu oxccl
+        echo "${COMPREPLY[@]}"
+        COMP_WORDS=(oxccl compare --ht); COMP_CWORD=2; _oxccl oxccl --ht compare
+        echo "${COMPREPLY[@]}""#;
+    assert_eq!(Shell::new().script(script).stdout, "tune\n--html\n");
 }

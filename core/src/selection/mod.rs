@@ -2,6 +2,7 @@
 //!
 //! The choice rests on the collective, size, root and links alone, so all ranks choose alike.
 
+mod pins;
 mod tuning;
 
 use std::collections::HashMap;
@@ -14,10 +15,12 @@ use oxccl_transports::Mesh;
 use oxccl_transports::link::LinkLayout;
 use oxccl_transports::topology::Topology;
 
-use crate::catalog::Loaded;
+use crate::catalog::{Loaded, Pin};
 use crate::fabric::Fabric;
 use crate::map::Map;
 use crate::{Call, Collective, Error, Family, Protocol, Settings, lock};
+
+pub use pins::Freedom;
 
 /// What serves a call.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,6 +64,7 @@ pub(crate) struct Candidate {
     pub(crate) plan: Plan,
     /// The protocol and block count that its author chose.
     written: (Protocol, u32),
+    pin: Option<Pin>,
     /// What it puts on the wires when staged, and when direct.
     loads: [OnceLock<Load>; 2],
 }
@@ -70,6 +74,7 @@ impl Candidate {
         name: String,
         verified: &Verified,
         protocol: Protocol,
+        pin: Option<Pin>,
         settings: &Settings,
     ) -> Arc<Self> {
         let mut plan = Plan::new(verified, settings.literal);
@@ -85,6 +90,7 @@ impl Candidate {
             name,
             plan,
             written: (protocol, blocks as u32),
+            pin,
             loads: Default::default(),
         })
     }
@@ -136,6 +142,7 @@ impl Selector {
                     name.clone(),
                     &loaded.schedule,
                     loaded.protocol.into(),
+                    loaded.pin,
                     settings,
                 ))
             } else {
@@ -190,6 +197,7 @@ impl Selector {
         }
         if mesh.local_ranks().contains(&0) {
             log::info!(target: "oxccl::init", "rings follow {:?}, node by node", self.map.nodes.members());
+            self.warn_of_loose_pins();
         }
     }
 
@@ -254,7 +262,12 @@ impl Selector {
     }
 
     fn built_ins(&self, call: &Call) -> Result<Vec<Arc<Candidate>>, Error> {
-        let collective = call.collective;
+        (self.algorithms(call.collective).into_iter())
+            .map(|algorithm| self.built_in(algorithm, call))
+            .collect()
+    }
+
+    fn algorithms(&self, collective: Collective) -> Vec<Algorithm> {
         let allowed = |algorithm: &Algorithm| {
             self.settings
                 .algorithms
@@ -274,17 +287,10 @@ impl Selector {
         if algorithms.len() > 1 && !self.map.nodes.have_two_levels() {
             algorithms.retain(|&algorithm| algorithm != Algorithm::Hierarchical);
         }
-        (algorithms.into_iter())
-            .map(|algorithm| self.built_in(algorithm, call))
-            .collect()
+        algorithms
     }
 
-    fn built_in(&self, algorithm: Algorithm, call: &Call) -> Result<Arc<Candidate>, Error> {
-        let mut built_ins = lock(&self.built_ins);
-        let key = (algorithm, call.collective, call.root);
-        if let Some(candidate) = built_ins.get(&key) {
-            return Ok(candidate.clone());
-        }
+    fn generate(&self, algorithm: Algorithm, call: &Call) -> Result<Verified, Error> {
         let request = Request {
             collective: call.collective,
             ranks: self.ranks as u32,
@@ -297,10 +303,24 @@ impl Selector {
         let schedule = algorithm
             .generate_on(&request, &self.map.nodes)
             .map_err(|error| failed(error.to_string()))?;
-        let protocol = schedule.protocol.into();
-        let verified = verify(schedule).map_err(|refusal| failed(refusal.to_string()))?;
-        let candidate =
-            Candidate::new(algorithm.name().into(), &verified, protocol, &self.settings);
+        verify(schedule).map_err(|refusal| failed(refusal.to_string()))
+    }
+
+    fn built_in(&self, algorithm: Algorithm, call: &Call) -> Result<Arc<Candidate>, Error> {
+        let mut built_ins = lock(&self.built_ins);
+        let key = (algorithm, call.collective, call.root);
+        if let Some(candidate) = built_ins.get(&key) {
+            return Ok(candidate.clone());
+        }
+        let verified = self.generate(algorithm, call)?;
+        let protocol = verified.schedule().protocol.into();
+        let candidate = Candidate::new(
+            algorithm.name().into(),
+            &verified,
+            protocol,
+            None,
+            &self.settings,
+        );
         Ok(built_ins.entry(key).or_insert(candidate).clone())
     }
 

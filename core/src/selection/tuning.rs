@@ -9,7 +9,7 @@ use super::{Candidate, Selection, Selector};
 use crate::{Call, Collective, Protocol};
 
 impl Selector {
-    fn protocols(&self, candidate: &Candidate, collective: Collective) -> Vec<Protocol> {
+    pub(super) fn protocols(&self, candidate: &Candidate, collective: Collective) -> Vec<Protocol> {
         let usable = |protocol: &Protocol| {
             self.settings.protocols.allows(collective, *protocol)
                 && self.fabric.offers(*protocol)
@@ -23,7 +23,7 @@ impl Selector {
         }
     }
 
-    fn block_counts(&self, candidate: &Candidate) -> Vec<u32> {
+    pub(super) fn block_counts(&self, candidate: &Candidate) -> Vec<u32> {
         let most = self.layout.block_count;
         let fewest = self.settings.min_blocks.unwrap_or(1).clamp(1, most);
         if self.settings.literal {
@@ -64,7 +64,12 @@ impl Selector {
         let plan = &candidate.plan;
         let extent = plan.extent(call.count, call.data_type)?;
         let best_cut = |protocol, blocks| self.best_cut(candidate, &extent, protocol, blocks);
-        let block_counts = self.block_counts(candidate);
+        let pin = (self.pin(candidate, &protocols))
+            .filter(|&(protocol, blocks)| best_cut(protocol, blocks).is_some());
+        let (protocols, block_counts) = match pin {
+            Some((protocol, blocks)) => (vec![protocol], vec![blocks]),
+            None => (protocols, self.block_counts(candidate)),
+        };
         let (microseconds, cut) = protocols
             .into_iter()
             .flat_map(|protocol| {

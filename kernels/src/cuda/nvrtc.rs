@@ -74,7 +74,7 @@ impl Compiler {
     }
 
     /// Loads NVRTC once for the process, and returns its version.
-    fn load(&self) -> Result<(i32, i32), Error> {
+    pub fn load(&self) -> Result<(i32, i32), Error> {
         static VERSION: Mutex<Option<(i32, i32)>> = Mutex::new(None);
         let mut version = VERSION
             .lock()

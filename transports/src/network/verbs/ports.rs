@@ -34,7 +34,7 @@ pub struct Gid {
 }
 
 /// One port of an RDMA device.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct RdmaPort {
     /// The device's name.

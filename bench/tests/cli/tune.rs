@@ -1,0 +1,89 @@
+//! `tune`, and how the library follows what it writes.
+
+use std::fs;
+
+use crate::bench::rows;
+use crate::processes::{together, torchrun};
+use crate::{SWAP, Shell};
+
+/// The algorithm, protocol and blocks of each row.
+fn what_ran(table: &str) -> Vec<String> {
+    let rows = rows(table).into_iter();
+    rows.map(|row| row[row.len() - 3..].join(" ")).collect()
+}
+
+/// A shell whose config file is one that release 0.1 wrote, which every later one must follow.
+fn with_old_config() -> Shell {
+    let shell = Shell::new().with("MSCCL_CONFIG", "old/config.xml");
+    fs::create_dir(shell.path("old")).unwrap();
+    shell.write("old/config.xml", include_str!("fixtures/tuned.xml"));
+    shell.write("old/swap.xml", SWAP);
+    shell.write("swap.xml", "not the one beside the config file");
+    shell
+}
+
+#[test]
+fn the_library_follows_schedule_protocol_and_blocks_by_size() {
+    let bench = "bench all_gather -g 2 --sizes 64K,512K,2M,4M -n 1 --placement out";
+    let ran = what_ran(&with_old_config().ok(bench));
+    let pinned = ["swap.xml LL128 1", "swap.xml LL 2", "swap.xml Direct 3"];
+    assert_eq!(ran[..3], pinned);
+    assert!(!ran[3].starts_with("swap.xml"));
+
+    let narrowed = with_old_config().with("NCCL_PROTO", "LL");
+    let outcome = narrowed.with("NCCL_MAX_CTAS", "1").run(bench);
+    assert_eq!(what_ran(&outcome.stdout)[..3], ["swap.xml LL 1"; 3]);
+    assert_eq!(outcome.stderr.matches("rule out").count(), 3);
+}
+
+#[test]
+fn what_is_written_is_what_was_last_measured_and_no_slower() {
+    let shell = Shell::new().with("NCCL_MAX_CTAS", "2");
+    let sweep = "all_gather --sizes 1K,32K,256K -n 2 --placement out";
+    let table = shell.ok(&format!("tune {sweep} swap.xml --rounds 3"));
+    for row in rows(&table) {
+        let (wrong, gain, algorithm) = (row[11], row[12], row[13]);
+        assert_eq!(wrong, "0");
+        assert_eq!(gain == "same", !algorithm.ends_with(".xml"), "{table}");
+        assert!(
+            gain == "same" || gain.parse::<f64>().unwrap() >= 1.0,
+            "{table}"
+        );
+    }
+    fs::rename(shell.path("tuned"), shell.path("moved")).unwrap();
+    let shell = shell.with("MSCCL_CONFIG", "moved/config.xml");
+    let bench = shell.ok(&format!("bench {sweep} -g 2"));
+    assert_eq!(
+        (what_ran(&bench), rows(&table).len()),
+        (what_ran(&table), 3)
+    );
+}
+
+#[test]
+fn processes_tune_together_and_only_the_first_writes() {
+    let shells = [0, 1].map(|rank| torchrun("tune", rank, 2).with("NCCL_MAX_CTAS", "1"));
+    let outcomes = together(&shells, |_| "tune reduce -r 1 --sizes 4K -n 2 --rounds 1");
+    for (rank, outcome) in outcomes.iter().enumerate() {
+        assert_eq!(outcome.status, 0, "{}", outcome.stderr);
+        assert_eq!(shells[rank].path("tuned/config.xml").exists(), rank == 0);
+    }
+}
+
+#[test]
+fn requests_that_cannot_be_tuned_are_refused() {
+    let shell = Shell::new();
+    for (arguments, words) in [
+        ("sendrecv", "no built-in algorithm"),
+        ("all_reduce -d all", "one type"),
+        ("all_reduce -N 0", "leave out -N"),
+        ("all_gather -g 2 --sizes 8", "too small"),
+        ("all_reduce swap.xml", "is a schedule for all_gather"),
+        ("all_gather swap.xml -g 3", "is for 2 ranks"),
+        ("all_gather --schedule swap.xml", "plain arguments"),
+        ("all_gather --folder swap.xml/below", "cannot create"),
+    ] {
+        shell.fails(&format!("tune {arguments}"), 1, words);
+    }
+    let shell = shell.with("NCCL_ALGO", "Ring");
+    shell.fails("tune all_reduce", 1, "leaves out MSCCL");
+}

@@ -1,0 +1,57 @@
+//! Protocols and block counts that a config file fixes, in place of the cost model.
+
+use oxccl_algorithms::Schedule;
+
+use super::{Candidate, Selector};
+use crate::catalog::Pin;
+use crate::{Call, Error, Protocol};
+
+/// What there is to choose from for a collective.
+#[derive(Default)]
+pub struct Freedom {
+    /// The allowed built-ins by name, laid out for these ranks.
+    pub built_ins: Vec<(String, Schedule)>,
+    /// The protocols that the links and the settings allow.
+    pub protocols: Vec<Protocol>,
+    /// The block counts that the cost model would weigh.
+    pub blocks: Vec<u32>,
+}
+
+impl Selector {
+    /// A candidate's pin within the block limits, if its protocol is among `protocols`.
+    pub(super) fn pin(&self, candidate: &Candidate, protocols: &[Protocol]) -> Option<Pin> {
+        let (protocol, blocks) = candidate.pin.filter(|pin| protocols.contains(&pin.0))?;
+        let fewest = self.settings.min_blocks.unwrap_or(1);
+        Some((protocol, blocks.max(fewest).min(self.layout.block_count)))
+    }
+
+    pub(super) fn warn_of_loose_pins(&self) {
+        for offer in &self.offers {
+            if let Ok(candidate) = &offer.candidate
+                && let Some((protocol, blocks)) = candidate.pin
+                && self.pin(candidate, &self.protocols(candidate, offer.collective))
+                    != candidate.pin
+            {
+                log::warn!(target: "oxccl::tuning", "MSCCL_CONFIG asks for {} with {protocol} on {blocks} blocks, which these links or settings rule out", offer.name);
+            }
+        }
+    }
+
+    pub(crate) fn freedom(&self, call: &Call) -> Result<Freedom, Error> {
+        let mut freedom = Freedom::default();
+        for algorithm in self.algorithms(call.collective) {
+            let schedule = self.generate(algorithm, call)?.schedule().clone();
+            freedom.built_ins.push((algorithm.name().into(), schedule));
+            let candidate = self.built_in(algorithm, call)?;
+            freedom
+                .protocols
+                .extend(self.protocols(&candidate, call.collective));
+            freedom.blocks.extend(self.block_counts(&candidate));
+        }
+        let is_usable = |protocol: &Protocol| freedom.protocols.contains(protocol);
+        freedom.protocols = Protocol::ALL.into_iter().filter(is_usable).collect();
+        freedom.blocks.sort_unstable();
+        freedom.blocks.dedup();
+        Ok(freedom)
+    }
+}
