@@ -158,7 +158,7 @@ impl Reader {
                         .then_some(())
                         .ok_or_else(nonsense)?;
                 }
-                (None, [kind @ 2.., number, length @ 0..=MAX_NOTICE_BYTES]) => {
+                (None, [kind @ (2..), number, length @ 0..=MAX_NOTICE_BYTES]) => {
                     let Some((body, tail)) = tail.split_at_checked(length as usize) else {
                         return Ok(rest.len());
                     };
