@@ -71,6 +71,7 @@ impl Simulation {
             schedule.root().map_or(0, Rank::index),
         );
         let loaded = Loaded {
+            pin: None,
             name: "schedule".into(),
             sizes: SizeRange::default(),
             protocol: schedule.schedule().protocol,
