@@ -47,20 +47,15 @@ static GPU: LazyLock<Gpu> = LazyLock::new(|| {
     }
 });
 
-/// Waits until no other test uses the GPU, here or through processes of its own.
-pub(crate) fn gpu_turn() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Deadlines that have passed in tests which expected none.
 static HANGS: AtomicUsize = AtomicUsize::new(0);
 
 impl Backend {
     /// Waits until no other test uses the GPU: ranks of two teams could keep each other off it.
     pub(crate) fn take_turn(self) -> Option<MutexGuard<'static, ()>> {
+        static TURN: Mutex<()> = Mutex::new(());
         (self == Self::Gpu).then(|| {
-            let turn = gpu_turn();
+            let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
             GPU.context.bind_to_thread().unwrap();
             turn
         })

@@ -74,7 +74,6 @@ pub fn in_processes(
         .collect::<Vec<_>>()
         .join(" ");
     let test = std::thread::current().name().unwrap().to_owned();
-    let _turn = test.contains("gpu").then(crate::backend::gpu_turn);
     let start = |rank| {
         Command::new(env::current_exe().unwrap())
             .args([&test, "--exact", "--nocapture", "--include-ignored"])

@@ -209,7 +209,8 @@ mod gpu {
             }
             mem_get_info().unwrap().0
         };
-        let (before, after) = (free_after(5), free_after(100));
+        // The driver's own pools may grow at first.
+        let (before, after) = (free_after(100), free_after(100));
         assert!(after >= before, "{before} bytes were free, and {after} are");
     }
 }
