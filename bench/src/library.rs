@@ -1,8 +1,10 @@
 //! What is measured: a collective library with its ranks in this process, driven by one thread.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use oxccl::cudarc::driver::CudaStream;
 use oxccl::cudarc::driver::sys::CUstream;
 use oxccl::{Call, Choice, Collective, Communicator, Direction, Settings, Transfer, UniqueId};
 
@@ -42,7 +44,8 @@ pub struct Ours {
     pub ranks: Vec<Communicator>,
     /// How long it took to create the communicators, which includes verifying schedules.
     pub creation: Duration,
-    on_host: bool,
+    /// After the ranks, whose end needs them alive. The host backend has none.
+    streams: Vec<Arc<CudaStream>>,
 }
 
 impl Ours {
@@ -68,7 +71,7 @@ impl Ours {
         Ok(Self {
             ranks,
             creation: start.elapsed(),
-            on_host: machine.gpu().is_none(),
+            streams: (machine.gpu()).map_or(Vec::new(), |gpu| gpu.memory.streams.clone()),
         })
     }
 
@@ -122,7 +125,7 @@ impl Library for Ours {
 
     fn status(&mut self) -> Result<()> {
         for rank in &mut self.ranks {
-            if self.on_host {
+            if self.streams.is_empty() {
                 rank.synchronize()
             } else {
                 rank.status()
