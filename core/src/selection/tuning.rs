@@ -8,6 +8,10 @@ use oxccl_kernels::{Cut, Extent};
 use super::{Candidate, Selection, Selector};
 use crate::{Call, Collective, Protocol};
 
+/// Training makes staged calls between processes beside its own kernels, which cannot use an SM that a
+/// waiting block holds. So those calls take at most this many, and at most half of the rank's.
+const STAGED_BLOCKS: u32 = 32;
+
 impl Selector {
     pub(super) fn protocols(&self, candidate: &Candidate, collective: Collective) -> Vec<Protocol> {
         let usable = |protocol: &Protocol| {
@@ -44,7 +48,12 @@ impl Selector {
 
     /// The way to run `candidate` that the cost model likes best.
     pub(super) fn fastest(&self, candidate: &Arc<Candidate>, call: &Call) -> Option<Selection> {
-        self.fastest_of(candidate, call, self.protocols(candidate, call.collective))
+        self.fastest_of(
+            candidate,
+            call,
+            self.protocols(candidate, call.collective),
+            u32::MAX,
+        )
     }
 
     /// The fastest staged way to run a selection's schedule, which reduces in the same order. If
@@ -52,14 +61,17 @@ impl Selector {
     pub(crate) fn staged(&self, selection: Selection, call: &Call) -> Selection {
         let mut protocols = self.protocols(&selection.candidate, call.collective);
         protocols.retain(|&protocol| protocol != Protocol::Direct);
-        (self.fastest_of(&selection.candidate, call, protocols)).unwrap_or(selection)
+        let blocks = STAGED_BLOCKS.min(self.fabric.multiprocessors() / 2);
+        (self.fastest_of(&selection.candidate, call, protocols, blocks)).unwrap_or(selection)
     }
 
+    /// It takes more than `usual_blocks` only if a setting or a file asks for them.
     fn fastest_of(
         &self,
         candidate: &Arc<Candidate>,
         call: &Call,
         protocols: Vec<Protocol>,
+        usual_blocks: u32,
     ) -> Option<Selection> {
         let plan = &candidate.plan;
         let extent = plan.extent(call.count, call.data_type)?;
@@ -68,7 +80,12 @@ impl Selector {
             .filter(|&(protocol, blocks)| best_cut(protocol, blocks).is_some());
         let (protocols, block_counts) = match pin {
             Some((protocol, blocks)) => (vec![protocol], vec![blocks]),
-            None => (protocols, self.block_counts(candidate)),
+            None => {
+                let mut counts = self.block_counts(candidate);
+                let most = usual_blocks.max(counts[0]);
+                counts.retain(|&blocks| blocks <= most);
+                (protocols, counts)
+            }
         };
         let (microseconds, cut) = protocols
             .into_iter()
