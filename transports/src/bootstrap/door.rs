@@ -22,7 +22,7 @@ const PAUSE_MILLISECONDS: u8 = 20;
 const VERSION_BYTES: usize = 64;
 const GREETING_BYTES: usize = 32 + 4 + 4 + 8 + 2 + VERSION_BYTES;
 /// The number changes with any message, and with the layout of any memory that ranks share.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 1)");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 2)");
 
 /// What a rank says first, behind the secret. Its form must never change, so that ranks of different
 /// versions can tell each other so.
@@ -81,9 +81,20 @@ pub(super) fn knock(
     address: SocketAddr,
     secret: Secret,
 ) -> Result<TcpStream, Error> {
-    let stream = TcpStream::connect_timeout(&address, seat.timeout).and_then(|mut stream| {
-        (stream.write_all(&seat.greeting(0).encode(secret))).map(|()| stream)
-    });
+    knock_with(seat, rank, address, secret, &[])
+}
+
+/// As [`knock`], with `more` in the same write as the greeting.
+pub(super) fn knock_with(
+    seat: Seat,
+    rank: usize,
+    address: SocketAddr,
+    secret: Secret,
+    more: &[u8],
+) -> Result<TcpStream, Error> {
+    let opening = [&seat.greeting(0).encode(secret), more].concat();
+    let stream = TcpStream::connect_timeout(&address, seat.timeout)
+        .and_then(|mut stream| (stream.write_all(&opening)).map(|()| stream));
     stream.map_err(refused(format!("reach rank {rank} at {address}")))
 }
 

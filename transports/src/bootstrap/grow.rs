@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use super::door::{Door, knock};
+use super::door::{Door, Greeting, knock};
 use super::tree::Tree;
 use super::{ANSWER_TIME, Deadline, Seat, Secret};
 use crate::Error;
@@ -22,23 +22,36 @@ pub fn tree_neighbours(rank: usize, ranks: usize) -> impl Iterator<Item = usize>
     (parent.into_iter()).chain(2 * rank + 1..ranks.min(2 * rank + 3))
 }
 
+type Arrivals = Result<Vec<(TcpStream, Greeting)>, Error>;
+
 /// Connects to our parent, and waits at `listener` for our children.
-///
-/// If that fails, the neighbours that are there are told why, or they would blame this rank.
 pub(super) fn grow(
     seat: Seat,
     secret: Secret,
     listener: TcpListener,
+    neighbours: Neighbours,
+) -> Result<Tree, Error> {
+    let mut door = Door::new(listener, secret)?;
+    let call = |rank, address| knock(seat, rank, address, secret);
+    grow_by(seat, call, move || door.admit(), neighbours)
+}
+
+/// Reaches our parent by `call`, and waits for our children among the `arrivals`.
+///
+/// If that fails, the neighbours that are there are told why, or they would blame this rank.
+pub(super) fn grow_by(
+    seat: Seat,
+    call: impl Fn(usize, SocketAddr) -> Result<TcpStream, Error>,
+    arrivals: impl FnMut() -> Arrivals,
     mut parents: Neighbours,
 ) -> Result<Tree, Error> {
     let (children, mut streams) = (parents.split_off(&seat.rank), BTreeMap::new());
     let reached = parents.into_iter().try_for_each(|(rank, address)| {
-        streams.insert(rank, knock(seat, rank, address, secret)?);
+        streams.insert(rank, call(rank, address)?);
         Ok(())
     });
     let patience = (reached.as_ref()).map_or(ANSWER_TIME, |()| seat.timeout);
-    let admitted = Door::new(listener, secret)
-        .and_then(|door| admit(door, children, Deadline::after(patience), &mut streams));
+    let admitted = admit(arrivals, children, Deadline::after(patience), &mut streams);
     let tree = Tree::new(seat, streams)?;
     let tell = |error: &Error| match error {
         Error::Lost(rank) => tree.lose(*rank),
@@ -49,14 +62,14 @@ pub(super) fn grow(
 }
 
 fn admit(
-    mut door: Door<TcpListener>,
+    mut arrivals: impl FnMut() -> Arrivals,
     mut missing: Neighbours,
     deadline: Deadline,
     streams: &mut BTreeMap<usize, TcpStream>,
 ) -> Result<(), Error> {
     let (mut next_probe, mut closed) = (Deadline::after(PROBE_PAUSE), None);
     while !missing.is_empty() {
-        for (stream, greeting) in door.admit()? {
+        for (stream, greeting) in arrivals()? {
             if missing.remove(&greeting.seat.rank).is_some() {
                 streams.insert(greeting.seat.rank, stream);
             }

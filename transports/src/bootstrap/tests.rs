@@ -304,3 +304,17 @@ fn a_rank_that_ends_or_talks_nonsense_while_the_tree_grows_is_named_by_all() {
         neighbours
     });
 }
+
+#[test]
+fn strangers_are_turned_away_ahead_of_a_shrink() {
+    let id = new_id();
+    meet(all(2), LONG, |seat| {
+        let standby = Standby::open(&Bootstrap::join(&id, seat).unwrap()).unwrap();
+        let connect = |_| TcpStream::connect(standby.contacts.addresses[seat.rank]).unwrap();
+        let strangers: Vec<_> = (0..140).map(connect).collect();
+        strangers[0].set_read_timeout(Some(LONG)).unwrap();
+        assert_eq!(strangers[0].peek(&mut [0]).unwrap(), 0);
+        let shrunk = standby.reunite(&[0, 1]).unwrap();
+        assert_eq!(shrunk.gather("to count", &seat.rank).unwrap(), [0, 1]);
+    });
+}
