@@ -210,3 +210,37 @@ mod gpu_no_mps {
         );
     }
 }
+
+#[test]
+fn failures_are_named_across_the_gaps_that_ranks_have_left() {
+    const KILLED: usize = 6;
+    let failed = in_processes(7, 3, |mut place| {
+        let patient = local_settings().timeout;
+        let [near, far, mut differing] = [Links::Host, Links::Tcp, Links::Tcp]
+            .map(|links| join(&mut place, Backend::Host, links, patient));
+        if place.rank < 3 {
+            // The four leaves of the tree remain, with no connection between them.
+            return;
+        }
+        if place.rank < 5 {
+            // Neighbours compare empty calls, and these two become neighbours.
+            thread::sleep(Duration::from_secs(3));
+            let setup = Setup::new(7, Source::BuiltIn(Algorithm::Ring), None);
+            let empty = [Collective::AllReduce, Collective::AllGather][place.rank - 3];
+            // It may hear of the other's call first, or only afterwards.
+            let trial = Case::new(empty, 0).trial(&setup, 1);
+            let _ = run_own_part_on(Backend::Host, &mut differing, vec![trial]);
+        }
+        let error = await_failure(&differing);
+        assert!(matches!(error, Error::Mismatch { .. }), "{error}");
+        if place.rank == KILLED {
+            // All have heard of the mismatch by then.
+            thread::sleep(Duration::from_secs(1));
+            raise(Signal::SIGKILL).unwrap();
+        }
+        for error in [&near, &far].map(await_failure) {
+            assert!(matches!(error, Error::Lost { rank: KILLED, .. }), "{error}");
+        }
+    });
+    assert!(matches!(failed[..], [(KILLED, _)]), "{failed:?}");
+}

@@ -186,7 +186,10 @@ fn communicators_leave_no_descriptors_or_mappings_behind() {
         for seed in 0..20 {
             all_reduce(&mut parent.split(Some(0), 0).unwrap().unwrap(), seed).unwrap();
         }
-        assert_eq!(held(), before);
+        let after = held();
+        // A rank that left sooner would close a connection that the others have counted.
+        all_reduce(&mut parent, 0).unwrap();
+        assert_eq!(after, before);
     });
     assert_eq!(failed, []);
 }

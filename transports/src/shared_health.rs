@@ -38,7 +38,7 @@ impl SharedHealth {
         let own = shared.clone();
         bootstrap.listen(move |from, notice| match notice {
             Notice::Lost => own.health().lose(from),
-            Notice::Left => own.health().set_presence(from, Presence::Left),
+            Notice::Left(_) => own.health().set_presence(from, Presence::Left),
             _ if near.contains(&from) => {}
             Notice::Testimony(words) => own.health().adopt(from, words),
             Notice::Calls(entries) => {

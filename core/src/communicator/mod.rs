@@ -47,11 +47,11 @@ pub struct Communicator {
     queues: Queues,
     shares_buffers: bool,
     tally: Tally,
-    /// For shrinking, if ranks are in other processes.
-    pub(crate) standby: Option<Standby>,
     /// The safe layer's latest streams, which the next call may have to wait for.
     pub(crate) streams: Vec<Arc<CudaStream>>,
     pub(crate) world: Arc<World>,
+    /// Where ranks in other processes call. After the world, which is in their tree until it ends.
+    pub(crate) standby: Option<Standby>,
 }
 
 /// Ends a communicator's waits from any thread.

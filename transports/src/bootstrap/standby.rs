@@ -1,4 +1,5 @@
-//! Lets some of a bootstrap's ranks meet again, without the others and without its tree.
+//! Lets some of a bootstrap's ranks meet again, without the others and without its tree, and lets
+//! them mend that tree.
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::mpsc::{self, Sender, TryRecvError};
@@ -9,6 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::door::{Door, Greeting, knock_with};
+use super::tree::Mender;
 use super::{ANSWER_TIME, Bootstrap, Seat, Secret, grow, listen, tree_neighbours, wire};
 use crate::{Error, lock, refused, spawn};
 
@@ -20,6 +22,8 @@ const PAUSE: Duration = Duration::from_millis(10);
 pub(super) enum Errand {
     /// To be our child among these ranks.
     Shrink(Vec<usize>),
+    /// To be our child in this tree, since its parent has left.
+    Mend,
 }
 
 /// Where each rank's standby listens, and for which secret.
@@ -65,10 +69,12 @@ impl Standby {
         };
         let (mut door, lobby) = (Door::new(listener, contacts.secret)?, Lobby::default());
         let ((open, closed), waiting) = (mpsc::channel(), lobby.clone());
+        let mender: Mender = bootstrap.tree.mend_through(contacts.clone());
         let serve = move || {
             while closed.try_recv() == Err(TryRecvError::Empty) {
                 for (errand, stream, greeting) in callers(&mut door) {
                     match errand {
+                        Errand::Mend => mender.adopt(greeting.seat.rank, stream),
                         Errand::Shrink(members) => lock(&waiting).push((members, stream, greeting)),
                     }
                 }

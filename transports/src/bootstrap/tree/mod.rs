@@ -1,15 +1,19 @@
 //! The ranks' tree of connections, and the threads that pass messages along it.
 
+mod mend;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{ErrorKind, Write};
 use std::net::{Shutdown, TcpStream};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub(super) use self::mend::Mender;
+use super::standby::Contacts;
 use super::{ANSWER_TIME, Deadline, LONG_WAIT, Seat, tree_neighbours, wire};
 use crate::{Entry, Error, lock, refused, spawn};
 
@@ -33,13 +37,16 @@ enum News {
     Failed(String),
     /// It runs, and asks who else does.
     RollCall,
+    /// It has taken up a connection that mends the tree. This goes no further.
+    Here,
     Notice(Notice),
 }
 
 /// News for a working communicator.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Notice {
-    Left,
+    /// It has bidden farewell, after this many gathers.
+    Left(u64),
     /// It has ended without a farewell.
     Lost,
     /// It has seen an abort, and this is its report.
@@ -57,26 +64,53 @@ struct State {
     /// By the parity of the round, then by rank.
     parts: [BTreeMap<usize, Value>; 2],
     failure: Option<Error>,
-    left: BTreeSet<usize>,
+    /// With how many gathers each had finished.
+    left: BTreeMap<usize, u64>,
     lost: Option<usize>,
     /// The ranks that have been heard from since something went wrong.
     answered: BTreeSet<usize>,
     /// Until when ranks that have seen an abort wait for each other's testimony.
     inquiry: Option<Deadline>,
     is_leaving: bool,
-    ended_readers: usize,
+    /// Those whose connections are open.
+    neighbours: Vec<Arc<Neighbour>>,
+    readers: Vec<JoinHandle<()>>,
+    contacts: Option<Contacts>,
+    listener: Option<Listener>,
+    /// The messages that a new neighbour must not miss.
+    history: Vec<Vec<u8>>,
 }
 
 struct Neighbour {
     rank: usize,
     stream: TcpStream,
     writing: Mutex<()>,
+    /// Whether the connection bridges a gap in the tree.
+    is_bridge: bool,
+}
+
+impl Neighbour {
+    fn new(
+        seat: Seat,
+        rank: usize,
+        stream: TcpStream,
+        is_bridge: bool,
+    ) -> Result<Arc<Self>, Error> {
+        (stream.set_nodelay(true))
+            .and_then(|()| stream.set_write_timeout(Some(seat.timeout)))
+            .map_err(refused("set up a socket"))?;
+        let writing = Mutex::new(());
+        Ok(Arc::new(Self {
+            rank,
+            stream,
+            writing,
+            is_bridge,
+        }))
+    }
 }
 
 struct Node {
     seat: Seat,
-    neighbours: Vec<Neighbour>,
-    listener: OnceLock<Listener>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -86,8 +120,25 @@ impl Node {
     fn spread(&self, message: Message, from: usize) -> Result<(), Error> {
         let bytes = wire::encode(&message).map_err(refused("encode a message"))?;
         let (Message(rank, news), own) = (message, self.seat.rank);
-        let goes_on = from == own || !matches!(news, News::Notice(Notice::Calls(_)));
-        for neighbour in (self.neighbours.iter()).filter(|other| goes_on && other.rank != from) {
+        let is_for = |other: &Neighbour| match news {
+            News::Here => false,
+            News::Notice(Notice::Calls(_)) => from == own,
+            // A gather that can still end well has passed the rank that left the gap.
+            News::Part { .. } => !other.is_bridge,
+            _ => true,
+        };
+        let mut state = lock(&self.state);
+        if let News::Failed(_)
+        | News::Notice(Notice::Left(_) | Notice::Lost | Notice::Testimony(_)) = news
+        {
+            if state.history.contains(&bytes) {
+                return Ok(());
+            }
+            state.history.push(bytes.clone());
+        }
+        let neighbours = state.neighbours.clone();
+        drop(state);
+        for neighbour in (neighbours.iter()).filter(|other| other.rank != from && is_for(other)) {
             let _writing = lock(&neighbour.writing);
             // Its reader finds out whether it has left or is lost.
             let _ = (&neighbour.stream).write_all(&bytes);
@@ -105,6 +156,7 @@ impl Node {
                 let failure = Error::Meeting(format!("rank {rank} failed: {reason}"));
                 state.failure.get_or_insert(failure);
             }
+            News::Here => {}
             News::RollCall => {
                 state.answered.insert(rank);
                 if state.answered.insert(own) {
@@ -114,7 +166,7 @@ impl Node {
             }
             News::Notice(notice) => {
                 state.note(rank, &notice);
-                self.listener.get().inspect(|listen| listen(rank, &notice));
+                (state.listener.as_ref()).inspect(|listen| listen(rank, &notice));
             }
         }
         self.changed.notify_all();
@@ -134,11 +186,14 @@ impl Node {
     /// Reads one neighbour until it leaves, ends or talks nonsense.
     fn read(&self, neighbour: &Neighbour) {
         let peer = neighbour.rank;
+        // Until a rank has taken a bridge up, it owes no farewell there.
+        let mut is_bound = !neighbour.is_bridge;
         let is_nonsense = loop {
             match wire::receive(&neighbour.stream) {
                 Ok(message) if self.is_sound(&message) => {
+                    is_bound = true;
                     let is_last =
-                        matches!(message.1, News::Notice(Notice::Left)) && message.0 == peer;
+                        matches!(message.1, News::Notice(Notice::Left(_))) && message.0 == peer;
                     let _ = self.spread(message, peer);
                     if is_last {
                         break None;
@@ -149,6 +204,7 @@ impl Node {
             }
         };
         let _ = neighbour.stream.shutdown(Shutdown::Both);
+        let is_nonsense = is_nonsense.filter(|_| is_bound);
         if is_nonsense == Some(true) {
             let reason = "it sent a message that this build of oxccl cannot read".into();
             let _ = self.spread(Message(peer, News::Failed(reason)), peer);
@@ -156,7 +212,7 @@ impl Node {
         if is_nonsense.is_some() && !lock(&self.state).is_leaving {
             let _ = self.spread(Message(peer, News::Notice(Notice::Lost)), peer);
         }
-        lock(&self.state).ended_readers += 1;
+        (lock(&self.state).neighbours).retain(|other| !std::ptr::eq(&**other, neighbour));
         self.changed.notify_all();
     }
 
@@ -169,7 +225,7 @@ impl Node {
     }
 
     fn have_all_answered(&self, state: &State) -> bool {
-        state.answered.union(&state.left).count() == self.seat.ranks
+        (0..self.seat.ranks).all(|rank| !state.is_silent(rank))
     }
 
     /// Says who is at fault for a gather that has `missed` its deadline. A stopped rank passes
@@ -179,7 +235,7 @@ impl Node {
         let is_over = |state: &State| state.failure.is_some() || self.have_all_answered(state);
         let state = self.wait(Deadline::after(ANSWER_TIME), is_over);
         let near = |&rank: &usize| tree_neighbours(rank, self.seat.ranks);
-        let is_silent = |rank: &usize| !state.answered.contains(rank) && !state.left.contains(rank);
+        let is_silent = |&rank: &usize| state.is_silent(rank);
         match (
             &state.failure,
             state.answered.iter().flat_map(near).find(is_silent),
@@ -194,9 +250,13 @@ impl Node {
 }
 
 impl State {
+    fn is_silent(&self, rank: usize) -> bool {
+        !self.answered.contains(&rank) && !self.left.contains_key(&rank)
+    }
+
     fn note(&mut self, rank: usize, notice: &Notice) {
         match notice {
-            Notice::Left => drop(self.left.insert(rank)),
+            Notice::Left(rounds) => drop(self.left.insert(rank, *rounds)),
             Notice::Lost => {
                 self.failure.get_or_insert(Error::Lost(rank));
                 self.lost.get_or_insert(rank);
@@ -214,38 +274,31 @@ impl State {
 
 pub(super) struct Tree {
     node: Arc<Node>,
-    readers: Vec<JoinHandle<()>>,
 }
 
 impl Tree {
     /// Starts to read `streams`, which lead to neighbours.
     pub(super) fn new(seat: Seat, streams: BTreeMap<usize, TcpStream>) -> Result<Self, Error> {
-        let neighbour = |(rank, stream): (usize, TcpStream)| {
-            stream.set_nodelay(true)?;
-            stream.set_write_timeout(Some(seat.timeout))?;
-            let writing = Mutex::new(());
-            std::io::Result::Ok(Neighbour {
-                rank,
-                stream,
-                writing,
-            })
-        };
-        let neighbours = streams.into_iter().map(neighbour).collect::<Result<_, _>>();
-        let mut tree = Self {
+        let neighbour = |(rank, stream)| Neighbour::new(seat, rank, stream, false);
+        let neighbours: Vec<_> = (streams.into_iter().map(neighbour)).collect::<Result<_, _>>()?;
+        let tree = Self {
             node: Arc::new(Node {
                 seat,
-                neighbours: neighbours.map_err(refused("set up a socket"))?,
-                listener: OnceLock::new(),
                 state: Mutex::default(),
                 changed: Condvar::new(),
             }),
-            readers: Vec::new(),
         };
-        for index in 0..tree.node.neighbours.len() {
+        lock(&tree.node.state).neighbours.clone_from(&neighbours);
+        for neighbour in neighbours {
             let node = tree.node.clone();
-            let reader = spawn("bootstrap", move || node.read(&node.neighbours[index]));
+            let reader = spawn("bootstrap", move || {
+                node.read(&neighbour);
+                if neighbour.rank < seat.rank {
+                    node.seek_parents();
+                }
+            });
             let reader = reader.inspect_err(|error| tree.fail(&error.to_string()))?;
-            tree.readers.push(reader);
+            lock(&tree.node.state).readers.push(reader);
         }
         Ok(tree)
     }
@@ -262,8 +315,9 @@ impl Tree {
         let (parity, deadline) = (round as usize % 2, Deadline::after(timeout));
         let is_whole = |state: &State| state.parts[parity].len() == ranks;
         let deserter = |state: &State| {
-            let mut left = state.left.iter().copied();
-            left.find(|rank| !state.parts[parity].contains_key(rank))
+            // Across a bridge, a farewell can overtake its rank's part.
+            let early = state.left.iter().filter(|&(_, &rounds)| rounds <= round);
+            (early.map(|(&rank, _)| rank)).find(|rank| !state.parts[parity].contains_key(rank))
         };
         let is_over =
             |state: &State| is_whole(state) || state.failure.is_some() || deserter(state).is_some();
@@ -317,8 +371,8 @@ impl Tree {
 
     /// The first listener gets every notice from now on, and any earlier loss.
     pub(super) fn listen(&self, listener: Listener) {
-        let state = lock(&self.node.state);
-        let listen = self.node.listener.get_or_init(|| listener);
+        let state = &mut *lock(&self.node.state);
+        let listen = state.listener.get_or_insert(listener);
         state.lost.inspect(|&rank| listen(rank, &Notice::Lost));
     }
 
@@ -334,18 +388,19 @@ impl Tree {
         if std::mem::replace(&mut lock(&self.node.state).is_leaving, true) {
             return;
         }
+        let rounds = lock(&self.node.state).round;
         // A rank that panics has not made the calls that the others expect.
         self.notify(match std::thread::panicking() {
             true => Notice::Lost,
-            false => Notice::Left,
+            false => Notice::Left(rounds),
         });
         self.close(Shutdown::Write);
-        let all_ended = |state: &State| state.ended_readers == self.readers.len();
+        let all_ended = |state: &State| state.neighbours.is_empty();
         drop(self.node.wait(Deadline::after(FAREWELL), all_ended));
     }
 
     fn close(&self, how: Shutdown) {
-        for neighbour in &self.node.neighbours {
+        for neighbour in &lock(&self.node.state).neighbours {
             let _ = neighbour.stream.shutdown(how);
         }
     }
@@ -355,8 +410,11 @@ impl Drop for Tree {
     fn drop(&mut self) {
         self.leave();
         self.close(Shutdown::Both);
-        for reader in self.readers.drain(..) {
+        let readers = std::mem::take(&mut lock(&self.node.state).readers);
+        for reader in readers {
             let _ = reader.join();
         }
+        // A mender may outlast the tree, and its thread must not free what the listener holds.
+        lock(&self.node.state).listener = None;
     }
 }
