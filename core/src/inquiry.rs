@@ -108,8 +108,16 @@ impl Inquiry {
         Wait { awaited, call }
     }
 
+    /// The first failure, as `rank` should hear of it.
+    pub(crate) fn status(&self, rank: usize) -> Result<(), Error> {
+        match self.mesh.health().is_aborted() {
+            true => Err(self.error(rank)),
+            false => Ok(()),
+        }
+    }
+
     /// The error that `own` rank gets, once the mesh is aborted.
-    pub(crate) fn error(&self, own: usize) -> Error {
+    fn error(&self, own: usize) -> Error {
         let (verdict, health) = (self.verdict(), self.mesh.health());
         let own_wait = health.stalled_wait(own);
         let waited = || match own_wait {

@@ -1,26 +1,56 @@
 //! Watching a rank from other threads, and ending it without a plain drop.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
 use crate::backend::Backend;
-use crate::world::World;
+use crate::inquiry::Inquiry;
 use crate::{Communicator, Error};
 
 /// How long an abandoned rank's calls get to end by themselves.
 const GRACE: Duration = Duration::from_millis(500);
 
+/// Lends a world's inquiry to other threads. They never own it, so they never have to free it.
+#[derive(Clone)]
+pub(crate) struct Loan(Arc<RwLock<Option<Arc<Inquiry>>>>);
+
+impl Loan {
+    pub(crate) fn with<T>(&self, act: impl FnOnce(&Inquiry) -> T) -> Option<T> {
+        (self
+            .0
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .as_deref())
+        .map(act)
+    }
+}
+
+/// Ends a loan when it is dropped, and for that waits for those who are using it.
+pub(crate) struct Lender(pub(crate) Loan);
+
+impl Lender {
+    pub(crate) fn of(inquiry: &Arc<Inquiry>) -> Self {
+        Self(Loan(Arc::new(RwLock::new(Some(inquiry.clone())))))
+    }
+}
+
+impl Drop for Lender {
+    fn drop(&mut self) {
+        *self.0.0.write().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+}
+
 /// Gives a rank's [`Communicator::status`] on any thread, whatever the rank is doing.
 #[derive(Clone)]
 pub struct StatusHandle {
-    world: Weak<World>,
+    inquiry: Loan,
     rank: usize,
 }
 
 impl StatusHandle {
     /// As [`Communicator::status`]. A communicator that has ended counts as aborted.
     pub fn status(&self) -> Result<(), Error> {
-        (self.world.upgrade().ok_or(Error::Aborted)?).status(self.rank)
+        (self.inquiry.with(|it| it.status(self.rank))).unwrap_or(Err(Error::Aborted))
     }
 }
 
@@ -28,7 +58,7 @@ impl Communicator {
     /// A handle that tells other threads of failures.
     pub fn status_handle(&self) -> StatusHandle {
         StatusHandle {
-            world: Arc::downgrade(&self.world),
+            inquiry: self.world.lender.0.clone(),
             rank: self.rank(),
         }
     }
@@ -56,6 +86,33 @@ impl Communicator {
         if let Some(bootstrap) = &self.world.bootstrap {
             self.world.mesh.farewell();
             bootstrap.leave();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+
+    #[test]
+    fn a_poll_that_races_a_drop_is_left_nothing_to_free() {
+        for _ in 0..20 {
+            let ranks = Communicator::on_host(1, &Settings::default()).unwrap();
+            let (handle, mesh) = (
+                ranks[0].status_handle(),
+                Arc::downgrade(&ranks[0].world.mesh),
+            );
+            let polling = std::sync::Barrier::new(2);
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    polling.wait();
+                    while handle.status().is_ok() {}
+                });
+                polling.wait();
+                drop(ranks);
+                assert_eq!(mesh.strong_count(), 0);
+            });
         }
     }
 }

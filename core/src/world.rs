@@ -13,6 +13,7 @@ use oxccl_transports::{Failure, Mesh};
 use crate::backend::Sweep;
 use crate::fabric::Fabric;
 use crate::inquiry::Inquiry;
+use crate::leave::Lender;
 use crate::selection::Selector;
 use crate::watchdog::Watchdog;
 use crate::{Direction, Error, Protocol, Settings, Transfer, agreement, catalog, lock, logging};
@@ -36,6 +37,8 @@ pub(crate) struct World {
     remains: Mutex<Vec<Box<dyn Send>>>,
     /// After the remains, since their kernels may still fail.
     pub(crate) watchdog: Watchdog,
+    /// After the remains too, so that an abort can end the wait for them.
+    pub(crate) lender: Lender,
     inquiry: Arc<Inquiry>,
     /// After the remains, which wait for the kernels that use it.
     pub(crate) mesh: Arc<Mesh>,
@@ -112,6 +115,7 @@ impl World {
             unmatched: AtomicU64::new(0),
             remains: Mutex::default(),
             watchdog: Watchdog::start(inquiry.clone())?,
+            lender: Lender::of(&inquiry),
             inquiry,
             mesh,
             bootstrap: bootstrap.cloned(),
@@ -151,10 +155,7 @@ impl World {
 
     /// The first failure, as `rank` should hear of it.
     pub(crate) fn status(&self, rank: usize) -> Result<(), Error> {
-        match self.mesh.health().is_aborted() {
-            true => Err(self.inquiry.error(rank)),
-            false => Ok(()),
-        }
+        self.inquiry.status(rank)
     }
 
     /// Fails all ranks, since `rank` cannot run a call that it has entered in the ledger.

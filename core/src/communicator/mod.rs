@@ -2,8 +2,8 @@
 
 mod transfers;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
@@ -17,6 +17,7 @@ use crate::backend::gpu::GpuRank;
 use crate::backend::host::HostRank;
 use crate::backend::{Backend, Retired};
 use crate::fabric::Fabric;
+use crate::leave::Loan;
 use crate::memo::{Found, Key, Memo, Ready};
 use crate::register::Register;
 use crate::selection::Selection;
@@ -56,14 +57,12 @@ pub struct Communicator {
 
 /// Ends a communicator's waits from any thread.
 #[derive(Clone)]
-pub struct AbortHandle(Weak<Mesh>);
+pub struct AbortHandle(Loan);
 
 impl AbortHandle {
     /// Makes every call of every rank give up, now and later. Their outputs are undefined.
     pub fn abort(&self) {
-        if let Some(mesh) = self.0.upgrade() {
-            world::abort(&mesh);
-        }
+        self.0.with(|inquiry| world::abort(&inquiry.mesh));
     }
 }
 
@@ -321,7 +320,7 @@ impl Communicator {
 
     /// A handle that can abort all ranks from another thread.
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle(Arc::downgrade(&self.world.mesh))
+        AbortHandle(self.world.lender.0.clone())
     }
 
     /// Allows or forbids peers to touch this rank's buffers. It is allowed at first.
