@@ -125,7 +125,7 @@ impl Communicator {
         key: i32,
         settings: &Settings,
     ) -> Result<Option<Self>, Error> {
-        self.status()?;
+        self.soundness()?;
         let Some(bootstrap) = &self.world.bootstrap else {
             let all: Vec<_> = (0..self.ranks()).collect();
             return self.split_here(&all, colour, key, settings);

@@ -197,3 +197,32 @@ fn a_rank_that_skips_a_call_is_caught_at_the_next_that_differs() {
          but rank 0 calls scatter(1 x float, root 0)"
     );
 }
+
+#[test]
+fn a_rank_that_lags_beyond_the_ledger_reports_no_success_until_it_is_checked() {
+    use oxccl::Direction::{Recv, Send};
+
+    let post = |rank: &mut oxccl::Communicator, direction, count| {
+        let empty = oxccl::Transfer {
+            direction,
+            peer: 1 - rank.rank(),
+            address: 0,
+            bytes: 0,
+        };
+        // SAFETY: empty transfers touch no memory and no stream.
+        unsafe { rank.enqueue_transfers(&vec![empty; count], std::ptr::null_mut()) }.unwrap();
+    };
+    let mut team = Team::new(Backend::Host, &Setup::new(2, Source::Any, None));
+    post(&mut team.ranks[0], Send, 2000);
+    let laggard = &mut team.ranks[1];
+    post(laggard, Recv, 1);
+    for outcome in [
+        laggard.synchronize(),
+        laggard.status(),
+        laggard.status_handle().status(),
+    ] {
+        assert!(matches!(outcome, Err(Error::Unchecked { rank: 1, .. })));
+    }
+    post(laggard, Recv, 1999);
+    laggard.synchronize().unwrap();
+}

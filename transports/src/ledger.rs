@@ -178,6 +178,12 @@ impl Ledger {
         }
     }
 
+    /// Whether the slot of call `number` has been reused, so that [`Self::enter`] compares nothing.
+    pub fn has_forgotten(&self, book: Book, number: u64) -> bool {
+        let ([seal, ..], lap) = self.slot(book, number);
+        laps_ahead(seal.load(Ordering::Acquire), lap) > 0
+    }
+
     /// Call `number`, if a rank has made it and its slot has not been reused.
     fn read(&self, book: Book, number: u64) -> Option<Entry> {
         let (slot @ [seal, _, label], lap) = self.slot(book, number);

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use oxccl::{AbortHandle, Communicator, Error, Registration, StatusHandle};
 use oxccl_transports::lock;
 
-use crate::failure::{Code, Failure, Outcome, SUCCESS, answer, place, put};
+use crate::failure::{Code, Failure, IN_PROGRESS, Outcome, SUCCESS, answer, place, put};
 use crate::operators::Operators;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"oxcclcom");
@@ -123,7 +123,10 @@ pub(crate) unsafe extern "C" fn ncclCommGetAsyncError(
         // SAFETY: the crate's contract.
         let (comm, code) = unsafe { (Comm::of(comm)?, place(result)?.write(SUCCESS)) };
         let handle = comm.with_front(|front| (!front.is_revoked).then(|| front.status.clone()))?;
-        if let Some(Err(error)) = handle.as_ref().map(StatusHandle::status) {
+        let status = handle.as_ref().map(StatusHandle::status);
+        if let Some(Err(Error::Unchecked { .. })) = status {
+            *code = IN_PROGRESS;
+        } else if let Some(Err(error)) = status {
             let failure = Failure::from(error);
             *code = failure.code;
             if !comm.with_front(|front| std::mem::replace(&mut front.has_reported, true))? {
