@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use oxccl_transports::bootstrap::{Bootstrap, ID_BYTES, Id, Seat, Standby};
+use oxccl_transports::bootstrap::{Bootstrap, ID_BYTES, Id, Interrupt, Seat, Standby};
 use oxccl_transports::{Mesh, this_process};
 
 use crate::backend::Backend;
@@ -13,7 +13,7 @@ use crate::backend::host::HostRank;
 use crate::fabric::Fabric;
 use crate::together::{self, Occasion, Wish};
 use crate::world::World;
-use crate::{Communicator, Error, Settings, agreement};
+use crate::{Communicator, Error, Settings, agreement, lock};
 
 /// Lets the ranks of one new communicator find each other. Whoever holds it can join.
 ///
@@ -125,14 +125,18 @@ impl Communicator {
         key: i32,
         settings: &Settings,
     ) -> Result<Option<Self>, Error> {
-        self.soundness()?;
-        let Some(bootstrap) = &self.world.bootstrap else {
-            let all: Vec<_> = (0..self.ranks()).collect();
-            return self.split_here(&all, colour, key, settings);
-        };
-        let part = bootstrap.split(colour, key)?;
-        part.map(|part| Self::join(part, self.share(), settings))
-            .transpose()
+        self.abortably(|interrupt| {
+            self.soundness()?;
+            let is_aborted = || self.world.mesh.health().is_aborted();
+            let Some(bootstrap) = &self.world.bootstrap else {
+                let all: Vec<_> = (0..self.ranks()).collect();
+                return self.split_here(&all, (colour, key), settings, &is_aborted);
+            };
+            let part = bootstrap.split(colour, key, &is_aborted, interrupt);
+            let part = part.map_err(|error| self.soundness().err().unwrap_or(error.into()))?;
+            part.map(|part| Self::join(part, self.share(), settings))
+                .transpose()
+        })
     }
 
     /// Makes a communicator of all ranks but `excluded`, in their order here.
@@ -147,10 +151,27 @@ impl Communicator {
             )));
         }
         let members: Vec<_> = (0..ranks).filter(|rank| !excluded.contains(rank)).collect();
-        match &self.standby {
-            Some(standby) => Self::join(standby.reunite(&members)?, self.share(), settings),
-            None => (self.split_here(&members, Some(0), 0, settings)?).ok_or(Error::Aborted),
-        }
+        self.abortably(|interrupt| match &self.standby {
+            Some(standby) => Self::join(
+                standby.reunite(&members, interrupt)?,
+                self.share(),
+                settings,
+            ),
+            None => (self
+                .split_here(&members, (Some(0), 0), settings, &|| interrupt.is_raised())?)
+            .ok_or(Error::Aborted),
+        })
+    }
+
+    /// Gives `make` an interrupt that this rank's abort handles raise, until it returns.
+    fn abortably<T>(&self, make: impl FnOnce(Interrupt) -> Result<T, Error>) -> Result<T, Error> {
+        let flag = Arc::default();
+        let interrupt = Interrupt::of(&flag);
+        *lock(&self.interrupt) = interrupt.clone();
+        make(interrupt.clone()).map_err(|error| match interrupt.is_raised() {
+            true => Error::Aborted,
+            false => error,
+        })
     }
 
     /// What a part of this communicator may use, since the other parts still share the GPU.
@@ -163,9 +184,9 @@ impl Communicator {
     fn split_here(
         &self,
         members: &[usize],
-        colour: Option<u32>,
-        key: i32,
+        (colour, key): (Option<u32>, i32),
         settings: &Settings,
+        is_aborted: &dyn Fn() -> bool,
     ) -> Result<Option<Self>, Error> {
         let wish = Wish {
             rank: self.rank(),
@@ -175,7 +196,7 @@ impl Communicator {
             settings: settings.clone(),
         };
         let occasion = Occasion::Split(Arc::as_ptr(&self.world).addr(), members.into());
-        together::meet(&occasion, members, wish)
+        together::meet(&occasion, members, wish, is_aborted)
     }
 
     /// `gpu` is the rank's context, and the most SMs that it may use.
@@ -199,7 +220,9 @@ impl Communicator {
                             settings: settings.clone(),
                         };
                         let all: Vec<_> = (0..ranks).collect();
-                        return together::meet(&occasion, &all, wish)?.ok_or(Error::Aborted);
+                        let is_aborted = || bootstrap.is_interrupted();
+                        return together::meet(&occasion, &all, wish, &is_aborted)?
+                            .ok_or(Error::Aborted);
                     }
                     let (world, gpu) = GpuRank::join(&bootstrap, context, most, settings)?;
                     Self::new(&world, rank, Backend::Gpu(gpu))

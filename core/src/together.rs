@@ -4,8 +4,10 @@
 use std::collections::BTreeMap;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use cudarc::driver::CudaContext;
+use oxccl_transports::bootstrap::ABORT_PAUSE;
 
 use crate::{Communicator, Error, Settings, lock};
 
@@ -33,8 +35,13 @@ type Guest = (Wish, Sender<Outcome>);
 
 static MEETINGS: Mutex<BTreeMap<Occasion, Vec<Guest>>> = Mutex::new(BTreeMap::new());
 
-/// Waits until all `expected` ranks have made their wish.
-pub(crate) fn meet(occasion: &Occasion, expected: &[usize], wish: Wish) -> Outcome {
+/// Waits until all `expected` ranks have made their wish, or until it `is_aborted`.
+pub(crate) fn meet(
+    occasion: &Occasion,
+    expected: &[usize],
+    wish: Wish,
+    is_aborted: &dyn Fn() -> bool,
+) -> Outcome {
     let (rank, timeout) = (wish.rank, wish.settings.timeout);
     let (answer, outcome) = mpsc::channel();
     let mut meetings = lock(&MEETINGS);
@@ -45,15 +52,22 @@ pub(crate) fn meet(occasion: &Occasion, expected: &[usize], wish: Wish) -> Outco
     all.into_iter().flatten().for_each(grant);
 
     let deserted = || Error::System("the thread that was making the ranks has failed".into());
-    match outcome.recv_timeout(timeout) {
-        Ok(outcome) => return outcome,
-        Err(RecvTimeoutError::Disconnected) => return Err(deserted()),
-        Err(RecvTimeoutError::Timeout) => {}
+    let start = Instant::now();
+    while start.elapsed() < timeout && !is_aborted() {
+        match outcome.recv_timeout(ABORT_PAUSE) {
+            Ok(outcome) => return outcome,
+            Err(RecvTimeoutError::Disconnected) => return Err(deserted()),
+            Err(RecvTimeoutError::Timeout) => {}
+        }
     }
     // If the meeting is over, the ranks are being made.
     let guests = lock(&MEETINGS).remove(occasion).unwrap_or_default();
     let has_come = |rank: usize| guests.iter().any(|(wish, _)| wish.rank == rank);
-    if let Some(missing) = expected.iter().find(|&&rank| !has_come(rank)) {
+    if is_aborted() {
+        for (_, answer) in &guests {
+            let _ = answer.send(Err(Error::Aborted));
+        }
+    } else if let Some(missing) = expected.iter().find(|&&rank| !has_come(rank)) {
         let text = format!(
             "rank {rank} waited {timeout:?} (OXCCL_TIMEOUT) for rank {missing} to ask for its new \
              communicator, on a thread of its own"

@@ -77,6 +77,8 @@ fn abort(comm: &'static Comm) -> Outcome {
     group::add_ending(|| {
         let start = Instant::now();
         while comm.rank.try_lock().is_err() {
+            // The other thread may only now have begun to wait in a shrink.
+            let _ = comm.with_front(|front| front.abort.abort());
             if start.elapsed() > CALL_WAIT {
                 let heir = thread::Builder::new().spawn(|| free(comm));
                 return (heir.map(drop)).map_err(|error| Failure::new(SYSTEM_ERROR, error));

@@ -2,14 +2,14 @@
 
 mod transfers;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
 use oxccl_kernels::{Buffers, Operator, Prepared, Queues};
-use oxccl_transports::bootstrap::Standby;
+use oxccl_transports::bootstrap::{Interrupt, Standby};
 use oxccl_transports::topology::Topology;
 use oxccl_transports::{Mesh, Shares};
 
@@ -24,7 +24,7 @@ use crate::selection::Selection;
 use crate::tally::Tally;
 use crate::trace::Trace;
 use crate::world::{self, World};
-use crate::{Call, Choice, Error, PassedOver, Protocol, Settings};
+use crate::{Call, Choice, Error, PassedOver, Protocol, Settings, lock};
 
 /// One rank of a group that runs collectives together.
 ///
@@ -48,6 +48,8 @@ pub struct Communicator {
     queues: Queues,
     shares_buffers: bool,
     tally: Tally,
+    /// Ends the split or shrink that the rank is in.
+    pub(crate) interrupt: Arc<Mutex<Interrupt>>,
     /// The safe layer's latest streams, which the next call may have to wait for.
     pub(crate) streams: Vec<Arc<CudaStream>>,
     pub(crate) world: Arc<World>,
@@ -57,12 +59,14 @@ pub struct Communicator {
 
 /// Ends a communicator's waits from any thread.
 #[derive(Clone)]
-pub struct AbortHandle(Loan);
+pub struct AbortHandle(Loan, Arc<Mutex<Interrupt>>);
 
 impl AbortHandle {
     /// Makes every call of every rank give up, now and later. Their outputs are undefined.
+    /// It also ends a split or shrink that this handle's rank is in.
     pub fn abort(&self) {
         self.0.with(|inquiry| world::abort(&inquiry.mesh));
+        lock(&self.1).raise();
     }
 }
 
@@ -120,6 +124,7 @@ impl Communicator {
                 world.mesh.ranks(),
                 world.selector.settings.name.as_deref(),
             ),
+            interrupt: Arc::default(),
             standby: None,
             streams: Vec::new(),
             world: world.clone(),
@@ -330,7 +335,7 @@ impl Communicator {
 
     /// A handle that can abort all ranks from another thread.
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle(self.world.lender.0.clone())
+        AbortHandle(self.world.lender.0.clone(), self.interrupt.clone())
     }
 
     /// Allows or forbids peers to touch this rank's buffers. It is allowed at first.

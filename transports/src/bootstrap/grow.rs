@@ -6,8 +6,9 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use super::door::{Door, Greeting, knock};
+use super::interrupt::aborted;
 use super::tree::Tree;
-use super::{ANSWER_TIME, Deadline, Seat, Secret};
+use super::{ANSWER_TIME, Deadline, Interrupt, Seat, Secret};
 use crate::Error;
 
 /// How often a rank looks whether a child that has not come still listens.
@@ -30,10 +31,11 @@ pub(super) fn grow(
     secret: Secret,
     listener: TcpListener,
     neighbours: Neighbours,
+    interrupt: &Interrupt,
 ) -> Result<Tree, Error> {
     let mut door = Door::new(listener, secret)?;
     let call = |rank, address| knock(seat, rank, address, secret);
-    grow_by(seat, call, move || door.admit(), neighbours)
+    grow_by(seat, call, move || door.admit(), neighbours, interrupt)
 }
 
 /// Reaches our parent by `call`, and waits for our children among the `arrivals`.
@@ -42,8 +44,9 @@ pub(super) fn grow(
 pub(super) fn grow_by(
     seat: Seat,
     call: impl Fn(usize, SocketAddr) -> Result<TcpStream, Error>,
-    arrivals: impl FnMut() -> Arrivals,
+    mut arrivals: impl FnMut() -> Arrivals,
     mut parents: Neighbours,
+    interrupt: &Interrupt,
 ) -> Result<Tree, Error> {
     let (children, mut streams) = (parents.split_off(&seat.rank), BTreeMap::new());
     let reached = parents.into_iter().try_for_each(|(rank, address)| {
@@ -51,6 +54,10 @@ pub(super) fn grow_by(
         Ok(())
     });
     let patience = (reached.as_ref()).map_or(ANSWER_TIME, |()| seat.timeout);
+    let arrivals = move || match interrupt.is_raised() {
+        true => Err(aborted()),
+        false => arrivals(),
+    };
     let admitted = admit(arrivals, children, Deadline::after(patience), &mut streams);
     let tree = Tree::new(seat, streams)?;
     let tell = |error: &Error| match error {

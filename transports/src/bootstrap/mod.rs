@@ -9,6 +9,7 @@ mod grow;
 mod handout;
 mod id;
 mod interface;
+mod interrupt;
 mod port;
 mod rendezvous;
 mod standby;
@@ -30,6 +31,7 @@ use self::door::Greeting;
 pub use self::grow::tree_neighbours;
 use self::handout::Handout;
 pub use self::id::{ID_BYTES, Id, Secret};
+pub use self::interrupt::Interrupt;
 pub(crate) use self::port::Port;
 pub use self::standby::Standby;
 pub(crate) use self::tree::Notice;
@@ -42,6 +44,8 @@ const MAX_RANKS: usize = 1 << 16;
 pub const ANSWER_TIME: Duration = Duration::from_secs(1);
 /// A wait gets a warning each time that this has passed.
 pub const LONG_WAIT: Duration = Duration::from_secs(60);
+/// How often a wait looks for an abort.
+pub const ABORT_PAUSE: Duration = Duration::from_millis(50);
 
 /// A rank's place among all.
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +64,7 @@ pub struct Bootstrap {
     seat: Seat,
     /// Our address, as the others reach it.
     ip: IpAddr,
+    interrupt: Interrupt,
 }
 
 impl Bootstrap {
@@ -72,8 +77,14 @@ impl Bootstrap {
             )));
         }
         let (listener, ip, neighbours) = rendezvous::visit(id, seat)?;
-        let tree = grow::grow(seat, id.secret, listener, neighbours)?;
-        Ok(Self { tree, seat, ip })
+        let interrupt = Interrupt::default();
+        let tree = grow::grow(seat, id.secret, listener, neighbours, &interrupt)?;
+        Ok(Self {
+            tree,
+            seat,
+            ip,
+            interrupt,
+        })
     }
 
     /// Joins the processes of this user and host that call their job by the same name.
@@ -104,6 +115,11 @@ impl Bootstrap {
         self.seat.ranks
     }
 
+    /// Whether the split or shrink that is making it has been aborted.
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupt.is_raised()
+    }
+
     pub(crate) fn seat(&self) -> Seat {
         self.seat
     }
@@ -116,11 +132,20 @@ impl Bootstrap {
         awaited: &str,
         value: &T,
     ) -> Result<Vec<T>, Error> {
+        self.gather_unless(&|| self.is_interrupted(), awaited, value)
+    }
+
+    fn gather_unless<T: Serialize + DeserializeOwned>(
+        &self,
+        is_aborted: &dyn Fn() -> bool,
+        awaited: &str,
+        value: &T,
+    ) -> Result<Vec<T>, Error> {
         let value = serde_json::to_value(value).map_err(refused("encode a message"))?;
         let decode = |(rank, value)| {
             serde_json::from_value(value).map_err(refused(format!("understand rank {rank}")))
         };
-        let values = self.tree.gather(awaited, value, self.seat.timeout)?;
+        let values = self.tree.gather(awaited, value, is_aborted)?;
         values.into_iter().map(decode).collect()
     }
 
@@ -144,9 +169,21 @@ impl Bootstrap {
     }
 
     /// Joins the ranks that give the same `colour`, in order of `key` and then of rank.
-    pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>, Error> {
+    ///
+    /// The wait for this bootstrap's ranks ends once it `is_aborted`, and later ones at `interrupt`.
+    pub fn split(
+        &self,
+        colour: Option<u32>,
+        key: i32,
+        is_aborted: &dyn Fn() -> bool,
+        interrupt: Interrupt,
+    ) -> Result<Option<Self>, Error> {
         let (listener, address) = listen((self.ip, 0).into())?;
-        let all = self.gather("to split", &(colour, key, address, Secret::random()?))?;
+        let all = self.gather_unless(
+            is_aborted,
+            "to split",
+            &(colour, key, address, Secret::random()?),
+        )?;
         if colour.is_none() {
             return Ok(None);
         }
@@ -161,9 +198,20 @@ impl Bootstrap {
         };
         let neighbours = tree_neighbours(seat.rank, seat.ranks);
         let neighbours = neighbours.map(|rank| (rank, all[members[rank]].2));
-        let tree = grow::grow(seat, all[members[0]].3, listener, neighbours.collect())?;
+        let tree = grow::grow(
+            seat,
+            all[members[0]].3,
+            listener,
+            neighbours.collect(),
+            &interrupt,
+        )?;
         let ip = self.ip;
-        Ok(Some(Self { tree, seat, ip }))
+        Ok(Some(Self {
+            tree,
+            seat,
+            ip,
+            interrupt,
+        }))
     }
 
     /// The same file of `bytes` zeros for all ranks that name one `leader`, on whose host they are.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::door::{Door, Greeting, knock_with};
 use super::tree::Mender;
-use super::{ANSWER_TIME, Bootstrap, Seat, Secret, grow, listen, tree_neighbours, wire};
+use super::{ANSWER_TIME, Bootstrap, Interrupt, Seat, Secret, grow, listen, tree_neighbours, wire};
 use crate::{Error, lock, refused, spawn};
 
 /// How often a shrink looks for its children, and a door that has failed is tried again.
@@ -91,7 +91,7 @@ impl Standby {
 
     /// Joins `members`, which are ranks in ascending order and include this one. Each of them must
     /// call it with the same list, and no other rank need be alive.
-    pub fn reunite(&self, members: &[usize]) -> Result<Bootstrap, Error> {
+    pub fn reunite(&self, members: &[usize], interrupt: Interrupt) -> Result<Bootstrap, Error> {
         let seat = Seat {
             rank: members.partition_point(|&rank| rank < self.seat.rank),
             ranks: members.len(),
@@ -109,9 +109,14 @@ impl Standby {
         };
         let neighbours = tree_neighbours(seat.rank, seat.ranks);
         let neighbours = neighbours.map(|rank| (rank, contacts.addresses[members[rank]]));
-        let tree = grow::grow_by(seat, call, arrivals, neighbours.collect())?;
+        let tree = grow::grow_by(seat, call, arrivals, neighbours.collect(), &interrupt)?;
         let ip = contacts.addresses[self.seat.rank].ip();
-        Ok(Bootstrap { tree, seat, ip })
+        Ok(Bootstrap {
+            tree,
+            seat,
+            ip,
+            interrupt,
+        })
     }
 }
 

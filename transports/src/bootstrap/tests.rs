@@ -314,7 +314,7 @@ fn strangers_are_turned_away_ahead_of_a_shrink() {
         let strangers: Vec<_> = (0..140).map(connect).collect();
         strangers[0].set_read_timeout(Some(LONG)).unwrap();
         assert_eq!(strangers[0].peek(&mut [0]).unwrap(), 0);
-        let shrunk = standby.reunite(&[0, 1]).unwrap();
+        let shrunk = standby.reunite(&[0, 1], Interrupt::default()).unwrap();
         assert_eq!(shrunk.gather("to count", &seat.rank).unwrap(), [0, 1]);
     });
 }

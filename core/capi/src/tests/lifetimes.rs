@@ -162,3 +162,40 @@ fn a_process_that_is_done_may_abort_or_just_exit() {
         "{failed:?}"
     );
 }
+
+/// Waits in a split or shrink for a rank that never calls, until another thread aborts.
+fn abort_a_lone_creation(comm: *const Comm, shrinks: bool) {
+    // SAFETY: handles are never freed, and the other pointers are to locals.
+    unsafe {
+        let (comm, mut child): (&Comm, _) = (&*comm, null());
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while comm.rank.try_lock().is_ok() {
+                    thread::sleep(Duration::from_millis(1));
+                }
+                ok(ncclCommAbort(comm));
+            });
+            // At the deadline it would be a system error.
+            let code = match shrinks {
+                true => ncclCommShrink(comm, &2, 1, &mut child, null(), 0),
+                false => ncclCommSplit(comm, 0, 0, &mut child, null()),
+            };
+            assert_eq!(code, REMOTE_ERROR);
+        });
+    }
+}
+
+#[test]
+fn an_abort_ends_a_split_or_shrink() {
+    let failed = in_processes(3, 3, |mut place| {
+        let [first, second, mut all] = [(); 3].map(|()| place.join(&local_settings()).unwrap());
+        for (comm, shrinks) in [(adopt(first), false), (adopt(second), true)] {
+            if place.rank == 0 {
+                abort_a_lone_creation(comm, shrinks);
+                abort_a_lone_creation(Rig::Host.comms(3)[0], shrinks);
+            }
+        }
+        oxccl_tests::largest_of_all(&mut all, [0]).unwrap();
+    });
+    assert_eq!(failed, []);
+}

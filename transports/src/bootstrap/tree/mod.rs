@@ -13,8 +13,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub(super) use self::mend::Mender;
+use super::interrupt::aborted;
 use super::standby::Contacts;
-use super::{ANSWER_TIME, Deadline, LONG_WAIT, Seat, tree_neighbours, wire};
+use super::{ABORT_PAUSE, ANSWER_TIME, Deadline, LONG_WAIT, Seat, tree_neighbours, wire};
 use crate::{Entry, Error, lock, refused, spawn};
 
 /// How long a rank that leaves waits for its neighbours to hang up. Closing first could reset the
@@ -262,8 +263,7 @@ impl State {
                 self.lost.get_or_insert(rank);
             }
             Notice::Testimony(_) => {
-                let failure = || Error::Meeting("the communicator has been aborted".into());
-                self.failure.get_or_insert_with(failure);
+                self.failure.get_or_insert_with(aborted);
                 self.inquiry.get_or_insert(Deadline::after(ANSWER_TIME));
                 self.answered.insert(rank);
             }
@@ -308,11 +308,11 @@ impl Tree {
         &self,
         awaited: &str,
         value: Value,
-        timeout: Duration,
+        is_aborted: &dyn Fn() -> bool,
     ) -> Result<BTreeMap<usize, Value>, Error> {
         let (ranks, round) = (self.node.seat.ranks, lock(&self.node.state).round);
         self.node.tell(News::Part { round, value })?;
-        let (parity, deadline) = (round as usize % 2, Deadline::after(timeout));
+        let (parity, deadline) = (round as usize % 2, Deadline::after(self.node.seat.timeout));
         let is_whole = |state: &State| state.parts[parity].len() == ranks;
         let deserter = |state: &State| {
             // Across a bridge, a farewell can overtake its rank's part.
@@ -325,13 +325,17 @@ impl Tree {
             let is_missing = |rank: &usize| !state.parts[parity].contains_key(rank);
             (0..ranks).filter(is_missing).collect()
         };
+        let mut warning = Deadline::after(LONG_WAIT);
         let mut state = loop {
-            let pause = deadline.left().unwrap_or_default().min(LONG_WAIT);
+            let pause = deadline.left().unwrap_or_default().min(ABORT_PAUSE);
             let state = self.node.wait(Deadline::after(pause), is_over);
-            if is_over(&state) || deadline.left().is_none() {
+            if is_over(&state) || deadline.left().is_none() || is_aborted() {
                 break state;
             }
-            deadline.warn(missing(&state), awaited);
+            if warning.left().is_none() {
+                deadline.warn(missing(&state), awaited);
+                warning = Deadline::after(LONG_WAIT);
+            }
         };
         if is_whole(&state) {
             state.round += 1;
@@ -346,6 +350,7 @@ impl Tree {
             Some(rank) => {
                 Error::Meeting(format!("rank {rank} has left, and was expected {awaited}"))
             }
+            None if deadline.left().is_some() => aborted(),
             None => self.node.blame(deadline.missed(missing, awaited)),
         };
         self.fail(&error.to_string());
