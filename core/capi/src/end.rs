@@ -101,7 +101,16 @@ unsafe fn end(function: &str, comm: *const Comm, act: fn(&'static Comm) -> Outco
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclCommFinalize(comm: *const Comm) -> Code {
-    let finalize = |comm: &'static Comm| group::add_ending(|| comm.with(Communicator::synchronize));
+    let finalize = |comm: &'static Comm| {
+        group::add_ending(|| {
+            let outcome = comm.with(|rank| Ok(rank.synchronize()))?;
+            // A revoke has asked for its calls to fail.
+            match comm.with_front(|front| front.is_revoked) {
+                Ok(true) => Ok(()),
+                _ => Ok(outcome?),
+            }
+        })
+    };
     // SAFETY: the crate's contract.
     unsafe { end("ncclCommFinalize", comm, finalize) }
 }

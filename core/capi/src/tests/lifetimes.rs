@@ -69,6 +69,7 @@ unsafe fn a_shrink_leaves_a_rank_that_never_calls_behind(rig: Rig) {
         [0, 1].map(|rank| async_error(parents[rank])),
         [SUCCESS, REMOTE_ERROR]
     );
+    ok(ncclCommFinalize(parents[0]));
     rig.check(&children);
     destroy(&[&parents, &children[..]].concat());
 }
