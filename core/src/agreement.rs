@@ -1,20 +1,20 @@
-//! Checks that ranks in different processes will choose alike, and names the difference if not.
+//! Checks that ranks will choose alike, and names the difference if not.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use oxccl_algorithms::{Algorithm, xml};
 use oxccl_transports::Site;
 use oxccl_transports::bootstrap::Bootstrap;
 
-use crate::catalog::Loaded;
+use crate::catalog::{self, Loaded};
 use crate::{Allowed, Collective, Error, Family, Protocol, Settings};
 
 /// What must agree, and this rank's value of it.
 type Term = (String, String);
 
-/// The terms are compared in order, so one that says how many follow must come before them.
-fn compare(bootstrap: &Bootstrap, awaited: &str, terms: Vec<Term>) -> Result<(), Error> {
-    let all = bootstrap.gather(awaited, &terms)?;
+/// Each rank's terms are compared in order, so one that says how many follow must come before them.
+fn compare(all: &[Vec<Term>]) -> Result<(), Error> {
     for (rank, theirs) in all.iter().enumerate() {
         let mut pairs = all[0].iter().zip(theirs);
         if let Some(((name, first), (_, other))) = pairs.find(|(a, b)| a.1 != b.1) {
@@ -53,6 +53,28 @@ pub(crate) fn on_settings(
     backend: &str,
     settings: &Settings,
 ) -> Result<(), Error> {
+    compare(&bootstrap.gather("to give its settings", &of_settings(backend, settings))?)
+}
+
+/// Compares the settings and schedules of ranks that share a process.
+pub(crate) fn in_one_process(backend: &str, all: &[&Settings]) -> Result<(), Error> {
+    let terms: Vec<_> = all.iter().map(|it| of_settings(backend, it)).collect();
+    compare(&terms)?;
+    // Ranks that name the same sources need not each load them.
+    let sources: BTreeSet<_> = all.iter().map(|it| format!("{:?}", it.schedules)).collect();
+    if sources.len() == 1 {
+        return Ok(());
+    }
+    let load = |it: &&Settings| catalog::load(&it.schedules).map(|loaded| of_schedules(&loaded));
+    compare(
+        &all.iter()
+            .map(load)
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(Box::new)?,
+    )
+}
+
+fn of_settings(backend: &str, settings: &Settings) -> Vec<Term> {
     let built_ins = Algorithm::ALL.map(Family::BuiltIn);
     let families = [&[Family::Msccl], &built_ins[..]].concat();
     let mut terms = vec![
@@ -71,11 +93,15 @@ pub(crate) fn on_settings(
     ];
     terms.extend(allowed("NCCL_ALGO", &settings.algorithms, &families));
     terms.extend(allowed("NCCL_PROTO", &settings.protocols, &Protocol::ALL));
-    compare(bootstrap, "to give its settings", terms)
+    terms
 }
 
 /// Compares schedules by what they say. Their files may have different names.
 pub(crate) fn on_schedules(bootstrap: &Bootstrap, loaded: &[Loaded]) -> Result<(), Error> {
+    compare(&bootstrap.gather("to load its schedules", &of_schedules(loaded))?)
+}
+
+fn of_schedules(loaded: &[Loaded]) -> Vec<Term> {
     let describe = |loaded: &Loaded| {
         let digest = blake3::hash(xml::write(loaded.schedule.schedule()).as_bytes()).to_hex();
         let (sizes, protocol) = (loaded.sizes, Protocol::from(loaded.protocol));
@@ -93,8 +119,9 @@ pub(crate) fn on_schedules(bootstrap: &Bootstrap, loaded: &[Loaded]) -> Result<(
         )
     };
     let count = term("the number of loaded schedules", loaded.len());
-    let terms = std::iter::once(count).chain(loaded.iter().map(describe));
-    compare(bootstrap, "to load its schedules", terms.collect())
+    std::iter::once(count)
+        .chain(loaded.iter().map(describe))
+        .collect()
 }
 
 /// Finds out which ranks share a host. Ranks without GPUs have no `p2p` links.

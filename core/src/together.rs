@@ -9,7 +9,7 @@ use std::time::Instant;
 use cudarc::driver::CudaContext;
 use oxccl_transports::bootstrap::ABORT_PAUSE;
 
-use crate::{Communicator, Error, Settings, lock};
+use crate::{Communicator, Error, Settings, agreement, lock};
 
 /// What the ranks of one meeting have in common, and no others.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -89,10 +89,15 @@ fn grant(mut guests: Vec<Guest>) {
         let (first, answer) = &part[0];
         let contexts = part.iter().filter_map(|(wish, _)| wish.gpu.clone());
         let (contexts, most): (Vec<_>, Vec<_>) = contexts.unzip();
+        let settings: Vec<_> = part.iter().map(|(wish, _)| &wish.settings).collect();
+        let agree = |backend| agreement::in_one_process(backend, &settings);
         let made = match (first.colour, most.into_iter().min()) {
             (None, _) => Ok(Vec::new()),
-            (_, Some(most)) => Communicator::on_share_of_gpus(&contexts, most, &first.settings),
-            (_, None) => Communicator::on_host(part.len(), &first.settings),
+            (_, Some(most)) => agree("cuda")
+                .and_then(|()| Communicator::on_share_of_gpus(&contexts, most, &first.settings)),
+            (_, None) => {
+                agree("host").and_then(|()| Communicator::on_host(part.len(), &first.settings))
+            }
         };
         match made {
             Ok(ranks) => {
@@ -106,5 +111,25 @@ fn grant(mut guests: Vec<Guest>) {
                 let _ = answer.send(Err(error));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_of_one_process_that_split_with_different_settings_all_fail() {
+        let mut ranks = Communicator::on_host(2, &Settings::default()).unwrap();
+        std::thread::scope(|scope| {
+            for (rank, blocks) in ranks.iter_mut().zip(["2", "4"]) {
+                scope.spawn(move || {
+                    let settings = Settings::from_pairs([("NCCL_MAX_CTAS", blocks)]).unwrap();
+                    let error = rank.split_with(Some(0), 0, &settings).err().unwrap();
+                    let words = "NCCL_MAX_CTAS: rank 0 has 2, and rank 1 has 4";
+                    assert!(error.to_string().ends_with(words), "{error}");
+                });
+            }
+        });
     }
 }
