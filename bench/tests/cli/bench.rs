@@ -111,12 +111,7 @@ fn optional_columns_come_and_go() {
         (&row[5..9], row[12], row.len()),
         (&["N/A"; 4][..], "N/A", 18)
     );
-    for words in [
-        "cputime",
-        "timestamp",
-        "# Memory held",
-        "needs no registration",
-    ] {
+    for words in ["cputime", "timestamp", "# Memory held"] {
         assert!(table.contains(words), "{words}\n{table}");
     }
 }

@@ -68,14 +68,14 @@ fn only_rank_0_reports_and_it_lists_every_process() {
 
 #[test]
 fn wrong_values_on_another_rank_count() {
-    // The root expects the sum of what it takes the inputs to be, and rank 0 gives others.
-    let shells = [0, 1].map(|rank| torchrun("wrong", rank, 2));
+    // Rank 1 takes its bytes for another type, which spoils its result and rank 2's, but not rank 0's.
+    let shells = [0, 1, 2].map(|rank| torchrun("wrong", rank, 3));
     let arguments = [
-        "bench reduce -r 1 --sizes 4K -d int32",
-        "bench reduce -r 1 --sizes 4K -d float",
+        "bench sendrecv --sizes 4K -d int32",
+        "bench sendrecv --sizes 4K -d int64",
     ];
-    let outcomes = together(&shells, |rank| arguments[rank]);
-    assert_eq!([outcomes[0].status, outcomes[1].status], [7, 7]);
+    let outcomes = together(&shells, |rank| arguments[rank % 2]);
+    assert_eq!([0, 1, 2].map(|rank| outcomes[rank].status), [7; 3]);
     assert_eq!(outcomes[0].stderr, "");
     assert!(outcomes[1].stderr.contains("rank 1, output index"));
     assert_ne!(rows(&outcomes[0].stdout)[0][8], "0");
