@@ -6,6 +6,7 @@ use std::fmt;
 
 /// What a schedule computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Collective {
     /// Every rank gets the sum of all inputs.
     AllReduce,
@@ -29,6 +30,7 @@ pub enum Collective {
 
 impl Collective {
     /// Every collective.
+    #[doc(hidden)]
     pub const ALL: [Self; 9] = [
         Self::AllReduce,
         Self::AllGather,

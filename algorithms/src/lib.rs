@@ -6,7 +6,7 @@
 //! ```
 //! use oxccl_algorithms::{Algorithm, Collective, Rank, Request, verify, xml};
 //!
-//! let request = Request { collective: Collective::Reduce, ranks: 4, root: Rank(2), channels: 1 };
+//! let request = Request::new(Collective::Reduce, 4).with_root(Rank(2));
 //! let text = xml::write(&Algorithm::Tree.generate(&request)?);
 //! let verified = verify(xml::read(&text)?)?;
 //! assert_eq!(verified.root(), Some(Rank(2)));
@@ -17,7 +17,9 @@
 mod builder;
 mod collective;
 mod convert;
+#[doc(hidden)]
 pub mod cost;
+#[doc(hidden)]
 pub mod dataflow;
 mod generate;
 mod limits;
@@ -35,9 +37,8 @@ pub use collective::Collective;
 pub use generate::{Algorithm, GenerateError, Nodes, Request, UnknownAlgorithm};
 pub use load::load;
 pub use refusal::{Finding, Refusal, Verdict};
-pub use schedule::{
-    Block, Buffer, Dependency, Location, Placement, Program, Protocol, Rank, Schedule, SizeRange,
-    Step, StepKind,
-};
+#[doc(hidden)]
+pub use schedule::{Block, Buffer, Dependency, Location, Program, Step, StepKind};
+pub use schedule::{Placement, Protocol, Rank, Schedule, SizeRange};
 pub use text::printable;
 pub use verify::{Verified, verify};

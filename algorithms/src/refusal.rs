@@ -10,6 +10,7 @@ use crate::{Location, Placement, Rank};
 
 /// The kind of fault. A schedule with several gets the first of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Verdict {
     /// It cannot be read, names something that does not exist, or is beyond the limits.
     Malformed,
@@ -51,6 +52,7 @@ impl Finding {
     }
 
     /// The same, for a reader who knows which file it is about.
+    #[doc(hidden)]
     pub fn without_path(&self) -> Self {
         Self::new(self.line, self.text.clone())
     }

@@ -41,6 +41,7 @@ pub struct Schedule {
     /// The call sizes it asks to serve.
     pub sizes: SizeRange,
     /// What each rank does, in rank order.
+    #[doc(hidden)]
     pub programs: Vec<Program>,
 }
 

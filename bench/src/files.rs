@@ -90,12 +90,9 @@ impl Generate {
             self.root.is_none() || collective.has_root(),
             "--root: {collective} has no root"
         );
-        let request = Request {
-            collective,
-            ranks: self.ranks,
-            root: Rank(self.root.unwrap_or(0)),
-            channels: self.channels,
-        };
+        let request = Request::new(collective, self.ranks)
+            .with_root(Rank(self.root.unwrap_or(0)))
+            .with_channels(self.channels);
         let schedule = match self.ranks_per_node {
             Some(each) => {
                 (self.algorithm).generate_on(&request, &Nodes::consecutive(self.ranks, each)?)?

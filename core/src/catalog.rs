@@ -29,6 +29,7 @@ pub(crate) type Pin = (crate::Protocol, u32);
 pub enum CatalogError {
     /// A schedule file is unreadable or wrong.
     #[error("schedule {} is refused ({}):\n{refusal}", printable(path.display()), refusal.verdict())]
+    #[non_exhaustive]
     Refused {
         /// The file.
         path: PathBuf,
@@ -37,6 +38,7 @@ pub enum CatalogError {
     },
     /// A directory is unreadable.
     #[error("cannot read the schedules listed in {}: {cause}", path.display())]
+    #[non_exhaustive]
     Unreadable {
         /// The directory.
         path: PathBuf,
@@ -45,6 +47,7 @@ pub enum CatalogError {
     },
     /// An `MSCCL_CONFIG` file is unreadable or malformed.
     #[error("MSCCL_CONFIG file {} is refused: {cause}", path.display())]
+    #[non_exhaustive]
     Config {
         /// The file.
         path: PathBuf,
@@ -147,7 +150,7 @@ fn warn_if_empty<T>(found: &[T], source: &Path) {
 
 #[cfg(test)]
 mod tests {
-    use oxccl_algorithms::{Algorithm, Collective, Rank, Request};
+    use oxccl_algorithms::{Algorithm, Collective, Request};
 
     use super::*;
 
@@ -157,12 +160,7 @@ mod tests {
     };
 
     fn write_ring(dir: &Path, name: &str) -> PathBuf {
-        let request = Request {
-            collective: Collective::AllReduce,
-            ranks: 2,
-            root: Rank(0),
-            channels: 1,
-        };
+        let request = Request::new(Collective::AllReduce, 2);
         let mut schedule = Algorithm::Ring.generate(&request).unwrap();
         schedule.sizes = OWN_SIZES;
         schedule.protocol = Protocol::Ll128;

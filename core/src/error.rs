@@ -14,6 +14,7 @@ pub enum Error {
     Unsupported(String),
     /// The settings leave nothing that may serve the call.
     #[error("nothing may serve {collective} of {bytes} bytes: {reasons}")]
+    #[non_exhaustive]
     Unserved {
         /// The call's collective.
         collective: Collective,
@@ -40,6 +41,7 @@ pub enum Error {
     },
     /// Two ranks disagree about what they are doing. The communicator is of no further use.
     #[error("rank {rank} and rank {peer} differ in {what}")]
+    #[non_exhaustive]
     Mismatch {
         /// The rank whose call came later.
         rank: usize,
@@ -89,6 +91,7 @@ pub enum Error {
     System(String),
 }
 
+#[doc(hidden)]
 impl From<oxccl_transports::Error> for Error {
     fn from(error: oxccl_transports::Error) -> Self {
         match error {
@@ -102,6 +105,7 @@ impl From<oxccl_transports::Error> for Error {
     }
 }
 
+#[doc(hidden)]
 impl From<oxccl_kernels::Error> for Error {
     fn from(error: oxccl_kernels::Error) -> Self {
         Self::System(error.to_string())

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use oxccl_transports::bootstrap::{Bootstrap, ID_BYTES, Id, Interrupt, Seat, Standby};
+use oxccl_transports::bootstrap::{Bootstrap, Id, Interrupt, Seat, Standby};
 use oxccl_transports::{Mesh, this_process};
 
 use crate::backend::Backend;
@@ -53,12 +53,12 @@ impl UniqueId {
     }
 
     /// Its form for sending, which is as long as `ncclUniqueId`.
-    pub fn to_bytes(&self) -> [u8; ID_BYTES] {
+    pub fn to_bytes(&self) -> [u8; 128] {
         self.0.to_bytes()
     }
 
     /// Reads what [`Self::to_bytes`] wrote.
-    pub fn from_bytes(bytes: &[u8; ID_BYTES]) -> Result<Self, Error> {
+    pub fn from_bytes(bytes: &[u8; 128]) -> Result<Self, Error> {
         let id = Id::from_bytes(bytes).map_err(|error| Error::InvalidArgument(error.to_string()));
         id.map(Self)
     }

@@ -72,6 +72,7 @@ impl Communicator {
     ///
     /// It aborts all ranks, unless the others are in other processes and this one's calls end within
     /// half a second. So a process that has done its work does not fail peers that lag behind.
+    #[doc(hidden)]
     pub fn abandon(&self) {
         let is_done = self.world.bootstrap.is_some()
             && self.soundness().is_ok()
@@ -87,6 +88,7 @@ impl Communicator {
 
     /// Tells other processes that this one is about to end in good order, as dropping the rank
     /// would. It frees nothing and makes no CUDA call, so it suits an exit handler.
+    #[doc(hidden)]
     pub fn bid_farewell(&self) {
         if let Some(bootstrap) = &self.world.bootstrap {
             self.world.mesh.farewell();

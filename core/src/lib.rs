@@ -73,10 +73,6 @@ pub use memory::{Allocation, Registration};
 pub use oxccl_algorithms as algorithms;
 pub use oxccl_algorithms::Collective;
 pub use oxccl_kernels::{DataType, Direction, Protocol, ReduceOp, Scalar, Transfer};
-pub use oxccl_transports::topology::Level;
-pub use oxccl_transports::{Gid, GidKind, PortList, RdmaPort, VerbsSettings, rdma_ports};
 pub use selection::{Choice, PassedOver};
-pub use settings::{
-    Allowed, Family, LogLevel, LogSettings, ScheduleSource, Settings, SettingsError,
-};
+pub use settings::{Allowed, Family, ScheduleSource, Settings, SettingsError};
 pub use slices::{Data, Element, Exchange};

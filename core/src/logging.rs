@@ -228,10 +228,15 @@ mod tests {
     #[test]
     fn a_file_that_cannot_be_written_is_named() {
         let dir = tempfile::tempdir().unwrap();
-        let mut settings = LogSettings::default();
-        settings.level = LogLevel::Warn;
-        settings.file = Some(dir.path().join("absent/log"));
-        let message = Sink::open(&settings).err().unwrap().to_string();
+        let path = dir.path().join("absent/log");
+        let pairs = [
+            ("NCCL_DEBUG", "WARN"),
+            ("NCCL_DEBUG_FILE", path.to_str().unwrap()),
+        ];
+        let message = Sink::open(&Settings::from_pairs(pairs).unwrap().log)
+            .err()
+            .unwrap()
+            .to_string();
         assert!(message.contains("absent/log"), "{message}");
     }
 }

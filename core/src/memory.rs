@@ -35,6 +35,7 @@ pub struct Registration {
 impl Registration {
     /// Undoes it without waiting for calls, which may be stuck. Peers hold on to the memory until
     /// they unmap another of this rank's buffers, or until the communicator is freed.
+    #[doc(hidden)]
     pub fn end_at_once(self) {
         self.shared.into_iter().for_each(Registered::end_at_once);
     }

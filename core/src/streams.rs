@@ -11,6 +11,7 @@ impl Communicator {
     /// # Safety
     ///
     /// As for [`Self::enqueue_transfers`], for each stream.
+    #[doc(hidden)]
     pub unsafe fn enqueue_transfers_across(
         &mut self,
         group: &[Transfer],

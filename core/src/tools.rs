@@ -17,6 +17,7 @@ pub use oxccl_kernels::cuda::transfers_source;
 pub use oxccl_transports::bootstrap::{Bootstrap, Seat};
 pub use oxccl_transports::cuda::driver_version;
 pub use oxccl_transports::topology::{FabricManager, Gpu, Probe};
+pub use oxccl_transports::{Gid, GidKind, RdmaPort, rdma_ports};
 
 /// A bootstrap of the caller's own. The ranks meet as `NCCL_COMM_ID` says if it is set, and
 /// otherwise on this host, by the name of their `job`.

@@ -5,6 +5,7 @@ use std::fmt;
 /// The type of a buffer's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "the names are the types")]
+#[non_exhaustive]
 pub enum DataType {
     I8,
     U8,
@@ -22,6 +23,7 @@ pub enum DataType {
 
 impl DataType {
     /// Every type, in NCCL's order.
+    #[doc(hidden)]
     pub const ALL: [Self; 12] = [
         Self::I8,
         Self::U8,

@@ -18,6 +18,7 @@ pub enum Protocol {
 
 impl Protocol {
     /// Every protocol.
+    #[doc(hidden)]
     pub const ALL: [Self; 4] = [Self::Ll, Self::Ll128, Self::Simple, Self::Direct];
 
     /// Its word in `NCCL_PROTO`.

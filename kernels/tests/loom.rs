@@ -36,12 +36,7 @@ fn on_both(mesh: &Arc<Mesh>, part: impl Fn(usize, &mut Executor) + Clone + Send 
 
 /// One or two `calls` of `count` bytes. Rank 0's are 1 and then 2, and rank 1's ten times that.
 fn check(collective: Collective, protocol: Protocol, calls: usize, (count, slices): (usize, u32)) {
-    let request = Request {
-        collective,
-        ranks: 2,
-        root: Rank(0),
-        channels: 1,
-    };
+    let request = Request::new(collective, 2);
     let schedule = verify(Algorithm::Ring.generate(&request).unwrap()).unwrap();
     let plan = Arc::new(Plan::new(&schedule, false));
     // Each tick multiplies the orders.

@@ -5,8 +5,7 @@ use std::sync::Mutex;
 
 use oxccl::algorithms::Nodes;
 use oxccl::{
-    Call, Collective, Communicator, DataType, Error, LogLevel, Protocol, ReduceOp, Settings,
-    UniqueId,
+    Call, Collective, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId,
 };
 
 use crate::{Backend, in_processes, local_settings};
@@ -65,8 +64,6 @@ impl Links {
     pub fn apply(self, rank: usize, settings: &mut Settings) {
         settings.interfaces = local_settings().interfaces;
         settings.verbs.enabled = false;
-        // Each of hundreds of teams would warn that it has no RDMA.
-        (settings.log.level, settings.log.file) = (LogLevel::Warn, Some("/dev/null".into()));
         match self {
             Self::P2p | Self::Shared => {}
             Self::Host => settings.p2p_links = false,

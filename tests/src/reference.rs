@@ -24,7 +24,7 @@ pub fn by_definition(case: &Case, inputs: &[Vec<u8>]) -> Vec<Vec<u8>> {
             let shares = inputs.iter().map(|input| share_of(input, rank));
             shares.collect::<Vec<_>>().concat()
         }
-        Collective::Custom => panic!("only its steps define a custom collective"),
+        other => panic!("only its steps define a {other} collective"),
     };
     (0..inputs.len()).map(output).collect()
 }

@@ -192,12 +192,7 @@ fn built_in_on(
 ) -> Arc<Verified> {
     type Known = HashMap<(Algorithm, Request, Nodes), Arc<Verified>>;
     static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
-    let request = Request {
-        collective,
-        ranks: nodes.ranks(),
-        root: Rank(root as u32),
-        channels: 1,
-    };
+    let request = Request::new(collective, nodes.ranks()).with_root(Rank(root as u32));
     let generate = || Arc::new(verify(algorithm.generate_on(&request, nodes).unwrap()).unwrap());
     let mut known = KNOWN.lock().unwrap();
     let schedule = known

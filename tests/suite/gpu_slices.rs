@@ -28,7 +28,7 @@ fn call(
         Collective::Reduce => rank.reduce(data, op, ROOT, stream),
         Collective::Gather => rank.gather(data, ROOT, stream),
         Collective::Scatter => rank.scatter(data, ROOT, stream),
-        Collective::Custom => rank.custom(data, op, stream),
+        _ => rank.custom(data, op, stream),
     }
 }
 

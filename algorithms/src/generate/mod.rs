@@ -17,6 +17,7 @@ use crate::{Collective, Rank, Schedule, limits};
 
 /// A built-in algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Algorithm {
     /// Each rank sends only to the next.
     Ring,
@@ -32,6 +33,7 @@ pub enum Algorithm {
 
 /// The schedule that a generator is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Request {
     /// What it computes.
     pub collective: Collective,
@@ -41,6 +43,28 @@ pub struct Request {
     pub root: Rank,
     /// How many copies of the algorithm run side by side, each on its own chunks.
     pub channels: u32,
+}
+
+impl Request {
+    /// For root 0, on one channel.
+    pub fn new(collective: Collective, ranks: u32) -> Self {
+        Self {
+            collective,
+            ranks,
+            root: Rank(0),
+            channels: 1,
+        }
+    }
+
+    /// The same for another root.
+    pub fn with_root(self, root: Rank) -> Self {
+        Self { root, ..self }
+    }
+
+    /// The same on this many channels.
+    pub fn with_channels(self, channels: u32) -> Self {
+        Self { channels, ..self }
+    }
 }
 
 /// Why a generator cannot meet a request.
@@ -100,6 +124,7 @@ type Generator = fn(&mut Builder, Lane);
 
 impl Algorithm {
     /// Every built-in algorithm.
+    #[doc(hidden)]
     pub const ALL: [Self; 5] = [
         Self::Ring,
         Self::Tree,

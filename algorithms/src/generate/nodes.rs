@@ -58,6 +58,7 @@ impl Nodes {
     }
 
     /// Whether there are several nodes, and some node has several ranks.
+    #[doc(hidden)]
     pub fn have_two_levels(&self) -> bool {
         (2..self.ring.len()).contains(&self.members.len())
     }

@@ -58,6 +58,7 @@ impl Verified {
     }
 
     /// What it computes: out of place if it declares that placement, else in place.
+    #[doc(hidden)]
     pub fn dataflow(&self) -> &Dataflow {
         &self.proof.dataflow
     }

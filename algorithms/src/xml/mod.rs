@@ -7,6 +7,7 @@ mod read;
 mod source;
 mod write;
 
+#[doc(hidden)]
 pub use config::{ConfigEntry, read_config, read_config_file, write_config};
 pub use read::{read, read_file};
 pub use write::write;

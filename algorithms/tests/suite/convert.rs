@@ -1,10 +1,10 @@
 //! Repairs, FIFO needs, and files for other runtimes.
 
 use oxccl_algorithms::tools::{Dialect, export, fifo_slots, repair};
-use oxccl_algorithms::{Algorithm, Collective, Protocol, Verdict, Verified, verify, xml};
+use oxccl_algorithms::{Algorithm, Collective, Protocol, Request, Verdict, Verified, verify, xml};
 use proptest::prelude::*;
 
-use crate::fixture::{PAIR, any_request, check, edited, request, seeded, sketch};
+use crate::fixture::{PAIR, any_request, check, edited, seeded, sketch};
 use crate::meaning::formulas;
 
 const GIB: u64 = 1 << 30;
@@ -16,7 +16,12 @@ fn repaired(text: &str) -> Option<Verified> {
 }
 
 fn built_in(algorithm: Algorithm, collective: Collective, ranks: u32) -> Verified {
-    verify(algorithm.generate(&request(collective, ranks)).unwrap()).unwrap()
+    verify(
+        algorithm
+            .generate(&Request::new(collective, ranks))
+            .unwrap(),
+    )
+    .unwrap()
 }
 
 /// Two ranks that each send `count` chunks before they receive.

@@ -74,23 +74,12 @@ pub fn built_ins() -> Vec<(Algorithm, Collective)> {
         .collect()
 }
 
-pub fn request(collective: Collective, ranks: u32) -> Request {
-    Request {
-        collective,
-        ranks,
-        root: Rank(0),
-        channels: 1,
-    }
-}
-
 pub fn any_request(max_ranks: u32) -> impl Strategy<Value = (Algorithm, Request)> {
     let numbers = (select(built_ins()), 1..=max_ranks, 0..max_ranks, 1..4u32);
     numbers.prop_map(|((algorithm, collective), ranks, root, channels)| {
-        let request = Request {
-            root: Rank(root % ranks),
-            channels,
-            ..request(collective, ranks)
-        };
+        let request = Request::new(collective, ranks)
+            .with_root(Rank(root % ranks))
+            .with_channels(channels);
         (algorithm, request)
     })
 }

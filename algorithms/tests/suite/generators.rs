@@ -8,11 +8,11 @@ use oxccl_algorithms::{
 };
 use proptest::prelude::*;
 
-use crate::fixture::{any_request, built_ins, request, seeded};
+use crate::fixture::{any_request, built_ins, seeded};
 use crate::meaning::formulas;
 
 fn all_reduce(algorithm: Algorithm, ranks: u32) -> Verified {
-    let schedule = algorithm.generate(&request(Collective::AllReduce, ranks));
+    let schedule = algorithm.generate(&Request::new(Collective::AllReduce, ranks));
     verify(schedule.unwrap()).unwrap()
 }
 
@@ -72,7 +72,9 @@ fn one_channel_takes_the_fewest_chunks_at_any_rank_count() {
                 (_, Collective::AllReduce) => ranks,
                 _ => collective.shares(ranks as usize) as u32,
             };
-            let schedule = algorithm.generate(&request(collective, ranks)).unwrap();
+            let schedule = algorithm
+                .generate(&Request::new(collective, ranks))
+                .unwrap();
             assert_eq!(verify(schedule).unwrap().schedule().chunks, expected);
         }
     }
@@ -121,10 +123,7 @@ fn direct_algorithms_add_in_rank_order() {
 /// The transfers between nodes, if rank r of 12 is on node r % 3 and the root is 4.
 fn crossings(algorithm: Algorithm, collective: Collective) -> Vec<(u32, u32)> {
     let nodes = Nodes::new((0..3).map(|node| (node..12).step_by(3).collect()).collect());
-    let request = Request {
-        root: Rank(4),
-        ..request(collective, 12)
-    };
+    let request = Request::new(collective, 12).with_root(Rank(4));
     let verified = verify(algorithm.generate_on(&request, &nodes.unwrap()).unwrap()).unwrap();
     let all = transfers(verified.dataflow());
     all.filter(|(from, to)| from % 3 != to % 3).collect()
@@ -176,27 +175,27 @@ fn nodes_must_hold_each_rank_once() {
     );
     let nodes = Nodes::consecutive(5, 2).unwrap();
     assert_eq!(nodes.members(), [&[0, 1][..], &[2, 3], &[4]]);
-    let other = Algorithm::Ring.generate_on(&request(Collective::AllReduce, 4), &nodes);
+    let other = Algorithm::Ring.generate_on(&Request::new(Collective::AllReduce, 4), &nodes);
     assert_eq!(other, Err(GenerateError::BadNodes));
 }
 
 #[test]
 fn impossible_requests_are_errors() {
     let error = |request| Algorithm::Ring.generate(&request).unwrap_err();
-    let reduce = request(Collective::Reduce, 4);
-    let unserved = error(request(Collective::Gather, 4));
+    let reduce = Request::new(Collective::Reduce, 4);
+    let unserved = error(Request::new(Collective::Gather, 4));
     assert_eq!(unserved.to_string(), "ring does not serve gather");
-    assert_eq!(error(Request { ranks: 0, ..reduce }), GenerateError::Empty);
+    assert_eq!(
+        error(Request::new(Collective::Reduce, 0)),
+        GenerateError::Empty
+    );
     let root = Rank(4);
     assert_eq!(
-        error(Request { root, ..reduce }),
+        error(reduce.with_root(root)),
         GenerateError::NoSuchRoot(root, 4)
     );
     for (ranks, channels) in [(5000, 1), (u32::MAX, 1), (2, u32::MAX)] {
-        let huge = Request {
-            channels,
-            ..request(Collective::AllReduce, ranks)
-        };
+        let huge = Request::new(Collective::AllReduce, ranks).with_channels(channels);
         assert_eq!(error(huge), GenerateError::TooLarge(huge));
     }
 }

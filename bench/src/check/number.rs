@@ -42,7 +42,7 @@ fn decode(data_type: DataType, bits: u64) -> Number {
         DataType::I8 => Integer((bits as i8).into()),
         DataType::I32 => Integer((bits as i32).into()),
         DataType::I64 => Integer((bits as i64).into()),
-        DataType::U8 | DataType::U32 | DataType::U64 => Integer(bits.into()),
+        _ => Integer(bits.into()),
     }
 }
 

@@ -105,7 +105,7 @@ impl Doctor {
             services::fabric_manager(proc, state, driver.as_ref().err()),
         )?;
         tell("MPS", services::mps(proc, gpus.first()))?;
-        let ports = oxccl::rdma_ports();
+        let ports = tools::rdma_ports();
         tell("RDMA", rdma::ports(&ports))?;
         tell(
             "Locked memory",

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use nix::errno::Errno;
 use nix::libc;
-use oxccl::{GidKind, RdmaPort};
+use oxccl::tools::{GidKind, RdmaPort};
 
 use super::Finding;
 
@@ -73,7 +73,7 @@ pub fn locked_memory(limit: Option<u64>, has_rdma: bool) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use oxccl::Gid;
+    use oxccl::tools::Gid;
 
     use super::super::Verdict;
     use super::*;

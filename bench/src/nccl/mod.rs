@@ -183,7 +183,7 @@ impl<'a> Nccl<'a> {
                 Collective::AllToAll => plain(api.need(api.all_to_all, "ncclAlltoAll")?),
                 Collective::Gather => with(api.need(api.gather, "ncclGather")?, root),
                 Collective::Scatter => with(api.need(api.scatter, "ncclScatter")?, root),
-                Collective::Custom => bail!("NCCL cannot run a custom schedule"),
+                _ => bail!("NCCL cannot run a {collective} schedule"),
             })
         }
     }

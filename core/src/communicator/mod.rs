@@ -152,12 +152,14 @@ impl Communicator {
     }
 
     /// The devices, or the interface, of this rank's network links.
+    #[doc(hidden)]
     pub fn network_devices(&self) -> &[String] {
         self.world.mesh.network_devices(self.rank)
     }
 
     /// Why some GPUs have no `p2p` links although the settings allow them, and why hosts have no
     /// better network, if there is anything to say.
+    #[doc(hidden)]
     pub fn link_notice(&self) -> Option<&str> {
         self.world.mesh.detour()
     }
@@ -291,6 +293,7 @@ impl Communicator {
     }
 
     /// How long the cost model expects `call` to take.
+    #[doc(hidden)]
     pub fn estimate(&self, call: &Call) -> Result<Duration, Error> {
         let call = call.checked(self.rank, self.ranks())?;
         if call.count == 0 {
@@ -339,6 +342,7 @@ impl Communicator {
     }
 
     /// Allows or forbids peers to touch this rank's buffers. It is allowed at first.
+    #[doc(hidden)]
     pub fn allow_direct_access(&mut self, allowed: bool) {
         self.shares_buffers = allowed;
     }
@@ -354,6 +358,7 @@ impl Communicator {
     }
 
     /// The memory that this rank holds for links and tables. It does not grow with message size.
+    #[doc(hidden)]
     pub fn memory_bytes(&self) -> usize {
         self.world.mesh.bytes() as usize + self.gpu().map_or(0, GpuRank::bytes)
     }

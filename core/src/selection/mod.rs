@@ -291,12 +291,8 @@ impl Selector {
     }
 
     fn generate(&self, algorithm: Algorithm, call: &Call) -> Result<Verified, Error> {
-        let request = Request {
-            collective: call.collective,
-            ranks: self.ranks as u32,
-            root: Rank(call.root as u32),
-            channels: 1,
-        };
+        let request =
+            Request::new(call.collective, self.ranks as u32).with_root(Rank(call.root as u32));
         let failed = |cause: String| {
             Error::Unsupported(format!("{algorithm} on {} ranks: {cause}", self.ranks))
         };

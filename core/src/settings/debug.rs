@@ -6,8 +6,7 @@ use super::variables::{SettingsError, Variables, WordList, word};
 
 /// How much is logged. Each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum LogLevel {
+pub(crate) enum LogLevel {
     /// Nothing but warnings, on standard error.
     #[default]
     Quiet,
@@ -54,8 +53,7 @@ const SUBSYSTEMS: [&str; 19] = [
 
 /// What is logged, and where. A program with a [`log`] backend of its own decides that itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LogSettings {
+pub(crate) struct LogSettings {
     /// How much (`NCCL_DEBUG`).
     pub level: LogLevel,
     /// Where, in place of standard output (`NCCL_DEBUG_FILE`). `%h` in it stands for the host's

@@ -17,7 +17,7 @@ use oxccl_transports::topology::Level;
 use oxccl_transports::{NetworkSettings, Paths, VerbsSettings};
 
 pub use allowed::{Allowed, Family};
-pub use debug::{LogLevel, LogSettings};
+pub(crate) use debug::{LogLevel, LogSettings};
 pub use variables::SettingsError;
 use variables::Variables;
 
@@ -26,7 +26,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// How a communicator behaves. All its ranks need the same settings.
 ///
 /// [`Settings::from_env`] reads NCCL's, MSCCL's and oxccl's variables. [`Settings::default`] is
-/// what that gives when none is set. Either can be changed field by field.
+/// what that gives when none is set. Either can be changed field by field. A variable that has no
+/// field, such as `NCCL_IB_HCA`, can be given to [`Settings::from_pairs`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Settings {
@@ -58,11 +59,11 @@ pub struct Settings {
     /// What the log calls the communicator.
     pub name: Option<String>,
     /// What is logged, and where (`NCCL_DEBUG` and its companions).
-    pub log: LogSettings,
+    pub(crate) log: LogSettings,
     /// Whether links may lie in GPU memory (`NCCL_P2P_DISABLE` turns it off).
     pub p2p_links: bool,
     /// The farthest path between two GPUs that such a link may take (`NCCL_P2P_LEVEL`).
-    pub p2p_level: Level,
+    pub(crate) p2p_level: Level,
     /// Whether GPUs, or processes, may have links in host memory (`NCCL_SHM_DISABLE` turns it off).
     pub host_links: bool,
     /// What ranks on one host have in common, or `None` for its name and boot (`NCCL_HOSTID`).
@@ -73,6 +74,7 @@ pub struct Settings {
     /// The only network that may join hosts: `IB`, `Socket` or a plugin's name (`NCCL_NET`).
     pub network: Option<String>,
     /// How RDMA devices are used (`NCCL_IB_*` and `NCCL_NET_GDR_LEVEL`).
+    #[doc(hidden)]
     pub verbs: VerbsSettings,
     /// NCCL network plugins to try, separated by commas, or `none` (`NCCL_NET_PLUGIN`).
     pub network_plugins: Option<String>,
@@ -149,6 +151,7 @@ impl Settings {
     }
 
     /// As [`Settings::from_env`], with values for variables that it finds unset.
+    #[doc(hidden)]
     pub fn from_env_or(fallbacks: &[(&str, String)]) -> Result<Self, SettingsError> {
         let mut variables = Variables::new(std::env::vars_os());
         let user_file = dirs::home_dir().map(|home| home.join(".nccl.conf"));
@@ -169,11 +172,13 @@ impl Settings {
     }
 
     /// The names and values of the variables that these settings were read from.
+    #[doc(hidden)]
     pub fn variables(&self) -> &[(String, String)] {
         &self.variables
     }
 
     /// The names of the `NCCL_*` variables that were set and mean nothing to oxccl.
+    #[doc(hidden)]
     pub fn ignored_variables(&self) -> &[String] {
         &self.ignored
     }

@@ -13,6 +13,7 @@ use std::{fs, io};
 pub enum SettingsError {
     /// A variable holds something it cannot mean.
     #[error("{variable}={value}: {reason}")]
+    #[non_exhaustive]
     Value {
         /// The variable's name.
         variable: &'static str,
@@ -23,6 +24,7 @@ pub enum SettingsError {
     },
     /// A configuration file could not be read.
     #[error("cannot read NCCL's configuration file {}: {cause}", path.display())]
+    #[non_exhaustive]
     ConfFile {
         /// The file.
         path: PathBuf,

@@ -81,19 +81,14 @@ impl<'a> Ancestry<'a> {
 
 #[cfg(test)]
 mod tests {
-    use oxccl_algorithms::{Algorithm, Collective, Nodes, Rank, Request, verify};
+    use oxccl_algorithms::{Algorithm, Collective, Nodes, Request, verify};
 
     use super::super::{classes, depth::depths, fuse::fuse};
     use super::*;
 
     #[test]
     fn spines_agree_with_the_search() {
-        let request = Request {
-            collective: Collective::AllReduce,
-            ranks: 7,
-            root: Rank(0),
-            channels: 1,
-        };
+        let request = Request::new(Collective::AllReduce, 7);
         for algorithm in Algorithm::ALL {
             let schedule = algorithm.generate_on(&request, &Nodes::consecutive(7, 3).unwrap());
             let verified = verify(schedule.unwrap()).unwrap();

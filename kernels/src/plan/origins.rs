@@ -126,12 +126,7 @@ mod tests {
     #[test]
     fn every_transfer_and_sum_is_some_tasks_and_staged_ones_stay_on_their_rank() {
         for algorithm in [Algorithm::Ring, Algorithm::Tree, Algorithm::AllPairs] {
-            let request = Request {
-                collective: Collective::AllReduce,
-                ranks: 5,
-                root: Rank(0),
-                channels: 2,
-            };
+            let request = Request::new(Collective::AllReduce, 5).with_channels(2);
             let verified = verify(algorithm.generate(&request).unwrap()).unwrap();
             let mut written = BTreeSet::new();
             for (rank, program) in (0..).map(Rank).zip(&verified.schedule().programs) {

@@ -10,12 +10,7 @@ fn plan(
     channels: u32,
     literal: bool,
 ) -> Plan {
-    let request = Request {
-        collective,
-        ranks,
-        root: Rank(0),
-        channels,
-    };
+    let request = Request::new(collective, ranks).with_channels(channels);
     Plan::new(
         &verify(algorithm.generate(&request).unwrap()).unwrap(),
         literal,

@@ -1,7 +1,7 @@
 //! Groups, created operators and loaded schedules.
 
 use oxccl::Collective;
-use oxccl::algorithms::{Algorithm, Rank, Request, xml};
+use oxccl::algorithms::{Algorithm, Request, xml};
 
 use super::*;
 use crate::calls::*;
@@ -152,12 +152,7 @@ unsafe fn created_operators_scale_each_rank_and_outlive_their_handle(rig: Rig) {
 }
 
 unsafe fn grouped_and_custom_calls_run_loaded_schedules(rig: Rig) {
-    let request = Request {
-        collective: Collective::AllReduce,
-        ranks: 2,
-        root: Rank(0),
-        channels: 1,
-    };
+    let request = Request::new(Collective::AllReduce, 2);
     let ring = xml::write(&Algorithm::Ring.generate(&request).unwrap());
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("ring.xml"), ring).unwrap();
