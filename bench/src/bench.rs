@@ -19,10 +19,13 @@ use crate::sweep::Sweep;
 use crate::trace::Tracer;
 
 #[derive(Args)]
+// As getopt does for nccl-tests.
+#[command(infer_long_args = true)]
 pub struct BenchOptions {
     #[command(flatten)]
     shared: Options,
-    /// Write when each step of the last timed call started, waited and ended, for Perfetto
+    /// Write when each step of the last timed call started, waited and ended, for Perfetto.
+    /// That call is out of place, unless --placement is `in`
     #[arg(long, value_name = "FILE", help_heading = OURS)]
     trace: Option<PathBuf>,
 }
@@ -38,14 +41,13 @@ pub fn run(bench: &BenchOptions) -> Result<Status> {
         .trace
         .as_ref()
         .map(|path| Tracer::new(path, &mut sweep));
-    let mut tracer = tracer.transpose()?;
+    let tracer = tracer.transpose()?;
     let least_bandwidth = least_bandwidth()?;
     let machine = Machine::open(&mut sweep)?;
     let mut rig = Rig::new(&sweep, machine, 1)?;
     let mut ours = Ours::new(&rig.machine, &sweep)?;
     let mut report = Report::begin(&rig, &ours)?;
-    let outcome = table(&mut rig, &mut ours, &mut report, &mut tracer)
-        .and_then(|bandwidth| tracer.map_or(Ok(()), Tracer::finish).map(|()| bandwidth))
+    let outcome = table(&mut rig, &mut ours, &mut report, tracer)
         .and_then(|bandwidth| summary(&rig, &mut report, bandwidth, least_bandwidth));
     report.finish(&rig, &ours, outcome)
 }
@@ -71,7 +73,7 @@ fn table(
     rig: &mut Rig,
     ours: &mut Ours,
     report: &mut Report,
-    tracer: &mut Option<Tracer>,
+    mut tracer: Option<Tracer>,
 ) -> Result<f64> {
     let sweep = rig.sweep;
     let cpu_time = sweep.options.cpu_time;
@@ -86,7 +88,7 @@ fn table(
         .repeat(2),
         &columns("(us)", "(GB/s)", "(GB/s)", "").repeat(2),
     )?;
-    let (mut total, mut cells) = (0.0, 0.0);
+    let (mut total, mut cells, mut traced) = (0.0, 0.0, None);
     sweep.for_each_row(|job| {
         let mut row = report.open_row(rig, ours, job)?;
         let mut text = String::new();
@@ -102,8 +104,9 @@ fn table(
             }
             let job = job.placed(placement);
             let mut cell = Cell::new(&rig.race(&mut [ours], &job)?[0], cpu_time);
-            if let Some(tracer) = tracer {
-                tracer.add(rig, ours, &job)?;
+            // Only the first placement: beside the pause between two calls, both would be specks.
+            if let Some(tracer) = tracer.take() {
+                traced = Some(tracer.write(rig, ours, &job)?);
             }
             cell.wrong = rig.check(ours, &job)?;
             let (algorithm, bus) = cell.bandwidths(&job);
@@ -114,7 +117,7 @@ fn table(
                 &fitted(bus, 6),
                 &cell.wrong_text(),
             );
-            row.json[report::placement_key(&job)] = cell.json(&job);
+            row.json[report::placement_key(placement)] = cell.json(&job);
             total += bus;
             cells += 1.0;
         }
@@ -122,6 +125,9 @@ fn table(
         report.close_row(row);
         Ok(())
     })?;
+    if let Some(line) = traced {
+        say!("# {line}")?;
+    }
     Ok(total / cells)
 }
 

@@ -83,8 +83,12 @@ pub struct Launched {
 }
 
 impl Launched {
-    /// Gives nothing if the process is alone. `variable` looks a name up in the environment.
-    pub fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+    /// Gives nothing if the process is alone.
+    pub fn from_env() -> Result<Option<Self>> {
+        Self::detect(variable)
+    }
+
+    fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let is_present = |launcher: &&Launcher| {
             let names = [launcher.rank, launcher.ranks, launcher.local_rank];
             names.iter().all(|name| variable(name).is_some())
@@ -130,7 +134,11 @@ impl Launched {
     }
 
     /// The `HOST:PORT` at which a job that spans hosts meets, if `NCCL_COMM_ID` does not say.
-    pub fn rendezvous(&self, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
+    pub fn rendezvous(&self) -> Option<String> {
+        self.rendezvous_by(variable)
+    }
+
+    fn rendezvous_by(&self, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
         let number = |name| variable(name).and_then(|text| text.parse::<u32>().ok());
         if let Some((host, port)) = variable("MASTER_ADDR").zip(number("MASTER_PORT")) {
             // PyTorch's own store holds MASTER_PORT.
@@ -151,6 +159,10 @@ impl Launched {
         }
         None
     }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok()
 }
 
 /// The first name in a list such as `rack[1-2]n[07,09],login`.
@@ -218,7 +230,7 @@ mod tests {
             let variables = format!("{srun} {more}");
             let launched = detect(&variables).unwrap().unwrap();
             assert!(launched.spans_hosts);
-            launched.rendezvous(lookup(&variables))
+            launched.rendezvous_by(lookup(&variables))
         };
         for (more, address) in [
             ("SLURM_STEP_NODELIST=a,n[1-2]", "a:20911"),

@@ -38,6 +38,7 @@ mod sweep;
 mod team;
 mod trace;
 mod tune;
+mod units;
 
 use std::{env, io};
 
@@ -49,7 +50,6 @@ use clap::Parser;
 #[command(
     name = "oxccl",
     version,
-    infer_long_args = true,
     args_override_self = true,
     after_help = "Examples:
   oxccl doctor
@@ -140,10 +140,7 @@ fn main() {
     let command = Command::parse();
     // Ranks that share a GPU must not queue behind each other. The driver reads this only once.
     // A launched process has one rank, and MPS has room for only a few clients with so many queues.
-    let is_alone = matches!(
-        launcher::Launched::detect(|name| env::var(name).ok()),
-        Ok(None)
-    );
+    let is_alone = matches!(launcher::Launched::from_env(), Ok(None));
     let has_ranks = is_alone && !matches!(command, Command::Run(_));
     if has_ranks && env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
         // SAFETY: there is no other thread yet.

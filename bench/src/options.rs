@@ -1,4 +1,4 @@
-//! The flags that `bench` and `compare` share.
+//! The flags that `bench`, `compare` and `tune` share.
 
 use std::path::PathBuf;
 
@@ -110,7 +110,7 @@ pub struct Options {
     #[arg(long, default_value = "both", help_heading = OURS)]
     pub placement: Placements,
     /// Report the median of this many timings, which share the replays of -G
-    /// [default: 1 in bench, 5 in compare]
+    /// [default: 1 in bench, 5 in compare, 15 in tune]
     #[arg(long, value_name = "N", value_parser = within::<1, 10000>, help_heading = OURS)]
     pub rounds: Option<usize>,
     /// Run fewer iterations where their sizes would add up to more than this

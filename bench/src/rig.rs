@@ -209,6 +209,16 @@ impl<'a> Rig<'a> {
         libraries: &mut [&mut dyn Library],
         job: &Job,
     ) -> Result<Vec<Vec<Sample>>> {
+        self.race_for(self.rounds, libraries, job)
+    }
+
+    /// As [`Self::race`], with rounds of the same length but another number of them.
+    pub fn race_for(
+        &mut self,
+        rounds: usize,
+        libraries: &mut [&mut dyn Library],
+        job: &Job,
+    ) -> Result<Vec<Vec<Sample>>> {
         let options = &self.sweep.options;
         let mut batches = Vec::new();
         for library in &mut *libraries {
@@ -223,14 +233,14 @@ impl<'a> Rig<'a> {
             batches.push(self.captured(*library, batch)?);
         }
         let mut order: Vec<_> = (0..libraries.len()).collect();
-        if options.replays > 0 && self.rounds * libraries.len() > 1 {
+        if options.replays > 0 && rounds * libraries.len() > 1 {
             for &index in &order {
                 self.run(libraries[index], &batches[index], 1)?;
             }
         }
         let repeats = options.replays.div_ceil(self.rounds).max(1);
         let mut samples = vec![Vec::new(); libraries.len()];
-        for _ in 0..self.rounds {
+        for _ in 0..rounds {
             for &index in &order {
                 samples[index].push(self.run(libraries[index], &batches[index], repeats)?);
             }
@@ -279,11 +289,7 @@ impl<'a> Rig<'a> {
 }
 
 fn label(library: &dyn Library, job: &Job) -> String {
-    let placement = if job.in_place() {
-        "in place"
-    } else {
-        "out of place"
-    };
+    let placement = job.placement;
     let (name, operation, data_type) = (library.name(), job.operation, job.data_type);
     format!(
         "{name} {operation}, {} bytes of {data_type}, {placement}",

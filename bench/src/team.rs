@@ -53,8 +53,7 @@ pub struct Team {
 impl Team {
     /// Meets the other processes, if a launcher has started any.
     pub fn join(settings: &mut Settings) -> Result<Self> {
-        let variable = |name: &str| std::env::var(name).ok();
-        let Some(launched) = Launched::detect(variable)? else {
+        let Some(launched) = Launched::from_env()? else {
             return Ok(Self {
                 bootstrap: None,
                 local_rank: 0,
@@ -70,7 +69,7 @@ impl Team {
         let mut id = None;
         match (&settings.rendezvous, launched.spans_hosts) {
             (Some(_), _) => {}
-            (None, true) => match launched.rendezvous(variable) {
+            (None, true) => match launched.rendezvous() {
                 Some(address) => settings.rendezvous = Some(address),
                 None => id = Some(carry_id(&launched, settings)?),
             },

@@ -1,9 +1,9 @@
-//! `bench --trace`: the last call of each placement, in the JSON trace format that Perfetto opens.
+//! `bench --trace`: one call, in the JSON trace format that Perfetto opens.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use oxccl::tools::{SourceStep, Trace};
@@ -13,7 +13,7 @@ use crate::job::{Job, Operation};
 use crate::library::{Ours, our_call};
 use crate::rig::Rig;
 use crate::sweep::Sweep;
-use crate::{report, team};
+use crate::team;
 
 /// Steps named in each event. `otherData` has them all.
 const STEPS_SHOWN: usize = 4;
@@ -22,12 +22,11 @@ const TRACKS_PER_BLOCK: u32 = 100;
 
 /// The events of this process's ranks.
 pub struct Tracer {
+    path: PathBuf,
     file: File,
     events: Vec<Value>,
     /// All steps of each task, by the task's name.
     tasks: BTreeMap<String, Vec<String>>,
-    /// The time that the file calls 0, in nanoseconds.
-    epoch: Option<u64>,
     is_cut_short: bool,
 }
 
@@ -80,15 +79,15 @@ impl Tracer {
         Ok(Self {
             file: File::create(&path)
                 .with_context(|| format!("cannot create {}", path.display()))?,
+            path,
             events: Vec::new(),
             tasks: BTreeMap::new(),
-            epoch: None,
             is_cut_short: false,
         })
     }
 
-    /// Adds the call that the ranks have just finished.
-    pub fn add(&mut self, rig: &mut Rig, ours: &mut Ours, job: &Job) -> Result<()> {
+    /// Writes the call that the ranks have just finished. Gives a line for the table's footer.
+    pub fn write(mut self, rig: &mut Rig, ours: &mut Ours, job: &Job) -> Result<String> {
         let (Operation::Collective(collective), 1..) = (job.operation, job.count) else {
             bail!("--trace needs a call that moves data");
         };
@@ -106,17 +105,35 @@ impl Tracer {
             .map(|event| event.start)
             .min();
         let firsts = rig.sweep.team.gather("to read its trace", first)?;
-        let epoch = *self
-            .epoch
-            .get_or_insert(firsts.into_iter().flatten().min().unwrap_or(0));
+        let epoch = firsts.into_iter().flatten().min().unwrap_or(0);
         for (rank, trace) in traces {
-            self.add_rank(rank, &trace, report::placement_key(job), epoch);
+            self.add_rank(rank, &trace, epoch);
         }
-        Ok(())
+        let document = json!({
+            "displayTimeUnit": "ns",
+            "traceEvents": self.events,
+            "otherData": { "tasks": self.tasks, "is_cut_short": self.is_cut_short },
+        });
+        let (mut file, path) = (BufWriter::new(self.file), self.path.display());
+        (writeln!(file, "{document}").and_then(|()| file.flush()))
+            .with_context(|| format!("cannot write {path}"))?;
+        let part = match self.is_cut_short {
+            true => ". It holds only the first part: a smaller size fits whole",
+            false => "",
+        };
+        Ok(format!(
+            "Trace of the last call {}, for ui.perfetto.dev: {path}{part}",
+            job.placement
+        ))
     }
 
-    fn add_rank(&mut self, rank: usize, trace: &Trace, placement: &str, epoch: u64) {
-        let name = |of: &str, tid: u32, name: String| json!({ "ph": "M", "name": of, "pid": rank, "tid": tid, "args": { "name": name } });
+    /// `epoch` is the time, in nanoseconds, that the file calls 0.
+    fn add_rank(&mut self, rank: usize, trace: &Trace, epoch: u64) {
+        let name = |of: &str, tid: u32, name: String| {
+            json!({
+                "ph": "M", "name": of, "pid": rank, "tid": tid, "args": { "name": name },
+            })
+        };
         self.events
             .push(name("process_name", 0, format!("rank {rank}")));
         let mut known = BTreeMap::new();
@@ -146,7 +163,10 @@ impl Tracer {
                 let span = |name: &str, nanoseconds: u64, args: Value| {
                     let start = event.start.saturating_sub(epoch) as f64 / 1e3;
                     let duration = nanoseconds as f64 / 1e3;
-                    json!({ "ph": "X", "name": name, "cat": placement, "pid": rank, "tid": tid, "ts": start, "dur": duration, "args": args })
+                    json!({
+                        "ph": "X", "name": name, "pid": rank, "tid": tid,
+                        "ts": start, "dur": duration, "args": args,
+                    })
                 };
                 let length = event.end.saturating_sub(event.start);
                 let args = json!({ "task": task, "tick": event.tick, "steps": steps });
@@ -157,18 +177,5 @@ impl Tracer {
                 }
             }
         }
-    }
-
-    pub fn finish(self) -> Result<()> {
-        if self.is_cut_short {
-            say!("# The trace holds only the first part of the call: a smaller size fits whole")?;
-        }
-        let document = json!({
-            "displayTimeUnit": "ns",
-            "traceEvents": self.events,
-            "otherData": { "tasks": self.tasks, "is_cut_short": self.is_cut_short },
-        });
-        let mut file = BufWriter::new(self.file);
-        (writeln!(file, "{document}").and_then(|()| file.flush())).context("cannot write the trace")
     }
 }

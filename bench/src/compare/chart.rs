@@ -1,7 +1,7 @@
 //! A line chart over sizes, as SVG.
 
 use crate::page::escape;
-use crate::show::traffic;
+use crate::units;
 
 const WIDTH: f64 = 640.0;
 const HEIGHT: f64 = 340.0;
@@ -98,7 +98,7 @@ pub fn draw(title: &str, scale: Scale, lines: &[Vec<Mark>]) -> String {
     let mut free_from = 0.0;
     for bytes in sizes {
         if x(bytes) >= free_from {
-            let (x, y, label) = (x(bytes), HEIGHT - 8.0, traffic::bytes(bytes as f64));
+            let (x, y, label) = (x(bytes), HEIGHT - 8.0, units::bytes(bytes as f64));
             svg += &format!("<text class=\"size\" x=\"{x:.1}\" y=\"{y}\">{label}</text>\n");
             free_from = x + (RIGHT - LEFT) / MOST_SIZE_LABELS as f64;
         }

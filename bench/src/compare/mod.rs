@@ -2,8 +2,10 @@
 
 mod chart;
 mod page;
+mod ratios;
 mod rivals;
 mod schedules;
+mod setup;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -32,6 +34,8 @@ use crate::sweep::Sweep;
 const ROUNDS: usize = 5;
 
 #[derive(Args)]
+// As getopt does for nccl-tests.
+#[command(infer_long_args = true)]
 pub struct CompareOptions {
     #[command(flatten)]
     shared: Options,
@@ -52,6 +56,10 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
         options.operation != Operation::Collective(Collective::Custom),
         "a custom schedule has no rival that computes the same; `oxccl bench` runs it"
     );
+    ensure!(
+        compare.html.is_none() || (options.cycles > 0 && !options.cpu_time),
+        "--html draws the times of whole calls when the run ends: leave out -C and -N 0"
+    );
     if options.schedules.len() > 1 {
         return schedules::run(compare);
     }
@@ -61,7 +69,7 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
     );
     let mut sweep = Sweep::new(options, Settings::from_env()?)?;
     let gpus = Gpus::open(&sweep)
-        .context("compare needs an NVIDIA GPU and its driver (`oxccl bench` also runs without)");
+        .context("compare needs an NVIDIA GPU and its driver, or else several --schedule flags");
     let variables = gpus.as_ref().map(environment::adapt).unwrap_or_default();
     let (gpus, api) = match (gpus, Api::find(compare.nccl.as_deref())) {
         (Err(no_gpu), Err(no_nccl)) => bail!("{no_gpu:#}\n{no_nccl:#}"),

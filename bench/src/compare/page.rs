@@ -8,10 +8,12 @@ use oxccl::Choice;
 use serde_json::Value;
 
 use super::chart::{self, Mark, Scale};
+use super::ratios::Ratios;
+use super::setup;
 use crate::job::Job;
 use crate::page::{self, escape};
 use crate::report::{Cell, fitted};
-use crate::show::traffic;
+use crate::units::{self, counted};
 use crate::{Status, team};
 
 struct Point {
@@ -27,6 +29,17 @@ struct Line {
     points: BTreeMap<usize, Point>,
 }
 
+impl Line {
+    fn against(&self, first: &Self) -> String {
+        let mut ratios = Ratios::default();
+        for (own, other) in self.points.values().zip(first.points.values()) {
+            ratios.add(own.cell.time() / other.cell.time());
+        }
+        let (mean, label) = (ratios.mean(), &first.label);
+        format!("takes {mean:.2} times as long as {label} (geometric mean)")
+    }
+}
+
 pub struct Page {
     /// Nothing, if this process writes no page.
     path: Option<PathBuf>,
@@ -36,8 +49,11 @@ pub struct Page {
 
 /// How oxccl has run a schedule.
 pub fn way(choice: &Choice) -> String {
-    let plural = if choice.blocks == 1 { "" } else { "s" };
-    format!("{}, {} block{plural}", choice.protocol, choice.blocks)
+    format!(
+        "{}, {}",
+        choice.protocol,
+        counted(choice.blocks as usize, "block")
+    )
 }
 
 impl Page {
@@ -70,11 +86,7 @@ impl Page {
         if job.operation.has_root() {
             title += &format!(", root {}", job.root);
         }
-        title += if job.in_place() {
-            ", in place"
-        } else {
-            ", out of place"
-        };
+        title += &format!(", {}", job.placement);
         let known = self.panels.iter().position(|panel| panel.0 == title);
         let place = known.unwrap_or(self.panels.len());
         self.panels
@@ -93,82 +105,22 @@ impl Page {
         let Some(path) = &self.path else {
             return outcome;
         };
-        let config = &report["config"];
-        let ranks = items(&config["devices"]).count();
-        let title = format!("{} on {ranks} ranks", text(&config["collective"]));
-        let mut body = format!("<h1>{}</h1>\n", escape(&title));
+        let title = setup::title(report);
+        let [heading, notices] = [&title, &setup::notices(report)].map(|words| escape(words));
+        let mut body =
+            format!("<header><h1>{heading}</h1><p class=\"muted\">{notices}</p></header>\n");
         let failure = match &outcome {
             Ok(Status::Success) => None,
             Ok(_) => Some("Some results were wrong".into()),
             Err(error) => Some(format!("The run has failed: {error:#}")),
         };
         body.extend(failure.map(|words| format!("<p class=\"wrong\">{}</p>\n", escape(&words))));
-        body += &format!(
-            "<section>{}</section>\n",
-            page::facts("rows", &facts(report))
-        );
         body.extend(self.panels.iter().map(|(title, lines)| panel(title, lines)));
+        let facts = page::facts("rows", &setup::facts(report));
+        body += &format!("<section><h2>Hardware and settings</h2>{facts}</section>\n");
         let written = page::write(path, &title, include_str!("page.css"), &body);
         outcome.and_then(|status| written.map(|()| status))
     }
-}
-
-fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), Into::into)
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-fn joined(list: &Value, separator: &str) -> String {
-    items(list).map(text).collect::<Vec<_>>().join(separator)
-}
-
-fn assignments(variables: &Value) -> String {
-    let variables = variables.as_object().into_iter().flatten();
-    let words = variables.map(|(name, value)| format!("{name}={}", text(value)));
-    words.collect::<Vec<_>>().join(" ")
-}
-
-fn facts(report: &Value) -> Vec<(&'static str, String)> {
-    let (config, nccl) = (&report["config"], &report["nccl"]);
-    let mut ranks = BTreeMap::<_, usize>::new();
-    for device in items(&config["devices"]) {
-        let [name, host] = ["device_info", "hostname"].map(|key| text(&device[key]));
-        *ranks.entry((host, name)).or_default() += 1;
-    }
-    let hardware =
-        (ranks.iter()).map(|((host, name), ranks)| format!("{name} on {host}, ranks: {ranks}"));
-    let mut software = format!("oxccl {}", text(&report["oxccl_version"]));
-    if !nccl.is_null() {
-        software += &format!(
-            "; NCCL {} from {}",
-            text(&nccl["version"]),
-            text(&nccl["path"])
-        );
-    }
-    let [rounds, calls, replays] = ["rounds", "iterations", "graph"].map(|key| &config[key]);
-    let mut facts = vec![
-        ("Hardware", hardware.collect::<Vec<_>>().join("; ")),
-        ("Links", joined(&config["links"], ", ")),
-        ("Network", joined(&config["network_devices"], ", ")),
-        ("Software", software),
-        ("Command", joined(&report["args"], " ")),
-        ("Settings", assignments(&config["variables"])),
-        ("NCCL sees", assignments(&nccl["variables"])),
-        (
-            "Timing",
-            format!(
-                "Rounds: {rounds}; iterations: {calls}; graph replays: {replays}; started {} UTC. \
-             A point is the median round, and its bar spans all rounds.",
-                text(&report["start_time"])
-            ),
-        ),
-        ("Notices", joined(&config["notices"], ". ")),
-    ];
-    facts.retain(|(_, value)| !value.is_empty());
-    facts
 }
 
 fn panel(title: &str, lines: &[Line]) -> String {
@@ -184,7 +136,7 @@ fn panel(title: &str, lines: &[Line]) -> String {
                     tip: format!(
                         "{}, {}: {value:.2}\n{ran}",
                         line.label,
-                        traffic::bytes(bytes as f64)
+                        units::bytes(bytes as f64)
                     ),
                 }
             };
@@ -193,10 +145,12 @@ fn panel(title: &str, lines: &[Line]) -> String {
         chart::draw(title, scale, &lines.iter().map(marks).collect::<Vec<_>>())
     };
     let keys = lines.iter().enumerate().map(|(index, line)| {
+        let mean = (index > 0).then(|| line.against(&lines[0]));
         format!(
-            "<b class=\"{}\">{}</b>",
+            "<span><b class=\"{}\">{}</b> {}</span>",
             chart::colour(index),
-            escape(&line.label)
+            escape(&line.label),
+            escape(&mean.unwrap_or_default()),
         )
     });
     format!(
@@ -221,9 +175,10 @@ fn table(lines: &[Line]) -> String {
     let mut html = String::from("<div class=\"figures\"><table>\n<thead><tr><td></td>");
     for (index, Line { label, .. }) in lines.iter().enumerate() {
         let (colour, label) = (chart::colour(index), escape(label));
-        html += &format!("<th colspan=\"4\" class=\"{colour}\">{label}</th>");
+        html += &format!("<th colspan=\"5\" class=\"{colour}\">{label}</th>");
     }
-    let titles = "<th>µs</th><th>spread</th><th>GB/s</th><th class=\"ran\">what ran</th>";
+    let titles =
+        "<th>µs</th><th>× fastest</th><th>spread</th><th>GB/s</th><th class=\"ran\">what ran</th>";
     html += &format!(
         "</tr>\n<tr><th>size</th>{}</tr></thead>\n<tbody>\n",
         titles.repeat(lines.len())
@@ -231,7 +186,7 @@ fn table(lines: &[Line]) -> String {
     for bytes in lines.iter().take(1).flat_map(|line| line.points.keys()) {
         let points = || lines.iter().filter_map(|line| line.points.get(bytes));
         let least = points().map(|it| it.cell.time()).fold(f64::MAX, f64::min);
-        html += &format!("<tr><th>{}</th>", traffic::bytes(*bytes as f64));
+        html += &format!("<tr><th>{}</th>", units::bytes(*bytes as f64));
         for Point { job, cell, ran } in points() {
             let (class, ran) = match cell.wrong {
                 Some(wrong @ 1..) => ("wrong", format!("{ran}: {wrong} wrong elements")),
@@ -239,8 +194,9 @@ fn table(lines: &[Line]) -> String {
                 _ => ("", ran.clone()),
             };
             html += &format!(
-                "<td class=\"{class}\">{}</td><td>{:.0}%</td><td>{:.2}</td><td class=\"ran\">{}</td>",
+                "<td class=\"{class}\">{}</td><td>{:.2}</td><td>{:.0}%</td><td>{:.2}</td><td class=\"ran\">{}</td>",
                 fitted(cell.time(), 7).trim(),
+                cell.time() / least,
                 cell.spread(),
                 cell.bandwidths(job).1,
                 escape(&ran),

@@ -5,7 +5,7 @@ use oxccl::Settings;
 use serde_json::{Map, json};
 
 use super::page::Page;
-use super::table::Ratios;
+use super::ratios::Ratios;
 use super::{CompareOptions, ROUNDS};
 use crate::Status;
 use crate::library::{Library, Ours};
@@ -53,10 +53,10 @@ fn table(rig: &mut Rig, all: &mut [Ours], report: &mut Report, page: &mut Page) 
     )?;
     let titles = format!("  place{}   ratio", Cell::titles("time"));
     report.titles(&titles, &format!("{:7}{}", "", Cell::units()))?;
-    let mut means = vec![("", vec![Ratios::default(); all.len()]); sweep.placements().len()];
+    let mut means = vec![vec![Ratios::default(); all.len()]; sweep.placements().len()];
     sweep.for_each_row(|job| {
         let mut row = report.open_row(rig, &mut all[0], job)?;
-        for (&placement, (key, ratios)) in sweep.placements().iter().zip(&mut means) {
+        for (&placement, ratios) in sweep.placements().iter().zip(&mut means) {
             let (job, mut lines) = (job.placed(placement), Vec::new());
             let call = rig.call(&job);
             let choices = all.iter_mut().map(|ours| Ok(ours.prepare(&job, &call)?.0));
@@ -85,18 +85,22 @@ fn table(rig: &mut Rig, all: &mut [Ours], report: &mut Report, page: &mut Page) 
                     ratios[index].add(ratio);
                 }
             }
-            *key = report::placement_key(&job);
-            row.json[*key] = json!({ "schedules": lines });
+            row.json[report::placement_key(placement)] = json!({ "schedules": lines });
         }
         report.close_row(row);
         Ok(())
     })?;
     let status = report.print_verdict(rig)?;
     let mut json = Map::new();
-    for (key, ratios) in &means {
-        let lines = files.iter().zip(ratios).skip(1);
-        let lines = lines.map(|(file, ratios)| ratios.print([&files[0], file], key));
-        json.insert((*key).into(), lines.collect::<Result<_>>()?);
+    for (&placement, ratios) in sweep.placements().iter().zip(&means) {
+        let mut lines = Vec::new();
+        for (file, ratios) in files.iter().zip(ratios).skip(1) {
+            let mut line = ratios.print([&files[0], file], placement)?;
+            line["schedule"] = json!(file);
+            lines.push(line);
+        }
+        let key = report::placement_key(placement);
+        json.insert(key.into(), json!({ "schedules": lines }));
     }
     report.json["geometric_mean"] = json.into();
     Ok(status)

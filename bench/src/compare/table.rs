@@ -1,9 +1,10 @@
-//! The table of `compare`: a line for each size and placement, then geometric means.
+//! `compare` against NCCL: a line for each size and placement, then geometric means.
 
 use anyhow::Result;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, json};
 
 use super::page::{Page, way};
+use super::ratios::Ratios;
 use super::rivals::Rivals;
 use crate::Status;
 use crate::job::Job;
@@ -19,43 +20,6 @@ struct Duel {
     best: (Cell, String),
 }
 
-/// One contestant's time over another's, across rows.
-#[derive(Clone, Default)]
-pub struct Ratios {
-    log_sum: f64,
-    count: u32,
-    losses: u32,
-    lowest: Option<f64>,
-}
-
-impl Ratios {
-    pub fn add(&mut self, ratio: f64) {
-        self.log_sum += ratio.ln();
-        self.count += 1;
-        self.losses += u32::from(ratio < 1.0);
-        self.lowest = Some(self.lowest.map_or(ratio, |lowest| lowest.min(ratio)));
-    }
-
-    /// Prints a line and returns the same as JSON, unless there was no row.
-    pub fn print(&self, [rival, ours]: [&str; 2], placement: &str) -> Result<Value> {
-        let Self {
-            count,
-            losses,
-            lowest: Some(lowest),
-            ..
-        } = *self
-        else {
-            return Ok(Value::Null);
-        };
-        let mean = (self.log_sum / f64::from(count)).exp();
-        say!(
-            "# Geometric mean of {rival} / {ours}, {}: {mean:.2}; lowest {lowest:.2}; {ours} is slower in {losses} of {count} rows",
-            placement.replace('_', " "),
-        )?;
-        Ok(json!({ "ratio": mean, "lowest": lowest, "losses": losses, "rows": count }))
-    }
-}
-
 /// Runs the sweep and prints it. With `best`, NCCL's fastest variant gets columns too.
 pub fn print(
     rig: &mut Rig,
@@ -67,30 +31,49 @@ pub fn print(
 ) -> Result<Status> {
     let sweep = rig.sweep;
     titles(report, best, sweep.options.cpu_time)?;
-    let mut means = vec![("", [Ratios::default(), Ratios::default()]); sweep.placements().len()];
+    let mut means = vec![[Ratios::default(), Ratios::default()]; sweep.placements().len()];
     sweep.for_each_row(|job| {
         let mut row = report.open_row(rig, ours, job)?;
-        for (index, (key, ratios)) in means.iter_mut().enumerate() {
+        for (index, ratios) in means.iter_mut().enumerate() {
             let job = job.placed(sweep.placements()[index]);
             let duel = duel(rig, ours, rivals, &job)?;
             let (fastest, variant) = &duel.best;
-            let [ratio, best_ratio] = [&duel.default, fastest].map(|nccl| nccl.time() / duel.ours.time());
+            let [ratio, best_ratio] =
+                [&duel.default, fastest].map(|nccl| nccl.time() / duel.ours.time());
             let place = job.place();
-            let mut text = format!("  {place:>5}{}{}  {}", duel.ours.columns(), duel.default.columns(), fitted(ratio, 6));
-            let mut json = json!({ "oxccl": duel.ours.json(&job), "nccl": duel.default.json(&job), "ratio": ratio });
+            let mut text = format!(
+                "  {place:>5}{}{}  {}",
+                duel.ours.columns(),
+                duel.default.columns(),
+                fitted(ratio, 6)
+            );
+            let mut json = json!({
+                "oxccl": duel.ours.json(&job),
+                "nccl": duel.default.json(&job),
+                "ratio": ratio,
+            });
             let choice = &row.choices[index];
-            page.add(&job, 0, "oxccl", &duel.ours, format!("{}, {}", choice.algorithm, way(choice)));
+            page.add(
+                &job,
+                0,
+                "oxccl",
+                &duel.ours,
+                format!("{}, {}", choice.algorithm, way(choice)),
+            );
             page.add(&job, 1, "NCCL", &duel.default, "its own choice".into());
             if best {
                 page.add(&job, 2, "NCCL at its best", fastest, variant.clone());
-                text += &format!("{}  {}  {variant:>11}", fastest.columns(), fitted(best_ratio, 6));
+                text += &format!(
+                    "{}  {}  {variant:>11}",
+                    fastest.columns(),
+                    fitted(best_ratio, 6)
+                );
                 json["nccl_best"] = fastest.json(&job);
                 json["best_ratio"] = json!(best_ratio);
                 json["best_variant"] = json!(variant);
             }
             report.print(&job, &text, &row.choices[index..=index])?;
-            *key = report::placement_key(&job);
-            row.json[*key] = json;
+            row.json[report::placement_key(job.placement)] = json;
             // An empty call runs nothing in either library.
             if job.count > 0 {
                 ratios[0].add(ratio);
@@ -108,8 +91,9 @@ pub fn print(
     ];
     for (index, (rival, name)) in against.into_iter().enumerate().take(1 + usize::from(best)) {
         let mut json = Map::new();
-        for (key, ratios) in &means {
-            json.insert((*key).into(), ratios[index].print([rival, "oxccl"], key)?);
+        for (&placement, ratios) in sweep.placements().iter().zip(&means) {
+            let mean = ratios[index].print([rival, "oxccl"], placement)?;
+            json.insert(report::placement_key(placement).into(), mean);
         }
         report.json[name] = json.into();
     }

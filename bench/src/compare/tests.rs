@@ -136,4 +136,5 @@ fn ratios_and_means_follow_from_the_times_and_a_refusal_is_reported() {
     }
     let mean = number(&json["geometric_mean"]["in_place"]["ratio"]);
     assert!((mean / product.sqrt() - 1.0).abs() < 1e-9);
+    assert!(page.contains(&format!("NCCL</b> takes {mean:.2} times as long as oxccl")));
 }

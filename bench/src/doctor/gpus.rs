@@ -4,14 +4,14 @@ use oxccl::cudarc::driver::sys;
 use oxccl::{Settings, tools};
 
 use super::Finding;
-use crate::machine::gpu::{Gpu, Gpus};
+use crate::machine::gpu::{self, Gpu, Gpus};
 
 /// The oldest architecture that the kernels are written for.
 const OLDEST_SM: u32 = 70;
 
-pub fn driver(version: &Result<i32, String>) -> Finding {
-    match version {
-        Ok(version) => Finding::ok(format!("CUDA {}.{}", version / 1000, version % 1000 / 10)),
+pub fn driver() -> Finding {
+    match gpu::driver() {
+        Ok(versions) => Finding::ok(versions),
         Err(why) => Finding::problem(
             why,
             "install NVIDIA's driver 525 or later, and check that nvidia-smi and CUDA_VISIBLE_DEVICES \
@@ -26,7 +26,7 @@ pub fn nvrtc(settings: &Settings, driver: Option<i32>) -> Finding {
         _ => "`pip install nvidia-cuda-nvrtc`",
     };
     let remedy =
-        format!("{wheel}, or set CUDA_HOME to a toolkit, or OXCCL_NVRTC to its libnvrtc.so");
+        format!("{wheel} in an active virtual environment\nOr set CUDA_HOME to a toolkit, or OXCCL_NVRTC to its libnvrtc.so");
     let (major, minor) = match tools::nvrtc_version(settings) {
         Ok(version) => version,
         Err(error) => {

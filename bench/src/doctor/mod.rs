@@ -74,7 +74,7 @@ impl Doctor {
     /// Each topic is printed as soon as it is known, since a sick driver can stall the next.
     pub fn run(&self) -> Result<Status> {
         ensure!(
-            launcher::Launched::detect(|name| std::env::var(name).ok())?.is_none(),
+            launcher::Launched::from_env()?.is_none(),
             "doctor looks at one machine: run it without a launcher"
         );
         let mut problems = 0;
@@ -92,7 +92,7 @@ impl Doctor {
         let settings = read.as_ref().cloned().unwrap_or_default();
         let driver = tools::driver_version().map_err(|error| error.to_string());
         let (found, gpus) = gpus::find(driver.is_ok());
-        tell("Driver", gpus::driver(&driver))?;
+        tell("Driver", gpus::driver())?;
         tell(
             "NVRTC",
             gpus::nvrtc(&settings, driver.as_ref().ok().copied()),
@@ -119,13 +119,15 @@ impl Doctor {
                 Err(error) => Finding::problem(error, "correct it or unset it"),
             },
         )?;
-        tell("Trial", trial(gpus.len(), settings).unwrap_or_else(|error| {
-            Finding::problem(
-                format!("{error:#}"),
-                "mend the problems above. If GPUs wait for each other in vain, turn off PCIe ACS \
-                 and the IOMMU, or set NCCL_P2P_DISABLE=1",
-            )
-        }))?;
+        let trial = trial(gpus.len(), settings).unwrap_or_else(|error| {
+            let mut remedy = String::from("mend what this names, and the problems above");
+            if gpus.len() > 1 {
+                remedy += "\nIf GPUs wait for each other in vain, turn off PCIe ACS and the IOMMU, \
+                           or set NCCL_P2P_DISABLE=1";
+            }
+            Finding::problem(format!("{error:#}"), remedy)
+        });
+        tell("Trial", trial)?;
         say!("\nProblems: {problems}")?;
         Ok(Status::Success)
     }

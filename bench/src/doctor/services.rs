@@ -51,6 +51,7 @@ pub fn mps(proc: &Path, gpu: Option<&Gpu>) -> Finding {
             "its daemon is running, but does not serve this process",
             "set CUDA_MPS_PIPE_DIRECTORY to the daemon's",
         ),
+        _ if gpu.is_none() => Finding::ok("off, and there is no GPU to share"),
         (_, false) => Finding::note(
             "off, so processes that share a GPU take turns on it",
             "if they are to share one, `nvidia-cuda-mps-control -d`",
@@ -73,13 +74,14 @@ mod tests {
         };
         let fabric = |refusal| fabric_manager(proc, FabricManager::Unreported, refusal).verdict;
         let refusal = "system not yet initialized (CUDA_ERROR_SYSTEM_NOT_READY)".into();
-        let verdicts = || [fabric(None), mps(proc, None).verdict];
-        assert_eq!(verdicts(), [Verdict::Ok, Verdict::Note]);
+        assert_eq!(fabric(None), Verdict::Ok);
+        assert!(mps(proc, None).text.starts_with("off"));
         fs::create_dir_all(proc.join("driver/nvidia-nvswitch/devices/0000:05:00.0")).unwrap();
         start("7", "nvidia-cuda-mps\n");
-        assert_eq!(verdicts(), [Verdict::Note, Verdict::Ok]);
+        assert_eq!(fabric(None), Verdict::Note);
+        assert!(mps(proc, None).text.ends_with("is running"));
         start("8", "nv-fabricmanage\n");
-        assert_eq!(verdicts(), [Verdict::Ok, Verdict::Ok]);
+        assert_eq!(fabric(None), Verdict::Ok);
         assert_eq!(fabric(Some(&refusal)), Verdict::Problem);
     }
 }

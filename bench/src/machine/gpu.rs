@@ -19,6 +19,18 @@ use crate::sweep::Sweep;
 /// Left free on each GPU for the libraries' own buffers.
 const RESERVE: usize = 2 << 30;
 
+/// The driver's release, if its kernel module says, and the CUDA version that it serves.
+pub fn driver() -> Result<String> {
+    let cuda = oxccl::tools::driver_version()?;
+    let release = std::fs::read_to_string("/sys/module/nvidia/version");
+    let release = release.map_or(String::new(), |text| format!("{} ", text.trim()));
+    Ok(format!(
+        "{release}for CUDA {}.{}",
+        cuda / 1000,
+        cuda % 1000 / 10
+    ))
+}
+
 pub struct Gpu {
     pub context: Arc<CudaContext>,
     pub name: String,

@@ -48,6 +48,10 @@ impl Cell {
         100.0 * (self.slowest() - self.fastest()) / self.time()
     }
 
+    pub fn rounds(&self) -> &[f64] {
+        &self.rounds
+    }
+
     pub fn slowest(&self) -> f64 {
         self.rounds.iter().copied().fold(f64::MIN, f64::max)
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 use crate::library::Ours;
-use crate::machine::gpu::GpuMachine;
+use crate::machine::gpu::{self, GpuMachine};
 use crate::rig::Rig;
 use crate::team;
 
@@ -96,9 +96,13 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         "rounds": rig.rounds,
         "max_batch_bytes": rig.max_batch_bytes,
         "same_buffers": options.same_buffers,
-        "schedule": options.schedules.first().map(|path| path.display().to_string()),
+        "schedule": match &options.schedules[..] {
+            [path] => Some(path.display().to_string()),
+            _ => None,
+        },
         "literal": sweep.settings.literal,
         "backend": backend,
+        "driver": gpus.and_then(|_| gpu::driver().ok()),
         "links": links,
         "network_devices": network_devices,
         "ranks_per_gpu": gpus.map(|gpus| gpus.sharing()),
@@ -168,7 +172,7 @@ fn notices(rig: &Rig, uses_host_memory: bool) -> Vec<String> {
             "{processes} processes with one rank each: a time is the {time}"
         ));
     }
-    for path in &options.schedules {
+    if let [path] = &options.schedules[..] {
         notices.push(format!("Schedule at every size: {}", path.display()));
     }
     if sweep.settings.literal {

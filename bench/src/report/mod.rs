@@ -1,9 +1,9 @@
-//! What the tables of `bench` and `compare` have in common, and the JSON report.
+//! What the tables of `bench`, `compare` and `tune` have in common, and the JSON report.
 
 mod cell;
 mod header;
+mod passed_over;
 
-use std::collections::BTreeMap;
 use std::env;
 use std::fs::File;
 use std::io::Write;
@@ -11,25 +11,19 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use oxccl::Choice;
+use oxccl::algorithms::Placement;
 use serde_json::{Value, json};
 
 pub use self::cell::{Cell, NOT_APPLICABLE, fitted};
+use self::passed_over::PassedOver;
 use crate::Status;
 use crate::job::{Job, Operation};
 use crate::library::Ours;
 use crate::rig::Rig;
 use crate::team;
 
-/// Different reasons printed for one schedule.
-const REASONS_SHOWN: usize = 3;
-
-/// The sizes at which a loaded schedule did not serve.
-struct PassedOver {
-    rows: usize,
-    smallest: usize,
-    largest: usize,
-    reasons: Vec<String>,
-}
+/// That of the longest built-in's name.
+const ALGORITHM_WIDTH: usize = 12;
 
 /// A row whose kernels are ready.
 pub struct Row {
@@ -42,12 +36,13 @@ pub struct Row {
 pub struct Report {
     /// The document so far, without the rows.
     pub json: Value,
+    pub passed_over: PassedOver,
     file: Option<File>,
     results: Vec<Value>,
     rows: usize,
-    passed_over: BTreeMap<String, PassedOver>,
     longest_preparation: Duration,
     timestamps: bool,
+    algorithm_width: usize,
 }
 
 impl Report {
@@ -61,7 +56,7 @@ impl Report {
         let arguments: Vec<_> = env::args_os()
             .map(|word| word.display().to_string())
             .collect();
-        Ok(Self {
+        let mut report = Self {
             file: file.transpose()?,
             json: json!({
                 "version": 3,
@@ -72,10 +67,19 @@ impl Report {
             }),
             results: Vec::new(),
             rows: 0,
-            passed_over: BTreeMap::new(),
+            passed_over: PassedOver::default(),
             longest_preparation: Duration::ZERO,
             timestamps: options.timestamps,
-        })
+            algorithm_width: ALGORITHM_WIDTH,
+        };
+        let names = options.schedules.iter().filter_map(|path| path.file_name());
+        report.make_room_for(names.map(|name| name.len()));
+        Ok(report)
+    }
+
+    /// Widens the column that names what ran.
+    pub fn make_room_for(&mut self, name_lengths: impl Iterator<Item = usize>) {
+        self.algorithm_width = name_lengths.fold(self.algorithm_width, usize::max);
     }
 
     /// Prints the column titles, with a command's own in the middle.
@@ -86,8 +90,9 @@ impl Report {
             ""
         };
         say!(
-            "#       size         count      type   redop    root{names}{stamp}  {:>12}  protocol  blocks",
-            "algorithm"
+            "#       size         count      type   redop    root{names}{stamp}  {:>width$}  protocol  blocks",
+            "algorithm",
+            width = self.algorithm_width,
         )?;
         say!("#        (B)    (elements){:26}{}", "", units.trim_end())?;
         Ok(())
@@ -105,7 +110,7 @@ impl Report {
         }
         let choice = &choices[0];
         self.longest_preparation = self.longest_preparation.max(preparation);
-        self.note_passed_over(choice, job.bytes());
+        self.passed_over.note(choice, job.bytes());
         let (redop, root) = redop_and_root(&job);
         let mut json = json!({
             "size": job.bytes(),
@@ -141,13 +146,14 @@ impl Report {
             String::new()
         };
         say!(
-            "{:12}  {:12}  {:>8}  {redop:>6}  {root:>6}{columns}{stamp}  {:>12}  {:>8}  {:6}",
+            "{:12}  {:12}  {:>8}  {redop:>6}  {root:>6}{columns}{stamp}  {:>width$}  {:>8}  {:6}",
             job.bytes(),
             job.count,
             job.data_type,
             choices[0].algorithm,
             protocols(choices),
             choices[0].blocks,
+            width = self.algorithm_width,
         )?;
         Ok(())
     }
@@ -197,51 +203,8 @@ impl Report {
         outcome
     }
 
-    /// For a run in which it is no news that schedules serve only some sizes.
-    pub fn forget_passed_over(&mut self) {
-        self.passed_over.clear();
-    }
-
-    fn note_passed_over(&mut self, choice: &Choice, bytes: usize) {
-        for passed in &choice.passed_over {
-            let entry = self.passed_over.entry(passed.schedule.clone());
-            let entry = entry.or_insert(PassedOver {
-                rows: 0,
-                smallest: bytes,
-                largest: bytes,
-                reasons: Vec::new(),
-            });
-            entry.rows += 1;
-            entry.smallest = entry.smallest.min(bytes);
-            entry.largest = entry.largest.max(bytes);
-            if entry.reasons.len() < REASONS_SHOWN && !entry.reasons.contains(&passed.reason) {
-                entry.reasons.push(passed.reason.clone());
-            }
-        }
-    }
-
     fn print_footer(&mut self, rig: &Rig, ours: &Ours) -> Result<()> {
-        let mut passed_over = Vec::new();
-        for (schedule, passed) in &self.passed_over {
-            let PassedOver {
-                rows,
-                smallest,
-                largest,
-                reasons,
-            } = passed;
-            say!(
-                "# Passed over {schedule} in {rows} of {} rows, between {smallest} and {largest} bytes: {}",
-                self.rows,
-                reasons.join("; "),
-            )?;
-            passed_over.push(json!({
-                "schedule": schedule,
-                "rows": rows,
-                "minimum_bytes": smallest,
-                "maximum_bytes": largest,
-                "reasons": reasons,
-            }));
-        }
+        self.json["passed_over"] = self.passed_over.print(self.rows)?;
         let staged = ours.ranks[0].staged_calls();
         if staged > 0 {
             say!("# Direct calls that ran staged: {staged}")?;
@@ -266,7 +229,6 @@ impl Report {
             "#\n# Collective test concluded: {}_perf\n#",
             rig.sweep.options.operation
         )?;
-        self.json["passed_over"] = json!(passed_over);
         self.json["staged_calls"] = json!(staged);
         self.json["create_seconds"] = json!(creation);
         self.json["first_call_seconds"] = json!(first_call);
@@ -279,12 +241,11 @@ pub fn verdict(okay: bool) -> &'static str {
     if okay { "OK" } else { "FAILED" }
 }
 
-/// The key of a job's placement in a row's JSON object.
-pub fn placement_key(job: &Job) -> &'static str {
-    if job.in_place() {
-        "in_place"
-    } else {
-        "out_of_place"
+/// A placement's key in a JSON object.
+pub fn placement_key(placement: Placement) -> &'static str {
+    match placement {
+        Placement::InPlace => "in_place",
+        Placement::OutOfPlace => "out_of_place",
     }
 }
 

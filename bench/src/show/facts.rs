@@ -4,7 +4,8 @@ use oxccl::algorithms::dataflow::{Dataflow, Origin};
 use oxccl::algorithms::tools::fifo_slots;
 use oxccl::algorithms::{Program, Schedule, SizeRange, Verified};
 
-use super::traffic::{Traffic, bytes};
+use super::traffic::Traffic;
+use crate::units::{bytes, counted};
 
 /// A plan's tables grow with the square of the ranks.
 const PLANNED_RANKS: usize = 1024;
@@ -36,18 +37,16 @@ pub fn about(schedule: &Schedule, verified: Option<&Verified>, traffic: &Traffic
         ("Protocol", schedule.protocol.name().into()),
         (
             "Chunks",
-            format!("{}, and {scratch} of scratch", schedule.chunks),
+            format!("{}, and {scratch} in a rank's scratch", schedule.chunks),
         ),
+        ("Steps", steps.to_string()),
         (
-            "Steps",
-            format!(
-                "{steps}; blocks per rank: {}",
-                per_rank(|rank| rank.blocks.len())
-            ),
+            "Blocks",
+            format!("{} per rank", per_rank(|rank| rank.blocks.len())),
         ),
         (
             "Connections",
-            format!("per rank, {sending} out and {receiving} in"),
+            format!("{sending} out and {receiving} in per rank"),
         ),
         (
             "Links",
@@ -60,7 +59,12 @@ pub fn about(schedule: &Schedule, verified: Option<&Verified>, traffic: &Traffic
     ];
     if let Some(verified) = verified {
         let [small, large] = [u32::MAX, 1].map(|chunks| fifo_slots(verified, chunks));
-        let need = format!("slots as written: {small} for small calls, {large} for large ones");
+        let slots = counted(small as usize, "slot");
+        let need = match (small, large) {
+            (0, 0) => "none: every send may wait for its receive".into(),
+            _ if small == large => format!("{slots} per connection"),
+            _ => format!("{slots} per connection in small calls, {large} in large ones"),
+        };
         facts.push(("Hops", hops(verified.dataflow()).to_string()));
         facts.push(("FIFO need", need));
     }

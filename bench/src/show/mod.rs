@@ -3,7 +3,7 @@
 mod drawing;
 mod facts;
 mod html;
-pub mod traffic;
+mod traffic;
 
 use std::path::{Path, PathBuf};
 

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 
 use oxccl::algorithms::Schedule;
 
+use crate::units::bytes;
+
 /// Up to here the terminal gets a matrix, and beyond it the busiest links.
 const MATRIX_RANKS: u32 = 16;
 const BUSIEST_LINKS: usize = 8;
@@ -73,18 +75,4 @@ impl Traffic {
         }
         text
     }
-}
-
-/// Three or four digits and a binary unit.
-pub fn bytes(mut number: f64) -> String {
-    let mut units = ["B", "KiB", "MiB", "GiB", "TiB"].as_slice();
-    while number >= 1024.0 && units.len() > 1 {
-        (number, units) = (number / 1024.0, &units[1..]);
-    }
-    let scale = match number {
-        ..10.0 => 100.0,
-        ..100.0 => 10.0,
-        _ => 1.0,
-    };
-    format!("{} {}", (number * scale).round() / scale, units[0])
 }

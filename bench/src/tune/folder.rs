@@ -4,38 +4,45 @@ use std::fs;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result};
+use oxccl::Protocol;
 use oxccl::algorithms::xml::{self, ConfigEntry};
 use oxccl::algorithms::{self, Schedule};
-use oxccl::{Collective, Protocol};
 
 use super::rules::Rule;
+use crate::job::Job;
 
 const CONFIG: &str = "config.xml";
 
 pub struct Folder {
     path: PathBuf,
-    /// What the names of this collective's files start with.
+    /// What the names of the files for this collective, rank count and root start with.
     prefix: String,
-    /// The entries that the config file had for other collectives.
+    /// The entries that the config file had for them.
+    replaced: Vec<ConfigEntry>,
     others: Vec<ConfigEntry>,
 }
 
 impl Folder {
-    /// Makes the folder if need be, so that a bad path costs no run.
-    pub fn open(path: &Path, collective: Collective) -> Result<Self> {
+    /// For calls like `job`, of any size. Makes the folder if need be.
+    pub fn open(path: &Path, job: &Job) -> Result<Self> {
         fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))?;
-        let (config, prefix) = (path.join(CONFIG), format!("{collective}-"));
-        let mut others = Vec::new();
-        if config.exists() {
-            let entries = xml::read_config_file(&config);
-            others = entries.with_context(|| format!("cannot add to {}", config.display()))?;
+        let mut prefix = format!("{}-{}r-", job.operation, job.ranks);
+        if job.operation.has_root() {
+            prefix += &format!("root{}-", job.root);
         }
-        others.retain(|entry| {
-            !(entry.is_beside && entry.path.display().to_string().starts_with(&prefix))
+        let (config, mut entries) = (path.join(CONFIG), Vec::new());
+        if config.exists() {
+            let read = xml::read_config_file(&config);
+            entries = read.with_context(|| format!("cannot add to {}", config.display()))?;
+        }
+        let (replaced, others) = entries.into_iter().partition(|entry: &ConfigEntry| {
+            let name = entry.path.display().to_string();
+            entry.is_beside && name.starts_with(&prefix) && !name.contains('/')
         });
         Ok(Self {
             path: path::absolute(path)?,
             prefix,
+            replaced,
             others,
         })
     }
@@ -82,12 +89,20 @@ impl Folder {
         self.write(CONFIG, &xml::write_config(&entries))
     }
 
-    /// Takes the schedules that `rules` name from `drafts`, and gives the config file's path.
+    /// Takes the schedules that `rules` name from `drafts`, in place of those of an earlier run.
+    /// Gives the config file's path.
     pub fn publish(&self, rules: &[Rule], drafts: &Self) -> Result<PathBuf> {
         for Rule { way, .. } in rules {
             self.write(&way.file, &fs::read_to_string(drafts.path.join(&way.file))?)?;
         }
-        self.write_config(rules)
+        let config = self.write_config(rules)?;
+        for ConfigEntry { path, .. } in &self.replaced {
+            if rules.iter().all(|rule| Path::new(&rule.way.file) != path) {
+                // Several entries may name it, and one that stays behind does no harm.
+                let _ = fs::remove_file(self.path.join(path));
+            }
+        }
+        Ok(config)
     }
 
     fn write(&self, file: &str, text: &str) -> Result<PathBuf> {
@@ -114,25 +129,40 @@ fn entry(Rule { way, sizes, .. }: &Rule) -> ConfigEntry {
 
 #[cfg(test)]
 mod tests {
+    use oxccl::Collective;
     use oxccl::algorithms::SizeRange;
 
     use super::super::rules::tests::rules;
     use super::*;
+    use crate::job::Operation;
 
     #[test]
-    fn equal_neighbours_merge_and_other_collectives_keep_their_entries() {
-        let folder = tempfile::tempdir().unwrap();
-        let write = |collective, protocol| {
-            let folder = Folder::open(folder.path(), collective).unwrap();
-            let mut rules = rules(&folder.file_name("my ring"));
-            rules[2].way.protocol = protocol;
-            xml::read_config_file(&folder.write_config(&rules).unwrap()).unwrap()
+    fn equal_neighbours_merge_and_a_run_replaces_only_its_own_kind() {
+        let [folder, scratch] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let tune = |collective, ranks, root, name| {
+            let mut job = rules("")[0].job;
+            (job.operation, job.ranks, job.root) = (Operation::Collective(collective), ranks, root);
+            let [kept, drafts] =
+                [&folder, &scratch].map(|it| Folder::open(it.path(), &job).unwrap());
+            let mut rules = rules(&kept.file_name(name));
+            rules[2].way.protocol = Protocol::Direct;
+            drafts.write(&rules[0].way.file, "").unwrap();
+            xml::read_config_file(&kept.publish(&rules, &drafts).unwrap()).unwrap()
         };
-        write(Collective::ReduceScatter, Protocol::Ll);
-        write(Collective::Reduce, Protocol::Simple);
-        let entries = write(Collective::Reduce, Protocol::Direct);
+        tune(Collective::ReduceScatter, 2, 0, "ring");
+        tune(Collective::Reduce, 2, 0, "tree");
+        tune(Collective::Reduce, 2, 1, "ring");
+        tune(Collective::Reduce, 20, 0, "ring");
+        let entries = tune(Collective::Reduce, 2, 0, "my ring");
+        let expected = [
+            "reduce-2r-root0-my_ring.xml",
+            "reduce-20r-root0-ring.xml",
+            "reduce-2r-root1-ring.xml",
+            "reduce_scatter-2r-ring.xml",
+        ];
         let terms = entries.iter().map(|entry| {
             let SizeRange { min, max } = entry.sizes;
+            assert!(folder.path().join(&entry.path).exists());
             (
                 entry.path.to_str().unwrap(),
                 min,
@@ -140,11 +170,8 @@ mod tests {
                 entry.is_direct,
             )
         });
-        let expected = [
-            ("reduce-my_ring.xml", 1024, 8192, false),
-            ("reduce-my_ring.xml", 8193, 16384, true),
-            ("reduce_scatter-my_ring.xml", 1024, 16384, false),
-        ];
-        assert_eq!(terms.collect::<Vec<_>>(), expected);
+        let both = |file| [(file, 1024, 8192, false), (file, 8193, 16384, true)];
+        assert_eq!(Vec::from_iter(terms), expected.map(both).concat());
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), expected.len() + 1);
     }
 }

@@ -1,5 +1,6 @@
 //! The `tune` command: finds what is fastest at each size, and writes it down for the library.
 
+mod duel;
 mod folder;
 mod rules;
 mod search;
@@ -9,28 +10,31 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use oxccl::algorithms::Schedule;
 use oxccl::{Collective, Family, Settings};
 
+use self::duel::LEAST_ROUNDS;
 use self::folder::Folder;
 use self::rules::Rule;
 use crate::job::{Job, Operation};
-use crate::library::{Library, Ours};
+use crate::library::Ours;
 use crate::machine::Machine;
 use crate::options::Options;
-use crate::report::{Cell, Report};
+use crate::report::Report;
 use crate::rig::Rig;
 use crate::sweep::Sweep;
 use crate::{Status, team};
-
-const ROUNDS: usize = 5;
 
 #[derive(Args)]
 #[command(
     mut_arg("min_bytes", |size| size.default_value("1K")),
     mut_arg("max_bytes", |size| size.default_value("64M")),
     mut_arg("step_factor", |factor| factor.default_value("4")),
-    mut_arg("schedules", |flag| flag.hide(true))
+    mut_arg("schedules", |flag| flag.hide(true)),
+    mut_arg("cycles", |flag| flag.hide(true)),
+    mut_arg("cpu_time", |flag| flag.hide(true)),
+    mut_arg("literal", |flag| flag.hide(true))
 )]
 pub struct TuneOptions {
     #[command(flatten)]
@@ -38,7 +42,7 @@ pub struct TuneOptions {
     /// MSCCL XML files to try beside the built-in algorithms
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Where the schedules and config.xml go. Its entries for other collectives are kept
+    /// Where the schedules and config.xml go. Its entries for other collectives, rank counts and roots are kept
     #[arg(
         long,
         value_name = "PATH",
@@ -60,21 +64,23 @@ struct Tuner<'a> {
 }
 
 pub fn run(tune: &TuneOptions) -> Result<Status> {
-    let (sweep, collective) = &mut tune.sweep()?;
+    let sweep = &mut tune.sweep()?;
     let given = tune.files.iter().map(|path| {
         let stem = path.file_stem().unwrap_or_default().display().to_string();
         Ok((stem, sweep.imposing(path)?.0.schedule().clone()))
     });
     let given: Vec<(String, Schedule)> = given.collect::<Result<_>>()?;
-    let kept = team::is_leader().then(|| Folder::open(&tune.folder, *collective));
+    // Now, so that a bad request or path costs no run.
+    let kind = jobs(sweep)?[0];
+    let kept = team::is_leader().then(|| Folder::open(&tune.folder, &kind));
     let kept = kept.transpose()?;
     let machine = Machine::open(sweep)?;
     let scratch = tempfile::tempdir()?;
     let mut tuner = Tuner {
         jobs: jobs(sweep)?,
         default: Ours::new(&machine, sweep)?,
-        rig: Rig::new(sweep, machine, ROUNDS)?,
-        drafts: Folder::open(scratch.path(), *collective)?,
+        rig: Rig::new(sweep, machine, LEAST_ROUNDS)?,
+        drafts: Folder::open(scratch.path(), &kind)?,
     };
     let mut report = Report::begin(&tuner.rig, &tuner.default)?;
     let outcome = tuner.search(given).and_then(|mut rules| {
@@ -82,11 +88,13 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
         let status = tuner.prove(&mut rules, &mut report)?;
         if let Some(kept) = kept.filter(|_| status == Status::Success) {
             let config = kept.publish(&rules, &tuner.drafts)?;
-            let (count, sizes) = (rules.len(), tuner.jobs.len());
-            say!(
-                "# {count} of {sizes} sizes beat the default. To use them: export MSCCL_CONFIG={}",
-                config.display()
-            )?;
+            let (config, sizes) = (config.display(), tuner.jobs.len());
+            match rules.len() {
+                0 => say!("# Nothing beats the default, so {config} has no entry for these calls"),
+                count => say!(
+                    "# {count} of {sizes} sizes beat the default. To use them: export MSCCL_CONFIG={config}"
+                ),
+            }?;
         }
         Ok(status)
     });
@@ -94,7 +102,7 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
 }
 
 impl TuneOptions {
-    fn sweep(&self) -> Result<(Sweep, Collective)> {
+    fn sweep(&self) -> Result<Sweep> {
         let options = &self.shared;
         let collective = match options.operation {
             Operation::Collective(collective) if collective != Collective::Custom => collective,
@@ -105,7 +113,17 @@ impl TuneOptions {
             "tune takes its schedules as plain arguments, without --schedule"
         );
         ensure!(options.cycles == 1, "tune runs one cycle: leave out -N");
+        ensure!(!options.cpu_time, "tune times whole calls: leave out -C");
+        ensure!(
+            options.rounds.is_none_or(|rounds| rounds >= LEAST_ROUNDS),
+            "tune needs {LEAST_ROUNDS} rounds or more to tell a gain from luck"
+        );
         let settings = Settings::from_env()?;
+        ensure!(
+            !options.literal && !settings.literal,
+            "tune chooses protocols and blocks itself: leave out --literal and OXCCL_LITERAL"
+        );
+        let has_schedules = !settings.schedules.is_empty();
         ensure!(
             settings.algorithms.allows(collective, Family::Msccl),
             "NCCL_ALGO leaves out MSCCL, so the library would not follow what tune finds"
@@ -116,7 +134,13 @@ impl TuneOptions {
         let mut sweep = Sweep::new(&with_files, settings)?;
         (sweep.options, sweep.settings.algorithms) = (options.clone(), algorithms);
         sweep.settings.schedules.clear();
-        Ok((sweep, collective))
+        let notice = "MSCCL's variables load nothing here: the default has only the built-ins";
+        sweep.notices.extend(has_schedules.then(|| notice.into()));
+        ensure!(
+            sweep.ranks > 1,
+            "one rank has nothing to tune: give the number of ranks with -g"
+        );
+        Ok(sweep)
     }
 }
 
@@ -150,23 +174,15 @@ impl Tuner<'_> {
         }
         Ours::with_settings(&self.rig.machine, self.rig.sweep, &settings)
     }
-
-    /// For each placement, the times of the default and of `tuned`, which take turns.
-    fn duel(&mut self, tuned: &mut Ours, job: &Job) -> Result<Vec<[Cell; 2]>> {
-        let mut duels = Vec::new();
-        for &placement in self.rig.sweep.placements() {
-            let libraries: &mut [&mut dyn Library] = &mut [&mut self.default, tuned];
-            let samples = self.rig.race(libraries, &job.placed(placement))?;
-            duels.push([0, 1].map(|index| Cell::new(&samples[index], false)));
-        }
-        Ok(duels)
-    }
 }
 
-/// How many times as fast as the default the tuned library is, in its worst placement.
-fn least_gain(duels: &[[Cell; 2]]) -> f64 {
-    let gains = duels
-        .iter()
-        .map(|[default, tuned]| default.time() / tuned.time());
-    gains.fold(f64::MAX, f64::min)
+/// On a terminal's standard error, until it is dropped.
+fn progress(stage: &'static str, length: usize) -> Result<ProgressBar> {
+    let template = "{prefix} {bar:30} {pos}/{len}, {eta} left: {wide_msg}";
+    let bar = match team::is_leader() {
+        true => ProgressBar::new(length as u64),
+        false => ProgressBar::hidden(),
+    };
+    let bar = bar.with_style(ProgressStyle::with_template(template)?);
+    Ok(bar.with_prefix(stage).with_finish(ProgressFinish::AndClear))
 }

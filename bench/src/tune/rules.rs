@@ -6,10 +6,10 @@ use anyhow::Result;
 use oxccl::Protocol;
 use oxccl::algorithms::SizeRange;
 
-use super::{Tuner, least_gain};
+use super::{Tuner, progress};
 use crate::job::Job;
 
-/// The winner of a search owes some of its lead to luck, so it must show this gain once more.
+/// Two communicators that run the same kernel can differ by 2% in every round, so less is no gain.
 const CLEAR_GAIN: f64 = 1.03;
 /// Counts between the measured ones are multiples of this, which keeps every share aligned.
 const ALIGNMENT: usize = 16;
@@ -90,8 +90,11 @@ impl Tuner<'_> {
     /// Times each rule against the default, at its own size and at both its ends.
     pub(super) fn narrow(&mut self, rules: &mut Vec<Rule>) -> Result<()> {
         let mut tuned = self.following(rules)?;
+        let bar = progress("Racing the default", rules.len())?;
         for rule in std::mem::take(rules) {
-            rules.extend(rule.narrowed(|job| Ok(least_gain(&self.duel(&mut tuned, job)?)))?);
+            bar.set_message(rule.way.to_string());
+            rules.extend(rule.narrowed(|job| Ok(self.duel(&mut tuned, job)?.sure_gain()))?);
+            bar.inc(1);
         }
         Ok(())
     }

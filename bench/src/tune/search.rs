@@ -3,17 +3,15 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use oxccl::algorithms::{Schedule, SizeRange};
 use oxccl::{Protocol, tools};
 
-use super::Tuner;
 use super::rules::{self, Rule, Way};
+use super::{Tuner, progress};
 use crate::job::Job;
 use crate::library::{self, Ours};
 use crate::report::Cell;
 use crate::rig::Rig;
-use crate::team;
 
 /// From this many microseconds on a call is bound by bandwidth, so a slow way stays slow.
 const LONG_CALL: f64 = 500.0;
@@ -33,12 +31,7 @@ impl Tuner<'_> {
     /// A rule for each size at which some way seems faster than the default.
     pub(super) fn search(&mut self, given: Vec<(String, Schedule)>) -> Result<Vec<Rule>> {
         let ways = self.ways(given)?;
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len}, {eta} left: {wide_msg}")?;
-        let bar = match team::is_leader() {
-            true => ProgressBar::new(ways.len() as u64),
-            false => ProgressBar::hidden(),
-        };
-        let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+        let bar = progress("Searching", ways.len())?;
         bar.set_message("the default");
         let mut leaders = Vec::new();
         for job in &self.jobs {
@@ -111,11 +104,12 @@ impl Tuner<'_> {
     }
 }
 
-/// The mean over the placements, since no choice may depend on them.
+/// The mean over the placements, since no choice may depend on them. It only picks who gets a duel,
+/// so a third of the rounds will do.
 fn time(rig: &mut Rig, ours: &mut Ours, job: &Job) -> Result<f64> {
     let (placements, mut total) = (rig.sweep.placements(), 0.0);
     for &placement in placements {
-        let samples = rig.race(&mut [ours], &job.placed(placement))?;
+        let samples = rig.race_for(rig.rounds / 3, &mut [ours], &job.placed(placement))?;
         total += Cell::new(&samples[0], false).time();
     }
     Ok(total / placements.len() as f64)

@@ -55,13 +55,18 @@ fn several_schedules_race_without_nccl() {
     let lines = &report["results"][2]["out_of_place"]["schedules"];
     let number = |line: usize, key| lines[line][key].as_f64().unwrap();
     assert!((number(1, "ratio") * number(1, "time") / number(0, "time") - 1.0).abs() < 1e-9);
-    assert_eq!(report["geometric_mean"]["out_of_place"][0]["rows"], 2);
+    let mean = &report["geometric_mean"]["out_of_place"]["schedules"][0];
+    assert_eq!(
+        (&mean["schedule"], &mean["rows"]),
+        (&json!(MARKUP), &json!(2))
+    );
 
     shell.write("three.xml", &shell.ok("gen ring all_gather --ranks 3"));
     for (command, more, words) in [
         ("compare", "three.xml", "three.xml is for 3 ranks, not 2"),
         ("compare", "swap.xml --best", "leave out --best"),
         ("compare", "swap.xml --html absent/page", "absent/page"),
+        ("compare", "swap.xml --html page -C 1", "leave out -C"),
         ("bench", "swap.xml", "takes one --schedule"),
     ] {
         shell.fails(
@@ -91,7 +96,7 @@ mod chromium {
                 rows: all('tbody th').map((it) => it.textContent),
                 legend: all('.legend b').slice(0, 2).map((it) => it.textContent),
                 images: all('img').length,
-                hasHardware: document.body.innerText.includes('CPU on '),
+                hasHardware: document.body.innerText.includes('2 ranks on 1 × CPU in '),
             };";
         let expected = json!({
             "charts": 4,

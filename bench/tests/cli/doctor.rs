@@ -27,7 +27,7 @@ fn every_topic_is_covered_and_all_that_is_amiss_has_a_remedy() {
         ("GPUs", "none"),
         ("P2P", "no two GPUs"),
         ("Fabric Manager", "NVSwitch"),
-        ("MPS", "daemon|take turns"),
+        ("MPS", "daemon|no GPU"),
         ("RDMA", "MTU|TCP"),
         ("Locked memory", "unlimited|KiB"),
         ("Stock NCCL", "pip install"),

@@ -40,11 +40,11 @@ fn the_terminal_gets_the_figures_of_a_ring() {
         "ring.xml: ok",
         "Collective all_reduce",
         "Hops 6",
-        "Connections per rank, 1 out and 1 in",
+        "Connections 1 out and 1 in per rank",
         "Links 4, carrying 6 MiB each in a call of 4 MiB",
-        "FIFO need slots as written: 2 for small calls, 2 for large ones",
+        "FIFO need 2 slots per connection",
         "1 - - 6 MiB -",
-        "classes chunks in a share: 4; classes: 4; chunks that each task serves: 1",
+        "classes merges chunks that flow alike: from 4 in a share to 4",
     ] {
         assert!(
             lines.iter().any(|line| line == expected),

@@ -11,6 +11,7 @@ fn trace_of(shell: &Shell, arguments: &str) -> Value {
     serde_json::from_slice(&std::fs::read(shell.path("t.json")).unwrap()).unwrap()
 }
 
+/// Perfetto misplaces or drops a slice that overlaps another on its track without lying inside it.
 #[test]
 fn events_nest_on_their_tracks_and_name_every_line_of_the_file() {
     for protocol in ["LL", "Simple", "Direct"] {
@@ -18,19 +19,20 @@ fn events_nest_on_their_tracks_and_name_every_line_of_the_file() {
         let file = shell.ok("gen ring all_reduce --ranks 3");
         shell.write("ring.xml", &file);
         let trace = trace_of(&shell, "--schedule ring.xml --sizes 600K -n 2");
-        let mut ends = BTreeMap::new();
+        let mut lasts = BTreeMap::new();
         let mut tasks = BTreeSet::new();
         let events = trace["traceEvents"].as_array().unwrap();
         for event in events.iter().filter(|event| event["ph"] == "X") {
             let track = [&event["pid"], &event["tid"]].map(|id| id.as_u64().unwrap());
             let [start, length] =
                 ["ts", "dur"].map(|key| (event[key].as_f64().unwrap() * 1e3).round());
-            let end = ends.entry(track).or_insert(0.0);
+            let last = lasts.entry(track).or_insert(start..start);
             if event["name"] == "wait" {
-                assert!(start + length <= *end, "{event}");
+                assert!(start == last.start && start + length <= last.end, "{event}");
             } else {
-                assert!(start >= *end, "{event}");
-                *end = start + length;
+                // With no gap, so the trace is of one call.
+                assert_eq!(start, last.end, "{event}");
+                *last = start..start + length;
                 tasks.insert(event["args"]["task"].as_str().unwrap());
             }
         }

@@ -39,14 +39,14 @@ fn the_library_follows_schedule_protocol_and_blocks_by_size() {
 #[test]
 fn what_is_written_is_what_was_last_measured_and_no_slower() {
     let shell = Shell::new().with("NCCL_MAX_CTAS", "2");
-    let sweep = "all_gather --sizes 1K,32K,256K -n 2 --placement out";
-    let table = shell.ok(&format!("tune {sweep} swap.xml --rounds 3"));
+    let sweep = "all_gather --sizes 1K,8K,64K -n 2 --placement out";
+    let table = shell.ok(&format!("tune {sweep} swap.xml"));
     for row in rows(&table) {
-        let (wrong, gain, algorithm) = (row[11], row[12], row[13]);
+        let (wrong, ratio, algorithm) = (row[11], row[12], row[13]);
         assert_eq!(wrong, "0");
-        assert_eq!(gain == "same", !algorithm.ends_with(".xml"), "{table}");
+        assert_eq!(ratio == "same", !algorithm.ends_with(".xml"), "{table}");
         assert!(
-            gain == "same" || gain.parse::<f64>().unwrap() >= 1.0,
+            ratio == "same" || ratio.parse::<f64>().unwrap() >= 1.0,
             "{table}"
         );
     }
@@ -62,7 +62,7 @@ fn what_is_written_is_what_was_last_measured_and_no_slower() {
 #[test]
 fn processes_tune_together_and_only_the_first_writes() {
     let shells = [0, 1].map(|rank| torchrun("tune", rank, 2).with("NCCL_MAX_CTAS", "1"));
-    let outcomes = together(&shells, |_| "tune reduce -r 1 --sizes 4K -n 2 --rounds 1");
+    let outcomes = together(&shells, |_| "tune reduce -r 1 --sizes 4K -n 2");
     for (rank, outcome) in outcomes.iter().enumerate() {
         assert_eq!(outcome.status, 0, "{}", outcome.stderr);
         assert_eq!(shells[rank].path("tuned/config.xml").exists(), rank == 0);
@@ -74,13 +74,17 @@ fn requests_that_cannot_be_tuned_are_refused() {
     let shell = Shell::new();
     for (arguments, words) in [
         ("sendrecv", "no built-in algorithm"),
-        ("all_reduce -d all", "one type"),
+        ("all_reduce -g 2 -d all", "one type"),
+        ("all_reduce", "one rank"),
+        ("all_reduce -g 2 --rounds 5", "from luck"),
+        ("all_reduce -g 2 -C 1", "leave out -C"),
+        ("all_reduce -g 2 --literal", "leave out --literal"),
         ("all_reduce -N 0", "leave out -N"),
         ("all_gather -g 2 --sizes 8", "too small"),
         ("all_reduce swap.xml", "is a schedule for all_gather"),
         ("all_gather swap.xml -g 3", "is for 2 ranks"),
         ("all_gather --schedule swap.xml", "plain arguments"),
-        ("all_gather --folder swap.xml/below", "cannot create"),
+        ("all_gather -g 2 --folder swap.xml/below", "cannot create"),
     ] {
         shell.fails(&format!("tune {arguments}"), 1, words);
     }

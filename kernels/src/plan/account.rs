@@ -13,7 +13,7 @@ impl Plan {
         let sources = self.shapes.iter().map(Shape::sources).max().unwrap_or(0);
         let direct = match &self.direct {
             Some(direct) => format!(
-                "staged transfers and copies: {} before, {} after; depth: {}",
+                "uses peers' buffers in place of FIFOs: of {} staged transfers and copies {} remain, at a depth of {}",
                 cells(staged),
                 cells(direct),
                 direct.depth
@@ -33,34 +33,35 @@ impl Plan {
             (
                 "classes",
                 format!(
-                    "chunks in a share: {}; classes: {}; chunks that each task serves: {}",
+                    "merges chunks that flow alike: from {} in a share to {}",
                     classes.columns(),
                     classes.count,
-                    classes.run * classes.repeats
                 ),
             ),
             (
                 "fuse",
                 format!(
-                    "tasks: {}; most sources of one: {sources}; most sinks: {sinks}; shapes: {}",
-                    steps().count(),
-                    self.shapes.len()
+                    "folds steps into tasks: {} on all ranks, with a fan-in of up to {sources} and a fan-out of up to {sinks}",
+                    steps().count()
                 ),
             ),
             ("direct", direct),
-            ("in_place", format!("{order}{veto}")),
+            (
+                "in_place",
+                format!("protects inputs that outputs overlay: {order}{veto}"),
+            ),
             (
                 "form",
                 format!(
-                    "staged depth: {}; cells in a frame: {}; frames in a FIFO: at least {}",
+                    "pipelines the staged tasks to a depth of {}: a FIFO needs {} frames, each of width {}",
                     staged.depth,
-                    staged.frame_cells,
-                    staged.hold + 1
+                    staged.hold + 1,
+                    staged.frame_cells
                 ),
             ),
             (
                 "progress",
-                "proved that no tick waits for a later one".into(),
+                "rules out deadlock: no tick waits for a later one".into(),
             ),
         ]
     }

@@ -89,7 +89,7 @@ class Traffic extends Grid {
     this.links = new Map(data.links.map(([from, to, chunks, bytes]) => [`${from},${to}`, { chunks, bytes }]));
     this.most = greatest([...this.links.values()], (link) => link.chunks);
     const busiest = [...this.links.values()].find((link) => link.chunks === this.most);
-    const scale = busiest ? ` The strongest colour is ${busiest.bytes}. Links off a chosen path fade.` : "";
+    const scale = busiest ? ` The strongest colour is ${busiest.bytes}. Links off a chosen path are grey.` : "";
     element("traffic-hint").textContent = `Rows send, and columns receive.${scale}`;
   }
 
@@ -97,8 +97,8 @@ class Traffic extends Grid {
     const link = this.links.get(`${from},${to}`);
     if (!link) return pen.fill(box, "stripe");
     const isFaint = choice.path && !choice.path.links.has(`${from},${to}`);
-    const strength = isFaint ? 0.08 : 0.25 + (0.75 * link.chunks) / this.most;
-    pen.fill(box, "send", strength);
+    const strength = isFaint ? 0.22 : 0.25 + (0.75 * link.chunks) / this.most;
+    pen.fill(box, isFaint ? "local" : "send", strength);
     if (box.width > 48) pen.text(link.bytes, box.x + box.width / 2, box.y + box.height / 2, strength > 0.7 ? null : "ink");
   }
 

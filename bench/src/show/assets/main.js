@@ -83,6 +83,7 @@ function connectChooser() {
 for (const name of new Set(Object.values(KINDS).map((kind) => kind.colour))) {
   element("legend").appendChild(document.createElement("span")).append(swatch(name), name);
 }
+if (faultySteps.size) element("legend").appendChild(document.createElement("span")).append(swatch("bad"), "at fault");
 if (steps.some((step) => step.isStuck)) element("timeline-hint").append(" Faded steps never run.");
 element("zoom").addEventListener("input", (event) => {
   timeline.zoom = event.target.valueAsNumber;
