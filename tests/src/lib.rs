@@ -6,6 +6,7 @@
 
 mod backend;
 mod case;
+mod cycles;
 mod element;
 mod interpreter;
 mod job;
@@ -22,6 +23,7 @@ mod trial;
 
 pub use backend::{Arena, Backend, code_of};
 pub use case::{Case, Placing};
+pub use cycles::{check_cycles, process_bytes};
 pub use element::{Op, Values};
 pub use job::{Links, as_job, largest_of_all, own_rank};
 pub use matrix::{Failures, run_matrix};

@@ -1,14 +1,12 @@
 //! Limits that run out, and communicators that leave nothing behind. Each test has its own process.
 
 use std::os::fd::AsRawFd;
-use std::time::Duration;
 use std::{fs, thread};
 
-use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{Uid, geteuid, setuid};
 use oxccl::{Communicator, UniqueId};
-use oxccl_tests::{in_processes, local_settings};
+use oxccl_tests::{check_cycles, in_processes, local_settings, process_bytes};
 
 use crate::processes::{all_reduce, assert_says};
 
@@ -20,28 +18,12 @@ fn limited<T>(resource: Resource, limit: u64, work: impl FnOnce() -> T) -> T {
     outcome
 }
 
-fn entries(folder: &str) -> u64 {
-    fs::read_dir(folder).unwrap().count() as u64
-}
-
 /// The limit on descriptors under which `spare` more can be opened.
 fn limit_leaving(spare: u64) -> u64 {
     let files: Vec<_> = (0..spare)
         .map(|_| fs::File::open("/dev/null").unwrap())
         .collect();
     files.last().unwrap().as_raw_fd() as u64 + 1
-}
-
-/// A figure of `/proc/self/status`, in bytes.
-fn status(name: &str) -> u64 {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(name));
-    line.unwrap()
-        .trim_end_matches("kB")
-        .trim()
-        .parse::<u64>()
-        .unwrap()
-        << 10
 }
 
 #[test]
@@ -74,7 +56,7 @@ fn too_little_memory_or_too_few_threads_name_the_limit() {
     let failed = in_processes(1, 4, |mut place| {
         let mut large = local_settings();
         large.buffer_bytes = Some(1 << 30);
-        let room = status("VmSize:") + (512 << 20);
+        let room = process_bytes("VmSize:") + (512 << 20);
         let outcomes = limited(Resource::RLIMIT_AS, room, || {
             [
                 place.join(&large).err(),
@@ -96,45 +78,6 @@ fn too_little_memory_or_too_few_threads_name_the_limit() {
         let outcome = limited(Resource::RLIMIT_NPROC, 1, || place.join(&settings));
         assert_says(outcome, "raise `ulimit -u`");
         all_reduce(&mut place.join(&settings).unwrap(), 1).unwrap();
-    });
-    assert_eq!(failed, []);
-}
-
-/// Runs `cycle` 1,000 times, of which the first fill the allocator's caches.
-fn check_cycles(cycle: impl Fn(u64)) {
-    let failed = in_processes(1, 0, |_| {
-        let counts = || ["/proc/self/fd", "/proc/self/task"].map(entries);
-        // SAFETY: it only reads the allocator's figures.
-        let heap = || unsafe { libc::mallinfo2() }.uordblks as u64;
-        let memory = || [heap(), status("VmRSS:")];
-        let mappings = || {
-            fs::read_to_string("/proc/self/maps")
-                .unwrap()
-                .lines()
-                .count()
-        };
-        let before = counts();
-        (0..100).for_each(&cycle);
-        let ([heap, resident], mapped) = (memory(), mappings());
-        (100..1000).for_each(&cycle);
-        // A thread is listed for a moment after it has been joined.
-        let settled = (0..1000).any(|_| {
-            thread::sleep(Duration::from_millis(10));
-            counts() == before
-        });
-        assert!(
-            settled,
-            "{:?} descriptors and threads, and {before:?} before",
-            counts()
-        );
-        // The allocator may add an arena, or keep a stack, but not one for each cycle.
-        let [heap_now, resident_now] = memory();
-        assert!(heap_now < heap + (24 << 10), "{heap} to {heap_now}");
-        assert!(
-            resident_now < resident + (3 << 20),
-            "{resident} to {resident_now}"
-        );
-        assert!(mappings() < mapped + 64);
     });
     assert_eq!(failed, []);
 }

@@ -158,7 +158,8 @@ typedef enum {
 } ncclCommMemStat_t;
 ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* bytes);
 
-/* ---- Ending them. All four accept null. ---- */
+/* ---- Ending them. All four accept null. A rank that has ended may be destroyed or aborted again, and
+ * any other use of it is ncclInvalidUsage. ---- */
 
 /* Waits for the rank's calls, and says whether one has failed. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);

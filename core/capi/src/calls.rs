@@ -16,7 +16,7 @@ macro_rules! collectives {
         #[unsafe(no_mangle)]
         pub(crate) unsafe extern "C" fn $name(
             $($argument: $type,)*
-            comm: *const Comm,
+            comm: Comm,
             stream: CUstream,
         ) -> Code {
             // SAFETY: the crate's contract.
@@ -56,12 +56,11 @@ unsafe fn collective(
     function: &str,
     collective: Collective,
     (from, to, count, kind, op, root): (usize, usize, usize, c_int, c_int, c_int),
-    comm: *const Comm,
+    comm: Comm,
     stream: CUstream,
 ) -> Code {
     group::member(function, || {
-        // SAFETY: the crate's contract.
-        let comm = unsafe { Comm::of(comm) }?;
+        comm.check()?;
         let data_type = operators::data_type(kind)?;
         let call = Call {
             collective,
@@ -86,12 +85,11 @@ macro_rules! transfers {
             count: usize,
             kind: c_int,
             peer: c_int,
-            comm: *const Comm,
+            comm: Comm,
             stream: CUstream,
         ) -> Code {
             group::member(stringify!($name), || {
-                // SAFETY: the crate's contract.
-                let comm = unsafe { Comm::of(comm) }?;
+                comm.check()?;
                 let bytes = count.checked_mul(operators::data_type(kind)?.size());
                 let transfer = Transfer {
                     direction: Direction::$direction,

@@ -24,7 +24,7 @@ pub(crate) struct Id(pub(crate) [u8; 128]);
 
 /// The making of one rank, which waits for its peers.
 pub(crate) struct Creation {
-    parent: Option<&'static Comm>,
+    parent: Option<Comm>,
     make: Box<dyn FnOnce() -> Outcome + Send>,
 }
 
@@ -34,8 +34,7 @@ pub(crate) fn all(creations: Vec<Creation>) -> Outcome {
     let mut queues: Vec<Vec<Creation>> = Vec::new();
     for creation in creations {
         let is_sibling = |queue: &&mut Vec<Creation>| {
-            let parents = queue[0].parent.zip(creation.parent);
-            parents.is_some_and(|(a, b)| std::ptr::eq(a, b))
+            creation.parent.is_some() && queue[0].parent == creation.parent
         };
         match queues.iter_mut().find(is_sibling) {
             Some(queue) => queue.push(creation),
@@ -64,14 +63,14 @@ pub(crate) fn all(creations: Vec<Creation>) -> Outcome {
 /// `plan` gets the handle, and says how to fill it.
 unsafe fn create(
     function: &str,
-    result: *mut *const Comm,
+    result: *mut Comm,
     is_wanted: bool,
-    plan: impl FnOnce(&'static Comm) -> Outcome<Creation>,
+    plan: impl FnOnce(Comm) -> Outcome<Creation>,
 ) -> Code {
     group::member(function, || {
         // SAFETY: the crate's contract.
-        let result = unsafe { place(result) }?.write(null());
-        let comm = Comm::empty();
+        let result = unsafe { place(result) }?.write(Comm::NULL);
+        let comm = Comm::reserve();
         group::add_creation(plan(comm)?)?;
         if is_wanted {
             *result = comm;
@@ -83,12 +82,12 @@ unsafe fn create(
 /// Every id has a rendezvous that serves all ranks, so the first is enough.
 unsafe fn join(
     function: &str,
-    result: *mut *const Comm,
+    result: *mut Comm,
     (ranks, rank): (c_int, c_int),
     id: Option<&Id>,
     config: *const Config,
 ) -> Code {
-    let plan = |comm: &'static Comm| {
+    let plan = |comm: Comm| {
         if !(0..ranks).contains(&rank) {
             return Err(Failure::argument(format!(
                 "rank {rank} is not one of {ranks} ranks"
@@ -112,14 +111,14 @@ unsafe fn join(
 /// Plans a `child` that `make` derives from `parent`, with the parent's settings unless there is a
 /// `config`.
 unsafe fn derive(
-    (parent, child): (*const Comm, &'static Comm),
+    (parent, child): (Comm, Comm),
     config: *const Config,
     make: impl FnOnce(&mut Communicator, &Settings) -> Result<Option<Communicator>, Error>
     + Send
     + 'static,
 ) -> Outcome<Creation> {
     // SAFETY: the crate's contract.
-    let (parent, settings) = unsafe { (Comm::of(parent)?, config::settings(config)?) };
+    let settings = unsafe { config::settings(config) }?;
     let device = parent.with_front(|front| front.device)?;
     let make = Box::new(move || {
         let made = parent.with(|parent| {
@@ -145,7 +144,7 @@ pub(crate) unsafe extern "C" fn ncclGetUniqueId(result: *mut Id) -> Code {
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclCommInitRank(
-    result: *mut *const Comm,
+    result: *mut Comm,
     ranks: c_int,
     id: Id,
     rank: c_int,
@@ -156,7 +155,7 @@ pub(crate) unsafe extern "C" fn ncclCommInitRank(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommInitRankConfig(
-    result: *mut *const Comm,
+    result: *mut Comm,
     ranks: c_int,
     id: Id,
     rank: c_int,
@@ -176,7 +175,7 @@ unsafe extern "C" fn ncclCommInitRankConfig(
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclCommInitRankScalable(
-    result: *mut *const Comm,
+    result: *mut Comm,
     ranks: c_int,
     rank: c_int,
     id_count: c_int,
@@ -198,13 +197,13 @@ pub(crate) unsafe extern "C" fn ncclCommInitRankScalable(
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclCommInitAll(
-    results: *mut *const Comm,
+    results: *mut Comm,
     ranks: c_int,
     gpus: *const c_int,
 ) -> Code {
     group::member("ncclCommInitAll", || {
         // SAFETY: the crate's contract.
-        unsafe { put(results, null()) }?;
+        unsafe { put(results, Comm::NULL) }?;
         let context = |rank: usize| match gpus.is_null() {
             true => device::primary(rank),
             // SAFETY: the crate's contract.
@@ -214,7 +213,7 @@ pub(crate) unsafe extern "C" fn ncclCommInitAll(
         let contexts = contexts.collect::<Outcome<Vec<_>>>()?;
         let ranks = Communicator::on_gpus(&contexts, &Settings::from_env()?)?;
         for (rank, context) in ranks.into_iter().zip(contexts) {
-            let comm = Comm::empty();
+            let comm = Comm::reserve();
             // SAFETY: the crate's contract.
             unsafe { results.add(rank.rank()).write(comm) };
             comm.fill(rank, context.ordinal() as c_int);
@@ -225,10 +224,10 @@ pub(crate) unsafe extern "C" fn ncclCommInitAll(
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclCommSplit(
-    parent: *const Comm,
+    parent: Comm,
     colour: c_int,
     key: c_int,
-    result: *mut *const Comm,
+    result: *mut Comm,
     config: *const Config,
 ) -> Code {
     let is_wanted = colour != NO_COLOUR;
@@ -244,10 +243,10 @@ pub(crate) unsafe extern "C" fn ncclCommSplit(
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclCommShrink(
-    parent: *const Comm,
+    parent: Comm,
     excluded: *const c_int,
     count: c_int,
-    result: *mut *const Comm,
+    result: *mut Comm,
     config: *const Config,
     flags: c_int,
 ) -> Code {
@@ -264,7 +263,7 @@ pub(crate) unsafe extern "C" fn ncclCommShrink(
             let excluded = excluded.map(|&rank| natural("excluded rank", rank));
             let excluded = excluded.collect::<Outcome<Vec<_>>>()?;
             if flags == SHRINK_ABORT {
-                end::revoke(Comm::of(parent)?)?;
+                end::revoke(parent)?;
             }
             derive((parent, child), config, move |parent, settings| {
                 parent.shrink(&excluded, settings).map(Some)

@@ -3,8 +3,8 @@
 //! # Safety
 //!
 //! One contract holds for all of them. A pointer is null or valid for what the header says of it,
-//! a handle is one that this library gave out, and buffers and streams are as
-//! [`oxccl::Communicator::enqueue`] needs them until the call, or its group, has returned.
+//! and buffers and streams are as [`oxccl::Communicator::enqueue`] needs them until the call, or its
+//! group, has returned.
 
 mod absent;
 mod calls;

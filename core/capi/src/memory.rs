@@ -44,7 +44,7 @@ pub(crate) extern "C" fn ncclMemFree(address: usize) -> Code {
 
 unsafe fn register(
     function: &str,
-    comm: *const Comm,
+    comm: Comm,
     (address, bytes): (usize, usize),
     result: *mut usize,
 ) -> Code {
@@ -52,7 +52,7 @@ unsafe fn register(
     static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(16);
     answer(function, || {
         // SAFETY: the crate's contract.
-        let (comm, handle) = unsafe { (Comm::of(comm)?, place(result)?.write(0)) };
+        let handle = unsafe { place(result) }?.write(0);
         // SAFETY: NCCL asks the same of a registered buffer.
         let registration = comm.with(|rank| unsafe { rank.register(address as u64, bytes) })?;
         *handle = NEXT_HANDLE.fetch_add(16, Ordering::Relaxed);
@@ -60,10 +60,8 @@ unsafe fn register(
     })
 }
 
-unsafe fn deregister(function: &str, comm: *const Comm, handle: usize) -> Code {
+fn deregister(function: &str, comm: Comm, handle: usize) -> Code {
     answer(function, || {
-        // SAFETY: the crate's contract.
-        let comm = unsafe { Comm::of(comm) }?;
         let registration = comm.with_front(|front| front.registrations.remove(&handle))?;
         match registration {
             // PyTorch deregisters in the group that aborts, before the abort has ended the calls.
@@ -81,7 +79,7 @@ unsafe fn deregister(function: &str, comm: *const Comm, handle: usize) -> Code {
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclCommRegister(
-    comm: *const Comm,
+    comm: Comm,
     address: usize,
     bytes: usize,
     result: *mut usize,
@@ -92,7 +90,7 @@ pub(crate) unsafe extern "C" fn ncclCommRegister(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommWindowRegister(
-    comm: *const Comm,
+    comm: Comm,
     address: usize,
     bytes: usize,
     result: *mut usize,
@@ -103,13 +101,11 @@ unsafe extern "C" fn ncclCommWindowRegister(
 }
 
 #[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclCommDeregister(comm: *const Comm, handle: usize) -> Code {
-    // SAFETY: the crate's contract.
-    unsafe { deregister("ncclCommDeregister", comm, handle) }
+pub(crate) extern "C" fn ncclCommDeregister(comm: Comm, handle: usize) -> Code {
+    deregister("ncclCommDeregister", comm, handle)
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommWindowDeregister(comm: *const Comm, window: usize) -> Code {
-    // SAFETY: the crate's contract.
-    unsafe { deregister("ncclCommWindowDeregister", comm, window) }
+extern "C" fn ncclCommWindowDeregister(comm: Comm, window: usize) -> Code {
+    deregister("ncclCommWindowDeregister", comm, window)
 }

@@ -50,7 +50,7 @@ pub(crate) fn data_type(number: c_int) -> Outcome<DataType> {
     (known.copied()).ok_or_else(|| Failure::argument(format!("there is no data type {number}")))
 }
 
-pub(crate) fn operator(number: c_int, data_type: DataType, comm: &Comm) -> Outcome<ReduceOp> {
+pub(crate) fn operator(number: c_int, data_type: DataType, comm: Comm) -> Outcome<ReduceOp> {
     if let Some(&op) = usize::try_from(number)
         .ok()
         .and_then(|index| BUILT_IN.get(index))
@@ -72,11 +72,11 @@ pub(crate) unsafe extern "C" fn ncclRedOpCreatePreMulSum(
     scalar: *const c_void,
     type_number: c_int,
     residence: c_int,
-    comm: *const Comm,
+    comm: Comm,
 ) -> Code {
     answer("ncclRedOpCreatePreMulSum", || {
         // SAFETY: the crate's contract.
-        let (comm, result) = unsafe { (Comm::of(comm)?, place(result)?) };
+        let result = unsafe { place(result) }?;
         let data_type = data_type(type_number)?;
         let op = match residence {
             _ if scalar.is_null() => return Err(Failure::argument("the scalar is null")),
@@ -96,10 +96,8 @@ pub(crate) unsafe extern "C" fn ncclRedOpCreatePreMulSum(
 }
 
 #[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclRedOpDestroy(number: c_int, comm: *const Comm) -> Code {
+pub(crate) extern "C" fn ncclRedOpDestroy(number: c_int, comm: Comm) -> Code {
     answer("ncclRedOpDestroy", || {
-        // SAFETY: the crate's contract.
-        let comm = unsafe { Comm::of(comm) }?;
         let removed = comm.with_front(|front| front.operators.slot(number)?.take())?;
         removed.map(drop).ok_or_else(|| unknown(number))
     })

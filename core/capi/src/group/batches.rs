@@ -10,7 +10,7 @@ use crate::failure::Outcome;
 
 /// One communicator's collectives in order, and then all its transfers as one launch.
 struct Batch {
-    comm: &'static Comm,
+    comm: Comm,
     calls: Vec<(Call, CUstream)>,
     transfers: Vec<Transfer>,
     /// Of the transfers.
@@ -64,8 +64,8 @@ impl Batches {
         self.all.iter().take(self.used)
     }
 
-    fn of(&mut self, comm: &'static Comm) -> &mut Batch {
-        let known = self.used().position(|batch| std::ptr::eq(batch.comm, comm));
+    fn of(&mut self, comm: Comm) -> &mut Batch {
+        let known = self.used().position(|batch| batch.comm == comm);
         let index = known.unwrap_or(self.used);
         self.used = self.used.max(index + 1);
         if index == self.all.len() {
@@ -80,16 +80,11 @@ impl Batches {
         &mut self.all[index]
     }
 
-    pub(super) fn add_call(&mut self, comm: &'static Comm, call: Call, stream: CUstream) {
+    pub(super) fn add_call(&mut self, comm: Comm, call: Call, stream: CUstream) {
         self.of(comm).calls.push((call, stream));
     }
 
-    pub(super) fn add_transfer(
-        &mut self,
-        comm: &'static Comm,
-        transfer: Transfer,
-        stream: CUstream,
-    ) {
+    pub(super) fn add_transfer(&mut self, comm: Comm, transfer: Transfer, stream: CUstream) {
         let batch = self.of(comm);
         batch.transfers.push(transfer);
         if !batch.streams.contains(&stream) {

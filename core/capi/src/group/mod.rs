@@ -54,7 +54,7 @@ pub(crate) fn member(function: &str, body: impl FnOnce() -> Outcome) -> Code {
 /// # Safety
 ///
 /// The crate's contract.
-pub(crate) unsafe fn add_call(comm: &'static Comm, call: Call, stream: CUstream) -> Outcome {
+pub(crate) unsafe fn add_call(comm: Comm, call: Call, stream: CUstream) -> Outcome {
     if is_open() {
         return pending(|pending| pending.batches.add_call(comm, call, stream));
     }
@@ -68,11 +68,7 @@ pub(crate) unsafe fn add_call(comm: &'static Comm, call: Call, stream: CUstream)
 /// # Safety
 ///
 /// The crate's contract.
-pub(crate) unsafe fn add_transfer(
-    comm: &'static Comm,
-    transfer: Transfer,
-    stream: CUstream,
-) -> Outcome {
+pub(crate) unsafe fn add_transfer(comm: Comm, transfer: Transfer, stream: CUstream) -> Outcome {
     if is_open() {
         return pending(|pending| pending.batches.add_transfer(comm, transfer, stream));
     }

@@ -35,7 +35,7 @@ unsafe fn unique_id() -> Id {
 }
 
 unsafe fn each_way_to_make_ranks_leaves_the_context_alone() {
-    let [mut all, mut grouped, mut scalable] = [[null(); 3]; 3];
+    let [mut all, mut grouped, mut scalable] = [[Comm::NULL; 3]; 3];
     ok(ncclCommInitAll(all.as_mut_ptr(), 3, [0; 3].as_ptr()));
     let (id, ids) = (unique_id(), [unique_id(), unique_id()]);
     ok(group(|| {

@@ -4,12 +4,14 @@ use std::ptr::null;
 use std::thread;
 use std::time::Duration;
 
-use oxccl_tests::{in_processes, local_settings};
+use oxccl_tests::{check_cycles, in_processes, local_settings};
 
 use super::*;
 use crate::create::{ncclCommShrink, ncclCommSplit};
 use crate::end::ncclCommAbort;
 use crate::failure::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
+use crate::memory::ncclCommRegister;
+use crate::operators::ncclRedOpCreatePreMulSum;
 
 with_each_rig!(
     one_thread_splits_twice_in_a_group,
@@ -40,7 +42,7 @@ unsafe fn one_thread_splits_twice_in_a_group(rig: Rig) {
         }
     }));
     destroy(&parents);
-    assert!(first[1].is_null());
+    assert!(first[1] == Comm::NULL);
     for part in [
         &[first[2], first[0]],
         &first[3..],
@@ -54,7 +56,7 @@ unsafe fn one_thread_splits_twice_in_a_group(rig: Rig) {
 
 unsafe fn a_shrink_leaves_a_rank_that_never_calls_behind(rig: Rig) {
     let (parents, buffers) = (rig.comms(3), rig.inputs(3, 8));
-    let mut children = [null(); 2];
+    let mut children = [Comm::NULL; 2];
     let own = ncclCommShrink(parents[1], &1, 1, &mut children[0], null(), 0);
     assert_eq!(own, INVALID_ARGUMENT);
     for rank in [0, 2] {
@@ -77,10 +79,10 @@ unsafe fn a_shrink_leaves_a_rank_that_never_calls_behind(rig: Rig) {
 unsafe fn an_abort_from_another_thread_ends_a_wait(rig: Rig) {
     let (comms, buffer) = (rig.comms(2), rig.buffer(&[1.0; 8]));
     ok(sum_in_place(buffer, comms[0], rig.stream(0)));
-    let comm: &Comm = &*comms[0];
+    let comm = comms[0];
     thread::scope(|scope| {
         scope.spawn(|| {
-            while comm.rank.try_lock().is_ok() {
+            while !comm.is_busy() {
                 thread::sleep(Duration::from_millis(1));
             }
             assert_eq!(async_error(comm), SUCCESS);
@@ -103,13 +105,55 @@ unsafe fn a_destroy_does_not_wait_for_another_communicator(rig: Rig) {
     destroy(&busy);
 }
 
+#[test]
+fn a_thousand_communicators_leave_nothing_behind() {
+    let buffer = Rig::Host.buffer(&[0.0; 8]);
+    check_cycles(|seed| {
+        let (parents, mut children) = (Rig::Host.comms(2), [Comm::NULL; 2]);
+        let (scalar, mut op, mut handle) = (buffer.address as *const _, 0, 0);
+        // SAFETY: the buffer is never freed, and the other pointers are to locals.
+        unsafe {
+            ok(group(|| {
+                ok(ncclCommSplit(parents[0], 0, 0, &mut children[0], null()));
+                ok(ncclCommSplit(parents[1], -1, 0, &mut children[1], null()));
+            }));
+            // Both are left for the communicator's end.
+            ok(ncclRedOpCreatePreMulSum(
+                &mut op, scalar, FLOAT, 1, parents[0],
+            ));
+            ok(ncclCommRegister(parents[0], buffer.address, 4, &mut handle));
+        }
+        ok(group(|| ok(sum_in_place(buffer, children[0], null_mut()))));
+        finalize(&children);
+        destroy(&children);
+        match seed % 2 {
+            0 => destroy(&parents),
+            _ => parents.iter().for_each(|&comm| ok(ncclCommAbort(comm))),
+        }
+    });
+}
+
+#[test]
+fn a_handle_that_has_ended_never_stands_for_a_later_rank() {
+    let (stale, buffer) = (Rig::Host.comms(1), Rig::Host.buffer(&[1.0]));
+    destroy(&stale);
+    let (stale, later) = (stale[0], Rig::Host.comms(1));
+    let sum = || sum_in_place(buffer, stale, null_mut());
+    assert_eq!([sum(), group(|| _ = sum())], [INVALID_USAGE; 2]);
+    assert_eq!(ncclCommFinalize(stale), INVALID_USAGE);
+    ok(ncclCommDestroy(stale));
+    ok(ncclCommAbort(stale));
+    Rig::Host.check(&later);
+    destroy(&later);
+}
+
 /// What all ranks' numbers, each plus one, add up to.
-fn total(comm: *const Comm) -> Result<f32, Code> {
+fn total(comm: Comm) -> Result<f32, Code> {
     let buffer = Rig::Host.buffer(&[seat(comm).0 as f32 + 1.0]);
-    // SAFETY: handles are never freed.
-    match (sum_in_place(buffer, comm, null_mut()), unsafe {
-        ncclCommFinalize(comm)
-    }) {
+    match (
+        sum_in_place(buffer, comm, null_mut()),
+        ncclCommFinalize(comm),
+    ) {
         (SUCCESS, SUCCESS) => Ok(buffer.values()[0]),
         (first, second) => Err(first.max(second)),
     }
@@ -118,7 +162,7 @@ fn total(comm: *const Comm) -> Result<f32, Code> {
 #[test]
 fn processes_shrink_away_from_dead_ones() {
     let failed = in_processes(5, 1, |mut place| {
-        let (parent, mut child) = (adopt(place.join(&local_settings()).unwrap()), null());
+        let (parent, mut child) = (adopt(place.join(&local_settings()).unwrap()), Comm::NULL);
         let _ = total(parent);
         if place.rank < 2 {
             // The others hang from these two in the bootstrap's tree.
@@ -145,8 +189,7 @@ fn a_process_that_is_done_may_abort_or_just_exit() {
         assert_eq!(total(comm), Ok(6.0));
         match place.rank {
             0 => std::process::exit(0),
-            // SAFETY: handles are never freed.
-            1 => ok(unsafe { ncclCommAbort(comm) }),
+            1 => ok(ncclCommAbort(comm)),
             _ => {
                 // It has no exit handler, so it tells when rank 0 has gone.
                 while witness.status().is_ok() {
@@ -165,13 +208,13 @@ fn a_process_that_is_done_may_abort_or_just_exit() {
 }
 
 /// Waits in a split or shrink for a rank that never calls, until another thread aborts.
-fn abort_a_lone_creation(comm: *const Comm, shrinks: bool) {
-    // SAFETY: handles are never freed, and the other pointers are to locals.
+fn abort_a_lone_creation(comm: Comm, shrinks: bool) {
+    // SAFETY: the pointers are to locals.
     unsafe {
-        let (comm, mut child): (&Comm, _) = (&*comm, null());
+        let mut child = Comm::NULL;
         thread::scope(|scope| {
             scope.spawn(|| {
-                while comm.rank.try_lock().is_ok() {
+                while !comm.is_busy() {
                     thread::sleep(Duration::from_millis(1));
                 }
                 ok(ncclCommAbort(comm));

@@ -82,8 +82,8 @@ fn new_stream() -> CUstream {
     result::stream::create(result::stream::StreamKind::NonBlocking).unwrap()
 }
 
-fn adopt(rank: Communicator) -> *const Comm {
-    let comm = Comm::empty();
+fn adopt(rank: Communicator) -> Comm {
+    let comm = Comm::reserve();
     comm.fill(rank, 0);
     comm
 }
@@ -96,28 +96,22 @@ fn group(calls: impl FnOnce()) -> Code {
     unsafe { ncclGroupEnd() }
 }
 
-fn finalize(comms: &[*const Comm]) {
-    // SAFETY: handles are never freed.
-    comms
-        .iter()
-        .for_each(|&comm| ok(unsafe { ncclCommFinalize(comm) }));
+fn finalize(comms: &[Comm]) {
+    comms.iter().for_each(|&comm| ok(ncclCommFinalize(comm)));
 }
 
-fn destroy(comms: &[*const Comm]) {
-    // SAFETY: handles are never freed.
-    comms
-        .iter()
-        .for_each(|&comm| ok(unsafe { ncclCommDestroy(comm) }));
+fn destroy(comms: &[Comm]) {
+    comms.iter().for_each(|&comm| ok(ncclCommDestroy(comm)));
 }
 
-fn sum_in_place(buffer: Buffer, comm: *const Comm, stream: CUstream) -> Code {
+fn sum_in_place(buffer: Buffer, comm: Comm, stream: CUstream) -> Code {
     let Buffer { address, count } = buffer;
     // SAFETY: the buffer is never freed, and the callers' streams are alive.
     unsafe { ncclAllReduce(address, address, count, FLOAT, SUM, comm, stream) }
 }
 
 impl Rig {
-    fn comms_with(self, ranks: usize, variables: &[(&str, &str)]) -> Vec<*const Comm> {
+    fn comms_with(self, ranks: usize, variables: &[(&str, &str)]) -> Vec<Comm> {
         let (mut settings, found) = (
             Settings::from_pairs(variables.to_vec()).unwrap(),
             Settings::from_env().unwrap(),
@@ -133,7 +127,7 @@ impl Rig {
         ranks.unwrap().into_iter().map(adopt).collect()
     }
 
-    fn comms(self, ranks: usize) -> Vec<*const Comm> {
+    fn comms(self, ranks: usize) -> Vec<Comm> {
         self.comms_with(ranks, &[])
     }
 
@@ -173,7 +167,7 @@ impl Rig {
 
     /// Checks that `comms` are the ranks of one working communicator, in order.
     #[track_caller]
-    fn check(self, comms: &[*const Comm]) {
+    fn check(self, comms: &[Comm]) {
         let (ranks, buffers) = (comms.len(), self.inputs(comms.len(), 8));
         ok(group(|| {
             for (rank, &comm) in comms.iter().enumerate() {
@@ -189,9 +183,9 @@ impl Rig {
 }
 
 /// A rank's number, and how many there are.
-fn seat(comm: *const Comm) -> (usize, usize) {
+fn seat(comm: Comm) -> (usize, usize) {
     let (mut rank, mut ranks) = (-1, -1);
-    // SAFETY: handles are never freed, and the pointers are to locals.
+    // SAFETY: the pointers are to locals.
     unsafe {
         ok(crate::comm::ncclCommUserRank(comm, &mut rank));
         ok(crate::comm::ncclCommCount(comm, &mut ranks));
@@ -199,9 +193,9 @@ fn seat(comm: *const Comm) -> (usize, usize) {
     (rank as usize, ranks as usize)
 }
 
-fn async_error(comm: *const Comm) -> Code {
+fn async_error(comm: Comm) -> Code {
     let mut code = -1;
-    // SAFETY: as in `seat`.
+    // SAFETY: the pointer is to a local.
     ok(unsafe { crate::comm::ncclCommGetAsyncError(comm, &mut code) });
     code
 }
