@@ -13,7 +13,7 @@ pub(crate) fn of(call: &Call) -> Terms {
         ReduceOp::Max => 2,
         ReduceOp::Min => 3,
         ReduceOp::Avg => 4,
-        ReduceOp::PreMulSum(_) => 5,
+        ReduceOp::PreMulSum(_) | ReduceOp::PreMulSumAt(_) => 5,
         _ => 0,
     };
     let (collective, data_type) = (call.collective as u32, call.data_type as u32);

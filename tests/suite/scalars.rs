@@ -1,7 +1,7 @@
 //! Premultiplied sums whose scalars are in the backend's memory.
 
 use oxccl::algorithms::Algorithm;
-use oxccl::{Call, Collective, DataType, Protocol, ReduceOp};
+use oxccl::{Call, Collective, DataType, Error, Protocol, ReduceOp};
 use oxccl_tests::{Arena, Backend, Case, Op, Setup, Source, Team, Values, Work};
 
 on_both_backends!(a_scalar_is_read_after_the_call_before);
@@ -57,4 +57,35 @@ fn a_scalar_is_read_after_the_call_before(backend: Backend) {
         team.finish().unwrap();
         assert_eq!(team.check(&trials), Ok(()));
     }
+}
+
+#[test]
+fn a_scalar_in_memory_goes_with_a_given_one_and_not_with_a_plain_sum() {
+    let sum_with = |other: Op| {
+        // Rank 0's value, rank 1's, and rank 0's scalar.
+        let mut memory = [3i32, 10, 5];
+        let start = memory.as_mut_ptr() as u64;
+        let mut team = Team::new(Backend::Host, &Setup::new(2, Source::Any, None));
+        let ops = [
+            ReduceOp::PreMulSumAt(start + 8),
+            other.of_rank(DataType::I32, 1),
+        ];
+        for ((rank, op), address) in team.ranks.iter_mut().zip(ops).zip([start, start + 4]) {
+            let call = Call {
+                input: address,
+                output: address,
+                data_type: DataType::I32,
+                op,
+                ..Case::new(Collective::AllReduce, 1).call(0)
+            };
+            // SAFETY: the memory outlives the team.
+            unsafe { rank.enqueue(&call, std::ptr::null_mut()) }?;
+        }
+        team.finish().map(|()| memory)
+    };
+    // Rank 1's own scalar is -1.
+    assert_eq!(sum_with(Op::PreMulSum).unwrap(), [5, 5, 5]);
+    let error = sum_with(Op::Sum).unwrap_err();
+    assert!(matches!(error, Error::Mismatch { .. }), "{error}");
+    assert!(error.to_string().contains("premultiplied sum"), "{error}");
 }
