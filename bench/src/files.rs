@@ -125,8 +125,14 @@ pub struct Emit {
 impl Emit {
     pub fn run(&self) -> Result<Status> {
         let schedule = load(&self.file)?;
-        let op = self.op.for_rank(self.datatype, 0);
-        let source = oxccl::tools::emit(&schedule, self.protocol, self.datatype, op, self.literal)?;
+        let variant = oxccl::tools::Variant {
+            protocol: self.protocol,
+            data_type: self.datatype,
+            op: self.op.for_rank(self.datatype, 0),
+            literal: self.literal,
+            ..Default::default()
+        };
+        let source = oxccl::tools::emit(&schedule, variant);
         say!("{}", source.trim_end())?;
         Ok(Status::Success)
     }

@@ -33,46 +33,53 @@ pub fn meet_at(id: &UniqueId, seat: Seat) -> Result<Bootstrap, Error> {
     Ok(Bootstrap::join(&id.0, seat)?)
 }
 
-/// A schedule's kernel, for its own protocol unless one is given, then its tables as comments.
-pub fn emit(
-    schedule: &Verified,
-    protocol: Option<Protocol>,
-    data_type: DataType,
-    op: ReduceOp,
-    literal: bool,
-) -> Result<String, Error> {
-    let plan = Plan::new(schedule, literal);
-    let protocol = plan.nearest(protocol.unwrap_or(schedule.schedule().protocol.into()));
-    let source = schedule_source(&plan, protocol, Operator::new(data_type, op), false);
-    Ok(source + &listing(&plan, protocol))
+/// Which of a schedule's kernels is meant.
+#[derive(Clone, Copy)]
+pub struct Variant {
+    /// The schedule's own, if there is none.
+    pub protocol: Option<Protocol>,
+    /// The type of the elements.
+    pub data_type: DataType,
+    /// The operator.
+    pub op: ReduceOp,
+    /// Whether the passes are off.
+    pub literal: bool,
+    /// Whether it is for a communicator with network links, which carry only Simple.
+    pub network: bool,
+    /// Whether it records its steps, as for `bench --trace`.
+    pub traces: bool,
 }
 
-/// A schedule's kernel for a communicator with network links.
-pub fn network_source(
-    schedule: &Verified,
-    data_type: DataType,
-    op: ReduceOp,
-    literal: bool,
-) -> String {
-    let plan = Plan::new(schedule, literal);
-    schedule_source(&plan, Protocol::Simple, Operator::new(data_type, op), true)
+impl Default for Variant {
+    fn default() -> Self {
+        Self {
+            protocol: None,
+            data_type: DataType::F32,
+            op: ReduceOp::Sum,
+            literal: false,
+            network: false,
+            traces: false,
+        }
+    }
+}
+
+/// A schedule's kernel, and then its tables as comments.
+pub fn emit(schedule: &Verified, variant: Variant) -> String {
+    let mut plan = Plan::new(schedule, variant.literal);
+    if variant.traces {
+        plan.trace(schedule);
+    }
+    let protocol = match variant.network {
+        true => Protocol::Simple,
+        false => plan.nearest((variant.protocol).unwrap_or(schedule.schedule().protocol.into())),
+    };
+    let operator = Operator::new(variant.data_type, variant.op);
+    schedule_source(&plan, protocol, operator, variant.network) + &listing(&plan, protocol)
 }
 
 /// Each compiler pass with what it does to a schedule, in words.
 pub fn passes(schedule: &Verified) -> Vec<(&'static str, String)> {
     Plan::new(schedule, false).account()
-}
-
-/// A schedule's kernel as `bench --trace` runs it.
-pub fn traced_source(schedule: &Verified, protocol: Protocol) -> String {
-    let mut plan = Plan::new(schedule, false);
-    plan.trace(schedule);
-    schedule_source(
-        &plan,
-        protocol,
-        Operator::new(DataType::F32, ReduceOp::Sum),
-        false,
-    )
 }
 
 /// A cubin for architecture `sm`, through the cache.

@@ -155,25 +155,23 @@ fn kernel_sources(setup: &Setup, cases: &[Case]) -> Vec<String> {
         (case.collective, arithmetic)
     };
     let distinct: HashMap<_, _> = cases.iter().map(|case| (kernel(case), case)).collect();
+    let network = matches!(setup.links, Some(Links::Tcp | Links::Mixed));
     let protocols = match setup.protocol {
-        None if !setup.literal => Protocol::ALL.map(Some).to_vec(),
+        None if !setup.literal && !network => Protocol::ALL.map(Some).to_vec(),
         one => vec![one],
     };
     let mut sources = Vec::new();
     for case in distinct.into_values() {
+        let variant = |protocol| tools::Variant {
+            protocol,
+            data_type: case.data_type,
+            op: case.call(0).op,
+            literal: setup.literal,
+            network,
+            traces: false,
+        };
         for schedule in setup.schedules_for(case) {
-            let op = case.call(0).op;
-            if matches!(setup.links, Some(Links::Tcp | Links::Mixed)) {
-                sources.push(tools::network_source(
-                    &schedule,
-                    case.data_type,
-                    op,
-                    setup.literal,
-                ));
-                continue;
-            }
-            let emit = |&each| tools::emit(&schedule, each, case.data_type, op, setup.literal);
-            sources.extend(protocols.iter().flat_map(emit));
+            sources.extend((protocols.iter()).map(|&each| tools::emit(&schedule, variant(each))));
         }
     }
     sources

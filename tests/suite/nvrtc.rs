@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use oxccl::algorithms::{Algorithm, Verified};
-use oxccl::{Collective, DataType, Protocol, ReduceOp, Settings, tools};
+use oxccl::tools::{self, Variant};
+use oxccl::{Collective, DataType, Protocol, Settings};
 use oxccl_tests::{Failures, Op, base_settings, built_in, built_ins, code_of, parallel_map};
 
 use crate::corpus::FILES;
@@ -30,7 +31,15 @@ impl Kernel {
                 "{name} for {}, {protocol}, {data_type} {op:?}",
                 schedule.schedule().collective
             ),
-            source: tools::emit(schedule, Some(protocol), data_type, reduce_op, false).unwrap(),
+            source: tools::emit(
+                schedule,
+                Variant {
+                    protocol: Some(protocol),
+                    data_type,
+                    op: reduce_op,
+                    ..Variant::default()
+                },
+            ),
             needs_sm_90: data_type.is_float() && data_type.size() == 1,
         }
     }
@@ -45,7 +54,13 @@ impl Kernel {
                 "{name} for {} over a network",
                 schedule.schedule().collective
             ),
-            source: tools::network_source(schedule, DataType::F32, ReduceOp::Sum, false),
+            source: tools::emit(
+                schedule,
+                Variant {
+                    network: true,
+                    ..Variant::default()
+                },
+            ),
             needs_sm_90: false,
         }
     }
@@ -261,7 +276,12 @@ fn only_a_traced_kernel_logs_events() {
             };
             ptx.lines().any(is_plain)
         };
-        assert!(logs(&tools::traced_source(&schedule, protocol)));
+        let traced = Variant {
+            protocol: Some(protocol),
+            traces: true,
+            ..Variant::default()
+        };
+        assert!(logs(&tools::emit(&schedule, traced)));
         assert!(!logs(
             &Kernel::float_sum("ring", &schedule, protocol).source
         ));

@@ -3,7 +3,7 @@
 use std::fs;
 
 use oxccl::algorithms::{Algorithm, load, xml};
-use oxccl::{Collective, Communicator, DataType, ReduceOp, ScheduleSource, Settings, tools};
+use oxccl::{Collective, Communicator, ScheduleSource, Settings, tools};
 use oxccl_tests::{Case, built_in};
 
 const ODD: &str = "a\n#error odd\r\u{1b}[2J\"";
@@ -26,7 +26,7 @@ fn names_reach_neither_cuda_nor_a_line_of_their_own() {
     fs::write(&path, text).unwrap();
     let named = load(&path).unwrap();
     assert!(named.schedule().name.contains("\n#error"));
-    let emit = |schedule| tools::emit(schedule, None, DataType::F32, ReduceOp::Sum, false).unwrap();
+    let emit = |schedule| tools::emit(schedule, tools::Variant::default());
     assert_eq!(emit(&named), emit(&ring));
 
     let ranks = with_file(ScheduleSource::File(path.clone())).unwrap();
