@@ -108,7 +108,7 @@ impl Setup {
     }
 
     /// Whether the library's choice for a call is what this setup asks for.
-    pub(crate) fn agrees_with(&self, choice: &Choice) -> bool {
+    pub fn agrees_with(&self, choice: &Choice) -> bool {
         self.source_name()
             .is_none_or(|name| name == choice.algorithm)
             && self

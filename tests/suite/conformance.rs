@@ -42,7 +42,7 @@ fn served(setup: &Setup) -> impl Iterator<Item = Collective> + use<> {
 }
 
 /// Each collective that the setup serves at each count, with a random root, placing and alignment.
-fn row(setup: Setup, counts: &[usize], rng: &mut Rng) -> (Setup, Vec<Case>) {
+pub fn row(setup: Setup, counts: &[usize], rng: &mut Rng) -> (Setup, Vec<Case>) {
     let mut cases = Vec::new();
     for collective in served(&setup) {
         for &count in counts {

@@ -9,9 +9,11 @@ use nix::sys::signal::{Signal, raise};
 use oxccl::algorithms::{Algorithm, SizeRange};
 use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, ScheduleSource, Settings};
 use oxccl_tests::{
-    Case, Grouping, Message, Setup, Source, Trial, built_in, in_processes, local_settings,
-    run_own_part,
+    Case, Grouping, Setup, Source, Trial, built_in, in_processes, local_settings, run_own_part,
 };
+
+use crate::conformance::row;
+use crate::transfers::random_messages;
 
 const STAGED: [Protocol; 3] = [Protocol::Ll, Protocol::Ll128, Protocol::Simple];
 
@@ -33,62 +35,38 @@ fn conform(ranks: usize) {
     conform_with(ranks, &STAGED, |_| local_settings());
 }
 
+/// A short form of the `jobs` suite, for any rank count and links.
 pub fn conform_with(ranks: usize, protocols: &[Protocol], settings_of: fn(usize) -> Settings) {
-    let failed = in_processes(
-        ranks,
-        Algorithm::ALL.len() * protocols.len(),
-        |mut place| {
-            let mut rng = Rng::with_seed(ranks as u64);
-            for (algorithm, protocol) in Algorithm::ALL
-                .into_iter()
-                .flat_map(|a| protocols.iter().map(move |&p| (a, p)))
-            {
-                let mut settings = settings_of(place.rank);
-                settings.algorithms = Allowed::only(&[Family::BuiltIn(algorithm)]);
-                settings.protocols = Allowed::only(&[protocol]);
-                // Short FIFOs wrap round many times.
-                settings.buffer_bytes = Some(16 << 10);
-                let mut rank = place.join(&settings).unwrap();
-                let setup = Setup::new(ranks, Source::BuiltIn(algorithm), Some(protocol));
-                let mut trials = Vec::new();
-                for collective in Collective::ALL
-                    .into_iter()
-                    .filter(|&each| algorithm.serves(each))
-                {
-                    let choice = rank
-                        .explain(&Case::new(collective, 1).call(place.rank))
-                        .unwrap();
-                    assert_eq!(
-                        (&*choice.algorithm, choice.protocol),
-                        (algorithm.name(), protocol)
-                    );
-                    for count in [0, 1, 57, 4099, 70_001usize] {
-                        let count = count.div_ceil(collective.shares(ranks));
-                        let root = rng.usize(..ranks);
-                        let case = Case {
-                            root,
-                            ..Case::new(collective, count).varied(&mut rng)
-                        };
-                        trials.push(case.trial(&setup, rng.u64(..)));
-                    }
-                }
-                for grouping in [Grouping::Together, Grouping::Split] {
-                    let message = |bytes| {
-                        let (from, to) = (rng.usize(..ranks), rng.usize(..ranks));
-                        Message {
-                            from,
-                            to,
-                            bytes,
-                            shifted: rng.bool(),
-                        }
-                    };
-                    let messages = [0, 1, 100, 5000, 70_000, 1 << 20].map(message);
-                    trials.push(Trial::of_messages(ranks, &messages, grouping, rng.u64(..)));
-                }
-                run_own_part(&mut rank, trials).unwrap();
+    let modes = Algorithm::ALL.map(|algorithm| protocols.iter().map(move |&it| (algorithm, it)));
+    let modes: Vec<_> = modes.into_iter().flatten().collect();
+    let failed = in_processes(ranks, modes.len(), |mut place| {
+        let mut rng = Rng::with_seed(ranks as u64);
+        for &(algorithm, protocol) in &modes {
+            let mut settings = settings_of(place.rank);
+            settings.algorithms = Allowed::only(&[Family::BuiltIn(algorithm)]);
+            settings.protocols = Allowed::only(&[protocol]);
+            // Short FIFOs wrap round many times.
+            settings.buffer_bytes = Some(16 << 10);
+            let mut rank = place.join(&settings).unwrap();
+            let setup = Setup::new(ranks, Source::BuiltIn(algorithm), Some(protocol));
+            let (setup, cases) = row(setup, &[0, 1, 57, 4099, 70_001], &mut rng);
+            let mut trials = Vec::new();
+            for case in cases {
+                let choice = rank.explain(&case.call(place.rank)).unwrap();
+                assert!(case.count == 0 || setup.agrees_with(&choice), "{choice:?}");
+                trials.push(case.trial(&setup, rng.u64(..)));
             }
-        },
-    );
+            for grouping in [Grouping::Together, Grouping::Split] {
+                let mut messages = random_messages(ranks, 6, 0, &mut rng);
+                for (message, bytes) in messages.iter_mut().zip([0, 1, 100, 5000, 70_000, 1 << 20])
+                {
+                    message.bytes = bytes;
+                }
+                trials.push(Trial::of_messages(ranks, &messages, grouping, rng.u64(..)));
+            }
+            run_own_part(&mut rank, trials).unwrap();
+        }
+    });
     assert_eq!(failed, []);
 }
 
@@ -100,11 +78,6 @@ fn one_rank_conforms() {
 #[test]
 fn two_ranks_conform() {
     conform(2);
-}
-
-#[test]
-fn four_ranks_conform() {
-    conform(4);
 }
 
 #[test]

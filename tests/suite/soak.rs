@@ -8,6 +8,7 @@ use oxccl::algorithms::Algorithm;
 use oxccl::{Collective, Communicator, Error};
 use oxccl_tests::{Backend, Case, Failures, Grouping, Setup, Source, Team, Trial, parallel_map};
 
+use crate::conformance::row;
 use crate::transfers::random_messages;
 
 on_both_backends!(
@@ -28,9 +29,10 @@ fn every_call_of_a_long_mixed_run_is_right(backend: Backend) {
         Backend::Gpu => 100_000,
     };
     let (setup, mut rng) = (Setup::new(RANKS, Source::Any, None), Rng::with_seed(1));
-    let small = repertoire(&[1, 2, 5, 16, 33, 64, 100, 128, 257], &mut rng);
-    let medium = repertoire(&[1024, 3001, 8192], &mut rng);
-    let large = repertoire(&[50_000, 262_144], &mut rng);
+    let mut repertoire = |counts: &[usize]| row(setup.clone(), counts, &mut rng).1;
+    let small = repertoire(&[1, 2, 5, 16, 33, 64, 100, 128, 257]);
+    let medium = repertoire(&[1024, 3001, 8192]);
+    let large = repertoire(&[50_000, 262_144]);
     let all = [&small[..], &medium, &large].concat();
     backend.compile_ahead(&[(setup.clone(), all.clone())]);
     let trial = |_, &seed: &u64| {
@@ -116,25 +118,6 @@ fn ranks_on_their_own_threads_need_not_prepare(backend: Backend) {
         }
     });
     team.check(&trials).unwrap();
-}
-
-/// Every named collective, with each count in its larger buffer.
-fn repertoire(counts: &[usize], rng: &mut Rng) -> Vec<Case> {
-    let mut cases = Vec::new();
-    for collective in Collective::ALL
-        .into_iter()
-        .filter(|&each| each != Collective::Custom)
-    {
-        for &count in counts {
-            let count = count.div_ceil(collective.shares(RANKS));
-            let root = rng.usize(..RANKS);
-            cases.push(Case {
-                root,
-                ..Case::new(collective, count).varied(rng)
-            });
-        }
-    }
-    cases
 }
 
 fn drive(
