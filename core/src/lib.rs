@@ -49,6 +49,7 @@ mod selection;
 mod settings;
 mod simulation;
 mod slices;
+mod split;
 mod streams;
 mod tally;
 mod terms;

@@ -7,11 +7,12 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
-use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
+use std::sync::{LazyLock, Mutex, OnceLock};
 
 use cudarc::driver::sys;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use crate::lock;
 use crate::settings::{LogLevel, LogSettings};
 
 /// Installs the backend, unless the program has its own. As in NCCL, the first settings stay.
@@ -21,7 +22,7 @@ pub(crate) fn init(settings: &LogSettings) -> io::Result<()> {
     // Opening truncates the file, so only one thread may do it.
     static OPENING: Mutex<()> = Mutex::new(());
 
-    let _only_opener = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
+    let _only_opener = lock(&OPENING);
     if *IS_OURS && LOGGER.0.get().is_none() {
         let sink = Sink::open(settings)?;
         log::set_max_level(LOGGER.0.get_or_init(|| sink).max_level());

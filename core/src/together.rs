@@ -16,7 +16,7 @@ use crate::{Communicator, Error, Settings, agreement, lock};
 pub(crate) enum Occasion {
     /// By a random number.
     Join(u64),
-    /// By the parent's address, and the ranks that stay away.
+    /// By the parent's address, and the ranks that come.
     Split(usize, Vec<usize>),
 }
 

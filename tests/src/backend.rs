@@ -216,7 +216,7 @@ impl Arena {
     }
 
     /// At least `bytes` of memory for the trials of `setup`.
-    pub fn of_setup(backend: Backend, setup: &Setup, bytes: usize) -> Self {
+    pub(crate) fn of_setup(backend: Backend, setup: &Setup, bytes: usize) -> Self {
         if setup.links != Some(Links::Shared) {
             return Self::new(backend, bytes);
         }

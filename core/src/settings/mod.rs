@@ -364,6 +364,15 @@ mod tests {
             ("NCCL_ALGO", "Rng", "`Rng` is not one of"),
             ("NCCL_DEBUG", "LOUD", "`LOUD` is not one of"),
             ("NCCL_DEBUG_SUBSYS", "INIT,X", "`X` is not one of"),
+            ("NCCL_IB_DISABLE", "yes", "0 or 1"),
+            ("NCCL_IB_HCA", "mlx5_0:x", "mlx5_0:1"),
+            ("NCCL_IB_GID_INDEX", "-2", "0 to 255"),
+            ("NCCL_IB_TC", "256", "0 to 255"),
+            ("NCCL_IB_SL", "16", "0 to 15"),
+            ("NCCL_IB_TIMEOUT", "32", "0 to 31"),
+            ("NCCL_IB_RETRY_CNT", "13", "0 to 7"),
+            ("NCCL_IB_QPS_PER_CONNECTION", "0", "1 to 128"),
+            ("NCCL_NET_GDR_LEVEL", "FAR", "PXB"),
         ] {
             let message = Settings::from_pairs([(name, value)])
                 .unwrap_err()

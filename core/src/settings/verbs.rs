@@ -68,25 +68,4 @@ mod tests {
         let unset = Settings::from_pairs([("NCCL_IB_GID_INDEX", "-1"), ("NCCL_IB_TC", "-1")]);
         assert_eq!(unset.unwrap().verbs, Settings::default().verbs);
     }
-
-    #[test]
-    fn a_bad_value_names_its_variable() {
-        for (name, value, cause) in [
-            ("NCCL_IB_DISABLE", "yes", "0 or 1"),
-            ("NCCL_IB_HCA", "mlx5_0:x", "mlx5_0:1"),
-            ("NCCL_IB_GID_INDEX", "-2", "0 to 255"),
-            ("NCCL_IB_TC", "256", "0 to 255"),
-            ("NCCL_IB_SL", "16", "0 to 15"),
-            ("NCCL_IB_TIMEOUT", "32", "0 to 31"),
-            ("NCCL_IB_RETRY_CNT", "13", "0 to 7"),
-            ("NCCL_IB_QPS_PER_CONNECTION", "0", "1 to 128"),
-            ("NCCL_NET_GDR_LEVEL", "FAR", "PXB"),
-        ] {
-            let message = Settings::from_pairs([(name, value)])
-                .unwrap_err()
-                .to_string();
-            assert!(message.starts_with(&format!("{name}={value}")), "{message}");
-            assert!(message.contains(cause), "{message}");
-        }
-    }
 }
