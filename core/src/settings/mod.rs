@@ -23,7 +23,7 @@ use variables::Variables;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// How a communicator behaves. All its ranks need the same settings.
+/// How a communicator behaves. Its ranks must agree on those that steer a choice.
 ///
 /// [`Settings::from_env`] reads NCCL's, MSCCL's and oxccl's variables. [`Settings::default`] is
 /// what that gives when none is set. Either can be changed field by field. A variable that has no
