@@ -1,5 +1,6 @@
 //! Shows that making and ending something leaves nothing behind in the process.
 
+use std::ops::Range;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -24,7 +25,7 @@ pub fn process_bytes(name: &str) -> u64 {
 }
 
 /// Runs `cycle` 1,000 times in a process of its own. The first fill the allocator's caches.
-pub fn check_cycles(cycle: impl Fn(u64)) {
+pub fn check_cycles(cycle: impl Fn(u64) + Sync) {
     let failed = in_processes(1, 0, |_| {
         let counts = || ["/proc/self/fd", "/proc/self/task"].map(entries);
         // SAFETY: it only reads the allocator's figures.
@@ -37,9 +38,13 @@ pub fn check_cycles(cycle: impl Fn(u64)) {
                 .count()
         };
         let before = counts();
-        (0..100).for_each(&cycle);
+        // The allocator counts what it caches for a thread as used, until that thread ends.
+        let run = |seeds: Range<u64>| {
+            thread::scope(|scope| scope.spawn(|| seeds.for_each(&cycle)).join().unwrap())
+        };
+        run(0..100);
         let ([heap, resident], mapped) = (memory(), mappings());
-        (100..1000).for_each(&cycle);
+        run(100..1000);
         // A thread is listed for a moment after it has been joined.
         let settled = (0..1000).any(|_| {
             thread::sleep(Duration::from_millis(10));
