@@ -68,7 +68,10 @@ pub fn in_processes(
         part(Place { rank, ranks, ids });
         std::process::exit(DONE);
     }
-    let bytes = (0..ids).flat_map(|_| UniqueId::new(&local_settings()).unwrap().to_bytes());
+    // The last id waits for its first rank through all of the test.
+    let mut patient = local_settings();
+    patient.timeout = Duration::from_secs(3600);
+    let bytes = (0..ids).flat_map(|_| UniqueId::new(&patient).unwrap().to_bytes());
     let ids = bytes
         .map(|byte| byte.to_string())
         .collect::<Vec<_>>()
