@@ -64,6 +64,7 @@ enum Command {
     #[command(after_help = "Examples:
   oxccl bench all_reduce -b 8 -e 128M -f 2 -g 8
   oxccl bench all_gather --schedule ring.xml --sizes 1K,1M -d half -J out.json
+  oxccl bench all_reduce --schedule ring.xml --sizes 1M --trace ring.json
   oxccl bench alltoall -g 4 -b 1K -e 1M -f 4 --backend host
   mpirun -np 8 oxccl bench all_reduce -b 8 -e 128M -f 2")]
     Bench(bench::BenchOptions),
@@ -82,7 +83,7 @@ enum Command {
     /// Find the fastest schedule, protocol and block count by size, and write them for MSCCL_CONFIG
     #[command(after_help = "Examples:
   oxccl tune all_reduce -g 8 -G 5
-  oxccl tune all_gather mine.xml theirs.xml -b 64K -e 1G -f 2 -d half --folder gather
+  oxccl tune all_gather mine.xml theirs.xml -b 64K -e 1G -f 2 -d half -G 5 --folder gather
   MSCCL_CONFIG=tuned/config.xml oxccl bench all_reduce -b 1K -e 64M -f 4 -g 8 -G 5")]
     Tune(tune::TuneOptions),
     /// Verify MSCCL XML files

@@ -1,3 +1,5 @@
+//! The check against results that are wrong on purpose.
+
 use std::collections::HashSet;
 
 use oxccl::algorithms::Placement;

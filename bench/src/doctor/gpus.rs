@@ -25,8 +25,9 @@ pub fn nvrtc(settings: &Settings, driver: Option<i32>) -> Finding {
         Some(..13000) => "`pip install nvidia-cuda-nvrtc-cu12`",
         _ => "`pip install nvidia-cuda-nvrtc`",
     };
-    let remedy =
-        format!("{wheel} in an active virtual environment\nOr set CUDA_HOME to a toolkit, or OXCCL_NVRTC to its libnvrtc.so");
+    let remedy = format!(
+        "{wheel} in an active virtual environment\nOr set CUDA_HOME to a toolkit, or OXCCL_NVRTC to its libnvrtc.so"
+    );
     let (major, minor) = match tools::nvrtc_version(settings) {
         Ok(version) => version,
         Err(error) => {

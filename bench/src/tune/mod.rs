@@ -28,6 +28,9 @@ use crate::{Status, team};
 
 #[derive(Args)]
 #[command(
+    mut_arg("operation", |name| name.index(1).help(
+        "all_reduce, all_gather, reduce_scatter, alltoall, broadcast, reduce, gather or scatter"
+    )),
     mut_arg("min_bytes", |size| size.default_value("1K")),
     mut_arg("max_bytes", |size| size.default_value("64M")),
     mut_arg("step_factor", |factor| factor.default_value("4")),
@@ -40,7 +43,7 @@ pub struct TuneOptions {
     #[command(flatten)]
     shared: Options,
     /// MSCCL XML files to try beside the built-in algorithms
-    #[arg(value_name = "FILE")]
+    #[arg(index = 2, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Where the schedules and config.xml go. Its entries for other collectives, rank counts and roots are kept
     #[arg(

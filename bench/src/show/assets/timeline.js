@@ -97,13 +97,15 @@ class Timeline extends Board {
     const [leaves, arrives] = [a.x > b.x ? -1 : 1, a.x < b.x ? -1 : 1];
     const edge = (box, side) => [box.x + box.width / 2 + side * (box.width / 2 + 3), box.y + box.height / 2];
     const [start, end] = [edge(a, leaves), edge(b, arrives)];
+    // A short arrow is a small one, so that those of thin rows stay apart.
+    const scale = Math.min(1, Math.hypot(end[0] - start[0], end[1] - start[1]) / 24 + 0.1);
     const context = pen.path(1);
     context.moveTo(...start);
-    context.bezierCurveTo(start[0] + 30 * leaves, start[1], end[0] + 30 * arrives, end[1], ...end);
-    context.moveTo(end[0] + 7 * arrives, end[1] - 4);
+    context.bezierCurveTo(start[0] + 30 * scale * leaves, start[1], end[0] + 30 * scale * arrives, end[1], ...end);
+    context.moveTo(end[0] + 7 * scale * arrives, end[1] - 4 * scale);
     context.lineTo(...end);
-    context.lineTo(end[0] + 7 * arrives, end[1] + 4);
-    pen.stroke("bad", 1.6);
+    context.lineTo(end[0] + 7 * scale * arrives, end[1] + 4 * scale);
+    pen.stroke("bad", 0.6 + scale);
   }
 
   label(pen, view, visible) {
