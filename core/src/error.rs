@@ -50,16 +50,6 @@ pub enum Error {
         /// What they disagree about, with both calls.
         what: String,
     },
-    /// A rank is so far behind that its calls cannot be compared with its peers' yet, so their
-    /// results cannot be trusted. This is no failure, and ends once it has made more of its calls.
-    #[error(
-        "rank {rank} is too many calls behind its peers for its own to be checked: make more of them before trusting a result"
-    )]
-    #[non_exhaustive]
-    Unchecked {
-        /// That rank.
-        rank: usize,
-    },
     /// A rank's process ended, or panicked, while it held its communicator. The communicator is
     /// of no further use.
     #[error("{}{details}", oxccl_transports::Error::Lost(*rank))]

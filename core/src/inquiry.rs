@@ -120,22 +120,27 @@ impl Inquiry {
     fn error(&self, own: usize) -> Error {
         let (verdict, health) = (self.verdict(), self.mesh.health());
         let own_wait = health.stalled_wait(own);
-        let waited = || match own_wait {
-            Some(wait) => format!("; rank {own} was waiting {}", self.describe(own, wait)),
+        let wait_of = |rank| match health.stalled_wait(rank) {
+            Some(wait) => format!("; rank {rank} was waiting {}", self.describe(rank, wait)),
             None => String::new(),
         };
+        let waited = || wait_of(own);
         let (rank, failure) = match verdict {
             Verdict::Timeout((rank, failure), (culprit, fault)) => {
                 let (wait, timeout) = (
                     self.describe(rank, self.wait_of(rank, failure)),
                     self.timeout,
                 );
+                let theirs = match fault == Fault::Deadlocked && culprit != rank {
+                    true => wait_of(culprit),
+                    false => String::new(),
+                };
                 return Error::Timeout {
                     rank,
                     peer: failure.peer as usize,
                     culprit,
                     details: format!(
-                        "it {fault}; rank {rank} waited {timeout:?} (OXCCL_TIMEOUT) {wait}"
+                        "it {fault}; rank {rank} waited {timeout:?} (OXCCL_TIMEOUT) {wait}{theirs}"
                     ),
                 };
             }
@@ -200,7 +205,7 @@ fn mismatch(finder: usize, failure: Failure, conflict: Option<Conflict>) -> Erro
     let is_call = failure.cause == Failure::WRONG_CALL;
     let Some(Conflict { later, earlier }) = conflict else {
         let what = match is_call {
-            true => "a call's collective, count, type, operator or root".into(),
+            true => "the collective, count, type, operator or root of a call, or the order of their graphs".into(),
             false => format!(
                 "the length of transfer {} of the former's group",
                 failure.step

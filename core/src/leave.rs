@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use crate::backend::Backend;
 use crate::inquiry::Inquiry;
-use crate::register::Arrears;
 use crate::{Communicator, Error};
 
 /// How long an abandoned rank's calls get to end by themselves.
@@ -45,16 +44,13 @@ impl Drop for Lender {
 #[derive(Clone)]
 pub struct StatusHandle {
     inquiry: Loan,
-    arrears: Arrears,
     rank: usize,
 }
 
 impl StatusHandle {
     /// As [`Communicator::status`]. A communicator that has ended counts as aborted.
     pub fn status(&self) -> Result<(), Error> {
-        self.arrears.qualify(self.rank, || {
-            (self.inquiry.with(|it| it.status(self.rank))).unwrap_or(Err(Error::Aborted))
-        })
+        (self.inquiry.with(|it| it.status(self.rank))).unwrap_or(Err(Error::Aborted))
     }
 }
 
@@ -63,7 +59,6 @@ impl Communicator {
     pub fn status_handle(&self) -> StatusHandle {
         StatusHandle {
             inquiry: self.world.lender.0.clone(),
-            arrears: self.register.arrears.clone(),
             rank: self.rank(),
         }
     }
@@ -75,7 +70,7 @@ impl Communicator {
     #[doc(hidden)]
     pub fn abandon(&self) {
         let is_done = self.world.bootstrap.is_some()
-            && self.soundness().is_ok()
+            && self.status().is_ok()
             && match &self.backend {
                 Some(Backend::Gpu(gpu)) => gpu.settles_within(GRACE),
                 Some(Backend::Host(host)) => host.settles_within(GRACE),

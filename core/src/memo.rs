@@ -1,7 +1,6 @@
 //! Remembers recent calls, so that a repeated one costs no choice and no allocation.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use oxccl_kernels::cuda::Kernel;
@@ -18,11 +17,6 @@ const ENTRIES: usize = 4096;
 pub(crate) struct Key(Collective, usize, usize, Operator);
 
 impl Key {
-    /// Equal on ranks that make the same call.
-    pub(crate) fn signature(&self) -> u64 {
-        BuildHasherDefault::<DefaultHasher>::new().hash_one(self)
-    }
-
     pub(crate) fn of(call: &Call) -> Self {
         Self(
             call.collective,

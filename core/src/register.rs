@@ -1,32 +1,10 @@
 //! One rank's entries in the ledger, where it compares each call with its peers' before the launch.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use oxccl_transports::{Book, Entry, Mesh, Terms};
 
-use crate::{Call, Direction, Error, Transfer, terms};
-
-/// Whether a rank has made a call that has yet to be compared with its peers'.
-#[derive(Clone, Default)]
-pub(crate) struct Arrears(Arc<AtomicBool>);
-
-impl Arrears {
-    /// The `status` of `rank`, unless that would vouch for such a call.
-    pub(crate) fn qualify(
-        &self,
-        rank: usize,
-        status: impl FnOnce() -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        // First, since a rank that catches up aborts before it clears this.
-        let lags = self.0.load(Ordering::Acquire);
-        status()?;
-        match lags {
-            true => Err(Error::Unchecked { rank }),
-            false => Ok(()),
-        }
-    }
-}
+use crate::{Call, Direction, Transfer, terms};
 
 /// The rank's latest entry in each of its books. A conflict aborts the mesh.
 pub(crate) struct Register {
@@ -34,9 +12,6 @@ pub(crate) struct Register {
     collective: Entry,
     /// By peer, then by direction.
     transfers: Vec<[Entry; 2]>,
-    /// The books in which its latest entry met nothing to compare with.
-    unchecked: Vec<Book>,
-    pub(crate) arrears: Arrears,
 }
 
 impl Register {
@@ -45,8 +20,6 @@ impl Register {
             rank,
             collective: Entry::default(),
             transfers: vec![Default::default(); ranks],
-            unchecked: Vec::new(),
-            arrears: Arrears::default(),
         }
     }
 
@@ -59,9 +32,8 @@ impl Register {
     pub(crate) fn enter_call(&mut self, mesh: &Mesh, call: &Call) -> Entry {
         self.collective = self.collective.next(self.rank, terms::of(call));
         (mesh.health().calls(self.rank)).store(self.collective.number, Ordering::Relaxed);
-        let entry = self.collective;
-        self.enter(mesh, Book::Collectives, &entry);
-        entry
+        self.enter(mesh, Book::Collectives, &self.collective);
+        self.collective
     }
 
     /// Adds a checked call to the hash that the next entry carries, and enters nothing.
@@ -87,16 +59,9 @@ impl Register {
         }
     }
 
-    fn enter(&mut self, mesh: &Mesh, book: Book, entry: &Entry) {
+    fn enter(&self, mesh: &Mesh, book: Book, entry: &Entry) {
         if let Err(conflict) = mesh.ledger().enter(book, entry) {
             mesh.health().disagree(self.rank, book, conflict);
-        }
-        // An entry's hash covers all before it, so one comparison settles the book.
-        let is_unchecked = mesh.ledger().has_forgotten(book, entry.number);
-        if is_unchecked != self.unchecked.contains(&book) {
-            self.unchecked.retain(|&other| other != book);
-            self.unchecked.extend(is_unchecked.then_some(book));
-            (self.arrears.0).store(!self.unchecked.is_empty(), Ordering::Release);
         }
     }
 }

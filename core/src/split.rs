@@ -27,14 +27,14 @@ impl Communicator {
         settings: &Settings,
     ) -> Result<Option<Self>, Error> {
         self.abortably(|interrupt| {
-            self.soundness()?;
+            self.status()?;
             let is_aborted = || self.world.mesh.health().is_aborted();
             let Some(bootstrap) = &self.world.bootstrap else {
                 let all: Vec<_> = (0..self.ranks()).collect();
                 return self.split_here(&all, (colour, key), settings, &is_aborted);
             };
             let part = bootstrap.split(colour, key, &is_aborted, interrupt);
-            let part = part.map_err(|error| self.soundness().err().unwrap_or(error.into()))?;
+            let part = part.map_err(|error| self.status().err().unwrap_or(error.into()))?;
             part.map(|part| Self::join(part, self.share(), settings))
                 .transpose()
         })

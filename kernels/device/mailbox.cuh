@@ -11,10 +11,11 @@ class Poster {
 
   // Offsets count from the start of the link.
   OX_INLINE void post_bytes(u64 offset, u64 bytes) { post(offset, bytes, 0); }
+  OX_INLINE void post_word(u64 offset, u64 word) { post(offset, 0, word); }
 
   // Comes last. The peer sees the flag after all the bytes.
   OX_INLINE void post_flag(u64 offset, u64 flag) {
-    post(offset, 0, flag);
+    post_word(offset, flag);
     release64(mailbox + kMailboxPosted, posted);
   }
 

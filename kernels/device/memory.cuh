@@ -67,13 +67,22 @@ __device__ __noinline__ void store_ragged(u64 address, int bytes, Word128 value)
   }
 }
 
+// The two 32-bit flags of a word. Each has the low bits of a count, which tell new data from old,
+// then its half of the seal's low bits, and a 1, so that zeros match no flag.
+OX_INLINE u64 flags_of(u32 count, u32 seal = 0) {
+  const auto flag = [&](u32 bits) { return count << kCountShift | bits % (1u << kCountShift) | 1; };
+  return flag(seal << 1) | u64(flag(seal >> (kCountShift - 2))) << 32;
+}
+
 // A flagged word: 8 bytes of data, each half beside a flag. It needs only 8-byte stores to be atomic.
-OX_INLINE Word128 flagged(u64 data, u32 flag) {
-  return {u32(data) | u64(flag) << 32, data >> 32 | u64(flag) << 32};
+OX_INLINE Word128 flagged(u64 data, u64 flags) {
+  return {u32(data) | flags << 32, data >> 32 | flags >> 32 << 32};
 }
-OX_INLINE bool has_flag(Word128 word, u32 flag) {
-  return (u32(word.low >> 32) == flag) & (u32(word.high >> 32) == flag);
+// Zero if the word has these flags.
+OX_INLINE u32 wrong_flags(Word128 word, u64 flags) {
+  return (u32(word.low >> 32) ^ u32(flags)) | (u32(word.high >> 32) ^ u32(flags >> 32));
 }
+OX_INLINE bool has_flags(Word128 word, u64 flags) { return wrong_flags(word, flags) == 0; }
 OX_INLINE u64 unflagged(Word128 word) { return u32(word.low) | word.high << 32; }
 
 // The stream may start a kernel before the one ahead of it has ended. Until this returns, only

@@ -2,6 +2,9 @@
 //
 // A short call is mostly latency. So each warp works out its next job before it waits, the first
 // one while the previous kernel still runs, and the counters load alongside the first data.
+//
+// A call's seal is a hash of it and of the block's earlier calls. Data is used only under the same
+// seal: it is part of the flags, comes ahead of Simple's progress, or is compared in the meeting.
 
 // What a block knows of one rank. The first four follow the order of an operand's places.
 struct Peer { u64 input, output, inbox, outbox, scalar, hears, tells; };
@@ -27,6 +30,7 @@ template <class Kernel> class Block {
 
  private:
   enum Outcome { kDone, kVetoed, kFailed };
+  static constexpr bool kSendsSeal = !Wire::kFlagged && !Kernel::kDirect;
 
   const Launch& launch;
   const Tiling* tiling;
@@ -34,15 +38,40 @@ template <class Kernel> class Block {
   Peer* const peers;
   u8* const table_copy;
   bool entered = false;
-  // The counters when the call began: ticks and failure, then LL's or the meetings'.
+  // The counters when the call began: ticks and history, then LL's or the meetings'.
   Word128 status, counts;
 #ifdef OX_TRACE
   Log log{launch.events};
 #endif
 
   OX_INLINE u64 ticks() const { return status.low; }
+  OX_INLINE u64 seal() const { return status.high + launch.signature; }
   OX_INLINE const u8* table() const { return Kernel::kTableFits ? table_copy : (const u8*)tiling->table; }
   OX_INLINE Neighbour neighbour(u32 peer) const { return ((const Neighbour*)table())[peer]; }
+  OX_INLINE Step step_at(u32 index) const { return ((const Step*)(table() + tiling->steps_at))[index]; }
+  OX_INLINE const Operand* operands_of(Step step) const { return (const Operand*)(table() + tiling->operands_at) + step.operands; }
+
+  // The steps that have a slice in the tick before `next_tick`.
+  struct Steps { u32 first, count; };
+  OX_INLINE Steps steps_before(u32 next_tick) const {
+    const u32* stages = (const u32*)(table() + tiling->stages_at);
+    const u32 first = stages[::min(next_tick - ::min(next_tick, tiling->slices), tiling->last_stage)];
+    return {first, stages[::min(next_tick, tiling->last_stage)] - first};
+  }
+
+  // Where in a share a step's class has one of this block's slices, which may be past the end.
+  struct Stretch { u64 within_run, position; };
+  OX_INLINE Stretch stretch_of(Step step, u32 slice) const {
+    const u32 unit = slice * gridDim.x + blockIdx.x, repeat = unit < tiling->pieces ? 0 : unit / tiling->pieces;
+    const u64 within_run = u64(unit - repeat * tiling->pieces) * tiling->slice_bytes;
+    return {within_run, repeat * launch.period_bytes + step.class_index * launch.run_bytes + within_run};
+  }
+  OX_INLINE u32 length_of(Stretch stretch) const {
+    return ::min(::min(launch.run_bytes - stretch.within_run, launch.share_bytes - stretch.position), u64(tiling->slice_bytes));
+  }
+  OX_INLINE u64 cell_offset(Operand operand, u32 slice) const {
+    return u64((slice & (tiling->frames - 1)) * tiling->frame_cells + operand.index) * tiling->cell_bytes;
+  }
 
   template <class Visit> OX_INLINE void for_my_peers(Visit visit) const {
 #pragma unroll 1
@@ -92,33 +121,45 @@ template <class Kernel> class Block {
     return true;
   }
 
+  // Frames change size from call to call, so a FIFO must be empty before a new call fills it.
+  OX_INLINE bool await_empty_fifo(u32 peer, u32 tick) const {
+    const Word128 credit = load128(peers[peer].hears + kSignalsProgress);
+    return credit.low >= credit.high || await_progress(peer, credit.high, kNoRoom, tick);
+  }
+
+  // Whether the tick that comes before `progress` is the first to fill cells for `peer`.
+  OX_INLINE bool seal_is_due(u32 peer, u32 progress) const {
+    const Neighbour n = neighbour(peer);
+    return kSendsSeal && n.fills_to > 0 && ::min(progress, tiling->end_tick) == n.fills_from + 1;
+  }
+
+  OX_INLINE bool check_seal(u32 peer, u32 tick) const {
+    const bool is_ours = load64(peers[peer].hears + kSignalsSeal) == seal();
+    if (!is_ours) Patience(launch.watch).fail(kWrongCall, peer, tick);
+    return is_ours;
+  }
+
 #ifdef OX_NETWORK
   // Has the proxy send the cells that our latest tick filled for `peer`, and then our progress.
   // Simple announces every tick that fills a cell.
   OX_INLINE void post_progress(u64 mailbox, u32 peer, u32 progress) const {
     Poster poster(mailbox, launch.watch, peer, progress);
-    const u32* stages = (const u32*)(table() + tiling->stages_at);
-    const u32 worked = ::min(progress, tiling->end_tick);
-    const u32 first = stages[::min(worked - ::min(worked, tiling->slices), tiling->last_stage)];
-    const u32 end = stages[::min(worked, tiling->last_stage)];
+    const u32 worked = ::min(progress, tiling->end_tick), signals = blockIdx.x * sizeof(Signals);
+    const Steps steps = steps_before(worked);
 #pragma unroll 1
-    for (u32 index = first; index < end; ++index) {
-      const Step step = ((const Step*)(table() + tiling->steps_at))[index];
-      const u32 slice = worked - 1 - step.depth, unit = slice * gridDim.x + blockIdx.x;
-      const u64 within_run = u64(unit % tiling->pieces) * tiling->slice_bytes;
-      const u64 position = unit / tiling->pieces * launch.period_bytes + step.class_index * launch.run_bytes + within_run;
-      if (position >= launch.share_bytes) continue;
-      const u64 length = ::min(::min(launch.run_bytes - within_run, launch.share_bytes - position), u64(tiling->slice_bytes));
-      const u32 frame = (slice & (tiling->frames - 1)) * tiling->frame_cells;
-      const Operand* sinks = (const Operand*)(table() + tiling->operands_at) + step.operands + step.sources;
+    for (u32 index = 0; index < steps.count; ++index) {
+      const Step step = step_at(steps.first + index);
+      const u32 slice = worked - 1 - step.depth;
+      const Stretch stretch = stretch_of(step, slice);
+      if (stretch.position >= launch.share_bytes) continue;
+      const Operand* sinks = operands_of(step) + step.sources;
 #pragma unroll 1
-      for (u32 sink = 0; sink < step.sinks; ++sink) {
-        if (sinks[sink].target != peer * 4 + kOutbox) continue;
-        const u64 cell = u64(frame + sinks[sink].index) * tiling->cell_bytes;
-        poster.post_bytes(launch.fifos + blockIdx.x * launch.fifo_bytes + cell, length);
-      }
+      for (u32 sink = 0; sink < step.sinks; ++sink)
+        if (sinks[sink].target == peer * 4 + kOutbox)
+          poster.post_bytes(launch.fifos + blockIdx.x * launch.fifo_bytes + cell_offset(sinks[sink], slice), length_of(stretch));
     }
-    poster.post_flag(blockIdx.x * sizeof(Signals) + kSignalsProgress, ticks() + progress);
+    if (seal_is_due(peer, progress)) poster.post_word(signals + kSignalsSeal, seal());
+    poster.post_flag(signals + kSignalsProgress, ticks() + progress);
   }
 #endif
 
@@ -128,6 +169,7 @@ template <class Kernel> class Block {
 #ifdef OX_NETWORK
       if (const u64 mailbox = load64(peers[peer].hears + kSignalsMailbox)) return post_progress(mailbox, peer, tick);
 #endif
+      if (seal_is_due(peer, tick)) store64(peers[peer].tells + kSignalsSeal, seal());
       // With flagged data this only frees cells, whose loads have returned before the last barrier.
       if (Wire::kFlagged) store64(peers[peer].tells + kSignalsProgress, ticks() + tick);
       else release64(peers[peer].tells + kSignalsProgress, ticks() + tick);
@@ -139,10 +181,9 @@ template <class Kernel> class Block {
     await_previous_kernel();
     status = load128(state + kStateTicks);
     counts = load128(state + (Kernel::kDirect ? kStateMeetings : kStateLlSlices));
-    // A link that opens late has missed the wipes and is all zeros, so no slice may have the flag 0.
-    if (Wire::kFlagsWrap && u32(counts.low) + tiling->slices < u32(counts.low)) counts.low = (counts.low | 0xffffffffu) + 1;
+    const bool has_failed = Kernel::kDirect && load64(state + kStateFailed) != 0;
     if (launch.admits_early) admit_next_kernel();
-    if constexpr (Kernel::kDirect) return status.high == 0 ? meet(counts.low, counts.high) : kFailed;
+    if constexpr (Kernel::kDirect) return has_failed ? kFailed : meet(counts.low, counts.high);
     return kDone;
   }
 
@@ -152,32 +193,31 @@ template <class Kernel> class Block {
 
   // Our caller may now free the buffers, so a peer that comes late must not find them on offer.
   OX_INLINE void withdraw(u64 meetings) const {
-    for_my_peers([&](u32 peer) { store128(peers[peer].tells + greeting_of(meetings), flagged(kVeto, meetings)); });
+    for_my_peers([&](u32 peer) { store128(peers[peer].tells + greeting_of(meetings), flagged(kVeto, flags_of(meetings))); });
   }
 
   // Swaps buffers with every rank. A greeting also says that its rank's earlier kernels have ended,
   // so its input is complete and our FIFOs to it are empty. One veto makes all ranks stage.
   OX_INLINE Outcome meet(u64 meetings, u64 vetoes) {
-    const u32 flag = meetings + 1, greeting = greeting_of(meetings);
-    // Ranks whose counters differ have disagreed about an earlier call.
-    const u64 own_signature = launch.signature + ticks();
+    const u64 flags = flags_of(meetings + 1);
+    const u32 greeting = greeting_of(meetings);
     for_my_peers([&](u32 peer) {
       if (peer == launch.rank) return;
       const Peer ours = peers[peer];
-      store128(ours.tells + greeting, flagged(launch.vetoes ? kVeto : ours.input, flag));
-      store128(ours.tells + greeting + 16, flagged(ours.output, flag));
-      store128(ours.tells + greeting + 32, flagged(ours.scalar, flag));
-      store128(ours.tells + greeting + 48, flagged(own_signature, flag));
+      store128(ours.tells + greeting, flagged(launch.vetoes ? kVeto : ours.input, flags));
+      store128(ours.tells + greeting + 16, flagged(ours.output, flags));
+      store128(ours.tells + greeting + 32, flagged(ours.scalar, flags));
+      store128(ours.tells + greeting + 48, flagged(seal(), flags));
     });
     bool met = true, vetoed = launch.vetoes;
     for_my_peers([&](u32 peer) {
       const u64 address = peers[peer].hears + greeting;
       for (Patience patience(launch.watch); met && peer != launch.rank;) {
         const Word128 input = load128(address), output = load128(address + 16);
-        const Word128 scalar = load128(address + 32), signature = load128(address + 48);
-        if (has_flag(input, flag) & has_flag(output, flag) & has_flag(scalar, flag) & has_flag(signature, flag)) {
+        const Word128 scalar = load128(address + 32), their_seal = load128(address + 48);
+        if (has_flags(input, flags) & has_flags(output, flags) & has_flags(scalar, flags) & has_flags(their_seal, flags)) {
           // The buffers of another call could be shorter than ours.
-          met = unflagged(signature) == own_signature;
+          met = unflagged(their_seal) == seal();
           if (!met) patience.fail(kWrongCall, peer, 0);
           peers[peer].input = unflagged(input), peers[peer].output = unflagged(output);
           peers[peer].scalar = unflagged(scalar);
@@ -206,7 +246,7 @@ template <class Kernel> class Block {
       if (const Outcome outcome = entered ? kDone : enter(); outcome != kDone) return outcome;
       if (tick > 0 && slices > frames) announce(tick);
     }
-    if (!tiling->paced || tick == 0) return kDone;
+    if (!tiling->paced || (tick == 0 && !kSendsSeal)) return kDone;
     bool ready = true;
     for_my_peers([&](u32 peer) {
       const Neighbour n = neighbour(peer);
@@ -214,6 +254,8 @@ template <class Kernel> class Block {
       const bool refills = n.fills_to > 0 && slices > frames && n.fills_from + frames <= tick && tick < n.fills_to + slices - 1;
       const u32 data = awaits ? tick + 1 - n.lag : 0, room = refills ? tick + 1 + n.hold - frames : 0;
       if (awaits | refills) ready &= await_progress(peer, ticks() + ::max(data, room), data >= room ? kNoData : kNoRoom, tick);
+      if (kSendsSeal && n.fills_to > 0 && tick == tiling->first_tick) ready &= await_empty_fifo(peer, tick);
+      if (kSendsSeal && ready && awaits && tick == n.awaits_from) ready = check_seal(peer, tick);
     });
     return __syncthreads_and(ready) ? kDone : kFailed;
   }
@@ -221,13 +263,10 @@ template <class Kernel> class Block {
   // Each tick's tasks are cut into as many jobs as keeps the warps busy, and dealt round the warps.
   // The deal goes on from tick to tick, so that with flags an idle warp already polls for the next hop.
   OX_INLINE Outcome run_ticks() {
-    const u32* stages = (const u32*)(table() + tiling->stages_at);
-    const Step* steps = (const Step*)(table() + tiling->steps_at);
     const u32 warps = blockDim.x / kWarp;
     u32 next = threadIdx.x / kWarp;
     for (u32 tick = tiling->first_tick;; ++tick) {
-      const u32 first = stages[::min(tick + 1 - ::min(tick + 1, tiling->slices), tiling->last_stage)];
-      const u32 count = stages[::min(tick + 1, tiling->last_stage)] - first;
+      const auto [first, count] = steps_before(tick + 1);
       const int idle = __clz(count - 1) - __clz(warps - 1);
       const u32 spread = ::min(::max(idle, int(tiling->least_spread)), int(tiling->most_spread)), jobs = count << spread;
       bool admitted = false;
@@ -235,7 +274,7 @@ template <class Kernel> class Block {
         Job job;
         Placed placed;
         const bool is_dealt = next < jobs;
-        bool has_work = is_dealt && place(job, placed, steps[first + (next >> spread)], tick, next, spread);
+        bool has_work = is_dealt && place(job, placed, step_at(first + (next >> spread)), tick, next, spread);
         if (!Kernel::kDirect && has_work) has_work = bind(job, placed);
         if (!admitted) {
           if (const Outcome outcome = admit(tick); outcome != kDone) return outcome;
@@ -265,27 +304,24 @@ template <class Kernel> class Block {
   };
 
   OX_INLINE bool place(Job& job, Placed& placed, const Step step, u32 tick, u32 number, u32 spread) const {
-    const u32 slice = tick - step.depth, unit = slice * gridDim.x + blockIdx.x;
-    const u32 repeat = unit < tiling->pieces ? 0 : unit / tiling->pieces;
-    const u64 within_run = u64(unit - repeat * tiling->pieces) * tiling->slice_bytes;
-    const u64 position = repeat * launch.period_bytes + step.class_index * launch.run_bytes + within_run;
-    if (position >= launch.share_bytes) return false;
+    const u32 slice = tick - step.depth;
+    const Stretch stretch = stretch_of(step, slice);
+    if (stretch.position >= launch.share_bytes) return false;
 
-    job.length = ::min(::min(launch.run_bytes - within_run, launch.share_bytes - position), u64(tiling->slice_bytes));
+    job.length = length_of(stretch);
     job.parts = 1 << spread, job.part = number & (job.parts - 1), job.rows = (tiling->rows + job.parts - 1) >> spread;
     job.lane = threadIdx.x % kWarp, job.tick = tick, job.slice = slice;
     job.shape = step.shape, job.completes = step.completes;
     // A spare lane repeats the first operand.
-    const Operand* operands = (const Operand*)(table() + tiling->operands_at) + step.operands;
+    const Operand* operands = operands_of(step);
     const bool has_source = job.lane < step.sources, has_sink = job.lane < step.sinks;
     const Operand source = operands[has_source ? job.lane : 0], sink = operands[has_sink ? step.sources + job.lane : 0];
-    const u32 frame = (slice & (tiling->frames - 1)) * tiling->frame_cells;
     const auto offset_of = [&](Operand operand, u32& room) {
       const bool is_cell = operand.target % 4 >= kInbox;
-      const u64 start = operand.index * launch.share_bytes + position;
+      const u64 start = operand.index * launch.share_bytes + stretch.position;
       room = job.length;
       if (Kernel::kPadded && !is_cell) room = ::min(launch.buffer_bytes - ::min(start, launch.buffer_bytes), u64(room));
-      return is_cell ? u64(frame + operand.index) * tiling->cell_bytes : start;
+      return is_cell ? cell_offset(operand, slice) : start;
     };
     job.source = offset_of(source, job.source_room), job.sink = offset_of(sink, job.sink_room);
     job.source_peer = source.target / 4, job.sink_peer = sink.target / 4;
@@ -300,8 +336,8 @@ template <class Kernel> class Block {
     job.source += ((const u64*)&peers[job.source_peer])[placed.source_target % 4];
     job.sink += ((const u64*)&peers[job.sink_peer])[placed.sink_target % 4];
     if (Op::kScales) job.scalar = peers[job.source_peer].scalar;
-    // A direct call has met its peers, and later slices are paced.
-    const bool needs_credit = !Kernel::kDirect && (job.staged_sinks >> job.lane & 1) && job.slice < tiling->frames;
+    // Without flags the whole block has waited for the FIFO, and later slices are paced.
+    const bool needs_credit = Wire::kFlagged && (job.staged_sinks >> job.lane & 1) && job.slice < tiling->frames;
     job.credit_address = needs_credit ? peers[job.sink_peer].hears + kSignalsProgress : 0;
     const u64 first_source = __shfl_sync(kAllLanes, job.source, 0);
     const bool onto_itself = !Op::kScales && placed.is_copy && job.sink == first_source;
@@ -314,8 +350,8 @@ template <class Kernel> class Block {
 
   OX_INLINE void run_job(Job& job) const {
     job.credit = {};
-    if (!Kernel::kDirect && job.credit_address != 0) job.credit = load128(job.credit_address);
-    job.flag_base = Wire::kFlagsWrap ? counts.low : ticks();
+    if (job.credit_address != 0) job.credit = load128(job.credit_address);
+    job.count = Wire::kFlagsWrap ? counts.low : ticks(), job.history = status.high;
     run_rows<Kernel>(launch, job);
   }
 
@@ -325,7 +361,7 @@ template <class Kernel> class Block {
     announce(tiling->ticks);
     for_my_peers([&](u32 peer) { if (neighbour(peer).fills_to > 0) store64(peers[peer].hears + kSignalsOwed, end); });
     if (threadIdx.x == blockDim.x - 1) {
-      store64(state + kStateTicks, end);
+      store128(state + kStateTicks, {end, seal() * kHistoryFactor});
       if (Wire::kFlagsWrap) store64(state + kStateLlSlices, ll_slices);
     }
     if (Wire::kFlagsWrap && ll_slices - counts.high >= kWipeInterval) return wipe_flags(ll_slices);
@@ -338,15 +374,13 @@ template <class Kernel> class Block {
   // A word that short calls leave alone must not live to see its flag come round again.
   OX_INLINE bool wipe_flags(u64 ll_slices) const {
     bool empty = true;
-    for_my_peers([&](u32 peer) {
-      empty &= await_progress(peer, load64(peers[peer].hears + kSignalsOwed), kNoRoom, tiling->ticks);
-    });
+    for_my_peers([&](u32 peer) { empty &= await_empty_fifo(peer, tiling->ticks); });
     if (!__syncthreads_and(empty)) return false;
 #pragma unroll 1
     for (u32 peer = 0; peer < launch.ranks; ++peer)
 #pragma unroll 1
       for (u64 at = threadIdx.x * 16; at < launch.fifo_bytes; at += blockDim.x * 16)
-        store128(peers[peer].outbox + at, flagged(0, ll_slices));
+        store128(peers[peer].outbox + at, {});
     if (threadIdx.x == 0) store64(state + kStateLlWiped, ll_slices);
     return true;
   }

@@ -2,7 +2,9 @@
 
 // Lane i holds source i and sink i. The masks have a bit for each.
 struct Job {
-  u64 source, sink, scalar, flag_base;
+  u64 source, sink, scalar;
+  // The block's count of slices, and its history, before the call.
+  u64 count, history;
   // The signals from the sink's reader, and its progress and our debt as last loaded.
   u64 credit_address;
   Word128 credit;
@@ -20,9 +22,6 @@ struct Job {
   // Nanoseconds spent on polls that failed.
   u32 polled = 0;
 #endif
-
-  // Added late, because `flag_base` may still be loading while the sources are requested.
-  OX_INLINE u64 flag() const { return flag_base + slice + 1; }
 };
 
 // Times the polls of one wait. Without tracing it is empty.
@@ -114,12 +113,12 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
         }
       }
     }
-    await_credit();
+    if (Wire::kFlagged) await_credit();
     const u32 cells = Wire::kFlagged ? job.staged_sinks : 0;
     if constexpr (Wire::kFlagged) {
       Value words;
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) words.row[i] = Wire::encode(value.row[i], job.flag(), job.lane);
+      for (int i = 0; i < kRows; ++i) words.row[i] = Wire::encode(value.row[i], flag(), job.lane);
       for_sinks(cells, [&](u64 address, int, bool wanted) {
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
@@ -149,6 +148,8 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
   const u32 offset, wire_offset;
   const int data_left, wire_left;
 
+  // Worked out late, because the counters may still be loading while the sources are requested.
+  OX_INLINE u64 flag() const { return Wire::flag(job.count + job.slice, job.history + launch.signature); }
   OX_INLINE bool has_data(int row) const { return data_left > row * int(Wire::kRow); }
   OX_INLINE bool on_wire(int row) const { return wire_left > row * int(Wire::kRow); }
   OX_INLINE int ragged_bytes(u32 room) const { return offset < room ? ::min(room - offset, Wire::kPack) : 0; }
@@ -188,11 +189,11 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 #pragma unroll
     for (int s = 0; s < kCount; ++s)
 #pragma unroll
-      for (Word128& word : words.value[s].row) word = Wire::encode(word, job.flag(), job.lane);
-    const auto wrong_flags = [&](int s) {
+      for (Word128& word : words.value[s].row) word = Wire::encode(word, flag(), job.lane);
+    const auto wrong_in = [&](int s) {
       u32 wrong = 0;
 #pragma unroll
-      for (const Word128& word : words.value[s].row) wrong |= Wire::wrong_flag(word, job.flag());
+      for (const Word128& word : words.value[s].row) wrong |= Wire::wrong_flag(word, flag());
       return Wire::holds_flag(job.lane) ? wrong : 0;
     };
     Stopwatch stopwatch;
@@ -205,13 +206,13 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
           if ((cells >> s & 1) & on_wire(i)) words.value[s].row[i] = load128(address[s] + wire_offset + i * kWireRow);
       u32 wrong = 0;
 #pragma unroll
-      for (int s = 0; s < kCount; ++s) wrong |= wrong_flags(s);
+      for (int s = 0; s < kCount; ++s) wrong |= wrong_in(s);
       if (!__any_sync(kAllLanes, wrong != 0)) break;
       stopwatch.charge(job);
       if (!patience.is_due()) continue;
       int late = 0;
 #pragma unroll
-      for (int s = 1; s < kCount; ++s) late = __any_sync(kAllLanes, wrong_flags(s) != 0) ? s : late;
+      for (int s = 1; s < kCount; ++s) late = __any_sync(kAllLanes, wrong_in(s) != 0) ? s : late;
       const u32 peer = __shfl_sync(kAllLanes, job.source_peer, kFirst + late);
       if (__any_sync(kAllLanes, patience.has_run_out(kNoData, peer, job.tick))) give_up(launch);
     }
@@ -221,7 +222,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
       for (Word128& word : words.value[s].row) word = Wire::decode(word);
   }
 
-  // Frames change size from call to call, so a FIFO must be empty before a new call fills it.
+  // Waits until the sinks' FIFOs hold nothing of an earlier call.
   OX_INLINE void await_credit() const {
     Stopwatch stopwatch;
     for (Patience patience(launch.watch); __any_sync(kAllLanes, job.credit.low < job.credit.high); stopwatch.charge(job)) {

@@ -4,9 +4,10 @@
 // to or from one peer is a strand. Warps take turns at their strands and never wait inside one, so
 // a group finishes in whatever order it was written. A short message goes through the lane's FIFO
 // as flagged words. For a long one the receiver offers its buffer, and the sender fills it.
+// The flags, or the offer, hold the message's length.
 //
 // In a communicator with network links every lane is a ring of plain bytes instead, with a fence
-// before each count. A network link has one such lane.
+// before each count and the length ahead of each part. A network link has one such lane.
 
 constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRow;
 
@@ -29,22 +30,27 @@ class Part {
   OX_INLINE bool is_done() const { return strand.done == bytes; }
 
 #ifdef OX_NETWORK
-  // Counts advance by multiples of 16, so that a ragged message leaves the ring aligned.
   OX_INLINE Outcome advance_ring(const Group& group) {
+    // Counts advance by whole lines, so that neither a length nor a ragged message misaligns the ring.
+    constexpr u32 kLine = 128;
+    const u32 head = strand.stage == kFresh ? kLine : 0;
     const bool sends = message.sends;
     const u32 counter = sends ? kLaneSent : kLaneReceived, told = sends ? kLaneFilled : kLaneEmptied;
     const u64 ring_bytes = message.ring_bytes, moved = load64(ours + counter);
     const u64 limit = acquire64(ours + (sends ? kLaneEmptied : kLaneFilled)) + (sends ? ring_bytes : 0);
     const u64 ready = __shfl_sync(kAllLanes, limit - moved, 0), within_ring = moved % ring_bytes;
     // A quarter at a time lets both ends work at once.
-    const u64 length = ::min(::min(ready, ring_bytes / 4), ::min(ring_bytes - within_ring, bytes - strand.done));
+    const u64 length = ::min(::min(ready, ring_bytes / 4), ::min(ring_bytes - within_ring, head + bytes - strand.done));
     if (length == 0) return kStuck;
     const u64 offset = group.lane_fifos + strand.lane * ring_bytes + within_ring, buffer = message.address + start + strand.done;
+    const u64 ring = (sends ? message.outbox : message.inbox) + offset;
     __syncwarp();
-    copy(sends ? message.outbox + offset : buffer, sends ? buffer : message.inbox + offset, length);
+    if (head != 0 && sends && thread == 0) store64(ring, message.bytes);
+    if (head != 0 && !sends && __any_sync(kAllLanes, load64(ring) != message.bytes)) return kMismatched;
+    copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head);
     __syncwarp();
     if (thread == 0) {
-      const u64 next = moved + (length + 15) / 16 * 16;
+      const u64 next = moved + (length + kLine - 1) / kLine * kLine;
       store64(ours + counter, next);
       if (const u64 mailboxes = load64(ours + kLaneMailboxes)) {
         Poster poster(mailboxes + sends * sizeof(Mailbox), group.watch, message.peer, message.position);
@@ -55,7 +61,7 @@ class Part {
       }
     }
     __syncwarp();
-    strand.done += length;
+    strand.done += length - head, strand.stage = kStreaming;
     return kMoved;
   }
 #endif
@@ -74,6 +80,7 @@ class Part {
 
   OX_INLINE u32 slot_bytes() const { return ::min(bytes - strand.done, u64(kSlotBytes)); }
   OX_INLINE u64 slot(u64 count) const { return fifo + count % kSlots * kSlotWire + thread * 16; }
+  OX_INLINE u64 slot_flags(u64 count) const { return flags_of(count, message.by_offer ? 0 : message.bytes); }
 
   // Counts one more in our own `field`. The warp may read it next.
   OX_INLINE void count(u32 field, u64 value) const {
@@ -104,7 +111,7 @@ class Part {
     const u32 written = wipes ? kSlotBytes : length;
 #pragma unroll
     for (u32 i = 0; i < kSlotRows; ++i)
-      if (i * LL::kRow + thread * 8 < written) store128(slot(sent) + i * kWireRow, flagged(data[i], sent + 1));
+      if (i * LL::kRow + thread * 8 < written) store128(slot(sent) + i * kWireRow, flagged(data[i], slot_flags(sent)));
     if (wipes) count(kLaneWipesDue + sent % kSlots * 8, sent + kWipeInterval);
     count(kLaneSent, sent);
     strand.done += length;
@@ -123,7 +130,7 @@ class Part {
       for (u32 i = 0; i < kSlotRows; ++i)
         if (i * LL::kRow + thread * 8 < length) words[i] = load128(slot(received) + i * kWireRow);
 #pragma unroll
-      for (u32 i = 0; i < kSlotRows; ++i) ready &= (i * LL::kRow + thread * 8 >= length) | has_flag(words[i], received + 1);
+      for (u32 i = 0; i < kSlotRows; ++i) ready &= (i * LL::kRow + thread * 8 >= length) | has_flags(words[i], slot_flags(received));
       if (__all_sync(kAllLanes, ready)) break;
     }
     if (thread == 0) store64(theirs + kLaneEmptied, received + 1);
@@ -142,7 +149,7 @@ class Part {
   OX_INLINE Outcome make_offer() {
     const u64 made = load64(ours + kLaneOffersMade);
     const u64 word = thread == 1 ? message.bytes : message.offer;
-    if (thread < 2) store128(theirs + kLaneOffer + thread * 16, flagged(word, made + 1));
+    if (thread < 2) store128(theirs + kLaneOffer + thread * 16, flagged(word, flags_of(made + 1)));
     count(kLaneOffersMade, made);
     strand.stage = message.offer == kVeto ? kStreaming : kOffered;
     return kMoved;
@@ -158,7 +165,7 @@ class Part {
   OX_INLINE Outcome take_offer() {
     const u64 taken = load64(ours + kLaneOffersTaken);
     const Word128 address = load128(ours + kLaneOffer), length = load128(ours + kLaneOffer + 16);
-    if (!__all_sync(kAllLanes, has_flag(address, taken + 1) & has_flag(length, taken + 1))) return kStuck;
+    if (!__all_sync(kAllLanes, has_flags(address, flags_of(taken + 1)) & has_flags(length, flags_of(taken + 1)))) return kStuck;
     if (unflagged(length) != message.bytes) return kMismatched;
     count(kLaneOffersTaken, taken);
     if (unflagged(address) == kVeto) {
@@ -195,7 +202,7 @@ OX_INLINE void withdraw(const Group& group, const Message* messages, const Stran
   if (strand.stage != kOffered) return;
   const u64 lane = group.lanes + strand.lane * sizeof(Lane);
   const u64 made = load64(messages[strand.message].inbox + lane + kLaneOffersMade);
-  store128(messages[strand.message].outbox + lane + kLaneOffer, flagged(kVeto, made - 1));
+  store128(messages[strand.message].outbox + lane + kLaneOffer, flagged(kVeto, flags_of(made - 1)));
 }
 
 // The first message of the queue that a strand belongs to. Queues are in order of their strands.

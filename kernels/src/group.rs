@@ -5,7 +5,7 @@ use std::time::Duration;
 use oxccl_transports::link::LANE_BYTES;
 use oxccl_transports::{Mesh, device_struct};
 
-use crate::launch::{MAX_THREADS, VETO, WARP, Watch};
+use crate::launch::{COUNT_SHIFT, MAX_THREADS, VETO, WARP, Watch};
 
 /// Slots in a lane's FIFO.
 pub(crate) const SLOTS: u64 = 2;
@@ -15,6 +15,8 @@ pub(crate) const SLOT_BYTES: u64 = LANE_BYTES / SLOTS / 2;
 pub(crate) const INLINE_MESSAGES: usize = 16;
 /// From this length on, saving the staging copy is worth the receiver's offer.
 const OFFER_BYTES: u64 = 256 << 10;
+// The flags of a shorter message hold its whole length.
+const _: () = assert!(OFFER_BYTES < 1 << (2 * (COUNT_SHIFT - 1)));
 /// The least data for which another lane is used.
 const PART_BYTES: u64 = 1024;
 /// How many lanes' FIFOs make one ring, on the other links of a communicator with network links.

@@ -14,8 +14,12 @@ pub(crate) const WARP: u32 = 32;
 const ROWS_PER_WARP: u32 = 8;
 /// Stands for a buffer that peers may not touch. No buffer has this address.
 pub(crate) const VETO: u64 = u64::MAX;
-/// LL flags have 32 bits. Old ones are overwritten whenever this many have been used.
-pub(crate) const WIPE_INTERVAL: u64 = 1 << 30;
+/// The bits of a 32-bit flag that lie below its count.
+pub(crate) const COUNT_SHIFT: u32 = 12;
+/// Old flags are overwritten whenever half of all counts have been used.
+pub(crate) const WIPE_INTERVAL: u64 = 1 << (32 - COUNT_SHIFT - 1);
+/// A call's seal times this is the history that the next one builds on, so their order counts.
+pub(crate) const HISTORY_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
 /// The shared memory that a block may use without asking.
 pub(crate) const SHARED_BYTES: u32 = 48 << 10;
 /// The size of the kernel's `Peer`.
@@ -196,13 +200,10 @@ impl Prepared {
         self.protocol
     }
 
-    /// Makes a direct call fail unless all ranks give the same `signature`.
-    pub fn sign(&mut self, signature: u64) {
-        self.launch.signature = signature;
-    }
-
-    /// Has a wait that is long or fails say that it is in this call.
+    /// Says which call this is. It uses only the data of calls with the same terms, and a wait that
+    /// is long or fails names it.
     pub fn label(&mut self, entry: &Entry) {
+        self.launch.signature = entry.terms.signature();
         self.launch.watch.call = [entry.number, entry.terms.size, entry.terms.kind.into()];
     }
 

@@ -1,12 +1,16 @@
 //! What only CUDA has: graphs, and calls of one rank on several streams.
 
 use std::error::Error;
+use std::time::Duration;
 
 use fastrand::Rng;
 use oxccl::algorithms::Algorithm;
 use oxccl::cudarc::driver::{CudaGraph, sys};
 use oxccl::{Collective, Protocol};
-use oxccl_tests::{Backend, Case, Failures, Grouping, Setup, Source, Team, Trial};
+use oxccl_tests::{
+    Backend, Case, Failures, Grouping, Links, Op, PROCESSES, Scope, Setup, Source, Team, Trial,
+    as_job,
+};
 
 use crate::transfers::{random_messages, ring};
 
@@ -79,13 +83,13 @@ fn issue(
 /// One graph for each rank. Global mode forbids the most while the capture lasts.
 fn capture(team: &mut Team, trials: &[Trial], addresses: &[u64]) -> Outcome<Vec<CudaGraph>> {
     let mut graphs = Vec::new();
-    for (rank, stream) in team.ranks.iter_mut().zip(Backend::Gpu.streams()) {
+    for (index, rank) in team.ranks.iter_mut().enumerate() {
+        let stream = &Backend::Gpu.streams()[index];
         stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
         let mut loaded = trials.iter().zip(addresses.iter().copied());
         // SAFETY: as in `issue`.
-        let issued = loaded.try_for_each(|loaded| unsafe {
-            Team::issue_on(Backend::Gpu, rank, rank.rank(), loaded)
-        });
+        let issued = loaded
+            .try_for_each(|loaded| unsafe { Team::issue_on(Backend::Gpu, rank, index, loaded) });
         // Later tests need the stream, so the capture ends before any error is given.
         let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0));
         issued?;
@@ -140,30 +144,63 @@ fn calls_of_one_rank_on_two_streams_keep_their_order() {
     });
 }
 
-/// Both ranks capture alike, so only their kernels can see the difference.
-#[test]
-#[ignore = "needs a GPU"]
-fn direct_graphs_launched_in_different_orders_fail_before_they_touch_each_other() {
-    let setup = Setup::new(
-        2,
-        Source::BuiltIn(Algorithm::AllPairs),
-        Some(Protocol::Direct),
-    );
-    let calls = [100, 200].map(|count| Case::new(Collective::AllReduce, count).trial(&setup, 1));
-    let rings = [2 << 20, 1 << 20].map(|bytes| ring(2, bytes, false));
-    let transfers = rings.map(|ring| Trial::of_messages(2, &ring, Grouping::Together, 1));
-    for trials in [calls, transfers] {
-        let mut team = Team::new(Backend::Gpu, &setup);
+/// All ranks capture alike, so only their kernels can see the difference.
+fn launch_graphs_in_different_orders(scope: Scope) {
+    let check = |setup: &Setup, trials: [Trial; 2]| {
+        let mut team = Team::new(Backend::Gpu, setup);
         let addresses = team.load(&trials);
         let graphs =
             [0, 1].map(|at| capture(&mut team, &trials[at..=at], &addresses[at..=at]).unwrap());
-        let before = team.arena.read(0, team.arena.bytes());
-        (0..2).for_each(|rank| graphs[rank][rank].launch().unwrap());
-        (Backend::Gpu.streams()[..2].iter()).for_each(|stream| stream.synchronize().unwrap());
-        for rank in &team.ranks {
-            let error = rank.status().unwrap_err();
-            assert!(matches!(error, oxccl::Error::Mismatch { .. }), "{error}");
+        team.await_the_other_processes();
+        for (index, rank) in team.ranks.iter().enumerate() {
+            graphs[rank.rank() % 2][index].launch().unwrap();
         }
-        assert!(team.arena.read(0, team.arena.bytes()) == before);
+        for (rank, stream) in team.ranks.iter_mut().zip(Backend::Gpu.streams()) {
+            stream.synchronize().unwrap();
+            let error = rank.status().unwrap_err();
+            let is_expected = matches!(
+                error,
+                oxccl::Error::Mismatch { .. } | oxccl::Error::Timeout { .. }
+            );
+            assert!(is_expected, "{setup}: {error}");
+        }
+        team.check_bounds(&trials).unwrap();
+        team.await_the_other_processes();
+    };
+    let setup = |&protocol| Setup {
+        timeout: Some(Duration::from_millis(500)),
+        ..scope.setup(PROCESSES, Source::BuiltIn(Algorithm::Ring), Some(protocol))
+    };
+    let setups: Vec<_> = scope.protocols().iter().map(setup).collect();
+    let sum = Case::new(Collective::AllReduce, 1000);
+    let cases = [sum, Case { op: Op::Max, ..sum }];
+    let rows: Vec<_> = (setups.iter())
+        .map(|it| (it.clone(), cases.to_vec()))
+        .collect();
+    Backend::Gpu.compile_ahead(&rows);
+    for setup in &setups {
+        for other in [cases[1], Case { count: 2000, ..sum }] {
+            check(setup, [sum, other].map(|case| case.trial(setup, 1)));
+        }
     }
+    for lengths in [[8, 4], [2 << 20, 1 << 20]] {
+        let messages = lengths.map(|bytes| ring(PROCESSES, bytes, false));
+        let trial = |ring: Vec<_>| Trial::of_messages(PROCESSES, &ring, Grouping::Together, 1);
+        check(&setups[0], messages.map(trial));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn graphs_launched_in_different_orders_fail() {
+    launch_graphs_in_different_orders(Backend::Gpu.into());
+}
+
+#[test]
+#[ignore = "needs a GPU and MPS"]
+fn gpu_mps_graphs_launched_in_different_orders_fail_on_mixed_links() {
+    let (backend, links) = (Backend::Gpu, Some(Links::Mixed));
+    as_job(PROCESSES, || {
+        launch_graphs_in_different_orders(Scope { backend, links })
+    });
 }

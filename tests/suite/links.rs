@@ -15,7 +15,7 @@ on_both_backends!(
     transfers_reach_a_rank_whose_buffers_are_denied,
     counters_cross_two_to_the_32,
     a_stale_flag_does_not_match_again,
-    transfers_cross_two_to_the_32_without_a_stale_match,
+    a_stale_flag_of_a_transfer_does_not_match_again,
 );
 
 fn one_unreachable_rank_makes_all_ranks_stage(backend: Backend) {
@@ -79,18 +79,25 @@ fn transfers_reach_a_rank_whose_buffers_are_denied(backend: Backend) {
     failures.finish();
 }
 
+/// The count in an LL flag comes round after this many slices.
+const PERIOD: u64 = 1 << 20;
+
+fn advance(team: &mut Team, slices: u64) {
+    for rank in &mut team.ranks {
+        rank.advance_counters(slices).unwrap();
+    }
+}
+
 /// Moves the counters on by `slices`. A tiny call, of one slice, follows each jump: kernels do
-/// their upkeep between calls, and no real call is as long as 2^30 slices.
+/// their upkeep between calls.
 fn skip(team: &mut Team, setup: &Setup, tiny: Collective, mut slices: u64) -> Result<(), String> {
     while slices > 0 {
-        let step = slices.min(900_000_000);
-        for rank in &mut team.ranks {
-            rank.advance_counters(step - 1)
-                .map_err(|error| error.to_string())?;
-        }
+        let step = slices.min(PERIOD / 5);
+        advance(team, step - 1);
         team.run(&[Case::new(tiny, 1).trial(setup, slices)])?;
         slices -= step;
     }
+    advance(team, 0);
     Ok(())
 }
 
@@ -120,13 +127,8 @@ fn counters_cross_two_to_the_32(backend: Backend) {
             let cases = cases.iter().cycle().skip(first).take(12);
             let trials: Vec<_> = cases.map(|case| case.trial(setup, rng.u64(..))).collect();
             let mut team = Team::new(backend, setup);
-            let outcome = skip(
-                &mut team,
-                setup,
-                Collective::AllReduce,
-                (1 << 32) - distance,
-            )
-            .and_then(|()| team.run(&trials));
+            advance(&mut team, (1 << 32) - distance);
+            let outcome = team.run(&trials);
             failures.note(outcome.map_err(|fault| format!("from 2^32 - {distance}: {fault}")));
         }
     }
@@ -134,7 +136,7 @@ fn counters_cross_two_to_the_32(backend: Backend) {
 }
 
 /// A long LL broadcast leaves its flags in a link that tiny ones from the other root never use. The
-/// same call, exactly 2^32 slices later, expects those flags. A flag of 0 would match a new link.
+/// same call, exactly one period later, expects those flags. No flag may match a new link.
 fn a_stale_flag_does_not_match_again(backend: Backend) {
     let setup = Setup::new(2, Source::BuiltIn(Algorithm::Ring), Some(Protocol::Ll));
     let setup = Setup {
@@ -153,7 +155,7 @@ fn a_stale_flag_does_not_match_again(backend: Backend) {
         for seed in 0..long_calls_before {
             failures.note(team.run(&[long.trial(&setup, seed)]));
         }
-        failures.note(skip(&mut team, &setup, long.collective, (1 << 32) - slices));
+        failures.note(skip(&mut team, &setup, long.collective, PERIOD - slices));
         failures.note(run_with_rank_1_late(
             backend,
             &mut team,
@@ -175,19 +177,14 @@ fn run_with_rank_1_late(backend: Backend, team: &mut Team, trial: Trial) -> Resu
 }
 
 /// The same for a lane, in which a message of up to 1 KiB takes one of two slots.
-fn transfers_cross_two_to_the_32_without_a_stale_match(backend: Backend) {
+fn a_stale_flag_of_a_transfer_does_not_match_again(backend: Backend) {
     backend.compile_ahead(&[]);
     let trial =
         |bytes, seed| Trial::of_messages(2, &ring(2, bytes, false), Grouping::Together, seed);
     let mut team = Team::new(backend, &Setup::new(2, Source::Any, None));
     team.run(&[trial(1000, 0)]).unwrap();
-    for step in [900_000_000; 4]
-        .into_iter()
-        .chain([(1 << 32) - 3_600_000_001])
-    {
-        for rank in &mut team.ranks {
-            rank.advance_counters(step - 2).unwrap();
-        }
+    for step in [PERIOD / 4, PERIOD / 4, PERIOD / 4, PERIOD / 4 - 1] {
+        advance(&mut team, step - 2);
         team.run(&[trial(8, 1), trial(8, 2)]).unwrap();
     }
     run_with_rank_1_late(backend, &mut team, trial(1000, 3)).unwrap();

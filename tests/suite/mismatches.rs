@@ -1,5 +1,7 @@
 //! Ranks that make different calls.
 
+use std::time::Duration;
+
 use oxccl::algorithms::Algorithm;
 use oxccl::{Collective, DataType, Error, Protocol};
 use oxccl_tests::{
@@ -198,31 +200,54 @@ fn a_rank_that_skips_a_call_is_caught_at_the_next_that_differs() {
     );
 }
 
-#[test]
-fn a_rank_that_lags_beyond_the_ledger_reports_no_success_until_it_is_checked() {
-    use oxccl::Direction::{Recv, Send};
-
-    let post = |rank: &mut oxccl::Communicator, direction, count| {
-        let empty = oxccl::Transfer {
-            direction,
-            peer: 1 - rank.rank(),
-            address: 0,
-            bytes: 0,
+/// Rank 0 only sends, and then makes so many empty calls that the ledger forgets what it sent.
+fn a_rank_that_lags_beyond_the_ledger_uses_no_data_of_another_call(backend: Backend) {
+    const EMPTY_CALLS: usize = 20_000;
+    let check = |setup: &Setup, [sent, expected, empty]: [Trial; 3]| {
+        let mut team = Team::new(backend, setup);
+        let trials = [sent, expected, empty];
+        let addresses = team.load(&trials);
+        let before = team.arena.read(0, team.arena.bytes());
+        let mut issue = |rank: usize, at: usize| {
+            let loaded = (&trials[at], addresses[at]);
+            // SAFETY: the trials are loaded, and the team outlives its calls.
+            unsafe { Team::issue_on(backend, &mut team.ranks[rank], rank, loaded) }.unwrap();
         };
-        // SAFETY: empty transfers touch no memory and no stream.
-        unsafe { rank.enqueue_transfers(&vec![empty; count], std::ptr::null_mut()) }.unwrap();
+        issue(0, 0);
+        (0..EMPTY_CALLS).for_each(|_| issue(0, 2));
+        issue(1, 1);
+        let error = team.ranks[1].synchronize().unwrap_err();
+        let is_expected = matches!(error, Error::Mismatch { .. } | Error::Timeout { .. });
+        assert!(
+            is_expected && error.to_string().contains("rank 0"),
+            "{error}"
+        );
+        let [_, start, end] = [0, 1, 2].map(|at| (addresses[at] - addresses[0]) as usize);
+        assert!(
+            team.arena.read(start, end - start) == before[start..end],
+            "{setup}"
+        );
     };
-    let mut team = Team::new(Backend::Host, &Setup::new(2, Source::Any, None));
-    post(&mut team.ranks[0], Send, 2000);
-    let laggard = &mut team.ranks[1];
-    post(laggard, Recv, 1);
-    for outcome in [
-        laggard.synchronize(),
-        laggard.status(),
-        laggard.status_handle().status(),
-    ] {
-        assert!(matches!(outcome, Err(Error::Unchecked { rank: 1, .. })));
+    let setup = |protocol| Setup {
+        timeout: Some(Duration::from_millis(200)),
+        ..Setup::new(2, Source::BuiltIn(Algorithm::Ring), Some(protocol))
+    };
+    for setup in [Protocol::Ll, Protocol::Ll128, Protocol::Simple].map(setup) {
+        let cases = [2, 1, 0].map(|count| Case::new(Collective::Broadcast, count));
+        backend.compile_ahead(&[(setup.clone(), cases.to_vec())]);
+        check(&setup, cases.map(|case| case.trial(&setup, 1)));
     }
-    post(laggard, Recv, 1999);
-    laggard.synchronize().unwrap();
+    let transfer = |bytes| {
+        let (from, to, shifted) = (0, 1, false);
+        let message = Message {
+            from,
+            to,
+            bytes,
+            shifted,
+        };
+        Trial::of_messages(2, &[message], Grouping::Together, 1)
+    };
+    check(&setup(Protocol::Ll), [8, 4, 0].map(transfer));
 }
+
+on_both_backends!(a_rank_that_lags_beyond_the_ledger_uses_no_data_of_another_call);

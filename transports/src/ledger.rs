@@ -44,6 +44,21 @@ pub struct Terms {
     pub kind: u32,
 }
 
+impl Terms {
+    /// A hash of them.
+    pub fn signature(self) -> u64 {
+        self.mixed_into(0)
+    }
+
+    fn mixed_into(self, state: u64) -> u64 {
+        let mix = |state: u64, word: u64| {
+            let product = u128::from(state ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+            product as u64 ^ (product >> 64) as u64
+        };
+        mix(mix(state, self.size), self.kind.into())
+    }
+}
+
 /// One rank's call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -61,14 +76,9 @@ impl Entry {
     /// The call of `rank` that follows this one. The default entry comes before the first.
     #[must_use]
     pub fn next(&self, rank: usize, terms: Terms) -> Self {
-        let mix = |state: u64, word: u64| {
-            let product = u128::from(state ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
-            product as u64 ^ (product >> 64) as u64
-        };
-        let history = mix(mix(self.history, terms.size), terms.kind.into());
         Self {
             number: self.number + 1,
-            history: history % (1 << LAP_SHIFT),
+            history: terms.mixed_into(self.history) % (1 << LAP_SHIFT),
             rank: rank as u16,
             terms,
         }
@@ -176,12 +186,6 @@ impl Ledger {
                 earlier: self.read(book, entry.number),
             }),
         }
-    }
-
-    /// Whether the slot of call `number` has been reused, so that [`Self::enter`] compares nothing.
-    pub fn has_forgotten(&self, book: Book, number: u64) -> bool {
-        let ([seal, ..], lap) = self.slot(book, number);
-        laps_ahead(seal.load(Ordering::Acquire), lap) > 0
     }
 
     /// Call `number`, if a rank has made it and its slot has not been reused.

@@ -53,13 +53,15 @@ device_struct! {
         progress: u64,
         /// Written by the reader: the peer's progress at which our FIFOs to it are empty.
         owed: u64,
-        /// The peer's input, output, scalar and call signature as flagged words. Meetings alternate
+        /// The peer's input, output, scalar and seal as flagged words. Meetings alternate
         /// between the two copies, since a peer can be one meeting ahead.
         greetings: [[u64; 8]; 2],
         /// Set by the reader's host: the block's [`Mailbox`] for this peer, or 0 if it needs none.
         mailbox: u64,
+        /// The seal of the call whose data the peer has put into our Simple FIFO.
+        seal: u64,
         /// Keeps each block on cache lines of its own.
-        unused: [u64; 13],
+        unused: [u64; 12],
     }
 
     /// What a block remembers between calls. Only a rank's link to itself uses it.
@@ -68,9 +70,9 @@ device_struct! {
     pub struct BlockState {
         /// Ticks finished.
         ticks: u64,
-        /// Non-zero once a wait has given up: the other counters no longer match the peers'.
-        failed: u64,
-        /// Slices sent by LL, whose low half is the flag.
+        /// A hash of the calls finished. With the next call's signature added, it is that call's *seal*.
+        history: u64,
+        /// Slices sent by LL, whose low bits are in its flags.
         ll_slices: u64,
         /// What `ll_slices` was when old flags were last wiped.
         ll_wiped: u64,
@@ -78,6 +80,10 @@ device_struct! {
         meetings: u64,
         /// How many of those were voted down to staged.
         vetoes: u64,
+        /// Non-zero once a wait has given up: the other counters no longer match the peers'.
+        failed: u64,
+        /// Keeps each pair of words aligned.
+        unused: u64,
     }
 
     /// One lane of grouped sends and receives between a rank and a peer.

@@ -321,6 +321,7 @@ impl Mesh {
     }
 
     /// For tests of wrap-around: moves an idle rank's counters on as if `by` more slices had passed.
+    /// It also clears the history, so that a call can meet an earlier one's flags again.
     /// Links in GPU memory need the rank's `context`.
     pub fn advance_counters(
         &self,
@@ -339,6 +340,7 @@ impl Mesh {
                 layout.block_count,
                 |state: &mut BlockState| {
                     state.ticks += by;
+                    state.history = 0;
                     state.ll_slices += by;
                     state.meetings += by;
                 },

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use oxccl::{AbortHandle, Communicator, Error, Registration, StatusHandle};
 use oxccl_transports::lock;
 
-use crate::failure::{Code, Failure, IN_PROGRESS, Outcome, SUCCESS, answer, place, put};
+use crate::failure::{Code, Failure, Outcome, SUCCESS, answer, place, put};
 use crate::operators::Operators;
 
 /// No address is this high, so another library's communicator is never taken for ours.
@@ -160,9 +160,7 @@ pub(crate) unsafe extern "C" fn ncclCommGetAsyncError(comm: Comm, result: *mut C
         let code = unsafe { place(result) }?.write(SUCCESS);
         let handle = comm.with_front(|front| (!front.is_revoked).then(|| front.status.clone()))?;
         let status = handle.as_ref().map(StatusHandle::status);
-        if let Some(Err(Error::Unchecked { .. })) = status {
-            *code = IN_PROGRESS;
-        } else if let Some(Err(error)) = status {
+        if let Some(Err(error)) = status {
             let failure = Failure::from(error);
             *code = failure.code;
             if !comm.with_front(|front| std::mem::replace(&mut front.has_reported, true))? {

@@ -20,7 +20,6 @@ pub(crate) const INTERNAL_ERROR: Code = 3;
 pub(crate) const INVALID_ARGUMENT: Code = 4;
 pub(crate) const INVALID_USAGE: Code = 5;
 pub(crate) const REMOTE_ERROR: Code = 6;
-pub(crate) const IN_PROGRESS: Code = 7;
 
 pub(crate) struct Failure {
     pub(crate) code: Code,
@@ -62,7 +61,6 @@ impl From<Error> for Failure {
             Error::Unsupported(_)
             | Error::Unserved { .. }
             | Error::Schedule(_)
-            | Error::Unchecked { .. }
             | Error::Mismatch { .. } => INVALID_USAGE,
             Error::System(_) => SYSTEM_ERROR,
             _ => REMOTE_ERROR,

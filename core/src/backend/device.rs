@@ -6,12 +6,12 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 
-use cudarc::driver::{CudaContext, result};
+use cudarc::driver::{CudaContext, result, sys};
 use oxccl_kernels::cuda::Module;
 use oxccl_transports::cuda::SetUp;
 
 use super::stream_order::StreamOrder;
-use crate::lock;
+use crate::{Error, lock};
 
 /// All of this process.
 static DEVICES: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
@@ -57,6 +57,21 @@ impl Device {
         Self::all_in(|context| {
             (own.iter()).any(|device| device.context.cu_ctx() == context.cu_ctx())
         })
+    }
+
+    /// Makes `stream` wait for the rank's latest call, and lets it launch while the result lives.
+    ///
+    /// # Safety
+    ///
+    /// The stream must live until it is released.
+    pub(super) unsafe fn take_turn(
+        &self,
+        stream: sys::CUstream,
+    ) -> Result<MutexGuard<'_, StreamOrder>, Error> {
+        let mut order = lock(&self.order);
+        // SAFETY: the caller's promise.
+        unsafe { order.follow(&self.context, stream) }?;
+        Ok(order)
     }
 
     /// Holds off the rank's launches for as long as the result lives, unless it is in use.

@@ -227,11 +227,9 @@ impl GpuRank {
         buffers: &Buffers,
         stream: sys::CUstream,
     ) -> Result<(), Error> {
-        let device = self.library.device(self.rank);
-        let mut order = lock(&device.order);
         // SAFETY: the caller's promises.
         unsafe {
-            order.follow(&device.context, stream)?;
+            let _turn = self.library.device(self.rank).take_turn(stream)?;
             Ok(self.runner.run(kernel, prepared, buffers, stream)?)
         }
     }
@@ -245,11 +243,9 @@ impl GpuRank {
         queues: &Queues,
         stream: sys::CUstream,
     ) -> Result<(), Error> {
-        let device = self.library.device(self.rank);
-        let mut order = lock(&device.order);
         // SAFETY: the caller's promises.
         unsafe {
-            order.follow(&device.context, stream)?;
+            let _turn = self.library.device(self.rank).take_turn(stream)?;
             Ok((self.runner).run_transfers(
                 self.transfer_kernels,
                 queues,

@@ -184,11 +184,11 @@ impl Communicator {
     /// - `stream` must belong to this rank's context, and stay alive until [`Self::synchronize`],
     ///   until [`Self::release_streams`] or until the rank is dropped.
     pub unsafe fn enqueue(&mut self, call: &Call, stream: CUstream) -> Result<(), Error> {
-        self.soundness()?;
+        self.status()?;
         let call = call.checked(self.rank, self.ranks())?;
         if call.count == 0 {
             self.register.enter_call(&self.world.mesh, &call);
-            return self.soundness();
+            return self.status();
         }
         let buffers = call.buffers(self.rank, self.ranks())?;
         let may_be_direct = (self.shares())
@@ -196,7 +196,7 @@ impl Communicator {
         let found = self.find(&call, may_be_direct)?;
         // Before any load, which would wait for a peer's kernel that waits for another call.
         let entry = self.register.enter_call(&self.world.mesh, &call);
-        self.soundness()?;
+        self.status()?;
         let launched = self
             .ready(&call, may_be_direct, found)
             .and_then(|mut ready| {
@@ -212,7 +212,7 @@ impl Communicator {
     /// rank that differs in it fails at the next call.
     #[doc(hidden)]
     pub fn pass_over(&mut self, call: &Call) -> Result<(), Error> {
-        self.soundness()?;
+        self.status()?;
         let call = call.checked(self.rank, self.ranks())?;
         self.register.remember(&call);
         Ok(())
@@ -314,25 +314,14 @@ impl Communicator {
         }
         self.streams.clear();
         // A peer that has not yet seen the failure could still be writing to this rank's buffers.
-        self.register.arrears.qualify(self.rank, || {
-            self.soundness()
-                .inspect_err(|_| self.gpu().into_iter().for_each(GpuRank::await_all_gpus))
-        })
+        (self.status()).inspect_err(|_| self.gpu().into_iter().for_each(GpuRank::await_all_gpus))
     }
 
     /// Whether a call of any rank has failed. It makes no CUDA call. Just after a failure it can
     /// take a second to find the rank at fault.
     ///
-    /// A kernel that gives up ends normally, so ask this before trusting a result. It gives
-    /// [`Error::Unchecked`] while this rank is too far behind for its calls to be compared.
+    /// A kernel that gives up ends normally, so ask this before trusting a result.
     pub fn status(&self) -> Result<(), Error> {
-        self.register
-            .arrears
-            .qualify(self.rank, || self.soundness())
-    }
-
-    /// Whether the rank can go on.
-    pub(crate) fn soundness(&self) -> Result<(), Error> {
         self.world.status(self.rank)
     }
 
@@ -466,7 +455,6 @@ impl Communicator {
             rank,
             world.timeout,
         );
-        prepared.sign(key.signature());
         let operator = Operator::new(call.data_type, call.op);
         let kernel = self
             .gpu()

@@ -21,10 +21,10 @@ impl Communicator {
         group: &[Transfer],
         stream: CUstream,
     ) -> Result<(), Error> {
-        self.soundness()?;
+        self.status()?;
         self.check_transfers(group)?;
         self.register.enter_group(&self.world.mesh, group);
-        self.soundness()?;
+        self.status()?;
         // SAFETY: the caller's promises.
         unsafe { self.launch_transfers(group, stream) }
             .inspect_err(|error| self.world.give_up(self.rank, error))

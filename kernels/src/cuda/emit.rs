@@ -13,7 +13,9 @@ use oxccl_transports::link::{
 use oxccl_transports::{DeviceStruct, Failure, Health, Report};
 
 use crate::group::{Group, Message, SLOT_BYTES, SLOTS};
-use crate::launch::{Launch, MAX_THREADS, Tiling, VETO, WIPE_INTERVAL, Watch};
+use crate::launch::{
+    COUNT_SHIFT, HISTORY_FACTOR, Launch, MAX_THREADS, Tiling, VETO, WIPE_INTERVAL, Watch,
+};
 use crate::operator::Arithmetic;
 use crate::plan::{Shape, Term};
 use crate::table::{Neighbour, Operand, Step, place};
@@ -58,6 +60,7 @@ pub fn schedule_source(
         ("kSignalsProgress", offset_of!(Signals, progress)),
         ("kSignalsOwed", offset_of!(Signals, owed)),
         ("kSignalsGreetings", offset_of!(Signals, greetings)),
+        ("kSignalsSeal", offset_of!(Signals, seal)),
         ("kStateTicks", offset_of!(BlockState, ticks)),
         ("kStateFailed", offset_of!(BlockState, failed)),
         ("kStateLlSlices", offset_of!(BlockState, ll_slices)),
@@ -138,6 +141,7 @@ fn prelude(structs: &[String], constants: &[(&str, usize)], network: bool) -> St
 fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
     let common = [
         ("kMaxThreads", MAX_THREADS as usize),
+        ("kCountShift", COUNT_SHIFT as usize),
         ("kWipeInterval", WIPE_INTERVAL as usize),
         ("kReportFailure", offset_of!(Report, failure)),
         ("kReportWait", offset_of!(Report, wait)),
@@ -155,6 +159,7 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
     );
     text += &(Watch::definition() + &structs.concat());
     let _ = writeln!(text, "\nconstexpr u64 kVeto = {VETO:#x};");
+    let _ = writeln!(text, "constexpr u64 kHistoryFactor = {HISTORY_FACTOR:#x};");
     for (name, value) in common.iter().chain(constants) {
         let _ = writeln!(text, "constexpr u32 {name} = {value};");
     }

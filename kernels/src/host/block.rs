@@ -9,8 +9,8 @@ use oxccl_transports::{Failure, MailboxView, Mesh};
 
 use super::Turn;
 use super::task::{Job, Peer, Registers};
-use super::wire::Word;
-use crate::launch::{Launch, Tiling, VETO, WIPE_INTERVAL};
+use super::wire::{Word, flags_of};
+use crate::launch::{HISTORY_FACTOR, Launch, Tiling, VETO, WIPE_INTERVAL};
 use crate::table::{Neighbour, Operand, Step, Table, place};
 use crate::trace::{Event, TRACE_EVENTS, Track, nanoseconds};
 use crate::{Operator, Plan, Protocol};
@@ -47,13 +47,16 @@ pub(super) struct Block<'a> {
     table: &'a Table,
     /// The counters when the call began.
     ticks: u64,
-    first_flag: u64,
+    ll_slices: u64,
+    seal: u64,
     phase: Phase,
 }
 
 const PROGRESS: usize = offset_of!(Signals, progress);
 const OWED: usize = offset_of!(Signals, owed);
+const SEAL: usize = offset_of!(Signals, seal);
 const TICKS: usize = offset_of!(BlockState, ticks);
+const HISTORY: usize = offset_of!(BlockState, history);
 const LL_SLICES: usize = offset_of!(BlockState, ll_slices);
 const MEETINGS: usize = offset_of!(BlockState, meetings);
 
@@ -86,11 +89,6 @@ impl<'a> Block<'a> {
             }
         };
         let state = of_block(launch.states, size_of::<BlockState>());
-        let flags = if call.protocol == Protocol::Ll {
-            LL_SLICES
-        } else {
-            TICKS
-        };
         Self {
             call,
             index,
@@ -99,7 +97,8 @@ impl<'a> Block<'a> {
             tiling: &launch.tiling,
             table: &call.plan.form(call.protocol).tables[rank],
             ticks: state.plus(TICKS).load(),
-            first_flag: state.plus(flags).load() + 1,
+            ll_slices: state.plus(LL_SLICES).load(),
+            seal: state.plus(HISTORY).load().wrapping_add(launch.signature),
             phase: Phase::Entering,
         }
     }
@@ -131,12 +130,16 @@ impl<'a> Block<'a> {
     fn greeting(&self, signals: Word, item: usize) -> (Word, u64) {
         let meetings = self.state.plus(MEETINGS).load();
         let copy = offset_of!(Signals, greetings) + meetings as usize % 2 * size_of::<[u64; 8]>();
-        (signals.plus(copy + 16 * item), meetings + 1)
+        (signals.plus(copy + 16 * item), flags_of(meetings + 1, 0))
     }
 
-    /// Ranks whose counters differ have disagreed about an earlier call.
-    fn signature(&self) -> u64 {
-        self.call.launch.signature.wrapping_add(self.ticks)
+    fn check_seal(&self, seal: u64, peer: usize, tick: u32) -> Result<(), Failure> {
+        if seal == self.seal {
+            return Ok(());
+        }
+        let failure = waiting(Failure::WRONG_CALL, peer, tick);
+        (self.call.mesh.health()).fail(self.call.launch.rank as usize, failure);
+        Err(failure)
     }
 
     fn enter(&mut self) -> Result<Phase, Failure> {
@@ -148,7 +151,7 @@ impl<'a> Block<'a> {
                 launch.input
             };
             for peer in &self.peers {
-                for (item, data) in [input, launch.output, launch.scalar, self.signature()]
+                for (item, data) in [input, launch.output, launch.scalar, self.seal]
                     .into_iter()
                     .enumerate()
                 {
@@ -170,7 +173,7 @@ impl<'a> Block<'a> {
 
     fn wipe_old_flags(&self) {
         let (slices, wiped) = (
-            self.first_flag - 1,
+            self.ll_slices,
             self.state.plus(offset_of!(BlockState, ll_wiped)),
         );
         if slices - wiped.load() < WIPE_INTERVAL {
@@ -179,8 +182,8 @@ impl<'a> Block<'a> {
         for peer in &self.peers {
             // SAFETY: this is the block's FIFO, and the loop stays inside it.
             let fifo = unsafe { Word::at(peer.places[place::OUTBOX as usize]) };
-            for at in (0..self.call.launch.fifo_bytes as usize).step_by(16) {
-                fifo.plus(at).store_flagged(0, slices);
+            for at in (0..self.call.launch.fifo_bytes as usize).step_by(8) {
+                fifo.plus(at).store(0);
             }
         }
         wiped.store(slices);
@@ -194,14 +197,10 @@ impl<'a> Block<'a> {
                 let (word, flag) = self.greeting(self.peers[index].hears, item);
                 word.load_flagged(flag)
             });
-            let [Some(input), Some(output), Some(scalar), Some(signature)] = heard else {
+            let [Some(input), Some(output), Some(scalar), Some(seal)] = heard else {
                 return Err(waiting(Failure::NO_ENTRY, index, 0));
             };
-            if signature != self.signature() {
-                let failure = waiting(Failure::WRONG_CALL, index, 0);
-                call.mesh.health().fail(rank, failure);
-                return Err(failure);
-            }
+            self.check_seal(seal, index, 0)?;
             vetoed |= input == VETO;
             if index != rank {
                 self.peers[index].places[..2].copy_from_slice(&[input, output]);
@@ -236,12 +235,7 @@ impl<'a> Block<'a> {
         let peers = self.peers.iter().zip(&self.table.neighbours);
         for (index, (peer, neighbour)) in peers.enumerate() {
             if neighbour.listens != 0 && (announces || is_last) {
-                let mailbox = peer.hears.plus(offset_of!(Signals, mailbox)).load();
-                // SAFETY: the mesh has put the address there, and the mailbox is this block's.
-                match unsafe { MailboxView::at(mailbox) } {
-                    Some(mailbox) => self.post_progress(mailbox, index, tick, progress),
-                    None => peer.tells.plus(PROGRESS).store(progress),
-                }
+                self.announce(index, tick, progress);
             }
             if neighbour.fills_to > 0 && is_last {
                 peer.hears.plus(OWED).store(progress);
@@ -251,15 +245,37 @@ impl<'a> Block<'a> {
             return Phase::Awaiting { tick };
         }
         self.state.plus(TICKS).store(progress);
+        (self.state.plus(HISTORY)).store(self.seal.wrapping_mul(HISTORY_FACTOR));
         if self.call.protocol == Protocol::Ll {
-            (self.state.plus(LL_SLICES)).store(self.first_flag - 1 + u64::from(self.tiling.slices));
+            (self.state.plus(LL_SLICES)).store(self.ll_slices + u64::from(self.tiling.slices));
         }
         Phase::Leaving
     }
 
-    /// Has the proxy send the cells that the tick before `next_tick` filled for `peer`, and then
-    /// `progress`. Simple announces every tick that fills a cell.
-    fn post_progress(&self, mailbox: MailboxView, peer: usize, next_tick: u32, progress: u64) {
+    /// Tells `peer` of our `progress`, and before that of the seal if its first cells are full.
+    fn announce(&self, peer: usize, next_tick: u32, progress: u64) {
+        let (Peer { hears, tells, .. }, neighbour) =
+            (self.peers[peer], &self.table.neighbours[peer]);
+        let seal_is_due = self.call.protocol == Protocol::Simple
+            && neighbour.fills_to > 0
+            && next_tick == neighbour.fills_from + 1;
+        let seal = seal_is_due.then_some((SEAL, self.seal));
+        let words = seal.into_iter().chain([(PROGRESS, progress)]);
+        let mailbox = hears.plus(offset_of!(Signals, mailbox)).load();
+        // SAFETY: the mesh has put the address there, and the mailbox is this block's.
+        let Some(mailbox) = (unsafe { MailboxView::at(mailbox) }) else {
+            return words.for_each(|(field, word)| tells.plus(field).store(word));
+        };
+        self.post_cells(mailbox, peer, next_tick);
+        let signals = self.index as usize * size_of::<Signals>();
+        for (field, word) in words {
+            mailbox.post_flag((signals + field) as u64, word, self.call.mesh.health());
+        }
+    }
+
+    /// Has the proxy send the cells that the tick before `next_tick` filled for `peer`. Simple
+    /// announces every tick that fills a cell.
+    fn post_cells(&self, mailbox: MailboxView, peer: usize, next_tick: u32) {
         let (launch, health) = (&self.call.launch, self.call.mesh.health());
         let fifo = launch.fifos + u64::from(self.index) * launch.fifo_bytes;
         let is_theirs = |sink: &&Operand| (sink.peer(), sink.place()) == (peer, place::OUTBOX);
@@ -271,8 +287,6 @@ impl<'a> Block<'a> {
                 }
             }
         }
-        let signals = self.index as usize * size_of::<Signals>();
-        mailbox.post_flag((signals + PROGRESS) as u64, progress, health);
     }
 
     fn await_all(
@@ -305,6 +319,12 @@ impl<'a> Block<'a> {
                 self.await_all(Failure::NO_DATA, tick, |peer| {
                     peer.needed_for_data(tick, slices)
                 })?;
+            }
+            for (peer, neighbour) in self.table.neighbours.iter().enumerate() {
+                let is_first = neighbour.awaits_to > 0 && neighbour.awaits_from == tick;
+                if is_first && self.call.protocol == Protocol::Simple {
+                    self.check_seal(self.peers[peer].hears.plus(SEAL).load(), peer, tick)?;
+                }
             }
             self.await_all(Failure::NO_ROOM, tick, |peer| {
                 peer.needed_for_room(tick, slices, frames)
@@ -378,7 +398,10 @@ impl<'a> Block<'a> {
             protocol: self.call.protocol,
             operator: self.call.operator,
             slice,
-            flag: self.first_flag + u64::from(slice),
+            flag: match self.call.protocol {
+                Protocol::Ll => flags_of(self.ll_slices + u64::from(slice), self.seal),
+                _ => (self.ticks + u64::from(slice)).wrapping_add(self.seal),
+            },
             position,
             length: length.min(tiling.slice_bytes.into()) as usize,
         }

@@ -103,12 +103,12 @@ impl Executor {
     ///
     /// `queues` must have been filled for this rank, with valid buffers.
     pub unsafe fn run_transfers(&mut self, queues: &Queues) {
-        let mesh = self.mesh.clone();
+        let (mesh, rank) = (self.mesh.clone(), self.rank);
         let queues = (queues.messages).chunk_by(|a, b| a.first_of_queue == b.first_of_queue);
         let streams = queues.map(|messages| Stream::new(messages, mesh.layout()));
         // SAFETY: the caller vouches for the buffers.
         self.take_turns(streams.collect(), [0; 3], |stream| unsafe {
-            stream.turn(mesh.health())
+            stream.turn(mesh.health(), rank)
         });
     }
 

@@ -1,7 +1,7 @@
 //! Grouped sends and receives on the CPU.
 //!
 //! One thread gains nothing from lanes, so all of a link's lane FIFOs form one ring of bytes, under
-//! the first lane's counters. A GPU uses the same ring on a network link.
+//! the first lane's counters. Each message follows its length there.
 
 use std::mem::offset_of;
 
@@ -12,12 +12,16 @@ use super::Turn;
 use super::wire::Word;
 use crate::group::Message;
 
+const HEAD_BYTES: u64 = size_of::<u64>() as u64;
+
 /// One queue of a group.
 pub(super) struct Stream<'a> {
     messages: &'a [Message],
     layout: &'a LinkLayout,
-    /// Bytes of the first message that have moved.
+    /// Bytes of the first message that have moved, with those of its length.
     done: u64,
+    /// That length, as sent.
+    head: u64,
 }
 
 impl<'a> Stream<'a> {
@@ -26,6 +30,7 @@ impl<'a> Stream<'a> {
             messages,
             layout,
             done: 0,
+            head: 0,
         }
     }
 
@@ -34,7 +39,7 @@ impl<'a> Stream<'a> {
     /// # Safety
     ///
     /// The messages' buffers and links must be valid.
-    pub(super) unsafe fn turn(&mut self, health: Health) -> Turn {
+    pub(super) unsafe fn turn(&mut self, health: Health, rank: usize) -> Turn {
         let Some(message) = self.messages.first() else {
             return Turn::Finished;
         };
@@ -65,18 +70,27 @@ impl<'a> Stream<'a> {
             ),
             false => (ours.plus(offset_of!(Lane, filled)).load(), Failure::NO_DATA),
         };
+        if sends {
+            self.head = message.bytes;
+        }
+        let (buffer, left) = match self.done.checked_sub(HEAD_BYTES) {
+            Some(done) => (message.address + done, message.bytes - done),
+            None => (
+                &raw mut self.head as u64 + self.done,
+                HEAD_BYTES - self.done,
+            ),
+        };
+        let (peer, step) = (message.peer, message.position);
         let bytes = limit
             .wrapping_sub(count)
             .min(ring_bytes - count % ring_bytes)
-            .min(message.bytes - self.done);
+            .min(left);
         if bytes == 0 {
-            let (peer, step) = (message.peer, message.position);
             return Turn::Waiting(Failure { cause, peer, step });
         }
 
         let offset = self.layout.lane_fifos + count % ring_bytes;
         let ring = link + offset;
-        let buffer = message.address + self.done;
         let (from, to) = if sends {
             (buffer, ring)
         } else {
@@ -99,7 +113,11 @@ impl<'a> Stream<'a> {
             theirs.plus(told).store(count + bytes);
         }
         self.done += bytes;
-        if self.done == message.bytes {
+        if self.done == HEAD_BYTES && self.head != message.bytes {
+            let cause = Failure::WRONG_LENGTH;
+            health.fail(rank, Failure { cause, peer, step });
+        }
+        if self.done == HEAD_BYTES + message.bytes {
             (self.messages, self.done) = (&self.messages[1..], 0);
         }
         Turn::Moved

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use oxccl_transports::access;
 
 use crate::Protocol;
+use crate::launch::COUNT_SHIFT;
 
 /// Data in an LL128 line. The flag follows it.
 const LINE_DATA: usize = 112;
@@ -37,16 +38,21 @@ impl Word {
         unsafe { access::word(self.0) }.store(value, Ordering::Release);
     }
 
-    pub(super) fn store_flagged(self, data: u64, flag: u64) {
-        self.store(data & 0xffff_ffff | flag << 32);
-        self.plus(8).store(data >> 32 | flag << 32);
+    pub(super) fn store_flagged(self, data: u64, flags: u64) {
+        self.store(data & 0xffff_ffff | flags << 32);
+        self.plus(8).store(data >> 32 | flags >> 32 << 32);
     }
 
-    pub(super) fn load_flagged(self, flag: u64) -> Option<u64> {
+    pub(super) fn load_flagged(self, flags: u64) -> Option<u64> {
         let (low, high) = (self.load(), self.plus(8).load());
-        let flag = flag & 0xffff_ffff;
-        (low >> 32 == flag && high >> 32 == flag).then_some(low & 0xffff_ffff | high << 32)
+        (low >> 32 | high >> 32 << 32 == flags).then_some(low & 0xffff_ffff | high << 32)
     }
+}
+
+/// The two flags of a word, as in `memory.cuh`.
+pub(super) fn flags_of(count: u64, seal: u64) -> u64 {
+    let flag = |bits: u64| u64::from((count << COUNT_SHIFT | bits % (1 << COUNT_SHIFT) | 1) as u32);
+    flag(seal << 1) | flag(seal >> (COUNT_SHIFT - 2)) << 32
 }
 
 fn word_of(bytes: &[u8]) -> u64 {

@@ -148,14 +148,15 @@ impl Images {
     /// The inbox's word at `offset`, if it is one of those that a peer writes.
     pub(super) fn flag(&self, offset: u64) -> Option<&AtomicU64> {
         let (layout, each) = (&self.layout, size_of::<Signals>() as u64);
-        let is_progress = offset / each < u64::from(layout.block_count)
-            && offset % each == offset_of!(Signals, progress) as u64;
+        let of_block = [offset_of!(Signals, progress), offset_of!(Signals, seal)];
+        let is_of_block = offset / each < u64::from(layout.block_count)
+            && of_block.contains(&((offset % each) as usize));
         let of_ring = [offset_of!(Lane, filled), offset_of!(Lane, emptied)];
         let is_of_ring = of_ring
             .map(|field| layout.lanes + field as u64)
             .contains(&offset);
         // SAFETY: these are aligned words of the inbox, which its reader polls atomically.
-        (is_progress || is_of_ring).then(|| unsafe { self.word(offset) })
+        (is_of_block || is_of_ring).then(|| unsafe { self.word(offset) })
     }
 
     /// The parts of a link whose bytes cross the network: the lanes' FIFOs, then the Simple ones.
