@@ -66,6 +66,12 @@ impl Backend {
         (!crate::processes::is_a_rank()).then(|| self.take_turn())?
     }
 
+    /// Runs `test` in a process of its own, which has no log yet and has loaded no kernel.
+    pub fn in_new_process(self, test: impl FnOnce()) {
+        let _turn = self.reserve_for_processes();
+        assert_eq!(crate::in_processes(1, 0, |_| test()), []);
+    }
+
     /// Non-blocking streams, of which the host has none.
     pub fn streams(self) -> &'static [Arc<CudaStream>] {
         match self {

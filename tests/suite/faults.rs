@@ -5,9 +5,7 @@ use std::{slice, thread};
 
 use oxccl::algorithms::Algorithm;
 use oxccl::{Collective, Communicator, Error, Protocol, Settings};
-use oxccl_tests::{
-    Backend, Case, Failures, Grouping, Message, Setup, Source, Team, Trial, in_processes,
-};
+use oxccl_tests::{Backend, Case, Failures, Grouping, Message, Setup, Source, Team, Trial};
 
 on_both_backends!(
     a_missing_rank_is_named_after_the_deadline,
@@ -142,8 +140,7 @@ fn a_rank_that_others_wait_for_through_a_ring_is_named(backend: Backend) {
 
 /// The log is the process's, so this has one of its own.
 fn a_long_wait_is_reported_and_then_ends_well(backend: Backend) {
-    let _turn = backend.reserve_for_processes();
-    let failed = in_processes(1, 0, |_| {
+    backend.in_new_process(|| {
         let log = tempfile::NamedTempFile::new().unwrap();
         let pairs = [
             ("NCCL_DEBUG", "WARN"),
@@ -185,5 +182,4 @@ fn a_long_wait_is_reported_and_then_ends_well(backend: Backend) {
         team.finish().unwrap();
         team.check(&trials).unwrap();
     });
-    assert_eq!(failed, []);
 }

@@ -103,6 +103,10 @@ fn capture(team: &mut Team, trials: &[Trial], addresses: &[u64]) -> Outcome<Vec<
 #[test]
 #[ignore = "needs a GPU"]
 fn graphs_captured_on_first_use_replay_between_direct_calls() {
+    Backend::Gpu.in_new_process(capture_and_replay);
+}
+
+fn capture_and_replay() {
     for_each_setup(|team, setup, cases| {
         let both = |round: u64| {
             let mut all = trials(setup, cases, 2 * round);

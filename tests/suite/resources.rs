@@ -115,9 +115,10 @@ fn a_thousand_joined_communicators_leave_nothing_behind() {
 mod gpu {
     use std::slice;
 
+    use oxccl::cudarc::driver::CudaContext;
     use oxccl::cudarc::driver::result::mem_get_info;
-    use oxccl::{Collective, Protocol};
-    use oxccl_tests::{Arena, Backend, Case, Setup, Source, Team};
+    use oxccl::{Collective, Data, Protocol, ReduceOp};
+    use oxccl_tests::{Arena, Backend, Case, Setup, Source, Team, base_settings};
 
     use super::*;
 
@@ -141,7 +142,7 @@ mod gpu {
 
     #[test]
     #[ignore = "needs a GPU"]
-    fn communicators_leave_no_gpu_memory_behind() {
+    fn a_thousand_communicators_leave_no_gpu_memory_behind() {
         let setup = Setup::new(2, Source::Any, Some(Protocol::Ll));
         let trial = Case::new(Collective::AllReduce, 100).trial(&setup, 1);
         let mut team = Team::new(Backend::Gpu, &setup);
@@ -153,7 +154,26 @@ mod gpu {
             mem_get_info().unwrap().0
         };
         // The driver's own pools may grow at first.
-        let (before, after) = (free_after(100), free_after(100));
+        let (before, after) = (free_after(100), free_after(900));
         assert!(after >= before, "{before} bytes were free, and {after} are");
+    }
+
+    /// The primary context ends with its last user, and comes back with the same handle.
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn a_new_context_gets_kernels_of_its_own() {
+        Backend::Gpu.in_new_process(|| {
+            for value in [1, 2] {
+                let context = CudaContext::new(0).unwrap();
+                let stream = context.new_stream().unwrap();
+                let mut ranks = Communicator::on_gpus(&[context], &base_settings()).unwrap();
+                let input = stream.clone_htod(&[value; 3]).unwrap();
+                let mut output = stream.alloc_zeros::<i32>(3).unwrap();
+                let data = Data::Apart(input.as_view(), output.as_view_mut());
+                ranks[0].all_reduce(data, ReduceOp::Sum, &stream).unwrap();
+                ranks[0].synchronize().unwrap();
+                assert_eq!(stream.clone_dtoh(&output).unwrap(), [value; 3]);
+            }
+        });
     }
 }

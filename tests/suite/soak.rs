@@ -90,6 +90,10 @@ fn every_call_of_a_long_mixed_run_is_right(backend: Backend) {
 /// Rank 1 is a call behind while rank 0 reaches one whose kernel is not loaded yet. The load waits
 /// for running kernels, which wait for rank 1. After the broadcast only rank 2's is left running.
 fn ranks_on_their_own_threads_need_not_prepare(backend: Backend) {
+    backend.in_new_process(|| load_while_a_rank_lags(backend));
+}
+
+fn load_while_a_rank_lags(backend: Backend) {
     let setup = Setup::new(3, Source::BuiltIn(Algorithm::Ring), None);
     let cases = [
         (Collective::Broadcast, 10),

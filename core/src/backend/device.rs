@@ -3,11 +3,10 @@
 //! Loading a module, and freeing anything, waits for all kernels of the context and blocks other
 //! threads' launches meanwhile. So both must look at every communicator there.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 
 use cudarc::driver::{CudaContext, result, sys};
-use oxccl_kernels::cuda::Module;
+use oxccl_kernels::cuda::Modules;
 use oxccl_transports::cuda::SetUp;
 
 use super::stream_order::StreamOrder;
@@ -19,8 +18,7 @@ static DEVICES: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
 pub(super) struct Device {
     /// Held while the rank launches.
     pub(super) order: Mutex<StreamOrder>,
-    /// The context's, by source. They stay for as long as any communicator there.
-    pub(super) modules: Arc<Mutex<HashMap<String, Arc<Module>>>>,
+    pub(super) modules: Arc<Modules>,
     pub(super) context: Arc<CudaContext>,
     /// Its architecture, such as 90.
     pub(super) sm: u32,
@@ -29,34 +27,31 @@ pub(super) struct Device {
 }
 
 impl Device {
-    pub(super) fn new(context: &Arc<CudaContext>, sm: u32, has_local_peers: bool) -> Arc<Self> {
-        let neighbours = Self::all_in(|other| other.cu_ctx() == context.cu_ctx());
-        let modules = neighbours.first().map(|other| other.modules.clone());
+    pub(super) fn new(
+        context: &Arc<CudaContext>,
+        sm: u32,
+        has_local_peers: bool,
+    ) -> Result<Arc<Self>, Error> {
         let device = Arc::new(Self {
             order: Mutex::default(),
-            modules: modules.unwrap_or_default(),
+            modules: Modules::of(context)?,
             context: context.clone(),
             sm,
             has_local_peers,
         });
         lock(&DEVICES).push(Arc::downgrade(&device));
-        device
-    }
-
-    fn all_in(is_wanted: impl Fn(&CudaContext) -> bool) -> Vec<Arc<Self>> {
-        let mut known = lock(&DEVICES);
-        known.retain(|device| device.strong_count() > 0);
-        let mut devices: Vec<_> = known.iter().filter_map(Weak::upgrade).collect();
-        drop(known);
-        devices.retain(|device| is_wanted(&device.context));
-        devices
+        Ok(device)
     }
 
     /// Those of all communicators in the contexts of `own`, which are among them.
     pub(super) fn around(own: &[Arc<Self>]) -> Vec<Arc<Self>> {
-        Self::all_in(|context| {
-            (own.iter()).any(|device| device.context.cu_ctx() == context.cu_ctx())
-        })
+        let mut known = lock(&DEVICES);
+        known.retain(|device| device.strong_count() > 0);
+        let mut devices: Vec<_> = known.iter().filter_map(Weak::upgrade).collect();
+        drop(known);
+        let handle = |device: &Arc<Self>| device.context.cu_ctx();
+        devices.retain(|other| own.iter().any(|device| handle(device) == handle(other)));
+        devices
     }
 
     /// Makes `stream` wait for the rank's latest call, and lets it launch while the result lives.

@@ -160,7 +160,8 @@ impl GpuRank {
         );
         let device =
             |(rank, context): (usize, _)| Device::new(context, cards[rank].sm, contexts.len() > 1);
-        let devices = ranks.clone().zip(contexts).map(device).collect();
+        let devices = ranks.clone().zip(contexts).map(device);
+        let devices = devices.collect::<Result<_, _>>()?;
         let library = Arc::new(Library::new(devices, world));
         let transfers = transfers_source(world.mesh.has_network());
         let start = |rank| {

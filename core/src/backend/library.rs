@@ -6,7 +6,7 @@ use std::ffi::CStr;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use oxccl_kernels::cuda::{Compiler, Kernel, Module, Tables};
+use oxccl_kernels::cuda::{Compiler, Kernel, Tables};
 use oxccl_transports::Mesh;
 
 use super::device::Device;
@@ -25,6 +25,8 @@ pub(crate) fn compiler(settings: &Settings) -> Compiler {
 
 /// For each rank in this process.
 type PerRank<T> = Vec<Arc<T>>;
+/// Each of those ranks' kernels from one source.
+type Loaded = Vec<Vec<Kernel>>;
 
 pub(super) struct Library {
     pub(super) devices: PerRank<Device>,
@@ -32,7 +34,7 @@ pub(super) struct Library {
     first_rank: usize,
     compiler: Compiler,
     /// By source, and empty until loaded.
-    modules: Mutex<HashMap<String, Arc<Mutex<PerRank<Module>>>>>,
+    modules: Mutex<HashMap<String, Arc<Mutex<Loaded>>>>,
     tables: Mutex<Vec<(Arc<Candidate>, PerRank<Tables>)>>,
     /// Kernels use it, so it may have to outlast its world.
     mesh: Arc<Mesh>,
@@ -97,15 +99,15 @@ impl Library {
         self.devices.iter().any(|own| Arc::ptr_eq(own, device))
     }
 
-    /// Each local rank's module of `source`. One that its context already has is not loaded again.
+    /// Loads `source` into each context that lacks it.
     fn load(
         &self,
         source: &str,
         names: &[&CStr],
         world: &World,
         rank: usize,
-    ) -> Result<PerRank<Module>, Error> {
-        let known = |device: &Arc<Device>| lock(&device.modules).get(source).cloned();
+    ) -> Result<Loaded, Error> {
+        let known = |device: &Arc<Device>| device.modules.get(source);
         if let Some(modules) = self.devices.iter().map(known).collect() {
             return Ok(modules);
         }
@@ -118,13 +120,12 @@ impl Library {
         let mut around = Device::around(&self.devices);
         around.retain(|device| device.has_local_peers || self.owns(device));
         let _quiet = self.await_quiet(&around, world, rank)?;
-        let load = |device: &Arc<Device>| {
-            if let Some(module) = known(device) {
-                return Ok(module);
+        let load = |device: &Arc<Device>| match known(device) {
+            Some(kernels) => Ok(kernels),
+            None => {
+                let code = (source, &cubins[&device.sm][..]);
+                Ok(device.modules.load(&device.context, code, names)?)
             }
-            let module = Arc::new(Module::load(&device.context, &cubins[&device.sm], names)?);
-            lock(&device.modules).insert(source.into(), module.clone());
-            Ok(module)
         };
         self.devices.iter().map(load).collect()
     }
@@ -148,7 +149,7 @@ impl Library {
             *modules = self.load(source, &names, world, rank)?;
         }
         Ok(std::array::from_fn(|index| {
-            modules[rank - self.first_rank].kernels()[index]
+            modules[rank - self.first_rank][index]
         }))
     }
 

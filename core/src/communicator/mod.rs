@@ -37,8 +37,9 @@ use crate::{Call, Choice, Error, PassedOver, Protocol, Settings, lock};
 ///
 /// Nothing is freed until all ranks in this process have been dropped. That waits for their calls,
 /// and their graphs must not be launched after it. If another communicator's call is running on the
-/// GPU, freeing is put off until the next one ends. A process that ends without dropping its rank
-/// counts as killed, which aborts the calls that other processes still run.
+/// GPU, freeing is put off until the next one ends. Kernels stay loaded for as long as their context.
+/// A process that ends without dropping its rank counts as killed, which aborts the calls that other
+/// processes still run.
 pub struct Communicator {
     rank: usize,
     /// Present until the rank is dropped.

@@ -10,6 +10,6 @@ mod search;
 
 pub use emit::{SCHEDULE_KERNEL, TRANSFER_KERNELS, schedule_source, transfers_source};
 pub use listing::listing;
-pub use module::{Kernel, Module};
+pub use module::{Kernel, Modules};
 pub use nvrtc::Compiler;
 pub use runner::{Runner, Tables};

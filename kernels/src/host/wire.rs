@@ -51,7 +51,8 @@ impl Word {
 
 /// The two flags of a word, as in `memory.cuh`.
 pub(super) fn flags_of(count: u64, seal: u64) -> u64 {
-    let flag = |bits: u64| u64::from((count << COUNT_SHIFT | bits % (1 << COUNT_SHIFT) | 1) as u32);
+    let count = u64::from((count as u32) << COUNT_SHIFT);
+    let flag = |bits: u64| count | (bits % (1 << COUNT_SHIFT)) | 1;
     flag(seal << 1) | flag(seal >> (COUNT_SHIFT - 2)) << 32
 }
 
