@@ -13,7 +13,7 @@ use crate::{DataType, Plan, Protocol};
 const CHUNK_ALIGNMENT: u64 = 16;
 /// Keeps offsets within a slice inside 31 bits, flags included.
 const MAX_SLICE_BYTES: u64 = 1 << 29;
-/// Keeps piece numbers inside 32 bits, and one call shorter than the life of an LL flag.
+/// Keeps piece numbers inside 32 bits.
 const MAX_PIECES: u64 = 1 << 30;
 
 /// A call's lengths in bytes.

@@ -16,7 +16,8 @@ const ROWS_PER_WARP: u32 = 8;
 pub(crate) const VETO: u64 = u64::MAX;
 /// The bits of a 32-bit flag that lie below its count.
 pub(crate) const COUNT_SHIFT: u32 = 12;
-/// Old flags are overwritten whenever half of all counts have been used.
+/// Old flags are wiped between calls, once half of all counts have been used. A longer call needs no
+/// wipe, as it rewrites each word that it reads at least every other time round the frames.
 pub(crate) const WIPE_INTERVAL: u64 = 1 << (32 - COUNT_SHIFT - 1);
 /// A call's seal times this is the history that the next one builds on, so their order counts.
 pub(crate) const HISTORY_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;

@@ -14,7 +14,7 @@ fn path(folder: &Path, key: &Hash) -> PathBuf {
     folder.join(format!("{key}.cubin"))
 }
 
-fn seal(key: &Hash, cubin: &[u8]) -> Hash {
+fn checksum(key: &Hash, cubin: &[u8]) -> Hash {
     blake3::keyed_hash(key.as_bytes(), cubin)
 }
 
@@ -34,8 +34,8 @@ pub(super) fn read(folder: &Path, key: &Hash) -> Option<Vec<u8>> {
     let mut entry = Vec::new();
     file.metadata().ok().filter(is_private)?;
     file.read_to_end(&mut entry).ok()?;
-    let (stored_seal, cubin) = entry.split_at_checked(blake3::OUT_LEN)?;
-    (seal(key, cubin) == *stored_seal).then(|| cubin.to_vec())
+    let (stored, cubin) = entry.split_at_checked(blake3::OUT_LEN)?;
+    (checksum(key, cubin) == *stored).then(|| cubin.to_vec())
 }
 
 /// A folder that cannot be written costs one warning.
@@ -55,7 +55,7 @@ fn write(folder: &Path, key: &Hash, cubin: &[u8]) -> io::Result<()> {
         .mode(0o700)
         .create(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(seal(key, cubin).as_bytes())?;
+    file.write_all(checksum(key, cubin).as_bytes())?;
     file.write_all(cubin)?;
     file.persist(path(folder, key))?;
     Ok(())

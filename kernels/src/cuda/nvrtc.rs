@@ -76,9 +76,7 @@ impl Compiler {
     /// Loads NVRTC once for the process, and returns its version.
     pub fn load(&self) -> Result<(i32, i32), Error> {
         static VERSION: Mutex<Option<(i32, i32)>> = Mutex::new(None);
-        let mut version = VERSION
-            .lock()
-            .unwrap_or_else(|poisoned| poisoned.into_inner());
+        let mut version = oxccl_transports::lock(&VERSION);
         if let Some(version) = *version {
             return Ok(version);
         }
