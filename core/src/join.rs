@@ -13,7 +13,7 @@ use crate::backend::host::HostRank;
 use crate::fabric::Fabric;
 use crate::together::{self, Occasion, Wish};
 use crate::world::World;
-use crate::{Communicator, Error, Settings, agreement};
+use crate::{Communicator, Error, Settings, agreement, logging};
 
 /// Lets the ranks of one new communicator find each other. Whoever holds it can join.
 ///
@@ -46,6 +46,7 @@ impl UniqueId {
     ///
     /// With [`Settings::rendezvous`] set, every process gets the same id, which rank 0 serves.
     pub fn new(settings: &Settings) -> Result<Self, Error> {
+        logging::init_early(&settings.log);
         Ok(Self(match &settings.rendezvous {
             Some(address) => Id::agreed(address, settings.job_secret)?,
             None => Id::serve(settings.interfaces.as_deref(), settings.timeout)?,
@@ -69,6 +70,7 @@ impl UniqueId {
             let text = format!("rank {rank} is not one of {ranks} ranks");
             return Err(Error::InvalidArgument(text));
         }
+        logging::init_early(&settings.log);
         let timeout = settings.timeout;
         Ok(Bootstrap::join(
             &self.0,

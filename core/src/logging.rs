@@ -30,6 +30,12 @@ pub(crate) fn init(settings: &LogSettings) -> io::Result<()> {
     Ok(())
 }
 
+/// As [`init`], ahead of a wait for other ranks, which may warn. A failure is left for [`init`] to
+/// report, once the others can hear of it.
+pub(crate) fn init_early(settings: &LogSettings) {
+    let _ = init(settings);
+}
+
 struct Logger(OnceLock<Sink>);
 
 impl Log for Logger {

@@ -4,10 +4,9 @@
 use std::collections::BTreeMap;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use cudarc::driver::CudaContext;
-use oxccl_transports::bootstrap::ABORT_PAUSE;
+use oxccl_transports::bootstrap::{ABORT_PAUSE, Deadline};
 
 use crate::{Communicator, Error, Settings, agreement, lock};
 
@@ -52,8 +51,9 @@ pub(crate) fn meet(
     all.into_iter().flatten().for_each(grant);
 
     let deserted = || Error::System("the thread that was making the ranks has failed".into());
-    let start = Instant::now();
-    while start.elapsed() < timeout && !is_aborted() {
+    let mut deadline = Deadline::after(timeout);
+    while deadline.left().is_some() && !is_aborted() {
+        deadline.remind([], "to ask for their new communicator");
         match outcome.recv_timeout(ABORT_PAUSE) {
             Ok(outcome) => return outcome,
             Err(RecvTimeoutError::Disconnected) => return Err(deserted()),

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill, raise};
-use nix::unistd::Pid;
+use nix::unistd::{ForkResult, Pid, fork, sleep};
 use oxccl::algorithms::Algorithm;
 use oxccl::{Collective, Communicator, Error};
 use oxccl_tests::{
@@ -43,13 +43,19 @@ fn relay(setup: &Setup, victim: usize) -> Trial {
     Trial::of_messages(setup.ranks, &messages, Grouping::Together, 1).with_receives_first()
 }
 
-/// Lets the victim go on, however the test ends.
-struct Waker(Pid);
+/// Sends a process a signal, however the test ends.
+pub struct Finally(pub Pid, pub Signal);
 
-impl Drop for Waker {
+impl Drop for Finally {
     fn drop(&mut self) {
-        let _ = kill(self.0, Signal::SIGCONT);
+        let _ = kill(self.0, self.1);
     }
+}
+
+/// Tells all ranks the process id that one of them gives.
+pub fn share_pid(rank: &mut Communicator, pid: Option<Pid>) -> Pid {
+    let bytes = pid.map_or(0, Pid::as_raw).to_le_bytes();
+    Pid::from_raw(i32::from_le_bytes(largest_of_all(rank, bytes).unwrap()))
 }
 
 fn join(place: &mut Place, backend: Backend, links: Links, timeout: Duration) -> Communicator {
@@ -96,16 +102,7 @@ fn play(backend: Backend, ranks: usize, fate: Fate, scenes: &[Scene]) {
         let (process, patient) = (place.rank, local_settings().timeout);
         let setup = Setup::new(ranks, Source::BuiltIn(Algorithm::Ring), None);
         let mut all = place.join(&local_settings()).unwrap();
-        let own = if process == VICTIM {
-            std::process::id()
-        } else {
-            0
-        };
-        let pid = Pid::from_raw(
-            largest_of_all(&mut all, own.to_le_bytes())
-                .map(u32::from_le_bytes)
-                .unwrap() as i32,
-        );
+        let pid = share_pid(&mut all, (process == VICTIM).then(Pid::this));
         // Any kernels are compiled here, where no deadline is near.
         let mut first = join(&mut place, backend, scenes[0].0, patient);
         run_own_part_on(backend, &mut first, vec![all_reduce(&setup, 0)]).unwrap();
@@ -138,7 +135,7 @@ fn play(backend: Backend, ranks: usize, fate: Fate, scenes: &[Scene]) {
             }
             return cast.iter().for_each(|(rank, ..)| drop(await_failure(rank)));
         }
-        let _waker = (fate == Fate::Stopped).then_some(Waker(pid));
+        let _waker = (fate == Fate::Stopped).then(|| Finally(pid, Signal::SIGCONT));
         thread::scope(|scope| {
             for (mut rank, victim, trial) in cast {
                 scope.spawn(move || {
@@ -243,4 +240,31 @@ fn failures_are_named_across_the_gaps_that_ranks_have_left() {
         }
     });
     assert!(matches!(failed[..], [(KILLED, _)]), "{failed:?}");
+}
+
+/// Such as a data loader, which has copies of the rank's descriptors.
+#[test]
+fn a_forked_child_does_not_hide_the_end_of_its_rank() {
+    let failed = in_processes(2, 1, |mut place| {
+        let mut rank = place.join(&local_settings()).unwrap();
+        // SAFETY: the child only sleeps and ends.
+        let child = (place.rank == VICTIM).then(|| unsafe {
+            match fork().unwrap() {
+                ForkResult::Parent { child } => child,
+                ForkResult::Child => {
+                    sleep(600);
+                    nix::libc::_exit(0)
+                }
+            }
+        });
+        let _child = Finally(share_pid(&mut rank, child), Signal::SIGKILL);
+        // After this the other has the child's id.
+        let _ = largest_of_all(&mut rank, [0]);
+        if place.rank == VICTIM {
+            raise(Signal::SIGKILL).unwrap();
+        }
+        let error = await_failure(&rank);
+        assert!(matches!(error, Error::Lost { rank: VICTIM, .. }), "{error}");
+    });
+    assert!(matches!(failed[..], [(VICTIM, _)]), "{failed:?}");
 }

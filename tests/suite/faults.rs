@@ -183,3 +183,21 @@ fn a_long_wait_is_reported_and_then_ends_well(backend: Backend) {
         team.check(&trials).unwrap();
     });
 }
+
+/// The bootstrap's own tests show the warnings, which would be lost if the log opened later.
+#[test]
+fn the_log_is_open_while_a_rank_waits_for_the_others_to_arrive() {
+    let failed = in_processes(1, 1, |mut place| {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let pairs = [
+            ("NCCL_DEBUG", "WARN"),
+            ("NCCL_DEBUG_FILE", log.path().to_str().unwrap()),
+            ("OXCCL_TIMEOUT", "0.1"),
+        ];
+        place.ranks = 2;
+        assert!(place.join(&Settings::from_pairs(pairs).unwrap()).is_err());
+        let text = std::fs::read_to_string(log.path()).unwrap();
+        assert!(text.starts_with("OXCCL version"), "{text}");
+    });
+    assert_eq!(failed, []);
+}

@@ -8,12 +8,14 @@ use std::{env, fs, thread};
 
 use fastrand::Rng;
 use nix::sys::signal::{Signal, raise};
+use nix::unistd::Pid;
 use oxccl::algorithms::Algorithm;
 use oxccl::{Allowed, Collective, Communicator, Error, Family, Settings, UniqueId};
 use oxccl_tests::{
     Case, Grouping, Message, Setup, Source, Trial, in_processes, local_settings, run_own_part,
 };
 
+use crate::blame::{Finally, share_pid};
 use crate::processes::{all_reduce, assert_says};
 
 /// Even ranks have `rxe0` and `rxe1`, and odd ranks `rxe2` and `rxe3`. The side channel is on loopback.
@@ -179,6 +181,33 @@ fn all_ranks_name_a_killed_one() {
         matches!(failed[..], [(1, end)] if end.signal() == Some(9)),
         "{failed:?}"
     );
+}
+
+#[test]
+#[ignore = "needs tests/softroce-vm"]
+fn all_ranks_name_a_stopped_one_and_go_on_without_it() {
+    const STOPPED: usize = 2;
+    let failed = in_processes(3, 3, |mut place| {
+        // No deadline is near while the processes start.
+        let mut all = place.join(&local_settings()).unwrap();
+        let pid = share_pid(&mut all, (place.rank == STOPPED).then(Pid::this));
+        let mut settings = on_two_hosts(place.rank);
+        settings.timeout = Duration::from_secs(5);
+        let mut rank = place.join(&settings).unwrap();
+        all_reduce(&mut rank, 1).unwrap();
+        all_reduce(&mut all, 1).unwrap();
+        if place.rank == STOPPED {
+            return raise(Signal::SIGSTOP).unwrap();
+        }
+        let _waker = Finally(pid, Signal::SIGCONT);
+        let words = "rank 2 is at fault: it does not answer";
+        assert_says(all_reduce(&mut rank, 2), words);
+        place.ranks = 2;
+        let mut rest = place.join(&on_two_hosts(place.rank)).unwrap();
+        assert_eq!(rest.link_kinds(), ["verbs"]);
+        all_reduce(&mut rest, 3).unwrap();
+    });
+    assert_eq!(failed, []);
 }
 
 /// Has rank 0 break the network once its link is open, and then send. Both ranks must say `words`.

@@ -5,7 +5,8 @@ use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use super::door::{Door, Greeting, knock};
+use super::door::{Arrivals, Door};
+use super::greeting::knock;
 use super::interrupt::aborted;
 use super::tree::Tree;
 use super::{ANSWER_TIME, Deadline, Interrupt, Seat, Secret};
@@ -17,13 +18,14 @@ const PROBE_PAUSE: Duration = Duration::from_millis(250);
 /// Where each of a rank's neighbours listens.
 pub(super) type Neighbours = BTreeMap<usize, SocketAddr>;
 
-/// The ranks that `rank` passes news to: its parent, then its children.
-pub fn tree_neighbours(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
-    let parent = rank.checked_sub(1).map(|previous| previous / 2);
-    (parent.into_iter()).chain(2 * rank + 1..ranks.min(2 * rank + 3))
+pub(super) fn parent(rank: usize) -> Option<usize> {
+    rank.checked_sub(1).map(|previous| previous / 2)
 }
 
-type Arrivals = Result<Vec<(TcpStream, Greeting)>, Error>;
+/// The ranks that `rank` passes news to: its parent, then its children.
+pub fn tree_neighbours(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
+    (parent(rank).into_iter()).chain(2 * rank + 1..ranks.min(2 * rank + 3))
+}
 
 /// Connects to our parent, and waits at `listener` for our children.
 pub(super) fn grow(
@@ -34,7 +36,7 @@ pub(super) fn grow(
     interrupt: &Interrupt,
 ) -> Result<Tree, Error> {
     let mut door = Door::new(listener, secret)?;
-    let call = |rank, address| knock(seat, rank, address, secret);
+    let call = |rank, address| knock(seat, (rank, address), secret, &[]);
     grow_by(seat, call, move || door.admit(), neighbours, interrupt)
 }
 
@@ -71,11 +73,12 @@ pub(super) fn grow_by(
 fn admit(
     mut arrivals: impl FnMut() -> Arrivals,
     mut missing: Neighbours,
-    deadline: Deadline,
+    mut deadline: Deadline,
     streams: &mut BTreeMap<usize, TcpStream>,
 ) -> Result<(), Error> {
     let (mut next_probe, mut closed) = (Deadline::after(PROBE_PAUSE), None);
     while !missing.is_empty() {
+        deadline.remind(missing.keys().copied(), "to connect");
         for (stream, greeting) in arrivals()? {
             if missing.remove(&greeting.seat.rank).is_some() {
                 streams.insert(greeting.seat.rank, stream);

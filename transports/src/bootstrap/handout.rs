@@ -5,8 +5,6 @@ use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::sync::mpsc::{self, Sender, TryRecvError};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
@@ -15,8 +13,9 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
 use super::door::{Door, same_user};
+use super::porter::Porter;
 use super::{Deadline, Seat, Secret};
-use crate::{Error, refused, spawn};
+use crate::{Error, refused};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
@@ -37,45 +36,25 @@ pub(super) fn nameless_file(bytes: u64) -> Result<File, Error> {
 }
 
 /// Anyone can list these names, so they must not give the ticket away.
-fn address(ticket: Secret) -> io::Result<SocketAddr> {
+pub(super) fn address(ticket: Secret) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("oxccl-{}", blake3::hash(&ticket.0)))
 }
 
-/// Gives a file to all who show the ticket, until it is dropped.
-pub(super) struct Handout(Option<(Sender<()>, JoinHandle<()>, Secret)>);
-
-impl Handout {
-    pub(super) fn open(ticket: Secret, file: File) -> Result<Self, Error> {
-        let listener = address(ticket).and_then(|address| UnixListener::bind_addr(&address));
-        let listener = listener.map_err(refused("listen for this host's other ranks"))?;
-        let mut door = Door::new(listener, ticket)?;
-        let (open, closed) = mpsc::channel();
-        let serve = move || {
-            while closed.try_recv() == Err(TryRecvError::Empty)
-                && let Ok(admitted) = door.admit()
-            {
-                for (stream, _) in admitted {
-                    let (data, files) = ([IoSlice::new(&[0])], [file.as_raw_fd()]);
-                    let (rights, flags) =
-                        ([ControlMessage::ScmRights(&files)], MsgFlags::MSG_NOSIGNAL);
-                    // A rank that does not get the file says so itself.
-                    let _ = sendmsg::<()>(stream.as_raw_fd(), &data, &rights, flags, None);
-                }
-            }
-        };
-        Ok(Self(Some((open, spawn("handout", serve)?, ticket))))
-    }
-}
-
-impl Drop for Handout {
-    fn drop(&mut self) {
-        if let Some((open, thread, ticket)) = self.0.take() {
-            drop(open);
-            // This cuts the door's pause short.
-            let _ = address(ticket).and_then(|address| UnixStream::connect_addr(&address));
-            let _ = thread.join();
-        }
-    }
+/// Gives `file` to all who show the ticket, until the result is dropped. `alarm` hears why it cannot.
+pub(super) fn open(
+    ticket: Secret,
+    file: File,
+    alarm: impl Fn(Error) + Send + 'static,
+) -> Result<Porter, Error> {
+    let listener = address(ticket).and_then(|address| UnixListener::bind_addr(&address));
+    let listener = listener.map_err(refused("listen for this host's other ranks"))?;
+    let give = move |stream: UnixStream, _| {
+        let (data, files) = ([IoSlice::new(&[0])], [file.as_raw_fd()]);
+        let (rights, flags) = ([ControlMessage::ScmRights(&files)], MsgFlags::MSG_NOSIGNAL);
+        // A rank that does not get the file says so itself.
+        let _ = sendmsg::<()>(stream.as_raw_fd(), &data, &rights, flags, None);
+    };
+    Porter::start("handout", Door::new(listener, ticket)?, give, alarm)
 }
 
 /// Gets the file of this host's first rank, which must be `bytes` long. If that is rank 0, it may be
@@ -89,7 +68,7 @@ pub(super) fn fetch(
     let action = format!(
         "get shared memory from rank {leader}, which must be running, with the same user and network namespace"
     );
-    let deadline = Deadline::after(patience);
+    let mut deadline = Deadline::after(patience);
     let stream = loop {
         match address(ticket).and_then(|address| UnixStream::connect_addr(&address)) {
             Ok(stream) => break stream,
@@ -97,8 +76,9 @@ pub(super) fn fetch(
             Err(_) if deadline.left().is_none() => {
                 return Err(deadline.missed([leader], "to arrive"));
             }
-            Err(_) => std::thread::sleep(RETRY_PAUSE),
+            Err(_) => deadline.remind([leader], "to arrive"),
         }
+        std::thread::sleep(RETRY_PAUSE);
     };
     let ask = || {
         let mut stream = same_user(stream)?;

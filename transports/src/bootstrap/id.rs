@@ -10,7 +10,7 @@ use super::{interface, listen, rendezvous};
 use crate::{Error, refused};
 
 /// The length of an [`Id`], which is that of NCCL's.
-pub const ID_BYTES: usize = 128;
+pub(super) const ID_BYTES: usize = 128;
 
 const MAGIC: &[u8; 8] = b"oxccl-id";
 
@@ -62,12 +62,12 @@ impl Id {
 
     pub(super) fn serve_at(ip: IpAddr, timeout: Duration) -> Result<Self, Error> {
         let (secret, (listener, address)) = (Secret::random()?, listen((ip, 0).into())?);
-        rendezvous::serve(listener, secret, timeout)?;
-        Ok(Self {
+        let id = Self {
             address,
             secret,
             is_agreed: false,
-        })
+        };
+        rendezvous::serve(listener, id, timeout).map(|()| id)
     }
 
     /// The id that every process derives from `NCCL_COMM_ID`.

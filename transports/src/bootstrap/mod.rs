@@ -4,13 +4,18 @@
 //! ranks then form a binary tree of TCP connections, and pass every message on to all their other
 //! neighbours. So a rank carries each message at most three times, and knows whose is missing.
 
+mod deadline;
 mod door;
+mod forks;
+mod fuzzing;
+mod greeting;
 mod grow;
 mod handout;
 mod id;
 mod interface;
 mod interrupt;
 mod port;
+mod porter;
 mod rendezvous;
 mod standby;
 #[cfg(test)]
@@ -20,17 +25,19 @@ mod wire;
 
 use std::fs::File;
 use std::io::Write;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::FileExt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::door::Greeting;
+pub use self::deadline::{ABORT_PAUSE, ANSWER_TIME, Deadline, LONG_WAIT};
+use self::door::listen;
+pub use self::fuzzing::read_as_from_a_peer;
 pub use self::grow::tree_neighbours;
-use self::handout::Handout;
-pub use self::id::{ID_BYTES, Id, Secret};
+use self::id::ID_BYTES;
+pub use self::id::{Id, Secret};
 pub use self::interrupt::Interrupt;
 pub(crate) use self::port::Port;
 pub use self::standby::Standby;
@@ -40,12 +47,6 @@ use crate::{Error, refused};
 
 /// The most ranks that a peer may claim there are.
 const MAX_RANKS: usize = 1 << 16;
-/// After a failure, a rank that has not answered for this long counts as stopped.
-pub const ANSWER_TIME: Duration = Duration::from_secs(1);
-/// A wait gets a warning each time that this has passed.
-pub const LONG_WAIT: Duration = Duration::from_secs(60);
-/// How often a wait looks for an abort.
-pub const ABORT_PAUSE: Duration = Duration::from_millis(50);
 
 /// A rank's place among all.
 #[derive(Clone, Copy, Debug)]
@@ -96,7 +97,8 @@ impl Bootstrap {
             let id = Id::serve_at(Ipv4Addr::LOCALHOST.into(), seat.timeout)?;
             let mut file = handout::nameless_file(ID_BYTES as u64)?;
             (file.write_all(&id.to_bytes())).map_err(refused("store the job's id"))?;
-            let _handout = Handout::open(ticket, file)?;
+            // If descriptors run out, the rendezvous says so.
+            let _handout = handout::open(ticket, file, drop)?;
             return Self::join(&id, seat);
         }
         let mut bytes = [0; ID_BYTES];
@@ -216,99 +218,22 @@ impl Bootstrap {
 
     /// The same file of `bytes` zeros for all ranks that name one `leader`, on whose host they are.
     pub(crate) fn share_memory(&self, leader: usize, bytes: u64) -> Result<File, Error> {
-        let mut own = None;
-        let ticket = Secret::random()?;
+        let (ticket, mut own) = (Secret::random()?, None);
         if self.rank() == leader {
             let file = handout::nameless_file(bytes)?;
             let copy = file.try_clone().map_err(refused("share memory"))?;
-            own = Some((file, Handout::open(ticket, copy)?));
+            own = Some((file, handout::open(ticket, copy, self.tree.alarm())?));
         }
         let ticket = self.gather("to set up shared memory", &ticket)?[leader];
         let (file, _handout) = match own {
             Some((file, handout)) => (file, Some(handout)),
-            None => (
-                handout::fetch((leader, ticket), self.seat, Duration::ZERO, bytes)?,
-                None,
-            ),
+            None => {
+                let fetched = handout::fetch((leader, ticket), self.seat, Duration::ZERO, bytes);
+                // The leader closes its handout at any rank's failure.
+                (fetched.map_err(|error| self.tree.cause_of(error))?, None)
+            }
         };
         self.gather("to fetch the shared memory", &())?;
         Ok(file)
-    }
-}
-
-/// For fuzzing: reads `bytes` as each kind of message that another process can send.
-#[doc(hidden)]
-pub fn read_as_from_a_peer(mut bytes: &[u8]) {
-    // The secret is one that a fuzzer finds, so that it gets to the fields.
-    Greeting::decode(bytes, Secret([0; 32]));
-    let _ = bytes.first_chunk().map(Id::from_bytes);
-    let _ = wire::receive::<rendezvous::Answer>(bytes);
-    while let Ok(message) = wire::receive::<tree::Message>(&mut bytes) {
-        let _ = wire::encode(&message);
-    }
-}
-
-/// A listener, and the address that it got.
-fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Error> {
-    let bound = TcpListener::bind(address).and_then(|listener| {
-        let address = listener.local_addr()?;
-        Ok((listener, address))
-    });
-    bound.map_err(refused(format!("listen at {address}")))
-}
-
-/// A deadline that no timeout is too long for.
-#[derive(Clone, Copy)]
-struct Deadline {
-    start: Instant,
-    timeout: Duration,
-}
-
-impl Deadline {
-    fn after(timeout: Duration) -> Self {
-        let start = Instant::now();
-        Self { start, timeout }
-    }
-
-    /// The time that is left, unless none is.
-    fn left(self) -> Option<Duration> {
-        (self.timeout.checked_sub(self.start.elapsed())).filter(|left| !left.is_zero())
-    }
-
-    /// Says that `missing` ranks have not done what was `awaited`.
-    fn missed(self, missing: impl IntoIterator<Item = usize>, awaited: &str) -> Error {
-        let (timeout, names) = (self.timeout, names(missing));
-        Error::Meeting(format!(
-            "waited {timeout:?} (OXCCL_TIMEOUT) for {names} {awaited}"
-        ))
-    }
-
-    /// Warns that they have not yet.
-    fn warn(self, missing: impl IntoIterator<Item = usize>, awaited: &str) {
-        let (seconds, names) = (self.start.elapsed().as_secs(), names(missing));
-        let timeout = self.timeout;
-        log::warn!(target: "oxccl::init", "has waited {seconds} s for {names} {awaited}, and gives up after {timeout:?} (OXCCL_TIMEOUT)");
-    }
-}
-
-fn names(ranks: impl IntoIterator<Item = usize>) -> String {
-    const NAMED: usize = 8;
-    let mut ranks = ranks.into_iter();
-    let named = ranks.by_ref().take(NAMED);
-    let mut names: Vec<_> = named.map(|rank| format!("rank {rank}")).collect();
-    if let more @ 1.. = ranks.count() {
-        names.push(format!("{more} more"));
-    }
-    names.join(", ")
-}
-
-impl Seat {
-    fn greeting(self, port: u16) -> Greeting {
-        let version = door::VERSION.into();
-        Greeting {
-            seat: self,
-            port,
-            version,
-        }
     }
 }

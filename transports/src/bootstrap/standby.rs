@@ -1,20 +1,19 @@
 //! Lets some of a bootstrap's ranks meet again, without the others and without its tree, and lets
 //! them mend that tree.
 
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::mpsc::{self, Sender, TryRecvError};
+use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::door::{Door, Greeting, knock_with};
-use super::tree::Mender;
+use super::door::Door;
+use super::greeting::{Greeting, knock};
+use super::porter::Porter;
 use super::{ANSWER_TIME, Bootstrap, Interrupt, Seat, Secret, grow, listen, tree_neighbours, wire};
-use crate::{Error, lock, refused, spawn};
+use crate::{Error, lock, refused};
 
-/// How often a shrink looks for its children, and a door that has failed is tried again.
+/// How often a shrink looks for its children.
 const PAUSE: Duration = Duration::from_millis(10);
 
 /// Why a rank calls. It follows the greeting.
@@ -41,7 +40,7 @@ impl Contacts {
         errand: &Errand,
     ) -> Result<TcpStream, Error> {
         let errand = wire::encode(errand).map_err(refused("encode a message"))?;
-        knock_with(seat, rank, self.addresses[rank], self.secret, &errand)
+        knock(seat, (rank, self.addresses[rank]), self.secret, &errand)
     }
 }
 
@@ -54,8 +53,7 @@ pub struct Standby {
     pub(super) contacts: Contacts,
     seat: Seat,
     lobby: Lobby,
-    /// Closing the channel ends the thread.
-    porter: Option<(Sender<()>, JoinHandle<()>)>,
+    _porter: Porter,
 }
 
 impl Standby {
@@ -67,25 +65,20 @@ impl Standby {
             secret: all[0].1,
             addresses: all.into_iter().map(|(address, _)| address).collect(),
         };
-        let (mut door, lobby) = (Door::new(listener, contacts.secret)?, Lobby::default());
-        let ((open, closed), waiting) = (mpsc::channel(), lobby.clone());
-        let mender: Mender = bootstrap.tree.mend_through(contacts.clone());
-        let serve = move || {
-            while closed.try_recv() == Err(TryRecvError::Empty) {
-                for (errand, stream, greeting) in callers(&mut door) {
-                    match errand {
-                        Errand::Mend => mender.adopt(greeting.seat.rank, stream),
-                        Errand::Shrink(members) => lock(&waiting).push((members, stream, greeting)),
-                    }
-                }
-            }
+        let (door, lobby) = (Door::new(listener, contacts.secret)?, Lobby::default());
+        let waiting = lobby.clone();
+        let mender = bootstrap.tree.mend_through(contacts.clone())?;
+        let serve = move |stream, greeting: Greeting| match errand_on(&stream) {
+            Some(Errand::Mend) => mender.adopt(greeting.seat.rank, stream),
+            Some(Errand::Shrink(members)) => lock(&waiting).push((members, stream, greeting)),
+            None => {}
         };
-        let porter = Some((open, spawn("standby", serve)?));
         Ok(Self {
             contacts,
             seat: bootstrap.seat,
             lobby,
-            porter,
+            // Descriptors that have run out may come back.
+            _porter: Porter::start("standby", door, serve, drop)?,
         })
     }
 
@@ -120,27 +113,8 @@ impl Standby {
     }
 }
 
-/// The ranks that come within a moment.
-fn callers(door: &mut Door<TcpListener>) -> Vec<(Errand, TcpStream, Greeting)> {
-    // Descriptors that have run out may come back.
-    let admitted = (door.admit_within(u8::MAX)).inspect_err(|_| std::thread::sleep(PAUSE));
-    let hear = |(stream, greeting): (TcpStream, Greeting)| {
-        stream.set_read_timeout(Some(ANSWER_TIME)).ok()?;
-        let errand = wire::receive(&stream).ok()?;
-        stream.set_read_timeout(None).ok()?;
-        Some((errand, stream, greeting))
-    };
-    admitted.into_iter().flatten().filter_map(hear).collect()
-}
-
-impl Drop for Standby {
-    fn drop(&mut self) {
-        if let Some((open, thread)) = self.porter.take() {
-            // This cuts the door's pause short. It comes first, while the port is still ours.
-            let caller =
-                TcpStream::connect_timeout(&self.contacts.addresses[self.seat.rank], PAUSE);
-            drop((open, caller));
-            let _ = thread.join();
-        }
-    }
+fn errand_on(stream: &TcpStream) -> Option<Errand> {
+    stream.set_read_timeout(Some(ANSWER_TIME)).ok()?;
+    let errand = wire::receive(stream).ok()?;
+    stream.set_read_timeout(None).ok().map(|()| errand)
 }

@@ -1,20 +1,23 @@
 //! Ranks as threads, over loopback.
 
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
+use std::sync::Mutex;
 use std::thread;
 
+use super::greeting::{Greeting, knock};
 use super::*;
+use crate::lock;
 
-const LONG: Duration = Duration::from_secs(60);
+pub(super) const LONG: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_secs(2);
 
-fn new_id() -> Id {
+pub(super) fn new_id() -> Id {
     let id = Id::serve(Some("lo"), LONG).unwrap();
     Id::from_bytes(&id.to_bytes()).unwrap()
 }
 
 /// Runs `work` on a thread for each `(rank, ranks)`.
-fn meet<T: Send>(
+pub(super) fn meet<T: Send>(
     seats: impl IntoIterator<Item = (usize, usize)>,
     timeout: Duration,
     work: impl Fn(Seat) -> T + Sync,
@@ -38,8 +41,22 @@ fn meet<T: Send>(
     })
 }
 
-fn all(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
+pub(super) fn all(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..ranks).map(move |rank| (rank, ranks))
+}
+
+fn seat(rank: usize, ranks: usize) -> Seat {
+    Seat {
+        rank,
+        ranks,
+        timeout: LONG,
+    }
+}
+
+/// An address at which nothing listens.
+fn agreed_id() -> Id {
+    let (_, address) = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    Id::agreed(&address.to_string(), Secret::from_token(b"ours")).unwrap()
 }
 
 #[track_caller]
@@ -66,8 +83,7 @@ fn every_rank_gathers_every_value() {
 
 #[test]
 fn an_agreed_address_serves_one_meeting_after_another() {
-    let (_, address) = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
-    let id = Id::agreed(&address.to_string(), Secret::from_token(b"ours")).unwrap();
+    let id = agreed_id();
     meet(all(3), LONG, |seat| {
         (0..3).for_each(|_| roll_call(&id, seat))
     });
@@ -76,11 +92,7 @@ fn an_agreed_address_serves_one_meeting_after_another() {
 #[test]
 fn strangers_neither_join_nor_keep_ranks_out() {
     let id = new_id();
-    let seat = Seat {
-        rank: 1,
-        ranks: 3,
-        timeout: LONG,
-    };
+    let seat = seat(1, 3);
     let wrong = Id {
         secret: Secret::from_token(b"a guess"),
         ..id
@@ -169,17 +181,12 @@ fn ranks_that_contradict_each_other_are_told_so() {
 }
 
 #[test]
-fn a_rank_that_hangs_up_at_the_rendezvous_is_named() {
+fn a_rank_that_hangs_up_at_the_rendezvous_is_named_to_latecomers_too() {
     let id = new_id();
-    let seat = |rank| Seat {
-        rank,
-        ranks: 3,
-        timeout: LONG,
-    };
     let greet = |rank| {
         let mut stream = TcpStream::connect(id.address).unwrap();
         stream
-            .write_all(&seat(rank).greeting(1).encode(id.secret))
+            .write_all(&seat(rank, 3).greeting(1).encode(id.secret))
             .unwrap();
         stream
     };
@@ -187,6 +194,7 @@ fn a_rank_that_hangs_up_at_the_rendezvous_is_named() {
     drop(greet(2));
     let answer: rendezvous::Answer = wire::receive(waiting).unwrap();
     assert!(answer.unwrap_err().contains("rank 2 is gone"));
+    assert_says(Bootstrap::join(&id, seat(1, 3)), "rank 2 is gone");
 }
 
 #[test]
@@ -229,13 +237,8 @@ fn lengths_and_ids_are_checked() {
 #[test]
 fn a_handout_serves_only_its_ticket_and_its_length() {
     let (ticket, other) = (Secret::random().unwrap(), Secret::random().unwrap());
-    let _handout = Handout::open(ticket, handout::nameless_file(64).unwrap()).unwrap();
-    let seat = Seat {
-        rank: 1,
-        ranks: 2,
-        timeout: LONG,
-    };
-    let fetch = |ticket, bytes| handout::fetch((0, ticket), seat, Duration::ZERO, bytes);
+    let _handout = handout::open(ticket, handout::nameless_file(64).unwrap(), drop).unwrap();
+    let fetch = |ticket, bytes| handout::fetch((0, ticket), seat(1, 2), Duration::ZERO, bytes);
     assert!(fetch(ticket, 64).unwrap().set_len(0).is_err());
     assert_says(fetch(ticket, 65), "another length");
     assert_says(fetch(other, 64), "from rank 0");
@@ -265,44 +268,50 @@ fn a_rank_of_another_version_is_named_by_all() {
     });
 }
 
-/// Inner node 1 of seven does `misdeed` after the rendezvous, and keeps what that returns.
+/// Inner node 1 of seven does `misdeed` after the rendezvous, and keeps what that returns. The others
+/// must say `words`, and may wait for their deadline only if it is [`SHORT`].
 fn after_the_rendezvous<T>(
-    words: &str,
+    (words, timeout): (&str, Duration),
     misdeed: impl Fn(TcpListener, &dyn Fn() -> TcpStream) -> T + Sync,
 ) {
     let (id, done) = (new_id(), std::sync::Barrier::new(7));
-    meet(all(7), SHORT, |seat| {
+    meet(all(7), timeout, |seat| {
         if seat.rank == 1 {
             let (listener, _, neighbours) = rendezvous::visit(&id, seat).unwrap();
             let _kept = misdeed(listener, &|| {
-                door::knock(seat, 0, neighbours[&0], id.secret).unwrap()
+                knock(seat, (0, neighbours[&0]), id.secret, &[]).unwrap()
             });
             done.wait();
         } else {
             let outcome = Bootstrap::join(&id, seat).and_then(|it| it.gather("to count", &()));
             done.wait();
-            assert_says(outcome, words);
+            let message = outcome.unwrap_err().to_string();
+            let is_prompt = timeout == SHORT || !message.contains("OXCCL_TIMEOUT");
+            assert!(message.contains(words) && is_prompt, "{message}");
         }
     });
 }
 
 #[test]
 fn a_rank_that_is_stopped_while_the_tree_grows_is_named_by_all() {
-    after_the_rendezvous("rank 1 ", |listener, _| listener);
-    after_the_rendezvous("rank 1 does not answer", |listener, knock| {
+    after_the_rendezvous(("rank 1 ", SHORT), |listener, _| listener);
+    after_the_rendezvous(("rank 1 does not answer", SHORT), |listener, knock| {
         (listener, knock())
     });
 }
 
 #[test]
 fn a_rank_that_ends_or_talks_nonsense_while_the_tree_grows_is_named_by_all() {
-    after_the_rendezvous("rank 1 ", |_, _| ());
-    after_the_rendezvous("rank 1 failed: it sent a message", |listener, knock| {
-        let children = [(); 2].map(|()| listener.accept().unwrap().0);
-        let neighbours: Vec<_> = children.into_iter().chain([knock()]).collect();
-        (neighbours.iter()).for_each(|stream| wire::send(stream, &"news").unwrap());
-        neighbours
-    });
+    after_the_rendezvous(("rank 1 ", LONG), |_, _| ());
+    after_the_rendezvous(
+        ("rank 1 failed: it sent a message", LONG),
+        |listener, knock| {
+            let children = [(); 2].map(|()| listener.accept().unwrap().0);
+            let neighbours: Vec<_> = children.into_iter().chain([knock()]).collect();
+            (neighbours.iter()).for_each(|stream| wire::send(stream, &"news").unwrap());
+            neighbours
+        },
+    );
 }
 
 #[test]
@@ -317,4 +326,138 @@ fn strangers_are_turned_away_ahead_of_a_shrink() {
         let shrunk = standby.reunite(&[0, 1], Interrupt::default()).unwrap();
         assert_eq!(shrunk.gather("to count", &seat.rank).unwrap(), [0, 1]);
     });
+}
+
+#[test]
+fn strangers_that_pile_up_before_a_listener_is_served_leave_room() {
+    let (_listener, address) = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    for _ in 0..300 {
+        TcpStream::connect_timeout(&address, SHORT).unwrap();
+    }
+}
+
+#[test]
+fn an_answer_that_names_other_neighbours_is_refused() {
+    let (listener, address) = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    let id = Id::agreed(&address.to_string(), Secret::from_token(b"")).unwrap();
+    thread::scope(|scope| {
+        let joining = scope.spawn(|| Bootstrap::join(&id, seat(1, 2)));
+        let (stream, _) = listener.accept().unwrap();
+        let answer: rendezvous::Answer = Ok([(0, address), (99, address)].into());
+        wire::send(&stream, &answer).unwrap();
+        assert_says(joining.join().unwrap(), "not this version of oxccl");
+    });
+}
+
+#[test]
+fn a_leader_is_not_blamed_for_closing_its_handout_at_another_ranks_failure() {
+    let id = new_id();
+    meet(all(3), LONG, |seat| {
+        let bootstrap = Bootstrap::join(&id, seat).unwrap();
+        if seat.rank == 1 {
+            return assert_says(bootstrap.share_memory(0, 64), "rank 2 failed: no luck");
+        }
+        let ticket = Secret::random().unwrap();
+        bootstrap.gather("to give a ticket", &ticket).unwrap();
+        match seat.rank {
+            2 => bootstrap.fail("no luck"),
+            _ => assert_says(bootstrap.gather("to fetch", &()), "no luck"),
+        }
+    });
+}
+
+/// What this process has logged.
+struct Warnings(Mutex<Vec<String>>);
+
+impl log::Log for Warnings {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        lock(&self.0).push(record.args().to_string());
+    }
+
+    fn flush(&self) {}
+}
+
+#[test]
+fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
+    static WARNINGS: Warnings = Warnings(Mutex::new(Vec::new()));
+    log::set_logger(&WARNINGS).unwrap();
+    log::set_max_level(log::LevelFilter::Warn);
+    // Other tests log too, so each scene has a timeout of its own.
+    let scene = |seconds: u64, late: usize, warnings: &[&str], start: Start| {
+        let is_reported = |words: &&str| {
+            let end = format!("gives up after {seconds}s (OXCCL_TIMEOUT)");
+            let is_it = |line: &String| line.contains(words) && line.ends_with(&end);
+            lock(&WARNINGS.0).iter().any(is_it)
+        };
+        meet(all(2), Duration::from_secs(seconds), |seat| {
+            let deadline = Deadline::after(seat.timeout);
+            let dawdle = || {
+                while seat.rank == late && !warnings.iter().all(is_reported) {
+                    assert!(deadline.left().is_some(), "no warning of {warnings:?}");
+                    thread::sleep(ABORT_PAUSE);
+                }
+            };
+            start(seat, &dawdle);
+        });
+    };
+    type Start<'a> = &'a (dyn Fn(Seat, &dyn Fn()) + Sync);
+    let [arriving, growing, gathering] = [(); 3].map(|()| new_id());
+    let (agreed, job) = (agreed_id(), Secret::random().unwrap().0);
+    let arrive = |id: Id| move |seat, dawdle: &dyn Fn()| (dawdle(), roll_call(&id, seat)).1;
+    let scenes: [(usize, &[&str], Start); 5] = [
+        (
+            1,
+            &["rank 1 to arrive", "the other ranks to reach"],
+            &arrive(arriving),
+        ),
+        (0, &["rank 0 to listen at"], &arrive(agreed)),
+        (0, &["rank 0 to arrive"], &|seat, dawdle| {
+            dawdle();
+            Bootstrap::join_job(&job, seat).unwrap();
+        }),
+        (1, &["rank 1 to connect"], &|seat, dawdle| {
+            let (listener, _, neighbours) = rendezvous::visit(&growing, seat).unwrap();
+            dawdle();
+            let interrupt = Interrupt::default();
+            grow::grow(seat, growing.secret, listener, neighbours, &interrupt).unwrap();
+        }),
+        (1, &["rank 1 to count"], &|seat, dawdle| {
+            let bootstrap = Bootstrap::join(&gathering, seat).unwrap();
+            dawdle();
+            bootstrap.gather("to count", &()).unwrap();
+        }),
+    ];
+    thread::scope(|scope| {
+        for (seconds, (late, warnings, start)) in (40..).zip(scenes) {
+            scope.spawn(move || scene(seconds, late, warnings, start));
+        }
+    });
+}
+
+mod namespaces {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_handout_serves_no_other_user_whatever_its_ticket() {
+        let ticket = Secret::random().unwrap();
+        let _handout = handout::open(ticket, handout::nameless_file(64).unwrap(), drop).unwrap();
+        let ask = move |user: u32| {
+            // SAFETY: unlike libc's function, the bare call changes the user of this thread alone.
+            let outcome = unsafe { nix::libc::syscall(nix::libc::SYS_setresuid, -1, user, -1) };
+            assert_eq!(outcome, 0);
+            let mut stream = UnixStream::connect_addr(&handout::address(ticket).unwrap()).unwrap();
+            let _ = stream.write_all(&seat(1, 2).greeting(0).encode(ticket));
+            stream.read_exact(&mut [0]).is_ok()
+        };
+        let is_served = [0, 65534].map(|user| thread::spawn(move || ask(user)).join().unwrap());
+        assert_eq!(is_served, [true, false]);
+    }
 }

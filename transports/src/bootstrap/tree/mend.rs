@@ -1,7 +1,10 @@
-//! Bridges the gaps that ranks leave in the tree, so that news still reaches all others.
+//! Bridges the gaps that ranks leave in the tree, so that every rank always has a neighbour that
+//! would notice its end.
 //!
-//! A rank whose parent has gone calls its nearest ancestor that is still there, or else the lowest
-//! rank that is. Each rank has one connection to a lower one, so they never form a ring.
+//! A rank whose parent is leaving calls its nearest ancestor that stays, or else the lowest rank
+//! that does, and then *releases* the old parent. A rank that leaves goes on watching its neighbours
+//! and passing news on. Once its children have released it, it releases its parent. A parent that
+//! stays answers in kind, and one that is leaving too hangs up when its own turn has come.
 
 use std::io::Write;
 use std::iter::successors;
@@ -9,20 +12,24 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Message, Neighbour, News, Node, State, Tree};
+use super::Tree;
+use super::news::{Message, News};
+use super::node::{Neighbour, Node, State};
+use crate::bootstrap::grow::parent;
 use crate::bootstrap::standby::{Contacts, Errand};
 use crate::bootstrap::{ANSWER_TIME, Deadline, Seat, wire};
-use crate::{lock, spawn};
+use crate::{Error, lock};
 
 /// Takes in the ranks that seek a new parent.
 pub(in crate::bootstrap) struct Mender(Arc<Node>);
 
 impl Tree {
-    /// From now on this rank seeks a new parent when it needs one.
-    pub(in crate::bootstrap) fn mend_through(&self, contacts: Contacts) -> Mender {
-        lock(&self.node.state).contacts = Some(contacts);
-        self.node.changed.notify_all();
-        Mender(self.node.clone())
+    /// From now on this rank seeks a new parent when it needs one. All ranks must call this.
+    pub(in crate::bootstrap) fn mend_through(&self, contacts: Contacts) -> Result<Mender, Error> {
+        let (node, mut state) = (self.node.clone(), lock(&self.node.state));
+        state.spawn(move || node.seek_parents(&contacts))?;
+        state.is_mended = true;
+        Ok(Mender(self.node.clone()))
     }
 }
 
@@ -32,66 +39,116 @@ impl Mender {
         let mut state = lock(&self.0.state);
         if (seat.rank + 1..seat.ranks).contains(&rank) && !state.is_leaving {
             // Without a thread the connection closes, and the caller tries the next rank.
-            let reader = spawn("bootstrap", move || node.bridge(rank, stream));
-            state.readers.extend(reader);
+            let _ = state.spawn(move || node.bridge(rank, stream));
         }
     }
 }
 
+impl State {
+    fn is_connected(&self, is_meant: impl Fn(usize) -> bool) -> bool {
+        self.neighbours.iter().any(|other| is_meant(other.rank))
+    }
+
+    /// Whether this rank is to have no more to do with `rank`.
+    fn is_done_with(&self, rank: usize) -> bool {
+        self.is_leaving || self.left.contains_key(&rank) || self.lost == Some(rank)
+    }
+}
+
 impl Node {
-    /// Reads one new parent after another, until none is left or this rank leaves.
-    pub(super) fn seek_parents(&self) {
-        let is_settled = |state: &State| state.contacts.is_some() || state.is_leaving;
-        let contacts = (self
-            .wait(Deadline::after(Duration::MAX), is_settled)
-            .contacts)
-            .clone();
-        let Some(contacts) = contacts else { return };
-        let parent = |rank: &usize| rank.checked_sub(1).map(|previous| previous / 2);
-        let ancestors: Vec<_> = successors(parent(&self.seat.rank), parent).collect();
-        let others = (0..self.seat.rank).filter(|rank| !ancestors.contains(rank));
+    /// Follows one parent after another, until none is left or this rank leaves.
+    fn seek_parents(self: &Arc<Self>, contacts: &Contacts) {
+        let own = self.seat.rank;
+        let ancestors: Vec<_> = successors(parent(own), |&rank| parent(rank)).collect();
+        let others = (0..own).filter(|rank| !ancestors.contains(rank));
+        for rank in ancestors.iter().copied().chain(others) {
+            if Some(rank) == parent(own) || self.call(contacts, rank) {
+                let is_over = |state: &State| {
+                    state.is_done_with(rank) || !state.is_connected(|other| other == rank)
+                };
+                drop(self.wait(Duration::MAX, is_over));
+            }
+        }
+        if !lock(&self.state).is_leaving {
+            self.release(|other| other < own);
+        }
+    }
+
+    /// Asks `rank` to be our parent. Returns whether it is.
+    fn call(self: &Arc<Self>, contacts: &Contacts, rank: usize) -> bool {
+        let own = self.seat.rank;
+        if lock(&self.state).is_done_with(rank) {
+            return false;
+        }
         let seat = Seat {
             timeout: ANSWER_TIME,
             ..self.seat
         };
-        for rank in ancestors.iter().copied().skip(1).chain(others) {
-            let state = lock(&self.state);
-            if state.is_leaving {
-                return;
-            }
-            let has_left = state.left.contains_key(&rank);
-            drop(state);
-            // One that refuses may have left while no news could reach us.
-            if !has_left && let Ok(stream) = contacts.call(seat, rank, &Errand::Mend) {
-                self.bridge(rank, stream);
-            }
+        if let Ok(stream) = contacts.call(seat, rank, &Errand::Mend) {
+            self.bridge(rank, stream);
         }
+        let has_answered = |state: &State| {
+            state.bridged.contains(&rank)
+                || state.is_done_with(rank)
+                || !state.is_connected(|other| other == rank)
+        };
+        let is_taken = (self.wait(Duration::MAX, has_answered).bridged).contains(&rank);
+        if is_taken {
+            self.release(|other| other < own && other != rank);
+        } else {
+            // It has left or ended. The news must reach us before we let go of the way it comes.
+            let has_heard = |state: &State| {
+                state.is_done_with(rank)
+                    || state.lost.is_some()
+                    || !state.is_connected(|other| other < own)
+            };
+            drop(self.wait(ANSWER_TIME, has_heard));
+        }
+        is_taken
     }
 
-    /// Tells a new neighbour what it may have missed, and reads it.
-    fn bridge(&self, rank: usize, stream: TcpStream) {
-        let (Ok(neighbour), Ok(here)) = (
-            Neighbour::new(self.seat, rank, stream, true),
-            wire::encode(&Message(self.seat.rank, News::Here)),
-        ) else {
+    /// Starts to read a new neighbour, and tells it what it may have missed.
+    fn bridge(self: &Arc<Self>, rank: usize, stream: TcpStream) {
+        let Ok(neighbour) = Neighbour::new(self.seat, rank, stream, true) else {
             return;
         };
-        let writing = lock(&neighbour.writing);
-        let mut state = lock(&self.state);
-        if state.is_leaving {
+        let _writing = lock(&neighbour.writing);
+        let (node, read, mut state) = (self.clone(), neighbour.clone(), lock(&self.state));
+        // The reader comes first: both ends write at once, and a long history may not fit the buffers.
+        if state.is_leaving || state.spawn(move || node.read(&read)).is_err() {
             return;
         }
         state.neighbours.push(neighbour.clone());
-        let opening = [here, state.history.concat()].concat();
+        let opening = [self.word(News::Here), state.history.concat()].concat();
         drop(state);
-        std::thread::scope(|scope| {
-            // Both ends write first, and a long history may not fit the buffers.
-            let reader = std::thread::Builder::new().spawn_scoped(scope, || self.read(&neighbour));
-            let _ = (&neighbour.stream).write_all(&opening);
-            drop(writing);
-            if reader.is_err() {
-                self.read(&neighbour);
-            }
-        });
+        let _ = (&*neighbour.stream).write_all(&opening);
+    }
+
+    /// News for one neighbour alone, which is too short to fail.
+    fn word(&self, news: News) -> Vec<u8> {
+        wire::encode(&Message(self.seat.rank, news)).unwrap_or_default()
+    }
+
+    pub(super) fn release(&self, is_meant: impl Fn(usize) -> bool) {
+        let neighbours = lock(&self.state).neighbours.clone();
+        for neighbour in neighbours.iter().filter(|other| is_meant(other.rank)) {
+            neighbour.write(&self.word(News::Release));
+        }
+    }
+
+    /// After our farewell, waits until the neighbours can do without us, or are of no more use.
+    pub(super) fn hand_over(&self) {
+        let (own, deadline) = (self.seat.rank, Deadline::after(ANSWER_TIME));
+        let await_release = |is_meant: &dyn Fn(usize) -> bool| {
+            let is_over = |state: &State| {
+                let is_broken = state.lost.is_some() || state.inquiry.is_some();
+                let needs_us = |other| is_meant(other) && !state.released.contains(&other);
+                is_broken || !state.is_mended || !state.is_connected(needs_us)
+            };
+            drop(self.wait(deadline.left().unwrap_or_default(), is_over));
+        };
+        await_release(&|other| other > own);
+        self.release(|other| other < own);
+        await_release(&|other| other < own);
     }
 }

@@ -1,0 +1,75 @@
+//! Keeps connections from forked children, such as data loaders.
+//!
+//! A connection ends with the last process that has it. So a child that outlives a killed rank
+//! would hide that rank's end.
+
+use std::cell::Cell;
+use std::net::TcpStream;
+use std::ops::Deref;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::{Mutex, MutexGuard, Once};
+
+use nix::libc;
+
+use crate::lock;
+
+static SOCKETS: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// The lock, while this thread forks.
+    static HELD: Cell<Option<MutexGuard<'static, Vec<RawFd>>>> = const { Cell::new(None) };
+}
+
+/// A connection in whose place a forked child has `/dev/null`.
+pub(super) struct Uninherited(TcpStream);
+
+impl Uninherited {
+    pub(super) fn new(stream: TcpStream) -> Self {
+        static HANDLERS: Once = Once::new();
+        HANDLERS.call_once(|| {
+            // SAFETY: the handlers do not unwind, and the child's only makes system calls.
+            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        });
+        lock(&SOCKETS).push(stream.as_raw_fd());
+        Self(stream)
+    }
+}
+
+impl Deref for Uninherited {
+    type Target = TcpStream;
+
+    fn deref(&self) -> &TcpStream {
+        &self.0
+    }
+}
+
+impl Drop for Uninherited {
+    fn drop(&mut self) {
+        lock(&SOCKETS).retain(|&socket| socket != self.0.as_raw_fd());
+    }
+}
+
+extern "C" fn before() {
+    let _ = HELD.try_with(|held| held.set(Some(lock(&SOCKETS))));
+}
+
+extern "C" fn in_parent() {
+    drop(HELD.try_with(Cell::take));
+}
+
+/// The numbers stay taken, since their owners may yet close them. Later children keep what the
+/// child puts there.
+extern "C" fn in_child() {
+    let Ok(Some(mut sockets)) = HELD.try_with(Cell::take) else {
+        return;
+    };
+    // SAFETY: every owner still has an open descriptor afterwards. If there is none to spare for
+    // the stand-in, the calls fail and change nothing.
+    unsafe {
+        let stand_in = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
+        for socket in sockets.drain(..) {
+            libc::dup3(stand_in, socket, libc::O_CLOEXEC);
+        }
+        libc::close(stand_in);
+    }
+}

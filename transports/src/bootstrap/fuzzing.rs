@@ -1,0 +1,39 @@
+//! The way in for `tests/fuzz`.
+
+use std::time::Duration;
+
+use super::greeting::Greeting;
+use super::rendezvous::Answer;
+use super::standby::Errand;
+use super::{Id, Seat, Secret, tree, wire};
+
+/// Reads `bytes` as each kind of message that another process can send, and acts on those of the
+/// tree. Returns false if they are nonsense as each.
+#[doc(hidden)]
+pub fn read_as_from_a_peer(bytes: &[u8]) -> bool {
+    let seat = Seat {
+        rank: 1,
+        ranks: 4,
+        timeout: Duration::ZERO,
+    };
+    // The secret is one that a fuzzer finds, so that it gets to the fields.
+    Greeting::decode(bytes, Secret([0; 32])).is_some()
+        | (bytes.first_chunk()).is_some_and(|id| Id::from_bytes(id).is_ok())
+        | wire::receive::<Answer>(bytes).is_ok()
+        | wire::receive::<Errand>(bytes).is_ok()
+        | tree::hear_as_from_a_parent(seat, bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fuzzers_seeds_are_messages_of_this_version() {
+        for seed in include_str!("../../../tests/fuzz/bootstrap.seeds").lines() {
+            let bytes = [&(seed.len() as u32).to_le_bytes(), seed.as_bytes()].concat();
+            assert!(read_as_from_a_peer(&bytes), "{seed}");
+        }
+        assert!(!read_as_from_a_peer(b"\x06\0\0\0\"news\""));
+    }
+}

@@ -1,0 +1,86 @@
+//! What a rank says first on every connection.
+
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use super::{MAX_RANKS, Seat, Secret};
+use crate::{Error, refused};
+
+const VERSION_BYTES: usize = 64;
+pub(super) const GREETING_BYTES: usize = 32 + 4 + 4 + 8 + 2 + VERSION_BYTES;
+/// The number changes with any message, and with the layout of any memory that ranks share.
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 3)");
+
+/// It follows the secret. Its form must never change, so that ranks of different versions can tell
+/// each other so.
+pub(super) struct Greeting {
+    pub(super) seat: Seat,
+    /// Where it listens for its children.
+    pub(super) port: u16,
+    pub(super) version: String,
+}
+
+impl Seat {
+    pub(super) fn greeting(self, port: u16) -> Greeting {
+        Greeting {
+            seat: self,
+            port,
+            version: VERSION.into(),
+        }
+    }
+}
+
+impl Greeting {
+    pub(super) fn encode(&self, secret: Secret) -> Vec<u8> {
+        let milliseconds = u64::try_from(self.seat.timeout.as_millis()).unwrap_or(u64::MAX);
+        let mut bytes = [
+            &secret.0[..],
+            &(self.seat.rank as u32).to_le_bytes(),
+            &(self.seat.ranks as u32).to_le_bytes(),
+            &milliseconds.to_le_bytes(),
+            &self.port.to_le_bytes(),
+            self.version.as_bytes(),
+        ]
+        .concat();
+        bytes.resize(GREETING_BYTES, 0);
+        bytes
+    }
+
+    pub(super) fn decode(bytes: &[u8], secret: Secret) -> Option<Self> {
+        let (offered, bytes) = bytes.split_first_chunk()?;
+        let (rank, bytes) = bytes.split_first_chunk()?;
+        let (ranks, bytes) = bytes.split_first_chunk()?;
+        let (milliseconds, bytes) = bytes.split_first_chunk()?;
+        let (port, bytes) = bytes.split_first_chunk()?;
+        let version = String::from_utf8_lossy(bytes.first_chunk::<VERSION_BYTES>()?);
+        let seat = Seat {
+            rank: u32::from_le_bytes(*rank) as usize,
+            ranks: u32::from_le_bytes(*ranks) as usize,
+            timeout: Duration::from_millis(u64::from_le_bytes(*milliseconds)),
+        };
+        let (port, version) = (
+            u16::from_le_bytes(*port),
+            version.trim_end_matches('\0').into(),
+        );
+        let is_sound = seat.rank < seat.ranks && seat.ranks <= MAX_RANKS;
+        (secret.matches(*offered) && is_sound).then_some(Self {
+            seat,
+            port,
+            version,
+        })
+    }
+}
+
+/// Connects to the door of `rank`, and greets it. `more` follows in the same write.
+pub(super) fn knock(
+    seat: Seat,
+    (rank, address): (usize, SocketAddr),
+    secret: Secret,
+    more: &[u8],
+) -> Result<TcpStream, Error> {
+    let opening = [&seat.greeting(0).encode(secret), more].concat();
+    let stream = TcpStream::connect_timeout(&address, seat.timeout)
+        .and_then(|mut stream| (stream.write_all(&opening)).map(|()| stream));
+    stream.map_err(refused(format!("reach rank {rank} at {address}")))
+}

@@ -1,0 +1,85 @@
+//! Ranks that end while others leave.
+
+use std::sync::Barrier;
+use std::thread;
+
+use super::*;
+use crate::bootstrap::tests::{LONG, all, meet, new_id};
+use crate::bootstrap::{Bootstrap, Secret, Standby, listen};
+
+impl Tree {
+    /// Ends the connections as the system does for a killed process.
+    pub(in crate::bootstrap) fn kill(&self) {
+        let mut state = lock(&self.node.state);
+        (state.is_leaving, state.has_hung_up) = (true, true);
+        for neighbour in &state.neighbours {
+            let _ = neighbour.stream.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+fn await_news(bootstrap: &Bootstrap, has_come: impl Fn(&State) -> bool) -> Option<usize> {
+    let state = bootstrap.tree.node.wait(LONG, &has_come);
+    assert!(has_come(&state), "rank {}", bootstrap.rank());
+    state.lost
+}
+
+#[test]
+fn a_rank_that_is_killed_before_it_has_a_new_parent_is_named() {
+    let id = new_id();
+    meet(all(4), LONG, |seat| {
+        let bootstrap = Bootstrap::join(&id, seat).unwrap();
+        if seat.rank == 3 {
+            // It takes part in the opening of the standbys, but never gets round to calling one.
+            let (_, address) = listen((bootstrap.ip, 0).into()).unwrap();
+            let contact = (address, Secret::random().unwrap());
+            bootstrap.gather("to start", &contact).unwrap();
+            await_news(&bootstrap, |state| state.left.contains_key(&1));
+            return bootstrap.tree.kill();
+        }
+        let _standby = Standby::open(&bootstrap).unwrap();
+        match seat.rank {
+            1 => bootstrap.leave(),
+            _ => assert_eq!(await_news(&bootstrap, |it| it.lost.is_some()), Some(3)),
+        }
+    });
+}
+
+/// Every other round has a victim. Those who stay must hear of it, of no other, and of all who left.
+#[test]
+fn a_loss_is_never_missed_or_imagined_however_ranks_leave() {
+    const RANKS: usize = 10;
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..40 {
+        let victim = (round % 2 == 1).then(|| random.usize(..RANKS));
+        let stays = [(); RANKS].map(|()| random.u8(..4) == 0);
+        let pauses = [(); RANKS].map(|()| Duration::from_micros(random.u64(..2000)));
+        let leavers = (0..RANKS).filter(|&rank| !stays[rank] && Some(rank) != victim);
+        let (id, start, end) = (new_id(), Barrier::new(RANKS), Barrier::new(RANKS));
+        let heard = meet(all(RANKS), LONG, |seat| {
+            let bootstrap = Bootstrap::join(&id, seat).unwrap();
+            let standby = Standby::open(&bootstrap).unwrap();
+            start.wait();
+            thread::sleep(pauses[seat.rank]);
+            let mut heard = None;
+            if victim == Some(seat.rank) {
+                bootstrap.tree.kill();
+                drop(standby);
+            } else if stays[seat.rank] {
+                let has_all = |state: &State| match victim {
+                    Some(_) => state.lost.is_some(),
+                    None => state.left.keys().copied().eq(leavers.clone()),
+                };
+                let state = bootstrap.tree.node.wait(LONG, has_all);
+                heard = Some((has_all(&state), state.lost));
+            } else {
+                bootstrap.leave();
+            }
+            end.wait();
+            heard
+        });
+        for heard in heard.into_iter().flatten() {
+            assert_eq!(heard, (true, victim), "round {round}: {stays:?} stay");
+        }
+    }
+}
