@@ -7,6 +7,7 @@
  *   NAME, DEVICES, MEMORIES, OFFLOAD   what it declares
  *   SYMBOL                             the name of its table
  *   FAIL_INIT                          init fails
+ *   FAIL_REGISTER                      regMr fails
  *   FAIL_AFTER=n                       a connection fails once it has moved n messages
  *   GARBLE                             the second word of every message is spoilt
  *   LINGER                             a peer hears nothing of a close, as over RDMA
@@ -189,6 +190,10 @@ static int accept_from(Listener *listener, Connection **connection, void **offlo
 static int register_memory(Connection *connection, char *start, int bytes, int kind, Registration **made) {
     REQUIRE((kind == HOST || kind == GPU) && (kind & (MEMORIES)));
     REQUIRE(bytes > 0 && bytes % 4096 == 0 && (uintptr_t)start % 4096 == 0);
+#ifdef FAIL_REGISTER
+    errno = ENOMEM;
+    return fail(SYSTEM_ERROR, "pin memory");
+#endif
     *made = malloc(sizeof **made);
     **made = (Registration){connection, start, bytes, kind};
     connection->registrations++;

@@ -148,3 +148,14 @@ fn a_link_that_fails_ends_the_call_in_words() {
     });
     assert_eq!(failed, []);
 }
+
+#[test]
+fn a_plugin_that_cannot_register_memory_names_the_limit() {
+    let plugin = build("unpinning", &["FAIL_REGISTER"]);
+    let settings = [0, 1].map(|host| insisting(host, &plugin));
+    let errors = in_pair(settings, |rank| {
+        all_reduce(&mut rank.unwrap(), 1).unwrap_err().to_string()
+    });
+    // The second to fail may only find that the first no longer listens.
+    assert!(errors.concat().contains("raise `ulimit -l`"), "{errors:?}");
+}

@@ -51,6 +51,60 @@ fn too_few_descriptors_name_the_limit_wherever_they_run_out() {
     assert_eq!(failed, []);
 }
 
+/// The first rank of a host also hands out its shared memory, and a proxy opens links at a call.
+#[test]
+fn too_few_descriptors_for_a_handout_or_a_late_link_name_the_limit() {
+    const MOST: u64 = 6;
+    let failed = in_processes(2, MOST as usize + 1, |mut place| {
+        let is_limited = place.rank == 0;
+        let limit = |spare| match is_limited {
+            true => limit_leaving(spare + 1) - 1,
+            false => getrlimit(Resource::RLIMIT_NOFILE).unwrap().0,
+        };
+        let mut settings = local_settings();
+        for spare in 2..MOST + 2 {
+            let join = || place.join(&settings).map(drop);
+            if let error @ Err(_) = limited(Resource::RLIMIT_NOFILE, limit(spare), join) {
+                assert_says(
+                    error,
+                    ["rank 0", "raise `ulimit -n`"][usize::from(is_limited)],
+                );
+            }
+        }
+        settings.host_id = Some(place.rank.to_string());
+        let mut rank = place.join(&settings).unwrap();
+        let outcome = match is_limited {
+            true => limited(Resource::RLIMIT_NOFILE, limit(0), || {
+                all_reduce(&mut rank, 1)
+            }),
+            false => Err(oxccl_tests::await_failure(&rank)),
+        };
+        assert_says(outcome, "raise `ulimit -n`");
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn a_program_that_locks_all_its_pages_is_told_of_that_limit() {
+    let failed = in_processes(1, 0, |_| {
+        // The limit does not bind root.
+        if geteuid().is_root() {
+            setuid(Uid::from_raw(65534)).unwrap();
+        }
+        let mut large = local_settings();
+        large.buffer_bytes = Some(1 << 30);
+        let limit = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap().1.min(8 << 20);
+        let outcome = limited(Resource::RLIMIT_MEMLOCK, limit, || {
+            // SAFETY: it only changes how later mappings are paged.
+            let status = unsafe { libc::mlockall(libc::MCL_FUTURE | libc::MCL_ONFAULT) };
+            assert_eq!(status, 0);
+            Communicator::on_host(2, &large)
+        });
+        assert_says(outcome, "raise `ulimit -l`");
+    });
+    assert_eq!(failed, []);
+}
+
 #[test]
 fn too_little_memory_or_too_few_threads_name_the_limit() {
     let failed = in_processes(1, 4, |mut place| {

@@ -19,20 +19,24 @@ impl<T> Attempt<T> for Result<T, DriverError> {
     fn to(self, action: &'static str) -> Result<T, Error> {
         self.map_err(|error| {
             let words = error.error_string().map(|words| words.to_string_lossy());
-            let advice = match (error.0, action.contains("host memory")) {
-                (sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY, false) => {
-                    "; free some GPU memory, or lower NCCL_BUFFSIZE or NCCL_MAX_CTAS"
-                }
-                (
-                    sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY
-                    | sys::CUresult::CUDA_ERROR_OPERATING_SYSTEM,
-                    true,
-                ) => "; raise `ulimit -l` or the memory limit, or lower NCCL_BUFFSIZE",
-                _ => "",
-            };
+            let advice = advice(error.0, action);
             let reason = format!("{} ({:?}){advice}", words.unwrap_or_default(), error.0);
             Error::Cuda { action, reason }
         })
+    }
+}
+
+/// Names the limit that has run out, if one has.
+fn advice(error: sys::CUresult, action: &str) -> &'static str {
+    match (error, action.contains("host memory")) {
+        (sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY, false) => {
+            "; free some GPU memory, or lower NCCL_BUFFSIZE or NCCL_MAX_CTAS"
+        }
+        (
+            sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY | sys::CUresult::CUDA_ERROR_OPERATING_SYSTEM,
+            true,
+        ) => "; raise `ulimit -l` or the memory limit, or lower NCCL_BUFFSIZE",
+        _ => "",
     }
 }
 
@@ -305,6 +309,21 @@ impl Drop for Registration {
         if let Ok(_set_up) = SetUp::enter(&self.context) {
             // SAFETY: the registration is ours, and its owner has waited for the kernels that use it.
             unsafe { sys::cuMemHostUnregister(self.start as *mut _) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sys::CUresult::{CUDA_ERROR_OPERATING_SYSTEM, CUDA_ERROR_OUT_OF_MEMORY};
+
+    use super::*;
+
+    #[test]
+    fn pinning_that_fails_names_locked_memory_and_gpu_memory_does_not() {
+        for error in [CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_OPERATING_SYSTEM] {
+            assert!(advice(error, "pin shared host memory").contains("`ulimit -l`"));
+            assert!(!advice(error, "allocate GPU memory").contains("ulimit"));
         }
     }
 }

@@ -1,9 +1,12 @@
 //! CPU memory for links, private to a process or shared among several.
 
+use std::ffi::c_void;
+use std::io;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::ptr::NonNull;
 
+use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
 use crate::bootstrap::Bootstrap;
@@ -20,13 +23,10 @@ pub(crate) struct HostMemory {
 
 impl HostMemory {
     pub(crate) fn zeroed(bytes: usize) -> Result<Self, Error> {
-        let length = NonZeroUsize::new(bytes).ok_or(Error::OutOfMemory(bytes))?;
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: a new anonymous mapping overlaps nothing.
-        let start = unsafe { mmap_anonymous(None, length, access, MapFlags::MAP_PRIVATE) }
-            .map_err(|_| Error::OutOfMemory(bytes))?;
-        let address = start.as_ptr() as u64;
-        Ok(Self { address, bytes })
+        Self::map(bytes, "host memory for links", |length, access| {
+            // SAFETY: a new anonymous mapping overlaps nothing.
+            unsafe { mmap_anonymous(None, length, access, MapFlags::MAP_PRIVATE) }
+        })
     }
 
     /// The same pages for all ranks that name one `leader`. They must be on its host, and ask for as
@@ -38,12 +38,27 @@ impl HostMemory {
         leader: usize,
         bytes: usize,
     ) -> Result<Self, Error> {
-        let length = NonZeroUsize::new(bytes).ok_or(Error::OutOfMemory(bytes))?;
         let file = bootstrap.share_memory(leader, bytes as u64)?;
+        Self::map(bytes, "shared memory", |length, access| {
+            // SAFETY: a new mapping overlaps nothing, and the file is sealed at this length.
+            unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, &file, 0) }
+        })
+    }
+
+    fn map(
+        bytes: usize,
+        what: &str,
+        map: impl FnOnce(NonZeroUsize, ProtFlags) -> nix::Result<NonNull<c_void>>,
+    ) -> Result<Self, Error> {
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: a new mapping overlaps nothing, and the file is sealed at this length.
-        let start = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, &file, 0) }
-            .map_err(refused(format!("map {bytes} bytes of shared memory")))?;
+        let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL);
+        let start = length.and_then(|length| map(length, access));
+        let start = start.map_err(|error| match error {
+            // The program has asked for all its pages to be locked.
+            Errno::EAGAIN => io::Error::other("locked memory has run out; raise `ulimit -l`"),
+            error => error.into(),
+        });
+        let start = start.map_err(refused(format!("map {bytes} bytes of {what}")))?;
         let address = start.as_ptr() as u64;
         Ok(Self { address, bytes })
     }
@@ -51,9 +66,9 @@ impl HostMemory {
     /// For private pages that a device will pin. After a fork, an old kernel would move our next
     /// write to a page that the device does not see, and a new one would copy them all.
     pub(crate) fn keep_from_children(&self) -> Result<(), Error> {
-        let start = NonNull::new(self.address as *mut _).ok_or(Error::OutOfMemory(self.bytes))?;
+        let start = NonNull::new(self.address as *mut _).ok_or(Errno::EINVAL);
         // SAFETY: the mapping is ours, and nothing changes for this process.
-        unsafe { madvise(start, self.bytes, MmapAdvise::MADV_DONTFORK) }
+        (start.and_then(|start| unsafe { madvise(start, self.bytes, MmapAdvise::MADV_DONTFORK) }))
             .map_err(refused("keep memory from forked processes"))
     }
 

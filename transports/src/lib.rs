@@ -78,11 +78,6 @@ pub enum Error {
     /// A rank's connection ended without a farewell.
     #[error("rank {0} is gone: its process ended without dropping its communicator")]
     Lost(usize),
-    /// The system refused host memory.
-    #[error(
-        "could not allocate {0} bytes of host memory for links; raise `ulimit -v` or the memory limit"
-    )]
-    OutOfMemory(usize),
 }
 
 /// Puts what was being tried into a system error. `action` completes "could not ...".

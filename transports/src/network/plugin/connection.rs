@@ -99,7 +99,7 @@ impl Queue {
         };
         let (start, mut registration) = (slots.for_plugin(0), null_mut());
         // SAFETY: the memory is this long, and is held until the connection has closed.
-        plugin.call("regMr", plugin.table.register, |register| unsafe {
+        let outcome = plugin.call("regMr", plugin.table.register, |register| unsafe {
             register(
                 object,
                 start,
@@ -107,6 +107,10 @@ impl Queue {
                 slots.kind(),
                 &mut registration,
             )
+        });
+        outcome.map_err(|why| match slots.kind() {
+            GPU_MEMORY => why,
+            _ => format!("{why}; if locked memory has run out, raise `ulimit -l`"),
         })?;
         Ok(Some(Self {
             connection,
