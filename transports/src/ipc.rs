@@ -14,7 +14,7 @@ use crate::cuda::{self, Attempt, DeviceMemory, SetUp};
 use crate::stamp::{self, STAMP_BYTES, stamp_of};
 use crate::{Error, Site, p2p};
 
-/// The driver exports whole blocks of this size, so ours must hold nothing else.
+/// The driver exports whole blocks of this size to processes and devices, so ours must hold nothing else.
 pub(crate) const EXPORTED_BLOCK: usize = 2 << 20;
 
 /// The links that ranks read, in order of writer, as one rank sees them.

@@ -42,7 +42,7 @@ impl LinkKind {
     }
 
     /// Whether a proxy carries its writes.
-    pub fn is_network(self) -> bool {
+    pub(crate) fn is_network(self) -> bool {
         !matches!(self, Self::P2p | Self::Host)
     }
 }

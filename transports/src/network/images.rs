@@ -15,12 +15,11 @@ use super::herald::Clerk;
 use crate::Error;
 use crate::cuda::DeviceMemory;
 use crate::host::{HostMemory, PAGE};
+use crate::ipc::EXPORTED_BLOCK;
 use crate::link::{Lane, LinkLayout, Mailbox, Route, Signals};
 
 /// Behind the blocks' mailboxes come one for grouped receives and one for grouped sends.
 const LANE_MAILBOXES: u64 = 2;
-/// The driver shares GPU memory with other devices in whole blocks of this size.
-const GPU_PAGE: u64 = 2 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Images {
@@ -39,7 +38,7 @@ impl Images {
     ) -> Result<Self, Error> {
         let fifos = layout.bytes - layout.simple_fifos;
         let on_gpu = |context| {
-            let bytes = (2 * fifos).next_multiple_of(GPU_PAGE) as usize;
+            let bytes = (2 * fifos as usize).next_multiple_of(EXPORTED_BLOCK);
             DeviceMemory::uninitialised(context, bytes).map(Arc::new)
         };
         let gpu = context.map(on_gpu).transpose()?;

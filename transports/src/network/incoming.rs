@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use super::courier::{Courier, ERRAND_BYTES, Errand, dispatch};
 use super::outgoing::Outgoing;
-use super::tcp::{Header, MAX_NOTICE_BYTES, Notice};
-use super::{Images, Parcel};
+use super::tcp::{MAX_NOTICE_BYTES, Notice};
+use super::{Header, Images, Parcel};
 use crate::lock;
 
 const HEADER_BYTES: usize = size_of::<Header>();
@@ -132,7 +132,9 @@ impl Reader {
         if self.awaited.is_empty() {
             return Ok(&mut []);
         }
-        let [inbox, _] = self.images.fifo(&self.awaited).ok_or_else(nonsense)?;
+        // A link with FIFOs in GPU memory gets no bytes this way.
+        let places = (self.images.fifo(&self.awaited)).filter(|_| self.images.gpu().is_none());
+        let [inbox, _] = places.ok_or_else(nonsense)?;
         // SAFETY: the inbox's reader waits for the flag that follows, and callers keep no two places.
         Ok(unsafe { &mut (&mut *inbox)[..most.min(inbox.len())] })
     }

@@ -33,6 +33,9 @@ pub use verbs::{Gid, GidKind, PortList, RdmaPort, VerbsSettings, rdma_ports};
 
 use crate::link::Note;
 
+/// The [words](Parcel::words) that precede a parcel's bytes on a wire, each little-endian.
+type Header = [[u8; 8]; 3];
+
 /// One write to a peer's inbox. Offsets count from the start of a link.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Parcel {

@@ -11,9 +11,8 @@ use std::sync::{Arc, Mutex};
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, sendmsg};
 
-use super::Images;
 use super::courier::{Courier, ERRAND_BYTES, Errand, dispatch};
-use super::tcp::Header;
+use super::{Header, Images};
 use crate::lock;
 
 /// The most frames in one write.

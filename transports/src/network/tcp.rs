@@ -15,8 +15,6 @@ use super::incoming::Incoming;
 use super::outgoing::{Outgoing, Queued};
 use super::{Images, Parcel};
 
-pub(super) type Header = [[u8; 8]; 3];
-
 pub(super) const MAX_NOTICE_BYTES: u64 = 64 << 10;
 
 /// What two proxies tell each other, besides parcels.

@@ -31,7 +31,7 @@ impl PciPlace {
     }
 
     /// The place of a CUDA device, unless sysfs hides it.
-    pub fn of_gpu(device: sys::CUdevice) -> Option<Self> {
+    pub(crate) fn of_gpu(device: sys::CUdevice) -> Option<Self> {
         Self::of_address(Path::new("/sys"), &gpu_address(device)?)
     }
 

@@ -11,7 +11,7 @@ use super::abi::MOST_REQUESTS;
 use super::connection::{Handle, Listener, Receiver, Sender};
 use super::library::Plugin;
 use super::slots::Slots;
-use crate::network::{Images, Link, Parcel};
+use crate::network::{Header, Images, Link, Parcel};
 
 /// Plugins give up on a receive that has waited long, so an idle link sends empty messages.
 const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -140,8 +140,6 @@ impl Link for PluginLink {
         Ok(fillers == MOST_REQUESTS && sender.is_idle())
     }
 }
-
-type Header = [[u8; 8]; 3];
 
 /// Moves parcels from `queue` to `slot` while they fit, and gives the message's length.
 fn pack(queue: &mut VecDeque<Parcel>, images: &Images, slot: &mut [u8]) -> Option<usize> {

@@ -11,10 +11,8 @@ use super::device::{Device, Domain, Region};
 use super::endpoint::Endpoint;
 use crate::Error;
 use crate::cuda::{Attempt, DeviceMemory, SetUp};
+use crate::ipc::EXPORTED_BLOCK;
 use crate::topology::Level;
-
-/// The driver exports nothing smaller in whole pages.
-const TRIAL_BYTES: usize = 2 << 20;
 
 /// A dma-buf of one allocation. Its registrations keep it alive.
 pub(super) fn export(context: &CudaContext, memory: &Range<u64>) -> Result<OwnedFd, Error> {
@@ -34,11 +32,12 @@ pub(super) fn try_registering(
     context: &Arc<CudaContext>,
     device: &Arc<Device>,
 ) -> Result<(), String> {
-    let memory = DeviceMemory::uninitialised(context, TRIAL_BYTES).map_err(|it| it.to_string())?;
+    let memory =
+        DeviceMemory::uninitialised(context, EXPORTED_BLOCK).map_err(|it| it.to_string())?;
     let start = memory.address();
     let file =
-        export(context, &(start..start + TRIAL_BYTES as u64)).map_err(|it| it.to_string())?;
-    let bytes = std::ptr::slice_from_raw_parts_mut(start as *mut u8, TRIAL_BYTES);
+        export(context, &(start..start + EXPORTED_BLOCK as u64)).map_err(|it| it.to_string())?;
+    let bytes = std::ptr::slice_from_raw_parts_mut(start as *mut u8, EXPORTED_BLOCK);
     let (domain, access) = (Domain::new(device)?, Access::IBV_ACCESS_REMOTE_WRITE);
     // SAFETY: the region goes before the memory, and no queue pair can reach it.
     unsafe { Region::new(&domain, bytes, Some((file.as_fd(), start)), access) }.map(drop)

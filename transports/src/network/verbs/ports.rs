@@ -46,11 +46,11 @@ pub struct RdmaPort {
     /// Whether it is a RoCE port, and not an InfiniBand one.
     pub is_ethernet: bool,
     /// Its address within an InfiniBand subnet.
-    pub lid: u16,
+    pub(super) lid: u16,
     /// The most bytes of data in a packet.
     pub mtu: u32,
     /// Its rate in Mb/s, unless sysfs hides it.
-    pub megabits: Option<u32>,
+    pub(super) megabits: Option<u32>,
     /// The entries of its GID table that are set and can be read.
     pub gids: Vec<Gid>,
     /// The device in sysfs, below the PCI devices that lead to it.
