@@ -36,6 +36,7 @@ fn in_threads(setup: &Setup, part: impl Fn(Communicator) + Sync) {
     let run = |rank: usize| {
         let (mut settings, place) = (setup.settings(), on_host(rank.div_ceil(2)));
         (settings.host_id, settings.timeout) = (place.host_id, place.timeout);
+        (settings.interfaces, settings.verbs) = (place.interfaces, place.verbs);
         settings.socket_threads = place.socket_threads;
         part(Communicator::join_host(&id, rank, setup.ranks, &settings).unwrap());
     };
