@@ -5,7 +5,9 @@ use std::{slice, thread};
 
 use oxccl::algorithms::Algorithm;
 use oxccl::{Collective, Communicator, Error, Protocol, Settings};
-use oxccl_tests::{Backend, Case, Failures, Grouping, Message, Setup, Source, Team, Trial};
+use oxccl_tests::{
+    Backend, Case, Failures, Grouping, Message, Setup, Source, Team, Trial, in_processes,
+};
 
 on_both_backends!(
     a_missing_rank_is_named_after_the_deadline,

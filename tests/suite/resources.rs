@@ -3,6 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::{fs, thread};
 
+use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{Uid, geteuid, setuid};
 use oxccl::{Communicator, UniqueId};
