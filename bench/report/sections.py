@@ -127,6 +127,23 @@ def types(runs: Runs) -> str:
     return relative_times("Type", YARDSTICK, "out_of_place", reports)
 
 
+def tuned(runs: Runs) -> str:
+    sizes, rows = YARDSTICK[:-1], []
+    for name in ["all_reduce", "all_gather", "broadcast", "reduce"]:
+        arguments, folder = [name, "-g", "8", *size_list(sizes)], runs.results / f"tuned-{name}"
+        method = ["-n", "20", "-G", "5", "--max-batch-bytes", "1600M", "--same-buffers"]
+        runs.run(f"tune-{name}", ["tune", *arguments, *method, "--placement", "out", "--folder", str(folder)])
+        default = runs.bench(f"untuned-{name}", arguments)
+        followed = runs.bench(f"tuned-{name}", arguments, variables={"MSCCL_CONFIG": str(folder / "config.xml")})
+        cells = []
+        for before, after in zip(default["results"], followed["results"]):
+            old, new = (row["out_of_place"]["time"] for row in [before, after])
+            cell = f"{microseconds(new)} ({ratio(old / new)})"
+            cells.append(f"**{cell}**" if after["algorithm"].endswith(".xml") else cell)
+        rows.append([name, *cells])
+    return table(["Collective", *map(size_name, sizes)], rows)
+
+
 def same_path(runs: Runs, corpus: Path) -> str:
     arguments, file = ["all_reduce", "-g", "8", *size_list(YARDSTICK)], "baseline/allreduce_allpairs_8r_ll.xml"
     with_file = [*arguments, "--schedule", str(corpus / file)]
@@ -202,5 +219,6 @@ PLAIN: dict[str, Callable[[Runs], str]] = {
     "floor": floor,
     "like-for-like": like_for_like,
     "types": types,
+    "tuned": tuned,
     "costs": costs,
 }
