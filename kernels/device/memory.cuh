@@ -137,7 +137,9 @@ class Patience {
     return true;
   }
 
+  // What goes wrong after an abort is no cause of it.
   OX_INLINE void fail(u32 cause, u32 peer, u32 step) const {
+    if (load64(watch.abort) != 0) return;
     store64(watch.report + kReportFailure, encode(cause, peer, step));
     release64(watch.abort, 1);
   }

@@ -181,9 +181,11 @@ template <class Kernel> class Block {
     await_previous_kernel();
     status = load128(state + kStateTicks);
     counts = load128(state + (Kernel::kDirect ? kStateMeetings : kStateLlSlices));
-    const bool has_failed = Kernel::kDirect && load64(state + kStateFailed) != 0;
+    // A block that gave up has left its counters behind, and only flags in the data are safe with those.
+    const bool has_failed = !Wire::kFlagged && load64(state + kStateFailed) != 0;
     if (launch.admits_early) admit_next_kernel();
-    if constexpr (Kernel::kDirect) return has_failed ? kFailed : meet(counts.low, counts.high);
+    if (has_failed) return kFailed;
+    if constexpr (Kernel::kDirect) return meet(counts.low, counts.high);
     return kDone;
   }
 

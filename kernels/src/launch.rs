@@ -148,6 +148,8 @@ pub struct Prepared {
     /// Whether each of the two tilings orders its ticks in place.
     ordered_in_place: [bool; 2],
     is_direct_in_place: bool,
+    /// Where the cut puts the data. Calls with equal terms can differ in that, once buffers are mapped.
+    arrangement: u64,
 }
 
 impl Prepared {
@@ -166,8 +168,11 @@ impl Prepared {
         let steps = plan.form(cut.protocol).tables[rank].steps.len() as u32;
         let jobs = steps.saturating_mul(1 << tilings[0].most_spread);
         let warps = jobs.min(MAX_THREADS / WARP).next_power_of_two();
+        let arrangement =
+            u64::from(cut.slice_bytes) << 32 | u64::from(cut.blocks) << 8 | cut.protocol as u64;
         Self {
             launch: Launch {
+                signature: arrangement,
                 share_bytes: extent.share,
                 run_bytes: extent.run,
                 period_bytes: extent.period,
@@ -193,6 +198,7 @@ impl Prepared {
             shared_bytes: plan.shared_memory().0,
             ordered_in_place: [cut, fallback].map(|cut| plan.form(cut.protocol).orders_ticks(true)),
             is_direct_in_place: plan.is_direct_in_place(),
+            arrangement,
         }
     }
 
@@ -204,7 +210,7 @@ impl Prepared {
     /// Says which call this is. It uses only the data of calls with the same terms, and a wait that
     /// is long or fails names it.
     pub fn label(&mut self, entry: &Entry) {
-        self.launch.signature = entry.terms.signature();
+        self.launch.signature = entry.terms.mixed_into(self.arrangement);
         self.launch.watch.call = [entry.number, entry.terms.size, entry.terms.kind.into()];
     }
 

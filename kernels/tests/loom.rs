@@ -11,7 +11,7 @@ use oxccl_kernels::{
 };
 use oxccl_transports::access::{explore, yield_now};
 use oxccl_transports::link::{LANE_BYTES, LinkLayout, MAILBOX_NOTES, Mailbox};
-use oxccl_transports::{Entry, MailboxView, Mesh};
+use oxccl_transports::{MailboxView, Mesh};
 
 const NEVER: Duration = Duration::MAX;
 
@@ -46,8 +46,7 @@ fn check(collective: Collective, protocol: Protocol, calls: usize, (count, slice
         let cut = (plan.cut(&extent, protocol, mesh.layout(), 1, slices)).unwrap();
         assert_eq!(cut.slices, slices, "{cut:?}");
         let prepare = |rank| Prepared::new(&plan, &extent, (&cut, &cut), &mesh, rank, NEVER);
-        let mut prepared = [0, 1].map(prepare);
-        (prepared.iter_mut()).for_each(|each| each.label(&Entry::default()));
+        let prepared = [0, 1].map(prepare);
         let inputs = [[1, 2], [10, 20]].map(|rank| rank.map(|value: u8| vec![value; count]));
         let mut outputs = [[0; 2]; 2].map(|rank| rank.map(|value: u8| vec![value; count]));
         let from = (inputs.each_ref()).map(|rank| rank.each_ref().map(|it| it.as_ptr() as u64));

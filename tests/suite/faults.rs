@@ -12,6 +12,7 @@ use oxccl_tests::{
 on_both_backends!(
     a_missing_rank_is_named_after_the_deadline,
     an_abort_ends_a_waiting_call,
+    calls_queued_behind_a_failed_one_do_not_change_its_error,
     a_rank_that_others_wait_for_through_a_ring_is_named,
     a_long_wait_is_reported_and_then_ends_well,
 );
@@ -121,6 +122,32 @@ fn an_abort_ends_a_waiting_call(backend: Backend) {
         failures.note(team.run(&[trial]));
     }
     failures.finish();
+}
+
+fn calls_queued_behind_a_failed_one_do_not_change_its_error(backend: Backend) {
+    let cases = [1, 2, 3].map(|count| Case::new(Collective::AllReduce, count));
+    let setup = |protocol| Setup {
+        timeout: Some(Duration::from_millis(250)),
+        ..Setup::new(3, Source::BuiltIn(Algorithm::OneShot), Some(protocol))
+    };
+    let rows = Protocol::ALL.map(|protocol| (setup(protocol), cases.to_vec()));
+    backend.compile_ahead(&rows);
+    for (setup, _) in rows {
+        let trials = cases.map(|case| case.trial(&setup, 1));
+        let mut team = Team::new(backend, &setup);
+        // On a busy machine the first call can fail before the last is made.
+        let _ = team.start(&trials, &PRESENT);
+        let names_it = |error: &Error| {
+            matches!(
+                error,
+                Error::Timeout {
+                    culprit: MISSING,
+                    ..
+                }
+            )
+        };
+        check_failed(&mut team, &trials[0], names_it).unwrap();
+    }
 }
 
 fn a_rank_that_others_wait_for_through_a_ring_is_named(backend: Backend) {

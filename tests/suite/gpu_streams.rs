@@ -12,6 +12,7 @@ use oxccl_tests::{
     as_job,
 };
 
+use crate::mismatches::tells_of_a_difference;
 use crate::transfers::{random_messages, ring};
 
 const RANKS: usize = 4;
@@ -150,11 +151,12 @@ fn calls_of_one_rank_on_two_streams_keep_their_order() {
 
 /// All ranks capture alike, so only their kernels can see the difference.
 fn launch_graphs_in_different_orders(scope: Scope) {
-    let check = |setup: &Setup, trials: [Trial; 2]| {
+    let check = |setup: &Setup, trials: [Trial; 2], protocol: Protocol| {
         let mut team = Team::new(Backend::Gpu, setup);
         let addresses = team.load(&trials);
         let graphs =
             [0, 1].map(|at| capture(&mut team, &trials[at..=at], &addresses[at..=at]).unwrap());
+        let before = team.arena.read(0, team.arena.bytes());
         team.await_the_other_processes();
         for (index, rank) in team.ranks.iter().enumerate() {
             graphs[rank.rank() % 2][index].launch().unwrap();
@@ -162,12 +164,9 @@ fn launch_graphs_in_different_orders(scope: Scope) {
         for (rank, stream) in team.ranks.iter_mut().zip(Backend::Gpu.streams()) {
             stream.synchronize().unwrap();
             let error = rank.status().unwrap_err();
-            let is_expected = matches!(
-                error,
-                oxccl::Error::Mismatch { .. } | oxccl::Error::Timeout { .. }
-            );
-            assert!(is_expected, "{setup}: {error}");
+            assert!(tells_of_a_difference(&error, protocol), "{setup}: {error}");
         }
+        assert!(protocol != Protocol::Direct || team.arena.read(0, before.len()) == before);
         team.check_bounds(&trials).unwrap();
         team.await_the_other_processes();
     };
@@ -182,15 +181,27 @@ fn launch_graphs_in_different_orders(scope: Scope) {
         .map(|it| (it.clone(), cases.to_vec()))
         .collect();
     Backend::Gpu.compile_ahead(&rows);
-    for setup in &setups {
+    for (setup, &protocol) in setups.iter().zip(scope.protocols()) {
         for other in [cases[1], Case { count: 2000, ..sum }] {
-            check(setup, [sum, other].map(|case| case.trial(setup, 1)));
+            check(
+                setup,
+                [sum, other].map(|case| case.trial(setup, 1)),
+                protocol,
+            );
         }
     }
-    for lengths in [[8, 4], [2 << 20, 1 << 20]] {
+    let any = Setup {
+        protocol: None,
+        ..setups[0].clone()
+    };
+    for (lengths, protocol) in [
+        ([8, 4], Protocol::Ll),
+        ([2 << 20, 1 << 20], Protocol::Direct),
+    ] {
+        let protocol = scope.links.map_or(protocol, |_| Protocol::Simple);
         let messages = lengths.map(|bytes| ring(PROCESSES, bytes, false));
         let trial = |ring: Vec<_>| Trial::of_messages(PROCESSES, &ring, Grouping::Together, 1);
-        check(&setups[0], messages.map(trial));
+        check(&any, messages.map(trial), protocol);
     }
 }
 

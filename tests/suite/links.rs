@@ -136,7 +136,7 @@ fn counters_cross_two_to_the_32(backend: Backend) {
 }
 
 /// A long LL broadcast leaves its flags in a link that tiny ones from the other root never use. The
-/// same call, exactly one period later, expects those flags. No flag may match a new link.
+/// same call, exactly one period later, expects those flags.
 fn a_stale_flag_does_not_match_again(backend: Backend) {
     let setup = Setup::new(2, Source::BuiltIn(Algorithm::Ring), Some(Protocol::Ll));
     let setup = Setup {
@@ -150,11 +150,9 @@ fn a_stale_flag_does_not_match_again(backend: Backend) {
     backend.compile_ahead(&[(setup.clone(), vec![long])]);
     let mut failures = Failures::default();
     // The library picks the slices of the long call, so each likely number gets a try.
-    for (long_calls_before, slices) in [(0, 1), (1, 1), (1, 2), (1, 3), (1, 4)] {
+    for slices in 1..=4 {
         let mut team = Team::new(backend, &setup);
-        for seed in 0..long_calls_before {
-            failures.note(team.run(&[long.trial(&setup, seed)]));
-        }
+        failures.note(team.run(&[long.trial(&setup, 0)]));
         failures.note(skip(&mut team, &setup, long.collective, PERIOD - slices));
         failures.note(run_with_rank_1_late(
             backend,

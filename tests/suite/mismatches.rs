@@ -200,12 +200,20 @@ fn a_rank_that_skips_a_call_is_caught_at_the_next_that_differs() {
     );
 }
 
-/// Rank 0 only sends, and then makes so many empty calls that the ledger forgets what it sent.
+/// For a difference that the ledger has not seen. Data with another call's flags is never taken.
+pub fn tells_of_a_difference(error: &Error, protocol: Protocol) -> bool {
+    match protocol {
+        Protocol::Ll | Protocol::Ll128 => matches!(error, Error::Timeout { .. }),
+        _ => matches!(error, Error::Mismatch { .. }),
+    }
+}
+
+/// Rank 0 only sends the first trial, and then makes the third, which is empty, until the ledger has
+/// forgotten that. Rank 1 makes the second.
 fn a_rank_that_lags_beyond_the_ledger_uses_no_data_of_another_call(backend: Backend) {
     const EMPTY_CALLS: usize = 20_000;
-    let check = |setup: &Setup, [sent, expected, empty]: [Trial; 3]| {
+    let check = |setup: &Setup, trials: [Trial; 3], protocol| {
         let mut team = Team::new(backend, setup);
-        let trials = [sent, expected, empty];
         let addresses = team.load(&trials);
         let before = team.arena.read(0, team.arena.bytes());
         let mut issue = |rank: usize, at: usize| {
@@ -217,11 +225,8 @@ fn a_rank_that_lags_beyond_the_ledger_uses_no_data_of_another_call(backend: Back
         (0..EMPTY_CALLS).for_each(|_| issue(0, 2));
         issue(1, 1);
         let error = team.ranks[1].synchronize().unwrap_err();
-        let is_expected = matches!(error, Error::Mismatch { .. } | Error::Timeout { .. });
-        assert!(
-            is_expected && error.to_string().contains("rank 0"),
-            "{error}"
-        );
+        assert!(tells_of_a_difference(&error, protocol), "{setup}: {error}");
+        assert!(error.to_string().contains("rank 0"), "{error}");
         let [_, start, end] = [0, 1, 2].map(|at| (addresses[at] - addresses[0]) as usize);
         assert!(
             team.arena.read(start, end - start) == before[start..end],
@@ -232,10 +237,11 @@ fn a_rank_that_lags_beyond_the_ledger_uses_no_data_of_another_call(backend: Back
         timeout: Some(Duration::from_millis(200)),
         ..Setup::new(2, Source::BuiltIn(Algorithm::Ring), Some(protocol))
     };
-    for setup in [Protocol::Ll, Protocol::Ll128, Protocol::Simple].map(setup) {
+    for protocol in [Protocol::Ll, Protocol::Ll128, Protocol::Simple] {
+        let setup = setup(protocol);
         let cases = [2, 1, 0].map(|count| Case::new(Collective::Broadcast, count));
         backend.compile_ahead(&[(setup.clone(), cases.to_vec())]);
-        check(&setup, cases.map(|case| case.trial(&setup, 1)));
+        check(&setup, cases.map(|case| case.trial(&setup, 1)), protocol);
     }
     let transfer = |bytes| {
         let (from, to, shifted) = (0, 1, false);
@@ -247,7 +253,11 @@ fn a_rank_that_lags_beyond_the_ledger_uses_no_data_of_another_call(backend: Back
         };
         Trial::of_messages(2, &[message], Grouping::Together, 1)
     };
-    check(&setup(Protocol::Ll), [8, 4, 0].map(transfer));
+    let protocol = match backend {
+        Backend::Host => Protocol::Simple,
+        Backend::Gpu => Protocol::Ll,
+    };
+    check(&setup(protocol), [8, 4, 0].map(transfer), protocol);
 }
 
 on_both_backends!(a_rank_that_lags_beyond_the_ledger_uses_no_data_of_another_call);

@@ -1,7 +1,7 @@
 //! Where the ranks of a host compare their calls before they launch them.
 //!
 //! A *book* is a ring of slots: one book for the collectives, and one for the transfers from each
-//! rank to each other. The first rank to make call k seals slot k with a hash of all its calls so
+//! rank to each other. The first rank to make call k claims slot k with a hash of all its calls so
 //! far, and every later rank compares. Nobody waits. A rank that lags by more than a ring finds its
 //! slots reused, and the hash catches any difference once it is within a ring of the others.
 
@@ -16,9 +16,9 @@ use crate::host::HostMemory;
 
 const COLLECTIVE_SLOTS: u64 = 1 << 14;
 const TRANSFER_SLOTS: u64 = 1 << 10;
-/// A slot's seal and label keep its lap round the ring above this many bits.
+/// A slot's claim and label keep its lap round the ring above this many bits.
 const LAP_SHIFT: u32 = 48;
-/// How long a reader waits for the rank that has sealed a slot to fill in the rest.
+/// How long a reader waits for the rank that has claimed a slot to fill in the rest.
 const DESCRIPTION_TIME: Duration = Duration::from_millis(100);
 
 /// A sequence of calls that several ranks must agree on.
@@ -45,17 +45,15 @@ pub struct Terms {
 }
 
 impl Terms {
-    /// A hash of them.
-    pub fn signature(self) -> u64 {
-        self.mixed_into(0)
-    }
-
-    fn mixed_into(self, state: u64) -> u64 {
+    /// A hash of them and of `state`.
+    pub fn mixed_into(self, state: u64) -> u64 {
         let mix = |state: u64, word: u64| {
             let product = u128::from(state ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
             product as u64 ^ (product >> 64) as u64
         };
-        mix(mix(state, self.size), self.kind.into())
+        [state, self.size, self.kind.into()]
+            .into_iter()
+            .fold(0, mix)
     }
 }
 
@@ -109,10 +107,10 @@ pub struct Conflict {
     pub earlier: Option<Entry>,
 }
 
-/// A seal, a size and a label.
+/// A claim, a size and a label.
 type Slot = [AtomicU64; 3];
 
-/// How many laps a seal or label is ahead of `lap`.
+/// How many laps a claim or label is ahead of `lap`.
 fn laps_ahead(word: u64, lap: u16) -> i16 {
     ((word >> LAP_SHIFT) as u16).wrapping_sub(lap).cast_signed()
 }
@@ -171,10 +169,10 @@ impl Ledger {
 
     /// Records `entry` if it is the first for its place, and else compares it.
     pub fn enter(&self, book: Book, entry: &Entry) -> Result<(), Conflict> {
-        let ([seal, size, label], lap) = self.slot(book, entry.number);
+        let ([claim, size, label], lap) = self.slot(book, entry.number);
         let tag = u64::from(lap) << LAP_SHIFT;
-        let claim = |found| (laps_ahead(found, lap) < 0).then_some(tag | entry.history);
-        match seal.fetch_update(Ordering::AcqRel, Ordering::Acquire, claim) {
+        let take = |found| (laps_ahead(found, lap) < 0).then_some(tag | entry.history);
+        match claim.fetch_update(Ordering::AcqRel, Ordering::Acquire, take) {
             Ok(_) => {
                 size.store(entry.terms.size, Ordering::Release);
                 label.store(tag | entry.label(), Ordering::Release);
@@ -190,13 +188,13 @@ impl Ledger {
 
     /// Call `number`, if a rank has made it and its slot has not been reused.
     fn read(&self, book: Book, number: u64) -> Option<Entry> {
-        let (slot @ [seal, _, label], lap) = self.slot(book, number);
+        let (slot @ [claim, _, label], lap) = self.slot(book, number);
         let is_ours = |word: &AtomicU64| laps_ahead(word.load(Ordering::Acquire), lap) == 0;
         let mut since = None;
-        while is_ours(seal) && since.is_none_or(|it: Instant| it.elapsed() < DESCRIPTION_TIME) {
+        while is_ours(claim) && since.is_none_or(|it: Instant| it.elapsed() < DESCRIPTION_TIME) {
             if is_ours(label) {
                 let words = slot.each_ref().map(|word| word.load(Ordering::Acquire));
-                return is_ours(seal).then(|| Entry::from_words(number, words));
+                return is_ours(claim).then(|| Entry::from_words(number, words));
             }
             since.get_or_insert_with(Instant::now);
             std::thread::yield_now();
@@ -209,8 +207,8 @@ impl Ledger {
         let slots = self.extent(book).1;
         std::iter::from_fn(move || {
             loop {
-                let ([seal, ..], lap) = self.slot(book, *seen + 1);
-                let laps = u64::try_from(laps_ahead(seal.load(Ordering::Acquire), lap)).ok()?;
+                let ([claim, ..], lap) = self.slot(book, *seen + 1);
+                let laps = u64::try_from(laps_ahead(claim.load(Ordering::Acquire), lap)).ok()?;
                 *seen += 1 + laps.saturating_sub(1) * slots;
                 if let Some(entry) = (laps == 0).then(|| self.read(book, *seen)).flatten() {
                     return Some(entry);

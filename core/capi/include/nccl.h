@@ -41,7 +41,7 @@ typedef enum {
   ncclInvalidArgument,
   ncclInvalidUsage, /* Also a bad setting or schedule, and ranks that make different calls. */
   ncclRemoteError,  /* A peer has ended, has aborted, or has let OXCCL_TIMEOUT pass. */
-  ncclInProgress,   /* Only as an asynchronous error, of a rank too far behind to be checked. */
+  ncclInProgress,   /* Never given. */
   ncclNumResults
 } ncclResult_t;
 
