@@ -3,10 +3,8 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use crate::printable;
-
 use crate::xml::ReadError;
-use crate::{Location, Placement, Rank};
+use crate::{Location, Placement, Rank, printable};
 
 /// The kind of fault. A schedule with several gets the first of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use oxccl::algorithms::{self, Algorithm, Nodes, Rank, Refusal, Request, Verified, xml};
+use oxccl::algorithms::{self, Algorithm, Nodes, Rank, Refusal, Request, Verified, printable, xml};
 use oxccl::{Collective, DataType, Protocol};
 
 use crate::job::Operator;
@@ -18,13 +18,17 @@ pub fn load(path: &Path) -> Result<Verified> {
 /// The line with the verdict, and the explanation.
 pub fn refused(path: &Path, refusal: &Refusal) -> String {
     let explanation = indented(&refusal.to_string());
-    format!("{}: {}\n{explanation}", path.display(), refusal.verdict())
+    format!(
+        "{}: {}\n{explanation}",
+        printable(path.display()),
+        refusal.verdict()
+    )
 }
 
 pub fn print_verdict(path: &Path, outcome: &Result<Verified, Refusal>) -> Result<Status> {
     match outcome {
         Ok(verified) => {
-            say!("{}: ok", path.display())?;
+            say!("{}: ok", printable(path.display()))?;
             for note in verified.notes() {
                 say!("{}", indented(&note.to_string()))?;
             }

@@ -83,6 +83,13 @@ fn odd_paths_and_empty_entries_load() {
     }
 }
 
+#[test]
+fn a_file_name_cannot_add_a_line_to_the_verdicts() {
+    let outcome = Shell::new().script(r"cp swap.xml $'a\nb'; oxccl check $'a\nb' $'c: ok\nd'");
+    let verdicts = "a\\nb: ok\nc: ok\\nd: malformed\n";
+    assert!(outcome.stdout.starts_with(verdicts), "{}", outcome.stdout);
+}
+
 /// A value is refused under its variable's name, or kept as the text or path that it is.
 #[test]
 fn no_documented_setting_drops_a_value_in_silence() {
