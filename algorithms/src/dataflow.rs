@@ -3,11 +3,15 @@
 //! Blocks, waits, scratch and local copies are gone. What remains is all that the compiler must
 //! keep: who sends what to whom, and the order of each reduction.
 
-use crate::Rank;
+use crate::{Collective, Rank};
 
 /// The graph of chunk-sized values behind a schedule's outputs.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dataflow {
+    /// What it computes.
+    pub collective: Collective,
+    /// Chunks in the larger of the input and the output.
+    pub chunks: u32,
     /// Every value that reaches an output. A value's operands come before it.
     pub values: Vec<Value>,
     /// For each rank and output chunk, its final value, or `None` if the call leaves it alone.
@@ -36,16 +40,6 @@ pub struct Value {
     pub origin: Origin,
 }
 
-/// A value that a step writes or sends.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Handled {
-    pub rank: Rank,
-    pub block: u32,
-    pub step: u32,
-    pub value: ValueId,
-}
-
 /// How a value comes to be. Each rank's initial chunks appear at most once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
@@ -70,5 +64,14 @@ impl Origin {
             Self::Input(_) | Self::PriorOutput(_) | Self::Undefined => [None; 2],
         };
         operands.into_iter().flatten()
+    }
+
+    /// The same where each value has the id at its index in `ids`.
+    pub fn renumbered(self, ids: &[ValueId]) -> Self {
+        match self {
+            Self::Received(sent) => Self::Received(ids[sent.index()]),
+            Self::Sum(a, b) => Self::Sum(ids[a.index()], ids[b.index()]),
+            initial => initial,
+        }
     }
 }

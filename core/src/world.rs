@@ -14,7 +14,7 @@ use crate::backend::Sweep;
 use crate::fabric::Fabric;
 use crate::inquiry::Inquiry;
 use crate::leave::Lender;
-use crate::selection::Selector;
+use crate::selection::{Purpose, Selector};
 use crate::watchdog::Watchdog;
 use crate::{Direction, Error, Protocol, Settings, Transfer, agreement, catalog, lock, logging};
 
@@ -78,7 +78,7 @@ impl World {
             agreement::on_schedules(bootstrap, &loaded)?;
         }
         let ranks = topology.gpus().len();
-        let mut selector = Selector::new(loaded, ranks, fabric, settings);
+        let mut selector = Selector::new(loaded, ranks, fabric, settings, Purpose::Running);
         let layout = selector.layout;
         if settings
             .min_blocks

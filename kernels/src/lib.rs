@@ -14,7 +14,6 @@ mod plan;
 mod protocol;
 mod table;
 mod trace;
-mod workload;
 
 use std::path::PathBuf;
 

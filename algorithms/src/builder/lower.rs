@@ -1,6 +1,8 @@
 //! Turns one rank's actions into steps, with the dependencies that keep their order.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+
+use foldhash::{HashMap, HashMapExt};
 
 use super::Action;
 use super::blocks::{assign, forwards};

@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Chunk {
     pub(crate) rank: u32,
-    location: Location,
+    pub(crate) location: Location,
 }
 
 impl Chunk {

@@ -3,8 +3,9 @@
 //! A transfer crosses every wire on its route, and transfers that share a wire share its rate. The
 //! network itself and NVSwitches are taken to be as fast as everything that is plugged into them.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+
+use foldhash::{HashMap, HashMapExt};
 
 /// How one rank's data gets to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,14 +64,14 @@ pub struct Wiring {
 }
 
 /// One direction of something that transfers may share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Wire {
     node: u32,
     part: Part,
     is_inbound: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Part {
     Device(u32),
     Socket(u32),
@@ -81,7 +82,7 @@ enum Part {
 }
 
 /// One class of chunks on its way from one rank to another.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Hop {
     /// The tick in which its first slice moves.
     pub depth: u32,
@@ -189,14 +190,14 @@ impl Wiring {
     /// What `hops` put on the wires.
     pub fn load(&self, hops: impl Iterator<Item = Hop>) -> Load {
         let mut hops: Vec<_> = hops.collect();
-        hops.sort_by_key(|hop| hop.depth);
+        hops.sort_unstable_by_key(|hop| hop.depth);
         let mut load = Load::default();
-        let mut totals = BTreeMap::<Wire, f64>::new();
-        let mut partners = vec![BTreeSet::new(); self.places.len()];
+        let [mut times, mut totals] = [(); 2].map(|()| HashMap::<Wire, f64>::new());
+        let mut partners = vec![vec![false; self.places.len()]; self.places.len()];
         // A rank's tick waits for all that was sent to it in the tick before.
         let mut delays = vec![0.0; self.places.len()];
         for hops in hops.chunk_by(|a, b| a.depth == b.depth) {
-            let (mut times, before) = (BTreeMap::<Wire, f64>::new(), delays.clone());
+            let before = delays.clone();
             for &Hop { from, to, .. } in hops {
                 self.follow(from, to, |wire, rate| {
                     *times.entry(wire).or_default() += 1.0 / rate
@@ -206,18 +207,19 @@ impl Wiring {
                 *delay = f64::max(*delay, before[from as usize] + latency);
                 load.longest_hop = load.longest_hop.max(latency);
                 if route == Route::Network {
-                    partners[from as usize].insert(to);
-                    partners[to as usize].insert(from);
+                    partners[from as usize][to as usize] = true;
+                    partners[to as usize][from as usize] = true;
                 }
             }
             load.critical += times.values().copied().fold(0.0, f64::max);
-            for (wire, time) in times {
+            for (wire, time) in times.drain() {
                 *totals.entry(wire).or_default() += time;
             }
         }
-        let partners = partners.iter().map(BTreeSet::len).max().unwrap_or(0);
+        let count = |partners: &Vec<bool>| partners.iter().filter(|&&is_one| is_one).count();
+        let partners = partners.iter().map(count).max().unwrap_or(0);
         Load {
-            busiest: totals.into_iter().rev().max_by(|a, b| a.1.total_cmp(&b.1)),
+            busiest: (totals.into_iter()).max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0))),
             latency: delays.into_iter().fold(0.0, f64::max),
             messages: partners as f64 * self.speeds.message,
             ..load

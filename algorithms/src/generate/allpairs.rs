@@ -3,10 +3,10 @@
 //! in rank order. All-reduce takes two shots: each rank sums one chunk, then sends that sum to all
 //! the others. The rooted collectives are stars around the root.
 
-use super::Lane;
-use crate::builder::{Builder, Chunk};
+use super::{Build, Lane};
+use crate::Chunk;
 
-pub fn all_reduce(builder: &mut Builder, lane: Lane) {
+pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
     let sum = |owner| Chunk::output(owner, lane.chunk(owner));
     let sums = (0..lane.ranks).map(|owner| (lane.chunk(owner), sum(owner)));
     sum_in_rank_order(builder, lane, sums);
@@ -15,30 +15,30 @@ pub fn all_reduce(builder: &mut Builder, lane: Lane) {
     }
 }
 
-pub fn reduce_scatter(builder: &mut Builder, lane: Lane) {
+pub fn reduce_scatter(builder: &mut dyn Build, lane: Lane) {
     let sum = |owner| (lane.chunk(owner), Chunk::output(owner, lane.chunk(0)));
     sum_in_rank_order(builder, lane, (0..lane.ranks).map(sum));
 }
 
-pub fn reduce(builder: &mut Builder, lane: Lane) {
+pub fn reduce(builder: &mut dyn Build, lane: Lane) {
     let sum = (lane.chunk(0), Chunk::output(lane.root, lane.chunk(0)));
     sum_in_rank_order(builder, lane, [sum].into_iter());
 }
 
-pub fn all_gather(builder: &mut Builder, lane: Lane) {
+pub fn all_gather(builder: &mut dyn Build, lane: Lane) {
     for owner in 0..lane.ranks {
         let source = Chunk::input(owner, lane.chunk(0));
         copy_to_all(builder, lane, source, lane.chunk(owner));
     }
 }
 
-pub fn broadcast(builder: &mut Builder, lane: Lane) {
+pub fn broadcast(builder: &mut dyn Build, lane: Lane) {
     let source = Chunk::input(lane.root, lane.chunk(0));
     copy_to_all(builder, lane, source, lane.chunk(0));
 }
 
 /// Right in place too, because a rank sends all its chunks before any arrives.
-pub fn all_to_all(builder: &mut Builder, lane: Lane) {
+pub fn all_to_all(builder: &mut dyn Build, lane: Lane) {
     for from in 0..lane.ranks {
         for to in 0..lane.ranks {
             let source = Chunk::input(from, lane.chunk(to));
@@ -47,14 +47,14 @@ pub fn all_to_all(builder: &mut Builder, lane: Lane) {
     }
 }
 
-pub fn gather(builder: &mut Builder, lane: Lane) {
+pub fn gather(builder: &mut dyn Build, lane: Lane) {
     for from in 0..lane.ranks {
         let source = Chunk::input(from, lane.chunk(0));
         builder.copy(source, Chunk::output(lane.root, lane.chunk(from)));
     }
 }
 
-pub fn scatter(builder: &mut Builder, lane: Lane) {
+pub fn scatter(builder: &mut dyn Build, lane: Lane) {
     for to in 0..lane.ranks {
         let source = Chunk::input(lane.root, lane.chunk(to));
         builder.copy(source, Chunk::output(to, lane.chunk(0)));
@@ -62,7 +62,7 @@ pub fn scatter(builder: &mut Builder, lane: Lane) {
 }
 
 /// Copies `source` into `chunk` of every output, its own rank's last so that no send waits for it.
-fn copy_to_all(builder: &mut Builder, lane: Lane, source: Chunk, chunk: u32) {
+fn copy_to_all(builder: &mut dyn Build, lane: Lane, source: Chunk, chunk: u32) {
     for distance in 1..=lane.ranks {
         let rank = lane.after(source.rank, distance);
         builder.copy(source, Chunk::output(rank, chunk));
@@ -72,7 +72,7 @@ fn copy_to_all(builder: &mut Builder, lane: Lane, source: Chunk, chunk: u32) {
 /// For each item, adds up that chunk of all inputs, from rank 0 on, into its destination.
 /// No two destinations may be on one rank.
 pub fn sum_in_rank_order(
-    builder: &mut Builder,
+    builder: &mut dyn Build,
     lane: Lane,
     sums: impl Iterator<Item = (u32, Chunk)> + Clone,
 ) {

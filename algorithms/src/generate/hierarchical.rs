@@ -5,20 +5,20 @@
 //! its own network device. If nodes are equal, a rank talks only to those in its own place on other
 //! nodes. If not, the ranks of a small node stand in for more owners.
 
-use super::Lane;
-use crate::builder::{Builder, Chunk};
+use super::{Build, Lane};
+use crate::Chunk;
 
-pub fn all_reduce(builder: &mut Builder, lane: Lane) {
+pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
     let result = |owner| Chunk::output(owner, lane.chunk(owner));
     collect(builder, lane, result);
     spread(builder, lane, result);
 }
 
-pub fn reduce_scatter(builder: &mut Builder, lane: Lane) {
+pub fn reduce_scatter(builder: &mut dyn Build, lane: Lane) {
     collect(builder, lane, |owner| Chunk::output(owner, lane.chunk(0)));
 }
 
-pub fn all_gather(builder: &mut Builder, lane: Lane) {
+pub fn all_gather(builder: &mut dyn Build, lane: Lane) {
     spread(builder, lane, |owner| Chunk::input(owner, lane.chunk(0)));
 }
 
@@ -34,7 +34,7 @@ fn delegates<'a>(lane: Lane<'a>, owner: u32) -> impl Iterator<Item = (&'a [u32],
 }
 
 /// Sums each owner's chunk of all inputs into its `result`.
-fn collect(builder: &mut Builder, lane: Lane, result: impl Fn(u32) -> Chunk) {
+fn collect(builder: &mut dyn Build, lane: Lane, result: impl Fn(u32) -> Chunk) {
     let term = |rank, owner| Chunk::input(rank, lane.chunk(owner));
     let partial = |rank, owner| Chunk::scratch(rank, lane.chunk(owner));
     // A round for each node's owners puts one chunk on each link.
@@ -63,7 +63,7 @@ fn collect(builder: &mut Builder, lane: Lane, result: impl Fn(u32) -> Chunk) {
 }
 
 /// Copies each owner's `source` into its chunk of every output.
-fn spread(builder: &mut Builder, lane: Lane, source: impl Fn(u32) -> Chunk) {
+fn spread(builder: &mut dyn Build, lane: Lane, source: impl Fn(u32) -> Chunk) {
     let output = |rank, owner| Chunk::output(rank, lane.chunk(owner));
     for owner in 0..lane.ranks {
         for (_, delegate) in delegates(lane, owner) {

@@ -1,6 +1,7 @@
 //! The built-in algorithms. Each gives an ordinary schedule that is right in both placements.
 
 mod allpairs;
+mod build;
 mod hierarchical;
 mod nodes;
 mod oneshot;
@@ -10,10 +11,11 @@ mod tree;
 use std::fmt;
 use std::str::FromStr;
 
+use build::{Build, FlowBuilder};
 pub use nodes::Nodes;
 
-use crate::builder::Builder;
-use crate::{Collective, Rank, Schedule, limits};
+use crate::dataflow::Dataflow;
+use crate::{Builder, Collective, Rank, Schedule, limits};
 
 /// A built-in algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -120,7 +122,7 @@ impl Lane<'_> {
 }
 
 /// Adds one channel's work to a builder.
-type Generator = fn(&mut Builder, Lane);
+type Generator = fn(&mut dyn Build, Lane);
 
 impl Algorithm {
     /// Every built-in algorithm.
@@ -157,12 +159,26 @@ impl Algorithm {
 
     /// Its schedule for ranks that lie on `nodes`.
     pub fn generate_on(self, request: &Request, nodes: &Nodes) -> Result<Schedule, GenerateError> {
-        let &Request {
-            collective,
-            ranks,
-            root,
-            channels,
-        } = request;
+        let (builder, chunks) = self.build(request, nodes, Builder::new)?;
+        let collective = request.collective;
+        Ok(builder.finish(format!("{self}_{collective}"), collective, chunks))
+    }
+
+    /// What that schedule means, at a small part of the cost of making and verifying it.
+    #[doc(hidden)]
+    pub fn dataflow(self, request: &Request, nodes: &Nodes) -> Result<Dataflow, GenerateError> {
+        let (builder, chunks) = self.build(request, nodes, FlowBuilder::new)?;
+        Ok(builder.finish(request.collective, chunks))
+    }
+
+    /// Gives a `new` builder the work of all channels. Also returns the number of chunks.
+    fn build<B: Build>(
+        self,
+        request: &Request,
+        nodes: &Nodes,
+        new: fn(u32) -> B,
+    ) -> Result<(B, u32), GenerateError> {
+        let (collective, ranks, channels) = (request.collective, request.ranks, request.channels);
         let generator =
             (self.generator(collective)).ok_or(GenerateError::Unserved(self, collective))?;
         let chunks = self.chunks_per_channel(request)? * channels;
@@ -170,10 +186,10 @@ impl Algorithm {
             return Err(GenerateError::BadNodes);
         }
         let (root, nodes) = match collective.has_root() {
-            true => (root.0, &nodes.rooted_at(root.0)),
+            true => (request.root.0, &nodes.rooted_at(request.root.0)),
             false => (0, nodes),
         };
-        let mut builder = Builder::new(ranks);
+        let mut builder = new(ranks);
         for channel in 0..channels {
             let lane = Lane {
                 nodes,
@@ -185,7 +201,7 @@ impl Algorithm {
             generator(&mut builder, lane);
             builder.end_channel();
         }
-        Ok(builder.finish(format!("{self}_{collective}"), collective, chunks))
+        Ok((builder, chunks))
     }
 
     /// Also checks the request's numbers.

@@ -2,11 +2,11 @@
 //! sum for itself. No algorithm has fewer hops, and none here moves more data, so it suits small
 //! messages. All ranks add in rank order, and so get the same bits.
 
-use super::Lane;
 use super::allpairs::sum_in_rank_order;
-use crate::builder::{Builder, Chunk};
+use super::{Build, Lane};
+use crate::Chunk;
 
-pub fn all_reduce(builder: &mut Builder, lane: Lane) {
+pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
     let chunk = lane.chunk(0);
     let sums = (0..lane.ranks).map(|rank| (chunk, Chunk::output(rank, chunk)));
     sum_in_rank_order(builder, lane, sums);

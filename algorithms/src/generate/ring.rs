@@ -6,41 +6,41 @@
 
 use std::ops::Range;
 
-use super::Lane;
-use crate::builder::{Builder, Chunk};
+use super::{Build, Lane};
+use crate::Chunk;
 
-pub fn all_reduce(builder: &mut Builder, lane: Lane) {
+pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
     let chunk = |owner| lane.chunk(owner);
     let output = |rank, owner| Chunk::output(rank, chunk(owner));
     collect(builder, lane, 0..lane.ranks, chunk, chunk);
     spread(builder, lane, 0..lane.ranks, |o| output(o, o), chunk);
 }
 
-pub fn reduce_scatter(builder: &mut Builder, lane: Lane) {
+pub fn reduce_scatter(builder: &mut dyn Build, lane: Lane) {
     let input = |owner| lane.chunk(owner);
     collect(builder, lane, 0..lane.ranks, input, |_| lane.chunk(0));
 }
 
-pub fn reduce(builder: &mut Builder, lane: Lane) {
+pub fn reduce(builder: &mut dyn Build, lane: Lane) {
     // The root comes last in its node, so that the trip does not start there.
     let nodes = &lane.nodes.turned(0, 1);
     let (lane, chunk) = (Lane { nodes, ..lane }, |_| lane.chunk(0));
     collect(builder, lane, lane.root..lane.root + 1, chunk, chunk);
 }
 
-pub fn all_gather(builder: &mut Builder, lane: Lane) {
+pub fn all_gather(builder: &mut dyn Build, lane: Lane) {
     let input = |owner| Chunk::input(owner, lane.chunk(0));
     spread(builder, lane, 0..lane.ranks, input, |o| lane.chunk(o));
 }
 
-pub fn broadcast(builder: &mut Builder, lane: Lane) {
+pub fn broadcast(builder: &mut dyn Build, lane: Lane) {
     let (root, chunk) = (lane.root..lane.root + 1, lane.chunk(0));
     spread(builder, lane, root, |o| Chunk::input(o, chunk), |_| chunk);
 }
 
 /// For each owner, sums one chunk of all inputs into one chunk of its output.
 fn collect(
-    builder: &mut Builder,
+    builder: &mut dyn Build,
     lane: Lane,
     owners: Range<u32>,
     input: impl Fn(u32) -> u32,
@@ -68,7 +68,7 @@ fn collect(
 
 /// For each owner, copies its chunk `source` into one chunk of every output.
 fn spread(
-    builder: &mut Builder,
+    builder: &mut dyn Build,
     lane: Lane,
     owners: Range<u32>,
     source: impl Fn(u32) -> Chunk,

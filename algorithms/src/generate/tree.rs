@@ -6,13 +6,13 @@
 //! one rank apart, which makes the leaves of one the inner ranks of the other and evens out the
 //! traffic.
 
-use super::Lane;
-use crate::builder::{Builder, Chunk};
+use super::{Build, Lane};
+use crate::Chunk;
 
 /// Trees in an all-reduce.
 pub const TREES: u32 = 2;
 
-pub fn all_reduce(builder: &mut Builder, lane: Lane) {
+pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
     for half in 0..TREES {
         if half > 0 {
             builder.end_channel();
@@ -29,7 +29,7 @@ pub fn all_reduce(builder: &mut Builder, lane: Lane) {
     }
 }
 
-pub fn reduce(builder: &mut Builder, lane: Lane) {
+pub fn reduce(builder: &mut dyn Build, lane: Lane) {
     let partial = |rank, chunk| match rank {
         _ if rank == lane.root => Chunk::output(rank, chunk),
         _ => Chunk::scratch(rank, chunk),
@@ -37,14 +37,19 @@ pub fn reduce(builder: &mut Builder, lane: Lane) {
     sum_upwards(builder, lane, lane.chunk(0), partial);
 }
 
-pub fn broadcast(builder: &mut Builder, lane: Lane) {
+pub fn broadcast(builder: &mut dyn Build, lane: Lane) {
     let (root, chunk) = (lane.root, lane.chunk(0));
     builder.copy(Chunk::input(root, chunk), Chunk::output(root, chunk));
     copy_downwards(builder, lane, chunk);
 }
 
 /// Sums `chunk` of all inputs into the root's output, keeping each rank's sum in `partial`.
-fn sum_upwards(builder: &mut Builder, lane: Lane, chunk: u32, partial: impl Fn(u32, u32) -> Chunk) {
+fn sum_upwards(
+    builder: &mut dyn Build,
+    lane: Lane,
+    chunk: u32,
+    partial: impl Fn(u32, u32) -> Chunk,
+) {
     let mut sums: Vec<_> = (0..lane.ranks).map(|r| Chunk::input(r, chunk)).collect();
     for level in levels(lane) {
         for (child, parent) in level {
@@ -58,7 +63,7 @@ fn sum_upwards(builder: &mut Builder, lane: Lane, chunk: u32, partial: impl Fn(u
 }
 
 /// Copies `chunk` of the root's output into every other.
-fn copy_downwards(builder: &mut Builder, lane: Lane, chunk: u32) {
+fn copy_downwards(builder: &mut dyn Build, lane: Lane, chunk: u32) {
     for level in levels(lane).into_iter().rev() {
         for (child, parent) in level {
             builder.copy(Chunk::output(parent, chunk), Chunk::output(child, chunk));

@@ -1,7 +1,8 @@
 //! Which initial chunks a value is the sum of.
 //!
-//! No set is kept for each value. A count of terms rejects most wrong values at once, and bounds
-//! the walk that proves a right one. A sum that several ranks make alike is walked once.
+//! No set is kept for each value. Most sums are of neighbouring ranks, which a first rank and a
+//! count describe. Any other is walked, if it has a term for each rank, and only once if several
+//! ranks make it alike.
 
 use std::collections::BTreeMap;
 
@@ -14,13 +15,30 @@ struct Summary {
     source: ValueId,
     /// How many initial chunks it adds up, counting repeats.
     terms: u32,
-    /// The chunk, if it adds up that chunk of each rank's input exactly once.
-    full_sum_of: Option<u32>,
+    /// Known if its terms are one chunk of the inputs of neighbouring ranks, each once.
+    span: Option<Span>,
+}
+
+#[derive(Clone, Copy)]
+struct Span {
+    chunk: u32,
+    /// The first rank. The last rank's neighbour is rank 0.
+    first: u32,
+}
+
+impl Summary {
+    /// The span of both, if that of `next` begins where this one ends.
+    fn joined(self, next: Self, ranks: u32) -> Option<Span> {
+        let (span, other) = (self.span?, next.span?);
+        let is_next = span.chunk == other.chunk && (span.first + self.terms) % ranks == other.first;
+        (is_next && self.terms + next.terms <= ranks).then_some(span)
+    }
 }
 
 pub struct Contents<'a> {
     values: &'a [Value],
     summaries: Vec<Summary>,
+    ranks: u32,
 }
 
 impl<'a> Contents<'a> {
@@ -28,22 +46,28 @@ impl<'a> Contents<'a> {
         let mut contents = Self {
             values,
             summaries: Vec::with_capacity(values.len()),
+            ranks: ranks as u32,
         };
         let mut counted_in = vec![None; ranks];
         let mut stack = Vec::new();
         // For each source, the first sum of it and an earlier source.
         let mut first_sums = vec![None; values.len()];
         for (id, value) in (0..).map(ValueId).zip(values) {
-            let (source, terms) = match value.origin {
-                Origin::Received(sent) => (sent, contents.terms(sent)),
+            let (source, terms, span) = match value.origin {
+                Origin::Received(sent) => (sent, contents.terms(sent), None),
+                Origin::Input(chunk) => {
+                    let first = value.rank.0;
+                    (id, 1, Some(Span { chunk, first }))
+                }
                 Origin::Sum(a, b) => {
                     let [a, b] = [a, b].map(|operand| contents.summaries[operand.index()]);
                     let (earlier, later) = (a.source.min(b.source), a.source.max(b.source));
                     let (with, first) = *first_sums[later.index()].get_or_insert((earlier, id));
                     let source = if with == earlier { first } else { id };
-                    (source, a.terms.saturating_add(b.terms))
+                    let span = (a.joined(b, contents.ranks)).or(b.joined(a, contents.ranks));
+                    (source, a.terms.saturating_add(b.terms), span)
                 }
-                _ => (id, 1),
+                _ => (id, 1, None),
             };
             if source != id {
                 contents.summaries.push(contents.summaries[source.index()]);
@@ -52,11 +76,11 @@ impl<'a> Contents<'a> {
             contents.summaries.push(Summary {
                 source: id,
                 terms,
-                full_sum_of: None,
+                span,
             });
-            if terms as usize == ranks {
-                contents.summaries[id.index()].full_sum_of =
-                    contents.common_chunk(id, &mut counted_in, &mut stack);
+            if span.is_none() && terms == contents.ranks {
+                let chunk = contents.common_chunk(id, &mut counted_in, &mut stack);
+                contents.summaries[id.index()].span = chunk.map(|chunk| Span { chunk, first: 0 });
             }
         }
         contents
@@ -68,7 +92,8 @@ impl<'a> Contents<'a> {
 
     /// The chunk, if `value` adds up that chunk of each rank's input exactly once.
     pub fn full_sum_of(&self, value: ValueId) -> Option<u32> {
-        self.summaries[value.index()].full_sum_of
+        let Summary { terms, span, .. } = self.summaries[value.index()];
+        (terms == self.ranks).then_some(span?.chunk)
     }
 
     /// The rank and the chunk, if `value` is a plain copy of an input chunk.

@@ -7,19 +7,18 @@ use crate::{Buffer, Rank};
 
 pub fn dataflow(run: &Run, root: Option<Rank>) -> Dataflow {
     let mut flow = Dataflow {
+        collective: run.steps.schedule.collective,
+        chunks: run.steps.schedule.chunks,
+        values: Vec::with_capacity(run.values.len()),
         outputs: outputs(run, root),
-        ..Dataflow::default()
+        idle_transfers: Vec::new(),
     };
     let live = live(run, &flow.outputs);
     let mut new_ids: Vec<ValueId> = Vec::with_capacity(live.len());
     for (&Value { rank, origin }, live) in run.values.iter().zip(live) {
         new_ids.push(ValueId(flow.values.len() as u32));
         if live {
-            let origin = match origin {
-                Origin::Received(sent) => Origin::Received(new_ids[sent.index()]),
-                Origin::Sum(a, b) => Origin::Sum(new_ids[a.index()], new_ids[b.index()]),
-                initial => initial,
-            };
+            let origin = origin.renumbered(&new_ids);
             flow.values.push(Value { rank, origin });
         } else if let Origin::Received(sent) = origin {
             let sender = run.values[sent.index()].rank;

@@ -5,24 +5,22 @@
 
 use std::collections::BTreeSet;
 
+use super::Verified;
 use super::graph::Graph;
 use super::steps::{StepId, Steps};
-use super::{Verified, connections};
 
 /// The fewest slots with which a schedule finishes, if one transfer carries up to
 /// `chunks_per_transfer` chunks. With 0, every send may wait for its receive.
 pub fn fifo_slots(verified: &Verified, chunks_per_transfer: u32) -> u32 {
     let steps = Steps::new(verified.schedule());
-    let senders = connections::pair(&steps).expect("it is verified");
-    let graph = Graph::new(&steps, &senders);
-    if finishes_unbuffered(&graph, &senders) {
+    let graph = Graph::new(&steps).expect("it is verified");
+    if finishes_unbuffered(&graph) {
         return 0;
     }
     let blocks = steps.blocks.len();
     let mut machine = Machine {
         steps: &steps,
         graph: &graph,
-        senders: &senders,
         chunks_per_transfer: chunks_per_transfer.max(1),
         slots: 0,
         heads: steps.blocks.iter().map(|block| block.steps.start).collect(),
@@ -45,7 +43,8 @@ pub fn fifo_slots(verified: &Verified, chunks_per_transfer: u32) -> u32 {
 }
 
 /// Without buffers a send, the steps that pass it on and the last receive all run at one moment.
-fn finishes_unbuffered(graph: &Graph, senders: &[Option<StepId>]) -> bool {
+fn finishes_unbuffered(graph: &Graph) -> bool {
+    let senders = &graph.senders;
     let mut origins = vec![0; senders.len()];
     let mut pending = vec![0; senders.len()];
     for &step in &graph.order {
@@ -77,7 +76,6 @@ fn finishes_unbuffered(graph: &Graph, senders: &[Option<StepId>]) -> bool {
 struct Machine<'a> {
     steps: &'a Steps<'a>,
     graph: &'a Graph,
-    senders: &'a [Option<StepId>],
     chunks_per_transfer: u32,
     slots: u32,
     /// For each block: its next step, the transfers of that step that are done, and the transfers
@@ -94,7 +92,7 @@ impl Machine<'_> {
     /// Takes the next step of `block` as far as it can go.
     fn finishes_step(&mut self, block: usize) -> bool {
         let (steps, id) = (self.steps, self.heads[block]);
-        let sender = || self.senders[id as usize];
+        let sender = || self.graph.senders[id as usize];
         let is_pending = |&on: &StepId| Some(on) != sender() && self.heads[steps.owner(on)] <= on;
         if id == steps.blocks[block].steps.end || self.graph.before.of(id).iter().any(is_pending) {
             return false;

@@ -1,5 +1,6 @@
 //! Which steps wait for which, and an order that lets all finish. Without one, it is a deadlock.
 
+use super::connections;
 use super::steps::{StepId, Steps};
 use crate::refusal::{Culprit, Faults};
 use crate::{Refusal, Verdict};
@@ -41,6 +42,8 @@ impl Edges {
 }
 
 pub struct Graph {
+    /// For each step that receives, its sender.
+    pub senders: Vec<Option<StepId>>,
     /// What each step waits for: its dependency, its sender, and the step before it in its block.
     pub before: Edges,
     /// The steps that wait for each step.
@@ -52,8 +55,10 @@ pub struct Graph {
 }
 
 impl Graph {
-    pub fn new(steps: &Steps, senders: &[Option<StepId>]) -> Self {
-        let before = waits(steps, senders);
+    /// Refuses sends and receives that do not match.
+    pub fn new(steps: &Steps) -> Result<Self, Refusal> {
+        let senders = connections::pair(steps)?;
+        let before = waits(steps, &senders);
         let after = before.reversed();
         let mut pending: Vec<u8> = steps.ids().map(|id| before.of(id).len() as u8).collect();
         let mut order: Vec<_> = steps.ids().filter(|&id| before.of(id).is_empty()).collect();
@@ -69,22 +74,23 @@ impl Graph {
                 }
             }
         }
-        Self {
+        Ok(Self {
+            senders,
             before,
             after,
             order,
             position,
-        }
+        })
     }
 
     /// Refuses a schedule in which some step never runs.
-    pub fn check(&self, steps: &Steps, senders: &[Option<StepId>]) -> Result<(), Refusal> {
+    pub fn check(&self, steps: &Steps) -> Result<(), Refusal> {
         let is_stuck = |step: StepId| self.position[step as usize] == STUCK;
         if self.order.len() < steps.len() {
             describe_endless_waits(steps).refuse_as(Verdict::Deadlock)?;
         }
         let cycle = find_cycle(steps, &self.before, is_stuck);
-        describe_cycle(steps, senders, &cycle).refuse_as(Verdict::Deadlock)
+        describe_cycle(steps, &self.senders, &cycle).refuse_as(Verdict::Deadlock)
     }
 }
 

@@ -10,7 +10,6 @@ mod contents;
 mod extract;
 mod fifo;
 mod graph;
-mod handled;
 mod memory;
 mod notes;
 mod precedence;
@@ -22,7 +21,7 @@ mod structure;
 mod trace;
 
 pub use fifo::fifo_slots;
-pub use trace::{Trace, TracedMove, trace};
+pub use trace::{Handled, Trace, TracedMove, handled, trace};
 
 use crate::dataflow::Dataflow;
 use crate::{Finding, Rank, Refusal, Schedule};
@@ -79,12 +78,11 @@ pub fn verify(schedule: Schedule) -> Result<Verified, Refusal> {
 pub fn prove(schedule: &Schedule) -> Result<Proof, Refusal> {
     structure::check(schedule)?;
     let steps = Steps::new(schedule);
-    let senders = connections::pair(&steps)?;
-    let graph = Graph::new(&steps, &senders);
-    graph.check(&steps, &senders)?;
+    let graph = Graph::new(&steps)?;
+    graph.check(&steps)?;
 
     let runs: Vec<_> = (schedule.placements())
-        .map(|placement| Run::new(&steps, &graph, &senders, placement))
+        .map(|placement| Run::new(&steps, &graph, placement))
         .collect();
     let outcomes: Vec<_> = runs.iter().map(Outcome::new).collect();
     let root = result::infer_root(schedule, &outcomes);

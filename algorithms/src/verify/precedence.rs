@@ -182,7 +182,6 @@ fn waits_by_position(graph: &Graph) -> Vec<[u32; 3]> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::verify::connections;
     use crate::{Algorithm, Collective, Rank, Request};
 
     #[test]
@@ -196,7 +195,7 @@ mod tests {
         for algorithm in Algorithm::ALL {
             let schedule = algorithm.generate(&request).unwrap();
             let steps = Steps::new(&schedule);
-            let graph = Graph::new(&steps, &connections::pair(&steps).unwrap());
+            let graph = Graph::new(&steps).unwrap();
             let mut search = Search::new(&steps, &graph);
             let (mut pairs, mut unordered) = (Vec::new(), Vec::new());
             for (index, &early) in graph.order.iter().enumerate() {

@@ -39,6 +39,20 @@ pub enum Effect {
     Rewrites(Cell),
 }
 
+/// A step's turn in the graph's order.
+#[derive(Clone, Copy)]
+struct Turn {
+    step: StepId,
+    rank: Rank,
+    kind: StepKind,
+    count: u32,
+    /// Where its sender is in that order.
+    sender: Option<u32>,
+}
+
+/// Turns lie all over a large schedule. Fetching some ahead lets their cache misses overlap.
+const FETCHED_TURNS: usize = 512;
+
 pub struct Run<'a> {
     pub steps: &'a Steps<'a>,
     pub placement: Placement,
@@ -51,12 +65,7 @@ pub struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    pub fn new(
-        steps: &'a Steps<'a>,
-        graph: &Graph,
-        senders: &[Option<StepId>],
-        placement: Placement,
-    ) -> Self {
+    pub fn new(steps: &'a Steps<'a>, graph: &Graph, placement: Placement) -> Self {
         let memory = Memory::new(steps.schedule, placement);
         let mut run = Self {
             steps,
@@ -66,14 +75,27 @@ impl<'a> Run<'a> {
             moves: Vec::with_capacity(steps.len()),
             values: Vec::with_capacity(steps.len()),
         };
-        let mut first_moves = vec![0; steps.len()];
-        let mut operands = Vec::new();
-        for &step in &graph.order {
-            run.read_operands(step, &mut operands);
-            first_moves[step as usize] = run.moves.len() as MoveId;
-            let message = senders[step as usize].map(|sender| first_moves[sender as usize]);
-            for (offset, &reads) in (0..).zip(&operands) {
-                run.apply(step, offset, reads, message.map(|first| first + offset));
+        let turn = |&step: &StepId| {
+            let name = steps.get(step);
+            Turn {
+                step,
+                rank: name.rank,
+                kind: name.step.kind,
+                count: name.step.count,
+                sender: graph.senders[step as usize].map(|from| graph.position[from as usize]),
+            }
+        };
+        let mut first_moves: Vec<MoveId> = Vec::with_capacity(steps.len());
+        let (mut turns, mut operands) = (Vec::new(), Vec::new());
+        for batch in graph.order.chunks(FETCHED_TURNS) {
+            turns.extend(batch.iter().map(turn));
+            for turn in turns.drain(..) {
+                run.read_operands(&turn, &mut operands);
+                first_moves.push(run.moves.len() as MoveId);
+                let message = turn.sender.map(|sender| first_moves[sender as usize]);
+                for (offset, &reads) in (0..).zip(&operands) {
+                    run.apply(&turn, offset, reads, message.map(|first| first + offset));
+                }
             }
         }
         if placement == Placement::InPlace {
@@ -89,17 +111,16 @@ impl<'a> Run<'a> {
     }
 
     /// A step reads all its chunks before it writes any.
-    fn read_operands(&mut self, step: StepId, operands: &mut Vec<[Option<MoveId>; 2]>) {
-        let name = self.steps.get(step);
+    fn read_operands(&mut self, turn: &Turn, operands: &mut Vec<[Option<MoveId>; 2]>) {
         operands.clear();
-        let locations = match name.step.kind {
+        let locations = match turn.kind {
             StepKind::Nop => return,
             StepKind::Reduce { src, dst } => [Some(dst), Some(src)],
             other => [other.source(), None],
         };
-        let firsts = locations.map(|at| at.map(|at| self.memory.cell(name.rank, at)));
-        for offset in 0..name.step.count {
-            operands.push(firsts.map(|first| Some(self.read(name.rank, first? + offset))));
+        let firsts = locations.map(|at| at.map(|at| self.memory.cell(turn.rank, at)));
+        for offset in 0..turn.count {
+            operands.push(firsts.map(|first| Some(self.read(turn.rank, first? + offset))));
         }
     }
 
@@ -118,13 +139,12 @@ impl<'a> Run<'a> {
 
     fn apply(
         &mut self,
-        step: StepId,
+        turn: &Turn,
         offset: u32,
         reads: [Option<MoveId>; 2],
         received: Option<MoveId>,
     ) {
-        let name = self.steps.get(step);
-        let (rank, kind) = (name.rank, name.step.kind);
+        let (rank, kind) = (turn.rank, turn.kind);
         let arrived = received.map(|sent| {
             let origin = Origin::Received(self.moves[sent as usize].value);
             self.create(rank, origin)
@@ -143,7 +163,7 @@ impl<'a> Run<'a> {
                 .map_or(Effect::None, Effect::Writes),
         };
         self.record(Move {
-            step: Some(step),
+            step: Some(turn.step),
             reads,
             received,
             effect,

@@ -1,11 +1,10 @@
-//! One run of a schedule, as far as it gets, for drawing.
+//! What each step does in one run. Only pages and traces ask, so the run is made again.
 
-use super::connections;
 use super::graph::Graph;
 use super::run::Run;
 use super::steps::Steps;
-use super::structure;
-use crate::dataflow::Origin;
+use super::{Verified, extract, structure};
+use crate::dataflow::{Origin, ValueId};
 use crate::{Buffer, Placement, Rank, Schedule};
 
 /// When each step can run, and how chunks pass from step to step.
@@ -34,12 +33,11 @@ pub struct TracedMove {
     pub sources: Vec<u32>,
 }
 
-/// `None` if the schedule is malformed.
+/// Runs as far as the schedule gets. `None` if it is malformed.
 pub fn trace(schedule: &Schedule, placement: Placement) -> Option<Trace> {
     structure::check(schedule).ok()?;
     let steps = Steps::new(schedule);
-    let senders = connections::pair(&steps).ok()?;
-    let graph = Graph::new(&steps, &senders);
+    let graph = Graph::new(&steps).ok()?;
     let mut times = vec![None; steps.len()];
     for &step in &graph.order {
         let before = graph.before.of(step).iter();
@@ -47,7 +45,7 @@ pub fn trace(schedule: &Schedule, placement: Placement) -> Option<Trace> {
         times[step as usize] = Some(latest.map_or(0, |time: u32| time + 1));
     }
 
-    let run = Run::new(&steps, &graph, &senders, placement);
+    let run = Run::new(&steps, &graph, placement);
     let mut inputs = vec![vec![None; schedule.input_chunks() as usize]; schedule.ranks()];
     for (id, done) in (0..).zip(&run.moves) {
         let value = run.values[done.value.index()];
@@ -69,6 +67,40 @@ pub fn trace(schedule: &Schedule, placement: Placement) -> Option<Trace> {
         moves: moves.collect(),
         inputs,
         outputs: outputs.collect(),
-        senders,
+        senders: graph.senders,
     })
+}
+
+/// A value of the data flow that a step writes or sends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Handled {
+    /// The step's rank.
+    pub rank: Rank,
+    /// Its block's id.
+    pub block: u32,
+    /// Its place in the block.
+    pub step: u32,
+    /// The value.
+    pub value: ValueId,
+}
+
+/// Each chunk of each step that goes towards an output, in an order in which they can run.
+pub fn handled(verified: &Verified) -> Vec<Handled> {
+    let steps = Steps::new(verified.schedule());
+    let graph = Graph::new(&steps).expect("it is verified");
+    let placement = steps.schedule.placements().next().expect("it is verified");
+    let run = Run::new(&steps, &graph, placement);
+    let live = extract::live(&run, &extract::outputs(&run, verified.root()));
+    let mut kept = (0..).map(ValueId);
+    let ids: Vec<_> = (live.iter().map(|live| live.then(|| kept.next())?)).collect();
+    let handled = run.moves.iter().filter_map(|done| {
+        let name = steps.get(done.step?);
+        Some(Handled {
+            rank: name.rank,
+            block: name.block,
+            step: name.position,
+            value: ids[done.value.index()]?,
+        })
+    });
+    handled.collect()
 }

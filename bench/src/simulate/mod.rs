@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::Args;
 use oxccl::Settings;
+use oxccl::algorithms::printable;
 use oxccl::tools::{Forecast, Prediction, Simulation};
 
 use crate::{Status, files, parse};
@@ -29,9 +30,6 @@ pub struct Simulate {
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse::size)]
     #[arg(default_value = "1K,8K,64K,512K,4M,32M,256M,1G")]
     sizes: Vec<usize>,
-    /// Beyond 256 ranks, also compile the built-ins that take long
-    #[arg(long)]
-    all_built_ins: bool,
 }
 
 impl Simulate {
@@ -42,25 +40,20 @@ impl Simulate {
         }
         let (settings, schedule) = (Settings::from_env()?, Arc::new(files::load(&self.file)?));
         let (collective, ranks) = (schedule.schedule().collective, schedule.schedule().ranks());
-        let simulation = Simulation::new(schedule, &cluster, &settings, self.all_built_ins)?;
+        let mut simulation = Simulation::new(schedule, &cluster, &settings)?;
         let forecasts = self.sizes.iter().map(|&bytes| simulation.forecast(bytes));
         let forecasts = forecasts.collect::<Result<Vec<_>, _>>()?;
 
-        let (file, topology) = (self.file.display(), self.topology.display());
+        let (file, topology) = (
+            printable(self.file.display()),
+            printable(self.topology.display()),
+        );
         say!(
             "# {file}: {collective}, ranks {ranks}, nodes {}, topology {topology}",
             simulation.nodes()
         )?;
         for (name, value) in settings.variables() {
             say!("# {name}={value}")?;
-        }
-        if !simulation.left_out().is_empty() {
-            let names: Vec<_> = simulation
-                .left_out()
-                .iter()
-                .map(|each| each.name())
-                .collect();
-            say!("# Left out without --all-built-ins: {}", names.join(", "))?;
         }
         say!("# Times are predictions, in microseconds.")?;
         print_table(&forecasts)?;
@@ -100,7 +93,6 @@ fn print_table(forecasts: &[Forecast]) -> Result<()> {
         schedule,
         built_ins,
         lower_bound,
-        ..
     } in forecasts
     {
         let cell = |&name: &&String| {

@@ -50,6 +50,19 @@ fn a_ring_on_a_slow_network_runs_at_its_rate() {
     );
 }
 
+/// The library does not measure its network, so it cuts a call alike however slow that is.
+#[test]
+fn the_choice_does_not_follow_the_networks_rate() {
+    let shell = Shell::new();
+    let [fast, slow] = ["2", "0.02"].map(|rate| {
+        let topology = format!("version = 1\nnode.ranks = 1\nnetwork.rate = {rate}");
+        shell.write("t.toml", &topology);
+        simulate(&shell, "ring broadcast --ranks 8", "--topology t.toml")
+    });
+    assert_eq!(column(&fast, "blocks"), column(&slow, "blocks"));
+    assert!(column(&slow, "time")[4] > 50.0 * column(&fast, "time")[4]);
+}
+
 #[test]
 fn all_pairs_fit_one_node_and_not_several() {
     let (shell, pairs) = (Shell::new(), "allpairs all_reduce --ranks 8");
@@ -132,17 +145,15 @@ fn settings_narrow_the_choice_and_a_custom_schedule_stands_alone() {
 }
 
 #[test]
-fn a_thousand_ranks_leave_out_the_slow_built_ins_and_say_so() {
+fn a_thousand_ranks_are_set_beside_the_built_ins() {
     let text = simulate(
-        &Shell::new(),
-        "tree all_reduce --ranks 1024 --ranks-per-node 8",
+        &Shell::new().with("NCCL_ALGO", "Tree,Ring"),
+        "tree broadcast --ranks 1024 --ranks-per-node 8",
         "",
     );
-    assert!(
-        text.contains("nodes 128") && text.contains("ring, allpairs, oneshot, hierarchical"),
-        "{text}"
-    );
+    assert!(text.contains("nodes 128"), "{text}");
     assert_eq!(column(&text, "time"), column(&text, "tree"));
+    assert!(column(&text, "ring")[0] > 10.0 * column(&text, "tree")[0]);
 }
 
 #[test]

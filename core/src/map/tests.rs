@@ -9,7 +9,7 @@ use oxccl_transports::topology::{FabricManager, Level, Probe};
 use tempfile::TempDir;
 
 use super::*;
-use crate::selection::Selector;
+use crate::selection::{Purpose, Selector};
 use crate::{Call, Collective, DataType, ReduceOp, Settings};
 
 /// A host's sysfs and NVML.
@@ -111,7 +111,13 @@ fn choices(
             network
         }
     };
-    let mut selector = Selector::new(Vec::new(), ranks, fabric, &Settings::default());
+    let mut selector = Selector::new(
+        Vec::new(),
+        ranks,
+        fabric,
+        &Settings::default(),
+        Purpose::Running,
+    );
     selector.map = Map::new(topology, fabric, kind, devices);
     [1 << 8, 1 << 28].map(|count| {
         let call = Call {

@@ -6,6 +6,7 @@ mod pins;
 mod tuning;
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use oxccl_algorithms::cost::Load;
@@ -69,31 +70,45 @@ pub(crate) struct Candidate {
     loads: [OnceLock<Load>; 2],
 }
 
-impl Candidate {
-    fn new(
-        name: String,
-        verified: &Verified,
-        protocol: Protocol,
-        pin: Option<Pin>,
-        settings: &Settings,
-    ) -> Arc<Self> {
+/// What a selector's plans are for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Running,
+    /// Outlines are enough, and far quicker to make.
+    Predicting,
+}
+
+impl Purpose {
+    fn plan(self, verified: &Verified, fabric: Fabric, settings: &Settings) -> Plan {
+        if self == Self::Predicting {
+            let with_direct = fabric.offers(Protocol::Direct);
+            return Plan::outline(verified.dataflow(), settings.literal, with_direct);
+        }
         let mut plan = Plan::new(verified, settings.literal);
         if settings.traces {
             plan.trace(verified);
         }
-        let programs = verified.schedule().programs.iter();
-        let blocks = programs
-            .map(|program| program.blocks.len())
-            .max()
-            .unwrap_or(1);
+        plan
+    }
+}
+
+impl Candidate {
+    fn new(name: String, plan: Plan, written: (Protocol, u32), pin: Option<Pin>) -> Arc<Self> {
         Arc::new(Self {
             name,
             plan,
-            written: (protocol, blocks as u32),
+            written,
             pin,
             loads: Default::default(),
         })
     }
+}
+
+/// The most blocks that a schedule gives a rank.
+fn written_blocks(verified: &Verified) -> u32 {
+    let programs = verified.schedule().programs.iter();
+    let blocks = programs.map(|program| program.blocks.len());
+    blocks.max().unwrap_or(1) as u32
 }
 
 /// One way to serve a call.
@@ -122,6 +137,7 @@ pub(crate) struct Selector {
     pub(crate) fabric: Fabric,
     pub(crate) map: Map,
     pub(crate) allows_direct: bool,
+    purpose: Purpose,
     ranks: usize,
     offers: Vec<Offer>,
     built_ins: Mutex<HashMap<(Algorithm, Collective, usize), Arc<Candidate>>>,
@@ -133,6 +149,7 @@ impl Selector {
         ranks: usize,
         fabric: Fabric,
         settings: &Settings,
+        purpose: Purpose,
     ) -> Self {
         let offer = |loaded: Loaded| {
             let (name, schedule) = (loaded.name, loaded.schedule.schedule());
@@ -140,10 +157,9 @@ impl Selector {
                 log::info!(target: "oxccl::init", "loaded {name}: {} on {ranks} ranks", schedule.collective);
                 Ok(Candidate::new(
                     name.clone(),
-                    &loaded.schedule,
-                    loaded.protocol.into(),
+                    purpose.plan(&loaded.schedule, fabric, settings),
+                    (loaded.protocol.into(), written_blocks(&loaded.schedule)),
                     loaded.pin,
-                    settings,
                 ))
             } else {
                 log::warn!(target: "oxccl::init", "{name} is passed over: it is for {} ranks, not {ranks}", schedule.ranks());
@@ -172,6 +188,7 @@ impl Selector {
             fabric,
             map: Map::flat(ranks, fabric),
             allows_direct: true,
+            purpose,
             ranks,
             offers,
             built_ins: Mutex::default(),
@@ -290,16 +307,19 @@ impl Selector {
         algorithms
     }
 
+    fn request(&self, call: &Call) -> Request {
+        Request::new(call.collective, self.ranks as u32).with_root(Rank(call.root as u32))
+    }
+
+    fn failure(&self, algorithm: Algorithm, cause: impl Display) -> Error {
+        Error::Unsupported(format!("{algorithm} on {} ranks: {cause}", self.ranks))
+    }
+
     fn generate(&self, algorithm: Algorithm, call: &Call) -> Result<Verified, Error> {
-        let request =
-            Request::new(call.collective, self.ranks as u32).with_root(Rank(call.root as u32));
-        let failed = |cause: String| {
-            Error::Unsupported(format!("{algorithm} on {} ranks: {cause}", self.ranks))
-        };
         let schedule = algorithm
-            .generate_on(&request, &self.map.nodes)
-            .map_err(|error| failed(error.to_string()))?;
-        verify(schedule).map_err(|refusal| failed(refusal.to_string()))
+            .generate_on(&self.request(call), &self.map.nodes)
+            .map_err(|error| self.failure(algorithm, error))?;
+        verify(schedule).map_err(|refusal| self.failure(algorithm, refusal))
     }
 
     fn built_in(&self, algorithm: Algorithm, call: &Call) -> Result<Arc<Candidate>, Error> {
@@ -308,15 +328,19 @@ impl Selector {
         if let Some(candidate) = built_ins.get(&key) {
             return Ok(candidate.clone());
         }
-        let verified = self.generate(algorithm, call)?;
-        let protocol = verified.schedule().protocol.into();
-        let candidate = Candidate::new(
-            algorithm.name().into(),
-            &verified,
-            protocol,
-            None,
-            &self.settings,
-        );
+        // Only a literal run looks at the blocks that a schedule was written with.
+        let (plan, blocks) = if self.purpose == Purpose::Predicting && !self.settings.literal {
+            let flow = (algorithm.dataflow(&self.request(call), &self.map.nodes))
+                .map_err(|error| self.failure(algorithm, error))?;
+            let with_direct = self.fabric.offers(Protocol::Direct);
+            (Plan::outline(&flow, false, with_direct), 1)
+        } else {
+            let verified = self.generate(algorithm, call)?;
+            let plan = self.purpose.plan(&verified, self.fabric, &self.settings);
+            (plan, written_blocks(&verified))
+        };
+        let written = (Protocol::Simple, blocks);
+        let candidate = Candidate::new(algorithm.name().into(), plan, written, None);
         Ok(built_ins.entry(key).or_insert(candidate).clone())
     }
 

@@ -41,7 +41,7 @@ impl Selector {
             .collect()
     }
 
-    pub(crate) fn load<'a>(&self, candidate: &'a Candidate, protocol: Protocol) -> &'a Load {
+    fn load<'a>(&self, candidate: &'a Candidate, protocol: Protocol) -> &'a Load {
         let load = &candidate.loads[usize::from(protocol == Protocol::Direct)];
         load.get_or_init(|| candidate.plan.load(protocol, &self.map.wiring))
     }

@@ -173,7 +173,23 @@ impl Seating {
         self.places.iter().any(|place| place.node > 0)
     }
 
+    /// The cluster as the library takes it to be. It counts NVLinks, but measures no other wire.
     pub(super) fn map(&self) -> Map {
+        let assumed = Speeds {
+            nvlink: self.speeds.nvlink,
+            ..map::speeds(self.fabric, self.network)
+        };
+        let per_node = self.places.partition_point(|place| place.node == 0);
+        Map {
+            nodes: Nodes::consecutive(self.places.len() as u32, per_node as u32)
+                .expect("the first node has a rank"),
+            wiring: self.wiring(assumed),
+            stages_on_host: self.local_route == Route::Host
+                || (self.has_network() && self.network == LinkKind::Tcp),
+        }
+    }
+
+    pub(super) fn wiring(&self, speeds: Speeds) -> Wiring {
         let route = |from: usize, to: usize| {
             let (from, to) = (self.places[from], self.places[to]);
             match self.local_route {
@@ -182,13 +198,6 @@ impl Seating {
                 route => route,
             }
         };
-        let per_node = self.places.partition_point(|place| place.node == 0);
-        Map {
-            nodes: Nodes::consecutive(self.places.len() as u32, per_node as u32)
-                .expect("the first node has a rank"),
-            wiring: Wiring::new(self.places.clone(), self.speeds, route),
-            stages_on_host: self.local_route == Route::Host
-                || (self.has_network() && self.network == LinkKind::Tcp),
-        }
+        Wiring::new(self.places.clone(), speeds, route)
     }
 }

@@ -3,33 +3,37 @@
 mod bound;
 mod cluster;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use oxccl_algorithms::cost::Route;
+use oxccl_algorithms::cost::{Load, Route, Wiring};
 use oxccl_algorithms::{Algorithm, Rank, SizeRange, Verified};
 
 pub use cluster::Cluster;
 use cluster::Seating;
 
 use crate::catalog::Loaded;
-use crate::selection::{Selection, Selector};
-use crate::{Allowed, Call, Choice, Collective, DataType, Error, Family, ReduceOp, Settings};
+use crate::selection::{Purpose, Selection, Selector};
+use crate::{
+    Allowed, Call, Choice, Collective, DataType, Error, Family, Protocol, ReduceOp, Settings,
+};
 
-/// The compiler's tables grow with the square of the ranks.
+/// Most built-ins grow with the square of the ranks.
 const MAX_RANKS: usize = 2048;
-/// Beyond this, a built-in with a transfer for each pair of ranks takes many seconds to compile.
-const QUICK_RANKS: usize = 256;
 
 /// One schedule, and the built-ins for its collective, on a cluster.
 pub struct Simulation {
     selector: Selector,
     seating: Seating,
+    /// With the cluster's own rates, which selection does not know.
+    wiring: Wiring,
+    /// What each schedule puts on those wires when direct, and when not.
+    loads: HashMap<(String, bool), Load>,
     collective: Collective,
     root: usize,
-    left_out: Vec<Algorithm>,
 }
 
-/// The best way to run one schedule at one size.
+/// How the library would run one schedule at one size.
 pub struct Prediction {
     /// The schedule's name, and how it runs.
     pub choice: Choice,
@@ -52,13 +56,11 @@ pub struct Forecast {
 }
 
 impl Simulation {
-    /// Compiles `schedule`. Of the `settings`, only those that steer a choice count. Built-ins that
-    /// would take long are left out, unless the caller `is_patient`.
+    /// Compiles `schedule`. Of the `settings`, only those that steer a choice count.
     pub fn new(
         schedule: Arc<Verified>,
         cluster: &Cluster,
         settings: &Settings,
-        is_patient: bool,
     ) -> Result<Self, Error> {
         let (ranks, collective) = (schedule.schedule().ranks(), schedule.schedule().collective);
         if ranks > MAX_RANKS {
@@ -77,37 +79,30 @@ impl Simulation {
             protocol: schedule.schedule().protocol,
             schedule,
         };
-        let is_slow = |&algorithm: &Algorithm| {
-            let is_linear = collective.has_root()
-                || (algorithm, collective) == (Algorithm::Tree, Collective::AllReduce);
-            ranks > QUICK_RANKS && !is_linear && !is_patient
-        };
         let is_allowed =
             |&algorithm: &_| (settings.algorithms).allows(collective, Family::BuiltIn(algorithm));
-        let (mut left_out, kept): (Vec<_>, Vec<_>) = Algorithm::ALL
-            .into_iter()
-            .filter(is_allowed)
-            .partition(is_slow);
-        left_out.retain(|algorithm| algorithm.serves(collective));
+        let kept = Algorithm::ALL.into_iter().filter(is_allowed);
         // `NCCL_ALGO` narrows only the built-ins.
-        let families = kept.into_iter().map(Family::BuiltIn).chain([Family::Msccl]);
+        let families = kept.map(Family::BuiltIn).chain([Family::Msccl]);
         let mut settings = settings.clone();
         settings.algorithms = Allowed::only(&families.collect::<Vec<_>>());
-        let mut selector = Selector::new(vec![loaded], ranks, seating.fabric, &settings);
+        let mut selector = Selector::new(
+            vec![loaded],
+            ranks,
+            seating.fabric,
+            &settings,
+            Purpose::Predicting,
+        );
         selector.map = seating.map();
         selector.allows_direct = seating.local_route != Route::Host;
         Ok(Self {
             selector,
+            wiring: seating.wiring(seating.speeds),
+            loads: HashMap::new(),
             seating,
             collective,
             root,
-            left_out,
         })
-    }
-
-    /// The built-ins that would take too long.
-    pub fn left_out(&self) -> &[Algorithm] {
-        &self.left_out
     }
 
     /// How many nodes the ranks fill.
@@ -116,7 +111,7 @@ impl Simulation {
     }
 
     /// The predictions for a call whose larger buffer has `bytes`.
-    pub fn forecast(&self, bytes: usize) -> Result<Forecast, Error> {
+    pub fn forecast(&mut self, bytes: usize) -> Result<Forecast, Error> {
         let (collective, ranks) = (self.collective, self.seating.places.len());
         let call = Call {
             collective,
@@ -131,39 +126,40 @@ impl Simulation {
         };
         let call = call.checked(0, ranks)?;
         let bytes = call.bytes(ranks);
-        let (schedule, built_ins) = (
-            self.selector.select(&call)?.0,
-            self.selector.built_in_ways(&call)?,
-        );
+        let schedule = self.prediction(self.selector.select(&call)?.0);
+        let built_ins = self.selector.built_in_ways(&call)?.into_iter();
+        let built_ins = built_ins.map(|each| self.prediction(each)).collect();
         let bound = || {
             let wires = self.seating.wire_bound(collective, self.root) * bytes as f64;
             wires.max(self.seating.memory_bound(collective, bytes as f64))
         };
         Ok(Forecast {
             bytes,
-            schedule: self.prediction(schedule),
-            built_ins: built_ins
-                .into_iter()
-                .map(|each| self.prediction(each))
-                .collect(),
+            schedule,
+            built_ins,
             lower_bound: (collective != Collective::Custom).then(bound),
         })
     }
 
-    fn prediction(&self, selection: Selection) -> Prediction {
+    fn prediction(&mut self, selection: Selection) -> Prediction {
         let Selection {
             candidate,
             extent,
             cut,
-            microseconds,
             ..
         } = selection;
-        let bytes = candidate.plan.class_bytes(&extent);
-        let busiest = self.selector.load(&candidate, cut.protocol).busiest;
+        let (name, plan, protocol) = (&candidate.name, &candidate.plan, cut.protocol);
+        let load = (self
+            .loads
+            .entry((name.clone(), protocol == Protocol::Direct)))
+        .or_insert_with(|| plan.load(protocol, &self.wiring));
+        let fabric = self.seating.fabric;
+        let costs = fabric.costs(protocol, self.selector.map.stages_on_host);
+        let bytes = plan.class_bytes(&extent);
         Prediction {
-            choice: Choice::plain(&candidate.name, cut.protocol, cut.blocks),
-            microseconds,
-            busiest: busiest.map(|(wire, time)| (wire.to_string(), time * bytes)),
+            choice: Choice::plain(name, protocol, cut.blocks),
+            microseconds: plan.predict(&extent, &cut, load, &costs, &fabric.machine()),
+            busiest: (load.busiest).map(|(wire, time)| (wire.to_string(), time * bytes)),
         }
     }
 }

@@ -312,6 +312,6 @@ mod tests {
 };
 
 ";
-        assert_eq!(shape_struct(3, &Shape(terms)), expected);
+        assert_eq!(shape_struct(3, &Shape(terms.into())), expected);
     }
 }

@@ -92,7 +92,8 @@ mod tests {
         for algorithm in Algorithm::ALL {
             let schedule = algorithm.generate_on(&request, &Nodes::consecutive(7, 3).unwrap());
             let verified = verify(schedule.unwrap()).unwrap();
-            let graph = fuse(&verified, &classes::find(&verified, true), Some(3));
+            let flow = verified.dataflow();
+            let graph = fuse(flow, &classes::find(flow, true), Some(3));
             let depths = depths(&graph);
             let (mut ancestry, tasks) = (
                 Ancestry::new(&graph, &depths),

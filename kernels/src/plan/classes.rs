@@ -4,10 +4,12 @@
 //! *columns*. Neighbouring columns that are alike merge into a *class*, and the classes' pattern
 //! may repeat. No byte changes its chunk, so every element keeps the schedule's order of reduction.
 
-use std::collections::HashMap;
+use std::hash::BuildHasher;
 
-use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
-use oxccl_algorithms::{Collective, Rank, Verified};
+use foldhash::fast::FixedState;
+use foldhash::{HashMap, HashMapExt};
+use oxccl_algorithms::dataflow::{Dataflow, Origin, Value, ValueId};
+use oxccl_algorithms::{Collective, Rank};
 
 /// How a share is cut: `repeats` times `count` classes of `run` chunks each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,16 +34,15 @@ impl Classes {
     }
 }
 
-pub(super) fn find(verified: &Verified, merge: bool) -> Classes {
-    let (schedule, flow) = (verified.schedule(), verified.dataflow());
-    let custom = schedule.collective == Collective::Custom;
+pub(super) fn find(flow: &Dataflow, merge: bool) -> Classes {
+    let custom = flow.collective == Collective::Custom;
     let shares = match custom {
-        true => schedule.chunks,
-        false => schedule.collective.shares(schedule.ranks()) as u32,
+        true => flow.chunks,
+        false => flow.collective.shares(flow.outputs.len()) as u32,
     };
-    let columns = schedule.chunks / shares;
+    let columns = flow.chunks / shares;
     // An idle transfer belongs to no column, so merging would change how often it is made.
-    let (run, count) = match merge && flow.idle_transfers.is_empty() {
+    let (run, count) = match merge && flow.idle_transfers.is_empty() && may_merge(flow, columns) {
         true => factor(&kinds_of_column(flow, columns)),
         false => (1, columns),
     };
@@ -67,6 +68,44 @@ pub(super) fn columns_of(flow: &Dataflow, columns: u32) -> Vec<u32> {
     column
 }
 
+/// The data flow of each class, as that of a schedule with one column.
+pub(super) fn split(flow: &Dataflow, classes: &Classes) -> Vec<Dataflow> {
+    let columns = classes.columns();
+    let mut values = vec![Vec::new(); classes.count as usize];
+    let mut ids = vec![ValueId(0); flow.values.len()];
+    for (index, column) in columns_of(flow, columns).into_iter().enumerate() {
+        let Some(class) = classes.led_by(column) else {
+            continue;
+        };
+        let (Value { rank, origin }, values) = (flow.values[index], &mut values[class as usize]);
+        let origin = match origin {
+            Origin::Input(chunk) => Origin::Input(chunk / columns),
+            Origin::PriorOutput(chunk) => Origin::PriorOutput(chunk / columns),
+            made => made.renumbered(&ids),
+        };
+        ids[index] = ValueId(values.len() as u32);
+        values.push(Value { rank, origin });
+    }
+    let part = |(class, values): (u32, _)| {
+        let outputs = flow.outputs.iter().map(|chunks| {
+            let own = chunks[(class * classes.run) as usize..].iter();
+            let renumbered = |output: &Option<ValueId>| output.map(|value| ids[value.index()]);
+            own.step_by(columns as usize).map(renumbered).collect()
+        });
+        Dataflow {
+            collective: flow.collective,
+            chunks: classes.shares,
+            values,
+            outputs: outputs.collect(),
+            idle_transfers: match class {
+                0 => flow.idle_transfers.clone(),
+                _ => Vec::new(),
+            },
+        }
+    };
+    (0..).zip(values).map(part).collect()
+}
+
 /// A value with its column left out.
 #[derive(PartialEq, Eq, Hash)]
 enum Pattern {
@@ -82,9 +121,30 @@ fn intern<K: Eq + std::hash::Hash>(known: &mut HashMap<K, usize>, key: K) -> usi
     *known.entry(key).or_insert(next)
 }
 
+/// Whether columns are alike by their hashes. That spares `patterns` its table where none are.
+fn may_merge(flow: &Dataflow, columns: u32) -> bool {
+    let hashes = number(flow, columns, |key| {
+        FixedState::default().hash_one(key) as usize
+    });
+    let mut kinds = vec![0usize; columns as usize];
+    for (hash, column) in hashes.into_iter().zip(columns_of(flow, columns)) {
+        kinds[column as usize] = kinds[column as usize].wrapping_add(hash);
+    }
+    factor(&kinds) != (1, columns)
+}
+
 /// A number for each value, equal where only the column differs.
 fn patterns(flow: &Dataflow, columns: u32) -> Vec<usize> {
-    let mut known: HashMap<(Rank, Pattern), usize> = HashMap::new();
+    let mut known = HashMap::new();
+    number(flow, columns, |key| intern(&mut known, key))
+}
+
+/// For each value, the number that `of` gives its rank and its pattern.
+fn number(
+    flow: &Dataflow,
+    columns: u32,
+    mut of: impl FnMut((Rank, Pattern)) -> usize,
+) -> Vec<usize> {
     let mut patterns: Vec<usize> = Vec::with_capacity(flow.values.len());
     for value in &flow.values {
         let pattern = match value.origin {
@@ -97,7 +157,7 @@ fn patterns(flow: &Dataflow, columns: u32) -> Vec<usize> {
                 Pattern::Sum(a.min(b), a.max(b))
             }
         };
-        patterns.push(intern(&mut known, (value.rank, pattern)));
+        patterns.push(of((value.rank, pattern)));
     }
     patterns
 }

@@ -4,11 +4,29 @@
 //! in an input becomes a load from that input (a *pull*). Only partial results keep their cells.
 //! Each transfer still crosses the same pair of ranks, once.
 
+use oxccl_algorithms::cost::Hop;
+
 use super::graph::{Graph, Source, TaskId};
 
-pub(super) fn skip_staging(graph: &mut Graph) {
+/// Transfers that each rank sends, and receives.
+pub(super) struct Traffic {
+    sent: Vec<usize>,
+    received: Vec<usize>,
+}
+
+impl Traffic {
+    pub(super) fn new(ranks: usize, hops: &[Hop]) -> Self {
+        let (mut sent, mut received) = (vec![0; ranks], vec![0; ranks]);
+        for hop in hops {
+            sent[hop.from as usize] += 1;
+            received[hop.to as usize] += 1;
+        }
+        Self { sent, received }
+    }
+}
+
+pub(super) fn skip_staging(graph: &mut Graph, Traffic { sent, received }: &Traffic) {
     let cells_before = graph.cells_filled();
-    let (sent, received) = traffic(graph);
     let mut pushed = vec![false; graph.tasks.len()];
     for consumer in (0..graph.tasks.len()).map(TaskId) {
         for position in 0..graph[consumer].sources.len() {
@@ -34,20 +52,6 @@ pub(super) fn skip_staging(graph: &mut Graph) {
         }
     }
     drop_emptied(graph, |task| pushed[task] || cells_before[task] > 0);
-}
-
-/// Transfers that each rank sends, and receives.
-fn traffic(graph: &Graph) -> (Vec<usize>, Vec<usize>) {
-    let (mut sent, mut received) = (vec![0; graph.ranks], vec![0; graph.ranks]);
-    for task in &graph.tasks {
-        for producer in task.sources.iter().filter_map(|source| source.producer()) {
-            if graph[producer].rank != task.rank {
-                sent[graph[producer].rank.index()] += 1;
-                received[task.rank.index()] += 1;
-            }
-        }
-    }
-    (sent, received)
 }
 
 /// Removes tasks that have lost all their sinks. The end of an idle transfer never had one.

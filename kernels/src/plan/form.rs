@@ -1,19 +1,19 @@
 //! Pass: numbers the cells and writes each rank's table.
 
-use std::collections::HashMap;
-
+use foldhash::{HashMap, HashMapExt};
 use oxccl_algorithms::cost::{Hop, Workload};
 
 use super::Shape;
 use super::depth::depths;
 use super::graph::{Graph, Side, Source, Spot};
 use super::in_place::Safety;
+use super::tally::Tally;
 use crate::table::{Neighbour, Operand, Step, Table, place};
 
 /// A plan's tasks, either all staged or direct where possible.
 #[derive(Clone, Debug)]
 pub(crate) struct Form {
-    /// One for each rank.
+    /// One for each rank. An outline has none.
     pub(crate) tables: Vec<Table>,
     /// The greatest depth.
     pub(crate) depth: u32,
@@ -22,6 +22,8 @@ pub(crate) struct Form {
     /// The most ticks for which any cell stays full. A FIFO needs one frame more.
     pub(crate) hold: u32,
     pub(crate) workload: Workload,
+    /// Each class that crosses between two ranks.
+    pub(super) hops: Vec<Hop>,
     pub(super) safety: Safety,
 }
 
@@ -101,15 +103,9 @@ impl Form {
             table.stages.push(table.steps.len() as u32);
         }
 
-        let neighbours = tables.iter().flat_map(|table| &table.neighbours);
-        Self {
-            depth: depths.iter().copied().max().unwrap_or(0),
-            frame_cells: cells.values().copied().max().unwrap_or(0),
-            hold: neighbours.map(|peer| peer.hold).max().unwrap_or(0),
-            workload: crate::workload::measure(&tables),
-            tables,
-            safety,
-        }
+        let mut tally = Tally::new(graph.ranks);
+        tally.add(graph, &depths);
+        tally.into_form(tables, safety)
     }
 
     /// Whether a rank must finish each tick before the next, even where no wait asks for it.
@@ -117,7 +113,7 @@ impl Form {
         self.safety == Safety::Ordered || (self.safety == Safety::OrderedInPlace && in_place)
     }
 
-    /// Each class that crosses between two ranks.
+    /// The hops, as the tables have them.
     pub(super) fn transfers(&self) -> impl Iterator<Item = Hop> {
         let tables = self.tables.iter().enumerate();
         tables.flat_map(|(rank, table)| table.transfers(rank))

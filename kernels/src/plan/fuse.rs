@@ -3,19 +3,25 @@
 //! A value that feeds just one sum never touches memory: its operands become further sources of
 //! that sum's task. Any other value is computed once and stored from registers to all its sinks.
 
+use std::collections::BTreeSet;
+
+use oxccl_algorithms::Rank;
 use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
-use oxccl_algorithms::{Rank, Verified};
+use smallvec::{SmallVec, smallvec};
 
 use super::classes::{Classes, columns_of};
-use super::graph::{Graph, Side, Source, Spot, Task, TaskId};
+use super::graph::{Graph, Side, Source, Sources, Spot, Task, TaskId};
 use super::{MAX_OPERANDS, Shape, Term};
+
+/// Sources over all shapes of a kernel. Compile time grows with them.
+pub(super) const CODE_BUDGET: usize = 64;
 
 /// What becomes of one value.
 #[derive(Clone, Default)]
 struct Uses {
     sums: usize,
     sends: usize,
-    output_shares: Vec<u32>,
+    output_shares: SmallVec<[u32; 2]>,
     /// It, or a copy of it on another rank, is an output.
     is_result: bool,
 }
@@ -24,14 +30,14 @@ struct Uses {
 #[derive(Clone)]
 struct Pending {
     shape: Shape,
-    sources: Vec<Source>,
+    sources: Sources,
 }
 
 impl Pending {
     fn leaf(source: Source) -> Self {
         Self {
             shape: Shape::copy(),
-            sources: vec![source],
+            sources: smallvec![source],
         }
     }
 
@@ -53,13 +59,39 @@ struct Fuser {
     sinks: Vec<usize>,
     /// For each value with a task, the one that its next sink goes to.
     holder: Vec<Option<TaskId>>,
-    /// For each value that sums take in without a task between.
+    /// For each value that sums take in without a task between, or that has its sender early.
     inline: Vec<Option<Pending>>,
 }
 
+/// The result of the widest `attempt` that keeps to the code budget, and its shapes in order.
+/// Narrower tasks come in fewer shapes.
+pub(super) fn within_budget<T>(
+    literal: bool,
+    mut attempt: impl FnMut(Option<usize>) -> Option<(T, BTreeSet<Shape>)>,
+) -> (T, Vec<Shape>) {
+    let mut width = MAX_OPERANDS;
+    loop {
+        if let Some((result, shapes)) = attempt((!literal).then_some(width)) {
+            return (result, shapes.into_iter().collect());
+        }
+        width /= 2;
+    }
+}
+
+/// Adds the shapes of a graph's tasks, and the copy that later passes may add. `None` if they are
+/// then beyond the budget.
+pub(super) fn note_shapes(graph: &Graph, shapes: &mut BTreeSet<Shape>) -> Option<()> {
+    shapes.insert(Shape::copy());
+    for task in &graph.tasks {
+        if !shapes.contains(&task.shape) {
+            shapes.insert(task.shape.clone());
+        }
+    }
+    (shapes.iter().map(Shape::sources).sum::<usize>() <= CODE_BUDGET).then_some(())
+}
+
 /// Fuses up to `width` sources into a task, or nothing if there is no width.
-pub(super) fn fuse(verified: &Verified, classes: &Classes, width: Option<usize>) -> Graph {
-    let flow = verified.dataflow();
+pub(super) fn fuse(flow: &Dataflow, classes: &Classes, width: Option<usize>) -> Graph {
     let columns = classes.columns();
     let uses = uses_of(flow, columns);
     let mut fuser = Fuser {
@@ -71,6 +103,7 @@ pub(super) fn fuse(verified: &Verified, classes: &Classes, width: Option<usize>)
         holder: vec![None; flow.values.len()],
         inline: vec![None; flow.values.len()],
     };
+    let mut fan_outs = fan_outs(flow, &uses).into_iter().peekable();
     for (index, column) in columns_of(flow, columns).into_iter().enumerate() {
         let Some(class) = classes.led_by(column) else {
             continue;
@@ -86,9 +119,10 @@ pub(super) fn fuse(verified: &Verified, classes: &Classes, width: Option<usize>)
             Origin::PriorOutput(chunk) => initial(Side::Output, chunk),
             Origin::Undefined => Pending {
                 shape: Shape::default(),
-                sources: Vec::new(),
+                sources: Sources::new(),
             },
-            Origin::Received(from) => Pending::leaf(Source::Staged(fuser.take_sink(from))),
+            Origin::Received(from) => (fuser.inline[index].take())
+                .unwrap_or_else(|| Pending::leaf(Source::Staged(fuser.take_sink(from)))),
             Origin::Sum(a, b) => fuser.sum([a, b], rank, class, width.unwrap_or(2)),
         };
 
@@ -98,16 +132,22 @@ pub(super) fn fuse(verified: &Verified, classes: &Classes, width: Option<usize>)
             Origin::Undefined => (false, false),
             _ => (false, width.is_some() && only_summed && uses.sums == 1),
         };
-        if fusible {
-            fuser.inline[index] = Some(pending.clone());
-        }
-        if !fusible || (rereadable && !only_summed) {
+        if fusible && (!rereadable || only_summed) {
+            fuser.inline[index] = Some(pending);
+        } else {
+            fuser.inline[index] = fusible.then(|| pending.clone());
             let task = fuser.add(pending, rank, class);
             let is_sum = matches!(value.origin, Origin::Sum(..));
             fuser.graph[task].completes = is_sum && uses.is_result && !classes.custom;
             fuser.graph[task].result = Some(id);
             fuser.holder[index] = Some(task);
             fuser.store(id, uses, classes.custom);
+            while let Some((sent, _, copy)) = fan_outs.next_if(|&(sent, ..)| sent <= id) {
+                if sent == id {
+                    let source = Source::Staged(fuser.take_sink(id));
+                    fuser.inline[copy] = Some(Pending::leaf(source));
+                }
+            }
         }
     }
     for &(from, to) in &flow.idle_transfers {
@@ -144,9 +184,11 @@ impl Fuser {
     }
 
     fn sum(&mut self, operands: [ValueId; 2], rank: Rank, class: u32, width: usize) -> Pending {
-        let mut sides = operands.map(|value| match &self.inline[value.index()] {
-            Some(pending) => pending.clone(),
-            None => Pending::leaf(Source::Staged(self.take_sink(value))),
+        let mut sides = operands.map(|value| match &mut self.inline[value.index()] {
+            Some(leaf) if leaf.sources.len() == 1 => leaf.clone(),
+            // A sum is inline only if it has no other use.
+            inline => (inline.take())
+                .unwrap_or_else(|| Pending::leaf(Source::Staged(self.take_sink(value)))),
         });
         while sides[0].sources.len() + sides[1].sources.len() > width {
             let wider = usize::from(sides[1].sources.len() > sides[0].sources.len());
@@ -175,6 +217,23 @@ impl Fuser {
             });
         }
     }
+}
+
+/// The transfers of values with too many for one task: the value, the distance, and the copy's index.
+/// A chain of tasks serves them in this order, so that not all senders turn to the same ranks first.
+fn fan_outs(flow: &Dataflow, uses: &[Uses]) -> Vec<(ValueId, u32, usize)> {
+    let ranks = flow.outputs.len() as u32;
+    let mut transfers = Vec::new();
+    for (index, value) in flow.values.iter().enumerate() {
+        if let Origin::Received(sent) = value.origin
+            && uses[sent.index()].sends >= MAX_OPERANDS - 1
+        {
+            let sender = flow.values[sent.index()].rank;
+            transfers.push((sent, (value.rank.0 + ranks - sender.0) % ranks, index));
+        }
+    }
+    transfers.sort_unstable();
+    transfers
 }
 
 fn uses_of(flow: &Dataflow, columns: u32) -> Vec<Uses> {

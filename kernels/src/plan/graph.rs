@@ -2,6 +2,7 @@
 
 use oxccl_algorithms::Rank;
 use oxccl_algorithms::dataflow::ValueId;
+use smallvec::{SmallVec, smallvec};
 
 use super::Shape;
 
@@ -43,14 +44,16 @@ impl Source {
     }
 }
 
+pub(super) type Sources = SmallVec<[Source; 2]>;
+
 #[derive(Clone, Debug)]
 pub(super) struct Task {
     pub(super) rank: Rank,
     pub(super) class: u32,
     pub(super) shape: Shape,
-    pub(super) sources: Vec<Source>,
+    pub(super) sources: Sources,
     /// Its sinks in buffers. Those in cells follow from other tasks' sources.
-    pub(super) outputs: Vec<Spot>,
+    pub(super) outputs: SmallVec<[Spot; 1]>,
     /// Its result is a complete sum, which an integer average must divide.
     pub(super) completes: bool,
     /// It may not run at a smaller depth.
@@ -62,7 +65,7 @@ pub(super) struct Task {
 impl Task {
     pub(super) fn copy(rank: Rank, class: u32, source: Source) -> Self {
         Self {
-            sources: vec![source],
+            sources: smallvec![source],
             shape: Shape::copy(),
             ..Self::zeros(rank, class)
         }
@@ -73,8 +76,8 @@ impl Task {
             rank,
             class,
             shape: Shape::default(),
-            sources: Vec::new(),
-            outputs: Vec::new(),
+            sources: Sources::new(),
+            outputs: SmallVec::new(),
             completes: false,
             earliest: 0,
             result: None,

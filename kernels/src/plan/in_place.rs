@@ -2,9 +2,9 @@
 //!
 //! Ranks choose their placements alone, so one plan must serve any mix of them.
 
-use std::collections::HashMap;
-
+use foldhash::{HashMap, HashMapExt};
 use oxccl_algorithms::{Collective, Rank};
+use smallvec::{SmallVec, smallvec};
 
 use super::ancestry::Ancestry;
 use super::depth::depths;
@@ -67,7 +67,7 @@ pub(super) fn repair(graph: &mut Graph, aliases: &Aliases, reads_output: bool) -
             let writer = &mut graph[hazard.writer];
             writer.outputs.retain(|output| *output != hazard.output);
             let late_store = Task {
-                outputs: vec![hazard.output],
+                outputs: smallvec![hazard.output],
                 earliest,
                 ..Task::copy(writer.rank, writer.class, Source::Staged(hazard.writer))
             };
@@ -99,7 +99,7 @@ pub(super) fn judge(graph: &Graph, aliases: &Aliases) -> Safety {
 }
 
 fn hazards(graph: &Graph, depths: &[u32], aliases: &Aliases, reads_output: bool) -> Vec<Hazard> {
-    let mut readers: HashMap<_, Vec<TaskId>> = HashMap::new();
+    let mut readers: HashMap<_, SmallVec<[TaskId; 2]>> = HashMap::new();
     for (index, task) in graph.tasks.iter().enumerate() {
         for source in &task.sources {
             if let Source::Buffer(spot) = source {

@@ -20,15 +20,17 @@ mod fuse;
 mod graph;
 mod in_place;
 mod origins;
+mod outline;
 mod progress;
 mod shape;
+mod tally;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use oxccl_algorithms::cost::{Load, Wiring};
-use oxccl_algorithms::dataflow::Origin;
+use oxccl_algorithms::dataflow::{Dataflow, Origin};
 use oxccl_algorithms::{Collective, Rank, Verified};
 
 pub(crate) use classes::Classes;
@@ -37,13 +39,9 @@ pub use origins::SourceStep;
 pub(crate) use shape::{Shape, Term};
 
 use crate::Protocol;
-use graph::Graph;
 
 /// Sources, and sinks, of one task: each lane of a warp looks after one.
 const MAX_OPERANDS: usize = 32;
-
-/// Sources over all shapes of a kernel. Compile time grows with them.
-const CODE_BUDGET: usize = 64;
 
 /// What every rank does for one schedule, at any size, type and placement.
 #[derive(Debug)]
@@ -60,26 +58,24 @@ pub struct Plan {
 impl Plan {
     /// Compiles a schedule. A `literal` plan merges no chunks, fuses no steps and stages everything.
     pub fn new(verified: &Verified, literal: bool) -> Self {
-        let collective = verified.schedule().collective;
-        let values = || verified.dataflow().values.iter().map(|value| value.origin);
-        let custom = collective == Collective::Custom;
-        let custom_sums = custom && values().any(|origin| matches!(origin, Origin::Sum(..)));
-        let reads_output = values().any(|origin| matches!(origin, Origin::PriorOutput(_)));
-        let reduces = custom_sums || (collective.has_operator() && !custom);
-
-        let classes = classes::find(verified, !literal);
-        let fused = fuse_within_budget(verified, &classes, literal);
-        let shapes: Vec<Shape> = distinct_shapes(&fused).into_iter().collect();
-        let aliases = in_place::Aliases::new(collective, reduces);
+        let flow = verified.dataflow();
+        let nature = Nature::of(flow);
+        let classes = classes::find(flow, !literal);
+        let (fused, shapes) = fuse::within_budget(literal, |width| {
+            let (graph, mut shapes) = (fuse::fuse(flow, &classes, width), BTreeSet::new());
+            fuse::note_shapes(&graph, &mut shapes)?;
+            Some((graph, shapes))
+        });
+        let aliases = in_place::Aliases::new(flow.collective, nature.reduces);
 
         let mut staged = fused.clone();
-        let safety = in_place::repair(&mut staged, &aliases, reads_output);
+        let safety = in_place::repair(&mut staged, &aliases, nature.reads_output);
         let staged = Form::new(&staged, &shapes, safety);
 
-        // Such custom outputs are no plain end points: they are read, or differ from what is sent on.
-        let direct = (!literal && !custom_sums && !reads_output).then(|| {
+        let direct = (!literal && nature.can_be_direct).then(|| {
             let mut direct = fused;
-            direct::skip_staging(&mut direct);
+            let traffic = direct::Traffic::new(direct.ranks, &staged.hops);
+            direct::skip_staging(&mut direct, &traffic);
             let safety = in_place::judge(&direct, &aliases);
             Form::new(&direct, &shapes, safety)
         });
@@ -93,7 +89,7 @@ impl Plan {
         Self {
             classes,
             shapes,
-            reduces,
+            reduces: nature.reduces,
             staged,
             direct,
             traced: None,
@@ -129,7 +125,7 @@ impl Plan {
 
     /// What it puts on the wires between its ranks.
     pub fn load(&self, protocol: Protocol, wiring: &Wiring) -> Load {
-        wiring.load(self.form(protocol).transfers())
+        wiring.load(self.form(protocol).hops.iter().copied())
     }
 
     /// Chunks moved from each rank to each other one, counted from the finished tables.
@@ -143,21 +139,24 @@ impl Plan {
     }
 }
 
-/// Fuses as widely as the code budget allows. Narrower tasks come in fewer shapes.
-fn fuse_within_budget(verified: &Verified, classes: &Classes, literal: bool) -> Graph {
-    let mut width = MAX_OPERANDS;
-    loop {
-        let graph = fuse::fuse(verified, classes, (!literal).then_some(width));
-        let code: usize = distinct_shapes(&graph).iter().map(Shape::sources).sum();
-        if code <= CODE_BUDGET {
-            return graph;
-        }
-        width /= 2;
-    }
+/// What the passes must know about a data flow as a whole.
+struct Nature {
+    reduces: bool,
+    reads_output: bool,
+    can_be_direct: bool,
 }
 
-/// The shapes of a graph's tasks, and the copy that later passes may add.
-fn distinct_shapes(graph: &Graph) -> BTreeSet<Shape> {
-    let shapes: BTreeSet<&Shape> = graph.tasks.iter().map(|task| &task.shape).collect();
-    shapes.into_iter().cloned().chain([Shape::copy()]).collect()
+impl Nature {
+    fn of(flow: &Dataflow) -> Self {
+        let values = || flow.values.iter().map(|value| value.origin);
+        let custom = flow.collective == Collective::Custom;
+        let custom_sums = custom && values().any(|origin| matches!(origin, Origin::Sum(..)));
+        let reads_output = values().any(|origin| matches!(origin, Origin::PriorOutput(_)));
+        Self {
+            reduces: custom_sums || (flow.collective.has_operator() && !custom),
+            reads_output,
+            // Such custom outputs are no plain end points: they are read, or differ from what is sent on.
+            can_be_direct: !custom_sums && !reads_output,
+        }
+    }
 }

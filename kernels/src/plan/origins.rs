@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use oxccl_algorithms::dataflow::{Dataflow, Handled, Origin, ValueId};
+use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
+use oxccl_algorithms::tools::{Handled, handled};
 use oxccl_algorithms::{Rank, StepKind, Verified};
 
 use super::classes::leaders;
@@ -34,7 +35,7 @@ impl Plan {
     /// Makes its calls record events. `verified` is the schedule that it was made from.
     pub fn trace(&mut self, verified: &Verified) {
         let (handled, leaders) = (
-            verified.handled(),
+            handled(verified),
             leaders(verified.dataflow(), &self.classes),
         );
         let of = |protocol| origins(self.form(protocol), verified, &handled, &leaders);

@@ -4,7 +4,7 @@
 //! t - frames + hold, to fill a cell again. Both are earlier than t if every lag is positive and a
 //! FIFO has more frames than any hold, and both are announced if the peer knows that we listen.
 
-use std::collections::HashMap;
+use foldhash::{HashMap, HashMapExt};
 
 use super::Form;
 use crate::table::place;
@@ -28,7 +28,7 @@ pub(super) fn prove(form: &Form) -> Result<(), String> {
                 let cell = (source.peer(), rank, source.index);
                 let made = filled
                     .remove(&cell)
-                    .ok_or(format!("nobody fills cell {cell:?}"))?;
+                    .ok_or_else(|| format!("nobody fills cell {cell:?}"))?;
                 let hold = form.tables[source.peer()].neighbours[rank]
                     .hold
                     .min(form.hold);

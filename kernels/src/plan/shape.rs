@@ -1,5 +1,7 @@
 //! The order in which a task reduces its sources. Each shape becomes one piece of kernel code.
 
+use smallvec::{SmallVec, smallvec};
+
 /// One term of a [`Shape`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Term {
@@ -11,11 +13,11 @@ pub(crate) enum Term {
 
 /// A reduction in postfix order. With no terms it gives zeros.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Shape(pub(crate) Vec<Term>);
+pub(crate) struct Shape(pub(crate) SmallVec<[Term; 16]>);
 
 impl Shape {
     pub(crate) fn copy() -> Self {
-        Self(vec![Term::Source])
+        Self(smallvec![Term::Source])
     }
 
     pub(crate) fn sources(&self) -> usize {

@@ -1,4 +1,4 @@
-use oxccl_algorithms::{Algorithm, Request, verify};
+use oxccl_algorithms::{Algorithm, Nodes, Request, verify};
 
 use super::*;
 use crate::table::{Table, place};
@@ -113,7 +113,7 @@ fn no_task_has_more_operands_than_a_warp_has_lanes() {
         .flat_map(|table| &table.steps);
     let widest = steps.map(|step| step.sources.max(step.sinks)).max();
     assert_eq!(widest, Some(MAX_OPERANDS as u8));
-    assert!(plan.shapes.iter().map(Shape::sources).sum::<usize>() <= CODE_BUDGET);
+    assert!(plan.shapes.iter().map(Shape::sources).sum::<usize>() <= fuse::CODE_BUDGET);
     assert_eq!(
         plan.payload(Protocol::Direct),
         plan.payload(Protocol::Simple)
@@ -134,4 +134,49 @@ fn the_proof_refuses_tables_that_could_hang_or_overwrite() {
     assert!(refusal(|form| form.frame_cells -= 1).contains("no place"));
     assert!(refusal(|form| _ = form.tables[0].steps.remove(0)).contains("nobody fills"));
     assert!(refusal(|form| _ = form.tables[0].steps.pop()).contains("nobody reads"));
+}
+
+/// All that cuts and predictions take from a form.
+fn counts(form: &Form) -> impl PartialEq + std::fmt::Debug + use<> {
+    let mut hops = form.hops.clone();
+    hops.sort_unstable();
+    let workload = form.workload.clone();
+    (form.depth, form.frame_cells, form.hold, workload, hops)
+}
+
+#[test]
+fn an_outline_of_a_built_in_counts_what_its_plan_does() {
+    // Beyond 32 ranks, sums and copies to all become chains of tasks.
+    for (ranks, per_node, channels, literal) in [
+        (1, 1, 1, false),
+        (5, 2, 3, false),
+        (6, 3, 2, true),
+        (35, 35, 1, false),
+        (67, 2, 1, false),
+    ] {
+        let nodes = Nodes::consecutive(ranks, per_node).unwrap();
+        let pairs = Algorithm::ALL.map(|algorithm| Collective::ALL.map(|it| (algorithm, it)));
+        for (algorithm, collective) in pairs.into_iter().flatten() {
+            let request = Request::new(collective, ranks).with_channels(channels);
+            let request = request.with_root(Rank(ranks / 2));
+            let Ok(flow) = algorithm.dataflow(&request, &nodes) else {
+                assert!(!algorithm.serves(collective));
+                continue;
+            };
+            let schedule = algorithm.generate_on(&request, &nodes).unwrap();
+            let plan = Plan::new(&verify(schedule).unwrap(), literal);
+            let outline = Plan::outline(&flow, literal, true);
+            assert_eq!(outline.classes, plan.classes);
+            for protocol in [Protocol::Simple, Protocol::Direct] {
+                let form = plan.form(protocol);
+                let mut in_tables = form.clone();
+                in_tables.hops = form.transfers().collect();
+                assert!(counts(&in_tables) == counts(form));
+                assert!(
+                    counts(outline.form(protocol)) == counts(form),
+                    "{algorithm}, {request:?}, {protocol:?}"
+                );
+            }
+        }
+    }
 }
