@@ -1,11 +1,11 @@
-//! Watching a rank from other threads, and ending it without a plain drop.
+//! Ending a rank: while other threads hold its handles, or without a plain drop.
 
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
+use crate::Communicator;
 use crate::backend::Backend;
 use crate::inquiry::Inquiry;
-use crate::{Communicator, Error};
 
 /// How long an abandoned rank's calls get to end by themselves.
 const GRACE: Duration = Duration::from_millis(500);
@@ -40,29 +40,7 @@ impl Drop for Lender {
     }
 }
 
-/// Gives a rank's [`Communicator::status`] on any thread, whatever the rank is doing.
-#[derive(Clone)]
-pub struct StatusHandle {
-    inquiry: Loan,
-    rank: usize,
-}
-
-impl StatusHandle {
-    /// As [`Communicator::status`]. A communicator that has ended counts as aborted.
-    pub fn status(&self) -> Result<(), Error> {
-        (self.inquiry.with(|it| it.status(self.rank))).unwrap_or(Err(Error::Aborted))
-    }
-}
-
 impl Communicator {
-    /// A handle that tells other threads of failures.
-    pub fn status_handle(&self) -> StatusHandle {
-        StatusHandle {
-            inquiry: self.world.lender.0.clone(),
-            rank: self.rank(),
-        }
-    }
-
     /// Makes sure that this rank's calls end, after which dropping it waits for no peer.
     ///
     /// It aborts all ranks, unless the others are in other processes and this one's calls end within
