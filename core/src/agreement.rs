@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use oxccl_algorithms::{Algorithm, xml};
-use oxccl_transports::Site;
 use oxccl_transports::bootstrap::Bootstrap;
 
 use crate::catalog::{self, Loaded};
@@ -122,20 +121,4 @@ fn of_schedules(loaded: &[Loaded]) -> Vec<Term> {
     std::iter::once(count)
         .chain(loaded.iter().map(describe))
         .collect()
-}
-
-/// Finds out which ranks share a host. Ranks without GPUs have no `p2p` links.
-pub(crate) fn site(
-    bootstrap: &Bootstrap,
-    has_gpus: bool,
-    settings: &Settings,
-) -> Result<Site, Error> {
-    let own = settings.host_id.clone().unwrap_or_else(|| {
-        let name = nix::unistd::gethostname().unwrap_or_default();
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        format!("{} {}", name.display(), boot.trim())
-    });
-    let mut paths = settings.paths();
-    paths.p2p &= has_gpus;
-    Ok(Site::survey(bootstrap, own, paths, settings.network())?)
 }

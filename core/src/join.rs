@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 use oxccl_transports::bootstrap::{Bootstrap, Id, Seat, Standby};
-use oxccl_transports::{Mesh, this_process};
+use oxccl_transports::{Mesh, Site, this_process};
 
 use crate::backend::Backend;
 use crate::backend::gpu::GpuRank;
@@ -139,7 +139,7 @@ impl Communicator {
                     Self::new(&world, rank, Backend::Gpu(gpu))
                 }
                 None => {
-                    let site = agreement::site(&bootstrap, false, settings)?;
+                    let site = site(&bootstrap, false, settings)?;
                     let fabric = Fabric::Host {
                         network: site.needs_network(),
                     };
@@ -154,6 +154,22 @@ impl Communicator {
         };
         start().inspect_err(|error: &Error| bootstrap.fail(&error.to_string()))
     }
+}
+
+/// Finds out which ranks share a host. Ranks without GPUs have no `p2p` links.
+pub(crate) fn site(
+    bootstrap: &Bootstrap,
+    has_gpus: bool,
+    settings: &Settings,
+) -> Result<Site, Error> {
+    let own = settings.host_id.clone().unwrap_or_else(|| {
+        let name = nix::unistd::gethostname().unwrap_or_default();
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        format!("{} {}", name.display(), boot.trim())
+    });
+    let mut paths = settings.paths();
+    paths.p2p &= has_gpus;
+    Ok(Site::survey(bootstrap, own, paths, settings.network())?)
 }
 
 /// A name for the ranks' meeting, if they are all in this process and claim one host.

@@ -23,6 +23,7 @@ mod reach;
 mod shared_health;
 mod sharing;
 mod site;
+mod skip;
 mod stamp;
 pub mod topology;
 

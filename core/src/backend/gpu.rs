@@ -21,7 +21,7 @@ use super::stream_order::capture_of;
 use crate::memo::Ready;
 use crate::selection::Selection;
 use crate::world::World;
-use crate::{Error, Settings, agreement, lock};
+use crate::{Error, Settings, join, lock};
 
 /// How many GPUs the driver shows.
 pub fn gpu_count() -> Result<usize, Error> {
@@ -125,7 +125,7 @@ impl GpuRank {
         }
         let cards: Vec<_> = all.iter().map(|each| each.0).collect();
         let most = all.iter().map(|each| each.2).fold(u32::MAX, u32::min);
-        let site = agreement::site(bootstrap, true, settings)?;
+        let site = join::site(bootstrap, true, settings)?;
         let site = site.with_gpus(bootstrap, context, settings.p2p_level)?;
         let fabric = Card::fabric(&cards, most)?.with_network(site.needs_network());
         let world = World::new(

@@ -1,0 +1,82 @@
+//! Lets tests skip to where the links' counters wrap.
+
+use cudarc::driver::CudaContext;
+
+use crate::link::{BlockState, Lane};
+use crate::{DeviceStruct, Error, Mesh, cuda};
+
+impl Mesh {
+    /// Moves an idle rank's counters on as if `by` more slices had passed.
+    /// It also clears the history, so that a call can meet an earlier one's flags again.
+    /// Links in GPU memory need the rank's `context`.
+    pub fn advance_counters(
+        &self,
+        rank: usize,
+        context: Option<&CudaContext>,
+        by: u64,
+    ) -> Result<(), Error> {
+        self.open(0..self.ranks)?;
+        let layout = &self.layout;
+        let states = self.route(rank, rank).inbox + layout.states;
+        // SAFETY: the layout has this many states there, and only the rank's own calls touch them.
+        unsafe {
+            edit(
+                context,
+                states,
+                layout.block_count,
+                |state: &mut BlockState| {
+                    state.ticks += by;
+                    state.history = 0;
+                    state.ll_slices += by;
+                    state.meetings += by;
+                },
+            )
+        }?;
+        (0..self.ranks()).try_for_each(|peer| {
+            let lanes = self.route(rank, peer).inbox + layout.lanes;
+            // SAFETY: the layout has this many lanes there, and all ranks are idle.
+            unsafe {
+                edit(context, lanes, layout.lane_count, |lane: &mut Lane| {
+                    let Lane {
+                        sent,
+                        offers_taken,
+                        received,
+                        offers_made,
+                        emptied,
+                        filled,
+                        ..
+                    } = lane;
+                    for counter in [sent, offers_taken, received, offers_made, emptied, filled] {
+                        *counter += by;
+                    }
+                })
+            }
+        })
+    }
+}
+
+/// Changes `count` values in a link, which is in GPU memory if there is a `context`.
+///
+/// # Safety
+///
+/// The values must be at `address`, and nothing else may touch them meanwhile.
+unsafe fn edit<T: DeviceStruct + Default>(
+    context: Option<&CudaContext>,
+    address: u64,
+    count: u32,
+    change: impl FnMut(&mut T),
+) -> Result<(), Error> {
+    let mut values = vec![T::default(); count as usize];
+    let bytes = size_of_val(&values[..]);
+    // SAFETY: both ranges are `bytes` long.
+    let copy = |to: u64, from: u64| unsafe {
+        match context {
+            Some(context) => return cuda::copy(context, to, from, bytes),
+            None => (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes),
+        }
+        Ok(())
+    };
+    copy(values.as_mut_ptr() as u64, address)?;
+    values.iter_mut().for_each(change);
+    copy(address, values.as_ptr() as u64)
+}
