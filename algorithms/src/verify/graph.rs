@@ -1,11 +1,15 @@
 //! Which steps wait for which, and an order that lets all finish. Without one, it is a deadlock.
 
+use std::collections::VecDeque;
+
 use super::connections;
 use super::steps::{StepId, Steps};
 use crate::refusal::{Culprit, Faults};
 use crate::{Refusal, Verdict};
 
 const STUCK: u32 = u32::MAX;
+/// Consecutive steps whose state fits into a core's cache.
+const STRETCH: usize = 4096;
 
 /// For each step, a list of steps.
 pub struct Edges {
@@ -60,19 +64,10 @@ impl Graph {
         let senders = connections::pair(steps)?;
         let before = waits(steps, &senders);
         let after = before.reversed();
-        let mut pending: Vec<u8> = steps.ids().map(|id| before.of(id).len() as u8).collect();
-        let mut order: Vec<_> = steps.ids().filter(|&id| before.of(id).is_empty()).collect();
+        let order = order(&before, &after, steps.len());
         let mut position = vec![STUCK; steps.len()];
-        let mut finished = 0;
-        while let Some(&step) = order.get(finished) {
-            position[step as usize] = finished as u32;
-            finished += 1;
-            for &waiter in after.of(step) {
-                pending[waiter as usize] -= 1;
-                if pending[waiter as usize] == 0 {
-                    order.push(waiter);
-                }
-            }
+        for (index, &step) in (0..).zip(&order) {
+            position[step as usize] = index;
         }
         Ok(Self {
             senders,
@@ -92,6 +87,35 @@ impl Graph {
         let cycle = find_cycle(steps, &self.before, is_stuck);
         describe_cycle(steps, &self.senders, &cycle).refuse_as(Verdict::Deadlock)
     }
+}
+
+/// Takes steps as they become ready, but stays within one stretch for as long as it can. All later
+/// passes follow this order, and would otherwise miss the cache at each step of a large schedule.
+fn order(before: &Edges, after: &Edges, steps: usize) -> Vec<StepId> {
+    let ids = 0..steps as StepId;
+    let mut pending: Vec<u8> = ids.clone().map(|id| before.of(id).len() as u8).collect();
+    let mut ready = vec![VecDeque::new(); steps.div_ceil(STRETCH)];
+    for id in ids.filter(|&id| before.of(id).is_empty()) {
+        ready[id as usize / STRETCH].push_back(id);
+    }
+    let mut awake: VecDeque<_> = (0..ready.len()).collect();
+    let mut order = Vec::with_capacity(steps);
+    while let Some(stretch) = awake.pop_front() {
+        while let Some(step) = ready[stretch].pop_front() {
+            order.push(step);
+            for &waiter in after.of(step) {
+                pending[waiter as usize] -= 1;
+                if pending[waiter as usize] == 0 {
+                    let other = waiter as usize / STRETCH;
+                    if other != stretch && ready[other].is_empty() {
+                        awake.push_back(other);
+                    }
+                    ready[other].push_back(waiter);
+                }
+            }
+        }
+    }
+    order
 }
 
 /// For each step, the one that ends a wait for it: the first from there on that publishes.

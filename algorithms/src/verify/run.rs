@@ -39,20 +39,6 @@ pub enum Effect {
     Rewrites(Cell),
 }
 
-/// A step's turn in the graph's order.
-#[derive(Clone, Copy)]
-struct Turn {
-    step: StepId,
-    rank: Rank,
-    kind: StepKind,
-    count: u32,
-    /// Where its sender is in that order.
-    sender: Option<u32>,
-}
-
-/// Turns lie all over a large schedule. Fetching some ahead lets their cache misses overlap.
-const FETCHED_TURNS: usize = 512;
-
 pub struct Run<'a> {
     pub steps: &'a Steps<'a>,
     pub placement: Placement,
@@ -75,27 +61,14 @@ impl<'a> Run<'a> {
             moves: Vec::with_capacity(steps.len()),
             values: Vec::with_capacity(steps.len()),
         };
-        let turn = |&step: &StepId| {
-            let name = steps.get(step);
-            Turn {
-                step,
-                rank: name.rank,
-                kind: name.step.kind,
-                count: name.step.count,
-                sender: graph.senders[step as usize].map(|from| graph.position[from as usize]),
-            }
-        };
-        let mut first_moves: Vec<MoveId> = Vec::with_capacity(steps.len());
-        let (mut turns, mut operands) = (Vec::new(), Vec::new());
-        for batch in graph.order.chunks(FETCHED_TURNS) {
-            turns.extend(batch.iter().map(turn));
-            for turn in turns.drain(..) {
-                run.read_operands(&turn, &mut operands);
-                first_moves.push(run.moves.len() as MoveId);
-                let message = turn.sender.map(|sender| first_moves[sender as usize]);
-                for (offset, &reads) in (0..).zip(&operands) {
-                    run.apply(&turn, offset, reads, message.map(|first| first + offset));
-                }
+        let mut first_moves = vec![0; steps.len()];
+        let mut operands = Vec::new();
+        for &step in &graph.order {
+            run.read_operands(step, &mut operands);
+            first_moves[step as usize] = run.moves.len() as MoveId;
+            let message = graph.senders[step as usize].map(|sender| first_moves[sender as usize]);
+            for (offset, &reads) in (0..).zip(&operands) {
+                run.apply(step, offset, reads, message.map(|first| first + offset));
             }
         }
         if placement == Placement::InPlace {
@@ -111,16 +84,17 @@ impl<'a> Run<'a> {
     }
 
     /// A step reads all its chunks before it writes any.
-    fn read_operands(&mut self, turn: &Turn, operands: &mut Vec<[Option<MoveId>; 2]>) {
+    fn read_operands(&mut self, step: StepId, operands: &mut Vec<[Option<MoveId>; 2]>) {
+        let name = self.steps.get(step);
         operands.clear();
-        let locations = match turn.kind {
+        let locations = match name.step.kind {
             StepKind::Nop => return,
             StepKind::Reduce { src, dst } => [Some(dst), Some(src)],
             other => [other.source(), None],
         };
-        let firsts = locations.map(|at| at.map(|at| self.memory.cell(turn.rank, at)));
-        for offset in 0..turn.count {
-            operands.push(firsts.map(|first| Some(self.read(turn.rank, first? + offset))));
+        let firsts = locations.map(|at| at.map(|at| self.memory.cell(name.rank, at)));
+        for offset in 0..name.step.count {
+            operands.push(firsts.map(|first| Some(self.read(name.rank, first? + offset))));
         }
     }
 
@@ -139,12 +113,13 @@ impl<'a> Run<'a> {
 
     fn apply(
         &mut self,
-        turn: &Turn,
+        step: StepId,
         offset: u32,
         reads: [Option<MoveId>; 2],
         received: Option<MoveId>,
     ) {
-        let (rank, kind) = (turn.rank, turn.kind);
+        let name = self.steps.get(step);
+        let (rank, kind) = (name.rank, name.step.kind);
         let arrived = received.map(|sent| {
             let origin = Origin::Received(self.moves[sent as usize].value);
             self.create(rank, origin)
@@ -163,7 +138,7 @@ impl<'a> Run<'a> {
                 .map_or(Effect::None, Effect::Writes),
         };
         self.record(Move {
-            step: Some(turn.step),
+            step: Some(step),
             reads,
             received,
             effect,

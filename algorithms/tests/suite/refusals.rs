@@ -1,6 +1,6 @@
 //! Each verdict and its messages.
 
-use oxccl_algorithms::Verdict;
+use oxccl_algorithms::{Algorithm, Collective, Request, Verdict, verify};
 
 use crate::fixture::{PAIR, check, edited, sketch};
 
@@ -196,4 +196,21 @@ fn a_broadcast_has_one_root() {
 fn a_long_list_of_faults_is_cut_short() {
     let text = sketch("coll='allreduce' nchunksperloop='50' inplace='0'", &[&[]]);
     assert_refused(&text, Verdict::WrongResult, "\nand 42 more");
+}
+
+/// The verifier orders a schedule of this size piece by piece.
+#[test]
+fn one_lost_wait_among_many_thousand_steps_is_found() {
+    let request = Request::new(Collective::AllReduce, 48);
+    let right = Algorithm::AllPairs.generate(&request).unwrap();
+    assert!(verify(right.clone()).is_ok());
+    for rank in [0, 23, 47] {
+        let mut schedule = right.clone();
+        let blocks = schedule.programs[rank].blocks.iter_mut();
+        let mut steps = blocks.flat_map(|block| &mut block.steps);
+        let sum = steps.rfind(|step| step.kind.name() == "re" && step.dependency.is_some());
+        sum.unwrap().dependency = None;
+        let refusal = verify(schedule).unwrap_err();
+        assert_eq!(refusal.verdict(), Verdict::Race, "{refusal}");
+    }
 }
