@@ -3,7 +3,8 @@
 Usage, as root: unshare --net python3 bench/tcp_rate.py target/release/oxccl [MEBIBYTES [FOLDER]]
 
 The namespace that it starts in becomes a switch. Each CPU rank gets a namespace of its own, whose
-cable to the switch is limited to one rate in each direction. FOLDER keeps the schedules and reports.
+cable to the switch is limited to one rate in each direction. FOLDER keeps the schedules, the
+reports, and a topology.toml with which predictions.py sets `oxccl simulate` beside them.
 """
 
 import json
@@ -20,7 +21,13 @@ from xml.etree import ElementTree
 HOST_COUNTS = [4, 8]
 CASES = [("all_reduce", "ring"), ("all_reduce", "tree"), ("broadcast", "ring"), ("broadcast", "tree")]
 MEGABITS = 200
-LIMIT = f"root tbf rate {MEGABITS}mbit burst 128kb latency 50ms"
+# A burst passes in no time, as on no real cable. This one just holds the millisecond that TCP sends at once.
+LIMIT = f"root tbf rate {MEGABITS}mbit burst 32kb latency 50ms"
+PAYLOAD_OF_A_FRAME = 1448 / 1514
+TOPOLOGY = f"""version = 1
+node = {{ ranks = 1, gpus = 0 }}
+network.rate = {MEGABITS / 8000 * PAYLOAD_OF_A_FRAME}
+"""
 SENDS = {"s", "rcs", "rrs", "rrcs"}
 RECEIVES = {"r", "rcs", "rrs", "rrc", "rrcs"}
 
@@ -57,9 +64,10 @@ def busiest_cable(schedule: Path) -> float:
 
 
 def seconds(oxccl: str, hosts: list[str], collective: str, schedule: Path, size: int) -> float:
-    """The slowest rank's time for one call, out of place."""
+    """The slowest rank's time for one call, out of place: the median of several, since calls in a row overlap."""
     report = schedule.with_suffix(".json")
-    options = f"--backend host --sizes {size} -w 1 -n 3 -a 3".split()
+    rounds = max(3, (15 << 20) // size)
+    options = f"--backend host --sizes {size} -w 1 -n 1 --rounds {rounds} -a 3".split()
     job = os.environ | {"WORLD_SIZE": str(len(hosts)), "LOCAL_RANK": "0", "NCCL_NET": "Socket"}
     job |= {"NCCL_COMM_ID": "192.0.2.1:29500", "OXCCL_TIMEOUT": "60"}
     ranks = [
@@ -83,6 +91,8 @@ def main(oxccl: str, mebibytes: str = "32", folder: str | None = None) -> None:
     print("|---|---|---|---|---|---|---|")
     with ExitStack() as stack:
         kept = Path(folder or stack.enter_context(tempfile.TemporaryDirectory()))
+        kept.mkdir(parents=True, exist_ok=True)
+        (kept / "topology.toml").write_text(TOPOLOGY)
         size = int(mebibytes) << 20
         hosts = [stack.enter_context(host(index)) for index in range(max(HOST_COUNTS))]
         for count in HOST_COUNTS:
