@@ -4,6 +4,7 @@
 //! would hide that rank's end.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::net::TcpStream;
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, RawFd};
@@ -16,8 +17,10 @@ use crate::lock;
 static SOCKETS: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 
 thread_local! {
-    /// The lock, while this thread forks.
-    static HELD: Cell<Option<MutexGuard<'static, Vec<RawFd>>>> = const { Cell::new(None) };
+    /// The lock, while this thread forks. It has no destructor: noting one takes the loader's lock
+    /// in the midst of a fork, and an exit handler that forks would come after it has run.
+    static HELD: ManuallyDrop<Cell<Option<MutexGuard<'static, Vec<RawFd>>>>> =
+        const { ManuallyDrop::new(Cell::new(None)) };
 }
 
 /// A connection in whose place a forked child has `/dev/null`.
@@ -50,17 +53,17 @@ impl Drop for Uninherited {
 }
 
 extern "C" fn before() {
-    let _ = HELD.try_with(|held| held.set(Some(lock(&SOCKETS))));
+    HELD.with(|held| held.set(Some(lock(&SOCKETS))));
 }
 
 extern "C" fn in_parent() {
-    drop(HELD.try_with(Cell::take));
+    drop(HELD.with(|held| held.take()));
 }
 
 /// The numbers stay taken, since their owners may yet close them. Later children keep what the
 /// child puts there.
 extern "C" fn in_child() {
-    let Ok(Some(mut sockets)) = HELD.try_with(Cell::take) else {
+    let Some(mut sockets) = HELD.with(|held| held.take()) else {
         return;
     };
     // SAFETY: every owner still has an open descriptor afterwards. If there is none to spare for
@@ -71,5 +74,35 @@ extern "C" fn in_child() {
             libc::dup3(stand_in, socket, libc::O_CLOEXEC);
         }
         libc::close(stand_in);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{self, Sender};
+
+    use super::*;
+
+    /// Goes through a fork's handlers when it is dropped, and tells whether they got the lock.
+    struct LastFork(Sender<bool>);
+
+    impl Drop for LastFork {
+        fn drop(&mut self) {
+            before();
+            let is_locked = SOCKETS.try_lock().is_err();
+            in_parent();
+            let _ = self.0.send(is_locked);
+        }
+    }
+
+    #[test]
+    fn the_handlers_work_in_a_thread_that_is_ending() {
+        thread_local!(static LAST: Cell<Option<LastFork>> = const { Cell::new(None) });
+        let (sender, outcomes) = mpsc::channel();
+        std::thread::spawn(|| {
+            LAST.set(Some(LastFork(sender.clone())));
+            drop(LastFork(sender));
+        });
+        assert_eq!(outcomes.iter().collect::<Vec<_>>(), [true; 2]);
     }
 }
