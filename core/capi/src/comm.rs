@@ -34,6 +34,13 @@ pub(crate) struct Rank {
     process: u32,
 }
 
+impl Rank {
+    /// Whether this is a forked child's copy, which has no threads and shares the parent's links.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+}
+
 /// All of a rank that other threads can use while one is in a call.
 pub(crate) struct Front {
     rank: usize,
@@ -126,7 +133,7 @@ impl Comm {
 /// Visits this process's ranks that are in no call. It waits for no lock.
 pub(crate) fn for_each_idle(visit: fn(&Communicator)) {
     for rank in LIVING.try_read().iter().flat_map(|living| living.values()) {
-        if rank.process == std::process::id()
+        if !rank.is_inherited()
             && let Ok(communicator) = rank.communicator.try_lock()
         {
             communicator.iter().for_each(visit);

@@ -83,10 +83,11 @@ fn abort(comm: Comm) -> Outcome {
     })
 }
 
-/// Runs a `function` that accepts a null communicator.
+/// Runs a `function` that accepts a null communicator, and leaves a parent process's alone.
 fn end(function: &str, comm: Comm, act: fn(Comm) -> Outcome) -> Code {
     answer(function, || match comm {
         Comm::NULL => Ok(()),
+        _ if comm.rank().is_some_and(|rank| rank.is_inherited()) => Ok(()),
         _ => comm.check().and_then(|()| act(comm)),
     })
 }

@@ -207,6 +207,34 @@ fn a_process_that_is_done_may_abort_or_just_exit() {
     );
 }
 
+unsafe extern "C" {
+    fn fork() -> c_int;
+    fn waitpid(process: c_int, status: *mut c_int, options: c_int) -> c_int;
+}
+
+/// As the destructors do that run when it exits.
+#[test]
+fn a_forked_child_that_ends_its_copy_of_a_rank_harms_nobody() {
+    let failed = in_processes(2, 1, |mut place| {
+        let comm = adopt(place.join(&local_settings()).unwrap());
+        for end in [ncclCommAbort, ncclCommDestroy, ncclCommFinalize] {
+            assert_eq!(total(comm), Ok(3.0));
+            let mut status = -1;
+            // SAFETY: no other thread is in a call, and the pointer is to a local.
+            unsafe {
+                match fork() {
+                    0 => std::process::exit(end(comm)),
+                    child => waitpid(child, &mut status, 0),
+                }
+            };
+            assert_eq!(status, 0);
+        }
+        assert_eq!(total(comm), Ok(3.0));
+        destroy(&[comm]);
+    });
+    assert_eq!(failed, []);
+}
+
 /// Waits in a split or shrink for a rank that never calls, until another thread aborts.
 fn abort_a_lone_creation(comm: Comm, shrinks: bool) {
     // SAFETY: the pointers are to locals.
