@@ -5,7 +5,12 @@
 //! that does, and then *releases* the old parent. A rank that leaves goes on watching its neighbours
 //! and passing news on. Once its children have released it, it releases its parent. A parent that
 //! stays answers in kind, and one that is leaving too hangs up when its own turn has come.
+//!
+//! The rank that finds none lower is the *heir*, and its release says so. It may leave in its turn,
+//! and a second heir arise. The ranks between the two then hold on until the first one's children
+//! have found the second, since nothing else connects them.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::iter::successors;
 use std::net::TcpStream;
@@ -53,6 +58,15 @@ impl State {
     fn is_done_with(&self, rank: usize) -> bool {
         self.is_leaving || self.left.contains_key(&rank) || self.lost == Some(rank)
     }
+
+    /// The heir to name in our own release, once the children of rank `own` can all do without it.
+    fn due_release(&self, own: usize) -> Option<Option<usize>> {
+        let mut heirs = BTreeSet::new();
+        for child in self.neighbours.iter().filter(|other| other.rank > own) {
+            heirs.extend(*self.released.get(&child.rank)?);
+        }
+        (heirs.len() < 2).then(|| heirs.pop_first())
+    }
 }
 
 impl Node {
@@ -70,7 +84,7 @@ impl Node {
             }
         }
         if !lock(&self.state).is_leaving {
-            self.release(|other| other < own);
+            self.release(Some(own), |other| other < own);
         }
     }
 
@@ -94,7 +108,7 @@ impl Node {
         };
         let is_taken = (self.wait(Duration::MAX, has_answered).bridged).contains(&rank);
         if is_taken {
-            self.release(|other| other < own && other != rank);
+            self.release(None, |other| other < own && other != rank);
         } else {
             // It has left or ended. The news must reach us before we let go of the way it comes.
             let has_heard = |state: &State| {
@@ -129,26 +143,34 @@ impl Node {
         wire::encode(&Message(self.seat.rank, news)).unwrap_or_default()
     }
 
-    pub(super) fn release(&self, is_meant: impl Fn(usize) -> bool) {
+    pub(super) fn release(&self, heir: Option<usize>, is_meant: impl Fn(usize) -> bool) {
         let neighbours = lock(&self.state).neighbours.clone();
         for neighbour in neighbours.iter().filter(|other| is_meant(other.rank)) {
-            neighbour.write(&self.word(News::Release));
+            neighbour.write(&self.word(News::Release(heir)));
         }
     }
 
     /// After our farewell, waits until the neighbours can do without us, or are of no more use.
     pub(super) fn hand_over(&self) {
         let (own, deadline) = (self.seat.rank, Deadline::after(ANSWER_TIME));
-        let await_release = |is_meant: &dyn Fn(usize) -> bool| {
-            let is_over = |state: &State| {
-                let is_broken = state.lost.is_some() || state.inquiry.is_some();
-                let needs_us = |other| is_meant(other) && !state.released.contains(&other);
-                is_broken || !state.is_mended || !state.is_connected(needs_us)
+        let is_broken =
+            |state: &State| state.lost.is_some() || state.inquiry.is_some() || !state.is_mended;
+        let mut sent = None;
+        while let Some(left) = deadline.left() {
+            let can_go_on = |state: &State| {
+                let needs_us = |other| other < own && !state.released.contains_key(&other);
+                let due = state.due_release(own);
+                is_broken(state)
+                    || (due.is_some() && (due != sent || !state.is_connected(needs_us)))
             };
-            drop(self.wait(deadline.left().unwrap_or_default(), is_over));
-        };
-        await_release(&|other| other > own);
-        self.release(|other| other < own);
-        await_release(&|other| other < own);
+            let state = self.wait(left, can_go_on);
+            let due = state.due_release(own);
+            let Some(heir) = due.filter(|_| due != sent && !is_broken(&state)) else {
+                return;
+            };
+            drop(state);
+            self.release(heir, |other| other < own);
+            sent = due;
+        }
     }
 }

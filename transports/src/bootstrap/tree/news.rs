@@ -21,8 +21,9 @@ pub(super) enum News {
     RollCall,
     /// It has taken up a connection that mends the tree. This goes no further.
     Here,
-    /// It can do without this connection, one end of which is leaving. Nor does this.
-    Release,
+    /// It can do without this connection, one end of which is leaving. Nor does this. If a rank
+    /// behind it has found none lower that stays, that is named as the *heir*.
+    Release(Option<usize>),
     Notice(Notice),
 }
 
@@ -45,7 +46,7 @@ impl News {
     pub(super) fn is_lasting(&self) -> bool {
         !matches!(
             self,
-            Self::Part { .. } | Self::Here | Self::Release | Self::Notice(Notice::Calls(_))
+            Self::Part { .. } | Self::Here | Self::Release(_) | Self::Notice(Notice::Calls(_))
         )
     }
 }

@@ -40,8 +40,8 @@ pub(super) struct State {
     pub(super) neighbours: Vec<Arc<Neighbour>>,
     /// The neighbours that have said [`News::Here`].
     pub(super) bridged: BTreeSet<usize>,
-    /// The neighbours that have said [`News::Release`].
-    pub(super) released: BTreeSet<usize>,
+    /// The neighbours that have said [`News::Release`], each with the heir that it named last.
+    pub(super) released: BTreeMap<usize, Option<usize>>,
     pub(super) threads: Vec<JoinHandle<()>>,
     pub(super) listener: Option<Listener>,
     /// The messages whose news [lasts](News::is_lasting).
@@ -138,7 +138,7 @@ impl Node {
         let bytes = wire::encode(&message).map_err(refused("encode a message"))?;
         let Message(rank, news) = message;
         let is_for = |other: &Neighbour| match news {
-            News::Here | News::Release => false,
+            News::Here | News::Release(_) => false,
             News::Notice(Notice::Calls(_)) => from == self.seat.rank,
             // A gather that can still end well has passed the rank that left the gap.
             News::Part { .. } => !other.is_bridge,
@@ -181,11 +181,13 @@ impl Node {
                 }
             }
             News::Here => drop(state.bridged.insert(rank)),
-            News::Release => {
-                state.released.insert(rank);
+            // Its farewell has overtaken its claim, and another release comes with that.
+            News::Release(Some(heir)) if heir == rank && state.left.contains_key(&rank) => {}
+            News::Release(heir) => {
+                state.released.insert(rank, heir);
                 if rank > own && !state.is_leaving {
                     drop(state);
-                    self.release(|other| other == rank);
+                    self.release(None, |other| other == rank);
                 }
             }
             News::Notice(notice) => {

@@ -1,6 +1,6 @@
 //! Ranks that end while others leave.
 
-use std::sync::Barrier;
+use std::sync::{Barrier, OnceLock};
 use std::thread;
 
 use super::*;
@@ -24,16 +24,20 @@ fn await_news(bootstrap: &Bootstrap, has_come: impl Fn(&State) -> bool) -> Optio
     state.lost
 }
 
+/// Takes part in the opening of the standbys, but does not get round to calling one.
+fn feign_a_standby(bootstrap: &Bootstrap) {
+    let (_, address) = listen((bootstrap.ip, 0).into()).unwrap();
+    let contact = (address, Secret::random().unwrap());
+    bootstrap.gather("to start", &contact).unwrap();
+}
+
 #[test]
 fn a_rank_that_is_killed_before_it_has_a_new_parent_is_named() {
     let id = new_id();
     meet(all(4), LONG, |seat| {
         let bootstrap = Bootstrap::join(&id, seat).unwrap();
         if seat.rank == 3 {
-            // It takes part in the opening of the standbys, but never gets round to calling one.
-            let (_, address) = listen((bootstrap.ip, 0).into()).unwrap();
-            let contact = (address, Secret::random().unwrap());
-            bootstrap.gather("to start", &contact).unwrap();
+            feign_a_standby(&bootstrap);
             await_news(&bootstrap, |state| state.left.contains_key(&1));
             return bootstrap.tree.kill();
         }
@@ -82,4 +86,32 @@ fn a_loss_is_never_missed_or_imagined_however_ranks_leave() {
             assert_eq!(heard, (true, victim), "round {round}: {stays:?} stay");
         }
     }
+}
+
+/// Rank 1 takes over from rank 0 and leaves. Rank 2 takes over from both, and ends before rank 3 has
+/// called it.
+#[test]
+fn the_tree_holds_together_when_two_ranks_in_turn_become_the_lowest() {
+    let (id, contacts, pause) = (new_id(), OnceLock::new(), Duration::from_millis(50));
+    meet(all(4), LONG, |seat| {
+        let bootstrap = Bootstrap::join(&id, seat).unwrap();
+        let await_farewell = |rank| await_news(&bootstrap, |it| it.left.contains_key(&rank));
+        if seat.rank < 2 {
+            let standby = Standby::open(&bootstrap).unwrap();
+            contacts.get_or_init(|| standby.contacts.clone());
+            if seat.rank == 1 {
+                await_farewell(0);
+                thread::sleep(pause);
+            }
+            return bootstrap.leave();
+        }
+        feign_a_standby(&bootstrap);
+        await_farewell(1);
+        if seat.rank == 3 {
+            return assert_eq!(await_news(&bootstrap, |it| it.lost.is_some()), Some(2));
+        }
+        let _mender = bootstrap.tree.mend_through(contacts.wait().clone());
+        thread::sleep(pause);
+        bootstrap.tree.kill();
+    });
 }
