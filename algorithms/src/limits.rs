@@ -31,6 +31,11 @@ pub fn bytes_for_extra_chunks(chunks: u64, steps: u64) -> u64 {
     192 * chunks.saturating_sub(4 * steps)
 }
 
+/// Terms that the result check may visit in sums whose ranks are out of order, given all values.
+pub fn walked_terms(values: usize) -> usize {
+    (1 << 28) + 64 * values
+}
+
 /// Pairs of accesses that the race check may compare, given the chunks that all steps move.
 pub fn compared_pairs(moves: usize) -> usize {
     (1 << 22) + 8 * moves

@@ -42,7 +42,8 @@ pub struct Contents<'a> {
 }
 
 impl<'a> Contents<'a> {
-    pub fn new(values: &'a [Value], ranks: usize) -> Self {
+    /// `None` if its walks would visit more than `budget` terms.
+    pub fn new(values: &'a [Value], ranks: usize, mut budget: usize) -> Option<Self> {
         let mut contents = Self {
             values,
             summaries: Vec::with_capacity(values.len()),
@@ -79,11 +80,12 @@ impl<'a> Contents<'a> {
                 span,
             });
             if span.is_none() && terms == contents.ranks {
+                budget = budget.checked_sub(ranks)?;
                 let chunk = contents.common_chunk(id, &mut counted_in, &mut stack);
                 contents.summaries[id.index()].span = chunk.map(|chunk| Span { chunk, first: 0 });
             }
         }
-        contents
+        Some(contents)
     }
 
     pub fn terms(&self, value: ValueId) -> u32 {
@@ -149,5 +151,29 @@ impl<'a> Contents<'a> {
             }
         }
         common
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_sums_out_of_order_spend_the_budget() {
+        let is_right = |order: [u32; 4], budget| {
+            let mut values = Vec::from(order.map(|rank| (rank, Origin::Input(0))));
+            let sums = [(0, 1), (4, 2), (5, 3)];
+            values.extend(sums.map(|(a, b)| (0, Origin::Sum(ValueId(a), ValueId(b)))));
+            let values = values.into_iter().map(|(rank, origin)| Value {
+                rank: Rank(rank),
+                origin,
+            });
+            let values: Vec<_> = values.collect();
+            Some(Contents::new(&values, 4, budget)?.full_sum_of(ValueId(6)) == Some(0))
+        };
+        assert_eq!(is_right([2, 3, 0, 1], 0), Some(true));
+        assert_eq!(is_right([0, 2, 1, 3], 4), Some(true));
+        assert_eq!(is_right([0, 1, 2, 0], 4), Some(false));
+        assert_eq!(is_right([0, 2, 1, 3], 3), None);
     }
 }

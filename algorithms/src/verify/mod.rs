@@ -84,7 +84,7 @@ pub fn prove(schedule: &Schedule) -> Result<Proof, Refusal> {
     let runs: Vec<_> = (schedule.placements())
         .map(|placement| Run::new(&steps, &graph, placement))
         .collect();
-    let outcomes: Vec<_> = runs.iter().map(Outcome::new).collect();
+    let outcomes: Vec<_> = runs.iter().map(Outcome::new).collect::<Result<_, _>>()?;
     let root = result::infer_root(schedule, &outcomes);
     for outcome in &outcomes {
         races::check(&graph, outcome, root)?;

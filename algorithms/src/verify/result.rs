@@ -9,7 +9,7 @@ use super::run::Run;
 use super::steps::StepId;
 use crate::dataflow::{Origin, ValueId};
 use crate::refusal::{Culprit, Faults};
-use crate::{Buffer, Collective, Finding, Placement, Rank, Refusal, Schedule, Verdict};
+use crate::{Buffer, Collective, Finding, Placement, Rank, Refusal, Schedule, Verdict, limits};
 
 /// What an output chunk must hold: one chunk of one rank's input, or its sum over all ranks.
 #[derive(Clone, Copy)]
@@ -79,13 +79,17 @@ pub struct Outcome<'a> {
 }
 
 impl<'a> Outcome<'a> {
-    pub fn new(run: &'a Run<'a>) -> Self {
-        let schedule = run.steps.schedule;
-        Self {
+    pub fn new(run: &'a Run<'a>) -> Result<Self, Refusal> {
+        let (schedule, most) = (run.steps.schedule, limits::walked_terms(run.values.len()));
+        let contents = Contents::new(&run.values, schedule.ranks(), most).ok_or_else(|| {
+            let text = format!("its distinct sums over all ranks have more than {most} terms");
+            Refusal::malformed(0, text)
+        })?;
+        Ok(Self {
             run,
             schedule,
-            contents: Contents::new(&run.values, schedule.ranks()),
-        }
+            contents,
+        })
     }
 
     /// The cells whose final contents `check` relies on: the outputs, and inputs that were written
