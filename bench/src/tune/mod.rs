@@ -90,7 +90,7 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
         tuner.narrow(&mut rules)?;
         let status = tuner.prove(&mut rules, &mut report)?;
         if let Some(kept) = kept.filter(|_| status == Status::Success) {
-            let config = kept.publish(&rules, &tuner.drafts)?;
+            let config = kept.publish(&rules, &tuner.drafts, &tune.files)?;
             let (config, sizes) = (config.display(), tuner.jobs.len());
             match rules.len() {
                 0 => say!("# Nothing beats the default, so {config} has no entry for these calls"),
