@@ -10,6 +10,9 @@ use oxccl::{Collective, DataType, Protocol};
 use crate::job::Operator;
 use crate::{Status, parse};
 
+/// A plan's tables grow with the square of the ranks.
+pub const PLANNED_RANKS: usize = 1024;
+
 /// Reads and verifies a schedule that a command cannot do without.
 pub fn load(path: &Path) -> Result<Verified> {
     algorithms::load(path).map_err(|refusal| anyhow!(refused(path, &refusal)))
@@ -129,6 +132,11 @@ pub struct Emit {
 impl Emit {
     pub fn run(&self) -> Result<Status> {
         let schedule = load(&self.file)?;
+        let ranks = schedule.schedule().ranks();
+        ensure!(
+            ranks <= PLANNED_RANKS,
+            "emit compiles at most {PLANNED_RANKS} ranks, not {ranks}"
+        );
         let variant = oxccl::tools::Variant {
             protocol: self.protocol,
             data_type: self.datatype,

@@ -5,10 +5,8 @@ use oxccl::algorithms::tools::fifo_slots;
 use oxccl::algorithms::{Program, Schedule, SizeRange, Verified};
 
 use super::traffic::Traffic;
+use crate::files::PLANNED_RANKS;
 use crate::units::{bytes, counted};
-
-/// A plan's tables grow with the square of the ranks.
-const PLANNED_RANKS: usize = 1024;
 
 /// A label and a value.
 pub type Fact = (&'static str, String);

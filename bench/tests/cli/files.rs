@@ -93,6 +93,13 @@ fn emit_prints_a_kernel_that_depends_on_its_flags() {
 }
 
 #[test]
+fn emit_refuses_ranks_whose_tables_would_fill_the_memory() {
+    let shell = Shell::new();
+    shell.write("wide.xml", &shell.ok("gen tree broadcast --ranks 1025"));
+    shell.fails("emit wide.xml", 1, "at most 1024 ranks, not 1025");
+}
+
+#[test]
 #[ignore = "needs OXCCL_CORPUS"]
 fn check_agrees_with_the_corpus() {
     let corpus = PathBuf::from(env::var_os("OXCCL_CORPUS").expect("OXCCL_CORPUS is set"));
