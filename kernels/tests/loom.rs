@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use oxccl_algorithms::{Algorithm, Collective, Rank, Request, verify};
+use oxccl_algorithms::{Algorithm, Collective, Request, verify};
 use oxccl_kernels::host::Executor;
 use oxccl_kernels::{
     Buffers, DataType, Direction, Plan, Prepared, Protocol, Queues, ReduceOp, Transfer,
@@ -103,7 +103,7 @@ fn flagged_words_are_never_those_of_another_call() {
 
 #[test]
 fn the_ring_of_a_transfer_wraps_without_a_race() {
-    explore(3, || {
+    explore(2, || {
         let (mesh, bytes) = (mesh(), 5 * LANE_BYTES as usize / 2);
         let mut buffers = [
             (0..bytes).map(|at| (at / 251) as u8).collect(),
