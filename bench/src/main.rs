@@ -63,7 +63,7 @@ enum Command {
     /// Time and check a collective, with the flags and the table of nccl-tests
     #[command(after_help = "Examples:
   oxccl bench all_reduce -b 8 -e 128M -f 2 -g 8
-  oxccl bench all_gather --schedule ring.xml --sizes 1K,1M -d half -J out.json
+  oxccl bench all_reduce --schedule ring.xml --sizes 1K,1M -d half -J out.json
   oxccl bench all_reduce --schedule ring.xml --sizes 1M --trace ring.json
   oxccl bench alltoall -g 4 -b 1K -e 1M -f 4 --backend host
   mpirun -np 8 oxccl bench all_reduce -b 8 -e 128M -f 2")]
