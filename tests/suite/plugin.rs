@@ -127,17 +127,22 @@ fn the_list_gives_the_first_plugin_that_works_and_has_the_name_asked_for() {
 #[test]
 fn a_link_that_fails_ends_the_call_in_words() {
     let variants = [
-        ("down", "FAIL_AFTER=1", "could not reach the switch"),
-        ("garbling", "GARBLE", "outside its link"),
-        ("stranger", "NAME=\"Stranger\"", "another plugin than"),
+        ("down", &["FAIL_AFTER=1"][..], "could not reach the switch"),
+        (
+            "silently-down",
+            &["FAIL_AFTER=1", "LINGER"],
+            "could not reach the switch",
+        ),
+        ("garbling", &["GARBLE"], "outside its link"),
+        ("stranger", &["NAME=\"Stranger\""], "another plugin than"),
+        ("unpinning", &["FAIL_REGISTER"], "raise `ulimit -l`"),
     ];
     let failed = in_processes(2, variants.len(), |mut place| {
-        for (variant, definition, words) in variants {
-            let is_plain = place.rank == 0 && variant == "stranger";
-            let plugin = if is_plain {
-                PLUGIN.clone()
-            } else {
-                build(variant, &[definition, "LINGER"])
+        for (variant, macros, words) in variants {
+            // The sound end fails too when the other closes, which must not hide the cause.
+            let plugin = match place.rank {
+                0 => PLUGIN.clone(),
+                _ => build(variant, macros),
             };
             let calls = |mut rank| (0..3).try_for_each(|seed| all_reduce(&mut rank, seed));
             let outcome = place
@@ -150,12 +155,10 @@ fn a_link_that_fails_ends_the_call_in_words() {
 }
 
 #[test]
-fn a_plugin_that_cannot_register_memory_names_the_limit() {
-    let plugin = build("unpinning", &["FAIL_REGISTER"]);
+fn both_ends_name_the_limit_if_neither_can_register_memory() {
+    let plugin = build("never-pinning", &["FAIL_REGISTER"]);
     let settings = [0, 1].map(|host| insisting(host, &plugin));
-    let errors = in_pair(settings, |rank| {
-        all_reduce(&mut rank.unwrap(), 1).unwrap_err().to_string()
+    in_pair(settings, |rank| {
+        assert_says(all_reduce(&mut rank.unwrap(), 1), "raise `ulimit -l`");
     });
-    // The second to fail may only find that the first no longer listens.
-    assert!(errors.concat().contains("raise `ulimit -l`"), "{errors:?}");
 }

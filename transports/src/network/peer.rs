@@ -58,6 +58,8 @@ pub(super) struct Peer {
     our_offer: Vec<u8>,
     their_offer: Option<Vec<u8>>,
     is_ready: bool,
+    /// Why the peer's end of the link has failed.
+    pub(super) their_fault: Option<String>,
     /// Parcels from before the link opened.
     early: Vec<Parcel>,
     flags_posted: u64,
@@ -99,6 +101,7 @@ impl Peer {
             our_offer,
             their_offer: None,
             is_ready: false,
+            their_fault: None,
             early: Vec::new(),
             flags_posted: 0,
             flags_due: None,
@@ -221,6 +224,7 @@ impl Peer {
             match notice {
                 Notice::Offer(offer) => (self.their_offer, self.rival) = (Some(offer), None),
                 Notice::Ready => self.is_ready = true,
+                Notice::Fault(reason) => self.their_fault = Some(reason),
                 Notice::Alarm => events.push(Event::Alarm),
                 Notice::Breakage { rank, peer, reason } => {
                     events.push(Event::Severed(rank as usize, peer as usize, reason))
@@ -230,6 +234,9 @@ impl Peer {
         }
         let has_linked = self.advance_link(events).unwrap_or_else(|reason| {
             self.cut();
+            if let Some(channel) = &mut self.channel {
+                channel.tell(Notice::Fault(reason.clone()));
+            }
             events.push(Event::Broken(self.rank, reason));
             true
         });

@@ -286,8 +286,14 @@ impl<'a> Proxy<'a> {
         }
     }
 
-    fn blame(&self, peer: usize, reason: &str) {
-        let reason = format!("{reason} (at {})", self.port.address(peer));
+    /// Gives both ends' reasons: an end that fails takes the other along, and neither can tell which
+    /// was first.
+    fn blame(&self, peer: usize, ours: &str) {
+        let mut reason = format!("{ours} (at {})", self.port.address(peer));
+        let theirs = self.peers.get(&peer).and_then(|it| it.their_fault.as_ref());
+        if let Some(theirs) = theirs.filter(|theirs| *theirs != ours) {
+            reason += &format!("; at rank {peer}'s end: {theirs}");
+        }
         (self.health).fail_because(self.seat.rank, Failure::of(Failure::BROKEN, peer), &reason);
     }
 }

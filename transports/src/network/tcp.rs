@@ -24,6 +24,8 @@ pub(super) enum Notice {
     Offer(Vec<u8>),
     /// Our end is connected.
     Ready,
+    /// Our end of the link has failed for this reason, which may be why the peer's end then fails.
+    Fault(String),
     /// The communicator is aborted. The bootstrap tells why.
     Alarm,
     /// The same, because a link of this rank has broken. The bootstrap may have been cut with it.
@@ -49,6 +51,7 @@ impl Notice {
                 u64::from(rank) << 32 | u64::from(peer),
                 reason.into_bytes(),
             ),
+            Self::Fault(reason) => (7, 0, reason.into_bytes()),
         };
         let header = [kind, number, body.len() as u64].map(u64::to_le_bytes);
         [header.as_flattened(), &body].concat()
@@ -65,6 +68,7 @@ impl Notice {
                 peer: number as u32,
                 reason: String::from_utf8_lossy(body).into(),
             },
+            7 => Self::Fault(String::from_utf8_lossy(body).into()),
             _ => return None,
         })
     }
@@ -177,6 +181,7 @@ mod tests {
         let (end, ones) = (layout.bytes, [1; 8]);
         let told = [
             Notice::Offer(vec![7; 99]),
+            Notice::Fault("no memory".into()),
             Notice::Alarm,
             Notice::Breakage {
                 rank: 1,
