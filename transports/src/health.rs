@@ -133,6 +133,18 @@ const REASON: usize = offset_of!(Report, reason) / 8;
 /// Stands for the label of an entry that could not be read.
 const NO_LABEL: u64 = u64::MAX;
 
+/// `text` in at most `bytes`, with a mark if it has been cut.
+fn shortened(text: &str, bytes: usize) -> String {
+    const MARK: &str = "...";
+    if text.len() <= bytes {
+        return text.into();
+    }
+    let head = (0..=bytes - MARK.len())
+        .rev()
+        .find_map(|end| text.get(..end));
+    [head.unwrap_or_default(), MARK].concat()
+}
+
 impl<'a> Health<'a> {
     /// A wait is noted in its rank's report once it has lasted this long.
     pub const NOTEWORTHY: Duration = Duration::from_millis(50);
@@ -202,6 +214,7 @@ impl<'a> Health<'a> {
     /// Fails with as much of `reason` as fits, unless an earlier failure explains this one.
     pub fn fail_because(self, rank: usize, failure: Failure, reason: &str) {
         if self.first_failure(rank).is_none() {
+            let reason = shortened(reason, REASON_WORDS * 8);
             let mut bytes = reason.bytes().chain(std::iter::repeat(0));
             let word = |_| u64::from_le_bytes([(); 8].map(|()| bytes.next().unwrap_or(0)));
             self.write(rank, REASON, &[(); REASON_WORDS].map(word));
@@ -338,5 +351,17 @@ impl<'a> Health<'a> {
             self.set_presence(rank, Presence::Answering);
         }
         self.abort();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reason_that_is_cut_says_so_and_keeps_whole_characters() {
+        assert_eq!(shortened("12345678", 8), "12345678");
+        assert_eq!(shortened("123456789", 8), "12345...");
+        assert_eq!(shortened("1234é6789", 8), "1234...");
     }
 }
