@@ -317,6 +317,9 @@ impl Peer {
         );
         if has_left && !self.is_ready && self.early.is_empty() {
             self.excuse = Some(error.to_string());
+        } else if error.kind() == io::ErrorKind::InvalidData {
+            // No death explains it, and the peer would report only that we hung up.
+            events.push(Event::Severed(self.seat.rank, self.rank, error.to_string()));
         } else if !self.has_said_farewell {
             events.push(Event::Broken(self.rank, error.to_string()));
         }
@@ -352,5 +355,53 @@ impl Peer {
 impl Drop for Peer {
     fn drop(&mut self) {
         self.hang_up();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::TcpListener;
+    use std::sync::Arc;
+
+    use nix::libc::POLLIN;
+
+    use super::*;
+    use crate::bootstrap::{Bootstrap, Id};
+    use crate::host::{HostMemory, PAGE};
+    use crate::link::LinkLayout;
+    use crate::{Ledger, SharedHealth};
+
+    /// The events of a channel over which a parcel waits to go, and `bytes` come before it ends.
+    fn events_after(bytes: &[u8]) -> Vec<Event> {
+        let (rank, ranks, timeout) = (0, 1, Duration::from_secs(60));
+        let seat = Seat {
+            rank,
+            ranks,
+            timeout,
+        };
+        let bootstrap = Bootstrap::join(&Id::serve(Some("lo"), timeout).unwrap(), seat).unwrap();
+        let memory = Arc::new(HostMemory::zeroed((PAGE + Ledger::bytes(ranks)) as usize).unwrap());
+        // SAFETY: one rank's health fits in the page before the ledger.
+        let shared = unsafe { SharedHealth::open(&bootstrap, (&memory, PAGE), vec![rank]) };
+        let images = Images::new(LinkLayout::new(2, 2, 512, 512), None).unwrap();
+        let (herald, mut events) = (Herald::new(&shared, rank), Vec::new());
+        let mut peer = Peer::new((rank, seat), (images, herald), None, &mut events);
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let ours = TcpStream::connect(listener.local_addr().unwrap());
+        peer.attach(ours.map(|stream| (stream, Vec::new())), &mut events);
+        peer.post(Parcel::Bytes(0..8), &mut events);
+        listener.accept().unwrap().0.write_all(bytes).unwrap();
+        while peer.channel.is_some() {
+            peer.progress(POLLIN, &[], &mut events);
+        }
+        events
+    }
+
+    #[test]
+    fn nonsense_waits_for_no_explanation_but_a_hang_up_does() {
+        let events = events_after(&[0xff; 100]);
+        assert!(matches!(&events[..], [Event::Severed(.., why)] if why.contains("nonsense")));
+        assert!(matches!(events_after(&[])[..], [Event::Broken(..)]));
     }
 }
