@@ -23,7 +23,8 @@ use crate::{Error, lock};
 /// How long a rank that leaves waits for its neighbours to hang up. Closing first could reset the
 /// connection under its last messages.
 const FAREWELL: Duration = Duration::from_millis(500);
-/// How long news takes that is already on its way.
+/// How long news takes that is already on its way. A rank passes it to one neighbour after another,
+/// so the first one's reaction can overtake it.
 const NEWS_TIME: Duration = Duration::from_millis(500);
 /// The most of a failure's text that the other ranks get.
 const REASON_CHARACTERS: usize = 4096;
@@ -57,6 +58,7 @@ impl Tree {
         is_aborted: &dyn Fn() -> bool,
     ) -> Result<BTreeMap<usize, Value>, Error> {
         let (ranks, round) = (self.node.seat.ranks, lock(&self.node.state).round);
+        let was_sound = lock(&self.node.state).failure.is_none();
         self.node.tell(News::Part { round, value })?;
         let (parity, mut deadline) = (round as usize % 2, Deadline::after(self.node.seat.timeout));
         let is_whole = |state: &State| state.parts[parity].len() == ranks;
@@ -79,6 +81,11 @@ impl Tree {
             }
             deadline.remind(missing(&state), awaited);
         };
+        // A loss or an abort may come from a rank that has finished this gather.
+        if was_sound && (state.lost.is_some() || state.inquiry.is_some()) && !is_aborted() {
+            drop(state);
+            state = self.node.wait(NEWS_TIME, is_whole);
+        }
         if is_whole(&state) {
             state.round += 1;
             return Ok(std::mem::take(&mut state.parts[parity]));
@@ -90,7 +97,8 @@ impl Tree {
         drop(state);
         let error = match deserter {
             Some(rank) => {
-                Error::Meeting(format!("rank {rank} has left, and was expected {awaited}"))
+                let text = format!("rank {rank} has left, and was expected {awaited}");
+                self.cause_of(Error::Meeting(text))
             }
             None if deadline.left().is_some() => aborted(),
             None => self.blame(deadline.missed(missing, awaited)),

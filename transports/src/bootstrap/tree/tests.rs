@@ -1,4 +1,4 @@
-//! Ranks that end while others leave.
+//! Ranks that end while others leave or gather.
 
 use std::sync::{Barrier, OnceLock};
 use std::thread;
@@ -114,4 +114,47 @@ fn the_tree_holds_together_when_two_ranks_in_turn_become_the_lowest() {
         thread::sleep(pause);
         bootstrap.tree.kill();
     });
+}
+
+/// How long a rank that has passed news to one neighbour takes to go on with it.
+const LAG: Duration = Duration::from_millis(20);
+
+#[test]
+fn a_farewell_does_not_hide_the_failure_that_it_has_overtaken() {
+    let id = new_id();
+    meet(all(2), LONG, |seat| {
+        let bootstrap = Bootstrap::join(&id, seat).unwrap();
+        if seat.rank == 1 {
+            let failure = news::Message(0, News::Failed("the cause".into()));
+            return bootstrap.tree.node.spread(failure, 0).unwrap();
+        }
+        await_news(&bootstrap, |state| state.left.contains_key(&1));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                thread::sleep(LAG);
+                bootstrap.fail("the cause");
+            });
+            let error = bootstrap.gather("to start", &()).unwrap_err();
+            assert_eq!(error.to_string(), "rank 0 failed: the cause");
+        });
+    });
+}
+
+#[test]
+fn an_abort_or_a_loss_does_not_spoil_the_gather_that_it_has_overtaken() {
+    for notice in [|| Notice::Testimony(Vec::new()), || Notice::Lost] {
+        let id = new_id();
+        meet(all(2), LONG, |seat| {
+            let bootstrap = Bootstrap::join(&id, seat).unwrap();
+            if seat.rank == 1 {
+                let state = &bootstrap.tree.node.state;
+                while lock(state).parts.iter().all(BTreeMap::is_empty) {
+                    thread::yield_now();
+                }
+                bootstrap.notify(notice());
+                thread::sleep(LAG);
+            }
+            assert_eq!(bootstrap.gather("to start", &seat.rank).unwrap(), [0, 1]);
+        });
+    }
 }
