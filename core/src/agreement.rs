@@ -87,7 +87,7 @@ fn of_settings(backend: &str, settings: &Settings) -> Vec<Term> {
             "NCCL_NET",
             optional(settings.network.as_deref().map(str::to_uppercase)),
         ),
-        term("NCCL_P2P_LEVEL", settings.p2p_level),
+        term("NCCL_P2P_LEVEL", optional(settings.p2p_level)),
         term("NCCL_SHM_DISABLE", u8::from(!settings.host_links)),
     ];
     terms.extend(allowed("NCCL_ALGO", &settings.algorithms, &families));

@@ -37,7 +37,7 @@ impl Site {
         mut self,
         bootstrap: &Bootstrap,
         context: &CudaContext,
-        p2p_level: Level,
+        p2p_level: Option<Level>,
     ) -> Result<Self, Error> {
         self.topology = self.topology.survey_gpus(bootstrap, context, p2p_level)?;
         Ok(self)

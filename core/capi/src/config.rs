@@ -102,6 +102,11 @@ impl Config {
     }
 }
 
+/// The settings of a call that takes no config.
+pub(crate) fn from_env() -> Outcome<Settings> {
+    Ok(Settings::for_c_interface(&[])?)
+}
+
 /// The environment's settings over those of `config`, if there is one.
 ///
 /// # Safety
@@ -120,7 +125,7 @@ pub(crate) unsafe fn settings(config: *const Config) -> Outcome<Option<Settings>
     };
     let mut fallbacks = config.numbers()?;
     fallbacks.extend(text(config.network).map(|name| ("NCCL_NET", name)));
-    let mut settings = Settings::from_env_or(&fallbacks)?;
+    let mut settings = Settings::for_c_interface(&fallbacks)?;
     settings.name = text(config.name).filter(|name| !name.is_empty());
     Ok(Some(settings))
 }
@@ -154,6 +159,14 @@ mod tests {
             FULL.numbers().ok().unwrap()[2..],
             [("NCCL_IB_TC", "106".into())]
         );
+    }
+
+    #[test]
+    fn only_the_user_sets_a_deadline() {
+        for settings in [read(FULL), from_env().ok().unwrap()] {
+            let is_set = (settings.variables().iter()).any(|(name, _)| name == "OXCCL_TIMEOUT");
+            assert_eq!(settings.timeout != std::time::Duration::MAX, is_set);
+        }
     }
 
     #[test]

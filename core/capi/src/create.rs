@@ -95,7 +95,7 @@ unsafe fn join(
         }
         let id = UniqueId::from_bytes(&id.ok_or_else(|| Failure::argument("there is no id"))?.0)?;
         // SAFETY: the crate's contract.
-        let settings = unsafe { config::settings(config) }?.map_or_else(Settings::from_env, Ok)?;
+        let settings = unsafe { config::settings(config) }?.map_or_else(config::from_env, Ok)?;
         let (rank, ranks, context) = (rank as usize, ranks as usize, device::current()?);
         let make = Box::new(move || {
             let rank = Communicator::join_gpu(&id, rank, ranks, &context, &settings)?;
@@ -137,7 +137,7 @@ pub(crate) unsafe extern "C" fn ncclGetUniqueId(result: *mut Id) -> Code {
     answer("ncclGetUniqueId", || {
         // SAFETY: the crate's contract.
         let result = unsafe { place(result) }?;
-        result.write(Id(UniqueId::new(&Settings::from_env()?)?.to_bytes()));
+        result.write(Id(UniqueId::new(&config::from_env()?)?.to_bytes()));
         Ok(())
     })
 }
@@ -211,7 +211,7 @@ pub(crate) unsafe extern "C" fn ncclCommInitAll(
         };
         let contexts = (0..natural("number of ranks", ranks)?).map(context);
         let contexts = contexts.collect::<Outcome<Vec<_>>>()?;
-        let ranks = Communicator::on_gpus(&contexts, &Settings::from_env()?)?;
+        let ranks = Communicator::on_gpus(&contexts, &config::from_env()?)?;
         for (rank, context) in ranks.into_iter().zip(contexts) {
             let comm = Comm::reserve();
             // SAFETY: the crate's contract.

@@ -48,7 +48,8 @@ pub struct Settings {
     /// For `bench --trace`: every collective records what it does.
     #[doc(hidden)]
     pub traces: bool,
-    /// How long a rank waits for a peer before the call fails (`OXCCL_TIMEOUT`).
+    /// How long a rank waits for a peer before the call fails, or [`Duration::MAX`] for no
+    /// deadline (`OXCCL_TIMEOUT`).
     pub timeout: Duration,
     /// Where compiled kernels are kept, or `None` to keep none (`OXCCL_CACHE_DIR`).
     pub cache_dir: Option<PathBuf>,
@@ -62,8 +63,9 @@ pub struct Settings {
     pub(crate) log: LogSettings,
     /// Whether links may lie in GPU memory (`NCCL_P2P_DISABLE` turns it off).
     pub p2p_links: bool,
-    /// The farthest path between two GPUs that such a link may take (`NCCL_P2P_LEVEL`).
-    pub(crate) p2p_level: Level,
+    /// The farthest path between two GPUs that such a link may take, if the user has said
+    /// (`NCCL_P2P_LEVEL`).
+    pub(crate) p2p_level: Option<Level>,
     /// Whether GPUs, or processes, may have links in host memory (`NCCL_SHM_DISABLE` turns it off).
     pub host_links: bool,
     /// What ranks on one host have in common, or `None` for its name and boot (`NCCL_HOSTID`).
@@ -128,7 +130,7 @@ impl Default for Settings {
             name: None,
             log: LogSettings::default(),
             p2p_links: true,
-            p2p_level: Level::Sys,
+            p2p_level: None,
             host_links: true,
             host_id: None,
             interfaces: None,
@@ -147,19 +149,18 @@ impl Default for Settings {
 impl Settings {
     /// Reads the environment and, beneath it, NCCL's configuration files.
     pub fn from_env() -> Result<Self, SettingsError> {
-        Self::from_env_or(&[])
+        Self::read(Variables::of_process()?, DEFAULT_TIMEOUT)
     }
 
-    /// As [`Settings::from_env`], with values for variables that it finds unset.
+    /// As [`Settings::from_env`], with values for variables that it finds unset. There is no deadline
+    /// unless the user sets one, because a program written for NCCL keeps its own.
     #[doc(hidden)]
-    pub fn from_env_or(fallbacks: &[(&str, String)]) -> Result<Self, SettingsError> {
-        let mut variables = Variables::new(std::env::vars_os());
-        let user_file = dirs::home_dir().map(|home| home.join(".nccl.conf"));
-        variables.add_conf_files(user_file.as_deref(), "/etc/nccl.conf".as_ref())?;
+    pub fn for_c_interface(fallbacks: &[(&str, String)]) -> Result<Self, SettingsError> {
+        let mut variables = Variables::of_process()?;
         for (name, value) in fallbacks {
             variables.add(name, value);
         }
-        Self::read(variables)
+        Self::read(variables, Duration::MAX)
     }
 
     /// Reads these names and values as [`Settings::from_env`] would, and no configuration file.
@@ -168,7 +169,7 @@ impl Settings {
         K: Into<OsString>,
         V: Into<OsString>,
     {
-        Self::read(Variables::new(pairs))
+        Self::read(Variables::new(pairs), DEFAULT_TIMEOUT)
     }
 
     /// The names and values of the variables that these settings were read from.
@@ -185,7 +186,7 @@ impl Settings {
 
     pub(crate) fn paths(&self) -> Paths {
         Paths {
-            p2p: self.p2p_links && self.p2p_level != Level::Loc,
+            p2p: self.p2p_links && self.p2p_level != Some(Level::Loc),
             host: self.host_links,
         }
     }
@@ -200,7 +201,7 @@ impl Settings {
         }
     }
 
-    fn read(mut set: Variables) -> Result<Self, SettingsError> {
+    fn read(mut set: Variables, default_timeout: Duration) -> Result<Self, SettingsError> {
         let default = Self::default();
         let (min_blocks, max_blocks) = block_limits(&mut set)?;
         Ok(Self {
@@ -218,7 +219,7 @@ impl Settings {
             traces: false,
             timeout: set
                 .parse("OXCCL_TIMEOUT", variables::seconds)?
-                .unwrap_or(default.timeout),
+                .unwrap_or(default_timeout),
             cache_dir: set.path("OXCCL_CACHE_DIR").or(default.cache_dir),
             nvrtc: set.path("OXCCL_NVRTC"),
             toolkits: ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"]
@@ -230,9 +231,7 @@ impl Settings {
             name: None,
             log: LogSettings::read(&mut set)?,
             p2p_links: set.parse("NCCL_P2P_DISABLE", variables::switch)? != Some(true),
-            p2p_level: set
-                .parse("NCCL_P2P_LEVEL", str::parse)?
-                .unwrap_or(default.p2p_level),
+            p2p_level: set.parse("NCCL_P2P_LEVEL", str::parse)?,
             host_links: set.parse("NCCL_SHM_DISABLE", variables::switch)? != Some(true),
             host_id: set.parse("NCCL_HOSTID", variables::text)?,
             interfaces: set.parse("NCCL_SOCKET_IFNAME", variables::text)?,
@@ -311,6 +310,17 @@ mod tests {
     }
 
     #[test]
+    fn a_deadline_holds_if_set_and_can_be_lifted() {
+        let timeout = |value, default| {
+            let set = Variables::new([("OXCCL_TIMEOUT", value)]);
+            Settings::read(set, default).unwrap().timeout
+        };
+        assert_eq!(timeout("", Duration::MAX), Duration::MAX);
+        assert_eq!(timeout("5", Duration::MAX), Duration::from_secs(5));
+        assert_eq!(timeout("inf", DEFAULT_TIMEOUT), Duration::MAX);
+    }
+
+    #[test]
     fn only_our_variables_are_reported() {
         let settings = read(&[
             ("NCCL_PROTO", "LL"),
@@ -359,7 +369,7 @@ mod tests {
             ("NCCL_MAX_CTAS", "4294967296", "too large"),
             ("OXCCL_LITERAL", "yes", "0 or 1"),
             ("OXCCL_TIMEOUT", "0", "seconds"),
-            ("OXCCL_TIMEOUT", "inf", "seconds"),
+            ("OXCCL_TIMEOUT", "nan", "seconds"),
             ("NCCL_P2P_LEVEL", "NEAR", "not a number or one of LOC"),
             ("NCCL_ALGO", "Rng", "`Rng` is not one of"),
             ("NCCL_DEBUG", "LOUD", "`LOUD` is not one of"),

@@ -50,6 +50,14 @@ impl Variables {
         }
     }
 
+    /// The environment and, beneath it, NCCL's configuration files.
+    pub fn of_process() -> Result<Self, SettingsError> {
+        let mut variables = Self::new(std::env::vars_os());
+        let user_file = dirs::home_dir().map(|home| home.join(".nccl.conf"));
+        variables.add_conf_files(user_file.as_deref(), "/etc/nccl.conf".as_ref())?;
+        Ok(variables)
+    }
+
     /// Adds what the files set and is not set yet. `NCCL_CONF_FILE` replaces the user's file, and
     /// is the only one that must exist.
     pub fn add_conf_files(
@@ -169,10 +177,13 @@ pub(super) fn switch(text: &str) -> Result<bool, String> {
 
 pub(super) fn seconds(text: &str) -> Result<Duration, String> {
     let number = text.parse().ok();
+    if number == Some(f64::INFINITY) {
+        return Ok(Duration::MAX);
+    }
     let duration = number.and_then(|number| Duration::try_from_secs_f64(number).ok());
     duration
         .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| "expected a number of seconds above zero, such as 30 or 0.5".to_owned())
+        .ok_or_else(|| "expected a number of seconds above zero, such as 30, 0.5 or inf".to_owned())
 }
 
 /// What `text` means in a vocabulary of words and meanings, in any case.

@@ -32,6 +32,8 @@ const INSPECTION: Duration = Duration::from_millis(50);
 const EXPLANATION: Duration = Duration::from_millis(500);
 /// How long a rank that leaves in haste, or after an abort, waits for its peers to hang up.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+/// When it first reports that it is still waiting to leave. Each later report takes twice as long.
+const LONG_WAIT: Duration = Duration::from_secs(60);
 
 pub(super) struct Proxy<'a> {
     desk: &'a Desk,
@@ -89,17 +91,28 @@ impl<'a> Proxy<'a> {
             is_leaving = self.desk.must_leave.load(Ordering::Acquire);
             self.round();
         }
-        let start = Instant::now();
+        let (start, mut next_warning) = (Instant::now(), LONG_WAIT);
         loop {
-            let staying = (self.peers.values_mut().map(Peer::leave)).filter(|&is_done| !is_done);
+            let staying =
+                (self.peers.iter_mut()).filter_map(|(rank, peer)| (!peer.leave()).then_some(*rank));
+            let staying: Vec<_> = staying.collect();
             let patience = if self.alarm.is_some() || self.desk.is_in_haste.load(Ordering::Relaxed)
             {
                 LAST_WORDS
             } else {
                 self.seat.timeout
             };
-            if staying.count() == 0 || start.elapsed() > patience {
+            if staying.is_empty() || start.elapsed() > patience {
                 return;
+            }
+            if start.elapsed() > next_warning {
+                log::warn!(
+                    target: "oxccl::net",
+                    "rank {} has waited {next_warning:?} for rank {} to take what it sent before it leaves",
+                    self.seat.rank,
+                    staying[0]
+                );
+                next_warning *= 2;
             }
             self.round();
         }

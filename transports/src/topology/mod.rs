@@ -69,7 +69,10 @@ impl Topology {
     }
 
     /// Ranks of this process, one in each of `contexts`.
-    pub fn of_contexts(contexts: &[Arc<CudaContext>], p2p_level: Level) -> Result<Self, Error> {
+    pub fn of_contexts(
+        contexts: &[Arc<CudaContext>],
+        p2p_level: Option<Level>,
+    ) -> Result<Self, Error> {
         let devices: Vec<_> = contexts.iter().map(|context| context.cu_device()).collect();
         let describe = || {
             Ok(devices
@@ -77,7 +80,11 @@ impl Topology {
                 .map(|&device| Probe::system().cuda_gpu(device))
                 .collect())
         };
-        Self::of_hosts(&vec![(); devices.len()]).with_gpus(&devices, p2p_level, describe)
+        Self::of_hosts(&vec![(); devices.len()]).with_gpus(
+            &devices,
+            p2p_level.unwrap_or(Level::Sys),
+            describe,
+        )
     }
 
     /// Adds each rank's GPU, which is that of its `context`. All ranks must call this.
@@ -85,7 +92,7 @@ impl Topology {
         self,
         bootstrap: &Bootstrap,
         context: &CudaContext,
-        p2p_level: Level,
+        p2p_level: Option<Level>,
     ) -> Result<Self, Error> {
         let device = context.cu_device();
         let ids = bootstrap.gather("to name its GPU", &cuda::uuid(device)?)?;
@@ -95,7 +102,7 @@ impl Topology {
                 &Probe::system().cuda_gpu(device),
             )
         };
-        self.with_gpus(&ids, p2p_level, describe)
+        self.with_gpus(&ids, p2p_level.unwrap_or(Level::Sys), describe)
     }
 
     /// The first rank on the host of `rank`.
