@@ -27,6 +27,7 @@ mod machine;
 mod mpi;
 mod nccl;
 mod options;
+mod output;
 mod page;
 mod parse;
 mod report;

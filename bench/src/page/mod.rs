@@ -32,10 +32,16 @@ pub fn facts(class: &str, facts: &[(&str, String)]) -> String {
     format!("<dl class=\"{class}\">\n{}</dl>", String::from_iter(items))
 }
 
-/// Writes a page. `title` is text, `style` adds to `frame.css`, and `body` is HTML.
+/// Writes a [`document`].
 pub fn write(path: &Path, title: &str, style: &str, body: &str) -> Result<()> {
+    let page = document(title, style, body);
+    fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// A whole page. `title` is text, `style` adds to `frame.css`, and `body` is HTML.
+pub fn document(title: &str, style: &str, body: &str) -> String {
     let (title, frame) = (escape(title), include_str!("frame.css"));
-    let page = format!(
+    format!(
         r#"<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -51,6 +57,5 @@ pub fn write(path: &Path, title: &str, style: &str, body: &str) -> Result<()> {
 </body>
 </html>
 "#
-    );
-    fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))
+    )
 }

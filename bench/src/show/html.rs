@@ -1,8 +1,5 @@
 //! The page of `show --html`.
 
-use std::path::Path;
-
-use anyhow::Result;
 use oxccl::algorithms::Finding;
 
 use super::{Subject, drawing};
@@ -17,7 +14,7 @@ const SCRIPT: &str = concat!(
     include_str!("assets/main.js"),
 );
 
-pub fn write(page: &Path, subject: &Subject) -> Result<()> {
+pub fn page(subject: &Subject) -> String {
     let path = subject.path.display().to_string();
     let name = subject.schedule.as_ref().map(|schedule| &schedule.name);
     let title = name.filter(|name| !name.is_empty()).unwrap_or(&path);
@@ -64,5 +61,5 @@ pub fn write(page: &Path, subject: &Subject) -> Result<()> {
     if let Some(data) = data.flatten() {
         body += &format!("<script>const data = {data};</script>\n<script>\n{SCRIPT}</script>");
     }
-    page::write(page, title, include_str!("assets/show.css"), &body)
+    page::document(title, include_str!("assets/show.css"), &body)
 }

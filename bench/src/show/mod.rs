@@ -12,6 +12,7 @@ use clap::Args;
 use oxccl::algorithms::tools::verify_file;
 use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified, xml};
 
+use crate::output::Outputs;
 use crate::{Status, files, parse};
 use traffic::Traffic;
 
@@ -41,9 +42,11 @@ struct Subject<'a> {
 
 impl Show {
     pub fn run(&self) -> Result<Status> {
+        let claim = |path| Outputs::new([&self.file]).claim(path);
+        let page = self.html.as_deref().map(claim).transpose()?;
         let subject = Subject::new(&self.file, self.size as u64);
-        if let Some(page) = &self.html {
-            html::write(page, &subject)?;
+        if let Some(page) = page {
+            page.write(&html::page(&subject))?;
         }
         subject.print()
     }

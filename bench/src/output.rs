@@ -1,0 +1,250 @@
+//! The files that commands write. None replaces an input or a schedule, or is left half written.
+//!
+//! A command makes one [`Outputs`], claims every path from it before any long work, and calls
+//! [`Output::write`] with each file's whole text. Until then the old file stays as it is.
+
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::{env, iter};
+
+use anyhow::{Context, Result, ensure};
+use oxccl::algorithms::{printable, xml};
+use oxccl::{ScheduleSource, Settings};
+use tempfile::NamedTempFile;
+
+/// As many as Linux follows.
+const MOST_LINKS: usize = 40;
+/// How far into a file a schedule's first tag is looked for.
+const SEARCHED_BYTES: u64 = 1 << 20;
+
+/// What one run reads, and the paths that it has claimed so far.
+#[derive(Default)]
+pub struct Outputs {
+    inputs: Vec<PathBuf>,
+    /// Folders in which every file is read as a schedule.
+    schedule_folders: Vec<PathBuf>,
+    claimed: Vec<PathBuf>,
+}
+
+/// A path that may be written.
+pub struct Output {
+    path: PathBuf,
+    /// Set for a pipe, a device or an inherited descriptor, which cannot be replaced.
+    stream: Option<File>,
+}
+
+impl Outputs {
+    /// For a run that reads `inputs`: the files on its command line.
+    pub fn new(inputs: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
+        Self {
+            inputs: Vec::from_iter(inputs.into_iter().map(|path| path.as_ref().into())),
+            ..Self::default()
+        }
+    }
+
+    /// Adds the files that `settings` name or come from.
+    pub fn with_settings(mut self, settings: &Settings) -> Self {
+        for source in &settings.schedules {
+            match source {
+                ScheduleSource::File(path) => self.inputs.push(path.clone()),
+                ScheduleSource::Config(path) => {
+                    // A pipe can be read only once, and the library will want to.
+                    let entries = path.is_file().then(|| xml::read_config_file(path));
+                    for entry in entries.into_iter().flatten().flatten() {
+                        let folder = path.parent().filter(|_| entry.is_beside);
+                        (self.inputs).push(folder.unwrap_or("".as_ref()).join(entry.path));
+                    }
+                    self.inputs.push(path.clone());
+                }
+                ScheduleSource::Directory(path) => {
+                    let files = fs::read_dir(path).into_iter().flatten().flatten();
+                    self.inputs.extend(files.map(|file| file.path()));
+                    self.schedule_folders.push(path.clone());
+                }
+                _ => {}
+            }
+        }
+        let others = [
+            settings.nvrtc.clone(),
+            env::var_os("NCCL_CONF_FILE").map(PathBuf::from),
+            env::home_dir().map(|home| home.join(".nccl.conf")),
+            Some("/etc/nccl.conf".into()),
+        ];
+        self.inputs.extend(others.into_iter().flatten());
+        self
+    }
+
+    /// Checks that `path` can and may be written, and changes nothing on disk.
+    pub fn claim(&mut self, path: &Path) -> Result<Output> {
+        let stream = self.admit(path).with_context(|| cannot_write(path))?;
+        let path = path.to_owned();
+        Ok(Output { path, stream })
+    }
+
+    fn admit(&mut self, path: &Path) -> Result<Option<File>> {
+        let old = fs::metadata(path).ok();
+        if let Some(old) = old.as_ref().filter(|old| !old.file_type().is_char_device()) {
+            for input in &self.inputs {
+                let name = printable(input.display());
+                ensure!(!is_at(old, input), "it is {name}, which this run reads");
+            }
+        }
+        ensure_no_schedule(path)?;
+        if let Some(stream) = old.and_then(|old| open_stream(path, &old)) {
+            return Ok(Some(stream?));
+        }
+        let target = target(path)?;
+        ensure!(
+            !self.claimed.contains(&target),
+            "another output of this run goes there"
+        );
+        let folder = fs::metadata(folder_of(&target))?;
+        ensure!(
+            !self.schedule_folders.iter().any(|it| is_at(&folder, it)),
+            "every file in MSCCL_ALGO_DIR is read as a schedule"
+        );
+        ensure_writable(&target)?;
+        self.claimed.push(target);
+        Ok(None)
+    }
+}
+
+impl Output {
+    /// The path as it was given.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Makes `text` all that the file holds. A stream gets it after what it has had.
+    pub fn write(&self, text: &str) -> Result<()> {
+        let write = || match self.stream.as_ref() {
+            Some(mut stream) => Ok(stream.write_all(text.as_bytes())?),
+            None => {
+                // Again, since a run can take hours.
+                ensure_no_schedule(&self.path)?;
+                anyhow::Ok(replace(&self.path, text)?)
+            }
+        };
+        write().with_context(|| cannot_write(&self.path))
+    }
+}
+
+pub fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", printable(path.display()))
+}
+
+/// Puts `text` at `path` in one step, whatever is there. Symbolic links, mode and owner stay.
+pub fn replace(path: &Path, text: &str) -> io::Result<()> {
+    let target = target(path)?;
+    let old = fs::metadata(&target).ok();
+    let by_renaming = || {
+        let mut draft = draft_for(&target)?;
+        if let Some(old) = &old {
+            // Only root may give a file away, and only a member may give it to a group.
+            let _ = fchown(&draft, None, Some(old.gid()));
+            let _ = fchown(&draft, Some(old.uid()), None);
+            draft.as_file().set_permissions(old.permissions())?;
+        }
+        draft.write_all(text.as_bytes())?;
+        draft.as_file().sync_all()?;
+        draft.persist(&target)?;
+        io::Result::Ok(())
+    };
+    by_renaming().or_else(|error| match error.kind() {
+        // The file is a mount point, as in a container, or its folder is not ours to change.
+        ErrorKind::ResourceBusy | ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem
+            if old.is_some() =>
+        {
+            fs::write(&target, text)
+        }
+        _ => Err(error),
+    })
+}
+
+/// Fails where [`replace`] would, and for a file that its mode protects.
+pub fn ensure_writable(path: &Path) -> io::Result<()> {
+    match File::options().write(true).open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => draft_for(&target(path)?).map(drop),
+        opened => opened.map(drop),
+    }
+}
+
+/// Hidden, so that a reader of the folder's schedules passes it over.
+fn draft_for(target: &Path) -> io::Result<NamedTempFile> {
+    let folder = folder_of(target);
+    (tempfile::Builder::new().prefix(".oxccl-"))
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(folder)
+        // The draft's name would only puzzle.
+        .map_err(|error| error.kind().into())
+}
+
+fn folder_of(path: &Path) -> &Path {
+    let parent = path.parent().filter(|it| !it.as_os_str().is_empty());
+    parent.unwrap_or(".".as_ref())
+}
+
+/// `path`, and then what each symbolic link points at.
+fn links(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let next = |link: &PathBuf| Some(folder_of(link).join(fs::read_link(link).ok()?));
+    iter::successors(Some(path.to_owned()), next).take(MOST_LINKS)
+}
+
+/// The canonical path of a file that need not exist yet.
+fn target(path: &Path) -> io::Result<PathBuf> {
+    match fs::canonicalize(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let last = links(path).last().unwrap_or_default();
+            let names_folder = last.as_os_str().as_encoded_bytes().ends_with(b"/");
+            let name = last.file_name().filter(|_| !names_folder).ok_or(error)?;
+            Ok(fs::canonicalize(folder_of(&last))?.join(name))
+        }
+        found => found,
+    }
+}
+
+fn is_same(a: &Metadata, b: &Metadata) -> bool {
+    (a.dev(), a.ino()) == (b.dev(), b.ino())
+}
+
+fn is_at(file: &Metadata, path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|found| is_same(file, &found))
+}
+
+/// Opens `path` if others write to it or read from it through a descriptor.
+fn open_stream(path: &Path, found: &Metadata) -> Option<io::Result<File>> {
+    // A second open of a redirected stream would have its own offset, and overwrite the table.
+    let standard = [
+        io::stdout().as_fd().try_clone_to_owned(),
+        io::stderr().as_fd().try_clone_to_owned(),
+    ];
+    let mut standard = standard.into_iter().flatten().map(File::from);
+    let own = standard.find(|stream| stream.metadata().is_ok_and(|it| is_same(found, &it)));
+    let is_descriptor =
+        |link: PathBuf| fs::canonicalize(folder_of(&link)).is_ok_and(|it| it.starts_with("/proc"));
+    let is_stream = !found.is_file() || links(path).any(is_descriptor);
+    (own.map(Ok)).or_else(|| is_stream.then(|| File::options().append(true).open(path)))
+}
+
+/// Goes by the look of a first tag, since a schedule that does not parse yet is someone's work too.
+fn ensure_no_schedule(path: &Path) -> Result<()> {
+    if !path.is_file() {
+        return Ok(());
+    }
+    let mut start = Vec::new();
+    (File::open(path)?.take(SEARCHED_BYTES)).read_to_end(&mut start)?;
+    // What goes is blanks, a byte order mark, and the other half of UTF-16.
+    start.retain(|byte| byte.is_ascii_graphic() || *byte == b'\n');
+    start.make_ascii_lowercase();
+    for piece in start.split(|byte| b"\n>".contains(byte)) {
+        ensure!(!piece.starts_with(b"<algo"), "it holds a schedule");
+        ensure!(
+            !piece.starts_with(b"<msccl_algos"),
+            "it holds a config file"
+        );
+    }
+    Ok(())
+}
