@@ -14,6 +14,7 @@ mod run;
 mod show;
 mod simulate;
 mod softroce;
+mod start_up;
 mod trace;
 mod tune;
 mod tutorial;

@@ -11,7 +11,7 @@ pub const LONG_WAIT: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 6
 /// How often a wait looks for an abort.
 pub const ABORT_PAUSE: Duration = Duration::from_millis(50);
 
-/// A deadline that no timeout is too long for.
+/// A deadline that no timeout is too long for. [`Duration::MAX`] means none.
 #[derive(Clone, Copy)]
 pub struct Deadline {
     start: Instant,
@@ -48,13 +48,17 @@ impl Deadline {
         let waited = self.start.elapsed();
         if waited - self.warned_at >= LONG_WAIT {
             self.warned_at = waited;
-            let (seconds, names, timeout) = (waited.as_secs(), names(missing), self.timeout);
-            log::warn!(target: "oxccl::init", "has waited {seconds} s for {names} {awaited}, and gives up after {timeout:?} (OXCCL_TIMEOUT)");
+            let (seconds, names) = (waited.as_secs(), names(missing));
+            let end = match self.timeout {
+                Duration::MAX => "has no deadline".into(),
+                timeout => format!("gives up after {timeout:?}"),
+            };
+            log::warn!(target: "oxccl::init", "has waited {seconds} s for {names} {awaited}, and {end} (OXCCL_TIMEOUT)");
         }
     }
 }
 
-fn names(ranks: impl IntoIterator<Item = usize>) -> String {
+pub(super) fn names(ranks: impl IntoIterator<Item = usize>) -> String {
     const NAMED: usize = 8;
     let mut ranks = ranks.into_iter();
     let named = ranks.by_ref().take(NAMED);

@@ -6,14 +6,15 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, Backlog, getsockopt, sockopt::PeerCredentials};
 
-use super::Secret;
 use super::greeting::{GREETING_BYTES, Greeting};
+use super::{ANSWER_TIME, Secret};
 use crate::{Error, refused};
 
 /// Connections that have yet to greet. A rank greets at once, so the oldest makes way.
@@ -85,8 +86,8 @@ pub(super) fn readable<'a>(
 pub(super) struct Door<L: Listener> {
     pub(super) listener: Arc<L>,
     secret: Secret,
-    /// Each with as much of its greeting as has come, oldest first.
-    waiting: VecDeque<(L::Stream, Vec<u8>)>,
+    /// Each with as much of its greeting as has come and the time of its call, oldest first.
+    waiting: VecDeque<(L::Stream, Vec<u8>, Instant)>,
     /// How many ranks may all have connected before any greets.
     pub(super) slow_callers: usize,
 }
@@ -109,21 +110,21 @@ impl<L: Listener> Door<L> {
 
     /// The connections that have yet to greet, and then the listener.
     pub(super) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let waiting = self.waiting.iter().map(|(stream, _)| stream.as_fd());
+        let waiting = self.waiting.iter().map(|(stream, ..)| stream.as_fd());
         waiting.chain([self.listener.as_fd()])
     }
 
     pub(super) fn admit_within(&mut self, milliseconds: u8) -> Arrivals<L::Stream> {
         let ready = readable(self.sockets(), milliseconds)?;
         let mut admitted = Vec::new();
-        for ((mut stream, mut bytes), &is_ready) in
+        for ((mut stream, mut bytes, since), &is_ready) in
             std::mem::take(&mut self.waiting).into_iter().zip(&ready)
         {
             let rest = (GREETING_BYTES - bytes.len()) as u64;
             match is_ready.then(|| stream.by_ref().take(rest).read_to_end(&mut bytes)) {
-                None => self.waiting.push_back((stream, bytes)),
+                None => self.waiting.push_back((stream, bytes, since)),
                 Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.waiting.push_back((stream, bytes));
+                    self.waiting.push_back((stream, bytes, since));
                 }
                 Some(_) => {
                     if let Some(greeting) = Greeting::decode(&bytes, self.secret) {
@@ -139,7 +140,7 @@ impl<L: Listener> Door<L> {
                 if self.waiting.len() == MAX_WAITING + self.slow_callers {
                     self.waiting.pop_front();
                 }
-                self.waiting.push_back((stream, Vec::new()));
+                self.waiting.push_back((stream, Vec::new(), Instant::now()));
             }
             Err(error)
                 if matches!(
@@ -147,7 +148,18 @@ impl<L: Listener> Door<L> {
                     Some(nix::libc::EMFILE | nix::libc::ENFILE)
                 ) =>
             {
-                (self.waiting.pop_front()).ok_or_else(|| refused("accept a rank")(error))?;
+                match self.waiting.front() {
+                    // Their descriptors may soon be free again.
+                    _ if !admitted.is_empty() => {}
+                    None => return Err(refused("accept a rank")(error)),
+                    Some((.., since)) if since.elapsed() > ANSWER_TIME => {
+                        self.waiting.pop_front();
+                    }
+                    // It may be a rank, which would not learn why it was dropped.
+                    Some(_) => {
+                        std::thread::sleep(Duration::from_millis(milliseconds.min(1).into()))
+                    }
+                }
             }
             // No one is there, or a caller has hung up or belongs to another user.
             Err(_) => {}

@@ -57,7 +57,10 @@ impl Greeting {
         let seat = Seat {
             rank: u32::from_le_bytes(*rank) as usize,
             ranks: u32::from_le_bytes(*ranks) as usize,
-            timeout: Duration::from_millis(u64::from_le_bytes(*milliseconds)),
+            timeout: match u64::from_le_bytes(*milliseconds) {
+                u64::MAX => Duration::MAX,
+                milliseconds => Duration::from_millis(milliseconds),
+            },
         };
         let (port, version) = (
             u16::from_le_bytes(*port),

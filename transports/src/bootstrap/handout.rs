@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Write};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
@@ -12,8 +12,10 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
-use super::door::{Door, same_user};
+use super::door::{Door, readable, same_user};
+use super::interrupt::aborted;
 use super::porter::Porter;
+use super::visit::absent_host;
 use super::{Deadline, Seat, Secret};
 use crate::{Error, refused};
 
@@ -64,6 +66,7 @@ pub(super) fn fetch(
     seat: Seat,
     patience: Duration,
     bytes: u64,
+    is_aborted: &dyn Fn() -> bool,
 ) -> Result<File, Error> {
     let action = format!(
         "get shared memory from rank {leader}, which must be running, with the same user and network namespace"
@@ -74,23 +77,34 @@ pub(super) fn fetch(
             Ok(stream) => break stream,
             Err(error) if patience.is_zero() => return Err(refused(action)(error)),
             Err(_) if deadline.left().is_none() => {
-                return Err(deadline.missed([leader], "to arrive"));
+                return Err(absent_host(deadline.missed([leader], "to arrive")));
             }
             Err(_) => deadline.remind([leader], "to arrive"),
         }
         std::thread::sleep(RETRY_PAUSE);
     };
-    let ask = || {
-        let mut stream = same_user(stream)?;
-        stream.set_read_timeout(Some(seat.timeout))?;
-        stream.write_all(&seat.greeting(0).encode(ticket))?;
+    let greeted = same_user(stream).and_then(|mut stream| {
+        (stream.write_all(&seat.greeting(0).encode(ticket))).map(|()| stream)
+    });
+    let stream = greeted.map_err(refused(&action))?;
+    let (mut deadline, awaited) = (Deadline::after(seat.timeout), "to hand out shared memory");
+    while !readable([stream.as_fd()].into_iter(), u8::MAX)?[0] {
+        if is_aborted() {
+            return Err(aborted());
+        }
+        deadline
+            .left()
+            .ok_or_else(|| deadline.missed([leader], awaited))?;
+        deadline.remind([leader], awaited);
+    }
+    let take = || {
         let file = receive_file(&stream)?;
         match file.metadata()?.len() == bytes {
             true => Ok(file),
             false => Err(io::Error::other("it has another length")),
         }
     };
-    ask().map_err(refused(action))
+    take().map_err(refused(action))
 }
 
 fn receive_file(stream: &UnixStream) -> io::Result<File> {

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{interface, listen, rendezvous};
+use super::rendezvous::{self, Host};
+use super::{interface, listen};
 use crate::{Error, refused};
 
 /// The length of an [`Id`], which is that of NCCL's.
@@ -57,17 +58,17 @@ impl Id {
     ///
     /// It closes when all ranks have come, or if none comes within `timeout`.
     pub fn serve(interfaces: Option<&str>, timeout: Duration) -> Result<Self, Error> {
-        Self::serve_at(interface::address(interfaces)?, timeout)
+        Self::serve_at(interface::address(interfaces)?, Host::Maker, timeout)
     }
 
-    pub(super) fn serve_at(ip: IpAddr, timeout: Duration) -> Result<Self, Error> {
+    pub(super) fn serve_at(ip: IpAddr, host: Host, timeout: Duration) -> Result<Self, Error> {
         let (secret, (listener, address)) = (Secret::random()?, listen((ip, 0).into())?);
         let id = Self {
             address,
             secret,
             is_agreed: false,
         };
-        rendezvous::serve(listener, id, timeout).map(|()| id)
+        rendezvous::serve(listener, id, host, timeout).map(|_| id)
     }
 
     /// The id that every process derives from `NCCL_COMM_ID`.

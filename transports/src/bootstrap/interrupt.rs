@@ -1,4 +1,4 @@
-//! Lets another thread end the waits of a split or a shrink.
+//! Lets another thread end the waits of a join, a split or a shrink.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};

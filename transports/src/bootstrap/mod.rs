@@ -20,7 +20,10 @@ mod rendezvous;
 mod standby;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tests_without_deadline;
 mod tree;
+mod visit;
 mod wire;
 
 use std::fs::File;
@@ -40,9 +43,11 @@ use self::id::ID_BYTES;
 pub use self::id::{Id, Secret};
 pub use self::interrupt::Interrupt;
 pub(crate) use self::port::Port;
+use self::rendezvous::Host;
 pub use self::standby::Standby;
 pub(crate) use self::tree::Notice;
 use self::tree::Tree;
+use self::visit::Visit;
 use crate::{Error, refused};
 
 /// The most ranks that a peer may claim there are.
@@ -55,7 +60,7 @@ pub struct Seat {
     pub rank: usize,
     /// How many there are.
     pub ranks: usize,
-    /// How long it waits for the others.
+    /// How long it waits for the others. [`Duration::MAX`] means for ever.
     pub timeout: Duration,
 }
 
@@ -71,15 +76,18 @@ pub struct Bootstrap {
 impl Bootstrap {
     /// Waits until all ranks have come with `id`.
     pub fn join(id: &Id, seat: Seat) -> Result<Self, Error> {
-        let Seat { rank, ranks, .. } = seat;
-        if rank >= ranks || ranks > MAX_RANKS {
-            return Err(Error::Meeting(format!(
-                "there is no rank {rank} of {ranks}: ranks count from 0, and are at most {MAX_RANKS}"
-            )));
-        }
-        let (listener, ip, neighbours) = rendezvous::visit(id, seat)?;
-        let interrupt = Interrupt::default();
-        let tree = grow::grow(seat, id.secret, listener, neighbours, &interrupt)?;
+        Self::join_unless(id, seat, Interrupt::default())
+    }
+
+    /// As [`Self::join`]. This wait and the bootstrap's gathers end at `interrupt`.
+    pub fn join_unless(id: &Id, seat: Seat, interrupt: Interrupt) -> Result<Self, Error> {
+        Self::after(Visit::begin(id, seat, interrupt)?)
+    }
+
+    fn after(visit: Visit) -> Result<Self, Error> {
+        let (seat, secret, interrupt) = (visit.seat, visit.id.secret, visit.interrupt.clone());
+        let (listener, ip, neighbours) = visit.finish()?;
+        let tree = grow::grow(seat, secret, listener, neighbours, &interrupt)?;
         Ok(Self {
             tree,
             seat,
@@ -94,15 +102,17 @@ impl Bootstrap {
         let ticket =
             Secret::from_token(&[&nix::unistd::geteuid().as_raw().to_le_bytes(), job].concat());
         if seat.rank == 0 {
-            let id = Id::serve_at(Ipv4Addr::LOCALHOST.into(), seat.timeout)?;
+            let id = Id::serve_at(Ipv4Addr::LOCALHOST.into(), Host::Rank0, seat.timeout)?;
+            // Before the others come, which may take all descriptors.
+            let visit = Visit::begin(&id, seat, Interrupt::default())?;
             let mut file = handout::nameless_file(ID_BYTES as u64)?;
             (file.write_all(&id.to_bytes())).map_err(refused("store the job's id"))?;
             // If descriptors run out, the rendezvous says so.
             let _handout = handout::open(ticket, file, drop)?;
-            return Self::join(&id, seat);
+            return Self::after(visit);
         }
         let mut bytes = [0; ID_BYTES];
-        let file = handout::fetch((0, ticket), seat, seat.timeout, ID_BYTES as u64)?;
+        let file = handout::fetch((0, ticket), seat, seat.timeout, ID_BYTES as u64, &|| false)?;
         (file.read_exact_at(&mut bytes, 0)).map_err(refused("read the job's id"))?;
         Self::join(&Id::from_bytes(&bytes)?, seat)
     }
@@ -117,7 +127,7 @@ impl Bootstrap {
         self.seat.ranks
     }
 
-    /// Whether the split or shrink that is making it has been aborted.
+    /// Whether the join, split or shrink that is making it has been aborted.
     pub fn is_interrupted(&self) -> bool {
         self.interrupt.is_raised()
     }
@@ -228,7 +238,8 @@ impl Bootstrap {
         let (file, _handout) = match own {
             Some((file, handout)) => (file, Some(handout)),
             None => {
-                let fetched = handout::fetch((leader, ticket), self.seat, Duration::ZERO, bytes);
+                let (source, is_aborted) = ((leader, ticket), || self.is_interrupted());
+                let fetched = handout::fetch(source, self.seat, Duration::ZERO, bytes, &is_aborted);
                 // The leader closes its handout at any rank's failure.
                 (fetched.map_err(|error| self.tree.cause_of(error))?, None)
             }

@@ -1,56 +1,85 @@
-//! Where ranks first meet. It tells each where its neighbours listen, and closes.
+//! Where ranks first meet. It tells each where its neighbours listen, or why the meeting has
+//! failed, and closes.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
+use nix::libc::linger;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::socket::{setsockopt, sockopt::Linger};
+
+use super::deadline::names;
 use super::door::{Door, readable};
 use super::greeting::{Greeting, VERSION};
 use super::grow::Neighbours;
-use super::{Deadline, Id, LONG_WAIT, Seat, listen, tree_neighbours, wire};
-use crate::{Error, refused, spawn};
+use super::{ABORT_PAUSE, Deadline, Id, Seat, tree_neighbours, wire};
+use crate::{Error, spawn};
 
-/// How much longer a rank waits than the rendezvous does, which knows who is missing.
-const GRACE: Duration = Duration::from_secs(1);
-const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// How long [`Host::Rank0`] stays after a failure, for the ranks that have yet to arrive.
+const STAY: Duration = Duration::from_secs(60);
+/// How long [`Host::Maker`] does, for those that are calling just then.
+const SHORT_STAY: Duration = Duration::from_millis(200);
 
 /// Or why the meeting failed. The form of a failure must never change, like that of a greeting.
 pub(super) type Answer = Result<Neighbours, String>;
 
+/// Whose process serves a rendezvous.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Host {
+    /// It has opened it before any rank had the id. A rank that finds it closed fails at once.
+    Maker,
+    /// It opens it when it joins. A rank cannot tell a closed one from one that has yet to open.
+    Rank0,
+}
+
 /// Serves the one meeting of `id`, on a thread of its own.
-pub(super) fn serve(listener: TcpListener, id: Id, timeout: Duration) -> Result<(), Error> {
+pub(super) fn serve(
+    listener: TcpListener,
+    id: Id,
+    host: Host,
+    timeout: Duration,
+) -> Result<JoinHandle<()>, Error> {
     let mut door = Door::new(listener, id.secret)?;
-    let host = move || {
+    spawn("rendezvous", move || {
         let mut meeting = Meeting {
+            id,
             deadline: Deadline::after(timeout),
             first: None,
+            still_expected: 1,
             guests: Vec::new(),
             addresses: BTreeMap::new(),
             difference: None,
         };
         let outcome = meeting.hold(&mut door);
-        // An agreed address closes before any answer, so no rank can come back to it for its next
-        // meeting. Any other stays open after a failure, to tell the ranks that come late.
-        let mut door = (outcome.is_err() && !id.is_agreed).then_some(door);
-        meeting.answer(&outcome);
-        while let Some(door) = &mut door
-            && !meeting.is_full()
-            && meeting.deadline.left().is_some()
-            && let Ok(admitted) = door.admit()
-        {
-            admitted.into_iter().for_each(|it| drop(meeting.seat(it)));
-            meeting.answer(&outcome);
+        if let Err(error) = &outcome {
+            meeting.tell_latecomers(&mut door, host, error);
         }
-    };
-    spawn("rendezvous", host).map(drop)
+        // It closes first, so that rank 0 can open an agreed address again for its next meeting.
+        drop(door);
+        meeting.answer(&outcome, |_| true);
+    })
+}
+
+/// A meeting holds a descriptor for each rank. NCCL raises the soft limit too.
+fn allow_descriptors(ranks: usize) {
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
+        && soft < 2 * ranks as u64 + 256
+    {
+        // If they run out after all, the meeting says so.
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
 }
 
 struct Meeting {
+    id: Id,
     /// The earliest of the guests' own.
     deadline: Deadline,
     first: Option<Seat>,
+    /// How many more callers there are, by the lowest count of ranks that any has given.
+    still_expected: usize,
     /// The ranks that wait for an answer.
     guests: Vec<(usize, TcpStream)>,
     /// Where each rank that has come listens.
@@ -64,33 +93,84 @@ impl Meeting {
         self.first.map_or(1, |seat| seat.ranks)
     }
 
-    fn is_full(&self) -> bool {
-        self.addresses.len() >= self.ranks()
+    fn missing(&self) -> impl Iterator<Item = usize> + use<'_> {
+        (0..self.ranks()).filter(|rank| !self.addresses.contains_key(rank))
+    }
+
+    /// A guest has nothing more to say, so one that is readable has hung up.
+    fn deserter(&self) -> Result<Option<usize>, Error> {
+        let ended = readable(self.guests.iter().map(|(_, stream)| stream.as_fd()), 0)?;
+        let index = ended.iter().position(|&has_ended| has_ended);
+        Ok(index.map(|index| self.guests[index].0))
     }
 
     /// Waits for all ranks.
     fn hold(&mut self, door: &mut Door<TcpListener>) -> Result<(), Error> {
         loop {
-            let admitted = door.admit()?;
+            // An id may never be used.
+            let admitted = match self.first {
+                None => door.admit_within(u8::MAX),
+                Some(_) => door.admit(),
+            };
+            let admitted = admitted.map_err(|error| {
+                Error::Meeting(format!(
+                    "the process that made the id, as a rule rank 0, needs a descriptor for each rank, and {error}"
+                ))
+            })?;
             let is_quiet = admitted.is_empty();
             // All are seated before any is refused, so that all get an answer.
             let seated: Vec<_> = admitted.into_iter().map(|it| self.seat(it)).collect();
             seated.into_iter().collect::<Result<(), _>>()?;
-            if self.is_full() {
+            if self.still_expected == 0 {
                 return self.difference.take().map_or(Ok(()), Err);
             }
-            let missing = (0..self.ranks()).filter(|rank| !self.addresses.contains_key(rank));
             if self.deadline.left().is_none() {
-                return Err(self.deadline.missed(missing, "to arrive"));
+                return Err(self.deadline.missed(self.missing(), "to arrive"));
             }
             if self.first.is_some() {
-                self.deadline.remind(missing, "to arrive");
+                let mut deadline = self.deadline;
+                deadline.remind(self.missing(), "to arrive");
+                self.deadline = deadline;
             }
-            if is_quiet {
-                // A guest has nothing more to say, so one that is readable has hung up.
-                let ended = readable(self.guests.iter().map(|(_, stream)| stream.as_fd()), 0)?;
-                if let Some(index) = ended.iter().position(|&has_ended| has_ended) {
-                    return Err(Error::Lost(self.guests[index].0));
+            if is_quiet && let Some(rank) = self.deserter()? {
+                return Err(Error::Lost(rank));
+            }
+        }
+    }
+
+    /// Gives `error` to all that come, until the deadline. Rank 0 is likely to be in this process,
+    /// which may end once it has heard, so its answer is held back for a while.
+    fn tell_latecomers(&mut self, door: &mut Door<TcpListener>, host: Host, error: &Error) {
+        let (outcome, mut has_warned) = (Err(error.clone()), false);
+        let (short_stay, stay) = (Deadline::after(SHORT_STAY), Deadline::after(STAY));
+        while self.still_expected > 0 && self.deadline.left().is_some() {
+            let is_brief = short_stay.left().is_some();
+            self.answer(&outcome, |rank| {
+                rank != 0 || (host == Host::Maker && !is_brief)
+            });
+            if host == Host::Rank0 {
+                if stay.left().is_none() || !matches!(self.deserter(), Ok(None)) {
+                    return;
+                }
+                if !is_brief && !std::mem::replace(&mut has_warned, true) {
+                    let late = names(self.missing());
+                    log::warn!(target: "oxccl::init", "the start has failed: {error}. Rank 0 stays for at most {STAY:?}, to tell {late}");
+                }
+            }
+            let Ok(admitted) = door.admit() else {
+                std::thread::sleep(ABORT_PAUSE);
+                continue;
+            };
+            for (stream, greeting) in admitted {
+                if self.id.is_agreed && self.addresses.contains_key(&greeting.seat.rank) {
+                    // It has come back for its next meeting, and calls again after a reset.
+                    let reset = linger {
+                        l_onoff: 1,
+                        l_linger: 0,
+                    };
+                    let _ = setsockopt(&stream, Linger, &reset);
+                } else {
+                    let _ = self.seat((stream, greeting));
                 }
             }
         }
@@ -111,7 +191,13 @@ impl Meeting {
                 greeting.version.escape_debug()
             )));
         }
+        if self.first.is_none() {
+            allow_descriptors(seat.ranks);
+            self.still_expected = seat.ranks;
+        }
         let first = *self.first.get_or_insert(seat);
+        let by_its_count = seat.ranks.saturating_sub(self.addresses.len());
+        self.still_expected = self.still_expected.min(by_its_count).saturating_sub(1);
         let ip = peer.map_err(|_| Error::Lost(seat.rank))?.ip();
         let earlier = self.addresses.insert(seat.rank, (ip, greeting.port).into());
         if seat.ranks != first.ranks {
@@ -126,11 +212,12 @@ impl Meeting {
         }
     }
 
-    /// Sends the guests off.
-    fn answer(&mut self, outcome: &Result<(), Error>) {
-        // Rank 0 comes last. It is likely to be in this process, which a failure may end.
-        self.guests.sort_by_key(|&(rank, _)| rank);
-        while let Some((rank, stream)) = self.guests.pop() {
+    /// Sends off the guests whose turn it is, and rank 0 last.
+    fn answer(&mut self, outcome: &Result<(), Error>, is_due: impl Fn(usize) -> bool) {
+        let due = self.guests.extract_if(.., |(rank, _)| is_due(*rank));
+        let mut due: Vec<_> = due.collect();
+        due.sort_by_key(|&(rank, _)| rank);
+        while let Some((rank, stream)) = due.pop() {
             let answer: Answer = match outcome {
                 Ok(()) => Ok(tree_neighbours(rank, self.ranks())
                     .map(|other| (other, self.addresses[&other]))
@@ -141,68 +228,4 @@ impl Meeting {
             let _ = wire::send(&stream, &answer);
         }
     }
-}
-
-/// Waits until all ranks have come. Returns a listener for our children, our own address, and those
-/// of our neighbours.
-pub(super) fn visit(id: &Id, seat: Seat) -> Result<(TcpListener, IpAddr, Neighbours), Error> {
-    if id.is_agreed && seat.rank == 0 {
-        serve(listen(id.address)?.0, *id, seat.timeout)?;
-    }
-    let mut stream = connect(id, Deadline::after(seat.timeout))?;
-    let own = stream.local_addr().map_err(refused("set up a socket"))?;
-    let (listener, address) = listen((own.ip(), 0).into())?;
-    let answer = (stream.write_all(&seat.greeting(address.port()).encode(id.secret)))
-        .and_then(|()| await_answer(&stream, seat));
-    let answer = answer.map_err(|error| {
-        let cause = match (error.kind(), id.is_agreed) {
-            (io::ErrorKind::WouldBlock, true) => "rank 0 is stopped or cut off (OXCCL_TIMEOUT)",
-            (io::ErrorKind::WouldBlock, false) => {
-                "the process that made the id, as a rule rank 0, is stopped or cut off (OXCCL_TIMEOUT)"
-            }
-            (io::ErrorKind::InvalidData, _) => "what listens there is not this version of oxccl",
-            (_, true) => "rank 0 has failed or ended, or has another OXCCL_JOB_TOKEN",
-            (_, false) => "the meeting has failed, or the process that made the id, as a rule rank 0, has ended",
-        };
-        Error::Meeting(format!(
-            "no answer from the rendezvous at {}: {cause}",
-            id.address
-        ))
-    })?;
-    Ok((listener, own.ip(), answer.map_err(Error::Meeting)?))
-}
-
-fn await_answer(stream: &TcpStream, seat: Seat) -> io::Result<Answer> {
-    let mut deadline = Deadline::after(seat.timeout);
-    let last_chance = Deadline::after(seat.timeout.saturating_add(GRACE));
-    while readable([stream.as_fd()].into_iter(), u8::MAX).is_ok_and(|ready| !ready[0]) {
-        last_chance.left().ok_or(io::ErrorKind::WouldBlock)?;
-        deadline.remind([], "to reach the rendezvous");
-    }
-    stream.set_read_timeout(Some(last_chance.left().unwrap_or(GRACE)))?;
-    let ours = tree_neighbours(seat.rank, seat.ranks);
-    match wire::receive::<Answer>(stream)? {
-        Ok(named) if !named.keys().copied().eq(ours) => Err(io::ErrorKind::InvalidData.into()),
-        answer => Ok(answer),
-    }
-}
-
-fn connect(id: &Id, mut deadline: Deadline) -> Result<TcpStream, Error> {
-    let address = id.address;
-    let awaited = format!("to listen at {address}");
-    while let Some(left) = deadline.left() {
-        deadline.remind([0], &awaited);
-        match TcpStream::connect_timeout(&address, left.min(LONG_WAIT)) {
-            // With no listener, a socket that happens to get the port can connect to itself.
-            Ok(stream) if stream.local_addr().ok() != Some(address) => return Ok(stream),
-            Err(error) if !id.is_agreed && error.kind() != io::ErrorKind::TimedOut => {
-                return Err(refused(format!(
-                    "reach the rendezvous at {address}, which serves one communicator and needs \
-                     the process that made the id"
-                ))(error));
-            }
-            _ => std::thread::sleep(RETRY_PAUSE),
-        }
-    }
-    Err(deadline.missed([0], &awaited))
 }

@@ -54,18 +54,23 @@ fn seat(rank: usize, ranks: usize) -> Seat {
 }
 
 /// An address at which nothing listens.
-fn agreed_id() -> Id {
+pub(super) fn agreed_id() -> Id {
     let (_, address) = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
     Id::agreed(&address.to_string(), Secret::from_token(b"ours")).unwrap()
 }
 
 #[track_caller]
-fn assert_says<T>(outcome: Result<T, Error>, words: &str) {
+pub(super) fn assert_says<T>(outcome: Result<T, Error>, words: &str) {
     let message = outcome.err().expect("an error").to_string();
     assert!(message.contains(words), "{message}");
 }
 
-fn roll_call(id: &Id, seat: Seat) {
+fn visit(id: &Id, seat: Seat) -> (TcpListener, IpAddr, grow::Neighbours) {
+    let visit = Visit::begin(id, seat, Interrupt::default());
+    visit.and_then(Visit::finish).unwrap()
+}
+
+pub(super) fn roll_call(id: &Id, seat: Seat) {
     let bootstrap = Bootstrap::join(id, seat).unwrap();
     for round in 0..20 {
         let values = bootstrap.gather("to count", &(seat.rank + round)).unwrap();
@@ -238,7 +243,8 @@ fn lengths_and_ids_are_checked() {
 fn a_handout_serves_only_its_ticket_and_its_length() {
     let (ticket, other) = (Secret::random().unwrap(), Secret::random().unwrap());
     let _handout = handout::open(ticket, handout::nameless_file(64).unwrap(), drop).unwrap();
-    let fetch = |ticket, bytes| handout::fetch((0, ticket), seat(1, 2), Duration::ZERO, bytes);
+    let fetch =
+        |ticket, bytes| handout::fetch((0, ticket), seat(1, 2), Duration::ZERO, bytes, &|| false);
     assert!(fetch(ticket, 64).unwrap().set_len(0).is_err());
     assert_says(fetch(ticket, 65), "another length");
     assert_says(fetch(other, 64), "from rank 0");
@@ -277,7 +283,7 @@ fn after_the_rendezvous<T>(
     let (id, done) = (new_id(), std::sync::Barrier::new(7));
     meet(all(7), timeout, |seat| {
         if seat.rank == 1 {
-            let (listener, _, neighbours) = rendezvous::visit(&id, seat).unwrap();
+            let (listener, _, neighbours) = visit(&id, seat);
             let _kept = misdeed(listener, &|| {
                 knock(seat, (0, neighbours[&0]), id.secret, &[]).unwrap()
             });
@@ -420,7 +426,7 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
             Bootstrap::join_job(&job, seat).unwrap();
         }),
         (1, &["rank 1 to connect"], &|seat, dawdle| {
-            let (listener, _, neighbours) = rendezvous::visit(&growing, seat).unwrap();
+            let (listener, _, neighbours) = visit(&growing, seat);
             dawdle();
             let interrupt = Interrupt::default();
             grow::grow(seat, growing.secret, listener, neighbours, &interrupt).unwrap();
@@ -432,6 +438,20 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
         }),
     ];
     thread::scope(|scope| {
+        scope.spawn(|| {
+            let id = new_id();
+            meet(all(2), Duration::MAX, |seat| {
+                let (words, deadline) = (
+                    "rank 1 to arrive, and has no deadline",
+                    Deadline::after(LONG),
+                );
+                while seat.rank == 1 && !lock(&WARNINGS.0).iter().any(|line| line.contains(words)) {
+                    assert!(deadline.left().is_some(), "no warning of {words:?}");
+                    thread::sleep(ABORT_PAUSE);
+                }
+                roll_call(&id, seat);
+            });
+        });
         for (seconds, (late, warnings, start)) in (40..).zip(scenes) {
             scope.spawn(move || scene(seconds, late, warnings, start));
         }

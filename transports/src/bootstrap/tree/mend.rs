@@ -11,7 +11,6 @@
 //! have found the second, since nothing else connects them.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::iter::successors;
 use std::net::TcpStream;
 use std::sync::Arc;
@@ -123,10 +122,10 @@ impl Node {
 
     /// Starts to read a new neighbour, and tells it what it may have missed.
     fn bridge(self: &Arc<Self>, rank: usize, stream: TcpStream) {
-        let Ok(neighbour) = Neighbour::new(self.seat, rank, stream, true) else {
+        let Ok(neighbour) = Neighbour::new(rank, stream, true) else {
             return;
         };
-        let _writing = lock(&neighbour.writing);
+        let writing = lock(&neighbour.writing);
         let (node, read, mut state) = (self.clone(), neighbour.clone(), lock(&self.state));
         // The reader comes first: both ends write at once, and a long history may not fit the buffers.
         if state.is_leaving || state.spawn(move || node.read(&read)).is_err() {
@@ -135,7 +134,7 @@ impl Node {
         state.neighbours.push(neighbour.clone());
         let opening = [self.word(News::Here), state.history.concat()].concat();
         drop(state);
-        let _ = (&*neighbour.stream).write_all(&opening);
+        self.write(&neighbour, writing, &opening);
     }
 
     /// News for one neighbour alone, which is too short to fail.
@@ -146,7 +145,11 @@ impl Node {
     pub(super) fn release(&self, heir: Option<usize>, is_meant: impl Fn(usize) -> bool) {
         let neighbours = lock(&self.state).neighbours.clone();
         for neighbour in neighbours.iter().filter(|other| is_meant(other.rank)) {
-            neighbour.write(&self.word(News::Release(heir)));
+            self.write(
+                neighbour,
+                lock(&neighbour.writing),
+                &self.word(News::Release(heir)),
+            );
         }
     }
 

@@ -36,7 +36,7 @@ pub(super) struct Tree {
 impl Tree {
     /// Starts to read `streams`, which lead to neighbours.
     pub(super) fn new(seat: Seat, streams: BTreeMap<usize, TcpStream>) -> Result<Self, Error> {
-        let neighbour = |(rank, stream)| Neighbour::new(seat, rank, stream, false);
+        let neighbour = |(rank, stream)| Neighbour::new(rank, stream, false);
         let neighbours: Vec<_> = (streams.into_iter().map(neighbour)).collect::<Result<_, _>>()?;
         let tree = Self {
             node: Arc::new(Node::new(seat)),

@@ -86,14 +86,9 @@ pub(super) struct Neighbour {
 }
 
 impl Neighbour {
-    pub(super) fn new(
-        seat: Seat,
-        rank: usize,
-        stream: TcpStream,
-        is_bridge: bool,
-    ) -> Result<Arc<Self>, Error> {
+    pub(super) fn new(rank: usize, stream: TcpStream, is_bridge: bool) -> Result<Arc<Self>, Error> {
         (stream.set_nodelay(true))
-            .and_then(|()| stream.set_write_timeout(Some(seat.timeout)))
+            .and_then(|()| stream.set_write_timeout(Some(ANSWER_TIME)))
             .map_err(refused("set up a socket"))?;
         Ok(Arc::new(Self {
             rank,
@@ -101,12 +96,6 @@ impl Neighbour {
             writing: Mutex::new(()),
             is_bridge,
         }))
-    }
-
-    pub(super) fn write(&self, bytes: &[u8]) {
-        let _writing = lock(&self.writing);
-        // Its reader finds out whether it has left or is lost.
-        let _ = (&*self.stream).write_all(bytes);
     }
 }
 
@@ -133,6 +122,30 @@ impl Node {
         }
     }
 
+    /// Writes to a `neighbour` whose lock is held. One that does not read is waited for until the
+    /// deadline, or until this rank leaves.
+    pub(super) fn write(&self, neighbour: &Neighbour, _writing: MutexGuard<()>, mut bytes: &[u8]) {
+        let mut deadline = Deadline::after(self.seat.timeout);
+        while !bytes.is_empty() {
+            match (&*neighbour.stream)
+                .write(bytes)
+                .map_err(|error| error.kind())
+            {
+                Ok(written) => bytes = &bytes[written..],
+                Err(ErrorKind::Interrupted) => {}
+                Err(ErrorKind::WouldBlock) if deadline.left().is_none() => return,
+                Err(ErrorKind::WouldBlock) if lock(&self.state).is_leaving => {
+                    let _ = neighbour.stream.shutdown(Shutdown::Write);
+                }
+                Err(ErrorKind::WouldBlock) => {
+                    deadline.remind([neighbour.rank], "to read its messages")
+                }
+                // Its reader finds out whether it has left or is lost.
+                Err(_) => return,
+            }
+        }
+    }
+
     /// Passes `message` on before taking note of it, so that nothing it causes can overtake it.
     pub(super) fn spread(&self, message: Message, from: usize) -> Result<(), Error> {
         let bytes = wire::encode(&message).map_err(refused("encode a message"))?;
@@ -154,7 +167,7 @@ impl Node {
         let neighbours = state.neighbours.clone();
         drop(state);
         for neighbour in (neighbours.iter()).filter(|other| other.rank != from && is_for(other)) {
-            neighbour.write(&bytes);
+            self.write(neighbour, lock(&neighbour.writing), &bytes);
         }
         self.note(rank, news)
     }

@@ -1,0 +1,104 @@
+//! Waits that only news or an abort can end.
+
+use std::sync::{Arc, Barrier};
+use std::thread;
+
+use super::tests::{agreed_id, all, assert_says, meet, roll_call};
+use super::*;
+
+const FOR_EVER: Duration = Duration::MAX;
+
+fn new_id() -> Id {
+    Id::serve(Some("lo"), FOR_EVER).unwrap()
+}
+
+#[test]
+fn ranks_join_split_shrink_and_share_memory() {
+    let (ids, job) = ([new_id(), agreed_id()], Secret::random().unwrap().0);
+    meet(all(4), FOR_EVER, |seat| {
+        ids.iter().for_each(|id| roll_call(id, seat));
+        let whole = Bootstrap::join_job(&job, seat).unwrap();
+        assert_eq!(
+            whole.share_memory(0, 64).unwrap().metadata().unwrap().len(),
+            64
+        );
+        let part = whole.split(
+            Some(seat.rank as u32 % 2),
+            0,
+            &|| false,
+            Interrupt::default(),
+        );
+        assert_eq!(part.unwrap().unwrap().ranks(), 2);
+        let shrunk = Standby::open(&whole)
+            .unwrap()
+            .reunite(&[0, 1, 2, 3], Interrupt::default());
+        assert_eq!(
+            shrunk.unwrap().gather("to count", &seat.rank).unwrap(),
+            [0, 1, 2, 3]
+        );
+    });
+}
+
+#[test]
+fn an_abort_ends_a_join_and_frees_its_address() {
+    let agreed = agreed_id();
+    for (id, rank) in [(new_id(), 1), (agreed, 1), (agreed, 0)] {
+        let flag = Arc::default();
+        thread::scope(|scope| {
+            scope.spawn(|| (thread::sleep(2 * ABORT_PAUSE), Interrupt::of(&flag).raise()));
+            meet([(rank, 2)], FOR_EVER, |seat| {
+                assert_says(
+                    Bootstrap::join_unless(&id, seat, Interrupt::of(&flag)),
+                    "aborted",
+                );
+            });
+        });
+    }
+    meet(all(2), FOR_EVER, |seat| roll_call(&agreed, seat));
+}
+
+#[test]
+fn a_neighbour_that_reads_nothing_does_not_keep_a_rank_from_leaving() {
+    let (id, done) = (new_id(), Barrier::new(2));
+    meet(all(2), FOR_EVER, |seat| {
+        if seat.rank == 1 {
+            let visit = Visit::begin(&id, seat, Interrupt::default());
+            let (_listener, _, neighbours) = visit.and_then(Visit::finish).unwrap();
+            let _unread = greeting::knock(seat, (0, neighbours[&0]), id.secret, &[]).unwrap();
+            done.wait();
+            return;
+        }
+        let bootstrap = Bootstrap::join(&id, seat).unwrap();
+        thread::scope(|scope| {
+            let flood = scope.spawn(|| {
+                for word in 0..24 {
+                    bootstrap.notify(Notice::Testimony(vec![u64::MAX - word; 40_000]));
+                }
+            });
+            thread::sleep(2 * ANSWER_TIME);
+            assert!(!flood.is_finished());
+            bootstrap.leave();
+        });
+        done.wait();
+    });
+}
+
+/// Rank 2 arrives and ends. Rank 3 comes only once rank 1 has heard of that, and has come back.
+#[test]
+fn a_latecomer_at_an_agreed_address_hears_the_cause_and_all_can_meet_again() {
+    let (id, heard) = (agreed_id(), Barrier::new(2));
+    meet(all(4), FOR_EVER, |seat| {
+        let fail = || assert_says(Bootstrap::join(&id, seat), "rank 2 is gone");
+        match seat.rank {
+            0 => fail(),
+            1 => drop((fail(), heard.wait())),
+            2 => drop(Visit::begin(&id, seat, Interrupt::default()).unwrap()),
+            _ => drop((heard.wait(), thread::sleep(ANSWER_TIME), fail())),
+        }
+        if seat.rank == 2 {
+            // A rank that came back before its end was noticed would have come twice.
+            thread::sleep(ANSWER_TIME);
+        }
+        roll_call(&id, seat);
+    });
+}

@@ -1,0 +1,188 @@
+//! A rank's call at the rendezvous.
+
+use std::io::{self, ErrorKind, Write};
+use std::net::{IpAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::door::readable;
+use super::grow::Neighbours;
+use super::interrupt::aborted;
+use super::rendezvous::{self, Answer, Host};
+use super::{Deadline, Id, Interrupt, MAX_RANKS, Seat, listen, tree_neighbours, wire};
+use crate::{Error, refused};
+
+/// How much longer a rank waits than the rendezvous does, which knows who is missing.
+const GRACE: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// The longest attempt to connect, during which no abort is seen. It covers three lost packets.
+const ATTEMPT: Duration = Duration::from_secs(8);
+/// How long a rank with no deadline calls an agreed address in vain, where the meeting may be
+/// over. NCCL gives up after a minute.
+const CALLING_TIME: Duration = Duration::from_secs(600);
+
+/// A rank that has greeted the rendezvous.
+pub(super) struct Visit {
+    pub(super) id: Id,
+    pub(super) seat: Seat,
+    pub(super) interrupt: Interrupt,
+    stream: TcpStream,
+    /// For our children, at our own address.
+    listener: (TcpListener, IpAddr),
+    /// Until when it calls the rendezvous.
+    calling: Deadline,
+    /// The rendezvous at an agreed address, if this rank serves it.
+    served: Option<JoinHandle<()>>,
+}
+
+/// Adds to a wait for rank 0's rendezvous that rank 0 need not be at fault.
+pub(super) fn absent_host(missed: Error) -> Error {
+    Error::Meeting(format!(
+        "{missed}: either it has not started, or the start failed before this rank came, and the earlier ranks have said why"
+    ))
+}
+
+impl Visit {
+    pub(super) fn begin(id: &Id, seat: Seat, interrupt: Interrupt) -> Result<Self, Error> {
+        let Seat { rank, ranks, .. } = seat;
+        if rank >= ranks || ranks > MAX_RANKS {
+            return Err(Error::Meeting(format!(
+                "there is no rank {rank} of {ranks}: ranks count from 0, and are at most {MAX_RANKS}"
+            )));
+        }
+        let own = (id.is_agreed && rank == 0)
+            .then(|| listen(id.address))
+            .transpose()?;
+        let mut calling = Deadline::after(match seat.timeout {
+            Duration::MAX if id.is_agreed => CALLING_TIME,
+            timeout => timeout,
+        });
+        let stream = connect(id, &mut calling, &interrupt)?;
+        let ip = (stream.local_addr().map_err(refused("set up a socket"))?).ip();
+        let mut visit = Self {
+            id: *id,
+            seat,
+            interrupt,
+            stream,
+            listener: (listen((ip, 0).into())?.0, ip),
+            calling,
+            served: None,
+        };
+        visit.greet()?;
+        // Only now, since the other ranks may take all descriptors.
+        let serve = |(listener, _)| rendezvous::serve(listener, *id, Host::Rank0, seat.timeout);
+        visit.served = own.map(serve).transpose()?;
+        Ok(visit)
+    }
+
+    fn greet(&mut self) -> Result<(), Error> {
+        let address = (self.listener.0.local_addr()).map_err(refused("set up a socket"))?;
+        let greeting = self.seat.greeting(address.port()).encode(self.id.secret);
+        // A failure shows in the wait for the answer.
+        let _ = self.stream.write_all(&greeting);
+        Ok(())
+    }
+
+    /// Waits until all ranks have come. Returns a listener for our children, our own address, and
+    /// those of our neighbours.
+    pub(super) fn finish(mut self) -> Result<(TcpListener, IpAddr, Neighbours), Error> {
+        let answer = loop {
+            match self.await_answer() {
+                _ if self.interrupt.is_raised() => break Err(aborted()),
+                // What has answered is the rendezvous of an earlier meeting.
+                Err(error)
+                    if error.kind() == ErrorKind::ConnectionReset
+                        && self.id.is_agreed
+                        && self.seat.rank > 0 =>
+                {
+                    std::thread::sleep(RETRY_PAUSE);
+                    self.stream = connect(&self.id, &mut self.calling, &self.interrupt)?;
+                    self.greet()?;
+                }
+                Err(error) => break Err(self.unanswered(&error)),
+                Ok(answer) => break answer.map_err(Error::Meeting),
+            }
+        };
+        // The rendezvous ends when rank 0 hangs up, and its address is then free for the next.
+        drop(self.stream);
+        if let Some(thread) = self.served {
+            let _ = thread.join();
+        }
+        Ok((self.listener.0, self.listener.1, answer?))
+    }
+
+    fn await_answer(&self) -> io::Result<Answer> {
+        let Self { stream, seat, .. } = self;
+        let mut deadline = Deadline::after(seat.timeout);
+        let last_chance = Deadline::after(seat.timeout.saturating_add(GRACE));
+        while readable([stream.as_fd()].into_iter(), u8::MAX).is_ok_and(|ready| !ready[0]) {
+            if last_chance.left().is_none() || self.interrupt.is_raised() {
+                return Err(ErrorKind::WouldBlock.into());
+            }
+            deadline.remind([], "to reach the rendezvous");
+        }
+        stream.set_read_timeout(Some(last_chance.left().unwrap_or(GRACE)))?;
+        let ours = tree_neighbours(seat.rank, seat.ranks);
+        match wire::receive::<Answer>(stream)? {
+            Ok(named) if !named.keys().copied().eq(ours) => Err(ErrorKind::InvalidData.into()),
+            answer => Ok(answer),
+        }
+    }
+
+    fn unanswered(&self, error: &io::Error) -> Error {
+        let cause = match (error.kind(), self.id.is_agreed) {
+            (ErrorKind::WouldBlock, true) => "rank 0 is stopped or cut off (OXCCL_TIMEOUT)",
+            (ErrorKind::WouldBlock, false) => {
+                "the process that made the id, as a rule rank 0, is stopped or cut off (OXCCL_TIMEOUT)"
+            }
+            (ErrorKind::InvalidData, _) => "what listens there is not this version of oxccl",
+            (_, true) => "rank 0 has failed or ended, or has another OXCCL_JOB_TOKEN",
+            (_, false) => {
+                "the meeting has failed, or the process that made the id, as a rule rank 0, has ended"
+            }
+        };
+        let address = self.id.address;
+        Error::Meeting(format!(
+            "no answer from the rendezvous at {address}: {cause}"
+        ))
+    }
+}
+
+fn connect(id: &Id, deadline: &mut Deadline, interrupt: &Interrupt) -> Result<TcpStream, Error> {
+    let address = id.address;
+    let awaited = format!("to listen at {address}");
+    while let Some(left) = deadline.left() {
+        if interrupt.is_raised() {
+            return Err(aborted());
+        }
+        deadline.remind([0], &awaited);
+        let error = match TcpStream::connect_timeout(&address, left.min(ATTEMPT)) {
+            Ok(stream) if stream.local_addr().ok() != Some(address) => return Ok(stream),
+            // With no listener, a socket that happens to get the port can connect to itself.
+            Ok(_) => continue,
+            Err(error) => error,
+        };
+        let is_exhausted = matches!(
+            error.raw_os_error(),
+            Some(nix::libc::EMFILE | nix::libc::ENFILE)
+        );
+        match error.kind() {
+            ErrorKind::ConnectionRefused if !id.is_agreed => {
+                return Err(Error::Meeting(format!(
+                    "the rendezvous at {address} has closed: the start has failed and the earlier ranks have said why, or the id has served its one communicator, or the process that made the id has ended"
+                )));
+            }
+            kind if is_exhausted || (!id.is_agreed && kind != ErrorKind::TimedOut) => {
+                return Err(refused(format!("reach the rendezvous at {address}"))(error));
+            }
+            _ => std::thread::sleep(RETRY_PAUSE),
+        }
+    }
+    let missed = deadline.missed([0], &awaited);
+    Err(if id.is_agreed {
+        absent_host(missed)
+    } else {
+        missed
+    })
+}
