@@ -8,20 +8,33 @@ use crate::{Finding, Refusal, Schedule, Verdict, Verified, xml};
 
 /// Reads a schedule file and verifies it. Findings and notes carry `path`.
 pub fn load(path: &Path) -> Result<Verified, Refusal> {
-    verify_file(xml::read_file(path), path)
+    verify_file(xml::read_with_remarks(path), path)
 }
 
 /// The second half of [`load`], for what was read from `path`.
 pub fn verify_file(
-    read: Result<Schedule, xml::ReadError>,
+    read: Result<xml::Reading, xml::ReadError>,
     path: &Path,
 ) -> Result<Verified, Refusal> {
-    let mut outcome = read.map_err(Refusal::from).and_then(verify_or_advise);
+    let mut outcome = read.map_err(Refusal::from).and_then(verify_with_remarks);
     let findings = match &mut outcome {
         Ok(verified) => &mut verified.proof.notes,
         Err(refusal) => &mut refusal.findings,
     };
     Finding::place_in(findings, path);
+    outcome
+}
+
+fn verify_with_remarks(reading: xml::Reading) -> Result<Verified, Refusal> {
+    let mut outcome = verify_or_advise(reading.schedule);
+    match &mut outcome {
+        Ok(Verified { proof, .. }) => {
+            proof.remarks = reading.remarks.len();
+            proof.notes.splice(..0, reading.remarks);
+        }
+        // What was ignored may be the cause.
+        Err(refusal) => refusal.findings.extend(reading.remarks),
+    }
     outcome
 }
 

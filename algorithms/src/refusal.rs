@@ -10,7 +10,7 @@ use crate::{Location, Placement, Rank, printable};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// It cannot be read, names something that does not exist, or is beyond the limits.
+    /// It breaks the format, names something that does not exist, or is beyond the limits.
     Malformed,
     /// It cannot finish, however deep the FIFOs are.
     Deadlock,
@@ -18,6 +18,8 @@ pub enum Verdict {
     Race,
     /// An output is wrong, or an out-of-place run changes its input.
     WrongResult,
+    /// The file is missing, or the system will not let it be read. Nothing is known of its content.
+    Unreadable,
 }
 
 impl fmt::Display for Verdict {
@@ -27,6 +29,7 @@ impl fmt::Display for Verdict {
             Self::Deadlock => "deadlock",
             Self::Race => "race",
             Self::WrongResult => "wrong-result",
+            Self::Unreadable => "unreadable",
         })
     }
 }
@@ -36,7 +39,7 @@ impl fmt::Display for Verdict {
 pub struct Finding {
     path: Option<PathBuf>,
     line: u32,
-    text: String,
+    pub(crate) text: String,
 }
 
 impl Finding {
@@ -100,14 +103,18 @@ impl Culprit {
 /// A verdict and its explanation. It displays the explanation, one finding a line.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
-    verdict: Verdict,
+    pub(crate) verdict: Verdict,
     pub(crate) findings: Vec<Finding>,
     culprits: Vec<Culprit>,
 }
 
 impl Refusal {
     pub(crate) fn malformed(line: u32, text: impl Into<String>) -> Self {
-        ReadError(Finding::new(line, text)).into()
+        Self {
+            verdict: Verdict::Malformed,
+            findings: vec![Finding::new(line, text)],
+            culprits: Vec::new(),
+        }
     }
 
     /// The kind of fault.
@@ -138,11 +145,7 @@ impl std::error::Error for Refusal {}
 
 impl From<ReadError> for Refusal {
     fn from(error: ReadError) -> Self {
-        Self {
-            verdict: Verdict::Malformed,
-            findings: vec![error.0],
-            culprits: Vec::new(),
-        }
+        error.0
     }
 }
 

@@ -140,7 +140,7 @@ pub struct Program {
     pub scratch_chunks: u32,
     /// The blocks, which run concurrently, in order of id.
     pub blocks: Vec<Block>,
-    /// The input and output chunk of each `<copy>` element. No runtime executes those.
+    /// The input and output chunk of each `<copy>` element that has not become a step.
     pub copies: Vec<[u32; 2]>,
 }
 

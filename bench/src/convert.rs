@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
 use oxccl::algorithms::tools::{self, Dialect};
-use oxccl::algorithms::{Verdict, Verified, xml};
+use oxccl::algorithms::{Verdict, Verified, printable, xml};
 
 use crate::{Status, files, parse};
 
@@ -45,7 +45,7 @@ impl Convert {
     pub fn run(&self) -> Result<Status> {
         let verified = self.load()?;
         for note in verified.notes() {
-            eprintln!("note: {note}");
+            warn!("note: {note}");
         }
         let text = match self.dialect {
             None => xml::write(verified.schedule()),
@@ -56,8 +56,8 @@ impl Convert {
     }
 
     fn load(&self) -> Result<Verified> {
-        let mut read = xml::read_file(&self.file);
-        if let (Ok(schedule), Some(placement)) = (&mut read, self.placement) {
+        let mut read = xml::read_with_remarks(&self.file);
+        if let (Ok(xml::Reading { schedule, .. }), Some(placement)) = (&mut read, self.placement) {
             schedule.in_place = placement == Placement::In;
             schedule.out_of_place = placement == Placement::Out;
         }
@@ -65,13 +65,17 @@ impl Convert {
         tools::verify_file(read, &self.file).or_else(|refusal| {
             let repaired = original
                 .filter(|_| refusal.verdict() == Verdict::WrongResult)
-                .and_then(|schedule| tools::repair(&schedule));
-            let Some(repaired) = repaired else {
-                let hint = self.repair.then_some("\n  --repair cannot mend this");
+                .and_then(|read| Some((tools::repair(&read.schedule)?, read.remarks)));
+            let Some((repaired, remarks)) = repaired else {
+                let was_tried = self.repair && refusal.verdict() != Verdict::Unreadable;
+                let hint = was_tried.then_some("\n  --repair cannot mend this");
                 let refusal = files::refused(&self.file, &refusal);
                 return Err(anyhow!("{refusal}{}", hint.unwrap_or_default()));
             };
-            eprintln!("note: the repair {}", repaired.remedy);
+            for remark in remarks {
+                warn!("note: {remark}");
+            }
+            warn!("note: the repair {}", repaired.remedy);
             Ok(repaired.verified)
         })
     }
@@ -81,10 +85,11 @@ impl Convert {
             Runtime::Microsoft => (Dialect::Microsoft, "Microsoft's runtime"),
             Runtime::Azure => (Dialect::Azure, "Azure's runtime"),
         };
+        let file = printable(self.file.display());
         let exported = tools::export(verified, dialect, self.max_scratch as u64)
-            .map_err(|reason| anyhow!("{name} cannot run {}: {reason}", self.file.display()))?;
+            .map_err(|reason| anyhow!("{name} cannot run {file}: {reason}"))?;
         for remark in exported.remarks {
-            eprintln!("note: in {name}, {remark}");
+            warn!("note: in {name}, {remark}");
         }
         Ok(exported.xml)
     }

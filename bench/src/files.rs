@@ -8,14 +8,18 @@ use oxccl::algorithms::{self, Algorithm, Nodes, Rank, Refusal, Request, Verified
 use oxccl::{Collective, DataType, Protocol};
 
 use crate::job::Operator;
-use crate::{Status, parse};
+use crate::{Status, parse, team};
 
 /// A plan's tables grow with the square of the ranks.
 pub const PLANNED_RANKS: usize = 1024;
 
 /// Reads and verifies a schedule that a command cannot do without.
 pub fn load(path: &Path) -> Result<Verified> {
-    algorithms::load(path).map_err(|refusal| anyhow!(refused(path, &refusal)))
+    let verified = algorithms::load(path).map_err(|refusal| anyhow!(refused(path, &refusal)))?;
+    for remark in verified.remarks().iter().filter(|_| team::is_leader()) {
+        warn!("warning: {remark}");
+    }
+    Ok(verified)
 }
 
 /// The line with the verdict, and the explanation.
@@ -51,7 +55,7 @@ fn indented(text: &str) -> String {
 
 #[derive(Args)]
 pub struct Check {
-    /// Each gets a verdict: ok, malformed, deadlock, race or wrong-result
+    /// Each gets a verdict: ok, malformed, deadlock, race, wrong-result or unreadable
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
 }

@@ -12,6 +12,17 @@ macro_rules! say {
     }};
 }
 
+/// `eprintln!` that cannot panic or command a terminal. It makes one write, so that the lines of
+/// several processes do not mix.
+macro_rules! warn {
+    ($($text:tt)*) => {{
+        use std::io::Write as _;
+        let text = format!($($text)*);
+        let lines = text.lines().map(|line| oxccl::algorithms::printable(line) + "\n");
+        let _ = std::io::stderr().write_all(String::from_iter(lines).as_bytes());
+    }};
+}
+
 mod bench;
 mod check;
 mod compare;
@@ -153,9 +164,7 @@ fn main() {
             .downcast_ref::<io::Error>()
             .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
         if !reader_left {
-            // In one write, so that the lines of several processes do not mix.
-            let line = format!("error: {error:#}\n");
-            eprint!("{line}");
+            warn!("error: {error:#}");
         }
         Status::Failure
     });

@@ -52,10 +52,9 @@ impl Outputs {
                 ScheduleSource::File(path) => self.inputs.push(path.clone()),
                 ScheduleSource::Config(path) => {
                     // A pipe can be read only once, and the library will want to.
-                    let entries = path.is_file().then(|| xml::read_config_file(path));
-                    for entry in entries.into_iter().flatten().flatten() {
-                        let folder = path.parent().filter(|_| entry.is_beside);
-                        (self.inputs).push(folder.unwrap_or("".as_ref()).join(entry.path));
+                    if let Some(Ok(config)) = path.is_file().then(|| xml::read_config_file(path)) {
+                        let files = config.entries.iter().map(|entry| entry.file(path));
+                        self.inputs.extend(files);
                     }
                     self.inputs.push(path.clone());
                 }
@@ -164,6 +163,19 @@ pub fn replace(path: &Path, text: &str) -> io::Result<()> {
     })
 }
 
+/// Puts `text` at `path` in one step, unless a file is there. Says whether it did.
+pub fn create(path: &Path, text: &str) -> io::Result<bool> {
+    let target = target(path)?;
+    let mut draft = draft_for(&target)?;
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().sync_all()?;
+    match draft.persist_noclobber(&target) {
+        Ok(_) => Ok(true),
+        Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => Ok(false),
+        Err(failure) => Err(failure.error),
+    }
+}
+
 /// Fails where [`replace`] would, and for a file that its mode protects.
 pub fn ensure_writable(path: &Path) -> io::Result<()> {
     match File::options().write(true).open(path) {
@@ -194,7 +206,7 @@ fn links(path: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 /// The canonical path of a file that need not exist yet.
-fn target(path: &Path) -> io::Result<PathBuf> {
+pub fn target(path: &Path) -> io::Result<PathBuf> {
     match fs::canonicalize(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             let last = links(path).last().unwrap_or_default();
@@ -210,7 +222,7 @@ fn is_same(a: &Metadata, b: &Metadata) -> bool {
     (a.dev(), a.ino()) == (b.dev(), b.ino())
 }
 
-fn is_at(file: &Metadata, path: &Path) -> bool {
+pub fn is_at(file: &Metadata, path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| is_same(file, &found))
 }
 

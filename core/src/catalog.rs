@@ -1,11 +1,13 @@
 //! Loads and verifies the schedules that the settings name.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
-use oxccl_algorithms::{Protocol, Refusal, SizeRange, Verified, printable, xml};
+use oxccl_algorithms::{Finding, Protocol, Refusal, SizeRange, Verified, printable, xml};
 
+use crate::lock;
 use crate::settings::ScheduleSource;
 
 /// A verified schedule, and the terms on which it serves.
@@ -37,7 +39,7 @@ pub enum CatalogError {
         refusal: Refusal,
     },
     /// A directory is unreadable.
-    #[error("cannot read the schedules listed in {}: {cause}", path.display())]
+    #[error("cannot read the schedules listed in {}: {cause}", printable(path.display()))]
     #[non_exhaustive]
     Unreadable {
         /// The directory.
@@ -46,7 +48,7 @@ pub enum CatalogError {
         cause: io::Error,
     },
     /// An `MSCCL_CONFIG` file is unreadable or malformed.
-    #[error("MSCCL_CONFIG file {} is refused: {cause}", path.display())]
+    #[error("MSCCL_CONFIG file {} is refused:\n{cause}", printable(path.display()))]
     #[non_exhaustive]
     Config {
         /// The file.
@@ -85,6 +87,7 @@ fn load_file(path: &Path) -> Result<Loaded, CatalogError> {
         path: path.to_owned(),
         refusal,
     })?;
+    warn_once(verified.remarks());
     let name = path.file_name().unwrap_or(path.as_os_str());
     Ok(Loaded {
         name: printable(name.display()),
@@ -96,14 +99,14 @@ fn load_file(path: &Path) -> Result<Loaded, CatalogError> {
 }
 
 fn load_config(path: &Path) -> Result<Vec<Loaded>, CatalogError> {
-    let entries = xml::read_config_file(path).map_err(|cause| CatalogError::Config {
+    let config = xml::read_config_file(path).map_err(|cause| CatalogError::Config {
         path: path.to_owned(),
         cause,
     })?;
-    warn_if_empty(&entries, path);
+    warn_once(&config.remarks);
+    warn_if_empty(&config.entries, path);
     let load_entry = |entry: xml::ConfigEntry| {
-        let folder = path.parent().filter(|_| entry.is_beside);
-        let file = load_file(&folder.unwrap_or("".as_ref()).join(entry.path))?;
+        let file = load_file(&entry.file(path))?;
         let protocol = entry.protocol.unwrap_or(file.protocol);
         let pinned = if entry.is_direct {
             crate::Protocol::Direct
@@ -117,7 +120,7 @@ fn load_config(path: &Path) -> Result<Vec<Loaded>, CatalogError> {
             ..file
         })
     };
-    entries.into_iter().map(load_entry).collect()
+    config.entries.into_iter().map(load_entry).collect()
 }
 
 fn load_directory(path: &Path) -> Result<Vec<Loaded>, CatalogError> {
@@ -142,9 +145,19 @@ fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> CatalogError {
     }
 }
 
+/// Every communicator of a process loads the same files.
+fn warn_once(remarks: &[Finding]) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    for remark in remarks {
+        if lock(&SAID).insert(remark.to_string()) {
+            log::warn!(target: "oxccl::init", "{remark}");
+        }
+    }
+}
+
 fn warn_if_empty<T>(found: &[T], source: &Path) {
     if found.is_empty() {
-        log::warn!(target: "oxccl::init", "{} holds no schedule", source.display());
+        log::warn!(target: "oxccl::init", "{} holds no schedule", printable(source.display()));
     }
 }
 

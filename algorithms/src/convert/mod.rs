@@ -6,4 +6,5 @@ mod quirks;
 mod repair;
 
 pub use dialect::{Dialect, Exported, export};
+pub(crate) use repair::run_copies_first;
 pub use repair::{Repaired, repair};

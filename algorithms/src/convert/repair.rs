@@ -35,9 +35,7 @@ pub fn repair(schedule: &Schedule) -> Option<Repaired> {
 
     let mut schedule = schedule.clone();
     for program in &mut schedule.programs {
-        let mut prologue: Vec<_> = (program.copies.drain(..))
-            .map(|[input, output]| (input, Buffer::Output.at(output)))
-            .collect();
+        let mut prologue = take_copies(program);
         if spoils_input {
             prologue.extend(shadow_input(program));
         }
@@ -45,6 +43,20 @@ pub fn repair(schedule: &Schedule) -> Option<Repaired> {
     }
     let verified = verify(schedule).ok()?;
     Some(Repaired { verified, remedy })
+}
+
+/// Turns the `<copy>` elements of a well-formed schedule into steps.
+pub fn run_copies_first(schedule: &mut Schedule) {
+    for program in &mut schedule.programs {
+        let prologue = take_copies(program);
+        add_prologue(program, &prologue, schedule.in_place);
+    }
+}
+
+fn take_copies(program: &mut Program) -> Vec<(u32, Location)> {
+    (program.copies.drain(..))
+        .map(|[input, output]| (input, Buffer::Output.at(output)))
+        .collect()
 }
 
 fn chunks(first: Location, count: u32) -> impl Iterator<Item = Location> {

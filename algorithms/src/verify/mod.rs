@@ -43,6 +43,8 @@ pub struct Proof {
     root: Option<Rank>,
     dataflow: Dataflow,
     pub notes: Vec<Finding>,
+    /// How many of the notes, from the first, are the reader's.
+    pub remarks: usize,
 }
 
 impl Verified {
@@ -66,6 +68,12 @@ impl Verified {
     pub fn notes(&self) -> &[Finding] {
         &self.proof.notes
     }
+
+    /// The notes on what its file holds and oxccl ignores, which a user should see unasked.
+    #[doc(hidden)]
+    pub fn remarks(&self) -> &[Finding] {
+        &self.proof.notes[..self.proof.remarks]
+    }
 }
 
 /// Proves that a schedule is well formed, finishes, and gives the collective's result under any
@@ -73,6 +81,11 @@ impl Verified {
 pub fn verify(schedule: Schedule) -> Result<Verified, Refusal> {
     let proof = prove(&schedule)?;
     Ok(Verified { schedule, proof })
+}
+
+/// Whether each number in a schedule names something that exists, within the limits.
+pub fn is_well_formed(schedule: &Schedule) -> bool {
+    structure::check(schedule).is_ok()
 }
 
 pub fn prove(schedule: &Schedule) -> Result<Proof, Refusal> {
@@ -99,5 +112,6 @@ pub fn prove(schedule: &Schedule) -> Result<Proof, Refusal> {
         root,
         dataflow,
         notes,
+        remarks: 0,
     })
 }

@@ -14,6 +14,9 @@ pub fn collect(runs: &[Run], flow: &Dataflow) -> Vec<Finding> {
     if !sizes.contains(sizes.min) {
         note("no size lies between minBytes and maxBytes".into());
     }
+    if (steps.schedule.programs.iter()).any(|program| !program.copies.is_empty()) {
+        note("its <copy> elements are ignored, as in MSCCL's runtimes".into());
+    }
     if !flow.idle_transfers.is_empty() {
         let idle = flow.idle_transfers.len();
         note(format!("transferred chunks that reach no output: {idle}"));

@@ -3,22 +3,25 @@
 use std::borrow::Cow;
 
 use quick_xml::XmlVersion;
+use quick_xml::events::attributes::Attribute as Found;
 
 use super::document::Element;
-use super::{ReadError, excerpt};
+use super::log::Log;
+use super::{ReadError, excerpt, is_same_word, suggestion};
 use crate::Protocol;
 
 /// One attribute that an element may have. Its value is only examined when asked for.
 pub struct Attribute<'e> {
     element: &'e Element,
     name: &'static str,
-    found: Option<quick_xml::events::attributes::Attribute<'e>>,
+    found: Option<Found<'e>>,
 }
 
-/// Picks the attributes called `names` out of `element` in one pass, ignoring all others.
+/// Picks the attributes called `names` out of `element` in one pass, and remarks on all others.
 pub fn attributes<'e, const N: usize>(
     element: &'e Element,
     names: [&'static str; N],
+    log: &mut Log,
 ) -> Result<[Attribute<'e>; N], ReadError> {
     let mut picked = names.map(|name| Attribute {
         element,
@@ -32,20 +35,52 @@ pub fn attributes<'e, const N: usize>(
             let name = element.name();
             element.error(format!("<{name}> has a broken attribute: {error}"))
         })?;
-        if let Some(index) = (next..N)
-            .chain(0..next)
-            .find(|&at| names[at] == found.key.0)
-        {
-            if picked[index].found.replace(found).is_some() {
-                return Err(picked[index].invalid("is given twice"));
+        let key = found.key.0;
+        let exact = (next..N).chain(0..next).find(|&at| names[at] == key);
+        match exact.or_else(|| names.iter().position(|name| is_same_word(name, key))) {
+            Some(index) => {
+                picked[index].fill(found, log);
+                next = index + 1;
             }
-            next = index + 1;
+            None if is_of_xml_itself(key) => {}
+            None => {
+                let (name, hint) = (excerpt(key), suggestion(key, names));
+                let parent = element.name();
+                let text = format!("the attribute {name} of <{parent}> is ignored{hint}");
+                log.remark(element.line, text);
+            }
         }
     }
     Ok(picked)
 }
 
+fn is_of_xml_itself(key: &str) -> bool {
+    matches!(key.split(':').next(), Some("xml" | "xmlns" | "xsi"))
+}
+
 impl<'e> Attribute<'e> {
+    /// Of two spellings, the format's own counts, as it does upstream.
+    fn fill(&mut self, found: Found<'e>, log: &mut Log) {
+        let Some(mut kept) = self.found.take() else {
+            self.found = Some(found);
+            return;
+        };
+        let mut other = found;
+        if other.key.0 == self.name {
+            std::mem::swap(&mut kept, &mut other);
+        }
+        let (is_repeated, differs) = (kept.key == other.key, kept.value != other.value);
+        let (key, element) = (kept.key.0, self.element);
+        self.found = Some(kept);
+        if is_repeated {
+            log.refuse(self.invalid("is given twice"));
+        } else if differs {
+            let (name, parent) = (excerpt(other.key.0), element.name());
+            let text = format!("the attribute {name} of <{parent}> is ignored, since it has {key}");
+            log.remark(element.line, text);
+        }
+    }
+
     pub fn is_present(&self) -> bool {
         self.found.is_some()
     }
@@ -138,23 +173,19 @@ impl<'e> Attribute<'e> {
         })
     }
 
-    /// The one of `choices` that the value names, whatever its letter case and underscores.
+    /// The one of `choices` that the value names, whatever its letter case, underscores and hyphens.
     pub fn one_of<T: Copy>(
         &self,
         choices: &[T],
         name: impl Fn(T) -> &'static str,
     ) -> Result<T, ReadError> {
-        fn letters(word: &str) -> impl Iterator<Item = u8> {
-            let kept = word.trim().bytes().filter(|&byte| byte != b'_');
-            kept.map(|byte| byte.to_ascii_lowercase())
-        }
         let exact = self.found.as_ref().map(|found| &*found.value);
         if let Some(&choice) = choices.iter().find(|&&choice| Some(name(choice)) == exact) {
             return Ok(choice);
         }
         let text = self.text()?;
         let mut all = choices.iter().copied();
-        all.find(|&choice| letters(name(choice)).eq(letters(&text)))
+        all.find(|&choice| is_same_word(name(choice), text.trim()))
             .ok_or_else(|| {
                 let names: Vec<_> = choices.iter().copied().map(name).collect();
                 self.invalid(&format!("is not one of {}", names.join(", ")))

@@ -1,18 +1,27 @@
 //! A streaming walk over a document's elements, with their lines.
 
 use std::io::Read;
+use std::ops::Range;
 
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Error, Reader};
 
+use super::log::Log;
 use super::source::{Source, line_breaks, unreadable};
-use super::{CONFIG_ROOT, ReadError, SCHEDULE_ROOT, excerpt};
-use crate::limits;
+use super::{CONFIG_ROOT, ReadError, SCHEDULE_ROOT, excerpt, is_same_word, suggestion};
+use crate::{Finding, limits};
+
+/// Elements that are searched for more faults after the first, so that a huge file is refused soon.
+const SEARCHED_AFTER_FAULT: usize = 1 << 17;
 
 /// A start tag.
 pub struct Element {
     pub tag: BytesStart<'static>,
     pub line: u32,
+    /// Whether it ends in `/>`.
+    pub is_closed: bool,
+    /// The offset of the byte behind it.
+    end: usize,
     /// 1 for the root.
     depth: usize,
 }
@@ -22,6 +31,16 @@ impl Element {
         self.tag.name().into_inner()
     }
 
+    pub fn is(&self, name: &str) -> bool {
+        is_same_word(self.name(), name)
+    }
+
+    /// Where the tag is in the file.
+    pub fn bytes(&self) -> Range<usize> {
+        let brackets = if self.is_closed { "</>" } else { "<>" };
+        self.end.saturating_sub(self.tag.len() + brackets.len())..self.end
+    }
+
     pub fn error(&self, text: impl Into<String>) -> ReadError {
         ReadError::new(self.line, text)
     }
@@ -29,7 +48,7 @@ impl Element {
 
 enum Piece {
     Element(Element),
-    /// The line and the start of some text outside all elements.
+    /// The line and the start of some text that is not blank.
     Stray(u32, String),
     /// The end of the file, and its line.
     End(u32),
@@ -41,22 +60,54 @@ pub struct Document<'a> {
     piece: Vec<u8>,
     /// How many elements are open.
     depth: usize,
+    /// How many elements have been read since the first fault.
+    searched: usize,
+    pub log: Log,
 }
 
-impl<'a> Document<'a> {
-    /// Reads up to the root element, which must be called `name`.
-    pub fn open(bytes: &'a mut dyn Read, name: &str) -> Result<(Self, Element), ReadError> {
-        let mut reader = Reader::from_reader(Source::new(bytes));
-        reader.config_mut().allow_dangling_amp = true;
-        let mut document = Self {
-            reader,
-            piece: Vec::new(),
-            depth: 0,
-        };
-        let root = document.next_at_top("this is not XML: it has text before the first element")?;
+/// Reads a document whose root must be called `name`, and gives the remarks on it as well.
+///
+/// `read_root` logs the faults that it can read past, and what it then returns is dropped.
+pub fn read<T>(
+    bytes: &mut dyn Read,
+    name: &str,
+    read_root: impl FnOnce(&mut Document, &Element) -> Result<T, ReadError>,
+) -> Result<(T, Vec<Finding>), ReadError> {
+    let mut reader = Reader::from_reader(Source::new(bytes));
+    reader.config_mut().allow_dangling_amp = true;
+    let mut document = Document {
+        reader,
+        piece: Vec::new(),
+        depth: 0,
+        searched: 0,
+        log: Log::default(),
+    };
+    let root = document.open(name)?;
+    let outcome = read_root(&mut document, &root);
+    let outcome = outcome.and_then(|value| document.close().map(|()| value));
+    let mut faults = document.log.faults.into_findings();
+    let mut remarks = document.log.remarks.into_findings();
+    let mut error = match outcome {
+        Ok(value) if faults.is_empty() => return Ok((value, remarks)),
+        Ok(_) => ReadError::new(0, ""),
+        Err(mut last) => {
+            faults.append(&mut last.0.findings);
+            last
+        }
+    };
+    // What was ignored is often the cause, such as a misspelt name.
+    faults.append(&mut remarks);
+    error.0.findings = faults;
+    Err(error)
+}
+
+impl Document<'_> {
+    /// Reads up to the root element.
+    fn open(&mut self, name: &str) -> Result<Element, ReadError> {
+        let root = self.next_at_top("this is not XML: it has text before the first element")?;
         let root = root.ok_or_else(|| ReadError::new(0, "the file is empty"))?;
         match root.name() {
-            found if found == name => Ok((document, root)),
+            _ if root.is(name) => Ok(root),
             CONFIG_ROOT => Err(root.error(
                 "this is a config file, which lists schedules, and not a schedule; \
                  name it in MSCCL_CONFIG",
@@ -77,6 +128,11 @@ impl<'a> Document<'a> {
         while self.depth >= parent.depth {
             match self.next_piece()? {
                 Piece::Element(child) if child.depth == parent.depth + 1 => return Ok(Some(child)),
+                Piece::Element(deeper) => self.log.pass_over(deeper.line, &deeper.tag),
+                Piece::Stray(line, text) if self.depth == parent.depth => {
+                    let text = format!("the text {text} in <{}> is ignored", parent.name());
+                    self.log.remark(line, text);
+                }
                 Piece::End(end) => {
                     let (name, line) = (parent.name(), parent.line);
                     let text =
@@ -89,8 +145,25 @@ impl<'a> Document<'a> {
         Ok(None)
     }
 
+    /// Remarks that `child` has no effect. `names` are those that would have one there.
+    pub fn ignore(&mut self, child: &Element, parent: &Element, names: &[&str]) {
+        let hint = suggestion(child.name(), names.iter().copied());
+        let (name, parent) = (excerpt(child.name()), parent.name());
+        let text = format!("the element {name} in <{parent}> is ignored{hint}");
+        self.log.remark(child.line, text);
+        self.log.pass_over(child.line, &child.tag);
+    }
+
+    /// Reads to the end of an element that should hold no others.
+    pub fn ignore_children(&mut self, parent: &Element) -> Result<(), ReadError> {
+        while let Some(child) = self.child(parent)? {
+            self.ignore(&child, parent, &[]);
+        }
+        Ok(())
+    }
+
     /// Checks that nothing follows the root element.
-    pub fn close(mut self) -> Result<(), ReadError> {
+    fn close(&mut self) -> Result<(), ReadError> {
         let next =
             self.next_at_top("text follows the XML, perhaps an error that its generator printed")?;
         next.map_or(Ok(()), |element| {
@@ -121,6 +194,7 @@ impl<'a> Document<'a> {
         let event = self.reader.read_event_into(&mut self.piece);
         let event = event.map_err(|error| explain(error, line, self.reader.get_ref().has_ended))?;
         let depth = self.depth + 1;
+        let is_closed = matches!(event, Event::Empty(_));
         let tag = match event {
             Event::Empty(tag) => tag,
             Event::Start(tag) => {
@@ -132,26 +206,38 @@ impl<'a> Document<'a> {
                 return Ok(Piece::Other);
             }
             Event::Eof => return Ok(Piece::End(line)),
-            Event::Text(text) if self.depth == 0 => return Ok(stray(line, &text)),
-            Event::CData(text) if self.depth == 0 => return Ok(stray(line, &text)),
-            Event::GeneralRef(text) if self.depth == 0 => return Ok(stray(line, &text)),
+            Event::Text(text) => return Ok(stray(line, &text, &mut self.log)),
+            Event::CData(text) => return Ok(stray(line, &text, &mut self.log)),
+            Event::GeneralRef(text) => return Ok(stray(line, &text, &mut self.log)),
             _ => return Ok(Piece::Other),
         };
         if depth > limits::NESTING {
             let text = format!("elements are nested more than {} deep", limits::NESTING);
             return Err(ReadError::new(line, text));
         }
-        let tag = tag.into_owned();
-        Ok(Piece::Element(Element { tag, line, depth }))
+        self.searched += usize::from(self.log.faults.total > 0);
+        if self.searched > SEARCHED_AFTER_FAULT {
+            return Err(ReadError::new(line, "the rest of the file was not read"));
+        }
+        Ok(Piece::Element(Element {
+            tag: tag.into_owned(),
+            line,
+            is_closed,
+            end: self.reader.get_ref().consumed as usize,
+            depth,
+        }))
     }
 }
 
-fn stray(line: u32, text: &str) -> Piece {
+fn stray(line: u32, text: &str, log: &mut Log) -> Piece {
     let words = text.trim_start();
+    let Some(first) = words.lines().next() else {
+        return Piece::Other;
+    };
     let blank = &text.as_bytes()[..text.len() - words.len()];
-    words.lines().next().map_or(Piece::Other, |first| {
-        Piece::Stray(line.saturating_add(line_breaks(blank)), excerpt(first))
-    })
+    let line = line.saturating_add(line_breaks(blank));
+    log.pass_over(line, words);
+    Piece::Stray(line, excerpt(first))
 }
 
 fn explain(error: Error, line: u32, is_at_end: bool) -> ReadError {

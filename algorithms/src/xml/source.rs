@@ -10,7 +10,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::ReadError;
-use crate::limits;
+use crate::{Verdict, limits};
 
 /// How long a named pipe may stay without a writer.
 const WRITER_WAIT_MS: u16 = 2000;
@@ -32,7 +32,12 @@ pub fn open(path: &Path) -> Result<File, ReadError> {
 }
 
 pub fn unreadable(error: &io::Error) -> ReadError {
-    ReadError::new(0, format!("cannot read the file: {error}"))
+    let mut refused = ReadError::new(0, format!("cannot read the file: {error}"));
+    // The other errors are our own, about what the file holds.
+    if error.raw_os_error().is_some() {
+        refused.0.verdict = Verdict::Unreadable;
+    }
+    refused
 }
 
 fn check_length(bytes: u64) -> io::Result<()> {
@@ -45,7 +50,7 @@ fn check_length(bytes: u64) -> io::Result<()> {
 
 pub struct Source<'a> {
     bytes: BufReader<&'a mut dyn Read>,
-    consumed: u64,
+    pub consumed: u64,
     /// Where the piece that the parser is gathering starts.
     piece: u64,
     line: u32,

@@ -9,4 +9,5 @@ mod interleavings;
 mod meaning;
 mod mutants;
 mod refusals;
+mod unread;
 mod xml_files;

@@ -40,11 +40,11 @@ fn as_saved(text: &str, leaf: &str) -> [String; 9] {
 
 #[test]
 fn config_files_as_people_save_them_read_the_same() {
-    let clean = xml::read_config(CONFIG).unwrap();
+    let clean = xml::read_config(CONFIG).unwrap().entries;
     assert_eq!(clean.len(), 2);
     let other_cases = CONFIG.replace("LL128", "ll128").replace("bytes", "Bytes");
     for text in as_saved(CONFIG, "load").into_iter().chain([other_cases]) {
-        assert_eq!(xml::read_config(&text).unwrap(), clean, "{text}");
+        assert_eq!(xml::read_config(&text).unwrap().entries, clean, "{text}");
     }
 }
 
@@ -219,6 +219,72 @@ fn an_unusable_file_is_explained() {
 }
 
 #[test]
+fn one_reading_finds_every_missing_and_unusable_attribute() {
+    let text = edited(&[
+        (1, "coll=", "col="),
+        (1, "proto=\"LL\"", ""),
+        (3, "id=\"0\" send=\"1\"", ""),
+        (8, "srcbuf=\"s\" srcoff=\"0\"", ""),
+        (14, "cnt=\"1", "cnt=\"one"),
+    ]);
+    let expected = "line 1: <algo> lacks the attribute `coll`
+line 1: <algo> lacks the attribute `proto`
+line 3: <tb> lacks the attribute `id`
+line 3: <tb> lacks the attribute `send`
+line 4: <step> lacks the attribute `hasdep` (here and 3 more)
+line 8: <step> lacks the attribute `srcbuf`
+line 8: <step> lacks the attribute `srcoff`
+line 14: cnt=\"one\" of <step> is not a whole number
+line 1: the attribute \"col\" of <algo> is ignored; did you mean `coll`?";
+    let error = xml::read(&text.replace("hasdep=\"0\"", "")).unwrap_err();
+    assert_eq!(error.to_string(), expected);
+
+    let config = CONFIG.replace("path=\"tree.xml\"", "").replace("64", "");
+    let expected = "line 2: maxbytes=\"\" of <load> is not a whole number
+line 3: <load> lacks the attribute `path`";
+    assert_eq!(xml::read_config(&config).unwrap_err().to_string(), expected);
+}
+
+#[test]
+fn a_long_file_with_many_faults_gets_a_short_explanation() {
+    let ranks = (0..200_000).map(|rank| format!("<gpu id='x{rank}'/>"));
+    let text = PAIR.replace("</algo>", &(String::from_iter(ranks) + "</algo>"));
+    let message = xml::read(&text).unwrap_err().to_string();
+    assert_eq!(message.lines().count(), 34);
+    assert!(message.ends_with("the rest of the file was not read"));
+}
+
+#[test]
+fn an_edit_of_a_config_file_changes_only_the_entries_that_it_replaces() {
+    let old = xml::read_config(CONFIG).unwrap().entries;
+    let new = [ConfigEntry {
+        path: "new.xml".into(),
+        ..ConfigEntry::default()
+    }];
+    let tag = r#"<load path="new.xml" minbytes="0"/>"#;
+    for text in as_saved(CONFIG, "load") {
+        let is_closed = text.contains("/>");
+        let edited = xml::edit_config(&text, &new, |entry| *entry == old[1]).unwrap();
+        let expected = match is_closed {
+            true => [&old[..1], &new].concat(),
+            false => [&new, &old[..]].concat(),
+        };
+        assert_eq!(xml::read_config(&edited).unwrap().entries, expected);
+        assert_eq!(edited.matches("<!--").count(), text.matches("<!--").count());
+        assert_eq!(xml::edit_config(&text, &[], |_| false).unwrap(), text);
+    }
+    let windows = format!("\u{feff}{}", CONFIG.replace('\n', "\r\n"));
+    assert_eq!(
+        xml::edit_config(&windows, &new, |_| true).unwrap(),
+        format!("\u{feff}<msccl_algos>\r\n  {tag}\r\n</msccl_algos>")
+    );
+    assert_eq!(
+        xml::edit_config("<msccl_algos a='b' /><!-- c -->", &new, |_| true).unwrap(),
+        format!("<msccl_algos a='b' >\n  {tag}\n</msccl_algos><!-- c -->")
+    );
+}
+
+#[test]
 fn a_config_file_lists_paths_sizes_and_protocols() {
     let text = "<msccl_algos>
         <load path='a &amp; b.xml' minbytes='16' maxbytes='64' proto='LL128'/>
@@ -236,9 +302,11 @@ fn a_config_file_lists_paths_sizes_and_protocols() {
         entry("c&d.xml", 64, Some(127), None),
         entry("e.xml", 0, None, None),
     ];
-    assert_eq!(xml::read_config(text).unwrap(), expected);
+    assert_eq!(xml::read_config(text).unwrap().entries, expected);
     assert_eq!(
-        xml::read_config(&xml::write_config(&expected)).unwrap(),
+        xml::read_config(&xml::write_config(&expected))
+            .unwrap()
+            .entries,
         expected
     );
 }
@@ -253,7 +321,7 @@ fn loading_puts_the_path_in_every_finding() {
         let start = format!("{}{after_path}", path.display());
         assert!(refusal.to_string().starts_with(&start), "{refusal}");
     };
-    assert_refused(Verdict::Malformed, ": cannot read the file");
+    assert_refused(Verdict::Unreadable, ": cannot read the file");
     fs::write(&path, edited(&[(5, "hasdep=\"1", "hasdep=\"0")])).unwrap();
     assert_refused(Verdict::Deadlock, ":8: rank 0 block 1 step 0");
     let utf16 = format!("\u{feff}{PAIR}");

@@ -45,7 +45,9 @@ impl Show {
         let claim = |path| Outputs::new([&self.file]).claim(path);
         let page = self.html.as_deref().map(claim).transpose()?;
         let subject = Subject::new(&self.file, self.size as u64);
-        if let Some(page) = page {
+        // A mistyped path must not cost the page of an earlier run.
+        let verdict = subject.outcome.as_ref().err().map(Refusal::verdict);
+        if let Some(page) = page.filter(|_| verdict != Some(Verdict::Unreadable)) {
             page.write(&html::page(&subject))?;
         }
         subject.print()
@@ -54,8 +56,8 @@ impl Show {
 
 impl<'a> Subject<'a> {
     fn new(path: &'a Path, size: u64) -> Self {
-        let read = xml::read_file(path);
-        let schedule = read.as_ref().ok().cloned();
+        let read = xml::read_with_remarks(path);
+        let schedule = read.as_ref().ok().map(|read| read.schedule.clone());
         let outcome = verify_file(read, path);
         let verdict = outcome.as_ref().err().map(Refusal::verdict);
         let sound = (schedule.as_ref()).filter(|_| verdict != Some(Verdict::Malformed));

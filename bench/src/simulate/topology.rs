@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use oxccl::algorithms::printable;
 use oxccl::tools::Cluster;
 
 const VERSION: i64 = 1;
@@ -23,7 +24,8 @@ pub fn load(name: &Path) -> Result<Cluster> {
         Some(&(_, text)) => Ok(text.to_owned()),
         None => read(name),
     };
-    (text.and_then(|text| parse(&text))).with_context(|| format!("topology {}", name.display()))
+    (text.and_then(|text| parse(&text)))
+        .with_context(|| format!("topology {}", printable(name.display())))
 }
 
 fn read(path: &Path) -> Result<String> {

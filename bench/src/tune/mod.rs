@@ -11,11 +11,11 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use oxccl::algorithms::Schedule;
-use oxccl::{Collective, Family, Settings};
+use oxccl::algorithms::{Schedule, printable};
+use oxccl::{Collective, Family, ScheduleSource, Settings};
 
 use self::duel::LEAST_ROUNDS;
-use self::folder::Folder;
+use self::folder::{Folder, Published};
 use self::rules::Rule;
 use crate::job::{Job, Operation};
 use crate::library::Ours;
@@ -24,7 +24,7 @@ use crate::options::Options;
 use crate::report::Report;
 use crate::rig::Rig;
 use crate::sweep::Sweep;
-use crate::{Status, team};
+use crate::{Status, output, team};
 
 #[derive(Args)]
 #[command(
@@ -45,7 +45,7 @@ pub struct TuneOptions {
     /// MSCCL XML files to try beside the built-in algorithms
     #[arg(index = 2, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Where the schedules and config.xml go. Its entries for other collectives, rank counts and roots are kept
+    /// Where the schedules and config.xml go. Only the entries of an earlier run for the same collective, rank count and root are replaced
     #[arg(
         long,
         value_name = "PATH",
@@ -90,18 +90,41 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
         tuner.narrow(&mut rules)?;
         let status = tuner.prove(&mut rules, &mut report)?;
         if let Some(kept) = kept.filter(|_| status == Status::Success) {
-            let config = kept.publish(&rules, &tuner.drafts, &tune.files)?;
-            let (config, sizes) = (config.display(), tuner.jobs.len());
-            match rules.len() {
-                0 => say!("# Nothing beats the default, so {config} has no entry for these calls"),
-                count => say!(
-                    "# {count} of {sizes} sizes beat the default. To use them: export MSCCL_CONFIG={config}"
-                ),
-            }?;
+            let published = kept.publish(&rules, &tuner.drafts)?;
+            print_outcome(&kept, &published, rules.len(), tuner.jobs.len())?;
         }
         Ok(status)
     });
     report.finish(&tuner.rig, &tuner.default, outcome)
+}
+
+fn print_outcome(kept: &Folder, published: &Published, won: usize, sizes: usize) -> Result<()> {
+    let config = printable(kept.config.display());
+    for (wanted, got) in &published.renamed {
+        say!("# The folder has another {wanted}, so this run's is {got}")?;
+    }
+    if published.foreign > 0 {
+        say!(
+            "# Entries for these calls that tune did not write, or that were edited: {}. They stay, and were not timed",
+            published.foreign
+        )?;
+    }
+    match won {
+        0 => say!("# Nothing beats the default, so {config} gets no entry for these calls"),
+        _ => say!(
+            "# {won} of {sizes} sizes beat the default. To use them: export MSCCL_CONFIG={}",
+            quoted(&config)
+        ),
+    }?;
+    Ok(())
+}
+
+/// `word` as a shell needs it.
+fn quoted(word: &str) -> String {
+    match word.contains(|letter: char| !letter.is_alphanumeric() && !"/._-".contains(letter)) {
+        true => format!("'{}'", word.replace('\'', r"'\''")),
+        false => word.into(),
+    }
 }
 
 impl TuneOptions {
@@ -125,6 +148,14 @@ impl TuneOptions {
         ensure!(
             !options.literal && !settings.literal,
             "tune chooses protocols and blocks itself: leave out --literal and OXCCL_LITERAL"
+        );
+        let is_folder = |source: &ScheduleSource| {
+            matches!(source, ScheduleSource::Directory(read)
+                if self.folder.metadata().is_ok_and(|own| output::is_at(&own, read)))
+        };
+        ensure!(
+            !settings.schedules.iter().any(is_folder),
+            "--folder is MSCCL_ALGO_DIR, where config.xml would be read as a schedule"
         );
         let has_schedules = !settings.schedules.is_empty();
         ensure!(
@@ -173,7 +204,7 @@ impl Tuner<'_> {
         let mut settings = self.rig.sweep.settings.clone();
         if !rules.is_empty() {
             let config = self.drafts.write_config(rules)?;
-            settings.schedules = vec![oxccl::ScheduleSource::Config(config)];
+            settings.schedules = vec![ScheduleSource::Config(config)];
         }
         Ours::with_settings(&self.rig.machine, self.rig.sweep, &settings)
     }

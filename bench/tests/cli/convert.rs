@@ -42,6 +42,19 @@ fn check_suggests_a_repair_only_where_it_works() {
 }
 
 #[test]
+fn the_copies_of_a_custom_schedule_are_written_as_steps() {
+    let shell = Shell::new();
+    let custom = include_str!("fixtures/accumulate.xml");
+    let copy = r#"<copy i_off="1" o_off="2"/></gpu>"#;
+    shell.write("a.xml", &custom.replacen("</gpu>", copy, 1));
+    for flags in ["", "--repair", "--dialect microsoft"] {
+        let step = r#"type="cpy" srcbuf="i" srcoff="1" dstbuf="o" dstoff="2""#;
+        assert!(shell.ok(&format!("convert a.xml {flags}")).contains(step));
+    }
+    shell.ok("bench custom --schedule a.xml --sizes 3K");
+}
+
+#[test]
 fn a_dialect_says_what_it_gives_up() {
     let shell = Shell::new();
     shell.write("ring.xml", &shell.ok("gen ring all_reduce --ranks 4"));

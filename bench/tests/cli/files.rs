@@ -1,5 +1,7 @@
 //! `check`, `gen` and `emit`.
 
+mod outputs;
+
 use std::path::PathBuf;
 use std::{env, fs};
 
@@ -31,7 +33,7 @@ fn check_gives_each_file_a_verdict_and_an_indented_reason() {
         [
             "cut.xml: malformed",
             "stuck.xml: deadlock",
-            "absent.xml: malformed",
+            "absent.xml: unreadable",
             "lossy.xml: wrong-result",
             "swap.xml: ok"
         ]

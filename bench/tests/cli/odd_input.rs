@@ -51,13 +51,60 @@ fn what_is_no_schedule_file_is_malformed_within_little_memory() {
         ("oxccl check huge.xml", "larger than 2 GiB"),
         ("oxccl check /dev/zero", "longer than 128 MiB"),
         ("oxccl check /dev/null", "empty"),
-        ("oxccl check .", "directory"),
         ("mkfifo pipe; oxccl check pipe", "empty"),
     ] {
         assert_malformed(&shell, script, reason);
     }
     let config = Shell::new().with("MSCCL_CONFIG", "/dev/zero");
     config.fails("bench all_reduce", 1, "MSCCL_CONFIG file /dev/zero");
+}
+
+#[test]
+fn a_file_that_cannot_be_read_is_not_called_malformed() {
+    let shell = Shell::new().with("MSCCL_XML_FILES", "absent.xml");
+    for command in ["check", "show", "emit", "convert --repair", "simulate"] {
+        for (path, cause) in [("absent.xml", "No such file"), (".", "directory")] {
+            let outcome = shell.run(&format!("{command} {path}"));
+            let said = outcome.stdout + &outcome.stderr;
+            assert!(said.contains(&format!("{path}: unreadable\n")), "{said}");
+            assert!(said.contains(cause) && outcome.status == 1, "{said}");
+        }
+    }
+    shell.fails("bench all_reduce", 1, "absent.xml is refused (unreadable)");
+}
+
+#[test]
+fn what_is_ignored_gets_one_warning_wherever_a_file_is_used() {
+    let shell = Shell::new();
+    shell.write("a.xml", &SWAP.replace("maxBytes", "maxByte"));
+    let config = "<msccl_algos><load path='a.xml' block='2'/></msccl_algos>";
+    shell.write("config.xml", config);
+    let warnings = |command: &str, name: &str| {
+        let outcome = shell.script(command);
+        assert_eq!(outcome.status, 0, "{command}\n{}", outcome.stderr);
+        let said = outcome.stdout + &outcome.stderr;
+        said.matches(&format!(" the attribute \"{name}\" ")).count()
+    };
+    let bench = "bench all_gather -g 2 --sizes 1K -n 1";
+    let imposed = format!("{bench} --schedule");
+    for command in ["check", "show", "emit", "convert", "simulate", &imposed] {
+        assert_eq!(warnings(&format!("oxccl {command} a.xml"), "maxByte"), 1);
+    }
+    let listed = format!("MSCCL_CONFIG=config.xml oxccl {bench}");
+    assert_eq!(["maxByte", "block"].map(|it| warnings(&listed, it)), [1, 1]);
+}
+
+#[test]
+fn a_file_name_cannot_command_the_terminal_from_an_error() {
+    let shell = Shell::new();
+    shell.write("a\u{1b}[2J", SWAP);
+    for command in [
+        "show swap.xml --html",
+        "simulate swap.xml --topology",
+        "tune reduce",
+    ] {
+        shell.fails(&format!("{command} a\u{1b}[2J"), 1, "a\\u{1b}[2J");
+    }
 }
 
 #[test]
@@ -86,7 +133,7 @@ fn odd_paths_and_empty_entries_load() {
 #[test]
 fn a_file_name_cannot_add_a_line_to_the_verdicts() {
     let outcome = Shell::new().script(r"cp swap.xml $'a\nb'; oxccl check $'a\nb' $'c: ok\nd'");
-    let verdicts = "a\\nb: ok\nc: ok\\nd: malformed\n";
+    let verdicts = "a\\nb: ok\nc: ok\\nd: unreadable\n";
     assert!(outcome.stdout.starts_with(verdicts), "{}", outcome.stdout);
 }
 

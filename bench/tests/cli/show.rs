@@ -67,7 +67,7 @@ fn many_ranks_get_their_busiest_links() {
 #[test]
 fn a_refused_file_gets_its_verdict_and_still_a_page() {
     let shell = with_schedules();
-    for file in ["stuck", "wrong", "unpaired", "racy", "cut", "absent"] {
+    for file in ["stuck", "wrong", "unpaired", "racy", "cut"] {
         let outcome = shell.run(&format!("show {file}.xml --html {file}.html"));
         assert_eq!(outcome.status, 1, "{file}");
         assert!(

@@ -88,6 +88,12 @@ fn requests_that_cannot_be_tuned_are_refused() {
     ] {
         shell.fails(&format!("tune {arguments}"), 1, words);
     }
+    fs::create_dir(shell.path("taken")).unwrap();
+    shell.write("taken/config.xml", SWAP);
+    let taken = "tune all_gather -g 2 --folder taken";
+    shell.fails(taken, 1, "a schedule and not a config file");
+    let shell = shell.with("MSCCL_ALGO_DIR", "./taken");
+    shell.fails(taken, 1, "--folder is MSCCL_ALGO_DIR");
     let shell = shell.with("NCCL_ALGO", "Ring");
     shell.fails("tune all_reduce", 1, "leaves out MSCCL");
 }

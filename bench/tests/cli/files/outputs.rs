@@ -1,0 +1,79 @@
+//! Where a command's file may go, and what becomes of the one that was there.
+
+use std::fs;
+
+use crate::{SWAP, Shell};
+
+#[track_caller]
+fn stdout_of(script: &str) -> String {
+    let outcome = Shell::new().script(script);
+    assert_eq!(outcome.status, 0, "{script}\n{}", outcome.stderr);
+    outcome.stdout
+}
+
+#[test]
+fn no_name_of_the_input_can_be_the_output() {
+    let shell = Shell::new();
+    shell.write("a.xml", "not even XML yet");
+    let links = shell.script("ln a.xml hard; ln -s a.xml soft; ln -s . here");
+    assert_eq!(links.status, 0);
+    for page in ["a.xml", "./a.xml", "hard", "soft", "here/a.xml"] {
+        let show = format!("show a.xml --html {page}");
+        shell.fails(&show, 1, "it is a.xml, which this run reads");
+        let kept = fs::read_to_string(shell.path(page)).unwrap();
+        assert_eq!(kept, "not even XML yet");
+    }
+}
+
+#[test]
+fn a_schedule_or_config_file_is_never_replaced_however_broken() {
+    let shell = Shell::new();
+    let utf16 = format!("\u{feff}{SWAP}");
+    for text in [
+        SWAP.into(),
+        SWAP[..100].into(),
+        format!("Generating...\n{SWAP}").into_bytes(),
+        format!("<?xml version='1.0'?>{}", SWAP.replace('\n', "")).into_bytes(),
+        Vec::from_iter(utf16.encode_utf16().flat_map(u16::to_le_bytes)),
+        include_bytes!("../fixtures/tuned.xml").into(),
+    ] {
+        fs::write(shell.path("a.xml"), &text).unwrap();
+        for schedule in ["page.html", "swap.xml"] {
+            let show = format!("show --html a.xml {schedule}");
+            shell.fails(&show, 1, "cannot write a.xml: it holds a");
+            assert_eq!(fs::read(shell.path("a.xml")).unwrap(), text);
+        }
+    }
+}
+
+#[test]
+fn a_replaced_file_keeps_its_mode_and_links_and_a_new_one_follows_the_umask() {
+    let script = "umask 027; mkdir pages; echo old > pages/old; chmod 604 pages/old
+        ln -s pages/old a; ln -s pages/new b
+        for page in a b a; do oxccl show swap.xml --html $page > /dev/null; done
+        cmp pages/old pages/new; stat -c '%n %a %F' a b pages/*; ls -A pages";
+    let expected = "a 777 symbolic link\nb 777 symbolic link\n\
+                    pages/new 640 regular file\npages/old 604 regular file\nnew\nold\n";
+    assert_eq!(stdout_of(script), expected);
+}
+
+#[test]
+fn the_old_file_outlives_a_mistyped_input_and_a_write_that_fails() {
+    let script = "mkdir pages; echo old > pages/a
+        oxccl show absent.xml --html pages/a > /dev/null || echo refused
+        (trap '' XFSZ; ulimit -f 1; oxccl show swap.xml --html pages/a) || echo failed
+        cat pages/a; ls -A pages";
+    assert_eq!(stdout_of(script), "refused\nfailed\nold\na\n");
+}
+
+#[test]
+fn pipes_and_descriptors_get_the_page_after_what_they_have() {
+    stdout_of(
+        "oxccl show swap.xml --html page > text
+        oxccl show swap.xml --html /dev/null | cmp - text
+        oxccl show swap.xml --html /dev/stdout | cmp - <(cat page text)
+        oxccl show swap.xml --html /dev/stdout > both; cat page text | cmp - both
+        cp text log; oxccl show swap.xml --html /dev/fd/5 5>> log; cat text page | cmp - log
+        mkfifo pipe; cmp pipe page & oxccl show swap.xml --html pipe; wait $!; test -p pipe",
+    );
+}
