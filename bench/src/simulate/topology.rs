@@ -43,11 +43,21 @@ fn read(path: &Path) -> Result<String> {
 fn parse(text: &str) -> Result<Cluster> {
     let in_words = |error: toml::de::Error| anyhow!("{}", error.to_string().trim_end());
     let mut tables: toml::Table = toml::from_str(text).map_err(in_words)?;
+    // The only words among the values name kinds of link, which may be in any letter case.
+    for (_, table) in &mut tables {
+        if let Some(toml::Value::String(kind)) = table.get_mut("links") {
+            kind.make_ascii_lowercase();
+        }
+    }
     match tables.remove("version") {
         Some(toml::Value::Integer(VERSION)) => tables.try_into().map_err(in_words),
         Some(toml::Value::Integer(other)) => {
             bail!("it has version {other}, and this oxccl reads version {VERSION}")
         }
-        _ => bail!("it must begin with `version = {VERSION}`"),
+        Some(other) => bail!(
+            "its version has the type {}, but must be a whole number: `version = {VERSION}`",
+            other.type_str()
+        ),
+        None => bail!("it must begin with `version = {VERSION}`"),
     }
 }

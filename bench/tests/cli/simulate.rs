@@ -162,6 +162,7 @@ fn a_bad_topology_is_explained() {
     for (text, cause) in [
         ("", "must begin with `version = 1`"),
         ("version = 2\nracks = 4", "it has version 2"),
+        ("version = '1'", "version has the type string"),
         ("version = ", "line 1"),
         ("version = 1\nnode.rank = 4", "unknown field `rank`"),
         ("version = 1\nnode.ranks = -1", "node.ranks"),
@@ -189,4 +190,21 @@ fn a_bad_topology_is_explained() {
     }
     let absent = shell.run("simulate swap.xml --topology nvlink").stderr;
     assert!(absent.contains("not one of nvswitch, pcie"), "{absent}");
+}
+
+#[test]
+fn a_topology_as_people_save_it_reads_the_same() {
+    let shell = Shell::new();
+    let forecast = |text: &str| {
+        shell.write("a.toml", text);
+        shell.ok("simulate swap.xml --topology a.toml --sizes 1M")
+    };
+    let clean = "version = 1\n[node]\nranks = 1\n[network]\nlinks = 'verbs'\n";
+    for text in [
+        format!("\u{feff}{}", clean.replace('\n', "\r\n")),
+        clean.replace("verbs", "Verbs"),
+    ] {
+        assert_eq!(forecast(&text), forecast(clean), "{text}");
+    }
+    assert_ne!(forecast(&clean.replace("verbs", "TCP")), forecast(clean));
 }
