@@ -8,6 +8,8 @@ fn main() {
     println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libnccl.so.2");
     // Its threads and its exit handler outlive any dlclose.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
+    // A profiler's `ncclSend` calls our `pncclSend`, which must not lead back to it.
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-Bsymbolic-functions");
 
     // The loader looks for a file of that name. OUT_DIR is PROFILE/build/PACKAGE/out.
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());

@@ -1,7 +1,8 @@
-/* oxccl's header for the C interface of NCCL 2.28, with MSCCL's additions. Link with -lnccl.
+/* oxccl's header for the C interface of NCCL 2.32, with MSCCL's additions. Link with -lnccl.
  *
  * It needs no CUDA header. Counts are in elements, and sizes in bytes. A function that fails prints
- * why to standard error. docs/drop-in.md lists what differs from NCCL. */
+ * why to standard error. docs/drop-in.md lists what differs from NCCL, and what is left out here
+ * because it is not offered. For profilers, each of NCCL's functions is also exported as pncclNAME. */
 #ifndef NCCL_H_
 #define NCCL_H_
 
@@ -10,19 +11,20 @@
 #include <stdint.h>
 
 #define NCCL_MAJOR 2
-#define NCCL_MINOR 28
-#define NCCL_PATCH 9
+#define NCCL_MINOR 32
+#define NCCL_PATCH 7
 #define NCCL_SUFFIX ""
 #define NCCL_VERSION(major, minor, patch) \
   ((major) * ((major) <= 2 && (minor) <= 8 ? 1000 : 10000) + (minor) * 100 + (patch))
-#define NCCL_VERSION_CODE 22809
+#define NCCL_VERSION_CODE 23207
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-/* The same type as in CUDA's headers. */
+/* The same types as in CUDA's headers. */
 typedef struct CUstream_st* cudaStream_t;
+typedef struct CUevent_st* cudaEvent_t;
 
 typedef struct ncclComm* ncclComm_t;
 typedef struct ncclWindow_vidmem* ncclWindow_t;
@@ -42,6 +44,7 @@ typedef enum {
   ncclInvalidUsage, /* Also a bad setting or schedule, and ranks that make different calls. */
   ncclRemoteError,  /* A peer has ended, has aborted, or has let OXCCL_TIMEOUT pass. */
   ncclInProgress,   /* Never given. */
+  ncclTimeout,      /* Never given. */
   ncclNumResults
 } ncclResult_t;
 
@@ -93,7 +96,8 @@ const char* ncclGetLastError(ncclComm_t comm);
 #define NCCL_CTA_POLICY_ZERO 2
 
 /* Start from NCCL_CONFIG_INITIALIZER. Each variable named here overrides its field. Fields without
- * a comment tune parts of NCCL that oxccl lacks, and have no effect. */
+ * a comment tune parts of NCCL that oxccl lacks, and have no effect. The structs of older and
+ * newer releases are taken too. */
 typedef struct {
   size_t size;
   unsigned int magic;
@@ -112,11 +116,34 @@ typedef struct {
   int nvlsCTAs;
   int nChannelsPerNetPeer;
   int nvlinkCentricSched;
+  int graphUsageMode;
+  int numRmaCtx;
+  int maxP2pPeers;
+  int graphStreamOrdering;
+  int launchOrderImplicit;
+  int numRmaSig;
+  int rmaEagerInit;
+  int hostCftMode;
+  int nvlsHostMode;
 } ncclConfig_t;
 
 #define NCCL_CONFIG_INITIALIZER                                                                    \
   {sizeof(ncclConfig_t), 0xcafebeef, NCCL_VERSION_CODE, INT_MIN, INT_MIN, INT_MIN, INT_MIN, NULL, \
-   INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN}
+   INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN,         \
+   INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN}
+
+/* Only NCCL_ENCRYPTION_MODE_NONE succeeds: oxccl encrypts nothing. */
+typedef enum { NCCL_ENCRYPTION_MODE_NONE, NCCL_ENCRYPTION_MODE_PSK } ncclEncryptionMode_t;
+typedef struct {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  int mode;
+  const char* psk;
+} ncclEncryptionConfig_t;
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER \
+  {sizeof(ncclEncryptionConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE, NULL}
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config);
 
 /* One process makes an id for each communicator, gives it to all ranks, and lives until they have joined. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
@@ -181,6 +208,8 @@ ncclResult_t ncclCommDeregister(const ncclComm_t comm, void* handle);
 /* A window is a registration, whatever its flags. */
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1
+#define NCCL_WIN_STRICT_ORDERING 2
+#define NCCL_WIN_REQUIRED_ALIGNMENT 4096
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t size, ncclWindow_t* window, int flags);
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
 
@@ -211,6 +240,47 @@ ncclResult_t ncclGather(const void* from, void* to, size_t count, ncclDataType_t
                         cudaStream_t stream);
 ncclResult_t ncclScatter(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                          cudaStream_t stream);
+
+/* What one call asks for. Start from NCCL_COLLCONFIG_INITIALIZER. The communicator's settings choose
+ * the algorithm and the blocks, and one warning says so if that is not what the next three comments
+ * ask for. Fields without a comment have no effect. */
+typedef struct {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  struct ncclConfigExt* ext;
+  int minCTAs; /* The fewest blocks. */
+  int maxCTAs; /* The most. */
+  int nvlsCTAs;
+  int cgaClusterSize;
+  const char* algSelection; /* Such as "RING" or "TREE_LL,RING+^RING_SIMPLE". */
+  int forceAlgSelection;    /* Whether it is an error if that leaves only what oxccl lacks, such as NVLS. */
+  int CTAPolicy;
+  uint64_t userProfilerTag;
+  cudaEvent_t launchCompletionEvent; /* Recorded on the stream just ahead of the launch. */
+} ncclCollConfig_t;
+
+#define NCCL_COLLCONFIG_INITIALIZER                                                                       \
+  {sizeof(ncclCollConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, NULL, \
+   1, INT_MIN, 0, NULL}
+
+/* The same collectives with a config, which may be null. */
+ncclResult_t ncclAllReduceConfig(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                 ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclReduceScatterConfig(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                     ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclReduceConfig(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
+                              ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclAllGatherConfig(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm,
+                                 cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclAlltoAllConfig(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm,
+                                cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclBroadcastConfig(const void* from, void* to, size_t count, ncclDataType_t type, int root,
+                                 ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclGatherConfig(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                              cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclScatterConfig(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                               cudaStream_t stream, const ncclCollConfig_t* config);
 
 /* Those between two ranks pair up in order. Those in one group make progress together. */
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,

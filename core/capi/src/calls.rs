@@ -1,52 +1,66 @@
 //! The collectives, and sends and receives.
 
 use std::ffi::c_int;
+use std::ptr::null;
 
 use oxccl::cudarc::driver::sys::CUstream;
 use oxccl::{Call, Collective, Direction, Transfer};
 
+use crate::call_config::CallConfig;
 use crate::comm::Comm;
 use crate::failure::{Code, Failure, natural};
+use crate::profiling::profiled;
 use crate::{group, operators};
 
 /// Exports collectives. Each takes the listed arguments, then a communicator and a stream, and maps
-/// them to an input, an output, a count, a type, an operator and a root.
+/// them to an input, an output, a count, a type, an operator and a root. A second name takes a
+/// config too.
 macro_rules! collectives {
-    ($($name:ident($($argument:ident: $type:ty),*) => $collective:ident $mapped:tt;)*) => {$(
+    ($($name:ident $arguments:tt $(, $configured:ident)? => $collective:ident $mapped:tt;)*) => {$(
+        collectives!(@one $name $arguments [] null(), $collective $mapped);
+        $(collectives!(@one $configured $arguments [config] config, $collective $mapped);)?
+    )*};
+    (
+        @one $name:ident($($argument:ident: $type:ty),*) [$($last:ident)?] $config:expr,
+        $collective:ident $mapped:tt
+    ) => {
         #[unsafe(no_mangle)]
         pub(crate) unsafe extern "C" fn $name(
             $($argument: $type,)*
             comm: Comm,
             stream: CUstream,
+            $($last: *const CallConfig,)?
         ) -> Code {
+            let kind = Collective::$collective;
             // SAFETY: the crate's contract.
-            unsafe { collective(stringify!($name), Collective::$collective, $mapped, comm, stream) }
+            unsafe { collective(stringify!($name), kind, $mapped, comm, stream, $config) }
         }
-    )*};
+        profiled!($name);
+    };
 }
 
 // Addresses are passed as pointers are.
 collectives! {
-    ncclAllReduce(from: usize, to: usize, count: usize, kind: c_int, op: c_int)
-        => AllReduce(from, to, count, kind, op, 0);
-    ncclReduceScatter(from: usize, to: usize, count: usize, kind: c_int, op: c_int)
-        => ReduceScatter(from, to, count, kind, op, 0);
-    ncclReduce(from: usize, to: usize, count: usize, kind: c_int, op: c_int, root: c_int)
-        => Reduce(from, to, count, kind, op, root);
-    ncclAllGather(from: usize, to: usize, count: usize, kind: c_int)
-        => AllGather(from, to, count, kind, 0, 0);
-    ncclAlltoAll(from: usize, to: usize, count: usize, kind: c_int)
-        => AllToAll(from, to, count, kind, 0, 0);
+    ncclAllReduce(from: usize, to: usize, count: usize, kind: c_int, op: c_int),
+        ncclAllReduceConfig => AllReduce(from, to, count, kind, op, 0);
+    ncclReduceScatter(from: usize, to: usize, count: usize, kind: c_int, op: c_int),
+        ncclReduceScatterConfig => ReduceScatter(from, to, count, kind, op, 0);
+    ncclReduce(from: usize, to: usize, count: usize, kind: c_int, op: c_int, root: c_int),
+        ncclReduceConfig => Reduce(from, to, count, kind, op, root);
+    ncclAllGather(from: usize, to: usize, count: usize, kind: c_int),
+        ncclAllGatherConfig => AllGather(from, to, count, kind, 0, 0);
+    ncclAlltoAll(from: usize, to: usize, count: usize, kind: c_int),
+        ncclAlltoAllConfig => AllToAll(from, to, count, kind, 0, 0);
     ncclAllToAll(from: usize, to: usize, count: usize, kind: c_int)
         => AllToAll(from, to, count, kind, 0, 0);
-    ncclBroadcast(from: usize, to: usize, count: usize, kind: c_int, root: c_int)
-        => Broadcast(from, to, count, kind, 0, root);
+    ncclBroadcast(from: usize, to: usize, count: usize, kind: c_int, root: c_int),
+        ncclBroadcastConfig => Broadcast(from, to, count, kind, 0, root);
     ncclBcast(buffer: usize, count: usize, kind: c_int, root: c_int)
         => Broadcast(buffer, buffer, count, kind, 0, root);
-    ncclGather(from: usize, to: usize, count: usize, kind: c_int, root: c_int)
-        => Gather(from, to, count, kind, 0, root);
-    ncclScatter(from: usize, to: usize, count: usize, kind: c_int, root: c_int)
-        => Scatter(from, to, count, kind, 0, root);
+    ncclGather(from: usize, to: usize, count: usize, kind: c_int, root: c_int),
+        ncclGatherConfig => Gather(from, to, count, kind, 0, root);
+    ncclScatter(from: usize, to: usize, count: usize, kind: c_int, root: c_int),
+        ncclScatterConfig => Scatter(from, to, count, kind, 0, root);
     // MSCCL ignores the index too.
     ncclCustomCollective(from: usize, to: usize, count: usize, kind: c_int, op: c_int, _index: c_int)
         => Custom(from, to, count, kind, op, 0);
@@ -58,6 +72,7 @@ unsafe fn collective(
     (from, to, count, kind, op, root): (usize, usize, usize, c_int, c_int, c_int),
     comm: Comm,
     stream: CUstream,
+    config: *const CallConfig,
 ) -> Code {
     group::member(function, || {
         comm.check()?;
@@ -72,7 +87,16 @@ unsafe fn collective(
             root: natural("root", root)?,
         };
         // SAFETY: the crate's contract.
-        unsafe { group::add_call(comm, call, stream) }
+        unsafe {
+            if !config.is_null() {
+                let config = CallConfig::read(config)?;
+                config.compare_with_choice(comm, &call)?;
+                if !config.event.is_null() {
+                    group::add_event(comm, config.event, stream)?;
+                }
+            }
+            group::add_call(comm, call, stream)
+        }
     })
 }
 
@@ -106,6 +130,7 @@ macro_rules! transfers {
                 unsafe { group::add_transfer(comm, transfer, stream) }
             })
         }
+        profiled!($name);
     )*};
 }
 

@@ -1,4 +1,4 @@
-//! `ncclConfig_t`, which grows at its end from one release of NCCL to the next.
+//! `ncclConfig_t`: what a program asks of one communicator.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::null;
@@ -6,20 +6,10 @@ use std::ptr::null;
 use oxccl::Settings;
 
 use crate::failure::{Failure, Outcome};
+use crate::versioned::{self, Header, UNSET};
 
-const MAGIC: u32 = 0xcafe_beef;
-const UNSET: c_int = c_int::MIN;
 /// InfiniBand has this many.
 const SERVICE_LEVELS: c_int = 16;
-
-/// How each of NCCL's versioned structs begins.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(crate) struct Header {
-    pub(crate) size: usize,
-    pub(crate) magic: u32,
-    pub(crate) version: u32,
-}
 
 /// Its fields up to the last that has an effect. The rest tune parts of NCCL that oxccl lacks.
 #[repr(C)]
@@ -38,11 +28,7 @@ pub(crate) struct Config {
 
 impl Config {
     const DEFAULT: Self = Self {
-        header: Header {
-            size: size_of::<Self>(),
-            magic: MAGIC,
-            version: 0,
-        },
+        header: Header::of::<Self>(),
         blocking: UNSET,
         cluster_size: UNSET,
         min_blocks: UNSET,
@@ -57,21 +43,11 @@ impl Config {
     ///
     /// `given` must be as long as it says.
     unsafe fn read(given: *const Self) -> Outcome<Self> {
-        // SAFETY: the caller's promise.
-        let header = unsafe { given.cast::<Header>().read() };
-        if header.magic != MAGIC {
-            let text = "the config was not initialised with NCCL_CONFIG_INITIALIZER";
-            return Err(Failure::argument(text));
-        }
-        let (mut config, bytes) = (Self::DEFAULT, header.size.min(size_of::<Self>()));
-        // SAFETY: both are that long, and any bytes make a config.
-        unsafe {
-            (&raw mut config)
-                .cast::<u8>()
-                .copy_from(given.cast(), bytes)
-        };
-        // Releases that ended with `splitShare` had padding behind it.
-        if header.size < size_of::<Self>() && header.version < 22600 {
+        // SAFETY: the caller's promise, and any bytes make a config.
+        let mut config =
+            unsafe { versioned::read(given, Self::DEFAULT, "NCCL_CONFIG_INITIALIZER") }?;
+        // Releases that ended with `splitShare` had padding behind it. NCCL takes -1 for none too.
+        if config.header.version < 22500 || config.traffic_class == -1 {
             config.traffic_class = UNSET;
         }
         Ok(config)
@@ -90,7 +66,12 @@ impl Config {
         checked("blocking", self.blocking, 0..=1)?;
         let most = checked("maxCTAs", self.max_blocks, 1..=c_int::MAX)?;
         let least = checked("minCTAs", self.min_blocks, 1..=most.unwrap_or(c_int::MAX))?;
-        let class = checked("trafficClass", self.traffic_class, 0..=255)?;
+        let class = checked("trafficClass", self.traffic_class, 0..=255);
+        // NCCL does not check it.
+        let class = class.unwrap_or_else(|failure| {
+            failure.report("the default traffic class is used");
+            None
+        });
         let variables = [
             ("NCCL_MAX_CTAS", most),
             ("NCCL_MIN_CTAS", least),
@@ -167,6 +148,29 @@ mod tests {
             let is_set = (settings.variables().iter()).any(|(name, _)| name == "OXCCL_TIMEOUT");
             assert_eq!(settings.timeout != std::time::Duration::MAX, is_set);
         }
+    }
+
+    #[test]
+    fn a_traffic_class_that_is_none_or_padding_is_left_out() {
+        for (class, version) in [(-1, 23203), (256, 23203), (106, 22403)] {
+            let mut given = FULL;
+            (given.traffic_class, given.header.version) = (class, version);
+            // SAFETY: the config is whole.
+            let numbers = unsafe { Config::read(&given) }.and_then(|it| it.numbers());
+            assert_eq!(numbers.ok().unwrap().len(), 2);
+        }
+    }
+
+    #[test]
+    fn a_newer_config_is_read_as_far_as_it_is_known() {
+        let mut configs = [FULL; 2];
+        (configs[0].header.size, configs[0].header.version) = (size_of_val(&configs), 30000);
+        // SAFETY: the array is that long.
+        let settings = unsafe { settings(configs.as_ptr()) }
+            .ok()
+            .flatten()
+            .unwrap();
+        assert_eq!(settings.name.as_deref(), Some("dp"));
     }
 
     #[test]

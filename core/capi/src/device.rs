@@ -5,9 +5,10 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 use oxccl::cudarc::driver::{CudaContext, sys};
-use oxccl_transports::cuda::Attempt;
+use oxccl_transports::cuda::{Attempt, Current};
 use oxccl_transports::lock;
 
+use crate::comm::Comm;
 use crate::failure::{CUDA_ERROR, Failure, Outcome};
 
 fn refused(error: impl std::fmt::Display) -> Failure {
@@ -45,4 +46,17 @@ pub(crate) fn primary(gpu: usize) -> Outcome<Arc<CudaContext>> {
     unsafe { sys::cuCtxSetCurrent(before) };
     let context = context.to("open a GPU").map_err(refused)?;
     Ok(contexts.entry(gpu).or_insert(context).clone())
+}
+
+/// Records a caller's `event` on a `stream` of the GPU of `comm`.
+///
+/// # Safety
+///
+/// The event and the stream must be alive.
+pub(crate) unsafe fn record(comm: Comm, event: sys::CUevent, stream: sys::CUstream) -> Outcome {
+    let context = primary(comm.with_front(|front| front.device)? as usize)?;
+    let _current = Current::enter(&context).map_err(refused)?;
+    // SAFETY: the caller's promise.
+    let recorded = unsafe { sys::cuEventRecord(event, stream) };
+    (recorded.to("record the config's launchCompletionEvent")).map_err(refused)
 }

@@ -7,6 +7,7 @@
 //! group, has returned.
 
 mod absent;
+mod call_config;
 mod calls;
 mod comm;
 mod config;
@@ -14,18 +15,21 @@ mod create;
 mod device;
 mod end;
 mod failure;
+mod features;
 mod group;
 mod memory;
 mod operators;
+mod profiling;
 #[cfg(test)]
 mod tests;
+mod versioned;
 
 use std::ffi::{c_char, c_int};
 
 use failure::{Code, answer, put};
 
 /// The release of NCCL whose interface this is, as major x 10000 + minor x 100 + patch.
-const NCCL_VERSION: c_int = 22809;
+const NCCL_VERSION: c_int = 23207;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGetVersion(version: *mut c_int) -> Code {

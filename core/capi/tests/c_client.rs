@@ -1,16 +1,8 @@
 //! The shared library and its header as a C user gets them. It needs `cc` and binutils.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-
-/// What nccl-tests 2.19 and PyTorch 2.11 import besides the header's functions.
-const UNDECLARED: [&str; 4] = [
-    "ncclCommQueryProperties",
-    "ncclDevCommCreate",
-    "ncclDevCommDestroy",
-    "ncclTeamLsa",
-];
 
 /// Cargo builds it beside this test.
 fn library() -> PathBuf {
@@ -28,35 +20,36 @@ fn run(command: &mut Command) -> (String, String) {
     (out, error)
 }
 
-#[test]
-fn it_exports_all_of_the_header_and_only_nccl_names() {
+fn exported() -> BTreeSet<String> {
     let arguments = ["--dynamic", "--defined-only", "--format=just-symbols"];
     let (symbols, _) = run(Command::new("nm").args(arguments).arg(library()));
-    let exported: BTreeSet<_> = symbols.lines().collect();
-    let strangers: Vec<_> = exported
-        .iter()
-        .filter(|name| !name.starts_with("nccl"))
-        .collect();
-    assert_eq!(strangers, Vec::<&&str>::new());
+    symbols.lines().map(String::from).collect()
+}
 
+fn declared() -> BTreeSet<String> {
     let lines = include_str!("../include/nccl.h").lines();
     let functions = lines.filter_map(|line| {
         let rest = (line.strip_prefix("ncclResult_t ")).or(line.strip_prefix("const char* "))?;
-        Some(rest.split_once('(')?.0)
+        Some(rest.split_once('(')?.0.into())
     });
-    let wanted: BTreeSet<_> = functions.chain(UNDECLARED).collect();
-    assert!(wanted.contains("ncclAllReduce") && wanted.contains("ncclGetLastError"));
-    assert_eq!(&wanted - &exported, BTreeSet::new());
+    functions.collect()
 }
 
-#[test]
-fn a_c_program_links_and_gets_clean_errors() {
+/// Builds and runs a C program that must succeed, and gives its standard error.
+fn run_c(source: &Path) -> String {
     let folder = tempfile::tempdir().unwrap();
     let client = folder.path().join("client");
     run(Command::new("cc")
-        .args(["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror"])
-        .args(["-Iinclude", "tests/client.c", "-o"])
-        .args([&client, &library()]));
+        .args([
+            "-std=c11",
+            "-Wall",
+            "-Wextra",
+            "-Wpedantic",
+            "-Werror",
+            "-Iinclude",
+            "-o",
+        ])
+        .args([&client, source, &library()]));
     // The program finds it only by its SONAME.
     std::os::unix::fs::symlink(library(), folder.path().join("libnccl.so.2")).unwrap();
     let (dynamic, _) = run(Command::new("readelf").arg("--dynamic").arg(&client));
@@ -65,8 +58,67 @@ fn a_c_program_links_and_gets_clean_errors() {
         .env_clear()
         .env("LD_LIBRARY_PATH", folder.path())
         .envs([("CUDA_VISIBLE_DEVICES", ""), ("NCCL_SOCKET_IFNAME", "lo")]));
+    errors
+}
+
+#[test]
+fn it_exports_all_of_the_header_and_only_nccl_names() {
+    let (mut exported, declared) = (exported(), declared());
+    assert!(declared.contains("ncclAllReduce") && declared.contains("ncclGetLastError"));
+    assert_eq!(&declared - &exported, BTreeSet::new());
+    exported.retain(|name| !name.trim_start_matches('p').starts_with("nccl"));
+    assert_eq!(exported, BTreeSet::new());
+}
+
+#[test]
+fn a_c_program_links_and_gets_clean_errors() {
+    let errors = run_c("tests/client.c".as_ref());
     assert!(
         errors.contains("ncclCommInitRank: rank 2 is not one of 2 ranks"),
         "{errors}"
     );
+}
+
+#[test]
+fn a_profiler_can_wrap_a_function() {
+    assert_eq!(run_c("tests/profiler.c".as_ref()), "");
+}
+
+#[test]
+fn what_the_header_leaves_out_names_itself_in_an_error_under_both_names() {
+    let mut names = &exported() - &declared();
+    // NCCL declares this one with its device API.
+    names.retain(|name| name.starts_with("nccl") && name != "ncclCommQueryProperties");
+    assert!(names.contains("ncclCommGrow"));
+    let lines = |form: fn(&String) -> String| names.iter().map(form).collect::<String>();
+    let source = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
+    let declarations = lines(|name| format!("void {name}(void), p{name}(void);\n"));
+    let calls = lines(|name| format!("{name}(), p{name}();\n"));
+    std::fs::write(
+        &source,
+        format!("{declarations}int main(void) {{\n{calls}}}\n"),
+    )
+    .unwrap();
+    let errors = run_c(source.path());
+    for name in names {
+        let words = format!("] {name}: oxccl does not offer ");
+        assert_eq!(errors.matches(&words).count(), 2, "{name}\n{errors}");
+    }
+}
+
+mod abi {
+    use super::*;
+
+    /// Each file in that folder lists symbols, such as NCCL's exports or PyTorch's imports.
+    #[test]
+    #[ignore = "needs OXCCL_ABI"]
+    fn it_exports_every_listed_symbol() {
+        let folder = std::env::var_os("OXCCL_ABI").expect("OXCCL_ABI is not set");
+        let lists = std::fs::read_dir(folder).unwrap();
+        let lists = lists.map(|entry| std::fs::read_to_string(entry.unwrap().path()).unwrap());
+        let lists = lists.collect::<Vec<_>>().join("\n");
+        let listed: BTreeSet<_> = lists.split_whitespace().map(String::from).collect();
+        assert!(listed.contains("ncclAllReduce"));
+        assert_eq!(&listed - &exported(), BTreeSet::new());
+    }
 }

@@ -14,8 +14,13 @@ LIES_AT(ncclConfig_t, trafficClass, 44);
 LIES_AT(ncclConfig_t, commName, 48);
 LIES_AT(ncclConfig_t, CTAPolicy, 60);
 LIES_AT(ncclConfig_t, nvlinkCentricSched, 76);
+LIES_AT(ncclConfig_t, nvlsHostMode, 112);
+LIES_AT(ncclCollConfig_t, maxCTAs, 28);
+LIES_AT(ncclCollConfig_t, algSelection, 40);
+LIES_AT(ncclCollConfig_t, launchCompletionEvent, 64);
+LIES_AT(ncclEncryptionConfig_t, psk, 24);
 LIES_AT(ncclSimInfo_t, estimatedTime, 16);
-_Static_assert(sizeof(ncclConfig_t) == 80 && sizeof(ncclSimInfo_t) == 24 && sizeof(ncclUniqueId) == 128, "sizes");
+_Static_assert(sizeof(ncclConfig_t) == 120 && sizeof(ncclSimInfo_t) == 24 && sizeof(ncclUniqueId) == 128, "sizes");
 _Static_assert(sizeof(ncclResult_t) == 4 && sizeof(ncclDataType_t) == 4 && sizeof(ncclRedOp_t) == 4, "enums");
 _Static_assert(ncclInvalidArgument == 4 && ncclInProgress == 7 && ncclAvg == 4, "values");
 _Static_assert(ncclHalf == 6 && ncclFloat == 7 && ncclBfloat16 == 9 && ncclFloat8e5m2 == 11, "types");
@@ -63,8 +68,13 @@ static void bad_configs(ncclUniqueId id) {
   FAILS(ncclCommInitRankConfig(&comm, 1, id, 0, &config), ncclInvalidArgument, "blocking cannot be 2");
   config = fresh, config.minCTAs = 9, config.maxCTAs = 8;
   FAILS(ncclCommInitRankConfig(&comm, 1, id, 0, &config), ncclInvalidArgument, "minCTAs cannot be 9");
-  config = fresh, config.trafficClass = 256;
-  FAILS(ncclCommInitRankConfig(&comm, 1, id, 0, &config), ncclInvalidArgument, "trafficClass cannot be 256");
+
+  ncclCollConfig_t call = NCCL_COLLCONFIG_INITIALIZER;
+  FAILS(ncclGatherConfig(NULL, NULL, 0, ncclInt, 0, NULL, NULL, &call), ncclInvalidArgument, "ncclGatherConfig");
+  ncclEncryptionConfig_t encryption = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+  CHECK(ncclSetEncryption(&encryption) == ncclSuccess);
+  encryption.mode = NCCL_ENCRYPTION_MODE_PSK, encryption.psk = "sesame";
+  FAILS(ncclSetEncryption(&encryption), ncclInvalidUsage, "does not offer encryption");
 }
 
 static void groups(void) {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use oxccl::cudarc::driver::sys::CUstream;
+use oxccl::cudarc::driver::sys::{CUevent, CUstream};
 use oxccl::{Call, Collective, Communicator, DataType, Error, ReduceOp, Transfer};
 
 use crate::comm::Comm;
+use crate::device;
 use crate::failure::Outcome;
 
 /// One communicator's collectives in order, and then all its transfers as one launch.
@@ -57,6 +58,8 @@ impl Batch {
 pub(super) struct Batches {
     all: Vec<Batch>,
     used: usize,
+    /// To be recorded ahead of the launches.
+    events: Vec<(Comm, CUevent, CUstream)>,
 }
 
 impl Batches {
@@ -92,7 +95,12 @@ impl Batches {
         }
     }
 
+    pub(super) fn add_event(&mut self, comm: Comm, event: CUevent, stream: CUstream) {
+        self.events.push((comm, event, stream));
+    }
+
     pub(super) fn clear(&mut self) {
+        self.events.clear();
         for batch in &mut self.all[..std::mem::take(&mut self.used)] {
             batch.calls.clear();
             batch.transfers.clear();
@@ -107,6 +115,10 @@ impl Batches {
         // Loading a kernel waits for those that run, which may be waiting for a later launch.
         for Batch { comm, calls, .. } in self.used() {
             comm.with(|rank| calls.iter().try_for_each(|(call, _)| rank.prepare(call)))?;
+        }
+        for &(comm, event, stream) in &self.events {
+            // SAFETY: the caller's promise.
+            unsafe { device::record(comm, event, stream) }?;
         }
         // In turns, since a stream holds only so many launches, and its first may need a peer's.
         let turns = self.used().map(Batch::launches).max().unwrap_or(0);

@@ -5,14 +5,15 @@ mod batches;
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
-use oxccl::cudarc::driver::sys::CUstream;
+use oxccl::cudarc::driver::sys::{CUevent, CUstream};
 use oxccl::{Call, Transfer};
 
 use self::batches::Batches;
 use crate::comm::Comm;
-use crate::config::Header;
 use crate::create::{self, Creation};
+use crate::device;
 use crate::failure::{Code, Failure, Outcome, SUCCESS, answer};
+use crate::versioned::Header;
 
 const SIM_INFO_MAGIC: u32 = 0x7468_5283;
 
@@ -76,6 +77,19 @@ pub(crate) unsafe fn add_transfer(comm: Comm, transfer: Transfer, stream: CUstre
         // SAFETY: the caller's promise.
         unsafe { rank.enqueue_transfers(&[transfer], stream) }.and(rank.release_streams())
     })
+}
+
+/// Records `event` just ahead of the launch of the next call on `comm`, as NCCL does before CUDA 12.3.
+///
+/// # Safety
+///
+/// The crate's contract.
+pub(crate) unsafe fn add_event(comm: Comm, event: CUevent, stream: CUstream) -> Outcome {
+    match is_open() {
+        true => pending(|pending| pending.batches.add_event(comm, event, stream)),
+        // SAFETY: the caller's promise.
+        false => unsafe { device::record(comm, event, stream) },
+    }
 }
 
 pub(crate) fn add_creation(creation: Creation) -> Outcome {

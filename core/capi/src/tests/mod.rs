@@ -22,6 +22,8 @@ macro_rules! with_each_rig {
 }
 
 #[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
+mod configs;
+#[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
 mod gpu;
 #[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
 mod groups;

@@ -1,0 +1,77 @@
+//! What a program can ask for or about before it relies on it.
+
+use std::ffi::{c_char, c_int};
+
+use crate::absent::not_offered;
+use crate::comm::Comm;
+use crate::failure::{Code, answer};
+use crate::versioned::{self, Header};
+
+/// `ncclCommProperties_t`, as far as NCCL 2.30 has it. Its initialiser leaves later features off.
+#[repr(C)]
+pub(crate) struct Properties {
+    pub(crate) header: Header,
+    pub(crate) rank: c_int,
+    pub(crate) ranks: c_int,
+    pub(crate) device: c_int,
+    pub(crate) nvml_device: c_int,
+    pub(crate) has_device_api: bool,
+    pub(crate) has_multimem: bool,
+    pub(crate) device_network: c_int,
+    /// Groups of ranks whose kernels can touch each other's windows.
+    pub(crate) teams: c_int,
+    pub(crate) has_one_sided_calls: bool,
+    pub(crate) railed_device_network: c_int,
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ncclCommQueryProperties(
+    comm: Comm,
+    result: *mut Properties,
+) -> Code {
+    answer("ncclCommQueryProperties", || {
+        let (rank, ranks) = comm.with(|rank| Ok((rank.rank() as c_int, rank.ranks() as c_int)))?;
+        let properties = Properties {
+            header: Header::of::<Properties>(),
+            rank,
+            ranks,
+            device: comm.with_front(|front| front.device)?,
+            nvml_device: -1,
+            has_device_api: false,
+            has_multimem: false,
+            device_network: 0,
+            teams: ranks,
+            has_one_sided_calls: false,
+            railed_device_network: 0,
+        };
+        // SAFETY: the crate's contract.
+        unsafe { versioned::write(result, &properties, "NCCL_COMM_PROPERTIES_INITIALIZER") }
+    })
+}
+
+/// `ncclEncryptionConfig_t`.
+#[repr(C)]
+struct Encryption {
+    header: Header,
+    mode: c_int,
+    key: *const c_char,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclSetEncryption(config: *const Encryption) -> Code {
+    const PLAIN_TEXT: c_int = 0;
+    answer("ncclSetEncryption", || {
+        let unset = Encryption {
+            header: Header::of::<Encryption>(),
+            mode: PLAIN_TEXT,
+            key: std::ptr::null(),
+        };
+        // SAFETY: the crate's contract.
+        let config =
+            unsafe { versioned::read(config, unset, "NCCL_ENCRYPTION_CONFIG_INITIALIZER") }?;
+        match config.mode {
+            PLAIN_TEXT => Ok(()),
+            _ => Err(not_offered("encryption")),
+        }
+    })
+}

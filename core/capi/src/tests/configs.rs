@@ -1,0 +1,140 @@
+//! Collectives with a config, and what a communicator says of itself.
+
+use std::ptr::null;
+
+use super::*;
+use crate::call_config::CallConfig;
+use crate::calls::*;
+use crate::failure::INVALID_ARGUMENT;
+use crate::features::{Properties, ncclCommQueryProperties};
+use crate::versioned::Header;
+
+with_each_rig!(
+    each_collective_with_a_config_gives_the_plain_result,
+    a_config_is_refused_only_as_nccl_would,
+    properties_deny_what_is_not_offered_and_fit_an_older_struct,
+);
+
+unsafe fn each_collective_with_a_config_gives_the_plain_result(rig: Rig) {
+    type Collective = fn(usize, usize, Comm, CUstream, *const CallConfig) -> Code;
+    // SAFETY: the buffers below have a share of one element for each rank.
+    let cases: [(Collective, [[f32; 2]; 2]); 8] = unsafe {
+        [
+            (
+                |a, b, c, s, k| ncclAllReduceConfig(a, b, 2, FLOAT, SUM, c, s, k),
+                [[4., 6.], [4., 6.]],
+            ),
+            (
+                |a, b, c, s, k| ncclReduceScatterConfig(a, b, 1, FLOAT, SUM, c, s, k),
+                [[4., 0.], [6., 0.]],
+            ),
+            (
+                |a, b, c, s, k| ncclReduceConfig(a, b, 2, FLOAT, SUM, 1, c, s, k),
+                [[0., 0.], [4., 6.]],
+            ),
+            (
+                |a, b, c, s, k| ncclAllGatherConfig(a, b, 1, FLOAT, c, s, k),
+                [[1., 3.], [1., 3.]],
+            ),
+            (
+                |a, b, c, s, k| ncclAlltoAllConfig(a, b, 1, FLOAT, c, s, k),
+                [[1., 3.], [2., 4.]],
+            ),
+            (
+                |a, b, c, s, k| ncclBroadcastConfig(a, b, 2, FLOAT, 1, c, s, k),
+                [[3., 4.], [3., 4.]],
+            ),
+            (
+                |a, b, c, s, k| ncclGatherConfig(a, b, 1, FLOAT, 1, c, s, k),
+                [[0., 0.], [1., 3.]],
+            ),
+            (
+                |a, b, c, s, k| ncclScatterConfig(a, b, 1, FLOAT, 1, c, s, k),
+                [[3., 0.], [4., 0.]],
+            ),
+        ]
+    };
+    let mut config = CallConfig::DEFAULT;
+    (config.max_blocks, config.selection, config.is_forced) = (2, c"ring".as_ptr(), 0);
+    if rig == Rig::Gpu {
+        let _current = enter_gpu();
+        config.event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).unwrap();
+    }
+    let (comms, inputs) = (rig.comms(2), [[1., 2.], [3., 4.]].map(|it| rig.buffer(&it)));
+    for (collective, expected) in cases {
+        for config in [null(), &raw const config] {
+            let outputs = [(); 2].map(|()| rig.buffer(&[0.; 2]));
+            ok(group(|| {
+                for rank in 0..2 {
+                    let (from, to) = (inputs[rank].address, outputs[rank].address);
+                    ok(collective(from, to, comms[rank], rig.stream(rank), config));
+                }
+            }));
+            finalize(&comms);
+            assert_eq!(outputs.map(Buffer::values), expected);
+        }
+    }
+    destroy(&comms);
+}
+
+unsafe fn a_config_is_refused_only_as_nccl_would(rig: Rig) {
+    let (comms, buffer) = (rig.comms(1), rig.buffer(&[1.]).address);
+    type Change = fn(&mut CallConfig);
+    let cases: [(Change, Code); 8] = [
+        (|it| it.header.magic = 0, INVALID_ARGUMENT),
+        (|it| it.is_forced = 2, INVALID_ARGUMENT),
+        (|it| it.selection = c"NVLS".as_ptr(), INVALID_ARGUMENT),
+        (
+            |it| (it.selection, it.is_forced) = (c"NVLS".as_ptr(), 0),
+            SUCCESS,
+        ),
+        (|it| it.selection = c" nvls, tree ".as_ptr(), SUCCESS),
+        (|it| (it.min_blocks, it.max_blocks) = (1000, -3), SUCCESS),
+        // NCCL 2.31's, behind which lies no event, and a later one.
+        (
+            |it| (it.header.size, it.event) = (64, std::ptr::dangling_mut()),
+            SUCCESS,
+        ),
+        (|it| it.header.size *= 2, SUCCESS),
+    ];
+    for (index, (change, expected)) in cases.into_iter().enumerate() {
+        let mut configs = [CallConfig::DEFAULT; 2];
+        change(&mut configs[0]);
+        let (comm, stream) = (comms[0], rig.stream(0));
+        let code = ncclAllReduceConfig(
+            buffer,
+            buffer,
+            1,
+            FLOAT,
+            SUM,
+            comm,
+            stream,
+            configs.as_ptr(),
+        );
+        assert_eq!(code, expected, "case {index}");
+    }
+    rig.check(&comms);
+    destroy(&comms);
+}
+
+unsafe fn properties_deny_what_is_not_offered_and_fit_an_older_struct(rig: Rig) {
+    let comms = rig.comms(3);
+    let mut properties: Properties = std::mem::zeroed();
+    assert_eq!(
+        ncclCommQueryProperties(comms[1], &mut properties),
+        INVALID_ARGUMENT
+    );
+    properties.header = Header::of::<Properties>();
+    properties.header.size = std::mem::offset_of!(Properties, teams);
+    (properties.has_device_api, properties.teams) = (true, 77);
+    ok(ncclCommQueryProperties(comms[1], &mut properties));
+    let Properties {
+        rank,
+        ranks,
+        has_device_api,
+        teams,
+        ..
+    } = properties;
+    assert_eq!((rank, ranks, has_device_api, teams), (1, 3, false, 77));
+    destroy(&comms);
+}
