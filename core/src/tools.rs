@@ -16,7 +16,7 @@ pub use oxccl_kernels::SourceStep;
 pub use oxccl_kernels::cuda::transfers_source;
 pub use oxccl_transports::bootstrap::{Bootstrap, Seat};
 pub use oxccl_transports::cuda::driver_version;
-pub use oxccl_transports::topology::{FabricManager, Gpu, Probe};
+pub use oxccl_transports::topology::{FabricManager, Gpu, Probe, Topology};
 pub use oxccl_transports::{Gid, GidKind, RdmaPort, rdma_ports};
 
 /// A bootstrap of the caller's own. The ranks meet as `NCCL_COMM_ID` says if it is set, and
@@ -88,9 +88,9 @@ pub fn compile(source: &str, sm: u32, settings: &Settings) -> Result<Vec<u8>, Er
     Ok(compiler(settings).cubin(source, sm)?)
 }
 
-/// Loads NVRTC, and gives its major and minor version.
-pub fn nvrtc_version(settings: &Settings) -> Result<(i32, i32), Error> {
-    Ok(compiler(settings).load()?)
+/// Says which NVRTC compiles for architecture `sm`, and to what.
+pub fn nvrtc_target(sm: u32, settings: &Settings) -> Result<String, Error> {
+    Ok(compiler(settings).target(sm)?.to_string())
 }
 
 /// What `rank` could choose from for a call, if no schedule were loaded.

@@ -38,6 +38,7 @@ mod links;
 mod mismatches;
 mod network;
 mod nvrtc;
+mod nvrtc_releases;
 mod plugin;
 mod processes;
 mod random_schedules;

@@ -160,15 +160,17 @@ impl Mesh {
         topology: &Topology,
     ) -> Result<Self, Error> {
         let (ranks, bytes) = (contexts.len(), layout.bytes as usize);
+        // Without host links, a path beyond the default level is the only one.
+        let heeds_level = paths.host || topology.p2p_level.is_some();
         let obstacle = |(a, b): (usize, usize)| match paths.p2p {
-            true => (topology.p2p_obstacle(a, b))
+            true => (topology.p2p_obstacle(a, b).filter(|_| heeds_level))
                 .or_else(|| p2p::enable_peer_access(&contexts[a], &contexts[b]).err()),
             false => Some(P2P_DISABLED.into()),
         };
         let on_host = pairs(ranks).filter_map(|pair| Some((pair, obstacle(pair)?)));
         let on_host = on_host.collect();
         let mut traits = Traits::of_gpus(ranks, &on_host, paths)?;
-        traits.lines_are_atomic &= p2p::lines_are_atomic(contexts);
+        traits.lines_are_atomic &= p2p::lines_are_atomic(contexts) && topology.suits_ll128();
 
         let slots = if paths.p2p { ranks } else { 1 };
         let inboxes = (contexts.iter())

@@ -249,7 +249,7 @@ impl Mesh {
         };
         // Pairs that may not have a `host` link get a network link below.
         let mut traits = Traits::of_gpus(ranks, &gpu.obstacles, Paths { p2p, host: true })?;
-        traits.lines_are_atomic &= gpu.lines_are_atomic;
+        traits.lines_are_atomic &= gpu.lines_are_atomic && site.topology.suits_ll128();
         traits.allows_direct &= commons.near.len() == ranks;
         let obstacles: BTreeSet<_> = gpu.obstacles.keys().copied().collect();
         let has_p2p = move |a: usize, b: usize| !obstacles.contains(&(a.min(b), a.max(b)));

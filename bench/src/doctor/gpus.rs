@@ -1,5 +1,7 @@
 //! The driver, the compiler, the GPUs and the paths between them.
 
+use std::collections::BTreeSet;
+
 use oxccl::cudarc::driver::sys;
 use oxccl::{Settings, tools};
 
@@ -8,6 +10,8 @@ use crate::machine::gpu::{self, Gpu, Gpus};
 
 /// The oldest architecture that the kernels are written for.
 const OLDEST_SM: u32 = 70;
+/// The one that NVRTC is asked about on a machine with no GPU.
+const USUAL_SM: u32 = 90;
 
 pub fn driver() -> Finding {
     match gpu::driver() {
@@ -20,32 +24,28 @@ pub fn driver() -> Finding {
     }
 }
 
-pub fn nvrtc(settings: &Settings, driver: Option<i32>) -> Finding {
-    let wheel = match driver {
-        Some(..13000) => "`pip install nvidia-cuda-nvrtc-cu12`",
+pub fn nvrtc(settings: &Settings, driver: Option<i32>, gpus: &[Gpu]) -> Finding {
+    let mut architectures: BTreeSet<_> = gpus.iter().map(|gpu| gpu.sm).collect();
+    if gpus.is_empty() {
+        architectures.insert(USUAL_SM);
+    }
+    let wheel = match (driver, architectures.first()) {
+        (Some(..13000), _) | (_, Some(..75)) => "`pip install nvidia-cuda-nvrtc-cu12`",
         _ => "`pip install nvidia-cuda-nvrtc`",
     };
     let remedy = format!(
         "{wheel} in an active virtual environment\nOr set CUDA_HOME to a toolkit, or OXCCL_NVRTC to its libnvrtc.so"
     );
-    let (major, minor) = match tools::nvrtc_version(settings) {
-        Ok(version) => version,
+    let targets = architectures
+        .iter()
+        .map(|&sm| tools::nvrtc_target(sm, settings));
+    match targets.collect::<Result<Vec<_>, _>>() {
+        Ok(lines) => Finding::ok(lines.join("\n")),
         Err(error) => {
             // What follows the first sentence is advice, which cannot know the driver's version.
             let words = error.to_string();
-            return Finding::problem(words.split(". ").next().unwrap_or(&words), remedy);
+            Finding::problem(words.split(". ").next().unwrap_or(&words), remedy)
         }
-    };
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let mut files = maps.lines().filter_map(|line| line.get(line.find('/')?..));
-    let file = files.find(|file| file.contains("/libnvrtc.so"));
-    let text = format!(
-        "{major}.{minor} from {}",
-        file.unwrap_or("the loader's path")
-    );
-    match driver.is_some_and(|driver| major > driver / 1000) {
-        true => Finding::problem(text + ", whose code the driver is too old to load", remedy),
-        false => Finding::ok(text),
     }
 }
 
@@ -83,6 +83,17 @@ pub fn find(has_driver: bool) -> (Finding, Vec<Gpu>) {
         (_, None) => Finding::ok(lines.join("\n")),
     };
     (finding, gpus)
+}
+
+/// Whether the default `NCCL_P2P_LEVEL` is in force, and denies two of the GPUs a `p2p` link.
+pub fn are_too_far(gpus: &[Gpu], settings: &Settings) -> bool {
+    let is_set = |(name, _): &(String, _)| name == "NCCL_P2P_LEVEL";
+    let contexts: Vec<_> = gpus.iter().map(|gpu| gpu.context.clone()).collect();
+    let mut pairs = (0..gpus.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
+    settings.p2p_links
+        && !settings.variables().iter().any(is_set)
+        && tools::Topology::of_contexts(&contexts, None)
+            .is_ok_and(|topology| pairs.any(|(a, b)| topology.p2p_obstacle(a, b).is_some()))
 }
 
 pub fn paths(gpus: &[Gpu]) -> Finding {

@@ -2,6 +2,7 @@
 
 mod gpus;
 mod rdma;
+mod reach;
 mod services;
 
 use std::fmt;
@@ -95,10 +96,13 @@ impl Doctor {
         tell("Driver", gpus::driver())?;
         tell(
             "NVRTC",
-            gpus::nvrtc(&settings, driver.as_ref().ok().copied()),
+            gpus::nvrtc(&settings, driver.as_ref().ok().copied(), &gpus),
         )?;
         tell("GPUs", found)?;
         tell("P2P", gpus::paths(&gpus))?;
+        if gpus::are_too_far(&gpus, &settings) {
+            tell("P2P level", reach::compare(gpus.len()))?;
+        }
         let state = tools::Probe::system().fabric_manager();
         tell(
             "Fabric Manager",

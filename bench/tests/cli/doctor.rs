@@ -52,3 +52,15 @@ fn bad_settings_are_findings() {
         assert!(verdict == "problem" && text.contains(words), "{report}");
     }
 }
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_nvrtc_that_will_be_used_is_named() {
+    let library = std::env::var("OXCCL_NVRTC").unwrap();
+    let report = Shell::new().with("OXCCL_NVRTC", &library).ok("doctor");
+    let (verdict, text) = finding(&report, "NVRTC");
+    assert!(
+        verdict == "ok" && text.contains("sm_90 gets NVRTC 1") && text.ends_with(&library),
+        "{report}"
+    );
+}

@@ -6,7 +6,7 @@ mod tests;
 use oxccl_algorithms::Nodes;
 use oxccl_algorithms::cost::{Place, Route, Speeds, Wiring};
 use oxccl_transports::LinkKind;
-use oxccl_transports::topology::{PciPlace, Topology, firsts};
+use oxccl_transports::topology::{Level, PciPlace, Topology, firsts};
 
 use crate::fabric::Fabric;
 
@@ -67,14 +67,7 @@ impl Map {
                 Route::Memory
             }
             (LinkKind::P2p, _) => match gpus[a].nvlinks_to(&gpus[b]) {
-                0 if matches!(
-                    fabric,
-                    Fabric::Gpus {
-                        lines_are_atomic: true,
-                        ..
-                    }
-                ) =>
-                {
+                0 if gpus[a].distance(&gpus[b]) == Some(Level::Nvl) => {
                     Route::NvSwitch(USUAL_NVLINKS)
                 }
                 0 => Route::Pcie,

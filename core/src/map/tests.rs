@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use oxccl_transports::topology::{FabricManager, Level, Probe};
+use oxccl_transports::topology::{FabricManager, Gpu, Probe};
 use tempfile::TempDir;
 
 use super::*;
@@ -74,8 +74,19 @@ impl Host {
                 .collect())
         };
         Topology::of_hosts(&hosts)
-            .with_gpus(&gpus, p2p_level, describe)
+            .with_gpus(&gpus, Some(p2p_level), describe)
             .unwrap()
+    }
+
+    /// Ranks on these `gpus` with no `NCCL_P2P_LEVEL`. `change` adds what the driver would say.
+    fn by_default(&self, gpus: &[usize], change: impl Fn(usize, &mut Gpu)) -> Topology {
+        let describe = |&number: &usize| {
+            let mut gpu = self.probe.gpu(&address(number));
+            change(number, &mut gpu);
+            gpu
+        };
+        let topology = Topology::of_hosts(&vec![(); gpus.len()]);
+        (topology.with_gpus(gpus, None, || Ok(gpus.iter().map(describe).collect()))).unwrap()
     }
 
     fn alone(&self, gpus: &[usize], p2p_level: Level) -> Topology {
@@ -181,7 +192,7 @@ fn a_ring_stays_on_the_nvlinks_of_a_cube_mesh() {
 fn two_nodes_of_one_gpu_and_two_devices_need_no_probe() {
     let topology = Topology::of_hosts(&["a", "b"]);
     let topology = topology
-        .with_gpus(&[0, 1], Level::Sys, || panic!("probed"))
+        .with_gpus(&[0, 1], None, || panic!("probed"))
         .unwrap();
     assert_eq!(topology.nodes(), [[0], [1]]);
     let devices = ["rocep1s0f1", "roceP2p1s0f1"].map(String::from);
@@ -211,9 +222,17 @@ fn nodes_with_a_device_for_each_gpu_use_them_all() {
 fn ranks_of_one_gpu_keep_their_order_and_their_p2p_links() {
     let on_one =
         |level| Topology::of_hosts(&[(); 4]).with_gpus(&[7; 4], level, || panic!("probed"));
-    assert_eq!(on_one(Level::Nvl).unwrap().nodes(), [[0, 1, 2, 3]]);
-    assert_eq!(on_one(Level::Nvl).unwrap().p2p_obstacle(0, 3), None);
-    assert!(on_one(Level::Loc).unwrap().p2p_obstacle(0, 3).is_some());
+    for level in [None, Some(Level::Nvl)] {
+        let topology = on_one(level).unwrap();
+        assert_eq!(topology.nodes(), [[0, 1, 2, 3]]);
+        assert!(topology.p2p_obstacle(0, 3).is_none() && topology.suits_ll128());
+    }
+    assert!(
+        on_one(Some(Level::Loc))
+            .unwrap()
+            .p2p_obstacle(0, 3)
+            .is_some()
+    );
 }
 
 #[test]
@@ -245,4 +264,57 @@ fn a_host_that_shows_nothing_costs_only_knowledge() {
     let topology = host.alone(&[0, 1], Level::Phb);
     assert!(topology.gpus()[0].unknown[1].contains("libabsent.so cannot be loaded"));
     assert!(topology.p2p_obstacle(0, 1).unwrap().contains("unknown"));
+}
+
+#[test]
+fn by_default_peer_access_crosses_only_an_amd_cpu_between_two_gpus() {
+    // GPUs 0 and 1 share a switch, 0 and 2 a CPU, and 0 and 4 neither.
+    let host = Host::new(2, |_| String::new());
+    for (gpus, has_amd_cpu, is_allowed) in [
+        (&[0, 1, 4][..], false, true),
+        (&[0, 2], false, false),
+        (&[0, 4], false, false),
+        (&[0, 4], true, true),
+        (&[0, 4, 4], true, true),
+        (&[0, 2, 4], true, false),
+    ] {
+        let topology = host.by_default(gpus, |_, gpu| gpu.has_amd_cpu = has_amd_cpu);
+        assert_eq!(
+            topology.p2p_obstacle(0, 1).is_none(),
+            is_allowed,
+            "{gpus:?}"
+        );
+        assert!(!topology.suits_ll128());
+    }
+    assert_eq!(host.alone(&[0, 4], Level::Sys).p2p_obstacle(0, 1), None);
+}
+
+#[test]
+fn ll128_needs_nvlinks_and_one_architecture_before_sm_90() {
+    let host = Host::with_nvswitches();
+    for (architectures, suits) in [
+        ([80, 80], true),
+        ([80, 86], false),
+        ([80, 90], false),
+        ([90, 100], true),
+    ] {
+        let topology = host.by_default(&[0, 4], |number, gpu| gpu.sm = architectures[number / 4]);
+        assert_eq!(topology.p2p_obstacle(0, 1), None);
+        assert_eq!(topology.suits_ll128(), suits, "{architectures:?}");
+    }
+}
+
+#[test]
+fn without_nvml_the_drivers_word_keeps_peer_access_but_not_ll128() {
+    let host = Host::empty();
+    assert!(
+        host.by_default(&[0, 1], |_, _| ())
+            .p2p_obstacle(0, 1)
+            .is_some()
+    );
+    let topology = host.by_default(&[0, 1], |number, gpu| {
+        gpu.atomic_peers = vec![address(1 - number)]
+    });
+    assert_eq!(topology.nodes(), [[0, 1]]);
+    assert!(topology.p2p_obstacle(0, 1).is_none() && !topology.suits_ll128());
 }

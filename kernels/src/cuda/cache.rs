@@ -1,4 +1,4 @@
-//! Cubins on disk. The cache is disposable: a fault in it costs a compilation, never a result.
+//! Cubins, or PTX in their place, on disk. The cache is disposable: a fault in it costs a compilation, never a result.
 //!
 //! An entry is a hash of its key and its cubin, then the cubin. It appears by a rename, so
 //! processes that fill the cache at once never see each other's partial files.

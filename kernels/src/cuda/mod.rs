@@ -11,5 +11,5 @@ mod search;
 pub use emit::{SCHEDULE_KERNEL, TRANSFER_KERNELS, schedule_source, transfers_source};
 pub use listing::listing;
 pub use module::{Kernel, Modules};
-pub use nvrtc::Compiler;
+pub use nvrtc::{Compiler, Target};
 pub use runner::{Runner, Tables};

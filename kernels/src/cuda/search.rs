@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 const WHEELS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"];
 
 /// The wheels beside the packages that this process has loaded come first, since they fit its
-/// driver. Then come `prefixes`, which are toolkits or Python environments.
+/// driver. Then come `prefixes`, which are toolkits or Python environments, and last
+/// toolkits such as `cuda-12.8` that lie beside a prefix named `cuda`.
 pub(super) fn folders(prefixes: &[PathBuf]) -> Vec<PathBuf> {
     folders_for(&fs::read("/proc/self/maps").unwrap_or_default(), prefixes)
 }
@@ -28,18 +29,24 @@ fn folders_for(maps: &[u8], prefixes: &[PathBuf]) -> Vec<PathBuf> {
     let mut folders: Vec<_> = packages.into_iter().flat_map(wheels).collect();
     for prefix in prefixes {
         folders.extend(["lib64", "lib"].map(|name| prefix.join(name)));
-        for entry in fs::read_dir(prefix.join("lib"))
-            .into_iter()
-            .flatten()
-            .flatten()
-        {
-            if entry.file_name().as_bytes().starts_with(b"python") {
-                folders.extend(wheels(&entry.path().join("site-packages")));
-            }
+        for python in entries(&prefix.join("lib"), "python") {
+            folders.extend(wheels(&python.join("site-packages")));
         }
+    }
+    for parent in (prefixes.iter().filter(|it| it.ends_with("cuda"))).filter_map(|it| it.parent()) {
+        folders.extend(entries(parent, "cuda-").iter().map(|it| it.join("lib64")));
     }
     folders.retain(|folder| folder.is_dir());
     folders
+}
+
+/// Those in `folder` whose names have this `beginning`, in descending order.
+fn entries(folder: &Path, beginning: &str) -> Vec<PathBuf> {
+    let all = fs::read_dir(folder).into_iter().flatten().flatten();
+    let named = all.filter(|it| it.file_name().as_bytes().starts_with(beginning.as_bytes()));
+    let mut paths: Vec<_> = named.map(|entry| entry.path()).collect();
+    paths.sort_by(|a, b| b.cmp(a));
+    paths
 }
 
 #[cfg(test)]
@@ -52,9 +59,11 @@ mod tests {
         let expected = [
             "my packages/nvidia/cu13/lib",
             "my packages/nvidia/cuda_nvrtc/lib",
-            "toolkit/lib64",
+            "cuda/lib64",
             "venv/lib",
             "venv/lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib",
+            "cuda-13.0/lib64",
+            "cuda-12.8/lib64",
         ]
         .map(|folder| root.path().join(folder));
         for folder in &expected {
@@ -63,7 +72,7 @@ mod tests {
         let torch = root.path().join("my packages/torch/lib/libtorch_cuda.so");
         let line = format!("7f00-7f10 r-xp 00000000 fe:00 12    {}\n", torch.display());
         let maps = format!("7e00-7e10 rw-p 00000000 00:00 0\n{line}{line}");
-        let prefixes = ["toolkit", "absent", "venv"].map(|name| root.path().join(name));
+        let prefixes = ["cuda", "absent", "venv"].map(|name| root.path().join(name));
         assert_eq!(folders_for(maps.as_bytes(), &prefixes), expected);
     }
 }

@@ -5,11 +5,12 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use cudarc::driver::sys;
+use cudarc::driver::{result, sys};
 use serde::{Deserialize, Serialize};
 
 use super::nvml::{End, FabricManager, Nvml};
 use super::{Level, PciPlace, pci};
+use crate::p2p::has_native_atomics;
 
 /// Where a GPU sits, as far as that is known.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -22,6 +23,13 @@ pub struct Gpu {
     pub switch_links: u8,
     /// Its NVLinks to each other PCI address.
     direct_links: BTreeMap<String, u8>,
+    /// If NVML is silent, the addresses of the GPUs to which the driver reports native atomics, which
+    /// only NVLink has.
+    pub atomic_peers: Vec<String>,
+    /// Its architecture, such as 90.
+    pub sm: u32,
+    /// Whether its host's CPU is AMD's.
+    pub has_amd_cpu: bool,
     /// What could not be found out, and why.
     pub unknown: Vec<String>,
 }
@@ -55,7 +63,20 @@ impl Probe {
 
     /// The GPU of a CUDA device.
     pub fn cuda_gpu(&self, device: sys::CUdevice) -> Gpu {
-        self.gpu(&pci::gpu_address(device).unwrap_or_default())
+        use sys::CUdevice_attribute as Attribute;
+        let mut gpu = self.gpu(&pci::gpu_address(device).unwrap_or_default());
+        // SAFETY: the driver checks the device.
+        let get = |name| unsafe { result::device::get_attribute(device, name) }.unwrap_or(0) as u32;
+        gpu.sm = 10 * get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+            + get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+        let cpus = std::fs::read_to_string("/proc/cpuinfo");
+        gpu.has_amd_cpu = cpus.is_ok_and(|text| text.contains("AuthenticAMD"));
+        if self.nvml.is_err() {
+            let all = (0..result::device::get_count().unwrap_or(0)).flat_map(result::device::get);
+            let peers = all.filter(|&peer| peer != device && has_native_atomics(device, peer));
+            gpu.atomic_peers = peers.filter_map(pci::gpu_address).collect();
+        }
+        gpu
     }
 
     /// The GPU at a PCI `address` like `0000:3b:00.0`.
@@ -96,9 +117,10 @@ impl Gpu {
 
     /// The best path to another GPU of its host, if it is known.
     pub fn distance(&self, other: &Self) -> Option<Level> {
-        match self.nvlinks_to(other) {
-            0 => Some(self.place.as_ref()?.distance(other.place.as_ref()?)),
-            _ => Some(Level::Nvl),
+        let is_atomic = |from: &Self, to: &Self| from.atomic_peers.contains(&to.address);
+        match self.nvlinks_to(other) > 0 || is_atomic(self, other) || is_atomic(other, self) {
+            true => Some(Level::Nvl),
+            false => Some(self.place.as_ref()?.distance(other.place.as_ref()?)),
         }
     }
 }

@@ -26,8 +26,8 @@ pub struct Topology {
     /// For each rank, the first rank on its GPU. CPU ranks of one host count as sharing one.
     first_sharers: Vec<usize>,
     gpus: Vec<Gpu>,
-    /// `NCCL_P2P_LEVEL`.
-    p2p_level: Level,
+    /// `NCCL_P2P_LEVEL`, if it is set.
+    pub(crate) p2p_level: Option<Level>,
 }
 
 /// For each item, the index of the first that is equal to it.
@@ -43,16 +43,16 @@ impl Topology {
             leaders: firsts(hosts),
             first_sharers: firsts(hosts),
             gpus: vec![Gpu::default(); hosts.len()],
-            p2p_level: Level::Sys,
+            p2p_level: Some(Level::Sys),
         }
     }
 
     /// The same ranks on GPUs that `ids` tell apart. Only if a host has several is `describe` asked
-    /// for each rank's GPU. Peer access will be allowed as far as `p2p_level`.
+    /// for each rank's GPU. Peer access will be allowed as far as `p2p_level`, or NCCL's default.
     pub fn with_gpus<I: PartialEq>(
         self,
         ids: &[I],
-        p2p_level: Level,
+        p2p_level: Option<Level>,
         describe: impl FnOnce() -> Result<Vec<Gpu>, Error>,
     ) -> Result<Self, Error> {
         let first_sharers = firsts(&self.leaders.iter().zip(ids).collect::<Vec<_>>());
@@ -80,11 +80,7 @@ impl Topology {
                 .map(|&device| Probe::system().cuda_gpu(device))
                 .collect())
         };
-        Self::of_hosts(&vec![(); devices.len()]).with_gpus(
-            &devices,
-            p2p_level.unwrap_or(Level::Sys),
-            describe,
-        )
+        Self::of_hosts(&vec![(); devices.len()]).with_gpus(&devices, p2p_level, describe)
     }
 
     /// Adds each rank's GPU, which is that of its `context`. All ranks must call this.
@@ -102,7 +98,7 @@ impl Topology {
                 &Probe::system().cuda_gpu(device),
             )
         };
-        self.with_gpus(&ids, p2p_level.unwrap_or(Level::Sys), describe)
+        self.with_gpus(&ids, p2p_level, describe)
     }
 
     /// The first rank on the host of `rank`.
@@ -128,13 +124,43 @@ impl Topology {
         }
     }
 
+    /// NCCL's `NCCL_P2P_LEVEL` on the host of `rank`. It trusts a CPU to pass peers' writes on only
+    /// if that is AMD's, and between two GPUs.
+    fn default_level(&self, rank: usize) -> Level {
+        let is_near = |&other: &usize| self.leaders[other] == self.leaders[rank];
+        let near = (0..self.leaders.len()).filter(is_near);
+        let gpus = near.filter(|&other| self.first_sharers[other] == other);
+        match self.gpus[self.leaders[rank]].has_amd_cpu && gpus.count() <= 2 {
+            true => Level::Sys,
+            false => Level::Pxb,
+        }
+    }
+
     /// Why `NCCL_P2P_LEVEL` denies two ranks of one host a `p2p` link, if it does.
     pub fn p2p_obstacle(&self, a: usize, b: usize) -> Option<String> {
-        let (level, distance) = (self.p2p_level, self.distance(a, b));
+        let level = self.p2p_level.unwrap_or_else(|| self.default_level(a));
+        let distance = self.distance(a, b);
         (level == Level::Loc || distance.unwrap_or(Level::Sys) > level).then(|| {
             let path = distance.map_or("unknown".into(), |distance| distance.to_string());
-            format!("the path between their GPUs is {path}, and NCCL_P2P_LEVEL is {level}")
+            let advice = match self.p2p_level {
+                None => " by default (`oxccl doctor` measures whether SYS is faster)",
+                Some(_) => "",
+            };
+            format!("the path between their GPUs is {path}, and NCCL_P2P_LEVEL is {level}{advice}")
         })
+    }
+
+    /// Whether NCCL would trust LL128 within each host: all GPUs have NVLinks to each other, and are
+    /// of one architecture or all of sm_90 or later.
+    pub fn suits_ll128(&self) -> bool {
+        let suits = |(a, b): (usize, usize)| {
+            let (ours, theirs) = (&self.gpus[a], &self.gpus[b]);
+            self.leaders[a] != self.leaders[b]
+                || self.first_sharers[a] == self.first_sharers[b]
+                || (ours.nvlinks_to(theirs) > 0
+                    && (ours.sm == theirs.sm || ours.sm.min(theirs.sm) >= 90))
+        };
+        crate::mesh::pairs(self.leaders.len()).all(suits)
     }
 
     /// Each host's ranks, in an order that keeps a ring's hops short.
@@ -166,7 +192,7 @@ impl Topology {
     fn length(&self, a: usize, b: usize) -> u32 {
         match self.distance(a, b).unwrap_or(Level::Sys) {
             Level::Loc => 0,
-            Level::Nvl => 64 / u32::from(self.gpus[a].nvlinks_to(&self.gpus[b])),
+            Level::Nvl => 64 / u32::from(self.gpus[a].nvlinks_to(&self.gpus[b]).max(1)),
             level => 16 << (2 * level as u32 - 2),
         }
     }

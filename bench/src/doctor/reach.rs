@@ -1,0 +1,71 @@
+//! Whether peer access beyond the default `NCCL_P2P_LEVEL` is right and pays on this machine.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Finding;
+
+/// How much faster it must be, so that noise recommends nothing.
+const MARGIN: f64 = 1.1;
+
+/// Times a checked all-reduce both ways. Each has its own process, since such a path can hang.
+pub fn compare(gpus: usize) -> Finding {
+    let rate = |level: &str| -> Result<f64> {
+        let words = format!("bench all_reduce --sizes 64M -T 10 -g {gpus}");
+        let mut bench = Command::new(std::env::current_exe()?);
+        let output = bench
+            .args(words.split(' '))
+            .env("NCCL_P2P_LEVEL", level)
+            .output()?;
+        ensure!(output.status.success(), "`oxccl {words}` has failed");
+        bus_rate(&String::from_utf8_lossy(&output.stdout)).context("`bench` has given no rate")
+    };
+    verdict(rate(""), rate("SYS"))
+}
+
+fn bus_rate(table: &str) -> Option<f64> {
+    let line = table
+        .lines()
+        .find(|line| line.contains("Avg bus bandwidth"))?;
+    line.split_once(':')?
+        .1
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
+}
+
+fn verdict(default: Result<f64>, farther: Result<f64>) -> Finding {
+    let words = |rate: &Result<f64>| match rate {
+        Ok(rate) => format!("{rate:.1} GB/s"),
+        Err(error) => error.to_string(),
+    };
+    let text = format!(
+        "All-reduce by default, with host links between far GPUs: {}\nWith NCCL_P2P_LEVEL=SYS: {}",
+        words(&default),
+        words(&farther)
+    );
+    match farther.is_ok_and(|rate| rate > MARGIN * default.unwrap_or(0.0)) {
+        true => Finding::note(
+            text,
+            "set NCCL_P2P_LEVEL=SYS, for example in /etc/nccl.conf",
+        ),
+        false => Finding::ok(text),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    #[test]
+    fn only_a_clearly_faster_and_right_run_is_recommended() {
+        let rate = bus_rate("8 2 float\n# Avg bus bandwidth    : 10.5 \n#").unwrap();
+        let is_recommended = |farther| verdict(Ok(rate), farther).remedy.is_some();
+        let outcomes = [Ok(20.0), Ok(11.0), Ok(1.0), Err(anyhow!("wrong values"))];
+        assert_eq!(outcomes.map(is_recommended), [true, false, false, false]);
+    }
+}
