@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use oxccl_transports::bootstrap::{Bootstrap, Id, Seat, Standby};
+use oxccl_transports::bootstrap::{Bootstrap, Id, Seat, Secret, Standby};
 use oxccl_transports::{Mesh, Site, this_process};
 
 use crate::backend::Backend;
@@ -53,6 +53,21 @@ impl UniqueId {
         }))
     }
 
+    /// As [`Self::new`]. Without `OXCCL_JOB_TOKEN`, an agreed address admits only the ranks that
+    /// give the same name for their `job`.
+    #[doc(hidden)]
+    pub fn for_job(job: &str, settings: &Settings) -> Result<Self, Error> {
+        let own = Self::new(settings)?;
+        let Some(address) = &settings.rendezvous else {
+            return Ok(own);
+        };
+        let with_token = |token: &str| Id::agreed(address, Secret::from_token(token.as_bytes()));
+        Ok(match own.to_bytes() == with_token("")?.to_bytes() {
+            true => Self(with_token(job)?),
+            false => own,
+        })
+    }
+
     /// Its form for sending, which is as long as `ncclUniqueId`.
     pub fn to_bytes(&self) -> [u8; 128] {
         self.0.to_bytes()
@@ -84,7 +99,7 @@ impl UniqueId {
 }
 
 impl Communicator {
-    /// Makes this process's rank, on the GPU of `context`, and waits for all others.
+    /// Makes one rank, on the GPU of `context`, and waits for all others.
     ///
     /// If any fails to start, or if they differ in version, in
     /// schedules or in a setting that steers a choice, all fail. If all are threads of one process,
@@ -96,8 +111,19 @@ impl Communicator {
         context: &Arc<CudaContext>,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        let bootstrap = id.meet(rank, ranks, settings)?;
-        Self::join(bootstrap, Some((context, u32::MAX)), settings)
+        Self::join_share_of_gpu(id, rank, ranks, (context, u32::MAX), settings)
+    }
+
+    /// As [`Self::join_gpu`], with a context and the most SMs that the rank may use.
+    #[doc(hidden)]
+    pub fn join_share_of_gpu(
+        id: &UniqueId,
+        rank: usize,
+        ranks: usize,
+        share: (&Arc<CudaContext>, u32),
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        Self::join(id.meet(rank, ranks, settings)?, Some(share), settings)
     }
 
     /// As [`Self::join_gpu`], for a rank that works on CPU memory.
