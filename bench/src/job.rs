@@ -6,13 +6,18 @@ use oxccl::algorithms::Placement;
 use oxccl::{Collective, DataType, ReduceOp, Scalar};
 
 use crate::check::number;
+use crate::traffic::Traffic;
 
 /// What is measured.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
     Collective(Collective),
     /// Each rank sends to the next and receives from the one before.
     SendRecv,
+    /// An all-gather by sends and receives, on a power of two of ranks.
+    Hypercube,
+    /// An all-to-all with shares of different sizes.
+    AllToAllV(Traffic),
 }
 
 impl Operation {
@@ -24,11 +29,23 @@ impl Operation {
         matches!(self, Self::Collective(collective) if collective.has_operator())
     }
 
+    /// nccl-tests names an operator for `sendrecv` too, and has rows for each.
+    pub fn names_operator(self) -> bool {
+        self.has_operator() || self == Self::SendRecv
+    }
+
+    /// Whether a call in place receives into data that it has yet to send.
+    pub fn overwrites_input(self) -> bool {
+        matches!(self, Self::SendRecv | Self::AllToAllV(_))
+    }
+
     /// The collective whose buffers have the same shape.
     pub fn shape(self) -> Collective {
         match self {
             Self::Collective(collective) => collective,
             Self::SendRecv => Collective::Custom,
+            Self::Hypercube => Collective::AllGather,
+            Self::AllToAllV(_) => Collective::AllToAll,
         }
     }
 }
@@ -38,6 +55,8 @@ impl fmt::Display for Operation {
         match self {
             Self::Collective(collective) => collective.fmt(f),
             Self::SendRecv => f.pad("sendrecv"),
+            Self::Hypercube => f.pad("hypercube"),
+            Self::AllToAllV(_) => f.pad("alltoallv"),
         }
     }
 }
@@ -159,11 +178,20 @@ impl Job {
     }
 
     pub fn input_len(&self) -> usize {
-        self.count * self.operation.shape().input_shares(self.ranks)
+        self.len(self.operation.shape().input_shares(self.ranks))
     }
 
     pub fn output_len(&self) -> usize {
-        self.count * self.operation.shape().output_shares(self.ranks)
+        self.len(self.operation.shape().output_shares(self.ranks))
+    }
+
+    /// The elements in a buffer of so many shares. Those of `alltoallv` suit its busiest rank.
+    fn len(&self, shares: usize) -> usize {
+        let width = self.data_type.size();
+        match self.operation {
+            Operation::AllToAllV(traffic) => traffic.busiest(shares, self.count * width) / width,
+            _ => self.count * shares,
+        }
     }
 
     pub fn reads_input(&self, rank: usize) -> bool {
@@ -197,15 +225,18 @@ impl Job {
         ((rank + 1) % ranks, (rank + ranks - 1) % ranks)
     }
 
-    /// Algorithm and bus bandwidth in GB/s, as nccl-tests defines them.
-    pub fn bandwidths(&self, microseconds: f64) -> (f64, f64) {
+    /// Algorithm and bus bandwidth in GB/s for a buffer of `bytes`, as nccl-tests defines them.
+    pub fn bandwidths(&self, bytes: usize, microseconds: f64) -> (f64, f64) {
         let others = (self.ranks - 1) as f64 / self.ranks as f64;
         let factor = match self.operation.shape() {
             Collective::AllReduce => 2.0 * others,
             Collective::Broadcast | Collective::Reduce | Collective::Custom => 1.0,
             _ => others,
         };
-        let algorithm = self.bytes() as f64 / microseconds / 1e3;
-        (algorithm, algorithm * factor)
+        let algorithm = bytes as f64 / microseconds / 1e3;
+        match self.operation {
+            Operation::Hypercube => (algorithm * factor, algorithm * factor),
+            _ => (algorithm, algorithm * factor),
+        }
     }
 }

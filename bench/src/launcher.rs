@@ -1,5 +1,6 @@
 //! What torchrun, Open MPI, MPICH or Slurm says about this process.
 
+use std::fs;
 use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result, ensure};
@@ -7,11 +8,12 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 /// The names of one launcher's variables.
 struct Launcher {
+    name: &'static str,
     rank: &'static str,
     ranks: &'static str,
     local_rank: &'static str,
     hosts: Hosts,
-    /// Together they tell its jobs on one host apart.
+    /// Together they tell its jobs apart, and are the same on all hosts.
     job: &'static [&'static str],
     mpi: Option<Mpi>,
 }
@@ -32,33 +34,46 @@ enum Hosts {
 /// The ports for Slurm's steps: above the well-known ones, and below those that Linux hands out.
 const SLURM_PORTS: std::ops::Range<usize> = 20_000..30_000;
 
-/// Launchers nest, so the innermost comes first.
-const LAUNCHERS: [Launcher; 4] = [
+/// Only torchrun itself sets this. Images and scripts leave its other variables set too.
+const RUN_ID: &str = "TORCHELASTIC_RUN_ID";
+
+const TORCHRUN: Launcher = Launcher {
+    name: "torchrun",
+    rank: "RANK",
+    ranks: "WORLD_SIZE",
+    local_rank: "LOCAL_RANK",
+    hosts: Hosts::RanksHere("LOCAL_WORLD_SIZE"),
+    job: &[RUN_ID],
+    mpi: None,
+};
+
+/// The launchers that torchrun may run inside. They nest too, so the innermost comes first.
+const OTHERS: [Launcher; 3] = [
     Launcher {
-        rank: "RANK",
-        ranks: "WORLD_SIZE",
-        local_rank: "LOCAL_RANK",
-        hosts: Hosts::RanksHere("LOCAL_WORLD_SIZE"),
-        job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"],
-        mpi: None,
-    },
-    Launcher {
+        name: "Open MPI",
         rank: "OMPI_COMM_WORLD_RANK",
         ranks: "OMPI_COMM_WORLD_SIZE",
         local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
         hosts: Hosts::RanksHere("OMPI_COMM_WORLD_LOCAL_SIZE"),
-        job: &["PMIX_NAMESPACE"],
+        // Before release 5 the first two are a short hash, but the last is random.
+        job: &[
+            "PMIX_NAMESPACE",
+            "OMPI_MCA_ess_base_jobid",
+            "OMPI_MCA_orte_precondition_transports",
+        ],
         mpi: Some(Mpi::Open),
     },
     Launcher {
+        name: "MPICH",
         rank: "PMI_RANK",
         ranks: "PMI_SIZE",
         local_rank: "MPI_LOCALRANKID",
         hosts: Hosts::RanksHere("MPI_LOCALNRANKS"),
-        job: &[],
+        job: &["PMIX_NAMESPACE", "PMI_JOBID"],
         mpi: Some(Mpi::Mpich),
     },
     Launcher {
+        name: "Slurm",
         rank: "SLURM_PROCID",
         // A batch script has the job's task count, but not a step's.
         ranks: "SLURM_STEP_NUM_TASKS",
@@ -69,32 +84,97 @@ const LAUNCHERS: [Launcher; 4] = [
     },
 ];
 
+/// A variable's value in this process.
+type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+impl Launcher {
+    fn is_present(&self, variable: Variables) -> bool {
+        let names = [self.rank, self.ranks, self.local_rank];
+        names.iter().all(|name| variable(name).is_some())
+    }
+
+    /// Whether torchrun's variables come from something that this launcher has started.
+    fn has_torchrun_inside(&self, variable: Variables) -> bool {
+        match variable(RUN_ID) {
+            Some(id) => !self.was_given(&format!("{RUN_ID}={id}")),
+            // A step of one task is a shell or a script, which starts the ranks itself.
+            None => self.mpi.is_none() && variable(self.ranks).is_some_and(|tasks| tasks == "1"),
+        }
+    }
+
+    /// Whether the launcher's own process has `assignment` in its environment. It is our nearest
+    /// ancestor without a rank.
+    fn was_given(&self, assignment: &str) -> bool {
+        let parent = |&pid: &i32| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+            let pid = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
+            pid.trim().parse().ok()
+        };
+        let ancestors = std::iter::successors(Some(nix::unistd::getppid().as_raw()), parent);
+        let rank = format!("{}=", self.rank);
+        (ancestors.map(|pid| words_of(pid, "environ")))
+            .find(|environment| !environment.iter().any(|it| it.starts_with(&rank)))
+            .is_some_and(|environment| environment.iter().any(|it| it == assignment))
+    }
+
+    /// Its name for the job, and what else tells the job from others on this host.
+    fn job(&self, variable: Variables) -> (String, String) {
+        let values = |names: &[&str]| Vec::from_iter(names.iter().filter_map(|it| variable(it)));
+        let socket = variable("PMI_FD").filter(|_| self.mpi == Some(Mpi::Mpich));
+        let pid = launcher_pid(socket.as_deref());
+        let names = match socket {
+            // MPICH's own launcher sets no name. But its helper on each host is told where it listens.
+            Some(_) => {
+                let arguments = words_of(pid, "cmdline").into_iter();
+                let rest = arguments.skip_while(|word| word != "--control-port");
+                rest.skip(1).take(1).collect()
+            }
+            None => values(self.job),
+        };
+        let mut here = match self.name == TORCHRUN.name {
+            true => values(&["MASTER_ADDR", "MASTER_PORT"]),
+            false => Vec::new(),
+        };
+        here.extend(names.iter().cloned());
+        if here.is_empty() {
+            here.push(pid.to_string());
+        }
+        let job = names.join(" ");
+        (job, format!("{} {here:?}", self.name))
+    }
+}
+
 /// One of several processes that a launcher has started.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Launched {
+    /// The launcher's name.
+    pub by: &'static str,
     pub rank: usize,
     pub ranks: usize,
     /// Its rank among those on its host.
     pub local_rank: usize,
     pub spans_hosts: bool,
-    /// The same for all of them, and for no other job on this host.
+    /// The launcher's name for the job, or nothing. It is the same on all hosts.
     pub job: String,
+    /// The same for all processes on this host, and for no other job there.
+    pub job_on_host: String,
     pub mpi: Option<Mpi>,
+    /// Whether torchrun's variables are set, and say something else.
+    pub overrules_torchrun: bool,
 }
 
 impl Launched {
     /// Gives nothing if the process is alone.
     pub fn from_env() -> Result<Option<Self>> {
-        Self::detect(variable)
+        Self::detect(&variable)
     }
 
-    fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
-        let is_present = |launcher: &&Launcher| {
-            let names = [launcher.rank, launcher.ranks, launcher.local_rank];
-            names.iter().all(|name| variable(name).is_some())
-        };
-        let Some(launcher) = LAUNCHERS.iter().find(is_present) else {
-            return Ok(None);
+    fn detect(variable: Variables) -> Result<Option<Self>> {
+        let has_torchrun = TORCHRUN.is_present(variable);
+        let launcher = match OTHERS.iter().find(|other| other.is_present(variable)) {
+            Some(other) if !(has_torchrun && other.has_torchrun_inside(variable)) => other,
+            _ if has_torchrun => &TORCHRUN,
+            _ => return Ok(None),
         };
         let number = |name: &str, unset: usize| {
             variable(name).map_or(Ok(unset), |text| {
@@ -112,25 +192,20 @@ impl Launched {
             Hosts::RanksHere(name) => (name, ranks),
             Hosts::Count(name) => (name, 1),
         };
-        let spans_hosts = number(name, on_one_host)? != on_one_host;
-        let local_rank = number(launcher.local_rank, 0)?;
-        let mut job: Vec<_> = launcher
-            .job
-            .iter()
-            .filter_map(|name| variable(name))
-            .collect();
-        if job.is_empty() {
-            job.push(launcher_pid(variable("PMI_FD")).to_string());
-        }
-        let job = format!("{} {job:?}", launcher.rank);
-        Ok((ranks > 1).then_some(Self {
+        let (job, job_on_host) = launcher.job(variable);
+        let launched = Self {
+            by: launcher.name,
             rank,
             ranks,
-            local_rank,
-            spans_hosts,
+            local_rank: number(launcher.local_rank, 0)?,
+            spans_hosts: number(name, on_one_host)? != on_one_host,
             job,
+            job_on_host,
             mpi: launcher.mpi,
-        }))
+            overrules_torchrun: has_torchrun
+                && variable(TORCHRUN.ranks) != variable(launcher.ranks),
+        };
+        Ok((ranks > 1).then_some(launched))
     }
 
     /// The `HOST:PORT` at which a job that spans hosts meets, if `NCCL_COMM_ID` does not say.
@@ -149,7 +224,7 @@ impl Launched {
             });
         }
         // Another launcher may run inside a step, whose first node need not hold its rank 0.
-        if self.job.starts_with("SLURM")
+        if self.by == "Slurm"
             && let Some(nodes) = variable("SLURM_STEP_NODELIST")
         {
             let [job, step] =
@@ -165,6 +240,13 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }
 
+/// A process's arguments or environment. There is none if we may not read it.
+fn words_of(pid: i32, file: &str) -> Vec<String> {
+    let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    let text = String::from_utf8_lossy(&bytes);
+    text.split('\0').map(Into::into).collect()
+}
+
 /// The first name in a list such as `rack[1-2]n[07,09],login`.
 fn first_node(list: &str) -> String {
     let (mut name, mut rest) = (String::new(), list);
@@ -178,8 +260,8 @@ fn first_node(list: &str) -> String {
     name + rest.split(',').next().unwrap_or_default()
 }
 
-/// MPICH names no job. But its launcher holds the other end of `PMI_FD`, even if a wrapper is our parent.
-fn launcher_pid(pmi_socket: Option<String>) -> i32 {
+/// MPICH's launcher holds the other end of `PMI_FD`, even if a wrapper is our parent.
+fn launcher_pid(pmi_socket: Option<&str>) -> i32 {
     let socket = pmi_socket.and_then(|text| text.parse::<u16>().ok());
     // SAFETY: the descriptor is inherited and never closed here, and a wrong one only fails the query.
     let socket = socket.map(|fd| unsafe { BorrowedFd::borrow_raw(fd.into()) });
@@ -194,7 +276,7 @@ mod tests {
     const SLURM: &str = "SLURM_PROCID=3 SLURM_LOCALID=3 SLURM_JOB_ID=9";
 
     fn detect(variables: &str) -> Result<Option<Launched>> {
-        Launched::detect(lookup(variables))
+        Launched::detect(&lookup(variables))
     }
 
     fn lookup(variables: &str) -> impl Fn(&str) -> Option<String> {
@@ -207,19 +289,26 @@ mod tests {
     #[test]
     fn the_innermost_launcher_decides() {
         let srun = format!("{SLURM} SLURM_STEP_NUM_TASKS=4");
-        let torchrun = format!("{srun} RANK=1 LOCAL_RANK=1 WORLD_SIZE=2");
+        let stale = "RANK=1 LOCAL_RANK=1 WORLD_SIZE=2";
+        let torchrun = format!("{stale} TORCHELASTIC_RUN_ID=none");
+        let mpirun = "PMI_RANK=0 MPI_LOCALRANKID=0 PMI_SIZE";
+        let shell = "SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=1";
         for (variables, expected) in [
             (SLURM, None),
             ("RANK=0 WORLD_SIZE=2", None),
             ("RANK=0 LOCAL_RANK=0 WORLD_SIZE=1", None),
             (&srun, Some((3, 4))),
-            (&torchrun, Some((1, 2))),
+            (stale, Some((1, 2))),
+            (&format!("{srun} {stale}"), Some((3, 4))),
+            (&format!("{srun} {torchrun}"), Some((1, 2))),
+            (&format!("{shell} {stale}"), Some((1, 2))),
+            (&format!("{srun} {mpirun}=3 {stale}"), Some((0, 3))),
+            (&format!("{mpirun}=1 {stale}"), None),
+            (&format!("{mpirun}=3 {torchrun}"), Some((1, 2))),
         ] {
             let found = detect(variables).unwrap();
             assert_eq!(found.map(|it| (it.rank, it.ranks)), expected, "{variables}");
         }
-        let step = |id| detect(&format!("{srun} SLURM_STEP_ID={id}")).unwrap();
-        assert_ne!(step(0), step(1));
     }
 
     #[test]

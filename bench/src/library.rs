@@ -1,4 +1,4 @@
-//! What is measured: a collective library with its ranks in this process, driven by one thread.
+//! What is measured: a collective library with its ranks in this process.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use oxccl::cudarc::driver::CudaStream;
 use oxccl::cudarc::driver::sys::CUstream;
-use oxccl::{Call, Choice, Collective, Communicator, Direction, Settings, Transfer, UniqueId};
+use oxccl::{Call, Choice, Collective, Communicator, Settings, UniqueId};
 
 use crate::job::{Job, Operation};
 use crate::machine::Machine;
 use crate::sweep::Sweep;
+use crate::transfers;
 
 /// One rank's arguments to one call.
 #[derive(Clone, Copy)]
@@ -23,13 +24,27 @@ pub struct Arguments {
     pub stream: CUstream,
 }
 
+// SAFETY: a stream's handle is valid on every thread.
+unsafe impl Sync for Arguments {}
+
 pub trait Library {
     fn name(&self) -> &str;
 
     /// Whether the job's result is defined.
     fn defines(&self, job: &Job) -> bool;
 
-    /// Enqueues whole calls, one after the other, each on all ranks.
+    /// Its ranks, in order and in equal parts, for so many threads.
+    fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>>;
+
+    /// All its ranks, for one thread.
+    fn driver(&mut self) -> Box<dyn Driver + '_> {
+        self.drivers(1).remove(0)
+    }
+}
+
+/// The ranks that one thread drives.
+pub trait Driver: Send {
+    /// Enqueues whole calls, one after the other, each on all these ranks.
     ///
     /// # Safety
     /// The addresses must be buffers that fit `job`, and be left alone until the calls are over.
@@ -56,17 +71,28 @@ impl Ours {
     pub fn with_settings(machine: &Machine, sweep: &Sweep, settings: &Settings) -> Result<Self> {
         let (start, team) = (Instant::now(), &sweep.team);
         let contexts = machine.gpu().map(|machine| machine.gpus.contexts());
-        let ranks = match (team.processes(), contexts) {
-            (None, Some(contexts)) => Communicator::on_gpus(&contexts, settings)?,
-            (None, None) => Communicator::on_host(sweep.ranks, settings)?,
-            (Some(ranks), contexts) => {
-                let id = team.share_id(|| Ok(UniqueId::new(settings)?.to_bytes()))?;
-                let (id, rank) = (UniqueId::from_bytes(&id)?, team.first_rank());
-                vec![match contexts {
-                    Some(own) => Communicator::join_gpu(&id, rank, ranks, &own[0], settings)?,
-                    None => Communicator::join_host(&id, rank, ranks, settings)?,
-                }]
-            }
+        let ranks = if sweep.creates_each() {
+            let id = team.share_id(|| Ok(team.new_id(settings)?.to_bytes()))?;
+            let (id, ranks) = (UniqueId::from_bytes(&id)?, sweep.ranks);
+            sweep.create_each(|local, rank| {
+                let Some(machine) = machine.gpu() else {
+                    return Ok(Communicator::join_host(&id, rank, ranks, settings)?);
+                };
+                let gpu = machine.gpus.of_rank(local);
+                // Groups run at once, and a communicator knows only of its own ranks on a GPU.
+                let most = match team.is_split() {
+                    true => (gpu.multiprocessors / machine.gpus.sharing()) as u32,
+                    false => u32::MAX,
+                };
+                let share = (&gpu.context, most);
+                Ok(Communicator::join_share_of_gpu(
+                    &id, rank, ranks, share, settings,
+                )?)
+            })?
+        } else if let Some(contexts) = contexts {
+            Communicator::on_gpus(&contexts, settings)?
+        } else {
+            Communicator::on_host(sweep.ranks, settings)?
         };
         Ok(Self {
             ranks,
@@ -79,12 +105,15 @@ impl Ours {
     pub fn prepare(&mut self, job: &Job, call: &[Arguments]) -> Result<(Choice, Duration)> {
         let start = Instant::now();
         let choice = match job.operation {
-            Operation::SendRecv => self.ranks[0].explain_transfers(&transfers(job, &call[0])),
             Operation::Collective(collective) => {
                 for arguments in call {
                     self.ranks[arguments.local].prepare(&our_call(collective, job, arguments))?;
                 }
                 self.ranks[0].explain(&our_call(collective, job, &call[0]))?
+            }
+            _ => {
+                let largest = transfers::of_stage(job, transfers::stages(job) - 1, &call[0]);
+                self.ranks[0].explain_transfers(&largest)
             }
         };
         Ok((choice, start.elapsed()))
@@ -102,33 +131,47 @@ impl Library for Ours {
     }
 
     fn defines(&self, job: &Job) -> bool {
-        !(job.in_place() && job.operation == Operation::SendRecv)
+        !(job.in_place() && job.operation.overwrites_input())
     }
 
+    fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>> {
+        let (each, has_streams) = (self.ranks.len() / threads, !self.streams.is_empty());
+        let parts = self.ranks.chunks_mut(each);
+        Vec::from_iter(parts.map(|ranks| Box::new(OurDriver { ranks, has_streams }) as _))
+    }
+}
+
+struct OurDriver<'a> {
+    ranks: &'a mut [Communicator],
+    has_streams: bool,
+}
+
+impl Driver for OurDriver<'_> {
     unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()> {
-        for arguments in calls {
-            let (rank, stream) = (&mut self.ranks[arguments.local], arguments.stream);
-            // SAFETY: the caller vouches for the buffers.
-            unsafe {
-                match job.operation {
-                    Operation::SendRecv => {
-                        rank.enqueue_transfers(&transfers(job, arguments), stream)
+        let ranks = self.ranks.len();
+        for stage in 0..transfers::stages(job) {
+            for arguments in calls {
+                let (rank, stream) = (&mut self.ranks[arguments.local % ranks], arguments.stream);
+                // SAFETY: the caller vouches for the buffers.
+                unsafe {
+                    match job.operation {
+                        Operation::Collective(collective) => {
+                            rank.enqueue(&our_call(collective, job, arguments), stream)
+                        }
+                        _ => rank
+                            .enqueue_transfers(&transfers::of_stage(job, stage, arguments), stream),
                     }
-                    Operation::Collective(collective) => {
-                        rank.enqueue(&our_call(collective, job, arguments), stream)
-                    }
-                }
-            }?;
+                }?;
+            }
         }
         Ok(())
     }
 
     fn status(&mut self) -> Result<()> {
-        for rank in &mut self.ranks {
-            if self.streams.is_empty() {
-                rank.synchronize()
-            } else {
-                rank.status()
+        for rank in &mut *self.ranks {
+            match self.has_streams {
+                true => rank.status(),
+                false => rank.synchronize(),
             }?;
         }
         Ok(())
@@ -145,18 +188,4 @@ pub fn our_call(collective: Collective, job: &Job, arguments: &Arguments) -> Cal
         op: job.operator.for_rank(job.data_type, arguments.rank),
         root: job.root,
     }
-}
-
-fn transfers(job: &Job, arguments: &Arguments) -> [Transfer; 2] {
-    let (next, previous) = job.neighbours(arguments.rank);
-    let transfer = |direction, peer, address| Transfer {
-        direction,
-        peer,
-        address,
-        bytes: job.bytes(),
-    };
-    [
-        transfer(Direction::Send, next, arguments.input),
-        transfer(Direction::Recv, previous, arguments.output),
-    ]
 }

@@ -23,6 +23,7 @@ macro_rules! warn {
     }};
 }
 
+mod batch;
 mod bench;
 mod check;
 mod compare;
@@ -30,8 +31,10 @@ mod completions;
 mod convert;
 mod doctor;
 mod files;
+mod grouping;
 mod job;
 mod launcher;
+mod lenient;
 mod library;
 mod machine;
 #[cfg(feature = "mpi")]
@@ -48,7 +51,10 @@ mod show;
 mod simulate;
 mod sweep;
 mod team;
+mod threads;
 mod trace;
+mod traffic;
+mod transfers;
 mod tune;
 mod units;
 
@@ -152,7 +158,7 @@ enum Status {
 fn main() {
     let command = Command::parse();
     // Ranks that share a GPU must not queue behind each other. The driver reads this only once.
-    // A launched process has one rank, and MPS has room for only a few clients with so many queues.
+    // A launched process asks for fewer when it knows its ranks.
     let is_alone = matches!(launcher::Launched::from_env(), Ok(None));
     let has_ranks = is_alone && !matches!(command, Command::Run(_));
     if has_ranks && env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {

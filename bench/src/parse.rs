@@ -1,11 +1,13 @@
 //! Parsers for the values of flags.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use oxccl::algorithms::Algorithm;
 use oxccl::{Collective, DataType, Protocol};
 
 use crate::job::{Operation, Operator};
+use crate::lenient::{self, LARGEST, Reading};
+use crate::traffic::Traffic;
 
 /// A flag's value that may be `all`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,10 +16,21 @@ pub enum OrAll<T> {
     All,
 }
 
-/// Bytes: a decimal number, then optionally K, M or G. Only the unit's first letter counts.
+impl<T: Display> Display for OrAll<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::One(value) => value.fmt(f),
+            Self::All => f.write_str("all"),
+        }
+    }
+}
+
+/// Bytes: a number, then optionally K, M or G. Only the unit's first letter counts.
 pub fn size(text: &str) -> Result<usize, String> {
-    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.');
-    let (number, unit) = text.split_at(digits.unwrap_or(text.len()));
+    let (number, unit) = match lenient::integer(text, 0) {
+        Reading::Exact(number) if text.contains(['x', 'X']) => (number as f64, ""),
+        _ => lenient::leading_real(text).unwrap_or((f64::NAN, "")),
+    };
     let shift = match unit.chars().next().map(|c| c.to_ascii_uppercase()) {
         None => Some(0),
         Some('K') => Some(10),
@@ -25,7 +38,7 @@ pub fn size(text: &str) -> Result<usize, String> {
         Some('G') => Some(30),
         Some(_) => None,
     };
-    let (Ok(number), Some(shift)) = (number.parse::<f64>(), shift) else {
+    let Some(shift) = shift.filter(|_| number >= 0.0) else {
         return Err("expected a number, then optionally K, M or G".into());
     };
     let bytes = number * f64::from(1 << shift);
@@ -38,43 +51,34 @@ pub fn size(text: &str) -> Result<usize, String> {
 
 /// A number from `MIN` to `MAX`, written as in C.
 pub fn within<const MIN: usize, const MAX: usize>(text: &str) -> Result<usize, String> {
-    let (digits, radix) = match text.strip_prefix('0') {
-        Some(rest) if rest.starts_with(['x', 'X']) => (&rest[1..], 16),
-        Some(_) => (text, 8),
-        None => (text, 10),
-    };
-    usize::from_str_radix(digits, radix)
-        .ok()
-        .filter(|number| (MIN..=MAX).contains(number))
-        .ok_or_else(|| format!("expected a whole number from {MIN} to {MAX}"))
+    match lenient::within::<MIN, MAX>(text)? {
+        Reading::Exact(number) => Ok(number),
+        Reading::Instead(_) => Err(format!("expected a whole number from {MIN} to {MAX}")),
+    }
 }
 
-/// A number from `MIN` to the largest that nccl-tests takes.
-pub fn at_least<const MIN: usize>(text: &str) -> Result<usize, String> {
-    within::<MIN, { i32::MAX as usize }>(text)
+pub fn root(text: &str) -> Result<Reading<OrAll<usize>>, String> {
+    if matches!(text, "-1" | "all") {
+        return Ok(Reading::Exact(OrAll::All));
+    }
+    let (root, is_exact) = lenient::within::<0, LARGEST>(text)?.into_parts();
+    Ok(Reading::new(OrAll::One(root), is_exact))
 }
 
-/// 0 or 1.
-pub fn switch(text: &str) -> Result<bool, String> {
-    Ok(within::<0, 1>(text)? == 1)
+pub fn data_types(text: &str) -> Result<Reading<OrAll<DataType>>, String> {
+    Ok(all_or(text, data_type(text).ok(), DataType::F32))
 }
 
-pub fn root(text: &str) -> Result<OrAll<usize>, String> {
-    or_all(if text == "-1" { "all" } else { text }, at_least::<0>)
+pub fn operators(text: &str) -> Result<Reading<OrAll<Operator>>, String> {
+    Ok(all_or(text, operator(text).ok(), Operator::Sum))
 }
 
-pub fn data_types(text: &str) -> Result<OrAll<DataType>, String> {
-    or_all(text, data_type)
-}
-
-pub fn operators(text: &str) -> Result<OrAll<Operator>, String> {
-    or_all(text, operator)
-}
-
-fn or_all<T>(text: &str, one: fn(&str) -> Result<T, String>) -> Result<OrAll<T>, String> {
-    match text {
-        "all" => Ok(OrAll::All),
-        _ => one(text).map(OrAll::One),
+/// nccl-tests takes a name that it does not know for the default.
+fn all_or<T>(text: &str, named: Option<T>, default: T) -> Reading<OrAll<T>> {
+    match named {
+        Some(one) => Reading::Exact(OrAll::One(one)),
+        None if text.eq_ignore_ascii_case("all") => Reading::Exact(OrAll::All),
+        None => Reading::Instead(OrAll::One(default)),
     }
 }
 
@@ -98,13 +102,13 @@ pub fn collective(text: &str) -> Result<Collective, String> {
     named(text, &Collective::ALL)
 }
 
+/// Also by the name of its program in nccl-tests.
 pub fn operation(text: &str) -> Result<Operation, String> {
-    if matches!(text, "hypercube" | "alltoallv") {
-        return Err("this program of nccl-tests is not implemented".into());
-    }
     let mut operations = Collective::ALL.map(Operation::Collective).to_vec();
-    operations.push(Operation::SendRecv);
-    named(text, &operations)
+    let uneven = Operation::AllToAllV(Traffic::Spread(1.0));
+    operations.extend([Operation::SendRecv, Operation::Hypercube, uneven]);
+    let name = text.split_once("_perf").map_or(text, |(name, _)| name);
+    named(name, &operations)
 }
 
 /// The choice with this name, whatever its case and underscores: MSCCL writes `allreduce`.
@@ -126,7 +130,9 @@ mod tests {
         for text in ["32M", "32m", "32MB", "32MiB", "33554432", "0.03125G"] {
             assert_eq!(size(text), Ok(32 << 20), "{text}");
         }
-        assert_eq!(size("1.5K"), Ok(1536));
+        for text in ["1.5K", " 1.5 k", "1.536e3", "+01536", "0x600"] {
+            assert_eq!(size(text), Ok(1536), "{text}");
+        }
         for text in ["", "K", "128B", "1T", "-1", "1.2.3", "99999999999G", "1é"] {
             assert!(size(text).is_err(), "{text}");
         }
@@ -135,10 +141,10 @@ mod tests {
     #[test]
     fn integers_take_c_prefixes() {
         for (text, number) in [("0", 0), ("16", 16), ("0x10", 16), ("020", 16)] {
-            assert_eq!(at_least::<0>(text), Ok(number));
+            assert_eq!(within::<0, LARGEST>(text), Ok(number));
         }
         for text in ["0", "0x", "-3", "4294967296", "1K"] {
-            assert!(at_least::<1>(text).is_err(), "{text}");
+            assert!(within::<1, LARGEST>(text).is_err(), "{text}");
         }
     }
 }

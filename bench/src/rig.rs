@@ -1,18 +1,21 @@
 //! The timer and the check, which treat every library alike.
 
-use std::time::Instant;
+use anyhow::{Context, Result};
 
-use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
-
+pub use crate::batch::Sample;
+use crate::batch::{self, Batch, Stopwatch};
 use crate::check::Trial;
 use crate::job::{Job, Position};
-use crate::library::{Arguments, Library};
-use crate::machine::{Graphs, Machine};
+use crate::library::{Arguments, Driver, Library};
+use crate::machine::{Events, Graphs, Machine};
+use crate::options::ITERATIONS;
 use crate::sweep::Sweep;
+use crate::threads::{self, Barrier};
 
 /// Keeps a default sweep short where calls are a thousand times slower than on a GPU.
 const HOST_BATCH_BYTES: usize = 256 << 20;
+
+const LAPS_IN_MESSAGE: usize = 1 << 14;
 
 /// Mismatches printed for one checked call.
 const MISMATCHES_SHOWN: usize = 4;
@@ -27,91 +30,23 @@ pub struct Rig<'a> {
     trials: u64,
     /// Checks that found a wrong value.
     pub failed_checks: u64,
-}
-
-/// Microseconds for each call of one timed batch.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Sample {
-    /// Until all ranks had finished.
-    pub time: f64,
-    /// Until all was enqueued.
-    pub cpu_time: f64,
-}
-
-impl Sample {
-    /// One sample for all processes, by the `mode` of `-a`.
-    fn combined(all: &[Self], mode: usize) -> Self {
-        let combine = |part: fn(&Self) -> f64| {
-            let times = all.iter().map(part);
-            match mode {
-                0 => part(&all[0]),
-                1 => times.sum::<f64>() / all.len() as f64,
-                2 => times.fold(f64::MAX, f64::min),
-                _ => times.fold(f64::MIN, f64::max),
-            }
-        };
-        Self {
-            time: combine(|sample| sample.time),
-            cpu_time: combine(|sample| sample.cpu_time),
-        }
-    }
-}
-
-/// Iterations that are ready to run.
-pub struct Batch {
-    job: Job,
-    iterations: usize,
-    calls_per_iteration: usize,
-    /// The first call's arguments.
-    call: Vec<Arguments>,
-    /// How many different places in the allocations the calls cycle through.
-    places: usize,
-    graphs: Option<Graphs>,
-}
-
-impl Batch {
-    /// Enqueues every iteration, and calls `between` after each.
-    fn enqueue(
-        &self,
-        library: &mut dyn Library,
-        mut between: impl FnMut(&mut dyn Library) -> Result<()>,
-    ) -> Result<()> {
-        let bytes = self.job.bytes();
-        let mut shifts = (0..self.places).map(|place| (place * bytes) as u64).cycle();
-        let mut calls = Vec::new();
-        for _ in 0..self.iterations {
-            calls.clear();
-            for shift in shifts.by_ref().take(self.calls_per_iteration) {
-                calls.extend(self.call.iter().map(|first| Arguments {
-                    input: first.input + shift,
-                    output: first.output + shift,
-                    ..*first
-                }));
-            }
-            // SAFETY: every place lies inside the allocations, which the rig touches only after a wait.
-            unsafe { library.enqueue(&self.job, &calls) }?;
-            between(library)?;
-        }
-        Ok(())
-    }
+    /// With `-I`, each process's times for the iterations of the latest race's last batch.
+    pub laps: Vec<Vec<f64>>,
 }
 
 impl<'a> Rig<'a> {
     pub fn new(sweep: &'a Sweep, machine: Machine, default_rounds: usize) -> Result<Self> {
         let (options, on_host) = (&sweep.options, machine.gpu().is_none());
-        ensure!(
-            !on_host || options.replays == 0,
-            "-G needs the cuda backend: the host backend has no graphs"
-        );
         let default_limit = (on_host && options.iterations.is_none()).then_some(HOST_BATCH_BYTES);
         Ok(Self {
             sweep,
             machine,
             rounds: options.rounds.unwrap_or(default_rounds),
-            iterations: options.iterations.unwrap_or(20),
+            iterations: options.iterations.unwrap_or(ITERATIONS),
             max_batch_bytes: options.max_batch_bytes.or(default_limit),
             trials: 0,
             failed_checks: 0,
+            laps: Vec::new(),
         })
     }
 
@@ -137,14 +72,14 @@ impl<'a> Rig<'a> {
     }
 
     /// As many of `wanted` iterations as `--max-batch-bytes` allows, and at least one.
-    pub fn limited(&self, job: &Job, wanted: usize) -> usize {
+    pub fn limited(&self, job: &Job, wanted: usize) -> Result<usize> {
         let bytes = job
             .bytes()
             .saturating_mul(self.sweep.options.calls_per_iteration);
         let allowed = self
             .max_batch_bytes
             .and_then(|limit| limit.checked_div(bytes));
-        wanted.min(allowed.unwrap_or(wanted)).max(1)
+        (self.sweep.team).least(wanted.min(allowed.unwrap_or(wanted)).max(1))
     }
 
     /// Iterations that are enqueued afresh each time they run.
@@ -157,7 +92,9 @@ impl<'a> Rig<'a> {
             calls_per_iteration: options.calls_per_iteration,
             call: self.call(job),
             places: places.filter(|_| !options.same_buffers).unwrap_or(1),
+            blocking: options.blocking,
             graphs: None,
+            stopwatch: None,
         }
     }
 
@@ -168,39 +105,62 @@ impl<'a> Rig<'a> {
             .gpu()
             .filter(|_| self.sweep.options.replays > 0)
         {
-            let enqueue = || batch.enqueue(library, |_| Ok(()));
+            let (mut driver, ranks) = (library.driver(), 0..self.sweep.ranks_each);
+            let each = |iteration| batch.enqueue(iteration, ranks.clone(), &mut *driver);
+            let enqueue = || (0..batch.iterations).try_for_each(each);
             batch.graphs = Some(Graphs::capture(&machine.memory.streams, enqueue)?);
         }
         Ok(batch)
     }
 
-    /// Runs a batch `repeats` times on idle ranks, and waits for it.
-    pub fn run(&self, library: &mut dyn Library, batch: &Batch, repeats: usize) -> Result<Sample> {
-        let wait = |library: &mut dyn Library| self.machine.wait(library);
-        let blocking = self.sweep.options.blocking > 0;
-        let team = &self.sweep.team;
-        team.line_up()?;
-        let start = Instant::now();
-        let mut run = || -> Result<_> {
-            for _ in 0..repeats {
-                match &batch.graphs {
-                    Some(graphs) => graphs.launch()?,
-                    None if blocking => batch.enqueue(library, wait)?,
-                    None => batch.enqueue(library, |_| Ok(()))?,
-                }
+    fn stopwatch(&self, batch: &Batch) -> Result<Stopwatch> {
+        let Some(machine) = self.machine.gpu() else {
+            return Ok(Stopwatch::Clock);
+        };
+        let has_pauses = batch.blocking > 0;
+        Events::new(&machine.memory.streams, batch.iterations, has_pauses).map(Stopwatch::Events)
+    }
+
+    /// Runs a batch once on idle ranks, and waits for it.
+    pub fn run(&self, library: &mut dyn Library, batch: &Batch) -> Result<Sample> {
+        Ok(self.time(library, batch, 1)?.0)
+    }
+
+    /// As [`Self::run`], with `replays` of the batch's graphs. Also returns each process's laps.
+    fn time(
+        &self,
+        library: &mut dyn Library,
+        batch: &Batch,
+        replays: usize,
+    ) -> Result<(Sample, Vec<Vec<f64>>)> {
+        let (team, options) = (&self.sweep.team, &self.sweep.options);
+        let each = self.sweep.ranks_each / options.threads;
+        let drive = |thread: usize, mut driver: Box<dyn Driver + '_>, barrier: &Barrier| {
+            let ranks = thread * each..(thread + 1) * each;
+            if thread > 0 {
+                // A thread's first call of the CUDA driver is slow, so it comes before the clock starts.
+                self.machine.wait(ranks.clone(), &mut *driver)?;
             }
-            let enqueued = start.elapsed();
-            wait(library)?;
-            Ok((enqueued, start.elapsed()))
+            let line_up = || {
+                barrier.wait()?;
+                if thread == 0 {
+                    team.line_up()?;
+                }
+                barrier.wait()
+            };
+            batch.time(&self.machine, (ranks, &mut *driver), replays, line_up)
         };
-        let (enqueued, finished) = run().with_context(|| label(library, &batch.job))?;
-        let calls = repeats as f64 * batch.iterations as f64 * batch.calls_per_iteration as f64;
-        let own = Sample {
-            time: finished.as_secs_f64() * 1e6 / calls,
-            cpu_time: enqueued.as_secs_f64() * 1e6 / calls,
-        };
-        let all = team.gather("to finish its calls", own)?;
-        Ok(Sample::combined(&all, self.sweep.options.average))
+        let own = threads::for_each(library.drivers(options.threads), drive);
+        let own = own.with_context(|| label(library, &batch.job))?;
+        let (samples, laps): (Vec<_>, Vec<_>) = own.into_iter().unzip();
+        let samples = team.gather("to finish its calls", samples)?.concat();
+        let mut all_laps = vec![Vec::new(); team.processes()];
+        // In pieces, since a message has a limit.
+        for piece in batch::slowest(&laps).chunks(LAPS_IN_MESSAGE.div_ceil(team.processes())) {
+            let pieces = team.gather("to time its iterations", piece.to_vec())?;
+            (all_laps.iter_mut().zip(pieces)).for_each(|(laps, piece)| laps.extend(piece));
+        }
+        Ok((Sample::combined(&samples, options.average), all_laps))
     }
 
     /// Times the libraries in alternating rounds. Returns each one's samples.
@@ -224,25 +184,30 @@ impl<'a> Rig<'a> {
         for library in &mut *libraries {
             // A library may connect or load on its first call, so that one runs alone.
             let first = self.direct(job, 1);
-            self.run(*library, &first, 1)?;
+            self.run(*library, &first)?;
             if options.warm_ups > 1 {
-                let rest = self.direct(job, self.limited(job, options.warm_ups - 1));
-                self.run(*library, &rest, 1)?;
+                let rest = self.direct(job, self.limited(job, options.warm_ups - 1)?);
+                self.run(*library, &rest)?;
             }
-            let batch = self.direct(job, self.limited(job, self.iterations));
+            let mut batch = self.direct(job, self.limited(job, self.iterations)?);
+            if options.times_iterations {
+                batch.stopwatch = Some(self.stopwatch(&batch)?);
+            }
             batches.push(self.captured(*library, batch)?);
         }
         let mut order: Vec<_> = (0..libraries.len()).collect();
         if options.replays > 0 && rounds * libraries.len() > 1 {
             for &index in &order {
-                self.run(libraries[index], &batches[index], 1)?;
+                self.run(libraries[index], &batches[index])?;
             }
         }
         let repeats = options.replays.div_ceil(self.rounds).max(1);
         let mut samples = vec![Vec::new(); libraries.len()];
         for _ in 0..rounds {
             for &index in &order {
-                samples[index].push(self.run(libraries[index], &batches[index], repeats)?);
+                let (sample, laps) = self.time(libraries[index], &batches[index], repeats)?;
+                samples[index].push(sample);
+                self.laps = laps;
             }
             // Whoever goes first finds the other's data in the caches.
             order.reverse();
@@ -265,10 +230,10 @@ impl<'a> Rig<'a> {
             let trial = Trial::new(job, self.sweep.schedule.as_deref(), self.trials);
             let trial = trial.of_ranks(self.sweep.local_ranks());
             self.machine.fill(&trial)?;
-            self.run(library, &batch, 1)?;
+            self.run(library, &batch)?;
             let differences = self.machine.compare(&trial)?;
             for difference in differences.iter().take(MISMATCHES_SHOWN) {
-                eprintln!(
+                warn!(
                     "wrong value: {}: {}",
                     label(library, job),
                     trial.describe(difference)
@@ -295,20 +260,4 @@ fn label(library: &dyn Library, job: &Job) -> String {
         "{name} {operation}, {} bytes of {data_type}, {placement}",
         job.bytes()
     )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn times_combine_as_in_nccl_tests() {
-        let all = [2.0, 1.0, 6.0].map(|time| Sample {
-            time,
-            cpu_time: time / 2.0,
-        });
-        let combined = [0, 1, 2, 3].map(|mode| Sample::combined(&all, mode));
-        assert_eq!(combined.map(|sample| sample.time), [2.0, 3.0, 1.0, 6.0]);
-        assert_eq!(combined[3].cpu_time, 3.0);
-    }
 }

@@ -1,16 +1,15 @@
 //! `bench --trace`: one call, in the JSON trace format that Perfetto opens.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use oxccl::tools::{SourceStep, Trace};
 use serde_json::{Value, json};
 
 use crate::job::{Job, Operation};
 use crate::library::{Ours, our_call};
+use crate::output::Output;
 use crate::rig::Rig;
 use crate::sweep::Sweep;
 use crate::team;
@@ -22,8 +21,7 @@ const TRACKS_PER_BLOCK: u32 = 100;
 
 /// The events of this process's ranks.
 pub struct Tracer {
-    path: PathBuf,
-    file: File,
+    file: Output,
     events: Vec<Value>,
     /// All steps of each task, by the task's name.
     tasks: BTreeMap<String, Vec<String>>,
@@ -56,11 +54,12 @@ fn title(steps: &[SourceStep]) -> String {
 }
 
 impl Tracer {
-    /// Creates the file now, so that a bad path costs no run. Other processes add their rank to its name.
+    /// Claims the file now, so that a bad path costs no run. Other processes add their rank to its name.
     pub fn new(path: &Path, sweep: &mut Sweep) -> Result<Self> {
         ensure!(
-            sweep.options.operation != Operation::SendRecv,
-            "--trace follows a schedule's steps, and sendrecv has no schedule"
+            matches!(sweep.options.operation, Operation::Collective(_)),
+            "--trace follows a schedule's steps, and {} has no schedule",
+            sweep.options.operation
         );
         let mut rows = 0;
         sweep.for_each_row(|_| {
@@ -74,12 +73,10 @@ impl Tracer {
             .push("Tracing is on, which slows every call".into());
         let path = match team::is_leader() {
             true => path.into(),
-            false => path.with_extension(format!("{}.json", sweep.team.first_rank())),
+            false => path.with_extension(format!("{}.json", sweep.team.process())),
         };
         Ok(Self {
-            file: File::create(&path)
-                .with_context(|| format!("cannot create {}", path.display()))?,
-            path,
+            file: sweep.outputs.claim(&path)?,
             events: Vec::new(),
             tasks: BTreeMap::new(),
             is_cut_short: false,
@@ -114,9 +111,8 @@ impl Tracer {
             "traceEvents": self.events,
             "otherData": { "tasks": self.tasks, "is_cut_short": self.is_cut_short },
         });
-        let (mut file, path) = (BufWriter::new(self.file), self.path.display());
-        (writeln!(file, "{document}").and_then(|()| file.flush()))
-            .with_context(|| format!("cannot write {path}"))?;
+        self.file.write(&format!("{document}\n"))?;
+        let path = self.file.path().display();
         let part = match self.is_cut_short {
             true => ". It holds only the first part: a smaller size fits whole",
             false => "",

@@ -15,6 +15,7 @@ use oxccl::algorithms::Verified;
 use oxccl::{Collective, DataType};
 
 use crate::job::{Job, Operation, Position};
+use crate::traffic::Traffic;
 
 /// A prime, so that no chunk or slice of a usual size can stand in for another.
 const PERIOD: usize = 16381;
@@ -86,6 +87,24 @@ struct Part {
     index: usize,
     len: usize,
     tiling: Tiling,
+}
+
+/// Each rank's output of `alltoallv`. Both buffers hold their shares in rank order, without gaps.
+fn uneven_outputs(job: &Job, traffic: Traffic, inputs: &[Tiling]) -> Vec<Vec<Part>> {
+    let (width, mut unsent) = (job.data_type.size(), inputs.to_vec());
+    let output = |to| {
+        let (mut parts, mut index) = (Vec::new(), 0);
+        for (from, rest) in unsent.iter_mut().enumerate() {
+            let (len, tiling) = (
+                traffic.bytes((from, to), job.ranks, job.count * width) / width,
+                *rest,
+            );
+            parts.push(Part { index, len, tiling });
+            (index, *rest) = (index + len, rest.skip(len));
+        }
+        parts
+    };
+    (0..job.ranks).map(output).collect()
 }
 
 impl Trial {
@@ -176,6 +195,9 @@ impl Trial {
 
     /// Each rank's output, by the definition of the operation.
     fn outputs(&mut self, job: &Job, inputs: &[Tiling]) -> Vec<Vec<Part>> {
+        if let Operation::AllToAllV(traffic) = job.operation {
+            return uneven_outputs(job, traffic, inputs);
+        }
         let source = if job.operation.has_operator() {
             self.reduction(job, inputs)
         } else {
@@ -184,7 +206,8 @@ impl Trial {
         let shares = |rank: usize| match job.operation {
             _ if !job.writes_output(rank) => Vec::new(),
             Operation::SendRecv => vec![inputs[job.neighbours(rank).1]],
-            Operation::Collective(Collective::AllGather | Collective::Gather) => inputs.to_vec(),
+            Operation::Hypercube
+            | Operation::Collective(Collective::AllGather | Collective::Gather) => inputs.to_vec(),
             Operation::Collective(Collective::AllToAll) => inputs
                 .iter()
                 .map(|input| input.skip(rank * job.count))
@@ -192,7 +215,7 @@ impl Trial {
             Operation::Collective(Collective::ReduceScatter | Collective::Scatter) => {
                 vec![source.skip(rank * job.count)]
             }
-            Operation::Collective(_) => vec![source],
+            _ => vec![source],
         };
         let part = |(share, tiling)| Part {
             index: share * job.count,

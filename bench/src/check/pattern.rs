@@ -52,7 +52,7 @@ pub fn input(job: &Job, seed: u64, source: usize, index: usize) -> u64 {
 /// By how many units in the last place an output may be off.
 pub fn tolerance(job: &Job) -> u64 {
     let rounds = job.operator == Operator::Avg && !job.ranks.is_power_of_two();
-    if rounds && job.data_type.is_float() {
+    if rounds && job.operation.has_operator() && job.data_type.is_float() {
         2
     } else {
         0

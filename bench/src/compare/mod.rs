@@ -27,7 +27,7 @@ use crate::machine::gpu::{self, Gpus};
 use crate::machine::{Devices, Machine};
 use crate::nccl::{self, Api, environment};
 use crate::options::{Backend, Options};
-use crate::report::Report;
+use crate::report::{Report, comment};
 use crate::rig::Rig;
 use crate::sweep::Sweep;
 
@@ -67,16 +67,18 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
         options.backend != Backend::Host,
         "NCCL runs only on GPUs: with --backend host, compare needs several --schedule flags"
     );
-    let mut sweep = Sweep::new(options, Settings::from_env()?)?;
+    let library = compare.nccl.as_deref().map(Api::file_at);
+    let mut sweep = Sweep::reading(library, options, Settings::from_env()?)?;
     let gpus = Gpus::open(&sweep)
         .context("compare needs an NVIDIA GPU and its driver, or else several --schedule flags");
-    let variables = gpus.as_ref().map(environment::adapt).unwrap_or_default();
+    let variables = gpus.as_ref().map(|gpus| environment::adapt(gpus, &sweep));
+    let variables = variables.unwrap_or_default();
     let (gpus, api) = match (gpus, Api::find(compare.nccl.as_deref())) {
         (Err(no_gpu), Err(no_nccl)) => bail!("{no_gpu:#}\n{no_nccl:#}"),
         (gpus, api) => (gpus?, api?),
     };
     nccl::ensure_usable(&api, &gpus)?;
-    let mut page = Page::new(compare.html.as_deref())?;
+    let mut page = Page::new(compare.html.as_deref(), &mut sweep.outputs)?;
 
     // Both libraries get the same buffers, and NCCL's windows need its own.
     let has_windows = options.register == 2 || (compare.best && api.register_window.is_some());
@@ -110,10 +112,10 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
 
 fn describe(api: &Api, variables: &[(&str, String)], report: &mut Report) -> Result<()> {
     let (version, path) = (api.version_text(), api.path.display().to_string());
-    say!("# NCCL {version}: {path}")?;
+    comment(format!("NCCL {version}: {path}"))?;
     let mut seen = Map::new();
     for (name, value) in variables {
-        say!("# NCCL sees {name}={value}")?;
+        comment(format!("NCCL sees {name}={value}"))?;
         seen.insert((*name).into(), json!(value));
     }
     report.json["nccl_version"] = json!(api.version);

@@ -1,7 +1,7 @@
 //! `compare --html`: charts and tables of one run, with what it ran on.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use oxccl::Choice;
@@ -11,6 +11,7 @@ use super::chart::{self, Mark, Scale};
 use super::ratios::Ratios;
 use super::setup;
 use crate::job::Job;
+use crate::output::{Output, Outputs};
 use crate::page::{self, escape};
 use crate::report::{Cell, fitted};
 use crate::units::{self, counted};
@@ -42,7 +43,7 @@ impl Line {
 
 pub struct Page {
     /// Nothing, if this process writes no page.
-    path: Option<PathBuf>,
+    file: Option<Output>,
     /// One for each type, operator, root and placement, with its title.
     panels: Vec<(String, Vec<Line>)>,
 }
@@ -57,26 +58,18 @@ pub fn way(choice: &Choice) -> String {
 }
 
 impl Page {
-    /// The file is created now, so that a bad path costs no run.
-    pub fn new(path: Option<&Path>) -> Result<Self> {
+    /// Claims the file now, so that a bad path costs no run.
+    pub fn new(path: Option<&Path>, outputs: &mut Outputs) -> Result<Self> {
         let path = path.filter(|_| team::is_leader());
-        if let Some(path) = path {
-            page::write(
-                path,
-                "oxccl compare",
-                "",
-                "<p>The run has not finished.</p>",
-            )?;
-        }
         Ok(Self {
-            path: path.map(Path::to_owned),
+            file: path.map(|path| outputs.claim(path)).transpose()?,
             panels: Vec::new(),
         })
     }
 
     /// Adds a point to the line at `index`. A later cycle replaces an earlier one's.
     pub fn add(&mut self, job: &Job, index: usize, label: &str, cell: &Cell, ran: String) {
-        if job.count == 0 {
+        if job.bytes() == 0 {
             return;
         }
         let mut title = job.data_type.to_string();
@@ -102,7 +95,7 @@ impl Page {
 
     /// Writes what was measured, even if the run has failed. `report` is the JSON one so far.
     pub fn finish(self, report: &Value, outcome: Result<Status>) -> Result<Status> {
-        let Some(path) = &self.path else {
+        let Some(file) = &self.file else {
             return outcome;
         };
         let title = setup::title(report);
@@ -118,7 +111,7 @@ impl Page {
         body.extend(self.panels.iter().map(|(title, lines)| panel(title, lines)));
         let facts = page::facts("rows", &setup::facts(report));
         body += &format!("<section><h2>Hardware and settings</h2>{facts}</section>\n");
-        let written = page::write(path, &title, include_str!("page.css"), &body);
+        let written = file.write(&page::document(&title, include_str!("page.css"), &body));
         outcome.and_then(|status| written.map(|()| status))
     }
 }
@@ -165,7 +158,7 @@ fn panel(title: &str, lines: &[Line]) -> String {
         chart(
             "Bus bandwidth in GB/s: higher is better",
             Scale::Linear,
-            |job, time| job.bandwidths(time).1
+            |job, time| job.bandwidths(job.bytes(), time).1
         ),
         table(lines),
     )

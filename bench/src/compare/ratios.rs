@@ -1,7 +1,7 @@
 //! One contestant's time over another's, across rows.
 
 use anyhow::Result;
-use oxccl::algorithms::Placement;
+use oxccl::algorithms::{Placement, printable};
 use serde_json::{Value, json};
 
 #[derive(Clone, Default)]
@@ -31,6 +31,7 @@ impl Ratios {
             return Ok(Value::Null);
         };
         let (mean, count, losses) = (self.mean(), self.count, self.losses);
+        let [rival, ours] = [rival, ours].map(printable);
         say!(
             "# Geometric mean of {rival} / {ours}, {placement}: {mean:.2}; lowest {lowest:.2}; {ours} is slower in {losses} of {count} rows",
         )?;

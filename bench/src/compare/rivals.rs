@@ -33,7 +33,7 @@ impl<'a> Rivals<'a> {
     pub fn new(api: &'a Api, machine: &GpuMachine, sweep: &Sweep, best: bool) -> Result<Self> {
         let options = &sweep.options;
         let create = |label: &str, register: usize| -> Result<Rival<'a>> {
-            let nccl = Nccl::new(api, &machine.gpus, &sweep.team, format!("NCCL ({label})"))?;
+            let nccl = Nccl::new(api, &machine.gpus, sweep, format!("NCCL ({label})"))?;
             if register > 0 {
                 nccl.register(&machine.memory, register == 2)?;
             }
@@ -79,10 +79,10 @@ impl<'a> Rivals<'a> {
         let call = rig.call(job);
         for mut variant in std::mem::take(&mut self.variants) {
             // SAFETY: the rig's buffers fit the job, and the wait below ends the call.
-            let accepted = unsafe { variant.library.enqueue(job, &call) };
+            let accepted = unsafe { variant.library.driver().enqueue(job, &call) };
             if accepted.is_ok() {
                 rig.machine
-                    .wait(&mut *variant.library)
+                    .wait(0..call.len(), &mut *variant.library.driver())
                     .context(variant.label.clone())?;
             }
             let label = format!("{}, from {} bytes on", variant.label, job.bytes());
@@ -102,9 +102,9 @@ impl<'a> Rivals<'a> {
 /// NCCL's algorithms for an operation. It builds the rest from sends and receives.
 fn algorithms(operation: Operation) -> &'static [&'static str] {
     use Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter};
-    match operation.shape() {
-        AllReduce => &["Ring", "Tree"],
-        AllGather | ReduceScatter | Broadcast | Reduce => &["Ring"],
+    match operation {
+        Operation::Collective(AllReduce) => &["Ring", "Tree"],
+        Operation::Collective(AllGather | ReduceScatter | Broadcast | Reduce) => &["Ring"],
         _ => &[],
     }
 }
@@ -112,13 +112,13 @@ fn algorithms(operation: Operation) -> &'static [&'static str] {
 /// A cheap estimate of a call's time, in microseconds.
 fn probe(rig: &mut Rig, library: &mut dyn Library, job: &Job) -> Result<f64> {
     let one = rig.direct(job, 1);
-    let mut fastest = rig.run(library, &one, 1)?.time;
+    let mut fastest = rig.run(library, &one)?.time;
     // The size is asked too, since the host can stall any one call.
-    if fastest < LONG_CALL || job.bytes() < 16 << 20 {
+    if fastest < LONG_CALL || rig.sweep.team.least(job.bytes())? < 16 << 20 {
         let few = rig.direct(job, PROBE_ITERATIONS);
         let few = rig.captured(library, few)?;
         for _ in 0..3 {
-            fastest = fastest.min(rig.run(library, &few, 1)?.time);
+            fastest = fastest.min(rig.run(library, &few)?.time);
         }
     }
     Ok(fastest)

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use oxccl::Settings;
+use oxccl::algorithms::printable;
 use serde_json::{Map, json};
 
 use super::page::Page;
@@ -26,7 +27,7 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
         .iter()
         .map(|path| Ok(sweep.imposing(path)?.1));
     let settings: Vec<_> = settings.collect::<Result<_>>()?;
-    let mut page = Page::new(compare.html.as_deref())?;
+    let mut page = Page::new(compare.html.as_deref(), &mut sweep.outputs)?;
     let machine = Machine::open(&mut sweep)?;
     let start = |settings| Ours::with_settings(&machine, &sweep, settings);
     let mut all: Vec<_> = settings.iter().map(start).collect::<Result<_>>()?;
@@ -49,7 +50,7 @@ fn table(rig: &mut Rig, all: &mut [Ours], report: &mut Report, page: &mut Page) 
     .collect();
     say!(
         "# A ratio is the time of {} over the line's own: above 1, the line is faster\n#",
-        files[0]
+        printable(&files[0])
     )?;
     let titles = format!("  place{}   ratio", Cell::titles("time"));
     report.titles(&titles, &format!("{:7}{}", "", Cell::units()))?;

@@ -75,7 +75,7 @@ pub fn print(
             report.print(&job, &text, &row.choices[index..=index])?;
             row.json[report::placement_key(job.placement)] = json;
             // An empty call runs nothing in either library.
-            if job.count > 0 {
+            if job.bytes() > 0 {
                 ratios[0].add(ratio);
                 ratios[1].add(best_ratio);
             }

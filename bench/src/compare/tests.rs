@@ -11,7 +11,7 @@ use super::rivals::Rival;
 use super::*;
 use crate::Command;
 use crate::job::Job;
-use crate::library::{Arguments, Library};
+use crate::library::{Arguments, Driver, Library};
 
 #[derive(Clone, Copy)]
 enum Flaw {
@@ -33,6 +33,15 @@ impl Library for StandIn {
         self.0.defines(job)
     }
 
+    fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>> {
+        let (flaw, drivers) = (self.1, self.0.drivers(threads).into_iter());
+        Vec::from_iter(drivers.map(|driver| Box::new(Flawed(driver, flaw)) as _))
+    }
+}
+
+struct Flawed<'a>(Box<dyn Driver + 'a>, Flaw);
+
+impl Driver for Flawed<'_> {
     unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()> {
         let mut job = *job;
         match self.1 {
@@ -72,7 +81,7 @@ fn compare(default: Flaw, variants: &[(&str, Flaw)]) -> (Status, Value, String) 
     };
     let mut report = Report::begin(&rig, &ours).unwrap();
     let html = tempfile::NamedTempFile::new().unwrap();
-    let mut page = Page::new(Some(html.path())).unwrap();
+    let mut page = Page::new(Some(html.path()), &mut Default::default()).unwrap();
     let outcome = table::print(
         &mut rig,
         &mut ours,

@@ -1,18 +1,20 @@
 //! Ranks on GPUs: a stream and two allocations for each.
 
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use oxccl::Allocation;
 use oxccl::cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use oxccl::cudarc::driver::{CudaContext, CudaStream, result};
-use oxccl::{Allocation, Settings};
 
 use super::tiler::Tiler;
 use crate::check::{Difference, Trial};
 use crate::job::Position;
-use crate::library::Library;
+use crate::lenient;
+use crate::library::Driver;
 use crate::options::Options;
 use crate::sweep::Sweep;
 
@@ -60,6 +62,18 @@ impl Gpu {
     }
 }
 
+/// The GPU of each process's first rank, if `NCCL_TESTS_DEVICE` names one.
+fn first_gpu(count: usize) -> Result<Option<usize>> {
+    const NAME: &str = "NCCL_TESTS_DEVICE";
+    let read = |text: &str| lenient::integer(text, 10);
+    let Some(number) = lenient::variable(NAME, read).filter(|&number| number != -1) else {
+        return Ok(None);
+    };
+    let ordinal = usize::try_from(number).ok().filter(|&it| it < count);
+    let missing = || format!("{NAME}={number} is no GPU: the driver sees {count}");
+    ordinal.with_context(missing).map(Some)
+}
+
 /// The GPUs that this process uses. Its rank i has the ith, modulo their number.
 pub struct Gpus {
     pub all: Vec<Gpu>,
@@ -80,7 +94,8 @@ impl Gpus {
         let (count, ranks) = (Self::count()?, sweep.local_ranks());
         let open =
             |ordinal| Gpu::open(ordinal).with_context(|| format!("cannot open GPU {ordinal}"));
-        let places = sweep.team.local_rank..;
+        let place = sweep.team.launched.as_ref().map_or(0, |it| it.local_rank);
+        let places = first_gpu(count)?.unwrap_or(place * ranks.len())..;
         let ordinals = places.take(ranks.len().min(count)).map(|rank| rank % count);
         let mut gpus = Self {
             all: ordinals.map(open).collect::<Result<_>>()?,
@@ -169,12 +184,17 @@ pub struct GpuMachine {
 }
 
 impl GpuMachine {
-    pub fn new(gpus: Gpus, bytes: usize, allocate: Allocator, settings: &Settings) -> Result<Self> {
+    pub fn new(gpus: Gpus, bytes: usize, allocate: Allocator, sweep: &Sweep) -> Result<Self> {
+        let settings = &sweep.settings;
         // Whole pages, which NCCL's windows need.
         let bytes = bytes.next_multiple_of(2 << 20);
         let (mut streams, mut allocations) = (Vec::new(), Vec::new());
         for (rank, context) in gpus.contexts().iter().enumerate() {
-            let stream = context.new_stream()?;
+            context.bind_to_thread()?;
+            let stream = match sweep.options.null_stream {
+                true => context.default_stream(),
+                false => context.new_stream()?,
+            };
             let allocation = || -> Result<u64> {
                 let address = allocate(context, bytes)
                     .with_context(|| format!("cannot allocate {bytes} bytes for rank {rank}"))?;
@@ -203,15 +223,16 @@ impl GpuMachine {
         })
     }
 
-    /// Polls until every rank's stream is idle, the library fails or the deadline passes.
-    pub fn wait(&self, library: &mut dyn Library) -> Result<()> {
+    /// Polls until the streams of `ranks` are idle, the library fails or the deadline passes.
+    pub fn wait(&self, ranks: Range<usize>, driver: &mut dyn Driver) -> Result<()> {
         let start = Instant::now();
-        for (rank, stream) in (self.gpus.first_rank..).zip(&self.memory.streams) {
+        for local in ranks {
+            let (rank, stream) = (self.gpus.first_rank + local, self.memory.stream(local));
             stream.context().bind_to_thread()?;
             loop {
                 // SAFETY: the stream is alive.
                 match unsafe { sys::cuStreamQuery(stream.cu_stream()) } {
-                    sys::CUresult::CUDA_ERROR_NOT_READY => library.status()?,
+                    sys::CUresult::CUDA_ERROR_NOT_READY => driver.status()?,
                     done => {
                         break done
                             .result()
@@ -225,7 +246,7 @@ impl GpuMachine {
                 );
             }
         }
-        library.status()
+        driver.status()
     }
 
     pub fn fill(&self, trial: &Trial) -> Result<()> {

@@ -1,5 +1,6 @@
 //! One CUDA graph for each rank.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -11,6 +12,9 @@ struct Graph {
     stream: Arc<CudaStream>,
     executable: sys::CUgraphExec,
 }
+
+// SAFETY: only the thread that drives a rank launches its graph.
+unsafe impl Sync for Graph {}
 
 impl Graphs {
     /// Records what `enqueue` puts on the streams, which must be idle.
@@ -38,8 +42,8 @@ impl Graphs {
         Ok(Self(graphs))
     }
 
-    pub fn launch(&self) -> Result<()> {
-        for Graph { stream, executable } in &self.0 {
+    pub fn launch(&self, ranks: Range<usize>) -> Result<()> {
+        for Graph { stream, executable } in &self.0[ranks] {
             stream.context().bind_to_thread()?;
             // SAFETY: both handles are alive, and so is the memory that the graph refers to.
             unsafe { result::graph::launch(*executable, stream.cu_stream()) }

@@ -1,22 +1,25 @@
 //! Where the ranks' buffers and streams are: on GPUs, or on the host.
 
 mod copies;
+mod events;
 pub mod gpu;
 mod graph;
 pub mod host;
 mod tiler;
 
+use std::ops::Range;
 use std::ptr;
 
 use anyhow::{Context, Result};
 use oxccl::cudarc::driver::sys::CUstream;
 
+pub use self::events::Events;
 use self::gpu::{Allocator, GpuMachine, Gpus};
 pub use self::graph::Graphs;
 use self::host::HostMachine;
 use crate::check::{Difference, GUARD, Trial};
 use crate::job::Position;
-use crate::library::Library;
+use crate::library::Driver;
 use crate::options::Backend;
 use crate::sweep::Sweep;
 
@@ -31,7 +34,7 @@ pub enum Devices {
 
 impl Devices {
     pub fn open(backend: Backend, sweep: &Sweep) -> Result<Self> {
-        let ranks = sweep.ranks;
+        let ranks = sweep.team.processes() * sweep.ranks_each;
         let sees_gpu = backend == Backend::Auto && Gpus::count().is_ok();
         // A process that has lost its GPU must not go on alone with another backend.
         let any_gpu = sweep
@@ -83,10 +86,8 @@ impl Machine {
         sweep.fit(&devices)?;
         let bytes = sweep.max_bytes + (sweep.options.unalign + GUARD) * size_of::<u64>();
         Ok(match devices {
-            Devices::Host { .. } => Self::Host(HostMachine::new(sweep.local_ranks().len(), bytes)?),
-            Devices::Gpus(gpus) => {
-                Self::Gpu(GpuMachine::new(gpus, bytes, allocate, &sweep.settings)?)
-            }
+            Devices::Host { .. } => Self::Host(HostMachine::new(sweep.ranks_each, bytes)?),
+            Devices::Gpus(gpus) => Self::Gpu(GpuMachine::new(gpus, bytes, allocate, sweep)?),
         })
     }
 
@@ -110,11 +111,11 @@ impl Machine {
         })
     }
 
-    /// Waits for everything that `library` has enqueued.
-    pub fn wait(&self, library: &mut dyn Library) -> Result<()> {
+    /// Waits for everything that `driver` has enqueued on its `ranks`.
+    pub fn wait(&self, ranks: Range<usize>, driver: &mut dyn Driver) -> Result<()> {
         match self {
-            Self::Host(_) => library.status(),
-            Self::Gpu(machine) => machine.wait(library),
+            Self::Host(_) => driver.status(),
+            Self::Gpu(machine) => machine.wait(ranks, driver),
         }
     }
 

@@ -9,6 +9,7 @@ use std::{fs, ptr};
 use anyhow::{Context, Result, anyhow, bail};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use nix::libc;
+use oxccl::algorithms::printable;
 use oxccl::cudarc::driver::sys::CUstream;
 
 const FILE_NAME: &str = "libnccl.so.2";
@@ -65,21 +66,29 @@ impl Api {
     /// Loads the library at or in `path`; without one, the loader's, or else a pip wheel's.
     pub fn find(path: Option<&Path>) -> Result<Self> {
         Self::search(path)
-            .map_err(|error| anyhow!("compare needs stock NCCL: {error:#}; {HOW_TO_GET}"))
+            .map_err(|error| printable(format!("{error:#}")))
+            .map_err(|error| anyhow!("compare needs stock NCCL: {error}; {HOW_TO_GET}"))
     }
 
     /// As [`Self::find`], with no advice in the error.
     pub fn search(path: Option<&Path>) -> Result<Self> {
         match path {
-            Some(folder) if folder.is_dir() => Self::load(&folder.join(FILE_NAME)),
-            // The loader would search for a bare name.
-            Some(file) => Self::load(&Path::new(".").join(file)),
+            Some(path) => Self::load(&Self::file_at(path)),
             None => Self::load(Path::new(FILE_NAME)).or_else(|error| match wheel() {
                 Some(file) => Self::load(&file),
                 None => {
                     Err(error.context("python3 has no NCCL wheel, and the loader has no library"))
                 }
             }),
+        }
+    }
+
+    /// The library's file, which is `path` or lies in it.
+    pub fn file_at(path: &Path) -> PathBuf {
+        match path.is_dir() {
+            true => path.join(FILE_NAME),
+            // The loader would search for a bare name.
+            false => Path::new(".").join(path),
         }
     }
 

@@ -4,6 +4,7 @@ use std::env;
 use std::ffi::OsStr;
 
 use crate::machine::gpu::Gpus;
+use crate::sweep::Sweep;
 
 /// Words of ours in `NCCL_ALGO` and `NCCL_PROTO`, at which NCCL would refuse to start.
 const OUR_WORDS: [&str; 5] = ["MSCCL", "AllPairs", "OneShot", "Hierarchical", "Direct"];
@@ -23,26 +24,33 @@ const CHOICES: [&str; 2] = ["NCCL_ALGO", "NCCL_PROTO"];
 const MAX_CTAS: usize = 32;
 
 /// Sets the variables up, and returns the values of those concerned.
-pub fn adapt(gpus: &Gpus) -> Vec<(&'static str, String)> {
+pub fn adapt(gpus: &Gpus, sweep: &Sweep) -> Vec<(&'static str, String)> {
     let mut concerned = CHOICES.to_vec();
     for name in CHOICES {
         if let Ok(value) = env::var(name) {
             set(name, without_our_words(&value));
         }
     }
+    if sweep.team.is_split() {
+        // One address cannot serve several groups.
+        set("NCCL_COMM_ID", None::<&str>);
+    }
+    let policy = sweep.options.cta_policy;
+    let mut defaults = Vec::from_iter(policy.map(|it| ("NCCL_CTA_POLICY", it.to_string())));
     if gpus.sharing() > 1 {
         let multiprocessors = gpus.all.iter().map(|gpu| gpu.multiprocessors).min();
-        let ctas = ctas(multiprocessors.unwrap_or(0), gpus.sharing()).to_string();
-        for (name, value) in [
-            ("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
-            ("NCCL_SOCKET_IFNAME", "lo"),
-            ("NCCL_MAX_CTAS", &ctas),
-        ] {
-            if env::var_os(name).is_none() {
-                set(name, Some(value));
-            }
-            concerned.push(name);
+        let ctas = ctas(multiprocessors.unwrap_or(0), gpus.sharing());
+        defaults.extend([
+            ("NCCL_MULTI_RANK_GPU_ENABLE", "1".into()),
+            ("NCCL_SOCKET_IFNAME", "lo".into()),
+            ("NCCL_MAX_CTAS", ctas.to_string()),
+        ]);
+    }
+    for (name, value) in defaults {
+        if env::var_os(name).is_none() {
+            set(name, Some(value));
         }
+        concerned.push(name);
     }
     let value = |name| Some((name, env::var(name).ok()?));
     concerned.into_iter().filter_map(value).collect()

@@ -10,14 +10,15 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use anyhow::{Result, bail, ensure};
-use oxccl::{Collective, DataType, ReduceOp, Scalar};
+use oxccl::{Collective, DataType, Direction, ReduceOp, Scalar};
 
 pub use self::api::{Api, HOW_TO_GET};
 use self::api::{Comm, UniqueId};
 use crate::job::{Job, Operation};
-use crate::library::{Arguments, Library};
+use crate::library::{Arguments, Driver, Library};
 use crate::machine::gpu::{Gpus, Memory};
-use crate::team::Team;
+use crate::sweep::Sweep;
+use crate::transfers;
 
 /// The first version that lets ranks share a GPU.
 const SHARING_VERSION: c_int = 23000;
@@ -50,46 +51,55 @@ pub fn ensure_usable(api: &Api, gpus: &Gpus) -> Result<()> {
 pub struct Nccl<'a> {
     api: &'a Api,
     name: String,
-    comms: Vec<Comm>,
-    /// The premultiplied sums created so far: rank, scalar and operator.
-    premul_sums: Vec<(usize, Scalar, c_int)>,
+    ranks: Vec<Rank>,
 }
 
+struct Rank {
+    comm: Comm,
+    /// The premultiplied sums created so far, each with its scalar.
+    premul_sums: Vec<(Scalar, c_int)>,
+}
+
+// SAFETY: any one thread at a time may use a communicator.
+unsafe impl Send for Rank {}
+
 impl<'a> Nccl<'a> {
-    pub fn new(api: &'a Api, gpus: &Gpus, team: &Team, name: String) -> Result<Self> {
-        let ordinal = |rank| gpus.of_rank(rank).context.ordinal() as c_int;
-        let devices: Vec<_> = (0..gpus.ranks).map(ordinal).collect();
-        let mut comms = vec![ptr::null_mut(); gpus.ranks];
-        if let Some(ranks) = team.processes() {
+    pub fn new(api: &'a Api, gpus: &Gpus, sweep: &Sweep, name: String) -> Result<Self> {
+        let ranks = if sweep.creates_each() {
             gpus.of_rank(0).context.bind_to_thread()?;
-            let id = team.share_id(|| {
+            let id = sweep.team.share_id(|| {
                 let mut id = UniqueId([0; 128]);
                 // SAFETY: it writes one id.
                 api.check(unsafe { (api.get_unique_id)(&mut id) })
                     .map(|()| id.0)
             })?;
-            let (ranks, rank) = (ranks as c_int, team.first_rank() as c_int);
-            // SAFETY: it writes one communicator.
-            api.check(unsafe { (api.init_rank)(comms.as_mut_ptr(), ranks, UniqueId(id), rank) })?;
+            sweep.create_each(|local, rank| {
+                gpus.of_rank(local).context.bind_to_thread()?;
+                let (mut comm, ranks) = (ptr::null_mut(), sweep.ranks as c_int);
+                // SAFETY: it writes one communicator.
+                api.check(unsafe {
+                    (api.init_rank)(&mut comm, ranks, UniqueId(id), rank as c_int)
+                })?;
+                Ok(Rank::new(comm))
+            })?
         } else {
+            let ordinal = |rank| gpus.of_rank(rank).context.ordinal() as c_int;
+            let devices: Vec<_> = (0..gpus.ranks).map(ordinal).collect();
+            let mut comms = vec![ptr::null_mut(); gpus.ranks];
             // SAFETY: both lists have an entry for each rank.
             api.check(unsafe {
                 (api.init_all)(comms.as_mut_ptr(), gpus.ranks as c_int, devices.as_ptr())
             })?;
-        }
-        Ok(Self {
-            api,
-            name,
-            comms,
-            premul_sums: Vec::new(),
-        })
+            comms.into_iter().map(Rank::new).collect()
+        };
+        Ok(Self { api, name, ranks })
     }
 
     /// Registers every allocation, which must come from [`Api::allocate`].
     pub fn register(&self, memory: &Memory, symmetric: bool) -> Result<()> {
         let (api, bytes) = (self.api, memory.bytes);
         // NCCL writes a window's handle when the group ends.
-        let mut handles = vec![[ptr::null_mut::<c_void>(); 2]; self.comms.len()];
+        let mut handles = vec![[ptr::null_mut::<c_void>(); 2]; self.ranks.len()];
         let first_handle = handles.as_flattened_mut().as_mut_ptr();
         api.group(|| {
             for (index, &address) in memory.allocations.as_flattened().iter().enumerate() {
@@ -97,7 +107,7 @@ impl<'a> Nccl<'a> {
                 memory.stream(rank).context().bind_to_thread()?;
                 // SAFETY: the range is one allocation, and each has a handle that outlives the group.
                 api.check(unsafe {
-                    let (comm, handle) = (self.comms[rank], first_handle.add(index));
+                    let (comm, handle) = (self.ranks[rank].comm, first_handle.add(index));
                     if symmetric {
                         let register = api.need(api.register_window, "ncclCommWindowRegister")?;
                         register(comm, address, bytes, handle, WINDOW_SYMMETRIC)
@@ -118,8 +128,15 @@ impl<'a> Nccl<'a> {
         );
         Ok(())
     }
+}
 
-    fn operator(&mut self, job: &Job, rank: usize, comm: Comm) -> Result<c_int> {
+impl Rank {
+    fn new(comm: Comm) -> Self {
+        let premul_sums = Vec::new();
+        Self { comm, premul_sums }
+    }
+
+    fn operator(&mut self, api: &Api, job: &Job, rank: usize) -> Result<c_int> {
         let scalar = match job.operator.for_rank(job.data_type, rank) {
             ReduceOp::Sum => return Ok(0),
             ReduceOp::Prod => return Ok(1),
@@ -130,30 +147,35 @@ impl<'a> Nccl<'a> {
             other => bail!("NCCL has no {other:?}"),
         };
         let mut known = self.premul_sums.iter();
-        if let Some(&(.., op)) = known.find(|known| (known.0, known.1) == (rank, scalar)) {
+        if let Some(&(_, op)) = known.find(|known| known.0 == scalar) {
             return Ok(op);
         }
         let (mut op, mut bits, data_type) = (0, scalar.bits(), type_code(job.data_type));
         // SAFETY: NCCL copies the scalar from the low bytes of `bits` before it returns.
-        self.api.check(unsafe {
-            (self.api.create_premul_sum)(&mut op, &mut bits, data_type, SCALAR_ON_HOST, comm)
+        api.check(unsafe {
+            (api.create_premul_sum)(&mut op, &mut bits, data_type, SCALAR_ON_HOST, self.comm)
         })?;
-        self.premul_sums.push((rank, scalar, op));
+        self.premul_sums.push((scalar, op));
         Ok(op)
     }
 
     /// # Safety
-    /// As for [`Library::enqueue`]; a group must be open.
-    unsafe fn enqueue_rank(&mut self, job: &Job, arguments: &Arguments) -> Result<()> {
+    /// As for [`Driver::enqueue`]; a group must be open.
+    unsafe fn enqueue(
+        &mut self,
+        api: &Api,
+        job: &Job,
+        stage: u32,
+        arguments: &Arguments,
+    ) -> Result<()> {
         let Arguments {
             rank,
-            local,
             input,
             output,
             stream,
+            ..
         } = *arguments;
-        let (api, comm) = (self.api, self.comms[local]);
-        let op = self.operator(job, rank, comm)?;
+        let (comm, op) = (self.comm, self.operator(api, job, rank)?);
         let (count, ty, root) = (job.count, type_code(job.data_type), job.root as c_int);
         // SAFETY: the caller vouches for the buffers.
         unsafe {
@@ -161,16 +183,22 @@ impl<'a> Nccl<'a> {
             let with =
                 |call: api::WithOne, extra| call(input, output, count, ty, extra, comm, stream);
             let Operation::Collective(collective) = job.operation else {
-                let (next, previous) = job.neighbours(rank);
-                api.check((api.send)(input, count, ty, next as c_int, comm, stream))?;
-                return api.check((api.recv)(
-                    output,
-                    count,
-                    ty,
-                    previous as c_int,
-                    comm,
-                    stream,
-                ));
+                for transfer in transfers::of_stage(job, stage, arguments) {
+                    let call = match transfer.direction {
+                        Direction::Send => api.send,
+                        Direction::Recv => api.recv,
+                    };
+                    let (count, peer) = (transfer.bytes / job.data_type.size(), transfer.peer);
+                    api.check(call(
+                        transfer.address,
+                        count,
+                        ty,
+                        peer as c_int,
+                        comm,
+                        stream,
+                    ))?;
+                }
+                return Ok(());
             };
             api.check(match collective {
                 Collective::AllReduce => with(api.all_reduce, op),
@@ -195,24 +223,38 @@ impl Library for Nccl<'_> {
     }
 
     fn defines(&self, job: &Job) -> bool {
-        let aliased = [
-            Operation::SendRecv,
-            Operation::Collective(Collective::AllToAll),
-        ];
-        !(job.in_place() && aliased.contains(&job.operation))
+        let is_all_to_all = job.operation == Operation::Collective(Collective::AllToAll);
+        !(job.in_place() && (is_all_to_all || job.operation.overwrites_input()))
     }
 
+    fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>> {
+        let (api, each) = (self.api, self.ranks.len() / threads);
+        let parts = self.ranks.chunks_mut(each);
+        Vec::from_iter(parts.map(|ranks| Box::new(NcclDriver { api, ranks }) as _))
+    }
+}
+
+struct NcclDriver<'a> {
+    api: &'a Api,
+    ranks: &'a mut [Rank],
+}
+
+impl Driver for NcclDriver<'_> {
     unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()> {
-        self.api.group(|| {
-            // SAFETY: the caller vouches for the buffers, and the group is open.
-            calls
-                .iter()
-                .try_for_each(|arguments| unsafe { self.enqueue_rank(job, arguments) })
-        })
+        let (api, ranks) = (self.api, self.ranks.len());
+        for stage in 0..transfers::stages(job) {
+            let enqueue = |arguments: &Arguments| {
+                let rank = &mut self.ranks[arguments.local % ranks];
+                // SAFETY: the caller vouches for the buffers, and the group is open.
+                unsafe { rank.enqueue(api, job, stage, arguments) }
+            };
+            api.group(|| calls.iter().try_for_each(enqueue))?;
+        }
+        Ok(())
     }
 
     fn status(&mut self) -> Result<()> {
-        for &comm in &self.comms {
+        for &Rank { comm, .. } in &*self.ranks {
             let mut code = 0;
             // SAFETY: the communicator is alive.
             let asked = unsafe { (self.api.async_error)(comm, &mut code) };

@@ -1,10 +1,5 @@
 //! Self-contained HTML pages.
 
-use std::fs;
-use std::path::Path;
-
-use anyhow::{Context, Result};
-
 /// A page may use only what it contains.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
 
@@ -30,12 +25,6 @@ pub fn facts(class: &str, facts: &[(&str, String)]) -> String {
         )
     });
     format!("<dl class=\"{class}\">\n{}</dl>", String::from_iter(items))
-}
-
-/// Writes a [`document`].
-pub fn write(path: &Path, title: &str, style: &str, body: &str) -> Result<()> {
-    let page = document(title, style, body);
-    fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// A whole page. `title` is text, `style` adds to `frame.css`, and `body` is HTML.

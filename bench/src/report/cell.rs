@@ -43,6 +43,11 @@ impl Cell {
         }
     }
 
+    /// The median until all ranks had finished, whichever time the table shows.
+    pub fn whole_time(&self) -> f64 {
+        self.median.time
+    }
+
     /// The slowest round less the fastest, in percent of the median.
     pub fn spread(&self) -> f64 {
         100.0 * (self.slowest() - self.fastest()) / self.time()
@@ -79,7 +84,7 @@ impl Cell {
     }
 
     pub fn bandwidths(&self, job: &Job) -> (f64, f64) {
-        job.bandwidths(self.median.time)
+        job.bandwidths(job.bytes(), self.whole_time())
     }
 
     pub fn wrong_text(&self) -> String {

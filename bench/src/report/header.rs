@@ -5,10 +5,14 @@ use std::process;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
+use super::comment;
+use crate::job::Operation;
 use crate::library::Ours;
 use crate::machine::gpu::{self, GpuMachine};
 use crate::rig::Rig;
 use crate::team;
+use crate::traffic::{self, Traffic};
+use crate::units::counted;
 
 /// Prints the header, and returns it as the `config` object.
 pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
@@ -27,8 +31,9 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
     say!("# oxccl version {}", env!("CARGO_PKG_VERSION"))?;
     say!("# Collective test starting: {}_perf", options.operation)?;
     say!(
-        "# nThread 1 nGpus {} minBytes {min_bytes} maxBytes {} step: {step} warmup iters: {} iters: {} agg iters: {} validation: {} graph: {} unalign: {}",
-        sweep.local_ranks().len(),
+        "# nThread {} nGpus {} minBytes {min_bytes} maxBytes {} step: {step} warmup iters: {} iters: {} agg iters: {} validation: {} graph: {} unalign: {}",
+        options.threads,
+        sweep.ranks_each / options.threads,
         sweep.max_bytes,
         options.warm_ups,
         rig.iterations,
@@ -51,10 +56,10 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
     say!("#\n# Backend: {backend}; links: {named_links}")?;
     let network_devices = ours.ranks[0].network_devices();
     if !network_devices.is_empty() {
-        say!(
-            "# Network devices of rank 0: {}",
+        comment(format!(
+            "Network devices of rank 0: {}",
             network_devices.join(", ")
-        )?;
+        ))?;
     }
     let mut notices = notices(rig, links.iter().any(|&kind| kind != "p2p"));
     notices.extend(ours.ranks[0].link_notice().map(str::to_owned));
@@ -69,18 +74,19 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
             .map(|rate| format!("Pinned copies, both ways at once: {rate:.1} GB/s each way")),
     );
     for notice in &notices {
-        say!("# {notice}")?;
+        comment(notice)?;
     }
     let mut variables = Map::new();
     for (name, value) in sweep.settings.variables() {
-        say!("# {name}={value}")?;
+        comment(format!("{name}={value}"))?;
         variables.insert(name.clone(), json!(value));
     }
-    Ok(json!({
+    let mut config = json!({
         "collective": options.operation.to_string(),
-        "nthreads": 1,
-        "ngpus": sweep.local_ranks().len(),
-        "processes": sweep.team.processes().unwrap_or(1),
+        "nthreads": options.threads,
+        "ngpus": sweep.ranks_each / options.threads,
+        "processes": sweep.team.processes(),
+        "launcher": sweep.team.launched.as_ref().map(|launched| launched.by),
         "minimum_bytes": min_bytes,
         "maximum_bytes": sweep.max_bytes,
         step_key: step_value,
@@ -90,6 +96,10 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         "validation": options.checks,
         "graph": options.replays,
         "blocking_collectives": (options.blocking > 0).to_string(),
+        "per_iter_timing": options.times_iterations.to_string(),
+        "per_iter_skip": options.skipped_iterations,
+        "parallel_init": options.parallel_init.to_string(),
+        "stream_null": options.null_stream,
         "average": options.average,
         "unalign": options.unalign,
         "local_register": options.register,
@@ -101,6 +111,9 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
             _ => None,
         },
         "literal": sweep.settings.literal,
+    });
+    // Apart, since `json!` cannot expand a longer object.
+    let surroundings = json!({
         "backend": backend,
         "driver": gpus.and_then(|_| gpu::driver().ok()),
         "links": links,
@@ -110,7 +123,11 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         "devices": devices,
         "variables": variables,
         "notices": notices,
-    }))
+    });
+    for (key, value) in surroundings.as_object().into_iter().flatten() {
+        config[key] = value.clone();
+    }
+    Ok(config)
 }
 
 fn devices(rig: &Rig) -> Result<Vec<Value>> {
@@ -128,7 +145,7 @@ fn devices(rig: &Rig) -> Result<Vec<Value>> {
             name.to_owned(),
         )
     };
-    let own: Vec<_> = (0..rig.sweep.local_ranks().len()).map(describe).collect();
+    let own: Vec<_> = (0..rig.sweep.ranks_each).map(describe).collect();
     let all = rig
         .sweep
         .team
@@ -136,12 +153,13 @@ fn devices(rig: &Rig) -> Result<Vec<Value>> {
         .concat();
     let mut devices = Vec::new();
     for (rank, (pid, host, device, bus, name)) in all.into_iter().enumerate() {
-        say!(
-            "#  Rank {rank:2} Group  0 Pid {pid:6} on {host:>10} device {device:2} [{bus}] {name}"
-        )?;
+        let group = rig.sweep.team.groups[rank / rig.sweep.ranks_each];
+        comment(format!(
+            " Rank {rank:2} Group {group:2} Pid {pid:6} on {host:>10} device {device:2} [{bus}] {name}"
+        ))?;
         devices.push(json!({
             "rank": rank,
-            "group": 0,
+            "group": group,
             "pid": pid,
             "hostname": host,
             "device": device,
@@ -166,11 +184,46 @@ fn notices(rig: &Rig, uses_host_memory: bool) -> Vec<String> {
             "{ranks} ranks share a GPU: their traffic goes through its memory, not over NVLink or PCIe"
         )),
     }
-    if let Some(processes) = sweep.team.processes() {
-        let time = ["first's", "mean", "least", "greatest"][options.average];
+    let time = ["first's", "mean", "least", "greatest"][options.average];
+    if let Some(launched) = &sweep.team.launched {
+        let (processes, launcher) = (launched.ranks, launched.by);
+        let ranks = counted(sweep.ranks_each, "rank");
         notices.push(format!(
-            "{processes} processes with one rank each: a time is the {time}"
+            "{processes} processes from {launcher}, with {ranks} each: a time is the {time}"
         ));
+        if launched.overrules_torchrun {
+            notices.push(format!(
+                "RANK and WORLD_SIZE are ignored: no torchrun runs inside {launcher}"
+            ));
+        }
+    } else if options.threads > 1 {
+        notices.push(format!("{} threads: a time is the {time}", options.threads));
+    }
+    if sweep.team.is_split() {
+        let groups = sweep.team.group_sizes().len();
+        notices.push(format!(
+            "{groups} groups run at once: sizes and rates are for one group, that of rank 0"
+        ));
+    }
+    if let Operation::AllToAllV(traffic) = options.operation {
+        notices.push(match traffic {
+            Traffic::Spread(spread) => {
+                format!("Shares grow with the distance, by a spread of {spread}")
+            }
+            Traffic::Matrix(matrix) => {
+                let file = traffic::matrix_file().unwrap_or_default();
+                format!(
+                    "Shares are {} times those in {}",
+                    matrix.scale,
+                    file.display()
+                )
+            }
+        });
+    }
+    match options.blocking {
+        0 => {}
+        2 => notices.push("Each iteration is waited for".into()),
+        _ => notices.push("Each iteration is waited for, and then an untimed barrier".into()),
     }
     if let [path] = &options.schedules[..] {
         notices.push(format!("Schedule at every size: {}", path.display()));

@@ -2,25 +2,27 @@
 
 mod cell;
 mod header;
+mod iterations;
 mod passed_over;
+mod ran;
 
 use std::env;
-use std::fs::File;
-use std::io::Write;
+use std::fmt::Display;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use oxccl::Choice;
-use oxccl::algorithms::Placement;
+use oxccl::algorithms::{Placement, printable};
 use serde_json::{Value, json};
 
 pub use self::cell::{Cell, NOT_APPLICABLE, fitted};
+pub use self::iterations::Iterations;
 use self::passed_over::PassedOver;
+pub use self::ran::WhatRan;
 use crate::Status;
-use crate::job::{Job, Operation};
+use crate::job::Job;
 use crate::library::Ours;
 use crate::rig::Rig;
-use crate::team;
 
 /// That of the longest built-in's name.
 const ALGORITHM_WIDTH: usize = 12;
@@ -37,8 +39,10 @@ pub struct Report {
     /// The document so far, without the rows.
     pub json: Value,
     pub passed_over: PassedOver,
-    file: Option<File>,
-    results: Vec<Value>,
+    /// The rows, if this process writes the document.
+    results: Option<Vec<Value>>,
+    /// With `-N 0`, the rows of a cycle.
+    cycle_rows: Option<usize>,
     rows: usize,
     longest_preparation: Duration,
     timestamps: bool,
@@ -46,18 +50,13 @@ pub struct Report {
 }
 
 impl Report {
-    /// Prints the header. The JSON file is created now, so that a bad path costs no run.
+    /// Prints the header.
     pub fn begin(rig: &Rig, ours: &Ours) -> Result<Self> {
         let options = &rig.sweep.options;
-        let path = options.json.as_ref().filter(|_| team::is_leader());
-        let file = path.map(|path| {
-            File::create(path).with_context(|| format!("cannot create {}", path.display()))
-        });
         let arguments: Vec<_> = env::args_os()
             .map(|word| word.display().to_string())
             .collect();
         let mut report = Self {
-            file: file.transpose()?,
             json: json!({
                 "version": 3,
                 "oxccl_version": env!("CARGO_PKG_VERSION"),
@@ -65,7 +64,8 @@ impl Report {
                 "args": arguments,
                 "config": header::print(rig, ours)?,
             }),
-            results: Vec::new(),
+            results: rig.sweep.report.as_ref().map(|_| Vec::new()),
+            cycle_rows: (options.cycles == 0).then(|| rig.sweep.series().flatten().count()),
             rows: 0,
             passed_over: PassedOver::default(),
             longest_preparation: Duration::ZERO,
@@ -73,7 +73,7 @@ impl Report {
             algorithm_width: ALGORITHM_WIDTH,
         };
         let names = options.schedules.iter().filter_map(|path| path.file_name());
-        report.make_room_for(names.map(|name| name.len()));
+        report.make_room_for(names.map(|name| printable(name.display()).len()));
         Ok(report)
     }
 
@@ -82,24 +82,39 @@ impl Report {
         self.algorithm_width = name_lengths.fold(self.algorithm_width, usize::max);
     }
 
-    /// Prints the column titles, with a command's own in the middle.
+    /// Prints the column titles, with a command's own in the middle, and then those of what ran.
     pub fn titles(&self, names: &str, units: &str) -> Result<()> {
+        let width = self.algorithm_width;
+        self.titles_with(
+            names,
+            units,
+            &format!("  {:>width$}  protocol  blocks", "algorithm"),
+        )
+    }
+
+    /// Prints the column titles, with a command's own in the middle and at the end.
+    pub fn titles_with(&self, names: &str, units: &str, last: &str) -> Result<()> {
         let stamp = if self.timestamps {
             "            timestamp"
         } else {
             ""
         };
-        say!(
-            "#       size         count      type   redop    root{names}{stamp}  {:>width$}  protocol  blocks",
-            "algorithm",
-            width = self.algorithm_width,
-        )?;
+        say!("#       size         count      type   redop    root{names}{stamp}{last}")?;
         say!("#        (B)    (elements){:26}{}", "", units.trim_end())?;
         Ok(())
     }
 
     /// Has oxccl prepare for a row, and notes what will serve it.
     pub fn open_row(&mut self, rig: &mut Rig, ours: &mut Ours, job: Job) -> Result<Row> {
+        // An endless run can only be interrupted, so each cycle leaves its report.
+        if self
+            .results
+            .as_ref()
+            .is_some_and(|rows| Some(rows.len()) == self.cycle_rows)
+        {
+            self.note_checks(rig);
+            self.write(rig, None)?;
+        }
         let mut preparation = Duration::ZERO;
         let mut choices = Vec::new();
         for &placement in rig.sweep.placements() {
@@ -118,7 +133,7 @@ impl Report {
             "type": job.data_type.name(),
             "redop": redop,
             "root": root,
-            "actual_iterations": rig.limited(&job, rig.iterations),
+            "actual_iterations": rig.limited(&job, rig.iterations)?,
             "algorithm": choice.algorithm,
             "protocol": protocols(&choices),
             "blocks": choice.blocks,
@@ -128,17 +143,30 @@ impl Report {
         if let Some(machine) = rig
             .machine
             .gpu()
-            .filter(|_| self.file.is_some() && job.count > 0)
+            .filter(|_| self.results.is_some() && job.bytes() > 0)
         {
             let copy = machine.time_copy(job.bytes())?;
             json["copy_time"] = json!(copy);
-            json["memory_floor"] = json!(copy * copies(&job, machine.gpus.in_use()));
+            if !rig.sweep.team.is_split() {
+                json["memory_floor"] = json!(copy * copies(&job, machine.gpus.in_use()));
+            }
         }
         Ok(Row { choices, json })
     }
 
-    /// Prints a line of the table, with a command's own columns in the middle.
+    /// Prints a line of the table, with a command's own columns in the middle, and then what ran.
     pub fn print(&self, job: &Job, columns: &str, choices: &[Choice]) -> Result<()> {
+        let (algorithm, blocks) = (printable(&choices[0].algorithm), choices[0].blocks);
+        let (protocols, width) = (protocols(choices), self.algorithm_width);
+        self.print_with(
+            job,
+            columns,
+            &format!("  {algorithm:>width$}  {protocols:>8}  {blocks:6}"),
+        )
+    }
+
+    /// Prints a line of the table, with a command's own columns in the middle and at the end.
+    pub fn print_with(&self, job: &Job, columns: &str, last: &str) -> Result<()> {
         let (redop, root) = redop_and_root(job);
         let stamp = if self.timestamps {
             format!("  {}", now())
@@ -146,30 +174,42 @@ impl Report {
             String::new()
         };
         say!(
-            "{:12}  {:12}  {:>8}  {redop:>6}  {root:>6}{columns}{stamp}  {:>width$}  {:>8}  {:6}",
+            "{:12}  {:12}  {:>8}  {redop:>6}  {root:>6}{columns}{stamp}{last}",
             job.bytes(),
             job.count,
             job.data_type,
-            choices[0].algorithm,
-            protocols(choices),
-            choices[0].blocks,
-            width = self.algorithm_width,
         )?;
         Ok(())
     }
 
     pub fn close_row(&mut self, row: Row) {
         self.rows += 1;
-        if self.file.is_some() {
-            self.results.push(row.json);
+        if let Some(results) = &mut self.results {
+            results.push(row.json);
         }
+    }
+
+    fn note_checks(&mut self, rig: &Rig) {
+        let (count, okay) = (rig.failed_checks, rig.failed_checks == 0);
+        self.json["out_of_bounds"] = json!({ "count": count, "okay": okay.to_string() });
+    }
+
+    /// Writes the JSON report, if there is one, with the rows since the last time.
+    fn write(&mut self, rig: &Rig, error: Option<&anyhow::Error>) -> Result<()> {
+        let Some((file, results)) = rig.sweep.report.as_ref().zip(self.results.as_mut()) else {
+            return Ok(());
+        };
+        self.json["errors"] = json!(error.map(|error| format!("{error:#}")).as_slice());
+        self.json["results"] = Value::Array(std::mem::take(results));
+        self.json["end_time"] = json!(now());
+        file.write(&format!("{:#}\n", self.json))
     }
 
     /// Prints the footer's line on checks.
     pub fn print_verdict(&mut self, rig: &Rig) -> Result<Status> {
         let (count, okay) = (rig.failed_checks, rig.failed_checks == 0);
         say!("# Out of bounds values : {count} {}", verdict(okay))?;
-        self.json["out_of_bounds"] = json!({ "count": count, "okay": okay.to_string() });
+        self.note_checks(rig);
         Ok(if okay {
             Status::Success
         } else {
@@ -183,19 +223,7 @@ impl Report {
         if outcome.is_err() {
             ours.abort();
         }
-        if let Some(mut file) = self.file {
-            let errors: Vec<_> = outcome
-                .as_ref()
-                .err()
-                .iter()
-                .map(|error| format!("{error:#}"))
-                .collect();
-            self.json["errors"] = json!(errors);
-            self.json["results"] = Value::Array(self.results);
-            self.json["end_time"] = json!(now());
-            file.write_all(format!("{:#}\n", self.json).as_bytes())
-                .context("cannot write the JSON report")?;
-        }
+        self.write(rig, outcome.as_ref().err())?;
         // A launcher ends all processes as soon as one reports wrong values.
         if outcome.is_ok() {
             rig.sweep.team.gather("to finish its report", ())?;
@@ -237,6 +265,15 @@ impl Report {
     }
 }
 
+/// Prints a `#` line that may hold the user's text.
+///
+/// Health checks take the first line with the word `bandwidth` for the average, so in a name such as
+/// `bandwidth.xml` one letter is escaped.
+pub fn comment(text: impl Display) -> Result<()> {
+    let text = printable(text).replace("bandwidth", r"band\u{77}idth");
+    Ok(say!("# {text}")?)
+}
+
 pub fn verdict(okay: bool) -> &'static str {
     if okay { "OK" } else { "FAILED" }
 }
@@ -261,10 +298,8 @@ fn protocols(choices: &[Choice]) -> String {
 
 fn redop_and_root(job: &Job) -> (String, String) {
     let operation = job.operation;
-    // nccl-tests names an operator for sendrecv too.
-    let reduces = operation.has_operator() || operation == Operation::SendRecv;
     (
-        if reduces {
+        if operation.names_operator() {
             job.operator.to_string()
         } else {
             "none".into()

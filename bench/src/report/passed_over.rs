@@ -6,6 +6,8 @@ use anyhow::Result;
 use oxccl::Choice;
 use serde_json::{Value, json};
 
+use super::comment;
+
 /// Different reasons printed for one schedule.
 const REASONS_SHOWN: usize = 3;
 
@@ -48,10 +50,10 @@ impl PassedOver {
                 largest,
                 reasons,
             } = rows;
-            say!(
-                "# Passed over {schedule} in {count} of {all_rows} rows, between {smallest} and {largest} bytes: {}",
+            comment(format!(
+                "Passed over {schedule} in {count} of {all_rows} rows, between {smallest} and {largest} bytes: {}",
                 reasons.join("; "),
-            )?;
+            ))?;
             json.push(json!({
                 "schedule": schedule,
                 "rows": count,

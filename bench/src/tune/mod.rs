@@ -171,6 +171,10 @@ impl TuneOptions {
         let notice = "MSCCL's variables load nothing here: the default has only the built-ins";
         sweep.notices.extend(has_schedules.then(|| notice.into()));
         ensure!(
+            !sweep.team.is_uneven(),
+            "tune takes one number of ranks, and the groups of NCCL_TESTS_SPLIT differ in size"
+        );
+        ensure!(
             sweep.ranks > 1,
             "one rank has nothing to tune: give the number of ranks with -g"
         );

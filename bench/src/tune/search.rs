@@ -90,7 +90,7 @@ impl Tuner<'_> {
             }
             let (one, mut probe) = (self.rig.direct(&first, 1), f64::MAX);
             for _ in 0..3 {
-                probe = probe.min(self.rig.run(&mut ours, &one, 1)?.time);
+                probe = probe.min(self.rig.run(&mut ours, &one)?.time);
             }
             if probe > LONG_CALL.max(HOPELESS * leader.time) {
                 break;

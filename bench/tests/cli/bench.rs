@@ -12,7 +12,29 @@ pub fn rows(table: &str) -> Vec<Vec<&str>> {
         .collect()
 }
 
-fn column(table: &str, index: usize) -> Vec<&str> {
+/// The algorithm, protocol and blocks of each row. `bench` has them in the first line below that has
+/// the row's size, and other tables in their last fields.
+pub fn what_ran(table: &str) -> Vec<String> {
+    if table.contains("algorithm  protocol  blocks\n") {
+        return Vec::from_iter(rows(table).iter().map(|row| row[row.len() - 3..].join(" ")));
+    }
+    let lines: Vec<_> = table.lines().collect();
+    let way = |size: usize, line: &str| {
+        let (sizes, way) = line.strip_prefix("# Ran ")?.split_once(" bytes: ")?;
+        let sizes = Vec::from_iter(sizes.split(' ').filter_map(|it| it.parse::<usize>().ok()));
+        let way = way.rsplit_once(" block")?.0.replace(", ", " ");
+        (sizes[0]..=*sizes.last()?).contains(&size).then_some(way)
+    };
+    let rows = (0..lines.len()).filter(|&index| !lines[index].starts_with('#'));
+    rows.map(|index| {
+        let size = column(lines[index], 0)[0].parse().unwrap();
+        let mut below = lines[index..].iter();
+        below.find_map(|line| way(size, line)).expect(table)
+    })
+    .collect()
+}
+
+pub fn column(table: &str, index: usize) -> Vec<&str> {
     rows(table).iter().map(|row| row[index]).collect()
 }
 
@@ -40,8 +62,8 @@ fn the_table_has_the_layout_of_nccl_tests() {
     }
     assert_eq!(table.matches("#  Rank ").count(), 4);
     for line in table.lines().filter(|line| !line.starts_with('#')) {
-        assert_eq!(line.split_whitespace().count(), 16, "{line}");
-        assert_eq!(&line[110..120], "       0  ", "{line}");
+        assert_eq!(line.split_whitespace().count(), 13, "{line}");
+        assert_eq!(&line[110..], "       0", "{line}");
     }
 }
 
@@ -109,7 +131,7 @@ fn optional_columns_come_and_go() {
     let row = &rows(&table)[0];
     assert_eq!(
         (&row[5..9], row[12], row.len()),
-        (&["N/A"; 4][..], "N/A", 18)
+        (&["N/A"; 4][..], "N/A", 15)
     );
     for words in ["cputime", "timestamp", "# Memory held"] {
         assert!(table.contains(words), "{words}\n{table}");
@@ -120,10 +142,11 @@ fn optional_columns_come_and_go() {
 fn rows_name_the_schedule_and_the_footer_says_where_it_was_passed_over() {
     let shell = Shell::new().with("MSCCL_XML_FILES", "swap.xml");
     let table = shell.ok("bench all_gather -g 2 --sizes 512,1K,4K,8K -n 1");
-    let served: Vec<_> = column(&table, 13)
-        .iter()
-        .map(|&name| name == "swap.xml")
-        .collect();
+    let served = Vec::from_iter(
+        what_ran(&table)
+            .iter()
+            .map(|way| way.starts_with("swap.xml")),
+    );
     assert_eq!(served, [false, true, true, false]);
     assert_eq!(table.matches("# Passed over").count(), 1, "{table}");
     assert!(
@@ -133,11 +156,14 @@ fn rows_name_the_schedule_and_the_footer_says_where_it_was_passed_over() {
 
     let table = shell.ok("bench all_gather --schedule swap.xml --literal --sizes 512,8K -n 1");
     assert_all_right(&table, 2);
-    assert_eq!(rows(&table)[1][13..], ["swap.xml", "Simple", "1"]);
+    assert!(
+        table.contains("\n# Ran from 512 to 8192 bytes: swap.xml, Simple, 1 block\n"),
+        "{table}"
+    );
     assert!(!table.contains("Passed over"), "{table}");
 }
 
-fn report(shell: &Shell) -> Value {
+pub fn report(shell: &Shell) -> Value {
     serde_json::from_slice(&std::fs::read(shell.path("out.json")).unwrap()).unwrap()
 }
 
@@ -199,23 +225,16 @@ fn too_little_bandwidth_fails_the_run() {
 fn bad_requests_are_refused_in_words() {
     let shell = Shell::new();
     for (arguments, status, words) in [
-        ("hypercube", 2, "not implemented"),
+        ("hypersphere", 2, "hypercube, alltoallv"),
         ("all_reduce -b 128B", 2, "K, M or G"),
-        ("all_reduce -d complex", 2, "bfloat16"),
         ("all_reduce -g 0", 2, "from 1"),
         ("all_reduce -n 0", 2, "from 1"),
         ("all_reduce -Q 1", 2, "-Q"),
         ("all_reduce --sizes 1K -b 8", 2, "--sizes"),
-        ("all_reduce -t 2", 1, "-t (--nthreads) is not implemented"),
-        (
-            "all_reduce -I 1",
-            1,
-            "-I (--per_iter_timing) is not implemented",
-        ),
+        ("all_reduce -D 1", 1, "-R 2"),
         ("all_reduce -e 1M", 1, "is above -e"),
         ("all_reduce -b 8 -i 0", 1, "-i 0"),
         ("all_reduce --sizes 999999G", 1, "memory allows"),
-        ("all_reduce --sizes 8 -G 2", 1, "no graphs"),
         (
             "all_reduce --sizes 8 -J absent/out.json",
             1,

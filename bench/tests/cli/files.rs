@@ -58,7 +58,7 @@ fn what_gen_prints_is_accepted_and_runs() {
     let table = shell.ok("bench broadcast --schedule tree.xml --sizes 1000");
     let row = &crate::bench::rows(&table)[0];
     assert!(table.contains("nGpus 5 "), "{table}");
-    assert_eq!((row[4], row[13]), ("3", "tree.xml"));
+    assert!(row[4] == "3" && table.contains(": tree.xml, "), "{table}");
     shell.fails(
         "bench broadcast --schedule tree.xml --sizes 1000 -r 0",
         1,

@@ -5,7 +5,7 @@ use std::thread;
 
 use serde_json::Value;
 
-use crate::bench::{assert_all_right, rows};
+use crate::bench::{assert_all_right, column, rows};
 use crate::{Outcome, Shell};
 
 /// One rank of a job, with the variables that torchrun sets.
@@ -132,6 +132,79 @@ fn a_job_on_several_hosts_meets_at_the_launchers_address_or_says_what_to_set() {
     assert!(stderr.contains("hosts talk over tcp links"), "{stderr}");
 }
 
+/// Runs `arguments` in so many processes, which must all succeed, and gives the first one's table.
+fn table_of(
+    processes: usize,
+    variables: &[(&'static str, &str)],
+    arguments: &'static str,
+) -> String {
+    let shell = |rank| {
+        let shell = torchrun(&format!("{variables:?} {arguments}"), rank, processes);
+        (variables.iter()).fold(shell, |shell, (name, value)| shell.with(name, value))
+    };
+    let mut outcomes = together(&Vec::from_iter((0..processes).map(shell)), |_| arguments);
+    for Outcome { status, stderr, .. } in &outcomes {
+        assert_eq!(*status, 0, "{stderr}");
+    }
+    outcomes.swap_remove(0).stdout
+}
+
+/// The numbers after `Group`, as one word.
+fn groups(table: &str) -> String {
+    let lines = table.lines().filter(|line| line.starts_with("#  Rank"));
+    String::from_iter(lines.filter_map(|line| line.split_whitespace().nth(4)))
+}
+
+#[test]
+fn ranks_are_processes_times_threads_times_gpus() {
+    for (arguments, ranks) in [
+        ("bench all_gather --sizes 1K -n 2 -g 2", 4),
+        ("bench hypercube --sizes 1K -n 2 -g 2 -t 2 -z 1", 8),
+        (
+            "bench reduce_scatter --sizes 1K -n 2 -t 2 -o mulsum -I 1",
+            4,
+        ),
+    ] {
+        let table = table_of(2, &[], arguments);
+        assert_eq!(groups(&table), "0".repeat(ranks), "{table}");
+        assert_eq!(column(&table, 1), [(256 / ranks).to_string()]);
+        assert_eq!(column(&table, 8), ["0"]);
+        assert!(table.contains("# 2 processes from torchrun"), "{table}");
+    }
+}
+
+#[test]
+fn each_group_runs_the_collective_on_its_own() {
+    let (split, mask) = ("NCCL_TESTS_SPLIT", "NCCL_TESTS_SPLIT_MASK");
+    let address = TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr());
+    let address = address.unwrap().to_string();
+    let agreed = [("NCCL_COMM_ID", &address[..]), ("NCCL_SOCKET_IFNAME", "lo")];
+    for (variables, expected, count) in [
+        (&[(split, "MOD2")][..], "0101", "128"),
+        (&[(split, "| 1"), agreed[0], agreed[1]], "1133", "128"),
+        (&[(split, "DIV 2"), (mask, "13")], "0123", "256"),
+    ] {
+        let table = table_of(4, variables, "bench all_gather --sizes 1K -n 2");
+        assert_eq!(
+            (&groups(&table)[..], column(&table, 1)[0]),
+            (expected, count)
+        );
+        assert_all_right(&table, 1);
+    }
+}
+
+#[test]
+fn groups_of_different_sizes_keep_in_step() {
+    // The rows have 1,024 bytes on 4 ranks and 1,056 on 2, so the limit allows 3 iterations and 2.
+    let arguments = "bench gather -g 2 --sizes 1056 --max-batch-bytes 3K -r -1 -z 3";
+    let table = table_of(3, &[("NCCL_TESTS_SPLIT", "MOD 2")], arguments);
+    assert_eq!(
+        (&groups(&table)[..], column(&table, 4)),
+        ("001100", vec!["0", "1"])
+    );
+    assert_all_right(&table, 2);
+}
+
 mod namespaces {
     use super::*;
 
@@ -158,7 +231,7 @@ mod namespaces {
 #[test]
 fn requests_that_do_not_fit_the_job_are_refused() {
     for (job, arguments, words) in [
-        ("g", "bench all_reduce -g 2", "leave out -g"),
+        ("root", "bench reduce -g 2 -r 6", "there are 6"),
         (
             "file",
             "bench all_gather --schedule swap.xml",
@@ -170,6 +243,14 @@ fn requests_that_do_not_fit_the_job_are_refused() {
             assert!(status == 1 && stderr.contains(words), "{stderr}");
         }
     }
+    let shells = [0, 1].map(|rank| torchrun("uneven", rank, 2));
+    let arguments = ["bench all_reduce", "bench all_reduce -g 2"];
+    let outcome = &together(&shells, |rank| arguments[rank])[0];
+    assert!(
+        outcome
+            .stderr
+            .contains("it is 1 in process 0, and 2 in process 1")
+    );
     for (rank, missing) in [(0, "for rank 1 to arrive"), (1, "for rank 0 to arrive")] {
         torchrun("alone", rank, 2).fails("bench all_reduce -T 1", 1, missing);
     }

@@ -2,15 +2,9 @@
 
 use std::fs;
 
-use crate::bench::rows;
+use crate::bench::{rows, what_ran};
 use crate::processes::{together, torchrun};
 use crate::{SWAP, Shell};
-
-/// The algorithm, protocol and blocks of each row.
-fn what_ran(table: &str) -> Vec<String> {
-    let rows = rows(table).into_iter();
-    rows.map(|row| row[row.len() - 3..].join(" ")).collect()
-}
 
 /// A shell whose config file is one that release 0.1 wrote, which every later one must follow.
 fn with_old_config() -> Shell {
