@@ -83,6 +83,12 @@ impl Outputs {
         Ok(Output { path, stream })
     }
 
+    /// Keeps later claims off a file that the run changes by other means.
+    pub fn reserve(&mut self, path: &Path) -> io::Result<()> {
+        self.claimed.push(target(path)?);
+        Ok(())
+    }
+
     fn admit(&mut self, path: &Path) -> Result<Option<File>> {
         let old = fs::metadata(path).ok();
         if let Some(old) = old.as_ref().filter(|old| !old.file_type().is_char_device()) {

@@ -77,6 +77,10 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
     let kind = jobs(sweep)?[0];
     let kept = team::is_leader().then(|| Folder::open(&tune.folder, &kind));
     let kept = kept.transpose()?;
+    if let (Some(kept), Some(path)) = (&kept, &tune.shared.json) {
+        sweep.outputs.reserve(&kept.config)?;
+        sweep.report = Some(sweep.outputs.claim(path)?);
+    }
     let machine = Machine::open(sweep)?;
     let scratch = tempfile::tempdir()?;
     let mut tuner = Tuner {
@@ -165,6 +169,8 @@ impl TuneOptions {
         // The first file gives the defaults of -g and -r, but is not imposed.
         let (mut with_files, algorithms) = (options.clone(), settings.algorithms.clone());
         with_files.schedules = self.files.clone();
+        // The report may go into the folder, so it is claimed once that exists.
+        with_files.json = None;
         let mut sweep = Sweep::new(&with_files, settings)?;
         (sweep.options, sweep.settings.algorithms) = (options.clone(), algorithms);
         sweep.settings.schedules.clear();

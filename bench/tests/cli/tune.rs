@@ -64,6 +64,18 @@ fn processes_tune_together_and_only_the_first_writes() {
 }
 
 #[test]
+fn the_report_may_go_into_a_new_folder_but_replaces_none_of_tune_s_files() {
+    let shell = Shell::new().with("NCCL_MAX_CTAS", "1");
+    let tune = "tune all_gather swap.xml --sizes 1K -n 1 --placement out -J";
+    shell.fails(&format!("{tune} tuned/config.xml"), 1, "another output");
+    shell.fails(&format!("{tune} swap.xml"), 1, "which this run reads");
+    shell.ok(&format!("{tune} new/report.json --folder new"));
+    let report = fs::read(shell.path("new/report.json")).unwrap();
+    let report: serde_json::Value = serde_json::from_slice(&report).unwrap();
+    assert_eq!(report["results"][0]["size"], 1024);
+}
+
+#[test]
 fn requests_that_cannot_be_tuned_are_refused() {
     let shell = Shell::new();
     for (arguments, words) in [
