@@ -45,6 +45,8 @@ pub struct Request {
     pub root: Rank,
     /// How many copies of the algorithm run side by side, each on its own chunks.
     pub channels: u32,
+    /// Whether [`Algorithm::Tree`] all-reduces on one tree, and so sums all chunks in one order.
+    pub one_tree: bool,
 }
 
 impl Request {
@@ -55,6 +57,7 @@ impl Request {
             ranks,
             root: Rank(0),
             channels: 1,
+            one_tree: false,
         }
     }
 
@@ -66,6 +69,15 @@ impl Request {
     /// The same on this many channels.
     pub fn with_channels(self, channels: u32) -> Self {
         Self { channels, ..self }
+    }
+
+    /// The same with one tree in an all-reduce, or with two.
+    pub fn with_one_tree(self, one_tree: bool) -> Self {
+        Self { one_tree, ..self }
+    }
+
+    fn trees(self) -> u32 {
+        if self.one_tree { 1 } else { tree::TREES }
     }
 }
 
@@ -107,6 +119,8 @@ struct Lane<'a> {
     root: u32,
     channel: u32,
     channels: u32,
+    /// Trees in an all-reduce.
+    trees: u32,
 }
 
 impl Lane<'_> {
@@ -197,6 +211,7 @@ impl Algorithm {
                 root,
                 channel,
                 channels,
+                trees: request.trees(),
             };
             generator(&mut builder, lane);
             builder.end_channel();
@@ -211,6 +226,7 @@ impl Algorithm {
             ranks,
             root,
             channels,
+            ..
         } = request;
         if ranks == 0 || channels == 0 {
             return Err(GenerateError::Empty);
@@ -220,7 +236,7 @@ impl Algorithm {
         }
         let parts = match (self, collective) {
             (Self::Ring | Self::AllPairs | Self::Hierarchical, Collective::AllReduce) => ranks,
-            (Self::Tree, Collective::AllReduce) => tree::TREES,
+            (Self::Tree, Collective::AllReduce) => request.trees(),
             _ => collective.shares(ranks as usize) as u32,
         };
         let work_per_rank = if self == Self::OneShot { ranks } else { parts };

@@ -4,16 +4,16 @@
 //! subtree is a run of neighbours. Reduce sums towards the root and broadcast copies away from it.
 //! All-reduce does both, on two trees that carry half the data each. Their roots are one node and
 //! one rank apart, which makes the leaves of one the inner ranks of the other and evens out the
-//! traffic.
+//! traffic. It also sums the halves in different orders, so a request can ask for one tree.
 
 use super::{Build, Lane};
 use crate::Chunk;
 
-/// Trees in an all-reduce.
+/// The most trees in an all-reduce.
 pub const TREES: u32 = 2;
 
 pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
-    for half in 0..TREES {
+    for half in 0..lane.trees {
         if half > 0 {
             builder.end_channel();
         }

@@ -186,12 +186,7 @@ mod tests {
 
     #[test]
     fn search_and_sweep_agree_with_the_transitive_closure() {
-        let request = Request {
-            collective: Collective::AllReduce,
-            ranks: 12,
-            root: Rank(0),
-            channels: 1,
-        };
+        let request = Request::new(Collective::AllReduce, 12);
         for algorithm in Algorithm::ALL {
             let schedule = algorithm.generate(&request).unwrap();
             let steps = Steps::new(&schedule);

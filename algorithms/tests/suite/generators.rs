@@ -209,3 +209,19 @@ fn names_parse_in_any_case() {
         "\"star\" is not one of ring, tree, allpairs, oneshot, hierarchical"
     );
 }
+
+#[test]
+fn one_tree_sums_every_chunk_in_one_order() {
+    for (ranks, per_node) in [(3, 3), (8, 8), (7, 1), (12, 4), (10, 3)] {
+        let orders = |one_tree| {
+            let request = Request::new(Collective::AllReduce, ranks).with_channels(3);
+            let nodes = Nodes::consecutive(ranks, per_node).unwrap();
+            let schedule = Algorithm::Tree.generate_on(&request.with_one_tree(one_tree), &nodes);
+            let sums = formulas(verify(schedule.unwrap()).unwrap().dataflow());
+            let order = |(chunk, sum): (usize, &String)| sum.replace(&format!("i{chunk}"), "");
+            let orders: BTreeSet<_> = sums[0].iter().enumerate().map(order).collect();
+            orders.len()
+        };
+        assert_eq!([true, false].map(orders), [1, 2]);
+    }
+}
