@@ -46,7 +46,7 @@ impl UniqueId {
     ///
     /// With [`Settings::rendezvous`] set, every process gets the same id, which rank 0 serves.
     pub fn new(settings: &Settings) -> Result<Self, Error> {
-        logging::init_early(&settings.log);
+        logging::init(&settings.log);
         Ok(Self(match &settings.rendezvous {
             Some(address) => Id::agreed(address, settings.job_secret)?,
             None => Id::serve(settings.interfaces.as_deref(), settings.timeout)?,
@@ -85,7 +85,7 @@ impl UniqueId {
             let text = format!("rank {rank} is not one of {ranks} ranks");
             return Err(Error::InvalidArgument(text));
         }
-        logging::init_early(&settings.log);
+        logging::init(&settings.log);
         let timeout = settings.timeout;
         Ok(Bootstrap::join(
             &self.0,
@@ -102,7 +102,7 @@ impl Communicator {
     /// Makes one rank, on the GPU of `context`, and waits for all others.
     ///
     /// If any fails to start, or if they differ in version, in
-    /// schedules or in a setting that steers a choice, all fail. If all are threads of one process,
+    /// schedules or in a setting for which no value suits all, all fail. If all are threads of one process,
     /// the result is that of [`Self::on_gpus`].
     pub fn join_gpu(
         id: &UniqueId,
@@ -145,7 +145,8 @@ impl Communicator {
         let bootstrap = Arc::new(bootstrap);
         let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
         let start = || {
-            agreement::on_settings(&bootstrap, gpu.map_or("host", |_| "cuda"), settings)?;
+            let backend = gpu.map_or("host", |_| "cuda");
+            let settings = &agreement::on_settings(&bootstrap, backend, settings)?;
             let mut communicator = match gpu {
                 Some((context, most)) => {
                     if let Some(occasion) = one_process(&bootstrap, settings)? {

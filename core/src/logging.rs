@@ -2,7 +2,9 @@
 //!
 //! A record's target names its subsystem, as in `oxccl::tuning`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -11,29 +13,34 @@ use std::sync::{LazyLock, Mutex, OnceLock};
 
 use cudarc::driver::sys;
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use oxccl_algorithms::printable;
 
 use crate::lock;
 use crate::settings::{LogLevel, LogSettings};
 
-/// Installs the backend, unless the program has its own. As in NCCL, the first settings stay.
-pub(crate) fn init(settings: &LogSettings) -> io::Result<()> {
+/// Installs the backend, unless the program has its own, and gives the settings' warnings. As in
+/// NCCL, the first settings decide what is logged.
+pub(crate) fn init(settings: &LogSettings) {
     static LOGGER: Logger = Logger(OnceLock::new());
     static IS_OURS: LazyLock<bool> = LazyLock::new(|| log::set_logger(&LOGGER).is_ok());
-    // Opening truncates the file, so only one thread may do it.
-    static OPENING: Mutex<()> = Mutex::new(());
 
-    let _only_opener = lock(&OPENING);
-    if *IS_OURS && LOGGER.0.get().is_none() {
-        let sink = Sink::open(settings)?;
-        log::set_max_level(LOGGER.0.get_or_init(|| sink).max_level());
+    if *IS_OURS {
+        LOGGER.0.get_or_init(|| {
+            let sink = Sink::open(settings);
+            log::set_max_level(sink.max_level());
+            sink
+        });
     }
-    Ok(())
+    settings.warnings.iter().for_each(|text| warn_once(text));
 }
 
-/// As [`init`], ahead of a wait for other ranks, which may warn. A failure is left for [`init`] to
-/// report, once the others can hear of it.
-pub(crate) fn init_early(settings: &LogSettings) {
-    let _ = init(settings);
+/// Warns about a setting, unless this process has done so in the same words.
+pub(crate) fn warn_once(text: &str) {
+    static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let is_new = log::max_level() >= Level::Warn && lock(&GIVEN).insert(text.to_owned());
+    if is_new {
+        log::warn!(target: "oxccl::env", "{text}");
+    }
 }
 
 struct Logger(OnceLock<Sink>);
@@ -59,23 +66,32 @@ struct Sink {
 }
 
 impl Sink {
-    fn open(settings: &LogSettings) -> io::Result<Self> {
-        let full_name = nix::unistd::gethostname()?.display().to_string();
+    fn open(settings: &LogSettings) -> Self {
+        let full_name = nix::unistd::gethostname().unwrap_or_default();
+        let full_name = full_name.display().to_string();
         let host = full_name.split('.').next().unwrap_or_default().to_owned();
-        let pattern = settings.file.as_ref();
-        let file = pattern
+        let path = (settings.file.as_ref())
             .filter(|_| settings.level >= LogLevel::Warn)
-            .map(|pattern| create(&expand(pattern, &host, std::process::id())))
-            .transpose()?;
-        let sink = Self {
+            .map(|pattern| expand(pattern, &host, std::process::id()));
+        let mut sink = Self {
             settings: settings.clone(),
             host,
-            file,
+            file: None,
         };
+        if let Some(path) = path {
+            match File::create(&path) {
+                Ok(file) => sink.file = Some(file),
+                Err(cause) => {
+                    let path = printable(path.display());
+                    let text = format!("NCCL_DEBUG_FILE={path}: {cause}; using standard output");
+                    sink.write(&sink.line("WARN", &text));
+                }
+            }
+        }
         if settings.level >= LogLevel::Version {
             sink.write(concat!("OXCCL version ", env!("CARGO_PKG_VERSION"), "\n"));
         }
-        Ok(sink)
+        sink
     }
 
     fn max_level(&self) -> LevelFilter {
@@ -104,19 +120,22 @@ impl Sink {
             Level::Info => "INFO",
             Level::Debug | Level::Trace => "TRACE",
         };
-        let line = format!(
-            "{}:{}:{} [{}] OXCCL {level} {}\n",
-            self.host,
-            std::process::id(),
-            nix::unistd::gettid(),
-            current_device().unwrap_or(-1),
-            record.args()
-        );
+        let line = self.line(level, record.args());
         if self.settings.level < LogLevel::Warn {
             let _ = io::stderr().write_all(line.as_bytes());
         } else {
             self.write(&line);
         }
+    }
+
+    fn line(&self, level: &str, text: &dyn Display) -> String {
+        format!(
+            "{}:{}:{} [{}] OXCCL {level} {text}\n",
+            self.host,
+            std::process::id(),
+            nix::unistd::gettid(),
+            current_device().unwrap_or(-1),
+        )
     }
 
     /// One write per line keeps threads' lines whole. A log that fails must not fail a call.
@@ -126,13 +145,6 @@ impl Sink {
             None => io::stdout().write_all(line.as_bytes()),
         };
     }
-}
-
-fn create(path: &Path) -> io::Result<File> {
-    File::create(path).map_err(|cause| {
-        let message = format!("{}: {cause}", path.display());
-        io::Error::new(cause.kind(), message)
-    })
 }
 
 fn expand(pattern: &Path, host: &str, pid: u32) -> PathBuf {
@@ -180,7 +192,7 @@ mod tests {
             ("NCCL_DEBUG_SUBSYS", subsystems),
             ("NCCL_DEBUG_FILE", path.to_str().unwrap()),
         ];
-        let sink = Sink::open(&Settings::from_pairs(pairs).unwrap().log).unwrap();
+        let sink = Sink::open(&Settings::from_pairs(pairs).unwrap().log);
         for (level, target) in [
             (Level::Warn, "oxccl::tuning"),
             (Level::Warn, "other_crate"),
@@ -220,7 +232,7 @@ mod tests {
 
     #[test]
     fn warnings_pass_with_no_variable_set() {
-        let sink = Sink::open(&LogSettings::default()).unwrap();
+        let sink = Sink::open(&LogSettings::default());
         let wants = |level| sink.wants(&Metadata::builder().level(level).target("oxccl").build());
         assert!(wants(Level::Warn));
         assert!(!wants(Level::Info));
@@ -230,20 +242,5 @@ mod tests {
     fn the_file_name_takes_host_and_process() {
         let path = expand("logs/%h.%p.%%p.%x%".as_ref(), "node", 7);
         assert_eq!(path, Path::new("logs/node.7.%p.%x%"));
-    }
-
-    #[test]
-    fn a_file_that_cannot_be_written_is_named() {
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("absent/log");
-        let pairs = [
-            ("NCCL_DEBUG", "WARN"),
-            ("NCCL_DEBUG_FILE", path.to_str().unwrap()),
-        ];
-        let message = Sink::open(&Settings::from_pairs(pairs).unwrap().log)
-            .err()
-            .unwrap()
-            .to_string();
-        assert!(message.contains("absent/log"), "{message}");
     }
 }

@@ -94,9 +94,9 @@ fn grant(mut guests: Vec<Guest>) {
         let made = match (first.colour, most.into_iter().min()) {
             (None, _) => Ok(Vec::new()),
             (_, Some(most)) => agree("cuda")
-                .and_then(|()| Communicator::on_share_of_gpus(&contexts, most, &first.settings)),
+                .and_then(|settings| Communicator::on_share_of_gpus(&contexts, most, &settings)),
             (_, None) => {
-                agree("host").and_then(|()| Communicator::on_host(part.len(), &first.settings))
+                agree("host").and_then(|settings| Communicator::on_host(part.len(), &settings))
             }
         };
         match made {
@@ -119,14 +119,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ranks_of_one_process_that_split_with_different_settings_all_fail() {
+    fn ranks_of_one_process_that_split_with_conflicting_settings_all_fail() {
         let mut ranks = Communicator::on_host(2, &Settings::default()).unwrap();
         std::thread::scope(|scope| {
-            for (rank, blocks) in ranks.iter_mut().zip(["2", "4"]) {
+            for (rank, literal) in ranks.iter_mut().zip(["0", "1"]) {
                 scope.spawn(move || {
-                    let settings = Settings::from_pairs([("NCCL_MAX_CTAS", blocks)]).unwrap();
+                    let settings = Settings::from_pairs([("OXCCL_LITERAL", literal)]).unwrap();
                     let error = rank.split_with(Some(0), 0, &settings).err().unwrap();
-                    let words = "NCCL_MAX_CTAS: rank 0 has 2, and rank 1 has 4";
+                    let words = "OXCCL_LITERAL: rank 0 has 0, and rank 1 has 1";
                     assert!(error.to_string().ends_with(words), "{error}");
                 });
             }

@@ -22,7 +22,7 @@ pub use oxccl_transports::{Gid, GidKind, RdmaPort, rdma_ports};
 /// A bootstrap of the caller's own. The ranks meet as `NCCL_COMM_ID` says if it is set, and
 /// otherwise on this host, by the name of their `job`.
 pub fn meet(job: &[u8], seat: Seat, settings: &Settings) -> Result<Bootstrap, Error> {
-    crate::logging::init_early(&settings.log);
+    crate::logging::init(&settings.log);
     match settings.rendezvous {
         Some(_) => meet_at(&UniqueId::new(settings)?, seat),
         None => Ok(Bootstrap::join_job(job, seat)?),

@@ -65,8 +65,7 @@ impl World {
         bootstrap: Option<&Arc<Bootstrap>>,
         connect: impl FnOnce(LinkLayout) -> Result<Mesh, oxccl_transports::Error>,
     ) -> Result<Arc<Self>, Error> {
-        logging::init(&settings.log)
-            .map_err(|error| Error::System(format!("cannot open NCCL_DEBUG_FILE: {error}")))?;
+        logging::init(&settings.log);
         for (name, value) in settings.variables() {
             log::info!(target: "oxccl::env", "{name} is set to {value}");
         }
@@ -84,7 +83,10 @@ impl World {
             .min_blocks
             .is_some_and(|blocks| blocks > layout.block_count)
         {
-            log::warn!(target: "oxccl::env", "the least block count asked for is more than a rank can have: using {}", layout.block_count);
+            logging::warn_once(&format!(
+                "the least block count asked for is more than a rank can have: using {}",
+                layout.block_count
+            ));
         }
         let bytes = ranks as u64 * layout.bytes;
         if bytes > LARGE_LINKS_BYTES {

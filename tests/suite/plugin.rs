@@ -91,10 +91,7 @@ fn a_plugin_that_cannot_be_used_is_explained() {
     for (plugin, words) in [
         ("absent".into(), "no absent or libnccl-net-absent.so"),
         ("/dev/null".into(), "/dev/null: "),
-        (
-            build("v6", &["SYMBOL=ncclNetPlugin_v6"]),
-            "no ncclNetPlugin_v7",
-        ),
+        (build("tuner", &["SYMBOL=tuner"]), "no ncclNetPlugin_v7"),
         (build("failing", &["FAIL_INIT"]), "could not find a card"),
         (build("empty", &["DEVICES=0"]), "it has no device"),
         (build("offload", &["OFFLOAD=1"]), "NCCL's own kernels"),
@@ -111,6 +108,18 @@ fn a_plugin_that_cannot_be_used_is_explained() {
         let settings = [0, 1].map(|host| insisting(host, &plugin));
         in_pair(settings, |rank| assert_says(rank, words));
     }
+}
+
+#[test]
+fn nccl_net_gives_way_if_it_names_a_version_that_only_nccl_speaks() {
+    let plugin = build("v10", &["SYMBOL=ncclNetPlugin_v10"]);
+    in_pair([0, 1].map(|host| insisting(host, &plugin)), |rank| {
+        let mut rank = rank.unwrap();
+        let notice = rank.link_notice().unwrap();
+        assert!(notice.starts_with("hosts talk over tcp"), "{notice}");
+        assert!(notice.contains("NCCL_NET=Loopback counts as unset"));
+        all_reduce(&mut rank, 1).unwrap();
+    });
 }
 
 #[test]

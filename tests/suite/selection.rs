@@ -238,9 +238,13 @@ fn a_schedule_that_needs_long_fifos_gives_up_flags_and_blocks_before_memory() {
         step("r", ("i", 0), 0, CHUNKS),
     );
     let schedule = oxccl::algorithms::verify(xml::read(&text).unwrap()).unwrap();
-    let setup = Setup::of_schedule("running sum", &schedule.into(), None);
+    let mut setup = Setup::of_schedule("running sum", &schedule.into(), None);
     let mut team = Team::new(Backend::Host, &setup);
     assert!(team.ranks[0].memory_bytes() < 128 << 20);
     team.run(&[Case::new(Collective::Custom, 3 * CHUNKS).trial(&setup, 1)])
         .unwrap();
+    setup.protocol = Some(Protocol::Ll128);
+    let call = Case::new(Collective::Custom, 3 * CHUNKS).call(0);
+    let choice = Team::new(Backend::Host, &setup).ranks[0].explain(&call);
+    assert_eq!(choice.unwrap().protocol, Protocol::Simple);
 }

@@ -182,7 +182,7 @@ fn waits_by_position(graph: &Graph) -> Vec<[u32; 3]> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Algorithm, Collective, Rank, Request};
+    use crate::{Algorithm, Collective, Request};
 
     #[test]
     fn search_and_sweep_agree_with_the_transitive_closure() {

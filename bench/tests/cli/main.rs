@@ -14,6 +14,7 @@ mod plugin;
 mod processes;
 mod reports;
 mod run;
+mod settings;
 mod show;
 mod simulate;
 mod softroce;

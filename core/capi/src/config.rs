@@ -66,12 +66,8 @@ impl Config {
         checked("blocking", self.blocking, 0..=1)?;
         let most = checked("maxCTAs", self.max_blocks, 1..=c_int::MAX)?;
         let least = checked("minCTAs", self.min_blocks, 1..=most.unwrap_or(c_int::MAX))?;
-        let class = checked("trafficClass", self.traffic_class, 0..=255);
-        // NCCL does not check it.
-        let class = class.unwrap_or_else(|failure| {
-            failure.report("the default traffic class is used");
-            None
-        });
+        // NCCL takes any class, and -1 for none.
+        let class = Some(self.traffic_class).filter(|&class| class >= 0);
         let variables = [
             ("NCCL_MAX_CTAS", most),
             ("NCCL_MIN_CTAS", least),

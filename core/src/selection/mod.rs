@@ -2,15 +2,15 @@
 //!
 //! The choice rests on the collective, size, root and links alone, so all ranks choose alike.
 
+mod built_ins;
 mod pins;
 mod tuning;
 
 use std::collections::HashMap;
-use std::fmt::Display;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use oxccl_algorithms::cost::Load;
-use oxccl_algorithms::{Algorithm, Rank, Request, SizeRange, Verified, verify};
+use oxccl_algorithms::{Algorithm, Rank, SizeRange, Verified};
 use oxccl_kernels::{Cut, Extent, Plan};
 use oxccl_transports::Mesh;
 use oxccl_transports::link::LinkLayout;
@@ -19,7 +19,7 @@ use oxccl_transports::topology::Topology;
 use crate::catalog::{Loaded, Pin};
 use crate::fabric::Fabric;
 use crate::map::Map;
-use crate::{Call, Collective, Error, Family, Protocol, Settings, lock};
+use crate::{Call, Collective, Error, Family, Protocol, Settings, logging};
 
 pub use pins::Freedom;
 
@@ -176,7 +176,7 @@ impl Selector {
         let offers: Vec<Offer> = loaded.into_iter().map(offer).collect();
         if (offers.iter()).any(|offer| !settings.algorithms.allows(offer.collective, Family::Msccl))
         {
-            log::warn!(target: "oxccl::env", "NCCL_ALGO leaves out MSCCL, so loaded schedules go unused");
+            logging::warn_once("NCCL_ALGO leaves out MSCCL, so loaded schedules go unused");
         }
         let plans = offers
             .iter()
@@ -278,77 +278,9 @@ impl Selector {
         }
     }
 
-    fn built_ins(&self, call: &Call) -> Result<Vec<Arc<Candidate>>, Error> {
-        (self.algorithms(call.collective).into_iter())
-            .map(|algorithm| self.built_in(algorithm, call))
-            .collect()
-    }
-
-    fn algorithms(&self, collective: Collective) -> Vec<Algorithm> {
-        let allowed = |algorithm: &Algorithm| {
-            self.settings
-                .algorithms
-                .allows(collective, Family::BuiltIn(*algorithm))
-        };
-        let serving = || {
-            Algorithm::ALL
-                .into_iter()
-                .filter(|algorithm| algorithm.serves(collective))
-        };
-        // Where there is nothing to choose from, `NCCL_ALGO=Ring,Tree` is not meant to forbid the call.
-        let no_choice = serving().count() == 1 && Algorithm::ALL.iter().any(allowed);
-        let mut algorithms: Vec<_> = serving()
-            .filter(|algorithm| no_choice || allowed(algorithm))
-            .collect();
-        // With one level it only repeats all pairs.
-        if algorithms.len() > 1 && !self.map.nodes.have_two_levels() {
-            algorithms.retain(|&algorithm| algorithm != Algorithm::Hierarchical);
-        }
-        algorithms
-    }
-
-    fn request(&self, call: &Call) -> Request {
-        Request::new(call.collective, self.ranks as u32).with_root(Rank(call.root as u32))
-    }
-
-    fn failure(&self, algorithm: Algorithm, cause: impl Display) -> Error {
-        Error::Unsupported(format!("{algorithm} on {} ranks: {cause}", self.ranks))
-    }
-
-    fn generate(&self, algorithm: Algorithm, call: &Call) -> Result<Verified, Error> {
-        let schedule = algorithm
-            .generate_on(&self.request(call), &self.map.nodes)
-            .map_err(|error| self.failure(algorithm, error))?;
-        verify(schedule).map_err(|refusal| self.failure(algorithm, refusal))
-    }
-
-    fn built_in(&self, algorithm: Algorithm, call: &Call) -> Result<Arc<Candidate>, Error> {
-        let mut built_ins = lock(&self.built_ins);
-        let key = (algorithm, call.collective, call.root);
-        if let Some(candidate) = built_ins.get(&key) {
-            return Ok(candidate.clone());
-        }
-        // Only a literal run looks at the blocks that a schedule was written with.
-        let (plan, blocks) = if self.purpose == Purpose::Predicting && !self.settings.literal {
-            let flow = (algorithm.dataflow(&self.request(call), &self.map.nodes))
-                .map_err(|error| self.failure(algorithm, error))?;
-            let with_direct = self.fabric.offers(Protocol::Direct);
-            (Plan::outline(&flow, false, with_direct), 1)
-        } else {
-            let verified = self.generate(algorithm, call)?;
-            let plan = self.purpose.plan(&verified, self.fabric, &self.settings);
-            (plan, written_blocks(&verified))
-        };
-        let written = (Protocol::Simple, blocks);
-        let candidate = Candidate::new(algorithm.name().into(), plan, written, None);
-        Ok(built_ins.entry(key).or_insert(candidate).clone())
-    }
-
     fn unserved(&self, call: &Call, has_algorithm: bool, passed_over: &[PassedOver]) -> Error {
         let mut reasons = String::from(match (has_algorithm, call.collective) {
-            (true, _) => {
-                "NCCL_PROTO allows no protocol that is safe on these links and fits NCCL_BUFFSIZE"
-            }
+            (true, _) => "NCCL_PROTO allows no protocol that these links can carry",
             (false, Collective::Custom) => "no loaded schedule matches",
             (false, _) => {
                 "no loaded schedule matches, and NCCL_ALGO allows no built-in algorithm for it"

@@ -6,7 +6,7 @@ use oxccl_algorithms::cost::Load;
 use oxccl_kernels::{Cut, Extent};
 
 use super::{Candidate, Selection, Selector};
-use crate::{Call, Collective, Protocol};
+use crate::{Call, Collective, Protocol, logging};
 
 /// Training makes staged calls between processes beside its own kernels, which cannot use an SM that a
 /// waiting block holds. So those calls take at most this many, and at most half of the rank's.
@@ -19,12 +19,29 @@ impl Selector {
                 && self.fabric.offers(*protocol)
                 && (self.allows_direct || *protocol != Protocol::Direct)
         };
-        match self.settings.literal && usable(&candidate.written.0) {
-            true => vec![candidate.written.0],
-            false => (Protocol::ALL.into_iter().filter(usable))
+        if self.settings.literal && usable(&candidate.written.0) {
+            return vec![candidate.written.0];
+        }
+        match Protocol::ALL.iter().any(usable) {
+            true => (Protocol::ALL.into_iter().filter(usable))
                 .map(|protocol| candidate.plan.nearest(protocol))
                 .collect(),
+            false => self.last_resort(collective),
         }
+    }
+
+    /// Simple, for a call that no allowed protocol can serve. NCCL would run it with LL or LL128.
+    fn last_resort(&self, collective: Collective) -> Vec<Protocol> {
+        let allows = |&protocol: &Protocol| self.settings.protocols.allows(collective, protocol);
+        if ![Protocol::Ll, Protocol::Ll128].iter().any(allows) {
+            return Vec::new();
+        }
+        if self.is_governed(collective) {
+            logging::warn_once(
+                "NCCL_PROTO leaves some calls no protocol that suits their links and schedule; using Simple for those",
+            );
+        }
+        vec![Protocol::Simple]
     }
 
     pub(super) fn block_counts(&self, candidate: &Candidate) -> Vec<u32> {
@@ -48,12 +65,10 @@ impl Selector {
 
     /// The way to run `candidate` that the cost model likes best.
     pub(super) fn fastest(&self, candidate: &Arc<Candidate>, call: &Call) -> Option<Selection> {
-        self.fastest_of(
-            candidate,
-            call,
-            self.protocols(candidate, call.collective),
-            u32::MAX,
-        )
+        let fastest = |protocols| self.fastest_of(candidate, call, protocols, u32::MAX);
+        // A schedule can need longer FIFOs than the flagged protocols have.
+        fastest(self.protocols(candidate, call.collective))
+            .or_else(|| fastest(self.last_resort(call.collective)))
     }
 
     /// The fastest staged way to run a selection's schedule, which reduces in the same order. If

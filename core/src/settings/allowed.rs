@@ -4,8 +4,9 @@ use std::fmt;
 
 use oxccl_algorithms::{Algorithm, Collective};
 use oxccl_kernels::Protocol;
+use serde::{Deserialize, Serialize};
 
-use super::variables::{WordList, word};
+use super::syntax::{WordList, word};
 
 /// What one word of `NCCL_ALGO` stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +63,14 @@ pub struct Allowed<T> {
     rules: Vec<(Option<Collective>, WordList<T>)>,
 }
 
+/// What is allowed for one collective, in a form that ranks can exchange.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Row {
+    /// The places of the allowed items among all.
+    pub places: Vec<usize>,
+    pub names_nccls_own: bool,
+}
+
 impl<T: Copy + PartialEq> Allowed<T> {
     /// Everything, for every collective.
     pub fn all() -> Self {
@@ -70,10 +79,7 @@ impl<T: Copy + PartialEq> Allowed<T> {
 
     /// These and nothing else, for every collective.
     pub fn only(items: &[T]) -> Self {
-        let list = WordList {
-            inverted: false,
-            listed: items.to_vec(),
-        };
+        let list = WordList::of(items.iter().copied().map(Some));
         Self {
             rules: vec![(None, list)],
         }
@@ -81,18 +87,51 @@ impl<T: Copy + PartialEq> Allowed<T> {
 
     /// Whether `item` may serve `collective`.
     pub fn allows(&self, collective: Collective, item: T) -> bool {
-        self.rules
-            .iter()
-            .rfind(|(scope, _)| scope.is_none_or(|scope| scope == collective))
-            .is_none_or(|(_, list)| list.contains(item))
+        self.list(collective).is_none_or(|list| list.contains(item))
+    }
+
+    /// Whether the list for `collective` asks for something that only NCCL has.
+    pub(crate) fn names_nccls_own(&self, collective: Collective) -> bool {
+        (self.list(collective)).is_some_and(|list| !list.inverted && list.listed.contains(&None))
+    }
+
+    /// A row for each of [`Collective::ALL`], so that two spellings of one set are equal.
+    pub(crate) fn rows(&self, all: &[T]) -> Vec<Row> {
+        let row = |collective| Row {
+            places: (0..all.len())
+                .filter(|&place| self.allows(collective, all[place]))
+                .collect(),
+            names_nccls_own: self.names_nccls_own(collective),
+        };
+        Collective::ALL.map(row).into()
+    }
+
+    /// The inverse of [`Self::rows`].
+    pub(crate) fn from_rows(rows: &[Row], all: &[T]) -> Self {
+        let rule = |(collective, row): (Collective, &Row)| {
+            let items = row.places.iter().map(|&place| all.get(place).copied());
+            let list = WordList::of(items.chain(row.names_nccls_own.then_some(None)));
+            (Some(collective), list)
+        };
+        let rules = Collective::ALL.into_iter().zip(rows).map(rule).collect();
+        Self { rules }
+    }
+
+    fn list(&self, collective: Collective) -> Option<&WordList<T>> {
+        let applies = |(scope, _): &&(Option<_>, _)| scope.is_none_or(|it| it == collective);
+        self.rules.iter().rfind(applies).map(|(_, list)| list)
     }
 
     fn parse(text: &str, vocabulary: &[(&str, Option<T>)]) -> Result<Self, String> {
         let mut rules = Vec::new();
         for entry in text.split(';').filter(|entry| !entry.trim().is_empty()) {
-            let (scope, list) = match entry.split_once(':') {
-                Some((function, list)) => (Some(word(function, &FUNCTION_WORDS)?), list),
-                None if rules.is_empty() => (None, entry),
+            // NCCL skips colons that separate nothing.
+            let (scope, list) = match entry.trim_matches(':').split_once(':') {
+                Some((function, list)) => (
+                    Some(word(function, &FUNCTION_WORDS)?),
+                    list.trim_matches(':'),
+                ),
+                None if rules.is_empty() => (None, entry.trim_matches(':')),
                 None => {
                     return Err(format!(
                         "`{entry}` needs a function in front, as in `allreduce:{entry}`; \
@@ -103,6 +142,35 @@ impl<T: Copy + PartialEq> Allowed<T> {
             rules.push((scope, WordList::parse(list, vocabulary)?));
         }
         Ok(Self { rules })
+    }
+}
+
+/// Where each element must be reduced in one order, whatever the call's size and its place in it.
+///
+/// Inference servers ask NCCL for that by allowing all-reduce only `Tree`, and by pinning the number
+/// of channels. Within one node, all of NCCL's trees are one chain in any case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum FixedOrder {
+    Never,
+    OnOneNode,
+    Always,
+}
+
+impl FixedOrder {
+    pub(super) fn of(algorithms: &Allowed<Family>, least: Option<u32>, most: Option<u32>) -> Self {
+        match algorithms.has_only_trees() {
+            false => Self::Never,
+            true if most == Some(least.unwrap_or(1)) => Self::Always,
+            true => Self::OnOneNode,
+        }
+    }
+}
+
+impl Allowed<Family> {
+    /// Whether `Tree` is the only built-in that may serve all-reduce.
+    pub(crate) fn has_only_trees(&self) -> bool {
+        let allows = |algorithm| self.allows(Collective::AllReduce, Family::BuiltIn(algorithm));
+        (Algorithm::ALL.into_iter()).all(|it| allows(it) == (it == Algorithm::Tree))
     }
 }
 
@@ -148,6 +216,12 @@ mod tests {
     }
 
     #[test]
+    fn stray_marks_that_nccl_skips_are_skipped() {
+        assert_eq!(families("^", AllReduce), families(";", AllReduce));
+        assert_eq!(families(":ring:;allreduce::tree,", AllReduce), "tree");
+    }
+
+    #[test]
     fn later_entries_override_for_their_function() {
         let text = "ring;allreduce:tree;AllReduce:^ring,msccl;";
         assert_eq!(families(text, AllGather), "ring");
@@ -178,7 +252,7 @@ mod tests {
         for (text, cause) in [
             ("ring;tree", "`tree` needs a function"),
             ("allreduc:ring", "`allreduc` is not one of AllReduce"),
-            ("allreduce:", "no word"),
+            ("allreduce:,", "no word"),
             ("ring,^tree", "`^tree` is not one of MSCCL"),
         ] {
             let reason = algorithms(text).unwrap_err();

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::variables::{SettingsError, Variables, WordList, word};
+use super::syntax::{WordList, word};
+use super::variables::{Doubt, Variables};
 
 /// How much is logged. Each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +29,8 @@ const LEVEL_WORDS: [(&str, LogLevel); 6] = [
     ("ABORT", LogLevel::Info),
     ("TRACE", LogLevel::Trace),
 ];
+
+const USUAL_SUBSYSTEMS: [&str; 3] = ["INIT", "BOOTSTRAP", "ENV"];
 
 const SUBSYSTEMS: [&str; 19] = [
     "INIT",
@@ -59,6 +62,8 @@ pub(crate) struct LogSettings {
     /// Where, in place of standard output (`NCCL_DEBUG_FILE`). `%h` in it stands for the host's
     /// name, `%p` for the process id and `%%` for a percent sign.
     pub file: Option<PathBuf>,
+    /// What to say when the log opens, about any of the settings.
+    pub warnings: Vec<String>,
     subsystems: WordList<&'static str>,
 }
 
@@ -67,36 +72,37 @@ impl Default for LogSettings {
         Self {
             level: LogLevel::default(),
             file: None,
-            subsystems: WordList {
-                inverted: false,
-                listed: vec!["INIT", "BOOTSTRAP", "ENV"],
-            },
+            warnings: Vec::new(),
+            subsystems: WordList::of(USUAL_SUBSYSTEMS.map(Some)),
         }
     }
 }
 
 impl LogSettings {
-    pub(super) fn read(set: &mut Variables) -> Result<Self, SettingsError> {
+    pub(super) fn read(set: &mut Variables) -> Self {
         let default = Self::default();
         let vocabulary = SUBSYSTEMS.map(|name| (name, Some(name)));
-        Ok(Self {
+        let level = |text: &str| word(text, &LEVEL_WORDS).map(Some).map_err(Doubt::unset);
+        let subsystems = |text: &str| {
+            let list = WordList::parse(text, &vocabulary);
+            list.map(Some).map_err(Doubt::unset)
+        };
+        Self {
             level: set
-                .parse("NCCL_DEBUG", |text| word(text, &LEVEL_WORDS))?
+                .read("NCCL_DEBUG", "NONE", level)
                 .unwrap_or(default.level),
             file: set.path("NCCL_DEBUG_FILE"),
-            subsystems: set
-                .parse("NCCL_DEBUG_SUBSYS", |text| {
-                    WordList::parse(text, &vocabulary)
-                })?
+            subsystems: (set.read("NCCL_DEBUG_SUBSYS", USUAL_SUBSYSTEMS.join(","), subsystems))
                 .unwrap_or(default.subsystems),
-        })
+            ..default
+        }
     }
 
     /// Whether `NCCL_DEBUG_SUBSYS` lets this subsystem speak. A name NCCL lacks counts as `INIT`.
     pub(crate) fn shows(&self, subsystem: &str) -> bool {
         let mut known = SUBSYSTEMS.into_iter();
         let name = known.find(|name| name.eq_ignore_ascii_case(subsystem));
-        if self.subsystems.listed.contains(&"ALL") {
+        if self.subsystems.listed.contains(&Some("ALL")) {
             return !self.subsystems.inverted;
         }
         self.subsystems.contains(name.unwrap_or("INIT"))

@@ -1,9 +1,14 @@
 //! Everything a user can set, and the one place where the environment is read.
 
 mod allowed;
+mod blocks;
+mod conf;
 mod debug;
+mod network;
+mod syntax;
+#[cfg(test)]
+mod tests;
 mod variables;
-mod verbs;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -17,17 +22,22 @@ use oxccl_transports::topology::Level;
 use oxccl_transports::{NetworkSettings, Paths, VerbsSettings};
 
 pub use allowed::{Allowed, Family};
+pub(crate) use allowed::{FixedOrder, Row};
 pub(crate) use debug::{LogLevel, LogSettings};
 pub use variables::SettingsError;
 use variables::Variables;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// How a communicator behaves. Its ranks must agree on those that steer a choice.
+/// How a communicator behaves. Where its ranks differ in one that steers a choice, they settle on
+/// one value, or fail to start if there is none that suits all.
 ///
 /// [`Settings::from_env`] reads NCCL's, MSCCL's and oxccl's variables. [`Settings::default`] is
 /// what that gives when none is set. Either can be changed field by field. A variable that has no
 /// field, such as `NCCL_IB_HCA`, can be given to [`Settings::from_pairs`].
+///
+/// A value that NCCL runs with is never an error. If it cannot be used as it is, the log gets a
+/// warning when the first id or communicator is made.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Settings {
@@ -35,6 +45,8 @@ pub struct Settings {
     pub schedules: Vec<ScheduleSource>,
     /// The algorithms that may serve a call (`NCCL_ALGO`).
     pub algorithms: Allowed<Family>,
+    /// When `NCCL_ALGO` and the block limits ask for results that ignore a call's size.
+    pub(crate) fixed_order: FixedOrder,
     /// The protocols that may serve a call (`NCCL_PROTO`).
     pub protocols: Allowed<Protocol>,
     /// Bytes in the Simple FIFO that each block has for each peer (`NCCL_BUFFSIZE`).
@@ -117,6 +129,7 @@ impl Default for Settings {
         Self {
             schedules: Vec::new(),
             algorithms: Allowed::all(),
+            fixed_order: FixedOrder::Never,
             protocols: Allowed::all(),
             buffer_bytes: None,
             min_blocks: None,
@@ -149,16 +162,16 @@ impl Default for Settings {
 impl Settings {
     /// Reads the environment and, beneath it, NCCL's configuration files.
     pub fn from_env() -> Result<Self, SettingsError> {
-        Self::read(Variables::of_process()?, DEFAULT_TIMEOUT)
+        Self::read(conf::with_environment(), DEFAULT_TIMEOUT)
     }
 
     /// As [`Settings::from_env`], with values for variables that it finds unset. There is no deadline
     /// unless the user sets one, because a program written for NCCL keeps its own.
     #[doc(hidden)]
     pub fn for_c_interface(fallbacks: &[(&str, String)]) -> Result<Self, SettingsError> {
-        let mut variables = Variables::of_process()?;
+        let mut variables = conf::with_environment();
         for (name, value) in fallbacks {
-            variables.add(name, value);
+            variables.add_fallback(name, value);
         }
         Self::read(variables, Duration::MAX)
     }
@@ -184,6 +197,12 @@ impl Settings {
         &self.ignored
     }
 
+    /// Each value that is not used as it was given, with what is used instead.
+    #[doc(hidden)]
+    pub fn warnings(&self) -> &[String] {
+        &self.log.warnings
+    }
+
     pub(crate) fn paths(&self) -> Paths {
         Paths {
             p2p: self.p2p_links && self.p2p_level != Some(Level::Loc),
@@ -203,22 +222,27 @@ impl Settings {
 
     fn read(mut set: Variables, default_timeout: Duration) -> Result<Self, SettingsError> {
         let default = Self::default();
-        let (min_blocks, max_blocks) = block_limits(&mut set)?;
-        Ok(Self {
-            schedules: schedule_sources(&mut set)?,
-            algorithms: set
-                .parse("NCCL_ALGO", allowed::algorithms)?
-                .unwrap_or(default.algorithms),
+        let (min_blocks, max_blocks) = blocks::limits(&mut set);
+        let algorithms = set.parse("NCCL_ALGO", allowed::algorithms)?;
+        let algorithms = algorithms.unwrap_or(default.algorithms);
+        let mut settings = Self {
+            schedules: schedule_sources(&mut set),
+            fixed_order: FixedOrder::of(&algorithms, min_blocks, max_blocks),
+            algorithms,
             protocols: set
                 .parse("NCCL_PROTO", allowed::protocols)?
                 .unwrap_or(default.protocols),
-            buffer_bytes: set.parse("NCCL_BUFFSIZE", variables::positive)?,
+            buffer_bytes: set.read(
+                "NCCL_BUFFSIZE",
+                "a size that suits the links",
+                blocks::buffer_bytes,
+            ),
             min_blocks,
             max_blocks,
-            literal: set.parse("OXCCL_LITERAL", variables::switch)? == Some(true),
+            literal: set.parse("OXCCL_LITERAL", syntax::switch)? == Some(true),
             traces: false,
             timeout: set
-                .parse("OXCCL_TIMEOUT", variables::seconds)?
+                .parse("OXCCL_TIMEOUT", syntax::seconds)?
                 .unwrap_or(default_timeout),
             cache_dir: set.path("OXCCL_CACHE_DIR").or(default.cache_dir),
             nvrtc: set.path("OXCCL_NVRTC"),
@@ -229,25 +253,31 @@ impl Settings {
                 .chain(default.toolkits)
                 .collect(),
             name: None,
-            log: LogSettings::read(&mut set)?,
-            p2p_links: set.parse("NCCL_P2P_DISABLE", variables::switch)? != Some(true),
-            p2p_level: set.parse("NCCL_P2P_LEVEL", str::parse)?,
-            host_links: set.parse("NCCL_SHM_DISABLE", variables::switch)? != Some(true),
-            host_id: set.parse("NCCL_HOSTID", variables::text)?,
-            interfaces: set.parse("NCCL_SOCKET_IFNAME", variables::text)?,
-            network: set.parse("NCCL_NET", variables::text)?,
-            verbs: verbs::read(&mut set)?,
-            network_plugins: set.parse("NCCL_NET_PLUGIN", variables::text)?,
-            socket_threads: set.parse("NCCL_SOCKET_NTHREADS", variables::integer)?,
-            rendezvous: set.parse("NCCL_COMM_ID", variables::text)?,
+            log: LogSettings::read(&mut set),
+            p2p_links: !set.switch("NCCL_P2P_DISABLE", 0, |number| number == 1),
+            p2p_level: set.read(
+                "NCCL_P2P_LEVEL",
+                "a level that suits the host",
+                syntax::level,
+            ),
+            host_links: !set.switch("NCCL_SHM_DISABLE", 0, |number| number == 1),
+            host_id: set.text("NCCL_HOSTID"),
+            interfaces: set.read("NCCL_SOCKET_IFNAME", "any interface", network::interfaces),
+            network: set.text("NCCL_NET"),
+            verbs: network::verbs(&mut set),
+            network_plugins: set.text("NCCL_NET_PLUGIN"),
+            socket_threads: network::socket_threads(&mut set),
+            rendezvous: set.read("NCCL_COMM_ID", "no fixed address", network::rendezvous),
             job_secret: Secret::from_token(set.unreported("OXCCL_JOB_TOKEN").as_encoded_bytes()),
             ignored: set.ignored(),
-            variables: set.into_used(),
-        })
+            variables: set.used(),
+        };
+        settings.log.warnings = set.into_warnings();
+        Ok(settings)
     }
 }
 
-fn schedule_sources(set: &mut Variables) -> Result<Vec<ScheduleSource>, SettingsError> {
+fn schedule_sources(set: &mut Variables) -> Vec<ScheduleSource> {
     let mut sources = Vec::new();
     sources.extend(set.path("MSCCL_CONFIG").map(ScheduleSource::Config));
     if let Some(list) = set.path("MSCCL_XML_FILES") {
@@ -255,140 +285,8 @@ fn schedule_sources(set: &mut Variables) -> Result<Vec<ScheduleSource>, Settings
         sources.extend(files.map(ScheduleSource::File));
     }
     sources.extend(set.path("MSCCL_ALGO_DIR").map(ScheduleSource::Directory));
-    if set.parse("NCCL_MSCCL_ENABLE", variables::switch)? == Some(false) {
+    if !set.switch("NCCL_MSCCL_ENABLE", 1, |number| number != 0) {
         sources.clear();
     }
-    Ok(sources)
-}
-
-/// NCCL has had three names for each limit. All are obeyed, and an upper limit beats a lower one.
-fn block_limits(set: &mut Variables) -> Result<(Option<u32>, Option<u32>), SettingsError> {
-    let mut least = Vec::new();
-    for name in ["NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS", "NCCL_MIN_NRINGS"] {
-        least.extend(set.parse(name, variables::integer::<u32>)?);
-    }
-    let mut most = Vec::new();
-    for name in ["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS"] {
-        most.extend(set.parse(name, variables::positive::<u32>)?);
-    }
-    let most = most.into_iter().min();
-    let least = least.into_iter().max().filter(|&least| least > 0);
-    Ok((least.map(|least| least.min(most.unwrap_or(least))), most))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn read(pairs: &[(&str, &str)]) -> Settings {
-        Settings::from_pairs(pairs.iter().copied()).unwrap()
-    }
-
-    #[test]
-    fn unset_and_empty_variables_give_the_defaults() {
-        let settings = read(&[("NCCL_ALGO", ""), ("OXCCL_TIMEOUT", ""), ("PATH", "/bin")]);
-        assert_eq!(
-            format!("{settings:?}"),
-            format!("{:?}", Settings::default())
-        );
-    }
-
-    #[test]
-    fn plain_values_are_read() {
-        let settings = read(&[
-            ("NCCL_BUFFSIZE", "0x1000"),
-            ("OXCCL_LITERAL", "1"),
-            ("OXCCL_TIMEOUT", "0.25"),
-            ("OXCCL_CACHE_DIR", "cubins"),
-            ("OXCCL_NVRTC", "lib/libnvrtc.so.13"),
-        ]);
-        assert_eq!(settings.buffer_bytes, Some(4096));
-        assert!(settings.literal);
-        assert_eq!(settings.timeout, Duration::from_millis(250));
-        assert_eq!(settings.cache_dir, Some("cubins".into()));
-        assert_eq!(settings.nvrtc, Some("lib/libnvrtc.so.13".into()));
-    }
-
-    #[test]
-    fn a_deadline_holds_if_set_and_can_be_lifted() {
-        let timeout = |value, default| {
-            let set = Variables::new([("OXCCL_TIMEOUT", value)]);
-            Settings::read(set, default).unwrap().timeout
-        };
-        assert_eq!(timeout("", Duration::MAX), Duration::MAX);
-        assert_eq!(timeout("5", Duration::MAX), Duration::from_secs(5));
-        assert_eq!(timeout("inf", DEFAULT_TIMEOUT), Duration::MAX);
-    }
-
-    #[test]
-    fn only_our_variables_are_reported() {
-        let settings = read(&[
-            ("NCCL_PROTO", "LL"),
-            ("API_TOKEN", "secret"),
-            ("OXCCL_JOB_TOKEN", "secret"),
-        ]);
-        assert_eq!(settings.variables(), [("NCCL_PROTO".into(), "LL".into())]);
-    }
-
-    #[test]
-    fn sources_come_in_order_of_precedence() {
-        let mut pairs = vec![
-            ("MSCCL_ALGO_DIR", "dir"),
-            ("MSCCL_XML_FILES", ":a.xml::b.xml:"),
-            ("MSCCL_CONFIG", "config.xml"),
-        ];
-        assert_eq!(
-            format!("{:?}", read(&pairs).schedules),
-            r#"[Config("config.xml"), File("a.xml"), File("b.xml"), Directory("dir")]"#
-        );
-        pairs.push(("NCCL_MSCCL_ENABLE", "0"));
-        assert!(read(&pairs).schedules.is_empty());
-    }
-
-    #[test]
-    fn the_tightest_block_limits_hold() {
-        let limits = |pairs: &[_]| (read(pairs).min_blocks, read(pairs).max_blocks);
-        let all_names = [
-            ("NCCL_MIN_CTAS", "2"),
-            ("NCCL_MIN_NRINGS", "4"),
-            ("NCCL_MAX_CTAS", "32"),
-            ("NCCL_MAX_NCHANNELS", "16"),
-        ];
-        assert_eq!(limits(&all_names), (Some(4), Some(16)));
-        let crossed = [("NCCL_MIN_NCHANNELS", "32"), ("NCCL_MAX_NRINGS", "8")];
-        assert_eq!(limits(&crossed), (Some(8), Some(8)));
-        assert_eq!(limits(&[("NCCL_MIN_NCHANNELS", "0")]), (None, None));
-    }
-
-    #[test]
-    fn a_bad_value_names_its_variable_and_the_cause() {
-        for (name, value, cause) in [
-            ("NCCL_BUFFSIZE", "8M", "no size suffix"),
-            ("NCCL_BUFFSIZE", "0", "at least 1"),
-            ("NCCL_MAX_CTAS", "-1", "whole number"),
-            ("NCCL_MAX_CTAS", "4294967296", "too large"),
-            ("OXCCL_LITERAL", "yes", "0 or 1"),
-            ("OXCCL_TIMEOUT", "0", "seconds"),
-            ("OXCCL_TIMEOUT", "nan", "seconds"),
-            ("NCCL_P2P_LEVEL", "NEAR", "not a number or one of LOC"),
-            ("NCCL_ALGO", "Rng", "`Rng` is not one of"),
-            ("NCCL_DEBUG", "LOUD", "`LOUD` is not one of"),
-            ("NCCL_DEBUG_SUBSYS", "INIT,X", "`X` is not one of"),
-            ("NCCL_IB_DISABLE", "yes", "0 or 1"),
-            ("NCCL_IB_HCA", "mlx5_0:x", "mlx5_0:1"),
-            ("NCCL_IB_GID_INDEX", "-2", "0 to 255"),
-            ("NCCL_IB_TC", "256", "0 to 255"),
-            ("NCCL_IB_SL", "16", "0 to 15"),
-            ("NCCL_IB_TIMEOUT", "32", "0 to 31"),
-            ("NCCL_IB_RETRY_CNT", "13", "0 to 7"),
-            ("NCCL_IB_QPS_PER_CONNECTION", "0", "1 to 128"),
-            ("NCCL_NET_GDR_LEVEL", "FAR", "PXB"),
-        ] {
-            let message = Settings::from_pairs([(name, value)])
-                .unwrap_err()
-                .to_string();
-            assert!(message.starts_with(&format!("{name}={value}")), "{message}");
-            assert!(message.contains(cause), "{message}");
-        }
-    }
+    sources
 }

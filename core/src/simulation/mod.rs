@@ -62,6 +62,7 @@ impl Simulation {
         cluster: &Cluster,
         settings: &Settings,
     ) -> Result<Self, Error> {
+        crate::logging::init(&settings.log);
         let (ranks, collective) = (schedule.schedule().ranks(), schedule.schedule().collective);
         if ranks > MAX_RANKS {
             return Err(Error::Unsupported(format!(

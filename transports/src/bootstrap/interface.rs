@@ -13,7 +13,13 @@ const PREFERENCES: [&str; 4] = ["ib", "^docker,lo,virbr", "docker,virbr", "lo"];
 /// An address of the first interface that `NCCL_SOCKET_IFNAME`'s `list` allows.
 pub(super) fn address(list: Option<&str>) -> Result<IpAddr, Error> {
     let all = getifaddrs().map_err(refused("list the network interfaces"))?;
-    choose(list, &all.filter_map(usable).collect::<Vec<_>>())
+    let all: Vec<_> = all.collect();
+    let among = |flag| {
+        let flagged = all.iter().filter(|it| it.flags.contains(flag)).cloned();
+        choose(list, &flagged.filter_map(usable).collect::<Vec<_>>())
+    };
+    // As in NCCL, an interface without a carrier is passed over. A new one may not show its own yet.
+    among(InterfaceFlags::IFF_RUNNING).or_else(|_| among(InterfaceFlags::IFF_UP))
 }
 
 /// `ip`, with the name of its interface.

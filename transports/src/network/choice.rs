@@ -52,6 +52,26 @@ pub(super) struct Choice {
     pub(super) passed_over: Vec<String>,
 }
 
+/// Why `NCCL_NET` cannot hold, if NCCL would run with it. All ranks must call this, with the same.
+pub(super) fn waiver(
+    bootstrap: &Bootstrap,
+    settings: &NetworkSettings,
+) -> Result<Option<String>, Error> {
+    let is_plugin = |name: &&str| {
+        !["IB", SOCKET]
+            .iter()
+            .any(|it| it.eq_ignore_ascii_case(name))
+    };
+    let Some(name) = settings.name.as_deref().filter(is_plugin) else {
+        return Ok(None);
+    };
+    let own = super::plugin::is_only_for_nccl(settings.plugins.as_deref(), name);
+    let all = bootstrap.gather("to find its plugin", &own)?;
+    Ok(all.contains(&true).then(|| {
+        format!("NCCL_NET={name} counts as unset: it names a version of the plugin that oxccl does not speak")
+    }))
+}
+
 /// All ranks must call this, with the same `NCCL_NET`.
 pub(super) fn choose(bootstrap: &Bootstrap, opening: &Opening) -> Result<Choice, Error> {
     let wanted = opening.settings.name.as_deref();

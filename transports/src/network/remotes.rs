@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use cudarc::driver::CudaContext;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::choice::{Opening, choose};
+use super::choice::{Opening, choose, waiver};
 use super::courier::Courier;
 use super::herald::Clerk;
 use super::proxy::Proxy;
@@ -80,7 +80,10 @@ impl Remotes {
     ) -> Result<Self, Error> {
         let port = Port::open(bootstrap, settings.interfaces.as_deref())?;
         let seat = bootstrap.seat();
-        let choice = choose(
+        let (waiver, mut settings) = (waiver(bootstrap, settings)?, settings.clone());
+        settings.name.take_if(|_| waiver.is_some());
+        let settings = &settings;
+        let mut choice = choose(
             bootstrap,
             &Opening {
                 settings,
@@ -88,6 +91,7 @@ impl Remotes {
                 context,
             },
         )?;
+        choice.passed_over.extend(waiver);
         let is_detour =
             settings.name.is_none() && (choice.network.is_none() || !choice.passed_over.is_empty());
         let notice = is_detour.then(|| {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -12,6 +13,9 @@ use super::abi::{self, Status, Table};
 use super::logger;
 use crate::cuda::Current;
 use crate::lock;
+
+/// The versions of the ABI that NCCL loads.
+const NCCLS_VERSIONS: RangeInclusive<u32> = 6..=12;
 
 /// Why there is no plugin of some name.
 pub(super) enum Refusal {
@@ -72,6 +76,28 @@ unsafe fn text(start: *const c_char) -> String {
     // SAFETY: the caller's promise.
     let text = (!start.is_null()).then(|| unsafe { CStr::from_ptr(start) });
     text.unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Whether NCCL would find a network called `network` in library `name`, while oxccl would not. Some
+/// plugins lack version 7, and some put the version into their name.
+pub(super) fn has_only_for_nccl(name: &str, network: &str) -> bool {
+    let Ok(library) = open_library(name) else {
+        return false;
+    };
+    let is_called_so = |symbol: &str| {
+        // SAFETY: every version's table starts with its name, which is null or a C string.
+        let name = unsafe {
+            library
+                .get::<*const *const c_char>(symbol)
+                .map(|it| text(**it))
+        };
+        name.is_ok_and(|name| name.eq_ignore_ascii_case(network))
+    };
+    let mut symbols = NCCLS_VERSIONS.map(|version| format!("ncclNetPlugin_v{version}"));
+    let found = !is_called_so(abi::SYMBOL) && symbols.any(|symbol| is_called_so(&symbol));
+    // Its initialisers may have started threads.
+    std::mem::forget(library);
+    found
 }
 
 impl Plugin {

@@ -35,15 +35,22 @@ struct PluginNetwork {
     slots: Vec<Arc<Slots>>,
 }
 
+fn libraries(list: Option<&str>) -> impl Iterator<Item = &str> {
+    let is_none = list.is_some_and(|list| list.eq_ignore_ascii_case("none"));
+    let names = list.unwrap_or(DEFAULT_LIBRARY).split(',').map(str::trim);
+    names.filter(move |name| !is_none && !name.is_empty())
+}
+
+/// Whether a plugin of `list` goes by the name `network` only in versions of the ABI that oxccl lacks.
+pub(super) fn is_only_for_nccl(list: Option<&str>, network: &str) -> bool {
+    libraries(list).any(|name| library::has_only_for_nccl(name, network))
+}
+
 /// Opens the first plugin of `NCCL_NET_PLUGIN` that works, or else the default one if it exists.
 pub(super) fn open(opening: &Opening) -> Result<Option<Box<dyn Network>>, String> {
     let list = opening.settings.plugins.as_deref();
-    if list.is_some_and(|list| list.eq_ignore_ascii_case("none")) {
-        return Ok(None);
-    }
-    let names = list.unwrap_or(DEFAULT_LIBRARY).split(',').map(str::trim);
     let mut refusals = Vec::new();
-    for name in names.filter(|name| !name.is_empty()) {
+    for name in libraries(list) {
         let plugin = Plugin::load(name, opening.context);
         match plugin.and_then(|it| PluginNetwork::new(it, opening).map_err(Refusal::Unusable)) {
             Ok(network) => {

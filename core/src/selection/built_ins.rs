@@ -1,0 +1,119 @@
+//! Which built-ins may serve a call, and their plans.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use oxccl_algorithms::{Algorithm, Rank, Request, Verified, verify};
+use oxccl_kernels::Plan;
+
+use super::{Candidate, Purpose, Selector, written_blocks};
+use crate::settings::FixedOrder;
+use crate::{Call, Collective, Error, Family, Protocol, lock, logging};
+
+impl Selector {
+    pub(super) fn built_ins(&self, call: &Call) -> Result<Vec<Arc<Candidate>>, Error> {
+        (self.algorithms(call.collective).into_iter())
+            .map(|algorithm| self.built_in(algorithm, call))
+            .collect()
+    }
+
+    /// The built-ins that the cost model may choose from.
+    pub(super) fn algorithms(&self, collective: Collective) -> Vec<Algorithm> {
+        let mut algorithms = self.allowed(collective);
+        let nodes = &self.map.nodes;
+        // With one level it only repeats all pairs.
+        if algorithms.len() > 1 && !nodes.have_two_levels() {
+            algorithms.retain(|&algorithm| algorithm != Algorithm::Hierarchical);
+        }
+        // A choice by size would change the order. All pairs has the fewest hops, but between nodes
+        // it sends more than a ring.
+        if self.fixes_order() && collective.has_operator() {
+            let is_best = |it: &Algorithm| *it == Algorithm::AllPairs && nodes.members().len() == 1;
+            algorithms.sort_by_key(|algorithm| !is_best(algorithm));
+            algorithms.truncate(1);
+        }
+        algorithms
+    }
+
+    /// The built-ins that `NCCL_ALGO` allows, or all if it leaves none for a call that NCCL runs.
+    fn allowed(&self, collective: Collective) -> Vec<Algorithm> {
+        let set = &self.settings.algorithms;
+        let allows = |algorithm: &Algorithm| set.allows(collective, Family::BuiltIn(*algorithm));
+        let serving = (Algorithm::ALL.into_iter()).filter(|algorithm| algorithm.serves(collective));
+        let allowed: Vec<_> = serving.clone().filter(allows).collect();
+        let names_nccls_own = set.names_nccls_own(collective);
+        let is_msccl_alone = !names_nccls_own && !Algorithm::ALL.iter().any(allows);
+        if !allowed.is_empty() || is_msccl_alone || collective == Collective::Custom {
+            return allowed;
+        }
+        if self.is_governed(collective) {
+            if !names_nccls_own {
+                return allowed;
+            }
+            logging::warn_once(
+                "NCCL_ALGO leaves some calls only algorithms that oxccl lacks; using the fastest built-in for those",
+            );
+        }
+        serving.collect()
+    }
+
+    /// Whether NCCL applies `NCCL_ALGO` and `NCCL_PROTO`. It does not to what it builds from sends
+    /// and receives, nor to the copy that one rank makes.
+    pub(super) fn is_governed(&self, collective: Collective) -> bool {
+        use Collective::{AllToAll, Gather, Scatter};
+        self.ranks > 1 && !matches!(collective, AllToAll | Gather | Scatter)
+    }
+
+    /// Whether each element must be reduced in one order, in calls of every size.
+    fn fixes_order(&self) -> bool {
+        let needed = match self.map.nodes.members().len() {
+            1 => FixedOrder::OnOneNode,
+            _ => FixedOrder::Always,
+        };
+        // A program can change the algorithms after they were read.
+        self.settings.fixed_order >= needed && self.settings.algorithms.has_only_trees()
+    }
+
+    fn request(&self, call: &Call) -> Request {
+        Request::new(call.collective, self.ranks as u32)
+            .with_root(Rank(call.root as u32))
+            .with_one_tree(self.fixes_order())
+    }
+
+    fn failure(&self, algorithm: Algorithm, cause: impl Display) -> Error {
+        Error::Unsupported(format!("{algorithm} on {} ranks: {cause}", self.ranks))
+    }
+
+    pub(super) fn generate(&self, algorithm: Algorithm, call: &Call) -> Result<Verified, Error> {
+        let schedule = algorithm
+            .generate_on(&self.request(call), &self.map.nodes)
+            .map_err(|error| self.failure(algorithm, error))?;
+        verify(schedule).map_err(|refusal| self.failure(algorithm, refusal))
+    }
+
+    pub(super) fn built_in(
+        &self,
+        algorithm: Algorithm,
+        call: &Call,
+    ) -> Result<Arc<Candidate>, Error> {
+        let mut built_ins = lock(&self.built_ins);
+        let key = (algorithm, call.collective, call.root);
+        if let Some(candidate) = built_ins.get(&key) {
+            return Ok(candidate.clone());
+        }
+        // Only a literal run looks at the blocks that a schedule was written with.
+        let (plan, blocks) = if self.purpose == Purpose::Predicting && !self.settings.literal {
+            let flow = (algorithm.dataflow(&self.request(call), &self.map.nodes))
+                .map_err(|error| self.failure(algorithm, error))?;
+            let with_direct = self.fabric.offers(Protocol::Direct);
+            (Plan::outline(&flow, false, with_direct), 1)
+        } else {
+            let verified = self.generate(algorithm, call)?;
+            let plan = self.purpose.plan(&verified, self.fabric, &self.settings);
+            (plan, written_blocks(&verified))
+        };
+        let written = (Protocol::Simple, blocks);
+        let candidate = Candidate::new(algorithm.name().into(), plan, written, None);
+        Ok(built_ins.entry(key).or_insert(candidate).clone())
+    }
+}
