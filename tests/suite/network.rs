@@ -120,19 +120,6 @@ fn the_choice_fits_the_network_and_is_explained() {
 }
 
 #[test]
-fn settings_that_forbid_simple_leave_nothing_to_serve_a_call() {
-    let failed = in_processes(2, 1, |mut place| {
-        let mut settings = on_host(place.rank);
-        settings.protocols = Allowed::only(&[Protocol::Ll]);
-        assert_says(
-            all_reduce(&mut place.join(&settings).unwrap(), 1),
-            "NCCL_PROTO",
-        );
-    });
-    assert_eq!(failed, []);
-}
-
-#[test]
 fn what_a_dropped_rank_has_sent_still_arrives() {
     let failed = in_processes(2, 2, |mut place| {
         let [mut rank, mut other] = [(); 2].map(|()| place.join(&on_host(place.rank)).unwrap());

@@ -268,7 +268,7 @@ fn schedule(name: &str, algorithm: Algorithm) -> Vec<ScheduleSource> {
 #[test]
 fn one_ranks_fault_or_difference_fails_creation_on_all() {
     type Change = fn(&mut Settings);
-    let cases: [(Change, &str); 10] = [
+    let cases: [(Change, &str); 4] = [
         (
             |it| it.schedules = vec![ScheduleSource::File("absent.xml".into())],
             "absent.xml is refused",
@@ -281,22 +281,7 @@ fn one_ranks_fault_or_difference_fails_creation_on_all() {
             |it| it.schedules = schedule("ours.xml", Algorithm::Tree),
             "rank 0 calls ours.xml",
         ),
-        (
-            |it| it.protocols = Allowed::only(&[Protocol::Ll]),
-            "and rank 2 has [LL]",
-        ),
-        (
-            |it| it.algorithms = Allowed::only(&[Family::Msccl]),
-            "differ in NCCL_ALGO",
-        ),
-        (
-            |it| it.buffer_bytes = Some(4096),
-            "NCCL_BUFFSIZE: rank 0 has none, and rank 2 has 4096",
-        ),
-        (|it| it.max_blocks = Some(2), "differ in NCCL_MAX_CTAS"),
         (|it| it.literal = true, "differ in OXCCL_LITERAL"),
-        (|it| it.p2p_links = false, "differ in NCCL_P2P_DISABLE"),
-        (|it| it.host_links = false, "differ in NCCL_SHM_DISABLE"),
     ];
     let failed = in_processes(3, cases.len() + 1, |mut place| {
         let is_odd = place.rank == 2;

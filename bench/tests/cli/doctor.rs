@@ -44,7 +44,7 @@ fn every_topic_is_covered_and_all_that_is_amiss_has_a_remedy() {
 #[test]
 fn bad_settings_are_findings() {
     for (name, value, topic, words) in [
-        ("NCCL_BUFFSIZE", "8M", "Settings", "no size suffix"),
+        ("NCCL_ALGO", "Rng", "Settings", "is not one of"),
         ("MSCCL_XML_FILES", "absent.xml", "Trial", "absent.xml"),
     ] {
         let report = Shell::new().with(name, value).ok("doctor");

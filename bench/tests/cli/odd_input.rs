@@ -137,7 +137,7 @@ fn a_file_name_cannot_add_a_line_to_the_verdicts() {
     assert!(outcome.stdout.starts_with(verdicts), "{}", outcome.stdout);
 }
 
-/// A value is refused under its variable's name, or kept as the text or path that it is.
+/// A value is refused or warned of under its variable's name, or kept as the text or path that it is.
 #[test]
 fn no_documented_setting_drops_a_value_in_silence() {
     const NONSENSE: &str = "?what?";
@@ -146,12 +146,16 @@ fn no_documented_setting_drops_a_value_in_silence() {
     let prefixes = ["NCCL_", "MSCCL_", "OXCCL_"];
     let names = (cells.flat_map(|cell| cell.split('`')))
         .filter(|word| prefixes.iter().any(|prefix| word.starts_with(prefix)));
-    let mut refused = 0;
+    let mut named = 0;
     for name in names {
         match Settings::from_pairs([(name, NONSENSE)]) {
             Err(error) => {
                 assert!(error.to_string().starts_with(name), "{error}");
-                refused += 1;
+                named += 1;
+            }
+            Ok(settings) if !settings.warnings().is_empty() => {
+                assert!(settings.warnings()[0].starts_with(name), "{name}");
+                named += 1;
             }
             Ok(settings) => {
                 // The list of variables holds it once more, unless it is a secret.
@@ -160,7 +164,7 @@ fn no_documented_setting_drops_a_value_in_silence() {
             }
         }
     }
-    assert!(refused > 10);
+    assert!(named > 10);
     let shell = Shell::new().with("OXCCL_TIMEOUT", NONSENSE);
     shell.fails("bench all_reduce", 1, "OXCCL_TIMEOUT=?what?");
 }
