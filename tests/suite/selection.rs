@@ -244,7 +244,7 @@ fn a_schedule_that_needs_long_fifos_gives_up_flags_and_blocks_before_memory() {
     team.run(&[Case::new(Collective::Custom, 3 * CHUNKS).trial(&setup, 1)])
         .unwrap();
     setup.protocol = Some(Protocol::Ll128);
-    let call = Case::new(Collective::Custom, 3 * CHUNKS).call(0);
+    let call = Case::new(Collective::Custom, CHUNKS << 20).call(0);
     let choice = Team::new(Backend::Host, &setup).ranks[0].explain(&call);
     assert_eq!(choice.unwrap().protocol, Protocol::Simple);
 }

@@ -46,8 +46,8 @@ impl Config {
         // SAFETY: the caller's promise, and any bytes make a config.
         let mut config =
             unsafe { versioned::read(given, Self::DEFAULT, "NCCL_CONFIG_INITIALIZER") }?;
-        // Releases that ended with `splitShare` had padding behind it. NCCL takes -1 for none too.
-        if config.header.version < 22500 || config.traffic_class == -1 {
+        // Releases that ended with `splitShare` had padding behind it.
+        if config.header.version < 22500 {
             config.traffic_class = UNSET;
         }
         Ok(config)
@@ -139,6 +139,17 @@ mod tests {
     }
 
     #[test]
+    fn a_traffic_class_out_of_range_gets_a_warning() {
+        let traffic_class = 256;
+        let settings = read(Config {
+            traffic_class,
+            ..FULL
+        });
+        assert_eq!(settings.verbs.traffic_class, 0);
+        assert!(settings.warnings().concat().contains("NCCL_IB_TC=256"));
+    }
+
+    #[test]
     fn only_the_user_sets_a_deadline() {
         for settings in [read(FULL), from_env().ok().unwrap()] {
             let is_set = (settings.variables().iter()).any(|(name, _)| name == "OXCCL_TIMEOUT");
@@ -148,7 +159,7 @@ mod tests {
 
     #[test]
     fn a_traffic_class_that_is_none_or_padding_is_left_out() {
-        for (class, version) in [(-1, 23203), (256, 23203), (106, 22403)] {
+        for (class, version) in [(-1, 23203), (-7, 23203), (106, 22403)] {
             let mut given = FULL;
             (given.traffic_class, given.header.version) = (class, version);
             // SAFETY: the config is whole.
