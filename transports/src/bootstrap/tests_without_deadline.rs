@@ -86,18 +86,25 @@ fn a_neighbour_that_reads_nothing_does_not_keep_a_rank_from_leaving() {
 /// Rank 2 arrives and ends. Rank 3 comes only once rank 1 has heard of that, and has come back.
 #[test]
 fn a_latecomer_at_an_agreed_address_hears_the_cause_and_all_can_meet_again() {
-    let (id, heard) = (agreed_id(), Barrier::new(2));
+    let (id, heard) = (agreed_id(), Barrier::new(3));
     meet(all(4), FOR_EVER, |seat| {
         let fail = || assert_says(Bootstrap::join(&id, seat), "rank 2 is gone");
         match seat.rank {
             0 => fail(),
-            1 => drop((fail(), heard.wait())),
-            2 => drop(Visit::begin(&id, seat, Interrupt::default()).unwrap()),
-            _ => drop((heard.wait(), thread::sleep(ANSWER_TIME), fail())),
-        }
-        if seat.rank == 2 {
-            // A rank that came back before its end was noticed would have come twice.
-            thread::sleep(ANSWER_TIME);
+            1 => {
+                fail();
+                heard.wait();
+            }
+            2 => {
+                drop(Visit::begin(&id, seat, Interrupt::default()).unwrap());
+                // A rank that came back before its end was noticed would have come twice.
+                heard.wait();
+            }
+            _ => {
+                heard.wait();
+                thread::sleep(ANSWER_TIME);
+                fail();
+            }
         }
         roll_call(&id, seat);
     });
