@@ -94,6 +94,8 @@ impl Ours {
         } else {
             Communicator::on_host(sweep.ranks, settings)?
         };
+        // Every wait here ends by asking for the status, and a graph's launch can wait too.
+        ranks.iter().for_each(Communicator::release_failed_calls);
         Ok(Self {
             ranks,
             creation: start.elapsed(),

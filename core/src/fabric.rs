@@ -6,8 +6,9 @@ use oxccl_transports::link::LinkLayout;
 
 use crate::Settings;
 
-/// Blocks per rank when no setting asks for more. Training wants the other SMs.
-const DEFAULT_BLOCKS: u32 = 64;
+/// Blocks per rank when no setting asks for more. Each takes a whole SM even while its call waits, and
+/// the program's kernels and other communicators need the rest.
+const DEFAULT_BLOCKS: u32 = 32;
 /// The host executor steps blocks in turn, so more of them gain nothing.
 const HOST_BLOCKS: u32 = 4;
 /// The Simple FIFOs of one rank, together and each, unless a setting or a schedule needs more.

@@ -116,6 +116,14 @@ impl Inquiry {
         }
     }
 
+    /// The error of `own` rank in words, with the rank whose program has aborted if that is the cause.
+    pub(crate) fn cause(&self, own: usize) -> String {
+        match (self.error(own), self.verdict()) {
+            (error @ Error::Aborted, Verdict::Failed(rank, _)) => format!("{error} by rank {rank}"),
+            (error, _) => error.to_string(),
+        }
+    }
+
     /// The error that `own` rank gets, once the mesh is aborted.
     fn error(&self, own: usize) -> Error {
         let (verdict, health) = (self.verdict(), self.mesh.health());

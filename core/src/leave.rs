@@ -3,9 +3,10 @@
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
-use crate::Communicator;
 use crate::backend::Backend;
 use crate::inquiry::Inquiry;
+use crate::world::World;
+use crate::{Communicator, Error, release};
 
 /// How long an abandoned rank's calls get to end by themselves.
 const GRACE: Duration = Duration::from_millis(500);
@@ -57,6 +58,29 @@ impl Communicator {
         if !is_done {
             self.abort_handle().abort();
         }
+    }
+
+    /// Drops the rank, and gives the error of any failed call that this has released.
+    #[doc(hidden)]
+    pub fn finish(self) -> Result<(), Error> {
+        let (world, rank) = (self.world.clone(), self.rank());
+        let was_released = release::is_granted(&world.mesh);
+        let is_busy = (self.gpu()).is_some_and(|gpu| !gpu.settles_within(Duration::ZERO));
+        drop(self);
+        let outcome = |world: &World, has_failed_call: bool| match has_failed_call && !was_released
+        {
+            true => world.status(rank),
+            false => Ok(()),
+        };
+        // Before the last rank goes, a call that is still running may have yet to give up.
+        let early = outcome(
+            &world,
+            is_busy || release::failed_rank(&world.mesh).is_some(),
+        );
+        Arc::into_inner(world).map_or(early, |world| {
+            world.drain();
+            outcome(&world, release::failed_rank(&world.mesh).is_some())
+        })
     }
 
     /// Tells other processes that this one is about to end in good order, as dropping the rank

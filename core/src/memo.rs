@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use oxccl_kernels::cuda::Kernel;
+use oxccl_kernels::cuda::Specialised;
 use oxccl_kernels::{Operator, Prepared};
 
 use crate::selection::{Candidate, Selection};
@@ -33,8 +33,8 @@ pub(crate) struct Ready {
     pub(crate) candidate: Arc<Candidate>,
     pub(crate) prepared: Prepared,
     pub(crate) row: Row,
-    /// On a GPU.
-    pub(crate) kernel: Option<Kernel>,
+    /// On a GPU, unless only the general kernel is wanted.
+    pub(crate) specialised: Option<Arc<Specialised>>,
 }
 
 /// A call that something serves.
@@ -44,7 +44,7 @@ pub(crate) struct Ready {
 )]
 pub(crate) enum Found {
     Ready(Ready),
-    /// Its kernel may have yet to be loaded.
+    /// Its tables may have yet to be uploaded.
     New(Selection),
 }
 

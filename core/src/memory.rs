@@ -10,7 +10,7 @@ use crate::{Communicator, Error, call};
 
 /// GPU memory on which calls between processes can be direct, with any communicator.
 ///
-/// It is freed when dropped, which waits for the GPU.
+/// It is freed when dropped, or as soon after as no call of this process is running.
 pub struct Allocation(oxccl_transports::Allocation);
 
 impl Allocation {
@@ -26,19 +26,10 @@ impl Allocation {
     }
 }
 
-/// A buffer's registration with a communicator. Dropping it undoes that, and may wait for the GPU.
+/// A buffer's registration with a communicator. Dropping it undoes that, and waits for no call.
 #[must_use = "dropping it undoes the registration"]
 pub struct Registration {
-    shared: Option<Registered>,
-}
-
-impl Registration {
-    /// Undoes it without waiting for calls, which may be stuck. Peers hold on to the memory until
-    /// they unmap another of this rank's buffers, or until the communicator is freed.
-    #[doc(hidden)]
-    pub fn end_at_once(self) {
-        self.shared.into_iter().for_each(Registered::end_at_once);
-    }
+    _shared: Option<Registered>,
 }
 
 impl Communicator {
@@ -57,7 +48,7 @@ impl Communicator {
         let shares = self.gpu().and_then(|gpu| gpu.reach.shares());
         let shared = shares.filter(|_| bytes > 0).map(|it| it.register(address));
         Ok(Registration {
-            shared: shared.transpose()?,
+            _shared: shared.transpose()?.flatten(),
         })
     }
 }

@@ -167,7 +167,7 @@ impl Communicator {
         group: &mut [Exchange<T>],
         stream: &Arc<CudaStream>,
     ) -> Result<(), Error> {
-        self.adopt(stream)?;
+        self.check_stream(stream)?;
         let (transfers, _guards): (Vec<_>, Vec<_>) = (group.iter_mut())
             .map(|exchange| {
                 let (direction, peer, length, (address, guard)) = match exchange {
@@ -193,8 +193,8 @@ impl Communicator {
                 )
             })
             .unzip();
-        // SAFETY: the views give the lengths, their guards order later uses of the memory after
-        // the stream's work, and `adopt` keeps the stream alive.
+        // SAFETY: the views give the lengths, and their guards order later uses of the memory after
+        // the stream's work.
         unsafe { self.enqueue_transfers(&transfers, stream.cu_stream()) }
     }
 
@@ -210,7 +210,7 @@ impl Communicator {
             let text = "a scalar's address cannot be checked: only `enqueue` accepts one";
             return Err(Error::InvalidArgument(text.into()));
         }
-        self.adopt(stream)?;
+        self.check_stream(stream)?;
         let count = self.count_of(collective, &data, root)?;
         let ((input, _input_guard), (output, _output_guard)) = match &mut data {
             Data::Apart(input, output) => {
@@ -266,7 +266,7 @@ impl Communicator {
         }
     }
 
-    fn adopt(&mut self, stream: &Arc<CudaStream>) -> Result<(), Error> {
+    fn check_stream(&self, stream: &CudaStream) -> Result<(), Error> {
         if self
             .gpu()
             .is_none_or(|gpu| gpu.context().cu_ctx() != stream.context().cu_ctx())
@@ -275,9 +275,6 @@ impl Communicator {
                 "the stream is not on rank {}'s GPU",
                 self.rank()
             )));
-        }
-        if !self.streams.iter().any(|known| Arc::ptr_eq(known, stream)) {
-            self.streams.push(stream.clone());
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use cudarc::driver::CudaContext;
 use oxccl_transports::bootstrap::Interrupt;
 
 use crate::together::{self, Occasion, Wish};
-use crate::{Communicator, Error, Settings, lock};
+use crate::{Communicator, Error, Settings, lock, release};
 
 impl Communicator {
     /// Makes a communicator for each `colour`, whose ranks are in order of `key` and then of their
@@ -43,7 +43,7 @@ impl Communicator {
     /// Makes a communicator of all ranks but `excluded`, in their order here.
     ///
     /// Those ranks must all call it, each on a thread of its own. The excluded ones must not, and
-    /// may be dead. It works after a failure too.
+    /// may be dead. It works after a failure too, and releases the calls that have failed.
     pub fn shrink(&mut self, excluded: &[usize], settings: &Settings) -> Result<Self, Error> {
         let (own, ranks) = (self.rank(), self.ranks());
         if let Some(rank) = excluded.iter().find(|&&rank| rank == own || rank >= ranks) {
@@ -52,7 +52,8 @@ impl Communicator {
             )));
         }
         let members: Vec<_> = (0..ranks).filter(|rank| !excluded.contains(rank)).collect();
-        self.abortably(|interrupt| match &self.standby {
+        release::if_failed(&self.world.mesh);
+        let shrunk = self.abortably(|interrupt| match &self.standby {
             Some(standby) => Self::join(
                 standby.reunite(&members, interrupt)?,
                 self.share(),
@@ -61,7 +62,9 @@ impl Communicator {
             None => (self
                 .split_here(&members, (Some(0), 0), settings, &|| interrupt.is_raised())?)
             .ok_or(Error::Aborted),
-        })
+        });
+        release::if_failed(&self.world.mesh);
+        shrunk
     }
 
     /// Gives `make` an interrupt that this rank's abort handles raise, until it returns.

@@ -70,8 +70,9 @@ impl Tally {
         self.transfers.add(bytes as u64);
     }
 
-    /// A line for each row that has served a call. `staged` of the direct calls were vetoed.
-    pub(crate) fn summary(&self, staged: u64) -> Vec<String> {
+    /// A line for each row that has served a call. `staged` of the direct calls were vetoed, and
+    /// `general` calls ran on the general kernel.
+    pub(crate) fn summary(&self, staged: u64, general: u64) -> Vec<String> {
         let owner = &self.owner;
         let rows = self.rows.iter().map(|(service, count)| {
             let Service(collective, schedule, protocol) = service;
@@ -86,9 +87,13 @@ impl Tally {
             .map(|(what, Count { calls, bytes })| {
                 format!("{owner} summary: {what}: {calls} calls, {bytes} bytes")
             });
-        let staged =
-            (staged > 0).then(|| format!("{owner} summary: {staged} Direct calls ran staged"));
-        lines.chain(staged).collect()
+        let slower = [
+            (staged, "Direct calls ran staged"),
+            (general, "calls ran on the general kernel"),
+        ];
+        let slower = slower.into_iter().filter(|(calls, _)| *calls > 0);
+        (lines.chain(slower.map(|(calls, how)| format!("{owner} summary: {calls} {how}"))))
+            .collect()
     }
 }
 
@@ -110,11 +115,12 @@ mod tests {
         tally.row("reduce", "tree", Protocol::Ll, 4);
         tally.count_transfer(5);
         assert_eq!(
-            tally.summary(0),
+            tally.summary(0, 3),
             [
                 "rank 1 of 4 in dp summary: all_reduce by a.xml with LL: 2 calls, 24 bytes",
                 "rank 1 of 4 in dp summary: all_reduce by ring with Simple: 1 calls, 1000 bytes",
                 "rank 1 of 4 in dp summary: sends and receives: 1 calls, 5 bytes",
+                "rank 1 of 4 in dp summary: 3 calls ran on the general kernel",
             ]
         );
     }

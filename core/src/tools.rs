@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 
 use oxccl_algorithms::{Rank, Verified};
-use oxccl_kernels::cuda::{listing, schedule_source};
+use oxccl_kernels::cuda::{KernelKey, listing, specialised_source};
 use oxccl_kernels::{Operator, Plan};
 
-use crate::backend::compiler;
+use crate::backend::gpu::compiler;
 use crate::{Call, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
 
 pub use crate::selection::Freedom;
 pub use crate::simulation::{Cluster, Forecast, Prediction, Simulation};
 pub use crate::trace::Trace;
 pub use oxccl_kernels::SourceStep;
-pub use oxccl_kernels::cuda::transfers_source;
+pub use oxccl_kernels::cuda::{general_source, transfers_source};
 pub use oxccl_transports::bootstrap::{Bootstrap, Seat};
 pub use oxccl_transports::cuda::driver_version;
 pub use oxccl_transports::topology::{FabricManager, Gpu, Probe, Topology};
@@ -75,7 +75,8 @@ pub fn emit(schedule: &Verified, variant: Variant) -> String {
         false => plan.nearest((variant.protocol).unwrap_or(schedule.schedule().protocol.into())),
     };
     let operator = Operator::new(variant.data_type, variant.op);
-    schedule_source(&plan, protocol, operator, variant.network) + &listing(&plan, protocol)
+    let key = KernelKey::new(&plan, protocol, operator, variant.network);
+    specialised_source(&key) + &listing(&plan, protocol)
 }
 
 /// Each compiler pass with what it does to a schedule, in words.

@@ -10,13 +10,14 @@ use oxccl_transports::link::LinkLayout;
 use oxccl_transports::topology::Topology;
 use oxccl_transports::{Failure, Mesh};
 
-use crate::backend::Sweep;
 use crate::fabric::Fabric;
 use crate::inquiry::Inquiry;
 use crate::leave::Lender;
 use crate::selection::{Purpose, Selector};
 use crate::watchdog::Watchdog;
-use crate::{Direction, Error, Protocol, Settings, Transfer, agreement, catalog, lock, logging};
+use crate::{
+    Direction, Error, Protocol, Settings, Transfer, agreement, catalog, lock, logging, release,
+};
 
 /// The most ranks. Each block keeps a record of every rank in shared memory.
 const MAX_RANKS: usize = 512;
@@ -33,7 +34,7 @@ pub(crate) struct World {
     calls: Vec<AtomicU64>,
     /// The sum, over all transfers, of a hash of their two ranks: plus for sends, minus for receives.
     unmatched: AtomicU64,
-    /// What dropped ranks leave behind. Freeing it could wait for a peer that has yet to call.
+    /// What dropped ranks leave behind. Dropping it waits for their calls, and so for all peers.
     remains: Mutex<Vec<Box<dyn Send>>>,
     /// After the remains, since their kernels may still fail.
     pub(crate) watchdog: Watchdog,
@@ -44,8 +45,6 @@ pub(crate) struct World {
     pub(crate) mesh: Arc<Mesh>,
     /// The way to ranks in other processes. Late, so that their loss is noticed during that wait.
     pub(crate) bootstrap: Option<Arc<Bootstrap>>,
-    /// Frees the GPU's part of the remains and the mesh, once nothing else holds them.
-    _sweep: Sweep,
 }
 
 impl World {
@@ -121,7 +120,6 @@ impl World {
             inquiry,
             mesh,
             bootstrap: bootstrap.cloned(),
-            _sweep: Sweep,
         }))
     }
 
@@ -146,7 +144,7 @@ impl World {
     }
 
     /// Whether some rank has yet to make its side of a call that another has made.
-    pub(crate) fn lacks_a_call(&self) -> bool {
+    fn lacks_a_call(&self) -> bool {
         let calls = || self.calls.iter().map(|calls| calls.load(Ordering::Relaxed));
         calls().min() != calls().max() || self.unmatched.load(Ordering::Relaxed) != 0
     }
@@ -155,9 +153,30 @@ impl World {
         lock(&self.remains).push(remains);
     }
 
+    /// Waits for the calls of the ranks, which have all been dropped.
+    pub(crate) fn drain(&self) {
+        // No rank is left to make a missing call, so those that wait for one can stop. Ranks in
+        // other processes are not counted here, and may yet make theirs.
+        if self.bootstrap.is_none() && self.lacks_a_call() {
+            abort(&self.mesh);
+        }
+        release::for_good(&self.mesh);
+        lock(&self.remains).clear();
+    }
+
     /// The first failure, as `rank` should hear of it.
     pub(crate) fn status(&self, rank: usize) -> Result<(), Error> {
         self.inquiry.status(rank)
+    }
+
+    /// Runs `launch`, which waits if the GPU's queue is full. A failed call ahead of it would make that
+    /// last for ever, so such a call is released, and its error given.
+    pub(crate) fn launching(
+        &self,
+        rank: usize,
+        launch: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        release::during(&self.mesh, rank, launch).and_then(|()| self.status(rank))
     }
 
     /// Fails all ranks, since `rank` cannot run a call that it has entered in the ledger.
@@ -171,14 +190,11 @@ impl World {
 pub(crate) fn abort(mesh: &Mesh) {
     let rank = mesh.local_ranks().start;
     (mesh.health()).fail_because(rank, Failure::of(Failure::ABORTED, rank), "");
+    release::for_good(mesh);
 }
 
 impl Drop for World {
     fn drop(&mut self) {
-        // No rank is left to make a missing call, so those that wait for one can stop. Ranks in
-        // other processes are not counted here, and may yet make theirs.
-        if self.bootstrap.is_none() && self.lacks_a_call() {
-            abort(&self.mesh);
-        }
+        self.drain();
     }
 }

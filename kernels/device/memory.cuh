@@ -105,7 +105,20 @@ OX_INLINE u64 nanoseconds() {
   return now;
 }
 
-// Ends a wait that has been aborted or has passed its deadline.
+// Ends a thread of a failed call, but only once the program has released it. Until then the kernel
+// keeps its stream's later work from running on a result that is void.
+//
+// Peers that `may_be_visiting` our buffers get time to finish before the program can reuse those.
+OX_INLINE void give_up(const Watch& watch, bool may_be_visiting = false) {
+#pragma unroll 1
+  for (u32 block = 0; block < watch.blocks; ++block) store64(watch.states + block * sizeof(BlockState) + kStateFailed, 1);
+  store64(watch.report + kReportGaveUp, 1);
+  const u64 earliest = nanoseconds() + may_be_visiting * kVisitNs;
+  while (load64(watch.report + kReportReleased) == 0 || nanoseconds() < earliest) __nanosleep(1000000);
+  asm volatile("exit;");
+}
+
+// Tells when a wait has been aborted or has passed its deadline.
 class Patience {
  public:
   OX_INLINE explicit Patience(const Watch& watch) : watch(watch) {}
@@ -117,11 +130,13 @@ class Patience {
   OX_INLINE bool is_due() { return ++polls % 2048 == 0; }
 
   // A wait that is long or ends here is noted in the report, for the host's warnings and errors.
+  // A short one outlasts a peer's failure, since a rank may end while others finish the last call.
   OX_INLINE bool has_run_out(u32 cause, u32 peer, u32 step) {
     const u64 now = nanoseconds();
     if (since == 0) since = now;
     const u64 waited = now - since;
-    if (load64(watch.abort) == 0 && waited < ::min(watch.timeout_ns, u64(kNoteworthyNs))) return false;
+    const bool is_short = waited < ::min(watch.timeout_ns, u64(kNoteworthyNs));
+    if (is_short && (load64(watch.abort) == 0 || load64(watch.report + kReportReleased) == 0)) return false;
     if (load64(watch.report + kReportStalled) == 0) {
       store64(watch.report + kReportCall, watch.call[0]);
       store64(watch.report + kReportCall + 8, watch.call[1]);

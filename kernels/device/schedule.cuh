@@ -11,11 +11,10 @@ struct Peer { u64 input, output, inbox, outbox, scalar, hears, tells; };
 
 template <class Kernel> class Block {
   using Wire = typename Kernel::Wire;
-  using Op = typename Kernel::Op;
 
  public:
   OX_INLINE Block(const Launch& launch, u8* shared)
-      : launch(launch), tiling(&launch.tiling), state(launch.states + blockIdx.x * sizeof(BlockState)),
+      : launch(launch), tiling(&launch.tiling), state(launch.watch.states + blockIdx.x * sizeof(BlockState)),
         peers((Peer*)shared), table_copy(shared + (launch.ranks * sizeof(Peer) + 15) / 16 * 16) {}
 
   OX_INLINE void run() {
@@ -25,7 +24,7 @@ template <class Kernel> class Block {
       fetch_table();
       outcome = run_ticks();
     } while (Kernel::kDirect && outcome == kVetoed);
-    if (outcome != kDone || !leave()) store64(state + kStateFailed, 1);
+    if (outcome != kDone || !leave()) give_up(launch.watch, Kernel::kDirect && !follows_failure);
   }
 
  private:
@@ -38,6 +37,7 @@ template <class Kernel> class Block {
   Peer* const peers;
   u8* const table_copy;
   bool entered = false;
+  u32 follows_failure = 0;
   // The counters when the call began: ticks and history, then LL's or the meetings'.
   Word128 status, counts;
 #ifdef OX_TRACE
@@ -46,7 +46,7 @@ template <class Kernel> class Block {
 
   OX_INLINE u64 ticks() const { return status.low; }
   OX_INLINE u64 seal() const { return status.high + launch.signature; }
-  OX_INLINE const u8* table() const { return Kernel::kTableFits ? table_copy : (const u8*)tiling->table; }
+  OX_INLINE const u8* table() const { return Kernel::table_fits(launch) ? table_copy : (const u8*)tiling->table; }
   OX_INLINE Neighbour neighbour(u32 peer) const { return ((const Neighbour*)table())[peer]; }
   OX_INLINE Step step_at(u32 index) const { return ((const Step*)(table() + tiling->steps_at))[index]; }
   OX_INLINE const Operand* operands_of(Step step) const { return (const Operand*)(table() + tiling->operands_at) + step.operands; }
@@ -84,7 +84,7 @@ template <class Kernel> class Block {
   }
 
   OX_INLINE u64 own_scalar() const {
-    if (!Op::kScales || launch.scalar_at == 0) return launch.scalar;
+    if (!Kernel::scales(launch) || launch.scalar_at == 0) return launch.scalar;
     await_previous_kernel();
     return launch.scalar * load_ragged(launch.scalar_at, launch.scalar_bytes).low;
   }
@@ -108,7 +108,7 @@ template <class Kernel> class Block {
 
   OX_INLINE void fetch_table() {
 #pragma unroll 1
-    for (u32 at = threadIdx.x * 16; Kernel::kTableFits && at < tiling->table_bytes; at += blockDim.x * 16)
+    for (u32 at = threadIdx.x * 16; Kernel::table_fits(launch) && at < tiling->table_bytes; at += blockDim.x * 16)
       *(Word128*)(table_copy + at) = load128(tiling->table + at);
     __syncthreads();
   }
@@ -181,10 +181,11 @@ template <class Kernel> class Block {
     await_previous_kernel();
     status = load128(state + kStateTicks);
     counts = load128(state + (Kernel::kDirect ? kStateMeetings : kStateLlSlices));
-    // A block that gave up has left its counters behind, and only flags in the data are safe with those.
-    const bool has_failed = !Wire::kFlagged && load64(state + kStateFailed) != 0;
+    follows_failure = load64(state + kStateFailed);
     if (launch.admits_early) admit_next_kernel();
-    if (has_failed) return kFailed;
+    // A failed call has left its counters behind, and only flags in the data are safe with those.
+    // Another block of this call may set the word meanwhile, so the threads vote.
+    if (!Wire::kFlagged && __syncthreads_or(follows_failure)) return kFailed;
     if constexpr (Kernel::kDirect) return meet(counts.low, counts.high);
     return kDone;
   }
@@ -314,6 +315,7 @@ template <class Kernel> class Block {
     job.parts = 1 << spread, job.part = number & (job.parts - 1), job.rows = (tiling->rows + job.parts - 1) >> spread;
     job.lane = threadIdx.x % kWarp, job.tick = tick, job.slice = slice;
     job.shape = step.shape, job.completes = step.completes;
+    if (Kernel::kGeneral) job.terms = load64(launch.shapes + step.shape * sizeof(u64));
     // A spare lane repeats the first operand.
     const Operand* operands = operands_of(step);
     const bool has_source = job.lane < step.sources, has_sink = job.lane < step.sinks;
@@ -329,7 +331,7 @@ template <class Kernel> class Block {
     job.source_peer = source.target / 4, job.sink_peer = sink.target / 4;
     job.staged_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInbox);
     job.staged_sinks = __ballot_sync(kAllLanes, has_sink && sink.target % 4 == kOutbox);
-    if (Op::kScales) job.input_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInput);
+    if (Kernel::scales(launch)) job.input_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInput);
     placed = {source.target, sink.target, has_sink, step.sources == 1, ::min(job.source_room, job.sink_room) < job.length};
     return true;
   }
@@ -337,12 +339,12 @@ template <class Kernel> class Block {
   OX_INLINE bool bind(Job& job, const Placed& placed) const {
     job.source += ((const u64*)&peers[job.source_peer])[placed.source_target % 4];
     job.sink += ((const u64*)&peers[job.sink_peer])[placed.sink_target % 4];
-    if (Op::kScales) job.scalar = peers[job.source_peer].scalar;
+    if (Kernel::scales(launch)) job.scalar = peers[job.source_peer].scalar;
     // Without flags the whole block has waited for the FIFO, and later slices are paced.
     const bool needs_credit = Wire::kFlagged && (job.staged_sinks >> job.lane & 1) && job.slice < tiling->frames;
     job.credit_address = needs_credit ? peers[job.sink_peer].hears + kSignalsProgress : 0;
     const u64 first_source = __shfl_sync(kAllLanes, job.source, 0);
-    const bool onto_itself = !Op::kScales && placed.is_copy && job.sink == first_source;
+    const bool onto_itself = !Kernel::scales(launch) && placed.is_copy && job.sink == first_source;
     job.sinks = __ballot_sync(kAllLanes, placed.has_sink && !onto_itself);
     const bool irregular = ((job.source | job.sink) % Wire::kPack != 0) | placed.is_short;
     const u32 whole = job.length % Wire::kPack == 0 ? job.length : job.length / Wire::kRow * Wire::kRow;
@@ -354,6 +356,7 @@ template <class Kernel> class Block {
     job.credit = {};
     if (job.credit_address != 0) job.credit = load128(job.credit_address);
     job.count = Wire::kFlagsWrap ? counts.low : ticks(), job.history = status.high;
+    job.follows_failure = follows_failure;
     run_rows<Kernel>(launch, job);
   }
 

@@ -17,6 +17,10 @@ struct Job {
   // This warp is number `part` of the `parts` that share the task, about `rows` rows each.
   u32 part, parts, rows;
   u32 shape, lane, tick, slice;
+  // Not 0 if an earlier call has failed, so that this one's input may be void.
+  u32 follows_failure;
+  // The shape's terms, for the general kernel.
+  u64 terms;
   bool completes;
 #ifdef OX_TRACE
   // Nanoseconds spent on polls that failed.
@@ -36,12 +40,6 @@ struct Stopwatch {
   OX_INLINE void charge(Job&) {}
 #endif
 };
-
-// Ends the warp. Its block goes on to the end of the call, whose result the host knows to be void.
-OX_INLINE void give_up(const Launch& launch) {
-  store64(launch.states + blockIdx.x * sizeof(BlockState) + kStateFailed, 1);
-  asm volatile("exit;");
-}
 
 // A lane's packs in `kRows` rows.
 template <class Op, int kRows> struct Packs {
@@ -72,29 +70,32 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
         offset(first * Wire::kRow + Wire::data_offset(job.lane)), wire_offset(first * kWireRow + job.lane * 16),
         data_left(end - offset), wire_left(end - first * Wire::kRow - Wire::guard_offset(job.lane)) {}
 
+  const Launch& launch;
+  Job& job;
+
   OX_INLINE Value zeros() const { return {}; }
 
-  // Sources kFirst to kFirst + kCount - 1.
-  template <int kFirst, int kCount> OX_INLINE Values<kCount> load() const {
+  // `kCount` sources, from number `first`.
+  template <int kCount> OX_INLINE Values<kCount> load(int first) const {
     Values<kCount> values = {};
     u64 address[kCount];
 #pragma unroll
-    for (int s = 0; s < kCount; ++s) address[s] = __shfl_sync(kAllLanes, job.source, kFirst + s);
-    const u32 cells = Wire::kFlagged ? job.staged_sources >> kFirst & ((1u << kCount) - 1) : 0;
+    for (int s = 0; s < kCount; ++s) address[s] = __shfl_sync(kAllLanes, job.source, first + s);
+    const u32 cells = Wire::kFlagged ? job.staged_sources >> first & ((1u << kCount) - 1) : 0;
     if (kCount == 1 && cells != 0) {
-      poll<kFirst>(values, address, 1);
+      poll(values, address, first, 1);
     } else {
 #pragma unroll
       for (int s = 0; s < kCount; ++s)
-        if (kCount == 1 || !(cells >> s & 1)) load_plain(values.value[s], address[s], kFirst + s);
-      if (kCount > 1 && cells != 0) poll<kFirst>(values, address, cells);
+        if (kCount == 1 || !(cells >> s & 1)) load_plain(values.value[s], address[s], first + s);
+      if (kCount > 1 && cells != 0) poll(values, address, first, cells);
     }
     if constexpr (Op::kScales) {
 #pragma unroll
       for (int s = 0; s < kCount; ++s) {
-        const u64 scalar = __shfl_sync(kAllLanes, job.scalar, kFirst + s);
+        const u64 scalar = __shfl_sync(kAllLanes, job.scalar, first + s);
         // A mask, because ptxas can run out of predicate registers with a condition for each source.
-        const u64 keep = u64(job.input_sources >> (kFirst + s) & 1) - 1;
+        const u64 keep = u64(job.input_sources >> (first + s) & 1) - 1;
         const auto scaled = [&](u64 word) { return (word & keep) | (Op::scale(word, scalar) & ~keep); };
 #pragma unroll
         for (Word128& pack : values.value[s].row) pack = {scaled(pack.low), scaled(pack.high)};
@@ -113,6 +114,8 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
         }
       }
     }
+    // Checked this late so that loading the word overlaps loading the sources.
+    if (Wire::kFlagged && job.follows_failure) give_up(launch.watch);
     if (Wire::kFlagged) await_credit();
     const u32 cells = Wire::kFlagged ? job.staged_sinks : 0;
     if constexpr (Wire::kFlagged) {
@@ -142,8 +145,6 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
   }
 
  private:
-  const Launch& launch;
-  Job& job;
   // This lane's place in the first row, and the bytes from there to the end.
   const u32 offset, wire_offset;
   const int data_left, wire_left;
@@ -183,8 +184,8 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
   }
 
   // Reads all the cells again until every flag is right, so that the last to arrive costs one load.
-  template <int kFirst, int kCount>
-  OX_INLINE void poll(Values<kCount>& words, const u64 (&address)[kCount], u32 cells) const {
+  template <int kCount>
+  OX_INLINE void poll(Values<kCount>& words, const u64 (&address)[kCount], int first, u32 cells) const {
     // Words that are not polled take the right flag for the while, so the check needs no cases.
 #pragma unroll
     for (int s = 0; s < kCount; ++s)
@@ -213,8 +214,8 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
       int late = 0;
 #pragma unroll
       for (int s = 1; s < kCount; ++s) late = __any_sync(kAllLanes, wrong_in(s) != 0) ? s : late;
-      const u32 peer = __shfl_sync(kAllLanes, job.source_peer, kFirst + late);
-      if (__any_sync(kAllLanes, patience.has_run_out(kNoData, peer, job.tick))) give_up(launch);
+      const u32 peer = __shfl_sync(kAllLanes, job.source_peer, first + late);
+      if (__any_sync(kAllLanes, patience.has_run_out(kNoData, peer, job.tick))) give_up(launch.watch);
     }
 #pragma unroll
     for (int s = 0; s < kCount; ++s)
@@ -228,7 +229,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
     for (Patience patience(launch.watch); __any_sync(kAllLanes, job.credit.low < job.credit.high); stopwatch.charge(job)) {
       const bool is_full = job.credit.low < job.credit.high;
       if (is_full) job.credit.low = load64(job.credit_address);
-      if (__any_sync(kAllLanes, is_full && patience.runs_out(kNoRoom, job.sink_peer, job.tick))) give_up(launch);
+      if (__any_sync(kAllLanes, is_full && patience.runs_out(kNoRoom, job.sink_peer, job.tick))) give_up(launch.watch);
     }
   }
 };

@@ -6,6 +6,8 @@
 // as flagged words. For a long one the receiver offers its buffer, and the sender fills it.
 // The flags, or the offer, hold the message's length.
 //
+// A wide group whose peers are late goes on with few blocks, so that its wait leaves the SMs to others.
+//
 // In a communicator with network links every lane is a ring of plain bytes instead, with a fence
 // before each count and the length ahead of each part. A network link has one such lane.
 
@@ -13,8 +15,19 @@ constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRo
 
 // How far a strand has come. All lanes of its warp write the same values.
 struct Strand { u64 done; u32 message, lane, stage, unused; };
-enum Stage : u32 { kFresh, kStreaming, kOffered };
+enum Stage : u32 { kFresh, kPosted, kStreaming, kOffered };
 enum Outcome { kMoved, kStuck, kMismatched };
+
+// Each end of a long message says that it is posted, by its number among the long ones of its queue.
+OX_INLINE u64 number_of(const Group& group, const Message& message) {
+  return load64(message.inbox + group.lanes + (message.sends ? kLaneOffersTaken : kLaneOffersMade)) + 1;
+}
+OX_INLINE void announce_posted(const Group& group, const Message& message) {
+  store64(message.outbox + group.lanes + kLanePosted + message.sends * sizeof(u64), number_of(group, message));
+}
+OX_INLINE bool has_other_end(const Group& group, const Message& message) {
+  return load64(message.inbox + group.lanes + kLanePosted + !message.sends * sizeof(u64)) >= number_of(group, message);
+}
 
 // One lane's part of one message.
 class Part {
@@ -66,10 +79,14 @@ class Part {
   }
 #endif
 
-  OX_INLINE Outcome advance() {
+  OX_INLINE Outcome advance(const Group& group) {
     if (strand.stage == kStreaming || !message.by_offer) return message.sends ? send_slot() : receive_slot();
+    if (strand.stage == kFresh) {
+      if (strand.lane == 0 && thread == 0) announce_posted(group, message);
+      strand.stage = kPosted;
+    }
     if (message.sends) return take_offer();
-    return strand.stage == kFresh ? make_offer() : await_fill();
+    return strand.stage == kPosted ? make_offer() : await_fill();
   }
 
  private:
@@ -198,11 +215,13 @@ class Part {
 };
 
 // Our caller may now free the buffer, so a sender that comes late must not find it on offer.
-OX_INLINE void withdraw(const Group& group, const Message* messages, const Strand& strand) {
-  if (strand.stage != kOffered) return;
+// Says whether it was.
+OX_INLINE bool withdraw(const Group& group, const Message* messages, const Strand& strand) {
+  if (strand.stage != kOffered) return false;
   const u64 lane = group.lanes + strand.lane * sizeof(Lane);
   const u64 made = load64(messages[strand.message].inbox + lane + kLaneOffersMade);
   store128(messages[strand.message].outbox + lane + kLaneOffer, flagged(kVeto, flags_of(made - 1)));
+  return true;
 }
 
 // The first message of the queue that a strand belongs to. Queues are in order of their strands.
@@ -216,21 +235,53 @@ OX_INLINE u32 queue_of(const Message* messages, u32 count, u32 strand) {
   return messages[low].first_of_queue;
 }
 
+// Whether the first message of any queue soon has its other end posted. One warp calls this.
+OX_INLINE bool a_peer_comes(const Group& group, const Message* messages) {
+  for (u32 index = threadIdx.x; index < group.count; index += kWarp)
+    if (messages[index].first_of_queue == index) announce_posted(group, messages[index]);
+  for (const u64 start = nanoseconds();;) {
+    bool has_come = false;
+    for (u32 index = threadIdx.x; index < group.count; index += kWarp)
+      has_come |= messages[index].first_of_queue == index && has_other_end(group, messages[index]);
+    if (__any_sync(kAllLanes, has_come)) return true;
+    if (__any_sync(kAllLanes, nanoseconds() - start > kLatePeerNs)) return false;
+  }
+}
+
+// How many blocks serve the group. The first decides, and leaves each block a word to take.
+OX_INLINE u32 agree_on_blocks(const Group& group, const Message* messages) {
+  if (group.waiting_blocks == gridDim.x) return gridDim.x;
+  const auto word_of = [&](u32 block) { return group.watch.states + block * sizeof(BlockState) + kStateGroupBlocks; };
+  if (blockIdx.x == 0 && threadIdx.x < kWarp) {
+    const u32 blocks = a_peer_comes(group, messages) ? gridDim.x : group.waiting_blocks;
+    for (u32 block = threadIdx.x; block < gridDim.x; block += kWarp) store64(word_of(block), blocks);
+  }
+  u64 blocks = 0;
+  if (threadIdx.x == 0) {
+    while (blocks == 0) blocks = load64(word_of(blockIdx.x));
+    store64(word_of(blockIdx.x), 0);
+  }
+  return __syncthreads_or(blocks == gridDim.x) ? gridDim.x : group.waiting_blocks;
+}
+
 extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_transfers(const __grid_constant__ Group group) {
   extern __shared__ Strand strands[];
   constexpr u32 kFinished = ~0u;
   await_previous_kernel();
-  if (group.admits_early) admit_next_kernel();
-  const u64 failed = load64(group.failed);
+  const u64 failed = load64(group.watch.states + kStateFailed);
   const Message* messages = group.overflow ? (const Message*)group.overflow : group.messages;
-  const u32 warps = blockDim.x / kWarp, workers = gridDim.x * warps;
+  const u32 blocks = agree_on_blocks(group, messages);
+  if (blockIdx.x >= blocks) return;
+  // The next kernel would take the SMs that a waiting group has left.
+  if (group.admits_early && blocks == gridDim.x) admit_next_kernel();
+  const u32 warps = blockDim.x / kWarp, workers = blocks * warps;
   Strand* const first = strands + threadIdx.x / kWarp;
   u32 mine = 0;
-  for (u32 index = threadIdx.x / kWarp * gridDim.x + blockIdx.x; index < group.strands; index += workers) {
+  for (u32 index = threadIdx.x / kWarp * blocks + blockIdx.x; index < group.strands; index += workers) {
     const u32 message = queue_of(messages, group.count, index);
     first[mine++ * warps] = {0, message, index - messages[message].first_strand, kFresh, 0};
   }
-  if (failed) return;
+  if (__any_sync(kAllLanes, failed != 0)) give_up(group.watch);
 
   Patience patience(group.watch);
   for (u32 unfinished = mine, turn = 0; unfinished > 0; turn = turn + 1 == mine ? 0 : turn + 1) {
@@ -242,16 +293,16 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_transfers(const 
 #ifdef OX_NETWORK
     const Outcome outcome = part.is_done() ? kMoved : part.advance_ring(group);
 #else
-    const Outcome outcome = part.is_done() ? kMoved : part.advance();
+    const Outcome outcome = part.is_done() ? kMoved : part.advance(group);
 #endif
     if (outcome == kMoved) patience.renew();
     if (outcome == kMismatched) patience.fail(kWrongLength, message.peer, message.position);
     const u32 cause = message.sends ? kNoRoom : kNoData;
     if (outcome == kMismatched ||
         (outcome == kStuck && __any_sync(kAllLanes, patience.runs_out(cause, message.peer, message.position)))) {
-      store64(group.failed, 1);
-      for (u32 index = 0; index < mine; ++index) withdraw(group, messages, first[index * warps]);
-      return;
+      bool was_on_offer = false;
+      for (u32 index = 0; index < mine; ++index) was_on_offer |= withdraw(group, messages, first[index * warps]);
+      give_up(group.watch, was_on_offer);
     }
     if (part.is_done()) {
       strand = {0, message.ends_queue ? kFinished : strand.message + 1, strand.lane, kFresh, 0};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use oxccl_transports::link::LANE_BYTES;
 use oxccl_transports::{Mesh, device_struct};
 
-use crate::launch::{COUNT_SHIFT, MAX_THREADS, VETO, WARP, Watch};
+use crate::launch::{COUNT_SHIFT, MAX_THREADS, SHARED_BYTES, VETO, WARP, Watch};
 
 /// Slots in a lane's FIFO.
 pub(crate) const SLOTS: u64 = 2;
@@ -21,8 +21,15 @@ const _: () = assert!(OFFER_BYTES < 1 << (2 * (COUNT_SHIFT - 1)));
 const PART_BYTES: u64 = 1024;
 /// How many lanes' FIFOs make one ring, on the other links of a communicator with network links.
 const LANES_PER_RING: u64 = 8;
+/// The most blocks for each queue that wait for a peer which has yet to post its end.
+const WAITING_BLOCKS: u32 = 8;
+/// A peer that takes this long is late.
+pub(crate) const LATE_PEER: Duration = Duration::from_millis(1);
+/// What one block moves in a small part of that time.
+const BYTES_PER_WAITING_BLOCK: u64 = 2 << 20;
 /// The size of the kernel's `Strand`.
 const STRAND_BYTES: u32 = 24;
+const STRANDS_PER_BLOCK: u32 = SHARED_BYTES / STRAND_BYTES;
 
 /// Which way a [`Transfer`] goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,15 +82,13 @@ device_struct! {
     pub(crate) struct Group {
         /// The address of all messages, if they are too many for `messages`.
         overflow: u64,
-        /// The address of the word that says that an earlier wait gave up.
-        failed: u64,
         lanes: u64,
         lane_fifos: u64,
         watch: Watch,
         count: u32,
         strands: u32,
         admits_early: u32,
-        unused: u32,
+        waiting_blocks: u32,
         messages: [Message; INLINE_MESSAGES],
     }
 }
@@ -93,13 +98,15 @@ device_struct! {
 pub struct Queues {
     pub(crate) messages: Vec<Message>,
     strands: u32,
-    max_blocks: u32,
+    blocks: u32,
+    /// The blocks that stay if no peer comes soon.
+    waiting_blocks: u32,
 }
 
 impl Queues {
     /// The most lanes that a link can have if one block must be able to track all their strands.
     pub fn max_lanes(ranks: usize, blocks: u32) -> u32 {
-        let strands = blocks * (crate::launch::SHARED_BYTES / STRAND_BYTES);
+        let strands = blocks * STRANDS_PER_BLOCK;
         (strands / (2 * ranks as u32)).clamp(1, blocks * MAX_THREADS / WARP)
     }
 
@@ -156,8 +163,8 @@ impl Queues {
             ((sends != 0) == long, distance, message.position)
         });
 
-        (self.strands, self.max_blocks) = (0, mesh.layout().block_count);
-        let mut first_of_queue = 0;
+        self.strands = 0;
+        let (mut first_of_queue, mut queue_count) = (0, 0);
         for messages in self.messages.chunk_by_mut(|a, b| queue(a) == queue(b)) {
             let mut lanes_used = 0;
             for message in messages.iter_mut() {
@@ -167,7 +174,26 @@ impl Queues {
             messages[messages.len() - 1].ends_queue = 1;
             first_of_queue += messages.len() as u32;
             self.strands += lanes_used;
+            queue_count += 1;
         }
+        let total = self.bytes();
+        let (most, few) = (mesh.layout().block_count, WAITING_BLOCKS * queue_count);
+        let is_small = !has_rings && total <= u64::from(queue_count) * BYTES_PER_WAITING_BLOCK;
+        let wanted = self.strands.div_ceil(MAX_THREADS / WARP);
+        self.blocks = wanted.min(if is_small { most.min(few) } else { most });
+        // A short message needs no word from its other end, so a group that starts with one cannot tell
+        // whether its peers are late.
+        let mut queues = (self.messages).chunk_by(|a, b| a.first_of_queue == b.first_of_queue);
+        self.waiting_blocks = match self.blocks > few && queues.all(|it| it[0].by_offer != 0) {
+            true => (total.div_ceil(BYTES_PER_WAITING_BLOCK).min(few.into()) as u32)
+                .max(self.strands.div_ceil(STRANDS_PER_BLOCK)),
+            false => self.blocks,
+        };
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        let lengths = self.messages.iter().map(|message| message.bytes);
+        lengths.fold(0, u64::saturating_add)
     }
 
     /// Whether nothing moves.
@@ -183,9 +209,7 @@ impl Queues {
 
     /// The blocks that it runs on.
     pub fn blocks(&self) -> u32 {
-        self.strands
-            .div_ceil(MAX_THREADS / WARP)
-            .min(self.max_blocks)
+        self.blocks
     }
 
     pub(crate) fn threads(&self) -> u32 {
@@ -194,20 +218,19 @@ impl Queues {
 
     pub(crate) fn shared_bytes(&self) -> u32 {
         let warps = self.threads() / WARP;
-        self.strands.div_ceil(self.blocks() * warps) * warps * STRAND_BYTES
+        self.strands.div_ceil(self.waiting_blocks * warps) * warps * STRAND_BYTES
     }
 
     /// The kernel's argument, still without its messages.
     pub(crate) fn group(&self, mesh: &Mesh, rank: usize, timeout: Duration) -> Group {
         let layout = mesh.layout();
-        let failed = std::mem::offset_of!(oxccl_transports::link::BlockState, failed) as u64;
         Group {
-            failed: mesh.route(rank, rank).inbox + layout.states + failed,
             lanes: layout.lanes,
             lane_fifos: layout.lane_fifos,
             watch: Watch::new(mesh, rank, timeout),
             count: self.messages.len() as u32,
             strands: self.strands,
+            waiting_blocks: self.waiting_blocks,
             ..Group::default()
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use oxccl_transports::{Entry, Mesh, device_struct};
 
 use crate::operator::scalar_word;
-use crate::{Cut, DataType, Extent, Plan, Protocol, ReduceOp};
+use crate::{Cut, DataType, Extent, Operator, Plan, Protocol, ReduceOp};
 
 /// Threads in a full block.
 pub(crate) const MAX_THREADS: u32 = 512;
@@ -27,8 +27,11 @@ pub(crate) const SHARED_BYTES: u32 = 48 << 10;
 const PEER_BYTES: u32 = 56;
 
 device_struct! {
-    /// How a wait learns that it should end, and says why it did.
+    /// The abort flag, error report and timeout for device waits.
     pub(crate) struct Watch {
+        /// The address of the rank's block states, and how many there are.
+        states: u64,
+        blocks: u64,
         abort: u64,
         report: u64,
         timeout_ns: u64,
@@ -64,7 +67,7 @@ device_struct! {
         unused: u32,
     }
 
-    /// The kernel's argument.
+    /// The kernel's argument. What a short call reads comes first, so that it takes few cache lines.
     pub(crate) struct Launch {
         input: u64,
         output: u64,
@@ -77,8 +80,6 @@ device_struct! {
         buffer_bytes: u64,
         /// The address of a route for each rank.
         routes: u64,
-        /// The address of each block's state.
-        states: u64,
         /// The offset of the protocol's FIFOs in a link, and the length of each.
         fifos: u64,
         fifo_bytes: u64,
@@ -88,23 +89,31 @@ device_struct! {
         vetoes: u32,
         /// The next kernel on the stream may take its place on the GPU while this one runs.
         admits_early: u32,
-        watch: Watch,
         tiling: Tiling,
-        /// What a direct call does after a veto.
-        fallback: Tiling,
         /// The address of what each rank adds to the input's address, and to the output's, or 0.
         views: [u64; 2],
         /// The address and length of a number that `scalar` must be multiplied by, or zeros.
         scalar_at: u64,
         scalar_bytes: u64,
+        watch: Watch,
+        /// What a direct call does after a veto.
+        fallback: Tiling,
         /// The address of a traced kernel's events.
         events: u64,
+        /// What the general kernel needs and a specialised one has in its code: the address of each
+        /// shape's bits, the operator, and whether the table fits into shared memory.
+        shapes: u64,
+        data_type: u32,
+        arithmetic: u32,
+        table_fits: u64,
     }
 }
 
 impl Watch {
     pub(crate) fn new(mesh: &Mesh, rank: usize, timeout: Duration) -> Self {
         Self {
+            states: mesh.route(rank, rank).inbox + mesh.layout().states,
+            blocks: mesh.layout().block_count.into(),
             abort: mesh.health().abort_address(),
             report: mesh.health().report_address(rank),
             timeout_ns: timeout.as_nanos().try_into().unwrap_or(u64::MAX),
@@ -148,6 +157,7 @@ pub struct Prepared {
     /// Whether each of the two tilings orders its ticks in place.
     ordered_in_place: [bool; 2],
     is_direct_in_place: bool,
+    reduces: bool,
     /// Where the cut puts the data. Calls with equal terms can differ in that, once buffers are mapped.
     arrangement: u64,
 }
@@ -168,6 +178,7 @@ impl Prepared {
         let steps = plan.form(cut.protocol).tables[rank].steps.len() as u32;
         let jobs = steps.saturating_mul(1 << tilings[0].most_spread);
         let warps = jobs.min(MAX_THREADS / WARP).next_power_of_two();
+        let (shared_bytes, table_fits) = plan.shared_memory();
         let arrangement =
             u64::from(cut.slice_bytes) << 32 | u64::from(cut.blocks) << 8 | cut.protocol as u64;
         Self {
@@ -177,7 +188,6 @@ impl Prepared {
                 run_bytes: extent.run,
                 period_bytes: extent.period,
                 buffer_bytes: extent.buffer,
-                states: mesh.route(rank, rank).inbox + mesh.layout().states,
                 fifos,
                 fifo_bytes,
                 rank: rank as u32,
@@ -185,6 +195,7 @@ impl Prepared {
                 watch: Watch::new(mesh, rank, timeout),
                 tiling: tilings[0],
                 fallback: tilings[1],
+                table_fits: table_fits.into(),
                 ..Launch::default()
             },
             protocol: cut.protocol,
@@ -195,9 +206,10 @@ impl Prepared {
             } else {
                 warps * WARP
             },
-            shared_bytes: plan.shared_memory().0,
+            shared_bytes,
             ordered_in_place: [cut, fallback].map(|cut| plan.form(cut.protocol).orders_ticks(true)),
             is_direct_in_place: plan.is_direct_in_place(),
+            reduces: plan.reduces,
             arrangement,
         }
     }
@@ -225,6 +237,11 @@ impl Prepared {
         };
         if let ReduceOp::PreMulSumAt(address) = buffers.op {
             (launch.scalar_at, launch.scalar_bytes) = (address, buffers.data_type.size() as u64);
+        }
+        if self.reduces {
+            let operator = Operator::new(buffers.data_type, buffers.op);
+            launch.data_type = operator.data_type as u32;
+            launch.arithmetic = operator.arithmetic as u32;
         }
         if buffers.in_place {
             [launch.tiling.ordered, launch.fallback.ordered] = self.ordered_in_place.map(u32::from);

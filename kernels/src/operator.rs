@@ -18,6 +18,17 @@ pub(crate) enum Arithmetic {
     DividedSum,
 }
 
+impl Arithmetic {
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Sum,
+        Self::Prod,
+        Self::Max,
+        Self::Min,
+        Self::ScaledSum,
+        Self::DividedSum,
+    ];
+}
+
 /// An element type and what is done with it. Calls with equal operators share kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Operator {
@@ -45,12 +56,22 @@ impl Operator {
     }
 }
 
+impl DataType {
+    /// The first architecture that can reduce it.
+    pub(crate) fn oldest_architecture(self) -> u32 {
+        match self {
+            Self::F8E4M3 | Self::F8E5M2 => 89,
+            _ => 70,
+        }
+    }
+}
+
 impl Plan {
     /// The first architecture that can run the plan with `operator`, as in `sm_89`.
     pub fn oldest_architecture(&self, operator: Operator) -> u32 {
-        match operator.data_type {
-            DataType::F8E4M3 | DataType::F8E5M2 if self.reduces => 89,
-            _ => 70,
+        match self.reduces {
+            true => operator.data_type.oldest_architecture(),
+            false => DataType::U8.oldest_architecture(),
         }
     }
 }

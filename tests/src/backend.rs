@@ -9,7 +9,7 @@ use oxccl::cudarc::driver::{CudaContext, CudaStream, result, sys};
 use oxccl::{Allocation, Communicator, Error, Protocol, Settings, UniqueId, tools};
 
 use crate::job::next_id;
-use crate::{Case, Links, PROCESSES, Setup, base_settings, own_rank, parallel_map};
+use crate::{Case, Links, PROCESSES, Setup, Trial, base_settings, own_rank, parallel_map};
 
 /// The most that CUDA keeps apart in hardware.
 const STREAMS: usize = 32;
@@ -140,8 +140,7 @@ impl Backend {
         let (sm, settings) = (GPU.sm, base_settings());
         let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
         let sources = parallel_map(rows, |_, (setup, cases)| kernel_sources(setup, cases));
-        let sources = sources.into_iter().flatten();
-        let mut sources: Vec<String> = (sources.chain([tools::transfers_source(false)]))
+        let mut sources: Vec<String> = (sources.into_iter().flatten())
             .filter(|source| compiled.insert(code_of(source)))
             .collect();
         sources.sort_by_cached_key(|source| code_of(source));
@@ -219,6 +218,18 @@ impl Arena {
             _words: words,
             allocation: None,
         }
+    }
+
+    /// The memory of `trial` before its calls.
+    pub fn holding(backend: Backend, trial: &Trial) -> Self {
+        let mut arena = Self::new(backend, trial.before.len());
+        arena.write(0, &trial.before);
+        arena
+    }
+
+    /// Says how it differs from the memory of `trial` after its calls.
+    pub fn check(&self, trial: &Trial) -> Result<(), String> {
+        trial.check(&self.read(0, trial.after.len()))
     }
 
     /// At least `bytes` of memory for the trials of `setup`.

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::slice;
 
-use oxccl::Protocol;
+use oxccl::{Kernels, Protocol};
 
 use crate::{Backend, Case, Placing, Setup, Team, Trial, parallel_map};
 
@@ -40,6 +40,8 @@ impl Failures {
 }
 
 /// Runs each setup's cases on one team. A case's data depends only on its place in its list.
+///
+/// On a GPU each case runs again on the general kernel, mostly beside one rank that keeps its own.
 #[track_caller]
 pub fn run_matrix(backend: Backend, rows: &[(Setup, Vec<Case>)]) {
     backend.compile_ahead(rows);
@@ -47,11 +49,39 @@ pub fn run_matrix(backend: Backend, rows: &[(Setup, Vec<Case>)]) {
     for (setup, cases) in rows {
         let trials = parallel_map(cases, |seed, case| case.trial(setup, seed as u64));
         let mut team = Team::new(backend, setup);
-        for (case, trial) in cases.iter().zip(&trials) {
-            failures.note(run_as_asked(&mut team, setup, case, trial));
+        for (index, (case, trial)) in cases.iter().zip(&trials).enumerate() {
+            let mut run = |is_general: &dyn Fn(usize) -> bool| {
+                failures.note(run_with_kernels(&mut team, setup, case, trial, is_general));
+            };
+            run(&|_| false);
+            if backend == Backend::Gpu {
+                run(&|rank| rank != index % (setup.ranks + 1));
+            }
         }
     }
     failures.finish();
+}
+
+/// As [`run_as_asked`], with the general kernel on exactly the ranks that are `is_general`.
+fn run_with_kernels(
+    team: &mut Team,
+    setup: &Setup,
+    case: &Case,
+    trial: &Trial,
+    is_general: &dyn Fn(usize) -> bool,
+) -> Result<(), String> {
+    let mut expected = Vec::new();
+    for rank in &mut team.ranks {
+        let is_general = is_general(rank.rank());
+        rank.use_kernels([Kernels::Specialised, Kernels::General][usize::from(is_general)]);
+        expected.push(rank.general_calls() + u64::from(is_general && case.count > 0));
+    }
+    let general: Vec<_> = (0..setup.ranks).filter(|&rank| is_general(rank)).collect();
+    let fault = |text| format!("{text}\n  with the general kernel on ranks {general:?}");
+    run_as_asked(team, setup, case, trial).map_err(fault)?;
+    let found = team.ranks.iter().map(|rank| rank.general_calls());
+    (found.eq(expected).then_some(()))
+        .ok_or_else(|| fault(format!("{setup}: {}: another kernel ran", trial.name)))
 }
 
 /// Runs a trial, and makes sure that nothing but what the setup asks for served it.

@@ -116,8 +116,7 @@ pub fn run_own_part_on(
 ) -> Result<(), Error> {
     let _turn = backend.take_turn();
     let load = |trial: Trial| {
-        let mut arena = Arena::new(backend, trial.before.len());
-        arena.write(0, &trial.before);
+        let arena = Arena::holding(backend, &trial);
         (trial.seen_by(rank.rank()), arena)
     };
     let loaded: Vec<_> = trials.into_iter().map(load).collect();
@@ -127,8 +126,7 @@ pub fn run_own_part_on(
     });
     rank.synchronize().and(issued)?;
     for (trial, arena) in &loaded {
-        let outcome = trial.check(&arena.read(0, trial.after.len()));
-        outcome.unwrap_or_else(|fault| panic!("{fault}"));
+        arena.check(trial).unwrap_or_else(|fault| panic!("{fault}"));
     }
     Ok(())
 }

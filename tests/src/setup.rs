@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use oxccl::algorithms::dataflow::Origin;
 use oxccl::algorithms::{Algorithm, Nodes, Rank, Request, SizeRange, Verified, verify};
-use oxccl::{Allowed, Choice, Collective, Family, Protocol, ScheduleSource, Settings};
+use oxccl::{Allowed, Choice, Collective, Family, Kernels, Protocol, ScheduleSource, Settings};
 
 use crate::{Case, Links};
 
@@ -33,6 +33,8 @@ pub struct Setup {
     pub protocol: Option<Protocol>,
     /// Whether the passes are off.
     pub literal: bool,
+    /// Which kernels a GPU runs.
+    pub kernels: Kernels,
     /// The FIFOs' length.
     pub buffer_bytes: Option<usize>,
     /// Blocks for every call.
@@ -53,6 +55,7 @@ impl Setup {
             source,
             protocol,
             literal: false,
+            kernels: Kernels::Specialised,
             buffer_bytes: None,
             blocks: None,
             timeout: None,
@@ -87,7 +90,7 @@ impl Setup {
         if let Some(protocol) = self.protocol {
             settings.protocols = Allowed::only(&[protocol]);
         }
-        settings.literal = self.literal;
+        (settings.literal, settings.kernels) = (self.literal, self.kernels);
         settings.buffer_bytes = self.buffer_bytes;
         (settings.min_blocks, settings.max_blocks) = (self.blocks, self.blocks);
         settings

@@ -17,11 +17,11 @@ on_both_backends!(
     a_long_wait_is_reported_and_then_ends_well,
 );
 
-const MISSING: usize = 1;
-const PRESENT: [usize; 2] = [0, 2];
+pub const MISSING: usize = 1;
+pub const PRESENT: [usize; 2] = [0, 2];
 
 /// Work in which the ranks that are present wait for the missing one, and for no other.
-fn stalling_trials(backend: Backend) -> Vec<(Setup, Trial)> {
+pub fn stalling_trials(backend: Backend) -> Vec<(Setup, Trial)> {
     let cases = [1, 200_000].map(|count| Case::new(Collective::AllReduce, count));
     let setup = |protocol| Setup::new(3, Source::BuiltIn(Algorithm::OneShot), Some(protocol));
     let rows = Protocol::ALL.map(|protocol| (setup(protocol), cases.to_vec()));

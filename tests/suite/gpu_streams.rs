@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use oxccl::algorithms::Algorithm;
-use oxccl::cudarc::driver::{CudaGraph, sys};
+use oxccl::cudarc::driver::{CudaGraph, result, sys};
 use oxccl::{Collective, Protocol};
 use oxccl_tests::{
     Backend, Case, Failures, Grouping, Links, Op, PROCESSES, Scope, Setup, Source, Team, Trial,
     as_job,
 };
 
+use crate::gpu_waiting::team_with_empty_cache;
 use crate::mismatches::tells_of_a_difference;
 use crate::transfers::{random_messages, ring};
 
@@ -82,7 +83,7 @@ fn issue(
 }
 
 /// One graph for each rank. Global mode forbids the most while the capture lasts.
-fn capture(team: &mut Team, trials: &[Trial], addresses: &[u64]) -> Outcome<Vec<CudaGraph>> {
+pub fn capture(team: &mut Team, trials: &[Trial], addresses: &[u64]) -> Outcome<Vec<CudaGraph>> {
     let mut graphs = Vec::new();
     for (index, rank) in team.ranks.iter_mut().enumerate() {
         let stream = &Backend::Gpu.streams()[index];
@@ -134,6 +135,88 @@ fn capture_and_replay() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_graph_gets_specialised_kernels_from_an_empty_cache() {
+    Backend::Gpu.in_new_process(|| {
+        let (mut team, setup, _cache) = team_with_empty_cache(RANKS);
+        let trials = [Case::new(Collective::AllReduce, 1000).trial(&setup, 1)];
+        let addresses = team.load(&trials);
+        for graph in capture(&mut team, &trials, &addresses).unwrap() {
+            graph.launch().unwrap();
+        }
+        team.finish().unwrap();
+        team.check(&trials).unwrap();
+        assert!(team.ranks.iter().all(|rank| rank.general_calls() == 0));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn graphs_and_plain_calls_on_different_streams_keep_their_order() {
+    for_each_setup(|team, setup, cases| {
+        let first = trials(setup, cases, 0);
+        let addresses = team.load(&first);
+        let parts = [0..2, 2..4, 4..6, 6..first.len()];
+        // The second part is not captured.
+        let mut graphs = Vec::new();
+        for part in parts.clone() {
+            let captured = || capture(team, &first[part.clone()], &addresses[part.clone()]);
+            graphs.push((part.start != 2).then(captured).transpose()?);
+        }
+        for round in 1..=5 {
+            let all = trials(setup, cases, round);
+            team.load(&all);
+            // Rank 0 stays on one stream, so calls that overtook each other would not match its own.
+            for (index, (part, graphs)) in parts.clone().into_iter().zip(&graphs).enumerate() {
+                let Some(graphs) = graphs else {
+                    let stream = |_, rank| rank + RANKS * usize::from(rank > 0);
+                    issue(team, &all[part.clone()], &addresses[part], stream)?;
+                    continue;
+                };
+                for (rank, graph) in graphs.iter().enumerate() {
+                    let stream = Backend::Gpu.stream(rank + RANKS * index * usize::from(rank > 0));
+                    // SAFETY: the graph's trials are loaded, and the team finishes them next.
+                    unsafe { result::graph::launch(graph.cu_graph_exec(), stream) }?;
+                }
+            }
+            team.finish()?;
+            team.check(&all)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn calls_on_two_streams_of_one_graph_keep_their_order() {
+    for_each_setup(|team, setup, cases| {
+        let all = trials(setup, cases, 0);
+        let addresses = team.load(&all);
+        let mut graphs = Vec::new();
+        for (own, rank) in team.ranks.iter_mut().enumerate() {
+            let [origin, side] = [own, own + RANKS].map(|at| &Backend::Gpu.streams()[at]);
+            origin.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+            side.join(origin)?;
+            let mut loaded = all.iter().zip(addresses.iter().copied()).enumerate();
+            let issued = loaded.try_for_each(|(index, loaded)| {
+                let stream = own + RANKS * usize::from(own > 0 && index % 2 == 1);
+                // SAFETY: as in `issue`.
+                unsafe { Team::issue_on(Backend::Gpu, rank, stream, loaded) }
+            });
+            origin.join(side)?;
+            let graph = origin.end_capture(sys::CUgraphInstantiate_flags(0));
+            issued?;
+            let graph = graph?.ok_or("nothing was captured")?;
+            graph.upload()?;
+            graphs.push(graph);
+        }
+        graphs.iter().try_for_each(CudaGraph::launch)?;
+        team.finish()?;
+        Ok(team.check(&all)?)
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn calls_of_one_rank_on_two_streams_keep_their_order() {
     for_each_setup(|team, setup, cases| {
         for round in 0..2 {
@@ -161,9 +244,8 @@ fn launch_graphs_in_different_orders(scope: Scope) {
         for (index, rank) in team.ranks.iter().enumerate() {
             graphs[rank.rank() % 2][index].launch().unwrap();
         }
-        for (rank, stream) in team.ranks.iter_mut().zip(Backend::Gpu.streams()) {
-            stream.synchronize().unwrap();
-            let error = rank.status().unwrap_err();
+        for rank in &mut team.ranks {
+            let error = rank.synchronize().unwrap_err();
             assert!(tells_of_a_difference(&error, protocol), "{setup}: {error}");
         }
         assert!(protocol != Protocol::Direct || team.arena.read(0, before.len()) == before);

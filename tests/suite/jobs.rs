@@ -112,10 +112,7 @@ mod gpu_mps {
                 assert_eq!(vetoes_after_a_call(&mut team), round);
                 let kept = Some(second).filter(|_| own_rank() != Some(2));
                 assert_eq!(vetoes_after_a_call(&mut team), round + 1);
-                match kept {
-                    Some(kept) if round == 0 => kept.end_at_once(),
-                    kept => drop(kept),
-                }
+                drop(kept);
             }
         });
     }

@@ -65,6 +65,14 @@ impl Kernel {
         }
     }
 
+    fn general(protocol: Protocol) -> Self {
+        Self {
+            name: format!("the general kernel for {protocol}"),
+            source: tools::general_source(protocol),
+            needs_sm_90: false,
+        }
+    }
+
     fn transfers(network: bool) -> Self {
         Self {
             name: format!("sendrecv, network {network}"),
@@ -122,6 +130,7 @@ fn alternately(index: usize) -> &'static [u32] {
 #[ignore = "needs NVRTC"]
 fn each_built_in_compiles_on_each_protocol() {
     let mut kernels = vec![Kernel::transfers(false), Kernel::transfers(true)];
+    kernels.extend(Protocol::ALL.map(Kernel::general));
     for (algorithm, collective) in built_ins() {
         let schedule = built_in(algorithm, collective, 8, 0);
         kernels.push(Kernel::over_network(algorithm.name(), &schedule));
@@ -218,21 +227,25 @@ fn transfers_without_overflow(network: bool) -> Kernel {
     kernel
 }
 
+/// The general kernel without its reads of a table that is too long to copy, for the same reason.
+fn general_with_copied_tables(protocol: Protocol) -> Kernel {
+    let (mut kernel, choice) = (Kernel::general(protocol), "return launch.table_fits;");
+    assert!(kernel.source.contains(choice), "{choice} has been reworded");
+    kernel.source = kernel.source.replace(choice, "return true;");
+    kernel
+}
+
 #[test]
 #[ignore = "needs NVRTC"]
 fn every_access_to_global_memory_has_system_scope() {
     let schedule = built_in(Algorithm::AllPairs, Collective::AllReduce, 4, 0);
     // Without flags in the data, a release and an acquire must order it.
-    let kernel = |protocol| {
+    let both = |protocol| {
         let is_fenced = matches!(protocol, Protocol::Simple | Protocol::Direct);
-        (
-            Kernel::float_sum("allpairs", &schedule, protocol),
-            is_fenced,
-        )
+        let specialised = Kernel::float_sum("allpairs", &schedule, protocol);
+        [specialised, general_with_copied_tables(protocol)].map(|it| (it, is_fenced))
     };
-    let kernels = Protocol::ALL
-        .map(kernel)
-        .into_iter()
+    let kernels = (Protocol::ALL.into_iter().flat_map(both))
         .chain([false, true].map(|network| (transfers_without_overflow(network), true)))
         .chain([(Kernel::over_network("allpairs", &schedule), true)]);
     let mut failures = Failures::default();

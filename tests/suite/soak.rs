@@ -55,7 +55,7 @@ fn every_call_of_a_long_mixed_run_is_right(backend: Backend) {
         .trial(&setup, seed)
     };
 
-    // Loading a kernel may wait for those that run, so all are loaded before the threads start.
+    // A kernel is loaded only while no call runs, so all are loaded before the threads start.
     let mut team = Team::new(backend, &setup);
     for rank in &mut team.ranks {
         all.iter()
@@ -87,7 +87,7 @@ fn every_call_of_a_long_mixed_run_is_right(backend: Backend) {
     failures.finish();
 }
 
-/// Rank 1 is a call behind while rank 0 reaches one whose kernel is not loaded yet. The load waits
+/// Rank 1 is a call behind while rank 0 reaches one whose kernel is not loaded yet. A load would wait
 /// for running kernels, which wait for rank 1. After the broadcast only rank 2's is left running.
 fn ranks_on_their_own_threads_need_not_prepare(backend: Backend) {
     backend.in_new_process(|| load_while_a_rank_lags(backend));

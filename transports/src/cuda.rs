@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
 use crate::host::HostMemory;
-use crate::{DeviceStruct, Error};
+use crate::{DeviceStruct, Error, idle};
 
 /// Puts what was being tried into a driver error.
 pub trait Attempt<T> {
@@ -138,6 +138,64 @@ fn on_own_stream(enqueue: impl FnOnce(sys::CUstream) -> sys::CUresult) -> Result
     }
 }
 
+/// Makes a driver call that frees or unmaps something, once that cannot deadlock.
+pub(crate) fn free_when_idle(context: &Arc<CudaContext>, free: impl FnOnce() + Send + 'static) {
+    let context = context.clone();
+    idle::when_idle(move || {
+        if let Ok(_set_up) = SetUp::enter(&context) {
+            free();
+        }
+    });
+}
+
+/// An event that orders streams, and keeps no time.
+pub struct Event {
+    context: Arc<CudaContext>,
+    handle: sys::CUevent,
+}
+
+// SAFETY: the driver lets any thread use an event.
+unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Sync for Event {}
+
+impl Event {
+    /// One that counts as reached.
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self, Error> {
+        let _set_up = SetUp::enter(context)?;
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
+        Ok(Self {
+            handle: result::event::create(flags).to("create an event")?,
+            context: context.clone(),
+        })
+    }
+
+    /// The driver's handle.
+    pub fn handle(&self) -> sys::CUevent {
+        self.handle
+    }
+
+    pub(crate) fn is_pending(&self) -> bool {
+        SetUp::enter(&self.context).is_ok_and(|_set_up| {
+            // SAFETY: the event is ours.
+            unsafe { sys::cuEventQuery(self.handle) == sys::CUresult::CUDA_ERROR_NOT_READY }
+        })
+    }
+
+    pub(crate) fn wait(&self) -> Result<(), Error> {
+        let _set_up = SetUp::enter(&self.context)?;
+        // SAFETY: the event is ours.
+        unsafe { result::event::synchronize(self.handle) }.to("wait for a stream")
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and the driver keeps it while it is awaited.
+        unsafe { sys::cuEventDestroy_v2(self.handle) };
+    }
+}
+
 /// GPU memory from `cuMemAlloc`. Unlike memory from a pool, peer access covers it.
 pub struct DeviceMemory {
     pub(crate) context: Arc<CudaContext>,
@@ -229,10 +287,11 @@ pub(crate) unsafe fn copy(
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        if let Ok(_set_up) = SetUp::enter(&self.context) {
-            // SAFETY: the allocation is ours, and its owner has waited for the kernels that use it.
-            unsafe { sys::cuMemFree_v2(self.address) };
-        }
+        let address = self.address;
+        // SAFETY: the allocation is ours, and by then no call is left to use it.
+        free_when_idle(&self.context, move || {
+            _ = unsafe { sys::cuMemFree_v2(address) }
+        });
     }
 }
 
@@ -261,10 +320,11 @@ impl PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        if let Ok(_set_up) = SetUp::enter(&self.context) {
-            // SAFETY: the allocation is ours, and its owner has waited for the kernels that use it.
-            unsafe { sys::cuMemFreeHost(self.address as *mut _) };
-        }
+        let address = self.address;
+        free_when_idle(&self.context, move || {
+            // SAFETY: the allocation is ours, and by then no call is left to use it.
+            unsafe { sys::cuMemFreeHost(address as *mut _) };
+        });
     }
 }
 
@@ -274,7 +334,7 @@ pub(crate) struct Registration {
     start: u64,
     /// Where kernels see it.
     pub(crate) address: u64,
-    _memory: Arc<HostMemory>,
+    memory: Arc<HostMemory>,
 }
 
 impl Registration {
@@ -295,7 +355,7 @@ impl Registration {
             context: context.clone(),
             start,
             address: 0,
-            _memory: memory.clone(),
+            memory: memory.clone(),
         };
         // SAFETY: the range has just been registered, and the output is a field of a local.
         unsafe { sys::cuMemHostGetDevicePointer_v2(&mut registration.address, start as *mut _, 0) }
@@ -306,10 +366,12 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if let Ok(_set_up) = SetUp::enter(&self.context) {
-            // SAFETY: the registration is ours, and its owner has waited for the kernels that use it.
-            unsafe { sys::cuMemHostUnregister(self.start as *mut _) };
-        }
+        let (start, memory) = (self.start, self.memory.clone());
+        free_when_idle(&self.context, move || {
+            // SAFETY: the registration is ours, and by then no call is left to use it.
+            unsafe { sys::cuMemHostUnregister(start as *mut _) };
+            drop(memory);
+        });
     }
 }
 

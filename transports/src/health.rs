@@ -15,6 +15,10 @@ device_struct! {
         failure: u64,
         /// Direct calls that were voted down to staged.
         vetoes: u64,
+        /// Not 0 once a call of the rank has ended without its result.
+        gave_up: u64,
+        /// While this is 0, a kernel that has given up does not end, and so blocks its stream.
+        released: u64,
         /// The latest wait that was long or was cut short, encoded as a [`Failure`].
         wait: u64,
         /// The number, size and kind of that wait's collective. They are 0 for a group of transfers.
@@ -122,6 +126,8 @@ pub struct Health<'a> {
 const REPORT_WORDS: usize = size_of::<Report>() / 8;
 const FAILURE: usize = offset_of!(Report, failure) / 8;
 const VETOES: usize = offset_of!(Report, vetoes) / 8;
+const GAVE_UP: usize = offset_of!(Report, gave_up) / 8;
+const RELEASED: usize = offset_of!(Report, released) / 8;
 const WAIT: usize = offset_of!(Report, wait) / 8;
 const CALL: usize = offset_of!(Report, call) / 8;
 const WAITED: usize = offset_of!(Report, waited_ns) / 8;
@@ -287,6 +293,16 @@ impl<'a> Health<'a> {
     /// Notes that the wait which `rank` noted last has given up.
     pub fn stall(self, rank: usize) {
         self.write(rank, STALLED, &[1]);
+    }
+
+    /// A rank's [`Report::gave_up`].
+    pub fn gave_up(self, rank: usize) -> &'a AtomicU64 {
+        &self.report(rank)[GAVE_UP]
+    }
+
+    /// A rank's [`Report::released`].
+    pub fn released(self, rank: usize) -> &'a AtomicU64 {
+        &self.report(rank)[RELEASED]
     }
 
     fn wait(self, rank: usize) -> Option<Wait> {

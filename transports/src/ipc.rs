@@ -101,9 +101,12 @@ impl Import {
 
 impl Drop for Import {
     fn drop(&mut self) {
-        if let Some(Ok(_set_up)) = self.context.as_deref().map(SetUp::enter) {
-            // SAFETY: the mapping is ours, and its owner has waited for the kernels that use it.
-            unsafe { sys::cuIpcCloseMemHandle(self.address) };
+        let address = self.address;
+        if let Some(context) = &self.context {
+            // SAFETY: the mapping is ours, and by then no call is left to use it.
+            cuda::free_when_idle(context, move || {
+                _ = unsafe { sys::cuIpcCloseMemHandle(address) }
+            });
         }
     }
 }

@@ -11,6 +11,7 @@ pub mod cuda;
 mod device_struct;
 mod health;
 mod host;
+pub mod idle;
 mod ipc;
 mod late;
 mod ledger;

@@ -80,10 +80,11 @@ device_struct! {
         meetings: u64,
         /// How many of those were voted down to staged.
         vetoes: u64,
-        /// Non-zero once a wait has given up: the other counters no longer match the peers'.
+        /// Non-zero once any block of the rank has given up. The counters then no longer match the
+        /// peers', and later calls' inputs may be void.
         failed: u64,
-        /// Keeps each pair of words aligned.
-        unused: u64,
+        /// How many blocks serve the running group of transfers, until the block has read that.
+        group_blocks: u64,
     }
 
     /// One lane of grouped sends and receives between a rank and a peer.
@@ -107,8 +108,10 @@ device_struct! {
         /// Set by our host in the first lane of a network link: the address of the [`Mailbox`] for
         /// receives, which that for sends follows.
         mailboxes: u64,
+        /// From the peer, in the first lane: the number of its latest long receive, and long send.
+        posted: [u64; 2],
         /// Keeps each lane on a cache line of its own.
-        unused: [u64; 3],
+        unused: u64,
     }
 
     /// One write that a proxy should repeat at the other end of a network link.

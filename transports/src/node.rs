@@ -18,7 +18,7 @@ use crate::late::{Late, Source};
 use crate::link::LinkLayout;
 use crate::mesh::{self, P2P_DISABLED, Traits};
 use crate::network::Remotes;
-use crate::{Error, Health, Ledger, LinkKind, Mesh, Paths, SharedHealth, Site, ipc, lock};
+use crate::{Error, Health, Ledger, LinkKind, Mesh, Paths, SharedHealth, Site, idle, ipc, lock};
 
 #[derive(Clone)]
 struct Commons {
@@ -99,24 +99,23 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        static LEFT_BEHIND: Mutex<Vec<(Commons, DeviceMemory)>> = Mutex::new(Vec::new());
-        let Some(ipc::Inboxes { theirs, own, .. }) = self.inboxes.take() else {
-            return;
-        };
-        let has_peers = !theirs.is_empty();
-        drop(theirs);
-        // A killed rank never counts itself out, but the abort has long ended the others' kernels.
-        // Freeing waits for the GPU, so it is left to a rank of the same one.
-        let is_due = |(commons, memory): &mut (Commons, DeviceMemory)| {
-            let is_unused = commons.importers().load(Ordering::Acquire) == 0;
-            memory.context.cu_ctx() == own.context.cu_ctx()
-                && (is_unused || commons.health().is_aborted())
-        };
-        let due: Vec<_> = lock(&LEFT_BEHIND).extract_if(.., is_due).collect();
-        drop(due);
-        if has_peers && self.commons.importers().fetch_sub(1, Ordering::AcqRel) > 1 {
-            lock(&LEFT_BEHIND).push((self.commons.clone(), own));
+        let commons = self.commons.clone();
+        if let Some(inboxes) = self.inboxes.take() {
+            idle::when_idle(move || unmap_and_free(commons, inboxes));
         }
+    }
+}
+
+fn unmap_and_free(commons: Commons, ipc::Inboxes { theirs, own, .. }: ipc::Inboxes) {
+    static LEFT_BEHIND: Mutex<Vec<(Commons, DeviceMemory)>> = Mutex::new(Vec::new());
+    let has_peers = !theirs.is_empty();
+    drop(theirs);
+    // A killed rank never counts itself out, but the abort has long stopped the others' kernels.
+    lock(&LEFT_BEHIND).retain(|(commons, _)| {
+        commons.importers().load(Ordering::Acquire) > 0 && !commons.health().is_aborted()
+    });
+    if has_peers && commons.importers().fetch_sub(1, Ordering::AcqRel) > 1 {
+        lock(&LEFT_BEHIND).push((commons, own));
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Once;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl::{Communicator, Registration};
+use oxccl::Communicator;
 use oxccl_transports::lock;
 
 use crate::comm::{self, Comm};
@@ -36,16 +36,15 @@ pub(crate) fn see_off_at_exit() {
     HOOK.call_once(|| _ = unsafe { on_exit(bid_farewell, null_mut()) });
 }
 
-fn free(comm: Comm) {
-    let Some(rank) = comm.take() else { return };
-    let front = lock(&rank.front).take();
-    // Dropping one would wait for other communicators' calls too.
-    let registrations = front
-        .into_iter()
-        .flat_map(|it| it.registrations.into_values());
-    registrations.for_each(Registration::end_at_once);
+/// Gives the error of a failed call that nothing has released before.
+fn free(comm: Comm) -> Outcome {
+    let Some(rank) = comm.take() else {
+        return Ok(());
+    };
+    // Its registrations end with the communicator, all at once.
+    let _front = lock(&rank.front).take();
     let communicator = lock(&rank.communicator).take();
-    drop(communicator);
+    Ok(communicator.map_or(Ok(()), Communicator::finish)?)
 }
 
 /// Ends all ranks' calls, and leaves the communicator to be shrunk or destroyed.
@@ -78,8 +77,7 @@ fn abort(comm: Comm) -> Outcome {
             }
             thread::sleep(Duration::from_millis(1));
         }
-        free(comm);
-        Ok(())
+        free(comm)
     })
 }
 
@@ -109,12 +107,7 @@ pub(crate) extern "C" fn ncclCommFinalize(comm: Comm) -> Code {
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ncclCommDestroy(comm: Comm) -> Code {
-    let destroy = |comm: Comm| {
-        group::add_ending(move || {
-            free(comm);
-            Ok(())
-        })
-    };
+    let destroy = |comm: Comm| group::add_ending(move || free(comm));
     end("ncclCommDestroy", comm, destroy)
 }
 

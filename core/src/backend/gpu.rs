@@ -1,27 +1,33 @@
 //! A rank on a GPU.
 
-use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaContext, result};
-use oxccl_kernels::cuda::{
-    Kernel, Runner, SCHEDULE_KERNEL, TRANSFER_KERNELS, schedule_source, transfers_source,
-};
+use oxccl_kernels::cuda::{Compiler, General, KernelKey, Modules, Runner, Specialised, Stream};
 use oxccl_kernels::{Buffers, Operator, Prepared, Queues, Track};
 use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::cuda::{Attempt, Current, driver_version, uuid};
 use oxccl_transports::topology::Topology;
-use oxccl_transports::{Mesh, Reach, Shares, this_process};
+use oxccl_transports::{Mesh, Reach, Shares, idle};
 
+use super::capture::capture_of;
 use super::card::Card;
-use super::device::Device;
-use super::library::Library;
-use super::stream_order::capture_of;
+use super::local_ranks::LocalRanks;
+use super::stream_order::StreamOrder;
 use crate::memo::Ready;
 use crate::selection::Selection;
 use crate::world::World;
-use crate::{Error, Settings, join, lock};
+use crate::{Error, Kernels, Settings, join};
+
+pub(crate) fn compiler(settings: &Settings) -> Compiler {
+    Compiler {
+        library: settings.nvrtc.clone(),
+        toolkits: settings.toolkits.clone(),
+        cache: settings.cache_dir.clone(),
+    }
+}
 
 /// How many GPUs the driver shows.
 pub fn gpu_count() -> Result<usize, Error> {
@@ -71,13 +77,19 @@ fn check_contexts(contexts: &[Arc<CudaContext>]) -> Result<(), Error> {
 }
 
 pub(crate) struct GpuRank {
-    pub(super) library: Arc<Library>,
+    local: Arc<LocalRanks>,
     rank: usize,
+    context: Arc<CudaContext>,
     /// The oldest architecture of any rank.
     oldest_sm: u32,
+    modules: Arc<Modules>,
+    general: General,
+    pub(crate) kernels: Kernels,
+    /// The collectives that the general kernel has served.
+    pub(crate) general_calls: u64,
+    order: StreamOrder,
     runner: Runner,
     pub(crate) reach: Reach,
-    transfer_kernels: [Kernel; 2],
 }
 
 impl GpuRank {
@@ -109,22 +121,10 @@ impl GpuRank {
         settings: &Settings,
     ) -> Result<(Arc<World>, Self), Error> {
         driver_version()?;
-        let process = this_process();
-        let own = (card(context)?, process, most_multiprocessors);
+        let own = (card(context)?, most_multiprocessors);
         let all = bootstrap.gather("to describe its GPU", &own)?;
-        let places: HashSet<_> = all
-            .iter()
-            .map(|(card, process, _)| (card.uuid, process))
-            .collect();
-        if places.len() < all.len() {
-            return Err(Error::Unsupported(
-                "ranks may share both a process and a GPU only if all ranks are in that process: \
-                 loading one's kernel would wait for the other's"
-                    .into(),
-            ));
-        }
         let cards: Vec<_> = all.iter().map(|each| each.0).collect();
-        let most = all.iter().map(|each| each.2).fold(u32::MAX, u32::min);
+        let most = all.iter().map(|each| each.1).fold(u32::MAX, u32::min);
         let site = join::site(bootstrap, true, settings)?;
         let site = site.with_gpus(bootstrap, context, settings.p2p_level)?;
         let fabric = Card::fabric(&cards, most)?.with_network(site.needs_network());
@@ -158,33 +158,34 @@ impl GpuRank {
             world.mesh.local_ranks(),
             world.selector.fabric.multiprocessors(),
         );
-        let device =
-            |(rank, context): (usize, _)| Device::new(context, cards[rank].sm, contexts.len() > 1);
-        let devices = ranks.clone().zip(contexts).map(device);
-        let devices = devices.collect::<Result<_, _>>()?;
-        let library = Arc::new(Library::new(devices, world));
-        let transfers = transfers_source(world.mesh.has_network());
-        let start = |rank| {
-            let Device { context, sm, .. } = &**library.device(rank);
+        let settings = &world.selector.settings;
+        let local = Arc::new(LocalRanks::new(contexts, &world.mesh)?);
+        let start = |(rank, context): (usize, &Arc<CudaContext>)| {
+            let sm = cards[rank].sm;
+            let modules = Modules::of(context, sm)?;
             Ok(Self {
-                library: library.clone(),
+                local: local.clone(),
                 rank,
-                oldest_sm: cards.iter().map(|card| card.sm).fold(*sm, u32::min),
-                runner: Runner::new(context, &world.mesh, rank, *sm, multiprocessors)?,
+                context: context.clone(),
+                oldest_sm: cards.iter().map(|card| card.sm).fold(sm, u32::min),
+                general: modules.general(context, &compiler(settings))?,
+                modules,
+                // Only a specialised kernel can trace.
+                kernels: match settings.traces {
+                    true => Kernels::Specialised,
+                    false => settings.kernels,
+                },
+                general_calls: 0,
+                order: StreamOrder::new(context)?,
+                runner: Runner::new(context, &world.mesh, rank, sm, multiprocessors)?,
                 reach: Reach::in_process(context, contexts),
-                // Only two ranks take part in a transfer, so no later moment is safe for all.
-                transfer_kernels: library.kernels(&transfers, TRANSFER_KERNELS, world, rank)?,
             })
         };
-        ranks.map(start).collect()
-    }
-
-    pub(super) fn device(&self) -> &Arc<Device> {
-        self.library.device(self.rank)
+        ranks.zip(contexts).map(start).collect()
     }
 
     pub(crate) fn context(&self) -> &Arc<CudaContext> {
-        &self.device().context
+        &self.context
     }
 
     /// Whether all ranks' GPUs can run `selection`.
@@ -198,62 +199,97 @@ impl GpuRank {
         }
     }
 
-    /// Gets the kernel and tables of `selection` onto all ranks' GPUs, and points `prepared` at them.
+    /// Points `prepared` at the tables of `selection`, and asks for its specialised kernel.
     pub(crate) fn load(
         &self,
         world: &World,
         selection: &Selection,
         operator: Operator,
         prepared: &mut Prepared,
-    ) -> Result<Kernel, Error> {
-        let plan = &selection.candidate.plan;
-        self.library
-            .tables(&selection.candidate, self.rank)?
-            .attach(prepared);
+    ) -> Result<Option<Arc<Specialised>>, Error> {
+        let (candidate, settings) = (&selection.candidate, &world.selector.settings);
+        self.local.tables(candidate, self.rank)?.attach(prepared);
         let network = world.mesh.has_network();
-        let source = schedule_source(plan, selection.cut.protocol, operator, network);
-        let [kernel] = self
-            .library
-            .kernels(&source, SCHEDULE_KERNEL, world, self.rank)?;
-        Ok(kernel)
+        let key = KernelKey::new(&candidate.plan, selection.cut.protocol, operator, network);
+        let is_wanted = self.kernels != Kernels::General;
+        Ok(is_wanted.then(|| (self.modules).specialised(&self.context, &compiler(settings), key)))
     }
 
     /// # Safety
     ///
-    /// As for [`Runner::run`], and the stream must live until it is released.
+    /// As for [`Runner::run`], and the stream must be alive.
     pub(crate) unsafe fn run(
         &mut self,
-        kernel: Kernel,
-        prepared: &Prepared,
+        ready: &Ready,
         buffers: &Buffers,
         stream: sys::CUstream,
     ) -> Result<(), Error> {
-        // SAFETY: the caller's promises.
+        let _current = Current::enter(&self.context)?;
+        // SAFETY: the caller's promises. Both kernels take any launch of the plan and protocol.
         unsafe {
-            let _turn = self.library.device(self.rank).take_turn(stream)?;
-            Ok(self.runner.run(kernel, prepared, buffers, stream)?)
+            let capture = capture_of(stream)?;
+            let is_captured = capture.is_some();
+            let specialised = (ready.specialised.as_ref()).and_then(|kernel| match self.kernels {
+                Kernels::General => None,
+                Kernels::Auto if !is_captured => kernel.poll(|| self.order.drains(stream)),
+                _ => kernel.wait(),
+            });
+            self.general_calls += u64::from(specialised.is_none());
+            let kernel = specialised.unwrap_or(self.general.schedule(ready.prepared.protocol()));
+            let target = Stream {
+                handle: stream,
+                is_captured,
+            };
+            let (latest, _launching) = (self.local.latest_call(self.rank), idle::launching());
+            self.order.in_turn(latest.event(), (stream, capture), || {
+                Ok(self.runner.run(kernel, &ready.prepared, buffers, target)?)
+            })
         }
     }
 
+    /// Runs a group on `stream`, behind what is on the `others` and ahead of what follows there.
+    ///
     /// # Safety
     ///
-    /// As for [`Runner::run_transfers`], and the stream must live until it is released.
+    /// As for [`Runner::run_transfers`], and the streams must be alive.
     pub(crate) unsafe fn run_transfers(
         &mut self,
         world: &World,
         queues: &Queues,
-        stream: sys::CUstream,
+        (stream, others): (sys::CUstream, &[sys::CUstream]),
     ) -> Result<(), Error> {
+        let _current = Current::enter(&self.context)?;
+        let kernels = self.general.transfers(world.mesh.has_network());
         // SAFETY: the caller's promises.
         unsafe {
-            let _turn = self.library.device(self.rank).take_turn(stream)?;
-            Ok((self.runner).run_transfers(
-                self.transfer_kernels,
-                queues,
-                (&world.mesh, self.rank, world.timeout),
-                stream,
-            )?)
+            let capture = capture_of(stream)?;
+            let target = Stream {
+                handle: stream,
+                is_captured: capture.is_some(),
+            };
+            let (latest, _launching) = (self.local.latest_call(self.rank), idle::launching());
+            self.order.in_turn(latest.event(), (stream, capture), || {
+                let place = (&*world.mesh, self.rank, world.timeout);
+                Ok(self.runner.run_transfers(kernels, queues, place, target)?)
+            })?;
+            (others.iter()).try_for_each(|&other| self.order.join(stream, other))
         }
+    }
+
+    /// Makes `stream` wait for what is on the `others`.
+    ///
+    /// # Safety
+    ///
+    /// The streams must be alive.
+    pub(crate) unsafe fn await_streams(
+        &self,
+        (stream, others): (sys::CUstream, &[sys::CUstream]),
+    ) -> Result<(), Error> {
+        others.iter().try_for_each(|&other| {
+            let _current = Current::enter(&self.context)?;
+            // SAFETY: the caller's promise.
+            unsafe { self.order.join(other, stream) }
+        })
     }
 
     /// Tells later kernels of the links that have been opened.
@@ -263,57 +299,23 @@ impl GpuRank {
 
     /// What the latest call with these tables has logged.
     pub(crate) fn tracks(&self, ready: &Ready) -> Result<Vec<Track>, Error> {
-        let tables = self.library.tables(&ready.candidate, self.rank)?;
+        let tables = self.local.tables(&ready.candidate, self.rank)?;
         Ok(tables.tracks(&ready.prepared)?)
     }
 
-    pub(crate) fn synchronize(&mut self) -> Result<(), Error> {
-        let device = self.library.device(self.rank);
-        Ok(lock(&device.order).finish(&device.context)?)
+    /// Waits for the rank's calls, also for those of graphs that have been launched.
+    pub(crate) fn synchronize(&self) -> Result<(), Error> {
+        Ok(self.local.latest_call(self.rank).wait()?)
     }
 
-    /// Makes each of `streams` wait for the one before, and the first for the rank's latest call.
-    ///
-    /// # Safety
-    ///
-    /// The streams must live until they are released.
-    pub(crate) unsafe fn chain(&self, streams: &[sys::CUstream]) -> Result<(), Error> {
-        let Device { order, context, .. } = &**self.device();
-        let (mut order, _current) = (lock(order), Current::enter(context)?);
-        // SAFETY: the caller's promise.
-        unsafe {
-            for pair in streams.windows(2) {
-                if capture_of(pair[0])? != capture_of(pair[1])? {
-                    return Err(Error::InvalidArgument(
-                        "a group's streams must all be in one graph capture, or all in none".into(),
-                    ));
-                }
-            }
-            Ok((streams.iter()).try_for_each(|&stream| order.follow(context, stream))?)
-        }
-    }
-
-    /// Lets the caller destroy its streams.
-    pub(crate) fn release_streams(&self) -> Result<(), Error> {
-        let device = self.device();
-        Ok(lock(&device.order).release(&device.context)?)
-    }
-
-    /// Waits for the kernels of all ranks in this process, which may have come from graphs.
-    pub(crate) fn await_all_gpus(&self) {
-        for device in &self.library.devices {
-            while device.is_busy() {
-                std::thread::yield_now();
-            }
-            let has_graphs = lock(&device.order).has_graphs;
-            if has_graphs {
-                device.await_context();
-            }
-        }
+    /// Whether the calls of all the communicator's ranks in this process end within `patience`.
+    pub(crate) fn settles_within(&self, patience: Duration) -> bool {
+        let start = Instant::now();
+        self.local.settle_before(|| start.elapsed() >= patience)
     }
 
     /// The GPU memory that it holds besides its links.
     pub(crate) fn bytes(&self) -> usize {
-        self.runner.bytes() + self.library.table_bytes(self.rank)
+        self.runner.bytes() + self.local.table_bytes(self.rank)
     }
 }

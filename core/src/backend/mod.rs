@@ -1,15 +1,11 @@
 //! Where a rank's calls run: on a GPU, or on a thread of its own.
 
+mod capture;
 mod card;
-mod device;
 pub(crate) mod gpu;
 pub(crate) mod host;
-mod library;
-mod retirement;
+mod local_ranks;
 mod stream_order;
-
-pub(crate) use library::compiler;
-pub(crate) use retirement::{Retired, Sweep};
 
 pub(crate) enum Backend {
     Gpu(gpu::GpuRank),

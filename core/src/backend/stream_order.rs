@@ -1,216 +1,181 @@
-//! Keeps one rank's calls in order when they come on different streams. They share its links.
+//! Keeps one rank's calls in the order in which they are launched, on any streams and in any graphs.
+//! They share its links.
 //!
-//! While its caller keeps a stream alive, nothing is done until another stream comes. A stream that
-//! is *released* leaves an event behind, and is never touched again.
+//! One event stands for the rank's latest call. A plain call waits for it and records it. A graph has
+//! one node that waits for it, ahead of its first call, and one that records it, behind its last. So
+//! nothing comes between a graph's calls, and each can start while the one before it ends.
 
-use std::sync::LazyLock;
+use std::collections::VecDeque;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use cudarc::driver::{CudaContext, result, sys};
-use oxccl_transports::Error;
-use oxccl_transports::cuda::{Attempt, Current, SetUp};
+use cudarc::driver::sys::{self, CUevent, CUgraphNode, CUstream};
+use cudarc::driver::{CudaContext, result};
+use oxccl_transports::cuda::{Attempt, Event, SetUp};
 
-/// The capture that a stream is part of.
-///
-/// # Safety
-///
-/// The stream must be alive, and its context current.
-pub(super) unsafe fn capture_of(stream: sys::CUstream) -> Result<Option<u64>, Error> {
-    type Info = unsafe extern "C" fn(
-        sys::CUstream,
-        *mut sys::CUstreamCaptureStatus,
-        *mut u64,
-    ) -> sys::CUresult;
-    // cudarc binds only the newest version of this call, which older drivers lack.
-    static INFO: LazyLock<Option<Info>> = LazyLock::new(|| {
-        // SAFETY: that is the symbol's signature in every driver since CUDA 10.1.
-        let symbol = unsafe { sys::culib().get::<Info>(b"cuStreamGetCaptureInfo") };
-        symbol.ok().map(|info| *info)
-    });
+use super::capture::{capture_of, depend_on, frontier_of, move_behind};
+use crate::Error;
 
-    let (mut status, mut id) = (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
-    // SAFETY: the caller vouches for the stream, and the outputs are locals.
-    unsafe { sys::cuStreamIsCapturing(stream, &mut status) }
-        .to("ask whether a stream is captured")?;
-    if status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
-        return Ok(None);
-    }
-    // SAFETY: as above.
-    INFO.map(|info| unsafe { info(stream, &mut status, &mut id) })
-        .unwrap_or(sys::CUresult::CUDA_ERROR_NOT_FOUND)
-        .to("identify a graph capture")?;
-    Ok(Some(id))
+/// Nothing says when a capture ends, so only this many are remembered.
+const OPEN_CAPTURES: usize = 64;
+/// How long a call waits for the program's work on its stream, so that a kernel can be loaded.
+const DRAIN_WAIT: Duration = Duration::from_millis(250);
+const DRAIN_POLL: Duration = Duration::from_micros(100);
+
+/// A rank's latest call in one graph.
+struct Captured {
+    capture: u64,
+    stream: CUstream,
+    kernel: CUgraphNode,
+    /// Records the rank's event.
+    record: CUgraphNode,
 }
 
-/// Where the latest call of one kind, captured or not, was made.
-#[derive(Clone, Copy)]
-struct Place {
-    stream: sys::CUstream,
-    capture: Option<u64>,
-    /// Once the stream is released: its [`Self::identity`].
-    released: Option<u64>,
-}
-
-impl Place {
-    /// A new stream can get the handle of a destroyed one, but not its id. The driver refuses to
-    /// tell the id during a capture, which no stream can leave anyway.
-    ///
-    /// # Safety
-    ///
-    /// The stream must be alive.
-    unsafe fn identity(self, context: &CudaContext) -> Result<u64, Error> {
-        let mut id = self.stream as u64;
-        if self.capture.is_none() {
-            let _set_up = SetUp::enter(context)?;
-            // SAFETY: the caller vouches for the stream, and the output is a local.
-            unsafe { sys::cuStreamGetId(self.stream, &mut id) }.to("identify a stream")?;
-        }
-        Ok(id)
-    }
-}
-
-/// The latest call of one kind. Its methods need the context to be current.
-#[derive(Default)]
-struct Trail {
-    latest: Option<Place>,
-    /// Null until it is needed.
-    event: sys::CUevent,
-}
-
-impl Trail {
-    /// Makes the event stand for the latest call. A stream that has since entered or left a capture
-    /// cannot tell of that call, and is forgotten.
-    fn release(&mut self, context: &CudaContext) -> Result<(), Error> {
-        let Some(place) = self.latest.take_if(|place| place.released.is_none()) else {
-            return Ok(());
-        };
-        // SAFETY: a stream is alive until it is released, and the event is ours.
-        unsafe {
-            if capture_of(place.stream)? != place.capture {
-                return Ok(());
-            }
-            if self.event.is_null() {
-                let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
-                self.event = result::event::create(flags).to("create an event")?;
-            }
-            result::event::record(self.event, place.stream).to("record an event")?;
-            let released = Some(place.identity(context)?);
-            self.latest = Some(Place { released, ..place });
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    ///
-    /// `next`'s stream must be alive until it is released.
-    unsafe fn follow(&mut self, context: &CudaContext, next: Place) -> Result<(), Error> {
-        if let Some(before) = self.latest.filter(|before| before.capture == next.capture) {
-            let is_elsewhere = match before.released {
-                None => before.stream != next.stream,
-                // SAFETY: the caller's promise.
-                Some(identity) => identity != unsafe { next.identity(context) }?,
-            };
-            if is_elsewhere {
-                self.release(context)?;
-                if self.latest.is_some() {
-                    // SAFETY: the caller vouches for the stream, and the event is recorded.
-                    unsafe { sys::cuStreamWaitEvent(next.stream, self.event, 0) }
-                        .to("order two streams")?;
-                }
-            }
-        }
-        self.latest = Some(next);
-        Ok(())
-    }
-}
-
-impl Drop for Trail {
-    fn drop(&mut self) {
-        if !self.event.is_null() {
-            // SAFETY: the event is ours, and the driver keeps it while it is awaited.
-            unsafe { sys::cuEventDestroy_v2(self.event) };
-        }
-    }
-}
-
-/// One rank's latest calls. It must be dropped before its context.
-#[derive(Default)]
+/// Its methods need the rank's context to be current, and their streams to be alive.
 pub(super) struct StreamOrder {
-    run: Trail,
-    captured: Trail,
-    /// Whether graphs may hold its calls, whose runs it cannot see.
-    pub(super) has_graphs: bool,
+    context: Arc<CudaContext>,
+    /// The id of the latest plain call's stream. A new stream can get the handle of a destroyed one.
+    stream_id: Option<u64>,
+    /// Not empty once graphs may launch calls, which it does not see.
+    captures: VecDeque<Captured>,
+    /// Joins the streams of one group.
+    scratch: Event,
+    /// When a stream last failed to drain, and how long to leave streams alone after that.
+    undrained: Option<(Instant, Duration)>,
 }
 
-// SAFETY: the driver lets any thread use a stream or an event.
+// SAFETY: the driver lets any thread use a stream or a graph.
 unsafe impl Send for StreamOrder {}
 
 impl StreamOrder {
-    /// Makes `stream` wait for the call before. A graph can only wait for calls in the same graph.
+    pub(super) fn new(context: &Arc<CudaContext>) -> Result<Self, Error> {
+        Ok(Self {
+            context: context.clone(),
+            stream_id: None,
+            captures: VecDeque::new(),
+            scratch: Event::new(context)?,
+            undrained: None,
+        })
+    }
+
+    /// Puts what `launch` enqueues on `stream` behind the `latest` call, and makes it the latest.
     ///
     /// # Safety
     ///
-    /// `stream` must be alive until the next [`Self::release`] or [`Self::finish`].
-    pub(super) unsafe fn follow(
+    /// `capture` must be the stream's, and `latest` the rank's event.
+    pub(super) unsafe fn in_turn(
         &mut self,
-        context: &CudaContext,
-        stream: sys::CUstream,
+        latest: CUevent,
+        (stream, capture): (CUstream, Option<u64>),
+        launch: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let _current = Current::enter(context)?;
-        // SAFETY: the caller's promise.
-        let capture = unsafe { capture_of(stream) }?;
-        self.has_graphs |= capture.is_some();
-        let trail = match capture {
-            Some(_) => &mut self.captured,
-            None => &mut self.run,
-        };
-        let next = Place {
-            stream,
-            capture,
-            released: None,
-        };
-        // SAFETY: the caller's promise.
-        unsafe { trail.follow(context, next) }
-    }
-
-    /// Lets the caller destroy its streams.
-    pub(super) fn release(&mut self, context: &CudaContext) -> Result<(), Error> {
-        let _current = Current::enter(context)?;
-        let (run, captured) = (self.run.release(context), self.captured.release(context));
-        run.and(captured)
-    }
-
-    /// Whether a call has yet to end, as far as one can ask.
-    pub(super) fn is_busy(&self, context: &CudaContext) -> bool {
-        let (Some(place), Ok(_set_up)) = (self.run.latest, SetUp::enter(context)) else {
-            return false;
-        };
-        // SAFETY: a stream is alive until it is released, and then the event is recorded.
-        let state = unsafe {
-            match place.released {
-                Some(_) => sys::cuEventQuery(self.run.event),
-                None if matches!(capture_of(place.stream), Ok(None)) => {
-                    sys::cuStreamQuery(place.stream)
-                }
-                None => return false,
-            }
-        };
-        state == sys::CUresult::CUDA_ERROR_NOT_READY
-    }
-
-    /// Waits for all calls that were not captured, and forgets their streams.
-    pub(super) fn finish(&mut self, context: &CudaContext) -> Result<(), Error> {
-        let _set_up = SetUp::enter(context)?;
-        self.captured.latest = None;
-        let Some(place) = self.run.latest.take() else {
-            return Ok(());
-        };
-        // SAFETY: as in `is_busy`.
+        // SAFETY: the caller's promises.
         unsafe {
-            match place.released {
-                Some(_) => result::event::synchronize(self.run.event),
-                None => result::stream::synchronize(place.stream),
+            match capture {
+                Some(capture) => self.capture_in_turn(latest, stream, capture, launch),
+                None => self.run_in_turn(latest, stream, launch),
             }
         }
-        .to("wait for a stream")
+    }
+
+    unsafe fn run_in_turn(
+        &mut self,
+        latest: CUevent,
+        stream: CUstream,
+        launch: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (_set_up, mut id) = (SetUp::enter(&self.context)?, 0);
+        // SAFETY: the stream and the event are alive, and the output is a local.
+        unsafe {
+            sys::cuStreamGetId(stream, &mut id).to("identify a stream")?;
+            if self.stream_id.replace(id) != Some(id) || !self.captures.is_empty() {
+                sys::cuStreamWaitEvent(stream, latest, 0).to("order two streams")?;
+            }
+            launch()?;
+            Ok(result::event::record(latest, stream).to("record an event")?)
+        }
+    }
+
+    unsafe fn capture_in_turn(
+        &mut self,
+        latest: CUevent,
+        stream: CUstream,
+        capture: u64,
+        launch: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let known = self.captures.iter_mut().find(|it| it.capture == capture);
+        let external = sys::CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL as u32;
+        // SAFETY: the stream and the event are alive, and the nodes are of this very capture.
+        unsafe {
+            match &known {
+                None => sys::cuStreamWaitEvent(stream, latest, external)
+                    .to("order a graph behind earlier calls")?,
+                Some(before) if before.stream != stream => depend_on(stream, before.kernel)?,
+                Some(_) => {}
+            }
+            launch()?;
+            let (graph, frontier) = frontier_of(stream)?;
+            let [kernel] = frontier[..] else {
+                return Err(Error::System("the graph's capture has failed".into()));
+            };
+            if let Some(before) = known {
+                move_behind(graph, before.record, [before.kernel, kernel])?;
+                (before.stream, before.kernel) = (stream, kernel);
+                return Ok(());
+            }
+            let mut record = null_mut();
+            sys::cuGraphAddEventRecordNode(&mut record, graph, &kernel, 1, latest)
+                .to("order later calls behind a graph")?;
+            self.captures.truncate(OPEN_CAPTURES - 1);
+            self.captures.push_front(Captured {
+                capture,
+                stream,
+                kernel,
+                record,
+            });
+        }
+        Ok(())
+    }
+
+    /// Makes the work that follows on `to` wait for what is on `from`.
+    ///
+    /// # Safety
+    ///
+    /// Both must be alive.
+    pub(super) unsafe fn join(&self, from: CUstream, to: CUstream) -> Result<(), Error> {
+        // SAFETY: the caller's promise, and the event is ours.
+        unsafe {
+            if capture_of(from)? != capture_of(to)? {
+                return Err(Error::InvalidArgument(
+                    "a group's streams must all be in one graph capture, or all in none".into(),
+                ));
+            }
+            result::event::record(self.scratch.handle(), from).to("record an event")?;
+            Ok(sys::cuStreamWaitEvent(to, self.scratch.handle(), 0).to("order two streams")?)
+        }
+    }
+
+    /// Whether the work on `stream` ends soon. If not, it may be waiting for this thread, so later
+    /// attempts become ever rarer.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be alive, and not captured.
+    pub(super) unsafe fn drains(&mut self, stream: CUstream) -> bool {
+        if (self.undrained).is_some_and(|(at, pause)| at.elapsed() < pause) {
+            return false;
+        }
+        let (_set_up, start) = (SetUp::enter(&self.context), Instant::now());
+        // SAFETY: the caller's promise.
+        while unsafe { sys::cuStreamQuery(stream) } == sys::CUresult::CUDA_ERROR_NOT_READY {
+            if start.elapsed() > DRAIN_WAIT {
+                let pause = self.undrained.map_or(DRAIN_WAIT, |(_, pause)| pause);
+                self.undrained = Some((Instant::now(), 4 * pause));
+                return false;
+            }
+            std::thread::sleep(DRAIN_POLL);
+        }
+        true
     }
 }

@@ -25,8 +25,7 @@ impl Communicator {
     /// - The buffers must be as long as `call` says and belong to the backend: this rank's GPU, or
     ///   the CPU. Until the call has run they must stay alive, and nothing else may write the input
     ///   or touch the output.
-    /// - `stream` must belong to this rank's context, and stay alive until [`Self::synchronize`],
-    ///   until [`Self::release_streams`] or until the rank is dropped.
+    /// - `stream` must belong to this rank's context.
     pub unsafe fn enqueue(&mut self, call: &Call, stream: CUstream) -> Result<(), Error> {
         self.status()?;
         let call = call.checked(self.rank, self.ranks())?;
@@ -38,7 +37,6 @@ impl Communicator {
         let may_be_direct = (self.shares())
             .is_none_or(|it| it.begin_call(self.register.calls(), [call.input, call.output]));
         let found = self.find(&call, may_be_direct)?;
-        // Before any load, which would wait for a peer's kernel that waits for another call.
         let entry = self.register.enter_call(&self.world.mesh, &call);
         self.status()?;
         let launched = self
@@ -71,44 +69,50 @@ impl Communicator {
         mut buffers: Buffers,
         stream: CUstream,
     ) -> Result<(), Error> {
-        let Ready {
-            candidate,
-            prepared,
-            kernel,
-            ..
-        } = ready;
         self.world.mesh.rouse();
-        if prepared.protocol() == Protocol::Direct {
+        if ready.prepared.protocol() == Protocol::Direct {
             buffers.views = self.views(&buffers);
         }
-        match (&mut self.backend, kernel) {
-            (Some(Backend::Gpu(gpu)), Some(kernel)) => {
+        match &mut self.backend {
+            Some(Backend::Gpu(gpu)) => self.world.launching(self.rank, || {
                 // SAFETY: `ready` matched kernel and tables to the launch. The rest is the caller's promise.
-                unsafe { gpu.run(kernel, &prepared, &buffers, stream) }?
-            }
-            (Some(Backend::Host(host)), _) => host.enqueue(move |executor| {
-                // SAFETY: as above.
-                unsafe { executor.run(&candidate.plan, &prepared, &buffers) }
+                unsafe { gpu.run(&ready, &buffers, stream) }
             })?,
-            _ => return Err(Error::Aborted),
+            Some(Backend::Host(host)) => host.enqueue(move |executor| {
+                // SAFETY: as above.
+                unsafe { executor.run(&ready.candidate.plan, &ready.prepared, &buffers) }
+            })?,
+            None => return Err(Error::Aborted),
         }
         self.world.count_call(self.rank);
         Ok(())
     }
 
-    /// Compiles and loads what `call` needs, which its first use would otherwise do.
+    /// Compiles and loads the specialised kernel of `call`, so that its first use is as fast as any.
     ///
-    /// The driver loads a kernel only once the GPU is idle. So prepare while no rank waits for
-    /// this one. A thread that drives several ranks must either prepare its calls, or make each
-    /// call on all ranks before the next. If compiling or loading fails, all ranks do.
+    /// The driver loads a kernel only while no call of this process is running. If some still are
+    /// after a second, a later call loads it.
     pub fn prepare(&mut self, call: &Call) -> Result<(), Error> {
-        let call = call.checked(self.rank, self.ranks())?;
-        if call.count > 0 {
-            let may_be_direct = self.expects_direct(&call);
-            self.ready(&call, may_be_direct, self.find(&call, may_be_direct)?)
-                .inspect_err(|error| self.world.give_up(self.rank, error))?;
+        if let Some(specialised) = self.make_ready(call)?.and_then(|ready| ready.specialised) {
+            specialised.wait();
         }
         Ok(())
+    }
+
+    /// Refuses `call` as [`Self::enqueue`] would, but makes no call.
+    #[doc(hidden)]
+    pub fn check(&mut self, call: &Call) -> Result<(), Error> {
+        self.make_ready(call).map(drop)
+    }
+
+    fn make_ready(&mut self, call: &Call) -> Result<Option<Ready>, Error> {
+        let call = call.checked(self.rank, self.ranks())?;
+        if call.count == 0 {
+            return Ok(None);
+        }
+        let may_be_direct = self.expects_direct(&call);
+        let ready = self.ready(&call, may_be_direct, self.find(&call, may_be_direct)?);
+        (ready.map(Some)).inspect_err(|error| self.world.give_up(self.rank, error))
     }
 
     /// What serves `call`, and why each loaded schedule that does not was passed over.
@@ -229,10 +233,10 @@ impl Communicator {
             world.timeout,
         );
         let operator = Operator::new(call.data_type, call.op);
-        let kernel = self
-            .gpu()
-            .map(|gpu| gpu.load(world, &selection, operator, &mut prepared))
-            .transpose()?;
+        let specialised = match self.gpu() {
+            Some(gpu) => gpu.load(world, &selection, operator, &mut prepared)?,
+            None => None,
+        };
         world.mesh.open(candidate.plan.peers(rank))?;
         if let Some(Backend::Gpu(gpu)) = &mut self.backend {
             gpu.follow(&world.mesh)?;
@@ -243,7 +247,7 @@ impl Communicator {
             candidate,
             prepared,
             row,
-            kernel,
+            specialised,
         };
         self.memo.insert((key, may_be_direct), ready.clone());
         Ok(ready)

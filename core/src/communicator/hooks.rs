@@ -3,14 +3,21 @@
 use std::time::Duration;
 
 use super::Communicator;
-use crate::Error;
 use crate::backend::Backend;
+use crate::{Error, Kernels};
 
 #[doc(hidden)]
 impl Communicator {
     /// Allows or forbids peers to touch this rank's buffers. It is allowed at first.
     pub fn allow_direct_access(&mut self, allowed: bool) {
         self.shares_buffers = allowed;
+    }
+
+    /// Changes the kernels of a GPU rank, for calls that it has made before.
+    pub fn use_kernels(&mut self, kernels: Kernels) {
+        if let Some(Backend::Gpu(gpu)) = &mut self.backend {
+            gpu.kernels = kernels;
+        }
     }
 
     /// Moves the counters on as if `by` more slices had passed. All ranks must be idle.

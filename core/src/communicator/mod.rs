@@ -6,23 +6,24 @@ mod transfers;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::CudaContext;
 use oxccl_kernels::Queues;
 use oxccl_transports::Mesh;
 use oxccl_transports::bootstrap::{Interrupt, Standby};
 use oxccl_transports::topology::Topology;
 
+use crate::backend::Backend;
 use crate::backend::gpu::GpuRank;
 use crate::backend::host::HostRank;
-use crate::backend::{Backend, Retired};
 use crate::fabric::Fabric;
 use crate::leave::Loan;
 use crate::memo::Memo;
 use crate::register::Register;
 use crate::tally::Tally;
 use crate::world::{self, World};
-use crate::{Error, Settings, lock};
+use crate::{Error, Settings, lock, release};
 
 /// One rank of a group that runs collectives together.
 ///
@@ -30,12 +31,14 @@ use crate::{Error, Settings, lock};
 /// returns, so one thread can drive all ranks, or each can have its own. Ranks that share a GPU
 /// need a non-blocking stream each.
 ///
-/// A rank's calls run in the order they were made, even on different streams. The exception is
-/// graphs: launch one on the stream of the calls around it, or order it yourself.
+/// A rank's calls and graphs run in the order they were launched, even on different streams.
+///
+/// A call that fails blocks its stream, so that nothing runs on its output. It is released by
+/// [`Self::synchronize`], which gives the error, and by an abort, a shrink or a drop.
 ///
 /// Nothing is freed until all ranks in this process have been dropped. That waits for their calls,
-/// and their graphs must not be launched after it. If another communicator's call is running on the
-/// GPU, freeing is put off until the next one ends. Kernels stay loaded for as long as their context.
+/// and their graphs must not be launched after it. While another communicator's call is running,
+/// freeing is put off. Kernels stay loaded for as long as their context.
 /// A process that ends without dropping its rank counts as killed, which aborts the calls that other
 /// processes still run.
 pub struct Communicator {
@@ -49,8 +52,6 @@ pub struct Communicator {
     tally: Tally,
     /// Ends the split or shrink that the rank is in.
     pub(crate) interrupt: Arc<Mutex<Interrupt>>,
-    /// The safe layer's latest streams, which the next call may have to wait for.
-    pub(crate) streams: Vec<Arc<CudaStream>>,
     pub(crate) world: Arc<World>,
     /// Where ranks in other processes call. After the world, which is in their tree until it ends.
     pub(crate) standby: Option<Standby>,
@@ -125,7 +126,6 @@ impl Communicator {
             ),
             interrupt: Arc::default(),
             standby: None,
-            streams: Vec::new(),
             world: world.clone(),
         }
     }
@@ -170,24 +170,38 @@ impl Communicator {
         }
     }
 
-    /// Waits for this rank's calls, but not for graphs, and then gives [`Self::status`].
+    /// Waits for this rank's calls, also in graphs that have been launched, and gives [`Self::status`].
     ///
-    /// After a failure it waits for all ranks' GPUs. Only then are the buffers safe to free.
+    /// After a failure it releases the calls of all ranks in this process, and waits for them. Only
+    /// then are the buffers safe to free.
     pub fn synchronize(&mut self) -> Result<(), Error> {
-        match &mut self.backend {
-            Some(Backend::Gpu(gpu)) => gpu.synchronize()?,
-            Some(Backend::Host(host)) => host.synchronize()?,
-            None => {}
-        }
-        self.streams.clear();
-        // A peer that has not yet seen the failure could still be writing to this rank's buffers.
-        (self.status()).inspect_err(|_| self.gpu().into_iter().for_each(GpuRank::await_all_gpus))
+        release::during(&self.world.mesh, self.rank, || match &self.backend {
+            Some(Backend::Gpu(gpu)) => gpu.synchronize(),
+            Some(Backend::Host(host)) => host.synchronize(),
+            None => Ok(()),
+        })?;
+        self.status().inspect_err(|_| {
+            release::if_failed(&self.world.mesh);
+            // A peer that has not yet seen the failure could still be writing to this rank's buffers.
+            self.gpu().map(|gpu| gpu.settles_within(Duration::MAX));
+        })
+    }
+
+    /// Lets failed calls end at once from now on, for a caller that asks for the status after every wait.
+    #[doc(hidden)]
+    pub fn release_failed_calls(&self) {
+        release::for_good(&self.world.mesh);
+    }
+
+    /// Lets the caller destroy the streams of all calls so far, which it may do at any time.
+    pub fn release_streams(&mut self) -> Result<(), Error> {
+        Ok(())
     }
 
     /// Whether a call of any rank has failed. It makes no CUDA call. Just after a failure it can
     /// take a second to find the rank at fault.
     ///
-    /// A kernel that gives up ends normally, so ask this before trusting a result.
+    /// A failed call does not end by itself, so ask this while waiting for a stream.
     pub fn status(&self) -> Result<(), Error> {
         self.world.status(self.rank)
     }
@@ -207,6 +221,12 @@ impl Communicator {
             .load(Ordering::Relaxed)
     }
 
+    /// How many collectives so far ran on the general kernel, which is slower than their own. A
+    /// captured call counts once.
+    pub fn general_calls(&self) -> u64 {
+        self.gpu().map_or(0, |gpu| gpu.general_calls)
+    }
+
     /// The memory that this rank holds for links and tables. It does not grow with message size.
     #[doc(hidden)]
     pub fn memory_bytes(&self) -> usize {
@@ -216,11 +236,12 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        for line in self.tally.summary(self.staged_calls()) {
+        for line in (self.tally).summary(self.staged_calls(), self.general_calls()) {
             log::info!(target: "oxccl::init", "{line}");
         }
+        release::if_failed(&self.world.mesh);
         if let Some(Backend::Gpu(gpu)) = self.backend.take() {
-            self.world.keep(Box::new(Retired::new(gpu)));
+            self.world.keep(Box::new(gpu));
         }
     }
 }

@@ -21,12 +21,34 @@ impl Communicator {
         group: &[Transfer],
         stream: CUstream,
     ) -> Result<(), Error> {
+        // SAFETY: the caller's promises.
+        unsafe { self.enqueue_transfers_across(group, &[stream]) }
+    }
+
+    /// As [`Self::enqueue_transfers`], behind what is on each of `streams` and ahead of what follows.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::enqueue`], for each stream.
+    #[doc(hidden)]
+    pub unsafe fn enqueue_transfers_across(
+        &mut self,
+        group: &[Transfer],
+        streams: &[CUstream],
+    ) -> Result<(), Error> {
+        let Some((&stream, others)) = streams.split_last() else {
+            return Err(Error::InvalidArgument("transfers need a stream".into()));
+        };
         self.status()?;
         self.check_transfers(group)?;
+        if let Some(gpu) = self.gpu() {
+            // SAFETY: the caller's promise.
+            unsafe { gpu.await_streams((stream, others)) }?;
+        }
         self.register.enter_group(&self.world.mesh, group);
         self.status()?;
         // SAFETY: the caller's promises.
-        unsafe { self.launch_transfers(group, stream) }
+        unsafe { self.launch_transfers(group, (stream, others)) }
             .inspect_err(|error| self.world.give_up(self.rank, error))
     }
 
@@ -36,7 +58,7 @@ impl Communicator {
     unsafe fn launch_transfers(
         &mut self,
         group: &[Transfer],
-        stream: CUstream,
+        streams: (CUstream, &[CUstream]),
     ) -> Result<(), Error> {
         self.world
             .mesh
@@ -49,10 +71,10 @@ impl Communicator {
         self.world.count_transfers(self.rank, group);
         match &mut self.backend {
             _ if self.queues.is_empty() => Ok(()),
-            // SAFETY: the caller's promise.
-            Some(Backend::Gpu(gpu)) => unsafe {
-                gpu.run_transfers(&self.world, &self.queues, stream)
-            },
+            Some(Backend::Gpu(gpu)) => self.world.launching(self.rank, || {
+                // SAFETY: the caller's promise.
+                unsafe { gpu.run_transfers(&self.world, &self.queues, streams) }
+            }),
             Some(Backend::Host(host)) => {
                 let queues = self.queues.clone();
                 // SAFETY: the caller's promise.

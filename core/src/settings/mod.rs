@@ -4,6 +4,7 @@ mod allowed;
 mod blocks;
 mod conf;
 mod debug;
+mod kernels;
 mod network;
 mod syntax;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use oxccl_transports::{NetworkSettings, Paths, VerbsSettings};
 pub use allowed::{Allowed, Family};
 pub(crate) use allowed::{FixedOrder, Row};
 pub(crate) use debug::{LogLevel, LogSettings};
+pub use kernels::Kernels;
 pub use variables::SettingsError;
 use variables::Variables;
 
@@ -63,6 +65,8 @@ pub struct Settings {
     /// How long a rank waits for a peer before the call fails, or [`Duration::MAX`] for no
     /// deadline (`OXCCL_TIMEOUT`).
     pub timeout: Duration,
+    /// Which kernels serve collectives (`OXCCL_KERNELS`).
+    pub kernels: Kernels,
     /// Where compiled kernels are kept, or `None` to keep none (`OXCCL_CACHE_DIR`).
     pub cache_dir: Option<PathBuf>,
     /// The NVRTC library, or `None` to search for it (`OXCCL_NVRTC`).
@@ -137,6 +141,7 @@ impl Default for Settings {
             literal: false,
             traces: false,
             timeout: DEFAULT_TIMEOUT,
+            kernels: Kernels::Auto,
             cache_dir: dirs::cache_dir().map(|dir| dir.join("oxccl")),
             nvrtc: None,
             toolkits: vec!["/usr/local/cuda".into()],
@@ -244,6 +249,7 @@ impl Settings {
             timeout: set
                 .parse("OXCCL_TIMEOUT", syntax::seconds)?
                 .unwrap_or(default_timeout),
+            kernels: (set.parse("OXCCL_KERNELS", Kernels::parse)?).unwrap_or(default.kernels),
             cache_dir: set.path("OXCCL_CACHE_DIR").or(default.cache_dir),
             nvrtc: set.path("OXCCL_NVRTC"),
             toolkits: ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"]

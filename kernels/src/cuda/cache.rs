@@ -7,8 +7,15 @@ use std::fs::{DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use blake3::Hash;
+use nix::errno::Errno;
+use nix::fcntl::{Flock, FlockArg};
+
+/// How long to wait for another process's compilation. That process may be stopped.
+const CLAIM_WAIT: Duration = Duration::from_secs(10);
+const CLAIM_POLL: Duration = Duration::from_millis(10);
 
 fn path(folder: &Path, key: &Hash) -> PathBuf {
     folder.join(format!("{key}.cubin"))
@@ -38,6 +45,40 @@ pub(super) fn read(folder: &Path, key: &Hash) -> Option<Vec<u8>> {
     (checksum(key, cubin) == *stored).then(|| cubin.to_vec())
 }
 
+/// Says that an entry is being compiled, so that the ranks of a node do not all compile it.
+pub(super) struct Claim(
+    PathBuf,
+    #[expect(dead_code, reason = "it holds the lock")] Flock<File>,
+);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+/// Waits for whoever has claimed `key`, and claims it. Without a claim, one compiles all the same.
+pub(super) fn claim(folder: &Path, key: &Hash) -> Option<Claim> {
+    create(folder).ok()?;
+    let (path, start) = (folder.join(format!("{key}.lock")), Instant::now());
+    let flags = nix::libc::O_NONBLOCK | nix::libc::O_NOFOLLOW;
+    let mut options = File::options();
+    options.append(true).create(true).mode(0o600);
+    let mut file = options.custom_flags(flags).open(&path).ok()?;
+    loop {
+        file = match Flock::lock(file, FlockArg::LockExclusiveNonblock) {
+            Ok(lock) => return Some(Claim(path, lock)),
+            Err((file, Errno::EWOULDBLOCK)) if start.elapsed() < CLAIM_WAIT => file,
+            Err(_) => return None,
+        };
+        std::thread::sleep(CLAIM_POLL);
+    }
+}
+
+fn create(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
 /// A folder that cannot be written costs one warning.
 pub(super) fn keep(folder: &Path, key: &Hash, cubin: &[u8]) {
     static WARNING: std::sync::Once = std::sync::Once::new();
@@ -50,10 +91,7 @@ pub(super) fn keep(folder: &Path, key: &Hash, cubin: &[u8]) {
 }
 
 fn write(folder: &Path, key: &Hash, cubin: &[u8]) -> io::Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)?;
+    create(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(checksum(key, cubin).as_bytes())?;
     file.write_all(cubin)?;
@@ -101,6 +139,25 @@ mod tests {
         }
         write(folder, &key, b"machine code").unwrap();
         assert_eq!(read(folder, &key).unwrap(), b"machine code");
+    }
+
+    #[test]
+    fn only_the_first_of_several_compiles_and_no_claim_is_left() {
+        let folder = tempfile::tempdir().unwrap();
+        let (folder, key) = (folder.path().join("new"), blake3::hash(b"source"));
+        let compile = || {
+            let _claim = claim(&folder, &key).unwrap();
+            let is_missing = read(&folder, &key).is_none();
+            std::thread::sleep(2 * CLAIM_POLL);
+            is_missing && write(&folder, &key, b"machine code").is_ok()
+        };
+        let compiled = std::thread::scope(|scope| {
+            [(); 4]
+                .map(|()| scope.spawn(compile))
+                .map(|it| it.join().unwrap())
+        });
+        assert_eq!(compiled.iter().filter(|&&it| it).count(), 1);
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
     }
 
     #[test]

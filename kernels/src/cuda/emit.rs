@@ -1,29 +1,33 @@
 //! Writes a kernel's CUDA source.
 //!
-//! Only the reductions are code. Ranks, chunks and counts are in tables and arguments, so one
-//! kernel serves all ranks, and all schedules with the same shapes.
+//! In a specialised kernel only the reductions are code. Ranks, chunks and counts are in tables and
+//! arguments, so one kernel serves all ranks, and all schedules with the same shapes. The general
+//! kernel takes the reductions as arguments too.
 
 use std::ffi::CStr;
 use std::fmt::Write;
 use std::mem::offset_of;
+use std::time::Duration;
 
 use oxccl_transports::link::{
     BlockState, LANE_BYTES, Lane, MAILBOX_NOTES, Mailbox, Note, Route, Signals,
 };
 use oxccl_transports::{DeviceStruct, Failure, Health, Report};
 
-use crate::group::{Group, Message, SLOT_BYTES, SLOTS};
+use crate::group::{Group, LATE_PEER, Message, SLOT_BYTES, SLOTS};
 use crate::launch::{
     COUNT_SHIFT, HISTORY_FACTOR, Launch, MAX_THREADS, Tiling, VETO, WIPE_INTERVAL, Watch,
 };
 use crate::operator::Arithmetic;
-use crate::plan::{Shape, Term};
+use crate::plan::{MAX_OPERANDS, Shape, Term};
 use crate::table::{Neighbour, Operand, Step, place};
 use crate::trace::{Event, TRACE_EVENTS};
 use crate::{DataType, Operator, Plan, Protocol};
 
 /// The sources that a task loads together.
 const SOURCES_AT_ONCE: usize = 8;
+/// How long a failed call leaves its buffers to peers that are still reading or writing them.
+const VISIT: Duration = Duration::from_millis(250);
 
 const MEMORY: &str = include_str!("../../device/memory.cuh");
 const MAILBOX: &str = include_str!("../../device/mailbox.cuh");
@@ -32,23 +36,62 @@ const WIRE: &str = include_str!("../../device/wire.cuh");
 const REDUCE: &str = include_str!("../../device/reduce.cuh");
 const TASK: &str = include_str!("../../device/task.cuh");
 const SCHEDULE: &str = include_str!("../../device/schedule.cuh");
+const GENERAL: &str = include_str!("../../device/general.cuh");
 const TRANSFERS: &str = include_str!("../../device/transfers.cuh");
 
-/// The kernel in a [`schedule_source`].
-pub const SCHEDULE_KERNEL: [&CStr; 1] = [c"oxccl_schedule"];
-/// The kernels in [`transfers_source`].
-pub const TRANSFER_KERNELS: [&CStr; 2] = [c"oxccl_transfers", c"oxccl_post_messages"];
+const ENTRY: &str = r#"extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(const __grid_constant__ Launch launch) {
+  extern __shared__ __align__(16) u8 shared[];
+  Block<Kernel>(launch, shared).run();
+}
+"#;
 
-/// The source of the kernel that runs `plan`. With `network` links, the protocol must be Simple.
-pub fn schedule_source(
-    plan: &Plan,
+/// The kernel in a [`specialised_source`] or a [`general_source`].
+pub(super) const SCHEDULE_KERNEL: [&CStr; 1] = [c"oxccl_schedule"];
+/// The kernels in [`transfers_source`].
+pub(super) const TRANSFER_KERNELS: [&CStr; 2] = [c"oxccl_transfers", c"oxccl_post_messages"];
+
+/// All that a specialised kernel's code depends on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct KernelKey {
+    shapes: Vec<Shape>,
     protocol: Protocol,
-    operator: Operator,
+    /// None if nothing is reduced.
+    operator: Option<Operator>,
+    padded: bool,
+    table_fits: bool,
+    traced: bool,
     network: bool,
-) -> String {
+}
+
+impl KernelKey {
+    /// For the kernel that runs `plan`. With `network` links, the protocol must be Simple.
+    pub fn new(plan: &Plan, protocol: Protocol, operator: Operator, network: bool) -> Self {
+        Self {
+            shapes: plan.shapes.clone(),
+            protocol,
+            operator: plan.reduces.then_some(operator),
+            padded: plan.classes.custom,
+            table_fits: plan.shared_memory().1,
+            traced: plan.traced.is_some(),
+            network,
+        }
+    }
+}
+
+/// The source of a kernel with the operator and the shapes in its code.
+pub fn specialised_source(key: &KernelKey) -> String {
+    schedule_source(&specialised_part(key), key.network, key.traced)
+}
+
+/// The source of the kernel that runs any plan with `protocol`, on any links that carry it.
+pub fn general_source(protocol: Protocol) -> String {
+    schedule_source(&general_part(protocol), protocol == Protocol::Simple, false)
+}
+
+/// `own` defines the struct `Kernel`.
+fn schedule_source(own: &str, network: bool, traced: bool) -> String {
     let structs = [
         Signals::definition(),
-        BlockState::definition(),
         Route::definition(),
         Step::definition(),
         Operand::definition(),
@@ -62,7 +105,6 @@ pub fn schedule_source(
         ("kSignalsGreetings", offset_of!(Signals, greetings)),
         ("kSignalsSeal", offset_of!(Signals, seal)),
         ("kStateTicks", offset_of!(BlockState, ticks)),
-        ("kStateFailed", offset_of!(BlockState, failed)),
         ("kStateLlSlices", offset_of!(BlockState, ll_slices)),
         ("kStateLlWiped", offset_of!(BlockState, ll_wiped)),
         ("kStateMeetings", offset_of!(BlockState, meetings)),
@@ -74,22 +116,15 @@ pub fn schedule_source(
         ("kWrongCall", Failure::WRONG_CALL.into()),
         ("kNoExit", Failure::NO_EXIT.into()),
     ];
-    let own = own_part(plan, protocol, operator);
-    let trace = plan.traced.as_ref().map_or(String::new(), |_| {
-        format!(
-            "{}constexpr u32 kTraceEvents = {TRACE_EVENTS};\n\n{TRACE}",
-            Event::definition()
-        )
-    });
-    [
-        &(prelude(&structs, &constants, network) + &trace),
-        WIRE,
-        REDUCE,
-        TASK,
-        SCHEDULE,
-        &own,
-    ]
-    .join("\n")
+    let mut head = prelude(&structs, &constants, network);
+    if traced {
+        head += &Event::definition();
+        let _ = write!(
+            head,
+            "constexpr u32 kTraceEvents = {TRACE_EVENTS};\n\n{TRACE}"
+        );
+    }
+    [&head, WIRE, REDUCE, TASK, SCHEDULE, own, ENTRY].join("\n")
 }
 
 /// The source of the kernels that run grouped sends and receives, with or without `network` links.
@@ -108,6 +143,9 @@ pub fn transfers_source(network: bool) -> String {
         ("kLaneFilled", offset_of!(Lane, filled)),
         ("kLaneOffer", offset_of!(Lane, offer)),
         ("kLaneWipesDue", offset_of!(Lane, wipes_due)),
+        ("kLanePosted", offset_of!(Lane, posted)),
+        ("kStateGroupBlocks", offset_of!(BlockState, group_blocks)),
+        ("kLatePeerNs", LATE_PEER.as_nanos() as usize),
         ("kLaneBytes", LANE_BYTES as usize),
         ("kSlots", SLOTS as usize),
         ("kSlotBytes", SLOT_BYTES as usize),
@@ -143,11 +181,15 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
         ("kMaxThreads", MAX_THREADS as usize),
         ("kCountShift", COUNT_SHIFT as usize),
         ("kWipeInterval", WIPE_INTERVAL as usize),
+        ("kStateFailed", offset_of!(BlockState, failed)),
         ("kReportFailure", offset_of!(Report, failure)),
         ("kReportWait", offset_of!(Report, wait)),
         ("kReportCall", offset_of!(Report, call)),
         ("kReportWaited", offset_of!(Report, waited_ns)),
         ("kReportStalled", offset_of!(Report, stalled)),
+        ("kReportGaveUp", offset_of!(Report, gave_up)),
+        ("kReportReleased", offset_of!(Report, released)),
+        ("kVisitNs", VISIT.as_nanos() as usize),
         ("kNoteworthyNs", Health::NOTEWORTHY.as_nanos() as usize),
         ("kNoData", Failure::NO_DATA.into()),
         ("kNoRoom", Failure::NO_ROOM.into()),
@@ -157,7 +199,7 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
          using u8 = unsigned char;\nusing u16 = unsigned short;\n\
          using u32 = unsigned;\nusing u64 = unsigned long long;\n\n",
     );
-    text += &(Watch::definition() + &structs.concat());
+    text += &(Watch::definition() + &BlockState::definition() + &structs.concat());
     let _ = writeln!(text, "\nconstexpr u64 kVeto = {VETO:#x};");
     let _ = writeln!(text, "constexpr u64 kHistoryFactor = {HISTORY_FACTOR:#x};");
     for (name, value) in common.iter().chain(constants) {
@@ -166,14 +208,58 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
     text
 }
 
-/// The part of the source that depends on the plan.
-fn own_part(plan: &Plan, protocol: Protocol, operator: Operator) -> String {
+fn wire_of(protocol: Protocol) -> Protocol {
+    match protocol {
+        Protocol::Direct => Protocol::Simple,
+        staged => staged,
+    }
+}
+
+fn general_part(protocol: Protocol) -> String {
+    let mut text = String::new();
+    for arithmetic in Arithmetic::ALL {
+        let _ = writeln!(
+            text,
+            "constexpr u32 k{arithmetic:?} = {};",
+            arithmetic as u32
+        );
+    }
+    let mut cases = String::new();
+    for data_type in DataType::ALL {
+        let (number, element) = (data_type as u32, element_type(data_type, true));
+        let (sm, case) = (
+            data_type.oldest_architecture(),
+            format!("case {number}: return visit({element}());"),
+        );
+        let _ = writeln!(cases, "#if __CUDA_ARCH__ >= {sm}0\n    {case}\n#endif");
+    }
+    // The larger operand comes first, so each further partial result needs twice the sources.
+    let stack_depth = MAX_OPERANDS.ilog2() - 1;
+    let (wire, direct) = (wire_of(protocol), protocol == Protocol::Direct);
+    let _ = write!(
+        text,
+        r#"constexpr int kStackDepth = {stack_depth};
+
+template <class Visit> OX_INLINE Word128 with_type(u32 data_type, Visit visit) {{
+  switch (data_type) {{
+{cases}    default: return {{}};
+  }}
+}}
+
+{GENERAL}
+using Kernel = GeneralKernel<{wire}, {direct}>;
+"#
+    );
+    text
+}
+
+fn specialised_part(key: &KernelKey) -> String {
     let mut text =
         String::from("// The reductions of this schedule. `+` is the call's operator.\n\n");
     let (mut single, mut bulk) = (String::new(), String::new());
-    for (index, shape) in plan.shapes.iter().enumerate() {
+    for (index, shape) in key.shapes.iter().enumerate() {
         text += &shape_struct(index, shape);
-        let is_last = index + 1 == plan.shapes.len();
+        let is_last = index + 1 == key.shapes.len();
         let label = if is_last {
             "default".into()
         } else {
@@ -185,28 +271,21 @@ fn own_part(plan: &Plan, protocol: Protocol, operator: Operator) -> String {
             "      {label}: return run_in_bulk<Wire, Op, Shape{index}>(launch, job);"
         );
     }
-    let wire = if protocol == Protocol::Direct {
-        Protocol::Simple
-    } else {
-        protocol
-    };
-    let operator = if plan.reduces {
-        operator_type(operator)
-    } else {
-        "Copy".into()
-    };
-    let direct = protocol == Protocol::Direct;
-    let (padded, table_fits) = (plan.classes.custom, plan.shared_memory().1);
+    let (wire, direct) = (wire_of(key.protocol), key.protocol == Protocol::Direct);
+    let operator = key.operator.map_or("Copy".into(), operator_type);
+    let (padded, table_fits) = (key.padded, key.table_fits);
     let _ = write!(
         text,
         r#"struct Kernel {{
   using Wire = {wire};
   using Op = {operator};
-  static constexpr bool kDirect = {direct};
+  static constexpr bool kGeneral = false, kDirect = {direct};
   // The last shares may reach beyond the buffers.
   static constexpr bool kPadded = {padded};
-  // The tables are copied to shared memory.
-  static constexpr bool kTableFits = {table_fits};
+
+  // Whether the tables are copied to shared memory.
+  static OX_INLINE bool table_fits(const Launch&) {{ return {table_fits}; }}
+  static OX_INLINE bool scales(const Launch&) {{ return Op::kScales; }}
 
   template <class Batch> static OX_INLINE auto reduce(u32 shape, const Batch& batch) {{
     switch (shape) {{
@@ -218,11 +297,6 @@ fn own_part(plan: &Plan, protocol: Protocol, operator: Operator) -> String {
 {bulk}    }}
   }}
 }};
-
-extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(const __grid_constant__ Launch launch) {{
-  extern __shared__ __align__(16) u8 shared[];
-  Block<Kernel>(launch, shared).run();
-}}
 "#
     );
     text
@@ -254,7 +328,7 @@ fn shape_struct(index: usize, shape: &Shape) -> String {
             let count = set.min(sources - next);
             let _ = writeln!(
                 body,
-                "    const auto in{} = batch.template load<{next}, {count}>();",
+                "    const auto in{} = batch.template load<{count}>({next});",
                 next / set
             );
         }
@@ -275,7 +349,12 @@ fn operator_type(operator: Operator) -> String {
         operator.arithmetic,
         Arithmetic::Max | Arithmetic::Min | Arithmetic::DividedSum
     );
-    let element = match operator.data_type {
+    let element = element_type(operator.data_type, signed);
+    format!("{:?}<{element}>", operator.arithmetic)
+}
+
+fn element_type(data_type: DataType, signed: bool) -> &'static str {
+    match data_type {
         DataType::I8 if signed => "Integer<signed char>",
         DataType::I32 if signed => "Integer<int>",
         DataType::I64 if signed => "Integer<long long>",
@@ -288,8 +367,7 @@ fn operator_type(operator: Operator) -> String {
         DataType::Bf16 => "BFloat16",
         DataType::F8E4M3 => "Float8E4M3",
         DataType::F8E5M2 => "Float8E5M2",
-    };
-    format!("{:?}<{element}>", operator.arithmetic)
+    }
 }
 
 #[cfg(test)]
@@ -304,9 +382,9 @@ mod tests {
         let expected = "struct Shape3 {
   static constexpr int kSources = 10;
   template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {
-    const auto in0 = batch.template load<0, 8>();
+    const auto in0 = batch.template load<8>(0);
     const auto partial1_0 = in0[0] + in0[1] + (in0[2] + in0[3]) + in0[4] + in0[5] + in0[6] + in0[7];
-    const auto in1 = batch.template load<8, 2>();
+    const auto in1 = batch.template load<2>(8);
     return partial1_0 + in1[0] + in1[1];
   }
 };

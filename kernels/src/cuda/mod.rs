@@ -1,15 +1,20 @@
 //! The CUDA back end: source, cubin, module, launch.
 
+mod background;
 mod cache;
 mod emit;
+mod general;
 mod listing;
 mod module;
 mod nvrtc;
 mod runner;
 mod search;
+mod specialised;
 
-pub use emit::{SCHEDULE_KERNEL, TRANSFER_KERNELS, schedule_source, transfers_source};
+pub use emit::{KernelKey, general_source, specialised_source, transfers_source};
+pub use general::General;
 pub use listing::listing;
 pub use module::{Kernel, Modules};
 pub use nvrtc::{Compiler, Target};
-pub use runner::{Runner, Tables};
+pub use runner::{Runner, Stream, Tables};
+pub use specialised::Specialised;

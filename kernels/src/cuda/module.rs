@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::CStr;
+use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaContext, result, sys};
 use oxccl_transports::cuda::{Attempt, SetUp};
 use oxccl_transports::lock;
 
+use super::{Compiler, General, KernelKey, Specialised};
 use crate::Error;
 
 /// An entry point of a module, valid for as long as its context.
@@ -16,19 +18,24 @@ pub struct Kernel(pub(super) sys::CUfunction);
 
 // SAFETY: the driver lets any thread use a function once it has entered the function's context.
 unsafe impl Send for Kernel {}
+// SAFETY: as above.
+unsafe impl Sync for Kernel {}
 
-/// One context's kernels, by source.
+/// One context's kernels.
 ///
 /// None is unloaded before its context ends. The driver does not give all of a module's memory back,
 /// so communicators that come and go would use up the GPU.
 pub struct Modules {
     context_id: u64,
-    kernels: Mutex<HashMap<String, Vec<Kernel>>>,
+    /// The GPU's architecture, such as 90.
+    sm: u32,
+    general: Mutex<Option<General>>,
+    specialised: Mutex<HashMap<KernelKey, Arc<Specialised>>>,
 }
 
 impl Modules {
-    /// Those of `context`, which they do not keep alive.
-    pub fn of(context: &CudaContext) -> Result<Arc<Self>, Error> {
+    /// Those of `context`, which they do not keep alive. Its GPU has architecture `sm`.
+    pub fn of(context: &CudaContext, sm: u32) -> Result<Arc<Self>, Error> {
         static BY_HANDLE: Mutex<BTreeMap<usize, Arc<Modules>>> = Mutex::new(BTreeMap::new());
         let (_set_up, handle, mut context_id) = (SetUp::enter(context)?, context.cu_ctx(), 0);
         // SAFETY: the context is alive while borrowed, and the output is a local.
@@ -36,40 +43,57 @@ impl Modules {
         let mut all = lock(&BY_HANDLE);
         // A new context can get the handle of one that has ended, but not its id.
         all.retain(|&other, known| other != handle as usize || known.context_id == context_id);
-        let kernels = Mutex::default();
         let empty = || {
             Arc::new(Self {
                 context_id,
-                kernels,
+                sm,
+                general: Mutex::default(),
+                specialised: Mutex::default(),
             })
         };
         Ok(all.entry(handle as usize).or_insert_with(empty).clone())
     }
 
-    /// The kernels of `source`, if they are loaded.
-    pub fn get(&self, source: &str) -> Option<Vec<Kernel>> {
-        lock(&self.kernels).get(source).cloned()
+    /// The kernels that serve every call. The first communicator in `context`, which must be theirs,
+    /// loads them before it can have a call that the load would wait for.
+    pub fn general(&self, context: &CudaContext, compiler: &Compiler) -> Result<General, Error> {
+        let mut general = lock(&self.general);
+        match *general {
+            Some(loaded) => Ok(loaded),
+            None => Ok(*general.insert(General::load(context, self.sm, compiler)?)),
+        }
     }
 
-    /// Loads the `cubin` of `source` into `context`, which must be theirs, and gives its kernels in
-    /// the order of their `names`. This waits for all kernels that run in the context.
-    pub fn load(
+    /// The kernel for `key`, which is on its way into `context` if it is not there yet.
+    pub fn specialised(
         &self,
-        context: &CudaContext,
-        (source, cubin): (&str, &[u8]),
-        names: &[&CStr],
-    ) -> Result<Vec<Kernel>, Error> {
-        let _set_up = SetUp::enter(context)?;
-        // SAFETY: the image is a whole cubin from NVRTC.
-        let module = unsafe { result::module::load_data(cubin.as_ptr().cast()) };
-        let module = module.to("load a kernel")?;
-        let find = |&name: &&CStr| {
-            // SAFETY: the module is loaded. Asking for a function also completes its lazy loading.
-            let function = unsafe { result::module::get_function(module, name.into()) };
-            function.to("find a kernel").map(Kernel)
-        };
-        let kernels: Vec<_> = names.iter().map(find).collect::<Result<_, _>>()?;
-        lock(&self.kernels).insert(source.into(), kernels.clone());
-        Ok(kernels)
+        context: &Arc<CudaContext>,
+        compiler: &Compiler,
+        key: KernelKey,
+    ) -> Arc<Specialised> {
+        let new = |key: &KernelKey| Specialised::new(key, self.sm, compiler);
+        let kernel = (lock(&self.specialised).entry(key).or_insert_with_key(new)).clone();
+        kernel.request_for(context);
+        kernel
     }
+}
+
+/// Loads an `image` from NVRTC, and gives its kernels in the order of their `names`. This waits for
+/// all kernels that run in `context`.
+pub(super) fn load<const N: usize>(
+    context: &CudaContext,
+    image: &[u8],
+    names: [&CStr; N],
+) -> Result<[Kernel; N], Error> {
+    let _set_up = SetUp::enter(context)?;
+    // SAFETY: the image is whole.
+    let module = unsafe { result::module::load_data(image.as_ptr().cast()) };
+    let module = module.to("load a kernel")?;
+    let mut kernels = [Kernel(null_mut()); N];
+    for (kernel, name) in kernels.iter_mut().zip(names) {
+        // SAFETY: the module is loaded. Asking for a function also completes its lazy loading.
+        kernel.0 =
+            unsafe { result::module::get_function(module, name.into()) }.to("find a kernel")?;
+    }
+    Ok(kernels)
 }

@@ -14,10 +14,26 @@ use crate::group::{Group, INLINE_MESSAGES, Message};
 use crate::trace::{Event, TRACE_EVENTS, Track};
 use crate::{Buffers, Error, Plan, Prepared, Protocol, Queues};
 
+/// The most blocks that a rank's plain calls keep on the GPU while one of them waits for a peer.
+const WAITING_BLOCKS: u32 = 32;
+/// A call of this size gains nothing by starting early. Its blocks would only get the SMs that are
+/// left, and not be spread over the GPU.
+const LONG_CALL_BYTES: u64 = 64 << 20;
+
+/// The stream of a launch.
+#[derive(Clone, Copy)]
+pub struct Stream {
+    /// Its handle.
+    pub handle: sys::CUstream,
+    /// Whether it is being captured into a graph.
+    pub is_captured: bool,
+}
+
 /// One rank's tables for a plan, on its GPU.
 pub struct Tables {
     memory: DeviceMemory,
     direct_at: u64,
+    shapes_at: u64,
     /// Where a traced plan's kernels log their events.
     events: Option<DeviceMemory>,
 }
@@ -27,10 +43,14 @@ impl Tables {
     pub fn upload(context: &Arc<CudaContext>, plan: &Plan, rank: usize) -> Result<Self, Error> {
         let forms = [Protocol::Simple, Protocol::Direct];
         let images = forms.map(|protocol| plan.form(protocol).tables[rank].image());
+        let mut image = images.concat();
+        let shapes_at = image.len() as u64;
+        image.extend(plan.shapes.iter().flat_map(|it| it.bits().to_ne_bytes()));
         let log = |_| DeviceMemory::zeroed(context, TRACE_EVENTS * size_of::<Event>());
         Ok(Self {
-            memory: DeviceMemory::holding(context, &images.concat())?,
+            memory: DeviceMemory::holding(context, &image)?,
             direct_at: images[0].len() as u64,
+            shapes_at,
             events: plan.traced.as_ref().map(log).transpose()?,
         })
     }
@@ -49,6 +69,7 @@ impl Tables {
     /// Points a launch at these tables.
     pub fn attach(&self, prepared: &mut Prepared) {
         prepared.launch.events = self.events.as_ref().map_or(0, DeviceMemory::address);
+        prepared.launch.shapes = self.memory.address() + self.shapes_at;
         let direct = prepared.protocol == Protocol::Direct;
         prepared.launch.fallback.table = self.memory.address();
         prepared.launch.tiling.table =
@@ -77,9 +98,9 @@ struct Grid {
     starts_early: bool,
 }
 
-/// A route for each peer. Kernels for network links then find one to each peer's Simple FIFOs.
+/// A route for each peer. Kernels that know network links then find one to each peer's Simple FIFOs.
 fn route_table(mesh: &Mesh, rank: usize) -> impl Iterator<Item = Route> {
-    let fifos = (0..mesh.ranks()).filter(|_| mesh.has_network());
+    let fifos = 0..mesh.ranks();
     let routes = (0..mesh.ranks()).map(move |peer| mesh.route(rank, peer));
     routes.chain(fifos.map(move |peer| mesh.fifo_route(rank, peer)))
 }
@@ -125,9 +146,13 @@ impl Runner {
     }
 
     /// Two kernels may be on the GPU at once only if both fit into this rank's SMs. Otherwise the
-    /// waiting one could keep out a peer that the running one needs.
-    fn leaves_room(&self, blocks: u32) -> bool {
-        self.overlaps_launches && 2 * blocks <= self.multiprocessors
+    /// waiting one could keep out a peer that the running one needs. Outside a graph the host's
+    /// time hides most of the gain, so wide calls leave those SMs to other communicators.
+    fn leaves_room(&self, blocks: u32, bytes: u64, stream: Stream) -> bool {
+        self.overlaps_launches
+            && bytes < LONG_CALL_BYTES
+            && 2 * blocks <= self.multiprocessors
+            && (stream.is_captured || 2 * blocks <= WAITING_BLOCKS)
     }
 
     /// Enqueues one call.
@@ -141,11 +166,13 @@ impl Runner {
         kernel: Kernel,
         prepared: &Prepared,
         buffers: &Buffers,
-        stream: sys::CUstream,
+        stream: Stream,
     ) -> Result<(), Error> {
         let mut launch = prepared.with(buffers);
         launch.routes = self.routes.address();
-        launch.admits_early = self.leaves_room(prepared.blocks).into();
+        launch.admits_early = self
+            .leaves_room(prepared.blocks, launch.buffer_bytes, stream)
+            .into();
         let grid = Grid {
             blocks: prepared.blocks,
             threads: prepared.threads,
@@ -160,13 +187,13 @@ impl Runner {
     ///
     /// # Safety
     ///
-    /// `kernels` must be those of [`TRANSFER_KERNELS`](super::TRANSFER_KERNELS), and the buffers valid until they end.
+    /// `kernels` must be the transfer kernels for the mesh's links, and the buffers valid until they end.
     pub unsafe fn run_transfers(
         &mut self,
         [transfers, post]: [Kernel; 2],
         queues: &Queues,
         (mesh, rank, timeout): (&Mesh, usize, Duration),
-        stream: sys::CUstream,
+        stream: Stream,
     ) -> Result<(), Error> {
         let holding = |messages: &[Message], mut group: Group| {
             group.messages[..messages.len()].copy_from_slice(messages);
@@ -196,7 +223,7 @@ impl Runner {
             blocks: queues.blocks(),
             threads: queues.threads(),
             shared_bytes: queues.shared_bytes(),
-            starts_early: self.leaves_room(queues.blocks()),
+            starts_early: self.leaves_room(queues.blocks(), queues.bytes(), stream),
         };
         group.admits_early = grid.starts_early.into();
         // SAFETY: the kernel takes a `Group`, and the caller vouches for the buffers.
@@ -222,7 +249,7 @@ impl Runner {
         kernel: Kernel,
         grid: &Grid,
         argument: &T,
-        stream: sys::CUstream,
+        stream: Stream,
     ) -> Result<(), Error> {
         let _current = Current::enter(&self.context)?;
         let mut early = sys::CUlaunchAttribute {
@@ -240,7 +267,7 @@ impl Runner {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: grid.shared_bytes,
-            hStream: stream,
+            hStream: stream.handle,
             attrs: &mut early,
             numAttrs: grid.starts_early.into(),
         };

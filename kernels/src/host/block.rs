@@ -88,7 +88,7 @@ impl<'a> Block<'a> {
                 tells: of_block(route.outbox, size_of::<Signals>()),
             }
         };
-        let state = of_block(launch.states, size_of::<BlockState>());
+        let state = of_block(launch.watch.states, size_of::<BlockState>());
         Self {
             call,
             index,

@@ -10,6 +10,7 @@ mod wire;
 
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use oxccl_transports::{Failure, Health, Mesh, access};
@@ -160,9 +161,13 @@ impl Executor {
                 }
             }
         }
-        if let Some(failure) = latest_wait.filter(|_| !workers.is_empty()) {
+        if workers.is_empty() {
+            return;
+        }
+        if let Some(failure) = latest_wait {
             health.note_wait(self.rank, failure, call, Duration::ZERO);
             health.stall(self.rank);
         }
+        health.gave_up(self.rank).store(1, Ordering::Release);
     }
 }

@@ -41,7 +41,7 @@ pub(crate) use shape::{Shape, Term};
 use crate::Protocol;
 
 /// Sources, and sinks, of one task: each lane of a warp looks after one.
-const MAX_OPERANDS: usize = 32;
+pub(crate) const MAX_OPERANDS: usize = 32;
 
 /// What every rank does for one schedule, at any size, type and placement.
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 //!
 //! The owner posts an allocation on a shared [`board`], and a thread of each peer maps it. Mapping
 //! can be held up by a kernel that waits for the owner. So the owner waits only briefly, and its
-//! calls are staged until all have answered.
+//! calls are staged until all have answered. Unmapping is [`idle`] work at both ends.
 
 mod allocation;
 mod board;
@@ -13,14 +13,14 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::{CudaContext, result, sys};
+use cudarc::driver::{CudaContext, sys};
 
 pub use self::allocation::Allocation;
 use self::board::{Board, SLOTS};
 use crate::bootstrap::Bootstrap;
 use crate::cuda::{self, Attempt, DeviceMemory, SetUp};
 use crate::ipc::{Handle, Import};
-use crate::{Error, lock, spawn};
+use crate::{Error, idle, lock, spawn};
 
 /// How long an owner waits for its peers to map or unmap an allocation.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -50,10 +50,6 @@ struct Own {
     /// By start.
     shares: BTreeMap<u64, Share>,
     slots_used: usize,
-    /// Emptied slots, with what their peers may still have mapped.
-    retired: Vec<(usize, Option<Arc<DeviceMemory>>)>,
-    /// Those that new calls cannot use, and that peers have yet to be told to unmap.
-    ended: Vec<Share>,
 }
 
 impl Own {
@@ -62,17 +58,11 @@ impl Own {
         (address < share.end).then_some((start, share))
     }
 
-    /// Ends one hold on the share at `start`, and says whether that was the last.
-    fn let_go(&mut self, start: u64) -> bool {
-        let Some(share) = self.shares.get_mut(&start) else {
-            return false;
-        };
+    /// Ends one hold on the share at `start`, and gives the share if that was the last.
+    fn let_go(&mut self, start: u64) -> Option<Share> {
+        let share = self.shares.get_mut(&start)?;
         share.holders -= 1;
-        let is_last = share.holders == 0;
-        if is_last {
-            self.ended.extend(self.shares.remove(&start));
-        }
-        is_last
+        (share.holders == 0).then(|| self.shares.remove(&start))?
     }
 }
 
@@ -84,21 +74,14 @@ pub struct Shares {
     /// For each slot and each rank, what that rank adds to one of our addresses.
     views: DeviceMemory,
     own: Mutex<Own>,
+    /// Slots whose buffers all peers have unmapped.
+    vacant: Arc<Mutex<Vec<usize>>>,
     must_leave: Arc<AtomicBool>,
     mapper: Option<JoinHandle<()>>,
 }
 
 /// Keeps an allocation shared until it is dropped.
 pub struct Registered(std::sync::Weak<Shares>, u64);
-
-impl Registered {
-    /// Ends it without waiting. The peers unmap it when the next share ends, or when all do.
-    pub fn end_at_once(mut self) {
-        if let Some(shares) = std::mem::take(&mut self.0).upgrade() {
-            lock(&shares.own).let_go(self.1);
-        }
-    }
-}
 
 impl Drop for Registered {
     fn drop(&mut self) {
@@ -116,7 +99,7 @@ impl Shares {
         let must_leave = Arc::new(AtomicBool::new(false));
         let parts = (board.clone(), context.clone(), must_leave.clone());
         let mapper = spawn("mapper", move || {
-            map_peers(&parts.0, rank, &parts.1, &parts.2)
+            map_peers(parts.0, rank, &parts.1, &parts.2)
         })?;
         Ok(Arc::new(Self {
             context: context.clone(),
@@ -124,13 +107,15 @@ impl Shares {
             board,
             views,
             own: Mutex::default(),
+            vacant: Arc::default(),
             must_leave,
             mapper: Some(mapper),
         }))
     }
 
-    /// Shares the allocation that holds `address`, which must outlive the result.
-    pub fn register(self: &Arc<Self>, address: u64) -> Result<Registered, Error> {
+    /// Shares the allocation that holds `address`, which must outlive the result. Calls on memory
+    /// that the driver does not know as an allocation are staged.
+    pub fn register(self: &Arc<Self>, address: u64) -> Result<Option<Registered>, Error> {
         let _set_up = SetUp::enter(&self.context)?;
         let mut own = lock(&self.own);
         let start = match self.find(&mut own, address) {
@@ -141,13 +126,17 @@ impl Shares {
             None => {
                 let (mut start, mut bytes) = (0, 0);
                 // SAFETY: the outputs are locals, and the driver checks the address.
-                unsafe { sys::cuMemGetAddressRange_v2(&mut start, &mut bytes, address) }
-                    .to("find the GPU allocation to register")?;
+                let found =
+                    unsafe { sys::cuMemGetAddressRange_v2(&mut start, &mut bytes, address) };
+                if let Err(error) = found.to("find their allocation") {
+                    log::info!(target: "oxccl::reg", "calls on the bytes at {address:#x} are staged: {error}");
+                    return Ok(None);
+                }
                 self.post(&mut own, start, bytes, None);
                 start
             }
         };
-        Ok(Registered(Arc::downgrade(self), start))
+        Ok(Some(Registered(Arc::downgrade(self), start)))
     }
 
     /// The share that holds `address`. An [`Allocation`] gets one now.
@@ -181,17 +170,13 @@ impl Shares {
         own.shares.insert(start, share);
     }
 
-    /// Freeing waits for the GPU, so a slot that still holds memory is left for [`Self::release`].
     fn vacant_slot(&self, own: &mut Own) -> Option<usize> {
-        let is_vacant = |(slot, memory): &(usize, Option<_>)| {
-            memory.is_none() && self.board.is_answered(self.rank, *slot)
-        };
-        if let Some(index) = own.retired.iter().position(is_vacant) {
-            return Some(own.retired.swap_remove(index).0);
-        }
-        (own.slots_used < SLOTS).then(|| {
-            own.slots_used += 1;
-            own.slots_used - 1
+        let reused = lock(&self.vacant).pop();
+        reused.or_else(|| {
+            (own.slots_used < SLOTS).then(|| {
+                own.slots_used += 1;
+                own.slots_used - 1
+            })
         })
     }
 
@@ -273,38 +258,45 @@ impl Shares {
 
     /// Ends one hold on the share at `start`, and with the last the peers' mappings.
     fn release(&self, start: u64) {
-        let was_last = lock(&self.own).let_go(start);
-        if was_last {
-            self.withdraw(None);
-        }
+        let last = lock(&self.own).let_go(start);
+        self.withdraw(last);
     }
 
-    /// Has the peers unmap `shares`, and all that have ended.
+    /// Has the peers unmap `shares` once our calls have ended, which they do after the peers' visits.
+    ///
+    /// If that is now, it waits briefly for the peers, so that freeing the memory gives it back.
     fn withdraw(&self, shares: impl IntoIterator<Item = Share>) {
-        let ended = std::mem::take(&mut lock(&self.own).ended);
-        let mut retired = Vec::new();
-        for Share { state, memory, .. } in ended.into_iter().chain(shares) {
-            let (State::Posted(slot, _) | State::Answered(slot, _)) = state else {
-                continue;
-            };
-            // Like freeing, this comes after the calls on the stream. Ours end after our peers' visits.
-            if let (State::Answered(..), Ok(_set_up)) = (state, SetUp::enter(&self.context)) {
-                let _ = result::ctx::synchronize();
-            }
-            self.board.post(self.rank, slot, None);
-            retired.push((slot, memory));
+        let posted = |Share { state, memory, .. }| match state {
+            State::Posted(slot, _) | State::Answered(slot, _) => Some((slot, memory)),
+            State::Private => None,
+        };
+        let (slots, mut memory): (Vec<_>, Vec<_>) = shares.into_iter().filter_map(posted).unzip();
+        if slots.is_empty() {
+            return;
         }
+        let (board, rank) = (self.board.clone(), self.rank);
+        let ask = move |board: &Board, slots: &[usize]| {
+            slots.iter().for_each(|&slot| board.post(rank, slot, None));
+        };
+        let mut has_asked = idle::if_idle(|| ask(&board, &slots)).is_some();
         let until = Instant::now() + PATIENCE;
-        for (slot, _) in &retired {
-            self.await_answers(*slot, until);
+        for &slot in slots.iter().filter(|_| has_asked) {
+            self.await_answers(slot, until);
         }
-        let mut own = lock(&self.own);
-        own.retired.append(&mut retired);
-        let unmapped =
-            (own.retired.iter_mut()).filter(|(slot, _)| self.board.is_answered(self.rank, *slot));
-        let freed: Vec<_> = unmapped.filter_map(|(_, memory)| memory.take()).collect();
-        drop(own);
-        drop(freed);
+        let (vacant, must_leave) = (self.vacant.clone(), self.must_leave.clone());
+        idle::retry_when_idle(move || {
+            if !std::mem::replace(&mut has_asked, true) {
+                ask(&board, &slots);
+            }
+            // A peer that was killed never answers.
+            let is_unmapped = slots.iter().all(|&slot| board.is_answered(rank, slot))
+                || must_leave.load(Ordering::Acquire);
+            if is_unmapped {
+                memory.clear();
+                lock(&vacant).extend(&slots);
+            }
+            is_unmapped
+        });
     }
 }
 
@@ -321,8 +313,9 @@ impl Drop for Shares {
 }
 
 /// Keeps the mappings of `rank` in step with its peers' slots.
-fn map_peers(board: &Board, rank: usize, context: &Arc<CudaContext>, must_leave: &AtomicBool) {
-    let mut imports = BTreeMap::new();
+fn map_peers(board: Arc<Board>, rank: usize, context: &Arc<CudaContext>, must_leave: &AtomicBool) {
+    // By owner and slot: the latest generation seen, and its mapping.
+    let mut known: BTreeMap<_, (u64, Option<Import>)> = BTreeMap::new();
     loop {
         let rings = board.rings(rank);
         if must_leave.load(Ordering::Acquire) {
@@ -330,22 +323,28 @@ fn map_peers(board: &Board, rank: usize, context: &Arc<CudaContext>, must_leave:
         }
         for owner in (0..board.ranks).filter(|&owner| owner != rank) {
             for (index, slot) in board.slots(owner).enumerate() {
+                let (seen, import) = known.entry((owner, index)).or_default();
                 let generation = slot.generation();
-                if slot.answer(rank).0 == generation {
+                if std::mem::replace(seen, generation) == generation {
                     continue;
                 }
-                imports.remove(&(owner, index));
-                let opened = (generation % 2 == 1).then(|| Import::open(context, slot.handle()));
-                let import = opened.and_then(|opened| {
+                if generation % 2 == 1 {
                     let tell = |error: &Error| log::info!(target: "oxccl::reg", "calls on a buffer of rank {owner} are staged: {error}");
-                    opened.inspect_err(tell).ok()
-                });
-                slot.reply(rank, generation, import.as_ref().map_or(0, |it| it.address));
-                imports.extend(import.map(|import| ((owner, index), import)));
+                    *import = Import::open(context, slot.handle()).inspect_err(tell).ok();
+                    slot.reply(rank, generation, import.as_ref().map_or(0, |it| it.address));
+                } else {
+                    let (board, import) = (board.clone(), import.take());
+                    idle::when_idle(move || {
+                        drop(import);
+                        board.slot(owner, index).reply(rank, generation, 0);
+                    });
+                }
             }
         }
         board.sleep(rank, rings);
     }
-    drop(imports);
-    board.leave(rank);
+    idle::when_idle(move || {
+        drop(known);
+        board.leave(rank);
+    });
 }

@@ -112,9 +112,9 @@ impl Batches {
     ///
     /// The crate's contract.
     pub(super) unsafe fn launch(&self) -> Outcome {
-        // Loading a kernel waits for those that run, which may be waiting for a later launch.
+        // A group with a call that nothing serves launches none.
         for Batch { comm, calls, .. } in self.used() {
-            comm.with(|rank| calls.iter().try_for_each(|(call, _)| rank.prepare(call)))?;
+            comm.with(|rank| calls.iter().try_for_each(|(call, _)| rank.check(call)))?;
         }
         for &(comm, event, stream) in &self.events {
             // SAFETY: the caller's promise.
@@ -122,13 +122,10 @@ impl Batches {
         }
         // In turns, since a stream holds only so many launches, and its first may need a peer's.
         let turns = self.used().map(Batch::launches).max().unwrap_or(0);
-        let launched = (0..turns).try_for_each(|turn| {
+        (0..turns).try_for_each(|turn| {
             let mut due = self.used().filter(|batch| turn < batch.launches());
             // SAFETY: the caller's promise.
             due.try_for_each(|batch| unsafe { batch.launch(turn) })
-        });
-        self.used().fold(launched, |outcome, batch| {
-            outcome.and(batch.comm.with(Communicator::release_streams))
         })
     }
 

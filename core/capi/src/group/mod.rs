@@ -63,7 +63,7 @@ pub(crate) unsafe fn add_call(comm: Comm, call: Call, stream: CUstream) -> Outco
         return comm.with(|rank| rank.pass_over(&call));
     }
     // SAFETY: the caller's promise.
-    comm.with(|rank| unsafe { rank.enqueue(&call, stream) }.and(rank.release_streams()))
+    comm.with(|rank| unsafe { rank.enqueue(&call, stream) })
 }
 
 /// # Safety
@@ -73,10 +73,8 @@ pub(crate) unsafe fn add_transfer(comm: Comm, transfer: Transfer, stream: CUstre
     if is_open() {
         return pending(|pending| pending.batches.add_transfer(comm, transfer, stream));
     }
-    comm.with(|rank| {
-        // SAFETY: the caller's promise.
-        unsafe { rank.enqueue_transfers(&[transfer], stream) }.and(rank.release_streams())
-    })
+    // SAFETY: the caller's promise.
+    comm.with(|rank| unsafe { rank.enqueue_transfers(&[transfer], stream) })
 }
 
 /// Records `event` just ahead of the launch of the next call on `comm`, as NCCL does before CUDA 12.3.

@@ -29,21 +29,24 @@ pub struct Compiler {
     pub cache: Option<PathBuf>,
 }
 
+fn key(source: &str, target: &Target) -> blake3::Hash {
+    let ((major, minor), architecture) = (target.nvrtc.version, target.code);
+    let (code, _) = source.split_once(LISTING_TITLE).unwrap_or((source, ""));
+    blake3::hash(format!("nvrtc {major}.{minor} {architecture}\n{code}").as_bytes())
+}
+
 impl Compiler {
     /// An image that the driver loads as it is on architecture `sm`, such as 90. That is machine
     /// code, or PTX and a NUL if no NVRTC makes any that runs there.
     pub fn cubin(&self, source: &str, sm: u32) -> Result<Vec<u8>, Error> {
         let target = self.target(sm)?;
         let ((major, minor), architecture) = (target.nvrtc.version, target.code);
-        let code = source
-            .split_once(LISTING_TITLE)
-            .map_or(source, |(code, _)| code);
-        let key = blake3::hash(format!("nvrtc {major}.{minor} {architecture}\n{code}").as_bytes());
-        if let Some(cubin) = self
-            .cache
-            .as_deref()
-            .and_then(|folder| cache::read(folder, &key))
-        {
+        if let Some(cubin) = self.cached(source, sm) {
+            return Ok(cubin);
+        }
+        let key = key(source, &target);
+        let _claim = (self.cache.as_deref()).and_then(|folder| cache::claim(folder, &key));
+        if let Some(cubin) = self.cached(source, sm) {
             return Ok(cubin);
         }
         let started = std::time::Instant::now();
@@ -56,9 +59,21 @@ impl Compiler {
         Ok(cubin)
     }
 
+    /// What [`Self::cubin`] gives, if that needs no compilation.
+    pub(super) fn cached(&self, source: &str, sm: u32) -> Option<Vec<u8>> {
+        cache::read(self.cache.as_deref()?, &key(source, &self.target(sm).ok()?))
+    }
+
+    /// Has NVRTC set itself up, by compiling next to nothing.
+    pub(super) fn warm_up(&self, sm: u32) {
+        if let Ok(Target { nvrtc, code, .. }) = self.target(sm) {
+            let _ = nvrtc.compile("__global__ void set(int* x) { *x = 1; }", code, None);
+        }
+    }
+
     /// As [`Self::cubin`], but slow code is better than none: ptxas's optimiser can run out of
     /// predicate registers on valid source.
-    pub fn cubin_to_run(&self, source: &str, sm: u32) -> Result<Vec<u8>, Error> {
+    pub(super) fn cubin_to_run(&self, source: &str, sm: u32) -> Result<Vec<u8>, Error> {
         const OUT_OF_REGISTERS: &str = "C7600";
         match self.cubin(source, sm) {
             Err(Error::Compile(log)) if log.contains(OUT_OF_REGISTERS) => {

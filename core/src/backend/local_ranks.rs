@@ -1,0 +1,95 @@
+//! What a communicator's GPU ranks in this process share: their tables and their latest calls.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::CudaContext;
+use oxccl_kernels::cuda::Tables;
+use oxccl_transports::Mesh;
+use oxccl_transports::idle::LatestCall;
+
+use crate::selection::Candidate;
+use crate::{Error, lock};
+
+const POLL: Duration = Duration::from_micros(100);
+/// Aborted kernels end well within this, unless their stream is held up by something else.
+const ABORTED_WAIT: Duration = Duration::from_secs(1);
+
+/// Dropping it waits for the ranks' calls.
+pub(super) struct LocalRanks {
+    contexts: Vec<Arc<CudaContext>>,
+    latest_calls: Vec<LatestCall>,
+    /// For each rank. None is freed early, since a graph may refer to it.
+    tables: Mutex<Vec<(Arc<Candidate>, Vec<Arc<Tables>>)>>,
+    mesh: Arc<Mesh>,
+}
+
+impl LocalRanks {
+    pub(super) fn new(contexts: &[Arc<CudaContext>], mesh: &Arc<Mesh>) -> Result<Self, Error> {
+        let latest_calls = contexts.iter().map(LatestCall::new);
+        Ok(Self {
+            contexts: contexts.into(),
+            latest_calls: latest_calls.collect::<Result<_, _>>()?,
+            tables: Mutex::default(),
+            mesh: mesh.clone(),
+        })
+    }
+
+    fn index(&self, rank: usize) -> usize {
+        rank - self.mesh.local_ranks().start
+    }
+
+    pub(super) fn latest_call(&self, rank: usize) -> &LatestCall {
+        &self.latest_calls[self.index(rank)]
+    }
+
+    /// Whether all the ranks' calls end before `is_over`.
+    pub(super) fn settle_before(&self, mut is_over: impl FnMut() -> bool) -> bool {
+        while self.latest_calls.iter().any(LatestCall::is_pending) {
+            if is_over() {
+                return false;
+            }
+            std::thread::sleep(POLL);
+        }
+        true
+    }
+
+    /// `rank`'s tables for `candidate`. The first rank to ask uploads them for all, since its own
+    /// kernel could soon hold up a copy.
+    pub(super) fn tables(
+        &self,
+        candidate: &Arc<Candidate>,
+        rank: usize,
+    ) -> Result<Arc<Tables>, Error> {
+        let mut tables = lock(&self.tables);
+        if let Some((_, uploaded)) = tables
+            .iter()
+            .find(|(known, _)| Arc::ptr_eq(known, candidate))
+        {
+            return Ok(uploaded[self.index(rank)].clone());
+        }
+        let upload = |(rank, context)| Tables::upload(context, &candidate.plan, rank).map(Arc::new);
+        let uploaded = self.mesh.local_ranks().zip(&self.contexts).map(upload);
+        let uploaded: Vec<_> = uploaded.collect::<Result<_, _>>()?;
+        let own = uploaded[self.index(rank)].clone();
+        tables.push((candidate.clone(), uploaded));
+        Ok(own)
+    }
+
+    pub(super) fn table_bytes(&self, rank: usize) -> usize {
+        lock(&self.tables)
+            .iter()
+            .map(|(_, tables)| tables[self.index(rank)].bytes())
+            .sum()
+    }
+}
+
+impl Drop for LocalRanks {
+    fn drop(&mut self) {
+        let mut aborted_at = None;
+        self.settle_before(|| {
+            self.mesh.health().is_aborted()
+                && aborted_at.get_or_insert_with(Instant::now).elapsed() > ABORTED_WAIT
+        });
+    }
+}

@@ -1,0 +1,57 @@
+//! The kernels that every context has: between them they serve any call, on any links.
+
+use std::thread;
+
+use cudarc::driver::CudaContext;
+
+use super::emit::{SCHEDULE_KERNEL, TRANSFER_KERNELS};
+use super::{Compiler, Kernel, general_source, module, transfers_source};
+use crate::{Error, Protocol};
+
+/// One context's general kernels.
+#[derive(Clone, Copy)]
+pub struct General {
+    /// In the order of [`Protocol::ALL`].
+    schedule: [Kernel; 4],
+    /// Without network links, and with them.
+    transfers: [[Kernel; 2]; 2],
+}
+
+impl General {
+    pub(super) fn load(context: &CudaContext, sm: u32, compiler: &Compiler) -> Result<Self, Error> {
+        let [a, b, c, d] = Protocol::ALL.map(general_source);
+        let sources = [a, b, c, d, transfers_source(false), transfers_source(true)];
+        let [a, b, c, d, plain, network] = thread::scope(|scope| {
+            let jobs = sources.each_ref().map(|source| {
+                let compile = move || compiler.cubin_to_run(source, sm);
+                (thread::Builder::new().spawn_scoped(scope, compile), compile)
+            });
+            // What got no thread is compiled on this one.
+            jobs.map(|(thread, compile)| {
+                let outcome = thread.ok().and_then(|thread| thread.join().ok());
+                outcome.unwrap_or_else(compile)
+            })
+        });
+        let schedule = |image: Vec<u8>| module::load(context, &image, SCHEDULE_KERNEL);
+        let transfers = |image: Vec<u8>| module::load(context, &image, TRANSFER_KERNELS);
+        Ok(Self {
+            schedule: [
+                schedule(a?)?[0],
+                schedule(b?)?[0],
+                schedule(c?)?[0],
+                schedule(d?)?[0],
+            ],
+            transfers: [transfers(plain?)?, transfers(network?)?],
+        })
+    }
+
+    /// The kernel that runs any plan with `protocol`.
+    pub fn schedule(&self, protocol: Protocol) -> Kernel {
+        self.schedule[protocol as usize]
+    }
+
+    /// The kernels for grouped sends and receives, with or without `network` links.
+    pub fn transfers(&self, network: bool) -> [Kernel; 2] {
+        self.transfers[usize::from(network)]
+    }
+}

@@ -1,0 +1,123 @@
+//! A specialised kernel's way onto a GPU. It is compiled in the background, and loaded by a later
+//! call that finds the process [`idle`]. Until then the general kernel serves its calls.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::CudaContext;
+use oxccl_transports::{idle, lock};
+
+use super::emit::SCHEDULE_KERNEL;
+use super::{Compiler, Kernel, KernelKey, background, module, specialised_source};
+use crate::Error;
+
+/// How long a graph capture or a `prepare` waits for earlier calls to end.
+const IDLE_WAIT: Duration = Duration::from_secs(1);
+const IDLE_POLL: Duration = Duration::from_micros(100);
+
+/// The kernels that some context is waiting for.
+static REQUESTS: Mutex<Vec<(Arc<Specialised>, Weak<CudaContext>)>> = Mutex::new(Vec::new());
+/// Whether one of those may have been compiled. Calls read it in place of the list.
+static IS_ANY_COMPILED: AtomicBool = AtomicBool::new(false);
+
+/// One context's kernel for one [`KernelKey`].
+pub struct Specialised {
+    source: String,
+    sm: u32,
+    compiler: Compiler,
+    is_queued: AtomicBool,
+    has_waited_in_vain: AtomicBool,
+    /// It holds none if compiling has failed.
+    image: OnceLock<Option<Vec<u8>>>,
+    /// It holds none if compiling or loading has failed.
+    kernel: OnceLock<Option<Kernel>>,
+}
+
+impl Specialised {
+    pub(super) fn new(key: &KernelKey, sm: u32, compiler: &Compiler) -> Arc<Self> {
+        let source = specialised_source(key);
+        let cached = compiler.cached(&source, sm);
+        Arc::new(Self {
+            source,
+            sm,
+            compiler: compiler.clone(),
+            is_queued: AtomicBool::new(false),
+            has_waited_in_vain: AtomicBool::new(false),
+            image: cached.map_or_else(OnceLock::new, |image| Some(image).into()),
+            kernel: OnceLock::new(),
+        })
+    }
+
+    pub(super) fn request_for(self: &Arc<Self>, context: &Arc<CudaContext>) {
+        if self.kernel.get().is_some() {
+            return;
+        }
+        let (mut requests, context) = (lock(&REQUESTS), Arc::downgrade(context));
+        if !(requests.iter()).any(|it| Arc::ptr_eq(&it.0, self) && it.1.ptr_eq(&context)) {
+            requests.push((self.clone(), context));
+        }
+        IS_ANY_COMPILED.fetch_or(self.image.get().is_some(), Ordering::Relaxed);
+    }
+
+    /// The kernel, if it is loaded or can be now. It waits for no compiler and no peer.
+    ///
+    /// A load waits for the program's own kernels too, so it first asks whether `those_end`.
+    pub fn poll(self: &Arc<Self>, those_end: impl FnOnce() -> bool) -> Option<Kernel> {
+        if self.image.get().is_none() && !self.is_queued.swap(true, Ordering::Relaxed) {
+            let own = self.clone();
+            background::submit(&self.compiler, self.sm, Box::new(move || own.compile()));
+        }
+        // An idle moment may come only with the calls of other kernels.
+        if IS_ANY_COMPILED.load(Ordering::Relaxed) && !idle::is_any_call_pending() && those_end() {
+            idle::if_idle(load_compiled);
+        }
+        *self.kernel.get()?
+    }
+
+    /// The kernel, after compiling it. It gives none if earlier calls do not end soon, since they
+    /// may be waiting for this very call.
+    pub fn wait(self: &Arc<Self>) -> Option<Kernel> {
+        if let Some(kernel) = self.kernel.get() {
+            return *kernel;
+        }
+        self.compile();
+        let start = Instant::now();
+        while idle::if_idle(load_compiled).is_none() && self.kernel.get().is_none() {
+            // A graph may have hundreds of such calls.
+            if start.elapsed() > IDLE_WAIT || self.has_waited_in_vain.load(Ordering::Relaxed) {
+                self.has_waited_in_vain.store(true, Ordering::Relaxed);
+                return None;
+            }
+            std::thread::sleep(IDLE_POLL);
+        }
+        *self.kernel.get()?
+    }
+
+    fn compile(&self) {
+        self.image
+            .get_or_init(|| or_warn(self.compiler.cubin(&self.source, self.sm)));
+        // Under the lock, so that a load which has passed this kernel over cannot clear the flag.
+        let _requests = lock(&REQUESTS);
+        IS_ANY_COMPILED.store(true, Ordering::Relaxed);
+    }
+}
+
+/// Loads for every context, since a thread that drives several is idle only before the first's call.
+fn load_compiled() {
+    let mut requests = lock(&REQUESTS);
+    IS_ANY_COMPILED.store(false, Ordering::Relaxed);
+    requests.retain(|(request, context)| {
+        let (Some(image), Some(context)) = (request.image.get(), context.upgrade()) else {
+            return context.strong_count() > 0;
+        };
+        let load = |image| or_warn(module::load(&context, image, SCHEDULE_KERNEL));
+        (request.kernel).get_or_init(|| Some(load(image.as_deref()?)?[0]));
+        false
+    });
+}
+
+fn or_warn<T>(outcome: Result<T, Error>) -> Option<T> {
+    let warn = |error: &Error| log::warn!(target: "oxccl::init", "the general kernel serves some calls, more slowly, since theirs is not to be had: {error}");
+    outcome.inspect_err(warn).ok()
+}

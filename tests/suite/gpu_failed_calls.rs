@@ -1,0 +1,85 @@
+//! A failed call does not end until the program has released it, and nothing takes its output.
+
+use std::time::Duration;
+use std::{slice, thread};
+
+use oxccl::algorithms::Algorithm;
+use oxccl::cudarc::driver::sys;
+use oxccl::{Collective, Protocol};
+use oxccl_tests::{Backend, Case, Setup, Source, Team, await_failure};
+
+use crate::faults::{MISSING, PRESENT, stalling_trials};
+use crate::gpu_streams::capture;
+
+const TIMEOUT: Option<Duration> = Some(Duration::from_millis(100));
+/// Longer than a released call takes to end.
+const WHILE: Duration = Duration::from_millis(400);
+
+fn is_blocked(stream: usize) -> bool {
+    // SAFETY: the backend's streams last.
+    let state = unsafe { sys::cuStreamQuery(Backend::Gpu.stream(stream)) };
+    state == sys::CUresult::CUDA_ERROR_NOT_READY
+}
+
+fn shrink(team: &mut Team) {
+    thread::scope(|scope| {
+        for rank in team.ranks.iter_mut().filter(|it| it.rank() != MISSING) {
+            let settings = rank.settings().clone();
+            scope.spawn(move || rank.shrink(&[MISSING], &settings).map(drop).unwrap());
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_failed_call_blocks_its_stream_until_it_is_released() {
+    let releases: [fn(&mut Team); 4] = [
+        |team| team.ranks[0].abort_handle().abort(),
+        |team| assert!(team.finish().is_err()),
+        |team| team.ranks.clear(),
+        shrink,
+    ];
+    let rounds = stalling_trials(Backend::Gpu).into_iter();
+    for ((mut setup, trial), release) in rounds.zip(releases.iter().cycle()) {
+        setup.timeout = TIMEOUT;
+        let mut team = Team::new(Backend::Gpu, &setup);
+        team.start(slice::from_ref(&trial), &PRESENT).unwrap();
+        await_failure(&team.ranks[0]);
+        thread::sleep(WHILE);
+        assert!(
+            PRESENT.into_iter().any(is_blocked),
+            "{setup}: {}",
+            trial.name
+        );
+        release(&mut team);
+        for rank in PRESENT {
+            Backend::Gpu.streams()[rank].synchronize().unwrap();
+        }
+    }
+}
+
+/// Rank 0 lacks a part of its sum, and then broadcasts. Rank 2 has sent its part, and so has not failed.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_call_behind_a_released_one_gives_its_peers_nothing() {
+    let cases = [Collective::Reduce, Collective::Broadcast].map(|it| Case::new(it, 4));
+    for protocol in [Protocol::Ll, Protocol::Ll128, Protocol::Simple] {
+        let mut setup = Setup::new(3, Source::BuiltIn(Algorithm::AllPairs), Some(protocol));
+        (setup.timeout, setup.blocks) = (TIMEOUT, Some(1));
+        let trials = cases.map(|case| case.trial(&setup, 1));
+        let mut team = Team::new(Backend::Gpu, &setup);
+        let addresses = team.load(&trials);
+        let [reduce, broadcast] =
+            [0, 1].map(|at| capture(&mut team, &trials[at..=at], &addresses[at..=at]).unwrap());
+        PRESENT
+            .iter()
+            .for_each(|&rank| reduce[rank].launch().unwrap());
+        assert!(team.finish().is_err());
+        broadcast[0].launch().unwrap();
+        assert!(team.finish().is_err());
+        let before = team.arena.read(0, team.arena.bytes());
+        broadcast[2].launch().unwrap();
+        assert!(team.finish().is_err());
+        assert!(team.arena.read(0, before.len()) == before, "{setup}");
+    }
+}

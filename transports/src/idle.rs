@@ -1,0 +1,161 @@
+//! Work that needs this process's calls to have ended: loading kernels, freeing and unmapping.
+//!
+//! Those driver calls wait for every running kernel, and hold up all launches meanwhile. If a kernel
+//! is waiting for a peer that needs one of those launches, neither ends. So they run only while no
+//! call is pending, and are put off otherwise.
+
+use std::cell::Cell;
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, TryLockError};
+use std::time::Duration;
+
+use cudarc::driver::{CudaContext, sys};
+
+use crate::cuda::Event;
+use crate::{Error, lock, spawn};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
+
+/// Launches share it, and idle work takes it alone.
+static LAUNCHES: RwLock<()> = RwLock::new(());
+/// The event of each rank, also of a dropped one whose last call is still pending.
+static LATEST_CALLS: Mutex<Vec<Arc<Event>>> = Mutex::new(Vec::new());
+static DEFERRED: Mutex<Deferred> = Mutex::new(Deferred {
+    jobs: Vec::new(),
+    has_thread: false,
+});
+
+thread_local! {
+    static IS_IN_IDLE_WORK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Says whether it has finished.
+type Job = Box<dyn FnMut() -> bool + Send>;
+
+struct Deferred {
+    jobs: Vec<Job>,
+    has_thread: bool,
+}
+
+/// An event that a rank records after each call, in graphs too. Idle work waits for it.
+pub struct LatestCall(Arc<Event>);
+
+impl LatestCall {
+    /// For a rank that has made no call yet.
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self, Error> {
+        let event = Arc::new(Event::new(context)?);
+        lock(&LATEST_CALLS).push(event.clone());
+        Ok(Self(event))
+    }
+
+    /// The driver's handle.
+    pub fn event(&self) -> sys::CUevent {
+        self.0.handle()
+    }
+
+    /// Whether the call has yet to end.
+    pub fn is_pending(&self) -> bool {
+        self.0.is_pending()
+    }
+
+    /// Waits for it.
+    pub fn wait(&self) -> Result<(), Error> {
+        self.0.wait()
+    }
+}
+
+impl Drop for LatestCall {
+    fn drop(&mut self) {
+        lock(&LATEST_CALLS).retain(|event| !Arc::ptr_eq(event, &self.0) || event.is_pending());
+    }
+}
+
+/// Holds off idle work. Keep it from before a launch until its [`LatestCall`] is recorded.
+pub fn launching() -> RwLockReadGuard<'static, ()> {
+    LAUNCHES.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether any rank of this process has a call that has yet to end.
+pub fn is_any_call_pending() -> bool {
+    let mut events = lock(&LATEST_CALLS);
+    let is_pending = events.iter().any(|event| event.is_pending());
+    events.retain(|event| is_pending || Arc::strong_count(event) > 1);
+    is_pending
+}
+
+/// Does `work` if no call is pending, and holds off launches meanwhile.
+pub fn if_idle<T>(work: impl FnOnce() -> T) -> Option<T> {
+    // Other idle work is no reason to put this off.
+    static TURN: Mutex<()> = Mutex::new(());
+    if IS_IN_IDLE_WORK.get() {
+        return Some(work());
+    }
+    let _turn = lock(&TURN);
+    let _launches = match LAUNCHES.try_write() {
+        Err(TryLockError::WouldBlock) => return None,
+        guard => guard,
+    };
+    (!is_any_call_pending()).then(|| {
+        IS_IN_IDLE_WORK.set(true);
+        let result = work();
+        IS_IN_IDLE_WORK.set(false);
+        result
+    })
+}
+
+/// Does `work` now if no call is pending, and otherwise on another thread when none is.
+pub fn when_idle(work: impl FnOnce() + Send + 'static) {
+    let mut work = Some(work);
+    retry_when_idle(move || work.take().map(|work| work()).is_some());
+}
+
+/// As [`when_idle`], again and again until `job` says that it has finished.
+pub fn retry_when_idle(mut job: impl FnMut() -> bool + Send + 'static) {
+    if if_idle(&mut job) == Some(true) {
+        return;
+    }
+    let mut deferred = lock(&DEFERRED);
+    deferred.jobs.push(Box::new(job));
+    // If no thread can start, the jobs wait for the next attempt.
+    deferred.has_thread = deferred.has_thread || spawn("idle work", run_deferred).is_ok();
+}
+
+fn run_deferred() {
+    loop {
+        std::thread::sleep(RETRY_PAUSE);
+        if_idle(|| {
+            // Jobs may add jobs.
+            let mut jobs = std::mem::take(&mut lock(&DEFERRED).jobs);
+            jobs.retain_mut(|job| !job());
+            lock(&DEFERRED).jobs.append(&mut jobs);
+        });
+        let mut deferred = lock(&DEFERRED);
+        if deferred.jobs.is_empty() {
+            deferred.has_thread = false;
+            return;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn work_is_put_off_during_a_launch_and_then_runs_with_what_it_defers() {
+        let (done, news) = mpsc::channel();
+        let launch = launching();
+        assert_eq!(if_idle(|| ()), None);
+        let mut attempts = 0;
+        retry_when_idle(move || {
+            attempts += 1;
+            let done = done.clone();
+            when_idle(move || done.send(attempts).unwrap());
+            attempts == 2
+        });
+        assert!(news.recv_timeout(10 * RETRY_PAUSE).is_err());
+        drop(launch);
+        assert_eq!(news.iter().collect::<Vec<_>>(), [1, 2]);
+    }
+}
