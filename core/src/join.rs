@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use oxccl_transports::bootstrap::{Bootstrap, Id, Seat, Secret, Standby};
+use oxccl_transports::bootstrap::{Bootstrap, Id, Interrupt, Seat, Secret, Standby};
 use oxccl_transports::{Mesh, Site, this_process};
 
 use crate::backend::Backend;
@@ -79,7 +79,13 @@ impl UniqueId {
         id.map(Self)
     }
 
-    fn meet(&self, rank: usize, ranks: usize, settings: &Settings) -> Result<Bootstrap, Error> {
+    fn meet(
+        &self,
+        rank: usize,
+        ranks: usize,
+        settings: &Settings,
+        interrupt: Interrupt,
+    ) -> Result<Bootstrap, Error> {
         World::check_size(ranks)?;
         if rank >= ranks {
             let text = format!("rank {rank} is not one of {ranks} ranks");
@@ -87,13 +93,14 @@ impl UniqueId {
         }
         logging::init(&settings.log);
         let timeout = settings.timeout;
-        Ok(Bootstrap::join(
+        Ok(Bootstrap::join_unless(
             &self.0,
             Seat {
                 rank,
                 ranks,
                 timeout,
             },
+            interrupt,
         )?)
     }
 }
@@ -123,7 +130,20 @@ impl Communicator {
         share: (&Arc<CudaContext>, u32),
         settings: &Settings,
     ) -> Result<Self, Error> {
-        Self::join(id.meet(rank, ranks, settings)?, Some(share), settings)
+        Self::join_unless(id, rank, ranks, Some(share), settings, Interrupt::default())
+    }
+
+    /// As [`Self::join_share_of_gpu`], or [`Self::join_host`] with no `gpu`. Its waits end at `interrupt`.
+    #[doc(hidden)]
+    pub fn join_unless(
+        id: &UniqueId,
+        rank: usize,
+        ranks: usize,
+        gpu: Option<(&Arc<CudaContext>, u32)>,
+        settings: &Settings,
+        interrupt: Interrupt,
+    ) -> Result<Self, Error> {
+        Self::join(id.meet(rank, ranks, settings, interrupt)?, gpu, settings)
     }
 
     /// As [`Self::join_gpu`], for a rank that works on CPU memory.
@@ -133,7 +153,7 @@ impl Communicator {
         ranks: usize,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        Self::join(id.meet(rank, ranks, settings)?, None, settings)
+        Self::join_unless(id, rank, ranks, None, settings, Interrupt::default())
     }
 
     /// `gpu` is the rank's context, and the most SMs that it may use.

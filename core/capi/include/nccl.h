@@ -43,7 +43,7 @@ typedef enum {
   ncclInvalidArgument,
   ncclInvalidUsage, /* Also a bad setting or schedule, and ranks that make different calls. */
   ncclRemoteError,  /* A peer has ended, has aborted, or has let OXCCL_TIMEOUT pass. */
-  ncclInProgress,   /* Never given. */
+  ncclInProgress,   /* A communicator with blocking = 0 is being made, split or shrunk. */
   ncclTimeout,      /* Never given. */
   ncclNumResults
 } ncclResult_t;
@@ -102,7 +102,7 @@ typedef struct {
   size_t size;
   unsigned int magic;
   unsigned int version;
-  int blocking; /* 0 or 1. Either way a function has done its part when it returns. */
+  int blocking; /* With 0, making, splitting and shrinking it give ncclInProgress: poll ncclCommGetAsyncError. */
   int cgaClusterSize;
   int minCTAs;         /* NCCL_MIN_CTAS */
   int maxCTAs;         /* NCCL_MAX_CTAS */

@@ -165,6 +165,10 @@ pub(crate) unsafe extern "C" fn ncclCommGetAsyncError(comm: Comm, result: *mut C
     answer(NAME, || {
         // SAFETY: the crate's contract.
         let code = unsafe { place(result) }?.write(SUCCESS);
+        if let Some(state) = crate::background::state(comm) {
+            *code = state;
+            return Ok(());
+        }
         let handle = comm.with_front(|front| (!front.is_revoked).then(|| front.status.clone()))?;
         let status = handle.as_ref().map(StatusHandle::status);
         if let Some(Err(error)) = status {

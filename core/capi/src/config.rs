@@ -62,7 +62,6 @@ impl Config {
             }
             Ok(Some(value).filter(|&value| value != UNSET))
         };
-        // Every call has ended when it returns, which a caller that would poll accepts too.
         checked("blocking", self.blocking, 0..=1)?;
         let most = checked("maxCTAs", self.max_blocks, 1..=c_int::MAX)?;
         let least = checked("minCTAs", self.min_blocks, 1..=most.unwrap_or(c_int::MAX))?;
@@ -82,6 +81,16 @@ impl Config {
 /// The settings of a call that takes no config.
 pub(crate) fn from_env() -> Outcome<Settings> {
     Ok(Settings::for_c_interface(&[])?)
+}
+
+/// Whether there is a `config`, and it asks for functions that do not block.
+///
+/// # Safety
+///
+/// `config` must be null or as long as it says.
+pub(crate) unsafe fn is_non_blocking(config: *const Config) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { Config::read(config) }.is_ok_and(|config| config.blocking == 0)
 }
 
 /// The environment's settings over those of `config`, if there is one.

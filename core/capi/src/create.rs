@@ -5,7 +5,9 @@ use std::ptr::null;
 use std::thread;
 
 use oxccl::{Communicator, Error, Settings, UniqueId};
+use oxccl_transports::bootstrap::Interrupt;
 
+use crate::background;
 use crate::comm::Comm;
 use crate::config::{self, Config};
 use crate::end;
@@ -25,7 +27,9 @@ pub(crate) struct Id(pub(crate) [u8; 128]);
 /// The making of one rank, which waits for its peers.
 pub(crate) struct Creation {
     parent: Option<Comm>,
-    make: Box<dyn FnOnce() -> Outcome + Send>,
+    /// The new rank, if the caller does not wait for it.
+    in_background: Option<Comm>,
+    make: Box<dyn FnOnce(Interrupt) -> Outcome + Send>,
 }
 
 /// Makes ranks that may be each other's peers, so each gets a thread. Those of one parent share
@@ -33,6 +37,10 @@ pub(crate) struct Creation {
 pub(crate) fn all(creations: Vec<Creation>) -> Outcome {
     let mut queues: Vec<Vec<Creation>> = Vec::new();
     for creation in creations {
+        if let Some(comm) = creation.in_background {
+            background::start(comm, creation.parent, creation.make)?;
+            continue;
+        }
         let is_sibling = |queue: &&mut Vec<Creation>| {
             creation.parent.is_some() && queue[0].parent == creation.parent
         };
@@ -41,7 +49,11 @@ pub(crate) fn all(creations: Vec<Creation>) -> Outcome {
             None => queues.push(vec![creation]),
         }
     }
-    let run = |queue: Vec<Creation>| queue.into_iter().try_for_each(|creation| (creation.make)());
+    let run = |queue: Vec<Creation>| {
+        queue
+            .into_iter()
+            .try_for_each(|creation| (creation.make)(Interrupt::default()))
+    };
     let Some(own) = queues.pop() else {
         return Ok(());
     };
@@ -97,12 +109,22 @@ unsafe fn join(
         // SAFETY: the crate's contract.
         let settings = unsafe { config::settings(config) }?.map_or_else(config::from_env, Ok)?;
         let (rank, ranks, context) = (rank as usize, ranks as usize, device::current()?);
-        let make = Box::new(move || {
-            let rank = Communicator::join_gpu(&id, rank, ranks, &context, &settings)?;
+        // SAFETY: the crate's contract.
+        let in_background = unsafe { config::is_non_blocking(config) }.then_some(comm);
+        let make = Box::new(move |interrupt| {
+            let gpu = Some((&context, u32::MAX));
+            let rank = Communicator::join_unless(&id, rank, ranks, gpu, &settings, interrupt)?;
+            in_background
+                .into_iter()
+                .for_each(background::set_non_blocking);
             comm.fill(rank, context.ordinal() as c_int);
             Ok(())
         });
-        Ok(Creation { parent: None, make })
+        Ok(Creation {
+            parent: None,
+            in_background,
+            make,
+        })
     };
     // SAFETY: the crate's contract.
     unsafe { create(function, result, true, plan) }
@@ -120,16 +142,28 @@ unsafe fn derive(
     // SAFETY: the crate's contract.
     let settings = unsafe { config::settings(config) }?;
     let device = parent.with_front(|front| front.device)?;
-    let make = Box::new(move || {
+    let in_background = background::is_non_blocking(parent).then_some(child);
+    // SAFETY: the crate's contract.
+    let is_non_blocking =
+        unsafe { config::is_non_blocking(config) } || (config.is_null() && in_background.is_some());
+    // An abort of the parent ends these waits.
+    let make = Box::new(move |_| {
         let made = parent.with(|parent| {
             let settings = settings.unwrap_or_else(|| parent.settings().clone());
             make(parent, &settings)
         })?;
+        if is_non_blocking && made.is_some() {
+            background::set_non_blocking(child);
+        }
         made.into_iter().for_each(|rank| child.fill(rank, device));
         Ok(())
     });
     let parent = Some(parent);
-    Ok(Creation { parent, make })
+    Ok(Creation {
+        parent,
+        in_background,
+        make,
+    })
 }
 
 #[unsafe(no_mangle)]

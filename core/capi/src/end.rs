@@ -58,6 +58,7 @@ pub(crate) fn revoke(comm: Comm) -> Outcome {
 }
 
 fn abort(comm: Comm) -> Outcome {
+    crate::background::forget(comm);
     if let Some(rank) = comm.rank() {
         match rank.communicator.try_lock() {
             Ok(communicator) => communicator.iter().for_each(Communicator::abandon),
@@ -107,7 +108,10 @@ pub(crate) extern "C" fn ncclCommFinalize(comm: Comm) -> Code {
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ncclCommDestroy(comm: Comm) -> Code {
-    let destroy = |comm: Comm| group::add_ending(move || free(comm));
+    let destroy = |comm: Comm| {
+        crate::background::forget(comm);
+        group::add_ending(move || free(comm))
+    };
     end("ncclCommDestroy", comm, destroy)
 }
 

@@ -7,6 +7,7 @@
 //! group, has returned.
 
 mod absent;
+mod background;
 mod call_config;
 mod calls;
 mod comm;

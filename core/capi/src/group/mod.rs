@@ -9,6 +9,7 @@ use oxccl::cudarc::driver::sys::{CUevent, CUstream};
 use oxccl::{Call, Transfer};
 
 use self::batches::Batches;
+use crate::background;
 use crate::comm::Comm;
 use crate::create::{self, Creation};
 use crate::device;
@@ -49,7 +50,7 @@ pub(crate) fn member(function: &str, body: impl FnOnce() -> Outcome) -> Code {
     if code != SUCCESS && is_open() && FIRST_ERROR.get() == SUCCESS {
         FIRST_ERROR.set(code);
     }
-    code
+    background::result(code)
 }
 
 /// # Safety
@@ -136,10 +137,10 @@ pub(crate) extern "C" fn ncclGroupStart() -> Code {
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclGroupEnd() -> Code {
-    answer("ncclGroupEnd", || {
+    background::result(answer("ncclGroupEnd", || {
         // SAFETY: the crate's contract.
         close(|batches| unsafe { batches.launch() })
-    })
+    }))
 }
 
 /// `ncclSimInfo_t`.
@@ -166,7 +167,7 @@ impl Default for SimInfo {
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclGroupSimulateEnd(info: *mut SimInfo) -> Code {
-    answer("ncclGroupSimulateEnd", || {
+    background::result(answer("ncclGroupSimulateEnd", || {
         close(|batches| {
             // SAFETY: the crate's contract.
             let info = unsafe { info.as_mut() }.filter(|info| info.header.magic == SIM_INFO_MAGIC);
@@ -178,5 +179,5 @@ pub(crate) unsafe extern "C" fn ncclGroupSimulateEnd(info: *mut SimInfo) -> Code
                 .div_duration_f32(Duration::from_micros(1));
             Ok(())
         })
-    })
+    }))
 }

@@ -29,6 +29,8 @@ mod gpu;
 mod groups;
 #[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
 mod lifetimes;
+#[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
+mod non_blocking;
 
 use std::ffi::c_int;
 use std::ptr::null_mut;

@@ -1,0 +1,110 @@
+//! Communicators with `blocking = 0`, which are made on a thread while the program polls.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use oxccl_transports::bootstrap::Interrupt;
+use oxccl_transports::{lock, spawn};
+
+use crate::comm::Comm;
+use crate::failure::{Code, Failure, Outcome, SUCCESS, SYSTEM_ERROR, answer};
+
+pub(crate) const IN_PROGRESS: Code = 7;
+
+/// The making of one rank, until it has succeeded or the program has ended the rank.
+struct Start {
+    parent: Option<Comm>,
+    code: Code,
+    is_cancelled: Arc<AtomicBool>,
+}
+
+static STARTS: Mutex<BTreeMap<Comm, Start>> = Mutex::new(BTreeMap::new());
+/// The ranks whose splits and shrinks do not block.
+static NON_BLOCKING: Mutex<BTreeSet<Comm>> = Mutex::new(BTreeSet::new());
+
+thread_local! {
+    /// Whether the exported function that this thread is in has left work in the background.
+    static HAS_LEFT_WORK: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(crate) fn is_non_blocking(comm: Comm) -> bool {
+    lock(&NON_BLOCKING).contains(&comm)
+}
+
+pub(crate) fn set_non_blocking(comm: Comm) {
+    lock(&NON_BLOCKING).insert(comm);
+}
+
+/// Makes `comm` on a thread. `make` should end at its interrupt.
+pub(crate) fn start(
+    comm: Comm,
+    parent: Option<Comm>,
+    make: impl FnOnce(Interrupt) -> Outcome + Send + 'static,
+) -> Outcome {
+    let is_cancelled = Arc::<AtomicBool>::default();
+    let mut starts = lock(&STARTS);
+    // One parent's children are made in the order of the calls, as on the other ranks.
+    let earlier = move |starts: &BTreeMap<Comm, Start>| {
+        parent.is_some()
+            && starts
+                .range(..comm)
+                .any(|(_, it)| it.parent == parent && it.code == IN_PROGRESS)
+    };
+    let flag = is_cancelled.clone();
+    let work = move || {
+        while earlier(&lock(&STARTS)) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        let code = answer("making a communicator", || make(Interrupt::of(&flag)));
+        let mut starts = lock(&STARTS);
+        match starts.get_mut(&comm) {
+            Some(start) if code != SUCCESS && !flag.load(Ordering::Acquire) => start.code = code,
+            _ => drop(starts.remove(&comm)),
+        }
+        drop(starts);
+        if flag.load(Ordering::Acquire) {
+            crate::end::ncclCommAbort(comm);
+        }
+    };
+    spawn("start", work).map_err(|error| Failure::new(SYSTEM_ERROR, error))?;
+    let code = IN_PROGRESS;
+    starts.insert(
+        comm,
+        Start {
+            parent,
+            code,
+            is_cancelled,
+        },
+    );
+    HAS_LEFT_WORK.set(true);
+    Ok(())
+}
+
+/// What a function that has ended with `code` returns.
+pub(crate) fn result(code: Code) -> Code {
+    match HAS_LEFT_WORK.take() && code == SUCCESS {
+        true => IN_PROGRESS,
+        false => code,
+    }
+}
+
+/// What a poll gives while `comm` or a child of it is being made, or after its making has failed.
+pub(crate) fn state(comm: Comm) -> Option<Code> {
+    let starts = lock(&STARTS);
+    let child = || (starts.values()).find(|it| it.parent == Some(comm) && it.code == IN_PROGRESS);
+    starts.get(&comm).or_else(child).map(|start| start.code)
+}
+
+/// For a rank that the program ends. If it is being made, its thread ends it.
+pub(crate) fn forget(comm: Comm) {
+    lock(&NON_BLOCKING).remove(&comm);
+    let mut starts = lock(&STARTS);
+    match starts.get(&comm) {
+        Some(start) if start.code == IN_PROGRESS => {
+            start.is_cancelled.store(true, Ordering::Release)
+        }
+        _ => drop(starts.remove(&comm)),
+    }
+}

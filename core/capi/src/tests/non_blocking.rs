@@ -1,0 +1,85 @@
+//! Communicators that are made while the program polls.
+
+use std::ptr::null;
+use std::thread;
+use std::time::Duration;
+
+use oxccl::UniqueId;
+use oxccl_tests::local_settings;
+
+use super::*;
+use crate::background::{self, IN_PROGRESS};
+use crate::create::ncclCommSplit;
+use crate::end::ncclCommAbort;
+
+with_each_rig!(
+    one_thread_splits_all_ranks_without_a_group,
+    an_abort_ends_a_split_that_a_rank_never_joins,
+);
+
+fn outcome(comm: Comm) -> Code {
+    loop {
+        match async_error(comm) {
+            IN_PROGRESS => thread::sleep(Duration::from_millis(1)),
+            code => return code,
+        }
+    }
+}
+
+unsafe fn split(parent: Comm, colour: c_int) -> Comm {
+    let mut child = Comm::NULL;
+    background::set_non_blocking(parent);
+    assert_eq!(
+        ncclCommSplit(parent, colour, 0, &mut child, null()),
+        IN_PROGRESS
+    );
+    child
+}
+
+unsafe fn one_thread_splits_all_ranks_without_a_group(rig: Rig) {
+    let parents = rig.comms(2);
+    let first = [split(parents[0], 0), split(parents[0], 0)];
+    assert_eq!([parents[0], first[0]].map(async_error), [IN_PROGRESS; 2]);
+    let second = [split(parents[1], 0), split(parents[1], 1)];
+    let all = [&parents[..], &first, &second].concat();
+    all.iter().for_each(|&comm| ok(outcome(comm)));
+    assert!(background::is_non_blocking(first[0]));
+    for part in [&[first[0], second[0]], &first[1..], &second[1..]] {
+        rig.check(part);
+    }
+    destroy(&all);
+}
+
+unsafe fn an_abort_ends_a_split_that_a_rank_never_joins(rig: Rig) {
+    let parents = rig.comms(2);
+    let child = split(parents[0], 0);
+    ok(ncclCommAbort(parents[0]));
+    assert_ne!(outcome(child), SUCCESS);
+    ok(ncclCommAbort(child));
+    assert_eq!(background::state(child), None);
+    destroy(&parents);
+}
+
+#[test]
+fn an_abort_ends_a_join_that_has_no_deadline() {
+    let (mut settings, comm) = (local_settings(), Comm::reserve());
+    settings.timeout = Duration::MAX;
+    let id = UniqueId::new(&settings).unwrap();
+    let join = move |interrupt| {
+        comm.fill(
+            Communicator::join_unless(&id, 0, 2, None, &settings, interrupt)?,
+            0,
+        );
+        Ok(())
+    };
+    assert!(background::start(comm, None, join).is_ok());
+    assert_eq!(
+        [background::result(SUCCESS), async_error(comm)],
+        [IN_PROGRESS; 2]
+    );
+    ok(ncclCommAbort(comm));
+    while background::state(comm).is_some() {
+        thread::sleep(Duration::from_millis(1));
+    }
+    assert!(comm.rank().is_none());
+}
