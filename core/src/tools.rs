@@ -9,7 +9,7 @@ use oxccl_kernels::{Operator, Plan};
 use crate::backend::gpu::compiler;
 use crate::{Call, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
 
-pub use crate::selection::Freedom;
+pub use crate::selection::{Freedom, Wishes};
 pub use crate::simulation::{Cluster, Forecast, Prediction, Simulation};
 pub use crate::trace::Trace;
 pub use oxccl_kernels::SourceStep;

@@ -241,9 +241,8 @@ ncclResult_t ncclGather(const void* from, void* to, size_t count, ncclDataType_t
 ncclResult_t ncclScatter(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                          cudaStream_t stream);
 
-/* What one call asks for. Start from NCCL_COLLCONFIG_INITIALIZER. The communicator's settings choose
- * the algorithm and the blocks, and one warning says so if that is not what the next three comments
- * ask for. Fields without a comment have no effect. */
+/* What one call asks for. Start from NCCL_COLLCONFIG_INITIALIZER. All ranks must give the same. NCCL_ALGO,
+ * NCCL_PROTO and the communicator's maxCTAs come first. Fields without a comment have no effect. */
 typedef struct {
   size_t size;
   unsigned int magic;

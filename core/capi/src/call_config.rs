@@ -1,11 +1,12 @@
 //! `ncclCollConfig_t`: what a program asks of one collective.
 
-use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::Mutex;
 
+use oxccl::algorithms::Algorithm::{self, Ring, Tree};
 use oxccl::cudarc::driver::sys::CUevent;
+use oxccl::tools::Wishes;
 use oxccl::{Call, Collective, Protocol};
 use oxccl_transports::lock;
 
@@ -14,13 +15,13 @@ use crate::failure::{Failure, Outcome};
 use crate::versioned::{self, Header, UNSET};
 
 /// NCCL's names for the algorithms and protocols that oxccl has too.
-const WAYS: [(&str, &str, Protocol); 6] = [
-    ("RING_LL", "ring", Protocol::Ll),
-    ("RING_LL128", "ring", Protocol::Ll128),
-    ("RING_SIMPLE", "ring", Protocol::Simple),
-    ("TREE_LL", "tree", Protocol::Ll),
-    ("TREE_LL128", "tree", Protocol::Ll128),
-    ("TREE_SIMPLE", "tree", Protocol::Simple),
+const WAYS: [(&str, Algorithm, Protocol); 6] = [
+    ("RING_LL", Ring, Protocol::Ll),
+    ("RING_LL128", Ring, Protocol::Ll128),
+    ("RING_SIMPLE", Ring, Protocol::Simple),
+    ("TREE_LL", Tree, Protocol::Ll),
+    ("TREE_LL128", Tree, Protocol::Ll128),
+    ("TREE_SIMPLE", Tree, Protocol::Simple),
 ];
 
 #[repr(C)]
@@ -72,50 +73,47 @@ impl CallConfig {
     }
 
     /// Refuses a forced selection of nothing that oxccl has, as NCCL does one that its hardware lacks.
-    /// If the communicator's choice for `call` is not what is asked for, it says so once.
     ///
     /// # Safety
     ///
     /// The selection must be null or terminated.
-    pub(crate) unsafe fn compare_with_choice(&self, comm: Comm, call: &Call) -> Outcome {
-        static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    pub(crate) unsafe fn wishes(&self, collective: Collective) -> Outcome<Wishes> {
         // SAFETY: the caller's promise.
         let text = (!self.selection.is_null()).then(|| unsafe { CStr::from_ptr(self.selection) });
         let text = text.unwrap_or_default().to_string_lossy();
         let text: String = text.split_whitespace().collect();
-        let serves = |algorithm| algorithm == "ring" || call.collective == Collective::AllReduce;
+        let serves = |algorithm| algorithm == Ring || collective == Collective::AllReduce;
         let ways = (WAYS.iter()).filter(|way| serves(way.1) && selects(&text, way.0));
-        let collective = call.collective;
-        if !text.is_empty() && self.is_forced == 1 && ways.clone().next().is_none() {
+        let ways: Vec<_> = ways.map(|way| (way.1, way.2)).collect();
+        if !text.is_empty() && self.is_forced == 1 && ways.is_empty() {
             return Err(Failure::argument(format!(
                 "the config's algSelection {text:?} leaves nothing that oxccl offers for {collective}: add RING, or set forceAlgSelection to 0"
             )));
         }
         // As in NCCL, a bound below 1 is none.
-        let [least, most] =
-            [self.min_blocks, self.max_blocks].map(|bound| u32::try_from(bound).unwrap_or(0));
-        if call.count == 0 || (text.is_empty() && least == 0 && most == 0) {
-            return Ok(());
-        }
-        let wish = format!(
-            "{collective} asks for algSelection {text:?}, minCTAs {least} and maxCTAs {most}"
-        );
-        if lock(&WARNED).contains(&wish) {
-            return Ok(());
-        }
-        let choice = comm.with(|rank| rank.explain(call))?;
-        let is_selected = |&(_, algorithm, protocol): &_| {
-            choice.algorithm == algorithm && choice.protocol == protocol
-        };
-        let is_met = (text.is_empty() || ways.clone().any(is_selected))
-            && choice.blocks >= least
-            && (most == 0 || choice.blocks <= most);
-        if !is_met {
-            log::warn!(target: "oxccl::tuning", "the config of {wish}, and gets {} with {} on {} blocks: oxccl takes these from NCCL_ALGO, NCCL_PROTO and the communicator's config", choice.algorithm, choice.protocol, choice.blocks);
-            lock(&WARNED).insert(wish);
-        }
-        Ok(())
+        let bound = |blocks| u32::try_from(blocks).ok().filter(|&blocks| blocks > 0);
+        Ok(Wishes {
+            ways,
+            min_blocks: bound(self.min_blocks),
+            max_blocks: bound(self.max_blocks),
+        })
     }
+}
+
+/// Warns if the first call of a collective with these `wishes` cannot have them.
+pub(crate) fn warn_if_unmet(comm: Comm, call: &Call, wishes: &Wishes) -> Outcome {
+    static SEEN: Mutex<Vec<(Collective, Wishes)>> = Mutex::new(Vec::new());
+    let is_it = |(collective, seen): &(_, _)| *collective == call.collective && seen == wishes;
+    if call.count == 0 || lock(&SEEN).iter().any(is_it) {
+        return Ok(());
+    }
+    let choice = comm.with(|rank| rank.wishing(wishes, |rank| rank.explain(call)))?;
+    lock(&SEEN).push((call.collective, wishes.clone()));
+    let is_selected = wishes.ways.is_empty() || wishes.include(&choice.algorithm, choice.protocol);
+    if !is_selected || Some(choice.blocks) < wishes.min_blocks {
+        log::warn!(target: "oxccl::tuning", "the links, the size or the settings rule out what the config of {} asks for; using {} with {} on {} blocks", call.collective, choice.algorithm, choice.protocol, choice.blocks);
+    }
+    Ok(())
 }
 
 /// Whether `selection` includes `name`. Its words are beginnings of names, `^` negates one, `+` is

@@ -4,9 +4,10 @@ use std::ffi::c_int;
 use std::ptr::null;
 
 use oxccl::cudarc::driver::sys::CUstream;
+use oxccl::tools::Wishes;
 use oxccl::{Call, Collective, Direction, Transfer};
 
-use crate::call_config::CallConfig;
+use crate::call_config::{CallConfig, warn_if_unmet};
 use crate::comm::Comm;
 use crate::failure::{Code, Failure, natural};
 use crate::profiling::profiled;
@@ -88,14 +89,16 @@ unsafe fn collective(
         };
         // SAFETY: the crate's contract.
         unsafe {
+            let mut wishes = Wishes::default();
             if !config.is_null() {
                 let config = CallConfig::read(config)?;
-                config.compare_with_choice(comm, &call)?;
+                wishes = config.wishes(collective)?;
+                warn_if_unmet(comm, &call, &wishes)?;
                 if !config.event.is_null() {
                     group::add_event(comm, config.event, stream)?;
                 }
             }
-            group::add_call(comm, call, stream)
+            group::add_call(comm, call, wishes, stream)
         }
     })
 }

@@ -184,10 +184,14 @@ impl Communicator {
     ) -> Result<(Selection, Vec<PassedOver>), Error> {
         let selector = &self.world.selector;
         let (selection, passed_over) = selector.select(call)?;
-        Ok(match may_be_direct {
-            true => (selection, passed_over),
-            false => (selector.staged(selection, call), passed_over),
-        })
+        let usual = match may_be_direct {
+            true => selection,
+            false => selector.staged(selection, call),
+        };
+        Ok((
+            selector.grant(&self.wishes, usual, call, may_be_direct)?,
+            passed_over,
+        ))
     }
 
     /// See [`Buffers::views`].

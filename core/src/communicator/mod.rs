@@ -3,6 +3,7 @@
 mod collectives;
 mod hooks;
 mod transfers;
+mod wishes;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
@@ -21,6 +22,7 @@ use crate::fabric::Fabric;
 use crate::leave::Loan;
 use crate::memo::Memo;
 use crate::register::Register;
+use crate::selection::Wishes;
 use crate::tally::Tally;
 use crate::world::{self, World};
 use crate::{Error, Settings, lock, release};
@@ -46,6 +48,9 @@ pub struct Communicator {
     /// Present until the rank is dropped.
     pub(crate) backend: Option<Backend>,
     memo: Memo,
+    /// What the calls in `memo` ask for, and the calls that asked for something else.
+    wishes: Wishes,
+    other_memos: Vec<(Wishes, Memo)>,
     pub(crate) register: Register,
     queues: Queues,
     shares_buffers: bool,
@@ -116,6 +121,8 @@ impl Communicator {
             rank,
             backend: Some(backend),
             memo: Memo::default(),
+            wishes: Wishes::default(),
+            other_memos: Vec::new(),
             register: Register::new(rank, world.mesh.ranks()),
             queues: Queues::default(),
             shares_buffers: true,

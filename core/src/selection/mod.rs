@@ -5,6 +5,7 @@
 mod built_ins;
 mod pins;
 mod tuning;
+mod wishes;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -22,6 +23,7 @@ use crate::map::Map;
 use crate::{Call, Collective, Error, Family, Protocol, Settings, logging};
 
 pub use pins::Freedom;
+pub use wishes::Wishes;
 
 /// What serves a call.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -124,7 +124,7 @@ impl Selector {
     }
 
     /// The fastest slice count. More slices fill a pipeline sooner, and each costs a tick.
-    fn best_cut(
+    pub(super) fn best_cut(
         &self,
         candidate: &Candidate,
         extent: &Extent,

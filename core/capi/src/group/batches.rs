@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use oxccl::cudarc::driver::sys::{CUevent, CUstream};
+use oxccl::tools::Wishes;
 use oxccl::{Call, Collective, Communicator, DataType, Error, ReduceOp, Transfer};
 
 use crate::comm::Comm;
@@ -12,7 +13,7 @@ use crate::failure::Outcome;
 /// One communicator's collectives in order, and then all its transfers as one launch.
 struct Batch {
     comm: Comm,
-    calls: Vec<(Call, CUstream)>,
+    calls: Vec<(Call, Wishes, CUstream)>,
     transfers: Vec<Transfer>,
     /// Of the transfers.
     streams: Vec<CUstream>,
@@ -27,8 +28,10 @@ impl Batch {
         // SAFETY: the crate's contract.
         self.comm.with(|rank| unsafe {
             match self.calls.get(index) {
-                Some((call, _)) if call.count == 0 => rank.pass_over(call),
-                Some((call, stream)) => rank.enqueue(call, *stream),
+                Some((call, ..)) if call.count == 0 => rank.pass_over(call),
+                Some((call, wishes, stream)) => {
+                    rank.wishing(wishes, |rank| rank.enqueue(call, *stream))
+                }
                 None => rank.enqueue_transfers_across(&self.transfers, &self.streams),
             }
         })
@@ -46,7 +49,7 @@ impl Batch {
             op: ReduceOp::Sum,
             root: 0,
         });
-        let mut calls = self.calls.iter().map(|(call, _)| call).chain(&exchange);
+        let mut calls = self.calls.iter().map(|(call, ..)| call).chain(&exchange);
         calls.try_fold(Duration::ZERO, |sum, call| {
             Ok(sum.saturating_add(rank.estimate(call)?))
         })
@@ -83,8 +86,8 @@ impl Batches {
         &mut self.all[index]
     }
 
-    pub(super) fn add_call(&mut self, comm: Comm, call: Call, stream: CUstream) {
-        self.of(comm).calls.push((call, stream));
+    pub(super) fn add_call(&mut self, comm: Comm, call: Call, wishes: Wishes, stream: CUstream) {
+        self.of(comm).calls.push((call, wishes, stream));
     }
 
     pub(super) fn add_transfer(&mut self, comm: Comm, transfer: Transfer, stream: CUstream) {
@@ -114,7 +117,7 @@ impl Batches {
     pub(super) unsafe fn launch(&self) -> Outcome {
         // A group with a call that nothing serves launches none.
         for Batch { comm, calls, .. } in self.used() {
-            comm.with(|rank| calls.iter().try_for_each(|(call, _)| rank.check(call)))?;
+            comm.with(|rank| calls.iter().try_for_each(|(call, ..)| rank.check(call)))?;
         }
         for &(comm, event, stream) in &self.events {
             // SAFETY: the caller's promise.

@@ -6,7 +6,8 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use oxccl::cudarc::driver::sys::{CUevent, CUstream};
-use oxccl::{Call, Transfer};
+use oxccl::tools::Wishes;
+use oxccl::{Call, Communicator, Transfer};
 
 use self::batches::Batches;
 use crate::background;
@@ -56,15 +57,16 @@ pub(crate) fn member(function: &str, body: impl FnOnce() -> Outcome) -> Code {
 /// # Safety
 ///
 /// The crate's contract.
-pub(crate) unsafe fn add_call(comm: Comm, call: Call, stream: CUstream) -> Outcome {
+pub(crate) unsafe fn add_call(comm: Comm, call: Call, wishes: Wishes, stream: CUstream) -> Outcome {
     if is_open() {
-        return pending(|pending| pending.batches.add_call(comm, call, stream));
+        return pending(|pending| pending.batches.add_call(comm, call, wishes, stream));
     }
     if call.count == 0 {
         return comm.with(|rank| rank.pass_over(&call));
     }
     // SAFETY: the caller's promise.
-    comm.with(|rank| unsafe { rank.enqueue(&call, stream) })
+    let enqueue = |rank: &mut Communicator| unsafe { rank.enqueue(&call, stream) };
+    comm.with(|rank| rank.wishing(&wishes, enqueue))
 }
 
 /// # Safety

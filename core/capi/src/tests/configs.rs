@@ -11,6 +11,7 @@ use crate::versioned::Header;
 
 with_each_rig!(
     each_collective_with_a_config_gives_the_plain_result,
+    a_config_chooses_for_its_own_call_alone,
     a_config_is_refused_only_as_nccl_would,
     properties_deny_what_is_not_offered_and_fit_an_older_struct,
 );
@@ -74,6 +75,55 @@ unsafe fn each_collective_with_a_config_gives_the_plain_result(rig: Rig) {
             assert_eq!(outputs.map(Buffer::values), expected);
         }
     }
+    destroy(&comms);
+}
+
+unsafe fn a_config_chooses_for_its_own_call_alone(rig: Rig) {
+    const COUNT: usize = 1 << 18;
+    let comms = rig.comms(3);
+    // Each order of adding these rounds in its own way.
+    let inputs = [1e8, 1.0, -1e8].map(|value| rig.buffer(&vec![value; COUNT]));
+    let sum = |comms: &[Comm], config: *const CallConfig| {
+        let outputs = rig.inputs(3, COUNT);
+        ok(group(|| {
+            for (rank, &comm) in comms.iter().enumerate() {
+                let (from, to) = (inputs[rank].address, outputs[rank].address);
+                ok(ncclAllReduceConfig(
+                    from,
+                    to,
+                    COUNT,
+                    FLOAT,
+                    SUM,
+                    comm,
+                    rig.stream(rank),
+                    config,
+                ));
+            }
+        }));
+        finalize(comms);
+        outputs[0].values()
+    };
+    let (usual, mut results) = (sum(&comms, null()), Vec::new());
+    for (selection, algorithm) in [(c"RING_SIMPLE", "ring"), (c"TREE_SIMPLE", "tree")] {
+        let mut config = CallConfig::DEFAULT;
+        (config.selection, config.max_blocks) = (selection.as_ptr(), 1);
+        let call = oxccl::Call {
+            collective: oxccl::Collective::AllReduce,
+            input: 0,
+            output: 0,
+            count: COUNT,
+            data_type: oxccl::DataType::F32,
+            op: oxccl::ReduceOp::Sum,
+            root: 0,
+        };
+        let wishes = config.wishes(call.collective).ok().unwrap();
+        let choice = comms[0].with(|rank| rank.wishing(&wishes, |rank| rank.explain(&call)));
+        let choice = choice.ok().unwrap();
+        assert_eq!((&choice.algorithm[..], choice.blocks), (algorithm, 1));
+        results.push(sum(&comms, &config));
+        assert!(sum(&comms, null()) == usual);
+    }
+    assert!(results[0] != results[1]);
     destroy(&comms);
 }
 
