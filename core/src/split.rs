@@ -26,9 +26,26 @@ impl Communicator {
         key: i32,
         settings: &Settings,
     ) -> Result<Option<Self>, Error> {
+        self.status()?;
+        self.split_despite_abort(colour, key, settings)
+    }
+
+    /// As [`Self::split_with`], also for ranks that have all been aborted and go on, as after a revoke.
+    #[doc(hidden)]
+    pub fn split_despite_abort(
+        &mut self,
+        colour: Option<u32>,
+        key: i32,
+        settings: &Settings,
+    ) -> Result<Option<Self>, Error> {
+        let health = self.world.mesh.health();
+        let was_aborted = match self.status() {
+            Err(Error::Aborted) => true,
+            status => status.map(|()| false)?,
+        };
         self.abortably(|interrupt| {
-            self.status()?;
-            let is_aborted = || self.world.mesh.health().is_aborted();
+            let own = interrupt.clone();
+            let is_aborted = || own.is_raised() || health.is_aborted() && !was_aborted;
             let Some(bootstrap) = &self.world.bootstrap else {
                 let all: Vec<_> = (0..self.ranks()).collect();
                 return self.split_here(&all, (colour, key), settings, &is_aborted);

@@ -268,8 +268,17 @@ pub(crate) unsafe extern "C" fn ncclCommSplit(
     // SAFETY: the crate's contract.
     unsafe {
         create("ncclCommSplit", result, is_wanted, |child| {
+            let split = match parent.with_front(|front| front.is_revoked)? {
+                true => Communicator::split_despite_abort,
+                false => Communicator::split_with,
+            };
             derive((parent, child), config, move |parent, settings| {
-                parent.split_with(is_wanted.then_some(colour.cast_unsigned()), key, settings)
+                split(
+                    parent,
+                    is_wanted.then_some(colour.cast_unsigned()),
+                    key,
+                    settings,
+                )
             })
         })
     }

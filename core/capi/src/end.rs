@@ -47,7 +47,7 @@ fn free(comm: Comm) -> Outcome {
     Ok(communicator.map_or(Ok(()), Communicator::finish)?)
 }
 
-/// Ends all ranks' calls, and leaves the communicator to be shrunk or destroyed.
+/// Ends all ranks' calls, and leaves the communicator to be split, shrunk or destroyed.
 pub(crate) fn revoke(comm: Comm) -> Outcome {
     comm.with_front(|front| {
         front.is_revoked = true;
@@ -121,7 +121,7 @@ pub(crate) extern "C" fn ncclCommAbort(comm: Comm) -> Code {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommRevoke(comm: Comm, flags: c_int) -> Code {
+pub(crate) extern "C" fn ncclCommRevoke(comm: Comm, flags: c_int) -> Code {
     let act = match flags {
         0 => revoke,
         _ => |_| Err(Failure::argument("the flags must be 0")),

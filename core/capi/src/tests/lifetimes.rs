@@ -8,7 +8,7 @@ use oxccl_tests::{check_cycles, in_processes, local_settings};
 
 use super::*;
 use crate::create::{ncclCommShrink, ncclCommSplit};
-use crate::end::ncclCommAbort;
+use crate::end::{ncclCommAbort, ncclCommRevoke};
 use crate::failure::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
 use crate::memory::ncclCommRegister;
 use crate::operators::ncclRedOpCreatePreMulSum;
@@ -179,6 +179,19 @@ fn processes_shrink_away_from_dead_ones() {
         failed.iter().map(|(rank, _)| *rank).collect::<Vec<_>>(),
         [0, 1]
     );
+}
+
+#[test]
+fn processes_split_a_revoked_communicator() {
+    let failed = in_processes(3, 1, |mut place| {
+        let (parent, mut child) = (adopt(place.join(&local_settings()).unwrap()), Comm::NULL);
+        ok(ncclCommRevoke(parent, 0));
+        // SAFETY: the pointer is to a local.
+        ok(unsafe { ncclCommSplit(parent, 0, 0, &mut child, null()) });
+        assert_eq!((seat(child), total(child)), ((place.rank, 3), Ok(6.0)));
+        destroy(&[parent, child]);
+    });
+    assert_eq!(failed, []);
 }
 
 #[test]
