@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, OnceLock};
@@ -59,6 +59,18 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
+/// Empties the file, unless it holds XML: a log never does, and a schedule must not be lost.
+fn create_log(path: &Path) -> io::Result<File> {
+    let mut start = Vec::new();
+    if path.is_file() {
+        File::open(path)?.take(256).read_to_end(&mut start)?;
+    }
+    match start.into_iter().find(u8::is_ascii_graphic) {
+        Some(b'<') => Err(io::Error::other("it holds XML, such as a schedule")),
+        _ => File::create(path),
+    }
+}
+
 struct Sink {
     settings: LogSettings,
     host: String,
@@ -79,7 +91,7 @@ impl Sink {
             file: None,
         };
         if let Some(path) = path {
-            match File::create(&path) {
+            match create_log(&path) {
                 Ok(file) => sink.file = Some(file),
                 Err(cause) => {
                     let path = printable(path.display());
@@ -236,6 +248,19 @@ mod tests {
         let wants = |level| sink.wants(&Metadata::builder().level(level).target("oxccl").build());
         assert!(wants(Level::Warn));
         assert!(!wants(Level::Info));
+    }
+
+    #[test]
+    fn the_log_replaces_an_old_log_but_no_schedule() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for (before, after) in [
+            ("OXCCL version", ""),
+            ("\u{feff}\n<algo/>", "\u{feff}\n<algo/>"),
+        ] {
+            std::fs::write(&file, before).unwrap();
+            assert_eq!(create_log(file.path()).is_ok(), after.is_empty());
+            assert_eq!(std::fs::read_to_string(&file).unwrap(), after);
+        }
     }
 
     #[test]
