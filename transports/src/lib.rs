@@ -5,45 +5,28 @@
 //! by one link. Ranks in different processes first find each other through the [`bootstrap`]. This
 //! crate knows no collective.
 
-pub mod access;
 pub mod bootstrap;
-pub mod cuda;
-mod device_struct;
 mod health;
-mod host;
-pub mod idle;
-mod ipc;
-mod late;
-mod ledger;
 pub mod link;
+mod memory;
 mod mesh;
-mod network;
-mod node;
-mod p2p;
-mod reach;
-mod shared_health;
-mod sharing;
-mod site;
-mod skip;
-mod stamp;
+mod net;
 pub mod topology;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
-pub use device_struct::{DeviceField, DeviceStruct};
-pub use health::{Failure, Health, Presence, Report, Wait};
-pub use ipc::this_process;
-pub use ledger::{Book, Conflict, Entry, Ledger, Terms};
+use health::SharedHealth;
+pub use health::{Book, Conflict, Entry, Ledger, Terms};
+pub use health::{Failure, Health, Presence, Report, Wait, Witness};
+pub use link::{DeviceField, DeviceStruct, access};
+pub use memory::ipc::this_process;
+pub use memory::{Allocation, Reach, Registered, Shares, cuda, idle};
 pub use mesh::{LinkKind, Mesh, Paths};
-pub use network::{
+pub use net::{
     Gid, GidKind, MailboxView, NetworkSettings, PortList, RdmaPort, VerbsSettings, rdma_ports,
 };
-pub use reach::Reach;
-use shared_health::SharedHealth;
-pub use shared_health::Witness;
-pub use sharing::{Allocation, Registered, Shares};
-pub use site::Site;
+pub use topology::site::Site;
 
 /// Why links could not be made or used.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::nvml::{End, FabricManager, Nvml};
 use super::{Level, PciPlace, pci};
-use crate::p2p::has_native_atomics;
+use crate::memory::p2p::has_native_atomics;
 
 /// Where a GPU sits, as far as that is known.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -4,6 +4,7 @@ mod gpu;
 mod level;
 mod nvml;
 mod pci;
+pub(crate) mod site;
 mod tour;
 
 use std::sync::Arc;

@@ -12,13 +12,14 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::CudaContext;
 
 use crate::bootstrap::Bootstrap;
-use crate::cuda::{DeviceMemory, Registration};
-use crate::host::{HostMemory, PAGE};
-use crate::late::{Late, Source};
 use crate::link::LinkLayout;
+use crate::memory::cuda::{DeviceMemory, Registration};
+use crate::memory::host::{HostMemory, PAGE};
+use crate::memory::ipc;
+use crate::mesh::lazy::{Late, Source};
 use crate::mesh::{self, P2P_DISABLED, Traits};
-use crate::network::Remotes;
-use crate::{Error, Health, Ledger, LinkKind, Mesh, Paths, SharedHealth, Site, idle, ipc, lock};
+use crate::net::Remotes;
+use crate::{Error, Health, Ledger, LinkKind, Mesh, Paths, SharedHealth, Site, idle, lock};
 
 #[derive(Clone)]
 struct Commons {

@@ -1,18 +1,23 @@
 //! All links of the ranks in this process.
 
+mod lazy;
+mod processes;
+mod skip;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use crate::cuda::{DeviceMemory, PinnedMemory};
-use crate::host::HostMemory;
-use crate::late::Late;
 use crate::link::{LinkLayout, Route};
-use crate::network::Remotes;
+use crate::memory::cuda::{DeviceMemory, PinnedMemory};
+use crate::memory::host::HostMemory;
+use crate::memory::p2p;
+use crate::mesh::lazy::Late;
+use crate::net::Remotes;
 use crate::topology::Topology;
-use crate::{Error, Health, Ledger, p2p};
+use crate::{Error, Health, Ledger};
 
 /// What a link is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,10 +1,17 @@
 //! The abort flag and the ranks' reports: host memory that kernels read and write.
 
+mod call_log;
+mod shared;
+
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use crate::{Book, Conflict, Entry, Terms, device_struct};
+pub use call_log::{Book, Conflict, Entry, Ledger, Terms};
+pub(crate) use shared::SharedHealth;
+pub use shared::Witness;
+
+use crate::device_struct;
 
 const REASON_WORDS: usize = 64;
 

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, Weak};
 use cudarc::driver::CudaContext;
 
 use super::Shares;
-use crate::cuda::DeviceMemory;
-use crate::ipc::EXPORTED_BLOCK;
+use crate::memory::cuda::DeviceMemory;
+use crate::memory::ipc::EXPORTED_BLOCK;
 use crate::{Error, lock};
 
 struct Entry {

@@ -14,8 +14,8 @@ use super::device::{Completions, Device, Domain, Region};
 use super::endpoint::Endpoint;
 use super::queue_pair::{QueuePair, Remote, Ticket, Work, describe};
 use super::stripes::{Marker, Sequencer};
-use crate::host::HostMemory;
-use crate::network::Images;
+use crate::memory::host::HostMemory;
+use crate::net::Images;
 
 const MARKER_BYTES: u32 = size_of::<Marker>() as u32;
 

@@ -1,11 +1,11 @@
 //! Lets ranks in other processes touch a rank's buffers.
 //!
-//! The owner posts an allocation on a shared [`board`], and a thread of each peer maps it. Mapping
+//! The owner posts an allocation on a shared [`table`], and a thread of each peer maps it. Mapping
 //! can be held up by a kernel that waits for the owner. So the owner waits only briefly, and its
 //! calls are staged until all have answered. Unmapping is [`idle`] work at both ends.
 
 mod allocation;
-mod board;
+mod table;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,10 +16,10 @@ use std::time::{Duration, Instant};
 use cudarc::driver::{CudaContext, sys};
 
 pub use self::allocation::Allocation;
-use self::board::{Board, SLOTS};
+use self::table::{Board, SLOTS};
 use crate::bootstrap::Bootstrap;
-use crate::cuda::{self, Attempt, DeviceMemory, SetUp};
-use crate::ipc::{Handle, Import};
+use crate::memory::cuda::{self, Attempt, DeviceMemory, SetUp};
+use crate::memory::ipc::{Handle, Import};
 use crate::{Error, idle, lock, spawn};
 
 /// How long an owner waits for its peers to map or unmap an allocation.

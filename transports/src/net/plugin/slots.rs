@@ -8,8 +8,8 @@ use cudarc::driver::{CudaContext, sys};
 
 use super::abi::{GPU_MEMORY, HOST_MEMORY, MOST_REQUESTS};
 use crate::Error;
-use crate::cuda::{Attempt, DeviceMemory, Registration, SetUp};
-use crate::host::HostMemory;
+use crate::memory::cuda::{Attempt, DeviceMemory, Registration, SetUp};
+use crate::memory::host::HostMemory;
 
 /// The longest message.
 pub(super) const SLOT_BYTES: usize = 256 << 10;

@@ -13,10 +13,10 @@ use cudarc::driver::CudaContext;
 use super::MailboxView;
 use super::herald::Clerk;
 use crate::Error;
-use crate::cuda::DeviceMemory;
-use crate::host::{HostMemory, PAGE};
-use crate::ipc::EXPORTED_BLOCK;
 use crate::link::{Lane, LinkLayout, Mailbox, Route, Signals};
+use crate::memory::cuda::DeviceMemory;
+use crate::memory::host::{HostMemory, PAGE};
+use crate::memory::ipc::EXPORTED_BLOCK;
 
 /// Behind the blocks' mailboxes come one for grouped receives and one for grouped sends.
 const LANE_MAILBOXES: u64 = 2;

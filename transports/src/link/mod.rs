@@ -5,6 +5,11 @@
 //! *lanes*, because only two ranks take part in each. A new link is all zeros, but for the
 //! addresses of a network link's mailboxes.
 
+pub mod access;
+mod device_struct;
+
+pub use device_struct::{DeviceField, DeviceStruct};
+
 use crate::device_struct;
 
 /// FIFO bytes of one lane.

@@ -11,7 +11,7 @@ use super::abi::MOST_REQUESTS;
 use super::connection::{Handle, Listener, Receiver, Sender};
 use super::library::Plugin;
 use super::slots::Slots;
-use crate::network::{Header, Images, Link, Parcel};
+use crate::net::{Header, Images, Link, Parcel};
 
 /// Plugins give up on a receive that has waited long, so an idle link sends empty messages.
 const HEARTBEAT: Duration = Duration::from_secs(5);

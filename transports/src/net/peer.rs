@@ -368,8 +368,8 @@ mod tests {
 
     use super::*;
     use crate::bootstrap::{Bootstrap, Id};
-    use crate::host::{HostMemory, PAGE};
     use crate::link::LinkLayout;
+    use crate::memory::host::{HostMemory, PAGE};
     use crate::{Ledger, SharedHealth};
 
     /// The events of a channel over which a parcel waits to go, and `bytes` come before it ends.

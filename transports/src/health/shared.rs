@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use crate::bootstrap::{Bootstrap, Notice};
-use crate::host::HostMemory;
+use crate::memory::host::HostMemory;
 use crate::{Book, Entry, Health, Ledger, Mesh, Presence};
 
 /// One rank's share of them, for its threads.

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
-use crate::host::HostMemory;
+use crate::memory::host::HostMemory;
 use crate::{DeviceStruct, Error, idle};
 
 /// Puts what was being tried into a driver error.

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::Error;
 use crate::bootstrap::Bootstrap;
-use crate::host::HostMemory;
-use crate::ipc::Handle;
+use crate::memory::host::HostMemory;
+use crate::memory::ipc::Handle;
 
 /// The most allocations that one rank shares at a time.
 pub(super) const SLOTS: usize = 4096;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use cudarc::driver::{CudaContext, result, sys};
 
 use crate::Error;
-use crate::cuda::{self, Attempt, DeviceMemory, SetUp};
+use crate::memory::cuda::{self, Attempt, DeviceMemory, SetUp};
 
 /// A working path takes microseconds, but processes on one GPU may have to take turns.
 const STAMP_DEADLINE: Duration = Duration::from_secs(10);

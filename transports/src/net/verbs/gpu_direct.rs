@@ -10,8 +10,8 @@ use ibverbs_sys::ibv_access_flags as Access;
 use super::device::{Device, Domain, Region};
 use super::endpoint::Endpoint;
 use crate::Error;
-use crate::cuda::{Attempt, DeviceMemory, SetUp};
-use crate::ipc::EXPORTED_BLOCK;
+use crate::memory::cuda::{Attempt, DeviceMemory, SetUp};
+use crate::memory::ipc::EXPORTED_BLOCK;
 use crate::topology::Level;
 
 /// A dma-buf of one allocation. Its registrations keep it alive.

@@ -11,8 +11,8 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::abi::{self, Status, Table};
 use super::logger;
-use crate::cuda::Current;
 use crate::lock;
+use crate::memory::cuda::Current;
 
 /// The versions of the ABI that NCCL loads.
 const NCCLS_VERSIONS: RangeInclusive<u32> = 6..=12;

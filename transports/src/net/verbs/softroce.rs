@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::link::{LinkLayout, Signals};
-use crate::network::Parcel;
+use crate::net::Parcel;
 
 const PROGRESS: u64 = offset_of!(Signals, progress) as u64;
 

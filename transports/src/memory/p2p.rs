@@ -6,8 +6,8 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, sys};
 
 use crate::Error;
-use crate::cuda::{Attempt, SetUp};
-use crate::stamp::try_path;
+use crate::memory::cuda::{Attempt, SetUp};
+use crate::memory::stamp::try_path;
 
 /// Each ordered pair of ranks in different contexts.
 fn pairs(contexts: &[Arc<CudaContext>]) -> impl Iterator<Item = (&CudaContext, &CudaContext)> {

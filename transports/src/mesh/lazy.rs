@@ -8,10 +8,10 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::CudaContext;
 
 use crate::Error;
-use crate::cuda::Registration;
-use crate::host::HostMemory;
 use crate::link::Route;
-use crate::network::Remotes;
+use crate::memory::cuda::Registration;
+use crate::memory::host::HostMemory;
+use crate::net::Remotes;
 
 /// What a rank's two links with one peer will be made of.
 pub(crate) enum Source {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::host::HostMemory;
+use crate::memory::host::HostMemory;
 
 const COLLECTIVE_SLOTS: u64 = 1 << 14;
 const TRANSFER_SLOTS: u64 = 1 << 10;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use cudarc::driver::{CudaContext, sys};
 
-use crate::cuda::Event;
+use crate::memory::cuda::Event;
 use crate::{Error, lock, spawn};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(2);

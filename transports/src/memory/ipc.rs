@@ -10,9 +10,10 @@ use cudarc::driver::{CudaContext, result, sys};
 use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::Bootstrap;
-use crate::cuda::{self, Attempt, DeviceMemory, SetUp};
-use crate::stamp::{self, STAMP_BYTES, stamp_of};
-use crate::{Error, Site, p2p};
+use crate::memory::cuda::{self, Attempt, DeviceMemory, SetUp};
+use crate::memory::p2p;
+use crate::memory::stamp::{self, STAMP_BYTES, stamp_of};
+use crate::{Error, Site};
 
 /// The driver exports whole blocks of this size to processes and devices, so ours must hold nothing else.
 pub(crate) const EXPORTED_BLOCK: usize = 2 << 20;

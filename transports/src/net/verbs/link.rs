@@ -3,7 +3,7 @@
 use super::VerbsSettings;
 use super::rail::{Rail, RailOffer};
 use super::stripes::{Sequencer, Splitter};
-use crate::network::{Images, Link, Parcel};
+use crate::net::{Images, Link, Parcel};
 
 /// Stripe `s` is queue pair `s / rails` of rail `s % rails`, so neighbours are on different ports.
 pub(super) struct StripedLink {

@@ -1,0 +1,13 @@
+//! Memory that links and buffers lie in: how it is allocated, mapped into other ranks and freed.
+
+pub mod cuda;
+pub(crate) mod host;
+pub mod idle;
+pub(crate) mod ipc;
+pub(crate) mod p2p;
+mod reach;
+mod registration;
+mod stamp;
+
+pub use reach::Reach;
+pub use registration::{Allocation, Registered, Shares};
