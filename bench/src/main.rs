@@ -5,7 +5,7 @@
 macro_rules! say {
     ($($text:tt)*) => {{
         use std::io::Write as _;
-        match $crate::team::is_leader() {
+        match $crate::launch::team::is_leader() {
             true => writeln!(std::io::stdout(), $($text)*),
             false => Ok(()),
         }
@@ -23,45 +23,22 @@ macro_rules! warn {
     }};
 }
 
-mod batch;
-mod bench;
-mod check;
-mod compare;
-mod completions;
-mod convert;
-mod doctor;
-mod files;
-mod grouping;
-mod job;
-mod launcher;
-mod lenient;
-mod library;
-mod machine;
-#[cfg(feature = "mpi")]
-mod mpi;
-mod nccl;
-mod options;
+mod cli;
+mod commands;
+mod harness;
+mod launch;
 mod output;
-mod page;
-mod parse;
-mod report;
-mod rig;
-mod run;
-mod show;
-mod simulate;
-mod sweep;
-mod team;
-mod threads;
-mod trace;
-mod traffic;
-mod transfers;
-mod tune;
-mod units;
 
 use std::{env, io};
 
 use anyhow::Result;
 use clap::Parser;
+
+use self::commands::{
+    bench, check, compare, completions, convert, doctor, run, show, simulate, tune,
+};
+use self::harness::implementation::nccl;
+use self::launch::launcher;
 
 /// GPU collectives from verified, compiled schedules.
 #[derive(Parser)]
@@ -107,18 +84,18 @@ enum Command {
     /// Verify MSCCL XML files
     #[command(after_help = "Example:
   oxccl check ring.xml schedules/*.xml")]
-    Check(files::Check),
+    Check(check::Check),
     /// Print a built-in algorithm as MSCCL XML
     #[command(after_help = "Examples:
   oxccl gen ring all_reduce --ranks 8 --channels 2 > ring.xml
   oxccl gen tree broadcast --ranks 7 --root 3
   oxccl gen hierarchical all_gather --ranks 16 --ranks-per-node 8")]
-    Gen(files::Generate),
+    Gen(check::Generate),
     /// Print the CUDA source that a schedule compiles to
     #[command(after_help = "Examples:
   oxccl emit ring.xml
   oxccl emit ring.xml --protocol Direct -d bfloat16 -o max")]
-    Emit(files::Emit),
+    Emit(check::Emit),
     /// Describe a schedule, or draw it and its faults on a page
     #[command(after_help = "Examples:
   oxccl show ring.xml --size 64M

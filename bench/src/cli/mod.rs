@@ -1,0 +1,7 @@
+//! Flags and variables, and their parsers.
+
+pub mod grouping;
+pub mod lenient;
+pub mod options;
+pub mod parse;
+pub mod traffic;

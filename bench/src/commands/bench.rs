@@ -1,0 +1,216 @@
+//! The `bench` command: the table of nccl-tests.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use oxccl::Settings;
+use oxccl::algorithms::Placement;
+use serde_json::json;
+
+use crate::Status;
+use crate::cli::lenient;
+use crate::cli::options::{OURS, Options};
+use crate::cli::traffic::{Matrix, Traffic};
+use crate::harness::implementation::oxccl::Ours;
+use crate::harness::job::{Job, Operation};
+use crate::harness::machine::Machine;
+use crate::harness::runner::Rig;
+use crate::harness::sweep::Sweep;
+use crate::output::report::{
+    self, Cell, Iterations, NOT_APPLICABLE, Report, WhatRan, comment, fitted,
+};
+use crate::output::trace::Tracer;
+
+const PRINT_SUMMARY: &str = "NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY";
+
+#[derive(Args)]
+// As getopt does for nccl-tests.
+#[command(infer_long_args = true)]
+pub struct BenchOptions {
+    #[command(flatten)]
+    shared: Options,
+    /// Write when each step of the last timed call started, waited and ended, for Perfetto.
+    /// That call is out of place, unless --placement is `in`
+    #[arg(long, value_name = "FILE", help_heading = OURS)]
+    trace: Option<PathBuf>,
+}
+
+pub fn run(bench: &BenchOptions) -> Result<Status> {
+    let options = &bench.shared;
+    ensure!(
+        options.schedules.len() <= 1,
+        "bench takes one --schedule; `oxccl compare` takes several"
+    );
+    let mut sweep = Sweep::new(options, Settings::from_env()?)?;
+    sweep.shows_iterations = true;
+    let tracer = bench
+        .trace
+        .as_ref()
+        .map(|path| Tracer::new(path, &mut sweep));
+    let tracer = tracer.transpose()?;
+    let least_bandwidth = least_bandwidth();
+    let machine = Machine::open(&mut sweep)?;
+    let mut rig = Rig::new(&sweep, machine, 1)?;
+    let mut ours = Ours::new(&rig.machine, &sweep)?;
+    let mut report = Report::begin(&rig, &ours)?;
+    let outcome = table(&mut rig, &mut ours, &mut report, tracer)
+        .and_then(|bandwidth| summary(&rig, &mut report, bandwidth, least_bandwidth));
+    report.finish(&rig, &ours, outcome)
+}
+
+/// The average bus bandwidth below which nccl-tests fails a run, if the user has set one.
+fn least_bandwidth() -> Option<f64> {
+    let wanted = lenient::variable("NCCL_TESTS_MIN_BW", lenient::real);
+    wanted.filter(|&wanted| wanted != -1.0).map(|it| 0.9 * it)
+}
+
+/// The fields of one placement, with those of `-I` if there are any.
+fn columns<T: AsRef<str>>(figures: [T; 4], iterations: Option<[T; 4]>) -> String {
+    let fields = figures.into_iter().chain(iterations.into_iter().flatten());
+    let fields = fields.zip([7, 6, 6, 6, 7, 7, 7, 7]);
+    String::from_iter(fields.map(|(field, width)| format!("  {:>width$}", field.as_ref())))
+}
+
+fn titles(report: &Report, options: &Options) -> Result<()> {
+    let time = if options.cpu_time { "cputime" } else { "time" };
+    let more = |fields| options.times_iterations.then_some(fields);
+    let names = columns([time, "algbw", "busbw", "#wrong"], more(Iterations::TITLES));
+    let units = columns(["(us)", "(GB/s)", "(GB/s)", ""], more(Iterations::UNITS));
+    let width = names.len() - 2;
+    say!("#\n#{:>74}{:>width$}", "out-of-place", "in-place")?;
+    // The blank is nccl-tests' too.
+    report.titles_with(&names.repeat(2), &units.repeat(2), " ")
+}
+
+/// What the rows so far have left for the lines below them.
+struct Table {
+    tracer: Option<Tracer>,
+    /// The footer's line about the trace.
+    traced: Option<String>,
+    ran: WhatRan,
+    /// Whether each row of `alltoallv` is followed by each rank's figures.
+    lists_ranks: bool,
+    bus_total: f64,
+    cells: f64,
+}
+
+/// Prints the table, and returns the average bus bandwidth.
+fn table(
+    rig: &mut Rig,
+    ours: &mut Ours,
+    report: &mut Report,
+    tracer: Option<Tracer>,
+) -> Result<f64> {
+    let sweep = rig.sweep;
+    titles(report, &sweep.options)?;
+    let read = |text: &str| lenient::integer(text, 10);
+    let summary = lenient::variable(PRINT_SUMMARY, read);
+    let mut table = Table {
+        tracer,
+        traced: None,
+        ran: WhatRan::default(),
+        lists_ranks: summary.unwrap_or(0) != 0,
+        bus_total: 0.0,
+        cells: 0.0,
+    };
+    for _ in sweep.cycles() {
+        for mut series in sweep.series() {
+            let outcome = series.try_for_each(|job| table.row(rig, ours, report, job));
+            outcome.and(table.ran.print())?;
+        }
+    }
+    table.traced.map(comment).transpose()?;
+    Ok(table.bus_total / table.cells.max(1.0))
+}
+
+impl Table {
+    fn row(&mut self, rig: &mut Rig, ours: &mut Ours, report: &mut Report, job: Job) -> Result<()> {
+        let (sweep, options) = (rig.sweep, &rig.sweep.options);
+        let mut row = report.open_row(rig, ours, job)?;
+        let (mut text, mut times) = (String::new(), Vec::new());
+        for placement in [Placement::OutOfPlace, Placement::InPlace] {
+            if !sweep.placements().contains(&placement) {
+                let absent = [NOT_APPLICABLE; 4];
+                text += &columns(absent, options.times_iterations.then_some(absent));
+                continue;
+            }
+            let (job, key) = (job.placed(placement), report::placement_key(placement));
+            let mut cell = Cell::new(&rig.race(&mut [ours], &job)?[0], options.cpu_time);
+            let iterations = (options.times_iterations)
+                .then(|| Iterations::new(rig.laps.clone(), options.skipped_iterations));
+            // Only the first placement: beside the pause between two calls, both would be specks.
+            if let Some(tracer) = self.tracer.take() {
+                self.traced = Some(tracer.write(rig, ours, &job)?);
+            }
+            cell.wrong = rig.check(ours, &job)?;
+            let (algorithm, bus) = cell.bandwidths(&job);
+            let time = fitted(cell.time(), 7);
+            let figures = [
+                time,
+                fitted(algorithm, 6),
+                fitted(bus, 6),
+                cell.wrong_text(),
+            ];
+            text += &columns(figures, iterations.as_ref().map(Iterations::columns));
+            row.json[key] = cell.json(&job);
+            if let Some(iterations) = iterations {
+                row.json[format!("{key}_per_iter")] = iterations.json();
+            }
+            times.push(cell.whole_time());
+            self.bus_total += bus;
+            self.cells += 1.0;
+        }
+        report.print_with(&job, &text, "")?;
+        if let (Operation::AllToAllV(traffic), true) = (job.operation, self.lists_ranks) {
+            times
+                .into_iter()
+                .try_for_each(|time| list_ranks(&job, traffic, time))?;
+        }
+        self.ran.note(&job, &row.choices);
+        report.close_row(row);
+        Ok(())
+    }
+}
+
+/// Prints what each rank of an `alltoallv` has moved, with the keys of nccl-tests.
+fn list_ranks(job: &Job, traffic: Traffic, microseconds: f64) -> Result<()> {
+    let (ranks, share) = (job.ranks, job.count * job.data_type.size());
+    let (mode, facts) = match traffic {
+        Traffic::Spread(spread) => (
+            "generated",
+            format!("total_bytes={} spread={spread:.3}", ranks * share),
+        ),
+        Traffic::Matrix(Matrix { bytes, scale, .. }) => (
+            "matrix",
+            format!("matrix_dim={} scale={scale:.3}", bytes.len()),
+        ),
+    };
+    say!("# {PRINT_SUMMARY}: mode={mode} nranks={ranks} {facts} time_usec={microseconds:.2}")?;
+    for rank in 0..ranks {
+        let bytes = |pair| traffic.bytes(pair, ranks, share);
+        let sent: usize = (0..ranks).map(|peer| bytes((rank, peer))).sum();
+        let received: usize = (0..ranks).map(|peer| bytes((peer, rank))).sum();
+        let (algorithm, bus) = job.bandwidths(sent.max(received), microseconds);
+        say!(
+            "#   rank={rank} send_bytes={sent} recv_bytes={received} alg_bw={algorithm:.2} bus_bw={bus:.2}"
+        )?;
+    }
+    Ok(())
+}
+
+fn summary(rig: &Rig, report: &mut Report, bandwidth: f64, least: Option<f64>) -> Result<Status> {
+    let status = report.print_verdict(rig)?;
+    let okay = least.map(|least| bandwidth >= least);
+    let verdict = okay.map_or(String::new(), |okay| format!(" {}", report::verdict(okay)));
+    say!("# Avg bus bandwidth    : {bandwidth:.4}{verdict}")?;
+    report.json["average_bus_bandwidth"] = json!({
+        "bandwidth": bandwidth,
+        "okay": okay.map_or("unchecked".into(), |okay| okay.to_string()),
+    });
+    Ok(if okay == Some(false) {
+        Status::WrongValues
+    } else {
+        status
+    })
+}

@@ -1,0 +1,149 @@
+//! The comparison itself, with oxccl's host backend in NCCL's place.
+
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::Result;
+use clap::Parser;
+use serde_json::Value;
+
+use super::rivals::Rival;
+use super::*;
+use crate::Command;
+use crate::harness::implementation::oxccl::{Arguments, Driver, Library};
+use crate::harness::job::Job;
+
+#[derive(Clone, Copy)]
+enum Flaw {
+    None,
+    Slow,
+    /// Leaves out the last element.
+    Short,
+    Refuses,
+}
+
+struct StandIn(Ours, Flaw);
+
+impl Library for StandIn {
+    fn name(&self) -> &str {
+        "stand-in"
+    }
+
+    fn defines(&self, job: &Job) -> bool {
+        self.0.defines(job)
+    }
+
+    fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>> {
+        let (flaw, drivers) = (self.1, self.0.drivers(threads).into_iter());
+        Vec::from_iter(drivers.map(|driver| Box::new(Flawed(driver, flaw)) as _))
+    }
+}
+
+struct Flawed<'a>(Box<dyn Driver + 'a>, Flaw);
+
+impl Driver for Flawed<'_> {
+    unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()> {
+        let mut job = *job;
+        match self.1 {
+            Flaw::None => {}
+            Flaw::Slow => thread::sleep(Duration::from_millis(2)),
+            Flaw::Short => job.count -= 1,
+            Flaw::Refuses => bail!("no such algorithm"),
+        }
+        // SAFETY: the job has only become smaller.
+        unsafe { self.0.enqueue(&job, calls) }
+    }
+
+    fn status(&mut self) -> Result<()> {
+        self.0.status()
+    }
+}
+
+fn compare(default: Flaw, variants: &[(&str, Flaw)]) -> (Status, Value, String) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let words = "oxccl compare all_reduce -g 2 --sizes 64,4K -n 2 -J".split(' ');
+    let Command::Compare(options) = Command::parse_from(words.chain(file.path().to_str())) else {
+        panic!("parsed as another command");
+    };
+    let mut sweep = Sweep::new(&options.shared, Settings::default()).unwrap();
+    let no_gpu = |_: &_, _| unreachable!("the host backend has its own memory");
+    let machine = Machine::new(Devices::Host { ranks: 2 }, &mut sweep, &no_gpu).unwrap();
+    let mut rig = Rig::new(&sweep, machine, 3).unwrap();
+    let mut ours = Ours::new(&rig.machine, &sweep).unwrap();
+    let rival = |&(label, flaw): &(&str, Flaw)| Rival {
+        label: label.into(),
+        library: Box::new(StandIn(Ours::new(&rig.machine, &sweep).unwrap(), flaw)),
+    };
+    let mut rivals = Rivals {
+        default: rival(&("default", default)),
+        variants: variants.iter().map(rival).collect(),
+        refused: Vec::new(),
+    };
+    let mut report = Report::begin(&rig, &ours).unwrap();
+    let html = tempfile::NamedTempFile::new().unwrap();
+    let mut page = Page::new(Some(html.path()), &mut Default::default()).unwrap();
+    let outcome = table::print(
+        &mut rig,
+        &mut ours,
+        &mut rivals,
+        !variants.is_empty(),
+        &mut report,
+        &mut page,
+    );
+    let outcome = page.finish(&report.json, outcome);
+    let status = report.finish(&rig, &ours, outcome).unwrap();
+    (
+        status,
+        serde_json::from_slice(&fs::read(file.path()).unwrap()).unwrap(),
+        fs::read_to_string(html.path()).unwrap(),
+    )
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
+#[test]
+fn a_wrong_value_is_charged_to_the_library_that_made_it() {
+    let (status, json, page) = compare(Flaw::Short, &[]);
+    assert_eq!(status, Status::WrongValues);
+    assert_eq!(json["out_of_bounds"]["count"], 4);
+    assert_eq!(page.matches("its own choice: 2 wrong elements").count(), 4);
+    for placement in ["out_of_place", "in_place"] {
+        let cell = &json["results"][1][placement];
+        assert_eq!(cell["oxccl"]["nwrong"], 0);
+        assert_eq!(cell["nccl"]["nwrong"], 2);
+    }
+}
+
+#[test]
+fn ratios_and_means_follow_from_the_times_and_a_refusal_is_reported() {
+    let (status, json, page) = compare(
+        Flaw::Slow,
+        &[("picky", Flaw::Refuses), ("plain", Flaw::None)],
+    );
+    assert_eq!(status, Status::Success);
+    assert_eq!(
+        json["refused_variants"],
+        json!(["picky, from 64 bytes on: no such algorithm"])
+    );
+    assert_eq!(page.matches("<title>NCCL at its best, 4 KiB").count(), 4);
+    let mut product = 1.0;
+    for row in json["results"].as_array().unwrap() {
+        let cell = &row["in_place"];
+        let [ours, nccl, best] =
+            ["oxccl", "nccl", "nccl_best"].map(|side| number(&cell[side]["time"]));
+        assert_eq!(cell["nccl"]["rounds"].as_array().unwrap().len(), 3);
+        assert_eq!(cell["nccl_best"]["nwrong"], 0);
+        assert!((number(&cell["ratio"]) * ours / nccl - 1.0).abs() < 1e-9);
+        assert!((number(&cell["best_ratio"]) * ours / best - 1.0).abs() < 1e-9);
+        assert_eq!(
+            cell["best_variant"],
+            if best < nccl { "plain" } else { "default" }
+        );
+        product *= nccl / ours;
+    }
+    let mean = number(&json["geometric_mean"]["in_place"]["ratio"]);
+    assert!((mean / product.sqrt() - 1.0).abs() < 1e-9);
+    assert!(page.contains(&format!("NCCL</b> takes {mean:.2} times as long as oxccl")));
+}

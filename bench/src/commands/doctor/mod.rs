@@ -1,0 +1,191 @@
+//! The `doctor` command: what oxccl finds on this machine, and how to mend what is amiss.
+
+mod gpus;
+mod rdma;
+mod reach;
+mod services;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use clap::{Args, FromArgMatches};
+use oxccl::{Settings, tools};
+
+use crate::Status;
+use crate::cli::options::Options;
+use crate::harness::implementation::nccl::{self, Api};
+use crate::harness::implementation::oxccl::Ours;
+use crate::harness::machine::Machine;
+use crate::harness::runner::Rig;
+use crate::harness::sweep::Sweep;
+use crate::launch::launcher;
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Stock NCCL's library, or its folder, as for `compare`
+    #[arg(long, value_name = "PATH")]
+    nccl: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Verdict {
+    Ok,
+    /// Something that only some uses need is absent.
+    Note,
+    Problem,
+}
+
+/// What there is to say on one topic.
+#[derive(Debug)]
+struct Finding {
+    verdict: Verdict,
+    text: String,
+    remedy: Option<String>,
+}
+
+impl Finding {
+    fn ok(text: impl fmt::Display) -> Self {
+        let (verdict, text, remedy) = (Verdict::Ok, text.to_string(), None);
+        Self {
+            verdict,
+            text,
+            remedy,
+        }
+    }
+
+    fn note(text: impl fmt::Display, remedy: impl fmt::Display) -> Self {
+        let (verdict, remedy) = (Verdict::Note, Some(remedy.to_string()));
+        Self {
+            verdict,
+            remedy,
+            ..Self::ok(text)
+        }
+    }
+
+    fn problem(text: impl fmt::Display, remedy: impl fmt::Display) -> Self {
+        let verdict = Verdict::Problem;
+        Self {
+            verdict,
+            ..Self::note(text, remedy)
+        }
+    }
+}
+
+impl Doctor {
+    /// Each topic is printed as soon as it is known, since a sick driver can stall the next.
+    pub fn run(&self) -> Result<Status> {
+        ensure!(
+            launcher::Launched::from_env()?.is_none(),
+            "doctor looks at one machine: run it without a launcher"
+        );
+        let mut problems = 0;
+        let mut tell = |topic: &str, finding: Finding| {
+            problems += usize::from(finding.verdict == Verdict::Problem);
+            let verdict = format!("{:?}", finding.verdict).to_lowercase();
+            let remedy = finding.remedy.map(|remedy| format!("\nRemedy: {remedy}"));
+            let text = finding.text + &remedy.unwrap_or_default();
+            say!(
+                "{verdict:8}{topic:16}{}",
+                text.replace('\n', &format!("\n{:24}", ""))
+            )
+        };
+        let (read, proc) = (Settings::from_env(), Path::new("/proc"));
+        let settings = read.as_ref().cloned().unwrap_or_default();
+        let driver = tools::driver_version().map_err(|error| error.to_string());
+        let (found, gpus) = gpus::find(driver.is_ok());
+        tell("Driver", gpus::driver())?;
+        tell(
+            "NVRTC",
+            gpus::nvrtc(&settings, driver.as_ref().ok().copied(), &gpus),
+        )?;
+        tell("GPUs", found)?;
+        tell("P2P", gpus::paths(&gpus))?;
+        if gpus::are_too_far(&gpus, &settings) {
+            tell("P2P level", reach::compare(gpus.len()))?;
+        }
+        let state = tools::Probe::system().fabric_manager();
+        tell(
+            "Fabric Manager",
+            services::fabric_manager(proc, state, driver.as_ref().err()),
+        )?;
+        tell("MPS", services::mps(proc, gpus.first()))?;
+        let ports = tools::rdma_ports();
+        tell("RDMA", rdma::ports(&ports))?;
+        tell(
+            "Locked memory",
+            rdma::locked_memory(rdma::lock_limit()?, ports.is_ok()),
+        )?;
+        tell("Stock NCCL", self.stock_nccl())?;
+        tell(
+            "Settings",
+            match &read {
+                Ok(settings) => variables(settings),
+                Err(error) => Finding::problem(error, "correct it or unset it"),
+            },
+        )?;
+        let trial = trial(gpus.len(), settings).unwrap_or_else(|error| {
+            let mut remedy = String::from("mend what this names, and the problems above");
+            if gpus.len() > 1 {
+                remedy += "\nIf GPUs wait for each other in vain, turn off PCIe ACS and the IOMMU, \
+                           or set NCCL_P2P_DISABLE=1";
+            }
+            Finding::problem(format!("{error:#}"), remedy)
+        });
+        tell("Trial", trial)?;
+        say!("\nProblems: {problems}")?;
+        Ok(Status::Success)
+    }
+
+    fn stock_nccl(&self) -> Finding {
+        match Api::search(self.nccl.as_deref()) {
+            Ok(api) => Finding::ok(format!(
+                "{} from {}",
+                api.version_text(),
+                api.path.display()
+            )),
+            Err(error) => Finding::note(
+                format!("{error:#}\nOnly `compare` needs it"),
+                nccl::HOW_TO_GET,
+            ),
+        }
+    }
+}
+
+fn variables(settings: &Settings) -> Finding {
+    let set = settings.variables().iter();
+    let mut lines: Vec<_> = set.map(|(name, value)| format!("{name}={value}")).collect();
+    if lines.is_empty() {
+        lines.push("the defaults".into());
+    }
+    if let ignored @ [_, ..] = settings.ignored_variables() {
+        lines.push(format!("No effect on oxccl: {}", ignored.join(", ")));
+    }
+    Finding::ok(lines.join("\n"))
+}
+
+/// A checked all-reduce over all GPUs, which alone shows that their paths carry data.
+fn trial(gpus: usize, settings: Settings) -> Result<Finding> {
+    let words = format!("trial all_reduce --sizes 1M -T 10 -g {}", gpus.max(2));
+    let flags = Options::augment_args(clap::Command::new("trial"));
+    let options = Options::from_arg_matches(&flags.try_get_matches_from(words.split(' '))?)?;
+    let mut sweep = Sweep::new(&options, settings)?;
+    let machine = Machine::open(&mut sweep)?;
+    let mut rig = Rig::new(&sweep, machine, 1)?;
+    let mut ours = Ours::new(&rig.machine, &sweep)?;
+    let outcome = sweep.for_each_row(|job| {
+        ours.prepare(&job, &rig.call(&job))?;
+        rig.check(&mut ours, &job).map(drop)
+    });
+    outcome.inspect_err(|_| ours.abort())?;
+    ensure!(
+        rig.failed_checks == 0,
+        "an all-reduce has given wrong values"
+    );
+    let backend = rig.machine.gpu().map_or("CPU", |_| "GPU");
+    Ok(Finding::ok(format!(
+        "an all-reduce on {} {backend} ranks is right, over {} links",
+        sweep.ranks,
+        ours.ranks[0].link_kinds().join(" and ")
+    )))
+}

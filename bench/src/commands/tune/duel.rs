@@ -1,0 +1,74 @@
+//! A race between the default and a tuned library, and how much of its outcome is beyond luck.
+
+use anyhow::Result;
+
+use super::Tuner;
+use crate::harness::implementation::oxccl::{Library, Ours};
+use crate::harness::job::Job;
+use crate::output::report::Cell;
+
+/// With fewer rounds, luck alone would too often win four fifths of them.
+pub const LEAST_ROUNDS: usize = 15;
+
+/// For each placement, the times of the default and of the tuned library.
+pub struct Duel(pub Vec<[Cell; 2]>);
+
+impl Duel {
+    /// The default's time over the tuned one's that four rounds in five reach, in every placement.
+    ///
+    /// A library that is no faster gets above 1 in fewer than 2 of 100 duels, however great the
+    /// noise. By the medians it would in half of them.
+    pub fn sure_gain(&self) -> f64 {
+        let sure = |[default, tuned]: &[Cell; 2]| {
+            let rounds = default.rounds().iter().zip(tuned.rounds());
+            let mut gains = Vec::from_iter(rounds.map(|(default, tuned)| default / tuned));
+            gains.sort_by(f64::total_cmp);
+            gains[gains.len() / 5]
+        };
+        self.0.iter().map(sure).fold(f64::MAX, f64::min)
+    }
+}
+
+impl Tuner<'_> {
+    pub(super) fn duel(&mut self, tuned: &mut Ours, job: &Job) -> Result<Duel> {
+        let mut cells = Vec::new();
+        for &placement in self.rig.sweep.placements() {
+            let libraries: &mut [&mut dyn Library] = &mut [&mut self.default, tuned];
+            let samples = self.rig.race(libraries, &job.placed(placement))?;
+            cells.push([0, 1].map(|index| Cell::new(&samples[index], false)));
+        }
+        Ok(Duel(cells))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::harness::runner::Sample;
+
+    /// The tuned library is twice as fast in the rounds whose bits are set, and else twice as slow.
+    fn cells(wins: u32) -> [Cell; 2] {
+        let cell = |wins: u32| {
+            let sample = |round| Sample {
+                time: f64::from(2 - (wins >> round & 1)),
+                cpu_time: 0.0,
+            };
+            Cell::new(&Vec::from_iter((0..LEAST_ROUNDS).map(sample)), false)
+        };
+        [cell(!wins), cell(wins)]
+    }
+
+    #[test]
+    fn luck_seldom_looks_like_a_gain() {
+        let outcomes = 1 << LEAST_ROUNDS;
+        let is_won = |&wins: &u32| Duel(vec![cells(wins)]).sure_gain() > 1.0;
+        let won = (0..outcomes).filter(is_won).count();
+        assert!(50 * won < outcomes as usize, "{won} of {outcomes}");
+    }
+
+    #[test]
+    fn a_few_stalls_spoil_no_gain_but_a_lost_placement_does() {
+        assert_eq!(Duel(vec![cells(!0b10101), cells(!0)]).sure_gain(), 2.0);
+        assert_eq!(Duel(vec![cells(!0), cells(0)]).sure_gain(), 0.5);
+    }
+}

@@ -1,0 +1,234 @@
+//! The `tune` command: finds what is fastest at each size, and writes it down for the library.
+
+mod duel;
+mod folder;
+mod rules;
+mod search;
+mod table;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use oxccl::algorithms::{Schedule, printable};
+use oxccl::{Collective, Family, ScheduleSource, Settings};
+
+use self::duel::LEAST_ROUNDS;
+use self::folder::{Folder, Published};
+use self::rules::Rule;
+use crate::Status;
+use crate::cli::options::Options;
+use crate::harness::implementation::oxccl::Ours;
+use crate::harness::job::{Job, Operation};
+use crate::harness::machine::Machine;
+use crate::harness::runner::Rig;
+use crate::harness::sweep::Sweep;
+use crate::launch::team;
+use crate::output::files;
+use crate::output::report::Report;
+
+#[derive(Args)]
+#[command(
+    mut_arg("operation", |name| name.index(1).help(
+        "all_reduce, all_gather, reduce_scatter, alltoall, broadcast, reduce, gather or scatter"
+    )),
+    mut_arg("min_bytes", |size| size.default_value("1K")),
+    mut_arg("max_bytes", |size| size.default_value("64M")),
+    mut_arg("step_factor", |factor| factor.default_value("4")),
+    mut_arg("schedules", |flag| flag.hide(true)),
+    mut_arg("cycles", |flag| flag.hide(true)),
+    mut_arg("cpu_time", |flag| flag.hide(true)),
+    mut_arg("literal", |flag| flag.hide(true))
+)]
+pub struct TuneOptions {
+    #[command(flatten)]
+    shared: Options,
+    /// MSCCL XML files to try beside the built-in algorithms
+    #[arg(index = 2, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Where the schedules and config.xml go. Only the entries of an earlier run for the same collective, rank count and root are replaced
+    #[arg(
+        long,
+        value_name = "PATH",
+        default_value = "tuned",
+        help_heading = "Tuning"
+    )]
+    folder: PathBuf,
+}
+
+/// Times schedules the way that a user's program will get them: through a config file.
+struct Tuner<'a> {
+    rig: Rig<'a>,
+    /// oxccl with no schedule loaded.
+    default: Ours,
+    /// This process's own copy of every schedule.
+    drafts: Folder,
+    /// One for each size, in rising order.
+    jobs: Vec<Job>,
+}
+
+pub fn run(tune: &TuneOptions) -> Result<Status> {
+    let sweep = &mut tune.sweep()?;
+    let given = tune.files.iter().map(|path| {
+        let stem = path.file_stem().unwrap_or_default().display().to_string();
+        Ok((stem, sweep.imposing(path)?.0.schedule().clone()))
+    });
+    let given: Vec<(String, Schedule)> = given.collect::<Result<_>>()?;
+    // Now, so that a bad request or path costs no run.
+    let kind = jobs(sweep)?[0];
+    let kept = team::is_leader().then(|| Folder::open(&tune.folder, &kind));
+    let kept = kept.transpose()?;
+    if let (Some(kept), Some(path)) = (&kept, &tune.shared.json) {
+        sweep.outputs.reserve(&kept.config)?;
+        sweep.report = Some(sweep.outputs.claim(path)?);
+    }
+    let machine = Machine::open(sweep)?;
+    let scratch = tempfile::tempdir()?;
+    let mut tuner = Tuner {
+        jobs: jobs(sweep)?,
+        default: Ours::new(&machine, sweep)?,
+        rig: Rig::new(sweep, machine, LEAST_ROUNDS)?,
+        drafts: Folder::open(scratch.path(), &kind)?,
+    };
+    let mut report = Report::begin(&tuner.rig, &tuner.default)?;
+    let outcome = tuner.search(given).and_then(|mut rules| {
+        tuner.narrow(&mut rules)?;
+        let status = tuner.prove(&mut rules, &mut report)?;
+        if let Some(kept) = kept.filter(|_| status == Status::Success) {
+            let published = kept.publish(&rules, &tuner.drafts)?;
+            print_outcome(&kept, &published, rules.len(), tuner.jobs.len())?;
+        }
+        Ok(status)
+    });
+    report.finish(&tuner.rig, &tuner.default, outcome)
+}
+
+fn print_outcome(kept: &Folder, published: &Published, won: usize, sizes: usize) -> Result<()> {
+    let config = printable(kept.config.display());
+    for (wanted, got) in &published.renamed {
+        say!("# The folder has another {wanted}, so this run's is {got}")?;
+    }
+    if published.foreign > 0 {
+        say!(
+            "# Entries for these calls that tune did not write, or that were edited: {}. They stay, and were not timed",
+            published.foreign
+        )?;
+    }
+    match won {
+        0 => say!("# Nothing beats the default, so {config} gets no entry for these calls"),
+        _ => say!(
+            "# {won} of {sizes} sizes beat the default. To use them: export MSCCL_CONFIG={}",
+            quoted(&config)
+        ),
+    }?;
+    Ok(())
+}
+
+/// `word` as a shell needs it.
+fn quoted(word: &str) -> String {
+    match word.contains(|letter: char| !letter.is_alphanumeric() && !"/._-".contains(letter)) {
+        true => format!("'{}'", word.replace('\'', r"'\''")),
+        false => word.into(),
+    }
+}
+
+impl TuneOptions {
+    fn sweep(&self) -> Result<Sweep> {
+        let options = &self.shared;
+        let collective = match options.operation {
+            Operation::Collective(collective) if collective != Collective::Custom => collective,
+            other => bail!("{other} has no built-in algorithm to beat"),
+        };
+        ensure!(
+            options.schedules.is_empty(),
+            "tune takes its schedules as plain arguments, without --schedule"
+        );
+        ensure!(options.cycles == 1, "tune runs one cycle: leave out -N");
+        ensure!(!options.cpu_time, "tune times whole calls: leave out -C");
+        ensure!(
+            options.rounds.is_none_or(|rounds| rounds >= LEAST_ROUNDS),
+            "tune needs {LEAST_ROUNDS} rounds or more to tell a gain from luck"
+        );
+        let settings = Settings::from_env()?;
+        ensure!(
+            !options.literal && !settings.literal,
+            "tune chooses protocols and blocks itself: leave out --literal and OXCCL_LITERAL"
+        );
+        let is_folder = |source: &ScheduleSource| {
+            matches!(source, ScheduleSource::Directory(read)
+                if self.folder.metadata().is_ok_and(|own| files::is_at(&own, read)))
+        };
+        ensure!(
+            !settings.schedules.iter().any(is_folder),
+            "--folder is MSCCL_ALGO_DIR, where config.xml would be read as a schedule"
+        );
+        let has_schedules = !settings.schedules.is_empty();
+        ensure!(
+            settings.algorithms.allows(collective, Family::Msccl),
+            "NCCL_ALGO leaves out MSCCL, so the library would not follow what tune finds"
+        );
+        // The first file gives the defaults of -g and -r, but is not imposed.
+        let (mut with_files, algorithms) = (options.clone(), settings.algorithms.clone());
+        with_files.schedules = self.files.clone();
+        // The report may go into the folder, so it is claimed once that exists.
+        with_files.json = None;
+        let mut sweep = Sweep::new(&with_files, settings)?;
+        (sweep.options, sweep.settings.algorithms) = (options.clone(), algorithms);
+        sweep.settings.schedules.clear();
+        let notice = "MSCCL's variables load nothing here: the default has only the built-ins";
+        sweep.notices.extend(has_schedules.then(|| notice.into()));
+        ensure!(
+            !sweep.team.is_uneven(),
+            "tune takes one number of ranks, and the groups of NCCL_TESTS_SPLIT differ in size"
+        );
+        ensure!(
+            sweep.ranks > 1,
+            "one rank has nothing to tune: give the number of ranks with -g"
+        );
+        Ok(sweep)
+    }
+}
+
+fn jobs(sweep: &Sweep) -> Result<Vec<Job>> {
+    let mut jobs: Vec<Job> = Vec::new();
+    sweep.for_each_row(|job| {
+        let kind = |job: &Job| (job.data_type, job.operator, job.root);
+        ensure!(
+            jobs.first().is_none_or(|first| kind(first) == kind(&job)),
+            "tune takes one type, one operator and one root, not `all`"
+        );
+        jobs.extend((job.count > 0).then_some(job));
+        Ok(())
+    })?;
+    jobs.sort_by_key(|job| job.count);
+    jobs.dedup_by_key(|job| job.count);
+    ensure!(
+        !jobs.is_empty(),
+        "every size is too small to hold an element for each rank"
+    );
+    Ok(jobs)
+}
+
+impl Tuner<'_> {
+    /// oxccl as it is when it follows `rules`.
+    fn following(&self, rules: &[Rule]) -> Result<Ours> {
+        let mut settings = self.rig.sweep.settings.clone();
+        if !rules.is_empty() {
+            let config = self.drafts.write_config(rules)?;
+            settings.schedules = vec![ScheduleSource::Config(config)];
+        }
+        Ours::with_settings(&self.rig.machine, self.rig.sweep, &settings)
+    }
+}
+
+/// On a terminal's standard error, until it is dropped.
+fn progress(stage: &'static str, length: usize) -> Result<ProgressBar> {
+    let template = "{prefix} {bar:30} {pos}/{len}, {eta} left: {wide_msg}";
+    let bar = match team::is_leader() {
+        true => ProgressBar::new(length as u64),
+        false => ProgressBar::hidden(),
+    };
+    let bar = bar.with_style(ProgressStyle::with_template(template)?);
+    Ok(bar.with_prefix(stage).with_finish(ProgressFinish::AndClear))
+}

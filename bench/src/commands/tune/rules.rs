@@ -1,0 +1,156 @@
+//! Which way serves which sizes.
+
+use std::fmt;
+
+use anyhow::Result;
+use oxccl::Protocol;
+use oxccl::algorithms::SizeRange;
+
+use super::{Tuner, progress};
+use crate::harness::job::Job;
+
+/// Two communicators that run the same kernel can differ by 2% in every round, so less is no gain.
+const CLEAR_GAIN: f64 = 1.03;
+/// Counts between the measured ones are multiples of this, which keeps every share aligned.
+const ALIGNMENT: usize = 16;
+
+/// One way to run a collective.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Way {
+    /// The schedule's name in the folder.
+    pub file: String,
+    pub protocol: Protocol,
+    pub blocks: u32,
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}, {}, blocks: {}",
+            self.file, self.protocol, self.blocks
+        )
+    }
+}
+
+pub struct Rule {
+    pub way: Way,
+    /// Where the way has won.
+    pub job: Job,
+    pub sizes: SizeRange,
+}
+
+/// Gives each job's winner the sizes up to the geometric means with the neighbouring jobs.
+pub fn spread(jobs: &[Job], winners: impl Iterator<Item = Option<Way>>) -> Vec<Rule> {
+    let size = |job: &Job| job.bytes() as u64;
+    let border = |below, above| (u128::from(size(below)) * u128::from(size(above))).isqrt() as u64;
+    let rule = |(index, way): (usize, Option<Way>)| {
+        let (job, below) = (&jobs[index], jobs[..index].last());
+        let min = below.map_or(size(job), |below| border(below, job) + 1);
+        let max = (jobs.get(index + 1)).map_or(size(job), |above| border(job, above));
+        Some(Rule {
+            way: way?,
+            job: *job,
+            sizes: SizeRange {
+                min,
+                max: Some(max),
+            },
+        })
+    };
+    winners.enumerate().filter_map(rule).collect()
+}
+
+impl Rule {
+    /// The smallest and the largest aligned job that it serves.
+    fn edges(&self) -> [Job; 2] {
+        let (job, SizeRange { min, max }) = (self.job, self.sizes);
+        let step = ALIGNMENT * job.bytes() / job.count;
+        let first = ALIGNMENT * (min as usize).div_ceil(step);
+        let last = ALIGNMENT * (max.unwrap_or(0) as usize / step);
+        [first.min(job.count), last.max(job.count)].map(|count| Job { count, ..job })
+    }
+
+    /// Keeps the rule only as far as `gain`, which times a job against the default, bears it out.
+    fn narrowed(mut self, mut gain: impl FnMut(&Job) -> Result<f64>) -> Result<Option<Self>> {
+        if gain(&self.job)? < CLEAR_GAIN {
+            return Ok(None);
+        }
+        let ([first, last], size) = (self.edges(), self.job.bytes() as u64);
+        if first.count == self.job.count || gain(&first)? < 1.0 {
+            self.sizes.min = size;
+        }
+        if last.count == self.job.count || gain(&last)? < 1.0 {
+            self.sizes.max = Some(size);
+        }
+        Ok(Some(self))
+    }
+}
+
+impl Tuner<'_> {
+    /// Times each rule against the default, at its own size and at both its ends.
+    pub(super) fn narrow(&mut self, rules: &mut Vec<Rule>) -> Result<()> {
+        let mut tuned = self.following(rules)?;
+        let bar = progress("Racing the default", rules.len())?;
+        for rule in std::mem::take(rules) {
+            bar.set_message(rule.way.to_string());
+            rules.extend(rule.narrowed(|job| Ok(self.duel(&mut tuned, job)?.sure_gain()))?);
+            bar.inc(1);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use oxccl::algorithms::Placement;
+    use oxccl::{Collective, DataType};
+
+    use super::*;
+    use crate::harness::job::{Operation, Operator};
+
+    /// Rules for 1, 4 and 16 KiB.
+    pub fn rules(file: &str) -> Vec<Rule> {
+        let job = |count| Job {
+            operation: Operation::Collective(Collective::AllGather),
+            ranks: 2,
+            count,
+            data_type: DataType::F32,
+            operator: Operator::Sum,
+            root: 0,
+            placement: Placement::OutOfPlace,
+            unalign: 0,
+        };
+        let way = Way {
+            file: file.into(),
+            protocol: Protocol::Ll,
+            blocks: 1,
+        };
+        spread(&[128, 512, 2048].map(job), vec![Some(way); 3].into_iter())
+    }
+
+    /// The sizes that are left of them, given the gain at each size.
+    fn narrowed(gain: fn(usize) -> f64) -> Vec<(u64, Option<u64>)> {
+        let narrow = |rule: Rule| rule.narrowed(|job| Ok(gain(job.bytes()))).unwrap();
+        let kept = rules("ring.xml").into_iter().filter_map(narrow);
+        kept.map(|rule| (rule.sizes.min, rule.sizes.max)).collect()
+    }
+
+    #[test]
+    fn a_rule_reaches_only_as_far_as_it_is_seen_to_win() {
+        let whole = [(1024, Some(2048)), (2049, Some(8192)), (8193, Some(16384))];
+        assert_eq!(narrowed(|_| 1.5), whole);
+        assert_eq!(narrowed(|_| 1.01), []);
+        assert_eq!(
+            narrowed(|size| if (2048..5000).contains(&size) {
+                1.5
+            } else {
+                0.9
+            }),
+            [(2049, Some(4096))]
+        );
+        assert_eq!(
+            narrowed(|size| if size < 9000 { 0.9 } else { 1.5 }),
+            [(16384, Some(16384))]
+        );
+    }
+}

@@ -1,0 +1,86 @@
+//! The last measurement, of the config file as it will be written, and its table.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::duel::Duel;
+use super::rules::Rule;
+use super::{Tuner, progress};
+use crate::Status;
+use crate::harness::implementation::oxccl::Ours;
+use crate::output::report::{self, Cell, Report, fitted};
+
+impl Tuner<'_> {
+    /// Times every size afresh, until each rule that is left beats the default, and prints that.
+    pub(super) fn prove(&mut self, rules: &mut Vec<Rule>, report: &mut Report) -> Result<Status> {
+        loop {
+            // Both are new, so that no luck in where their memory lies counts twice.
+            self.default = self.following(&[])?;
+            let (mut tuned, count) = (self.following(rules)?, rules.len());
+            let (mut rows, bar) = (Vec::new(), progress("Confirming", self.jobs.len())?);
+            for job in self.jobs.clone() {
+                bar.set_message(format!("{} bytes", job.bytes()));
+                let duel = self.duel(&mut tuned, &job)?;
+                rules.retain(|rule| rule.job.count != job.count || duel.sure_gain() > 1.0);
+                rows.push(duel);
+                bar.inc(1);
+            }
+            drop(bar);
+            if rules.len() == count {
+                self.print(&mut tuned, rules, rows, report)?;
+                return report.print_verdict(&self.rig);
+            }
+        }
+    }
+
+    fn print(
+        &mut self,
+        tuned: &mut Ours,
+        rules: &[Rule],
+        rows: Vec<Duel>,
+        report: &mut Report,
+    ) -> Result<()> {
+        say!(
+            "# A ratio is the default's time over the tuned one's. `same` means that the default stays\n#"
+        )?;
+        let titles = format!(
+            "  place{}{}   ratio",
+            Cell::titles("default"),
+            Cell::titles("tuned")
+        );
+        report.make_room_for(rules.iter().map(|rule| rule.way.file.len()));
+        report.titles(&titles, &format!("{:7}{}", "", Cell::units().repeat(2)))?;
+        for (job, duel) in self.jobs.iter().zip(rows) {
+            let mut row = report.open_row(&mut self.rig, tuned, *job)?;
+            let rule = rules.iter().find(|rule| rule.job.count == job.count);
+            if let Some(Rule { way, sizes, .. }) = rule {
+                let ran = &row.choices[0].algorithm;
+                ensure!(*ran == way.file, "the library runs {ran} in place of {way}");
+                row.json["tuned_sizes"] =
+                    json!({ "minimum_bytes": sizes.min, "maximum_bytes": sizes.max });
+            }
+            for (index, [default, mut ours]) in duel.0.into_iter().enumerate() {
+                let job = job.placed(self.rig.sweep.placements()[index]);
+                ours.wrong = self.rig.check(tuned, &job)?;
+                let ratio = rule.map(|_| default.time() / ours.time());
+                let text = format!(
+                    "  {:>5}{}{}  {:>6}",
+                    job.place(),
+                    default.columns(),
+                    ours.columns(),
+                    ratio.map_or("same".into(), |ratio| fitted(ratio, 6)),
+                );
+                report.print(&job, &text, &row.choices[index..=index])?;
+                row.json[report::placement_key(job.placement)] = json!({
+                    "default": default.json(&job),
+                    "tuned": ours.json(&job),
+                    "ratio": ratio,
+                });
+            }
+            report.close_row(row);
+        }
+        // It is no news that each schedule serves only some sizes.
+        report.passed_over = Default::default();
+        Ok(())
+    }
+}

@@ -1,0 +1,168 @@
+//! Iterations of one call that are ready to run, and how a thread times its ranks' part of them.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::harness::implementation::oxccl::{Arguments, Driver};
+use crate::harness::job::Job;
+use crate::harness::machine::{Events, Graphs, Machine};
+
+/// Microseconds for each call of one timed batch.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Sample {
+    /// Until all ranks had finished.
+    pub time: f64,
+    /// Until all was enqueued.
+    pub cpu_time: f64,
+}
+
+impl Sample {
+    /// One sample for all threads of all processes, by the `mode` of `-a`.
+    pub fn combined(all: &[Self], mode: usize) -> Self {
+        let combine = |part: fn(&Self) -> f64| {
+            let times = all.iter().map(part);
+            match mode {
+                0 => part(&all[0]),
+                1 => times.sum::<f64>() / all.len() as f64,
+                2 => times.fold(f64::MAX, f64::min),
+                _ => times.fold(f64::MIN, f64::max),
+            }
+        };
+        Self {
+            time: combine(|sample| sample.time),
+            cpu_time: combine(|sample| sample.cpu_time),
+        }
+    }
+}
+
+/// The greatest time of each iteration.
+pub fn slowest<'a>(all: impl IntoIterator<Item = &'a Vec<f64>>) -> Vec<f64> {
+    let mut all = all.into_iter();
+    let mut slowest = all.next().cloned().unwrap_or_default();
+    for times in all {
+        (slowest.iter_mut().zip(times)).for_each(|(most, &time)| *most = most.max(time));
+    }
+    slowest
+}
+
+/// How each iteration is timed for `-I`.
+pub enum Stopwatch {
+    /// The host's, which needs a wait after each iteration.
+    Clock,
+    Events(Events),
+}
+
+pub struct Batch {
+    pub job: Job,
+    pub iterations: usize,
+    pub calls_per_iteration: usize,
+    /// Each local rank's arguments to the first call.
+    pub call: Vec<Arguments>,
+    /// How many different places in the allocations the calls cycle through.
+    pub places: usize,
+    /// The mode of `-z`.
+    pub blocking: usize,
+    pub graphs: Option<Graphs>,
+    pub stopwatch: Option<Stopwatch>,
+}
+
+impl Batch {
+    /// Enqueues one iteration on the local `ranks`, which are those of `driver`.
+    pub fn enqueue(
+        &self,
+        iteration: usize,
+        ranks: Range<usize>,
+        driver: &mut dyn Driver,
+    ) -> Result<()> {
+        let (bytes, count) = (self.job.bytes(), self.calls_per_iteration);
+        let mut calls = Vec::with_capacity(count * ranks.len());
+        for call in iteration * count..(iteration + 1) * count {
+            let shift = (call % self.places * bytes) as u64;
+            calls.extend(self.call[ranks.clone()].iter().map(|first| Arguments {
+                input: first.input + shift,
+                output: first.output + shift,
+                ..*first
+            }));
+        }
+        // SAFETY: every place lies inside the allocations, which the rig touches only after a wait.
+        unsafe { driver.enqueue(&self.job, &calls) }
+    }
+
+    /// Runs the batch on those ranks, its graphs `replays` times. `line_up` waits for all other
+    /// threads, and is not timed. With a stopwatch, each iteration's microseconds for a call come too.
+    pub fn time(
+        &self,
+        machine: &Machine,
+        (ranks, driver): (Range<usize>, &mut dyn Driver),
+        replays: usize,
+        line_up: impl Fn() -> Result<()>,
+    ) -> Result<(Sample, Vec<f64>)> {
+        let events = match &self.stopwatch {
+            Some(Stopwatch::Events(events)) => Some(events),
+            _ => None,
+        };
+        let (mut earlier, mut laps) = (Duration::ZERO, Vec::new());
+        line_up()?;
+        let mut start = Instant::now();
+        let iterations = match &self.graphs {
+            Some(graphs) => {
+                (0..replays).try_for_each(|_| graphs.launch(ranks.clone()))?;
+                replays * self.iterations
+            }
+            None => {
+                for iteration in 0..self.iterations {
+                    if iteration > 0 && matches!(self.blocking, 1 | 3) {
+                        earlier += start.elapsed();
+                        line_up()?;
+                        start = Instant::now();
+                    }
+                    let began = matches!(self.stopwatch, Some(Stopwatch::Clock)).then(Instant::now);
+                    let mut enqueue = || self.enqueue(iteration, ranks.clone(), driver);
+                    match events {
+                        Some(events) => events.around(iteration, ranks.clone(), enqueue),
+                        None => enqueue(),
+                    }?;
+                    if self.blocking > 0 {
+                        machine.wait(ranks.clone(), driver)?;
+                    }
+                    laps.extend(began.map(|began| began.elapsed().as_secs_f64() * 1e6));
+                }
+                self.iterations
+            }
+        };
+        let enqueued = earlier + start.elapsed();
+        machine.wait(ranks.clone(), driver)?;
+        let finished = earlier + start.elapsed();
+
+        if let Some(events) = events {
+            laps = slowest(&events.microseconds(ranks)?);
+        }
+        let calls = self.calls_per_iteration as f64;
+        let each = |time: Duration| time.as_secs_f64() * 1e6 / (iterations as f64 * calls);
+        let sample = Sample {
+            time: each(finished),
+            cpu_time: each(enqueued),
+        };
+        Ok((sample, laps.into_iter().map(|lap| lap / calls).collect()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_combine_as_in_nccl_tests() {
+        let all = [2.0, 1.0, 6.0].map(|time| Sample {
+            time,
+            cpu_time: time / 2.0,
+        });
+        let combined = [0, 1, 2, 3].map(|mode| Sample::combined(&all, mode));
+        assert_eq!(combined.map(|sample| sample.time), [2.0, 3.0, 1.0, 6.0]);
+        assert_eq!(combined[3].cpu_time, 3.0);
+        assert_eq!(slowest(&[vec![1.0, 4.0], vec![3.0, 2.0]]), [3.0, 4.0]);
+    }
+}

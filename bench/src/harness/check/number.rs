@@ -1,0 +1,103 @@
+//! Arithmetic on elements of any type, each held as its bits.
+
+use float8::{F8E4M3, F8E5M2};
+use half::{bf16, f16};
+use oxccl::DataType;
+
+use crate::harness::job::Operator;
+
+/// The bits that an element has.
+pub fn mask(data_type: DataType) -> u64 {
+    u64::MAX >> (64 - 8 * data_type.size())
+}
+
+/// The element nearest to `value`.
+pub fn encode(data_type: DataType, value: f64) -> u64 {
+    let single = value as f32;
+    match data_type {
+        DataType::F64 => value.to_bits(),
+        DataType::F32 => single.to_bits().into(),
+        DataType::F16 => f16::from_f32(single).to_bits().into(),
+        DataType::Bf16 => bf16::from_f32(single).to_bits().into(),
+        DataType::F8E4M3 => F8E4M3::from_f32(single).to_bits().into(),
+        DataType::F8E5M2 => F8E5M2::from_f32(single).to_bits().into(),
+        _ => value as i64 as u64 & mask(data_type),
+    }
+}
+
+enum Number {
+    Float(f64),
+    Integer(i128),
+}
+
+fn decode(data_type: DataType, bits: u64) -> Number {
+    use Number::{Float, Integer};
+    match data_type {
+        DataType::F64 => Float(f64::from_bits(bits)),
+        DataType::F32 => Float(f32::from_bits(bits as u32).into()),
+        DataType::F16 => Float(f16::from_bits(bits as u16).to_f64()),
+        DataType::Bf16 => Float(bf16::from_bits(bits as u16).to_f64()),
+        DataType::F8E4M3 => Float(F8E4M3::from_bits(bits as u8).to_f64()),
+        DataType::F8E5M2 => Float(F8E5M2::from_bits(bits as u8).to_f64()),
+        DataType::I8 => Integer((bits as i8).into()),
+        DataType::I32 => Integer((bits as i32).into()),
+        DataType::I64 => Integer((bits as i64).into()),
+        _ => Integer(bits.into()),
+    }
+}
+
+/// The value, then its bits.
+pub fn show(data_type: DataType, bits: u64) -> String {
+    match decode(data_type, bits) {
+        Number::Float(value) => format!("{value:?} ({bits:#x})"),
+        Number::Integer(value) => format!("{value} ({bits:#x})"),
+    }
+}
+
+/// One step of a reduction, rounded to the type.
+pub fn combine(data_type: DataType, operator: Operator, a: u64, b: u64) -> u64 {
+    match (decode(data_type, a), decode(data_type, b)) {
+        (Number::Float(a), Number::Float(b)) => {
+            let result = match operator {
+                Operator::Prod => a * b,
+                Operator::Max => a.max(b),
+                Operator::Min => a.min(b),
+                _ => a + b,
+            };
+            encode(data_type, result)
+        }
+        (Number::Integer(a), Number::Integer(b)) => {
+            let result = match operator {
+                Operator::Prod => a.wrapping_mul(b),
+                Operator::Max => a.max(b),
+                Operator::Min => a.min(b),
+                _ => a + b,
+            };
+            result as u64 & mask(data_type)
+        }
+        _ => unreachable!("both operands have one type"),
+    }
+}
+
+/// The reduction of one element from each rank, in rank order.
+pub fn reduce(data_type: DataType, operator: Operator, inputs: &[u64]) -> u64 {
+    let times = |a, b| combine(data_type, Operator::Prod, a, b);
+    let scaled = inputs
+        .iter()
+        .enumerate()
+        .map(|(rank, &input)| match operator {
+            Operator::MulSum => times(input, Operator::multiplier(data_type, rank)),
+            Operator::Avg if data_type.is_float() => {
+                times(input, encode(data_type, 1.0 / inputs.len() as f64))
+            }
+            _ => input,
+        });
+    let result = scaled.reduce(|a, b| combine(data_type, operator, a, b));
+    let result = result.unwrap_or(0);
+    match (operator, decode(data_type, result)) {
+        (Operator::Avg, Number::Integer(sum)) => {
+            (sum / inputs.len() as i128) as u64 & mask(data_type)
+        }
+        _ => result,
+    }
+}

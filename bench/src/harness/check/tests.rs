@@ -1,0 +1,209 @@
+//! The check against results that are wrong on purpose.
+
+use std::collections::HashSet;
+
+use oxccl::algorithms::Placement;
+
+use super::*;
+use crate::harness::job::Operator;
+use crate::harness::machine::host::HostMachine;
+
+fn job(collective: Collective, ranks: usize, count: usize) -> Job {
+    Job {
+        operation: Operation::Collective(collective),
+        ranks,
+        count,
+        data_type: DataType::U32,
+        operator: Operator::Sum,
+        root: 1,
+        placement: Placement::OutOfPlace,
+        unalign: 3,
+    }
+}
+
+/// A machine that is ready for a call.
+fn filled(job: &Job, seed: u64) -> (HostMachine, Trial) {
+    let mut machine = HostMachine::new(job.ranks, job.bytes() + 1024).unwrap();
+    let trial = Trial::new(job, None, seed);
+    machine.fill(&trial);
+    (machine, trial)
+}
+
+/// Runs an all-to-all, taking each share from `shift` bytes too far if it can.
+fn exchange(machine: &mut HostMachine, job: &Job, shift: usize) {
+    let width = job.data_type.size();
+    let inputs: Vec<_> = (0..job.ranks)
+        .map(|rank| {
+            machine
+                .bytes(job.buffers(rank).0, job.input_len(), width)
+                .to_vec()
+        })
+        .collect();
+    for rank in 0..job.ranks {
+        for (peer, input) in inputs.iter().enumerate() {
+            let mut share = input[rank * job.count * width..][..job.count * width].to_vec();
+            share.rotate_left(shift);
+            let at = job.buffers(rank).1.plus(peer * job.count);
+            machine.bytes(at, job.count, width).copy_from_slice(&share);
+        }
+    }
+}
+
+fn wrong(machine: &mut HostMachine, trial: &Trial) -> usize {
+    machine
+        .compare(trial)
+        .iter()
+        .map(|difference| difference.wrong as usize)
+        .sum()
+}
+
+#[test]
+fn every_unwritten_output_element_is_wrong() {
+    for data_type in DataType::ALL {
+        for operator in Operator::ALL {
+            let job = Job {
+                data_type,
+                operator,
+                ..job(Collective::AllReduce, 3, 500)
+            };
+            let (mut machine, trial) = filled(&job, 1);
+            assert_eq!(wrong(&mut machine, &trial), 1500, "{data_type} {operator}");
+        }
+    }
+}
+
+#[test]
+fn one_flipped_bit_is_found_and_located() {
+    let job = job(Collective::AllToAll, 3, 2 * PERIOD + 7);
+    let (input, output) = job.buffers(2);
+    for (at, place) in [
+        (output.plus(50_000), "rank 2, output index 50000:"),
+        (input.plus(17), "rank 2, input index 17:"),
+        (
+            output.plus(job.output_len()),
+            "rank 2, beyond the buffer, output index 98307:",
+        ),
+    ] {
+        let (mut machine, trial) = filled(&job, 1);
+        exchange(&mut machine, &job, 0);
+        assert_eq!(wrong(&mut machine, &trial), 0);
+
+        let bytes = machine.bytes(at, 1, 4);
+        let right = u32::from_le_bytes(bytes.try_into().unwrap());
+        bytes[0] ^= 1;
+        let [difference] = machine.compare(&trial)[..] else {
+            panic!("expected one difference");
+        };
+        let text = trial.describe(&difference);
+        assert_eq!(difference.wrong, 1);
+        assert!(
+            text.starts_with(&format!("{place} expected {right} ")),
+            "{text}"
+        );
+        assert!(text.contains(&format!("actual {} ", right ^ 1)), "{text}");
+    }
+}
+
+#[test]
+fn misplaced_and_stale_data_is_wrong() {
+    let job = job(Collective::AllToAll, 2, 1 << 16).placed(Placement::InPlace);
+    for shift in (2..18).map(|power| 1 << power) {
+        let (mut machine, trial) = filled(&job, 1);
+        exchange(&mut machine, &job, shift);
+        assert_eq!(wrong(&mut machine, &trial), 4 << 16, "{shift}");
+    }
+    let (mut machine, trial) = filled(&job, 1);
+    exchange(&mut machine, &job, 0);
+    assert_eq!(wrong(&mut machine, &trial), 0);
+    assert_eq!(
+        wrong(&mut machine, &Trial::new(&job, None, 2)),
+        2 * (job.output_len() + GUARD)
+    );
+}
+
+#[test]
+fn an_output_off_the_root_must_stay_untouched() {
+    let job = job(Collective::Gather, 2, 10);
+    let (mut machine, trial) = filled(&job, 1);
+    machine.bytes(job.buffers(0).1.plus(4), 1, 4)[0] ^= 1;
+    let text = trial.describe(&machine.compare(&trial)[0]);
+    assert!(text.starts_with("rank 0, unused output index 4:"), "{text}");
+}
+
+/// Reduces scaled inputs pairwise, starting from rank `first`: as unlike rank order as can be.
+fn reduce_as_tree(job: &Job, inputs: &[u64], first: usize) -> u64 {
+    let combine = |operator, a, b| number::combine(job.data_type, operator, a, b);
+    let scale = |rank| match job.operator {
+        Operator::Avg => number::encode(job.data_type, 1.0 / job.ranks as f64),
+        Operator::MulSum => Operator::multiplier(job.data_type, rank),
+        _ => number::encode(job.data_type, 1.0),
+    };
+    let ranks = (first..job.ranks).chain(0..first).rev();
+    let mut level: Vec<_> = ranks
+        .map(|rank| combine(Operator::Prod, inputs[rank], scale(rank)))
+        .collect();
+    while level.len() > 1 {
+        let pair = |pair: &[u64]| {
+            pair.iter()
+                .copied()
+                .reduce(|a, b| combine(job.operator, a, b))
+        };
+        level = level.chunks(2).filter_map(pair).collect();
+    }
+    level[0]
+}
+
+#[test]
+fn float_results_ignore_order_but_need_every_rank() {
+    for data_type in DataType::ALL
+        .into_iter()
+        .filter(|data_type| data_type.is_float())
+    {
+        for (operator, ranks) in Operator::ALL
+            .into_iter()
+            .flat_map(|op| [2, 3, 7, 8, 32].map(|n| (op, n)))
+        {
+            let job = Job {
+                data_type,
+                operator,
+                ..job(Collective::AllReduce, ranks, 0)
+            };
+            let mut missed = HashSet::new();
+            for index in 0..100 * ranks {
+                let mut inputs: Vec<_> = (0..ranks)
+                    .map(|rank| pattern::input(&job, 1, rank, index))
+                    .collect();
+                let result = number::reduce(data_type, operator, &inputs);
+                let rank = index % ranks;
+                assert_eq!(
+                    reduce_as_tree(&job, &inputs, rank),
+                    result,
+                    "{job:?} {inputs:x?}"
+                );
+
+                inputs[rank] = pattern::input(&job, 2, rank, index);
+                if number::reduce(data_type, operator, &inputs).abs_diff(result)
+                    > pattern::tolerance(&job)
+                {
+                    missed.insert(rank);
+                }
+            }
+            assert_eq!(missed.len(), ranks, "{job:?}");
+        }
+    }
+}
+
+#[test]
+fn integers_wrap_and_average_toward_zero() {
+    let reduce =
+        |data_type, operator, inputs: [u64; 2]| number::reduce(data_type, operator, &inputs);
+    assert_eq!(reduce(DataType::U8, Operator::Avg, [200, 100]), 22);
+    assert_eq!(reduce(DataType::I8, Operator::Avg, [0xfc, 1]), 0xff);
+    assert_eq!(reduce(DataType::I8, Operator::Max, [0xfc, 1]), 1);
+    assert_eq!(reduce(DataType::U8, Operator::Max, [0xfc, 1]), 0xfc);
+    assert_eq!(
+        reduce(DataType::U64, Operator::Prod, [u64::MAX, u64::MAX]),
+        1
+    );
+    assert_eq!(reduce(DataType::I32, Operator::MulSum, [5, 7]), 19);
+}

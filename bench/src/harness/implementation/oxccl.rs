@@ -1,0 +1,193 @@
+//! What is measured: a collective library with its ranks in this process.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use oxccl::cudarc::driver::CudaStream;
+use oxccl::cudarc::driver::sys::CUstream;
+use oxccl::{Call, Choice, Collective, Communicator, Settings, UniqueId};
+
+use crate::harness::implementation::transfers;
+use crate::harness::job::{Job, Operation};
+use crate::harness::machine::Machine;
+use crate::harness::sweep::Sweep;
+
+/// One rank's arguments to one call.
+#[derive(Clone, Copy)]
+pub struct Arguments {
+    pub rank: usize,
+    /// Its index among the ranks of this process.
+    pub local: usize,
+    pub input: u64,
+    pub output: u64,
+    pub stream: CUstream,
+}
+
+// SAFETY: a stream's handle is valid on every thread.
+unsafe impl Sync for Arguments {}
+
+pub trait Library {
+    fn name(&self) -> &str;
+
+    /// Whether the job's result is defined.
+    fn defines(&self, job: &Job) -> bool;
+
+    /// Its ranks, in order and in equal parts, for so many threads.
+    fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>>;
+
+    /// All its ranks, for one thread.
+    fn driver(&mut self) -> Box<dyn Driver + '_> {
+        self.drivers(1).remove(0)
+    }
+}
+
+/// The ranks that one thread drives.
+pub trait Driver: Send {
+    /// Enqueues whole calls, one after the other, each on all these ranks.
+    ///
+    /// # Safety
+    /// The addresses must be buffers that fit `job`, and be left alone until the calls are over.
+    unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()>;
+
+    /// The first failure so far. Calls that run on no stream are waited for first.
+    fn status(&mut self) -> Result<()>;
+}
+
+/// oxccl.
+pub struct Ours {
+    pub ranks: Vec<Communicator>,
+    /// How long it took to create the communicators, which includes verifying schedules.
+    pub creation: Duration,
+    /// After the ranks, whose end needs them alive. The host backend has none.
+    streams: Vec<Arc<CudaStream>>,
+}
+
+impl Ours {
+    pub fn new(machine: &Machine, sweep: &Sweep) -> Result<Self> {
+        Self::with_settings(machine, sweep, &sweep.settings)
+    }
+
+    pub fn with_settings(machine: &Machine, sweep: &Sweep, settings: &Settings) -> Result<Self> {
+        let (start, team) = (Instant::now(), &sweep.team);
+        let contexts = machine.gpu().map(|machine| machine.gpus.contexts());
+        let ranks = if sweep.creates_each() {
+            let id = team.share_id(|| Ok(team.new_id(settings)?.to_bytes()))?;
+            let (id, ranks) = (UniqueId::from_bytes(&id)?, sweep.ranks);
+            sweep.create_each(|local, rank| {
+                let Some(machine) = machine.gpu() else {
+                    return Ok(Communicator::join_host(&id, rank, ranks, settings)?);
+                };
+                let gpu = machine.gpus.of_rank(local);
+                // Groups run at once, and a communicator knows only of its own ranks on a GPU.
+                let most = match team.is_split() {
+                    true => (gpu.multiprocessors / machine.gpus.sharing()) as u32,
+                    false => u32::MAX,
+                };
+                let share = (&gpu.context, most);
+                Ok(Communicator::join_share_of_gpu(
+                    &id, rank, ranks, share, settings,
+                )?)
+            })?
+        } else if let Some(contexts) = contexts {
+            Communicator::on_gpus(&contexts, settings)?
+        } else {
+            Communicator::on_host(sweep.ranks, settings)?
+        };
+        // Every wait here ends by asking for the status, and a graph's launch can wait too.
+        ranks.iter().for_each(Communicator::release_failed_calls);
+        Ok(Self {
+            ranks,
+            creation: start.elapsed(),
+            streams: (machine.gpu()).map_or(Vec::new(), |gpu| gpu.memory.streams.clone()),
+        })
+    }
+
+    /// Plans, compiles and loads on every rank. Returns what will run, and how long that took.
+    pub fn prepare(&mut self, job: &Job, call: &[Arguments]) -> Result<(Choice, Duration)> {
+        let start = Instant::now();
+        let choice = match job.operation {
+            Operation::Collective(collective) => {
+                for arguments in call {
+                    self.ranks[arguments.local].prepare(&our_call(collective, job, arguments))?;
+                }
+                self.ranks[0].explain(&our_call(collective, job, &call[0]))?
+            }
+            _ => {
+                let largest = transfers::of_stage(job, transfers::stages(job) - 1, &call[0]);
+                self.ranks[0].explain_transfers(&largest)
+            }
+        };
+        Ok((choice, start.elapsed()))
+    }
+
+    /// Ends every wait, so that no rank is left running after another has failed.
+    pub fn abort(&self) {
+        self.ranks[0].abort_handle().abort();
+    }
+}
+
+impl Library for Ours {
+    fn name(&self) -> &str {
+        "oxccl"
+    }
+
+    fn defines(&self, job: &Job) -> bool {
+        !(job.in_place() && job.operation.overwrites_input())
+    }
+
+    fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>> {
+        let (each, has_streams) = (self.ranks.len() / threads, !self.streams.is_empty());
+        let parts = self.ranks.chunks_mut(each);
+        Vec::from_iter(parts.map(|ranks| Box::new(OurDriver { ranks, has_streams }) as _))
+    }
+}
+
+struct OurDriver<'a> {
+    ranks: &'a mut [Communicator],
+    has_streams: bool,
+}
+
+impl Driver for OurDriver<'_> {
+    unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()> {
+        let ranks = self.ranks.len();
+        for stage in 0..transfers::stages(job) {
+            for arguments in calls {
+                let (rank, stream) = (&mut self.ranks[arguments.local % ranks], arguments.stream);
+                // SAFETY: the caller vouches for the buffers.
+                unsafe {
+                    match job.operation {
+                        Operation::Collective(collective) => {
+                            rank.enqueue(&our_call(collective, job, arguments), stream)
+                        }
+                        _ => rank
+                            .enqueue_transfers(&transfers::of_stage(job, stage, arguments), stream),
+                    }
+                }?;
+            }
+        }
+        Ok(())
+    }
+
+    fn status(&mut self) -> Result<()> {
+        for rank in &mut *self.ranks {
+            match self.has_streams {
+                true => rank.status(),
+                false => rank.synchronize(),
+            }?;
+        }
+        Ok(())
+    }
+}
+
+pub fn our_call(collective: Collective, job: &Job, arguments: &Arguments) -> Call {
+    Call {
+        collective,
+        input: arguments.input,
+        output: arguments.output,
+        count: job.count,
+        data_type: job.data_type,
+        op: job.operator.for_rank(job.data_type, arguments.rank),
+        root: job.root,
+    }
+}

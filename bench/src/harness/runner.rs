@@ -1,0 +1,263 @@
+//! The timer and the check, which treat every library alike.
+
+use anyhow::{Context, Result};
+
+use crate::cli::options::ITERATIONS;
+pub use crate::harness::batch::Sample;
+use crate::harness::batch::{self, Batch, Stopwatch};
+use crate::harness::check::Trial;
+use crate::harness::implementation::oxccl::{Arguments, Driver, Library};
+use crate::harness::job::{Job, Position};
+use crate::harness::machine::{Events, Graphs, Machine};
+use crate::harness::sweep::Sweep;
+use crate::launch::threads::{self, Barrier};
+
+/// Keeps a default sweep short where calls are a thousand times slower than on a GPU.
+const HOST_BATCH_BYTES: usize = 256 << 20;
+
+const LAPS_IN_MESSAGE: usize = 1 << 14;
+
+/// Mismatches printed for one checked call.
+const MISMATCHES_SHOWN: usize = 4;
+
+pub struct Rig<'a> {
+    pub sweep: &'a Sweep,
+    pub machine: Machine,
+    pub rounds: usize,
+    pub iterations: usize,
+    pub max_batch_bytes: Option<usize>,
+    /// Checks so far. Each is its own seed, so that no leftover of another looks right.
+    trials: u64,
+    /// Checks that found a wrong value.
+    pub failed_checks: u64,
+    /// With `-I`, each process's times for the iterations of the latest race's last batch.
+    pub laps: Vec<Vec<f64>>,
+}
+
+impl<'a> Rig<'a> {
+    pub fn new(sweep: &'a Sweep, machine: Machine, default_rounds: usize) -> Result<Self> {
+        let (options, on_host) = (&sweep.options, machine.gpu().is_none());
+        let default_limit = (on_host && options.iterations.is_none()).then_some(HOST_BATCH_BYTES);
+        Ok(Self {
+            sweep,
+            machine,
+            rounds: options.rounds.unwrap_or(default_rounds),
+            iterations: options.iterations.unwrap_or(ITERATIONS),
+            max_batch_bytes: options.max_batch_bytes.or(default_limit),
+            trials: 0,
+            failed_checks: 0,
+            laps: Vec::new(),
+        })
+    }
+
+    /// Each local rank's arguments to a call at the start of the allocations.
+    pub fn call(&mut self, job: &Job) -> Vec<Arguments> {
+        let width = job.data_type.size();
+        let arguments = |(local, rank)| {
+            let (input, output) = job.buffers(rank);
+            let mut address = |at| self.machine.address(Position { rank: local, ..at }, width);
+            Arguments {
+                rank,
+                local,
+                input: address(input),
+                output: address(output),
+                stream: self.machine.stream(local),
+            }
+        };
+        self.sweep
+            .local_ranks()
+            .enumerate()
+            .map(arguments)
+            .collect()
+    }
+
+    /// As many of `wanted` iterations as `--max-batch-bytes` allows, and at least one.
+    pub fn limited(&self, job: &Job, wanted: usize) -> Result<usize> {
+        let bytes = job
+            .bytes()
+            .saturating_mul(self.sweep.options.calls_per_iteration);
+        let allowed = self
+            .max_batch_bytes
+            .and_then(|limit| limit.checked_div(bytes));
+        (self.sweep.team).least(wanted.min(allowed.unwrap_or(wanted)).max(1))
+    }
+
+    /// Iterations that are enqueued afresh each time they run.
+    pub fn direct(&mut self, job: &Job, iterations: usize) -> Batch {
+        let options = &self.sweep.options;
+        let places = self.sweep.max_bytes.checked_div(job.bytes());
+        Batch {
+            job: *job,
+            iterations,
+            calls_per_iteration: options.calls_per_iteration,
+            call: self.call(job),
+            places: places.filter(|_| !options.same_buffers).unwrap_or(1),
+            blocking: options.blocking,
+            graphs: None,
+            stopwatch: None,
+        }
+    }
+
+    /// With `-G`, turns the batch into graphs. The library must have run this job before.
+    pub fn captured(&self, library: &mut dyn Library, mut batch: Batch) -> Result<Batch> {
+        if let Some(machine) = self
+            .machine
+            .gpu()
+            .filter(|_| self.sweep.options.replays > 0)
+        {
+            let (mut driver, ranks) = (library.driver(), 0..self.sweep.ranks_each);
+            let each = |iteration| batch.enqueue(iteration, ranks.clone(), &mut *driver);
+            let enqueue = || (0..batch.iterations).try_for_each(each);
+            batch.graphs = Some(Graphs::capture(&machine.memory.streams, enqueue)?);
+        }
+        Ok(batch)
+    }
+
+    fn stopwatch(&self, batch: &Batch) -> Result<Stopwatch> {
+        let Some(machine) = self.machine.gpu() else {
+            return Ok(Stopwatch::Clock);
+        };
+        let has_pauses = batch.blocking > 0;
+        Events::new(&machine.memory.streams, batch.iterations, has_pauses).map(Stopwatch::Events)
+    }
+
+    /// Runs a batch once on idle ranks, and waits for it.
+    pub fn run(&self, library: &mut dyn Library, batch: &Batch) -> Result<Sample> {
+        Ok(self.time(library, batch, 1)?.0)
+    }
+
+    /// As [`Self::run`], with `replays` of the batch's graphs. Also returns each process's laps.
+    fn time(
+        &self,
+        library: &mut dyn Library,
+        batch: &Batch,
+        replays: usize,
+    ) -> Result<(Sample, Vec<Vec<f64>>)> {
+        let (team, options) = (&self.sweep.team, &self.sweep.options);
+        let each = self.sweep.ranks_each / options.threads;
+        let drive = |thread: usize, mut driver: Box<dyn Driver + '_>, barrier: &Barrier| {
+            let ranks = thread * each..(thread + 1) * each;
+            if thread > 0 {
+                // A thread's first call of the CUDA driver is slow, so it comes before the clock starts.
+                self.machine.wait(ranks.clone(), &mut *driver)?;
+            }
+            let line_up = || {
+                barrier.wait()?;
+                if thread == 0 {
+                    team.line_up()?;
+                }
+                barrier.wait()
+            };
+            batch.time(&self.machine, (ranks, &mut *driver), replays, line_up)
+        };
+        let own = threads::for_each(library.drivers(options.threads), drive);
+        let own = own.with_context(|| label(library, &batch.job))?;
+        let (samples, laps): (Vec<_>, Vec<_>) = own.into_iter().unzip();
+        let samples = team.gather("to finish its calls", samples)?.concat();
+        let mut all_laps = vec![Vec::new(); team.processes()];
+        // In pieces, since a message has a limit.
+        for piece in batch::slowest(&laps).chunks(LAPS_IN_MESSAGE.div_ceil(team.processes())) {
+            let pieces = team.gather("to time its iterations", piece.to_vec())?;
+            (all_laps.iter_mut().zip(pieces)).for_each(|(laps, piece)| laps.extend(piece));
+        }
+        Ok((Sample::combined(&samples, options.average), all_laps))
+    }
+
+    /// Times the libraries in alternating rounds. Returns each one's samples.
+    pub fn race(
+        &mut self,
+        libraries: &mut [&mut dyn Library],
+        job: &Job,
+    ) -> Result<Vec<Vec<Sample>>> {
+        self.race_for(self.rounds, libraries, job)
+    }
+
+    /// As [`Self::race`], with rounds of the same length but another number of them.
+    pub fn race_for(
+        &mut self,
+        rounds: usize,
+        libraries: &mut [&mut dyn Library],
+        job: &Job,
+    ) -> Result<Vec<Vec<Sample>>> {
+        let options = &self.sweep.options;
+        let mut batches = Vec::new();
+        for library in &mut *libraries {
+            // A library may connect or load on its first call, so that one runs alone.
+            let first = self.direct(job, 1);
+            self.run(*library, &first)?;
+            if options.warm_ups > 1 {
+                let rest = self.direct(job, self.limited(job, options.warm_ups - 1)?);
+                self.run(*library, &rest)?;
+            }
+            let mut batch = self.direct(job, self.limited(job, self.iterations)?);
+            if options.times_iterations {
+                batch.stopwatch = Some(self.stopwatch(&batch)?);
+            }
+            batches.push(self.captured(*library, batch)?);
+        }
+        let mut order: Vec<_> = (0..libraries.len()).collect();
+        if options.replays > 0 && rounds * libraries.len() > 1 {
+            for &index in &order {
+                self.run(libraries[index], &batches[index])?;
+            }
+        }
+        let repeats = options.replays.div_ceil(self.rounds).max(1);
+        let mut samples = vec![Vec::new(); libraries.len()];
+        for _ in 0..rounds {
+            for &index in &order {
+                let (sample, laps) = self.time(libraries[index], &batches[index], repeats)?;
+                samples[index].push(sample);
+                self.laps = laps;
+            }
+            // Whoever goes first finds the other's data in the caches.
+            order.reverse();
+        }
+        Ok(samples)
+    }
+
+    /// Counts the wrong elements of `-c` calls on fresh data, and prints the first few.
+    pub fn check(&mut self, library: &mut dyn Library, job: &Job) -> Result<Option<u64>> {
+        let checks = self.sweep.options.checks;
+        if checks == 0 || !library.defines(job) {
+            return Ok(None);
+        }
+        let mut batch = self.direct(job, 1);
+        batch.calls_per_iteration = 1;
+        let batch = self.captured(library, batch)?;
+        let mut wrong = 0;
+        for _ in 0..checks {
+            self.trials += 1;
+            let trial = Trial::new(job, self.sweep.schedule.as_deref(), self.trials);
+            let trial = trial.of_ranks(self.sweep.local_ranks());
+            self.machine.fill(&trial)?;
+            self.run(library, &batch)?;
+            let differences = self.machine.compare(&trial)?;
+            for difference in differences.iter().take(MISMATCHES_SHOWN) {
+                warn!(
+                    "wrong value: {}: {}",
+                    label(library, job),
+                    trial.describe(difference)
+                );
+            }
+            let own: u64 = differences.iter().map(|difference| difference.wrong).sum();
+            let all: u64 = self
+                .sweep
+                .team
+                .gather("to check its results", own)?
+                .iter()
+                .sum();
+            self.failed_checks += u64::from(all > 0);
+            wrong += all;
+        }
+        Ok(Some(wrong))
+    }
+}
+
+fn label(library: &dyn Library, job: &Job) -> String {
+    let placement = job.placement;
+    let (name, operation, data_type) = (library.name(), job.operation, job.data_type);
+    format!(
+        "{name} {operation}, {} bytes of {data_type}, {placement}",
+        job.bytes()
+    )
+}

@@ -1,0 +1,363 @@
+//! From flags to settings and the rows of a table.
+
+use std::iter;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use oxccl::algorithms::{Placement, SizeRange, Verified, printable};
+use oxccl::{Allowed, Collective, DataType, Family, ScheduleSource, Settings};
+
+use crate::cli::options::{Options, Placements};
+use crate::cli::parse::OrAll;
+use crate::cli::traffic::{self, Traffic};
+use crate::commands::check;
+use crate::harness::job::{Job, Operation, Operator};
+use crate::harness::machine::Devices;
+use crate::launch::team::{self, Team};
+use crate::launch::threads;
+use crate::output::files::{Output, Outputs};
+
+const CUSTOM: Operation = Operation::Collective(Collective::Custom);
+
+/// The flags, with every default that depends on another flag filled in.
+pub struct Sweep {
+    pub options: Options,
+    pub settings: Settings,
+    pub schedule: Option<Arc<Verified>>,
+    pub team: Team,
+    pub outputs: Outputs,
+    /// The file of `-J`, if this process writes one.
+    pub report: Option<Output>,
+    /// In all processes of this one's group.
+    pub ranks: usize,
+    /// In each process.
+    pub ranks_each: usize,
+    /// Whether the table has room for the figures of `-I`.
+    pub shows_iterations: bool,
+    /// No row is larger.
+    pub max_bytes: usize,
+    /// Lines for the header about what differs from the request.
+    pub notices: Vec<String>,
+    data_types: Vec<DataType>,
+    operators: Vec<Operator>,
+    roots: Vec<usize>,
+}
+
+impl Sweep {
+    pub fn new(options: &Options, settings: Settings) -> Result<Self> {
+        Self::reading(None, options, settings)
+    }
+
+    /// For a run that also reads `input`, which no output may replace.
+    pub fn reading(
+        input: Option<PathBuf>,
+        options: &Options,
+        mut settings: Settings,
+    ) -> Result<Self> {
+        options.validate()?;
+        let others = [input, traffic::matrix_file()];
+        let inputs = options.schedules.iter().chain(others.iter().flatten());
+        let mut outputs = Outputs::new(inputs).with_settings(&settings);
+        settings.literal |= options.literal;
+        if options.timeout > 0 {
+            settings.timeout = Duration::from_secs(options.timeout as u64);
+        }
+        let per_thread = options.ranks_per_thread.unwrap_or(1);
+        let team = Team::join(&mut settings, options.threads * per_thread)?;
+        let report = options.json.as_ref().filter(|_| team::is_leader());
+        let report = report.map(|path| outputs.claim(path)).transpose()?;
+        let schedule = match options.schedules.first() {
+            Some(path) => Some(impose(path, options, &mut settings)?),
+            None if options.operation == CUSTOM => bail!("custom needs --schedule FILE"),
+            None => None,
+        };
+        let its_ranks = schedule.as_ref().map(|file| file.schedule().ranks());
+        let its_root = schedule.as_ref().and_then(|file| file.root());
+        let per_thread = match (its_ranks, options.ranks_per_thread, team.processes()) {
+            (Some(ranks), None, 1) => ranks.div_ceil(options.threads),
+            _ => per_thread,
+        };
+        let (processes, threads) = (team.members().count(), options.threads);
+        let (ranks_each, ranks) = (threads * per_thread, processes * threads * per_thread);
+        if let Some(wanted) = its_ranks {
+            ensure!(
+                wanted == ranks,
+                "{} is for {wanted} ranks, but the number of processes is {processes}, -t is \
+                 {threads} and -g is {per_thread}",
+                printable(options.schedules[0].display())
+            );
+        }
+        let sizes = team.group_sizes().into_iter();
+        let sizes = Vec::from_iter(sizes.map(|processes| processes * ranks_each));
+        let fewest = sizes.iter().copied().fold(ranks, usize::min);
+        let default_root = OrAll::One(its_root.map_or(0, |root| root.index()));
+        let mut roots = match options.root.unwrap_or(default_root) {
+            _ if !options.operation.has_root() => vec![0],
+            OrAll::All => (0..fewest).collect(),
+            OrAll::One(root) if root < fewest => vec![root],
+            OrAll::One(root) => bail!("-r {root} is no rank: there are {fewest}"),
+        };
+        let (mut options, mut notices) = (options.clone(), Vec::new());
+        match &mut options.operation {
+            Operation::AllToAllV(traffic) => *traffic = Traffic::from_env(ranks)?,
+            Operation::Hypercube => {
+                if let Some(odd) = sizes.iter().find(|ranks| !ranks.is_power_of_two()) {
+                    notices.push(format!(
+                        "All rows are left out: hypercube needs a power of 2 of ranks, not {odd}"
+                    ));
+                    roots.clear();
+                }
+            }
+            _ => {}
+        }
+        let data_types = match options.data_type {
+            OrAll::All => DataType::ALL.to_vec(),
+            OrAll::One(data_type) => vec![data_type],
+        };
+        let largest_listed = options.sizes.iter().copied().max();
+        Ok(Self {
+            settings,
+            schedule,
+            team,
+            outputs,
+            report,
+            ranks,
+            ranks_each,
+            shows_iterations: false,
+            max_bytes: largest_listed.unwrap_or(options.max_bytes),
+            notices,
+            data_types,
+            operators: operators(&options)?,
+            roots,
+            options,
+        })
+    }
+
+    /// A further schedule for the same calls, and settings that make it serve them all.
+    pub fn imposing(&self, path: &Path) -> Result<(Arc<Verified>, Settings)> {
+        let (mut settings, file) = (self.settings.clone(), printable(path.display()));
+        let verified = impose(path, &self.options, &mut settings)?;
+        let ranks = verified.schedule().ranks();
+        ensure!(
+            ranks == self.ranks,
+            "{file} is for {ranks} ranks, not {}",
+            self.ranks
+        );
+        if let Some(root) = verified.root() {
+            ensure!(
+                self.roots == [root.index()],
+                "{file} is for root {root} alone"
+            );
+        }
+        Ok((verified, settings))
+    }
+
+    /// The ranks in this process.
+    pub fn local_ranks(&self) -> Range<usize> {
+        let before = self.team.members().filter(|&it| it < self.team.process());
+        let first = before.count() * self.ranks_each;
+        first..first + self.ranks_each
+    }
+
+    /// Whether each rank is created by a call of its own, which [`Self::create_each`] makes.
+    pub fn creates_each(&self) -> bool {
+        self.team.processes() > 1 || self.options.parallel_init
+    }
+
+    /// Calls `create` with each local rank's index and rank. Each waits for all, so it gets a thread.
+    pub fn create_each<T: Send>(
+        &self,
+        create: impl Fn(usize, usize) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        threads::for_each(self.local_ranks().collect(), |local, rank, _| {
+            create(local, rank)
+        })
+    }
+
+    /// Leaves out, with a notice, the flags and the rows that these devices cannot run.
+    pub fn fit(&mut self, devices: &Devices) -> Result<()> {
+        if self.options.times_iterations && !self.shows_iterations {
+            self.options.times_iterations = false;
+            self.notices
+                .push("-I is ignored: only bench has its columns".into());
+        }
+        let (has_gpus, has_stream_each) = match devices {
+            Devices::Host { .. } => (false, false),
+            Devices::Gpus(gpus) => (true, gpus.all.len() == gpus.ranks),
+        };
+        self.notices
+            .extend(self.options.settle(has_gpus, has_stream_each));
+        let own = (devices.room_for_each_buffer()?, devices.reduce_fp8());
+        let all = self.team.gather("to open its device", own)?;
+        self.shrink_to(all.iter().map(|each| each.0).fold(own.0, usize::min))?;
+        if let Operation::AllToAllV(Traffic::Matrix(matrix)) = self.options.operation {
+            let (needed, size) = (matrix.busiest, self.max_bytes);
+            ensure!(
+                self.sizes().all(|each| each == size),
+                "with a traffic matrix -b and -e must be equal, as in nccl-tests"
+            );
+            ensure!(
+                needed <= size,
+                "the traffic matrix needs buffers of {needed} bytes, but -e and memory allow {size}"
+            );
+        }
+        let reduces_all =
+            self.options.data_type == OrAll::All && self.options.operation.has_operator();
+        if reduces_all && !all.iter().all(|each| each.1) {
+            self.data_types
+                .retain(|data_type| !matches!(data_type, DataType::F8E4M3 | DataType::F8E5M2));
+            self.notices
+                .push("8-bit floats are left out: they need sm_90".into());
+        }
+        Ok(())
+    }
+
+    /// Leaves out the sizes above `room`. As in nccl-tests, that becomes the size if `-b` is above it.
+    fn shrink_to(&mut self, room: usize) -> Result<()> {
+        if self.max_bytes > room {
+            self.max_bytes = room;
+            self.options.min_bytes = self.options.min_bytes.min(room);
+            let notice = format!(
+                "memory allows sizes up to {room} bytes on {} ranks",
+                self.ranks
+            );
+            let Some(first) = self.sizes().next() else {
+                bail!("{notice}");
+            };
+            if self.options.step_factor > 1 || !self.options.sizes.is_empty() {
+                self.max_bytes = self.sizes().fold(first, usize::max);
+            }
+            self.notices
+                .push(format!("Larger sizes are left out: {notice}"));
+        }
+        Ok(())
+    }
+
+    pub fn placements(&self) -> &'static [Placement] {
+        match self.options.placement {
+            Placements::Out => &[Placement::OutOfPlace],
+            Placements::In => &[Placement::InPlace],
+            Placements::Both => &[Placement::OutOfPlace, Placement::InPlace],
+        }
+    }
+
+    /// Calls `visit` for each row, out of place, in the order of nccl-tests.
+    pub fn for_each_row(&self, visit: impl FnMut(Job) -> Result<()>) -> Result<()> {
+        let mut rows = self.cycles().flat_map(|_| self.series().flatten());
+        rows.try_for_each(visit)
+    }
+
+    /// One item for each repeat of the sweep. Without rows there is none, or `-N 0` would only spin.
+    pub fn cycles(&self) -> Range<usize> {
+        match self.options.cycles {
+            _ if self.roots.is_empty() => 0..0,
+            0 => 0..usize::MAX,
+            cycles => 0..cycles,
+        }
+    }
+
+    /// The rows of one cycle: a series of sizes for each type, operator and root.
+    pub fn series(&self) -> impl Iterator<Item = impl Iterator<Item = Job>> {
+        let mut kinds = Vec::new();
+        for &data_type in &self.data_types {
+            for &operator in &self.operators {
+                kinds.extend(self.roots.iter().map(|&root| (data_type, operator, root)));
+            }
+        }
+        kinds.into_iter().map(move |(data_type, operator, root)| {
+            self.sizes().map(move |size| Job {
+                operation: self.options.operation,
+                ranks: self.ranks,
+                count: self.count(size, data_type),
+                data_type,
+                operator,
+                root,
+                placement: Placement::OutOfPlace,
+                unalign: self.options.unalign,
+            })
+        })
+    }
+
+    fn sizes(&self) -> impl Iterator<Item = usize> {
+        let options = &self.options;
+        let next = |&size: &usize| match options.step_factor {
+            0 | 1 => size.checked_add(options.step_bytes.max(1)),
+            factor => size.checked_mul(factor).map(|next| next.max(1)),
+        };
+        let first = options.sizes.is_empty().then_some(options.min_bytes);
+        let fits = |&size: &usize| size <= self.max_bytes;
+        let listed = options.sizes.iter().copied().filter(fits);
+        listed.chain(iter::successors(first, next).take_while(fits))
+    }
+
+    /// The elements of one share: whole 16-byte words if there are several, as in nccl-tests.
+    fn count(&self, size: usize, data_type: DataType) -> usize {
+        if let Operation::AllToAllV(Traffic::Matrix(_)) = self.options.operation {
+            return 0;
+        }
+        let elements = size / data_type.size();
+        let shape = self.options.operation.shape();
+        let (count, unit) = match (shape, &self.schedule) {
+            (Collective::Custom, Some(file)) => (elements, file.schedule().chunks as usize),
+            (
+                Collective::AllReduce
+                | Collective::Broadcast
+                | Collective::Reduce
+                | Collective::Custom,
+                _,
+            ) => (elements, 1),
+            _ => (elements / self.ranks, 16 / data_type.size()),
+        };
+        count - count % unit
+    }
+}
+
+/// Makes the file at `path` serve every call.
+fn impose(path: &Path, options: &Options, settings: &mut Settings) -> Result<Arc<Verified>> {
+    let verified = Arc::new(check::load(path)?);
+    let collective = verified.schedule().collective;
+    let (file, wanted) = (printable(path.display()), options.operation);
+    ensure!(
+        wanted == Operation::Collective(collective),
+        "{file} is a schedule for {collective}, not {wanted}"
+    );
+    let name = Path::new(path.file_name().unwrap_or_default());
+    settings.schedules = vec![ScheduleSource::Given {
+        name: printable(name.display()),
+        schedule: verified.clone(),
+        sizes: SizeRange::default(),
+    }];
+    settings.algorithms = Allowed::only(&[Family::Msccl]);
+    Ok(verified)
+}
+
+fn operators(options: &Options) -> Result<Vec<Operator>> {
+    // A custom schedule does not say which of its outputs are sums, to be scaled.
+    let fits = |operator: &Operator| options.operation != CUSTOM || !operator.scales();
+    match options.operator {
+        _ if !options.operation.names_operator() => Ok(vec![Operator::Sum]),
+        OrAll::All => Ok(Operator::ALL.into_iter().filter(fits).collect()),
+        OrAll::One(operator) if fits(&operator) => Ok(vec![operator]),
+        OrAll::One(operator) => bail!("-o {operator} is not implemented for custom"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn a_first_size_that_does_not_fit_becomes_the_largest_that_does() {
+        let words = "bench all_reduce -b 8G -e 16G -f 2".split(' ');
+        let matches = Options::augment_args(Command::new("bench")).get_matches_from(words);
+        let options = Options::from_arg_matches(&matches).unwrap();
+        let mut sweep = Sweep::new(&options, Settings::default()).unwrap();
+        sweep.shrink_to(5000).unwrap();
+        assert_eq!(Vec::from_iter(sweep.sizes()), [5000]);
+    }
+}

@@ -1,0 +1,331 @@
+//! What the tables of `bench`, `compare` and `tune` have in common, and the JSON report.
+
+mod cell;
+mod header;
+mod iterations;
+mod passed_over;
+mod ran;
+
+use std::env;
+use std::fmt::Display;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use oxccl::Choice;
+use oxccl::algorithms::{Placement, printable};
+use serde_json::{Value, json};
+
+pub use self::cell::{Cell, NOT_APPLICABLE, fitted};
+pub use self::iterations::Iterations;
+use self::passed_over::PassedOver;
+pub use self::ran::WhatRan;
+use crate::Status;
+use crate::harness::implementation::oxccl::Ours;
+use crate::harness::job::Job;
+use crate::harness::runner::Rig;
+
+/// That of the longest built-in's name.
+const ALGORITHM_WIDTH: usize = 12;
+
+/// A row whose kernels are ready.
+pub struct Row {
+    /// What serves each placement that runs. Only the protocol can differ between them.
+    pub choices: Vec<Choice>,
+    /// What the row's JSON object holds so far.
+    pub json: Value,
+}
+
+pub struct Report {
+    /// The document so far, without the rows.
+    pub json: Value,
+    pub passed_over: PassedOver,
+    /// The rows, if this process writes the document.
+    results: Option<Vec<Value>>,
+    /// With `-N 0`, the rows of a cycle.
+    cycle_rows: Option<usize>,
+    rows: usize,
+    longest_preparation: Duration,
+    timestamps: bool,
+    algorithm_width: usize,
+}
+
+impl Report {
+    /// Prints the header.
+    pub fn begin(rig: &Rig, ours: &Ours) -> Result<Self> {
+        let options = &rig.sweep.options;
+        let arguments: Vec<_> = env::args_os()
+            .map(|word| word.display().to_string())
+            .collect();
+        let mut report = Self {
+            json: json!({
+                "version": 3,
+                "oxccl_version": env!("CARGO_PKG_VERSION"),
+                "start_time": now(),
+                "args": arguments,
+                "config": header::print(rig, ours)?,
+            }),
+            results: rig.sweep.report.as_ref().map(|_| Vec::new()),
+            cycle_rows: (options.cycles == 0).then(|| rig.sweep.series().flatten().count()),
+            rows: 0,
+            passed_over: PassedOver::default(),
+            longest_preparation: Duration::ZERO,
+            timestamps: options.timestamps,
+            algorithm_width: ALGORITHM_WIDTH,
+        };
+        let names = options.schedules.iter().filter_map(|path| path.file_name());
+        report.make_room_for(names.map(|name| printable(name.display()).len()));
+        Ok(report)
+    }
+
+    /// Widens the column that names what ran.
+    pub fn make_room_for(&mut self, name_lengths: impl Iterator<Item = usize>) {
+        self.algorithm_width = name_lengths.fold(self.algorithm_width, usize::max);
+    }
+
+    /// Prints the column titles, with a command's own in the middle, and then those of what ran.
+    pub fn titles(&self, names: &str, units: &str) -> Result<()> {
+        let width = self.algorithm_width;
+        self.titles_with(
+            names,
+            units,
+            &format!("  {:>width$}  protocol  blocks", "algorithm"),
+        )
+    }
+
+    /// Prints the column titles, with a command's own in the middle and at the end.
+    pub fn titles_with(&self, names: &str, units: &str, last: &str) -> Result<()> {
+        let stamp = if self.timestamps {
+            "            timestamp"
+        } else {
+            ""
+        };
+        say!("#       size         count      type   redop    root{names}{stamp}{last}")?;
+        say!("#        (B)    (elements){:26}{}", "", units.trim_end())?;
+        Ok(())
+    }
+
+    /// Has oxccl prepare for a row, and notes what will serve it.
+    pub fn open_row(&mut self, rig: &mut Rig, ours: &mut Ours, job: Job) -> Result<Row> {
+        // An endless run can only be interrupted, so each cycle leaves its report.
+        if self
+            .results
+            .as_ref()
+            .is_some_and(|rows| Some(rows.len()) == self.cycle_rows)
+        {
+            self.note_checks(rig);
+            self.write(rig, None)?;
+        }
+        let mut preparation = Duration::ZERO;
+        let mut choices = Vec::new();
+        for &placement in rig.sweep.placements() {
+            let job = job.placed(placement);
+            let (chosen, took) = ours.prepare(&job, &rig.call(&job))?;
+            preparation += took;
+            choices.push(chosen);
+        }
+        let choice = &choices[0];
+        self.longest_preparation = self.longest_preparation.max(preparation);
+        self.passed_over.note(choice, job.bytes());
+        let (redop, root) = redop_and_root(&job);
+        let mut json = json!({
+            "size": job.bytes(),
+            "count": job.count,
+            "type": job.data_type.name(),
+            "redop": redop,
+            "root": root,
+            "actual_iterations": rig.limited(&job, rig.iterations)?,
+            "algorithm": choice.algorithm,
+            "protocol": protocols(&choices),
+            "blocks": choice.blocks,
+            "prepare_seconds": preparation.as_secs_f64(),
+            "timestamp": now(),
+        });
+        if let Some(machine) = rig
+            .machine
+            .gpu()
+            .filter(|_| self.results.is_some() && job.bytes() > 0)
+        {
+            let copy = machine.time_copy(job.bytes())?;
+            json["copy_time"] = json!(copy);
+            if !rig.sweep.team.is_split() {
+                json["memory_floor"] = json!(copy * copies(&job, machine.gpus.in_use()));
+            }
+        }
+        Ok(Row { choices, json })
+    }
+
+    /// Prints a line of the table, with a command's own columns in the middle, and then what ran.
+    pub fn print(&self, job: &Job, columns: &str, choices: &[Choice]) -> Result<()> {
+        let (algorithm, blocks) = (printable(&choices[0].algorithm), choices[0].blocks);
+        let (protocols, width) = (protocols(choices), self.algorithm_width);
+        self.print_with(
+            job,
+            columns,
+            &format!("  {algorithm:>width$}  {protocols:>8}  {blocks:6}"),
+        )
+    }
+
+    /// Prints a line of the table, with a command's own columns in the middle and at the end.
+    pub fn print_with(&self, job: &Job, columns: &str, last: &str) -> Result<()> {
+        let (redop, root) = redop_and_root(job);
+        let stamp = if self.timestamps {
+            format!("  {}", now())
+        } else {
+            String::new()
+        };
+        say!(
+            "{:12}  {:12}  {:>8}  {redop:>6}  {root:>6}{columns}{stamp}{last}",
+            job.bytes(),
+            job.count,
+            job.data_type,
+        )?;
+        Ok(())
+    }
+
+    pub fn close_row(&mut self, row: Row) {
+        self.rows += 1;
+        if let Some(results) = &mut self.results {
+            results.push(row.json);
+        }
+    }
+
+    fn note_checks(&mut self, rig: &Rig) {
+        let (count, okay) = (rig.failed_checks, rig.failed_checks == 0);
+        self.json["out_of_bounds"] = json!({ "count": count, "okay": okay.to_string() });
+    }
+
+    /// Writes the JSON report, if there is one, with the rows since the last time.
+    fn write(&mut self, rig: &Rig, error: Option<&anyhow::Error>) -> Result<()> {
+        let Some((file, results)) = rig.sweep.report.as_ref().zip(self.results.as_mut()) else {
+            return Ok(());
+        };
+        self.json["errors"] = json!(error.map(|error| format!("{error:#}")).as_slice());
+        self.json["results"] = Value::Array(std::mem::take(results));
+        self.json["end_time"] = json!(now());
+        file.write(&format!("{:#}\n", self.json))
+    }
+
+    /// Prints the footer's line on checks.
+    pub fn print_verdict(&mut self, rig: &Rig) -> Result<Status> {
+        let (count, okay) = (rig.failed_checks, rig.failed_checks == 0);
+        say!("# Out of bounds values : {count} {}", verdict(okay))?;
+        self.note_checks(rig);
+        Ok(if okay {
+            Status::Success
+        } else {
+            Status::WrongValues
+        })
+    }
+
+    /// Ends the run. The JSON file gets the rows so far even if `outcome` is a failure.
+    pub fn finish(mut self, rig: &Rig, ours: &Ours, outcome: Result<Status>) -> Result<Status> {
+        let outcome = outcome.and_then(|status| self.print_footer(rig, ours).map(|()| status));
+        if outcome.is_err() {
+            ours.abort();
+        }
+        self.write(rig, outcome.as_ref().err())?;
+        // A launcher ends all processes as soon as one reports wrong values.
+        if outcome.is_ok() {
+            rig.sweep.team.gather("to finish its report", ())?;
+        }
+        outcome
+    }
+
+    fn print_footer(&mut self, rig: &Rig, ours: &Ours) -> Result<()> {
+        self.json["passed_over"] = self.passed_over.print(self.rows)?;
+        let staged = ours.ranks[0].staged_calls();
+        if staged > 0 {
+            say!("# Direct calls that ran staged: {staged}")?;
+        }
+        let (creation, first_call) = (
+            ours.creation.as_secs_f64(),
+            self.longest_preparation.as_secs_f64(),
+        );
+        say!(
+            "# Set-up of oxccl      : {creation:.3} s to create, at most {first_call:.3} s to prepare a first call"
+        )?;
+        let memory = ours
+            .ranks
+            .iter()
+            .map(|rank| rank.memory_bytes())
+            .max()
+            .unwrap_or(0);
+        if rig.sweep.options.memory {
+            say!("# Memory held by oxccl : {memory} bytes for each rank")?;
+        }
+        say!(
+            "#\n# Collective test concluded: {}_perf\n#",
+            rig.sweep.options.operation
+        )?;
+        self.json["staged_calls"] = json!(staged);
+        self.json["create_seconds"] = json!(creation);
+        self.json["first_call_seconds"] = json!(first_call);
+        self.json["memory_bytes"] = json!(memory);
+        Ok(())
+    }
+}
+
+/// Prints a `#` line that may hold the user's text.
+///
+/// Health checks take the first line with the word `bandwidth` for the average, so in a name such as
+/// `bandwidth.xml` one letter is escaped.
+pub fn comment(text: impl Display) -> Result<()> {
+    let text = printable(text).replace("bandwidth", r"band\u{77}idth");
+    Ok(say!("# {text}")?)
+}
+
+pub fn verdict(okay: bool) -> &'static str {
+    if okay { "OK" } else { "FAILED" }
+}
+
+/// A placement's key in a JSON object.
+pub fn placement_key(placement: Placement) -> &'static str {
+    match placement {
+        Placement::InPlace => "in_place",
+        Placement::OutOfPlace => "out_of_place",
+    }
+}
+
+/// The protocol, or `Direct/Simple` where the placements differ.
+fn protocols(choices: &[Choice]) -> String {
+    let mut names: Vec<_> = choices
+        .iter()
+        .map(|choice| choice.protocol.name())
+        .collect();
+    names.dedup();
+    names.join("/")
+}
+
+fn redop_and_root(job: &Job) -> (String, String) {
+    let operation = job.operation;
+    (
+        if operation.names_operator() {
+            job.operator.to_string()
+        } else {
+            "none".into()
+        },
+        if operation.has_root() {
+            job.root.to_string()
+        } else {
+            "-1".into()
+        },
+    )
+}
+
+/// How many copies of the job's size move as many bytes as the busiest GPU must: each input of its
+/// ranks read once, and each output written once.
+fn copies(job: &Job, gpus: usize) -> f64 {
+    let elements = |rank| {
+        usize::from(job.reads_input(rank)) * job.input_len()
+            + usize::from(job.writes_output(rank)) * job.output_len()
+    };
+    let on_gpu = |gpu| (gpu..job.ranks).step_by(gpus).map(elements).sum::<usize>();
+    let busiest = (0..gpus).map(on_gpu).max().unwrap_or(0);
+    (busiest * job.data_type.size()) as f64 / (2 * job.bytes()) as f64
+}
+
+/// The date and time in UTC, as `2030-01-31 23:59:59`.
+fn now() -> String {
+    let text = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    text.trim_end_matches('Z').replace('T', " ")
+}

@@ -1,0 +1,36 @@
+//! What served the rows of `bench`. It is told below them, since scripts count a row's fields.
+
+use anyhow::Result;
+use oxccl::Choice;
+
+use super::{comment, protocols};
+use crate::harness::job::Job;
+use crate::output::units::counted;
+
+/// The rows that have not been told of yet.
+#[derive(Default)]
+pub struct WhatRan {
+    /// The first and the last size of each stretch of rows that ran in one way.
+    stretches: Vec<(usize, usize, String)>,
+}
+
+impl WhatRan {
+    pub fn note(&mut self, job: &Job, choices: &[Choice]) {
+        let (algorithm, protocols) = (&choices[0].algorithm, protocols(choices));
+        let blocks = counted(choices[0].blocks as usize, "block");
+        let (bytes, way) = (job.bytes(), format!("{algorithm}, {protocols}, {blocks}"));
+        match self.stretches.last_mut() {
+            Some((_, last, known)) if *known == way && *last <= bytes => *last = bytes,
+            _ => self.stretches.push((bytes, bytes, way)),
+        }
+    }
+
+    pub fn print(&mut self) -> Result<()> {
+        self.stretches.drain(..).try_for_each(|(first, last, way)| {
+            comment(match first == last {
+                true => format!("Ran at {first} bytes: {way}"),
+                false => format!("Ran from {first} to {last} bytes: {way}"),
+            })
+        })
+    }
+}

@@ -1,0 +1,177 @@
+//! `bench --trace`: one call, in the JSON trace format that Perfetto opens.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use oxccl::tools::{SourceStep, Trace};
+use serde_json::{Value, json};
+
+use crate::harness::implementation::oxccl::{Ours, our_call};
+use crate::harness::job::{Job, Operation};
+use crate::harness::runner::Rig;
+use crate::harness::sweep::Sweep;
+use crate::launch::team;
+use crate::output::files::Output;
+
+/// Steps named in each event. `otherData` has them all.
+const STEPS_SHOWN: usize = 4;
+/// More than a block has warps.
+const TRACKS_PER_BLOCK: u32 = 100;
+
+/// The events of this process's ranks.
+pub struct Tracer {
+    file: Output,
+    events: Vec<Value>,
+    /// All steps of each task, by the task's name.
+    tasks: BTreeMap<String, Vec<String>>,
+    is_cut_short: bool,
+}
+
+fn describe(step: &SourceStep) -> String {
+    let SourceStep {
+        rank,
+        block,
+        step,
+        kind,
+        line,
+    } = step;
+    match line {
+        0 => format!("rank {rank} block {block} step {step} ({kind})"),
+        _ => format!("rank {rank} block {block} step {step} ({kind}, line {line})"),
+    }
+}
+
+/// The kinds of step, each once, such as `s+r+re`.
+fn title(steps: &[SourceStep]) -> String {
+    let mut kinds: Vec<_> = steps.iter().map(|step| step.kind).collect();
+    kinds.sort_unstable();
+    kinds.dedup();
+    match kinds.is_empty() {
+        true => "added copy".into(),
+        false => kinds.join("+"),
+    }
+}
+
+impl Tracer {
+    /// Claims the file now, so that a bad path costs no run. Other processes add their rank to its name.
+    pub fn new(path: &Path, sweep: &mut Sweep) -> Result<Self> {
+        ensure!(
+            matches!(sweep.options.operation, Operation::Collective(_)),
+            "--trace follows a schedule's steps, and {} has no schedule",
+            sweep.options.operation
+        );
+        let mut rows = 0;
+        sweep.for_each_row(|_| {
+            rows += 1;
+            ensure!(rows == 1, "--trace needs one size, type, operator and root");
+            Ok(())
+        })?;
+        sweep.settings.traces = true;
+        sweep
+            .notices
+            .push("Tracing is on, which slows every call".into());
+        let path = match team::is_leader() {
+            true => path.into(),
+            false => path.with_extension(format!("{}.json", sweep.team.process())),
+        };
+        Ok(Self {
+            file: sweep.outputs.claim(&path)?,
+            events: Vec::new(),
+            tasks: BTreeMap::new(),
+            is_cut_short: false,
+        })
+    }
+
+    /// Writes the call that the ranks have just finished. Gives a line for the table's footer.
+    pub fn write(mut self, rig: &mut Rig, ours: &mut Ours, job: &Job) -> Result<String> {
+        let (Operation::Collective(collective), 1..) = (job.operation, job.count) else {
+            bail!("--trace needs a call that moves data");
+        };
+        let mut traces = Vec::new();
+        for arguments in rig.call(job) {
+            let call = our_call(collective, job, &arguments);
+            traces.push((
+                arguments.rank,
+                ours.ranks[arguments.local].last_trace(&call)?,
+            ));
+        }
+        let tracks = traces.iter().flat_map(|(_, trace)| &trace.tracks);
+        let first = tracks
+            .flat_map(|track| &track.events)
+            .map(|event| event.start)
+            .min();
+        let firsts = rig.sweep.team.gather("to read its trace", first)?;
+        let epoch = firsts.into_iter().flatten().min().unwrap_or(0);
+        for (rank, trace) in traces {
+            self.add_rank(rank, &trace, epoch);
+        }
+        let document = json!({
+            "displayTimeUnit": "ns",
+            "traceEvents": self.events,
+            "otherData": { "tasks": self.tasks, "is_cut_short": self.is_cut_short },
+        });
+        self.file.write(&format!("{document}\n"))?;
+        let path = self.file.path().display();
+        let part = match self.is_cut_short {
+            true => ". It holds only the first part: a smaller size fits whole",
+            false => "",
+        };
+        Ok(format!(
+            "Trace of the last call {}, for ui.perfetto.dev: {path}{part}",
+            job.placement
+        ))
+    }
+
+    /// `epoch` is the time, in nanoseconds, that the file calls 0.
+    fn add_rank(&mut self, rank: usize, trace: &Trace, epoch: u64) {
+        let name = |of: &str, tid: u32, name: String| {
+            json!({
+                "ph": "M", "name": of, "pid": rank, "tid": tid, "args": { "name": name },
+            })
+        };
+        self.events
+            .push(name("process_name", 0, format!("rank {rank}")));
+        let mut known = BTreeMap::new();
+        for track in trace.tracks.iter().filter(|track| !track.events.is_empty()) {
+            let tid = (track.block + 1) * TRACKS_PER_BLOCK + track.warp.unwrap_or(0);
+            let warp = track
+                .warp
+                .map_or(String::new(), |warp| format!(" warp {warp}"));
+            self.events.push(name(
+                "thread_name",
+                tid,
+                format!("block {}{warp}", track.block),
+            ));
+            self.is_cut_short |= track.is_full;
+            for event in &track.events {
+                let task = format!("rank {rank} {} task {}", trace.protocol(event), event.task);
+                let (title, steps) = known.entry(task.clone()).or_insert_with(|| {
+                    let steps = trace.steps(event);
+                    let all: Vec<_> = steps.iter().map(describe).collect();
+                    let mut shown = all[..all.len().min(STEPS_SHOWN)].join("; ");
+                    if let Some(more @ 1..) = all.len().checked_sub(STEPS_SHOWN) {
+                        shown += &format!("; {more} more");
+                    }
+                    self.tasks.insert(task.clone(), all);
+                    (title(&steps), shown)
+                });
+                let span = |name: &str, nanoseconds: u64, args: Value| {
+                    let start = event.start.saturating_sub(epoch) as f64 / 1e3;
+                    let duration = nanoseconds as f64 / 1e3;
+                    json!({
+                        "ph": "X", "name": name, "pid": rank, "tid": tid,
+                        "ts": start, "dur": duration, "args": args,
+                    })
+                };
+                let length = event.end.saturating_sub(event.start);
+                let args = json!({ "task": task, "tick": event.tick, "steps": steps });
+                self.events.push(span(title, length, args));
+                if event.waited > 0 {
+                    self.events
+                        .push(span("wait", event.waited.min(length), json!({})));
+                }
+            }
+        }
+    }
+}
