@@ -29,39 +29,25 @@
 //! [`Communicator::enqueue`] takes raw addresses instead, and also serves the host backend.
 //! [`Settings`] loads MSCCL XML schedules, and [`Communicator::explain`] says what serves a call.
 
-mod agreement;
 mod backend;
-mod blame;
 mod call;
-mod catalog;
 mod communicator;
 mod error;
-mod fabric;
-mod inquiry;
-mod join;
-mod leave;
-mod logging;
-mod map;
-mod memo;
-mod memory;
-mod register;
-mod release;
+mod health;
+mod init;
 mod selection;
 mod settings;
-mod simulation;
-mod slices;
-mod split;
-mod status;
-mod tally;
-mod terms;
-mod together;
 #[doc(hidden)]
 pub mod tools;
-mod trace;
-mod watchdog;
-mod world;
 
+use backend::launch_cache as memo;
+use communicator::{memory, stats as tally, teardown as leave, trace, typed as slices};
+use health::{blame, descriptor as terms, diagnosis as inquiry, recorder as register};
+use health::{release, status, watchdog};
+use init::{agreement, barrier as together, join, resources as world};
 use oxccl_transports::lock;
+use selection::{hardware as fabric, simulation, topology as map};
+use settings::{catalog, logging};
 
 pub use backend::gpu::gpu_count;
 pub use call::Call;

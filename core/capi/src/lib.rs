@@ -6,28 +6,16 @@
 //! and buffers and streams are as [`oxccl::Communicator::enqueue`] needs them until the call, or its
 //! group, has returned.
 
-mod absent;
-mod background;
-mod call_config;
-mod calls;
-mod comm;
-mod config;
-mod create;
-mod device;
-mod end;
-mod failure;
-mod features;
+mod abi;
+mod exports;
 mod group;
-mod memory;
-mod operators;
-mod profiling;
+mod state;
 #[cfg(test)]
 mod tests;
-mod versioned;
 
 use std::ffi::{c_char, c_int};
 
-use failure::{Code, answer, put};
+use abi::failure::{Code, answer, put};
 
 /// The release of NCCL whose interface this is, as major x 10000 + minor x 100 + patch.
 const NCCL_VERSION: c_int = 23207;

@@ -13,7 +13,7 @@ use oxccl_transports::topology::Topology;
 use oxccl_transports::{Mesh, Reach, Shares, idle};
 
 use super::capture::capture_of;
-use super::card::Card;
+use super::gpu_info::Card;
 use super::local_ranks::LocalRanks;
 use super::stream_order::StreamOrder;
 use crate::memo::Ready;

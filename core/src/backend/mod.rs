@@ -1,13 +1,14 @@
 //! Where a rank's calls run: on a GPU, or on a thread of its own.
 
 mod capture;
-mod card;
+pub(crate) mod cpu;
 pub(crate) mod gpu;
-pub(crate) mod host;
+mod gpu_info;
+pub(crate) mod launch_cache;
 mod local_ranks;
 mod stream_order;
 
 pub(crate) enum Backend {
     Gpu(gpu::GpuRank),
-    Host(host::HostRank),
+    Host(cpu::HostRank),
 }

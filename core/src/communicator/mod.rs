@@ -1,8 +1,14 @@
 //! One rank's handle on a group of ranks.
 
-mod collectives;
+mod enqueue;
 mod hooks;
+pub(crate) mod memory;
+mod split;
+pub(crate) mod stats;
+pub(crate) mod teardown;
+pub(crate) mod trace;
 mod transfers;
+pub(crate) mod typed;
 mod wishes;
 
 use std::sync::atomic::Ordering;
@@ -16,8 +22,8 @@ use oxccl_transports::bootstrap::{Interrupt, Standby};
 use oxccl_transports::topology::Topology;
 
 use crate::backend::Backend;
+use crate::backend::cpu::HostRank;
 use crate::backend::gpu::GpuRank;
-use crate::backend::host::HostRank;
 use crate::fabric::Fabric;
 use crate::leave::Loan;
 use crate::memo::Memo;

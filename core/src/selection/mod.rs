@@ -3,9 +3,12 @@
 //! The choice rests on the collective, size, root and links alone, so all ranks choose alike.
 
 mod built_ins;
+pub(crate) mod hardware;
+mod options;
 mod pins;
+pub(crate) mod simulation;
+pub(crate) mod topology;
 mod tuning;
-mod wishes;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -22,8 +25,8 @@ use crate::fabric::Fabric;
 use crate::map::Map;
 use crate::{Call, Collective, Error, Family, Protocol, Settings, logging};
 
+pub use options::Wishes;
 pub use pins::Freedom;
-pub use wishes::Wishes;
 
 /// What serves a call.
 #[derive(Clone, Debug, PartialEq, Eq)]

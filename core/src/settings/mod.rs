@@ -2,9 +2,11 @@
 
 mod allowed;
 mod blocks;
+pub(crate) mod catalog;
 mod conf;
 mod debug;
 mod kernels;
+pub(crate) mod logging;
 mod network;
 mod syntax;
 #[cfg(test)]

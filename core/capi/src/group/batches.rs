@@ -6,9 +6,9 @@ use oxccl::cudarc::driver::sys::{CUevent, CUstream};
 use oxccl::tools::Wishes;
 use oxccl::{Call, Collective, Communicator, DataType, Error, ReduceOp, Transfer};
 
-use crate::comm::Comm;
-use crate::device;
-use crate::failure::Outcome;
+use crate::abi::failure::Outcome;
+use crate::state::comm::Comm;
+use crate::state::device;
 
 /// One communicator's collectives in order, and then all its transfers as one launch.
 struct Batch {

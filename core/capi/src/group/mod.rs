@@ -10,12 +10,12 @@ use oxccl::tools::Wishes;
 use oxccl::{Call, Communicator, Transfer};
 
 use self::batches::Batches;
-use crate::background;
-use crate::comm::Comm;
-use crate::create::{self, Creation};
-use crate::device;
-use crate::failure::{Code, Failure, Outcome, SUCCESS, answer};
-use crate::versioned::Header;
+use crate::abi::failure::{Code, Failure, Outcome, SUCCESS, answer};
+use crate::abi::versioned::Header;
+use crate::exports::create::{self, Creation};
+use crate::state::background;
+use crate::state::comm::Comm;
+use crate::state::device;
 
 const SIM_INFO_MAGIC: u32 = 0x7468_5283;
 

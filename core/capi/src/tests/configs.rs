@@ -3,11 +3,11 @@
 use std::ptr::null;
 
 use super::*;
-use crate::call_config::CallConfig;
-use crate::calls::*;
-use crate::failure::INVALID_ARGUMENT;
-use crate::features::{Properties, ncclCommQueryProperties};
-use crate::versioned::Header;
+use crate::abi::call_config::CallConfig;
+use crate::abi::failure::INVALID_ARGUMENT;
+use crate::abi::versioned::Header;
+use crate::exports::calls::*;
+use crate::exports::features::{Properties, ncclCommQueryProperties};
 
 with_each_rig!(
     each_collective_with_a_config_gives_the_plain_result,

@@ -3,8 +3,8 @@
 use std::ptr::null;
 
 use super::*;
-use crate::create::*;
-use crate::memory::*;
+use crate::exports::create::*;
+use crate::exports::memory::*;
 
 const RIG: Rig = Rig::Gpu;
 

@@ -4,10 +4,10 @@ use oxccl::Collective;
 use oxccl::algorithms::{Algorithm, Request, xml};
 
 use super::*;
-use crate::calls::*;
-use crate::failure::{INVALID_ARGUMENT, INVALID_USAGE};
+use crate::abi::failure::{INVALID_ARGUMENT, INVALID_USAGE};
+use crate::exports::calls::*;
+use crate::exports::operators::{ncclRedOpCreatePreMulSum, ncclRedOpDestroy};
 use crate::group::{SimInfo, ncclGroupSimulateEnd};
-use crate::operators::{ncclRedOpCreatePreMulSum, ncclRedOpDestroy};
 
 with_each_rig!(
     nested_groups_span_communicators_and_streams,

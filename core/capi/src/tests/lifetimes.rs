@@ -7,11 +7,11 @@ use std::time::Duration;
 use oxccl_tests::{check_cycles, in_processes, local_settings};
 
 use super::*;
-use crate::create::{ncclCommShrink, ncclCommSplit};
-use crate::end::{ncclCommAbort, ncclCommRevoke};
-use crate::failure::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
-use crate::memory::ncclCommRegister;
-use crate::operators::ncclRedOpCreatePreMulSum;
+use crate::abi::failure::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
+use crate::exports::create::{ncclCommShrink, ncclCommSplit};
+use crate::exports::end::{ncclCommAbort, ncclCommRevoke};
+use crate::exports::memory::ncclCommRegister;
+use crate::exports::operators::ncclRedOpCreatePreMulSum;
 
 with_each_rig!(
     one_thread_splits_twice_in_a_group,

@@ -41,12 +41,12 @@ use oxccl::cudarc::driver::sys::{self, CUstream};
 use oxccl::{Communicator, Settings};
 use oxccl_transports::cuda::Current;
 
-use crate::calls::ncclAllReduce;
-use crate::comm::Comm;
-use crate::device;
-use crate::end::{ncclCommDestroy, ncclCommFinalize};
-use crate::failure::{Code, SUCCESS};
+use crate::abi::failure::{Code, SUCCESS};
+use crate::exports::calls::ncclAllReduce;
+use crate::exports::end::{ncclCommDestroy, ncclCommFinalize};
 use crate::group::{ncclGroupEnd, ncclGroupStart};
+use crate::state::comm::Comm;
+use crate::state::device;
 
 const FLOAT: c_int = 7;
 const SUM: c_int = 0;
@@ -191,8 +191,8 @@ fn seat(comm: Comm) -> (usize, usize) {
     let (mut rank, mut ranks) = (-1, -1);
     // SAFETY: the pointers are to locals.
     unsafe {
-        ok(crate::comm::ncclCommUserRank(comm, &mut rank));
-        ok(crate::comm::ncclCommCount(comm, &mut ranks));
+        ok(crate::state::comm::ncclCommUserRank(comm, &mut rank));
+        ok(crate::state::comm::ncclCommCount(comm, &mut ranks));
     }
     (rank as usize, ranks as usize)
 }
@@ -200,6 +200,6 @@ fn seat(comm: Comm) -> (usize, usize) {
 fn async_error(comm: Comm) -> Code {
     let mut code = -1;
     // SAFETY: the pointer is to a local.
-    ok(unsafe { crate::comm::ncclCommGetAsyncError(comm, &mut code) });
+    ok(unsafe { crate::state::comm::ncclCommGetAsyncError(comm, &mut code) });
     code
 }

@@ -8,9 +8,9 @@ use oxccl::UniqueId;
 use oxccl_tests::local_settings;
 
 use super::*;
-use crate::background::{self, IN_PROGRESS};
-use crate::create::ncclCommSplit;
-use crate::end::ncclCommAbort;
+use crate::exports::create::ncclCommSplit;
+use crate::exports::end::ncclCommAbort;
+use crate::state::background::{self, IN_PROGRESS};
 
 with_each_rig!(
     one_thread_splits_all_ranks_without_a_group,

@@ -8,8 +8,8 @@ use oxccl_transports::bootstrap::{Bootstrap, Id, Interrupt, Seat, Secret, Standb
 use oxccl_transports::{Mesh, Site, this_process};
 
 use crate::backend::Backend;
+use crate::backend::cpu::HostRank;
 use crate::backend::gpu::GpuRank;
-use crate::backend::host::HostRank;
 use crate::fabric::Fabric;
 use crate::together::{self, Occasion, Wish};
 use crate::world::World;

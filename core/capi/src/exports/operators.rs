@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 
 use oxccl::{DataType, ReduceOp, Scalar};
 
-use crate::comm::Comm;
-use crate::failure::{Code, Failure, Outcome, answer, place};
+use crate::abi::failure::{Code, Failure, Outcome, answer, place};
+use crate::state::comm::Comm;
 
 const BUILT_IN: [ReduceOp; 5] = [
     ReduceOp::Sum,

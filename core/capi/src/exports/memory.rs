@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use oxccl::Allocation;
 use oxccl_transports::lock;
 
-use crate::comm::Comm;
-use crate::device;
-use crate::failure::{Code, Failure, answer, place};
+use crate::abi::failure::{Code, Failure, answer, place};
+use crate::state::comm::Comm;
+use crate::state::device;
 
 /// By address.
 static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());

@@ -8,8 +8,8 @@ use oxccl::cudarc::driver::{CudaContext, sys};
 use oxccl_transports::cuda::{Attempt, Current};
 use oxccl_transports::lock;
 
-use crate::comm::Comm;
-use crate::failure::{CUDA_ERROR, Failure, Outcome};
+use crate::abi::failure::{CUDA_ERROR, Failure, Outcome};
+use crate::state::comm::Comm;
 
 fn refused(error: impl std::fmt::Display) -> Failure {
     Failure::new(CUDA_ERROR, error)

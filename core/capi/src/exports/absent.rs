@@ -3,8 +3,8 @@
 
 use std::ffi::c_int;
 
-use crate::failure::{Code, Failure, answer};
-use crate::profiling::profiled;
+use crate::abi::failure::{Code, Failure, answer};
+use crate::exports::profiling::profiled;
 
 const DEVICE_API: &str = "NCCL's device API";
 const PARAMETERS: &str = "NCCL's table of parameters; `oxccl doctor` lists the settings";

@@ -2,10 +2,10 @@
 
 use std::ffi::{c_char, c_int};
 
-use crate::absent::not_offered;
-use crate::comm::Comm;
-use crate::failure::{Code, answer};
-use crate::versioned::{self, Header};
+use crate::abi::failure::{Code, answer};
+use crate::abi::versioned::{self, Header};
+use crate::exports::absent::not_offered;
+use crate::state::comm::Comm;
 
 /// `ncclCommProperties_t`, as far as NCCL 2.30 has it. Its initialiser leaves later features off.
 #[repr(C)]

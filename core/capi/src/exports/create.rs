@@ -7,14 +7,15 @@ use std::thread;
 use oxccl::{Communicator, Error, Settings, UniqueId};
 use oxccl_transports::bootstrap::Interrupt;
 
-use crate::background;
-use crate::comm::Comm;
-use crate::config::{self, Config};
-use crate::end;
-use crate::failure::{
+use crate::abi::config::{self, Config};
+use crate::abi::failure::{
     Code, Failure, INTERNAL_ERROR, Outcome, SYSTEM_ERROR, answer, natural, place, put,
 };
-use crate::{device, group};
+use crate::exports::end;
+use crate::group;
+use crate::state::background;
+use crate::state::comm::Comm;
+use crate::state::device;
 
 const NO_COLOUR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;

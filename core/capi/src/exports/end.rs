@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use oxccl::Communicator;
 use oxccl_transports::lock;
 
-use crate::comm::{self, Comm};
-use crate::failure::{Code, Failure, Outcome, SYSTEM_ERROR, answer};
+use crate::abi::failure::{Code, Failure, Outcome, SYSTEM_ERROR, answer};
 use crate::group;
+use crate::state::comm::{self, Comm};
 
 /// How long an abort waits for another thread's call to return.
 const CALL_WAIT: Duration = Duration::from_secs(1);
@@ -58,7 +58,7 @@ pub(crate) fn revoke(comm: Comm) -> Outcome {
 }
 
 fn abort(comm: Comm) -> Outcome {
-    crate::background::forget(comm);
+    crate::state::background::forget(comm);
     if let Some(rank) = comm.rank() {
         match rank.communicator.try_lock() {
             Ok(communicator) => communicator.iter().for_each(Communicator::abandon),
@@ -109,7 +109,7 @@ pub(crate) extern "C" fn ncclCommFinalize(comm: Comm) -> Code {
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ncclCommDestroy(comm: Comm) -> Code {
     let destroy = |comm: Comm| {
-        crate::background::forget(comm);
+        crate::state::background::forget(comm);
         group::add_ending(move || free(comm))
     };
     end("ncclCommDestroy", comm, destroy)

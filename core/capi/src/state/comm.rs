@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use oxccl::{AbortHandle, Communicator, Error, Registration, StatusHandle};
 use oxccl_transports::lock;
 
-use crate::failure::{Code, Failure, Outcome, SUCCESS, answer, place, put};
-use crate::operators::Operators;
+use crate::abi::failure::{Code, Failure, Outcome, SUCCESS, answer, place, put};
+use crate::exports::operators::Operators;
 
 /// No address is this high, so another library's communicator is never taken for ours.
 const FIRST_HANDLE: usize = usize::from_be_bytes(*b"ox\0\0\0\0\0\0");
@@ -85,7 +85,7 @@ impl Comm {
             front: Mutex::new(Some(front)),
             process: std::process::id(),
         });
-        crate::end::see_off_at_exit();
+        crate::exports::end::see_off_at_exit();
         (LIVING.write().unwrap_or_else(PoisonError::into_inner)).insert(self, rank);
     }
 
@@ -165,7 +165,7 @@ pub(crate) unsafe extern "C" fn ncclCommGetAsyncError(comm: Comm, result: *mut C
     answer(NAME, || {
         // SAFETY: the crate's contract.
         let code = unsafe { place(result) }?.write(SUCCESS);
-        if let Some(state) = crate::background::state(comm) {
+        if let Some(state) = crate::state::background::state(comm) {
             *code = state;
             return Ok(());
         }

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use oxccl_transports::bootstrap::Interrupt;
 use oxccl_transports::{lock, spawn};
 
-use crate::comm::Comm;
-use crate::failure::{Code, Failure, Outcome, SUCCESS, SYSTEM_ERROR, answer};
+use crate::abi::failure::{Code, Failure, Outcome, SUCCESS, SYSTEM_ERROR, answer};
+use crate::state::comm::Comm;
 
 pub(crate) const IN_PROGRESS: Code = 7;
 
@@ -65,7 +65,7 @@ pub(crate) fn start(
         }
         drop(starts);
         if flag.load(Ordering::Acquire) {
-            crate::end::ncclCommAbort(comm);
+            crate::exports::end::ncclCommAbort(comm);
         }
     };
     spawn("start", work).map_err(|error| Failure::new(SYSTEM_ERROR, error))?;

@@ -5,8 +5,8 @@ use std::ptr::null;
 
 use oxccl::Settings;
 
-use crate::failure::{Failure, Outcome};
-use crate::versioned::{self, Header, UNSET};
+use crate::abi::failure::{Failure, Outcome};
+use crate::abi::versioned::{self, Header, UNSET};
 
 /// InfiniBand has this many.
 const SERVICE_LEVELS: c_int = 16;

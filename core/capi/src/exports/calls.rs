@@ -7,11 +7,12 @@ use oxccl::cudarc::driver::sys::CUstream;
 use oxccl::tools::Wishes;
 use oxccl::{Call, Collective, Direction, Transfer};
 
-use crate::call_config::{CallConfig, warn_if_unmet};
-use crate::comm::Comm;
-use crate::failure::{Code, Failure, natural};
-use crate::profiling::profiled;
-use crate::{group, operators};
+use crate::abi::call_config::{CallConfig, warn_if_unmet};
+use crate::abi::failure::{Code, Failure, natural};
+use crate::exports::operators;
+use crate::exports::profiling::profiled;
+use crate::group;
+use crate::state::comm::Comm;
 
 /// Exports collectives. Each takes the listed arguments, then a communicator and a stream, and maps
 /// them to an input, an output, a count, a type, an operator and a root. A second name takes a

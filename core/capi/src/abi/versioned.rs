@@ -1,6 +1,6 @@
 //! NCCL's structs that grow at their end from one release to the next.
 
-use crate::failure::{Failure, Outcome};
+use crate::abi::failure::{Failure, Outcome};
 
 /// That of all but `ncclSimInfo_t`.
 pub(crate) const MAGIC: u32 = 0xcafe_beef;

@@ -10,9 +10,9 @@ use oxccl::tools::Wishes;
 use oxccl::{Call, Collective, Protocol};
 use oxccl_transports::lock;
 
-use crate::comm::Comm;
-use crate::failure::{Failure, Outcome};
-use crate::versioned::{self, Header, UNSET};
+use crate::abi::failure::{Failure, Outcome};
+use crate::abi::versioned::{self, Header, UNSET};
+use crate::state::comm::Comm;
 
 /// NCCL's names for the algorithms and protocols that oxccl has too.
 const WAYS: [(&str, Algorithm, Protocol); 6] = [

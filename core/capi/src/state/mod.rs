@@ -1,0 +1,5 @@
+//! What the library keeps between calls.
+
+pub(crate) mod background;
+pub(crate) mod comm;
+pub(crate) mod device;
