@@ -9,7 +9,7 @@ use oxccl_kernels::{Operator, Plan};
 use crate::backend::gpu::compiler;
 use crate::{Call, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
 
-pub use crate::selection::{Freedom, Wishes};
+pub use crate::selection::{SearchSpace, Wishes};
 pub use crate::simulation::{Cluster, Forecast, Prediction, Simulation};
 pub use crate::trace::Trace;
 pub use oxccl_kernels::SourceStep;
@@ -21,16 +21,16 @@ pub use oxccl_transports::{Gid, GidKind, RdmaPort, rdma_ports};
 
 /// A bootstrap of the caller's own. The ranks meet as `NCCL_COMM_ID` says if it is set, and
 /// otherwise on this host, by the name of their `job`.
-pub fn meet(job: &[u8], seat: Seat, settings: &Settings) -> Result<Bootstrap, Error> {
+pub fn rendezvous(job: &[u8], seat: Seat, settings: &Settings) -> Result<Bootstrap, Error> {
     crate::logging::init(&settings.log);
     match settings.rendezvous {
-        Some(_) => meet_at(&UniqueId::new(settings)?, seat),
+        Some(_) => rendezvous_at(&UniqueId::new(settings)?, seat),
         None => Ok(Bootstrap::join_job(job, seat)?),
     }
 }
 
-/// As [`meet`], for ranks that all have one `id`.
-pub fn meet_at(id: &UniqueId, seat: Seat) -> Result<Bootstrap, Error> {
+/// As [`rendezvous`], for ranks that all have one `id`.
+pub fn rendezvous_at(id: &UniqueId, seat: Seat) -> Result<Bootstrap, Error> {
     Ok(Bootstrap::join(&id.0, seat)?)
 }
 
@@ -95,8 +95,8 @@ pub fn nvrtc_target(sm: u32, settings: &Settings) -> Result<String, Error> {
 }
 
 /// What `rank` could choose from for a call, if no schedule were loaded.
-pub fn freedom(rank: &Communicator, call: &Call) -> Result<Freedom, Error> {
-    rank.world.selector.freedom(call)
+pub fn search_space(rank: &Communicator, call: &Call) -> Result<SearchSpace, Error> {
+    rank.world.selector.search_space(call)
 }
 
 /// PTX for architecture `sm`.

@@ -90,7 +90,7 @@ fn check(error: &Error, fate: Fate, (victim, is_relay): (usize, bool)) {
         false => "of collective 2, all_reduce(1000 x float, sum)",
     };
     assert!(
-        text.contains(" link, at step ") && text.ends_with(call),
+        text.contains(" link, at tick ") && text.ends_with(call),
         "{text}"
     );
 }

@@ -63,8 +63,8 @@ fn meet(launched: &Launched, settings: &mut Settings) -> Result<Bootstrap> {
         timeout: settings.timeout,
     };
     let bootstrap = match id {
-        Some(id) => tools::meet_at(&id, seat),
-        None => tools::meet(launched.job_on_host.as_bytes(), seat, settings),
+        Some(id) => tools::rendezvous_at(&id, seat),
+        None => tools::rendezvous(launched.job_on_host.as_bytes(), seat, settings),
     };
     let others = format!("the other processes of its {} job", launched.by);
     bootstrap.with_context(|| format!("rank {rank} of {ranks} cannot meet {others}"))

@@ -204,7 +204,7 @@ impl Inquiry {
             format!("collective {number}, {}", terms::describe(terms))
         });
         let link = self.mesh.kind(rank, peer).name();
-        format!("for rank {peer} to {action}, on their {link} link, at step {step} of {call}")
+        format!("for rank {peer} to {action}, on their {link} link, at tick {step} of {call}")
     }
 }
 

@@ -118,12 +118,12 @@ impl Communicator {
         context: &Arc<CudaContext>,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        Self::join_share_of_gpu(id, rank, ranks, (context, u32::MAX), settings)
+        Self::join_gpu_with_sm_budget(id, rank, ranks, (context, u32::MAX), settings)
     }
 
     /// As [`Self::join_gpu`], with a context and the most SMs that the rank may use.
     #[doc(hidden)]
-    pub fn join_share_of_gpu(
+    pub fn join_gpu_with_sm_budget(
         id: &UniqueId,
         rank: usize,
         ranks: usize,
@@ -133,7 +133,7 @@ impl Communicator {
         Self::join_unless(id, rank, ranks, Some(share), settings, Interrupt::default())
     }
 
-    /// As [`Self::join_share_of_gpu`], or [`Self::join_host`] with no `gpu`. Its waits end at `interrupt`.
+    /// As [`Self::join_gpu_with_sm_budget`], or [`Self::join_host`] with no `gpu`. Its waits end at `interrupt`.
     #[doc(hidden)]
     pub fn join_unless(
         id: &UniqueId,

@@ -26,7 +26,7 @@ use crate::map::Map;
 use crate::{Call, Collective, Error, Family, Protocol, Settings, logging};
 
 pub use options::Wishes;
-pub use pins::Freedom;
+pub use pins::SearchSpace;
 
 /// What serves a call.
 #[derive(Clone, Debug, PartialEq, Eq)]

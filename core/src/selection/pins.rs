@@ -8,7 +8,7 @@ use crate::{Call, Error, Protocol};
 
 /// What there is to choose from for a collective.
 #[derive(Default)]
-pub struct Freedom {
+pub struct SearchSpace {
     /// The allowed built-ins by name, laid out for these ranks.
     pub built_ins: Vec<(String, Schedule)>,
     /// The protocols that the links and the settings allow.
@@ -37,21 +37,21 @@ impl Selector {
         }
     }
 
-    pub(crate) fn freedom(&self, call: &Call) -> Result<Freedom, Error> {
-        let mut freedom = Freedom::default();
+    pub(crate) fn search_space(&self, call: &Call) -> Result<SearchSpace, Error> {
+        let mut space = SearchSpace::default();
         for algorithm in self.algorithms(call.collective) {
             let schedule = self.generate(algorithm, call)?.schedule().clone();
-            freedom.built_ins.push((algorithm.name().into(), schedule));
+            space.built_ins.push((algorithm.name().into(), schedule));
             let candidate = self.built_in(algorithm, call)?;
-            freedom
+            space
                 .protocols
                 .extend(self.protocols(&candidate, call.collective));
-            freedom.blocks.extend(self.block_counts(&candidate));
+            space.blocks.extend(self.block_counts(&candidate));
         }
-        let is_usable = |protocol: &Protocol| freedom.protocols.contains(protocol);
-        freedom.protocols = Protocol::ALL.into_iter().filter(is_usable).collect();
-        freedom.blocks.sort_unstable();
-        freedom.blocks.dedup();
-        Ok(freedom)
+        let is_usable = |protocol: &Protocol| space.protocols.contains(protocol);
+        space.protocols = Protocol::ALL.into_iter().filter(is_usable).collect();
+        space.blocks.sort_unstable();
+        space.blocks.dedup();
+        Ok(space)
     }
 }

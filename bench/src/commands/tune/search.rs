@@ -55,13 +55,13 @@ impl Tuner<'_> {
     fn ways(&mut self, given: Vec<(String, Schedule)>) -> Result<Vec<Way>> {
         let job = &self.jobs[0];
         let call = our_call(job.operation.shape(), job, &self.rig.call(job)[0]);
-        let freedom = tools::freedom(&self.default.ranks[0], &call)?;
+        let space = tools::search_space(&self.default.ranks[0], &call)?;
         let mut ways = Vec::new();
-        for (name, schedule) in freedom.built_ins.into_iter().chain(given) {
+        for (name, schedule) in space.built_ins.into_iter().chain(given) {
             let file = self.drafts.add(&name, &schedule)?;
-            for &protocol in &freedom.protocols {
+            for &protocol in &space.protocols {
                 // Many blocks come first, so that few can be given up early.
-                ways.extend(freedom.blocks.iter().rev().map(|&blocks| Way {
+                ways.extend(space.blocks.iter().rev().map(|&blocks| Way {
                     file: file.clone(),
                     protocol,
                     blocks,

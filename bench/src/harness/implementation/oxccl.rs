@@ -85,7 +85,7 @@ impl Ours {
                     false => u32::MAX,
                 };
                 let share = (&gpu.context, most);
-                Ok(Communicator::join_share_of_gpu(
+                Ok(Communicator::join_gpu_with_sm_budget(
                     &id, rank, ranks, share, settings,
                 )?)
             })?
