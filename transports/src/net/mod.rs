@@ -7,29 +7,26 @@
 //! Two ranks that talk have a TCP *channel*. It sets up their [`Link`], and tells of its end. If
 //! the ranks have no [`Network`], the channel carries the parcels too.
 
-mod choice;
-mod courier;
-mod herald;
-mod images;
-mod incoming;
+mod buffers;
+mod call_log;
 mod mailbox;
-mod outgoing;
-mod peer;
 mod plugin;
 mod proxy;
-mod remotes;
-mod silence;
+mod select;
+mod settings;
+mod socket;
 mod tcp;
 mod verbs;
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-pub use choice::NetworkSettings;
-pub(crate) use images::Images;
+pub(crate) use buffers::Images;
 pub use mailbox::MailboxView;
-pub(crate) use remotes::Remotes;
-pub use verbs::{Gid, GidKind, PortList, RdmaPort, VerbsSettings, rdma_ports};
+pub(crate) use proxy::Remotes;
+pub use select::NetworkSettings;
+pub use settings::{PortList, VerbsSettings};
+pub use verbs::{Gid, GidKind, RdmaPort, rdma_ports};
 
 use crate::link::Note;
 

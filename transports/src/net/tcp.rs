@@ -1,236 +1,82 @@
-//! The TCP channel between two ranks.
-//!
-//! A frame is a header of three little-endian words, its kind and two numbers, and then any body.
-//! A parcel's bytes go from the outbox straight to the socket, and from there to the inbox.
+//! Tells a network that drops everything from a peer that is merely slow or stopped: the peer's
+//! host acknowledges our segments and probes whatever its process does.
 
 use std::io;
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
+use std::time::Duration;
 
-use nix::libc::{POLLIN, POLLOUT, pollfd};
+use nix::libc;
+use nix::sys::socket::{setsockopt, sockopt};
 
-use super::courier::{Courier, Errand};
-use super::incoming::Incoming;
-use super::outgoing::{Outgoing, Queued};
-use super::{Images, Parcel};
+/// Linux's limits for the probes' number and for the seconds between them.
+const MAX_PROBES: u32 = 127;
+const MAX_INTERVAL: u64 = 32767;
+/// Enough for a probe, which is sent after a second at the soonest, to go unanswered.
+const LEAST_SILENCE: Duration = Duration::from_millis(1500);
+/// The limit where there is no deadline: about as long as Linux repeats a segment by default.
+const LONG_SILENCE: Duration = Duration::from_secs(900);
+/// How many probes go unanswered within the limit.
+const PROBES: u64 = 18;
 
-pub(super) const MAX_NOTICE_BYTES: u64 = 64 << 10;
-
-/// What two proxies tell each other, besides parcels.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Notice {
-    /// What the other end needs to connect its link. It comes first.
-    Offer(Vec<u8>),
-    /// Our end is connected.
-    Ready,
-    /// Our end of the link has failed for this reason, which may be why the peer's end then fails.
-    Fault(String),
-    /// The communicator is aborted. The bootstrap tells why.
-    Alarm,
-    /// The same, because a link of this rank has broken. The bootstrap may have been cut with it.
-    Breakage {
-        rank: u32,
-        peer: u32,
-        reason: String,
-    },
-    /// Nothing follows this many flags. The peer hangs up once it has them all.
-    Farewell(u64),
+/// Has the system probe the peer's host whenever `stream` is idle.
+pub(super) fn probe(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
+    let seconds = (limit(timeout).as_secs() / PROBES).clamp(1, MAX_INTERVAL) as u32;
+    setsockopt(stream, sockopt::TcpKeepIdle, &seconds)?;
+    setsockopt(stream, sockopt::TcpKeepInterval, &seconds)?;
+    setsockopt(stream, sockopt::TcpKeepCount, &MAX_PROBES)?;
+    Ok(setsockopt(stream, sockopt::KeepAlive, &true)?)
 }
 
-impl Notice {
-    /// A header of its kind, a number and the body's length, and then the body.
-    fn encode(self) -> Vec<u8> {
-        let (kind, number, body) = match self {
-            Self::Offer(offer) => (2, 0, offer),
-            Self::Ready => (3, 0, Vec::new()),
-            Self::Alarm => (4, 0, Vec::new()),
-            Self::Farewell(flags) => (5, flags, Vec::new()),
-            Self::Breakage { rank, peer, reason } => (
-                6,
-                u64::from(rank) << 32 | u64::from(peer),
-                reason.into_bytes(),
-            ),
-            Self::Fault(reason) => (7, 0, reason.into_bytes()),
-        };
-        let header = [kind, number, body.len() as u64].map(u64::to_le_bytes);
-        [header.as_flattened(), &body].concat()
-    }
-
-    pub(super) fn decode(kind: u64, number: u64, body: &[u8]) -> Option<Self> {
-        Some(match kind {
-            2 => Self::Offer(body.to_vec()),
-            3 => Self::Ready,
-            4 => Self::Alarm,
-            5 => Self::Farewell(number),
-            6 => Self::Breakage {
-                rank: (number >> 32) as u32,
-                peer: number as u32,
-                reason: String::from_utf8_lossy(body).into(),
-            },
-            7 => Self::Fault(String::from_utf8_lossy(body).into()),
-            _ => return None,
-        })
+/// A little less than `timeout`, so that the link is blamed and not a rank that waits behind it.
+pub(super) fn limit(timeout: Duration) -> Duration {
+    match timeout {
+        Duration::MAX => LONG_SILENCE,
+        _ => (timeout / 10 * 9).max(LEAST_SILENCE),
     }
 }
 
-/// A connection that never blocks, and that may still be being made.
-pub(super) struct Channel {
-    pub(super) outgoing: Arc<Outgoing>,
-    incoming: Arc<Incoming>,
-}
-
-impl Channel {
-    /// `greeting` goes first, as it is.
-    pub(super) fn new(stream: TcpStream, greeting: Vec<u8>, images: &Images) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
-        stream.set_nonblocking(true)?;
-        let outgoing = Outgoing::new(stream, images);
-        outgoing.push(Queued::Encoded(greeting));
-        Ok(Self {
-            incoming: Incoming::new(&outgoing, images),
-            outgoing,
-        })
-    }
-
-    pub(super) fn post(&mut self, parcel: Parcel) {
-        let header = parcel.words().map(u64::to_le_bytes);
-        self.outgoing.push(match parcel {
-            Parcel::Bytes(range) => Queued::Parcel(header, range),
-            Parcel::Flag { .. } => Queued::Parcel(header, 0..0),
-        });
-    }
-
-    pub(super) fn tell(&mut self, notice: Notice) {
-        self.outgoing.push(Queued::Encoded(notice.encode()));
-    }
-
-    /// What `poll` should wait for.
-    pub(super) fn interest(&self) -> pollfd {
-        pollfd {
-            fd: self.outgoing.stream.as_raw_fd(),
-            events: POLLIN
-                | if self.outgoing.is_waiting() {
-                    POLLOUT
-                } else {
-                    0
-                },
-            revents: 0,
-        }
-    }
-
-    /// Sends and receives as far as `poll`'s answer allows, or has `couriers` do so. Adds the notices
-    /// that have come to `notices`, even if it then fails. Returns whether anything is moving.
-    pub(super) fn progress(
-        &self,
-        revents: i16,
-        couriers: &[Courier],
-        notices: &mut Vec<Notice>,
-    ) -> io::Result<bool> {
-        let outgoing = &self.outgoing;
-        let sends =
-            outgoing.is_with_courier() || (revents & POLLOUT != 0 && outgoing.send(couriers));
-        Ok(self
-            .incoming
-            .receive(revents & !POLLOUT != 0, couriers, notices)?
-            || sends)
-    }
+/// For how long the peer's host has not answered, if it has been asked.
+pub(super) fn length(stream: &TcpStream) -> Duration {
+    // SAFETY: the struct is plain numbers, and the system writes at most its length.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let mut length = size_of_val(&info) as libc::socklen_t;
+        let place = (&raw mut info).cast();
+        libc::getsockopt(
+            stream.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            place,
+            &mut length,
+        );
+        info
+    };
+    // A full window is probed ever more rarely, so one probe on its way proves nothing.
+    let is_ignored = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+    let milliseconds = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+    Duration::from_millis(if is_ignored { milliseconds.into() } else { 0 })
 }
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-    use std::mem::offset_of;
-    use std::net::{Shutdown, TcpListener};
+    use std::net::TcpListener;
+
+    use nix::sys::socket::getsockopt;
 
     use super::*;
-    use crate::link::{LinkLayout, Signals};
 
-    /// What comes of a peer that sends `bytes` one by one and hangs up: its notices, how the
-    /// channel ends, and the memory afterwards.
-    fn hear(layout: LinkLayout, bytes: &[u8]) -> (Vec<Notice>, io::ErrorKind, Vec<u8>) {
+    #[test]
+    fn a_dead_network_is_noticed_with_or_without_a_deadline() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let images = Images::new(layout, None).unwrap();
-        let couriers = [Courier::start().unwrap()];
-        let channel = Channel::new(listener.accept().unwrap().0, Vec::new(), &images).unwrap();
-        peer.set_nodelay(true).unwrap();
-        let (mut notices, mut bytes) = (Vec::new(), bytes.iter());
-        let end = loop {
-            match bytes.next() {
-                Some(&byte) => peer.write_all(&[byte]).unwrap(),
-                None => drop(peer.shutdown(Shutdown::Write)),
-            }
-            if let Err(error) = channel.progress(POLLIN, &couriers, &mut notices) {
-                break error.kind();
-            }
-        };
-        let host = images.host();
-        // SAFETY: this is the images' memory, which nothing writes any more.
-        let memory = unsafe { std::slice::from_raw_parts(host.start as *const u8, host.count()) };
-        (notices, end, memory.to_vec())
-    }
-
-    fn frame(words: [u64; 3], body: &[u8]) -> Vec<u8> {
-        [words.map(u64::to_le_bytes).as_flattened(), body].concat()
-    }
-
-    #[test]
-    fn frames_arrive_however_they_are_cut() {
-        let layout = LinkLayout::new(2, 2, 512, 512);
-        let (end, ones) = (layout.bytes, [1; 8]);
-        let told = [
-            Notice::Offer(vec![7; 99]),
-            Notice::Fault("no memory".into()),
-            Notice::Alarm,
-            Notice::Breakage {
-                rank: 1,
-                peer: 2,
-                reason: "why".into(),
-            },
-            Notice::Farewell(3),
-        ];
-        let mut bytes = frame(Parcel::Bytes(end - 8..end).words(), &ones);
-        bytes.extend(frame(
-            Parcel::Flag {
-                offset: 0,
-                value: 5,
-            }
-            .words(),
-            &[],
-        ));
-        bytes.extend(told.clone().into_iter().flat_map(Notice::encode));
-        let (notices, how, memory) = hear(layout, &bytes);
-        assert_eq!(
-            (&notices[..], how),
-            (&told[..], io::ErrorKind::UnexpectedEof)
-        );
-        assert_eq!(
-            (memory[0], &memory[end as usize - 8..][..8]),
-            (5, &ones[..])
-        );
-    }
-
-    #[test]
-    fn a_peer_writes_only_fifos_and_its_own_flags() {
-        let layout = LinkLayout::new(2, 2, 512, 512);
-        let bytes = |start, end| frame(Parcel::Bytes(start..end).words(), &[1; 8]);
-        let flag = |offset| frame(Parcel::Flag { offset, value: 1 }.words(), &[]);
-        for frame in [
-            bytes(layout.bytes - 7, layout.bytes + 1),
-            bytes(0, 8),
-            bytes(layout.lane_fifos, u64::MAX),
-            bytes(layout.bytes, layout.simple_fifos),
-            flag(1),
-            flag(offset_of!(Signals, mailbox) as u64),
-            flag(layout.states),
-            flag(u64::MAX - 255),
-            frame([2, 0, MAX_NOTICE_BYTES + 1], &[]),
-            vec![0xff; 100],
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        for (timeout, silence, interval) in [
+            (Duration::from_secs(600), 540, 30),
+            (Duration::MAX, 900, 50),
         ] {
-            let (_, how, memory) = hear(layout, &frame);
-            assert_eq!(how, io::ErrorKind::InvalidData, "{frame:?}");
-            assert!(memory.iter().all(|&byte| byte == 0), "{frame:?}");
+            probe(&stream, timeout).unwrap();
+            assert_eq!(limit(timeout).as_secs(), silence);
+            assert_eq!(getsockopt(&stream, sockopt::TcpKeepInterval), Ok(interval));
         }
     }
 }

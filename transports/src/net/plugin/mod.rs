@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::choice::Opening;
+use super::select::Opening;
 use super::{Images, Link, Network};
 use crate::topology::PciPlace;
 use library::{Device, Plugin, Refusal};

@@ -13,7 +13,6 @@ mod pairing;
 mod ports;
 mod queue_pair;
 mod rail;
-mod settings;
 #[cfg(test)]
 mod softroce;
 mod stripes;
@@ -30,8 +29,8 @@ use self::endpoint::Endpoint;
 use self::link::StripedLink;
 pub use self::ports::{Gid, GidKind, RdmaPort, rdma_ports};
 use self::rail::Rail;
-pub use self::settings::{PortList, VerbsSettings};
-use super::choice::Opening;
+use super::VerbsSettings;
+use super::select::Opening;
 use super::{Images, Link, Network};
 use crate::refused;
 use crate::topology::PciPlace;

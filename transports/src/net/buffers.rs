@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cudarc::driver::CudaContext;
 
 use super::MailboxView;
-use super::herald::Clerk;
+use super::call_log::Clerk;
 use crate::Error;
 use crate::link::{Lane, LinkLayout, Mailbox, Route, Signals};
 use crate::memory::cuda::DeviceMemory;

@@ -9,17 +9,17 @@ use std::time::{Duration, Instant};
 use nix::libc::{self, POLLIN, pollfd};
 use nix::sys::time::TimeSpec;
 
-use super::courier::Courier;
-use super::herald::Herald;
 use super::peer::{Event, Peer};
-use super::remotes::Desk;
-use super::tcp::Notice;
-use super::{Network, Parcel};
 use crate::bootstrap::{Port, Seat};
+use crate::net::call_log::Herald;
+use crate::net::proxy::Desk;
+use crate::net::proxy::control::Notice;
+use crate::net::socket::worker::Courier;
+use crate::net::{Network, Parcel};
 use crate::{Failure, Health, lock};
 
 /// How long the proxy spins after its last work.
-pub(super) const SPIN: Duration = Duration::from_millis(1);
+pub(in crate::net) const SPIN: Duration = Duration::from_millis(1);
 /// It then sleeps for this fraction of the time that it has been idle, up to [`LONGEST_NAP`]. A
 /// call or a channel can wake it, but a kernel cannot.
 const NAP_FRACTION: u32 = 16;
@@ -35,7 +35,7 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 /// When it first reports that it is still waiting to leave. Each later report takes twice as long.
 const LONG_WAIT: Duration = Duration::from_secs(60);
 
-pub(super) struct Proxy<'a> {
+pub(in crate::net) struct Proxy<'a> {
     desk: &'a Desk,
     health: Health<'a>,
     seat: Seat,
@@ -57,7 +57,7 @@ pub(super) struct Proxy<'a> {
 }
 
 impl<'a> Proxy<'a> {
-    pub(super) fn new(
+    pub(in crate::net) fn new(
         desk: &'a Desk,
         health: Health<'a>,
         port: Port,
@@ -84,7 +84,7 @@ impl<'a> Proxy<'a> {
     }
 
     /// Serves until told to leave, and then until the peers have everything, or for the timeout.
-    pub(super) fn run(mut self) {
+    pub(in crate::net) fn run(mut self) {
         let mut is_leaving = false;
         while !is_leaving {
             // Read first, so that the last round sees every note and any abort.

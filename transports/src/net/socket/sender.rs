@@ -11,9 +11,9 @@ use std::sync::{Arc, Mutex};
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, sendmsg};
 
-use super::courier::{Courier, ERRAND_BYTES, Errand, dispatch};
-use super::{Header, Images};
 use crate::lock;
+use crate::net::socket::worker::{Courier, ERRAND_BYTES, Errand, dispatch};
+use crate::net::{Header, Images};
 
 /// The most frames in one write.
 const BATCH: usize = 64;
@@ -23,7 +23,7 @@ const WRITES: usize = 8;
 const WRITE_BYTES: usize = 256 << 10;
 
 /// Something that has yet to leave in full.
-pub(super) enum Queued {
+pub(in crate::net) enum Queued {
     /// With the range of the outbox that follows, which is empty for a flag.
     Parcel(Header, Range<u64>),
     Encoded(Vec<u8>),
@@ -47,8 +47,8 @@ struct Writer {
     error: Option<Errno>,
 }
 
-pub(super) struct Outgoing {
-    pub(super) stream: TcpStream,
+pub(in crate::net) struct Outgoing {
+    pub(in crate::net) stream: TcpStream,
     images: Images,
     /// What follows the writer's queue. It is apart so that posting never waits for a write.
     posted: Mutex<VecDeque<Queued>>,
@@ -59,7 +59,7 @@ pub(super) struct Outgoing {
 }
 
 impl Outgoing {
-    pub(super) fn new(stream: TcpStream, images: &Images) -> Arc<Self> {
+    pub(in crate::net) fn new(stream: TcpStream, images: &Images) -> Arc<Self> {
         Arc::new(Self {
             stream,
             images: images.clone(),
@@ -70,13 +70,13 @@ impl Outgoing {
         })
     }
 
-    pub(super) fn push(&self, queued: Queued) {
+    pub(in crate::net) fn push(&self, queued: Queued) {
         self.bytes.fetch_add(queued.length(), Ordering::Relaxed);
         lock(&self.posted).push_back(queued);
     }
 
     /// Forgets the parcels that have not begun to leave.
-    pub(super) fn cancel(&self) {
+    pub(in crate::net) fn cancel(&self) {
         let mut writer = lock(&self.writer);
         let mut has_begun = writer.sent > 0;
         writer.queue.append(&mut lock(&self.posted));
@@ -88,17 +88,17 @@ impl Outgoing {
     }
 
     /// Whether it has something to write, and no one at work on that.
-    pub(super) fn is_waiting(&self) -> bool {
+    pub(in crate::net) fn is_waiting(&self) -> bool {
         !self.is_with_courier() && self.bytes.load(Ordering::Relaxed) > 0
     }
 
     /// Why writing failed. That also ends reading, once the peer's last words have been read.
-    pub(super) fn error(&self) -> Option<Errno> {
+    pub(in crate::net) fn error(&self) -> Option<Errno> {
         lock(&self.writer).error
     }
 
     /// Writes what the socket takes, or has a courier do so. Returns whether anything happened.
-    pub(super) fn send(self: &Arc<Self>, couriers: &[Courier]) -> bool {
+    pub(in crate::net) fn send(self: &Arc<Self>, couriers: &[Courier]) -> bool {
         let is_long = self.bytes.load(Ordering::Relaxed) >= ERRAND_BYTES;
         (is_long && dispatch(couriers, self)) || self.write()
     }

@@ -9,18 +9,18 @@ use std::time::{Duration, Instant};
 
 use nix::libc::pollfd;
 
-use super::courier::Courier;
-use super::herald::Herald;
-use super::tcp::{Channel, Notice};
-use super::{Images, Link, Network, Parcel, silence};
 use crate::bootstrap::Seat;
+use crate::net::call_log::Herald;
+use crate::net::proxy::control::{Channel, Notice};
+use crate::net::socket::worker::Courier;
+use crate::net::{Images, Link, Network, Parcel, tcp};
 
 /// How long a link has to close.
 const CLOSING: Duration = Duration::from_secs(1);
 
 /// What the proxy must act on.
 #[derive(Debug)]
-pub(super) enum Event {
+pub(in crate::net) enum Event {
     /// A peer's [`Notice::Alarm`].
     Alarm,
     /// The way to this peer has failed for this reason, which the peer's death could explain.
@@ -42,10 +42,10 @@ enum Stage {
     Cut,
 }
 
-pub(super) struct Peer {
+pub(in crate::net) struct Peer {
     rank: usize,
     seat: Seat,
-    pub(super) images: Images,
+    pub(in crate::net) images: Images,
     herald: Herald,
     since: Instant,
     stage: Stage,
@@ -59,7 +59,7 @@ pub(super) struct Peer {
     their_offer: Option<Vec<u8>>,
     is_ready: bool,
     /// Why the peer's end of the link has failed.
-    pub(super) their_fault: Option<String>,
+    pub(in crate::net) their_fault: Option<String>,
     /// Parcels from before the link opened.
     early: Vec<Parcel>,
     flags_posted: u64,
@@ -74,7 +74,7 @@ pub(super) struct Peer {
 
 impl Peer {
     /// It needs a channel, or to be told why there is none, before anything else.
-    pub(super) fn new(
+    pub(in crate::net) fn new(
         (rank, seat): (usize, Seat),
         (images, herald): (Images, Herald),
         network: Option<&mut Box<dyn Network>>,
@@ -112,13 +112,13 @@ impl Peer {
     }
 
     /// Makes a channel of a connection, which opens with a greeting if we dialled.
-    pub(super) fn attach(
+    pub(in crate::net) fn attach(
         &mut self,
         made: io::Result<(TcpStream, Vec<u8>)>,
         events: &mut Vec<Event>,
     ) {
         let channel = made.and_then(|(stream, greeting)| {
-            silence::probe(&stream, self.seat.timeout)?;
+            tcp::probe(&stream, self.seat.timeout)?;
             Channel::new(stream, greeting, &self.images)
         });
         match channel {
@@ -136,7 +136,7 @@ impl Peer {
     }
 
     /// Deals with the peer's own attempt to connect, when we have made one too.
-    pub(super) fn settle(&mut self, stream: TcpStream, events: &mut Vec<Event>) {
+    pub(in crate::net) fn settle(&mut self, stream: TcpStream, events: &mut Vec<Event>) {
         match self.channel.is_some() && self.their_offer.is_none() {
             true if self.rank > self.seat.rank => self.attach(Ok((stream, Vec::new())), events),
             true => self.rival = Some(stream),
@@ -145,7 +145,7 @@ impl Peer {
     }
 
     /// A flag releases data, so the peer first hears of the calls that it may be of.
-    pub(super) fn post(&mut self, parcel: Parcel, events: &mut Vec<Event>) {
+    pub(in crate::net) fn post(&mut self, parcel: Parcel, events: &mut Vec<Event>) {
         if matches!(parcel, Parcel::Flag { .. }) {
             self.announce(events);
         }
@@ -169,7 +169,7 @@ impl Peer {
     }
 
     /// Sends `alarm`, and no parcel ever after.
-    pub(super) fn abort(&mut self, alarm: &Notice) {
+    pub(in crate::net) fn abort(&mut self, alarm: &Notice) {
         self.cut();
         self.alarm = Some(alarm.clone());
         if let Some(channel) = &mut self.channel {
@@ -179,7 +179,7 @@ impl Peer {
     }
 
     /// Says farewell once all parcels have left. Returns whether the peer needs no more of us.
-    pub(super) fn leave(&mut self) -> bool {
+    pub(in crate::net) fn leave(&mut self) -> bool {
         let is_drained =
             self.early.is_empty() && self.link.as_ref().is_none_or(|link| link.is_drained());
         if is_drained && self.stage == Stage::Connecting {
@@ -198,7 +198,7 @@ impl Peer {
     }
 
     /// What `poll` should wait for. It ignores a descriptor of -1.
-    pub(super) fn interest(&self) -> pollfd {
+    pub(in crate::net) fn interest(&self) -> pollfd {
         let (fd, events, revents) = (-1, 0, 0);
         (self.channel.as_ref()).map_or(
             pollfd {
@@ -211,7 +211,7 @@ impl Peer {
     }
 
     /// Moves what it can, given `poll`'s answer. Returns whether anything moved.
-    pub(super) fn progress(
+    pub(in crate::net) fn progress(
         &mut self,
         revents: i16,
         couriers: &[Courier],
@@ -287,7 +287,7 @@ impl Peer {
     }
 
     /// Gives up on a peer whose host is silent.
-    pub(super) fn check_deadlines(&mut self, events: &mut Vec<Event>) {
+    pub(in crate::net) fn check_deadlines(&mut self, events: &mut Vec<Event>) {
         // The peer may be waiting for data that our calls do not send.
         if self.stage == Stage::Open {
             self.announce(events);
@@ -300,9 +300,9 @@ impl Peer {
         let silence = if is_dialling {
             self.since.elapsed()
         } else {
-            silence::length(stream)
+            tcp::length(stream)
         };
-        if silence > silence::limit(timeout) {
+        if silence > tcp::limit(timeout) {
             let reason = format!("the other host has not answered for {silence:.1?}");
             events.push(Event::Severed(self.seat.rank, self.rank, reason));
             self.close();

@@ -7,14 +7,14 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use super::proxy::SPIN;
+use crate::net::proxy::progress::SPIN;
 use crate::{Error, spawn};
 
 /// Fewer bytes than this are moved sooner than a courier could be told of them.
-pub(super) const ERRAND_BYTES: usize = 32 << 10;
+pub(in crate::net) const ERRAND_BYTES: usize = 32 << 10;
 
 /// One half of a channel.
-pub(super) trait Errand: Send + Sync + 'static {
+pub(in crate::net) trait Errand: Send + Sync + 'static {
     /// Moves what it can, for a bounded while.
     fn run(&self);
 
@@ -27,7 +27,7 @@ pub(super) trait Errand: Send + Sync + 'static {
 }
 
 /// A thread that runs errands. It sleeps when it has had none for a while.
-pub(super) struct Courier {
+pub(in crate::net) struct Courier {
     /// Nothing tells it to stop.
     errands: mpsc::Sender<Option<Arc<dyn Errand>>>,
     is_out: Arc<AtomicBool>,
@@ -35,7 +35,7 @@ pub(super) struct Courier {
 }
 
 /// Gives `errand` to a courier that has none. Returns whether there was one.
-pub(super) fn dispatch(couriers: &[Courier], errand: &Arc<impl Errand>) -> bool {
+pub(in crate::net) fn dispatch(couriers: &[Courier], errand: &Arc<impl Errand>) -> bool {
     let is_free = |courier: &&Courier| !courier.is_out.load(Ordering::Relaxed);
     couriers.iter().find(is_free).is_some_and(|courier| {
         courier.is_out.store(true, Ordering::Relaxed);
@@ -45,7 +45,7 @@ pub(super) fn dispatch(couriers: &[Courier], errand: &Arc<impl Errand>) -> bool 
 }
 
 impl Courier {
-    pub(super) fn start() -> Result<Self, Error> {
+    pub(in crate::net) fn start() -> Result<Self, Error> {
         let (errands, list) = mpsc::channel::<Option<Arc<dyn Errand>>>();
         let next = move || {
             let start = Instant::now();

@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use super::courier::{Courier, ERRAND_BYTES, Errand, dispatch};
-use super::outgoing::Outgoing;
-use super::tcp::{MAX_NOTICE_BYTES, Notice};
-use super::{Header, Images, Parcel};
 use crate::lock;
+use crate::net::proxy::control::{MAX_NOTICE_BYTES, Notice};
+use crate::net::socket::sender::Outgoing;
+use crate::net::socket::worker::{Courier, ERRAND_BYTES, Errand, dispatch};
+use crate::net::{Header, Images, Parcel};
 
 const HEADER_BYTES: usize = size_of::<Header>();
 /// The most reads before sends and other peers get their turn.
@@ -21,7 +21,7 @@ fn nonsense() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "it carried nonsense")
 }
 
-pub(super) struct Incoming {
+pub(in crate::net) struct Incoming {
     /// It has the socket, and knows why writing failed.
     outgoing: Arc<Outgoing>,
     reader: Mutex<Reader>,
@@ -43,7 +43,7 @@ struct Reader {
 }
 
 impl Incoming {
-    pub(super) fn new(outgoing: &Arc<Outgoing>, images: &Images) -> Arc<Self> {
+    pub(in crate::net) fn new(outgoing: &Arc<Outgoing>, images: &Images) -> Arc<Self> {
         let reader = Reader {
             images: images.clone(),
             unread: Vec::new(),
@@ -61,7 +61,7 @@ impl Incoming {
 
     /// Stores the parcels that have come, or has a courier do so. Adds the notices to `notices`, even
     /// if it then fails. Returns whether anything is moving.
-    pub(super) fn receive(
+    pub(in crate::net) fn receive(
         self: &Arc<Self>,
         is_readable: bool,
         couriers: &[Courier],

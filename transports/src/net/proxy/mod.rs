@@ -1,5 +1,9 @@
 //! One rank's network links, as its own threads see them.
 
+pub(super) mod control;
+mod peer;
+pub(super) mod progress;
+
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -8,13 +12,13 @@ use std::thread::JoinHandle;
 use cudarc::driver::CudaContext;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::choice::{Opening, choose, waiver};
-use super::courier::Courier;
-use super::herald::Clerk;
-use super::proxy::Proxy;
-use super::{Images, NetworkSettings};
 use crate::bootstrap::{Bootstrap, Port};
 use crate::link::LinkLayout;
+use crate::net::call_log::Clerk;
+use crate::net::proxy::progress::Proxy;
+use crate::net::select::{Opening, choose, waiver};
+use crate::net::socket::worker::Courier;
+use crate::net::{Images, NetworkSettings};
 use crate::{Error, LinkKind, SharedHealth, lock, refused, spawn};
 
 /// Unless the user says otherwise, a rank gets a courier for each so many cores, up to two.
@@ -23,25 +27,25 @@ const USUAL_COURIERS: usize = 2;
 const MAX_COURIERS: usize = 16;
 
 /// What a rank shares with its proxy.
-pub(super) struct Desk {
-    pub(super) kind: LinkKind,
-    pub(super) shared: SharedHealth,
+pub(in crate::net) struct Desk {
+    pub(in crate::net) kind: LinkKind,
+    pub(in crate::net) shared: SharedHealth,
     layout: LinkLayout,
     /// For each peer, the GPU that holds the Simple FIFOs, if one does.
     fifo_contexts: Vec<Option<Arc<CudaContext>>>,
     images: Mutex<BTreeMap<usize, Images>>,
     /// Peers that the rank has named since the proxy last looked.
-    pub(super) wanted: Mutex<Vec<usize>>,
-    pub(super) must_leave: AtomicBool,
-    pub(super) is_in_haste: AtomicBool,
+    pub(in crate::net) wanted: Mutex<Vec<usize>>,
+    pub(in crate::net) must_leave: AtomicBool,
+    pub(in crate::net) is_in_haste: AtomicBool,
     was_called: AtomicBool,
-    pub(super) is_asleep: AtomicBool,
-    pub(super) bell: EventFd,
+    pub(in crate::net) is_asleep: AtomicBool,
+    pub(in crate::net) bell: EventFd,
 }
 
 impl Desk {
     /// The memory for `peer`, which is allocated when the rank names it or when it connects.
-    pub(super) fn images(&self, peer: usize) -> Result<Images, Error> {
+    pub(in crate::net) fn images(&self, peer: usize) -> Result<Images, Error> {
         let mut all = lock(&self.images);
         if let Some(images) = all.get(&peer) {
             return Ok(images.clone());
@@ -54,7 +58,7 @@ impl Desk {
     }
 
     /// Whether the rank has made a call since the last time.
-    pub(super) fn was_called(&self) -> bool {
+    pub(in crate::net) fn was_called(&self) -> bool {
         self.was_called.swap(false, Ordering::Relaxed)
     }
 }
