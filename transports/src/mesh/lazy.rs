@@ -11,13 +11,13 @@ use crate::Error;
 use crate::link::Route;
 use crate::memory::cuda::Registration;
 use crate::memory::host::HostMemory;
-use crate::net::Remotes;
+use crate::net::Proxy;
 
 /// What a rank's two links with one peer will be made of.
 pub(crate) enum Source {
     /// These parts of shared memory: the inbox, and the outbox.
     Shared(Arc<HostMemory>, [Range<u64>; 2]),
-    Network(Arc<Remotes>),
+    Network(Arc<Proxy>),
 }
 
 /// A rank's two links with one peer, as its kernels see them.
@@ -94,14 +94,14 @@ impl Late {
                 };
                 (route, route, length(inbox))
             }
-            Source::Network(remotes) => {
-                let images = remotes.open(peer)?;
-                let host_bytes = length(&images.host());
-                let route = images.open(map(&images.memory, 0..host_bytes)?);
-                let gpu_bytes = images.gpu().as_ref().map_or(0, length);
+            Source::Network(proxy) => {
+                let buffers = proxy.open(peer)?;
+                let host_bytes = length(&buffers.host());
+                let route = buffers.open(map(&buffers.memory, 0..host_bytes)?);
+                let gpu_bytes = buffers.gpu().as_ref().map_or(0, length);
                 (
                     route,
-                    images.gpu_route().unwrap_or(route),
+                    buffers.gpu_route().unwrap_or(route),
                     host_bytes + gpu_bytes,
                 )
             }

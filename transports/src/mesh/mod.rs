@@ -15,7 +15,7 @@ use crate::memory::cuda::{DeviceMemory, PinnedMemory};
 use crate::memory::host::HostMemory;
 use crate::memory::p2p;
 use crate::mesh::lazy::Late;
-use crate::net::Remotes;
+use crate::net::Proxy;
 use crate::topology::Topology;
 use crate::{Error, Health, Ledger};
 
@@ -74,7 +74,7 @@ pub struct Mesh {
     pub(crate) routes: Vec<Route>,
     /// Of the links between any two different ranks.
     pub(crate) kind: Box<dyn Fn(usize, usize) -> LinkKind + Send + Sync>,
-    pub(crate) remotes: Option<Arc<Remotes>>,
+    pub(crate) proxy: Option<Arc<Proxy>>,
     pub(crate) late: Late,
     pub(crate) traits: Traits,
     /// Where the host sees the [`Health`], and where kernels do.
@@ -202,7 +202,7 @@ impl Mesh {
                     false => LinkKind::P2p,
                 },
             ),
-            remotes: None,
+            proxy: None,
             late: Late::default(),
             traits,
             health: (health.address, health.address),
@@ -224,7 +224,7 @@ impl Mesh {
             local_ranks: 0..ranks,
             routes: routes(0..ranks, ranks, link),
             kind: Box::new(|_, _| LinkKind::Host),
-            remotes: None,
+            proxy: None,
             late: Late::default(),
             traits: Traits::of_cpus(true),
             health: (health.address, health.address),
@@ -255,7 +255,7 @@ impl Mesh {
 
     /// The devices, or the interface, of any rank's network links.
     pub fn network_devices(&self, rank: usize) -> &[String] {
-        (self.remotes.as_ref()).map_or(&[], |remotes| &remotes.devices[rank])
+        (self.proxy.as_ref()).map_or(&[], |proxy| &proxy.devices[rank])
     }
 
     /// Makes the local ranks' links with `peers` usable.
@@ -267,12 +267,12 @@ impl Mesh {
 
     /// Says that a call is coming, so that a sleeping proxy does not delay it.
     pub fn rouse(&self) {
-        self.remotes.iter().for_each(|remotes| remotes.rouse());
+        self.proxy.iter().for_each(|proxy| proxy.wake());
     }
 
     /// Ends the network links in about a second at most, with no CUDA call, for a process that exits.
     pub fn farewell(&self) {
-        self.remotes.iter().for_each(|remotes| remotes.leave(true));
+        self.proxy.iter().for_each(|proxy| proxy.leave(true));
     }
 
     /// The memory of a local rank's links, as far as they are open.

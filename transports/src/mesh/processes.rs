@@ -18,7 +18,7 @@ use crate::memory::host::{HostMemory, PAGE};
 use crate::memory::ipc;
 use crate::mesh::lazy::{Late, Source};
 use crate::mesh::{self, P2P_DISABLED, Traits};
-use crate::net::Remotes;
+use crate::net::Proxy;
 use crate::{Error, Health, Ledger, LinkKind, Mesh, Paths, SharedHealth, Site, idle, lock};
 
 #[derive(Clone)]
@@ -149,22 +149,22 @@ impl Joined<'_> {
         let way = move |a, b| site.kind(a, b, has_p2p(a, b));
         let start = || {
             let shared = commons.shared.clone();
-            Remotes::start(bootstrap, &self.site.network, context, layout, shared).map(Arc::new)
+            Proxy::start(bootstrap, &self.site.network, context, layout, shared).map(Arc::new)
         };
         let needs_network = mesh::pairs(ranks).any(|(a, b)| way(a, b).is_network());
-        let remotes = needs_network.then(start).transpose()?;
-        let network = remotes.as_ref().map_or(LinkKind::Tcp, |it| it.kind());
+        let proxy = needs_network.then(start).transpose()?;
+        let network = proxy.as_ref().map_or(LinkKind::Tcp, |it| it.kind());
         let kind = move |a, b| match way(a, b) {
             way if way.is_network() => network,
             way => way,
         };
-        if let Some(remotes) = &remotes {
+        if let Some(proxy) = &proxy {
             self.traits.kinds = BTreeSet::new();
             self.traits
                 .kinds
                 .extend(mesh::pairs(ranks).map(|(a, b)| kind(a, b)));
             let notices = self.traits.detour.take().into_iter();
-            let notices: Vec<_> = notices.chain(remotes.notice.clone()).collect();
+            let notices: Vec<_> = notices.chain(proxy.notice.clone()).collect();
             self.traits.detour = Some(notices.join("; ")).filter(|all| !all.is_empty());
         }
 
@@ -174,7 +174,7 @@ impl Joined<'_> {
                 let links = [commons.link(peer, rank), commons.link(rank, peer)];
                 Source::Shared(commons.memory.clone(), links)
             }),
-            _ => remotes.clone().map(Source::Network),
+            _ => proxy.clone().map(Source::Network),
         };
         let peers = (0..ranks).filter(|&peer| peer != rank);
         let late = Late::new(
@@ -193,7 +193,7 @@ impl Joined<'_> {
             local_ranks: rank..rank + 1,
             routes,
             kind: Box::new(kind),
-            remotes,
+            proxy,
             late,
             traits: self.traits,
             health: (commons.memory.address, commons.memory.address),

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cudarc::driver::CudaContext;
 
 use super::MailboxView;
-use super::call_log::Clerk;
+use super::call_log::CallLogReceiver;
 use crate::Error;
 use crate::link::{Lane, LinkLayout, Mailbox, Route, Signals};
 use crate::memory::cuda::DeviceMemory;
@@ -22,15 +22,15 @@ use crate::memory::ipc::EXPORTED_BLOCK;
 const LANE_MAILBOXES: u64 = 2;
 
 #[derive(Clone)]
-pub(crate) struct Images {
+pub(crate) struct ConnBuffers {
     pub(crate) memory: Arc<HostMemory>,
     gpu: Option<Arc<DeviceMemory>>,
     layout: LinkLayout,
     /// Checks the calls that the peer announces.
-    pub(super) clerk: Option<Arc<Clerk>>,
+    pub(super) clerk: Option<Arc<CallLogReceiver>>,
 }
 
-impl Images {
+impl ConnBuffers {
     /// With a `context`, the Simple FIFOs lie on its GPU.
     pub(crate) fn new(
         layout: LinkLayout,
@@ -138,7 +138,7 @@ impl Images {
         let Some(flag) = self.flag(offset) else {
             return clerk.and_then(|clerk| clerk.take(offset, value)).is_some();
         };
-        if !clerk.is_some_and(Clerk::objects) {
+        if !clerk.is_some_and(CallLogReceiver::objects) {
             flag.store(value, Ordering::Release);
         }
         true

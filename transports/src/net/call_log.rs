@@ -6,7 +6,7 @@
 
 use std::sync::Mutex;
 
-use super::Parcel;
+use super::RemoteWrite;
 use crate::{Book, Entry, SharedHealth, lock};
 
 const NUMBER: usize = 0;
@@ -22,7 +22,7 @@ fn books(from: usize, to: usize) -> [Book; 2] {
 }
 
 /// The sending end.
-pub(super) struct Herald {
+pub(super) struct CallLogSender {
     shared: SharedHealth,
     books: [Book; 2],
     /// The last call of each book that it has looked at.
@@ -31,7 +31,7 @@ pub(super) struct Herald {
     theirs: [Registers; 2],
 }
 
-impl Herald {
+impl CallLogSender {
     pub(super) fn new(shared: &SharedHealth, peer: usize) -> Self {
         Self {
             shared: shared.clone(),
@@ -42,8 +42,8 @@ impl Herald {
     }
 
     /// The flags for the calls that are new. Ask between taking a flag's note and posting it.
-    pub(super) fn news(&mut self) -> Vec<Parcel> {
-        let mut parcels = Vec::new();
+    pub(super) fn news(&mut self) -> Vec<RemoteWrite> {
+        let mut writes = Vec::new();
         for (index, book) in self.books.into_iter().enumerate() {
             let theirs = &mut self.theirs[index];
             for entry in self.shared.ledger.after(book, &mut self.seen[index]) {
@@ -53,23 +53,23 @@ impl Herald {
                 for at in changed.chain([HISTORY]) {
                     let offset = FIRST_OFFSET + 8 * (index * ours.len() + at) as u64;
                     let value = ours[at];
-                    parcels.push(Parcel::Flag { offset, value });
+                    writes.push(RemoteWrite::Flag { offset, value });
                 }
                 *theirs = ours;
             }
         }
-        parcels
+        writes
     }
 }
 
 /// The receiving end.
-pub(super) struct Clerk {
+pub(super) struct CallLogReceiver {
     shared: SharedHealth,
     peer: usize,
     registers: Mutex<[Registers; 2]>,
 }
 
-impl Clerk {
+impl CallLogReceiver {
     pub(super) fn new(shared: &SharedHealth, peer: usize) -> Self {
         Self {
             shared: shared.clone(),

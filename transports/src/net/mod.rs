@@ -1,11 +1,11 @@
 //! Links between hosts.
 //!
-//! A network link is two *images* of an ordinary link: the writer's outbox and the reader's inbox.
+//! A network link is two *buffers* of an ordinary link: the writer's outbox and the reader's inbox.
 //! The writer fills its outbox, and leaves notes of what it wrote in a mailbox. A *proxy* thread
-//! turns them into [`Parcel`]s, which repeat the writes in the reader's inbox.
+//! turns them into [`RemoteWrite`]s, which repeat the writes in the reader's inbox.
 //!
 //! Two ranks that talk have a TCP *channel*. It sets up their [`Link`], and tells of its end. If
-//! the ranks have no [`Network`], the channel carries the parcels too.
+//! the ranks have no [`Network`], the channel carries the writes too.
 
 mod buffers;
 mod call_log;
@@ -21,28 +21,28 @@ mod verbs;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-pub(crate) use buffers::Images;
+pub(crate) use buffers::ConnBuffers;
 pub use mailbox::MailboxView;
-pub(crate) use proxy::Remotes;
+pub(crate) use proxy::Proxy;
 pub use select::NetworkSettings;
 pub use settings::{PortList, VerbsSettings};
 pub use verbs::{Gid, GidKind, RdmaPort, rdma_ports};
 
 use crate::link::Note;
 
-/// The [words](Parcel::words) that precede a parcel's bytes on a wire, each little-endian.
+/// The [words](RemoteWrite::words) that precede a write's bytes on a wire, each little-endian.
 type Header = [[u8; 8]; 3];
 
 /// One write to a peer's inbox. Offsets count from the start of a link.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Parcel {
+pub(crate) enum RemoteWrite {
     /// These bytes of our outbox, for the same place in the peer's inbox.
     Bytes(Range<u64>),
-    /// A word for the peer's inbox, which must not be seen before any earlier parcel.
+    /// A word for the peer's inbox, which must not be seen before any earlier write.
     Flag { offset: u64, value: u64 },
 }
 
-impl From<Note> for Parcel {
+impl From<Note> for RemoteWrite {
     fn from(
         Note {
             offset,
@@ -60,7 +60,7 @@ impl From<Note> for Parcel {
     }
 }
 
-impl Parcel {
+impl RemoteWrite {
     /// Its form on a wire. The first word is 0 or 1.
     fn words(&self) -> [u64; 3] {
         match *self {
@@ -69,7 +69,7 @@ impl Parcel {
         }
     }
 
-    /// Reads what [`Self::words`] gave. It is for [`Images`] to check the offsets.
+    /// Reads what [`Self::words`] gave. It is for [`ConnBuffers`] to check the offsets.
     fn from_words(words: [u64; 3]) -> Option<Self> {
         match words {
             [0, start, end] if start < end => Some(Self::Bytes(start..end)),
@@ -110,17 +110,21 @@ pub(crate) trait Network: Send {
     }
 
     /// Begins a link to `peer`, and gives the *offer* that the peer's [`Link::connect`] will get.
-    fn link(&mut self, peer: usize, images: &Images) -> Result<(Box<dyn Link>, Vec<u8>), String>;
+    fn link(
+        &mut self,
+        peer: usize,
+        buffers: &ConnBuffers,
+    ) -> Result<(Box<dyn Link>, Vec<u8>), String>;
 }
 
-/// Ordered writes between two ranks' [`Images`], both ways. It may be dropped at any time.
+/// Ordered writes between two ranks' [`ConnBuffers`], both ways. It may be dropped at any time.
 pub(crate) trait Link {
     /// Takes a step towards the peer that made `offer`. It is called until it returns true.
     fn connect(&mut self, offer: &[u8]) -> Result<bool, String>;
 
-    /// Queues a parcel, once both ends are connected. The links' own credits bound the queue, and
+    /// Queues a write, once both ends are connected. The links' own credits bound the queue, and
     /// keep an outbox's bytes unchanged until they have arrived.
-    fn post(&mut self, parcel: Parcel);
+    fn post(&mut self, write: RemoteWrite);
 
     /// Sends and receives what it can. Returns whether anything moved.
     fn progress(&mut self) -> Result<bool, String>;

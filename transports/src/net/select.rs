@@ -27,7 +27,7 @@ pub struct NetworkSettings {
 }
 
 /// What a rank opens a network with.
-pub(super) struct Opening<'a> {
+pub(super) struct OpenArgs<'a> {
     pub(super) settings: &'a NetworkSettings,
     pub(super) seat: Seat,
     /// The rank's GPU, if it has one.
@@ -35,7 +35,7 @@ pub(super) struct Opening<'a> {
 }
 
 /// Finds a rank's devices, or says why there are none. Gives nothing if no one would miss them.
-type Open = fn(&Opening) -> Result<Option<Box<dyn Network>>, String>;
+type Open = fn(&OpenArgs) -> Result<Option<Box<dyn Network>>, String>;
 
 /// The networks that are tried before TCP, in order: a plugin, then verbs.
 const CANDIDATES: &[(LinkKind, Open)] = &[
@@ -73,13 +73,13 @@ pub(super) fn waiver(
 }
 
 /// All ranks must call this, with the same `NCCL_NET`.
-pub(super) fn choose(bootstrap: &Bootstrap, opening: &Opening) -> Result<Choice, Error> {
-    let wanted = opening.settings.name.as_deref();
+pub(super) fn choose(bootstrap: &Bootstrap, args: &OpenArgs) -> Result<Choice, Error> {
+    let wanted = args.settings.name.as_deref();
     let is_wanted = |name: &str| wanted.is_none_or(|wanted| wanted.eq_ignore_ascii_case(name));
     let wants_tcp = wanted.is_some() && is_wanted(SOCKET);
     let mut passed_over = Vec::new();
     for &(kind, open) in CANDIDATES.iter().filter(|_| !wants_tcp) {
-        let mut network = open(opening).and_then(|network| match network {
+        let mut network = open(args).and_then(|network| match network {
             Some(other) if !is_wanted(other.name()) => {
                 Err(format!("it is called {}", other.name()))
             }

@@ -1,6 +1,6 @@
 //! Parcels as a plugin's messages.
 //!
-//! A message is a run of whole parcels, each a header and then its bytes. Long ones are cut to fit.
+//! A message is a run of whole writes, each a header and then its bytes. Long ones are cut to fit.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
@@ -11,7 +11,7 @@ use super::abi::MOST_REQUESTS;
 use super::connection::{Handle, Listener, Receiver, Sender};
 use super::library::Plugin;
 use super::slots::Slots;
-use crate::net::{Header, Images, Link, Parcel};
+use crate::net::{ConnBuffers, Header, Link, RemoteWrite};
 
 /// Plugins give up on a receive that has waited long, so an idle link sends empty messages.
 const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -25,13 +25,13 @@ pub(super) struct PluginLink {
     device: c_int,
     /// For sending, and for receiving.
     slots: [Arc<Slots>; 2],
-    images: Images,
+    buffers: ConnBuffers,
     listener: Option<Listener>,
     /// The peer's, which has one address for all tries.
     handle: Option<Box<Handle>>,
     sender: Option<Sender>,
     receiver: Option<Receiver>,
-    queue: VecDeque<Parcel>,
+    queue: VecDeque<RemoteWrite>,
     last_sent: Instant,
     flags_stored: u64,
     fillers_sent: usize,
@@ -43,7 +43,7 @@ impl PluginLink {
     pub fn new(
         plugin: &Plugin,
         device: c_int,
-        images: &Images,
+        buffers: &ConnBuffers,
         slots: [Arc<Slots>; 2],
     ) -> Result<(Self, Vec<u8>), String> {
         let (listener, Handle(handle)) = Listener::new(plugin, device)?;
@@ -51,7 +51,7 @@ impl PluginLink {
             plugin: plugin.clone(),
             device,
             slots,
-            images: images.clone(),
+            buffers: buffers.clone(),
             listener: Some(listener),
             handle: None,
             sender: None,
@@ -73,7 +73,7 @@ impl PluginLink {
             has_moved = true;
             match message.len() {
                 FILLER_BYTES => self.fillers_received += 1,
-                _ => self.flags_stored += unpack(message, &self.images).ok_or(NONSENSE)?,
+                _ => self.flags_stored += unpack(message, &self.buffers).ok_or(NONSENSE)?,
             }
         }
         receiver.post(MOST_REQUESTS.saturating_sub(self.fillers_received))?;
@@ -98,8 +98,8 @@ impl Link for PluginLink {
         Ok(self.sender.is_some() && self.receiver.is_some())
     }
 
-    fn post(&mut self, parcel: Parcel) {
-        self.queue.push_back(parcel);
+    fn post(&mut self, write: RemoteWrite) {
+        self.queue.push_back(write);
     }
 
     fn progress(&mut self) -> Result<bool, String> {
@@ -109,7 +109,7 @@ impl Link for PluginLink {
                 return Ok(None);
             }
             self.last_sent = Instant::now();
-            let length = pack(&mut self.queue, &self.images, slot);
+            let length = pack(&mut self.queue, &self.buffers, slot);
             length
                 .map(Some)
                 .ok_or("a kernel has posted nonsense".into())
@@ -141,42 +141,48 @@ impl Link for PluginLink {
     }
 }
 
-/// Moves parcels from `queue` to `slot` while they fit, and gives the message's length.
-fn pack(queue: &mut VecDeque<Parcel>, images: &Images, slot: &mut [u8]) -> Option<usize> {
+/// Moves writes from `queue` to `slot` while they fit, and gives the message's length.
+fn pack(
+    queue: &mut VecDeque<RemoteWrite>,
+    buffers: &ConnBuffers,
+    slot: &mut [u8],
+) -> Option<usize> {
     let mut length = 0;
     while let Some((header, room @ [_, ..])) =
         slot[length..].split_at_mut_checked(size_of::<Header>())
-        && let Some(mut parcel) = queue.pop_front()
+        && let Some(mut write) = queue.pop_front()
     {
         length += header.len();
-        if let Parcel::Bytes(range) = &mut parcel {
+        if let RemoteWrite::Bytes(range) = &mut write {
             let fitting = range.start.saturating_add(room.len() as u64);
             if fitting < range.end {
-                queue.push_front(Parcel::Bytes(fitting..range.end));
+                queue.push_front(RemoteWrite::Bytes(fitting..range.end));
                 range.end = fitting;
             }
             // SAFETY: the range is in the outbox, whose writer leaves it alone until it has been read.
-            let bytes = unsafe { &*images.fifo(range)?[1] };
+            let bytes = unsafe { &*buffers.fifo(range)?[1] };
             room[..bytes.len()].copy_from_slice(bytes);
             length += bytes.len();
         }
-        header.copy_from_slice(parcel.words().map(u64::to_le_bytes).as_flattened());
+        header.copy_from_slice(write.words().map(u64::to_le_bytes).as_flattened());
     }
     Some(length)
 }
 
 /// Repeats a message's writes in the inbox, and counts its flags. Gives nothing for nonsense.
-fn unpack(mut message: &[u8], images: &Images) -> Option<u64> {
+fn unpack(mut message: &[u8], buffers: &ConnBuffers) -> Option<u64> {
     let mut flags = 0;
     while !message.is_empty() {
         let (header, _) = message.split_off(..size_of::<Header>())?.as_chunks();
-        match Parcel::from_words(Header::try_from(header).ok()?.map(u64::from_le_bytes))? {
-            Parcel::Bytes(range) => {
+        match RemoteWrite::from_words(Header::try_from(header).ok()?.map(u64::from_le_bytes))? {
+            RemoteWrite::Bytes(range) => {
                 // SAFETY: the range is in the inbox, whose reader waits for the flag that follows.
-                let place = unsafe { &mut *images.fifo(&range)?[0] };
+                let place = unsafe { &mut *buffers.fifo(&range)?[0] };
                 place.copy_from_slice(message.split_off(..place.len())?);
             }
-            Parcel::Flag { offset, value } => flags += images.store(offset, value).then_some(1)?,
+            RemoteWrite::Flag { offset, value } => {
+                flags += buffers.store(offset, value).then_some(1)?
+            }
         }
     }
     Some(flags)

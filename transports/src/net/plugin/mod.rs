@@ -1,7 +1,7 @@
 //! NCCL's network plugins as a [`Network`].
 //!
 //! A plugin offers sends and receives that meet in order, in registered memory. A link has a
-//! connection each way, and packs its parcels into their messages.
+//! connection each way, and packs its writes into their messages.
 
 mod abi;
 mod connection;
@@ -15,8 +15,8 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::select::Opening;
-use super::{Images, Link, Network};
+use super::select::OpenArgs;
+use super::{ConnBuffers, Link, Network};
 use crate::topology::PciPlace;
 use library::{Device, Plugin, Refusal};
 use link::PluginLink;
@@ -47,12 +47,12 @@ pub(super) fn is_only_for_nccl(list: Option<&str>, network: &str) -> bool {
 }
 
 /// Opens the first plugin of `NCCL_NET_PLUGIN` that works, or else the default one if it exists.
-pub(super) fn open(opening: &Opening) -> Result<Option<Box<dyn Network>>, String> {
-    let list = opening.settings.plugins.as_deref();
+pub(super) fn open(args: &OpenArgs) -> Result<Option<Box<dyn Network>>, String> {
+    let list = args.settings.plugins.as_deref();
     let mut refusals = Vec::new();
     for name in libraries(list) {
-        let plugin = Plugin::load(name, opening.context);
-        match plugin.and_then(|it| PluginNetwork::new(it, opening).map_err(Refusal::Unusable)) {
+        let plugin = Plugin::load(name, args.context);
+        match plugin.and_then(|it| PluginNetwork::new(it, args).map_err(Refusal::Unusable)) {
             Ok(network) => {
                 for refusal in refusals {
                     log::warn!(target: "oxccl::net", "using plugin {name}, since {refusal}");
@@ -72,17 +72,17 @@ pub(super) fn open(opening: &Opening) -> Result<Option<Box<dyn Network>>, String
 }
 
 impl PluginNetwork {
-    fn new(plugin: Plugin, opening: &Opening) -> Result<Self, String> {
-        let wanted = opening.settings.name.as_ref();
+    fn new(plugin: Plugin, args: &OpenArgs) -> Result<Self, String> {
+        let wanted = args.settings.name.as_ref();
         if wanted.is_some_and(|wanted| !wanted.eq_ignore_ascii_case(&plugin.name)) {
             return Err(format!("it is called {}", plugin.name));
         }
-        let device = nearest(plugin.devices()?, opening).ok_or("it has no device")?;
+        let device = nearest(plugin.devices()?, args).ok_or("it has no device")?;
         if device.needs_nccl_kernels {
             return Err("what it receives must be unpacked by NCCL's own kernels".into());
         }
         let has = |memory| device.memories & memory != 0;
-        let gpu = match opening.context {
+        let gpu = match args.context {
             _ if has(abi::HOST_MEMORY) && &*plugin.name != GPU_MEMORY_ONLY => None,
             Some(context) if has(abi::GPU_MEMORY) => Some(context.clone()),
             _ => return Err("it reaches neither host memory nor a GPU of this rank".into()),
@@ -97,10 +97,8 @@ impl PluginNetwork {
 }
 
 /// The fastest of the devices that are closest to the rank's GPU. Ranks take turns among equals.
-fn nearest(mut devices: Vec<Device>, opening: &Opening) -> Option<Device> {
-    let gpu = opening
-        .context
-        .and_then(|it| PciPlace::of_gpu(it.cu_device()));
+fn nearest(mut devices: Vec<Device>, args: &OpenArgs) -> Option<Device> {
+    let gpu = args.context.and_then(|it| PciPlace::of_gpu(it.cu_device()));
     let merit = |device: &Device| {
         let places = gpu.as_ref().zip(PciPlace::at(&device.pci_path));
         let distance = places.map(|(gpu, card)| gpu.distance(&card));
@@ -108,7 +106,7 @@ fn nearest(mut devices: Vec<Device>, opening: &Opening) -> Option<Device> {
     };
     let best = devices.iter().map(merit).max()?;
     devices.retain(|device| merit(device) == best);
-    let turn = opening.seat.rank.checked_rem(devices.len())?;
+    let turn = args.seat.rank.checked_rem(devices.len())?;
     devices.into_iter().nth(turn)
 }
 
@@ -121,11 +119,15 @@ impl Network for PluginNetwork {
         vec![format!("{} of {}", self.device.name, self.plugin.name)]
     }
 
-    fn link(&mut self, _peer: usize, images: &Images) -> Result<(Box<dyn Link>, Vec<u8>), String> {
+    fn link(
+        &mut self,
+        _peer: usize,
+        buffers: &ConnBuffers,
+    ) -> Result<(Box<dyn Link>, Vec<u8>), String> {
         let make = || Slots::new(self.gpu.as_ref()).map_err(|error| error.to_string());
         let slots = [make()?, make()?].map(Arc::new);
         self.slots.extend(slots.clone());
-        let (link, offer) = PluginLink::new(&self.plugin, self.device.index, images, slots)?;
+        let (link, offer) = PluginLink::new(&self.plugin, self.device.index, buffers, slots)?;
         Ok((Box::new(link), offer))
     }
 }

@@ -1,7 +1,7 @@
 //! The TCP channel between two ranks.
 //!
 //! A frame is a header of three little-endian words, its kind and two numbers, and then any body.
-//! A parcel's bytes go from the outbox straight to the socket, and from there to the inbox.
+//! A write's bytes go from the outbox straight to the socket, and from there to the inbox.
 
 use std::io;
 use std::net::TcpStream;
@@ -12,14 +12,14 @@ use nix::libc::{POLLIN, POLLOUT, pollfd};
 
 use crate::net::socket::receiver::Incoming;
 use crate::net::socket::sender::{Outgoing, Queued};
-use crate::net::socket::worker::{Courier, Errand};
-use crate::net::{Images, Parcel};
+use crate::net::socket::worker::{IoTask, SocketWorker};
+use crate::net::{ConnBuffers, RemoteWrite};
 
 pub(in crate::net) const MAX_NOTICE_BYTES: u64 = 64 << 10;
 
-/// What two proxies tell each other, besides parcels.
+/// What two proxies tell each other, besides writes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(in crate::net) enum Notice {
+pub(in crate::net) enum ControlMessage {
     /// What the other end needs to connect its link. It comes first.
     Offer(Vec<u8>),
     /// Our end is connected.
@@ -38,7 +38,7 @@ pub(in crate::net) enum Notice {
     Farewell(u64),
 }
 
-impl Notice {
+impl ControlMessage {
     /// A header of its kind, a number and the body's length, and then the body.
     fn encode(self) -> Vec<u8> {
         let (kind, number, body) = match self {
@@ -85,27 +85,27 @@ impl Channel {
     pub(in crate::net) fn new(
         stream: TcpStream,
         greeting: Vec<u8>,
-        images: &Images,
+        buffers: &ConnBuffers,
     ) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
-        let outgoing = Outgoing::new(stream, images);
+        let outgoing = Outgoing::new(stream, buffers);
         outgoing.push(Queued::Encoded(greeting));
         Ok(Self {
-            incoming: Incoming::new(&outgoing, images),
+            incoming: Incoming::new(&outgoing, buffers),
             outgoing,
         })
     }
 
-    pub(in crate::net) fn post(&mut self, parcel: Parcel) {
-        let header = parcel.words().map(u64::to_le_bytes);
-        self.outgoing.push(match parcel {
-            Parcel::Bytes(range) => Queued::Parcel(header, range),
-            Parcel::Flag { .. } => Queued::Parcel(header, 0..0),
+    pub(in crate::net) fn post(&mut self, write: RemoteWrite) {
+        let header = write.words().map(u64::to_le_bytes);
+        self.outgoing.push(match write {
+            RemoteWrite::Bytes(range) => Queued::RemoteWrite(header, range),
+            RemoteWrite::Flag { .. } => Queued::RemoteWrite(header, 0..0),
         });
     }
 
-    pub(in crate::net) fn tell(&mut self, notice: Notice) {
+    pub(in crate::net) fn tell(&mut self, notice: ControlMessage) {
         self.outgoing.push(Queued::Encoded(notice.encode()));
     }
 
@@ -128,8 +128,8 @@ impl Channel {
     pub(in crate::net) fn progress(
         &self,
         revents: i16,
-        couriers: &[Courier],
-        notices: &mut Vec<Notice>,
+        couriers: &[SocketWorker],
+        notices: &mut Vec<ControlMessage>,
     ) -> io::Result<bool> {
         let outgoing = &self.outgoing;
         let sends =
@@ -152,12 +152,12 @@ mod tests {
 
     /// What comes of a peer that sends `bytes` one by one and hangs up: its notices, how the
     /// channel ends, and the memory afterwards.
-    fn hear(layout: LinkLayout, bytes: &[u8]) -> (Vec<Notice>, io::ErrorKind, Vec<u8>) {
+    fn hear(layout: LinkLayout, bytes: &[u8]) -> (Vec<ControlMessage>, io::ErrorKind, Vec<u8>) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let images = Images::new(layout, None).unwrap();
-        let couriers = [Courier::start().unwrap()];
-        let channel = Channel::new(listener.accept().unwrap().0, Vec::new(), &images).unwrap();
+        let buffers = ConnBuffers::new(layout, None).unwrap();
+        let couriers = [SocketWorker::start().unwrap()];
+        let channel = Channel::new(listener.accept().unwrap().0, Vec::new(), &buffers).unwrap();
         peer.set_nodelay(true).unwrap();
         let (mut notices, mut bytes) = (Vec::new(), bytes.iter());
         let end = loop {
@@ -169,8 +169,8 @@ mod tests {
                 break error.kind();
             }
         };
-        let host = images.host();
-        // SAFETY: this is the images' memory, which nothing writes any more.
+        let host = buffers.host();
+        // SAFETY: this is the buffers' memory, which nothing writes any more.
         let memory = unsafe { std::slice::from_raw_parts(host.start as *const u8, host.count()) };
         (notices, end, memory.to_vec())
     }
@@ -184,26 +184,26 @@ mod tests {
         let layout = LinkLayout::new(2, 2, 512, 512);
         let (end, ones) = (layout.bytes, [1; 8]);
         let told = [
-            Notice::Offer(vec![7; 99]),
-            Notice::Fault("no memory".into()),
-            Notice::Alarm,
-            Notice::Breakage {
+            ControlMessage::Offer(vec![7; 99]),
+            ControlMessage::Fault("no memory".into()),
+            ControlMessage::Alarm,
+            ControlMessage::Breakage {
                 rank: 1,
                 peer: 2,
                 reason: "why".into(),
             },
-            Notice::Farewell(3),
+            ControlMessage::Farewell(3),
         ];
-        let mut bytes = frame(Parcel::Bytes(end - 8..end).words(), &ones);
+        let mut bytes = frame(RemoteWrite::Bytes(end - 8..end).words(), &ones);
         bytes.extend(frame(
-            Parcel::Flag {
+            RemoteWrite::Flag {
                 offset: 0,
                 value: 5,
             }
             .words(),
             &[],
         ));
-        bytes.extend(told.clone().into_iter().flat_map(Notice::encode));
+        bytes.extend(told.clone().into_iter().flat_map(ControlMessage::encode));
         let (notices, how, memory) = hear(layout, &bytes);
         assert_eq!(
             (&notices[..], how),
@@ -218,8 +218,8 @@ mod tests {
     #[test]
     fn a_peer_writes_only_fifos_and_its_own_flags() {
         let layout = LinkLayout::new(2, 2, 512, 512);
-        let bytes = |start, end| frame(Parcel::Bytes(start..end).words(), &[1; 8]);
-        let flag = |offset| frame(Parcel::Flag { offset, value: 1 }.words(), &[]);
+        let bytes = |start, end| frame(RemoteWrite::Bytes(start..end).words(), &[1; 8]);
+        let flag = |offset| frame(RemoteWrite::Flag { offset, value: 1 }.words(), &[]);
         for frame in [
             bytes(layout.bytes - 7, layout.bytes + 1),
             bytes(0, 8),

@@ -14,11 +14,11 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::bootstrap::{Bootstrap, Port};
 use crate::link::LinkLayout;
-use crate::net::call_log::Clerk;
-use crate::net::proxy::progress::Proxy;
-use crate::net::select::{Opening, choose, waiver};
-use crate::net::socket::worker::Courier;
-use crate::net::{Images, NetworkSettings};
+use crate::net::call_log::CallLogReceiver;
+use crate::net::proxy::progress::ProgressThread;
+use crate::net::select::{OpenArgs, choose, waiver};
+use crate::net::socket::worker::SocketWorker;
+use crate::net::{ConnBuffers, NetworkSettings};
 use crate::{Error, LinkKind, SharedHealth, lock, refused, spawn};
 
 /// Unless the user says otherwise, a rank gets a courier for each so many cores, up to two.
@@ -27,13 +27,13 @@ const USUAL_COURIERS: usize = 2;
 const MAX_COURIERS: usize = 16;
 
 /// What a rank shares with its proxy.
-pub(in crate::net) struct Desk {
+pub(in crate::net) struct ProxyState {
     pub(in crate::net) kind: LinkKind,
     pub(in crate::net) shared: SharedHealth,
     layout: LinkLayout,
     /// For each peer, the GPU that holds the Simple FIFOs, if one does.
     fifo_contexts: Vec<Option<Arc<CudaContext>>>,
-    images: Mutex<BTreeMap<usize, Images>>,
+    buffers: Mutex<BTreeMap<usize, ConnBuffers>>,
     /// Peers that the rank has named since the proxy last looked.
     pub(in crate::net) wanted: Mutex<Vec<usize>>,
     pub(in crate::net) must_leave: AtomicBool,
@@ -43,18 +43,18 @@ pub(in crate::net) struct Desk {
     pub(in crate::net) bell: EventFd,
 }
 
-impl Desk {
+impl ProxyState {
     /// The memory for `peer`, which is allocated when the rank names it or when it connects.
-    pub(in crate::net) fn images(&self, peer: usize) -> Result<Images, Error> {
-        let mut all = lock(&self.images);
-        if let Some(images) = all.get(&peer) {
-            return Ok(images.clone());
+    pub(in crate::net) fn buffers(&self, peer: usize) -> Result<ConnBuffers, Error> {
+        let mut all = lock(&self.buffers);
+        if let Some(buffers) = all.get(&peer) {
+            return Ok(buffers.clone());
         }
-        let mut images = Images::new(self.layout, self.fifo_contexts[peer].as_ref())?;
-        images.memory.keep_from_children()?;
-        images.clerk = Some(Arc::new(Clerk::new(&self.shared, peer)));
-        all.insert(peer, images.clone());
-        Ok(images)
+        let mut buffers = ConnBuffers::new(self.layout, self.fifo_contexts[peer].as_ref())?;
+        buffers.memory.keep_from_children()?;
+        buffers.clerk = Some(Arc::new(CallLogReceiver::new(&self.shared, peer)));
+        all.insert(peer, buffers.clone());
+        Ok(buffers)
     }
 
     /// Whether the rank has made a call since the last time.
@@ -64,8 +64,8 @@ impl Desk {
 }
 
 /// Dropping it waits until the peers have everything that was posted, or for the timeout.
-pub(crate) struct Remotes {
-    desk: Arc<Desk>,
+pub(crate) struct Proxy {
+    desk: Arc<ProxyState>,
     thread: Mutex<Option<JoinHandle<()>>>,
     /// The devices, or the interface, that carry each rank's data.
     pub(crate) devices: Vec<Vec<String>>,
@@ -73,7 +73,7 @@ pub(crate) struct Remotes {
     pub(crate) notice: Option<String>,
 }
 
-impl Remotes {
+impl Proxy {
     /// Agrees on a network and starts the proxy, with no link yet. All ranks must call this.
     pub(crate) fn start(
         bootstrap: &Bootstrap,
@@ -89,7 +89,7 @@ impl Remotes {
         let settings = &settings;
         let mut choice = choose(
             bootstrap,
-            &Opening {
+            &OpenArgs {
                 settings,
                 seat,
                 context,
@@ -108,12 +108,12 @@ impl Remotes {
         let wants_gpu_memory = |peer| network.as_ref().is_some_and(|it| it.wants_gpu_memory(peer));
         let fifo_context = |peer| context.filter(|_| wants_gpu_memory(peer)).cloned();
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        let desk = Arc::new(Desk {
+        let desk = Arc::new(ProxyState {
             kind: choice.kind,
             shared,
             layout,
             fifo_contexts: (0..seat.ranks).map(fifo_context).collect(),
-            images: Mutex::default(),
+            buffers: Mutex::default(),
             wanted: Mutex::default(),
             must_leave: AtomicBool::new(false),
             is_in_haste: AtomicBool::new(false),
@@ -127,10 +127,11 @@ impl Remotes {
             .unwrap_or(USUAL_COURIERS.min(cores / CORES_FOR_COURIER));
         let couriers = (0..couriers.min(MAX_COURIERS)).filter(|_| network.is_none());
         let couriers = couriers
-            .map(|_| Courier::start())
+            .map(|_| SocketWorker::start())
             .collect::<Result<_, _>>()?;
         let own = desk.clone();
-        let serve = move || Proxy::new(&own, own.shared.health(), port, network, couriers).run();
+        let serve =
+            move || ProgressThread::new(&own, own.shared.health(), port, network, couriers).run();
         Ok(Self {
             desk,
             thread: Mutex::new(Some(spawn("proxy", serve)?)),
@@ -144,15 +145,15 @@ impl Remotes {
     }
 
     /// Gives the memory for `peer`, which can be used at once. The proxy connects meanwhile.
-    pub(crate) fn open(&self, peer: usize) -> Result<Images, Error> {
-        let images = self.desk.images(peer)?;
+    pub(crate) fn open(&self, peer: usize) -> Result<ConnBuffers, Error> {
+        let buffers = self.desk.buffers(peer)?;
         lock(&self.desk.wanted).push(peer);
-        self.rouse();
-        Ok(images)
+        self.wake();
+        Ok(buffers)
     }
 
     /// Has the proxy watch the mailboxes closely for a while.
-    pub(crate) fn rouse(&self) {
+    pub(crate) fn wake(&self) {
         self.desk.was_called.store(true, Ordering::Relaxed);
         if self.desk.is_asleep.swap(false, Ordering::SeqCst) {
             // It looks again soon in any case.
@@ -166,14 +167,14 @@ impl Remotes {
             .is_in_haste
             .fetch_or(is_in_haste, Ordering::Relaxed);
         self.desk.must_leave.store(true, Ordering::Release);
-        self.rouse();
+        self.wake();
         if let Some(thread) = lock(&self.thread).take() {
             let _ = thread.join();
         }
     }
 }
 
-impl Drop for Remotes {
+impl Drop for Proxy {
     fn drop(&mut self) {
         self.leave(false);
     }

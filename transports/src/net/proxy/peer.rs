@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use nix::libc::pollfd;
 
 use crate::bootstrap::Seat;
-use crate::net::call_log::Herald;
-use crate::net::proxy::control::{Channel, Notice};
-use crate::net::socket::worker::Courier;
-use crate::net::{Images, Link, Network, Parcel, tcp};
+use crate::net::call_log::CallLogSender;
+use crate::net::proxy::control::{Channel, ControlMessage};
+use crate::net::socket::worker::SocketWorker;
+use crate::net::{ConnBuffers, Link, Network, RemoteWrite, tcp};
 
 /// How long a link has to close.
 const CLOSING: Duration = Duration::from_secs(1);
@@ -21,7 +21,7 @@ const CLOSING: Duration = Duration::from_secs(1);
 /// What the proxy must act on.
 #[derive(Debug)]
 pub(in crate::net) enum Event {
-    /// A peer's [`Notice::Alarm`].
+    /// A peer's [`ControlMessage::Alarm`].
     Alarm,
     /// The way to this peer has failed for this reason, which the peer's death could explain.
     Broken(usize, String),
@@ -45,15 +45,15 @@ enum Stage {
 pub(in crate::net) struct Peer {
     rank: usize,
     seat: Seat,
-    pub(in crate::net) images: Images,
-    herald: Herald,
+    pub(in crate::net) buffers: ConnBuffers,
+    herald: CallLogSender,
     since: Instant,
     stage: Stage,
     /// Nothing, once it has ended.
     channel: Option<Channel>,
     /// A lower peer's own attempt. Closing it before the peer has taken ours would look like our end.
     rival: Option<TcpStream>,
-    /// Nothing, if the channel carries the parcels.
+    /// Nothing, if the channel carries the writes.
     link: Option<Box<dyn Link>>,
     our_offer: Vec<u8>,
     their_offer: Option<Vec<u8>>,
@@ -61,14 +61,14 @@ pub(in crate::net) struct Peer {
     /// Why the peer's end of the link has failed.
     pub(in crate::net) their_fault: Option<String>,
     /// Parcels from before the link opened.
-    early: Vec<Parcel>,
+    early: Vec<RemoteWrite>,
     flags_posted: u64,
     /// The count in the peer's farewell.
     flags_due: Option<u64>,
     /// What we have said about an abort, which a new channel must repeat.
-    alarm: Option<Notice>,
+    alarm: Option<ControlMessage>,
     has_said_farewell: bool,
-    /// Why the link never opened. A peer that has left is no failure until we have a parcel for it.
+    /// Why the link never opened. A peer that has left is no failure until we have a write for it.
     excuse: Option<String>,
 }
 
@@ -76,11 +76,11 @@ impl Peer {
     /// It needs a channel, or to be told why there is none, before anything else.
     pub(in crate::net) fn new(
         (rank, seat): (usize, Seat),
-        (images, herald): (Images, Herald),
+        (buffers, herald): (ConnBuffers, CallLogSender),
         network: Option<&mut Box<dyn Network>>,
         events: &mut Vec<Event>,
     ) -> Self {
-        let (stage, link, our_offer) = match network.map(|network| network.link(rank, &images)) {
+        let (stage, link, our_offer) = match network.map(|network| network.link(rank, &buffers)) {
             None => (Stage::Connecting, None, Vec::new()),
             Some(Ok((link, offer))) => (Stage::Connecting, Some(link), offer),
             Some(Err(reason)) => {
@@ -91,7 +91,7 @@ impl Peer {
         Self {
             rank,
             seat,
-            images,
+            buffers,
             herald,
             since: Instant::now(),
             stage,
@@ -119,12 +119,12 @@ impl Peer {
     ) {
         let channel = made.and_then(|(stream, greeting)| {
             tcp::probe(&stream, self.seat.timeout)?;
-            Channel::new(stream, greeting, &self.images)
+            Channel::new(stream, greeting, &self.buffers)
         });
         match channel {
             Ok(mut channel) => {
                 if self.stage == Stage::Connecting {
-                    channel.tell(Notice::Offer(self.our_offer.clone()));
+                    channel.tell(ControlMessage::Offer(self.our_offer.clone()));
                 }
                 self.alarm
                     .iter()
@@ -145,31 +145,31 @@ impl Peer {
     }
 
     /// A flag releases data, so the peer first hears of the calls that it may be of.
-    pub(in crate::net) fn post(&mut self, parcel: Parcel, events: &mut Vec<Event>) {
-        if matches!(parcel, Parcel::Flag { .. }) {
+    pub(in crate::net) fn post(&mut self, write: RemoteWrite, events: &mut Vec<Event>) {
+        if matches!(write, RemoteWrite::Flag { .. }) {
             self.announce(events);
         }
-        self.queue(parcel, events);
+        self.queue(write, events);
     }
 
     fn announce(&mut self, events: &mut Vec<Event>) {
-        (self.herald.news().into_iter()).for_each(|parcel| self.queue(parcel, events));
+        (self.herald.news().into_iter()).for_each(|write| self.queue(write, events));
     }
 
-    fn queue(&mut self, parcel: Parcel, events: &mut Vec<Event>) {
+    fn queue(&mut self, write: RemoteWrite, events: &mut Vec<Event>) {
         match (self.stage, &mut self.link, &mut self.channel) {
-            (Stage::Connecting | Stage::Ready, ..) => self.early.push(parcel),
+            (Stage::Connecting | Stage::Ready, ..) => self.early.push(write),
             (Stage::Open, Some(link), _) => {
-                self.flags_posted += u64::from(matches!(parcel, Parcel::Flag { .. }));
-                link.post(parcel);
+                self.flags_posted += u64::from(matches!(write, RemoteWrite::Flag { .. }));
+                link.post(write);
             }
-            (Stage::Open, None, Some(channel)) => channel.post(parcel),
+            (Stage::Open, None, Some(channel)) => channel.post(write),
             _ => events.extend(self.excuse.take().map(|why| Event::Broken(self.rank, why))),
         }
     }
 
-    /// Sends `alarm`, and no parcel ever after.
-    pub(in crate::net) fn abort(&mut self, alarm: &Notice) {
+    /// Sends `alarm`, and no write ever after.
+    pub(in crate::net) fn abort(&mut self, alarm: &ControlMessage) {
         self.cut();
         self.alarm = Some(alarm.clone());
         if let Some(channel) = &mut self.channel {
@@ -178,7 +178,7 @@ impl Peer {
         }
     }
 
-    /// Says farewell once all parcels have left. Returns whether the peer needs no more of us.
+    /// Says farewell once all writes have left. Returns whether the peer needs no more of us.
     pub(in crate::net) fn leave(&mut self) -> bool {
         let is_drained =
             self.early.is_empty() && self.link.as_ref().is_none_or(|link| link.is_drained());
@@ -190,7 +190,7 @@ impl Peer {
             .as_mut()
             .filter(|_| is_drained && !self.has_said_farewell)
         {
-            channel.tell(Notice::Farewell(self.flags_posted));
+            channel.tell(ControlMessage::Farewell(self.flags_posted));
             self.has_said_farewell = true;
             self.begin_closing();
         }
@@ -214,7 +214,7 @@ impl Peer {
     pub(in crate::net) fn progress(
         &mut self,
         revents: i16,
-        couriers: &[Courier],
+        couriers: &[SocketWorker],
         events: &mut Vec<Event>,
     ) -> bool {
         let mut notices = Vec::new();
@@ -222,20 +222,22 @@ impl Peer {
         let outcome = self.channel.as_ref().map_or(Ok(false), progress);
         for notice in notices {
             match notice {
-                Notice::Offer(offer) => (self.their_offer, self.rival) = (Some(offer), None),
-                Notice::Ready => self.is_ready = true,
-                Notice::Fault(reason) => self.their_fault = Some(reason),
-                Notice::Alarm => events.push(Event::Alarm),
-                Notice::Breakage { rank, peer, reason } => {
+                ControlMessage::Offer(offer) => {
+                    (self.their_offer, self.rival) = (Some(offer), None)
+                }
+                ControlMessage::Ready => self.is_ready = true,
+                ControlMessage::Fault(reason) => self.their_fault = Some(reason),
+                ControlMessage::Alarm => events.push(Event::Alarm),
+                ControlMessage::Breakage { rank, peer, reason } => {
                     events.push(Event::Severed(rank as usize, peer as usize, reason))
                 }
-                Notice::Farewell(flags) => self.flags_due = Some(flags),
+                ControlMessage::Farewell(flags) => self.flags_due = Some(flags),
             }
         }
         let has_linked = self.advance_link(events).unwrap_or_else(|reason| {
             self.cut();
             if let Some(channel) = &mut self.channel {
-                channel.tell(Notice::Fault(reason.clone()));
+                channel.tell(ControlMessage::Fault(reason.clone()));
             }
             events.push(Event::Broken(self.rank, reason));
             true
@@ -264,13 +266,13 @@ impl Peer {
                 if !link.as_mut().map_or(Ok(true), |link| link.connect(offer))? {
                     return Ok(false);
                 }
-                channel.tell(Notice::Ready);
+                channel.tell(ControlMessage::Ready);
                 self.stage = Stage::Ready;
             }
             (Stage::Ready, ..) if self.is_ready => {
                 self.stage = Stage::Open;
-                for parcel in std::mem::take(&mut self.early) {
-                    self.queue(parcel, events);
+                for write in std::mem::take(&mut self.early) {
+                    self.queue(write, events);
                 }
             }
             (Stage::Ready | Stage::Open, Some(link), ..) => return link.progress(),
@@ -372,7 +374,7 @@ mod tests {
     use crate::memory::host::{HostMemory, PAGE};
     use crate::{Ledger, SharedHealth};
 
-    /// The events of a channel over which a parcel waits to go, and `bytes` come before it ends.
+    /// The events of a channel over which a write waits to go, and `bytes` come before it ends.
     fn events_after(bytes: &[u8]) -> Vec<Event> {
         let (rank, ranks, timeout) = (0, 1, Duration::from_secs(60));
         let seat = Seat {
@@ -384,13 +386,13 @@ mod tests {
         let memory = Arc::new(HostMemory::zeroed((PAGE + Ledger::bytes(ranks)) as usize).unwrap());
         // SAFETY: one rank's health fits in the page before the ledger.
         let shared = unsafe { SharedHealth::open(&bootstrap, (&memory, PAGE), vec![rank]) };
-        let images = Images::new(LinkLayout::new(2, 2, 512, 512), None).unwrap();
-        let (herald, mut events) = (Herald::new(&shared, rank), Vec::new());
-        let mut peer = Peer::new((rank, seat), (images, herald), None, &mut events);
+        let buffers = ConnBuffers::new(LinkLayout::new(2, 2, 512, 512), None).unwrap();
+        let (herald, mut events) = (CallLogSender::new(&shared, rank), Vec::new());
+        let mut peer = Peer::new((rank, seat), (buffers, herald), None, &mut events);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let ours = TcpStream::connect(listener.local_addr().unwrap());
         peer.attach(ours.map(|stream| (stream, Vec::new())), &mut events);
-        peer.post(Parcel::Bytes(0..8), &mut events);
+        peer.post(RemoteWrite::Bytes(0..8), &mut events);
         listener.accept().unwrap().0.write_all(bytes).unwrap();
         while peer.channel.is_some() {
             peer.progress(POLLIN, &[], &mut events);

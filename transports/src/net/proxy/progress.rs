@@ -11,11 +11,11 @@ use nix::sys::time::TimeSpec;
 
 use super::peer::{Event, Peer};
 use crate::bootstrap::{Port, Seat};
-use crate::net::call_log::Herald;
-use crate::net::proxy::Desk;
-use crate::net::proxy::control::Notice;
-use crate::net::socket::worker::Courier;
-use crate::net::{Network, Parcel};
+use crate::net::call_log::CallLogSender;
+use crate::net::proxy::ProxyState;
+use crate::net::proxy::control::ControlMessage;
+use crate::net::socket::worker::SocketWorker;
+use crate::net::{Network, RemoteWrite};
 use crate::{Failure, Health, lock};
 
 /// How long the proxy spins after its last work.
@@ -24,7 +24,7 @@ pub(in crate::net) const SPIN: Duration = Duration::from_millis(1);
 /// call or a channel can wake it, but a kernel cannot.
 const NAP_FRACTION: u32 = 16;
 const LONGEST_NAP: Duration = Duration::from_millis(1);
-/// How often a busy proxy looks at channels that carry no parcels.
+/// How often a busy proxy looks at channels that carry no writes.
 const GLANCE: Duration = Duration::from_micros(200);
 /// How often it checks deadlines.
 const INSPECTION: Duration = Duration::from_millis(50);
@@ -35,17 +35,17 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 /// When it first reports that it is still waiting to leave. Each later report takes twice as long.
 const LONG_WAIT: Duration = Duration::from_secs(60);
 
-pub(in crate::net) struct Proxy<'a> {
-    desk: &'a Desk,
+pub(in crate::net) struct ProgressThread<'a> {
+    desk: &'a ProxyState,
     health: Health<'a>,
     seat: Seat,
     port: Port,
     peers: BTreeMap<usize, Peer>,
     /// After the peers, whose links it must outlive.
     network: Option<Box<dyn Network>>,
-    couriers: Vec<Courier>,
+    couriers: Vec<SocketWorker>,
     /// What all peers have been told, once the communicator is aborted.
-    alarm: Option<Notice>,
+    alarm: Option<ControlMessage>,
     /// The first sign of trouble, and when it came.
     trouble: Option<(Event, Instant)>,
     events: Vec<Event>,
@@ -56,13 +56,13 @@ pub(in crate::net) struct Proxy<'a> {
     last_inspection: Instant,
 }
 
-impl<'a> Proxy<'a> {
+impl<'a> ProgressThread<'a> {
     pub(in crate::net) fn new(
-        desk: &'a Desk,
+        desk: &'a ProxyState,
         health: Health<'a>,
         port: Port,
         network: Option<Box<dyn Network>>,
-        couriers: Vec<Courier>,
+        couriers: Vec<SocketWorker>,
     ) -> Self {
         let now = Instant::now();
         Self {
@@ -166,15 +166,15 @@ impl<'a> Proxy<'a> {
 
     /// Begins a link with `rank`, over the connection that it has made or else over our own.
     fn add(&mut self, rank: usize, theirs: Option<TcpStream>) {
-        let images = match self.desk.images(rank) {
-            Ok(images) => images,
+        let buffers = match self.desk.buffers(rank) {
+            Ok(buffers) => buffers,
             Err(error) => return self.blame(rank, &error.to_string()),
         };
         let network = self.network.as_mut().filter(|_| self.alarm.is_none());
-        let herald = Herald::new(&self.desk.shared, rank);
+        let herald = CallLogSender::new(&self.desk.shared, rank);
         let mut peer = Peer::new(
             (rank, self.seat),
-            (images, herald),
+            (buffers, herald),
             network,
             &mut self.events,
         );
@@ -189,14 +189,14 @@ impl<'a> Proxy<'a> {
         let mut has_posted = false;
         // A kernel that has given up may still announce progress, which must not leave. Such a
         // note was posted after the abort, so the flag is read after the note.
-        let mut post = |peer: &mut Peer, parcel: Parcel| {
+        let mut post = |peer: &mut Peer, write: RemoteWrite| {
             if !self.health.is_aborted() {
                 has_posted = true;
-                peer.post(parcel, &mut self.events);
+                peer.post(write, &mut self.events);
             }
         };
         for peer in self.peers.values_mut() {
-            for mailbox in peer.images.mailboxes() {
+            for mailbox in peer.buffers.mailboxes() {
                 mailbox.take_joined(|note| post(peer, note.into()));
             }
         }
@@ -209,12 +209,12 @@ impl<'a> Proxy<'a> {
                         peer,
                         ..
                     },
-                )) => Notice::Breakage {
+                )) => ControlMessage::Breakage {
                     rank: rank as u32,
                     peer,
                     reason: self.health.reason(rank),
                 },
-                _ => Notice::Alarm,
+                _ => ControlMessage::Alarm,
             };
             self.peers.values_mut().for_each(|peer| peer.abort(&alarm));
             self.alarm = Some(alarm);

@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use crate::lock;
-use crate::net::proxy::control::{MAX_NOTICE_BYTES, Notice};
+use crate::net::proxy::control::{ControlMessage, MAX_NOTICE_BYTES};
 use crate::net::socket::sender::Outgoing;
-use crate::net::socket::worker::{Courier, ERRAND_BYTES, Errand, dispatch};
-use crate::net::{Header, Images, Parcel};
+use crate::net::socket::worker::{ERRAND_BYTES, IoTask, SocketWorker, dispatch};
+use crate::net::{ConnBuffers, Header, RemoteWrite};
 
 const HEADER_BYTES: usize = size_of::<Header>();
 /// The most reads before sends and other peers get their turn.
@@ -30,22 +30,22 @@ pub(in crate::net) struct Incoming {
 
 /// What a thread holds while it reads.
 struct Reader {
-    images: Images,
-    /// What has arrived of the next frame, unless that is a parcel's body.
+    buffers: ConnBuffers,
+    /// What has arrived of the next frame, unless that is a write's body.
     unread: Vec<u8>,
-    /// What has yet to arrive of the last parcel's body.
+    /// What has yet to arrive of the last write's body.
     awaited: Range<u64>,
     /// What the latest reads brought, as a sign of what the next will.
     recent_bytes: usize,
     /// What the proxy has yet to hear: notices, and then why reading has ended.
-    notices: Vec<Notice>,
+    notices: Vec<ControlMessage>,
     error: Option<io::Error>,
 }
 
 impl Incoming {
-    pub(in crate::net) fn new(outgoing: &Arc<Outgoing>, images: &Images) -> Arc<Self> {
+    pub(in crate::net) fn new(outgoing: &Arc<Outgoing>, buffers: &ConnBuffers) -> Arc<Self> {
         let reader = Reader {
-            images: images.clone(),
+            buffers: buffers.clone(),
             unread: Vec::new(),
             awaited: 0..0,
             recent_bytes: 0,
@@ -59,13 +59,13 @@ impl Incoming {
         })
     }
 
-    /// Stores the parcels that have come, or has a courier do so. Adds the notices to `notices`, even
+    /// Stores the writes that have come, or has a courier do so. Adds the notices to `notices`, even
     /// if it then fails. Returns whether anything is moving.
     pub(in crate::net) fn receive(
         self: &Arc<Self>,
         is_readable: bool,
-        couriers: &[Courier],
-        notices: &mut Vec<Notice>,
+        couriers: &[SocketWorker],
+        notices: &mut Vec<ControlMessage>,
     ) -> io::Result<bool> {
         if self.is_with_courier() {
             return Ok(true);
@@ -82,7 +82,7 @@ impl Incoming {
     }
 }
 
-impl Errand for Incoming {
+impl IoTask for Incoming {
     fn run(&self) {
         let reader = &mut *lock(&self.reader);
         reader.error = reader.read(&self.outgoing).err();
@@ -133,7 +133,7 @@ impl Reader {
             return Ok(&mut []);
         }
         // A link with FIFOs in GPU memory gets no bytes this way.
-        let places = (self.images.fifo(&self.awaited)).filter(|_| self.images.gpu().is_none());
+        let places = (self.buffers.fifo(&self.awaited)).filter(|_| self.buffers.gpu().is_none());
         let [inbox, _] = places.ok_or_else(nonsense)?;
         // SAFETY: the inbox's reader waits for the flag that follows, and callers keep no two places.
         Ok(unsafe { &mut (&mut *inbox)[..most.min(inbox.len())] })
@@ -152,10 +152,10 @@ impl Reader {
             let (words, _) = header.as_chunks();
             bytes = tail;
             let words = std::array::from_fn(|index| u64::from_le_bytes(words[index]));
-            match (Parcel::from_words(words), words) {
-                (Some(Parcel::Bytes(range)), _) => self.awaited = range,
-                (Some(Parcel::Flag { offset, value }), _) => {
-                    self.images
+            match (RemoteWrite::from_words(words), words) {
+                (Some(RemoteWrite::Bytes(range)), _) => self.awaited = range,
+                (Some(RemoteWrite::Flag { offset, value }), _) => {
+                    self.buffers
                         .store(offset, value)
                         .then_some(())
                         .ok_or_else(nonsense)?;
@@ -165,7 +165,7 @@ impl Reader {
                         return Ok(rest.len());
                     };
                     self.notices
-                        .push(Notice::decode(kind, number, body).ok_or_else(nonsense)?);
+                        .push(ControlMessage::decode(kind, number, body).ok_or_else(nonsense)?);
                     bytes = tail;
                 }
                 _ => return Err(nonsense()),

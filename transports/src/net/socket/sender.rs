@@ -12,8 +12,8 @@ use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, sendmsg};
 
 use crate::lock;
-use crate::net::socket::worker::{Courier, ERRAND_BYTES, Errand, dispatch};
-use crate::net::{Header, Images};
+use crate::net::socket::worker::{ERRAND_BYTES, IoTask, SocketWorker, dispatch};
+use crate::net::{ConnBuffers, Header};
 
 /// The most frames in one write.
 const BATCH: usize = 64;
@@ -25,14 +25,14 @@ const WRITE_BYTES: usize = 256 << 10;
 /// Something that has yet to leave in full.
 pub(in crate::net) enum Queued {
     /// With the range of the outbox that follows, which is empty for a flag.
-    Parcel(Header, Range<u64>),
+    RemoteWrite(Header, Range<u64>),
     Encoded(Vec<u8>),
 }
 
 impl Queued {
     fn length(&self) -> usize {
         match self {
-            Self::Parcel(_, range) => size_of::<Header>() + (range.end - range.start) as usize,
+            Self::RemoteWrite(_, range) => size_of::<Header>() + (range.end - range.start) as usize,
             Self::Encoded(bytes) => bytes.len(),
         }
     }
@@ -49,7 +49,7 @@ struct Writer {
 
 pub(in crate::net) struct Outgoing {
     pub(in crate::net) stream: TcpStream,
-    images: Images,
+    buffers: ConnBuffers,
     /// What follows the writer's queue. It is apart so that posting never waits for a write.
     posted: Mutex<VecDeque<Queued>>,
     writer: Mutex<Writer>,
@@ -59,10 +59,10 @@ pub(in crate::net) struct Outgoing {
 }
 
 impl Outgoing {
-    pub(in crate::net) fn new(stream: TcpStream, images: &Images) -> Arc<Self> {
+    pub(in crate::net) fn new(stream: TcpStream, buffers: &ConnBuffers) -> Arc<Self> {
         Arc::new(Self {
             stream,
-            images: images.clone(),
+            buffers: buffers.clone(),
             posted: Mutex::default(),
             writer: Mutex::default(),
             bytes: AtomicUsize::new(0),
@@ -75,7 +75,7 @@ impl Outgoing {
         lock(&self.posted).push_back(queued);
     }
 
-    /// Forgets the parcels that have not begun to leave.
+    /// Forgets the writes that have not begun to leave.
     pub(in crate::net) fn cancel(&self) {
         let mut writer = lock(&self.writer);
         let mut has_begun = writer.sent > 0;
@@ -98,7 +98,7 @@ impl Outgoing {
     }
 
     /// Writes what the socket takes, or has a courier do so. Returns whether anything happened.
-    pub(in crate::net) fn send(self: &Arc<Self>, couriers: &[Courier]) -> bool {
+    pub(in crate::net) fn send(self: &Arc<Self>, couriers: &[SocketWorker]) -> bool {
         let is_long = self.bytes.load(Ordering::Relaxed) >= ERRAND_BYTES;
         (is_long && dispatch(couriers, self)) || self.write()
     }
@@ -134,9 +134,11 @@ impl Outgoing {
         for (slices, queued) in slices.iter_mut().zip(&writer.queue) {
             let parts: [&[u8]; 2] = match queued {
                 Queued::Encoded(bytes) => [bytes, &[]],
-                Queued::Parcel(header, range) if range.is_empty() => [header.as_flattened(), &[]],
-                Queued::Parcel(header, range) => {
-                    let [_, outbox] = self.images.fifo(range).ok_or(Errno::EFAULT)?;
+                Queued::RemoteWrite(header, range) if range.is_empty() => {
+                    [header.as_flattened(), &[]]
+                }
+                Queued::RemoteWrite(header, range) => {
+                    let [_, outbox] = self.buffers.fifo(range).ok_or(Errno::EFAULT)?;
                     // SAFETY: the outbox's writer leaves the range alone until it has been read.
                     [header.as_flattened(), unsafe { &*outbox }]
                 }
@@ -154,7 +156,7 @@ impl Outgoing {
     }
 }
 
-impl Errand for Outgoing {
+impl IoTask for Outgoing {
     fn run(&self) {
         (0..WRITES).all(|_| self.write());
     }

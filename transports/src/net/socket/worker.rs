@@ -14,7 +14,7 @@ use crate::{Error, spawn};
 pub(in crate::net) const ERRAND_BYTES: usize = 32 << 10;
 
 /// One half of a channel.
-pub(in crate::net) trait Errand: Send + Sync + 'static {
+pub(in crate::net) trait IoTask: Send + Sync + 'static {
     /// Moves what it can, for a bounded while.
     fn run(&self);
 
@@ -27,16 +27,16 @@ pub(in crate::net) trait Errand: Send + Sync + 'static {
 }
 
 /// A thread that runs errands. It sleeps when it has had none for a while.
-pub(in crate::net) struct Courier {
+pub(in crate::net) struct SocketWorker {
     /// Nothing tells it to stop.
-    errands: mpsc::Sender<Option<Arc<dyn Errand>>>,
+    errands: mpsc::Sender<Option<Arc<dyn IoTask>>>,
     is_out: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
 /// Gives `errand` to a courier that has none. Returns whether there was one.
-pub(in crate::net) fn dispatch(couriers: &[Courier], errand: &Arc<impl Errand>) -> bool {
-    let is_free = |courier: &&Courier| !courier.is_out.load(Ordering::Relaxed);
+pub(in crate::net) fn dispatch(couriers: &[SocketWorker], errand: &Arc<impl IoTask>) -> bool {
+    let is_free = |courier: &&SocketWorker| !courier.is_out.load(Ordering::Relaxed);
     couriers.iter().find(is_free).is_some_and(|courier| {
         courier.is_out.store(true, Ordering::Relaxed);
         errand.claim().store(true, Ordering::Relaxed);
@@ -44,9 +44,9 @@ pub(in crate::net) fn dispatch(couriers: &[Courier], errand: &Arc<impl Errand>) 
     })
 }
 
-impl Courier {
+impl SocketWorker {
     pub(in crate::net) fn start() -> Result<Self, Error> {
-        let (errands, list) = mpsc::channel::<Option<Arc<dyn Errand>>>();
+        let (errands, list) = mpsc::channel::<Option<Arc<dyn IoTask>>>();
         let next = move || {
             let start = Instant::now();
             while start.elapsed() < SPIN {
@@ -75,7 +75,7 @@ impl Courier {
     }
 }
 
-impl Drop for Courier {
+impl Drop for SocketWorker {
     fn drop(&mut self) {
         let _ = self.errands.send(None);
         if let Some(thread) = self.thread.take() {

@@ -3,14 +3,14 @@
 use super::VerbsSettings;
 use super::rail::{Rail, RailOffer};
 use super::stripes::{Sequencer, Splitter};
-use crate::net::{Images, Link, Parcel};
+use crate::net::{ConnBuffers, Link, RemoteWrite};
 
 /// Stripe `s` is queue pair `s / rails` of rail `s % rails`, so neighbours are on different ports.
 pub(super) struct StripedLink {
     rails: Vec<Rail>,
     splitter: Splitter,
     sequencer: Sequencer,
-    images: Images,
+    buffers: ConnBuffers,
     settings: VerbsSettings,
     /// Whether we were asked to send bytes that are in no FIFO.
     has_strayed: bool,
@@ -21,14 +21,14 @@ impl StripedLink {
     pub(super) fn new(
         rails: Vec<Rail>,
         pairs: u16,
-        images: &Images,
+        buffers: &ConnBuffers,
         settings: &VerbsSettings,
     ) -> Self {
         Self {
             splitter: Splitter::new(rails.len() * usize::from(pairs)),
             rails,
             sequencer: Sequencer::default(),
-            images: images.clone(),
+            buffers: buffers.clone(),
             settings: settings.clone(),
             has_strayed: false,
         }
@@ -51,13 +51,13 @@ impl Link for StripedLink {
         Ok(true)
     }
 
-    fn post(&mut self, parcel: Parcel) {
+    fn post(&mut self, write: RemoteWrite) {
         let (count, rails) = (self.rails.len(), &mut self.rails);
-        match parcel {
-            Parcel::Bytes(range) => self.splitter.bytes(range, |stripe, piece| {
+        match write {
+            RemoteWrite::Bytes(range) => self.splitter.bytes(range, |stripe, piece| {
                 self.has_strayed |= !rails[stripe % count].write(stripe / count, piece);
             }),
-            Parcel::Flag { offset, value } => {
+            RemoteWrite::Flag { offset, value } => {
                 self.splitter.flag(offset, value, |stripe, marker| {
                     rails[stripe % count].mark(stripe / count, marker);
                 })
@@ -74,7 +74,7 @@ impl Link for StripedLink {
             has_moved |= rail.progress(&mut self.sequencer)?;
         }
         while let Some((offset, value)) = self.sequencer.release() {
-            if !self.images.store(offset, value) {
+            if !self.buffers.store(offset, value) {
                 return Err("the peer sent a flag for a word that it may not write".to_owned());
             }
         }

@@ -30,8 +30,8 @@ use self::link::StripedLink;
 pub use self::ports::{Gid, GidKind, RdmaPort, rdma_ports};
 use self::rail::Rail;
 use super::VerbsSettings;
-use super::select::Opening;
-use super::{Images, Link, Network};
+use super::select::OpenArgs;
+use super::{ConnBuffers, Link, Network};
 use crate::refused;
 use crate::topology::PciPlace;
 
@@ -63,8 +63,8 @@ struct Verbs {
 }
 
 /// Opens the ports that the settings select.
-pub(super) fn open(opening: &Opening) -> Result<Option<Box<dyn Network>>, String> {
-    let verbs = Verbs::open(opening.seat.rank, &opening.settings.verbs, opening.context)?;
+pub(super) fn open(args: &OpenArgs) -> Result<Option<Box<dyn Network>>, String> {
+    let verbs = Verbs::open(args.seat.rank, &args.settings.verbs, args.context)?;
     Ok(Some(Box::new(verbs)))
 }
 
@@ -158,10 +158,14 @@ impl Network for Verbs {
         self.ports.iter().map(|port| port.device.waker()).collect()
     }
 
-    fn link(&mut self, peer: usize, images: &Images) -> Result<(Box<dyn Link>, Vec<u8>), String> {
+    fn link(
+        &mut self,
+        peer: usize,
+        buffers: &ConnBuffers,
+    ) -> Result<(Box<dyn Link>, Vec<u8>), String> {
         let theirs = &self.cards[peer];
         let queue_pairs = u16::from(self.own.queue_pairs.min(theirs.queue_pairs).max(1));
-        let dma_buf = (self.context.as_ref().zip(images.gpu()))
+        let dma_buf = (self.context.as_ref().zip(buffers.gpu()))
             .map(|(context, memory)| gpu_direct::export(context, &memory))
             .transpose()
             .map_err(|error| error.to_string())?;
@@ -170,7 +174,7 @@ impl Network for Verbs {
             let ends = [self.own.ports[here].clone(), theirs.ports[there].clone()];
             routes.push(format!("{} to {}", ends[0], ends[1]));
             let (device, dma_buf) = (&self.ports[here].device, dma_buf.as_ref().map(AsFd::as_fd));
-            let mut rail = Rail::new(device, ends, queue_pairs, images, dma_buf)?;
+            let mut rail = Rail::new(device, ends, queue_pairs, buffers, dma_buf)?;
             if dma_buf.is_some() {
                 rail.flush_before_flags()?;
             }
@@ -186,7 +190,7 @@ impl Network for Verbs {
             self.rank,
             routes.join(", "),
         );
-        let link = StripedLink::new(rails, queue_pairs, images, &self.settings);
+        let link = StripedLink::new(rails, queue_pairs, buffers, &self.settings);
         let offer = link.offer()?;
         Ok((Box::new(link), offer))
     }

@@ -15,7 +15,7 @@ use super::endpoint::Endpoint;
 use super::queue_pair::{QueuePair, Remote, Ticket, Work, describe};
 use super::stripes::{Marker, Sequencer};
 use crate::memory::host::HostMemory;
-use crate::net::Images;
+use crate::net::ConnBuffers;
 
 const MARKER_BYTES: u32 = size_of::<Marker>() as u32;
 
@@ -61,17 +61,17 @@ pub(super) struct Rail {
     fifos: Vec<Fifos>,
     /// `depth` markers for each queue pair, and a last one for flushes to read into.
     slots: Region,
-    _memory: (HostMemory, Images),
+    _memory: (HostMemory, ConnBuffers),
 }
 
 impl Rail {
     /// Every rail has a domain of its own, in which the peer can write the inbox's FIFOs and nothing
-    /// else. If the images have GPU memory, `dma_buf` must be that.
+    /// else. If the buffers have GPU memory, `dma_buf` must be that.
     pub(super) fn new(
         device: &Arc<Device>,
         ends: [Endpoint; 2],
         pairs: u16,
-        images: &Images,
+        buffers: &ConnBuffers,
         dma_buf: Option<BorrowedFd>,
     ) -> Result<Self, String> {
         let depth = (4096 / u32::from(pairs)).min(256);
@@ -85,17 +85,17 @@ impl Rail {
         let slots = unsafe { Region::new(&domain, slots, None, Access::IBV_ACCESS_LOCAL_WRITE) }?;
 
         let mut fifos = Vec::new();
-        for range in images.fifo_regions() {
-            let Some([inbox, outbox]) = images.fifo(&range) else {
+        for range in buffers.fifo_regions() {
+            let Some([inbox, outbox]) = buffers.fifo(&range) else {
                 continue;
             };
-            let gpu = (images.gpu()).filter(|gpu| gpu.contains(&(inbox.cast::<u8>() as u64)));
+            let gpu = (buffers.gpu()).filter(|gpu| gpu.contains(&(inbox.cast::<u8>() as u64)));
             let dma_buf = dma_buf.zip(gpu.map(|gpu| gpu.start));
             // Only completions tell of data, so the bus may write it in any order.
             let local = Access::IBV_ACCESS_RELAXED_ORDERING;
             // Of the queue pairs, only that of a flush allows reads.
             let remote = local | Access::IBV_ACCESS_REMOTE_WRITE | Access::IBV_ACCESS_REMOTE_READ;
-            // SAFETY: the rail keeps the images, whose readers wait for a flag.
+            // SAFETY: the rail keeps the buffers, whose readers wait for a flag.
             let register = |part, access| unsafe { Region::new(&domain, part, dma_buf, access) };
             let (inbox, outbox) = (register(inbox, remote)?, register(outbox, local)?);
             fifos.push(Fifos {
@@ -115,7 +115,7 @@ impl Rail {
             completions,
             fifos,
             slots,
-            _memory: (memory, images.clone()),
+            _memory: (memory, buffers.clone()),
         })
     }
 

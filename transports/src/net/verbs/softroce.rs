@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::link::{LinkLayout, Signals};
-use crate::net::Parcel;
+use crate::net::RemoteWrite;
 
 const PROGRESS: u64 = offset_of!(Signals, progress) as u64;
 
@@ -20,45 +20,45 @@ fn layout() -> LinkLayout {
 struct End {
     link: Box<dyn Link>,
     offer: Value,
-    images: Images,
+    buffers: ConnBuffers,
 }
 
 impl End {
     fn new(verbs: &Verbs, flushes: bool) -> Self {
-        let images = Images::new(layout(), None).unwrap();
+        let buffers = ConnBuffers::new(layout(), None).unwrap();
         let peer = 1 - verbs.rank;
         let rail = |[here, there]: [usize; 2]| {
             let ends = [&verbs.own.ports[here], &verbs.cards[peer].ports[there]].map(Clone::clone);
-            let mut rail = Rail::new(&verbs.ports[here].device, ends, 2, &images, None).unwrap();
+            let mut rail = Rail::new(&verbs.ports[here].device, ends, 2, &buffers, None).unwrap();
             if flushes {
                 rail.flush_before_flags().unwrap();
             }
             rail
         };
         let rails = verbs.pairs(peer).into_iter().map(rail).collect();
-        let link = StripedLink::new(rails, 2, &images, &verbs.settings);
+        let link = StripedLink::new(rails, 2, &buffers, &verbs.settings);
         Self {
             offer: serde_json::from_slice(&link.offer().unwrap()).unwrap(),
             link: Box::new(link),
-            images,
+            buffers,
         }
     }
 
     /// The inbox's and the outbox's bytes.
     fn bytes(&self, range: &Range<u64>) -> [Vec<u8>; 2] {
         // SAFETY: the tests read only what has arrived.
-        (self.images.fifo(range).unwrap()).map(|place| unsafe { &*place }.to_vec())
+        (self.buffers.fifo(range).unwrap()).map(|place| unsafe { &*place }.to_vec())
     }
 
     fn send(&mut self, range: Range<u64>) {
         // SAFETY: the tests send each range once.
-        let outbox = unsafe { &mut *self.images.fifo(&range).unwrap()[1] };
+        let outbox = unsafe { &mut *self.buffers.fifo(&range).unwrap()[1] };
         fastrand::Rng::with_seed(range.start).fill(outbox);
-        self.link.post(Parcel::Bytes(range));
+        self.link.post(RemoteWrite::Bytes(range));
     }
 
     fn flag(&mut self, offset: u64) {
-        self.link.post(Parcel::Flag { offset, value: 1 });
+        self.link.post(RemoteWrite::Flag { offset, value: 1 });
     }
 }
 
