@@ -14,14 +14,14 @@ pub use crate::simulation::{Cluster, Forecast, Prediction, Simulation};
 pub use crate::trace::Trace;
 pub use oxccl_kernels::SourceStep;
 pub use oxccl_kernels::cuda::{general_source, transfers_source};
-pub use oxccl_transports::bootstrap::{Bootstrap, Seat};
+pub use oxccl_transports::bootstrap::{Bootstrap, RankInfo};
 pub use oxccl_transports::cuda::driver_version;
 pub use oxccl_transports::topology::{FabricManager, Gpu, Probe, Topology};
 pub use oxccl_transports::{Gid, GidKind, RdmaPort, rdma_ports};
 
 /// A bootstrap of the caller's own. The ranks meet as `NCCL_COMM_ID` says if it is set, and
 /// otherwise on this host, by the name of their `job`.
-pub fn rendezvous(job: &[u8], seat: Seat, settings: &Settings) -> Result<Bootstrap, Error> {
+pub fn rendezvous(job: &[u8], seat: RankInfo, settings: &Settings) -> Result<Bootstrap, Error> {
     crate::logging::init(&settings.log);
     match settings.rendezvous {
         Some(_) => rendezvous_at(&UniqueId::new(settings)?, seat),
@@ -30,7 +30,7 @@ pub fn rendezvous(job: &[u8], seat: Seat, settings: &Settings) -> Result<Bootstr
 }
 
 /// As [`rendezvous`], for ranks that all have one `id`.
-pub fn rendezvous_at(id: &UniqueId, seat: Seat) -> Result<Bootstrap, Error> {
+pub fn rendezvous_at(id: &UniqueId, seat: RankInfo) -> Result<Bootstrap, Error> {
     Ok(Bootstrap::join(&id.0, seat)?)
 }
 

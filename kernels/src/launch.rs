@@ -222,8 +222,12 @@ impl Prepared {
     /// Says which call this is. It uses only the data of calls with the same terms, and a wait that
     /// is long or fails names it.
     pub fn label(&mut self, entry: &Entry) {
-        self.launch.signature = entry.terms.mixed_into(self.arrangement);
-        self.launch.watch.call = [entry.number, entry.terms.size, entry.terms.kind.into()];
+        self.launch.signature = entry.descriptor.mixed_into(self.arrangement);
+        self.launch.watch.call = [
+            entry.number,
+            entry.descriptor.size,
+            entry.descriptor.kind.into(),
+        ];
     }
 
     pub(crate) fn with(&self, buffers: &Buffers) -> Launch {

@@ -16,7 +16,7 @@ use oxccl_transports::{MailboxView, Mesh};
 const NEVER: Duration = Duration::MAX;
 
 fn mesh() -> Arc<Mesh> {
-    Arc::new(Mesh::host(2, LinkLayout::new(1, 1, 512, 512)).unwrap())
+    Arc::new(Mesh::on_cpus(2, LinkLayout::new(1, 1, 512, 512)).unwrap())
 }
 
 /// Runs `part` for both ranks at once. A thread's registers could take a freed address of the

@@ -17,11 +17,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
 use health::SharedHealth;
-pub use health::{Book, Conflict, Entry, Ledger, Terms};
-pub use health::{Failure, Health, Presence, Report, Wait, Witness};
+pub use health::{CallDescriptor, CallLog, Conflict, Entry, Sequence};
+pub use health::{Failure, Health, HealthPublisher, Presence, Report, Wait};
 pub use link::{DeviceField, DeviceStruct, access};
 pub use memory::ipc::this_process;
-pub use memory::{Allocation, Reach, Registered, Shares, cuda, idle};
+pub use memory::{Allocation, Reachability, Registered, Registry, cuda, idle};
 pub use mesh::{LinkKind, Mesh, Paths};
 pub use net::{
     Gid, GidKind, MailboxView, NetworkSettings, PortList, RdmaPort, VerbsSettings, rdma_ports,
@@ -59,7 +59,7 @@ pub enum Error {
     },
     /// The ranks could not meet, or one of them gave up.
     #[error("{0}")]
-    Meeting(String),
+    Bootstrap(String),
     /// A rank's connection ended without a farewell.
     #[error("rank {0} is gone: its process ended without dropping its communicator")]
     Lost(usize),

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use oxccl::tools::{self, Bootstrap, Seat};
+use oxccl::tools::{self, Bootstrap, RankInfo};
 use oxccl::{Settings, UniqueId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -57,7 +57,7 @@ fn meet(launched: &Launched, settings: &mut Settings) -> Result<Bootstrap> {
         id = Some(UniqueId::for_job(&launched.job, settings)?);
     }
     let (rank, ranks) = (launched.rank, launched.ranks);
-    let seat = Seat {
+    let seat = RankInfo {
         rank,
         ranks,
         timeout: settings.timeout,

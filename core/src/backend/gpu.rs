@@ -10,7 +10,7 @@ use oxccl_kernels::{Buffers, Operator, Prepared, Queues, Track};
 use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::cuda::{Attempt, Current, driver_version, uuid};
 use oxccl_transports::topology::Topology;
-use oxccl_transports::{Mesh, Reach, Shares, idle};
+use oxccl_transports::{Mesh, Reachability, Registry, idle};
 
 use super::capture::capture_of;
 use super::gpu_info::Card;
@@ -89,7 +89,7 @@ pub(crate) struct GpuRank {
     pub(crate) general_calls: u64,
     order: StreamOrder,
     runner: Runner,
-    pub(crate) reach: Reach,
+    pub(crate) reach: Reachability,
 }
 
 impl GpuRank {
@@ -143,7 +143,7 @@ impl GpuRank {
         }
         let mut rank = Self::start(&world, std::slice::from_ref(context), &cards)?.remove(0);
         if world.mesh.allows_direct() && cards.len() > 1 {
-            rank.reach = Reach::Shared(Shares::open(bootstrap, context)?);
+            rank.reach = Reachability::Shared(Registry::open(bootstrap, context)?);
         }
         Ok((world, rank))
     }
@@ -178,7 +178,7 @@ impl GpuRank {
                 general_calls: 0,
                 order: StreamOrder::new(context)?,
                 runner: Runner::new(context, &world.mesh, rank, sm, multiprocessors)?,
-                reach: Reach::in_process(context, contexts),
+                reach: Reachability::in_process(context, contexts),
             })
         };
         ranks.zip(contexts).map(start).collect()

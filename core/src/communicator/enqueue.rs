@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
 use oxccl_kernels::{Buffers, Operator, Prepared};
-use oxccl_transports::Shares;
+use oxccl_transports::Registry;
 
 use super::Communicator;
 use crate::backend::Backend;
@@ -69,7 +69,7 @@ impl Communicator {
         mut buffers: Buffers,
         stream: CUstream,
     ) -> Result<(), Error> {
-        self.world.mesh.rouse();
+        self.world.mesh.wake_proxy();
         if ready.prepared.protocol() == Protocol::Direct {
             buffers.views = self.views(&buffers);
         }
@@ -169,8 +169,8 @@ impl Communicator {
         })
     }
 
-    fn shares(&self) -> Option<&Arc<Shares>> {
-        self.gpu()?.reach.shares()
+    fn shares(&self) -> Option<&Arc<Registry>> {
+        self.gpu()?.reach.registry()
     }
 
     fn expects_direct(&self, call: &Call) -> bool {

@@ -45,7 +45,7 @@ impl Communicator {
     /// that uses it may be launched after that.
     pub unsafe fn register(&self, address: u64, bytes: usize) -> Result<Registration, Error> {
         call::span("buffer", address, bytes as u64)?;
-        let shares = self.gpu().and_then(|gpu| gpu.reach.shares());
+        let shares = self.gpu().and_then(|gpu| gpu.reach.registry());
         let shared = shares.filter(|_| bytes > 0).map(|it| it.register(address));
         Ok(Registration {
             _shared: shared.transpose()?.flatten(),

@@ -18,7 +18,7 @@ use std::time::Duration;
 use cudarc::driver::CudaContext;
 use oxccl_kernels::Queues;
 use oxccl_transports::Mesh;
-use oxccl_transports::bootstrap::{Interrupt, Standby};
+use oxccl_transports::bootstrap::{Interrupt, ReconnectListener};
 use oxccl_transports::topology::Topology;
 
 use crate::backend::Backend;
@@ -65,7 +65,7 @@ pub struct Communicator {
     pub(crate) interrupt: Arc<Mutex<Interrupt>>,
     pub(crate) world: Arc<World>,
     /// Where ranks in other processes call. After the world, which is in their tree until it ends.
-    pub(crate) standby: Option<Standby>,
+    pub(crate) standby: Option<ReconnectListener>,
 }
 
 /// Ends a communicator's waits from any thread.
@@ -106,11 +106,11 @@ impl Communicator {
     pub fn on_host(ranks: usize, settings: &Settings) -> Result<Vec<Self>, Error> {
         World::check_size(ranks)?;
         let world = World::new(
-            &Topology::of_hosts(&vec![(); ranks]),
+            &Topology::of_nodes(&vec![(); ranks]),
             Fabric::Host { network: false },
             settings,
             None,
-            |layout| Mesh::host(ranks, layout),
+            |layout| Mesh::on_cpus(ranks, layout),
         )?;
         let start = |rank| {
             Ok(Self::new(
@@ -173,7 +173,7 @@ impl Communicator {
     /// better network, if there is anything to say.
     #[doc(hidden)]
     pub fn link_notice(&self) -> Option<&str> {
-        self.world.mesh.detour()
+        self.world.mesh.fallback_reason()
     }
 
     pub(crate) fn gpu(&self) -> Option<&GpuRank> {

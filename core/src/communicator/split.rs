@@ -71,11 +71,9 @@ impl Communicator {
         let members: Vec<_> = (0..ranks).filter(|rank| !excluded.contains(rank)).collect();
         release::if_failed(&self.world.mesh);
         let shrunk = self.abortably(|interrupt| match &self.standby {
-            Some(standby) => Self::join(
-                standby.reunite(&members, interrupt)?,
-                self.share(),
-                settings,
-            ),
+            Some(standby) => {
+                Self::join(standby.shrink(&members, interrupt)?, self.share(), settings)
+            }
             None => (self
                 .split_here(&members, (Some(0), 0), settings, &|| interrupt.is_raised())?)
             .ok_or(Error::Aborted),

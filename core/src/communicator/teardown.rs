@@ -88,7 +88,7 @@ impl Communicator {
     #[doc(hidden)]
     pub fn bid_farewell(&self) {
         if let Some(bootstrap) = &self.world.bootstrap {
-            self.world.mesh.farewell();
+            self.world.mesh.close_network();
             bootstrap.leave();
         }
     }

@@ -63,7 +63,7 @@ impl Communicator {
         self.world
             .mesh
             .open(group.iter().map(|transfer| transfer.peer))?;
-        self.world.mesh.rouse();
+        self.world.mesh.wake_proxy();
         let mut queues = std::mem::take(&mut self.queues);
         self.fill(&mut queues, group);
         self.queues = queues;

@@ -100,7 +100,7 @@ pub(crate) fn culprit(all: &[Standing], wait: Wait) -> (usize, Fault) {
 
 #[cfg(test)]
 mod tests {
-    use oxccl_transports::{Failure, Terms};
+    use oxccl_transports::{CallDescriptor, Failure};
 
     use super::*;
 
@@ -111,7 +111,7 @@ mod tests {
             let (kind, peer) = word.split_at(1);
             let wait = peer.parse().ok().map(|peer| Wait {
                 awaited: Failure::of(Failure::NO_DATA, peer),
-                call: (kind == "c").then_some((1, Terms::default())),
+                call: (kind == "c").then_some((1, CallDescriptor::default())),
             });
             let presence = match kind {
                 "?" => Presence::Silent,

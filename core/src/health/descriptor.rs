@@ -1,13 +1,13 @@
 //! What ranks must agree on about a collective, as the ledger keeps it and as errors tell it.
 
-use oxccl_transports::Terms;
+use oxccl_transports::CallDescriptor;
 
 use crate::{Call, Collective, DataType, ReduceOp};
 
 const OPERATORS: [&str; 6] = ["sum", "prod", "max", "min", "avg", "premultiplied sum"];
 
 /// The terms of a checked call. A premultiplied sum's scalar is each rank's own.
-pub(crate) fn of(call: &Call) -> Terms {
+pub(crate) fn of(call: &Call) -> CallDescriptor {
     let operator = match call.op {
         ReduceOp::Prod => 1,
         ReduceOp::Max => 2,
@@ -17,14 +17,14 @@ pub(crate) fn of(call: &Call) -> Terms {
         _ => 0,
     };
     let (collective, data_type) = (call.collective as u32, call.data_type as u32);
-    Terms {
+    CallDescriptor {
         size: call.count as u64,
         kind: (call.root as u32) << 16 | collective << 12 | data_type << 4 | operator,
     }
 }
 
 /// Such as `reduce(1000 x float, sum, root 2)`. Terms can come from another process.
-pub(crate) fn describe(Terms { size, kind }: Terms) -> String {
+pub(crate) fn describe(CallDescriptor { size, kind }: CallDescriptor) -> String {
     let describe = || {
         let field = |shift: u32, bits: u32| (kind >> shift) as usize % (1 << bits);
         let collective = Collective::ALL.get(field(12, 4))?;

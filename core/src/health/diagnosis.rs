@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use oxccl_transports::bootstrap::{ANSWER_TIME, Bootstrap};
-use oxccl_transports::{Conflict, Entry, Failure, Mesh, Presence, Wait, Witness};
+use oxccl_transports::{Conflict, Entry, Failure, HealthPublisher, Mesh, Presence, Wait};
 
 use crate::blame::{self, Fault, Standing};
 use crate::{Error, lock, terms};
@@ -30,7 +30,7 @@ pub(crate) struct Inquiry {
     pub(crate) mesh: Arc<Mesh>,
     bootstrap: Option<Arc<Bootstrap>>,
     pub(crate) timeout: Duration,
-    witness: Mutex<Witness>,
+    witness: Mutex<HealthPublisher>,
     verdict: OnceLock<Verdict>,
 }
 
@@ -56,8 +56,8 @@ impl Inquiry {
             mesh.health().set_presence(rank, Presence::Answering);
         }
         match self.bootstrap.as_ref().filter(|_| mesh.has_network()) {
-            Some(bootstrap) if is_aborted => lock(&self.witness).testify(mesh, bootstrap),
-            Some(bootstrap) => lock(&self.witness).share_calls(mesh, bootstrap),
+            Some(bootstrap) if is_aborted => lock(&self.witness).publish_report(mesh, bootstrap),
+            Some(bootstrap) => lock(&self.witness).publish_calls(mesh, bootstrap),
             None => {}
         }
     }
@@ -193,7 +193,7 @@ impl Inquiry {
 
     /// Completes "rank 1 waited ...".
     pub(crate) fn describe(&self, rank: usize, Wait { awaited, call }: Wait) -> String {
-        let (peer, step) = (awaited.peer as usize, awaited.step);
+        let (peer, step) = (awaited.peer as usize, awaited.tick);
         let action = match awaited.cause {
             Failure::NO_DATA => "send",
             Failure::NO_ROOM => "receive",
@@ -216,14 +216,18 @@ fn mismatch(finder: usize, failure: Failure, conflict: Option<Conflict>) -> Erro
             true => "the collective, count, type, operator or root of a call, or the order of their graphs".into(),
             false => format!(
                 "the length of transfer {} of the former's group",
-                failure.step
+                failure.tick
             ),
         };
         let (rank, peer) = (finder, failure.peer as usize);
         return Error::Mismatch { rank, peer, what };
     };
-    let (number, sender) = (later.number, failure.step);
-    let side = |Entry { rank, terms, .. }| match is_call {
+    let (number, sender) = (later.number, failure.tick);
+    let side = |Entry {
+                    rank,
+                    descriptor: terms,
+                    ..
+                }| match is_call {
         true => format!("rank {rank} calls {}", terms::describe(terms)),
         false if u32::from(rank) == sender => format!("rank {rank} sends {} bytes", terms.size),
         false => format!("rank {rank} receives {} bytes", terms.size),
@@ -236,7 +240,7 @@ fn mismatch(finder: usize, failure: Failure, conflict: Option<Conflict>) -> Erro
         ),
     };
     let what = match earlier {
-        Some(earlier) if earlier.terms == later.terms => format!("a call before {place}"),
+        Some(earlier) if earlier.descriptor == later.descriptor => format!("a call before {place}"),
         Some(earlier) => format!("{place}: {}, but {}", side(later), side(earlier)),
         None => format!("{place} or a call before it: {}", side(later)),
     };

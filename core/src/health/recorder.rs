@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use oxccl_transports::{Book, Entry, Mesh, Terms};
+use oxccl_transports::{CallDescriptor, Entry, Mesh, Sequence};
 
 use crate::{Call, Direction, Transfer, terms};
 
@@ -32,7 +32,7 @@ impl Register {
     pub(crate) fn enter_call(&mut self, mesh: &Mesh, call: &Call) -> Entry {
         self.collective = self.collective.next(self.rank, terms::of(call));
         (mesh.health().calls(self.rank)).store(self.collective.number, Ordering::Relaxed);
-        self.enter(mesh, Book::Collectives, &self.collective);
+        self.enter(mesh, Sequence::Collectives, &self.collective);
         self.collective
     }
 
@@ -53,13 +53,13 @@ impl Register {
             };
             let (size, kind) = (transfer.bytes as u64, 0);
             let latest = &mut self.transfers[transfer.peer][transfer.direction as usize];
-            *latest = latest.next(rank, Terms { size, kind });
+            *latest = latest.next(rank, CallDescriptor { size, kind });
             let entry = *latest;
-            self.enter(mesh, Book::Transfers { from, to }, &entry);
+            self.enter(mesh, Sequence::Transfers { from, to }, &entry);
         }
     }
 
-    fn enter(&self, mesh: &Mesh, book: Book, entry: &Entry) {
+    fn enter(&self, mesh: &Mesh, book: Sequence, entry: &Entry) {
         if let Err(conflict) = mesh.ledger().enter(book, entry) {
             mesh.health().disagree(self.rank, book, conflict);
         }

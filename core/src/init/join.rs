@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use oxccl_transports::bootstrap::{Bootstrap, Id, Interrupt, Seat, Secret, Standby};
+use oxccl_transports::bootstrap::{Bootstrap, Id, Interrupt, RankInfo, ReconnectListener, Secret};
 use oxccl_transports::{Mesh, Site, this_process};
 
 use crate::backend::Backend;
@@ -95,7 +95,7 @@ impl UniqueId {
         let timeout = settings.timeout;
         Ok(Bootstrap::join_unless(
             &self.0,
-            Seat {
+            RankInfo {
                 rank,
                 ranks,
                 timeout,
@@ -190,13 +190,13 @@ impl Communicator {
                     let fabric = Fabric::Host {
                         network: site.needs_network(),
                     };
-                    let connect = |layout| Mesh::join_host(&bootstrap, &site, layout);
+                    let connect = |layout| Mesh::join_cpu(&bootstrap, &site, layout);
                     let world =
                         World::new(&site.topology, fabric, settings, Some(&bootstrap), connect)?;
                     Self::new(&world, rank, Backend::Host(HostRank::start(&world, rank)?))
                 }
             };
-            communicator.standby = Some(Standby::open(&bootstrap)?);
+            communicator.standby = Some(ReconnectListener::open(&bootstrap)?);
             Ok(communicator)
         };
         start().inspect_err(|error: &Error| bootstrap.fail(&error.to_string()))

@@ -94,7 +94,10 @@ impl World {
         }
         let mesh = connect(layout)?;
         selector.fit_to(&mesh, topology);
-        if let Some(detour) = mesh.detour().filter(|_| mesh.local_ranks().contains(&0)) {
+        if let Some(detour) = mesh
+            .fallback_reason()
+            .filter(|_| mesh.local_ranks().contains(&0))
+        {
             log::warn!(target: "oxccl::init", "{detour}");
         }
         log::info!(

@@ -62,7 +62,11 @@ const MEETINGS: usize = offset_of!(BlockState, meetings);
 
 fn waiting(cause: u8, peer: usize, step: u32) -> Failure {
     let peer = peer as u32;
-    Failure { cause, peer, step }
+    Failure {
+        cause,
+        peer,
+        tick: step,
+    }
 }
 
 impl<'a> Block<'a> {

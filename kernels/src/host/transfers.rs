@@ -86,7 +86,11 @@ impl<'a> Stream<'a> {
             .min(ring_bytes - count % ring_bytes)
             .min(left);
         if bytes == 0 {
-            return Turn::Waiting(Failure { cause, peer, step });
+            return Turn::Waiting(Failure {
+                cause,
+                peer,
+                tick: step,
+            });
         }
 
         let offset = self.layout.lane_fifos + count % ring_bytes;
@@ -115,7 +119,14 @@ impl<'a> Stream<'a> {
         self.done += bytes;
         if self.done == HEAD_BYTES && self.head != message.bytes {
             let cause = Failure::WRONG_LENGTH;
-            health.fail(rank, Failure { cause, peer, step });
+            health.fail(
+                rank,
+                Failure {
+                    cause,
+                    peer,
+                    tick: step,
+                },
+            );
         }
         if self.done == HEAD_BYTES + message.bytes {
             (self.messages, self.done) = (&self.messages[1..], 0);

@@ -38,7 +38,7 @@ impl Deadline {
     /// Says that `missing` ranks have not done what was `awaited`.
     pub(super) fn missed(self, missing: impl IntoIterator<Item = usize>, awaited: &str) -> Error {
         let (timeout, names) = (self.timeout, names(missing));
-        Error::Meeting(format!(
+        Error::Bootstrap(format!(
             "waited {timeout:?} (OXCCL_TIMEOUT) for {names} {awaited}"
         ))
     }

@@ -5,13 +5,13 @@ use std::time::Duration;
 use super::greeting::Greeting;
 use super::rendezvous::Answer;
 use super::standby::Errand;
-use super::{Id, Seat, Secret, tree, wire};
+use super::{Id, RankInfo, Secret, tree, wire};
 
 /// Reads `bytes` as each kind of message that another process can send, and acts on those of the
 /// tree. Returns false if they are nonsense as each.
 #[doc(hidden)]
 pub fn read_as_from_a_peer(bytes: &[u8]) -> bool {
-    let seat = Seat {
+    let info = RankInfo {
         rank: 1,
         ranks: 4,
         timeout: Duration::ZERO,
@@ -21,7 +21,7 @@ pub fn read_as_from_a_peer(bytes: &[u8]) -> bool {
         | (bytes.first_chunk()).is_some_and(|id| Id::from_bytes(id).is_ok())
         | wire::receive::<Answer>(bytes).is_ok()
         | wire::receive::<Errand>(bytes).is_ok()
-        | tree::hear_as_from_a_parent(seat, bytes)
+        | tree::hear_as_from_a_parent(info, bytes)
 }
 
 #[cfg(test)]

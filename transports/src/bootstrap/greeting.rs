@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use super::{MAX_RANKS, Seat, Secret};
+use super::{MAX_RANKS, RankInfo, Secret};
 use crate::{Error, refused};
 
 const VERSION_BYTES: usize = 64;
@@ -15,16 +15,16 @@ pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 5)
 /// It follows the secret. Its form must never change, so that ranks of different versions can tell
 /// each other so.
 pub(super) struct Greeting {
-    pub(super) seat: Seat,
+    pub(super) info: RankInfo,
     /// Where it listens for its children.
     pub(super) port: u16,
     pub(super) version: String,
 }
 
-impl Seat {
+impl RankInfo {
     pub(super) fn greeting(self, port: u16) -> Greeting {
         Greeting {
-            seat: self,
+            info: self,
             port,
             version: VERSION.into(),
         }
@@ -33,11 +33,11 @@ impl Seat {
 
 impl Greeting {
     pub(super) fn encode(&self, secret: Secret) -> Vec<u8> {
-        let milliseconds = u64::try_from(self.seat.timeout.as_millis()).unwrap_or(u64::MAX);
+        let milliseconds = u64::try_from(self.info.timeout.as_millis()).unwrap_or(u64::MAX);
         let mut bytes = [
             &secret.0[..],
-            &(self.seat.rank as u32).to_le_bytes(),
-            &(self.seat.ranks as u32).to_le_bytes(),
+            &(self.info.rank as u32).to_le_bytes(),
+            &(self.info.ranks as u32).to_le_bytes(),
             &milliseconds.to_le_bytes(),
             &self.port.to_le_bytes(),
             self.version.as_bytes(),
@@ -54,7 +54,7 @@ impl Greeting {
         let (milliseconds, bytes) = bytes.split_first_chunk()?;
         let (port, bytes) = bytes.split_first_chunk()?;
         let version = String::from_utf8_lossy(bytes.first_chunk::<VERSION_BYTES>()?);
-        let seat = Seat {
+        let info = RankInfo {
             rank: u32::from_le_bytes(*rank) as usize,
             ranks: u32::from_le_bytes(*ranks) as usize,
             timeout: match u64::from_le_bytes(*milliseconds) {
@@ -66,9 +66,9 @@ impl Greeting {
             u16::from_le_bytes(*port),
             version.trim_end_matches('\0').into(),
         );
-        let is_sound = seat.rank < seat.ranks && seat.ranks <= MAX_RANKS;
+        let is_sound = info.rank < info.ranks && info.ranks <= MAX_RANKS;
         (secret.matches(*offered) && is_sound).then_some(Self {
-            seat,
+            info,
             port,
             version,
         })
@@ -77,13 +77,13 @@ impl Greeting {
 
 /// Connects to the door of `rank`, and greets it. `more` follows in the same write.
 pub(super) fn knock(
-    seat: Seat,
+    info: RankInfo,
     (rank, address): (usize, SocketAddr),
     secret: Secret,
     more: &[u8],
 ) -> Result<TcpStream, Error> {
-    let opening = [&seat.greeting(0).encode(secret), more].concat();
-    let stream = TcpStream::connect_timeout(&address, seat.timeout)
+    let opening = [&info.greeting(0).encode(secret), more].concat();
+    let stream = TcpStream::connect_timeout(&address, info.timeout)
         .and_then(|mut stream| (stream.write_all(&opening)).map(|()| stream));
     stream.map_err(refused(format!("reach rank {rank} at {address}")))
 }

@@ -9,7 +9,7 @@ use super::door::{Arrivals, Door};
 use super::greeting::knock;
 use super::interrupt::aborted;
 use super::tree::Tree;
-use super::{ANSWER_TIME, Deadline, Interrupt, Seat, Secret};
+use super::{ANSWER_TIME, Deadline, Interrupt, RankInfo, Secret};
 use crate::Error;
 
 /// How often a rank looks whether a child that has not come still listens.
@@ -29,39 +29,39 @@ pub fn tree_neighbours(rank: usize, ranks: usize) -> impl Iterator<Item = usize>
 
 /// Connects to our parent, and waits at `listener` for our children.
 pub(super) fn grow(
-    seat: Seat,
+    info: RankInfo,
     secret: Secret,
     listener: TcpListener,
     neighbours: Neighbours,
     interrupt: &Interrupt,
 ) -> Result<Tree, Error> {
     let mut door = Door::new(listener, secret)?;
-    let call = |rank, address| knock(seat, (rank, address), secret, &[]);
-    grow_by(seat, call, move || door.admit(), neighbours, interrupt)
+    let call = |rank, address| knock(info, (rank, address), secret, &[]);
+    grow_by(info, call, move || door.admit(), neighbours, interrupt)
 }
 
 /// Reaches our parent by `call`, and waits for our children among the `arrivals`.
 ///
 /// If that fails, the neighbours that are there are told why, or they would blame this rank.
 pub(super) fn grow_by(
-    seat: Seat,
+    info: RankInfo,
     call: impl Fn(usize, SocketAddr) -> Result<TcpStream, Error>,
     mut arrivals: impl FnMut() -> Arrivals,
     mut parents: Neighbours,
     interrupt: &Interrupt,
 ) -> Result<Tree, Error> {
-    let (children, mut streams) = (parents.split_off(&seat.rank), BTreeMap::new());
+    let (children, mut streams) = (parents.split_off(&info.rank), BTreeMap::new());
     let reached = parents.into_iter().try_for_each(|(rank, address)| {
         streams.insert(rank, call(rank, address)?);
         Ok(())
     });
-    let patience = (reached.as_ref()).map_or(ANSWER_TIME, |()| seat.timeout);
+    let patience = (reached.as_ref()).map_or(ANSWER_TIME, |()| info.timeout);
     let arrivals = move || match interrupt.is_raised() {
         true => Err(aborted()),
         false => arrivals(),
     };
     let admitted = admit(arrivals, children, Deadline::after(patience), &mut streams);
-    let tree = Tree::new(seat, streams)?;
+    let tree = Tree::new(info, streams)?;
     let tell = |error: &Error| match error {
         Error::Lost(rank) => tree.lose(*rank),
         _ => tree.fail(&error.to_string()),
@@ -80,8 +80,8 @@ fn admit(
     while !missing.is_empty() {
         deadline.remind(missing.keys().copied(), "to connect");
         for (stream, greeting) in arrivals()? {
-            if missing.remove(&greeting.seat.rank).is_some() {
-                streams.insert(greeting.seat.rank, stream);
+            if missing.remove(&greeting.info.rank).is_some() {
+                streams.insert(greeting.info.rank, stream);
             }
         }
         if deadline.left().is_none() && !missing.is_empty() {

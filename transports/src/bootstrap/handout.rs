@@ -16,7 +16,7 @@ use super::door::{Door, readable, same_user};
 use super::interrupt::aborted;
 use super::porter::Porter;
 use super::visit::absent_host;
-use super::{Deadline, Seat, Secret};
+use super::{Deadline, RankInfo, Secret};
 use crate::{Error, refused};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
@@ -63,7 +63,7 @@ pub(super) fn open(
 /// given `patience` to open its handout.
 pub(super) fn fetch(
     (leader, ticket): (usize, Secret),
-    seat: Seat,
+    info: RankInfo,
     patience: Duration,
     bytes: u64,
     is_aborted: &dyn Fn() -> bool,
@@ -84,10 +84,10 @@ pub(super) fn fetch(
         std::thread::sleep(RETRY_PAUSE);
     };
     let greeted = same_user(stream).and_then(|mut stream| {
-        (stream.write_all(&seat.greeting(0).encode(ticket))).map(|()| stream)
+        (stream.write_all(&info.greeting(0).encode(ticket))).map(|()| stream)
     });
     let stream = greeted.map_err(refused(&action))?;
-    let (mut deadline, awaited) = (Deadline::after(seat.timeout), "to hand out shared memory");
+    let (mut deadline, awaited) = (Deadline::after(info.timeout), "to hand out shared memory");
     while !readable([stream.as_fd()].into_iter(), u8::MAX)?[0] {
         if is_aborted() {
             return Err(aborted());

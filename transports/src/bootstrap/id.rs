@@ -107,7 +107,7 @@ impl Id {
                 is_agreed: kind != 0,
             })
         };
-        read().ok_or(Error::Meeting(
+        read().ok_or(Error::Bootstrap(
             "these bytes are not an oxccl unique id".into(),
         ))
     }

@@ -52,7 +52,7 @@ fn choose(list: Option<&str>, interfaces: &[(String, IpAddr)]) -> Result<IpAddr,
             .iter()
             .map(|(name, ip)| format!("{name} {ip}"))
             .collect();
-        Error::Meeting(format!(
+        Error::Bootstrap(format!(
             "NCCL_SOCKET_IFNAME={} matches no interface that is up: there are {}",
             list.unwrap_or_default(),
             names.join(", ")

@@ -29,5 +29,5 @@ impl Interrupt {
 }
 
 pub(super) fn aborted() -> Error {
-    Error::Meeting("the communicator has been aborted".into())
+    Error::Bootstrap("the communicator has been aborted".into())
 }

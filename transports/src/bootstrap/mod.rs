@@ -42,9 +42,9 @@ pub use self::grow::tree_neighbours;
 use self::id::ID_BYTES;
 pub use self::id::{Id, Secret};
 pub use self::interrupt::Interrupt;
-pub(crate) use self::port::Port;
+pub(crate) use self::port::DataPort;
 use self::rendezvous::Host;
-pub use self::standby::Standby;
+pub use self::standby::ReconnectListener;
 pub(crate) use self::tree::Notice;
 use self::tree::Tree;
 use self::visit::Visit;
@@ -55,7 +55,7 @@ const MAX_RANKS: usize = 1 << 16;
 
 /// A rank's place among all.
 #[derive(Clone, Copy, Debug)]
-pub struct Seat {
+pub struct RankInfo {
     /// Its index.
     pub rank: usize,
     /// How many there are.
@@ -67,7 +67,7 @@ pub struct Seat {
 /// One rank's connection to all others. Dropping it bids them farewell.
 pub struct Bootstrap {
     tree: Tree,
-    seat: Seat,
+    info: RankInfo,
     /// Our address, as the others reach it.
     ip: IpAddr,
     interrupt: Interrupt,
@@ -75,36 +75,36 @@ pub struct Bootstrap {
 
 impl Bootstrap {
     /// Waits until all ranks have come with `id`.
-    pub fn join(id: &Id, seat: Seat) -> Result<Self, Error> {
-        Self::join_unless(id, seat, Interrupt::default())
+    pub fn join(id: &Id, info: RankInfo) -> Result<Self, Error> {
+        Self::join_unless(id, info, Interrupt::default())
     }
 
     /// As [`Self::join`]. This wait and the bootstrap's gathers end at `interrupt`.
-    pub fn join_unless(id: &Id, seat: Seat, interrupt: Interrupt) -> Result<Self, Error> {
-        Self::after(Visit::begin(id, seat, interrupt)?)
+    pub fn join_unless(id: &Id, info: RankInfo, interrupt: Interrupt) -> Result<Self, Error> {
+        Self::after(Visit::begin(id, info, interrupt)?)
     }
 
     fn after(visit: Visit) -> Result<Self, Error> {
-        let (seat, secret, interrupt) = (visit.seat, visit.id.secret, visit.interrupt.clone());
+        let (info, secret, interrupt) = (visit.info, visit.id.secret, visit.interrupt.clone());
         let (listener, ip, neighbours) = visit.finish()?;
-        let tree = grow::grow(seat, secret, listener, neighbours, &interrupt)?;
+        let tree = grow::grow(info, secret, listener, neighbours, &interrupt)?;
         Ok(Self {
             tree,
-            seat,
+            info,
             ip,
             interrupt,
         })
     }
 
     /// Joins the processes of this user and host that call their job by the same name.
-    pub fn join_job(job: &[u8], seat: Seat) -> Result<Self, Error> {
+    pub fn join_job(job: &[u8], info: RankInfo) -> Result<Self, Error> {
         // This tells jobs apart. It is the handout's check of the user that keeps strangers out.
         let ticket =
             Secret::from_token(&[&nix::unistd::geteuid().as_raw().to_le_bytes(), job].concat());
-        if seat.rank == 0 {
-            let id = Id::serve_at(Ipv4Addr::LOCALHOST.into(), Host::Rank0, seat.timeout)?;
+        if info.rank == 0 {
+            let id = Id::serve_at(Ipv4Addr::LOCALHOST.into(), Host::Rank0, info.timeout)?;
             // Before the others come, which may take all descriptors.
-            let visit = Visit::begin(&id, seat, Interrupt::default())?;
+            let visit = Visit::begin(&id, info, Interrupt::default())?;
             let mut file = handout::nameless_file(ID_BYTES as u64)?;
             (file.write_all(&id.to_bytes())).map_err(refused("store the job's id"))?;
             // If descriptors run out, the rendezvous says so.
@@ -112,19 +112,19 @@ impl Bootstrap {
             return Self::after(visit);
         }
         let mut bytes = [0; ID_BYTES];
-        let file = handout::fetch((0, ticket), seat, seat.timeout, ID_BYTES as u64, &|| false)?;
+        let file = handout::fetch((0, ticket), info, info.timeout, ID_BYTES as u64, &|| false)?;
         (file.read_exact_at(&mut bytes, 0)).map_err(refused("read the job's id"))?;
-        Self::join(&Id::from_bytes(&bytes)?, seat)
+        Self::join(&Id::from_bytes(&bytes)?, info)
     }
 
     /// This rank's index.
     pub fn rank(&self) -> usize {
-        self.seat.rank
+        self.info.rank
     }
 
     /// How many ranks there are.
     pub fn ranks(&self) -> usize {
-        self.seat.ranks
+        self.info.ranks
     }
 
     /// Whether the join, split or shrink that is making it has been aborted.
@@ -132,8 +132,8 @@ impl Bootstrap {
         self.interrupt.is_raised()
     }
 
-    pub(crate) fn seat(&self) -> Seat {
-        self.seat
+    pub(crate) fn info(&self) -> RankInfo {
+        self.info
     }
 
     /// Gives every rank each rank's `value`, in order. All ranks must gather in the same order.
@@ -203,15 +203,15 @@ impl Bootstrap {
             .filter(|&rank| all[rank].0 == colour)
             .collect();
         members.sort_by_key(|&rank| all[rank].1);
-        let seat = Seat {
+        let info = RankInfo {
             rank: (members.iter().take_while(|&&rank| rank != self.rank())).count(),
             ranks: members.len(),
-            ..self.seat
+            ..self.info
         };
-        let neighbours = tree_neighbours(seat.rank, seat.ranks);
+        let neighbours = tree_neighbours(info.rank, info.ranks);
         let neighbours = neighbours.map(|rank| (rank, all[members[rank]].2));
         let tree = grow::grow(
-            seat,
+            info,
             all[members[0]].3,
             listener,
             neighbours.collect(),
@@ -220,7 +220,7 @@ impl Bootstrap {
         let ip = self.ip;
         Ok(Some(Self {
             tree,
-            seat,
+            info,
             ip,
             interrupt,
         }))
@@ -239,7 +239,7 @@ impl Bootstrap {
             Some((file, handout)) => (file, Some(handout)),
             None => {
                 let (source, is_aborted) = ((leader, ticket), || self.is_interrupted());
-                let fetched = handout::fetch(source, self.seat, Duration::ZERO, bytes, &is_aborted);
+                let fetched = handout::fetch(source, self.info, Duration::ZERO, bytes, &is_aborted);
                 // The leader closes its handout at any rank's failure.
                 (fetched.map_err(|error| self.tree.cause_of(error))?, None)
             }

@@ -8,18 +8,18 @@ use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, socket};
 
 use super::door::Door;
-use super::{Bootstrap, Seat, Secret, interface, listen};
+use super::{Bootstrap, RankInfo, Secret, interface, listen};
 use crate::Error;
 
 /// A rank's listener for such connections, and the way to all others'.
-pub(crate) struct Port {
-    pub(crate) seat: Seat,
+pub(crate) struct DataPort {
+    pub(crate) info: RankInfo,
     door: Door<TcpListener>,
     /// Where each rank listens, and for which secret.
     all: Vec<(SocketAddr, Secret)>,
 }
 
-impl Port {
+impl DataPort {
     /// Listens on one of `interfaces`, or else where the bootstrap does. All ranks must open one.
     pub(crate) fn open(bootstrap: &Bootstrap, interfaces: Option<&str>) -> Result<Self, Error> {
         let ip = interfaces.map_or(Ok(bootstrap.ip), |list| interface::address(Some(list)))?;
@@ -29,7 +29,7 @@ impl Port {
         // A proxy dials all the peers of a call before it greets any.
         door.slow_callers = bootstrap.ranks();
         Ok(Self {
-            seat: bootstrap.seat,
+            info: bootstrap.info,
             door,
             all: bootstrap.gather("to open its data port", &(address, secret))?,
         })
@@ -42,7 +42,7 @@ impl Port {
 
     /// The name and address of the interface that it is on.
     pub(crate) fn interface(&self) -> String {
-        interface::describe(self.address(self.seat.rank).ip())
+        interface::describe(self.address(self.info.rank).ip())
     }
 
     /// Begins a connection to `peer`, and gives the greeting that it must open with.
@@ -61,7 +61,7 @@ impl Port {
             })?;
         match connect(socket.as_raw_fd(), &SockaddrStorage::from(address)) {
             Ok(()) | Err(Errno::EINPROGRESS) => {
-                Ok((socket.into(), self.seat.greeting(0).encode(secret)))
+                Ok((socket.into(), self.info.greeting(0).encode(secret)))
             }
             Err(error) => Err(error.into()),
         }
@@ -75,8 +75,8 @@ impl Port {
     /// The other ranks that have connected and greeted by now.
     pub(crate) fn admit(&mut self) -> Result<Vec<(usize, TcpStream)>, Error> {
         let callers = self.door.admit_within(0)?.into_iter();
-        let callers = callers.map(|(stream, greeting)| (greeting.seat.rank, stream));
-        let Seat { rank, ranks, .. } = self.seat;
+        let callers = callers.map(|(stream, greeting)| (greeting.info.rank, stream));
+        let RankInfo { rank, ranks, .. } = self.info;
         Ok(callers
             .filter(|&(peer, _)| peer != rank && peer < ranks)
             .collect())

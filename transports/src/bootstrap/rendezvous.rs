@@ -15,7 +15,7 @@ use super::deadline::names;
 use super::door::{Door, readable};
 use super::greeting::{Greeting, VERSION};
 use super::grow::Neighbours;
-use super::{ABORT_PAUSE, Deadline, Id, Seat, tree_neighbours, wire};
+use super::{ABORT_PAUSE, Deadline, Id, RankInfo, tree_neighbours, wire};
 use crate::{Error, spawn};
 
 /// How long [`Host::Rank0`] stays after a failure, for the ranks that have yet to arrive.
@@ -77,7 +77,7 @@ struct Meeting {
     id: Id,
     /// The earliest of the guests' own.
     deadline: Deadline,
-    first: Option<Seat>,
+    first: Option<RankInfo>,
     /// How many more callers there are, by the lowest count of ranks that any has given.
     still_expected: usize,
     /// The ranks that wait for an answer.
@@ -90,7 +90,7 @@ struct Meeting {
 
 impl Meeting {
     fn ranks(&self) -> usize {
-        self.first.map_or(1, |seat| seat.ranks)
+        self.first.map_or(1, |info| info.ranks)
     }
 
     fn missing(&self) -> impl Iterator<Item = usize> + use<'_> {
@@ -113,13 +113,13 @@ impl Meeting {
                 Some(_) => door.admit(),
             };
             let admitted = admitted.map_err(|error| {
-                Error::Meeting(format!(
+                Error::Bootstrap(format!(
                     "the process that made the id, as a rule rank 0, needs a descriptor for each rank, and {error}"
                 ))
             })?;
             let is_quiet = admitted.is_empty();
             // All are seated before any is refused, so that all get an answer.
-            let seated: Vec<_> = admitted.into_iter().map(|it| self.seat(it)).collect();
+            let seated: Vec<_> = admitted.into_iter().map(|it| self.info(it)).collect();
             seated.into_iter().collect::<Result<(), _>>()?;
             if self.still_expected == 0 {
                 return self.difference.take().map_or(Ok(()), Err);
@@ -162,7 +162,7 @@ impl Meeting {
                 continue;
             };
             for (stream, greeting) in admitted {
-                if self.id.is_agreed && self.addresses.contains_key(&greeting.seat.rank) {
+                if self.id.is_agreed && self.addresses.contains_key(&greeting.info.rank) {
                     // It has come back for its next meeting, and calls again after a reset.
                     let reset = linger {
                         l_onoff: 1,
@@ -170,44 +170,47 @@ impl Meeting {
                     };
                     let _ = setsockopt(&stream, Linger, &reset);
                 } else {
-                    let _ = self.seat((stream, greeting));
+                    let _ = self.info((stream, greeting));
                 }
             }
         }
     }
 
     /// Takes a guest in, and fails if it contradicts an earlier one.
-    fn seat(&mut self, (stream, greeting): (TcpStream, Greeting)) -> Result<(), Error> {
-        let (seat, peer) = (greeting.seat, stream.peer_addr());
-        self.guests.push((seat.rank, stream));
-        let own_deadline = Deadline::after(seat.timeout);
+    fn info(&mut self, (stream, greeting): (TcpStream, Greeting)) -> Result<(), Error> {
+        let (info, peer) = (greeting.info, stream.peer_addr());
+        self.guests.push((info.rank, stream));
+        let own_deadline = Deadline::after(info.timeout);
         if self.first.is_none() || own_deadline.left() < self.deadline.left() {
             self.deadline = own_deadline;
         }
         if greeting.version != VERSION {
-            self.difference.get_or_insert(Error::Meeting(format!(
+            self.difference.get_or_insert(Error::Bootstrap(format!(
                 "ranks differ in oxccl's version: the id's maker has {VERSION}, and rank {} has {}",
-                seat.rank,
+                info.rank,
                 greeting.version.escape_debug()
             )));
         }
         if self.first.is_none() {
-            allow_descriptors(seat.ranks);
-            self.still_expected = seat.ranks;
+            allow_descriptors(info.ranks);
+            self.still_expected = info.ranks;
         }
-        let first = *self.first.get_or_insert(seat);
-        let by_its_count = seat.ranks.saturating_sub(self.addresses.len());
+        let first = *self.first.get_or_insert(info);
+        let by_its_count = info.ranks.saturating_sub(self.addresses.len());
         self.still_expected = self.still_expected.min(by_its_count).saturating_sub(1);
-        let ip = peer.map_err(|_| Error::Lost(seat.rank))?.ip();
-        let earlier = self.addresses.insert(seat.rank, (ip, greeting.port).into());
-        if seat.ranks != first.ranks {
-            return Err(Error::Meeting(format!(
+        let ip = peer.map_err(|_| Error::Lost(info.rank))?.ip();
+        let earlier = self.addresses.insert(info.rank, (ip, greeting.port).into());
+        if info.ranks != first.ranks {
+            return Err(Error::Bootstrap(format!(
                 "rank {} expects {} ranks, but rank {} expects {}",
-                first.rank, first.ranks, seat.rank, seat.ranks
+                first.rank, first.ranks, info.rank, info.ranks
             )));
         }
         match earlier {
-            Some(_) => Err(Error::Meeting(format!("rank {} has come twice", seat.rank))),
+            Some(_) => Err(Error::Bootstrap(format!(
+                "rank {} has come twice",
+                info.rank
+            ))),
             None => Ok(()),
         }
     }

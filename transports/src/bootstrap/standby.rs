@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::door::Door;
 use super::greeting::{Greeting, knock};
 use super::porter::Porter;
-use super::{ANSWER_TIME, Bootstrap, Interrupt, Seat, Secret, grow, listen, tree_neighbours, wire};
+use super::{
+    ANSWER_TIME, Bootstrap, Interrupt, RankInfo, Secret, grow, listen, tree_neighbours, wire,
+};
 use crate::{Error, lock, refused};
 
 /// How often a shrink looks for its children.
@@ -35,12 +37,12 @@ pub(super) struct Contacts {
 impl Contacts {
     pub(super) fn call(
         &self,
-        seat: Seat,
+        info: RankInfo,
         rank: usize,
         errand: &Errand,
     ) -> Result<TcpStream, Error> {
         let errand = wire::encode(errand).map_err(refused("encode a message"))?;
-        knock(seat, (rank, self.addresses[rank]), self.secret, &errand)
+        knock(info, (rank, self.addresses[rank]), self.secret, &errand)
     }
 }
 
@@ -49,14 +51,14 @@ type Lobby = Arc<Mutex<Vec<(Vec<usize>, TcpStream, Greeting)>>>;
 
 /// A listener that each rank keeps open, and whose address all others know. A thread serves it, so
 /// that strangers cannot fill its backlog.
-pub struct Standby {
+pub struct ReconnectListener {
     pub(super) contacts: Contacts,
-    seat: Seat,
+    info: RankInfo,
     lobby: Lobby,
     _porter: Porter,
 }
 
-impl Standby {
+impl ReconnectListener {
     /// All ranks of `bootstrap` must call it.
     pub fn open(bootstrap: &Bootstrap) -> Result<Self, Error> {
         let (listener, address) = listen((bootstrap.ip, 0).into())?;
@@ -69,13 +71,13 @@ impl Standby {
         let waiting = lobby.clone();
         let mender = bootstrap.tree.mend_through(contacts.clone())?;
         let serve = move |stream, greeting: Greeting| match errand_on(&stream) {
-            Some(Errand::Mend) => mender.adopt(greeting.seat.rank, stream),
+            Some(Errand::Mend) => mender.adopt(greeting.info.rank, stream),
             Some(Errand::Shrink(members)) => lock(&waiting).push((members, stream, greeting)),
             None => {}
         };
         Ok(Self {
             contacts,
-            seat: bootstrap.seat,
+            info: bootstrap.info,
             lobby,
             // Descriptors that have run out may come back.
             _porter: Porter::start("standby", door, serve, drop)?,
@@ -84,14 +86,14 @@ impl Standby {
 
     /// Joins `members`, which are ranks in ascending order and include this one. Each of them must
     /// call it with the same list, and no other rank need be alive.
-    pub fn reunite(&self, members: &[usize], interrupt: Interrupt) -> Result<Bootstrap, Error> {
-        let seat = Seat {
-            rank: members.partition_point(|&rank| rank < self.seat.rank),
+    pub fn shrink(&self, members: &[usize], interrupt: Interrupt) -> Result<Bootstrap, Error> {
+        let info = RankInfo {
+            rank: members.partition_point(|&rank| rank < self.info.rank),
             ranks: members.len(),
-            ..self.seat
+            ..self.info
         };
         let (contacts, errand) = (&self.contacts, Errand::Shrink(members.into()));
-        let call = |rank: usize, _| contacts.call(seat, members[rank], &errand);
+        let call = |rank: usize, _| contacts.call(info, members[rank], &errand);
         let arrivals = || {
             std::thread::sleep(PAUSE);
             let mut lobby = lock(&self.lobby);
@@ -100,13 +102,13 @@ impl Standby {
                 .map(|(_, stream, greeting)| (stream, greeting))
                 .collect())
         };
-        let neighbours = tree_neighbours(seat.rank, seat.ranks);
+        let neighbours = tree_neighbours(info.rank, info.ranks);
         let neighbours = neighbours.map(|rank| (rank, contacts.addresses[members[rank]]));
-        let tree = grow::grow_by(seat, call, arrivals, neighbours.collect(), &interrupt)?;
-        let ip = contacts.addresses[self.seat.rank].ip();
+        let tree = grow::grow_by(info, call, arrivals, neighbours.collect(), &interrupt)?;
+        let ip = contacts.addresses[self.info.rank].ip();
         Ok(Bootstrap {
             tree,
-            seat,
+            info,
             ip,
             interrupt,
         })

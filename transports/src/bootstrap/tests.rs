@@ -18,22 +18,22 @@ pub(super) fn new_id() -> Id {
 
 /// Runs `work` on a thread for each `(rank, ranks)`.
 pub(super) fn meet<T: Send>(
-    seats: impl IntoIterator<Item = (usize, usize)>,
+    infos: impl IntoIterator<Item = (usize, usize)>,
     timeout: Duration,
-    work: impl Fn(Seat) -> T + Sync,
+    work: impl Fn(RankInfo) -> T + Sync,
 ) -> Vec<T> {
     thread::scope(|scope| {
         let work = &work;
         let start = |(rank, ranks)| {
             scope.spawn(move || {
-                work(Seat {
+                work(RankInfo {
                     rank,
                     ranks,
                     timeout,
                 })
             })
         };
-        let threads: Vec<_> = seats.into_iter().map(start).collect();
+        let threads: Vec<_> = infos.into_iter().map(start).collect();
         threads
             .into_iter()
             .map(|thread| thread.join().unwrap())
@@ -45,8 +45,8 @@ pub(super) fn all(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..ranks).map(move |rank| (rank, ranks))
 }
 
-fn seat(rank: usize, ranks: usize) -> Seat {
-    Seat {
+fn info(rank: usize, ranks: usize) -> RankInfo {
+    RankInfo {
         rank,
         ranks,
         timeout: LONG,
@@ -65,16 +65,16 @@ pub(super) fn assert_says<T>(outcome: Result<T, Error>, words: &str) {
     assert!(message.contains(words), "{message}");
 }
 
-fn visit(id: &Id, seat: Seat) -> (TcpListener, IpAddr, grow::Neighbours) {
-    let visit = Visit::begin(id, seat, Interrupt::default());
+fn visit(id: &Id, info: RankInfo) -> (TcpListener, IpAddr, grow::Neighbours) {
+    let visit = Visit::begin(id, info, Interrupt::default());
     visit.and_then(Visit::finish).unwrap()
 }
 
-pub(super) fn roll_call(id: &Id, seat: Seat) {
-    let bootstrap = Bootstrap::join(id, seat).unwrap();
+pub(super) fn roll_call(id: &Id, info: RankInfo) {
+    let bootstrap = Bootstrap::join(id, info).unwrap();
     for round in 0..20 {
-        let values = bootstrap.gather("to count", &(seat.rank + round)).unwrap();
-        assert!(values.into_iter().eq(round..round + seat.ranks));
+        let values = bootstrap.gather("to count", &(info.rank + round)).unwrap();
+        assert!(values.into_iter().eq(round..round + info.ranks));
     }
 }
 
@@ -82,34 +82,34 @@ pub(super) fn roll_call(id: &Id, seat: Seat) {
 fn every_rank_gathers_every_value() {
     for ranks in [1, 2, 7, 20] {
         let id = new_id();
-        meet(all(ranks), LONG, |seat| roll_call(&id, seat));
+        meet(all(ranks), LONG, |info| roll_call(&id, info));
     }
 }
 
 #[test]
 fn an_agreed_address_serves_one_meeting_after_another() {
     let id = agreed_id();
-    meet(all(3), LONG, |seat| {
-        (0..3).for_each(|_| roll_call(&id, seat))
+    meet(all(3), LONG, |info| {
+        (0..3).for_each(|_| roll_call(&id, info))
     });
 }
 
 #[test]
 fn strangers_neither_join_nor_keep_ranks_out() {
     let id = new_id();
-    let seat = seat(1, 3);
+    let info = info(1, 3);
     let wrong = Id {
         secret: Secret::from_token(b"a guess"),
         ..id
     };
-    let absurd = Seat {
+    let absurd = RankInfo {
         ranks: u32::MAX as usize,
-        ..seat
+        ..info
     };
     let openings = [
         b"GET / HTTP/1.1\r\n\r\n".to_vec(),
         vec![0xff; 1 << 16],
-        seat.greeting(1).encode(id.secret)[..40].to_vec(),
+        info.greeting(1).encode(id.secret)[..40].to_vec(),
         absurd.greeting(1).encode(id.secret),
     ];
     let idle = std::iter::repeat_n(Vec::new(), 200);
@@ -120,33 +120,33 @@ fn strangers_neither_join_nor_keep_ranks_out() {
     };
     let _strangers: Vec<_> = idle.chain(openings).map(connect).collect();
     assert_says(
-        Bootstrap::join(&wrong, seat),
+        Bootstrap::join(&wrong, info),
         "no answer from the rendezvous",
     );
-    meet(all(3), LONG, |seat| roll_call(&id, seat));
+    meet(all(3), LONG, |info| roll_call(&id, info));
 }
 
 #[test]
 fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
     let id = new_id();
-    meet(all(2), LONG, |seat| {
-        let bootstrap = Bootstrap::join(&id, seat).unwrap();
-        let mut port = Port::open(&bootstrap, None).unwrap();
+    meet(all(2), LONG, |info| {
+        let bootstrap = Bootstrap::join(&id, info).unwrap();
+        let mut port = DataPort::open(&bootstrap, None).unwrap();
         let openings = [
             Vec::new(),
             vec![0xff; 4096],
-            seat.greeting(0).encode(Secret::from_token(b"a guess")),
+            info.greeting(0).encode(Secret::from_token(b"a guess")),
         ];
         let connect = |opening: &Vec<u8>| {
             let mut stream = TcpStream::connect(port.address(0)).unwrap();
             let _ = stream.write_all(opening);
             stream
         };
-        let strangers = openings.iter().filter(|_| seat.rank == 1);
+        let strangers = openings.iter().filter(|_| info.rank == 1);
         let _strangers: Vec<_> = strangers.map(connect).collect();
-        let peer = 1 - seat.rank;
+        let peer = 1 - info.rank;
         let stream = &loop {
-            if seat.rank == 1 {
+            if info.rank == 1 {
                 let (mut stream, greeting) = port.dial(peer).unwrap();
                 stream.set_nonblocking(false).unwrap();
                 stream.write_all(&greeting).unwrap();
@@ -159,7 +159,7 @@ fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
             std::thread::yield_now();
         };
         stream.set_read_timeout(Some(LONG)).unwrap();
-        wire::send(stream, &seat.rank).unwrap();
+        wire::send(stream, &info.rank).unwrap();
         assert_eq!(wire::receive::<usize>(stream).unwrap(), peer);
     });
 }
@@ -167,20 +167,20 @@ fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
 #[test]
 fn a_rank_that_never_arrives_is_named() {
     let id = new_id();
-    meet([(0, 4), (1, 4), (3, 4)], SHORT, |seat| {
-        assert_says(Bootstrap::join(&id, seat), "for rank 2 to arrive");
+    meet([(0, 4), (1, 4), (3, 4)], SHORT, |info| {
+        assert_says(Bootstrap::join(&id, info), "for rank 2 to arrive");
     });
 }
 
 #[test]
 fn ranks_that_contradict_each_other_are_told_so() {
-    for (seats, words) in [
+    for (infos, words) in [
         ([(0, 3), (1, 4)], "expects 4"),
         ([(1, 3), (1, 3)], "rank 1 has come twice"),
     ] {
         let id = new_id();
-        meet(seats, LONG, |seat| {
-            assert_says(Bootstrap::join(&id, seat), words)
+        meet(infos, LONG, |info| {
+            assert_says(Bootstrap::join(&id, info), words)
         });
     }
 }
@@ -191,7 +191,7 @@ fn a_rank_that_hangs_up_at_the_rendezvous_is_named_to_latecomers_too() {
     let greet = |rank| {
         let mut stream = TcpStream::connect(id.address).unwrap();
         stream
-            .write_all(&seat(rank, 3).greeting(1).encode(id.secret))
+            .write_all(&info(rank, 3).greeting(1).encode(id.secret))
             .unwrap();
         stream
     };
@@ -199,7 +199,7 @@ fn a_rank_that_hangs_up_at_the_rendezvous_is_named_to_latecomers_too() {
     drop(greet(2));
     let answer: rendezvous::Answer = wire::receive(waiting).unwrap();
     assert!(answer.unwrap_err().contains("rank 2 is gone"));
-    assert_says(Bootstrap::join(&id, seat(1, 3)), "rank 2 is gone");
+    assert_says(Bootstrap::join(&id, info(1, 3)), "rank 2 is gone");
 }
 
 #[test]
@@ -210,12 +210,12 @@ fn a_rank_that_fails_leaves_or_stays_silent_is_named_by_all() {
         "for rank 5 to count",
     ] {
         let (id, done) = (new_id(), std::sync::Barrier::new(7));
-        meet(all(7), SHORT, |seat| {
-            let mut bootstrap = Some(Bootstrap::join(&id, seat).unwrap());
+        meet(all(7), SHORT, |info| {
+            let mut bootstrap = Some(Bootstrap::join(&id, info).unwrap());
             let own = bootstrap.as_ref().unwrap();
-            let outcome = (seat.rank != 5).then(|| own.gather("to count", &()));
+            let outcome = (info.rank != 5).then(|| own.gather("to count", &()));
             match words {
-                _ if seat.rank != 5 => {}
+                _ if info.rank != 5 => {}
                 "rank 5 failed: no luck" => own.fail("no luck"),
                 "rank 5 has left" => drop(bootstrap.take()),
                 _ => {}
@@ -244,7 +244,7 @@ fn a_handout_serves_only_its_ticket_and_its_length() {
     let (ticket, other) = (Secret::random().unwrap(), Secret::random().unwrap());
     let _handout = handout::open(ticket, handout::nameless_file(64).unwrap(), drop).unwrap();
     let fetch =
-        |ticket, bytes| handout::fetch((0, ticket), seat(1, 2), Duration::ZERO, bytes, &|| false);
+        |ticket, bytes| handout::fetch((0, ticket), info(1, 2), Duration::ZERO, bytes, &|| false);
     assert!(fetch(ticket, 64).unwrap().set_len(0).is_err());
     assert_says(fetch(ticket, 65), "another length");
     assert_says(fetch(other, 64), "from rank 0");
@@ -253,16 +253,16 @@ fn a_handout_serves_only_its_ticket_and_its_length() {
 #[test]
 fn a_rank_of_another_version_is_named_by_all() {
     let id = new_id();
-    meet(all(3), LONG, |seat| {
+    meet(all(3), LONG, |info| {
         let words = "the id's maker has 0.";
-        if seat.rank != 1 {
-            return assert_says(Bootstrap::join(&id, seat), "and rank 1 has 9.9\\n");
+        if info.rank != 1 {
+            return assert_says(Bootstrap::join(&id, info), "and rank 1 has 9.9\\n");
         }
         let version = "9.9\n".into();
         let mut stream = TcpStream::connect(id.address).unwrap();
         let greeting = Greeting {
             version,
-            ..seat.greeting(1)
+            ..info.greeting(1)
         };
         stream.write_all(&greeting.encode(id.secret)).unwrap();
         assert!(
@@ -281,15 +281,15 @@ fn after_the_rendezvous<T>(
     misdeed: impl Fn(TcpListener, &dyn Fn() -> TcpStream) -> T + Sync,
 ) {
     let (id, done) = (new_id(), std::sync::Barrier::new(7));
-    meet(all(7), timeout, |seat| {
-        if seat.rank == 1 {
-            let (listener, _, neighbours) = visit(&id, seat);
+    meet(all(7), timeout, |info| {
+        if info.rank == 1 {
+            let (listener, _, neighbours) = visit(&id, info);
             let _kept = misdeed(listener, &|| {
-                knock(seat, (0, neighbours[&0]), id.secret, &[]).unwrap()
+                knock(info, (0, neighbours[&0]), id.secret, &[]).unwrap()
             });
             done.wait();
         } else {
-            let outcome = Bootstrap::join(&id, seat).and_then(|it| it.gather("to count", &()));
+            let outcome = Bootstrap::join(&id, info).and_then(|it| it.gather("to count", &()));
             done.wait();
             let message = outcome.unwrap_err().to_string();
             let is_prompt = timeout == SHORT || !message.contains("OXCCL_TIMEOUT");
@@ -323,14 +323,14 @@ fn a_rank_that_ends_or_talks_nonsense_while_the_tree_grows_is_named_by_all() {
 #[test]
 fn strangers_are_turned_away_ahead_of_a_shrink() {
     let id = new_id();
-    meet(all(2), LONG, |seat| {
-        let standby = Standby::open(&Bootstrap::join(&id, seat).unwrap()).unwrap();
-        let connect = |_| TcpStream::connect(standby.contacts.addresses[seat.rank]).unwrap();
+    meet(all(2), LONG, |info| {
+        let standby = ReconnectListener::open(&Bootstrap::join(&id, info).unwrap()).unwrap();
+        let connect = |_| TcpStream::connect(standby.contacts.addresses[info.rank]).unwrap();
         let strangers: Vec<_> = (0..140).map(connect).collect();
         strangers[0].set_read_timeout(Some(LONG)).unwrap();
         assert_eq!(strangers[0].peek(&mut [0]).unwrap(), 0);
-        let shrunk = standby.reunite(&[0, 1], Interrupt::default()).unwrap();
-        assert_eq!(shrunk.gather("to count", &seat.rank).unwrap(), [0, 1]);
+        let shrunk = standby.shrink(&[0, 1], Interrupt::default()).unwrap();
+        assert_eq!(shrunk.gather("to count", &info.rank).unwrap(), [0, 1]);
     });
 }
 
@@ -347,7 +347,7 @@ fn an_answer_that_names_other_neighbours_is_refused() {
     let (listener, address) = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
     let id = Id::agreed(&address.to_string(), Secret::from_token(b"")).unwrap();
     thread::scope(|scope| {
-        let joining = scope.spawn(|| Bootstrap::join(&id, seat(1, 2)));
+        let joining = scope.spawn(|| Bootstrap::join(&id, info(1, 2)));
         let (stream, _) = listener.accept().unwrap();
         let answer: rendezvous::Answer = Ok([(0, address), (99, address)].into());
         wire::send(&stream, &answer).unwrap();
@@ -358,14 +358,14 @@ fn an_answer_that_names_other_neighbours_is_refused() {
 #[test]
 fn a_leader_is_not_blamed_for_closing_its_handout_at_another_ranks_failure() {
     let id = new_id();
-    meet(all(3), LONG, |seat| {
-        let bootstrap = Bootstrap::join(&id, seat).unwrap();
-        if seat.rank == 1 {
+    meet(all(3), LONG, |info| {
+        let bootstrap = Bootstrap::join(&id, info).unwrap();
+        if info.rank == 1 {
             return assert_says(bootstrap.share_memory(0, 64), "rank 2 failed: no luck");
         }
         let ticket = Secret::random().unwrap();
         bootstrap.gather("to give a ticket", &ticket).unwrap();
-        match seat.rank {
+        match info.rank {
             2 => bootstrap.fail("no luck"),
             _ => assert_says(bootstrap.gather("to fetch", &()), "no luck"),
         }
@@ -399,21 +399,21 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
             let is_it = |line: &String| line.contains(words) && line.ends_with(&end);
             lock(&WARNINGS.0).iter().any(is_it)
         };
-        meet(all(2), Duration::from_secs(seconds), |seat| {
-            let deadline = Deadline::after(seat.timeout);
+        meet(all(2), Duration::from_secs(seconds), |info| {
+            let deadline = Deadline::after(info.timeout);
             let dawdle = || {
-                while seat.rank == late && !warnings.iter().all(is_reported) {
+                while info.rank == late && !warnings.iter().all(is_reported) {
                     assert!(deadline.left().is_some(), "no warning of {warnings:?}");
                     thread::sleep(ABORT_PAUSE);
                 }
             };
-            start(seat, &dawdle);
+            start(info, &dawdle);
         });
     };
-    type Start<'a> = &'a (dyn Fn(Seat, &dyn Fn()) + Sync);
+    type Start<'a> = &'a (dyn Fn(RankInfo, &dyn Fn()) + Sync);
     let [arriving, growing, gathering] = [(); 3].map(|()| new_id());
     let (agreed, job) = (agreed_id(), Secret::random().unwrap().0);
-    let arrive = |id: Id| move |seat, dawdle: &dyn Fn()| (dawdle(), roll_call(&id, seat)).1;
+    let arrive = |id: Id| move |info, dawdle: &dyn Fn()| (dawdle(), roll_call(&id, info)).1;
     let scenes: [(usize, &[&str], Start); 5] = [
         (
             1,
@@ -421,18 +421,18 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
             &arrive(arriving),
         ),
         (0, &["rank 0 to listen at"], &arrive(agreed)),
-        (0, &["rank 0 to arrive"], &|seat, dawdle| {
+        (0, &["rank 0 to arrive"], &|info, dawdle| {
             dawdle();
-            Bootstrap::join_job(&job, seat).unwrap();
+            Bootstrap::join_job(&job, info).unwrap();
         }),
-        (1, &["rank 1 to connect"], &|seat, dawdle| {
-            let (listener, _, neighbours) = visit(&growing, seat);
+        (1, &["rank 1 to connect"], &|info, dawdle| {
+            let (listener, _, neighbours) = visit(&growing, info);
             dawdle();
             let interrupt = Interrupt::default();
-            grow::grow(seat, growing.secret, listener, neighbours, &interrupt).unwrap();
+            grow::grow(info, growing.secret, listener, neighbours, &interrupt).unwrap();
         }),
-        (1, &["rank 1 to count"], &|seat, dawdle| {
-            let bootstrap = Bootstrap::join(&gathering, seat).unwrap();
+        (1, &["rank 1 to count"], &|info, dawdle| {
+            let bootstrap = Bootstrap::join(&gathering, info).unwrap();
             dawdle();
             bootstrap.gather("to count", &()).unwrap();
         }),
@@ -440,16 +440,16 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
     thread::scope(|scope| {
         scope.spawn(|| {
             let id = new_id();
-            meet(all(2), Duration::MAX, |seat| {
+            meet(all(2), Duration::MAX, |info| {
                 let (words, deadline) = (
                     "rank 1 to arrive, and has no deadline",
                     Deadline::after(LONG),
                 );
-                while seat.rank == 1 && !lock(&WARNINGS.0).iter().any(|line| line.contains(words)) {
+                while info.rank == 1 && !lock(&WARNINGS.0).iter().any(|line| line.contains(words)) {
                     assert!(deadline.left().is_some(), "no warning of {words:?}");
                     thread::sleep(ABORT_PAUSE);
                 }
-                roll_call(&id, seat);
+                roll_call(&id, info);
             });
         });
         for (seconds, (late, warnings, start)) in (40..).zip(scenes) {
@@ -474,7 +474,7 @@ mod namespaces {
             let outcome = unsafe { nix::libc::syscall(nix::libc::SYS_setresuid, -1, user, -1) };
             assert_eq!(outcome, 0);
             let mut stream = UnixStream::connect_addr(&handout::address(ticket).unwrap()).unwrap();
-            let _ = stream.write_all(&seat(1, 2).greeting(0).encode(ticket));
+            let _ = stream.write_all(&info(1, 2).greeting(0).encode(ticket));
             stream.read_exact(&mut [0]).is_ok()
         };
         let is_served = [0, 65534].map(|user| thread::spawn(move || ask(user)).join().unwrap());

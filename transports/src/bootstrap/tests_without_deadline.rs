@@ -15,25 +15,25 @@ fn new_id() -> Id {
 #[test]
 fn ranks_join_split_shrink_and_share_memory() {
     let (ids, job) = ([new_id(), agreed_id()], Secret::random().unwrap().0);
-    meet(all(4), FOR_EVER, |seat| {
-        ids.iter().for_each(|id| roll_call(id, seat));
-        let whole = Bootstrap::join_job(&job, seat).unwrap();
+    meet(all(4), FOR_EVER, |info| {
+        ids.iter().for_each(|id| roll_call(id, info));
+        let whole = Bootstrap::join_job(&job, info).unwrap();
         assert_eq!(
             whole.share_memory(0, 64).unwrap().metadata().unwrap().len(),
             64
         );
         let part = whole.split(
-            Some(seat.rank as u32 % 2),
+            Some(info.rank as u32 % 2),
             0,
             &|| false,
             Interrupt::default(),
         );
         assert_eq!(part.unwrap().unwrap().ranks(), 2);
-        let shrunk = Standby::open(&whole)
+        let shrunk = ReconnectListener::open(&whole)
             .unwrap()
-            .reunite(&[0, 1, 2, 3], Interrupt::default());
+            .shrink(&[0, 1, 2, 3], Interrupt::default());
         assert_eq!(
-            shrunk.unwrap().gather("to count", &seat.rank).unwrap(),
+            shrunk.unwrap().gather("to count", &info.rank).unwrap(),
             [0, 1, 2, 3]
         );
     });
@@ -46,29 +46,29 @@ fn an_abort_ends_a_join_and_frees_its_address() {
         let flag = Arc::default();
         thread::scope(|scope| {
             scope.spawn(|| (thread::sleep(2 * ABORT_PAUSE), Interrupt::of(&flag).raise()));
-            meet([(rank, 2)], FOR_EVER, |seat| {
+            meet([(rank, 2)], FOR_EVER, |info| {
                 assert_says(
-                    Bootstrap::join_unless(&id, seat, Interrupt::of(&flag)),
+                    Bootstrap::join_unless(&id, info, Interrupt::of(&flag)),
                     "aborted",
                 );
             });
         });
     }
-    meet(all(2), FOR_EVER, |seat| roll_call(&agreed, seat));
+    meet(all(2), FOR_EVER, |info| roll_call(&agreed, info));
 }
 
 #[test]
 fn a_neighbour_that_reads_nothing_does_not_keep_a_rank_from_leaving() {
     let (id, done) = (new_id(), Barrier::new(2));
-    meet(all(2), FOR_EVER, |seat| {
-        if seat.rank == 1 {
-            let visit = Visit::begin(&id, seat, Interrupt::default());
+    meet(all(2), FOR_EVER, |info| {
+        if info.rank == 1 {
+            let visit = Visit::begin(&id, info, Interrupt::default());
             let (_listener, _, neighbours) = visit.and_then(Visit::finish).unwrap();
-            let _unread = greeting::knock(seat, (0, neighbours[&0]), id.secret, &[]).unwrap();
+            let _unread = greeting::knock(info, (0, neighbours[&0]), id.secret, &[]).unwrap();
             done.wait();
             return;
         }
-        let bootstrap = Bootstrap::join(&id, seat).unwrap();
+        let bootstrap = Bootstrap::join(&id, info).unwrap();
         thread::scope(|scope| {
             let flood = scope.spawn(|| {
                 for word in 0..24 {
@@ -87,16 +87,16 @@ fn a_neighbour_that_reads_nothing_does_not_keep_a_rank_from_leaving() {
 #[test]
 fn a_latecomer_at_an_agreed_address_hears_the_cause_and_all_can_meet_again() {
     let (id, heard) = (agreed_id(), Barrier::new(3));
-    meet(all(4), FOR_EVER, |seat| {
-        let fail = || assert_says(Bootstrap::join(&id, seat), "rank 2 is gone");
-        match seat.rank {
+    meet(all(4), FOR_EVER, |info| {
+        let fail = || assert_says(Bootstrap::join(&id, info), "rank 2 is gone");
+        match info.rank {
             0 => fail(),
             1 => {
                 fail();
                 heard.wait();
             }
             2 => {
-                drop(Visit::begin(&id, seat, Interrupt::default()).unwrap());
+                drop(Visit::begin(&id, info, Interrupt::default()).unwrap());
                 // A rank that came back before its end was noticed would have come twice.
                 heard.wait();
             }
@@ -106,6 +106,6 @@ fn a_latecomer_at_an_agreed_address_hears_the_cause_and_all_can_meet_again() {
                 fail();
             }
         }
-        roll_call(&id, seat);
+        roll_call(&id, info);
     });
 }

@@ -10,7 +10,7 @@ use super::door::readable;
 use super::grow::Neighbours;
 use super::interrupt::aborted;
 use super::rendezvous::{self, Answer, Host};
-use super::{Deadline, Id, Interrupt, MAX_RANKS, Seat, listen, tree_neighbours, wire};
+use super::{Deadline, Id, Interrupt, MAX_RANKS, RankInfo, listen, tree_neighbours, wire};
 use crate::{Error, refused};
 
 /// How much longer a rank waits than the rendezvous does, which knows who is missing.
@@ -25,7 +25,7 @@ const CALLING_TIME: Duration = Duration::from_secs(600);
 /// A rank that has greeted the rendezvous.
 pub(super) struct Visit {
     pub(super) id: Id,
-    pub(super) seat: Seat,
+    pub(super) info: RankInfo,
     pub(super) interrupt: Interrupt,
     stream: TcpStream,
     /// For our children, at our own address.
@@ -38,23 +38,23 @@ pub(super) struct Visit {
 
 /// Adds to a wait for rank 0's rendezvous that rank 0 need not be at fault.
 pub(super) fn absent_host(missed: Error) -> Error {
-    Error::Meeting(format!(
+    Error::Bootstrap(format!(
         "{missed}: either it has not started, or the start failed before this rank came, and the earlier ranks have said why"
     ))
 }
 
 impl Visit {
-    pub(super) fn begin(id: &Id, seat: Seat, interrupt: Interrupt) -> Result<Self, Error> {
-        let Seat { rank, ranks, .. } = seat;
+    pub(super) fn begin(id: &Id, info: RankInfo, interrupt: Interrupt) -> Result<Self, Error> {
+        let RankInfo { rank, ranks, .. } = info;
         if rank >= ranks || ranks > MAX_RANKS {
-            return Err(Error::Meeting(format!(
+            return Err(Error::Bootstrap(format!(
                 "there is no rank {rank} of {ranks}: ranks count from 0, and are at most {MAX_RANKS}"
             )));
         }
         let own = (id.is_agreed && rank == 0)
             .then(|| listen(id.address))
             .transpose()?;
-        let mut calling = Deadline::after(match seat.timeout {
+        let mut calling = Deadline::after(match info.timeout {
             Duration::MAX if id.is_agreed => CALLING_TIME,
             timeout => timeout,
         });
@@ -62,7 +62,7 @@ impl Visit {
         let ip = (stream.local_addr().map_err(refused("set up a socket"))?).ip();
         let mut visit = Self {
             id: *id,
-            seat,
+            info,
             interrupt,
             stream,
             listener: (listen((ip, 0).into())?.0, ip),
@@ -71,14 +71,14 @@ impl Visit {
         };
         visit.greet()?;
         // Only now, since the other ranks may take all descriptors.
-        let serve = |(listener, _)| rendezvous::serve(listener, *id, Host::Rank0, seat.timeout);
+        let serve = |(listener, _)| rendezvous::serve(listener, *id, Host::Rank0, info.timeout);
         visit.served = own.map(serve).transpose()?;
         Ok(visit)
     }
 
     fn greet(&mut self) -> Result<(), Error> {
         let address = (self.listener.0.local_addr()).map_err(refused("set up a socket"))?;
-        let greeting = self.seat.greeting(address.port()).encode(self.id.secret);
+        let greeting = self.info.greeting(address.port()).encode(self.id.secret);
         // A failure shows in the wait for the answer.
         let _ = self.stream.write_all(&greeting);
         Ok(())
@@ -94,14 +94,14 @@ impl Visit {
                 Err(error)
                     if error.kind() == ErrorKind::ConnectionReset
                         && self.id.is_agreed
-                        && self.seat.rank > 0 =>
+                        && self.info.rank > 0 =>
                 {
                     std::thread::sleep(RETRY_PAUSE);
                     self.stream = connect(&self.id, &mut self.calling, &self.interrupt)?;
                     self.greet()?;
                 }
                 Err(error) => break Err(self.unanswered(&error)),
-                Ok(answer) => break answer.map_err(Error::Meeting),
+                Ok(answer) => break answer.map_err(Error::Bootstrap),
             }
         };
         // The rendezvous ends when rank 0 hangs up, and its address is then free for the next.
@@ -113,9 +113,9 @@ impl Visit {
     }
 
     fn await_answer(&self) -> io::Result<Answer> {
-        let Self { stream, seat, .. } = self;
-        let mut deadline = Deadline::after(seat.timeout);
-        let last_chance = Deadline::after(seat.timeout.saturating_add(GRACE));
+        let Self { stream, info, .. } = self;
+        let mut deadline = Deadline::after(info.timeout);
+        let last_chance = Deadline::after(info.timeout.saturating_add(GRACE));
         while readable([stream.as_fd()].into_iter(), u8::MAX).is_ok_and(|ready| !ready[0]) {
             if last_chance.left().is_none() || self.interrupt.is_raised() {
                 return Err(ErrorKind::WouldBlock.into());
@@ -123,7 +123,7 @@ impl Visit {
             deadline.remind([], "to reach the rendezvous");
         }
         stream.set_read_timeout(Some(last_chance.left().unwrap_or(GRACE)))?;
-        let ours = tree_neighbours(seat.rank, seat.ranks);
+        let ours = tree_neighbours(info.rank, info.ranks);
         match wire::receive::<Answer>(stream)? {
             Ok(named) if !named.keys().copied().eq(ours) => Err(ErrorKind::InvalidData.into()),
             answer => Ok(answer),
@@ -143,7 +143,7 @@ impl Visit {
             }
         };
         let address = self.id.address;
-        Error::Meeting(format!(
+        Error::Bootstrap(format!(
             "no answer from the rendezvous at {address}: {cause}"
         ))
     }
@@ -169,7 +169,7 @@ fn connect(id: &Id, deadline: &mut Deadline, interrupt: &Interrupt) -> Result<Tc
         );
         match error.kind() {
             ErrorKind::ConnectionRefused if !id.is_agreed => {
-                return Err(Error::Meeting(format!(
+                return Err(Error::Bootstrap(format!(
                     "the rendezvous at {address} has closed: the start has failed and the earlier ranks have said why, or the id has served its one communicator, or the process that made the id has ended"
                 )));
             }

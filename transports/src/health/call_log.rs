@@ -23,7 +23,7 @@ const DESCRIPTION_TIME: Duration = Duration::from_millis(100);
 
 /// A sequence of calls that several ranks must agree on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Book {
+pub enum Sequence {
     /// The collectives.
     Collectives,
     /// The sends of one rank, which are the receives of another.
@@ -37,14 +37,14 @@ pub enum Book {
 
 /// What ranks must agree on about one call. The ledger gives the numbers no meaning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct CallDescriptor {
     /// A count or a length.
     pub size: u64,
     /// All else.
     pub kind: u32,
 }
 
-impl Terms {
+impl CallDescriptor {
     /// A hash of them and of `state`.
     pub fn mixed_into(self, state: u64) -> u64 {
         let mix = |state: u64, word: u64| {
@@ -67,24 +67,24 @@ pub struct Entry {
     /// Who made it.
     pub rank: u16,
     /// What it was.
-    pub terms: Terms,
+    pub descriptor: CallDescriptor,
 }
 
 impl Entry {
     /// The call of `rank` that follows this one. The default entry comes before the first.
     #[must_use]
-    pub fn next(&self, rank: usize, terms: Terms) -> Self {
+    pub fn next(&self, rank: usize, descriptor: CallDescriptor) -> Self {
         Self {
             number: self.number + 1,
-            history: terms.mixed_into(self.history) % (1 << LAP_SHIFT),
+            history: descriptor.mixed_into(self.history) % (1 << LAP_SHIFT),
             rank: rank as u16,
-            terms,
+            descriptor,
         }
     }
 
     /// The rank and the kind, in one word.
     pub(crate) fn label(&self) -> u64 {
-        u64::from(self.rank) << 32 | u64::from(self.terms.kind)
+        u64::from(self.rank) << 32 | u64::from(self.descriptor.kind)
     }
 
     pub(crate) fn from_words(number: u64, [history, size, label]: [u64; 3]) -> Self {
@@ -93,7 +93,7 @@ impl Entry {
             number,
             history: history % (1 << LAP_SHIFT),
             rank: (label >> 32) as u16,
-            terms: Terms { size, kind },
+            descriptor: CallDescriptor { size, kind },
         }
     }
 }
@@ -117,13 +117,13 @@ fn laps_ahead(word: u64, lap: u16) -> i16 {
 
 /// The books of one host.
 #[derive(Clone)]
-pub struct Ledger {
+pub struct CallLog {
     memory: Arc<HostMemory>,
     offset: u64,
     ranks: usize,
 }
 
-impl Ledger {
+impl CallLog {
     /// Only the pages of books that are used take memory.
     pub(crate) fn bytes(ranks: usize) -> u64 {
         (COLLECTIVE_SLOTS + ranks.pow(2) as u64 * TRANSFER_SLOTS) * size_of::<Slot>() as u64
@@ -148,8 +148,8 @@ impl Ledger {
     }
 
     /// The first slot of a book, and how many it has.
-    fn extent(&self, book: Book) -> (u64, u64) {
-        let Book::Transfers { from, to } = book else {
+    fn extent(&self, book: Sequence) -> (u64, u64) {
+        let Sequence::Transfers { from, to } = book else {
             return (0, COLLECTIVE_SLOTS);
         };
         assert!(from < self.ranks && to < self.ranks);
@@ -158,7 +158,7 @@ impl Ledger {
     }
 
     /// The slot of call `number`, and its lap. Zeroed memory is lap 0, so the first is 1.
-    fn slot(&self, book: Book, number: u64) -> (&Slot, u16) {
+    fn slot(&self, book: Sequence, number: u64) -> (&Slot, u16) {
         let (first, slots) = self.extent(book);
         let start = (self.memory.address + self.offset) as *const Slot;
         let (lap, index) = (number >> slots.trailing_zeros(), number & (slots - 1));
@@ -168,13 +168,13 @@ impl Ledger {
     }
 
     /// Records `entry` if it is the first for its place, and else compares it.
-    pub fn enter(&self, book: Book, entry: &Entry) -> Result<(), Conflict> {
+    pub fn enter(&self, book: Sequence, entry: &Entry) -> Result<(), Conflict> {
         let ([claim, size, label], lap) = self.slot(book, entry.number);
         let tag = u64::from(lap) << LAP_SHIFT;
         let take = |found| (laps_ahead(found, lap) < 0).then_some(tag | entry.history);
         match claim.fetch_update(Ordering::AcqRel, Ordering::Acquire, take) {
             Ok(_) => {
-                size.store(entry.terms.size, Ordering::Release);
+                size.store(entry.descriptor.size, Ordering::Release);
                 label.store(tag | entry.label(), Ordering::Release);
                 Ok(())
             }
@@ -187,7 +187,7 @@ impl Ledger {
     }
 
     /// Call `number`, if a rank has made it and its slot has not been reused.
-    fn read(&self, book: Book, number: u64) -> Option<Entry> {
+    fn read(&self, book: Sequence, number: u64) -> Option<Entry> {
         let (slot @ [claim, _, label], lap) = self.slot(book, number);
         let is_ours = |word: &AtomicU64| laps_ahead(word.load(Ordering::Acquire), lap) == 0;
         let mut since = None;
@@ -203,7 +203,7 @@ impl Ledger {
     }
 
     /// The entries that a book still has after call `seen`, which moves on with them.
-    pub(crate) fn after(&self, book: Book, seen: &mut u64) -> impl Iterator<Item = Entry> {
+    pub(crate) fn after(&self, book: Sequence, seen: &mut u64) -> impl Iterator<Item = Entry> {
         let slots = self.extent(book).1;
         std::iter::from_fn(move || {
             loop {
@@ -222,18 +222,18 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    const BOOK: Book = Book::Transfers { from: 1, to: 0 };
+    const BOOK: Sequence = Sequence::Transfers { from: 1, to: 0 };
 
     fn calls(rank: usize, sizes: impl Iterator<Item = u64>) -> impl Iterator<Item = Entry> {
         sizes.scan(Entry::default(), move |entry, size| {
-            *entry = entry.next(rank, Terms { size, kind: 0 });
+            *entry = entry.next(rank, CallDescriptor { size, kind: 0 });
             Some(*entry)
         })
     }
 
     #[test]
     fn a_difference_in_a_reused_slot_is_caught_once_the_rank_catches_up() {
-        let (ledger, count) = (Ledger::private(2).unwrap(), 3 * TRANSFER_SLOTS + 5);
+        let (ledger, count) = (CallLog::private(2).unwrap(), 3 * TRANSFER_SLOTS + 5);
         calls(0, 0..count).for_each(|entry| ledger.enter(BOOK, &entry).unwrap());
         calls(1, 0..count).for_each(|entry| ledger.enter(BOOK, &entry).unwrap());
         let mut odd = calls(1, [7].into_iter().chain(1..count));
@@ -244,15 +244,15 @@ mod tests {
 
         let kept = calls(0, 0..count).skip((count - TRANSFER_SLOTS) as usize);
         assert!(ledger.after(BOOK, &mut 0).eq(kept));
-        assert_eq!(ledger.after(Book::Collectives, &mut 0).count(), 0);
+        assert_eq!(ledger.after(Sequence::Collectives, &mut 0).count(), 0);
     }
 
     #[test]
     fn of_two_ranks_that_race_with_different_calls_one_is_refused() {
-        let (ledger, count) = (Ledger::private(2).unwrap(), COLLECTIVE_SLOTS - 1);
+        let (ledger, count) = (CallLog::private(2).unwrap(), COLLECTIVE_SLOTS - 1);
         let refusals = |rank: usize| {
             let entries = calls(rank, (0..count).map(|_| rank as u64));
-            let conflicts = entries.filter_map(|it| ledger.enter(Book::Collectives, &it).err());
+            let conflicts = entries.filter_map(|it| ledger.enter(Sequence::Collectives, &it).err());
             conflicts.count() as u64
         };
         std::thread::scope(|scope| {

@@ -7,9 +7,9 @@ use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-pub use call_log::{Book, Conflict, Entry, Ledger, Terms};
+pub use call_log::{CallDescriptor, CallLog, Conflict, Entry, Sequence};
+pub use shared::HealthPublisher;
 pub(crate) use shared::SharedHealth;
-pub use shared::Witness;
 
 use crate::device_struct;
 
@@ -53,7 +53,7 @@ pub struct Failure {
     /// The rank waited for.
     pub peer: u32,
     /// The tick of a collective, or the position of a message in its group.
-    pub step: u32,
+    pub tick: u32,
 }
 
 impl Failure {
@@ -80,8 +80,8 @@ impl Failure {
 
     /// A failure that is at no step.
     pub fn of(cause: u8, peer: usize) -> Self {
-        let (peer, step) = (peer as u32, 0);
-        Self { cause, peer, step }
+        let (peer, tick) = (peer as u32, 0);
+        Self { cause, peer, tick }
     }
 
     /// Whether a wait has passed its deadline.
@@ -90,14 +90,14 @@ impl Failure {
     }
 
     pub(crate) fn encode(self) -> u64 {
-        u64::from(self.cause) << 56 | u64::from(self.peer) << 32 | u64::from(self.step)
+        u64::from(self.cause) << 56 | u64::from(self.peer) << 32 | u64::from(self.tick)
     }
 
     pub(crate) fn decode(word: u64) -> Option<Self> {
         (word != 0).then_some(Self {
             cause: (word >> 56) as u8,
             peer: (word >> 32) as u32 & 0xff_ffff,
-            step: word as u32,
+            tick: word as u32,
         })
     }
 }
@@ -119,7 +119,7 @@ pub struct Wait {
     /// Who is awaited, to do what.
     pub awaited: Failure,
     /// The number and terms of its collective, unless it is in a group of transfers.
-    pub call: Option<(u64, Terms)>,
+    pub call: Option<(u64, CallDescriptor)>,
 }
 
 /// A view of a mesh's abort flag, which one [`Report`] for each rank follows.
@@ -236,17 +236,23 @@ impl<'a> Health<'a> {
     }
 
     /// Fails because `rank` has found a conflict, unless an earlier failure explains that.
-    pub fn disagree(self, rank: usize, book: Book, Conflict { later, earlier }: Conflict) {
+    pub fn disagree(self, rank: usize, book: Sequence, Conflict { later, earlier }: Conflict) {
         if self.first_failure(rank).is_some() {
             return;
         }
-        let (size, label) = earlier.map_or((0, NO_LABEL), |it| (it.terms.size, it.label()));
-        let words = [later.number, later.terms.size, later.label(), size, label];
+        let (size, label) = earlier.map_or((0, NO_LABEL), |it| (it.descriptor.size, it.label()));
+        let words = [
+            later.number,
+            later.descriptor.size,
+            later.label(),
+            size,
+            label,
+        ];
         self.write(rank, CONFLICT, &words);
         let failure = match book {
-            Book::Collectives => Failure::of(Failure::WRONG_CALL, rank),
-            Book::Transfers { from, to } => Failure {
-                step: from as u32,
+            Sequence::Collectives => Failure::of(Failure::WRONG_CALL, rank),
+            Sequence::Transfers { from, to } => Failure {
+                tick: from as u32,
                 ..Failure::of(Failure::WRONG_LENGTH, to)
             },
         };
@@ -316,7 +322,7 @@ impl<'a> Health<'a> {
         let awaited = self.failure_in(rank, WAIT)?;
         let [number, size, kind] = self.read(rank, CALL);
         let kind = kind as u32;
-        let call = (number != 0).then_some((number, Terms { size, kind }));
+        let call = (number != 0).then_some((number, CallDescriptor { size, kind }));
         Some(Wait { awaited, call })
     }
 

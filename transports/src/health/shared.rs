@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use crate::bootstrap::{Bootstrap, Notice};
 use crate::memory::host::HostMemory;
-use crate::{Book, Entry, Health, Ledger, Mesh, Presence};
+use crate::{CallLog, Entry, Health, Mesh, Presence, Sequence};
 
 /// One rank's share of them, for its threads.
 #[derive(Clone)]
 pub(crate) struct SharedHealth {
     memory: Arc<HostMemory>,
-    pub(crate) ledger: Ledger,
+    pub(crate) ledger: CallLog,
     pub(crate) rank: usize,
     ranks: usize,
 }
@@ -21,7 +21,7 @@ impl SharedHealth {
     ///
     /// # Safety
     ///
-    /// `memory` must start with the [`Health`], and have the [`Ledger`] at `ledger_offset`.
+    /// `memory` must start with the [`Health`], and have the [`CallLog`] at `ledger_offset`.
     pub(crate) unsafe fn open(
         bootstrap: &Bootstrap,
         (memory, ledger_offset): (&Arc<HostMemory>, u64),
@@ -31,7 +31,7 @@ impl SharedHealth {
         let shared = Self {
             memory: memory.clone(),
             // SAFETY: the caller's promise.
-            ledger: unsafe { Ledger::within(memory.clone(), ledger_offset, ranks) },
+            ledger: unsafe { CallLog::within(memory.clone(), ledger_offset, ranks) },
             rank,
             ranks,
         };
@@ -42,7 +42,7 @@ impl SharedHealth {
             _ if near.contains(&from) => {}
             Notice::Testimony(words) => own.health().adopt(from, words),
             Notice::Calls(entries) => {
-                (entries.iter()).for_each(|entry| own.check(Book::Collectives, entry));
+                (entries.iter()).for_each(|entry| own.check(Sequence::Collectives, entry));
             }
         });
         shared
@@ -54,7 +54,7 @@ impl SharedHealth {
     }
 
     /// Enters a call that was made on another host.
-    pub(crate) fn check(&self, book: Book, entry: &Entry) {
+    pub(crate) fn check(&self, book: Sequence, entry: &Entry) {
         if let Err(conflict) = self.ledger.enter(book, entry) {
             self.health().disagree(self.rank, book, conflict);
         }
@@ -63,14 +63,14 @@ impl SharedHealth {
 
 /// What a rank has told other hosts through its bootstrap.
 #[derive(Default)]
-pub struct Witness {
+pub struct HealthPublisher {
     testimony: Vec<u64>,
     calls: u64,
 }
 
-impl Witness {
+impl HealthPublisher {
     /// Tells all ranks of the abort, and what this rank's report says, if that is new.
-    pub fn testify(&mut self, mesh: &Mesh, bootstrap: &Bootstrap) {
+    pub fn publish_report(&mut self, mesh: &Mesh, bootstrap: &Bootstrap) {
         let testimony = mesh.health().testimony(bootstrap.rank());
         if testimony != self.testimony {
             bootstrap.notify(Notice::Testimony(testimony.clone()));
@@ -80,10 +80,10 @@ impl Witness {
 
     /// Has its neighbours in the tree check the latest collectives. Links do that before they carry
     /// a call's data, but ranks that differ may have no link that does.
-    pub fn share_calls(&mut self, mesh: &Mesh, bootstrap: &Bootstrap) {
+    pub fn publish_calls(&mut self, mesh: &Mesh, bootstrap: &Bootstrap) {
         const LATEST: usize = 16;
         let mut entries: Vec<_> =
-            (mesh.ledger().after(Book::Collectives, &mut self.calls)).collect();
+            (mesh.ledger().after(Sequence::Collectives, &mut self.calls)).collect();
         entries.drain(..entries.len().saturating_sub(LATEST));
         if !entries.is_empty() {
             bootstrap.notify(Notice::Calls(entries));

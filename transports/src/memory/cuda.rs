@@ -329,7 +329,7 @@ impl Drop for PinnedMemory {
 }
 
 /// A stretch of host memory that is pinned and mapped for one GPU.
-pub(crate) struct Registration {
+pub(crate) struct PinnedRange {
     context: Arc<CudaContext>,
     start: u64,
     /// Where kernels see it.
@@ -337,7 +337,7 @@ pub(crate) struct Registration {
     memory: Arc<HostMemory>,
 }
 
-impl Registration {
+impl PinnedRange {
     /// `range` must be whole pages of `memory` that no other registration covers.
     pub(crate) fn new(
         context: &Arc<CudaContext>,
@@ -364,7 +364,7 @@ impl Registration {
     }
 }
 
-impl Drop for Registration {
+impl Drop for PinnedRange {
     fn drop(&mut self) {
         let (start, memory) = (self.start, self.memory.clone());
         free_when_idle(&self.context, move || {

@@ -9,5 +9,5 @@ mod reach;
 mod registration;
 mod stamp;
 
-pub use reach::Reach;
-pub use registration::{Allocation, Registered, Shares};
+pub use reach::Reachability;
+pub use registration::{Allocation, Registered, Registry};

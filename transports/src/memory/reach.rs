@@ -6,17 +6,17 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, sys};
 
-use crate::Shares;
+use crate::Registry;
 
 /// How peers reach one rank's buffers.
-pub enum Reach {
+pub enum Reachability {
     /// All ranks are in this process, and these are their other GPUs.
     InProcess(Vec<sys::CUdevice>),
     /// They reach what the rank has shared.
-    Shared(Arc<Shares>),
+    Shared(Arc<Registry>),
 }
 
-impl Reach {
+impl Reachability {
     /// For the rank in `own`, among ranks in `contexts`.
     pub fn in_process(own: &CudaContext, contexts: &[Arc<CudaContext>]) -> Self {
         let others = (contexts.iter()).filter(|other| other.cu_ctx() != own.cu_ctx());
@@ -27,7 +27,7 @@ impl Reach {
     }
 
     /// What the rank shares, if its peers are in other processes.
-    pub fn shares(&self) -> Option<&Arc<Shares>> {
+    pub fn registry(&self) -> Option<&Arc<Registry>> {
         match self {
             Self::InProcess(_) => None,
             Self::Shared(shares) => Some(shares),

@@ -9,7 +9,7 @@ use cudarc::driver::CudaContext;
 
 use crate::Error;
 use crate::link::Route;
-use crate::memory::cuda::Registration;
+use crate::memory::cuda::PinnedRange;
 use crate::memory::host::HostMemory;
 use crate::net::Proxy;
 
@@ -27,7 +27,7 @@ pub(crate) struct Opened {
     pub(crate) fifos: Route,
     /// The rank's share of their memory.
     bytes: u64,
-    _pins: Vec<Registration>,
+    _pins: Vec<PinnedRange>,
 }
 
 /// All such links of one rank.
@@ -80,7 +80,7 @@ impl Late {
             let Some(context) = &self.context else {
                 return Ok::<_, Error>(memory.address + range.start);
             };
-            let pin = Registration::new(context, memory, range)?;
+            let pin = PinnedRange::new(context, memory, range)?;
             let address = pin.address;
             pins.push(pin);
             Ok(address)

@@ -17,7 +17,7 @@ use crate::memory::p2p;
 use crate::mesh::lazy::Late;
 use crate::net::Proxy;
 use crate::topology::Topology;
-use crate::{Error, Health, Ledger};
+use crate::{CallLog, Error, Health};
 
 /// What a link is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,7 +79,7 @@ pub struct Mesh {
     pub(crate) traits: Traits,
     /// Where the host sees the [`Health`], and where kernels do.
     pub(crate) health: (u64, u64),
-    pub(crate) ledger: Ledger,
+    pub(crate) ledger: CallLog,
     pub(crate) _memory: Box<dyn Send + Sync>,
 }
 
@@ -206,13 +206,13 @@ impl Mesh {
             late: Late::default(),
             traits,
             health: (health.address, health.address),
-            ledger: Ledger::private(ranks)?,
+            ledger: CallLog::private(ranks)?,
             _memory: Box::new((inboxes, pinned, health)),
         })
     }
 
     /// Links in CPU memory.
-    pub fn host(ranks: usize, layout: LinkLayout) -> Result<Self, Error> {
+    pub fn on_cpus(ranks: usize, layout: LinkLayout) -> Result<Self, Error> {
         let inboxes = (0..ranks)
             .map(|_| HostMemory::zeroed(ranks * layout.bytes as usize))
             .collect::<Result<Vec<_>, _>>()?;
@@ -228,7 +228,7 @@ impl Mesh {
             late: Late::default(),
             traits: Traits::of_cpus(true),
             health: (health.address, health.address),
-            ledger: Ledger::private(ranks)?,
+            ledger: CallLog::private(ranks)?,
             _memory: Box::new((inboxes, health)),
         })
     }
@@ -266,12 +266,12 @@ impl Mesh {
     }
 
     /// Says that a call is coming, so that a sleeping proxy does not delay it.
-    pub fn rouse(&self) {
+    pub fn wake_proxy(&self) {
         self.proxy.iter().for_each(|proxy| proxy.wake());
     }
 
     /// Ends the network links in about a second at most, with no CUDA call, for a process that exits.
-    pub fn farewell(&self) {
+    pub fn close_network(&self) {
         self.proxy.iter().for_each(|proxy| proxy.leave(true));
     }
 
@@ -282,7 +282,7 @@ impl Mesh {
 
     /// Why GPUs have no `p2p` link although the settings allow one, and why hosts have no better
     /// network, if there is anything to say.
-    pub fn detour(&self) -> Option<&str> {
+    pub fn fallback_reason(&self) -> Option<&str> {
         self.traits.detour.as_deref()
     }
 
@@ -328,7 +328,7 @@ impl Mesh {
     }
 
     /// Where this host's ranks compare their calls.
-    pub fn ledger(&self) -> &Ledger {
+    pub fn ledger(&self) -> &CallLog {
         &self.ledger
     }
 

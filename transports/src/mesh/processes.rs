@@ -2,7 +2,7 @@
 //!
 //! The ranks of one host map one stretch of shared memory. It holds the [`Health`], a count of the
 //! ranks that have GPU memory of their peers mapped, a place for every link between them, and the
-//! [`Ledger`]. A place costs nothing unless its link is a `host` link.
+//! [`CallLog`]. A place costs nothing unless its link is a `host` link.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -13,13 +13,13 @@ use cudarc::driver::CudaContext;
 
 use crate::bootstrap::Bootstrap;
 use crate::link::LinkLayout;
-use crate::memory::cuda::{DeviceMemory, Registration};
+use crate::memory::cuda::{DeviceMemory, PinnedRange};
 use crate::memory::host::{HostMemory, PAGE};
 use crate::memory::ipc;
 use crate::mesh::lazy::{Late, Source};
 use crate::mesh::{self, P2P_DISABLED, Traits};
 use crate::net::Proxy;
-use crate::{Error, Health, Ledger, LinkKind, Mesh, Paths, SharedHealth, Site, idle, lock};
+use crate::{CallLog, Error, Health, LinkKind, Mesh, Paths, SharedHealth, Site, idle, lock};
 
 #[derive(Clone)]
 struct Commons {
@@ -41,7 +41,7 @@ impl Commons {
             ((Health::bytes(ranks) + size_of::<u64>()) as u64).next_multiple_of(PAGE);
         let link_bytes = layout.bytes.next_multiple_of(PAGE);
         let ledger_offset = health_bytes + near.len().pow(2) as u64 * link_bytes;
-        let bytes = (ledger_offset + Ledger::bytes(ranks)) as usize;
+        let bytes = (ledger_offset + CallLog::bytes(ranks)) as usize;
         let memory = Arc::new(HostMemory::shared(bootstrap, site.leader(rank), bytes)?);
         // SAFETY: the memory is laid out so.
         let shared =
@@ -205,11 +205,7 @@ impl Joined<'_> {
 
 impl Mesh {
     /// The links of one CPU rank to the others of `bootstrap`. All must ask for the same.
-    pub fn join_host(
-        bootstrap: &Bootstrap,
-        site: &Site,
-        layout: LinkLayout,
-    ) -> Result<Self, Error> {
+    pub fn join_cpu(bootstrap: &Bootstrap, site: &Site, layout: LinkLayout) -> Result<Self, Error> {
         let commons = &Commons::open(bootstrap, site, &layout)?;
         let (context, traits) = (None, Traits::of_cpus(false));
         let link = |writer, reader| commons.memory.address + commons.link(writer, reader).start;
@@ -258,7 +254,7 @@ impl Mesh {
             let slot = commons.index(writer) % slots;
             theirs.unwrap_or(gpu.own.address()) + slot as u64 * layout.bytes
         };
-        let health = Registration::new(context, &commons.memory, 0..commons.health_bytes)?;
+        let health = PinnedRange::new(context, &commons.memory, 0..commons.health_bytes)?;
         let context = Some(context);
         let mut mesh = Joined {
             bootstrap,

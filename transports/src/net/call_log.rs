@@ -7,7 +7,7 @@
 use std::sync::Mutex;
 
 use super::RemoteWrite;
-use crate::{Book, Entry, SharedHealth, lock};
+use crate::{Entry, Sequence, SharedHealth, lock};
 
 const NUMBER: usize = 0;
 const HISTORY: usize = 1;
@@ -17,14 +17,14 @@ type Registers = [u64; 4];
 /// The offset of the first of the two books' registers.
 const FIRST_OFFSET: u64 = (1 << 32) - size_of::<[Registers; 2]>() as u64;
 
-fn books(from: usize, to: usize) -> [Book; 2] {
-    [Book::Collectives, Book::Transfers { from, to }]
+fn books(from: usize, to: usize) -> [Sequence; 2] {
+    [Sequence::Collectives, Sequence::Transfers { from, to }]
 }
 
 /// The sending end.
 pub(super) struct CallLogSender {
     shared: SharedHealth,
-    books: [Book; 2],
+    books: [Sequence; 2],
     /// The last call of each book that it has looked at.
     seen: [u64; 2],
     /// What the peer's registers hold.
@@ -47,7 +47,12 @@ impl CallLogSender {
         for (index, book) in self.books.into_iter().enumerate() {
             let theirs = &mut self.theirs[index];
             for entry in self.shared.ledger.after(book, &mut self.seen[index]) {
-                let ours = [entry.number, entry.history, entry.terms.size, entry.label()];
+                let ours = [
+                    entry.number,
+                    entry.history,
+                    entry.descriptor.size,
+                    entry.label(),
+                ];
                 theirs[NUMBER] += 1;
                 let changed = (0..ours.len()).filter(|&at| at != HISTORY && ours[at] != theirs[at]);
                 for at in changed.chain([HISTORY]) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 
 use super::{Network, VerbsSettings};
-use crate::bootstrap::{Bootstrap, Seat};
+use crate::bootstrap::{Bootstrap, RankInfo};
 use crate::{Error, LinkKind};
 
 /// What `NCCL_NET` calls TCP.
@@ -29,7 +29,7 @@ pub struct NetworkSettings {
 /// What a rank opens a network with.
 pub(super) struct OpenArgs<'a> {
     pub(super) settings: &'a NetworkSettings,
-    pub(super) seat: Seat,
+    pub(super) seat: RankInfo,
     /// The rank's GPU, if it has one.
     pub(super) context: Option<&'a Arc<CudaContext>>,
 }
@@ -104,7 +104,7 @@ pub(super) fn choose(bootstrap: &Bootstrap, args: &OpenArgs) -> Result<Choice, E
         passed_over.extend(obstacle(&all).map(|why| format!("no {} links: {why}", kind.name())));
     }
     match wanted {
-        Some(name) if !wants_tcp => Err(Error::Meeting(format!(
+        Some(name) if !wants_tcp => Err(Error::Bootstrap(format!(
             "NCCL_NET={name} cannot be used: it must be IB, {SOCKET} or the plugin's name{}",
             passed_over
                 .iter()

@@ -39,7 +39,7 @@ pub fn firsts<T: PartialEq>(items: &[T]) -> Vec<usize> {
 
 impl Topology {
     /// CPU ranks, on hosts that these tell apart.
-    pub fn of_hosts<H: PartialEq>(hosts: &[H]) -> Self {
+    pub fn of_nodes<H: PartialEq>(hosts: &[H]) -> Self {
         Self {
             leaders: firsts(hosts),
             first_sharers: firsts(hosts),
@@ -81,7 +81,7 @@ impl Topology {
                 .map(|&device| Probe::system().cuda_gpu(device))
                 .collect())
         };
-        Self::of_hosts(&vec![(); devices.len()]).with_gpus(&devices, p2p_level, describe)
+        Self::of_nodes(&vec![(); devices.len()]).with_gpus(&devices, p2p_level, describe)
     }
 
     /// Adds each rank's GPU, which is that of its `context`. All ranks must call this.

@@ -26,7 +26,7 @@ impl Site {
     ) -> Result<Self, Error> {
         let hosts = bootstrap.gather("to name its host", &host)?;
         Ok(Self {
-            topology: Topology::of_hosts(&hosts),
+            topology: Topology::of_nodes(&hosts),
             paths,
             network,
         })

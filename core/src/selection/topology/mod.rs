@@ -43,7 +43,7 @@ pub(crate) fn speeds(fabric: Fabric, network: LinkKind) -> Speeds {
 impl Map {
     /// For ranks that all share one memory.
     pub(crate) fn flat(ranks: usize, fabric: Fabric) -> Self {
-        let topology = Topology::of_hosts(&vec![(); ranks]);
+        let topology = Topology::of_nodes(&vec![(); ranks]);
         Self::new(
             &topology,
             fabric,

@@ -73,7 +73,7 @@ impl Host {
                 .map(|&gpu| self.probe.gpu(&address(gpu)))
                 .collect())
         };
-        Topology::of_hosts(&hosts)
+        Topology::of_nodes(&hosts)
             .with_gpus(&gpus, Some(p2p_level), describe)
             .unwrap()
     }
@@ -85,7 +85,7 @@ impl Host {
             change(number, &mut gpu);
             gpu
         };
-        let topology = Topology::of_hosts(&vec![(); gpus.len()]);
+        let topology = Topology::of_nodes(&vec![(); gpus.len()]);
         (topology.with_gpus(gpus, None, || Ok(gpus.iter().map(describe).collect()))).unwrap()
     }
 
@@ -190,7 +190,7 @@ fn a_ring_stays_on_the_nvlinks_of_a_cube_mesh() {
 
 #[test]
 fn two_nodes_of_one_gpu_and_two_devices_need_no_probe() {
-    let topology = Topology::of_hosts(&["a", "b"]);
+    let topology = Topology::of_nodes(&["a", "b"]);
     let topology = topology
         .with_gpus(&[0, 1], None, || panic!("probed"))
         .unwrap();
@@ -221,7 +221,7 @@ fn nodes_with_a_device_for_each_gpu_use_them_all() {
 #[test]
 fn ranks_of_one_gpu_keep_their_order_and_their_p2p_links() {
     let on_one =
-        |level| Topology::of_hosts(&[(); 4]).with_gpus(&[7; 4], level, || panic!("probed"));
+        |level| Topology::of_nodes(&[(); 4]).with_gpus(&[7; 4], level, || panic!("probed"));
     for level in [None, Some(Level::Nvl)] {
         let topology = on_one(level).unwrap();
         assert_eq!(topology.nodes(), [[0, 1, 2, 3]]);

@@ -21,7 +21,7 @@ use super::news::{Message, News};
 use super::node::{Neighbour, Node, State};
 use crate::bootstrap::grow::parent;
 use crate::bootstrap::standby::{Contacts, Errand};
-use crate::bootstrap::{ANSWER_TIME, Deadline, Seat, wire};
+use crate::bootstrap::{ANSWER_TIME, Deadline, RankInfo, wire};
 use crate::{Error, lock};
 
 /// Takes in the ranks that seek a new parent.
@@ -39,9 +39,9 @@ impl Tree {
 
 impl Mender {
     pub(in crate::bootstrap) fn adopt(&self, rank: usize, stream: TcpStream) {
-        let (node, seat) = (self.0.clone(), self.0.seat);
+        let (node, info) = (self.0.clone(), self.0.info);
         let mut state = lock(&self.0.state);
-        if (seat.rank + 1..seat.ranks).contains(&rank) && !state.is_leaving {
+        if (info.rank + 1..info.ranks).contains(&rank) && !state.is_leaving {
             // Without a thread the connection closes, and the caller tries the next rank.
             let _ = state.spawn(move || node.bridge(rank, stream));
         }
@@ -71,7 +71,7 @@ impl State {
 impl Node {
     /// Follows one parent after another, until none is left or this rank leaves.
     fn seek_parents(self: &Arc<Self>, contacts: &Contacts) {
-        let own = self.seat.rank;
+        let own = self.info.rank;
         let ancestors: Vec<_> = successors(parent(own), |&rank| parent(rank)).collect();
         let others = (0..own).filter(|rank| !ancestors.contains(rank));
         for rank in ancestors.iter().copied().chain(others) {
@@ -89,15 +89,15 @@ impl Node {
 
     /// Asks `rank` to be our parent. Returns whether it is.
     fn call(self: &Arc<Self>, contacts: &Contacts, rank: usize) -> bool {
-        let own = self.seat.rank;
+        let own = self.info.rank;
         if lock(&self.state).is_done_with(rank) {
             return false;
         }
-        let seat = Seat {
+        let info = RankInfo {
             timeout: ANSWER_TIME,
-            ..self.seat
+            ..self.info
         };
-        if let Ok(stream) = contacts.call(seat, rank, &Errand::Mend) {
+        if let Ok(stream) = contacts.call(info, rank, &Errand::Mend) {
             self.bridge(rank, stream);
         }
         let has_answered = |state: &State| {
@@ -139,7 +139,7 @@ impl Node {
 
     /// News for one neighbour alone, which is too short to fail.
     fn word(&self, news: News) -> Vec<u8> {
-        wire::encode(&Message(self.seat.rank, news)).unwrap_or_default()
+        wire::encode(&Message(self.info.rank, news)).unwrap_or_default()
     }
 
     pub(super) fn release(&self, heir: Option<usize>, is_meant: impl Fn(usize) -> bool) {
@@ -155,7 +155,7 @@ impl Node {
 
     /// After our farewell, waits until the neighbours can do without us, or are of no more use.
     pub(super) fn hand_over(&self) {
-        let (own, deadline) = (self.seat.rank, Deadline::after(ANSWER_TIME));
+        let (own, deadline) = (self.info.rank, Deadline::after(ANSWER_TIME));
         let is_broken =
             |state: &State| state.lost.is_some() || state.inquiry.is_some() || !state.is_mended;
         let mut sent = None;

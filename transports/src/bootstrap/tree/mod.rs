@@ -17,7 +17,7 @@ use self::news::News;
 pub(crate) use self::news::Notice;
 use self::node::{End, Listener, Neighbour, Node, State};
 use super::interrupt::aborted;
-use super::{ABORT_PAUSE, ANSWER_TIME, Deadline, Seat, tree_neighbours};
+use super::{ABORT_PAUSE, ANSWER_TIME, Deadline, RankInfo, tree_neighbours};
 use crate::{Error, lock};
 
 /// How long a rank that leaves waits for its neighbours to hang up. Closing first could reset the
@@ -35,11 +35,11 @@ pub(super) struct Tree {
 
 impl Tree {
     /// Starts to read `streams`, which lead to neighbours.
-    pub(super) fn new(seat: Seat, streams: BTreeMap<usize, TcpStream>) -> Result<Self, Error> {
+    pub(super) fn new(info: RankInfo, streams: BTreeMap<usize, TcpStream>) -> Result<Self, Error> {
         let neighbour = |(rank, stream)| Neighbour::new(rank, stream, false);
         let neighbours: Vec<_> = (streams.into_iter().map(neighbour)).collect::<Result<_, _>>()?;
         let tree = Self {
-            node: Arc::new(Node::new(seat)),
+            node: Arc::new(Node::new(info)),
         };
         lock(&tree.node.state).neighbours.clone_from(&neighbours);
         for neighbour in neighbours {
@@ -57,10 +57,10 @@ impl Tree {
         value: Value,
         is_aborted: &dyn Fn() -> bool,
     ) -> Result<BTreeMap<usize, Value>, Error> {
-        let (ranks, round) = (self.node.seat.ranks, lock(&self.node.state).round);
+        let (ranks, round) = (self.node.info.ranks, lock(&self.node.state).round);
         let was_sound = lock(&self.node.state).failure.is_none();
         self.node.tell(News::Part { round, value })?;
-        let (parity, mut deadline) = (round as usize % 2, Deadline::after(self.node.seat.timeout));
+        let (parity, mut deadline) = (round as usize % 2, Deadline::after(self.node.info.timeout));
         let is_whole = |state: &State| state.parts[parity].len() == ranks;
         let deserter = |state: &State| {
             // Across a bridge, a farewell can overtake its rank's part.
@@ -98,7 +98,7 @@ impl Tree {
         let error = match deserter {
             Some(rank) => {
                 let text = format!("rank {rank} has left, and was expected {awaited}");
-                self.cause_of(Error::Meeting(text))
+                self.cause_of(Error::Bootstrap(text))
             }
             None if deadline.left().is_some() => aborted(),
             None => self.blame(deadline.missed(missing, awaited)),
@@ -113,14 +113,14 @@ impl Tree {
         let _ = self.node.tell(News::RollCall);
         let is_over = |state: &State| state.failure.is_some() || self.have_all_answered(state);
         let state = self.node.wait(ANSWER_TIME, is_over);
-        let near = |&rank: &usize| tree_neighbours(rank, self.node.seat.ranks);
+        let near = |&rank: &usize| tree_neighbours(rank, self.node.info.ranks);
         let is_silent = |&rank: &usize| state.is_silent(rank);
         match (
             &state.failure,
             state.answered.iter().flat_map(near).find(is_silent),
         ) {
             (Some(failure), _) => failure.clone(),
-            (None, Some(rank)) => Error::Meeting(format!(
+            (None, Some(rank)) => Error::Bootstrap(format!(
                 "rank {rank} does not answer, so it is stopped or cut off; {missed}"
             )),
             (None, None) => missed,
@@ -128,7 +128,7 @@ impl Tree {
     }
 
     fn have_all_answered(&self, state: &State) -> bool {
-        (0..self.node.seat.ranks).all(|rank| !state.is_silent(rank))
+        (0..self.node.info.ranks).all(|rank| !state.is_silent(rank))
     }
 
     /// The failure of another rank that has led to `error`, or else `error` itself.
@@ -217,6 +217,6 @@ impl Drop for Tree {
 }
 
 /// For fuzzing: has a rank with no connections act on `bytes`. Returns whether they made sense.
-pub(super) fn hear_as_from_a_parent(seat: Seat, bytes: &[u8]) -> bool {
-    !matches!(Node::new(seat).hear(0, bytes, false), End::Nonsense)
+pub(super) fn hear_as_from_a_parent(info: RankInfo, bytes: &[u8]) -> bool {
+    !matches!(Node::new(info).hear(0, bytes, false), End::Nonsense)
 }

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::news::{Message, News, Notice};
 use crate::bootstrap::forks::Uninherited;
 use crate::bootstrap::interrupt::aborted;
-use crate::bootstrap::{ANSWER_TIME, Deadline, Seat, wire};
+use crate::bootstrap::{ANSWER_TIME, Deadline, RankInfo, wire};
 use crate::{Error, lock, refused, spawn};
 
 pub(super) type Listener = Box<dyn Fn(usize, &Notice) + Send + Sync>;
@@ -108,15 +108,15 @@ pub(super) enum End {
 }
 
 pub(super) struct Node {
-    pub(super) seat: Seat,
+    pub(super) info: RankInfo,
     pub(super) state: Mutex<State>,
     pub(super) changed: Condvar,
 }
 
 impl Node {
-    pub(super) fn new(seat: Seat) -> Self {
+    pub(super) fn new(info: RankInfo) -> Self {
         Self {
-            seat,
+            info,
             state: Mutex::default(),
             changed: Condvar::new(),
         }
@@ -125,7 +125,7 @@ impl Node {
     /// Writes to a `neighbour` whose lock is held. One that does not read is waited for until the
     /// deadline, or until this rank leaves.
     pub(super) fn write(&self, neighbour: &Neighbour, _writing: MutexGuard<()>, mut bytes: &[u8]) {
-        let mut deadline = Deadline::after(self.seat.timeout);
+        let mut deadline = Deadline::after(self.info.timeout);
         while !bytes.is_empty() {
             match (&*neighbour.stream)
                 .write(bytes)
@@ -152,7 +152,7 @@ impl Node {
         let Message(rank, news) = message;
         let is_for = |other: &Neighbour| match news {
             News::Here | News::Release(_) => false,
-            News::Notice(Notice::Calls(_)) => from == self.seat.rank,
+            News::Notice(Notice::Calls(_)) => from == self.info.rank,
             // A gather that can still end well has passed the rank that left the gap.
             News::Part { .. } => !other.is_bridge,
             _ => true,
@@ -173,17 +173,17 @@ impl Node {
     }
 
     fn note(&self, rank: usize, news: News) -> Result<(), Error> {
-        let (own, mut state) = (self.seat.rank, lock(&self.state));
+        let (own, mut state) = (self.info.rank, lock(&self.state));
         match news {
             News::Part { round, value } => {
                 let parts = &mut state.parts[round as usize % 2];
                 parts.insert(rank, value);
-                if parts.len() < self.seat.ranks && state.left.is_empty() {
+                if parts.len() < self.info.ranks && state.left.is_empty() {
                     return Ok(());
                 }
             }
             News::Failed(reason) => {
-                let failure = Error::Meeting(format!("rank {rank} failed: {reason}"));
+                let failure = Error::Bootstrap(format!("rank {rank} failed: {reason}"));
                 state.failure.get_or_insert(failure);
             }
             News::RollCall => {
@@ -213,13 +213,13 @@ impl Node {
     }
 
     pub(super) fn tell(&self, news: News) -> Result<(), Error> {
-        self.spread(Message(self.seat.rank, news), self.seat.rank)
+        self.spread(Message(self.info.rank, news), self.info.rank)
     }
 
     fn is_sound(&self, Message(rank, news): &Message) -> bool {
         let ours = lock(&self.state).round;
         let is_timely = |round| round == ours || round == ours + 1;
-        *rank < self.seat.ranks && !matches!(news, News::Part { round, .. } if !is_timely(*round))
+        *rank < self.info.ranks && !matches!(news, News::Part { round, .. } if !is_timely(*round))
     }
 
     /// Spreads what `peer` says in `stream`, until that ends or makes no sense.

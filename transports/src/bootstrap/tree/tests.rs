@@ -5,7 +5,7 @@ use std::thread;
 
 use super::*;
 use crate::bootstrap::tests::{LONG, all, meet, new_id};
-use crate::bootstrap::{Bootstrap, Secret, Standby, listen};
+use crate::bootstrap::{Bootstrap, ReconnectListener, Secret, listen};
 
 impl Tree {
     /// Ends the connections as the system does for a killed process.
@@ -34,15 +34,15 @@ fn feign_a_standby(bootstrap: &Bootstrap) {
 #[test]
 fn a_rank_that_is_killed_before_it_has_a_new_parent_is_named() {
     let id = new_id();
-    meet(all(4), LONG, |seat| {
-        let bootstrap = Bootstrap::join(&id, seat).unwrap();
-        if seat.rank == 3 {
+    meet(all(4), LONG, |info| {
+        let bootstrap = Bootstrap::join(&id, info).unwrap();
+        if info.rank == 3 {
             feign_a_standby(&bootstrap);
             await_news(&bootstrap, |state| state.left.contains_key(&1));
             return bootstrap.tree.kill();
         }
-        let _standby = Standby::open(&bootstrap).unwrap();
-        match seat.rank {
+        let _standby = ReconnectListener::open(&bootstrap).unwrap();
+        match info.rank {
             1 => bootstrap.leave(),
             _ => assert_eq!(await_news(&bootstrap, |it| it.lost.is_some()), Some(3)),
         }
@@ -60,16 +60,16 @@ fn a_loss_is_never_missed_or_imagined_however_ranks_leave() {
         let pauses = [(); RANKS].map(|()| Duration::from_micros(random.u64(..2000)));
         let leavers = (0..RANKS).filter(|&rank| !stays[rank] && Some(rank) != victim);
         let (id, start, end) = (new_id(), Barrier::new(RANKS), Barrier::new(RANKS));
-        let heard = meet(all(RANKS), LONG, |seat| {
-            let bootstrap = Bootstrap::join(&id, seat).unwrap();
-            let standby = Standby::open(&bootstrap).unwrap();
+        let heard = meet(all(RANKS), LONG, |info| {
+            let bootstrap = Bootstrap::join(&id, info).unwrap();
+            let standby = ReconnectListener::open(&bootstrap).unwrap();
             start.wait();
-            thread::sleep(pauses[seat.rank]);
+            thread::sleep(pauses[info.rank]);
             let mut heard = None;
-            if victim == Some(seat.rank) {
+            if victim == Some(info.rank) {
                 bootstrap.tree.kill();
                 drop(standby);
-            } else if stays[seat.rank] {
+            } else if stays[info.rank] {
                 let has_all = |state: &State| match victim {
                     Some(_) => state.lost.is_some(),
                     None => state.left.keys().copied().eq(leavers.clone()),
@@ -93,13 +93,13 @@ fn a_loss_is_never_missed_or_imagined_however_ranks_leave() {
 #[test]
 fn the_tree_holds_together_when_two_ranks_in_turn_become_the_lowest() {
     let (id, contacts, pause) = (new_id(), OnceLock::new(), Duration::from_millis(50));
-    meet(all(4), LONG, |seat| {
-        let bootstrap = Bootstrap::join(&id, seat).unwrap();
+    meet(all(4), LONG, |info| {
+        let bootstrap = Bootstrap::join(&id, info).unwrap();
         let await_farewell = |rank| await_news(&bootstrap, |it| it.left.contains_key(&rank));
-        if seat.rank < 2 {
-            let standby = Standby::open(&bootstrap).unwrap();
+        if info.rank < 2 {
+            let standby = ReconnectListener::open(&bootstrap).unwrap();
             contacts.get_or_init(|| standby.contacts.clone());
-            if seat.rank == 1 {
+            if info.rank == 1 {
                 await_farewell(0);
                 thread::sleep(pause);
             }
@@ -107,7 +107,7 @@ fn the_tree_holds_together_when_two_ranks_in_turn_become_the_lowest() {
         }
         feign_a_standby(&bootstrap);
         await_farewell(1);
-        if seat.rank == 3 {
+        if info.rank == 3 {
             return assert_eq!(await_news(&bootstrap, |it| it.lost.is_some()), Some(2));
         }
         let _mender = bootstrap.tree.mend_through(contacts.wait().clone());
@@ -122,9 +122,9 @@ const LAG: Duration = Duration::from_millis(20);
 #[test]
 fn a_farewell_does_not_hide_the_failure_that_it_has_overtaken() {
     let id = new_id();
-    meet(all(2), LONG, |seat| {
-        let bootstrap = Bootstrap::join(&id, seat).unwrap();
-        if seat.rank == 1 {
+    meet(all(2), LONG, |info| {
+        let bootstrap = Bootstrap::join(&id, info).unwrap();
+        if info.rank == 1 {
             let failure = news::Message(0, News::Failed("the cause".into()));
             return bootstrap.tree.node.spread(failure, 0).unwrap();
         }
@@ -144,9 +144,9 @@ fn a_farewell_does_not_hide_the_failure_that_it_has_overtaken() {
 fn an_abort_or_a_loss_does_not_spoil_the_gather_that_it_has_overtaken() {
     for notice in [|| Notice::Testimony(Vec::new()), || Notice::Lost] {
         let id = new_id();
-        meet(all(2), LONG, |seat| {
-            let bootstrap = Bootstrap::join(&id, seat).unwrap();
-            if seat.rank == 1 {
+        meet(all(2), LONG, |info| {
+            let bootstrap = Bootstrap::join(&id, info).unwrap();
+            if info.rank == 1 {
                 let state = &bootstrap.tree.node.state;
                 while lock(state).parts.iter().all(BTreeMap::is_empty) {
                     thread::yield_now();
@@ -154,7 +154,7 @@ fn an_abort_or_a_loss_does_not_spoil_the_gather_that_it_has_overtaken() {
                 bootstrap.notify(notice());
                 thread::sleep(LAG);
             }
-            assert_eq!(bootstrap.gather("to start", &seat.rank).unwrap(), [0, 1]);
+            assert_eq!(bootstrap.gather("to start", &info.rank).unwrap(), [0, 1]);
         });
     }
 }

@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex, Weak};
 
 use cudarc::driver::CudaContext;
 
-use super::Shares;
+use super::Registry;
 use crate::memory::cuda::DeviceMemory;
 use crate::memory::ipc::EXPORTED_BLOCK;
 use crate::{Error, lock};
 
 struct Entry {
     memory: Arc<DeviceMemory>,
-    sharers: Vec<Weak<Shares>>,
+    sharers: Vec<Weak<Registry>>,
 }
 
 /// All that are alive, by address.
@@ -51,7 +51,7 @@ impl Drop for Allocation {
 }
 
 /// The memory of the allocation that holds `address`. Dropping that one will tell `shares`.
-pub(super) fn adopt(address: u64, shares: &Arc<Shares>) -> Option<Arc<DeviceMemory>> {
+pub(super) fn adopt(address: u64, shares: &Arc<Registry>) -> Option<Arc<DeviceMemory>> {
     let mut allocations = lock(&ALLOCATIONS);
     let (start, entry) = allocations.range_mut(..=address).next_back()?;
     (address - start < entry.memory.bytes() as u64).then(|| {

@@ -67,7 +67,7 @@ impl Own {
 }
 
 /// What one rank has shared with the others of its communicator, and has mapped of theirs.
-pub struct Shares {
+pub struct Registry {
     context: Arc<CudaContext>,
     rank: usize,
     board: Arc<Board>,
@@ -81,7 +81,7 @@ pub struct Shares {
 }
 
 /// Keeps an allocation shared until it is dropped.
-pub struct Registered(std::sync::Weak<Shares>, u64);
+pub struct Registered(std::sync::Weak<Registry>, u64);
 
 impl Drop for Registered {
     fn drop(&mut self) {
@@ -91,7 +91,7 @@ impl Drop for Registered {
     }
 }
 
-impl Shares {
+impl Registry {
     /// All ranks must call this, and have `p2p` links with each other.
     pub fn open(bootstrap: &Bootstrap, context: &Arc<CudaContext>) -> Result<Arc<Self>, Error> {
         let (board, rank) = (Arc::new(Board::open(bootstrap)?), bootstrap.rank());
@@ -113,7 +113,7 @@ impl Shares {
         }))
     }
 
-    /// Shares the allocation that holds `address`, which must outlive the result. Calls on memory
+    /// Registry the allocation that holds `address`, which must outlive the result. Calls on memory
     /// that the driver does not know as an allocation are staged.
     pub fn register(self: &Arc<Self>, address: u64) -> Result<Option<Registered>, Error> {
         let _set_up = SetUp::enter(&self.context)?;
@@ -300,7 +300,7 @@ impl Shares {
     }
 }
 
-impl Drop for Shares {
+impl Drop for Registry {
     fn drop(&mut self) {
         let shares = std::mem::take(&mut lock(&self.own).shares);
         self.withdraw(shares.into_values());

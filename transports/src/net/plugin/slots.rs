@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, sys};
 
 use super::abi::{GPU_MEMORY, HOST_MEMORY, MOST_REQUESTS};
 use crate::Error;
-use crate::memory::cuda::{Attempt, DeviceMemory, Registration, SetUp};
+use crate::memory::cuda::{Attempt, DeviceMemory, PinnedRange, SetUp};
 use crate::memory::host::HostMemory;
 
 /// The longest message.
@@ -27,7 +27,7 @@ struct Mirror {
     memory: DeviceMemory,
     /// A `CUstream`.
     stream: usize,
-    _pinned: Registration,
+    _pinned: PinnedRange,
 }
 
 impl Slots {
@@ -81,7 +81,7 @@ impl Mirror {
     fn new(context: &Arc<CudaContext>, host: &Arc<HostMemory>) -> Result<Self, Error> {
         let _set_up = SetUp::enter(context)?;
         let memory = DeviceMemory::uninitialised(context, ALL_BYTES)?;
-        let _pinned = Registration::new(context, host, 0..ALL_BYTES as u64)?;
+        let _pinned = PinnedRange::new(context, host, 0..ALL_BYTES as u64)?;
         // The highest priority keeps copies out of the queue of a kernel that waits for them.
         let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
         // SAFETY: the pointer is to a local, and the driver clamps the priority.

@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use cudarc::driver::CudaContext;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::bootstrap::{Bootstrap, Port};
+use crate::bootstrap::{Bootstrap, DataPort};
 use crate::link::LinkLayout;
 use crate::net::call_log::CallLogReceiver;
 use crate::net::proxy::progress::ProgressThread;
@@ -82,8 +82,8 @@ impl Proxy {
         layout: LinkLayout,
         shared: SharedHealth,
     ) -> Result<Self, Error> {
-        let port = Port::open(bootstrap, settings.interfaces.as_deref())?;
-        let seat = bootstrap.seat();
+        let port = DataPort::open(bootstrap, settings.interfaces.as_deref())?;
+        let seat = bootstrap.info();
         let (waiver, mut settings) = (waiver(bootstrap, settings)?, settings.clone());
         settings.name.take_if(|_| waiver.is_some());
         let settings = &settings;

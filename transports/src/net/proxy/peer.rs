@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use nix::libc::pollfd;
 
-use crate::bootstrap::Seat;
+use crate::bootstrap::RankInfo;
 use crate::net::call_log::CallLogSender;
 use crate::net::proxy::control::{Channel, ControlMessage};
 use crate::net::socket::worker::SocketWorker;
@@ -44,7 +44,7 @@ enum Stage {
 
 pub(in crate::net) struct Peer {
     rank: usize,
-    seat: Seat,
+    seat: RankInfo,
     pub(in crate::net) buffers: ConnBuffers,
     herald: CallLogSender,
     since: Instant,
@@ -75,7 +75,7 @@ pub(in crate::net) struct Peer {
 impl Peer {
     /// It needs a channel, or to be told why there is none, before anything else.
     pub(in crate::net) fn new(
-        (rank, seat): (usize, Seat),
+        (rank, seat): (usize, RankInfo),
         (buffers, herald): (ConnBuffers, CallLogSender),
         network: Option<&mut Box<dyn Network>>,
         events: &mut Vec<Event>,
@@ -372,18 +372,18 @@ mod tests {
     use crate::bootstrap::{Bootstrap, Id};
     use crate::link::LinkLayout;
     use crate::memory::host::{HostMemory, PAGE};
-    use crate::{Ledger, SharedHealth};
+    use crate::{CallLog, SharedHealth};
 
     /// The events of a channel over which a write waits to go, and `bytes` come before it ends.
     fn events_after(bytes: &[u8]) -> Vec<Event> {
         let (rank, ranks, timeout) = (0, 1, Duration::from_secs(60));
-        let seat = Seat {
+        let seat = RankInfo {
             rank,
             ranks,
             timeout,
         };
         let bootstrap = Bootstrap::join(&Id::serve(Some("lo"), timeout).unwrap(), seat).unwrap();
-        let memory = Arc::new(HostMemory::zeroed((PAGE + Ledger::bytes(ranks)) as usize).unwrap());
+        let memory = Arc::new(HostMemory::zeroed((PAGE + CallLog::bytes(ranks)) as usize).unwrap());
         // SAFETY: one rank's health fits in the page before the ledger.
         let shared = unsafe { SharedHealth::open(&bootstrap, (&memory, PAGE), vec![rank]) };
         let buffers = ConnBuffers::new(LinkLayout::new(2, 2, 512, 512), None).unwrap();

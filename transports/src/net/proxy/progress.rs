@@ -10,7 +10,7 @@ use nix::libc::{self, POLLIN, pollfd};
 use nix::sys::time::TimeSpec;
 
 use super::peer::{Event, Peer};
-use crate::bootstrap::{Port, Seat};
+use crate::bootstrap::{DataPort, RankInfo};
 use crate::net::call_log::CallLogSender;
 use crate::net::proxy::ProxyState;
 use crate::net::proxy::control::ControlMessage;
@@ -38,8 +38,8 @@ const LONG_WAIT: Duration = Duration::from_secs(60);
 pub(in crate::net) struct ProgressThread<'a> {
     desk: &'a ProxyState,
     health: Health<'a>,
-    seat: Seat,
-    port: Port,
+    seat: RankInfo,
+    port: DataPort,
     peers: BTreeMap<usize, Peer>,
     /// After the peers, whose links it must outlive.
     network: Option<Box<dyn Network>>,
@@ -60,7 +60,7 @@ impl<'a> ProgressThread<'a> {
     pub(in crate::net) fn new(
         desk: &'a ProxyState,
         health: Health<'a>,
-        port: Port,
+        port: DataPort,
         network: Option<Box<dyn Network>>,
         couriers: Vec<SocketWorker>,
     ) -> Self {
@@ -68,7 +68,7 @@ impl<'a> ProgressThread<'a> {
         Self {
             desk,
             health,
-            seat: port.seat,
+            seat: port.info,
             port,
             peers: BTreeMap::new(),
             network,
