@@ -14,31 +14,30 @@
 //! ```
 #![forbid(unsafe_code)]
 
-mod builder;
-mod collective;
-mod convert;
 #[doc(hidden)]
 pub mod cost;
-#[doc(hidden)]
-pub mod dataflow;
+mod formats;
 mod generate;
-mod limits;
-mod load;
-mod refusal;
-mod schedule;
-mod text;
-#[doc(hidden)]
-pub mod tools;
+mod ir;
 mod verify;
-pub mod xml;
 
-pub use builder::{Builder, Chunk};
-pub use collective::Collective;
+pub use formats::load::load;
+pub use formats::xml;
 pub use generate::{Algorithm, GenerateError, Nodes, Request, UnknownAlgorithm};
-pub use load::load;
-pub use refusal::{Finding, Refusal, Verdict};
 #[doc(hidden)]
-pub use schedule::{Block, Buffer, Dependency, Location, Program, Step, StepKind};
-pub use schedule::{Placement, Protocol, Rank, Schedule, SizeRange};
-pub use text::printable;
+pub use ir::{Block, Buffer, Dependency, Location, Program, Step, StepKind, dataflow, printable};
+pub use ir::{
+    Builder, Chunk, Collective, Finding, Placement, Protocol, Rank, Refusal, Schedule, SizeRange,
+    Verdict,
+};
 pub use verify::{Verified, verify};
+
+/// What the compiler and the `oxccl` command need beyond the library's interface.
+#[doc(hidden)]
+pub mod tools {
+    pub use crate::formats::convert::{Exported, Repaired, export, repair};
+    pub use crate::formats::load::verify_file;
+    pub use crate::formats::xml::write::Dialect;
+    pub use crate::ir::Culprit;
+    pub use crate::verify::{Handled, Trace, TracedMove, fifo_slots, handled, trace};
+}

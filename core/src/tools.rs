@@ -72,7 +72,9 @@ pub fn emit(schedule: &Verified, variant: Variant) -> String {
     }
     let protocol = match variant.network {
         true => Protocol::Simple,
-        false => plan.nearest((variant.protocol).unwrap_or(schedule.schedule().protocol.into())),
+        false => plan
+            .summary()
+            .nearest((variant.protocol).unwrap_or(schedule.schedule().protocol.into())),
     };
     let operator = Operator::new(variant.data_type, variant.op);
     let key = KernelKey::new(&plan, protocol, operator, variant.network);
@@ -81,7 +83,7 @@ pub fn emit(schedule: &Verified, variant: Variant) -> String {
 
 /// Each compiler pass with what it does to a schedule, in words.
 pub fn passes(schedule: &Verified) -> Vec<(&'static str, String)> {
-    Plan::new(schedule, false).account()
+    Plan::new(schedule, false).describe_passes()
 }
 
 /// A cubin for architecture `sm`, through the cache.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use oxccl_algorithms::{Algorithm, Collective, Request, verify};
-use oxccl_kernels::host::Executor;
+use oxccl_kernels::cpu::Executor;
 use oxccl_kernels::{
     Buffers, DataType, Direction, Plan, Prepared, Protocol, Queues, ReduceOp, Transfer,
 };
@@ -42,8 +42,11 @@ fn check(collective: Collective, protocol: Protocol, calls: usize, (count, slice
     // Each tick multiplies the orders.
     explore(if slices > 1 { 1 } else { 2 }, move || {
         let (mesh, plan) = (mesh(), plan.clone());
-        let extent = plan.extent(count, DataType::U8).unwrap();
-        let cut = (plan.cut(&extent, protocol, mesh.layout(), 1, slices)).unwrap();
+        let extent = plan.summary().extent(count, DataType::U8).unwrap();
+        let cut = (plan
+            .summary()
+            .cut(&extent, protocol, mesh.layout(), 1, slices))
+        .unwrap();
         assert_eq!(cut.slices, slices, "{cut:?}");
         let prepare = |rank| Prepared::new(&plan, &extent, (&cut, &cut), &mesh, rank, NEVER);
         let prepared = [0, 1].map(prepare);

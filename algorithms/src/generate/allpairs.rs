@@ -4,7 +4,7 @@
 //! the others. The rooted collectives are stars around the root.
 
 use super::{Build, Lane};
-use crate::Chunk;
+use crate::ir::Chunk;
 
 pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
     let sum = |owner| Chunk::output(owner, lane.chunk(owner));

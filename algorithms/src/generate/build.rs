@@ -1,7 +1,7 @@
 //! What a generator's copies and sums become: a schedule, or just its data flow.
 
-use crate::dataflow::{Dataflow, Origin, Value, ValueId};
-use crate::{Buffer, Builder, Chunk, Collective, Rank};
+use crate::ir::dataflow::{Dataflow, Origin, Value, ValueId};
+use crate::ir::{Buffer, Builder, Chunk, Collective, Rank};
 
 /// The calls of [`Builder`] that generators make.
 pub trait Build {

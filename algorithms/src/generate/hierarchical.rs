@@ -6,7 +6,7 @@
 //! nodes. If not, the ranks of a small node stand in for more owners.
 
 use super::{Build, Lane};
-use crate::Chunk;
+use crate::ir::Chunk;
 
 pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
     let result = |owner| Chunk::output(owner, lane.chunk(owner));

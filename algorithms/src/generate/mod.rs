@@ -14,8 +14,8 @@ use std::str::FromStr;
 use build::{Build, FlowBuilder};
 pub use nodes::Nodes;
 
-use crate::dataflow::Dataflow;
-use crate::{Builder, Collective, Rank, Schedule, limits};
+use crate::ir::dataflow::Dataflow;
+use crate::ir::{Builder, Collective, Rank, Schedule, limits};
 
 /// A built-in algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -1,7 +1,7 @@
 //! Which ranks share a node, and in what order a ring should visit them.
 
 use super::GenerateError;
-use crate::limits;
+use crate::ir::limits;
 
 /// The ranks of each node. A ring takes the nodes in order, and each node's ranks in order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

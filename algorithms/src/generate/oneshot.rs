@@ -4,7 +4,7 @@
 
 use super::allpairs::sum_in_rank_order;
 use super::{Build, Lane};
-use crate::Chunk;
+use crate::ir::Chunk;
 
 pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
     let chunk = lane.chunk(0);

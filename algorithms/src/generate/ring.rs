@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::{Build, Lane};
-use crate::Chunk;
+use crate::ir::Chunk;
 
 pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
     let chunk = |owner| lane.chunk(owner);

@@ -7,7 +7,7 @@
 //! traffic. It also sums the halves in different orders, so a request can ask for one tree.
 
 use super::{Build, Lane};
-use crate::Chunk;
+use crate::ir::Chunk;
 
 /// The most trees in an all-reduce.
 pub const TREES: u32 = 2;

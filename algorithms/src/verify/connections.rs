@@ -1,8 +1,8 @@
 //! Pairs each receiving step with the step that sends to it.
 
 use super::steps::{PlacedBlock, StepId, Steps};
-use crate::refusal::{Culprit, Faults};
-use crate::{Finding, Rank, Refusal, StepKind, Verdict};
+use crate::ir::{Culprit, Faults};
+use crate::ir::{Finding, Rank, Refusal, StepKind, Verdict};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Connection {

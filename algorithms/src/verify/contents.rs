@@ -6,8 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::Rank;
-use crate::dataflow::{Origin, Value, ValueId};
+use crate::ir::Rank;
+use crate::ir::dataflow::{Origin, Value, ValueId};
 
 #[derive(Clone, Copy)]
 struct Summary {

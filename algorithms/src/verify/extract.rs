@@ -2,8 +2,8 @@
 
 use super::result::has_output;
 use super::run::Run;
-use crate::dataflow::{Dataflow, Origin, Value, ValueId};
-use crate::{Buffer, Rank};
+use crate::ir::dataflow::{Dataflow, Origin, Value, ValueId};
+use crate::ir::{Buffer, Rank};
 
 pub fn dataflow(run: &Run, root: Option<Rank>) -> Dataflow {
     let mut flow = Dataflow {

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::connections;
 use super::steps::{StepId, Steps};
-use crate::refusal::{Culprit, Faults};
-use crate::{Refusal, Verdict};
+use crate::ir::{Culprit, Faults};
+use crate::ir::{Refusal, Verdict};
 
 const STUCK: u32 = u32::MAX;
 /// Consecutive steps whose state fits into a core's cache.

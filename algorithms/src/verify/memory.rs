@@ -1,7 +1,7 @@
 //! Numbers the chunks of all ranks, giving one number to chunks that share memory.
 
-use crate::dataflow::Origin;
-use crate::{Buffer, Location, Placement, Rank, Schedule};
+use crate::ir::dataflow::Origin;
+use crate::ir::{Buffer, Location, Placement, Rank, Schedule};
 
 /// One chunk of memory on one rank.
 pub type Cell = u32;

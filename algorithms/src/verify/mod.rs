@@ -23,8 +23,8 @@ mod trace;
 pub use fifo::fifo_slots;
 pub use trace::{Handled, Trace, TracedMove, handled, trace};
 
-use crate::dataflow::Dataflow;
-use crate::{Finding, Rank, Refusal, Schedule};
+use crate::ir::dataflow::Dataflow;
+use crate::ir::{Builder, Collective, Finding, Rank, Refusal, Schedule};
 use graph::Graph;
 use result::Outcome;
 use run::Run;
@@ -81,6 +81,28 @@ impl Verified {
 pub fn verify(schedule: Schedule) -> Result<Verified, Refusal> {
     let proof = prove(&schedule)?;
     Ok(Verified { schedule, proof })
+}
+
+impl Builder {
+    /// Ends the round and verifies the schedule, which has `chunks` in the larger of its buffers.
+    ///
+    /// The schedule declares each placement in which it is right. If there is none, the error
+    /// tells what goes wrong out of place.
+    pub fn build(
+        self,
+        name: &str,
+        collective: Collective,
+        chunks: u32,
+    ) -> Result<Verified, Refusal> {
+        let mut schedule = self.checked(name, collective, chunks)?;
+        let mut prove_for = |in_place, out_of_place| {
+            (schedule.in_place, schedule.out_of_place) = (in_place, out_of_place);
+            prove(&schedule)
+        };
+        let proof = (prove_for(true, true).or_else(|_| prove_for(false, true)))
+            .or_else(|refusal| prove_for(true, false).or(Err(refusal)))?;
+        Ok(Verified { schedule, proof })
+    }
 }
 
 /// Whether each number in a schedule names something that exists, within the limits.

@@ -2,8 +2,8 @@
 
 use super::run::Run;
 use super::steps::StepName;
-use crate::dataflow::{Dataflow, Origin};
-use crate::{Finding, StepKind};
+use crate::ir::dataflow::{Dataflow, Origin};
+use crate::ir::{Finding, StepKind};
 
 pub fn collect(runs: &[Run], flow: &Dataflow) -> Vec<Finding> {
     let steps = runs[0].steps;

@@ -6,7 +6,7 @@
 
 use super::graph::{Edges, Graph};
 use super::steps::{StepId, Steps};
-use crate::limits;
+use crate::ir::limits;
 
 /// Edges that a search follows from each end before it gives up.
 const SEARCH_EDGES: usize = 48;

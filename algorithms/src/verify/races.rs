@@ -22,9 +22,9 @@ use super::precedence::{Search, keep_unordered};
 use super::result::Outcome;
 use super::run::{Effect, MoveId, Run};
 use super::steps::{StepId, StepName};
-use crate::dataflow::Origin;
-use crate::refusal::{Culprit, Faults};
-use crate::{Finding, Rank, Refusal, StepKind, Verdict, limits};
+use crate::ir::dataflow::Origin;
+use crate::ir::{Culprit, Faults};
+use crate::ir::{Finding, Rank, Refusal, StepKind, Verdict, limits};
 
 /// Two steps that must run in this order, because of what they do to a cell.
 #[derive(Clone, Copy)]

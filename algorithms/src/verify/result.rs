@@ -7,9 +7,9 @@ use super::contents::Contents;
 use super::memory::Cell;
 use super::run::Run;
 use super::steps::StepId;
-use crate::dataflow::{Origin, ValueId};
-use crate::refusal::{Culprit, Faults};
-use crate::{Buffer, Collective, Finding, Placement, Rank, Refusal, Schedule, Verdict, limits};
+use crate::ir::dataflow::{Origin, ValueId};
+use crate::ir::{Buffer, Collective, Finding, Placement, Rank, Refusal, Schedule, Verdict, limits};
+use crate::ir::{Culprit, Faults};
 
 /// What an output chunk must hold: one chunk of one rank's input, or its sum over all ranks.
 #[derive(Clone, Copy)]

@@ -3,8 +3,8 @@
 use super::graph::Graph;
 use super::memory::{Cell, Memory};
 use super::steps::{StepId, Steps};
-use crate::dataflow::{Origin, Value, ValueId};
-use crate::{Buffer, Location, Placement, Rank, StepKind};
+use crate::ir::dataflow::{Origin, Value, ValueId};
+use crate::ir::{Buffer, Location, Placement, Rank, StepKind};
 
 /// An index into [`Run::moves`].
 pub type MoveId = u32;

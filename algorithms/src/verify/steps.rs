@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::{Block, Finding, Rank, Schedule, Step};
+use crate::ir::{Block, Finding, Rank, Schedule, Step};
 
 /// A step's number. The steps of a block have consecutive ones.
 pub type StepId = u32;

@@ -1,10 +1,10 @@
 //! Checks that each number in a schedule names something that exists, within the limits.
 
 use super::steps::StepName;
-use crate::refusal::{Culprit, Faults};
-use crate::{
+use crate::ir::{
     Block, Buffer, Finding, Program, Rank, Refusal, Schedule, Step, StepKind, Verdict, limits,
 };
+use crate::ir::{Culprit, Faults};
 
 pub fn check(schedule: &Schedule) -> Result<(), Refusal> {
     check_header(schedule).map_err(|text| Refusal::malformed(0, text))?;

@@ -4,8 +4,8 @@ use super::graph::Graph;
 use super::run::Run;
 use super::steps::Steps;
 use super::{Verified, extract, structure};
-use crate::dataflow::{Origin, ValueId};
-use crate::{Buffer, Placement, Rank, Schedule};
+use crate::ir::dataflow::{Origin, ValueId};
+use crate::ir::{Buffer, Placement, Rank, Schedule};
 
 /// When each step can run, and how chunks pass from step to step.
 ///

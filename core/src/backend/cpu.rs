@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use oxccl_kernels::Track;
-use oxccl_kernels::host::Executor;
+use oxccl_kernels::cpu::Executor;
 
 use crate::Error;
 use crate::world::World;

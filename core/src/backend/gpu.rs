@@ -190,7 +190,7 @@ impl GpuRank {
 
     /// Whether all ranks' GPUs can run `selection`.
     pub(crate) fn supports(&self, selection: &Selection, operator: Operator) -> Result<(), Error> {
-        let needed = selection.candidate.plan.oldest_architecture(operator);
+        let needed = selection.candidate.plan().oldest_architecture(operator);
         match self.oldest_sm {
             sm if sm < needed => Err(Error::Unsupported(format!(
                 "reducing 8-bit floats needs sm_{needed}, and a rank's GPU is sm_{sm}"
@@ -210,7 +210,7 @@ impl GpuRank {
         let (candidate, settings) = (&selection.candidate, &world.selector.settings);
         self.local.tables(candidate, self.rank)?.attach(prepared);
         let network = world.mesh.has_network();
-        let key = KernelKey::new(&candidate.plan, selection.cut.protocol, operator, network);
+        let key = KernelKey::new(candidate.plan(), selection.cut.protocol, operator, network);
         let is_wanted = self.kernels != Kernels::General;
         Ok(is_wanted.then(|| (self.modules).specialised(&self.context, &compiler(settings), key)))
     }

@@ -68,7 +68,8 @@ impl LocalRanks {
         {
             return Ok(uploaded[self.index(rank)].clone());
         }
-        let upload = |(rank, context)| Tables::upload(context, &candidate.plan, rank).map(Arc::new);
+        let upload =
+            |(rank, context)| Tables::upload(context, candidate.plan(), rank).map(Arc::new);
         let uploaded = self.mesh.local_ranks().zip(&self.contexts).map(upload);
         let uploaded: Vec<_> = uploaded.collect::<Result<_, _>>()?;
         let own = uploaded[self.index(rank)].clone();

@@ -80,7 +80,7 @@ impl Communicator {
             })?,
             Some(Backend::Host(host)) => host.enqueue(move |executor| {
                 // SAFETY: as above.
-                unsafe { executor.run(&ready.candidate.plan, &ready.prepared, &buffers) }
+                unsafe { executor.run(ready.candidate.plan(), &ready.prepared, &buffers) }
             })?,
             None => return Err(Error::Aborted),
         }
@@ -122,7 +122,7 @@ impl Communicator {
             return Ok(Choice::plain("none", Protocol::Simple, 0));
         }
         let (selection, passed_over) = self.select(&call, self.expects_direct(&call))?;
-        let plan = &selection.candidate.plan;
+        let plan = selection.candidate.plan();
         // A call may be explained before it has buffers.
         let buffers = call.buffers(self.rank, self.ranks()).ok();
         let vetoes = |buffers: Buffers| {
@@ -229,7 +229,7 @@ impl Communicator {
         let candidate = selection.candidate.clone();
         let cuts = (&selection.cut, &selection.fallback);
         let mut prepared = Prepared::new(
-            &candidate.plan,
+            candidate.plan(),
             &selection.extent,
             cuts,
             &world.mesh,
@@ -241,7 +241,7 @@ impl Communicator {
             Some(gpu) => gpu.load(world, &selection, operator, &mut prepared)?,
             None => None,
         };
-        world.mesh.open(candidate.plan.peers(rank))?;
+        world.mesh.open(candidate.plan().peers(rank))?;
         if let Some(Backend::Gpu(gpu)) = &mut self.backend {
             gpu.follow(&world.mesh)?;
         }

@@ -27,6 +27,8 @@ impl Trace {
 
     /// The schedule's steps that an event did a slice of.
     pub fn steps(&self, event: &Event) -> Vec<SourceStep> {
-        (self.candidate.plan).steps_of(self.protocol(event), self.rank, event.task)
+        self.candidate
+            .plan()
+            .steps_of(self.protocol(event), self.rank, event.task)
     }
 }

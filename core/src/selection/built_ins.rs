@@ -4,9 +4,9 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use oxccl_algorithms::{Algorithm, Rank, Request, Verified, verify};
-use oxccl_kernels::Plan;
+use oxccl_kernels::PlanSummary;
 
-use super::{Candidate, Purpose, Selector, written_blocks};
+use super::{Candidate, Compiled, Purpose, Selector, written_blocks};
 use crate::settings::FixedOrder;
 use crate::{Call, Collective, Error, Family, Protocol, lock, logging};
 
@@ -106,7 +106,10 @@ impl Selector {
             let flow = (algorithm.dataflow(&self.request(call), &self.map.nodes))
                 .map_err(|error| self.failure(algorithm, error))?;
             let with_direct = self.fabric.offers(Protocol::Direct);
-            (Plan::outline(&flow, false, with_direct), 1)
+            (
+                Compiled::Summary(PlanSummary::new(&flow, false, with_direct)),
+                1,
+            )
         } else {
             let verified = self.generate(algorithm, call)?;
             let plan = self.purpose.plan(&verified, self.fabric, &self.settings);

@@ -1,7 +1,7 @@
 //! What the ranks' hardware offers: how many blocks, how large the links, and at what cost.
 
 use oxccl_algorithms::cost::{Machine, ProtocolCosts};
-use oxccl_kernels::{Plan, Protocol, Queues};
+use oxccl_kernels::{PlanSummary, Protocol, Queues};
 use oxccl_transports::link::LinkLayout;
 
 use crate::Settings;
@@ -98,7 +98,7 @@ impl Fabric {
         self,
         ranks: usize,
         settings: &Settings,
-        loaded: impl Iterator<Item = &'a Plan> + Clone,
+        loaded: impl Iterator<Item = &'a PlanSummary> + Clone,
     ) -> LinkLayout {
         let need = |protocols: [Protocol; 2]| {
             let needs = loaded

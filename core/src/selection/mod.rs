@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use oxccl_algorithms::cost::Load;
 use oxccl_algorithms::{Algorithm, Rank, SizeRange, Verified};
-use oxccl_kernels::{Cut, Extent, Plan};
+use oxccl_kernels::{Cut, Extent, Plan, PlanSummary};
 use oxccl_transports::Mesh;
 use oxccl_transports::link::LinkLayout;
 use oxccl_transports::topology::Topology;
@@ -67,7 +67,7 @@ pub struct PassedOver {
 /// A compiled schedule, loaded or built in.
 pub(crate) struct Candidate {
     pub(crate) name: String,
-    pub(crate) plan: Plan,
+    plan: Compiled,
     /// The protocol and block count that its author chose.
     written: (Protocol, u32),
     pin: Option<Pin>,
@@ -75,30 +75,54 @@ pub(crate) struct Candidate {
     loads: [OnceLock<Load>; 2],
 }
 
+enum Compiled {
+    Plan(Box<Plan>),
+    /// For [`Purpose::Predicting`].
+    Summary(PlanSummary),
+}
+
 /// What a selector's plans are for.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
     Running,
-    /// Outlines are enough, and far quicker to make.
+    /// Summaries are enough, and far quicker to make.
     Predicting,
 }
 
 impl Purpose {
-    fn plan(self, verified: &Verified, fabric: Fabric, settings: &Settings) -> Plan {
+    fn plan(self, verified: &Verified, fabric: Fabric, settings: &Settings) -> Compiled {
         if self == Self::Predicting {
             let with_direct = fabric.offers(Protocol::Direct);
-            return Plan::outline(verified.dataflow(), settings.literal, with_direct);
+            return Compiled::Summary(PlanSummary::new(
+                verified.dataflow(),
+                settings.literal,
+                with_direct,
+            ));
         }
         let mut plan = Plan::new(verified, settings.literal);
         if settings.traces {
             plan.trace(verified);
         }
-        plan
+        Compiled::Plan(Box::new(plan))
     }
 }
 
 impl Candidate {
-    fn new(name: String, plan: Plan, written: (Protocol, u32), pin: Option<Pin>) -> Arc<Self> {
+    pub(crate) fn summary(&self) -> &PlanSummary {
+        match &self.plan {
+            Compiled::Plan(plan) => plan.summary(),
+            Compiled::Summary(summary) => summary,
+        }
+    }
+
+    pub(crate) fn plan(&self) -> &Plan {
+        match &self.plan {
+            Compiled::Plan(plan) => plan,
+            Compiled::Summary(_) => unreachable!("a simulation launches nothing"),
+        }
+    }
+
+    fn new(name: String, plan: Compiled, written: (Protocol, u32), pin: Option<Pin>) -> Arc<Self> {
         Arc::new(Self {
             name,
             plan,
@@ -186,7 +210,7 @@ impl Selector {
         let plans = offers
             .iter()
             .flat_map(|offer| &offer.candidate)
-            .map(|candidate| &candidate.plan);
+            .map(|candidate| candidate.summary());
         Self {
             layout: fabric.layout(ranks, settings, plans),
             settings: settings.clone(),

@@ -63,7 +63,7 @@ impl Selector {
             ways.push((usual.candidate.clone(), usual.cut.protocol));
         }
         let selections = ways.into_iter().filter_map(|(candidate, protocol)| {
-            let extent = candidate.plan.extent(call.count, call.data_type)?;
+            let extent = candidate.summary().extent(call.count, call.data_type)?;
             let (microseconds, cut) = self.best_cut(&candidate, &extent, protocol, blocks)?;
             let fallback = match protocol {
                 Protocol::Direct => {

@@ -24,7 +24,7 @@ impl Selector {
         }
         match Protocol::ALL.iter().any(usable) {
             true => (Protocol::ALL.into_iter().filter(usable))
-                .map(|protocol| candidate.plan.nearest(protocol))
+                .map(|protocol| candidate.summary().nearest(protocol))
                 .collect(),
             false => self.last_resort(collective),
         }
@@ -60,7 +60,7 @@ impl Selector {
 
     fn load<'a>(&self, candidate: &'a Candidate, protocol: Protocol) -> &'a Load {
         let load = &candidate.loads[usize::from(protocol == Protocol::Direct)];
-        load.get_or_init(|| candidate.plan.load(protocol, &self.map.wiring))
+        load.get_or_init(|| candidate.summary().load(protocol, &self.map.wiring))
     }
 
     /// The way to run `candidate` that the cost model likes best.
@@ -88,7 +88,7 @@ impl Selector {
         protocols: Vec<Protocol>,
         usual_blocks: u32,
     ) -> Option<Selection> {
-        let plan = &candidate.plan;
+        let plan = candidate.summary();
         let extent = plan.extent(call.count, call.data_type)?;
         let best_cut = |protocol, blocks| self.best_cut(candidate, &extent, protocol, blocks);
         let pin = (self.pin(candidate, &protocols))
@@ -131,7 +131,7 @@ impl Selector {
         protocol: Protocol,
         blocks: u32,
     ) -> Option<(f64, Cut)> {
-        let (plan, load) = (&candidate.plan, self.load(candidate, protocol));
+        let (plan, load) = (candidate.summary(), self.load(candidate, protocol));
         let costs = self.fabric.costs(protocol, self.map.stages_on_host);
         let machine = self.fabric.machine();
         let timed = |slices| {

@@ -7,27 +7,24 @@
 use std::ffi::CStr;
 use std::fmt::Write;
 use std::mem::offset_of;
-use std::time::Duration;
 
 use oxccl_transports::link::{
     BlockState, LANE_BYTES, Lane, MAILBOX_NOTES, Mailbox, Note, Route, Signals,
 };
 use oxccl_transports::{DeviceStruct, Failure, Health, Report};
 
-use crate::group::{Group, LATE_PEER, Message, SLOT_BYTES, SLOTS};
-use crate::launch::{
-    COUNT_SHIFT, HISTORY_FACTOR, Launch, MAX_THREADS, Tiling, VETO, WIPE_INTERVAL, Watch,
-};
-use crate::operator::Arithmetic;
+use crate::launch::group::{Group, Message, SLOT_BYTES, SLOTS};
+use crate::launch::schedule::{Launch, Tiling};
+use crate::launch::trace::{Event, TRACE_EVENTS};
+use crate::launch::{COUNT_SHIFT, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, Watch};
+use crate::plan::table::{Neighbour, Operand, Step, place};
 use crate::plan::{MAX_OPERANDS, Shape, Term};
-use crate::table::{Neighbour, Operand, Step, place};
-use crate::trace::{Event, TRACE_EVENTS};
+use crate::timeouts::{LATE_PEER, PEER_ACCESS};
+use crate::types::Arithmetic;
 use crate::{DataType, Operator, Plan, Protocol};
 
 /// The sources that a task loads together.
 const SOURCES_AT_ONCE: usize = 8;
-/// How long a failed call leaves its buffers to peers that are still reading or writing them.
-const VISIT: Duration = Duration::from_millis(250);
 
 const MEMORY: &str = include_str!("../../device/memory.cuh");
 const MAILBOX: &str = include_str!("../../device/mailbox.cuh");
@@ -70,7 +67,7 @@ impl KernelKey {
             shapes: plan.shapes.clone(),
             protocol,
             operator: plan.reduces.then_some(operator),
-            padded: plan.classes.custom,
+            padded: plan.summary.classes.custom,
             table_fits: plan.shared_memory().1,
             traced: plan.traced.is_some(),
             network,
@@ -189,7 +186,7 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
         ("kReportStalled", offset_of!(Report, stalled)),
         ("kReportGaveUp", offset_of!(Report, gave_up)),
         ("kReportReleased", offset_of!(Report, released)),
-        ("kVisitNs", VISIT.as_nanos() as usize),
+        ("kVisitNs", PEER_ACCESS.as_nanos() as usize),
         ("kNoteworthyNs", Health::NOTEWORTHY.as_nanos() as usize),
         ("kNoData", Failure::NO_DATA.into()),
         ("kNoRoom", Failure::NO_ROOM.into()),

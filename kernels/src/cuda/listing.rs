@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::table::{Operand, place};
+use crate::plan::table::{Operand, place};
 use crate::{Plan, Protocol};
 
 /// The first line of a listing. Nothing from here on is code.
@@ -10,12 +10,13 @@ pub(super) const LISTING_TITLE: &str = "// The tables that the kernel is launche
 
 /// Each rank's tasks, one to a line.
 pub fn listing(plan: &Plan, protocol: Protocol) -> String {
-    let (form, classes) = (plan.form(protocol), plan.classes);
+    let (form, classes) = (plan.form(protocol), plan.summary.classes);
+    let frame_cells = plan.summary.form(protocol).frame_cells;
     let mut text = format!(
         "{LISTING_TITLE}\n\
          // A share is {} x {} classes of {} chunks. in and out name a rank's buffers and a share of\n\
          // them; from and to name a peer and a cell of the FIFO. A frame has {} cells.\n",
-        classes.repeats, classes.count, classes.run, form.frame_cells
+        classes.repeats, classes.count, classes.run, frame_cells
     );
     for (rank, table) in form.tables.iter().enumerate() {
         let _ = writeln!(text, "//\n// rank {rank}");

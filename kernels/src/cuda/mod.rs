@@ -1,14 +1,13 @@
 //! The CUDA back end: source, cubin, module, launch.
 
 mod background;
-mod cache;
 mod emit;
+pub(crate) mod error;
 mod general;
 mod listing;
 mod module;
 mod nvrtc;
 mod runner;
-mod search;
 mod specialised;
 
 pub use emit::{KernelKey, general_source, specialised_source, transfers_source};

@@ -10,8 +10,8 @@ use oxccl_transports::link::Route;
 use oxccl_transports::{DeviceStruct, Mesh};
 
 use super::Kernel;
-use crate::group::{Group, INLINE_MESSAGES, Message};
-use crate::trace::{Event, TRACE_EVENTS, Track};
+use crate::launch::group::{Group, INLINE_MESSAGES, Message};
+use crate::launch::trace::{Event, TRACE_EVENTS, Track};
 use crate::{Buffers, Error, Plan, Prepared, Protocol, Queues};
 
 /// The most blocks that a rank's plain calls keep on the GPU while one of them waits for a peer.

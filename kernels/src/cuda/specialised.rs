@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use cudarc::driver::CudaContext;
 use oxccl_transports::{idle, lock};
@@ -11,10 +11,7 @@ use oxccl_transports::{idle, lock};
 use super::emit::SCHEDULE_KERNEL;
 use super::{Compiler, Kernel, KernelKey, background, module, specialised_source};
 use crate::Error;
-
-/// How long a graph capture or a `prepare` waits for earlier calls to end.
-const IDLE_WAIT: Duration = Duration::from_secs(1);
-const IDLE_POLL: Duration = Duration::from_micros(100);
+use crate::timeouts::{IDLE_POLL, IDLE_WAIT};
 
 /// The kernels that some context is waiting for.
 static REQUESTS: Mutex<Vec<(Arc<Specialised>, Weak<CudaContext>)>> = Mutex::new(Vec::new());

@@ -4,29 +4,29 @@ use oxccl_algorithms::Rank;
 use oxccl_algorithms::dataflow::ValueId;
 use smallvec::{SmallVec, smallvec};
 
-use super::Shape;
+use super::shape::Shape;
 
 /// An index into [`Graph::tasks`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct TaskId(pub(super) usize);
+pub(crate) struct TaskId(pub(crate) usize);
 
 /// One of a caller's two buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Side {
+pub(crate) enum Side {
     Input,
     Output,
 }
 
 /// A task's class within one share of a caller's buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Spot {
-    pub(super) rank: Rank,
-    pub(super) side: Side,
-    pub(super) share: u32,
+pub(crate) struct Spot {
+    pub(crate) rank: Rank,
+    pub(crate) side: Side,
+    pub(crate) share: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Source {
+pub(crate) enum Source {
     /// What a buffer held when the call began.
     Buffer(Spot),
     /// Another task's result, through a cell.
@@ -36,7 +36,7 @@ pub(super) enum Source {
 }
 
 impl Source {
-    pub(super) fn producer(self) -> Option<TaskId> {
+    pub(crate) fn producer(self) -> Option<TaskId> {
         match self {
             Self::Buffer(_) => None,
             Self::Staged(task) | Self::Delivered(task, _) => Some(task),
@@ -44,26 +44,26 @@ impl Source {
     }
 }
 
-pub(super) type Sources = SmallVec<[Source; 2]>;
+pub(crate) type Sources = SmallVec<[Source; 2]>;
 
 #[derive(Clone, Debug)]
-pub(super) struct Task {
-    pub(super) rank: Rank,
-    pub(super) class: u32,
-    pub(super) shape: Shape,
-    pub(super) sources: Sources,
+pub(crate) struct Task {
+    pub(crate) rank: Rank,
+    pub(crate) class: u32,
+    pub(crate) shape: Shape,
+    pub(crate) sources: Sources,
     /// Its sinks in buffers. Those in cells follow from other tasks' sources.
-    pub(super) outputs: SmallVec<[Spot; 1]>,
+    pub(crate) outputs: SmallVec<[Spot; 1]>,
     /// Its result is a complete sum, which an integer average must divide.
-    pub(super) completes: bool,
+    pub(crate) completes: bool,
     /// It may not run at a smaller depth.
-    pub(super) earliest: u32,
+    pub(crate) earliest: u32,
     /// The value that it makes, unless it only passes another task's on.
-    pub(super) result: Option<ValueId>,
+    pub(crate) result: Option<ValueId>,
 }
 
 impl Task {
-    pub(super) fn copy(rank: Rank, class: u32, source: Source) -> Self {
+    pub(crate) fn copy(rank: Rank, class: u32, source: Source) -> Self {
         Self {
             sources: smallvec![source],
             shape: Shape::copy(),
@@ -71,7 +71,7 @@ impl Task {
         }
     }
 
-    pub(super) fn zeros(rank: Rank, class: u32) -> Self {
+    pub(crate) fn zeros(rank: Rank, class: u32) -> Self {
         Self {
             rank,
             class,
@@ -85,7 +85,7 @@ impl Task {
     }
 
     /// Its one source, if it only copies.
-    pub(super) fn copied(&self) -> Option<Source> {
+    pub(crate) fn copied(&self) -> Option<Source> {
         match self.sources[..] {
             [source] => Some(source),
             _ => None,
@@ -95,19 +95,19 @@ impl Task {
 
 /// Tasks in an order where producers come first.
 #[derive(Clone, Debug)]
-pub(super) struct Graph {
-    pub(super) ranks: usize,
-    pub(super) tasks: Vec<Task>,
+pub(crate) struct Graph {
+    pub(crate) ranks: usize,
+    pub(crate) tasks: Vec<Task>,
 }
 
 impl Graph {
-    pub(super) fn add(&mut self, task: Task) -> TaskId {
+    pub(crate) fn add(&mut self, task: Task) -> TaskId {
         self.tasks.push(task);
         TaskId(self.tasks.len() - 1)
     }
 
     /// For each task, how many cells it fills.
-    pub(super) fn cells_filled(&self) -> Vec<usize> {
+    pub(crate) fn cells_filled(&self) -> Vec<usize> {
         let mut cells = vec![0; self.tasks.len()];
         for source in self.tasks.iter().flat_map(|task| &task.sources) {
             if let Source::Staged(producer) = source {

@@ -10,43 +10,35 @@
 //! tick waits only for earlier ticks of peers, which rules out deadlock. A staged transfer passes
 //! through a *cell* of a FIFO. A *frame* is the cells of one slice, and a FIFO holds a few frames.
 
-mod account;
-mod ancestry;
-mod classes;
-mod depth;
-mod direct;
-mod form;
-mod fuse;
+mod cut;
+mod describe;
+mod driver;
 mod graph;
-mod in_place;
 mod origins;
-mod outline;
-mod progress;
+mod passes;
 mod shape;
-mod tally;
+mod summary;
+pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use oxccl_algorithms::cost::{Load, Wiring};
-use oxccl_algorithms::dataflow::{Dataflow, Origin};
-use oxccl_algorithms::{Collective, Rank, Verified};
+use oxccl_algorithms::{Rank, Verified};
 
-pub(crate) use classes::Classes;
-pub(crate) use form::Form;
+pub use cut::{Cut, Extent};
 pub use origins::SourceStep;
-pub(crate) use shape::{Shape, Term};
+use passes::form::Form;
+use passes::in_place::Safety;
+pub(crate) use shape::{MAX_OPERANDS, Shape, Term};
+pub use summary::PlanSummary;
 
-use crate::Protocol;
-
-/// Sources, and sinks, of one task: each lane of a warp looks after one.
-pub(crate) const MAX_OPERANDS: usize = 32;
+use crate::types::{DataType, Operator, Protocol};
 
 /// What every rank does for one schedule, at any size, type and placement.
 #[derive(Debug)]
 pub struct Plan {
-    pub(crate) classes: Classes,
+    pub(crate) summary: PlanSummary,
     pub(crate) shapes: Vec<Shape>,
     pub(crate) reduces: bool,
     pub(crate) staged: Form,
@@ -58,57 +50,28 @@ pub struct Plan {
 impl Plan {
     /// Compiles a schedule. A `literal` plan merges no chunks, fuses no steps and stages everything.
     pub fn new(verified: &Verified, literal: bool) -> Self {
-        let flow = verified.dataflow();
-        let nature = Nature::of(flow);
-        let classes = classes::find(flow, !literal);
-        let (fused, shapes) = fuse::within_budget(literal, |width| {
-            let (graph, mut shapes) = (fuse::fuse(flow, &classes, width), BTreeSet::new());
-            fuse::note_shapes(&graph, &mut shapes)?;
-            Some((graph, shapes))
-        });
-        let aliases = in_place::Aliases::new(flow.collective, nature.reduces);
+        driver::plan(verified.dataflow(), literal)
+    }
 
-        let mut staged = fused.clone();
-        let safety = in_place::repair(&mut staged, &aliases, nature.reads_output);
-        let staged = Form::new(&staged, &shapes, safety);
+    /// What cuts and predictions need of it.
+    pub fn summary(&self) -> &PlanSummary {
+        &self.summary
+    }
 
-        let direct = (!literal && nature.can_be_direct).then(|| {
-            let mut direct = fused;
-            let traffic = direct::Traffic::new(direct.ranks, &staged.hops);
-            direct::skip_staging(&mut direct, &traffic);
-            let safety = in_place::judge(&direct, &aliases);
-            Form::new(&direct, &shapes, safety)
-        });
-        for form in direct.iter().chain([&staged]) {
-            assert_eq!(
-                progress::prove(form),
-                Ok(()),
-                "the compiler made a bad plan"
-            );
-        }
-        Self {
-            classes,
-            shapes,
-            reduces: nature.reduces,
-            staged,
-            direct,
-            traced: None,
+    /// The first architecture that can run the plan with `operator`, as in `sm_89`.
+    pub fn oldest_architecture(&self, operator: Operator) -> u32 {
+        match self.reduces {
+            true => operator.data_type.oldest_architecture(),
+            false => DataType::U8.oldest_architecture(),
         }
     }
 
     pub(crate) fn form(&self, protocol: Protocol) -> &Form {
-        match (protocol, &self.direct) {
-            (Protocol::Direct, Some(direct)) => direct,
-            _ => &self.staged,
-        }
-    }
-
-    /// What runs when `protocol` is asked for: Simple for Direct, if the plan has no direct form.
-    pub fn nearest(&self, protocol: Protocol) -> Protocol {
-        match (protocol, &self.direct) {
-            (Protocol::Direct, None) => Protocol::Simple,
-            _ => protocol,
-        }
+        let direct = self
+            .direct
+            .as_ref()
+            .filter(|_| protocol == Protocol::Direct);
+        direct.unwrap_or(&self.staged)
     }
 
     /// The ranks whose links `rank` uses when it stages.
@@ -120,43 +83,16 @@ impl Plan {
 
     /// Whether a rank that calls in place can run [`Protocol::Direct`] without a veto.
     pub fn is_direct_in_place(&self) -> bool {
-        self.form(Protocol::Direct).safety != in_place::Safety::Unsafe
-    }
-
-    /// What it puts on the wires between its ranks.
-    pub fn load(&self, protocol: Protocol, wiring: &Wiring) -> Load {
-        wiring.load(self.form(protocol).hops.iter().copied())
+        self.form(Protocol::Direct).safety != Safety::Unsafe
     }
 
     /// Chunks moved from each rank to each other one, counted from the finished tables.
     pub fn payload(&self, protocol: Protocol) -> BTreeMap<(Rank, Rank), u64> {
-        let chunks = u64::from(self.classes.run * self.classes.repeats);
+        let chunks = u64::from(self.summary.classes.run * self.summary.classes.repeats);
         let mut payload = BTreeMap::new();
         for hop in self.form(protocol).transfers() {
             *payload.entry((Rank(hop.from), Rank(hop.to))).or_default() += chunks;
         }
         payload
-    }
-}
-
-/// What the passes must know about a data flow as a whole.
-struct Nature {
-    reduces: bool,
-    reads_output: bool,
-    can_be_direct: bool,
-}
-
-impl Nature {
-    fn of(flow: &Dataflow) -> Self {
-        let values = || flow.values.iter().map(|value| value.origin);
-        let custom = flow.collective == Collective::Custom;
-        let custom_sums = custom && values().any(|origin| matches!(origin, Origin::Sum(..)));
-        let reads_output = values().any(|origin| matches!(origin, Origin::PriorOutput(_)));
-        Self {
-            reduces: custom_sums || (flow.collective.has_operator() && !custom),
-            reads_output,
-            // Such custom outputs are no plain end points: they are read, or differ from what is sent on.
-            can_be_direct: !custom_sums && !reads_output,
-        }
     }
 }

@@ -6,9 +6,9 @@ use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
 use oxccl_algorithms::tools::{Handled, handled};
 use oxccl_algorithms::{Rank, StepKind, Verified};
 
-use super::classes::leaders;
+use super::passes::classes::leaders;
 use super::{Form, Plan};
-use crate::Protocol;
+use crate::types::Protocol;
 
 /// A step of the schedule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,7 +36,7 @@ impl Plan {
     pub fn trace(&mut self, verified: &Verified) {
         let (handled, leaders) = (
             handled(verified),
-            leaders(verified.dataflow(), &self.classes),
+            leaders(verified.dataflow(), &self.summary.classes),
         );
         let of = |protocol| origins(self.form(protocol), verified, &handled, &leaders);
         self.traced = Some([Protocol::Simple, Protocol::Direct].map(of));

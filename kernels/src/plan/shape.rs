@@ -2,6 +2,9 @@
 
 use smallvec::{SmallVec, smallvec};
 
+/// Sources, and sinks, of one task: each lane of a warp looks after one.
+pub(crate) const MAX_OPERANDS: usize = 32;
+
 /// One term of a [`Shape`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Term {

@@ -1,7 +1,9 @@
-use oxccl_algorithms::{Algorithm, Nodes, Request, verify};
+use oxccl_algorithms::{Algorithm, Collective, Nodes, Request, verify};
 
+use super::passes::{fuse, progress};
+use super::summary::FormSummary;
 use super::*;
-use crate::table::{Table, place};
+use crate::plan::table::{Table, place};
 
 fn plan(
     algorithm: Algorithm,
@@ -18,7 +20,7 @@ fn plan(
 }
 
 /// Each task's depth, and how many sources and sinks it has.
-fn outline(table: &Table) -> Vec<(u32, u8, u8)> {
+fn tasks_of(table: &Table) -> Vec<(u32, u8, u8)> {
     table
         .steps
         .iter()
@@ -29,18 +31,24 @@ fn outline(table: &Table) -> Vec<(u32, u8, u8)> {
 #[test]
 fn two_shot_collapses_to_one_direct_task_on_each_rank() {
     let plan = plan(Algorithm::AllPairs, Collective::AllReduce, 8, 3, false);
-    assert_eq!((plan.classes.count, plan.classes.columns()), (8, 24));
-    assert_eq!(plan.form(Protocol::Direct).frame_cells, 0);
+    assert_eq!(
+        (plan.summary.classes.count, plan.summary.classes.columns()),
+        (8, 24)
+    );
+    assert_eq!(plan.summary.form(Protocol::Direct).frame_cells, 0);
     assert!(plan.is_direct_in_place());
     for table in &plan.form(Protocol::Direct).tables {
-        assert_eq!(outline(table), [(0, 8, 8)]);
+        assert_eq!(tasks_of(table), [(0, 8, 8)]);
     }
 }
 
 #[test]
 fn a_literal_plan_merges_and_fuses_nothing() {
     let plan = plan(Algorithm::AllPairs, Collective::AllReduce, 4, 2, true);
-    assert_eq!((plan.classes.run, plan.classes.count), (1, 8));
+    assert_eq!(
+        (plan.summary.classes.run, plan.summary.classes.count),
+        (1, 8)
+    );
     for (rank, table) in plan.form(Protocol::Direct).tables.iter().enumerate() {
         assert!(table.steps.iter().all(|step| step.sources <= 2));
         assert!(
@@ -56,13 +64,17 @@ fn a_literal_plan_merges_and_fuses_nothing() {
 fn a_direct_ring_stages_only_partial_sums() {
     let plan = plan(Algorithm::Ring, Collective::AllReduce, 8, 1, false);
     assert_eq!(
-        (plan.staged.depth, plan.staged.frame_cells, plan.staged.hold),
+        (
+            plan.summary.staged.depth,
+            plan.summary.staged.frame_cells,
+            plan.summary.staged.hold
+        ),
         (14, 14, 1)
     );
     assert_eq!(
         (
-            plan.form(Protocol::Direct).depth,
-            plan.form(Protocol::Direct).frame_cells
+            plan.summary.form(Protocol::Direct).depth,
+            plan.summary.form(Protocol::Direct).frame_cells
         ),
         (12, 6)
     );
@@ -122,22 +134,22 @@ fn no_task_has_more_operands_than_a_warp_has_lanes() {
 
 #[test]
 fn the_proof_refuses_tables_that_could_hang_or_overwrite() {
-    let form = plan(Algorithm::Ring, Collective::AllReduce, 3, 1, false).staged;
-    let refusal = |damage: fn(&mut Form)| {
-        let mut form = form.clone();
-        damage(&mut form);
-        progress::prove(&form).unwrap_err()
+    let plan = plan(Algorithm::Ring, Collective::AllReduce, 3, 1, false);
+    let refusal = |damage: fn(&mut Form, &mut FormSummary)| {
+        let (mut form, mut summary) = (plan.staged.clone(), plan.summary.staged.clone());
+        damage(&mut form, &mut summary);
+        progress::prove(&form, &summary).unwrap_err()
     };
-    assert!(refusal(|form| form.hold = 0).contains("outside its ticks"));
-    assert!(refusal(|form| form.tables[1].neighbours[0].lag = 0).contains("same tick"));
-    assert!(refusal(|form| form.tables[0].neighbours[1].listens = 0).contains("silent"));
-    assert!(refusal(|form| form.frame_cells -= 1).contains("no place"));
-    assert!(refusal(|form| _ = form.tables[0].steps.remove(0)).contains("nobody fills"));
-    assert!(refusal(|form| _ = form.tables[0].steps.pop()).contains("nobody reads"));
+    assert!(refusal(|_, summary| summary.hold = 0).contains("outside its ticks"));
+    assert!(refusal(|form, _| form.tables[1].neighbours[0].lag = 0).contains("same tick"));
+    assert!(refusal(|form, _| form.tables[0].neighbours[1].listens = 0).contains("silent"));
+    assert!(refusal(|_, summary| summary.frame_cells -= 1).contains("no place"));
+    assert!(refusal(|form, _| _ = form.tables[0].steps.remove(0)).contains("nobody fills"));
+    assert!(refusal(|form, _| _ = form.tables[0].steps.pop()).contains("nobody reads"));
 }
 
 /// All that cuts and predictions take from a form.
-fn counts(form: &Form) -> impl PartialEq + std::fmt::Debug + use<> {
+fn counts(form: &FormSummary) -> impl PartialEq + std::fmt::Debug + use<> {
     let mut hops = form.hops.clone();
     hops.sort_unstable();
     let workload = form.workload.clone();
@@ -145,7 +157,7 @@ fn counts(form: &Form) -> impl PartialEq + std::fmt::Debug + use<> {
 }
 
 #[test]
-fn an_outline_of_a_built_in_counts_what_its_plan_does() {
+fn the_summary_of_a_built_in_counts_what_its_plan_does() {
     // Beyond 32 ranks, sums and copies to all become chains of tasks.
     for (ranks, per_node, channels, literal) in [
         (1, 1, 1, false),
@@ -165,15 +177,15 @@ fn an_outline_of_a_built_in_counts_what_its_plan_does() {
             };
             let schedule = algorithm.generate_on(&request, &nodes).unwrap();
             let plan = Plan::new(&verify(schedule).unwrap(), literal);
-            let outline = Plan::outline(&flow, literal, true);
-            assert_eq!(outline.classes, plan.classes);
+            let summary = PlanSummary::new(&flow, literal, true);
+            assert_eq!(summary.classes, plan.summary.classes);
             for protocol in [Protocol::Simple, Protocol::Direct] {
-                let form = plan.form(protocol);
+                let form = plan.summary.form(protocol);
                 let mut in_tables = form.clone();
-                in_tables.hops = form.transfers().collect();
+                in_tables.hops = plan.form(protocol).transfers().collect();
                 assert!(counts(&in_tables) == counts(form));
                 assert!(
-                    counts(outline.form(protocol)) == counts(form),
+                    counts(summary.form(protocol)) == counts(form),
                     "{algorithm}, {request:?}, {protocol:?}"
                 );
             }

@@ -149,7 +149,7 @@ impl Simulation {
             cut,
             ..
         } = selection;
-        let (name, plan, protocol) = (&candidate.name, &candidate.plan, cut.protocol);
+        let (name, plan, protocol) = (&candidate.name, candidate.summary(), cut.protocol);
         let load = (self
             .loads
             .entry((name.clone(), protocol == Protocol::Direct)))

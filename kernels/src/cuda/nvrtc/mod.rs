@@ -1,6 +1,8 @@
 //! Compiles CUDA source with NVRTC, which is loaded when first needed. Any thread may compile.
 
+mod cache;
 mod library;
+mod search;
 mod target;
 
 use std::path::{Path, PathBuf};
@@ -12,7 +14,6 @@ use self::library::Nvrtc;
 use self::target::Code;
 pub use self::target::Target;
 use super::listing::LISTING_TITLE;
-use super::{cache, search};
 use crate::Error;
 
 const NAMES: [&str; 3] = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];

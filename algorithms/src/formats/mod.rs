@@ -1,0 +1,6 @@
+//! Schedules in files: reading, writing, and converting for other runtimes.
+
+pub(crate) mod convert;
+pub(crate) mod load;
+mod prologue;
+pub mod xml;

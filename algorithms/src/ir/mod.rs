@@ -1,0 +1,17 @@
+//! The representations of a schedule, the builder that makes one, and the diagnostics about one.
+
+mod builder;
+mod collective;
+pub mod dataflow;
+mod diagnostics;
+pub(crate) mod limits;
+mod schedule;
+
+pub use builder::{Builder, Chunk};
+pub use collective::Collective;
+pub(crate) use diagnostics::Faults;
+pub use diagnostics::{Culprit, Finding, ReadError, Refusal, Verdict, printable};
+pub use schedule::{
+    Block, Buffer, Dependency, Location, Placement, Program, Protocol, Rank, Schedule, SizeRange,
+    Step, StepKind,
+};

@@ -1,0 +1,414 @@
+//! One block's part of a call, as a machine that never blocks. `schedule.cuh` is its twin on the GPU.
+
+use std::cell::RefCell;
+use std::mem::offset_of;
+use std::sync::atomic::Ordering;
+
+use oxccl_transports::link::{BlockState, Signals};
+use oxccl_transports::{Failure, MailboxView, Mesh};
+
+use super::Turn;
+use super::task::{Job, Peer, Registers};
+use super::wire::{Word, flags_of};
+use crate::launch::schedule::{Launch, Tiling};
+use crate::launch::trace::{Event, TRACE_EVENTS, Track, nanoseconds};
+use crate::launch::{HISTORY_FACTOR, VETO, WIPE_INTERVAL};
+use crate::plan::table::{Neighbour, Operand, Step, Table, place};
+use crate::{Operator, Plan, Protocol};
+
+/// What all blocks of a call share.
+pub(super) struct Call<'a> {
+    pub(super) mesh: &'a Mesh,
+    pub(super) plan: &'a Plan,
+    pub(super) protocol: Protocol,
+    pub(super) blocks: u32,
+    pub(super) operator: Option<Operator>,
+    pub(super) launch: Launch,
+    /// One for each block, if the plan is traced.
+    pub(super) tracks: RefCell<Vec<Track>>,
+    /// When it began, if so.
+    pub(super) start: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Entering,
+    Meeting,
+    Awaiting { tick: u32 },
+    Working { tick: u32, step: usize },
+    Leaving,
+}
+
+pub(super) struct Block<'a> {
+    call: &'a Call<'a>,
+    index: u32,
+    state: Word,
+    peers: Vec<Peer>,
+    tiling: &'a Tiling,
+    table: &'a Table,
+    /// The counters when the call began.
+    ticks: u64,
+    ll_slices: u64,
+    seal: u64,
+    phase: Phase,
+}
+
+const PROGRESS: usize = offset_of!(Signals, progress);
+const OWED: usize = offset_of!(Signals, owed);
+const SEAL: usize = offset_of!(Signals, seal);
+const TICKS: usize = offset_of!(BlockState, ticks);
+const HISTORY: usize = offset_of!(BlockState, history);
+const LL_SLICES: usize = offset_of!(BlockState, ll_slices);
+const MEETINGS: usize = offset_of!(BlockState, meetings);
+
+fn waiting(cause: u8, peer: usize, step: u32) -> Failure {
+    let peer = peer as u32;
+    Failure {
+        cause,
+        peer,
+        tick: step,
+    }
+}
+
+impl<'a> Block<'a> {
+    pub(super) fn new(call: &'a Call<'a>, index: u32) -> Self {
+        let launch = &call.launch;
+        let rank = launch.rank as usize;
+        let fifo = launch.fifos + u64::from(index) * launch.fifo_bytes;
+        let of_block = |start: u64, each: usize| {
+            // SAFETY: a cut has no more blocks than a link, and the call borrows the mesh.
+            unsafe { Word::at(start) }.plus(index as usize * each)
+        };
+        let peer = |peer| {
+            let route = call.mesh.route(rank, peer);
+            Peer {
+                places: [
+                    launch.input,
+                    launch.output,
+                    route.inbox + fifo,
+                    route.outbox + fifo,
+                ],
+                scalar: launch.scalar,
+                hears: of_block(route.inbox, size_of::<Signals>()),
+                tells: of_block(route.outbox, size_of::<Signals>()),
+            }
+        };
+        let state = of_block(launch.watch.states, size_of::<BlockState>());
+        Self {
+            call,
+            index,
+            state,
+            peers: (0..call.mesh.ranks()).map(peer).collect(),
+            tiling: &launch.tiling,
+            table: &call.plan.form(call.protocol).tables[rank],
+            ticks: state.plus(TICKS).load(),
+            ll_slices: state.plus(LL_SLICES).load(),
+            seal: state.plus(HISTORY).load().wrapping_add(launch.signature),
+            phase: Phase::Entering,
+        }
+    }
+
+    /// Does the next thing, if it can.
+    ///
+    /// # Safety
+    ///
+    /// The call's buffers must be valid on all ranks.
+    pub(super) unsafe fn turn(&mut self, registers: &mut Registers) -> Turn {
+        let next = match self.phase {
+            Phase::Entering => self.enter(),
+            Phase::Meeting => self.meet(),
+            Phase::Awaiting { tick } => self.await_tick(tick),
+            // SAFETY: the caller's promise, and `await_tick` has come before.
+            Phase::Working { tick, step } => unsafe { self.work(tick, step, registers) },
+            Phase::Leaving => {
+                let visits = |neighbour: &Neighbour| neighbour.visits * self.tiling.ticks;
+                let left = self.await_all(Failure::NO_EXIT, self.tiling.ticks, visits);
+                return left.map_or_else(Turn::Waiting, |()| Turn::Finished);
+            }
+        };
+        next.map_or_else(Turn::Waiting, |phase| {
+            self.phase = phase;
+            Turn::Moved
+        })
+    }
+
+    fn greeting(&self, signals: Word, item: usize) -> (Word, u64) {
+        let meetings = self.state.plus(MEETINGS).load();
+        let copy = offset_of!(Signals, greetings) + meetings as usize % 2 * size_of::<[u64; 8]>();
+        (signals.plus(copy + 16 * item), flags_of(meetings + 1, 0))
+    }
+
+    fn check_seal(&self, seal: u64, peer: usize, tick: u32) -> Result<(), Failure> {
+        if seal == self.seal {
+            return Ok(());
+        }
+        let failure = waiting(Failure::WRONG_CALL, peer, tick);
+        (self.call.mesh.health()).fail(self.call.launch.rank as usize, failure);
+        Err(failure)
+    }
+
+    fn enter(&mut self) -> Result<Phase, Failure> {
+        let launch = &self.call.launch;
+        if self.call.protocol == Protocol::Direct {
+            let input = if launch.vetoes != 0 {
+                VETO
+            } else {
+                launch.input
+            };
+            for peer in &self.peers {
+                for (item, data) in [input, launch.output, launch.scalar, self.seal]
+                    .into_iter()
+                    .enumerate()
+                {
+                    let (word, flag) = self.greeting(peer.tells, item);
+                    word.store_flagged(data, flag);
+                }
+            }
+            return Ok(Phase::Meeting);
+        }
+        let is_full = |peer: &Peer| peer.hears.plus(PROGRESS).load() < peer.hears.plus(OWED).load();
+        if let Some(peer) = self.peers.iter().position(is_full) {
+            return Err(waiting(Failure::NO_ROOM, peer, 0));
+        }
+        if self.call.protocol == Protocol::Ll {
+            self.wipe_old_flags();
+        }
+        Ok(self.begin())
+    }
+
+    fn wipe_old_flags(&self) {
+        let (slices, wiped) = (
+            self.ll_slices,
+            self.state.plus(offset_of!(BlockState, ll_wiped)),
+        );
+        if slices - wiped.load() < WIPE_INTERVAL {
+            return;
+        }
+        for peer in &self.peers {
+            // SAFETY: this is the block's FIFO, and the loop stays inside it.
+            let fifo = unsafe { Word::at(peer.places[place::OUTBOX as usize]) };
+            for at in (0..self.call.launch.fifo_bytes as usize).step_by(8) {
+                fifo.plus(at).store(0);
+            }
+        }
+        wiped.store(slices);
+    }
+
+    fn meet(&mut self) -> Result<Phase, Failure> {
+        let (call, mut vetoed) = (self.call, false);
+        let rank = call.launch.rank as usize;
+        for index in 0..self.peers.len() {
+            let heard = [0, 1, 2, 3].map(|item| {
+                let (word, flag) = self.greeting(self.peers[index].hears, item);
+                word.load_flagged(flag)
+            });
+            let [Some(input), Some(output), Some(scalar), Some(seal)] = heard else {
+                return Err(waiting(Failure::NO_ENTRY, index, 0));
+            };
+            self.check_seal(seal, index, 0)?;
+            vetoed |= input == VETO;
+            if index != rank {
+                self.peers[index].places[..2].copy_from_slice(&[input, output]);
+                self.peers[index].scalar = scalar;
+            }
+        }
+        let meetings = self.state.plus(MEETINGS);
+        meetings.store(meetings.load() + 1);
+        if vetoed {
+            (self.tiling, self.table) = (&call.launch.fallback, &call.plan.staged.tables[rank]);
+            if self.index == 0 {
+                call.mesh
+                    .health()
+                    .vetoes(rank)
+                    .fetch_add(1, Ordering::Relaxed);
+            }
+        }
+        Ok(self.begin())
+    }
+
+    fn begin(&self) -> Phase {
+        self.after(
+            self.tiling.first_tick,
+            self.tiling.slices > self.tiling.frames,
+        )
+    }
+
+    /// Moves on to `tick`, or to the end of the call if the rank has no more work.
+    fn after(&self, tick: u32, announces: bool) -> Phase {
+        let is_last = tick == self.tiling.end_tick;
+        let progress = self.ticks + u64::from(if is_last { self.tiling.ticks } else { tick });
+        let peers = self.peers.iter().zip(&self.table.neighbours);
+        for (index, (peer, neighbour)) in peers.enumerate() {
+            if neighbour.listens != 0 && (announces || is_last) {
+                self.announce(index, tick, progress);
+            }
+            if neighbour.fills_to > 0 && is_last {
+                peer.hears.plus(OWED).store(progress);
+            }
+        }
+        if !is_last {
+            return Phase::Awaiting { tick };
+        }
+        self.state.plus(TICKS).store(progress);
+        (self.state.plus(HISTORY)).store(self.seal.wrapping_mul(HISTORY_FACTOR));
+        if self.call.protocol == Protocol::Ll {
+            (self.state.plus(LL_SLICES)).store(self.ll_slices + u64::from(self.tiling.slices));
+        }
+        Phase::Leaving
+    }
+
+    /// Tells `peer` of our `progress`, and before that of the seal if its first cells are full.
+    fn announce(&self, peer: usize, next_tick: u32, progress: u64) {
+        let (Peer { hears, tells, .. }, neighbour) =
+            (self.peers[peer], &self.table.neighbours[peer]);
+        let seal_is_due = self.call.protocol == Protocol::Simple
+            && neighbour.fills_to > 0
+            && next_tick == neighbour.fills_from + 1;
+        let seal = seal_is_due.then_some((SEAL, self.seal));
+        let words = seal.into_iter().chain([(PROGRESS, progress)]);
+        let mailbox = hears.plus(offset_of!(Signals, mailbox)).load();
+        // SAFETY: the mesh has put the address there, and the mailbox is this block's.
+        let Some(mailbox) = (unsafe { MailboxView::at(mailbox) }) else {
+            return words.for_each(|(field, word)| tells.plus(field).store(word));
+        };
+        self.post_cells(mailbox, peer, next_tick);
+        let signals = self.index as usize * size_of::<Signals>();
+        for (field, word) in words {
+            mailbox.post_flag((signals + field) as u64, word, self.call.mesh.health());
+        }
+    }
+
+    /// Has the proxy send the cells that the tick before `next_tick` filled for `peer`. Simple
+    /// announces every tick that fills a cell.
+    fn post_cells(&self, mailbox: MailboxView, peer: usize, next_tick: u32) {
+        let (launch, health) = (&self.call.launch, self.call.mesh.health());
+        let fifo = launch.fifos + u64::from(self.index) * launch.fifo_bytes;
+        let is_theirs = |sink: &&Operand| (sink.peer(), sink.place()) == (peer, place::OUTBOX);
+        if let Some(tick) = next_tick.checked_sub(1) {
+            for step in self.table.steps_in(tick, self.tiling.slices) {
+                for &sink in self.table.sinks(step).iter().filter(is_theirs) {
+                    let job = self.job(step, tick);
+                    mailbox.post_bytes(fifo + job.cell_offset(sink), job.length as u64, health);
+                }
+            }
+        }
+    }
+
+    fn await_all(
+        &self,
+        cause: u8,
+        tick: u32,
+        needed: impl Fn(&Neighbour) -> u32,
+    ) -> Result<(), Failure> {
+        let is_behind = |(peer, neighbour): (&Peer, &Neighbour)| {
+            let needed = u64::from(needed(neighbour));
+            needed > 0 && peer.hears.plus(PROGRESS).load() < self.ticks + needed
+        };
+        let late = self
+            .peers
+            .iter()
+            .zip(&self.table.neighbours)
+            .position(is_behind);
+        late.map_or(Ok(()), |peer| Err(waiting(cause, peer, tick)))
+    }
+
+    fn await_tick(&self, tick: u32) -> Result<Phase, Failure> {
+        let Tiling {
+            slices,
+            frames,
+            paced,
+            ..
+        } = *self.tiling;
+        if paced != 0 {
+            if !self.call.protocol.is_flagged() {
+                self.await_all(Failure::NO_DATA, tick, |peer| {
+                    peer.needed_for_data(tick, slices)
+                })?;
+            }
+            for (peer, neighbour) in self.table.neighbours.iter().enumerate() {
+                let is_first = neighbour.awaits_to > 0 && neighbour.awaits_from == tick;
+                if is_first && self.call.protocol == Protocol::Simple {
+                    self.check_seal(self.peers[peer].hears.plus(SEAL).load(), peer, tick)?;
+                }
+            }
+            self.await_all(Failure::NO_ROOM, tick, |peer| {
+                peer.needed_for_room(tick, slices, frames)
+            })?;
+        }
+        Ok(Phase::Working { tick, step: 0 })
+    }
+
+    unsafe fn work(
+        &self,
+        tick: u32,
+        position: usize,
+        registers: &mut Registers,
+    ) -> Result<Phase, Failure> {
+        let Some(step) = self.table.steps_in(tick, self.tiling.slices).get(position) else {
+            return Ok(self.after(tick + 1, self.tiling.paced != 0));
+        };
+        let (job, sources) = (self.job(step, tick), self.table.sources(step));
+        if let Some(source) = job.late_source(sources) {
+            return Err(waiting(Failure::NO_DATA, source.peer(), tick));
+        }
+        let admitted = self.call.start.map(|_| nanoseconds());
+        let shape = &self.call.plan.shapes[usize::from(step.shape)];
+        // SAFETY: the caller's promise.
+        unsafe {
+            job.run(
+                shape,
+                (sources, self.table.sinks(step)),
+                step.completes != 0,
+                registers,
+            )
+        };
+        if let Some(times) = self.call.start.zip(admitted).filter(|_| job.length > 0) {
+            self.log(times, tick, position);
+        }
+        Ok(Phase::Working {
+            tick,
+            step: position + 1,
+        })
+    }
+
+    /// Other blocks' turns count as waiting.
+    fn log(&self, (call_start, admitted): (u64, u64), tick: u32, position: usize) {
+        let track = &mut self.call.tracks.borrow_mut()[self.index as usize];
+        track.is_full = track.events.len() >= TRACE_EVENTS / self.call.blocks as usize;
+        let start = track.events.last().map_or(call_start, |last| last.end);
+        track.events.extend((!track.is_full).then(|| Event {
+            start,
+            end: nanoseconds(),
+            waited: admitted.saturating_sub(start),
+            task: (self.table.places_in(tick, self.tiling.slices).start + position) as u32,
+            tick,
+            is_vetoed: std::ptr::eq(self.tiling, &self.call.launch.fallback).into(),
+        }));
+    }
+
+    fn job(&self, step: &Step, tick: u32) -> Job<'_> {
+        let (launch, tiling) = (&self.call.launch, self.tiling);
+        let slice = tick - step.depth;
+        let unit = slice * self.call.blocks + self.index;
+        let within_run = u64::from(unit % tiling.pieces) * u64::from(tiling.slice_bytes);
+        let position = u64::from(unit / tiling.pieces) * launch.period_bytes
+            + u64::from(step.class_index) * launch.run_bytes
+            + within_run;
+        let length =
+            (launch.run_bytes - within_run).min(launch.share_bytes.saturating_sub(position));
+        Job {
+            launch,
+            tiling,
+            peers: &self.peers,
+            protocol: self.call.protocol,
+            operator: self.call.operator,
+            slice,
+            flag: match self.call.protocol {
+                Protocol::Ll => flags_of(self.ll_slices + u64::from(slice), self.seal),
+                _ => (self.ticks + u64::from(slice)).wrapping_add(self.seal),
+            },
+            position,
+            length: length.min(tiling.slice_bytes.into()) as usize,
+        }
+    }
+}

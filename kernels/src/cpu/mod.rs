@@ -1,0 +1,172 @@
+//! The host executor: the kernel's protocol, over the same tables and links, on CPU memory.
+//!
+//! One thread steps all blocks of a rank in turn, so no step may block.
+
+mod arithmetic;
+mod block;
+mod task;
+mod transfers;
+mod wire;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use oxccl_transports::{Failure, Health, Mesh, access};
+
+use crate::launch::trace::{Track, nanoseconds};
+use crate::timeouts::{LONGEST_SLEEP, SHORTEST_SLEEP};
+use crate::{Buffers, Operator, Plan, Prepared, Queues};
+use block::{Block, Call};
+use transfers::Stream;
+
+/// What one turn of a block, or of a queue of transfers, came to.
+enum Turn {
+    Moved,
+    Finished,
+    /// It can do nothing yet. This is the failure if that lasts.
+    Waiting(Failure),
+}
+
+/// Runs one rank's calls.
+pub struct Executor {
+    mesh: Arc<Mesh>,
+    rank: usize,
+    timeout: Duration,
+    shuffle: Option<fastrand::Rng>,
+    registers: task::Registers,
+    /// What the latest collective logged, if its plan is traced.
+    pub tracks: Vec<Track>,
+}
+
+impl Executor {
+    /// For `rank` of a mesh in CPU memory.
+    pub fn new(mesh: Arc<Mesh>, rank: usize, timeout: Duration) -> Self {
+        Self {
+            mesh,
+            rank,
+            timeout,
+            shuffle: None,
+            registers: task::Registers::default(),
+            tracks: Vec::new(),
+        }
+    }
+
+    /// From now on, steps the blocks in random order and with random pauses.
+    pub fn shuffle(&mut self, seed: u64) {
+        self.shuffle = Some(fastrand::Rng::with_seed(seed));
+    }
+
+    /// Runs one call to its end. A failure goes to the mesh's health.
+    ///
+    /// # Safety
+    ///
+    /// `prepared` must come from `plan` and this rank, the buffers must be as long as it was
+    /// prepared for, and the other ranks must make the same call.
+    pub unsafe fn run(&mut self, plan: &Plan, prepared: &Prepared, buffers: &Buffers) {
+        let (mesh, mut registers) = (self.mesh.clone(), std::mem::take(&mut self.registers));
+        let (mut launch, mut scalar) = (prepared.with(buffers), [0; 8]);
+        if launch.scalar_at != 0 {
+            let (from, bytes) = (launch.scalar_at as *const u8, launch.scalar_bytes as usize);
+            // SAFETY: the scalar is one of the caller's buffers, and no type is longer than a word.
+            unsafe { scalar.as_mut_ptr().copy_from(from, bytes) };
+            launch.scalar *= u64::from_le_bytes(scalar);
+        }
+        let start = plan.traced.as_ref().map(|_| nanoseconds());
+        let track = |block| Track {
+            block,
+            ..Track::default()
+        };
+        let tracks = (0..start.map_or(0, |_| prepared.blocks)).map(track);
+        let call = Call {
+            mesh: &mesh,
+            plan,
+            protocol: prepared.protocol,
+            blocks: prepared.blocks,
+            operator: plan
+                .reduces
+                .then(|| Operator::new(buffers.data_type, buffers.op)),
+            launch,
+            tracks: RefCell::new(tracks.collect()),
+            start,
+        };
+        let blocks = (0..prepared.blocks).map(|index| Block::new(&call, index));
+        // SAFETY: the caller's promises are those that a block needs.
+        self.take_turns(blocks.collect(), call.launch.watch.call, |block| unsafe {
+            block.turn(&mut registers)
+        });
+        (self.registers, self.tracks) = (registers, call.tracks.into_inner());
+    }
+
+    /// Runs one group of sends and receives to its end. A failure goes to the mesh's health.
+    ///
+    /// # Safety
+    ///
+    /// `queues` must have been filled for this rank, with valid buffers.
+    pub unsafe fn run_transfers(&mut self, queues: &Queues) {
+        let (mesh, rank) = (self.mesh.clone(), self.rank);
+        let queues = (queues.messages).chunk_by(|a, b| a.first_of_queue == b.first_of_queue);
+        let streams = queues.map(|messages| Stream::new(messages, mesh.layout()));
+        // SAFETY: the caller vouches for the buffers.
+        self.take_turns(streams.collect(), [0; 3], |stream| unsafe {
+            stream.turn(mesh.health(), rank)
+        });
+    }
+
+    /// `call` is what a wait's report says of the collective.
+    fn take_turns<T>(
+        &mut self,
+        mut workers: Vec<T>,
+        call: [u64; 3],
+        mut turn: impl FnMut(&mut T) -> Turn,
+    ) {
+        const YIELDS_BEFORE_SLEEP: usize = 2000;
+        let health = self.mesh.health();
+        let (mut next, mut idle_turns, mut idle_since) = (0, 0, None);
+        let mut latest_wait = None;
+        while !workers.is_empty() && !health.is_aborted() {
+            next = (next + 1) % workers.len();
+            if let Some(random) = &mut self.shuffle {
+                next = random.usize(..workers.len());
+                if random.u8(..8) == 0 {
+                    access::yield_now();
+                }
+            }
+            match turn(&mut workers[next]) {
+                Turn::Moved => (idle_turns, idle_since) = (0, None),
+                Turn::Finished => {
+                    workers.swap_remove(next);
+                    (idle_turns, idle_since) = (0, None);
+                }
+                Turn::Waiting(failure) => {
+                    latest_wait = Some(failure);
+                    idle_turns += 1;
+                    if idle_turns % workers.len() != 0 {
+                        continue;
+                    }
+                    let waited = idle_since.get_or_insert_with(Instant::now).elapsed();
+                    if waited > Health::NOTEWORTHY.min(self.timeout) {
+                        health.note_wait(self.rank, failure, call, waited);
+                    }
+                    if waited > self.timeout {
+                        health.stall(self.rank);
+                        health.fail(self.rank, failure);
+                    } else if idle_turns / workers.len() < YIELDS_BEFORE_SLEEP {
+                        access::yield_now();
+                    } else {
+                        std::thread::sleep((waited / 64).clamp(SHORTEST_SLEEP, LONGEST_SLEEP));
+                    }
+                }
+            }
+        }
+        if workers.is_empty() {
+            return;
+        }
+        if let Some(failure) = latest_wait {
+            health.note_wait(self.rank, failure, call, Duration::ZERO);
+            health.stall(self.rank);
+        }
+        health.gave_up(self.rank).store(1, Ordering::Release);
+    }
+}

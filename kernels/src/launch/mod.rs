@@ -1,0 +1,51 @@
+//! The arguments of a launch. The kernels and the CPU executor take the same ones.
+
+pub(crate) mod group;
+pub(crate) mod schedule;
+pub(crate) mod trace;
+
+use std::time::Duration;
+
+use oxccl_transports::{Mesh, device_struct};
+
+/// Threads in a full block.
+pub(crate) const MAX_THREADS: u32 = 512;
+pub(crate) const WARP: u32 = 32;
+/// Stands for a buffer that peers may not touch. No buffer has this address.
+pub(crate) const VETO: u64 = u64::MAX;
+/// The bits of a 32-bit flag that lie below its count.
+pub(crate) const COUNT_SHIFT: u32 = 12;
+/// Old flags are wiped between calls, once half of all counts have been used. A longer call needs no
+/// wipe, as it rewrites each word that it reads at least every other time round the frames.
+pub(crate) const WIPE_INTERVAL: u64 = 1 << (32 - COUNT_SHIFT - 1);
+/// A call's seal times this is the history that the next one builds on, so their order counts.
+pub(crate) const HISTORY_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
+/// The shared memory that a block may use without asking.
+pub(crate) const SHARED_BYTES: u32 = 48 << 10;
+
+device_struct! {
+    /// The abort flag, error report and timeout for device waits.
+    pub(crate) struct Watch {
+        /// The address of the rank's block states, and how many there are.
+        states: u64,
+        blocks: u64,
+        abort: u64,
+        report: u64,
+        timeout_ns: u64,
+        /// What a wait's report says of the collective. Zeros stand for a group of transfers.
+        call: [u64; 3],
+    }
+}
+
+impl Watch {
+    pub(crate) fn new(mesh: &Mesh, rank: usize, timeout: Duration) -> Self {
+        Self {
+            states: mesh.route(rank, rank).inbox + mesh.layout().states,
+            blocks: mesh.layout().block_count.into(),
+            abort: mesh.health().abort_address(),
+            report: mesh.health().report_address(rank),
+            timeout_ns: timeout.as_nanos().try_into().unwrap_or(u64::MAX),
+            call: [0; 3],
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! The arguments of one rank's run of a plan.
+
+use std::time::Duration;
+
+use oxccl_transports::{Entry, Mesh, device_struct};
+
+use super::{MAX_THREADS, SHARED_BYTES, WARP, Watch};
+use crate::plan::{Cut, Extent, Plan};
+use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
+
+/// A task with more rows than this is shared among warps, even if all have other work.
+const ROWS_PER_WARP: u32 = 8;
+/// The size of the kernel's `Peer`.
+const PEER_BYTES: u32 = 56;
+
+device_struct! {
+    /// A [`Cut`] of one form of the plan, with the rank's table for that form.
+    pub(crate) struct Tiling {
+        table: u64,
+        table_bytes: u32,
+        steps_at: u32,
+        operands_at: u32,
+        stages_at: u32,
+        last_stage: u32,
+        pieces: u32,
+        slice_bytes: u32,
+        /// Rows in a slice.
+        rows: u32,
+        slices: u32,
+        cell_bytes: u32,
+        frame_cells: u32,
+        frames: u32,
+        /// Ticks of the whole call, and the range in which this rank has work.
+        ticks: u32,
+        first_tick: u32,
+        end_tick: u32,
+        paced: u32,
+        ordered: u32,
+        /// Bounds on the logarithm of how many warps share a task.
+        least_spread: u32,
+        most_spread: u32,
+        unused: u32,
+    }
+
+    /// The kernel's argument. What a short call reads comes first, so that it takes few cache lines.
+    pub(crate) struct Launch {
+        input: u64,
+        output: u64,
+        scalar: u64,
+        /// A hash of what all ranks must agree on.
+        signature: u64,
+        share_bytes: u64,
+        run_bytes: u64,
+        period_bytes: u64,
+        buffer_bytes: u64,
+        /// The address of a route for each rank.
+        routes: u64,
+        /// The offset of the protocol's FIFOs in a link, and the length of each.
+        fifos: u64,
+        fifo_bytes: u64,
+        rank: u32,
+        ranks: u32,
+        /// This rank votes against direct access.
+        vetoes: u32,
+        /// The next kernel on the stream may take its place on the GPU while this one runs.
+        admits_early: u32,
+        tiling: Tiling,
+        /// The address of what each rank adds to the input's address, and to the output's, or 0.
+        views: [u64; 2],
+        /// The address and length of a number that `scalar` must be multiplied by, or zeros.
+        scalar_at: u64,
+        scalar_bytes: u64,
+        watch: Watch,
+        /// What a direct call does after a veto.
+        fallback: Tiling,
+        /// The address of a traced kernel's events.
+        events: u64,
+        /// What the general kernel needs and a specialised one has in its code: the address of each
+        /// shape's bits, the operator, and whether the table fits into shared memory.
+        shapes: u64,
+        data_type: u32,
+        arithmetic: u32,
+        table_fits: u64,
+    }
+}
+
+/// What a rank brings to a call.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffers {
+    /// The input's address.
+    pub input: u64,
+    /// The output's address.
+    pub output: u64,
+    /// Whether the two overlap.
+    pub in_place: bool,
+    /// If peers may touch them: for each, the address of what each rank adds to its address, or 0.
+    pub views: Option<[u64; 2]>,
+    /// The type of their elements.
+    pub data_type: DataType,
+    /// The call's operator.
+    pub op: ReduceOp,
+}
+
+impl Buffers {
+    /// Whether they make a direct call run staged.
+    pub fn veto(&self, is_direct_in_place: bool) -> bool {
+        self.views.is_none() || (self.in_place && !is_direct_in_place)
+    }
+}
+
+/// One rank's launch of a plan at one size, ready for any buffers.
+#[derive(Clone, Copy, Debug)]
+pub struct Prepared {
+    pub(crate) launch: Launch,
+    pub(crate) protocol: Protocol,
+    pub(crate) blocks: u32,
+    pub(crate) threads: u32,
+    pub(crate) shared_bytes: u32,
+    /// Whether each of the two tilings orders its ticks in place.
+    ordered_in_place: [bool; 2],
+    is_direct_in_place: bool,
+    reduces: bool,
+    /// Where the cut puts the data. Calls with equal terms can differ in that, once buffers are mapped.
+    arrangement: u64,
+}
+
+impl Prepared {
+    /// Works out a launch. A direct `cut` needs a `fallback`: the Simple cut for as many blocks.
+    pub fn new(
+        plan: &Plan,
+        extent: &Extent,
+        (cut, fallback): (&Cut, &Cut),
+        mesh: &Mesh,
+        rank: usize,
+        timeout: Duration,
+    ) -> Self {
+        let ranks = mesh.ranks() as u32;
+        let tilings = [cut, fallback].map(|cut| tiling(plan, cut, rank));
+        let (fifos, fifo_bytes) = cut.protocol.fifos(mesh.layout());
+        let steps = plan.form(cut.protocol).tables[rank].steps.len() as u32;
+        let jobs = steps.saturating_mul(1 << tilings[0].most_spread);
+        let warps = jobs.min(MAX_THREADS / WARP).next_power_of_two();
+        let (shared_bytes, table_fits) = plan.shared_memory();
+        let arrangement =
+            u64::from(cut.slice_bytes) << 32 | u64::from(cut.blocks) << 8 | cut.protocol as u64;
+        Self {
+            launch: Launch {
+                signature: arrangement,
+                share_bytes: extent.share,
+                run_bytes: extent.run,
+                period_bytes: extent.period,
+                buffer_bytes: extent.buffer,
+                fifos,
+                fifo_bytes,
+                rank: rank as u32,
+                ranks,
+                watch: Watch::new(mesh, rank, timeout),
+                tiling: tilings[0],
+                fallback: tilings[1],
+                table_fits: table_fits.into(),
+                ..Launch::default()
+            },
+            protocol: cut.protocol,
+            blocks: cut.blocks,
+            // A rank with little to do itself may have much after a veto.
+            threads: if cut.protocol == Protocol::Direct {
+                MAX_THREADS
+            } else {
+                warps * WARP
+            },
+            shared_bytes,
+            ordered_in_place: [cut, fallback].map(|cut| plan.form(cut.protocol).orders_ticks(true)),
+            is_direct_in_place: plan.is_direct_in_place(),
+            reduces: plan.reduces,
+            arrangement,
+        }
+    }
+
+    /// The protocol that it was prepared for.
+    pub fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
+    /// Says which call this is. It uses only the data of calls with the same terms, and a wait that
+    /// is long or fails names it.
+    pub fn label(&mut self, entry: &Entry) {
+        self.launch.signature = entry.descriptor.mixed_into(self.arrangement);
+        self.launch.watch.call = [
+            entry.number,
+            entry.descriptor.size,
+            entry.descriptor.kind.into(),
+        ];
+    }
+
+    pub(crate) fn with(&self, buffers: &Buffers) -> Launch {
+        let mut launch = Launch {
+            input: buffers.input,
+            output: buffers.output,
+            scalar: scalar_word(buffers.data_type, buffers.op, self.launch.ranks as usize),
+            vetoes: buffers.veto(self.is_direct_in_place).into(),
+            views: buffers.views.unwrap_or_default(),
+            ..self.launch
+        };
+        if let ReduceOp::PreMulSumAt(address) = buffers.op {
+            (launch.scalar_at, launch.scalar_bytes) = (address, buffers.data_type.size() as u64);
+        }
+        if self.reduces {
+            let operator = Operator::new(buffers.data_type, buffers.op);
+            launch.data_type = operator.data_type as u32;
+            launch.arithmetic = operator.arithmetic as u32;
+        }
+        if buffers.in_place {
+            [launch.tiling.ordered, launch.fallback.ordered] = self.ordered_in_place.map(u32::from);
+        }
+        launch
+    }
+}
+
+impl Plan {
+    /// The shared memory of a block, and whether a copy of its table is part of it.
+    pub(crate) fn shared_memory(&self) -> (u32, bool) {
+        let peers = (self.staged.tables.len() as u32 * PEER_BYTES).next_multiple_of(16);
+        let forms = [Protocol::Simple, Protocol::Direct].map(|protocol| self.form(protocol));
+        let tables = forms.iter().flat_map(|form| &form.tables);
+        let both = peers + tables.map(|table| table.offsets()[3]).max().unwrap_or(0);
+        if both <= SHARED_BYTES {
+            (both, true)
+        } else {
+            (peers, false)
+        }
+    }
+}
+
+fn tiling(plan: &Plan, cut: &Cut, rank: usize) -> Tiling {
+    let form = plan.form(cut.protocol);
+    let (table, summary) = (&form.tables[rank], plan.summary.form(cut.protocol));
+    let [steps_at, operands_at, stages_at, table_bytes] = table.offsets();
+    let rows = cut.slice_bytes.div_ceil(cut.protocol.row_bytes() as u32);
+    let spread = |rows: u32| rows.min(MAX_THREADS / WARP).next_power_of_two().ilog2();
+    Tiling {
+        table_bytes,
+        rows,
+        steps_at,
+        operands_at,
+        stages_at,
+        last_stage: table.stages.len() as u32 - 1,
+        pieces: cut.pieces,
+        slice_bytes: cut.slice_bytes,
+        slices: cut.slices,
+        cell_bytes: cut.cell_bytes,
+        frame_cells: summary.frame_cells,
+        frames: cut.frames,
+        ticks: summary.depth + cut.slices,
+        first_tick: table.ticks(cut.slices).start,
+        end_tick: table.ticks(cut.slices).end,
+        paced: cut.paced.into(),
+        ordered: form.orders_ticks(false).into(),
+        least_spread: spread(rows.div_ceil(ROWS_PER_WARP)),
+        most_spread: spread(rows),
+        ..Tiling::default()
+    }
+}

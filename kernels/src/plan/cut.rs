@@ -1,0 +1,168 @@
+//! Cuts a call of one size into slices that fit the FIFOs, and deals them to blocks.
+//!
+//! Each run of a class is cut into *pieces*. The pieces of all repeats, in order, go round the
+//! blocks: block b's slice s is piece number s x blocks + b.
+
+use oxccl_algorithms::cost::{Load, Machine, ProtocolCosts, Run};
+use oxccl_transports::link::LinkLayout;
+
+use super::summary::{FormSummary, PlanSummary};
+use crate::types::{DataType, Protocol};
+
+/// Chunks start on multiples of this, so that aligned buffers get 16-byte accesses at any count.
+const CHUNK_ALIGNMENT: u64 = 16;
+/// Keeps offsets within a slice inside 31 bits, flags included.
+const MAX_SLICE_BYTES: u64 = 1 << 29;
+/// Keeps piece numbers inside 32 bits.
+const MAX_PIECES: u64 = 1 << 30;
+
+/// A call's lengths in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extent {
+    pub(crate) share: u64,
+    /// One class within one repeat.
+    pub(crate) run: u64,
+    /// One repeat.
+    pub(crate) period: u64,
+    /// The larger buffer. A custom schedule's last shares may reach beyond it.
+    pub(crate) buffer: u64,
+}
+
+/// How one call is spread over blocks and ticks. It is the same on all ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cut {
+    /// The protocol that it fits.
+    pub protocol: Protocol,
+    /// Blocks on each rank.
+    pub blocks: u32,
+    /// Slices for each block.
+    pub slices: u32,
+    pub(crate) pieces: u32,
+    pub(crate) slice_bytes: u32,
+    pub(crate) cell_bytes: u32,
+    /// Frames in a FIFO: a power of two.
+    pub(crate) frames: u32,
+    /// Whether each tick waits for the peers' progress.
+    pub(crate) paced: bool,
+}
+
+/// The frames that let a long call flow. With flags, a spare one hides the credit's latency.
+fn frames(protocol: Protocol, form: &FormSummary) -> u64 {
+    u64::from(form.hold + 1 + u32::from(protocol.is_flagged())).next_power_of_two()
+}
+
+impl PlanSummary {
+    /// The lengths of a call with this `count`, unless they overflow.
+    pub fn extent(&self, count: usize, data_type: DataType) -> Option<Extent> {
+        let (count, size) = (count as u64, data_type.size() as u64);
+        let shares = u64::from(self.classes.shares);
+        let (share, buffer) = match self.classes.custom {
+            true => (count.div_ceil(shares), count),
+            false => (count, count.checked_mul(shares)?),
+        };
+        let buffer = buffer.checked_mul(size).filter(|&bytes| bytes < 1 << 60)?;
+        let chunk = (share * size).div_ceil(self.classes.columns().into());
+        let run = chunk.next_multiple_of(CHUNK_ALIGNMENT) * u64::from(self.classes.run);
+        Some(Extent {
+            share: share * size,
+            run,
+            period: run * u64::from(self.classes.count),
+            buffer,
+        })
+    }
+
+    /// The shortest FIFO with which `protocol` serves every size.
+    pub fn fifo_need(&self, protocol: Protocol) -> u64 {
+        let need = |form: &FormSummary| {
+            frames(protocol, form) * u64::from(form.frame_cells) * protocol.packet().1
+        };
+        need(self.form(protocol)).max(need(&self.staged))
+    }
+
+    /// Cuts a call that is not empty into about `slices` slices for each of `blocks` blocks, or into
+    /// more if the FIFOs demand it. Gives nothing if they are too short even for that.
+    pub fn cut(
+        &self,
+        extent: &Extent,
+        protocol: Protocol,
+        layout: &LinkLayout,
+        blocks: u32,
+        slices: u32,
+    ) -> Option<Cut> {
+        let form = self.form(protocol);
+        let (row, (data, wire)) = (protocol.row_bytes(), protocol.packet());
+        let repeats = extent.share.div_ceil(extent.period);
+        let (block_count, all_frames) = (u64::from(blocks), frames(protocol, form));
+        let slices_of = |slice: u64| (repeats * extent.run.div_ceil(slice)).div_ceil(block_count);
+        let frames_of = |slice: u64| slices_of(slice).next_power_of_two().min(all_frames);
+        let even_slice = |slices: u64| {
+            let pieces = (slices * block_count / repeats).max(1);
+            extent
+                .run
+                .div_ceil(pieces)
+                .next_multiple_of(row)
+                .min(extent.run)
+        };
+        let longest_slice = |frames: u64| {
+            let cell = protocol
+                .fifos(layout)
+                .1
+                .checked_div(frames * u64::from(form.frame_cells));
+            let longest = cell
+                .map_or(MAX_SLICE_BYTES, |cell| cell / wire * data)
+                .min(MAX_SLICE_BYTES);
+            if longest < row {
+                longest
+            } else {
+                longest / row * row
+            }
+        };
+
+        let mut slice = even_slice(slices.into());
+        if slice > longest_slice(frames_of(slice)) {
+            let longest = Some(longest_slice(all_frames)).filter(|&longest| longest > 0)?;
+            slice = even_slice(slices_of(longest)).min(longest);
+        }
+        let (pieces, slices, frames) = (
+            extent.run.div_ceil(slice),
+            slices_of(slice),
+            frames_of(slice),
+        );
+        (repeats * pieces <= MAX_PIECES).then_some(Cut {
+            protocol,
+            blocks,
+            slices: slices as u32,
+            pieces: pieces as u32,
+            slice_bytes: slice as u32,
+            cell_bytes: (slice.div_ceil(data) * wire) as u32,
+            frames: frames as u32,
+            paced: form.depth > 0 && (!protocol.is_flagged() || slices > frames),
+        })
+    }
+
+    /// The bytes of one class in a call.
+    pub fn class_bytes(&self, extent: &Extent) -> f64 {
+        extent.share as f64 / f64::from(self.classes.count)
+    }
+
+    /// The predicted microseconds for a call that is cut this way.
+    pub fn predict(
+        &self,
+        extent: &Extent,
+        cut: &Cut,
+        load: &Load,
+        costs: &ProtocolCosts,
+        machine: &Machine,
+    ) -> f64 {
+        let run = Run {
+            class_bytes: self.class_bytes(extent),
+            slice_bytes: cut.slice_bytes.into(),
+            slices: cut.slices,
+            blocks: cut.blocks,
+            paced: cut.paced,
+        };
+        self.form(cut.protocol)
+            .workload
+            .predict(&run, load, costs, machine)
+    }
+}

@@ -1,0 +1,151 @@
+//! Pass: numbers the cells and writes each rank's table.
+
+use std::collections::BTreeSet;
+
+use foldhash::{HashMap, HashMapExt};
+use oxccl_algorithms::cost::Hop;
+
+use super::in_place::Safety;
+use crate::plan::graph::{Graph, Side, Source, Spot};
+use crate::plan::shape::Shape;
+use crate::plan::table::{Neighbour, Operand, Step, Table, place};
+
+/// A plan's tasks, either all staged or direct where possible.
+#[derive(Clone, Debug)]
+pub(crate) struct Form {
+    /// One for each rank.
+    pub(crate) tables: Vec<Table>,
+    pub(crate) safety: Safety,
+}
+
+impl Form {
+    pub(crate) fn new(
+        graph: &Graph,
+        depths: &[u32],
+        shapes: &BTreeSet<Shape>,
+        safety: Safety,
+    ) -> Self {
+        let empty = Table {
+            neighbours: vec![Neighbour::default(); graph.ranks],
+            ..Table::default()
+        };
+        let mut tables = vec![empty; graph.ranks];
+        let mut cells: HashMap<(usize, usize), u32> = HashMap::new();
+        let mut sources = vec![Vec::new(); graph.tasks.len()];
+        let mut sinks = vec![Vec::new(); graph.tasks.len()];
+        for (index, task) in graph.tasks.iter().enumerate() {
+            let (rank, depth) = (task.rank.index(), depths[index]);
+            for &source in &task.sources {
+                if let Some(producer) = source.producer() {
+                    let from = graph[producer].rank.index();
+                    note_result(&mut tables, (from, depths[producer.0]), (rank, depth));
+                }
+                sources[index].push(match source {
+                    Source::Buffer(spot) | Source::Delivered(_, spot) => {
+                        visit(&mut tables, rank, spot)
+                    }
+                    Source::Staged(producer) => {
+                        let from = graph[producer].rank.index();
+                        note_cell(&mut tables, (from, depths[producer.0]), (rank, depth));
+                        let count = cells.entry((from, rank)).or_default();
+                        *count += 1;
+                        sinks[producer.0].push(Operand::new(rank, place::OUTBOX, *count - 1));
+                        Operand::new(from, place::INBOX, *count - 1)
+                    }
+                });
+            }
+            sinks[index].extend(
+                task.outputs
+                    .iter()
+                    .map(|&spot| visit(&mut tables, rank, spot)),
+            );
+        }
+
+        // Each rank starts with the peer after it, so that they do not all turn to one at once.
+        let distance = |index: usize, operand: &Operand| {
+            (operand.peer() + graph.ranks - 1 - graph.tasks[index].rank.index()) % graph.ranks
+        };
+        for (index, sinks) in sinks.iter_mut().enumerate() {
+            sinks.sort_by_key(|sink| (!sink.is_cell(), distance(index, sink)));
+        }
+        let mut order: Vec<usize> = (0..graph.tasks.len()).collect();
+        order.sort_by_cached_key(|&index| {
+            let operands = sinks[index].iter().chain(&sources[index]);
+            (
+                depths[index],
+                operands.map(|operand| distance(index, operand)).min(),
+            )
+        });
+        for index in order {
+            let task = &graph.tasks[index];
+            let table = &mut tables[task.rank.index()];
+            (table.stages).resize(depths[index] as usize + 1, table.steps.len() as u32);
+            table.results.push(task.result);
+            table.steps.push(Step {
+                operands: table.operands.len() as u32,
+                class_index: task.class,
+                depth: depths[index],
+                shape: shapes.range(..&task.shape).count() as u8,
+                sources: sources[index].len() as u8,
+                sinks: sinks[index].len() as u8,
+                completes: task.completes.into(),
+            });
+            table
+                .operands
+                .extend(sources[index].iter().chain(&sinks[index]));
+        }
+        for table in &mut tables {
+            table.stages.push(table.steps.len() as u32);
+        }
+
+        Self { tables, safety }
+    }
+
+    /// Whether a rank must finish each tick before the next, even where no wait asks for it.
+    pub(crate) fn orders_ticks(&self, in_place: bool) -> bool {
+        self.safety == Safety::Ordered || (self.safety == Safety::OrderedInPlace && in_place)
+    }
+
+    /// The hops, as the tables have them.
+    pub(crate) fn transfers(&self) -> impl Iterator<Item = Hop> {
+        let tables = self.tables.iter().enumerate();
+        tables.flat_map(|(rank, table)| table.transfers(rank))
+    }
+}
+
+fn widen(from: &mut u32, to: &mut u32, depth: u32) {
+    *from = if *to == 0 { depth } else { depth.min(*from) };
+    *to = (depth + 1).max(*to);
+}
+
+fn note_result(tables: &mut [Table], (from, made): (usize, u32), (to, used): (usize, u32)) {
+    let producer = &mut tables[to].neighbours[from];
+    let lag = used - made;
+    producer.lag = if producer.awaits_to == 0 {
+        lag
+    } else {
+        lag.min(producer.lag)
+    };
+    widen(&mut producer.awaits_from, &mut producer.awaits_to, used);
+    tables[from].neighbours[to].listens = 1;
+}
+
+fn note_cell(tables: &mut [Table], (from, made): (usize, u32), (to, used): (usize, u32)) {
+    let consumer = &mut tables[from].neighbours[to];
+    consumer.hold = consumer.hold.max(used - made);
+    widen(&mut consumer.fills_from, &mut consumer.fills_to, made);
+    tables[to].neighbours[from].listens = 1;
+}
+
+fn visit(tables: &mut [Table], rank: usize, spot: Spot) -> Operand {
+    let owner = spot.rank.index();
+    if owner != rank {
+        tables[owner].neighbours[rank].visits = 1;
+        tables[rank].neighbours[owner].listens = 1;
+    }
+    let place = match spot.side {
+        Side::Input => place::INPUT,
+        Side::Output => place::OUTPUT,
+    };
+    Operand::new(owner, place, spot.share)
+}

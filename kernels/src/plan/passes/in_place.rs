@@ -1,0 +1,135 @@
+//! Pass: keeps a store to an output behind every read of the input that it may overlay.
+//!
+//! Ranks choose their placements alone, so one plan must serve any mix of them.
+
+use foldhash::{HashMap, HashMapExt};
+use oxccl_algorithms::{Collective, Rank};
+use smallvec::{SmallVec, smallvec};
+
+use super::ancestry::Ancestry;
+use super::depth::depths;
+use crate::plan::graph::{Graph, Side, Source, Spot, Task, TaskId};
+
+/// What a rank must do for its reads to come before the stores that overlay them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Safety {
+    /// Nothing: each such store waits for data that has passed through the read.
+    Free,
+    /// In place, finish each tick before starting the next.
+    OrderedInPlace,
+    /// That in either placement, because the schedule reads its own output.
+    Ordered,
+    /// It cannot run in place.
+    Unsafe,
+}
+
+/// Which spots are the same memory in place.
+pub(crate) struct Aliases {
+    collective: Collective,
+    /// A copy may then scale its input.
+    reduces: bool,
+}
+
+impl Aliases {
+    pub(crate) fn new(collective: Collective, reduces: bool) -> Self {
+        Self {
+            collective,
+            reduces,
+        }
+    }
+
+    fn memory(&self, spot: Spot, class: u32) -> (Rank, u32, u32) {
+        let (input, output) = self.collective.in_place_starts(spot.rank.index());
+        let start = if spot.side == Side::Input {
+            input
+        } else {
+            output
+        };
+        (spot.rank, class, start as u32 + spot.share)
+    }
+}
+
+/// A store, and the other tasks' reads of its memory that it does not wait for.
+struct Hazard {
+    writer: TaskId,
+    output: Spot,
+    readers: Vec<TaskId>,
+}
+
+/// Makes a staged graph safe in place. A store that comes too early waits in a cell.
+pub(crate) fn repair(graph: &mut Graph, aliases: &Aliases, reads_output: bool) -> Safety {
+    let depths = depths(graph);
+    let hazards = hazards(graph, &depths, aliases, reads_output);
+    for hazard in &hazards {
+        let after_reads = hazard.readers.iter().map(|reader| depths[reader.0] + 1);
+        let earliest = after_reads.fold(0, u32::max);
+        if depths[hazard.writer.0] < earliest {
+            let writer = &mut graph[hazard.writer];
+            writer.outputs.retain(|output| *output != hazard.output);
+            let late_store = Task {
+                outputs: smallvec![hazard.output],
+                earliest,
+                ..Task::copy(writer.rank, writer.class, Source::Staged(hazard.writer))
+            };
+            graph.add(late_store);
+        }
+    }
+    match (hazards.is_empty(), reads_output) {
+        (true, _) => Safety::Free,
+        (false, false) => Safety::OrderedInPlace,
+        (false, true) => Safety::Ordered,
+    }
+}
+
+/// Says whether a direct graph is safe in place as it stands.
+pub(crate) fn judge(graph: &Graph, depths: &[u32], aliases: &Aliases) -> Safety {
+    let safety_of = |hazard: &Hazard| {
+        let writer = hazard.writer;
+        let comes_first = |reader: &TaskId| {
+            graph[*reader].rank == graph[writer].rank && depths[reader.0] < depths[writer.0]
+        };
+        match hazard.readers.iter().all(comes_first) {
+            true => Safety::OrderedInPlace,
+            false => Safety::Unsafe,
+        }
+    };
+    let hazards = hazards(graph, depths, aliases, false);
+    hazards.iter().map(safety_of).max().unwrap_or(Safety::Free)
+}
+
+fn hazards(graph: &Graph, depths: &[u32], aliases: &Aliases, reads_output: bool) -> Vec<Hazard> {
+    let mut readers: HashMap<_, SmallVec<[TaskId; 2]>> = HashMap::new();
+    for (index, task) in graph.tasks.iter().enumerate() {
+        for source in &task.sources {
+            if let Source::Buffer(spot) = source {
+                let memory = aliases.memory(*spot, task.class);
+                readers.entry(memory).or_default().push(TaskId(index));
+            }
+        }
+    }
+    let mut ancestry = Ancestry::new(graph, depths);
+    let mut hazards = Vec::new();
+    for (index, task) in graph.tasks.iter().enumerate() {
+        for &output in &task.outputs {
+            let memory = aliases.memory(output, task.class);
+            // In place, a copy onto itself is skipped when it runs.
+            let onto_itself = matches!(task.copied(), Some(Source::Buffer(spot))
+                if aliases.memory(spot, task.class) == memory);
+            if onto_itself && !aliases.reduces && !reads_output {
+                continue;
+            }
+            let writer = TaskId(index);
+            let readers = (readers.get(&memory).into_iter().flatten().copied())
+                .filter(|&reader| !ancestry.leads_to(reader, writer));
+            let readers: Vec<TaskId> = readers.collect();
+            if !readers.is_empty() {
+                hazards.push(Hazard {
+                    writer,
+                    output,
+                    readers,
+                });
+            }
+        }
+    }
+    hazards
+}

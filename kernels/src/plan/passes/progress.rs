@@ -1,0 +1,60 @@
+//! Pass: proves, from the finished tables alone, that a plan cannot deadlock.
+//!
+//! By induction over ticks. Tick t waits for a peer's tick t - lag, to read, and for its tick
+//! t - frames + hold, to fill a cell again. Both are earlier than t if every lag is positive and a
+//! FIFO has more frames than any hold, and both are announced if the peer knows that we listen.
+
+use foldhash::{HashMap, HashMapExt};
+
+use super::form::Form;
+use crate::plan::summary::FormSummary;
+use crate::plan::table::place;
+
+pub(crate) fn prove(form: &Form, summary: &FormSummary) -> Result<(), String> {
+    let mut filled = HashMap::new();
+    for (rank, table) in form.tables.iter().enumerate() {
+        for step in &table.steps {
+            for sink in table.sinks(step).iter().filter(|sink| sink.is_cell()) {
+                let cell = (rank, sink.peer(), sink.index);
+                if sink.index >= summary.frame_cells || filled.insert(cell, step.depth).is_some() {
+                    return Err(format!("cell {cell:?} has no place of its own"));
+                }
+            }
+        }
+    }
+    for (rank, table) in form.tables.iter().enumerate() {
+        for step in &table.steps {
+            let cells = table.sources(step).iter();
+            for source in cells.filter(|source| source.place() == place::INBOX) {
+                let cell = (source.peer(), rank, source.index);
+                let made = filled
+                    .remove(&cell)
+                    .ok_or_else(|| format!("nobody fills cell {cell:?}"))?;
+                let hold = form.tables[source.peer()].neighbours[rank]
+                    .hold
+                    .min(summary.hold);
+                let lag = table.neighbours[source.peer()].lag;
+                if !(made + lag.max(1)..=made + hold).contains(&step.depth) {
+                    return Err(format!("cell {cell:?} is read outside its ticks"));
+                }
+            }
+        }
+        for (peer, neighbour) in table.neighbours.iter().enumerate() {
+            let waits = neighbour.awaits_to + neighbour.fills_to + neighbour.visits > 0;
+            if waits && form.tables[peer].neighbours[rank].listens == 0 {
+                return Err(format!(
+                    "rank {rank} waits for rank {peer}, which is silent"
+                ));
+            }
+            if neighbour.awaits_to > 0 && neighbour.lag == 0 {
+                return Err(format!(
+                    "rank {rank} waits for the same tick of rank {peer}"
+                ));
+            }
+        }
+    }
+    match filled.keys().next() {
+        Some(cell) => Err(format!("nobody reads cell {cell:?}")),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,163 @@
+//! What a plan asks of the FIFOs and of the machine, counted from its tasks.
+
+use foldhash::{HashSet, HashSetExt};
+use oxccl_algorithms::Rank;
+use oxccl_algorithms::cost::{Accesses, Hop, Load, Wiring, Workload};
+
+use super::graph::{Graph, Source};
+use super::passes::classes::Classes;
+use crate::types::Protocol;
+
+/// All that cutting a call and predicting its time take from a plan. It has no tables to run.
+#[derive(Debug)]
+pub struct PlanSummary {
+    pub(crate) classes: Classes,
+    pub(crate) staged: FormSummary,
+    pub(super) direct: Option<FormSummary>,
+}
+
+/// The counts of one form of a plan.
+#[derive(Clone, Debug)]
+pub(crate) struct FormSummary {
+    /// The greatest depth.
+    pub(crate) depth: u32,
+    /// Cells in a frame: the most that any link has.
+    pub(crate) frame_cells: u32,
+    /// The most ticks for which any cell stays full. A FIFO needs one frame more.
+    pub(crate) hold: u32,
+    pub(crate) workload: Workload,
+    /// Each class that crosses between two ranks.
+    pub(super) hops: Vec<Hop>,
+}
+
+impl PlanSummary {
+    pub(crate) fn form(&self, protocol: Protocol) -> &FormSummary {
+        let direct = self
+            .direct
+            .as_ref()
+            .filter(|_| protocol == Protocol::Direct);
+        direct.unwrap_or(&self.staged)
+    }
+
+    /// What runs when `protocol` is asked for: Simple for Direct, if the plan has no direct form.
+    pub fn nearest(&self, protocol: Protocol) -> Protocol {
+        match (protocol, &self.direct) {
+            (Protocol::Direct, None) => Protocol::Simple,
+            _ => protocol,
+        }
+    }
+
+    /// What it puts on the wires between its ranks.
+    pub fn load(&self, protocol: Protocol, wiring: &Wiring) -> Load {
+        wiring.load(self.form(protocol).hops.iter().copied())
+    }
+}
+
+/// Sums up a form's tasks, some classes at a time.
+pub(super) struct Counter {
+    /// By rank and depth.
+    accesses: Vec<Vec<Accesses>>,
+    /// The cells of each link, by reader and writer.
+    cells: Vec<Vec<u32>>,
+    hold: u32,
+    footprint: u32,
+    hops: Vec<Hop>,
+}
+
+impl Counter {
+    pub(super) fn new(ranks: usize) -> Self {
+        Self {
+            accesses: vec![Vec::new(); ranks],
+            cells: vec![vec![0; ranks]; ranks],
+            hold: 0,
+            footprint: 0,
+            hops: Vec::new(),
+        }
+    }
+
+    /// Counts all tasks of some classes.
+    pub(super) fn add(&mut self, graph: &Graph, depths: &[u32]) {
+        let mut touched = HashSet::with_capacity(graph.tasks.len());
+        for (task, &depth) in graph.tasks.iter().zip(depths) {
+            let mut own = Accesses::default();
+            for &source in &task.sources {
+                match source {
+                    Source::Buffer(spot) | Source::Delivered(_, spot) => {
+                        own.buffer += 1;
+                        touched.insert((spot, task.class));
+                        self.hop(depth, spot.rank, task.rank);
+                    }
+                    Source::Staged(producer) => {
+                        let (from, made) = (graph[producer].rank, depths[producer.0]);
+                        own.staged += 1;
+                        self.at(from, made).staged += 1;
+                        self.cells[task.rank.index()][from.index()] += 1;
+                        self.hold = self.hold.max(depth - made);
+                        self.hop(made, from, task.rank);
+                    }
+                }
+            }
+            for &spot in &task.outputs {
+                own.buffer += 1;
+                touched.insert((spot, task.class));
+                self.hop(depth, task.rank, spot.rank);
+            }
+            let all = self.at(task.rank, depth);
+            *all = add(*all, own);
+        }
+        self.footprint += touched.len() as u32;
+    }
+
+    fn at(&mut self, rank: Rank, depth: u32) -> &mut Accesses {
+        let (of_rank, depth) = (&mut self.accesses[rank.index()], depth as usize);
+        of_rank.resize(of_rank.len().max(depth + 1), Accesses::default());
+        &mut of_rank[depth]
+    }
+
+    fn hop(&mut self, depth: u32, Rank(from): Rank, Rank(to): Rank) {
+        if from != to {
+            self.hops.push(Hop { depth, from, to });
+        }
+    }
+
+    pub(super) fn finish(self) -> FormSummary {
+        let workload = self.workload();
+        FormSummary {
+            depth: workload.hops,
+            frame_cells: self.cells.into_iter().flatten().max().unwrap_or(0),
+            hold: self.hold,
+            workload,
+            hops: self.hops,
+        }
+    }
+
+    fn workload(&self) -> Workload {
+        let depths = self.accesses.iter().map(Vec::len).fold(1, usize::max);
+        let mut by_depth = vec![Accesses::default(); depths];
+        for of_rank in &self.accesses {
+            for (busiest, &own) in by_depth.iter_mut().zip(of_rank) {
+                *busiest = busier(*busiest, own);
+            }
+        }
+        let sum = |all: &Vec<Accesses>| all.iter().copied().fold(Accesses::default(), add);
+        let by_rank: Vec<_> = self.accesses.iter().map(sum).collect();
+        Workload {
+            hops: depths as u32 - 1,
+            critical: sum(&by_depth),
+            total: sum(&by_rank),
+            busiest: by_rank.into_iter().fold(Accesses::default(), busier),
+            footprint: self.footprint,
+        }
+    }
+}
+
+fn add(a: Accesses, b: Accesses) -> Accesses {
+    Accesses {
+        buffer: a.buffer + b.buffer,
+        staged: a.staged + b.staged,
+    }
+}
+
+fn busier(a: Accesses, b: Accesses) -> Accesses {
+    std::cmp::max_by_key(a, b, |accesses| accesses.buffer + accesses.staged)
+}
