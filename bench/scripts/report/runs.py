@@ -65,11 +65,11 @@ class Runs:
         report = self.compare(f"all_reduce-{ranks}", arguments)
         variants = self.compare(f"all_reduce-{ranks}-best", [*arguments, "--best"])
         for row, other in zip(report["results"], variants["results"]):
-            duel, rival = row["out_of_place"], other["out_of_place"]
-            wins = rival["nccl_best"]["time"] < duel["nccl"]["time"]
-            variant = "`ncclMemAlloc`" if rival["best_variant"] == "default" else rival["best_variant"]
-            duel["nccl_best"], duel["best_variant"] = (
-                (rival["nccl_best"], variant) if wins else (duel["nccl"], "default")
+            comparison, best_run = row["out_of_place"], other["out_of_place"]
+            wins = best_run["nccl_best"]["time"] < comparison["nccl"]["time"]
+            variant = "`ncclMemAlloc`" if best_run["best_variant"] == "default" else best_run["best_variant"]
+            comparison["nccl_best"], comparison["best_variant"] = (
+                (best_run["nccl_best"], variant) if wins else (comparison["nccl"], "default")
             )
-            duel["best_ratio"] = duel["nccl_best"]["time"] / duel["oxccl"]["time"]
+            comparison["best_ratio"] = comparison["nccl_best"]["time"] / comparison["oxccl"]["time"]
         return report

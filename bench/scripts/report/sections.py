@@ -56,12 +56,12 @@ def all_reduce(runs: Runs) -> str:
         results = runs.all_reduce(ranks)["results"]
         rows = []
         for row in results:
-            duel, reference = row["out_of_place"], by_hand[row["size"]]
-            ours, theirs, best = (duel[side]["time"] for side in ["oxccl", "nccl", "nccl_best"])
+            comparison, reference = row["out_of_place"], by_hand[row["size"]]
+            ours, theirs, best = (comparison[side]["time"] for side in ["oxccl", "nccl", "nccl_best"])
             against_nccl = [microseconds(theirs), ratio(theirs / ours), microseconds(best), ratio(best / ours)]
             against_hand = [microseconds(reference), ratio(ours / reference)]
             start = [size_name(row["size"]), microseconds(ours)]
-            rows.append([*start, *against_nccl, duel["best_variant"], *against_hand, what_ran(row)])
+            rows.append([*start, *against_nccl, comparison["best_variant"], *against_hand, what_ran(row)])
         means = [geometric_mean(row["out_of_place"][key] for row in results) for key in ["ratio", "best_ratio"]]
         rows.append(["Geometric mean", "", "", f"**{ratio(means[0])}**", "", f"**{ratio(means[1])}**", "", "", "", ""])
         tables.append(f"### {ranks} ranks\n\n{table(header, rows)}")
@@ -72,9 +72,9 @@ def speed_ups(title: str, sizes: list[int], reports: dict[str, Report]) -> str:
     """A row for each report: oxccl's time at each size, and NCCL's over it."""
     rows = []
     for name, report in reports.items():
-        duels = [row["out_of_place"] for row in report["results"]]
-        cells = [f"{microseconds(duel['oxccl']['time'])} ({ratio(duel['ratio'])})" for duel in duels]
-        rows.append([name, *cells, f"**{ratio(geometric_mean(duel['ratio'] for duel in duels))}**"])
+        comparisons = [row["out_of_place"] for row in report["results"]]
+        cells = [f"{microseconds(comparison['oxccl']['time'])} ({ratio(comparison['ratio'])})" for comparison in comparisons]
+        rows.append([name, *cells, f"**{ratio(geometric_mean(comparison['ratio'] for comparison in comparisons))}**"])
     return table([title, *map(size_name, sizes), "Geometric mean"], rows)
 
 

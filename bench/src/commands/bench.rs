@@ -12,10 +12,10 @@ use crate::Status;
 use crate::cli::lenient;
 use crate::cli::options::{OURS, Options};
 use crate::cli::traffic::{Matrix, Traffic};
-use crate::harness::implementation::oxccl::Ours;
+use crate::harness::implementation::oxccl::Oxccl;
 use crate::harness::job::{Job, Operation};
 use crate::harness::machine::Machine;
-use crate::harness::runner::Rig;
+use crate::harness::runner::Harness;
 use crate::harness::sweep::Sweep;
 use crate::output::report::{
     self, Cell, Iterations, NOT_APPLICABLE, Report, WhatRan, comment, fitted,
@@ -51,12 +51,12 @@ pub fn run(bench: &BenchOptions) -> Result<Status> {
     let tracer = tracer.transpose()?;
     let least_bandwidth = least_bandwidth();
     let machine = Machine::open(&mut sweep)?;
-    let mut rig = Rig::new(&sweep, machine, 1)?;
-    let mut ours = Ours::new(&rig.machine, &sweep)?;
-    let mut report = Report::begin(&rig, &ours)?;
-    let outcome = table(&mut rig, &mut ours, &mut report, tracer)
-        .and_then(|bandwidth| summary(&rig, &mut report, bandwidth, least_bandwidth));
-    report.finish(&rig, &ours, outcome)
+    let mut harness = Harness::new(&sweep, machine, 1)?;
+    let mut ours = Oxccl::new(&harness.machine, &sweep)?;
+    let mut report = Report::begin(&harness, &ours)?;
+    let outcome = table(&mut harness, &mut ours, &mut report, tracer)
+        .and_then(|bandwidth| summary(&harness, &mut report, bandwidth, least_bandwidth));
+    report.finish(&harness, &ours, outcome)
 }
 
 /// The average bus bandwidth below which nccl-tests fails a run, if the user has set one.
@@ -97,12 +97,12 @@ struct Table {
 
 /// Prints the table, and returns the average bus bandwidth.
 fn table(
-    rig: &mut Rig,
-    ours: &mut Ours,
+    harness: &mut Harness,
+    ours: &mut Oxccl,
     report: &mut Report,
     tracer: Option<Tracer>,
 ) -> Result<f64> {
-    let sweep = rig.sweep;
+    let sweep = harness.sweep;
     titles(report, &sweep.options)?;
     let read = |text: &str| lenient::integer(text, 10);
     let summary = lenient::variable(PRINT_SUMMARY, read);
@@ -116,7 +116,7 @@ fn table(
     };
     for _ in sweep.cycles() {
         for mut series in sweep.series() {
-            let outcome = series.try_for_each(|job| table.row(rig, ours, report, job));
+            let outcome = series.try_for_each(|job| table.row(harness, ours, report, job));
             outcome.and(table.ran.print())?;
         }
     }
@@ -125,9 +125,15 @@ fn table(
 }
 
 impl Table {
-    fn row(&mut self, rig: &mut Rig, ours: &mut Ours, report: &mut Report, job: Job) -> Result<()> {
-        let (sweep, options) = (rig.sweep, &rig.sweep.options);
-        let mut row = report.open_row(rig, ours, job)?;
+    fn row(
+        &mut self,
+        harness: &mut Harness,
+        ours: &mut Oxccl,
+        report: &mut Report,
+        job: Job,
+    ) -> Result<()> {
+        let (sweep, options) = (harness.sweep, &harness.sweep.options);
+        let mut row = report.open_row(harness, ours, job)?;
         let (mut text, mut times) = (String::new(), Vec::new());
         for placement in [Placement::OutOfPlace, Placement::InPlace] {
             if !sweep.placements().contains(&placement) {
@@ -136,14 +142,15 @@ impl Table {
                 continue;
             }
             let (job, key) = (job.placed(placement), report::placement_key(placement));
-            let mut cell = Cell::new(&rig.race(&mut [ours], &job)?[0], options.cpu_time);
-            let iterations = (options.times_iterations)
-                .then(|| Iterations::new(rig.laps.clone(), options.skipped_iterations));
+            let mut cell = Cell::new(&harness.measure(&mut [ours], &job)?[0], options.cpu_time);
+            let iterations = (options.times_iterations).then(|| {
+                Iterations::new(harness.iteration_times.clone(), options.skipped_iterations)
+            });
             // Only the first placement: beside the pause between two calls, both would be specks.
             if let Some(tracer) = self.tracer.take() {
-                self.traced = Some(tracer.write(rig, ours, &job)?);
+                self.traced = Some(tracer.write(harness, ours, &job)?);
             }
-            cell.wrong = rig.check(ours, &job)?;
+            cell.wrong = harness.check(ours, &job)?;
             let (algorithm, bus) = cell.bandwidths(&job);
             let time = fitted(cell.time(), 7);
             let figures = [
@@ -199,8 +206,13 @@ fn list_ranks(job: &Job, traffic: Traffic, microseconds: f64) -> Result<()> {
     Ok(())
 }
 
-fn summary(rig: &Rig, report: &mut Report, bandwidth: f64, least: Option<f64>) -> Result<Status> {
-    let status = report.print_verdict(rig)?;
+fn summary(
+    harness: &Harness,
+    report: &mut Report,
+    bandwidth: f64,
+    least: Option<f64>,
+) -> Result<Status> {
+    let status = report.print_verdict(harness)?;
     let okay = least.map(|least| bandwidth >= least);
     let verdict = okay.map_or(String::new(), |okay| format!(" {}", report::verdict(okay)));
     say!("# Avg bus bandwidth    : {bandwidth:.4}{verdict}")?;

@@ -87,25 +87,25 @@ impl Batch {
                 ..*first
             }));
         }
-        // SAFETY: every place lies inside the allocations, which the rig touches only after a wait.
+        // SAFETY: every place lies inside the allocations, which the harness touches only after a wait.
         unsafe { driver.enqueue(&self.job, &calls) }
     }
 
-    /// Runs the batch on those ranks, its graphs `replays` times. `line_up` waits for all other
+    /// Runs the batch on those ranks, its graphs `replays` times. `synchronize` waits for all other
     /// threads, and is not timed. With a stopwatch, each iteration's microseconds for a call come too.
     pub fn time(
         &self,
         machine: &Machine,
         (ranks, driver): (Range<usize>, &mut dyn Driver),
         replays: usize,
-        line_up: impl Fn() -> Result<()>,
+        synchronize: impl Fn() -> Result<()>,
     ) -> Result<(Sample, Vec<f64>)> {
         let events = match &self.stopwatch {
             Some(Stopwatch::Events(events)) => Some(events),
             _ => None,
         };
-        let (mut earlier, mut laps) = (Duration::ZERO, Vec::new());
-        line_up()?;
+        let (mut earlier, mut times) = (Duration::ZERO, Vec::new());
+        synchronize()?;
         let mut start = Instant::now();
         let iterations = match &self.graphs {
             Some(graphs) => {
@@ -116,7 +116,7 @@ impl Batch {
                 for iteration in 0..self.iterations {
                     if iteration > 0 && matches!(self.blocking, 1 | 3) {
                         earlier += start.elapsed();
-                        line_up()?;
+                        synchronize()?;
                         start = Instant::now();
                     }
                     let began = matches!(self.stopwatch, Some(Stopwatch::Clock)).then(Instant::now);
@@ -128,7 +128,7 @@ impl Batch {
                     if self.blocking > 0 {
                         machine.wait(ranks.clone(), driver)?;
                     }
-                    laps.extend(began.map(|began| began.elapsed().as_secs_f64() * 1e6));
+                    times.extend(began.map(|began| began.elapsed().as_secs_f64() * 1e6));
                 }
                 self.iterations
             }
@@ -138,7 +138,7 @@ impl Batch {
         let finished = earlier + start.elapsed();
 
         if let Some(events) = events {
-            laps = slowest(&events.microseconds(ranks)?);
+            times = slowest(&events.microseconds(ranks)?);
         }
         let calls = self.calls_per_iteration as f64;
         let each = |time: Duration| time.as_secs_f64() * 1e6 / (iterations as f64 * calls);
@@ -146,7 +146,7 @@ impl Batch {
             time: each(finished),
             cpu_time: each(enqueued),
         };
-        Ok((sample, laps.into_iter().map(|lap| lap / calls).collect()))
+        Ok((sample, times.into_iter().map(|time| time / calls).collect()))
     }
 }
 

@@ -6,21 +6,21 @@ use crate::cli::options::ITERATIONS;
 pub use crate::harness::batch::Sample;
 use crate::harness::batch::{self, Batch, Stopwatch};
 use crate::harness::check::Trial;
-use crate::harness::implementation::oxccl::{Arguments, Driver, Library};
+use crate::harness::implementation::oxccl::{Arguments, Driver, Implementation};
 use crate::harness::job::{Job, Position};
 use crate::harness::machine::{Events, Graphs, Machine};
 use crate::harness::sweep::Sweep;
 use crate::launch::threads::{self, Barrier};
 
 /// Keeps a default sweep short where calls are a thousand times slower than on a GPU.
-const HOST_BATCH_BYTES: usize = 256 << 20;
+const CPU_BATCH_BYTES: usize = 256 << 20;
 
-const LAPS_IN_MESSAGE: usize = 1 << 14;
+const TIMES_IN_MESSAGE: usize = 1 << 14;
 
 /// Mismatches printed for one checked call.
 const MISMATCHES_SHOWN: usize = 4;
 
-pub struct Rig<'a> {
+pub struct Harness<'a> {
     pub sweep: &'a Sweep,
     pub machine: Machine,
     pub rounds: usize,
@@ -31,13 +31,13 @@ pub struct Rig<'a> {
     /// Checks that found a wrong value.
     pub failed_checks: u64,
     /// With `-I`, each process's times for the iterations of the latest race's last batch.
-    pub laps: Vec<Vec<f64>>,
+    pub iteration_times: Vec<Vec<f64>>,
 }
 
-impl<'a> Rig<'a> {
+impl<'a> Harness<'a> {
     pub fn new(sweep: &'a Sweep, machine: Machine, default_rounds: usize) -> Result<Self> {
         let (options, on_host) = (&sweep.options, machine.gpu().is_none());
-        let default_limit = (on_host && options.iterations.is_none()).then_some(HOST_BATCH_BYTES);
+        let default_limit = (on_host && options.iterations.is_none()).then_some(CPU_BATCH_BYTES);
         Ok(Self {
             sweep,
             machine,
@@ -46,7 +46,7 @@ impl<'a> Rig<'a> {
             max_batch_bytes: options.max_batch_bytes.or(default_limit),
             trials: 0,
             failed_checks: 0,
-            laps: Vec::new(),
+            iteration_times: Vec::new(),
         })
     }
 
@@ -99,13 +99,17 @@ impl<'a> Rig<'a> {
     }
 
     /// With `-G`, turns the batch into graphs. The library must have run this job before.
-    pub fn captured(&self, library: &mut dyn Library, mut batch: Batch) -> Result<Batch> {
+    pub fn captured(
+        &self,
+        implementation: &mut dyn Implementation,
+        mut batch: Batch,
+    ) -> Result<Batch> {
         if let Some(machine) = self
             .machine
             .gpu()
             .filter(|_| self.sweep.options.replays > 0)
         {
-            let (mut driver, ranks) = (library.driver(), 0..self.sweep.ranks_each);
+            let (mut driver, ranks) = (implementation.driver(), 0..self.sweep.ranks_each);
             let each = |iteration| batch.enqueue(iteration, ranks.clone(), &mut *driver);
             let enqueue = || (0..batch.iterations).try_for_each(each);
             batch.graphs = Some(Graphs::capture(&machine.memory.streams, enqueue)?);
@@ -122,14 +126,14 @@ impl<'a> Rig<'a> {
     }
 
     /// Runs a batch once on idle ranks, and waits for it.
-    pub fn run(&self, library: &mut dyn Library, batch: &Batch) -> Result<Sample> {
-        Ok(self.time(library, batch, 1)?.0)
+    pub fn run(&self, implementation: &mut dyn Implementation, batch: &Batch) -> Result<Sample> {
+        Ok(self.time(implementation, batch, 1)?.0)
     }
 
-    /// As [`Self::run`], with `replays` of the batch's graphs. Also returns each process's laps.
+    /// As [`Self::run`], with `replays` of the batch's graphs. Also returns each process's times.
     fn time(
         &self,
-        library: &mut dyn Library,
+        implementation: &mut dyn Implementation,
         batch: &Batch,
         replays: usize,
     ) -> Result<(Sample, Vec<Vec<f64>>)> {
@@ -141,73 +145,74 @@ impl<'a> Rig<'a> {
                 // A thread's first call of the CUDA driver is slow, so it comes before the clock starts.
                 self.machine.wait(ranks.clone(), &mut *driver)?;
             }
-            let line_up = || {
+            let synchronize = || {
                 barrier.wait()?;
                 if thread == 0 {
-                    team.line_up()?;
+                    team.synchronize()?;
                 }
                 barrier.wait()
             };
-            batch.time(&self.machine, (ranks, &mut *driver), replays, line_up)
+            batch.time(&self.machine, (ranks, &mut *driver), replays, synchronize)
         };
-        let own = threads::for_each(library.drivers(options.threads), drive);
-        let own = own.with_context(|| label(library, &batch.job))?;
-        let (samples, laps): (Vec<_>, Vec<_>) = own.into_iter().unzip();
+        let own = threads::for_each(implementation.drivers(options.threads), drive);
+        let own = own.with_context(|| label(implementation, &batch.job))?;
+        let (samples, times): (Vec<_>, Vec<_>) = own.into_iter().unzip();
         let samples = team.gather("to finish its calls", samples)?.concat();
-        let mut all_laps = vec![Vec::new(); team.processes()];
+        let mut by_process = vec![Vec::new(); team.processes()];
         // In pieces, since a message has a limit.
-        for piece in batch::slowest(&laps).chunks(LAPS_IN_MESSAGE.div_ceil(team.processes())) {
+        for piece in batch::slowest(&times).chunks(TIMES_IN_MESSAGE.div_ceil(team.processes())) {
             let pieces = team.gather("to time its iterations", piece.to_vec())?;
-            (all_laps.iter_mut().zip(pieces)).for_each(|(laps, piece)| laps.extend(piece));
+            (by_process.iter_mut().zip(pieces)).for_each(|(times, piece)| times.extend(piece));
         }
-        Ok((Sample::combined(&samples, options.average), all_laps))
+        Ok((Sample::combined(&samples, options.average), by_process))
     }
 
     /// Times the libraries in alternating rounds. Returns each one's samples.
-    pub fn race(
+    pub fn measure(
         &mut self,
-        libraries: &mut [&mut dyn Library],
+        implementations: &mut [&mut dyn Implementation],
         job: &Job,
     ) -> Result<Vec<Vec<Sample>>> {
-        self.race_for(self.rounds, libraries, job)
+        self.measure_for(self.rounds, implementations, job)
     }
 
-    /// As [`Self::race`], with rounds of the same length but another number of them.
-    pub fn race_for(
+    /// As [`Self::measure`], with rounds of the same length but another number of them.
+    pub fn measure_for(
         &mut self,
         rounds: usize,
-        libraries: &mut [&mut dyn Library],
+        implementations: &mut [&mut dyn Implementation],
         job: &Job,
     ) -> Result<Vec<Vec<Sample>>> {
         let options = &self.sweep.options;
         let mut batches = Vec::new();
-        for library in &mut *libraries {
+        for implementation in &mut *implementations {
             // A library may connect or load on its first call, so that one runs alone.
             let first = self.direct(job, 1);
-            self.run(*library, &first)?;
+            self.run(*implementation, &first)?;
             if options.warm_ups > 1 {
                 let rest = self.direct(job, self.limited(job, options.warm_ups - 1)?);
-                self.run(*library, &rest)?;
+                self.run(*implementation, &rest)?;
             }
             let mut batch = self.direct(job, self.limited(job, self.iterations)?);
             if options.times_iterations {
                 batch.stopwatch = Some(self.stopwatch(&batch)?);
             }
-            batches.push(self.captured(*library, batch)?);
+            batches.push(self.captured(*implementation, batch)?);
         }
-        let mut order: Vec<_> = (0..libraries.len()).collect();
-        if options.replays > 0 && rounds * libraries.len() > 1 {
+        let mut order: Vec<_> = (0..implementations.len()).collect();
+        if options.replays > 0 && rounds * implementations.len() > 1 {
             for &index in &order {
-                self.run(libraries[index], &batches[index])?;
+                self.run(implementations[index], &batches[index])?;
             }
         }
         let repeats = options.replays.div_ceil(self.rounds).max(1);
-        let mut samples = vec![Vec::new(); libraries.len()];
+        let mut samples = vec![Vec::new(); implementations.len()];
         for _ in 0..rounds {
             for &index in &order {
-                let (sample, laps) = self.time(libraries[index], &batches[index], repeats)?;
+                let (sample, times) =
+                    self.time(implementations[index], &batches[index], repeats)?;
                 samples[index].push(sample);
-                self.laps = laps;
+                self.iteration_times = times;
             }
             // Whoever goes first finds the other's data in the caches.
             order.reverse();
@@ -216,26 +221,30 @@ impl<'a> Rig<'a> {
     }
 
     /// Counts the wrong elements of `-c` calls on fresh data, and prints the first few.
-    pub fn check(&mut self, library: &mut dyn Library, job: &Job) -> Result<Option<u64>> {
+    pub fn check(
+        &mut self,
+        implementation: &mut dyn Implementation,
+        job: &Job,
+    ) -> Result<Option<u64>> {
         let checks = self.sweep.options.checks;
-        if checks == 0 || !library.defines(job) {
+        if checks == 0 || !implementation.defines(job) {
             return Ok(None);
         }
         let mut batch = self.direct(job, 1);
         batch.calls_per_iteration = 1;
-        let batch = self.captured(library, batch)?;
+        let batch = self.captured(implementation, batch)?;
         let mut wrong = 0;
         for _ in 0..checks {
             self.trials += 1;
             let trial = Trial::new(job, self.sweep.schedule.as_deref(), self.trials);
             let trial = trial.of_ranks(self.sweep.local_ranks());
             self.machine.fill(&trial)?;
-            self.run(library, &batch)?;
+            self.run(implementation, &batch)?;
             let differences = self.machine.compare(&trial)?;
             for difference in differences.iter().take(MISMATCHES_SHOWN) {
                 warn!(
                     "wrong value: {}: {}",
-                    label(library, job),
+                    label(implementation, job),
                     trial.describe(difference)
                 );
             }
@@ -253,9 +262,9 @@ impl<'a> Rig<'a> {
     }
 }
 
-fn label(library: &dyn Library, job: &Job) -> String {
+fn label(implementation: &dyn Implementation, job: &Job) -> String {
     let placement = job.placement;
-    let (name, operation, data_type) = (library.name(), job.operation, job.data_type);
+    let (name, operation, data_type) = (implementation.name(), job.operation, job.data_type);
     format!(
         "{name} {operation}, {} bytes of {data_type}, {placement}",
         job.bytes()

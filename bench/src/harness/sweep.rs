@@ -185,7 +185,7 @@ impl Sweep {
                 .push("-I is ignored: only bench has its columns".into());
         }
         let (has_gpus, has_stream_each) = match devices {
-            Devices::Host { .. } => (false, false),
+            Devices::Cpu { .. } => (false, false),
             Devices::Gpus(gpus) => (true, gpus.all.len() == gpus.ranks),
         };
         self.notices

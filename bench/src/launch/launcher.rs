@@ -12,8 +12,8 @@ struct Launcher {
     rank: &'static str,
     ranks: &'static str,
     local_rank: &'static str,
-    hosts: Hosts,
-    /// Together they tell its jobs apart, and are the same on all hosts.
+    nodes: Nodes,
+    /// Together they tell its jobs apart, and are the same on all nodes.
     job: &'static [&'static str],
     mpi: Option<Mpi>,
 }
@@ -25,8 +25,8 @@ pub enum Mpi {
     Mpich,
 }
 
-/// The variable that shows whether a job spans hosts.
-enum Hosts {
+/// The variable that shows whether a job spans nodes.
+enum Nodes {
     RanksHere(&'static str),
     Count(&'static str),
 }
@@ -42,7 +42,7 @@ const TORCHRUN: Launcher = Launcher {
     rank: "RANK",
     ranks: "WORLD_SIZE",
     local_rank: "LOCAL_RANK",
-    hosts: Hosts::RanksHere("LOCAL_WORLD_SIZE"),
+    nodes: Nodes::RanksHere("LOCAL_WORLD_SIZE"),
     job: &[RUN_ID],
     mpi: None,
 };
@@ -54,7 +54,7 @@ const OTHERS: [Launcher; 3] = [
         rank: "OMPI_COMM_WORLD_RANK",
         ranks: "OMPI_COMM_WORLD_SIZE",
         local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
-        hosts: Hosts::RanksHere("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        nodes: Nodes::RanksHere("OMPI_COMM_WORLD_LOCAL_SIZE"),
         // Before release 5 the first two are a short hash, but the last is random.
         job: &[
             "PMIX_NAMESPACE",
@@ -68,7 +68,7 @@ const OTHERS: [Launcher; 3] = [
         rank: "PMI_RANK",
         ranks: "PMI_SIZE",
         local_rank: "MPI_LOCALRANKID",
-        hosts: Hosts::RanksHere("MPI_LOCALNRANKS"),
+        nodes: Nodes::RanksHere("MPI_LOCALNRANKS"),
         job: &["PMIX_NAMESPACE", "PMI_JOBID"],
         mpi: Some(Mpi::Mpich),
     },
@@ -78,7 +78,7 @@ const OTHERS: [Launcher; 3] = [
         // A batch script has the job's task count, but not a step's.
         ranks: "SLURM_STEP_NUM_TASKS",
         local_rank: "SLURM_LOCALID",
-        hosts: Hosts::Count("SLURM_STEP_NUM_NODES"),
+        nodes: Nodes::Count("SLURM_STEP_NUM_NODES"),
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
         mpi: None,
     },
@@ -117,13 +117,13 @@ impl Launcher {
             .is_some_and(|environment| environment.iter().any(|it| it == assignment))
     }
 
-    /// Its name for the job, and what else tells the job from others on this host.
+    /// Its name for the job, and what else tells the job from others on this node.
     fn job(&self, variable: Variables) -> (String, String) {
         let values = |names: &[&str]| Vec::from_iter(names.iter().filter_map(|it| variable(it)));
         let socket = variable("PMI_FD").filter(|_| self.mpi == Some(Mpi::Mpich));
         let pid = launcher_pid(socket.as_deref());
         let names = match socket {
-            // MPICH's own launcher sets no name. But its helper on each host is told where it listens.
+            // MPICH's own launcher sets no name. But its helper on each node is told where it listens.
             Some(_) => {
                 let arguments = words_of(pid, "cmdline").into_iter();
                 let rest = arguments.skip_while(|word| word != "--control-port");
@@ -151,13 +151,13 @@ pub struct Launched {
     pub by: &'static str,
     pub rank: usize,
     pub ranks: usize,
-    /// Its rank among those on its host.
+    /// Its rank among those on its node.
     pub local_rank: usize,
-    pub spans_hosts: bool,
-    /// The launcher's name for the job, or nothing. It is the same on all hosts.
+    pub spans_nodes: bool,
+    /// The launcher's name for the job, or nothing. It is the same on all nodes.
     pub job: String,
-    /// The same for all processes on this host, and for no other job there.
-    pub job_on_host: String,
+    /// The same for all processes on this node, and for no other job there.
+    pub job_on_node: String,
     pub mpi: Option<Mpi>,
     /// Whether torchrun's variables are set, and say something else.
     pub overrules_torchrun: bool,
@@ -188,19 +188,19 @@ impl Launched {
             launcher.rank,
             launcher.ranks
         );
-        let (name, on_one_host) = match launcher.hosts {
-            Hosts::RanksHere(name) => (name, ranks),
-            Hosts::Count(name) => (name, 1),
+        let (name, on_one_node) = match launcher.nodes {
+            Nodes::RanksHere(name) => (name, ranks),
+            Nodes::Count(name) => (name, 1),
         };
-        let (job, job_on_host) = launcher.job(variable);
+        let (job, job_on_node) = launcher.job(variable);
         let launched = Self {
             by: launcher.name,
             rank,
             ranks,
             local_rank: number(launcher.local_rank, 0)?,
-            spans_hosts: number(name, on_one_host)? != on_one_host,
+            spans_nodes: number(name, on_one_node)? != on_one_node,
             job,
-            job_on_host,
+            job_on_node,
             mpi: launcher.mpi,
             overrules_torchrun: has_torchrun
                 && variable(TORCHRUN.ranks) != variable(launcher.ranks),
@@ -208,7 +208,7 @@ impl Launched {
         Ok((ranks > 1).then_some(launched))
     }
 
-    /// The `HOST:PORT` at which a job that spans hosts meets, if `NCCL_COMM_ID` does not say.
+    /// The `HOST:PORT` at which a job that spans nodes meets, if `NCCL_COMM_ID` does not say.
     pub fn rendezvous(&self) -> Option<String> {
         self.rendezvous_by(variable)
     }
@@ -312,13 +312,13 @@ mod tests {
     }
 
     #[test]
-    fn a_job_on_several_hosts_meets_where_its_launcher_says() {
+    fn a_job_on_several_nodes_has_its_rendezvous_where_its_launcher_says() {
         let srun = format!("{SLURM} SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2 SLURM_STEP_ID=2");
         let mpirun = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2";
         let rendezvous = |more: &str| {
             let variables = format!("{srun} {more}");
             let launched = detect(&variables).unwrap().unwrap();
-            assert!(launched.spans_hosts);
+            assert!(launched.spans_nodes);
             launched.rendezvous_by(lookup(&variables))
         };
         for (more, address) in [

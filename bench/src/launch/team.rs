@@ -47,7 +47,7 @@ fn carry_id(launched: &Launched, settings: &Settings) -> Result<UniqueId> {
 
 fn meet(launched: &Launched, settings: &mut Settings) -> Result<Bootstrap> {
     let mut id = None;
-    if launched.spans_hosts && settings.rendezvous.is_none() {
+    if launched.spans_nodes && settings.rendezvous.is_none() {
         match launched.rendezvous() {
             Some(address) => settings.rendezvous = Some(address),
             None => id = Some(carry_id(launched, settings)?),
@@ -64,7 +64,7 @@ fn meet(launched: &Launched, settings: &mut Settings) -> Result<Bootstrap> {
     };
     let bootstrap = match id {
         Some(id) => tools::rendezvous_at(&id, seat),
-        None => tools::rendezvous(launched.job_on_host.as_bytes(), seat, settings),
+        None => tools::rendezvous(launched.job_on_node.as_bytes(), seat, settings),
     };
     let others = format!("the other processes of its {} job", launched.by);
     bootstrap.with_context(|| format!("rank {rank} of {ranks} cannot meet {others}"))
@@ -96,8 +96,8 @@ impl Team {
             groups: Vec::new(),
         };
         let group = Grouping::from_env().group_of(team.process())?;
-        let spans_hosts = team.launched.as_ref().is_some_and(|it| it.spans_hosts);
-        if !spans_hosts && settings.rendezvous.is_none() {
+        let spans_nodes = team.launched.as_ref().is_some_and(|it| it.spans_nodes);
+        if !spans_nodes && settings.rendezvous.is_none() {
             // Nothing need listen to the outside.
             settings.interfaces.get_or_insert("lo".into());
         }
@@ -182,7 +182,7 @@ impl Team {
     }
 
     /// Gives the processes of each group the unique id that the first of them makes.
-    pub fn share_id(&self, make: impl FnOnce() -> Result<[u8; 128]>) -> Result<[u8; 128]> {
+    pub fn broadcast_id(&self, make: impl FnOnce() -> Result<[u8; 128]>) -> Result<[u8; 128]> {
         let first = self.members().next().unwrap_or_default();
         let own = (first == self.process()).then(make).transpose()?;
         let all = self.gather("to share an id", own.map_or(Vec::new(), Vec::from))?;
@@ -192,7 +192,7 @@ impl Team {
 
     /// Returns in all processes at the same moment. A message alone reaches some much later than
     /// others, which the first timed call would have to wait out.
-    pub fn line_up(&self) -> Result<()> {
+    pub fn synchronize(&self) -> Result<()> {
         if self.bootstrap.is_some() {
             let last = self
                 .gather("to be ready", SystemTime::now())?

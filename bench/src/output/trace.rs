@@ -7,9 +7,9 @@ use anyhow::{Result, bail, ensure};
 use oxccl::tools::{SourceStep, Trace};
 use serde_json::{Value, json};
 
-use crate::harness::implementation::oxccl::{Ours, our_call};
+use crate::harness::implementation::oxccl::{Oxccl, oxccl_call};
 use crate::harness::job::{Job, Operation};
-use crate::harness::runner::Rig;
+use crate::harness::runner::Harness;
 use crate::harness::sweep::Sweep;
 use crate::launch::team;
 use crate::output::files::Output;
@@ -84,13 +84,13 @@ impl Tracer {
     }
 
     /// Writes the call that the ranks have just finished. Gives a line for the table's footer.
-    pub fn write(mut self, rig: &mut Rig, ours: &mut Ours, job: &Job) -> Result<String> {
+    pub fn write(mut self, harness: &mut Harness, ours: &mut Oxccl, job: &Job) -> Result<String> {
         let (Operation::Collective(collective), 1..) = (job.operation, job.count) else {
             bail!("--trace needs a call that moves data");
         };
         let mut traces = Vec::new();
-        for arguments in rig.call(job) {
-            let call = our_call(collective, job, &arguments);
+        for arguments in harness.call(job) {
+            let call = oxccl_call(collective, job, &arguments);
             traces.push((
                 arguments.rank,
                 ours.ranks[arguments.local].last_trace(&call)?,
@@ -101,7 +101,7 @@ impl Tracer {
             .flat_map(|track| &track.events)
             .map(|event| event.start)
             .min();
-        let firsts = rig.sweep.team.gather("to read its trace", first)?;
+        let firsts = harness.sweep.team.gather("to read its trace", first)?;
         let epoch = firsts.into_iter().flatten().min().unwrap_or(0);
         for (rank, trace) in traces {
             self.add_rank(rank, &trace, epoch);

@@ -108,7 +108,7 @@ fn an_agreed_address_admits_only_the_jobs_token() {
 }
 
 #[test]
-fn a_job_on_several_hosts_meets_at_the_launchers_address_or_says_what_to_set() {
+fn a_job_on_several_nodes_uses_the_launchers_address_or_says_what_to_set() {
     let address = TcpListener::bind("127.0.0.1:0")
         .unwrap()
         .local_addr()

@@ -1,4 +1,4 @@
-//! Jobs that fail while their ranks meet: every rank must name the cause.
+//! Jobs that fail in the rendezvous: every rank must name the cause.
 
 use std::net::TcpListener;
 
@@ -9,7 +9,7 @@ use crate::processes::torchrun;
 const START: &str =
     "start() { RANK=$1 LOCAL_RANK=$1 oxccl bench all_reduce --sizes 8 -n 1 2>$1 & }";
 
-/// A job that meets by its name, and one that meets at an agreed address.
+/// A job whose rendezvous is found by its name, and one that has an agreed address.
 fn jobs(name: &str, ranks: usize) -> [Shell; 2] {
     let address = TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr());
     let shell = || torchrun(name, 0, ranks).with("NCCL_SOCKET_IFNAME", "lo");

@@ -1,8 +1,8 @@
 //! The `compare` command: one sweep through oxccl and stock NCCL, or through several schedules.
 
-mod rivals;
+mod baselines;
+mod nccl;
 mod schedules;
-mod table;
 #[cfg(test)]
 mod tests;
 
@@ -14,15 +14,15 @@ use clap::Args;
 use oxccl::{Collective, Settings};
 use serde_json::{Map, json};
 
-use self::rivals::Rivals;
+use self::baselines::Baselines;
 use crate::Status;
 use crate::cli::options::{Backend, Options};
-use crate::harness::implementation::nccl::{self, Api, environment};
-use crate::harness::implementation::oxccl::Ours;
+use crate::harness::implementation::nccl::{Api, ensure_usable, environment};
+use crate::harness::implementation::oxccl::Oxccl;
 use crate::harness::job::Operation;
 use crate::harness::machine::gpu::{self, Gpus};
 use crate::harness::machine::{Devices, Machine};
-use crate::harness::runner::Rig;
+use crate::harness::runner::Harness;
 use crate::harness::sweep::Sweep;
 use crate::output::comparison::page::Page;
 use crate::output::report::{Report, comment};
@@ -73,7 +73,7 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
         (Err(no_gpu), Err(no_nccl)) => bail!("{no_gpu:#}\n{no_nccl:#}"),
         (gpus, api) => (gpus?, api?),
     };
-    nccl::ensure_usable(&api, &gpus)?;
+    ensure_usable(&api, &gpus)?;
     let mut page = Page::new(compare.html.as_deref(), &mut sweep.outputs)?;
 
     // Both libraries get the same buffers, and NCCL's windows need its own.
@@ -87,23 +87,23 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
     };
     let machine = Machine::new(Devices::Gpus(gpus), &mut sweep, &allocate)?;
     // Freeing memory or code waits for the GPU, where a failure may have left NCCL spinning.
-    let mut rig = ManuallyDrop::new(Rig::new(&sweep, machine, ROUNDS)?);
-    let mut ours = ManuallyDrop::new(Ours::new(&rig.machine, &sweep)?);
-    let mut report = Report::begin(&rig, &ours)?;
+    let mut harness = ManuallyDrop::new(Harness::new(&sweep, machine, ROUNDS)?);
+    let mut ours = ManuallyDrop::new(Oxccl::new(&harness.machine, &sweep)?);
+    let mut report = Report::begin(&harness, &ours)?;
     let outcome = describe(&api, &variables, &mut report).and_then(|()| {
-        let machine = rig.machine.gpu().context("NCCL runs only on GPUs")?;
-        let mut rivals = Rivals::new(&api, machine, &sweep, compare.best)?;
-        table::print(
-            &mut rig,
+        let machine = harness.machine.gpu().context("NCCL runs only on GPUs")?;
+        let mut baselines = Baselines::new(&api, machine, &sweep, compare.best)?;
+        nccl::print(
+            &mut harness,
             &mut ours,
-            &mut rivals,
+            &mut baselines,
             compare.best,
             &mut report,
             &mut page,
         )
     });
     let outcome = page.finish(&report.json, outcome);
-    report.finish(&rig, &ours, outcome)
+    report.finish(&harness, &ours, outcome)
 }
 
 fn describe(api: &Api, variables: &[(&str, String)], report: &mut Report) -> Result<()> {

@@ -7,9 +7,9 @@ use serde_json::{Map, json};
 
 use super::{CompareOptions, ROUNDS};
 use crate::Status;
-use crate::harness::implementation::oxccl::{Library, Ours};
+use crate::harness::implementation::oxccl::{Implementation, Oxccl};
 use crate::harness::machine::Machine;
-use crate::harness::runner::Rig;
+use crate::harness::runner::Harness;
 use crate::harness::sweep::Sweep;
 use crate::output::comparison::page::Page;
 use crate::output::comparison::ratios::Ratios;
@@ -29,20 +29,25 @@ pub fn run(compare: &CompareOptions) -> Result<Status> {
     let settings: Vec<_> = settings.collect::<Result<_>>()?;
     let mut page = Page::new(compare.html.as_deref(), &mut sweep.outputs)?;
     let machine = Machine::open(&mut sweep)?;
-    let start = |settings| Ours::with_settings(&machine, &sweep, settings);
+    let start = |settings| Oxccl::with_settings(&machine, &sweep, settings);
     let mut all: Vec<_> = settings.iter().map(start).collect::<Result<_>>()?;
-    let mut rig = Rig::new(&sweep, machine, ROUNDS)?;
-    let mut report = Report::begin(&rig, &all[0])?;
-    let outcome = table(&mut rig, &mut all, &mut report, &mut page);
+    let mut harness = Harness::new(&sweep, machine, ROUNDS)?;
+    let mut report = Report::begin(&harness, &all[0])?;
+    let outcome = table(&mut harness, &mut all, &mut report, &mut page);
     if outcome.is_err() {
-        all.iter().for_each(Ours::abort);
+        all.iter().for_each(Oxccl::abort);
     }
     let outcome = page.finish(&report.json, outcome);
-    report.finish(&rig, &all[0], outcome)
+    report.finish(&harness, &all[0], outcome)
 }
 
-fn table(rig: &mut Rig, all: &mut [Ours], report: &mut Report, page: &mut Page) -> Result<Status> {
-    let (sweep, options) = (rig.sweep, &rig.sweep.options);
+fn table(
+    harness: &mut Harness,
+    all: &mut [Oxccl],
+    report: &mut Report,
+    page: &mut Page,
+) -> Result<Status> {
+    let (sweep, options) = (harness.sweep, &harness.sweep.options);
     let files: Vec<_> = (options
         .schedules
         .iter()
@@ -56,18 +61,21 @@ fn table(rig: &mut Rig, all: &mut [Ours], report: &mut Report, page: &mut Page) 
     report.titles(&titles, &format!("{:7}{}", "", Cell::units()))?;
     let mut means = vec![vec![Ratios::default(); all.len()]; sweep.placements().len()];
     sweep.for_each_row(|job| {
-        let mut row = report.open_row(rig, &mut all[0], job)?;
+        let mut row = report.open_row(harness, &mut all[0], job)?;
         for (&placement, ratios) in sweep.placements().iter().zip(&mut means) {
             let (job, mut lines) = (job.placed(placement), Vec::new());
-            let call = rig.call(&job);
+            let call = harness.call(&job);
             let choices = all.iter_mut().map(|ours| Ok(ours.prepare(&job, &call)?.0));
             let choices: Vec<_> = choices.collect::<Result<_>>()?;
-            let mut libraries: Vec<_> = all.iter_mut().map(|it| it as &mut dyn Library).collect();
-            let samples = rig.race(&mut libraries, &job)?;
+            let mut implementations: Vec<_> = all
+                .iter_mut()
+                .map(|it| it as &mut dyn Implementation)
+                .collect();
+            let samples = harness.measure(&mut implementations, &job)?;
             let yardstick = Cell::new(&samples[0], options.cpu_time).time();
             for (index, choice) in choices.iter().enumerate() {
                 let mut cell = Cell::new(&samples[index], options.cpu_time);
-                cell.wrong = rig.check(libraries[index], &job)?;
+                cell.wrong = harness.check(implementations[index], &job)?;
                 let ratio = yardstick / cell.time();
                 let text = format!(
                     "  {:>5}{}  {}",
@@ -97,7 +105,7 @@ fn table(rig: &mut Rig, all: &mut [Ours], report: &mut Report, page: &mut Page) 
         report.close_row(row);
         Ok(())
     })?;
-    let status = report.print_verdict(rig)?;
+    let status = report.print_verdict(harness)?;
     let mut json = Map::new();
     for (&placement, ratios) in sweep.placements().iter().zip(&means) {
         let mut lines = Vec::new();

@@ -7,10 +7,10 @@ use anyhow::Result;
 use clap::Parser;
 use serde_json::Value;
 
-use super::rivals::Rival;
+use super::baselines::Baseline;
 use super::*;
 use crate::Command;
-use crate::harness::implementation::oxccl::{Arguments, Driver, Library};
+use crate::harness::implementation::oxccl::{Arguments, Driver, Implementation};
 use crate::harness::job::Job;
 
 #[derive(Clone, Copy)]
@@ -22,9 +22,9 @@ enum Flaw {
     Refuses,
 }
 
-struct StandIn(Ours, Flaw);
+struct StandIn(Oxccl, Flaw);
 
-impl Library for StandIn {
+impl Implementation for StandIn {
     fn name(&self) -> &str {
         "stand-in"
     }
@@ -67,31 +67,31 @@ fn compare(default: Flaw, variants: &[(&str, Flaw)]) -> (Status, Value, String) 
     };
     let mut sweep = Sweep::new(&options.shared, Settings::default()).unwrap();
     let no_gpu = |_: &_, _| unreachable!("the host backend has its own memory");
-    let machine = Machine::new(Devices::Host { ranks: 2 }, &mut sweep, &no_gpu).unwrap();
-    let mut rig = Rig::new(&sweep, machine, 3).unwrap();
-    let mut ours = Ours::new(&rig.machine, &sweep).unwrap();
-    let rival = |&(label, flaw): &(&str, Flaw)| Rival {
+    let machine = Machine::new(Devices::Cpu { ranks: 2 }, &mut sweep, &no_gpu).unwrap();
+    let mut harness = Harness::new(&sweep, machine, 3).unwrap();
+    let mut ours = Oxccl::new(&harness.machine, &sweep).unwrap();
+    let baseline = |&(label, flaw): &(&str, Flaw)| Baseline {
         label: label.into(),
-        library: Box::new(StandIn(Ours::new(&rig.machine, &sweep).unwrap(), flaw)),
+        implementation: Box::new(StandIn(Oxccl::new(&harness.machine, &sweep).unwrap(), flaw)),
     };
-    let mut rivals = Rivals {
-        default: rival(&("default", default)),
-        variants: variants.iter().map(rival).collect(),
+    let mut baselines = Baselines {
+        default: baseline(&("default", default)),
+        variants: variants.iter().map(baseline).collect(),
         refused: Vec::new(),
     };
-    let mut report = Report::begin(&rig, &ours).unwrap();
+    let mut report = Report::begin(&harness, &ours).unwrap();
     let html = tempfile::NamedTempFile::new().unwrap();
     let mut page = Page::new(Some(html.path()), &mut Default::default()).unwrap();
-    let outcome = table::print(
-        &mut rig,
+    let outcome = nccl::print(
+        &mut harness,
         &mut ours,
-        &mut rivals,
+        &mut baselines,
         !variants.is_empty(),
         &mut report,
         &mut page,
     );
     let outcome = page.finish(&report.json, outcome);
-    let status = report.finish(&rig, &ours, outcome).unwrap();
+    let status = report.finish(&harness, &ours, outcome).unwrap();
     (
         status,
         serde_json::from_slice(&fs::read(file.path()).unwrap()).unwrap(),

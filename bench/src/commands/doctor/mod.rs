@@ -1,8 +1,8 @@
 //! The `doctor` command: what oxccl finds on this machine, and how to mend what is amiss.
 
 mod gpus;
+mod p2p_level;
 mod rdma;
-mod reach;
 mod services;
 
 use std::fmt;
@@ -15,9 +15,9 @@ use oxccl::{Settings, tools};
 use crate::Status;
 use crate::cli::options::Options;
 use crate::harness::implementation::nccl::{self, Api};
-use crate::harness::implementation::oxccl::Ours;
+use crate::harness::implementation::oxccl::Oxccl;
 use crate::harness::machine::Machine;
-use crate::harness::runner::Rig;
+use crate::harness::runner::Harness;
 use crate::harness::sweep::Sweep;
 use crate::launch::launcher;
 
@@ -102,7 +102,7 @@ impl Doctor {
         tell("GPUs", found)?;
         tell("P2P", gpus::paths(&gpus))?;
         if gpus::are_too_far(&gpus, &settings) {
-            tell("P2P level", reach::compare(gpus.len()))?;
+            tell("P2P level", p2p_level::compare(gpus.len()))?;
         }
         let state = tools::Probe::system().fabric_manager();
         tell(
@@ -171,18 +171,18 @@ fn trial(gpus: usize, settings: Settings) -> Result<Finding> {
     let options = Options::from_arg_matches(&flags.try_get_matches_from(words.split(' '))?)?;
     let mut sweep = Sweep::new(&options, settings)?;
     let machine = Machine::open(&mut sweep)?;
-    let mut rig = Rig::new(&sweep, machine, 1)?;
-    let mut ours = Ours::new(&rig.machine, &sweep)?;
+    let mut harness = Harness::new(&sweep, machine, 1)?;
+    let mut ours = Oxccl::new(&harness.machine, &sweep)?;
     let outcome = sweep.for_each_row(|job| {
-        ours.prepare(&job, &rig.call(&job))?;
-        rig.check(&mut ours, &job).map(drop)
+        ours.prepare(&job, &harness.call(&job))?;
+        harness.check(&mut ours, &job).map(drop)
     });
     outcome.inspect_err(|_| ours.abort())?;
     ensure!(
-        rig.failed_checks == 0,
+        harness.failed_checks == 0,
         "an all-reduce has given wrong values"
     );
-    let backend = rig.machine.gpu().map_or("CPU", |_| "GPU");
+    let backend = harness.machine.gpu().map_or("CPU", |_| "GPU");
     Ok(Finding::ok(format!(
         "an all-reduce on {} {backend} ranks is right, over {} links",
         sweep.ranks,

@@ -1,6 +1,6 @@
 //! The `tune` command: finds what is fastest at each size, and writes it down for the library.
 
-mod duel;
+mod ab_test;
 mod folder;
 mod rules;
 mod search;
@@ -14,15 +14,15 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use oxccl::algorithms::{Schedule, printable};
 use oxccl::{Collective, Family, ScheduleSource, Settings};
 
-use self::duel::LEAST_ROUNDS;
+use self::ab_test::LEAST_ROUNDS;
 use self::folder::{Folder, Published};
 use self::rules::Rule;
 use crate::Status;
 use crate::cli::options::Options;
-use crate::harness::implementation::oxccl::Ours;
+use crate::harness::implementation::oxccl::Oxccl;
 use crate::harness::job::{Job, Operation};
 use crate::harness::machine::Machine;
-use crate::harness::runner::Rig;
+use crate::harness::runner::Harness;
 use crate::harness::sweep::Sweep;
 use crate::launch::team;
 use crate::output::files;
@@ -59,9 +59,9 @@ pub struct TuneOptions {
 
 /// Times schedules the way that a user's program will get them: through a config file.
 struct Tuner<'a> {
-    rig: Rig<'a>,
+    harness: Harness<'a>,
     /// oxccl with no schedule loaded.
-    default: Ours,
+    default: Oxccl,
     /// This process's own copy of every schedule.
     drafts: Folder,
     /// One for each size, in rising order.
@@ -87,11 +87,11 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
     let scratch = tempfile::tempdir()?;
     let mut tuner = Tuner {
         jobs: jobs(sweep)?,
-        default: Ours::new(&machine, sweep)?,
-        rig: Rig::new(sweep, machine, LEAST_ROUNDS)?,
+        default: Oxccl::new(&machine, sweep)?,
+        harness: Harness::new(sweep, machine, LEAST_ROUNDS)?,
         drafts: Folder::open(scratch.path(), &kind)?,
     };
-    let mut report = Report::begin(&tuner.rig, &tuner.default)?;
+    let mut report = Report::begin(&tuner.harness, &tuner.default)?;
     let outcome = tuner.search(given).and_then(|mut rules| {
         tuner.narrow(&mut rules)?;
         let status = tuner.prove(&mut rules, &mut report)?;
@@ -101,7 +101,7 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
         }
         Ok(status)
     });
-    report.finish(&tuner.rig, &tuner.default, outcome)
+    report.finish(&tuner.harness, &tuner.default, outcome)
 }
 
 fn print_outcome(kept: &Folder, published: &Published, won: usize, sizes: usize) -> Result<()> {
@@ -212,13 +212,13 @@ fn jobs(sweep: &Sweep) -> Result<Vec<Job>> {
 
 impl Tuner<'_> {
     /// oxccl as it is when it follows `rules`.
-    fn following(&self, rules: &[Rule]) -> Result<Ours> {
-        let mut settings = self.rig.sweep.settings.clone();
+    fn following(&self, rules: &[Rule]) -> Result<Oxccl> {
+        let mut settings = self.harness.sweep.settings.clone();
         if !rules.is_empty() {
             let config = self.drafts.write_config(rules)?;
             settings.schedules = vec![ScheduleSource::Config(config)];
         }
-        Ours::with_settings(&self.rig.machine, self.rig.sweep, &settings)
+        Oxccl::with_settings(&self.harness.machine, self.harness.sweep, &settings)
     }
 }
 

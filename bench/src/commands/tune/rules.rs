@@ -16,14 +16,14 @@ const ALIGNMENT: usize = 16;
 
 /// One way to run a collective.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Way {
+pub struct Candidate {
     /// The schedule's name in the folder.
     pub file: String,
     pub protocol: Protocol,
     pub blocks: u32,
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for Candidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
@@ -34,22 +34,22 @@ impl fmt::Display for Way {
 }
 
 pub struct Rule {
-    pub way: Way,
+    pub candidate: Candidate,
     /// Where the way has won.
     pub job: Job,
     pub sizes: SizeRange,
 }
 
 /// Gives each job's winner the sizes up to the geometric means with the neighbouring jobs.
-pub fn spread(jobs: &[Job], winners: impl Iterator<Item = Option<Way>>) -> Vec<Rule> {
+pub fn spread(jobs: &[Job], winners: impl Iterator<Item = Option<Candidate>>) -> Vec<Rule> {
     let size = |job: &Job| job.bytes() as u64;
     let border = |below, above| (u128::from(size(below)) * u128::from(size(above))).isqrt() as u64;
-    let rule = |(index, way): (usize, Option<Way>)| {
+    let rule = |(index, candidate): (usize, Option<Candidate>)| {
         let (job, below) = (&jobs[index], jobs[..index].last());
         let min = below.map_or(size(job), |below| border(below, job) + 1);
         let max = (jobs.get(index + 1)).map_or(size(job), |above| border(job, above));
         Some(Rule {
-            way: way?,
+            candidate: candidate?,
             job: *job,
             sizes: SizeRange {
                 min,
@@ -92,8 +92,8 @@ impl Tuner<'_> {
         let mut tuned = self.following(rules)?;
         let bar = progress("Racing the default", rules.len())?;
         for rule in std::mem::take(rules) {
-            bar.set_message(rule.way.to_string());
-            rules.extend(rule.narrowed(|job| Ok(self.duel(&mut tuned, job)?.sure_gain()))?);
+            bar.set_message(rule.candidate.to_string());
+            rules.extend(rule.narrowed(|job| Ok(self.ab_test(&mut tuned, job)?.sure_gain()))?);
             bar.inc(1);
         }
         Ok(())
@@ -120,12 +120,15 @@ pub mod tests {
             placement: Placement::OutOfPlace,
             unalign: 0,
         };
-        let way = Way {
+        let candidate = Candidate {
             file: file.into(),
             protocol: Protocol::Ll,
             blocks: 1,
         };
-        spread(&[128, 512, 2048].map(job), vec![Some(way); 3].into_iter())
+        spread(
+            &[128, 512, 2048].map(job),
+            vec![Some(candidate); 3].into_iter(),
+        )
     }
 
     /// The sizes that are left of them, given the gain at each size.

@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::duel::Duel;
+use super::ab_test::AbTest;
 use super::rules::Rule;
 use super::{Tuner, progress};
 use crate::Status;
-use crate::harness::implementation::oxccl::Ours;
+use crate::harness::implementation::oxccl::Oxccl;
 use crate::output::report::{self, Cell, Report, fitted};
 
 impl Tuner<'_> {
@@ -20,24 +20,24 @@ impl Tuner<'_> {
             let (mut rows, bar) = (Vec::new(), progress("Confirming", self.jobs.len())?);
             for job in self.jobs.clone() {
                 bar.set_message(format!("{} bytes", job.bytes()));
-                let duel = self.duel(&mut tuned, &job)?;
-                rules.retain(|rule| rule.job.count != job.count || duel.sure_gain() > 1.0);
-                rows.push(duel);
+                let test = self.ab_test(&mut tuned, &job)?;
+                rules.retain(|rule| rule.job.count != job.count || test.sure_gain() > 1.0);
+                rows.push(test);
                 bar.inc(1);
             }
             drop(bar);
             if rules.len() == count {
                 self.print(&mut tuned, rules, rows, report)?;
-                return report.print_verdict(&self.rig);
+                return report.print_verdict(&self.harness);
             }
         }
     }
 
     fn print(
         &mut self,
-        tuned: &mut Ours,
+        tuned: &mut Oxccl,
         rules: &[Rule],
-        rows: Vec<Duel>,
+        rows: Vec<AbTest>,
         report: &mut Report,
     ) -> Result<()> {
         say!(
@@ -48,20 +48,26 @@ impl Tuner<'_> {
             Cell::titles("default"),
             Cell::titles("tuned")
         );
-        report.make_room_for(rules.iter().map(|rule| rule.way.file.len()));
+        report.make_room_for(rules.iter().map(|rule| rule.candidate.file.len()));
         report.titles(&titles, &format!("{:7}{}", "", Cell::units().repeat(2)))?;
-        for (job, duel) in self.jobs.iter().zip(rows) {
-            let mut row = report.open_row(&mut self.rig, tuned, *job)?;
+        for (job, test) in self.jobs.iter().zip(rows) {
+            let mut row = report.open_row(&mut self.harness, tuned, *job)?;
             let rule = rules.iter().find(|rule| rule.job.count == job.count);
-            if let Some(Rule { way, sizes, .. }) = rule {
+            if let Some(Rule {
+                candidate, sizes, ..
+            }) = rule
+            {
                 let ran = &row.choices[0].algorithm;
-                ensure!(*ran == way.file, "the library runs {ran} in place of {way}");
+                ensure!(
+                    *ran == candidate.file,
+                    "the library runs {ran} in place of {candidate}"
+                );
                 row.json["tuned_sizes"] =
                     json!({ "minimum_bytes": sizes.min, "maximum_bytes": sizes.max });
             }
-            for (index, [default, mut ours]) in duel.0.into_iter().enumerate() {
-                let job = job.placed(self.rig.sweep.placements()[index]);
-                ours.wrong = self.rig.check(tuned, &job)?;
+            for (index, [default, mut ours]) in test.0.into_iter().enumerate() {
+                let job = job.placed(self.harness.sweep.placements()[index]);
+                ours.wrong = self.harness.check(tuned, &job)?;
                 let ratio = rule.map(|_| default.time() / ours.time());
                 let text = format!(
                     "  {:>5}{}{}  {:>6}",

@@ -6,7 +6,7 @@ use oxccl::algorithms::Placement;
 
 use super::*;
 use crate::harness::job::Operator;
-use crate::harness::machine::host::HostMachine;
+use crate::harness::machine::cpu::CpuMachine;
 
 fn job(collective: Collective, ranks: usize, count: usize) -> Job {
     Job {
@@ -22,15 +22,15 @@ fn job(collective: Collective, ranks: usize, count: usize) -> Job {
 }
 
 /// A machine that is ready for a call.
-fn filled(job: &Job, seed: u64) -> (HostMachine, Trial) {
-    let mut machine = HostMachine::new(job.ranks, job.bytes() + 1024).unwrap();
+fn filled(job: &Job, seed: u64) -> (CpuMachine, Trial) {
+    let mut machine = CpuMachine::new(job.ranks, job.bytes() + 1024).unwrap();
     let trial = Trial::new(job, None, seed);
     machine.fill(&trial);
     (machine, trial)
 }
 
 /// Runs an all-to-all, taking each share from `shift` bytes too far if it can.
-fn exchange(machine: &mut HostMachine, job: &Job, shift: usize) {
+fn exchange(machine: &mut CpuMachine, job: &Job, shift: usize) {
     let width = job.data_type.size();
     let inputs: Vec<_> = (0..job.ranks)
         .map(|rank| {
@@ -49,7 +49,7 @@ fn exchange(machine: &mut HostMachine, job: &Job, shift: usize) {
     }
 }
 
-fn wrong(machine: &mut HostMachine, trial: &Trial) -> usize {
+fn wrong(machine: &mut CpuMachine, trial: &Trial) -> usize {
     machine
         .compare(trial)
         .iter()

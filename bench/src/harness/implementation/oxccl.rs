@@ -27,7 +27,7 @@ pub struct Arguments {
 // SAFETY: a stream's handle is valid on every thread.
 unsafe impl Sync for Arguments {}
 
-pub trait Library {
+pub trait Implementation {
     fn name(&self) -> &str;
 
     /// Whether the job's result is defined.
@@ -55,7 +55,7 @@ pub trait Driver: Send {
 }
 
 /// oxccl.
-pub struct Ours {
+pub struct Oxccl {
     pub ranks: Vec<Communicator>,
     /// How long it took to create the communicators, which includes verifying schedules.
     pub creation: Duration,
@@ -63,7 +63,7 @@ pub struct Ours {
     streams: Vec<Arc<CudaStream>>,
 }
 
-impl Ours {
+impl Oxccl {
     pub fn new(machine: &Machine, sweep: &Sweep) -> Result<Self> {
         Self::with_settings(machine, sweep, &sweep.settings)
     }
@@ -72,7 +72,7 @@ impl Ours {
         let (start, team) = (Instant::now(), &sweep.team);
         let contexts = machine.gpu().map(|machine| machine.gpus.contexts());
         let ranks = if sweep.creates_each() {
-            let id = team.share_id(|| Ok(team.new_id(settings)?.to_bytes()))?;
+            let id = team.broadcast_id(|| Ok(team.new_id(settings)?.to_bytes()))?;
             let (id, ranks) = (UniqueId::from_bytes(&id)?, sweep.ranks);
             sweep.create_each(|local, rank| {
                 let Some(machine) = machine.gpu() else {
@@ -109,9 +109,9 @@ impl Ours {
         let choice = match job.operation {
             Operation::Collective(collective) => {
                 for arguments in call {
-                    self.ranks[arguments.local].prepare(&our_call(collective, job, arguments))?;
+                    self.ranks[arguments.local].prepare(&oxccl_call(collective, job, arguments))?;
                 }
-                self.ranks[0].explain(&our_call(collective, job, &call[0]))?
+                self.ranks[0].explain(&oxccl_call(collective, job, &call[0]))?
             }
             _ => {
                 let largest = transfers::of_stage(job, transfers::stages(job) - 1, &call[0]);
@@ -127,7 +127,7 @@ impl Ours {
     }
 }
 
-impl Library for Ours {
+impl Implementation for Oxccl {
     fn name(&self) -> &str {
         "oxccl"
     }
@@ -139,16 +139,16 @@ impl Library for Ours {
     fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>> {
         let (each, has_streams) = (self.ranks.len() / threads, !self.streams.is_empty());
         let parts = self.ranks.chunks_mut(each);
-        Vec::from_iter(parts.map(|ranks| Box::new(OurDriver { ranks, has_streams }) as _))
+        Vec::from_iter(parts.map(|ranks| Box::new(OxcclDriver { ranks, has_streams }) as _))
     }
 }
 
-struct OurDriver<'a> {
+struct OxcclDriver<'a> {
     ranks: &'a mut [Communicator],
     has_streams: bool,
 }
 
-impl Driver for OurDriver<'_> {
+impl Driver for OxcclDriver<'_> {
     unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()> {
         let ranks = self.ranks.len();
         for stage in 0..transfers::stages(job) {
@@ -158,7 +158,7 @@ impl Driver for OurDriver<'_> {
                 unsafe {
                     match job.operation {
                         Operation::Collective(collective) => {
-                            rank.enqueue(&our_call(collective, job, arguments), stream)
+                            rank.enqueue(&oxccl_call(collective, job, arguments), stream)
                         }
                         _ => rank
                             .enqueue_transfers(&transfers::of_stage(job, stage, arguments), stream),
@@ -180,7 +180,7 @@ impl Driver for OurDriver<'_> {
     }
 }
 
-pub fn our_call(collective: Collective, job: &Job, arguments: &Arguments) -> Call {
+pub fn oxccl_call(collective: Collective, job: &Job, arguments: &Arguments) -> Call {
     Call {
         collective,
         input: arguments.input,

@@ -1,10 +1,10 @@
 //! Where the ranks' buffers and streams are: on GPUs, or on the host.
 
 mod copies;
+pub mod cpu;
 mod events;
 pub mod gpu;
 mod graph;
-pub mod host;
 mod tiler;
 
 use std::ops::Range;
@@ -13,10 +13,10 @@ use std::ptr;
 use anyhow::{Context, Result};
 use oxccl::cudarc::driver::sys::CUstream;
 
+use self::cpu::CpuMachine;
 pub use self::events::Events;
 use self::gpu::{Allocator, GpuMachine, Gpus};
 pub use self::graph::Graphs;
-use self::host::HostMachine;
 use crate::cli::options::Backend;
 use crate::harness::check::{Difference, GUARD, Trial};
 use crate::harness::implementation::oxccl::Driver;
@@ -28,7 +28,7 @@ const FILLER: u8 = 0x3c;
 
 /// The hardware, before anything is allocated on it.
 pub enum Devices {
-    Host { ranks: usize },
+    Cpu { ranks: usize },
     Gpus(Gpus),
 }
 
@@ -42,8 +42,8 @@ impl Devices {
             .gather("to look for a GPU", sees_gpu)?
             .contains(&true);
         match backend {
-            Backend::Host => Ok(Self::Host { ranks }),
-            Backend::Auto if !any_gpu => Ok(Self::Host { ranks }),
+            Backend::Host => Ok(Self::Cpu { ranks }),
+            Backend::Auto if !any_gpu => Ok(Self::Cpu { ranks }),
             Backend::Auto | Backend::Cuda => Gpus::open(sweep)
                 .map(Self::Gpus)
                 .context("the cuda backend needs a GPU (--backend host does not)"),
@@ -52,7 +52,7 @@ impl Devices {
 
     pub fn room_for_each_buffer(&self) -> Result<usize> {
         let for_each_rank = match self {
-            Self::Host { ranks } => host::room()? / ranks,
+            Self::Cpu { ranks } => cpu::room()? / ranks,
             Self::Gpus(gpus) => gpus.room_for_each_rank()?,
         };
         Ok(for_each_rank / 2)
@@ -61,7 +61,7 @@ impl Devices {
     /// Whether both libraries can reduce 8-bit floats here.
     pub fn reduce_fp8(&self) -> bool {
         match self {
-            Self::Host { .. } => true,
+            Self::Cpu { .. } => true,
             Self::Gpus(gpus) => gpus.all.iter().all(|gpu| gpu.sm >= 90),
         }
     }
@@ -69,7 +69,7 @@ impl Devices {
 
 /// It numbers the ranks of this process from 0.
 pub enum Machine {
-    Host(HostMachine),
+    Cpu(CpuMachine),
     Gpu(GpuMachine),
 }
 
@@ -86,21 +86,21 @@ impl Machine {
         sweep.fit(&devices)?;
         let bytes = sweep.max_bytes + (sweep.options.unalign + GUARD) * size_of::<u64>();
         Ok(match devices {
-            Devices::Host { .. } => Self::Host(HostMachine::new(sweep.ranks_each, bytes)?),
+            Devices::Cpu { .. } => Self::Cpu(CpuMachine::new(sweep.ranks_each, bytes)?),
             Devices::Gpus(gpus) => Self::Gpu(GpuMachine::new(gpus, bytes, allocate, sweep)?),
         })
     }
 
     pub fn gpu(&self) -> Option<&GpuMachine> {
         match self {
-            Self::Host(_) => None,
+            Self::Cpu(_) => None,
             Self::Gpu(machine) => Some(machine),
         }
     }
 
     pub fn address(&mut self, at: Position, width: usize) -> u64 {
         match self {
-            Self::Host(machine) => machine.address(at, width),
+            Self::Cpu(machine) => machine.address(at, width),
             Self::Gpu(machine) => machine.memory.address(at, width),
         }
     }
@@ -114,14 +114,14 @@ impl Machine {
     /// Waits for everything that `driver` has enqueued on its `ranks`.
     pub fn wait(&self, ranks: Range<usize>, driver: &mut dyn Driver) -> Result<()> {
         match self {
-            Self::Host(_) => driver.status(),
+            Self::Cpu(_) => driver.status(),
             Self::Gpu(machine) => machine.wait(ranks, driver),
         }
     }
 
     pub fn fill(&mut self, trial: &Trial) -> Result<()> {
         match self {
-            Self::Host(machine) => machine.fill(trial),
+            Self::Cpu(machine) => machine.fill(trial),
             Self::Gpu(machine) => machine.fill(trial)?,
         }
         Ok(())
@@ -129,7 +129,7 @@ impl Machine {
 
     pub fn compare(&mut self, trial: &Trial) -> Result<Vec<Difference>> {
         match self {
-            Self::Host(machine) => Ok(machine.compare(trial)),
+            Self::Cpu(machine) => Ok(machine.compare(trial)),
             Self::Gpu(machine) => machine.compare(trial),
         }
     }

@@ -26,14 +26,14 @@ impl Ratios {
     }
 
     /// Prints a line and returns the same as JSON, unless there was no row.
-    pub fn print(&self, [rival, ours]: [&str; 2], placement: Placement) -> Result<Value> {
+    pub fn print(&self, [baseline, ours]: [&str; 2], placement: Placement) -> Result<Value> {
         let Some(lowest) = self.lowest else {
             return Ok(Value::Null);
         };
         let (mean, count, losses) = (self.mean(), self.count, self.losses);
-        let [rival, ours] = [rival, ours].map(printable);
+        let [baseline, ours] = [baseline, ours].map(printable);
         say!(
-            "# Geometric mean of {rival} / {ours}, {placement}: {mean:.2}; lowest {lowest:.2}; {ours} is slower in {losses} of {count} rows",
+            "# Geometric mean of {baseline} / {ours}, {placement}: {mean:.2}; lowest {lowest:.2}; {ours} is slower in {losses} of {count} rows",
         )?;
         Ok(json!({ "ratio": mean, "lowest": lowest, "losses": losses, "rows": count }))
     }

@@ -7,16 +7,16 @@ use serde_json::{Map, Value, json};
 
 use super::comment;
 use crate::cli::traffic::{self, Traffic};
-use crate::harness::implementation::oxccl::Ours;
+use crate::harness::implementation::oxccl::Oxccl;
 use crate::harness::job::Operation;
 use crate::harness::machine::gpu::{self, GpuMachine};
-use crate::harness::runner::Rig;
+use crate::harness::runner::Harness;
 use crate::launch::team;
 use crate::output::units::counted;
 
 /// Prints the header, and returns it as the `config` object.
-pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
-    let (sweep, options) = (rig.sweep, &rig.sweep.options);
+pub fn print(harness: &Harness, ours: &Oxccl) -> Result<Value> {
+    let (sweep, options) = (harness.sweep, &harness.sweep.options);
     let smallest = options.sizes.iter().copied().min();
     let min_bytes = smallest.unwrap_or(options.min_bytes);
     let (step, step_key, step_value) = match options.step_factor {
@@ -36,16 +36,16 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         sweep.ranks_each / options.threads,
         sweep.max_bytes,
         options.warm_ups,
-        rig.iterations,
+        harness.iterations,
         options.calls_per_iteration,
         options.checks,
         options.replays,
         options.unalign,
     )?;
     say!("#\n# Using devices")?;
-    let devices = devices(rig)?;
+    let devices = devices(harness)?;
 
-    let gpus = rig.machine.gpu().map(|machine| &machine.gpus);
+    let gpus = harness.machine.gpu().map(|machine| &machine.gpus);
     let backend = if gpus.is_some() { "cuda" } else { "host" };
     let links = ours.ranks[0].link_kinds();
     let named_links = if links.is_empty() {
@@ -61,10 +61,10 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
             network_devices.join(", ")
         ))?;
     }
-    let mut notices = notices(rig, links.iter().any(|&kind| kind != "p2p"));
+    let mut notices = notices(harness, links.iter().any(|&kind| kind != "p2p"));
     notices.extend(ours.ranks[0].link_notice().map(str::to_owned));
     // One process has the link to itself, while the others wait for it to start a call.
-    let pinned = rig
+    let pinned = harness
         .machine
         .gpu()
         .filter(|_| links.contains(&"host") && team::is_leader());
@@ -91,7 +91,7 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         "maximum_bytes": sweep.max_bytes,
         step_key: step_value,
         "warmup_iters": options.warm_ups,
-        "iterations": rig.iterations,
+        "iterations": harness.iterations,
         "aggregated_iterations": options.calls_per_iteration,
         "validation": options.checks,
         "graph": options.replays,
@@ -103,8 +103,8 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
         "average": options.average,
         "unalign": options.unalign,
         "local_register": options.register,
-        "rounds": rig.rounds,
-        "max_batch_bytes": rig.max_batch_bytes,
+        "rounds": harness.rounds,
+        "max_batch_bytes": harness.max_batch_bytes,
         "same_buffers": options.same_buffers,
         "schedule": match &options.schedules[..] {
             [path] => Some(path.display().to_string()),
@@ -130,10 +130,13 @@ pub fn print(rig: &Rig, ours: &Ours) -> Result<Value> {
     Ok(config)
 }
 
-fn devices(rig: &Rig) -> Result<Vec<Value>> {
+fn devices(harness: &Harness) -> Result<Vec<Value>> {
     let host = nix::unistd::gethostname()?.display().to_string();
     let describe = |local| {
-        let gpu = rig.machine.gpu().map(|machine| machine.gpus.of_rank(local));
+        let gpu = harness
+            .machine
+            .gpu()
+            .map(|machine| machine.gpus.of_rank(local));
         let (device, bus, name) = gpu.map_or((0, "host", "CPU"), |gpu| {
             (gpu.context.ordinal(), &gpu.bus_id, &gpu.name)
         });
@@ -145,15 +148,15 @@ fn devices(rig: &Rig) -> Result<Vec<Value>> {
             name.to_owned(),
         )
     };
-    let own: Vec<_> = (0..rig.sweep.ranks_each).map(describe).collect();
-    let all = rig
+    let own: Vec<_> = (0..harness.sweep.ranks_each).map(describe).collect();
+    let all = harness
         .sweep
         .team
         .gather("to describe its device", own)?
         .concat();
     let mut devices = Vec::new();
     for (rank, (pid, host, device, bus, name)) in all.into_iter().enumerate() {
-        let group = rig.sweep.team.groups[rank / rig.sweep.ranks_each];
+        let group = harness.sweep.team.groups[rank / harness.sweep.ranks_each];
         comment(format!(
             " Rank {rank:2} Group {group:2} Pid {pid:6} on {host:>10} device {device:2} [{bus}] {name}"
         ))?;
@@ -171,10 +174,10 @@ fn devices(rig: &Rig) -> Result<Vec<Value>> {
 }
 
 /// What a reader must know to make sense of the figures.
-fn notices(rig: &Rig, uses_host_memory: bool) -> Vec<String> {
-    let (sweep, options) = (rig.sweep, &rig.sweep.options);
+fn notices(harness: &Harness, uses_host_memory: bool) -> Vec<String> {
+    let (sweep, options) = (harness.sweep, &harness.sweep.options);
     let mut notices = sweep.notices.clone();
-    match rig.machine.gpu().map(|machine| machine.gpus.sharing()) {
+    match harness.machine.gpu().map(|machine| machine.gpus.sharing()) {
         None => notices.push("Ranks are CPU threads: the times say nothing about a GPU".into()),
         Some(1) => {}
         Some(ranks) if uses_host_memory => notices.push(format!(
@@ -231,10 +234,13 @@ fn notices(rig: &Rig, uses_host_memory: bool) -> Vec<String> {
     if sweep.settings.literal {
         notices.push("Literal: schedules run as written".into());
     }
-    if rig.rounds > 1 {
-        notices.push(format!("Each time is the median of {} rounds", rig.rounds));
+    if harness.rounds > 1 {
+        notices.push(format!(
+            "Each time is the median of {} rounds",
+            harness.rounds
+        ));
     }
-    if let Some(limit) = rig.max_batch_bytes {
+    if let Some(limit) = harness.max_batch_bytes {
         notices.push(format!(
             "Iterations are cut where their sizes add up to more than {limit} bytes"
         ));

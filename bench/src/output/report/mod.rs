@@ -20,9 +20,9 @@ pub use self::iterations::Iterations;
 use self::passed_over::PassedOver;
 pub use self::ran::WhatRan;
 use crate::Status;
-use crate::harness::implementation::oxccl::Ours;
+use crate::harness::implementation::oxccl::Oxccl;
 use crate::harness::job::Job;
-use crate::harness::runner::Rig;
+use crate::harness::runner::Harness;
 
 /// That of the longest built-in's name.
 const ALGORITHM_WIDTH: usize = 12;
@@ -51,8 +51,8 @@ pub struct Report {
 
 impl Report {
     /// Prints the header.
-    pub fn begin(rig: &Rig, ours: &Ours) -> Result<Self> {
-        let options = &rig.sweep.options;
+    pub fn begin(harness: &Harness, ours: &Oxccl) -> Result<Self> {
+        let options = &harness.sweep.options;
         let arguments: Vec<_> = env::args_os()
             .map(|word| word.display().to_string())
             .collect();
@@ -62,10 +62,10 @@ impl Report {
                 "oxccl_version": env!("CARGO_PKG_VERSION"),
                 "start_time": now(),
                 "args": arguments,
-                "config": header::print(rig, ours)?,
+                "config": header::print(harness, ours)?,
             }),
-            results: rig.sweep.report.as_ref().map(|_| Vec::new()),
-            cycle_rows: (options.cycles == 0).then(|| rig.sweep.series().flatten().count()),
+            results: harness.sweep.report.as_ref().map(|_| Vec::new()),
+            cycle_rows: (options.cycles == 0).then(|| harness.sweep.series().flatten().count()),
             rows: 0,
             passed_over: PassedOver::default(),
             longest_preparation: Duration::ZERO,
@@ -105,21 +105,21 @@ impl Report {
     }
 
     /// Has oxccl prepare for a row, and notes what will serve it.
-    pub fn open_row(&mut self, rig: &mut Rig, ours: &mut Ours, job: Job) -> Result<Row> {
+    pub fn open_row(&mut self, harness: &mut Harness, ours: &mut Oxccl, job: Job) -> Result<Row> {
         // An endless run can only be interrupted, so each cycle leaves its report.
         if self
             .results
             .as_ref()
             .is_some_and(|rows| Some(rows.len()) == self.cycle_rows)
         {
-            self.note_checks(rig);
-            self.write(rig, None)?;
+            self.note_checks(harness);
+            self.write(harness, None)?;
         }
         let mut preparation = Duration::ZERO;
         let mut choices = Vec::new();
-        for &placement in rig.sweep.placements() {
+        for &placement in harness.sweep.placements() {
             let job = job.placed(placement);
-            let (chosen, took) = ours.prepare(&job, &rig.call(&job))?;
+            let (chosen, took) = ours.prepare(&job, &harness.call(&job))?;
             preparation += took;
             choices.push(chosen);
         }
@@ -133,21 +133,21 @@ impl Report {
             "type": job.data_type.name(),
             "redop": redop,
             "root": root,
-            "actual_iterations": rig.limited(&job, rig.iterations)?,
+            "actual_iterations": harness.limited(&job, harness.iterations)?,
             "algorithm": choice.algorithm,
             "protocol": protocols(&choices),
             "blocks": choice.blocks,
             "prepare_seconds": preparation.as_secs_f64(),
             "timestamp": now(),
         });
-        if let Some(machine) = rig
+        if let Some(machine) = harness
             .machine
             .gpu()
             .filter(|_| self.results.is_some() && job.bytes() > 0)
         {
             let copy = machine.time_copy(job.bytes())?;
             json["copy_time"] = json!(copy);
-            if !rig.sweep.team.is_split() {
+            if !harness.sweep.team.is_split() {
                 json["memory_floor"] = json!(copy * copies(&job, machine.gpus.in_use()));
             }
         }
@@ -189,14 +189,14 @@ impl Report {
         }
     }
 
-    fn note_checks(&mut self, rig: &Rig) {
-        let (count, okay) = (rig.failed_checks, rig.failed_checks == 0);
+    fn note_checks(&mut self, harness: &Harness) {
+        let (count, okay) = (harness.failed_checks, harness.failed_checks == 0);
         self.json["out_of_bounds"] = json!({ "count": count, "okay": okay.to_string() });
     }
 
     /// Writes the JSON report, if there is one, with the rows since the last time.
-    fn write(&mut self, rig: &Rig, error: Option<&anyhow::Error>) -> Result<()> {
-        let Some((file, results)) = rig.sweep.report.as_ref().zip(self.results.as_mut()) else {
+    fn write(&mut self, harness: &Harness, error: Option<&anyhow::Error>) -> Result<()> {
+        let Some((file, results)) = harness.sweep.report.as_ref().zip(self.results.as_mut()) else {
             return Ok(());
         };
         self.json["errors"] = json!(error.map(|error| format!("{error:#}")).as_slice());
@@ -206,10 +206,10 @@ impl Report {
     }
 
     /// Prints the footer's line on checks.
-    pub fn print_verdict(&mut self, rig: &Rig) -> Result<Status> {
-        let (count, okay) = (rig.failed_checks, rig.failed_checks == 0);
+    pub fn print_verdict(&mut self, harness: &Harness) -> Result<Status> {
+        let (count, okay) = (harness.failed_checks, harness.failed_checks == 0);
         say!("# Out of bounds values : {count} {}", verdict(okay))?;
-        self.note_checks(rig);
+        self.note_checks(harness);
         Ok(if okay {
             Status::Success
         } else {
@@ -218,20 +218,25 @@ impl Report {
     }
 
     /// Ends the run. The JSON file gets the rows so far even if `outcome` is a failure.
-    pub fn finish(mut self, rig: &Rig, ours: &Ours, outcome: Result<Status>) -> Result<Status> {
-        let outcome = outcome.and_then(|status| self.print_footer(rig, ours).map(|()| status));
+    pub fn finish(
+        mut self,
+        harness: &Harness,
+        ours: &Oxccl,
+        outcome: Result<Status>,
+    ) -> Result<Status> {
+        let outcome = outcome.and_then(|status| self.print_footer(harness, ours).map(|()| status));
         if outcome.is_err() {
             ours.abort();
         }
-        self.write(rig, outcome.as_ref().err())?;
+        self.write(harness, outcome.as_ref().err())?;
         // A launcher ends all processes as soon as one reports wrong values.
         if outcome.is_ok() {
-            rig.sweep.team.gather("to finish its report", ())?;
+            harness.sweep.team.gather("to finish its report", ())?;
         }
         outcome
     }
 
-    fn print_footer(&mut self, rig: &Rig, ours: &Ours) -> Result<()> {
+    fn print_footer(&mut self, harness: &Harness, ours: &Oxccl) -> Result<()> {
         self.json["passed_over"] = self.passed_over.print(self.rows)?;
         let staged = ours.ranks[0].staged_calls();
         if staged > 0 {
@@ -250,12 +255,12 @@ impl Report {
             .map(|rank| rank.memory_bytes())
             .max()
             .unwrap_or(0);
-        if rig.sweep.options.memory {
+        if harness.sweep.options.memory {
             say!("# Memory held by oxccl : {memory} bytes for each rank")?;
         }
         say!(
             "#\n# Collective test concluded: {}_perf\n#",
-            rig.sweep.options.operation
+            harness.sweep.options.operation
         )?;
         self.json["staged_calls"] = json!(staged);
         self.json["create_seconds"] = json!(creation);

@@ -128,10 +128,10 @@ impl Folder {
     /// of an earlier run.
     pub fn publish(&self, rules: &[Rule], drafts: &Self) -> Result<Published> {
         let mut names = BTreeMap::new();
-        for Rule { way, .. } in rules {
-            if !names.contains_key(&way.file) {
-                let text = fs::read_to_string(drafts.path.join(&way.file))?;
-                names.insert(way.file.clone(), self.store(&way.file, &text)?);
+        for Rule { candidate, .. } in rules {
+            if !names.contains_key(&candidate.file) {
+                let text = fs::read_to_string(drafts.path.join(&candidate.file))?;
+                names.insert(candidate.file.clone(), self.store(&candidate.file, &text)?);
             }
         }
         let (mut entries, place) = (entries(rules), self.place()?);
@@ -232,18 +232,22 @@ fn entries(rules: &[Rule]) -> Vec<ConfigEntry> {
     entries
 }
 
-fn entry(Rule { way, sizes, .. }: &Rule) -> ConfigEntry {
+fn entry(
+    Rule {
+        candidate, sizes, ..
+    }: &Rule,
+) -> ConfigEntry {
     ConfigEntry {
-        path: way.file.clone().into(),
+        path: candidate.file.clone().into(),
         is_beside: true,
         sizes: *sizes,
-        protocol: Some(match way.protocol {
+        protocol: Some(match candidate.protocol {
             Protocol::Ll => algorithms::Protocol::Ll,
             Protocol::Ll128 => algorithms::Protocol::Ll128,
             _ => algorithms::Protocol::Simple,
         }),
-        is_direct: way.protocol == Protocol::Direct,
-        blocks: Some(way.blocks),
+        is_direct: candidate.protocol == Protocol::Direct,
+        blocks: Some(candidate.blocks),
     }
 }
 

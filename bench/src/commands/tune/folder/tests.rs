@@ -21,7 +21,7 @@ fn tune(folder: &Path, kind: (Collective, usize, usize), name: &str, channels: u
     (job.operation, job.ranks, job.root) = (Operation::Collective(kind.0), kind.1, kind.2);
     let [kept, drafts] = [folder, scratch.path()].map(|it| Folder::open(it, &job).unwrap());
     let mut rules = rules(&drafts.add(name, &ring(kind, channels)).unwrap());
-    rules[2].way.protocol = Protocol::Direct;
+    rules[2].candidate.protocol = Protocol::Direct;
     kept.publish(&rules, &drafts).unwrap()
 }
 

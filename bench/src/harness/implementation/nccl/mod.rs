@@ -1,4 +1,4 @@
-//! Stock NCCL as a [`Library`].
+//! Stock NCCL as a [`Implementation`].
 //!
 //! Its communicators are never destroyed. That takes seconds, and after a failure it can wait
 //! forever for kernels and graphs; the driver frees everything when the process ends.
@@ -14,7 +14,7 @@ use oxccl::{Collective, DataType, Direction, ReduceOp, Scalar};
 
 pub use self::api::{Api, HOW_TO_GET};
 use self::api::{Comm, UniqueId};
-use crate::harness::implementation::oxccl::{Arguments, Driver, Library};
+use crate::harness::implementation::oxccl::{Arguments, Driver, Implementation};
 use crate::harness::implementation::transfers;
 use crate::harness::job::{Job, Operation};
 use crate::harness::machine::gpu::{Gpus, Memory};
@@ -67,7 +67,7 @@ impl<'a> Nccl<'a> {
     pub fn new(api: &'a Api, gpus: &Gpus, sweep: &Sweep, name: String) -> Result<Self> {
         let ranks = if sweep.creates_each() {
             gpus.of_rank(0).context.bind_to_thread()?;
-            let id = sweep.team.share_id(|| {
+            let id = sweep.team.broadcast_id(|| {
                 let mut id = UniqueId([0; 128]);
                 // SAFETY: it writes one id.
                 api.check(unsafe { (api.get_unique_id)(&mut id) })
@@ -217,7 +217,7 @@ impl Rank {
     }
 }
 
-impl Library for Nccl<'_> {
+impl Implementation for Nccl<'_> {
     fn name(&self) -> &str {
         &self.name
     }

@@ -3,17 +3,17 @@
 use anyhow::Result;
 use serde_json::{Map, json};
 
-use super::rivals::Rivals;
+use super::baselines::Baselines;
 use crate::Status;
-use crate::harness::implementation::oxccl::{Library, Ours};
+use crate::harness::implementation::oxccl::{Implementation, Oxccl};
 use crate::harness::job::Job;
-use crate::harness::runner::Rig;
+use crate::harness::runner::Harness;
 use crate::output::comparison::page::{Page, way};
 use crate::output::comparison::ratios::Ratios;
 use crate::output::report::{self, Cell, Report, fitted};
 
 /// One job through both libraries.
-struct Duel {
+struct Comparison {
     ours: Cell,
     default: Cell,
     /// The fastest of the default and the variants, and its label.
@@ -22,34 +22,34 @@ struct Duel {
 
 /// Runs the sweep and prints it. With `best`, NCCL's fastest variant gets columns too.
 pub fn print(
-    rig: &mut Rig,
-    ours: &mut Ours,
-    rivals: &mut Rivals,
+    harness: &mut Harness,
+    ours: &mut Oxccl,
+    baselines: &mut Baselines,
     best: bool,
     report: &mut Report,
     page: &mut Page,
 ) -> Result<Status> {
-    let sweep = rig.sweep;
+    let sweep = harness.sweep;
     titles(report, best, sweep.options.cpu_time)?;
     let mut means = vec![[Ratios::default(), Ratios::default()]; sweep.placements().len()];
     sweep.for_each_row(|job| {
-        let mut row = report.open_row(rig, ours, job)?;
+        let mut row = report.open_row(harness, ours, job)?;
         for (index, ratios) in means.iter_mut().enumerate() {
             let job = job.placed(sweep.placements()[index]);
-            let duel = duel(rig, ours, rivals, &job)?;
-            let (fastest, variant) = &duel.best;
+            let comparison = compare(harness, ours, baselines, &job)?;
+            let (fastest, variant) = &comparison.best;
             let [ratio, best_ratio] =
-                [&duel.default, fastest].map(|nccl| nccl.time() / duel.ours.time());
+                [&comparison.default, fastest].map(|nccl| nccl.time() / comparison.ours.time());
             let place = job.place();
             let mut text = format!(
                 "  {place:>5}{}{}  {}",
-                duel.ours.columns(),
-                duel.default.columns(),
+                comparison.ours.columns(),
+                comparison.default.columns(),
                 fitted(ratio, 6)
             );
             let mut json = json!({
-                "oxccl": duel.ours.json(&job),
-                "nccl": duel.default.json(&job),
+                "oxccl": comparison.ours.json(&job),
+                "nccl": comparison.default.json(&job),
                 "ratio": ratio,
             });
             let choice = &row.choices[index];
@@ -57,10 +57,16 @@ pub fn print(
                 &job,
                 0,
                 "oxccl",
-                &duel.ours,
+                &comparison.ours,
                 format!("{}, {}", choice.algorithm, way(choice)),
             );
-            page.add(&job, 1, "NCCL", &duel.default, "its own choice".into());
+            page.add(
+                &job,
+                1,
+                "NCCL",
+                &comparison.default,
+                "its own choice".into(),
+            );
             if best {
                 page.add(&job, 2, "NCCL at its best", fastest, variant.clone());
                 text += &format!(
@@ -84,39 +90,44 @@ pub fn print(
         Ok(())
     })?;
 
-    let status = report.print_verdict(rig)?;
+    let status = report.print_verdict(harness)?;
     let against = [
         ("NCCL", "geometric_mean"),
         ("best NCCL", "best_geometric_mean"),
     ];
-    for (index, (rival, name)) in against.into_iter().enumerate().take(1 + usize::from(best)) {
+    for (index, (baseline, name)) in against.into_iter().enumerate().take(1 + usize::from(best)) {
         let mut json = Map::new();
         for (&placement, ratios) in sweep.placements().iter().zip(&means) {
-            let mean = ratios[index].print([rival, "oxccl"], placement)?;
+            let mean = ratios[index].print([baseline, "oxccl"], placement)?;
             json.insert(report::placement_key(placement).into(), mean);
         }
         report.json[name] = json.into();
     }
-    for refusal in &rivals.refused {
+    for refusal in &baselines.refused {
         say!("# NCCL refused {refusal}")?;
     }
-    report.json["refused_variants"] = json!(rivals.refused);
+    report.json["refused_variants"] = json!(baselines.refused);
     Ok(status)
 }
 
-fn duel(rig: &mut Rig, ours: &mut Ours, rivals: &mut Rivals, job: &Job) -> Result<Duel> {
-    let shortlist = rivals.shortlist(rig, job)?;
-    let variants = rivals.variants.iter_mut().enumerate();
+fn compare(
+    harness: &mut Harness,
+    ours: &mut Oxccl,
+    baselines: &mut Baselines,
+    job: &Job,
+) -> Result<Comparison> {
+    let shortlist = baselines.shortlist(harness, job)?;
+    let variants = baselines.variants.iter_mut().enumerate();
     let variants =
         variants.filter_map(|(index, variant)| shortlist.contains(&index).then_some(variant));
     let mut labels = vec![""];
-    let mut libraries: Vec<&mut dyn Library> = vec![ours];
-    for rival in [&mut rivals.default].into_iter().chain(variants) {
-        labels.push(&rival.label);
-        libraries.push(&mut *rival.library);
+    let mut implementations: Vec<&mut dyn Implementation> = vec![ours];
+    for baseline in [&mut baselines.default].into_iter().chain(variants) {
+        labels.push(&baseline.label);
+        implementations.push(&mut *baseline.implementation);
     }
-    let samples = rig.race(&mut libraries, job)?;
-    let cpu_time = rig.sweep.options.cpu_time;
+    let samples = harness.measure(&mut implementations, job)?;
+    let cpu_time = harness.sweep.options.cpu_time;
     let mut cells: Vec<_> = samples
         .iter()
         .map(|samples| Cell::new(samples, cpu_time))
@@ -124,9 +135,9 @@ fn duel(rig: &mut Rig, ours: &mut Ours, rivals: &mut Rivals, job: &Job) -> Resul
     let fastest = (1..cells.len()).min_by(|&a, &b| cells[a].time().total_cmp(&cells[b].time()));
     let fastest = fastest.unwrap_or(1);
     for index in (0..cells.len()).filter(|&index| index <= 1 || index == fastest) {
-        cells[index].wrong = rig.check(libraries[index], job)?;
+        cells[index].wrong = harness.check(implementations[index], job)?;
     }
-    Ok(Duel {
+    Ok(Comparison {
         ours: cells[0].clone(),
         default: cells[1].clone(),
         best: (cells[fastest].clone(), labels[fastest].into()),

@@ -4,10 +4,10 @@ use anyhow::{Context, Result};
 use oxccl::Collective;
 
 use crate::harness::implementation::nccl::{Api, Nccl, environment};
-use crate::harness::implementation::oxccl::Library;
+use crate::harness::implementation::oxccl::Implementation;
 use crate::harness::job::{Job, Operation};
 use crate::harness::machine::gpu::GpuMachine;
-use crate::harness::runner::Rig;
+use crate::harness::runner::Harness;
 use crate::harness::sweep::Sweep;
 
 /// A call that takes this many microseconds says enough by itself.
@@ -17,32 +17,32 @@ const PROBE_ITERATIONS: usize = 10;
 const CONTENDING: f64 = 1.25;
 
 /// One way to run NCCL.
-pub struct Rival<'a> {
+pub struct Baseline<'a> {
     pub label: String,
-    pub library: Box<dyn Library + 'a>,
+    pub implementation: Box<dyn Implementation + 'a>,
 }
 
-pub struct Rivals<'a> {
-    pub default: Rival<'a>,
-    pub variants: Vec<Rival<'a>>,
+pub struct Baselines<'a> {
+    pub default: Baseline<'a>,
+    pub variants: Vec<Baseline<'a>>,
     /// The variants that NCCL would not run, each with its reason.
     pub refused: Vec<String>,
 }
 
-impl<'a> Rivals<'a> {
+impl<'a> Baselines<'a> {
     pub fn new(api: &'a Api, machine: &GpuMachine, sweep: &Sweep, best: bool) -> Result<Self> {
         let options = &sweep.options;
-        let create = |label: &str, register: usize| -> Result<Rival<'a>> {
+        let create = |label: &str, register: usize| -> Result<Baseline<'a>> {
             let nccl = Nccl::new(api, &machine.gpus, sweep, format!("NCCL ({label})"))?;
             if register > 0 {
                 nccl.register(&machine.memory, register == 2)?;
             }
-            Ok(Rival {
+            Ok(Baseline {
                 label: label.into(),
-                library: Box::new(nccl),
+                implementation: Box::new(nccl),
             })
         };
-        let mut rivals = Self {
+        let mut baselines = Self {
             default: create("default", options.register).context("cannot start NCCL")?,
             variants: Vec::new(),
             refused: Vec::new(),
@@ -51,38 +51,39 @@ impl<'a> Rivals<'a> {
             for algorithm in algorithms(options.operation) {
                 for protocol in ["LL", "LL128", "Simple"] {
                     let label = format!("{algorithm}/{protocol}");
-                    rivals.add(
+                    baselines.add(
                         &label,
                         environment::forcing([algorithm, protocol], || create(&label, 0)),
                     );
                 }
             }
             if options.register != 2 {
-                rivals.add("symmetric", create("symmetric", 2));
+                baselines.add("symmetric", create("symmetric", 2));
             }
         }
-        Ok(rivals)
+        Ok(baselines)
     }
 
-    fn add(&mut self, label: &str, created: Result<Rival<'a>>) {
+    fn add(&mut self, label: &str, created: Result<Baseline<'a>>) {
         match created {
-            Ok(rival) => self.variants.push(rival),
+            Ok(baseline) => self.variants.push(baseline),
             Err(error) => self.refused.push(format!("{label}: {error:#}")),
         }
     }
 
     /// The indices of the variants that may be the fastest for this job.
-    pub fn shortlist(&mut self, rig: &mut Rig, job: &Job) -> Result<Vec<usize>> {
+    pub fn shortlist(&mut self, harness: &mut Harness, job: &Job) -> Result<Vec<usize>> {
         if self.variants.is_empty() {
             return Ok(Vec::new());
         }
-        let call = rig.call(job);
+        let call = harness.call(job);
         for mut variant in std::mem::take(&mut self.variants) {
-            // SAFETY: the rig's buffers fit the job, and the wait below ends the call.
-            let accepted = unsafe { variant.library.driver().enqueue(job, &call) };
+            // SAFETY: the harness's buffers fit the job, and the wait below ends the call.
+            let accepted = unsafe { variant.implementation.driver().enqueue(job, &call) };
             if accepted.is_ok() {
-                rig.machine
-                    .wait(0..call.len(), &mut *variant.library.driver())
+                harness
+                    .machine
+                    .wait(0..call.len(), &mut *variant.implementation.driver())
                     .context(variant.label.clone())?;
             }
             let label = format!("{}, from {} bytes on", variant.label, job.bytes());
@@ -90,7 +91,7 @@ impl<'a> Rivals<'a> {
         }
         let mut probes = Vec::new();
         for variant in &mut self.variants {
-            probes.push(probe(rig, &mut *variant.library, job)?);
+            probes.push(probe(harness, &mut *variant.implementation, job)?);
         }
         let fastest = probes.iter().copied().fold(f64::MAX, f64::min);
         Ok((0..probes.len())
@@ -110,15 +111,15 @@ fn algorithms(operation: Operation) -> &'static [&'static str] {
 }
 
 /// A cheap estimate of a call's time, in microseconds.
-fn probe(rig: &mut Rig, library: &mut dyn Library, job: &Job) -> Result<f64> {
-    let one = rig.direct(job, 1);
-    let mut fastest = rig.run(library, &one)?.time;
+fn probe(harness: &mut Harness, implementation: &mut dyn Implementation, job: &Job) -> Result<f64> {
+    let one = harness.direct(job, 1);
+    let mut fastest = harness.run(implementation, &one)?.time;
     // The size is asked too, since the host can stall any one call.
-    if fastest < LONG_CALL || rig.sweep.team.least(job.bytes())? < 16 << 20 {
-        let few = rig.direct(job, PROBE_ITERATIONS);
-        let few = rig.captured(library, few)?;
+    if fastest < LONG_CALL || harness.sweep.team.least(job.bytes())? < 16 << 20 {
+        let few = harness.direct(job, PROBE_ITERATIONS);
+        let few = harness.captured(implementation, few)?;
         for _ in 0..3 {
-            fastest = fastest.min(rig.run(library, &few)?.time);
+            fastest = fastest.min(harness.run(implementation, &few)?.time);
         }
     }
     Ok(fastest)

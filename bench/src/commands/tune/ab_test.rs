@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::Tuner;
-use crate::harness::implementation::oxccl::{Library, Ours};
+use crate::harness::implementation::oxccl::{Implementation, Oxccl};
 use crate::harness::job::Job;
 use crate::output::report::Cell;
 
@@ -11,9 +11,9 @@ use crate::output::report::Cell;
 pub const LEAST_ROUNDS: usize = 15;
 
 /// For each placement, the times of the default and of the tuned library.
-pub struct Duel(pub Vec<[Cell; 2]>);
+pub struct AbTest(pub Vec<[Cell; 2]>);
 
-impl Duel {
+impl AbTest {
     /// The default's time over the tuned one's that four rounds in five reach, in every placement.
     ///
     /// A library that is no faster gets above 1 in fewer than 2 of 100 duels, however great the
@@ -30,14 +30,16 @@ impl Duel {
 }
 
 impl Tuner<'_> {
-    pub(super) fn duel(&mut self, tuned: &mut Ours, job: &Job) -> Result<Duel> {
+    pub(super) fn ab_test(&mut self, tuned: &mut Oxccl, job: &Job) -> Result<AbTest> {
         let mut cells = Vec::new();
-        for &placement in self.rig.sweep.placements() {
-            let libraries: &mut [&mut dyn Library] = &mut [&mut self.default, tuned];
-            let samples = self.rig.race(libraries, &job.placed(placement))?;
+        for &placement in self.harness.sweep.placements() {
+            let implementations: &mut [&mut dyn Implementation] = &mut [&mut self.default, tuned];
+            let samples = self
+                .harness
+                .measure(implementations, &job.placed(placement))?;
             cells.push([0, 1].map(|index| Cell::new(&samples[index], false)));
         }
-        Ok(Duel(cells))
+        Ok(AbTest(cells))
     }
 }
 
@@ -61,14 +63,14 @@ mod tests {
     #[test]
     fn luck_seldom_looks_like_a_gain() {
         let outcomes = 1 << LEAST_ROUNDS;
-        let is_won = |&wins: &u32| Duel(vec![cells(wins)]).sure_gain() > 1.0;
+        let is_won = |&wins: &u32| AbTest(vec![cells(wins)]).sure_gain() > 1.0;
         let won = (0..outcomes).filter(is_won).count();
         assert!(50 * won < outcomes as usize, "{won} of {outcomes}");
     }
 
     #[test]
     fn a_few_stalls_spoil_no_gain_but_a_lost_placement_does() {
-        assert_eq!(Duel(vec![cells(!0b10101), cells(!0)]).sure_gain(), 2.0);
-        assert_eq!(Duel(vec![cells(!0), cells(0)]).sure_gain(), 0.5);
+        assert_eq!(AbTest(vec![cells(!0b10101), cells(!0)]).sure_gain(), 2.0);
+        assert_eq!(AbTest(vec![cells(!0), cells(0)]).sure_gain(), 0.5);
     }
 }

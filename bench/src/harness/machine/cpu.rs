@@ -17,12 +17,12 @@ pub fn room() -> Result<usize> {
     Ok(kibibytes.context("/proc/meminfo does not give MemAvailable")? * 512)
 }
 
-pub struct HostMachine {
+pub struct CpuMachine {
     /// By rank, then by side.
     allocations: Vec<[Vec<u8>; 2]>,
 }
 
-impl HostMachine {
+impl CpuMachine {
     pub fn new(ranks: usize, bytes: usize) -> Result<Self> {
         let allocate = || -> Result<_> {
             let mut allocation = Vec::new();
