@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use oxccl_transports::bootstrap::{ANSWER_TIME, Bootstrap};
+use oxccl_transports::bootstrap::Bootstrap;
+use oxccl_transports::timeouts::ANSWER_TIME;
 use oxccl_transports::{Conflict, Entry, Failure, HealthPublisher, Mesh, Presence, Wait};
 
 use crate::blame::{self, Fault, Standing};
@@ -56,8 +57,10 @@ impl Inquiry {
             mesh.health().set_presence(rank, Presence::Answering);
         }
         match self.bootstrap.as_ref().filter(|_| mesh.has_network()) {
-            Some(bootstrap) if is_aborted => lock(&self.witness).publish_report(mesh, bootstrap),
-            Some(bootstrap) => lock(&self.witness).publish_calls(mesh, bootstrap),
+            Some(bootstrap) if is_aborted => {
+                lock(&self.witness).publish_report(mesh.health(), bootstrap)
+            }
+            Some(bootstrap) => lock(&self.witness).publish_calls(mesh.health(), bootstrap),
             None => {}
         }
     }

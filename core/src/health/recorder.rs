@@ -32,7 +32,8 @@ impl Register {
     pub(crate) fn enter_call(&mut self, mesh: &Mesh, call: &Call) -> Entry {
         self.collective = self.collective.next(self.rank, terms::of(call));
         (mesh.health().calls(self.rank)).store(self.collective.number, Ordering::Relaxed);
-        self.enter(mesh, Sequence::Collectives, &self.collective);
+        mesh.health()
+            .check_call(self.rank, Sequence::Collectives, &self.collective);
         self.collective
     }
 
@@ -55,13 +56,8 @@ impl Register {
             let latest = &mut self.transfers[transfer.peer][transfer.direction as usize];
             *latest = latest.next(rank, CallDescriptor { size, kind });
             let entry = *latest;
-            self.enter(mesh, Sequence::Transfers { from, to }, &entry);
-        }
-    }
-
-    fn enter(&self, mesh: &Mesh, book: Sequence, entry: &Entry) {
-        if let Err(conflict) = mesh.ledger().enter(book, entry) {
-            mesh.health().disagree(self.rank, book, conflict);
+            mesh.health()
+                .check_call(self.rank, Sequence::Transfers { from, to }, &entry);
         }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use oxccl_transports::bootstrap::LONG_WAIT;
+use oxccl_transports::timeouts::LONG_WAIT;
 use oxccl_transports::{Presence, spawn};
 
 use crate::inquiry::Inquiry;

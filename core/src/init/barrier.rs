@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
-use oxccl_transports::bootstrap::{ABORT_PAUSE, Deadline};
+use oxccl_transports::timeouts::{ABORT_PAUSE, Deadline};
 
 use crate::{Communicator, Error, Settings, agreement, lock};
 

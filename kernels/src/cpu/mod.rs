@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use oxccl_transports::{Failure, Health, Mesh, access};
+use oxccl_transports::{Failure, Mesh, access};
 
 use crate::launch::trace::{Track, nanoseconds};
 use crate::timeouts::{LONGEST_SLEEP, SHORTEST_SLEEP};
@@ -146,7 +146,7 @@ impl Executor {
                         continue;
                     }
                     let waited = idle_since.get_or_insert_with(Instant::now).elapsed();
-                    if waited > Health::NOTEWORTHY.min(self.timeout) {
+                    if waited > oxccl_transports::timeouts::NOTED_WAIT.min(self.timeout) {
                         health.note_wait(self.rank, failure, call, waited);
                     }
                     if waited > self.timeout {

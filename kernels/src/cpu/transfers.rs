@@ -39,7 +39,7 @@ impl<'a> Stream<'a> {
     /// # Safety
     ///
     /// The messages' buffers and links must be valid.
-    pub(super) unsafe fn turn(&mut self, health: Health, rank: usize) -> Turn {
+    pub(super) unsafe fn turn(&mut self, health: &Health, rank: usize) -> Turn {
         let Some(message) = self.messages.first() else {
             return Turn::Finished;
         };

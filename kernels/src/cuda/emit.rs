@@ -11,7 +11,7 @@ use std::mem::offset_of;
 use oxccl_transports::link::{
     BlockState, LANE_BYTES, Lane, MAILBOX_NOTES, Mailbox, Note, Route, Signals,
 };
-use oxccl_transports::{DeviceStruct, Failure, Health, Report};
+use oxccl_transports::{DeviceStruct, Failure, Report};
 
 use crate::launch::group::{Group, Message, SLOT_BYTES, SLOTS};
 use crate::launch::schedule::{Launch, Tiling};
@@ -187,7 +187,10 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
         ("kReportGaveUp", offset_of!(Report, gave_up)),
         ("kReportReleased", offset_of!(Report, released)),
         ("kVisitNs", PEER_ACCESS.as_nanos() as usize),
-        ("kNoteworthyNs", Health::NOTEWORTHY.as_nanos() as usize),
+        (
+            "kNoteworthyNs",
+            oxccl_transports::timeouts::NOTED_WAIT.as_nanos() as usize,
+        ),
         ("kNoData", Failure::NO_DATA.into()),
         ("kNoRoom", Failure::NO_ROOM.into()),
     ];

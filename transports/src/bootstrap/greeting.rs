@@ -10,7 +10,7 @@ use crate::{Error, refused};
 const VERSION_BYTES: usize = 64;
 pub(super) const GREETING_BYTES: usize = 32 + 4 + 4 + 8 + 2 + VERSION_BYTES;
 /// The number changes with any message, and with the layout of any memory that ranks share.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 5)");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 6)");
 
 /// It follows the secret. Its form must never change, so that ranks of different versions can tell
 /// each other so.

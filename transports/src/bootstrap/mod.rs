@@ -4,7 +4,6 @@
 //! ranks then form a binary tree of TCP connections, and pass every message on to all their other
 //! neighbours. So a rank carries each message at most three times, and knows whose is missing.
 
-mod deadline;
 mod door;
 mod forks;
 mod fuzzing;
@@ -35,7 +34,6 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::deadline::{ABORT_PAUSE, ANSWER_TIME, Deadline, LONG_WAIT};
 use self::door::listen;
 pub use self::fuzzing::read_as_from_a_peer;
 pub use self::grow::tree_neighbours;
@@ -45,9 +43,10 @@ pub use self::interrupt::Interrupt;
 pub(crate) use self::port::DataPort;
 use self::rendezvous::Host;
 pub use self::standby::ReconnectListener;
-pub(crate) use self::tree::Notice;
+pub(crate) use self::tree::RankEvent;
 use self::tree::Tree;
 use self::visit::Visit;
+use crate::timeouts::{ABORT_PAUSE, ANSWER_TIME, Deadline};
 use crate::{Error, refused};
 
 /// The most ranks that a peer may claim there are.
@@ -171,12 +170,12 @@ impl Bootstrap {
         self.tree.leave();
     }
 
-    pub(crate) fn notify(&self, notice: Notice) {
+    pub(crate) fn notify(&self, notice: RankEvent) {
         self.tree.notify(notice);
     }
 
     /// Has `listener` called, on any thread, with each notice and the rank that it is about.
-    pub(crate) fn listen(&self, listener: impl Fn(usize, &Notice) + Send + Sync + 'static) {
+    pub(crate) fn listen(&self, listener: impl Fn(usize, &RankEvent) + Send + Sync + 'static) {
         self.tree.listen(Box::new(listener));
     }
 

@@ -11,11 +11,11 @@ use nix::libc::linger;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{setsockopt, sockopt::Linger};
 
-use super::deadline::names;
 use super::door::{Door, readable};
 use super::greeting::{Greeting, VERSION};
 use super::grow::Neighbours;
 use super::{ABORT_PAUSE, Deadline, Id, RankInfo, tree_neighbours, wire};
+use crate::timeouts::names;
 use crate::{Error, spawn};
 
 /// How long [`Host::Rank0`] stays after a failure, for the ranks that have yet to arrive.

@@ -72,7 +72,7 @@ fn a_neighbour_that_reads_nothing_does_not_keep_a_rank_from_leaving() {
         thread::scope(|scope| {
             let flood = scope.spawn(|| {
                 for word in 0..24 {
-                    bootstrap.notify(Notice::Testimony(vec![u64::MAX - word; 40_000]));
+                    bootstrap.notify(RankEvent::Aborted(vec![u64::MAX - word; 40_000]));
                 }
             });
             thread::sleep(2 * ANSWER_TIME);

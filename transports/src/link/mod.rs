@@ -7,8 +7,10 @@
 
 pub mod access;
 mod device_struct;
+mod kind;
 
 pub use device_struct::{DeviceField, DeviceStruct};
+pub use kind::{LinkKind, Paths};
 
 use crate::device_struct;
 

@@ -7,7 +7,7 @@ pub(crate) mod ipc;
 pub(crate) mod p2p;
 mod reach;
 mod registration;
-mod stamp;
+pub(crate) mod stamp;
 
 pub use reach::Reachability;
 pub use registration::{Allocation, Registered, Registry};

@@ -1,5 +1,5 @@
-//! Links that cost nothing until a call names their peer: network links, and a GPU's `host` links
-//! to other processes.
+//! Links that the first call to use their peer opens, and that cost nothing before: network links,
+//! and a GPU's `host` links to other processes.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -14,32 +14,32 @@ use crate::memory::host::HostMemory;
 use crate::net::Proxy;
 
 /// What a rank's two links with one peer will be made of.
-pub(crate) enum Source {
+pub(super) enum Source {
     /// These parts of shared memory: the inbox, and the outbox.
     Shared(Arc<HostMemory>, [Range<u64>; 2]),
     Network(Arc<Proxy>),
 }
 
 /// A rank's two links with one peer, as its kernels see them.
-pub(crate) struct Opened {
-    pub(crate) route: Route,
-    /// What the offsets of the Simple FIFOs count from.
-    pub(crate) fifos: Route,
-    /// The rank's share of their memory.
+pub(super) struct Opened {
+    pub(super) route: Route,
+    /// The base addresses of the Simple FIFOs.
+    pub(super) fifos: Route,
+    /// How much of the links' memory counts as this rank's.
     bytes: u64,
     _pins: Vec<PinnedRange>,
 }
 
-/// All such links of one rank.
+/// The lazy links of one rank.
 #[derive(Default)]
-pub(crate) struct Late {
+pub(super) struct LazyLinks {
     context: Option<Arc<CudaContext>>,
     links: BTreeMap<usize, (Source, OnceLock<Opened>)>,
 }
 
-impl Late {
-    /// For a rank on the GPU of `context`, or on a CPU.
-    pub(crate) fn new(
+impl LazyLinks {
+    /// The links of a rank on the GPU of `context`, or on a CPU.
+    pub(super) fn new(
         context: Option<&Arc<CudaContext>>,
         sources: impl Iterator<Item = (usize, Source)>,
     ) -> Self {
@@ -50,27 +50,27 @@ impl Late {
         }
     }
 
-    /// How many peers it has links for, open or not.
-    pub(crate) fn peers(&self) -> usize {
+    /// How many peers have lazy links, open or not.
+    pub(super) fn peers(&self) -> usize {
         self.links.len()
     }
 
-    pub(crate) fn has(&self, peer: usize) -> bool {
+    pub(super) fn has(&self, peer: usize) -> bool {
         self.links.contains_key(&peer)
     }
 
-    pub(crate) fn opened(&self, peer: usize) -> Option<&Opened> {
+    pub(super) fn opened(&self, peer: usize) -> Option<&Opened> {
         self.links.get(&peer)?.1.get()
     }
 
-    /// The memory of those that are open.
-    pub(crate) fn bytes(&self) -> u64 {
+    /// The memory of the open links.
+    pub(super) fn bytes(&self) -> u64 {
         let opened = self.links.values().filter_map(|(_, opened)| opened.get());
         opened.map(|opened| opened.bytes).sum()
     }
 
-    /// It waits neither for the peer nor for a kernel.
-    pub(crate) fn open(&self, peer: usize) -> Result<(), Error> {
+    /// Opens the links with `peer`, and waits neither for the peer nor for a kernel.
+    pub(super) fn open(&self, peer: usize) -> Result<(), Error> {
         let Some((source, place)) = self.links.get(&peer).filter(|link| link.1.get().is_none())
         else {
             return Ok(());

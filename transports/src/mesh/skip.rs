@@ -2,8 +2,10 @@
 
 use cudarc::driver::CudaContext;
 
+use super::Mesh;
 use crate::link::{BlockState, Lane};
-use crate::{DeviceStruct, Error, Mesh, cuda};
+use crate::memory::cuda;
+use crate::{DeviceStruct, Error};
 
 impl Mesh {
     /// Moves an idle rank's counters on as if `by` more slices had passed.

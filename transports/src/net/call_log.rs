@@ -7,7 +7,7 @@
 use std::sync::Mutex;
 
 use super::RemoteWrite;
-use crate::{Entry, Sequence, SharedHealth, lock};
+use crate::{Entry, Health, Sequence, lock};
 
 const NUMBER: usize = 0;
 const HISTORY: usize = 1;
@@ -23,7 +23,7 @@ fn books(from: usize, to: usize) -> [Sequence; 2] {
 
 /// The sending end.
 pub(super) struct CallLogSender {
-    shared: SharedHealth,
+    shared: Health,
     books: [Sequence; 2],
     /// The last call of each book that it has looked at.
     seen: [u64; 2],
@@ -32,10 +32,10 @@ pub(super) struct CallLogSender {
 }
 
 impl CallLogSender {
-    pub(super) fn new(shared: &SharedHealth, peer: usize) -> Self {
+    pub(super) fn new(shared: &Health, rank: usize, peer: usize) -> Self {
         Self {
             shared: shared.clone(),
-            books: books(shared.rank, peer),
+            books: books(rank, peer),
             seen: [0; 2],
             theirs: [[0; 4]; 2],
         }
@@ -46,13 +46,8 @@ impl CallLogSender {
         let mut writes = Vec::new();
         for (index, book) in self.books.into_iter().enumerate() {
             let theirs = &mut self.theirs[index];
-            for entry in self.shared.ledger.after(book, &mut self.seen[index]) {
-                let ours = [
-                    entry.number,
-                    entry.history,
-                    entry.descriptor.size,
-                    entry.label(),
-                ];
+            for entry in self.shared.calls_after(book, &mut self.seen[index]) {
+                let ours = entry.to_words();
                 theirs[NUMBER] += 1;
                 let changed = (0..ours.len()).filter(|&at| at != HISTORY && ours[at] != theirs[at]);
                 for at in changed.chain([HISTORY]) {
@@ -69,15 +64,17 @@ impl CallLogSender {
 
 /// The receiving end.
 pub(super) struct CallLogReceiver {
-    shared: SharedHealth,
+    shared: Health,
+    rank: usize,
     peer: usize,
     registers: Mutex<[Registers; 2]>,
 }
 
 impl CallLogReceiver {
-    pub(super) fn new(shared: &SharedHealth, peer: usize) -> Self {
+    pub(super) fn new(shared: &Health, rank: usize, peer: usize) -> Self {
         Self {
             shared: shared.clone(),
+            rank,
             peer,
             registers: Mutex::new([[1, 0, 0, 0]; 2]),
         }
@@ -85,7 +82,7 @@ impl CallLogReceiver {
 
     /// Whether the peer's flags must be dropped, since they could release the data of another call.
     pub(super) fn objects(&self) -> bool {
-        self.shared.health().is_aborted()
+        self.shared.is_aborted()
     }
 
     /// Takes a flag if `offset` is that of a register.
@@ -96,10 +93,10 @@ impl CallLogReceiver {
         let registers = all.get_mut(index)?;
         registers[at] = value;
         if at == HISTORY {
-            let [number, words @ ..] = *registers;
-            let book = books(self.peer, self.shared.rank)[index];
-            self.shared.check(book, &Entry::from_words(number, words));
-            registers[NUMBER] = number.wrapping_add(1);
+            let entry = Entry::from_words(*registers);
+            let book = books(self.peer, self.rank)[index];
+            self.shared.check_call(self.rank, book, &entry);
+            registers[NUMBER] = entry.number.wrapping_add(1);
         }
         Some(())
     }

@@ -32,19 +32,19 @@ impl MailboxView {
     }
 
     /// Has the proxy send `bytes` of the outbox from `offset` on.
-    pub fn post_bytes(self, offset: u64, bytes: u64, health: Health) {
+    pub fn post_bytes(self, offset: u64, bytes: u64, health: &Health) {
         if bytes > 0 {
             self.post([offset, bytes, 0], health);
         }
     }
 
     /// Has the proxy store `flag` at `offset` in the peer's inbox, after all bytes posted before.
-    pub fn post_flag(self, offset: u64, flag: u64, health: Health) {
+    pub fn post_flag(self, offset: u64, flag: u64, health: &Health) {
         self.post([offset, 0, flag], health);
     }
 
     /// The proxy makes room whatever the peers do, so this wait is short.
-    fn post(self, [offset, bytes, flag]: [u64; 3], health: Health) {
+    fn post(self, [offset, bytes, flag]: [u64; 3], health: &Health) {
         // SAFETY: the mailbox outlives the view, and all access to its counters is atomic.
         let [posted, taken] = self.counters().map(|at| unsafe { access::word(at) });
         let count = posted.load(Ordering::Relaxed);
@@ -99,12 +99,9 @@ mod tests {
 
     #[test]
     fn only_ranges_that_touch_are_joined() {
-        let (mut memory, mut words) = (Mailbox::default(), vec![0u64; Health::bytes(1) / 8]);
-        // SAFETY: the locals outlive both views, and the words are the health of one rank.
-        let (mailbox, health) = unsafe {
-            let mailbox = MailboxView::at(&raw mut memory as u64).unwrap();
-            (mailbox, Health::at(words.as_mut_ptr() as u64, 0, 1))
-        };
+        let (mut memory, health) = (Mailbox::default(), &Health::on_cpus(1).unwrap());
+        // SAFETY: the local outlives the view.
+        let mailbox = unsafe { MailboxView::at(&raw mut memory as u64).unwrap() };
         for [offset, bytes] in [[0, 8], [8, 8], [32, 8], [40, 0], [40, 8]] {
             mailbox.post([offset, bytes, 0], health);
         }

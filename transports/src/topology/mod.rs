@@ -4,7 +4,6 @@ mod gpu;
 mod level;
 mod nvml;
 mod pci;
-pub(crate) mod site;
 mod tour;
 
 use std::sync::Arc;
@@ -16,8 +15,7 @@ pub use level::Level;
 pub use nvml::FabricManager;
 pub use pci::PciPlace;
 
-use crate::bootstrap::Bootstrap;
-use crate::{Error, cuda};
+use crate::Error;
 
 /// Where each rank is. All ranks of a communicator hold the same.
 #[derive(Clone, Debug)]
@@ -35,6 +33,11 @@ pub struct Topology {
 pub fn firsts<T: PartialEq>(items: &[T]) -> Vec<usize> {
     let first = |item| items.iter().take_while(|&other| other != item).count();
     items.iter().map(first).collect()
+}
+
+/// Each pair of different ranks, the lower first.
+pub(crate) fn pairs(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..ranks).flat_map(move |a| (a + 1..ranks).map(move |b| (a, b)))
 }
 
 impl Topology {
@@ -82,24 +85,6 @@ impl Topology {
                 .collect())
         };
         Self::of_nodes(&vec![(); devices.len()]).with_gpus(&devices, p2p_level, describe)
-    }
-
-    /// Adds each rank's GPU, which is that of its `context`. All ranks must call this.
-    pub(crate) fn survey_gpus(
-        self,
-        bootstrap: &Bootstrap,
-        context: &CudaContext,
-        p2p_level: Option<Level>,
-    ) -> Result<Self, Error> {
-        let device = context.cu_device();
-        let ids = bootstrap.gather("to name its GPU", &cuda::uuid(device)?)?;
-        let describe = || {
-            bootstrap.gather(
-                "to say where its GPU sits",
-                &Probe::system().cuda_gpu(device),
-            )
-        };
-        self.with_gpus(&ids, p2p_level, describe)
     }
 
     /// The first rank on the host of `rank`.
@@ -161,7 +146,7 @@ impl Topology {
                 || (ours.nvlinks_to(theirs) > 0
                     && (ours.sm == theirs.sm || ours.sm.min(theirs.sm) >= 90))
         };
-        crate::mesh::pairs(self.leaders.len()).all(suits)
+        pairs(self.leaders.len()).all(suits)
     }
 
     /// Each host's ranks, in an order that keeps a ring's hops short.

@@ -14,7 +14,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use self::news::News;
-pub(crate) use self::news::Notice;
+pub(crate) use self::news::RankEvent;
 use self::node::{End, Listener, Neighbour, Node, State};
 use super::interrupt::aborted;
 use super::{ABORT_PAUSE, ANSWER_TIME, Deadline, RankInfo, tree_neighbours};
@@ -152,15 +152,15 @@ impl Tree {
         self.node.lose(rank);
     }
 
-    pub(super) fn notify(&self, notice: Notice) {
-        let _ = self.node.tell(News::Notice(notice));
+    pub(super) fn notify(&self, notice: RankEvent) {
+        let _ = self.node.tell(News::Event(notice));
     }
 
     /// The first listener gets every notice from now on, and any earlier loss.
     pub(super) fn listen(&self, listener: Listener) {
         let state = &mut *lock(&self.node.state);
         let listen = state.listener.get_or_insert(listener);
-        state.lost.inspect(|&rank| listen(rank, &Notice::Lost));
+        state.lost.inspect(|&rank| listen(rank, &RankEvent::Lost));
     }
 
     /// Bids the others farewell, once.
@@ -177,8 +177,8 @@ impl Tree {
         let rounds = lock(&self.node.state).round;
         // A rank that panics has not made the calls that the others expect.
         self.notify(match std::thread::panicking() {
-            true => Notice::Lost,
-            false => Notice::Left(rounds),
+            true => RankEvent::Lost,
+            false => RankEvent::Left(rounds),
         });
         self.node.hand_over();
         self.hang_up(Shutdown::Write);

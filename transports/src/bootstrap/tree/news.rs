@@ -3,8 +3,6 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Entry;
-
 /// Something about one rank.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Message(pub(super) usize, pub(super) News);
@@ -24,20 +22,20 @@ pub(super) enum News {
     /// It can do without this connection, one end of which is leaving. Nor does this. If a rank
     /// behind it has found none lower that stays, that is named as the *heir*.
     Release(Option<usize>),
-    Notice(Notice),
+    Event(RankEvent),
 }
 
 /// News for a working communicator.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Notice {
+pub(crate) enum RankEvent {
     /// It has bidden farewell, after this many gathers.
     Left(u64),
     /// It has ended without a farewell.
     Lost,
     /// It has seen an abort, and this is its report.
-    Testimony(Vec<u64>),
+    Aborted(Vec<u64>),
     /// Its latest collectives. These alone go no further than to its neighbours.
-    Calls(Vec<Entry>),
+    Status(Vec<u64>),
 }
 
 impl News {
@@ -46,7 +44,7 @@ impl News {
     pub(super) fn is_lasting(&self) -> bool {
         !matches!(
             self,
-            Self::Part { .. } | Self::Here | Self::Release(_) | Self::Notice(Notice::Calls(_))
+            Self::Part { .. } | Self::Here | Self::Release(_) | Self::Event(RankEvent::Status(_))
         )
     }
 }

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::news::{Message, News, Notice};
+use super::news::{Message, News, RankEvent};
 use crate::bootstrap::forks::Uninherited;
 use crate::bootstrap::interrupt::aborted;
 use crate::bootstrap::{ANSWER_TIME, Deadline, RankInfo, wire};
 use crate::{Error, lock, refused, spawn};
 
-pub(super) type Listener = Box<dyn Fn(usize, &Notice) + Send + Sync>;
+pub(super) type Listener = Box<dyn Fn(usize, &RankEvent) + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -53,19 +53,19 @@ impl State {
         !self.answered.contains(&rank) && !self.left.contains_key(&rank)
     }
 
-    fn note(&mut self, rank: usize, notice: &Notice) {
+    fn note(&mut self, rank: usize, notice: &RankEvent) {
         match notice {
-            Notice::Left(rounds) => drop(self.left.insert(rank, *rounds)),
-            Notice::Lost => {
+            RankEvent::Left(rounds) => drop(self.left.insert(rank, *rounds)),
+            RankEvent::Lost => {
                 self.failure.get_or_insert(Error::Lost(rank));
                 self.lost.get_or_insert(rank);
             }
-            Notice::Testimony(_) => {
+            RankEvent::Aborted(_) => {
                 self.failure.get_or_insert_with(aborted);
                 self.inquiry.get_or_insert(Deadline::after(ANSWER_TIME));
                 self.answered.insert(rank);
             }
-            Notice::Calls(_) => {}
+            RankEvent::Status(_) => {}
         }
     }
 
@@ -152,7 +152,7 @@ impl Node {
         let Message(rank, news) = message;
         let is_for = |other: &Neighbour| match news {
             News::Here | News::Release(_) => false,
-            News::Notice(Notice::Calls(_)) => from == self.info.rank,
+            News::Event(RankEvent::Status(_)) => from == self.info.rank,
             // A gather that can still end well has passed the rank that left the gap.
             News::Part { .. } => !other.is_bridge,
             _ => true,
@@ -203,7 +203,7 @@ impl Node {
                     self.release(None, |other| other == rank);
                 }
             }
-            News::Notice(notice) => {
+            News::Event(notice) => {
                 state.note(rank, &notice);
                 (state.listener.as_ref()).inspect(|listen| listen(rank, &notice));
             }
@@ -229,7 +229,7 @@ impl Node {
             match wire::receive(&mut stream) {
                 Ok(message) if self.is_sound(&message) => {
                     has_spoken = true;
-                    has_left |= matches!(message, Message(rank, News::Notice(Notice::Left(_))) if rank == peer);
+                    has_left |= matches!(message, Message(rank, News::Event(RankEvent::Left(_))) if rank == peer);
                     let _ = self.spread(message, peer);
                 }
                 Err(error) if error.kind() != ErrorKind::InvalidData => break End::Abrupt,
@@ -260,7 +260,7 @@ impl Node {
 
     /// Tells all ranks that `rank` has ended.
     pub(super) fn lose(&self, rank: usize) {
-        let _ = self.spread(Message(rank, News::Notice(Notice::Lost)), rank);
+        let _ = self.spread(Message(rank, News::Event(RankEvent::Lost)), rank);
     }
 
     /// Waits until `is_over`, but no longer than `patience`.

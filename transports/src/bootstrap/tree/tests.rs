@@ -142,7 +142,7 @@ fn a_farewell_does_not_hide_the_failure_that_it_has_overtaken() {
 
 #[test]
 fn an_abort_or_a_loss_does_not_spoil_the_gather_that_it_has_overtaken() {
-    for notice in [|| Notice::Testimony(Vec::new()), || Notice::Lost] {
+    for notice in [|| RankEvent::Aborted(Vec::new()), || RankEvent::Lost] {
         let id = new_id();
         meet(all(2), LONG, |info| {
             let bootstrap = Bootstrap::join(&id, info).unwrap();

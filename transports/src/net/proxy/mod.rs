@@ -19,7 +19,7 @@ use crate::net::proxy::progress::ProgressThread;
 use crate::net::select::{OpenArgs, choose, waiver};
 use crate::net::socket::worker::SocketWorker;
 use crate::net::{ConnBuffers, NetworkSettings};
-use crate::{Error, LinkKind, SharedHealth, lock, refused, spawn};
+use crate::{Error, Health, LinkKind, lock, refused, spawn};
 
 /// Unless the user says otherwise, a rank gets a courier for each so many cores, up to two.
 const CORES_FOR_COURIER: usize = 4;
@@ -29,7 +29,8 @@ const MAX_COURIERS: usize = 16;
 /// What a rank shares with its proxy.
 pub(in crate::net) struct ProxyState {
     pub(in crate::net) kind: LinkKind,
-    pub(in crate::net) shared: SharedHealth,
+    pub(in crate::net) shared: Health,
+    rank: usize,
     layout: LinkLayout,
     /// For each peer, the GPU that holds the Simple FIFOs, if one does.
     fifo_contexts: Vec<Option<Arc<CudaContext>>>,
@@ -52,7 +53,11 @@ impl ProxyState {
         }
         let mut buffers = ConnBuffers::new(self.layout, self.fifo_contexts[peer].as_ref())?;
         buffers.memory.keep_from_children()?;
-        buffers.clerk = Some(Arc::new(CallLogReceiver::new(&self.shared, peer)));
+        buffers.clerk = Some(Arc::new(CallLogReceiver::new(
+            &self.shared,
+            self.rank,
+            peer,
+        )));
         all.insert(peer, buffers.clone());
         Ok(buffers)
     }
@@ -80,7 +85,7 @@ impl Proxy {
         settings: &NetworkSettings,
         context: Option<&Arc<CudaContext>>,
         layout: LinkLayout,
-        shared: SharedHealth,
+        shared: Health,
     ) -> Result<Self, Error> {
         let port = DataPort::open(bootstrap, settings.interfaces.as_deref())?;
         let seat = bootstrap.info();
@@ -111,6 +116,7 @@ impl Proxy {
         let desk = Arc::new(ProxyState {
             kind: choice.kind,
             shared,
+            rank: bootstrap.rank(),
             layout,
             fifo_contexts: (0..seat.ranks).map(fifo_context).collect(),
             buffers: Mutex::default(),
@@ -130,8 +136,7 @@ impl Proxy {
             .map(|_| SocketWorker::start())
             .collect::<Result<_, _>>()?;
         let own = desk.clone();
-        let serve =
-            move || ProgressThread::new(&own, own.shared.health(), port, network, couriers).run();
+        let serve = move || ProgressThread::new(&own, &own.shared, port, network, couriers).run();
         Ok(Self {
             desk,
             thread: Mutex::new(Some(spawn("proxy", serve)?)),

@@ -364,15 +364,12 @@ impl Drop for Peer {
 mod tests {
     use std::io::Write;
     use std::net::TcpListener;
-    use std::sync::Arc;
 
     use nix::libc::POLLIN;
 
     use super::*;
-    use crate::bootstrap::{Bootstrap, Id};
+    use crate::Health;
     use crate::link::LinkLayout;
-    use crate::memory::host::{HostMemory, PAGE};
-    use crate::{CallLog, SharedHealth};
 
     /// The events of a channel over which a write waits to go, and `bytes` come before it ends.
     fn events_after(bytes: &[u8]) -> Vec<Event> {
@@ -382,12 +379,9 @@ mod tests {
             ranks,
             timeout,
         };
-        let bootstrap = Bootstrap::join(&Id::serve(Some("lo"), timeout).unwrap(), seat).unwrap();
-        let memory = Arc::new(HostMemory::zeroed((PAGE + CallLog::bytes(ranks)) as usize).unwrap());
-        // SAFETY: one rank's health fits in the page before the ledger.
-        let shared = unsafe { SharedHealth::open(&bootstrap, (&memory, PAGE), vec![rank]) };
+        let shared = Health::on_cpus(ranks).unwrap();
         let buffers = ConnBuffers::new(LinkLayout::new(2, 2, 512, 512), None).unwrap();
-        let (herald, mut events) = (CallLogSender::new(&shared, rank), Vec::new());
+        let (herald, mut events) = (CallLogSender::new(&shared, rank, rank), Vec::new());
         let mut peer = Peer::new((rank, seat), (buffers, herald), None, &mut events);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let ours = TcpStream::connect(listener.local_addr().unwrap());

@@ -37,7 +37,7 @@ const LONG_WAIT: Duration = Duration::from_secs(60);
 
 pub(in crate::net) struct ProgressThread<'a> {
     desk: &'a ProxyState,
-    health: Health<'a>,
+    health: &'a Health,
     seat: RankInfo,
     port: DataPort,
     peers: BTreeMap<usize, Peer>,
@@ -59,7 +59,7 @@ pub(in crate::net) struct ProgressThread<'a> {
 impl<'a> ProgressThread<'a> {
     pub(in crate::net) fn new(
         desk: &'a ProxyState,
-        health: Health<'a>,
+        health: &'a Health,
         port: DataPort,
         network: Option<Box<dyn Network>>,
         couriers: Vec<SocketWorker>,
@@ -171,7 +171,7 @@ impl<'a> ProgressThread<'a> {
             Err(error) => return self.blame(rank, &error.to_string()),
         };
         let network = self.network.as_mut().filter(|_| self.alarm.is_none());
-        let herald = CallLogSender::new(&self.desk.shared, rank);
+        let herald = CallLogSender::new(&self.desk.shared, self.seat.rank, rank);
         let mut peer = Peer::new(
             (rank, self.seat),
             (buffers, herald),

@@ -1,0 +1,52 @@
+//! Keeps the health of several nodes in step, through the bootstrap's rank events.
+
+use super::{Entry, Health, Presence, Sequence};
+use crate::bootstrap::{Bootstrap, RankEvent};
+
+impl Health {
+    /// Applies all ranks' events from now on. The `local` ranks write this memory themselves.
+    pub(crate) fn follow(&self, bootstrap: &Bootstrap, local: Vec<usize>) {
+        let (health, rank) = (self.clone(), bootstrap.rank());
+        bootstrap.listen(move |from, event| match event {
+            RankEvent::Lost => health.lose(from),
+            RankEvent::Left(_) => health.set_presence(from, Presence::Left),
+            _ if local.contains(&from) => {}
+            RankEvent::Aborted(report) => health.import_report(from, report),
+            RankEvent::Status(words) => {
+                for &entry in words.as_chunks().0 {
+                    health.check_call(rank, Sequence::Collectives, &Entry::from_words(entry));
+                }
+            }
+        });
+    }
+}
+
+/// Sends a rank's report and calls to other nodes, and remembers what it has sent.
+#[derive(Default)]
+pub struct HealthPublisher {
+    report: Vec<u64>,
+    calls: u64,
+}
+
+impl HealthPublisher {
+    /// Tells all ranks of the abort and of this rank's report, if the report has changed.
+    pub fn publish_report(&mut self, health: &Health, bootstrap: &Bootstrap) {
+        let report = health.export_report(bootstrap.rank());
+        if report != self.report {
+            bootstrap.notify(RankEvent::Aborted(report.clone()));
+            self.report = report;
+        }
+    }
+
+    /// Has this rank's neighbours in the tree check the latest collectives. Network links forward
+    /// calls too, but ranks whose calls differ may never use a common link.
+    pub fn publish_calls(&mut self, health: &Health, bootstrap: &Bootstrap) {
+        const LATEST: usize = 16;
+        let entries = health.calls_after(Sequence::Collectives, &mut self.calls);
+        let entries: Vec<_> = entries.map(Entry::to_words).collect();
+        if !entries.is_empty() {
+            let latest = &entries[entries.len().saturating_sub(LATEST)..];
+            bootstrap.notify(RankEvent::Status(latest.concat()));
+        }
+    }
+}

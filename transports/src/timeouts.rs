@@ -1,0 +1,126 @@
+//! Every duration of this crate, and the [`Deadline`] of a wait.
+
+use std::time::{Duration, Instant};
+
+use crate::Error;
+
+// Any wait
+
+/// After a failure, a rank that has not answered for this long counts as stopped.
+pub const ANSWER_TIME: Duration = Duration::from_secs(1);
+/// A wait logs a warning each time that this has passed. This crate's tests cannot take a minute.
+pub const LONG_WAIT: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 60 });
+/// How often a wait looks for an abort.
+pub const ABORT_PAUSE: Duration = Duration::from_millis(50);
+/// A call's wait is noted in its rank's report once it has lasted this long.
+pub const NOTED_WAIT: Duration = Duration::from_millis(50);
+
+// Bootstrap
+
+/// The pause between attempts to connect or accept.
+pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(10);
+/// The longest poll of a listener while ranks are expected.
+pub(crate) const ACCEPT_POLL: Duration = Duration::from_millis(20);
+/// The longest poll of a socket that may stay quiet for long.
+pub(crate) const IDLE_POLL: Duration = Duration::from_millis(250);
+/// The longest attempt to connect, during which no abort is seen. It covers three lost packets.
+pub(crate) const CONNECT_ATTEMPT: Duration = Duration::from_secs(8);
+/// How long a rank with no deadline dials an agreed address, whose rendezvous may be over. NCCL
+/// gives up after a minute.
+pub(crate) const CONNECT_LIMIT: Duration = Duration::from_secs(600);
+/// How much longer a rank waits than the rendezvous does, which knows who is missing.
+pub(crate) const RENDEZVOUS_GRACE: Duration = Duration::from_secs(1);
+/// How long rank 0 keeps a failed rendezvous open, for the ranks that have yet to arrive.
+pub(crate) const RANK0_LINGER: Duration = Duration::from_secs(60);
+/// How long a failed rendezvous holds rank 0 back, for the ranks that are connecting just then.
+pub(crate) const SHORT_LINGER: Duration = Duration::from_millis(200);
+/// How often a rank checks that a child which has not connected still listens.
+pub(crate) const CHILD_PROBE: Duration = Duration::from_millis(250);
+/// How long a leaving rank waits for its neighbours to close. Closing first could reset the
+/// connection and lose its last messages.
+pub(crate) const TREE_CLOSE: Duration = Duration::from_millis(500);
+/// How long a message that is on its way through the tree can take. A rank forwards it to one
+/// neighbour after another, so the first one's reaction can overtake it.
+pub(crate) const TREE_DELAY: Duration = Duration::from_millis(500);
+
+// Memory and health
+
+/// How often deferred idle work checks whether the process's calls have ended.
+pub(crate) const IDLE_WORK_PAUSE: Duration = Duration::from_millis(2);
+/// The limit of a test write. It takes microseconds, but processes on one GPU may take turns.
+pub(crate) const TEST_WRITE_LIMIT: Duration = Duration::from_secs(10);
+/// How often a test write is polled.
+pub(crate) const TEST_WRITE_PAUSE: Duration = Duration::from_micros(100);
+/// How long a rank waits for its peers to map or unmap one of its allocations.
+pub(crate) const MAPPING_LIMIT: Duration = Duration::from_millis(500);
+/// How often that wait polls.
+pub(crate) const MAPPING_PAUSE: Duration = Duration::from_micros(50);
+/// How long a reader of the call log waits for the rank that has claimed a slot to fill it.
+pub(crate) const SLOT_FILL_LIMIT: Duration = Duration::from_millis(100);
+
+/// The end of a wait. A timeout of [`Duration::MAX`] never passes.
+#[derive(Clone, Copy)]
+pub struct Deadline {
+    start: Instant,
+    timeout: Duration,
+    /// How long the wait had lasted at its latest warning.
+    warned_at: Duration,
+}
+
+impl Deadline {
+    /// The deadline of a wait that begins now.
+    pub fn after(timeout: Duration) -> Self {
+        Self {
+            start: Instant::now(),
+            timeout,
+            warned_at: Duration::ZERO,
+        }
+    }
+
+    /// The time that is left, unless none is.
+    pub fn left(self) -> Option<Duration> {
+        (self.timeout.checked_sub(self.start.elapsed())).filter(|left| !left.is_zero())
+    }
+
+    /// Whether the timeout has run out.
+    pub fn has_passed(self) -> bool {
+        self.left().is_none()
+    }
+
+    /// The error for `missing` ranks that have not done what was `awaited`.
+    pub(crate) fn missed(self, missing: impl IntoIterator<Item = usize>, awaited: &str) -> Error {
+        let (timeout, names) = (self.timeout, names(missing));
+        Error::Bootstrap(format!(
+            "waited {timeout:?} (OXCCL_TIMEOUT) for {names} {awaited}"
+        ))
+    }
+
+    /// Logs the `missing` ranks every [`LONG_WAIT`]. The list is empty if they are unknown.
+    pub fn remind(&mut self, missing: impl IntoIterator<Item = usize>, awaited: &str) {
+        let waited = self.start.elapsed();
+        if waited - self.warned_at >= LONG_WAIT {
+            self.warned_at = waited;
+            let (seconds, names) = (waited.as_secs(), names(missing));
+            let end = match self.timeout {
+                Duration::MAX => "has no deadline".into(),
+                timeout => format!("gives up after {timeout:?}"),
+            };
+            log::warn!(target: "oxccl::init", "has waited {seconds} s for {names} {awaited}, and {end} (OXCCL_TIMEOUT)");
+        }
+    }
+}
+
+/// Lists `ranks` for a message.
+pub(crate) fn names(ranks: impl IntoIterator<Item = usize>) -> String {
+    const NAMED: usize = 8;
+    let mut ranks = ranks.into_iter();
+    let named = ranks.by_ref().take(NAMED);
+    let mut names: Vec<_> = named.map(|rank| format!("rank {rank}")).collect();
+    if let more @ 1.. = ranks.count() {
+        names.push(format!("{more} more"));
+    }
+    match names.is_empty() {
+        true => "the other ranks".into(),
+        false => names.join(", "),
+    }
+}
