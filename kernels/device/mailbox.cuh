@@ -3,10 +3,10 @@
 #define OX_NETWORK
 
 // One thread's use of a mailbox. Whatever it posts must have been written before its last barrier.
-class Poster {
+class MailboxWriter {
  public:
-  OX_INLINE Poster(u64 mailbox, const Watch& watch, u32 peer, u32 step)
-      : mailbox(mailbox), watch(watch), peer(peer), step(step),
+  OX_INLINE MailboxWriter(u64 mailbox, const WaitContext& wait, u32 peer, u32 tick)
+      : mailbox(mailbox), wait(wait), peer(peer), tick(tick),
         posted(load64(mailbox + kMailboxPosted)), taken(acquire64(mailbox + kMailboxTaken)) {}
 
   // Offsets count from the start of the link.
@@ -21,18 +21,18 @@ class Poster {
 
  private:
   const u64 mailbox;
-  const Watch& watch;
-  const u32 peer, step;
+  const WaitContext& wait;
+  const u32 peer, tick;
   u64 posted, taken;
 
-  // The proxy makes room whatever the peers do. After an abort it sends nothing, so notes may be lost.
+  // The proxy makes room whatever the peers do. After an abort it sends nothing, so ops may be lost.
   OX_INLINE void post(u64 offset, u64 bytes, u64 flag) {
     if (posted - taken >= kMailboxSlots) release64(mailbox + kMailboxPosted, posted);
-    for (Patience patience(watch); posted - taken >= kMailboxSlots; taken = acquire64(mailbox + kMailboxTaken))
-      if (patience.runs_out(kNoRoom, peer, step)) return;
-    const u64 note = mailbox + kMailboxNotes + posted++ % kMailboxSlots * sizeof(Note);
-    store64(note + kNoteOffset, offset);
-    store64(note + kNoteBytes, bytes);
-    store64(note + kNoteFlag, flag);
+    for (SpinTimeout timeout(wait); posted - taken >= kMailboxSlots; taken = acquire64(mailbox + kMailboxTaken))
+      if (timeout.expires(kNoRoom, peer, tick)) return;
+    const u64 op = mailbox + kMailboxOps + posted++ % kMailboxSlots * sizeof(ProxyOp);
+    store64(op + kProxyOpOffset, offset);
+    store64(op + kProxyOpBytes, bytes);
+    store64(op + kProxyOpFlag, flag);
   }
 };

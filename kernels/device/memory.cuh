@@ -68,10 +68,10 @@ __device__ __noinline__ void store_ragged(u64 address, int bytes, Word128 value)
 }
 
 // The two 32-bit flags of a word. Each has the low bits of a count, which tell new data from old,
-// then its half of the seal's low bits, and a 1, so that zeros match no flag.
-OX_INLINE u64 flags_of(u32 count, u32 seal = 0) {
+// then its half of the call_hash's low bits, and a 1, so that zeros match no flag.
+OX_INLINE u64 flags_of(u32 count, u32 call_hash = 0) {
   const auto flag = [&](u32 bits) { return count << kCountShift | bits % (1u << kCountShift) | 1; };
-  return flag(seal << 1) | u64(flag(seal >> (kCountShift - 2))) << 32;
+  return flag(call_hash << 1) | u64(flag(call_hash >> (kCountShift - 2))) << 32;
 }
 
 // A flagged word: 8 bytes of data, each half beside a flag. It needs only 8-byte stores to be atomic.
@@ -108,63 +108,63 @@ OX_INLINE u64 nanoseconds() {
 // Ends a thread of a failed call, but only once the program has released it. Until then the kernel
 // keeps its stream's later work from running on a result that is void.
 //
-// Peers that `may_be_visiting` our buffers get time to finish before the program can reuse those.
-OX_INLINE void give_up(const Watch& watch, bool may_be_visiting = false) {
+// Peers that `peers_have_buffers` our buffers get time to finish before the program can reuse those.
+OX_INLINE void give_up(const WaitContext& wait, bool peers_have_buffers = false) {
 #pragma unroll 1
-  for (u32 block = 0; block < watch.blocks; ++block) store64(watch.states + block * sizeof(BlockState) + kStateFailed, 1);
-  store64(watch.report + kReportGaveUp, 1);
-  const u64 earliest = nanoseconds() + may_be_visiting * kVisitNs;
-  while (load64(watch.report + kReportReleased) == 0 || nanoseconds() < earliest) __nanosleep(1000000);
+  for (u32 block = 0; block < wait.blocks; ++block) store64(wait.states + block * sizeof(BlockState) + kStateFailed, 1);
+  store64(wait.report + kReportGaveUp, 1);
+  const u64 earliest = nanoseconds() + peers_have_buffers * kPeerAccessNs;
+  while (load64(wait.report + kReportReleased) == 0 || nanoseconds() < earliest) __nanosleep(1000000);
   asm volatile("exit;");
 }
 
 // Tells when a wait has been aborted or has passed its deadline.
-class Patience {
+class SpinTimeout {
  public:
-  OX_INLINE explicit Patience(const Watch& watch) : watch(watch) {}
+  OX_INLINE explicit SpinTimeout(const WaitContext& wait) : wait(wait) {}
 
   // Call once for each poll that failed.
-  OX_INLINE bool runs_out(u32 cause, u32 peer, u32 step) { return is_due() && has_run_out(cause, peer, step); }
+  OX_INLINE bool expires(u32 cause, u32 peer, u32 tick) { return is_due() && has_expired(cause, peer, tick); }
 
   // The abort flag is across PCIe, so it is read only now and then.
   OX_INLINE bool is_due() { return ++polls % 2048 == 0; }
 
   // A wait that is long or ends here is noted in the report, for the host's warnings and errors.
   // A short one outlasts a peer's failure, since a rank may end while others finish the last call.
-  OX_INLINE bool has_run_out(u32 cause, u32 peer, u32 step) {
+  OX_INLINE bool has_expired(u32 cause, u32 peer, u32 tick) {
     const u64 now = nanoseconds();
     if (since == 0) since = now;
     const u64 waited = now - since;
-    const bool is_short = waited < ::min(watch.timeout_ns, u64(kNoteworthyNs));
-    if (is_short && (load64(watch.abort) == 0 || load64(watch.report + kReportReleased) == 0)) return false;
-    if (load64(watch.report + kReportStalled) == 0) {
-      store64(watch.report + kReportCall, watch.call[0]);
-      store64(watch.report + kReportCall + 8, watch.call[1]);
-      store64(watch.report + kReportCall + 16, watch.call[2]);
-      store64(watch.report + kReportWait, encode(cause, peer, step));
-      store64(watch.report + kReportWaited, waited);
+    const bool is_short = waited < ::min(wait.timeout_ns, u64(kNoteworthyNs));
+    if (is_short && (load64(wait.abort) == 0 || load64(wait.report + kReportReleased) == 0)) return false;
+    if (load64(wait.report + kReportStalled) == 0) {
+      store64(wait.report + kReportCall, wait.call[0]);
+      store64(wait.report + kReportCall + 8, wait.call[1]);
+      store64(wait.report + kReportCall + 16, wait.call[2]);
+      store64(wait.report + kReportWait, encode(cause, peer, tick));
+      store64(wait.report + kReportWaited, waited);
     }
-    if (load64(watch.abort) == 0) {
-      if (waited < watch.timeout_ns) return false;
-      fail(cause, peer, step);
+    if (load64(wait.abort) == 0) {
+      if (waited < wait.timeout_ns) return false;
+      fail(cause, peer, tick);
     }
-    store64(watch.report + kReportStalled, 1);
+    store64(wait.report + kReportStalled, 1);
     return true;
   }
 
   // What goes wrong after an abort is no cause of it.
-  OX_INLINE void fail(u32 cause, u32 peer, u32 step) const {
-    if (load64(watch.abort) != 0) return;
-    store64(watch.report + kReportFailure, encode(cause, peer, step));
-    release64(watch.abort, 1);
+  OX_INLINE void fail(u32 cause, u32 peer, u32 tick) const {
+    if (load64(wait.abort) != 0) return;
+    store64(wait.report + kReportFailure, encode(cause, peer, tick));
+    release64(wait.abort, 1);
   }
 
-  OX_INLINE void renew() { polls = 0, since = 0; }
+  OX_INLINE void reset() { polls = 0, since = 0; }
 
  private:
-  const Watch& watch;
+  const WaitContext& wait;
   u32 polls = 0;
   u64 since = 0;
 
-  static OX_INLINE u64 encode(u32 cause, u32 peer, u32 step) { return u64(cause) << 56 | u64(peer) << 32 | step; }
+  static OX_INLINE u64 encode(u32 cause, u32 peer, u32 tick) { return u64(cause) << 56 | u64(peer) << 32 | tick; }
 };

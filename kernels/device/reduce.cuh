@@ -1,7 +1,7 @@
 // Element types and operators. Each operation rounds to the element type, and none is contracted.
 
 template <class T> struct Integer {
-  using Lane = T;
+  using Element = T;
   // Unsigned arithmetic wraps.
   static OX_INLINE T add(T a, T b) { return T(u64(a) + u64(b)); }
   static OX_INLINE T mul(T a, T b) { return T(u64(a) * u64(b)); }
@@ -10,7 +10,7 @@ template <class T> struct Integer {
 };
 
 struct Float32 {
-  using Lane = float;
+  using Element = float;
   static OX_INLINE float add(float a, float b) { return __fadd_rn(a, b); }
   static OX_INLINE float mul(float a, float b) { return __fmul_rn(a, b); }
   static OX_INLINE float max(float a, float b) { return fmaxf(a, b); }
@@ -18,7 +18,7 @@ struct Float32 {
 };
 
 struct Float64 {
-  using Lane = double;
+  using Element = double;
   static OX_INLINE double add(double a, double b) { return __dadd_rn(a, b); }
   static OX_INLINE double mul(double a, double b) { return __dmul_rn(a, b); }
   static OX_INLINE double max(double a, double b) { return fmax(a, b); }
@@ -29,7 +29,7 @@ struct FloatPair { float low, high; };
 
 // Two narrow floats, computed as float32. That has enough bits for the result to round correctly.
 template <class Format, class Bits> struct NarrowPair {
-  using Lane = Bits;
+  using Element = Bits;
   template <float (*operation)(float, float)> static OX_INLINE Bits apply(Bits a, Bits b) {
     const FloatPair x = Format::widen(a), y = Format::widen(b);
     return Format::narrow({operation(x.low, y.low), operation(x.high, y.high)});
@@ -105,12 +105,12 @@ OX_FLOAT8(Float8E4M3, "e4m3x2")
 OX_FLOAT8(Float8E5M2, "e5m2x2")
 #endif
 
-// Applies an operation to each lane of two 8-byte words.
-template <class Lane, Lane (*operation)(Lane, Lane)> OX_INLINE u64 lanewise(u64 a, u64 b) {
-  Lane x[8 / sizeof(Lane)], y[8 / sizeof(Lane)];
+// Applies an operation to each element of two 8-byte words.
+template <class Element, Element (*operation)(Element, Element)> OX_INLINE u64 elementwise(u64 a, u64 b) {
+  Element x[8 / sizeof(Element)], y[8 / sizeof(Element)];
   memcpy(x, &a, 8), memcpy(y, &b, 8);
 #pragma unroll
-  for (u32 i = 0; i < 8 / sizeof(Lane); ++i) x[i] = operation(x[i], y[i]);
+  for (u32 i = 0; i < 8 / sizeof(Element); ++i) x[i] = operation(x[i], y[i]);
   memcpy(&a, x, 8);
   return a;
 }
@@ -120,9 +120,9 @@ struct Copy {
   static constexpr bool kScales = false, kCompletes = false;
 };
 
-template <class Type, typename Type::Lane (*operation)(typename Type::Lane, typename Type::Lane)>
+template <class Type, typename Type::Element (*operation)(typename Type::Element, typename Type::Element)>
 struct Operator : Copy {
-  static OX_INLINE u64 combine(u64 a, u64 b) { return lanewise<typename Type::Lane, operation>(a, b); }
+  static OX_INLINE u64 combine(u64 a, u64 b) { return elementwise<typename Type::Element, operation>(a, b); }
 };
 
 template <class Type> struct Sum : Operator<Type, Type::add> {};
@@ -139,11 +139,11 @@ template <class Type> struct DividedSum : Sum<Type> {
   static constexpr bool kCompletes = true;
   // Out of line, because a division is long.
   static __device__ __noinline__ u64 complete(u64 word, int ranks) {
-    typename Type::Lane lanes[8 / sizeof(typename Type::Lane)];
-    memcpy(lanes, &word, 8);
+    typename Type::Element elements[8 / sizeof(typename Type::Element)];
+    memcpy(elements, &word, 8);
 #pragma unroll
-    for (auto& lane : lanes) lane = lane / ranks;
-    memcpy(&word, lanes, 8);
+    for (auto& element : elements) element = element / ranks;
+    memcpy(&word, elements, 8);
     return word;
   }
 };

@@ -3,18 +3,18 @@
 // A short call is mostly latency. So each warp works out its next job before it waits, the first
 // one while the previous kernel still runs, and the counters load alongside the first data.
 //
-// A call's seal is a hash of it and of the block's earlier calls. Data is used only under the same
-// seal: it is part of the flags, comes ahead of Simple's progress, or is compared in the meeting.
+// A call's call_hash is a hash of it and of the block's earlier calls. Data is used only under the same
+// call_hash: it is part of the flags, comes ahead of Simple's progress, or is compared in the handshake.
 
 // What a block knows of one rank. The first four follow the order of an operand's places.
-struct Peer { u64 input, output, inbox, outbox, scalar, hears, tells; };
+struct Peer { u64 input, output, inbox, outbox, scalar, signals_in, signals_out; };
 
 template <class Kernel> class Block {
   using Wire = typename Kernel::Wire;
 
  public:
   OX_INLINE Block(const Launch& launch, u8* shared)
-      : launch(launch), tiling(&launch.tiling), state(launch.watch.states + blockIdx.x * sizeof(BlockState)),
+      : launch(launch), tiling(&launch.tiling), state(launch.wait.states + blockIdx.x * sizeof(BlockState)),
         peers((Peer*)shared), table_copy(shared + (launch.ranks * sizeof(Peer) + 15) / 16 * 16) {}
 
   OX_INLINE void run() {
@@ -24,12 +24,12 @@ template <class Kernel> class Block {
       fetch_table();
       outcome = run_ticks();
     } while (Kernel::kDirect && outcome == kVetoed);
-    if (outcome != kDone || !leave()) give_up(launch.watch, Kernel::kDirect && !follows_failure);
+    if (outcome != kDone || !leave()) give_up(launch.wait, Kernel::kDirect && !follows_failure);
   }
 
  private:
   enum Outcome { kDone, kVetoed, kFailed };
-  static constexpr bool kSendsSeal = !Wire::kFlagged && !Kernel::kDirect;
+  static constexpr bool kSendsCallHash = !Wire::kFlagged && !Kernel::kDirect;
 
   const Launch& launch;
   const Tiling* tiling;
@@ -38,33 +38,33 @@ template <class Kernel> class Block {
   u8* const table_copy;
   bool entered = false;
   u32 follows_failure = 0;
-  // The counters when the call began: ticks and history, then LL's or the meetings'.
+  // The counters when the call began: ticks and history, then LL's or the handshakes'.
   Word128 status, counts;
 #ifdef OX_TRACE
   Log log{launch.events};
 #endif
 
   OX_INLINE u64 ticks() const { return status.low; }
-  OX_INLINE u64 seal() const { return status.high + launch.signature; }
+  OX_INLINE u64 call_hash() const { return status.high + launch.signature; }
   OX_INLINE const u8* table() const { return Kernel::table_fits(launch) ? table_copy : (const u8*)tiling->table; }
   OX_INLINE Neighbour neighbour(u32 peer) const { return ((const Neighbour*)table())[peer]; }
-  OX_INLINE Step step_at(u32 index) const { return ((const Step*)(table() + tiling->steps_at))[index]; }
-  OX_INLINE const Operand* operands_of(Step step) const { return (const Operand*)(table() + tiling->operands_at) + step.operands; }
+  OX_INLINE Task task_at(u32 index) const { return ((const Task*)(table() + tiling->tasks_at))[index]; }
+  OX_INLINE const Operand* operands_of(Task task) const { return (const Operand*)(table() + tiling->operands_at) + task.operands; }
 
-  // The steps that have a slice in the tick before `next_tick`.
-  struct Steps { u32 first, count; };
-  OX_INLINE Steps steps_before(u32 next_tick) const {
+  // The tasks that have a slice in the tick before `next_tick`.
+  struct Tasks { u32 first, count; };
+  OX_INLINE Tasks tasks_before(u32 next_tick) const {
     const u32* stages = (const u32*)(table() + tiling->stages_at);
     const u32 first = stages[::min(next_tick - ::min(next_tick, tiling->slices), tiling->last_stage)];
     return {first, stages[::min(next_tick, tiling->last_stage)] - first};
   }
 
-  // Where in a share a step's class has one of this block's slices, which may be past the end.
+  // Where in a share a task's class has one of this block's slices, which may be past the end.
   struct Stretch { u64 within_run, position; };
-  OX_INLINE Stretch stretch_of(Step step, u32 slice) const {
+  OX_INLINE Stretch stretch_of(Task task, u32 slice) const {
     const u32 unit = slice * gridDim.x + blockIdx.x, repeat = unit < tiling->pieces ? 0 : unit / tiling->pieces;
     const u64 within_run = u64(unit - repeat * tiling->pieces) * tiling->slice_bytes;
-    return {within_run, repeat * launch.period_bytes + step.class_index * launch.run_bytes + within_run};
+    return {within_run, repeat * launch.period_bytes + task.class_index * launch.run_bytes + within_run};
   }
   OX_INLINE u32 length_of(Stretch stretch) const {
     return ::min(::min(launch.run_bytes - stretch.within_run, launch.share_bytes - stretch.position), u64(tiling->slice_bytes));
@@ -89,7 +89,7 @@ template <class Kernel> class Block {
     return launch.scalar * load_ragged(launch.scalar_at, launch.scalar_bytes).low;
   }
 
-  // Until the meeting, each peer's entry holds what we will tell it.
+  // Until the handshake, each peer's entry holds what we will tell it.
   OX_INLINE void find_peers() {
     const u64 fifo = launch.fifos + blockIdx.x * launch.fifo_bytes, signals = blockIdx.x * sizeof(Signals);
     // The last threads do this, while the first fetch the table.
@@ -114,28 +114,28 @@ template <class Kernel> class Block {
   }
 
   OX_INLINE bool await_progress(u32 peer, u64 progress, u32 cause, u32 tick) const {
-    const u64 address = peers[peer].hears + kSignalsProgress;
+    const u64 address = peers[peer].signals_in + kSignalsProgress;
     // Flagged data needs no ordering from here, and a store cannot pass the branch on this load.
-    for (Patience patience(launch.watch); (Wire::kFlagged ? load64(address) : acquire64(address)) < progress;)
-      if (patience.runs_out(cause, peer, tick)) return false;
+    for (SpinTimeout timeout(launch.wait); (Wire::kFlagged ? load64(address) : acquire64(address)) < progress;)
+      if (timeout.expires(cause, peer, tick)) return false;
     return true;
   }
 
   // Frames change size from call to call, so a FIFO must be empty before a new call fills it.
   OX_INLINE bool await_empty_fifo(u32 peer, u32 tick) const {
-    const Word128 credit = load128(peers[peer].hears + kSignalsProgress);
+    const Word128 credit = load128(peers[peer].signals_in + kSignalsProgress);
     return credit.low >= credit.high || await_progress(peer, credit.high, kNoRoom, tick);
   }
 
   // Whether the tick that comes before `progress` is the first to fill cells for `peer`.
-  OX_INLINE bool seal_is_due(u32 peer, u32 progress) const {
+  OX_INLINE bool call_hash_is_due(u32 peer, u32 progress) const {
     const Neighbour n = neighbour(peer);
-    return kSendsSeal && n.fills_to > 0 && ::min(progress, tiling->end_tick) == n.fills_from + 1;
+    return kSendsCallHash && n.fills_to > 0 && ::min(progress, tiling->end_tick) == n.fills_from + 1;
   }
 
-  OX_INLINE bool check_seal(u32 peer, u32 tick) const {
-    const bool is_ours = load64(peers[peer].hears + kSignalsSeal) == seal();
-    if (!is_ours) Patience(launch.watch).fail(kWrongCall, peer, tick);
+  OX_INLINE bool check_call_hash(u32 peer, u32 tick) const {
+    const bool is_ours = load64(peers[peer].signals_in + kSignalsCallHash) == call_hash();
+    if (!is_ours) SpinTimeout(launch.wait).fail(kWrongCall, peer, tick);
     return is_ours;
   }
 
@@ -143,36 +143,36 @@ template <class Kernel> class Block {
   // Has the proxy send the cells that our latest tick filled for `peer`, and then our progress.
   // Simple announces every tick that fills a cell.
   OX_INLINE void post_progress(u64 mailbox, u32 peer, u32 progress) const {
-    Poster poster(mailbox, launch.watch, peer, progress);
+    MailboxWriter writer(mailbox, launch.wait, peer, progress);
     const u32 worked = ::min(progress, tiling->end_tick), signals = blockIdx.x * sizeof(Signals);
-    const Steps steps = steps_before(worked);
+    const Tasks tasks = tasks_before(worked);
 #pragma unroll 1
-    for (u32 index = 0; index < steps.count; ++index) {
-      const Step step = step_at(steps.first + index);
-      const u32 slice = worked - 1 - step.depth;
-      const Stretch stretch = stretch_of(step, slice);
+    for (u32 index = 0; index < tasks.count; ++index) {
+      const Task task = task_at(tasks.first + index);
+      const u32 slice = worked - 1 - task.depth;
+      const Stretch stretch = stretch_of(task, slice);
       if (stretch.position >= launch.share_bytes) continue;
-      const Operand* sinks = operands_of(step) + step.sources;
+      const Operand* sinks = operands_of(task) + task.sources;
 #pragma unroll 1
-      for (u32 sink = 0; sink < step.sinks; ++sink)
+      for (u32 sink = 0; sink < task.sinks; ++sink)
         if (sinks[sink].target == peer * 4 + kOutbox)
-          poster.post_bytes(launch.fifos + blockIdx.x * launch.fifo_bytes + cell_offset(sinks[sink], slice), length_of(stretch));
+          writer.post_bytes(launch.fifos + blockIdx.x * launch.fifo_bytes + cell_offset(sinks[sink], slice), length_of(stretch));
     }
-    if (seal_is_due(peer, progress)) poster.post_word(signals + kSignalsSeal, seal());
-    poster.post_flag(signals + kSignalsProgress, ticks() + progress);
+    if (call_hash_is_due(peer, progress)) writer.post_word(signals + kSignalsCallHash, call_hash());
+    writer.post_flag(signals + kSignalsProgress, ticks() + progress);
   }
 #endif
 
   OX_INLINE void announce(u32 tick) const {
     for_my_peers([&](u32 peer) {
-      if (!neighbour(peer).listens) return;
+      if (!neighbour(peer).needs_progress) return;
 #ifdef OX_NETWORK
-      if (const u64 mailbox = load64(peers[peer].hears + kSignalsMailbox)) return post_progress(mailbox, peer, tick);
+      if (const u64 mailbox = load64(peers[peer].signals_in + kSignalsMailbox)) return post_progress(mailbox, peer, tick);
 #endif
-      if (seal_is_due(peer, tick)) store64(peers[peer].tells + kSignalsSeal, seal());
+      if (call_hash_is_due(peer, tick)) store64(peers[peer].signals_out + kSignalsCallHash, call_hash());
       // With flagged data this only frees cells, whose loads have returned before the last barrier.
-      if (Wire::kFlagged) store64(peers[peer].tells + kSignalsProgress, ticks() + tick);
-      else release64(peers[peer].tells + kSignalsProgress, ticks() + tick);
+      if (Wire::kFlagged) store64(peers[peer].signals_out + kSignalsProgress, ticks() + tick);
+      else release64(peers[peer].signals_out + kSignalsProgress, ticks() + tick);
     });
   }
 
@@ -180,64 +180,64 @@ template <class Kernel> class Block {
     entered = true;
     await_previous_kernel();
     status = load128(state + kStateTicks);
-    counts = load128(state + (Kernel::kDirect ? kStateMeetings : kStateLlSlices));
+    counts = load128(state + (Kernel::kDirect ? kStateHandshakes : kStateLlSlices));
     follows_failure = load64(state + kStateFailed);
     if (launch.admits_early) admit_next_kernel();
     // A failed call has left its counters behind, and only flags in the data are safe with those.
     // Another block of this call may set the word meanwhile, so the threads vote.
     if (!Wire::kFlagged && __syncthreads_or(follows_failure)) return kFailed;
-    if constexpr (Kernel::kDirect) return meet(counts.low, counts.high);
+    if constexpr (Kernel::kDirect) return handshake(counts.low, counts.high);
     return kDone;
   }
 
-  static OX_INLINE u32 greeting_of(u64 meetings) {
-    return kSignalsGreetings + meetings % 2 * sizeof(Signals::greetings[0]);
+  static OX_INLINE u32 handshake_offset(u64 handshakes) {
+    return kSignalsHandshakeWords + handshakes % 2 * sizeof(Signals::handshake_words[0]);
   }
 
   // Our caller may now free the buffers, so a peer that comes late must not find them on offer.
-  OX_INLINE void withdraw(u64 meetings) const {
-    for_my_peers([&](u32 peer) { store128(peers[peer].tells + greeting_of(meetings), flagged(kVeto, flags_of(meetings))); });
+  OX_INLINE void withdraw(u64 handshakes) const {
+    for_my_peers([&](u32 peer) { store128(peers[peer].signals_out + handshake_offset(handshakes), flagged(kVeto, flags_of(handshakes))); });
   }
 
-  // Swaps buffers with every rank. A greeting also says that its rank's earlier kernels have ended,
+  // Swaps buffers with every rank. A words also says that its rank's earlier kernels have ended,
   // so its input is complete and our FIFOs to it are empty. One veto makes all ranks stage.
-  OX_INLINE Outcome meet(u64 meetings, u64 vetoes) {
-    const u64 flags = flags_of(meetings + 1);
-    const u32 greeting = greeting_of(meetings);
+  OX_INLINE Outcome handshake(u64 handshakes, u64 vetoes) {
+    const u64 flags = flags_of(handshakes + 1);
+    const u32 words = handshake_offset(handshakes);
     for_my_peers([&](u32 peer) {
       if (peer == launch.rank) return;
       const Peer ours = peers[peer];
-      store128(ours.tells + greeting, flagged(launch.vetoes ? kVeto : ours.input, flags));
-      store128(ours.tells + greeting + 16, flagged(ours.output, flags));
-      store128(ours.tells + greeting + 32, flagged(ours.scalar, flags));
-      store128(ours.tells + greeting + 48, flagged(seal(), flags));
+      store128(ours.signals_out + words, flagged(launch.vetoes ? kVeto : ours.input, flags));
+      store128(ours.signals_out + words + 16, flagged(ours.output, flags));
+      store128(ours.signals_out + words + 32, flagged(ours.scalar, flags));
+      store128(ours.signals_out + words + 48, flagged(call_hash(), flags));
     });
     bool met = true, vetoed = launch.vetoes;
     for_my_peers([&](u32 peer) {
-      const u64 address = peers[peer].hears + greeting;
-      for (Patience patience(launch.watch); met && peer != launch.rank;) {
+      const u64 address = peers[peer].signals_in + words;
+      for (SpinTimeout timeout(launch.wait); met && peer != launch.rank;) {
         const Word128 input = load128(address), output = load128(address + 16);
-        const Word128 scalar = load128(address + 32), their_seal = load128(address + 48);
-        if (has_flags(input, flags) & has_flags(output, flags) & has_flags(scalar, flags) & has_flags(their_seal, flags)) {
+        const Word128 scalar = load128(address + 32), their_hash = load128(address + 48);
+        if (has_flags(input, flags) & has_flags(output, flags) & has_flags(scalar, flags) & has_flags(their_hash, flags)) {
           // The buffers of another call could be shorter than ours.
-          met = unflagged(their_seal) == seal();
-          if (!met) patience.fail(kWrongCall, peer, 0);
+          met = unflagged(their_hash) == call_hash();
+          if (!met) timeout.fail(kWrongCall, peer, 0);
           peers[peer].input = unflagged(input), peers[peer].output = unflagged(output);
           peers[peer].scalar = unflagged(scalar);
           vetoed |= unflagged(input) == kVeto;
           break;
         }
-        met = !patience.runs_out(kNoEntry, peer, 0);
+        met = !timeout.expires(kNoEntry, peer, 0);
       }
     });
     const bool agreed = __syncthreads_and(met && !vetoed);
     if (!agreed && !__syncthreads_and(met)) {
-      withdraw(meetings);
+      withdraw(handshakes);
       return kFailed;
     }
-    if (threadIdx.x == 0) store128(state + kStateMeetings, {meetings + 1, vetoes + !agreed});
+    if (threadIdx.x == 0) store128(state + kStateHandshakes, {handshakes + 1, vetoes + !agreed});
     if (agreed) return kDone;
-    if (threadIdx.x == 0 && blockIdx.x == 0) store64(launch.watch.report + kReportVetoes, vetoes + 1);
+    if (threadIdx.x == 0 && blockIdx.x == 0) store64(launch.wait.report + kReportVetoes, vetoes + 1);
     tiling = &launch.fallback;
     return kVetoed;
   }
@@ -249,7 +249,7 @@ template <class Kernel> class Block {
       if (const Outcome outcome = entered ? kDone : enter(); outcome != kDone) return outcome;
       if (tick > 0 && slices > frames) announce(tick);
     }
-    if (!tiling->paced || (tick == 0 && !kSendsSeal)) return kDone;
+    if (!tiling->paced || (tick == 0 && !kSendsCallHash)) return kDone;
     bool ready = true;
     for_my_peers([&](u32 peer) {
       const Neighbour n = neighbour(peer);
@@ -257,8 +257,8 @@ template <class Kernel> class Block {
       const bool refills = n.fills_to > 0 && slices > frames && n.fills_from + frames <= tick && tick < n.fills_to + slices - 1;
       const u32 data = awaits ? tick + 1 - n.lag : 0, room = refills ? tick + 1 + n.hold - frames : 0;
       if (awaits | refills) ready &= await_progress(peer, ticks() + ::max(data, room), data >= room ? kNoData : kNoRoom, tick);
-      if (kSendsSeal && n.fills_to > 0 && tick == tiling->first_tick) ready &= await_empty_fifo(peer, tick);
-      if (kSendsSeal && ready && awaits && tick == n.awaits_from) ready = check_seal(peer, tick);
+      if (kSendsCallHash && n.fills_to > 0 && tick == tiling->first_tick) ready &= await_empty_fifo(peer, tick);
+      if (kSendsCallHash && ready && awaits && tick == n.awaits_from) ready = check_call_hash(peer, tick);
     });
     return __syncthreads_and(ready) ? kDone : kFailed;
   }
@@ -269,7 +269,7 @@ template <class Kernel> class Block {
     const u32 warps = blockDim.x / kWarp;
     u32 next = threadIdx.x / kWarp;
     for (u32 tick = tiling->first_tick;; ++tick) {
-      const auto [first, count] = steps_before(tick + 1);
+      const auto [first, count] = tasks_before(tick + 1);
       const int idle = __clz(count - 1) - __clz(warps - 1);
       const u32 spread = ::min(::max(idle, int(tiling->least_spread)), int(tiling->most_spread)), jobs = count << spread;
       bool admitted = false;
@@ -277,7 +277,7 @@ template <class Kernel> class Block {
         Job job;
         Placed placed;
         const bool is_dealt = next < jobs;
-        bool has_work = is_dealt && place(job, placed, step_at(first + (next >> spread)), tick, next, spread);
+        bool has_work = is_dealt && place(job, placed, task_at(first + (next >> spread)), tick, next, spread);
         if (!Kernel::kDirect && has_work) has_work = bind(job, placed);
         if (!admitted) {
           if (const Outcome outcome = admit(tick); outcome != kDone) return outcome;
@@ -300,26 +300,26 @@ template <class Kernel> class Block {
     }
   }
 
-  // A job whose addresses are still offsets, since a peer's buffers are known only after the meeting.
+  // A job whose addresses are still offsets, since a peer's buffers are known only after the handshake.
   struct Placed {
     u32 source_target, sink_target;
     bool has_sink, is_copy, is_short;
   };
 
-  OX_INLINE bool place(Job& job, Placed& placed, const Step step, u32 tick, u32 number, u32 spread) const {
-    const u32 slice = tick - step.depth;
-    const Stretch stretch = stretch_of(step, slice);
+  OX_INLINE bool place(Job& job, Placed& placed, const Task task, u32 tick, u32 number, u32 spread) const {
+    const u32 slice = tick - task.depth;
+    const Stretch stretch = stretch_of(task, slice);
     if (stretch.position >= launch.share_bytes) return false;
 
     job.length = length_of(stretch);
     job.parts = 1 << spread, job.part = number & (job.parts - 1), job.rows = (tiling->rows + job.parts - 1) >> spread;
     job.lane = threadIdx.x % kWarp, job.tick = tick, job.slice = slice;
-    job.shape = step.shape, job.completes = step.completes;
-    if (Kernel::kGeneral) job.terms = load64(launch.shapes + step.shape * sizeof(u64));
+    job.shape = task.shape, job.completes = task.completes;
+    if (Kernel::kGeneral) job.terms = load64(launch.shapes + task.shape * sizeof(u64));
     // A spare lane repeats the first operand.
-    const Operand* operands = operands_of(step);
-    const bool has_source = job.lane < step.sources, has_sink = job.lane < step.sinks;
-    const Operand source = operands[has_source ? job.lane : 0], sink = operands[has_sink ? step.sources + job.lane : 0];
+    const Operand* operands = operands_of(task);
+    const bool has_source = job.lane < task.sources, has_sink = job.lane < task.sinks;
+    const Operand source = operands[has_source ? job.lane : 0], sink = operands[has_sink ? task.sources + job.lane : 0];
     const auto offset_of = [&](Operand operand, u32& room) {
       const bool is_cell = operand.target % 4 >= kInbox;
       const u64 start = operand.index * launch.share_bytes + stretch.position;
@@ -332,7 +332,7 @@ template <class Kernel> class Block {
     job.staged_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInbox);
     job.staged_sinks = __ballot_sync(kAllLanes, has_sink && sink.target % 4 == kOutbox);
     if (Kernel::scales(launch)) job.input_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInput);
-    placed = {source.target, sink.target, has_sink, step.sources == 1, ::min(job.source_room, job.sink_room) < job.length};
+    placed = {source.target, sink.target, has_sink, task.sources == 1, ::min(job.source_room, job.sink_room) < job.length};
     return true;
   }
 
@@ -342,7 +342,7 @@ template <class Kernel> class Block {
     if (Kernel::scales(launch)) job.scalar = peers[job.source_peer].scalar;
     // Without flags the whole block has waited for the FIFO, and later slices are paced.
     const bool needs_credit = Wire::kFlagged && (job.staged_sinks >> job.lane & 1) && job.slice < tiling->frames;
-    job.credit_address = needs_credit ? peers[job.sink_peer].hears + kSignalsProgress : 0;
+    job.credit_address = needs_credit ? peers[job.sink_peer].signals_in + kSignalsProgress : 0;
     const u64 first_source = __shfl_sync(kAllLanes, job.source, 0);
     const bool onto_itself = !Kernel::scales(launch) && placed.is_copy && job.sink == first_source;
     job.sinks = __ballot_sync(kAllLanes, placed.has_sink && !onto_itself);
@@ -364,15 +364,15 @@ template <class Kernel> class Block {
     __syncthreads();
     const u64 end = ticks() + tiling->ticks, ll_slices = counts.low + tiling->slices;
     announce(tiling->ticks);
-    for_my_peers([&](u32 peer) { if (neighbour(peer).fills_to > 0) store64(peers[peer].hears + kSignalsOwed, end); });
+    for_my_peers([&](u32 peer) { if (neighbour(peer).fills_to > 0) store64(peers[peer].signals_in + kSignalsEmptyAt, end); });
     if (threadIdx.x == blockDim.x - 1) {
-      store128(state + kStateTicks, {end, seal() * kHistoryFactor});
+      store128(state + kStateTicks, {end, call_hash() * kHistoryFactor});
       if (Wire::kFlagsWrap) store64(state + kStateLlSlices, ll_slices);
     }
     if (Wire::kFlagsWrap && ll_slices - counts.high >= kWipeInterval) return wipe_flags(ll_slices);
     bool left = true;
     if constexpr (Kernel::kDirect)
-      for_my_peers([&](u32 peer) { if (neighbour(peer).visits) left &= await_progress(peer, end, kNoExit, tiling->ticks); });
+      for_my_peers([&](u32 peer) { if (neighbour(peer).accesses_us) left &= await_progress(peer, end, kNoExit, tiling->ticks); });
     return left;
   }
 

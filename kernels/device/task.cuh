@@ -115,7 +115,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
       }
     }
     // Checked this late so that loading the word overlaps loading the sources.
-    if (Wire::kFlagged && job.follows_failure) give_up(launch.watch);
+    if (Wire::kFlagged && job.follows_failure) give_up(launch.wait);
     if (Wire::kFlagged) await_credit();
     const u32 cells = Wire::kFlagged ? job.staged_sinks : 0;
     if constexpr (Wire::kFlagged) {
@@ -198,7 +198,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
       return Wire::holds_flag(job.lane) ? wrong : 0;
     };
     Stopwatch stopwatch;
-    for (Patience patience(launch.watch);;) {
+    for (SpinTimeout timeout(launch.wait);;) {
       if (Wire::kNeedsWholeLines) __syncwarp();
 #pragma unroll
       for (int s = 0; s < kCount; ++s)
@@ -210,12 +210,12 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
       for (int s = 0; s < kCount; ++s) wrong |= wrong_in(s);
       if (!__any_sync(kAllLanes, wrong != 0)) break;
       stopwatch.charge(job);
-      if (!patience.is_due()) continue;
+      if (!timeout.is_due()) continue;
       int late = 0;
 #pragma unroll
       for (int s = 1; s < kCount; ++s) late = __any_sync(kAllLanes, wrong_in(s) != 0) ? s : late;
       const u32 peer = __shfl_sync(kAllLanes, job.source_peer, first + late);
-      if (__any_sync(kAllLanes, patience.has_run_out(kNoData, peer, job.tick))) give_up(launch.watch);
+      if (__any_sync(kAllLanes, timeout.has_expired(kNoData, peer, job.tick))) give_up(launch.wait);
     }
 #pragma unroll
     for (int s = 0; s < kCount; ++s)
@@ -226,10 +226,10 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
   // Waits until the sinks' FIFOs hold nothing of an earlier call.
   OX_INLINE void await_credit() const {
     Stopwatch stopwatch;
-    for (Patience patience(launch.watch); __any_sync(kAllLanes, job.credit.low < job.credit.high); stopwatch.charge(job)) {
+    for (SpinTimeout timeout(launch.wait); __any_sync(kAllLanes, job.credit.low < job.credit.high); stopwatch.charge(job)) {
       const bool is_full = job.credit.low < job.credit.high;
       if (is_full) job.credit.low = load64(job.credit_address);
-      if (__any_sync(kAllLanes, is_full && patience.runs_out(kNoRoom, job.sink_peer, job.tick))) give_up(launch.watch);
+      if (__any_sync(kAllLanes, is_full && timeout.expires(kNoRoom, job.sink_peer, job.tick))) give_up(launch.wait);
     }
   }
 };

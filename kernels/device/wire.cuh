@@ -10,7 +10,7 @@ struct Simple {
   // Where in the row's data a lane's pack starts, and where the data that travels with it starts.
   static OX_INLINE u32 data_offset(u32 lane) { return lane * 16; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane * 16; }
-  // The flag of a slice, given the count of those before it and the call's seal.
+  // The flag of a slice, given the count of those before it and the call's call_hash.
   static OX_INLINE u64 flag(u64, u64) { return 0; }
   static OX_INLINE Word128 encode(Word128 data, u64, u32) { return data; }
   static OX_INLINE Word128 decode(Word128 word) { return word; }
@@ -25,7 +25,7 @@ struct LL {
   static constexpr u32 kPack = 8, kRow = 256, kLoadsInFlight = 8;
   static OX_INLINE u32 data_offset(u32 lane) { return lane * 8; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane * 8; }
-  static OX_INLINE u64 flag(u64 count, u64 seal) { return flags_of(count, seal); }
+  static OX_INLINE u64 flag(u64 count, u64 call_hash) { return flags_of(count, call_hash); }
   static OX_INLINE Word128 encode(Word128 data, u64 flag, u32) { return flagged(data.low, flag); }
   static OX_INLINE Word128 decode(Word128 word) { return {unflagged(word), 0}; }
   static OX_INLINE bool holds_flag(u32) { return true; }
@@ -40,7 +40,7 @@ struct LL128 {
   static constexpr u32 kPastEverySlice = 1u << 30;
   static OX_INLINE u32 data_offset(u32 lane) { return holds_flag(lane) ? kPastEverySlice : (lane - lane / 8) * 16; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane / 8 * 112; }
-  static OX_INLINE u64 flag(u64 count, u64 seal) { return count + seal; }
+  static OX_INLINE u64 flag(u64 count, u64 call_hash) { return count + call_hash; }
   static OX_INLINE Word128 encode(Word128 data, u64 flag, u32 lane) {
     return {holds_flag(lane) ? flag : data.low, data.high};
   }

@@ -10,7 +10,7 @@ use oxccl_kernels::{
     Buffers, DataType, Direction, Plan, Prepared, Protocol, Queues, ReduceOp, Transfer,
 };
 use oxccl_transports::access::{explore, yield_now};
-use oxccl_transports::link::{LANE_BYTES, LinkLayout, MAILBOX_NOTES, Mailbox};
+use oxccl_transports::link::{CHANNEL_BYTES, LinkLayout, MAILBOX_SLOTS, Mailbox};
 use oxccl_transports::{MailboxView, Mesh};
 
 const NEVER: Duration = Duration::MAX;
@@ -82,7 +82,7 @@ fn check(collective: Collective, protocol: Protocol, calls: usize, (count, slice
     });
 }
 
-/// The root never hears from its receiver but for credits.
+/// The root never signals_in from its receiver but for credits.
 #[test]
 fn simple_refills_a_frame_only_after_its_credit() {
     check(Collective::Broadcast, Protocol::Simple, 1, (768, 3));
@@ -107,7 +107,7 @@ fn flagged_words_are_never_those_of_another_call() {
 #[test]
 fn the_ring_of_a_transfer_wraps_without_a_race() {
     explore(2, || {
-        let (mesh, bytes) = (mesh(), 5 * LANE_BYTES as usize / 2);
+        let (mesh, bytes) = (mesh(), 5 * CHANNEL_BYTES as usize / 2);
         let mut buffers = [
             (0..bytes).map(|at| (at / 251) as u8).collect(),
             vec![0; bytes],
@@ -134,18 +134,18 @@ fn the_ring_of_a_transfer_wraps_without_a_race() {
 fn a_full_mailbox_holds_its_poster_back_and_loses_nothing() {
     explore(1, || {
         let (mesh, mut memory) = (mesh(), Box::<Mailbox>::default());
-        // SAFETY: the memory outlives the poster, and only one thread at a time posts.
+        // SAFETY: the memory outlives the writer, and only one thread at a time posts.
         let mailbox = unsafe { MailboxView::at(&raw mut *memory as u64) }.unwrap();
-        let (early, all) = (MAILBOX_NOTES as u64 - 1, MAILBOX_NOTES as u64 + 1);
+        let (early, all) = (MAILBOX_SLOTS as u64 - 1, MAILBOX_SLOTS as u64 + 1);
         let mut heard = Vec::new();
         (0..early).for_each(|flag| mailbox.post_flag(0, flag, mesh.health()));
         let post = move || (early..all).for_each(|flag| mailbox.post_flag(0, flag, mesh.health()));
-        let poster = loom::thread::spawn(post);
+        let writer = loom::thread::spawn(post);
         while heard.len() < all as usize {
             mailbox.take(|note| heard.push(note.flag));
             yield_now();
         }
-        poster.join().unwrap();
+        writer.join().unwrap();
         assert!(heard.into_iter().eq(0..all));
     });
 }

@@ -3,68 +3,71 @@
 //! in rank order. All-reduce takes two shots: each rank sums one chunk, then sends that sum to all
 //! the others. The rooted collectives are stars around the root.
 
-use super::{Build, Lane};
+use super::{Build, Channel};
 use crate::ir::Chunk;
 
-pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
-    let sum = |owner| Chunk::output(owner, lane.chunk(owner));
-    let sums = (0..lane.ranks).map(|owner| (lane.chunk(owner), sum(owner)));
-    sum_in_rank_order(builder, lane, sums);
-    for owner in 0..lane.ranks {
-        copy_to_all(builder, lane, sum(owner), lane.chunk(owner));
+pub fn all_reduce(builder: &mut dyn Build, channel: Channel) {
+    let sum = |owner| Chunk::output(owner, channel.chunk(owner));
+    let sums = (0..channel.ranks).map(|owner| (channel.chunk(owner), sum(owner)));
+    sum_in_rank_order(builder, channel, sums);
+    for owner in 0..channel.ranks {
+        copy_to_all(builder, channel, sum(owner), channel.chunk(owner));
     }
 }
 
-pub fn reduce_scatter(builder: &mut dyn Build, lane: Lane) {
-    let sum = |owner| (lane.chunk(owner), Chunk::output(owner, lane.chunk(0)));
-    sum_in_rank_order(builder, lane, (0..lane.ranks).map(sum));
+pub fn reduce_scatter(builder: &mut dyn Build, channel: Channel) {
+    let sum = |owner| (channel.chunk(owner), Chunk::output(owner, channel.chunk(0)));
+    sum_in_rank_order(builder, channel, (0..channel.ranks).map(sum));
 }
 
-pub fn reduce(builder: &mut dyn Build, lane: Lane) {
-    let sum = (lane.chunk(0), Chunk::output(lane.root, lane.chunk(0)));
-    sum_in_rank_order(builder, lane, [sum].into_iter());
+pub fn reduce(builder: &mut dyn Build, channel: Channel) {
+    let sum = (
+        channel.chunk(0),
+        Chunk::output(channel.root, channel.chunk(0)),
+    );
+    sum_in_rank_order(builder, channel, [sum].into_iter());
 }
 
-pub fn all_gather(builder: &mut dyn Build, lane: Lane) {
-    for owner in 0..lane.ranks {
-        let source = Chunk::input(owner, lane.chunk(0));
-        copy_to_all(builder, lane, source, lane.chunk(owner));
+pub fn all_gather(builder: &mut dyn Build, channel: Channel) {
+    for owner in 0..channel.ranks {
+        let source = Chunk::input(owner, channel.chunk(0));
+        copy_to_all(builder, channel, source, channel.chunk(owner));
     }
 }
 
-pub fn broadcast(builder: &mut dyn Build, lane: Lane) {
-    let source = Chunk::input(lane.root, lane.chunk(0));
-    copy_to_all(builder, lane, source, lane.chunk(0));
+pub fn broadcast(builder: &mut dyn Build, channel: Channel) {
+    let source = Chunk::input(channel.root, channel.chunk(0));
+    copy_to_all(builder, channel, source, channel.chunk(0));
 }
 
 /// Right in place too, because a rank sends all its chunks before any arrives.
-pub fn all_to_all(builder: &mut dyn Build, lane: Lane) {
-    for from in 0..lane.ranks {
-        for to in 0..lane.ranks {
-            let source = Chunk::input(from, lane.chunk(to));
-            builder.copy(source, Chunk::output(to, lane.chunk(from)));
+pub fn all_to_all(builder: &mut dyn Build, channel: Channel) {
+    for from in 0..channel.ranks {
+        for to in 0..channel.ranks {
+            let source = Chunk::input(from, channel.chunk(to));
+            builder.copy(source, Chunk::output(to, channel.chunk(from)));
         }
     }
 }
 
-pub fn gather(builder: &mut dyn Build, lane: Lane) {
-    for from in 0..lane.ranks {
-        let source = Chunk::input(from, lane.chunk(0));
-        builder.copy(source, Chunk::output(lane.root, lane.chunk(from)));
+pub fn gather(builder: &mut dyn Build, channel: Channel) {
+    for from in 0..channel.ranks {
+        let source = Chunk::input(from, channel.chunk(0));
+        builder.copy(source, Chunk::output(channel.root, channel.chunk(from)));
     }
 }
 
-pub fn scatter(builder: &mut dyn Build, lane: Lane) {
-    for to in 0..lane.ranks {
-        let source = Chunk::input(lane.root, lane.chunk(to));
-        builder.copy(source, Chunk::output(to, lane.chunk(0)));
+pub fn scatter(builder: &mut dyn Build, channel: Channel) {
+    for to in 0..channel.ranks {
+        let source = Chunk::input(channel.root, channel.chunk(to));
+        builder.copy(source, Chunk::output(to, channel.chunk(0)));
     }
 }
 
 /// Copies `source` into `chunk` of every output, its own rank's last so that no send waits for it.
-fn copy_to_all(builder: &mut dyn Build, lane: Lane, source: Chunk, chunk: u32) {
-    for distance in 1..=lane.ranks {
-        let rank = lane.after(source.rank, distance);
+fn copy_to_all(builder: &mut dyn Build, channel: Channel, source: Chunk, chunk: u32) {
+    for distance in 1..=channel.ranks {
+        let rank = channel.after(source.rank, distance);
         builder.copy(source, Chunk::output(rank, chunk));
     }
 }
@@ -73,15 +76,15 @@ fn copy_to_all(builder: &mut dyn Build, lane: Lane, source: Chunk, chunk: u32) {
 /// No two destinations may be on one rank.
 pub fn sum_in_rank_order(
     builder: &mut dyn Build,
-    lane: Lane,
+    channel: Channel,
     sums: impl Iterator<Item = (u32, Chunk)> + Clone,
 ) {
     let term = |chunk, owner, from| match from {
         _ if from == owner => Chunk::input(owner, chunk),
-        _ => Chunk::scratch(owner, lane.chunk(from)),
+        _ => Chunk::scratch(owner, channel.chunk(from)),
     };
     for (chunk, sum) in sums.clone() {
-        for from in 0..lane.ranks {
+        for from in 0..channel.ranks {
             builder.copy(Chunk::input(from, chunk), term(chunk, sum.rank, from));
         }
     }
@@ -91,7 +94,7 @@ pub fn sum_in_rank_order(
         let first = term(chunk, sum.rank, 0);
         let total = if sum.rank == 0 { sum } else { first };
         builder.copy(first, total);
-        for from in 1..lane.ranks {
+        for from in 1..channel.ranks {
             builder.add(term(chunk, sum.rank, from), total, total);
         }
         builder.copy(total, sum);

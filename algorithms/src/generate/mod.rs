@@ -112,7 +112,7 @@ pub struct UnknownAlgorithm(String);
 
 /// One channel's part of a request.
 #[derive(Clone, Copy)]
-struct Lane<'a> {
+struct Channel<'a> {
     /// They begin at the root, if there is one.
     nodes: &'a Nodes,
     ranks: u32,
@@ -123,7 +123,7 @@ struct Lane<'a> {
     trees: u32,
 }
 
-impl Lane<'_> {
+impl Channel<'_> {
     /// This channel's chunk in part `part` of a buffer, where every part has one for each channel.
     fn chunk(self, part: u32) -> u32 {
         part * self.channels + self.channel
@@ -136,7 +136,7 @@ impl Lane<'_> {
 }
 
 /// Adds one channel's work to a builder.
-type Generator = fn(&mut dyn Build, Lane);
+type Generator = fn(&mut dyn Build, Channel);
 
 impl Algorithm {
     /// Every built-in algorithm.
@@ -205,7 +205,7 @@ impl Algorithm {
         };
         let mut builder = new(ranks);
         for channel in 0..channels {
-            let lane = Lane {
+            let channel = Channel {
                 nodes,
                 ranks,
                 root,
@@ -213,7 +213,7 @@ impl Algorithm {
                 channels,
                 trees: request.trees(),
             };
-            generator(&mut builder, lane);
+            generator(&mut builder, channel);
             builder.end_channel();
         }
         Ok((builder, chunks))

@@ -3,11 +3,11 @@
 //! messages. All ranks add in rank order, and so get the same bits.
 
 use super::allpairs::sum_in_rank_order;
-use super::{Build, Lane};
+use super::{Build, Channel};
 use crate::ir::Chunk;
 
-pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
-    let chunk = lane.chunk(0);
-    let sums = (0..lane.ranks).map(|rank| (chunk, Chunk::output(rank, chunk)));
-    sum_in_rank_order(builder, lane, sums);
+pub fn all_reduce(builder: &mut dyn Build, channel: Channel) {
+    let chunk = channel.chunk(0);
+    let sums = (0..channel.ranks).map(|rank| (chunk, Chunk::output(rank, chunk)));
+    sum_in_rank_order(builder, channel, sums);
 }

@@ -6,57 +6,73 @@
 
 use std::ops::Range;
 
-use super::{Build, Lane};
+use super::{Build, Channel};
 use crate::ir::Chunk;
 
-pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
-    let chunk = |owner| lane.chunk(owner);
+pub fn all_reduce(builder: &mut dyn Build, channel: Channel) {
+    let chunk = |owner| channel.chunk(owner);
     let output = |rank, owner| Chunk::output(rank, chunk(owner));
-    collect(builder, lane, 0..lane.ranks, chunk, chunk);
-    spread(builder, lane, 0..lane.ranks, |o| output(o, o), chunk);
+    collect(builder, channel, 0..channel.ranks, chunk, chunk);
+    distribute(builder, channel, 0..channel.ranks, |o| output(o, o), chunk);
 }
 
-pub fn reduce_scatter(builder: &mut dyn Build, lane: Lane) {
-    let input = |owner| lane.chunk(owner);
-    collect(builder, lane, 0..lane.ranks, input, |_| lane.chunk(0));
+pub fn reduce_scatter(builder: &mut dyn Build, channel: Channel) {
+    let input = |owner| channel.chunk(owner);
+    collect(builder, channel, 0..channel.ranks, input, |_| {
+        channel.chunk(0)
+    });
 }
 
-pub fn reduce(builder: &mut dyn Build, lane: Lane) {
+pub fn reduce(builder: &mut dyn Build, channel: Channel) {
     // The root comes last in its node, so that the trip does not start there.
-    let nodes = &lane.nodes.turned(0, 1);
-    let (lane, chunk) = (Lane { nodes, ..lane }, |_| lane.chunk(0));
-    collect(builder, lane, lane.root..lane.root + 1, chunk, chunk);
+    let nodes = &channel.nodes.turned(0, 1);
+    let (channel, chunk) = (Channel { nodes, ..channel }, |_| channel.chunk(0));
+    collect(
+        builder,
+        channel,
+        channel.root..channel.root + 1,
+        chunk,
+        chunk,
+    );
 }
 
-pub fn all_gather(builder: &mut dyn Build, lane: Lane) {
-    let input = |owner| Chunk::input(owner, lane.chunk(0));
-    spread(builder, lane, 0..lane.ranks, input, |o| lane.chunk(o));
+pub fn all_gather(builder: &mut dyn Build, channel: Channel) {
+    let input = |owner| Chunk::input(owner, channel.chunk(0));
+    distribute(builder, channel, 0..channel.ranks, input, |o| {
+        channel.chunk(o)
+    });
 }
 
-pub fn broadcast(builder: &mut dyn Build, lane: Lane) {
-    let (root, chunk) = (lane.root..lane.root + 1, lane.chunk(0));
-    spread(builder, lane, root, |o| Chunk::input(o, chunk), |_| chunk);
+pub fn broadcast(builder: &mut dyn Build, channel: Channel) {
+    let (root, chunk) = (channel.root..channel.root + 1, channel.chunk(0));
+    distribute(
+        builder,
+        channel,
+        root,
+        |o| Chunk::input(o, chunk),
+        |_| chunk,
+    );
 }
 
 /// For each owner, sums one chunk of all inputs into one chunk of its output.
 fn collect(
     builder: &mut dyn Build,
-    lane: Lane,
+    channel: Channel,
     owners: Range<u32>,
     input: impl Fn(u32) -> u32,
     output: impl Fn(u32) -> u32,
 ) {
     // Where an owner's sum is once it has `terms` terms. Each rank passes it on at once, so the
     // builder drops the scratch.
-    let sum = |owner, terms| match lane.after(owner, terms) {
+    let sum = |owner, terms| match channel.after(owner, terms) {
         rank if terms == 1 => Chunk::input(rank, input(owner)),
         rank if rank == owner => Chunk::output(rank, output(owner)),
-        rank => Chunk::scratch(rank, lane.chunk(0)),
+        rank => Chunk::scratch(rank, channel.chunk(0)),
     };
-    if lane.ranks == 1 {
+    if channel.ranks == 1 {
         builder.copy(sum(0, 1), Chunk::output(0, output(0)));
     }
-    for terms in 1..lane.ranks {
+    for terms in 1..channel.ranks {
         for owner in owners.clone() {
             let next = sum(owner, terms + 1);
             let term = Chunk::input(next.rank, input(owner));
@@ -67,18 +83,18 @@ fn collect(
 }
 
 /// For each owner, copies its chunk `source` into one chunk of every output.
-fn spread(
+fn distribute(
     builder: &mut dyn Build,
-    lane: Lane,
+    channel: Channel,
     owners: Range<u32>,
     source: impl Fn(u32) -> Chunk,
     output: impl Fn(u32) -> u32,
 ) {
-    let stop = |owner, hops| Chunk::output(lane.after(owner, hops), output(owner));
+    let stop = |owner, hops| Chunk::output(channel.after(owner, hops), output(owner));
     for owner in owners.clone() {
         builder.copy(source(owner), stop(owner, 0));
     }
-    for hops in 1..lane.ranks {
+    for hops in 1..channel.ranks {
         for owner in owners.clone() {
             builder.copy(stop(owner, hops - 1), stop(owner, hops));
         }

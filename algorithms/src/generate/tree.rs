@@ -6,52 +6,52 @@
 //! one rank apart, which makes the leaves of one the inner ranks of the other and evens out the
 //! traffic. It also sums the halves in different orders, so a request can ask for one tree.
 
-use super::{Build, Lane};
+use super::{Build, Channel};
 use crate::ir::Chunk;
 
 /// The most trees in an all-reduce.
 pub const TREES: u32 = 2;
 
-pub fn all_reduce(builder: &mut dyn Build, lane: Lane) {
-    for half in 0..lane.trees {
+pub fn all_reduce(builder: &mut dyn Build, channel: Channel) {
+    for half in 0..channel.trees {
         if half > 0 {
             builder.end_channel();
         }
-        let nodes = &lane.nodes.turned(half as usize, half as usize);
-        let (root, chunk) = (nodes.members()[0][0], lane.chunk(half));
-        let tree = Lane {
+        let nodes = &channel.nodes.turned(half as usize, half as usize);
+        let (root, chunk) = (nodes.members()[0][0], channel.chunk(half));
+        let tree = Channel {
             nodes,
             root,
-            ..lane
+            ..channel
         };
         sum_upwards(builder, tree, chunk, Chunk::output);
         copy_downwards(builder, tree, chunk);
     }
 }
 
-pub fn reduce(builder: &mut dyn Build, lane: Lane) {
+pub fn reduce(builder: &mut dyn Build, channel: Channel) {
     let partial = |rank, chunk| match rank {
-        _ if rank == lane.root => Chunk::output(rank, chunk),
+        _ if rank == channel.root => Chunk::output(rank, chunk),
         _ => Chunk::scratch(rank, chunk),
     };
-    sum_upwards(builder, lane, lane.chunk(0), partial);
+    sum_upwards(builder, channel, channel.chunk(0), partial);
 }
 
-pub fn broadcast(builder: &mut dyn Build, lane: Lane) {
-    let (root, chunk) = (lane.root, lane.chunk(0));
+pub fn broadcast(builder: &mut dyn Build, channel: Channel) {
+    let (root, chunk) = (channel.root, channel.chunk(0));
     builder.copy(Chunk::input(root, chunk), Chunk::output(root, chunk));
-    copy_downwards(builder, lane, chunk);
+    copy_downwards(builder, channel, chunk);
 }
 
 /// Sums `chunk` of all inputs into the root's output, keeping each rank's sum in `partial`.
 fn sum_upwards(
     builder: &mut dyn Build,
-    lane: Lane,
+    channel: Channel,
     chunk: u32,
     partial: impl Fn(u32, u32) -> Chunk,
 ) {
-    let mut sums: Vec<_> = (0..lane.ranks).map(|r| Chunk::input(r, chunk)).collect();
-    for level in levels(lane) {
+    let mut sums: Vec<_> = (0..channel.ranks).map(|r| Chunk::input(r, chunk)).collect();
+    for level in levels(channel) {
         for (child, parent) in level {
             let sum = partial(parent, chunk);
             builder.add(sums[child as usize], sums[parent as usize], sum);
@@ -59,12 +59,15 @@ fn sum_upwards(
         }
         builder.end_round();
     }
-    builder.copy(sums[lane.root as usize], Chunk::output(lane.root, chunk));
+    builder.copy(
+        sums[channel.root as usize],
+        Chunk::output(channel.root, chunk),
+    );
 }
 
 /// Copies `chunk` of the root's output into every other.
-fn copy_downwards(builder: &mut dyn Build, lane: Lane, chunk: u32) {
-    for level in levels(lane).into_iter().rev() {
+fn copy_downwards(builder: &mut dyn Build, channel: Channel, chunk: u32) {
+    for level in levels(channel).into_iter().rev() {
         for (child, parent) in level {
             builder.copy(Chunk::output(parent, chunk), Chunk::output(child, chunk));
         }
@@ -73,8 +76,8 @@ fn copy_downwards(builder: &mut dyn Build, lane: Lane, chunk: u32) {
 }
 
 /// For each height from the leaves up, its ranks with their parents.
-fn levels(lane: Lane) -> Vec<Vec<(u32, u32)>> {
-    let nodes = lane.nodes.members();
+fn levels(channel: Channel) -> Vec<Vec<(u32, u32)>> {
+    let nodes = channel.nodes.members();
     let heights = |count: usize| 0..count.next_power_of_two().ilog2();
     let within = heights(nodes.iter().map(Vec::len).fold(1, usize::max)).map(|height| {
         nodes

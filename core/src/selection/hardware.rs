@@ -19,7 +19,7 @@ const FLAGGED_NEED_BYTES: u64 = 512 << 10;
 /// What the built-in algorithms need of a FIFO for each rank: two LL128 lines in four frames.
 const FIFO_BYTES_PER_RANK: u64 = 1024;
 /// Lanes in all links of one rank.
-const ALL_LANES: u32 = 2048;
+const ALL_CHANNELS: u32 = 2048;
 
 /// A network is slow enough for fewer blocks to fill it, and far enough to need longer FIFOs.
 const NETWORK_BLOCKS: u32 = 8;
@@ -128,7 +128,7 @@ impl Fabric {
         let flagged = flagged_need.max(wanted.min(default) / 2);
         LinkLayout::new(
             blocks,
-            Queues::max_lanes(ranks, blocks).min(ALL_LANES.div_ceil(ranks as u32)),
+            Queues::max_channels(ranks, blocks).min(ALL_CHANNELS.div_ceil(ranks as u32)),
             if self.has_network() { 0 } else { flagged },
             simple_need.max(wanted),
         )

@@ -13,7 +13,7 @@ use super::wire::{Word, flags_of};
 use crate::launch::schedule::{Launch, Tiling};
 use crate::launch::trace::{Event, TRACE_EVENTS, Track, nanoseconds};
 use crate::launch::{HISTORY_FACTOR, VETO, WIPE_INTERVAL};
-use crate::plan::table::{Neighbour, Operand, Step, Table, place};
+use crate::plan::table::{Neighbour, Operand, Table, Task, place};
 use crate::{Operator, Plan, Protocol};
 
 /// What all blocks of a call share.
@@ -33,9 +33,9 @@ pub(super) struct Call<'a> {
 #[derive(Clone, Copy)]
 enum Phase {
     Entering,
-    Meeting,
+    Handshake,
     Awaiting { tick: u32 },
-    Working { tick: u32, step: usize },
+    Working { tick: u32, task: usize },
     Leaving,
 }
 
@@ -49,25 +49,21 @@ pub(super) struct Block<'a> {
     /// The counters when the call began.
     ticks: u64,
     ll_slices: u64,
-    seal: u64,
+    call_hash: u64,
     phase: Phase,
 }
 
 const PROGRESS: usize = offset_of!(Signals, progress);
-const OWED: usize = offset_of!(Signals, owed);
-const SEAL: usize = offset_of!(Signals, seal);
+const EMPTY_AT: usize = offset_of!(Signals, empty_at);
+const CALL_HASH: usize = offset_of!(Signals, call_hash);
 const TICKS: usize = offset_of!(BlockState, ticks);
 const HISTORY: usize = offset_of!(BlockState, history);
 const LL_SLICES: usize = offset_of!(BlockState, ll_slices);
-const MEETINGS: usize = offset_of!(BlockState, meetings);
+const HANDSHAKES: usize = offset_of!(BlockState, handshakes);
 
-fn waiting(cause: u8, peer: usize, step: u32) -> Failure {
+fn waiting(cause: u8, peer: usize, tick: u32) -> Failure {
     let peer = peer as u32;
-    Failure {
-        cause,
-        peer,
-        tick: step,
-    }
+    Failure { cause, peer, tick }
 }
 
 impl<'a> Block<'a> {
@@ -89,11 +85,11 @@ impl<'a> Block<'a> {
                     route.outbox + fifo,
                 ],
                 scalar: launch.scalar,
-                hears: of_block(route.inbox, size_of::<Signals>()),
-                tells: of_block(route.outbox, size_of::<Signals>()),
+                signals_in: of_block(route.inbox, size_of::<Signals>()),
+                signals_out: of_block(route.outbox, size_of::<Signals>()),
             }
         };
-        let state = of_block(launch.watch.states, size_of::<BlockState>());
+        let state = of_block(launch.wait.states, size_of::<BlockState>());
         Self {
             call,
             index,
@@ -103,7 +99,7 @@ impl<'a> Block<'a> {
             table: &call.plan.form(call.protocol).tables[rank],
             ticks: state.plus(TICKS).load(),
             ll_slices: state.plus(LL_SLICES).load(),
-            seal: state.plus(HISTORY).load().wrapping_add(launch.signature),
+            call_hash: state.plus(HISTORY).load().wrapping_add(launch.signature),
             phase: Phase::Entering,
         }
     }
@@ -116,13 +112,13 @@ impl<'a> Block<'a> {
     pub(super) unsafe fn turn(&mut self, registers: &mut Registers) -> Turn {
         let next = match self.phase {
             Phase::Entering => self.enter(),
-            Phase::Meeting => self.meet(),
+            Phase::Handshake => self.handshake(),
             Phase::Awaiting { tick } => self.await_tick(tick),
             // SAFETY: the caller's promise, and `await_tick` has come before.
-            Phase::Working { tick, step } => unsafe { self.work(tick, step, registers) },
+            Phase::Working { tick, task } => unsafe { self.work(tick, task, registers) },
             Phase::Leaving => {
-                let visits = |neighbour: &Neighbour| neighbour.visits * self.tiling.ticks;
-                let left = self.await_all(Failure::NO_EXIT, self.tiling.ticks, visits);
+                let accesses_us = |neighbour: &Neighbour| neighbour.accesses_us * self.tiling.ticks;
+                let left = self.await_all(Failure::NO_EXIT, self.tiling.ticks, accesses_us);
                 return left.map_or_else(Turn::Waiting, |()| Turn::Finished);
             }
         };
@@ -132,14 +128,15 @@ impl<'a> Block<'a> {
         })
     }
 
-    fn greeting(&self, signals: Word, item: usize) -> (Word, u64) {
-        let meetings = self.state.plus(MEETINGS).load();
-        let copy = offset_of!(Signals, greetings) + meetings as usize % 2 * size_of::<[u64; 8]>();
-        (signals.plus(copy + 16 * item), flags_of(meetings + 1, 0))
+    fn words(&self, signals: Word, item: usize) -> (Word, u64) {
+        let handshakes = self.state.plus(HANDSHAKES).load();
+        let copy =
+            offset_of!(Signals, handshake_words) + handshakes as usize % 2 * size_of::<[u64; 8]>();
+        (signals.plus(copy + 16 * item), flags_of(handshakes + 1, 0))
     }
 
-    fn check_seal(&self, seal: u64, peer: usize, tick: u32) -> Result<(), Failure> {
-        if seal == self.seal {
+    fn check_call_hash(&self, call_hash: u64, peer: usize, tick: u32) -> Result<(), Failure> {
+        if call_hash == self.call_hash {
             return Ok(());
         }
         let failure = waiting(Failure::WRONG_CALL, peer, tick);
@@ -156,17 +153,19 @@ impl<'a> Block<'a> {
                 launch.input
             };
             for peer in &self.peers {
-                for (item, data) in [input, launch.output, launch.scalar, self.seal]
+                for (item, data) in [input, launch.output, launch.scalar, self.call_hash]
                     .into_iter()
                     .enumerate()
                 {
-                    let (word, flag) = self.greeting(peer.tells, item);
+                    let (word, flag) = self.words(peer.signals_out, item);
                     word.store_flagged(data, flag);
                 }
             }
-            return Ok(Phase::Meeting);
+            return Ok(Phase::Handshake);
         }
-        let is_full = |peer: &Peer| peer.hears.plus(PROGRESS).load() < peer.hears.plus(OWED).load();
+        let is_full = |peer: &Peer| {
+            peer.signals_in.plus(PROGRESS).load() < peer.signals_in.plus(EMPTY_AT).load()
+        };
         if let Some(peer) = self.peers.iter().position(is_full) {
             return Err(waiting(Failure::NO_ROOM, peer, 0));
         }
@@ -194,26 +193,26 @@ impl<'a> Block<'a> {
         wiped.store(slices);
     }
 
-    fn meet(&mut self) -> Result<Phase, Failure> {
+    fn handshake(&mut self) -> Result<Phase, Failure> {
         let (call, mut vetoed) = (self.call, false);
         let rank = call.launch.rank as usize;
         for index in 0..self.peers.len() {
             let heard = [0, 1, 2, 3].map(|item| {
-                let (word, flag) = self.greeting(self.peers[index].hears, item);
+                let (word, flag) = self.words(self.peers[index].signals_in, item);
                 word.load_flagged(flag)
             });
-            let [Some(input), Some(output), Some(scalar), Some(seal)] = heard else {
+            let [Some(input), Some(output), Some(scalar), Some(call_hash)] = heard else {
                 return Err(waiting(Failure::NO_ENTRY, index, 0));
             };
-            self.check_seal(seal, index, 0)?;
+            self.check_call_hash(call_hash, index, 0)?;
             vetoed |= input == VETO;
             if index != rank {
                 self.peers[index].places[..2].copy_from_slice(&[input, output]);
                 self.peers[index].scalar = scalar;
             }
         }
-        let meetings = self.state.plus(MEETINGS);
-        meetings.store(meetings.load() + 1);
+        let handshakes = self.state.plus(HANDSHAKES);
+        handshakes.store(handshakes.load() + 1);
         if vetoed {
             (self.tiling, self.table) = (&call.launch.fallback, &call.plan.staged.tables[rank]);
             if self.index == 0 {
@@ -239,37 +238,43 @@ impl<'a> Block<'a> {
         let progress = self.ticks + u64::from(if is_last { self.tiling.ticks } else { tick });
         let peers = self.peers.iter().zip(&self.table.neighbours);
         for (index, (peer, neighbour)) in peers.enumerate() {
-            if neighbour.listens != 0 && (announces || is_last) {
+            if neighbour.needs_progress != 0 && (announces || is_last) {
                 self.announce(index, tick, progress);
             }
             if neighbour.fills_to > 0 && is_last {
-                peer.hears.plus(OWED).store(progress);
+                peer.signals_in.plus(EMPTY_AT).store(progress);
             }
         }
         if !is_last {
             return Phase::Awaiting { tick };
         }
         self.state.plus(TICKS).store(progress);
-        (self.state.plus(HISTORY)).store(self.seal.wrapping_mul(HISTORY_FACTOR));
+        (self.state.plus(HISTORY)).store(self.call_hash.wrapping_mul(HISTORY_FACTOR));
         if self.call.protocol == Protocol::Ll {
             (self.state.plus(LL_SLICES)).store(self.ll_slices + u64::from(self.tiling.slices));
         }
         Phase::Leaving
     }
 
-    /// Tells `peer` of our `progress`, and before that of the seal if its first cells are full.
+    /// Tells `peer` of our `progress`, and before that of the call_hash if its first cells are full.
     fn announce(&self, peer: usize, next_tick: u32, progress: u64) {
-        let (Peer { hears, tells, .. }, neighbour) =
-            (self.peers[peer], &self.table.neighbours[peer]);
-        let seal_is_due = self.call.protocol == Protocol::Simple
+        let (
+            Peer {
+                signals_in,
+                signals_out,
+                ..
+            },
+            neighbour,
+        ) = (self.peers[peer], &self.table.neighbours[peer]);
+        let call_hash_is_due = self.call.protocol == Protocol::Simple
             && neighbour.fills_to > 0
             && next_tick == neighbour.fills_from + 1;
-        let seal = seal_is_due.then_some((SEAL, self.seal));
-        let words = seal.into_iter().chain([(PROGRESS, progress)]);
-        let mailbox = hears.plus(offset_of!(Signals, mailbox)).load();
+        let call_hash = call_hash_is_due.then_some((CALL_HASH, self.call_hash));
+        let words = call_hash.into_iter().chain([(PROGRESS, progress)]);
+        let mailbox = signals_in.plus(offset_of!(Signals, mailbox)).load();
         // SAFETY: the mesh has put the address there, and the mailbox is this block's.
         let Some(mailbox) = (unsafe { MailboxView::at(mailbox) }) else {
-            return words.for_each(|(field, word)| tells.plus(field).store(word));
+            return words.for_each(|(field, word)| signals_out.plus(field).store(word));
         };
         self.post_cells(mailbox, peer, next_tick);
         let signals = self.index as usize * size_of::<Signals>();
@@ -285,9 +290,9 @@ impl<'a> Block<'a> {
         let fifo = launch.fifos + u64::from(self.index) * launch.fifo_bytes;
         let is_theirs = |sink: &&Operand| (sink.peer(), sink.place()) == (peer, place::OUTBOX);
         if let Some(tick) = next_tick.checked_sub(1) {
-            for step in self.table.steps_in(tick, self.tiling.slices) {
-                for &sink in self.table.sinks(step).iter().filter(is_theirs) {
-                    let job = self.job(step, tick);
+            for task in self.table.tasks_in(tick, self.tiling.slices) {
+                for &sink in self.table.sinks(task).iter().filter(is_theirs) {
+                    let job = self.job(task, tick);
                     mailbox.post_bytes(fifo + job.cell_offset(sink), job.length as u64, health);
                 }
             }
@@ -302,7 +307,7 @@ impl<'a> Block<'a> {
     ) -> Result<(), Failure> {
         let is_behind = |(peer, neighbour): (&Peer, &Neighbour)| {
             let needed = u64::from(needed(neighbour));
-            needed > 0 && peer.hears.plus(PROGRESS).load() < self.ticks + needed
+            needed > 0 && peer.signals_in.plus(PROGRESS).load() < self.ticks + needed
         };
         let late = self
             .peers
@@ -328,14 +333,18 @@ impl<'a> Block<'a> {
             for (peer, neighbour) in self.table.neighbours.iter().enumerate() {
                 let is_first = neighbour.awaits_to > 0 && neighbour.awaits_from == tick;
                 if is_first && self.call.protocol == Protocol::Simple {
-                    self.check_seal(self.peers[peer].hears.plus(SEAL).load(), peer, tick)?;
+                    self.check_call_hash(
+                        self.peers[peer].signals_in.plus(CALL_HASH).load(),
+                        peer,
+                        tick,
+                    )?;
                 }
             }
             self.await_all(Failure::NO_ROOM, tick, |peer| {
                 peer.needed_for_room(tick, slices, frames)
             })?;
         }
-        Ok(Phase::Working { tick, step: 0 })
+        Ok(Phase::Working { tick, task: 0 })
     }
 
     unsafe fn work(
@@ -344,21 +353,21 @@ impl<'a> Block<'a> {
         position: usize,
         registers: &mut Registers,
     ) -> Result<Phase, Failure> {
-        let Some(step) = self.table.steps_in(tick, self.tiling.slices).get(position) else {
+        let Some(task) = self.table.tasks_in(tick, self.tiling.slices).get(position) else {
             return Ok(self.after(tick + 1, self.tiling.paced != 0));
         };
-        let (job, sources) = (self.job(step, tick), self.table.sources(step));
+        let (job, sources) = (self.job(task, tick), self.table.sources(task));
         if let Some(source) = job.late_source(sources) {
             return Err(waiting(Failure::NO_DATA, source.peer(), tick));
         }
         let admitted = self.call.start.map(|_| nanoseconds());
-        let shape = &self.call.plan.shapes[usize::from(step.shape)];
+        let shape = &self.call.plan.shapes[usize::from(task.shape)];
         // SAFETY: the caller's promise.
         unsafe {
             job.run(
                 shape,
-                (sources, self.table.sinks(step)),
-                step.completes != 0,
+                (sources, self.table.sinks(task)),
+                task.completes != 0,
                 registers,
             )
         };
@@ -367,7 +376,7 @@ impl<'a> Block<'a> {
         }
         Ok(Phase::Working {
             tick,
-            step: position + 1,
+            task: position + 1,
         })
     }
 
@@ -386,13 +395,13 @@ impl<'a> Block<'a> {
         }));
     }
 
-    fn job(&self, step: &Step, tick: u32) -> Job<'_> {
+    fn job(&self, task: &Task, tick: u32) -> Job<'_> {
         let (launch, tiling) = (&self.call.launch, self.tiling);
-        let slice = tick - step.depth;
+        let slice = tick - task.depth;
         let unit = slice * self.call.blocks + self.index;
         let within_run = u64::from(unit % tiling.pieces) * u64::from(tiling.slice_bytes);
         let position = u64::from(unit / tiling.pieces) * launch.period_bytes
-            + u64::from(step.class_index) * launch.run_bytes
+            + u64::from(task.class_index) * launch.run_bytes
             + within_run;
         let length =
             (launch.run_bytes - within_run).min(launch.share_bytes.saturating_sub(position));
@@ -404,8 +413,8 @@ impl<'a> Block<'a> {
             operator: self.call.operator,
             slice,
             flag: match self.call.protocol {
-                Protocol::Ll => flags_of(self.ll_slices + u64::from(slice), self.seal),
-                _ => (self.ticks + u64::from(slice)).wrapping_add(self.seal),
+                Protocol::Ll => flags_of(self.ll_slices + u64::from(slice), self.call_hash),
+                _ => (self.ticks + u64::from(slice)).wrapping_add(self.call_hash),
             },
             position,
             length: length.min(tiling.slice_bytes.into()) as usize,

@@ -93,7 +93,7 @@ impl Executor {
         };
         let blocks = (0..prepared.blocks).map(|index| Block::new(&call, index));
         // SAFETY: the caller's promises are those that a block needs.
-        self.take_turns(blocks.collect(), call.launch.watch.call, |block| unsafe {
+        self.take_turns(blocks.collect(), call.launch.wait.call, |block| unsafe {
             block.turn(&mut registers)
         });
         (self.registers, self.tracks) = (registers, call.tracks.into_inner());

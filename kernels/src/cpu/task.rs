@@ -24,8 +24,8 @@ pub(super) struct Peer {
     pub(super) places: [u64; 4],
     pub(super) scalar: u64,
     /// The signals that the rank writes, and those that it reads.
-    pub(super) hears: Word,
-    pub(super) tells: Word,
+    pub(super) signals_in: Word,
+    pub(super) signals_out: Word,
 }
 
 /// One class's part of a slice.

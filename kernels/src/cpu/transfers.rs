@@ -5,7 +5,7 @@
 
 use std::mem::offset_of;
 
-use oxccl_transports::link::{LANE_BYTES, Lane, LinkLayout, Mailbox};
+use oxccl_transports::link::{CHANNEL_BYTES, Channel, LinkLayout, Mailbox};
 use oxccl_transports::{Failure, Health, MailboxView, access};
 
 use super::Turn;
@@ -45,30 +45,33 @@ impl<'a> Stream<'a> {
         };
         // SAFETY: the caller vouches for the links, and the layout says where their lanes are.
         let [ours, theirs] = [message.inbox, message.outbox]
-            .map(|link| unsafe { Word::at(link + self.layout.lanes) });
-        let ring_bytes = u64::from(self.layout.lane_count) * LANE_BYTES;
+            .map(|link| unsafe { Word::at(link + self.layout.channels) });
+        let ring_bytes = u64::from(self.layout.channel_count) * CHANNEL_BYTES;
         let sends = message.sends != 0;
         let (counter, told, link) = match sends {
             true => (
-                offset_of!(Lane, sent),
-                offset_of!(Lane, filled),
+                offset_of!(Channel, sent),
+                offset_of!(Channel, filled),
                 message.outbox,
             ),
             false => (
-                offset_of!(Lane, received),
-                offset_of!(Lane, emptied),
+                offset_of!(Channel, received),
+                offset_of!(Channel, emptied),
                 message.inbox,
             ),
         };
         let count = ours.plus(counter).load();
         let (limit, cause) = match sends {
             true => (
-                ours.plus(offset_of!(Lane, emptied))
+                ours.plus(offset_of!(Channel, emptied))
                     .load()
                     .wrapping_add(ring_bytes),
                 Failure::NO_ROOM,
             ),
-            false => (ours.plus(offset_of!(Lane, filled)).load(), Failure::NO_DATA),
+            false => (
+                ours.plus(offset_of!(Channel, filled)).load(),
+                Failure::NO_DATA,
+            ),
         };
         if sends {
             self.head = message.bytes;
@@ -93,7 +96,7 @@ impl<'a> Stream<'a> {
             });
         }
 
-        let offset = self.layout.lane_fifos + count % ring_bytes;
+        let offset = self.layout.channel_fifos + count % ring_bytes;
         let ring = link + offset;
         let (from, to) = if sends {
             (buffer, ring)
@@ -103,7 +106,7 @@ impl<'a> Stream<'a> {
         // SAFETY: the counters give this stretch of the ring to us alone, and the buffer is the caller's.
         unsafe { access::copy(to, from, bytes as usize) };
         ours.plus(counter).store(count + bytes);
-        let mailbox = match ours.plus(offset_of!(Lane, mailboxes)).load() {
+        let mailbox = match ours.plus(offset_of!(Channel, mailboxes)).load() {
             0 => 0,
             first => first + u64::from(sends) * size_of::<Mailbox>() as u64,
         };
@@ -112,7 +115,7 @@ impl<'a> Stream<'a> {
             if sends {
                 mailbox.post_bytes(offset, bytes, health);
             }
-            mailbox.post_flag(self.layout.lanes + told as u64, count + bytes, health);
+            mailbox.post_flag(self.layout.channels + told as u64, count + bytes, health);
         } else {
             theirs.plus(told).store(count + bytes);
         }

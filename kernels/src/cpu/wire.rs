@@ -50,10 +50,10 @@ impl Word {
 }
 
 /// The two flags of a word, as in `memory.cuh`.
-pub(super) fn flags_of(count: u64, seal: u64) -> u64 {
+pub(super) fn flags_of(count: u64, call_hash: u64) -> u64 {
     let count = u64::from((count as u32) << COUNT_SHIFT);
     let flag = |bits: u64| count | (bits % (1 << COUNT_SHIFT)) | 1;
-    flag(seal << 1) | flag(seal >> (COUNT_SHIFT - 2)) << 32
+    flag(call_hash << 1) | flag(call_hash >> (COUNT_SHIFT - 2)) << 32
 }
 
 fn word_of(bytes: &[u8]) -> u64 {

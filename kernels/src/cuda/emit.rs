@@ -9,15 +9,15 @@ use std::fmt::Write;
 use std::mem::offset_of;
 
 use oxccl_transports::link::{
-    BlockState, LANE_BYTES, Lane, MAILBOX_NOTES, Mailbox, Note, Route, Signals,
+    BlockState, CHANNEL_BYTES, Channel, MAILBOX_SLOTS, Mailbox, ProxyOp, Route, Signals,
 };
 use oxccl_transports::{DeviceStruct, Failure, Report};
 
 use crate::launch::group::{Group, Message, SLOT_BYTES, SLOTS};
 use crate::launch::schedule::{Launch, Tiling};
 use crate::launch::trace::{Event, TRACE_EVENTS};
-use crate::launch::{COUNT_SHIFT, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, Watch};
-use crate::plan::table::{Neighbour, Operand, Step, place};
+use crate::launch::{COUNT_SHIFT, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, WaitContext};
+use crate::plan::table::{Neighbour, Operand, Task, place};
 use crate::plan::{MAX_OPERANDS, Shape, Term};
 use crate::timeouts::{LATE_PEER, PEER_ACCESS};
 use crate::types::Arithmetic;
@@ -90,7 +90,7 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
     let structs = [
         Signals::definition(),
         Route::definition(),
-        Step::definition(),
+        Task::definition(),
         Operand::definition(),
         Neighbour::definition(),
         Tiling::definition(),
@@ -98,13 +98,16 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
     ];
     let constants = [
         ("kSignalsProgress", offset_of!(Signals, progress)),
-        ("kSignalsOwed", offset_of!(Signals, owed)),
-        ("kSignalsGreetings", offset_of!(Signals, greetings)),
-        ("kSignalsSeal", offset_of!(Signals, seal)),
+        ("kSignalsEmptyAt", offset_of!(Signals, empty_at)),
+        (
+            "kSignalsHandshakeWords",
+            offset_of!(Signals, handshake_words),
+        ),
+        ("kSignalsCallHash", offset_of!(Signals, call_hash)),
         ("kStateTicks", offset_of!(BlockState, ticks)),
         ("kStateLlSlices", offset_of!(BlockState, ll_slices)),
         ("kStateLlWiped", offset_of!(BlockState, ll_wiped)),
-        ("kStateMeetings", offset_of!(BlockState, meetings)),
+        ("kStateHandshakes", offset_of!(BlockState, handshakes)),
         ("kReportVetoes", offset_of!(Report, vetoes)),
         ("kInput", place::INPUT as usize),
         ("kInbox", place::INBOX as usize),
@@ -127,23 +130,26 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
 /// The source of the kernels that run grouped sends and receives, with or without `network` links.
 pub fn transfers_source(network: bool) -> String {
     let structs = [
-        Lane::definition(),
+        Channel::definition(),
         Message::definition(),
         Group::definition(),
     ];
     let constants = [
-        ("kLaneSent", offset_of!(Lane, sent)),
-        ("kLaneOffersTaken", offset_of!(Lane, offers_taken)),
-        ("kLaneReceived", offset_of!(Lane, received)),
-        ("kLaneOffersMade", offset_of!(Lane, offers_made)),
-        ("kLaneEmptied", offset_of!(Lane, emptied)),
-        ("kLaneFilled", offset_of!(Lane, filled)),
-        ("kLaneOffer", offset_of!(Lane, offer)),
-        ("kLaneWipesDue", offset_of!(Lane, wipes_due)),
-        ("kLanePosted", offset_of!(Lane, posted)),
+        ("kChannelSent", offset_of!(Channel, sent)),
+        (
+            "kChannelAddressesTaken",
+            offset_of!(Channel, addresses_taken),
+        ),
+        ("kChannelReceived", offset_of!(Channel, received)),
+        ("kChannelAddressesSent", offset_of!(Channel, addresses_sent)),
+        ("kChannelEmptied", offset_of!(Channel, emptied)),
+        ("kChannelFilled", offset_of!(Channel, filled)),
+        ("kChannelRecvAddress", offset_of!(Channel, recv_address)),
+        ("kChannelWipesDue", offset_of!(Channel, wipes_due)),
+        ("kChannelPosted", offset_of!(Channel, posted)),
         ("kStateGroupBlocks", offset_of!(BlockState, group_blocks)),
         ("kLatePeerNs", LATE_PEER.as_nanos() as usize),
-        ("kLaneBytes", LANE_BYTES as usize),
+        ("kChannelBytes", CHANNEL_BYTES as usize),
         ("kSlots", SLOTS as usize),
         ("kSlotBytes", SLOT_BYTES as usize),
         ("kWrongLength", Failure::WRONG_LENGTH.into()),
@@ -158,16 +164,16 @@ fn prelude(structs: &[String], constants: &[(&str, usize)], network: bool) -> St
     }
     let of_mailboxes = [
         ("kSignalsMailbox", offset_of!(Signals, mailbox)),
-        ("kLaneMailboxes", offset_of!(Lane, mailboxes)),
+        ("kChannelMailboxes", offset_of!(Channel, mailboxes)),
         ("kMailboxPosted", offset_of!(Mailbox, posted)),
         ("kMailboxTaken", offset_of!(Mailbox, taken)),
-        ("kMailboxNotes", offset_of!(Mailbox, notes)),
-        ("kMailboxSlots", MAILBOX_NOTES),
-        ("kNoteOffset", offset_of!(Note, offset)),
-        ("kNoteBytes", offset_of!(Note, bytes)),
-        ("kNoteFlag", offset_of!(Note, flag)),
+        ("kMailboxOps", offset_of!(Mailbox, ops)),
+        ("kMailboxSlots", MAILBOX_SLOTS),
+        ("kProxyOpOffset", offset_of!(ProxyOp, offset)),
+        ("kProxyOpBytes", offset_of!(ProxyOp, bytes)),
+        ("kProxyOpFlag", offset_of!(ProxyOp, flag)),
     ];
-    let structs = [structs, &[Note::definition(), Mailbox::definition()]].concat();
+    let structs = [structs, &[ProxyOp::definition(), Mailbox::definition()]].concat();
     let constants = [constants, &of_mailboxes].concat();
     [&layouts(&structs, &constants), MEMORY, MAILBOX].join("\n")
 }
@@ -186,7 +192,7 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
         ("kReportStalled", offset_of!(Report, stalled)),
         ("kReportGaveUp", offset_of!(Report, gave_up)),
         ("kReportReleased", offset_of!(Report, released)),
-        ("kVisitNs", PEER_ACCESS.as_nanos() as usize),
+        ("kPeerAccessNs", PEER_ACCESS.as_nanos() as usize),
         (
             "kNoteworthyNs",
             oxccl_transports::timeouts::NOTED_WAIT.as_nanos() as usize,
@@ -199,7 +205,7 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
          using u8 = unsigned char;\nusing u16 = unsigned short;\n\
          using u32 = unsigned;\nusing u64 = unsigned long long;\n\n",
     );
-    text += &(Watch::definition() + &BlockState::definition() + &structs.concat());
+    text += &(WaitContext::definition() + &BlockState::definition() + &structs.concat());
     let _ = writeln!(text, "\nconstexpr u64 kVeto = {VETO:#x};");
     let _ = writeln!(text, "constexpr u64 kHistoryFactor = {HISTORY_FACTOR:#x};");
     for (name, value) in common.iter().chain(constants) {

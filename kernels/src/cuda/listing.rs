@@ -20,9 +20,9 @@ pub fn listing(plan: &Plan, protocol: Protocol) -> String {
     );
     for (rank, table) in form.tables.iter().enumerate() {
         let _ = writeln!(text, "//\n// rank {rank}");
-        for step in &table.steps {
-            let (sources, sinks) = (names(table.sources(step)), names(table.sinks(step)));
-            let (depth, class, shape) = (step.depth, step.class_index, step.shape);
+        for task in &table.tasks {
+            let (sources, sinks) = (names(table.sources(task)), names(table.sinks(task)));
+            let (depth, class, shape) = (task.depth, task.class_index, task.shape);
             let _ = writeln!(
                 text,
                 "//   depth {depth}, class {class}: Shape{shape}({sources}) -> {sinks}"

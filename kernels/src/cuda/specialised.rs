@@ -24,7 +24,7 @@ pub struct Specialised {
     sm: u32,
     compiler: Compiler,
     is_queued: AtomicBool,
-    has_waited_in_vain: AtomicBool,
+    has_timed_out: AtomicBool,
     /// It holds none if compiling has failed.
     image: OnceLock<Option<Vec<u8>>>,
     /// It holds none if compiling or loading has failed.
@@ -40,7 +40,7 @@ impl Specialised {
             sm,
             compiler: compiler.clone(),
             is_queued: AtomicBool::new(false),
-            has_waited_in_vain: AtomicBool::new(false),
+            has_timed_out: AtomicBool::new(false),
             image: cached.map_or_else(OnceLock::new, |image| Some(image).into()),
             kernel: OnceLock::new(),
         })
@@ -82,8 +82,8 @@ impl Specialised {
         let start = Instant::now();
         while idle::if_idle(load_compiled).is_none() && self.kernel.get().is_none() {
             // A graph may have hundreds of such calls.
-            if start.elapsed() > IDLE_WAIT || self.has_waited_in_vain.load(Ordering::Relaxed) {
-                self.has_waited_in_vain.store(true, Ordering::Relaxed);
+            if start.elapsed() > IDLE_WAIT || self.has_timed_out.load(Ordering::Relaxed) {
+                self.has_timed_out.store(true, Ordering::Relaxed);
                 return None;
             }
             std::thread::sleep(IDLE_POLL);

@@ -2,32 +2,32 @@
 
 use std::time::Duration;
 
-use oxccl_transports::link::LANE_BYTES;
+use oxccl_transports::link::CHANNEL_BYTES;
 use oxccl_transports::{Mesh, device_struct};
 
-use super::{COUNT_SHIFT, MAX_THREADS, SHARED_BYTES, VETO, WARP, Watch};
+use super::{COUNT_SHIFT, MAX_THREADS, SHARED_BYTES, VETO, WARP, WaitContext};
 
-/// Slots in a lane's FIFO.
+/// Slots in a channel's FIFO.
 pub(crate) const SLOTS: u64 = 2;
 /// Data in one slot. Flags take as much again.
-pub(crate) const SLOT_BYTES: u64 = LANE_BYTES / SLOTS / 2;
+pub(crate) const SLOT_BYTES: u64 = CHANNEL_BYTES / SLOTS / 2;
 /// Messages that fit into the kernel's argument.
 pub(crate) const INLINE_MESSAGES: usize = 16;
-/// From this length on, saving the staging copy is worth the receiver's offer.
-const OFFER_BYTES: u64 = 256 << 10;
+/// From this length on, saving the staging copy is worth the receiver's recv_address.
+const LONG_BYTES: u64 = 256 << 10;
 // The flags of a shorter message hold its whole length.
-const _: () = assert!(OFFER_BYTES < 1 << (2 * (COUNT_SHIFT - 1)));
-/// The least data for which another lane is used.
+const _: () = assert!(LONG_BYTES < 1 << (2 * (COUNT_SHIFT - 1)));
+/// The least data for which another channel is used.
 const PART_BYTES: u64 = 1024;
-/// How many lanes' FIFOs make one ring, on the other links of a communicator with network links.
-const LANES_PER_RING: u64 = 8;
+/// How many channels' FIFOs make one ring, on the other links of a communicator with network links.
+const CHANNELS_PER_RING: u64 = 8;
 /// The most blocks for each queue that wait for a peer which has yet to post its end.
 const WAITING_BLOCKS: u32 = 8;
 /// What one block moves in a small part of [`LATE_PEER`](crate::timeouts::LATE_PEER).
 const BYTES_PER_WAITING_BLOCK: u64 = 2 << 20;
-/// The size of the kernel's `Strand`.
-const STRAND_BYTES: u32 = 24;
-const STRANDS_PER_BLOCK: u32 = SHARED_BYTES / STRAND_BYTES;
+/// The size of the kernel's `Subqueue`.
+const SUBQUEUE_BYTES: u32 = 24;
+const SUBQUEUES_PER_BLOCK: u32 = SHARED_BYTES / SUBQUEUE_BYTES;
 
 /// Which way a [`Transfer`] goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,23 +56,23 @@ device_struct! {
     pub(crate) struct Message {
         address: u64,
         bytes: u64,
-        /// The bytes that each lane carries.
+        /// The bytes that each channel carries.
         part_bytes: u64,
         inbox: u64,
         outbox: u64,
         /// What a receive offers: where the peer sees the buffer, or [`VETO`] if it may not touch it.
-        offer: u64,
+        recv_address: u64,
         peer: u32,
         /// Its place in the group as the caller wrote it.
         position: u32,
         first_of_queue: u32,
-        /// How many strands the queues before its own have.
-        first_strand: u32,
+        /// How many subqueues the queues before its own have.
+        first_subqueue: u32,
         sends: u8,
-        by_offer: u8,
+        is_long: u8,
         ends_queue: u8,
         unused: u8,
-        /// The length of each lane's ring, in a communicator with network links.
+        /// The length of each channel's ring, in a communicator with network links.
         ring_bytes: u32,
     }
 
@@ -80,11 +80,11 @@ device_struct! {
     pub(crate) struct Group {
         /// The address of all messages, if they are too many for `messages`.
         overflow: u64,
-        lanes: u64,
-        lane_fifos: u64,
-        watch: Watch,
+        channels: u64,
+        channel_fifos: u64,
+        wait: WaitContext,
         count: u32,
-        strands: u32,
+        subqueues: u32,
         admits_early: u32,
         waiting_blocks: u32,
         messages: [Message; INLINE_MESSAGES],
@@ -95,53 +95,56 @@ device_struct! {
 #[derive(Clone, Debug, Default)]
 pub struct Queues {
     pub(crate) messages: Vec<Message>,
-    strands: u32,
+    subqueues: u32,
     blocks: u32,
     /// The blocks that stay if no peer comes soon.
     waiting_blocks: u32,
 }
 
 impl Queues {
-    /// The most lanes that a link can have if one block must be able to track all their strands.
-    pub fn max_lanes(ranks: usize, blocks: u32) -> u32 {
-        let strands = blocks * STRANDS_PER_BLOCK;
-        (strands / (2 * ranks as u32)).clamp(1, blocks * MAX_THREADS / WARP)
+    /// The most channels that a link can have if one block must be able to track all their subqueues.
+    pub fn max_channels(ranks: usize, blocks: u32) -> u32 {
+        let subqueues = blocks * SUBQUEUES_PER_BLOCK;
+        (subqueues / (2 * ranks as u32)).clamp(1, blocks * MAX_THREADS / WARP)
     }
 
-    /// Takes on `rank`'s next group. `offer` says where a receive's peer may fill its buffer.
+    /// Takes on `rank`'s next group. `recv_address` says where a receive's peer may fill its buffer.
     pub fn fill(
         &mut self,
         transfers: &[Transfer],
         mesh: &Mesh,
         rank: usize,
-        offer: impl Fn(&Transfer) -> Option<u64>,
+        recv_address: impl Fn(&Transfer) -> Option<u64>,
     ) {
-        let (fifos, has_rings) = (u64::from(mesh.layout().lane_count), mesh.has_network());
+        let (fifos, has_rings) = (u64::from(mesh.layout().channel_count), mesh.has_network());
         let message = |(position, transfer): (u32, &Transfer)| {
             let (route, bytes) = (mesh.route(rank, transfer.peer), transfer.bytes as u64);
             let sends = transfer.direction == Direction::Send;
-            let lanes = match has_rings {
+            let channels = match has_rings {
                 true if mesh.is_remote(transfer.peer) => 1,
-                true => fifos.div_ceil(LANES_PER_RING),
+                true => fifos.div_ceil(CHANNELS_PER_RING),
                 false => fifos,
             };
-            let by_offer = !has_rings && bytes > OFFER_BYTES.min(lanes * SLOT_BYTES);
-            let least_part = if by_offer { 4 * PART_BYTES } else { PART_BYTES };
+            let is_long = !has_rings && bytes > LONG_BYTES.min(channels * SLOT_BYTES);
+            let least_part = if is_long { 4 * PART_BYTES } else { PART_BYTES };
             Message {
                 address: transfer.address,
                 bytes,
-                part_bytes: bytes.div_ceil(lanes).next_multiple_of(512).max(least_part),
+                part_bytes: bytes
+                    .div_ceil(channels)
+                    .next_multiple_of(512)
+                    .max(least_part),
                 inbox: route.inbox,
                 outbox: route.outbox,
                 peer: transfer.peer as u32,
                 position,
                 sends: sends.into(),
-                by_offer: by_offer.into(),
-                offer: match by_offer && !sends {
-                    true => offer(transfer).unwrap_or(VETO),
+                is_long: is_long.into(),
+                recv_address: match is_long && !sends {
+                    true => recv_address(transfer).unwrap_or(VETO),
                     false => 0,
                 },
-                ring_bytes: (fifos / lanes * LANE_BYTES) as u32,
+                ring_bytes: (fifos / channels * CHANNEL_BYTES) as u32,
                 ..Message::default()
             }
         };
@@ -155,36 +158,37 @@ impl Queues {
         let ranks = mesh.ranks() as u32;
         let queue =
             |message: &Message| (message.sends, (message.peer + ranks - rank as u32) % ranks);
-        let long = self.messages.iter().any(|message| message.by_offer != 0);
+        let long = self.messages.iter().any(|message| message.is_long != 0);
         self.messages.sort_unstable_by_key(|message| {
             let (sends, distance) = queue(message);
             ((sends != 0) == long, distance, message.position)
         });
 
-        self.strands = 0;
+        self.subqueues = 0;
         let (mut first_of_queue, mut queue_count) = (0, 0);
         for messages in self.messages.chunk_by_mut(|a, b| queue(a) == queue(b)) {
-            let mut lanes_used = 0;
+            let mut channels_used = 0;
             for message in messages.iter_mut() {
-                (message.first_of_queue, message.first_strand) = (first_of_queue, self.strands);
-                lanes_used = lanes_used.max(message.bytes.div_ceil(message.part_bytes) as u32);
+                (message.first_of_queue, message.first_subqueue) = (first_of_queue, self.subqueues);
+                channels_used =
+                    channels_used.max(message.bytes.div_ceil(message.part_bytes) as u32);
             }
             messages[messages.len() - 1].ends_queue = 1;
             first_of_queue += messages.len() as u32;
-            self.strands += lanes_used;
+            self.subqueues += channels_used;
             queue_count += 1;
         }
         let total = self.bytes();
         let (most, few) = (mesh.layout().block_count, WAITING_BLOCKS * queue_count);
         let is_small = !has_rings && total <= u64::from(queue_count) * BYTES_PER_WAITING_BLOCK;
-        let wanted = self.strands.div_ceil(MAX_THREADS / WARP);
+        let wanted = self.subqueues.div_ceil(MAX_THREADS / WARP);
         self.blocks = wanted.min(if is_small { most.min(few) } else { most });
         // A short message needs no word from its other end, so a group that starts with one cannot tell
         // whether its peers are late.
         let mut queues = (self.messages).chunk_by(|a, b| a.first_of_queue == b.first_of_queue);
-        self.waiting_blocks = match self.blocks > few && queues.all(|it| it[0].by_offer != 0) {
+        self.waiting_blocks = match self.blocks > few && queues.all(|it| it[0].is_long != 0) {
             true => (total.div_ceil(BYTES_PER_WAITING_BLOCK).min(few.into()) as u32)
-                .max(self.strands.div_ceil(STRANDS_PER_BLOCK)),
+                .max(self.subqueues.div_ceil(SUBQUEUES_PER_BLOCK)),
             false => self.blocks,
         };
     }
@@ -202,7 +206,7 @@ impl Queues {
     /// Whether long messages go straight into their receivers' buffers, as far as this rank knows.
     pub fn is_direct(&self) -> bool {
         let any = |test: fn(&Message) -> bool| self.messages.iter().any(test);
-        any(|message| message.by_offer != 0) && !any(|message| message.offer == VETO)
+        any(|message| message.is_long != 0) && !any(|message| message.recv_address == VETO)
     }
 
     /// The blocks that it runs on.
@@ -211,23 +215,23 @@ impl Queues {
     }
 
     pub(crate) fn threads(&self) -> u32 {
-        (self.strands * WARP).min(MAX_THREADS)
+        (self.subqueues * WARP).min(MAX_THREADS)
     }
 
     pub(crate) fn shared_bytes(&self) -> u32 {
         let warps = self.threads() / WARP;
-        self.strands.div_ceil(self.waiting_blocks * warps) * warps * STRAND_BYTES
+        self.subqueues.div_ceil(self.waiting_blocks * warps) * warps * SUBQUEUE_BYTES
     }
 
     /// The kernel's argument, still without its messages.
     pub(crate) fn group(&self, mesh: &Mesh, rank: usize, timeout: Duration) -> Group {
         let layout = mesh.layout();
         Group {
-            lanes: layout.lanes,
-            lane_fifos: layout.lane_fifos,
-            watch: Watch::new(mesh, rank, timeout),
+            channels: layout.channels,
+            channel_fifos: layout.channel_fifos,
+            wait: WaitContext::new(mesh, rank, timeout),
             count: self.messages.len() as u32,
-            strands: self.strands,
+            subqueues: self.subqueues,
             waiting_blocks: self.waiting_blocks,
             ..Group::default()
         }

@@ -18,14 +18,14 @@ pub(crate) const COUNT_SHIFT: u32 = 12;
 /// Old flags are wiped between calls, once half of all counts have been used. A longer call needs no
 /// wipe, as it rewrites each word that it reads at least every other time round the frames.
 pub(crate) const WIPE_INTERVAL: u64 = 1 << (32 - COUNT_SHIFT - 1);
-/// A call's seal times this is the history that the next one builds on, so their order counts.
+/// A call's call_hash times this is the history that the next one builds on, so their order counts.
 pub(crate) const HISTORY_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
 /// The shared memory that a block may use without asking.
 pub(crate) const SHARED_BYTES: u32 = 48 << 10;
 
 device_struct! {
     /// The abort flag, error report and timeout for device waits.
-    pub(crate) struct Watch {
+    pub(crate) struct WaitContext {
         /// The address of the rank's block states, and how many there are.
         states: u64,
         blocks: u64,
@@ -37,7 +37,7 @@ device_struct! {
     }
 }
 
-impl Watch {
+impl WaitContext {
     pub(crate) fn new(mesh: &Mesh, rank: usize, timeout: Duration) -> Self {
         Self {
             states: mesh.route(rank, rank).inbox + mesh.layout().states,

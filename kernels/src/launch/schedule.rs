@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use oxccl_transports::{Entry, Mesh, device_struct};
 
-use super::{MAX_THREADS, SHARED_BYTES, WARP, Watch};
+use super::{MAX_THREADS, SHARED_BYTES, WARP, WaitContext};
 use crate::plan::{Cut, Extent, Plan};
 use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
 
@@ -18,7 +18,7 @@ device_struct! {
     pub(crate) struct Tiling {
         table: u64,
         table_bytes: u32,
-        steps_at: u32,
+        tasks_at: u32,
         operands_at: u32,
         stages_at: u32,
         last_stage: u32,
@@ -70,7 +70,7 @@ device_struct! {
         /// The address and length of a number that `scalar` must be multiplied by, or zeros.
         scalar_at: u64,
         scalar_bytes: u64,
-        watch: Watch,
+        wait: WaitContext,
         /// What a direct call does after a veto.
         fallback: Tiling,
         /// The address of a traced kernel's events.
@@ -137,8 +137,8 @@ impl Prepared {
         let ranks = mesh.ranks() as u32;
         let tilings = [cut, fallback].map(|cut| tiling(plan, cut, rank));
         let (fifos, fifo_bytes) = cut.protocol.fifos(mesh.layout());
-        let steps = plan.form(cut.protocol).tables[rank].steps.len() as u32;
-        let jobs = steps.saturating_mul(1 << tilings[0].most_spread);
+        let tasks = plan.form(cut.protocol).tables[rank].tasks.len() as u32;
+        let jobs = tasks.saturating_mul(1 << tilings[0].most_spread);
         let warps = jobs.min(MAX_THREADS / WARP).next_power_of_two();
         let (shared_bytes, table_fits) = plan.shared_memory();
         let arrangement =
@@ -154,7 +154,7 @@ impl Prepared {
                 fifo_bytes,
                 rank: rank as u32,
                 ranks,
-                watch: Watch::new(mesh, rank, timeout),
+                wait: WaitContext::new(mesh, rank, timeout),
                 tiling: tilings[0],
                 fallback: tilings[1],
                 table_fits: table_fits.into(),
@@ -185,7 +185,7 @@ impl Prepared {
     /// is long or fails names it.
     pub fn label(&mut self, entry: &Entry) {
         self.launch.signature = entry.descriptor.mixed_into(self.arrangement);
-        self.launch.watch.call = [
+        self.launch.wait.call = [
             entry.number,
             entry.descriptor.size,
             entry.descriptor.kind.into(),
@@ -234,13 +234,13 @@ impl Plan {
 fn tiling(plan: &Plan, cut: &Cut, rank: usize) -> Tiling {
     let form = plan.form(cut.protocol);
     let (table, summary) = (&form.tables[rank], plan.summary.form(cut.protocol));
-    let [steps_at, operands_at, stages_at, table_bytes] = table.offsets();
+    let [tasks_at, operands_at, stages_at, table_bytes] = table.offsets();
     let rows = cut.slice_bytes.div_ceil(cut.protocol.row_bytes() as u32);
     let spread = |rows: u32| rows.min(MAX_THREADS / WARP).next_power_of_two().ilog2();
     Tiling {
         table_bytes,
         rows,
-        steps_at,
+        tasks_at,
         operands_at,
         stages_at,
         last_stage: table.stages.len() as u32 - 1,

@@ -9,8 +9,8 @@ impl Plan {
     pub fn describe_passes(&self) -> Vec<(&'static str, String)> {
         let (classes, staged) = (self.summary.classes, &self.staged);
         let summary = &self.summary.staged;
-        let steps = || staged.tables.iter().flat_map(|table| &table.steps);
-        let sinks = steps().map(|step| step.sinks).max().unwrap_or(0);
+        let tasks = || staged.tables.iter().flat_map(|table| &table.tasks);
+        let sinks = tasks().map(|task| task.sinks).max().unwrap_or(0);
         let sources = self.shapes.iter().map(Shape::sources).max().unwrap_or(0);
         let direct = match &self.direct {
             Some(direct) => format!(
@@ -43,7 +43,7 @@ impl Plan {
                 "fuse",
                 format!(
                     "folds steps into tasks: {} on all ranks, with a fan-in of up to {sources} and a fan-out of up to {sinks}",
-                    steps().count()
+                    tasks().count()
                 ),
             ),
             ("direct", direct),

@@ -19,7 +19,7 @@ pub(crate) enum Side {
 
 /// A task's class within one share of a caller's buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Spot {
+pub(crate) struct Location {
     pub(crate) rank: Rank,
     pub(crate) side: Side,
     pub(crate) share: u32,
@@ -28,11 +28,11 @@ pub(crate) struct Spot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     /// What a buffer held when the call began.
-    Buffer(Spot),
+    Buffer(Location),
     /// Another task's result, through a cell.
     Staged(TaskId),
     /// Another task's result, which it stored in this rank's output.
-    Delivered(TaskId, Spot),
+    Delivered(TaskId, Location),
 }
 
 impl Source {
@@ -53,7 +53,7 @@ pub(crate) struct Task {
     pub(crate) shape: Shape,
     pub(crate) sources: Sources,
     /// Its sinks in buffers. Those in cells follow from other tasks' sources.
-    pub(crate) outputs: SmallVec<[Spot; 1]>,
+    pub(crate) outputs: SmallVec<[Location; 1]>,
     /// Its result is a complete sum, which an integer average must divide.
     pub(crate) completes: bool,
     /// It may not run at a smaller depth.

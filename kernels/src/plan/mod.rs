@@ -78,7 +78,7 @@ impl Plan {
     pub fn peers(&self, rank: usize) -> impl Iterator<Item = usize> {
         // Data goes one way and credits the other, so the two ends listen to each other.
         let neighbours = self.staged.tables[rank].neighbours.iter().enumerate();
-        neighbours.filter_map(|(peer, neighbour)| (neighbour.listens != 0).then_some(peer))
+        neighbours.filter_map(|(peer, neighbour)| (neighbour.needs_progress != 0).then_some(peer))
     }
 
     /// Whether a rank that calls in place can run [`Protocol::Direct`] without a veto.

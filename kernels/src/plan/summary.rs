@@ -82,10 +82,10 @@ impl Counter {
             let mut own = Accesses::default();
             for &source in &task.sources {
                 match source {
-                    Source::Buffer(spot) | Source::Delivered(_, spot) => {
+                    Source::Buffer(location) | Source::Delivered(_, location) => {
                         own.buffer += 1;
-                        touched.insert((spot, task.class));
-                        self.hop(depth, spot.rank, task.rank);
+                        touched.insert((location, task.class));
+                        self.hop(depth, location.rank, task.rank);
                     }
                     Source::Staged(producer) => {
                         let (from, made) = (graph[producer].rank, depths[producer.0]);
@@ -97,10 +97,10 @@ impl Counter {
                     }
                 }
             }
-            for &spot in &task.outputs {
+            for &location in &task.outputs {
                 own.buffer += 1;
-                touched.insert((spot, task.class));
-                self.hop(depth, task.rank, spot.rank);
+                touched.insert((location, task.class));
+                self.hop(depth, task.rank, location.rank);
             }
             let all = self.at(task.rank, depth);
             *all = add(*all, own);

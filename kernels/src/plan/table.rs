@@ -19,7 +19,7 @@ pub(crate) mod place {
 device_struct! {
     /// One task.
     #[repr(align(16))]
-    pub(crate) struct Step {
+    pub(crate) struct Task {
         /// The index of its first source. Its sinks follow its sources.
         operands: u32,
         class_index: u32,
@@ -54,9 +54,9 @@ device_struct! {
         /// The most ticks for which one of those cells stays full.
         hold: u32,
         /// The peer waits for this rank's progress.
-        listens: u32,
+        needs_progress: u32,
         /// The peer touches this rank's buffers, so the call lasts until it has finished.
-        visits: u32,
+        accesses_us: u32,
     }
 }
 
@@ -106,37 +106,37 @@ pub(crate) struct Table {
     /// One for each rank.
     pub(crate) neighbours: Vec<Neighbour>,
     /// In order of depth.
-    pub(crate) steps: Vec<Step>,
-    /// What each step makes. Only traces ask.
+    pub(crate) tasks: Vec<Task>,
+    /// What each task makes. Only traces ask.
     pub(crate) results: Vec<Option<ValueId>>,
     pub(crate) operands: Vec<Operand>,
-    /// For each depth up to one past the last, the first step that is at least so deep.
+    /// For each depth up to one past the last, the first task that is at least so deep.
     pub(crate) stages: Vec<u32>,
 }
 
 impl Table {
-    pub(crate) fn sources(&self, step: &Step) -> &[Operand] {
-        &self.operands[step.operands as usize..][..step.sources.into()]
+    pub(crate) fn sources(&self, task: &Task) -> &[Operand] {
+        &self.operands[task.operands as usize..][..task.sources.into()]
     }
 
-    pub(crate) fn sinks(&self, step: &Step) -> &[Operand] {
-        &self.operands[step.operands as usize + usize::from(step.sources)..][..step.sinks.into()]
+    pub(crate) fn sinks(&self, task: &Task) -> &[Operand] {
+        &self.operands[task.operands as usize + usize::from(task.sources)..][..task.sinks.into()]
     }
 
     /// The ticks in which the rank has work.
     pub(crate) fn ticks(&self, slices: u32) -> std::ops::Range<u32> {
-        match (self.steps.first(), self.steps.last()) {
+        match (self.tasks.first(), self.tasks.last()) {
             (Some(first), Some(last)) => first.depth..last.depth + slices,
             _ => 0..0,
         }
     }
 
-    /// The steps that have a slice in `tick`.
-    pub(crate) fn steps_in(&self, tick: u32, slices: u32) -> &[Step] {
-        &self.steps[self.places_in(tick, slices)]
+    /// The tasks that have a slice in `tick`.
+    pub(crate) fn tasks_in(&self, tick: u32, slices: u32) -> &[Task] {
+        &self.tasks[self.places_in(tick, slices)]
     }
 
-    /// Where those steps are in the table.
+    /// Where those tasks are in the table.
     pub(crate) fn places_in(&self, tick: u32, slices: u32) -> std::ops::Range<usize> {
         let stage = |depth: u32| self.stages[(depth as usize).min(self.stages.len() - 1)] as usize;
         stage((tick + 1).saturating_sub(slices))..stage(tick + 1)
@@ -144,34 +144,34 @@ impl Table {
 
     /// Each class that this table, which is `rank`'s, moves between ranks.
     pub(crate) fn transfers(&self, rank: usize) -> impl Iterator<Item = Hop> {
-        let of_step = move |step| {
-            let pulls = self.sources(step).iter().filter(|source| !source.is_cell());
+        let of_task = move |task| {
+            let pulls = self.sources(task).iter().filter(|source| !source.is_cell());
             let pulls = pulls.map(move |source| (source.peer(), rank));
-            let pushes = self.sinks(step).iter().map(move |sink| (rank, sink.peer()));
+            let pushes = self.sinks(task).iter().map(move |sink| (rank, sink.peer()));
             pulls.chain(pushes).map(move |(from, to)| Hop {
-                depth: step.depth,
+                depth: task.depth,
                 from: from as u32,
                 to: to as u32,
             })
         };
-        let all = self.steps.iter().flat_map(of_step);
+        let all = self.tasks.iter().flat_map(of_task);
         all.filter(|hop| hop.from != hop.to)
     }
 
     fn sections(&self) -> [&[u8]; 3] {
         [
             Neighbour::bytes(&self.neighbours),
-            Step::bytes(&self.steps),
+            Task::bytes(&self.tasks),
             Operand::bytes(&self.operands),
         ]
     }
 
-    /// Where the steps, the operands and the stages start in [`Self::image`], and its length.
+    /// Where the tasks, the operands and the stages start in [`Self::image`], and its length.
     pub(crate) fn offsets(&self) -> [u32; 4] {
-        let [neighbours, steps, operands] = self.sections().map(|section| section.len() as u32);
-        let stages = neighbours + steps + operands;
+        let [neighbours, tasks, operands] = self.sections().map(|section| section.len() as u32);
+        let stages = neighbours + tasks + operands;
         let end = (stages + 4 * self.stages.len() as u32).next_multiple_of(16);
-        [neighbours, neighbours + steps, stages, end]
+        [neighbours, neighbours + tasks, stages, end]
     }
 
     /// The table as the kernel reads it.

@@ -22,9 +22,9 @@ fn plan(
 /// Each task's depth, and how many sources and sinks it has.
 fn tasks_of(table: &Table) -> Vec<(u32, u8, u8)> {
     table
-        .steps
+        .tasks
         .iter()
-        .map(|step| (step.depth, step.sources, step.sinks))
+        .map(|task| (task.depth, task.sources, task.sinks))
         .collect()
 }
 
@@ -50,7 +50,7 @@ fn a_literal_plan_merges_and_fuses_nothing() {
         (1, 8)
     );
     for (rank, table) in plan.form(Protocol::Direct).tables.iter().enumerate() {
-        assert!(table.steps.iter().all(|step| step.sources <= 2));
+        assert!(table.tasks.iter().all(|task| task.sources <= 2));
         assert!(
             table
                 .operands
@@ -119,11 +119,11 @@ fn in_place_hazards_order_ticks_and_forbid_direct_access() {
 #[test]
 fn no_task_has_more_operands_than_a_warp_has_lanes() {
     let plan = plan(Algorithm::AllPairs, Collective::AllReduce, 70, 1, false);
-    let steps = [&plan.staged, plan.form(Protocol::Direct)]
+    let tasks = [&plan.staged, plan.form(Protocol::Direct)]
         .into_iter()
         .flat_map(|form| &form.tables)
-        .flat_map(|table| &table.steps);
-    let widest = steps.map(|step| step.sources.max(step.sinks)).max();
+        .flat_map(|table| &table.tasks);
+    let widest = tasks.map(|task| task.sources.max(task.sinks)).max();
     assert_eq!(widest, Some(MAX_OPERANDS as u8));
     assert!(plan.shapes.iter().map(Shape::sources).sum::<usize>() <= fuse::CODE_BUDGET);
     assert_eq!(
@@ -142,10 +142,10 @@ fn the_proof_refuses_tables_that_could_hang_or_overwrite() {
     };
     assert!(refusal(|_, summary| summary.hold = 0).contains("outside its ticks"));
     assert!(refusal(|form, _| form.tables[1].neighbours[0].lag = 0).contains("same tick"));
-    assert!(refusal(|form, _| form.tables[0].neighbours[1].listens = 0).contains("silent"));
+    assert!(refusal(|form, _| form.tables[0].neighbours[1].needs_progress = 0).contains("silent"));
     assert!(refusal(|_, summary| summary.frame_cells -= 1).contains("no place"));
-    assert!(refusal(|form, _| _ = form.tables[0].steps.remove(0)).contains("nobody fills"));
-    assert!(refusal(|form, _| _ = form.tables[0].steps.pop()).contains("nobody reads"));
+    assert!(refusal(|form, _| _ = form.tables[0].tasks.remove(0)).contains("nobody fills"));
+    assert!(refusal(|form, _| _ = form.tables[0].tasks.pop()).contains("nobody reads"));
 }
 
 /// All that cuts and predictions take from a form.

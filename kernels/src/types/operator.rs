@@ -29,7 +29,7 @@ impl Arithmetic {
     ];
 }
 
-/// An element type and what is done with it. Calls with equal operators share kernels.
+/// An element type and what is done with it. Calls with equal operators reciprocal kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Operator {
     pub(crate) data_type: DataType,
@@ -69,16 +69,16 @@ impl DataType {
 /// What a rank multiplies its input by, repeated to fill 8 bytes. A scalar that is still to be
 /// read counts as the number 1, so that multiplying by it repeats it.
 pub(crate) fn scalar_word(data_type: DataType, op: ReduceOp, ranks: usize) -> u64 {
-    let share = 1.0 / ranks as f64;
+    let reciprocal = 1.0 / ranks as f64;
     let bits: u64 = match (op, data_type) {
         (ReduceOp::PreMulSum(scalar), _) => scalar.bits(),
         (ReduceOp::PreMulSumAt(_), _) => 1,
-        (ReduceOp::Avg, DataType::F64) => share.to_bits(),
-        (ReduceOp::Avg, DataType::F32) => (share as f32).to_bits().into(),
-        (ReduceOp::Avg, DataType::F16) => f16::from_f64(share).to_bits().into(),
-        (ReduceOp::Avg, DataType::Bf16) => bf16::from_f64(share).to_bits().into(),
-        (ReduceOp::Avg, DataType::F8E4M3) => F8E4M3::from_f64(share).to_bits().into(),
-        (ReduceOp::Avg, DataType::F8E5M2) => F8E5M2::from_f64(share).to_bits().into(),
+        (ReduceOp::Avg, DataType::F64) => reciprocal.to_bits(),
+        (ReduceOp::Avg, DataType::F32) => (reciprocal as f32).to_bits().into(),
+        (ReduceOp::Avg, DataType::F16) => f16::from_f64(reciprocal).to_bits().into(),
+        (ReduceOp::Avg, DataType::Bf16) => bf16::from_f64(reciprocal).to_bits().into(),
+        (ReduceOp::Avg, DataType::F8E4M3) => F8E4M3::from_f64(reciprocal).to_bits().into(),
+        (ReduceOp::Avg, DataType::F8E5M2) => F8E5M2::from_f64(reciprocal).to_bits().into(),
         _ => 0,
     };
     let ones = u64::MAX / (u64::MAX >> (64 - 8 * data_type.size()));

@@ -3,7 +3,7 @@
 use cudarc::driver::CudaContext;
 
 use super::Mesh;
-use crate::link::{BlockState, Lane};
+use crate::link::{BlockState, Channel};
 use crate::memory::cuda;
 use crate::{DeviceStruct, Error};
 
@@ -30,28 +30,40 @@ impl Mesh {
                     state.ticks += by;
                     state.history = 0;
                     state.ll_slices += by;
-                    state.meetings += by;
+                    state.handshakes += by;
                 },
             )
         }?;
         (0..self.ranks()).try_for_each(|peer| {
-            let lanes = self.route(rank, peer).inbox + layout.lanes;
-            // SAFETY: the layout has this many lanes there, and all ranks are idle.
+            let channels = self.route(rank, peer).inbox + layout.channels;
+            // SAFETY: the layout has this many channels there, and all ranks are idle.
             unsafe {
-                edit(context, lanes, layout.lane_count, |lane: &mut Lane| {
-                    let Lane {
-                        sent,
-                        offers_taken,
-                        received,
-                        offers_made,
-                        emptied,
-                        filled,
-                        ..
-                    } = lane;
-                    for counter in [sent, offers_taken, received, offers_made, emptied, filled] {
-                        *counter += by;
-                    }
-                })
+                edit(
+                    context,
+                    channels,
+                    layout.channel_count,
+                    |channel: &mut Channel| {
+                        let Channel {
+                            sent,
+                            addresses_taken,
+                            received,
+                            addresses_sent,
+                            emptied,
+                            filled,
+                            ..
+                        } = channel;
+                        for counter in [
+                            sent,
+                            addresses_taken,
+                            received,
+                            addresses_sent,
+                            emptied,
+                            filled,
+                        ] {
+                            *counter += by;
+                        }
+                    },
+                )
             }
         })
     }

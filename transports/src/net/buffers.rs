@@ -13,7 +13,7 @@ use cudarc::driver::CudaContext;
 use super::MailboxView;
 use super::call_log::CallLogReceiver;
 use crate::Error;
-use crate::link::{Lane, LinkLayout, Mailbox, Route, Signals};
+use crate::link::{Channel, LinkLayout, Mailbox, Route, Signals};
 use crate::memory::cuda::DeviceMemory;
 use crate::memory::host::{HostMemory, PAGE};
 use crate::memory::ipc::EXPORTED_BLOCK;
@@ -105,8 +105,8 @@ impl ConnBuffers {
     pub(crate) fn open(&self, start: u64) -> Route {
         let of_block = |block| block * size_of::<Signals>() + offset_of!(Signals, mailbox);
         let fields = (0..self.layout.block_count as usize).map(|block| of_block(block) as u64);
-        let of_lanes = self.layout.lanes + offset_of!(Lane, mailboxes) as u64;
-        for (index, field) in (0..).zip(fields.chain([of_lanes])) {
+        let of_channels = self.layout.channels + offset_of!(Channel, mailboxes) as u64;
+        for (index, field) in (0..).zip(fields.chain([of_channels])) {
             // SAFETY: the layout has these words.
             unsafe { self.word(field) }
                 .store(start + self.mailbox_offset(index), Ordering::Release);
@@ -147,27 +147,30 @@ impl ConnBuffers {
     /// The inbox's word at `offset`, if it is one of those that a peer writes.
     pub(super) fn flag(&self, offset: u64) -> Option<&AtomicU64> {
         let (layout, each) = (&self.layout, size_of::<Signals>() as u64);
-        let of_block = [offset_of!(Signals, progress), offset_of!(Signals, seal)];
+        let of_block = [
+            offset_of!(Signals, progress),
+            offset_of!(Signals, call_hash),
+        ];
         let is_of_block = offset / each < u64::from(layout.block_count)
             && of_block.contains(&((offset % each) as usize));
-        let of_ring = [offset_of!(Lane, filled), offset_of!(Lane, emptied)];
+        let of_ring = [offset_of!(Channel, filled), offset_of!(Channel, emptied)];
         let is_of_ring = of_ring
-            .map(|field| layout.lanes + field as u64)
+            .map(|field| layout.channels + field as u64)
             .contains(&offset);
         // SAFETY: these are aligned words of the inbox, which its reader polls atomically.
         (is_of_block || is_of_ring).then(|| unsafe { self.word(offset) })
     }
 
-    /// The parts of a link whose bytes cross the network: the lanes' FIFOs, then the Simple ones.
+    /// The parts of a link whose bytes cross the network: the channels' FIFOs, then the Simple ones.
     pub(super) fn fifo_regions(&self) -> [Range<u64>; 2] {
         let layout = &self.layout;
         [
-            layout.lane_fifos..layout.ll_fifos,
+            layout.channel_fifos..layout.ll_fifos,
             layout.simple_fifos..layout.bytes,
         ]
     }
 
-    /// Where `range` is in the inbox and in the outbox, if it lies within the lanes' FIFOs or the
+    /// Where `range` is in the inbox and in the outbox, if it lies within the channels' FIFOs or the
     /// Simple ones. The latter are at GPU addresses if there is [`Self::gpu`] memory.
     pub(super) fn fifo(&self, range: &Range<u64>) -> Option<[*mut [u8]; 2]> {
         let (layout, regions) = (&self.layout, self.fifo_regions());

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
-use crate::link::{MAILBOX_NOTES, Mailbox, Note};
+use crate::link::{MAILBOX_SLOTS, Mailbox, ProxyOp};
 use crate::{Health, access};
 
 /// A mailbox, which one thread posts to and the proxy takes from.
@@ -27,8 +27,8 @@ impl MailboxView {
     }
 
     fn slot(self, count: u64) -> u64 {
-        let index = count as usize % MAILBOX_NOTES;
-        self.0 + (offset_of!(Mailbox, notes) + index * size_of::<Note>()) as u64
+        let index = count as usize % MAILBOX_SLOTS;
+        self.0 + (offset_of!(Mailbox, ops) + index * size_of::<ProxyOp>()) as u64
     }
 
     /// Has the proxy send `bytes` of the outbox from `offset` on.
@@ -48,25 +48,31 @@ impl MailboxView {
         // SAFETY: the mailbox outlives the view, and all access to its counters is atomic.
         let [posted, taken] = self.counters().map(|at| unsafe { access::word(at) });
         let count = posted.load(Ordering::Relaxed);
-        while count - taken.load(Ordering::Acquire) >= MAILBOX_NOTES as u64 {
+        while count - taken.load(Ordering::Acquire) >= MAILBOX_SLOTS as u64 {
             if health.is_aborted() {
                 return;
             }
             access::yield_now();
         }
-        let note = Note {
+        let note = ProxyOp {
             offset,
             bytes,
             flag,
         };
         // SAFETY: the counters give this slot to the poster.
-        unsafe { access::copy(self.slot(count), &raw const note as u64, size_of::<Note>()) };
+        unsafe {
+            access::copy(
+                self.slot(count),
+                &raw const note as u64,
+                size_of::<ProxyOp>(),
+            )
+        };
         posted.store(count + 1, Ordering::Release);
     }
 
     /// As [`Self::take`], but ranges that follow on each other come as one. A tick's cells often do.
-    pub(super) fn take_joined(self, mut receive: impl FnMut(Note)) {
-        let mut last: Option<Note> = None;
+    pub(super) fn take_joined(self, mut receive: impl FnMut(ProxyOp)) {
+        let mut last: Option<ProxyOp> = None;
         self.take(|note| match &mut last {
             Some(last)
                 if last.bytes.min(note.bytes) > 0 && last.offset + last.bytes == note.offset =>
@@ -79,14 +85,14 @@ impl MailboxView {
     }
 
     /// Empties the mailbox into `receive`. This is the proxy's side.
-    pub fn take(self, mut receive: impl FnMut(Note)) {
+    pub fn take(self, mut receive: impl FnMut(ProxyOp)) {
         // SAFETY: as in `post`.
         let [posted, taken] = self.counters().map(|at| unsafe { access::word(at) });
         let counts = taken.load(Ordering::Relaxed)..posted.load(Ordering::Acquire);
         for count in counts {
-            let mut note = Note::default();
+            let mut note = ProxyOp::default();
             // SAFETY: the counters give this slot to the proxy.
-            unsafe { access::copy(&raw mut note as u64, self.slot(count), size_of::<Note>()) };
+            unsafe { access::copy(&raw mut note as u64, self.slot(count), size_of::<ProxyOp>()) };
             receive(note);
             taken.store(count + 1, Ordering::Release);
         }

@@ -28,7 +28,7 @@ pub use select::NetworkSettings;
 pub use settings::{PortList, VerbsSettings};
 pub use verbs::{Gid, GidKind, RdmaPort, rdma_ports};
 
-use crate::link::Note;
+use crate::link::ProxyOp;
 
 /// The [words](RemoteWrite::words) that precede a write's bytes on a wire, each little-endian.
 type Header = [[u8; 8]; 3];
@@ -42,13 +42,13 @@ pub(crate) enum RemoteWrite {
     Flag { offset: u64, value: u64 },
 }
 
-impl From<Note> for RemoteWrite {
+impl From<ProxyOp> for RemoteWrite {
     fn from(
-        Note {
+        ProxyOp {
             offset,
             bytes,
             flag,
-        }: Note,
+        }: ProxyOp,
     ) -> Self {
         match bytes {
             0 => Self::Flag {

@@ -44,19 +44,19 @@ pub(super) fn read(folder: &Path, key: &Hash) -> Option<Vec<u8>> {
 }
 
 /// Says that an entry is being compiled, so that the ranks of a node do not all compile it.
-pub(super) struct Claim(
+pub(super) struct CompileLock(
     PathBuf,
     #[expect(dead_code, reason = "it holds the lock")] Flock<File>,
 );
 
-impl Drop for Claim {
+impl Drop for CompileLock {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.0);
     }
 }
 
-/// Waits for whoever has claimed `key`, and claims it. Without a claim, one compiles all the same.
-pub(super) fn claim(folder: &Path, key: &Hash) -> Option<Claim> {
+/// Waits for whoever has claimed `key`, and claims it. Without a lock, one compiles all the same.
+pub(super) fn lock(folder: &Path, key: &Hash) -> Option<CompileLock> {
     create(folder).ok()?;
     let (path, start) = (folder.join(format!("{key}.lock")), Instant::now());
     let flags = nix::libc::O_NONBLOCK | nix::libc::O_NOFOLLOW;
@@ -65,7 +65,7 @@ pub(super) fn claim(folder: &Path, key: &Hash) -> Option<Claim> {
     let mut file = options.custom_flags(flags).open(&path).ok()?;
     loop {
         file = match Flock::lock(file, FlockArg::LockExclusiveNonblock) {
-            Ok(lock) => return Some(Claim(path, lock)),
+            Ok(lock) => return Some(CompileLock(path, lock)),
             Err((file, Errno::EWOULDBLOCK)) if start.elapsed() < CACHE_LOCK => file,
             Err(_) => return None,
         };
@@ -140,11 +140,11 @@ mod tests {
     }
 
     #[test]
-    fn only_the_first_of_several_compiles_and_no_claim_is_left() {
+    fn only_the_first_of_several_compiles_and_no_lock_is_left() {
         let folder = tempfile::tempdir().unwrap();
         let (folder, key) = (folder.path().join("new"), blake3::hash(b"source"));
         let compile = || {
-            let _claim = claim(&folder, &key).unwrap();
+            let _lock = lock(&folder, &key).unwrap();
             let is_missing = read(&folder, &key).is_none();
             std::thread::sleep(2 * CACHE_LOCK_POLL);
             is_missing && write(&folder, &key, b"machine code").is_ok()

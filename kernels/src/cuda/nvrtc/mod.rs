@@ -46,7 +46,7 @@ impl Compiler {
             return Ok(cubin);
         }
         let key = key(source, &target);
-        let _claim = (self.cache.as_deref()).and_then(|folder| cache::claim(folder, &key));
+        let _lock = (self.cache.as_deref()).and_then(|folder| cache::lock(folder, &key));
         if let Some(cubin) = self.cached(source, sm) {
             return Ok(cubin);
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::plan::graph::{Graph, TaskId};
 
 /// How many consumers a task's data may pass before it joins a spine.
-const STEPS_TO_A_SPINE: usize = 4;
+const HOPS_TO_A_SPINE: usize = 4;
 
 /// A search through the producers takes as long as there are ranks, and there can be one for each
 /// pair of them. So most answers come from *spines*: the forest in which each task hangs from its
@@ -56,9 +56,9 @@ impl<'a> Ancestry<'a> {
 
     pub(crate) fn leads_to(&mut self, ancestor: TaskId, task: TaskId) -> bool {
         let number = self.subtrees[task.0].start;
-        let onward = std::iter::successors(Some(ancestor), |step| self.consumers[step.0]);
-        let is_on_spine = |step: TaskId| self.subtrees[step.0].contains(&number);
-        onward.take(STEPS_TO_A_SPINE).any(is_on_spine) || self.search(ancestor, task)
+        let onward = std::iter::successors(Some(ancestor), |next| self.consumers[next.0]);
+        let is_on_spine = |next: TaskId| self.subtrees[next.0].contains(&number);
+        onward.take(HOPS_TO_A_SPINE).any(is_on_spine) || self.search(ancestor, task)
     }
 
     fn search(&mut self, ancestor: TaskId, task: TaskId) -> bool {

@@ -35,9 +35,9 @@ pub(crate) fn skip_staging(graph: &mut Graph, Traffic { sent, received }: &Traff
             };
             let (from, to) = (graph[producer].rank, graph[consumer].rank);
             // A relay that itself pulls has nothing in its own memory to be pulled from.
-            let pull = graph[producer]
-                .copied()
-                .filter(|source| matches!(source, Source::Buffer(spot) if spot.rank == from));
+            let pull = graph[producer].copied().filter(
+                |source| matches!(source, Source::Buffer(location) if location.rank == from),
+            );
             let can_push =
                 graph[consumer].copied().is_some() && !graph[consumer].outputs.is_empty();
             // Where either would do, the less busy rank copies: a root should not serve everyone.

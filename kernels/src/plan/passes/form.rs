@@ -6,9 +6,9 @@ use foldhash::{HashMap, HashMapExt};
 use oxccl_algorithms::cost::Hop;
 
 use super::in_place::Safety;
-use crate::plan::graph::{Graph, Side, Source, Spot};
+use crate::plan::graph::{Graph, Location, Side, Source};
 use crate::plan::shape::Shape;
-use crate::plan::table::{Neighbour, Operand, Step, Table, place};
+use crate::plan::table::{Neighbour, Operand, Table, Task, place};
 
 /// A plan's tasks, either all staged or direct where possible.
 #[derive(Clone, Debug)]
@@ -41,8 +41,8 @@ impl Form {
                     note_result(&mut tables, (from, depths[producer.0]), (rank, depth));
                 }
                 sources[index].push(match source {
-                    Source::Buffer(spot) | Source::Delivered(_, spot) => {
-                        visit(&mut tables, rank, spot)
+                    Source::Buffer(location) | Source::Delivered(_, location) => {
+                        access(&mut tables, rank, location)
                     }
                     Source::Staged(producer) => {
                         let from = graph[producer].rank.index();
@@ -57,7 +57,7 @@ impl Form {
             sinks[index].extend(
                 task.outputs
                     .iter()
-                    .map(|&spot| visit(&mut tables, rank, spot)),
+                    .map(|&location| access(&mut tables, rank, location)),
             );
         }
 
@@ -79,9 +79,9 @@ impl Form {
         for index in order {
             let task = &graph.tasks[index];
             let table = &mut tables[task.rank.index()];
-            (table.stages).resize(depths[index] as usize + 1, table.steps.len() as u32);
+            (table.stages).resize(depths[index] as usize + 1, table.tasks.len() as u32);
             table.results.push(task.result);
-            table.steps.push(Step {
+            table.tasks.push(Task {
                 operands: table.operands.len() as u32,
                 class_index: task.class,
                 depth: depths[index],
@@ -95,7 +95,7 @@ impl Form {
                 .extend(sources[index].iter().chain(&sinks[index]));
         }
         for table in &mut tables {
-            table.stages.push(table.steps.len() as u32);
+            table.stages.push(table.tasks.len() as u32);
         }
 
         Self { tables, safety }
@@ -127,25 +127,25 @@ fn note_result(tables: &mut [Table], (from, made): (usize, u32), (to, used): (us
         lag.min(producer.lag)
     };
     widen(&mut producer.awaits_from, &mut producer.awaits_to, used);
-    tables[from].neighbours[to].listens = 1;
+    tables[from].neighbours[to].needs_progress = 1;
 }
 
 fn note_cell(tables: &mut [Table], (from, made): (usize, u32), (to, used): (usize, u32)) {
     let consumer = &mut tables[from].neighbours[to];
     consumer.hold = consumer.hold.max(used - made);
     widen(&mut consumer.fills_from, &mut consumer.fills_to, made);
-    tables[to].neighbours[from].listens = 1;
+    tables[to].neighbours[from].needs_progress = 1;
 }
 
-fn visit(tables: &mut [Table], rank: usize, spot: Spot) -> Operand {
-    let owner = spot.rank.index();
+fn access(tables: &mut [Table], rank: usize, location: Location) -> Operand {
+    let owner = location.rank.index();
     if owner != rank {
-        tables[owner].neighbours[rank].visits = 1;
-        tables[rank].neighbours[owner].listens = 1;
+        tables[owner].neighbours[rank].accesses_us = 1;
+        tables[rank].neighbours[owner].needs_progress = 1;
     }
-    let place = match spot.side {
+    let place = match location.side {
         Side::Input => place::INPUT,
         Side::Output => place::OUTPUT,
     };
-    Operand::new(owner, place, spot.share)
+    Operand::new(owner, place, location.share)
 }

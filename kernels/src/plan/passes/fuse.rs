@@ -10,7 +10,7 @@ use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
 use smallvec::{SmallVec, smallvec};
 
 use super::classes::{Classes, columns_of};
-use crate::plan::graph::{Graph, Side, Source, Sources, Spot, Task, TaskId};
+use crate::plan::graph::{Graph, Location, Side, Source, Sources, Task, TaskId};
 use crate::plan::shape::{MAX_OPERANDS, Shape, Term};
 
 /// Sources over all shapes of a kernel. Compile time grows with them.
@@ -97,7 +97,7 @@ pub(crate) fn fuse(flow: &Dataflow, classes: &Classes, width: Option<usize>) -> 
         let rank = value.rank;
         let initial = |side, chunk: u32| {
             let share = chunk / columns;
-            Pending::leaf(Source::Buffer(Spot { rank, side, share }))
+            Pending::leaf(Source::Buffer(Location { rank, side, share }))
         };
         let pending = match value.origin {
             Origin::Input(chunk) => initial(Side::Input, chunk),
@@ -195,7 +195,7 @@ impl Fuser {
             }
             let task = &mut self.graph[task];
             task.completes |= custom;
-            task.outputs.push(Spot {
+            task.outputs.push(Location {
                 rank: task.rank,
                 side: Side::Output,
                 share,

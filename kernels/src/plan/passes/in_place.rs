@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::ancestry::Ancestry;
 use super::depth::depths;
-use crate::plan::graph::{Graph, Side, Source, Spot, Task, TaskId};
+use crate::plan::graph::{Graph, Location, Side, Source, Task, TaskId};
 
 /// What a rank must do for its reads to come before the stores that overlay them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,21 +38,21 @@ impl Aliases {
         }
     }
 
-    fn memory(&self, spot: Spot, class: u32) -> (Rank, u32, u32) {
-        let (input, output) = self.collective.in_place_starts(spot.rank.index());
-        let start = if spot.side == Side::Input {
+    fn memory(&self, location: Location, class: u32) -> (Rank, u32, u32) {
+        let (input, output) = self.collective.in_place_starts(location.rank.index());
+        let start = if location.side == Side::Input {
             input
         } else {
             output
         };
-        (spot.rank, class, start as u32 + spot.share)
+        (location.rank, class, start as u32 + location.share)
     }
 }
 
 /// A store, and the other tasks' reads of its memory that it does not wait for.
 struct Hazard {
     writer: TaskId,
-    output: Spot,
+    output: Location,
     readers: Vec<TaskId>,
 }
 
@@ -101,8 +101,8 @@ fn hazards(graph: &Graph, depths: &[u32], aliases: &Aliases, reads_output: bool)
     let mut readers: HashMap<_, SmallVec<[TaskId; 2]>> = HashMap::new();
     for (index, task) in graph.tasks.iter().enumerate() {
         for source in &task.sources {
-            if let Source::Buffer(spot) = source {
-                let memory = aliases.memory(*spot, task.class);
+            if let Source::Buffer(location) = source {
+                let memory = aliases.memory(*location, task.class);
                 readers.entry(memory).or_default().push(TaskId(index));
             }
         }
@@ -113,8 +113,8 @@ fn hazards(graph: &Graph, depths: &[u32], aliases: &Aliases, reads_output: bool)
         for &output in &task.outputs {
             let memory = aliases.memory(output, task.class);
             // In place, a copy onto itself is skipped when it runs.
-            let onto_itself = matches!(task.copied(), Some(Source::Buffer(spot))
-                if aliases.memory(spot, task.class) == memory);
+            let onto_itself = matches!(task.copied(), Some(Source::Buffer(location))
+                if aliases.memory(location, task.class) == memory);
             if onto_itself && !aliases.reduces && !reads_output {
                 continue;
             }

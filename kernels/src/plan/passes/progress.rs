@@ -13,18 +13,18 @@ use crate::plan::table::place;
 pub(crate) fn prove(form: &Form, summary: &FormSummary) -> Result<(), String> {
     let mut filled = HashMap::new();
     for (rank, table) in form.tables.iter().enumerate() {
-        for step in &table.steps {
-            for sink in table.sinks(step).iter().filter(|sink| sink.is_cell()) {
+        for task in &table.tasks {
+            for sink in table.sinks(task).iter().filter(|sink| sink.is_cell()) {
                 let cell = (rank, sink.peer(), sink.index);
-                if sink.index >= summary.frame_cells || filled.insert(cell, step.depth).is_some() {
+                if sink.index >= summary.frame_cells || filled.insert(cell, task.depth).is_some() {
                     return Err(format!("cell {cell:?} has no place of its own"));
                 }
             }
         }
     }
     for (rank, table) in form.tables.iter().enumerate() {
-        for step in &table.steps {
-            let cells = table.sources(step).iter();
+        for task in &table.tasks {
+            let cells = table.sources(task).iter();
             for source in cells.filter(|source| source.place() == place::INBOX) {
                 let cell = (source.peer(), rank, source.index);
                 let made = filled
@@ -34,14 +34,14 @@ pub(crate) fn prove(form: &Form, summary: &FormSummary) -> Result<(), String> {
                     .hold
                     .min(summary.hold);
                 let lag = table.neighbours[source.peer()].lag;
-                if !(made + lag.max(1)..=made + hold).contains(&step.depth) {
+                if !(made + lag.max(1)..=made + hold).contains(&task.depth) {
                     return Err(format!("cell {cell:?} is read outside its ticks"));
                 }
             }
         }
         for (peer, neighbour) in table.neighbours.iter().enumerate() {
-            let waits = neighbour.awaits_to + neighbour.fills_to + neighbour.visits > 0;
-            if waits && form.tables[peer].neighbours[rank].listens == 0 {
+            let waits = neighbour.awaits_to + neighbour.fills_to + neighbour.accesses_us > 0;
+            if waits && form.tables[peer].neighbours[rank].needs_progress == 0 {
                 return Err(format!(
                     "rank {rank} waits for rank {peer}, which is silent"
                 ));

@@ -223,7 +223,7 @@ mod tests {
         for frame in [
             bytes(layout.bytes - 7, layout.bytes + 1),
             bytes(0, 8),
-            bytes(layout.lane_fifos, u64::MAX),
+            bytes(layout.channel_fifos, u64::MAX),
             bytes(layout.bytes, layout.simple_fifos),
             flag(1),
             flag(offset_of!(Signals, mailbox) as u64),

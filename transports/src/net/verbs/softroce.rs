@@ -117,7 +117,8 @@ fn a_sender_that_overruns_every_queue_loses_nothing_with_or_without_flushes() {
     let (hosts, layout) = (hosts(), layout());
     for flushes in [false, true] {
         let mut ends = connected(&hosts, flushes, |_| {});
-        let small = (0..600).map(|n| layout.lane_fifos + 7 * n..layout.lane_fifos + 7 * (n + 1));
+        let small =
+            (0..600).map(|n| layout.channel_fifos + 7 * n..layout.channel_fifos + 7 * (n + 1));
         let ranges: Vec<_> = small
             .chain(Some(layout.simple_fifos + 1..layout.bytes))
             .collect();
@@ -172,7 +173,7 @@ fn a_peer_reaches_only_the_fifos_and_flags_of_its_own_link() {
     ];
     for edit in edits {
         let mut ends = connected(&hosts, false, |offer| edit(&mut offer[0]["inboxes"][0]));
-        ends[0].send(layout.lane_fifos..layout.lane_fifos + 8);
+        ends[0].send(layout.channel_fifos..layout.channel_fifos + 8);
         ends[0].flag(PROGRESS);
         let deadline = Instant::now() + Duration::from_secs(60);
         let mut rounds = std::iter::repeat_with(|| ends[0].link.progress());
