@@ -30,7 +30,7 @@ pub struct Call {
 }
 
 impl Call {
-    /// The call with its ignored arguments made uniform, if the rest make sense.
+    /// Validates the call, and gives its ignored arguments the same values on all ranks.
     pub(crate) fn checked(&self, rank: usize, ranks: usize) -> Result<Self, Error> {
         let Self {
             collective,
@@ -72,12 +72,12 @@ impl Call {
         })
     }
 
-    /// The length of the larger buffer.
+    /// The size of the larger buffer.
     pub(crate) fn bytes(&self, ranks: usize) -> u64 {
         (self.count * self.data_type.size() * self.collective.shares(ranks)) as u64
     }
 
-    /// The buffers of a checked call that is not empty.
+    /// Validates the buffers of a checked call that is not empty.
     pub(crate) fn buffers(&self, rank: usize, ranks: usize) -> Result<Buffers, Error> {
         let share = (self.count * self.data_type.size()) as u64;
         let (uses_input, uses_output) = buffers_used(self.collective, rank == self.root);
@@ -125,6 +125,7 @@ pub(crate) fn buffers_used(collective: Collective, is_root: bool) -> (bool, bool
     }
 }
 
+/// The addresses of a buffer, which must not be null or wrap around.
 pub(crate) fn span(name: &str, address: u64, bytes: u64) -> Result<Range<u64>, Error> {
     match address.checked_add(bytes) {
         Some(end) if address != 0 || bytes == 0 => Ok(address..end),

@@ -1,4 +1,4 @@
-//! What can go wrong, in words.
+//! The library's error type.
 
 use crate::{CatalogError, Collective};
 
@@ -20,7 +20,7 @@ pub enum Error {
         collective: Collective,
         /// The call's size.
         bytes: u64,
-        /// Why each candidate may not.
+        /// Why each candidate was rejected.
         reasons: String,
     },
     /// A schedule could not be loaded.
@@ -34,9 +34,9 @@ pub enum Error {
         rank: usize,
         /// The rank it waited for, which may have been waiting too.
         peer: usize,
-        /// The rank that held them up.
+        /// The rank at fault.
         culprit: usize,
-        /// What that rank has not done, and the collective, link and step of the wait.
+        /// What the culprit has not done, and the collective, link and tick of the wait.
         details: String,
     },
     /// Two ranks disagree about what they are doing. The communicator is of no further use.
@@ -55,12 +55,12 @@ pub enum Error {
     #[error("{}{details}", oxccl_transports::Error::Lost(*rank))]
     #[non_exhaustive]
     Lost {
-        /// That rank.
+        /// The rank that was lost.
         rank: usize,
         /// The end of the message: what this rank was waiting for, if anything.
         details: String,
     },
-    /// A network connection ended, or carried nonsense. The communicator is of no further use.
+    /// A network connection ended, or carried invalid data. The communicator is of no further use.
     #[error("rank {rank}'s {link} link to rank {peer} has broken: {reason}")]
     #[non_exhaustive]
     Disconnected {

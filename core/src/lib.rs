@@ -26,9 +26,11 @@
 //! ```
 //!
 //! With one process for each rank, share a [`UniqueId`] and call [`Communicator::join_gpu`].
-//! [`Communicator::enqueue`] takes raw addresses instead, and also serves the host backend.
+//! [`Communicator::enqueue`] takes raw addresses instead, and also serves the CPU backend.
 //! [`Settings`] loads MSCCL XML schedules, and [`Communicator::explain`] says what serves a call.
 
+// Each folder imports only those before it: settings, selection, health, backend, init and
+// communicator. To follow a call, start at `communicator/enqueue.rs`.
 mod backend;
 mod call;
 mod communicator;
@@ -37,30 +39,23 @@ mod health;
 mod init;
 mod selection;
 mod settings;
+mod timeouts;
 #[doc(hidden)]
 pub mod tools;
 
-use backend::launch_cache as memo;
-use communicator::{memory, stats as tally, teardown as leave, trace, typed as slices};
-use health::{blame, descriptor as terms, diagnosis as inquiry, recorder as register};
-use health::{release, status, watchdog};
-use init::{agreement, barrier as together, join, resources as world};
 use oxccl_transports::lock;
-use selection::{hardware as fabric, simulation, topology as map};
-use settings::{catalog, logging};
 
-pub use backend::gpu::gpu_count;
+pub use backend::gpu_count;
 pub use call::Call;
-pub use catalog::CatalogError;
-pub use communicator::{AbortHandle, Communicator};
+pub use communicator::{Allocation, Communicator, Data, Element, Exchange, Registration};
 pub use cudarc;
 pub use error::Error;
-pub use join::UniqueId;
-pub use memory::{Allocation, Registration};
+pub use health::{AbortHandle, StatusHandle};
+pub use init::UniqueId;
 pub use oxccl_algorithms as algorithms;
 pub use oxccl_algorithms::Collective;
 pub use oxccl_kernels::{DataType, Direction, Protocol, ReduceOp, Scalar, Transfer};
 pub use selection::{Choice, PassedOver};
-pub use settings::{Allowed, Family, Kernels, ScheduleSource, Settings, SettingsError};
-pub use slices::{Data, Element, Exchange};
-pub use status::StatusHandle;
+pub use settings::{
+    Allowed, CatalogError, Family, Kernels, ScheduleSource, Settings, SettingsError,
+};

@@ -6,12 +6,12 @@ use oxccl_algorithms::{Rank, Verified};
 use oxccl_kernels::cuda::{KernelKey, listing, specialised_source};
 use oxccl_kernels::{Operator, Plan};
 
-use crate::backend::gpu::compiler;
+use crate::settings::logging;
 use crate::{Call, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
 
-pub use crate::selection::{SearchSpace, Wishes};
-pub use crate::simulation::{Cluster, Forecast, Prediction, Simulation};
-pub use crate::trace::Trace;
+pub use crate::communicator::Trace;
+pub use crate::selection::simulation::{Cluster, Forecast, Prediction, Simulation};
+pub use crate::selection::{CallOptions, SearchSpace};
 pub use oxccl_kernels::SourceStep;
 pub use oxccl_kernels::cuda::{general_source, transfers_source};
 pub use oxccl_transports::bootstrap::{Bootstrap, RankInfo};
@@ -19,25 +19,25 @@ pub use oxccl_transports::cuda::driver_version;
 pub use oxccl_transports::topology::{FabricManager, Gpu, Probe, Topology};
 pub use oxccl_transports::{Gid, GidKind, RdmaPort, rdma_ports};
 
-/// A bootstrap of the caller's own. The ranks meet as `NCCL_COMM_ID` says if it is set, and
-/// otherwise on this host, by the name of their `job`.
-pub fn rendezvous(job: &[u8], seat: RankInfo, settings: &Settings) -> Result<Bootstrap, Error> {
-    crate::logging::init(&settings.log);
+/// Connects a bootstrap for the caller's own use: at `NCCL_COMM_ID` if that is set, and otherwise
+/// within this node, by the name of the `job`.
+pub fn rendezvous(job: &[u8], info: RankInfo, settings: &Settings) -> Result<Bootstrap, Error> {
+    logging::init(&settings.log);
     match settings.rendezvous {
-        Some(_) => rendezvous_at(&UniqueId::new(settings)?, seat),
-        None => Ok(Bootstrap::join_job(job, seat)?),
+        Some(_) => rendezvous_at(&UniqueId::new(settings)?, info),
+        None => Ok(Bootstrap::join_job(job, info)?),
     }
 }
 
 /// As [`rendezvous`], for ranks that all have one `id`.
-pub fn rendezvous_at(id: &UniqueId, seat: RankInfo) -> Result<Bootstrap, Error> {
-    Ok(Bootstrap::join(&id.0, seat)?)
+pub fn rendezvous_at(id: &UniqueId, info: RankInfo) -> Result<Bootstrap, Error> {
+    Ok(Bootstrap::join(&id.0, info)?)
 }
 
-/// Which of a schedule's kernels is meant.
+/// Selects one of a schedule's kernels.
 #[derive(Clone, Copy)]
 pub struct Variant {
-    /// The schedule's own, if there is none.
+    /// The protocol, or `None` for the schedule's own.
     pub protocol: Option<Protocol>,
     /// The type of the elements.
     pub data_type: DataType,
@@ -45,9 +45,9 @@ pub struct Variant {
     pub op: ReduceOp,
     /// Whether the passes are off.
     pub literal: bool,
-    /// Whether it is for a communicator with network links, which carry only Simple.
+    /// Whether the kernel is for a communicator with network links, which carry only Simple.
     pub network: bool,
-    /// Whether it records its steps, as for `bench --trace`.
+    /// Whether the kernel records a trace, as for `bench --trace`.
     pub traces: bool,
 }
 
@@ -70,11 +70,10 @@ pub fn emit(schedule: &Verified, variant: Variant) -> String {
     if variant.traces {
         plan.trace(schedule);
     }
+    let wanted = (variant.protocol).unwrap_or(schedule.schedule().protocol.into());
     let protocol = match variant.network {
         true => Protocol::Simple,
-        false => plan
-            .summary()
-            .nearest((variant.protocol).unwrap_or(schedule.schedule().protocol.into())),
+        false => plan.summary().nearest(wanted),
     };
     let operator = Operator::new(variant.data_type, variant.op);
     let key = KernelKey::new(&plan, protocol, operator, variant.network);
@@ -86,24 +85,24 @@ pub fn passes(schedule: &Verified) -> Vec<(&'static str, String)> {
     Plan::new(schedule, false).describe_passes()
 }
 
-/// A cubin for architecture `sm`, through the cache.
+/// Compiles a cubin for architecture `sm`, or takes it from the cache.
 pub fn compile(source: &str, sm: u32, settings: &Settings) -> Result<Vec<u8>, Error> {
-    Ok(compiler(settings).cubin(source, sm)?)
+    Ok(settings.compiler().cubin(source, sm)?)
 }
 
 /// Says which NVRTC compiles for architecture `sm`, and to what.
 pub fn nvrtc_target(sm: u32, settings: &Settings) -> Result<String, Error> {
-    Ok(compiler(settings).target(sm)?.to_string())
+    Ok(settings.compiler().target(sm)?.to_string())
 }
 
 /// What `rank` could choose from for a call, if no schedule were loaded.
 pub fn search_space(rank: &Communicator, call: &Call) -> Result<SearchSpace, Error> {
-    rank.world.selector.search_space(call)
+    rank.selector.search_space(call)
 }
 
-/// PTX for architecture `sm`.
+/// Compiles PTX for architecture `sm`.
 pub fn compile_ptx(source: &str, sm: u32, settings: &Settings) -> Result<String, Error> {
-    Ok(compiler(settings).ptx(source, sm)?)
+    Ok(settings.compiler().ptx(source, sm)?)
 }
 
 /// The chunks that a schedule's plan moves from each rank to each other one.

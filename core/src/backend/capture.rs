@@ -47,7 +47,8 @@ pub(super) unsafe fn capture_of(stream: CUstream) -> Result<Option<u64>, Error> 
 pub(super) unsafe fn frontier_of(stream: CUstream) -> Result<(CUgraph, Vec<CUgraphNode>), Error> {
     let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     let (mut graph, mut nodes, mut count) = (null_mut(), std::ptr::null(), 0);
-    // SAFETY: as above, and the driver's array holds `count` nodes until the stream is used again.
+    // SAFETY: the stream is alive, the outputs are locals, and the driver's array holds `count`
+    // nodes until the stream is used again.
     unsafe {
         driver!(cuStreamGetCaptureInfo_v2(
             stream => CUstream, &mut status => *mut CUstreamCaptureStatus, null_mut() => *mut u64,

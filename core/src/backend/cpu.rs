@@ -1,22 +1,25 @@
-//! A rank on the CPU. Its worker thread plays the part of a stream.
+//! A rank on the CPU. Its worker thread runs calls in order, as a stream does.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use oxccl_kernels::Track;
 use oxccl_kernels::cpu::Executor;
+use oxccl_transports::Mesh;
 
 use crate::Error;
-use crate::world::World;
 
 type Work = Box<dyn FnOnce(&mut Executor) + Send>;
 
-pub(crate) struct HostRank {
+pub(crate) struct CpuRank {
+    /// Dropped first: closing the queue ends the worker.
     queue: Sender<Work>,
+    _worker: Worker,
 }
 
-/// Waits for a worker when the world ends. By then its queue is closed.
+/// Joins the worker thread when dropped.
 struct Worker(Option<JoinHandle<()>>);
 
 impl Drop for Worker {
@@ -31,14 +34,14 @@ fn stopped<T>(_: T) -> Error {
     Error::System("a rank's worker thread has stopped".into())
 }
 
-impl HostRank {
-    pub(crate) fn start(world: &World, rank: usize) -> Result<Self, Error> {
+impl CpuRank {
+    pub(crate) fn start(mesh: &Arc<Mesh>, rank: usize, timeout: Duration) -> Result<Self, Error> {
         let (queue, work) = mpsc::channel::<Work>();
-        let mut executor = Executor::new(world.mesh.clone(), rank, world.timeout);
+        let mut executor = Executor::new(mesh.clone(), rank, timeout);
         let serve = move || work.into_iter().for_each(|work| work(&mut executor));
         let thread = oxccl_transports::spawn(&format!("rank {rank}"), serve)?;
-        world.keep(Box::new(Worker(Some(thread))));
-        Ok(Self { queue })
+        let _worker = Worker(Some(thread));
+        Ok(Self { queue, _worker })
     }
 
     pub(crate) fn enqueue(
@@ -49,27 +52,24 @@ impl HostRank {
     }
 
     pub(crate) fn synchronize(&self) -> Result<(), Error> {
-        self.ask(|_| ())?.recv().map_err(stopped)
+        self.query(|_| ())?.recv().map_err(stopped)
     }
 
-    /// Whether all calls so far end within `patience`.
-    pub(crate) fn settles_within(&self, patience: Duration) -> bool {
-        (self.ask(|_| ())).is_ok_and(|mark| mark.recv_timeout(patience).is_ok())
+    /// Whether all calls so far end within `limit`.
+    pub(crate) fn is_idle_within(&self, limit: Duration) -> bool {
+        (self.query(|_| ())).is_ok_and(|result| result.recv_timeout(limit).is_ok())
     }
 
-    /// What the latest collective has logged.
+    /// The trace of the latest collective.
     pub(crate) fn tracks(&self) -> Result<Vec<Track>, Error> {
-        let tracks = self.ask(|executor| std::mem::take(&mut executor.tracks))?;
+        let tracks = self.query(|executor| std::mem::take(&mut executor.tracks))?;
         tracks.recv().map_err(stopped)
     }
 
-    /// Gets the executor's answer when all calls so far have ended.
-    fn ask<T: Send + 'static>(
-        &self,
-        question: fn(&mut Executor) -> T,
-    ) -> Result<Receiver<T>, Error> {
-        let (done, mark) = mpsc::channel();
-        self.enqueue(move |executor| done.send(question(executor)).unwrap_or(()))?;
-        Ok(mark)
+    /// Runs `read` on the worker once all calls so far have ended, and sends its result.
+    fn query<T: Send + 'static>(&self, read: fn(&mut Executor) -> T) -> Result<Receiver<T>, Error> {
+        let (done, result) = mpsc::channel();
+        self.enqueue(move |executor| done.send(read(executor)).unwrap_or(()))?;
+        Ok(result)
     }
 }

@@ -1,47 +1,88 @@
-//! What the ranks' GPUs have in common. Every rank works it out alike.
+//! What the driver says of a GPU, and the hardware model that all ranks derive from that.
 
 use std::collections::HashMap;
 
+use cudarc::driver::sys::CUdevice_attribute as Attribute;
+use cudarc::driver::{CudaContext, result};
+use oxccl_transports::cuda::{Attempt, driver_version, uuid};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::fabric::Fabric;
+use crate::selection::HardwareModel;
+
+/// How many GPUs the driver shows.
+pub fn gpu_count() -> Result<usize, Error> {
+    driver_version()?;
+    Ok(result::device::get_count().to("count the GPUs")? as usize)
+}
+
+fn attribute(context: &CudaContext, attribute: Attribute) -> Result<u32, Error> {
+    Ok(context.attribute(attribute).to("ask about a GPU")? as u32)
+}
 
 /// One rank's GPU.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Card {
-    pub(super) uuid: [u8; 16],
-    /// Its architecture, such as 90.
+pub(crate) struct GpuInfo {
+    pub(crate) uuid: [u8; 16],
+    /// The architecture, such as 90.
     pub(super) sm: u32,
-    pub(super) multiprocessors: u32,
-    pub(super) cache_bytes: u32,
+    multiprocessors: u32,
+    cache_bytes: u32,
 }
 
-impl Card {
-    /// Ranks that share a GPU split its SMs, and all make do with the smallest share, or `most`.
-    pub(super) fn fabric(cards: &[Self], most: u32) -> Result<Fabric, Error> {
-        let mut sharers: HashMap<_, u32> = HashMap::new();
-        for card in cards {
-            *sharers.entry(card.uuid).or_default() += 1;
+impl GpuInfo {
+    pub(crate) fn of(context: &CudaContext) -> Result<Self, Error> {
+        let major = attribute(
+            context,
+            Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+        )?;
+        let minor = attribute(
+            context,
+            Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )?;
+        let sm = 10 * major + minor;
+        if sm < 70 {
+            let gpu = context.ordinal();
+            return Err(Error::Unsupported(format!(
+                "GPU {gpu} is sm_{sm}, and oxccl needs sm_70 or later"
+            )));
         }
-        let mut multiprocessors = most.max(1);
-        for (rank, card) in cards.iter().enumerate() {
-            let (ranks, all) = (sharers[&card.uuid], card.multiprocessors);
+        Ok(Self {
+            uuid: uuid(context.cu_device())?,
+            sm,
+            multiprocessors: attribute(
+                context,
+                Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+            )?,
+            cache_bytes: attribute(context, Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+        })
+    }
+
+    /// The model of all ranks' `gpus`. Ranks on one GPU split its SMs, and every rank gets the
+    /// smallest resulting budget, or `sm_budget` if that is less.
+    pub(crate) fn model(gpus: &[Self], sm_budget: u32) -> Result<HardwareModel, Error> {
+        let mut sharers: HashMap<_, u32> = HashMap::new();
+        for gpu in gpus {
+            *sharers.entry(gpu.uuid).or_default() += 1;
+        }
+        let mut sm_budget = sm_budget.max(1);
+        for (rank, gpu) in gpus.iter().enumerate() {
+            let (ranks, all) = (sharers[&gpu.uuid], gpu.multiprocessors);
             if ranks > all {
                 return Err(Error::Unsupported(format!(
                     "{ranks} ranks cannot run at once on the {all} SMs of rank {rank}'s GPU"
                 )));
             }
-            multiprocessors = multiprocessors.min(all / ranks);
+            sm_budget = sm_budget.min(all / ranks);
         }
-        Ok(Fabric::Gpus {
+        Ok(HardwareModel::Gpus {
             devices: sharers.len() as u32,
-            multiprocessors,
-            cache_bytes: cards
+            sm_budget,
+            cache_bytes: gpus
                 .iter()
-                .map(|card| card.cache_bytes)
+                .map(|gpu| gpu.cache_bytes)
                 .fold(u32::MAX, u32::min),
-            // Until the links are made.
+            // `Selector::fit_to` corrects these two once the links are made.
             lines_are_atomic: true,
             network: false,
         })
@@ -53,16 +94,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn all_get_the_smallest_share_of_a_gpu() {
+    fn all_ranks_get_the_smallest_sm_budget() {
         let budget = |gpus: &[(u8, u32)], most| {
-            let card = |&(gpu, multiprocessors): &(u8, u32)| Card {
+            let gpu = |&(gpu, multiprocessors): &(u8, u32)| GpuInfo {
                 uuid: [gpu; 16],
                 sm: 90,
                 multiprocessors,
                 cache_bytes: 1 << 20,
             };
-            let cards: Vec<_> = gpus.iter().map(card).collect();
-            Card::fabric(&cards, most).map(Fabric::multiprocessors).ok()
+            let gpus: Vec<_> = gpus.iter().map(gpu).collect();
+            GpuInfo::model(&gpus, most)
+                .map(HardwareModel::sm_budget)
+                .ok()
         };
         assert_eq!(budget(&[(0, 132), (1, 108)], u32::MAX), Some(108));
         assert_eq!(budget(&[(0, 132), (1, 108), (0, 132)], u32::MAX), Some(66));

@@ -1,4 +1,4 @@
-//! Remembers recent calls, so that a repeated one costs no choice and no allocation.
+//! Keeps prepared launches, so that a repeated call needs no selection and no allocation.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,63 +6,59 @@ use std::sync::Arc;
 use oxccl_kernels::cuda::Specialised;
 use oxccl_kernels::{Operator, Prepared};
 
-use crate::selection::{Candidate, Selection};
-use crate::tally::Row;
+use crate::selection::{CallOptions, Candidate};
 use crate::{Call, Collective};
 
-const ENTRIES: usize = 4096;
+const CAPACITY: usize = 4096;
 
-/// All of a checked call that its launch depends on, bar the buffers.
+/// Everything that a checked call's launch depends on, except the buffers.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Key(Collective, usize, usize, Operator);
+pub(crate) struct LaunchKey {
+    collective: Collective,
+    count: usize,
+    root: usize,
+    pub(crate) operator: Operator,
+    pub(crate) options: CallOptions,
+    pub(crate) may_be_direct: bool,
+}
 
-impl Key {
-    pub(crate) fn of(call: &Call) -> Self {
-        Self(
-            call.collective,
-            call.count,
-            call.root,
-            Operator::new(call.data_type, call.op),
-        )
+impl LaunchKey {
+    pub(crate) fn new(call: &Call, options: CallOptions, may_be_direct: bool) -> Self {
+        Self {
+            collective: call.collective,
+            count: call.count,
+            root: call.root,
+            operator: Operator::new(call.data_type, call.op),
+            options,
+            may_be_direct,
+        }
     }
 }
 
-/// A call that can be launched.
+/// A call that needs only its buffers and a stream to be launched.
 #[derive(Clone)]
-pub(crate) struct Ready {
+pub(crate) struct Launch {
     pub(crate) candidate: Arc<Candidate>,
     pub(crate) prepared: Prepared,
-    pub(crate) row: Row,
-    /// On a GPU, unless only the general kernel is wanted.
+    /// The row of the rank's statistics that counts this launch.
+    pub(crate) stats_row: usize,
+    /// The specialised kernel. It is `None` on the CPU, and with `OXCCL_KERNELS=general`.
     pub(crate) specialised: Option<Arc<Specialised>>,
 }
 
-/// A call that something serves.
-#[expect(
-    clippy::large_enum_variant,
-    reason = "a repeated call must not allocate"
-)]
-pub(crate) enum Found {
-    Ready(Ready),
-    /// Its tables may have yet to be uploaded.
-    New(Selection),
-}
-
-/// Programs with ever-changing sizes would grow a map without bound, so it starts over when full.
-///
-/// The key's flag says whether the call may be direct.
+/// One rank's recent launches. It is emptied when full, since a program's sizes may never repeat.
 #[derive(Default)]
-pub(crate) struct Memo(HashMap<(Key, bool), Ready>);
+pub(crate) struct LaunchCache(HashMap<LaunchKey, Launch>);
 
-impl Memo {
-    pub(crate) fn get(&self, key: &(Key, bool)) -> Option<&Ready> {
+impl LaunchCache {
+    pub(crate) fn get(&self, key: &LaunchKey) -> Option<&Launch> {
         self.0.get(key)
     }
 
-    pub(crate) fn insert(&mut self, key: (Key, bool), ready: Ready) {
-        if self.0.len() == ENTRIES {
+    pub(crate) fn insert(&mut self, key: LaunchKey, launch: Launch) {
+        if self.0.len() == CAPACITY {
             self.0.clear();
         }
-        self.0.insert(key, ready);
+        self.0.insert(key, launch);
     }
 }

@@ -1,7 +1,7 @@
 //! What a communicator's GPU ranks in this process share: their tables and their latest calls.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use cudarc::driver::CudaContext;
 use oxccl_kernels::cuda::Tables;
@@ -9,19 +9,16 @@ use oxccl_transports::Mesh;
 use oxccl_transports::idle::LatestCall;
 
 use crate::selection::Candidate;
+use crate::timeouts::{ABORTED_KERNEL_WAIT, GPU_POLL};
 use crate::{Error, lock};
 
-const POLL: Duration = Duration::from_micros(100);
-/// Aborted kernels end well within this, unless their stream is held up by something else.
-const ABORTED_WAIT: Duration = Duration::from_secs(1);
-
-/// Dropping it waits for the ranks' calls.
+/// Dropping this waits for the ranks' calls.
 pub(super) struct LocalRanks {
     contexts: Vec<Arc<CudaContext>>,
     latest_calls: Vec<LatestCall>,
-    /// For each rank. None is freed early, since a graph may refer to it.
+    /// Each schedule's tables for each rank. None is freed early, since a graph may refer to it.
     tables: Mutex<Vec<(Arc<Candidate>, Vec<Arc<Tables>>)>>,
-    mesh: Arc<Mesh>,
+    pub(super) mesh: Arc<Mesh>,
 }
 
 impl LocalRanks {
@@ -44,12 +41,12 @@ impl LocalRanks {
     }
 
     /// Whether all the ranks' calls end before `is_over`.
-    pub(super) fn settle_before(&self, mut is_over: impl FnMut() -> bool) -> bool {
+    pub(super) fn is_idle_before(&self, mut is_over: impl FnMut() -> bool) -> bool {
         while self.latest_calls.iter().any(LatestCall::is_pending) {
             if is_over() {
                 return false;
             }
-            std::thread::sleep(POLL);
+            std::thread::sleep(GPU_POLL);
         }
         true
     }
@@ -88,9 +85,9 @@ impl LocalRanks {
 impl Drop for LocalRanks {
     fn drop(&mut self) {
         let mut aborted_at = None;
-        self.settle_before(|| {
+        self.is_idle_before(|| {
             self.mesh.health().is_aborted()
-                && aborted_at.get_or_insert_with(Instant::now).elapsed() > ABORTED_WAIT
+                && aborted_at.get_or_insert_with(Instant::now).elapsed() > ABORTED_KERNEL_WAIT
         });
     }
 }

@@ -1,5 +1,5 @@
 //! Keeps one rank's calls in the order in which they are launched, on any streams and in any graphs.
-//! They share its links.
+//! The calls share the rank's links, so they must not overtake each other.
 //!
 //! One event stands for the rank's latest call. A plain call waits for it and records it. A graph has
 //! one node that waits for it, ahead of its first call, and one that records it, behind its last. So
@@ -16,30 +16,28 @@ use oxccl_transports::cuda::{Attempt, Event, SetUp};
 
 use super::capture::{capture_of, depend_on, frontier_of, move_behind};
 use crate::Error;
+use crate::timeouts::{DRAIN_WAIT, GPU_POLL};
 
-/// Nothing says when a capture ends, so only this many are remembered.
+/// How many captures are remembered. The driver does not say when one ends.
 const OPEN_CAPTURES: usize = 64;
-/// How long a call waits for the program's work on its stream, so that a kernel can be loaded.
-const DRAIN_WAIT: Duration = Duration::from_millis(250);
-const DRAIN_POLL: Duration = Duration::from_micros(100);
 
 /// A rank's latest call in one graph.
 struct Captured {
     capture: u64,
     stream: CUstream,
     kernel: CUgraphNode,
-    /// Records the rank's event.
+    /// The node that records the rank's event.
     record: CUgraphNode,
 }
 
-/// Its methods need the rank's context to be current, and their streams to be alive.
+/// One rank's launch order. Methods need its context to be current, and their streams to be alive.
 pub(super) struct StreamOrder {
     context: Arc<CudaContext>,
     /// The id of the latest plain call's stream. A new stream can get the handle of a destroyed one.
     stream_id: Option<u64>,
-    /// Not empty once graphs may launch calls, which it does not see.
+    /// Recent captures. Once there is one, a graph may launch calls at any time, unseen.
     captures: VecDeque<Captured>,
-    /// Joins the streams of one group.
+    /// The event that joins the streams of one group.
     scratch: Event,
     /// When a stream last failed to drain, and how long to leave streams alone after that.
     undrained: Option<(Instant, Duration)>,
@@ -64,7 +62,7 @@ impl StreamOrder {
     /// # Safety
     ///
     /// `capture` must be the stream's, and `latest` the rank's event.
-    pub(super) unsafe fn in_turn(
+    pub(super) unsafe fn in_order(
         &mut self,
         latest: CUevent,
         (stream, capture): (CUstream, Option<u64>),
@@ -73,13 +71,13 @@ impl StreamOrder {
         // SAFETY: the caller's promises.
         unsafe {
             match capture {
-                Some(capture) => self.capture_in_turn(latest, stream, capture, launch),
-                None => self.run_in_turn(latest, stream, launch),
+                Some(capture) => self.capture_in_order(latest, stream, capture, launch),
+                None => self.run_in_order(latest, stream, launch),
             }
         }
     }
 
-    unsafe fn run_in_turn(
+    unsafe fn run_in_order(
         &mut self,
         latest: CUevent,
         stream: CUstream,
@@ -97,7 +95,7 @@ impl StreamOrder {
         }
     }
 
-    unsafe fn capture_in_turn(
+    unsafe fn capture_in_order(
         &mut self,
         latest: CUevent,
         stream: CUstream,
@@ -156,8 +154,8 @@ impl StreamOrder {
         }
     }
 
-    /// Whether the work on `stream` ends soon. If not, it may be waiting for this thread, so later
-    /// attempts become ever rarer.
+    /// Whether the work on `stream` ends soon. If not, that work may be waiting for this thread, so
+    /// later attempts back off.
     ///
     /// # Safety
     ///
@@ -174,7 +172,7 @@ impl StreamOrder {
                 self.undrained = Some((Instant::now(), 4 * pause));
                 return false;
             }
-            std::thread::sleep(DRAIN_POLL);
+            std::thread::sleep(GPU_POLL);
         }
         true
     }

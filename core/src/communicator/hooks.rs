@@ -1,4 +1,4 @@
-//! What only tests do to a rank.
+//! Hooks that only tests use.
 
 use std::time::Duration;
 
@@ -10,12 +10,12 @@ use crate::{Error, Kernels};
 impl Communicator {
     /// Allows or forbids peers to touch this rank's buffers. It is allowed at first.
     pub fn allow_direct_access(&mut self, allowed: bool) {
-        self.shares_buffers = allowed;
+        self.allows_direct_access = allowed;
     }
 
     /// Changes the kernels of a GPU rank, for calls that it has made before.
     pub fn use_kernels(&mut self, kernels: Kernels) {
-        if let Some(Backend::Gpu(gpu)) = &mut self.backend {
+        if let Backend::Gpu(gpu) = &mut *self.backend {
             gpu.kernels = kernels;
         }
     }
@@ -23,19 +23,22 @@ impl Communicator {
     /// Moves the counters on as if `by` more slices had passed. All ranks must be idle.
     pub fn advance_counters(&mut self, by: u64) -> Result<(), Error> {
         self.synchronize()?;
-        let context = self.gpu().map(|gpu| gpu.context().as_ref());
-        Ok(self.world.mesh.advance_counters(self.rank, context, by)?)
+        let context = self.backend.gpu().map(|gpu| gpu.context().as_ref());
+        Ok(self
+            .resources
+            .mesh
+            .advance_counters(self.rank, context, by)?)
     }
 
-    /// Has waits reported once they have lasted `long`, and not after a minute.
-    pub fn warn_of_waits_after(&self, long: Duration) {
-        self.world.watchdog.warn_after(long);
+    /// Makes the watchdog warn of waits that reach `threshold`, in place of a minute.
+    pub fn warn_of_waits_after(&self, threshold: Duration) {
+        self.monitor.watchdog.warn_after(threshold);
     }
 
-    /// Makes the host backend step its blocks in random order.
+    /// Makes the CPU backend run its blocks in random order.
     pub fn shuffle_blocks(&mut self, seed: u64) {
-        if let Some(Backend::Host(host)) = &self.backend {
-            let _ = host.enqueue(move |executor| executor.shuffle(seed));
+        if let Backend::Cpu(cpu) = &*self.backend {
+            let _ = cpu.enqueue(move |executor| executor.shuffle(seed));
         }
     }
 }

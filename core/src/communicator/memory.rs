@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use oxccl_transports::Registered;
+use oxccl_kernels::Buffers;
 use oxccl_transports::cuda::driver_version;
+use oxccl_transports::{Registered, Registry};
 
-use crate::{Communicator, Error, call};
+use super::Communicator;
+use crate::{Call, Error, call};
 
 /// GPU memory on which calls between processes can be direct, with any communicator.
 ///
@@ -20,7 +22,7 @@ impl Allocation {
         Ok(Self(oxccl_transports::Allocation::new(context, bytes)?))
     }
 
-    /// Where it starts.
+    /// The address of its first byte.
     pub fn address(&self) -> u64 {
         self.0.address()
     }
@@ -45,10 +47,27 @@ impl Communicator {
     /// that uses it may be launched after that.
     pub unsafe fn register(&self, address: u64, bytes: usize) -> Result<Registration, Error> {
         call::span("buffer", address, bytes as u64)?;
-        let shares = self.gpu().and_then(|gpu| gpu.reach.registry());
-        let shared = shares.filter(|_| bytes > 0).map(|it| it.register(address));
+        let registry = self.registry().filter(|_| bytes > 0);
+        let shared = registry.map(|it| it.register(address));
         Ok(Registration {
             _shared: shared.transpose()?.flatten(),
         })
+    }
+
+    /// The registered buffers, if the rank makes direct calls with other processes.
+    pub(super) fn registry(&self) -> Option<&Arc<Registry>> {
+        self.backend.gpu()?.reach.registry()
+    }
+
+    /// Whether `call` could be direct if it were made now.
+    pub(super) fn expects_direct(&self, call: &Call) -> bool {
+        (self.registry()).is_none_or(|it| it.expects_direct([call.input, call.output]))
+    }
+
+    /// How peers reach `buffers`: see [`Buffers::views`].
+    pub(super) fn views(&self, buffers: &Buffers) -> Option<[u64; 2]> {
+        let gpu = self.backend.gpu();
+        let of = |address| gpu.map_or(Some(0), |gpu| gpu.reach.views(address));
+        Some([of(buffers.input)?, of(buffers.output)?]).filter(|_| self.allows_direct_access)
     }
 }

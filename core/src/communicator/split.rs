@@ -1,12 +1,14 @@
-//! Communicators that are made of some ranks of another.
+//! Split and shrink, which make communicators of some ranks of another.
 
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 use oxccl_transports::bootstrap::Interrupt;
 
-use crate::together::{self, Occasion, Wish};
-use crate::{Communicator, Error, Settings, lock, release};
+use super::Communicator;
+use crate::health::release;
+use crate::init::barrier::{BarrierId, InitRequest, init_barrier};
+use crate::{Error, Settings, init, lock};
 
 impl Communicator {
     /// Makes a communicator for each `colour`, whose ranks are in order of `key` and then of their
@@ -38,7 +40,7 @@ impl Communicator {
         key: i32,
         settings: &Settings,
     ) -> Result<Option<Self>, Error> {
-        let health = self.world.mesh.health();
+        let health = self.resources.mesh.health();
         let was_aborted = match self.status() {
             Err(Error::Aborted) => true,
             status => status.map(|()| false)?,
@@ -46,13 +48,13 @@ impl Communicator {
         self.abortably(|interrupt| {
             let own = interrupt.clone();
             let is_aborted = || own.is_raised() || health.is_aborted() && !was_aborted;
-            let Some(bootstrap) = &self.world.bootstrap else {
+            let Some(bootstrap) = &self.resources.bootstrap else {
                 let all: Vec<_> = (0..self.ranks()).collect();
-                return self.split_here(&all, (colour, key), settings, &is_aborted);
+                return self.split_locally(&all, (colour, key), settings, &is_aborted);
             };
             let part = bootstrap.split(colour, key, &is_aborted, interrupt);
             let part = part.map_err(|error| self.status().err().unwrap_or(error.into()))?;
-            part.map(|part| Self::join(part, self.share(), settings))
+            part.map(|part| init::join(part, self.child_gpu(), settings).map(Self::new))
                 .transpose()
         })
     }
@@ -69,16 +71,17 @@ impl Communicator {
             )));
         }
         let members: Vec<_> = (0..ranks).filter(|rank| !excluded.contains(rank)).collect();
-        release::if_failed(&self.world.mesh);
-        let shrunk = self.abortably(|interrupt| match &self.standby {
-            Some(standby) => {
-                Self::join(standby.shrink(&members, interrupt)?, self.share(), settings)
-            }
-            None => (self
-                .split_here(&members, (Some(0), 0), settings, &|| interrupt.is_raised())?)
-            .ok_or(Error::Aborted),
+        release::if_failed(&self.resources.mesh);
+        let shrunk = self.abortably(|interrupt| {
+            let Some(listener) = &self.listener else {
+                let is_aborted = || interrupt.is_raised();
+                let parts = self.split_locally(&members, (Some(0), 0), settings, &is_aborted)?;
+                return parts.ok_or(Error::Aborted);
+            };
+            let bootstrap = listener.shrink(&members, interrupt)?;
+            init::join(bootstrap, self.child_gpu(), settings).map(Self::new)
         });
-        release::if_failed(&self.world.mesh);
+        release::if_failed(&self.resources.mesh);
         shrunk
     }
 
@@ -93,28 +96,42 @@ impl Communicator {
         })
     }
 
-    /// What a part of this communicator may use, since the other parts still share the GPU.
-    fn share(&self) -> Option<(&Arc<CudaContext>, u32)> {
-        let most = self.world.selector.fabric.multiprocessors();
-        self.gpu().map(|gpu| (gpu.context(), most))
+    /// The context and SM budget of a child. It keeps the budget, as its siblings share the GPU too.
+    fn child_gpu(&self) -> Option<(&Arc<CudaContext>, u32)> {
+        let sm_budget = self.selector.hardware.sm_budget();
+        self.backend.gpu().map(|gpu| (gpu.context(), sm_budget))
     }
 
     /// Splits `members` of a communicator that lies wholly in this process.
-    fn split_here(
+    fn split_locally(
         &self,
         members: &[usize],
-        (colour, key): (Option<u32>, i32),
+        colour_and_key: (Option<u32>, i32),
         settings: &Settings,
         is_aborted: &dyn Fn() -> bool,
     ) -> Result<Option<Self>, Error> {
-        let wish = Wish {
-            rank: self.rank(),
-            colour,
-            key,
-            gpu: self.share().map(|(context, most)| (context.clone(), most)),
-            settings: settings.clone(),
-        };
-        let occasion = Occasion::Split(Arc::as_ptr(&self.world).addr(), members.into());
-        together::meet(&occasion, members, wish, is_aborted)
+        let request = InitRequest::new(self.rank, colour_and_key, self.child_gpu(), settings);
+        let id = BarrierId::Split(Arc::as_ptr(&self.resources).addr(), members.into());
+        Ok(init_barrier(&id, members, request, is_aborted)?.map(Self::new))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_of_one_process_that_split_with_conflicting_settings_all_fail() {
+        let mut ranks = Communicator::on_host(2, &Settings::default()).unwrap();
+        std::thread::scope(|scope| {
+            for (rank, literal) in ranks.iter_mut().zip(["0", "1"]) {
+                scope.spawn(move || {
+                    let settings = Settings::from_pairs([("OXCCL_LITERAL", literal)]).unwrap();
+                    let error = rank.split_with(Some(0), 0, &settings).err().unwrap();
+                    let words = "OXCCL_LITERAL: rank 0 has 0, and rank 1 has 1";
+                    assert!(error.to_string().ends_with(words), "{error}");
+                });
+            }
+        });
     }
 }

@@ -1,10 +1,10 @@
-//! What has served one rank's calls, for the log.
+//! Counts one rank's calls by what served them, for the log.
 
 use crate::Protocol;
 
-/// What is told apart: the kind of call, its schedule and its protocol.
+/// The key of a row: the collective, the schedule and the protocol.
 #[derive(PartialEq)]
-struct Service(&'static str, String, Protocol);
+struct RowKey(&'static str, String, Protocol);
 
 #[derive(Clone, Copy, Default)]
 struct Count {
@@ -19,51 +19,47 @@ impl Count {
     }
 }
 
-/// A place in a [`Tally`].
-#[derive(Clone, Copy)]
-pub(crate) struct Row(usize);
-
-pub(crate) struct Tally {
-    /// Such as `rank 0 of 4`.
-    owner: String,
-    /// All ranks choose alike, so one speaks for all.
-    announces: bool,
-    rows: Vec<(Service, Count)>,
+pub(crate) struct CallStats {
+    /// The start of each line, such as `rank 0 of 4`.
+    prefix: String,
+    /// Whether new rows are logged. All ranks select alike, so only rank 0 logs them.
+    logs_rows: bool,
+    rows: Vec<(RowKey, Count)>,
     transfers: Count,
 }
 
-impl Tally {
+impl CallStats {
     pub(crate) fn new(rank: usize, ranks: usize, name: Option<&str>) -> Self {
         let name = name.map(|name| format!(" in {name}")).unwrap_or_default();
         Self {
-            owner: format!("rank {rank} of {ranks}{name}"),
-            announces: rank == 0,
+            prefix: format!("rank {rank} of {ranks}{name}"),
+            logs_rows: rank == 0,
             rows: Vec::new(),
             transfers: Count::default(),
         }
     }
 
-    /// The row of a choice, which is logged if it is new. `bytes` is the size that led to it.
+    /// The index of a choice's row, which is logged if it is new. `bytes` is the size that led to it.
     pub(crate) fn row(
         &mut self,
         collective: &'static str,
         schedule: &str,
         protocol: Protocol,
         bytes: u64,
-    ) -> Row {
-        let service = Service(collective, schedule.into(), protocol);
-        let known = self.rows.iter().position(|(known, _)| *known == service);
-        Row(known.unwrap_or_else(|| {
-            if self.announces {
-                log::info!(target: "oxccl::init", "{}: {collective} runs {schedule} with {protocol}, first at {bytes} bytes", self.owner);
+    ) -> usize {
+        let key = RowKey(collective, schedule.into(), protocol);
+        let known = self.rows.iter().position(|(known, _)| *known == key);
+        known.unwrap_or_else(|| {
+            if self.logs_rows {
+                log::info!(target: "oxccl::init", "{}: {collective} runs {schedule} with {protocol}, first at {bytes} bytes", self.prefix);
             }
-            self.rows.push((service, Count::default()));
+            self.rows.push((key, Count::default()));
             self.rows.len() - 1
-        }))
+        })
     }
 
-    pub(crate) fn count(&mut self, row: Row, bytes: u64) {
-        self.rows[row.0].1.add(bytes);
+    pub(crate) fn count(&mut self, row: usize, bytes: u64) {
+        self.rows[row].1.add(bytes);
     }
 
     pub(crate) fn count_transfer(&mut self, bytes: usize) {
@@ -73,9 +69,9 @@ impl Tally {
     /// A line for each row that has served a call. `staged` of the direct calls were vetoed, and
     /// `general` calls ran on the general kernel.
     pub(crate) fn summary(&self, staged: u64, general: u64) -> Vec<String> {
-        let owner = &self.owner;
-        let rows = self.rows.iter().map(|(service, count)| {
-            let Service(collective, schedule, protocol) = service;
+        let prefix = &self.prefix;
+        let rows = self.rows.iter().map(|(key, count)| {
+            let RowKey(collective, schedule, protocol) = key;
             (
                 format!("{collective} by {schedule} with {protocol}"),
                 *count,
@@ -85,14 +81,14 @@ impl Tally {
             .chain([("sends and receives".to_owned(), self.transfers)])
             .filter(|(_, count)| count.calls > 0)
             .map(|(what, Count { calls, bytes })| {
-                format!("{owner} summary: {what}: {calls} calls, {bytes} bytes")
+                format!("{prefix} summary: {what}: {calls} calls, {bytes} bytes")
             });
         let slower = [
             (staged, "Direct calls ran staged"),
             (general, "calls ran on the general kernel"),
         ];
         let slower = slower.into_iter().filter(|(calls, _)| *calls > 0);
-        (lines.chain(slower.map(|(calls, how)| format!("{owner} summary: {calls} {how}"))))
+        (lines.chain(slower.map(|(calls, how)| format!("{prefix} summary: {calls} {how}"))))
             .collect()
     }
 }
@@ -103,19 +99,19 @@ mod tests {
 
     #[test]
     fn calls_are_summed_by_choice_and_unused_choices_left_out() {
-        let mut tally = Tally::new(1, 4, Some("dp"));
+        let mut stats = CallStats::new(1, 4, Some("dp"));
         for (schedule, protocol, bytes) in [
             ("a.xml", Protocol::Ll, 8),
             ("ring", Protocol::Simple, 1000),
             ("a.xml", Protocol::Ll, 16),
         ] {
-            let row = tally.row("all_reduce", schedule, protocol, bytes);
-            tally.count(row, bytes);
+            let row = stats.row("all_reduce", schedule, protocol, bytes);
+            stats.count(row, bytes);
         }
-        tally.row("reduce", "tree", Protocol::Ll, 4);
-        tally.count_transfer(5);
+        stats.row("reduce", "tree", Protocol::Ll, 4);
+        stats.count_transfer(5);
         assert_eq!(
-            tally.summary(0, 3),
+            stats.summary(0, 3),
             [
                 "rank 1 of 4 in dp summary: all_reduce by a.xml with LL: 2 calls, 24 bytes",
                 "rank 1 of 4 in dp summary: all_reduce by ring with Simple: 1 calls, 1000 bytes",

@@ -41,15 +41,15 @@ impl Communicator {
         };
         self.status()?;
         self.check_transfers(group)?;
-        if let Some(gpu) = self.gpu() {
+        if let Some(gpu) = self.backend.gpu() {
             // SAFETY: the caller's promise.
             unsafe { gpu.await_streams((stream, others)) }?;
         }
-        self.register.enter_group(&self.world.mesh, group);
+        self.recorder.record_group(&self.resources.mesh, group);
         self.status()?;
         // SAFETY: the caller's promises.
         unsafe { self.launch_transfers(group, (stream, others)) }
-            .inspect_err(|error| self.world.give_up(self.rank, error))
+            .inspect_err(|error| self.monitor.fail_all(self.rank, error))
     }
 
     /// # Safety
@@ -60,27 +60,26 @@ impl Communicator {
         group: &[Transfer],
         streams: (CUstream, &[CUstream]),
     ) -> Result<(), Error> {
-        self.world
+        self.resources
             .mesh
             .open(group.iter().map(|transfer| transfer.peer))?;
-        self.world.mesh.wake_proxy();
+        self.resources.mesh.wake_proxy();
         let mut queues = std::mem::take(&mut self.queues);
         self.fill(&mut queues, group);
         self.queues = queues;
-        (group.iter()).for_each(|transfer| self.tally.count_transfer(transfer.bytes));
-        self.world.count_transfers(self.rank, group);
-        match &mut self.backend {
+        (group.iter()).for_each(|transfer| self.stats.count_transfer(transfer.bytes));
+        self.monitor.count_transfers(self.rank, group);
+        match &mut *self.backend {
             _ if self.queues.is_empty() => Ok(()),
-            Some(Backend::Gpu(gpu)) => self.world.launching(self.rank, || {
+            Backend::Gpu(gpu) => self.monitor.guard_launch(self.rank, || {
                 // SAFETY: the caller's promise.
-                unsafe { gpu.run_transfers(&self.world, &self.queues, streams) }
+                unsafe { gpu.launch_transfers(&self.queues, streams) }
             }),
-            Some(Backend::Host(host)) => {
+            Backend::Cpu(cpu) => {
                 let queues = self.queues.clone();
                 // SAFETY: the caller's promise.
-                host.enqueue(move |executor| unsafe { executor.run_transfers(&queues) })
+                cpu.enqueue(move |executor| unsafe { executor.run_transfers(&queues) })
             }
-            None => Err(Error::Aborted),
         }
     }
 
@@ -90,26 +89,28 @@ impl Communicator {
         if self.check_transfers(group).is_ok() {
             self.fill(&mut queues, group);
         }
-        match self.gpu() {
+        match self.backend.gpu() {
             _ if queues.is_empty() => Choice::plain("none", Protocol::Simple, 0),
             None => Choice::plain("sendrecv", Protocol::Simple, 1),
-            Some(_) if self.world.mesh.has_network() => {
+            Some(_) if self.resources.mesh.has_network() => {
                 Choice::plain("sendrecv", Protocol::Simple, queues.blocks())
             }
-            Some(_) if queues.is_direct() && self.world.direct_transfers => {
+            Some(_) if queues.is_direct() && self.selector.allows_direct_transfers() => {
                 Choice::plain("sendrecv", Protocol::Direct, queues.blocks())
             }
             Some(_) => Choice::plain("sendrecv", Protocol::Ll, queues.blocks()),
         }
     }
 
+    /// Sorts `group` into queues. A direct receive gets its address as the sender sees it.
     fn fill(&self, queues: &mut Queues, group: &[Transfer]) {
-        let offer = |&Transfer { peer, address, .. }: &Transfer| match self.gpu() {
-            _ if !(self.world.direct_transfers && self.shares_buffers) => None,
+        let is_direct = self.allows_direct_access && self.selector.allows_direct_transfers();
+        let recv_address = |&Transfer { peer, address, .. }: &Transfer| match self.backend.gpu() {
+            _ if !is_direct => None,
             Some(gpu) => gpu.reach.seen_by(peer, address),
             None => Some(address),
         };
-        queues.fill(group, &self.world.mesh, self.rank, offer);
+        queues.fill(group, &self.resources.mesh, self.rank, recv_address);
     }
 
     fn check_transfers(&self, group: &[Transfer]) -> Result<(), Error> {

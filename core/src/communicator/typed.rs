@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceRepr};
 
+use super::Communicator;
 use crate::call::buffers_used;
-use crate::{
-    Call, Collective, Communicator, DataType, Direction, Error, ReduceOp, Scalar, Transfer,
-};
+use crate::{Call, Collective, DataType, Direction, Error, ReduceOp, Scalar, Transfer};
 
 mod sealed {
     pub trait Sealed {}
@@ -15,7 +14,7 @@ mod sealed {
 
 /// A Rust type that collectives can carry.
 pub trait Element: DeviceRepr + Copy + sealed::Sealed {
-    /// Its type on the device.
+    /// The matching type on the device.
     const DATA_TYPE: DataType;
 
     /// The value as the scalar of a [`ReduceOp::PreMulSum`].
@@ -234,7 +233,7 @@ impl Communicator {
             op,
             root,
         };
-        // SAFETY: as in `exchange`, with the lengths checked by `count_of`.
+        // SAFETY: `count_of` checked the lengths, and the guards order later uses after the call.
         unsafe { self.enqueue(&call, stream.cu_stream()) }
     }
 
@@ -268,6 +267,7 @@ impl Communicator {
 
     fn check_stream(&self, stream: &CudaStream) -> Result<(), Error> {
         if self
+            .backend
             .gpu()
             .is_none_or(|gpu| gpu.context().cu_ctx() != stream.context().cu_ctx())
         {

@@ -3,8 +3,8 @@
 use std::mem::swap;
 
 use super::Communicator;
-use crate::memo::Memo;
-use crate::selection::Wishes;
+use crate::memo::LaunchCache;
+use crate::selection::CallOptions;
 
 /// How many different wishes a rank remembers the calls of.
 const REMEMBERED: usize = 16;
@@ -12,14 +12,14 @@ const REMEMBERED: usize = 16;
 impl Communicator {
     /// Runs `act` with `wishes` in force for each collective that it makes, prepares or explains.
     #[doc(hidden)]
-    pub fn wishing<T>(&mut self, wishes: &Wishes, act: impl FnOnce(&mut Self) -> T) -> T {
+    pub fn wishing<T>(&mut self, wishes: &CallOptions, act: impl FnOnce(&mut Self) -> T) -> T {
         if *wishes == self.wishes {
             return act(self);
         }
         let known = self.other_memos.iter().position(|(it, _)| it == wishes);
         let mut other = match known {
             Some(index) => self.other_memos.remove(index),
-            None => (wishes.clone(), Memo::default()),
+            None => (wishes.clone(), LaunchCache::default()),
         };
         let mut exchange = |rank: &mut Self| {
             swap(&mut rank.wishes, &mut other.0);

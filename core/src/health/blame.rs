@@ -8,20 +8,20 @@ use oxccl_transports::{Presence, Wait};
 
 /// What is known of one rank after an abort.
 #[derive(Clone, Copy)]
-pub(crate) struct Standing {
+pub(crate) struct RankState {
     pub(crate) presence: Presence,
     /// The wait that the abort or its deadline ended.
     pub(crate) wait: Option<Wait>,
-    /// How many collectives it has made.
+    /// How many collectives the rank has made.
     pub(crate) calls: u64,
 }
 
-/// What a rank has done wrong.
+/// Why a rank holds the others up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
     Silent,
     Left,
-    /// It has made only this many collectives.
+    /// The rank has made only this many collectives.
     Behind(u64),
     Idle,
     Deadlocked,
@@ -43,20 +43,21 @@ impl fmt::Display for Fault {
     }
 }
 
-/// Whether more news could not change the outcome: all have answered, and one alone did not wait.
-pub(crate) fn is_clear(all: &[Standing]) -> bool {
+/// Whether the culprit is certain: all ranks have reported, and at most one was not waiting.
+pub(crate) fn is_clear(all: &[RankState]) -> bool {
     all.iter().all(|each| each.presence != Presence::Silent)
         && all.iter().filter(|each| each.wait.is_none()).count() <= 1
 }
 
-/// News travels along the tree, so a silent rank behind another may be well.
-pub(crate) fn is_stopped(all: &[Standing], rank: usize) -> bool {
+/// Whether `rank` is silent although a neighbour in the bootstrap tree answers. Reports travel
+/// along that tree, so a rank behind a silent one may be healthy.
+pub(crate) fn is_stopped(all: &[RankState], rank: usize) -> bool {
     let answers = |other: usize| all[other].presence == Presence::Answering;
     all[rank].presence == Presence::Silent && tree_neighbours(rank, all.len()).any(answers)
 }
 
 /// The rank at fault for `wait`.
-pub(crate) fn culprit(all: &[Standing], wait: Wait) -> (usize, Fault) {
+pub(crate) fn culprit(all: &[RankState], wait: Wait) -> (usize, Fault) {
     let ranks = || 0..all.len();
     let is_stopped = |&rank: &usize| is_stopped(all, rank);
     let is_idle =
@@ -74,7 +75,7 @@ pub(crate) fn culprit(all: &[Standing], wait: Wait) -> (usize, Fault) {
     {
         last = next;
     }
-    // A rank notes one of its waits, so the trail can go round although some wait for an idle rank.
+    // A rank reports only one of its waits, so the chain can be a cycle even if some rank is idle.
     let waits = || {
         [last]
             .into_iter()
@@ -105,9 +106,9 @@ mod tests {
     use super::*;
 
     /// A word for each rank: `?` silent, `-` left, `.` idle, `c2` waits for rank 2 in collective 1,
-    /// `t2` in a transfer. Only the ranks in it have made that collective. Rank 0 has timed out.
-    fn judge(words: &str) -> (usize, Fault) {
-        let standing = |word: &str| {
+    /// `t2` in a transfer. Only `c` ranks have made that collective. Rank 0 has timed out.
+    fn blame(words: &str) -> (usize, Fault) {
+        let state = |word: &str| {
             let (kind, peer) = word.split_at(1);
             let wait = peer.parse().ok().map(|peer| Wait {
                 awaited: Failure::of(Failure::NO_DATA, peer),
@@ -119,18 +120,18 @@ mod tests {
                 _ => Presence::Answering,
             };
             let calls = u64::from(kind == "c");
-            Standing {
+            RankState {
                 presence,
                 wait,
                 calls,
             }
         };
-        let all: Vec<_> = words.split(' ').map(standing).collect();
+        let all: Vec<_> = words.split(' ').map(state).collect();
         culprit(&all, all[0].wait.unwrap())
     }
 
     #[test]
-    fn the_trail_of_waits_leads_to_the_rank_at_fault() {
+    fn the_chain_of_waits_leads_to_the_rank_at_fault() {
         for (ranks, expected) in [
             ("t1 t3 . .", (3, Fault::Idle)),
             ("c1 t3 . .", (3, Fault::Idle)),
@@ -142,7 +143,7 @@ mod tests {
             ("c1 t0", (1, Fault::Behind(0))),
             ("t1 t0 .", (1, Fault::Deadlocked)),
         ] {
-            assert_eq!(judge(ranks), expected, "{ranks}");
+            assert_eq!(blame(ranks), expected, "{ranks}");
         }
     }
 }

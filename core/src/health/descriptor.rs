@@ -1,4 +1,4 @@
-//! What ranks must agree on about a collective, as the ledger keeps it and as errors tell it.
+//! What ranks must agree on about a collective, packed for the call log and unpacked for errors.
 
 use oxccl_transports::CallDescriptor;
 
@@ -6,7 +6,7 @@ use crate::{Call, Collective, DataType, ReduceOp};
 
 const OPERATORS: [&str; 6] = ["sum", "prod", "max", "min", "avg", "premultiplied sum"];
 
-/// The terms of a checked call. A premultiplied sum's scalar is each rank's own.
+/// The descriptor of a checked call. It omits a premultiplied sum's scalar, which may differ.
 pub(crate) fn of(call: &Call) -> CallDescriptor {
     let operator = match call.op {
         ReduceOp::Prod => 1,
@@ -23,7 +23,7 @@ pub(crate) fn of(call: &Call) -> CallDescriptor {
     }
 }
 
-/// Such as `reduce(1000 x float, sum, root 2)`. Terms can come from another process.
+/// Text such as `reduce(1000 x float, sum, root 2)`. Another process may have sent any bits.
 pub(crate) fn describe(CallDescriptor { size, kind }: CallDescriptor) -> String {
     let describe = || {
         let field = |shift: u32, bits: u32| (kind >> shift) as usize % (1 << bits);
@@ -45,7 +45,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn terms_name_every_collective_and_type() {
+    fn descriptors_name_every_collective_and_type() {
         for (collective, data_type) in Collective::ALL.into_iter().cycle().zip(DataType::ALL) {
             let text = describe(of(&Call {
                 collective,

@@ -1,41 +1,43 @@
 //! Turns an abort into an error that says who is at fault, and what was being waited for.
 //!
-//! Each rank that sees the abort answers with its report. Whoever has not after a second is stopped.
+//! Each rank that sees the abort reports what it was doing. A rank that has not reported after a
+//! second counts as stopped.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use oxccl_transports::bootstrap::Bootstrap;
-use oxccl_transports::timeouts::ANSWER_TIME;
+use oxccl_transports::timeouts::{ANSWER_TIME, Deadline};
 use oxccl_transports::{Conflict, Entry, Failure, HealthPublisher, Mesh, Presence, Wait};
 
-use crate::blame::{self, Fault, Standing};
-use crate::{Error, lock, terms};
-
-const PAUSE: Duration = Duration::from_millis(2);
+use super::blame::{self, Fault, RankState};
+use super::descriptor;
+use crate::timeouts::DIAGNOSIS_POLL;
+use crate::{Error, lock};
 
 /// What has caused an abort.
 #[derive(Clone, Copy)]
-pub(crate) enum Verdict {
-    /// This rank's wait has timed out, through the fault of that one.
+pub(crate) enum Cause {
+    /// The first rank's wait has timed out, and the second rank is at fault.
     Timeout((usize, Failure), (usize, Fault)),
-    /// This rank has failed in some other way.
+    /// A rank has failed in some other way.
     Failed(usize, Failure),
-    /// The cause has not come through, since this rank passes nothing on.
+    /// The cause has not arrived, because a stopped rank does not forward it.
     Stopped(usize),
     Unknown,
 }
 
-pub(crate) struct Inquiry {
+/// Finds the cause of a communicator's abort, once for all of its ranks in this process.
+pub(crate) struct FaultDiagnosis {
     pub(crate) mesh: Arc<Mesh>,
     bootstrap: Option<Arc<Bootstrap>>,
     pub(crate) timeout: Duration,
-    witness: Mutex<HealthPublisher>,
-    verdict: OnceLock<Verdict>,
+    publisher: Mutex<HealthPublisher>,
+    cause: OnceLock<Cause>,
 }
 
-impl Inquiry {
+impl FaultDiagnosis {
     pub(crate) fn new(
         mesh: &Arc<Mesh>,
         bootstrap: Option<&Arc<Bootstrap>>,
@@ -45,63 +47,63 @@ impl Inquiry {
             mesh: mesh.clone(),
             bootstrap: bootstrap.cloned(),
             timeout,
-            witness: Mutex::default(),
-            verdict: OnceLock::new(),
+            publisher: Mutex::default(),
+            cause: OnceLock::new(),
         }
     }
 
-    /// Tells other processes what they need: the latest calls, or after an abort our answer.
-    pub(crate) fn keep_others_informed(&self) {
+    /// Sends other processes the local ranks' latest calls or, after an abort, their reports.
+    pub(crate) fn publish(&self) {
         let (mesh, is_aborted) = (&self.mesh, self.mesh.health().is_aborted());
         for rank in mesh.local_ranks().filter(|_| is_aborted) {
             mesh.health().set_presence(rank, Presence::Answering);
         }
-        match self.bootstrap.as_ref().filter(|_| mesh.has_network()) {
-            Some(bootstrap) if is_aborted => {
-                lock(&self.witness).publish_report(mesh.health(), bootstrap)
+        if let Some(bootstrap) = self.bootstrap.as_ref().filter(|_| mesh.has_network()) {
+            let mut publisher = lock(&self.publisher);
+            match is_aborted {
+                true => publisher.publish_report(mesh.health(), bootstrap),
+                false => publisher.publish_calls(mesh.health(), bootstrap),
             }
-            Some(bootstrap) => lock(&self.witness).publish_calls(mesh.health(), bootstrap),
-            None => {}
         }
     }
 
     /// What has caused the abort. The first caller may wait for up to [`ANSWER_TIME`].
-    pub(crate) fn verdict(&self) -> Verdict {
-        *self.verdict.get_or_init(|| {
-            let start = Instant::now();
+    pub(crate) fn cause(&self) -> Cause {
+        *self.cause.get_or_init(|| {
+            let deadline = Deadline::after(ANSWER_TIME);
             loop {
-                self.keep_others_informed();
-                let (verdict, is_clear) = self.weigh();
-                if is_clear || start.elapsed() > ANSWER_TIME {
-                    return verdict;
+                self.publish();
+                let (cause, is_clear) = self.assess();
+                if is_clear || deadline.left().is_none() {
+                    return cause;
                 }
-                std::thread::sleep(PAUSE);
+                std::thread::sleep(DIAGNOSIS_POLL);
             }
         })
     }
 
-    /// The verdict so far, and whether it is final.
-    fn weigh(&self) -> (Verdict, bool) {
+    /// The cause by the reports so far, and whether it is certain.
+    fn assess(&self) -> (Cause, bool) {
         let health = self.mesh.health();
         let failure = health.first_failure(self.mesh.local_ranks().start);
-        let standing = |rank| Standing {
+        let state = |rank| RankState {
             presence: health.presence(rank),
             wait: health.stalled_wait(rank),
             calls: health.calls(rank).load(Ordering::Relaxed),
         };
-        let all: Vec<_> = (0..health.ranks()).map(standing).collect();
+        let all: Vec<_> = (0..health.ranks()).map(state).collect();
         match failure {
             Some((rank, failure)) if failure.is_timeout() => {
                 let culprit = blame::culprit(&all, self.wait_of(rank, failure));
                 (
-                    Verdict::Timeout((rank, failure), culprit),
+                    Cause::Timeout((rank, failure), culprit),
                     blame::is_clear(&all),
                 )
             }
-            Some((rank, failure)) => (Verdict::Failed(rank, failure), true),
+            Some((rank, failure)) => (Cause::Failed(rank, failure), true),
             None => {
                 let stopped = (0..all.len()).find(|&rank| blame::is_stopped(&all, rank));
-                (stopped.map_or(Verdict::Unknown, Verdict::Stopped), false)
+                (stopped.map_or(Cause::Unknown, Cause::Stopped), false)
             }
         }
     }
@@ -111,7 +113,7 @@ impl Inquiry {
         Wait { awaited, call }
     }
 
-    /// The first failure, as `rank` should hear of it.
+    /// The first failure, as an error for `rank`.
     pub(crate) fn status(&self, rank: usize) -> Result<(), Error> {
         match self.mesh.health().is_aborted() {
             true => Err(self.error(rank)),
@@ -119,25 +121,25 @@ impl Inquiry {
         }
     }
 
-    /// The error of `own` rank in words, with the rank whose program has aborted if that is the cause.
-    pub(crate) fn cause(&self, own: usize) -> String {
-        match (self.error(own), self.verdict()) {
-            (error @ Error::Aborted, Verdict::Failed(rank, _)) => format!("{error} by rank {rank}"),
+    /// The text of rank `own`'s error. If a program has aborted, it names that program's rank.
+    pub(crate) fn error_text(&self, own: usize) -> String {
+        match (self.error(own), self.cause()) {
+            (error @ Error::Aborted, Cause::Failed(rank, _)) => format!("{error} by rank {rank}"),
             (error, _) => error.to_string(),
         }
     }
 
-    /// The error that `own` rank gets, once the mesh is aborted.
+    /// The error that rank `own` gets after an abort.
     fn error(&self, own: usize) -> Error {
-        let (verdict, health) = (self.verdict(), self.mesh.health());
+        let (cause, health) = (self.cause(), self.mesh.health());
         let own_wait = health.stalled_wait(own);
         let wait_of = |rank| match health.stalled_wait(rank) {
             Some(wait) => format!("; rank {rank} was waiting {}", self.describe(rank, wait)),
             None => String::new(),
         };
         let waited = || wait_of(own);
-        let (rank, failure) = match verdict {
-            Verdict::Timeout((rank, failure), (culprit, fault)) => {
+        let (rank, failure) = match cause {
+            Cause::Timeout((rank, failure), (culprit, fault)) => {
                 let (wait, timeout) = (
                     self.describe(rank, self.wait_of(rank, failure)),
                     self.timeout,
@@ -155,7 +157,7 @@ impl Inquiry {
                     ),
                 };
             }
-            Verdict::Stopped(culprit) => {
+            Cause::Stopped(culprit) => {
                 return Error::Timeout {
                     rank: own,
                     peer: own_wait.map_or(culprit, |wait| wait.awaited.peer as usize),
@@ -167,8 +169,8 @@ impl Inquiry {
                     ),
                 };
             }
-            Verdict::Failed(rank, failure) => (rank, failure),
-            Verdict::Unknown => return Error::Aborted,
+            Cause::Failed(rank, failure) => (rank, failure),
+            Cause::Unknown => return Error::Aborted,
         };
         let peer = failure.peer as usize;
         match failure.cause {
@@ -194,24 +196,25 @@ impl Inquiry {
         }
     }
 
-    /// Completes "rank 1 waited ...".
+    /// Describes a wait, in words that complete "rank 1 waited ...".
     pub(crate) fn describe(&self, rank: usize, Wait { awaited, call }: Wait) -> String {
-        let (peer, step) = (awaited.peer as usize, awaited.tick);
+        let (peer, tick) = (awaited.peer as usize, awaited.tick);
         let action = match awaited.cause {
             Failure::NO_DATA => "send",
             Failure::NO_ROOM => "receive",
             Failure::NO_ENTRY => "enter the call",
             _ => "finish the call",
         };
-        let call = call.map_or("a group of sends and receives".into(), |(number, terms)| {
-            format!("collective {number}, {}", terms::describe(terms))
+        let call = call.map_or("a group of sends and receives".into(), |(number, call)| {
+            format!("collective {number}, {}", descriptor::describe(call))
         });
         let link = self.mesh.kind(rank, peer).name();
-        format!("for rank {peer} to {action}, on their {link} link, at tick {step} of {call}")
+        format!("for rank {peer} to {action}, on their {link} link, at tick {tick} of {call}")
     }
 }
 
-/// `finder` has no `conflict` if its kernel found the difference, as when graphs run out of order.
+/// The error for calls that differ. There is no `conflict` if the kernel of rank `finder` found the
+/// difference and the call log did not, as when graphs run out of order.
 fn mismatch(finder: usize, failure: Failure, conflict: Option<Conflict>) -> Error {
     let is_call = failure.cause == Failure::WRONG_CALL;
     let Some(Conflict { later, earlier }) = conflict else {
@@ -226,14 +229,16 @@ fn mismatch(finder: usize, failure: Failure, conflict: Option<Conflict>) -> Erro
         return Error::Mismatch { rank, peer, what };
     };
     let (number, sender) = (later.number, failure.tick);
-    let side = |Entry {
-                    rank,
-                    descriptor: terms,
-                    ..
-                }| match is_call {
-        true => format!("rank {rank} calls {}", terms::describe(terms)),
-        false if u32::from(rank) == sender => format!("rank {rank} sends {} bytes", terms.size),
-        false => format!("rank {rank} receives {} bytes", terms.size),
+    let side = |entry: Entry| {
+        let (rank, bytes) = (entry.rank, entry.descriptor.size);
+        match is_call {
+            true => format!(
+                "rank {rank} calls {}",
+                descriptor::describe(entry.descriptor)
+            ),
+            false if u32::from(rank) == sender => format!("rank {rank} sends {bytes} bytes"),
+            false => format!("rank {rank} receives {bytes} bytes"),
+        }
     };
     let place = match is_call {
         true => format!("collective {number}"),

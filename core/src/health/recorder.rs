@@ -1,20 +1,21 @@
-//! One rank's entries in the ledger, where it compares each call with its peers' before the launch.
+//! Records a rank's calls in the call log, which compares them with its peers' before the launch.
 
 use std::sync::atomic::Ordering;
 
 use oxccl_transports::{CallDescriptor, Entry, Mesh, Sequence};
 
-use crate::{Call, Direction, Transfer, terms};
+use super::descriptor;
+use crate::{Call, Direction, Transfer};
 
-/// The rank's latest entry in each of its books. A conflict aborts the mesh.
-pub(crate) struct Register {
+/// One rank's latest entry in each sequence of the call log. A mismatch aborts all ranks.
+pub(crate) struct CallRecorder {
     rank: usize,
     collective: Entry,
-    /// By peer, then by direction.
+    /// The entries of sends and receives, by peer and then by direction.
     transfers: Vec<[Entry; 2]>,
 }
 
-impl Register {
+impl CallRecorder {
     pub(crate) fn new(rank: usize, ranks: usize) -> Self {
         Self {
             rank,
@@ -23,29 +24,28 @@ impl Register {
         }
     }
 
-    /// How many collectives it has entered.
+    /// How many collectives the rank has recorded.
     pub(crate) fn calls(&self) -> u64 {
         self.collective.number
     }
 
-    /// Enters a checked call.
-    pub(crate) fn enter_call(&mut self, mesh: &Mesh, call: &Call) -> Entry {
-        self.collective = self.collective.next(self.rank, terms::of(call));
+    /// Records a checked call.
+    pub(crate) fn record_call(&mut self, mesh: &Mesh, call: &Call) -> Entry {
+        self.collective = self.collective.next(self.rank, descriptor::of(call));
         (mesh.health().calls(self.rank)).store(self.collective.number, Ordering::Relaxed);
-        mesh.health()
-            .check_call(self.rank, Sequence::Collectives, &self.collective);
+        (mesh.health()).check_call(self.rank, Sequence::Collectives, &self.collective);
         self.collective
     }
 
-    /// Adds a checked call to the hash that the next entry carries, and enters nothing.
-    pub(crate) fn remember(&mut self, call: &Call) {
+    /// Adds a checked call to the hash that the next entry carries, without an entry of its own.
+    pub(crate) fn hash_only(&mut self, call: &Call) {
         let number = self.collective.number;
-        self.collective = self.collective.next(self.rank, terms::of(call));
+        self.collective = self.collective.next(self.rank, descriptor::of(call));
         self.collective.number = number;
     }
 
-    /// Enters a checked group, whose transfers within the rank pair up already.
-    pub(crate) fn enter_group(&mut self, mesh: &Mesh, group: &[Transfer]) {
+    /// Records a checked group. The rank's transfers to itself are already known to match.
+    pub(crate) fn record_group(&mut self, mesh: &Mesh, group: &[Transfer]) {
         let rank = self.rank;
         for transfer in group.iter().filter(|transfer| transfer.peer != rank) {
             let (from, to) = match transfer.direction {
@@ -56,8 +56,7 @@ impl Register {
             let latest = &mut self.transfers[transfer.peer][transfer.direction as usize];
             *latest = latest.next(rank, CallDescriptor { size, kind });
             let entry = *latest;
-            mesh.health()
-                .check_call(self.rank, Sequence::Transfers { from, to }, &entry);
+            (mesh.health()).check_call(self.rank, Sequence::Transfers { from, to }, &entry);
         }
     }
 }

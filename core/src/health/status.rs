@@ -1,28 +1,66 @@
-//! Watching a rank from other threads.
+//! Handles with which other threads watch and abort a communicator.
 
-use crate::leave::Loan;
-use crate::{Communicator, Error};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-/// Gives a rank's [`Communicator::status`] on any thread, whatever the rank is doing.
+use oxccl_transports::bootstrap::Interrupt;
+
+use super::diagnosis::FaultDiagnosis;
+use super::release;
+use crate::{Error, lock};
+
+/// Revocable access to a communicator's diagnosis. Unlike a `Weak`, it never becomes the last
+/// owner, so a thread that only polls never has to free the links.
 #[derive(Clone)]
-pub struct StatusHandle {
-    inquiry: Loan,
-    rank: usize,
-}
+pub(super) struct StatusRef(Arc<RwLock<Option<Arc<FaultDiagnosis>>>>);
 
-impl StatusHandle {
-    /// As [`Communicator::status`]. A communicator that has ended counts as aborted.
-    pub fn status(&self) -> Result<(), Error> {
-        (self.inquiry.with(|it| it.status(self.rank))).unwrap_or(Err(Error::Aborted))
+impl StatusRef {
+    fn with<T>(&self, act: impl FnOnce(&FaultDiagnosis) -> T) -> Option<T> {
+        let diagnosis = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        diagnosis.as_deref().map(act)
     }
 }
 
-impl Communicator {
-    /// A handle that tells other threads of failures.
-    pub fn status_handle(&self) -> StatusHandle {
-        StatusHandle {
-            inquiry: self.world.lender.0.clone(),
-            rank: self.rank(),
-        }
+/// Dropping the owner revokes every [`StatusRef`], and waits for those that are in use.
+pub(super) struct StatusOwner(pub(super) StatusRef);
+
+impl StatusOwner {
+    pub(super) fn new(diagnosis: &Arc<FaultDiagnosis>) -> Self {
+        Self(StatusRef(Arc::new(RwLock::new(Some(diagnosis.clone())))))
+    }
+}
+
+impl Drop for StatusOwner {
+    fn drop(&mut self) {
+        *self.0.0.write().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+}
+
+/// Gives a rank's [`status`](crate::Communicator::status) on any thread, whatever the rank is doing.
+#[derive(Clone)]
+pub struct StatusHandle {
+    pub(super) status: StatusRef,
+    pub(super) rank: usize,
+}
+
+impl StatusHandle {
+    /// The rank's status. A communicator that has ended counts as aborted.
+    pub fn status(&self) -> Result<(), Error> {
+        (self.status.with(|it| it.status(self.rank))).unwrap_or(Err(Error::Aborted))
+    }
+}
+
+/// Ends a communicator's waits from any thread.
+#[derive(Clone)]
+pub struct AbortHandle {
+    pub(super) status: StatusRef,
+    pub(super) interrupt: Arc<Mutex<Interrupt>>,
+}
+
+impl AbortHandle {
+    /// Makes every call of every rank give up, now and later. Their outputs are undefined.
+    /// It also ends a split or shrink that this handle's rank is in.
+    pub fn abort(&self) {
+        self.status.with(|it| release::abort(&it.mesh));
+        lock(&self.interrupt).raise();
     }
 }

@@ -1,4 +1,5 @@
-//! Makes ranks choose alike: settles the settings in which they differ, or names the difference.
+//! Makes all ranks select alike: reconciles the settings in which they differ, or names the
+//! difference in an error.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -8,18 +9,18 @@ use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::topology::Level;
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::{self, Loaded};
-use crate::settings::{FixedOrder, Row};
-use crate::{Allowed, Collective, Error, Family, Protocol, Settings, logging};
+use crate::settings::catalog::{self, CatalogEntry};
+use crate::settings::{AllowedRow, FixedOrder, logging};
+use crate::{Allowed, Collective, Error, Family, Protocol, Settings};
 
-/// What must agree, and this rank's value of it.
-type Term = (String, String);
+/// The name of something that must be equal on all ranks, and one rank's value of it.
+type Field = (String, String);
 
-/// One rank's settings that steer a choice.
+/// One rank's settings that affect selection.
 #[derive(Serialize, Deserialize)]
-struct Request {
-    /// Those for which there is nothing between two values.
-    terms: Vec<Term>,
+struct RankSettings {
+    /// The settings that must be equal, since no value would suit two different ones.
+    fields: Vec<Field>,
     buffer_bytes: Option<usize>,
     min_blocks: Option<u32>,
     max_blocks: Option<u32>,
@@ -27,8 +28,8 @@ struct Request {
     p2p_level: Option<Level>,
     host_links: bool,
     network: Option<String>,
-    algorithms: Vec<Row>,
-    protocols: Vec<Row>,
+    algorithms: Vec<AllowedRow>,
+    protocols: Vec<AllowedRow>,
     fixed_order: FixedOrder,
 }
 
@@ -36,12 +37,12 @@ fn families() -> Vec<Family> {
     [&[Family::Msccl], &Algorithm::ALL.map(Family::BuiltIn)[..]].concat()
 }
 
-impl Request {
+impl RankSettings {
     fn of(backend: &str, settings: &Settings) -> Self {
         Self {
-            terms: vec![
-                term("their backend", backend),
-                term("OXCCL_LITERAL", u8::from(settings.literal)),
+            fields: vec![
+                exact("their backend", backend),
+                exact("OXCCL_LITERAL", u8::from(settings.literal)),
             ],
             buffer_bytes: settings.buffer_bytes,
             min_blocks: settings.min_blocks,
@@ -64,53 +65,56 @@ pub(crate) fn on_settings(
     backend: &str,
     settings: &Settings,
 ) -> Result<Settings, Error> {
-    let all = bootstrap.gather("to give its settings", &Request::of(backend, settings))?;
-    settle(&all, settings, bootstrap.rank() == 0)
+    let all = bootstrap.gather("to give its settings", &RankSettings::of(backend, settings))?;
+    reconcile(&all, settings, bootstrap.rank() == 0)
 }
 
 /// The settings for ranks that share a process, which also compare their schedules.
 pub(crate) fn in_one_process(backend: &str, all: &[&Settings]) -> Result<Settings, Error> {
-    let requests: Vec<_> = all.iter().map(|it| Request::of(backend, it)).collect();
-    let settings = settle(&requests, all[0], true)?;
+    let ranks: Vec<_> = all.iter().map(|it| RankSettings::of(backend, it)).collect();
+    let settings = reconcile(&ranks, all[0], true)?;
     // Ranks that name the same sources need not each load them.
     let sources: BTreeSet<_> = all.iter().map(|it| format!("{:?}", it.schedules)).collect();
     if sources.len() > 1 {
         let load = |it: &&Settings| catalog::load(&it.schedules).map(|it| of_schedules(&it));
-        let terms: Result<Vec<_>, _> = all.iter().map(load).collect();
-        compare(&terms.map_err(Box::new)?)?;
+        let fields: Result<Vec<_>, _> = all.iter().map(load).collect();
+        compare(&fields.map_err(Box::new)?)?;
     }
     Ok(settings)
 }
 
 /// `own` with the value of each setting that keeps within every rank's limits.
-fn settle(all: &[Request], own: &Settings, warns: bool) -> Result<Settings, Error> {
-    compare(&all.iter().map(|it| it.terms.clone()).collect::<Vec<_>>())?;
-    let (mut settings, mut survey) = (own.clone(), Survey::new(all));
-    settings.buffer_bytes = survey.on("NCCL_BUFFSIZE", |it| it.buffer_bytes, least);
-    let most = survey.on("NCCL_MAX_CTAS", |it| it.max_blocks, least);
+fn reconcile(all: &[RankSettings], own: &Settings, warns: bool) -> Result<Settings, Error> {
+    compare(&all.iter().map(|it| it.fields.clone()).collect::<Vec<_>>())?;
+    let (mut settings, mut differences) = (own.clone(), Differences::new(all));
+    settings.buffer_bytes = differences.on("NCCL_BUFFSIZE", |it| it.buffer_bytes, least);
+    let most = differences.on("NCCL_MAX_CTAS", |it| it.max_blocks, least);
     let largest = |all: &[Option<u32>]| {
         all.iter()
             .flatten()
             .max()
             .map(|&it| it.min(most.unwrap_or(it)))
     };
-    settings.min_blocks = survey.on("NCCL_MIN_CTAS", |it| it.min_blocks, largest);
+    settings.min_blocks = differences.on("NCCL_MIN_CTAS", |it| it.min_blocks, largest);
     settings.max_blocks = most;
-    let mut is_allowed = |name, field: fn(&Request) -> bool| {
+    let mut is_allowed = |name, field: fn(&RankSettings) -> bool| {
         let any = |all: &[Option<u8>]| all.iter().copied().max()?;
-        survey.on(name, |it| Some(u8::from(!field(it))), any) == Some(0)
+        differences.on(name, |it| Some(u8::from(!field(it))), any) == Some(0)
     };
     settings.p2p_links = is_allowed("NCCL_P2P_DISABLE", |it| it.p2p_links);
     settings.host_links = is_allowed("NCCL_SHM_DISABLE", |it| it.host_links);
     // A rank that leaves the level unset has not allowed paths through a CPU.
     let nearest = |all: &[_]| least(all).filter(|&it| it <= Level::Pxb || !all.contains(&None));
-    settings.p2p_level = survey.on("NCCL_P2P_LEVEL", |it| it.p2p_level, nearest);
-    settings.network = survey.on_network()?;
-    settings.algorithms = survey.on_set("NCCL_ALGO", |it| &it.algorithms, &families())?;
-    settings.protocols = survey.on_set("NCCL_PROTO", |it| &it.protocols, &Protocol::ALL)?;
+    settings.p2p_level = differences.on("NCCL_P2P_LEVEL", |it| it.p2p_level, nearest);
+    settings.network = differences.on_network()?;
+    settings.algorithms = differences.on_set("NCCL_ALGO", |it| &it.algorithms, &families())?;
+    settings.protocols = differences.on_set("NCCL_PROTO", |it| &it.protocols, &Protocol::ALL)?;
     settings.fixed_order = (all.iter().map(|it| it.fixed_order)).fold(FixedOrder::Never, Ord::max);
     if warns {
-        survey.warnings.iter().for_each(|it| logging::warn_once(it));
+        differences
+            .warnings
+            .iter()
+            .for_each(|it| logging::warn_once(it));
     }
     Ok(settings)
 }
@@ -119,14 +123,14 @@ fn least<T: Ord + Copy>(all: &[Option<T>]) -> Option<T> {
     all.iter().flatten().min().copied()
 }
 
-/// All ranks' requests, and the differences found so far.
-struct Survey<'a> {
-    all: &'a [Request],
+/// All ranks' settings, and the differences found so far.
+struct Differences<'a> {
+    all: &'a [RankSettings],
     warnings: Vec<String>,
 }
 
-impl<'a> Survey<'a> {
-    fn new(all: &'a [Request]) -> Self {
+impl<'a> Differences<'a> {
+    fn new(all: &'a [RankSettings]) -> Self {
         let warnings = Vec::new();
         Self { all, warnings }
     }
@@ -135,7 +139,7 @@ impl<'a> Survey<'a> {
     fn on<T: Display>(
         &mut self,
         name: &str,
-        field: impl Fn(&Request) -> Option<T>,
+        field: impl Fn(&RankSettings) -> Option<T>,
         pick: impl Fn(&[Option<T>]) -> Option<T>,
     ) -> Option<T> {
         let values: Vec<_> = self.all.iter().map(field).collect();
@@ -150,7 +154,7 @@ impl<'a> Survey<'a> {
 
     /// The network that some ranks name, if none names another.
     fn on_network(&mut self) -> Result<Option<String>, Error> {
-        let name = |it: &Request| it.network.as_deref().map(str::to_uppercase);
+        let name = |it: &RankSettings| it.network.as_deref().map(str::to_uppercase);
         let named = (self.all.iter().enumerate()).filter_map(|(rank, it)| Some((rank, name(it)?)));
         if let Some(difference) = difference("NCCL_NET", named) {
             return Err(Error::InvalidArgument(difference));
@@ -165,24 +169,24 @@ impl<'a> Survey<'a> {
     fn on_set<T: Copy + PartialEq + Display>(
         &mut self,
         name: &str,
-        field: fn(&Request) -> &[Row],
+        field: fn(&RankSettings) -> &[AllowedRow],
         items: &[T],
     ) -> Result<Allowed<T>, Error> {
-        let words = |row: &Row| {
-            let kept = row.places.iter().filter_map(|&place| items.get(place));
+        let words = |row: &AllowedRow| {
+            let kept = row.indices.iter().filter_map(|&index| items.get(index));
             format!("[{}]", kept.map(T::to_string).collect::<Vec<_>>().join(","))
         };
         let (mut common, mut warning) = (Vec::new(), None);
         for (index, collective) in Collective::ALL.into_iter().enumerate() {
             let rows = || self.all.iter().filter_map(|it| field(it).get(index));
-            let is_common = |place: &usize| rows().all(|row| row.places.contains(place));
-            let row = Row {
-                places: (0..items.len()).filter(is_common).collect(),
-                names_nccls_own: rows().any(|row| row.names_nccls_own),
+            let is_common = |index: &usize| rows().all(|row| row.indices.contains(index));
+            let row = AllowedRow {
+                indices: (0..items.len()).filter(is_common).collect(),
+                names_nccl_only: rows().any(|row| row.names_nccl_only),
             };
             let name = format!("{name} for {collective}");
             if let Some(difference) = difference(&name, rows().map(words).enumerate()) {
-                if row.places.is_empty() && rows().all(|row| !row.places.is_empty()) {
+                if row.indices.is_empty() && rows().all(|row| !row.indices.is_empty()) {
                     return Err(Error::InvalidArgument(difference));
                 }
                 warning.get_or_insert(format!("{difference}; using {}", words(&row)));
@@ -194,7 +198,7 @@ impl<'a> Survey<'a> {
     }
 }
 
-/// Words for the first two ranks whose `values` differ.
+/// Describes the first two ranks whose `values` differ.
 fn difference(name: &str, mut values: impl Iterator<Item = (usize, String)>) -> Option<String> {
     let (first, value) = values.next()?;
     let (rank, other) = values.find(|(_, other)| *other != value)?;
@@ -203,16 +207,16 @@ fn difference(name: &str, mut values: impl Iterator<Item = (usize, String)>) -> 
     ))
 }
 
-/// Each rank's terms are compared in order, so one that says how many follow must come before them.
-fn compare(all: &[Vec<Term>]) -> Result<(), Error> {
+/// Fails at the first field that differs. So a count of later fields must come before them.
+fn compare(all: &[Vec<Field>]) -> Result<(), Error> {
     let first = all[0].iter().enumerate().find_map(|(index, (name, _))| {
-        let values = all.iter().filter_map(|terms| terms.get(index));
-        difference(name, values.map(|term| term.1.clone()).enumerate())
+        let values = all.iter().filter_map(|fields| fields.get(index));
+        difference(name, values.map(|exact| exact.1.clone()).enumerate())
     });
     first.map(Error::InvalidArgument).map_or(Ok(()), Err)
 }
 
-fn term(name: impl Display, value: impl Display) -> Term {
+fn exact(name: impl Display, value: impl Display) -> Field {
     (name.to_string(), value.to_string())
 }
 
@@ -220,13 +224,13 @@ fn optional(value: Option<impl Display>) -> String {
     value.map_or("none".into(), |value| value.to_string())
 }
 
-/// Compares schedules by what they say. Their files may have different names.
-pub(crate) fn on_schedules(bootstrap: &Bootstrap, loaded: &[Loaded]) -> Result<(), Error> {
+/// Compares schedules by their contents. Their files may have different names.
+pub(crate) fn on_schedules(bootstrap: &Bootstrap, loaded: &[CatalogEntry]) -> Result<(), Error> {
     compare(&bootstrap.gather("to load its schedules", &of_schedules(loaded))?)
 }
 
-fn of_schedules(loaded: &[Loaded]) -> Vec<Term> {
-    let describe = |loaded: &Loaded| {
+fn of_schedules(loaded: &[CatalogEntry]) -> Vec<Field> {
+    let describe = |loaded: &CatalogEntry| {
         let digest = blake3::hash(xml::write(loaded.schedule.schedule()).as_bytes()).to_hex();
         let (sizes, protocol) = (loaded.sizes, Protocol::from(loaded.protocol));
         let (min, max) = (sizes.min, optional(sizes.max));
@@ -237,12 +241,12 @@ fn of_schedules(loaded: &[Loaded]) -> Vec<Term> {
             "contents {} ({protocol}, least size {min}, largest {max}{pin})",
             &digest[..16]
         );
-        term(
+        exact(
             format!("the schedule that rank 0 calls {}", loaded.name),
             value,
         )
     };
-    let count = term("the number of loaded schedules", loaded.len());
+    let count = exact("the number of loaded schedules", loaded.len());
     std::iter::once(count)
         .chain(loaded.iter().map(describe))
         .collect()

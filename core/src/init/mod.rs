@@ -1,6 +1,18 @@
-//! Makes ranks.
+//! Makes the [`Parts`] of new ranks.
+//!
+//! `local` makes all ranks of a communicator in this process, and `join` makes one rank whose peers
+//! it finds through a bootstrap. Where threads of one process each ask for a rank, `barrier`
+//! collects their requests for `local`.
 
-pub(crate) mod agreement;
+mod agreement;
 pub(crate) mod barrier;
-pub(crate) mod join;
-pub(crate) mod resources;
+mod join;
+pub(crate) mod local;
+mod parts;
+mod resources;
+mod unique_id;
+
+pub(crate) use join::join;
+pub(crate) use parts::Parts;
+pub(crate) use resources::Resources;
+pub use unique_id::UniqueId;

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use oxccl_algorithms::{Algorithm, Rank, Request, Verified, verify};
 use oxccl_kernels::PlanSummary;
 
-use super::{Candidate, Compiled, Purpose, Selector, written_blocks};
-use crate::settings::FixedOrder;
-use crate::{Call, Collective, Error, Family, Protocol, lock, logging};
+use super::Selector;
+use super::candidate::{Candidate, Compiled, Purpose, written_blocks};
+use crate::settings::{FixedOrder, logging};
+use crate::{Call, Collective, Error, Family, Protocol, lock};
 
 impl Selector {
     pub(super) fn built_ins(&self, call: &Call) -> Result<Vec<Arc<Candidate>>, Error> {
@@ -20,13 +21,13 @@ impl Selector {
     /// The built-ins that the cost model may choose from.
     pub(super) fn algorithms(&self, collective: Collective) -> Vec<Algorithm> {
         let mut algorithms = self.allowed(collective);
-        let nodes = &self.map.nodes;
-        // With one level it only repeats all pairs.
+        let nodes = &self.topology.nodes;
+        // With one level of nodes, the hierarchical algorithm is the same as all pairs.
         if algorithms.len() > 1 && !nodes.have_two_levels() {
             algorithms.retain(|&algorithm| algorithm != Algorithm::Hierarchical);
         }
-        // A choice by size would change the order. All pairs has the fewest hops, but between nodes
-        // it sends more than a ring.
+        // A choice by size would change the reduction order. All pairs has the fewest hops, but
+        // between nodes it sends more than a ring.
         if self.fixes_order() && collective.has_operator() {
             let is_best = |it: &Algorithm| *it == Algorithm::AllPairs && nodes.members().len() == 1;
             algorithms.sort_by_key(|algorithm| !is_best(algorithm));
@@ -41,13 +42,13 @@ impl Selector {
         let allows = |algorithm: &Algorithm| set.allows(collective, Family::BuiltIn(*algorithm));
         let serving = (Algorithm::ALL.into_iter()).filter(|algorithm| algorithm.serves(collective));
         let allowed: Vec<_> = serving.clone().filter(allows).collect();
-        let names_nccls_own = set.names_nccls_own(collective);
-        let is_msccl_alone = !names_nccls_own && !Algorithm::ALL.iter().any(allows);
+        let names_nccl_only = set.names_nccl_only(collective);
+        let is_msccl_alone = !names_nccl_only && !Algorithm::ALL.iter().any(allows);
         if !allowed.is_empty() || is_msccl_alone || collective == Collective::Custom {
             return allowed;
         }
-        if self.is_governed(collective) {
-            if !names_nccls_own {
+        if self.obeys_settings(collective) {
+            if !names_nccl_only {
                 return allowed;
             }
             logging::warn_once(
@@ -59,18 +60,18 @@ impl Selector {
 
     /// Whether NCCL applies `NCCL_ALGO` and `NCCL_PROTO`. It does not to what it builds from sends
     /// and receives, nor to the copy that one rank makes.
-    pub(super) fn is_governed(&self, collective: Collective) -> bool {
+    pub(super) fn obeys_settings(&self, collective: Collective) -> bool {
         use Collective::{AllToAll, Gather, Scatter};
         self.ranks > 1 && !matches!(collective, AllToAll | Gather | Scatter)
     }
 
     /// Whether each element must be reduced in one order, in calls of every size.
     fn fixes_order(&self) -> bool {
-        let needed = match self.map.nodes.members().len() {
+        let needed = match self.topology.nodes.members().len() {
             1 => FixedOrder::OnOneNode,
             _ => FixedOrder::Always,
         };
-        // A program can change the algorithms after they were read.
+        // A program can change `algorithms` after `fixed_order` was derived from it.
         self.settings.fixed_order >= needed && self.settings.algorithms.has_only_trees()
     }
 
@@ -86,7 +87,7 @@ impl Selector {
 
     pub(super) fn generate(&self, algorithm: Algorithm, call: &Call) -> Result<Verified, Error> {
         let schedule = algorithm
-            .generate_on(&self.request(call), &self.map.nodes)
+            .generate_on(&self.request(call), &self.topology.nodes)
             .map_err(|error| self.failure(algorithm, error))?;
         verify(schedule).map_err(|refusal| self.failure(algorithm, refusal))
     }
@@ -103,16 +104,14 @@ impl Selector {
         }
         // Only a literal run looks at the blocks that a schedule was written with.
         let (plan, blocks) = if self.purpose == Purpose::Predicting && !self.settings.literal {
-            let flow = (algorithm.dataflow(&self.request(call), &self.map.nodes))
+            let flow = (algorithm.dataflow(&self.request(call), &self.topology.nodes))
                 .map_err(|error| self.failure(algorithm, error))?;
-            let with_direct = self.fabric.offers(Protocol::Direct);
-            (
-                Compiled::Summary(PlanSummary::new(&flow, false, with_direct)),
-                1,
-            )
+            let with_direct = self.hardware.supports(Protocol::Direct);
+            let summary = PlanSummary::new(&flow, false, with_direct);
+            (Compiled::Summary(summary), 1)
         } else {
             let verified = self.generate(algorithm, call)?;
-            let plan = self.purpose.plan(&verified, self.fabric, &self.settings);
+            let plan = self.purpose.plan(&verified, self.hardware, &self.settings);
             (plan, written_blocks(&verified))
         };
         let written = (Protocol::Simple, blocks);

@@ -1,4 +1,4 @@
-//! What the ranks' hardware offers: how many blocks, how large the links, and at what cost.
+//! The limits and costs of the ranks' hardware: block counts, link sizes and the model's constants.
 
 use oxccl_algorithms::cost::{Machine, ProtocolCosts};
 use oxccl_kernels::{PlanSummary, Protocol, Queues};
@@ -9,55 +9,57 @@ use crate::Settings;
 /// Blocks per rank when no setting asks for more. Each takes a whole SM even while its call waits, and
 /// the program's kernels and other communicators need the rest.
 const DEFAULT_BLOCKS: u32 = 32;
-/// The host executor steps blocks in turn, so more of them gain nothing.
-const HOST_BLOCKS: u32 = 4;
-/// The Simple FIFOs of one rank, together and each, unless a setting or a schedule needs more.
+/// The CPU executor runs blocks in turn, so more of them gain nothing.
+const CPU_BLOCKS: u32 = 4;
+/// The size of all of a rank's Simple FIFOs, unless a setting or a schedule needs more.
 const ALL_FIFOS_BYTES: u64 = 32 << 20;
+/// The default size of one Simple FIFO.
 const FIFO_BYTES: u64 = 256 << 10;
 /// How far a schedule can raise an LL or LL128 FIFO, unless its Simple FIFO is longer still.
 const FLAGGED_NEED_BYTES: u64 = 512 << 10;
 /// What the built-in algorithms need of a FIFO for each rank: two LL128 lines in four frames.
 const FIFO_BYTES_PER_RANK: u64 = 1024;
-/// Lanes in all links of one rank.
+/// The most send and receive channels in all links of one rank.
 const ALL_CHANNELS: u32 = 2048;
 
-/// A network is slow enough for fewer blocks to fill it, and far enough to need longer FIFOs.
+/// The default blocks with network links, which are slow enough for fewer blocks to fill them.
 const NETWORK_BLOCKS: u32 = 8;
+/// The default size of a Simple FIFO with network links, whose round trips are longer.
 const NETWORK_FIFO_BYTES: u64 = 1 << 20;
-/// Network links open late, so memory is planned for the peers of a host, a ring and a tree.
+/// Network links open late, so memory is planned for the peers of a node, a ring and a tree.
 const NETWORK_PEERS: usize = 16;
 
 /// Where the ranks run. `network` says that some of them have network links.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Fabric {
+pub(crate) enum HardwareModel {
     Gpus {
         devices: u32,
         /// The fewest SMs that any rank has to itself.
-        multiprocessors: u32,
+        sm_budget: u32,
         cache_bytes: u32,
-        /// True within a GPU and over NVLink, and false over PCIe.
+        /// Whether a 128-byte store arrives whole: within a GPU and over NVLink, but not over PCIe.
         lines_are_atomic: bool,
         network: bool,
     },
-    Host {
+    Cpu {
         network: bool,
     },
 }
 
-impl Fabric {
+impl HardwareModel {
     pub(crate) fn with_network(mut self, has_network: bool) -> Self {
-        let (Self::Gpus { network, .. } | Self::Host { network }) = &mut self;
+        let (Self::Gpus { network, .. } | Self::Cpu { network }) = &mut self;
         *network = has_network;
         self
     }
 
     fn has_network(self) -> bool {
-        let (Self::Gpus { network, .. } | Self::Host { network }) = self;
+        let (Self::Gpus { network, .. } | Self::Cpu { network }) = self;
         network
     }
 
     /// Whether `protocol` is safe on these links.
-    pub(crate) fn offers(self, protocol: Protocol) -> bool {
+    pub(crate) fn supports(self, protocol: Protocol) -> bool {
         if self.has_network() {
             return protocol == Protocol::Simple;
         }
@@ -72,18 +74,16 @@ impl Fabric {
     }
 
     /// The most blocks that a rank can run at once.
-    pub(crate) fn multiprocessors(self) -> u32 {
+    pub(crate) fn sm_budget(self) -> u32 {
         match self {
-            Self::Gpus {
-                multiprocessors, ..
-            } => multiprocessors,
-            Self::Host { .. } => HOST_BLOCKS,
+            Self::Gpus { sm_budget, .. } => sm_budget,
+            Self::Cpu { .. } => CPU_BLOCKS,
         }
     }
 
-    /// All blocks of all ranks must be on their GPUs at once, so a rank gets at most one for each SM.
+    /// A rank's block limit. All blocks must be resident at once, so each needs an SM.
     fn blocks(self, settings: &Settings) -> u32 {
-        let most = self.multiprocessors();
+        let most = self.sm_budget();
         let default = if self.has_network() {
             NETWORK_BLOCKS
         } else {
@@ -93,7 +93,7 @@ impl Fabric {
         settings.max_blocks.unwrap_or(wanted).clamp(1, most)
     }
 
-    /// Links that serve the built-in algorithms and the `loaded` plans at every size.
+    /// A link layout that serves the built-in algorithms and the `loaded` plans at every size.
     pub(crate) fn layout<'a>(
         self,
         ranks: usize,
@@ -139,7 +139,7 @@ impl Fabric {
         match self {
             Self::Gpus {
                 devices,
-                multiprocessors,
+                sm_budget,
                 cache_bytes,
                 ..
             } => Machine {
@@ -149,10 +149,10 @@ impl Fabric {
                 devices,
                 block: 0.012,
                 access: 0.05,
-                overlapping_blocks: multiprocessors / 2,
+                overlapping_blocks: sm_budget / 2,
                 cold_start: 1.6,
             },
-            Self::Host { network } => Machine {
+            Self::Cpu { network } => Machine {
                 // Beside a network, memory is never the limit.
                 memory_rate: if network { f64::INFINITY } else { 10e3 },
                 cache_rate: if network { f64::INFINITY } else { 20e3 },
@@ -180,7 +180,7 @@ impl Fabric {
             Self::Gpus { .. } if stages_on_host => (1.0, 6.0),
             Self::Gpus { devices: 1, .. } => (1.0, 1.0),
             Self::Gpus { .. } => (1.6, 2.0),
-            Self::Host { .. } => (5.0, 100.0),
+            Self::Cpu { .. } => (5.0, 100.0),
         };
         ProtocolCosts {
             start: start * distance,

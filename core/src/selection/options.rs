@@ -1,87 +1,80 @@
-//! What one call asks for, within what the settings and the links allow.
+//! Options that a program gives one call, as with NCCL's `ncclCollConfig_t`.
 
 use oxccl_algorithms::Algorithm;
 
 use super::{Selection, Selector};
 use crate::{Call, Error, Protocol};
 
-/// All ranks must give a call the same. The default asks for nothing.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Wishes {
-    /// If any of these can serve the call, the fastest does. Direct counts as Simple.
-    pub ways: Vec<(Algorithm, Protocol)>,
+/// Preferences for one call, on which all ranks must agree. The default has none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct CallOptions {
+    /// A bit for each selected pair of algorithm and protocol.
+    selected: u64,
     /// The fewest blocks.
     pub min_blocks: Option<u32>,
-    /// The most, which wins.
+    /// The most blocks. It overrides `min_blocks`.
     pub max_blocks: Option<u32>,
 }
 
-impl Wishes {
-    /// Whether `ways` includes the algorithm of this `name` with `protocol`.
-    pub fn include(&self, name: &str, protocol: Protocol) -> bool {
-        let staged = match protocol {
-            Protocol::Direct => Protocol::Simple,
-            other => other,
-        };
-        (self.ways.iter()).any(|&(algorithm, wished)| algorithm.name() == name && wished == staged)
+/// Direct counts as Simple, since NCCL has no name for it.
+fn bit(algorithm: Algorithm, protocol: Protocol) -> u64 {
+    let staged = match protocol {
+        Protocol::Direct => Protocol::Simple,
+        other => other,
+    };
+    1 << (algorithm as usize * Protocol::ALL.len() + staged as usize)
+}
+
+impl CallOptions {
+    /// Adds a pair to the selection. If any selected pair can serve the call, the fastest does.
+    pub fn select(&mut self, algorithm: Algorithm, protocol: Protocol) {
+        self.selected |= bit(algorithm, protocol);
+    }
+
+    /// Whether any pair is selected.
+    pub fn has_selection(&self) -> bool {
+        self.selected != 0
+    }
+
+    /// Whether the algorithm of this `name` is selected with `protocol`.
+    pub fn selects(&self, name: &str, protocol: Protocol) -> bool {
+        let named = Algorithm::ALL.into_iter().find(|it| it.name() == name);
+        named.is_some_and(|algorithm| self.selected & bit(algorithm, protocol) != 0)
     }
 }
 
 impl Selector {
-    /// The `usual` selection for a call, changed as far as its `wishes` can be met.
-    pub(crate) fn grant(
+    /// Changes the `usual` selection to follow `options`, as far as settings and links allow.
+    pub(super) fn apply_options(
         &self,
-        wishes: &Wishes,
+        options: CallOptions,
         usual: Selection,
         call: &Call,
         may_be_direct: bool,
     ) -> Result<Selection, Error> {
-        if *wishes == Wishes::default() {
-            return Ok(usual);
-        }
-        let most = wishes
-            .max_blocks
-            .unwrap_or(u32::MAX)
-            .min(self.layout.block_count);
-        let blocks = usual
-            .cut
-            .blocks
-            .max(wishes.min_blocks.unwrap_or(1))
-            .min(most);
-        let mut ways = Vec::new();
-        if !wishes.ways.is_empty() {
+        let fewest = options.min_blocks.unwrap_or(1);
+        let most = (options.max_blocks.unwrap_or(u32::MAX)).min(self.layout.block_count);
+        let blocks = usual.cut.blocks.max(fewest).min(most);
+        let mut pairs = Vec::new();
+        if options.has_selection() {
             for candidate in self.built_ins(call)? {
                 let protocols = self.protocols(&candidate, call.collective).into_iter();
-                let wished = protocols.filter(|&protocol| {
-                    wishes.include(&candidate.name, protocol)
+                let selected = protocols.filter(|&protocol| {
+                    options.selects(&candidate.name, protocol)
                         && (may_be_direct || protocol != Protocol::Direct)
                 });
-                ways.extend(wished.map(|protocol| (candidate.clone(), protocol)));
+                pairs.extend(selected.map(|protocol| (candidate.clone(), protocol)));
             }
         }
-        if ways.is_empty() {
-            ways.push((usual.candidate.clone(), usual.cut.protocol));
+        if pairs.is_empty() {
+            pairs.push((usual.candidate.clone(), usual.cut.protocol));
         }
-        let selections = ways.into_iter().filter_map(|(candidate, protocol)| {
+        let selections = pairs.into_iter().filter_map(|(candidate, protocol)| {
             let extent = candidate.summary().extent(call.count, call.data_type)?;
-            let (microseconds, cut) = self.best_cut(&candidate, &extent, protocol, blocks)?;
-            let fallback = match protocol {
-                Protocol::Direct => {
-                    self.best_cut(&candidate, &extent, Protocol::Simple, cut.blocks)?
-                        .1
-                }
-                _ => cut,
-            };
-            Some(Selection {
-                candidate,
-                extent,
-                cut,
-                fallback,
-                microseconds,
-            })
+            let best = self.best_cut(&candidate, &extent, protocol, blocks)?;
+            self.with_fallback(&candidate, extent, best)
         });
-        Ok(selections
-            .min_by(|a, b| a.microseconds.total_cmp(&b.microseconds))
-            .unwrap_or(usual))
+        let fastest = selections.min_by(|a, b| a.microseconds.total_cmp(&b.microseconds));
+        Ok(fastest.unwrap_or(usual))
     }
 }

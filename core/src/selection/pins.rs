@@ -3,17 +3,17 @@
 use oxccl_algorithms::Schedule;
 
 use super::{Candidate, Selector};
-use crate::catalog::Pin;
+use crate::settings::catalog::Pin;
 use crate::{Call, Error, Protocol};
 
-/// What there is to choose from for a collective.
+/// What a tuner can choose from for a collective.
 #[derive(Default)]
 pub struct SearchSpace {
     /// The allowed built-ins by name, laid out for these ranks.
     pub built_ins: Vec<(String, Schedule)>,
     /// The protocols that the links and the settings allow.
     pub protocols: Vec<Protocol>,
-    /// The block counts that the cost model would weigh.
+    /// The block counts that the cost model would compare.
     pub blocks: Vec<u32>,
 }
 
@@ -25,14 +25,14 @@ impl Selector {
         Some((protocol, blocks.max(fewest).min(self.layout.block_count)))
     }
 
-    pub(super) fn warn_of_loose_pins(&self) {
-        for offer in &self.offers {
-            if let Ok(candidate) = &offer.candidate
+    pub(super) fn warn_of_unusable_pins(&self) {
+        for loaded in &self.schedules {
+            if let Ok(candidate) = &loaded.candidate
                 && let Some((protocol, blocks)) = candidate.pin
-                && self.pin(candidate, &self.protocols(candidate, offer.collective))
+                && self.pin(candidate, &self.protocols(candidate, loaded.collective))
                     != candidate.pin
             {
-                log::warn!(target: "oxccl::tuning", "MSCCL_CONFIG asks for {} with {protocol} on {blocks} blocks, which these links or settings rule out", offer.name);
+                log::warn!(target: "oxccl::tuning", "MSCCL_CONFIG asks for {} with {protocol} on {blocks} blocks, which these links or settings rule out", loaded.name);
             }
         }
     }

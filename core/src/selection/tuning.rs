@@ -6,17 +6,18 @@ use oxccl_algorithms::cost::Load;
 use oxccl_kernels::{Cut, Extent};
 
 use super::{Candidate, Selection, Selector};
-use crate::{Call, Collective, Protocol, logging};
+use crate::settings::logging;
+use crate::{Call, Collective, Protocol};
 
-/// Training makes staged calls between processes beside its own kernels, which cannot use an SM that a
-/// waiting block holds. So those calls take at most this many, and at most half of the rank's.
+/// The most blocks of a staged call between processes, which also takes at most half of the SM
+/// budget. Training runs its own kernels beside such calls, and needs SMs that they do not hold.
 const STAGED_BLOCKS: u32 = 32;
 
 impl Selector {
     pub(super) fn protocols(&self, candidate: &Candidate, collective: Collective) -> Vec<Protocol> {
         let usable = |protocol: &Protocol| {
             self.settings.protocols.allows(collective, *protocol)
-                && self.fabric.offers(*protocol)
+                && self.hardware.supports(*protocol)
                 && (self.allows_direct || *protocol != Protocol::Direct)
         };
         if self.settings.literal && usable(&candidate.written.0) {
@@ -36,7 +37,7 @@ impl Selector {
         if ![Protocol::Ll, Protocol::Ll128].iter().any(allows) {
             return Vec::new();
         }
-        if self.is_governed(collective) {
+        if self.obeys_settings(collective) {
             logging::warn_once(
                 "NCCL_PROTO leaves some calls no protocol that suits their links and schedule; using Simple for those",
             );
@@ -50,7 +51,11 @@ impl Selector {
         if self.settings.literal {
             return vec![candidate.written.1.clamp(fewest, most)];
         }
-        let overlapping = self.fabric.machine().overlapping_blocks.clamp(fewest, most);
+        let overlapping = self
+            .hardware
+            .machine()
+            .overlapping_blocks
+            .clamp(fewest, most);
         let doubling = std::iter::successors(Some(fewest), |blocks| Some(blocks * 2));
         doubling
             .take_while(|&blocks| blocks < most)
@@ -60,10 +65,10 @@ impl Selector {
 
     fn load<'a>(&self, candidate: &'a Candidate, protocol: Protocol) -> &'a Load {
         let load = &candidate.loads[usize::from(protocol == Protocol::Direct)];
-        load.get_or_init(|| candidate.summary().load(protocol, &self.map.wiring))
+        load.get_or_init(|| candidate.summary().load(protocol, &self.topology.wiring))
     }
 
-    /// The way to run `candidate` that the cost model likes best.
+    /// The way to run `candidate` that the cost model finds fastest.
     pub(super) fn fastest(&self, candidate: &Arc<Candidate>, call: &Call) -> Option<Selection> {
         let fastest = |protocols| self.fastest_of(candidate, call, protocols, u32::MAX);
         // A schedule can need longer FIFOs than the flagged protocols have.
@@ -73,14 +78,14 @@ impl Selector {
 
     /// The fastest staged way to run a selection's schedule, which reduces in the same order. If
     /// only Direct is allowed, it is the selection itself.
-    pub(crate) fn staged(&self, selection: Selection, call: &Call) -> Selection {
+    pub(super) fn staged(&self, selection: Selection, call: &Call) -> Selection {
         let mut protocols = self.protocols(&selection.candidate, call.collective);
         protocols.retain(|&protocol| protocol != Protocol::Direct);
-        let blocks = STAGED_BLOCKS.min(self.fabric.multiprocessors() / 2);
+        let blocks = STAGED_BLOCKS.min(self.hardware.sm_budget() / 2);
         (self.fastest_of(&selection.candidate, call, protocols, blocks)).unwrap_or(selection)
     }
 
-    /// It takes more than `usual_blocks` only if a setting or a file asks for them.
+    /// The fastest way with one of `protocols`. Only a setting or a pin can exceed `usual_blocks`.
     fn fastest_of(
         &self,
         candidate: &Arc<Candidate>,
@@ -102,7 +107,7 @@ impl Selector {
                 (protocols, counts)
             }
         };
-        let (microseconds, cut) = protocols
+        let best = protocols
             .into_iter()
             .flat_map(|protocol| {
                 block_counts
@@ -110,8 +115,21 @@ impl Selector {
                     .filter_map(move |&blocks| best_cut(protocol, blocks))
             })
             .min_by(|a, b| a.0.total_cmp(&b.0))?;
+        self.with_fallback(candidate, extent, best)
+    }
+
+    /// Completes a timed cut to a selection. A direct cut needs a staged one, in case of a veto.
+    pub(super) fn with_fallback(
+        &self,
+        candidate: &Arc<Candidate>,
+        extent: Extent,
+        (microseconds, cut): (f64, Cut),
+    ) -> Option<Selection> {
         let fallback = match cut.protocol {
-            Protocol::Direct => best_cut(Protocol::Simple, cut.blocks)?.1,
+            Protocol::Direct => {
+                self.best_cut(candidate, &extent, Protocol::Simple, cut.blocks)?
+                    .1
+            }
             _ => cut,
         };
         Some(Selection {
@@ -123,7 +141,8 @@ impl Selector {
         })
     }
 
-    /// The fastest slice count. More slices fill a pipeline sooner, and each costs a tick.
+    /// The cut with the fastest slice count, and its microseconds. More slices fill a pipeline
+    /// sooner, and each costs a tick.
     pub(super) fn best_cut(
         &self,
         candidate: &Candidate,
@@ -132,8 +151,8 @@ impl Selector {
         blocks: u32,
     ) -> Option<(f64, Cut)> {
         let (plan, load) = (candidate.summary(), self.load(candidate, protocol));
-        let costs = self.fabric.costs(protocol, self.map.stages_on_host);
-        let machine = self.fabric.machine();
+        let costs = self.hardware.costs(protocol, self.topology.stages_on_host);
+        let machine = self.hardware.machine();
         let timed = |slices| {
             let cut = plan.cut(extent, protocol, &self.layout, blocks, slices)?;
             Some((plan.predict(extent, &cut, load, &costs, &machine), cut))

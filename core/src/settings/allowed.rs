@@ -65,10 +65,11 @@ pub struct Allowed<T> {
 
 /// What is allowed for one collective, in a form that ranks can exchange.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Row {
-    /// The places of the allowed items among all.
-    pub places: Vec<usize>,
-    pub names_nccls_own: bool,
+pub(crate) struct AllowedRow {
+    /// The allowed items' indices in the list of all items.
+    pub indices: Vec<usize>,
+    /// See [`Allowed::names_nccl_only`].
+    pub names_nccl_only: bool,
 }
 
 impl<T: Copy + PartialEq> Allowed<T> {
@@ -91,26 +92,26 @@ impl<T: Copy + PartialEq> Allowed<T> {
     }
 
     /// Whether the list for `collective` asks for something that only NCCL has.
-    pub(crate) fn names_nccls_own(&self, collective: Collective) -> bool {
+    pub(crate) fn names_nccl_only(&self, collective: Collective) -> bool {
         (self.list(collective)).is_some_and(|list| !list.inverted && list.listed.contains(&None))
     }
 
     /// A row for each of [`Collective::ALL`], so that two spellings of one set are equal.
-    pub(crate) fn rows(&self, all: &[T]) -> Vec<Row> {
-        let row = |collective| Row {
-            places: (0..all.len())
-                .filter(|&place| self.allows(collective, all[place]))
+    pub(crate) fn rows(&self, all: &[T]) -> Vec<AllowedRow> {
+        let row = |collective| AllowedRow {
+            indices: (0..all.len())
+                .filter(|&index| self.allows(collective, all[index]))
                 .collect(),
-            names_nccls_own: self.names_nccls_own(collective),
+            names_nccl_only: self.names_nccl_only(collective),
         };
         Collective::ALL.map(row).into()
     }
 
     /// The inverse of [`Self::rows`].
-    pub(crate) fn from_rows(rows: &[Row], all: &[T]) -> Self {
-        let rule = |(collective, row): (Collective, &Row)| {
-            let items = row.places.iter().map(|&place| all.get(place).copied());
-            let list = WordList::of(items.chain(row.names_nccls_own.then_some(None)));
+    pub(crate) fn from_rows(rows: &[AllowedRow], all: &[T]) -> Self {
+        let rule = |(collective, row): (Collective, &AllowedRow)| {
+            let items = row.indices.iter().map(|&index| all.get(index).copied());
+            let list = WordList::of(items.chain(row.names_nccl_only.then_some(None)));
             (Some(collective), list)
         };
         let rules = Collective::ALL.into_iter().zip(rows).map(rule).collect();
@@ -145,7 +146,7 @@ impl<T: Copy + PartialEq> Allowed<T> {
     }
 }
 
-/// Where each element must be reduced in one order, whatever the call's size and its place in it.
+/// Where reductions must keep one order, whatever the call's size and the element's position.
 ///
 /// Inference servers ask NCCL for that by allowing all-reduce only `Tree`, and by pinning the number
 /// of channels. Within one node, all of NCCL's trees are one chain in any case.

@@ -1,7 +1,7 @@
 //! The limits on a rank's thread blocks and FIFOs.
 
-use super::syntax::{leading_integer, number};
-use super::variables::{Doubt, Reading, Variables};
+use super::syntax::{Correction, Reading, leading_integer, number};
+use super::variables::Variables;
 
 /// What NCCL's sizes and channel counts hold when they are not set.
 pub(super) const UNSET: i64 = -2;
@@ -9,10 +9,10 @@ pub(super) const UNSET: i64 = -2;
 /// The fewest and the most blocks. NCCL has had three names for each limit. All are obeyed, and an
 /// upper limit beats a lower one.
 pub(super) fn limits(set: &mut Variables) -> (Option<u32>, Option<u32>) {
-    let mut read = |variable, expected, settle: fn(i64) -> Option<i64>| {
-        let settle = |number| u32::try_from(settle(number)?.min(u32::MAX.into())).ok();
+    let mut read = |variable, expected, adjust: fn(i64) -> Option<i64>| {
+        let adjust = |number| u32::try_from(adjust(number)?.min(u32::MAX.into())).ok();
         let blocks = set.read(variable, "a count that suits each call", |text| {
-            number(text, Some(UNSET), expected, settle)
+            number(text, Some(UNSET), expected, adjust)
         });
         blocks.map(|blocks| (blocks, variable))
     };
@@ -45,7 +45,7 @@ pub(super) fn buffer_bytes(text: &str) -> Reading<usize> {
     match leading_integer(text) {
         Some((UNSET, true)) => Ok(None),
         Some((bytes @ 1..=0x7fff_ffff, true)) => Ok(Some(bytes as usize)),
-        _ => Err(Doubt::unset(
+        _ => Err(Correction::unset(
             "expected a number of bytes from 1 to 2147483647, with no size suffix",
         )),
     }

@@ -1,28 +1,47 @@
 //! Loads and verifies the schedules that the settings name.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::{fs, io};
 
 use oxccl_algorithms::{Finding, Protocol, Refusal, SizeRange, Verified, printable, xml};
 
-use crate::lock;
-use crate::settings::ScheduleSource;
+use super::logging::warn_once;
 
-/// A verified schedule, and the terms on which it serves.
+/// A place that schedules are loaded from.
 #[derive(Clone, Debug)]
-pub(crate) struct Loaded {
+#[non_exhaustive]
+pub enum ScheduleSource {
+    /// One MSCCL XML file, for the sizes it names.
+    File(PathBuf),
+    /// An `MSCCL_CONFIG` file, which lists schedule files with their sizes and protocols.
+    Config(PathBuf),
+    /// Every file in a directory, in order of name.
+    Directory(PathBuf),
+    /// A schedule that the program has verified itself.
+    Given {
+        /// What reports call it.
+        name: String,
+        /// The schedule.
+        schedule: Arc<Verified>,
+        /// The call sizes it serves, in index of its own.
+        sizes: SizeRange,
+    },
+}
+
+/// A verified schedule, with the sizes and the protocol that it is loaded for.
+#[derive(Clone, Debug)]
+pub(crate) struct CatalogEntry {
     /// The file's name, without its directory.
     pub name: String,
     pub schedule: Arc<Verified>,
     pub sizes: SizeRange,
-    /// The file's own, unless an `MSCCL_CONFIG` entry names another.
+    /// The file's own protocol, unless an `MSCCL_CONFIG` entry names another.
     pub protocol: Protocol,
     pub pin: Option<Pin>,
 }
 
-/// The protocol and block count that an `MSCCL_CONFIG` entry insists on.
+/// The protocol and block count that an `MSCCL_CONFIG` entry fixes.
 pub(crate) type Pin = (crate::Protocol, u32);
 
 /// Why the schedules that the settings name could not be loaded.
@@ -58,8 +77,8 @@ pub enum CatalogError {
     },
 }
 
-/// Every schedule of every source, in order of precedence.
-pub(crate) fn load(sources: &[ScheduleSource]) -> Result<Vec<Loaded>, CatalogError> {
+/// Loads every schedule of every source, in order of precedence.
+pub(crate) fn load(sources: &[ScheduleSource]) -> Result<Vec<CatalogEntry>, CatalogError> {
     let mut loaded = Vec::new();
     for source in sources {
         match source {
@@ -70,7 +89,7 @@ pub(crate) fn load(sources: &[ScheduleSource]) -> Result<Vec<Loaded>, CatalogErr
                 name,
                 schedule,
                 sizes,
-            } => loaded.push(Loaded {
+            } => loaded.push(CatalogEntry {
                 name: printable(name),
                 schedule: Arc::clone(schedule),
                 sizes: *sizes,
@@ -82,14 +101,14 @@ pub(crate) fn load(sources: &[ScheduleSource]) -> Result<Vec<Loaded>, CatalogErr
     Ok(loaded)
 }
 
-fn load_file(path: &Path) -> Result<Loaded, CatalogError> {
+fn load_file(path: &Path) -> Result<CatalogEntry, CatalogError> {
     let verified = oxccl_algorithms::load(path).map_err(|refusal| CatalogError::Refused {
         path: path.to_owned(),
         refusal,
     })?;
-    warn_once(verified.remarks());
+    warn_of(verified.remarks());
     let name = path.file_name().unwrap_or(path.as_os_str());
-    Ok(Loaded {
+    Ok(CatalogEntry {
         name: printable(name.display()),
         sizes: verified.schedule().sizes,
         protocol: verified.schedule().protocol,
@@ -98,12 +117,12 @@ fn load_file(path: &Path) -> Result<Loaded, CatalogError> {
     })
 }
 
-fn load_config(path: &Path) -> Result<Vec<Loaded>, CatalogError> {
+fn load_config(path: &Path) -> Result<Vec<CatalogEntry>, CatalogError> {
     let config = xml::read_config_file(path).map_err(|cause| CatalogError::Config {
         path: path.to_owned(),
         cause,
     })?;
-    warn_once(&config.remarks);
+    warn_of(&config.remarks);
     warn_if_empty(&config.entries, path);
     let load_entry = |entry: xml::ConfigEntry| {
         let file = load_file(&entry.file(path))?;
@@ -113,7 +132,7 @@ fn load_config(path: &Path) -> Result<Vec<Loaded>, CatalogError> {
         } else {
             protocol.into()
         };
-        Ok(Loaded {
+        Ok(CatalogEntry {
             sizes: entry.sizes,
             protocol,
             pin: entry.blocks.map(|blocks| (pinned, blocks)),
@@ -123,7 +142,7 @@ fn load_config(path: &Path) -> Result<Vec<Loaded>, CatalogError> {
     config.entries.into_iter().map(load_entry).collect()
 }
 
-fn load_directory(path: &Path) -> Result<Vec<Loaded>, CatalogError> {
+fn load_directory(path: &Path) -> Result<Vec<CatalogEntry>, CatalogError> {
     let mut files = Vec::new();
     for entry in fs::read_dir(path).map_err(unreadable(path))? {
         let entry = entry.map_err(unreadable(path))?;
@@ -145,14 +164,9 @@ fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> CatalogError {
     }
 }
 
-/// Every communicator of a process loads the same files.
-fn warn_once(remarks: &[Finding]) {
-    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    for remark in remarks {
-        if lock(&SAID).insert(remark.to_string()) {
-            log::warn!(target: "oxccl::init", "{remark}");
-        }
-    }
+/// Every communicator of a process loads the same files, so each remark is logged once.
+fn warn_of(remarks: &[Finding]) {
+    remarks.iter().for_each(|it| warn_once(&it.to_string()));
 }
 
 fn warn_if_empty<T>(found: &[T], source: &Path) {
@@ -212,9 +226,9 @@ mod tests {
         );
         fs::write(&config, text).unwrap();
         let loaded = load(&[ScheduleSource::Config(config)]).unwrap();
-        let terms = |each: &Loaded| (each.sizes.min, each.sizes.max, each.protocol);
+        let fields = |each: &CatalogEntry| (each.sizes.min, each.sizes.max, each.protocol);
         assert_eq!(
-            loaded.iter().map(terms).collect::<Vec<_>>(),
+            loaded.iter().map(fields).collect::<Vec<_>>(),
             [(8, Some(1023), Protocol::Ll), (0, None, Protocol::Ll128)]
         );
     }

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use super::variables::Variables;
 
-/// The environment and, beneath it, the files.
+/// The environment's variables, and those of the files where it sets none.
 pub(super) fn with_environment() -> Variables {
     let mut set = Variables::new(std::env::vars_os());
     let user_file = dirs::home_dir().map(|home| home.join(".nccl.conf"));
@@ -47,7 +47,7 @@ fn add_lines(set: &mut Variables, path: &Path, text: &str) {
         if is_new {
             in_force.insert(name, (number, value));
         }
-        // Other names can hold secrets, and NCCL has no reading of them to differ from.
+        // Other names can hold secrets, and NCCL does not read them.
         let is_misread = name.starts_with("NCCL_") && line != format!("{name}={value}");
         match in_force.get(name) {
             Some(_) if is_new && is_misread => set.warn(format_args!(

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::syntax::{WordList, word};
-use super::variables::{Doubt, Variables};
+use super::syntax::{Correction, WordList, word};
+use super::variables::Variables;
 
 /// How much is logged. Each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,7 +17,7 @@ pub(crate) enum LogLevel {
     Warn,
     /// What the chosen subsystems do.
     Info,
-    /// Everything that the chosen subsystems can tell.
+    /// Everything that the chosen subsystems log.
     Trace,
 }
 
@@ -57,12 +57,12 @@ const SUBSYSTEMS: [&str; 19] = [
 /// What is logged, and where. A program with a [`log`] backend of its own decides that itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct LogSettings {
-    /// How much (`NCCL_DEBUG`).
+    /// How much is logged (`NCCL_DEBUG`).
     pub level: LogLevel,
-    /// Where, in place of standard output (`NCCL_DEBUG_FILE`). `%h` in it stands for the host's
-    /// name, `%p` for the process id and `%%` for a percent sign.
+    /// The log file, in place of standard output (`NCCL_DEBUG_FILE`). `%h` in it stands for the
+    /// host name, `%p` for the process id and `%%` for a percent sign.
     pub file: Option<PathBuf>,
-    /// What to say when the log opens, about any of the settings.
+    /// Warnings about any of the settings, which are logged when the log opens.
     pub warnings: Vec<String>,
     subsystems: WordList<&'static str>,
 }
@@ -82,10 +82,14 @@ impl LogSettings {
     pub(super) fn read(set: &mut Variables) -> Self {
         let default = Self::default();
         let vocabulary = SUBSYSTEMS.map(|name| (name, Some(name)));
-        let level = |text: &str| word(text, &LEVEL_WORDS).map(Some).map_err(Doubt::unset);
+        let level = |text: &str| {
+            word(text, &LEVEL_WORDS)
+                .map(Some)
+                .map_err(Correction::unset)
+        };
         let subsystems = |text: &str| {
             let list = WordList::parse(text, &vocabulary);
-            list.map(Some).map_err(Doubt::unset)
+            list.map(Some).map_err(Correction::unset)
         };
         Self {
             level: set
@@ -98,7 +102,7 @@ impl LogSettings {
         }
     }
 
-    /// Whether `NCCL_DEBUG_SUBSYS` lets this subsystem speak. A name NCCL lacks counts as `INIT`.
+    /// Whether `NCCL_DEBUG_SUBSYS` includes this subsystem. A name NCCL lacks counts as `INIT`.
     pub(crate) fn shows(&self, subsystem: &str) -> bool {
         let mut known = SUBSYSTEMS.into_iter();
         let name = known.find(|name| name.eq_ignore_ascii_case(subsystem));

@@ -15,10 +15,10 @@ use cudarc::driver::sys;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use oxccl_algorithms::printable;
 
+use super::debug::{LogLevel, LogSettings};
 use crate::lock;
-use crate::settings::{LogLevel, LogSettings};
 
-/// Installs the backend, unless the program has its own, and gives the settings' warnings. As in
+/// Installs the backend, unless the program has its own, and logs the settings' warnings. As in
 /// NCCL, the first settings decide what is logged.
 pub(crate) fn init(settings: &LogSettings) {
     static LOGGER: Logger = Logger(OnceLock::new());
@@ -34,7 +34,7 @@ pub(crate) fn init(settings: &LogSettings) {
     settings.warnings.iter().for_each(|text| warn_once(text));
 }
 
-/// Warns about a setting, unless this process has done so in the same words.
+/// Logs a warning, unless this process has logged the same text before.
 pub(crate) fn warn_once(text: &str) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let is_new = log::max_level() >= Level::Warn && lock(&GIVEN).insert(text.to_owned());
@@ -59,7 +59,7 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
-/// Empties the file, unless it holds XML: a log never does, and a schedule must not be lost.
+/// Creates or empties the log file, unless it holds XML: a log never does, and a schedule must not be lost.
 fn create_log(path: &Path) -> io::Result<File> {
     let mut start = Vec::new();
     if path.is_file() {

@@ -15,25 +15,25 @@ mod variables;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use oxccl_algorithms::{SizeRange, Verified};
 use oxccl_kernels::Protocol;
+use oxccl_kernels::cuda::Compiler;
 use oxccl_transports::bootstrap::Secret;
 use oxccl_transports::topology::Level;
 use oxccl_transports::{NetworkSettings, Paths, VerbsSettings};
 
 pub use allowed::{Allowed, Family};
-pub(crate) use allowed::{FixedOrder, Row};
-pub(crate) use debug::{LogLevel, LogSettings};
+pub(crate) use allowed::{AllowedRow, FixedOrder};
+pub use catalog::{CatalogError, ScheduleSource};
+use debug::LogSettings;
 pub use kernels::Kernels;
 pub use variables::SettingsError;
 use variables::Variables;
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+use crate::timeouts::DEFAULT_TIMEOUT;
 
-/// How a communicator behaves. Where its ranks differ in one that steers a choice, they settle on
+/// How a communicator behaves. Where its ranks differ in one that affects selection, they agree on
 /// one value, or fail to start if there is none that suits all.
 ///
 /// [`Settings::from_env`] reads NCCL's, MSCCL's and oxccl's variables. [`Settings::default`] is
@@ -49,7 +49,7 @@ pub struct Settings {
     pub schedules: Vec<ScheduleSource>,
     /// The algorithms that may serve a call (`NCCL_ALGO`).
     pub algorithms: Allowed<Family>,
-    /// When `NCCL_ALGO` and the block limits ask for results that ignore a call's size.
+    /// Where `NCCL_ALGO` and the block limits ask for one reduction order at all call sizes.
     pub(crate) fixed_order: FixedOrder,
     /// The protocols that may serve a call (`NCCL_PROTO`).
     pub protocols: Allowed<Protocol>,
@@ -81,17 +81,17 @@ pub struct Settings {
     pub(crate) log: LogSettings,
     /// Whether links may lie in GPU memory (`NCCL_P2P_DISABLE` turns it off).
     pub p2p_links: bool,
-    /// The farthest path between two GPUs that such a link may take, if the user has said
+    /// The farthest path between two GPUs that a `p2p` link may take, if the user has set it
     /// (`NCCL_P2P_LEVEL`).
     pub(crate) p2p_level: Option<Level>,
     /// Whether GPUs, or processes, may have links in host memory (`NCCL_SHM_DISABLE` turns it off).
     pub host_links: bool,
-    /// What ranks on one host have in common, or `None` for its name and boot (`NCCL_HOSTID`).
+    /// What identifies this node, or `None` for its name and boot id (`NCCL_HOSTID`).
     pub host_id: Option<String>,
     /// The network interfaces on which a [`UniqueId`](crate::UniqueId) may be served, and that `tcp`
     /// links may use (`NCCL_SOCKET_IFNAME`).
     pub interfaces: Option<String>,
-    /// The only network that may join hosts: `IB`, `Socket` or a plugin's name (`NCCL_NET`).
+    /// The only network that may join nodes: `IB`, `Socket` or a plugin's name (`NCCL_NET`).
     pub network: Option<String>,
     /// How RDMA devices are used (`NCCL_IB_*` and `NCCL_NET_GDR_LEVEL`).
     #[doc(hidden)]
@@ -103,66 +103,15 @@ pub struct Settings {
     pub socket_threads: Option<usize>,
     /// The `HOST:PORT` at which rank 0 listens for the others (`NCCL_COMM_ID`).
     pub rendezvous: Option<String>,
-    /// What admits a rank there (`OXCCL_JOB_TOKEN`).
+    /// What admits a rank at the rendezvous (`OXCCL_JOB_TOKEN`).
     pub(crate) job_secret: Secret,
     variables: Vec<(String, String)>,
     ignored: Vec<String>,
 }
 
-/// A place that schedules are loaded from.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum ScheduleSource {
-    /// One MSCCL XML file, for the sizes it names.
-    File(PathBuf),
-    /// An `MSCCL_CONFIG` file, which lists schedule files with their sizes and protocols.
-    Config(PathBuf),
-    /// Every file in a directory, in order of name.
-    Directory(PathBuf),
-    /// A schedule that the program has verified itself.
-    Given {
-        /// What reports call it.
-        name: String,
-        /// The schedule.
-        schedule: Arc<Verified>,
-        /// The call sizes it serves, in place of its own.
-        sizes: SizeRange,
-    },
-}
-
 impl Default for Settings {
     fn default() -> Self {
-        Self {
-            schedules: Vec::new(),
-            algorithms: Allowed::all(),
-            fixed_order: FixedOrder::Never,
-            protocols: Allowed::all(),
-            buffer_bytes: None,
-            min_blocks: None,
-            max_blocks: None,
-            literal: false,
-            traces: false,
-            timeout: DEFAULT_TIMEOUT,
-            kernels: Kernels::Auto,
-            cache_dir: dirs::cache_dir().map(|dir| dir.join("oxccl")),
-            nvrtc: None,
-            toolkits: vec!["/usr/local/cuda".into()],
-            name: None,
-            log: LogSettings::default(),
-            p2p_links: true,
-            p2p_level: None,
-            host_links: true,
-            host_id: None,
-            interfaces: None,
-            socket_threads: None,
-            network: None,
-            verbs: VerbsSettings::default(),
-            network_plugins: None,
-            rendezvous: None,
-            job_secret: Secret::from_token(&[]),
-            variables: Vec::new(),
-            ignored: Vec::new(),
-        }
+        Self::read(Variables::default(), DEFAULT_TIMEOUT).expect("no variable is set")
     }
 }
 
@@ -172,7 +121,7 @@ impl Settings {
         Self::read(conf::with_environment(), DEFAULT_TIMEOUT)
     }
 
-    /// As [`Settings::from_env`], with values for variables that it finds unset. There is no deadline
+    /// As [`Settings::from_env`], with values for variables that are unset. There is no deadline
     /// unless the user sets one, because a program written for NCCL keeps its own.
     #[doc(hidden)]
     pub fn for_c_interface(fallbacks: &[(&str, String)]) -> Result<Self, SettingsError> {
@@ -210,6 +159,14 @@ impl Settings {
         &self.log.warnings
     }
 
+    pub(crate) fn compiler(&self) -> Compiler {
+        Compiler {
+            library: self.nvrtc.clone(),
+            toolkits: self.toolkits.clone(),
+            cache: self.cache_dir.clone(),
+        }
+    }
+
     pub(crate) fn paths(&self) -> Paths {
         Paths {
             p2p: self.p2p_links && self.p2p_level != Some(Level::Loc),
@@ -228,17 +185,16 @@ impl Settings {
     }
 
     fn read(mut set: Variables, default_timeout: Duration) -> Result<Self, SettingsError> {
-        let default = Self::default();
         let (min_blocks, max_blocks) = blocks::limits(&mut set);
         let algorithms = set.parse("NCCL_ALGO", allowed::algorithms)?;
-        let algorithms = algorithms.unwrap_or(default.algorithms);
+        let algorithms = algorithms.unwrap_or(Allowed::all());
         let mut settings = Self {
             schedules: schedule_sources(&mut set),
             fixed_order: FixedOrder::of(&algorithms, min_blocks, max_blocks),
             algorithms,
             protocols: set
                 .parse("NCCL_PROTO", allowed::protocols)?
-                .unwrap_or(default.protocols),
+                .unwrap_or(Allowed::all()),
             buffer_bytes: set.read(
                 "NCCL_BUFFSIZE",
                 "a size that suits the links",
@@ -251,14 +207,16 @@ impl Settings {
             timeout: set
                 .parse("OXCCL_TIMEOUT", syntax::seconds)?
                 .unwrap_or(default_timeout),
-            kernels: (set.parse("OXCCL_KERNELS", Kernels::parse)?).unwrap_or(default.kernels),
-            cache_dir: set.path("OXCCL_CACHE_DIR").or(default.cache_dir),
+            kernels: (set.parse("OXCCL_KERNELS", Kernels::parse)?).unwrap_or(Kernels::Auto),
+            cache_dir: set
+                .path("OXCCL_CACHE_DIR")
+                .or_else(|| Some(dirs::cache_dir()?.join("oxccl"))),
             nvrtc: set.path("OXCCL_NVRTC"),
             toolkits: ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"]
                 .map(|name| PathBuf::from(set.unreported(name)))
                 .into_iter()
                 .filter(|path| !path.as_os_str().is_empty())
-                .chain(default.toolkits)
+                .chain(["/usr/local/cuda".into()])
                 .collect(),
             name: None,
             log: LogSettings::read(&mut set),

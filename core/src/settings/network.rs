@@ -3,10 +3,10 @@
 use oxccl_transports::VerbsSettings;
 
 use super::blocks::UNSET;
-use super::syntax::{self, leading_integer, number};
-use super::variables::{Doubt, Reading, Variables};
+use super::syntax::{self, Correction, Reading, leading_integer, number};
+use super::variables::Variables;
 
-/// What NCCL makes of an address without a port.
+/// The port that NCCL uses for an address without one.
 const LAST_PORT: u16 = u16::MAX;
 const LIST_SYNTAX: &str = "expected `^`, `=` or both, then names with commas between";
 
@@ -18,11 +18,11 @@ pub(super) fn verbs(set: &mut Variables) -> VerbsSettings {
     verbs.ports = ports.flatten().and_then(|list| list.parse().ok());
     let index = |text: &str| byte(text, "0 to 255", Some);
     verbs.gid_index = set.read("NCCL_IB_GID_INDEX", "the most routable GID", index);
-    let mut read = |variable, field: &mut u8, expected, settle| {
-        let value = set.read(variable, *field, |text| byte(text, expected, settle));
+    let mut read = |variable, field: &mut u8, expected, adjust| {
+        let value = set.read(variable, *field, |text| byte(text, expected, adjust));
         *field = value.unwrap_or(*field);
     };
-    let in_range: Settle = |it| (it < 16).then_some(it);
+    let in_range: Adjust = |it| (it < 16).then_some(it);
     read("NCCL_IB_SL", &mut verbs.service_level, "0 to 15", in_range);
     read("NCCL_IB_TC", &mut verbs.traffic_class, "0 to 255", Some);
     let never_if_large = |it| Some(if it < 32 { it } else { 0 });
@@ -42,17 +42,17 @@ pub(super) fn verbs(set: &mut Variables) -> VerbsSettings {
     verbs
 }
 
-/// Gives the number to use for the one that is set, if there is any.
-type Settle = fn(i64) -> Option<i64>;
+/// Maps the number that is set to the number to use, or to `None` for the default.
+type Adjust = fn(i64) -> Option<i64>;
 
-/// A field of a queue pair. -1 counts as unset.
-fn byte(text: &str, expected: &str, settle: Settle) -> Reading<u8> {
-    number(text, Some(-1), expected, |it| settle(it)?.try_into().ok())
+/// Reads a one-byte attribute of a queue pair. -1 counts as unset.
+fn byte(text: &str, expected: &str, adjust: Adjust) -> Reading<u8> {
+    number(text, Some(-1), expected, |it| adjust(it)?.try_into().ok())
 }
 
 pub(super) fn socket_threads(set: &mut Variables) -> Option<usize> {
-    let settle = |number: i64| u8::try_from(number.min(16)).ok();
-    let read = |text: &str| number(text, Some(UNSET), "0 to 16", settle);
+    let adjust = |number: i64| u8::try_from(number.min(16)).ok();
+    let read = |text: &str| number(text, Some(UNSET), "0 to 16", adjust);
     set.read("NCCL_SOCKET_NTHREADS", "up to 2", read)
         .map(usize::from)
 }
@@ -66,7 +66,7 @@ fn split_list(text: &str) -> (&str, Vec<&str>) {
     (&text[..text.len() - rest.len()], entries)
 }
 
-/// An entry's name and what follows it, unless no device can have that name.
+/// Splits an entry into its name and the rest, unless no device can have that name.
 fn split_entry(entry: &str) -> Option<(&str, &str)> {
     let entry = entry.trim();
     let (name, rest) = entry.split_at(entry.find(':').unwrap_or(entry.len()));
@@ -91,10 +91,10 @@ fn ports(text: &str) -> Reading<Option<String>> {
     let list = format!("{marks}{}", kept.join(","));
     match (kept.is_empty(), entries.is_empty() == marks.contains('^')) {
         // To NCCL, a list with no entries matches every port.
-        (true, true) => Err(Doubt::using(None, "no RDMA port", LIST_SYNTAX)),
-        (true, false) => Err(Doubt::unset(LIST_SYNTAX)),
+        (true, true) => Err(Correction::using(None, "no RDMA port", LIST_SYNTAX)),
+        (true, false) => Err(Correction::unset(LIST_SYNTAX)),
         _ if kept == entries => Ok(Some(Some(list))),
-        _ => Err(Doubt::using(Some(list.clone()), list, LIST_SYNTAX)),
+        _ => Err(Correction::using(Some(list.clone()), list, LIST_SYNTAX)),
     }
 }
 
@@ -105,10 +105,10 @@ pub(super) fn interfaces(text: &str) -> Reading<String> {
     let kept: Vec<_> = names.map(|(name, _)| name).collect();
     let list = format!("{marks}{}", kept.join(","));
     match text.len() {
-        1 => Err(Doubt::unset("NCCL ignores a single character")),
-        _ if kept.is_empty() => Err(Doubt::unset(LIST_SYNTAX)),
+        1 => Err(Correction::unset("NCCL ignores a single character")),
+        _ if kept.is_empty() => Err(Correction::unset(LIST_SYNTAX)),
         _ if kept == entries => Ok(Some(list)),
-        _ => Err(Doubt::using(list.clone(), list, LIST_SYNTAX)),
+        _ => Err(Correction::using(list.clone(), list, LIST_SYNTAX)),
     }
 }
 
@@ -124,6 +124,10 @@ pub(super) fn rendezvous(text: &str) -> Reading<String> {
     };
     match address == text {
         true => Ok(Some(address)),
-        false => Err(Doubt::using(address.clone(), address, "expected HOST:PORT")),
+        false => Err(Correction::using(
+            address.clone(),
+            address,
+            "expected HOST:PORT",
+        )),
     }
 }

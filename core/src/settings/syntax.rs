@@ -5,7 +5,31 @@ use std::time::Duration;
 
 use oxccl_transports::topology::Level;
 
-use super::variables::{Doubt, Reading};
+/// What is wrong with a value that NCCL runs with, and what is used instead.
+pub(super) struct Correction<T> {
+    pub reason: String,
+    /// The value and its description. `None` leaves the variable unset.
+    pub instead: Option<(T, String)>,
+}
+
+impl<T> Correction<T> {
+    pub fn unset(reason: impl Display) -> Self {
+        Self {
+            reason: reason.to_string(),
+            instead: None,
+        }
+    }
+
+    pub fn using(value: T, words: impl Display, reason: impl Display) -> Self {
+        Self {
+            reason: reason.to_string(),
+            instead: Some((value, words.to_string())),
+        }
+    }
+}
+
+/// A parsed value, or `None` for a value that means "unset" to NCCL.
+pub(super) type Reading<T> = Result<Option<T>, Correction<T>>;
 
 /// The number that `text` starts with, and whether that is all of it. As in C, `0x` makes it
 /// hexadecimal and `0` octal.
@@ -28,36 +52,40 @@ pub(super) fn leading_integer(text: &str) -> Option<(i64, bool)> {
     Some((sign * number, tail.is_empty()))
 }
 
-/// One of NCCL's numbers, which drop whatever follows their digits. `unset` is NCCL's default, and
-/// `settle` gives the number to use for any other.
+/// Reads a number as NCCL does, ignoring what follows its digits. `unset` is NCCL's default,
+/// and `adjust` gives the number to use for any other.
 pub(super) fn number<T: Copy + Display + Into<i64>>(
     text: &str,
     unset: Option<i64>,
     expected: &str,
-    settle: impl Fn(i64) -> Option<T>,
+    adjust: impl Fn(i64) -> Option<T>,
 ) -> Reading<T> {
     let reason = format!("expected {expected}");
-    let (number, is_whole) = leading_integer(text).ok_or_else(|| Doubt::unset(&reason))?;
+    let (number, is_whole) = leading_integer(text).ok_or_else(|| Correction::unset(&reason))?;
     if is_whole && Some(number) == unset {
         return Ok(None);
     }
-    match settle(number) {
+    match adjust(number) {
         Some(value) if is_whole && value.into() == number => Ok(Some(value)),
-        Some(value) => Err(Doubt::using(value, value, reason)),
-        None => Err(Doubt::unset(reason)),
+        Some(value) => Err(Correction::using(value, value, reason)),
+        None => Err(Correction::unset(reason)),
     }
 }
 
-/// A kind of path, by name or by number.
+/// The level of a path between two devices, by name or by number.
 pub(super) fn level(text: &str) -> Reading<Level> {
     let (word, is_whole) = match leading_integer(text) {
         Some((number, is_whole)) => (number.to_string(), is_whole),
         None => (text.to_owned(), true),
     };
-    let level: Level = word.parse().map_err(Doubt::unset)?;
+    let level: Level = word.parse().map_err(Correction::unset)?;
     match is_whole && word == word.to_uppercase() {
         true => Ok(Some(level)),
-        false => Err(Doubt::using(level, level, "expected capitals or a number")),
+        false => Err(Correction::using(
+            level,
+            level,
+            "expected capitals or a number",
+        )),
     }
 }
 

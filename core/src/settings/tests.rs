@@ -1,4 +1,4 @@
-//! What each variable's values come to.
+//! How each variable is parsed.
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! Named values, and a record of which were used and which were not taken at their word.
+//! Named values, and a record of which were used and which were corrected.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -7,13 +7,13 @@ use std::path::PathBuf;
 
 use oxccl_algorithms::printable;
 
-use super::syntax;
+use super::syntax::{self, Correction, Reading};
 
 /// Why settings could not be read.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SettingsError {
-    /// A variable holds something it cannot mean.
+    /// A variable holds an invalid value.
     #[error("{variable}={value}: {reason}")]
     #[non_exhaustive]
     Value {
@@ -26,37 +26,11 @@ pub enum SettingsError {
     },
 }
 
-/// What is wrong with a value that NCCL runs with, and what is used instead.
-pub(super) struct Doubt<T> {
-    reason: String,
-    /// With the words for it. Nothing leaves the variable unset.
-    instead: Option<(T, String)>,
-}
-
-impl<T> Doubt<T> {
-    pub fn unset(reason: impl Display) -> Self {
-        Self {
-            reason: reason.to_string(),
-            instead: None,
-        }
-    }
-
-    pub fn using(value: T, words: impl Display, reason: impl Display) -> Self {
-        Self {
-            reason: reason.to_string(),
-            instead: Some((value, words.to_string())),
-        }
-    }
-}
-
-/// A value, or nothing if it is NCCL's way to say "unset".
-pub(super) type Reading<T> = Result<Option<T>, Doubt<T>>;
-
 /// Every variable that is set.
 #[derive(Default)]
 pub(super) struct Variables {
     values: HashMap<OsString, OsString>,
-    /// For variables that are unset, or count as that.
+    /// Values for variables that are unset, or count as unset.
     fallbacks: HashMap<String, String>,
     used: Vec<(String, String)>,
     warnings: Vec<String>,
@@ -122,8 +96,8 @@ impl Variables {
         self.text(variable).map(parse).transpose()
     }
 
-    /// The value of a variable with which NCCL runs whatever it holds. `default` says what holds
-    /// if it is unset.
+    /// The value of a variable that NCCL never refuses, so a bad one gets only a warning. `default`
+    /// describes, for that warning, what applies if the variable is unset.
     pub fn read<T>(
         &mut self,
         variable: &'static str,
@@ -131,7 +105,7 @@ impl Variables {
         syntax: impl Fn(&str) -> Reading<T>,
     ) -> Option<T> {
         while let Some(text) = self.text(variable) {
-            let value = syntax(&text).unwrap_or_else(|Doubt { reason, instead }| {
+            let value = syntax(&text).unwrap_or_else(|Correction { reason, instead }| {
                 let (value, words) = instead.unzip();
                 let words = words.or_else(|| self.fallbacks.get(variable).cloned());
                 let words = words.unwrap_or_else(|| format!("the default, {default}"));
@@ -147,8 +121,8 @@ impl Variables {
 
     /// Whether a switch is on. `is_on` is NCCL's test of its number.
     pub fn switch(&mut self, variable: &'static str, default: u8, is_on: fn(i64) -> bool) -> bool {
-        let settle = |number| Some(u8::from(is_on(number)));
-        let read = |text: &str| syntax::number(text, None, "0 or 1", settle);
+        let adjust = |number| Some(u8::from(is_on(number)));
+        let read = |text: &str| syntax::number(text, None, "0 or 1", adjust);
         self.read(variable, default, read).unwrap_or(default) == 1
     }
 

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use oxccl_algorithms::cost::{Place, Route};
 
-use super::cluster::Seating;
+use super::cluster::ClusterLayout;
 use crate::Collective;
 use crate::call::buffers_used;
-use crate::fabric::Fabric;
+use crate::selection::HardwareModel;
 
-/// Ranks that all traffic with the others enters and leaves at a limited rate.
+/// A set of ranks whose traffic with all other ranks passes a border of limited rate.
 struct Part {
     ranks: f64,
     has_root: bool,
-    /// Each way, in bytes per microsecond.
+    /// The border's rate each way, in bytes per microsecond.
     rate: f64,
 }
 
@@ -44,8 +44,8 @@ fn across(parts: &[Part], collective: Collective) -> f64 {
     }
 }
 
-impl Seating {
-    /// The ranks with the same `number` on each node, with the `rate` of their border.
+impl ClusterLayout {
+    /// Makes a part of the ranks that share a node and a `number`. `rate` gives its border's rate.
     fn parts(
         &self,
         root: usize,
@@ -65,7 +65,7 @@ impl Seating {
         members.into_iter().map(part).collect()
     }
 
-    /// What ranks of one node can send to other nodes.
+    /// The rate at which these ranks of one node can send to other nodes.
     fn network_rate(&self, places: &[Place]) -> f64 {
         let count = |number: fn(&Place) -> u32| {
             places.iter().map(number).collect::<BTreeSet<_>>().len() as f64
@@ -106,7 +106,7 @@ impl Seating {
     /// The least microseconds in which GPUs read all inputs and write all outputs, if the larger
     /// buffer has `bytes`.
     pub(super) fn memory_bound(&self, collective: Collective, bytes: f64) -> f64 {
-        let (Fabric::Gpus { .. }, ranks) = (self.fabric, self.places.len()) else {
+        let (HardwareModel::Gpus { .. }, ranks) = (self.hardware, self.places.len()) else {
             return 0.0;
         };
         let shares = |rank| {
@@ -114,7 +114,7 @@ impl Seating {
             usize::from(input) * collective.input_shares(ranks)
                 + usize::from(output) * collective.output_shares(ranks)
         };
-        let machine = self.fabric.machine();
+        let machine = self.hardware.machine();
         let all = (0..ranks).map(shares).sum::<usize>() as f64 / collective.shares(ranks) as f64;
         let on_each = all * bytes / f64::from(machine.devices);
         match on_each > machine.cache_bytes {

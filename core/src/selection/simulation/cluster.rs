@@ -1,4 +1,4 @@
-//! An imagined cluster of equal nodes, as a topology file describes it.
+//! A cluster of equal nodes, as a topology file describes it.
 
 use oxccl_algorithms::Nodes;
 use oxccl_algorithms::cost::{Place, Route, Speeds, Wiring};
@@ -6,8 +6,8 @@ use oxccl_transports::LinkKind;
 use serde::Deserialize;
 
 use crate::Error;
-use crate::fabric::Fabric;
-use crate::map::{self, Map};
+use crate::selection::HardwareModel;
+use crate::selection::topology::{self, TopologyModel};
 
 /// The model's GPU is the H100 that its constants are fitted to.
 const MULTIPROCESSORS: u32 = 132;
@@ -61,17 +61,17 @@ enum NetworkLinks {
 }
 
 /// A cluster with ranks on it.
-pub(super) struct Seating {
-    pub(super) fabric: Fabric,
+pub(super) struct ClusterLayout {
+    pub(super) hardware: HardwareModel,
     pub(super) places: Vec<Place>,
     pub(super) speeds: Speeds,
-    /// Between two GPUs of a node.
+    /// The route between two GPUs of a node.
     pub(super) local_route: Route,
     network: LinkKind,
 }
 
 impl Cluster {
-    /// The same with this many ranks on each node.
+    /// The same cluster with this many ranks on each node.
     pub fn with_ranks_per_node(mut self, ranks: u32) -> Self {
         self.node.ranks = Some(ranks);
         self
@@ -104,8 +104,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// Fills it node by node. Neighbouring ranks share a GPU, an island or a device, if they must.
-    pub(super) fn seat(&self, ranks: u32) -> Result<Seating, Error> {
+    /// Places ranks node by node. Neighbours share a GPU, an island or a device if they must.
+    pub(super) fn lay_out(&self, ranks: u32) -> Result<ClusterLayout, Error> {
         self.check().map_err(Error::InvalidArgument)?;
         let Self { node, network } = self;
         let per_node = node.ranks.unwrap_or(ranks).min(ranks);
@@ -129,15 +129,15 @@ impl Cluster {
             (.., Some(_)) => Route::NvSwitch(1),
             _ => Route::Pcie,
         };
-        let fabric = match gpus {
-            0 => Fabric::Host { network: false },
+        let hardware = match gpus {
+            0 => HardwareModel::Cpu { network: false },
             _ if per_node > gpus * MULTIPROCESSORS => {
                 let text = format!("at most {MULTIPROCESSORS} ranks can share a GPU");
                 return Err(Error::InvalidArgument(text));
             }
-            _ => Fabric::Gpus {
+            _ => HardwareModel::Gpus {
                 devices: (ranks * gpus).div_ceil(per_node),
-                multiprocessors: MULTIPROCESSORS / per_node.div_ceil(gpus),
+                sm_budget: MULTIPROCESSORS / per_node.div_ceil(gpus),
                 cache_bytes: CACHE_BYTES,
                 lines_are_atomic: node.links == LocalLinks::P2p
                     && (gpus == 1 || node.nvlink.is_some()),
@@ -149,10 +149,10 @@ impl Cluster {
             NetworkLinks::Verbs => LinkKind::Verbs,
             NetworkLinks::Plugin => LinkKind::Plugin,
         };
-        let usual = map::speeds(fabric, kind);
+        let usual = topology::speeds(hardware, kind);
         let rate = |given: Option<f64>, usual| given.map_or(usual, |rate| rate * GIGABYTES);
-        Ok(Seating {
-            fabric: fabric.with_network(per_node < ranks),
+        Ok(ClusterLayout {
+            hardware: hardware.with_network(per_node < ranks),
             places: (0..ranks).map(place).collect(),
             speeds: Speeds {
                 nvlink: rate(node.nvlink, usual.nvlink),
@@ -168,19 +168,19 @@ impl Cluster {
     }
 }
 
-impl Seating {
+impl ClusterLayout {
     pub(super) fn has_network(&self) -> bool {
         self.places.iter().any(|place| place.node > 0)
     }
 
-    /// The cluster as the library takes it to be. It counts NVLinks, but measures no other wire.
-    pub(super) fn map(&self) -> Map {
+    /// The cluster as the library would model it, which counts NVLinks, but measures no other wire.
+    pub(super) fn topology(&self) -> TopologyModel {
         let assumed = Speeds {
             nvlink: self.speeds.nvlink,
-            ..map::speeds(self.fabric, self.network)
+            ..topology::speeds(self.hardware, self.network)
         };
         let per_node = self.places.partition_point(|place| place.node == 0);
-        Map {
+        TopologyModel {
             nodes: Nodes::consecutive(self.places.len() as u32, per_node as u32)
                 .expect("the first node has a rank"),
             wiring: self.wiring(assumed),

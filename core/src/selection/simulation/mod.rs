@@ -1,4 +1,4 @@
-//! Runs selection for a cluster that is not there, to predict a schedule's time on it.
+//! Runs selection for a described cluster, to predict a schedule's time on it.
 
 mod bound;
 mod cluster;
@@ -10,24 +10,25 @@ use oxccl_algorithms::cost::{Load, Route, Wiring};
 use oxccl_algorithms::{Algorithm, Rank, SizeRange, Verified};
 
 pub use cluster::Cluster;
-use cluster::Seating;
+use cluster::ClusterLayout;
 
-use crate::catalog::Loaded;
 use crate::selection::{Purpose, Selection, Selector};
+use crate::settings::catalog::CatalogEntry;
+use crate::settings::logging;
 use crate::{
     Allowed, Call, Choice, Collective, DataType, Error, Family, Protocol, ReduceOp, Settings,
 };
 
-/// Most built-ins grow with the square of the ranks.
+/// The most ranks in a simulation. Most built-ins grow with the square of the ranks.
 const MAX_RANKS: usize = 2048;
 
 /// One schedule, and the built-ins for its collective, on a cluster.
 pub struct Simulation {
     selector: Selector,
-    seating: Seating,
-    /// With the cluster's own rates, which selection does not know.
+    layout: ClusterLayout,
+    /// The wires with the cluster's own rates, which selection does not know.
     wiring: Wiring,
-    /// What each schedule puts on those wires when direct, and when not.
+    /// The traffic on `wiring`, by schedule and by whether it is direct.
     loads: HashMap<(String, bool), Load>,
     collective: Collective,
     root: usize,
@@ -39,7 +40,7 @@ pub struct Prediction {
     pub choice: Choice,
     /// How long a call takes.
     pub microseconds: f64,
-    /// The wire that has the most to do, in words, and the microseconds that its payload takes.
+    /// The wire that carries the most, and the microseconds that its payload takes.
     pub busiest: Option<(String, f64)>,
 }
 
@@ -56,24 +57,24 @@ pub struct Forecast {
 }
 
 impl Simulation {
-    /// Compiles `schedule`. Of the `settings`, only those that steer a choice count.
+    /// Compiles `schedule`. Of the `settings`, only those that affect selection count.
     pub fn new(
         schedule: Arc<Verified>,
         cluster: &Cluster,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        crate::logging::init(&settings.log);
+        logging::init(&settings.log);
         let (ranks, collective) = (schedule.schedule().ranks(), schedule.schedule().collective);
         if ranks > MAX_RANKS {
             return Err(Error::Unsupported(format!(
                 "a simulation has at most {MAX_RANKS} ranks, not {ranks}"
             )));
         }
-        let (seating, root) = (
-            cluster.seat(ranks as u32)?,
+        let (layout, root) = (
+            cluster.lay_out(ranks as u32)?,
             schedule.root().map_or(0, Rank::index),
         );
-        let loaded = Loaded {
+        let loaded = CatalogEntry {
             pin: None,
             name: "schedule".into(),
             sizes: SizeRange::default(),
@@ -90,17 +91,17 @@ impl Simulation {
         let mut selector = Selector::new(
             vec![loaded],
             ranks,
-            seating.fabric,
+            layout.hardware,
             &settings,
             Purpose::Predicting,
         );
-        selector.map = seating.map();
-        selector.allows_direct = seating.local_route != Route::Host;
+        selector.topology = layout.topology();
+        selector.allows_direct = layout.local_route != Route::Host;
         Ok(Self {
             selector,
-            wiring: seating.wiring(seating.speeds),
+            wiring: layout.wiring(layout.speeds),
             loads: HashMap::new(),
-            seating,
+            layout,
             collective,
             root,
         })
@@ -108,12 +109,12 @@ impl Simulation {
 
     /// How many nodes the ranks fill.
     pub fn nodes(&self) -> usize {
-        self.selector.map.nodes.members().len()
+        self.selector.topology.nodes.members().len()
     }
 
     /// The predictions for a call whose larger buffer has `bytes`.
     pub fn forecast(&mut self, bytes: usize) -> Result<Forecast, Error> {
-        let (collective, ranks) = (self.collective, self.seating.places.len());
+        let (collective, ranks) = (self.collective, self.layout.places.len());
         let call = Call {
             collective,
             input: 0,
@@ -127,12 +128,12 @@ impl Simulation {
         };
         let call = call.checked(0, ranks)?;
         let bytes = call.bytes(ranks);
-        let schedule = self.prediction(self.selector.select(&call)?.0);
-        let built_ins = self.selector.built_in_ways(&call)?.into_iter();
+        let schedule = self.prediction(self.selector.select_fastest(&call)?.0);
+        let built_ins = self.selector.built_in_selections(&call)?.into_iter();
         let built_ins = built_ins.map(|each| self.prediction(each)).collect();
         let bound = || {
-            let wires = self.seating.wire_bound(collective, self.root) * bytes as f64;
-            wires.max(self.seating.memory_bound(collective, bytes as f64))
+            let wires = self.layout.wire_bound(collective, self.root) * bytes as f64;
+            wires.max(self.layout.memory_bound(collective, bytes as f64))
         };
         Ok(Forecast {
             bytes,
@@ -154,12 +155,12 @@ impl Simulation {
             .loads
             .entry((name.clone(), protocol == Protocol::Direct)))
         .or_insert_with(|| plan.load(protocol, &self.wiring));
-        let fabric = self.seating.fabric;
-        let costs = fabric.costs(protocol, self.selector.map.stages_on_host);
+        let hardware = self.layout.hardware;
+        let costs = hardware.costs(protocol, self.selector.topology.stages_on_host);
         let bytes = plan.class_bytes(&extent);
         Prediction {
             choice: Choice::plain(name, protocol, cut.blocks),
-            microseconds: plan.predict(&extent, &cut, load, &costs, &fabric.machine()),
+            microseconds: plan.predict(&extent, &cut, load, &costs, &hardware.machine()),
             busiest: (load.busiest).map(|(wire, time)| (wire.to_string(), time * bytes)),
         }
     }

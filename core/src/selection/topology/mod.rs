@@ -8,12 +8,12 @@ use oxccl_algorithms::cost::{Place, Route, Speeds, Wiring};
 use oxccl_transports::LinkKind;
 use oxccl_transports::topology::{Level, PciPlace, Topology, firsts};
 
-use crate::fabric::Fabric;
+use super::hardware::HardwareModel;
 
-/// What a GPU is taken to have if the driver reports NVLink's atomics and NVML is silent.
+/// The NVLinks that a GPU is assumed to have if the driver reports NVLink's atomics and NVML reports nothing.
 const USUAL_NVLINKS: u8 = 18;
 
-pub(crate) struct Map {
+pub(crate) struct TopologyModel {
     pub(crate) nodes: Nodes,
     pub(crate) wiring: Wiring,
     /// Whether kernels read and write some links in host memory.
@@ -21,15 +21,15 @@ pub(crate) struct Map {
 }
 
 /// Estimates of what kernels get from NVLink 4, from PCIe 4 or 5, and from a network of this kind.
-pub(crate) fn speeds(fabric: Fabric, network: LinkKind) -> Speeds {
+pub(crate) fn speeds(hardware: HardwareModel, network: LinkKind) -> Speeds {
     let [network, network_latency, message] = match network {
         LinkKind::Verbs => [23e3, 6.0, 0.5],
         LinkKind::Plugin => [23e3, 15.0, 1.0],
         _ => [2e3, 30.0, 5.0],
     };
-    let pcie = match fabric {
-        Fabric::Gpus { .. } => 30e3,
-        Fabric::Host { .. } => f64::INFINITY,
+    let pcie = match hardware {
+        HardwareModel::Gpus { .. } => 30e3,
+        HardwareModel::Cpu { .. } => f64::INFINITY,
     };
     Speeds {
         nvlink: 20e3,
@@ -40,28 +40,28 @@ pub(crate) fn speeds(fabric: Fabric, network: LinkKind) -> Speeds {
     }
 }
 
-impl Map {
-    /// For ranks that all share one memory.
-    pub(crate) fn flat(ranks: usize, fabric: Fabric) -> Self {
+impl TopologyModel {
+    /// The model for ranks that all share one memory.
+    pub(crate) fn flat(ranks: usize, hardware: HardwareModel) -> Self {
         let topology = Topology::of_nodes(&vec![(); ranks]);
         Self::new(
             &topology,
-            fabric,
+            hardware,
             |_, _| LinkKind::P2p,
             &vec![&[][..]; ranks],
         )
     }
 
-    /// For links of each pair's `kind`, where each rank uses the network `devices` of these names.
+    /// The model for links of each pair's `kind`, with the names of each rank's network `devices`.
     pub(crate) fn new(
         topology: &Topology,
-        fabric: Fabric,
+        hardware: HardwareModel,
         kind: impl Fn(usize, usize) -> LinkKind,
         devices: &[&[String]],
     ) -> Self {
         let gpus = topology.gpus();
-        let route = |a: usize, b: usize| match (kind(a, b), fabric) {
-            (LinkKind::Host, Fabric::Host { .. }) => Route::Memory,
+        let route = |a: usize, b: usize| match (kind(a, b), hardware) {
+            (LinkKind::Host, HardwareModel::Cpu { .. }) => Route::Memory,
             (LinkKind::Host, _) => Route::Host,
             (LinkKind::P2p, _) if topology.first_sharer(a) == topology.first_sharer(b) => {
                 Route::Memory
@@ -82,13 +82,14 @@ impl Map {
         let is_on_host = |(a, b)| matches!(kind(a, b), LinkKind::Host | LinkKind::Tcp);
         Self {
             nodes: Nodes::new(topology.nodes()).expect("a topology has each rank once"),
-            wiring: Wiring::new(places(topology, devices), speeds(fabric, network), route),
+            wiring: Wiring::new(places(topology, devices), speeds(hardware, network), route),
             stages_on_host: pairs().any(is_on_host),
         }
     }
 }
 
-/// Everything is numbered by the first rank that has it. A GPU in an unknown place is an island.
+/// Each rank's place. Nodes, islands, GPUs and devices are numbered by their first rank, and a GPU
+/// at an unknown PCI address is an island of its own.
 fn places(topology: &Topology, devices: &[&[String]]) -> Vec<Place> {
     let pci = |rank: usize| topology.gpus()[rank].place.as_ref();
     let ranks = || 0..topology.gpus().len();

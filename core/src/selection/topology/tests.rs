@@ -12,8 +12,8 @@ use super::*;
 use crate::selection::{Purpose, Selector};
 use crate::{Call, Collective, DataType, ReduceOp, Settings};
 
-/// A host's sysfs and NVML.
-struct Host {
+/// A node's sysfs and NVML.
+struct Node {
     root: TempDir,
     probe: Probe,
 }
@@ -22,7 +22,7 @@ fn address(gpu: usize) -> String {
     format!("0000:{:02x}:00.0", 0xa0 + gpu)
 }
 
-impl Host {
+impl Node {
     fn empty() -> Self {
         let root = TempDir::new().unwrap();
         let [source, library] = ["nvml.c", "nvml.so"].map(|name| root.path().join(name));
@@ -39,8 +39,8 @@ impl Host {
 
     /// Eight GPUs on two sockets, `per_switch` to a PCIe switch, with the `nvlinks` of each.
     fn new(per_switch: usize, nvlinks: impl Fn(usize) -> String) -> Self {
-        let host = Self::empty();
-        let root = host.root.path();
+        let node = Self::empty();
+        let root = node.root.path();
         for gpu in 0..8 {
             let bus = 0x10 * (1 + gpu / per_switch);
             let device = root.join(format!(
@@ -52,7 +52,7 @@ impl Host {
             symlink(device, root.join("bus/pci/devices").join(address(gpu))).unwrap();
             fs::write(root.join(address(gpu)), nvlinks(gpu)).unwrap();
         }
-        host
+        node
     }
 
     /// An HGX H100 board. Half of its switches are hidden, as they would be from a guest.
@@ -64,16 +64,16 @@ impl Host {
         Self::new(4, |_| String::new())
     }
 
-    /// Ranks on hosts like this one, each with the number of its host and of its GPU.
+    /// Ranks on nodes like this one, each with the number of its node and of its GPU.
     fn topology(&self, ranks: &[(usize, usize)], p2p_level: Level) -> Topology {
-        let (hosts, gpus): (Vec<_>, Vec<_>) = ranks.iter().copied().unzip();
+        let (nodes, gpus): (Vec<_>, Vec<_>) = ranks.iter().copied().unzip();
         let describe = || {
             Ok(gpus
                 .iter()
                 .map(|&gpu| self.probe.gpu(&address(gpu)))
                 .collect())
         };
-        Topology::of_nodes(&hosts)
+        Topology::of_nodes(&nodes)
             .with_gpus(&gpus, Some(p2p_level), describe)
             .unwrap()
     }
@@ -97,7 +97,7 @@ impl Host {
     }
 }
 
-/// GPUs in an order that changes sides at every step.
+/// GPUs in an order that alternates between the sockets.
 const MIXED: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
 /// The algorithms that serve an all-reduce of 1 KiB and one of 1 GiB.
@@ -108,9 +108,9 @@ fn choices(
     devices: &[&[String]],
 ) -> [String; 2] {
     let ranks = topology.gpus().len();
-    let fabric = Fabric::Gpus {
+    let hardware = HardwareModel::Gpus {
         devices: ranks as u32,
-        multiprocessors: 132,
+        sm_budget: 132,
         cache_bytes: 50 << 20,
         lines_are_atomic: has_nvlink,
         network: topology.nodes().len() > 1,
@@ -125,11 +125,11 @@ fn choices(
     let mut selector = Selector::new(
         Vec::new(),
         ranks,
-        fabric,
+        hardware,
         &Settings::default(),
         Purpose::Running,
     );
-    selector.map = Map::new(topology, fabric, kind, devices);
+    selector.topology = TopologyModel::new(topology, hardware, kind, devices);
     [1 << 8, 1 << 28].map(|count| {
         let call = Call {
             collective: Collective::AllReduce,
@@ -140,13 +140,19 @@ fn choices(
             op: ReduceOp::Sum,
             root: 0,
         };
-        selector.select(&call).unwrap().0.candidate.name.clone()
+        selector
+            .select_fastest(&call)
+            .unwrap()
+            .0
+            .candidate
+            .name
+            .clone()
     })
 }
 
 #[test]
 fn gpus_on_nvswitches_keep_their_order_and_talk_to_all() {
-    let topology = Host::with_nvswitches().alone(&MIXED, Level::Nvl);
+    let topology = Node::with_nvswitches().alone(&MIXED, Level::Nvl);
     assert_eq!(topology.nodes(), [[0, 1, 2, 3, 4, 5, 6, 7]]);
     assert_eq!(topology.gpus()[0].nvlinks_to(&topology.gpus()[1]), 18);
     assert_eq!(topology.p2p_obstacle(0, 1), None);
@@ -158,7 +164,7 @@ fn gpus_on_nvswitches_keep_their_order_and_talk_to_all() {
 
 #[test]
 fn a_ring_crosses_between_two_pcie_islands_once_each_way() {
-    let topology = Host::with_two_islands().alone(&MIXED, Level::Pxb);
+    let topology = Node::with_two_islands().alone(&MIXED, Level::Pxb);
     assert_eq!(topology.nodes(), [[0, 2, 4, 6, 1, 3, 5, 7]]);
     assert_eq!(
         choices(&topology, false, LinkKind::Tcp, &[&[][..]; 8])[1],
@@ -176,11 +182,11 @@ fn a_ring_crosses_between_two_pcie_islands_once_each_way() {
 fn a_ring_stays_on_the_nvlinks_of_a_cube_mesh() {
     // As in a DGX-1: all pairs within each half, and each GPU with its twin in the other.
     let are_linked = |a: usize, b: usize| a != b && (a / 4 == b / 4 || a % 4 == b % 4);
-    let host = Host::new(2, |gpu| {
+    let node = Node::new(2, |gpu| {
         let peers = (0..8).filter(|&peer| are_linked(gpu, peer));
         peers.map(|peer| format!("0 {}\n", address(peer))).collect()
     });
-    let ring = host.alone(&MIXED, Level::Sys).nodes().concat();
+    let ring = node.alone(&MIXED, Level::Sys).nodes().concat();
     let gpu = |place: usize| MIXED[ring[place % 8] as usize];
     assert!(
         (0..8).all(|place| are_linked(gpu(place), gpu(place + 1))),
@@ -204,7 +210,7 @@ fn two_nodes_of_one_gpu_and_two_devices_need_no_probe() {
 #[test]
 fn nodes_with_a_device_for_each_gpu_use_them_all() {
     let ranks: Vec<_> = (0..16).map(|rank| (rank % 2, MIXED[rank / 2])).collect();
-    let topology = Host::with_nvswitches().topology(&ranks, Level::Sys);
+    let topology = Node::with_nvswitches().topology(&ranks, Level::Sys);
     let even = [0, 4, 8, 12, 2, 6, 10, 14];
     assert_eq!(topology.nodes(), [even, even.map(|rank| rank + 1)]);
     let names: Vec<_> = ranks
@@ -237,11 +243,11 @@ fn ranks_of_one_gpu_keep_their_order_and_their_p2p_links() {
 
 #[test]
 fn fabric_manager_is_ready_once_every_gpu_is_registered() {
-    let host = Host::empty();
-    assert_eq!(host.probe.fabric_manager(), FabricManager::Unreported);
+    let node = Node::empty();
+    assert_eq!(node.probe.fabric_manager(), FabricManager::Unreported);
     let with = |states| {
-        fs::write(host.root.path().join("fabric"), states).unwrap();
-        format!("{:?}", host.probe.fabric_manager())
+        fs::write(node.root.path().join("fabric"), states).unwrap();
+        format!("{:?}", node.probe.fabric_manager())
     };
     assert_eq!([with("0 0"), with("3 0\n3 0")], ["Unreported", "Ready"]);
     assert!(with("3 0\n2 0").contains("GPU 1 has not ended"));
@@ -249,9 +255,9 @@ fn fabric_manager_is_ready_once_every_gpu_is_registered() {
 }
 
 #[test]
-fn a_host_that_shows_nothing_costs_only_knowledge() {
-    let mut host = Host::empty();
-    let topology = host.alone(&[3, 1, 3, 2], Level::Sys);
+fn a_node_without_sysfs_or_nvml_gets_a_topology_with_gaps() {
+    let mut node = Node::empty();
+    let topology = node.alone(&[3, 1, 3, 2], Level::Sys);
     assert_eq!(topology.nodes(), [[0, 2, 1, 3]]);
     assert_eq!(topology.p2p_obstacle(0, 1), None);
     let unknown = topology.gpus()[0].unknown.join("; ");
@@ -260,8 +266,8 @@ fn a_host_that_shows_nothing_costs_only_knowledge() {
         "{unknown}"
     );
 
-    host.probe = Probe::new(host.root.path(), "libabsent.so".as_ref());
-    let topology = host.alone(&[0, 1], Level::Phb);
+    node.probe = Probe::new(node.root.path(), "libabsent.so".as_ref());
+    let topology = node.alone(&[0, 1], Level::Phb);
     assert!(topology.gpus()[0].unknown[1].contains("libabsent.so cannot be loaded"));
     assert!(topology.p2p_obstacle(0, 1).unwrap().contains("unknown"));
 }
@@ -269,7 +275,7 @@ fn a_host_that_shows_nothing_costs_only_knowledge() {
 #[test]
 fn by_default_peer_access_crosses_only_an_amd_cpu_between_two_gpus() {
     // GPUs 0 and 1 share a switch, 0 and 2 a CPU, and 0 and 4 neither.
-    let host = Host::new(2, |_| String::new());
+    let node = Node::new(2, |_| String::new());
     for (gpus, has_amd_cpu, is_allowed) in [
         (&[0, 1, 4][..], false, true),
         (&[0, 2], false, false),
@@ -278,7 +284,7 @@ fn by_default_peer_access_crosses_only_an_amd_cpu_between_two_gpus() {
         (&[0, 4, 4], true, true),
         (&[0, 2, 4], true, false),
     ] {
-        let topology = host.by_default(gpus, |_, gpu| gpu.has_amd_cpu = has_amd_cpu);
+        let topology = node.by_default(gpus, |_, gpu| gpu.has_amd_cpu = has_amd_cpu);
         assert_eq!(
             topology.p2p_obstacle(0, 1).is_none(),
             is_allowed,
@@ -286,33 +292,33 @@ fn by_default_peer_access_crosses_only_an_amd_cpu_between_two_gpus() {
         );
         assert!(!topology.suits_ll128());
     }
-    assert_eq!(host.alone(&[0, 4], Level::Sys).p2p_obstacle(0, 1), None);
+    assert_eq!(node.alone(&[0, 4], Level::Sys).p2p_obstacle(0, 1), None);
 }
 
 #[test]
 fn ll128_needs_nvlinks_and_one_architecture_before_sm_90() {
-    let host = Host::with_nvswitches();
+    let node = Node::with_nvswitches();
     for (architectures, suits) in [
         ([80, 80], true),
         ([80, 86], false),
         ([80, 90], false),
         ([90, 100], true),
     ] {
-        let topology = host.by_default(&[0, 4], |number, gpu| gpu.sm = architectures[number / 4]);
+        let topology = node.by_default(&[0, 4], |number, gpu| gpu.sm = architectures[number / 4]);
         assert_eq!(topology.p2p_obstacle(0, 1), None);
         assert_eq!(topology.suits_ll128(), suits, "{architectures:?}");
     }
 }
 
 #[test]
-fn without_nvml_the_drivers_word_keeps_peer_access_but_not_ll128() {
-    let host = Host::empty();
+fn without_nvml_the_drivers_report_keeps_peer_access_but_not_ll128() {
+    let node = Node::empty();
     assert!(
-        host.by_default(&[0, 1], |_, _| ())
+        node.by_default(&[0, 1], |_, _| ())
             .p2p_obstacle(0, 1)
             .is_some()
     );
-    let topology = host.by_default(&[0, 1], |number, gpu| {
+    let topology = node.by_default(&[0, 1], |number, gpu| {
         gpu.atomic_peers = vec![address(1 - number)]
     });
     assert_eq!(topology.nodes(), [[0, 1]]);

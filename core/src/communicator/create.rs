@@ -1,0 +1,99 @@
+//! The constructors. `init` makes the parts, and they are put together here.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+use oxccl_transports::bootstrap::Interrupt;
+
+use super::{CallStats, Communicator};
+use crate::health::CallRecorder;
+use crate::init::{self, Parts, local};
+use crate::{Error, Settings, UniqueId};
+
+impl Communicator {
+    /// Makes one rank for each context. Ranks share a GPU by repeating its context.
+    pub fn on_gpus(contexts: &[Arc<CudaContext>], settings: &Settings) -> Result<Vec<Self>, Error> {
+        let ranks = local::on_gpus(contexts, u32::MAX, settings)?;
+        Ok(ranks.into_iter().map(Self::new).collect())
+    }
+
+    /// Makes ranks that work on CPU memory, each on a thread of its own.
+    ///
+    /// They run the same plans over the same kind of links as GPUs do, for machines without one.
+    pub fn on_host(ranks: usize, settings: &Settings) -> Result<Vec<Self>, Error> {
+        let ranks = local::on_cpu(ranks, settings)?;
+        Ok(ranks.into_iter().map(Self::new).collect())
+    }
+
+    /// Makes one rank, on the GPU of `context`, and waits for all others.
+    ///
+    /// If any fails to start, all fail. So they do if they differ in version, in schedules or in a
+    /// setting for which no value suits all. If all are threads of one process, the result
+    /// is that of [`Self::on_gpus`].
+    pub fn join_gpu(
+        id: &UniqueId,
+        rank: usize,
+        ranks: usize,
+        context: &Arc<CudaContext>,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        Self::join_gpu_with_sm_budget(id, rank, ranks, (context, u32::MAX), settings)
+    }
+
+    /// As [`Self::join_gpu`], for a rank that may use at most this many SMs of the GPU.
+    #[doc(hidden)]
+    pub fn join_gpu_with_sm_budget(
+        id: &UniqueId,
+        rank: usize,
+        ranks: usize,
+        gpu: (&Arc<CudaContext>, u32),
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        Self::join_unless(id, rank, ranks, Some(gpu), settings, Interrupt::default())
+    }
+
+    /// As [`Self::join_gpu_with_sm_budget`], or [`Self::join_host`] with no `gpu`.
+    /// Raising `interrupt` ends its waits.
+    #[doc(hidden)]
+    pub fn join_unless(
+        id: &UniqueId,
+        rank: usize,
+        ranks: usize,
+        gpu: Option<(&Arc<CudaContext>, u32)>,
+        settings: &Settings,
+        interrupt: Interrupt,
+    ) -> Result<Self, Error> {
+        let bootstrap = id.rendezvous(rank, ranks, settings, interrupt)?;
+        init::join(bootstrap, gpu, settings).map(Self::new)
+    }
+
+    /// As [`Self::join_gpu`], for a rank that works on CPU memory.
+    pub fn join_host(
+        id: &UniqueId,
+        rank: usize,
+        ranks: usize,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        Self::join_unless(id, rank, ranks, None, settings, Interrupt::default())
+    }
+
+    pub(super) fn new(parts: Parts) -> Self {
+        let (rank, shared) = (parts.rank, parts.shared);
+        let ranks = shared.resources.mesh.ranks();
+        Self {
+            rank,
+            backend: ManuallyDrop::new(parts.backend),
+            launches: Default::default(),
+            recorder: CallRecorder::new(rank, ranks),
+            queues: Default::default(),
+            allows_direct_access: true,
+            stats: CallStats::new(rank, ranks, shared.selector.settings.name.as_deref()),
+            interrupt: Arc::default(),
+            selector: shared.selector,
+            monitor: shared.resources.monitor.clone(),
+            resources: shared.resources,
+            listener: parts.listener,
+        }
+    }
+}

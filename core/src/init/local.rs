@@ -1,0 +1,56 @@
+//! Makes all ranks of a communicator at once, in this process.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+use oxccl_transports::Mesh;
+use oxccl_transports::cuda::driver_version;
+use oxccl_transports::topology::Topology;
+
+use super::parts::{Parts, Shared, check_size};
+use crate::backend::{Backend, GpuInfo, GpuRank};
+use crate::selection::HardwareModel;
+use crate::{Error, Settings};
+
+/// Makes one rank in each of `contexts`. No rank gets more than `sm_budget` SMs.
+pub(crate) fn on_gpus(
+    contexts: &[Arc<CudaContext>],
+    sm_budget: u32,
+    settings: &Settings,
+) -> Result<Vec<Parts>, Error> {
+    check_size(contexts.len())?;
+    driver_version()?;
+    check_contexts(contexts)?;
+    let gpus = contexts.iter().map(|context| GpuInfo::of(context));
+    let gpus = gpus.collect::<Result<Vec<_>, _>>()?;
+    let hardware = GpuInfo::model(&gpus, sm_budget)?;
+    let topology = Topology::of_contexts(contexts, settings.p2p_level)?;
+    let make_mesh = |layout| Mesh::on_gpus(contexts, layout, settings.paths(), &topology);
+    let shared = Shared::connect(&topology, hardware, settings, None, make_mesh)?;
+    let mesh = &shared.resources.mesh;
+    let ranks = GpuRank::start(mesh, contexts, &gpus, hardware.sm_budget(), settings)?;
+    let parts = |(rank, gpu)| shared.parts(rank, Backend::Gpu(gpu));
+    Ok(ranks.into_iter().enumerate().map(parts).collect())
+}
+
+pub(crate) fn on_cpu(ranks: usize, settings: &Settings) -> Result<Vec<Parts>, Error> {
+    check_size(ranks)?;
+    let topology = Topology::of_nodes(&vec![(); ranks]);
+    let hardware = HardwareModel::Cpu { network: false };
+    let make_mesh = |layout| Mesh::on_cpus(ranks, layout);
+    let shared = Shared::connect(&topology, hardware, settings, None, make_mesh)?;
+    (0..ranks).map(|rank| shared.start_cpu_rank(rank)).collect()
+}
+
+fn check_contexts(contexts: &[Arc<CudaContext>]) -> Result<(), Error> {
+    for context in contexts {
+        let gpu = context.ordinal();
+        let mut sharers = contexts.iter().filter(|other| other.ordinal() == gpu);
+        if sharers.any(|other| other.cu_ctx() != context.cu_ctx()) {
+            return Err(Error::Unsupported(format!(
+                "ranks on GPU {gpu} must share one context, or they would take turns"
+            )));
+        }
+    }
+    Ok(())
+}

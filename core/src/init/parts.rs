@@ -1,0 +1,115 @@
+//! The step that every way of making ranks shares: load the schedules and connect the mesh.
+
+use std::sync::Arc;
+
+use oxccl_transports::Mesh;
+use oxccl_transports::bootstrap::{Bootstrap, ReconnectListener};
+use oxccl_transports::link::LinkLayout;
+use oxccl_transports::topology::Topology;
+
+use super::agreement;
+use super::resources::Resources;
+use crate::backend::{Backend, CpuRank};
+use crate::selection::{HardwareModel, Purpose, Selector};
+use crate::settings::{catalog, logging};
+use crate::{Error, Settings};
+
+/// The most ranks. Each block keeps a record of every rank in shared memory.
+const MAX_RANKS: usize = 512;
+/// More link memory than this on one rank gets a warning.
+const LARGE_LINKS_BYTES: u64 = 512 << 20;
+
+/// What one rank's `Communicator` is made of. The fields' order is their drop order.
+pub(crate) struct Parts {
+    pub(crate) rank: usize,
+    pub(crate) backend: Backend,
+    pub(crate) shared: Shared,
+    pub(crate) listener: Option<ReconnectListener>,
+}
+
+/// The parts that a communicator's ranks in this process share.
+#[derive(Clone)]
+pub(crate) struct Shared {
+    pub(crate) selector: Arc<Selector>,
+    pub(crate) resources: Arc<Resources>,
+}
+
+pub(super) fn check_size(ranks: usize) -> Result<(), Error> {
+    match (1..=MAX_RANKS).contains(&ranks) {
+        true => Ok(()),
+        false => Err(Error::InvalidArgument(format!(
+            "a communicator has 1 to {MAX_RANKS} ranks, not {ranks}"
+        ))),
+    }
+}
+
+impl Shared {
+    /// Loads the schedules, which decide the link layout, and has `make_mesh` make such links.
+    pub(super) fn connect(
+        topology: &Topology,
+        hardware: HardwareModel,
+        settings: &Settings,
+        bootstrap: Option<&Arc<Bootstrap>>,
+        make_mesh: impl FnOnce(LinkLayout) -> Result<Mesh, oxccl_transports::Error>,
+    ) -> Result<Self, Error> {
+        logging::init(&settings.log);
+        for (name, value) in settings.variables() {
+            log::info!(target: "oxccl::env", "{name} is set to {value}");
+        }
+        if let ignored @ [_, ..] = settings.ignored_variables() {
+            log::info!(target: "oxccl::env", "these have no effect, unless a network plugin reads them: {}", ignored.join(", "));
+        }
+        let loaded = catalog::load(&settings.schedules).map_err(Box::new)?;
+        if let Some(bootstrap) = bootstrap {
+            agreement::on_schedules(bootstrap, &loaded)?;
+        }
+        let ranks = topology.gpus().len();
+        let mut selector = Selector::new(loaded, ranks, hardware, settings, Purpose::Running);
+        let layout = selector.layout;
+        if settings
+            .min_blocks
+            .is_some_and(|blocks| blocks > layout.block_count)
+        {
+            logging::warn_once(&format!(
+                "the least block count asked for is more than a rank can have: using {}",
+                layout.block_count
+            ));
+        }
+        let bytes = ranks as u64 * layout.bytes;
+        if bytes > LARGE_LINKS_BYTES {
+            let mebibytes = bytes >> 20;
+            log::warn!(target: "oxccl::init", "links take {mebibytes} MiB on each rank, for NCCL_BUFFSIZE or a loaded schedule");
+        }
+        let mesh = make_mesh(layout)?;
+        selector.fit_to(&mesh, topology);
+        if let Some(notice) = mesh
+            .fallback_reason()
+            .filter(|_| mesh.local_ranks().contains(&0))
+        {
+            log::warn!(target: "oxccl::init", "{notice}");
+        }
+        log::info!(
+            target: "oxccl::init",
+            "{ranks} ranks on {} links, with up to {} blocks each and FIFOs of {} bytes",
+            mesh.kinds().join(" and "), layout.block_count, layout.simple_bytes
+        );
+        Ok(Self {
+            selector: Arc::new(selector),
+            resources: Arc::new(Resources::new(mesh, bootstrap, settings.timeout)?),
+        })
+    }
+
+    pub(super) fn parts(&self, rank: usize, backend: Backend) -> Parts {
+        Parts {
+            rank,
+            backend,
+            shared: self.clone(),
+            listener: None,
+        }
+    }
+
+    pub(super) fn start_cpu_rank(&self, rank: usize) -> Result<Parts, Error> {
+        let cpu = CpuRank::start(&self.resources.mesh, rank, self.selector.settings.timeout)?;
+        Ok(self.parts(rank, Backend::Cpu(cpu)))
+    }
+}

@@ -1,0 +1,95 @@
+//! The id by which ranks find their rendezvous.
+
+use oxccl_transports::bootstrap::{Bootstrap, Id, Interrupt, RankInfo, Secret};
+
+use super::parts::check_size;
+use crate::settings::logging;
+use crate::{Error, Settings};
+
+/// Lets the ranks of one new communicator find each other. Whoever holds it can join.
+///
+/// One process makes it and sends its bytes to the others, by MPI or any other means:
+///
+/// ```no_run
+/// use oxccl::cudarc::driver::CudaContext;
+/// use oxccl::{Communicator, Settings, UniqueId};
+///
+/// # fn broadcast_from_rank_0(_: &mut [u8]) {}
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let (rank, ranks) = (0, 1);
+/// let settings = Settings::from_env()?;
+/// let mut bytes = [0; 128];
+/// if rank == 0 {
+///     bytes = UniqueId::new(&settings)?.to_bytes();
+/// }
+/// broadcast_from_rank_0(&mut bytes);
+/// let (id, context) = (UniqueId::from_bytes(&bytes)?, CudaContext::new(rank)?);
+/// let communicator = Communicator::join_gpu(&id, rank, ranks, &context, &settings)?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct UniqueId(pub(crate) Id);
+
+impl UniqueId {
+    /// Makes an id that a thread of this process serves until all ranks have joined. The first
+    /// rank must join within the timeout.
+    ///
+    /// With [`Settings::rendezvous`] set, every process gets the same id, which rank 0 serves.
+    pub fn new(settings: &Settings) -> Result<Self, Error> {
+        logging::init(&settings.log);
+        Ok(Self(match &settings.rendezvous {
+            Some(address) => Id::agreed(address, settings.job_secret)?,
+            None => Id::serve(settings.interfaces.as_deref(), settings.timeout)?,
+        }))
+    }
+
+    /// As [`Self::new`]. Without `OXCCL_JOB_TOKEN`, an agreed address admits only the ranks that
+    /// give the same name for their `job`.
+    #[doc(hidden)]
+    pub fn for_job(job: &str, settings: &Settings) -> Result<Self, Error> {
+        let own = Self::new(settings)?;
+        let Some(address) = &settings.rendezvous else {
+            return Ok(own);
+        };
+        let with_token = |token: &str| Id::agreed(address, Secret::from_token(token.as_bytes()));
+        Ok(match own.to_bytes() == with_token("")?.to_bytes() {
+            true => Self(with_token(job)?),
+            false => own,
+        })
+    }
+
+    /// The id as bytes for sending. They are as long as `ncclUniqueId`.
+    pub fn to_bytes(&self) -> [u8; 128] {
+        self.0.to_bytes()
+    }
+
+    /// Reads what [`Self::to_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8; 128]) -> Result<Self, Error> {
+        let id = Id::from_bytes(bytes).map_err(|error| Error::InvalidArgument(error.to_string()));
+        id.map(Self)
+    }
+
+    /// Waits for all ranks at the rendezvous, and connects them.
+    pub(crate) fn rendezvous(
+        &self,
+        rank: usize,
+        ranks: usize,
+        settings: &Settings,
+        interrupt: Interrupt,
+    ) -> Result<Bootstrap, Error> {
+        check_size(ranks)?;
+        if rank >= ranks {
+            let text = format!("rank {rank} is not one of {ranks} ranks");
+            return Err(Error::InvalidArgument(text));
+        }
+        logging::init(&settings.log);
+        let timeout = settings.timeout;
+        let own = RankInfo {
+            rank,
+            ranks,
+            timeout,
+        };
+        Ok(Bootstrap::join_unless(&self.0, own, interrupt)?)
+    }
+}

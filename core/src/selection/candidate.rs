@@ -1,0 +1,105 @@
+//! The schedules that selection chooses from, and the way that it chooses to run one.
+
+use std::sync::{Arc, OnceLock};
+
+use oxccl_algorithms::Verified;
+use oxccl_algorithms::cost::Load;
+use oxccl_kernels::{Cut, Extent, Plan, PlanSummary};
+
+use super::hardware::HardwareModel;
+use crate::settings::catalog::Pin;
+use crate::{Protocol, Settings};
+
+/// A compiled schedule, loaded or built in.
+pub(crate) struct Candidate {
+    pub(crate) name: String,
+    plan: Compiled,
+    /// The protocol and block count that the schedule was written with.
+    pub(super) written: (Protocol, u32),
+    pub(super) pin: Option<Pin>,
+    /// The plan's traffic on each wire when staged, and when direct.
+    pub(super) loads: [OnceLock<Load>; 2],
+}
+
+pub(super) enum Compiled {
+    Plan(Box<Plan>),
+    /// For [`Purpose::Predicting`].
+    Summary(PlanSummary),
+}
+
+/// What a selector's plans are for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Running,
+    /// A simulation needs only a plan's summary, which is far quicker to make.
+    Predicting,
+}
+
+impl Purpose {
+    pub(super) fn plan(
+        self,
+        verified: &Verified,
+        hardware: HardwareModel,
+        settings: &Settings,
+    ) -> Compiled {
+        if self == Self::Predicting {
+            let with_direct = hardware.supports(Protocol::Direct);
+            let summary = PlanSummary::new(verified.dataflow(), settings.literal, with_direct);
+            return Compiled::Summary(summary);
+        }
+        let mut plan = Plan::new(verified, settings.literal);
+        if settings.traces {
+            plan.trace(verified);
+        }
+        Compiled::Plan(Box::new(plan))
+    }
+}
+
+impl Candidate {
+    pub(crate) fn summary(&self) -> &PlanSummary {
+        match &self.plan {
+            Compiled::Plan(plan) => plan.summary(),
+            Compiled::Summary(summary) => summary,
+        }
+    }
+
+    pub(crate) fn plan(&self) -> &Plan {
+        match &self.plan {
+            Compiled::Plan(plan) => plan,
+            Compiled::Summary(_) => unreachable!("a simulation launches nothing"),
+        }
+    }
+
+    pub(super) fn new(
+        name: String,
+        plan: Compiled,
+        written: (Protocol, u32),
+        pin: Option<Pin>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            name,
+            plan,
+            written,
+            pin,
+            loads: Default::default(),
+        })
+    }
+}
+
+/// The most blocks that a schedule gives a rank.
+pub(super) fn written_blocks(verified: &Verified) -> u32 {
+    let programs = verified.schedule().programs.iter();
+    let blocks = programs.map(|program| program.blocks.len());
+    blocks.max().unwrap_or(1) as u32
+}
+
+/// One way to serve a call.
+pub(crate) struct Selection {
+    pub(crate) candidate: Arc<Candidate>,
+    pub(crate) extent: Extent,
+    pub(crate) cut: Cut,
+    /// What runs if a rank vetoes a direct `cut`. It equals any other `cut`.
+    pub(crate) fallback: Cut,
+    /// The cost model's estimate.
+    pub(crate) microseconds: f64,
+}
