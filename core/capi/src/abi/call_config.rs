@@ -2,20 +2,17 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::Mutex;
 
 use oxccl::algorithms::Algorithm::{self, Ring, Tree};
 use oxccl::cudarc::driver::sys::CUevent;
-use oxccl::tools::Wishes;
-use oxccl::{Call, Collective, Protocol};
-use oxccl_transports::lock;
+use oxccl::tools::CallOptions;
+use oxccl::{Collective, Protocol};
 
 use crate::abi::failure::{Failure, Outcome};
 use crate::abi::versioned::{self, Header, UNSET};
-use crate::state::comm::Comm;
 
 /// NCCL's names for the algorithms and protocols that oxccl has too.
-const WAYS: [(&str, Algorithm, Protocol); 6] = [
+const PAIRS: [(&str, Algorithm, Protocol); 6] = [
     ("RING_LL", Ring, Protocol::Ll),
     ("RING_LL128", Ring, Protocol::Ll128),
     ("RING_SIMPLE", Ring, Protocol::Simple),
@@ -38,7 +35,7 @@ pub(crate) struct CallConfig {
     pub(crate) is_forced: c_int,
     block_policy: c_int,
     profiler_tag: u64,
-    /// Recorded at the launch. NCCL 2.31 lacks it.
+    /// An event to record at the launch. NCCL 2.31 lacks this field.
     pub(crate) event: CUevent,
 }
 
@@ -72,48 +69,35 @@ impl CallConfig {
         }
     }
 
-    /// Refuses a forced selection of nothing that oxccl has, as NCCL does one that its hardware lacks.
+    /// The config as options for a call. A forced selection that leaves nothing is refused, as NCCL
+    /// refuses one that its hardware lacks.
     ///
     /// # Safety
     ///
     /// The selection must be null or terminated.
-    pub(crate) unsafe fn wishes(&self, collective: Collective) -> Outcome<Wishes> {
+    pub(crate) unsafe fn options(&self, collective: Collective) -> Outcome<CallOptions> {
         // SAFETY: the caller's promise.
         let text = (!self.selection.is_null()).then(|| unsafe { CStr::from_ptr(self.selection) });
         let text = text.unwrap_or_default().to_string_lossy();
         let text: String = text.split_whitespace().collect();
         let serves = |algorithm| algorithm == Ring || collective == Collective::AllReduce;
-        let ways = (WAYS.iter()).filter(|way| serves(way.1) && selects(&text, way.0));
-        let ways: Vec<_> = ways.map(|way| (way.1, way.2)).collect();
-        if !text.is_empty() && self.is_forced == 1 && ways.is_empty() {
+        let mut options = CallOptions::default();
+        for (name, algorithm, protocol) in PAIRS {
+            if serves(algorithm) && selects(&text, name) {
+                options.select(algorithm, protocol);
+            }
+        }
+        if !text.is_empty() && self.is_forced == 1 && !options.has_selection() {
             return Err(Failure::argument(format!(
                 "the config's algSelection {text:?} leaves nothing that oxccl offers for {collective}: add RING, or set forceAlgSelection to 0"
             )));
         }
         // As in NCCL, a bound below 1 is none.
         let bound = |blocks| u32::try_from(blocks).ok().filter(|&blocks| blocks > 0);
-        Ok(Wishes {
-            ways,
-            min_blocks: bound(self.min_blocks),
-            max_blocks: bound(self.max_blocks),
-        })
+        options.min_blocks = bound(self.min_blocks);
+        options.max_blocks = bound(self.max_blocks);
+        Ok(options)
     }
-}
-
-/// Warns if the first call of a collective with these `wishes` cannot have them.
-pub(crate) fn warn_if_unmet(comm: Comm, call: &Call, wishes: &Wishes) -> Outcome {
-    static SEEN: Mutex<Vec<(Collective, Wishes)>> = Mutex::new(Vec::new());
-    let is_it = |(collective, seen): &(_, _)| *collective == call.collective && seen == wishes;
-    if call.count == 0 || lock(&SEEN).iter().any(is_it) {
-        return Ok(());
-    }
-    let choice = comm.with(|rank| rank.wishing(wishes, |rank| rank.explain(call)))?;
-    lock(&SEEN).push((call.collective, wishes.clone()));
-    let is_selected = wishes.ways.is_empty() || wishes.include(&choice.algorithm, choice.protocol);
-    if !is_selected || Some(choice.blocks) < wishes.min_blocks {
-        log::warn!(target: "oxccl::tuning", "the links, the size or the settings rule out what the config of {} asks for; using {} with {} on {} blocks", call.collective, choice.algorithm, choice.protocol, choice.blocks);
-    }
-    Ok(())
 }
 
 /// Whether `selection` includes `name`. Its words are beginnings of names, `^` negates one, `+` is
@@ -141,7 +125,7 @@ mod tests {
             ("^NVLS+^RING", "TREE_LL TREE_LL128 TREE_SIMPLE"),
             ("NVLS,SYMK_LL,RINGÉ,^", ""),
         ] {
-            let names = WAYS.iter().map(|way| way.0);
+            let names = PAIRS.iter().map(|pair| pair.0);
             let names: Vec<_> = names.filter(|name| selects(selection, name)).collect();
             assert_eq!(names.join(" "), expected, "{selection}");
         }

@@ -8,10 +8,10 @@ use oxccl::Settings;
 use crate::abi::failure::{Failure, Outcome};
 use crate::abi::versioned::{self, Header, UNSET};
 
-/// InfiniBand has this many.
+/// How many service levels InfiniBand has.
 const SERVICE_LEVELS: c_int = 16;
 
-/// Its fields up to the last that has an effect. The rest tune parts of NCCL that oxccl lacks.
+/// `ncclConfig_t`'s fields up to the last that has an effect. The rest tune what oxccl lacks.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct Config {
@@ -53,7 +53,7 @@ impl Config {
         Ok(config)
     }
 
-    /// Its numbers as the variables that mean the same, and that override them.
+    /// The numeric fields, as fallbacks for the environment variables that mean the same.
     fn numbers(&self) -> Outcome<Vec<(&'static str, String)>> {
         let checked = |name: &str, value: c_int, range: std::ops::RangeInclusive<c_int>| {
             if value != UNSET && !range.contains(&value) {
@@ -93,7 +93,7 @@ pub(crate) unsafe fn is_non_blocking(config: *const Config) -> bool {
     unsafe { Config::read(config) }.is_ok_and(|config| config.blocking == 0)
 }
 
-/// The environment's settings over those of `config`, if there is one.
+/// The settings for `config`, or `None` if it is null. The environment overrides its fields.
 ///
 /// # Safety
 ///

@@ -2,12 +2,14 @@
 
 use crate::abi::failure::{Failure, Outcome};
 
-/// That of all but `ncclSimInfo_t`.
+/// The release of NCCL whose interface this is, as major x 10000 + minor x 100 + patch.
+pub(crate) const NCCL_VERSION: std::ffi::c_int = 23207;
+/// The magic number of every such struct but `ncclSimInfo_t`.
 pub(crate) const MAGIC: u32 = 0xcafe_beef;
 /// An `int` field that the caller has not set.
 pub(crate) const UNSET: std::ffi::c_int = std::ffi::c_int::MIN;
 
-/// How each begins.
+/// The first fields of every such struct.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct Header {
@@ -17,12 +19,12 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    /// What the initialiser of a `T` gives it.
+    /// The header that NCCL's initialiser macro gives a `T`.
     pub(crate) const fn of<T>() -> Self {
         Self {
             size: size_of::<T>(),
             magic: MAGIC,
-            version: crate::NCCL_VERSION as u32,
+            version: NCCL_VERSION as u32,
         }
     }
 }
@@ -43,7 +45,7 @@ unsafe fn common_bytes<T>(given: *const T, initialiser: &str) -> Outcome<usize> 
     }
 }
 
-/// The caller's struct. Fields that its release lacks are those of `unset`.
+/// Copies the caller's struct. Fields that its release lacks are those of `unset`.
 ///
 /// # Safety
 ///

@@ -2,13 +2,15 @@
 
 use std::ffi::c_int;
 use std::ptr::null;
+use std::sync::Mutex;
 
 use oxccl::cudarc::driver::sys::CUstream;
-use oxccl::tools::Wishes;
+use oxccl::tools::CallOptions;
 use oxccl::{Call, Collective, Direction, Transfer};
+use oxccl_transports::lock;
 
-use crate::abi::call_config::{CallConfig, warn_if_unmet};
-use crate::abi::failure::{Code, Failure, natural};
+use crate::abi::call_config::CallConfig;
+use crate::abi::failure::{Code, Failure, Outcome, non_negative};
 use crate::exports::operators;
 use crate::exports::profiling::profiled;
 use crate::group;
@@ -41,7 +43,7 @@ macro_rules! collectives {
     };
 }
 
-// Addresses are passed as pointers are.
+// Buffers are declared as `usize`, which C passes as it does a pointer.
 collectives! {
     ncclAllReduce(from: usize, to: usize, count: usize, kind: c_int, op: c_int),
         ncclAllReduceConfig => AllReduce(from, to, count, kind, op, 0);
@@ -63,11 +65,12 @@ collectives! {
         ncclGatherConfig => Gather(from, to, count, kind, 0, root);
     ncclScatter(from: usize, to: usize, count: usize, kind: c_int, root: c_int),
         ncclScatterConfig => Scatter(from, to, count, kind, 0, root);
-    // MSCCL ignores the index too.
+    // The algorithm index is ignored, as in MSCCL.
     ncclCustomCollective(from: usize, to: usize, count: usize, kind: c_int, op: c_int, _index: c_int)
         => Custom(from, to, count, kind, op, 0);
 }
 
+/// Builds the [`Call`], which is enqueued at once or at the end of the open group.
 unsafe fn collective(
     function: &str,
     collective: Collective,
@@ -76,7 +79,7 @@ unsafe fn collective(
     stream: CUstream,
     config: *const CallConfig,
 ) -> Code {
-    group::member(function, || {
+    group::guard_member(function, || {
         comm.check()?;
         let data_type = operators::data_type(kind)?;
         let call = Call {
@@ -86,22 +89,38 @@ unsafe fn collective(
             count,
             data_type,
             op: operators::operator(op, data_type, comm)?,
-            root: natural("root", root)?,
+            root: non_negative("root", root)?,
         };
         // SAFETY: the crate's contract.
         unsafe {
-            let mut wishes = Wishes::default();
+            let mut options = CallOptions::default();
             if !config.is_null() {
                 let config = CallConfig::read(config)?;
-                wishes = config.wishes(collective)?;
-                warn_if_unmet(comm, &call, &wishes)?;
+                options = config.options(collective)?;
+                warn_if_unmet(comm, &call, options)?;
                 if !config.event.is_null() {
                     group::add_event(comm, config.event, stream)?;
                 }
             }
-            group::add_call(comm, call, wishes, stream)
+            group::add_call(comm, call, options, stream)
         }
     })
+}
+
+/// Warns if `options` cannot be followed. Only their first use with each collective is checked.
+fn warn_if_unmet(comm: Comm, call: &Call, options: CallOptions) -> Outcome {
+    static SEEN: Mutex<Vec<(Collective, CallOptions)>> = Mutex::new(Vec::new());
+    if call.count == 0 || lock(&SEEN).contains(&(call.collective, options)) {
+        return Ok(());
+    }
+    let choice = comm.with(|rank| rank.explain_with(call, options))?;
+    lock(&SEEN).push((call.collective, options));
+    let is_selected =
+        !options.has_selection() || options.selects(&choice.algorithm, choice.protocol);
+    if !is_selected || Some(choice.blocks) < options.min_blocks {
+        log::warn!(target: "oxccl::tuning", "the links, the size or the settings rule out what the config of {} asks for; using {} with {} on {} blocks", call.collective, choice.algorithm, choice.protocol, choice.blocks);
+    }
+    Ok(())
 }
 
 /// Exports a send or a receive.
@@ -116,17 +135,17 @@ macro_rules! transfers {
             comm: Comm,
             stream: CUstream,
         ) -> Code {
-            group::member(stringify!($name), || {
+            group::guard_member(stringify!($name), || {
                 comm.check()?;
                 let bytes = count.checked_mul(operators::data_type(kind)?.size());
                 let transfer = Transfer {
                     direction: Direction::$direction,
-                    peer: natural("peer", peer)?,
+                    peer: non_negative("peer", peer)?,
                     address: buffer as u64,
                     bytes: bytes.ok_or_else(|| Failure::argument("the count is too large"))?,
                 };
-                // Otherwise the group's other calls would be launched before this one is refused.
-                let ranks = comm.with_front(|front| front.ranks)?;
+                // The peer is checked now, so that a group launches nothing before this error.
+                let ranks = comm.with_metadata(|metadata| metadata.ranks)?;
                 if transfer.peer >= ranks {
                     return Err(Failure::argument(format!("peer {peer} is not one of {ranks} ranks")));
                 }

@@ -1,21 +1,16 @@
-//! The ways to make a communicator.
+//! The functions that make a communicator.
 
 use std::ffi::c_int;
 use std::ptr::null;
-use std::thread;
 
 use oxccl::{Communicator, Error, Settings, UniqueId};
-use oxccl_transports::bootstrap::Interrupt;
 
 use crate::abi::config::{self, Config};
-use crate::abi::failure::{
-    Code, Failure, INTERNAL_ERROR, Outcome, SYSTEM_ERROR, answer, natural, place, put,
-};
-use crate::exports::end;
+use crate::abi::failure::{Code, Failure, Outcome, guard, non_negative, out_param, write_out};
 use crate::group;
-use crate::state::background;
 use crate::state::comm::Comm;
-use crate::state::device;
+use crate::state::creation::Creation;
+use crate::state::{device, teardown};
 
 const NO_COLOUR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
@@ -25,53 +20,7 @@ const SHRINK_ABORT: c_int = 1;
 #[derive(Clone, Copy)]
 pub(crate) struct Id(pub(crate) [u8; 128]);
 
-/// The making of one rank, which waits for its peers.
-pub(crate) struct Creation {
-    parent: Option<Comm>,
-    /// The new rank, if the caller does not wait for it.
-    in_background: Option<Comm>,
-    make: Box<dyn FnOnce(Interrupt) -> Outcome + Send>,
-}
-
-/// Makes ranks that may be each other's peers, so each gets a thread. Those of one parent share
-/// theirs, to keep their order.
-pub(crate) fn all(creations: Vec<Creation>) -> Outcome {
-    let mut queues: Vec<Vec<Creation>> = Vec::new();
-    for creation in creations {
-        if let Some(comm) = creation.in_background {
-            background::start(comm, creation.parent, creation.make)?;
-            continue;
-        }
-        let is_sibling = |queue: &&mut Vec<Creation>| {
-            creation.parent.is_some() && queue[0].parent == creation.parent
-        };
-        match queues.iter_mut().find(is_sibling) {
-            Some(queue) => queue.push(creation),
-            None => queues.push(vec![creation]),
-        }
-    }
-    let run = |queue: Vec<Creation>| {
-        queue
-            .into_iter()
-            .try_for_each(|creation| (creation.make)(Interrupt::default()))
-    };
-    let Some(own) = queues.pop() else {
-        return Ok(());
-    };
-    thread::scope(|scope| {
-        let start = |queue| thread::Builder::new().spawn_scoped(scope, move || run(queue));
-        let threads = queues.into_iter().map(start).collect::<Result<Vec<_>, _>>();
-        let threads = threads.map_err(|error| {
-            Failure::new(SYSTEM_ERROR, format!("cannot start a thread: {error}"))
-        })?;
-        threads.into_iter().fold(run(own), |outcome, thread| {
-            let panicked = |_| Err(Failure::new(INTERNAL_ERROR, "oxccl has panicked"));
-            outcome.and(thread.join().unwrap_or_else(panicked))
-        })
-    })
-}
-
-/// Runs a `function` that gives a handle. As in NCCL that is there at once, even within a group.
+/// Runs a `function` that returns a handle. As in NCCL, the handle is written at once, even in a group.
 ///
 /// `plan` gets the handle, and says how to fill it.
 unsafe fn create(
@@ -80,9 +29,9 @@ unsafe fn create(
     is_wanted: bool,
     plan: impl FnOnce(Comm) -> Outcome<Creation>,
 ) -> Code {
-    group::member(function, || {
+    group::guard_member(function, || {
         // SAFETY: the crate's contract.
-        let result = unsafe { place(result) }?.write(Comm::NULL);
+        let result = unsafe { out_param(result) }?.write(Comm::NULL);
         let comm = Comm::reserve();
         group::add_creation(plan(comm)?)?;
         if is_wanted {
@@ -92,7 +41,7 @@ unsafe fn create(
     })
 }
 
-/// Every id has a rendezvous that serves all ranks, so the first is enough.
+/// Joins the rendezvous of `id`, on the calling thread's GPU.
 unsafe fn join(
     function: &str,
     result: *mut Comm,
@@ -115,10 +64,7 @@ unsafe fn join(
         let make = Box::new(move |interrupt| {
             let gpu = Some((&context, u32::MAX));
             let rank = Communicator::join_unless(&id, rank, ranks, gpu, &settings, interrupt)?;
-            in_background
-                .into_iter()
-                .for_each(background::set_non_blocking);
-            comm.fill(rank, context.ordinal() as c_int);
+            comm.fill(rank, context.ordinal() as c_int, in_background.is_some());
             Ok(())
         });
         Ok(Creation {
@@ -142,21 +88,20 @@ unsafe fn derive(
 ) -> Outcome<Creation> {
     // SAFETY: the crate's contract.
     let settings = unsafe { config::settings(config) }?;
-    let device = parent.with_front(|front| front.device)?;
-    let in_background = background::is_non_blocking(parent).then_some(child);
+    let (device, in_background) =
+        parent.with_metadata(|it| (it.device, it.is_non_blocking.then_some(child)))?;
     // SAFETY: the crate's contract.
     let is_non_blocking =
         unsafe { config::is_non_blocking(config) } || (config.is_null() && in_background.is_some());
-    // An abort of the parent ends these waits.
+    // The interrupt is not needed: an abort of the parent ends the waits in `make`.
     let make = Box::new(move |_| {
         let made = parent.with(|parent| {
             let settings = settings.unwrap_or_else(|| parent.settings().clone());
             make(parent, &settings)
         })?;
-        if is_non_blocking && made.is_some() {
-            background::set_non_blocking(child);
+        if let Some(rank) = made {
+            child.fill(rank, device, is_non_blocking);
         }
-        made.into_iter().for_each(|rank| child.fill(rank, device));
         Ok(())
     });
     let parent = Some(parent);
@@ -169,9 +114,9 @@ unsafe fn derive(
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclGetUniqueId(result: *mut Id) -> Code {
-    answer("ncclGetUniqueId", || {
+    guard("ncclGetUniqueId", || {
         // SAFETY: the crate's contract.
-        let result = unsafe { place(result) }?;
+        let result = unsafe { out_param(result) }?;
         result.write(Id(UniqueId::new(&config::from_env()?)?.to_bytes()));
         Ok(())
     })
@@ -219,6 +164,7 @@ pub(crate) unsafe extern "C" fn ncclCommInitRankScalable(
 ) -> Code {
     // SAFETY: the crate's contract.
     unsafe {
+        // Every id has a rendezvous that serves all ranks, so the first is enough.
         let id = if id_count > 0 { ids.as_ref() } else { None };
         join(
             "ncclCommInitRankScalable",
@@ -236,22 +182,22 @@ pub(crate) unsafe extern "C" fn ncclCommInitAll(
     ranks: c_int,
     gpus: *const c_int,
 ) -> Code {
-    group::member("ncclCommInitAll", || {
+    group::guard_member("ncclCommInitAll", || {
         // SAFETY: the crate's contract.
-        unsafe { put(results, Comm::NULL) }?;
+        unsafe { write_out(results, Comm::NULL) }?;
         let context = |rank: usize| match gpus.is_null() {
             true => device::primary(rank),
             // SAFETY: the crate's contract.
-            false => device::primary(natural("GPU", unsafe { gpus.add(rank).read() })?),
+            false => device::primary(non_negative("GPU", unsafe { gpus.add(rank).read() })?),
         };
-        let contexts = (0..natural("number of ranks", ranks)?).map(context);
+        let contexts = (0..non_negative("number of ranks", ranks)?).map(context);
         let contexts = contexts.collect::<Outcome<Vec<_>>>()?;
         let ranks = Communicator::on_gpus(&contexts, &config::from_env()?)?;
         for (rank, context) in ranks.into_iter().zip(contexts) {
             let comm = Comm::reserve();
             // SAFETY: the crate's contract.
             unsafe { results.add(rank.rank()).write(comm) };
-            comm.fill(rank, context.ordinal() as c_int);
+            comm.fill(rank, context.ordinal() as c_int, false);
         }
         Ok(())
     })
@@ -269,7 +215,7 @@ pub(crate) unsafe extern "C" fn ncclCommSplit(
     // SAFETY: the crate's contract.
     unsafe {
         create("ncclCommSplit", result, is_wanted, |child| {
-            let split = match parent.with_front(|front| front.is_revoked)? {
+            let split = match parent.with_metadata(|metadata| metadata.is_revoked)? {
                 true => Communicator::split_despite_abort,
                 false => Communicator::split_with,
             };
@@ -304,10 +250,10 @@ pub(crate) unsafe extern "C" fn ncclCommShrink(
         // SAFETY: the crate's contract.
         unsafe {
             let excluded = std::slice::from_raw_parts(excluded, count as usize).iter();
-            let excluded = excluded.map(|&rank| natural("excluded rank", rank));
+            let excluded = excluded.map(|&rank| non_negative("excluded rank", rank));
             let excluded = excluded.collect::<Outcome<Vec<_>>>()?;
             if flags == SHRINK_ABORT {
-                end::revoke(parent)?;
+                teardown::revoke(parent)?;
             }
             derive((parent, child), config, move |parent, settings| {
                 parent.shrink(&excluded, settings).map(Some)

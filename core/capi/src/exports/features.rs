@@ -1,10 +1,9 @@
-//! What a program can ask for or about before it relies on it.
+//! The functions with which a program probes for optional features.
 
 use std::ffi::{c_char, c_int};
 
-use crate::abi::failure::{Code, answer};
+use crate::abi::failure::{Code, Failure, guard};
 use crate::abi::versioned::{self, Header};
-use crate::exports::absent::not_offered;
 use crate::state::comm::Comm;
 
 /// `ncclCommProperties_t`, as far as NCCL 2.30 has it. Its initialiser leaves later features off.
@@ -29,13 +28,13 @@ pub(crate) unsafe extern "C" fn ncclCommQueryProperties(
     comm: Comm,
     result: *mut Properties,
 ) -> Code {
-    answer("ncclCommQueryProperties", || {
+    guard("ncclCommQueryProperties", || {
         let (rank, ranks) = comm.with(|rank| Ok((rank.rank() as c_int, rank.ranks() as c_int)))?;
         let properties = Properties {
             header: Header::of::<Properties>(),
             rank,
             ranks,
-            device: comm.with_front(|front| front.device)?,
+            device: comm.with_metadata(|metadata| metadata.device)?,
             nvml_device: -1,
             has_device_api: false,
             has_multimem: false,
@@ -60,7 +59,7 @@ struct Encryption {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclSetEncryption(config: *const Encryption) -> Code {
     const PLAIN_TEXT: c_int = 0;
-    answer("ncclSetEncryption", || {
+    guard("ncclSetEncryption", || {
         let unset = Encryption {
             header: Header::of::<Encryption>(),
             mode: PLAIN_TEXT,
@@ -71,7 +70,7 @@ unsafe extern "C" fn ncclSetEncryption(config: *const Encryption) -> Code {
             unsafe { versioned::read(config, unset, "NCCL_ENCRYPTION_CONFIG_INITIALIZER") }?;
         match config.mode {
             PLAIN_TEXT => Ok(()),
-            _ => Err(not_offered("encryption")),
+            _ => Err(Failure::not_offered("encryption")),
         }
     })
 }

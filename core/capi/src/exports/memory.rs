@@ -8,18 +8,18 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use oxccl::Allocation;
 use oxccl_transports::lock;
 
-use crate::abi::failure::{Code, Failure, answer, place};
+use crate::abi::failure::{Code, Failure, guard, out_param};
 use crate::state::comm::Comm;
 use crate::state::device;
 
-/// By address.
+/// The memory from `ncclMemAlloc`, by address.
 static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ncclMemAlloc(result: *mut usize, bytes: usize) -> Code {
-    answer("ncclMemAlloc", || {
+    guard("ncclMemAlloc", || {
         // SAFETY: the crate's contract.
-        let address = unsafe { place(result) }?.write(0);
+        let address = unsafe { out_param(result) }?.write(0);
         if bytes > 0 {
             let allocation = Allocation::new(&device::current()?, bytes)?;
             *address = allocation.address() as usize;
@@ -31,7 +31,7 @@ pub(crate) unsafe extern "C" fn ncclMemAlloc(result: *mut usize, bytes: usize) -
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ncclMemFree(address: usize) -> Code {
-    answer("ncclMemFree", || {
+    guard("ncclMemFree", || {
         let allocation = lock(&ALLOCATIONS).remove(&address);
         match allocation.is_some() || address == 0 {
             true => Ok(()),
@@ -48,21 +48,21 @@ unsafe fn register(
     (address, bytes): (usize, usize),
     result: *mut usize,
 ) -> Code {
-    // Spaced as pointers are.
+    // Handles are aligned, as pointers would be.
     static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(16);
-    answer(function, || {
+    guard(function, || {
         // SAFETY: the crate's contract.
-        let handle = unsafe { place(result) }?.write(0);
+        let handle = unsafe { out_param(result) }?.write(0);
         // SAFETY: NCCL asks the same of a registered buffer.
         let registration = comm.with(|rank| unsafe { rank.register(address as u64, bytes) })?;
         *handle = NEXT_HANDLE.fetch_add(16, Ordering::Relaxed);
-        comm.with_front(|front| _ = front.registrations.insert(*handle, registration))
+        comm.with_metadata(|metadata| _ = metadata.registrations.insert(*handle, registration))
     })
 }
 
 fn deregister(function: &str, comm: Comm, handle: usize) -> Code {
-    answer(function, || {
-        let registration = comm.with_front(|front| front.registrations.remove(&handle))?;
+    guard(function, || {
+        let registration = comm.with_metadata(|metadata| metadata.registrations.remove(&handle))?;
         match registration {
             Some(registration) => drop(registration),
             None if handle == 0 => {}

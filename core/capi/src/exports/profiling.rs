@@ -18,7 +18,7 @@ macro_rules! profiled {
 }
 pub(crate) use profiled;
 
-// The macros that export functions do this for their own.
+// Functions that a macro exports get their second name from that macro.
 profiled! {
     ncclGetVersion, ncclGetErrorString, ncclGetLastError, ncclGetUniqueId, ncclSetEncryption,
     ncclCommInitRank, ncclCommInitRankConfig, ncclCommInitRankScalable, ncclCommInitAll,

@@ -3,19 +3,35 @@
 use std::time::Duration;
 
 use oxccl::cudarc::driver::sys::{CUevent, CUstream};
-use oxccl::tools::Wishes;
+use oxccl::tools::CallOptions;
 use oxccl::{Call, Collective, Communicator, DataType, Error, ReduceOp, Transfer};
 
 use crate::abi::failure::Outcome;
 use crate::state::comm::Comm;
 use crate::state::device;
 
+/// # Safety
+///
+/// The crate's contract.
+pub(super) unsafe fn enqueue(
+    rank: &mut Communicator,
+    call: &Call,
+    options: CallOptions,
+    stream: CUstream,
+) -> Result<(), Error> {
+    match call.count {
+        0 => rank.skip_empty(call),
+        // SAFETY: the caller's promise.
+        _ => unsafe { rank.enqueue_with(call, options, stream) },
+    }
+}
+
 /// One communicator's collectives in order, and then all its transfers as one launch.
 struct Batch {
     comm: Comm,
-    calls: Vec<(Call, Wishes, CUstream)>,
+    calls: Vec<(Call, CallOptions, CUstream)>,
     transfers: Vec<Transfer>,
-    /// Of the transfers.
+    /// The transfers' streams.
     streams: Vec<CUstream>,
 }
 
@@ -28,10 +44,7 @@ impl Batch {
         // SAFETY: the crate's contract.
         self.comm.with(|rank| unsafe {
             match self.calls.get(index) {
-                Some((call, ..)) if call.count == 0 => rank.pass_over(call),
-                Some((call, wishes, stream)) => {
-                    rank.wishing(wishes, |rank| rank.enqueue(call, *stream))
-                }
+                Some((call, options, stream)) => enqueue(rank, call, *options, *stream),
                 None => rank.enqueue_transfers_across(&self.transfers, &self.streams),
             }
         })
@@ -56,12 +69,12 @@ impl Batch {
     }
 }
 
-/// It keeps its memory from one group to the next.
+/// A batch for each communicator of a group. The next group reuses their memory.
 #[derive(Default)]
-pub(super) struct Batches {
+pub(crate) struct Batches {
     all: Vec<Batch>,
     used: usize,
-    /// To be recorded ahead of the launches.
+    /// Events to record ahead of the launches.
     events: Vec<(Comm, CUevent, CUstream)>,
 }
 
@@ -86,8 +99,14 @@ impl Batches {
         &mut self.all[index]
     }
 
-    pub(super) fn add_call(&mut self, comm: Comm, call: Call, wishes: Wishes, stream: CUstream) {
-        self.of(comm).calls.push((call, wishes, stream));
+    pub(super) fn add_call(
+        &mut self,
+        comm: Comm,
+        call: Call,
+        options: CallOptions,
+        stream: CUstream,
+    ) {
+        self.of(comm).calls.push((call, options, stream));
     }
 
     pub(super) fn add_transfer(&mut self, comm: Comm, transfer: Transfer, stream: CUstream) {
@@ -114,7 +133,7 @@ impl Batches {
     /// # Safety
     ///
     /// The crate's contract.
-    pub(super) unsafe fn launch(&self) -> Outcome {
+    pub(crate) unsafe fn launch(&self) -> Outcome {
         // A group with a call that nothing serves launches none.
         for Batch { comm, calls, .. } in self.used() {
             comm.with(|rank| calls.iter().try_for_each(|(call, ..)| rank.check(call)))?;
@@ -123,7 +142,8 @@ impl Batches {
             // SAFETY: the caller's promise.
             unsafe { device::record(comm, event, stream) }?;
         }
-        // In turns, since a stream holds only so many launches, and its first may need a peer's.
+        // Communicators take turns: a stream holds only so many launches, and its first may wait for
+        // a peer's.
         let turns = self.used().map(Batch::launches).max().unwrap_or(0);
         (0..turns).try_for_each(|turn| {
             let mut due = self.used().filter(|batch| turn < batch.launches());
@@ -133,7 +153,7 @@ impl Batches {
     }
 
     /// How long the slowest communicator would take.
-    pub(super) fn estimate(&self) -> Outcome<Duration> {
+    pub(crate) fn estimate(&self) -> Outcome<Duration> {
         self.used().try_fold(Duration::ZERO, |longest, batch| {
             Ok(longest.max(batch.comm.with(|rank| batch.estimate(rank))?))
         })

@@ -1,32 +1,29 @@
-//! A thread's group: what it asks for between `ncclGroupStart` and the outermost `ncclGroupEnd`.
+//! A thread's group: the work that is deferred from `ncclGroupStart` to the outermost `ncclGroupEnd`.
+//! Outside a group, each `add_` function does its work at once.
 
 mod batches;
 
 use std::cell::{Cell, RefCell};
-use std::time::Duration;
 
 use oxccl::cudarc::driver::sys::{CUevent, CUstream};
-use oxccl::tools::Wishes;
-use oxccl::{Call, Communicator, Transfer};
+use oxccl::tools::CallOptions;
+use oxccl::{Call, Transfer};
 
-use self::batches::Batches;
-use crate::abi::failure::{Code, Failure, Outcome, SUCCESS, answer};
-use crate::abi::versioned::Header;
-use crate::exports::create::{self, Creation};
+use self::batches::{Batches, enqueue};
+use crate::abi::failure::{Code, Failure, Outcome, SUCCESS, guard};
 use crate::state::background;
 use crate::state::comm::Comm;
+use crate::state::creation::{self, Creation};
 use crate::state::device;
 
-const SIM_INFO_MAGIC: u32 = 0x7468_5283;
-
-/// What ends a communicator.
-type Ending = Box<dyn FnOnce() -> Outcome>;
+/// A deferred finalize, destroy or abort.
+type Teardown = Box<dyn FnOnce() -> Outcome>;
 
 #[derive(Default)]
 struct Pending {
     creations: Vec<Creation>,
     batches: Batches,
-    endings: Vec<Ending>,
+    teardowns: Vec<Teardown>,
 }
 
 thread_local! {
@@ -36,7 +33,12 @@ thread_local! {
     static PENDING: RefCell<Pending> = RefCell::default();
 }
 
-pub(crate) fn is_open() -> bool {
+/// Enters one level of the group.
+pub(crate) fn open() {
+    DEPTH.set(DEPTH.get() + 1);
+}
+
+fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
@@ -46,8 +48,8 @@ fn pending<T>(act: impl FnOnce(&mut Pending) -> T) -> Outcome<T> {
 }
 
 /// Runs the body of an exported `function` whose failure fails the group around it.
-pub(crate) fn member(function: &str, body: impl FnOnce() -> Outcome) -> Code {
-    let code = answer(function, body);
+pub(crate) fn guard_member(function: &str, body: impl FnOnce() -> Outcome) -> Code {
+    let code = guard(function, body);
     if code != SUCCESS && is_open() && FIRST_ERROR.get() == SUCCESS {
         FIRST_ERROR.set(code);
     }
@@ -57,16 +59,17 @@ pub(crate) fn member(function: &str, body: impl FnOnce() -> Outcome) -> Code {
 /// # Safety
 ///
 /// The crate's contract.
-pub(crate) unsafe fn add_call(comm: Comm, call: Call, wishes: Wishes, stream: CUstream) -> Outcome {
+pub(crate) unsafe fn add_call(
+    comm: Comm,
+    call: Call,
+    options: CallOptions,
+    stream: CUstream,
+) -> Outcome {
     if is_open() {
-        return pending(|pending| pending.batches.add_call(comm, call, wishes, stream));
-    }
-    if call.count == 0 {
-        return comm.with(|rank| rank.pass_over(&call));
+        return pending(|pending| pending.batches.add_call(comm, call, options, stream));
     }
     // SAFETY: the caller's promise.
-    let enqueue = |rank: &mut Communicator| unsafe { rank.enqueue(&call, stream) };
-    comm.with(|rank| rank.wishing(&wishes, enqueue))
+    comm.with(|rank| unsafe { enqueue(rank, &call, options, stream) })
 }
 
 /// # Safety
@@ -96,90 +99,37 @@ pub(crate) unsafe fn add_event(comm: Comm, event: CUevent, stream: CUstream) -> 
 pub(crate) fn add_creation(creation: Creation) -> Outcome {
     match is_open() {
         true => pending(|pending| pending.creations.push(creation)),
-        false => create::all(vec![creation]),
+        false => creation::run_all(vec![creation]),
     }
 }
 
-pub(crate) fn add_ending(ending: impl FnOnce() -> Outcome + 'static) -> Outcome {
+pub(crate) fn add_teardown(teardown: impl FnOnce() -> Outcome + 'static) -> Outcome {
     match is_open() {
-        true => pending(|pending| pending.endings.push(Box::new(ending))),
-        false => ending(),
+        true => pending(|pending| pending.teardowns.push(Box::new(teardown))),
+        false => teardown(),
     }
 }
 
-/// Leaves one level. The outermost makes the new communicators, has `serve` deal with the calls,
-/// and ends communicators last. After an error in the group it only does the last.
-fn close(serve: impl FnOnce(&Batches) -> Outcome) -> Outcome {
+/// Leaves one level of the group. The outermost runs the creations, passes the calls to `serve`,
+/// and runs the teardowns. After an error in the group it runs only the teardowns.
+pub(crate) fn close(serve: impl FnOnce(&Batches) -> Outcome) -> Outcome {
     let depth = DEPTH.get().checked_sub(1);
     DEPTH.set(depth.ok_or_else(|| Failure::usage("no group is open"))?);
     if is_open() {
         return Ok(());
     }
-    // Taken out, so that not even a panic can leave work for the next group.
+    // The work is taken out, so that not even a panic can leave work for the next group.
     let mut work = pending(std::mem::take)?;
     let creations = std::mem::take(&mut work.creations);
     let served = match FIRST_ERROR.replace(SUCCESS) {
-        SUCCESS => create::all(creations).and_then(|()| serve(&work.batches)),
+        SUCCESS => creation::run_all(creations).and_then(|()| serve(&work.batches)),
         code => Err(Failure::new(
             code,
             "a call in the group has failed, so none was made",
         )),
     };
-    let endings = work.endings.drain(..);
-    let outcome = endings.fold(served, |outcome, ending| outcome.and(ending()));
+    let teardowns = work.teardowns.drain(..);
+    let outcome = teardowns.fold(served, |outcome, teardown| outcome.and(teardown()));
     work.batches.clear();
     pending(|pending| *pending = work).and(outcome)
-}
-
-#[unsafe(no_mangle)]
-pub(crate) extern "C" fn ncclGroupStart() -> Code {
-    DEPTH.set(DEPTH.get() + 1);
-    SUCCESS
-}
-
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclGroupEnd() -> Code {
-    background::result(answer("ncclGroupEnd", || {
-        // SAFETY: the crate's contract.
-        close(|batches| unsafe { batches.launch() })
-    }))
-}
-
-/// `ncclSimInfo_t`.
-#[repr(C)]
-pub(crate) struct SimInfo {
-    header: Header,
-    pub(crate) microseconds: f32,
-}
-
-#[cfg(test)]
-impl Default for SimInfo {
-    fn default() -> Self {
-        let (size, magic, version) = (size_of::<Self>(), SIM_INFO_MAGIC, 0);
-        Self {
-            header: Header {
-                size,
-                magic,
-                version,
-            },
-            microseconds: -1.0,
-        }
-    }
-}
-
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclGroupSimulateEnd(info: *mut SimInfo) -> Code {
-    background::result(answer("ncclGroupSimulateEnd", || {
-        close(|batches| {
-            // SAFETY: the crate's contract.
-            let info = unsafe { info.as_mut() }.filter(|info| info.header.magic == SIM_INFO_MAGIC);
-            let info = info.ok_or_else(|| {
-                Failure::argument("the result was not initialised with NCCL_SIM_INFO_INITIALIZER")
-            })?;
-            info.microseconds = batches
-                .estimate()?
-                .div_duration_f32(Duration::from_micros(1));
-            Ok(())
-        })
-    }))
 }

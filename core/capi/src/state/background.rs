@@ -1,19 +1,19 @@
 //! Communicators with `blocking = 0`, which are made on a thread while the program polls.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use oxccl_transports::bootstrap::Interrupt;
 use oxccl_transports::{lock, spawn};
 
-use crate::abi::failure::{Code, Failure, Outcome, SUCCESS, SYSTEM_ERROR, answer};
+use crate::abi::failure::{Code, Failure, IN_PROGRESS, Outcome, SUCCESS, SYSTEM_ERROR, guard};
 use crate::state::comm::Comm;
+use crate::state::teardown;
+use crate::timeouts::POLL;
 
-pub(crate) const IN_PROGRESS: Code = 7;
-
-/// The making of one rank, until it has succeeded or the program has ended the rank.
+/// A creation in the background. It is kept until it succeeds or the program ends the rank.
 struct Start {
     parent: Option<Comm>,
     code: Code,
@@ -21,23 +21,13 @@ struct Start {
 }
 
 static STARTS: Mutex<BTreeMap<Comm, Start>> = Mutex::new(BTreeMap::new());
-/// The ranks whose splits and shrinks do not block.
-static NON_BLOCKING: Mutex<BTreeSet<Comm>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
     /// Whether the exported function that this thread is in has left work in the background.
     static HAS_LEFT_WORK: Cell<bool> = const { Cell::new(false) };
 }
 
-pub(crate) fn is_non_blocking(comm: Comm) -> bool {
-    lock(&NON_BLOCKING).contains(&comm)
-}
-
-pub(crate) fn set_non_blocking(comm: Comm) {
-    lock(&NON_BLOCKING).insert(comm);
-}
-
-/// Makes `comm` on a thread. `make` should end at its interrupt.
+/// Makes `comm` on a thread. `make` should return when its interrupt is raised.
 pub(crate) fn start(
     comm: Comm,
     parent: Option<Comm>,
@@ -55,9 +45,9 @@ pub(crate) fn start(
     let flag = is_cancelled.clone();
     let work = move || {
         while earlier(&lock(&STARTS)) {
-            std::thread::sleep(std::time::Duration::from_millis(1));
+            std::thread::sleep(POLL);
         }
-        let code = answer("making a communicator", || make(Interrupt::of(&flag)));
+        let code = guard("making a communicator", || make(Interrupt::of(&flag)));
         let mut starts = lock(&STARTS);
         match starts.get_mut(&comm) {
             Some(start) if code != SUCCESS && !flag.load(Ordering::Acquire) => start.code = code,
@@ -65,7 +55,11 @@ pub(crate) fn start(
         }
         drop(starts);
         if flag.load(Ordering::Acquire) {
-            crate::exports::end::ncclCommAbort(comm);
+            guard("ncclCommAbort", || {
+                forget(comm);
+                teardown::stop_calls(comm)?;
+                teardown::free_aborted(comm)
+            });
         }
     };
     spawn("start", work).map_err(|error| Failure::new(SYSTEM_ERROR, error))?;
@@ -82,7 +76,7 @@ pub(crate) fn start(
     Ok(())
 }
 
-/// What a function that has ended with `code` returns.
+/// The result of a function that ends with `code`: `ncclInProgress` if it has started a creation.
 pub(crate) fn result(code: Code) -> Code {
     match HAS_LEFT_WORK.take() && code == SUCCESS {
         true => IN_PROGRESS,
@@ -90,16 +84,15 @@ pub(crate) fn result(code: Code) -> Code {
     }
 }
 
-/// What a poll gives while `comm` or a child of it is being made, or after its making has failed.
+/// The code for a poll while `comm` or a child of it is being made, or after that has failed.
 pub(crate) fn state(comm: Comm) -> Option<Code> {
     let starts = lock(&STARTS);
     let child = || (starts.values()).find(|it| it.parent == Some(comm) && it.code == IN_PROGRESS);
     starts.get(&comm).or_else(child).map(|start| start.code)
 }
 
-/// For a rank that the program ends. If it is being made, its thread ends it.
+/// Forgets a rank that the program ends. One that is still being made is ended by its thread.
 pub(crate) fn forget(comm: Comm) {
-    lock(&NON_BLOCKING).remove(&comm);
     let mut starts = lock(&STARTS);
     match starts.get(&comm) {
         Some(start) if start.code == IN_PROGRESS => {

@@ -1,22 +1,22 @@
-//! What an `ncclComm_t` stands for, and the questions that it answers.
+//! The table of handles: what each `ncclComm_t` stands for.
 
 use std::collections::BTreeMap;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, Once, PoisonError, RwLock};
 
 use oxccl::{AbortHandle, Communicator, Error, Registration, StatusHandle};
 use oxccl_transports::lock;
 
-use crate::abi::failure::{Code, Failure, Outcome, SUCCESS, answer, place, put};
-use crate::exports::operators::Operators;
+use crate::abi::failure::{Failure, Outcome, guard};
+use crate::state::operators::Operators;
 
-/// No address is this high, so another library's communicator is never taken for ours.
+/// The first handle. No address is this high, so another library's is never taken for ours.
 const FIRST_HANDLE: usize = usize::from_be_bytes(*b"ox\0\0\0\0\0\0");
 
 static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(FIRST_HANDLE);
-/// The ranks that have been made and have yet to end. It is held only to look up or change.
-static LIVING: RwLock<BTreeMap<Comm, Arc<Rank>>> = RwLock::new(BTreeMap::new());
+/// The ranks that have been made and have yet to end. The lock is never held during a call.
+static RANKS: RwLock<BTreeMap<Comm, Arc<Rank>>> = RwLock::new(BTreeMap::new());
 
 /// `ncclComm_t`: a number that is never given out twice. So a call on a rank that has ended gets an
 /// error, even one that loses a race with `ncclCommAbort`, and nothing of the rank need be kept.
@@ -24,13 +24,13 @@ static LIVING: RwLock<BTreeMap<Comm, Arc<Rank>>> = RwLock::new(BTreeMap::new());
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Comm(usize);
 
-/// Its end empties it, since other threads may still hold it.
+/// A handle's rank. Teardown empties both mutexes, since other threads may still hold the rank.
 pub(crate) struct Rank {
-    /// Held for the whole of a call.
+    /// Locked for the whole of a call.
     pub(crate) communicator: Mutex<Option<Communicator>>,
-    /// Never held while waiting, nor during a CUDA call.
-    pub(crate) front: Mutex<Option<Front>>,
-    /// The process that made it, which a fork is not.
+    /// Never locked while waiting, nor during a CUDA call.
+    pub(crate) metadata: Mutex<Option<Metadata>>,
+    /// The id of the process that made the rank. A forked child has another.
     process: u32,
 }
 
@@ -41,17 +41,20 @@ impl Rank {
     }
 }
 
-/// All of a rank that other threads can use while one is in a call.
-pub(crate) struct Front {
-    rank: usize,
+/// The part of a rank that other threads can use while one is in a call.
+pub(crate) struct Metadata {
+    pub(crate) rank: usize,
     pub(crate) ranks: usize,
     pub(crate) device: c_int,
-    status: StatusHandle,
+    pub(crate) status: StatusHandle,
     pub(crate) abort: AbortHandle,
-    has_reported: bool,
+    /// Whether `ncclCommGetAsyncError` has printed the error.
+    pub(crate) has_reported: bool,
+    /// Whether splits and shrinks run in the background.
+    pub(crate) is_non_blocking: bool,
     pub(crate) is_revoked: bool,
     pub(crate) operators: Operators,
-    /// By handle.
+    /// The registered buffers, by their handles.
     pub(crate) registrations: BTreeMap<usize, Registration>,
 }
 
@@ -64,32 +67,36 @@ impl Comm {
 
     /// A handle that can be given out before its rank is made.
     pub(crate) fn reserve() -> Self {
-        // Spaced as pointers are.
+        // Handles are aligned, as pointers would be.
         Self(NEXT_HANDLE.fetch_add(16, Ordering::Relaxed))
     }
 
-    pub(crate) fn fill(self, rank: Communicator, device: c_int) {
-        let front = Front {
+    /// Makes a reserved handle stand for `rank`.
+    pub(crate) fn fill(self, rank: Communicator, device: c_int, is_non_blocking: bool) {
+        let metadata = Metadata {
             rank: rank.rank(),
             ranks: rank.ranks(),
             device,
             status: rank.status_handle(),
             abort: rank.abort_handle(),
             has_reported: false,
+            is_non_blocking,
             is_revoked: false,
             operators: Operators::default(),
             registrations: BTreeMap::new(),
         };
         let rank = Arc::new(Rank {
             communicator: Mutex::new(Some(rank)),
-            front: Mutex::new(Some(front)),
+            metadata: Mutex::new(Some(metadata)),
             process: std::process::id(),
         });
-        crate::exports::end::see_off_at_exit();
-        (LIVING.write().unwrap_or_else(PoisonError::into_inner)).insert(self, rank);
+        static EXIT_HOOK: Once = Once::new();
+        // SAFETY: the library is never unloaded.
+        EXIT_HOOK.call_once(|| _ = unsafe { on_exit(announce_exit, std::ptr::null_mut()) });
+        (RANKS.write().unwrap_or_else(PoisonError::into_inner)).insert(self, rank);
     }
 
-    /// Whether this library has given it out.
+    /// Refuses a handle that this library has not given out.
     pub(crate) fn check(self) -> Outcome {
         match self.0 {
             0 => Err(Failure::argument("the communicator is null")),
@@ -98,18 +105,18 @@ impl Comm {
         }
     }
 
-    /// Its rank, if that has been made and has yet to end.
+    /// The handle's rank, if that has been made and has yet to end.
     pub(crate) fn rank(self) -> Option<Arc<Rank>> {
-        let living = LIVING.read().unwrap_or_else(PoisonError::into_inner);
-        living.get(&self).cloned()
+        let ranks = RANKS.read().unwrap_or_else(PoisonError::into_inner);
+        ranks.get(&self).cloned()
     }
 
-    /// As [`Self::rank`], for the last time.
+    /// Removes the handle's rank from the table.
     pub(crate) fn take(self) -> Option<Arc<Rank>> {
-        (LIVING.write().unwrap_or_else(PoisonError::into_inner)).remove(&self)
+        (RANKS.write().unwrap_or_else(PoisonError::into_inner)).remove(&self)
     }
 
-    /// Whether a thread is in a call on its rank.
+    /// Whether a thread is in a call on the handle's rank.
     pub(crate) fn is_busy(self) -> bool {
         (self.rank()).is_some_and(|rank| rank.communicator.try_lock().is_err())
     }
@@ -123,77 +130,32 @@ impl Comm {
         Ok(act(lock(&rank.communicator).as_mut().ok_or_else(gone)?)?)
     }
 
-    pub(crate) fn with_front<T>(self, act: impl FnOnce(&mut Front) -> T) -> Outcome<T> {
+    pub(crate) fn with_metadata<T>(self, act: impl FnOnce(&mut Metadata) -> T) -> Outcome<T> {
         self.check()?;
         let rank = self.rank().ok_or_else(gone)?;
-        Ok(act(lock(&rank.front).as_mut().ok_or_else(gone)?))
+        Ok(act(lock(&rank.metadata).as_mut().ok_or_else(gone)?))
     }
 }
 
-/// Visits this process's ranks that are in no call. It waits for no lock.
-pub(crate) fn for_each_idle(visit: fn(&Communicator)) {
-    for rank in LIVING.try_read().iter().flat_map(|living| living.values()) {
-        if !rank.is_inherited()
-            && let Ok(communicator) = rank.communicator.try_lock()
-        {
-            communicator.iter().for_each(visit);
-        }
+unsafe extern "C" {
+    /// glibc's `atexit` with the exit status.
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+/// Many programs exit without destroying their ranks. After a clean exit, this hook keeps their
+/// peers from seeing a crash. It skips ranks that are in a call, and waits for no lock.
+extern "C" fn announce_exit(status: c_int, _: *mut c_void) {
+    if status != 0 {
+        return;
     }
-}
-
-/// Exports functions that give one `int` of a communicator.
-macro_rules! questions {
-    ($($name:ident: $answer:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        pub(crate) unsafe extern "C" fn $name(comm: Comm, result: *mut c_int) -> Code {
-            let question: fn(&mut Front) -> c_int = $answer;
-            // SAFETY: the crate's contract.
-            answer(stringify!($name), || unsafe { put(result, comm.with_front(question)?) })
-        }
-    )*};
-}
-
-questions! {
-    ncclCommCount: |front| front.ranks as c_int;
-    ncclCommUserRank: |front| front.rank as c_int;
-    ncclCommCuDevice: |front| front.device;
-}
-
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclCommGetAsyncError(comm: Comm, result: *mut Code) -> Code {
-    const NAME: &str = "ncclCommGetAsyncError";
-    answer(NAME, || {
-        // SAFETY: the crate's contract.
-        let code = unsafe { place(result) }?.write(SUCCESS);
-        if let Some(state) = crate::state::background::state(comm) {
-            *code = state;
-            return Ok(());
-        }
-        let handle = comm.with_front(|front| (!front.is_revoked).then(|| front.status.clone()))?;
-        let status = handle.as_ref().map(StatusHandle::status);
-        if let Some(Err(error)) = status {
-            let failure = Failure::from(error);
-            *code = failure.code;
-            if !comm.with_front(|front| std::mem::replace(&mut front.has_reported, true))? {
-                failure.report(NAME);
+    guard("exit", || {
+        for rank in RANKS.try_read().iter().flat_map(|ranks| ranks.values()) {
+            if !rank.is_inherited()
+                && let Ok(communicator) = rank.communicator.try_lock()
+            {
+                communicator.iter().for_each(Communicator::announce_exit);
             }
         }
         Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommMemStats(comm: Comm, stat: c_int, value: *mut u64) -> Code {
-    answer("ncclCommMemStats", || {
-        // SAFETY: the crate's contract.
-        let value = unsafe { place(value) }?;
-        value.write(match stat {
-            // What can be suspended, and whether it is.
-            0 | 1 => comm.with_front(|_| 0)?,
-            // What cannot, and the total.
-            2 | 3 => comm.with(|rank| Ok(rank.memory_bytes() as u64))?,
-            _ => return Err(Failure::argument(format!("there is no statistic {stat}"))),
-        });
-        Ok(())
-    })
+    });
 }

@@ -15,7 +15,7 @@ fn refused(error: impl std::fmt::Display) -> Failure {
     Failure::new(CUDA_ERROR, error)
 }
 
-/// The primary context of the calling thread's GPU, which is the first if it has chosen none.
+/// The primary context of the calling thread's GPU, or of the first GPU if it has chosen none.
 pub(crate) fn current() -> Outcome<Arc<CudaContext>> {
     oxccl::gpu_count().map_err(refused)?;
     let mut device = 0;
@@ -24,9 +24,9 @@ pub(crate) fn current() -> Outcome<Arc<CudaContext>> {
     primary(device as usize)
 }
 
-/// The primary context of a GPU. What is current stays so.
+/// The primary context of a GPU. The thread's current context does not change.
 pub(crate) fn primary(gpu: usize) -> Outcome<Arc<CudaContext>> {
-    // They are never dropped, since that would make them current, and might destroy them.
+    // The contexts are never dropped, since that would make them current, and might destroy them.
     static CONTEXTS: Mutex<BTreeMap<usize, Arc<CudaContext>>> = Mutex::new(BTreeMap::new());
 
     let gpus = oxccl::gpu_count().map_err(refused)?;
@@ -54,7 +54,7 @@ pub(crate) fn primary(gpu: usize) -> Outcome<Arc<CudaContext>> {
 ///
 /// The event and the stream must be alive.
 pub(crate) unsafe fn record(comm: Comm, event: sys::CUevent, stream: sys::CUstream) -> Outcome {
-    let context = primary(comm.with_front(|front| front.device)? as usize)?;
+    let context = primary(comm.with_metadata(|metadata| metadata.device)? as usize)?;
     let _current = Current::enter(&context).map_err(refused)?;
     // SAFETY: the caller's promise.
     let recorded = unsafe { sys::cuEventRecord(event, stream) };

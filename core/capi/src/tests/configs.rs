@@ -9,14 +9,14 @@ use crate::abi::versioned::Header;
 use crate::exports::calls::*;
 use crate::exports::features::{Properties, ncclCommQueryProperties};
 
-with_each_rig!(
+on_each_backend!(
     each_collective_with_a_config_gives_the_plain_result,
     a_config_chooses_for_its_own_call_alone,
     a_config_is_refused_only_as_nccl_would,
     properties_deny_what_is_not_offered_and_fit_an_older_struct,
 );
 
-unsafe fn each_collective_with_a_config_gives_the_plain_result(rig: Rig) {
+unsafe fn each_collective_with_a_config_gives_the_plain_result(backend: Backend) {
     type Collective = fn(usize, usize, Comm, CUstream, *const CallConfig) -> Code;
     // SAFETY: the buffers below have a share of one element for each rank.
     let cases: [(Collective, [[f32; 2]; 2]); 8] = unsafe {
@@ -57,18 +57,27 @@ unsafe fn each_collective_with_a_config_gives_the_plain_result(rig: Rig) {
     };
     let mut config = CallConfig::DEFAULT;
     (config.max_blocks, config.selection, config.is_forced) = (2, c"ring".as_ptr(), 0);
-    if rig == Rig::Gpu {
+    if backend == Backend::Gpu {
         let _current = enter_gpu();
         config.event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).unwrap();
     }
-    let (comms, inputs) = (rig.comms(2), [[1., 2.], [3., 4.]].map(|it| rig.buffer(&it)));
+    let (comms, inputs) = (
+        backend.comms(2),
+        [[1., 2.], [3., 4.]].map(|it| backend.buffer(&it)),
+    );
     for (collective, expected) in cases {
         for config in [null(), &raw const config] {
-            let outputs = [(); 2].map(|()| rig.buffer(&[0.; 2]));
+            let outputs = [(); 2].map(|()| backend.buffer(&[0.; 2]));
             ok(group(|| {
                 for rank in 0..2 {
                     let (from, to) = (inputs[rank].address, outputs[rank].address);
-                    ok(collective(from, to, comms[rank], rig.stream(rank), config));
+                    ok(collective(
+                        from,
+                        to,
+                        comms[rank],
+                        backend.stream(rank),
+                        config,
+                    ));
                 }
             }));
             finalize(&comms);
@@ -78,13 +87,13 @@ unsafe fn each_collective_with_a_config_gives_the_plain_result(rig: Rig) {
     destroy(&comms);
 }
 
-unsafe fn a_config_chooses_for_its_own_call_alone(rig: Rig) {
+unsafe fn a_config_chooses_for_its_own_call_alone(backend: Backend) {
     const COUNT: usize = 1 << 18;
-    let comms = rig.comms(3);
+    let comms = backend.comms(3);
     // Each order of adding these rounds in its own way.
-    let inputs = [1e8, 1.0, -1e8].map(|value| rig.buffer(&vec![value; COUNT]));
+    let inputs = [1e8, 1.0, -1e8].map(|value| backend.buffer(&vec![value; COUNT]));
     let sum = |comms: &[Comm], config: *const CallConfig| {
-        let outputs = rig.inputs(3, COUNT);
+        let outputs = backend.inputs(3, COUNT);
         ok(group(|| {
             for (rank, &comm) in comms.iter().enumerate() {
                 let (from, to) = (inputs[rank].address, outputs[rank].address);
@@ -95,7 +104,7 @@ unsafe fn a_config_chooses_for_its_own_call_alone(rig: Rig) {
                     FLOAT,
                     SUM,
                     comm,
-                    rig.stream(rank),
+                    backend.stream(rank),
                     config,
                 ));
             }
@@ -116,8 +125,8 @@ unsafe fn a_config_chooses_for_its_own_call_alone(rig: Rig) {
             op: oxccl::ReduceOp::Sum,
             root: 0,
         };
-        let wishes = config.wishes(call.collective).ok().unwrap();
-        let choice = comms[0].with(|rank| rank.wishing(&wishes, |rank| rank.explain(&call)));
+        let options = config.options(call.collective).ok().unwrap();
+        let choice = comms[0].with(|rank| rank.explain_with(&call, options));
         let choice = choice.ok().unwrap();
         assert_eq!((&choice.algorithm[..], choice.blocks), (algorithm, 1));
         results.push(sum(&comms, &config));
@@ -127,8 +136,8 @@ unsafe fn a_config_chooses_for_its_own_call_alone(rig: Rig) {
     destroy(&comms);
 }
 
-unsafe fn a_config_is_refused_only_as_nccl_would(rig: Rig) {
-    let (comms, buffer) = (rig.comms(1), rig.buffer(&[1.]).address);
+unsafe fn a_config_is_refused_only_as_nccl_would(backend: Backend) {
+    let (comms, buffer) = (backend.comms(1), backend.buffer(&[1.]).address);
     type Change = fn(&mut CallConfig);
     let cases: [(Change, Code); 8] = [
         (|it| it.header.magic = 0, INVALID_ARGUMENT),
@@ -150,7 +159,7 @@ unsafe fn a_config_is_refused_only_as_nccl_would(rig: Rig) {
     for (index, (change, expected)) in cases.into_iter().enumerate() {
         let mut configs = [CallConfig::DEFAULT; 2];
         change(&mut configs[0]);
-        let (comm, stream) = (comms[0], rig.stream(0));
+        let (comm, stream) = (comms[0], backend.stream(0));
         let code = ncclAllReduceConfig(
             buffer,
             buffer,
@@ -163,12 +172,12 @@ unsafe fn a_config_is_refused_only_as_nccl_would(rig: Rig) {
         );
         assert_eq!(code, expected, "case {index}");
     }
-    rig.check(&comms);
+    backend.check(&comms);
     destroy(&comms);
 }
 
-unsafe fn properties_deny_what_is_not_offered_and_fit_an_older_struct(rig: Rig) {
-    let comms = rig.comms(3);
+unsafe fn properties_deny_what_is_not_offered_and_fit_an_older_struct(backend: Backend) {
+    let comms = backend.comms(3);
     let mut properties: Properties = std::mem::zeroed();
     assert_eq!(
         ncclCommQueryProperties(comms[1], &mut properties),

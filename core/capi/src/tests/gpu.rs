@@ -6,7 +6,7 @@ use super::*;
 use crate::exports::create::*;
 use crate::exports::memory::*;
 
-const RIG: Rig = Rig::Gpu;
+const BACKEND: Backend = Backend::Gpu;
 
 macro_rules! tests {
     ($($test:ident),* $(,)?) => {
@@ -53,22 +53,22 @@ unsafe fn each_way_to_make_ranks_leaves_the_context_alone() {
         }
     }));
     for comms in [all, grouped, scalable] {
-        RIG.check(&comms);
+        BACKEND.check(&comms);
         destroy(&comms);
     }
     assert_eq!(result::ctx::get_current(), Ok(None));
 }
 
 unsafe fn calls_keep_their_order_after_their_stream_is_destroyed() {
-    let (comms, buffers) = (RIG.comms(2), RIG.inputs(2, 8));
-    RIG.check(&comms);
+    let (comms, buffers) = (BACKEND.comms(2), BACKEND.inputs(2, 8));
+    BACKEND.check(&comms);
     // Rank 0's calls all wait for rank 1. A new stream often gets the handle of the one before.
     for _ in 0..4 {
         let stream = new_stream();
         ok(sum_in_place(buffers[0], comms[0], stream));
         result::stream::destroy(stream).unwrap();
     }
-    (0..4).for_each(|_| ok(sum_in_place(buffers[1], comms[1], RIG.stream(1))));
+    (0..4).for_each(|_| ok(sum_in_place(buffers[1], comms[1], BACKEND.stream(1))));
     finalize(&comms);
     buffers
         .iter()
@@ -77,7 +77,7 @@ unsafe fn calls_keep_their_order_after_their_stream_is_destroyed() {
 }
 
 unsafe fn a_graph_outlives_the_streams_that_captured_it() {
-    let (comms, buffers, _current) = (RIG.comms(2), RIG.inputs(2, 8), enter_gpu());
+    let (comms, buffers, _current) = (BACKEND.comms(2), BACKEND.inputs(2, 8), enter_gpu());
     let graphs = [0, 1].map(|rank| {
         let (stream, mode) = (
             new_stream(),
@@ -88,12 +88,16 @@ unsafe fn a_graph_outlives_the_streams_that_captured_it() {
         let graph = result::stream::end_capture(stream).unwrap();
         result::stream::destroy(stream).unwrap();
         let graph = result::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)).unwrap();
-        result::graph::upload(graph, RIG.stream(rank)).unwrap();
+        result::graph::upload(graph, BACKEND.stream(rank)).unwrap();
         graph
     });
     for rank in 0..2 {
-        result::graph::launch(graphs[rank], RIG.stream(rank)).unwrap();
-        ok(sum_in_place(buffers[rank], comms[rank], RIG.stream(rank)));
+        result::graph::launch(graphs[rank], BACKEND.stream(rank)).unwrap();
+        ok(sum_in_place(
+            buffers[rank],
+            comms[rank],
+            BACKEND.stream(rank),
+        ));
     }
     finalize(&comms);
     buffers
@@ -104,7 +108,7 @@ unsafe fn a_graph_outlives_the_streams_that_captured_it() {
 
 unsafe fn allocated_and_registered_memory_serves_calls() {
     const COUNT: usize = 1 << 20;
-    let (comms, _current) = (RIG.comms(2), enter_gpu());
+    let (comms, _current) = (BACKEND.comms(2), enter_gpu());
     let held = [0, 1].map(|rank| {
         let (mut address, mut handle) = (0, 0);
         ok(ncclMemAlloc(&mut address, 4 * COUNT));
@@ -123,7 +127,7 @@ unsafe fn allocated_and_registered_memory_serves_calls() {
             address,
             count: COUNT,
         };
-        ok(sum_in_place(buffer, comms[rank], RIG.stream(rank)));
+        ok(sum_in_place(buffer, comms[rank], BACKEND.stream(rank)));
     }
     finalize(&comms);
     for (&comm, (address, handle)) in comms.iter().zip(held) {

@@ -6,10 +6,10 @@ use oxccl::algorithms::{Algorithm, Request, xml};
 use super::*;
 use crate::abi::failure::{INVALID_ARGUMENT, INVALID_USAGE};
 use crate::exports::calls::*;
+use crate::exports::groups::{SimInfo, ncclGroupSimulateEnd};
 use crate::exports::operators::{ncclRedOpCreatePreMulSum, ncclRedOpDestroy};
-use crate::group::{SimInfo, ncclGroupSimulateEnd};
 
-with_each_rig!(
+on_each_backend!(
     nested_groups_span_communicators_and_streams,
     an_error_fails_its_whole_group_and_not_the_next,
     a_count_of_0_on_one_rank_does_not_pair_other_calls,
@@ -18,15 +18,17 @@ with_each_rig!(
     a_simulated_group_is_timed_and_not_run,
 );
 
-unsafe fn nested_groups_span_communicators_and_streams(rig: Rig) {
+unsafe fn nested_groups_span_communicators_and_streams(backend: Backend) {
     const RANKS: usize = 3;
-    let (a, b) = (rig.comms(RANKS), rig.comms(RANKS));
-    let [sums, own, passed, kept] = [(); 4].map(|()| rig.inputs(RANKS, 4));
-    let gathered = rig.inputs(RANKS, 2 * RANKS);
+    let (a, b) = (backend.comms(RANKS), backend.comms(RANKS));
+    let [sums, own, passed, kept] = [(); 4].map(|()| backend.inputs(RANKS, 4));
+    let gathered = backend.inputs(RANKS, 2 * RANKS);
     ok(group(|| {
         for rank in 0..RANKS {
-            let (comm, [first, second, third]) =
-                (a[rank], [0, 1, 2].map(|set| rig.stream(set * RANKS + rank)));
+            let (comm, [first, second, third]) = (
+                a[rank],
+                [0, 1, 2].map(|set| backend.stream(set * RANKS + rank)),
+            );
             let [next, me, previous] =
                 [1, 0, RANKS - 1].map(|step| ((rank + step) % RANKS) as c_int);
             let input = own[rank].address;
@@ -62,7 +64,7 @@ unsafe fn nested_groups_span_communicators_and_streams(rig: Rig) {
         assert_eq!(sums[0].values(), [1.0; 4], "nothing starts before the end");
     }));
     finalize(&b);
-    rig.check(&a);
+    backend.check(&a);
     for (rank, value) in [1.0, 2.0, 3.0].into_iter().enumerate() {
         assert_eq!(sums[rank].values(), [6.0; 4]);
         assert_eq!(gathered[rank].values(), [1.0, 1.0, 2.0, 2.0, 3.0, 3.0]);
@@ -72,9 +74,9 @@ unsafe fn nested_groups_span_communicators_and_streams(rig: Rig) {
     destroy(&[a, b].concat());
 }
 
-unsafe fn an_error_fails_its_whole_group_and_not_the_next(rig: Rig) {
-    let (comms, buffers) = (rig.comms(2), rig.inputs(2, 4));
-    let (address, stream) = (buffers[0].address, rig.stream(0));
+unsafe fn an_error_fails_its_whole_group_and_not_the_next(backend: Backend) {
+    let (comms, buffers) = (backend.comms(2), backend.inputs(2, 4));
+    let (address, stream) = (buffers[0].address, backend.stream(0));
     let faults: [&dyn Fn() -> Code; 3] = [
         &|| ncclSend(address, 1, FLOAT, 2, comms[0], stream),
         &|| ncclAllReduce(address, address, 1, FLOAT, 5, comms[0], stream),
@@ -82,28 +84,34 @@ unsafe fn an_error_fails_its_whole_group_and_not_the_next(rig: Rig) {
     ];
     for fault in faults {
         let end = group(|| {
-            (0..2).for_each(|rank| ok(sum_in_place(buffers[rank], comms[rank], rig.stream(rank))));
+            (0..2).for_each(|rank| {
+                ok(sum_in_place(
+                    buffers[rank],
+                    comms[rank],
+                    backend.stream(rank),
+                ))
+            });
             ok(group(|| _ = fault()));
         });
         assert_eq!(end, INVALID_ARGUMENT);
     }
     assert_eq!(ncclGroupEnd(), INVALID_USAGE);
-    rig.check(&comms);
+    backend.check(&comms);
     assert_eq!(buffers[0].values(), [1.0; 4]);
     destroy(&comms);
 }
 
-unsafe fn a_count_of_0_on_one_rank_does_not_pair_other_calls(rig: Rig) {
-    let (comms, buffers) = (rig.comms(2), rig.inputs(2, 4));
+unsafe fn a_count_of_0_on_one_rank_does_not_pair_other_calls(backend: Backend) {
+    let (comms, buffers) = (backend.comms(2), backend.inputs(2, 4));
     let sum = |rank: usize, count| {
         let address = buffers[rank].address;
-        sum_in_place(Buffer { address, count }, comms[rank], rig.stream(rank))
+        sum_in_place(Buffer { address, count }, comms[rank], backend.stream(rank))
     };
     ok(group(|| {
         [4, 0].into_iter().for_each(|count| ok(sum(0, count)))
     }));
     [4, 0].into_iter().for_each(|count| ok(sum(1, count)));
-    rig.check(&comms);
+    backend.check(&comms);
 
     ok(sum(0, 0));
     ok(sum(1, 4));
@@ -113,11 +121,11 @@ unsafe fn a_count_of_0_on_one_rank_does_not_pair_other_calls(rig: Rig) {
     destroy(&comms);
 }
 
-unsafe fn created_operators_scale_each_rank_and_outlive_their_handle(rig: Rig) {
-    let comms = rig.comms(2);
+unsafe fn created_operators_scale_each_rank_and_outlive_their_handle(backend: Backend) {
+    let comms = backend.comms(2);
     // A device scalar is read when the call runs, and a host scalar at once.
     for (residence, expected) in [(0, 10.0 * 1.0 + 20.0 * 2.0), (1, 1.0 * 1.0 + 2.0 * 2.0)] {
-        let (buffers, scalars) = (rig.inputs(2, 4), rig.inputs(2, 1));
+        let (buffers, scalars) = (backend.inputs(2, 4), backend.inputs(2, 1));
         ok(group(|| {
             for (rank, &comm) in comms.iter().enumerate() {
                 let (mut op, scalar) = (0, scalars[rank].address as *mut f32);
@@ -136,7 +144,7 @@ unsafe fn created_operators_scale_each_rank_and_outlive_their_handle(rig: Rig) {
                     FLOAT,
                     op,
                     comm,
-                    rig.stream(rank),
+                    backend.stream(rank),
                 ));
                 ok(ncclRedOpDestroy(op, comm));
                 assert_eq!(ncclRedOpDestroy(op, comm), INVALID_ARGUMENT);
@@ -151,7 +159,7 @@ unsafe fn created_operators_scale_each_rank_and_outlive_their_handle(rig: Rig) {
     destroy(&comms);
 }
 
-unsafe fn grouped_and_custom_calls_run_loaded_schedules(rig: Rig) {
+unsafe fn grouped_and_custom_calls_run_loaded_schedules(backend: Backend) {
     let request = Request::new(Collective::AllReduce, 2);
     let ring = xml::write(&Algorithm::Ring.generate(&request).unwrap());
     let folder = tempfile::tempdir().unwrap();
@@ -165,14 +173,14 @@ unsafe fn grouped_and_custom_calls_run_loaded_schedules(rig: Rig) {
         ("MSCCL_ALGO_DIR", folder.path().to_str().unwrap()),
         ("NCCL_ALGO", "MSCCL"),
     ];
-    let comms = rig.comms_with(2, &only_loaded);
-    let [sums, inputs, outputs] = [(); 3].map(|()| rig.inputs(2, 64));
+    let comms = backend.comms_with(2, &only_loaded);
+    let [sums, inputs, outputs] = [(); 3].map(|()| backend.inputs(2, 64));
     ok(group(|| {
         for (rank, &comm) in comms.iter().enumerate() {
             let (from, to, stream) = (
                 inputs[rank].address,
                 outputs[rank].address,
-                rig.stream(rank),
+                backend.stream(rank),
             );
             ok(sum_in_place(sums[rank], comm, stream));
             ok(ncclCustomCollective(
@@ -184,25 +192,25 @@ unsafe fn grouped_and_custom_calls_run_loaded_schedules(rig: Rig) {
     sums.iter()
         .for_each(|sum| assert_eq!(sum.values(), [3.0; 64]));
     assert_eq!(outputs[1].values(), [1.0; 64]);
-    let unserved = ncclBcast(sums[0].address, 1, FLOAT, 0, comms[0], rig.stream(0));
+    let unserved = ncclBcast(sums[0].address, 1, FLOAT, 0, comms[0], backend.stream(0));
     assert_eq!(unserved, INVALID_USAGE);
     destroy(&comms);
 }
 
-unsafe fn a_simulated_group_is_timed_and_not_run(rig: Rig) {
-    let (comms, buffer) = (rig.comms(2), rig.buffer(&[1.0; 1 << 16]));
+unsafe fn a_simulated_group_is_timed_and_not_run(backend: Backend) {
+    let (comms, buffer) = (backend.comms(2), backend.buffer(&[1.0; 1 << 16]));
     let [short, long] = [4, buffer.count].map(|count| {
         let mut info = SimInfo::default();
         ok(ncclGroupStart());
         ok(sum_in_place(
             Buffer { count, ..buffer },
             comms[0],
-            rig.stream(0),
+            backend.stream(0),
         ));
         ok(ncclGroupSimulateEnd(&mut info));
         info.microseconds
     });
     assert!(0.0 < short && short < long, "{short} {long}");
-    rig.check(&comms);
+    backend.check(&comms);
     destroy(&comms);
 }

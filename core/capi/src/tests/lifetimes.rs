@@ -1,4 +1,4 @@
-//! Splitting, shrinking and ending, within one process and between several.
+//! Splitting, shrinking and teardown, within one process and between several.
 
 use std::ptr::null;
 use std::thread;
@@ -13,15 +13,15 @@ use crate::exports::end::{ncclCommAbort, ncclCommRevoke};
 use crate::exports::memory::ncclCommRegister;
 use crate::exports::operators::ncclRedOpCreatePreMulSum;
 
-with_each_rig!(
+on_each_backend!(
     one_thread_splits_twice_in_a_group,
     a_shrink_leaves_a_rank_that_never_calls_behind,
     an_abort_from_another_thread_ends_a_wait,
     a_destroy_does_not_wait_for_another_communicator,
 );
 
-unsafe fn one_thread_splits_twice_in_a_group(rig: Rig) {
-    let parents = rig.comms(4);
+unsafe fn one_thread_splits_twice_in_a_group(backend: Backend) {
+    let parents = backend.comms(4);
     let (mut first, mut second) = ([parents[0]; 4], [parents[0]; 4]);
     ok(group(|| {
         for (rank, (colour, key)) in [(7, 5), (-1, 0), (7, -1), (0, 0)].into_iter().enumerate() {
@@ -49,18 +49,22 @@ unsafe fn one_thread_splits_twice_in_a_group(rig: Rig) {
         &second[..2],
         &second[2..],
     ] {
-        rig.check(part);
+        backend.check(part);
     }
     destroy(&[first, second].concat());
 }
 
-unsafe fn a_shrink_leaves_a_rank_that_never_calls_behind(rig: Rig) {
-    let (parents, buffers) = (rig.comms(3), rig.inputs(3, 8));
+unsafe fn a_shrink_leaves_a_rank_that_never_calls_behind(backend: Backend) {
+    let (parents, buffers) = (backend.comms(3), backend.inputs(3, 8));
     let mut children = [Comm::NULL; 2];
     let own = ncclCommShrink(parents[1], &1, 1, &mut children[0], null(), 0);
     assert_eq!(own, INVALID_ARGUMENT);
     for rank in [0, 2] {
-        ok(sum_in_place(buffers[rank], parents[rank], rig.stream(rank)));
+        ok(sum_in_place(
+            buffers[rank],
+            parents[rank],
+            backend.stream(rank),
+        ));
     }
     ok(group(|| {
         for (child, rank) in children.iter_mut().zip([0, 2]) {
@@ -72,13 +76,13 @@ unsafe fn a_shrink_leaves_a_rank_that_never_calls_behind(rig: Rig) {
         [SUCCESS, REMOTE_ERROR]
     );
     ok(ncclCommFinalize(parents[0]));
-    rig.check(&children);
+    backend.check(&children);
     destroy(&[&parents, &children[..]].concat());
 }
 
-unsafe fn an_abort_from_another_thread_ends_a_wait(rig: Rig) {
-    let (comms, buffer) = (rig.comms(2), rig.buffer(&[1.0; 8]));
-    ok(sum_in_place(buffer, comms[0], rig.stream(0)));
+unsafe fn an_abort_from_another_thread_ends_a_wait(backend: Backend) {
+    let (comms, buffer) = (backend.comms(2), backend.buffer(&[1.0; 8]));
+    ok(sum_in_place(buffer, comms[0], backend.stream(0)));
     let comm = comms[0];
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -90,16 +94,16 @@ unsafe fn an_abort_from_another_thread_ends_a_wait(rig: Rig) {
         });
         assert_eq!(ncclCommFinalize(comm), REMOTE_ERROR);
     });
-    assert_eq!(sum_in_place(buffer, comm, rig.stream(0)), INVALID_USAGE);
+    assert_eq!(sum_in_place(buffer, comm, backend.stream(0)), INVALID_USAGE);
     assert_eq!(async_error(comms[1]), REMOTE_ERROR);
     ok(ncclCommAbort(comms[1]));
 }
 
-unsafe fn a_destroy_does_not_wait_for_another_communicator(rig: Rig) {
-    let (idle, busy, buffers) = (rig.comms(2), rig.comms(2), rig.inputs(2, 8));
-    ok(sum_in_place(buffers[0], busy[0], rig.stream(0)));
+unsafe fn a_destroy_does_not_wait_for_another_communicator(backend: Backend) {
+    let (idle, busy, buffers) = (backend.comms(2), backend.comms(2), backend.inputs(2, 8));
+    ok(sum_in_place(buffers[0], busy[0], backend.stream(0)));
     destroy(&idle);
-    ok(sum_in_place(buffers[1], busy[1], rig.stream(1)));
+    ok(sum_in_place(buffers[1], busy[1], backend.stream(1)));
     finalize(&busy);
     assert_eq!(buffers[0].values(), [3.0; 8]);
     destroy(&busy);
@@ -107,9 +111,9 @@ unsafe fn a_destroy_does_not_wait_for_another_communicator(rig: Rig) {
 
 #[test]
 fn a_thousand_communicators_leave_nothing_behind() {
-    let buffer = Rig::Host.buffer(&[0.0; 8]);
+    let buffer = Backend::Cpu.buffer(&[0.0; 8]);
     check_cycles(|seed| {
-        let (parents, mut children) = (Rig::Host.comms(2), [Comm::NULL; 2]);
+        let (parents, mut children) = (Backend::Cpu.comms(2), [Comm::NULL; 2]);
         let (scalar, mut op, mut handle) = (buffer.address as *const _, 0, 0);
         // SAFETY: the buffer is never freed, and the other pointers are to locals.
         unsafe {
@@ -135,21 +139,21 @@ fn a_thousand_communicators_leave_nothing_behind() {
 
 #[test]
 fn a_handle_that_has_ended_never_stands_for_a_later_rank() {
-    let (stale, buffer) = (Rig::Host.comms(1), Rig::Host.buffer(&[1.0]));
+    let (stale, buffer) = (Backend::Cpu.comms(1), Backend::Cpu.buffer(&[1.0]));
     destroy(&stale);
-    let (stale, later) = (stale[0], Rig::Host.comms(1));
+    let (stale, later) = (stale[0], Backend::Cpu.comms(1));
     let sum = || sum_in_place(buffer, stale, null_mut());
     assert_eq!([sum(), group(|| _ = sum())], [INVALID_USAGE; 2]);
     assert_eq!(ncclCommFinalize(stale), INVALID_USAGE);
     ok(ncclCommDestroy(stale));
     ok(ncclCommAbort(stale));
-    Rig::Host.check(&later);
+    Backend::Cpu.check(&later);
     destroy(&later);
 }
 
 /// What all ranks' numbers, each plus one, add up to.
 fn total(comm: Comm) -> Result<f32, Code> {
-    let buffer = Rig::Host.buffer(&[seat(comm).0 as f32 + 1.0]);
+    let buffer = Backend::Cpu.buffer(&[rank_and_count(comm).0 as f32 + 1.0]);
     match (
         sum_in_place(buffer, comm, null_mut()),
         ncclCommFinalize(comm),
@@ -165,14 +169,17 @@ fn processes_shrink_away_from_dead_ones() {
         let (parent, mut child) = (adopt(place.join(&local_settings()).unwrap()), Comm::NULL);
         let _ = total(parent);
         if place.rank < 2 {
-            // The others hang from these two in the bootstrap's tree.
+            // In the bootstrap's tree, all other ranks are connected through these two.
             std::process::exit(3);
         }
         assert_eq!(total(parent), Err(REMOTE_ERROR));
         // SAFETY: the pointers are to locals.
         ok(unsafe { ncclCommShrink(parent, [1, 0].as_ptr(), 2, &mut child, null(), 1) });
         destroy(&[parent]);
-        assert_eq!((seat(child), total(child)), ((place.rank - 2, 3), Ok(6.0)));
+        assert_eq!(
+            (rank_and_count(child), total(child)),
+            ((place.rank - 2, 3), Ok(6.0))
+        );
         destroy(&[child]);
     });
     assert_eq!(
@@ -188,7 +195,10 @@ fn processes_split_a_revoked_communicator() {
         ok(ncclCommRevoke(parent, 0));
         // SAFETY: the pointer is to a local.
         ok(unsafe { ncclCommSplit(parent, 0, 0, &mut child, null()) });
-        assert_eq!((seat(child), total(child)), ((place.rank, 3), Ok(6.0)));
+        assert_eq!(
+            (rank_and_count(child), total(child)),
+            ((place.rank, 3), Ok(6.0))
+        );
         destroy(&[parent, child]);
     });
     assert_eq!(failed, []);
@@ -225,7 +235,7 @@ unsafe extern "C" {
     fn waitpid(process: c_int, status: *mut c_int, options: c_int) -> c_int;
 }
 
-/// As the destructors do that run when it exits.
+/// A forked child destroys its copies, as its destructors would when it exits.
 #[test]
 fn a_forked_child_that_ends_its_copy_of_a_rank_harms_nobody() {
     let failed = in_processes(2, 1, |mut place| {
@@ -277,7 +287,7 @@ fn an_abort_ends_a_split_or_shrink() {
         for (comm, shrinks) in [(adopt(first), false), (adopt(second), true)] {
             if place.rank == 0 {
                 abort_a_lone_creation(comm, shrinks);
-                abort_a_lone_creation(Rig::Host.comms(3)[0], shrinks);
+                abort_a_lone_creation(Backend::Cpu.comms(3)[0], shrinks);
             }
         }
         oxccl_tests::largest_of_all(&mut all, [0]).unwrap();

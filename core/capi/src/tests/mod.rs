@@ -1,21 +1,21 @@
-//! The exported functions, called as C would, on the host backend and on a GPU.
+//! The exported functions, called as C would, on the CPU backend and on a GPU.
 
-/// Makes a host test and a GPU test of each function, which takes a [`Rig`].
-macro_rules! with_each_rig {
+/// Makes a CPU test and a GPU test of each function, which takes a [`Backend`].
+macro_rules! on_each_backend {
     ($($test:ident),* $(,)?) => {
-        mod host {
+        mod cpu {
             $(#[test]
             fn $test() {
-                // SAFETY: the rig's buffers and streams are never freed.
-                unsafe { super::$test(super::Rig::Host) }
+                // SAFETY: the backend's buffers and streams are never freed.
+                unsafe { super::$test(super::Backend::Cpu) }
             })*
         }
         mod gpu {
             $(#[test]
             #[ignore = "needs a GPU"]
             fn $test() {
-                // SAFETY: as above.
-                unsafe { super::$test(super::Rig::Gpu) }
+                // SAFETY: the backend's buffers and streams are never freed.
+                unsafe { super::$test(super::Backend::Gpu) }
             })*
         }
     };
@@ -44,7 +44,8 @@ use oxccl_transports::cuda::Current;
 use crate::abi::failure::{Code, SUCCESS};
 use crate::exports::calls::ncclAllReduce;
 use crate::exports::end::{ncclCommDestroy, ncclCommFinalize};
-use crate::group::{ncclGroupEnd, ncclGroupStart};
+use crate::exports::groups::{ncclGroupEnd, ncclGroupStart};
+use crate::exports::queries;
 use crate::state::comm::Comm;
 use crate::state::device;
 
@@ -57,9 +58,9 @@ fn ok(code: Code) {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Rig {
-    Host,
-    /// All ranks share the first. Its tests run one at a time.
+enum Backend {
+    Cpu,
+    /// All ranks share the first GPU, so these tests run one at a time.
     Gpu,
 }
 
@@ -88,7 +89,7 @@ fn new_stream() -> CUstream {
 
 fn adopt(rank: Communicator) -> Comm {
     let comm = Comm::reserve();
-    comm.fill(rank, 0);
+    comm.fill(rank, 0, false);
     comm
 }
 
@@ -114,7 +115,7 @@ fn sum_in_place(buffer: Buffer, comm: Comm, stream: CUstream) -> Code {
     unsafe { ncclAllReduce(address, address, count, FLOAT, SUM, comm, stream) }
 }
 
-impl Rig {
+impl Backend {
     fn comms_with(self, ranks: usize, variables: &[(&str, &str)]) -> Vec<Comm> {
         let (mut settings, found) = (
             Settings::from_pairs(variables.to_vec()).unwrap(),
@@ -123,7 +124,7 @@ impl Rig {
         (settings.nvrtc, settings.cache_dir, settings.timeout) =
             (found.nvrtc, found.cache_dir, found.timeout);
         let ranks = match self {
-            Self::Host => Communicator::on_host(ranks, &settings),
+            Self::Cpu => Communicator::on_host(ranks, &settings),
             Self::Gpu => {
                 Communicator::on_gpus(&vec![device::primary(0).ok().unwrap(); ranks], &settings)
             }
@@ -138,7 +139,7 @@ impl Rig {
     /// On a GPU, no kernel may be waiting meanwhile.
     fn buffer(self, values: &[f32]) -> Buffer {
         let start = match self {
-            Self::Host => values.to_vec().leak().as_mut_ptr(),
+            Self::Cpu => values.to_vec().leak().as_mut_ptr(),
             // SAFETY: the new memory is as long as the values.
             Self::Gpu => unsafe {
                 let _current = enter_gpu();
@@ -153,7 +154,7 @@ impl Rig {
         Buffer { address, count }
     }
 
-    /// For each rank, `count` times its number plus one.
+    /// A buffer for each rank, with `count` copies of its number plus one.
     fn inputs(self, ranks: usize, count: usize) -> Vec<Buffer> {
         (1..=ranks)
             .map(|value| self.buffer(&vec![value as f32; count]))
@@ -164,7 +165,7 @@ impl Rig {
         static STREAMS: LazyLock<[usize; 12]> =
             LazyLock::new(|| std::array::from_fn(|_| new_stream() as usize));
         match self {
-            Self::Host => null_mut(),
+            Self::Cpu => null_mut(),
             Self::Gpu => STREAMS[index] as CUstream,
         }
     }
@@ -175,7 +176,7 @@ impl Rig {
         let (ranks, buffers) = (comms.len(), self.inputs(comms.len(), 8));
         ok(group(|| {
             for (rank, &comm) in comms.iter().enumerate() {
-                assert_eq!(seat(comm), (rank, ranks));
+                assert_eq!(rank_and_count(comm), (rank, ranks));
                 ok(sum_in_place(buffers[rank], comm, self.stream(rank)));
             }
         }));
@@ -187,12 +188,12 @@ impl Rig {
 }
 
 /// A rank's number, and how many there are.
-fn seat(comm: Comm) -> (usize, usize) {
+fn rank_and_count(comm: Comm) -> (usize, usize) {
     let (mut rank, mut ranks) = (-1, -1);
     // SAFETY: the pointers are to locals.
     unsafe {
-        ok(crate::state::comm::ncclCommUserRank(comm, &mut rank));
-        ok(crate::state::comm::ncclCommCount(comm, &mut ranks));
+        ok(queries::ncclCommUserRank(comm, &mut rank));
+        ok(queries::ncclCommCount(comm, &mut ranks));
     }
     (rank as usize, ranks as usize)
 }
@@ -200,6 +201,6 @@ fn seat(comm: Comm) -> (usize, usize) {
 fn async_error(comm: Comm) -> Code {
     let mut code = -1;
     // SAFETY: the pointer is to a local.
-    ok(unsafe { crate::state::comm::ncclCommGetAsyncError(comm, &mut code) });
+    ok(unsafe { queries::ncclCommGetAsyncError(comm, &mut code) });
     code
 }

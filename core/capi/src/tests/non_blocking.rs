@@ -8,11 +8,12 @@ use oxccl::UniqueId;
 use oxccl_tests::local_settings;
 
 use super::*;
+use crate::abi::failure::IN_PROGRESS;
 use crate::exports::create::ncclCommSplit;
 use crate::exports::end::ncclCommAbort;
-use crate::state::background::{self, IN_PROGRESS};
+use crate::state::background;
 
-with_each_rig!(
+on_each_backend!(
     one_thread_splits_all_ranks_without_a_group,
     an_abort_ends_a_split_that_a_rank_never_joins,
 );
@@ -28,7 +29,7 @@ fn outcome(comm: Comm) -> Code {
 
 unsafe fn split(parent: Comm, colour: c_int) -> Comm {
     let mut child = Comm::NULL;
-    background::set_non_blocking(parent);
+    assert!(parent.with_metadata(|it| it.is_non_blocking = true).is_ok());
     assert_eq!(
         ncclCommSplit(parent, colour, 0, &mut child, null()),
         IN_PROGRESS
@@ -36,22 +37,25 @@ unsafe fn split(parent: Comm, colour: c_int) -> Comm {
     child
 }
 
-unsafe fn one_thread_splits_all_ranks_without_a_group(rig: Rig) {
-    let parents = rig.comms(2);
+unsafe fn one_thread_splits_all_ranks_without_a_group(backend: Backend) {
+    let parents = backend.comms(2);
     let first = [split(parents[0], 0), split(parents[0], 0)];
     assert_eq!([parents[0], first[0]].map(async_error), [IN_PROGRESS; 2]);
     let second = [split(parents[1], 0), split(parents[1], 1)];
     let all = [&parents[..], &first, &second].concat();
     all.iter().for_each(|&comm| ok(outcome(comm)));
-    assert!(background::is_non_blocking(first[0]));
+    assert_eq!(
+        first[0].with_metadata(|it| it.is_non_blocking).ok(),
+        Some(true)
+    );
     for part in [&[first[0], second[0]], &first[1..], &second[1..]] {
-        rig.check(part);
+        backend.check(part);
     }
     destroy(&all);
 }
 
-unsafe fn an_abort_ends_a_split_that_a_rank_never_joins(rig: Rig) {
-    let parents = rig.comms(2);
+unsafe fn an_abort_ends_a_split_that_a_rank_never_joins(backend: Backend) {
+    let parents = backend.comms(2);
     let child = split(parents[0], 0);
     ok(ncclCommAbort(parents[0]));
     assert_ne!(outcome(child), SUCCESS);
@@ -66,10 +70,8 @@ fn an_abort_ends_a_join_that_has_no_deadline() {
     settings.timeout = Duration::MAX;
     let id = UniqueId::new(&settings).unwrap();
     let join = move |interrupt| {
-        comm.fill(
-            Communicator::join_unless(&id, 0, 2, None, &settings, interrupt)?,
-            0,
-        );
+        let rank = Communicator::join_unless(&id, 0, 2, None, &settings, interrupt)?;
+        comm.fill(rank, 0, true);
         Ok(())
     };
     assert!(background::start(comm, None, join).is_ok());

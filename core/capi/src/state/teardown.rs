@@ -1,0 +1,59 @@
+//! The steps by which a rank ends.
+
+use std::thread;
+use std::time::Instant;
+
+use oxccl::Communicator;
+use oxccl_transports::lock;
+
+use super::comm::Comm;
+use crate::abi::failure::{Failure, Outcome, SYSTEM_ERROR};
+use crate::timeouts::{BUSY_RANK_WAIT, POLL};
+
+/// Frees the rank, and returns the error of a failed call that nothing has released before.
+pub(crate) fn free(comm: Comm) -> Outcome {
+    let Some(rank) = comm.take() else {
+        return Ok(());
+    };
+    // The metadata is dropped last, so that the registrations end with the communicator.
+    let _metadata = lock(&rank.metadata).take();
+    let communicator = lock(&rank.communicator).take();
+    Ok(communicator.map_or(Ok(()), Communicator::finish)?)
+}
+
+/// Ends all ranks' calls, and leaves the communicator to be split, shrunk or destroyed.
+pub(crate) fn revoke(comm: Comm) -> Outcome {
+    comm.with_metadata(|metadata| {
+        metadata.is_revoked = true;
+        metadata.abort.abort();
+    })?;
+    // `synchronize` waits for the kernels. Its error is only the abort.
+    comm.with(|rank| Ok(rank.synchronize())).map(drop)
+}
+
+/// The first half of an abort, which makes sure that the rank's calls end.
+pub(crate) fn stop_calls(comm: Comm) -> Outcome {
+    if let Some(rank) = comm.rank() {
+        match rank.communicator.try_lock() {
+            Ok(communicator) => communicator.iter().for_each(Communicator::abandon),
+            // Another thread's call may be waiting for a peer.
+            Err(_) => comm.with_metadata(|metadata| metadata.abort.abort())?,
+        }
+    }
+    Ok(())
+}
+
+/// The second half of an abort. If another thread stays in a call, a new thread frees the rank.
+pub(crate) fn free_aborted(comm: Comm) -> Outcome {
+    let start = Instant::now();
+    while comm.is_busy() {
+        // The other thread may only now have begun to wait in a shrink.
+        let _ = comm.with_metadata(|metadata| metadata.abort.abort());
+        if start.elapsed() > BUSY_RANK_WAIT {
+            let thread = thread::Builder::new().spawn(move || free(comm));
+            return (thread.map(drop)).map_err(|error| Failure::new(SYSTEM_ERROR, error));
+        }
+        thread::sleep(POLL);
+    }
+    free(comm)
+}
