@@ -1,14 +1,15 @@
-//! The way in for `tests/fuzz`.
+//! The entry point of `tests/fuzz`.
 
 use std::time::Duration;
 
-use super::greeting::Greeting;
-use super::rendezvous::Answer;
-use super::standby::Errand;
-use super::{Id, RankInfo, Secret, tree, wire};
+use super::ranks::RankInfo;
+use super::rendezvous::{Answer, Id};
+use super::socket::greeting::{Greeting, Secret};
+use super::socket::wire;
+use super::tree::{self, ReconnectRequest};
 
 /// Reads `bytes` as each kind of message that another process can send, and acts on those of the
-/// tree. Returns false if they are nonsense as each.
+/// tree. Returns false if they are malformed as each.
 #[doc(hidden)]
 pub fn read_as_from_a_peer(bytes: &[u8]) -> bool {
     let info = RankInfo {
@@ -20,8 +21,8 @@ pub fn read_as_from_a_peer(bytes: &[u8]) -> bool {
     Greeting::decode(bytes, Secret([0; 32])).is_some()
         | (bytes.first_chunk()).is_some_and(|id| Id::from_bytes(id).is_ok())
         | wire::receive::<Answer>(bytes).is_ok()
-        | wire::receive::<Errand>(bytes).is_ok()
-        | tree::hear_as_from_a_parent(info, bytes)
+        | wire::receive::<ReconnectRequest>(bytes).is_ok()
+        | tree::receive_as_from_a_parent(info, bytes)
 }
 
 #[cfg(test)]

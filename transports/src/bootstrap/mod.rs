@@ -1,29 +1,20 @@
-//! How ranks in different processes find each other, and what they say outside their links.
+//! How ranks in different processes find each other, and exchange messages outside their links.
 //!
-//! Each rank visits the *rendezvous* that an [`Id`] names, and learns where its parent listens. The
-//! ranks then form a binary tree of TCP connections, and pass every message on to all their other
-//! neighbours. So a rank carries each message at most three times, and knows whose is missing.
+//! Each rank connects to the *rendezvous* that an [`Id`] names, and learns where its parent listens.
+//! The ranks then form a binary tree of TCP connections, and forward every message to all their
+//! other neighbours. So a rank carries each message at most three times, and knows whose is missing.
 
-mod door;
-mod forks;
+mod data_port;
 mod fuzzing;
-mod greeting;
-mod grow;
-mod handout;
-mod id;
-mod interface;
 mod interrupt;
-mod port;
-mod porter;
+mod memfd;
+mod ranks;
+mod reconnect;
 mod rendezvous;
-mod standby;
+mod socket;
 #[cfg(test)]
 mod tests;
-#[cfg(test)]
-mod tests_without_deadline;
 mod tree;
-mod visit;
-mod wire;
 
 use std::fs::File;
 use std::io::Write;
@@ -34,36 +25,20 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::door::listen;
+pub(crate) use self::data_port::DataPort;
 pub use self::fuzzing::read_as_from_a_peer;
-pub use self::grow::tree_neighbours;
-use self::id::ID_BYTES;
-pub use self::id::{Id, Secret};
 pub use self::interrupt::Interrupt;
-pub(crate) use self::port::DataPort;
-use self::rendezvous::Host;
-pub use self::standby::ReconnectListener;
+pub use self::ranks::{RankInfo, tree_neighbours};
+pub use self::reconnect::ReconnectListener;
+pub use self::rendezvous::Id;
+use self::rendezvous::{Client, ID_BYTES, Owner};
+use self::socket::acceptor::listen;
+pub use self::socket::greeting::Secret;
 pub(crate) use self::tree::RankEvent;
 use self::tree::Tree;
-use self::visit::Visit;
-use crate::timeouts::{ABORT_PAUSE, ANSWER_TIME, Deadline};
 use crate::{Error, refused};
 
-/// The most ranks that a peer may claim there are.
-const MAX_RANKS: usize = 1 << 16;
-
-/// A rank's place among all.
-#[derive(Clone, Copy, Debug)]
-pub struct RankInfo {
-    /// Its index.
-    pub rank: usize,
-    /// How many there are.
-    pub ranks: usize,
-    /// How long it waits for the others. [`Duration::MAX`] means for ever.
-    pub timeout: Duration,
-}
-
-/// One rank's connection to all others. Dropping it bids them farewell.
+/// One rank's connection to all others. Dropping it tells them that the rank has left.
 pub struct Bootstrap {
     tree: Tree,
     info: RankInfo,
@@ -73,20 +48,20 @@ pub struct Bootstrap {
 }
 
 impl Bootstrap {
-    /// Waits until all ranks have come with `id`.
+    /// Waits until all ranks have joined with `id`.
     pub fn join(id: &Id, info: RankInfo) -> Result<Self, Error> {
         Self::join_unless(id, info, Interrupt::default())
     }
 
     /// As [`Self::join`]. This wait and the bootstrap's gathers end at `interrupt`.
     pub fn join_unless(id: &Id, info: RankInfo, interrupt: Interrupt) -> Result<Self, Error> {
-        Self::after(Visit::begin(id, info, interrupt)?)
+        Self::finish(Client::begin(id, info, interrupt)?)
     }
 
-    fn after(visit: Visit) -> Result<Self, Error> {
-        let (info, secret, interrupt) = (visit.info, visit.id.secret, visit.interrupt.clone());
-        let (listener, ip, neighbours) = visit.finish()?;
-        let tree = grow::grow(info, secret, listener, neighbours, &interrupt)?;
+    fn finish(client: Client) -> Result<Self, Error> {
+        let (info, secret, interrupt) = (client.info, client.id.secret, client.interrupt.clone());
+        let (listener, ip, neighbours) = client.finish()?;
+        let tree = Tree::connect(info, secret, listener, neighbours, &interrupt)?;
         Ok(Self {
             tree,
             info,
@@ -95,23 +70,23 @@ impl Bootstrap {
         })
     }
 
-    /// Joins the processes of this user and host that call their job by the same name.
+    /// Joins the processes of this user and node that call their job by the same name.
     pub fn join_job(job: &[u8], info: RankInfo) -> Result<Self, Error> {
-        // This tells jobs apart. It is the handout's check of the user that keeps strangers out.
-        let ticket =
+        // The secret only tells jobs apart. The socket's check of the user keeps strangers out.
+        let secret =
             Secret::from_token(&[&nix::unistd::geteuid().as_raw().to_le_bytes(), job].concat());
         if info.rank == 0 {
-            let id = Id::serve_at(Ipv4Addr::LOCALHOST.into(), Host::Rank0, info.timeout)?;
-            // Before the others come, which may take all descriptors.
-            let visit = Visit::begin(&id, info, Interrupt::default())?;
-            let mut file = handout::nameless_file(ID_BYTES as u64)?;
+            let id = Id::serve_at(Ipv4Addr::LOCALHOST.into(), Owner::Rank0, info.timeout)?;
+            // Rank 0 connects first, since the others may take all descriptors.
+            let client = Client::begin(&id, info, Interrupt::default())?;
+            let mut file = memfd::create(ID_BYTES as u64)?;
             (file.write_all(&id.to_bytes())).map_err(refused("store the job's id"))?;
             // If descriptors run out, the rendezvous says so.
-            let _handout = handout::open(ticket, file, drop)?;
-            return Self::after(visit);
+            let _server = memfd::serve(secret, file, drop)?;
+            return Self::finish(client);
         }
         let mut bytes = [0; ID_BYTES];
-        let file = handout::fetch((0, ticket), info, info.timeout, ID_BYTES as u64, &|| false)?;
+        let file = memfd::fetch((0, secret), info, info.timeout, ID_BYTES as u64, &|| false)?;
         (file.read_exact_at(&mut bytes, 0)).map_err(refused("read the job's id"))?;
         Self::join(&Id::from_bytes(&bytes)?, info)
     }
@@ -126,7 +101,7 @@ impl Bootstrap {
         self.info.ranks
     }
 
-    /// Whether the join, split or shrink that is making it has been aborted.
+    /// Whether the join, split or shrink that is making this bootstrap has been aborted.
     pub fn is_interrupted(&self) -> bool {
         self.interrupt.is_raised()
     }
@@ -165,16 +140,16 @@ impl Bootstrap {
         self.tree.fail(reason);
     }
 
-    /// Bids the others farewell ahead of the drop, as a process must that is about to exit.
+    /// Tells the others that this rank has left, for a process that exits before the drop.
     pub fn leave(&self) {
         self.tree.leave();
     }
 
-    pub(crate) fn notify(&self, notice: RankEvent) {
-        self.tree.notify(notice);
+    pub(crate) fn notify(&self, event: RankEvent) {
+        self.tree.notify(event);
     }
 
-    /// Has `listener` called, on any thread, with each notice and the rank that it is about.
+    /// Has `listener` called, on any thread, with each event and the rank that it is about.
     pub(crate) fn listen(&self, listener: impl Fn(usize, &RankEvent) + Send + Sync + 'static) {
         self.tree.listen(Box::new(listener));
     }
@@ -209,7 +184,7 @@ impl Bootstrap {
         };
         let neighbours = tree_neighbours(info.rank, info.ranks);
         let neighbours = neighbours.map(|rank| (rank, all[members[rank]].2));
-        let tree = grow::grow(
+        let tree = Tree::connect(
             info,
             all[members[0]].3,
             listener,
@@ -225,21 +200,21 @@ impl Bootstrap {
         }))
     }
 
-    /// The same file of `bytes` zeros for all ranks that name one `leader`, on whose host they are.
+    /// The same file of `bytes` zeros for all ranks that name one `leader`, on whose node they are.
     pub(crate) fn share_memory(&self, leader: usize, bytes: u64) -> Result<File, Error> {
-        let (ticket, mut own) = (Secret::random()?, None);
+        let (secret, mut own) = (Secret::random()?, None);
         if self.rank() == leader {
-            let file = handout::nameless_file(bytes)?;
+            let file = memfd::create(bytes)?;
             let copy = file.try_clone().map_err(refused("share memory"))?;
-            own = Some((file, handout::open(ticket, copy, self.tree.alarm())?));
+            own = Some((file, memfd::serve(secret, copy, self.tree.on_error())?));
         }
-        let ticket = self.gather("to set up shared memory", &ticket)?[leader];
-        let (file, _handout) = match own {
-            Some((file, handout)) => (file, Some(handout)),
+        let secret = self.gather("to set up shared memory", &secret)?[leader];
+        let (file, _server) = match own {
+            Some((file, server)) => (file, Some(server)),
             None => {
-                let (source, is_aborted) = ((leader, ticket), || self.is_interrupted());
-                let fetched = handout::fetch(source, self.info, Duration::ZERO, bytes, &is_aborted);
-                // The leader closes its handout at any rank's failure.
+                let (source, is_aborted) = ((leader, secret), || self.is_interrupted());
+                let fetched = memfd::fetch(source, self.info, Duration::ZERO, bytes, &is_aborted);
+                // The leader stops serving the file at any rank's failure.
                 (fetched.map_err(|error| self.tree.cause_of(error))?, None)
             }
         };

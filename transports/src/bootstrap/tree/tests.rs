@@ -2,30 +2,31 @@
 
 use std::sync::{Barrier, OnceLock};
 use std::thread;
+use std::time::Duration;
 
 use super::*;
-use crate::bootstrap::tests::{LONG, all, meet, new_id};
+use crate::bootstrap::tests::{LONG, all, new_id, run_ranks};
 use crate::bootstrap::{Bootstrap, ReconnectListener, Secret, listen};
 
 impl Tree {
     /// Ends the connections as the system does for a killed process.
     pub(in crate::bootstrap) fn kill(&self) {
-        let mut state = lock(&self.node.state);
-        (state.is_leaving, state.has_hung_up) = (true, true);
+        let mut state = lock(&self.router.state);
+        (state.is_leaving, state.has_closed) = (true, true);
         for neighbour in &state.neighbours {
             let _ = neighbour.stream.shutdown(Shutdown::Both);
         }
     }
 }
 
-fn await_news(bootstrap: &Bootstrap, has_come: impl Fn(&State) -> bool) -> Option<usize> {
-    let state = bootstrap.tree.node.wait(LONG, &has_come);
+fn await_state(bootstrap: &Bootstrap, has_come: impl Fn(&State) -> bool) -> Option<usize> {
+    let state = bootstrap.tree.router.wait(LONG, &has_come);
     assert!(has_come(&state), "rank {}", bootstrap.rank());
     state.lost
 }
 
-/// Takes part in the opening of the standbys, but does not get round to calling one.
-fn feign_a_standby(bootstrap: &Bootstrap) {
+/// Takes part in the opening of the reconnect listeners, but never reconnects.
+fn fake_a_listener(bootstrap: &Bootstrap) {
     let (_, address) = listen((bootstrap.ip, 0).into()).unwrap();
     let contact = (address, Secret::random().unwrap());
     bootstrap.gather("to start", &contact).unwrap();
@@ -34,22 +35,22 @@ fn feign_a_standby(bootstrap: &Bootstrap) {
 #[test]
 fn a_rank_that_is_killed_before_it_has_a_new_parent_is_named() {
     let id = new_id();
-    meet(all(4), LONG, |info| {
+    run_ranks(all(4), LONG, |info| {
         let bootstrap = Bootstrap::join(&id, info).unwrap();
         if info.rank == 3 {
-            feign_a_standby(&bootstrap);
-            await_news(&bootstrap, |state| state.left.contains_key(&1));
+            fake_a_listener(&bootstrap);
+            await_state(&bootstrap, |state| state.left.contains_key(&1));
             return bootstrap.tree.kill();
         }
-        let _standby = ReconnectListener::open(&bootstrap).unwrap();
+        let _listener = ReconnectListener::open(&bootstrap).unwrap();
         match info.rank {
             1 => bootstrap.leave(),
-            _ => assert_eq!(await_news(&bootstrap, |it| it.lost.is_some()), Some(3)),
+            _ => assert_eq!(await_state(&bootstrap, |it| it.lost.is_some()), Some(3)),
         }
     });
 }
 
-/// Every other round has a victim. Those who stay must hear of it, of no other, and of all who left.
+/// Every other round has a victim. Those who stay must receive_all of it, of no other, and of all who left.
 #[test]
 fn a_loss_is_never_missed_or_imagined_however_ranks_leave() {
     const RANKS: usize = 10;
@@ -60,21 +61,21 @@ fn a_loss_is_never_missed_or_imagined_however_ranks_leave() {
         let pauses = [(); RANKS].map(|()| Duration::from_micros(random.u64(..2000)));
         let leavers = (0..RANKS).filter(|&rank| !stays[rank] && Some(rank) != victim);
         let (id, start, end) = (new_id(), Barrier::new(RANKS), Barrier::new(RANKS));
-        let heard = meet(all(RANKS), LONG, |info| {
+        let heard = run_ranks(all(RANKS), LONG, |info| {
             let bootstrap = Bootstrap::join(&id, info).unwrap();
-            let standby = ReconnectListener::open(&bootstrap).unwrap();
+            let listener = ReconnectListener::open(&bootstrap).unwrap();
             start.wait();
             thread::sleep(pauses[info.rank]);
             let mut heard = None;
             if victim == Some(info.rank) {
                 bootstrap.tree.kill();
-                drop(standby);
+                drop(listener);
             } else if stays[info.rank] {
                 let has_all = |state: &State| match victim {
                     Some(_) => state.lost.is_some(),
                     None => state.left.keys().copied().eq(leavers.clone()),
                 };
-                let state = bootstrap.tree.node.wait(LONG, has_all);
+                let state = bootstrap.tree.router.wait(LONG, has_all);
                 heard = Some((has_all(&state), state.lost));
             } else {
                 bootstrap.leave();
@@ -93,42 +94,42 @@ fn a_loss_is_never_missed_or_imagined_however_ranks_leave() {
 #[test]
 fn the_tree_holds_together_when_two_ranks_in_turn_become_the_lowest() {
     let (id, contacts, pause) = (new_id(), OnceLock::new(), Duration::from_millis(50));
-    meet(all(4), LONG, |info| {
+    run_ranks(all(4), LONG, |info| {
         let bootstrap = Bootstrap::join(&id, info).unwrap();
-        let await_farewell = |rank| await_news(&bootstrap, |it| it.left.contains_key(&rank));
+        let await_left = |rank| await_state(&bootstrap, |it| it.left.contains_key(&rank));
         if info.rank < 2 {
-            let standby = ReconnectListener::open(&bootstrap).unwrap();
-            contacts.get_or_init(|| standby.contacts.clone());
+            let listener = ReconnectListener::open(&bootstrap).unwrap();
+            contacts.get_or_init(|| listener.contacts.clone());
             if info.rank == 1 {
-                await_farewell(0);
+                await_left(0);
                 thread::sleep(pause);
             }
             return bootstrap.leave();
         }
-        feign_a_standby(&bootstrap);
-        await_farewell(1);
+        fake_a_listener(&bootstrap);
+        await_left(1);
         if info.rank == 3 {
-            return assert_eq!(await_news(&bootstrap, |it| it.lost.is_some()), Some(2));
+            return assert_eq!(await_state(&bootstrap, |it| it.lost.is_some()), Some(2));
         }
-        let _mender = bootstrap.tree.mend_through(contacts.wait().clone());
+        let _repairer = bootstrap.tree.repair_through(contacts.wait().clone());
         thread::sleep(pause);
         bootstrap.tree.kill();
     });
 }
 
-/// How long a rank that has passed news to one neighbour takes to go on with it.
+/// How long a rank that has forwarded a message to one neighbour takes to go on with it.
 const LAG: Duration = Duration::from_millis(20);
 
 #[test]
-fn a_farewell_does_not_hide_the_failure_that_it_has_overtaken() {
+fn a_ranks_leaving_does_not_hide_the_failure_that_it_has_overtaken() {
     let id = new_id();
-    meet(all(2), LONG, |info| {
+    run_ranks(all(2), LONG, |info| {
         let bootstrap = Bootstrap::join(&id, info).unwrap();
         if info.rank == 1 {
-            let failure = news::Message(0, News::Failed("the cause".into()));
-            return bootstrap.tree.node.spread(failure, 0).unwrap();
+            let failure = message::Message(0, Payload::Failed("the cause".into()));
+            return bootstrap.tree.router.forward(failure, 0).unwrap();
         }
-        await_news(&bootstrap, |state| state.left.contains_key(&1));
+        await_state(&bootstrap, |state| state.left.contains_key(&1));
         thread::scope(|scope| {
             scope.spawn(|| {
                 thread::sleep(LAG);
@@ -142,16 +143,16 @@ fn a_farewell_does_not_hide_the_failure_that_it_has_overtaken() {
 
 #[test]
 fn an_abort_or_a_loss_does_not_spoil_the_gather_that_it_has_overtaken() {
-    for notice in [|| RankEvent::Aborted(Vec::new()), || RankEvent::Lost] {
+    for event in [|| RankEvent::Aborted(Vec::new()), || RankEvent::Lost] {
         let id = new_id();
-        meet(all(2), LONG, |info| {
+        run_ranks(all(2), LONG, |info| {
             let bootstrap = Bootstrap::join(&id, info).unwrap();
             if info.rank == 1 {
-                let state = &bootstrap.tree.node.state;
+                let state = &bootstrap.tree.router.state;
                 while lock(state).parts.iter().all(BTreeMap::is_empty) {
                     thread::yield_now();
                 }
-                bootstrap.notify(notice());
+                bootstrap.notify(event());
                 thread::sleep(LAG);
             }
             assert_eq!(bootstrap.gather("to start", &info.rank).unwrap(), [0, 1]);

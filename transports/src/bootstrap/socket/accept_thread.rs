@@ -1,43 +1,40 @@
-//! A thread that serves a door.
+//! A thread that runs an [`Acceptor`].
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use nix::sys::socket::{Shutdown, shutdown};
 
-use super::door::{Door, Listener};
+use super::acceptor::{Acceptor, Listener};
 use super::greeting::Greeting;
+use crate::timeouts::{IDLE_POLL, RETRY_PAUSE};
 use crate::{Error, spawn};
 
-/// How soon a door that has failed is tried again.
-const RETRY_PAUSE: Duration = Duration::from_millis(10);
-
-/// Dropping it closes the door.
-pub(super) struct Porter {
+/// Dropping it closes the listener and joins the thread.
+pub(crate) struct AcceptThread {
     listener: Arc<dyn AsFd + Send + Sync>,
     is_closed: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Porter {
-    /// Gives `serve` each caller that is admitted, and `alarm` each failure of the door.
-    pub(super) fn start<L: Listener>(
+impl AcceptThread {
+    /// Gives `serve` each accepted connection, and `on_error` each failure to accept.
+    pub(crate) fn start<L: Listener>(
         name: &str,
-        mut door: Door<L>,
+        mut acceptor: Acceptor<L>,
         serve: impl Fn(L::Stream, Greeting) + Send + 'static,
-        alarm: impl Fn(Error) + Send + 'static,
+        on_error: impl Fn(Error) + Send + 'static,
     ) -> Result<Self, Error> {
-        let (listener, is_closed) = (door.listener.clone(), Arc::<AtomicBool>::default());
+        let (listener, is_closed) = (acceptor.listener.clone(), Arc::<AtomicBool>::default());
         let own = is_closed.clone();
         let work = move || {
             while !own.load(Ordering::Acquire) {
-                match door.admit_within(u8::MAX) {
-                    Ok(admitted) => admitted.into_iter().for_each(|it| serve(it.0, it.1)),
+                match acceptor.accept_within(IDLE_POLL) {
+                    Ok(accepted) => accepted.into_iter().for_each(|it| serve(it.0, it.1)),
                     Err(error) => {
-                        alarm(error);
+                        on_error(error);
                         std::thread::sleep(RETRY_PAUSE);
                     }
                 }
@@ -51,10 +48,10 @@ impl Porter {
     }
 }
 
-impl Drop for Porter {
+impl Drop for AcceptThread {
     fn drop(&mut self) {
         self.is_closed.store(true, Ordering::Release);
-        // This wakes the thread, and turns callers away even if a forked child has the socket too.
+        // The shutdown wakes the thread, and refuses clients even if a forked child has the socket too.
         let _ = shutdown(self.listener.as_fd().as_raw_fd(), Shutdown::Both);
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();

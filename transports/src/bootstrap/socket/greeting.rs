@@ -1,28 +1,60 @@
-//! What a rank says first on every connection.
+//! The secret and the greeting that open every connection.
 
+use std::fmt;
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use super::{MAX_RANKS, RankInfo, Secret};
+use serde::{Deserialize, Serialize};
+
+use crate::bootstrap::ranks::{MAX_RANKS, RankInfo};
 use crate::{Error, refused};
 
 const VERSION_BYTES: usize = 64;
-pub(super) const GREETING_BYTES: usize = 32 + 4 + 4 + 8 + 2 + VERSION_BYTES;
+pub(crate) const GREETING_BYTES: usize = 32 + 4 + 4 + 8 + 2 + VERSION_BYTES;
 /// The number changes with any message, and with the layout of any memory that ranks share.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 6)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 6)");
 
-/// It follows the secret. Its form must never change, so that ranks of different versions can tell
-/// each other so.
-pub(super) struct Greeting {
-    pub(super) info: RankInfo,
-    /// Where it listens for its children.
-    pub(super) port: u16,
-    pub(super) version: String,
+/// What a connection must know to be accepted.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Secret(pub(crate) [u8; 32]);
+
+impl Secret {
+    /// The same secret for all who know `token`.
+    pub fn from_token(token: &[u8]) -> Self {
+        Self(blake3::derive_key("oxccl bootstrap secret", token))
+    }
+
+    pub(crate) fn random() -> Result<Self, Error> {
+        let mut bytes = [0; 32];
+        let filled = getrandom::fill(&mut bytes).map_err(|error| error.to_string());
+        (filled.map_err(std::io::Error::other)).map_err(refused("get random bytes"))?;
+        Ok(Self(bytes))
+    }
+
+    /// Compares in constant time, as BLAKE3's hashes do.
+    fn matches(self, offered: [u8; 32]) -> bool {
+        blake3::Hash::from(self.0) == blake3::Hash::from(offered)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret")
+    }
+}
+
+/// What follows the secret on a new connection. Its format must never change, so that ranks of
+/// different versions can report the difference.
+pub(crate) struct Greeting {
+    pub(crate) info: RankInfo,
+    /// Where the rank listens for its children.
+    pub(crate) port: u16,
+    pub(crate) version: String,
 }
 
 impl RankInfo {
-    pub(super) fn greeting(self, port: u16) -> Greeting {
+    pub(crate) fn greeting(self, port: u16) -> Greeting {
         Greeting {
             info: self,
             port,
@@ -32,7 +64,7 @@ impl RankInfo {
 }
 
 impl Greeting {
-    pub(super) fn encode(&self, secret: Secret) -> Vec<u8> {
+    pub(crate) fn encode(&self, secret: Secret) -> Vec<u8> {
         let milliseconds = u64::try_from(self.info.timeout.as_millis()).unwrap_or(u64::MAX);
         let mut bytes = [
             &secret.0[..],
@@ -47,7 +79,7 @@ impl Greeting {
         bytes
     }
 
-    pub(super) fn decode(bytes: &[u8], secret: Secret) -> Option<Self> {
+    pub(crate) fn decode(bytes: &[u8], secret: Secret) -> Option<Self> {
         let (offered, bytes) = bytes.split_first_chunk()?;
         let (rank, bytes) = bytes.split_first_chunk()?;
         let (ranks, bytes) = bytes.split_first_chunk()?;
@@ -66,8 +98,8 @@ impl Greeting {
             u16::from_le_bytes(*port),
             version.trim_end_matches('\0').into(),
         );
-        let is_sound = info.rank < info.ranks && info.ranks <= MAX_RANKS;
-        (secret.matches(*offered) && is_sound).then_some(Self {
+        let is_valid = info.rank < info.ranks && info.ranks <= MAX_RANKS;
+        (secret.matches(*offered) && is_valid).then_some(Self {
             info,
             port,
             version,
@@ -75,8 +107,8 @@ impl Greeting {
     }
 }
 
-/// Connects to the door of `rank`, and greets it. `more` follows in the same write.
-pub(super) fn knock(
+/// Connects to `rank`, and sends the greeting. `more` follows in the same write.
+pub(crate) fn dial(
     info: RankInfo,
     (rank, address): (usize, SocketAddr),
     secret: Secret,

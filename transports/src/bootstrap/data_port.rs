@@ -3,18 +3,22 @@
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, socket};
 
-use super::door::Door;
-use super::{Bootstrap, RankInfo, Secret, interface, listen};
+use super::Bootstrap;
+use super::ranks::RankInfo;
+use super::socket::acceptor::{Acceptor, listen};
+use super::socket::greeting::Secret;
+use super::socket::interface;
 use crate::Error;
 
-/// A rank's listener for such connections, and the way to all others'.
+/// A rank's listener for such connections, and the addresses of all others'.
 pub(crate) struct DataPort {
     pub(crate) info: RankInfo,
-    door: Door<TcpListener>,
+    acceptor: Acceptor<TcpListener>,
     /// Where each rank listens, and for which secret.
     all: Vec<(SocketAddr, Secret)>,
 }
@@ -25,12 +29,12 @@ impl DataPort {
         let ip = interfaces.map_or(Ok(bootstrap.ip), |list| interface::address(Some(list)))?;
         let (listener, address) = listen((ip, 0).into())?;
         let secret = Secret::random()?;
-        let mut door = Door::new(listener, secret)?;
+        let mut acceptor = Acceptor::new(listener, secret)?;
         // A proxy dials all the peers of a call before it greets any.
-        door.slow_callers = bootstrap.ranks();
+        acceptor.extra_pending = bootstrap.ranks();
         Ok(Self {
             info: bootstrap.info,
-            door,
+            acceptor,
             all: bootstrap.gather("to open its data port", &(address, secret))?,
         })
     }
@@ -40,7 +44,7 @@ impl DataPort {
         self.all[rank].0
     }
 
-    /// The name and address of the interface that it is on.
+    /// The name and address of the interface that the port is on.
     pub(crate) fn interface(&self) -> String {
         interface::describe(self.address(self.info.rank).ip())
     }
@@ -69,15 +73,15 @@ impl DataPort {
 
     /// [`Self::admit`] has work if one of these can be read.
     pub(crate) fn sockets(&self) -> impl Iterator<Item = RawFd> {
-        self.door.sockets().map(|socket| socket.as_raw_fd())
+        self.acceptor.sockets().map(|socket| socket.as_raw_fd())
     }
 
     /// The other ranks that have connected and greeted by now.
     pub(crate) fn admit(&mut self) -> Result<Vec<(usize, TcpStream)>, Error> {
-        let callers = self.door.admit_within(0)?.into_iter();
-        let callers = callers.map(|(stream, greeting)| (greeting.info.rank, stream));
+        let clients = self.acceptor.accept_within(Duration::ZERO)?.into_iter();
+        let clients = clients.map(|(stream, greeting)| (greeting.info.rank, stream));
         let RankInfo { rank, ranks, .. } = self.info;
-        Ok(callers
+        Ok(clients
             .filter(|&(peer, _)| peer != rank && peer < ranks)
             .collect())
     }

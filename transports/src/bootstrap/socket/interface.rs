@@ -1,4 +1,4 @@
-//! Chooses the network interface at which other hosts can reach this one.
+//! Chooses the network interface at which other nodes can reach this one.
 
 use std::net::IpAddr;
 
@@ -11,19 +11,19 @@ use crate::{Error, refused};
 const PREFERENCES: [&str; 4] = ["ib", "^docker,lo,virbr", "docker,virbr", "lo"];
 
 /// An address of the first interface that `NCCL_SOCKET_IFNAME`'s `list` allows.
-pub(super) fn address(list: Option<&str>) -> Result<IpAddr, Error> {
+pub(crate) fn address(list: Option<&str>) -> Result<IpAddr, Error> {
     let all = getifaddrs().map_err(refused("list the network interfaces"))?;
     let all: Vec<_> = all.collect();
     let among = |flag| {
         let flagged = all.iter().filter(|it| it.flags.contains(flag)).cloned();
         choose(list, &flagged.filter_map(usable).collect::<Vec<_>>())
     };
-    // As in NCCL, an interface without a carrier is passed over. A new one may not show its own yet.
+    // As in NCCL, an interface without a carrier is passed over. A new one may not report its carrier yet.
     among(InterfaceFlags::IFF_RUNNING).or_else(|_| among(InterfaceFlags::IFF_UP))
 }
 
 /// `ip`, with the name of its interface.
-pub(super) fn describe(ip: IpAddr) -> String {
+pub(crate) fn describe(ip: IpAddr) -> String {
     let mut all = getifaddrs().into_iter().flatten().filter_map(usable);
     let found = all.find(|&(_, other)| other == ip);
     found.map_or(ip.to_string(), |(name, _)| format!("{name} ({ip})"))

@@ -1,4 +1,4 @@
-//! Messages on an admitted connection: a length, then that much JSON.
+//! Messages on an accepted connection: a length, then that much JSON.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -18,16 +18,16 @@ fn check(length: usize) -> io::Result<usize> {
     }
 }
 
-pub(super) fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+pub(crate) fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let text = serde_json::to_vec(message)?;
     Ok([&(check(text.len())? as u32).to_le_bytes(), &text[..]].concat())
 }
 
-pub(super) fn send(mut stream: &TcpStream, message: &impl Serialize) -> io::Result<()> {
+pub(crate) fn send(mut stream: &TcpStream, message: &impl Serialize) -> io::Result<()> {
     stream.write_all(&encode(message)?)
 }
 
-pub(super) fn receive<T: DeserializeOwned>(mut stream: impl Read) -> io::Result<T> {
+pub(crate) fn receive<T: DeserializeOwned>(mut stream: impl Read) -> io::Result<T> {
     let mut length = [0; 4];
     stream.read_exact(&mut length)?;
     let mut text = vec![0; check(u32::from_le_bytes(length) as usize)?];

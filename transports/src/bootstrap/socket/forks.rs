@@ -1,4 +1,4 @@
-//! Keeps connections from forked children, such as data loaders.
+//! Closes connections in forked children, such as data loaders.
 //!
 //! A connection ends with the last process that has it. So a child that outlives a killed rank
 //! would hide that rank's end.
@@ -17,17 +17,17 @@ use crate::lock;
 static SOCKETS: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 
 thread_local! {
-    /// The lock, while this thread forks. It has no destructor: noting one takes the loader's lock
+    /// The lock, while this thread forks. It has no destructor: registering one takes the loader's lock
     /// in the midst of a fork, and an exit handler that forks would come after it has run.
     static HELD: ManuallyDrop<Cell<Option<MutexGuard<'static, Vec<RawFd>>>>> =
         const { ManuallyDrop::new(Cell::new(None)) };
 }
 
 /// A connection in whose place a forked child has `/dev/null`.
-pub(super) struct Uninherited(TcpStream);
+pub(crate) struct Uninherited(TcpStream);
 
 impl Uninherited {
-    pub(super) fn new(stream: TcpStream) -> Self {
+    pub(crate) fn new(stream: TcpStream) -> Self {
         static HANDLERS: Once = Once::new();
         HANDLERS.call_once(|| {
             // SAFETY: the handlers do not unwind, and the child's only makes system calls.
@@ -60,8 +60,8 @@ extern "C" fn in_parent() {
     drop(HELD.with(|held| held.take()));
 }
 
-/// The numbers stay taken, since their owners may yet close them. Later children keep what the
-/// child puts there.
+/// Replaces the sockets rather than closing them, since their owners may yet close the descriptors.
+/// The list is emptied, so the child's own children keep whatever it opens under those numbers.
 extern "C" fn in_child() {
     let Some(mut sockets) = HELD.with(|held| held.take()) else {
         return;

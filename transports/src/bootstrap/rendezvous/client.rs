@@ -1,4 +1,4 @@
-//! A rank's call at the rendezvous.
+//! A rank's side of the rendezvous.
 
 use std::io::{self, ErrorKind, Write};
 use std::net::{IpAddr, TcpListener, TcpStream};
@@ -6,45 +6,40 @@ use std::os::fd::AsFd;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::door::readable;
-use super::grow::Neighbours;
-use super::interrupt::aborted;
-use super::rendezvous::{self, Answer, Host};
-use super::{Deadline, Id, Interrupt, MAX_RANKS, RankInfo, listen, tree_neighbours, wire};
+use super::id::Id;
+use super::server::{self, Answer, Owner};
+use crate::bootstrap::interrupt::{Interrupt, aborted};
+use crate::bootstrap::ranks::{MAX_RANKS, Neighbours, RankInfo, tree_neighbours};
+use crate::bootstrap::socket::acceptor::{listen, readable};
+use crate::bootstrap::socket::wire;
+use crate::timeouts::{
+    CONNECT_ATTEMPT, CONNECT_LIMIT, Deadline, IDLE_POLL, RENDEZVOUS_GRACE, RETRY_PAUSE,
+};
 use crate::{Error, refused};
 
-/// How much longer a rank waits than the rendezvous does, which knows who is missing.
-const GRACE: Duration = Duration::from_secs(1);
-const RETRY_PAUSE: Duration = Duration::from_millis(20);
-/// The longest attempt to connect, during which no abort is seen. It covers three lost packets.
-const ATTEMPT: Duration = Duration::from_secs(8);
-/// How long a rank with no deadline calls an agreed address in vain, where the meeting may be
-/// over. NCCL gives up after a minute.
-const CALLING_TIME: Duration = Duration::from_secs(600);
-
 /// A rank that has greeted the rendezvous.
-pub(super) struct Visit {
-    pub(super) id: Id,
-    pub(super) info: RankInfo,
-    pub(super) interrupt: Interrupt,
+pub(crate) struct Client {
+    pub(crate) id: Id,
+    pub(crate) info: RankInfo,
+    pub(crate) interrupt: Interrupt,
     stream: TcpStream,
-    /// For our children, at our own address.
+    /// The listener for our children, and our own address.
     listener: (TcpListener, IpAddr),
-    /// Until when it calls the rendezvous.
-    calling: Deadline,
+    /// Until when the rank dials the rendezvous.
+    dial_deadline: Deadline,
     /// The rendezvous at an agreed address, if this rank serves it.
-    served: Option<JoinHandle<()>>,
+    server: Option<JoinHandle<()>>,
 }
 
-/// Adds to a wait for rank 0's rendezvous that rank 0 need not be at fault.
-pub(super) fn absent_host(missed: Error) -> Error {
+/// Adds to the timeout of a wait for rank 0 that rank 0 need not be at fault.
+pub(crate) fn rank0_is_absent(missed: Error) -> Error {
     Error::Bootstrap(format!(
         "{missed}: either it has not started, or the start failed before this rank came, and the earlier ranks have said why"
     ))
 }
 
-impl Visit {
-    pub(super) fn begin(id: &Id, info: RankInfo, interrupt: Interrupt) -> Result<Self, Error> {
+impl Client {
+    pub(crate) fn begin(id: &Id, info: RankInfo, interrupt: Interrupt) -> Result<Self, Error> {
         let RankInfo { rank, ranks, .. } = info;
         if rank >= ranks || ranks > MAX_RANKS {
             return Err(Error::Bootstrap(format!(
@@ -54,26 +49,27 @@ impl Visit {
         let own = (id.is_agreed && rank == 0)
             .then(|| listen(id.address))
             .transpose()?;
-        let mut calling = Deadline::after(match info.timeout {
-            Duration::MAX if id.is_agreed => CALLING_TIME,
+        let mut dial_deadline = Deadline::after(match info.timeout {
+            Duration::MAX if id.is_agreed => CONNECT_LIMIT,
             timeout => timeout,
         });
-        let stream = connect(id, &mut calling, &interrupt)?;
+        let stream = connect(id, &mut dial_deadline, &interrupt)?;
         let ip = (stream.local_addr().map_err(refused("set up a socket"))?).ip();
-        let mut visit = Self {
+        let mut client = Self {
             id: *id,
             info,
             interrupt,
             stream,
             listener: (listen((ip, 0).into())?.0, ip),
-            calling,
-            served: None,
+            dial_deadline,
+            server: None,
         };
-        visit.greet()?;
-        // Only now, since the other ranks may take all descriptors.
-        let serve = |(listener, _)| rendezvous::serve(listener, *id, Host::Rank0, info.timeout);
-        visit.served = own.map(serve).transpose()?;
-        Ok(visit)
+        client.greet()?;
+        // The server starts only now, since the other ranks may take all descriptors.
+        let serve =
+            |(listener, _)| server::start(listener, id.secret, true, Owner::Rank0, info.timeout);
+        client.server = own.map(serve).transpose()?;
+        Ok(client)
     }
 
     fn greet(&mut self) -> Result<(), Error> {
@@ -84,29 +80,29 @@ impl Visit {
         Ok(())
     }
 
-    /// Waits until all ranks have come. Returns a listener for our children, our own address, and
+    /// Waits until all ranks have joined. Returns a listener for our children, our own address, and
     /// those of our neighbours.
-    pub(super) fn finish(mut self) -> Result<(TcpListener, IpAddr, Neighbours), Error> {
+    pub(crate) fn finish(mut self) -> Result<(TcpListener, IpAddr, Neighbours), Error> {
         let answer = loop {
             match self.await_answer() {
                 _ if self.interrupt.is_raised() => break Err(aborted()),
-                // What has answered is the rendezvous of an earlier meeting.
+                // The reset comes from an earlier rendezvous at this address.
                 Err(error)
                     if error.kind() == ErrorKind::ConnectionReset
                         && self.id.is_agreed
                         && self.info.rank > 0 =>
                 {
                     std::thread::sleep(RETRY_PAUSE);
-                    self.stream = connect(&self.id, &mut self.calling, &self.interrupt)?;
+                    self.stream = connect(&self.id, &mut self.dial_deadline, &self.interrupt)?;
                     self.greet()?;
                 }
                 Err(error) => break Err(self.unanswered(&error)),
                 Ok(answer) => break answer.map_err(Error::Bootstrap),
             }
         };
-        // The rendezvous ends when rank 0 hangs up, and its address is then free for the next.
+        // The rendezvous ends when rank 0 disconnects, and its address is then free for the next.
         drop(self.stream);
-        if let Some(thread) = self.served {
+        if let Some(thread) = self.server {
             let _ = thread.join();
         }
         Ok((self.listener.0, self.listener.1, answer?))
@@ -115,14 +111,14 @@ impl Visit {
     fn await_answer(&self) -> io::Result<Answer> {
         let Self { stream, info, .. } = self;
         let mut deadline = Deadline::after(info.timeout);
-        let last_chance = Deadline::after(info.timeout.saturating_add(GRACE));
-        while readable([stream.as_fd()].into_iter(), u8::MAX).is_ok_and(|ready| !ready[0]) {
-            if last_chance.left().is_none() || self.interrupt.is_raised() {
+        let with_grace = Deadline::after(info.timeout.saturating_add(RENDEZVOUS_GRACE));
+        while readable([stream.as_fd()].into_iter(), IDLE_POLL).is_ok_and(|ready| !ready[0]) {
+            if with_grace.has_passed() || self.interrupt.is_raised() {
                 return Err(ErrorKind::WouldBlock.into());
             }
             deadline.remind([], "to reach the rendezvous");
         }
-        stream.set_read_timeout(Some(last_chance.left().unwrap_or(GRACE)))?;
+        stream.set_read_timeout(Some(with_grace.left().unwrap_or(RENDEZVOUS_GRACE)))?;
         let ours = tree_neighbours(info.rank, info.ranks);
         match wire::receive::<Answer>(stream)? {
             Ok(named) if !named.keys().copied().eq(ours) => Err(ErrorKind::InvalidData.into()),
@@ -139,7 +135,7 @@ impl Visit {
             (ErrorKind::InvalidData, _) => "what listens there is not this version of oxccl",
             (_, true) => "rank 0 has failed or ended, or has another OXCCL_JOB_TOKEN",
             (_, false) => {
-                "the meeting has failed, or the process that made the id, as a rule rank 0, has ended"
+                "the rendezvous has failed, or the process that made the id, as a rule rank 0, has ended"
             }
         };
         let address = self.id.address;
@@ -157,7 +153,7 @@ fn connect(id: &Id, deadline: &mut Deadline, interrupt: &Interrupt) -> Result<Tc
             return Err(aborted());
         }
         deadline.remind([0], &awaited);
-        let error = match TcpStream::connect_timeout(&address, left.min(ATTEMPT)) {
+        let error = match TcpStream::connect_timeout(&address, left.min(CONNECT_ATTEMPT)) {
             Ok(stream) if stream.local_addr().ok() != Some(address) => return Ok(stream),
             // With no listener, a socket that happens to get the port can connect to itself.
             Ok(_) => continue,
@@ -181,7 +177,7 @@ fn connect(id: &Id, deadline: &mut Deadline, interrupt: &Interrupt) -> Result<Tc
     }
     let missed = deadline.missed([0], &awaited);
     Err(if id.is_agreed {
-        absent_host(missed)
+        rank0_is_absent(missed)
     } else {
         missed
     })

@@ -1,10 +1,9 @@
-//! Waits that only news or an abort can end.
+//! Waits that only a message or an abort can end.
 
 use std::sync::{Arc, Barrier};
-use std::thread;
 
-use super::tests::{agreed_id, all, assert_says, meet, roll_call};
 use super::*;
+use crate::timeouts::ANSWER_TIME;
 
 const FOR_EVER: Duration = Duration::MAX;
 
@@ -15,8 +14,8 @@ fn new_id() -> Id {
 #[test]
 fn ranks_join_split_shrink_and_share_memory() {
     let (ids, job) = ([new_id(), agreed_id()], Secret::random().unwrap().0);
-    meet(all(4), FOR_EVER, |info| {
-        ids.iter().for_each(|id| roll_call(id, info));
+    run_ranks(all(4), FOR_EVER, |info| {
+        ids.iter().for_each(|id| join_and_gather(id, info));
         let whole = Bootstrap::join_job(&job, info).unwrap();
         assert_eq!(
             whole.share_memory(0, 64).unwrap().metadata().unwrap().len(),
@@ -46,7 +45,7 @@ fn an_abort_ends_a_join_and_frees_its_address() {
         let flag = Arc::default();
         thread::scope(|scope| {
             scope.spawn(|| (thread::sleep(2 * ABORT_PAUSE), Interrupt::of(&flag).raise()));
-            meet([(rank, 2)], FOR_EVER, |info| {
+            run_ranks([(rank, 2)], FOR_EVER, |info| {
                 assert_says(
                     Bootstrap::join_unless(&id, info, Interrupt::of(&flag)),
                     "aborted",
@@ -54,17 +53,17 @@ fn an_abort_ends_a_join_and_frees_its_address() {
             });
         });
     }
-    meet(all(2), FOR_EVER, |info| roll_call(&agreed, info));
+    run_ranks(all(2), FOR_EVER, |info| join_and_gather(&agreed, info));
 }
 
 #[test]
 fn a_neighbour_that_reads_nothing_does_not_keep_a_rank_from_leaving() {
     let (id, done) = (new_id(), Barrier::new(2));
-    meet(all(2), FOR_EVER, |info| {
+    run_ranks(all(2), FOR_EVER, |info| {
         if info.rank == 1 {
-            let visit = Visit::begin(&id, info, Interrupt::default());
-            let (_listener, _, neighbours) = visit.and_then(Visit::finish).unwrap();
-            let _unread = greeting::knock(info, (0, neighbours[&0]), id.secret, &[]).unwrap();
+            let client = Client::begin(&id, info, Interrupt::default());
+            let (_listener, _, neighbours) = client.and_then(Client::finish).unwrap();
+            let _unread = dial(info, (0, neighbours[&0]), id.secret, &[]).unwrap();
             done.wait();
             return;
         }
@@ -85,9 +84,9 @@ fn a_neighbour_that_reads_nothing_does_not_keep_a_rank_from_leaving() {
 
 /// Rank 2 arrives and ends. Rank 3 comes only once rank 1 has heard of that, and has come back.
 #[test]
-fn a_latecomer_at_an_agreed_address_hears_the_cause_and_all_can_meet_again() {
+fn a_latecomer_at_an_agreed_address_hears_the_cause_and_all_can_join_again() {
     let (id, heard) = (agreed_id(), Barrier::new(3));
-    meet(all(4), FOR_EVER, |info| {
+    run_ranks(all(4), FOR_EVER, |info| {
         let fail = || assert_says(Bootstrap::join(&id, info), "rank 2 is gone");
         match info.rank {
             0 => fail(),
@@ -96,7 +95,7 @@ fn a_latecomer_at_an_agreed_address_hears_the_cause_and_all_can_meet_again() {
                 heard.wait();
             }
             2 => {
-                drop(Visit::begin(&id, info, Interrupt::default()).unwrap());
+                drop(Client::begin(&id, info, Interrupt::default()).unwrap());
                 // A rank that came back before its end was noticed would have come twice.
                 heard.wait();
             }
@@ -106,6 +105,6 @@ fn a_latecomer_at_an_agreed_address_hears_the_cause_and_all_can_meet_again() {
                 fail();
             }
         }
-        roll_call(&id, info);
+        join_and_gather(&id, info);
     });
 }

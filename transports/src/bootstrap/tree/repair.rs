@@ -1,49 +1,77 @@
-//! Bridges the gaps that ranks leave in the tree, so that every rank always has a neighbour that
-//! would notice its end.
+//! Bridges the gaps that leaving ranks make in the tree, so that every rank always has a neighbour
+//! that would event its loss.
 //!
-//! A rank whose parent is leaving calls its nearest ancestor that stays, or else the lowest rank
-//! that does, and then *releases* the old parent. A rank that leaves goes on watching its neighbours
-//! and passing news on. Once its children have released it, it releases its parent. A parent that
-//! stays answers in kind, and one that is leaving too hangs up when its own turn has come.
+//! A rank whose parent is leaving connects to its nearest ancestor that stays, or else to the lowest
+//! rank that does, and then *releases* the old parent. A rank that leaves goes on watching its
+//! neighbours and forwarding messages. Once its children have released it, it releases its parent. A
+//! parent that stays releases it in turn, and one that is leaving too closes when it is done.
 //!
-//! The rank that finds none lower is the *heir*, and its release says so. It may leave in its turn,
-//! and a second heir arise. The ranks between the two then hold on until the first one's children
+//! A rank that finds none lower is the new *root*, and its release says so. It may leave too, and a
+//! second root arise. The ranks between the two then stay connected until the first one's children
 //! have found the second, since nothing else connects them.
 
 use std::collections::BTreeSet;
 use std::iter::successors;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Tree;
-use super::news::{Message, News};
-use super::node::{Neighbour, Node, State};
-use crate::bootstrap::grow::parent;
-use crate::bootstrap::standby::{Contacts, Errand};
-use crate::bootstrap::{ANSWER_TIME, Deadline, RankInfo, wire};
-use crate::{Error, lock};
+use serde::{Deserialize, Serialize};
 
-/// Takes in the ranks that seek a new parent.
-pub(in crate::bootstrap) struct Mender(Arc<Node>);
+use super::message::Payload;
+use super::router::{Neighbour, Router, State};
+use crate::bootstrap::ranks::{RankInfo, parent};
+use crate::bootstrap::socket::greeting::{Secret, dial};
+use crate::bootstrap::socket::wire;
+use crate::timeouts::{ANSWER_TIME, Deadline};
+use crate::{Error, lock, refused};
 
-impl Tree {
-    /// From now on this rank seeks a new parent when it needs one. All ranks must call this.
-    pub(in crate::bootstrap) fn mend_through(&self, contacts: Contacts) -> Result<Mender, Error> {
-        let (node, mut state) = (self.node.clone(), lock(&self.node.state));
-        state.spawn(move || node.seek_parents(&contacts))?;
-        state.is_mended = true;
-        Ok(Mender(self.node.clone()))
+/// Why a rank reconnects. The request follows the greeting.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ReconnectRequest {
+    /// To be our child among these ranks.
+    Shrink(Vec<usize>),
+    /// To be our child in this tree, since its parent has left.
+    Repair,
+}
+
+/// Where each rank listens for reconnections, and for which secret.
+#[derive(Clone)]
+pub(crate) struct Contacts {
+    pub(crate) addresses: Vec<SocketAddr>,
+    pub(crate) secret: Secret,
+}
+
+impl Contacts {
+    pub(crate) fn call(
+        &self,
+        info: RankInfo,
+        rank: usize,
+        request: &ReconnectRequest,
+    ) -> Result<TcpStream, Error> {
+        let request = wire::encode(request).map_err(refused("encode a message"))?;
+        dial(info, (rank, self.addresses[rank]), self.secret, &request)
     }
 }
 
-impl Mender {
-    pub(in crate::bootstrap) fn adopt(&self, rank: usize, stream: TcpStream) {
-        let (node, info) = (self.0.clone(), self.0.info);
+/// Accepts the ranks that seek a new parent.
+pub(crate) struct Repairer(Arc<Router>);
+
+impl Repairer {
+    /// From now on this rank seeks a new parent when it needs one.
+    pub(super) fn start(router: &Arc<Router>, contacts: Contacts) -> Result<Self, Error> {
+        let (own, mut state) = (router.clone(), lock(&router.state));
+        state.spawn(move || own.seek_parents(&contacts))?;
+        state.is_repaired = true;
+        Ok(Self(router.clone()))
+    }
+
+    pub(crate) fn adopt(&self, rank: usize, stream: TcpStream) {
+        let (router, info) = (self.0.clone(), self.0.info);
         let mut state = lock(&self.0.state);
         if (info.rank + 1..info.ranks).contains(&rank) && !state.is_leaving {
-            // Without a thread the connection closes, and the caller tries the next rank.
-            let _ = state.spawn(move || node.bridge(rank, stream));
+            // Without a thread the connection closes, and its rank tries the next rank.
+            let _ = state.spawn(move || router.bridge(rank, stream));
         }
     }
 }
@@ -53,22 +81,22 @@ impl State {
         self.neighbours.iter().any(|other| is_meant(other.rank))
     }
 
-    /// Whether this rank is to have no more to do with `rank`.
+    /// Whether `rank` can no longer be this rank's parent.
     fn is_done_with(&self, rank: usize) -> bool {
         self.is_leaving || self.left.contains_key(&rank) || self.lost == Some(rank)
     }
 
-    /// The heir to name in our own release, once the children of rank `own` can all do without it.
+    /// The root to name in our own release, once the children of rank `own` can all do without it.
     fn due_release(&self, own: usize) -> Option<Option<usize>> {
-        let mut heirs = BTreeSet::new();
+        let mut roots = BTreeSet::new();
         for child in self.neighbours.iter().filter(|other| other.rank > own) {
-            heirs.extend(*self.released.get(&child.rank)?);
+            roots.extend(*self.released.get(&child.rank)?);
         }
-        (heirs.len() < 2).then(|| heirs.pop_first())
+        (roots.len() < 2).then(|| roots.pop_first())
     }
 }
 
-impl Node {
+impl Router {
     /// Follows one parent after another, until none is left or this rank leaves.
     fn seek_parents(self: &Arc<Self>, contacts: &Contacts) {
         let own = self.info.rank;
@@ -97,7 +125,7 @@ impl Node {
             timeout: ANSWER_TIME,
             ..self.info
         };
-        if let Ok(stream) = contacts.call(info, rank, &Errand::Mend) {
+        if let Ok(stream) = contacts.call(info, rank, &ReconnectRequest::Repair) {
             self.bridge(rank, stream);
         }
         let has_answered = |state: &State| {
@@ -109,7 +137,7 @@ impl Node {
         if is_taken {
             self.release(None, |other| other < own && other != rank);
         } else {
-            // It has left or ended. The news must reach us before we let go of the way it comes.
+            // The rank has left or is lost. That event must arrive before we release its route.
             let has_heard = |state: &State| {
                 state.is_done_with(rank)
                     || state.lost.is_some()
@@ -120,44 +148,29 @@ impl Node {
         is_taken
     }
 
-    /// Starts to read a new neighbour, and tells it what it may have missed.
+    /// Starts to read a new neighbour, and replays the messages that it may have missed.
     fn bridge(self: &Arc<Self>, rank: usize, stream: TcpStream) {
         let Ok(neighbour) = Neighbour::new(rank, stream, true) else {
             return;
         };
         let writing = lock(&neighbour.writing);
-        let (node, read, mut state) = (self.clone(), neighbour.clone(), lock(&self.state));
+        let (router, read, mut state) = (self.clone(), neighbour.clone(), lock(&self.state));
         // The reader comes first: both ends write at once, and a long history may not fit the buffers.
-        if state.is_leaving || state.spawn(move || node.read(&read)).is_err() {
+        if state.is_leaving || state.spawn(move || router.read(&read)).is_err() {
             return;
         }
         state.neighbours.push(neighbour.clone());
-        let opening = [self.word(News::Here), state.history.concat()].concat();
+        let opening = [self.encode(Payload::Attached), state.history.concat()].concat();
         drop(state);
         self.write(&neighbour, writing, &opening);
     }
 
-    /// News for one neighbour alone, which is too short to fail.
-    fn word(&self, news: News) -> Vec<u8> {
-        wire::encode(&Message(self.info.rank, news)).unwrap_or_default()
-    }
-
-    pub(super) fn release(&self, heir: Option<usize>, is_meant: impl Fn(usize) -> bool) {
-        let neighbours = lock(&self.state).neighbours.clone();
-        for neighbour in neighbours.iter().filter(|other| is_meant(other.rank)) {
-            self.write(
-                neighbour,
-                lock(&neighbour.writing),
-                &self.word(News::Release(heir)),
-            );
-        }
-    }
-
-    /// After our farewell, waits until the neighbours can do without us, or are of no more use.
+    /// After our `Left` event, waits until the neighbours can do without us, or the tree has failed.
     pub(super) fn hand_over(&self) {
         let (own, deadline) = (self.info.rank, Deadline::after(ANSWER_TIME));
-        let is_broken =
-            |state: &State| state.lost.is_some() || state.inquiry.is_some() || !state.is_mended;
+        let is_broken = |state: &State| {
+            state.lost.is_some() || state.abort_deadline.is_some() || !state.is_repaired
+        };
         let mut sent = None;
         while let Some(left) = deadline.left() {
             let can_go_on = |state: &State| {
@@ -168,11 +181,11 @@ impl Node {
             };
             let state = self.wait(left, can_go_on);
             let due = state.due_release(own);
-            let Some(heir) = due.filter(|_| due != sent && !is_broken(&state)) else {
+            let Some(root) = due.filter(|_| due != sent && !is_broken(&state)) else {
                 return;
             };
             drop(state);
-            self.release(heir, |other| other < own);
+            self.release(root, |other| other < own);
             sent = due;
         }
     }

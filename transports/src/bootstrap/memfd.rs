@@ -1,4 +1,4 @@
-//! Hands a nameless file to other processes of this user, over a socket that has no path either.
+//! Passes an anonymous file to other processes of this user, over an abstract Unix socket.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Write};
@@ -12,17 +12,17 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
-use super::door::{Door, readable, same_user};
 use super::interrupt::aborted;
-use super::porter::Porter;
-use super::visit::absent_host;
-use super::{Deadline, RankInfo, Secret};
+use super::ranks::RankInfo;
+use super::rendezvous::rank0_is_absent;
+use super::socket::accept_thread::AcceptThread;
+use super::socket::acceptor::{Acceptor, readable, same_user};
+use super::socket::greeting::Secret;
+use crate::timeouts::{Deadline, IDLE_POLL, RETRY_PAUSE};
 use crate::{Error, refused};
 
-const RETRY_PAUSE: Duration = Duration::from_millis(10);
-
 /// A file of `bytes` zeros in memory. Its length is sealed, so no mapping of it can lose its pages.
-pub(super) fn nameless_file(bytes: u64) -> Result<File, Error> {
+pub(super) fn create(bytes: u64) -> Result<File, Error> {
     let make = || -> io::Result<File> {
         let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
         let file = File::from(memfd_create("oxccl", flags)?);
@@ -37,58 +37,58 @@ pub(super) fn nameless_file(bytes: u64) -> Result<File, Error> {
     make().map_err(refused(format!("create {bytes} bytes of shared memory")))
 }
 
-/// Anyone can list these names, so they must not give the ticket away.
-pub(super) fn address(ticket: Secret) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("oxccl-{}", blake3::hash(&ticket.0)))
+/// The socket's name. Anyone can list such names, so it must not give the secret away.
+pub(super) fn address(secret: Secret) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("oxccl-{}", blake3::hash(&secret.0)))
 }
 
-/// Gives `file` to all who show the ticket, until the result is dropped. `alarm` hears why it cannot.
-pub(super) fn open(
-    ticket: Secret,
+/// Gives `file` to all who know the secret, until the result is dropped.
+pub(super) fn serve(
+    secret: Secret,
     file: File,
-    alarm: impl Fn(Error) + Send + 'static,
-) -> Result<Porter, Error> {
-    let listener = address(ticket).and_then(|address| UnixListener::bind_addr(&address));
-    let listener = listener.map_err(refused("listen for this host's other ranks"))?;
+    on_error: impl Fn(Error) + Send + 'static,
+) -> Result<AcceptThread, Error> {
+    let listener = address(secret).and_then(|address| UnixListener::bind_addr(&address));
+    let listener = listener.map_err(refused("listen for this node's other ranks"))?;
     let give = move |stream: UnixStream, _| {
         let (data, files) = ([IoSlice::new(&[0])], [file.as_raw_fd()]);
         let (rights, flags) = ([ControlMessage::ScmRights(&files)], MsgFlags::MSG_NOSIGNAL);
         // A rank that does not get the file says so itself.
         let _ = sendmsg::<()>(stream.as_raw_fd(), &data, &rights, flags, None);
     };
-    Porter::start("handout", Door::new(listener, ticket)?, give, alarm)
+    AcceptThread::start("memfd", Acceptor::new(listener, secret)?, give, on_error)
 }
 
-/// Gets the file of this host's first rank, which must be `bytes` long. If that is rank 0, it may be
-/// given `patience` to open its handout.
+/// Gets the file of `leader`, which must be `bytes` long. Only rank 0 may be given a `start_timeout`
+/// within which to start serving it.
 pub(super) fn fetch(
-    (leader, ticket): (usize, Secret),
+    (leader, secret): (usize, Secret),
     info: RankInfo,
-    patience: Duration,
+    start_timeout: Duration,
     bytes: u64,
     is_aborted: &dyn Fn() -> bool,
 ) -> Result<File, Error> {
     let action = format!(
         "get shared memory from rank {leader}, which must be running, with the same user and network namespace"
     );
-    let mut deadline = Deadline::after(patience);
+    let mut deadline = Deadline::after(start_timeout);
     let stream = loop {
-        match address(ticket).and_then(|address| UnixStream::connect_addr(&address)) {
+        match address(secret).and_then(|address| UnixStream::connect_addr(&address)) {
             Ok(stream) => break stream,
-            Err(error) if patience.is_zero() => return Err(refused(action)(error)),
-            Err(_) if deadline.left().is_none() => {
-                return Err(absent_host(deadline.missed([leader], "to arrive")));
+            Err(error) if start_timeout.is_zero() => return Err(refused(action)(error)),
+            Err(_) if deadline.has_passed() => {
+                return Err(rank0_is_absent(deadline.missed([leader], "to arrive")));
             }
             Err(_) => deadline.remind([leader], "to arrive"),
         }
         std::thread::sleep(RETRY_PAUSE);
     };
     let greeted = same_user(stream).and_then(|mut stream| {
-        (stream.write_all(&info.greeting(0).encode(ticket))).map(|()| stream)
+        (stream.write_all(&info.greeting(0).encode(secret))).map(|()| stream)
     });
     let stream = greeted.map_err(refused(&action))?;
     let (mut deadline, awaited) = (Deadline::after(info.timeout), "to hand out shared memory");
-    while !readable([stream.as_fd()].into_iter(), u8::MAX)?[0] {
+    while !readable([stream.as_fd()].into_iter(), IDLE_POLL)?[0] {
         if is_aborted() {
             return Err(aborted());
         }

@@ -1,4 +1,4 @@
-//! Admits the connections that open with the right secret, and waits for none of the others.
+//! Accepts the connections that open with the right secret, and never blocks on the others.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
@@ -6,28 +6,26 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, Backlog, getsockopt, sockopt::PeerCredentials};
 
-use super::greeting::{GREETING_BYTES, Greeting};
-use super::{ANSWER_TIME, Secret};
+use super::greeting::{GREETING_BYTES, Greeting, Secret};
+use crate::timeouts::{ACCEPT_POLL, ANSWER_TIME, Deadline};
 use crate::{Error, refused};
 
-/// Connections that have yet to greet. A rank greets at once, so the oldest makes way.
-const MAX_WAITING: usize = 128;
-/// How long [`Door::admit`] waits.
-const PAUSE_MILLISECONDS: u8 = 20;
+/// The most connections that have yet to greet. A rank greets at once, so the oldest is dropped.
+const MAX_PENDING: usize = 128;
 
-pub(super) type Arrivals<S = TcpStream> = Result<Vec<(S, Greeting)>, Error>;
+pub(crate) type Accepted<S = TcpStream> = Result<Vec<(S, Greeting)>, Error>;
 
 /// A listener, and the address that it got.
-pub(super) fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Error> {
+pub(crate) fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Error> {
     let bound = TcpListener::bind(address).and_then(|listener| {
-        // Callers can pile up before it is served, and one that finds no room loses a second.
+        // Clients can queue up before anyone accepts, and one that finds no room loses a second.
         socket::listen(&listener, Backlog::MAXALLOWABLE)?;
         let address = listener.local_addr()?;
         Ok((listener, address))
@@ -35,7 +33,7 @@ pub(super) fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), E
     bound.map_err(refused(format!("listen at {address}")))
 }
 
-pub(super) trait Listener: AsFd + Send + Sync + 'static {
+pub(crate) trait Listener: AsFd + Send + Sync + 'static {
     type Stream: Read + AsFd + Send;
 
     fn take(&self) -> io::Result<Self::Stream>;
@@ -58,7 +56,7 @@ impl Listener for UnixListener {
 }
 
 /// Passes `stream` on if its other end belongs to our user.
-pub(super) fn same_user(stream: UnixStream) -> io::Result<UnixStream> {
+pub(crate) fn same_user(stream: UnixStream) -> io::Result<UnixStream> {
     match getsockopt(&stream, PeerCredentials)?.uid() == nix::unistd::geteuid().as_raw() {
         true => Ok(stream),
         false => Err(io::Error::other("the other end belongs to another user")),
@@ -69,67 +67,68 @@ fn set_flags(socket: impl AsFd, flags: OFlag) -> Result<(), Error> {
     (fcntl(socket, FcntlArg::F_SETFL(flags)).map(drop)).map_err(refused("set up a socket"))
 }
 
-/// Which of `sockets` have data or have ended, after waiting for that at most `milliseconds`.
-pub(super) fn readable<'a>(
+/// Which of `sockets` have data or have ended, after waiting for that at most `timeout`.
+pub(crate) fn readable<'a>(
     sockets: impl Iterator<Item = BorrowedFd<'a>>,
-    milliseconds: u8,
+    timeout: Duration,
 ) -> Result<Vec<bool>, Error> {
     let mut polled: Vec<_> = sockets
         .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
         .collect();
-    match poll(&mut polled, milliseconds) {
+    match poll(&mut polled, timeout.as_millis() as u16) {
         Ok(_) | Err(Errno::EINTR) => Ok(polled.iter().map(|fd| fd.any() != Some(false)).collect()),
         Err(error) => Err(refused("wait for a socket")(error)),
     }
 }
 
-pub(super) struct Door<L: Listener> {
-    pub(super) listener: Arc<L>,
+/// A listener that authenticates its connections.
+pub(crate) struct Acceptor<L: Listener> {
+    pub(crate) listener: Arc<L>,
     secret: Secret,
-    /// Each with as much of its greeting as has come and the time of its call, oldest first.
-    waiting: VecDeque<(L::Stream, Vec<u8>, Instant)>,
+    /// Connections that have yet to greet, oldest first, each with the bytes that have come.
+    pending: VecDeque<(L::Stream, Vec<u8>, Deadline)>,
     /// How many ranks may all have connected before any greets.
-    pub(super) slow_callers: usize,
+    pub(crate) extra_pending: usize,
 }
 
-impl<L: Listener> Door<L> {
-    pub(super) fn new(listener: L, secret: Secret) -> Result<Self, Error> {
+impl<L: Listener> Acceptor<L> {
+    pub(crate) fn new(listener: L, secret: Secret) -> Result<Self, Error> {
         set_flags(&listener, OFlag::O_NONBLOCK)?;
         Ok(Self {
             listener: Arc::new(listener),
             secret,
-            waiting: VecDeque::new(),
-            slow_callers: 0,
+            pending: VecDeque::new(),
+            extra_pending: 0,
         })
     }
 
     /// Waits for a moment, and returns the connections that have greeted by then.
-    pub(super) fn admit(&mut self) -> Arrivals<L::Stream> {
-        self.admit_within(PAUSE_MILLISECONDS)
+    pub(crate) fn accept(&mut self) -> Accepted<L::Stream> {
+        self.accept_within(ACCEPT_POLL)
     }
 
     /// The connections that have yet to greet, and then the listener.
-    pub(super) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let waiting = self.waiting.iter().map(|(stream, ..)| stream.as_fd());
-        waiting.chain([self.listener.as_fd()])
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let pending = self.pending.iter().map(|(stream, ..)| stream.as_fd());
+        pending.chain([self.listener.as_fd()])
     }
 
-    pub(super) fn admit_within(&mut self, milliseconds: u8) -> Arrivals<L::Stream> {
-        let ready = readable(self.sockets(), milliseconds)?;
-        let mut admitted = Vec::new();
-        for ((mut stream, mut bytes, since), &is_ready) in
-            std::mem::take(&mut self.waiting).into_iter().zip(&ready)
+    pub(crate) fn accept_within(&mut self, timeout: Duration) -> Accepted<L::Stream> {
+        let ready = readable(self.sockets(), timeout)?;
+        let mut accepted = Vec::new();
+        for ((mut stream, mut bytes, deadline), &is_ready) in
+            std::mem::take(&mut self.pending).into_iter().zip(&ready)
         {
             let rest = (GREETING_BYTES - bytes.len()) as u64;
             match is_ready.then(|| stream.by_ref().take(rest).read_to_end(&mut bytes)) {
-                None => self.waiting.push_back((stream, bytes, since)),
+                None => self.pending.push_back((stream, bytes, deadline)),
                 Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.waiting.push_back((stream, bytes, since));
+                    self.pending.push_back((stream, bytes, deadline));
                 }
                 Some(_) => {
                     if let Some(greeting) = Greeting::decode(&bytes, self.secret) {
                         set_flags(&stream, OFlag::empty())?;
-                        admitted.push((stream, greeting));
+                        accepted.push((stream, greeting));
                     }
                 }
             }
@@ -137,10 +136,11 @@ impl<L: Listener> Door<L> {
         match self.listener.take() {
             Ok(stream) => {
                 set_flags(&stream, OFlag::O_NONBLOCK)?;
-                if self.waiting.len() == MAX_WAITING + self.slow_callers {
-                    self.waiting.pop_front();
+                if self.pending.len() == MAX_PENDING + self.extra_pending {
+                    self.pending.pop_front();
                 }
-                self.waiting.push_back((stream, Vec::new(), Instant::now()));
+                self.pending
+                    .push_back((stream, Vec::new(), Deadline::after(ANSWER_TIME)));
             }
             Err(error)
                 if matches!(
@@ -148,22 +148,20 @@ impl<L: Listener> Door<L> {
                     Some(nix::libc::EMFILE | nix::libc::ENFILE)
                 ) =>
             {
-                match self.waiting.front() {
-                    // Their descriptors may soon be free again.
-                    _ if !admitted.is_empty() => {}
+                match self.pending.front() {
+                    // The accepted connections' descriptors may soon be free again.
+                    _ if !accepted.is_empty() => {}
                     None => return Err(refused("accept a rank")(error)),
-                    Some((.., since)) if since.elapsed() > ANSWER_TIME => {
-                        self.waiting.pop_front();
+                    Some((.., deadline)) if deadline.has_passed() => {
+                        self.pending.pop_front();
                     }
-                    // It may be a rank, which would not learn why it was dropped.
-                    Some(_) => {
-                        std::thread::sleep(Duration::from_millis(milliseconds.min(1).into()))
-                    }
+                    // The oldest may be a rank, which would not learn why it was dropped.
+                    Some(_) => std::thread::sleep(timeout.min(Duration::from_millis(1))),
                 }
             }
-            // No one is there, or a caller has hung up or belongs to another user.
+            // No client is there, or it has closed or belongs to another user.
             Err(_) => {}
         }
-        Ok(admitted)
+        Ok(accepted)
     }
 }

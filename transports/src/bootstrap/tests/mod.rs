@@ -1,12 +1,16 @@
 //! Ranks as threads, over loopback.
 
+mod without_deadline;
+
 use std::net::{TcpListener, TcpStream};
 use std::sync::Mutex;
 use std::thread;
 
-use super::greeting::{Greeting, knock};
+use super::socket::greeting::{Greeting, dial};
+use super::socket::wire;
 use super::*;
 use crate::lock;
+use crate::timeouts::{ABORT_PAUSE, Deadline};
 
 pub(super) const LONG: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_secs(2);
@@ -17,7 +21,7 @@ pub(super) fn new_id() -> Id {
 }
 
 /// Runs `work` on a thread for each `(rank, ranks)`.
-pub(super) fn meet<T: Send>(
+pub(super) fn run_ranks<T: Send>(
     infos: impl IntoIterator<Item = (usize, usize)>,
     timeout: Duration,
     work: impl Fn(RankInfo) -> T + Sync,
@@ -65,12 +69,12 @@ pub(super) fn assert_says<T>(outcome: Result<T, Error>, words: &str) {
     assert!(message.contains(words), "{message}");
 }
 
-fn visit(id: &Id, info: RankInfo) -> (TcpListener, IpAddr, grow::Neighbours) {
-    let visit = Visit::begin(id, info, Interrupt::default());
-    visit.and_then(Visit::finish).unwrap()
+fn rendezvous(id: &Id, info: RankInfo) -> (TcpListener, IpAddr, ranks::Neighbours) {
+    let client = Client::begin(id, info, Interrupt::default());
+    client.and_then(Client::finish).unwrap()
 }
 
-pub(super) fn roll_call(id: &Id, info: RankInfo) {
+pub(super) fn join_and_gather(id: &Id, info: RankInfo) {
     let bootstrap = Bootstrap::join(id, info).unwrap();
     for round in 0..20 {
         let values = bootstrap.gather("to count", &(info.rank + round)).unwrap();
@@ -82,15 +86,15 @@ pub(super) fn roll_call(id: &Id, info: RankInfo) {
 fn every_rank_gathers_every_value() {
     for ranks in [1, 2, 7, 20] {
         let id = new_id();
-        meet(all(ranks), LONG, |info| roll_call(&id, info));
+        run_ranks(all(ranks), LONG, |info| join_and_gather(&id, info));
     }
 }
 
 #[test]
-fn an_agreed_address_serves_one_meeting_after_another() {
+fn an_agreed_address_serves_one_rendezvous_after_another() {
     let id = agreed_id();
-    meet(all(3), LONG, |info| {
-        (0..3).for_each(|_| roll_call(&id, info))
+    run_ranks(all(3), LONG, |info| {
+        (0..3).for_each(|_| join_and_gather(&id, info))
     });
 }
 
@@ -123,13 +127,13 @@ fn strangers_neither_join_nor_keep_ranks_out() {
         Bootstrap::join(&wrong, info),
         "no answer from the rendezvous",
     );
-    meet(all(3), LONG, |info| roll_call(&id, info));
+    run_ranks(all(3), LONG, |info| join_and_gather(&id, info));
 }
 
 #[test]
 fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
     let id = new_id();
-    meet(all(2), LONG, |info| {
+    run_ranks(all(2), LONG, |info| {
         let bootstrap = Bootstrap::join(&id, info).unwrap();
         let mut port = DataPort::open(&bootstrap, None).unwrap();
         let openings = [
@@ -167,7 +171,7 @@ fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
 #[test]
 fn a_rank_that_never_arrives_is_named() {
     let id = new_id();
-    meet([(0, 4), (1, 4), (3, 4)], SHORT, |info| {
+    run_ranks([(0, 4), (1, 4), (3, 4)], SHORT, |info| {
         assert_says(Bootstrap::join(&id, info), "for rank 2 to arrive");
     });
 }
@@ -179,7 +183,7 @@ fn ranks_that_contradict_each_other_are_told_so() {
         ([(1, 3), (1, 3)], "rank 1 has come twice"),
     ] {
         let id = new_id();
-        meet(infos, LONG, |info| {
+        run_ranks(infos, LONG, |info| {
             assert_says(Bootstrap::join(&id, info), words)
         });
     }
@@ -210,7 +214,7 @@ fn a_rank_that_fails_leaves_or_stays_silent_is_named_by_all() {
         "for rank 5 to count",
     ] {
         let (id, done) = (new_id(), std::sync::Barrier::new(7));
-        meet(all(7), SHORT, |info| {
+        run_ranks(all(7), SHORT, |info| {
             let mut bootstrap = Some(Bootstrap::join(&id, info).unwrap());
             let own = bootstrap.as_ref().unwrap();
             let outcome = (info.rank != 5).then(|| own.gather("to count", &()));
@@ -240,20 +244,20 @@ fn lengths_and_ids_are_checked() {
 }
 
 #[test]
-fn a_handout_serves_only_its_ticket_and_its_length() {
-    let (ticket, other) = (Secret::random().unwrap(), Secret::random().unwrap());
-    let _handout = handout::open(ticket, handout::nameless_file(64).unwrap(), drop).unwrap();
+fn a_memfd_socket_serves_only_its_secret_and_its_length() {
+    let (secret, other) = (Secret::random().unwrap(), Secret::random().unwrap());
+    let _server = memfd::serve(secret, memfd::create(64).unwrap(), drop).unwrap();
     let fetch =
-        |ticket, bytes| handout::fetch((0, ticket), info(1, 2), Duration::ZERO, bytes, &|| false);
-    assert!(fetch(ticket, 64).unwrap().set_len(0).is_err());
-    assert_says(fetch(ticket, 65), "another length");
+        |secret, bytes| memfd::fetch((0, secret), info(1, 2), Duration::ZERO, bytes, &|| false);
+    assert!(fetch(secret, 64).unwrap().set_len(0).is_err());
+    assert_says(fetch(secret, 65), "another length");
     assert_says(fetch(other, 64), "from rank 0");
 }
 
 #[test]
 fn a_rank_of_another_version_is_named_by_all() {
     let id = new_id();
-    meet(all(3), LONG, |info| {
+    run_ranks(all(3), LONG, |info| {
         let words = "the id's maker has 0.";
         if info.rank != 1 {
             return assert_says(Bootstrap::join(&id, info), "and rank 1 has 9.9\\n");
@@ -274,18 +278,18 @@ fn a_rank_of_another_version_is_named_by_all() {
     });
 }
 
-/// Inner node 1 of seven does `misdeed` after the rendezvous, and keeps what that returns. The others
+/// Inner rank 1 of seven does `fault` after the rendezvous, and keeps what that returns. The others
 /// must say `words`, and may wait for their deadline only if it is [`SHORT`].
 fn after_the_rendezvous<T>(
     (words, timeout): (&str, Duration),
-    misdeed: impl Fn(TcpListener, &dyn Fn() -> TcpStream) -> T + Sync,
+    fault: impl Fn(TcpListener, &dyn Fn() -> TcpStream) -> T + Sync,
 ) {
     let (id, done) = (new_id(), std::sync::Barrier::new(7));
-    meet(all(7), timeout, |info| {
+    run_ranks(all(7), timeout, |info| {
         if info.rank == 1 {
-            let (listener, _, neighbours) = visit(&id, info);
-            let _kept = misdeed(listener, &|| {
-                knock(info, (0, neighbours[&0]), id.secret, &[]).unwrap()
+            let (listener, _, neighbours) = rendezvous(&id, info);
+            let _kept = fault(listener, &|| {
+                dial(info, (0, neighbours[&0]), id.secret, &[]).unwrap()
             });
             done.wait();
         } else {
@@ -301,8 +305,8 @@ fn after_the_rendezvous<T>(
 #[test]
 fn a_rank_that_is_stopped_while_the_tree_grows_is_named_by_all() {
     after_the_rendezvous(("rank 1 ", SHORT), |listener, _| listener);
-    after_the_rendezvous(("rank 1 does not answer", SHORT), |listener, knock| {
-        (listener, knock())
+    after_the_rendezvous(("rank 1 does not answer", SHORT), |listener, connect| {
+        (listener, connect())
     });
 }
 
@@ -311,9 +315,9 @@ fn a_rank_that_ends_or_talks_nonsense_while_the_tree_grows_is_named_by_all() {
     after_the_rendezvous(("rank 1 ", LONG), |_, _| ());
     after_the_rendezvous(
         ("rank 1 failed: it sent a message", LONG),
-        |listener, knock| {
+        |listener, connect| {
             let children = [(); 2].map(|()| listener.accept().unwrap().0);
-            let neighbours: Vec<_> = children.into_iter().chain([knock()]).collect();
+            let neighbours: Vec<_> = children.into_iter().chain([connect()]).collect();
             (neighbours.iter()).for_each(|stream| wire::send(stream, &"news").unwrap());
             neighbours
         },
@@ -323,13 +327,13 @@ fn a_rank_that_ends_or_talks_nonsense_while_the_tree_grows_is_named_by_all() {
 #[test]
 fn strangers_are_turned_away_ahead_of_a_shrink() {
     let id = new_id();
-    meet(all(2), LONG, |info| {
-        let standby = ReconnectListener::open(&Bootstrap::join(&id, info).unwrap()).unwrap();
-        let connect = |_| TcpStream::connect(standby.contacts.addresses[info.rank]).unwrap();
+    run_ranks(all(2), LONG, |info| {
+        let listener = ReconnectListener::open(&Bootstrap::join(&id, info).unwrap()).unwrap();
+        let connect = |_| TcpStream::connect(listener.contacts.addresses[info.rank]).unwrap();
         let strangers: Vec<_> = (0..140).map(connect).collect();
         strangers[0].set_read_timeout(Some(LONG)).unwrap();
         assert_eq!(strangers[0].peek(&mut [0]).unwrap(), 0);
-        let shrunk = standby.shrink(&[0, 1], Interrupt::default()).unwrap();
+        let shrunk = listener.shrink(&[0, 1], Interrupt::default()).unwrap();
         assert_eq!(shrunk.gather("to count", &info.rank).unwrap(), [0, 1]);
     });
 }
@@ -356,15 +360,15 @@ fn an_answer_that_names_other_neighbours_is_refused() {
 }
 
 #[test]
-fn a_leader_is_not_blamed_for_closing_its_handout_at_another_ranks_failure() {
+fn a_leader_is_not_blamed_for_closing_its_memfd_socket_at_another_ranks_failure() {
     let id = new_id();
-    meet(all(3), LONG, |info| {
+    run_ranks(all(3), LONG, |info| {
         let bootstrap = Bootstrap::join(&id, info).unwrap();
         if info.rank == 1 {
             return assert_says(bootstrap.share_memory(0, 64), "rank 2 failed: no luck");
         }
-        let ticket = Secret::random().unwrap();
-        bootstrap.gather("to give a ticket", &ticket).unwrap();
+        let secret = Secret::random().unwrap();
+        bootstrap.gather("to give a secret", &secret).unwrap();
         match info.rank {
             2 => bootstrap.fail("no luck"),
             _ => assert_says(bootstrap.gather("to fetch", &()), "no luck"),
@@ -399,21 +403,21 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
             let is_it = |line: &String| line.contains(words) && line.ends_with(&end);
             lock(&WARNINGS.0).iter().any(is_it)
         };
-        meet(all(2), Duration::from_secs(seconds), |info| {
+        run_ranks(all(2), Duration::from_secs(seconds), |info| {
             let deadline = Deadline::after(info.timeout);
-            let dawdle = || {
+            let delay = || {
                 while info.rank == late && !warnings.iter().all(is_reported) {
                     assert!(deadline.left().is_some(), "no warning of {warnings:?}");
                     thread::sleep(ABORT_PAUSE);
                 }
             };
-            start(info, &dawdle);
+            start(info, &delay);
         });
     };
     type Start<'a> = &'a (dyn Fn(RankInfo, &dyn Fn()) + Sync);
     let [arriving, growing, gathering] = [(); 3].map(|()| new_id());
     let (agreed, job) = (agreed_id(), Secret::random().unwrap().0);
-    let arrive = |id: Id| move |info, dawdle: &dyn Fn()| (dawdle(), roll_call(&id, info)).1;
+    let arrive = |id: Id| move |info, delay: &dyn Fn()| (delay(), join_and_gather(&id, info)).1;
     let scenes: [(usize, &[&str], Start); 5] = [
         (
             1,
@@ -421,26 +425,26 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
             &arrive(arriving),
         ),
         (0, &["rank 0 to listen at"], &arrive(agreed)),
-        (0, &["rank 0 to arrive"], &|info, dawdle| {
-            dawdle();
+        (0, &["rank 0 to arrive"], &|info, delay| {
+            delay();
             Bootstrap::join_job(&job, info).unwrap();
         }),
-        (1, &["rank 1 to connect"], &|info, dawdle| {
-            let (listener, _, neighbours) = visit(&growing, info);
-            dawdle();
+        (1, &["rank 1 to connect"], &|info, delay| {
+            let (listener, _, neighbours) = rendezvous(&growing, info);
+            delay();
             let interrupt = Interrupt::default();
-            grow::grow(info, growing.secret, listener, neighbours, &interrupt).unwrap();
+            Tree::connect(info, growing.secret, listener, neighbours, &interrupt).unwrap();
         }),
-        (1, &["rank 1 to count"], &|info, dawdle| {
+        (1, &["rank 1 to count"], &|info, delay| {
             let bootstrap = Bootstrap::join(&gathering, info).unwrap();
-            dawdle();
+            delay();
             bootstrap.gather("to count", &()).unwrap();
         }),
     ];
     thread::scope(|scope| {
         scope.spawn(|| {
             let id = new_id();
-            meet(all(2), Duration::MAX, |info| {
+            run_ranks(all(2), Duration::MAX, |info| {
                 let (words, deadline) = (
                     "rank 1 to arrive, and has no deadline",
                     Deadline::after(LONG),
@@ -449,7 +453,7 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
                     assert!(deadline.left().is_some(), "no warning of {words:?}");
                     thread::sleep(ABORT_PAUSE);
                 }
-                roll_call(&id, info);
+                join_and_gather(&id, info);
             });
         });
         for (seconds, (late, warnings, start)) in (40..).zip(scenes) {
@@ -466,15 +470,15 @@ mod namespaces {
 
     #[test]
     #[ignore = "needs root"]
-    fn a_handout_serves_no_other_user_whatever_its_ticket() {
-        let ticket = Secret::random().unwrap();
-        let _handout = handout::open(ticket, handout::nameless_file(64).unwrap(), drop).unwrap();
+    fn a_memfd_socket_serves_no_other_user_whatever_its_secret() {
+        let secret = Secret::random().unwrap();
+        let _server = memfd::serve(secret, memfd::create(64).unwrap(), drop).unwrap();
         let ask = move |user: u32| {
             // SAFETY: unlike libc's function, the bare call changes the user of this thread alone.
             let outcome = unsafe { nix::libc::syscall(nix::libc::SYS_setresuid, -1, user, -1) };
             assert_eq!(outcome, 0);
-            let mut stream = UnixStream::connect_addr(&handout::address(ticket).unwrap()).unwrap();
-            let _ = stream.write_all(&info(1, 2).greeting(0).encode(ticket));
+            let mut stream = UnixStream::connect_addr(&memfd::address(secret).unwrap()).unwrap();
+            let _ = stream.write_all(&info(1, 2).greeting(0).encode(secret));
             stream.read_exact(&mut [0]).is_ok()
         };
         let is_served = [0, 65534].map(|user| thread::spawn(move || ask(user)).join().unwrap());

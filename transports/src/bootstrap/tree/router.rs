@@ -1,4 +1,4 @@
-//! One rank's connections in the tree, and what it has heard through them.
+//! One rank's connections in the tree, and the messages that it has received and forwards.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{ErrorKind, Read, Write};
@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::news::{Message, News, RankEvent};
-use crate::bootstrap::forks::Uninherited;
+use super::message::{Message, Payload, RankEvent};
 use crate::bootstrap::interrupt::aborted;
-use crate::bootstrap::{ANSWER_TIME, Deadline, RankInfo, wire};
+use crate::bootstrap::ranks::RankInfo;
+use crate::bootstrap::socket::forks::Uninherited;
+use crate::bootstrap::socket::wire;
+use crate::timeouts::{ANSWER_TIME, Deadline};
 use crate::{Error, lock, refused, spawn};
 
 pub(super) type Listener = Box<dyn Fn(usize, &RankEvent) + Send + Sync>;
@@ -21,30 +23,30 @@ pub(super) type Listener = Box<dyn Fn(usize, &RankEvent) + Send + Sync>;
 pub(super) struct State {
     /// Gathers that this rank has finished. Others can be one ahead.
     pub(super) round: u64,
-    /// By the parity of the round, then by rank.
+    /// The values of gathers, by the parity of the round, then by rank.
     pub(super) parts: [BTreeMap<usize, Value>; 2],
     pub(super) failure: Option<Error>,
-    /// With how many gathers each had finished.
+    /// The ranks that have left, each with how many gathers it had finished.
     pub(super) left: BTreeMap<usize, u64>,
     pub(super) lost: Option<usize>,
     /// The ranks that have been heard from since something went wrong.
     pub(super) answered: BTreeSet<usize>,
-    /// Until when ranks that have seen an abort wait for each other's testimony.
-    pub(super) inquiry: Option<Deadline>,
+    /// Until when ranks that have seen an abort wait for each other's reports.
+    pub(super) abort_deadline: Option<Deadline>,
     /// Whether the ranks seek new parents when theirs leave.
-    pub(super) is_mended: bool,
+    pub(super) is_repaired: bool,
     pub(super) is_leaving: bool,
-    /// Once it has, its neighbours hang up too, and owe it no farewell.
-    pub(super) has_hung_up: bool,
-    /// Those whose connections are open.
+    /// Whether this rank has closed its connections. Its neighbours then close with no `Left`.
+    pub(super) has_closed: bool,
+    /// The neighbours whose connections are open.
     pub(super) neighbours: Vec<Arc<Neighbour>>,
-    /// The neighbours that have said [`News::Here`].
+    /// The neighbours that have sent [`Payload::Attached`].
     pub(super) bridged: BTreeSet<usize>,
-    /// The neighbours that have said [`News::Release`], each with the heir that it named last.
+    /// The neighbours that have sent [`Payload::Release`], each with the root that it named last.
     pub(super) released: BTreeMap<usize, Option<usize>>,
     pub(super) threads: Vec<JoinHandle<()>>,
     pub(super) listener: Option<Listener>,
-    /// The messages whose news [lasts](News::is_lasting).
+    /// The messages that are [replayed](Payload::is_replayed) to a new neighbour.
     pub(super) history: Vec<Vec<u8>>,
 }
 
@@ -53,8 +55,8 @@ impl State {
         !self.answered.contains(&rank) && !self.left.contains_key(&rank)
     }
 
-    fn note(&mut self, rank: usize, notice: &RankEvent) {
-        match notice {
+    fn apply(&mut self, rank: usize, event: &RankEvent) {
+        match event {
             RankEvent::Left(rounds) => drop(self.left.insert(rank, *rounds)),
             RankEvent::Lost => {
                 self.failure.get_or_insert(Error::Lost(rank));
@@ -62,7 +64,8 @@ impl State {
             }
             RankEvent::Aborted(_) => {
                 self.failure.get_or_insert_with(aborted);
-                self.inquiry.get_or_insert(Deadline::after(ANSWER_TIME));
+                self.abort_deadline
+                    .get_or_insert(Deadline::after(ANSWER_TIME));
                 self.answered.insert(rank);
             }
             RankEvent::Status(_) => {}
@@ -101,19 +104,19 @@ impl Neighbour {
 
 /// How a neighbour's messages have ended.
 pub(super) enum End {
-    /// After its farewell, or before it had taken a bridge up.
-    Excused,
+    /// After the neighbour's `Left`, or before it had accepted a bridge.
+    Orderly,
     Abrupt,
-    Nonsense,
+    Malformed,
 }
 
-pub(super) struct Node {
+pub(super) struct Router {
     pub(super) info: RankInfo,
     pub(super) state: Mutex<State>,
     pub(super) changed: Condvar,
 }
 
-impl Node {
+impl Router {
     pub(super) fn new(info: RankInfo) -> Self {
         Self {
             info,
@@ -133,32 +136,32 @@ impl Node {
             {
                 Ok(written) => bytes = &bytes[written..],
                 Err(ErrorKind::Interrupted) => {}
-                Err(ErrorKind::WouldBlock) if deadline.left().is_none() => return,
+                Err(ErrorKind::WouldBlock) if deadline.has_passed() => return,
                 Err(ErrorKind::WouldBlock) if lock(&self.state).is_leaving => {
                     let _ = neighbour.stream.shutdown(Shutdown::Write);
                 }
                 Err(ErrorKind::WouldBlock) => {
                     deadline.remind([neighbour.rank], "to read its messages")
                 }
-                // Its reader finds out whether it has left or is lost.
+                // The reader finds out whether the neighbour has left or is lost.
                 Err(_) => return,
             }
         }
     }
 
-    /// Passes `message` on before taking note of it, so that nothing it causes can overtake it.
-    pub(super) fn spread(&self, message: Message, from: usize) -> Result<(), Error> {
+    /// Forwards `message` before applying it, so that nothing it causes can overtake it.
+    pub(super) fn forward(&self, message: Message, from: usize) -> Result<(), Error> {
         let bytes = wire::encode(&message).map_err(refused("encode a message"))?;
-        let Message(rank, news) = message;
-        let is_for = |other: &Neighbour| match news {
-            News::Here | News::Release(_) => false,
-            News::Event(RankEvent::Status(_)) => from == self.info.rank,
-            // A gather that can still end well has passed the rank that left the gap.
-            News::Part { .. } => !other.is_bridge,
+        let Message(rank, payload) = message;
+        let is_for = |other: &Neighbour| match payload {
+            Payload::Attached | Payload::Release(_) => false,
+            Payload::Event(RankEvent::Status(_)) => from == self.info.rank,
+            // A gather that can still succeed has gone through the rank that left the gap.
+            Payload::Part { .. } => !other.is_bridge,
             _ => true,
         };
         let mut state = lock(&self.state);
-        if news.is_lasting() {
+        if payload.is_replayed() {
             if state.history.contains(&bytes) {
                 return Ok(());
             }
@@ -169,75 +172,93 @@ impl Node {
         for neighbour in (neighbours.iter()).filter(|other| other.rank != from && is_for(other)) {
             self.write(neighbour, lock(&neighbour.writing), &bytes);
         }
-        self.note(rank, news)
+        self.apply(rank, payload)
     }
 
-    fn note(&self, rank: usize, news: News) -> Result<(), Error> {
+    fn apply(&self, rank: usize, payload: Payload) -> Result<(), Error> {
         let (own, mut state) = (self.info.rank, lock(&self.state));
-        match news {
-            News::Part { round, value } => {
+        match payload {
+            Payload::Part { round, value } => {
                 let parts = &mut state.parts[round as usize % 2];
                 parts.insert(rank, value);
                 if parts.len() < self.info.ranks && state.left.is_empty() {
                     return Ok(());
                 }
             }
-            News::Failed(reason) => {
+            Payload::Failed(reason) => {
                 let failure = Error::Bootstrap(format!("rank {rank} failed: {reason}"));
                 state.failure.get_or_insert(failure);
             }
-            News::RollCall => {
+            Payload::Ping => {
                 state.answered.insert(rank);
                 if state.answered.insert(own) {
                     drop(state);
-                    return self.tell(News::RollCall);
+                    return self.broadcast(Payload::Ping);
                 }
             }
-            News::Here => drop(state.bridged.insert(rank)),
-            // Its farewell has overtaken its claim, and another release comes with that.
-            News::Release(Some(heir)) if heir == rank && state.left.contains_key(&rank) => {}
-            News::Release(heir) => {
-                state.released.insert(rank, heir);
+            Payload::Attached => drop(state.bridged.insert(rank)),
+            // The rank has left since it became the root, and another release follows.
+            Payload::Release(Some(root)) if root == rank && state.left.contains_key(&rank) => {}
+            Payload::Release(root) => {
+                state.released.insert(rank, root);
                 if rank > own && !state.is_leaving {
                     drop(state);
                     self.release(None, |other| other == rank);
                 }
             }
-            News::Event(notice) => {
-                state.note(rank, &notice);
-                (state.listener.as_ref()).inspect(|listen| listen(rank, &notice));
+            Payload::Event(event) => {
+                state.apply(rank, &event);
+                (state.listener.as_ref()).inspect(|listen| listen(rank, &event));
             }
         }
         self.changed.notify_all();
         Ok(())
     }
 
-    pub(super) fn tell(&self, news: News) -> Result<(), Error> {
-        self.spread(Message(self.info.rank, news), self.info.rank)
+    pub(super) fn broadcast(&self, payload: Payload) -> Result<(), Error> {
+        self.forward(Message(self.info.rank, payload), self.info.rank)
     }
 
-    fn is_sound(&self, Message(rank, news): &Message) -> bool {
+    /// Encodes a message for one neighbour, which is too short to fail.
+    pub(super) fn encode(&self, payload: Payload) -> Vec<u8> {
+        wire::encode(&Message(self.info.rank, payload)).unwrap_or_default()
+    }
+
+    /// Sends [`Payload::Release`] to the neighbours that are meant.
+    pub(super) fn release(&self, root: Option<usize>, is_meant: impl Fn(usize) -> bool) {
+        let neighbours = lock(&self.state).neighbours.clone();
+        for neighbour in neighbours.iter().filter(|other| is_meant(other.rank)) {
+            self.write(
+                neighbour,
+                lock(&neighbour.writing),
+                &self.encode(Payload::Release(root)),
+            );
+        }
+    }
+
+    fn is_valid(&self, Message(rank, payload): &Message) -> bool {
         let ours = lock(&self.state).round;
         let is_timely = |round| round == ours || round == ours + 1;
-        *rank < self.info.ranks && !matches!(news, News::Part { round, .. } if !is_timely(*round))
+        *rank < self.info.ranks
+            && !matches!(payload, Payload::Part { round, .. } if !is_timely(*round))
     }
 
-    /// Spreads what `peer` says in `stream`, until that ends or makes no sense.
-    pub(super) fn hear(&self, peer: usize, mut stream: impl Read, is_bridge: bool) -> End {
+    /// Forwards the messages of `peer` in `stream`, until that ends or is malformed.
+    pub(super) fn receive_all(&self, peer: usize, mut stream: impl Read, is_bridge: bool) -> End {
         let (mut has_spoken, mut has_left) = (false, false);
         let end = loop {
             match wire::receive(&mut stream) {
-                Ok(message) if self.is_sound(&message) => {
+                Ok(message) if self.is_valid(&message) => {
                     has_spoken = true;
-                    has_left |= matches!(message, Message(rank, News::Event(RankEvent::Left(_))) if rank == peer);
-                    let _ = self.spread(message, peer);
+                    has_left |= matches!(message, Message(rank, Payload::Event(RankEvent::Left(_))) if rank == peer);
+                    let _ = self.forward(message, peer);
                 }
                 Err(error) if error.kind() != ErrorKind::InvalidData => break End::Abrupt,
-                _ => break End::Nonsense,
+                _ => break End::Malformed,
             }
         };
         match has_left || (is_bridge && !has_spoken) {
-            true => End::Excused,
+            true => End::Orderly,
             false => end,
         }
     }
@@ -245,13 +266,13 @@ impl Node {
     /// Reads one neighbour to its end, and tells all ranks if that is a loss.
     pub(super) fn read(&self, neighbour: &Neighbour) {
         let peer = neighbour.rank;
-        let end = self.hear(peer, &*neighbour.stream, neighbour.is_bridge);
+        let end = self.receive_all(peer, &*neighbour.stream, neighbour.is_bridge);
         let _ = neighbour.stream.shutdown(Shutdown::Both);
-        if matches!(end, End::Nonsense) {
+        if matches!(end, End::Malformed) {
             let reason = "it sent a message that this build of oxccl cannot read".into();
-            let _ = self.spread(Message(peer, News::Failed(reason)), peer);
+            let _ = self.forward(Message(peer, Payload::Failed(reason)), peer);
         }
-        if !matches!(end, End::Excused) && !lock(&self.state).has_hung_up {
+        if !matches!(end, End::Orderly) && !lock(&self.state).has_closed {
             self.lose(peer);
         }
         (lock(&self.state).neighbours).retain(|other| !std::ptr::eq(&**other, neighbour));
@@ -260,17 +281,17 @@ impl Node {
 
     /// Tells all ranks that `rank` has ended.
     pub(super) fn lose(&self, rank: usize) {
-        let _ = self.spread(Message(rank, News::Event(RankEvent::Lost)), rank);
+        let _ = self.forward(Message(rank, Payload::Event(RankEvent::Lost)), rank);
     }
 
-    /// Waits until `is_over`, but no longer than `patience`.
+    /// Waits until `is_over`, but no longer than `timeout`.
     pub(super) fn wait(
         &self,
-        patience: Duration,
+        timeout: Duration,
         is_over: impl Fn(&State) -> bool,
     ) -> MutexGuard<'_, State> {
         let waited =
-            (self.changed).wait_timeout_while(lock(&self.state), patience, |state| !is_over(state));
+            (self.changed).wait_timeout_while(lock(&self.state), timeout, |state| !is_over(state));
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
 }

@@ -1,0 +1,91 @@
+//! Connects a rank to its neighbours in the tree.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+
+use super::Tree;
+use crate::Error;
+use crate::bootstrap::interrupt::{Interrupt, aborted};
+use crate::bootstrap::ranks::{Neighbours, RankInfo};
+use crate::bootstrap::socket::acceptor::{Accepted, Acceptor};
+use crate::bootstrap::socket::greeting::{Secret, dial};
+use crate::timeouts::{ANSWER_TIME, CHILD_PROBE, Deadline};
+
+impl Tree {
+    /// Connects to our parent, and waits at `listener` for our children.
+    pub(crate) fn connect(
+        info: RankInfo,
+        secret: Secret,
+        listener: TcpListener,
+        neighbours: Neighbours,
+        interrupt: &Interrupt,
+    ) -> Result<Self, Error> {
+        let mut acceptor = Acceptor::new(listener, secret)?;
+        let call = |rank, address| dial(info, (rank, address), secret, &[]);
+        Self::connect_with(info, call, move || acceptor.accept(), neighbours, interrupt)
+    }
+
+    /// Reaches our parent through `call`, and waits for our children among the `arrivals`.
+    ///
+    /// If that fails, the connected neighbours are told why, or they would blame this rank.
+    pub(crate) fn connect_with(
+        info: RankInfo,
+        call: impl Fn(usize, SocketAddr) -> Result<TcpStream, Error>,
+        mut arrivals: impl FnMut() -> Accepted,
+        mut parents: Neighbours,
+        interrupt: &Interrupt,
+    ) -> Result<Self, Error> {
+        let (children, mut streams) = (parents.split_off(&info.rank), BTreeMap::new());
+        let reached = parents.into_iter().try_for_each(|(rank, address)| {
+            streams.insert(rank, call(rank, address)?);
+            Ok(())
+        });
+        let timeout = (reached.as_ref()).map_or(ANSWER_TIME, |()| info.timeout);
+        let arrivals = move || match interrupt.is_raised() {
+            true => Err(aborted()),
+            false => arrivals(),
+        };
+        let accepted = accept_children(arrivals, children, Deadline::after(timeout), &mut streams);
+        let tree = Self::new(info, streams)?;
+        let report = |error: &Error| match error {
+            Error::Lost(rank) => tree.router.lose(*rank),
+            _ => tree.fail(&error.to_string()),
+        };
+        reached.and(accepted).inspect_err(report)?;
+        Ok(tree)
+    }
+}
+
+fn accept_children(
+    mut arrivals: impl FnMut() -> Accepted,
+    mut missing: Neighbours,
+    mut deadline: Deadline,
+    streams: &mut BTreeMap<usize, TcpStream>,
+) -> Result<(), Error> {
+    let (mut next_probe, mut closed) = (Deadline::after(CHILD_PROBE), None);
+    while !missing.is_empty() {
+        deadline.remind(missing.keys().copied(), "to connect");
+        for (stream, greeting) in arrivals()? {
+            if missing.remove(&greeting.info.rank).is_some() {
+                streams.insert(greeting.info.rank, stream);
+            }
+        }
+        if deadline.has_passed() && !missing.is_empty() {
+            return Err(deadline.missed(missing.into_keys(), "to connect"));
+        }
+        if next_probe.has_passed() {
+            // A child connects before it stops listening, so by now it has connected or ended.
+            if let Some(rank) = closed.filter(|rank| missing.contains_key(rank)) {
+                return Err(Error::Lost(rank));
+            }
+            let is_closed = |(_, address): &(&usize, &SocketAddr)| {
+                let probe = TcpStream::connect_timeout(address, CHILD_PROBE);
+                probe.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+            };
+            closed = missing.iter().find(is_closed).map(|(&rank, _)| rank);
+            next_probe = Deadline::after(CHILD_PROBE);
+        }
+    }
+    Ok(())
+}
