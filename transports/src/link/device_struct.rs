@@ -7,18 +7,13 @@ pub trait DeviceField {
 }
 
 /// A `repr(C)` struct of integers with no padding, made by [`device_struct!`](crate::device_struct).
-///
-/// # Safety
-///
-/// Every byte of a value must be initialised.
-pub unsafe trait DeviceStruct: Copy {
-    /// Its definition in CUDA.
+pub trait DeviceStruct: bytemuck::Pod {
+    /// The struct's definition in CUDA.
     fn definition() -> String;
 
     /// The bytes that the device reads for `values`.
     fn bytes(values: &[Self]) -> &[u8] {
-        // SAFETY: the trait's contract leaves no byte uninitialised.
-        unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
+        bytemuck::cast_slice(values)
     }
 }
 
@@ -39,7 +34,7 @@ impl<T: DeviceField, const N: usize> DeviceField for [T; N] {
     }
 }
 
-/// Defines [`DeviceStruct`]s.
+/// Defines [`DeviceStruct`]s, in a crate that depends on `bytemuck`.
 #[macro_export]
 macro_rules! device_struct {
     ($(
@@ -47,14 +42,11 @@ macro_rules! device_struct {
         $vis:vis struct $name:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty,)* }
     )*) => {$(
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, Default)]
+        #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
         #[repr(C)]
         $vis struct $name { $($(#[$field_meta])* pub $field: $type,)* }
 
-        const _: () = assert!(size_of::<$name>() == 0 $(+ size_of::<$type>())*, "padding");
-
-        // SAFETY: the fields are integers, and the assertion above rules out padding.
-        unsafe impl $crate::DeviceStruct for $name {
+        impl $crate::DeviceStruct for $name {
             fn definition() -> String {
                 let fields = [$(<$type as $crate::DeviceField>::declare(stringify!($field))),*];
                 let (name, align) = (stringify!($name), align_of::<$name>());
