@@ -24,8 +24,9 @@ use error::refused;
 pub use health::{CallDescriptor, Conflict, Entry, Sequence};
 pub use health::{Failure, Health, HealthPublisher, Presence, Report, Wait};
 pub use link::{DeviceField, DeviceStruct, LinkKind, Paths, access};
+pub use memory::cuda::idle;
 pub use memory::ipc::this_process;
-pub use memory::{Allocation, Reachability, Registered, Registry, cuda, idle};
+pub use memory::{Allocation, Reachability, Registered, Registry, cuda};
 pub use mesh::{Mesh, Site};
 pub use net::{
     Gid, GidKind, MailboxView, NetworkSettings, PortList, RdmaPort, VerbsSettings, rdma_ports,

@@ -29,10 +29,10 @@ impl HostMemory {
         })
     }
 
-    /// The same pages for all ranks that name one `leader`. They must be on its host, and ask for as
+    /// The same pages for all ranks that name one `leader`. They must be on its node, and ask for as
     /// many bytes.
     ///
-    /// They have no name, so they go with the last process that maps them, however that ends.
+    /// The pages have no name, so they go with the last process that maps them, however that ends.
     pub(crate) fn shared(
         bootstrap: &Bootstrap,
         leader: usize,
@@ -63,8 +63,8 @@ impl HostMemory {
         Ok(Self { address, bytes })
     }
 
-    /// For private pages that a device will pin. After a fork, an old kernel would move our next
-    /// write to a page that the device does not see, and a new one would copy them all.
+    /// Leaves private pages that a device will pin out of forks. An old kernel would move our next
+    /// write to a page that the device does not see, and a new one would copy all the pages.
     pub(crate) fn keep_from_children(&self) -> Result<(), Error> {
         let start = NonNull::new(self.address as *mut _).ok_or(Errno::EINVAL);
         // SAFETY: the mapping is ours, and nothing changes for this process.
@@ -72,7 +72,7 @@ impl HostMemory {
             .map_err(refused("keep memory from forked processes"))
     }
 
-    /// For a range that will be touched whole. Sockets copy to and from huge pages faster.
+    /// Asks for huge pages in a range that will be touched whole. Sockets copy those faster.
     pub(crate) fn prefer_huge_pages(&self, range: &Range<u64>) {
         if let Some(start) = NonNull::new((self.address + range.start) as *mut _) {
             let bytes = (range.end - range.start) as usize;

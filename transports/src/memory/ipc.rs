@@ -29,7 +29,7 @@ pub fn this_process() -> u64 {
 impl Handle {
     pub(crate) const WORDS: usize = 10;
 
-    /// `address` is the start of an allocation.
+    /// Exports the allocation that starts at `address`.
     pub(crate) fn export(context: &CudaContext, address: u64) -> Result<Self, Error> {
         let _set_up = SetUp::enter(context)?;
         let mut words = [0; Self::WORDS];
@@ -43,7 +43,7 @@ impl Handle {
 
 /// Another rank's GPU memory.
 pub(crate) struct Import {
-    /// Where it is mapped, unless it is this process's own.
+    /// The context that maps the memory, unless the memory is this process's own.
     context: Option<Arc<CudaContext>>,
     pub(crate) address: u64,
 }

@@ -2,12 +2,11 @@
 
 pub mod cuda;
 pub(crate) mod host;
-pub mod idle;
 pub(crate) mod ipc;
 pub(crate) mod p2p;
-mod reach;
+mod reachability;
 mod registration;
-pub(crate) mod stamp;
+pub(crate) mod test_write;
 
-pub use reach::Reachability;
+pub use reachability::Reachability;
 pub use registration::{Allocation, Registered, Registry};

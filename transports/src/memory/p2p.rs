@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, sys};
 
+use super::cuda::{Attempt, SetUp};
+use super::test_write::try_path;
 use crate::Error;
-use crate::memory::cuda::{Attempt, SetUp};
-use crate::memory::stamp::try_path;
 
 /// Each ordered pair of ranks in different contexts.
 fn pairs(contexts: &[Arc<CudaContext>]) -> impl Iterator<Item = (&CudaContext, &CudaContext)> {

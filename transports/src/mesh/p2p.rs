@@ -14,14 +14,14 @@ use crate::bootstrap::Bootstrap;
 use crate::memory::cuda::{self, DeviceMemory, SetUp};
 use crate::memory::ipc::{EXPORTED_BLOCK, Handle, Import};
 use crate::memory::p2p;
-use crate::memory::stamp::{self, STAMP_BYTES, stamp_of};
+use crate::memory::test_write::{self, PATTERN_BYTES, pattern_of};
 
 /// The links that ranks read, in order of writer, as one rank sees them.
 pub(super) struct Inboxes {
-    /// Of each peer that it has a `p2p` link with.
+    /// The inboxes of each peer that the rank has a `p2p` link with.
     pub(super) theirs: BTreeMap<usize, Import>,
     pub(super) own: DeviceMemory,
-    /// Why each pair of ranks on one host that has no `p2p` link has none, the lower rank first.
+    /// Why each pair of ranks on one node that has no `p2p` link has none, the lower rank first.
     pub(super) obstacles: BTreeMap<(usize, usize), String>,
     pub(super) lines_are_atomic: bool,
 }
@@ -32,10 +32,10 @@ struct Export {
     handle: Result<Handle, String>,
 }
 
-/// What one rank found.
+/// The results of one rank's test writes.
 #[derive(Serialize, Deserialize)]
 struct Findings {
-    /// The peers that it could not write, or whose stamp it did not get.
+    /// The peers that it could not write, or whose pattern it did not get.
     unreachable: Vec<usize>,
     /// What was wrong with the first.
     reason: String,
@@ -60,12 +60,12 @@ pub(super) fn connect(
 ) -> Result<Inboxes, Error> {
     let _set_up = SetUp::enter(context)?;
     let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
-    let with_stamps = (bytes + ranks * STAMP_BYTES).next_multiple_of(EXPORTED_BLOCK);
-    let own = DeviceMemory::zeroed(context, with_stamps)?;
-    let (own_stamp, stamp) = ((bytes + rank * STAMP_BYTES) as u64, stamp_of(rank));
-    let source = own.address() + own_stamp;
-    // SAFETY: both ranges hold one stamp.
-    unsafe { cuda::copy(context, source, &raw const stamp as u64, STAMP_BYTES) }?;
+    let with_patterns = (bytes + ranks * PATTERN_BYTES).next_multiple_of(EXPORTED_BLOCK);
+    let own = DeviceMemory::zeroed(context, with_patterns)?;
+    let (own_pattern, pattern) = ((bytes + rank * PATTERN_BYTES) as u64, pattern_of(rank));
+    let source = own.address() + own_pattern;
+    // SAFETY: both ranges hold one pattern.
+    unsafe { cuda::copy(context, source, &raw const pattern as u64, PATTERN_BYTES) }?;
     let exports = bootstrap.gather(
         "to export its GPU memory",
         &Export {
@@ -74,12 +74,12 @@ pub(super) fn connect(
         },
     )?;
 
-    let reach = |peer: usize| -> Result<Import, String> {
+    let try_peer = |peer: usize| -> Result<Import, String> {
         site.topology.p2p_obstacle(rank, peer).map_or(Ok(()), Err)?;
         let import =
             Import::open(context, exports[peer].handle.clone()?).map_err(|e| e.to_string())?;
         // SAFETY: all ranks allocate alike, and the import is never closed under a stuck copy.
-        match unsafe { stamp::send(import.address + own_stamp, source) } {
+        match unsafe { test_write::send(import.address + own_pattern, source) } {
             Ok(()) => Ok(import),
             Err(reason) => {
                 std::mem::forget(import);
@@ -89,7 +89,7 @@ pub(super) fn connect(
     };
     let (mut theirs, mut failures) = (BTreeMap::new(), BTreeMap::new());
     for peer in site.on_node_of(rank).filter(|&peer| peer != rank) {
-        match reach(peer) {
+        match try_peer(peer) {
             Ok(import) => drop(theirs.insert(peer, import)),
             Err(reason) => drop(failures.insert(peer, reason)),
         }
@@ -99,7 +99,7 @@ pub(super) fn connect(
     let whole = exports
         .iter()
         .all(|peer| has_atomic_lines(context, peer.gpu));
-    let mut compare_notes = |failures: BTreeMap<usize, String>| -> Result<(), Error> {
+    let mut exchange = |failures: BTreeMap<usize, String>| -> Result<(), Error> {
         let findings = Findings {
             unreachable: failures.keys().copied().collect(),
             reason: failures.into_values().next().unwrap_or_default(),
@@ -117,17 +117,17 @@ pub(super) fn connect(
         }
         Ok(())
     };
-    compare_notes(failures)?;
+    exchange(failures)?;
 
-    let mut stamps = vec![0u64; ranks];
-    let (to, from) = (stamps.as_mut_ptr() as u64, own.address() + bytes as u64);
-    // SAFETY: both ranges hold a stamp for each rank.
-    unsafe { cuda::copy(context, to, from, ranks * STAMP_BYTES) }?;
+    let mut patterns = vec![0u64; ranks];
+    let (to, from) = (patterns.as_mut_ptr() as u64, own.address() + bytes as u64);
+    // SAFETY: both ranges hold a pattern for each rank.
+    unsafe { cuda::copy(context, to, from, ranks * PATTERN_BYTES) }?;
     let absent = site
         .on_node_of(rank)
-        .filter(|&peer| stamps[peer] != stamp_of(peer));
-    let absent = absent.map(|peer| (peer, stamp::ABSENT.into()));
-    compare_notes(absent.collect())?;
+        .filter(|&peer| patterns[peer] != pattern_of(peer));
+    let absent = absent.map(|peer| (peer, test_write::ABSENT.into()));
+    exchange(absent.collect())?;
 
     theirs.retain(|&peer, _| !obstacles.contains_key(&(rank.min(peer), rank.max(peer))));
     Ok(Inboxes {

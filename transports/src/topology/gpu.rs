@@ -15,40 +15,40 @@ use crate::memory::p2p::has_native_atomics;
 /// Where a GPU sits, as far as that is known.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gpu {
-    /// Its PCI address.
+    /// The GPU's PCI address.
     pub address: String,
-    /// Its place in the PCI tree.
+    /// The GPU's place in the PCI tree.
     pub place: Option<PciPlace>,
-    /// Its NVLinks to NVSwitches.
+    /// The GPU's NVLinks to NVSwitches.
     pub switch_links: u8,
-    /// Its NVLinks to each other PCI address.
+    /// The GPU's NVLinks to each other PCI address.
     direct_links: BTreeMap<String, u8>,
     /// If NVML is silent, the addresses of the GPUs to which the driver reports native atomics, which
     /// only NVLink has.
     pub atomic_peers: Vec<String>,
-    /// Its architecture, such as 90.
+    /// The GPU's architecture, such as 90.
     pub sm: u32,
-    /// Whether its host's CPU is AMD's.
+    /// Whether the node's CPU is AMD's.
     pub has_amd_cpu: bool,
     /// What could not be found out, and why.
     pub unknown: Vec<String>,
 }
 
-/// The sources of knowledge about a host.
+/// The sources of knowledge about a node.
 pub struct Probe {
     sysfs: PathBuf,
     nvml: Result<Nvml, String>,
 }
 
 impl Probe {
-    /// For this host. The first use starts NVML, which can take a second.
+    /// The probe of this node. The first use starts NVML, which can take a second.
     pub fn system() -> &'static Self {
         static SYSTEM: LazyLock<Probe> =
             LazyLock::new(|| Probe::new(Path::new("/sys"), "libnvidia-ml.so.1".as_ref()));
         &SYSTEM
     }
 
-    /// With sysfs mounted at `sysfs`, and the library `nvml`.
+    /// A probe with sysfs mounted at `sysfs`, and the library `nvml`.
     pub fn new(sysfs: &Path, nvml: &OsStr) -> Self {
         Self {
             sysfs: sysfs.into(),
@@ -56,7 +56,7 @@ impl Probe {
         }
     }
 
-    /// What NVML says of Fabric Manager. It needs no CUDA, which may fail to start without that.
+    /// What NVML says of Fabric Manager. It needs no CUDA, which may fail to start without Fabric Manager.
     pub fn fabric_manager(&self) -> FabricManager {
         (self.nvml.as_ref()).map_or(FabricManager::Unreported, Nvml::fabric_manager)
     }
@@ -107,7 +107,7 @@ impl Probe {
 }
 
 impl Gpu {
-    /// The NVLinks that its data can take to another GPU of its host, directly or through switches.
+    /// The NVLinks that its data can take to another GPU of its node, directly or through switches.
     pub fn nvlinks_to(&self, other: &Self) -> u8 {
         let direct = |from: &Self, to: &Self| from.direct_links.get(&to.address).copied();
         let switched = self.switch_links.min(other.switch_links);
@@ -115,7 +115,7 @@ impl Gpu {
         switched.max(direct(self, other).max(direct(other, self)).unwrap_or(0))
     }
 
-    /// The best path to another GPU of its host, if it is known.
+    /// The best path to another GPU of its node, if it is known.
     pub fn distance(&self, other: &Self) -> Option<Level> {
         let is_atomic = |from: &Self, to: &Self| from.atomic_peers.contains(&to.address);
         match self.nvlinks_to(other) > 0 || is_atomic(self, other) || is_atomic(other, self) {

@@ -1,4 +1,4 @@
-//! How far apart two devices of one host are, in NCCL's words.
+//! How far apart two devices of one node are, in NCCL's words.
 
 use std::fmt;
 use std::str::FromStr;

@@ -1,4 +1,4 @@
-//! Which ranks share a host or a GPU, and how a host's GPUs and network devices are joined.
+//! Which ranks share a node or a GPU, and how a node's GPUs and network devices are joined.
 
 mod gpu;
 mod level;
@@ -20,9 +20,9 @@ use crate::Error;
 /// Where each rank is. All ranks of a communicator hold the same.
 #[derive(Clone, Debug)]
 pub struct Topology {
-    /// For each rank, the first rank on its host.
+    /// For each rank, the first rank on its node.
     leaders: Vec<usize>,
-    /// For each rank, the first rank on its GPU. CPU ranks of one host count as sharing one.
+    /// For each rank, the first rank on its GPU. CPU ranks of one node count as sharing one.
     first_sharers: Vec<usize>,
     gpus: Vec<Gpu>,
     /// `NCCL_P2P_LEVEL`, if it is set.
@@ -41,17 +41,17 @@ pub(crate) fn pairs(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
 }
 
 impl Topology {
-    /// CPU ranks, on hosts that these tell apart.
-    pub fn of_nodes<H: PartialEq>(hosts: &[H]) -> Self {
+    /// CPU ranks, each on the node that its item of `nodes` names.
+    pub fn of_nodes<H: PartialEq>(nodes: &[H]) -> Self {
         Self {
-            leaders: firsts(hosts),
-            first_sharers: firsts(hosts),
-            gpus: vec![Gpu::default(); hosts.len()],
+            leaders: firsts(nodes),
+            first_sharers: firsts(nodes),
+            gpus: vec![Gpu::default(); nodes.len()],
             p2p_level: Some(Level::Sys),
         }
     }
 
-    /// The same ranks on GPUs that `ids` tell apart. Only if a host has several is `describe` asked
+    /// The same ranks on GPUs that `ids` tell apart. Only if a node has several is `describe` asked
     /// for each rank's GPU. Peer access will be allowed as far as `p2p_level`, or NCCL's default.
     pub fn with_gpus<I: PartialEq>(
         self,
@@ -87,7 +87,7 @@ impl Topology {
         Self::of_nodes(&vec![(); devices.len()]).with_gpus(&devices, p2p_level, describe)
     }
 
-    /// The first rank on the host of `rank`.
+    /// The first rank on the node of `rank`.
     pub fn leader(&self, rank: usize) -> usize {
         self.leaders[rank]
     }
@@ -102,7 +102,7 @@ impl Topology {
         &self.gpus
     }
 
-    /// The path between two ranks of one host, if it is known.
+    /// The path between two ranks of one node, if it is known.
     fn distance(&self, a: usize, b: usize) -> Option<Level> {
         match self.first_sharers[a] == self.first_sharers[b] {
             true => Some(Level::Loc),
@@ -110,11 +110,11 @@ impl Topology {
         }
     }
 
-    /// NCCL's `NCCL_P2P_LEVEL` on the host of `rank`. It trusts a CPU to pass peers' writes on only
-    /// if that is AMD's, and between two GPUs.
+    /// NCCL's `NCCL_P2P_LEVEL` on the node of `rank`. NCCL trusts a CPU to forward peers' writes
+    /// only if the CPU is AMD's and the node has at most two GPUs.
     fn default_level(&self, rank: usize) -> Level {
-        let is_near = |&other: &usize| self.leaders[other] == self.leaders[rank];
-        let near = (0..self.leaders.len()).filter(is_near);
+        let is_on_node = |&other: &usize| self.leaders[other] == self.leaders[rank];
+        let near = (0..self.leaders.len()).filter(is_on_node);
         let gpus = near.filter(|&other| self.first_sharers[other] == other);
         match self.gpus[self.leaders[rank]].has_amd_cpu && gpus.count() <= 2 {
             true => Level::Sys,
@@ -122,7 +122,7 @@ impl Topology {
         }
     }
 
-    /// Why `NCCL_P2P_LEVEL` denies two ranks of one host a `p2p` link, if it does.
+    /// Why `NCCL_P2P_LEVEL` denies two ranks of one node a `p2p` link, if it does.
     pub fn p2p_obstacle(&self, a: usize, b: usize) -> Option<String> {
         let level = self.p2p_level.unwrap_or_else(|| self.default_level(a));
         let distance = self.distance(a, b);
@@ -136,7 +136,7 @@ impl Topology {
         })
     }
 
-    /// Whether NCCL would trust LL128 within each host: all GPUs have NVLinks to each other, and are
+    /// Whether NCCL would trust LL128 within each node: all GPUs have NVLinks to each other, and are
     /// of one architecture or all of sm_90 or later.
     pub fn suits_ll128(&self) -> bool {
         let suits = |(a, b): (usize, usize)| {
@@ -149,13 +149,13 @@ impl Topology {
         pairs(self.leaders.len()).all(suits)
     }
 
-    /// Each host's ranks, in an order that keeps a ring's hops short.
+    /// Each node's ranks, in an order that keeps a ring's hops short.
     pub fn nodes(&self) -> Vec<Vec<u32>> {
         let ranks = || 0..self.leaders.len();
         let is_alone = self.leaders.iter().all(|&leader| leader == 0);
         let node = |leader| {
-            let on_host = ranks().filter(|&rank| self.leaders[rank] == leader);
-            let mut stops: Vec<_> = on_host
+            let on_node = ranks().filter(|&rank| self.leaders[rank] == leader);
+            let mut stops: Vec<_> = on_node
                 .filter(|&rank| self.first_sharers[rank] == rank)
                 .collect();
             // The same place in each node's order then has the same network device.

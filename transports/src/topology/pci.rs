@@ -1,4 +1,4 @@
-//! Where a device sits in its host's PCI tree, from sysfs.
+//! Where a device sits in its node's PCI tree, from sysfs.
 
 use std::fs;
 use std::path::Path;
@@ -24,7 +24,7 @@ impl PciPlace {
         let device = path.ancestors().find(|path| address_of(path).is_some())?;
         let mut chain: Vec<_> = device.ancestors().map_while(address_of).collect();
         chain.reverse();
-        // The file holds -1 on a host with one node, and in many guests.
+        // The file holds -1 on a machine with one NUMA node, and in many guests.
         let numa_node = fs::read_to_string(device.join("numa_node")).ok();
         let numa_node = numa_node.and_then(|text| text.trim().parse().ok());
         Some(Self { numa_node, chain })
@@ -40,7 +40,7 @@ impl PciPlace {
         Self::at(&sysfs.join("bus/pci/devices").join(address))
     }
 
-    /// Its NUMA node, if the host tells them apart.
+    /// Its NUMA node, if the node tells them apart.
     pub fn numa_node(&self) -> Option<u32> {
         self.numa_node
     }
@@ -50,7 +50,7 @@ impl PciPlace {
         self.chain.first().map_or("", String::as_str)
     }
 
-    /// The PCIe path to another device of the same host.
+    /// The PCIe path to another device of the same node.
     pub fn distance(&self, other: &Self) -> Level {
         let pairs = self.chain.iter().zip(&other.chain);
         let shared = pairs.take_while(|(ours, theirs)| ours == theirs).count();

@@ -1,4 +1,4 @@
-//! Finds a short round trip through a host's GPUs.
+//! Finds a short round trip through a node's GPUs.
 
 /// Stops that the search may try. That is enough for any 8 GPUs, and its first tour, which always
 /// takes the nearest, is already the best one in a PCI tree.

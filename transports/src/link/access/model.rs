@@ -1,4 +1,4 @@
-//! Gives loom an atomic for each word of a link, and a cell for each stretch of plain bytes.
+//! Gives loom an atomic for each word of a link, and a cell for each range of plain bytes.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -7,10 +7,10 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 pub use loom::thread::yield_now;
 
-/// How many words, and how many stretches, one run may touch.
+/// How many words, and how many ranges, one run may touch.
 const CAPACITY: usize = 48;
-/// A copy touches the stretch at its start, and one at each multiple of this that it covers.
-const STRETCH: u64 = 4096;
+/// A copy touches the range at its start, and one at each multiple of this that it covers.
+const RANGE_BYTES: u64 = 4096;
 
 /// loom counts making an object as a write, so all are made before any thread is.
 struct Pool<T> {
@@ -34,7 +34,7 @@ impl<T> Pool<T> {
 
 struct Memory {
     words: Pool<AtomicU64>,
-    stretches: Pool<UnsafeCell<()>>,
+    ranges: Pool<UnsafeCell<()>>,
 }
 
 thread_local! {
@@ -60,7 +60,7 @@ pub fn explore(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
     model.check(move || {
         MEMORY.set(Some(Memory {
             words: Pool::new(|| AtomicU64::new(0)),
-            stretches: Pool::new(|| UnsafeCell::new(())),
+            ranges: Pool::new(|| UnsafeCell::new(())),
         }));
         test();
         MEMORY.take();
@@ -79,13 +79,13 @@ pub unsafe fn word<'a>(address: u64) -> &'a AtomicU64 {
 
 /// Has loom fail the run if another thread's copy races with this one.
 pub(super) fn check_copy(to: u64, from: u64, bytes: u64) {
-    let stretches = |start: u64| {
-        let later =
-            ((start + 1).next_multiple_of(STRETCH)..start + bytes).step_by(STRETCH as usize);
+    let ranges = |start: u64| {
+        let later = ((start + 1).next_multiple_of(RANGE_BYTES)..start + bytes)
+            .step_by(RANGE_BYTES as usize);
         let addresses = [start].into_iter().chain(later).filter(|_| bytes > 0);
         // SAFETY: each is used at once.
-        addresses.map(|address| unsafe { find(|memory| memory.stretches.at(address)) })
+        addresses.map(|address| unsafe { find(|memory| memory.ranges.at(address)) })
     };
-    stretches(from).for_each(|stretch| stretch.with(|_| ()));
-    stretches(to).for_each(|stretch| stretch.with_mut(|_| ()));
+    ranges(from).for_each(|range| range.with(|_| ()));
+    ranges(to).for_each(|range| range.with_mut(|_| ()));
 }

@@ -1,4 +1,4 @@
-//! GPU memory that any communicator may share, because we see it being freed.
+//! GPU memory that any communicator may register by itself, because it learns of the free.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -12,13 +12,13 @@ use crate::{Error, lock};
 
 struct Entry {
     memory: Arc<DeviceMemory>,
-    sharers: Vec<Weak<Registry>>,
+    registries: Vec<Weak<Registry>>,
 }
 
-/// All that are alive, by address.
+/// All live allocations, by address.
 static ALLOCATIONS: Mutex<BTreeMap<u64, Entry>> = Mutex::new(BTreeMap::new());
 
-/// GPU memory that is shared with a communicator's peers when a call first uses it.
+/// GPU memory that is registered with a communicator when a call first uses it.
 pub struct Allocation(u64);
 
 impl Allocation {
@@ -29,12 +29,12 @@ impl Allocation {
             context,
             whole.unwrap_or(bytes),
         )?);
-        let (address, sharers) = (memory.address(), Vec::new());
-        lock(&ALLOCATIONS).insert(address, Entry { memory, sharers });
+        let (address, registries) = (memory.address(), Vec::new());
+        lock(&ALLOCATIONS).insert(address, Entry { memory, registries });
         Ok(Self(address))
     }
 
-    /// Where it starts.
+    /// The memory's start.
     pub fn address(&self) -> u64 {
         self.0
     }
@@ -43,20 +43,22 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let entry = lock(&ALLOCATIONS).remove(&self.0);
-        let sharers = entry.iter().flat_map(|entry| &entry.sharers);
-        for shares in sharers.filter_map(Weak::upgrade) {
-            shares.release(self.0);
+        let registries = entry.iter().flat_map(|entry| &entry.registries);
+        for registry in registries.filter_map(Weak::upgrade) {
+            registry.release(self.0);
         }
     }
 }
 
-/// The memory of the allocation that holds `address`. Dropping that one will tell `shares`.
-pub(super) fn adopt(address: u64, shares: &Arc<Registry>) -> Option<Arc<DeviceMemory>> {
+/// The memory of the allocation that holds `address`. Dropping the allocation will tell `registry`.
+pub(super) fn adopt(address: u64, registry: &Arc<Registry>) -> Option<Arc<DeviceMemory>> {
     let mut allocations = lock(&ALLOCATIONS);
     let (start, entry) = allocations.range_mut(..=address).next_back()?;
     (address - start < entry.memory.bytes() as u64).then(|| {
-        entry.sharers.retain(|shares| shares.strong_count() > 0);
-        entry.sharers.push(Arc::downgrade(shares));
+        entry
+            .registries
+            .retain(|registry| registry.strong_count() > 0);
+        entry.registries.push(Arc::downgrade(registry));
         entry.memory.clone()
     })
 }

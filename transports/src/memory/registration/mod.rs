@@ -1,6 +1,6 @@
-//! Lets ranks in other processes touch a rank's buffers.
+//! Buffer registration, which lets ranks in other processes touch a rank's buffers.
 //!
-//! The owner posts an allocation on a shared [`table`], and a thread of each peer maps it. Mapping
+//! The owner posts an allocation in a shared [`table`], and a thread of each peer maps it. Mapping
 //! can be held up by a kernel that waits for the owner. So the owner waits only briefly, and its
 //! calls are staged until all have answered. Unmapping is [`idle`] work at both ends.
 
@@ -11,24 +11,21 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaContext, sys};
 
 pub use self::allocation::Allocation;
-use self::table::{Board, SLOTS};
+use self::table::{RegistrationTable, SLOTS};
 use crate::bootstrap::Bootstrap;
-use crate::memory::cuda::{self, Attempt, DeviceMemory, SetUp};
+use crate::memory::cuda::{self, Attempt, DeviceMemory, SetUp, idle};
 use crate::memory::ipc::{Handle, Import};
-use crate::{Error, idle, lock, spawn};
-
-/// How long an owner waits for its peers to map or unmap an allocation.
-const PATIENCE: Duration = Duration::from_millis(500);
+use crate::timeouts::{Deadline, MAPPING_LIMIT, MAPPING_PAUSE};
+use crate::{Error, lock, spawn};
 
 /// One allocation that peers are asked to map.
-struct Share {
+struct Export {
     end: u64,
-    /// Its registrations, and its [`Allocation`] if it has one.
+    /// How many registrations hold the export. An [`Allocation`] counts as one.
     holders: usize,
     state: State,
     /// An [`Allocation`]'s memory, which must outlive the peers' mappings.
@@ -37,56 +34,56 @@ struct Share {
 
 #[derive(Clone, Copy)]
 enum State {
-    /// Calls on it are staged.
+    /// The allocation could not be exported, so calls on it are staged.
     Private,
-    /// It is in this slot, and is waited for until then.
-    Posted(usize, Instant),
+    /// The allocation is in this slot, and the peers' answers are awaited until the deadline.
+    Posted(usize, Deadline),
     /// All peers have answered, and whether all have it mapped.
     Answered(usize, bool),
 }
 
 #[derive(Default)]
-struct Own {
-    /// By start.
-    shares: BTreeMap<u64, Share>,
+struct Exports {
+    /// The exports, by start address.
+    exports: BTreeMap<u64, Export>,
     slots_used: usize,
 }
 
-impl Own {
-    fn find(&mut self, address: u64) -> Option<(u64, &mut Share)> {
-        let (&start, share) = self.shares.range_mut(..=address).next_back()?;
-        (address < share.end).then_some((start, share))
+impl Exports {
+    fn find(&mut self, address: u64) -> Option<(u64, &mut Export)> {
+        let (&start, export) = self.exports.range_mut(..=address).next_back()?;
+        (address < export.end).then_some((start, export))
     }
 
-    /// Ends one hold on the share at `start`, and gives the share if that was the last.
-    fn let_go(&mut self, start: u64) -> Option<Share> {
-        let share = self.shares.get_mut(&start)?;
-        share.holders -= 1;
-        (share.holders == 0).then(|| self.shares.remove(&start))?
+    /// Ends one hold on the export at `start`, and gives the export if that was the last.
+    fn unhold(&mut self, start: u64) -> Option<Export> {
+        let export = self.exports.get_mut(&start)?;
+        export.holders -= 1;
+        (export.holders == 0).then(|| self.exports.remove(&start))?
     }
 }
 
-/// What one rank has shared with the others of its communicator, and has mapped of theirs.
+/// What one rank has exported to the others of its communicator, and has mapped of theirs.
 pub struct Registry {
     context: Arc<CudaContext>,
     rank: usize,
-    board: Arc<Board>,
+    table: Arc<RegistrationTable>,
     /// For each slot and each rank, what that rank adds to one of our addresses.
     views: DeviceMemory,
-    own: Mutex<Own>,
+    own: Mutex<Exports>,
     /// Slots whose buffers all peers have unmapped.
     vacant: Arc<Mutex<Vec<usize>>>,
-    must_leave: Arc<AtomicBool>,
+    must_stop: Arc<AtomicBool>,
     mapper: Option<JoinHandle<()>>,
 }
 
-/// Keeps an allocation shared until it is dropped.
+/// Keeps an allocation registered until it is dropped.
 pub struct Registered(std::sync::Weak<Registry>, u64);
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        if let Some(shares) = self.0.upgrade() {
-            shares.release(self.1);
+        if let Some(registry) = self.0.upgrade() {
+            registry.release(self.1);
         }
     }
 }
@@ -94,33 +91,36 @@ impl Drop for Registered {
 impl Registry {
     /// All ranks must call this, and have `p2p` links with each other.
     pub fn open(bootstrap: &Bootstrap, context: &Arc<CudaContext>) -> Result<Arc<Self>, Error> {
-        let (board, rank) = (Arc::new(Board::open(bootstrap)?), bootstrap.rank());
-        let views = DeviceMemory::uninitialised(context, SLOTS * board.ranks * size_of::<u64>())?;
-        let must_leave = Arc::new(AtomicBool::new(false));
-        let parts = (board.clone(), context.clone(), must_leave.clone());
+        let (table, rank) = (
+            Arc::new(RegistrationTable::open(bootstrap)?),
+            bootstrap.rank(),
+        );
+        let views = DeviceMemory::uninitialised(context, SLOTS * table.ranks * size_of::<u64>())?;
+        let must_stop = Arc::new(AtomicBool::new(false));
+        let parts = (table.clone(), context.clone(), must_stop.clone());
         let mapper = spawn("mapper", move || {
             map_peers(parts.0, rank, &parts.1, &parts.2)
         })?;
         Ok(Arc::new(Self {
             context: context.clone(),
             rank,
-            board,
+            table,
             views,
             own: Mutex::default(),
             vacant: Arc::default(),
-            must_leave,
+            must_stop,
             mapper: Some(mapper),
         }))
     }
 
-    /// Registry the allocation that holds `address`, which must outlive the result. Calls on memory
+    /// Registers the allocation that holds `address`, which must outlive the result. Calls on memory
     /// that the driver does not know as an allocation are staged.
     pub fn register(self: &Arc<Self>, address: u64) -> Result<Option<Registered>, Error> {
         let _set_up = SetUp::enter(&self.context)?;
         let mut own = lock(&self.own);
         let start = match self.find(&mut own, address) {
-            Some((start, share)) => {
-                share.holders += 1;
+            Some((start, export)) => {
+                export.holders += 1;
                 start
             }
             None => {
@@ -139,8 +139,12 @@ impl Registry {
         Ok(Some(Registered(Arc::downgrade(self), start)))
     }
 
-    /// The share that holds `address`. An [`Allocation`] gets one now.
-    fn find<'a>(self: &Arc<Self>, own: &'a mut Own, address: u64) -> Option<(u64, &'a mut Share)> {
+    /// The export that holds `address`. An [`Allocation`] gets one now.
+    fn find<'a>(
+        self: &Arc<Self>,
+        own: &'a mut Exports,
+        address: u64,
+    ) -> Option<(u64, &'a mut Export)> {
         if own.find(address).is_none() {
             let memory = allocation::adopt(address, self)?;
             self.post(own, memory.address(), memory.bytes(), Some(memory));
@@ -148,29 +152,29 @@ impl Registry {
         own.find(address)
     }
 
-    fn post(&self, own: &mut Own, start: u64, bytes: usize, memory: Option<Arc<DeviceMemory>>) {
+    fn post(&self, own: &mut Exports, start: u64, bytes: usize, memory: Option<Arc<DeviceMemory>>) {
         let posted = Handle::export(&self.context, start)
             .map_err(|error| error.to_string())
             .and_then(|handle| {
                 let slot = self.vacant_slot(own);
                 let slot = slot.ok_or(format!("{SLOTS} allocations are shared already"))?;
-                self.board.post(self.rank, slot, Some(handle));
-                Ok(State::Posted(slot, Instant::now() + PATIENCE))
+                self.table.post(self.rank, slot, Some(handle));
+                Ok(State::Posted(slot, Deadline::after(MAPPING_LIMIT)))
             });
         let state = posted.unwrap_or_else(|reason| {
             log::info!(target: "oxccl::reg", "calls on the {bytes} bytes at {start:#x} are staged: {reason}");
             State::Private
         });
-        let share = Share {
+        let export = Export {
             end: start + bytes as u64,
             holders: 1,
             state,
             memory,
         };
-        own.shares.insert(start, share);
+        own.exports.insert(start, export);
     }
 
-    fn vacant_slot(&self, own: &mut Own) -> Option<usize> {
+    fn vacant_slot(&self, own: &mut Exports) -> Option<usize> {
         let reused = lock(&self.vacant).pop();
         reused.or_else(|| {
             (own.slots_used < SLOTS).then(|| {
@@ -180,23 +184,23 @@ impl Registry {
         })
     }
 
-    fn await_answers(&self, slot: usize, until: Instant) -> bool {
-        while !self.board.is_answered(self.rank, slot) {
-            if Instant::now() > until {
+    fn await_answers(&self, slot: usize, deadline: Deadline) -> bool {
+        while !self.table.is_answered(self.rank, slot) {
+            if deadline.has_passed() {
                 return false;
             }
-            std::thread::sleep(Duration::from_micros(50));
+            std::thread::sleep(MAPPING_PAUSE);
         }
         true
     }
 
     fn views_of(&self, slot: usize) -> u64 {
-        self.views.address() + (slot * self.board.ranks * size_of::<u64>()) as u64
+        self.views.address() + (slot * self.table.ranks * size_of::<u64>()) as u64
     }
 
-    /// What `peer` adds to the addresses of the allocation in `slot`, if it has that mapped.
+    /// The offset that `peer` adds to the addresses of the allocation in `slot`, if it has that mapped.
     fn shift(&self, slot: usize, start: u64, peer: usize) -> Option<u64> {
-        let slot = self.board.slot(self.rank, slot);
+        let slot = self.table.slot(self.rank, slot);
         let (generation, address) = slot.answer(peer);
         match peer == self.rank {
             true => Some(0),
@@ -208,19 +212,19 @@ impl Registry {
     /// The slot and start of the allocation that holds `address`, if all peers have it mapped.
     fn mapped(self: &Arc<Self>, address: u64) -> Option<(usize, u64)> {
         let mut own = lock(&self.own);
-        let (start, share) = self.find(&mut own, address)?;
-        if let State::Posted(slot, until) = share.state
-            && self.await_answers(slot, until)
+        let (start, export) = self.find(&mut own, address)?;
+        if let State::Posted(slot, deadline) = export.state
+            && self.await_answers(slot, deadline)
         {
-            let shifts = (0..self.board.ranks).map(|peer| self.shift(slot, start, peer));
+            let shifts = (0..self.table.ranks).map(|peer| self.shift(slot, start, peer));
             let is_mapped = shifts.collect::<Option<Vec<u64>>>().is_some_and(|shifts| {
                 let (from, bytes) = (shifts.as_ptr() as u64, size_of_val(&shifts[..]));
                 // SAFETY: both ranges have a word for each rank, and no call uses a new slot yet.
                 unsafe { cuda::copy(&self.context, self.views_of(slot), from, bytes) }.is_ok()
             });
-            share.state = State::Answered(slot, is_mapped);
+            export.state = State::Answered(slot, is_mapped);
         }
-        match share.state {
+        match export.state {
             State::Answered(slot, true) => Some((slot, start)),
             _ => None,
         }
@@ -248,49 +252,49 @@ impl Registry {
     /// however often they ask: no until a call begins on shared buffers, so that others never pay
     /// for a veto.
     pub fn begin_call(self: &Arc<Self>, call: u64, buffers: [u64; 2]) -> bool {
-        self.board.begin_call(call, || self.are_shared(buffers))
+        self.table.begin_call(call, || self.are_shared(buffers))
     }
 
     /// What [`Self::begin_call`] would say if all ranks' buffers were of one kind.
     pub fn expects_direct(self: &Arc<Self>, buffers: [u64; 2]) -> bool {
-        self.board.is_switched() || (buffers != [0; 2] && self.are_shared(buffers))
+        self.table.is_switched() || (buffers != [0; 2] && self.are_shared(buffers))
     }
 
-    /// Ends one hold on the share at `start`, and with the last the peers' mappings.
+    /// Ends one hold on the export at `start`, and with the last the peers' mappings.
     fn release(&self, start: u64) {
-        let last = lock(&self.own).let_go(start);
+        let last = lock(&self.own).unhold(start);
         self.withdraw(last);
     }
 
-    /// Has the peers unmap `shares` once our calls have ended, which they do after the peers' visits.
+    /// Has the peers unmap `exports` once our calls have ended, and with them the peers' accesses.
     ///
-    /// If that is now, it waits briefly for the peers, so that freeing the memory gives it back.
-    fn withdraw(&self, shares: impl IntoIterator<Item = Share>) {
-        let posted = |Share { state, memory, .. }| match state {
+    /// If no call is pending, this waits briefly for the peers, so that freeing the memory gives it back.
+    fn withdraw(&self, exports: impl IntoIterator<Item = Export>) {
+        let posted = |Export { state, memory, .. }| match state {
             State::Posted(slot, _) | State::Answered(slot, _) => Some((slot, memory)),
             State::Private => None,
         };
-        let (slots, mut memory): (Vec<_>, Vec<_>) = shares.into_iter().filter_map(posted).unzip();
+        let (slots, mut memory): (Vec<_>, Vec<_>) = exports.into_iter().filter_map(posted).unzip();
         if slots.is_empty() {
             return;
         }
-        let (board, rank) = (self.board.clone(), self.rank);
-        let ask = move |board: &Board, slots: &[usize]| {
-            slots.iter().for_each(|&slot| board.post(rank, slot, None));
+        let (table, rank) = (self.table.clone(), self.rank);
+        let ask = move |table: &RegistrationTable, slots: &[usize]| {
+            slots.iter().for_each(|&slot| table.post(rank, slot, None));
         };
-        let mut has_asked = idle::if_idle(|| ask(&board, &slots)).is_some();
-        let until = Instant::now() + PATIENCE;
+        let mut has_asked = idle::if_idle(|| ask(&table, &slots)).is_some();
+        let deadline = Deadline::after(MAPPING_LIMIT);
         for &slot in slots.iter().filter(|_| has_asked) {
-            self.await_answers(slot, until);
+            self.await_answers(slot, deadline);
         }
-        let (vacant, must_leave) = (self.vacant.clone(), self.must_leave.clone());
+        let (vacant, must_stop) = (self.vacant.clone(), self.must_stop.clone());
         idle::retry_when_idle(move || {
             if !std::mem::replace(&mut has_asked, true) {
-                ask(&board, &slots);
+                ask(&table, &slots);
             }
             // A peer that was killed never answers.
-            let is_unmapped = slots.iter().all(|&slot| board.is_answered(rank, slot))
-                || must_leave.load(Ordering::Acquire);
+            let is_unmapped = slots.iter().all(|&slot| table.is_answered(rank, slot))
+                || must_stop.load(Ordering::Acquire);
             if is_unmapped {
                 memory.clear();
                 lock(&vacant).extend(&slots);
@@ -302,10 +306,10 @@ impl Registry {
 
 impl Drop for Registry {
     fn drop(&mut self) {
-        let shares = std::mem::take(&mut lock(&self.own).shares);
-        self.withdraw(shares.into_values());
-        self.must_leave.store(true, Ordering::Release);
-        self.board.ring(self.rank);
+        let exports = std::mem::take(&mut lock(&self.own).exports);
+        self.withdraw(exports.into_values());
+        self.must_stop.store(true, Ordering::Release);
+        self.table.wake(self.rank);
         if let Some(mapper) = self.mapper.take() {
             let _ = mapper.join();
         }
@@ -313,16 +317,21 @@ impl Drop for Registry {
 }
 
 /// Keeps the mappings of `rank` in step with its peers' slots.
-fn map_peers(board: Arc<Board>, rank: usize, context: &Arc<CudaContext>, must_leave: &AtomicBool) {
+fn map_peers(
+    table: Arc<RegistrationTable>,
+    rank: usize,
+    context: &Arc<CudaContext>,
+    must_stop: &AtomicBool,
+) {
     // By owner and slot: the latest generation seen, and its mapping.
     let mut known: BTreeMap<_, (u64, Option<Import>)> = BTreeMap::new();
     loop {
-        let rings = board.rings(rank);
-        if must_leave.load(Ordering::Acquire) {
+        let wakeups = table.wakeups(rank);
+        if must_stop.load(Ordering::Acquire) {
             break;
         }
-        for owner in (0..board.ranks).filter(|&owner| owner != rank) {
-            for (index, slot) in board.slots(owner).enumerate() {
+        for owner in (0..table.ranks).filter(|&owner| owner != rank) {
+            for (index, slot) in table.slots(owner).enumerate() {
                 let (seen, import) = known.entry((owner, index)).or_default();
                 let generation = slot.generation();
                 if std::mem::replace(seen, generation) == generation {
@@ -333,18 +342,18 @@ fn map_peers(board: Arc<Board>, rank: usize, context: &Arc<CudaContext>, must_le
                     *import = Import::open(context, slot.handle()).inspect_err(tell).ok();
                     slot.reply(rank, generation, import.as_ref().map_or(0, |it| it.address));
                 } else {
-                    let (board, import) = (board.clone(), import.take());
+                    let (table, import) = (table.clone(), import.take());
                     idle::when_idle(move || {
                         drop(import);
-                        board.slot(owner, index).reply(rank, generation, 0);
+                        table.slot(owner, index).reply(rank, generation, 0);
                     });
                 }
             }
         }
-        board.sleep(rank, rings);
+        table.sleep(rank, wakeups);
     }
     idle::when_idle(move || {
         drop(known);
-        board.leave(rank);
+        table.leave(rank);
     });
 }

@@ -10,12 +10,12 @@ use crate::bootstrap::Bootstrap;
 use crate::memory::host::HostMemory;
 use crate::memory::ipc::Handle;
 
-/// The most allocations that one rank shares at a time.
+/// The most allocations that one rank exports at a time.
 pub(super) const SLOTS: usize = 4096;
 
 /// Keeps the word that every call reads on a cache line of its own.
 const SWITCH_WORDS: usize = 16;
-const BELL: usize = 0;
+const WAKEUPS: usize = 0;
 const SLOTS_USED: usize = 1;
 const HAS_LEFT: usize = 2;
 const HEAD_WORDS: usize = 3;
@@ -23,7 +23,7 @@ const HEAD_WORDS: usize = 3;
 /// until then count the calls that any rank has begun.
 const SWITCHED: u64 = 1 << 63;
 
-pub(super) struct Board {
+pub(super) struct RegistrationTable {
     memory: HostMemory,
     pub(super) ranks: usize,
 }
@@ -44,8 +44,8 @@ fn all_words(ranks: usize) -> usize {
     SWITCH_WORDS + ranks * owner_words(ranks)
 }
 
-impl Board {
-    /// All ranks must call this, and be on one host.
+impl RegistrationTable {
+    /// All ranks must call this, and be on one node.
     pub(super) fn open(bootstrap: &Bootstrap) -> Result<Self, Error> {
         let ranks = bootstrap.ranks();
         let memory = HostMemory::shared(bootstrap, 0, all_words(ranks) * size_of::<u64>())?;
@@ -81,7 +81,7 @@ impl Board {
         }
         slot.0[0].fetch_add(1, Ordering::Release);
         self.of(owner)[SLOTS_USED].fetch_max(index as u64 + 1, Ordering::Release);
-        (0..self.ranks).for_each(|rank| self.ring(rank));
+        (0..self.ranks).for_each(|rank| self.wake(rank));
     }
 
     /// Whether all peers have answered a slot's latest generation.
@@ -102,24 +102,24 @@ impl Board {
     }
 
     /// How often `rank` has been woken.
-    pub(super) fn rings(&self, rank: usize) -> u32 {
-        self.of(rank)[BELL].load(Ordering::Acquire) as u32
+    pub(super) fn wakeups(&self, rank: usize) -> u32 {
+        self.of(rank)[WAKEUPS].load(Ordering::Acquire) as u32
     }
 
-    pub(super) fn ring(&self, rank: usize) {
-        self.of(rank)[BELL].fetch_add(1, Ordering::Release);
+    pub(super) fn wake(&self, rank: usize) {
+        self.of(rank)[WAKEUPS].fetch_add(1, Ordering::Release);
         self.futex(rank, nix::libc::FUTEX_WAKE, 1);
     }
 
-    /// Sleeps, unless there have been more than these `rings`.
-    pub(super) fn sleep(&self, rank: usize, rings: u32) {
-        self.futex(rank, nix::libc::FUTEX_WAIT, rings);
+    /// Sleeps until `rank` is woken, unless its count has moved on from `wakeups`.
+    pub(super) fn sleep(&self, rank: usize, wakeups: u32) {
+        self.futex(rank, nix::libc::FUTEX_WAIT, wakeups);
     }
 
     fn futex(&self, rank: usize, operation: i32, value: u32) {
-        let (bell, no_timeout) = (self.of(rank)[BELL].as_ptr(), std::ptr::null::<u8>());
+        let (word, no_timeout) = (self.of(rank)[WAKEUPS].as_ptr(), std::ptr::null::<u8>());
         // SAFETY: the kernel only reads the word's low half, which comes first on every CUDA host.
-        unsafe { nix::libc::syscall(nix::libc::SYS_futex, bell, operation, value, no_timeout) };
+        unsafe { nix::libc::syscall(nix::libc::SYS_futex, word, operation, value, no_timeout) };
     }
 
     /// Whether the call with this number may be direct. The first rank to begin it decides for all.

@@ -2,20 +2,18 @@
 //!
 //! Those driver calls wait for every running kernel, and hold up all launches meanwhile. If a kernel
 //! is waiting for a peer that needs one of those launches, neither ends. So they run only while no
-//! call is pending, and are put off otherwise.
+//! call is pending, and are deferred otherwise.
 
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, TryLockError};
-use std::time::Duration;
 
 use cudarc::driver::{CudaContext, sys};
 
-use crate::memory::cuda::Event;
+use super::driver::Event;
+use crate::timeouts::IDLE_WORK_PAUSE;
 use crate::{Error, lock, spawn};
 
-const RETRY_PAUSE: Duration = Duration::from_millis(2);
-
-/// Launches share it, and idle work takes it alone.
+/// Launches hold this lock for reading, and idle work for writing.
 static LAUNCHES: RwLock<()> = RwLock::new(());
 /// The event of each rank, also of a dropped one whose last call is still pending.
 static LATEST_CALLS: Mutex<Vec<Arc<Event>>> = Mutex::new(Vec::new());
@@ -28,7 +26,7 @@ thread_local! {
     static IS_IN_IDLE_WORK: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Says whether it has finished.
+/// Deferred work, which returns whether it has finished.
 type Job = Box<dyn FnMut() -> bool + Send>;
 
 struct Deferred {
@@ -40,7 +38,7 @@ struct Deferred {
 pub struct LatestCall(Arc<Event>);
 
 impl LatestCall {
-    /// For a rank that has made no call yet.
+    /// The event of a rank that has made no call yet.
     pub fn new(context: &Arc<CudaContext>) -> Result<Self, Error> {
         let event = Arc::new(Event::new(context)?);
         lock(&LATEST_CALLS).push(event.clone());
@@ -57,7 +55,7 @@ impl LatestCall {
         self.0.is_pending()
     }
 
-    /// Waits for it.
+    /// Waits for the call to end.
     pub fn wait(&self) -> Result<(), Error> {
         self.0.wait()
     }
@@ -69,7 +67,7 @@ impl Drop for LatestCall {
     }
 }
 
-/// Holds off idle work. Keep it from before a launch until its [`LatestCall`] is recorded.
+/// Holds off idle work. Keep the guard from before a launch until its [`LatestCall`] is recorded.
 pub fn launching() -> RwLockReadGuard<'static, ()> {
     LAUNCHES.read().unwrap_or_else(PoisonError::into_inner)
 }
@@ -84,7 +82,7 @@ pub fn is_any_call_pending() -> bool {
 
 /// Does `work` if no call is pending, and holds off launches meanwhile.
 pub fn if_idle<T>(work: impl FnOnce() -> T) -> Option<T> {
-    // Other idle work is no reason to put this off.
+    // Idle work takes turns, so that only a launch makes `try_write` fail.
     static TURN: Mutex<()> = Mutex::new(());
     if IS_IN_IDLE_WORK.get() {
         return Some(work());
@@ -121,7 +119,7 @@ pub fn retry_when_idle(mut job: impl FnMut() -> bool + Send + 'static) {
 
 fn run_deferred() {
     loop {
-        std::thread::sleep(RETRY_PAUSE);
+        std::thread::sleep(IDLE_WORK_PAUSE);
         if_idle(|| {
             // Jobs may add jobs.
             let mut jobs = std::mem::take(&mut lock(&DEFERRED).jobs);
@@ -143,7 +141,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn work_is_put_off_during_a_launch_and_then_runs_with_what_it_defers() {
+    fn work_is_deferred_during_a_launch_and_then_runs_with_what_it_defers() {
         let (done, news) = mpsc::channel();
         let launch = launching();
         assert_eq!(if_idle(|| ()), None);
@@ -154,7 +152,7 @@ mod tests {
             when_idle(move || done.send(attempts).unwrap());
             attempts == 2
         });
-        assert!(news.recv_timeout(10 * RETRY_PAUSE).is_err());
+        assert!(news.recv_timeout(10 * IDLE_WORK_PAUSE).is_err());
         drop(launch);
         assert_eq!(news.iter().collect::<Vec<_>>(), [1, 2]);
     }

@@ -6,18 +6,18 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, sys};
 
-use crate::Registry;
+use super::registration::Registry;
 
 /// How peers reach one rank's buffers.
 pub enum Reachability {
     /// All ranks are in this process, and these are their other GPUs.
     InProcess(Vec<sys::CUdevice>),
-    /// They reach what the rank has shared.
+    /// Peers are in other processes, and reach what the rank has registered.
     Shared(Arc<Registry>),
 }
 
 impl Reachability {
-    /// For the rank in `own`, among ranks in `contexts`.
+    /// The reachability of the rank in `own`, among ranks in `contexts`.
     pub fn in_process(own: &CudaContext, contexts: &[Arc<CudaContext>]) -> Self {
         let others = (contexts.iter()).filter(|other| other.cu_ctx() != own.cu_ctx());
         let mut devices: Vec<_> = others.map(|other| other.cu_device()).collect();
@@ -26,11 +26,11 @@ impl Reachability {
         Self::InProcess(devices)
     }
 
-    /// What the rank shares, if its peers are in other processes.
+    /// The rank's registry, if its peers are in other processes.
     pub fn registry(&self) -> Option<&Arc<Registry>> {
         match self {
             Self::InProcess(_) => None,
-            Self::Shared(shares) => Some(shares),
+            Self::Shared(registry) => Some(registry),
         }
     }
 
@@ -40,7 +40,7 @@ impl Reachability {
         match self {
             _ if address == 0 => Some(0),
             Self::InProcess(devices) => is_open_to(address, devices).then_some(0),
-            Self::Shared(shares) => shares.views(address),
+            Self::Shared(registry) => registry.views(address),
         }
     }
 
@@ -48,7 +48,7 @@ impl Reachability {
     pub fn seen_by(&self, peer: usize, address: u64) -> Option<u64> {
         match self {
             Self::InProcess(devices) => is_open_to(address, devices).then_some(address),
-            Self::Shared(shares) => shares.seen_by(peer, address),
+            Self::Shared(registry) => registry.seen_by(peer, address),
         }
     }
 }
