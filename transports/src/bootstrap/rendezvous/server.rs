@@ -79,7 +79,7 @@ struct Server {
     clients: Vec<(usize, TcpStream)>,
     /// Where each rank that has come listens.
     addresses: BTreeMap<usize, SocketAddr>,
-    /// A difference in version. It is kept until all ranks have joined, so that all receive_all of it.
+    /// A difference in version. It is kept until all ranks have joined, so that all learn of it.
     version_error: Option<Error>,
 }
 

@@ -1,5 +1,5 @@
 //! Bridges the gaps that leaving ranks make in the tree, so that every rank always has a neighbour
-//! that would event its loss.
+//! that would notice its loss.
 //!
 //! A rank whose parent is leaving connects to its nearest ancestor that stays, or else to the lowest
 //! rank that does, and then *releases* the old parent. A rank that leaves goes on watching its
@@ -70,7 +70,7 @@ impl Repairer {
         let (router, info) = (self.0.clone(), self.0.info);
         let mut state = lock(&self.0.state);
         if (info.rank + 1..info.ranks).contains(&rank) && !state.is_leaving {
-            // Without a thread the connection closes, and its rank tries the next rank.
+            // Without a thread the connection closes, and the child tries the next rank.
             let _ = state.spawn(move || router.bridge(rank, stream));
         }
     }
