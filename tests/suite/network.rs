@@ -1,4 +1,4 @@
-//! `tcp` links on the host backend, between pretend hosts on loopback.
+//! `tcp` links between CPU ranks, on pretend nodes on loopback.
 
 use std::io::Write;
 use std::mem::ManuallyDrop;
@@ -18,23 +18,23 @@ use oxccl_tests::{
 
 use crate::processes::{all_reduce, assert_says, conform_with, lose};
 
-pub fn on_host(host: usize) -> Settings {
+pub fn on_node(node: usize) -> Settings {
     let mut settings = local_settings();
-    settings.host_id = Some(host.to_string());
-    settings.socket_threads = Some(host % 3);
+    settings.host_id = Some(node.to_string());
+    settings.socket_threads = Some(node % 3);
     settings
 }
 
-/// Ranks 0, 2, 4 and so on share a host, as do the others.
-fn on_two_hosts(rank: usize) -> Settings {
-    on_host(rank % 2)
+/// Ranks 0, 2, 4 and so on share a node, as do the others.
+fn on_two_nodes(rank: usize) -> Settings {
+    on_node(rank % 2)
 }
 
-/// Runs `part` for each rank of `setup` on a thread of its own, with two ranks to a host.
+/// Runs `part` for each rank of `setup` on a thread of its own, with two ranks to a node.
 fn in_threads(setup: &Setup, part: impl Fn(Communicator) + Sync) {
     let id = UniqueId::new(&local_settings()).unwrap();
     let run = |rank: usize| {
-        let (mut settings, place) = (setup.settings(), on_host(rank.div_ceil(2)));
+        let (mut settings, place) = (setup.settings(), on_node(rank.div_ceil(2)));
         (settings.host_id, settings.timeout) = (place.host_id, place.timeout);
         (settings.interfaces, settings.verbs) = (place.interfaces, place.verbs);
         settings.socket_threads = place.socket_threads;
@@ -45,7 +45,7 @@ fn in_threads(setup: &Setup, part: impl Fn(Communicator) + Sync) {
 
 #[test]
 fn two_ranks_conform_over_tcp() {
-    conform_with(2, &[Protocol::Simple], on_host);
+    conform_with(2, &[Protocol::Simple], on_node);
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn four_ranks_conform_without_shared_memory() {
 
 #[test]
 fn seven_ranks_conform_over_mixed_links() {
-    conform_with(7, &[Protocol::Simple], on_two_hosts);
+    conform_with(7, &[Protocol::Simple], on_two_nodes);
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn the_choice_fits_the_network_and_is_explained() {
 #[test]
 fn what_a_dropped_rank_has_sent_still_arrives() {
     let failed = in_processes(2, 2, |mut place| {
-        let [mut rank, mut other] = [(); 2].map(|()| place.join(&on_host(place.rank)).unwrap());
+        let [mut rank, mut other] = [(); 2].map(|()| place.join(&on_node(place.rank)).unwrap());
         let message = Message {
             from: 0,
             to: 1,
@@ -143,9 +143,9 @@ fn what_a_dropped_rank_has_sent_still_arrives() {
 }
 
 #[test]
-fn splits_keep_their_hosts_and_leave_no_descriptors_behind() {
+fn splits_keep_their_nodes_and_leave_no_descriptors_behind() {
     let failed = in_processes(4, 1, |mut place| {
-        let mut parent = place.join(&on_two_hosts(place.rank)).unwrap();
+        let mut parent = place.join(&on_two_nodes(place.rank)).unwrap();
         let held = || fs::read_dir("/proc/self/fd").unwrap().count();
         // The parent's links open now, and not when a faster peer gets to the last call.
         all_reduce(&mut parent, 0).unwrap();
@@ -163,13 +163,13 @@ fn splits_keep_their_hosts_and_leave_no_descriptors_behind() {
 }
 
 #[test]
-fn all_hosts_name_a_killed_rank() {
+fn all_nodes_name_a_killed_rank() {
     let end = || raise(Signal::SIGKILL).unwrap();
-    assert_eq!(lose(4, end, on_two_hosts).signal(), Some(9));
+    assert_eq!(lose(4, end, on_two_nodes).signal(), Some(9));
 }
 
 #[test]
-fn an_abort_reaches_every_host() {
+fn an_abort_reaches_every_node() {
     in_threads(&Setup::new(5, Source::Any, None), |mut rank| {
         if rank.rank() == 1 {
             rank.abort_handle().abort();
@@ -179,9 +179,9 @@ fn an_abort_reaches_every_host() {
 }
 
 #[test]
-fn one_ranks_timeout_reaches_every_host() {
+fn one_ranks_timeout_reaches_every_node() {
     let failed = in_processes(3, 1, |mut place| {
-        let mut settings = on_host(place.rank);
+        let mut settings = on_node(place.rank);
         if place.rank == 1 {
             settings.timeout = Duration::from_secs(5);
         }
@@ -214,7 +214,7 @@ fn one_ranks_timeout_reaches_every_host() {
 
 /// This process's connections with other proxies, which are its only connected sockets that do
 /// not block.
-fn channels() -> Vec<ManuallyDrop<TcpStream>> {
+fn connections() -> Vec<ManuallyDrop<TcpStream>> {
     let is_socket = |fd: &i32| {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).unwrap_or_default();
         let file = fs::read_link(format!("/proc/self/fd/{fd}")).unwrap_or_default();
@@ -228,25 +228,31 @@ fn channels() -> Vec<ManuallyDrop<TcpStream>> {
         .collect()
 }
 
-/// Waits until there are `count`. Two ranks that dial each other have two for a moment.
-fn await_channels(count: usize) {
+/// Waits until there are a control and a data connection for each of `links`. Two ranks that dial
+/// each other have one more for a moment.
+fn await_links(links: usize) {
+    let count = 2 * links;
     let is_reached = |_| {
         thread::sleep(Duration::from_millis(10));
-        channels().len() == count
+        connections().len() == count
     };
-    assert!((0..3000).any(is_reached), "{} of {count}", channels().len());
+    assert!(
+        (0..3000).any(is_reached),
+        "{} of {count}",
+        connections().len()
+    );
 }
 
 #[test]
 fn links_open_when_a_call_first_names_their_peer() {
     let failed = in_processes(7, 2, |mut place| {
-        let mut settings = on_host(place.rank);
+        let mut settings = on_node(place.rank);
         settings.algorithms = Allowed::only(&[Family::BuiltIn(Algorithm::Ring)]);
         let mut rank = place.join(&settings).unwrap();
-        let mut on_one_host = place.join(&local_settings()).unwrap();
+        let mut on_one_node = place.join(&local_settings()).unwrap();
         let mut held = |rank: &Communicator, count| {
-            await_channels(count);
-            all_reduce(&mut on_one_host, 1).unwrap();
+            await_links(count);
+            all_reduce(&mut on_one_node, 1).unwrap();
             rank.memory_bytes()
         };
         let unopened = held(&rank, 0);
@@ -270,13 +276,16 @@ fn links_open_when_a_call_first_names_their_peer() {
 #[test]
 fn a_rank_hangs_up_although_its_sockets_have_copies() {
     let failed = in_processes(2, 1, |mut place| {
-        let mut rank = place.join(&on_host(place.rank)).unwrap();
+        let mut rank = place.join(&on_node(place.rank)).unwrap();
         all_reduce(&mut rank, 1).unwrap();
-        await_channels(1);
-        let copy = channels()[0].try_clone().unwrap();
+        await_links(1);
+        let copies: Vec<_> = connections()
+            .iter()
+            .map(|it| it.try_clone().unwrap())
+            .collect();
         rank.split(None, 0).unwrap();
         drop(rank);
-        assert!((&copy).write(&[0]).is_err());
+        assert!(copies.iter().all(|mut copy| copy.write(&[0]).is_err()));
     });
     assert_eq!(failed, []);
 }
@@ -290,7 +299,7 @@ fn a_links_memory_is_kept_from_forked_children() {
             flags.filter(|flags| flags.contains(" dc")).count()
         };
         let before = kept();
-        let mut rank = place.join(&on_host(place.rank)).unwrap();
+        let mut rank = place.join(&on_node(place.rank)).unwrap();
         all_reduce(&mut rank, 1).unwrap();
         assert_eq!(kept(), before + 1);
     });
@@ -300,7 +309,7 @@ fn a_links_memory_is_kept_from_forked_children() {
 #[test]
 fn a_network_that_is_asked_for_is_used_or_is_an_error() {
     let failed = in_processes(2, 2, |mut place| {
-        let mut settings = on_host(place.rank);
+        let mut settings = on_node(place.rank);
         settings.network = Some("socket".into());
         let rank = place.join(&settings).unwrap();
         assert_eq!((rank.link_kinds(), rank.link_notice()), (vec!["tcp"], None));
@@ -311,14 +320,14 @@ fn a_network_that_is_asked_for_is_used_or_is_an_error() {
 }
 
 #[test]
-fn a_broken_connection_is_named_on_every_host() {
+fn a_broken_connection_is_named_on_every_node() {
     let failed = in_processes(4, 1, |mut place| {
-        let mut rank = place.join(&on_host(place.rank)).unwrap();
+        let mut rank = place.join(&on_node(place.rank)).unwrap();
         let outcome = all_reduce(&mut rank, 1);
         if place.rank == 2 {
             outcome.unwrap();
-            for channel in channels() {
-                channel.shutdown(Shutdown::Both).unwrap();
+            for connection in connections() {
+                connection.shutdown(Shutdown::Both).unwrap();
             }
         }
         let error = await_failure(&rank);
@@ -331,10 +340,27 @@ fn a_broken_connection_is_named_on_every_host() {
 }
 
 #[test]
+fn a_link_breaks_with_either_of_its_connections() {
+    let failed = in_processes(2, 2, |mut place| {
+        for cut in 0..2 {
+            let mut rank = place.join(&on_node(place.rank)).unwrap();
+            let outcome = all_reduce(&mut rank, 1);
+            if place.rank == 0 {
+                outcome.unwrap();
+                await_links(1);
+                connections()[cut].shutdown(Shutdown::Both).unwrap();
+            }
+            assert_says(Err::<(), _>(await_failure(&rank)), "tcp link");
+        }
+    });
+    assert_eq!(failed, []);
+}
+
+#[test]
 fn a_send_and_a_receive_of_different_lengths_are_an_error() {
     let failed = in_processes(2, 3, |mut place| {
         for lengths in [[1000, 999], [16, 32], [3 << 20, 2 << 20]] {
-            let mut rank = place.join(&on_host(place.rank)).unwrap();
+            let mut rank = place.join(&on_node(place.rank)).unwrap();
             let message = Message {
                 from: 0,
                 to: 1,
@@ -382,7 +408,7 @@ mod namespaces {
             ));
             ip(&format!("address add 192.0.2.{}/24 dev wire", rank + 1));
             ip("link set lo up");
-            let mut settings = on_host(rank);
+            let mut settings = on_node(rank);
             (settings.interfaces, settings.timeout) = (None, Duration::from_secs(6));
             settings.rendezvous = Some("192.0.2.1:29500".into());
             settings.algorithms = Allowed::only(&[Family::BuiltIn(Algorithm::Ring)]);

@@ -1,4 +1,4 @@
-//! `plugin` links on the host backend, over the plugin in `tests/plugin`.
+//! `plugin` links between CPU ranks, over the plugin in `tests/plugin`.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
@@ -9,7 +9,7 @@ use nix::sys::signal::{Signal, raise};
 use oxccl::{Collective, Communicator, Error, Protocol, Settings, UniqueId};
 use oxccl_tests::{Case, Setup, Source, in_processes, local_settings, run_own_part};
 
-use crate::network::on_host;
+use crate::network::on_node;
 use crate::processes::{all_reduce, assert_says, conform_with, lose};
 
 static PLUGIN: LazyLock<String> = LazyLock::new(|| build("plain", &[]));
@@ -28,15 +28,15 @@ fn build(variant: &str, macros: &[&str]) -> String {
     path
 }
 
-fn with_plugins(host: usize, plugins: &str) -> Settings {
-    let mut settings = on_host(host);
+fn with_plugins(node: usize, plugins: &str) -> Settings {
+    let mut settings = on_node(node);
     settings.network_plugins = Some(plugins.into());
     settings
 }
 
 /// Settings with which nothing but the plugin will do.
-fn insisting(host: usize, plugins: &str) -> Settings {
-    let mut settings = with_plugins(host, plugins);
+fn insisting(node: usize, plugins: &str) -> Settings {
+    let mut settings = with_plugins(node, plugins);
     settings.network = Some("Loopback".into());
     settings
 }
@@ -68,7 +68,7 @@ fn five_ranks_conform_over_mixed_links() {
 fn writes_longer_than_a_message_are_cut() {
     let setup = Setup::new(2, Source::Any, None);
     let trial = Case::new(Collective::AllReduce, 5_000_001).trial(&setup, 1);
-    let mut settings = [0, 1].map(|host| with_plugins(host, &PLUGIN));
+    let mut settings = [0, 1].map(|node| with_plugins(node, &PLUGIN));
     for settings in &mut settings {
         (settings.buffer_bytes, settings.max_blocks) = (Some(8 << 20), Some(1));
     }
@@ -80,7 +80,7 @@ fn writes_longer_than_a_message_are_cut() {
 }
 
 #[test]
-fn all_hosts_name_a_killed_rank() {
+fn all_nodes_name_a_killed_rank() {
     let end = || raise(Signal::SIGKILL).unwrap();
     let status = lose(4, end, |rank| insisting(rank, &PLUGIN));
     assert_eq!(status.signal(), Some(9));
@@ -105,7 +105,7 @@ fn a_plugin_that_cannot_be_used_is_explained() {
             assert_ne!(rank.link_kinds(), ["plugin"]);
             all_reduce(&mut rank, 1).unwrap();
         });
-        let settings = [0, 1].map(|host| insisting(host, &plugin));
+        let settings = [0, 1].map(|node| insisting(node, &plugin));
         in_pair(settings, |rank| assert_says(rank, words));
     }
 }
@@ -113,10 +113,10 @@ fn a_plugin_that_cannot_be_used_is_explained() {
 #[test]
 fn nccl_net_gives_way_if_it_names_a_version_that_only_nccl_speaks() {
     let plugin = build("v10", &["SYMBOL=ncclNetPlugin_v10"]);
-    in_pair([0, 1].map(|host| insisting(host, &plugin)), |rank| {
+    in_pair([0, 1].map(|node| insisting(node, &plugin)), |rank| {
         let mut rank = rank.unwrap();
         let notice = rank.link_notice().unwrap();
-        assert!(notice.starts_with("hosts talk over tcp"), "{notice}");
+        assert!(notice.starts_with("nodes talk over tcp"), "{notice}");
         assert!(notice.contains("NCCL_NET=Loopback counts as unset"));
         all_reduce(&mut rank, 1).unwrap();
     });
@@ -126,7 +126,7 @@ fn nccl_net_gives_way_if_it_names_a_version_that_only_nccl_speaks() {
 fn the_list_gives_the_first_plugin_that_works_and_has_the_name_asked_for() {
     let list = format!("absent,{},{}", build("other", &["NAME=\"Other\""]), *PLUGIN);
     let devices = |settings_of: fn(usize, &str) -> Settings| {
-        let settings = [0, 1].map(|host| settings_of(host, &list));
+        let settings = [0, 1].map(|node| settings_of(node, &list));
         in_pair(settings, |rank| rank.unwrap().network_devices().concat())
     };
     assert_eq!(devices(with_plugins), ["loop0 of Other", "loop1 of Other"]);
@@ -166,7 +166,7 @@ fn a_link_that_fails_ends_the_call_in_words() {
 #[test]
 fn both_ends_name_the_limit_if_neither_can_register_memory() {
     let plugin = build("never-pinning", &["FAIL_REGISTER"]);
-    let settings = [0, 1].map(|host| insisting(host, &plugin));
+    let settings = [0, 1].map(|node| insisting(node, &plugin));
     in_pair(settings, |rank| {
         assert_says(all_reduce(&mut rank.unwrap(), 1), "raise `ulimit -l`");
     });

@@ -1,5 +1,5 @@
-//! `verbs` links on the host backend, over the kernel's Soft-RoCE driver. `tests/softroce-suite`
-//! runs these one at a time in a guest whose four devices make two pretend hosts.
+//! `verbs` links between CPU ranks, over the kernel's Soft-RoCE driver. `tests/softroce-suite`
+//! runs these one at a time in a guest whose four devices make two pretend nodes.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
@@ -18,8 +18,8 @@ use oxccl_tests::{
 use crate::blame::{Finally, share_pid};
 use crate::processes::{all_reduce, assert_says};
 
-/// Even ranks have `rxe0` and `rxe1`, and odd ranks `rxe2` and `rxe3`. The side channel is on loopback.
-fn on_two_hosts(rank: usize) -> Settings {
+/// Even ranks have `rxe0` and `rxe1`, and odd ranks `rxe2` and `rxe3`. Control connections are on loopback.
+fn on_two_nodes(rank: usize) -> Settings {
     let mut settings = local_settings();
     settings.host_id = Some((rank % 2).to_string());
     settings.network = Some("IB".into());
@@ -67,7 +67,7 @@ fn send_from_0(rank: &mut Communicator, bytes: usize) -> Result<(), Error> {
 
 #[test]
 #[ignore = "needs tests/softroce-vm"]
-fn four_ranks_conform_on_two_hosts() {
+fn four_ranks_conform_on_two_nodes() {
     let mut rng = Rng::with_seed(1);
     for algorithm in Algorithm::ALL {
         let setup = Setup::new(4, Source::BuiltIn(algorithm), None);
@@ -96,7 +96,7 @@ fn four_ranks_conform_on_two_hosts() {
         trials.push(Trial::of_messages(4, &messages, Grouping::Together, 1));
         let id = UniqueId::new(&local_settings()).unwrap();
         let run = |rank| {
-            let mut settings = on_two_hosts(rank);
+            let mut settings = on_two_nodes(rank);
             settings.algorithms = Allowed::only(&[Family::BuiltIn(algorithm)]);
             settings.buffer_bytes = Some(16 << 10);
             let mut rank = Communicator::join_host(&id, rank, 4, &settings).unwrap();
@@ -117,7 +117,7 @@ fn every_device_carries_its_share_in_spite_of_lost_packets() {
         if place.rank == 0 {
             in_guest("for n in 0 1 2 3; do tc qdisc add dev roce$n root netem loss 1%; done");
         }
-        let mut settings = on_two_hosts(place.rank);
+        let mut settings = on_two_nodes(place.rank);
         settings.algorithms = Allowed::only(&[Family::BuiltIn(Algorithm::Ring)]);
         (settings.buffer_bytes, settings.verbs.queue_pairs) = (Some(256 << 10), 2);
         let mut rank = place.join(&settings).unwrap();
@@ -149,7 +149,7 @@ fn a_link_has_the_queue_pairs_asked_for_and_leaves_nothing_behind() {
         };
         let before = in_guest(&command);
         for pairs in [1, 3] {
-            let mut settings = on_two_hosts(place.rank);
+            let mut settings = on_two_nodes(place.rank);
             settings.verbs.queue_pairs = pairs;
             let mut rank = place.join(&settings).unwrap();
             all_reduce(&mut rank, 1).unwrap();
@@ -167,7 +167,7 @@ fn a_link_has_the_queue_pairs_asked_for_and_leaves_nothing_behind() {
 #[ignore = "needs tests/softroce-vm"]
 fn all_ranks_name_a_killed_one() {
     let failed = in_processes(3, 1, |mut place| {
-        let mut rank = place.join(&on_two_hosts(place.rank)).unwrap();
+        let mut rank = place.join(&on_two_nodes(place.rank)).unwrap();
         let first = all_reduce(&mut rank, 1);
         if place.rank == 1 {
             raise(Signal::SIGKILL).unwrap();
@@ -191,7 +191,7 @@ fn all_ranks_name_a_stopped_one_and_go_on_without_it() {
         // No deadline is near while the processes start.
         let mut all = place.join(&local_settings()).unwrap();
         let pid = share_pid(&mut all, (place.rank == STOPPED).then(Pid::this));
-        let mut settings = on_two_hosts(place.rank);
+        let mut settings = on_two_nodes(place.rank);
         settings.timeout = Duration::from_secs(5);
         let mut rank = place.join(&settings).unwrap();
         all_reduce(&mut rank, 1).unwrap();
@@ -203,7 +203,7 @@ fn all_ranks_name_a_stopped_one_and_go_on_without_it() {
         let words = "rank 2 is at fault: it does not answer";
         assert_says(all_reduce(&mut rank, 2), words);
         place.ranks = 2;
-        let mut rest = place.join(&on_two_hosts(place.rank)).unwrap();
+        let mut rest = place.join(&on_two_nodes(place.rank)).unwrap();
         assert_eq!(rest.link_kinds(), ["verbs"]);
         all_reduce(&mut rest, 3).unwrap();
     });
@@ -211,14 +211,14 @@ fn all_ranks_name_a_stopped_one_and_go_on_without_it() {
 }
 
 /// Has rank 0 break the network once its link is open, and then send. Both ranks must say `words`.
-fn fail_after(sabotage: &str, settings_of: impl Fn(usize) -> Settings, words: &[&str]) {
+fn fail_after(command: &str, settings_of: impl Fn(usize) -> Settings, words: &[&str]) {
     let failed = in_processes(2, 2, |mut place| {
         let mut rank = place.join(&settings_of(place.rank)).unwrap();
         let mut over_shared_memory = place.join(&local_settings()).unwrap();
         all_reduce(&mut rank, 1).unwrap();
         all_reduce(&mut over_shared_memory, 1).unwrap();
         if place.rank == 0 {
-            in_guest(sabotage);
+            in_guest(command);
         }
         all_reduce(&mut over_shared_memory, 2).unwrap();
         // It is longer than the FIFO, so the sender waits too.
@@ -243,7 +243,7 @@ fn both_ends_learn_that_a_port_is_down() {
         "rxe3",
         "10.77.0.4",
     ];
-    fail_after("ip link set roce1 down", on_two_hosts, &words);
+    fail_after("ip link set roce1 down", on_two_nodes, &words);
 }
 
 const DROP_ALL: &str = "tc qdisc add dev port3 root netem loss 100%";
@@ -254,7 +254,7 @@ const DROP_NONE: &str = "tc qdisc del dev port3 root";
 fn both_ends_learn_that_retries_ran_out() {
     let _repair = Repair(DROP_NONE);
     let settings_of = |rank| {
-        let mut settings = on_two_hosts(rank);
+        let mut settings = on_two_nodes(rank);
         (settings.verbs.timeout, settings.verbs.retries) = (16, 6);
         settings
     };
@@ -268,7 +268,7 @@ fn both_ends_learn_that_retries_ran_out() {
 fn endless_retries_meet_the_deadline() {
     let _repair = Repair(DROP_NONE);
     let settings_of = |rank| {
-        let mut settings = on_two_hosts(rank);
+        let mut settings = on_two_nodes(rank);
         settings.timeout = Duration::from_secs(6);
         settings
     };

@@ -58,6 +58,35 @@ pub(crate) const MAPPING_PAUSE: Duration = Duration::from_micros(50);
 /// How long a reader of the call log waits for the rank that has claimed a slot to fill it.
 pub(crate) const SLOT_FILL_LIMIT: Duration = Duration::from_millis(100);
 
+// Network links
+
+/// How long the proxy and its socket workers spin after their last work.
+pub(crate) const PROXY_SPIN: Duration = Duration::from_millis(1);
+/// The proxy's longest sleep, and so the longest delay of a kernel's write after a pause.
+pub(crate) const PROXY_MAX_SLEEP: Duration = Duration::from_millis(1);
+/// How often a busy proxy polls its control connections and its port.
+pub(crate) const CONTROL_POLL_INTERVAL: Duration = Duration::from_micros(200);
+/// How often the proxy checks its peers for silence, and sends them the call log unasked.
+pub(crate) const PEER_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// How long the end of a connection, or a peer's abort, waits for news of its cause.
+pub(crate) const CAUSE_WAIT: Duration = Duration::from_millis(500);
+/// How long a link has to close.
+pub(crate) const LINK_CLOSE_TIME: Duration = Duration::from_secs(1);
+/// How long a rank that is exiting, or has aborted, waits for its peers to hang up.
+pub(crate) const QUICK_LEAVE_TIME: Duration = Duration::from_secs(1);
+/// How often an idle `plugin` link sends an empty message. Plugins give up on a receive that waits long.
+pub(crate) const PLUGIN_HEARTBEAT: Duration = Duration::from_secs(5);
+
+/// How long a peer's node may be silent, given the communicator's `timeout`.
+pub(crate) fn silence_limit(timeout: Duration) -> Duration {
+    match timeout {
+        // This is about as long as Linux repeats a segment by default.
+        Duration::MAX => Duration::from_secs(900),
+        // The link must be blamed before a rank that waits behind it, but the first probe takes a second.
+        _ => (timeout / 10 * 9).max(Duration::from_millis(1500)),
+    }
+}
+
 /// The end of a wait. A timeout of [`Duration::MAX`] never passes.
 #[derive(Clone, Copy)]
 pub struct Deadline {

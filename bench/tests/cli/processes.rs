@@ -129,7 +129,7 @@ fn a_job_on_several_nodes_uses_the_launchers_address_or_says_what_to_set() {
         stdout.contains("links: host, tcp\n") && stdout.contains("rank 0: lo ("),
         "{stdout}"
     );
-    assert!(stderr.contains("hosts talk over tcp links"), "{stderr}");
+    assert!(stderr.contains("nodes talk over tcp links"), "{stderr}");
 }
 
 /// Runs `arguments` in so many processes, which must all succeed, and gives the first one's table.

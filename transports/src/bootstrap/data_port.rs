@@ -1,8 +1,10 @@
 //! Direct connections between ranks, for their network links. Once open, a port never waits.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -13,12 +15,22 @@ use super::ranks::RankInfo;
 use super::socket::acceptor::{Acceptor, listen};
 use super::socket::greeting::Secret;
 use super::socket::interface;
-use crate::Error;
+use crate::{Error, lock};
+
+/// What a connection is for. The greeting carries this in place of a port.
+pub(crate) enum Purpose {
+    /// The messages between two proxies.
+    Control,
+    /// The writes of a `tcp` link.
+    Data,
+}
 
 /// A rank's listener for such connections, and the addresses of all others'.
 pub(crate) struct DataPort {
     pub(crate) info: RankInfo,
-    acceptor: Acceptor<TcpListener>,
+    acceptor: Mutex<Acceptor<TcpListener>>,
+    /// Accepted data connections that no link has taken yet, by peer.
+    data: Mutex<BTreeMap<usize, TcpStream>>,
     /// Where each rank listens, and for which secret.
     all: Vec<(SocketAddr, Secret)>,
 }
@@ -34,7 +46,8 @@ impl DataPort {
         acceptor.extra_pending = bootstrap.ranks();
         Ok(Self {
             info: bootstrap.info,
-            acceptor,
+            acceptor: Mutex::new(acceptor),
+            data: Mutex::default(),
             all: bootstrap.gather("to open its data port", &(address, secret))?,
         })
     }
@@ -50,7 +63,7 @@ impl DataPort {
     }
 
     /// Begins a connection to `peer`, and gives the greeting that it must open with.
-    pub(crate) fn dial(&self, peer: usize) -> io::Result<(TcpStream, Vec<u8>)> {
+    pub(crate) fn dial(&self, peer: usize, purpose: Purpose) -> io::Result<(TcpStream, Vec<u8>)> {
         let (address, secret) = self.all[peer];
         let family = if address.is_ipv4() {
             AddressFamily::Inet
@@ -64,25 +77,35 @@ impl DataPort {
                 error => error.into(),
             })?;
         match connect(socket.as_raw_fd(), &SockaddrStorage::from(address)) {
-            Ok(()) | Err(Errno::EINPROGRESS) => {
-                Ok((socket.into(), self.info.greeting(0).encode(secret)))
-            }
+            Ok(()) | Err(Errno::EINPROGRESS) => Ok((
+                socket.into(),
+                self.info.greeting(purpose as u16).encode(secret),
+            )),
             Err(error) => Err(error.into()),
         }
     }
 
-    /// [`Self::admit`] has work if one of these can be read.
-    pub(crate) fn sockets(&self) -> impl Iterator<Item = RawFd> {
-        self.acceptor.sockets().map(|socket| socket.as_raw_fd())
+    /// [`Self::accept`] has work if one of these can be read.
+    pub(crate) fn sockets(&self) -> Vec<RawFd> {
+        let acceptor = lock(&self.acceptor);
+        acceptor.sockets().map(|it| it.as_raw_fd()).collect()
     }
 
-    /// The other ranks that have connected and greeted by now.
-    pub(crate) fn admit(&mut self) -> Result<Vec<(usize, TcpStream)>, Error> {
-        let clients = self.acceptor.accept_within(Duration::ZERO)?.into_iter();
-        let clients = clients.map(|(stream, greeting)| (greeting.info.rank, stream));
-        let RankInfo { rank, ranks, .. } = self.info;
-        Ok(clients
-            .filter(|&(peer, _)| peer != rank && peer < ranks)
-            .collect())
+    /// The control connections of the peers that have greeted by now. Data connections are kept.
+    pub(crate) fn accept(&self) -> Result<Vec<(usize, TcpStream)>, Error> {
+        let mut control = Vec::new();
+        for (stream, greeting) in lock(&self.acceptor).accept_within(Duration::ZERO)? {
+            match greeting.info.rank {
+                peer if peer == self.info.rank || peer >= self.info.ranks => {}
+                peer if greeting.port == Purpose::Control as u16 => control.push((peer, stream)),
+                peer => drop(lock(&self.data).insert(peer, stream)),
+            }
+        }
+        Ok(control)
+    }
+
+    /// The data connection from `peer`, once it has been accepted.
+    pub(crate) fn take_data(&self, peer: usize) -> Option<TcpStream> {
+        lock(&self.data).remove(&peer)
     }
 }

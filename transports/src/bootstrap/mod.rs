@@ -25,7 +25,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::data_port::DataPort;
+pub(crate) use self::data_port::{DataPort, Purpose};
 pub use self::fuzzing::read_as_from_a_peer;
 pub use self::interrupt::Interrupt;
 pub use self::ranks::{RankInfo, tree_neighbours};

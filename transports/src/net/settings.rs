@@ -1,17 +1,32 @@
-//! What the user says about RDMA devices.
+//! The user's settings for links between nodes.
 
 use std::fmt;
 use std::str::FromStr;
 
 use crate::topology::Level;
 
+/// Which network joins the nodes, and how.
+#[derive(Clone, Debug, Default)]
+pub struct NetworkSettings {
+    /// The only network that may be used (`NCCL_NET`).
+    pub name: Option<String>,
+    /// The interfaces that TCP may use (`NCCL_SOCKET_IFNAME`).
+    pub interfaces: Option<String>,
+    /// How many threads serve `tcp` links besides the proxy (`NCCL_SOCKET_NTHREADS`).
+    pub socket_threads: Option<usize>,
+    /// How RDMA devices are used.
+    pub verbs: VerbsSettings,
+    /// The plugins to try, or `none` (`NCCL_NET_PLUGIN`).
+    pub plugins: Option<String>,
+}
+
 /// How `verbs` links are made.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct VerbsSettings {
-    /// Whether there may be any (`NCCL_IB_DISABLE` turns it off).
+    /// Whether `verbs` links may be used (`NCCL_IB_DISABLE` turns it off).
     pub enabled: bool,
-    /// The ports that they may use, or `None` for the fastest (`NCCL_IB_HCA`).
+    /// The ports that may be used, or `None` for the fastest (`NCCL_IB_HCA`).
     pub ports: Option<PortList>,
     /// The GID of every RoCE port, or `None` to choose one for each (`NCCL_IB_GID_INDEX`).
     pub gid_index: Option<u8>,
@@ -21,7 +36,7 @@ pub struct VerbsSettings {
     pub service_level: u8,
     /// A packet is sent again after 4.096 µs times 2 to this power, up to 31 (`NCCL_IB_TIMEOUT`).
     pub timeout: u8,
-    /// How often it is sent again, up to 7 (`NCCL_IB_RETRY_CNT`).
+    /// How often a packet is sent again, up to 7 (`NCCL_IB_RETRY_CNT`).
     pub retries: u8,
     /// Queue pairs between two ports of a link, from 1 to 128 (`NCCL_IB_QPS_PER_CONNECTION`).
     pub queue_pairs: u8,
@@ -75,7 +90,7 @@ impl FromStr for PortList {
         let inverse = text.strip_prefix('^');
         let exact = inverse.unwrap_or(text).strip_prefix('=');
         let entry = |word: &str| {
-            // A rail and a plane may follow the port. Subnets tell us the same.
+            // NCCL allows a rail and a plane after the port. Ports are paired by subnet instead.
             let mut parts = word.split(':');
             let name = (parts.next()).filter(|name| !name.is_empty() && !name.contains(['^', '=']));
             let port = parts.next().filter(|port| !port.is_empty());

@@ -135,7 +135,7 @@ fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
     let id = new_id();
     run_ranks(all(2), LONG, |info| {
         let bootstrap = Bootstrap::join(&id, info).unwrap();
-        let mut port = DataPort::open(&bootstrap, None).unwrap();
+        let port = DataPort::open(&bootstrap, None).unwrap();
         let openings = [
             Vec::new(),
             vec![0xff; 4096],
@@ -151,12 +151,12 @@ fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
         let peer = 1 - info.rank;
         let stream = &loop {
             if info.rank == 1 {
-                let (mut stream, greeting) = port.dial(peer).unwrap();
+                let (mut stream, greeting) = port.dial(peer, Purpose::Control).unwrap();
                 stream.set_nonblocking(false).unwrap();
                 stream.write_all(&greeting).unwrap();
                 break stream;
             }
-            if let Some((rank, stream)) = port.admit().unwrap().pop() {
+            if let Some((rank, stream)) = port.accept().unwrap().pop() {
                 assert_eq!(rank, peer);
                 break stream;
             }

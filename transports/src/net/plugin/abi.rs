@@ -7,7 +7,7 @@ pub(super) const SYMBOL: &str = "ncclNetPlugin_v7";
 /// The most that a listener may tell a connector.
 pub(super) const HANDLE_BYTES: usize = 128;
 /// Every plugin takes this many unfinished requests on a connection.
-pub(super) const MOST_REQUESTS: usize = 8;
+pub(super) const MAX_REQUESTS: usize = 8;
 
 /// Kinds of memory, which are bits in [`Properties::memories`].
 pub(super) const HOST_MEMORY: c_int = 1;
@@ -30,8 +30,8 @@ pub(super) struct Properties {
     pub megabits: c_int,
     port: c_int,
     latency: f32,
-    most_connections: c_int,
-    most_grouped_receives: c_int,
+    max_connections: c_int,
+    max_grouped_receives: c_int,
     /// Anything but 0 needs NCCL's kernels to unpack what arrives.
     pub offload: c_int,
     offload_version: c_int,

@@ -1,6 +1,6 @@
 //! A plugin's one-way connections, each as a queue of messages.
 //!
-//! The n-th send meets the n-th receive, which must have been posted and be long enough. So the
+//! The n-th send matches the n-th receive, which must have been posted and be long enough. So the
 //! receiver posts every free slot, and both ends finish their requests in order.
 
 use std::collections::VecDeque;
@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::abi::{Close, GPU_MEMORY, HANDLE_BYTES, MOST_REQUESTS, Object};
+use super::abi::{Close, GPU_MEMORY, HANDLE_BYTES, MAX_REQUESTS, Object};
 use super::library::Plugin;
 use super::slots::{ALL_BYTES, SLOT_BYTES, Slots};
 
@@ -17,16 +17,13 @@ use super::slots::{ALL_BYTES, SLOT_BYTES, Slots};
 pub(super) struct Handle(pub [u8; HANDLE_BYTES]);
 
 /// A listener or a connection, which closes when dropped.
-struct Owned {
+struct OwnedObject {
     plugin: Plugin,
     object: Object,
     close: (&'static str, Option<Close>),
 }
 
-// SAFETY: a plugin's objects may move between threads, as long as one at a time uses them.
-unsafe impl Send for Owned {}
-
-impl Drop for Owned {
+impl Drop for OwnedObject {
     fn drop(&mut self) {
         let (name, close) = self.close;
         // SAFETY: the object is ours, and this is its last use.
@@ -34,7 +31,7 @@ impl Drop for Owned {
     }
 }
 
-pub(super) struct Listener(Owned);
+pub(super) struct Listener(OwnedObject);
 
 impl Listener {
     pub fn new(plugin: &Plugin, device: c_int) -> Result<(Self, Handle), String> {
@@ -43,7 +40,7 @@ impl Listener {
         plugin.call("listen", plugin.table.listen, |listen| unsafe {
             listen(device, handle.0.as_mut_ptr(), &mut object)
         })?;
-        let owned = Owned {
+        let owned = OwnedObject {
             plugin: plugin.clone(),
             object,
             close: ("closeListen", plugin.table.close_listen),
@@ -51,7 +48,7 @@ impl Listener {
         Ok((Self(owned), handle))
     }
 
-    /// Gives nothing until the peer has connected.
+    /// Gives `None` until the peer has connected.
     pub fn accept(&self, slots: &Arc<Slots>) -> Result<Option<Receiver>, String> {
         let (plugin, mut object) = (&self.0.plugin, null_mut());
         // SAFETY: the listener is open, and a pointer to null asks for no offload.
@@ -70,16 +67,13 @@ impl Listener {
 
 /// A connection with its registered slots and its unfinished requests.
 struct Queue {
-    connection: Owned,
+    connection: OwnedObject,
     slots: Arc<Slots>,
     registration: Object,
     requests: VecDeque<Object>,
     /// The number of the oldest request's message.
     oldest: usize,
 }
-
-// SAFETY: as for `Owned`.
-unsafe impl Send for Queue {}
 
 impl Queue {
     /// A null `object` is a connection that is not there yet.
@@ -92,7 +86,7 @@ impl Queue {
         if object.is_null() {
             return Ok(None);
         }
-        let connection = Owned {
+        let connection = OwnedObject {
             plugin: plugin.clone(),
             object,
             close,
@@ -150,7 +144,7 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        let Owned { plugin, object, .. } = &self.connection;
+        let OwnedObject { plugin, object, .. } = &self.connection;
         // SAFETY: the registration is ours, and its connection is still open.
         let _ = plugin.call("deregMr", plugin.table.deregister, |deregister| unsafe {
             deregister(*object, self.registration)
@@ -165,7 +159,7 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    /// Gives nothing until the peer has accepted. Each try needs the same `handle`.
+    /// Gives `None` until the peer has accepted. Each try needs the same `handle`.
     pub fn connect(
         plugin: &Plugin,
         device: c_int,
@@ -198,7 +192,7 @@ impl Sender {
         while queue.pop()?.is_some() {
             (queue.oldest, has_moved) = (queue.oldest + 1, true);
         }
-        while queue.requests.len() < MOST_REQUESTS {
+        while queue.requests.len() < MAX_REQUESTS {
             let (slots, number) = (&queue.slots, queue.next());
             let (ours, theirs) = (slots.for_host(number), slots.for_plugin(number));
             if self.written.is_none() {
@@ -210,7 +204,7 @@ impl Sender {
                     .map_err(|error| error.to_string())?;
             }
             let Some(length) = self.written else { break };
-            let (Owned { plugin, object, .. }, mut request) = (&queue.connection, null_mut());
+            let (OwnedObject { plugin, object, .. }, mut request) = (&queue.connection, null_mut());
             // SAFETY: the slot is registered, and is left alone until the request has finished.
             plugin.call("isend", plugin.table.send, |send| unsafe {
                 send(
@@ -241,8 +235,8 @@ impl Receiver {
     /// Posts receives until `most` are waiting.
     pub fn post(&mut self, most: usize) -> Result<(), String> {
         let queue = &mut self.queue;
-        while queue.requests.len() < most.min(MOST_REQUESTS) {
-            let (Owned { plugin, object, .. }, mut request) = (&queue.connection, null_mut());
+        while queue.requests.len() < most.min(MAX_REQUESTS) {
+            let (OwnedObject { plugin, object, .. }, mut request) = (&queue.connection, null_mut());
             let (mut slot, mut room) = (queue.slots.for_plugin(queue.next()), SLOT_BYTES as c_int);
             let mut registration = queue.registration;
             // SAFETY: the slot is registered, and is left alone until the request has finished.
@@ -293,13 +287,14 @@ impl Receiver {
         }
     }
 
-    /// A GPU may not yet see what a network card has written. Returns whether there is a wait.
+    /// Starts a flush, since a GPU may not yet see what a network card has written. Returns whether
+    /// the message must wait for it.
     fn begin_flush(&mut self, length: usize) -> Result<bool, String> {
         let queue = &mut self.queue;
         if queue.slots.kind() != GPU_MEMORY || length == 0 {
             return Ok(false);
         }
-        let (Owned { plugin, object, .. }, mut request) = (&queue.connection, null_mut());
+        let (OwnedObject { plugin, object, .. }, mut request) = (&queue.connection, null_mut());
         let (mut slot, mut bytes) = (queue.slots.for_plugin(queue.oldest), length as c_int);
         let mut registration = queue.registration;
         // SAFETY: these are the buffer and the registration of the receive that has just finished.

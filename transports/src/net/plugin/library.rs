@@ -18,8 +18,8 @@ use crate::memory::cuda::Current;
 const NCCLS_VERSIONS: RangeInclusive<u32> = 6..=12;
 
 /// Why there is no plugin of some name.
-pub(super) enum Refusal {
-    /// The loader knows none of its file names.
+pub(super) enum LoadError {
+    /// The loader finds none of the plugin's file names.
     Absent(String),
     Unusable(String),
 }
@@ -49,9 +49,9 @@ fn file_names(name: &str) -> Vec<String> {
     [name.to_owned()].into_iter().chain(suffixed).collect()
 }
 
-fn open_library(name: &str) -> Result<Library, Refusal> {
+fn open_library(name: &str) -> Result<Library, LoadError> {
     let files = file_names(name);
-    let mut refusal = Refusal::Absent(format!("found no {}", files.join(" or ")));
+    let mut failure = LoadError::Absent(format!("found no {}", files.join(" or ")));
     for file in &files {
         // SAFETY: whoever installs or names a plugin vouches for its initialisers.
         match unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) } {
@@ -59,14 +59,14 @@ fn open_library(name: &str) -> Result<Library, Refusal> {
             Err(error) => {
                 let words = std::error::Error::source(&error).unwrap_or(&error);
                 let words = words.to_string();
-                // A library that the plugin needs is missed in the same words, under its own name.
+                // A library that the plugin needs is reported in the same words, under its own name.
                 if !words.starts_with(&format!("{file}: cannot open shared object file")) {
-                    refusal = Refusal::Unusable(words);
+                    failure = LoadError::Unusable(words);
                 }
             }
         }
     }
-    Err(refusal)
+    Err(failure)
 }
 
 /// # Safety
@@ -95,14 +95,14 @@ pub(super) fn has_only_for_nccl(name: &str, network: &str) -> bool {
     };
     let mut symbols = NCCLS_VERSIONS.map(|version| format!("ncclNetPlugin_v{version}"));
     let found = !is_called_so(abi::SYMBOL) && symbols.any(|symbol| is_called_so(&symbol));
-    // Its initialisers may have started threads.
+    // The library stays loaded, since its initialisers may have started threads.
     std::mem::forget(library);
     found
 }
 
 impl Plugin {
-    pub fn load(name: &str, context: Option<&Arc<CudaContext>>) -> Result<Self, Refusal> {
-        /// Version 7 is started once in a process, and cannot be stopped.
+    pub fn load(name: &str, context: Option<&Arc<CudaContext>>) -> Result<Self, LoadError> {
+        /// A version 7 plugin is started once in a process, and cannot be stopped.
         static STARTS: Mutex<BTreeMap<usize, Result<(), String>>> = Mutex::new(BTreeMap::new());
 
         let library = open_library(name)?;
@@ -110,11 +110,11 @@ impl Plugin {
         let address = unsafe { library.get::<*const Table>(abi::SYMBOL) }.map(|symbol| *symbol);
         let address = address.map_err(|_| {
             let symbol = abi::SYMBOL;
-            Refusal::Unusable(format!(
+            LoadError::Unusable(format!(
                 "it has no {symbol}, the only ABI that oxccl speaks"
             ))
         })?;
-        // Its threads may run until the process ends.
+        // The library stays loaded, since its threads may run until the process ends.
         std::mem::forget(library);
         // SAFETY: the library stays loaded, and the name is a C string.
         let (table, name) = unsafe { (*address, text((*address).name).into()) };
@@ -126,7 +126,7 @@ impl Plugin {
         // SAFETY: the logger is a function, which is never gone.
         let start = || plugin.call("init", table.init, |init| unsafe { init(logger::logger()) });
         let outcome = (lock(&STARTS).entry(address as usize).or_insert_with(start)).clone();
-        outcome.map_err(Refusal::Unusable)?;
+        outcome.map_err(LoadError::Unusable)?;
         // SAFETY: as above. A plugin that wraps others fills in its table as it starts.
         (plugin.table, plugin.name) = unsafe { (*address, text((*address).name).into()) };
         Ok(plugin)

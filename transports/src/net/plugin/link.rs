@@ -1,51 +1,51 @@
-//! Parcels as a plugin's messages.
+//! Writes as a plugin's messages.
 //!
 //! A message is a run of whole writes, each a header and then its bytes. Long ones are cut to fit.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::abi::MOST_REQUESTS;
+use super::abi::MAX_REQUESTS;
 use super::connection::{Handle, Listener, Receiver, Sender};
 use super::library::Plugin;
 use super::slots::Slots;
-use crate::net::{ConnBuffers, Header, Link, RemoteWrite};
+use crate::net::buffers::{ConnBuffers, Decoder, Header, RemoteWrite};
+use crate::net::traits::{ConnectInfo, Link, LinkError, OUTSIDE_FIFOS};
+use crate::timeouts::PLUGIN_HEARTBEAT;
 
-/// Plugins give up on a receive that has waited long, so an idle link sends empty messages.
-const HEARTBEAT: Duration = Duration::from_secs(5);
 /// Plugins take a close with receives posted for a failure. So the last messages, one for each
 /// slot, have this length, and their slots are not posted again.
 const FILLER_BYTES: usize = 1;
-const NONSENSE: &str = "the peer has sent a write that is outside its link";
+const INVALID_WRITE: &str = "the peer has sent a write that is outside its link";
 
 pub(super) struct PluginLink {
     plugin: Plugin,
     device: c_int,
-    /// For sending, and for receiving.
+    /// The slots for sending, and those for receiving.
     slots: [Arc<Slots>; 2],
     buffers: ConnBuffers,
     listener: Option<Listener>,
-    /// The peer's, which has one address for all tries.
+    /// The peer's handle, which must stay at one address for all tries to connect.
     handle: Option<Box<Handle>>,
     sender: Option<Sender>,
     receiver: Option<Receiver>,
     queue: VecDeque<RemoteWrite>,
     last_sent: Instant,
-    flags_stored: u64,
+    decoder: Decoder,
     fillers_sent: usize,
     fillers_received: usize,
 }
 
 impl PluginLink {
-    /// Also gives the offer: a listener's handle, and then the plugin's name.
+    /// The connect info is a listener's handle, and then the plugin's name.
     pub fn new(
         plugin: &Plugin,
         device: c_int,
         buffers: &ConnBuffers,
         slots: [Arc<Slots>; 2],
-    ) -> Result<(Self, Vec<u8>), String> {
+    ) -> Result<(Self, ConnectInfo), String> {
         let (listener, Handle(handle)) = Listener::new(plugin, device)?;
         let link = Self {
             plugin: plugin.clone(),
@@ -58,7 +58,7 @@ impl PluginLink {
             receiver: None,
             queue: VecDeque::new(),
             last_sent: Instant::now(),
-            flags_stored: 0,
+            decoder: Decoder::new(buffers),
             fillers_sent: 0,
             fillers_received: 0,
         };
@@ -71,21 +71,22 @@ impl PluginLink {
         };
         while let Some(message) = receiver.take()? {
             has_moved = true;
-            match message.len() {
-                FILLER_BYTES => self.fillers_received += 1,
-                _ => self.flags_stored += unpack(message, &self.buffers).ok_or(NONSENSE)?,
+            if message.len() == FILLER_BYTES {
+                self.fillers_received += 1;
+            } else if self.decoder.feed(message).is_none() || !self.decoder.is_between_writes() {
+                return Err(INVALID_WRITE.into());
             }
         }
-        receiver.post(MOST_REQUESTS.saturating_sub(self.fillers_received))?;
+        receiver.post(MAX_REQUESTS.saturating_sub(self.fillers_received))?;
         Ok(has_moved)
     }
 }
 
 impl Link for PluginLink {
-    fn connect(&mut self, offer: &[u8]) -> Result<bool, String> {
+    fn connect(&mut self, info: &[u8]) -> Result<bool, String> {
         let name = &self.plugin.name;
-        let offer = offer.split_first_chunk();
-        let (&handle, _) = (offer.filter(|(_, theirs)| *theirs == name.as_bytes()))
+        let info = info.split_first_chunk();
+        let (&handle, _) = (info.filter(|(_, theirs)| *theirs == name.as_bytes()))
             .ok_or_else(|| format!("the peer has another plugin than {name}"))?;
         if self.sender.is_none() {
             let handle = self.handle.get_or_insert_with(|| Box::new(Handle(handle)));
@@ -102,17 +103,15 @@ impl Link for PluginLink {
         self.queue.push_back(write);
     }
 
-    fn progress(&mut self) -> Result<bool, String> {
+    fn progress(&mut self, _revents: i16) -> Result<bool, LinkError> {
         let has_received = self.receive()?;
         let write = |slot: &mut [u8]| {
-            if self.queue.is_empty() && self.last_sent.elapsed() < HEARTBEAT {
+            if self.queue.is_empty() && self.last_sent.elapsed() < PLUGIN_HEARTBEAT {
                 return Ok(None);
             }
             self.last_sent = Instant::now();
             let length = pack(&mut self.queue, &self.buffers, slot);
-            length
-                .map(Some)
-                .ok_or("a kernel has posted nonsense".into())
+            Ok(Some(length.ok_or(OUTSIDE_FIFOS)?))
         };
         let has_sent = self.sender.as_mut().map(|sender| sender.progress(write));
         Ok(has_sent.transpose()? == Some(true) || has_received)
@@ -122,8 +121,8 @@ impl Link for PluginLink {
         self.queue.is_empty() && self.sender.as_ref().is_none_or(Sender::is_idle)
     }
 
-    fn has_stored(&self, flags: u64) -> bool {
-        self.flags_stored >= flags
+    fn flags_stored(&self) -> u64 {
+        self.decoder.flags_stored
     }
 
     fn close(&mut self) -> Result<bool, String> {
@@ -132,12 +131,12 @@ impl Link for PluginLink {
             return Ok(true);
         };
         sender.progress(|_| {
-            let is_due = self.fillers_sent < MOST_REQUESTS;
+            let is_due = self.fillers_sent < MAX_REQUESTS;
             self.fillers_sent += usize::from(is_due);
             Ok(is_due.then_some(FILLER_BYTES))
         })?;
         let fillers = self.fillers_sent.min(self.fillers_received);
-        Ok(fillers == MOST_REQUESTS && sender.is_idle())
+        Ok(fillers == MAX_REQUESTS && sender.is_idle())
     }
 }
 
@@ -164,26 +163,7 @@ fn pack(
             room[..bytes.len()].copy_from_slice(bytes);
             length += bytes.len();
         }
-        header.copy_from_slice(write.words().map(u64::to_le_bytes).as_flattened());
+        header.copy_from_slice(bytemuck::bytes_of(&write.header()));
     }
     Some(length)
-}
-
-/// Repeats a message's writes in the inbox, and counts its flags. Gives nothing for nonsense.
-fn unpack(mut message: &[u8], buffers: &ConnBuffers) -> Option<u64> {
-    let mut flags = 0;
-    while !message.is_empty() {
-        let (header, _) = message.split_off(..size_of::<Header>())?.as_chunks();
-        match RemoteWrite::from_words(Header::try_from(header).ok()?.map(u64::from_le_bytes))? {
-            RemoteWrite::Bytes(range) => {
-                // SAFETY: the range is in the inbox, whose reader waits for the flag that follows.
-                let place = unsafe { &mut *buffers.fifo(&range)?[0] };
-                place.copy_from_slice(message.split_off(..place.len())?);
-            }
-            RemoteWrite::Flag { offset, value } => {
-                flags += buffers.store(offset, value).then_some(1)?
-            }
-        }
-    }
-    Some(flags)
 }

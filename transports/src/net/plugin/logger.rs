@@ -25,7 +25,7 @@ pub(super) fn logger() -> Logger {
     unsafe { std::mem::transmute::<unsafe extern "C" fn(), Logger>(collect_values) }
 }
 
-/// What a plugin has warned of on this thread since the last call. A failure has no other words.
+/// What a plugin has warned of on this thread since the last call. A failed call gives no other text.
 pub(super) fn take_warning() -> Option<String> {
     LAST_WARNING.take()
 }

@@ -1,6 +1,6 @@
 //! NCCL's network plugins as a [`Network`].
 //!
-//! A plugin offers sends and receives that meet in order, in registered memory. A link has a
+//! A plugin has sends and receives that match in order, in registered memory. A link has a
 //! connection each way, and packs its writes into their messages.
 
 mod abi;
@@ -15,10 +15,10 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::select::OpenArgs;
-use super::{ConnBuffers, Link, Network};
+use super::buffers::ConnBuffers;
+use super::traits::{ConnectInfo, Link, Network, OpenArgs};
 use crate::topology::PciPlace;
-use library::{Device, Plugin, Refusal};
+use library::{Device, LoadError, Plugin};
 use link::PluginLink;
 use slots::Slots;
 
@@ -49,25 +49,25 @@ pub(super) fn is_only_for_nccl(list: Option<&str>, network: &str) -> bool {
 /// Opens the first plugin of `NCCL_NET_PLUGIN` that works, or else the default one if it exists.
 pub(super) fn open(args: &OpenArgs) -> Result<Option<Box<dyn Network>>, String> {
     let list = args.settings.plugins.as_deref();
-    let mut refusals = Vec::new();
+    let mut errors = Vec::new();
     for name in libraries(list) {
         let plugin = Plugin::load(name, args.context);
-        match plugin.and_then(|it| PluginNetwork::new(it, args).map_err(Refusal::Unusable)) {
+        match plugin.and_then(|it| PluginNetwork::new(it, args).map_err(LoadError::Unusable)) {
             Ok(network) => {
-                for refusal in refusals {
-                    log::warn!(target: "oxccl::net", "using plugin {name}, since {refusal}");
+                for error in errors {
+                    log::warn!(target: "oxccl::net", "using plugin {name}, since {error}");
                 }
                 return Ok(Some(Box::new(network)));
             }
-            Err(Refusal::Absent(_)) if list.is_none() => {}
-            Err(Refusal::Absent(why) | Refusal::Unusable(why)) => {
-                refusals.push(format!("{name} cannot be used: {why}"));
+            Err(LoadError::Absent(_)) if list.is_none() => {}
+            Err(LoadError::Absent(why) | LoadError::Unusable(why)) => {
+                errors.push(format!("{name} cannot be used: {why}"));
             }
         }
     }
-    match refusals.is_empty() {
+    match errors.is_empty() {
         true => Ok(None),
-        false => Err(refusals.join(", and ")),
+        false => Err(errors.join(", and ")),
     }
 }
 
@@ -99,14 +99,14 @@ impl PluginNetwork {
 /// The fastest of the devices that are closest to the rank's GPU. Ranks take turns among equals.
 fn nearest(mut devices: Vec<Device>, args: &OpenArgs) -> Option<Device> {
     let gpu = args.context.and_then(|it| PciPlace::of_gpu(it.cu_device()));
-    let merit = |device: &Device| {
+    let score = |device: &Device| {
         let places = gpu.as_ref().zip(PciPlace::at(&device.pci_path));
         let distance = places.map(|(gpu, card)| gpu.distance(&card));
         (distance.map(Reverse), device.megabits)
     };
-    let best = devices.iter().map(merit).max()?;
-    devices.retain(|device| merit(device) == best);
-    let turn = args.seat.rank.checked_rem(devices.len())?;
+    let best = devices.iter().map(score).max()?;
+    devices.retain(|device| score(device) == best);
+    let turn = args.info.rank.checked_rem(devices.len())?;
     devices.into_iter().nth(turn)
 }
 
@@ -123,11 +123,11 @@ impl Network for PluginNetwork {
         &mut self,
         _peer: usize,
         buffers: &ConnBuffers,
-    ) -> Result<(Box<dyn Link>, Vec<u8>), String> {
+    ) -> Result<(Box<dyn Link>, ConnectInfo), String> {
         let make = || Slots::new(self.gpu.as_ref()).map_err(|error| error.to_string());
         let slots = [make()?, make()?].map(Arc::new);
         self.slots.extend(slots.clone());
-        let (link, offer) = PluginLink::new(&self.plugin, self.device.index, buffers, slots)?;
-        Ok((Box::new(link), offer))
+        let (link, info) = PluginLink::new(&self.plugin, self.device.index, buffers, slots)?;
+        Ok((Box::new(link), info))
     }
 }

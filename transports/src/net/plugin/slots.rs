@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, sys};
 
-use super::abi::{GPU_MEMORY, HOST_MEMORY, MOST_REQUESTS};
+use super::abi::{GPU_MEMORY, HOST_MEMORY, MAX_REQUESTS};
 use crate::Error;
 use crate::memory::cuda::{Attempt, DeviceMemory, PinnedRange, SetUp};
 use crate::memory::host::HostMemory;
 
 /// The longest message.
 pub(super) const SLOT_BYTES: usize = 256 << 10;
-/// One whole page of a GPU, which is what plugins can register.
-pub(super) const ALL_BYTES: usize = MOST_REQUESTS * SLOT_BYTES;
+/// All slots together fill one page of a GPU, which is what plugins can register.
+pub(super) const ALL_BYTES: usize = MAX_REQUESTS * SLOT_BYTES;
 
 /// Messages are written and read in host memory. For a plugin that cannot reach that, each slot has
 /// a mirror on the GPU.
@@ -25,7 +25,7 @@ pub(super) struct Slots {
 
 struct Mirror {
     memory: DeviceMemory,
-    /// A `CUstream`.
+    /// The `CUstream` of the copies.
     stream: usize,
     _pinned: PinnedRange,
 }
@@ -54,7 +54,7 @@ impl Slots {
         slot(self.host.address, number)
     }
 
-    /// Brings `bytes` from one view of a slot to the other, if they differ.
+    /// Copies `bytes` between a slot's host memory and its mirror, if it has one.
     ///
     /// # Safety
     ///
@@ -74,7 +74,7 @@ impl Slots {
 }
 
 fn slot(start: u64, number: usize) -> *mut u8 {
-    (start as usize + number % MOST_REQUESTS * SLOT_BYTES) as *mut u8
+    (start as usize + number % MAX_REQUESTS * SLOT_BYTES) as *mut u8
 }
 
 impl Mirror {

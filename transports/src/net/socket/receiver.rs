@@ -1,175 +1,159 @@
-//! The receiving half of a channel.
+//! The receiving half of a `tcp` link.
 
-use std::io::{self, IoSliceMut, Read};
-use std::ops::Range;
+use std::io::{self, IoSliceMut};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
+use super::worker::{IoTask, SocketWorker, WORKER_BYTES, dispatch};
 use crate::lock;
-use crate::net::proxy::control::{ControlMessage, MAX_NOTICE_BYTES};
-use crate::net::socket::sender::Outgoing;
-use crate::net::socket::worker::{ERRAND_BYTES, IoTask, SocketWorker, dispatch};
-use crate::net::{ConnBuffers, Header, RemoteWrite};
+use crate::net::buffers::{ConnBuffers, Decoder};
+use crate::net::tcp::{Connection, invalid_data};
 
-const HEADER_BYTES: usize = size_of::<Header>();
 /// The most reads before sends and other peers get their turn.
 const READS: usize = 8;
-/// What a read takes beyond the body that it awaits, so that headers need no reads of their own.
+/// What a read takes beyond the current write's data, so that headers need no reads of their own.
 const LOOKAHEAD_BYTES: usize = 4096;
 
-fn nonsense() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "it carried nonsense")
-}
-
-pub(in crate::net) struct Incoming {
-    /// It has the socket, and knows why writing failed.
-    outgoing: Arc<Outgoing>,
+pub struct Receiver {
     reader: Mutex<Reader>,
-    is_with_courier: AtomicBool,
+    is_with_worker: AtomicBool,
 }
 
 /// What a thread holds while it reads.
 struct Reader {
-    buffers: ConnBuffers,
-    /// What has arrived of the next frame, unless that is a write's body.
-    unread: Vec<u8>,
-    /// What has yet to arrive of the last write's body.
-    awaited: Range<u64>,
-    /// What the latest reads brought, as a sign of what the next will.
+    decoder: Decoder,
+    /// What the latest reads brought, as a forecast for the next.
     recent_bytes: usize,
-    /// What the proxy has yet to hear: notices, and then why reading has ended.
-    notices: Vec<ControlMessage>,
+    /// Why reading has ended, until the proxy takes the error.
     error: Option<io::Error>,
 }
 
-impl Incoming {
-    pub(in crate::net) fn new(outgoing: &Arc<Outgoing>, buffers: &ConnBuffers) -> Arc<Self> {
+impl Receiver {
+    pub fn new(buffers: &ConnBuffers) -> Arc<Self> {
         let reader = Reader {
-            buffers: buffers.clone(),
-            unread: Vec::new(),
-            awaited: 0..0,
+            decoder: Decoder::new(buffers),
             recent_bytes: 0,
-            notices: Vec::new(),
             error: None,
         };
         Arc::new(Self {
-            outgoing: outgoing.clone(),
             reader: Mutex::new(reader),
-            is_with_courier: AtomicBool::new(false),
+            is_with_worker: AtomicBool::new(false),
         })
     }
 
-    /// Stores the writes that have come, or has a courier do so. Adds the notices to `notices`, even
-    /// if it then fails. Returns whether anything is moving.
-    pub(in crate::net) fn receive(
+    /// Stores the writes that have come, or has a worker do so. Returns whether anything is moving.
+    pub fn receive(
         self: &Arc<Self>,
+        connection: &Arc<Connection>,
         is_readable: bool,
-        couriers: &[SocketWorker],
-        notices: &mut Vec<ControlMessage>,
+        workers: &[SocketWorker],
     ) -> io::Result<bool> {
-        if self.is_with_courier() {
+        if self.is_with_worker() {
             return Ok(true);
         }
         let reader = &mut *lock(&self.reader);
         if is_readable && reader.error.is_none() {
-            let is_long = reader.recent_bytes >= ERRAND_BYTES;
-            if !(is_long && dispatch(couriers, self)) {
-                reader.error = reader.read(&self.outgoing).err();
+            let is_long = reader.recent_bytes >= WORKER_BYTES;
+            if !(is_long && dispatch(workers, self, connection)) {
+                reader.read(connection)?;
             }
         }
-        notices.append(&mut reader.notices);
         reader.error.take().map_or(Ok(is_readable), Err)
+    }
+
+    pub fn flags_stored(&self) -> u64 {
+        lock(&self.reader).decoder.flags_stored
     }
 }
 
-impl IoTask for Incoming {
-    fn run(&self) {
+impl IoTask for Receiver {
+    fn run(&self, connection: &Connection) {
         let reader = &mut *lock(&self.reader);
-        reader.error = reader.read(&self.outgoing).err();
+        reader.error = reader.read(connection).err();
     }
 
     fn claim(&self) -> &AtomicBool {
-        &self.is_with_courier
+        &self.is_with_worker
     }
 }
 
 impl Reader {
-    fn read(&mut self, outgoing: &Outgoing) -> io::Result<()> {
+    fn read(&mut self, connection: &Connection) -> io::Result<()> {
         self.recent_bytes = 0;
         let mut lookahead = [0; LOOKAHEAD_BYTES];
         for _ in 0..READS {
-            let body = self.room(usize::MAX)?;
-            let wanted = body.len();
-            let mut slices = [IoSliceMut::new(body), IoSliceMut::new(&mut lookahead)];
-            let bytes = match (&outgoing.stream).read_vectored(&mut slices) {
-                Ok(bytes @ 1..) => bytes,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                end => {
-                    let error = outgoing.error().map(io::Error::from).or(end.err());
-                    let closed =
-                        || io::Error::new(io::ErrorKind::UnexpectedEof, "the other end closed it");
-                    return Err(error.unwrap_or_else(closed));
-                }
-            };
+            let destination = self.decoder.destination();
+            let wanted = destination.len();
+            let bytes = connection.read(&mut [destination, &mut lookahead].map(IoSliceMut::new))?;
             self.recent_bytes += bytes;
-            self.awaited.start += bytes.min(wanted) as u64;
-            let mut unread = std::mem::take(&mut self.unread);
-            unread.extend_from_slice(&lookahead[..bytes.saturating_sub(wanted)]);
-            let rest = self.obey(&unread)?;
-            unread.drain(..unread.len() - rest);
-            self.unread = unread;
+            self.decoder.advance(bytes.min(wanted));
+            let rest = &lookahead[..bytes.saturating_sub(wanted)];
+            self.decoder.feed(rest).ok_or_else(invalid_data)?;
             if bytes < wanted + LOOKAHEAD_BYTES {
                 break;
             }
         }
         Ok(())
     }
+}
 
-    /// The inbox's place for at most `most` of the awaited bytes.
-    #[expect(clippy::mut_from_ref, reason = "the inbox is shared memory")]
-    fn room(&self, most: usize) -> io::Result<&mut [u8]> {
-        if self.awaited.is_empty() {
-            return Ok(&mut []);
-        }
-        // A link with FIFOs in GPU memory gets no bytes this way.
-        let places = (self.buffers.fifo(&self.awaited)).filter(|_| self.buffers.gpu().is_none());
-        let [inbox, _] = places.ok_or_else(nonsense)?;
-        // SAFETY: the inbox's reader waits for the flag that follows, and callers keep no two places.
-        Ok(unsafe { &mut (&mut *inbox)[..most.min(inbox.len())] })
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::link::{LinkLayout, Signals};
+    use crate::net::buffers::RemoteWrite;
+    use crate::net::tcp::tests::{stream_pair, trickle};
+
+    /// How the connection ends if a peer sends `bytes` and hangs up, and the memory afterwards.
+    fn receive(layout: LinkLayout, bytes: &[u8]) -> (io::ErrorKind, Vec<u8>) {
+        let ([ours, peer], buffers) = (stream_pair(), ConnBuffers::new(layout, None).unwrap());
+        let connection = Arc::new(Connection::new(ours, Duration::MAX).unwrap());
+        let receiver = Receiver::new(&buffers);
+        let end = trickle(peer, bytes, || receiver.receive(&connection, true, &[]));
+        let host = buffers.host();
+        // SAFETY: this is the buffers' memory, which nothing writes any more.
+        let memory = unsafe { std::slice::from_raw_parts(host.start as *const u8, host.count()) };
+        (end, memory.to_vec())
     }
 
-    /// Acts on the frames in `bytes`. Returns how many of them must wait for more.
-    fn obey(&mut self, mut bytes: &[u8]) -> io::Result<usize> {
-        loop {
-            let room = self.room(bytes.len())?;
-            let (body, rest) = bytes.split_at(room.len());
-            room.copy_from_slice(body);
-            self.awaited.start += body.len() as u64;
-            let Some((header, tail)) = rest.split_first_chunk::<HEADER_BYTES>() else {
-                return Ok(rest.len());
-            };
-            let (words, _) = header.as_chunks();
-            bytes = tail;
-            let words = std::array::from_fn(|index| u64::from_le_bytes(words[index]));
-            match (RemoteWrite::from_words(words), words) {
-                (Some(RemoteWrite::Bytes(range)), _) => self.awaited = range,
-                (Some(RemoteWrite::Flag { offset, value }), _) => {
-                    self.buffers
-                        .store(offset, value)
-                        .then_some(())
-                        .ok_or_else(nonsense)?;
-                }
-                (None, [kind @ (2..), number, length @ 0..=MAX_NOTICE_BYTES]) => {
-                    let Some((body, tail)) = tail.split_at_checked(length as usize) else {
-                        return Ok(rest.len());
-                    };
-                    self.notices
-                        .push(ControlMessage::decode(kind, number, body).ok_or_else(nonsense)?);
-                    bytes = tail;
-                }
-                _ => return Err(nonsense()),
-            }
+    fn bytes(start: u64, end: u64) -> Vec<u8> {
+        let header = RemoteWrite::Bytes(start..end).header();
+        [bytemuck::bytes_of(&header), &[1; 8]].concat()
+    }
+
+    fn flag(offset: u64) -> Vec<u8> {
+        bytemuck::bytes_of(&RemoteWrite::Flag { offset, value: 5 }.header()).to_vec()
+    }
+
+    #[test]
+    fn writes_arrive_however_they_are_cut() {
+        let layout = LinkLayout::new(2, 2, 512, 512);
+        let end = layout.bytes;
+        let (how, memory) = receive(layout, &[bytes(end - 8, end), flag(0)].concat());
+        assert_eq!((how, memory[0]), (io::ErrorKind::UnexpectedEof, 5));
+        assert_eq!(memory[end as usize - 8..][..8], [1; 8]);
+    }
+
+    #[test]
+    fn a_peer_writes_only_fifos_and_its_own_flags() {
+        let layout = LinkLayout::new(2, 2, 512, 512);
+        for frame in [
+            bytes(layout.bytes - 7, layout.bytes + 1),
+            bytes(0, 8),
+            bytes(layout.channel_fifos, u64::MAX),
+            bytes(layout.bytes, layout.simple_fifos),
+            flag(1),
+            flag(offset_of!(Signals, mailbox) as u64),
+            flag(layout.states),
+            flag(u64::MAX - 255),
+            vec![0xff; 100],
+        ] {
+            let (how, memory) = receive(layout, &frame);
+            assert_eq!(how, io::ErrorKind::InvalidData, "{frame:?}");
+            assert!(memory.iter().all(|&byte| byte == 0), "{frame:?}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Threads that take long reads and writes of `tcp` links off the proxy's hands.
+//! Threads that take over the proxy's long reads and writes.
 //!
 //! Most of TCP's cost is the copy within each system call, so more threads carry more.
 
@@ -7,69 +7,77 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use crate::net::proxy::progress::SPIN;
+use crate::net::tcp::Connection;
+use crate::timeouts::PROXY_SPIN;
 use crate::{Error, spawn};
 
-/// Fewer bytes than this are moved sooner than a courier could be told of them.
-pub(in crate::net) const ERRAND_BYTES: usize = 32 << 10;
+/// The proxy moves fewer bytes than this sooner than it could hand them to a worker.
+pub const WORKER_BYTES: usize = 32 << 10;
 
-/// One half of a channel.
-pub(in crate::net) trait IoTask: Send + Sync + 'static {
-    /// Moves what it can, for a bounded while.
-    fn run(&self);
+/// The sending or the receiving half of a link.
+pub trait IoTask: Send + Sync + 'static {
+    /// Moves what it can, for a bounded time.
+    fn run(&self, connection: &Connection);
 
-    /// Set while a courier has it.
+    /// A flag that is set while a worker has the task.
     fn claim(&self) -> &AtomicBool;
 
-    fn is_with_courier(&self) -> bool {
+    fn is_with_worker(&self) -> bool {
         self.claim().load(Ordering::Acquire)
     }
 }
 
-/// A thread that runs errands. It sleeps when it has had none for a while.
-pub(in crate::net) struct SocketWorker {
-    /// Nothing tells it to stop.
-    errands: mpsc::Sender<Option<Arc<dyn IoTask>>>,
-    is_out: Arc<AtomicBool>,
+type Job = (Arc<dyn IoTask>, Arc<Connection>);
+
+/// A thread that runs [`IoTask`]s. It sleeps when it has had none for a while.
+pub struct SocketWorker {
+    /// Sending `None` stops the thread.
+    jobs: mpsc::Sender<Option<Job>>,
+    is_busy: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// Gives `errand` to a courier that has none. Returns whether there was one.
-pub(in crate::net) fn dispatch(couriers: &[SocketWorker], errand: &Arc<impl IoTask>) -> bool {
-    let is_free = |courier: &&SocketWorker| !courier.is_out.load(Ordering::Relaxed);
-    couriers.iter().find(is_free).is_some_and(|courier| {
-        courier.is_out.store(true, Ordering::Relaxed);
-        errand.claim().store(true, Ordering::Relaxed);
-        courier.errands.send(Some(errand.clone())).is_ok()
+/// Gives `task` to an idle worker. Returns whether there was one.
+pub fn dispatch(
+    workers: &[SocketWorker],
+    task: &Arc<impl IoTask>,
+    connection: &Arc<Connection>,
+) -> bool {
+    let is_idle = |worker: &&SocketWorker| !worker.is_busy.load(Ordering::Relaxed);
+    workers.iter().find(is_idle).is_some_and(|worker| {
+        worker.is_busy.store(true, Ordering::Relaxed);
+        task.claim().store(true, Ordering::Relaxed);
+        let job: Job = (task.clone(), connection.clone());
+        worker.jobs.send(Some(job)).is_ok()
     })
 }
 
 impl SocketWorker {
-    pub(in crate::net) fn start() -> Result<Self, Error> {
-        let (errands, list) = mpsc::channel::<Option<Arc<dyn IoTask>>>();
+    pub fn start() -> Result<Self, Error> {
+        let (jobs, queue) = mpsc::channel::<Option<Job>>();
         let next = move || {
             let start = Instant::now();
-            while start.elapsed() < SPIN {
-                match list.try_recv() {
-                    Ok(errand) => return errand,
+            while start.elapsed() < PROXY_SPIN {
+                match queue.try_recv() {
+                    Ok(job) => return job,
                     Err(_) => std::thread::yield_now(),
                 }
             }
-            list.recv().ok().flatten()
+            queue.recv().ok().flatten()
         };
-        let is_out = Arc::new(AtomicBool::new(false));
-        let own = is_out.clone();
+        let is_busy = Arc::new(AtomicBool::new(false));
+        let own = is_busy.clone();
         let serve = move || {
-            while let Some(errand) = next() {
-                errand.run();
+            while let Some((task, connection)) = next() {
+                task.run(&connection);
                 own.store(false, Ordering::Relaxed);
-                errand.claim().store(false, Ordering::Release);
+                task.claim().store(false, Ordering::Release);
             }
         };
-        let thread = Some(spawn("courier", serve)?);
+        let thread = Some(spawn("socket", serve)?);
         Ok(Self {
-            errands,
-            is_out,
+            jobs,
+            is_busy,
             thread,
         })
     }
@@ -77,7 +85,7 @@ impl SocketWorker {
 
 impl Drop for SocketWorker {
     fn drop(&mut self) {
-        let _ = self.errands.send(None);
+        let _ = self.jobs.send(None);
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

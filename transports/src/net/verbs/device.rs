@@ -1,4 +1,8 @@
 //! Owning types for an open device and what lives on it. Each keeps its parent alive.
+//!
+//! The `ibverbs` crate lists devices and GIDs (see `ports.rs`), but its types cannot serve here: they
+//! hide their raw handles, open a device only while port 1 is up, give a completion queue no event
+//! channel, and register only memory that they allocate.
 
 use std::ffi::{CStr, c_int};
 use std::io;
@@ -13,8 +17,8 @@ use nix::libc::{ENOMEM, EPERM};
 
 use crate::{lock, refused};
 
-/// What a call has made, or the error that it left if that is null.
-pub(super) fn made<T>(pointer: *mut T) -> io::Result<*mut T> {
+/// A call's new object, or its `errno` if the object is null.
+pub(super) fn non_null<T>(pointer: *mut T) -> io::Result<*mut T> {
     match pointer.is_null() {
         true => Err(io::Error::last_os_error()),
         false => Ok(pointer),
@@ -22,7 +26,7 @@ pub(super) fn made<T>(pointer: *mut T) -> io::Result<*mut T> {
 }
 
 /// The outcome of a call that returns an error number.
-pub(super) fn done(errno: c_int) -> io::Result<()> {
+pub(super) fn check_errno(errno: c_int) -> io::Result<()> {
     match errno {
         0 => Ok(()),
         _ => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
@@ -43,7 +47,7 @@ pub(super) fn explain(action: String) -> impl FnOnce(io::Error) -> String {
 pub(super) struct Device {
     pub(super) name: String,
     context: *mut sys::ibv_context,
-    /// Tells of completions on any of `queues`.
+    /// The event channel for completions on any of `queues`.
     channel: *mut sys::ibv_comp_channel,
     queues: Mutex<Vec<*mut sys::ibv_cq>>,
 }
@@ -58,13 +62,13 @@ impl Device {
         let mut count = 0;
         // SAFETY: the list has `count` devices, which stay valid until it is freed or while open.
         let context = unsafe {
-            let list = made(sys::ibv_get_device_list(&mut count))?;
+            let list = non_null(sys::ibv_get_device_list(&mut count))?;
             let mut all = (0..count as usize).map(|index| *list.add(index));
             let found = all.find(|&device| {
                 CStr::from_ptr(sys::ibv_get_device_name(device)).to_bytes() == name.as_bytes()
             });
             let found = found.ok_or(io::ErrorKind::NotFound.into());
-            let context = found.and_then(|device| made(sys::ibv_open_device(device)));
+            let context = found.and_then(|device| non_null(sys::ibv_open_device(device)));
             sys::ibv_free_device_list(list);
             context?
         };
@@ -75,7 +79,7 @@ impl Device {
             queues: Mutex::default(),
         };
         // SAFETY: the context is open.
-        device.channel = made(unsafe { sys::ibv_create_comp_channel(context) })?;
+        device.channel = non_null(unsafe { sys::ibv_create_comp_channel(context) })?;
         fcntl(device.descriptor(), FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         Ok(device)
     }
@@ -83,11 +87,11 @@ impl Device {
     pub(super) fn port(&self, number: u8) -> io::Result<sys::ibv_port_attr> {
         let mut port = sys::ibv_port_attr::default();
         // SAFETY: the call fills the start of the struct.
-        done(unsafe { sys::ibv_query_port(self.context, number, (&raw mut port).cast()) })?;
+        check_errno(unsafe { sys::ibv_query_port(self.context, number, (&raw mut port).cast()) })?;
         Ok(port)
     }
 
-    /// Nothing for an entry that is empty or cannot be read.
+    /// Gives `None` for an entry that is empty or cannot be read.
     pub(super) fn gid(&self, port: u8, index: u32) -> Option<ibverbs::GidEntry> {
         let mut entry = sys::ibv_gid_entry::default();
         let bytes = size_of_val(&entry);
@@ -113,7 +117,7 @@ impl Device {
                 sys::ibv_ack_cq_events(queue, 1);
             }
             if let Some(ask_for_event) = (*self.context).ops.req_notify_cq {
-                // A queue that refuses only fails to cut the proxy's nap short.
+                // If this fails, the proxy's sleep still ends within a millisecond.
                 for &queue in queues.iter() {
                     ask_for_event(queue, 0);
                 }
@@ -135,25 +139,24 @@ impl Drop for Device {
     }
 }
 
-/// A protection domain: its memory can be reached only through its queue pairs.
-pub(super) struct Domain {
+/// A domain's memory can be reached only through the domain's queue pairs.
+pub(super) struct ProtectionDomain {
     pub(super) raw: *mut sys::ibv_pd,
     pub(super) device: Arc<Device>,
 }
 
-impl Domain {
+impl ProtectionDomain {
     pub(super) fn new(device: &Arc<Device>) -> Result<Rc<Self>, String> {
         // SAFETY: the context is open.
-        let raw = made(unsafe { sys::ibv_alloc_pd(device.context) }).map_err(explain(format!(
-            "make a protection domain on {}",
-            device.name
-        )))?;
+        let raw = non_null(unsafe { sys::ibv_alloc_pd(device.context) }).map_err(explain(
+            format!("make a protection domain on {}", device.name),
+        ))?;
         let device = device.clone();
         Ok(Rc::new(Self { raw, device }))
     }
 }
 
-impl Drop for Domain {
+impl Drop for ProtectionDomain {
     fn drop(&mut self) {
         // SAFETY: its regions and queue pairs are gone.
         unsafe { sys::ibv_dealloc_pd(self.raw) };
@@ -161,20 +164,20 @@ impl Drop for Domain {
 }
 
 /// Registered memory, which work requests name by its own addresses.
-pub(super) struct Region {
+pub(super) struct MemoryRegion {
     raw: *mut sys::ibv_mr,
     pub(super) address: u64,
-    _domain: Rc<Domain>,
+    _domain: Rc<ProtectionDomain>,
 }
 
-impl Region {
-    /// GPU memory needs its dma-buf, and the address at which that starts.
+impl MemoryRegion {
+    /// For GPU memory, `dma_buf` is its dma-buf and the address at which that starts.
     ///
     /// # Safety
     ///
     /// `memory` must outlive the region, and no Rust reference may see the device write it.
     pub(super) unsafe fn new(
-        domain: &Rc<Domain>,
+        domain: &Rc<ProtectionDomain>,
         memory: *mut [u8],
         dma_buf: Option<(BorrowedFd, u64)>,
         access: sys::ibv_access_flags,
@@ -182,7 +185,7 @@ impl Region {
         let (address, bytes) = (memory.cast::<u8>() as u64, memory.len());
         let access = (access | sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE).0;
         // SAFETY: the caller's promise.
-        let raw = made(unsafe {
+        let raw = non_null(unsafe {
             match dma_buf {
                 None => sys::ibv_reg_mr_iova2(domain.raw, memory.cast(), bytes, address, access),
                 Some((file, start)) => {
@@ -227,24 +230,23 @@ impl Region {
     }
 }
 
-impl Drop for Region {
+impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: the region is ours. Work that still names it fails.
         unsafe { sys::ibv_dereg_mr(self.raw) };
     }
 }
 
-/// A completion queue.
-pub(super) struct Completions {
+pub(super) struct CompletionQueue {
     pub(super) raw: *mut sys::ibv_cq,
     device: Arc<Device>,
 }
 
-impl Completions {
+impl CompletionQueue {
     pub(super) fn new(device: &Arc<Device>, entries: usize) -> Result<Rc<Self>, String> {
         let entries = entries as c_int;
         // SAFETY: the context and its channel are open.
-        let raw = made(unsafe {
+        let raw = non_null(unsafe {
             sys::ibv_create_cq(device.context, entries, null_mut(), device.channel, 0)
         });
         let raw = raw.map_err(explain(format!(
@@ -270,7 +272,7 @@ impl Completions {
     }
 }
 
-impl Drop for Completions {
+impl Drop for CompletionQueue {
     fn drop(&mut self) {
         let mut queues = lock(&self.device.queues);
         queues.retain(|&queue| queue != self.raw);

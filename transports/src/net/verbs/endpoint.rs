@@ -6,7 +6,8 @@ use std::net::{IpAddr, Ipv6Addr};
 use nix::sys::socket::SockaddrStorage;
 use serde::{Deserialize, Serialize};
 
-use super::{Gid, GidKind, RdmaPort, VerbsSettings};
+use super::ports::{Gid, GidKind, RdmaPort};
+use crate::net::settings::VerbsSettings;
 use crate::topology::{Level, PciPlace};
 
 /// A port with one GID, as its peers know it.
@@ -19,7 +20,7 @@ pub(super) struct Endpoint {
     pub(super) netmask: Ipv6Addr,
     pub(super) lid: u16,
     pub(super) mtu: u32,
-    /// How far it is from its rank's GPU. Unknown counts as farthest.
+    /// How far the port is from its rank's GPU. Unknown counts as farthest.
     pub(super) distance: Level,
 }
 
@@ -28,8 +29,8 @@ impl Endpoint {
         self.gid.kind != GidKind::InfiniBand
     }
 
-    /// Whether the two speak one protocol, which is all that routers need.
-    pub(super) fn understands(&self, other: &Self) -> bool {
+    /// Whether the two ports have the same protocol and IP version, so that routers can join them.
+    pub(super) fn shares_protocol(&self, other: &Self) -> bool {
         let protocol = |end: &Self| (end.gid.kind, end.gid.address.to_canonical().is_ipv4());
         protocol(self) == protocol(other)
     }
@@ -57,7 +58,7 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// The host's IP addresses with their netmasks, in the form of GIDs.
+/// This node's IP addresses with their netmasks, in the form of GIDs.
 pub(super) fn subnets() -> Vec<[Ipv6Addr; 2]> {
     let subnet = |address: SockaddrStorage, netmask: SockaddrStorage| match address.as_sockaddr_in()
     {
@@ -135,7 +136,7 @@ fn choose_gid(port: &RdmaPort, settings: &VerbsSettings) -> Result<Gid, String> 
         let found = gids.find(|gid| gid.index == index);
         return found.ok_or_else(|| format!("has no GID at NCCL_IB_GID_INDEX={index}"));
     }
-    let drawbacks = |gid: &Gid| {
+    let cost = |gid: &Gid| {
         let (is_link_local, is_ipv6) = match gid.address.to_canonical() {
             IpAddr::V4(address) => (address.is_link_local(), false),
             IpAddr::V6(address) => (address.is_unicast_link_local(), true),
@@ -143,7 +144,7 @@ fn choose_gid(port: &RdmaPort, settings: &VerbsSettings) -> Result<Gid, String> 
         let is_v1 = gid.kind == GidKind::RoceV1;
         (is_v1, is_link_local, is_ipv6, gid.index)
     };
-    let best = gids.min_by_key(drawbacks);
+    let best = gids.min_by_key(cost);
     best.ok_or_else(|| "has no GID that can be used".to_owned())
 }
 

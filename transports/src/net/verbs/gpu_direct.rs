@@ -7,14 +7,14 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, sys};
 use ibverbs_sys::ibv_access_flags as Access;
 
-use super::device::{Device, Domain, Region};
+use super::device::{Device, MemoryRegion, ProtectionDomain};
 use super::endpoint::Endpoint;
 use crate::Error;
 use crate::memory::cuda::{Attempt, DeviceMemory, SetUp};
 use crate::memory::ipc::EXPORTED_BLOCK;
 use crate::topology::Level;
 
-/// A dma-buf of one allocation. Its registrations keep it alive.
+/// A dma-buf of one allocation. Registrations keep the dma-buf alive.
 pub(super) fn export(context: &CudaContext, memory: &Range<u64>) -> Result<OwnedFd, Error> {
     let _entered = SetUp::enter(context)?;
     let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
@@ -38,9 +38,12 @@ pub(super) fn try_registering(
     let file =
         export(context, &(start..start + EXPORTED_BLOCK as u64)).map_err(|it| it.to_string())?;
     let bytes = std::ptr::slice_from_raw_parts_mut(start as *mut u8, EXPORTED_BLOCK);
-    let (domain, access) = (Domain::new(device)?, Access::IBV_ACCESS_REMOTE_WRITE);
+    let (domain, access) = (
+        ProtectionDomain::new(device)?,
+        Access::IBV_ACCESS_REMOTE_WRITE,
+    );
     // SAFETY: the region goes before the memory, and no queue pair can reach it.
-    unsafe { Region::new(&domain, bytes, Some((file.as_fd(), start)), access) }.map(drop)
+    unsafe { MemoryRegion::new(&domain, bytes, Some((file.as_fd(), start)), access) }.map(drop)
 }
 
 /// Whether `port` will reach GPU memory, or why not. `trial` is left out for a rank without a GPU.
@@ -62,8 +65,9 @@ pub(super) fn decide(
 #[cfg(test)]
 mod tests {
     use super::super::endpoint::{select, tests::port};
-    use super::super::{GidKind, VerbsSettings};
+    use super::super::ports::GidKind;
     use super::*;
+    use crate::net::settings::VerbsSettings;
 
     #[test]
     fn gpu_memory_needs_a_gpu_a_short_path_and_a_registration() {

@@ -1,9 +1,10 @@
 //! A link to one peer, striped over the queue pairs of its rails.
 
-use super::VerbsSettings;
-use super::rail::{Rail, RailOffer};
+use super::rail::{Rail, RailInfo};
 use super::stripes::{Sequencer, Splitter};
-use crate::net::{ConnBuffers, Link, RemoteWrite};
+use crate::net::buffers::{ConnBuffers, RemoteWrite};
+use crate::net::settings::VerbsSettings;
+use crate::net::traits::{ConnectInfo, Link, LinkError, OUTSIDE_FIFOS};
 
 /// Stripe `s` is queue pair `s / rails` of rail `s % rails`, so neighbours are on different ports.
 pub(super) struct StripedLink {
@@ -12,8 +13,8 @@ pub(super) struct StripedLink {
     sequencer: Sequencer,
     buffers: ConnBuffers,
     settings: VerbsSettings,
-    /// Whether we were asked to send bytes that are in no FIFO.
-    has_strayed: bool,
+    /// Whether a posted write lay outside the FIFOs.
+    has_invalid_write: bool,
 }
 
 impl StripedLink {
@@ -30,23 +31,23 @@ impl StripedLink {
             sequencer: Sequencer::default(),
             buffers: buffers.clone(),
             settings: settings.clone(),
-            has_strayed: false,
+            has_invalid_write: false,
         }
     }
 
-    pub(super) fn offer(&self) -> Result<Vec<u8>, String> {
-        let offers: Vec<_> = self.rails.iter().map(Rail::offer).collect();
-        serde_json::to_vec(&offers).map_err(|error| error.to_string())
+    pub(super) fn connect_info(&self) -> Result<ConnectInfo, String> {
+        let infos: Vec<_> = self.rails.iter().map(Rail::info).collect();
+        serde_json::to_vec(&infos).map_err(|error| error.to_string())
     }
 }
 
 impl Link for StripedLink {
-    fn connect(&mut self, offer: &[u8]) -> Result<bool, String> {
-        let offers = serde_json::from_slice::<Vec<RailOffer>>(offer).ok();
-        let offers = offers.filter(|offers| offers.len() == self.rails.len());
-        let offers = offers.ok_or("the peer's offer of queue pairs makes no sense")?;
-        for (rail, offer) in self.rails.iter_mut().zip(&offers) {
-            rail.connect(offer, &self.settings)?;
+    fn connect(&mut self, info: &[u8]) -> Result<bool, String> {
+        let infos = serde_json::from_slice::<Vec<RailInfo>>(info).ok();
+        let infos = infos.filter(|infos| infos.len() == self.rails.len());
+        let infos = infos.ok_or("the peer's list of queue pairs makes no sense")?;
+        for (rail, info) in self.rails.iter_mut().zip(&infos) {
+            rail.connect(info, &self.settings)?;
         }
         Ok(true)
     }
@@ -55,19 +56,19 @@ impl Link for StripedLink {
         let (count, rails) = (self.rails.len(), &mut self.rails);
         match write {
             RemoteWrite::Bytes(range) => self.splitter.bytes(range, |stripe, piece| {
-                self.has_strayed |= !rails[stripe % count].write(stripe / count, piece);
+                self.has_invalid_write |= !rails[stripe % count].write(stripe / count, piece);
             }),
             RemoteWrite::Flag { offset, value } => {
                 self.splitter.flag(offset, value, |stripe, marker| {
-                    rails[stripe % count].mark(stripe / count, marker);
+                    rails[stripe % count].send_marker(stripe / count, marker);
                 })
             }
         }
     }
 
-    fn progress(&mut self) -> Result<bool, String> {
-        if self.has_strayed {
-            return Err("a kernel posted bytes that lie outside the link's FIFOs".to_owned());
+    fn progress(&mut self, _revents: i16) -> Result<bool, LinkError> {
+        if self.has_invalid_write {
+            return Err(OUTSIDE_FIFOS.to_owned().into());
         }
         let mut has_moved = false;
         for rail in &mut self.rails {
@@ -75,7 +76,9 @@ impl Link for StripedLink {
         }
         while let Some((offset, value)) = self.sequencer.release() {
             if !self.buffers.store(offset, value) {
-                return Err("the peer sent a flag for a word that it may not write".to_owned());
+                return Err("the peer sent a flag for a word that it may not write"
+                    .to_owned()
+                    .into());
             }
         }
         Ok(has_moved)
@@ -85,7 +88,7 @@ impl Link for StripedLink {
         self.rails.iter().all(Rail::is_drained)
     }
 
-    fn has_stored(&self, flags: u64) -> bool {
-        self.sequencer.released() >= flags
+    fn flags_stored(&self) -> u64 {
+        self.sequencer.released()
     }
 }

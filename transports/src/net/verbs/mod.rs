@@ -29,17 +29,18 @@ use self::endpoint::Endpoint;
 use self::link::StripedLink;
 pub use self::ports::{Gid, GidKind, RdmaPort, rdma_ports};
 use self::rail::Rail;
-use super::VerbsSettings;
-use super::select::OpenArgs;
-use super::{ConnBuffers, Link, Network};
+use super::buffers::ConnBuffers;
+use super::settings::VerbsSettings;
+use super::traits::{ConnectInfo, Link, Network, OpenArgs};
 use crate::refused;
 use crate::topology::PciPlace;
 
-const LOG: &str = "oxccl::init";
+/// This network's name in `NCCL_NET`.
+pub const NAME: &str = "IB";
 
-/// What a rank tells all others.
+/// A rank's ports, as all other ranks know them.
 #[derive(Serialize, Deserialize)]
-struct Card {
+struct RankPorts {
     ports: Vec<Endpoint>,
     queue_pairs: u8,
 }
@@ -47,7 +48,7 @@ struct Card {
 /// One of the rank's ports.
 struct Port {
     device: Arc<Device>,
-    /// Why it does not reach GPU memory, if it does not.
+    /// Why the port cannot reach GPU memory, if it cannot.
     gpu_direct: Result<(), String>,
 }
 
@@ -55,16 +56,16 @@ struct Verbs {
     rank: usize,
     settings: VerbsSettings,
     context: Option<Arc<CudaContext>>,
-    /// In the order of our card's.
+    /// The open ports, in the order of `own.ports`.
     ports: Vec<Port>,
-    own: Card,
-    /// By rank.
-    cards: Vec<Card>,
+    own: RankPorts,
+    /// Every rank's ports.
+    all: Vec<RankPorts>,
 }
 
 /// Opens the ports that the settings select.
 pub(super) fn open(args: &OpenArgs) -> Result<Option<Box<dyn Network>>, String> {
-    let verbs = Verbs::open(args.seat.rank, &args.settings.verbs, args.context)?;
+    let verbs = Verbs::open(args.info.rank, &args.settings.verbs, args.context)?;
     Ok(Some(Box::new(verbs)))
 }
 
@@ -79,7 +80,7 @@ impl Verbs {
         }
         let gpu = context.and_then(|context| PciPlace::of_gpu(context.cu_device()));
         let ends = endpoint::select(&rdma_ports()?, &endpoint::subnets(), gpu.as_ref(), settings)?;
-        // Before Linux 5.12 a fork would part registered pages from their process. The call fails
+        // Before Linux 5.12 a fork would separate registered pages from their process. The call fails
         // if another library has registered memory already, and then there is nothing we can do.
         // SAFETY: it only sets up the library's own bookkeeping.
         unsafe { ibverbs_sys::ibv_fork_init() };
@@ -95,17 +96,17 @@ impl Verbs {
             settings: settings.clone(),
             context: context.cloned(),
             ports: ends.iter().map(port).collect::<Result<_, String>>()?,
-            own: Card {
+            own: RankPorts {
                 ports: ends,
                 queue_pairs: settings.queue_pairs,
             },
-            cards: Vec::new(),
+            all: Vec::new(),
         })
     }
 
-    /// Indices of our ports and the peer's.
+    /// The pairs of ports for `peer`, as indices of ours and of the peer's.
     fn pairs(&self, peer: usize) -> Vec<[usize; 2]> {
-        pairing::pair(&self.own.ports, &self.cards[peer].ports, self.rank < peer)
+        pairing::pair(&self.own.ports, &self.all[peer].ports, self.rank < peer)
     }
 
     /// Why the link to `peer` does not have its FIFOs in GPU memory, if it does not.
@@ -117,31 +118,31 @@ impl Verbs {
 
 impl Network for Verbs {
     fn name(&self) -> &str {
-        "IB"
+        NAME
     }
 
-    fn card(&self) -> serde_json::Value {
+    fn addresses(&self) -> serde_json::Value {
         serde_json::to_value(&self.own).unwrap_or_default()
     }
 
-    fn meet(&mut self, cards: Vec<serde_json::Value>) -> Result<(), String> {
-        let cards = cards.into_iter().map(serde_json::from_value);
-        self.cards = (cards.collect::<Result<_, _>>())
+    fn set_addresses(&mut self, all: Vec<serde_json::Value>) -> Result<(), String> {
+        let all = all.into_iter().map(serde_json::from_value);
+        self.all = (all.collect::<Result<_, _>>())
             .map_err(|error| format!("a peer's list of ports makes no sense: {error}"))?;
-        let Some(peer) = (0..self.cards.len()).find(|&peer| self.pairs(peer).is_empty()) else {
+        let Some(peer) = (0..self.all.len()).find(|&peer| self.pairs(peer).is_empty()) else {
             return Ok(());
         };
-        let [ours, theirs] = [&self.own, &self.cards[peer]].map(|card| {
-            let ports: Vec<_> = card.ports.iter().map(Endpoint::to_string).collect();
+        let [ours, theirs] = [&self.own, &self.all[peer]].map(|rank| {
+            let ports: Vec<_> = rank.ports.iter().map(Endpoint::to_string).collect();
             ports.join(", ")
         });
         Err(format!("{ours} cannot talk to rank {peer}'s {theirs}"))
     }
 
-    /// Those that lead to ranks with other ports than ours, if there are such ranks.
+    /// The ports that lead to ranks with other ports than ours, if there are such ranks.
     fn devices(&self) -> Vec<String> {
         let is_ours = |end: &Endpoint| self.own.ports.iter().any(|own| own.gid == end.gid);
-        let far = (0..self.cards.len()).filter(|&peer| !self.cards[peer].ports.iter().all(is_ours));
+        let far = (0..self.all.len()).filter(|&peer| !self.all[peer].ports.iter().all(is_ours));
         let mut pairs: Vec<_> = far.flat_map(|peer| self.pairs(peer)).collect();
         if pairs.is_empty() {
             pairs = self.pairs(self.rank);
@@ -162,8 +163,8 @@ impl Network for Verbs {
         &mut self,
         peer: usize,
         buffers: &ConnBuffers,
-    ) -> Result<(Box<dyn Link>, Vec<u8>), String> {
-        let theirs = &self.cards[peer];
+    ) -> Result<(Box<dyn Link>, ConnectInfo), String> {
+        let theirs = &self.all[peer];
         let queue_pairs = u16::from(self.own.queue_pairs.min(theirs.queue_pairs).max(1));
         let dma_buf = (self.context.as_ref().zip(buffers.gpu()))
             .map(|(context, memory)| gpu_direct::export(context, &memory))
@@ -185,13 +186,13 @@ impl Network for Verbs {
             Err(why) => format!("through host memory, since {why}"),
         };
         log::info!(
-            target: LOG,
+            target: "oxccl::init",
             "rank {}'s verbs link to rank {peer}: {}; queue pairs on each: {queue_pairs}; {memory}",
             self.rank,
             routes.join(", "),
         );
         let link = StripedLink::new(rails, queue_pairs, buffers, &self.settings);
-        let offer = link.offer()?;
-        Ok((Box::new(link), offer))
+        let info = link.connect_info()?;
+        Ok((Box::new(link), info))
     }
 }

@@ -1,8 +1,8 @@
-//! Decides which port of one rank talks to which of another. Both work it out alike.
+//! Decides which port of one rank talks to which of another. Both ranks get the same result.
 
 use super::endpoint::Endpoint;
 
-/// Indices of our ports and the peer's. Nothing if the two have no protocol in common.
+/// Pairs of indices, into our ports and the peer's. There are none if the ranks have no protocol in common.
 ///
 /// Ports of one subnet are known to reach each other, so others are paired only if there are none.
 /// Next InfiniBand beats Ethernet, and then ports near the GPUs beat far ones. Every port that is
@@ -12,15 +12,15 @@ pub(super) fn pair(ours: &[Endpoint], theirs: &[Endpoint], are_we_first: bool) -
         let pairs = pair(theirs, ours, true).into_iter();
         return pairs.map(|[theirs, ours]| [ours, theirs]).collect();
     }
-    let drawbacks = |&[a, b]: &[usize; 2]| {
+    let cost = |&[a, b]: &[usize; 2]| {
         let (a, b) = (&ours[a], &theirs[b]);
         let distance = a.distance as u8 + b.distance as u8;
         (!a.shares_subnet(b), a.is_ethernet(), distance)
     };
     let all = (0..ours.len()).flat_map(|a| (0..theirs.len()).map(move |b| [a, b]));
-    let possible = all.filter(|&[a, b]| ours[a].understands(&theirs[b]));
-    let least = possible.clone().map(|pair| drawbacks(&pair)).min();
-    let best: Vec<_> = possible.filter(|it| Some(drawbacks(it)) == least).collect();
+    let possible = all.filter(|&[a, b]| ours[a].shares_protocol(&theirs[b]));
+    let least = possible.clone().map(|pair| cost(&pair)).min();
+    let best: Vec<_> = possible.filter(|it| Some(cost(it)) == least).collect();
 
     let (mut pairs, mut uses) = (Vec::new(), [ours, theirs].map(|all| vec![0; all.len()]));
     loop {
@@ -37,12 +37,13 @@ pub(super) fn pair(ours: &[Endpoint], theirs: &[Endpoint], are_we_first: bool) -
 #[cfg(test)]
 mod tests {
     use super::super::endpoint::{select, tests::port};
-    use super::super::{GidKind, VerbsSettings};
+    use super::super::ports::GidKind;
     use super::*;
+    use crate::net::settings::VerbsSettings;
     use crate::topology::Level;
 
     /// Ports with these addresses. IPv6 stands for InfiniBand, and a `*` for near the GPU.
-    fn host(addresses: &str) -> Vec<Endpoint> {
+    fn node(addresses: &str) -> Vec<Endpoint> {
         let endpoint = |word: &str| {
             let (address, kind) = match word.trim_end_matches('*') {
                 address if address.contains(':') => (address.to_owned(), GidKind::InfiniBand),
@@ -78,9 +79,9 @@ mod tests {
             ("1.1* fe80::1", "1.2* fe80::2", &[[1, 1]]),
             ("1.1", "fe80::2", &[]),
         ] {
-            assert_eq!(pair(&host(a), &host(b), true), expected, "{a} / {b}");
+            assert_eq!(pair(&node(a), &node(b), true), expected, "{a} / {b}");
             let mirrored: Vec<_> = expected.iter().map(|&[a, b]| [b, a]).collect();
-            assert_eq!(pair(&host(b), &host(a), false), mirrored, "{a} / {b}");
+            assert_eq!(pair(&node(b), &node(a), false), mirrored, "{a} / {b}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The host's RDMA ports, as they are. Nothing here chooses or changes anything.
+//! Lists this node's RDMA ports.
 
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
@@ -25,11 +25,11 @@ pub enum GidKind {
 /// One of a port's addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gid {
-    /// Its place in the port's table, which may have gaps.
+    /// The GID's place in the port's table, which may have gaps.
     pub index: u8,
     /// The address. An IPv4 one is mapped.
     pub address: Ipv6Addr,
-    /// Its protocol.
+    /// The protocol that the GID is for.
     pub kind: GidKind,
 }
 
@@ -43,22 +43,22 @@ pub struct RdmaPort {
     pub number: u8,
     /// `active`, `armed`, `initialising` or `down`.
     pub state: &'static str,
-    /// Whether it is a RoCE port, and not an InfiniBand one.
+    /// Whether this is a RoCE port, and not an InfiniBand one.
     pub is_ethernet: bool,
-    /// Its address within an InfiniBand subnet.
+    /// The port's address within an InfiniBand subnet.
     pub(super) lid: u16,
     /// The most bytes of data in a packet.
     pub mtu: u32,
-    /// Its rate in Mb/s, unless sysfs hides it.
+    /// The port's rate in Mb/s, unless sysfs hides it.
     pub(super) megabits: Option<u32>,
-    /// The entries of its GID table that are set and can be read.
+    /// The entries of the GID table that are set and can be read.
     pub gids: Vec<Gid>,
     /// The device in sysfs, below the PCI devices that lead to it.
     pub path: PathBuf,
 }
 
 impl RdmaPort {
-    /// Whether it can carry traffic.
+    /// Whether the port can carry traffic.
     pub fn is_active(&self) -> bool {
         self.state == "active"
     }
@@ -148,14 +148,14 @@ fn ports_of(listed: &ibverbs::Device, device: &Device) -> Vec<RdmaPort> {
     all.into_iter().map(describe).collect()
 }
 
-/// The file reads like `200 Gb/sec (4X HDR)`.
+/// The rate in a sysfs file that reads like `200 Gb/sec (4X HDR)`.
 fn megabits(file: &Path) -> Option<u32> {
     let text = fs::read_to_string(file).ok()?;
     let gigabits: f64 = text.split(' ').next()?.parse().ok()?;
     Some((gigabits * 1e3) as u32)
 }
 
-/// Nothing for an entry that no connection can use.
+/// Gives `None` for an entry that no connection can use.
 fn gid(entry: &GidEntry) -> Option<Gid> {
     let halves = [entry.gid.subnet_prefix(), entry.gid.interface_id()].map(u128::from);
     let gid = Gid {

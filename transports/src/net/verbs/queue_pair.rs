@@ -11,10 +11,10 @@ use ibverbs_sys::{
     ibv_wr_opcode,
 };
 
-use super::VerbsSettings;
-use super::device::{Completions, Domain, done, explain, made};
+use super::device::{CompletionQueue, ProtectionDomain, check_errno, explain, non_null};
 use super::endpoint::Endpoint;
 use super::stripes::Marker;
+use crate::net::settings::VerbsSettings;
 
 /// The most work requests in one post. Only the last is signalled.
 const BATCH: usize = 32;
@@ -22,18 +22,18 @@ const BATCH: usize = 32;
 const NOT_READY_DELAY: u8 = 12;
 const NOT_READY_RETRIES: u8 = 7;
 
-/// An address at the other end, and the key that opens it.
-pub(super) type Remote = (u64, u32);
+/// An address at the other end, and its rkey.
+pub(super) type RemoteAddress = (u64, u32);
 
 pub(super) enum Work {
-    Write(sys::ibv_sge, Remote),
-    Read(sys::ibv_sge, Remote),
+    Write(sys::ibv_sge, RemoteAddress),
+    Read(sys::ibv_sge, RemoteAddress),
     Send(Marker),
 }
 
-/// What a completion is of.
+/// A work request's `wr_id`, which tells what a completion belongs to.
 #[derive(Clone, Copy)]
-pub(super) struct Ticket {
+pub(super) struct WorkId {
     /// The queue pair's index among those that share a completion queue.
     pub(super) pair: u16,
     pub(super) is_receive: bool,
@@ -41,7 +41,7 @@ pub(super) struct Ticket {
     pub(super) number: u32,
 }
 
-impl Ticket {
+impl WorkId {
     fn encode(self) -> u64 {
         u64::from(self.pair) << 48 | u64::from(self.is_receive) << 32 | u64::from(self.number)
     }
@@ -63,14 +63,14 @@ pub(super) struct QueuePair {
     waiting: VecDeque<Work>,
     depth: u32,
     in_flight: u32,
-    _parents: (Rc<Domain>, Rc<Completions>),
+    _parents: (Rc<ProtectionDomain>, Rc<CompletionQueue>),
 }
 
 impl QueuePair {
-    /// Each of its two queues holds `depth` requests.
+    /// The send queue and the receive queue each hold `depth` requests.
     pub(super) fn new(
-        domain: &Rc<Domain>,
-        completions: &Rc<Completions>,
+        domain: &Rc<ProtectionDomain>,
+        completions: &Rc<CompletionQueue>,
         index: u16,
         depth: u32,
     ) -> Result<Self, String> {
@@ -89,7 +89,7 @@ impl QueuePair {
         };
         let action = format!("make a queue pair on {}", domain.device.name);
         // SAFETY: the domain and the completion queue outlive it.
-        let raw = made(unsafe { sys::ibv_create_qp(domain.raw, &mut attributes) });
+        let raw = non_null(unsafe { sys::ibv_create_qp(domain.raw, &mut attributes) });
         Ok(Self {
             raw: raw.map_err(explain(action))?,
             index,
@@ -105,7 +105,7 @@ impl QueuePair {
         unsafe { (*self.raw).qp_num }
     }
 
-    /// Makes it ready to send to queue pair `number` at `there`, which gets `access` to our domain.
+    /// Connects to queue pair `number` at `there`, which gets `access` to our domain.
     pub(super) fn connect(
         &self,
         [here, there]: [&Endpoint; 2],
@@ -164,20 +164,20 @@ impl QueuePair {
             attributes.qp_state = state;
             let fields = (fields | Mask::IBV_QP_STATE).0 as c_int;
             // SAFETY: the queue pair is alive.
-            done(unsafe { sys::ibv_modify_qp(self.raw, &mut attributes, fields) })?;
+            check_errno(unsafe { sys::ibv_modify_qp(self.raw, &mut attributes, fields) })?;
         }
         Ok(())
     }
 
-    /// Offers `room` for one message, whose completion will name `slot`.
+    /// Posts a receive into `room`, whose completion will name `slot`.
     pub(super) fn receive(&self, slot: u32, mut room: sys::ibv_sge) -> io::Result<()> {
-        let ticket = Ticket {
+        let id = WorkId {
             pair: self.index,
             is_receive: true,
             number: slot,
         };
         let mut request = sys::ibv_recv_wr {
-            wr_id: ticket.encode(),
+            wr_id: id.encode(),
             next: null_mut(),
             sg_list: &mut room,
             num_sge: 1,
@@ -186,7 +186,7 @@ impl QueuePair {
         unsafe {
             let post = (*(*self.raw).context).ops.post_recv;
             let post = post.ok_or(io::ErrorKind::Unsupported)?;
-            done(post(self.raw, &mut request, &mut null_mut()))
+            check_errno(post(self.raw, &mut request, &mut null_mut()))
         }
     }
 
@@ -210,7 +210,7 @@ impl QueuePair {
         let mut parts = [sys::ibv_sge::default(); BATCH];
         let mut requests = [sys::ibv_send_wr::default(); BATCH];
         let (parts, requests) = (parts.as_mut_ptr(), requests.as_mut_ptr());
-        let ticket = Ticket {
+        let id = WorkId {
             pair: self.index,
             is_receive: false,
             number: count as u32,
@@ -233,7 +233,7 @@ impl QueuePair {
             };
             (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (address, key);
             (request.sg_list, request.num_sge) = (parts.wrapping_add(index), 1);
-            request.wr_id = ticket.encode();
+            request.wr_id = id.encode();
             match index + 1 < count {
                 true => request.next = requests.wrapping_add(index + 1),
                 false => request.send_flags |= Flags::IBV_SEND_SIGNALED.0,
@@ -246,15 +246,15 @@ impl QueuePair {
         unsafe {
             let post = (*(*self.raw).context).ops.post_send;
             let post = post.ok_or(io::ErrorKind::Unsupported)?;
-            done(post(self.raw, requests, &mut null_mut()))?;
+            check_errno(post(self.raw, requests, &mut null_mut()))?;
         }
         self.waiting.drain(..count);
-        self.in_flight += ticket.number;
+        self.in_flight += id.number;
         Ok(())
     }
 
-    /// Notes that a batch has completed.
-    pub(super) fn retire(&mut self, batch: Ticket) {
+    /// Records that a batch has completed.
+    pub(super) fn retire(&mut self, batch: WorkId) {
         self.in_flight -= batch.number;
     }
 

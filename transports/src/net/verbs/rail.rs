@@ -1,4 +1,4 @@
-//! A link's share of one local port: its registered memory, and its queue pairs to one remote port.
+//! A link's use of one local port: its registered memory, and its queue pairs to one remote port.
 
 use std::fmt::Display;
 use std::ops::Range;
@@ -9,31 +9,31 @@ use std::sync::Arc;
 use ibverbs_sys::{self as sys, ibv_access_flags as Access, ibv_wc_status::IBV_WC_WR_FLUSH_ERR};
 use serde::{Deserialize, Serialize};
 
-use super::VerbsSettings;
-use super::device::{Completions, Device, Domain, Region};
+use super::device::{CompletionQueue, Device, MemoryRegion, ProtectionDomain};
 use super::endpoint::Endpoint;
-use super::queue_pair::{QueuePair, Remote, Ticket, Work, describe};
+use super::queue_pair::{QueuePair, RemoteAddress, Work, WorkId, describe};
 use super::stripes::{Marker, Sequencer};
 use crate::memory::host::HostMemory;
-use crate::net::ConnBuffers;
+use crate::net::buffers::ConnBuffers;
+use crate::net::settings::VerbsSettings;
 
 const MARKER_BYTES: u32 = size_of::<Marker>() as u32;
 
 /// What the other end needs to know of a rail.
 #[derive(Serialize, Deserialize)]
-pub(super) struct RailOffer {
+pub(super) struct RailInfo {
     queue_pairs: Vec<u32>,
     /// Where each stretch of FIFOs starts in the inbox.
-    inboxes: Vec<Remote>,
+    inboxes: Vec<RemoteAddress>,
 }
 
 /// One stretch of FIFOs.
 struct Fifos {
-    /// Its place in a link.
+    /// The stretch's place in a link.
     range: Range<u64>,
-    inbox: Region,
-    outbox: Region,
-    peers_inbox: Remote,
+    inbox: MemoryRegion,
+    outbox: MemoryRegion,
+    peers_inbox: RemoteAddress,
 }
 
 /// Holds markers back until the bytes before them are in GPU memory.
@@ -43,7 +43,7 @@ struct Fifos {
 /// that is connected to itself.
 struct Flush {
     pair: QueuePair,
-    inbox: Remote,
+    inbox: RemoteAddress,
     /// The markers that came before the read in flight, and those that came after.
     covered: Vec<Marker>,
     uncovered: Vec<Marker>,
@@ -51,16 +51,16 @@ struct Flush {
 
 /// The fields are dropped in order: queue pairs, then regions, then the memory beneath.
 pub(super) struct Rail {
-    /// Ours, then the peer's.
+    /// Our port, then the peer's.
     ends: [Endpoint; 2],
     pairs: Vec<QueuePair>,
     flush: Option<Flush>,
     depth: u32,
-    domain: Rc<Domain>,
-    completions: Rc<Completions>,
+    domain: Rc<ProtectionDomain>,
+    completions: Rc<CompletionQueue>,
     fifos: Vec<Fifos>,
     /// `depth` markers for each queue pair, and a last one for flushes to read into.
-    slots: Region,
+    slots: MemoryRegion,
     _memory: (HostMemory, ConnBuffers),
 }
 
@@ -76,13 +76,14 @@ impl Rail {
     ) -> Result<Self, String> {
         let depth = (4096 / u32::from(pairs)).min(256);
         let slot_count = (u32::from(pairs) * depth + 1) as usize;
-        let domain = Domain::new(device)?;
-        let completions = Completions::new(device, 2 * slot_count)?;
+        let domain = ProtectionDomain::new(device)?;
+        let completions = CompletionQueue::new(device, 2 * slot_count)?;
         let slot_bytes = slot_count * size_of::<Marker>();
         let memory = HostMemory::zeroed(slot_bytes).map_err(|error| error.to_string())?;
         let slots = std::ptr::slice_from_raw_parts_mut(memory.address as *mut u8, slot_bytes);
         // SAFETY: the rail owns the memory, and reads a slot only between its completion and its reuse.
-        let slots = unsafe { Region::new(&domain, slots, None, Access::IBV_ACCESS_LOCAL_WRITE) }?;
+        let slots =
+            unsafe { MemoryRegion::new(&domain, slots, None, Access::IBV_ACCESS_LOCAL_WRITE) }?;
 
         let mut fifos = Vec::new();
         for range in buffers.fifo_regions() {
@@ -96,7 +97,8 @@ impl Rail {
             // Of the queue pairs, only that of a flush allows reads.
             let remote = local | Access::IBV_ACCESS_REMOTE_WRITE | Access::IBV_ACCESS_REMOTE_READ;
             // SAFETY: the rail keeps the buffers, whose readers wait for a flag.
-            let register = |part, access| unsafe { Region::new(&domain, part, dma_buf, access) };
+            let register =
+                |part, access| unsafe { MemoryRegion::new(&domain, part, dma_buf, access) };
             let (inbox, outbox) = (register(inbox, remote)?, register(outbox, local)?);
             fifos.push(Fifos {
                 range,
@@ -119,7 +121,7 @@ impl Rail {
         })
     }
 
-    /// Adds a [`Flush`] of the Simple FIFOs. It must come before [`Self::connect`].
+    /// Adds a [`Flush`] of the Simple FIFOs. Call this before [`Self::connect`].
     pub(super) fn flush_before_flags(&mut self) -> Result<(), String> {
         let index = self.pairs.len() as u16;
         let pair = QueuePair::new(&self.domain, &self.completions, index, 1)?;
@@ -132,16 +134,16 @@ impl Rail {
         Ok(())
     }
 
-    pub(super) fn offer(&self) -> RailOffer {
+    pub(super) fn info(&self) -> RailInfo {
         let inbox = |fifos: &Fifos| (fifos.inbox.address, fifos.inbox.remote_key());
-        RailOffer {
+        RailInfo {
             queue_pairs: self.pairs.iter().map(QueuePair::number).collect(),
             inboxes: self.fifos.iter().map(inbox).collect(),
         }
     }
 
-    /// Says where something went wrong.
-    fn blame(&self, words: impl Display) -> String {
+    /// Puts the rail's two ports in front of an error.
+    fn with_endpoints(&self, words: impl Display) -> String {
         format!("from {} to {}: {words}", self.ends[0], self.ends[1])
     }
 
@@ -151,18 +153,18 @@ impl Rail {
 
     pub(super) fn connect(
         &mut self,
-        offer: &RailOffer,
+        info: &RailInfo,
         settings: &VerbsSettings,
     ) -> Result<(), String> {
-        if (offer.queue_pairs.len(), offer.inboxes.len()) != (self.pairs.len(), self.fifos.len()) {
-            return Err(self.blame("the peer offers other queue pairs or FIFOs than ours"));
+        if (info.queue_pairs.len(), info.inboxes.len()) != (self.pairs.len(), self.fifos.len()) {
+            return Err(self.with_endpoints("the peer has other queue pairs or FIFOs than ours"));
         }
-        for (fifos, &inbox) in self.fifos.iter_mut().zip(&offer.inboxes) {
+        for (fifos, &inbox) in self.fifos.iter_mut().zip(&info.inboxes) {
             fifos.peers_inbox = inbox;
         }
         let [here, there] = &self.ends;
         let connect_all = || {
-            for ((index, pair), &number) in (0..).zip(&self.pairs).zip(&offer.queue_pairs) {
+            for ((index, pair), &number) in (0..).zip(&self.pairs).zip(&info.queue_pairs) {
                 let access = Access::IBV_ACCESS_REMOTE_WRITE;
                 pair.connect([here, there], number, access, settings)?;
                 let mut slots = index * self.depth..(index + 1) * self.depth;
@@ -174,7 +176,7 @@ impl Rail {
             })
         };
         connect_all().map_err(|error| {
-            self.blame(format_args!(
+            self.with_endpoints(format_args!(
                 "could not connect a queue pair: {error}; NCCL_IB_HCA and NCCL_IB_GID_INDEX choose \
                  other ports and addresses"
             ))
@@ -193,7 +195,7 @@ impl Rail {
         true
     }
 
-    pub(super) fn mark(&mut self, pair: usize, marker: Marker) {
+    pub(super) fn send_marker(&mut self, pair: usize, marker: Marker) {
         self.pairs[pair].queue(Work::Send(marker));
     }
 
@@ -207,7 +209,7 @@ impl Rail {
                     | has_completed,
             )
         });
-        outcome.map_err(|words| self.blame(words))
+        outcome.map_err(|words| self.with_endpoints(words))
     }
 
     fn send(&mut self) -> std::io::Result<bool> {
@@ -232,17 +234,14 @@ impl Rail {
             return Err(self.cause(all));
         }
         for completion in all {
-            let ticket = Ticket::of(completion);
-            match (
-                self.pairs.get_mut(usize::from(ticket.pair)),
-                &mut self.flush,
-            ) {
-                (Some(_), _) if ticket.is_receive => {
-                    self.take(ticket, completion.len(), sequencer)?
+            let id = WorkId::of(completion);
+            match (self.pairs.get_mut(usize::from(id.pair)), &mut self.flush) {
+                (Some(_), _) if id.is_receive => {
+                    self.take_marker(id, completion.len(), sequencer)?
                 }
-                (Some(pair), _) => pair.retire(ticket),
+                (Some(pair), _) => pair.retire(id),
                 (None, Some(flush)) => {
-                    flush.pair.retire(ticket);
+                    flush.pair.retire(id);
                     (flush.covered.drain(..)).try_for_each(|marker| sequencer.arrive(marker))?;
                 }
                 (None, None) => return Err("the device completed work that is not ours".into()),
@@ -251,20 +250,20 @@ impl Rail {
         Ok(!all.is_empty())
     }
 
-    fn take(
+    fn take_marker(
         &mut self,
-        ticket: Ticket,
+        id: WorkId,
         bytes: usize,
         sequencer: &mut Sequencer,
     ) -> Result<(), String> {
         if bytes != size_of::<Marker>() {
             return Err(format!("the peer sent a flag of {bytes} bytes"));
         }
-        let slot = self.slot(ticket.number);
+        let slot = self.slot(id.number);
         // SAFETY: the device has finished with this slot, and any bytes are a marker.
         let marker = unsafe { (slot.addr as *const Marker).read_volatile() };
-        let pair = &self.pairs[usize::from(ticket.pair)];
-        (pair.receive(ticket.number, slot))
+        let pair = &self.pairs[usize::from(id.pair)];
+        (pair.receive(id.number, slot))
             .map_err(|error| format!("could not post a receive: {error}"))?;
         match &mut self.flush {
             Some(flush) if marker.follows_bytes() => flush.uncovered.push(marker),
@@ -273,7 +272,8 @@ impl Rail {
         Ok(())
     }
 
-    /// One failure flushes all other work of its queue pair, and those errors may be seen first.
+    /// Describes the error that came first. It flushes all other work of its queue pair, and those
+    /// errors may be polled before it.
     fn cause(&self, seen: &[sys::ibv_wc]) -> String {
         let mut room = vec![sys::ibv_wc::default(); 2 * self.pairs.len() * self.depth as usize];
         let rest = self.completions.poll(&mut room).unwrap_or_default();

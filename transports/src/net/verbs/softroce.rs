@@ -9,7 +9,8 @@ use serde_json::Value;
 
 use super::*;
 use crate::link::{LinkLayout, Signals};
-use crate::net::RemoteWrite;
+use crate::net::buffers::RemoteWrite;
+use crate::net::traits::LinkError;
 
 const PROGRESS: u64 = offset_of!(Signals, progress) as u64;
 
@@ -19,7 +20,7 @@ fn layout() -> LinkLayout {
 
 struct End {
     link: Box<dyn Link>,
-    offer: Value,
+    info: Value,
     buffers: ConnBuffers,
 }
 
@@ -28,7 +29,7 @@ impl End {
         let buffers = ConnBuffers::new(layout(), None).unwrap();
         let peer = 1 - verbs.rank;
         let rail = |[here, there]: [usize; 2]| {
-            let ends = [&verbs.own.ports[here], &verbs.cards[peer].ports[there]].map(Clone::clone);
+            let ends = [&verbs.own.ports[here], &verbs.all[peer].ports[there]].map(Clone::clone);
             let mut rail = Rail::new(&verbs.ports[here].device, ends, 2, &buffers, None).unwrap();
             if flushes {
                 rail.flush_before_flags().unwrap();
@@ -38,7 +39,7 @@ impl End {
         let rails = verbs.pairs(peer).into_iter().map(rail).collect();
         let link = StripedLink::new(rails, 2, &buffers, &verbs.settings);
         Self {
-            offer: serde_json::from_slice(&link.offer().unwrap()).unwrap(),
+            info: serde_json::from_slice(&link.connect_info().unwrap()).unwrap(),
             link: Box::new(link),
             buffers,
         }
@@ -62,35 +63,35 @@ impl End {
     }
 }
 
-fn hosts() -> [Verbs; 2] {
-    let mut hosts = [(0, "rxe0,rxe1"), (1, "rxe2,rxe3")].map(|(rank, ports)| {
+fn nodes() -> [Verbs; 2] {
+    let mut nodes = [(0, "rxe0,rxe1"), (1, "rxe2,rxe3")].map(|(rank, ports)| {
         let settings = VerbsSettings {
             ports: ports.parse().ok(),
             ..Default::default()
         };
         Verbs::open(rank, &settings, None).unwrap()
     });
-    let cards: Vec<_> = hosts.iter().map(Verbs::card).collect();
-    (hosts.iter_mut()).for_each(|host| host.meet(cards.clone()).unwrap());
-    hosts
+    let all: Vec<_> = nodes.iter().map(Verbs::addresses).collect();
+    (nodes.iter_mut()).for_each(|node| node.set_addresses(all.clone()).unwrap());
+    nodes
 }
 
-/// `edit` changes what the first end hears of the second.
-fn connected(hosts: &[Verbs; 2], flushes: bool, edit: impl FnOnce(&mut Value)) -> [End; 2] {
-    let [mut a, mut b] = hosts.each_ref().map(|host| End::new(host, flushes));
-    edit(&mut b.offer);
-    assert!(a.link.connect(b.offer.to_string().as_bytes()).unwrap());
-    assert!(b.link.connect(a.offer.to_string().as_bytes()).unwrap());
+/// `edit` changes what the first end is told of the second.
+fn connected(nodes: &[Verbs; 2], flushes: bool, edit: impl FnOnce(&mut Value)) -> [End; 2] {
+    let [mut a, mut b] = nodes.each_ref().map(|node| End::new(node, flushes));
+    edit(&mut b.info);
+    assert!(a.link.connect(b.info.to_string().as_bytes()).unwrap());
+    assert!(b.link.connect(a.info.to_string().as_bytes()).unwrap());
     [a, b]
 }
 
 /// Runs until the second end has stored `flags` flags.
-fn deliver([a, b]: &mut [End; 2], flags: u64) -> Result<(), String> {
+fn deliver([a, b]: &mut [End; 2], flags: u64) -> Result<(), LinkError> {
     let deadline = Instant::now() + Duration::from_secs(60);
-    while !b.link.has_stored(flags) {
+    while b.link.flags_stored() < flags {
         assert!(Instant::now() < deadline);
-        a.link.progress()?;
-        b.link.progress()?;
+        a.link.progress(0)?;
+        b.link.progress(0)?;
     }
     Ok(())
 }
@@ -114,9 +115,9 @@ fn the_ports_are_listed() {
 #[test]
 #[ignore = "needs tests/softroce-vm"]
 fn a_sender_that_overruns_every_queue_loses_nothing_with_or_without_flushes() {
-    let (hosts, layout) = (hosts(), layout());
+    let (nodes, layout) = (nodes(), layout());
     for flushes in [false, true] {
-        let mut ends = connected(&hosts, flushes, |_| {});
+        let mut ends = connected(&nodes, flushes, |_| {});
         let small =
             (0..600).map(|n| layout.channel_fifos + 7 * n..layout.channel_fifos + 7 * (n + 1));
         let ranges: Vec<_> = small
@@ -128,7 +129,7 @@ fn a_sender_that_overruns_every_queue_loses_nothing_with_or_without_flushes() {
         }
         let start = Instant::now();
         while start.elapsed() < Duration::from_millis(500) {
-            ends[0].link.progress().unwrap();
+            ends[0].link.progress(0).unwrap();
         }
         assert!(!ends[0].link.is_drained());
         for (flags, range) in (1..).zip(&ranges) {
@@ -144,10 +145,10 @@ fn a_sender_that_overruns_every_queue_loses_nothing_with_or_without_flushes() {
 #[test]
 #[ignore = "needs tests/softroce-vm"]
 fn a_flag_wakes_a_sleeping_receiver() {
-    let hosts = hosts();
-    let mut ends = connected(&hosts, false, |_| {});
+    let nodes = nodes();
+    let mut ends = connected(&nodes, false, |_| {});
     let sleep = |milliseconds: u16, meanwhile: &mut dyn FnMut()| {
-        let wakers = hosts[1].wakers().into_iter();
+        let wakers = nodes[1].wakers().into_iter();
         let mut wakers: Vec<_> = wakers
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
             .collect();
@@ -157,7 +158,7 @@ fn a_flag_wakes_a_sleeping_receiver() {
     for flags in 1..3 {
         assert!(!sleep(10, &mut || {}));
         ends[0].flag(PROGRESS);
-        assert!(sleep(60_000, &mut || drop(ends[0].link.progress())));
+        assert!(sleep(60_000, &mut || drop(ends[0].link.progress(0))));
         deliver(&mut ends, flags).unwrap();
     }
 }
@@ -165,20 +166,20 @@ fn a_flag_wakes_a_sleeping_receiver() {
 #[test]
 #[ignore = "needs tests/softroce-vm"]
 fn a_peer_reaches_only_the_fifos_and_flags_of_its_own_link() {
-    let (hosts, layout) = (hosts(), layout());
-    let bystander = End::new(&hosts[1], false);
+    let (nodes, layout) = (nodes(), layout());
+    let bystander = End::new(&nodes[1], false);
     let edits: [&dyn Fn(&mut Value); 2] = [
         &|inbox| inbox[0] = (inbox[0].as_u64().unwrap() - 8).into(),
-        &|inbox| *inbox = bystander.offer[0]["inboxes"][0].clone(),
+        &|inbox| *inbox = bystander.info[0]["inboxes"][0].clone(),
     ];
     for edit in edits {
-        let mut ends = connected(&hosts, false, |offer| edit(&mut offer[0]["inboxes"][0]));
+        let mut ends = connected(&nodes, false, |info| edit(&mut info[0]["inboxes"][0]));
         ends[0].send(layout.channel_fifos..layout.channel_fifos + 8);
         ends[0].flag(PROGRESS);
         let deadline = Instant::now() + Duration::from_secs(60);
-        let mut rounds = std::iter::repeat_with(|| ends[0].link.progress());
+        let mut rounds = std::iter::repeat_with(|| ends[0].link.progress(0));
         let error = rounds.find(|round| round.is_err() || Instant::now() > deadline);
-        let error = error.unwrap().unwrap_err();
+        let error = error.unwrap().unwrap_err().reason;
         for words in [
             "rxe0 (RoCE v2 GID 1 10.77.0.1) to rxe2",
             "10.77.0.3",
@@ -187,8 +188,8 @@ fn a_peer_reaches_only_the_fifos_and_flags_of_its_own_link() {
             assert!(error.contains(words), "{error}");
         }
     }
-    let mut ends = connected(&hosts, false, |_| {});
+    let mut ends = connected(&nodes, false, |_| {});
     ends[0].flag(offset_of!(Signals, mailbox) as u64);
-    let error = deliver(&mut ends, 1).unwrap_err();
+    let error = deliver(&mut ends, 1).unwrap_err().reason;
     assert!(error.contains("may not write"), "{error}");
 }

@@ -8,20 +8,20 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// Bytes that are not worth splitting, and after which the next stripe has its turn.
-const QUANTUM: u64 = 32 << 10;
-/// No device has a lower limit on a message.
-const LONGEST_PIECE: u64 = 1 << 30;
-/// Far more flags than a link's credits let a sender be ahead.
-const MOST_WAITING: usize = 1 << 20;
+/// Fewer bytes than this are not split, and after this many the next stripe has its turn.
+const MIN_PIECE: u64 = 32 << 10;
+/// Every device takes a message of this length.
+const MAX_PIECE: u64 = 1 << 30;
+/// The most flags that may wait for earlier ones. A link's credits allow far fewer.
+const MAX_WAITING: usize = 1 << 20;
 
 /// A flag on the wire.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Marker {
-    /// How many flags came before it.
+    /// How many flags came before this one.
     sequence: u64,
-    /// How many stripes carry it behind bytes. If none does, it comes once.
+    /// How many stripes carry the marker behind bytes. If none does, it comes once.
     copies: u64,
     offset: u64,
     value: u64,
@@ -33,7 +33,7 @@ impl Marker {
     }
 }
 
-/// The sender's side.
+/// Deals a sender's writes out to the stripes.
 pub(super) struct Splitter {
     stripes: usize,
     current: usize,
@@ -57,8 +57,8 @@ impl Splitter {
 
     /// Calls `send` with each piece of `range`, and its stripe.
     pub(super) fn bytes(&mut self, range: Range<u64>, mut send: impl FnMut(usize, Range<u64>)) {
-        let share = (range.end - range.start).div_ceil(self.stripes as u64);
-        let length = share.next_multiple_of(4096).clamp(QUANTUM, LONGEST_PIECE);
+        let even = (range.end - range.start).div_ceil(self.stripes as u64);
+        let length = even.next_multiple_of(4096).clamp(MIN_PIECE, MAX_PIECE);
         for start in range.clone().step_by(length as usize) {
             let end = range.end.min(start + length);
             send(self.current, start..end);
@@ -66,7 +66,7 @@ impl Splitter {
                 self.unmarked.push(self.current);
             }
             self.load += end - start;
-            if self.load >= QUANTUM {
+            if self.load >= MIN_PIECE {
                 (self.current, self.load) = ((self.current + 1) % self.stripes, 0);
             }
         }
@@ -88,7 +88,7 @@ impl Splitter {
     }
 }
 
-/// The receiver's side.
+/// Puts the flags that a receiver gets back in order.
 #[derive(Default)]
 pub(super) struct Sequencer {
     released: u64,
@@ -98,7 +98,7 @@ pub(super) struct Sequencer {
 
 impl Sequencer {
     pub(super) fn arrive(&mut self, marker: Marker) -> Result<(), String> {
-        let is_plausible = marker.sequence >= self.released && self.waiting.len() < MOST_WAITING;
+        let is_plausible = marker.sequence >= self.released && self.waiting.len() < MAX_WAITING;
         let (first, copies) = self.waiting.entry(marker.sequence).or_insert((marker, 0));
         *copies += 1;
         match is_plausible && *first == marker && *copies <= marker.copies.max(1) {
@@ -169,7 +169,7 @@ mod tests {
     }
 
     #[test]
-    fn stripes_get_even_shares_of_large_and_small_writes() {
+    fn stripes_get_even_parts_of_large_and_small_writes() {
         for length in [64, 5000, 40_000, 1 << 20] {
             let (mut splitter, mut loads) = (Splitter::new(4), [0; 4]);
             for _ in 0..(8 << 20) / length {

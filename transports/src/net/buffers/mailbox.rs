@@ -1,4 +1,4 @@
-//! The host's access to a [`Mailbox`]. `mailbox.cuh` posts from a GPU.
+//! The CPU's access to a [`Mailbox`]. `mailbox.cuh` posts from a GPU.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering;
@@ -21,7 +21,7 @@ impl MailboxView {
         (address != 0).then_some(Self(address))
     }
 
-    /// The addresses of the counts of notes posted and taken.
+    /// The addresses of the counts of ops posted and taken.
     fn counters(self) -> [u64; 2] {
         [offset_of!(Mailbox, posted), offset_of!(Mailbox, taken)].map(|at| self.0 + at as u64)
     }
@@ -43,7 +43,7 @@ impl MailboxView {
         self.post([offset, 0, flag], health);
     }
 
-    /// The proxy makes room whatever the peers do, so this wait is short.
+    /// Waits if the mailbox is full. The proxy empties it whatever the peers do, so the wait is short.
     fn post(self, [offset, bytes, flag]: [u64; 3], health: &Health) {
         // SAFETY: the mailbox outlives the view, and all access to its counters is atomic.
         let [posted, taken] = self.counters().map(|at| unsafe { access::word(at) });
@@ -54,32 +54,24 @@ impl MailboxView {
             }
             access::yield_now();
         }
-        let note = ProxyOp {
+        let op = ProxyOp {
             offset,
             bytes,
             flag,
         };
         // SAFETY: the counters give this slot to the poster.
-        unsafe {
-            access::copy(
-                self.slot(count),
-                &raw const note as u64,
-                size_of::<ProxyOp>(),
-            )
-        };
+        unsafe { access::copy(self.slot(count), &raw const op as u64, size_of::<ProxyOp>()) };
         posted.store(count + 1, Ordering::Release);
     }
 
-    /// As [`Self::take`], but ranges that follow on each other come as one. A tick's cells often do.
-    pub(super) fn take_joined(self, mut receive: impl FnMut(ProxyOp)) {
+    /// As [`Self::take`], but adjacent ranges come as one op. A tick's cells are often adjacent.
+    pub(crate) fn take_joined(self, mut receive: impl FnMut(ProxyOp)) {
         let mut last: Option<ProxyOp> = None;
-        self.take(|note| match &mut last {
-            Some(last)
-                if last.bytes.min(note.bytes) > 0 && last.offset + last.bytes == note.offset =>
-            {
-                last.bytes += note.bytes;
+        self.take(|op| match &mut last {
+            Some(last) if last.bytes.min(op.bytes) > 0 && last.offset + last.bytes == op.offset => {
+                last.bytes += op.bytes;
             }
-            _ => last.replace(note).into_iter().for_each(&mut receive),
+            _ => last.replace(op).into_iter().for_each(&mut receive),
         });
         last.into_iter().for_each(receive);
     }
@@ -90,10 +82,10 @@ impl MailboxView {
         let [posted, taken] = self.counters().map(|at| unsafe { access::word(at) });
         let counts = taken.load(Ordering::Relaxed)..posted.load(Ordering::Acquire);
         for count in counts {
-            let mut note = ProxyOp::default();
+            let mut op = ProxyOp::default();
             // SAFETY: the counters give this slot to the proxy.
-            unsafe { access::copy(&raw mut note as u64, self.slot(count), size_of::<ProxyOp>()) };
-            receive(note);
+            unsafe { access::copy(&raw mut op as u64, self.slot(count), size_of::<ProxyOp>()) };
+            receive(op);
             taken.store(count + 1, Ordering::Release);
         }
     }
@@ -112,7 +104,7 @@ mod tests {
             mailbox.post([offset, bytes, 0], health);
         }
         let mut heard = Vec::new();
-        mailbox.take_joined(|note| heard.push([note.offset, note.bytes]));
+        mailbox.take_joined(|op| heard.push([op.offset, op.bytes]));
         assert_eq!(heard, [[0, 16], [32, 8], [40, 0], [40, 8]]);
     }
 }

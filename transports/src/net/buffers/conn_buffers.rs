@@ -1,4 +1,4 @@
-//! A rank's memory for its two network links with one peer.
+//! A rank's buffers for one peer on another node.
 //!
 //! Host memory holds the inbox, the outbox, then the mailboxes. The Simple FIFOs can lie in GPU
 //! memory instead: the inbox's, then the outbox's.
@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::CudaContext;
 
-use super::MailboxView;
 use super::call_log::CallLogReceiver;
+use super::mailbox::MailboxView;
 use crate::Error;
 use crate::link::{Channel, LinkLayout, Mailbox, Route, Signals};
 use crate::memory::cuda::DeviceMemory;
@@ -19,23 +19,20 @@ use crate::memory::host::{HostMemory, PAGE};
 use crate::memory::ipc::EXPORTED_BLOCK;
 
 /// Behind the blocks' mailboxes come one for grouped receives and one for grouped sends.
-const LANE_MAILBOXES: u64 = 2;
+const CHANNEL_MAILBOXES: u64 = 2;
 
 #[derive(Clone)]
 pub(crate) struct ConnBuffers {
     pub(crate) memory: Arc<HostMemory>,
     gpu: Option<Arc<DeviceMemory>>,
     layout: LinkLayout,
-    /// Checks the calls that the peer announces.
-    pub(super) clerk: Option<Arc<CallLogReceiver>>,
+    /// Checks the entries of the call log that come among the peer's flags.
+    pub call_log: Option<Arc<CallLogReceiver>>,
 }
 
 impl ConnBuffers {
     /// With a `context`, the Simple FIFOs lie on its GPU.
-    pub(crate) fn new(
-        layout: LinkLayout,
-        context: Option<&Arc<CudaContext>>,
-    ) -> Result<Self, Error> {
+    pub fn new(layout: LinkLayout, context: Option<&Arc<CudaContext>>) -> Result<Self, Error> {
         let fifos = layout.bytes - layout.simple_fifos;
         let on_gpu = |context| {
             let bytes = (2 * fifos as usize).next_multiple_of(EXPORTED_BLOCK);
@@ -48,12 +45,12 @@ impl ConnBuffers {
             memory,
             gpu,
             layout,
-            clerk: None,
+            call_log: None,
         })
     }
 
     /// How much of one link lies in host memory.
-    fn image_bytes(layout: &LinkLayout, has_gpu: bool) -> u64 {
+    fn host_link_bytes(layout: &LinkLayout, has_gpu: bool) -> u64 {
         if has_gpu {
             layout.simple_fifos
         } else {
@@ -63,23 +60,23 @@ impl ConnBuffers {
 
     fn host_bytes(layout: &LinkLayout, has_gpu: bool) -> u64 {
         let mailboxes =
-            (u64::from(layout.block_count) + LANE_MAILBOXES) * size_of::<Mailbox>() as u64;
-        (2 * Self::image_bytes(layout, has_gpu) + mailboxes).next_multiple_of(PAGE)
+            (u64::from(layout.block_count) + CHANNEL_MAILBOXES) * size_of::<Mailbox>() as u64;
+        (2 * Self::host_link_bytes(layout, has_gpu) + mailboxes).next_multiple_of(PAGE)
     }
 
     /// The addresses of the host memory, which is whole pages and starts with the inbox.
-    pub(crate) fn host(&self) -> Range<u64> {
+    pub fn host(&self) -> Range<u64> {
         let start = self.memory.address;
         start..start + Self::host_bytes(&self.layout, self.gpu.is_some())
     }
 
     /// The addresses of the GPU memory, which is one allocation.
-    pub(crate) fn gpu(&self) -> Option<Range<u64>> {
+    pub fn gpu(&self) -> Option<Range<u64>> {
         (self.gpu.as_ref()).map(|memory| memory.address()..memory.address() + memory.bytes() as u64)
     }
 
     fn outbox_offset(&self) -> u64 {
-        Self::image_bytes(&self.layout, self.gpu.is_some())
+        Self::host_link_bytes(&self.layout, self.gpu.is_some())
     }
 
     /// The links, given where their host memory is seen.
@@ -91,7 +88,7 @@ impl ConnBuffers {
     }
 
     /// What the offsets of the Simple FIFOs count from, if those are in GPU memory.
-    pub(crate) fn gpu_route(&self) -> Option<Route> {
+    pub fn gpu_route(&self) -> Option<Route> {
         let inbox = self.gpu()?.start.wrapping_sub(self.layout.simple_fifos);
         let outbox = inbox.wrapping_add(self.layout.bytes - self.layout.simple_fifos);
         Some(Route { inbox, outbox })
@@ -102,7 +99,7 @@ impl ConnBuffers {
     }
 
     /// Tells the rank's kernels, which see the memory at `start`, where their mailboxes are.
-    pub(crate) fn open(&self, start: u64) -> Route {
+    pub fn open(&self, start: u64) -> Route {
         let of_block = |block| block * size_of::<Signals>() + offset_of!(Signals, mailbox);
         let fields = (0..self.layout.block_count as usize).map(|block| of_block(block) as u64);
         let of_channels = self.layout.channels + offset_of!(Channel, mailboxes) as u64;
@@ -114,10 +111,10 @@ impl ConnBuffers {
         self.route(start)
     }
 
-    /// They must not be used once all clones of `self` are gone.
-    pub(super) fn mailboxes(&self) -> impl Iterator<Item = MailboxView> + use<> {
+    /// The mailboxes, which must not be used once all clones of `self` are gone.
+    pub fn mailboxes(&self) -> impl Iterator<Item = MailboxView> + use<> {
         let first = self.memory.address + self.mailbox_offset(0);
-        let indices = 0..u64::from(self.layout.block_count) + LANE_MAILBOXES;
+        let indices = 0..u64::from(self.layout.block_count) + CHANNEL_MAILBOXES;
         let addresses = indices.map(move |index| first + index * size_of::<Mailbox>() as u64);
         // SAFETY: the memory holds this many mailboxes.
         addresses.filter_map(|address| unsafe { MailboxView::at(address) })
@@ -131,21 +128,23 @@ impl ConnBuffers {
         unsafe { AtomicU64::from_ptr((self.memory.address + offset) as *mut u64) }
     }
 
-    /// Obeys a peer's flag, unless `offset` is none that a peer writes.
+    /// Stores a peer's flag. Returns false if `offset` is not one that a peer may write.
     #[must_use]
-    pub(super) fn store(&self, offset: u64, value: u64) -> bool {
-        let clerk = self.clerk.as_deref();
+    pub fn store(&self, offset: u64, value: u64) -> bool {
+        let call_log = self.call_log.as_deref();
         let Some(flag) = self.flag(offset) else {
-            return clerk.and_then(|clerk| clerk.take(offset, value)).is_some();
+            return call_log
+                .and_then(|call_log| call_log.take(offset, value))
+                .is_some();
         };
-        if !clerk.is_some_and(CallLogReceiver::objects) {
+        if !call_log.is_some_and(CallLogReceiver::is_aborted) {
             flag.store(value, Ordering::Release);
         }
         true
     }
 
     /// The inbox's word at `offset`, if it is one of those that a peer writes.
-    pub(super) fn flag(&self, offset: u64) -> Option<&AtomicU64> {
+    fn flag(&self, offset: u64) -> Option<&AtomicU64> {
         let (layout, each) = (&self.layout, size_of::<Signals>() as u64);
         let of_block = [
             offset_of!(Signals, progress),
@@ -162,7 +161,7 @@ impl ConnBuffers {
     }
 
     /// The parts of a link whose bytes cross the network: the channels' FIFOs, then the Simple ones.
-    pub(super) fn fifo_regions(&self) -> [Range<u64>; 2] {
+    pub fn fifo_regions(&self) -> [Range<u64>; 2] {
         let layout = &self.layout;
         [
             layout.channel_fifos..layout.ll_fifos,
@@ -172,7 +171,7 @@ impl ConnBuffers {
 
     /// Where `range` is in the inbox and in the outbox, if it lies within the channels' FIFOs or the
     /// Simple ones. The latter are at GPU addresses if there is [`Self::gpu`] memory.
-    pub(super) fn fifo(&self, range: &Range<u64>) -> Option<[*mut [u8]; 2]> {
+    pub fn fifo(&self, range: &Range<u64>) -> Option<[*mut [u8]; 2]> {
         let (layout, regions) = (&self.layout, self.fifo_regions());
         let holds = |region: &Range<u64>| region.start <= range.start && range.end <= region.end;
         let on_gpu = self

@@ -1,0 +1,114 @@
+//! The life of our end of a link.
+//!
+//! Each end sends its connect info, connects its [`Link`], and says that it is ready. Writes wait
+//! until both have. A rank that leaves sends `Disconnect` once its writes have left, and keeps its
+//! end until the peer, which then has them all, hangs up.
+
+use std::time::Instant;
+
+use nix::libc::pollfd;
+
+use super::control::{ControlConn, ControlMessage};
+use crate::net::buffers::RemoteWrite;
+use crate::net::traits::{ConnectInfo, Link, LinkError};
+use crate::timeouts::LINK_CLOSE_TIME;
+
+/// What the peer's control messages have said of its end.
+#[derive(Default)]
+pub struct RemoteEnd {
+    pub connect_info: Option<ConnectInfo>,
+    pub is_ready: bool,
+    pub error: Option<String>,
+    /// The count of flags in its `Disconnect`.
+    pub total_flags: Option<u64>,
+}
+
+#[derive(Default)]
+pub enum LinkState {
+    /// Our end is not connected yet. The writes are waiting.
+    Connecting(Box<dyn Link>, Vec<RemoteWrite>),
+    /// Our end is connected, and the writes are waiting for the peer's.
+    Ready(Box<dyn Link>, Vec<RemoteWrite>),
+    Open(Box<dyn Link>),
+    /// One end disconnected at this time.
+    Closing(Box<dyn Link>, Instant),
+    #[default]
+    Closed,
+}
+
+impl LinkState {
+    /// Returns false if the link takes no more writes.
+    pub fn post(&mut self, write: RemoteWrite) -> bool {
+        match self {
+            Self::Connecting(_, waiting) | Self::Ready(_, waiting) => waiting.push(write),
+            Self::Open(link) => link.post(write),
+            Self::Closing(..) | Self::Closed => return false,
+        }
+        true
+    }
+
+    pub fn is_drained(&self) -> bool {
+        match self {
+            Self::Connecting(_, waiting) | Self::Ready(_, waiting) => waiting.is_empty(),
+            Self::Open(link) => link.is_drained(),
+            Self::Closing(..) | Self::Closed => true,
+        }
+    }
+
+    pub fn socket(&self) -> Option<pollfd> {
+        match self {
+            Self::Ready(link, _) | Self::Open(link) => link.socket(),
+            _ => None,
+        }
+    }
+
+    /// Moves data, or goes on to the next state. Returns whether anything happened.
+    pub fn progress(
+        &mut self,
+        revents: i16,
+        remote: &RemoteEnd,
+        control: &mut ControlConn,
+    ) -> Result<bool, LinkError> {
+        if let (Self::Connecting(link, _) | Self::Ready(link, _) | Self::Open(link), Some(total)) =
+            (&self, remote.total_flags)
+            && link.flags_stored() >= total
+        {
+            self.begin_closing();
+        }
+        let is_state_over = match self {
+            Self::Connecting(link, _) => {
+                (remote.connect_info.as_ref()).map_or(Ok(false), |info| link.connect(info))?
+            }
+            Self::Ready(..) if remote.is_ready => true,
+            Self::Ready(link, _) | Self::Open(link) => return link.progress(revents),
+            // Until the peer is done, our last writes may still be in a socket's buffer.
+            Self::Closing(link, since) => link.close().map_or(true, |is_closed| {
+                let is_peer_done = remote.total_flags.is_some() || !control.is_open();
+                is_peer_done && (is_closed || since.elapsed() > LINK_CLOSE_TIME)
+            }),
+            Self::Closed => false,
+        };
+        if is_state_over {
+            *self = match std::mem::take(self) {
+                Self::Connecting(link, waiting) => {
+                    control.send(&ControlMessage::Ready);
+                    Self::Ready(link, waiting)
+                }
+                Self::Ready(mut link, waiting) => {
+                    waiting.into_iter().for_each(|write| link.post(write));
+                    Self::Open(link)
+                }
+                _ => Self::Closed,
+            };
+        }
+        Ok(is_state_over)
+    }
+
+    pub fn begin_closing(&mut self) {
+        *self = match std::mem::take(self) {
+            Self::Connecting(..) => Self::Closed,
+            Self::Ready(link, _) | Self::Open(link) => Self::Closing(link, Instant::now()),
+            state => state,
+        };
+    }
+}

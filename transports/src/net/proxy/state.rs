@@ -1,0 +1,53 @@
+//! What a rank's own threads share with its progress thread.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::CudaContext;
+use nix::sys::eventfd::EventFd;
+
+use crate::link::LinkLayout;
+use crate::net::buffers::{CallLogReceiver, ConnBuffers};
+use crate::{Error, Health, lock};
+
+pub struct ProxyState {
+    pub rank: usize,
+    pub health: Health,
+    pub layout: LinkLayout,
+    /// For each peer, the GPU that holds the Simple FIFOs, if one does.
+    pub fifo_contexts: Vec<Option<Arc<CudaContext>>>,
+    pub buffers: Mutex<BTreeMap<usize, ConnBuffers>>,
+    pub requests: Requests,
+    /// A write to this descriptor ends the thread's sleep.
+    pub wakeup: EventFd,
+    pub is_asleep: AtomicBool,
+}
+
+/// What the rank asks of the thread.
+#[derive(Default)]
+pub struct Requests {
+    /// The peers that calls have first used since the thread last looked.
+    pub new_peers: Mutex<Vec<usize>>,
+    /// Whether the rank has made a call since the thread last looked.
+    pub was_called: AtomicBool,
+    pub must_leave: AtomicBool,
+    /// Whether the process is exiting, and cannot wait long for its peers.
+    pub is_exiting: AtomicBool,
+}
+
+impl ProxyState {
+    /// The buffers for `peer`, which are allocated when a call first uses it or when it connects.
+    pub fn buffers(&self, peer: usize) -> Result<ConnBuffers, Error> {
+        let mut all = lock(&self.buffers);
+        if let Some(buffers) = all.get(&peer) {
+            return Ok(buffers.clone());
+        }
+        let mut buffers = ConnBuffers::new(self.layout, self.fifo_contexts[peer].as_ref())?;
+        buffers.memory.keep_from_children()?;
+        let call_log = CallLogReceiver::new(&self.health, self.rank, peer);
+        buffers.call_log = Some(Arc::new(call_log));
+        all.insert(peer, buffers.clone());
+        Ok(buffers)
+    }
+}

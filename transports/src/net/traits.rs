@@ -1,0 +1,110 @@
+//! What a kind of network implements. Errors are in words for the user, and no method may wait for
+//! a peer.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+use nix::libc::pollfd;
+
+use super::buffers::{ConnBuffers, RemoteWrite};
+use super::settings::NetworkSettings;
+use crate::bootstrap::RankInfo;
+
+/// What a rank opens a [`Network`] with.
+pub struct OpenArgs<'a> {
+    pub settings: &'a NetworkSettings,
+    pub info: RankInfo,
+    /// The rank's GPU, if it has one.
+    pub context: Option<&'a Arc<CudaContext>>,
+}
+
+/// What the peer's [`Link::connect`] needs to reach our end, such as queue pair numbers.
+pub type ConnectInfo = Vec<u8>;
+
+/// One rank's devices of one network. It outlives its links.
+pub trait Network: Send {
+    /// The network's name in `NCCL_NET`.
+    fn name(&self) -> &str;
+
+    /// What every other rank must know of this one before any link is made.
+    fn addresses(&self) -> serde_json::Value {
+        serde_json::Value::Null
+    }
+
+    /// Takes every rank's addresses, before any of the calls below. Fails if a rank is out of reach.
+    fn set_addresses(&mut self, _all: Vec<serde_json::Value>) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// The devices in use, for headers and logs.
+    fn devices(&self) -> Vec<String>;
+
+    /// Whether the link to a peer can have its FIFOs in GPU memory.
+    fn wants_gpu_memory(&self, _peer: usize) -> bool {
+        false
+    }
+
+    /// Descriptors that become readable when a link next has work. The proxy asks before it sleeps.
+    fn wakers(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    /// Makes our end of a link to `peer`.
+    fn link(
+        &mut self,
+        peer: usize,
+        buffers: &ConnBuffers,
+    ) -> Result<(Box<dyn Link>, ConnectInfo), String>;
+}
+
+/// Ordered writes between two ranks' [`ConnBuffers`], both ways. It may be dropped at any time.
+pub trait Link {
+    /// Goes on connecting to the end that made `info`. The proxy calls this until it returns true.
+    fn connect(&mut self, info: &[u8]) -> Result<bool, String>;
+
+    /// Queues a write, once both ends are connected. The link's own credits bound the queue, and
+    /// keep an outbox's bytes unchanged until they have arrived.
+    fn post(&mut self, write: RemoteWrite);
+
+    /// The socket that the proxy should poll before each [`Self::progress`], if there is one.
+    fn socket(&self) -> Option<pollfd> {
+        None
+    }
+
+    /// Sends and receives what it can, given the socket's `revents`. Returns whether anything moved.
+    fn progress(&mut self, revents: i16) -> Result<bool, LinkError>;
+
+    /// Whether all posted writes have left.
+    fn is_drained(&self) -> bool;
+
+    /// How many of the peer's flags are in our inbox.
+    fn flags_stored(&self) -> u64;
+
+    /// Replaces [`Self::progress`] at both ends once either disconnects. Returns whether the link
+    /// can be dropped without disturbing the other end.
+    fn close(&mut self) -> Result<bool, String> {
+        Ok(true)
+    }
+}
+
+/// A link's error for a [`RemoteWrite::Bytes`] that it cannot send.
+pub const OUTSIDE_FIFOS: &str = "a kernel posted bytes that lie outside the link's FIFOs";
+
+/// Why a link has stopped.
+#[derive(Debug)]
+pub struct LinkError {
+    pub reason: String,
+    /// Whether the peer's death is ruled out as the cause, so that the error need not wait for news.
+    pub is_conclusive: bool,
+}
+
+impl From<String> for LinkError {
+    fn from(reason: String) -> Self {
+        let is_conclusive = false;
+        Self {
+            reason,
+            is_conclusive,
+        }
+    }
+}
