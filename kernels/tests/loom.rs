@@ -1,7 +1,9 @@
-//! The host's side of the link protocol, in every order that a weak memory model allows. loom fails
+//! The CPU's side of the link protocol, in every order that a weak memory model allows. loom fails
 //! a run in which data is read before its flag, or overwritten before its credit.
 
+use std::mem::offset_of;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use oxccl_algorithms::{Algorithm, Collective, Request, verify};
@@ -9,8 +11,8 @@ use oxccl_kernels::cpu::Executor;
 use oxccl_kernels::{
     Buffers, DataType, Direction, Plan, Prepared, Protocol, Queues, ReduceOp, Transfer,
 };
-use oxccl_transports::access::{explore, yield_now};
-use oxccl_transports::link::{CHANNEL_BYTES, LinkLayout, MAILBOX_SLOTS, Mailbox};
+use oxccl_transports::access::{explore, word, yield_now};
+use oxccl_transports::link::{CHANNEL_BYTES, Channel, LinkLayout, MAILBOX_SLOTS, Mailbox};
 use oxccl_transports::{MailboxView, Mesh};
 
 const NEVER: Duration = Duration::MAX;
@@ -82,7 +84,7 @@ fn check(collective: Collective, protocol: Protocol, calls: usize, (count, slice
     });
 }
 
-/// The root never signals_in from its receiver but for credits.
+/// The root gets only credits from its receiver.
 #[test]
 fn simple_refills_a_frame_only_after_its_credit() {
     check(Collective::Broadcast, Protocol::Simple, 1, (768, 3));
@@ -104,30 +106,53 @@ fn flagged_words_are_never_those_of_another_call() {
     check(Collective::Broadcast, Protocol::Ll128, 2, (8, 1));
 }
 
-#[test]
-fn the_ring_of_a_transfer_wraps_without_a_race() {
-    explore(2, || {
-        let (mesh, bytes) = (mesh(), 5 * CHANNEL_BYTES as usize / 2);
+/// Rank 0 sends messages of these `lengths` to rank 1, in one group.
+fn check_transfers(uses_rings: bool, lengths: &'static [usize]) {
+    explore(2, move || {
+        let (mesh, bytes) = (mesh(), lengths.iter().sum());
+        // The first use of a slot would write all its words, which are too many for the model.
+        let channel = mesh.route(0, 1).inbox + mesh.layout().channels;
+        for at in [0, 8].map(|slot| channel + slot + offset_of!(Channel, wipes_due) as u64) {
+            // SAFETY: the word is used at once.
+            unsafe { word(at) }.store(u64::MAX, Ordering::Relaxed);
+        }
         let mut buffers = [
-            (0..bytes).map(|at| (at / 251) as u8).collect(),
+            (0..bytes).map(|at| (at % 251) as u8 + 1).collect(),
             vec![0; bytes],
         ];
         let addresses = buffers.each_mut().map(|buffer| buffer.as_mut_ptr() as u64);
         let own = mesh.clone();
         on_both(&mesh, move |rank, executor| {
-            let transfer = Transfer {
+            let transfer = |index: usize| Transfer {
                 direction: [Direction::Send, Direction::Recv][rank],
                 peer: 1 - rank,
-                address: addresses[rank],
-                bytes,
+                address: addresses[rank] + lengths[..index].iter().sum::<usize>() as u64,
+                bytes: lengths[index],
             };
+            let group: Vec<_> = (0..lengths.len()).map(transfer).collect();
             let mut queues = Queues::default();
-            queues.fill(&[transfer], &own, rank, |_| None);
+            queues.uses_rings = uses_rings;
+            queues.fill(&group, &own, rank, |it| Some(it.address));
             // SAFETY: the buffers are that long, and outlive the threads.
             unsafe { executor.run_transfers(&queues) };
         });
         assert!(buffers[0] == buffers[1]);
     });
+}
+
+#[test]
+fn the_ring_of_a_transfer_wraps_without_a_race() {
+    check_transfers(true, &[CHANNEL_BYTES as usize]);
+}
+
+#[test]
+fn a_slot_is_refilled_only_once_it_is_emptied() {
+    check_transfers(false, &[8, 8, 8]);
+}
+
+#[test]
+fn a_long_message_fills_only_the_buffer_whose_address_it_was_sent() {
+    check_transfers(false, &[3000, 3000]);
 }
 
 #[test]

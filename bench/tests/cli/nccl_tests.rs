@@ -142,7 +142,7 @@ fn every_row_has_13_fields_and_a_line_below_says_what_ran() {
     let table = Shell::new().ok("bench sendrecv -g 2 --sizes 0,8,16 -o all -n 1");
     assert_eq!(column(&table, 3)[2..4], ["sum", "prod"]);
     assert_eq!(Vec::from_iter(rows(&table).iter().map(Vec::len)), [13; 18]);
-    assert_eq!(what_ran(&table)[17], "sendrecv Simple 1");
+    assert_eq!(what_ran(&table)[17], "sendrecv LL 1");
     assert_eq!(table.matches("\n# Ran from 8 to 16 bytes: ").count(), 6);
 }
 

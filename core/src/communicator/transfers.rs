@@ -89,17 +89,17 @@ impl Communicator {
         if self.check_transfers(group).is_ok() {
             self.fill(&mut queues, group);
         }
-        match self.backend.gpu() {
-            _ if queues.is_empty() => Choice::plain("none", Protocol::Simple, 0),
-            None => Choice::plain("sendrecv", Protocol::Simple, 1),
-            Some(_) if self.resources.mesh.has_network() => {
-                Choice::plain("sendrecv", Protocol::Simple, queues.blocks())
-            }
-            Some(_) if queues.is_direct() && self.selector.allows_direct_transfers() => {
-                Choice::plain("sendrecv", Protocol::Direct, queues.blocks())
-            }
-            Some(_) => Choice::plain("sendrecv", Protocol::Ll, queues.blocks()),
+        if queues.is_empty() {
+            return Choice::plain("none", Protocol::Simple, 0);
         }
+        let protocol = if queues.uses_rings {
+            Protocol::Simple
+        } else if queues.is_direct() && self.selector.allows_direct_transfers() {
+            Protocol::Direct
+        } else {
+            Protocol::Ll
+        };
+        Choice::plain("sendrecv", protocol, queues.blocks())
     }
 
     /// Sorts `group` into queues. A direct receive gets its address as the sender sees it.

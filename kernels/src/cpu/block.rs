@@ -116,11 +116,7 @@ impl<'a> Block<'a> {
             Phase::Awaiting { tick } => self.await_tick(tick),
             // SAFETY: the caller's promise, and `await_tick` has come before.
             Phase::Working { tick, task } => unsafe { self.work(tick, task, registers) },
-            Phase::Leaving => {
-                let accesses_us = |neighbour: &Neighbour| neighbour.accesses_us * self.tiling.ticks;
-                let left = self.await_all(Failure::NO_EXIT, self.tiling.ticks, accesses_us);
-                return left.map_or_else(Turn::Waiting, |()| Turn::Finished);
-            }
+            Phase::Leaving => return self.leave().map_or_else(Turn::Waiting, |()| Turn::Finished),
         };
         next.map_or_else(Turn::Waiting, |phase| {
             self.phase = phase;
@@ -128,7 +124,7 @@ impl<'a> Block<'a> {
         })
     }
 
-    fn words(&self, signals: Word, item: usize) -> (Word, u64) {
+    fn handshake_word(&self, signals: Word, item: usize) -> (Word, u64) {
         let handshakes = self.state.plus(HANDSHAKES).load();
         let copy =
             offset_of!(Signals, handshake_words) + handshakes as usize % 2 * size_of::<[u64; 8]>();
@@ -157,32 +153,36 @@ impl<'a> Block<'a> {
                     .into_iter()
                     .enumerate()
                 {
-                    let (word, flag) = self.words(peer.signals_out, item);
+                    let (word, flag) = self.handshake_word(peer.signals_out, item);
                     word.store_flagged(data, flag);
                 }
             }
             return Ok(Phase::Handshake);
         }
-        let is_full = |peer: &Peer| {
-            peer.signals_in.plus(PROGRESS).load() < peer.signals_in.plus(EMPTY_AT).load()
-        };
-        if let Some(peer) = self.peers.iter().position(is_full) {
-            return Err(waiting(Failure::NO_ROOM, peer, 0));
-        }
-        if self.call.protocol == Protocol::Ll {
-            self.wipe_old_flags();
-        }
+        self.await_empty_fifos(0)?;
         Ok(self.begin())
     }
 
-    fn wipe_old_flags(&self) {
-        let (slices, wiped) = (
-            self.ll_slices,
-            self.state.plus(offset_of!(BlockState, ll_wiped)),
-        );
-        if slices - wiped.load() < WIPE_INTERVAL {
-            return;
+    /// Frames change size from call to call, so a FIFO must be empty before a new call fills it.
+    fn await_empty_fifos(&self, tick: u32) -> Result<(), Failure> {
+        let is_full = |peer: &Peer| {
+            peer.signals_in.plus(PROGRESS).load() < peer.signals_in.plus(EMPTY_AT).load()
+        };
+        let full = self.peers.iter().position(is_full);
+        full.map_or(Ok(()), |peer| Err(waiting(Failure::NO_ROOM, peer, tick)))
+    }
+
+    /// Waits for the peers that touch this rank's buffers. After an LL call it also clears the FIFOs
+    /// now and then, so that no word keeps its flag until the count comes round again.
+    fn leave(&self) -> Result<(), Failure> {
+        let ticks = self.tiling.ticks;
+        self.await_all(Failure::NO_EXIT, ticks, |peer| peer.accesses_us * ticks)?;
+        let slices = self.ll_slices + u64::from(self.tiling.slices);
+        let wiped = self.state.plus(offset_of!(BlockState, ll_wiped));
+        if self.call.protocol != Protocol::Ll || slices - wiped.load() < WIPE_INTERVAL {
+            return Ok(());
         }
+        self.await_empty_fifos(ticks)?;
         for peer in &self.peers {
             // SAFETY: this is the block's FIFO, and the loop stays inside it.
             let fifo = unsafe { Word::at(peer.places[place::OUTBOX as usize]) };
@@ -191,6 +191,7 @@ impl<'a> Block<'a> {
             }
         }
         wiped.store(slices);
+        Ok(())
     }
 
     fn handshake(&mut self) -> Result<Phase, Failure> {
@@ -198,7 +199,7 @@ impl<'a> Block<'a> {
         let rank = call.launch.rank as usize;
         for index in 0..self.peers.len() {
             let heard = [0, 1, 2, 3].map(|item| {
-                let (word, flag) = self.words(self.peers[index].signals_in, item);
+                let (word, flag) = self.handshake_word(self.peers[index].signals_in, item);
                 word.load_flagged(flag)
             });
             let [Some(input), Some(output), Some(scalar), Some(call_hash)] = heard else {

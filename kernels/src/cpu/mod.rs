@@ -15,11 +15,12 @@ use std::time::{Duration, Instant};
 
 use oxccl_transports::{Failure, Mesh, access};
 
+use crate::launch::group::channels_used;
 use crate::launch::trace::{Track, nanoseconds};
-use crate::timeouts::{LONGEST_SLEEP, SHORTEST_SLEEP};
+use crate::timeouts::{LONGEST_SLEEP, PEER_ACCESS, SHORTEST_SLEEP};
 use crate::{Buffers, Operator, Plan, Prepared, Queues};
 use block::{Block, Call};
-use transfers::Stream;
+use transfers::Subqueue;
 
 /// What one turn of a block, or of a queue of transfers, came to.
 enum Turn {
@@ -93,9 +94,11 @@ impl Executor {
         };
         let blocks = (0..prepared.blocks).map(|index| Block::new(&call, index));
         // SAFETY: the caller's promises are those that a block needs.
-        self.take_turns(blocks.collect(), call.launch.wait.call, |block| unsafe {
-            block.turn(&mut registers)
-        });
+        self.take_turns(
+            &mut blocks.collect::<Vec<_>>(),
+            call.launch.wait.call,
+            |block| unsafe { block.turn(&mut registers) },
+        );
         (self.registers, self.tracks) = (registers, call.tracks.into_inner());
     }
 
@@ -106,18 +109,26 @@ impl Executor {
     /// `queues` must have been filled for this rank, with valid buffers.
     pub unsafe fn run_transfers(&mut self, queues: &Queues) {
         let (mesh, rank) = (self.mesh.clone(), self.rank);
-        let queues = (queues.messages).chunk_by(|a, b| a.first_of_queue == b.first_of_queue);
-        let streams = queues.map(|messages| Stream::new(messages, mesh.layout()));
-        // SAFETY: the caller vouches for the buffers.
-        self.take_turns(streams.collect(), [0; 3], |stream| unsafe {
-            stream.turn(mesh.health(), rank)
+        let mut subqueues = Vec::new();
+        for queue in queues.iter() {
+            // SAFETY: the caller's promise, and the subqueues end with this call.
+            let subqueue = |channel| unsafe { Subqueue::new(&mesh, queue, channel) };
+            subqueues.extend((0..channels_used(queue)).map(subqueue));
+        }
+        self.take_turns(&mut subqueues, [0; 3], |it| {
+            it.turn(rank, queues.uses_rings)
         });
+        // A sender may be copying into a buffer whose address it has already taken.
+        if subqueues.iter().filter(|it| it.withdraw()).count() > 0 {
+            std::thread::sleep(PEER_ACCESS);
+        }
     }
 
+    /// Gives the `workers` turns until all have finished or the call fails, and leaves the unfinished.
     /// `call` is what a wait's report says of the collective.
     fn take_turns<T>(
         &mut self,
-        mut workers: Vec<T>,
+        workers: &mut Vec<T>,
         call: [u64; 3],
         mut turn: impl FnMut(&mut T) -> Turn,
     ) {

@@ -1,139 +1,291 @@
-//! Grouped sends and receives on the CPU.
-//!
-//! One thread gains nothing from lanes, so all of a link's lane FIFOs form one ring of bytes, under
-//! the first lane's counters. Each message follows its length there.
+//! Grouped sends and receives on the CPU, by the protocol that `transfers.cuh` describes.
 
 use std::mem::offset_of;
+use std::slice;
 
-use oxccl_transports::link::{CHANNEL_BYTES, Channel, LinkLayout, Mailbox};
-use oxccl_transports::{Failure, Health, MailboxView, access};
+use oxccl_transports::link::{CHANNEL_BYTES, Channel, Mailbox};
+use oxccl_transports::{Failure, MailboxView, Mesh, access};
 
 use super::Turn;
-use super::wire::Word;
-use crate::launch::group::Message;
+use super::wire::{FlaggedCell, Word, flags_of};
+use crate::launch::group::{Message, SLOT_BYTES, SLOTS};
+use crate::launch::{VETO, WIPE_INTERVAL};
+use crate::types::Protocol;
 
-const HEAD_BYTES: u64 = size_of::<u64>() as u64;
+const SENT: usize = offset_of!(Channel, sent);
+const RECEIVED: usize = offset_of!(Channel, received);
+const EMPTIED: usize = offset_of!(Channel, emptied);
+const FILLED: usize = offset_of!(Channel, filled);
+const ADDRESSES_SENT: usize = offset_of!(Channel, addresses_sent);
+const ADDRESSES_TAKEN: usize = offset_of!(Channel, addresses_taken);
+const RECV_ADDRESS: usize = offset_of!(Channel, recv_address);
 
-/// One queue of a group.
-pub(super) struct Stream<'a> {
-    messages: &'a [Message],
-    layout: &'a LinkLayout,
-    /// Bytes of the first message that have moved, with those of its length.
-    done: u64,
-    /// That length, as sent.
-    head: u64,
+/// How far a channel has come with one message.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Fresh,
+    Posted,
+    Streaming,
+    AddressSent,
 }
 
-impl<'a> Stream<'a> {
-    pub(super) fn new(messages: &'a [Message], layout: &'a LinkLayout) -> Self {
+/// Why a subqueue did not move.
+enum Stop {
+    Stuck,
+    Mismatched,
+}
+
+/// One channel's parts of the messages of a queue.
+pub(super) struct Subqueue<'a> {
+    mesh: &'a Mesh,
+    /// The unfinished messages, of which there is at least one.
+    messages: &'a [Message],
+    channel: u64,
+    /// The channel's words in the link that this rank reads, and in the link that the peer reads.
+    ours: Word,
+    theirs: Word,
+    /// The bytes of the first message's part that have moved.
+    done: u64,
+    stage: Stage,
+}
+
+fn stuck_unless(is_ready: bool) -> Result<(), Stop> {
+    is_ready.then_some(()).ok_or(Stop::Stuck)
+}
+
+impl<'a> Subqueue<'a> {
+    /// # Safety
+    ///
+    /// `messages` must be a queue that was filled for `mesh` and uses `channel`. Their buffers must
+    /// be valid for as long as the subqueue lives.
+    pub(super) unsafe fn new(mesh: &'a Mesh, messages: &'a [Message], channel: u64) -> Self {
+        let offset = mesh.layout().channels + channel * size_of::<Channel>() as u64;
+        let links = [messages[0].inbox, messages[0].outbox];
+        // SAFETY: the links are the mesh's, and its layout says where their channels are.
+        let [ours, theirs] = links.map(|link| unsafe { Word::at(link + offset) });
         Self {
+            mesh,
             messages,
-            layout,
+            channel,
+            ours,
+            theirs,
             done: 0,
-            head: 0,
+            stage: Stage::Fresh,
         }
     }
 
-    /// Moves as much as the ring allows at once.
-    ///
-    /// # Safety
-    ///
-    /// The messages' buffers and links must be valid.
-    pub(super) unsafe fn turn(&mut self, health: &Health, rank: usize) -> Turn {
-        let Some(message) = self.messages.first() else {
-            return Turn::Finished;
+    /// Moves one slot, one stretch of a ring or one whole part, if it can.
+    pub(super) fn turn(&mut self, rank: usize, uses_rings: bool) -> Turn {
+        let message = &self.messages[0];
+        let start = self.channel * message.part_bytes;
+        let bytes = message.part_bytes.min(message.bytes.saturating_sub(start));
+        let (offset, left) = (start + self.done, bytes - self.done);
+        let outcome = match left {
+            0 => Ok(()),
+            _ if uses_rings => self.advance_ring(message, offset, left),
+            _ => self.advance(message, offset, left),
         };
-        // SAFETY: the caller vouches for the links, and the layout says where their lanes are.
-        let [ours, theirs] = [message.inbox, message.outbox]
-            .map(|link| unsafe { Word::at(link + self.layout.channels) });
-        let ring_bytes = u64::from(self.layout.channel_count) * CHANNEL_BYTES;
+        let failure = |cause| Failure {
+            cause,
+            peer: message.peer,
+            tick: message.position,
+        };
+        match outcome {
+            Err(Stop::Stuck) if message.sends != 0 => {
+                return Turn::Waiting(failure(Failure::NO_ROOM));
+            }
+            Err(Stop::Stuck) => return Turn::Waiting(failure(Failure::NO_DATA)),
+            Err(Stop::Mismatched) => self
+                .mesh
+                .health()
+                .fail(rank, failure(Failure::WRONG_LENGTH)),
+            Ok(()) if self.done < bytes => {}
+            Ok(()) if message.ends_queue != 0 => return Turn::Finished,
+            Ok(()) => {
+                (self.messages, self.done, self.stage) = (&self.messages[1..], 0, Stage::Fresh)
+            }
+        }
+        Turn::Moved
+    }
+
+    /// Takes back a receive address after a failure, since the caller may now free the buffer.
+    /// Says whether one was out.
+    pub(super) fn withdraw(&self) -> bool {
+        if self.stage == Stage::AddressSent {
+            let stale = flags_of(self.ours.plus(ADDRESSES_SENT).load() - 1, 0);
+            self.theirs.plus(RECV_ADDRESS).store_flagged(VETO, stale);
+        }
+        self.stage == Stage::AddressSent
+    }
+
+    /// `offset` is where in the message the `left` bytes of this channel's part begin.
+    fn advance(&mut self, message: &Message, offset: u64, left: u64) -> Result<(), Stop> {
         let sends = message.sends != 0;
-        let (counter, told, link) = match sends {
-            true => (
-                offset_of!(Channel, sent),
-                offset_of!(Channel, filled),
-                message.outbox,
-            ),
-            false => (
-                offset_of!(Channel, received),
-                offset_of!(Channel, emptied),
-                message.inbox,
-            ),
+        if self.stage == Stage::Streaming || message.is_long == 0 {
+            let length = left.min(SLOT_BYTES);
+            return self.move_slot(message, message.address + offset, length);
+        }
+        if self.stage == Stage::AddressSent {
+            stuck_unless(self.ours.plus(FILLED).load() >= self.ours.plus(ADDRESSES_SENT).load())?;
+            self.done += left;
+            return Ok(());
+        }
+        let counter = self.ours.plus(if sends {
+            ADDRESSES_TAKEN
+        } else {
+            ADDRESSES_SENT
+        });
+        let number = counter.load() + 1;
+        if self.channel == 0 {
+            // The kernel only polls the peer's number to choose its blocks. Waiting for it here
+            // delays no message, and makes a wrong number fail the CPU's tests.
+            let posted = |is_send: bool| offset_of!(Channel, posted) + 8 * usize::from(is_send);
+            if std::mem::replace(&mut self.stage, Stage::Posted) == Stage::Fresh {
+                self.theirs.plus(posted(sends)).store(number);
+            }
+            stuck_unless(self.ours.plus(posted(!sends)).load() >= number)?;
+        }
+        let flags = flags_of(number, 0);
+        let address = if sends {
+            let load = |at| self.ours.plus(at).load_flagged(flags).ok_or(Stop::Stuck);
+            let (address, length) = (load(RECV_ADDRESS)?, load(RECV_ADDRESS + 16)?);
+            (length == message.bytes)
+                .then_some(address)
+                .ok_or(Stop::Mismatched)?
+        } else {
+            self.theirs
+                .plus(RECV_ADDRESS)
+                .store_flagged(message.recv_address, flags);
+            self.theirs
+                .plus(RECV_ADDRESS + 16)
+                .store_flagged(message.bytes, flags);
+            message.recv_address
         };
-        let count = ours.plus(counter).load();
-        let (limit, cause) = match sends {
-            true => (
-                ours.plus(offset_of!(Channel, emptied))
-                    .load()
-                    .wrapping_add(ring_bytes),
-                Failure::NO_ROOM,
-            ),
-            false => (
-                ours.plus(offset_of!(Channel, filled)).load(),
-                Failure::NO_DATA,
+        counter.store(number);
+        if address == VETO {
+            self.stage = Stage::Streaming;
+        } else if sends {
+            // SAFETY: the receiver has given us its buffer, which is as long as ours.
+            unsafe { access::copy(address + offset, message.address + offset, left as usize) };
+            self.theirs.plus(FILLED).store(number);
+            self.done += left;
+        } else {
+            self.stage = Stage::AddressSent;
+        }
+        Ok(())
+    }
+
+    /// Moves `length` bytes between `buffer` and the next slot of the FIFO, as flagged words.
+    fn move_slot(&mut self, message: &Message, buffer: u64, length: u64) -> Result<(), Stop> {
+        let sends = message.sends != 0;
+        let (link, counter) = if sends {
+            (message.outbox, SENT)
+        } else {
+            (message.inbox, RECEIVED)
+        };
+        let count = self.ours.plus(counter).load();
+        let fifo = link + self.mesh.layout().channel_fifos + self.channel * CHANNEL_BYTES;
+        let slot = FlaggedCell {
+            // SAFETY: the slot lies in the channel's FIFO.
+            start: unsafe { Word::at(fifo + count % SLOTS * (CHANNEL_BYTES / SLOTS)) },
+            protocol: Protocol::Ll,
+            flag: flags_of(
+                count,
+                if message.is_long != 0 {
+                    0
+                } else {
+                    message.bytes
+                },
             ),
         };
         if sends {
-            self.head = message.bytes;
+            stuck_unless(count - self.ours.plus(EMPTIED).load() < SLOTS)?;
+            // Now and then a slot is written in full, so that no word keeps its flag until the count
+            // comes round again.
+            let wipe_due =
+                (self.ours).plus(offset_of!(Channel, wipes_due) + (count % SLOTS) as usize * 8);
+            if count >= wipe_due.load() {
+                let end = length.next_multiple_of(8) as usize;
+                slot.write(end, &[0; SLOT_BYTES as usize][end..]);
+                wipe_due.store(count + WIPE_INTERVAL);
+            }
+            // SAFETY: the stretch lies in the message's buffer.
+            slot.write(0, unsafe {
+                slice::from_raw_parts(buffer as *const u8, length as usize)
+            });
+        } else {
+            stuck_unless(slot.is_ready(length as usize))?;
+            // SAFETY: the stretch lies in the message's buffer, and only this channel writes it.
+            slot.read(0, unsafe {
+                slice::from_raw_parts_mut(buffer as *mut u8, length as usize)
+            });
+            self.theirs.plus(EMPTIED).store(count + 1);
         }
-        let (buffer, left) = match self.done.checked_sub(HEAD_BYTES) {
-            Some(done) => (message.address + done, message.bytes - done),
-            None => (
-                &raw mut self.head as u64 + self.done,
-                HEAD_BYTES - self.done,
+        self.ours.plus(counter).store(count + 1);
+        self.done += length;
+        Ok(())
+    }
+
+    /// As [`Self::advance`], through a ring of plain bytes.
+    fn advance_ring(&mut self, message: &Message, offset: u64, left: u64) -> Result<(), Stop> {
+        // Counts advance by whole lines, and a part's first line holds the message's length.
+        const LINE: u64 = 128;
+        let (layout, health) = (self.mesh.layout(), self.mesh.health());
+        let head = if self.stage == Stage::Fresh { LINE } else { 0 };
+        let (sends, ring_bytes) = (message.sends != 0, u64::from(message.ring_bytes));
+        let (link, counter, told, limit) = match sends {
+            true => (
+                message.outbox,
+                SENT,
+                FILLED,
+                self.ours.plus(EMPTIED).load() + ring_bytes,
+            ),
+            false => (
+                message.inbox,
+                RECEIVED,
+                EMPTIED,
+                self.ours.plus(FILLED).load(),
             ),
         };
-        let (peer, step) = (message.peer, message.position);
-        let bytes = limit
-            .wrapping_sub(count)
-            .min(ring_bytes - count % ring_bytes)
-            .min(left);
-        if bytes == 0 {
-            return Turn::Waiting(Failure {
-                cause,
-                peer,
-                tick: step,
-            });
-        }
-
-        let offset = self.layout.channel_fifos + count % ring_bytes;
-        let ring = link + offset;
-        let (from, to) = if sends {
-            (buffer, ring)
-        } else {
-            (ring, buffer)
+        let moved = self.ours.plus(counter).load();
+        let within_ring = moved % ring_bytes;
+        // A quarter at a time lets both ends work at once.
+        let room = limit
+            .wrapping_sub(moved)
+            .min(ring_bytes / 4)
+            .min(ring_bytes - within_ring);
+        let length = room.min(head + left);
+        stuck_unless(length >= head.max(1))?;
+        let at = layout.channel_fifos + self.channel * ring_bytes + within_ring;
+        let copy = |own: u64, ring: u64, bytes: u64| {
+            let (to, from) = if sends { (ring, own) } else { (own, ring) };
+            // SAFETY: the counters give this stretch of the ring to us alone, and `own` is as long.
+            unsafe { access::copy(to, from, bytes as usize) }
         };
-        // SAFETY: the counters give this stretch of the ring to us alone, and the buffer is the caller's.
-        unsafe { access::copy(to, from, bytes as usize) };
-        ours.plus(counter).store(count + bytes);
-        let mailbox = match ours.plus(offset_of!(Channel, mailboxes)).load() {
+        if head != 0 {
+            let mut sent_bytes = message.bytes;
+            copy(&raw mut sent_bytes as u64, link + at, 8);
+            if sent_bytes != message.bytes {
+                return Err(Stop::Mismatched);
+            }
+        }
+        copy(message.address + offset, link + at + head, length - head);
+        let next = moved + length.next_multiple_of(LINE);
+        self.ours.plus(counter).store(next);
+        let mailbox = match self.ours.plus(offset_of!(Channel, mailboxes)).load() {
             0 => 0,
             first => first + u64::from(sends) * size_of::<Mailbox>() as u64,
         };
         // SAFETY: the mesh has put the address there, and the mailbox is this queue's.
         if let Some(mailbox) = unsafe { MailboxView::at(mailbox) } {
             if sends {
-                mailbox.post_bytes(offset, bytes, health);
+                mailbox.post_bytes(at, length, health);
             }
-            mailbox.post_flag(self.layout.channels + told as u64, count + bytes, health);
+            mailbox.post_flag(layout.channels + told as u64, next, health);
         } else {
-            theirs.plus(told).store(count + bytes);
+            self.theirs.plus(told).store(next);
         }
-        self.done += bytes;
-        if self.done == HEAD_BYTES && self.head != message.bytes {
-            let cause = Failure::WRONG_LENGTH;
-            health.fail(
-                rank,
-                Failure {
-                    cause,
-                    peer,
-                    tick: step,
-                },
-            );
-        }
-        if self.done == HEAD_BYTES + message.bytes {
-            (self.messages, self.done) = (&self.messages[1..], 0);
-        }
-        Turn::Moved
+        (self.done, self.stage) = (self.done + length - head, Stage::Streaming);
+        Ok(())
     }
 }

@@ -91,9 +91,17 @@ device_struct! {
     }
 }
 
+/// How many channels carry a part of some message of `queue`.
+pub(crate) fn channels_used(queue: &[Message]) -> u64 {
+    let parts = queue.iter().map(|it| it.bytes.div_ceil(it.part_bytes));
+    parts.max().unwrap_or(0)
+}
+
 /// A group sorted into queues. It keeps its memory from one group to the next.
 #[derive(Clone, Debug, Default)]
 pub struct Queues {
+    /// Whether channels are rings of plain bytes. [`Self::fill`] sets it for a mesh with network links.
+    pub uses_rings: bool,
     pub(crate) messages: Vec<Message>,
     subqueues: u32,
     blocks: u32,
@@ -116,7 +124,8 @@ impl Queues {
         rank: usize,
         recv_address: impl Fn(&Transfer) -> Option<u64>,
     ) {
-        let (fifos, has_rings) = (u64::from(mesh.layout().channel_count), mesh.has_network());
+        self.uses_rings |= mesh.has_network();
+        let (fifos, has_rings) = (u64::from(mesh.layout().channel_count), self.uses_rings);
         let message = |(position, transfer): (u32, &Transfer)| {
             let (route, bytes) = (mesh.route(rank, transfer.peer), transfer.bytes as u64);
             let sends = transfer.direction == Direction::Send;
@@ -167,15 +176,12 @@ impl Queues {
         self.subqueues = 0;
         let (mut first_of_queue, mut queue_count) = (0, 0);
         for messages in self.messages.chunk_by_mut(|a, b| queue(a) == queue(b)) {
-            let mut channels_used = 0;
             for message in messages.iter_mut() {
                 (message.first_of_queue, message.first_subqueue) = (first_of_queue, self.subqueues);
-                channels_used =
-                    channels_used.max(message.bytes.div_ceil(message.part_bytes) as u32);
             }
             messages[messages.len() - 1].ends_queue = 1;
             first_of_queue += messages.len() as u32;
-            self.subqueues += channels_used;
+            self.subqueues += channels_used(messages) as u32;
             queue_count += 1;
         }
         let total = self.bytes();
@@ -185,12 +191,16 @@ impl Queues {
         self.blocks = wanted.min(if is_small { most.min(few) } else { most });
         // A short message needs no word from its other end, so a group that starts with one cannot tell
         // whether its peers are late.
-        let mut queues = (self.messages).chunk_by(|a, b| a.first_of_queue == b.first_of_queue);
-        self.waiting_blocks = match self.blocks > few && queues.all(|it| it[0].is_long != 0) {
+        self.waiting_blocks = match self.blocks > few && self.iter().all(|it| it[0].is_long != 0) {
             true => (total.div_ceil(BYTES_PER_WAITING_BLOCK).min(few.into()) as u32)
                 .max(self.subqueues.div_ceil(SUBQUEUES_PER_BLOCK)),
             false => self.blocks,
         };
+    }
+
+    /// The messages of each queue.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &[Message]> {
+        (self.messages).chunk_by(|a, b| a.first_of_queue == b.first_of_queue)
     }
 
     pub(crate) fn bytes(&self) -> u64 {

@@ -26,11 +26,11 @@ pub unsafe fn word<'a>(address: u64) -> &'a std::sync::atomic::AtomicU64 {
 ///
 /// # Safety
 ///
-/// The ranges must be valid and apart, and some word must have given them to this thread.
+/// The ranges must be valid, and some word must have given them to this thread.
 #[inline]
 pub unsafe fn copy(to: u64, from: u64, bytes: usize) {
     #[cfg(feature = "loom")]
     model::check_copy(to, from, bytes as u64);
     // SAFETY: the caller's promise.
-    unsafe { (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes) }
+    unsafe { (to as *mut u8).copy_from(from as *const u8, bytes) }
 }
