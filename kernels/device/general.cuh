@@ -27,7 +27,7 @@ struct Divide {
   template <class Float> OX_INLINE Word128 operator()(Float) const { return sum; }
 };
 
-// Out of line, since one copy for all callers shortens compilation.
+// These two are out of line, since one copy for all callers shortens compilation.
 __device__ __noinline__ Word128 combine_any(u32 data_type, u32 arithmetic, Word128 a, Word128 b) {
   return with_type(data_type, Combine{arithmetic, a, b});
 }

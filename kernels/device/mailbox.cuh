@@ -2,7 +2,7 @@
 
 #define OX_NETWORK
 
-// One thread's use of a mailbox. Whatever it posts must have been written before its last barrier.
+// One thread's use of a mailbox. The bytes that it posts must have been written before its last barrier.
 class MailboxWriter {
  public:
   OX_INLINE MailboxWriter(u64 mailbox, const WaitContext& wait, u32 peer, u32 tick)
@@ -13,7 +13,7 @@ class MailboxWriter {
   OX_INLINE void post_bytes(u64 offset, u64 bytes) { post(offset, bytes, 0); }
   OX_INLINE void post_word(u64 offset, u64 word) { post(offset, 0, word); }
 
-  // Comes last. The peer sees the flag after all the bytes.
+  // Posts the last op and publishes all. The peer sees the flag after all the bytes.
   OX_INLINE void post_flag(u64 offset, u64 flag) {
     post_word(offset, flag);
     release64(mailbox + kMailboxPosted, posted);
@@ -25,7 +25,7 @@ class MailboxWriter {
   const u32 peer, tick;
   u64 posted, taken;
 
-  // The proxy makes room whatever the peers do. After an abort it sends nothing, so ops may be lost.
+  // The proxy makes room whatever the peers do. After an abort it sends nothing, so ops may be dropped.
   OX_INLINE void post(u64 offset, u64 bytes, u64 flag) {
     if (posted - taken >= kMailboxSlots) release64(mailbox + kMailboxPosted, posted);
     for (SpinTimeout timeout(wait); posted - taken >= kMailboxSlots; taken = acquire64(mailbox + kMailboxTaken))

@@ -68,7 +68,7 @@ __device__ __noinline__ void store_ragged(u64 address, int bytes, Word128 value)
 }
 
 // The two 32-bit flags of a word. Each has the low bits of a count, which tell new data from old,
-// then its half of the call_hash's low bits, and a 1, so that zeros match no flag.
+// then its half of the call hash's low bits, and a 1, so that zeros match no flag.
 OX_INLINE u64 flags_of(u32 count, u32 call_hash = 0) {
   const auto flag = [&](u32 bits) { return count << kCountShift | bits % (1u << kCountShift) | 1; };
   return flag(call_hash << 1) | u64(flag(call_hash >> (kCountShift - 2))) << 32;
@@ -105,10 +105,10 @@ OX_INLINE u64 nanoseconds() {
   return now;
 }
 
-// Ends a thread of a failed call, but only once the program has released it. Until then the kernel
-// keeps its stream's later work from running on a result that is void.
+// Ends a thread of a failed call, but only once the program has released the call. Until then the
+// kernel keeps its stream's later work from running on an invalid result.
 //
-// Peers that `peers_have_buffers` our buffers get time to finish before the program can reuse those.
+// If `peers_have_buffers`, those peers get time to finish before the program can reuse the buffers.
 OX_INLINE void give_up(const WaitContext& wait, bool peers_have_buffers = false) {
 #pragma unroll 1
   for (u32 block = 0; block < wait.blocks; ++block) store64(wait.states + block * sizeof(BlockState) + kStateFailed, 1);
@@ -118,19 +118,19 @@ OX_INLINE void give_up(const WaitContext& wait, bool peers_have_buffers = false)
   asm volatile("exit;");
 }
 
-// Tells when a wait has been aborted or has passed its deadline.
+// Polls the abort flag and the deadline for one spin wait.
 class SpinTimeout {
  public:
   OX_INLINE explicit SpinTimeout(const WaitContext& wait) : wait(wait) {}
 
-  // Call once for each poll that failed.
+  // Whether the wait must end. Call it once for each poll that failed.
   OX_INLINE bool expires(u32 cause, u32 peer, u32 tick) { return is_due() && has_expired(cause, peer, tick); }
 
   // The abort flag is across PCIe, so it is read only now and then.
   OX_INLINE bool is_due() { return ++polls % 2048 == 0; }
 
   // A wait that is long or ends here is noted in the report, for the host's warnings and errors.
-  // A short one outlasts a peer's failure, since a rank may end while others finish the last call.
+  // A short wait goes on after a peer's failure, since a rank may exit while others finish the last call.
   OX_INLINE bool has_expired(u32 cause, u32 peer, u32 tick) {
     const u64 now = nanoseconds();
     if (since == 0) since = now;
@@ -152,7 +152,7 @@ class SpinTimeout {
     return true;
   }
 
-  // What goes wrong after an abort is no cause of it.
+  // Reports a failure and aborts all ranks, unless they are already aborted for another cause.
   OX_INLINE void fail(u32 cause, u32 peer, u32 tick) const {
     if (load64(wait.abort) != 0) return;
     store64(wait.report + kReportFailure, encode(cause, peer, tick));

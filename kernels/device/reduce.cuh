@@ -137,7 +137,7 @@ template <class Type> struct ScaledSum : Sum<Type> {
 
 template <class Type> struct DividedSum : Sum<Type> {
   static constexpr bool kCompletes = true;
-  // Out of line, because a division is long.
+  // This is out of line, because a division is long.
   static __device__ __noinline__ u64 complete(u64 word, int ranks) {
     typename Type::Element elements[8 / sizeof(typename Type::Element)];
     memcpy(elements, &word, 8);

@@ -1,12 +1,13 @@
-// One block's part of a call: meet the peers, run the ticks, and leave the links ready for the next.
+// One block's part of a call: enter, run the ticks, and leave the links ready for the next.
 //
 // A short call is mostly latency. So each warp works out its next job before it waits, the first
 // one while the previous kernel still runs, and the counters load alongside the first data.
 //
-// A call's call_hash is a hash of it and of the block's earlier calls. Data is used only under the same
-// call_hash: it is part of the flags, comes ahead of Simple's progress, or is compared in the handshake.
+// The call hash covers this call and the block's earlier ones. A receiver uses data only if the
+// sender's hash equals its own. The hash is part of the flags, comes ahead of Simple's progress, or is
+// compared in a direct call's handshake.
 
-// What a block knows of one rank. The first four follow the order of an operand's places.
+// One rank's addresses and scalar. The first four fields follow the order of an operand's places.
 struct Peer { u64 input, output, inbox, outbox, scalar, signals_in, signals_out; };
 
 template <class Kernel> class Block {
@@ -89,10 +90,10 @@ template <class Kernel> class Block {
     return launch.scalar * load_ragged(launch.scalar_at, launch.scalar_bytes).low;
   }
 
-  // Until the handshake, each peer's entry holds what we will tell it.
+  // Until the handshake, each peer's entry holds the values that this rank will send it.
   OX_INLINE void find_peers() {
     const u64 fifo = launch.fifos + blockIdx.x * launch.fifo_bytes, signals = blockIdx.x * sizeof(Signals);
-    // The last threads do this, while the first fetch the table.
+    // The block's last threads load the routes, while its first ones fetch the table.
 #pragma unroll 1
     for (u32 peer = blockDim.x - 1 - threadIdx.x; peer < launch.ranks; peer += blockDim.x) {
       const Word128 route = load128(launch.routes + peer * sizeof(Route));
@@ -170,7 +171,7 @@ template <class Kernel> class Block {
       if (const u64 mailbox = load64(peers[peer].signals_in + kSignalsMailbox)) return post_progress(mailbox, peer, tick);
 #endif
       if (call_hash_is_due(peer, tick)) store64(peers[peer].signals_out + kSignalsCallHash, call_hash());
-      // With flagged data this only frees cells, whose loads have returned before the last barrier.
+      // With flagged data, progress only frees cells, whose loads have returned before the last barrier.
       if (Wire::kFlagged) store64(peers[peer].signals_out + kSignalsProgress, ticks() + tick);
       else release64(peers[peer].signals_out + kSignalsProgress, ticks() + tick);
     });
@@ -183,7 +184,7 @@ template <class Kernel> class Block {
     counts = load128(state + (Kernel::kDirect ? kStateHandshakes : kStateLlSlices));
     follows_failure = load64(state + kStateFailed);
     if (launch.admits_early) admit_next_kernel();
-    // A failed call has left its counters behind, and only flags in the data are safe with those.
+    // After a failed call the counters differ between ranks, and only flagged protocols are then safe.
     // Another block of this call may set the word meanwhile, so the threads vote.
     if (!Wire::kFlagged && __syncthreads_or(follows_failure)) return kFailed;
     if constexpr (Kernel::kDirect) return handshake(counts.low, counts.high);
@@ -194,12 +195,12 @@ template <class Kernel> class Block {
     return kSignalsHandshakeWords + handshakes % 2 * sizeof(Signals::handshake_words[0]);
   }
 
-  // Our caller may now free the buffers, so a peer that comes late must not find them on offer.
+  // Takes back the buffers' addresses after a failure, since the caller may now free the buffers.
   OX_INLINE void withdraw(u64 handshakes) const {
     for_my_peers([&](u32 peer) { store128(peers[peer].signals_out + handshake_offset(handshakes), flagged(kVeto, flags_of(handshakes))); });
   }
 
-  // Swaps buffers with every rank. A words also says that its rank's earlier kernels have ended,
+  // Swaps buffer addresses with every rank. A peer's words also say that its earlier kernels have ended,
   // so its input is complete and our FIFOs to it are empty. One veto makes all ranks stage.
   OX_INLINE Outcome handshake(u64 handshakes, u64 vetoes) {
     const u64 flags = flags_of(handshakes + 1);
@@ -242,7 +243,7 @@ template <class Kernel> class Block {
     return kVetoed;
   }
 
-  // Everything that must have happened before a tick may touch data. All threads pass it together.
+  // Waits for all that must happen before a tick may touch data. All threads call it together.
   OX_INLINE Outcome admit(u32 tick) {
     const u32 slices = tiling->slices, frames = tiling->frames;
     if (tick == tiling->first_tick) {
@@ -263,8 +264,8 @@ template <class Kernel> class Block {
     return __syncthreads_and(ready) ? kDone : kFailed;
   }
 
-  // Each tick's tasks are cut into as many jobs as keeps the warps busy, and dealt round the warps.
-  // The deal goes on from tick to tick, so that with flags an idle warp already polls for the next hop.
+  // Each tick's tasks are cut into as many jobs as keep the warps busy, and go to the warps in turn.
+  // The rotation goes on from tick to tick, so that with flags an idle warp already polls for the next hop.
   OX_INLINE Outcome run_ticks() {
     const u32 warps = blockDim.x / kWarp;
     u32 next = threadIdx.x / kWarp;
@@ -376,7 +377,7 @@ template <class Kernel> class Block {
     return left;
   }
 
-  // A word that short calls leave alone must not live to see its flag come round again.
+  // Clears the LL FIFOs. Otherwise a word that short calls never rewrite would match again when the count wraps.
   OX_INLINE bool wipe_flags(u64 ll_slices) const {
     bool empty = true;
     for_my_peers([&](u32 peer) { empty &= await_empty_fifo(peer, tiling->ticks); });

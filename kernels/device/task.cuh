@@ -5,7 +5,7 @@ struct Job {
   u64 source, sink, scalar;
   // The block's count of slices, and its history, before the call.
   u64 count, history;
-  // The signals from the sink's reader, and its progress and our debt as last loaded.
+  // The signals from the sink's reader, and their `progress` and `empty_at` as last loaded.
   u64 credit_address;
   Word128 credit;
   // Bytes until the caller's buffer ends, if that is before the slice does.
@@ -17,7 +17,7 @@ struct Job {
   // This warp is number `part` of the `parts` that share the task, about `rows` rows each.
   u32 part, parts, rows;
   u32 shape, lane, tick, slice;
-  // Not 0 if an earlier call has failed, so that this one's input may be void.
+  // Not 0 if an earlier call has failed, so that this one's input may be invalid.
   u32 follows_failure;
   // The shape's terms, for the general kernel.
   u64 terms;
@@ -64,7 +64,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
     OX_INLINE const Value& operator[](int i) const { return value[i]; }
   };
 
-  // From row `first` to byte `end`.
+  // The batch reaches from row `first` to byte `end`.
   OX_INLINE Batch(const Launch& launch, Job& job, u32 first, u32 end)
       : launch(launch), job(job),
         offset(first * Wire::kRow + Wire::data_offset(job.lane)), wire_offset(first * kWireRow + job.lane * 16),
@@ -75,7 +75,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 
   OX_INLINE Value zeros() const { return {}; }
 
-  // `kCount` sources, from number `first`.
+  // Loads `kCount` sources, from number `first`.
   template <int kCount> OX_INLINE Values<kCount> load(int first) const {
     Values<kCount> values = {};
     u64 address[kCount];
@@ -114,7 +114,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
         }
       }
     }
-    // Checked this late so that loading the word overlaps loading the sources.
+    // The failure is checked this late so that loading the word overlaps loading the sources.
     if (Wire::kFlagged && job.follows_failure) give_up(launch.wait);
     if (Wire::kFlagged) await_credit();
     const u32 cells = Wire::kFlagged ? job.staged_sinks : 0;
@@ -149,7 +149,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
   const u32 offset, wire_offset;
   const int data_left, wire_left;
 
-  // Worked out late, because the counters may still be loading while the sources are requested.
+  // The flag is computed late, because the counters may still be loading while the sources are requested.
   OX_INLINE u64 flag() const { return Wire::flag(job.count + job.slice, job.history + launch.signature); }
   OX_INLINE bool has_data(int row) const { return data_left > row * int(Wire::kRow); }
   OX_INLINE bool on_wire(int row) const { return wire_left > row * int(Wire::kRow); }
@@ -186,7 +186,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
   // Reads all the cells again until every flag is right, so that the last to arrive costs one load.
   template <int kCount>
   OX_INLINE void poll(Values<kCount>& words, const u64 (&address)[kCount], int first, u32 cells) const {
-    // Words that are not polled take the right flag for the while, so the check needs no cases.
+    // Words that are not polled get the right flag meanwhile, so the check needs no cases.
 #pragma unroll
     for (int s = 0; s < kCount; ++s)
 #pragma unroll

@@ -8,7 +8,7 @@ class Log {
     const u32 warps = blockDim.x / kWarp, room = kTraceEvents / (gridDim.x * warps);
     next = (Event*)events + (blockIdx.x * warps + threadIdx.x / kWarp) * room, end = next + room;
     if (threadIdx.x % kWarp == 0) *next = {};
-    // The call before is no part of this one's first wait.
+    // The previous kernel's time must not count as this call's first wait.
     await_previous_kernel();
     since = nanoseconds();
   }

@@ -1,10 +1,12 @@
 // Grouped sends and receives.
 //
-// A message is spread over channels, by its length alone, so both ends agree. One channel of the messages
-// to or from one peer is a subqueue. Warps take turns at their subqueues and never wait inside one, so
-// a group finishes in whatever order it was written. A short message goes through the channel's FIFO
-// as flagged words. For a long one the receiver offers its buffer, and the sender fills it.
-// The flags, or the recv_address, hold the message's length.
+// A message is spread over channels by its length alone, so both ends agree. A queue is the messages
+// to or from one peer, and a subqueue is one channel's parts of them. Warps take turns at their
+// subqueues and never wait inside one, so a group finishes in whatever order it was written.
+//
+// A short message goes through the channel's FIFO as flagged words, whose flags hold its length. For
+// a long one the receiver sends its buffer's address and length, and the sender fills the buffer. If
+// the address is a veto, the long message goes through the FIFO too.
 //
 // A wide group whose peers are late goes on with few blocks, so that its wait leaves the SMs to others.
 //
@@ -13,7 +15,7 @@
 
 constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRow;
 
-// How far a subqueue has come. All channels of its warp write the same values.
+// How far a subqueue has come. All lanes of its warp write the same values.
 struct Subqueue { u64 done; u32 message, channel, stage, unused; };
 enum Stage : u32 { kFresh, kPosted, kStreaming, kAddressSent };
 enum Outcome { kMoved, kStuck, kMismatched };
@@ -99,7 +101,7 @@ class Part {
   OX_INLINE u64 slot(u64 count) const { return fifo + count % kSlots * kSlotWire + thread * 16; }
   OX_INLINE u64 slot_flags(u64 count) const { return flags_of(count, message.is_long ? 0 : message.bytes); }
 
-  // Counts one more in our own `field`. The warp may read it next.
+  // Stores `value` + 1 in this rank's counter `field`, where the whole warp may read it next.
   OX_INLINE void count(u32 field, u64 value) const {
     __syncwarp();
     if (thread == 0) store64(ours + field, value + 1);
@@ -122,7 +124,7 @@ class Part {
         if (const u32 at = i * LL::kRow + thread * 8; at < length) data[i] = load_ragged(from + at, ::min(length - at, 8u)).low;
     }
     if (__any_sync(kAllLanes, sent - emptied >= kSlots)) return kStuck;
-    // Now and then a slot is written in full, so that no word lives to see its flag come round again.
+    // Now and then a slot is written in full, so that no word keeps its flag until the count wraps.
     static_assert(kSlots == 2);
     const bool wipes = sent >= (sent % kSlots ? wipes_due.high : wipes_due.low);
     const u32 written = wipes ? kSlotBytes : length;
@@ -214,8 +216,8 @@ class Part {
   }
 };
 
-// Our caller may now free the buffer, so a sender that comes late must not find it on recv_address.
-// Says whether it was.
+// Takes back a receive address after a failure, since the caller may now free the buffer. Says whether
+// one was out.
 OX_INLINE bool withdraw(const Group& group, const Message* messages, const Subqueue& subqueue) {
   if (subqueue.stage != kAddressSent) return false;
   const u64 channel = group.channels + subqueue.channel * sizeof(Channel);
@@ -248,7 +250,7 @@ OX_INLINE bool any_peer_posts(const Group& group, const Message* messages) {
   }
 }
 
-// How many blocks serve the group. The first decides, and leaves each block a word to take.
+// How many blocks serve the group. Block 0 decides, and writes the answer into each block's state.
 OX_INLINE u32 agree_on_blocks(const Group& group, const Message* messages) {
   if (group.waiting_blocks == gridDim.x) return gridDim.x;
   const auto word_of = [&](u32 block) { return group.wait.states + block * sizeof(BlockState) + kStateGroupBlocks; };

@@ -10,7 +10,7 @@ struct Simple {
   // Where in the row's data a lane's pack starts, and where the data that travels with it starts.
   static OX_INLINE u32 data_offset(u32 lane) { return lane * 16; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane * 16; }
-  // The flag of a slice, given the count of those before it and the call's call_hash.
+  // The flag of a slice, given the count of those before it and the call hash.
   static OX_INLINE u64 flag(u64, u64) { return 0; }
   static OX_INLINE Word128 encode(Word128 data, u64, u32) { return data; }
   static OX_INLINE Word128 decode(Word128 word) { return word; }
@@ -33,7 +33,7 @@ struct LL {
 };
 
 // Lines of 128 bytes: seven lanes carry data and the eighth a flag, which keeps the data aligned.
-// It assumes that a line which one instruction stores, or loads, moves in one piece.
+// LL128 assumes that a line which one instruction stores, or loads, moves in one piece.
 struct LL128 {
   static constexpr bool kFlagged = true, kFlagsWrap = false, kNeedsWholeLines = true;
   static constexpr u32 kPack = 16, kRow = 448, kLoadsInFlight = 8;

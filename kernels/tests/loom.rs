@@ -156,7 +156,7 @@ fn a_long_message_fills_only_the_buffer_whose_address_it_was_sent() {
 }
 
 #[test]
-fn a_full_mailbox_holds_its_poster_back_and_loses_nothing() {
+fn a_full_mailbox_holds_its_writer_back_and_loses_nothing() {
     explore(1, || {
         let (mesh, mut memory) = (mesh(), Box::<Mailbox>::default());
         // SAFETY: the memory outlives the writer, and only one thread at a time posts.
@@ -167,7 +167,7 @@ fn a_full_mailbox_holds_its_poster_back_and_loses_nothing() {
         let post = move || (early..all).for_each(|flag| mailbox.post_flag(0, flag, mesh.health()));
         let writer = loom::thread::spawn(post);
         while heard.len() < all as usize {
-            mailbox.take(|note| heard.push(note.flag));
+            mailbox.take(|op| heard.push(op.flag));
             yield_now();
         }
         writer.join().unwrap();

@@ -27,7 +27,7 @@ pub enum Route {
 /// What one rank sits behind. Ranks of one node share whatever has the same number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Place {
-    /// Its host.
+    /// The rank's node.
     pub node: u32,
     /// Its CPU socket.
     pub socket: u32,

@@ -40,7 +40,7 @@ pub fn broadcast(builder: &mut dyn Build, channel: Channel) {
     copy_to_all(builder, channel, source, channel.chunk(0));
 }
 
-/// Right in place too, because a rank sends all its chunks before any arrives.
+/// This all-to-all is right in place too, because a rank sends all its chunks before any arrives.
 pub fn all_to_all(builder: &mut dyn Build, channel: Channel) {
     for from in 0..channel.ranks {
         for to in 0..channel.ranks {

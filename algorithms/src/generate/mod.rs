@@ -113,7 +113,7 @@ pub struct UnknownAlgorithm(String);
 /// One channel's part of a request.
 #[derive(Clone, Copy)]
 struct Channel<'a> {
-    /// They begin at the root, if there is one.
+    /// The nodes, which begin at the root, if there is one.
     nodes: &'a Nodes,
     ranks: u32,
     root: u32,
@@ -178,7 +178,7 @@ impl Algorithm {
         Ok(builder.finish(format!("{self}_{collective}"), collective, chunks))
     }
 
-    /// What that schedule means, at a small part of the cost of making and verifying it.
+    /// The data flow of [`Self::generate_on`]'s schedule, at a small part of the cost of making and verifying it.
     #[doc(hidden)]
     pub fn dataflow(self, request: &Request, nodes: &Nodes) -> Result<Dataflow, GenerateError> {
         let (builder, chunks) = self.build(request, nodes, FlowBuilder::new)?;
@@ -219,7 +219,7 @@ impl Algorithm {
         Ok((builder, chunks))
     }
 
-    /// Also checks the request's numbers.
+    /// The chunks that one channel needs. It also checks the numbers in `request`.
     fn chunks_per_channel(self, request: &Request) -> Result<u32, GenerateError> {
         let &Request {
             collective,

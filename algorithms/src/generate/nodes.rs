@@ -71,7 +71,7 @@ impl Nodes {
         self.ring[(self.place(rank) + distance as usize) % self.ring.len()]
     }
 
-    /// The same circles, begun at node `node` and at place `index` within each node.
+    /// The same cyclic orders, begun at node `node` and at place `index` within each node.
     pub(super) fn turned(&self, node: usize, index: usize) -> Self {
         let mut members = self.members.clone();
         members.rotate_left(node % self.members.len());
@@ -82,7 +82,7 @@ impl Nodes {
         Self::of(members)
     }
 
-    /// The same circles, begun at `root`.
+    /// The same cyclic orders, begun at `root`.
     pub(super) fn rooted_at(&self, root: u32) -> Self {
         let (mut node, mut index) = (0, self.place(root));
         while index >= self.members[node].len() {

@@ -90,7 +90,7 @@ fn levels(channel: Channel) -> Vec<Vec<(u32, u32)>> {
     within.chain(between).collect()
 }
 
-/// Those at `height` in the tree of `ranks`, with their parents.
+/// The ranks at `height` in the tree of `ranks`, with their parents.
 fn level(ranks: &[u32], height: u32) -> impl Iterator<Item = (u32, u32)> {
     let bit = 1 << height;
     (bit..ranks.len()).step_by(2 * bit).map(move |child| {

@@ -15,7 +15,7 @@ struct Summary {
     source: ValueId,
     /// How many initial chunks it adds up, counting repeats.
     terms: u32,
-    /// Known if its terms are one chunk of the inputs of neighbouring ranks, each once.
+    /// The value's span, if its terms are one chunk of the inputs of neighbouring ranks, each once.
     span: Option<Span>,
 }
 
@@ -42,7 +42,7 @@ pub struct Contents<'a> {
 }
 
 impl<'a> Contents<'a> {
-    /// `None` if its walks would visit more than `budget` terms.
+    /// Summarises all values. `None` if that would visit more than `budget` terms.
     pub fn new(values: &'a [Value], ranks: usize, mut budget: usize) -> Option<Self> {
         let mut contents = Self {
             values,

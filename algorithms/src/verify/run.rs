@@ -12,7 +12,7 @@ pub type MoveId = u32;
 /// What a step does for one of its chunks.
 #[derive(Clone, Copy)]
 pub struct Move {
-    /// `None` for the move that stands for a cell's initial content.
+    /// The step, or `None` for the move that stands for a cell's initial content.
     pub step: Option<StepId>,
     /// The moves that wrote the cells it reads.
     pub reads: [Option<MoveId>; 2],
@@ -43,7 +43,7 @@ pub struct Run<'a> {
     pub steps: &'a Steps<'a>,
     pub placement: Placement,
     pub memory: Memory,
-    /// In the order in which they ran.
+    /// All moves, in the order in which they ran.
     pub moves: Vec<Move>,
     pub values: Vec<Value>,
     /// For each cell, the last move that wrote it.

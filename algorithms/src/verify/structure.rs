@@ -157,7 +157,7 @@ fn check_totals(schedule: &Schedule) -> Result<(), String> {
     check_memory(placements * limits::bytes_for_extra_chunks(held + moved, steps))
 }
 
-/// Running out of memory later would abort the process, so a short file must not be able to.
+/// Refuses a schedule that is too large to verify, since running out of memory would abort the process.
 fn check_memory(bytes: u64) -> Result<(), String> {
     let mut trial = Vec::<u8>::new();
     let reserved = trial.try_reserve_exact(bytes.try_into().unwrap_or(usize::MAX));

@@ -1,4 +1,4 @@
-//! What each step does in one run. Only pages and traces ask, so the run is made again.
+//! What each step does in one run. Only pages and traces need this, so the verifier keeps none of it.
 
 use super::graph::Graph;
 use super::run::Run;
@@ -27,13 +27,13 @@ pub struct Trace {
 /// One chunk's passage through one step. The moves of a step are in the order of its chunks.
 #[derive(Debug)]
 pub struct TracedMove {
-    /// `None` for what a chunk of memory holds at the start.
+    /// The step, or `None` for what a chunk of memory holds at the start.
     pub step: Option<u32>,
     /// The moves whose values it takes in.
     pub sources: Vec<u32>,
 }
 
-/// Runs as far as the schedule gets. `None` if it is malformed.
+/// Traces a schedule as far as it runs. `None` if it is malformed.
 pub fn trace(schedule: &Schedule, placement: Placement) -> Option<Trace> {
     structure::check(schedule).ok()?;
     let steps = Steps::new(schedule);

@@ -1,4 +1,4 @@
-//! One block's part of a call, as a machine that never blocks. `schedule.cuh` is its twin on the GPU.
+//! One block's part of a call, as a state machine that never blocks. It follows `schedule.cuh`.
 
 use std::cell::RefCell;
 use std::mem::offset_of;
@@ -24,9 +24,9 @@ pub(super) struct Call<'a> {
     pub(super) blocks: u32,
     pub(super) operator: Option<Operator>,
     pub(super) launch: Launch,
-    /// One for each block, if the plan is traced.
+    /// A track for each block, if the plan is traced.
     pub(super) tracks: RefCell<Vec<Track>>,
-    /// When it began, if so.
+    /// When the call began, if the plan is traced.
     pub(super) start: Option<u64>,
 }
 
@@ -104,7 +104,7 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// Does the next thing, if it can.
+    /// Runs the block's next phase or task, unless that must wait.
     ///
     /// # Safety
     ///
@@ -257,7 +257,7 @@ impl<'a> Block<'a> {
         Phase::Leaving
     }
 
-    /// Tells `peer` of our `progress`, and before that of the call_hash if its first cells are full.
+    /// Tells `peer` of our `progress`, and before that of the call hash if its first cells are full.
     fn announce(&self, peer: usize, next_tick: u32, progress: u64) {
         let (
             Peer {
@@ -381,7 +381,7 @@ impl<'a> Block<'a> {
         })
     }
 
-    /// Other blocks' turns count as waiting.
+    /// Records a task's event. Other blocks' turns count as waiting.
     fn log(&self, (call_start, admitted): (u64, u64), tick: u32, position: usize) {
         let track = &mut self.call.tracks.borrow_mut()[self.index as usize];
         track.is_full = track.events.len() >= TRACE_EVENTS / self.call.blocks as usize;

@@ -1,4 +1,4 @@
-//! The host executor: the kernel's protocol, over the same tables and links, on CPU memory.
+//! The CPU executor: the kernel's protocol, over the same tables and links, on CPU memory.
 //!
 //! One thread steps all blocks of a rank in turn, so no step may block.
 
@@ -22,11 +22,11 @@ use crate::{Buffers, Operator, Plan, Prepared, Queues};
 use block::{Block, Call};
 use transfers::Subqueue;
 
-/// What one turn of a block, or of a queue of transfers, came to.
+/// What one turn of a block, or of a subqueue of transfers, came to.
 enum Turn {
     Moved,
     Finished,
-    /// It can do nothing yet. This is the failure if that lasts.
+    /// Nothing can move yet. This failure is reported if the wait times out.
     Waiting(Failure),
 }
 
@@ -42,7 +42,7 @@ pub struct Executor {
 }
 
 impl Executor {
-    /// For `rank` of a mesh in CPU memory.
+    /// An executor for `rank` of a mesh in CPU memory.
     pub fn new(mesh: Arc<Mesh>, rank: usize, timeout: Duration) -> Self {
         Self {
             mesh,

@@ -17,7 +17,7 @@ const BATCH_BYTES: usize = 112 * 128;
 #[derive(Default)]
 pub(super) struct Registers(Vec<Vec<u8>>);
 
-/// What a block knows of one rank.
+/// One rank's addresses and scalar.
 #[derive(Clone, Copy)]
 pub(super) struct Peer {
     /// The address of each place.
@@ -37,7 +37,7 @@ pub(super) struct Job<'a> {
     pub(super) operator: Option<Operator>,
     pub(super) slice: u32,
     pub(super) flag: u64,
-    /// Where it starts in a share, and its length.
+    /// Where the job starts in a share, and its length.
     pub(super) position: u64,
     pub(super) length: usize,
 }

@@ -61,7 +61,7 @@ pub struct KernelKey {
 }
 
 impl KernelKey {
-    /// For the kernel that runs `plan`. With `network` links, the protocol must be Simple.
+    /// The key of the kernel that runs `plan`. With `network` links, the protocol must be Simple.
     pub fn new(plan: &Plan, protocol: Protocol, operator: Operator, network: bool) -> Self {
         Self {
             shapes: plan.shapes.clone(),
@@ -85,7 +85,7 @@ pub fn general_source(protocol: Protocol) -> String {
     schedule_source(&general_part(protocol), protocol == Protocol::Simple, false)
 }
 
-/// `own` defines the struct `Kernel`.
+/// Assembles a schedule kernel around `own`, which defines the struct `Kernel`.
 fn schedule_source(own: &str, network: bool, traced: bool) -> String {
     let structs = [
         Signals::definition(),

@@ -11,9 +11,9 @@ use crate::{Error, Protocol};
 /// One context's general kernels.
 #[derive(Clone, Copy)]
 pub struct General {
-    /// In the order of [`Protocol::ALL`].
+    /// The schedule kernels, in the order of [`Protocol::ALL`].
     schedule: [Kernel; 4],
-    /// Without network links, and with them.
+    /// The transfer kernels without network links, and with them.
     transfers: [[Kernel; 2]; 2],
 }
 
@@ -26,7 +26,7 @@ impl General {
                 let compile = move || compiler.cubin_to_run(source, sm);
                 (thread::Builder::new().spawn_scoped(scope, compile), compile)
             });
-            // What got no thread is compiled on this one.
+            // A source that got no thread is compiled on this one.
             jobs.map(|(thread, compile)| {
                 let outcome = thread.ok().and_then(|thread| thread.join().ok());
                 outcome.unwrap_or_else(compile)

@@ -34,7 +34,7 @@ pub struct Modules {
 }
 
 impl Modules {
-    /// Those of `context`, which they do not keep alive. Its GPU has architecture `sm`.
+    /// The kernels of `context`, which they do not keep alive. Its GPU has architecture `sm`.
     pub fn of(context: &CudaContext, sm: u32) -> Result<Arc<Self>, Error> {
         static BY_HANDLE: Mutex<BTreeMap<usize, Arc<Modules>>> = Mutex::new(BTreeMap::new());
         let (_set_up, handle, mut context_id) = (SetUp::enter(context)?, context.cu_ctx(), 0);
@@ -64,7 +64,7 @@ impl Modules {
         }
     }
 
-    /// The kernel for `key`, which is on its way into `context` if it is not there yet.
+    /// The kernel for `key`, which a later call loads into `context` if it is not there yet.
     pub fn specialised(
         &self,
         context: &Arc<CudaContext>,

@@ -23,7 +23,7 @@ const LONG_CALL_BYTES: u64 = 64 << 20;
 /// The stream of a launch.
 #[derive(Clone, Copy)]
 pub struct Stream {
-    /// Its handle.
+    /// The driver's handle.
     pub handle: sys::CUstream,
     /// Whether it is being captured into a graph.
     pub is_captured: bool,
@@ -55,7 +55,7 @@ impl Tables {
         })
     }
 
-    /// The GPU memory they take.
+    /// The GPU memory that the tables take.
     pub fn bytes(&self) -> usize {
         self.memory.bytes()
     }
@@ -106,7 +106,7 @@ fn route_table(mesh: &Mesh, rank: usize) -> impl Iterator<Item = Route> {
 }
 
 impl Runner {
-    /// For `rank`, which has `multiprocessors` SMs of a GPU of architecture `sm` to itself.
+    /// A runner for `rank`, which has `multiprocessors` SMs of a GPU of architecture `sm` to itself.
     pub fn new(
         context: &Arc<CudaContext>,
         mesh: &Mesh,
@@ -135,7 +135,7 @@ impl Runner {
         Ok(())
     }
 
-    /// The GPU memory it holds.
+    /// The GPU memory that the runner holds.
     pub fn bytes(&self) -> usize {
         self.routes.bytes()
             + self

@@ -1,4 +1,4 @@
-//! A specialised kernel's way onto a GPU. It is compiled in the background, and loaded by a later
+//! Compiles and loads specialised kernels. Each is compiled in the background, and loaded by a later
 //! call that finds the process [`idle`]. Until then the general kernel serves its calls.
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,7 +15,7 @@ use crate::timeouts::{IDLE_POLL, IDLE_WAIT};
 
 /// The kernels that some context is waiting for.
 static REQUESTS: Mutex<Vec<(Arc<Specialised>, Weak<CudaContext>)>> = Mutex::new(Vec::new());
-/// Whether one of those may have been compiled. Calls read it in place of the list.
+/// Whether a requested kernel may have been compiled. Calls read this in place of `REQUESTS`.
 static IS_ANY_COMPILED: AtomicBool = AtomicBool::new(false);
 
 /// One context's kernel for one [`KernelKey`].
@@ -25,9 +25,9 @@ pub struct Specialised {
     compiler: Compiler,
     is_queued: AtomicBool,
     has_timed_out: AtomicBool,
-    /// It holds none if compiling has failed.
+    /// The compiled code, or none if compiling has failed.
     image: OnceLock<Option<Vec<u8>>>,
-    /// It holds none if compiling or loading has failed.
+    /// The loaded kernel, or none if compiling or loading has failed.
     kernel: OnceLock<Option<Kernel>>,
 }
 
@@ -59,7 +59,7 @@ impl Specialised {
 
     /// The kernel, if it is loaded or can be now. It waits for no compiler and no peer.
     ///
-    /// A load waits for the program's own kernels too, so it first asks whether `those_end`.
+    /// A load waits for the program's own kernels too, so it first asks whether `those_end` soon.
     pub fn poll(self: &Arc<Self>, those_end: impl FnOnce() -> bool) -> Option<Kernel> {
         if self.image.get().is_none() && !self.is_queued.swap(true, Ordering::Relaxed) {
             let own = self.clone();

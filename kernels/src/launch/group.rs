@@ -13,7 +13,7 @@ pub(crate) const SLOTS: u64 = 2;
 pub(crate) const SLOT_BYTES: u64 = CHANNEL_BYTES / SLOTS / 2;
 /// Messages that fit into the kernel's argument.
 pub(crate) const INLINE_MESSAGES: usize = 16;
-/// From this length on, saving the staging copy is worth the receiver's recv_address.
+/// From this length on, saving the staging copy is worth sending a receive address.
 const LONG_BYTES: u64 = 256 << 10;
 // The flags of a shorter message hold its whole length.
 const _: () = assert!(LONG_BYTES < 1 << (2 * (COUNT_SHIFT - 1)));
@@ -60,10 +60,10 @@ device_struct! {
         part_bytes: u64,
         inbox: u64,
         outbox: u64,
-        /// What a receive offers: where the peer sees the buffer, or [`VETO`] if it may not touch it.
+        /// For a long receive: where the peer sees the buffer, or [`VETO`] if it may not touch it.
         recv_address: u64,
         peer: u32,
-        /// Its place in the group as the caller wrote it.
+        /// The transfer's place in the group as the caller wrote it.
         position: u32,
         first_of_queue: u32,
         /// How many subqueues the queues before its own have.
@@ -116,7 +116,7 @@ impl Queues {
         (subqueues / (2 * ranks as u32)).clamp(1, blocks * MAX_THREADS / WARP)
     }
 
-    /// Takes on `rank`'s next group. `recv_address` says where a receive's peer may fill its buffer.
+    /// Sorts `rank`'s next group into queues. `recv_address` says where a receive's peer may fill its buffer.
     pub fn fill(
         &mut self,
         transfers: &[Transfer],
@@ -162,7 +162,7 @@ impl Queues {
             .filter(|(_, transfer)| transfer.bytes > 0);
         self.messages.clear();
         self.messages.extend(not_empty.map(message));
-        // A warp starts with what its peers wait for: offers, then data. Each rank begins with the
+        // A warp starts with what its peers wait for: receive addresses, then data. Each rank begins with the
         // peer after it.
         let ranks = mesh.ranks() as u32;
         let queue =
@@ -189,7 +189,7 @@ impl Queues {
         let is_small = !has_rings && total <= u64::from(queue_count) * BYTES_PER_WAITING_BLOCK;
         let wanted = self.subqueues.div_ceil(MAX_THREADS / WARP);
         self.blocks = wanted.min(if is_small { most.min(few) } else { most });
-        // A short message needs no word from its other end, so a group that starts with one cannot tell
+        // A short message gets no posted number from its other end, so a group that starts with one cannot tell
         // whether its peers are late.
         self.waiting_blocks = match self.blocks > few && self.iter().all(|it| it[0].is_long != 0) {
             true => (total.div_ceil(BYTES_PER_WAITING_BLOCK).min(few.into()) as u32)
@@ -219,7 +219,7 @@ impl Queues {
         any(|message| message.is_long != 0) && !any(|message| message.recv_address == VETO)
     }
 
-    /// The blocks that it runs on.
+    /// The blocks that the group runs on.
     pub fn blocks(&self) -> u32 {
         self.blocks
     }

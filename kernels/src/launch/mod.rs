@@ -11,14 +11,14 @@ use oxccl_transports::{Mesh, device_struct};
 /// Threads in a full block.
 pub(crate) const MAX_THREADS: u32 = 512;
 pub(crate) const WARP: u32 = 32;
-/// Stands for a buffer that peers may not touch. No buffer has this address.
+/// The address sent for a buffer that peers may not touch. No buffer has this address.
 pub(crate) const VETO: u64 = u64::MAX;
 /// The bits of a 32-bit flag that lie below its count.
 pub(crate) const COUNT_SHIFT: u32 = 12;
 /// Old flags are wiped between calls, once half of all counts have been used. A longer call needs no
 /// wipe, as it rewrites each word that it reads at least every other time round the frames.
 pub(crate) const WIPE_INTERVAL: u64 = 1 << (32 - COUNT_SHIFT - 1);
-/// A call's call_hash times this is the history that the next one builds on, so their order counts.
+/// The call hash times this is the history for the next call, so the order of calls changes the hash.
 pub(crate) const HISTORY_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
 /// The shared memory that a block may use without asking.
 pub(crate) const SHARED_BYTES: u32 = 48 << 10;

@@ -84,7 +84,7 @@ device_struct! {
     }
 }
 
-/// What a rank brings to a call.
+/// One rank's buffers and operator for a call.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffers {
     /// The input's address.
@@ -102,7 +102,7 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    /// Whether they make a direct call run staged.
+    /// Whether these buffers make a direct call run staged.
     pub fn veto(&self, is_direct_in_place: bool) -> bool {
         self.views.is_none() || (self.in_place && !is_direct_in_place)
     }
@@ -176,13 +176,13 @@ impl Prepared {
         }
     }
 
-    /// The protocol that it was prepared for.
+    /// The protocol that the launch was prepared for.
     pub fn protocol(&self) -> Protocol {
         self.protocol
     }
 
-    /// Says which call this is. It uses only the data of calls with the same terms, and a wait that
-    /// is long or fails names it.
+    /// Names the call. The kernel then uses only the data of calls with the same terms, and a wait that
+    /// is long or fails reports the call.
     pub fn label(&mut self, entry: &Entry) {
         self.launch.signature = entry.descriptor.mixed_into(self.arrangement);
         self.launch.wait.call = [

@@ -13,13 +13,13 @@ pub(crate) const TRACE_EVENTS: usize = 1 << 15;
 device_struct! {
     /// One warp's part of one task in one tick. Times are nanoseconds since 1970.
     pub struct Event {
-        /// When the warp was free for it.
+        /// When the warp became free for this task.
         start: u64,
-        /// When it was done, or 0 if there is no event.
+        /// When the warp finished the task, or 0 if there is no event.
         end: u64,
         /// How much of that time it waited for peers, or for other warps.
         waited: u64,
-        /// Its place in the rank's table.
+        /// The task's place in the rank's table.
         task: u32,
         /// The block's tick.
         tick: u32,
@@ -28,16 +28,16 @@ device_struct! {
     }
 }
 
-/// The first events of one warp, or on the host of one block.
+/// The first events of one warp, or on the CPU of one block.
 #[derive(Default)]
 pub struct Track {
-    /// Its block.
+    /// The block's index.
     pub block: u32,
-    /// Its warp within the block, on a GPU.
+    /// The warp's index within the block, on a GPU.
     pub warp: Option<u32>,
-    /// In order.
+    /// The events, in order.
     pub events: Vec<Event>,
-    /// Whether it had no room for more.
+    /// Whether the track had no room for more events.
     pub is_full: bool,
 }
 

@@ -20,18 +20,18 @@ const MAX_PIECES: u64 = 1 << 30;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extent {
     pub(crate) share: u64,
-    /// One class within one repeat.
+    /// The length of one class within one repeat.
     pub(crate) run: u64,
-    /// One repeat.
+    /// The length of one repeat.
     pub(crate) period: u64,
-    /// The larger buffer. A custom schedule's last shares may reach beyond it.
+    /// The length of the larger buffer. A custom schedule's last shares may reach beyond it.
     pub(crate) buffer: u64,
 }
 
 /// How one call is spread over blocks and ticks. It is the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cut {
-    /// The protocol that it fits.
+    /// The protocol whose FIFOs the cut fits.
     pub protocol: Protocol,
     /// Blocks on each rank.
     pub blocks: u32,

@@ -56,7 +56,7 @@ pub(crate) struct Task {
     pub(crate) outputs: SmallVec<[Location; 1]>,
     /// Its result is a complete sum, which an integer average must divide.
     pub(crate) completes: bool,
-    /// It may not run at a smaller depth.
+    /// The least depth at which the task may run.
     pub(crate) earliest: u32,
     /// The value that it makes, unless it only passes another task's on.
     pub(crate) result: Option<ValueId>,

@@ -43,7 +43,7 @@ pub struct Plan {
     pub(crate) reduces: bool,
     pub(crate) staged: Form,
     direct: Option<Form>,
-    /// For the staged form and the direct one, if calls are traced.
+    /// The steps behind the tasks of the staged form and the direct one, if calls are traced.
     pub(crate) traced: Option<[origins::Origins; 2]>,
 }
 
@@ -53,7 +53,7 @@ impl Plan {
         driver::plan(verified.dataflow(), literal)
     }
 
-    /// What cuts and predictions need of it.
+    /// What cuts and predictions need of the plan.
     pub fn summary(&self) -> &PlanSummary {
         &self.summary
     }

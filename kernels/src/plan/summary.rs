@@ -47,7 +47,7 @@ impl PlanSummary {
         }
     }
 
-    /// What it puts on the wires between its ranks.
+    /// What the plan puts on the wires between its ranks.
     pub fn load(&self, protocol: Protocol, wiring: &Wiring) -> Load {
         wiring.load(self.form(protocol).hops.iter().copied())
     }
@@ -55,7 +55,7 @@ impl PlanSummary {
 
 /// Sums up a form's tasks, some classes at a time.
 pub(super) struct Counter {
-    /// By rank and depth.
+    /// The accesses of each rank at each depth.
     accesses: Vec<Vec<Accesses>>,
     /// The cells of each link, by reader and writer.
     cells: Vec<Vec<u32>>,

@@ -1,4 +1,4 @@
-//! One rank's tasks, in the form that both the kernel and the host executor read.
+//! One rank's tasks, in the form that both the kernel and the CPU executor read.
 
 use oxccl_algorithms::cost::Hop;
 use oxccl_algorithms::dataflow::ValueId;
@@ -103,11 +103,11 @@ impl Neighbour {
 /// One rank's tasks.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Table {
-    /// One for each rank.
+    /// A neighbour for each rank.
     pub(crate) neighbours: Vec<Neighbour>,
-    /// In order of depth.
+    /// The tasks, in order of depth.
     pub(crate) tasks: Vec<Task>,
-    /// What each task makes. Only traces ask.
+    /// The value that each task makes, for traces.
     pub(crate) results: Vec<Option<ValueId>>,
     pub(crate) operands: Vec<Operand>,
     /// For each depth up to one past the last, the first task that is at least so deep.
@@ -136,7 +136,7 @@ impl Table {
         &self.tasks[self.places_in(tick, slices)]
     }
 
-    /// Where those tasks are in the table.
+    /// The indices of the tasks that have a slice in `tick`.
     pub(crate) fn places_in(&self, tick: u32, slices: u32) -> std::ops::Range<usize> {
         let stage = |depth: u32| self.stages[(depth as usize).min(self.stages.len() - 1)] as usize;
         stage((tick + 1).saturating_sub(slices))..stage(tick + 1)

@@ -29,7 +29,7 @@ impl Arithmetic {
     ];
 }
 
-/// An element type and what is done with it. Calls with equal operators reciprocal kernels.
+/// An element type and what is done with it. Calls with equal operators share kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Operator {
     pub(crate) data_type: DataType,
@@ -57,7 +57,7 @@ impl Operator {
 }
 
 impl DataType {
-    /// The first architecture that can reduce it.
+    /// The first architecture that can reduce this type.
     pub(crate) fn oldest_architecture(self) -> u32 {
         match self {
             Self::F8E4M3 | Self::F8E5M2 => 89,

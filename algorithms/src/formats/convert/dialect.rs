@@ -19,8 +19,8 @@ pub struct Exported {
     pub remarks: Vec<String>,
 }
 
-/// The error says why that runtime cannot run the schedule. Microsoft's allocates scratch for the
-/// largest size at start-up, so there the sizes end where that would pass `scratch_bytes`.
+/// Exports a schedule for `dialect`. The error says why that runtime cannot run it. Microsoft's
+/// allocates scratch for the largest size at start-up, so the sizes end where that would pass `scratch_bytes`.
 pub fn export(
     verified: &Verified,
     dialect: Dialect,
@@ -73,7 +73,7 @@ fn keep_one_placement(schedule: &mut Schedule, remarks: &mut Vec<String>) -> Res
         return Err("it runs no alltoall in place".into());
     }
     if schedule.in_place && schedule.out_of_place {
-        // What frameworks mostly do.
+        // Keep the placement that frameworks mostly use.
         let placement = match collective {
             Collective::AllReduce | Collective::Broadcast | Collective::Reduce => {
                 Placement::InPlace

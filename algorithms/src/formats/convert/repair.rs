@@ -15,7 +15,7 @@ pub struct Repaired {
     pub remedy: String,
 }
 
-/// For a schedule whose verdict is `wrong-result`. `None` if the repairs do not make it right.
+/// Repairs a schedule whose verdict is `wrong-result`. `None` if the repairs do not make it right.
 pub fn repair(schedule: &Schedule) -> Option<Repaired> {
     let programs = || schedule.programs.iter();
     let has_copies = programs().any(|program| !program.copies.is_empty());

@@ -43,7 +43,7 @@ pub(super) fn read(folder: &Path, key: &Hash) -> Option<Vec<u8>> {
     (checksum(key, cubin) == *stored).then(|| cubin.to_vec())
 }
 
-/// Says that an entry is being compiled, so that the ranks of a node do not all compile it.
+/// A file lock on an entry that is being compiled, so that the ranks of a node do not all compile it.
 pub(super) struct CompileLock(
     PathBuf,
     #[expect(dead_code, reason = "it holds the lock")] Flock<File>,
@@ -55,7 +55,7 @@ impl Drop for CompileLock {
     }
 }
 
-/// Waits for whoever has claimed `key`, and claims it. Without a lock, one compiles all the same.
+/// Locks `key`, waiting for its holder. A caller that gets no lock compiles all the same.
 pub(super) fn lock(folder: &Path, key: &Hash) -> Option<CompileLock> {
     create(folder).ok()?;
     let (path, start) = (folder.join(format!("{key}.lock")), Instant::now());
@@ -77,7 +77,7 @@ fn create(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
-/// A folder that cannot be written costs one warning.
+/// Stores a cubin. A folder that cannot be written costs one warning.
 pub(super) fn keep(folder: &Path, key: &Hash, cubin: &[u8]) {
     static WARNING: std::sync::Once = std::sync::Once::new();
     if let Err(error) = write(folder, key, cubin) {

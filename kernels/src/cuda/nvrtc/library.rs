@@ -23,12 +23,12 @@ struct Output(
     unsafe extern "C" fn(Program, *mut u8) -> Status,
 );
 
-/// It is never unloaded.
+/// A loaded NVRTC library, which is never unloaded.
 #[derive(Clone)]
 pub(super) struct Nvrtc {
     pub(super) path: PathBuf,
     pub(super) version: (i32, i32),
-    /// Those that it compiles for, such as 90, in ascending order.
+    /// The architectures that it compiles for, such as 90, in ascending order.
     pub(super) architectures: Vec<u32>,
     describe: unsafe extern "C" fn(Status) -> *const c_char,
     create: Create,
@@ -62,7 +62,7 @@ pub(super) fn text(bytes: &[u8]) -> String {
 }
 
 impl Nvrtc {
-    /// Its library of built-ins lies beside it, on the loader's path or in one of `folders`.
+    /// Loads the NVRTC at `path`. Its library of built-ins lies beside it, on the loader's path or in one of `folders`.
     pub(super) fn open(path: &Path, folders: &[PathBuf]) -> Result<Self, String> {
         let library = load(path)?;
         macro_rules! function {
@@ -117,7 +117,7 @@ impl Nvrtc {
         Ok(nvrtc)
     }
 
-    /// PTX ends with a NUL.
+    /// Compiles `source` to a cubin, or to PTX that ends with a NUL.
     pub(super) fn compile(
         &self,
         source: &str,

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// Where NVIDIA's wheels for CUDA 13 and 12 put it, below a folder of Python packages.
+/// Where NVIDIA's wheels for CUDA 13 and 12 put NVRTC, below a folder of Python packages.
 const WHEELS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"];
 
 /// The wheels beside the packages that this process has loaded come first, since they fit its
@@ -40,7 +40,7 @@ fn folders_for(maps: &[u8], prefixes: &[PathBuf]) -> Vec<PathBuf> {
     folders
 }
 
-/// Those in `folder` whose names have this `beginning`, in descending order.
+/// The entries of `folder` whose names have this `beginning`, in descending order.
 fn entries(folder: &Path, beginning: &str) -> Vec<PathBuf> {
     let all = fs::read_dir(folder).into_iter().flatten().flatten();
     let named = all.filter(|it| it.file_name().as_bytes().starts_with(beginning.as_bytes()));

@@ -172,7 +172,7 @@ fn number(
     patterns
 }
 
-/// For each value, its like in the column that leads its class.
+/// For each value, the matching one in the column that leads its class.
 pub(crate) fn leaders(flow: &Dataflow, classes: &Classes) -> Vec<ValueId> {
     let columns = classes.columns();
     let (patterns, column) = (patterns(flow, columns), columns_of(flow, columns));

@@ -13,7 +13,7 @@ use crate::plan::table::{Neighbour, Operand, Table, Task, place};
 /// A plan's tasks, either all staged or direct where possible.
 #[derive(Clone, Debug)]
 pub(crate) struct Form {
-    /// One for each rank.
+    /// A table for each rank.
     pub(crate) tables: Vec<Table>,
     pub(crate) safety: Safety,
 }

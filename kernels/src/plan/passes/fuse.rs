@@ -157,7 +157,7 @@ impl Fuser {
         self.add(Pending::leaf(Source::Staged(task)), rank, class)
     }
 
-    /// A task that holds `value` and has room for one more sink. A full one hands on to a copy.
+    /// A task that holds `value` and has room for one more sink. If the holder is full, a new copy of it is that task.
     fn take_sink(&mut self, value: ValueId) -> TaskId {
         let mut task = self.holder[value.index()].expect("operands come before their users");
         if self.sinks[task.0] == MAX_OPERANDS - 1 {

@@ -17,16 +17,16 @@ pub(crate) enum Safety {
     Free,
     /// In place, finish each tick before starting the next.
     OrderedInPlace,
-    /// That in either placement, because the schedule reads its own output.
+    /// Finish each tick before the next in either placement, because the schedule reads its own output.
     Ordered,
-    /// It cannot run in place.
+    /// The form cannot run in place.
     Unsafe,
 }
 
-/// Which spots are the same memory in place.
+/// Which locations are the same memory in place.
 pub(crate) struct Aliases {
     collective: Collective,
-    /// A copy may then scale its input.
+    /// Whether the collective reduces, in which case a copy may scale its input.
     reduces: bool,
 }
 
