@@ -253,11 +253,7 @@ fn a_rank_that_lags_beyond_the_ledger_uses_no_data_of_another_call(backend: Back
         };
         Trial::of_messages(2, &[message], Grouping::Together, 1)
     };
-    let protocol = match backend {
-        Backend::Host => Protocol::Simple,
-        Backend::Gpu => Protocol::Ll,
-    };
-    check(&setup(protocol), [8, 4, 0].map(transfer), protocol);
+    check(&setup(Protocol::Ll), [8, 4, 0].map(transfer), Protocol::Ll);
 }
 
 on_both_backends!(a_rank_that_lags_beyond_the_ledger_uses_no_data_of_another_call);
