@@ -1,4 +1,4 @@
-"""Prints the table of docs/schedules.md: the CPU time and peak memory of `oxccl check`.
+"""Prints the table of algorithms/README.md: the CPU time and peak memory of `oxccl check`.
 
 Usage: python3 bench/scripts/check_speed.py target/release/oxccl
 """

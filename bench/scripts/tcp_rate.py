@@ -1,4 +1,4 @@
-"""Prints the table of docs/clusters.md: how much of a rate-limited tcp link rings and trees use.
+"""Prints the table of bench/README.md: how much of a rate-limited tcp link rings and trees use.
 
 Usage, as root: unshare --net python3 bench/scripts/tcp_rate.py target/release/oxccl [MEBIBYTES [FOLDER]]
 

@@ -1,4 +1,4 @@
-//! How large a schedule may be. `docs/schedules.md` lists these for users.
+//! How large a schedule may be. `docs/schedules.md` and `algorithms/README.md` list these.
 
 /// Bytes in a file.
 pub const FILE_BYTES: u64 = 2 << 30;
