@@ -30,18 +30,26 @@ pub struct Call {
 }
 
 impl Call {
+    /// A call with no buffers, `Sum` and root 0, to ask about selection.
+    #[doc(hidden)]
+    pub fn without_buffers(collective: Collective, count: usize, data_type: DataType) -> Self {
+        Self {
+            collective,
+            input: 0,
+            output: 0,
+            count,
+            data_type,
+            op: ReduceOp::Sum,
+            root: 0,
+        }
+    }
+
     /// Validates the call, and gives its ignored arguments the same values on all ranks.
     pub(crate) fn checked(&self, rank: usize, ranks: usize) -> Result<Self, Error> {
-        let Self {
-            collective,
-            root,
-            data_type,
-            ..
-        } = *self;
+        let (collective, data_type) = (self.collective, self.data_type);
         let invalid = |message| Err(Error::InvalidArgument(message));
-        if collective.has_root() && root >= ranks {
-            return invalid(format!("root {root} is not one of {ranks} ranks"));
-        }
+        let root = if collective.has_root() { self.root } else { 0 };
+        check_rank("root", root, ranks)?;
         let op = if collective.has_operator() {
             self.op
         } else {
@@ -67,7 +75,7 @@ impl Call {
             input: if uses_input { self.input } else { 0 },
             output: if uses_output { self.output } else { 0 },
             op,
-            root: if collective.has_root() { root } else { 0 },
+            root,
             ..*self
         })
     }
@@ -82,16 +90,10 @@ impl Call {
         let share = (self.count * self.data_type.size()) as u64;
         let (uses_input, uses_output) = buffers_used(self.collective, rank == self.root);
         let length = |used, shares: usize| if used { share * shares as u64 } else { 0 };
-        let input = span(
-            "input",
-            self.input,
-            length(uses_input, self.collective.input_shares(ranks)),
-        )?;
-        let output = span(
-            "output",
-            self.output,
-            length(uses_output, self.collective.output_shares(ranks)),
-        )?;
+        let input_bytes = length(uses_input, self.collective.input_shares(ranks));
+        let output_bytes = length(uses_output, self.collective.output_shares(ranks));
+        let input = span("input", self.input, input_bytes)?;
+        let output = span("output", self.output, output_bytes)?;
         if let ReduceOp::PreMulSumAt(address) = self.op {
             span("scalar", address, self.data_type.size() as u64)?;
         }
@@ -122,6 +124,14 @@ pub(crate) fn buffers_used(collective: Collective, is_root: bool) -> (bool, bool
         Collective::Broadcast | Collective::Scatter => (is_root, true),
         Collective::Reduce | Collective::Gather => (true, is_root),
         _ => (true, true),
+    }
+}
+
+pub(crate) fn check_rank(name: &str, rank: usize, ranks: usize) -> Result<(), Error> {
+    let text = || format!("{name} {rank} is not one of {ranks} ranks");
+    match rank < ranks {
+        true => Ok(()),
+        false => Err(Error::InvalidArgument(text())),
     }
 }
 

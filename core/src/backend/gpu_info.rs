@@ -16,10 +16,6 @@ pub fn gpu_count() -> Result<usize, Error> {
     Ok(result::device::get_count().to("count the GPUs")? as usize)
 }
 
-fn attribute(context: &CudaContext, attribute: Attribute) -> Result<u32, Error> {
-    Ok(context.attribute(attribute).to("ask about a GPU")? as u32)
-}
-
 /// One rank's GPU.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct GpuInfo {
@@ -32,14 +28,9 @@ pub(crate) struct GpuInfo {
 
 impl GpuInfo {
     pub(crate) fn of(context: &CudaContext) -> Result<Self, Error> {
-        let major = attribute(
-            context,
-            Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-        )?;
-        let minor = attribute(
-            context,
-            Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        )?;
+        let ask = |attribute| context.attribute(attribute).to("ask about a GPU");
+        let major = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32;
+        let minor = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32;
         let sm = 10 * major + minor;
         if sm < 70 {
             let gpu = context.ordinal();
@@ -50,17 +41,18 @@ impl GpuInfo {
         Ok(Self {
             uuid: uuid(context.cu_device())?,
             sm,
-            multiprocessors: attribute(
-                context,
-                Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-            )?,
-            cache_bytes: attribute(context, Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+            multiprocessors: ask(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
+            cache_bytes: ask(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as u32,
         })
     }
 
     /// The model of all ranks' `gpus`. Ranks on one GPU split its SMs, and every rank gets the
     /// smallest resulting budget, or `sm_budget` if that is less.
-    pub(crate) fn model(gpus: &[Self], sm_budget: u32) -> Result<HardwareModel, Error> {
+    pub(crate) fn model(
+        gpus: &[Self],
+        sm_budget: u32,
+        network: bool,
+    ) -> Result<HardwareModel, Error> {
         let mut sharers: HashMap<_, u32> = HashMap::new();
         for gpu in gpus {
             *sharers.entry(gpu.uuid).or_default() += 1;
@@ -75,16 +67,16 @@ impl GpuInfo {
             }
             sm_budget = sm_budget.min(all / ranks);
         }
-        Ok(HardwareModel::Gpus {
-            devices: sharers.len() as u32,
+        Ok(HardwareModel {
+            gpus: sharers.len() as u32,
             sm_budget,
             cache_bytes: gpus
                 .iter()
                 .map(|gpu| gpu.cache_bytes)
                 .fold(u32::MAX, u32::min),
-            // `Selector::fit_to` corrects these two once the links are made.
+            // `Selector::fit_to` corrects this once the links are made.
             lines_are_atomic: true,
-            network: false,
+            has_network: network,
         })
     }
 }
@@ -103,9 +95,7 @@ mod tests {
                 cache_bytes: 1 << 20,
             };
             let gpus: Vec<_> = gpus.iter().map(gpu).collect();
-            GpuInfo::model(&gpus, most)
-                .map(HardwareModel::sm_budget)
-                .ok()
+            Some(GpuInfo::model(&gpus, most, false).ok()?.sm_budget)
         };
         assert_eq!(budget(&[(0, 132), (1, 108)], u32::MAX), Some(108));
         assert_eq!(budget(&[(0, 132), (1, 108), (0, 132)], u32::MAX), Some(66));

@@ -98,7 +98,7 @@ impl Communicator {
 
     /// The context and SM budget of a child. It keeps the budget, as its siblings share the GPU too.
     fn child_gpu(&self) -> Option<(&Arc<CudaContext>, u32)> {
-        let sm_budget = self.selector.hardware.sm_budget();
+        let sm_budget = self.selector.hardware.sm_budget;
         self.backend.gpu().map(|gpu| (gpu.context(), sm_budget))
     }
 

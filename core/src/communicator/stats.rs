@@ -2,10 +2,6 @@
 
 use crate::Protocol;
 
-/// The key of a row: the collective, the schedule and the protocol.
-#[derive(PartialEq)]
-struct RowKey(&'static str, String, Protocol);
-
 #[derive(Clone, Copy, Default)]
 struct Count {
     calls: u64,
@@ -24,7 +20,8 @@ pub(crate) struct CallStats {
     prefix: String,
     /// Whether new rows are logged. All ranks select alike, so only rank 0 logs them.
     logs_rows: bool,
-    rows: Vec<(RowKey, Count)>,
+    /// The counts by collective, schedule and protocol, as the summary words them.
+    rows: Vec<(String, Count)>,
     transfers: Count,
 }
 
@@ -42,12 +39,12 @@ impl CallStats {
     /// The index of a choice's row, which is logged if it is new. `bytes` is the size that led to it.
     pub(crate) fn row(
         &mut self,
-        collective: &'static str,
+        collective: &str,
         schedule: &str,
         protocol: Protocol,
         bytes: u64,
     ) -> usize {
-        let key = RowKey(collective, schedule.into(), protocol);
+        let key = format!("{collective} by {schedule} with {protocol}");
         let known = self.rows.iter().position(|(known, _)| *known == key);
         known.unwrap_or_else(|| {
             if self.logs_rows {
@@ -70,15 +67,8 @@ impl CallStats {
     /// `general` calls ran on the general kernel.
     pub(crate) fn summary(&self, staged: u64, general: u64) -> Vec<String> {
         let prefix = &self.prefix;
-        let rows = self.rows.iter().map(|(key, count)| {
-            let RowKey(collective, schedule, protocol) = key;
-            (
-                format!("{collective} by {schedule} with {protocol}"),
-                *count,
-            )
-        });
-        let lines = rows
-            .chain([("sends and receives".to_owned(), self.transfers)])
+        let transfers = ("sends and receives".to_owned(), self.transfers);
+        let lines = (self.rows.iter().chain([&transfers]))
             .filter(|(_, count)| count.calls > 0)
             .map(|(what, Count { calls, bytes })| {
                 format!("{prefix} summary: {what}: {calls} calls, {bytes} bytes")

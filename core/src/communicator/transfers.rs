@@ -115,19 +115,9 @@ impl Communicator {
 
     fn check_transfers(&self, group: &[Transfer]) -> Result<(), Error> {
         let (rank, ranks) = (self.rank, self.ranks());
-        for &Transfer {
-            peer,
-            address,
-            bytes,
-            ..
-        } in group
-        {
-            if peer >= ranks {
-                return Err(Error::InvalidArgument(format!(
-                    "peer {peer} is not one of {ranks} ranks"
-                )));
-            }
-            call::span("transfer", address, bytes as u64)?;
+        for transfer in group {
+            call::check_rank("peer", transfer.peer, ranks)?;
+            call::span("transfer", transfer.address, transfer.bytes as u64)?;
         }
         let own = |direction| {
             let own = group

@@ -167,31 +167,27 @@ impl Communicator {
         stream: &Arc<CudaStream>,
     ) -> Result<(), Error> {
         self.check_stream(stream)?;
-        let (transfers, _guards): (Vec<_>, Vec<_>) = (group.iter_mut())
-            .map(|exchange| {
-                let (direction, peer, length, (address, guard)) = match exchange {
-                    Exchange::Send(view, peer) => {
-                        (Direction::Send, *peer, view.len(), view.device_ptr(stream))
-                    }
-                    Exchange::Recv(view, peer) => (
-                        Direction::Recv,
-                        *peer,
-                        view.len(),
-                        view.device_ptr_mut(stream),
-                    ),
-                };
-                let bytes = length * size_of::<T>();
-                (
-                    Transfer {
-                        direction,
-                        peer,
-                        address,
-                        bytes,
-                    },
-                    guard,
-                )
-            })
-            .unzip();
+        let (mut transfers, mut guards) = (Vec::new(), Vec::new());
+        for exchange in group {
+            let (direction, peer, length, (address, guard)) = match exchange {
+                Exchange::Send(view, peer) => {
+                    (Direction::Send, *peer, view.len(), view.device_ptr(stream))
+                }
+                Exchange::Recv(view, peer) => (
+                    Direction::Recv,
+                    *peer,
+                    view.len(),
+                    view.device_ptr_mut(stream),
+                ),
+            };
+            transfers.push(Transfer {
+                direction,
+                peer,
+                address,
+                bytes: length * size_of::<T>(),
+            });
+            guards.push(guard);
+        }
         // SAFETY: the views give the lengths, and their guards order later uses of the memory after
         // the stream's work.
         unsafe { self.enqueue_transfers(&transfers, stream.cu_stream()) }

@@ -47,15 +47,9 @@ mod tests {
     #[test]
     fn descriptors_name_every_collective_and_type() {
         for (collective, data_type) in Collective::ALL.into_iter().cycle().zip(DataType::ALL) {
-            let text = describe(of(&Call {
-                collective,
-                input: 0,
-                output: 0,
-                count: 7,
-                data_type,
-                op: ReduceOp::Min,
-                root: 511,
-            }));
+            let mut call = Call::without_buffers(collective, 7, data_type);
+            (call.op, call.root) = (ReduceOp::Min, 511);
+            let text = describe(of(&call));
             assert!(text.starts_with(&format!("{collective}(7 x {data_type}")));
             assert_eq!(text.contains(", min"), collective.has_operator());
             assert_eq!(text.contains(", root 511"), collective.has_root());

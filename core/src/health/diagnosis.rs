@@ -137,13 +137,11 @@ impl FaultDiagnosis {
             Some(wait) => format!("; rank {rank} was waiting {}", self.describe(rank, wait)),
             None => String::new(),
         };
-        let waited = || wait_of(own);
+        let (waited, silent) = (wait_of(own), Fault::Silent);
         let (rank, failure) = match cause {
             Cause::Timeout((rank, failure), (culprit, fault)) => {
-                let (wait, timeout) = (
-                    self.describe(rank, self.wait_of(rank, failure)),
-                    self.timeout,
-                );
+                let wait = self.describe(rank, self.wait_of(rank, failure));
+                let timeout = self.timeout;
                 let theirs = match fault == Fault::Deadlocked && culprit != rank {
                     true => wait_of(culprit),
                     false => String::new(),
@@ -162,11 +160,7 @@ impl FaultDiagnosis {
                     rank: own,
                     peer: own_wait.map_or(culprit, |wait| wait.awaited.peer as usize),
                     culprit,
-                    details: format!(
-                        "it {}, and another rank has given up{}",
-                        Fault::Silent,
-                        waited()
-                    ),
+                    details: format!("it {silent}, and another rank has given up{waited}"),
                 };
             }
             Cause::Failed(rank, failure) => (rank, failure),
@@ -179,18 +173,17 @@ impl FaultDiagnosis {
             }
             Failure::LOST => Error::Lost {
                 rank,
-                details: waited(),
+                details: waited,
             },
             Failure::BROKEN => Error::Disconnected {
                 rank,
                 peer,
                 link: self.mesh.kind(rank, peer).name(),
-                reason: health.reason(rank) + &waited(),
+                reason: health.reason(rank) + &waited,
             },
             Failure::UNABLE => Error::System(format!(
-                "rank {rank} failed: {}{}",
-                health.reason(rank),
-                waited()
+                "rank {rank} failed: {}{waited}",
+                health.reason(rank)
             )),
             _ => Error::Aborted,
         }

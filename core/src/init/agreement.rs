@@ -86,7 +86,8 @@ pub(crate) fn in_one_process(backend: &str, all: &[&Settings]) -> Result<Setting
 /// `own` with the value of each setting that keeps within every rank's limits.
 fn reconcile(all: &[RankSettings], own: &Settings, warns: bool) -> Result<Settings, Error> {
     compare(&all.iter().map(|it| it.fields.clone()).collect::<Vec<_>>())?;
-    let (mut settings, mut differences) = (own.clone(), Differences::new(all));
+    let (mut settings, warnings) = (own.clone(), Vec::new());
+    let mut differences = Differences { all, warnings };
     settings.buffer_bytes = differences.on("NCCL_BUFFSIZE", |it| it.buffer_bytes, least);
     let most = differences.on("NCCL_MAX_CTAS", |it| it.max_blocks, least);
     let largest = |all: &[Option<u32>]| {
@@ -129,12 +130,7 @@ struct Differences<'a> {
     warnings: Vec<String>,
 }
 
-impl<'a> Differences<'a> {
-    fn new(all: &'a [RankSettings]) -> Self {
-        let warnings = Vec::new();
-        Self { all, warnings }
-    }
-
+impl Differences<'_> {
     /// The value that `pick` takes from the ranks' values of `field`.
     fn on<T: Display>(
         &mut self,

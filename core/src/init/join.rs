@@ -58,7 +58,7 @@ fn on_gpu(
     let sm_budget = all.iter().map(|each| each.1).fold(u32::MAX, u32::min);
     let site = site(bootstrap, true, settings)?;
     let site = site.with_gpus(bootstrap, context, settings.p2p_level)?;
-    let hardware = GpuInfo::model(&gpus, sm_budget)?.with_network(site.needs_network());
+    let hardware = GpuInfo::model(&gpus, sm_budget, site.needs_network())?;
     let (topology, peers) = (&site.topology, Some(bootstrap));
     let make_mesh = |layout| Mesh::join_gpu(bootstrap, &site, context, layout);
     let shared = Shared::connect(topology, hardware, settings, peers, make_mesh)?;
@@ -69,7 +69,7 @@ fn on_gpu(
         log::warn!(target: "oxccl::init", "processes share a GPU without MPS: they take turns on it, and each call takes milliseconds");
     }
     let (mesh, contexts) = (&shared.resources.mesh, std::slice::from_ref(context));
-    let mut gpu = GpuRank::start(mesh, contexts, &gpus, hardware.sm_budget(), settings)?.remove(0);
+    let mut gpu = GpuRank::start(mesh, contexts, &gpus, hardware.sm_budget, settings)?.remove(0);
     if mesh.allows_direct() && gpus.len() > 1 {
         gpu.reach = Reachability::Shared(Registry::open(bootstrap, context)?);
     }
@@ -79,7 +79,7 @@ fn on_gpu(
 fn on_cpu(bootstrap: &Arc<Bootstrap>, settings: &Settings) -> Result<Parts, Error> {
     let site = site(bootstrap, false, settings)?;
     let (topology, network) = (&site.topology, site.needs_network());
-    let hardware = HardwareModel::Cpu { network };
+    let hardware = HardwareModel::cpu(network);
     let make_mesh = |layout| Mesh::join_cpu(bootstrap, &site, layout);
     Shared::connect(topology, hardware, settings, Some(bootstrap), make_mesh)?
         .start_cpu_rank(bootstrap.rank())

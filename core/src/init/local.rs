@@ -23,12 +23,12 @@ pub(crate) fn on_gpus(
     check_contexts(contexts)?;
     let gpus = contexts.iter().map(|context| GpuInfo::of(context));
     let gpus = gpus.collect::<Result<Vec<_>, _>>()?;
-    let hardware = GpuInfo::model(&gpus, sm_budget)?;
+    let hardware = GpuInfo::model(&gpus, sm_budget, false)?;
     let topology = Topology::of_contexts(contexts, settings.p2p_level)?;
     let make_mesh = |layout| Mesh::on_gpus(contexts, layout, settings.paths(), &topology);
     let shared = Shared::connect(&topology, hardware, settings, None, make_mesh)?;
     let mesh = &shared.resources.mesh;
-    let ranks = GpuRank::start(mesh, contexts, &gpus, hardware.sm_budget(), settings)?;
+    let ranks = GpuRank::start(mesh, contexts, &gpus, hardware.sm_budget, settings)?;
     let parts = |(rank, gpu)| shared.parts(rank, Backend::Gpu(gpu));
     Ok(ranks.into_iter().enumerate().map(parts).collect())
 }
@@ -36,7 +36,7 @@ pub(crate) fn on_gpus(
 pub(crate) fn on_cpu(ranks: usize, settings: &Settings) -> Result<Vec<Parts>, Error> {
     check_size(ranks)?;
     let topology = Topology::of_nodes(&vec![(); ranks]);
-    let hardware = HardwareModel::Cpu { network: false };
+    let hardware = HardwareModel::cpu(false);
     let make_mesh = |layout| Mesh::on_cpus(ranks, layout);
     let shared = Shared::connect(&topology, hardware, settings, None, make_mesh)?;
     (0..ranks).map(|rank| shared.start_cpu_rank(rank)).collect()

@@ -10,6 +10,7 @@ use oxccl_transports::topology::Topology;
 use super::agreement;
 use super::resources::Resources;
 use crate::backend::{Backend, CpuRank};
+use crate::health::Monitor;
 use crate::selection::{HardwareModel, Purpose, Selector};
 use crate::settings::{catalog, logging};
 use crate::{Error, Settings};
@@ -93,9 +94,15 @@ impl Shared {
             "{ranks} ranks on {} links, with up to {} blocks each and FIFOs of {} bytes",
             mesh.kinds().join(" and "), layout.block_count, layout.simple_bytes
         );
+        let mesh = Arc::new(mesh);
         Ok(Self {
             selector: Arc::new(selector),
-            resources: Arc::new(Resources::new(mesh, bootstrap, settings.timeout)?),
+            resources: Arc::new(Resources {
+                retired: Default::default(),
+                monitor: Arc::new(Monitor::start(&mesh, bootstrap, settings.timeout)?),
+                mesh,
+                bootstrap: bootstrap.cloned(),
+            }),
         })
     }
 

@@ -1,20 +1,19 @@
 //! What must outlive a communicator's calls, and the order in which it is freed.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use oxccl_transports::Mesh;
 use oxccl_transports::bootstrap::Bootstrap;
 
 use crate::backend::Backend;
 use crate::health::{Monitor, release};
-use crate::{Error, lock};
+use crate::lock;
 
 /// Shared by a communicator's ranks in this process, and dropped with the last of them. The fields'
 /// order is their drop order.
 pub(crate) struct Resources {
     /// The backends of dropped ranks. Dropping them waits for their calls, and so for their peers.
-    retired: Mutex<Vec<Backend>>,
+    pub(super) retired: Mutex<Vec<Backend>>,
     /// Dropped after the retired ranks, so that failures are reported and abort handles work while
     /// their kernels drain.
     pub(crate) monitor: Arc<Monitor>,
@@ -25,20 +24,6 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    pub(super) fn new(
-        mesh: Mesh,
-        bootstrap: Option<&Arc<Bootstrap>>,
-        timeout: Duration,
-    ) -> Result<Self, Error> {
-        let mesh = Arc::new(mesh);
-        Ok(Self {
-            retired: Mutex::default(),
-            monitor: Arc::new(Monitor::start(&mesh, bootstrap, timeout)?),
-            mesh,
-            bootstrap: bootstrap.cloned(),
-        })
-    }
-
     /// Keeps a dropped rank's backend, since its calls may wait for a rank that is still in use.
     pub(crate) fn retire(&self, backend: Backend) {
         lock(&self.retired).push(backend);

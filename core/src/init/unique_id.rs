@@ -3,6 +3,7 @@
 use oxccl_transports::bootstrap::{Bootstrap, Id, Interrupt, RankInfo, Secret};
 
 use super::parts::check_size;
+use crate::call::check_rank;
 use crate::settings::logging;
 use crate::{Error, Settings};
 
@@ -37,26 +38,19 @@ impl UniqueId {
     ///
     /// With [`Settings::rendezvous`] set, every process gets the same id, which rank 0 serves.
     pub fn new(settings: &Settings) -> Result<Self, Error> {
-        logging::init(&settings.log);
-        Ok(Self(match &settings.rendezvous {
-            Some(address) => Id::agreed(address, settings.job_secret)?,
-            None => Id::serve(settings.interfaces.as_deref(), settings.timeout)?,
-        }))
+        Self::for_job("", settings)
     }
 
     /// As [`Self::new`]. Without `OXCCL_JOB_TOKEN`, an agreed address admits only the ranks that
     /// give the same name for their `job`.
     #[doc(hidden)]
     pub fn for_job(job: &str, settings: &Settings) -> Result<Self, Error> {
-        let own = Self::new(settings)?;
-        let Some(address) = &settings.rendezvous else {
-            return Ok(own);
-        };
-        let with_token = |token: &str| Id::agreed(address, Secret::from_token(token.as_bytes()));
-        Ok(match own.to_bytes() == with_token("")?.to_bytes() {
-            true => Self(with_token(job)?),
-            false => own,
-        })
+        logging::init(&settings.log);
+        let secret = (settings.job_secret).unwrap_or_else(|| Secret::from_token(job.as_bytes()));
+        Ok(Self(match &settings.rendezvous {
+            Some(address) => Id::agreed(address, secret)?,
+            None => Id::serve(settings.interfaces.as_deref(), settings.timeout)?,
+        }))
     }
 
     /// The id as bytes for sending. They are as long as `ncclUniqueId`.
@@ -79,10 +73,7 @@ impl UniqueId {
         interrupt: Interrupt,
     ) -> Result<Bootstrap, Error> {
         check_size(ranks)?;
-        if rank >= ranks {
-            let text = format!("rank {rank} is not one of {ranks} ranks");
-            return Err(Error::InvalidArgument(text));
-        }
+        check_rank("rank", rank, ranks)?;
         logging::init(&settings.log);
         let timeout = settings.timeout;
         let own = RankInfo {

@@ -9,8 +9,6 @@ use crate::Settings;
 /// Blocks per rank when no setting asks for more. Each takes a whole SM even while its call waits, and
 /// the program's kernels and other communicators need the rest.
 const DEFAULT_BLOCKS: u32 = 32;
-/// The CPU executor runs blocks in turn, so more of them gain nothing.
-const CPU_BLOCKS: u32 = 4;
 /// The size of all of a rank's Simple FIFOs, unless a setting or a schedule needs more.
 const ALL_FIFOS_BYTES: u64 = 32 << 20;
 /// The default size of one Simple FIFO.
@@ -29,68 +27,43 @@ const NETWORK_FIFO_BYTES: u64 = 1 << 20;
 /// Network links open late, so memory is planned for the peers of a node, a ring and a tree.
 const NETWORK_PEERS: usize = 16;
 
-/// Where the ranks run. `network` says that some of them have network links.
+/// What the ranks run on.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum HardwareModel {
-    Gpus {
-        devices: u32,
-        /// The fewest SMs that any rank has to itself.
-        sm_budget: u32,
-        cache_bytes: u32,
-        /// Whether a 128-byte store arrives whole: within a GPU and over NVLink, but not over PCIe.
-        lines_are_atomic: bool,
-        network: bool,
-    },
-    Cpu {
-        network: bool,
-    },
+pub(crate) struct HardwareModel {
+    /// How many GPUs the ranks use. It is 0 for ranks on the CPU.
+    pub(crate) gpus: u32,
+    /// The fewest SMs that any rank has to itself. All of a call's blocks must be resident at once,
+    /// so this is also the most blocks.
+    pub(crate) sm_budget: u32,
+    pub(crate) cache_bytes: u32,
+    /// Whether a 128-byte store arrives whole: within a GPU and over NVLink, but not over PCIe.
+    pub(crate) lines_are_atomic: bool,
+    /// Whether any two ranks have a network link.
+    pub(crate) has_network: bool,
 }
 
 impl HardwareModel {
-    pub(crate) fn with_network(mut self, has_network: bool) -> Self {
-        let (Self::Gpus { network, .. } | Self::Cpu { network }) = &mut self;
-        *network = has_network;
-        self
+    pub(crate) fn cpu(has_network: bool) -> Self {
+        Self {
+            gpus: 0,
+            // The CPU executor runs blocks in turn, so more of them gain nothing.
+            sm_budget: 4,
+            cache_bytes: 8_000_000,
+            lines_are_atomic: true,
+            has_network,
+        }
     }
 
-    fn has_network(self) -> bool {
-        let (Self::Gpus { network, .. } | Self::Cpu { network }) = self;
-        network
+    pub(crate) fn is_cpu(self) -> bool {
+        self.gpus == 0
     }
 
     /// Whether `protocol` is safe on these links.
     pub(crate) fn supports(self, protocol: Protocol) -> bool {
-        if self.has_network() {
-            return protocol == Protocol::Simple;
+        match self.has_network {
+            true => protocol == Protocol::Simple,
+            false => protocol != Protocol::Ll128 || self.lines_are_atomic,
         }
-        let splits_lines = matches!(
-            self,
-            Self::Gpus {
-                lines_are_atomic: false,
-                ..
-            }
-        );
-        !(protocol == Protocol::Ll128 && splits_lines)
-    }
-
-    /// The most blocks that a rank can run at once.
-    pub(crate) fn sm_budget(self) -> u32 {
-        match self {
-            Self::Gpus { sm_budget, .. } => sm_budget,
-            Self::Cpu { .. } => CPU_BLOCKS,
-        }
-    }
-
-    /// A rank's block limit. All blocks must be resident at once, so each needs an SM.
-    fn blocks(self, settings: &Settings) -> u32 {
-        let most = self.sm_budget();
-        let default = if self.has_network() {
-            NETWORK_BLOCKS
-        } else {
-            DEFAULT_BLOCKS
-        };
-        let wanted = default.max(settings.min_blocks.unwrap_or(0));
-        settings.max_blocks.unwrap_or(wanted).clamp(1, most)
     }
 
     /// A link layout that serves the built-in algorithms and the `loaded` plans at every size.
@@ -110,17 +83,18 @@ impl HardwareModel {
         let simple_need = need([Protocol::Simple, Protocol::Direct]);
         let flagged_need =
             need([Protocol::Ll, Protocol::Ll128]).min(simple_need.max(FLAGGED_NEED_BYTES));
-        let links = match self.has_network() {
-            true => ranks.min(NETWORK_PEERS),
-            false => ranks,
-        } as u64;
-        let affordable = (ALL_FIFOS_BYTES / (links * simple_need)).clamp(1, u32::MAX.into());
-        let blocks = self.blocks(settings).min(affordable as u32);
-        let longest = if self.has_network() {
-            NETWORK_FIFO_BYTES
-        } else {
-            FIFO_BYTES
+        let (links, default_blocks, longest) = match self.has_network {
+            true => (
+                ranks.min(NETWORK_PEERS) as u64,
+                NETWORK_BLOCKS,
+                NETWORK_FIFO_BYTES,
+            ),
+            false => (ranks as u64, DEFAULT_BLOCKS, FIFO_BYTES),
         };
+        let default_blocks = default_blocks.max(settings.min_blocks.unwrap_or(0));
+        let blocks = settings.max_blocks.unwrap_or(default_blocks);
+        let affordable = (ALL_FIFOS_BYTES / (links * simple_need)).clamp(1, u32::MAX.into());
+        let blocks = blocks.clamp(1, self.sm_budget).min(affordable as u32);
         let default = longest.min(ALL_FIFOS_BYTES / (links * u64::from(blocks)));
         let wanted = settings
             .buffer_bytes
@@ -129,34 +103,30 @@ impl HardwareModel {
         LinkLayout::new(
             blocks,
             Queues::max_channels(ranks, blocks).min(ALL_CHANNELS.div_ceil(ranks as u32)),
-            if self.has_network() { 0 } else { flagged },
+            if self.has_network { 0 } else { flagged },
             simple_need.max(wanted),
         )
     }
 
     /// The limits that all protocols share. Those of a GPU are fitted to an H100.
     pub(crate) fn machine(self) -> Machine {
-        match self {
-            Self::Gpus {
-                devices,
-                sm_budget,
-                cache_bytes,
-                ..
-            } => Machine {
+        let network = self.has_network;
+        match self.is_cpu() {
+            false => Machine {
                 memory_rate: 2.7e6,
                 cache_rate: 5.5e6,
-                cache_bytes: f64::from(cache_bytes) / 2.0,
-                devices,
+                cache_bytes: f64::from(self.cache_bytes) / 2.0,
+                devices: self.gpus,
                 block: 0.012,
                 access: 0.05,
-                overlapping_blocks: sm_budget / 2,
+                overlapping_blocks: self.sm_budget / 2,
                 cold_start: 1.6,
             },
-            Self::Cpu { network } => Machine {
+            true => Machine {
                 // Beside a network, memory is never the limit.
                 memory_rate: if network { f64::INFINITY } else { 10e3 },
                 cache_rate: if network { f64::INFINITY } else { 20e3 },
-                cache_bytes: 8e6,
+                cache_bytes: f64::from(self.cache_bytes),
                 devices: 1,
                 block: 1.0,
                 access: 0.0,
@@ -176,11 +146,11 @@ impl HardwareModel {
             _ => [2.15, 1.95, 1.2, 2.6, 1.0, 90e3],
         };
         // How much longer a signal takes than within one GPU, and how much slower a block is.
-        let (distance, slowness) = match self {
-            Self::Gpus { .. } if stages_on_host => (1.0, 6.0),
-            Self::Gpus { devices: 1, .. } => (1.0, 1.0),
-            Self::Gpus { .. } => (1.6, 2.0),
-            Self::Cpu { .. } => (5.0, 100.0),
+        let (distance, slowness) = match self.gpus {
+            0 => (5.0, 100.0),
+            _ if stages_on_host => (1.0, 6.0),
+            1 => (1.0, 1.0),
+            _ => (1.6, 2.0),
         };
         ProtocolCosts {
             start: start * distance,

@@ -112,13 +112,8 @@ impl Selector {
     /// Adapts the models to the links that were made, and rules out protocols that they cannot carry.
     pub(crate) fn fit_to(&mut self, mesh: &Mesh, topology: &Topology) {
         self.allows_direct = mesh.allows_direct();
-        self.hardware = self.hardware.with_network(mesh.has_network());
-        if let HardwareModel::Gpus {
-            lines_are_atomic, ..
-        } = &mut self.hardware
-        {
-            *lines_are_atomic &= mesh.lines_are_atomic();
-        }
+        self.hardware.has_network = mesh.has_network();
+        self.hardware.lines_are_atomic &= self.hardware.is_cpu() || mesh.lines_are_atomic();
         let devices: Vec<_> = (0..self.ranks)
             .map(|rank| mesh.network_devices(rank))
             .collect();
@@ -208,11 +203,7 @@ impl Selector {
         }
         let candidate = (loaded.candidate.as_ref())
             .map_err(|ranks| format!("it is for {ranks} ranks, not {}", self.ranks))?;
-        if !self
-            .settings
-            .algorithms
-            .allows(call.collective, Family::Msccl)
-        {
+        if !(self.settings.algorithms).allows(call.collective, Family::Msccl) {
             return Err("NCCL_ALGO leaves out MSCCL".into());
         }
         match (loaded.root, max) {

@@ -81,7 +81,7 @@ impl Selector {
     pub(super) fn staged(&self, selection: Selection, call: &Call) -> Selection {
         let mut protocols = self.protocols(&selection.candidate, call.collective);
         protocols.retain(|&protocol| protocol != Protocol::Direct);
-        let blocks = STAGED_BLOCKS.min(self.hardware.sm_budget() / 2);
+        let blocks = STAGED_BLOCKS.min(self.hardware.sm_budget / 2);
         (self.fastest_of(&selection.candidate, call, protocols, blocks)).unwrap_or(selection)
     }
 

@@ -104,7 +104,7 @@ mod tests {
             let mut set = Variables::new(pairs.into_iter().chain([("NCCL_CONF_FILE", conf_file)]));
             add_files(&mut set, Some(&user), &system);
             let values = ["A", "B", "C", "D"].map(|name| set.text(name).unwrap_or_default());
-            assert_eq!(set.into_warnings().len(), warnings);
+            assert_eq!(set.warnings.len(), warnings);
             values
         };
         assert_eq!(values("".as_ref(), 0), ["env", "user", "system", ""]);
@@ -138,7 +138,7 @@ mod tests {
             let mut set = Variables::default();
             add_files(&mut set, Some(&file), &absent);
             assert_eq!(set.text("NCCL_X").as_deref(), value, "{bytes:?}");
-            let warnings = set.into_warnings();
+            let warnings = set.warnings;
             assert_eq!(warnings.len(), usize::from(!words.is_empty()));
             assert!(warnings.concat().contains(words), "{warnings:?}");
         }

@@ -67,20 +67,8 @@ pub(crate) struct LogSettings {
     subsystems: WordList<&'static str>,
 }
 
-impl Default for LogSettings {
-    fn default() -> Self {
-        Self {
-            level: LogLevel::default(),
-            file: None,
-            warnings: Vec::new(),
-            subsystems: WordList::of(USUAL_SUBSYSTEMS.map(Some)),
-        }
-    }
-}
-
 impl LogSettings {
     pub(super) fn read(set: &mut Variables) -> Self {
-        let default = Self::default();
         let vocabulary = SUBSYSTEMS.map(|name| (name, Some(name)));
         let level = |text: &str| {
             word(text, &LEVEL_WORDS)
@@ -92,13 +80,11 @@ impl LogSettings {
             list.map(Some).map_err(Correction::unset)
         };
         Self {
-            level: set
-                .read("NCCL_DEBUG", "NONE", level)
-                .unwrap_or(default.level),
+            level: set.read("NCCL_DEBUG", "NONE", level).unwrap_or_default(),
             file: set.path("NCCL_DEBUG_FILE"),
             subsystems: (set.read("NCCL_DEBUG_SUBSYS", USUAL_SUBSYSTEMS.join(","), subsystems))
-                .unwrap_or(default.subsystems),
-            ..default
+                .unwrap_or_else(|| WordList::of(USUAL_SUBSYSTEMS.map(Some))),
+            warnings: Vec::new(),
         }
     }
 

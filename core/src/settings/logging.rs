@@ -244,7 +244,7 @@ mod tests {
 
     #[test]
     fn warnings_pass_with_no_variable_set() {
-        let sink = Sink::open(&LogSettings::default());
+        let sink = Sink::open(&Settings::default().log);
         let wants = |level| sink.wants(&Metadata::builder().level(level).target("oxccl").build());
         assert!(wants(Level::Warn));
         assert!(!wants(Level::Info));

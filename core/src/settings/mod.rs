@@ -104,7 +104,7 @@ pub struct Settings {
     /// The `HOST:PORT` at which rank 0 listens for the others (`NCCL_COMM_ID`).
     pub rendezvous: Option<String>,
     /// What admits a rank at the rendezvous (`OXCCL_JOB_TOKEN`).
-    pub(crate) job_secret: Secret,
+    pub(crate) job_secret: Option<Secret>,
     variables: Vec<(String, String)>,
     ignored: Vec<String>,
 }
@@ -213,9 +213,8 @@ impl Settings {
                 .or_else(|| Some(dirs::cache_dir()?.join("oxccl"))),
             nvrtc: set.path("OXCCL_NVRTC"),
             toolkits: ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"]
-                .map(|name| PathBuf::from(set.unreported(name)))
                 .into_iter()
-                .filter(|path| !path.as_os_str().is_empty())
+                .filter_map(|name| set.unreported(name).map(PathBuf::from))
                 .chain(["/usr/local/cuda".into()])
                 .collect(),
             name: None,
@@ -234,11 +233,12 @@ impl Settings {
             network_plugins: set.text("NCCL_NET_PLUGIN"),
             socket_threads: network::socket_threads(&mut set),
             rendezvous: set.read("NCCL_COMM_ID", "no fixed address", network::rendezvous),
-            job_secret: Secret::from_token(set.unreported("OXCCL_JOB_TOKEN").as_encoded_bytes()),
+            job_secret: (set.unreported("OXCCL_JOB_TOKEN"))
+                .map(|token| Secret::from_token(token.as_encoded_bytes())),
             ignored: set.ignored(),
             variables: set.used(),
         };
-        settings.log.warnings = set.into_warnings();
+        settings.log.warnings = set.warnings;
         Ok(settings)
     }
 }

@@ -33,7 +33,7 @@ pub(super) struct Variables {
     /// Values for variables that are unset, or count as unset.
     fallbacks: HashMap<String, String>,
     used: Vec<(String, String)>,
-    warnings: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Variables {
@@ -75,9 +75,9 @@ impl Variables {
         Some(value.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
     }
 
-    /// A variable's value, which must appear in no log or report. It is empty if unset.
-    pub fn unreported(&mut self, variable: &'static str) -> OsString {
-        (self.values.remove(&OsString::from(variable))).unwrap_or_default()
+    /// A variable's value, which must appear in no log or report.
+    pub fn unreported(&mut self, variable: &str) -> Option<OsString> {
+        (self.values.remove(&OsString::from(variable))).filter(|value| !value.is_empty())
     }
 
     /// The value of a variable that is oxccl's own, or that NCCL refuses when it is wrong.
@@ -142,14 +142,9 @@ impl Variables {
         used
     }
 
-    pub fn into_warnings(self) -> Vec<String> {
-        self.warnings
-    }
-
     /// An empty value counts as unset, which lets the environment cancel a file's line.
     fn take(&mut self, variable: &str) -> Option<OsString> {
-        let value = self.values.remove(&OsString::from(variable));
-        let value = (value.filter(|value| !value.is_empty()))
+        let value = (self.unreported(variable))
             .or_else(|| self.fallbacks.remove(variable).map(OsString::from))?;
         let shown = value.display().to_string();
         self.used.push((variable.to_owned(), shown));

@@ -83,22 +83,13 @@ pub(crate) fn from_env() -> Outcome<Settings> {
     Ok(Settings::for_c_interface(&[])?)
 }
 
-/// Whether there is a `config`, and it asks for functions that do not block.
-///
-/// # Safety
-///
-/// `config` must be null or as long as it says.
-pub(crate) unsafe fn is_non_blocking(config: *const Config) -> bool {
-    // SAFETY: the caller's promise.
-    unsafe { Config::read(config) }.is_ok_and(|config| config.blocking == 0)
-}
-
-/// The settings for `config`, or `None` if it is null. The environment overrides its fields.
+/// The settings for `config` and whether it is non-blocking, or `None` if it is null. The
+/// environment overrides its fields.
 ///
 /// # Safety
 ///
 /// `config` must be null or as long as it says, and its strings null or terminated.
-pub(crate) unsafe fn settings(config: *const Config) -> Outcome<Option<Settings>> {
+pub(crate) unsafe fn read(config: *const Config) -> Outcome<Option<(Settings, bool)>> {
     if config.is_null() {
         return Ok(None);
     }
@@ -113,7 +104,7 @@ pub(crate) unsafe fn settings(config: *const Config) -> Outcome<Option<Settings>
     fallbacks.extend(text(config.network).map(|name| ("NCCL_NET", name)));
     let mut settings = Settings::for_c_interface(&fallbacks)?;
     settings.name = text(config.name).filter(|name| !name.is_empty());
-    Ok(Some(settings))
+    Ok(Some((settings, config.blocking == 0)))
 }
 
 #[cfg(test)]
@@ -129,14 +120,14 @@ mod tests {
         ..Config::DEFAULT
     };
 
-    fn read(config: Config) -> Settings {
+    fn settings(config: Config) -> Settings {
         // SAFETY: the config is whole.
-        unsafe { settings(&config) }.ok().flatten().unwrap()
+        unsafe { read(&config) }.ok().flatten().unwrap().0
     }
 
     #[test]
     fn fields_become_settings() {
-        let settings = read(FULL);
+        let settings = settings(FULL);
         let blocks = (settings.min_blocks, settings.max_blocks);
         assert_eq!(blocks, (Some(2), Some(5)));
         assert_eq!(settings.network.as_deref(), Some("Socket"));
@@ -150,7 +141,7 @@ mod tests {
     #[test]
     fn a_traffic_class_out_of_range_gets_a_warning() {
         let traffic_class = 256;
-        let settings = read(Config {
+        let settings = settings(Config {
             traffic_class,
             ..FULL
         });
@@ -160,7 +151,7 @@ mod tests {
 
     #[test]
     fn only_the_user_sets_a_deadline() {
-        for settings in [read(FULL), from_env().ok().unwrap()] {
+        for settings in [settings(FULL), from_env().ok().unwrap()] {
             let is_set = (settings.variables().iter()).any(|(name, _)| name == "OXCCL_TIMEOUT");
             assert_eq!(settings.timeout != std::time::Duration::MAX, is_set);
         }
@@ -182,10 +173,7 @@ mod tests {
         let mut configs = [FULL; 2];
         (configs[0].header.size, configs[0].header.version) = (size_of_val(&configs), 30000);
         // SAFETY: the array is that long.
-        let settings = unsafe { settings(configs.as_ptr()) }
-            .ok()
-            .flatten()
-            .unwrap();
+        let (settings, _) = unsafe { read(configs.as_ptr()) }.ok().flatten().unwrap();
         assert_eq!(settings.name.as_deref(), Some("dp"));
     }
 
@@ -193,7 +181,7 @@ mod tests {
     fn an_older_config_is_read_only_as_far_as_it_goes() {
         let mut config = FULL;
         config.header.size = std::mem::offset_of!(Config, network);
-        let settings = read(config);
+        let settings = settings(config);
         assert_eq!(settings.max_blocks, Some(5));
         assert_eq!((settings.network, settings.name), (None, None));
     }

@@ -91,28 +91,25 @@ pub(crate) fn guard(function: &str, body: impl FnOnce() -> Outcome) -> Code {
     }
 }
 
-/// An out-parameter, which must not be null.
+/// Writes `value` to an out-parameter, which must not be null, and returns it for later changes.
 ///
 /// # Safety
 ///
 /// `pointer` must be null or valid for writing, for as long as the result lives.
-pub(crate) unsafe fn out_param<'a, T>(
-    pointer: *mut T,
-) -> Outcome<&'a mut std::mem::MaybeUninit<T>> {
+pub(crate) unsafe fn out_param<'a, T>(pointer: *mut T, value: T) -> Outcome<&'a mut T> {
     // SAFETY: the caller's promise.
-    unsafe { pointer.cast::<std::mem::MaybeUninit<T>>().as_mut() }
-        .ok_or_else(|| Failure::argument("the pointer for the result is null"))
+    let place = unsafe { pointer.cast::<std::mem::MaybeUninit<T>>().as_mut() };
+    let place = place.ok_or_else(|| Failure::argument("the pointer for the result is null"))?;
+    Ok(place.write(value))
 }
 
-/// Writes an out-parameter.
-///
-/// # Safety
-///
-/// As for [`out_param`].
-pub(crate) unsafe fn write_out<T>(pointer: *mut T, value: T) -> Outcome {
-    // SAFETY: the caller's promise.
-    unsafe { out_param(pointer) }?.write(value);
-    Ok(())
+pub(crate) fn check_rank(name: &str, rank: c_int, ranks: c_int) -> Outcome {
+    match (0..ranks).contains(&rank) {
+        true => Ok(()),
+        false => Err(Failure::argument(format!(
+            "{name} {rank} is not one of {ranks} ranks"
+        ))),
+    }
 }
 
 /// Checks an argument that is a count or an index.

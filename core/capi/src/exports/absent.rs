@@ -4,7 +4,6 @@
 use std::ffi::c_int;
 
 use crate::abi::failure::{Code, Failure, guard};
-use crate::exports::profiling::profiled;
 
 const DEVICE_API: &str = "NCCL's device API";
 const PARAMETERS: &str = "NCCL's table of parameters; `oxccl doctor` lists the settings";

@@ -10,9 +10,8 @@ use oxccl::{Call, Collective, Direction, Transfer};
 use oxccl_transports::lock;
 
 use crate::abi::call_config::CallConfig;
-use crate::abi::failure::{Code, Failure, Outcome, non_negative};
+use crate::abi::failure::{Failure, Outcome, check_rank, non_negative};
 use crate::exports::operators;
-use crate::exports::profiling::profiled;
 use crate::group;
 use crate::state::comm::Comm;
 
@@ -28,18 +27,15 @@ macro_rules! collectives {
         @one $name:ident($($argument:ident: $type:ty),*) [$($last:ident)?] $config:expr,
         $collective:ident $mapped:tt
     ) => {
-        #[unsafe(no_mangle)]
-        pub(crate) unsafe extern "C" fn $name(
-            $($argument: $type,)*
-            comm: Comm,
-            stream: CUstream,
-            $($last: *const CallConfig,)?
-        ) -> Code {
-            let kind = Collective::$collective;
-            // SAFETY: the crate's contract.
-            unsafe { collective(stringify!($name), kind, $mapped, comm, stream, $config) }
-        }
-        profiled!($name);
+        export!(
+            #[member]
+            unsafe fn $name(
+                $($argument: $type,)* comm: Comm, stream: CUstream $(, $last: *const CallConfig)?
+            ) -> Outcome {
+                // SAFETY: the crate's contract.
+                unsafe { collective(Collective::$collective, $mapped, comm, stream, $config) }
+            }
+        );
     };
 }
 
@@ -72,39 +68,36 @@ collectives! {
 
 /// Builds the [`Call`], which is enqueued at once or at the end of the open group.
 unsafe fn collective(
-    function: &str,
     collective: Collective,
     (from, to, count, kind, op, root): (usize, usize, usize, c_int, c_int, c_int),
     comm: Comm,
     stream: CUstream,
     config: *const CallConfig,
-) -> Code {
-    group::guard_member(function, || {
-        comm.check()?;
-        let data_type = operators::data_type(kind)?;
-        let call = Call {
-            collective,
-            input: from as u64,
-            output: to as u64,
-            count,
-            data_type,
-            op: operators::operator(op, data_type, comm)?,
-            root: non_negative("root", root)?,
-        };
-        // SAFETY: the crate's contract.
-        unsafe {
-            let mut options = CallOptions::default();
-            if !config.is_null() {
-                let config = CallConfig::read(config)?;
-                options = config.options(collective)?;
-                warn_if_unmet(comm, &call, options)?;
-                if !config.event.is_null() {
-                    group::add_event(comm, config.event, stream)?;
-                }
+) -> Outcome {
+    comm.check()?;
+    let data_type = operators::data_type(kind)?;
+    let call = Call {
+        collective,
+        input: from as u64,
+        output: to as u64,
+        count,
+        data_type,
+        op: operators::operator(op, data_type, comm)?,
+        root: non_negative("root", root)?,
+    };
+    // SAFETY: the crate's contract.
+    unsafe {
+        let mut options = CallOptions::default();
+        if !config.is_null() {
+            let config = CallConfig::read(config)?;
+            options = config.options(collective)?;
+            warn_if_unmet(comm, &call, options)?;
+            if !config.event.is_null() {
+                group::add_event(comm, config.event, stream)?;
             }
-            group::add_call(comm, call, options, stream)
         }
-    })
+        group::add_call(comm, call, options, stream)
+    }
 }
 
 /// Warns if `options` cannot be followed. Only their first use with each collective is checked.
@@ -125,36 +118,25 @@ fn warn_if_unmet(comm: Comm, call: &Call, options: CallOptions) -> Outcome {
 
 /// Exports a send or a receive.
 macro_rules! transfers {
-    ($($name:ident => $direction:ident;)*) => {$(
-        #[unsafe(no_mangle)]
-        pub(crate) unsafe extern "C" fn $name(
-            buffer: usize,
-            count: usize,
-            kind: c_int,
-            peer: c_int,
-            comm: Comm,
-            stream: CUstream,
-        ) -> Code {
-            group::guard_member(stringify!($name), || {
-                comm.check()?;
-                let bytes = count.checked_mul(operators::data_type(kind)?.size());
-                let transfer = Transfer {
-                    direction: Direction::$direction,
-                    peer: non_negative("peer", peer)?,
-                    address: buffer as u64,
-                    bytes: bytes.ok_or_else(|| Failure::argument("the count is too large"))?,
-                };
-                // The peer is checked now, so that a group launches nothing before this error.
-                let ranks = comm.with_metadata(|metadata| metadata.ranks)?;
-                if transfer.peer >= ranks {
-                    return Err(Failure::argument(format!("peer {peer} is not one of {ranks} ranks")));
-                }
-                // SAFETY: the crate's contract.
-                unsafe { group::add_transfer(comm, transfer, stream) }
-            })
+    ($($name:ident => $direction:ident;)*) => {export!($(
+        #[member]
+        unsafe fn $name(
+            buffer: usize, count: usize, kind: c_int, peer: c_int, comm: Comm, stream: CUstream
+        ) -> Outcome {
+            comm.check()?;
+            let bytes = count.checked_mul(operators::data_type(kind)?.size());
+            let transfer = Transfer {
+                direction: Direction::$direction,
+                peer: non_negative("peer", peer)?,
+                address: buffer as u64,
+                bytes: bytes.ok_or_else(|| Failure::argument("the count is too large"))?,
+            };
+            // The peer is checked now, so that a group launches nothing before this error.
+            check_rank("peer", peer, comm.with_metadata(|it| it.ranks)? as c_int)?;
+            // SAFETY: the crate's contract.
+            unsafe { group::add_transfer(comm, transfer, stream) }
         }
-        profiled!($name);
-    )*};
+    )*);};
 }
 
 transfers! {

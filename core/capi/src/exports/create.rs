@@ -6,7 +6,7 @@ use std::ptr::null;
 use oxccl::{Communicator, Error, Settings, UniqueId};
 
 use crate::abi::config::{self, Config};
-use crate::abi::failure::{Code, Failure, Outcome, guard, non_negative, out_param, write_out};
+use crate::abi::failure::{Failure, Outcome, check_rank, non_negative, out_param};
 use crate::group;
 use crate::state::comm::Comm;
 use crate::state::creation::Creation;
@@ -20,61 +20,52 @@ const SHRINK_ABORT: c_int = 1;
 #[derive(Clone, Copy)]
 pub(crate) struct Id(pub(crate) [u8; 128]);
 
-/// Runs a `function` that returns a handle. As in NCCL, the handle is written at once, even in a group.
+/// Creates a rank. As in NCCL, its handle is written to `result` at once, even in a group.
 ///
 /// `plan` gets the handle, and says how to fill it.
 unsafe fn create(
-    function: &str,
     result: *mut Comm,
     is_wanted: bool,
     plan: impl FnOnce(Comm) -> Outcome<Creation>,
-) -> Code {
-    group::guard_member(function, || {
-        // SAFETY: the crate's contract.
-        let result = unsafe { out_param(result) }?.write(Comm::NULL);
-        let comm = Comm::reserve();
-        group::add_creation(plan(comm)?)?;
-        if is_wanted {
-            *result = comm;
-        }
-        Ok(())
-    })
+) -> Outcome {
+    // SAFETY: the crate's contract.
+    let result = unsafe { out_param(result, Comm::NULL) }?;
+    let comm = Comm::reserve();
+    group::add_creation(plan(comm)?)?;
+    if is_wanted {
+        *result = comm;
+    }
+    Ok(())
 }
 
 /// Joins the rendezvous of `id`, on the calling thread's GPU.
 unsafe fn join(
-    function: &str,
     result: *mut Comm,
     (ranks, rank): (c_int, c_int),
     id: Option<&Id>,
     config: *const Config,
-) -> Code {
+) -> Outcome {
     let plan = |comm: Comm| {
-        if !(0..ranks).contains(&rank) {
-            return Err(Failure::argument(format!(
-                "rank {rank} is not one of {ranks} ranks"
-            )));
-        }
+        check_rank("rank", rank, ranks)?;
         let id = UniqueId::from_bytes(&id.ok_or_else(|| Failure::argument("there is no id"))?.0)?;
         // SAFETY: the crate's contract.
-        let settings = unsafe { config::settings(config) }?.map_or_else(config::from_env, Ok)?;
+        let (settings, is_non_blocking) = unsafe { config::read(config) }?
+            .map_or_else(|| config::from_env().map(|it| (it, false)), Ok)?;
         let (rank, ranks, context) = (rank as usize, ranks as usize, device::current()?);
-        // SAFETY: the crate's contract.
-        let in_background = unsafe { config::is_non_blocking(config) }.then_some(comm);
         let make = Box::new(move |interrupt| {
             let gpu = Some((&context, u32::MAX));
             let rank = Communicator::join_unless(&id, rank, ranks, gpu, &settings, interrupt)?;
-            comm.fill(rank, context.ordinal() as c_int, in_background.is_some());
+            comm.fill(rank, context.ordinal() as c_int, is_non_blocking);
             Ok(())
         });
         Ok(Creation {
             parent: None,
-            in_background,
+            in_background: is_non_blocking.then_some(comm),
             make,
         })
     };
     // SAFETY: the crate's contract.
-    unsafe { create(function, result, true, plan) }
+    unsafe { create(result, true, plan) }
 }
 
 /// Plans a `child` that `make` derives from `parent`, with the parent's settings unless there is a
@@ -87,12 +78,10 @@ unsafe fn derive(
     + 'static,
 ) -> Outcome<Creation> {
     // SAFETY: the crate's contract.
-    let settings = unsafe { config::settings(config) }?;
+    let (settings, is_non_blocking) = unsafe { config::read(config) }?.unzip();
     let (device, in_background) =
         parent.with_metadata(|it| (it.device, it.is_non_blocking.then_some(child)))?;
-    // SAFETY: the crate's contract.
-    let is_non_blocking =
-        unsafe { config::is_non_blocking(config) } || (config.is_null() && in_background.is_some());
+    let is_non_blocking = is_non_blocking.unwrap_or(in_background.is_some());
     // The interrupt is not needed: an abort of the parent ends the waits in `make`.
     let make = Box::new(move |_| {
         let made = parent.with(|parent| {
@@ -112,79 +101,53 @@ unsafe fn derive(
     })
 }
 
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclGetUniqueId(result: *mut Id) -> Code {
-    guard("ncclGetUniqueId", || {
+export!(
+    unsafe fn ncclGetUniqueId(result: *mut Id) -> Outcome {
         // SAFETY: the crate's contract.
-        let result = unsafe { out_param(result) }?;
-        result.write(Id(UniqueId::new(&config::from_env()?)?.to_bytes()));
+        let result = unsafe { out_param(result, Id([0; 128])) }?;
+        result.0 = UniqueId::new(&config::from_env()?)?.to_bytes();
         Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclCommInitRank(
-    result: *mut Comm,
-    ranks: c_int,
-    id: Id,
-    rank: c_int,
-) -> Code {
-    // SAFETY: the crate's contract.
-    unsafe { join("ncclCommInitRank", result, (ranks, rank), Some(&id), null()) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommInitRankConfig(
-    result: *mut Comm,
-    ranks: c_int,
-    id: Id,
-    rank: c_int,
-    config: *const Config,
-) -> Code {
-    // SAFETY: the crate's contract.
-    unsafe {
-        join(
-            "ncclCommInitRankConfig",
-            result,
-            (ranks, rank),
-            Some(&id),
-            config,
-        )
     }
-}
 
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclCommInitRankScalable(
-    result: *mut Comm,
-    ranks: c_int,
-    rank: c_int,
-    id_count: c_int,
-    ids: *const Id,
-    config: *const Config,
-) -> Code {
-    // SAFETY: the crate's contract.
-    unsafe {
-        // Every id has a rendezvous that serves all ranks, so the first is enough.
-        let id = if id_count > 0 { ids.as_ref() } else { None };
-        join(
-            "ncclCommInitRankScalable",
-            result,
-            (ranks, rank),
-            id,
-            config,
-        )
-    }
-}
-
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclCommInitAll(
-    results: *mut Comm,
-    ranks: c_int,
-    gpus: *const c_int,
-) -> Code {
-    group::guard_member("ncclCommInitAll", || {
+    #[member]
+    unsafe fn ncclCommInitRank(result: *mut Comm, ranks: c_int, id: Id, rank: c_int) -> Outcome {
         // SAFETY: the crate's contract.
-        unsafe { write_out(results, Comm::NULL) }?;
+        unsafe { join(result, (ranks, rank), Some(&id), null()) }
+    }
+
+    #[member]
+    unsafe fn ncclCommInitRankConfig(
+        result: *mut Comm,
+        ranks: c_int,
+        id: Id,
+        rank: c_int,
+        config: *const Config,
+    ) -> Outcome {
+        // SAFETY: the crate's contract.
+        unsafe { join(result, (ranks, rank), Some(&id), config) }
+    }
+
+    #[member]
+    unsafe fn ncclCommInitRankScalable(
+        result: *mut Comm,
+        ranks: c_int,
+        rank: c_int,
+        id_count: c_int,
+        ids: *const Id,
+        config: *const Config,
+    ) -> Outcome {
+        // SAFETY: the crate's contract.
+        unsafe {
+            // Every id has a rendezvous that serves all ranks, so the first is enough.
+            let id = if id_count > 0 { ids.as_ref() } else { None };
+            join(result, (ranks, rank), id, config)
+        }
+    }
+
+    #[member]
+    unsafe fn ncclCommInitAll(results: *mut Comm, ranks: c_int, gpus: *const c_int) -> Outcome {
+        // SAFETY: the crate's contract.
+        unsafe { out_param(results, Comm::NULL) }?;
         let context = |rank: usize| match gpus.is_null() {
             true => device::primary(rank),
             // SAFETY: the crate's contract.
@@ -200,66 +163,61 @@ pub(crate) unsafe extern "C" fn ncclCommInitAll(
             comm.fill(rank, context.ordinal() as c_int, false);
         }
         Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclCommSplit(
-    parent: Comm,
-    colour: c_int,
-    key: c_int,
-    result: *mut Comm,
-    config: *const Config,
-) -> Code {
-    let is_wanted = colour != NO_COLOUR;
-    // SAFETY: the crate's contract.
-    unsafe {
-        create("ncclCommSplit", result, is_wanted, |child| {
-            let split = match parent.with_metadata(|metadata| metadata.is_revoked)? {
-                true => Communicator::split_despite_abort,
-                false => Communicator::split_with,
-            };
-            derive((parent, child), config, move |parent, settings| {
-                split(
-                    parent,
-                    is_wanted.then_some(colour.cast_unsigned()),
-                    key,
-                    settings,
-                )
-            })
-        })
     }
-}
 
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclCommShrink(
-    parent: Comm,
-    excluded: *const c_int,
-    count: c_int,
-    result: *mut Comm,
-    config: *const Config,
-    flags: c_int,
-) -> Code {
-    let plan = |child| {
-        if excluded.is_null() || count <= 0 {
-            return Err(Failure::argument("no rank is excluded"));
-        }
-        if flags & !SHRINK_ABORT != 0 {
-            return Err(Failure::argument(format!("the flags cannot be {flags}")));
-        }
+    #[member]
+    unsafe fn ncclCommSplit(
+        parent: Comm,
+        colour: c_int,
+        key: c_int,
+        result: *mut Comm,
+        config: *const Config,
+    ) -> Outcome {
+        let colour = (colour != NO_COLOUR).then_some(colour.cast_unsigned());
         // SAFETY: the crate's contract.
         unsafe {
-            let excluded = std::slice::from_raw_parts(excluded, count as usize).iter();
-            let excluded = excluded.map(|&rank| non_negative("excluded rank", rank));
-            let excluded = excluded.collect::<Outcome<Vec<_>>>()?;
-            if flags == SHRINK_ABORT {
-                teardown::revoke(parent)?;
-            }
-            derive((parent, child), config, move |parent, settings| {
-                parent.shrink(&excluded, settings).map(Some)
+            create(result, colour.is_some(), |child| {
+                let split = match parent.with_metadata(|it| it.is_revoked)? {
+                    true => Communicator::split_despite_abort,
+                    false => Communicator::split_with,
+                };
+                derive((parent, child), config, move |parent, settings| {
+                    split(parent, colour, key, settings)
+                })
             })
         }
-    };
-    // SAFETY: the crate's contract.
-    unsafe { create("ncclCommShrink", result, true, plan) }
-}
+    }
+
+    #[member]
+    unsafe fn ncclCommShrink(
+        parent: Comm,
+        excluded: *const c_int,
+        count: c_int,
+        result: *mut Comm,
+        config: *const Config,
+        flags: c_int,
+    ) -> Outcome {
+        let plan = |child| {
+            if excluded.is_null() || count <= 0 {
+                return Err(Failure::argument("no rank is excluded"));
+            }
+            if flags & !SHRINK_ABORT != 0 {
+                return Err(Failure::argument(format!("the flags cannot be {flags}")));
+            }
+            // SAFETY: the crate's contract.
+            unsafe {
+                let excluded = std::slice::from_raw_parts(excluded, count as usize).iter();
+                let excluded = excluded.map(|&rank| non_negative("excluded rank", rank));
+                let excluded = excluded.collect::<Outcome<Vec<_>>>()?;
+                if flags == SHRINK_ABORT {
+                    teardown::revoke(parent)?;
+                }
+                derive((parent, child), config, move |parent, settings| {
+                    parent.shrink(&excluded, settings).map(Some)
+                })
+            }
+        };
+        // SAFETY: the crate's contract.
+        unsafe { create(result, true, plan) }
+    }
+);

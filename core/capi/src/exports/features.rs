@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use crate::abi::failure::{Code, Failure, guard};
+use crate::abi::failure::{Failure, Outcome};
 use crate::abi::versioned::{self, Header};
 use crate::state::comm::Comm;
 
@@ -23,18 +23,22 @@ pub(crate) struct Properties {
     pub(crate) railed_device_network: c_int,
 }
 
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclCommQueryProperties(
-    comm: Comm,
-    result: *mut Properties,
-) -> Code {
-    guard("ncclCommQueryProperties", || {
+/// `ncclEncryptionConfig_t`.
+#[repr(C)]
+pub(crate) struct Encryption {
+    header: Header,
+    mode: c_int,
+    key: *const c_char,
+}
+
+export!(
+    unsafe fn ncclCommQueryProperties(comm: Comm, result: *mut Properties) -> Outcome {
         let (rank, ranks) = comm.with(|rank| Ok((rank.rank() as c_int, rank.ranks() as c_int)))?;
         let properties = Properties {
             header: Header::of::<Properties>(),
             rank,
             ranks,
-            device: comm.with_metadata(|metadata| metadata.device)?,
+            device: comm.with_metadata(|it| it.device)?,
             nvml_device: -1,
             has_device_api: false,
             has_multimem: false,
@@ -45,21 +49,10 @@ pub(crate) unsafe extern "C" fn ncclCommQueryProperties(
         };
         // SAFETY: the crate's contract.
         unsafe { versioned::write(result, &properties, "NCCL_COMM_PROPERTIES_INITIALIZER") }
-    })
-}
+    }
 
-/// `ncclEncryptionConfig_t`.
-#[repr(C)]
-struct Encryption {
-    header: Header,
-    mode: c_int,
-    key: *const c_char,
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclSetEncryption(config: *const Encryption) -> Code {
-    const PLAIN_TEXT: c_int = 0;
-    guard("ncclSetEncryption", || {
+    unsafe fn ncclSetEncryption(config: *const Encryption) -> Outcome {
+        const PLAIN_TEXT: c_int = 0;
         let unset = Encryption {
             header: Header::of::<Encryption>(),
             mode: PLAIN_TEXT,
@@ -72,5 +65,5 @@ unsafe extern "C" fn ncclSetEncryption(config: *const Encryption) -> Code {
             PLAIN_TEXT => Ok(()),
             _ => Err(Failure::not_offered("encryption")),
         }
-    })
-}
+    }
+);

@@ -2,26 +2,11 @@
 
 use std::time::Duration;
 
-use crate::abi::failure::{Code, Failure, SUCCESS, guard};
+use crate::abi::failure::{Failure, Outcome};
 use crate::abi::versioned::Header;
 use crate::group::{close, open};
-use crate::state::background;
 
 const SIM_INFO_MAGIC: u32 = 0x7468_5283;
-
-#[unsafe(no_mangle)]
-pub(crate) extern "C" fn ncclGroupStart() -> Code {
-    open();
-    SUCCESS
-}
-
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclGroupEnd() -> Code {
-    background::result(guard("ncclGroupEnd", || {
-        // SAFETY: the crate's contract.
-        close(|batches| unsafe { batches.launch() })
-    }))
-}
 
 /// `ncclSimInfo_t`.
 #[repr(C)]
@@ -33,21 +18,27 @@ pub(crate) struct SimInfo {
 #[cfg(test)]
 impl Default for SimInfo {
     fn default() -> Self {
-        let (size, magic, version) = (size_of::<Self>(), SIM_INFO_MAGIC, 0);
+        let mut header = Header::of::<Self>();
+        header.magic = SIM_INFO_MAGIC;
         Self {
-            header: Header {
-                size,
-                magic,
-                version,
-            },
+            header,
             microseconds: -1.0,
         }
     }
 }
 
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclGroupSimulateEnd(info: *mut SimInfo) -> Code {
-    background::result(guard("ncclGroupSimulateEnd", || {
+export!(
+    fn ncclGroupStart() -> Outcome {
+        open();
+        Ok(())
+    }
+
+    unsafe fn ncclGroupEnd() -> Outcome {
+        // SAFETY: the crate's contract.
+        close(|batches| unsafe { batches.launch() })
+    }
+
+    unsafe fn ncclGroupSimulateEnd(info: *mut SimInfo) -> Outcome {
         close(|batches| {
             // SAFETY: the crate's contract.
             let info = unsafe { info.as_mut() }.filter(|info| info.header.magic == SIM_INFO_MAGIC);
@@ -59,5 +50,5 @@ pub(crate) unsafe extern "C" fn ncclGroupSimulateEnd(info: *mut SimInfo) -> Code
                 .div_duration_f32(Duration::from_micros(1));
             Ok(())
         })
-    }))
-}
+    }
+);

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use oxccl::{DataType, ReduceOp, Scalar};
 
-use crate::abi::failure::{Code, Failure, Outcome, guard, out_param};
+use crate::abi::failure::{Failure, Outcome, out_param};
 use crate::state::comm::Comm;
 use crate::state::operators::BUILT_IN;
 
@@ -18,20 +18,15 @@ fn unknown(number: c_int) -> Failure {
 }
 
 pub(crate) fn data_type(number: c_int) -> Outcome<DataType> {
-    let known = usize::try_from(number)
-        .ok()
-        .and_then(|index| DataType::ALL.get(index));
+    let known = DataType::ALL.get(number as usize);
     (known.copied()).ok_or_else(|| Failure::argument(format!("there is no data type {number}")))
 }
 
 pub(crate) fn operator(number: c_int, data_type: DataType, comm: Comm) -> Outcome<ReduceOp> {
-    if let Some(&op) = usize::try_from(number)
-        .ok()
-        .and_then(|index| BUILT_IN.get(index))
-    {
+    if let Some(&op) = BUILT_IN.get(number as usize) {
         return Ok(op);
     }
-    match comm.with_metadata(|metadata| *metadata.operators.slot(number)?)? {
+    match comm.with_metadata(|it| *it.operators.slot(number)?)? {
         Some((own, op)) if own == data_type => Ok(op),
         Some((own, _)) => Err(Failure::argument(format!(
             "operator {number} is for {own}, not {data_type}"
@@ -40,17 +35,16 @@ pub(crate) fn operator(number: c_int, data_type: DataType, comm: Comm) -> Outcom
     }
 }
 
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclRedOpCreatePreMulSum(
-    result: *mut c_int,
-    scalar: *const c_void,
-    type_number: c_int,
-    residence: c_int,
-    comm: Comm,
-) -> Code {
-    guard("ncclRedOpCreatePreMulSum", || {
+export!(
+    unsafe fn ncclRedOpCreatePreMulSum(
+        result: *mut c_int,
+        scalar: *const c_void,
+        type_number: c_int,
+        residence: c_int,
+        comm: Comm,
+    ) -> Outcome {
         // SAFETY: the crate's contract.
-        let result = unsafe { out_param(result) }?;
+        let result = unsafe { out_param(result, -1) }?;
         let data_type = data_type(type_number)?;
         let op = match residence {
             _ if scalar.is_null() => return Err(Failure::argument("the scalar is null")),
@@ -64,15 +58,12 @@ pub(crate) unsafe extern "C" fn ncclRedOpCreatePreMulSum(
         };
         let op =
             op.ok_or_else(|| Failure::argument(format!("there is no residence {residence}")))?;
-        result.write(comm.with_metadata(|metadata| metadata.operators.add(data_type, op))?);
+        *result = comm.with_metadata(|it| it.operators.add(data_type, op))?;
         Ok(())
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(crate) extern "C" fn ncclRedOpDestroy(number: c_int, comm: Comm) -> Code {
-    guard("ncclRedOpDestroy", || {
-        let removed = comm.with_metadata(|metadata| metadata.operators.slot(number)?.take())?;
+    fn ncclRedOpDestroy(number: c_int, comm: Comm) -> Outcome {
+        let removed = comm.with_metadata(|it| it.operators.slot(number)?.take())?;
         removed.map(drop).ok_or_else(|| unknown(number))
-    })
-}
+    }
+);

@@ -6,18 +6,10 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use oxccl::StatusHandle;
 use oxccl_transports::lock;
 
-use crate::abi::failure::{Code, Failure, LAST_ERROR, SUCCESS, guard, out_param, write_out};
+use crate::abi::failure::{Code, Failure, LAST_ERROR, Outcome, SUCCESS, out_param};
 use crate::abi::versioned::NCCL_VERSION;
 use crate::state::background;
 use crate::state::comm::{Comm, Metadata};
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclGetVersion(version: *mut c_int) -> Code {
-    // SAFETY: the crate's contract.
-    guard("ncclGetVersion", || unsafe {
-        write_out(version, NCCL_VERSION)
-    })
-}
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclOxcclVersion() -> *const c_char {
@@ -37,7 +29,7 @@ extern "C" fn ncclGetErrorString(code: Code) -> *const c_char {
         c"operation in progress",
         c"timeout",
     ];
-    let text = usize::try_from(code).ok().and_then(|code| texts.get(code));
+    let text = texts.get(code as usize);
     text.unwrap_or(&c"unknown result code").as_ptr()
 }
 
@@ -53,62 +45,64 @@ extern "C" fn ncclGetLastError(_comm: *const c_void) -> *const c_char {
     copied.unwrap_or(c"".as_ptr())
 }
 
-/// Exports functions that return one `int` of a communicator.
-macro_rules! getters {
-    ($($name:ident: $get:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        pub(crate) unsafe extern "C" fn $name(comm: Comm, result: *mut c_int) -> Code {
-            let get: fn(&mut Metadata) -> c_int = $get;
-            // SAFETY: the crate's contract.
-            guard(stringify!($name), || unsafe { write_out(result, comm.with_metadata(get)?) })
-        }
-    )*};
+profiled!(ncclGetErrorString);
+profiled!(ncclGetLastError);
+
+/// Writes one `int` of a communicator to `result`.
+unsafe fn get(comm: Comm, result: *mut c_int, field: fn(&mut Metadata) -> c_int) -> Outcome {
+    // SAFETY: the crate's contract.
+    unsafe { out_param(result, comm.with_metadata(field)?) }.map(drop)
 }
 
-getters! {
-    ncclCommCount: |metadata| metadata.ranks as c_int;
-    ncclCommUserRank: |metadata| metadata.rank as c_int;
-    ncclCommCuDevice: |metadata| metadata.device;
-}
-
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ncclCommGetAsyncError(comm: Comm, result: *mut Code) -> Code {
-    const NAME: &str = "ncclCommGetAsyncError";
-    guard(NAME, || {
+export!(
+    unsafe fn ncclGetVersion(version: *mut c_int) -> Outcome {
         // SAFETY: the crate's contract.
-        let code = unsafe { out_param(result) }?.write(SUCCESS);
+        unsafe { out_param(version, NCCL_VERSION) }.map(drop)
+    }
+
+    unsafe fn ncclCommCount(comm: Comm, result: *mut c_int) -> Outcome {
+        // SAFETY: the crate's contract.
+        unsafe { get(comm, result, |it| it.ranks as c_int) }
+    }
+
+    unsafe fn ncclCommUserRank(comm: Comm, result: *mut c_int) -> Outcome {
+        // SAFETY: the crate's contract.
+        unsafe { get(comm, result, |it| it.rank as c_int) }
+    }
+
+    unsafe fn ncclCommCuDevice(comm: Comm, result: *mut c_int) -> Outcome {
+        // SAFETY: the crate's contract.
+        unsafe { get(comm, result, |it| it.device) }
+    }
+
+    unsafe fn ncclCommGetAsyncError(comm: Comm, result: *mut Code) -> Outcome {
+        // SAFETY: the crate's contract.
+        let code = unsafe { out_param(result, SUCCESS) }?;
         if let Some(state) = background::state(comm) {
             *code = state;
             return Ok(());
         }
-        let handle =
-            comm.with_metadata(|metadata| (!metadata.is_revoked).then(|| metadata.status.clone()))?;
+        let handle = comm.with_metadata(|it| (!it.is_revoked).then(|| it.status.clone()))?;
         let status = handle.as_ref().map(StatusHandle::status);
         if let Some(Err(error)) = status {
             let failure = Failure::from(error);
             *code = failure.code;
-            if !comm
-                .with_metadata(|metadata| std::mem::replace(&mut metadata.has_reported, true))?
-            {
-                failure.report(NAME);
+            if !comm.with_metadata(|it| std::mem::replace(&mut it.has_reported, true))? {
+                failure.report("ncclCommGetAsyncError");
             }
         }
         Ok(())
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommMemStats(comm: Comm, stat: c_int, value: *mut u64) -> Code {
-    guard("ncclCommMemStats", || {
-        // SAFETY: the crate's contract.
-        let value = unsafe { out_param(value) }?;
-        value.write(match stat {
+    unsafe fn ncclCommMemStats(comm: Comm, stat: c_int, value: *mut u64) -> Outcome {
+        let bytes = match stat {
             // What can be suspended, and whether it is.
             0 | 1 => comm.with_metadata(|_| 0)?,
             // What cannot, and the total.
             2 | 3 => comm.with(|rank| Ok(rank.memory_bytes() as u64))?,
             _ => return Err(Failure::argument(format!("there is no statistic {stat}"))),
-        });
-        Ok(())
-    })
-}
+        };
+        // SAFETY: the crate's contract.
+        unsafe { out_param(value, bytes) }.map(drop)
+    }
+);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use oxccl::cudarc::driver::sys::{CUevent, CUstream};
 use oxccl::tools::CallOptions;
-use oxccl::{Call, Collective, Communicator, DataType, Error, ReduceOp, Transfer};
+use oxccl::{Call, Collective, Communicator, DataType, Error, Transfer};
 
 use crate::abi::failure::Outcome;
 use crate::state::comm::Comm;
@@ -27,9 +27,9 @@ pub(super) unsafe fn enqueue(
 }
 
 /// One communicator's collectives in order, and then all its transfers as one launch.
-struct Batch {
+pub(super) struct Batch {
     comm: Comm,
-    calls: Vec<(Call, CallOptions, CUstream)>,
+    pub(super) calls: Vec<(Call, CallOptions, CUstream)>,
     transfers: Vec<Transfer>,
     /// The transfers' streams.
     streams: Vec<CUstream>,
@@ -53,15 +53,8 @@ impl Batch {
     /// The cost model has no transfers, so they are priced as an all-to-all of the longest.
     fn estimate(&self, rank: &Communicator) -> Result<Duration, Error> {
         let longest = self.transfers.iter().map(|transfer| transfer.bytes).max();
-        let exchange = longest.map(|count| Call {
-            collective: Collective::AllToAll,
-            input: 0,
-            output: 0,
-            count,
-            data_type: DataType::U8,
-            op: ReduceOp::Sum,
-            root: 0,
-        });
+        let all_to_all = |count| Call::without_buffers(Collective::AllToAll, count, DataType::U8);
+        let exchange = longest.map(all_to_all);
         let mut calls = self.calls.iter().map(|(call, ..)| call).chain(&exchange);
         calls.try_fold(Duration::ZERO, |sum, call| {
             Ok(sum.saturating_add(rank.estimate(call)?))
@@ -75,7 +68,7 @@ pub(crate) struct Batches {
     all: Vec<Batch>,
     used: usize,
     /// Events to record ahead of the launches.
-    events: Vec<(Comm, CUevent, CUstream)>,
+    pub(super) events: Vec<(Comm, CUevent, CUstream)>,
 }
 
 impl Batches {
@@ -83,7 +76,7 @@ impl Batches {
         self.all.iter().take(self.used)
     }
 
-    fn of(&mut self, comm: Comm) -> &mut Batch {
+    pub(super) fn of(&mut self, comm: Comm) -> &mut Batch {
         let known = self.used().position(|batch| batch.comm == comm);
         let index = known.unwrap_or(self.used);
         self.used = self.used.max(index + 1);
@@ -99,26 +92,12 @@ impl Batches {
         &mut self.all[index]
     }
 
-    pub(super) fn add_call(
-        &mut self,
-        comm: Comm,
-        call: Call,
-        options: CallOptions,
-        stream: CUstream,
-    ) {
-        self.of(comm).calls.push((call, options, stream));
-    }
-
     pub(super) fn add_transfer(&mut self, comm: Comm, transfer: Transfer, stream: CUstream) {
         let batch = self.of(comm);
         batch.transfers.push(transfer);
         if !batch.streams.contains(&stream) {
             batch.streams.push(stream);
         }
-    }
-
-    pub(super) fn add_event(&mut self, comm: Comm, event: CUevent, stream: CUstream) {
-        self.events.push((comm, event, stream));
     }
 
     pub(super) fn clear(&mut self) {

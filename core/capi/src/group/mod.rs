@@ -10,8 +10,7 @@ use oxccl::tools::CallOptions;
 use oxccl::{Call, Transfer};
 
 use self::batches::{Batches, enqueue};
-use crate::abi::failure::{Code, Failure, Outcome, SUCCESS, guard};
-use crate::state::background;
+use crate::abi::failure::{Code, Failure, Outcome, SUCCESS};
 use crate::state::comm::Comm;
 use crate::state::creation::{self, Creation};
 use crate::state::device;
@@ -47,13 +46,11 @@ fn pending<T>(act: impl FnOnce(&mut Pending) -> T) -> Outcome<T> {
         .map_err(|_| Failure::usage("a thread that is ending cannot use groups"))
 }
 
-/// Runs the body of an exported `function` whose failure fails the group around it.
-pub(crate) fn guard_member(function: &str, body: impl FnOnce() -> Outcome) -> Code {
-    let code = guard(function, body);
-    if code != SUCCESS && is_open() && FIRST_ERROR.get() == SUCCESS {
+/// Notes the result of a function whose failure fails the group around it.
+pub(crate) fn member(code: Code) {
+    if is_open() && FIRST_ERROR.get() == SUCCESS {
         FIRST_ERROR.set(code);
     }
-    background::result(code)
 }
 
 /// # Safety
@@ -66,7 +63,7 @@ pub(crate) unsafe fn add_call(
     stream: CUstream,
 ) -> Outcome {
     if is_open() {
-        return pending(|pending| pending.batches.add_call(comm, call, options, stream));
+        return pending(|it| it.batches.of(comm).calls.push((call, options, stream)));
     }
     // SAFETY: the caller's promise.
     comm.with(|rank| unsafe { enqueue(rank, &call, options, stream) })
@@ -90,7 +87,7 @@ pub(crate) unsafe fn add_transfer(comm: Comm, transfer: Transfer, stream: CUstre
 /// The crate's contract.
 pub(crate) unsafe fn add_event(comm: Comm, event: CUevent, stream: CUstream) -> Outcome {
     match is_open() {
-        true => pending(|pending| pending.batches.add_event(comm, event, stream)),
+        true => pending(|it| it.batches.events.push((comm, event, stream))),
         // SAFETY: the caller's promise.
         false => unsafe { device::record(comm, event, stream) },
     }

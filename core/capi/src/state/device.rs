@@ -54,7 +54,7 @@ pub(crate) fn primary(gpu: usize) -> Outcome<Arc<CudaContext>> {
 ///
 /// The event and the stream must be alive.
 pub(crate) unsafe fn record(comm: Comm, event: sys::CUevent, stream: sys::CUstream) -> Outcome {
-    let context = primary(comm.with_metadata(|metadata| metadata.device)? as usize)?;
+    let context = primary(comm.with_metadata(|it| it.device)? as usize)?;
     let _current = Current::enter(&context).map_err(refused)?;
     // SAFETY: the caller's promise.
     let recorded = unsafe { sys::cuEventRecord(event, stream) };

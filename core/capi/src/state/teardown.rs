@@ -23,9 +23,9 @@ pub(crate) fn free(comm: Comm) -> Outcome {
 
 /// Ends all ranks' calls, and leaves the communicator to be split, shrunk or destroyed.
 pub(crate) fn revoke(comm: Comm) -> Outcome {
-    comm.with_metadata(|metadata| {
-        metadata.is_revoked = true;
-        metadata.abort.abort();
+    comm.with_metadata(|it| {
+        it.is_revoked = true;
+        it.abort.abort();
     })?;
     // `synchronize` waits for the kernels. Its error is only the abort.
     comm.with(|rank| Ok(rank.synchronize())).map(drop)
@@ -37,7 +37,7 @@ pub(crate) fn stop_calls(comm: Comm) -> Outcome {
         match rank.communicator.try_lock() {
             Ok(communicator) => communicator.iter().for_each(Communicator::abandon),
             // Another thread's call may be waiting for a peer.
-            Err(_) => comm.with_metadata(|metadata| metadata.abort.abort())?,
+            Err(_) => comm.with_metadata(|it| it.abort.abort())?,
         }
     }
     Ok(())
@@ -48,7 +48,7 @@ pub(crate) fn free_aborted(comm: Comm) -> Outcome {
     let start = Instant::now();
     while comm.is_busy() {
         // The other thread may only now have begun to wait in a shrink.
-        let _ = comm.with_metadata(|metadata| metadata.abort.abort());
+        let _ = comm.with_metadata(|it| it.abort.abort());
         if start.elapsed() > BUSY_RANK_WAIT {
             let thread = thread::Builder::new().spawn(move || free(comm));
             return (thread.map(drop)).map_err(|error| Failure::new(SYSTEM_ERROR, error));

@@ -2,6 +2,8 @@
 
 use std::ptr::null;
 
+use oxccl::{Call, Collective, DataType};
+
 use super::*;
 use crate::abi::call_config::CallConfig;
 use crate::abi::failure::INVALID_ARGUMENT;
@@ -116,15 +118,7 @@ unsafe fn a_config_chooses_for_its_own_call_alone(backend: Backend) {
     for (selection, algorithm) in [(c"RING_SIMPLE", "ring"), (c"TREE_SIMPLE", "tree")] {
         let mut config = CallConfig::DEFAULT;
         (config.selection, config.max_blocks) = (selection.as_ptr(), 1);
-        let call = oxccl::Call {
-            collective: oxccl::Collective::AllReduce,
-            input: 0,
-            output: 0,
-            count: COUNT,
-            data_type: oxccl::DataType::F32,
-            op: oxccl::ReduceOp::Sum,
-            root: 0,
-        };
+        let call = Call::without_buffers(Collective::AllReduce, COUNT, DataType::F32);
         let options = config.options(call.collective).ok().unwrap();
         let choice = comms[0].with(|rank| rank.explain_with(&call, options));
         let choice = choice.ok().unwrap();

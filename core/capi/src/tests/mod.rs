@@ -1,5 +1,7 @@
 //! The exported functions, called as C would, on the CPU backend and on a GPU.
 
+#![expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
+
 /// Makes a CPU test and a GPU test of each function, which takes a [`Backend`].
 macro_rules! on_each_backend {
     ($($test:ident),* $(,)?) => {
@@ -21,15 +23,10 @@ macro_rules! on_each_backend {
     };
 }
 
-#[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
 mod configs;
-#[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
 mod gpu;
-#[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
 mod groups;
-#[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
 mod lifetimes;
-#[expect(unsafe_op_in_unsafe_fn, reason = "nearly every line is a C call")]
 mod non_blocking;
 
 use std::ffi::c_int;

@@ -7,7 +7,6 @@ use oxccl_algorithms::cost::{Place, Route};
 use super::cluster::ClusterLayout;
 use crate::Collective;
 use crate::call::buffers_used;
-use crate::selection::HardwareModel;
 
 /// A set of ranks whose traffic with all other ranks passes a border of limited rate.
 struct Part {
@@ -70,7 +69,7 @@ impl ClusterLayout {
         let count = |number: fn(&Place) -> u32| {
             places.iter().map(number).collect::<BTreeSet<_>>().len() as f64
         };
-        match self.has_network() {
+        match self.hardware.has_network {
             true => (count(|place| place.device) * self.speeds.network)
                 .min(count(|place| place.gpu) * self.speeds.pcie),
             false => 0.0,
@@ -106,9 +105,10 @@ impl ClusterLayout {
     /// The least microseconds in which GPUs read all inputs and write all outputs, if the larger
     /// buffer has `bytes`.
     pub(super) fn memory_bound(&self, collective: Collective, bytes: f64) -> f64 {
-        let (HardwareModel::Gpus { .. }, ranks) = (self.hardware, self.places.len()) else {
+        if self.hardware.is_cpu() {
             return 0.0;
-        };
+        }
+        let ranks = self.places.len();
         let shares = |rank| {
             let (input, output) = buffers_used(collective, rank == 0);
             usize::from(input) * collective.input_shares(ranks)

@@ -130,18 +130,18 @@ impl Cluster {
             _ => Route::Pcie,
         };
         let hardware = match gpus {
-            0 => HardwareModel::Cpu { network: false },
+            0 => HardwareModel::cpu(per_node < ranks),
             _ if per_node > gpus * MULTIPROCESSORS => {
                 let text = format!("at most {MULTIPROCESSORS} ranks can share a GPU");
                 return Err(Error::InvalidArgument(text));
             }
-            _ => HardwareModel::Gpus {
-                devices: (ranks * gpus).div_ceil(per_node),
+            _ => HardwareModel {
+                gpus: (ranks * gpus).div_ceil(per_node),
                 sm_budget: MULTIPROCESSORS / per_node.div_ceil(gpus),
                 cache_bytes: CACHE_BYTES,
                 lines_are_atomic: node.links == LocalLinks::P2p
                     && (gpus == 1 || node.nvlink.is_some()),
-                network: false,
+                has_network: per_node < ranks,
             },
         };
         let kind = match network.links {
@@ -152,7 +152,7 @@ impl Cluster {
         let usual = topology::speeds(hardware, kind);
         let rate = |given: Option<f64>, usual| given.map_or(usual, |rate| rate * GIGABYTES);
         Ok(ClusterLayout {
-            hardware: hardware.with_network(per_node < ranks),
+            hardware,
             places: (0..ranks).map(place).collect(),
             speeds: Speeds {
                 nvlink: rate(node.nvlink, usual.nvlink),
@@ -169,10 +169,6 @@ impl Cluster {
 }
 
 impl ClusterLayout {
-    pub(super) fn has_network(&self) -> bool {
-        self.places.iter().any(|place| place.node > 0)
-    }
-
     /// The cluster as the library would model it, which counts NVLinks, but measures no other wire.
     pub(super) fn topology(&self) -> TopologyModel {
         let assumed = Speeds {
@@ -185,7 +181,7 @@ impl ClusterLayout {
                 .expect("the first node has a rank"),
             wiring: self.wiring(assumed),
             stages_on_host: self.local_route == Route::Host
-                || (self.has_network() && self.network == LinkKind::Tcp),
+                || (self.hardware.has_network && self.network == LinkKind::Tcp),
         }
     }
 

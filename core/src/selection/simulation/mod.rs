@@ -15,9 +15,7 @@ use cluster::ClusterLayout;
 use crate::selection::{Purpose, Selection, Selector};
 use crate::settings::catalog::CatalogEntry;
 use crate::settings::logging;
-use crate::{
-    Allowed, Call, Choice, Collective, DataType, Error, Family, Protocol, ReduceOp, Settings,
-};
+use crate::{Allowed, Call, Choice, Collective, DataType, Error, Family, Protocol, Settings};
 
 /// The most ranks in a simulation. Most built-ins grow with the square of the ranks.
 const MAX_RANKS: usize = 2048;
@@ -70,10 +68,8 @@ impl Simulation {
                 "a simulation has at most {MAX_RANKS} ranks, not {ranks}"
             )));
         }
-        let (layout, root) = (
-            cluster.lay_out(ranks as u32)?,
-            schedule.root().map_or(0, Rank::index),
-        );
+        let layout = cluster.lay_out(ranks as u32)?;
+        let root = schedule.root().map_or(0, Rank::index);
         let loaded = CatalogEntry {
             pin: None,
             name: "schedule".into(),
@@ -115,17 +111,9 @@ impl Simulation {
     /// The predictions for a call whose larger buffer has `bytes`.
     pub fn forecast(&mut self, bytes: usize) -> Result<Forecast, Error> {
         let (collective, ranks) = (self.collective, self.layout.places.len());
-        let call = Call {
-            collective,
-            input: 0,
-            output: 0,
-            count: bytes
-                .div_ceil(size_of::<f32>() * collective.shares(ranks))
-                .max(1),
-            data_type: DataType::F32,
-            op: ReduceOp::Sum,
-            root: self.root,
-        };
+        let count = bytes.div_ceil(size_of::<f32>() * collective.shares(ranks));
+        let mut call = Call::without_buffers(collective, count.max(1), DataType::F32);
+        call.root = self.root;
         let call = call.checked(0, ranks)?;
         let bytes = call.bytes(ranks);
         let schedule = self.prediction(self.selector.select_fastest(&call)?.0);
@@ -144,12 +132,7 @@ impl Simulation {
     }
 
     fn prediction(&mut self, selection: Selection) -> Prediction {
-        let Selection {
-            candidate,
-            extent,
-            cut,
-            ..
-        } = selection;
+        let (candidate, extent, cut) = (selection.candidate, selection.extent, selection.cut);
         let (name, plan, protocol) = (&candidate.name, candidate.summary(), cut.protocol);
         let load = (self
             .loads

@@ -27,9 +27,9 @@ pub(crate) fn speeds(hardware: HardwareModel, network: LinkKind) -> Speeds {
         LinkKind::Plugin => [23e3, 15.0, 1.0],
         _ => [2e3, 30.0, 5.0],
     };
-    let pcie = match hardware {
-        HardwareModel::Gpus { .. } => 30e3,
-        HardwareModel::Cpu { .. } => f64::INFINITY,
+    let pcie = match hardware.is_cpu() {
+        false => 30e3,
+        true => f64::INFINITY,
     };
     Speeds {
         nvlink: 20e3,
@@ -60,13 +60,11 @@ impl TopologyModel {
         devices: &[&[String]],
     ) -> Self {
         let gpus = topology.gpus();
-        let route = |a: usize, b: usize| match (kind(a, b), hardware) {
-            (LinkKind::Host, HardwareModel::Cpu { .. }) => Route::Memory,
-            (LinkKind::Host, _) => Route::Host,
-            (LinkKind::P2p, _) if topology.first_sharer(a) == topology.first_sharer(b) => {
-                Route::Memory
-            }
-            (LinkKind::P2p, _) => match gpus[a].nvlinks_to(&gpus[b]) {
+        let route = |a: usize, b: usize| match kind(a, b) {
+            LinkKind::Host if hardware.is_cpu() => Route::Memory,
+            LinkKind::Host => Route::Host,
+            LinkKind::P2p if topology.first_sharer(a) == topology.first_sharer(b) => Route::Memory,
+            LinkKind::P2p => match gpus[a].nvlinks_to(&gpus[b]) {
                 0 if gpus[a].distance(&gpus[b]) == Some(Level::Nvl) => {
                     Route::NvSwitch(USUAL_NVLINKS)
                 }

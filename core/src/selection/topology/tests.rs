@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::selection::{Purpose, Selector};
-use crate::{Call, Collective, DataType, ReduceOp, Settings};
+use crate::{Call, Collective, DataType, Settings};
 
 /// A node's sysfs and NVML.
 struct Node {
@@ -108,12 +108,12 @@ fn choices(
     devices: &[&[String]],
 ) -> [String; 2] {
     let ranks = topology.gpus().len();
-    let hardware = HardwareModel::Gpus {
-        devices: ranks as u32,
+    let hardware = HardwareModel {
+        gpus: ranks as u32,
         sm_budget: 132,
         cache_bytes: 50 << 20,
         lines_are_atomic: has_nvlink,
-        network: topology.nodes().len() > 1,
+        has_network: topology.nodes().len() > 1,
     };
     let kind = |a, b| {
         if topology.leader(a) == topology.leader(b) {
@@ -131,15 +131,7 @@ fn choices(
     );
     selector.topology = TopologyModel::new(topology, hardware, kind, devices);
     [1 << 8, 1 << 28].map(|count| {
-        let call = Call {
-            collective: Collective::AllReduce,
-            input: 0,
-            output: 0,
-            count,
-            data_type: DataType::F32,
-            op: ReduceOp::Sum,
-            root: 0,
-        };
+        let call = Call::without_buffers(Collective::AllReduce, count, DataType::F32);
         selector
             .select_fastest(&call)
             .unwrap()
