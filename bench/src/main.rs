@@ -1,11 +1,14 @@
-//! The `oxccl` command.
+//! The `oxccl` command. Each of `harness`, `output` and `commands` imports only the modules before it, and `cli` and `launch` import none.
+
+// The report's `config` is one `json!` object.
+#![recursion_limit = "256"]
 
 /// `println!` that returns its failure, since a closed pipe is no reason to panic. Of several
 /// processes only the first prints.
 macro_rules! say {
     ($($text:tt)*) => {{
         use std::io::Write as _;
-        match $crate::launch::team::is_leader() {
+        match $crate::launch::is_leader() {
             true => writeln!(std::io::stdout(), $($text)*),
             false => Ok(()),
         }
@@ -29,114 +32,24 @@ mod harness;
 mod launch;
 mod output;
 
+use std::sync::atomic::Ordering;
 use std::{env, io};
 
-use anyhow::Result;
 use clap::Parser;
 
-use self::commands::{
-    bench, check, compare, completions, convert, doctor, run, show, simulate, tune,
-};
-use self::harness::implementation::nccl;
-use self::launch::launcher;
-
-/// GPU collectives from verified, compiled schedules.
-#[derive(Parser)]
-#[command(
-    name = "oxccl",
-    version,
-    args_override_self = true,
-    after_help = "Examples:
-  oxccl doctor
-  oxccl gen ring all_reduce --ranks 4 > ring.xml
-  oxccl check ring.xml
-  oxccl bench all_reduce --schedule ring.xml -b 1K -e 16M -f 4
-
-`oxccl COMMAND --help` has more."
-)]
-enum Command {
-    /// Time and check a collective, with the flags and the table of nccl-tests
-    #[command(after_help = "Examples:
-  oxccl bench all_reduce -b 8 -e 128M -f 2 -g 8
-  oxccl bench all_reduce --schedule ring.xml --sizes 1K,1M -d half -J out.json
-  oxccl bench all_reduce --schedule ring.xml --sizes 1M --trace ring.json
-  oxccl bench alltoall -g 4 -b 1K -e 1M -f 4 --backend host
-  mpirun -np 8 oxccl bench all_reduce -b 8 -e 128M -f 2")]
-    Bench(bench::BenchOptions),
-    /// Run one sweep through oxccl and stock NCCL, or through several schedules
-    #[command(after_help = "Examples:
-  oxccl compare all_reduce -b 1K -e 1G -f 4 -g 8 -n 100 -G 5 --max-batch-bytes 2G
-  oxccl compare all_gather -g 4 --sizes 32K,16M -G 5 --best --nccl /opt/nccl/lib
-  MSCCL_XML_FILES=pairs.xml oxccl compare all_reduce -b 128 -e 32M -f 2 -g 8 -G 5
-  oxccl compare all_reduce --schedule ring.xml --schedule mine.xml -b 1K -e 16M -f 4 --html out.html")]
-    Compare(compare::CompareOptions),
-    /// Start a program with oxccl in place of NCCL
-    #[command(after_help = "Examples:
-  oxccl run -- torchrun --nproc-per-node 8 train.py
-  MSCCL_XML_FILES=pairs.xml mpirun -np 8 oxccl run -- all_reduce_perf -b 128 -e 32M -f 2")]
-    Run(run::Run),
-    /// Find the fastest schedule, protocol and block count by size, and write them for MSCCL_CONFIG
-    #[command(after_help = "Examples:
-  oxccl tune all_reduce -g 8 -G 5
-  oxccl tune all_gather mine.xml theirs.xml -b 64K -e 1G -f 2 -d half -G 5 --folder gather
-  MSCCL_CONFIG=tuned/config.xml oxccl bench all_reduce -b 1K -e 64M -f 4 -g 8 -G 5")]
-    Tune(tune::TuneOptions),
-    /// Verify MSCCL XML files
-    #[command(after_help = "Example:
-  oxccl check ring.xml schedules/*.xml")]
-    Check(check::Check),
-    /// Print a built-in algorithm as MSCCL XML
-    #[command(after_help = "Examples:
-  oxccl gen ring all_reduce --ranks 8 --channels 2 > ring.xml
-  oxccl gen tree broadcast --ranks 7 --root 3
-  oxccl gen hierarchical all_gather --ranks 16 --ranks-per-node 8")]
-    Gen(check::Generate),
-    /// Print the CUDA source that a schedule compiles to
-    #[command(after_help = "Examples:
-  oxccl emit ring.xml
-  oxccl emit ring.xml --protocol Direct -d bfloat16 -o max")]
-    Emit(check::Emit),
-    /// Describe a schedule, or draw it and its faults on a page
-    #[command(after_help = "Examples:
-  oxccl show ring.xml --size 64M
-  oxccl show ring.xml --html ring.html")]
-    Show(show::Show),
-    /// Print a schedule mended, or in the dialect of another runtime
-    #[command(after_help = "Examples:
-  oxccl convert ring.xml --dialect microsoft --placement out > msccl.xml
-  oxccl convert synthesized.xml --repair > mended.xml")]
-    Convert(convert::Convert),
-    /// Predict a schedule's time on a topology, beside the built-ins and the lower bound
-    #[command(after_help = "Examples:
-  oxccl simulate ring.xml
-  oxccl simulate ring.xml --topology pcie --ranks-per-node 4 --sizes 1M,1G
-  oxccl simulate ring.xml --topology cluster.toml")]
-    Simulate(simulate::Simulate),
-    /// Check this machine, and say how to mend what is amiss
-    #[command(after_help = "Examples:
-  oxccl doctor
-  oxccl doctor --nccl /opt/nccl/lib")]
-    Doctor(doctor::Doctor),
-    /// Print a shell's completions
-    #[command(after_help = "Examples:
-  oxccl completions bash > ~/.local/share/bash-completion/completions/oxccl
-  oxccl completions zsh > ~/.zfunc/_oxccl")]
-    Completions(completions::Completions),
-}
-
-/// The exit status. Wrong values get the one they have in nccl-tests, and clap's errors get 2.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Status {
-    Success = 0,
-    Failure = 1,
-    WrongValues = 7,
-}
+use self::cli::{Status, lenient};
+use self::commands::Command;
+use self::harness::nccl;
+use self::launch::Launched;
 
 fn main() {
+    let launched = Launched::from_env();
+    let is_follower = matches!(launched, Ok(Some(Launched { rank: 1.., .. })));
+    lenient::IS_QUIET.store(is_follower, Ordering::Relaxed);
     let command = Command::parse();
     // Ranks that share a GPU must not queue behind each other. The driver reads this only once.
     // A launched process asks for fewer when it knows its ranks.
-    let is_alone = matches!(launcher::Launched::from_env(), Ok(None));
+    let is_alone = matches!(launched, Ok(None));
     let has_ranks = is_alone && !matches!(command, Command::Run(_));
     if has_ranks && env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
         // SAFETY: there is no other thread yet.
@@ -155,23 +68,4 @@ fn main() {
         nccl::exit(status as i32);
     }
     std::process::exit(status as i32);
-}
-
-impl Command {
-    fn run(&self) -> Result<Status> {
-        match self {
-            Self::Bench(options) => bench::run(options),
-            Self::Compare(options) => compare::run(options),
-            Self::Run(run) => run.run(),
-            Self::Check(check) => check.run(),
-            Self::Gen(generate) => generate.run(),
-            Self::Emit(emit) => emit.run(),
-            Self::Show(show) => show.run(),
-            Self::Convert(convert) => convert.run(),
-            Self::Simulate(simulate) => simulate.run(),
-            Self::Tune(options) => tune::run(options),
-            Self::Doctor(doctor) => doctor.run(),
-            Self::Completions(completions) => completions.run(),
-        }
-    }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 
-use crate::cli::lenient::{self, Reading};
+use super::lenient::{self, Reading};
 
 /// An operator's name and symbol, and what it makes of a process's rank and the value.
 type Operator = (&'static str, &'static str, fn(i64, i64) -> Option<i64>);

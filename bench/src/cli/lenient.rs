@@ -4,14 +4,16 @@
 use std::env;
 use std::ffi::OsStr;
 use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::builder::TypedValueParser;
 use clap::{Arg, Command};
 use oxccl::algorithms::printable;
 
-use crate::launch::launcher::Launched;
+/// Set in all of a job's processes but the first, so that each warning appears once.
+pub static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
-/// What a text has been taken for.
+/// A parsed value: exactly what the text says, or one that is used instead.
 pub enum Reading<T> {
     Exact(T),
     Instead(T),
@@ -37,7 +39,7 @@ impl<T: Display> Reading<T> {
     /// The value, after a warning from the first process if `setting` says something else.
     fn accept(self, setting: &str) -> T {
         let (value, is_exact) = self.into_parts();
-        if !is_exact && !matches!(Launched::from_env(), Ok(Some(Launched { rank: 1.., .. }))) {
+        if !is_exact && !IS_QUIET.load(Ordering::Relaxed) {
             warn!("warning: {}: using {value}", printable(setting));
         }
         value

@@ -1,7 +1,20 @@
-//! Flags and variables, and their parsers.
+//! What the user types: flags, the variables of nccl-tests, and their parsers.
 
-pub mod grouping;
+mod grouping;
 pub mod lenient;
-pub mod options;
+mod operation;
+mod options;
 pub mod parse;
 pub mod traffic;
+
+pub use self::grouping::Grouping;
+pub use self::operation::{Operation, Operator};
+pub use self::options::{Backend, COMPARE_ROUNDS, ITERATIONS, OURS, Options, Placements};
+
+/// The exit status. Wrong values get the one they have in nccl-tests, and clap's errors get 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Success = 0,
+    Failure = 1,
+    WrongValues = 7,
+}

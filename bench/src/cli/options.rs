@@ -4,16 +4,19 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::builder::TypedValueParser;
-use clap::{ArgAction, Args, ValueEnum};
+use clap::{ArgAction, Parser, ValueEnum};
 use oxccl::DataType;
 
-use crate::cli::lenient::{self, Flag, LARGEST, count, mode};
-use crate::cli::parse::{self, OrAll, within};
-use crate::harness::job::{Operation, Operator};
+use super::lenient::{self, Flag, LARGEST, count, mode};
+use super::operation::{Operation, Operator};
+use super::parse::{self, OrAll, within};
 
+/// The heading in `--help` of the flags that nccl-tests lacks.
 pub const OURS: &str = "Options beyond nccl-tests";
 /// The default of `-n`.
 pub const ITERATIONS: usize = 20;
+/// The default of `--rounds` in `compare`.
+pub const COMPARE_ROUNDS: usize = 5;
 
 /// Any number but 0 turns it on.
 fn switch() -> impl TypedValueParser<Value = bool> {
@@ -21,7 +24,7 @@ fn switch() -> impl TypedValueParser<Value = bool> {
 }
 
 // The aliases are abbreviations that nccl-tests takes, and that our own flags would make ambiguous.
-#[derive(Args, Clone)]
+#[derive(Parser, Clone)]
 #[command(allow_negative_numbers = true)]
 pub struct Options {
     /// all_reduce, all_gather, reduce_scatter, alltoall, broadcast, reduce, gather, scatter,
@@ -234,14 +237,12 @@ impl Options {
 
 #[cfg(test)]
 mod tests {
-    use clap::{Command, FromArgMatches};
 
     use super::*;
 
     fn on_gpus(flags: &str, has_stream_each: bool) -> (Options, String) {
         let words = ["bench", "all_reduce"].into_iter().chain(flags.split(' '));
-        let matches = Options::augment_args(Command::new("bench")).get_matches_from(words);
-        let mut options = Options::from_arg_matches(&matches).unwrap();
+        let mut options = Options::parse_from(words);
         let notices = options.settle(true, has_stream_each);
         let flags = notices.iter().map(|notice| &notice[..2]);
         (options, flags.collect())

@@ -5,9 +5,9 @@ use std::fmt::{self, Display};
 use oxccl::algorithms::Algorithm;
 use oxccl::{Collective, DataType, Protocol};
 
-use crate::cli::lenient::{self, LARGEST, Reading};
-use crate::cli::traffic::Traffic;
-use crate::harness::job::{Operation, Operator};
+use super::lenient::{self, LARGEST, Reading};
+use super::operation::{Operation, Operator};
+use super::traffic::Traffic;
 
 /// A flag's value that may be `all`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

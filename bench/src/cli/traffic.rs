@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use oxccl::algorithms::printable;
 
-use crate::cli::lenient::{self, Reading};
+use super::lenient::{self, Reading};
 
 const MATRIX_FILE: &str = "NCCL_TESTS_ALLTOALLV_MATRIX_FILE";
 /// Room for a matrix of some thousand ranks.

@@ -8,18 +8,12 @@ use oxccl::Settings;
 use oxccl::algorithms::Placement;
 use serde_json::json;
 
-use crate::Status;
-use crate::cli::lenient;
-use crate::cli::options::{OURS, Options};
+use super::setup::prepare_sweep;
 use crate::cli::traffic::{Matrix, Traffic};
-use crate::harness::implementation::oxccl::Oxccl;
-use crate::harness::job::{Job, Operation};
-use crate::harness::machine::Machine;
-use crate::harness::runner::Harness;
-use crate::harness::sweep::Sweep;
-use crate::output::report::{
-    self, Cell, Iterations, NOT_APPLICABLE, Report, WhatRan, comment, fitted,
-};
+use crate::cli::{OURS, Operation, Options, Status, lenient};
+use crate::harness::{Harness, Job, Oxccl};
+use crate::output::report::columns::{NOT_APPLICABLE, comment, figures, fitted, wrong_text};
+use crate::output::report::{Iterations, Report, WhatRan, placement_key, verdict};
 use crate::output::trace::Tracer;
 
 const PRINT_SUMMARY: &str = "NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY";
@@ -42,18 +36,14 @@ pub fn run(bench: &BenchOptions) -> Result<Status> {
         options.schedules.len() <= 1,
         "bench takes one --schedule; `oxccl compare` takes several"
     );
-    let mut sweep = Sweep::new(options, Settings::from_env()?)?;
+    let (mut sweep, mut outputs) = prepare_sweep(options, Settings::from_env()?, None)?;
     sweep.shows_iterations = true;
-    let tracer = bench
-        .trace
-        .as_ref()
-        .map(|path| Tracer::new(path, &mut sweep));
-    let tracer = tracer.transpose()?;
+    let tracer = |path| Tracer::new(path, &mut sweep, &mut outputs);
+    let tracer = bench.trace.as_deref().map(tracer).transpose()?;
     let least_bandwidth = least_bandwidth();
-    let machine = Machine::open(&mut sweep)?;
-    let mut harness = Harness::new(&sweep, machine, 1)?;
-    let mut ours = Oxccl::new(&harness.machine, &sweep)?;
-    let mut report = Report::begin(&harness, &ours)?;
+    let mut harness = Harness::open(&mut sweep, 1)?;
+    let mut ours = harness.start_oxccl(&harness.sweep.settings)?;
+    let mut report = Report::begin(&harness, &ours, outputs.report)?;
     let outcome = table(&mut harness, &mut ours, &mut report, tracer)
         .and_then(|bandwidth| summary(&harness, &mut report, bandwidth, least_bandwidth));
     report.finish(&harness, &ours, outcome)
@@ -141,8 +131,8 @@ impl Table {
                 text += &columns(absent, options.times_iterations.then_some(absent));
                 continue;
             }
-            let (job, key) = (job.placed(placement), report::placement_key(placement));
-            let mut cell = Cell::new(&harness.measure(&mut [ours], &job)?[0], options.cpu_time);
+            let (job, key) = (job.placed(placement), placement_key(placement));
+            let mut cell = harness.measure(&mut [ours], &job)?.remove(0);
             let iterations = (options.times_iterations).then(|| {
                 Iterations::new(harness.iteration_times.clone(), options.skipped_iterations)
             });
@@ -152,19 +142,19 @@ impl Table {
             }
             cell.wrong = harness.check(ours, &job)?;
             let (algorithm, bus) = cell.bandwidths(&job);
-            let time = fitted(cell.time(), 7);
-            let figures = [
-                time,
-                fitted(algorithm, 6),
-                fitted(bus, 6),
-                cell.wrong_text(),
+            let [algorithm, bus_text] = [algorithm, bus].map(|rate| fitted(rate, 6));
+            let fields = [
+                fitted(cell.time(), 7),
+                algorithm,
+                bus_text,
+                wrong_text(&cell),
             ];
-            text += &columns(figures, iterations.as_ref().map(Iterations::columns));
-            row.json[key] = cell.json(&job);
+            text += &columns(fields, iterations.as_ref().map(Iterations::columns));
+            row.json[key] = figures(&cell, &job);
             if let Some(iterations) = iterations {
                 row.json[format!("{key}_per_iter")] = iterations.json();
             }
-            times.push(cell.whole_time());
+            times.push(cell.median.time);
             self.bus_total += bus;
             self.cells += 1.0;
         }
@@ -214,7 +204,7 @@ fn summary(
 ) -> Result<Status> {
     let status = report.print_verdict(harness)?;
     let okay = least.map(|least| bandwidth >= least);
-    let verdict = okay.map_or(String::new(), |okay| format!(" {}", report::verdict(okay)));
+    let verdict = okay.map_or(String::new(), |okay| format!(" {}", verdict(okay)));
     say!("# Avg bus bandwidth    : {bandwidth:.4}{verdict}")?;
     report.json["average_bus_bandwidth"] = json!({
         "bandwidth": bandwidth,

@@ -3,11 +3,10 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use clap::{Args, CommandFactory};
+use clap::{Args, Command};
 use clap_complete::Shell;
 
-use crate::Command;
-use crate::Status;
+use crate::cli::Status;
 
 #[derive(Args)]
 pub struct Completions {
@@ -16,10 +15,10 @@ pub struct Completions {
 }
 
 impl Completions {
-    pub fn run(&self) -> Result<Status> {
+    pub fn run(&self, mut command: Command) -> Result<Status> {
         // Writing straight to a closed pipe would panic.
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Command::command(), "oxccl", &mut script);
+        clap_complete::generate(self.shell, &mut command, "oxccl", &mut script);
         io::stdout().write_all(&script)?;
         Ok(Status::Success)
     }

@@ -7,9 +7,8 @@ use clap::{Args, ValueEnum};
 use oxccl::algorithms::tools::{self, Dialect};
 use oxccl::algorithms::{Verdict, Verified, printable, xml};
 
-use crate::Status;
-use crate::cli::parse;
-use crate::commands::check;
+use crate::cli::{Status, parse};
+use crate::harness::schedule;
 
 #[derive(Args)]
 pub struct Convert {
@@ -71,7 +70,7 @@ impl Convert {
             let Some((repaired, remarks)) = repaired else {
                 let was_tried = self.repair && refusal.verdict() != Verdict::Unreadable;
                 let hint = was_tried.then_some("\n  --repair cannot mend this");
-                let refusal = check::refused(&self.file, &refusal);
+                let refusal = schedule::refused(&self.file, &refusal);
                 return Err(anyhow!("{refusal}{}", hint.unwrap_or_default()));
             };
             for remark in remarks {

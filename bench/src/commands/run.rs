@@ -9,7 +9,8 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow, ensure};
 use libloading::os::unix::Library;
 
-use crate::Status;
+use crate::cli::Status;
+use crate::harness::nccl;
 
 const FILE_NAME: &str = "libnccl.so";
 const HOW_TO_GET: &str = "`cargo install` installs no libraries: run `cargo build --release -p \
@@ -26,12 +27,6 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
-/// Whether a library is oxccl's, since stock NCCL has the same file name.
-pub fn is_ours(library: &Library) -> bool {
-    // SAFETY: the symbol is not used.
-    unsafe { library.get::<*const ()>(b"ncclOxcclVersion") }.is_ok()
-}
-
 /// The loader would only warn of a preload that it cannot use, and the program would run on NCCL.
 fn checked(path: &Path) -> Result<PathBuf> {
     let whole = path.canonicalize()?;
@@ -42,7 +37,7 @@ fn checked(path: &Path) -> Result<PathBuf> {
     );
     // SAFETY: the user is about to run a program with this library.
     let library = unsafe { Library::new(&whole) }?;
-    ensure!(is_ours(&library), "it is not oxccl's");
+    ensure!(nccl::is_ours(&library), "it is not oxccl's");
     Ok(whole)
 }
 

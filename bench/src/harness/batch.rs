@@ -4,49 +4,11 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
-use crate::harness::implementation::oxccl::{Arguments, Driver};
-use crate::harness::job::Job;
-use crate::harness::machine::{Events, Graphs, Machine};
-
-/// Microseconds for each call of one timed batch.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Sample {
-    /// Until all ranks had finished.
-    pub time: f64,
-    /// Until all was enqueued.
-    pub cpu_time: f64,
-}
-
-impl Sample {
-    /// One sample for all threads of all processes, by the `mode` of `-a`.
-    pub fn combined(all: &[Self], mode: usize) -> Self {
-        let combine = |part: fn(&Self) -> f64| {
-            let times = all.iter().map(part);
-            match mode {
-                0 => part(&all[0]),
-                1 => times.sum::<f64>() / all.len() as f64,
-                2 => times.fold(f64::MAX, f64::min),
-                _ => times.fold(f64::MIN, f64::max),
-            }
-        };
-        Self {
-            time: combine(|sample| sample.time),
-            cpu_time: combine(|sample| sample.cpu_time),
-        }
-    }
-}
-
-/// The greatest time of each iteration.
-pub fn slowest<'a>(all: impl IntoIterator<Item = &'a Vec<f64>>) -> Vec<f64> {
-    let mut all = all.into_iter();
-    let mut slowest = all.next().cloned().unwrap_or_default();
-    for times in all {
-        (slowest.iter_mut().zip(times)).for_each(|(most, &time)| *most = most.max(time));
-    }
-    slowest
-}
+use super::implementation::traits::{Arguments, Driver};
+use super::job::Job;
+use super::machine::{Events, Graphs, Machine};
+use super::measurement::{Sample, slowest};
 
 /// How each iteration is timed for `-I`.
 pub enum Stopwatch {
@@ -126,7 +88,7 @@ impl Batch {
                         None => enqueue(),
                     }?;
                     if self.blocking > 0 {
-                        machine.wait(ranks.clone(), driver)?;
+                        machine.wait(ranks.clone(), || driver.status())?;
                     }
                     times.extend(began.map(|began| began.elapsed().as_secs_f64() * 1e6));
                 }
@@ -134,7 +96,7 @@ impl Batch {
             }
         };
         let enqueued = earlier + start.elapsed();
-        machine.wait(ranks.clone(), driver)?;
+        machine.wait(ranks.clone(), || driver.status())?;
         let finished = earlier + start.elapsed();
 
         if let Some(events) = events {
@@ -147,22 +109,5 @@ impl Batch {
             cpu_time: each(enqueued),
         };
         Ok((sample, times.into_iter().map(|time| time / calls).collect()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn times_combine_as_in_nccl_tests() {
-        let all = [2.0, 1.0, 6.0].map(|time| Sample {
-            time,
-            cpu_time: time / 2.0,
-        });
-        let combined = [0, 1, 2, 3].map(|mode| Sample::combined(&all, mode));
-        assert_eq!(combined.map(|sample| sample.time), [2.0, 3.0, 1.0, 6.0]);
-        assert_eq!(combined[3].cpu_time, 3.0);
-        assert_eq!(slowest(&[vec![1.0, 4.0], vec![3.0, 2.0]]), [3.0, 4.0]);
     }
 }

@@ -1,126 +1,12 @@
 //! One cell of a table: a call, as all ranks make it.
 
-use std::fmt;
-
 use oxccl::algorithms::Placement;
-use oxccl::{Collective, DataType, ReduceOp, Scalar};
+use oxccl::{Collective, DataType};
 
-use crate::cli::traffic::Traffic;
-use crate::harness::check::number;
+use crate::cli::{Operation, Operator};
 
-/// What is measured.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Operation {
-    Collective(Collective),
-    /// Each rank sends to the next and receives from the one before.
-    SendRecv,
-    /// An all-gather by sends and receives, on a power of two of ranks.
-    Hypercube,
-    /// An all-to-all with shares of different sizes.
-    AllToAllV(Traffic),
-}
-
-impl Operation {
-    pub fn has_root(self) -> bool {
-        matches!(self, Self::Collective(collective) if collective.has_root())
-    }
-
-    pub fn has_operator(self) -> bool {
-        matches!(self, Self::Collective(collective) if collective.has_operator())
-    }
-
-    /// nccl-tests names an operator for `sendrecv` too, and has rows for each.
-    pub fn names_operator(self) -> bool {
-        self.has_operator() || self == Self::SendRecv
-    }
-
-    /// Whether a call in place receives into data that it has yet to send.
-    pub fn overwrites_input(self) -> bool {
-        matches!(self, Self::SendRecv | Self::AllToAllV(_))
-    }
-
-    /// The collective whose buffers have the same shape.
-    pub fn shape(self) -> Collective {
-        match self {
-            Self::Collective(collective) => collective,
-            Self::SendRecv => Collective::Custom,
-            Self::Hypercube => Collective::AllGather,
-            Self::AllToAllV(_) => Collective::AllToAll,
-        }
-    }
-}
-
-impl fmt::Display for Operation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Collective(collective) => collective.fmt(f),
-            Self::SendRecv => f.pad("sendrecv"),
-            Self::Hypercube => f.pad("hypercube"),
-            Self::AllToAllV(_) => f.pad("alltoallv"),
-        }
-    }
-}
-
-/// The operators of nccl-tests.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operator {
-    Sum,
-    Prod,
-    Max,
-    Min,
-    Avg,
-    /// A premultiplied sum, by [`Operator::multiplier`].
-    MulSum,
-}
-
-impl Operator {
-    pub const ALL: [Self; 6] = [
-        Self::Sum,
-        Self::Prod,
-        Self::Max,
-        Self::Min,
-        Self::Avg,
-        Self::MulSum,
-    ];
-
-    /// What `mulsum` multiplies a rank's input by: 1 on even ranks and 2 on odd ones.
-    pub fn multiplier(data_type: DataType, rank: usize) -> u64 {
-        number::encode(data_type, (1 + rank % 2) as f64)
-    }
-
-    /// Whether the result is more than the inputs combined.
-    pub fn scales(self) -> bool {
-        matches!(self, Self::Avg | Self::MulSum)
-    }
-
-    pub fn for_rank(self, data_type: DataType, rank: usize) -> ReduceOp {
-        match self {
-            Self::Sum => ReduceOp::Sum,
-            Self::Prod => ReduceOp::Prod,
-            Self::Max => ReduceOp::Max,
-            Self::Min => ReduceOp::Min,
-            Self::Avg => ReduceOp::Avg,
-            Self::MulSum => {
-                let bytes = Self::multiplier(data_type, rank).to_le_bytes();
-                let scalar = Scalar::from_bytes(data_type, &bytes[..data_type.size()]);
-                ReduceOp::PreMulSum(scalar.expect("the bytes are one element long"))
-            }
-        }
-    }
-}
-
-impl fmt::Display for Operator {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Sum => "sum",
-            Self::Prod => "prod",
-            Self::Max => "max",
-            Self::Min => "min",
-            Self::Avg => "avg",
-            Self::MulSum => "mulsum",
-        })
-    }
-}
+/// Every byte of a fresh allocation: an ordinary number in each type.
+pub const FILLER: u8 = 0x3c;
 
 /// A rank's two allocations. An in-place call uses only `Recv`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -165,11 +51,6 @@ impl Job {
 
     pub fn in_place(&self) -> bool {
         self.placement == Placement::InPlace
-    }
-
-    /// Its placement in a table.
-    pub fn place(&self) -> &'static str {
-        if self.in_place() { "in" } else { "out" }
     }
 
     /// Bytes in the larger buffer.

@@ -1,9 +1,27 @@
 //! Runs, times and checks calls.
+//!
+//! A [`Sweep`] turns the flags into [`Job`]s. The [`Harness`] runs each on a machine, which holds the
+//! buffers and streams, through an [`Implementation`], and gives a [`Measurement`].
 
-pub mod batch;
-pub mod check;
-pub mod implementation;
-pub mod job;
+mod batch;
+mod check;
+mod implementation;
+mod job;
 pub mod machine;
-pub mod runner;
-pub mod sweep;
+mod measurement;
+mod runner;
+pub mod schedule;
+mod sweep;
+
+pub use self::check::number;
+pub use self::implementation::nccl;
+pub use self::implementation::oxccl::{Oxccl, oxccl_call};
+pub use self::implementation::traits::Implementation;
+#[cfg(test)]
+pub use self::implementation::traits::{Arguments, Driver};
+pub use self::job::Job;
+#[cfg(test)]
+pub use self::measurement::Sample;
+pub use self::measurement::{Measurement, slowest};
+pub use self::runner::Harness;
+pub use self::sweep::{Sweep, join_team};

@@ -1,15 +1,20 @@
 //! The timer and the check, which treat every library alike.
 
 use anyhow::{Context, Result};
+use oxccl::Settings;
 
-use crate::cli::options::ITERATIONS;
-pub use crate::harness::batch::Sample;
-use crate::harness::batch::{self, Batch, Stopwatch};
-use crate::harness::check::Trial;
-use crate::harness::implementation::oxccl::{Arguments, Driver, Implementation};
-use crate::harness::job::{Job, Position};
-use crate::harness::machine::{Events, Graphs, Machine};
-use crate::harness::sweep::Sweep;
+use super::batch::{Batch, Stopwatch};
+use super::check::{GUARD, Trial};
+use super::implementation::oxccl::Oxccl;
+use super::implementation::traits::{Arguments, Driver, Implementation};
+use super::job::{Job, Position};
+use super::machine::cpu::CpuMachine;
+use super::machine::devices::{self, Allocator};
+use super::machine::gpu::GpuMachine;
+use super::machine::{Devices, Events, Graphs, Machine};
+use super::measurement::{Measurement, Sample, slowest};
+use super::sweep::Sweep;
+use crate::cli::ITERATIONS;
 use crate::launch::threads::{self, Barrier};
 
 /// Keeps a default sweep short where calls are a thousand times slower than on a GPU.
@@ -35,11 +40,32 @@ pub struct Harness<'a> {
 }
 
 impl<'a> Harness<'a> {
-    pub fn new(sweep: &'a Sweep, machine: Machine, default_rounds: usize) -> Result<Self> {
-        let (options, on_host) = (&sweep.options, machine.gpu().is_none());
-        let default_limit = (on_host && options.iterations.is_none()).then_some(CPU_BATCH_BYTES);
+    /// Opens the backend that the flags ask for, and allocates as they say.
+    pub fn open(sweep: &'a mut Sweep, default_rounds: usize) -> Result<Self> {
+        let options = sweep.options.clone();
+        let devices = Devices::open(options.backend, &sweep.team, sweep.local_ranks())?;
+        let allocate = |context: &_, bytes| devices::allocate(&options, context, bytes);
+        Self::new(sweep, devices, &allocate, default_rounds)
+    }
+
+    /// Allocates for the largest row of `sweep`, after leaving out those that do not fit.
+    pub fn new(
+        sweep: &'a mut Sweep,
+        devices: Devices,
+        allocate: Allocator,
+        default_rounds: usize,
+    ) -> Result<Self> {
+        sweep.fit(&devices)?;
+        let (options, settings) = (&sweep.options, &sweep.settings);
+        let bytes = sweep.max_bytes + (options.unalign + GUARD) * size_of::<u64>();
+        let on_gpus = |gpus| GpuMachine::new(gpus, bytes, allocate, options.null_stream, settings);
+        let machine = match devices {
+            Devices::Cpu { .. } => Machine::Cpu(CpuMachine::new(sweep.ranks_each, bytes)?),
+            Devices::Gpus(gpus) => Machine::Gpu(on_gpus(gpus)?),
+        };
+        let on_cpu = machine.gpu().is_none();
+        let default_limit = (on_cpu && options.iterations.is_none()).then_some(CPU_BATCH_BYTES);
         Ok(Self {
-            sweep,
             machine,
             rounds: options.rounds.unwrap_or(default_rounds),
             iterations: options.iterations.unwrap_or(ITERATIONS),
@@ -47,7 +73,13 @@ impl<'a> Harness<'a> {
             trials: 0,
             failed_checks: 0,
             iteration_times: Vec::new(),
+            sweep,
         })
+    }
+
+    /// Creates oxccl's communicators on this machine.
+    pub fn start_oxccl(&self, settings: &Settings) -> Result<Oxccl> {
+        Oxccl::new(&self.machine, self.sweep, settings)
     }
 
     /// Each local rank's arguments to a call at the start of the allocations.
@@ -83,7 +115,7 @@ impl<'a> Harness<'a> {
     }
 
     /// Iterations that are enqueued afresh each time they run.
-    pub fn direct(&mut self, job: &Job, iterations: usize) -> Batch {
+    pub fn batch(&mut self, job: &Job, iterations: usize) -> Batch {
         let options = &self.sweep.options;
         let places = self.sweep.max_bytes.checked_div(job.bytes());
         Batch {
@@ -125,12 +157,19 @@ impl<'a> Harness<'a> {
         Events::new(&machine.memory.streams, batch.iterations, has_pauses).map(Stopwatch::Events)
     }
 
-    /// Runs a batch once on idle ranks, and waits for it.
-    pub fn run(&self, implementation: &mut dyn Implementation, batch: &Batch) -> Result<Sample> {
-        Ok(self.time(implementation, batch, 1)?.0)
+    /// Runs a batch `runs` times on idle ranks, and gives the least time of a call, in microseconds.
+    pub fn run(
+        &self,
+        implementation: &mut dyn Implementation,
+        batch: &Batch,
+        runs: usize,
+    ) -> Result<f64> {
+        (0..runs).try_fold(f64::MAX, |least, _| {
+            Ok(least.min(self.time(implementation, batch, 1)?.0.time))
+        })
     }
 
-    /// As [`Self::run`], with `replays` of the batch's graphs. Also returns each process's times.
+    /// Times `replays` of the batch's graphs, or one run of its calls. Also gives each process's iteration times.
     fn time(
         &self,
         implementation: &mut dyn Implementation,
@@ -143,7 +182,7 @@ impl<'a> Harness<'a> {
             let ranks = thread * each..(thread + 1) * each;
             if thread > 0 {
                 // A thread's first call of the CUDA driver is slow, so it comes before the clock starts.
-                self.machine.wait(ranks.clone(), &mut *driver)?;
+                self.machine.wait(ranks.clone(), || driver.status())?;
             }
             let synchronize = || {
                 barrier.wait()?;
@@ -160,19 +199,19 @@ impl<'a> Harness<'a> {
         let samples = team.gather("to finish its calls", samples)?.concat();
         let mut by_process = vec![Vec::new(); team.processes()];
         // In pieces, since a message has a limit.
-        for piece in batch::slowest(&times).chunks(TIMES_IN_MESSAGE.div_ceil(team.processes())) {
+        for piece in slowest(&times).chunks(TIMES_IN_MESSAGE.div_ceil(team.processes())) {
             let pieces = team.gather("to time its iterations", piece.to_vec())?;
             (by_process.iter_mut().zip(pieces)).for_each(|(times, piece)| times.extend(piece));
         }
         Ok((Sample::combined(&samples, options.average), by_process))
     }
 
-    /// Times the libraries in alternating rounds. Returns each one's samples.
+    /// Times the libraries in alternating rounds. Gives a measurement of each.
     pub fn measure(
         &mut self,
         implementations: &mut [&mut dyn Implementation],
         job: &Job,
-    ) -> Result<Vec<Vec<Sample>>> {
+    ) -> Result<Vec<Measurement>> {
         self.measure_for(self.rounds, implementations, job)
     }
 
@@ -182,18 +221,18 @@ impl<'a> Harness<'a> {
         rounds: usize,
         implementations: &mut [&mut dyn Implementation],
         job: &Job,
-    ) -> Result<Vec<Vec<Sample>>> {
+    ) -> Result<Vec<Measurement>> {
         let options = &self.sweep.options;
         let mut batches = Vec::new();
         for implementation in &mut *implementations {
             // A library may connect or load on its first call, so that one runs alone.
-            let first = self.direct(job, 1);
-            self.run(*implementation, &first)?;
+            let first = self.batch(job, 1);
+            self.run(*implementation, &first, 1)?;
             if options.warm_ups > 1 {
-                let rest = self.direct(job, self.limited(job, options.warm_ups - 1)?);
-                self.run(*implementation, &rest)?;
+                let rest = self.batch(job, self.limited(job, options.warm_ups - 1)?);
+                self.run(*implementation, &rest, 1)?;
             }
-            let mut batch = self.direct(job, self.limited(job, self.iterations)?);
+            let mut batch = self.batch(job, self.limited(job, self.iterations)?);
             if options.times_iterations {
                 batch.stopwatch = Some(self.stopwatch(&batch)?);
             }
@@ -202,7 +241,7 @@ impl<'a> Harness<'a> {
         let mut order: Vec<_> = (0..implementations.len()).collect();
         if options.replays > 0 && rounds * implementations.len() > 1 {
             for &index in &order {
-                self.run(implementations[index], &batches[index])?;
+                self.run(implementations[index], &batches[index], 1)?;
             }
         }
         let repeats = options.replays.div_ceil(self.rounds).max(1);
@@ -217,7 +256,8 @@ impl<'a> Harness<'a> {
             // Whoever goes first finds the other's data in the caches.
             order.reverse();
         }
-        Ok(samples)
+        let measurement = |samples: &Vec<_>| Measurement::new(samples, options.cpu_time);
+        Ok(samples.iter().map(measurement).collect())
     }
 
     /// Counts the wrong elements of `-c` calls on fresh data, and prints the first few.
@@ -230,7 +270,7 @@ impl<'a> Harness<'a> {
         if checks == 0 || !implementation.defines(job) {
             return Ok(None);
         }
-        let mut batch = self.direct(job, 1);
+        let mut batch = self.batch(job, 1);
         batch.calls_per_iteration = 1;
         let batch = self.captured(implementation, batch)?;
         let mut wrong = 0;
@@ -239,7 +279,7 @@ impl<'a> Harness<'a> {
             let trial = Trial::new(job, self.sweep.schedule.as_deref(), self.trials);
             let trial = trial.of_ranks(self.sweep.local_ranks());
             self.machine.fill(&trial)?;
-            self.run(implementation, &batch)?;
+            self.run(implementation, &batch, 1)?;
             let differences = self.machine.compare(&trial)?;
             for difference in differences.iter().take(MISMATCHES_SHOWN) {
                 warn!(
@@ -249,12 +289,8 @@ impl<'a> Harness<'a> {
                 );
             }
             let own: u64 = differences.iter().map(|difference| difference.wrong).sum();
-            let all: u64 = self
-                .sweep
-                .team
-                .gather("to check its results", own)?
-                .iter()
-                .sum();
+            let all = self.sweep.team.gather("to check its results", own)?;
+            let all: u64 = all.iter().sum();
             self.failed_checks += u64::from(all > 0);
             wrong += all;
         }

@@ -2,7 +2,7 @@
 
 use std::iter;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,17 +10,28 @@ use anyhow::{Result, bail, ensure};
 use oxccl::algorithms::{Placement, SizeRange, Verified, printable};
 use oxccl::{Allowed, Collective, DataType, Family, ScheduleSource, Settings};
 
-use crate::cli::options::{Options, Placements};
+use super::job::Job;
+use super::machine::Devices;
+use super::schedule;
 use crate::cli::parse::OrAll;
-use crate::cli::traffic::{self, Traffic};
-use crate::commands::check;
-use crate::harness::job::{Job, Operation, Operator};
-use crate::harness::machine::Devices;
-use crate::launch::team::{self, Team};
-use crate::launch::threads;
-use crate::output::files::{Output, Outputs};
+use crate::cli::traffic::Traffic;
+use crate::cli::{Grouping, Operation, Operator, Options, Placements};
+use crate::launch::{Team, threads};
 
 const CUSTOM: Operation = Operation::Collective(Collective::Custom);
+
+/// Applies the flags to `settings`, and joins the other processes of the run.
+pub fn join_team(options: &Options, settings: &mut Settings) -> Result<Team> {
+    options.validate()?;
+    settings.literal |= options.literal;
+    if options.timeout > 0 {
+        settings.timeout = Duration::from_secs(options.timeout as u64);
+    }
+    let ranks_each = options.threads * options.ranks_per_thread.unwrap_or(1);
+    Team::join(settings, ranks_each, |process| {
+        Grouping::from_env().group_of(process)
+    })
+}
 
 /// The flags, with every default that depends on another flag filled in.
 pub struct Sweep {
@@ -28,9 +39,7 @@ pub struct Sweep {
     pub settings: Settings,
     pub schedule: Option<Arc<Verified>>,
     pub team: Team,
-    pub outputs: Outputs,
-    /// The file of `-J`, if this process writes one.
-    pub report: Option<Output>,
+
     /// In all processes of this one's group.
     pub ranks: usize,
     /// In each process.
@@ -47,28 +56,8 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    pub fn new(options: &Options, settings: Settings) -> Result<Self> {
-        Self::reading(None, options, settings)
-    }
-
-    /// For a run that also reads `input`, which no output may replace.
-    pub fn reading(
-        input: Option<PathBuf>,
-        options: &Options,
-        mut settings: Settings,
-    ) -> Result<Self> {
-        options.validate()?;
-        let others = [input, traffic::matrix_file()];
-        let inputs = options.schedules.iter().chain(others.iter().flatten());
-        let mut outputs = Outputs::new(inputs).with_settings(&settings);
-        settings.literal |= options.literal;
-        if options.timeout > 0 {
-            settings.timeout = Duration::from_secs(options.timeout as u64);
-        }
-        let per_thread = options.ranks_per_thread.unwrap_or(1);
-        let team = Team::join(&mut settings, options.threads * per_thread)?;
-        let report = options.json.as_ref().filter(|_| team::is_leader());
-        let report = report.map(|path| outputs.claim(path)).transpose()?;
+    /// `team` must come from [`join_team`] with the same options.
+    pub fn new(options: &Options, mut settings: Settings, team: Team) -> Result<Self> {
         let schedule = match options.schedules.first() {
             Some(path) => Some(impose(path, options, &mut settings)?),
             None if options.operation == CUSTOM => bail!("custom needs --schedule FILE"),
@@ -78,7 +67,7 @@ impl Sweep {
         let its_root = schedule.as_ref().and_then(|file| file.root());
         let per_thread = match (its_ranks, options.ranks_per_thread, team.processes()) {
             (Some(ranks), None, 1) => ranks.div_ceil(options.threads),
-            _ => per_thread,
+            (_, given, _) => given.unwrap_or(1),
         };
         let (processes, threads) = (team.members().count(), options.threads);
         let (ranks_each, ranks) = (threads * per_thread, processes * threads * per_thread);
@@ -122,8 +111,6 @@ impl Sweep {
             settings,
             schedule,
             team,
-            outputs,
-            report,
             ranks,
             ranks_each,
             shows_iterations: false,
@@ -317,7 +304,7 @@ impl Sweep {
 
 /// Makes the file at `path` serve every call.
 fn impose(path: &Path, options: &Options, settings: &mut Settings) -> Result<Arc<Verified>> {
-    let verified = Arc::new(check::load(path)?);
+    let verified = Arc::new(schedule::load(path)?);
     let collective = verified.schedule().collective;
     let (file, wanted) = (printable(path.display()), options.operation);
     ensure!(
@@ -347,16 +334,16 @@ fn operators(options: &Options) -> Result<Vec<Operator>> {
 
 #[cfg(test)]
 mod tests {
-    use clap::{Args, Command, FromArgMatches};
+    use clap::Parser;
 
     use super::*;
 
     #[test]
     fn a_first_size_that_does_not_fit_becomes_the_largest_that_does() {
         let words = "bench all_reduce -b 8G -e 16G -f 2".split(' ');
-        let matches = Options::augment_args(Command::new("bench")).get_matches_from(words);
-        let options = Options::from_arg_matches(&matches).unwrap();
-        let mut sweep = Sweep::new(&options, Settings::default()).unwrap();
+        let (options, mut settings) = (Options::parse_from(words), Settings::default());
+        let team = join_team(&options, &mut settings).unwrap();
+        let mut sweep = Sweep::new(&options, settings, team).unwrap();
         sweep.shrink_to(5000).unwrap();
         assert_eq!(Vec::from_iter(sweep.sizes()), [5000]);
     }

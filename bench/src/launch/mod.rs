@@ -1,7 +1,10 @@
 //! The processes and threads of one run.
 
-pub mod launcher;
+mod launcher;
 #[cfg(feature = "mpi")]
-pub mod mpi;
-pub mod team;
+mod mpi;
+mod team;
 pub mod threads;
+
+pub use self::launcher::Launched;
+pub use self::team::{Team, is_leader};

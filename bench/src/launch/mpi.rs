@@ -9,7 +9,7 @@ use std::ptr::null_mut;
 use anyhow::{Context, Result, ensure};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use crate::launch::launcher::{Launched, Mpi};
+use super::launcher::{Launched, Mpi};
 
 /// MPICH's handles are numbers, which Intel's MPI and MVAPICH share.
 const MPICH_COMM_WORLD: c_int = 0x4400_0000;

@@ -9,8 +9,7 @@ use oxccl::{Settings, UniqueId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::cli::grouping::Grouping;
-use crate::launch::launcher::Launched;
+use super::launcher::Launched;
 
 /// Longer than a message takes to reach all processes.
 const HEAD_START: Duration = Duration::from_millis(1);
@@ -24,7 +23,7 @@ pub fn is_leader() -> bool {
 
 /// Rank 0's id, for a job on several hosts that has no address to meet at.
 #[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
-fn carry_id(launched: &Launched, settings: &Settings) -> Result<UniqueId> {
+fn id_from_mpi(launched: &Launched, settings: &Settings) -> Result<UniqueId> {
     let advice = match launched.mpi {
         #[cfg(feature = "mpi")]
         Some(mpi) => {
@@ -32,7 +31,7 @@ fn carry_id(launched: &Launched, settings: &Settings) -> Result<UniqueId> {
             if launched.rank == 0 {
                 bytes = UniqueId::new(settings)?.to_bytes();
             }
-            crate::launch::mpi::broadcast(mpi, launched, &mut bytes)?;
+            super::mpi::broadcast(mpi, launched, &mut bytes)?;
             return Ok(UniqueId::from_bytes(&bytes)?);
         }
         #[cfg(not(feature = "mpi"))]
@@ -45,12 +44,12 @@ fn carry_id(launched: &Launched, settings: &Settings) -> Result<UniqueId> {
     )
 }
 
-fn meet(launched: &Launched, settings: &mut Settings) -> Result<Bootstrap> {
+fn rendezvous(launched: &Launched, settings: &mut Settings) -> Result<Bootstrap> {
     let mut id = None;
     if launched.spans_nodes && settings.rendezvous.is_none() {
         match launched.rendezvous() {
             Some(address) => settings.rendezvous = Some(address),
-            None => id = Some(carry_id(launched, settings)?),
+            None => id = Some(id_from_mpi(launched, settings)?),
         }
     }
     if settings.rendezvous.is_some() {
@@ -89,13 +88,17 @@ pub struct Team {
 
 impl Team {
     /// Meets the other processes, if a launcher has started any. All must have `ranks_each` ranks.
-    pub fn join(settings: &mut Settings, ranks_each: usize) -> Result<Self> {
+    pub fn join(
+        settings: &mut Settings,
+        ranks_each: usize,
+        group_of: impl FnOnce(usize) -> Result<u64>,
+    ) -> Result<Self> {
         let mut team = Self {
             bootstrap: None,
             launched: Launched::from_env()?,
             groups: Vec::new(),
         };
-        let group = Grouping::from_env().group_of(team.process())?;
+        let group = group_of(team.process())?;
         let spans_nodes = team.launched.as_ref().is_some_and(|it| it.spans_nodes);
         if !spans_nodes && settings.rendezvous.is_none() {
             // Nothing need listen to the outside.
@@ -104,7 +107,7 @@ impl Team {
         if let Some(launched) = &team.launched {
             IS_FOLLOWER.store(launched.rank > 0, Ordering::Relaxed);
             ask_for_queues(ranks_each);
-            team.bootstrap = Some(meet(launched, settings)?);
+            team.bootstrap = Some(rendezvous(launched, settings)?);
         }
         let all = team.gather("to name its group", (group, ranks_each))?;
         for (process, &(group, ranks)) in all.iter().enumerate() {

@@ -1,7 +1,7 @@
 //! A line chart over sizes, as SVG.
 
-use crate::output::html::escape;
-use crate::output::units;
+use super::html::escape;
+use super::units;
 
 const WIDTH: f64 = 640.0;
 const HEIGHT: f64 = 340.0;

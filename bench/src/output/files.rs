@@ -15,6 +15,8 @@ use oxccl::algorithms::{printable, xml};
 use oxccl::{ScheduleSource, Settings};
 use tempfile::NamedTempFile;
 
+use crate::launch::is_leader;
+
 /// As many as Linux follows.
 const MOST_LINKS: usize = 40;
 /// How far into a file a schedule's first tag is looked for.
@@ -27,6 +29,8 @@ pub struct Outputs {
     /// Folders in which every file is read as a schedule.
     schedule_folders: Vec<PathBuf>,
     claimed: Vec<PathBuf>,
+    /// The file of `-J`, if this process writes one.
+    pub report: Option<Output>,
 }
 
 /// A path that may be written.
@@ -81,6 +85,12 @@ impl Outputs {
         let stream = self.admit(path).with_context(|| cannot_write(path))?;
         let path = path.to_owned();
         Ok(Output { path, stream })
+    }
+
+    /// As [`Self::claim`], for an optional file that only the first process writes.
+    pub fn claim_in_leader(&mut self, path: Option<&Path>) -> Result<Option<Output>> {
+        let path = path.filter(|_| is_leader());
+        path.map(|path| self.claim(path)).transpose()
     }
 
     /// Keeps later claims off a file that the run changes by other means.

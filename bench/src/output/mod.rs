@@ -1,6 +1,6 @@
-//! Tables, JSON, pages and charts.
+//! Tables, JSON, pages and charts, and the files that they go to.
 
-pub mod chart;
+mod chart;
 pub mod comparison;
 pub mod files;
 pub mod html;

@@ -7,12 +7,10 @@ use anyhow::{Result, bail, ensure};
 use oxccl::tools::{SourceStep, Trace};
 use serde_json::{Value, json};
 
-use crate::harness::implementation::oxccl::{Oxccl, oxccl_call};
-use crate::harness::job::{Job, Operation};
-use crate::harness::runner::Harness;
-use crate::harness::sweep::Sweep;
-use crate::launch::team;
-use crate::output::files::Output;
+use super::files::{Output, Outputs};
+use crate::cli::Operation;
+use crate::harness::{Harness, Job, Oxccl, Sweep, oxccl_call};
+use crate::launch::is_leader;
 
 /// Steps named in each event. `otherData` has them all.
 const STEPS_SHOWN: usize = 4;
@@ -55,28 +53,28 @@ fn title(steps: &[SourceStep]) -> String {
 
 impl Tracer {
     /// Claims the file now, so that a bad path costs no run. Other processes add their rank to its name.
-    pub fn new(path: &Path, sweep: &mut Sweep) -> Result<Self> {
+    pub fn new(path: &Path, sweep: &mut Sweep, outputs: &mut Outputs) -> Result<Self> {
         ensure!(
             matches!(sweep.options.operation, Operation::Collective(_)),
             "--trace follows a schedule's steps, and {} has no schedule",
             sweep.options.operation
         );
-        let mut rows = 0;
-        sweep.for_each_row(|_| {
-            rows += 1;
-            ensure!(rows == 1, "--trace needs one size, type, operator and root");
-            Ok(())
-        })?;
+        let rows = sweep.cycles().flat_map(|_| sweep.series().flatten());
+        let is_one_row = rows.take(2).count() < 2;
+        ensure!(
+            is_one_row,
+            "--trace needs one size, type, operator and root"
+        );
         sweep.settings.traces = true;
         sweep
             .notices
             .push("Tracing is on, which slows every call".into());
-        let path = match team::is_leader() {
+        let path = match is_leader() {
             true => path.into(),
             false => path.with_extension(format!("{}.json", sweep.team.process())),
         };
         Ok(Self {
-            file: sweep.outputs.claim(&path)?,
+            file: outputs.claim(&path)?,
             events: Vec::new(),
             tasks: BTreeMap::new(),
             is_cut_short: false,

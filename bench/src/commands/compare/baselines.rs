@@ -3,12 +3,10 @@
 use anyhow::{Context, Result};
 use oxccl::Collective;
 
-use crate::harness::implementation::nccl::{Api, Nccl, environment};
-use crate::harness::implementation::oxccl::Implementation;
-use crate::harness::job::{Job, Operation};
+use crate::cli::Operation;
 use crate::harness::machine::gpu::GpuMachine;
-use crate::harness::runner::Harness;
-use crate::harness::sweep::Sweep;
+use crate::harness::nccl::{Api, Nccl, environment};
+use crate::harness::{Harness, Implementation, Job, Sweep};
 
 /// A call that takes this many microseconds says enough by itself.
 const LONG_CALL: f64 = 1000.0;
@@ -81,10 +79,9 @@ impl<'a> Baselines<'a> {
             // SAFETY: the harness's buffers fit the job, and the wait below ends the call.
             let accepted = unsafe { variant.implementation.driver().enqueue(job, &call) };
             if accepted.is_ok() {
-                harness
-                    .machine
-                    .wait(0..call.len(), &mut *variant.implementation.driver())
-                    .context(variant.label.clone())?;
+                let mut driver = variant.implementation.driver();
+                let waited = harness.machine.wait(0..call.len(), || driver.status());
+                waited.context(variant.label.clone())?;
             }
             let label = format!("{}, from {} bytes on", variant.label, job.bytes());
             self.add(&label, accepted.map(|()| variant));
@@ -112,15 +109,13 @@ fn algorithms(operation: Operation) -> &'static [&'static str] {
 
 /// A cheap estimate of a call's time, in microseconds.
 fn probe(harness: &mut Harness, implementation: &mut dyn Implementation, job: &Job) -> Result<f64> {
-    let one = harness.direct(job, 1);
-    let mut fastest = harness.run(implementation, &one)?.time;
+    let one = harness.batch(job, 1);
+    let mut fastest = harness.run(implementation, &one, 1)?;
     // The size is asked too, since the host can stall any one call.
     if fastest < LONG_CALL || harness.sweep.team.least(job.bytes())? < 16 << 20 {
-        let few = harness.direct(job, PROBE_ITERATIONS);
+        let few = harness.batch(job, PROBE_ITERATIONS);
         let few = harness.captured(implementation, few)?;
-        for _ in 0..3 {
-            fastest = fastest.min(harness.run(implementation, &few)?.time);
-        }
+        fastest = fastest.min(harness.run(implementation, &few, 3)?);
     }
     Ok(fastest)
 }

@@ -1,23 +1,95 @@
 //! `compare` against NCCL: a line for each size and placement, then geometric means.
 
-use anyhow::Result;
+use std::mem::ManuallyDrop;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use oxccl::Settings;
 use serde_json::{Map, json};
 
 use super::baselines::Baselines;
-use crate::Status;
-use crate::harness::implementation::oxccl::{Implementation, Oxccl};
-use crate::harness::job::Job;
-use crate::harness::runner::Harness;
-use crate::output::comparison::page::{Page, way};
-use crate::output::comparison::ratios::Ratios;
-use crate::output::report::{self, Cell, Report, fitted};
+use crate::cli::{COMPARE_ROUNDS, Options, Status};
+use crate::commands::setup::prepare_sweep;
+use crate::harness::machine::Devices;
+use crate::harness::machine::devices::{self, Gpus};
+use crate::harness::nccl::{Api, ensure_usable, environment};
+use crate::harness::{Harness, Implementation, Job, Measurement, Oxccl};
+use crate::output::comparison::{Page, Ratios};
+use crate::output::report::columns::{comment, figures, protocol_and_blocks, side_by_side};
+use crate::output::report::{Report, placement_key};
 
 /// One job through both libraries.
 struct Comparison {
-    ours: Cell,
-    default: Cell,
-    /// The fastest of the default and the variants, and its label.
-    best: (Cell, String),
+    oxccl: Measurement,
+    /// NCCL as the user has set it up.
+    default: Measurement,
+    /// The fastest of the default and the variants.
+    fastest: Measurement,
+    variant: String,
+}
+
+/// `nccl` is where the library is, if the user has said.
+pub fn run(
+    options: &Options,
+    html: Option<&Path>,
+    nccl: Option<&Path>,
+    best: bool,
+) -> Result<Status> {
+    let library = nccl.map(Api::file_at);
+    let (mut sweep, mut outputs) = prepare_sweep(options, Settings::from_env()?, library)?;
+    let gpus = Gpus::open(&sweep.team, sweep.local_ranks())
+        .context("compare needs an NVIDIA GPU and its driver, or else several --schedule flags");
+    let variables = gpus.as_ref().map(|gpus| environment::adapt(gpus, &sweep));
+    let variables = variables.unwrap_or_default();
+    let (gpus, api) = match (gpus, Api::find(nccl)) {
+        (Err(no_gpu), Err(no_nccl)) => bail!("{no_gpu:#}\n{no_nccl:#}"),
+        (gpus, api) => (gpus?, api?),
+    };
+    ensure_usable(&api, &gpus)?;
+    let mut page = Page::new(html, &mut outputs)?;
+
+    // Both libraries get the same buffers, and NCCL's windows need its own.
+    let has_windows = options.register == 2 || (best && api.register_window.is_some());
+    let allocate = |context: &_, bytes| {
+        if has_windows {
+            api.allocate(bytes)
+        } else {
+            devices::allocate(options, context, bytes)
+        }
+    };
+    let harness = Harness::new(&mut sweep, Devices::Gpus(gpus), &allocate, COMPARE_ROUNDS)?;
+    // Freeing memory or code waits for the GPU, where a failure may have left NCCL spinning.
+    let mut harness = ManuallyDrop::new(harness);
+    let mut ours = ManuallyDrop::new(harness.start_oxccl(&harness.sweep.settings)?);
+    let mut report = Report::begin(&harness, &ours, outputs.report)?;
+    let outcome = describe(&api, &variables, &mut report).and_then(|()| {
+        let machine = harness.machine.gpu().context("NCCL runs only on GPUs")?;
+        let mut baselines = Baselines::new(&api, machine, harness.sweep, best)?;
+        print(
+            &mut harness,
+            &mut ours,
+            &mut baselines,
+            best,
+            &mut report,
+            &mut page,
+        )
+    });
+    let outcome = page.finish(&report.json, outcome);
+    report.finish(&harness, &ours, outcome)
+}
+
+/// Adds NCCL's version and variables to the header.
+fn describe(api: &Api, variables: &[(&str, String)], report: &mut Report) -> Result<()> {
+    let (version, path) = (api.version_text(), api.path.display().to_string());
+    comment(format!("NCCL {version}: {path}"))?;
+    let mut seen = Map::new();
+    for (name, value) in variables {
+        comment(format!("NCCL sees {name}={value}"))?;
+        seen.insert((*name).into(), json!(value));
+    }
+    report.json["nccl_version"] = json!(api.version);
+    report.json["nccl"] = json!({ "version": version, "path": path, "variables": seen });
+    Ok(())
 }
 
 /// Runs the sweep and prints it. With `best`, NCCL's fastest variant gets columns too.
@@ -36,50 +108,37 @@ pub fn print(
         let mut row = report.open_row(harness, ours, job)?;
         for (index, ratios) in means.iter_mut().enumerate() {
             let job = job.placed(sweep.placements()[index]);
-            let comparison = compare(harness, ours, baselines, &job)?;
-            let (fastest, variant) = &comparison.best;
-            let [ratio, best_ratio] =
-                [&comparison.default, fastest].map(|nccl| nccl.time() / comparison.ours.time());
-            let place = job.place();
-            let mut text = format!(
-                "  {place:>5}{}{}  {}",
-                comparison.ours.columns(),
-                comparison.default.columns(),
-                fitted(ratio, 6)
-            );
+            let Comparison {
+                oxccl,
+                default,
+                fastest,
+                variant,
+            } = compare(harness, ours, baselines, &job)?;
+            let [ratio, best_ratio] = [&default, &fastest].map(|nccl| nccl.time() / oxccl.time());
+            let mut text = side_by_side(&[&oxccl, &default], Some(ratio));
             let mut json = json!({
-                "oxccl": comparison.ours.json(&job),
-                "nccl": comparison.default.json(&job),
+                "oxccl": figures(&oxccl, &job),
+                "nccl": figures(&default, &job),
                 "ratio": ratio,
             });
             let choice = &row.choices[index];
-            page.add(
-                &job,
-                0,
-                "oxccl",
-                &comparison.ours,
-                format!("{}, {}", choice.algorithm, way(choice)),
+            let ran = format!(
+                "{}, {}",
+                choice.algorithm,
+                protocol_and_blocks(&row.choices[index..=index])
             );
-            page.add(
-                &job,
-                1,
-                "NCCL",
-                &comparison.default,
-                "its own choice".into(),
-            );
+            page.add(&job, 0, "oxccl", &oxccl, ran);
+            page.add(&job, 1, "NCCL", &default, "its own choice".into());
             if best {
-                page.add(&job, 2, "NCCL at its best", fastest, variant.clone());
-                text += &format!(
-                    "{}  {}  {variant:>11}",
-                    fastest.columns(),
-                    fitted(best_ratio, 6)
-                );
-                json["nccl_best"] = fastest.json(&job);
+                page.add(&job, 2, "NCCL at its best", &fastest, variant.clone());
+                text += &side_by_side(&[&fastest], Some(best_ratio));
+                text += &format!("  {variant:>11}");
+                json["nccl_best"] = figures(&fastest, &job);
                 json["best_ratio"] = json!(best_ratio);
                 json["best_variant"] = json!(variant);
             }
-            report.print(&job, &text, &row.choices[index..=index])?;
-            row.json[report::placement_key(job.placement)] = json;
+            report.print(&job, &text, choice)?;
+            row.json[placement_key(job.placement)] = json;
             // An empty call runs nothing in either library.
             if job.bytes() > 0 {
                 ratios[0].add(ratio);
@@ -96,12 +155,10 @@ pub fn print(
         ("best NCCL", "best_geometric_mean"),
     ];
     for (index, (baseline, name)) in against.into_iter().enumerate().take(1 + usize::from(best)) {
-        let mut json = Map::new();
         for (&placement, ratios) in sweep.placements().iter().zip(&means) {
-            let mean = ratios[index].print([baseline, "oxccl"], placement)?;
-            json.insert(report::placement_key(placement).into(), mean);
+            report.json[name][placement_key(placement)] =
+                ratios[index].print([baseline, "oxccl"], placement)?;
         }
-        report.json[name] = json.into();
     }
     for refusal in &baselines.refused {
         say!("# NCCL refused {refusal}")?;
@@ -126,34 +183,25 @@ fn compare(
         labels.push(&baseline.label);
         implementations.push(&mut *baseline.implementation);
     }
-    let samples = harness.measure(&mut implementations, job)?;
-    let cpu_time = harness.sweep.options.cpu_time;
-    let mut cells: Vec<_> = samples
-        .iter()
-        .map(|samples| Cell::new(samples, cpu_time))
-        .collect();
+    let mut cells = harness.measure(&mut implementations, job)?;
     let fastest = (1..cells.len()).min_by(|&a, &b| cells[a].time().total_cmp(&cells[b].time()));
     let fastest = fastest.unwrap_or(1);
     for index in (0..cells.len()).filter(|&index| index <= 1 || index == fastest) {
         cells[index].wrong = harness.check(implementations[index], job)?;
     }
     Ok(Comparison {
-        ours: cells[0].clone(),
+        oxccl: cells[0].clone(),
         default: cells[1].clone(),
-        best: (cells[fastest].clone(), labels[fastest].into()),
+        fastest: cells[fastest].clone(),
+        variant: labels[fastest].into(),
     })
 }
 
 fn titles(report: &Report, best: bool, cpu_time: bool) -> Result<()> {
-    let names = Cell::titles;
-    let mut titles = format!("  place{}{}   ratio", names("oxccl"), names("NCCL"));
-    let unit = Cell::units();
-    let mut units = format!("{:7}{unit}{unit}", "");
-    if best {
-        titles += &format!("{}   ratio      variant", names("best"));
-        units += &format!("{:8}{unit}", "");
-    }
     let time = if cpu_time { "enqueue time" } else { "time" };
     say!("# A ratio is NCCL's {time} over oxccl's: above 1, oxccl is faster\n#")?;
-    report.titles(&titles, &units)
+    match best {
+        true => report.titles(&[&["oxccl", "NCCL"], &["best"]], "      variant"),
+        false => report.titles(&[&["oxccl", "NCCL"]], ""),
+    }
 }

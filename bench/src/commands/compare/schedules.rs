@@ -1,38 +1,31 @@
 //! `compare` with several schedules: a line for each, with the first as the yardstick.
 
-use anyhow::{Result, ensure};
+use std::path::Path;
+
+use anyhow::Result;
 use oxccl::Settings;
 use oxccl::algorithms::printable;
-use serde_json::{Map, json};
+use serde_json::json;
 
-use super::{CompareOptions, ROUNDS};
-use crate::Status;
-use crate::harness::implementation::oxccl::{Implementation, Oxccl};
-use crate::harness::machine::Machine;
-use crate::harness::runner::Harness;
-use crate::harness::sweep::Sweep;
-use crate::output::comparison::page::Page;
-use crate::output::comparison::ratios::Ratios;
-use crate::output::report::{self, Cell, Report, fitted};
+use crate::cli::{COMPARE_ROUNDS, Options, Status};
+use crate::commands::setup::prepare_sweep;
+use crate::harness::{Harness, Implementation, Oxccl};
+use crate::output::comparison::{Page, Ratios};
+use crate::output::report::columns::{figures, protocol_and_blocks, side_by_side};
+use crate::output::report::{Report, placement_key};
 
-pub fn run(compare: &CompareOptions) -> Result<Status> {
-    let options = &compare.shared;
-    ensure!(
-        !compare.best && compare.nccl.is_none(),
-        "several schedules are set against each other, not against NCCL: leave out --best and --nccl"
-    );
-    let mut sweep = Sweep::new(options, Settings::from_env()?)?;
-    let settings = options
-        .schedules
-        .iter()
-        .map(|path| Ok(sweep.imposing(path)?.1));
+pub fn run(options: &Options, html: Option<&Path>) -> Result<Status> {
+    let (mut sweep, mut outputs) = prepare_sweep(options, Settings::from_env()?, None)?;
+    let settings = (options.schedules.iter()).map(|path| Ok(sweep.imposing(path)?.1));
     let settings: Vec<_> = settings.collect::<Result<_>>()?;
-    let mut page = Page::new(compare.html.as_deref(), &mut sweep.outputs)?;
-    let machine = Machine::open(&mut sweep)?;
-    let start = |settings| Oxccl::with_settings(&machine, &sweep, settings);
-    let mut all: Vec<_> = settings.iter().map(start).collect::<Result<_>>()?;
-    let mut harness = Harness::new(&sweep, machine, ROUNDS)?;
-    let mut report = Report::begin(&harness, &all[0])?;
+    let mut page = Page::new(html, &mut outputs)?;
+    // The communicators are dropped after the harness.
+    let mut all = Vec::new();
+    let mut harness = Harness::open(&mut sweep, COMPARE_ROUNDS)?;
+    for settings in &settings {
+        all.push(harness.start_oxccl(settings)?);
+    }
+    let mut report = Report::begin(&harness, &all[0], outputs.report)?;
     let outcome = table(&mut harness, &mut all, &mut report, &mut page);
     if outcome.is_err() {
         all.iter().for_each(Oxccl::abort);
@@ -47,18 +40,13 @@ fn table(
     report: &mut Report,
     page: &mut Page,
 ) -> Result<Status> {
-    let (sweep, options) = (harness.sweep, &harness.sweep.options);
-    let files: Vec<_> = (options
-        .schedules
-        .iter()
-        .map(|path| path.display().to_string()))
-    .collect();
+    let (sweep, paths) = (harness.sweep, &harness.sweep.options.schedules);
+    let files = Vec::from_iter(paths.iter().map(|path| path.display().to_string()));
     say!(
         "# A ratio is the time of {} over the line's own: above 1, the line is faster\n#",
         printable(&files[0])
     )?;
-    let titles = format!("  place{}   ratio", Cell::titles("time"));
-    report.titles(&titles, &format!("{:7}{}", "", Cell::units()))?;
+    report.titles(&[&["time"]], "")?;
     let mut means = vec![vec![Ratios::default(); all.len()]; sweep.placements().len()];
     sweep.for_each_row(|job| {
         let mut row = report.open_row(harness, &mut all[0], job)?;
@@ -71,42 +59,30 @@ fn table(
                 .iter_mut()
                 .map(|it| it as &mut dyn Implementation)
                 .collect();
-            let samples = harness.measure(&mut implementations, &job)?;
-            let yardstick = Cell::new(&samples[0], options.cpu_time).time();
-            for (index, choice) in choices.iter().enumerate() {
-                let mut cell = Cell::new(&samples[index], options.cpu_time);
+            let cells = harness.measure(&mut implementations, &job)?;
+            let first = cells[0].time();
+            for (index, (mut cell, choice)) in cells.into_iter().zip(&choices).enumerate() {
                 cell.wrong = harness.check(implementations[index], &job)?;
-                let ratio = yardstick / cell.time();
-                let text = format!(
-                    "  {:>5}{}  {}",
-                    job.place(),
-                    cell.columns(),
-                    fitted(ratio, 6)
-                );
-                report.print(&job, &text, &choices[index..=index])?;
-                let mut line = cell.json(&job);
+                let ratio = first / cell.time();
+                report.print(&job, &side_by_side(&[&cell], Some(ratio)), choice)?;
+                let mut line = figures(&cell, &job);
                 (line["schedule"], line["ratio"]) = (json!(files[index]), json!(ratio));
                 (line["protocol"], line["blocks"]) =
                     (json!(choice.protocol.name()), json!(choice.blocks));
                 lines.push(line);
-                page.add(
-                    &job,
-                    index,
-                    &files[index],
-                    &cell,
-                    crate::output::comparison::page::way(choice),
-                );
+                let ran = protocol_and_blocks(&choices[index..=index]);
+                page.add(&job, index, &files[index], &cell, ran);
                 if job.count > 0 {
                     ratios[index].add(ratio);
                 }
             }
-            row.json[report::placement_key(placement)] = json!({ "schedules": lines });
+            row.json[placement_key(placement)] = json!({ "schedules": lines });
         }
         report.close_row(row);
         Ok(())
     })?;
     let status = report.print_verdict(harness)?;
-    let mut json = Map::new();
+
     for (&placement, ratios) in sweep.placements().iter().zip(&means) {
         let mut lines = Vec::new();
         for (file, ratios) in files.iter().zip(ratios).skip(1) {
@@ -114,9 +90,7 @@ fn table(
             line["schedule"] = json!(file);
             lines.push(line);
         }
-        let key = report::placement_key(placement);
-        json.insert(key.into(), json!({ "schedules": lines }));
+        report.json["geometric_mean"][placement_key(placement)] = json!({ "schedules": lines });
     }
-    report.json["geometric_mean"] = json.into();
     Ok(status)
 }

@@ -3,15 +3,17 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use anyhow::Result;
+use anyhow::bail;
 use clap::Parser;
-use serde_json::Value;
+use oxccl::Settings;
+use serde_json::{Value, json};
 
-use super::baselines::Baseline;
+use super::baselines::{Baseline, Baselines};
 use super::*;
-use crate::Command;
-use crate::harness::implementation::oxccl::{Arguments, Driver, Implementation};
-use crate::harness::job::Job;
+use crate::commands::setup::prepare_sweep;
+use crate::harness::{Arguments, Driver, Harness, Implementation, Job, Oxccl};
+use crate::output::comparison::Page;
+use crate::output::report::Report;
 
 #[derive(Clone, Copy)]
 enum Flaw {
@@ -61,27 +63,25 @@ impl Driver for Flawed<'_> {
 
 fn compare(default: Flaw, variants: &[(&str, Flaw)]) -> (Status, Value, String) {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let words = "oxccl compare all_reduce -g 2 --sizes 64,4K -n 2 -J".split(' ');
-    let Command::Compare(options) = Command::parse_from(words.chain(file.path().to_str())) else {
-        panic!("parsed as another command");
-    };
-    let mut sweep = Sweep::new(&options.shared, Settings::default()).unwrap();
-    let no_gpu = |_: &_, _| unreachable!("the host backend has its own memory");
-    let machine = Machine::new(Devices::Cpu { ranks: 2 }, &mut sweep, &no_gpu).unwrap();
-    let mut harness = Harness::new(&sweep, machine, 3).unwrap();
-    let mut ours = Oxccl::new(&harness.machine, &sweep).unwrap();
+    let words = "compare all_reduce -g 2 --sizes 64,4K -n 2 --backend host -J".split(' ');
+    let options = Options::parse_from(words.chain(file.path().to_str()));
+    let (mut sweep, mut outputs) = prepare_sweep(&options, Settings::default(), None).unwrap();
+    let mut harness = Harness::open(&mut sweep, 3).unwrap();
+    let start = || harness.start_oxccl(&harness.sweep.settings).unwrap();
+    let mut ours = start();
     let baseline = |&(label, flaw): &(&str, Flaw)| Baseline {
         label: label.into(),
-        implementation: Box::new(StandIn(Oxccl::new(&harness.machine, &sweep).unwrap(), flaw)),
+        implementation: Box::new(StandIn(start(), flaw)),
     };
     let mut baselines = Baselines {
         default: baseline(&("default", default)),
         variants: variants.iter().map(baseline).collect(),
         refused: Vec::new(),
     };
-    let mut report = Report::begin(&harness, &ours).unwrap();
+
     let html = tempfile::NamedTempFile::new().unwrap();
-    let mut page = Page::new(Some(html.path()), &mut Default::default()).unwrap();
+    let mut page = Page::new(Some(html.path()), &mut outputs).unwrap();
+    let mut report = Report::begin(&harness, &ours, outputs.report).unwrap();
     let outcome = nccl::print(
         &mut harness,
         &mut ours,

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use oxccl::cudarc::driver::sys;
 use oxccl::{Settings, tools};
 
-use super::Finding;
-use crate::harness::machine::gpu::{self, Gpu, Gpus};
+use super::finding::Finding;
+use crate::harness::machine::devices::{Gpu, Gpus, driver_release};
 
 /// The oldest architecture that the kernels are written for.
 const OLDEST_SM: u32 = 70;
@@ -14,7 +14,7 @@ const OLDEST_SM: u32 = 70;
 const USUAL_SM: u32 = 90;
 
 pub fn driver() -> Finding {
-    match gpu::driver() {
+    match driver_release() {
         Ok(versions) => Finding::ok(versions),
         Err(why) => Finding::problem(
             why,
@@ -145,7 +145,7 @@ fn matrix(count: usize, path: impl Fn(usize, usize) -> Option<String>) -> Findin
 
 #[cfg(test)]
 mod tests {
-    use super::super::Verdict;
+    use super::super::finding::Verdict;
     use super::*;
 
     #[test]

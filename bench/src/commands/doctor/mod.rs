@@ -1,25 +1,23 @@
 //! The `doctor` command: what oxccl finds on this machine, and how to mend what is amiss.
 
+mod finding;
 mod gpus;
 mod p2p_level;
 mod rdma;
 mod services;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use clap::{Args, FromArgMatches};
+use clap::{Args, Parser};
 use oxccl::{Settings, tools};
 
-use crate::Status;
-use crate::cli::options::Options;
-use crate::harness::implementation::nccl::{self, Api};
-use crate::harness::implementation::oxccl::Oxccl;
-use crate::harness::machine::Machine;
-use crate::harness::runner::Harness;
-use crate::harness::sweep::Sweep;
-use crate::launch::launcher;
+use self::finding::{Finding, Verdict};
+use super::setup::prepare_sweep;
+use crate::cli::{Options, Status};
+use crate::harness::Harness;
+use crate::harness::nccl::{self, Api};
+use crate::launch::Launched;
 
 #[derive(Args)]
 pub struct Doctor {
@@ -28,55 +26,11 @@ pub struct Doctor {
     nccl: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Verdict {
-    Ok,
-    /// Something that only some uses need is absent.
-    Note,
-    Problem,
-}
-
-/// What there is to say on one topic.
-#[derive(Debug)]
-struct Finding {
-    verdict: Verdict,
-    text: String,
-    remedy: Option<String>,
-}
-
-impl Finding {
-    fn ok(text: impl fmt::Display) -> Self {
-        let (verdict, text, remedy) = (Verdict::Ok, text.to_string(), None);
-        Self {
-            verdict,
-            text,
-            remedy,
-        }
-    }
-
-    fn note(text: impl fmt::Display, remedy: impl fmt::Display) -> Self {
-        let (verdict, remedy) = (Verdict::Note, Some(remedy.to_string()));
-        Self {
-            verdict,
-            remedy,
-            ..Self::ok(text)
-        }
-    }
-
-    fn problem(text: impl fmt::Display, remedy: impl fmt::Display) -> Self {
-        let verdict = Verdict::Problem;
-        Self {
-            verdict,
-            ..Self::note(text, remedy)
-        }
-    }
-}
-
 impl Doctor {
     /// Each topic is printed as soon as it is known, since a sick driver can stall the next.
     pub fn run(&self) -> Result<Status> {
         ensure!(
-            launcher::Launched::from_env()?.is_none(),
+            Launched::from_env()?.is_none(),
             "doctor looks at one machine: run it without a launcher"
         );
         let mut problems = 0;
@@ -167,13 +121,11 @@ fn variables(settings: &Settings) -> Finding {
 /// A checked all-reduce over all GPUs, which alone shows that their paths carry data.
 fn trial(gpus: usize, settings: Settings) -> Result<Finding> {
     let words = format!("trial all_reduce --sizes 1M -T 10 -g {}", gpus.max(2));
-    let flags = Options::augment_args(clap::Command::new("trial"));
-    let options = Options::from_arg_matches(&flags.try_get_matches_from(words.split(' '))?)?;
-    let mut sweep = Sweep::new(&options, settings)?;
-    let machine = Machine::open(&mut sweep)?;
-    let mut harness = Harness::new(&sweep, machine, 1)?;
-    let mut ours = Oxccl::new(&harness.machine, &sweep)?;
-    let outcome = sweep.for_each_row(|job| {
+    let options = Options::try_parse_from(words.split(' '))?;
+    let (mut sweep, _) = prepare_sweep(&options, settings, None)?;
+    let mut harness = Harness::open(&mut sweep, 1)?;
+    let mut ours = harness.start_oxccl(&harness.sweep.settings)?;
+    let outcome = harness.sweep.for_each_row(|job| {
         ours.prepare(&job, &harness.call(&job))?;
         harness.check(&mut ours, &job).map(drop)
     });
@@ -185,7 +137,7 @@ fn trial(gpus: usize, settings: Settings) -> Result<Finding> {
     let backend = harness.machine.gpu().map_or("CPU", |_| "GPU");
     Ok(Finding::ok(format!(
         "an all-reduce on {} {backend} ranks is right, over {} links",
-        sweep.ranks,
+        harness.sweep.ranks,
         ours.ranks[0].link_kinds().join(" and ")
     )))
 }

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Finding;
+use super::finding::Finding;
 
 /// How much faster it must be, so that noise recommends nothing.
 const MARGIN: f64 = 1.1;

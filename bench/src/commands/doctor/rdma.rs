@@ -5,7 +5,7 @@ use nix::errno::Errno;
 use nix::libc;
 use oxccl::tools::{GidKind, RdmaPort};
 
-use super::Finding;
+use super::finding::Finding;
 
 /// The MTU that RoCE reaches with jumbo frames.
 const FULL_MTU: u32 = 4096;
@@ -75,7 +75,7 @@ pub fn locked_memory(limit: Option<u64>, has_rdma: bool) -> Finding {
 mod tests {
     use oxccl::tools::Gid;
 
-    use super::super::Verdict;
+    use super::super::finding::Verdict;
     use super::*;
 
     #[test]

@@ -6,8 +6,8 @@ use std::path::Path;
 use oxccl::cudarc::driver::sys::CUdevice_attribute;
 use oxccl::tools::FabricManager;
 
-use super::Finding;
-use crate::harness::machine::gpu::Gpu;
+use super::finding::Finding;
+use crate::harness::machine::devices::Gpu;
 
 /// The kernel keeps only the first 15 bytes of a process's name.
 fn is_running(proc: &Path, name: &str) -> bool {
@@ -61,7 +61,7 @@ pub fn mps(proc: &Path, gpu: Option<&Gpu>) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Verdict;
+    use super::super::finding::Verdict;
     use super::*;
 
     #[test]

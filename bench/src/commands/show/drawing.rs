@@ -4,7 +4,7 @@ use oxccl::algorithms::tools::{Culprit, Trace, trace};
 use oxccl::algorithms::{Location, Refusal, Schedule, Step};
 use serde_json::{Value, json};
 
-use super::Subject;
+use super::subject::Subject;
 
 /// Blocks, steps and chunks that a browser still handles at ease.
 pub const ITEMS: u64 = 500_000;

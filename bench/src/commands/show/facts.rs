@@ -5,7 +5,7 @@ use oxccl::algorithms::tools::fifo_slots;
 use oxccl::algorithms::{Program, Schedule, SizeRange, Verified};
 
 use super::traffic::Traffic;
-use crate::commands::check::PLANNED_RANKS;
+use crate::harness::schedule::PLANNED_RANKS;
 use crate::output::units::{bytes, counted};
 
 /// A label and a value.

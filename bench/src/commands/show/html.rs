@@ -2,7 +2,8 @@
 
 use oxccl::algorithms::Finding;
 
-use super::{Subject, drawing};
+use super::drawing;
+use super::subject::Subject;
 use crate::output::html::{self, escape};
 
 const SCRIPT: &str = concat!(

@@ -3,20 +3,18 @@
 mod drawing;
 mod facts;
 mod html;
+mod subject;
 mod traffic;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use oxccl::algorithms::tools::verify_file;
-use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified, xml};
+use oxccl::algorithms::{Refusal, Verdict};
 
-use crate::Status;
-use crate::cli::parse;
-use crate::commands::check;
+use self::subject::Subject;
+use crate::cli::{Status, parse};
 use crate::output::files::Outputs;
-use traffic::Traffic;
 
 #[derive(Args)]
 pub struct Show {
@@ -30,18 +28,6 @@ pub struct Show {
     size: usize,
 }
 
-/// All that is known about a file.
-struct Subject<'a> {
-    path: &'a Path,
-    /// `None` if the file cannot be read.
-    schedule: Option<Schedule>,
-    outcome: Result<Verified, Refusal>,
-    /// `None` if it is malformed.
-    traffic: Option<Traffic>,
-    facts: Vec<facts::Fact>,
-    passes: Vec<facts::Fact>,
-}
-
 impl Show {
     pub fn run(&self) -> Result<Status> {
         let claim = |path| Outputs::new([&self.file]).claim(path);
@@ -53,44 +39,5 @@ impl Show {
             page.write(&html::page(&subject))?;
         }
         subject.print()
-    }
-}
-
-impl<'a> Subject<'a> {
-    fn new(path: &'a Path, size: u64) -> Self {
-        let read = xml::read_with_remarks(path);
-        let schedule = read.as_ref().ok().map(|read| read.schedule.clone());
-        let outcome = verify_file(read, path);
-        let verdict = outcome.as_ref().err().map(Refusal::verdict);
-        let sound = (schedule.as_ref()).filter(|_| verdict != Some(Verdict::Malformed));
-        let traffic = sound.map(|schedule| Traffic::new(schedule, size));
-        let verified = outcome.as_ref().ok();
-        let facts = sound.zip(traffic.as_ref());
-        let facts = facts.map(|(schedule, traffic)| facts::about(schedule, verified, traffic));
-        Self {
-            path,
-            facts: facts.unwrap_or_default(),
-            passes: verified.map(facts::passes).unwrap_or_default(),
-            schedule,
-            outcome,
-            traffic,
-        }
-    }
-
-    fn print(&self) -> Result<Status> {
-        let status = check::print_verdict(self.path, &self.outcome)?;
-        let list = |facts: &[facts::Fact]| {
-            (facts.iter()).try_for_each(|(label, value)| say!("  {label:<13}{value}"))
-        };
-        if let (Some(schedule), Some(traffic)) = (&self.schedule, &self.traffic) {
-            say!("\nSchedule \"{}\"", schedule.name.escape_debug())?;
-            list(&self.facts)?;
-            say!("\n{}", traffic.table().trim_end())?;
-        }
-        if !self.passes.is_empty() {
-            say!("\nCompiler passes")?;
-            list(&self.passes)?;
-        }
-        Ok(status)
     }
 }

@@ -11,9 +11,8 @@ use oxccl::Settings;
 use oxccl::algorithms::printable;
 use oxccl::tools::{Forecast, Prediction, Simulation};
 
-use crate::Status;
-use crate::cli::parse;
-use crate::commands::check;
+use crate::cli::{Status, parse};
+use crate::harness::schedule;
 
 /// A schedule fits poorly if its busiest wire has this much more to do than a built-in's.
 const POOR_LOAD: f64 = 1.5;
@@ -40,7 +39,7 @@ impl Simulate {
         if let Some(ranks) = self.ranks_per_node {
             cluster = cluster.with_ranks_per_node(ranks);
         }
-        let (settings, schedule) = (Settings::from_env()?, Arc::new(check::load(&self.file)?));
+        let (settings, schedule) = (Settings::from_env()?, Arc::new(schedule::load(&self.file)?));
         let (collective, ranks) = (schedule.schedule().collective, schedule.schedule().ranks());
         let mut simulation = Simulation::new(schedule, &cluster, &settings)?;
         let forecasts = self.sizes.iter().map(|&bytes| simulation.forecast(bytes));

@@ -1,17 +1,12 @@
 //! A race between the default and a tuned library, and how much of its outcome is beyond luck.
 
-use anyhow::Result;
-
-use super::Tuner;
-use crate::harness::implementation::oxccl::{Implementation, Oxccl};
-use crate::harness::job::Job;
-use crate::output::report::Cell;
+use crate::harness::Measurement;
 
 /// With fewer rounds, luck alone would too often win four fifths of them.
 pub const LEAST_ROUNDS: usize = 15;
 
 /// For each placement, the times of the default and of the tuned library.
-pub struct AbTest(pub Vec<[Cell; 2]>);
+pub struct AbTest(pub Vec<[Measurement; 2]>);
 
 impl AbTest {
     /// The default's time over the tuned one's that four rounds in five reach, in every placement.
@@ -19,8 +14,8 @@ impl AbTest {
     /// A library that is no faster gets above 1 in fewer than 2 of 100 duels, however great the
     /// noise. By the medians it would in half of them.
     pub fn sure_gain(&self) -> f64 {
-        let sure = |[default, tuned]: &[Cell; 2]| {
-            let rounds = default.rounds().iter().zip(tuned.rounds());
+        let sure = |[default, tuned]: &[Measurement; 2]| {
+            let rounds = default.rounds.iter().zip(&tuned.rounds);
             let mut gains = Vec::from_iter(rounds.map(|(default, tuned)| default / tuned));
             gains.sort_by(f64::total_cmp);
             gains[gains.len() / 5]
@@ -29,33 +24,19 @@ impl AbTest {
     }
 }
 
-impl Tuner<'_> {
-    pub(super) fn ab_test(&mut self, tuned: &mut Oxccl, job: &Job) -> Result<AbTest> {
-        let mut cells = Vec::new();
-        for &placement in self.harness.sweep.placements() {
-            let implementations: &mut [&mut dyn Implementation] = &mut [&mut self.default, tuned];
-            let samples = self
-                .harness
-                .measure(implementations, &job.placed(placement))?;
-            cells.push([0, 1].map(|index| Cell::new(&samples[index], false)));
-        }
-        Ok(AbTest(cells))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::harness::runner::Sample;
+    use crate::harness::Sample;
 
     /// The tuned library is twice as fast in the rounds whose bits are set, and else twice as slow.
-    fn cells(wins: u32) -> [Cell; 2] {
+    fn cells(wins: u32) -> [Measurement; 2] {
         let cell = |wins: u32| {
             let sample = |round| Sample {
                 time: f64::from(2 - (wins >> round & 1)),
                 cpu_time: 0.0,
             };
-            Cell::new(&Vec::from_iter((0..LEAST_ROUNDS).map(sample)), false)
+            Measurement::new(&Vec::from_iter((0..LEAST_ROUNDS).map(sample)), false)
         };
         [cell(!wins), cell(wins)]
     }

@@ -5,27 +5,24 @@ mod folder;
 mod rules;
 mod search;
 mod table;
+mod tuner;
 
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
 use oxccl::algorithms::{Schedule, printable};
 use oxccl::{Collective, Family, ScheduleSource, Settings};
 
 use self::ab_test::LEAST_ROUNDS;
 use self::folder::{Folder, Published};
-use self::rules::Rule;
-use crate::Status;
-use crate::cli::options::Options;
-use crate::harness::implementation::oxccl::Oxccl;
-use crate::harness::job::{Job, Operation};
-use crate::harness::machine::Machine;
-use crate::harness::runner::Harness;
-use crate::harness::sweep::Sweep;
-use crate::launch::team;
-use crate::output::files;
+use self::tuner::Tuner;
+use super::setup::prepare_sweep;
+use crate::cli::{Operation, Options, Status};
+use crate::harness::{Harness, Job, Sweep};
+use crate::launch::is_leader;
+use crate::output::files::{self, Outputs};
 use crate::output::report::Report;
 
 #[derive(Args)]
@@ -57,41 +54,30 @@ pub struct TuneOptions {
     folder: PathBuf,
 }
 
-/// Times schedules the way that a user's program will get them: through a config file.
-struct Tuner<'a> {
-    harness: Harness<'a>,
-    /// oxccl with no schedule loaded.
-    default: Oxccl,
-    /// This process's own copy of every schedule.
-    drafts: Folder,
-    /// One for each size, in rising order.
-    jobs: Vec<Job>,
-}
-
 pub fn run(tune: &TuneOptions) -> Result<Status> {
-    let sweep = &mut tune.sweep()?;
+    let (mut sweep, mut outputs) = tune.sweep()?;
     let given = tune.files.iter().map(|path| {
         let stem = path.file_stem().unwrap_or_default().display().to_string();
         Ok((stem, sweep.imposing(path)?.0.schedule().clone()))
     });
     let given: Vec<(String, Schedule)> = given.collect::<Result<_>>()?;
     // Now, so that a bad request or path costs no run.
-    let kind = jobs(sweep)?[0];
-    let kept = team::is_leader().then(|| Folder::open(&tune.folder, &kind));
+    let kind = jobs(&sweep)?[0];
+    let kept = is_leader().then(|| Folder::open(&tune.folder, &kind));
     let kept = kept.transpose()?;
     if let (Some(kept), Some(path)) = (&kept, &tune.shared.json) {
-        sweep.outputs.reserve(&kept.config)?;
-        sweep.report = Some(sweep.outputs.claim(path)?);
+        outputs.reserve(&kept.config)?;
+        outputs.report = Some(outputs.claim(path)?);
     }
-    let machine = Machine::open(sweep)?;
+    let harness = Harness::open(&mut sweep, LEAST_ROUNDS)?;
     let scratch = tempfile::tempdir()?;
     let mut tuner = Tuner {
-        jobs: jobs(sweep)?,
-        default: Oxccl::new(&machine, sweep)?,
-        harness: Harness::new(sweep, machine, LEAST_ROUNDS)?,
+        jobs: jobs(harness.sweep)?,
+        default: harness.start_oxccl(&harness.sweep.settings)?,
+        harness,
         drafts: Folder::open(scratch.path(), &kind)?,
     };
-    let mut report = Report::begin(&tuner.harness, &tuner.default)?;
+    let mut report = Report::begin(&tuner.harness, &tuner.default, outputs.report)?;
     let outcome = tuner.search(given).and_then(|mut rules| {
         tuner.narrow(&mut rules)?;
         let status = tuner.prove(&mut rules, &mut report)?;
@@ -134,7 +120,7 @@ fn quoted(word: &str) -> String {
 }
 
 impl TuneOptions {
-    fn sweep(&self) -> Result<Sweep> {
+    fn sweep(&self) -> Result<(Sweep, Outputs)> {
         let options = &self.shared;
         let collective = match options.operation {
             Operation::Collective(collective) if collective != Collective::Custom => collective,
@@ -173,7 +159,7 @@ impl TuneOptions {
         with_files.schedules = self.files.clone();
         // The report may go into the folder, so it is claimed once that exists.
         with_files.json = None;
-        let mut sweep = Sweep::new(&with_files, settings)?;
+        let (mut sweep, outputs) = prepare_sweep(&with_files, settings, None)?;
         (sweep.options, sweep.settings.algorithms) = (options.clone(), algorithms);
         sweep.settings.schedules.clear();
         let notice = "MSCCL's variables load nothing here: the default has only the built-ins";
@@ -186,7 +172,7 @@ impl TuneOptions {
             sweep.ranks > 1,
             "one rank has nothing to tune: give the number of ranks with -g"
         );
-        Ok(sweep)
+        Ok((sweep, outputs))
     }
 }
 
@@ -208,27 +194,4 @@ fn jobs(sweep: &Sweep) -> Result<Vec<Job>> {
         "every size is too small to hold an element for each rank"
     );
     Ok(jobs)
-}
-
-impl Tuner<'_> {
-    /// oxccl as it is when it follows `rules`.
-    fn following(&self, rules: &[Rule]) -> Result<Oxccl> {
-        let mut settings = self.harness.sweep.settings.clone();
-        if !rules.is_empty() {
-            let config = self.drafts.write_config(rules)?;
-            settings.schedules = vec![ScheduleSource::Config(config)];
-        }
-        Oxccl::with_settings(&self.harness.machine, self.harness.sweep, &settings)
-    }
-}
-
-/// On a terminal's standard error, until it is dropped.
-fn progress(stage: &'static str, length: usize) -> Result<ProgressBar> {
-    let template = "{prefix} {bar:30} {pos}/{len}, {eta} left: {wide_msg}";
-    let bar = match team::is_leader() {
-        true => ProgressBar::new(length as u64),
-        false => ProgressBar::hidden(),
-    };
-    let bar = bar.with_style(ProgressStyle::with_template(template)?);
-    Ok(bar.with_prefix(stage).with_finish(ProgressFinish::AndClear))
 }

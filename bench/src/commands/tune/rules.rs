@@ -6,8 +6,7 @@ use anyhow::Result;
 use oxccl::Protocol;
 use oxccl::algorithms::SizeRange;
 
-use super::{Tuner, progress};
-use crate::harness::job::Job;
+use crate::harness::Job;
 
 /// Two communicators that run the same kernel can differ by 2% in every round, so less is no gain.
 const CLEAR_GAIN: f64 = 1.03;
@@ -71,7 +70,7 @@ impl Rule {
     }
 
     /// Keeps the rule only as far as `gain`, which times a job against the default, bears it out.
-    fn narrowed(mut self, mut gain: impl FnMut(&Job) -> Result<f64>) -> Result<Option<Self>> {
+    pub fn narrowed(mut self, mut gain: impl FnMut(&Job) -> Result<f64>) -> Result<Option<Self>> {
         if gain(&self.job)? < CLEAR_GAIN {
             return Ok(None);
         }
@@ -86,27 +85,13 @@ impl Rule {
     }
 }
 
-impl Tuner<'_> {
-    /// Times each rule against the default, at its own size and at both its ends.
-    pub(super) fn narrow(&mut self, rules: &mut Vec<Rule>) -> Result<()> {
-        let mut tuned = self.following(rules)?;
-        let bar = progress("Racing the default", rules.len())?;
-        for rule in std::mem::take(rules) {
-            bar.set_message(rule.candidate.to_string());
-            rules.extend(rule.narrowed(|job| Ok(self.ab_test(&mut tuned, job)?.sure_gain()))?);
-            bar.inc(1);
-        }
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 pub mod tests {
     use oxccl::algorithms::Placement;
     use oxccl::{Collective, DataType};
 
     use super::*;
-    use crate::harness::job::{Operation, Operator};
+    use crate::cli::{Operation, Operator};
 
     /// Rules for 1, 4 and 16 KiB.
     pub fn rules(file: &str) -> Vec<Rule> {

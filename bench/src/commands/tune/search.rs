@@ -7,11 +7,8 @@ use oxccl::algorithms::{Schedule, SizeRange};
 use oxccl::{Protocol, tools};
 
 use super::rules::{self, Candidate, Rule};
-use super::{Tuner, progress};
-use crate::harness::implementation::oxccl::{Oxccl, oxccl_call};
-use crate::harness::job::Job;
-use crate::harness::runner::Harness;
-use crate::output::report::Cell;
+use super::tuner::{Tuner, progress};
+use crate::harness::{Harness, Job, Oxccl, oxccl_call};
 
 /// From this many microseconds on a call is bound by bandwidth, so a slow way stays slow.
 const LONG_CALL: f64 = 500.0;
@@ -86,10 +83,8 @@ impl Tuner<'_> {
             if !self.harness.sweep.team.gather("to try a way", is_new)?[0] {
                 continue;
             }
-            let (one, mut probe) = (self.harness.direct(&first, 1), f64::MAX);
-            for _ in 0..3 {
-                probe = probe.min(self.harness.run(&mut ours, &one)?.time);
-            }
+            let one = self.harness.batch(&first, 1);
+            let probe = self.harness.run(&mut ours, &one, 3)?;
             if probe > LONG_CALL.max(HOPELESS * best.time) {
                 break;
             }
@@ -107,9 +102,8 @@ impl Tuner<'_> {
 fn time(harness: &mut Harness, ours: &mut Oxccl, job: &Job) -> Result<f64> {
     let (placements, mut total) = (harness.sweep.placements(), 0.0);
     for &placement in placements {
-        let samples =
-            harness.measure_for(harness.rounds / 3, &mut [ours], &job.placed(placement))?;
-        total += Cell::new(&samples[0], false).time();
+        let job = job.placed(placement);
+        total += harness.measure_for(harness.rounds / 3, &mut [ours], &job)?[0].time();
     }
     Ok(total / placements.len() as f64)
 }

@@ -5,10 +5,11 @@ use serde_json::json;
 
 use super::ab_test::AbTest;
 use super::rules::Rule;
-use super::{Tuner, progress};
-use crate::Status;
-use crate::harness::implementation::oxccl::Oxccl;
-use crate::output::report::{self, Cell, Report, fitted};
+use super::tuner::{Tuner, progress};
+use crate::cli::Status;
+use crate::harness::Oxccl;
+use crate::output::report::columns::{figures, side_by_side};
+use crate::output::report::{Report, placement_key};
 
 impl Tuner<'_> {
     /// Times every size afresh, until each rule that is left beats the default, and prints that.
@@ -43,13 +44,8 @@ impl Tuner<'_> {
         say!(
             "# A ratio is the default's time over the tuned one's. `same` means that the default stays\n#"
         )?;
-        let titles = format!(
-            "  place{}{}   ratio",
-            Cell::titles("default"),
-            Cell::titles("tuned")
-        );
         report.make_room_for(rules.iter().map(|rule| rule.candidate.file.len()));
-        report.titles(&titles, &format!("{:7}{}", "", Cell::units().repeat(2)))?;
+        report.titles(&[&["default", "tuned"]], "")?;
         for (job, test) in self.jobs.iter().zip(rows) {
             let mut row = report.open_row(&mut self.harness, tuned, *job)?;
             let rule = rules.iter().find(|rule| rule.job.count == job.count);
@@ -69,17 +65,11 @@ impl Tuner<'_> {
                 let job = job.placed(self.harness.sweep.placements()[index]);
                 ours.wrong = self.harness.check(tuned, &job)?;
                 let ratio = rule.map(|_| default.time() / ours.time());
-                let text = format!(
-                    "  {:>5}{}{}  {:>6}",
-                    job.place(),
-                    default.columns(),
-                    ours.columns(),
-                    ratio.map_or("same".into(), |ratio| fitted(ratio, 6)),
-                );
-                report.print(&job, &text, &row.choices[index..=index])?;
-                row.json[report::placement_key(job.placement)] = json!({
-                    "default": default.json(&job),
-                    "tuned": ours.json(&job),
+                let text = side_by_side(&[&default, &ours], ratio);
+                report.print(&job, &text, &row.choices[index])?;
+                row.json[placement_key(job.placement)] = json!({
+                    "default": figures(&default, &job),
+                    "tuned": figures(&ours, &job),
                     "ratio": ratio,
                 });
             }

@@ -3,7 +3,8 @@
 use oxccl::algorithms::Verified;
 use oxccl::algorithms::dataflow::Origin;
 
-use super::{PERIOD, Part, Tiling, Trial, number};
+use super::number;
+use super::trial::{PERIOD, Part, Tiling, Trial};
 use crate::harness::job::Job;
 
 /// The parts of each rank's output that have a defined value. The count must be whole chunks.

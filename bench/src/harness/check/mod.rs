@@ -8,86 +8,16 @@ pub mod number;
 mod pattern;
 #[cfg(test)]
 mod tests;
+mod trial;
 
-use std::ops::Range;
-
+use oxccl::Collective;
 use oxccl::algorithms::Verified;
-use oxccl::{Collective, DataType};
 
+pub use self::trial::{Difference, GUARD, Region, Trial};
+use self::trial::{Expectation, PERIOD, Part, Tiling};
+use super::job::Job;
+use crate::cli::Operation;
 use crate::cli::traffic::Traffic;
-use crate::harness::job::{Job, Operation, Position};
-
-/// A prime, so that no chunk or slice of a usual size can stand in for another.
-const PERIOD: usize = 16381;
-
-/// Elements behind a call's buffer that it must leave alone.
-pub const GUARD: usize = 64;
-
-/// An endless sequence: part of [`Trial::tables`], repeated.
-#[derive(Clone, Copy, Debug)]
-pub struct Tiling {
-    pub start: usize,
-    pub period: usize,
-    /// Where in the period the sequence begins.
-    pub phase: usize,
-    /// Bits to invert in each element.
-    pub flip: u64,
-}
-
-impl Tiling {
-    fn skip(self, elements: usize) -> Self {
-        let phase = (self.phase + elements) % self.period;
-        Self { phase, ..self }
-    }
-}
-
-/// Consecutive elements, never none, and their contents.
-#[derive(Clone, Copy, Debug)]
-pub struct Region {
-    pub start: Position,
-    pub len: usize,
-    pub tiling: Tiling,
-}
-
-/// A region as a call must leave it.
-#[derive(Clone, Copy, Debug)]
-pub struct Expectation {
-    pub region: Region,
-    /// How far an element's bits, as a number, may be off.
-    pub tolerance: u64,
-    buffer: &'static str,
-    /// The index of the region's first element in that buffer.
-    index: usize,
-}
-
-/// How memory differs from an [`Expectation`].
-#[derive(Clone, Copy, Debug)]
-pub struct Difference {
-    /// An index into [`Trial::expectations`].
-    pub expectation: usize,
-    pub wrong: u64,
-    /// The first wrong element of the region, and its bits.
-    pub first: usize,
-    pub actual: u64,
-}
-
-/// What the buffers hold before one call, and must hold after it.
-pub struct Trial {
-    pub data_type: DataType,
-    pub tables: Vec<u64>,
-    /// To be written in order.
-    pub fills: Vec<Region>,
-    pub expectations: Vec<Expectation>,
-    /// The rank that the regions call 0.
-    first_rank: usize,
-}
-
-/// Part of an output, and what belongs there.
-struct Part {
-    index: usize,
-    len: usize,
-    tiling: Tiling,
-}
 
 /// Each rank's output of `alltoallv`. Both buffers hold their shares in rank order, without gaps.
 fn uneven_outputs(job: &Job, traffic: Traffic, inputs: &[Tiling]) -> Vec<Vec<Part>> {
@@ -141,56 +71,6 @@ impl Trial {
             .expectations
             .retain(|expected| expected.region.len > 0);
         trial
-    }
-
-    /// The part that concerns `ranks`, which it numbers from 0.
-    pub fn of_ranks(mut self, ranks: Range<usize>) -> Self {
-        let keep = |region: &mut Region| {
-            let is_kept = ranks.contains(&region.start.rank);
-            region.start.rank = region.start.rank.saturating_sub(ranks.start);
-            is_kept
-        };
-        self.fills.retain_mut(keep);
-        self.expectations
-            .retain_mut(|expected| keep(&mut expected.region));
-        self.first_rank = ranks.start;
-        self
-    }
-
-    /// Element `index` of a tiling.
-    pub fn element(&self, tiling: Tiling, index: usize) -> u64 {
-        self.tables[tiling.start + tiling.skip(index).phase] ^ tiling.flip
-    }
-
-    /// Rank, index, expected and actual value, in words.
-    pub fn describe(&self, difference: &Difference) -> String {
-        let Expectation {
-            region,
-            buffer,
-            index,
-            ..
-        } = self.expectations[difference.expectation];
-        let expected = self.element(region.tiling, difference.first);
-        format!(
-            "rank {}, {buffer} index {}: expected {}, actual {}; {} of {} elements from index {index} are wrong",
-            self.first_rank + region.start.rank,
-            index + difference.first,
-            number::show(self.data_type, expected),
-            number::show(self.data_type, difference.actual),
-            difference.wrong,
-            region.len,
-        )
-    }
-
-    fn add(&mut self, table: impl IntoIterator<Item = u64>) -> Tiling {
-        let start = self.tables.len();
-        self.tables.extend(table);
-        Tiling {
-            start,
-            period: self.tables.len() - start,
-            phase: 0,
-            flip: 0,
-        }
     }
 
     /// Each rank's output, by the definition of the operation.

@@ -2,9 +2,9 @@
 
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
-use oxccl::DataType;
+use oxccl::{DataType, ReduceOp, Scalar};
 
-use crate::harness::job::Operator;
+use crate::cli::Operator;
 
 /// The bits that an element has.
 pub fn mask(data_type: DataType) -> u64 {
@@ -22,6 +22,27 @@ pub fn encode(data_type: DataType, value: f64) -> u64 {
         DataType::F8E4M3 => F8E4M3::from_f32(single).to_bits().into(),
         DataType::F8E5M2 => F8E5M2::from_f32(single).to_bits().into(),
         _ => value as i64 as u64 & mask(data_type),
+    }
+}
+
+/// What `mulsum` multiplies a rank's input by.
+pub fn multiplier(data_type: DataType, rank: usize) -> u64 {
+    encode(data_type, (1 + rank % 2) as f64)
+}
+
+/// The operator as `rank` passes it to a library.
+pub fn reduce_op(operator: Operator, data_type: DataType, rank: usize) -> ReduceOp {
+    match operator {
+        Operator::Sum => ReduceOp::Sum,
+        Operator::Prod => ReduceOp::Prod,
+        Operator::Max => ReduceOp::Max,
+        Operator::Min => ReduceOp::Min,
+        Operator::Avg => ReduceOp::Avg,
+        Operator::MulSum => {
+            let bytes = multiplier(data_type, rank).to_le_bytes();
+            let scalar = Scalar::from_bytes(data_type, &bytes[..data_type.size()]);
+            ReduceOp::PreMulSum(scalar.expect("the bytes are one element long"))
+        }
     }
 }
 
@@ -86,7 +107,7 @@ pub fn reduce(data_type: DataType, operator: Operator, inputs: &[u64]) -> u64 {
         .iter()
         .enumerate()
         .map(|(rank, &input)| match operator {
-            Operator::MulSum => times(input, Operator::multiplier(data_type, rank)),
+            Operator::MulSum => times(input, multiplier(data_type, rank)),
             Operator::Avg if data_type.is_float() => {
                 times(input, encode(data_type, 1.0 / inputs.len() as f64))
             }

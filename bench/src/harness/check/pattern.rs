@@ -3,7 +3,8 @@
 use oxccl::DataType;
 
 use super::number;
-use crate::harness::job::{Job, Operator};
+use crate::cli::Operator;
+use crate::harness::job::Job;
 
 /// The element at `index` of input number `source`, as bits. Sources below `job.ranks` are ranks.
 pub fn input(job: &Job, seed: u64, source: usize, index: usize) -> u64 {

@@ -2,10 +2,11 @@
 
 use std::collections::HashSet;
 
+use oxccl::DataType;
 use oxccl::algorithms::Placement;
 
 use super::*;
-use crate::harness::job::Operator;
+use crate::cli::Operator;
 use crate::harness::machine::cpu::CpuMachine;
 
 fn job(collective: Collective, ranks: usize, count: usize) -> Job {
@@ -135,7 +136,7 @@ fn reduce_as_tree(job: &Job, inputs: &[u64], first: usize) -> u64 {
     let combine = |operator, a, b| number::combine(job.data_type, operator, a, b);
     let scale = |rank| match job.operator {
         Operator::Avg => number::encode(job.data_type, 1.0 / job.ranks as f64),
-        Operator::MulSum => Operator::multiplier(job.data_type, rank),
+        Operator::MulSum => number::multiplier(job.data_type, rank),
         _ => number::encode(job.data_type, 1.0),
     };
     let ranks = (first..job.ranks).chain(0..first).rev();

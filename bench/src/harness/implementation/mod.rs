@@ -1,5 +1,6 @@
-//! The libraries that are measured.
+//! The libraries that are measured: oxccl and stock NCCL.
 
 pub mod nccl;
 pub mod oxccl;
-pub mod transfers;
+pub mod traits;
+mod transfers;

@@ -1,60 +1,22 @@
-//! What is measured: a collective library with its ranks in this process.
+//! oxccl as an [`Implementation`].
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use oxccl::cudarc::driver::CudaStream;
-use oxccl::cudarc::driver::sys::CUstream;
+
 use oxccl::{Call, Choice, Collective, Communicator, Settings, UniqueId};
 
-use crate::harness::implementation::transfers;
-use crate::harness::job::{Job, Operation};
+use super::traits::{Arguments, Driver, Implementation};
+use super::transfers;
+use crate::cli::Operation;
+use crate::harness::check::number;
+use crate::harness::job::Job;
 use crate::harness::machine::Machine;
 use crate::harness::sweep::Sweep;
 
-/// One rank's arguments to one call.
-#[derive(Clone, Copy)]
-pub struct Arguments {
-    pub rank: usize,
-    /// Its index among the ranks of this process.
-    pub local: usize,
-    pub input: u64,
-    pub output: u64,
-    pub stream: CUstream,
-}
-
-// SAFETY: a stream's handle is valid on every thread.
-unsafe impl Sync for Arguments {}
-
-pub trait Implementation {
-    fn name(&self) -> &str;
-
-    /// Whether the job's result is defined.
-    fn defines(&self, job: &Job) -> bool;
-
-    /// Its ranks, in order and in equal parts, for so many threads.
-    fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>>;
-
-    /// All its ranks, for one thread.
-    fn driver(&mut self) -> Box<dyn Driver + '_> {
-        self.drivers(1).remove(0)
-    }
-}
-
-/// The ranks that one thread drives.
-pub trait Driver: Send {
-    /// Enqueues whole calls, one after the other, each on all these ranks.
-    ///
-    /// # Safety
-    /// The addresses must be buffers that fit `job`, and be left alone until the calls are over.
-    unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()>;
-
-    /// The first failure so far. Calls that run on no stream are waited for first.
-    fn status(&mut self) -> Result<()>;
-}
-
-/// oxccl.
+/// One communicator for each rank in this process.
 pub struct Oxccl {
     pub ranks: Vec<Communicator>,
     /// How long it took to create the communicators, which includes verifying schedules.
@@ -64,11 +26,7 @@ pub struct Oxccl {
 }
 
 impl Oxccl {
-    pub fn new(machine: &Machine, sweep: &Sweep) -> Result<Self> {
-        Self::with_settings(machine, sweep, &sweep.settings)
-    }
-
-    pub fn with_settings(machine: &Machine, sweep: &Sweep, settings: &Settings) -> Result<Self> {
+    pub fn new(machine: &Machine, sweep: &Sweep, settings: &Settings) -> Result<Self> {
         let (start, team) = (Instant::now(), &sweep.team);
         let contexts = machine.gpu().map(|machine| machine.gpus.contexts());
         let ranks = if sweep.creates_each() {
@@ -187,7 +145,7 @@ pub fn oxccl_call(collective: Collective, job: &Job, arguments: &Arguments) -> C
         output: arguments.output,
         count: job.count,
         data_type: job.data_type,
-        op: job.operator.for_rank(job.data_type, arguments.rank),
+        op: number::reduce_op(job.operator, job.data_type, arguments.rank),
         root: job.root,
     }
 }

@@ -2,8 +2,9 @@
 
 use oxccl::{Direction, Transfer};
 
-use crate::harness::implementation::oxccl::Arguments;
-use crate::harness::job::{Job, Operation};
+use super::traits::Arguments;
+use crate::cli::Operation;
+use crate::harness::job::Job;
 
 /// How many groups of transfers a call is. Each needs the data of the one before.
 pub fn stages(job: &Job) -> u32 {

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use oxccl::cudarc::driver::{CudaStream, result, sys};
 
-use super::FILLER;
 use super::gpu::GpuMachine;
+use crate::harness::job::FILLER;
 
 /// Long enough for PCIe to reach its rate.
 const PINNED_BYTES: usize = 64 << 20;

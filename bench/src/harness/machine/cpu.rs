@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result};
 
 use crate::harness::check::{Difference, Region, Trial};
-use crate::harness::job::Position;
+use crate::harness::job::{FILLER, Position};
 
 /// Half of the memory that the system can spare.
 pub fn room() -> Result<usize> {
@@ -29,7 +29,7 @@ impl CpuMachine {
             allocation
                 .try_reserve_exact(bytes)
                 .with_context(|| format!("cannot allocate {bytes} bytes"))?;
-            allocation.resize(bytes, super::FILLER);
+            allocation.resize(bytes, FILLER);
             Ok(allocation)
         };
         let allocations = (0..ranks).map(|_| Ok([allocate()?, allocate()?]));

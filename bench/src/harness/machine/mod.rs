@@ -2,6 +2,7 @@
 
 mod copies;
 pub mod cpu;
+pub mod devices;
 mod events;
 pub mod gpu;
 mod graph;
@@ -13,18 +14,16 @@ use std::ptr;
 use anyhow::{Context, Result};
 use oxccl::cudarc::driver::sys::CUstream;
 
-use self::cpu::CpuMachine;
 pub use self::events::Events;
-use self::gpu::{Allocator, GpuMachine, Gpus};
-pub use self::graph::Graphs;
-use crate::cli::options::Backend;
-use crate::harness::check::{Difference, GUARD, Trial};
-use crate::harness::implementation::oxccl::Driver;
-use crate::harness::job::Position;
-use crate::harness::sweep::Sweep;
 
-/// Every byte of a fresh allocation: an ordinary number in each type.
-const FILLER: u8 = 0x3c;
+use self::cpu::CpuMachine;
+use self::devices::Gpus;
+use self::gpu::GpuMachine;
+pub use self::graph::Graphs;
+use super::check::{Difference, Trial};
+use super::job::Position;
+use crate::cli::Backend;
+use crate::launch::Team;
 
 /// The hardware, before anything is allocated on it.
 pub enum Devices {
@@ -33,18 +32,16 @@ pub enum Devices {
 }
 
 impl Devices {
-    pub fn open(backend: Backend, sweep: &Sweep) -> Result<Self> {
-        let ranks = sweep.team.processes() * sweep.ranks_each;
+    /// Opens the hardware for `local_ranks`, which are this process's.
+    pub fn open(backend: Backend, team: &Team, local_ranks: Range<usize>) -> Result<Self> {
+        let ranks = team.processes() * local_ranks.len();
         let sees_gpu = backend == Backend::Auto && Gpus::count().is_ok();
         // A process that has lost its GPU must not go on alone with another backend.
-        let any_gpu = sweep
-            .team
-            .gather("to look for a GPU", sees_gpu)?
-            .contains(&true);
+        let any_gpu = team.gather("to look for a GPU", sees_gpu)?.contains(&true);
         match backend {
             Backend::Host => Ok(Self::Cpu { ranks }),
             Backend::Auto if !any_gpu => Ok(Self::Cpu { ranks }),
-            Backend::Auto | Backend::Cuda => Gpus::open(sweep)
+            Backend::Auto | Backend::Cuda => Gpus::open(team, local_ranks)
                 .map(Self::Gpus)
                 .context("the cuda backend needs a GPU (--backend host does not)"),
         }
@@ -74,23 +71,6 @@ pub enum Machine {
 }
 
 impl Machine {
-    /// Opens the backend that the flags ask for, and allocates as they say.
-    pub fn open(sweep: &mut Sweep) -> Result<Self> {
-        let options = sweep.options.clone();
-        let allocate = |context: &_, bytes| gpu::allocate(&options, context, bytes);
-        Self::new(Devices::open(options.backend, sweep)?, sweep, &allocate)
-    }
-
-    /// Allocates for the largest row of `sweep`, after leaving out those that do not fit.
-    pub fn new(devices: Devices, sweep: &mut Sweep, allocate: Allocator) -> Result<Self> {
-        sweep.fit(&devices)?;
-        let bytes = sweep.max_bytes + (sweep.options.unalign + GUARD) * size_of::<u64>();
-        Ok(match devices {
-            Devices::Cpu { .. } => Self::Cpu(CpuMachine::new(sweep.ranks_each, bytes)?),
-            Devices::Gpus(gpus) => Self::Gpu(GpuMachine::new(gpus, bytes, allocate, sweep)?),
-        })
-    }
-
     pub fn gpu(&self) -> Option<&GpuMachine> {
         match self {
             Self::Cpu(_) => None,
@@ -111,11 +91,11 @@ impl Machine {
         })
     }
 
-    /// Waits for everything that `driver` has enqueued on its `ranks`.
-    pub fn wait(&self, ranks: Range<usize>, driver: &mut dyn Driver) -> Result<()> {
+    /// Waits until `ranks` are idle. `status` gives the library's first failure, and on the CPU it does the waiting.
+    pub fn wait(&self, ranks: Range<usize>, mut status: impl FnMut() -> Result<()>) -> Result<()> {
         match self {
-            Self::Cpu(_) => driver.status(),
-            Self::Gpu(machine) => machine.wait(ranks, driver),
+            Self::Cpu(_) => status(),
+            Self::Gpu(machine) => machine.wait(ranks, status),
         }
     }
 

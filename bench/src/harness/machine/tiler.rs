@@ -9,7 +9,7 @@ use oxccl::cudarc::driver::{
 };
 use oxccl::cudarc::nvrtc::Ptx;
 
-use super::gpu::{Gpu, Memory};
+use super::devices::{Gpu, Memory};
 use crate::harness::check::{Difference, Region, Trial};
 
 const SOURCE: &str = include_str!("tile.cu");

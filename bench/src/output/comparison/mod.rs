@@ -1,5 +1,9 @@
-//! The page and the means of `compare`.
+//! What `compare` gives besides its table: geometric means and a page.
 
-pub mod page;
-pub mod ratios;
-pub mod setup;
+mod page;
+
+mod ratios;
+mod setup;
+
+pub use self::page::Page;
+pub use self::ratios::Ratios;

@@ -4,23 +4,22 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
-use oxccl::Choice;
+
 use serde_json::Value;
 
 use super::ratios::Ratios;
 use super::setup;
-use crate::Status;
-use crate::harness::job::Job;
-use crate::launch::team;
+use crate::cli::Status;
+use crate::harness::{Job, Measurement};
 use crate::output::chart::{self, Mark, Scale};
 use crate::output::files::{Output, Outputs};
 use crate::output::html::{self, escape};
-use crate::output::report::{Cell, fitted};
-use crate::output::units::{self, counted};
+use crate::output::report::columns::fitted;
+use crate::output::units;
 
 struct Point {
     job: Job,
-    cell: Cell,
+    cell: Measurement,
     ran: String,
 }
 
@@ -49,27 +48,17 @@ pub struct Page {
     panels: Vec<(String, Vec<Line>)>,
 }
 
-/// How oxccl has run a schedule.
-pub fn way(choice: &Choice) -> String {
-    format!(
-        "{}, {}",
-        choice.protocol,
-        counted(choice.blocks as usize, "block")
-    )
-}
-
 impl Page {
     /// Claims the file now, so that a bad path costs no run.
     pub fn new(path: Option<&Path>, outputs: &mut Outputs) -> Result<Self> {
-        let path = path.filter(|_| team::is_leader());
         Ok(Self {
-            file: path.map(|path| outputs.claim(path)).transpose()?,
+            file: outputs.claim_in_leader(path)?,
             panels: Vec::new(),
         })
     }
 
     /// Adds a point to the line at `index`. A later cycle replaces an earlier one's.
-    pub fn add(&mut self, job: &Job, index: usize, label: &str, cell: &Cell, ran: String) {
+    pub fn add(&mut self, job: &Job, index: usize, label: &str, cell: &Measurement, ran: String) {
         if job.bytes() == 0 {
             return;
         }

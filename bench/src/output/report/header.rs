@@ -5,13 +5,13 @@ use std::process;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use super::comment;
+use super::columns::comment;
+use crate::cli::Operation;
 use crate::cli::traffic::{self, Traffic};
-use crate::harness::implementation::oxccl::Oxccl;
-use crate::harness::job::Operation;
-use crate::harness::machine::gpu::{self, GpuMachine};
-use crate::harness::runner::Harness;
-use crate::launch::team;
+use crate::harness::machine::devices::driver_release;
+use crate::harness::machine::gpu::GpuMachine;
+use crate::harness::{Harness, Oxccl};
+use crate::launch::is_leader;
 use crate::output::units::counted;
 
 /// Prints the header, and returns it as the `config` object.
@@ -67,7 +67,7 @@ pub fn print(harness: &Harness, ours: &Oxccl) -> Result<Value> {
     let pinned = harness
         .machine
         .gpu()
-        .filter(|_| links.contains(&"host") && team::is_leader());
+        .filter(|_| links.contains(&"host") && is_leader());
     let pinned_rate = pinned.map(GpuMachine::pinned_copy_rate).transpose()?;
     notices.extend(
         pinned_rate
@@ -81,7 +81,7 @@ pub fn print(harness: &Harness, ours: &Oxccl) -> Result<Value> {
         comment(format!("{name}={value}"))?;
         variables.insert(name.clone(), json!(value));
     }
-    let mut config = json!({
+    Ok(json!({
         "collective": options.operation.to_string(),
         "nthreads": options.threads,
         "ngpus": sweep.ranks_each / options.threads,
@@ -111,11 +111,8 @@ pub fn print(harness: &Harness, ours: &Oxccl) -> Result<Value> {
             _ => None,
         },
         "literal": sweep.settings.literal,
-    });
-    // Apart, since `json!` cannot expand a longer object.
-    let surroundings = json!({
         "backend": backend,
-        "driver": gpus.and_then(|_| gpu::driver().ok()),
+        "driver": gpus.and_then(|_| driver_release().ok()),
         "links": links,
         "network_devices": network_devices,
         "ranks_per_gpu": gpus.map(|gpus| gpus.sharing()),
@@ -123,11 +120,7 @@ pub fn print(harness: &Harness, ours: &Oxccl) -> Result<Value> {
         "devices": devices,
         "variables": variables,
         "notices": notices,
-    });
-    for (key, value) in surroundings.as_object().into_iter().flatten() {
-        config[key] = value.clone();
-    }
-    Ok(config)
+    }))
 }
 
 fn devices(harness: &Harness) -> Result<Vec<Value>> {

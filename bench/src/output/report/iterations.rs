@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::fitted;
-use crate::harness::batch::slowest;
+use super::columns::fitted;
+use crate::harness::slowest;
 
 pub struct Iterations {
     /// Microseconds for each call, by process and then by iteration.

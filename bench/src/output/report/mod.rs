@@ -1,13 +1,13 @@
 //! What the tables of `bench`, `compare` and `tune` have in common, and the JSON report.
 
-mod cell;
+pub mod columns;
 mod header;
 mod iterations;
 mod passed_over;
 mod ran;
 
 use std::env;
-use std::fmt::Display;
+
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
@@ -15,14 +15,13 @@ use oxccl::Choice;
 use oxccl::algorithms::{Placement, printable};
 use serde_json::{Value, json};
 
-pub use self::cell::{Cell, NOT_APPLICABLE, fitted};
+use self::columns::{group, protocols};
 pub use self::iterations::Iterations;
 use self::passed_over::PassedOver;
 pub use self::ran::WhatRan;
-use crate::Status;
-use crate::harness::implementation::oxccl::Oxccl;
-use crate::harness::job::Job;
-use crate::harness::runner::Harness;
+use super::files::Output;
+use crate::cli::Status;
+use crate::harness::{Harness, Job, Oxccl};
 
 /// That of the longest built-in's name.
 const ALGORITHM_WIDTH: usize = 12;
@@ -39,8 +38,8 @@ pub struct Report {
     /// The document so far, without the rows.
     pub json: Value,
     pub passed_over: PassedOver,
-    /// The rows, if this process writes the document.
-    results: Option<Vec<Value>>,
+    /// The document's file and rows, if this process writes it.
+    file: Option<(Output, Vec<Value>)>,
     /// With `-N 0`, the rows of a cycle.
     cycle_rows: Option<usize>,
     rows: usize,
@@ -50,8 +49,8 @@ pub struct Report {
 }
 
 impl Report {
-    /// Prints the header.
-    pub fn begin(harness: &Harness, ours: &Oxccl) -> Result<Self> {
+    /// Prints the header. `file` gets the JSON report.
+    pub fn begin(harness: &Harness, ours: &Oxccl, file: Option<Output>) -> Result<Self> {
         let options = &harness.sweep.options;
         let arguments: Vec<_> = env::args_os()
             .map(|word| word.display().to_string())
@@ -64,7 +63,7 @@ impl Report {
                 "args": arguments,
                 "config": header::print(harness, ours)?,
             }),
-            results: harness.sweep.report.as_ref().map(|_| Vec::new()),
+            file: file.map(|file| (file, Vec::new())),
             cycle_rows: (options.cycles == 0).then(|| harness.sweep.series().flatten().count()),
             rows: 0,
             passed_over: PassedOver::default(),
@@ -82,23 +81,23 @@ impl Report {
         self.algorithm_width = name_lengths.fold(self.algorithm_width, usize::max);
     }
 
-    /// Prints the column titles, with a command's own in the middle, and then those of what ran.
-    pub fn titles(&self, names: &str, units: &str) -> Result<()> {
+    /// Prints the titles for [`Self::print`]: the measurements of each [`columns::side_by_side`], then `more`.
+    pub fn titles(&self, compared: &[&[&str]], more: &str) -> Result<()> {
+        let (mut names, mut units) = (String::from("  place"), " ".repeat(7));
+        for each in compared {
+            names.extend(each.iter().map(|name| group(name, "spread", "#wrong")));
+            names += "   ratio";
+            units += &(group("(us)", "(%)", "").repeat(each.len()) + &" ".repeat(8));
+        }
         let width = self.algorithm_width;
-        self.titles_with(
-            names,
-            units,
-            &format!("  {:>width$}  protocol  blocks", "algorithm"),
-        )
+        let last = format!("  {:>width$}  protocol  blocks", "algorithm");
+        self.titles_with(&(names + more), &units, &last)
     }
 
     /// Prints the column titles, with a command's own in the middle and at the end.
     pub fn titles_with(&self, names: &str, units: &str, last: &str) -> Result<()> {
-        let stamp = if self.timestamps {
-            "            timestamp"
-        } else {
-            ""
-        };
+        let stamp = self.timestamps.then_some("            timestamp");
+        let stamp = stamp.unwrap_or_default();
         say!("#       size         count      type   redop    root{names}{stamp}{last}")?;
         say!("#        (B)    (elements){:26}{}", "", units.trim_end())?;
         Ok(())
@@ -107,13 +106,9 @@ impl Report {
     /// Has oxccl prepare for a row, and notes what will serve it.
     pub fn open_row(&mut self, harness: &mut Harness, ours: &mut Oxccl, job: Job) -> Result<Row> {
         // An endless run can only be interrupted, so each cycle leaves its report.
-        if self
-            .results
-            .as_ref()
-            .is_some_and(|rows| Some(rows.len()) == self.cycle_rows)
-        {
+        if matches!(&self.file, Some((_, rows)) if Some(rows.len()) == self.cycle_rows) {
             self.note_checks(harness);
-            self.write(harness, None)?;
+            self.write(None)?;
         }
         let mut preparation = Duration::ZERO;
         let mut choices = Vec::new();
@@ -140,11 +135,8 @@ impl Report {
             "prepare_seconds": preparation.as_secs_f64(),
             "timestamp": now(),
         });
-        if let Some(machine) = harness
-            .machine
-            .gpu()
-            .filter(|_| self.results.is_some() && job.bytes() > 0)
-        {
+        let times_copy = self.file.is_some() && job.bytes() > 0;
+        if let Some(machine) = harness.machine.gpu().filter(|_| times_copy) {
             let copy = machine.time_copy(job.bytes())?;
             json["copy_time"] = json!(copy);
             if !harness.sweep.team.is_split() {
@@ -154,25 +146,20 @@ impl Report {
         Ok(Row { choices, json })
     }
 
-    /// Prints a line of the table, with a command's own columns in the middle, and then what ran.
-    pub fn print(&self, job: &Job, columns: &str, choices: &[Choice]) -> Result<()> {
-        let (algorithm, blocks) = (printable(&choices[0].algorithm), choices[0].blocks);
-        let (protocols, width) = (protocols(choices), self.algorithm_width);
-        self.print_with(
-            job,
-            columns,
-            &format!("  {algorithm:>width$}  {protocols:>8}  {blocks:6}"),
-        )
+    /// Prints a line of a comparison: the placement, a command's own columns, and what ran.
+    pub fn print(&self, job: &Job, columns: &str, choice: &Choice) -> Result<()> {
+        let (algorithm, width) = (printable(&choice.algorithm), self.algorithm_width);
+        let (protocol, blocks) = (choice.protocol, choice.blocks);
+        let last = format!("  {algorithm:>width$}  {protocol:>8}  {blocks:6}");
+        let place = if job.in_place() { "in" } else { "out" };
+        self.print_with(job, &format!("  {place:>5}{columns}"), &last)
     }
 
     /// Prints a line of the table, with a command's own columns in the middle and at the end.
     pub fn print_with(&self, job: &Job, columns: &str, last: &str) -> Result<()> {
         let (redop, root) = redop_and_root(job);
-        let stamp = if self.timestamps {
-            format!("  {}", now())
-        } else {
-            String::new()
-        };
+        let stamp = self.timestamps.then(|| format!("  {}", now()));
+        let stamp = stamp.unwrap_or_default();
         say!(
             "{:12}  {:12}  {:>8}  {redop:>6}  {root:>6}{columns}{stamp}{last}",
             job.bytes(),
@@ -184,7 +171,7 @@ impl Report {
 
     pub fn close_row(&mut self, row: Row) {
         self.rows += 1;
-        if let Some(results) = &mut self.results {
+        if let Some((_, results)) = &mut self.file {
             results.push(row.json);
         }
     }
@@ -195,8 +182,8 @@ impl Report {
     }
 
     /// Writes the JSON report, if there is one, with the rows since the last time.
-    fn write(&mut self, harness: &Harness, error: Option<&anyhow::Error>) -> Result<()> {
-        let Some((file, results)) = harness.sweep.report.as_ref().zip(self.results.as_mut()) else {
+    fn write(&mut self, error: Option<&anyhow::Error>) -> Result<()> {
+        let Some((file, results)) = &mut self.file else {
             return Ok(());
         };
         self.json["errors"] = json!(error.map(|error| format!("{error:#}")).as_slice());
@@ -228,7 +215,7 @@ impl Report {
         if outcome.is_err() {
             ours.abort();
         }
-        self.write(harness, outcome.as_ref().err())?;
+        self.write(outcome.as_ref().err())?;
         // A launcher ends all processes as soon as one reports wrong values.
         if outcome.is_ok() {
             harness.sweep.team.gather("to finish its report", ())?;
@@ -270,15 +257,6 @@ impl Report {
     }
 }
 
-/// Prints a `#` line that may hold the user's text.
-///
-/// Health checks take the first line with the word `bandwidth` for the average, so in a name such as
-/// `bandwidth.xml` one letter is escaped.
-pub fn comment(text: impl Display) -> Result<()> {
-    let text = printable(text).replace("bandwidth", r"band\u{77}idth");
-    Ok(say!("# {text}")?)
-}
-
 pub fn verdict(okay: bool) -> &'static str {
     if okay { "OK" } else { "FAILED" }
 }
@@ -291,30 +269,11 @@ pub fn placement_key(placement: Placement) -> &'static str {
     }
 }
 
-/// The protocol, or `Direct/Simple` where the placements differ.
-fn protocols(choices: &[Choice]) -> String {
-    let mut names: Vec<_> = choices
-        .iter()
-        .map(|choice| choice.protocol.name())
-        .collect();
-    names.dedup();
-    names.join("/")
-}
-
+/// The `redop` and `root` fields, as nccl-tests fills them.
 fn redop_and_root(job: &Job) -> (String, String) {
-    let operation = job.operation;
-    (
-        if operation.names_operator() {
-            job.operator.to_string()
-        } else {
-            "none".into()
-        },
-        if operation.has_root() {
-            job.root.to_string()
-        } else {
-            "-1".into()
-        },
-    )
+    let redop = (job.operation.names_operator()).then(|| job.operator.to_string());
+    let root = job.operation.has_root().then(|| job.root.to_string());
+    (redop.unwrap_or("none".into()), root.unwrap_or("-1".into()))
 }
 
 /// How many copies of the job's size move as many bytes as the busiest GPU must: each input of its

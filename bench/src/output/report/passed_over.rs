@@ -6,7 +6,7 @@ use anyhow::Result;
 use oxccl::Choice;
 use serde_json::{Value, json};
 
-use super::comment;
+use super::columns::comment;
 
 /// Different reasons printed for one schedule.
 const REASONS_SHOWN: usize = 3;

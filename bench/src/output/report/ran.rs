@@ -3,9 +3,8 @@
 use anyhow::Result;
 use oxccl::Choice;
 
-use super::{comment, protocols};
-use crate::harness::job::Job;
-use crate::output::units::counted;
+use super::columns::{comment, protocol_and_blocks};
+use crate::harness::Job;
 
 /// The rows that have not been told of yet.
 #[derive(Default)]
@@ -16,9 +15,8 @@ pub struct WhatRan {
 
 impl WhatRan {
     pub fn note(&mut self, job: &Job, choices: &[Choice]) {
-        let (algorithm, protocols) = (&choices[0].algorithm, protocols(choices));
-        let blocks = counted(choices[0].blocks as usize, "block");
-        let (bytes, way) = (job.bytes(), format!("{algorithm}, {protocols}, {blocks}"));
+        let (bytes, how) = (job.bytes(), protocol_and_blocks(choices));
+        let way = format!("{}, {how}", choices[0].algorithm);
         match self.stretches.last_mut() {
             Some((_, last, known)) if *known == way && *last <= bytes => *last = bytes,
             _ => self.stretches.push((bytes, bytes, way)),

@@ -15,7 +15,8 @@ use oxccl::algorithms::xml::{self, ConfigEntry};
 use oxccl::algorithms::{self, Schedule, printable};
 
 use super::rules::Rule;
-use crate::harness::job::{Job, Operation};
+use crate::cli::Operation;
+use crate::harness::Job;
 use crate::output::files::{self, cannot_write};
 
 const CONFIG: &str = "config.xml";

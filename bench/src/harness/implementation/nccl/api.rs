@@ -96,7 +96,7 @@ impl Api {
         // SAFETY: the user vouches for the file being NCCL, whose header gives these types.
         unsafe {
             let library = Library::open(Some(path), RTLD_NOW | RTLD_LOCAL)?;
-            if crate::commands::run::is_ours(&library) {
+            if is_ours(&library) {
                 bail!("{} is oxccl's own library", path.display());
             }
             // Its threads outlive any owner.
@@ -186,6 +186,12 @@ impl Api {
         self.check(unsafe { mem_alloc(&mut address, bytes) })?;
         Ok(address)
     }
+}
+
+/// Whether a library is oxccl's, since stock NCCL has the same file name.
+pub fn is_ours(library: &Library) -> bool {
+    // SAFETY: the symbol is not used.
+    unsafe { library.get::<*const ()>(b"ncclOxcclVersion") }.is_ok()
 }
 
 /// # Safety

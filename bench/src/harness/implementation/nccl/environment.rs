@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::OsStr;
 
-use crate::harness::machine::gpu::Gpus;
+use crate::harness::machine::devices::Gpus;
 use crate::harness::sweep::Sweep;
 
 /// Words of ours in `NCCL_ALGO` and `NCCL_PROTO`, at which NCCL would refuse to start.

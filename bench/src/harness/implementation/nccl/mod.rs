@@ -12,12 +12,14 @@ use std::ptr;
 use anyhow::{Result, bail, ensure};
 use oxccl::{Collective, DataType, Direction, ReduceOp, Scalar};
 
-pub use self::api::{Api, HOW_TO_GET};
+pub use self::api::{Api, HOW_TO_GET, is_ours};
 use self::api::{Comm, UniqueId};
-use crate::harness::implementation::oxccl::{Arguments, Driver, Implementation};
-use crate::harness::implementation::transfers;
-use crate::harness::job::{Job, Operation};
-use crate::harness::machine::gpu::{Gpus, Memory};
+use super::traits::{Arguments, Driver, Implementation};
+use super::transfers;
+use crate::cli::Operation;
+use crate::harness::check::number;
+use crate::harness::job::Job;
+use crate::harness::machine::devices::{Gpus, Memory};
 use crate::harness::sweep::Sweep;
 
 /// The first version that lets ranks share a GPU.
@@ -137,7 +139,7 @@ impl Rank {
     }
 
     fn operator(&mut self, api: &Api, job: &Job, rank: usize) -> Result<c_int> {
-        let scalar = match job.operator.for_rank(job.data_type, rank) {
+        let scalar = match number::reduce_op(job.operator, job.data_type, rank) {
             ReduceOp::Sum => return Ok(0),
             ReduceOp::Prod => return Ok(1),
             ReduceOp::Max => return Ok(2),

@@ -1,0 +1,62 @@
+//! All that `show` knows about a file, and its text for the terminal.
+
+use std::path::Path;
+
+use anyhow::Result;
+use oxccl::algorithms::tools::verify_file;
+use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified, xml};
+
+use super::super::check;
+use super::facts;
+use super::traffic::Traffic;
+use crate::cli::Status;
+
+pub struct Subject<'a> {
+    pub path: &'a Path,
+    /// `None` if the file cannot be read.
+    pub schedule: Option<Schedule>,
+    pub outcome: Result<Verified, Refusal>,
+    /// `None` if it is malformed.
+    pub traffic: Option<Traffic>,
+    pub facts: Vec<facts::Fact>,
+    pub passes: Vec<facts::Fact>,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(path: &'a Path, size: u64) -> Self {
+        let read = xml::read_with_remarks(path);
+        let schedule = read.as_ref().ok().map(|read| read.schedule.clone());
+        let outcome = verify_file(read, path);
+        let verdict = outcome.as_ref().err().map(Refusal::verdict);
+        let sound = (schedule.as_ref()).filter(|_| verdict != Some(Verdict::Malformed));
+        let traffic = sound.map(|schedule| Traffic::new(schedule, size));
+        let verified = outcome.as_ref().ok();
+        let facts = sound.zip(traffic.as_ref());
+        let facts = facts.map(|(schedule, traffic)| facts::about(schedule, verified, traffic));
+        Self {
+            path,
+            facts: facts.unwrap_or_default(),
+            passes: verified.map(facts::passes).unwrap_or_default(),
+            schedule,
+            outcome,
+            traffic,
+        }
+    }
+
+    pub fn print(&self) -> Result<Status> {
+        let status = check::print_verdict(self.path, &self.outcome)?;
+        let list = |facts: &[facts::Fact]| {
+            (facts.iter()).try_for_each(|(label, value)| say!("  {label:<13}{value}"))
+        };
+        if let (Some(schedule), Some(traffic)) = (&self.schedule, &self.traffic) {
+            say!("\nSchedule \"{}\"", schedule.name.escape_debug())?;
+            list(&self.facts)?;
+            say!("\n{}", traffic.table().trim_end())?;
+        }
+        if !self.passes.is_empty() {
+            say!("\nCompiler passes")?;
+            list(&self.passes)?;
+        }
+        Ok(status)
+    }
+}

@@ -1,0 +1,70 @@
+//! The state of a `tune` run, and its tests of rules against the default.
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use oxccl::ScheduleSource;
+
+use super::ab_test::AbTest;
+use super::folder::Folder;
+use super::rules::Rule;
+use crate::harness::{Harness, Job, Oxccl};
+use crate::launch::is_leader;
+
+/// Times schedules the way that a user's program will get them: through a config file.
+pub struct Tuner<'a> {
+    pub harness: Harness<'a>,
+    /// oxccl with no schedule loaded.
+    pub default: Oxccl,
+    /// This process's own copy of every schedule.
+    pub drafts: Folder,
+    /// One for each size, in rising order.
+    pub jobs: Vec<Job>,
+}
+
+impl Tuner<'_> {
+    /// oxccl as it is when it follows `rules`.
+    pub fn following(&self, rules: &[Rule]) -> Result<Oxccl> {
+        let mut settings = self.harness.sweep.settings.clone();
+        if !rules.is_empty() {
+            let config = self.drafts.write_config(rules)?;
+            settings.schedules = vec![ScheduleSource::Config(config)];
+        }
+        self.harness.start_oxccl(&settings)
+    }
+
+    /// Times `tuned` and the default in alternating rounds.
+    pub fn ab_test(&mut self, tuned: &mut Oxccl, job: &Job) -> Result<AbTest> {
+        let mut pairs = Vec::new();
+        for &placement in self.harness.sweep.placements() {
+            let job = job.placed(placement);
+            let both = self
+                .harness
+                .measure(&mut [&mut self.default, tuned], &job)?;
+            pairs.push([0, 1].map(|index| both[index].clone()));
+        }
+        Ok(AbTest(pairs))
+    }
+
+    /// Times each rule against the default, at its own size and at both its ends.
+    pub fn narrow(&mut self, rules: &mut Vec<Rule>) -> Result<()> {
+        let mut tuned = self.following(rules)?;
+        let bar = progress("Racing the default", rules.len())?;
+        for rule in std::mem::take(rules) {
+            bar.set_message(rule.candidate.to_string());
+            rules.extend(rule.narrowed(|job| Ok(self.ab_test(&mut tuned, job)?.sure_gain()))?);
+            bar.inc(1);
+        }
+        Ok(())
+    }
+}
+
+/// A progress bar on a terminal's standard error, until it is dropped.
+pub fn progress(stage: &'static str, length: usize) -> Result<ProgressBar> {
+    let template = "{prefix} {bar:30} {pos}/{len}, {eta} left: {wide_msg}";
+    let bar = match is_leader() {
+        true => ProgressBar::new(length as u64),
+        false => ProgressBar::hidden(),
+    };
+    let bar = bar.with_style(ProgressStyle::with_template(template)?);
+    Ok(bar.with_prefix(stage).with_finish(ProgressFinish::AndClear))
+}

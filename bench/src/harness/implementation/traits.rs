@@ -1,0 +1,47 @@
+//! What the harness needs of a library that it measures.
+
+use anyhow::Result;
+use oxccl::cudarc::driver::sys::CUstream;
+
+use crate::harness::job::Job;
+
+/// One rank's arguments to one call.
+#[derive(Clone, Copy)]
+pub struct Arguments {
+    pub rank: usize,
+    /// Its index among the ranks of this process.
+    pub local: usize,
+    pub input: u64,
+    pub output: u64,
+    pub stream: CUstream,
+}
+
+// SAFETY: a stream's handle is valid on every thread.
+unsafe impl Sync for Arguments {}
+
+pub trait Implementation {
+    fn name(&self) -> &str;
+
+    /// Whether the job's result is defined.
+    fn defines(&self, job: &Job) -> bool;
+
+    /// Its ranks, in order and in equal parts, for so many threads.
+    fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>>;
+
+    /// All its ranks, for one thread.
+    fn driver(&mut self) -> Box<dyn Driver + '_> {
+        self.drivers(1).remove(0)
+    }
+}
+
+/// The ranks that one thread drives.
+pub trait Driver: Send {
+    /// Enqueues whole calls, one after the other, each on all these ranks.
+    ///
+    /// # Safety
+    /// The addresses must be buffers that fit `job`, and be left alone until the calls are over.
+    unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()>;
+
+    /// The first failure so far. Calls that run on no stream are waited for first.
+    fn status(&mut self) -> Result<()>;
+}
