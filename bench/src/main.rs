@@ -1,4 +1,5 @@
-//! The `oxccl` command. Each of `harness`, `output` and `commands` imports only the modules before it, and `cli` and `launch` import none.
+//! The `oxccl` command. Its layers are `cli` and `launch`, then `harness`, `output` and `commands`.
+//! Each imports only earlier layers.
 
 // The report's `config` is one `json!` object.
 #![recursion_limit = "256"]
@@ -47,8 +48,8 @@ fn main() {
     let is_follower = matches!(launched, Ok(Some(Launched { rank: 1.., .. })));
     lenient::IS_QUIET.store(is_follower, Ordering::Relaxed);
     let command = Command::parse();
-    // Ranks that share a GPU must not queue behind each other. The driver reads this only once.
-    // A launched process asks for fewer when it knows its ranks.
+    // Ranks that share a GPU must not queue behind each other. The driver reads this variable
+    // only once. A launched process asks for fewer queues, when it knows its ranks.
     let is_alone = matches!(launched, Ok(None));
     let has_ranks = is_alone && !matches!(command, Command::Run(_));
     if has_ranks && env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {

@@ -6,7 +6,6 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import chart
 import processes
 import sections
 from runs import Runs
@@ -47,7 +46,7 @@ def main() -> None:
             raise SystemExit(f"with these arguments the sections are {', '.join(known)}, not {', '.join(unknown)}")
         tables = {name: known[name](runs) for name in names}
         if "all-reduce" in tables:
-            chart.draw(runs, ROOT / "docs/all-reduce.svg")
+            (ROOT / "docs/all-reduce.svg").write_bytes(sections.chart(runs))
     path = ROOT / "docs/performance.md"
     page = path.read_text()
     for name, text in tables.items():

@@ -17,7 +17,7 @@ const OPERATORS: [Operator; 4] = [
     ("DIV", "/", i64::checked_div),
 ];
 
-/// Without a rule, all processes are in group 0.
+/// The rule that gives each process its group. Without one, all are in group 0.
 pub struct Grouping(Option<(Operator, i64)>);
 
 impl Grouping {
@@ -28,8 +28,8 @@ impl Grouping {
     }
 
     fn of_mask(text: &str) -> Reading<Self> {
-        let (mask, is_exact) = lenient::integer(text, 16).into_parts();
-        Reading::new(Self((mask != 0).then_some((AND, mask))), is_exact)
+        let Reading(mask, is_exact) = lenient::integer(text, 16);
+        Reading(Self((mask != 0).then_some((AND, mask))), is_exact)
     }
 
     fn of_rule(text: &str) -> Reading<Self> {
@@ -39,14 +39,14 @@ impl Grouping {
             let value = value.trim_start();
             let digits = value.strip_prefix(['+', '-']).unwrap_or(value);
             digits.chars().next().filter(char::is_ascii_digit)?;
-            let (value, is_exact) = match value.strip_prefix("0B") {
-                Some(bits) => lenient::integer(bits, 2).into_parts(),
-                None => lenient::integer(value, 0).into_parts(),
+            let Reading(value, is_exact) = match value.strip_prefix("0B") {
+                Some(bits) => lenient::integer(bits, 2),
+                None => lenient::integer(value, 0),
             };
-            Some(Reading::new(Self(Some((operator, value))), is_exact))
+            Some(Reading(Self(Some((operator, value))), is_exact))
         };
         let rule = OPERATORS.into_iter().find_map(read);
-        rule.unwrap_or(Reading::new(Self(None), text.is_empty()))
+        rule.unwrap_or(Reading(Self(None), text.is_empty()))
     }
 
     pub fn group_of(&self, process: usize) -> Result<u64> {
@@ -72,7 +72,7 @@ mod tests {
     use super::*;
 
     fn groups(reading: Reading<Grouping>) -> ([u64; 4], bool) {
-        let (grouping, is_exact) = reading.into_parts();
+        let Reading(grouping, is_exact) = reading;
         let groups = [0, 1, 2, 19].map(|process| grouping.group_of(process).unwrap());
         (groups, is_exact)
     }
@@ -96,7 +96,7 @@ mod tests {
         }
         assert_eq!(groups(Grouping::of_rule("%2,")), ([0, 1, 0, 1], false));
         for rule in ["MOD 0", "DIV 0", "OR -1"] {
-            assert!(Grouping::of_rule(rule).into_parts().0.group_of(1).is_err());
+            assert!(Grouping::of_rule(rule).0.group_of(1).is_err());
         }
     }
 

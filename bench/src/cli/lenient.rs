@@ -13,32 +13,13 @@ use oxccl::algorithms::printable;
 /// Set in all of a job's processes but the first, so that each warning appears once.
 pub static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
-/// A parsed value: exactly what the text says, or one that is used instead.
-pub enum Reading<T> {
-    Exact(T),
-    Instead(T),
-}
-
-impl<T> Reading<T> {
-    pub fn new(value: T, is_exact: bool) -> Self {
-        match is_exact {
-            true => Self::Exact(value),
-            false => Self::Instead(value),
-        }
-    }
-
-    pub fn into_parts(self) -> (T, bool) {
-        match self {
-            Self::Exact(value) => (value, true),
-            Self::Instead(value) => (value, false),
-        }
-    }
-}
+/// A parsed value, and whether it is exactly what the text says.
+pub struct Reading<T>(pub T, pub bool);
 
 impl<T: Display> Reading<T> {
-    /// The value, after a warning from the first process if `setting` says something else.
+    /// The value, after a warning that quotes `setting` if the value is inexact.
     fn accept(self, setting: &str) -> T {
-        let (value, is_exact) = self.into_parts();
+        let Self(value, is_exact) = self;
         if !is_exact && !IS_QUIET.load(Ordering::Relaxed) {
             warn!("warning: {}: using {value}", printable(setting));
         }
@@ -52,7 +33,7 @@ pub fn variable<T: Display>(name: &str, read: impl FnOnce(&str) -> Reading<T>) -
     Some(read(&text).accept(&format!("{name}={text}")))
 }
 
-/// The parser of a flag.
+/// A flag's parser for clap, which warns of an inexact value.
 #[derive(Clone)]
 pub struct Flag<T>(pub fn(&str) -> Result<Reading<T>, String>);
 
@@ -83,7 +64,7 @@ pub fn integer(text: &str, radix: u32) -> Reading<i64> {
         (size.saturating_mul(radix.into())).saturating_add(digit.into())
     });
     let number = if text.starts_with('-') { -size } else { size };
-    Reading::new(number, !digits.is_empty() && digits.len() == rest.len())
+    Reading(number, !digits.is_empty() && digits.len() == rest.len())
 }
 
 /// The finite number that `text` starts with, and the text after it.
@@ -96,18 +77,18 @@ pub fn leading_real(text: &str) -> Option<(f64, &str)> {
 
 /// The number that `text` starts with, or 0, as C's `atof` finds it.
 pub fn real(text: &str) -> Reading<f64> {
-    leading_real(text).map_or(Reading::Instead(0.0), |(number, rest)| {
-        Reading::new(number, rest.is_empty())
+    leading_real(text).map_or(Reading(0.0, false), |(number, rest)| {
+        Reading(number, rest.is_empty())
     })
 }
 
 /// A number from `MIN` to `MAX`. nccl-tests has no result with any other.
 pub fn within<const MIN: usize, const MAX: usize>(text: &str) -> Result<Reading<usize>, String> {
-    let (number, is_exact) = integer(text, 0).into_parts();
+    let Reading(number, is_exact) = integer(text, 0);
     let number = usize::try_from(number).ok();
     let number = number.filter(|number| (MIN..=MAX).contains(number));
     let number = number.ok_or_else(|| format!("expected a whole number from {MIN} to {MAX}"))?;
-    Ok(Reading::new(number, is_exact))
+    Ok(Reading(number, is_exact))
 }
 
 /// The largest number that nccl-tests takes.
@@ -115,8 +96,8 @@ pub const LARGEST: usize = i32::MAX as usize;
 
 /// A count, for which a negative number is 0.
 pub fn count(text: &str) -> Result<Reading<usize>, String> {
-    match integer(text, 0).into_parts() {
-        (..0, _) => Ok(Reading::Instead(0)),
+    match integer(text, 0) {
+        Reading(..0, _) => Ok(Reading(0, false)),
         _ => within::<0, LARGEST>(text),
     }
 }
@@ -125,7 +106,7 @@ pub fn count(text: &str) -> Result<Reading<usize>, String> {
 pub fn mode<const MAX: usize, const OTHERWISE: usize>(
     text: &str,
 ) -> Result<Reading<usize>, String> {
-    Ok(within::<0, MAX>(text).unwrap_or(Reading::Instead(OTHERWISE)))
+    Ok(within::<0, MAX>(text).unwrap_or(Reading(OTHERWISE, false)))
 }
 
 #[cfg(test)]
@@ -150,7 +131,8 @@ mod tests {
             ("é", 0, (0, false)),
             ("99999999999999999999", 0, (i64::MAX, true)),
         ] {
-            assert_eq!(integer(text, radix).into_parts(), expected, "{text}");
+            let Reading(value, is_exact) = integer(text, radix);
+            assert_eq!((value, is_exact), expected, "{text}");
         }
     }
 
@@ -163,7 +145,8 @@ mod tests {
             ("nan", (0.0, false)),
             ("é", (0.0, false)),
         ] {
-            assert_eq!(real(text).into_parts(), expected, "{text}");
+            let Reading(value, is_exact) = real(text);
+            assert_eq!((value, is_exact), expected, "{text}");
         }
     }
 }

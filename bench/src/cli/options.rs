@@ -18,7 +18,7 @@ pub const ITERATIONS: usize = 20;
 /// The default of `--rounds` in `compare`.
 pub const COMPARE_ROUNDS: usize = 5;
 
-/// Any number but 0 turns it on.
+/// The parser of a flag that any number but 0 turns on.
 fn switch() -> impl TypedValueParser<Value = bool> {
     Flag(mode::<1, 1>).map(|mode| mode == 1)
 }

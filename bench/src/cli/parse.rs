@@ -2,8 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use oxccl::algorithms::Algorithm;
-use oxccl::{Collective, DataType, Protocol};
+use oxccl::{Collective, DataType};
 
 use super::lenient::{self, LARGEST, Reading};
 use super::operation::{Operation, Operator};
@@ -28,7 +27,7 @@ impl<T: Display> Display for OrAll<T> {
 /// Bytes: a number, then optionally K, M or G. Only the unit's first letter counts.
 pub fn size(text: &str) -> Result<usize, String> {
     let (number, unit) = match lenient::integer(text, 0) {
-        Reading::Exact(number) if text.contains(['x', 'X']) => (number as f64, ""),
+        Reading(number, true) if text.contains(['x', 'X']) => (number as f64, ""),
         _ => lenient::leading_real(text).unwrap_or((f64::NAN, "")),
     };
     let shift = match unit.chars().next().map(|c| c.to_ascii_uppercase()) {
@@ -52,17 +51,17 @@ pub fn size(text: &str) -> Result<usize, String> {
 /// A number from `MIN` to `MAX`, written as in C.
 pub fn within<const MIN: usize, const MAX: usize>(text: &str) -> Result<usize, String> {
     match lenient::within::<MIN, MAX>(text)? {
-        Reading::Exact(number) => Ok(number),
-        Reading::Instead(_) => Err(format!("expected a whole number from {MIN} to {MAX}")),
+        Reading(number, true) => Ok(number),
+        Reading(_, false) => Err(format!("expected a whole number from {MIN} to {MAX}")),
     }
 }
 
 pub fn root(text: &str) -> Result<Reading<OrAll<usize>>, String> {
     if matches!(text, "-1" | "all") {
-        return Ok(Reading::Exact(OrAll::All));
+        return Ok(Reading(OrAll::All, true));
     }
-    let (root, is_exact) = lenient::within::<0, LARGEST>(text)?.into_parts();
-    Ok(Reading::new(OrAll::One(root), is_exact))
+    let Reading(root, is_exact) = lenient::within::<0, LARGEST>(text)?;
+    Ok(Reading(OrAll::One(root), is_exact))
 }
 
 pub fn data_types(text: &str) -> Result<Reading<OrAll<DataType>>, String> {
@@ -73,12 +72,12 @@ pub fn operators(text: &str) -> Result<Reading<OrAll<Operator>>, String> {
     Ok(all_or(text, operator(text).ok(), Operator::Sum))
 }
 
-/// nccl-tests takes a name that it does not know for the default.
+/// The `named` value, or `all`. An unknown name means `default`, as in nccl-tests.
 fn all_or<T>(text: &str, named: Option<T>, default: T) -> Reading<OrAll<T>> {
     match named {
-        Some(one) => Reading::Exact(OrAll::One(one)),
-        None if text.eq_ignore_ascii_case("all") => Reading::Exact(OrAll::All),
-        None => Reading::Instead(OrAll::One(default)),
+        Some(one) => Reading(OrAll::One(one), true),
+        None if text.eq_ignore_ascii_case("all") => Reading(OrAll::All, true),
+        None => Reading(OrAll::One(default), false),
     }
 }
 
@@ -90,19 +89,7 @@ pub fn operator(text: &str) -> Result<Operator, String> {
     named(text, &Operator::ALL)
 }
 
-pub fn protocol(text: &str) -> Result<Protocol, String> {
-    named(text, &Protocol::ALL)
-}
-
-pub fn algorithm(text: &str) -> Result<Algorithm, String> {
-    named(text, &Algorithm::ALL)
-}
-
-pub fn collective(text: &str) -> Result<Collective, String> {
-    named(text, &Collective::ALL)
-}
-
-/// Also by the name of its program in nccl-tests.
+/// An operation by its name, or by that of its program in nccl-tests.
 pub fn operation(text: &str) -> Result<Operation, String> {
     let mut operations = Collective::ALL.map(Operation::Collective).to_vec();
     let uneven = Operation::AllToAllV(Traffic::Spread(1.0));
@@ -112,7 +99,7 @@ pub fn operation(text: &str) -> Result<Operation, String> {
 }
 
 /// The choice with this name, whatever its case and underscores: MSCCL writes `allreduce`.
-fn named<T: Copy + Display>(text: &str, choices: &[T]) -> Result<T, String> {
+pub fn named<T: Copy + Display>(text: &str, choices: &[T]) -> Result<T, String> {
     let plain = |name: &str| name.replace('_', "").to_ascii_lowercase();
     let names: Vec<_> = choices.iter().map(T::to_string).collect();
     match names.iter().position(|name| plain(name) == plain(text)) {

@@ -11,7 +11,7 @@ use oxccl::algorithms::printable;
 use super::lenient::{self, Reading};
 
 const MATRIX_FILE: &str = "NCCL_TESTS_ALLTOALLV_MATRIX_FILE";
-/// Room for a matrix of some thousand ranks.
+/// The limit on a matrix file's bytes, which has room for some thousand ranks.
 const LONGEST_FILE: u64 = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,7 +23,7 @@ pub enum Traffic {
 
 #[derive(Debug, PartialEq)]
 pub struct Matrix {
-    /// By sender, then by receiver. It may have more ranks than the run.
+    /// Indexed by sender, then by receiver. The matrix may have more ranks than the run.
     pub bytes: Vec<Vec<usize>>,
     /// What the file's values have been multiplied by.
     pub scale: f64,
@@ -39,15 +39,13 @@ pub fn matrix_file() -> Option<PathBuf> {
 /// A number from 0 to `most` in a variable, which is 1 by default.
 fn factor(name: &str, most: f64) -> f64 {
     let read = |text: &str| match lenient::real(text) {
-        Reading::Exact(value) => {
-            Reading::new(value.clamp(0.0, most), (0.0..=most).contains(&value))
-        }
-        Reading::Instead(_) => Reading::Instead(1.0),
+        Reading(value, true) => Reading(value.clamp(0.0, most), (0.0..=most).contains(&value)),
+        Reading(_, false) => Reading(1.0, false),
     };
     lenient::variable(name, read).unwrap_or(1.0)
 }
 
-/// Down to whole 16-byte words.
+/// `bytes`, rounded down to whole 16-byte words.
 fn in_words(bytes: f64) -> usize {
     bytes as usize & !15
 }
@@ -65,7 +63,7 @@ impl Traffic {
             Matrix::parse(&text, scale, ranks)
         };
         let matrix = read().with_context(|| format!("{MATRIX_FILE}={}", printable(path.display())));
-        // Every job of the run refers to it.
+        // The matrix is leaked, since every job of the run refers to it.
         Ok(Self::Matrix(Box::leak(Box::new(matrix?))))
     }
 
@@ -83,7 +81,7 @@ impl Traffic {
         }
     }
 
-    /// The most bytes that a rank sends or receives in such a row.
+    /// The most bytes that a rank sends or receives, in a row whose even share would be `share`.
     pub fn busiest(self, ranks: usize, share: usize) -> usize {
         match self {
             Self::Matrix(matrix) => matrix.busiest,

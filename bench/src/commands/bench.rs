@@ -12,14 +12,14 @@ use super::setup::prepare_sweep;
 use crate::cli::traffic::{Matrix, Traffic};
 use crate::cli::{OURS, Operation, Options, Status, lenient};
 use crate::harness::{Harness, Job, Oxccl};
-use crate::output::report::columns::{NOT_APPLICABLE, comment, figures, fitted, wrong_text};
+use crate::output::columns::{NOT_APPLICABLE, comment, figures, fitted, wrong_text};
 use crate::output::report::{Iterations, Report, WhatRan, placement_key, verdict};
 use crate::output::trace::Tracer;
 
 const PRINT_SUMMARY: &str = "NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY";
 
 #[derive(Args)]
-// As getopt does for nccl-tests.
+// Long flags may be abbreviated, as in nccl-tests.
 #[command(infer_long_args = true)]
 pub struct BenchOptions {
     #[command(flatten)]
@@ -43,7 +43,7 @@ pub fn run(bench: &BenchOptions) -> Result<Status> {
     let least_bandwidth = least_bandwidth();
     let mut harness = Harness::open(&mut sweep, 1)?;
     let mut ours = harness.start_oxccl(&harness.sweep.settings)?;
-    let mut report = Report::begin(&harness, &ours, outputs.report)?;
+    let mut report = Report::begin(&harness, &ours, outputs)?;
     let outcome = table(&mut harness, &mut ours, &mut report, tracer)
         .and_then(|bandwidth| summary(&harness, &mut report, bandwidth, least_bandwidth));
     report.finish(&harness, &ours, outcome)
@@ -69,7 +69,7 @@ fn titles(report: &Report, options: &Options) -> Result<()> {
     let units = columns(["(us)", "(GB/s)", "(GB/s)", ""], more(Iterations::UNITS));
     let width = names.len() - 2;
     say!("#\n#{:>74}{:>width$}", "out-of-place", "in-place")?;
-    // The blank is nccl-tests' too.
+    // nccl-tests ends this line with a blank too.
     report.titles_with(&names.repeat(2), &units.repeat(2), " ")
 }
 
@@ -132,11 +132,11 @@ impl Table {
                 continue;
             }
             let (job, key) = (job.placed(placement), placement_key(placement));
-            let mut cell = harness.measure(&mut [ours], &job)?.remove(0);
+            let mut cell = (harness.measure(harness.rounds, &mut [ours], &job)?).remove(0);
             let iterations = (options.times_iterations).then(|| {
                 Iterations::new(harness.iteration_times.clone(), options.skipped_iterations)
             });
-            // Only the first placement: beside the pause between two calls, both would be specks.
+            // Only the first placement is traced: the pause before the second would dwarf both.
             if let Some(tracer) = self.tracer.take() {
                 self.traced = Some(tracer.write(harness, ours, &job)?);
             }
@@ -210,9 +210,8 @@ fn summary(
         "bandwidth": bandwidth,
         "okay": okay.map_or("unchecked".into(), |okay| okay.to_string()),
     });
-    Ok(if okay == Some(false) {
-        Status::WrongValues
-    } else {
-        status
+    Ok(match okay {
+        Some(false) => Status::WrongValues,
+        _ => status,
     })
 }

@@ -15,7 +15,7 @@ pub struct Emit {
     /// An MSCCL XML file
     file: PathBuf,
     /// LL, LL128, Simple or Direct [default: the file's]
-    #[arg(long, value_parser = parse::protocol, conflicts_with = "literal")]
+    #[arg(long, value_parser = |text: &str| parse::named(text, &Protocol::ALL), conflicts_with = "literal")]
     protocol: Option<Protocol>,
     /// The element type, as in `bench`
     #[arg(short, long, default_value = "float", value_parser = parse::data_type)]

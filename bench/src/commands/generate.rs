@@ -10,10 +10,10 @@ use crate::cli::{Status, parse};
 #[derive(Args)]
 pub struct Generate {
     /// ring, tree, allpairs, oneshot or hierarchical
-    #[arg(value_parser = parse::algorithm)]
+    #[arg(value_parser = |text: &str| parse::named(text, &Algorithm::ALL))]
     algorithm: Algorithm,
     /// all_reduce, all_gather, reduce_scatter, alltoall, broadcast, reduce, gather or scatter
-    #[arg(value_parser = parse::collective)]
+    #[arg(value_parser = |text: &str| parse::named(text, &Collective::ALL))]
     collective: Collective,
     /// How many ranks take part
     #[arg(long, value_name = "N")]

@@ -1,6 +1,7 @@
 //! One module for each subcommand, and `setup` for what the measuring ones share.
 
 mod bench;
+mod chart;
 mod check;
 mod compare;
 mod completions;
@@ -101,6 +102,9 @@ pub enum Command {
   oxccl completions bash > ~/.local/share/bash-completion/completions/oxccl
   oxccl completions zsh > ~/.zfunc/_oxccl")]
     Completions(completions::Completions),
+    /// Print an SVG chart of the JSON points on standard input
+    #[command(hide = true)]
+    Chart,
 }
 
 impl Command {
@@ -118,6 +122,7 @@ impl Command {
             Self::Tune(options) => tune::run(options),
             Self::Doctor(doctor) => doctor.run(),
             Self::Completions(completions) => completions.run(Self::command()),
+            Self::Chart => chart::run(),
         }
     }
 }

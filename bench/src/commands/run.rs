@@ -27,7 +27,8 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
-/// The loader would only warn of a preload that it cannot use, and the program would run on NCCL.
+/// The canonical `path`, if it can be preloaded. Otherwise the loader would only warn, and the
+/// program would run on NCCL.
 fn checked(path: &Path) -> Result<PathBuf> {
     let whole = path.canonicalize()?;
     let text = whole.as_os_str().as_encoded_bytes();
@@ -63,7 +64,7 @@ impl Run {
         ))
     }
 
-    /// Becomes the program, so it returns only a failure.
+    /// Replaces this process with the program, so it returns only on failure.
     pub fn run(&self) -> Result<Status> {
         // PyTorch's wheel ignores LD_LIBRARY_PATH. A library that is loaded answers to its SONAME.
         let mut preload = self.library()?.into_os_string();

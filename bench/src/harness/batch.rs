@@ -10,13 +10,6 @@ use super::job::Job;
 use super::machine::{Events, Graphs, Machine};
 use super::measurement::{Sample, slowest};
 
-/// How each iteration is timed for `-I`.
-pub enum Stopwatch {
-    /// The host's, which needs a wait after each iteration.
-    Clock,
-    Events(Events),
-}
-
 pub struct Batch {
     pub job: Job,
     pub iterations: usize,
@@ -28,7 +21,9 @@ pub struct Batch {
     /// The mode of `-z`.
     pub blocking: usize,
     pub graphs: Option<Graphs>,
-    pub stopwatch: Option<Stopwatch>,
+    /// For `-I`. Without `events` the host's clock times each iteration, which needs `blocking`.
+    pub times_iterations: bool,
+    pub events: Option<Events>,
 }
 
 impl Batch {
@@ -53,8 +48,8 @@ impl Batch {
         unsafe { driver.enqueue(&self.job, &calls) }
     }
 
-    /// Runs the batch on those ranks, its graphs `replays` times. `synchronize` waits for all other
-    /// threads, and is not timed. With a stopwatch, each iteration's microseconds for a call come too.
+    /// Runs the batch on `ranks`, its graphs `replays` times. `synchronize` waits for all other
+    /// threads, and is not timed. With `-I`, it also gives each iteration's microseconds for a call.
     pub fn time(
         &self,
         machine: &Machine,
@@ -62,10 +57,7 @@ impl Batch {
         replays: usize,
         synchronize: impl Fn() -> Result<()>,
     ) -> Result<(Sample, Vec<f64>)> {
-        let events = match &self.stopwatch {
-            Some(Stopwatch::Events(events)) => Some(events),
-            _ => None,
-        };
+        let events = self.events.as_ref();
         let (mut earlier, mut times) = (Duration::ZERO, Vec::new());
         synchronize()?;
         let mut start = Instant::now();
@@ -81,7 +73,7 @@ impl Batch {
                         synchronize()?;
                         start = Instant::now();
                     }
-                    let began = matches!(self.stopwatch, Some(Stopwatch::Clock)).then(Instant::now);
+                    let began = (self.times_iterations && events.is_none()).then(Instant::now);
                     let mut enqueue = || self.enqueue(iteration, ranks.clone(), driver);
                     match events {
                         Some(events) => events.around(iteration, ranks.clone(), enqueue),

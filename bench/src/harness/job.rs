@@ -1,4 +1,4 @@
-//! One cell of a table: a call, as all ranks make it.
+//! A job: one call as all ranks make it, which fills one cell of a table.
 
 use oxccl::algorithms::Placement;
 use oxccl::{Collective, DataType};
@@ -45,6 +45,21 @@ pub struct Job {
 }
 
 impl Job {
+    /// A job for tests, with a root and a shift that are not the defaults.
+    #[cfg(test)]
+    pub fn example(collective: Collective, ranks: usize, count: usize) -> Self {
+        Self {
+            operation: Operation::Collective(collective),
+            ranks,
+            count,
+            data_type: DataType::U32,
+            operator: Operator::Sum,
+            root: 1,
+            placement: Placement::OutOfPlace,
+            unalign: 3,
+        }
+    }
+
     pub fn placed(self, placement: Placement) -> Self {
         Self { placement, ..self }
     }

@@ -7,9 +7,9 @@ use super::job::Job;
 /// Microseconds for each call of one timed batch.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Sample {
-    /// Until all ranks had finished.
+    /// The time until all ranks had finished.
     pub time: f64,
-    /// Until all was enqueued.
+    /// The time until all calls were enqueued.
     pub cpu_time: f64,
 }
 

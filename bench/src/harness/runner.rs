@@ -3,23 +3,24 @@
 use anyhow::{Context, Result};
 use oxccl::Settings;
 
-use super::batch::{Batch, Stopwatch};
+use super::batch::Batch;
 use super::check::{GUARD, Trial};
 use super::implementation::oxccl::Oxccl;
 use super::implementation::traits::{Arguments, Driver, Implementation};
 use super::job::{Job, Position};
 use super::machine::cpu::CpuMachine;
-use super::machine::devices::{self, Allocator};
+use super::machine::devices::{self, Allocator, Gpus};
 use super::machine::gpu::GpuMachine;
-use super::machine::{Devices, Events, Graphs, Machine};
+use super::machine::{Events, Graphs, Machine};
 use super::measurement::{Measurement, Sample, slowest};
 use super::sweep::Sweep;
 use crate::cli::ITERATIONS;
 use crate::launch::threads::{self, Barrier};
 
-/// Keeps a default sweep short where calls are a thousand times slower than on a GPU.
+/// The default of `--max-batch-bytes` on the CPU, where calls are far slower than on a GPU.
 const CPU_BATCH_BYTES: usize = 256 << 20;
 
+/// The most iteration times that all processes together put into one message.
 const TIMES_IN_MESSAGE: usize = 1 << 14;
 
 /// Mismatches printed for one checked call.
@@ -31,11 +32,11 @@ pub struct Harness<'a> {
     pub rounds: usize,
     pub iterations: usize,
     pub max_batch_bytes: Option<usize>,
-    /// Checks so far. Each is its own seed, so that no leftover of another looks right.
+    /// The number of checks so far, which seeds the next, so that no earlier result looks right.
     trials: u64,
     /// Checks that found a wrong value.
     pub failed_checks: u64,
-    /// With `-I`, each process's times for the iterations of the latest race's last batch.
+    /// With `-I`, each process's times for the iterations of the last batch that was measured.
     pub iteration_times: Vec<Vec<f64>>,
 }
 
@@ -43,25 +44,25 @@ impl<'a> Harness<'a> {
     /// Opens the backend that the flags ask for, and allocates as they say.
     pub fn open(sweep: &'a mut Sweep, default_rounds: usize) -> Result<Self> {
         let options = sweep.options.clone();
-        let devices = Devices::open(options.backend, &sweep.team, sweep.local_ranks())?;
+        let gpus = Gpus::of_backend(options.backend, &sweep.team, sweep.local_ranks())?;
         let allocate = |context: &_, bytes| devices::allocate(&options, context, bytes);
-        Self::new(sweep, devices, &allocate, default_rounds)
+        Self::new(sweep, gpus, &allocate, default_rounds)
     }
 
     /// Allocates for the largest row of `sweep`, after leaving out those that do not fit.
     pub fn new(
         sweep: &'a mut Sweep,
-        devices: Devices,
+        gpus: Option<Gpus>,
         allocate: Allocator,
         default_rounds: usize,
     ) -> Result<Self> {
-        sweep.fit(&devices)?;
+        sweep.fit(gpus.as_ref())?;
         let (options, settings) = (&sweep.options, &sweep.settings);
         let bytes = sweep.max_bytes + (options.unalign + GUARD) * size_of::<u64>();
         let on_gpus = |gpus| GpuMachine::new(gpus, bytes, allocate, options.null_stream, settings);
-        let machine = match devices {
-            Devices::Cpu { .. } => Machine::Cpu(CpuMachine::new(sweep.ranks_each, bytes)?),
-            Devices::Gpus(gpus) => Machine::Gpu(on_gpus(gpus)?),
+        let machine = match gpus {
+            None => Machine::Cpu(CpuMachine::new(sweep.ranks_each, bytes)?),
+            Some(gpus) => Machine::Gpu(on_gpus(gpus)?),
         };
         let on_cpu = machine.gpu().is_none();
         let default_limit = (on_cpu && options.iterations.is_none()).then_some(CPU_BATCH_BYTES);
@@ -96,11 +97,7 @@ impl<'a> Harness<'a> {
                 stream: self.machine.stream(local),
             }
         };
-        self.sweep
-            .local_ranks()
-            .enumerate()
-            .map(arguments)
-            .collect()
+        Vec::from_iter(self.sweep.local_ranks().enumerate().map(arguments))
     }
 
     /// As many of `wanted` iterations as `--max-batch-bytes` allows, and at least one.
@@ -126,7 +123,8 @@ impl<'a> Harness<'a> {
             places: places.filter(|_| !options.same_buffers).unwrap_or(1),
             blocking: options.blocking,
             graphs: None,
-            stopwatch: None,
+            times_iterations: false,
+            events: None,
         }
     }
 
@@ -136,25 +134,14 @@ impl<'a> Harness<'a> {
         implementation: &mut dyn Implementation,
         mut batch: Batch,
     ) -> Result<Batch> {
-        if let Some(machine) = self
-            .machine
-            .gpu()
-            .filter(|_| self.sweep.options.replays > 0)
-        {
+        let has_graphs = self.sweep.options.replays > 0;
+        if let Some(machine) = self.machine.gpu().filter(|_| has_graphs) {
             let (mut driver, ranks) = (implementation.driver(), 0..self.sweep.ranks_each);
             let each = |iteration| batch.enqueue(iteration, ranks.clone(), &mut *driver);
             let enqueue = || (0..batch.iterations).try_for_each(each);
             batch.graphs = Some(Graphs::capture(&machine.memory.streams, enqueue)?);
         }
         Ok(batch)
-    }
-
-    fn stopwatch(&self, batch: &Batch) -> Result<Stopwatch> {
-        let Some(machine) = self.machine.gpu() else {
-            return Ok(Stopwatch::Clock);
-        };
-        let has_pauses = batch.blocking > 0;
-        Events::new(&machine.memory.streams, batch.iterations, has_pauses).map(Stopwatch::Events)
     }
 
     /// Runs a batch `runs` times on idle ranks, and gives the least time of a call, in microseconds.
@@ -169,7 +156,8 @@ impl<'a> Harness<'a> {
         })
     }
 
-    /// Times `replays` of the batch's graphs, or one run of its calls. Also gives each process's iteration times.
+    /// Times `replays` of the batch's graphs, or one run of its calls. Also gives each process's
+    /// iteration times.
     fn time(
         &self,
         implementation: &mut dyn Implementation,
@@ -198,7 +186,7 @@ impl<'a> Harness<'a> {
         let (samples, times): (Vec<_>, Vec<_>) = own.into_iter().unzip();
         let samples = team.gather("to finish its calls", samples)?.concat();
         let mut by_process = vec![Vec::new(); team.processes()];
-        // In pieces, since a message has a limit.
+        // The times go in pieces, since a message's size is limited.
         for piece in slowest(&times).chunks(TIMES_IN_MESSAGE.div_ceil(team.processes())) {
             let pieces = team.gather("to time its iterations", piece.to_vec())?;
             (by_process.iter_mut().zip(pieces)).for_each(|(times, piece)| times.extend(piece));
@@ -206,17 +194,8 @@ impl<'a> Harness<'a> {
         Ok((Sample::combined(&samples, options.average), by_process))
     }
 
-    /// Times the libraries in alternating rounds. Gives a measurement of each.
+    /// Times the libraries in alternating `rounds`, each as long as one of [`Self::rounds`].
     pub fn measure(
-        &mut self,
-        implementations: &mut [&mut dyn Implementation],
-        job: &Job,
-    ) -> Result<Vec<Measurement>> {
-        self.measure_for(self.rounds, implementations, job)
-    }
-
-    /// As [`Self::measure`], with rounds of the same length but another number of them.
-    pub fn measure_for(
         &mut self,
         rounds: usize,
         implementations: &mut [&mut dyn Implementation],
@@ -233,8 +212,10 @@ impl<'a> Harness<'a> {
                 self.run(*implementation, &rest, 1)?;
             }
             let mut batch = self.batch(job, self.limited(job, self.iterations)?);
-            if options.times_iterations {
-                batch.stopwatch = Some(self.stopwatch(&batch)?);
+            batch.times_iterations = options.times_iterations;
+            if let Some(gpu) = self.machine.gpu().filter(|_| batch.times_iterations) {
+                let (streams, has_pauses) = (&gpu.memory.streams, batch.blocking > 0);
+                batch.events = Some(Events::new(streams, batch.iterations, has_pauses)?);
             }
             batches.push(self.captured(*implementation, batch)?);
         }
@@ -253,7 +234,7 @@ impl<'a> Harness<'a> {
                 samples[index].push(sample);
                 self.iteration_times = times;
             }
-            // Whoever goes first finds the other's data in the caches.
+            // The order alternates, since each library finds the data of the one before in the caches.
             order.reverse();
         }
         let measurement = |samples: &Vec<_>| Measurement::new(samples, options.cpu_time);

@@ -11,7 +11,8 @@ use oxccl::algorithms::{Placement, SizeRange, Verified, printable};
 use oxccl::{Allowed, Collective, DataType, Family, ScheduleSource, Settings};
 
 use super::job::Job;
-use super::machine::Devices;
+use super::machine::cpu;
+use super::machine::devices::Gpus;
 use super::schedule;
 use crate::cli::parse::OrAll;
 use crate::cli::traffic::Traffic;
@@ -40,13 +41,13 @@ pub struct Sweep {
     pub schedule: Option<Arc<Verified>>,
     pub team: Team,
 
-    /// In all processes of this one's group.
+    /// The ranks in all processes of this one's group.
     pub ranks: usize,
-    /// In each process.
+    /// The ranks in each process.
     pub ranks_each: usize,
     /// Whether the table has room for the figures of `-I`.
     pub shows_iterations: bool,
-    /// No row is larger.
+    /// The upper limit of the rows' sizes.
     pub max_bytes: usize,
     /// Lines for the header about what differs from the request.
     pub notices: Vec<String>,
@@ -154,7 +155,8 @@ impl Sweep {
         self.team.processes() > 1 || self.options.parallel_init
     }
 
-    /// Calls `create` with each local rank's index and rank. Each waits for all, so it gets a thread.
+    /// Calls `create` with each local rank's index and rank. Each call waits for all others,
+    /// so it gets a thread.
     pub fn create_each<T: Send>(
         &self,
         create: impl Fn(usize, usize) -> Result<T> + Sync,
@@ -164,20 +166,22 @@ impl Sweep {
         })
     }
 
-    /// Leaves out, with a notice, the flags and the rows that these devices cannot run.
-    pub fn fit(&mut self, devices: &Devices) -> Result<()> {
+    /// Leaves out, with a notice, the flags and the rows that `gpus`, or else the CPU, cannot run.
+    pub fn fit(&mut self, gpus: Option<&Gpus>) -> Result<()> {
         if self.options.times_iterations && !self.shows_iterations {
             self.options.times_iterations = false;
             self.notices
                 .push("-I is ignored: only bench has its columns".into());
         }
-        let (has_gpus, has_stream_each) = match devices {
-            Devices::Cpu { .. } => (false, false),
-            Devices::Gpus(gpus) => (true, gpus.all.len() == gpus.ranks),
+        let has_stream_each = gpus.is_some_and(|gpus| gpus.all.len() == gpus.ranks);
+        let ignored = self.options.settle(gpus.is_some(), has_stream_each);
+        self.notices.extend(ignored);
+        let room_for_each_rank = match gpus {
+            Some(gpus) => gpus.room_for_each_rank()?,
+            None => cpu::room()? / (self.team.processes() * self.ranks_each),
         };
-        self.notices
-            .extend(self.options.settle(has_gpus, has_stream_each));
-        let own = (devices.room_for_each_buffer()?, devices.reduce_fp8());
+        let reduces_fp8 = gpus.is_none_or(|gpus| gpus.all.iter().all(|gpu| gpu.sm >= 90));
+        let own = (room_for_each_rank / 2, reduces_fp8);
         let all = self.team.gather("to open its device", own)?;
         self.shrink_to(all.iter().map(|each| each.0).fold(own.0, usize::min))?;
         if let Operation::AllToAllV(Traffic::Matrix(matrix)) = self.options.operation {
@@ -202,7 +206,7 @@ impl Sweep {
         Ok(())
     }
 
-    /// Leaves out the sizes above `room`. As in nccl-tests, that becomes the size if `-b` is above it.
+    /// Leaves out the sizes above `room`. If `-b` is above it, `room` is the only size, as in nccl-tests.
     fn shrink_to(&mut self, room: usize) -> Result<()> {
         if self.max_bytes > room {
             self.max_bytes = room;

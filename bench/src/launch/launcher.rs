@@ -13,7 +13,7 @@ struct Launcher {
     ranks: &'static str,
     local_rank: &'static str,
     nodes: Nodes,
-    /// Together they tell its jobs apart, and are the same on all nodes.
+    /// The variables that together identify a job, and are the same on all nodes.
     job: &'static [&'static str],
     mpi: Option<Mpi>,
 }
@@ -34,7 +34,7 @@ enum Nodes {
 /// The ports for Slurm's steps: above the well-known ones, and below those that Linux hands out.
 const SLURM_PORTS: std::ops::Range<usize> = 20_000..30_000;
 
-/// Only torchrun itself sets this. Images and scripts leave its other variables set too.
+/// The one variable that only torchrun sets. Images and scripts leave its others set too.
 const RUN_ID: &str = "TORCHELASTIC_RUN_ID";
 
 const TORCHRUN: Launcher = Launcher {
@@ -102,8 +102,8 @@ impl Launcher {
         }
     }
 
-    /// Whether the launcher's own process has `assignment` in its environment. It is our nearest
-    /// ancestor without a rank.
+    /// Whether the launcher's own process has `assignment` in its environment. That process is our
+    /// nearest ancestor without a rank.
     fn was_given(&self, assignment: &str) -> bool {
         let parent = |&pid: &i32| {
             let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
@@ -117,7 +117,7 @@ impl Launcher {
             .is_some_and(|environment| environment.iter().any(|it| it == assignment))
     }
 
-    /// Its name for the job, and what else tells the job from others on this node.
+    /// The launcher's name for the job, and a key that tells the job from others on this node.
     fn job(&self, variable: Variables) -> (String, String) {
         let values = |names: &[&str]| Vec::from_iter(names.iter().filter_map(|it| variable(it)));
         let socket = variable("PMI_FD").filter(|_| self.mpi == Some(Mpi::Mpich));
@@ -151,12 +151,12 @@ pub struct Launched {
     pub by: &'static str,
     pub rank: usize,
     pub ranks: usize,
-    /// Its rank among those on its node.
+    /// The process's rank among those on its node.
     pub local_rank: usize,
     pub spans_nodes: bool,
     /// The launcher's name for the job, or nothing. It is the same on all nodes.
     pub job: String,
-    /// The same for all processes on this node, and for no other job there.
+    /// A key that the job's processes on this node have, and no other job there.
     pub job_on_node: String,
     pub mpi: Option<Mpi>,
     /// Whether torchrun's variables are set, and say something else.
@@ -164,7 +164,7 @@ pub struct Launched {
 }
 
 impl Launched {
-    /// Gives nothing if the process is alone.
+    /// Reads the launcher's variables. Gives `None` if the process is alone.
     pub fn from_env() -> Result<Option<Self>> {
         Self::detect(&variable)
     }
@@ -208,7 +208,7 @@ impl Launched {
         Ok((ranks > 1).then_some(launched))
     }
 
-    /// The `HOST:PORT` at which a job that spans nodes meets, if `NCCL_COMM_ID` does not say.
+    /// The rendezvous `HOST:PORT` of a job that spans nodes, if `NCCL_COMM_ID` gives none.
     pub fn rendezvous(&self) -> Option<String> {
         self.rendezvous_by(variable)
     }
@@ -260,7 +260,7 @@ fn first_node(list: &str) -> String {
     name + rest.split(',').next().unwrap_or_default()
 }
 
-/// MPICH's launcher holds the other end of `PMI_FD`, even if a wrapper is our parent.
+/// The launcher's process id. MPICH's holds the other end of `PMI_FD`, even if a wrapper is our parent.
 fn launcher_pid(pmi_socket: Option<&str>) -> i32 {
     let socket = pmi_socket.and_then(|text| text.parse::<u16>().ok());
     // SAFETY: the descriptor is inherited and never closed here, and a wrong one only fails the query.

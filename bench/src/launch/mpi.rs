@@ -1,4 +1,4 @@
-//! Carries the unique id by MPI, whose launchers name no address to meet at.
+//! Carries the unique id by MPI, whose launchers name no rendezvous address.
 //!
 //! The launcher's own library is loaded at run time, so one binary serves Open MPI and MPICH, and
 //! the build needs neither.

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::launcher::Launched;
 
-/// Longer than a message takes to reach all processes.
+/// The delay before a common start: longer than a message takes to reach all processes.
 const HEAD_START: Duration = Duration::from_millis(1);
 
 static IS_FOLLOWER: AtomicBool = AtomicBool::new(false);
@@ -21,7 +21,7 @@ pub fn is_leader() -> bool {
     !IS_FOLLOWER.load(Ordering::Relaxed)
 }
 
-/// Rank 0's id, for a job on several hosts that has no address to meet at.
+/// Rank 0's id, for a job on several nodes that has no rendezvous address.
 #[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
 fn id_from_mpi(launched: &Launched, settings: &Settings) -> Result<UniqueId> {
     let advice = match launched.mpi {
@@ -56,14 +56,14 @@ fn rendezvous(launched: &Launched, settings: &mut Settings) -> Result<Bootstrap>
         id = Some(UniqueId::for_job(&launched.job, settings)?);
     }
     let (rank, ranks) = (launched.rank, launched.ranks);
-    let seat = RankInfo {
+    let info = RankInfo {
         rank,
         ranks,
         timeout: settings.timeout,
     };
     let bootstrap = match id {
-        Some(id) => tools::rendezvous_at(&id, seat),
-        None => tools::rendezvous(launched.job_on_node.as_bytes(), seat, settings),
+        Some(id) => tools::rendezvous_at(&id, info),
+        None => tools::rendezvous(launched.job_on_node.as_bytes(), info, settings),
     };
     let others = format!("the other processes of its {} job", launched.by);
     bootstrap.with_context(|| format!("rank {rank} of {ranks} cannot meet {others}"))
@@ -74,7 +74,7 @@ fn rendezvous(launched: &Launched, settings: &mut Settings) -> Result<Bootstrap>
 fn ask_for_queues(ranks: usize) {
     const NAME: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
     if ranks > 1 && std::env::var_os(NAME).is_none() {
-        // SAFETY: a launched process has no other thread before it meets the others.
+        // SAFETY: a launched process has no other thread before the rendezvous.
         unsafe { std::env::set_var(NAME, ranks.clamp(8, 32).to_string()) };
     }
 }
@@ -87,7 +87,7 @@ pub struct Team {
 }
 
 impl Team {
-    /// Meets the other processes, if a launcher has started any. All must have `ranks_each` ranks.
+    /// Connects to the other processes, if a launcher has started any. All must have `ranks_each` ranks.
     pub fn join(
         settings: &mut Settings,
         ranks_each: usize,
@@ -101,7 +101,7 @@ impl Team {
         let group = group_of(team.process())?;
         let spans_nodes = team.launched.as_ref().is_some_and(|it| it.spans_nodes);
         if !spans_nodes && settings.rendezvous.is_none() {
-            // Nothing need listen to the outside.
+            // A job on one node needs only the loopback interface.
             settings.interfaces.get_or_insert("lo".into());
         }
         if let Some(launched) = &team.launched {
@@ -176,12 +176,6 @@ impl Team {
             Some(bootstrap) => Ok(bootstrap.gather(awaited, &value)?),
             None => Ok(vec![value]),
         }
-    }
-
-    /// An id for a communicator, which the ranks of another job with the same address cannot use.
-    pub fn new_id(&self, settings: &Settings) -> Result<UniqueId> {
-        let job = self.launched.as_ref().map_or("", |launched| &launched.job);
-        Ok(UniqueId::for_job(job, settings)?)
     }
 
     /// Gives the processes of each group the unique id that the first of them makes.

@@ -1,18 +1,24 @@
-//! A line chart over sizes, as SVG.
+//! A line chart over sizes, as SVG: in a page, or several side by side in a file of their own.
+
+use serde::Deserialize;
 
 use super::html::escape;
 use super::units;
 
-const WIDTH: f64 = 640.0;
+/// A chart's width in a page, and in a [`Picture`].
+const PAGE_WIDTH: f64 = 640.0;
+const PANEL_WIDTH: f64 = 340.0;
 const HEIGHT: f64 = 340.0;
-/// The plot's edges, within the room for labels.
+/// The plot's edges, which leave room for labels.
 const LEFT: f64 = 60.0;
-const RIGHT: f64 = WIDTH - 28.0;
+const RIGHT_MARGIN: f64 = 28.0;
 const TOP: f64 = 12.0;
 const BOTTOM: f64 = HEIGHT - 28.0;
-const MOST_SIZE_LABELS: usize = 9;
+/// The least distance between two size labels.
+const LABEL_WIDTH: f64 = (PAGE_WIDTH - RIGHT_MARGIN - LEFT) / 9.0;
 
-/// Sizes are above 0, and so are values on a logarithmic scale.
+/// A point of a line. Its size is above 0, and so is its value on a logarithmic scale.
+#[derive(Clone, Deserialize)]
 pub struct Mark {
     pub bytes: usize,
     pub value: f64,
@@ -68,10 +74,58 @@ fn between(value: f64, ends: [f64; 2], from: f64, to: f64) -> f64 {
     from + (to - from) * if share.is_finite() { share } else { 0.5 }
 }
 
-/// Each of `lines` gets the colour of its index.
+/// A chart for a page, which `page.css` styles. Each of `lines` gets the colour of its index.
 pub fn draw(title: &str, scale: Scale, lines: &[Vec<Mark>]) -> String {
-    let marks = || lines.iter().flatten();
-    let mut sizes: Vec<_> = marks().map(|mark| mark.bytes).collect();
+    let (title, plot) = (escape(title), plot(PAGE_WIDTH, scale, lines, lines));
+    format!(
+        "<figure><figcaption>{title}</figcaption>\
+         <svg viewBox=\"0 0 {PAGE_WIDTH} {HEIGHT}\" role=\"img\" aria-label=\"{title}\">\n\
+         {plot}</svg></figure>\n"
+    )
+}
+
+/// Charts side by side, on one logarithmic scale.
+#[derive(Deserialize)]
+pub struct Picture {
+    title: String,
+    /// The names of each chart's lines.
+    labels: Vec<String>,
+    /// Each chart's title and lines.
+    panels: Vec<(String, Vec<Vec<Mark>>)>,
+}
+
+impl Picture {
+    /// A whole SVG file.
+    pub fn svg(&self) -> String {
+        let (width, height) = (PANEL_WIDTH * self.panels.len() as f64, HEIGHT + 76.0);
+        let (title, style) = (escape(&self.title), include_str!("picture.css"));
+        let mut svg = format!(
+            "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 {width} {height}\">\n\
+         <style>\n{style}</style>\n<rect width=\"100%\" height=\"100%\"/>\n\
+         <text class=\"title\" x=\"50%\" y=\"22\">{title}</text>\n<text class=\"title\" x=\"50%\" y=\"44\">"
+        );
+        for (index, label) in self.labels.iter().enumerate() {
+            let (colour, label) = (colour(index), escape(label));
+            svg += &format!("<tspan class=\"{colour}\" dx=\"16\">● {label}</tspan>");
+        }
+        svg += "</text>\n";
+        let all = Vec::from_iter(self.panels.iter().flat_map(|panel| panel.1.clone()));
+        for (index, (title, lines)) in self.panels.iter().enumerate() {
+            let (x, title) = (PANEL_WIDTH * index as f64, escape(title));
+            let plot = plot(PANEL_WIDTH, Scale::Logarithmic, lines, &all);
+            svg += &format!(
+                "<text x=\"{}\" y=\"76\">{title}</text>\n<svg x=\"{x}\" y=\"76\">\n{plot}</svg>\n",
+                x + LEFT
+            );
+        }
+        svg + "</svg>"
+    }
+}
+
+/// The axes and `lines` of one chart. Its values span those of `all`.
+fn plot(width: f64, scale: Scale, lines: &[Vec<Mark>], all: &[Vec<Mark>]) -> String {
+    let (marks, right) = (|| all.iter().flatten(), width - RIGHT_MARGIN);
+    let mut sizes = Vec::from_iter(lines.iter().flatten().map(|mark| mark.bytes));
     sizes.sort_unstable();
     sizes.dedup();
     let least = marks().map(|mark| mark.spread[0]).fold(f64::MAX, f64::min);
@@ -79,18 +133,14 @@ pub fn draw(title: &str, scale: Scale, lines: &[Vec<Mark>]) -> String {
     let ticks = scale.ticks(least, most);
     let x_ends = [sizes.first(), sizes.last()].map(|end| (*end.unwrap_or(&1) as f64).ln());
     let y_ends = [ticks.first(), ticks.last()].map(|end| scale.apply(*end.unwrap_or(&1.0)));
-    let x = |bytes: usize| between((bytes as f64).ln(), x_ends, LEFT + 10.0, RIGHT - 10.0);
+    let x = |bytes: usize| between((bytes as f64).ln(), x_ends, LEFT + 10.0, right - 10.0);
     let y = |value| between(scale.apply(value), y_ends, BOTTOM, TOP);
 
-    let title = escape(title);
-    let mut svg = format!(
-        "<figure><figcaption>{title}</figcaption>\
-         <svg viewBox=\"0 0 {WIDTH} {HEIGHT}\" role=\"img\" aria-label=\"{title}\">\n"
-    );
+    let mut svg = String::new();
     for tick in ticks {
         let (y, label) = (y(tick), (tick * 1e9).round() / 1e9);
         svg += &format!(
-            "<path class=\"grid\" d=\"M{LEFT} {y:.1}H{RIGHT}\"/>\
+            "<path class=\"grid\" d=\"M{LEFT} {y:.1}H{right}\"/>\
              <text class=\"value\" x=\"{}\" y=\"{y:.1}\">{label}</text>\n",
             LEFT - 8.0
         );
@@ -100,7 +150,7 @@ pub fn draw(title: &str, scale: Scale, lines: &[Vec<Mark>]) -> String {
         if x(bytes) >= free_from {
             let (x, y, label) = (x(bytes), HEIGHT - 8.0, units::bytes(bytes as f64));
             svg += &format!("<text class=\"size\" x=\"{x:.1}\" y=\"{y}\">{label}</text>\n");
-            free_from = x + (RIGHT - LEFT) / MOST_SIZE_LABELS as f64;
+            free_from = x + LABEL_WIDTH;
         }
     }
     for (index, line) in lines.iter().enumerate() {
@@ -118,10 +168,10 @@ pub fn draw(title: &str, scale: Scale, lines: &[Vec<Mark>]) -> String {
         }
         svg += "</g>\n";
     }
-    svg + "</svg></figure>\n"
+    svg
 }
 
-/// The class in `page.css` that colours a line.
+/// The CSS class that colours a line.
 pub fn colour(index: usize) -> String {
     format!("line{}", index % 8)
 }

@@ -17,7 +17,7 @@ use tempfile::NamedTempFile;
 
 use crate::launch::is_leader;
 
-/// As many as Linux follows.
+/// The most symbolic links in a row, as in Linux.
 const MOST_LINKS: usize = 40;
 /// How far into a file a schedule's first tag is looked for.
 const SEARCHED_BYTES: u64 = 1 << 20;
@@ -29,8 +29,9 @@ pub struct Outputs {
     /// Folders in which every file is read as a schedule.
     schedule_folders: Vec<PathBuf>,
     claimed: Vec<PathBuf>,
-    /// The file of `-J`, if this process writes one.
+    /// The files of `-J` and of `compare --html`, if this process writes them.
     pub report: Option<Output>,
+    pub page: Option<Output>,
 }
 
 /// A path that may be written.
@@ -138,7 +139,7 @@ impl Output {
         let write = || match self.stream.as_ref() {
             Some(mut stream) => Ok(stream.write_all(text.as_bytes())?),
             None => {
-                // Again, since a run can take hours.
+                // The check is repeated, since a run can take hours.
                 ensure_no_schedule(&self.path)?;
                 anyhow::Ok(replace(&self.path, text)?)
             }
@@ -200,13 +201,13 @@ pub fn ensure_writable(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Hidden, so that a reader of the folder's schedules passes it over.
+/// A temporary file beside `target`. It is hidden, so that no reader takes it for a schedule.
 fn draft_for(target: &Path) -> io::Result<NamedTempFile> {
     let folder = folder_of(target);
     (tempfile::Builder::new().prefix(".oxccl-"))
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(folder)
-        // The draft's name would only puzzle.
+        // The error loses the temporary file's name, which means nothing to the user.
         .map_err(|error| error.kind().into())
 }
 
@@ -257,14 +258,14 @@ fn open_stream(path: &Path, found: &Metadata) -> Option<io::Result<File>> {
     (own.map(Ok)).or_else(|| is_stream.then(|| File::options().append(true).open(path)))
 }
 
-/// Goes by the look of a first tag, since a schedule that does not parse yet is someone's work too.
+/// Fails if `path` has the first tag of a schedule or config file, even one that does not parse.
 fn ensure_no_schedule(path: &Path) -> Result<()> {
     if !path.is_file() {
         return Ok(());
     }
     let mut start = Vec::new();
     (File::open(path)?.take(SEARCHED_BYTES)).read_to_end(&mut start)?;
-    // What goes is blanks, a byte order mark, and the other half of UTF-16.
+    // This drops blanks, a byte order mark, and the zero bytes of UTF-16.
     start.retain(|byte| byte.is_ascii_graphic() || *byte == b'\n');
     start.make_ascii_lowercase();
     for piece in start.split(|byte| b"\n>".contains(byte)) {

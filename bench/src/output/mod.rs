@@ -1,6 +1,7 @@
 //! Tables, JSON, pages and charts, and the files that they go to.
 
-mod chart;
+pub mod chart;
+pub mod columns;
 pub mod comparison;
 pub mod files;
 pub mod html;

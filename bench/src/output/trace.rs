@@ -14,7 +14,7 @@ use crate::launch::is_leader;
 
 /// Steps named in each event. `otherData` has them all.
 const STEPS_SHOWN: usize = 4;
-/// More than a block has warps.
+/// The track ids of each block: more than it has warps.
 const TRACKS_PER_BLOCK: u32 = 100;
 
 /// The events of this process's ranks.
@@ -27,17 +27,12 @@ pub struct Tracer {
 }
 
 fn describe(step: &SourceStep) -> String {
-    let SourceStep {
-        rank,
-        block,
-        step,
-        kind,
-        line,
-    } = step;
-    match line {
-        0 => format!("rank {rank} block {block} step {step} ({kind})"),
-        _ => format!("rank {rank} block {block} step {step} ({kind}, line {line})"),
-    }
+    let line = match step.line {
+        0 => String::new(),
+        line => format!(", line {line}"),
+    };
+    let (rank, block, index, kind) = (step.rank, step.block, step.step, step.kind);
+    format!("rank {rank} block {block} step {index} ({kind}{line})")
 }
 
 /// The kinds of step, each once, such as `s+r+re`.

@@ -1,7 +1,5 @@
 //! `bench`.
 
-use serde_json::Value;
-
 use crate::Shell;
 
 /// The fields of each line that is no comment.
@@ -163,10 +161,6 @@ fn rows_name_the_schedule_and_the_footer_says_where_it_was_passed_over() {
     assert!(!table.contains("Passed over"), "{table}");
 }
 
-pub fn report(shell: &Shell) -> Value {
-    serde_json::from_slice(&std::fs::read(shell.path("out.json")).unwrap()).unwrap()
-}
-
 #[test]
 fn the_json_report_holds_the_table_and_only_our_variables() {
     let shell = Shell::new()
@@ -175,7 +169,7 @@ fn the_json_report_holds_the_table_and_only_our_variables() {
     shell.ok(
         "bench all_reduce -g 4 --sizes 1K,64K -n 10 --max-batch-bytes 192K --rounds 3 -J out.json",
     );
-    let json = report(&shell);
+    let json = shell.json("out.json");
     assert!(!json.to_string().contains("secret"));
     assert_eq!(json["config"]["variables"]["NCCL_ALGO"], "ring");
     assert_eq!(json["out_of_bounds"]["okay"], "true");
@@ -203,7 +197,7 @@ fn a_failed_run_keeps_its_rows_and_its_error() {
         1,
         "swap.xml",
     );
-    let json = report(&shell);
+    let json = shell.json("out.json");
     assert_eq!(json["results"].as_array().unwrap().len(), 1);
     assert!(json["errors"][0].as_str().unwrap().contains("swap.xml"));
 }

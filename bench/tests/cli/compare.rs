@@ -1,6 +1,6 @@
 //! What `compare` can do, and says that it cannot, without a GPU.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::Shell;
 use crate::bench::rows;
@@ -41,7 +41,7 @@ fn two_schedules(more: &str) -> (Shell, String) {
 }
 
 #[test]
-fn several_schedules_race_without_nccl() {
+fn several_schedules_are_compared_without_nccl() {
     let (shell, table) = two_schedules("--placement out -J out.json");
     let rows = rows(&table);
     let ran: Vec<_> = rows[2..]
@@ -50,8 +50,7 @@ fn several_schedules_race_without_nccl() {
         .collect();
     let both = |size| [(size, "0", "swap.xml"), (size, "0", MARKUP)];
     assert_eq!(ran, [both("1024"), both("65536")].concat());
-    let report = std::fs::read(shell.path("out.json")).unwrap();
-    let report: Value = serde_json::from_slice(&report).unwrap();
+    let report = shell.json("out.json");
     let lines = &report["results"][2]["out_of_place"]["schedules"];
     let number = |line: usize, key| lines[line][key].as_f64().unwrap();
     assert!((number(1, "ratio") * number(1, "time") / number(0, "time") - 1.0).abs() < 1e-9);
@@ -79,6 +78,24 @@ fn several_schedules_race_without_nccl() {
 
 mod chromium {
     use super::*;
+
+    #[test]
+    #[ignore = "needs Chromium"]
+    fn the_picture_has_one_scale_for_its_charts_and_keeps_names_as_text() {
+        let mark = |bytes, value| json!({ "bytes": bytes, "value": value, "spread": [value, value], "tip": "" });
+        let panels = [1, 100].map(|time| json!(["", [[mark(8, time), mark(64, 10 * time)]]]));
+        let shell = Shell::new();
+        let picture = json!({ "title": MARKUP, "labels": [MARKUP], "panels": panels });
+        shell.write("points", &picture.to_string());
+        let svg = shell.script("oxccl chart < points").success();
+        shell.write("page.html", &format!("<head></head><body>{svg}"));
+        let probe = "
+            const boxes = [...document.querySelectorAll('circle')].map((it) => it.getBoundingClientRect());
+            const rises = boxes.slice(1).map((it, index) => it.x > boxes[index].x && it.y < boxes[index].y);
+            return [document.querySelector('.title').textContent, rises];";
+        let expected = json!([MARKUP, [true, true, true]]);
+        assert_eq!(shell.browse("page.html", probe), expected);
+    }
 
     #[test]
     #[ignore = "needs Chromium"]

@@ -1,7 +1,5 @@
 //! `convert`.
 
-use std::{env, fs};
-
 use crate::{SWAP, Shell};
 
 const ADVICE: &str = "`oxccl convert --repair` mends this";
@@ -79,16 +77,8 @@ fn a_dialect_says_what_it_gives_up() {
 #[test]
 #[ignore = "needs OXCCL_CORPUS"]
 fn the_corpus_converts() {
-    let corpus = env::var("OXCCL_CORPUS").expect("OXCCL_CORPUS is set");
-    let shell = Shell::new();
-    std::os::unix::fs::symlink(&corpus, shell.path("corpus")).unwrap();
-    let mut repaired = 0;
-    for row in fs::read_to_string(format!("{corpus}/index.tsv"))
-        .unwrap()
-        .lines()
-        .skip(1)
-    {
-        let file = format!("corpus/{}", row.split('\t').next().unwrap());
+    let (shell, mut repaired) = (Shell::new(), 0);
+    for (file, _) in shell.link_corpus() {
         let checked = shell.run(&format!("check {file}"));
         let is_mendable = checked.stdout.contains(ADVICE);
         repaired += usize::from(is_mendable);

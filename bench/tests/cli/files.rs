@@ -2,9 +2,6 @@
 
 mod outputs;
 
-use std::path::PathBuf;
-use std::{env, fs};
-
 use crate::{SWAP, Shell};
 
 #[test]
@@ -104,27 +101,14 @@ fn emit_refuses_ranks_whose_tables_would_fill_the_memory() {
 #[test]
 #[ignore = "needs OXCCL_CORPUS"]
 fn check_agrees_with_the_corpus() {
-    let corpus = PathBuf::from(env::var_os("OXCCL_CORPUS").expect("OXCCL_CORPUS is set"));
-    let index = fs::read_to_string(corpus.join("index.tsv")).unwrap();
-    let mut lines = index
-        .lines()
-        .map(|line| line.split('\t').collect::<Vec<_>>());
-    let verdict = lines
-        .next()
-        .unwrap()
-        .iter()
-        .position(|&title| title == "verdict")
-        .unwrap();
-    let files: Vec<_> = lines.map(|fields| (fields[0], fields[verdict])).collect();
-    assert!(!files.is_empty());
-
     let shell = Shell::new();
-    std::os::unix::fs::symlink(corpus.canonicalize().unwrap(), shell.path("corpus")).unwrap();
+    let files = shell.link_corpus();
+    assert!(!files.is_empty());
     for (file, verdict) in files {
-        let outcome = shell.run(&format!("check corpus/{file}"));
+        let outcome = shell.run(&format!("check {file}"));
         assert_eq!(
             outcome.stdout.lines().next(),
-            Some(&*format!("corpus/{file}: {verdict}"))
+            Some(&*format!("{file}: {verdict}"))
         );
         assert_eq!(outcome.status, i32::from(verdict != "ok"), "{file}");
     }

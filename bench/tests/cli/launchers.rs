@@ -1,17 +1,11 @@
 //! Which launcher counts, and which processes belong to one job.
 
-use std::net::TcpListener;
 use std::thread;
 
-use crate::Shell;
 use crate::bench::{assert_all_right, column};
+use crate::{MPICH, OPEN_MPI, Shell, free_port};
 
 const BENCH: &str = "bench all_gather --sizes 1K -n 2";
-
-fn free_port() -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    listener.local_addr().unwrap().port()
-}
 
 #[test]
 fn two_jobs_with_one_address_do_not_join_each_other() {
@@ -44,20 +38,14 @@ fn two_jobs_with_one_address_do_not_join_each_other() {
     }
 }
 
-/// The launchers have Debian's names, under which both can be installed.
 mod mpi {
     use super::*;
-
-    const OPEN_MPI: &str =
-        "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo";
-    const MPICH: &str = "mpirun.mpich -hosts 127.0.0.1 -iface lo";
 
     /// The output of a script that must succeed.
     fn output(script: &str) -> String {
         let shell = Shell::new().with("PATH", &std::env::var("PATH").unwrap());
-        let outcome = shell.script(&format!("export PATH HOME=$PWD OXCCL_TIMEOUT=60\n{script}"));
-        assert_eq!(outcome.status, 0, "{script}\n{}", outcome.stderr);
-        outcome.stdout
+        let script = format!("export PATH HOME=$PWD OXCCL_TIMEOUT=60\n{script}");
+        shell.script(&script).success()
     }
 
     fn only_a_torchrun_inside_overrules(mpirun: &str, name: &str) {

@@ -23,9 +23,11 @@ mod trace;
 mod tune;
 mod tutorial;
 
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use serde_json::Value;
 use tempfile::TempDir;
 
 /// A folder to run in, which holds the fixtures.
@@ -42,6 +44,33 @@ struct Outcome {
 
 const OXCCL: &str = env!("CARGO_BIN_EXE_oxccl");
 const SWAP: &str = include_str!("fixtures/swap.xml");
+/// The launchers have Debian's names, under which both can be installed.
+const OPEN_MPI: &str =
+    "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo";
+const MPICH: &str = "mpirun.mpich -hosts 127.0.0.1 -iface lo";
+
+fn free_port() -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.local_addr().unwrap().port()
+}
+
+impl Outcome {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        Self {
+            status: output.status.code().expect("not killed by a signal"),
+            stdout: String::from_utf8(output.stdout).unwrap(),
+            stderr: String::from_utf8(output.stderr).unwrap(),
+        }
+    }
+
+    /// The standard output of a run that must have succeeded.
+    #[track_caller]
+    fn success(self) -> String {
+        assert_eq!(self.status, 0, "{}{}", self.stdout, self.stderr);
+        self.stdout
+    }
+}
 
 impl Shell {
     fn new() -> Self {
@@ -57,6 +86,26 @@ impl Shell {
     fn with(mut self, name: &'static str, value: &str) -> Self {
         self.variables.push((name, value.into()));
         self
+    }
+
+    fn with_all(self, variables: &[(&'static str, &str)]) -> Self {
+        (variables.iter()).fold(self, |shell, (name, value)| shell.with(name, value))
+    }
+
+    fn json(&self, name: &str) -> Value {
+        serde_json::from_slice(&std::fs::read(self.path(name)).unwrap()).unwrap()
+    }
+
+    /// Links the corpus into the folder, and gives each file's path and verdict from its index.
+    fn link_corpus(&self) -> Vec<(String, String)> {
+        let corpus = std::env::var_os("OXCCL_CORPUS").expect("OXCCL_CORPUS is set");
+        let corpus = Path::new(&corpus).canonicalize().unwrap();
+        std::os::unix::fs::symlink(&corpus, self.path("corpus")).unwrap();
+        let index = std::fs::read_to_string(corpus.join("index.tsv")).unwrap();
+        let mut rows = index.lines().map(|line| Vec::from_iter(line.split('\t')));
+        let titles = rows.next().unwrap();
+        let verdict = titles.iter().position(|&it| it == "verdict").unwrap();
+        Vec::from_iter(rows.map(|row| (format!("corpus/{}", row[0]), row[verdict].into())))
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -80,30 +129,16 @@ impl Shell {
     }
 
     fn outcome(&self, command: &mut Command) -> Outcome {
-        let output = command
-            .current_dir(&self.folder)
-            .env_clear()
-            .env("CUDA_VISIBLE_DEVICES", "")
-            .envs(self.variables.iter().cloned())
-            .output()
-            .unwrap();
-        Outcome {
-            status: output.status.code().expect("not killed by a signal"),
-            stdout: String::from_utf8(output.stdout).unwrap(),
-            stderr: String::from_utf8(output.stderr).unwrap(),
-        }
+        command.current_dir(&self.folder).env_clear();
+        command.env("CUDA_VISIBLE_DEVICES", "");
+        Outcome::of(command.envs(self.variables.iter().cloned()))
     }
 
     /// The standard output of a run that must succeed.
     #[track_caller]
     fn ok(&self, arguments: &str) -> String {
-        let Outcome {
-            status,
-            stdout,
-            stderr,
-        } = self.run(arguments);
-        assert_eq!(status, 0, "oxccl {arguments}\n{stdout}{stderr}");
-        stdout
+        println!("oxccl {arguments}");
+        self.run(arguments).success()
     }
 
     #[track_caller]

@@ -8,19 +8,18 @@ mod namespaces {
     /// With the `mpi` feature the job runs, and without it the error says what to do.
     fn on_two_hosts(launcher: &str) {
         let folder = tempfile::tempdir().unwrap();
-        let output = Command::new("unshare")
+        let mut unshare = Command::new("unshare");
+        unshare
             .args(["--net", "--uts", "--mount", "bash", "-c"])
             .args([include_str!("fixtures/mpi_hosts.sh"), "mpi_hosts"])
             .args(launcher.split(' '))
-            .args([env!("CARGO_BIN_EXE_oxccl"), "bench", "all_gather"])
+            .args([crate::OXCCL, "bench", "all_gather"])
             .args("--sizes 64,1M -n 2 --backend host".split(' '))
-            .current_dir(&folder)
-            .output()
-            .unwrap();
-        let [table, errors] =
-            [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+            .current_dir(&folder);
+        let outcome = crate::Outcome::of(&mut unshare);
+        let (table, errors) = (outcome.stdout, outcome.stderr);
         let has_mpi = cfg!(feature = "mpi");
-        assert_eq!(output.status.success(), has_mpi, "{table}{errors}");
+        assert_eq!(outcome.status == 0, has_mpi, "{table}{errors}");
         if has_mpi {
             assert_all_right(&table, 2);
             assert!(table.contains("links: tcp\n"), "{table}");

@@ -1,6 +1,6 @@
 //! The flags, variables and programs of nccl-tests, and what scripts expect of its output.
 
-use crate::bench::{assert_all_right, column, report, rows, what_ran};
+use crate::bench::{assert_all_right, column, rows, what_ran};
 use crate::{SWAP, Shell};
 
 #[test]
@@ -27,7 +27,7 @@ fn hypercube_gathers_on_a_power_of_two_of_ranks() {
         let table = shell.ok(&format!("bench hypercube_perf {flags}"));
         assert_all_right(&table, 3);
         assert!(rows(&table).iter().all(|row| row.len() == 13), "{table}");
-        let cell = &report(&shell)["results"][2]["in_place"];
+        let cell = &shell.json("out.json")["results"][2]["in_place"];
         let [time, algorithm, bus] =
             ["time", "alg_bw", "bus_bw"].map(|it| cell[it].as_f64().unwrap());
         let received = 307.2 * f64::from(ranks - 1) / f64::from(ranks);
@@ -130,7 +130,7 @@ fn each_iteration_can_be_timed() {
     let row = &rows(&table)[0];
     assert_eq!((row.len(), row[8], row[16]), (21, "0", "0"));
     assert!(table.contains("#wrong    i_min    i_max    i_p99    i_cv%     time"));
-    let figures = &report(&shell)["results"][0]["in_place_per_iter"];
+    let figures = &shell.json("out.json")["results"][0]["in_place_per_iter"];
     let times = figures["times_us"].as_array().unwrap().iter();
     let times = Vec::from_iter(times.map(|time| time.as_f64().unwrap()));
     assert_eq!(times.len(), 5);

@@ -28,7 +28,7 @@ fn bench(job: &str, file: &str, variables: &[(&'static str, &str)]) -> String {
     let shells = [0, 1].map(|rank| {
         let shell = torchrun(job, rank, 2).with("NCCL_HOSTID", &rank.to_string());
         let shell = shell.with("LD_LIBRARY_PATH", folder.path().to_str().unwrap());
-        (variables.iter()).fold(shell, |shell, (name, value)| shell.with(name, value))
+        shell.with_all(variables)
     });
     let mut outcomes = together(&shells, |_| "bench all_reduce --sizes 8,4M -n 2");
     for outcome in &outcomes {

@@ -1,12 +1,9 @@
 //! `bench` with one process for each rank.
 
-use std::net::TcpListener;
 use std::thread;
 
-use serde_json::Value;
-
 use crate::bench::{assert_all_right, column, rows};
-use crate::{Outcome, Shell};
+use crate::{OXCCL, Outcome, Shell, free_port};
 
 /// One rank of a job, with the variables that torchrun sets.
 pub fn torchrun(job: &str, rank: usize, ranks: usize) -> Shell {
@@ -34,6 +31,13 @@ pub fn together(shells: &[Shell], arguments: impl Fn(usize) -> &'static str) -> 
     })
 }
 
+/// As [`together`], where all must succeed. Gives the first one's table.
+#[track_caller]
+pub fn succeed_together(shells: &[Shell], arguments: &'static str) -> String {
+    let outcomes = together(shells, |_| arguments).into_iter();
+    Vec::from_iter(outcomes.map(Outcome::success)).swap_remove(0)
+}
+
 #[test]
 fn only_rank_0_reports_and_it_lists_every_process() {
     let shells = [0, 1, 2].map(|rank| torchrun("report", rank, 3));
@@ -41,17 +45,9 @@ fn only_rank_0_reports_and_it_lists_every_process() {
         &shells,
         |_| "bench reduce -r all -o mulsum --sizes 12,100K -n 2 -J out.json",
     );
-    for (
-        rank,
-        Outcome {
-            status,
-            stdout,
-            stderr,
-        },
-    ) in outcomes.iter().enumerate()
-    {
-        assert_eq!((*status, &stderr[..]), (0, ""));
-        assert_eq!(stdout.is_empty(), rank > 0);
+    for (rank, outcome) in outcomes.iter().enumerate() {
+        assert_eq!((outcome.status, &outcome.stderr[..]), (0, ""));
+        assert_eq!(outcome.stdout.is_empty(), rank > 0);
         assert_eq!(shells[rank].path("out.json").exists(), rank == 0);
     }
     let table = &outcomes[0].stdout;
@@ -60,8 +56,7 @@ fn only_rank_0_reports_and_it_lists_every_process() {
         table.contains("links: host\n") && table.contains("# 3 processes"),
         "{table}"
     );
-    let text = std::fs::read_to_string(shells[0].path("out.json")).unwrap();
-    let report: Value = serde_json::from_str(&text).unwrap();
+    let report = shells[0].json("out.json");
     let pid = |rank: usize| report["config"]["devices"][rank]["pid"].as_u64().unwrap();
     assert!(pid(0) != pid(1) && pid(1) != pid(2));
 }
@@ -83,12 +78,9 @@ fn wrong_values_on_another_rank_count() {
 
 #[test]
 fn an_agreed_address_admits_only_the_jobs_token() {
-    let address = TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap();
+    let address = format!("127.0.0.1:{}", free_port());
     let shell = |(job, rank, token): (&str, usize, &str)| {
-        let shell = torchrun(job, rank, 2).with("NCCL_COMM_ID", &address.to_string());
+        let shell = torchrun(job, rank, 2).with("NCCL_COMM_ID", &address);
         shell.with("OXCCL_JOB_TOKEN", token)
     };
     let [first, second, stranger] =
@@ -109,10 +101,7 @@ fn an_agreed_address_admits_only_the_jobs_token() {
 
 #[test]
 fn a_job_on_several_nodes_uses_the_launchers_address_or_says_what_to_set() {
-    let address = TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap();
+    let port = free_port();
     let shell = |rank: usize| {
         let shell = torchrun("hosts", rank, 3).with("LOCAL_WORLD_SIZE", "2");
         shell.with("NCCL_HOSTID", &(rank / 2).to_string())
@@ -120,7 +109,7 @@ fn a_job_on_several_nodes_uses_the_launchers_address_or_says_what_to_set() {
     shell(0).fails("bench all_reduce", 1, "Set NCCL_COMM_ID");
     let shells = [0, 1, 2].map(|rank| {
         let shell = shell(rank).with("MASTER_ADDR", "127.0.0.1");
-        shell.with("MASTER_PORT", &(address.port() - 1).to_string())
+        shell.with("MASTER_PORT", &(port - 1).to_string())
     });
     let Outcome { stdout, stderr, .. } =
         &together(&shells, |_| "bench all_gather --sizes 12,1M -n 2")[0];
@@ -140,13 +129,10 @@ fn table_of(
 ) -> String {
     let shell = |rank| {
         let shell = torchrun(&format!("{variables:?} {arguments}"), rank, processes);
-        (variables.iter()).fold(shell, |shell, (name, value)| shell.with(name, value))
+        shell.with_all(variables)
     };
-    let mut outcomes = together(&Vec::from_iter((0..processes).map(shell)), |_| arguments);
-    for Outcome { status, stderr, .. } in &outcomes {
-        assert_eq!(*status, 0, "{stderr}");
-    }
-    outcomes.swap_remove(0).stdout
+    let shells = Vec::from_iter((0..processes).map(shell));
+    succeed_together(&shells, arguments)
 }
 
 /// The numbers after `Group`, as one word.
@@ -176,8 +162,7 @@ fn ranks_are_processes_times_threads_times_gpus() {
 #[test]
 fn each_group_runs_the_collective_on_its_own() {
     let (split, mask) = ("NCCL_TESTS_SPLIT", "NCCL_TESTS_SPLIT_MASK");
-    let address = TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr());
-    let address = address.unwrap().to_string();
+    let address = format!("127.0.0.1:{}", free_port());
     let agreed = [("NCCL_COMM_ID", &address[..]), ("NCCL_SOCKET_IFNAME", "lo")];
     for (variables, expected, count) in [
         (&[(split, "MOD2")][..], "0101", "128"),
@@ -211,15 +196,12 @@ mod namespaces {
     #[test]
     #[ignore = "needs root, unshare and ip"]
     fn two_hosts_all_reduce() {
-        let output = std::process::Command::new("unshare")
+        let mut unshare = std::process::Command::new("unshare");
+        unshare
             .args(["--net", "bash", "-c", include_str!("fixtures/two_hosts.sh")])
-            .args(["two_hosts", env!("CARGO_BIN_EXE_oxccl")])
-            .args("bench all_reduce --sizes 8,64K,8M -n 2 --backend host".split(' '))
-            .output()
-            .unwrap();
-        let [table, errors] =
-            [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
-        assert!(output.status.success(), "{table}{errors}");
+            .args(["two_hosts", OXCCL])
+            .args("bench all_reduce --sizes 8,64K,8M -n 2 --backend host".split(' '));
+        let table = Outcome::of(&mut unshare).success();
         assert_all_right(&table, 3);
         assert!(
             table.contains("links: host, tcp\n") && table.contains("rank 0: wire0 ("),
@@ -256,7 +238,6 @@ fn requests_that_do_not_fit_the_job_are_refused() {
     }
 }
 
-/// The launchers have Debian's names, under which both can be installed.
 mod mpi {
     use std::process::Command;
 
@@ -267,42 +248,26 @@ mod mpi {
         let program = words.next().unwrap();
         for collective in ["all_reduce", "sendrecv"] {
             // The wrapper gives each rank another parent.
-            let output = Command::new(program)
+            let mut mpirun = Command::new(program);
+            mpirun
                 .args(words.clone())
-                .args([
-                    "-np",
-                    "4",
-                    "timeout",
-                    "60",
-                    env!("CARGO_BIN_EXE_oxccl"),
-                    "bench",
-                    collective,
-                ])
-                .args("--sizes 8,64K,1M -n 2 --placement out --backend host".split(' '))
-                .output()
-                .unwrap();
-            let [table, errors] =
-                [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
-            assert!(output.status.success(), "{table}{errors}");
+                .args(["-np", "4", "timeout", "60", OXCCL, "bench", collective])
+                .args("--sizes 8,64K,1M -n 2 --placement out --backend host".split(' '));
+            let table = Outcome::of(&mut mpirun).success();
             assert_eq!(table.matches("#  Rank ").count(), 4, "{table}");
-            assert_eq!(
-                rows(&table).iter().map(|row| row[8]).collect::<Vec<_>>(),
-                ["0"; 3]
-            );
+            assert_eq!(column(&table, 8), ["0"; 3]);
         }
     }
 
     #[test]
     #[ignore = "needs Open MPI"]
     fn open_mpi_runs_four_ranks() {
-        runs_four_ranks(
-            "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo",
-        );
+        runs_four_ranks(crate::OPEN_MPI);
     }
 
     #[test]
     #[ignore = "needs MPICH"]
     fn mpich_runs_four_ranks() {
-        runs_four_ranks("mpirun.mpich -hosts 127.0.0.1 -iface lo");
+        runs_four_ranks(crate::MPICH);
     }
 }

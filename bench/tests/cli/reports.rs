@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use crate::bench::report;
 use crate::{SWAP, Shell};
 
 const BENCH: &str = "bench all_gather -g 2 --sizes 1K -n 1";
@@ -65,7 +64,7 @@ fn an_endless_run_leaves_the_report_of_its_last_whole_cycle() {
         kill -9 $!";
     shell.write("table", "");
     assert_eq!(shell.script(script).status, 0);
-    let json = report(&shell);
+    let json = shell.json("out.json");
     let rows = json["results"].as_array().unwrap().iter();
     assert_eq!(Vec::from_iter(rows.map(|row| &row["size"])), [8, 1024]);
     assert_eq!(json["out_of_bounds"]["okay"], "true");

@@ -2,19 +2,13 @@
 
 use std::process::Command;
 
-use crate::Shell;
+use crate::{Outcome, Shell};
 
 fn build(shell: &Shell, library: &str, function: &str) {
     shell.write("library.c", &format!("void {function}(void) {{}}"));
     let mut compiler = Command::new("cc");
     compiler.args(["-shared", "-o", library, "library.c"]);
-    assert!(
-        compiler
-            .current_dir(&shell.folder)
-            .status()
-            .unwrap()
-            .success()
-    );
+    Outcome::of(compiler.current_dir(&shell.folder)).success();
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
+use crate::Shell;
 use crate::bench::assert_all_right;
-use crate::processes::{together, torchrun};
-use crate::{Outcome, Shell};
+use crate::processes::{succeed_together, torchrun};
 
 const BENCH: &str = "bench all_reduce --sizes 8,200K -n 1 -w 0";
 
@@ -15,7 +15,7 @@ fn hosts(variables: &[(&'static str, &str)]) -> [Shell; 2] {
         let shell = shell
             .with("NCCL_DEBUG_FILE", "log")
             .with("NCCL_MAX_CTAS", "2");
-        (variables.iter()).fold(shell, |shell, (name, value)| shell.with(name, value))
+        shell.with_all(variables)
     })
 }
 
@@ -30,13 +30,10 @@ fn in_guest(script: &str) {
 /// Rank 0's table and log must hold all `words`.
 #[track_caller]
 fn succeeds(shells: &[Shell], words: &[&str]) {
-    let outcomes = together(shells, |_| BENCH);
-    for Outcome { status, stderr, .. } in &outcomes {
-        assert_eq!(*status, 0, "{stderr}");
-    }
-    assert_all_right(&outcomes[0].stdout, 2);
+    let table = succeed_together(shells, BENCH);
+    assert_all_right(&table, 2);
     let log = std::fs::read_to_string(shells[0].path("log")).unwrap();
-    let said = format!("{}{log}", outcomes[0].stdout);
+    let said = table + &log;
     for words in words {
         assert!(said.contains(words), "{words}\n{said}");
     }

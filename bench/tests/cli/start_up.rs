@@ -1,9 +1,7 @@
 //! Jobs that fail in the rendezvous: every rank must name the cause.
 
-use std::net::TcpListener;
-
-use crate::Shell;
 use crate::processes::torchrun;
+use crate::{Shell, free_port};
 
 /// `start RANK` runs a rank in the background, with its errors in the file `RANK`.
 const START: &str =
@@ -11,12 +9,9 @@ const START: &str =
 
 /// A job whose rendezvous is found by its name, and one that has an agreed address.
 fn jobs(name: &str, ranks: usize) -> [Shell; 2] {
-    let address = TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr());
+    let address = format!("127.0.0.1:{}", free_port());
     let shell = || torchrun(name, 0, ranks).with("NCCL_SOCKET_IFNAME", "lo");
-    [
-        shell(),
-        shell().with("NCCL_COMM_ID", &address.unwrap().to_string()),
-    ]
+    [shell(), shell().with("NCCL_COMM_ID", &address)]
 }
 
 #[track_caller]
@@ -26,8 +21,7 @@ fn assert_all_say(
     ranks: impl IntoIterator<Item = usize>,
     words: &str,
 ) {
-    let outcome = shell.script(&format!("{START}\n{script}\nwait"));
-    assert_eq!(outcome.status, 0, "{}", outcome.stderr);
+    shell.script(&format!("{START}\n{script}\nwait")).success();
     for rank in ranks {
         let errors = std::fs::read_to_string(shell.path(&rank.to_string())).unwrap();
         let last = errors.lines().last().unwrap_or_default();

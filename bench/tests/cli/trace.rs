@@ -8,7 +8,7 @@ use crate::Shell;
 
 fn trace_of(shell: &Shell, arguments: &str) -> Value {
     shell.ok(&format!("bench all_reduce {arguments} --trace t.json"));
-    serde_json::from_slice(&std::fs::read(shell.path("t.json")).unwrap()).unwrap()
+    shell.json("t.json")
 }
 
 /// Perfetto misplaces or drops a slice that overlaps another on its track without lying inside it.

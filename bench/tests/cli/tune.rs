@@ -70,8 +70,7 @@ fn the_report_may_go_into_a_new_folder_but_replaces_none_of_tune_s_files() {
     shell.fails(&format!("{tune} tuned/config.xml"), 1, "another output");
     shell.fails(&format!("{tune} swap.xml"), 1, "which this run reads");
     shell.ok(&format!("{tune} new/report.json --folder new"));
-    let report = fs::read(shell.path("new/report.json")).unwrap();
-    let report: serde_json::Value = serde_json::from_slice(&report).unwrap();
+    let report = shell.json("new/report.json");
     assert_eq!(report["results"][0]["size"], 1024);
 }
 

@@ -8,7 +8,7 @@ use crate::harness::machine::gpu::GpuMachine;
 use crate::harness::nccl::{Api, Nccl, environment};
 use crate::harness::{Harness, Implementation, Job, Sweep};
 
-/// A call that takes this many microseconds says enough by itself.
+/// From this many microseconds on, one call is enough for a probe.
 const LONG_CALL: f64 = 1000.0;
 const PROBE_ITERATIONS: usize = 10;
 /// A variant whose probe is more than this many times the fastest is not timed in full.
@@ -69,11 +69,12 @@ impl<'a> Baselines<'a> {
         }
     }
 
-    /// The indices of the variants that may be the fastest for this job.
-    pub fn shortlist(&mut self, harness: &mut Harness, job: &Job) -> Result<Vec<usize>> {
-        if self.variants.is_empty() {
-            return Ok(Vec::new());
-        }
+    /// The default, and then the variants that may be the fastest for this job.
+    pub fn shortlist(
+        &mut self,
+        harness: &mut Harness,
+        job: &Job,
+    ) -> Result<Vec<&mut Baseline<'a>>> {
         let call = harness.call(job);
         for mut variant in std::mem::take(&mut self.variants) {
             // SAFETY: the harness's buffers fit the job, and the wait below ends the call.
@@ -91,9 +92,11 @@ impl<'a> Baselines<'a> {
             probes.push(probe(harness, &mut *variant.implementation, job)?);
         }
         let fastest = probes.iter().copied().fold(f64::MAX, f64::min);
-        Ok((0..probes.len())
-            .filter(|&index| probes[index] <= CONTENDING * fastest)
-            .collect())
+        let mut shortlist = vec![&mut self.default];
+        for (variant, probe) in self.variants.iter_mut().zip(probes) {
+            shortlist.extend((probe <= CONTENDING * fastest).then_some(variant));
+        }
+        Ok(shortlist)
     }
 }
 
@@ -111,7 +114,7 @@ fn algorithms(operation: Operation) -> &'static [&'static str] {
 fn probe(harness: &mut Harness, implementation: &mut dyn Implementation, job: &Job) -> Result<f64> {
     let one = harness.batch(job, 1);
     let mut fastest = harness.run(implementation, &one, 1)?;
-    // The size is asked too, since the host can stall any one call.
+    // A small call is always repeated, since the CPU can stall any one call.
     if fastest < LONG_CALL || harness.sweep.team.least(job.bytes())? < 16 << 20 {
         let few = harness.batch(job, PROBE_ITERATIONS);
         let few = harness.captured(implementation, few)?;

@@ -15,7 +15,7 @@ use oxccl::Collective;
 use crate::cli::{Backend, Operation, Options, Status};
 
 #[derive(Args)]
-// As getopt does for nccl-tests.
+// Long flags may be abbreviated, as in nccl-tests.
 #[command(infer_long_args = true)]
 pub struct CompareOptions {
     #[command(flatten)]

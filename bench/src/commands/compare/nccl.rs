@@ -1,34 +1,32 @@
 //! `compare` against NCCL: a line for each size and placement, then geometric means.
 
+use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use oxccl::Settings;
-use serde_json::{Map, json};
+use serde_json::json;
 
 use super::baselines::Baselines;
 use crate::cli::{COMPARE_ROUNDS, Options, Status};
 use crate::commands::setup::prepare_sweep;
-use crate::harness::machine::Devices;
 use crate::harness::machine::devices::{self, Gpus};
 use crate::harness::nccl::{Api, ensure_usable, environment};
 use crate::harness::{Harness, Implementation, Job, Measurement, Oxccl};
-use crate::output::comparison::{Page, Ratios};
-use crate::output::report::columns::{comment, figures, protocol_and_blocks, side_by_side};
+use crate::output::columns::{comment, figures, protocol_and_blocks, side_by_side};
+use crate::output::comparison::Ratios;
 use crate::output::report::{Report, placement_key};
 
 /// One job through both libraries.
 struct Comparison {
-    oxccl: Measurement,
-    /// NCCL as the user has set it up.
-    default: Measurement,
-    /// The fastest of the default and the variants.
-    fastest: Measurement,
+    /// oxccl, NCCL as the user has set it up, and the fastest of that and its variants.
+    timed: [Measurement; 3],
+    /// The label of the fastest.
     variant: String,
 }
 
-/// `nccl` is where the library is, if the user has said.
+/// Compares oxccl with the stock NCCL at `nccl`, or else with the one that is found.
 pub fn run(
     options: &Options,
     html: Option<&Path>,
@@ -46,35 +44,25 @@ pub fn run(
         (gpus, api) => (gpus?, api?),
     };
     ensure_usable(&api, &gpus)?;
-    let mut page = Page::new(html, &mut outputs)?;
+    outputs.page = outputs.claim_in_leader(html)?;
 
-    // Both libraries get the same buffers, and NCCL's windows need its own.
+    // Both libraries get the same buffers, and NCCL's windows need them from its allocator.
     let has_windows = options.register == 2 || (best && api.register_window.is_some());
-    let allocate = |context: &_, bytes| {
-        if has_windows {
-            api.allocate(bytes)
-        } else {
-            devices::allocate(options, context, bytes)
-        }
+    let allocate = |context: &_, bytes| match has_windows {
+        true => api.allocate(bytes),
+        false => devices::allocate(options, context, bytes),
     };
-    let harness = Harness::new(&mut sweep, Devices::Gpus(gpus), &allocate, COMPARE_ROUNDS)?;
+    let harness = Harness::new(&mut sweep, Some(gpus), &allocate, COMPARE_ROUNDS)?;
     // Freeing memory or code waits for the GPU, where a failure may have left NCCL spinning.
     let mut harness = ManuallyDrop::new(harness);
     let mut ours = ManuallyDrop::new(harness.start_oxccl(&harness.sweep.settings)?);
-    let mut report = Report::begin(&harness, &ours, outputs.report)?;
+    let mut report = Report::begin(&harness, &ours, outputs)?;
     let outcome = describe(&api, &variables, &mut report).and_then(|()| {
         let machine = harness.machine.gpu().context("NCCL runs only on GPUs")?;
         let mut baselines = Baselines::new(&api, machine, harness.sweep, best)?;
-        print(
-            &mut harness,
-            &mut ours,
-            &mut baselines,
-            best,
-            &mut report,
-            &mut page,
-        )
+        print(&mut harness, &mut ours, &mut baselines, best, &mut report)
     });
-    let outcome = page.finish(&report.json, outcome);
+
     report.finish(&harness, &ours, outcome)
 }
 
@@ -82,11 +70,11 @@ pub fn run(
 fn describe(api: &Api, variables: &[(&str, String)], report: &mut Report) -> Result<()> {
     let (version, path) = (api.version_text(), api.path.display().to_string());
     comment(format!("NCCL {version}: {path}"))?;
-    let mut seen = Map::new();
+
     for (name, value) in variables {
         comment(format!("NCCL sees {name}={value}"))?;
-        seen.insert((*name).into(), json!(value));
     }
+    let seen = BTreeMap::from_iter(variables.iter().cloned());
     report.json["nccl_version"] = json!(api.version);
     report.json["nccl"] = json!({ "version": version, "path": path, "variables": seen });
     Ok(())
@@ -99,7 +87,6 @@ pub fn print(
     baselines: &mut Baselines,
     best: bool,
     report: &mut Report,
-    page: &mut Page,
 ) -> Result<Status> {
     let sweep = harness.sweep;
     titles(report, best, sweep.options.cpu_time)?;
@@ -108,12 +95,8 @@ pub fn print(
         let mut row = report.open_row(harness, ours, job)?;
         for (index, ratios) in means.iter_mut().enumerate() {
             let job = job.placed(sweep.placements()[index]);
-            let Comparison {
-                oxccl,
-                default,
-                fastest,
-                variant,
-            } = compare(harness, ours, baselines, &job)?;
+            let Comparison { timed, variant } = compare(harness, ours, baselines, &job)?;
+            let [oxccl, default, fastest] = timed;
             let [ratio, best_ratio] = [&default, &fastest].map(|nccl| nccl.time() / oxccl.time());
             let mut text = side_by_side(&[&oxccl, &default], Some(ratio));
             let mut json = json!({
@@ -122,15 +105,16 @@ pub fn print(
                 "ratio": ratio,
             });
             let choice = &row.choices[index];
-            let ran = format!(
-                "{}, {}",
-                choice.algorithm,
-                protocol_and_blocks(&row.choices[index..=index])
-            );
-            page.add(&job, 0, "oxccl", &oxccl, ran);
-            page.add(&job, 1, "NCCL", &default, "its own choice".into());
+            let how = protocol_and_blocks(&row.choices[index..=index]);
+            let ran = format!("{}, {how}", choice.algorithm);
+            report.page.add(&job, 0, "oxccl", &oxccl, ran);
+            report
+                .page
+                .add(&job, 1, "NCCL", &default, "its own choice".into());
             if best {
-                page.add(&job, 2, "NCCL at its best", &fastest, variant.clone());
+                report
+                    .page
+                    .add(&job, 2, "NCCL at its best", &fastest, variant.clone());
                 text += &side_by_side(&[&fastest], Some(best_ratio));
                 text += &format!("  {variant:>11}");
                 json["nccl_best"] = figures(&fastest, &job);
@@ -173,26 +157,20 @@ fn compare(
     baselines: &mut Baselines,
     job: &Job,
 ) -> Result<Comparison> {
-    let shortlist = baselines.shortlist(harness, job)?;
-    let variants = baselines.variants.iter_mut().enumerate();
-    let variants =
-        variants.filter_map(|(index, variant)| shortlist.contains(&index).then_some(variant));
     let mut labels = vec![""];
     let mut implementations: Vec<&mut dyn Implementation> = vec![ours];
-    for baseline in [&mut baselines.default].into_iter().chain(variants) {
+    for baseline in baselines.shortlist(harness, job)? {
         labels.push(&baseline.label);
         implementations.push(&mut *baseline.implementation);
     }
-    let mut cells = harness.measure(&mut implementations, job)?;
+    let mut cells = harness.measure(harness.rounds, &mut implementations, job)?;
     let fastest = (1..cells.len()).min_by(|&a, &b| cells[a].time().total_cmp(&cells[b].time()));
     let fastest = fastest.unwrap_or(1);
     for index in (0..cells.len()).filter(|&index| index <= 1 || index == fastest) {
         cells[index].wrong = harness.check(implementations[index], job)?;
     }
     Ok(Comparison {
-        oxccl: cells[0].clone(),
-        default: cells[1].clone(),
-        fastest: cells[fastest].clone(),
+        timed: [0, 1, fastest].map(|index| cells[index].clone()),
         variant: labels[fastest].into(),
     })
 }

@@ -1,4 +1,4 @@
-//! `compare` with several schedules: a line for each, with the first as the yardstick.
+//! `compare` with several schedules: a line for each, with the first as the baseline.
 
 use std::path::Path;
 
@@ -10,36 +10,31 @@ use serde_json::json;
 use crate::cli::{COMPARE_ROUNDS, Options, Status};
 use crate::commands::setup::prepare_sweep;
 use crate::harness::{Harness, Implementation, Oxccl};
-use crate::output::comparison::{Page, Ratios};
-use crate::output::report::columns::{figures, protocol_and_blocks, side_by_side};
+use crate::output::columns::{figures, protocol_and_blocks, side_by_side};
+use crate::output::comparison::Ratios;
 use crate::output::report::{Report, placement_key};
 
 pub fn run(options: &Options, html: Option<&Path>) -> Result<Status> {
     let (mut sweep, mut outputs) = prepare_sweep(options, Settings::from_env()?, None)?;
     let settings = (options.schedules.iter()).map(|path| Ok(sweep.imposing(path)?.1));
     let settings: Vec<_> = settings.collect::<Result<_>>()?;
-    let mut page = Page::new(html, &mut outputs)?;
+    outputs.page = outputs.claim_in_leader(html)?;
     // The communicators are dropped after the harness.
     let mut all = Vec::new();
     let mut harness = Harness::open(&mut sweep, COMPARE_ROUNDS)?;
     for settings in &settings {
         all.push(harness.start_oxccl(settings)?);
     }
-    let mut report = Report::begin(&harness, &all[0], outputs.report)?;
-    let outcome = table(&mut harness, &mut all, &mut report, &mut page);
+    let mut report = Report::begin(&harness, &all[0], outputs)?;
+    let outcome = table(&mut harness, &mut all, &mut report);
     if outcome.is_err() {
         all.iter().for_each(Oxccl::abort);
     }
-    let outcome = page.finish(&report.json, outcome);
+
     report.finish(&harness, &all[0], outcome)
 }
 
-fn table(
-    harness: &mut Harness,
-    all: &mut [Oxccl],
-    report: &mut Report,
-    page: &mut Page,
-) -> Result<Status> {
+fn table(harness: &mut Harness, all: &mut [Oxccl], report: &mut Report) -> Result<Status> {
     let (sweep, paths) = (harness.sweep, &harness.sweep.options.schedules);
     let files = Vec::from_iter(paths.iter().map(|path| path.display().to_string()));
     say!(
@@ -53,13 +48,13 @@ fn table(
         for (&placement, ratios) in sweep.placements().iter().zip(&mut means) {
             let (job, mut lines) = (job.placed(placement), Vec::new());
             let call = harness.call(&job);
-            let choices = all.iter_mut().map(|ours| Ok(ours.prepare(&job, &call)?.0));
+            let choices = all.iter_mut().map(|ours| ours.prepare(&job, &call));
             let choices: Vec<_> = choices.collect::<Result<_>>()?;
             let mut implementations: Vec<_> = all
                 .iter_mut()
                 .map(|it| it as &mut dyn Implementation)
                 .collect();
-            let cells = harness.measure(&mut implementations, &job)?;
+            let cells = harness.measure(harness.rounds, &mut implementations, &job)?;
             let first = cells[0].time();
             for (index, (mut cell, choice)) in cells.into_iter().zip(&choices).enumerate() {
                 cell.wrong = harness.check(implementations[index], &job)?;
@@ -71,7 +66,7 @@ fn table(
                     (json!(choice.protocol.name()), json!(choice.blocks));
                 lines.push(line);
                 let ran = protocol_and_blocks(&choices[index..=index]);
-                page.add(&job, index, &files[index], &cell, ran);
+                report.page.add(&job, index, &files[index], &cell, ran);
                 if job.count > 0 {
                     ratios[index].add(ratio);
                 }

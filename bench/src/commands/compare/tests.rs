@@ -1,4 +1,4 @@
-//! The comparison itself, with oxccl's host backend in NCCL's place.
+//! The comparison itself, with oxccl's CPU backend in NCCL's place.
 
 use std::time::Duration;
 use std::{fs, thread};
@@ -12,7 +12,6 @@ use super::baselines::{Baseline, Baselines};
 use super::*;
 use crate::commands::setup::prepare_sweep;
 use crate::harness::{Arguments, Driver, Harness, Implementation, Job, Oxccl};
-use crate::output::comparison::Page;
 use crate::output::report::Report;
 
 #[derive(Clone, Copy)]
@@ -80,17 +79,11 @@ fn compare(default: Flaw, variants: &[(&str, Flaw)]) -> (Status, Value, String) 
     };
 
     let html = tempfile::NamedTempFile::new().unwrap();
-    let mut page = Page::new(Some(html.path()), &mut outputs).unwrap();
-    let mut report = Report::begin(&harness, &ours, outputs.report).unwrap();
-    let outcome = nccl::print(
-        &mut harness,
-        &mut ours,
-        &mut baselines,
-        !variants.is_empty(),
-        &mut report,
-        &mut page,
-    );
-    let outcome = page.finish(&report.json, outcome);
+    outputs.page = outputs.claim_in_leader(Some(html.path())).unwrap();
+    let mut report = Report::begin(&harness, &ours, outputs).unwrap();
+    let best = !variants.is_empty();
+    let outcome = nccl::print(&mut harness, &mut ours, &mut baselines, best, &mut report);
+
     let status = report.finish(&harness, &ours, outcome).unwrap();
     (
         status,

@@ -10,7 +10,7 @@ use crate::harness::machine::devices::{Gpu, Gpus, driver_release};
 
 /// The oldest architecture that the kernels are written for.
 const OLDEST_SM: u32 = 70;
-/// The one that NVRTC is asked about on a machine with no GPU.
+/// The architecture that NVRTC is asked about on a machine with no GPU.
 const USUAL_SM: u32 = 90;
 
 pub fn driver() -> Finding {
@@ -49,24 +49,16 @@ pub fn nvrtc(settings: &Settings, driver: Option<i32>, gpus: &[Gpu]) -> Finding 
     }
 }
 
-/// Also gives the GPUs that could be opened.
+/// Lists the GPUs, and gives those that could be opened.
 pub fn find(has_driver: bool) -> (Finding, Vec<Gpu>) {
     let count = has_driver.then(Gpus::count).and_then(Result::ok);
     let (mut gpus, mut lines, mut remedy) = (Vec::new(), Vec::new(), None);
     for ordinal in 0..count.unwrap_or(0) {
         match Gpu::open(ordinal) {
             Ok(gpu) => {
-                let Gpu {
-                    name,
-                    bus_id,
-                    sm,
-                    multiprocessors,
-                    ..
-                } = &gpu;
-                lines.push(format!(
-                    "{ordinal}: {name} [{bus_id}], sm_{sm}, {multiprocessors} SMs"
-                ));
-                if *sm < OLDEST_SM {
+                let (name, bus_id, sm, sms) = (&gpu.name, &gpu.bus_id, gpu.sm, gpu.multiprocessors);
+                lines.push(format!("{ordinal}: {name} [{bus_id}], sm_{sm}, {sms} SMs"));
+                if sm < OLDEST_SM {
                     remedy = Some("hide the GPUs below sm_70 with CUDA_VISIBLE_DEVICES");
                 }
                 gpus.push(gpu);
@@ -117,7 +109,7 @@ pub fn paths(gpus: &[Gpu]) -> Finding {
     finding
 }
 
-/// `path` names the way from one GPU to another, if the driver allows peer access.
+/// A table of the paths. `path` names the one from one GPU to another, if the driver allows peer access.
 fn matrix(count: usize, path: impl Fn(usize, usize) -> Option<String>) -> Finding {
     let (mut text, mut is_whole) = (format!("{:3}", ""), true);
     text.extend((0..count).map(|to| format!("{to:>6}")));

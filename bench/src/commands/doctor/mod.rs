@@ -27,7 +27,7 @@ pub struct Doctor {
 }
 
 impl Doctor {
-    /// Each topic is printed as soon as it is known, since a sick driver can stall the next.
+    /// Prints each topic as soon as it is known, since a faulty driver can stall the next.
     pub fn run(&self) -> Result<Status> {
         ensure!(
             Launched::from_env()?.is_none(),

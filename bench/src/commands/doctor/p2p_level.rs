@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::finding::Finding;
 
-/// How much faster it must be, so that noise recommends nothing.
+/// How much faster `SYS` must be to be recommended, which is more than noise.
 const MARGIN: f64 = 1.1;
 
 /// Times a checked all-reduce both ways. Each has its own process, since such a path can hang.

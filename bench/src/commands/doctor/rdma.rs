@@ -1,8 +1,7 @@
 //! RDMA devices, and the memory that they may pin.
 
 use anyhow::Result;
-use nix::errno::Errno;
-use nix::libc;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use oxccl::tools::{GidKind, RdmaPort};
 
 use super::finding::Finding;
@@ -48,13 +47,8 @@ pub fn ports(found: &Result<Vec<RdmaPort>, String>) -> Finding {
 
 /// The bytes that this process may lock, unless there is no limit.
 pub fn lock_limit() -> Result<Option<u64>> {
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: the pointer is to a local.
-    Errno::result(unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) })?;
-    Ok(Some(limit.rlim_cur).filter(|&bytes| bytes != libc::RLIM_INFINITY))
+    let (soft, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+    Ok(Some(soft).filter(|&bytes| bytes != RLIM_INFINITY))
 }
 
 pub fn locked_memory(limit: Option<u64>, has_rdma: bool) -> Finding {

@@ -9,7 +9,7 @@ use oxccl::tools::FabricManager;
 use super::finding::Finding;
 use crate::harness::machine::devices::Gpu;
 
-/// The kernel keeps only the first 15 bytes of a process's name.
+/// Whether a process has this name, of which Linux keeps only the first 15 bytes.
 fn is_running(proc: &Path, name: &str) -> bool {
     let mut processes = fs::read_dir(proc).into_iter().flatten().flatten();
     let name = name.get(..15).unwrap_or(name);
@@ -41,7 +41,7 @@ pub fn fabric_manager(proc: &Path, state: FabricManager, refusal: Option<&String
 }
 
 pub fn mps(proc: &Path, gpu: Option<&Gpu>) -> Finding {
-    // Drivers before CUDA 12.3 do not know the question.
+    // Drivers before CUDA 12.3 do not know this attribute.
     let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
     let is_client = gpu.and_then(|gpu| gpu.context.attribute(attribute).ok());
     match (is_client, is_running(proc, "nvidia-cuda-mps-control")) {

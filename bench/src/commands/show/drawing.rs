@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 
 use super::subject::Subject;
 
-/// Blocks, steps and chunks that a browser still handles at ease.
+/// The most blocks, steps and chunks that are drawn, so that a browser stays responsive.
 pub const ITEMS: u64 = 500_000;
 
-/// `None` if the schedule is too large to draw.
+/// The page's data, or `None` if the schedule is too large to draw.
 pub fn data(schedule: &Schedule, subject: &Subject) -> Option<Value> {
     let blocks = || {
         let programs = schedule.programs.iter().enumerate();

@@ -11,7 +11,7 @@ use crate::output::units::{bytes, counted};
 /// A label and a value.
 pub type Fact = (&'static str, String);
 
-/// For a schedule that is well formed.
+/// The facts about a schedule that is well formed.
 pub fn about(schedule: &Schedule, verified: Option<&Verified>, traffic: &Traffic) -> Vec<Fact> {
     let per_rank =
         |count: fn(&Program) -> usize| span(schedule.programs.iter().map(count), |n| n.to_string());

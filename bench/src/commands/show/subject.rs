@@ -16,7 +16,7 @@ pub struct Subject<'a> {
     /// `None` if the file cannot be read.
     pub schedule: Option<Schedule>,
     pub outcome: Result<Verified, Refusal>,
-    /// `None` if it is malformed.
+    /// `None` if the schedule is malformed.
     pub traffic: Option<Traffic>,
     pub facts: Vec<facts::Fact>,
     pub passes: Vec<facts::Fact>,

@@ -7,7 +7,7 @@ use oxccl::algorithms::Schedule;
 
 use crate::output::units::bytes;
 
-/// Up to here the terminal gets a matrix, and beyond it the busiest links.
+/// Up to this many ranks the terminal gets a matrix, and beyond it the busiest links.
 const MATRIX_RANKS: u32 = 16;
 const BUSIEST_LINKS: usize = 8;
 
@@ -39,7 +39,7 @@ impl Traffic {
         }
     }
 
-    /// So many chunks, as bytes with a unit.
+    /// The size of `chunks`, with a unit.
     pub fn amount(&self, chunks: u64) -> String {
         bytes(chunks as f64 * self.chunk_bytes)
     }

@@ -9,7 +9,7 @@ use oxccl::algorithms::printable;
 use oxccl::tools::Cluster;
 
 const VERSION: i64 = 1;
-/// Far more than the format needs.
+/// The limit on a file's size, far above what the format needs.
 const MOST_BYTES: u64 = 64 << 10;
 
 const PRESETS: [(&str, &str); 4] = [
@@ -39,7 +39,7 @@ fn read(path: &Path) -> Result<String> {
     Ok(text)
 }
 
-/// The version comes first, since another version's keys would only get confusing errors.
+/// Checks the version first, since another version's keys would only get confusing errors.
 fn parse(text: &str) -> Result<Cluster> {
     let in_words = |error: toml::de::Error| anyhow!("{}", error.to_string().trim_end());
     let mut tables: toml::Table = toml::from_str(text).map_err(in_words)?;

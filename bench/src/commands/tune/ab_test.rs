@@ -1,8 +1,8 @@
-//! A race between the default and a tuned library, and how much of its outcome is beyond luck.
+//! An A/B test of the default against a tuned library, and the gain that noise cannot explain.
 
 use crate::harness::Measurement;
 
-/// With fewer rounds, luck alone would too often win four fifths of them.
+/// The fewest rounds of a test. With fewer, noise alone would too often win four fifths of them.
 pub const LEAST_ROUNDS: usize = 15;
 
 /// For each placement, the times of the default and of the tuned library.
@@ -11,7 +11,7 @@ pub struct AbTest(pub Vec<[Measurement; 2]>);
 impl AbTest {
     /// The default's time over the tuned one's that four rounds in five reach, in every placement.
     ///
-    /// A library that is no faster gets above 1 in fewer than 2 of 100 duels, however great the
+    /// A library that is no faster gets above 1 in fewer than 2 of 100 tests, however great the
     /// noise. By the medians it would in half of them.
     pub fn sure_gain(&self) -> f64 {
         let sure = |[default, tuned]: &[Measurement; 2]| {

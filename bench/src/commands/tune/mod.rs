@@ -11,7 +11,6 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-
 use oxccl::algorithms::{Schedule, printable};
 use oxccl::{Collective, Family, ScheduleSource, Settings};
 
@@ -61,7 +60,7 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
         Ok((stem, sweep.imposing(path)?.0.schedule().clone()))
     });
     let given: Vec<(String, Schedule)> = given.collect::<Result<_>>()?;
-    // Now, so that a bad request or path costs no run.
+    // The jobs and the folder are checked first, so that a bad request or path costs no run.
     let kind = jobs(&sweep)?[0];
     let kept = is_leader().then(|| Folder::open(&tune.folder, &kind));
     let kept = kept.transpose()?;
@@ -77,7 +76,7 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
         harness,
         drafts: Folder::open(scratch.path(), &kind)?,
     };
-    let mut report = Report::begin(&tuner.harness, &tuner.default, outputs.report)?;
+    let mut report = Report::begin(&tuner.harness, &tuner.default, outputs)?;
     let outcome = tuner.search(given).and_then(|mut rules| {
         tuner.narrow(&mut rules)?;
         let status = tuner.prove(&mut rules, &mut report)?;

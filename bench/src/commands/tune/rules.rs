@@ -1,4 +1,4 @@
-//! Which way serves which sizes.
+//! Which candidate serves which sizes.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use oxccl::algorithms::SizeRange;
 
 use crate::harness::Job;
 
-/// Two communicators that run the same kernel can differ by 2% in every round, so less is no gain.
+/// The least gain that counts. Two communicators with the same kernel can differ by 2% in every round.
 const CLEAR_GAIN: f64 = 1.03;
 /// Counts between the measured ones are multiples of this, which keeps every share aligned.
 const ALIGNMENT: usize = 16;
@@ -34,7 +34,7 @@ impl fmt::Display for Candidate {
 
 pub struct Rule {
     pub candidate: Candidate,
-    /// Where the way has won.
+    /// The job at which the candidate has won.
     pub job: Job,
     pub sizes: SizeRange,
 }
@@ -60,7 +60,7 @@ pub fn spread(jobs: &[Job], winners: impl Iterator<Item = Option<Candidate>>) ->
 }
 
 impl Rule {
-    /// The smallest and the largest aligned job that it serves.
+    /// The smallest and the largest aligned job that the rule serves.
     fn edges(&self) -> [Job; 2] {
         let (job, SizeRange { min, max }) = (self.job, self.sizes);
         let step = ALIGNMENT * job.bytes() / job.count;
@@ -87,24 +87,13 @@ impl Rule {
 
 #[cfg(test)]
 pub mod tests {
-    use oxccl::algorithms::Placement;
-    use oxccl::{Collective, DataType};
+    use oxccl::Collective;
 
     use super::*;
-    use crate::cli::{Operation, Operator};
 
     /// Rules for 1, 4 and 16 KiB.
     pub fn rules(file: &str) -> Vec<Rule> {
-        let job = |count| Job {
-            operation: Operation::Collective(Collective::AllGather),
-            ranks: 2,
-            count,
-            data_type: DataType::F32,
-            operator: Operator::Sum,
-            root: 0,
-            placement: Placement::OutOfPlace,
-            unalign: 0,
-        };
+        let job = |count| Job::example(Collective::AllGather, 2, count);
         let candidate = Candidate {
             file: file.into(),
             protocol: Protocol::Ll,

@@ -10,29 +10,29 @@ use super::rules::{self, Candidate, Rule};
 use super::tuner::{Tuner, progress};
 use crate::harness::{Harness, Job, Oxccl, oxccl_call};
 
-/// From this many microseconds on a call is bound by bandwidth, so a slow way stays slow.
+/// From this many microseconds on a call is bound by bandwidth, so a slow candidate stays slow.
 const LONG_CALL: f64 = 500.0;
-/// A way whose long call takes this many times the best gets no larger sizes.
+/// A candidate whose long call takes this many times the best gets no larger sizes.
 const HOPELESS: f64 = 2.0;
 
-/// The fastest way so far at one size.
+/// The fastest candidate so far at one size.
 struct Best {
-    /// Nothing stands for the default.
+    /// `None` stands for the default.
     candidate: Option<Candidate>,
     time: f64,
-    /// What has run. A size that is too small for all of a way's blocks repeats an earlier way.
+    /// What has run. A size that is too small for all of a candidate's blocks repeats an earlier one.
     tried: HashSet<(String, Protocol, u32)>,
 }
 
 impl Tuner<'_> {
-    /// A rule for each size at which some way seems faster than the default.
+    /// A rule for each size at which some candidate seems faster than the default.
     pub(super) fn search(&mut self, given: Vec<(String, Schedule)>) -> Result<Vec<Rule>> {
         let candidates = self.candidates(given)?;
         let bar = progress("Searching", candidates.len())?;
         bar.set_message("the default");
         let mut bests = Vec::new();
         for job in &self.jobs {
-            let (choice, _) = self.default.prepare(job, &self.harness.call(job))?;
+            let choice = self.default.prepare(job, &self.harness.call(job))?;
             let name = self.drafts.file_name(&choice.algorithm);
             bests.push(Best {
                 candidate: None,
@@ -76,7 +76,7 @@ impl Tuner<'_> {
         }])?;
         for (job, best) in self.jobs.iter().zip(bests) {
             let first = job.placed(self.harness.sweep.placements()[0]);
-            let (ran, _) = ours.prepare(&first, &self.harness.call(&first))?;
+            let ran = ours.prepare(&first, &self.harness.call(&first))?;
             let is_new = (ran.algorithm == candidate.file && ran.protocol == candidate.protocol)
                 && best.tried.insert((ran.algorithm, ran.protocol, ran.blocks));
             // What a rank would run can depend on its buffers, so rank 0 decides for all.
@@ -97,13 +97,13 @@ impl Tuner<'_> {
     }
 }
 
-/// The mean over the placements, since no choice may depend on them. It only picks who gets a duel,
-/// so a third of the rounds will do.
+/// A job's mean time over the placements, since no choice may depend on them. It only picks the
+/// candidate for an A/B test, so a third of the rounds will do.
 fn time(harness: &mut Harness, ours: &mut Oxccl, job: &Job) -> Result<f64> {
     let (placements, mut total) = (harness.sweep.placements(), 0.0);
     for &placement in placements {
         let job = job.placed(placement);
-        total += harness.measure_for(harness.rounds / 3, &mut [ours], &job)?[0].time();
+        total += harness.measure(harness.rounds / 3, &mut [ours], &job)?[0].time();
     }
     Ok(total / placements.len() as f64)
 }

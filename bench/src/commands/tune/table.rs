@@ -8,14 +8,14 @@ use super::rules::Rule;
 use super::tuner::{Tuner, progress};
 use crate::cli::Status;
 use crate::harness::Oxccl;
-use crate::output::report::columns::{figures, side_by_side};
+use crate::output::columns::{figures, side_by_side};
 use crate::output::report::{Report, placement_key};
 
 impl Tuner<'_> {
     /// Times every size afresh, until each rule that is left beats the default, and prints that.
     pub(super) fn prove(&mut self, rules: &mut Vec<Rule>, report: &mut Report) -> Result<Status> {
         loop {
-            // Both are new, so that no luck in where their memory lies counts twice.
+            // Both communicators are new, so that a lucky memory placement does not count twice.
             self.default = self.following(&[])?;
             let (mut tuned, count) = (self.following(rules)?, rules.len());
             let (mut rows, bar) = (Vec::new(), progress("Confirming", self.jobs.len())?);
@@ -75,7 +75,7 @@ impl Tuner<'_> {
             }
             report.close_row(row);
         }
-        // It is no news that each schedule serves only some sizes.
+        // Each tuned schedule is meant to serve only some sizes, so none is reported as passed over.
         report.passed_over = Default::default();
         Ok(())
     }

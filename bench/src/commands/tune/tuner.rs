@@ -17,7 +17,7 @@ pub struct Tuner<'a> {
     pub default: Oxccl,
     /// This process's own copy of every schedule.
     pub drafts: Folder,
-    /// One for each size, in rising order.
+    /// A job for each size, in rising order.
     pub jobs: Vec<Job>,
 }
 
@@ -36,10 +36,8 @@ impl Tuner<'_> {
     pub fn ab_test(&mut self, tuned: &mut Oxccl, job: &Job) -> Result<AbTest> {
         let mut pairs = Vec::new();
         for &placement in self.harness.sweep.placements() {
-            let job = job.placed(placement);
-            let both = self
-                .harness
-                .measure(&mut [&mut self.default, tuned], &job)?;
+            let (job, rounds) = (job.placed(placement), self.harness.rounds);
+            let both = (self.harness).measure(rounds, &mut [&mut self.default, tuned], &job)?;
             pairs.push([0, 1].map(|index| both[index].clone()));
         }
         Ok(AbTest(pairs))

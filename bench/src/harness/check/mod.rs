@@ -1,6 +1,6 @@
 //! The check of a call's results.
 //!
-//! The host builds short tables of inputs and of what they must turn into. A buffer holds a table
+//! The CPU builds short tables of inputs and of what they must turn into. A buffer holds a table
 //! repeated, so a machine only has to tile and compare, and knows no type, operator or collective.
 
 mod custom;

@@ -9,19 +9,6 @@ use super::*;
 use crate::cli::Operator;
 use crate::harness::machine::cpu::CpuMachine;
 
-fn job(collective: Collective, ranks: usize, count: usize) -> Job {
-    Job {
-        operation: Operation::Collective(collective),
-        ranks,
-        count,
-        data_type: DataType::U32,
-        operator: Operator::Sum,
-        root: 1,
-        placement: Placement::OutOfPlace,
-        unalign: 3,
-    }
-}
-
 /// A machine that is ready for a call.
 fn filled(job: &Job, seed: u64) -> (CpuMachine, Trial) {
     let mut machine = CpuMachine::new(job.ranks, job.bytes() + 1024).unwrap();
@@ -65,7 +52,7 @@ fn every_unwritten_output_element_is_wrong() {
             let job = Job {
                 data_type,
                 operator,
-                ..job(Collective::AllReduce, 3, 500)
+                ..Job::example(Collective::AllReduce, 3, 500)
             };
             let (mut machine, trial) = filled(&job, 1);
             assert_eq!(wrong(&mut machine, &trial), 1500, "{data_type} {operator}");
@@ -75,7 +62,7 @@ fn every_unwritten_output_element_is_wrong() {
 
 #[test]
 fn one_flipped_bit_is_found_and_located() {
-    let job = job(Collective::AllToAll, 3, 2 * PERIOD + 7);
+    let job = Job::example(Collective::AllToAll, 3, 2 * PERIOD + 7);
     let (input, output) = job.buffers(2);
     for (at, place) in [
         (output.plus(50_000), "rank 2, output index 50000:"),
@@ -107,7 +94,7 @@ fn one_flipped_bit_is_found_and_located() {
 
 #[test]
 fn misplaced_and_stale_data_is_wrong() {
-    let job = job(Collective::AllToAll, 2, 1 << 16).placed(Placement::InPlace);
+    let job = Job::example(Collective::AllToAll, 2, 1 << 16).placed(Placement::InPlace);
     for shift in (2..18).map(|power| 1 << power) {
         let (mut machine, trial) = filled(&job, 1);
         exchange(&mut machine, &job, shift);
@@ -124,7 +111,7 @@ fn misplaced_and_stale_data_is_wrong() {
 
 #[test]
 fn an_output_off_the_root_must_stay_untouched() {
-    let job = job(Collective::Gather, 2, 10);
+    let job = Job::example(Collective::Gather, 2, 10);
     let (mut machine, trial) = filled(&job, 1);
     machine.bytes(job.buffers(0).1.plus(4), 1, 4)[0] ^= 1;
     let text = trial.describe(&machine.compare(&trial)[0]);
@@ -167,7 +154,7 @@ fn float_results_ignore_order_but_need_every_rank() {
             let job = Job {
                 data_type,
                 operator,
-                ..job(Collective::AllReduce, ranks, 0)
+                ..Job::example(Collective::AllReduce, ranks, 0)
             };
             let mut missed = HashSet::new();
             for index in 0..100 * ranks {

@@ -7,7 +7,7 @@ use oxccl::DataType;
 use super::number;
 use crate::harness::job::Position;
 
-/// A prime, so that no chunk or slice of a usual size can stand in for another.
+/// The longest table. It is prime, so that a misplaced chunk or slice of a usual size differs.
 pub const PERIOD: usize = 16381;
 
 /// Elements behind a call's buffer that it must leave alone.
@@ -65,7 +65,7 @@ pub struct Difference {
 pub struct Trial {
     pub data_type: DataType,
     pub tables: Vec<u64>,
-    /// To be written in order.
+    /// The regions to write before the call, in order.
     pub fills: Vec<Region>,
     pub expectations: Vec<Expectation>,
     /// The rank that the regions call 0.
@@ -80,7 +80,7 @@ pub struct Part {
 }
 
 impl Trial {
-    /// The part that concerns `ranks`, which it numbers from 0.
+    /// The part of the trial that concerns `ranks`, which it numbers from 0.
     pub fn of_ranks(mut self, ranks: Range<usize>) -> Self {
         let keep = |region: &mut Region| {
             let is_kept = ranks.contains(&region.start.rank);

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use oxccl::cudarc::driver::CudaStream;
-
 use oxccl::{Call, Choice, Collective, Communicator, Settings, UniqueId};
 
 use super::traits::{Arguments, Driver, Implementation};
@@ -21,7 +20,7 @@ pub struct Oxccl {
     pub ranks: Vec<Communicator>,
     /// How long it took to create the communicators, which includes verifying schedules.
     pub creation: Duration,
-    /// After the ranks, whose end needs them alive. The host backend has none.
+    /// Dropped after the communicators, which need the streams to the end. CPU ranks have none.
     streams: Vec<Arc<CudaStream>>,
 }
 
@@ -30,7 +29,9 @@ impl Oxccl {
         let (start, team) = (Instant::now(), &sweep.team);
         let contexts = machine.gpu().map(|machine| machine.gpus.contexts());
         let ranks = if sweep.creates_each() {
-            let id = team.broadcast_id(|| Ok(team.new_id(settings)?.to_bytes()))?;
+            // With the job's name in the id, another job at the same address cannot join.
+            let job = team.launched.as_ref().map_or("", |launched| &launched.job);
+            let id = team.broadcast_id(|| Ok(UniqueId::for_job(job, settings)?.to_bytes()))?;
             let (id, ranks) = (UniqueId::from_bytes(&id)?, sweep.ranks);
             sweep.create_each(|local, rank| {
                 let Some(machine) = machine.gpu() else {
@@ -42,9 +43,9 @@ impl Oxccl {
                     true => (gpu.multiprocessors / machine.gpus.sharing()) as u32,
                     false => u32::MAX,
                 };
-                let share = (&gpu.context, most);
+                let sm_budget = (&gpu.context, most);
                 Ok(Communicator::join_gpu_with_sm_budget(
-                    &id, rank, ranks, share, settings,
+                    &id, rank, ranks, sm_budget, settings,
                 )?)
             })?
         } else if let Some(contexts) = contexts {
@@ -52,7 +53,8 @@ impl Oxccl {
         } else {
             Communicator::on_host(sweep.ranks, settings)?
         };
-        // Every wait here ends by asking for the status, and a graph's launch can wait too.
+        // The harness asks for the status after every wait, so a failed call need not block its
+        // stream, where it could block a graph's launch too.
         ranks.iter().for_each(Communicator::release_failed_calls);
         Ok(Self {
             ranks,
@@ -61,10 +63,9 @@ impl Oxccl {
         })
     }
 
-    /// Plans, compiles and loads on every rank. Returns what will run, and how long that took.
-    pub fn prepare(&mut self, job: &Job, call: &[Arguments]) -> Result<(Choice, Duration)> {
-        let start = Instant::now();
-        let choice = match job.operation {
+    /// Plans, compiles and loads on every rank. Returns what will run.
+    pub fn prepare(&mut self, job: &Job, call: &[Arguments]) -> Result<Choice> {
+        Ok(match job.operation {
             Operation::Collective(collective) => {
                 for arguments in call {
                     self.ranks[arguments.local].prepare(&oxccl_call(collective, job, arguments))?;
@@ -75,8 +76,7 @@ impl Oxccl {
                 let largest = transfers::of_stage(job, transfers::stages(job) - 1, &call[0]);
                 self.ranks[0].explain_transfers(&largest)
             }
-        };
-        Ok((choice, start.elapsed()))
+        })
     }
 
     /// Ends every wait, so that no rank is left running after another has failed.

@@ -9,7 +9,7 @@ use crate::harness::job::Job;
 #[derive(Clone, Copy)]
 pub struct Arguments {
     pub rank: usize,
-    /// Its index among the ranks of this process.
+    /// The rank's index among the ranks of this process.
     pub local: usize,
     pub input: u64,
     pub output: u64,
@@ -25,10 +25,10 @@ pub trait Implementation {
     /// Whether the job's result is defined.
     fn defines(&self, job: &Job) -> bool;
 
-    /// Its ranks, in order and in equal parts, for so many threads.
+    /// A driver for each of `threads`, with the ranks in order and in equal parts.
     fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>>;
 
-    /// All its ranks, for one thread.
+    /// One driver for all ranks.
     fn driver(&mut self) -> Box<dyn Driver + '_> {
         self.drivers(1).remove(0)
     }

@@ -1,4 +1,4 @@
-//! The driver's own copies, as yardsticks for a GPU's memory and for its PCIe link.
+//! The driver's own copies, as baselines for a GPU's memory and for its PCIe link.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use oxccl::cudarc::driver::{CudaStream, result, sys};
 use super::gpu::GpuMachine;
 use crate::harness::job::FILLER;
 
-/// Long enough for PCIe to reach its rate.
+/// The length of a pinned copy: enough for PCIe to reach its rate.
 const PINNED_BYTES: usize = 64 << 20;
 
 /// Microseconds for `bytes` to go each of these ways at once: the best of three batches.

@@ -18,7 +18,7 @@ pub fn room() -> Result<usize> {
 }
 
 pub struct CpuMachine {
-    /// By rank, then by side.
+    /// Indexed by rank, then by side.
     allocations: Vec<[Vec<u8>; 2]>,
 }
 

@@ -9,11 +9,11 @@ use oxccl::Allocation;
 use oxccl::cudarc::driver::sys::CUdevice_attribute as Attribute;
 use oxccl::cudarc::driver::{CudaContext, CudaStream, result};
 
-use crate::cli::{Options, lenient};
+use crate::cli::{Backend, Options, lenient};
 use crate::harness::job::Position;
 use crate::launch::Team;
 
-/// Left free on each GPU for the libraries' own buffers.
+/// Bytes left free on each GPU for the libraries' own buffers.
 const RESERVE: usize = 2 << 30;
 
 /// The driver's release, if its kernel module says, and the CUDA version that it serves.
@@ -85,6 +85,16 @@ impl Gpus {
         Ok(count)
     }
 
+    /// Opens the GPUs for `ranks` unless `backend` resolves to the CPU.
+    pub fn of_backend(backend: Backend, team: &Team, ranks: Range<usize>) -> Result<Option<Self>> {
+        let sees_gpu = backend == Backend::Auto && Self::count().is_ok();
+        // A process that has lost its GPU must not go on alone with another backend.
+        let any_gpu = team.gather("to look for a GPU", sees_gpu)?.contains(&true);
+        let wants_gpus = backend == Backend::Cuda || (backend == Backend::Auto && any_gpu);
+        let gpus = wants_gpus.then(|| Self::open(team, ranks)).transpose();
+        gpus.context("the cuda backend needs a GPU (--backend host does not)")
+    }
+
     /// Opens the GPUs for `ranks`, which are this process's.
     pub fn open(team: &Team, ranks: Range<usize>) -> Result<Self> {
         let count = Self::count()?;
@@ -153,12 +163,12 @@ pub fn allocate(options: &Options, context: &Arc<CudaContext>, bytes: usize) -> 
     Ok(unsafe { result::malloc_sync(bytes) }?)
 }
 
-/// What each rank has to itself.
+/// Each rank's stream and allocations.
 pub struct Memory {
     pub streams: Vec<Arc<CudaStream>>,
-    /// By rank, then by side.
+    /// Addresses, indexed by rank and then by side.
     pub allocations: Vec<[u64; 2]>,
-    /// The length of each.
+    /// The length of each allocation.
     pub bytes: usize,
 }
 

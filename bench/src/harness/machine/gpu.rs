@@ -1,7 +1,6 @@
 //! Ranks on GPUs: a stream and two allocations for each.
 
 use std::ops::Range;
-
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -28,7 +27,7 @@ impl GpuMachine {
         null_stream: bool,
         settings: &Settings,
     ) -> Result<Self> {
-        // Whole pages, which NCCL's windows need.
+        // Allocations are whole pages, which NCCL's windows need.
         let bytes = bytes.next_multiple_of(2 << 20);
         let (mut streams, mut allocations) = (Vec::new(), Vec::new());
         for (rank, context) in gpus.contexts().iter().enumerate() {
@@ -58,7 +57,7 @@ impl GpuMachine {
                 allocations,
                 bytes,
             },
-            // A kernel that gives up can say what it waited for, so it gets to do so first.
+            // The kernels' own timeout comes first, since its error says what they waited for.
             timeout: settings.timeout.saturating_add(Duration::from_secs(1)),
         })
     }

@@ -1,4 +1,4 @@
-//! Where the ranks' buffers and streams are: on GPUs, or on the host.
+//! Where the ranks' buffers and streams are: on GPUs, or on the CPU.
 
 mod copies;
 pub mod cpu;
@@ -11,60 +11,17 @@ mod tiler;
 use std::ops::Range;
 use std::ptr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use oxccl::cudarc::driver::sys::CUstream;
 
-pub use self::events::Events;
-
 use self::cpu::CpuMachine;
-use self::devices::Gpus;
+pub use self::events::Events;
 use self::gpu::GpuMachine;
 pub use self::graph::Graphs;
 use super::check::{Difference, Trial};
 use super::job::Position;
-use crate::cli::Backend;
-use crate::launch::Team;
 
-/// The hardware, before anything is allocated on it.
-pub enum Devices {
-    Cpu { ranks: usize },
-    Gpus(Gpus),
-}
-
-impl Devices {
-    /// Opens the hardware for `local_ranks`, which are this process's.
-    pub fn open(backend: Backend, team: &Team, local_ranks: Range<usize>) -> Result<Self> {
-        let ranks = team.processes() * local_ranks.len();
-        let sees_gpu = backend == Backend::Auto && Gpus::count().is_ok();
-        // A process that has lost its GPU must not go on alone with another backend.
-        let any_gpu = team.gather("to look for a GPU", sees_gpu)?.contains(&true);
-        match backend {
-            Backend::Host => Ok(Self::Cpu { ranks }),
-            Backend::Auto if !any_gpu => Ok(Self::Cpu { ranks }),
-            Backend::Auto | Backend::Cuda => Gpus::open(team, local_ranks)
-                .map(Self::Gpus)
-                .context("the cuda backend needs a GPU (--backend host does not)"),
-        }
-    }
-
-    pub fn room_for_each_buffer(&self) -> Result<usize> {
-        let for_each_rank = match self {
-            Self::Cpu { ranks } => cpu::room()? / ranks,
-            Self::Gpus(gpus) => gpus.room_for_each_rank()?,
-        };
-        Ok(for_each_rank / 2)
-    }
-
-    /// Whether both libraries can reduce 8-bit floats here.
-    pub fn reduce_fp8(&self) -> bool {
-        match self {
-            Self::Cpu { .. } => true,
-            Self::Gpus(gpus) => gpus.all.iter().all(|gpu| gpu.sm >= 90),
-        }
-    }
-}
-
-/// It numbers the ranks of this process from 0.
+/// The buffers and streams of this process's ranks, which it numbers from 0.
 pub enum Machine {
     Cpu(CpuMachine),
     Gpu(GpuMachine),
@@ -91,7 +48,8 @@ impl Machine {
         })
     }
 
-    /// Waits until `ranks` are idle. `status` gives the library's first failure, and on the CPU it does the waiting.
+    /// Waits until `ranks` are idle. `status` gives the library's first failure, and on the CPU it
+    /// does the waiting.
     pub fn wait(&self, ranks: Range<usize>, mut status: impl FnMut() -> Result<()>) -> Result<()> {
         match self {
             Self::Cpu(_) => status(),

@@ -11,7 +11,7 @@ struct Region {
     u64 phase;
     u64 flip;
     u64 tolerance;
-    // Null to write. Else counts the wrong elements, then holds the complement of the first's index.
+    // Null to fill. To compare, two words: the count of wrong elements, and the complement of the first's index.
     u64* tally;
 };
 

@@ -34,7 +34,7 @@ struct Arguments {
 // SAFETY: plain words, laid out as the kernel's parameter.
 unsafe impl DeviceRepr for Arguments {}
 
-/// Serves all ranks of one GPU, while they are idle.
+/// Runs `tile.cu` for all ranks of one GPU, while they are idle.
 pub struct Tiler {
     ordinal: usize,
     stream: Arc<CudaStream>,

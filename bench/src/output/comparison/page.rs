@@ -1,10 +1,8 @@
 //! `compare --html`: charts and tables of one run, with what it ran on.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use anyhow::Result;
-
 use serde_json::Value;
 
 use super::ratios::Ratios;
@@ -12,9 +10,9 @@ use super::setup;
 use crate::cli::Status;
 use crate::harness::{Job, Measurement};
 use crate::output::chart::{self, Mark, Scale};
-use crate::output::files::{Output, Outputs};
+use crate::output::columns::fitted;
+use crate::output::files::Output;
 use crate::output::html::{self, escape};
-use crate::output::report::columns::fitted;
 use crate::output::units;
 
 struct Point {
@@ -23,7 +21,7 @@ struct Point {
     ran: String,
 }
 
-/// A library or a schedule, by size.
+/// A library's or a schedule's points, by size.
 #[derive(Default)]
 struct Line {
     label: String,
@@ -41,22 +39,13 @@ impl Line {
     }
 }
 
+#[derive(Default)]
 pub struct Page {
-    /// Nothing, if this process writes no page.
-    file: Option<Output>,
-    /// One for each type, operator, root and placement, with its title.
+    /// A panel for each type, operator, root and placement, with its title.
     panels: Vec<(String, Vec<Line>)>,
 }
 
 impl Page {
-    /// Claims the file now, so that a bad path costs no run.
-    pub fn new(path: Option<&Path>, outputs: &mut Outputs) -> Result<Self> {
-        Ok(Self {
-            file: outputs.claim_in_leader(path)?,
-            panels: Vec::new(),
-        })
-    }
-
     /// Adds a point to the line at `index`. A later cycle replaces an earlier one's.
     pub fn add(&mut self, job: &Job, index: usize, label: &str, cell: &Measurement, ran: String) {
         if job.bytes() == 0 {
@@ -84,10 +73,7 @@ impl Page {
     }
 
     /// Writes what was measured, even if the run has failed. `report` is the JSON one so far.
-    pub fn finish(self, report: &Value, outcome: Result<Status>) -> Result<Status> {
-        let Some(file) = &self.file else {
-            return outcome;
-        };
+    pub fn write(&self, file: &Output, report: &Value, outcome: Result<Status>) -> Result<Status> {
         let title = setup::title(report);
         let [heading, notices] = [&title, &setup::notices(report)].map(|words| escape(words));
         let mut body =

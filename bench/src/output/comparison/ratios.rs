@@ -1,4 +1,4 @@
-//! One contestant's time over another's, across rows.
+//! One library's or schedule's time over another's, across rows.
 
 use anyhow::Result;
 use oxccl::algorithms::{Placement, printable};

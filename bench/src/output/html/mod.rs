@@ -1,6 +1,6 @@
 //! Self-contained HTML pages.
 
-/// A page may use only what it contains.
+/// The content security policy: a page may use only what it contains.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
 
 /// Makes text safe between tags and in a quoted attribute.

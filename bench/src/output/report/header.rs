@@ -1,17 +1,18 @@
 //! The lines above a table, and the same facts as JSON.
 
+use std::collections::BTreeMap;
 use std::process;
 
 use anyhow::Result;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::columns::comment;
 use crate::cli::Operation;
 use crate::cli::traffic::{self, Traffic};
 use crate::harness::machine::devices::driver_release;
 use crate::harness::machine::gpu::GpuMachine;
 use crate::harness::{Harness, Oxccl};
 use crate::launch::is_leader;
+use crate::output::columns::comment;
 use crate::output::units::counted;
 
 /// Prints the header, and returns it as the `config` object.
@@ -63,7 +64,7 @@ pub fn print(harness: &Harness, ours: &Oxccl) -> Result<Value> {
     }
     let mut notices = notices(harness, links.iter().any(|&kind| kind != "p2p"));
     notices.extend(ours.ranks[0].link_notice().map(str::to_owned));
-    // One process has the link to itself, while the others wait for it to start a call.
+    // Only the first process times copies, so it has the PCIe link to itself.
     let pinned = harness
         .machine
         .gpu()
@@ -76,11 +77,11 @@ pub fn print(harness: &Harness, ours: &Oxccl) -> Result<Value> {
     for notice in &notices {
         comment(notice)?;
     }
-    let mut variables = Map::new();
+
     for (name, value) in sweep.settings.variables() {
         comment(format!("{name}={value}"))?;
-        variables.insert(name.clone(), json!(value));
     }
+    let variables = BTreeMap::from_iter(sweep.settings.variables().iter().cloned());
     Ok(json!({
         "collective": options.operation.to_string(),
         "nthreads": options.threads,

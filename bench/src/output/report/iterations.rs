@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::columns::fitted;
 use crate::harness::slowest;
+use crate::output::columns::fitted;
 
 pub struct Iterations {
     /// Microseconds for each call, by process and then by iteration.
     processes: Vec<Vec<f64>>,
-    /// The slowest process's, without the skipped iterations, in rising order.
+    /// The slowest process's times, without the skipped iterations, in rising order.
     sorted: Vec<f64>,
     skipped: usize,
 }

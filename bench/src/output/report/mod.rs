@@ -1,29 +1,28 @@
 //! What the tables of `bench`, `compare` and `tune` have in common, and the JSON report.
 
-pub mod columns;
 mod header;
 mod iterations;
 mod passed_over;
 mod ran;
 
 use std::env;
-
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use oxccl::Choice;
 use oxccl::algorithms::{Placement, printable};
 use serde_json::{Value, json};
 
-use self::columns::{group, protocols};
 pub use self::iterations::Iterations;
 use self::passed_over::PassedOver;
 pub use self::ran::WhatRan;
-use super::files::Output;
+use super::columns::{group, protocols};
+use super::comparison::Page;
+use super::files::{Output, Outputs};
 use crate::cli::Status;
 use crate::harness::{Harness, Job, Oxccl};
 
-/// That of the longest built-in's name.
+/// The least width of the `algorithm` column: that of the longest built-in's name.
 const ALGORITHM_WIDTH: usize = 12;
 
 /// A row whose kernels are ready.
@@ -38,6 +37,9 @@ pub struct Report {
     /// The document so far, without the rows.
     pub json: Value,
     pub passed_over: PassedOver,
+    /// The points of `compare --html`, and their file.
+    pub page: Page,
+    page_file: Option<Output>,
     /// The document's file and rows, if this process writes it.
     file: Option<(Output, Vec<Value>)>,
     /// With `-N 0`, the rows of a cycle.
@@ -49,12 +51,10 @@ pub struct Report {
 }
 
 impl Report {
-    /// Prints the header. `file` gets the JSON report.
-    pub fn begin(harness: &Harness, ours: &Oxccl, file: Option<Output>) -> Result<Self> {
+    /// Prints the header.
+    pub fn begin(harness: &Harness, ours: &Oxccl, outputs: Outputs) -> Result<Self> {
         let options = &harness.sweep.options;
-        let arguments: Vec<_> = env::args_os()
-            .map(|word| word.display().to_string())
-            .collect();
+        let arguments = Vec::from_iter(env::args_os().map(|word| word.display().to_string()));
         let mut report = Self {
             json: json!({
                 "version": 3,
@@ -63,7 +63,9 @@ impl Report {
                 "args": arguments,
                 "config": header::print(harness, ours)?,
             }),
-            file: file.map(|file| (file, Vec::new())),
+            page: Page::default(),
+            page_file: outputs.page,
+            file: outputs.report.map(|file| (file, Vec::new())),
             cycle_rows: (options.cycles == 0).then(|| harness.sweep.series().flatten().count()),
             rows: 0,
             passed_over: PassedOver::default(),
@@ -110,15 +112,12 @@ impl Report {
             self.note_checks(harness);
             self.write(None)?;
         }
-        let mut preparation = Duration::ZERO;
-        let mut choices = Vec::new();
+        let (start, mut choices) = (Instant::now(), Vec::new());
         for &placement in harness.sweep.placements() {
             let job = job.placed(placement);
-            let (chosen, took) = ours.prepare(&job, &harness.call(&job))?;
-            preparation += took;
-            choices.push(chosen);
+            choices.push(ours.prepare(&job, &harness.call(&job))?);
         }
-        let choice = &choices[0];
+        let (choice, preparation) = (&choices[0], start.elapsed());
         self.longest_preparation = self.longest_preparation.max(preparation);
         self.passed_over.note(choice, job.bytes());
         let (redop, root) = redop_and_root(&job);
@@ -204,19 +203,23 @@ impl Report {
         })
     }
 
-    /// Ends the run. The JSON file gets the rows so far even if `outcome` is a failure.
+    /// Ends the run. The page and the JSON file get the rows so far even if `outcome` is a failure.
     pub fn finish(
         mut self,
         harness: &Harness,
         ours: &Oxccl,
         outcome: Result<Status>,
     ) -> Result<Status> {
+        let outcome = match &self.page_file {
+            Some(file) => self.page.write(file, &self.json, outcome),
+            None => outcome,
+        };
         let outcome = outcome.and_then(|status| self.print_footer(harness, ours).map(|()| status));
         if outcome.is_err() {
             ours.abort();
         }
         self.write(outcome.as_ref().err())?;
-        // A launcher ends all processes as soon as one reports wrong values.
+        // No process may exit yet, since a launcher ends all as soon as one reports wrong values.
         if outcome.is_ok() {
             harness.sweep.team.gather("to finish its report", ())?;
         }
@@ -229,19 +232,13 @@ impl Report {
         if staged > 0 {
             say!("# Direct calls that ran staged: {staged}")?;
         }
-        let (creation, first_call) = (
-            ours.creation.as_secs_f64(),
-            self.longest_preparation.as_secs_f64(),
-        );
+        let creation = ours.creation.as_secs_f64();
+        let first_call = self.longest_preparation.as_secs_f64();
         say!(
             "# Set-up of oxccl      : {creation:.3} s to create, at most {first_call:.3} s to prepare a first call"
         )?;
-        let memory = ours
-            .ranks
-            .iter()
-            .map(|rank| rank.memory_bytes())
-            .max()
-            .unwrap_or(0);
+        let held = ours.ranks.iter().map(|rank| rank.memory_bytes());
+        let memory = held.max().unwrap_or(0);
         if harness.sweep.options.memory {
             say!("# Memory held by oxccl : {memory} bytes for each rank")?;
         }

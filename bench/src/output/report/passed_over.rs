@@ -4,64 +4,56 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use oxccl::Choice;
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::columns::comment;
+use crate::output::columns::comment;
 
 /// Different reasons printed for one schedule.
 const REASONS_SHOWN: usize = 3;
 
-/// By the schedule's name.
+/// The schedules that were passed over, by name.
 #[derive(Default)]
-pub struct PassedOver(BTreeMap<String, Rows>);
+pub struct PassedOver(BTreeMap<String, Unserved>);
 
-struct Rows {
-    count: usize,
-    smallest: usize,
-    largest: usize,
+/// The rows that one schedule did not serve, with the keys of the JSON report.
+#[derive(Serialize)]
+struct Unserved {
+    schedule: String,
+    rows: usize,
+    minimum_bytes: usize,
+    maximum_bytes: usize,
     reasons: Vec<String>,
 }
 
 impl PassedOver {
     pub(super) fn note(&mut self, choice: &Choice, bytes: usize) {
         for passed in &choice.passed_over {
-            let rows = self.0.entry(passed.schedule.clone()).or_insert(Rows {
-                count: 0,
-                smallest: bytes,
-                largest: bytes,
+            let entry = self.0.entry(passed.schedule.clone()).or_insert(Unserved {
+                schedule: passed.schedule.clone(),
+                rows: 0,
+                minimum_bytes: bytes,
+                maximum_bytes: bytes,
                 reasons: Vec::new(),
             });
-            rows.count += 1;
-            rows.smallest = rows.smallest.min(bytes);
-            rows.largest = rows.largest.max(bytes);
-            if rows.reasons.len() < REASONS_SHOWN && !rows.reasons.contains(&passed.reason) {
-                rows.reasons.push(passed.reason.clone());
+            entry.rows += 1;
+            entry.minimum_bytes = entry.minimum_bytes.min(bytes);
+            entry.maximum_bytes = entry.maximum_bytes.max(bytes);
+            if entry.reasons.len() < REASONS_SHOWN && !entry.reasons.contains(&passed.reason) {
+                entry.reasons.push(passed.reason.clone());
             }
         }
     }
 
     /// Prints a line for each, and returns the same as JSON.
     pub(super) fn print(&self, all_rows: usize) -> Result<Value> {
-        let mut json = Vec::new();
-        for (schedule, rows) in &self.0 {
-            let Rows {
-                count,
-                smallest,
-                largest,
-                reasons,
-            } = rows;
+        for (schedule, entry) in &self.0 {
+            let (count, smallest, largest) = (entry.rows, entry.minimum_bytes, entry.maximum_bytes);
             comment(format!(
                 "Passed over {schedule} in {count} of {all_rows} rows, between {smallest} and {largest} bytes: {}",
-                reasons.join("; "),
+                entry.reasons.join("; "),
             ))?;
-            json.push(json!({
-                "schedule": schedule,
-                "rows": count,
-                "minimum_bytes": smallest,
-                "maximum_bytes": largest,
-                "reasons": reasons,
-            }));
         }
-        Ok(json.into())
+        Ok(json!(Vec::from_iter(self.0.values())))
     }
 }

@@ -1,12 +1,12 @@
-//! What served the rows of `bench`. It is told below them, since scripts count a row's fields.
+//! What served the rows of `bench`. It is printed below them, since scripts count a row's fields.
 
 use anyhow::Result;
 use oxccl::Choice;
 
-use super::columns::{comment, protocol_and_blocks};
 use crate::harness::Job;
+use crate::output::columns::{comment, protocol_and_blocks};
 
-/// The rows that have not been told of yet.
+/// What served the rows since the last [`Self::print`].
 #[derive(Default)]
 pub struct WhatRan {
     /// The first and the last size of each stretch of rows that ran in one way.

@@ -4,13 +4,6 @@ use std::fs;
 
 use crate::{SWAP, Shell};
 
-#[track_caller]
-fn stdout_of(script: &str) -> String {
-    let outcome = Shell::new().script(script);
-    assert_eq!(outcome.status, 0, "{script}\n{}", outcome.stderr);
-    outcome.stdout
-}
-
 #[test]
 fn no_name_of_the_input_can_be_the_output() {
     let shell = Shell::new();
@@ -54,7 +47,7 @@ fn a_replaced_file_keeps_its_mode_and_links_and_a_new_one_follows_the_umask() {
         cmp pages/old pages/new; stat -c '%n %a %F' a b pages/*; ls -A pages";
     let expected = "a 777 symbolic link\nb 777 symbolic link\n\
                     pages/new 640 regular file\npages/old 604 regular file\nnew\nold\n";
-    assert_eq!(stdout_of(script), expected);
+    assert_eq!(Shell::new().script(script).success(), expected);
 }
 
 #[test]
@@ -63,17 +56,19 @@ fn the_old_file_outlives_a_mistyped_input_and_a_write_that_fails() {
         oxccl show absent.xml --html pages/a > /dev/null || echo refused
         (trap '' XFSZ; ulimit -f 1; oxccl show swap.xml --html pages/a) || echo failed
         cat pages/a; ls -A pages";
-    assert_eq!(stdout_of(script), "refused\nfailed\nold\na\n");
+    assert_eq!(
+        Shell::new().script(script).success(),
+        "refused\nfailed\nold\na\n"
+    );
 }
 
 #[test]
 fn pipes_and_descriptors_get_the_page_after_what_they_have() {
-    stdout_of(
-        "oxccl show swap.xml --html page > text
+    let script = "oxccl show swap.xml --html page > text
         oxccl show swap.xml --html /dev/null | cmp - text
         oxccl show swap.xml --html /dev/stdout | cmp - <(cat page text)
         oxccl show swap.xml --html /dev/stdout > both; cat page text | cmp - both
         cp text log; oxccl show swap.xml --html /dev/fd/5 5>> log; cat text page | cmp - log
-        mkfifo pipe; cmp pipe page & oxccl show swap.xml --html pipe; wait $!; test -p pipe",
-    );
+        mkfifo pipe; cmp pipe page & oxccl show swap.xml --html pipe; wait $!; test -p pipe";
+    Shell::new().script(script).success();
 }

@@ -1,9 +1,9 @@
-// Ranks down, time across. An unfolded rank has a row for each block; a folded one has a single row,
+// The timeline: ranks down, time across. An unfolded rank has a row for each block; a folded one has a single row,
 // which the steps of one moment share.
 
 const RULER = 20;
 const ROW = 24;
-// Beyond these, rows and lines would hide more than they show.
+// Beyond these limits, rows and lines would hide more than they show.
 const UNFOLDED_ROWS = 40;
 const FAINT_LINES = 200;
 
@@ -93,7 +93,7 @@ class Timeline extends Board {
   // An arrow from the step that is waited for or raced with to the one at fault.
   accuse(pen, from, to) {
     const [a, b] = [this.rectangle(from), this.rectangle(to)];
-    // It leaves and arrives on the sides that face each other, or within a column on the right.
+    // The arrow leaves and arrives on the sides that face each other, or within a column on the right.
     const [leaves, arrives] = [a.x > b.x ? -1 : 1, a.x < b.x ? -1 : 1];
     const edge = (box, side) => [box.x + box.width / 2 + side * (box.width / 2 + 3), box.y + box.height / 2];
     const [start, end] = [edge(a, leaves), edge(b, arrives)];

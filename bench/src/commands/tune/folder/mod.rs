@@ -39,7 +39,7 @@ pub struct Published {
 }
 
 impl Folder {
-    /// For calls like `job`, of any size. Makes the folder if need be, and checks that it can be used.
+    /// Opens the folder for calls like `job`, of any size. Makes it if need be, and checks its files.
     pub fn open(path: &Path, job: &Job) -> Result<Self> {
         let cannot_create = || format!("cannot create {}", printable(path.display()));
         fs::create_dir_all(path).with_context(cannot_create)?;
@@ -118,7 +118,7 @@ impl Folder {
         }
     }
 
-    /// Lists only `rules`. Gives the file's path.
+    /// Writes a config file that lists only `rules`. Gives the file's path.
     pub fn write_config(&self, rules: &[Rule]) -> Result<PathBuf> {
         let text = xml::write_config(&entries(rules));
         fs::write(&self.config, text).with_context(|| cannot_write(&self.config))?;
@@ -149,7 +149,7 @@ impl Folder {
 
     /// Puts `entries` into the config file, and gives all that it then has.
     fn list(&self, entries: &[ConfigEntry]) -> Result<Vec<ConfigEntry>> {
-        // Read only now, since another run may have added to it while this one was timing.
+        // The file is read only now, since another run may have added to it while this one was timing.
         let _lock = self.lock_config()?;
         let old = fs::read_to_string(&self.config)?;
         let new = xml::edit_config(&old, entries, |entry| self.is_own(entry))?;
@@ -213,7 +213,7 @@ fn read_plain(path: &Path) -> Option<String> {
     is_plain.then(|| fs::read_to_string(path).ok())?
 }
 
-/// Neighbours that differ only in their sizes become one.
+/// The entries for `rules`. Neighbours that differ only in their sizes become one.
 fn entries(rules: &[Rule]) -> Vec<ConfigEntry> {
     let mut entries: Vec<ConfigEntry> = Vec::new();
     for next in rules.iter().map(entry) {

@@ -99,7 +99,7 @@ impl Api {
             if is_ours(&library) {
                 bail!("{} is oxccl's own library", path.display());
             }
-            // Its threads outlive any owner.
+            // The library is never unloaded, since its threads outlive any owner.
             let library = &*Box::leak(Box::new(library));
             let get_version: unsafe extern "C" fn(*mut c_int) -> Code =
                 symbol(library, "ncclGetVersion")?;

@@ -7,8 +7,8 @@ use oxccl::Choice;
 use oxccl::algorithms::printable;
 use serde_json::{Value, json};
 
+use super::units::counted;
 use crate::harness::{Job, Measurement};
-use crate::output::units::counted;
 
 pub const NOT_APPLICABLE: &str = "N/A";
 
