@@ -47,9 +47,8 @@ pub fn slowest<'a>(all: impl IntoIterator<Item = &'a Vec<f64>>) -> Vec<f64> {
 pub struct Measurement {
     /// The medians over the rounds.
     pub median: Sample,
-    /// Whether the enqueue time is the one to show.
-    shows_cpu_time: bool,
-    /// The time to show, from each round.
+
+    /// Each round's time: the enqueue time with `-C`, or else the whole.
     pub rounds: Vec<f64>,
     /// Wrong elements, unless nothing was checked.
     pub wrong: Option<u64>,
@@ -64,7 +63,6 @@ impl Measurement {
                 time: median(&times),
                 cpu_time: median(&cpu_times),
             },
-            shows_cpu_time,
             rounds: if shows_cpu_time { cpu_times } else { times },
             wrong: None,
         }
@@ -72,11 +70,7 @@ impl Measurement {
 
     /// The median that the table shows, in microseconds.
     pub fn time(&self) -> f64 {
-        if self.shows_cpu_time {
-            self.median.cpu_time
-        } else {
-            self.median.time
-        }
+        median(&self.rounds)
     }
 
     /// The slowest round less the fastest, in percent of the median.

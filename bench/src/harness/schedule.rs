@@ -7,7 +7,8 @@ use oxccl::algorithms::{self, Refusal, Verified, printable};
 
 use crate::launch::is_leader;
 
-/// The most ranks that `emit` and `show` compile, since a plan's tables grow with the square of the ranks.
+/// The most ranks that `emit` and `show` compile, since a plan's tables grow with the square of the
+/// ranks.
 pub const PLANNED_RANKS: usize = 1024;
 
 /// Reads and verifies a schedule that a command cannot do without.

@@ -89,23 +89,19 @@ fn print_table(forecasts: &[Forecast]) -> Result<()> {
         "blocks",
         "bound"
     )?;
-    for Forecast {
-        bytes,
-        schedule,
-        built_ins,
-        lower_bound,
-    } in forecasts
-    {
+    for forecast in forecasts {
+        let (schedule, built_ins) = (&forecast.schedule, &forecast.built_ins);
         let cell = |&name: &&String| {
             let own = built_ins.iter().find(|each| each.choice.algorithm == *name);
             format!("  {:>12}", time(own.map(|own| own.microseconds)))
         };
         say!(
-            "{bytes:>12}  {:>12.1}  {:>8}  {:>6}  {:>12}{}",
+            "{:>12}  {:>12.1}  {:>8}  {:>6}  {:>12}{}",
+            forecast.bytes,
             schedule.microseconds,
             schedule.choice.protocol.name(),
             schedule.choice.blocks,
-            time(*lower_bound),
+            time(forecast.lower_bound),
             names.iter().map(cell).collect::<String>()
         )?;
     }

@@ -83,7 +83,8 @@ impl Report {
         self.algorithm_width = name_lengths.fold(self.algorithm_width, usize::max);
     }
 
-    /// Prints the titles for [`Self::print`]: the measurements of each [`columns::side_by_side`], then `more`.
+    /// Prints the titles for [`Self::print`]: the measurements of each `side_by_side`,
+    /// then `more`.
     pub fn titles(&self, compared: &[&[&str]], more: &str) -> Result<()> {
         let (mut names, mut units) = (String::from("  place"), " ".repeat(7));
         for each in compared {

@@ -1,5 +1,5 @@
-// The timeline: ranks down, time across. An unfolded rank has a row for each block; a folded one has a single row,
-// which the steps of one moment share.
+// The timeline: ranks down, time across. An unfolded rank has a row for each block; a folded one has a
+// single row, which the steps of one moment share.
 
 const RULER = 20;
 const ROW = 24;
