@@ -90,9 +90,9 @@ def speed_ups(title: str, sizes: list[int], reports: dict[str, Report]) -> str:
     """A row for each report: oxccl's time at each size, and NCCL's over it."""
     rows = []
     for name, report in reports.items():
-        comparisons = [row["out_of_place"] for row in report["results"]]
-        cells = [f"{microseconds(comparison['oxccl']['time'])} ({ratio(comparison['ratio'])})" for comparison in comparisons]
-        rows.append([name, *cells, f"**{ratio(geometric_mean(comparison['ratio'] for comparison in comparisons))}**"])
+        pairs = [row["out_of_place"] for row in report["results"]]
+        cells = [f"{microseconds(pair['oxccl']['time'])} ({ratio(pair['ratio'])})" for pair in pairs]
+        rows.append([name, *cells, f"**{ratio(geometric_mean(pair['ratio'] for pair in pairs))}**"])
     return table([title, *map(size_name, sizes), "Geometric mean"], rows)
 
 
