@@ -35,6 +35,7 @@ mod gpu_huge;
 mod gpu_slices;
 mod gpu_streams;
 mod gpu_waiting;
+mod imports;
 mod invariance;
 mod jobs;
 mod links;

@@ -1,0 +1,240 @@
+//! The imports between each crate's top-level modules: they follow its layers and have no circles.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+
+use proc_macro2::{TokenStream, TokenTree};
+
+/// Each crate's layers, lowest first, with the layers that each may import. `*` is all lower ones.
+/// Modules that are not listed only have to stay out of circles.
+const CRATES: [(&str, &[(&str, &str)]); 8] = [
+    (
+        "algorithms",
+        &[
+            ("ir", ""),
+            ("cost", ""),
+            ("generate", "ir"),
+            ("verify", "ir"),
+            ("formats", "ir verify"),
+        ],
+    ),
+    (
+        "transports",
+        &[
+            ("link", ""),
+            ("bootstrap", ""),
+            ("memory", "*"),
+            ("topology", "*"),
+            ("health", "link bootstrap memory"),
+            ("net", "*"),
+            ("mesh", "*"),
+        ],
+    ),
+    (
+        "kernels",
+        &[
+            ("types", ""),
+            ("plan", "*"),
+            ("launch", "*"),
+            ("cuda", "*"),
+            ("cpu", "types plan launch"),
+        ],
+    ),
+    (
+        "core",
+        &[
+            ("settings", ""),
+            ("selection", "*"),
+            ("health", "settings"),
+            ("backend", "*"),
+            ("init", "*"),
+            ("communicator", "*"),
+        ],
+    ),
+    (
+        "bench",
+        &[
+            ("cli", ""),
+            ("launch", ""),
+            ("harness", "*"),
+            ("output", "*"),
+            ("commands", "*"),
+        ],
+    ),
+    ("core/capi", &[]),
+    ("transports/ibverbs-sys", &[]),
+    ("tests", &[]),
+];
+
+/// For each importing and imported top-level module, a file with such an import.
+type Imports = BTreeMap<(String, String), String>;
+
+/// The first name of each path in `tree`, which is one name or a list in braces.
+fn first_names(tree: &TokenTree) -> Vec<String> {
+    let TokenTree::Group(group) = tree else {
+        return vec![tree.to_string()];
+    };
+    let tokens = Vec::from_iter(group.stream());
+    let paths = tokens.split(|token| token.to_string() == ",");
+    Vec::from_iter(paths.filter_map(<[_]>::first).flat_map(first_names))
+}
+
+/// The names in the crate's root that paths in `code` start with. `depth` modules enclose `code`.
+fn root_names(code: TokenStream, depth: usize) -> Vec<String> {
+    let tokens = Vec::from_iter(code);
+    let is = |index: usize, word: &str| matches!(tokens.get(index), Some(it) if !matches!(it, TokenTree::Group(_)) && it.to_string() == word);
+    let is_prefix = |index, word| is(index, word) && is(index + 1, ":") && is(index + 2, ":");
+    let (mut names, mut index) = (Vec::new(), 0);
+    while let Some(token) = tokens.get(index) {
+        if let TokenTree::Group(group) = token {
+            let is_module = index >= 2 && is(index - 2, "mod");
+            names.extend(root_names(group.stream(), depth + usize::from(is_module)));
+        }
+        let supers = (0..)
+            .take_while(|nth| is_prefix(index + 3 * nth, "super"))
+            .count();
+        let is_absolute = is_prefix(index, "crate");
+        index += (3 * (supers + usize::from(is_absolute))).max(1);
+        if is_absolute || supers == depth {
+            names.extend(tokens.get(index).into_iter().flat_map(first_names));
+        }
+    }
+    names
+}
+
+/// The names that the root's `use` items bring in, each with the module that it comes from.
+fn re_exports(root: TokenStream) -> BTreeMap<String, String> {
+    let tokens = Vec::from_iter(root.into_iter().map(|token| token.to_string()));
+    let mut homes = BTreeMap::new();
+    for item in tokens.split(|token| token == ";") {
+        let path = item.iter().skip_while(|token| *token != "use").skip(1);
+        let words =
+            path.flat_map(|token| token.split(|it: char| !it.is_alphanumeric() && it != '_'));
+        let mut words = words.filter(|word| !["", "crate", "self"].contains(word));
+        if let Some(module) = words.next() {
+            homes.extend(words.map(|name| (name.to_owned(), module.to_owned())));
+        }
+    }
+    homes
+}
+
+fn tokens(file: &Path) -> TokenStream {
+    fs::read_to_string(file).unwrap().parse().unwrap()
+}
+
+/// Calls `visit` with each Rust file at or below `path`, and how many modules enclose its code.
+fn walk(path: &Path, depth: usize, visit: &mut impl FnMut(&Path, usize)) {
+    if path.is_dir() {
+        for entry in fs::read_dir(path).unwrap() {
+            walk(&entry.unwrap().path(), depth + 1, visit);
+        }
+    } else if path.extension().is_some_and(|it| it == "rs") {
+        visit(path, depth - usize::from(path.ends_with("mod.rs")));
+    }
+}
+
+/// The top-level modules of the crate in `source`, and the imports between them.
+fn read_crate(source: &Path) -> (BTreeSet<String>, Imports) {
+    let name = |path: &Path| path.file_stem().unwrap().to_str().unwrap().to_owned();
+    let entries = fs::read_dir(source).unwrap().map(|it| it.unwrap().path());
+    let (roots, others): (Vec<_>, Vec<_>) =
+        entries.partition(|path| ["lib", "main"].contains(&&*name(path)));
+    let modules = BTreeSet::from_iter(others.iter().map(|path| name(path)));
+    let homes = BTreeMap::from_iter(roots.iter().flat_map(|root| re_exports(tokens(root))));
+    let mut imports = Imports::new();
+    for path in &others {
+        walk(path, 1, &mut |file, depth| {
+            for used in root_names(tokens(file), depth) {
+                let to = modules
+                    .get(&used)
+                    .or_else(|| modules.get(homes.get(&used)?));
+                if let Some(to) = to.filter(|&to| *to != name(path)) {
+                    let file = file.strip_prefix(source).unwrap().display();
+                    imports.insert((name(path), to.clone()), format!("{used} in {file}"));
+                }
+            }
+        });
+    }
+    (modules, imports)
+}
+
+/// Whether a chain of imports leads from `from` to `to`.
+fn reaches(imports: &Imports, from: &String, to: &String) -> bool {
+    let (mut seen, mut pending) = (BTreeSet::new(), vec![from]);
+    while let Some(module) = pending.pop() {
+        let next = imports
+            .keys()
+            .filter(|pair| pair.0 == *module)
+            .map(|pair| &pair.1);
+        pending.extend(next.filter(|&next| seen.insert(next)));
+    }
+    seen.contains(to)
+}
+
+fn faults(source: &Path, layers: &[(&str, &str)]) -> Vec<String> {
+    let (modules, imports) = read_crate(source);
+    let absent = layers.iter().filter(|layer| !modules.contains(layer.0));
+    let mut faults = Vec::from_iter(absent.map(|layer| format!("{} is missing", layer.0)));
+    for ((from, to), place) in &imports {
+        let [own, other] = [from, to].map(|name| layers.iter().position(|layer| layer.0 == name));
+        let is_allowed = own
+            .zip(other)
+            .is_none_or(|(own, other)| match layers[own].1 {
+                "*" => other < own,
+                allowed => allowed.split(' ').any(|name| name == to),
+            });
+        if !is_allowed {
+            faults.push(format!("{from} may not import {to}: {place}"));
+        } else if reaches(&imports, to, from) {
+            faults.push(format!("{from} imports {to}, in a circle: {place}"));
+        }
+    }
+    faults
+}
+
+#[test]
+fn imports_follow_the_layers_and_have_no_circles() {
+    let mut all = String::new();
+    for (folder, layers) in CRATES {
+        let source = format!("{}/../{folder}/src", env!("CARGO_MANIFEST_DIR"));
+        let found = faults(source.as_ref(), layers).into_iter();
+        all.extend(found.map(|fault| format!("\n{folder}: {fault}")));
+    }
+    assert!(all.is_empty(), "{all}");
+}
+
+#[test]
+fn every_form_of_import_is_found() {
+    let layers = [("low", ""), ("high", "*")];
+    for (code, is_import) in [
+        ("use crate::high::Top;", true),
+        ("use crate::{low::Base, high::{self, Top}};", true),
+        ("use crate::Top;", true),
+        ("use super::super::high;", true),
+        ("mod tests { use super::super::super::high; }", true),
+        ("fn f() { assert!(crate::high::g()); }", true),
+        ("use super::high;", false),
+        ("mod tests { use super::super::high; }", false),
+        (
+            "/// [`crate::high`]\npub(crate) const A: &str = \"crate::high\";",
+            false,
+        ),
+    ] {
+        let source = tempfile::tempdir().unwrap();
+        let write = |file, text| fs::write(source.path().join(file), text).unwrap();
+        fs::create_dir(source.path().join("low")).unwrap();
+        write("lib.rs", "mod high; mod low; pub use high::{Other, Top};");
+        write("high.rs", "use super::low;");
+        write("low/inner.rs", code);
+        let [against_layers, circles] = [&layers[..], &[]].map(|it| faults(source.path(), it));
+        let is_refused = against_layers
+            .iter()
+            .any(|it| it.starts_with("low may not import high"));
+        assert_eq!(
+            (is_refused, circles.len()),
+            (is_import, 2 * usize::from(is_import)),
+            "{code}"
+        );
+    }
+}
