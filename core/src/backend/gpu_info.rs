@@ -70,10 +70,7 @@ impl GpuInfo {
         Ok(HardwareModel {
             gpus: sharers.len() as u32,
             sm_budget,
-            cache_bytes: gpus
-                .iter()
-                .map(|gpu| gpu.cache_bytes)
-                .fold(u32::MAX, u32::min),
+            cache_bytes: gpus.iter().map(|gpu| gpu.cache_bytes).min().unwrap_or(0),
             // `Selector::fit_to` corrects this once the links are made.
             lines_are_atomic: true,
             has_network: network,

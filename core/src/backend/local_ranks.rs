@@ -12,12 +12,15 @@ use crate::selection::Candidate;
 use crate::timeouts::{ABORTED_KERNEL_WAIT, GPU_POLL};
 use crate::{Error, lock};
 
+/// A schedule, and its tables for each local rank.
+type Uploaded = (Arc<Candidate>, Vec<Arc<Tables>>);
+
 /// Dropping this waits for the ranks' calls.
 pub(super) struct LocalRanks {
     contexts: Vec<Arc<CudaContext>>,
     latest_calls: Vec<LatestCall>,
-    /// Each schedule's tables for each rank. None is freed early, since a graph may refer to it.
-    tables: Mutex<Vec<(Arc<Candidate>, Vec<Arc<Tables>>)>>,
+    /// No table is freed early, since a graph may refer to it.
+    tables: Mutex<Vec<Uploaded>>,
     pub(super) mesh: Arc<Mesh>,
 }
 

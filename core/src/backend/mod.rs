@@ -20,7 +20,7 @@ pub(crate) use launch_cache::{Launch, LaunchCache, LaunchKey};
 
 /// Dropping a CPU rank waits for its calls. Dropping a communicator's last GPU rank waits for all.
 pub(crate) enum Backend {
-    Gpu(GpuRank),
+    Gpu(Box<GpuRank>),
     Cpu(CpuRank),
 }
 

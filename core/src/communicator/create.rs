@@ -28,9 +28,9 @@ impl Communicator {
 
     /// Makes one rank, on the GPU of `context`, and waits for all others.
     ///
-    /// If any fails to start, all fail. So they do if they differ in version, in schedules or in a
-    /// setting for which no value suits all. If all are threads of one process, the result
-    /// is that of [`Self::on_gpus`].
+    /// All ranks fail if any fails to start, or if they differ in version, in schedules or in a
+    /// setting for which no value suits all. If all are threads of one process, the result is
+    /// that of [`Self::on_gpus`].
     pub fn join_gpu(
         id: &UniqueId,
         rank: usize,
@@ -38,22 +38,11 @@ impl Communicator {
         context: &Arc<CudaContext>,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        Self::join_gpu_with_sm_budget(id, rank, ranks, (context, u32::MAX), settings)
+        let gpu = Some((context, u32::MAX));
+        Self::join_unless(id, rank, ranks, gpu, settings, Interrupt::default())
     }
 
-    /// As [`Self::join_gpu`], for a rank that may use at most this many SMs of the GPU.
-    #[doc(hidden)]
-    pub fn join_gpu_with_sm_budget(
-        id: &UniqueId,
-        rank: usize,
-        ranks: usize,
-        gpu: (&Arc<CudaContext>, u32),
-        settings: &Settings,
-    ) -> Result<Self, Error> {
-        Self::join_unless(id, rank, ranks, Some(gpu), settings, Interrupt::default())
-    }
-
-    /// As [`Self::join_gpu_with_sm_budget`], or [`Self::join_host`] with no `gpu`.
+    /// As [`Self::join_gpu`] with a context and an SM budget, or [`Self::join_host`] with no `gpu`.
     /// Raising `interrupt` ends its waits.
     #[doc(hidden)]
     pub fn join_unless(

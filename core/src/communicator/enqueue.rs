@@ -141,7 +141,7 @@ impl Communicator {
         }
         match &mut *self.backend {
             Backend::Gpu(gpu) => self.monitor.guard_launch(self.rank, || {
-                // SAFETY: `load` matched kernel and tables to the launch. The caller vouches for the rest.
+                // SAFETY: `load` chose the kernel and tables. The caller vouches for the rest.
                 unsafe { gpu.launch(&launch, &buffers, stream) }
             })?,
             Backend::Cpu(cpu) => cpu.enqueue(move |executor| {

@@ -100,7 +100,7 @@ impl Communicator {
         self.resources.mesh.fallback_reason()
     }
 
-    /// Waits for this rank's calls, also in graphs that have been launched, and returns [`Self::status`].
+    /// Waits for this rank's calls, also in launched graphs, and returns [`Self::status`].
     ///
     /// After a failure it releases the calls of all ranks in this process, and waits for them. Only
     /// then are the buffers safe to free.
@@ -117,7 +117,7 @@ impl Communicator {
         })
     }
 
-    /// Lets failed calls end at once from now on, for a caller that asks for the status after every wait.
+    /// Lets failed calls end at once from now on. The caller must check the status after every wait.
     #[doc(hidden)]
     pub fn release_failed_calls(&self) {
         release::permanently(&self.resources.mesh);
@@ -138,12 +138,14 @@ impl Communicator {
 
     /// A handle that can abort all ranks from another thread.
     pub fn abort_handle(&self) -> AbortHandle {
-        self.monitor.abort_handle(self.interrupt.clone())
+        let (status, interrupt) = (self.monitor.status.0.clone(), self.interrupt.clone());
+        AbortHandle { status, interrupt }
     }
 
     /// A handle that tells other threads of failures.
     pub fn status_handle(&self) -> StatusHandle {
-        self.monitor.status_handle(self.rank)
+        let (status, rank) = (self.monitor.status.0.clone(), self.rank);
+        StatusHandle { status, rank }
     }
 
     /// How many direct calls so far ran staged, because some rank's buffers were out of its peers'

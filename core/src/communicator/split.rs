@@ -32,7 +32,7 @@ impl Communicator {
         self.split_despite_abort(colour, key, settings)
     }
 
-    /// As [`Self::split_with`], also for ranks that have all been aborted and go on, as after a revoke.
+    /// As [`Self::split_with`], but also after an abort of all ranks, as a revoke needs.
     #[doc(hidden)]
     pub fn split_despite_abort(
         &mut self,
@@ -75,8 +75,8 @@ impl Communicator {
         let shrunk = self.abortably(|interrupt| {
             let Some(listener) = &self.listener else {
                 let is_aborted = || interrupt.is_raised();
-                let parts = self.split_locally(&members, (Some(0), 0), settings, &is_aborted)?;
-                return parts.ok_or(Error::Aborted);
+                let child = self.split_locally(&members, (Some(0), 0), settings, &is_aborted)?;
+                return child.ok_or(Error::Aborted);
             };
             let bootstrap = listener.shrink(&members, interrupt)?;
             init::join(bootstrap, self.child_gpu(), settings).map(Self::new)

@@ -13,11 +13,11 @@ mod status;
 mod watchdog;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use oxccl_transports::bootstrap::{Bootstrap, Interrupt};
+use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::{Failure, Mesh};
 
 use crate::{Direction, Error, Transfer};
@@ -35,7 +35,7 @@ pub(crate) struct Monitor {
     /// The sum, over all transfers, of a hash of their two ranks: plus for sends, minus for receives.
     unmatched: AtomicU64,
     pub(crate) watchdog: Watchdog,
-    status: StatusOwner,
+    pub(crate) status: StatusOwner,
     diagnosis: Arc<FaultDiagnosis>,
 }
 
@@ -60,16 +60,6 @@ impl Monitor {
         self.diagnosis.status(rank)
     }
 
-    pub(crate) fn status_handle(&self, rank: usize) -> StatusHandle {
-        let status = self.status.0.clone();
-        StatusHandle { status, rank }
-    }
-
-    pub(crate) fn abort_handle(&self, interrupt: Arc<Mutex<Interrupt>>) -> AbortHandle {
-        let status = self.status.0.clone();
-        AbortHandle { status, interrupt }
-    }
-
     /// Runs `launch`, which blocks while the GPU's queue is full. A failed call in that queue would
     /// block it for ever, so such a call is released and its error returned.
     pub(crate) fn guard_launch(
@@ -91,19 +81,14 @@ impl Monitor {
     }
 
     pub(crate) fn count_transfers(&self, rank: usize, group: &[Transfer]) {
-        let hash = |from: usize, to: usize| {
-            BuildHasherDefault::<DefaultHasher>::new().hash_one((from, to))
-        };
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
         let weight = |transfer: &Transfer| match transfer.direction {
-            Direction::Send => hash(rank, transfer.peer),
-            Direction::Recv => hash(transfer.peer, rank).wrapping_neg(),
+            Direction::Send => hasher.hash_one((rank, transfer.peer)),
+            Direction::Recv => hasher.hash_one((transfer.peer, rank)).wrapping_neg(),
         };
-        let weights = group
-            .iter()
-            .filter(|transfer| transfer.bytes > 0)
-            .map(weight);
-        self.unmatched
-            .fetch_add(weights.fold(0, u64::wrapping_add), Ordering::Relaxed);
+        let weights = group.iter().filter(|it| it.bytes > 0).map(weight);
+        let sum = weights.fold(0, u64::wrapping_add);
+        self.unmatched.fetch_add(sum, Ordering::Relaxed);
     }
 
     /// Whether a local rank has yet to launch its side of a call that another has launched.

@@ -11,7 +11,7 @@ use crate::{Error, lock};
 /// Revocable access to a communicator's diagnosis. Unlike a `Weak`, it never becomes the last
 /// owner, so a thread that only polls never has to free the links.
 #[derive(Clone)]
-pub(super) struct StatusRef(Arc<RwLock<Option<Arc<FaultDiagnosis>>>>);
+pub(crate) struct StatusRef(Arc<RwLock<Option<Arc<FaultDiagnosis>>>>);
 
 impl StatusRef {
     fn with<T>(&self, act: impl FnOnce(&FaultDiagnosis) -> T) -> Option<T> {
@@ -21,7 +21,7 @@ impl StatusRef {
 }
 
 /// Dropping the owner revokes every [`StatusRef`], and waits for those that are in use.
-pub(super) struct StatusOwner(pub(super) StatusRef);
+pub(crate) struct StatusOwner(pub(crate) StatusRef);
 
 impl StatusOwner {
     pub(super) fn new(diagnosis: &Arc<FaultDiagnosis>) -> Self {
@@ -38,8 +38,8 @@ impl Drop for StatusOwner {
 /// Gives a rank's [`status`](crate::Communicator::status) on any thread, whatever the rank is doing.
 #[derive(Clone)]
 pub struct StatusHandle {
-    pub(super) status: StatusRef,
-    pub(super) rank: usize,
+    pub(crate) status: StatusRef,
+    pub(crate) rank: usize,
 }
 
 impl StatusHandle {
@@ -52,8 +52,8 @@ impl StatusHandle {
 /// Ends a communicator's waits from any thread.
 #[derive(Clone)]
 pub struct AbortHandle {
-    pub(super) status: StatusRef,
-    pub(super) interrupt: Arc<Mutex<Interrupt>>,
+    pub(crate) status: StatusRef,
+    pub(crate) interrupt: Arc<Mutex<Interrupt>>,
 }
 
 impl AbortHandle {

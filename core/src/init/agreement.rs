@@ -90,12 +90,8 @@ fn reconcile(all: &[RankSettings], own: &Settings, warns: bool) -> Result<Settin
     let mut differences = Differences { all, warnings };
     settings.buffer_bytes = differences.on("NCCL_BUFFSIZE", |it| it.buffer_bytes, least);
     let most = differences.on("NCCL_MAX_CTAS", |it| it.max_blocks, least);
-    let largest = |all: &[Option<u32>]| {
-        all.iter()
-            .flatten()
-            .max()
-            .map(|&it| it.min(most.unwrap_or(it)))
-    };
+    let limit = most.unwrap_or(u32::MAX);
+    let largest = |all: &[Option<u32>]| Some(all.iter().copied().max()??.min(limit));
     settings.min_blocks = differences.on("NCCL_MIN_CTAS", |it| it.min_blocks, largest);
     settings.max_blocks = most;
     let mut is_allowed = |name, field: fn(&RankSettings) -> bool| {
@@ -111,11 +107,8 @@ fn reconcile(all: &[RankSettings], own: &Settings, warns: bool) -> Result<Settin
     settings.algorithms = differences.on_set("NCCL_ALGO", |it| &it.algorithms, &families())?;
     settings.protocols = differences.on_set("NCCL_PROTO", |it| &it.protocols, &Protocol::ALL)?;
     settings.fixed_order = (all.iter().map(|it| it.fixed_order)).fold(FixedOrder::Never, Ord::max);
-    if warns {
-        differences
-            .warnings
-            .iter()
-            .for_each(|it| logging::warn_once(it));
+    for warning in differences.warnings.iter().filter(|_| warns) {
+        logging::warn_once(warning);
     }
     Ok(settings)
 }
@@ -207,7 +200,7 @@ fn difference(name: &str, mut values: impl Iterator<Item = (usize, String)>) -> 
 fn compare(all: &[Vec<Field>]) -> Result<(), Error> {
     let first = all[0].iter().enumerate().find_map(|(index, (name, _))| {
         let values = all.iter().filter_map(|fields| fields.get(index));
-        difference(name, values.map(|exact| exact.1.clone()).enumerate())
+        difference(name, values.map(|field| field.1.clone()).enumerate())
     });
     first.map(Error::InvalidArgument).map_or(Ok(()), Err)
 }
@@ -237,10 +230,8 @@ fn of_schedules(loaded: &[CatalogEntry]) -> Vec<Field> {
             "contents {} ({protocol}, least size {min}, largest {max}{pin})",
             &digest[..16]
         );
-        exact(
-            format!("the schedule that rank 0 calls {}", loaded.name),
-            value,
-        )
+        let name = format!("the schedule that rank 0 calls {}", loaded.name);
+        (name, value)
     };
     let count = exact("the number of loaded schedules", loaded.len());
     std::iter::once(count)

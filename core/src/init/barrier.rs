@@ -84,22 +84,20 @@ pub(crate) fn init_barrier(
     let waiters = lock(&BARRIERS).remove(id).unwrap_or_default();
     let has_arrived = |rank: usize| waiters.iter().any(|(request, _)| request.rank == rank);
     if is_aborted() {
-        for (_, reply) in &waiters {
-            let _ = reply.send(Err(Error::Aborted));
-        }
+        fail_all(&waiters, || Error::Aborted);
     } else if let Some(missing) = expected.iter().find(|&&rank| !has_arrived(rank)) {
         let text = format!(
             "rank {rank} waited {timeout:?} (OXCCL_TIMEOUT) for rank {missing} to ask for its new \
              communicator, on a thread of its own"
         );
-        fail_all(&waiters, &text);
+        fail_all(&waiters, || Error::System(text.clone()));
     }
     outcome.recv().map_err(|_| maker_failed())?
 }
 
-fn fail_all(waiters: &[Waiter], reason: &str) {
+fn fail_all(waiters: &[Waiter], error: impl Fn() -> Error) {
     for (_, reply) in waiters {
-        let _ = reply.send(Err(Error::System(reason.into())));
+        let _ = reply.send(Err(error()));
     }
 }
 
@@ -126,7 +124,7 @@ fn make_ranks(mut waiters: Vec<Waiter>) {
                 }
             }
             Err(error) => {
-                fail_all(&part[1..], &error.to_string());
+                fail_all(&part[1..], || Error::System(error.to_string()));
                 let _ = reply.send(Err(error));
             }
         }

@@ -73,7 +73,7 @@ fn on_gpu(
     if mesh.allows_direct() && gpus.len() > 1 {
         gpu.reach = Reachability::Shared(Registry::open(bootstrap, context)?);
     }
-    Ok(shared.parts(bootstrap.rank(), Backend::Gpu(gpu)))
+    Ok(shared.parts(bootstrap.rank(), Backend::Gpu(Box::new(gpu))))
 }
 
 fn on_cpu(bootstrap: &Arc<Bootstrap>, settings: &Settings) -> Result<Parts, Error> {

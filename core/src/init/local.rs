@@ -29,7 +29,7 @@ pub(crate) fn on_gpus(
     let shared = Shared::connect(&topology, hardware, settings, None, make_mesh)?;
     let mesh = &shared.resources.mesh;
     let ranks = GpuRank::start(mesh, contexts, &gpus, hardware.sm_budget, settings)?;
-    let parts = |(rank, gpu)| shared.parts(rank, Backend::Gpu(gpu));
+    let parts = |(rank, gpu)| shared.parts(rank, Backend::Gpu(Box::new(gpu)));
     Ok(ranks.into_iter().enumerate().map(parts).collect())
 }
 

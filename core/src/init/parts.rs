@@ -1,4 +1,4 @@
-//! The step that every way of making ranks shares: load the schedules and connect the mesh.
+//! A rank's parts. Every way of making ranks gets the common ones from [`Shared::connect`].
 
 use std::sync::Arc;
 

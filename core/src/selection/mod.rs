@@ -174,22 +174,11 @@ impl Selector {
             Some(candidate) => vec![candidate.clone()],
             None => self.built_ins(call)?,
         };
-        let selections = candidates
-            .iter()
-            .filter_map(|candidate| self.fastest(candidate, call));
+        let selections = self.fastest_of_each(&candidates, call).into_iter();
         match selections.min_by(|a, b| a.microseconds.total_cmp(&b.microseconds)) {
             Some(selection) => Ok((selection, passed_over)),
             None => Err(self.unserved(call, !candidates.is_empty(), &passed_over)),
         }
-    }
-
-    /// The fastest way to run each built-in that may serve a checked call.
-    fn built_in_selections(&self, call: &Call) -> Result<Vec<Selection>, Error> {
-        let candidates = self.built_ins(call)?;
-        Ok((candidates
-            .iter()
-            .filter_map(|each| self.fastest(each, call)))
-        .collect())
     }
 
     fn try_match<'a>(

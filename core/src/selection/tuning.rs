@@ -68,12 +68,19 @@ impl Selector {
         load.get_or_init(|| candidate.summary().load(protocol, &self.topology.wiring))
     }
 
-    /// The way to run `candidate` that the cost model finds fastest.
-    pub(super) fn fastest(&self, candidate: &Arc<Candidate>, call: &Call) -> Option<Selection> {
-        let fastest = |protocols| self.fastest_of(candidate, call, protocols, u32::MAX);
-        // A schedule can need longer FIFOs than the flagged protocols have.
-        fastest(self.protocols(candidate, call.collective))
-            .or_else(|| fastest(self.last_resort(call.collective)))
+    /// The way to run each of `candidates` that the cost model finds fastest.
+    pub(super) fn fastest_of_each(
+        &self,
+        candidates: &[Arc<Candidate>],
+        call: &Call,
+    ) -> Vec<Selection> {
+        let fastest = |candidate: &Arc<Candidate>| {
+            let with = |protocols| self.fastest_of(candidate, call, protocols, u32::MAX);
+            // A schedule can need longer FIFOs than the flagged protocols have.
+            with(self.protocols(candidate, call.collective))
+                .or_else(|| with(self.last_resort(call.collective)))
+        };
+        candidates.iter().filter_map(fastest).collect()
     }
 
     /// The fastest staged way to run a selection's schedule, which reduces in the same order. If

@@ -1,5 +1,6 @@
 //! Loads and verifies the schedules that the settings name.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
@@ -39,6 +40,18 @@ pub(crate) struct CatalogEntry {
     /// The file's own protocol, unless an `MSCCL_CONFIG` entry names another.
     pub protocol: Protocol,
     pub pin: Option<Pin>,
+}
+
+impl CatalogEntry {
+    pub(crate) fn new(name: impl Display, schedule: Arc<Verified>, sizes: SizeRange) -> Self {
+        Self {
+            name: printable(name),
+            protocol: schedule.schedule().protocol,
+            schedule,
+            sizes,
+            pin: None,
+        }
+    }
 }
 
 /// The protocol and block count that an `MSCCL_CONFIG` entry fixes.
@@ -89,13 +102,7 @@ pub(crate) fn load(sources: &[ScheduleSource]) -> Result<Vec<CatalogEntry>, Cata
                 name,
                 schedule,
                 sizes,
-            } => loaded.push(CatalogEntry {
-                name: printable(name),
-                schedule: Arc::clone(schedule),
-                sizes: *sizes,
-                protocol: schedule.schedule().protocol,
-                pin: None,
-            }),
+            } => loaded.push(CatalogEntry::new(name, schedule.clone(), *sizes)),
         }
     }
     Ok(loaded)
@@ -108,13 +115,8 @@ fn load_file(path: &Path) -> Result<CatalogEntry, CatalogError> {
     })?;
     warn_of(verified.remarks());
     let name = path.file_name().unwrap_or(path.as_os_str());
-    Ok(CatalogEntry {
-        name: printable(name.display()),
-        sizes: verified.schedule().sizes,
-        protocol: verified.schedule().protocol,
-        schedule: Arc::new(verified),
-        pin: None,
-    })
+    let sizes = verified.schedule().sizes;
+    Ok(CatalogEntry::new(name.display(), verified.into(), sizes))
 }
 
 fn load_config(path: &Path) -> Result<Vec<CatalogEntry>, CatalogError> {

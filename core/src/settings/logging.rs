@@ -59,7 +59,7 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
-/// Creates or empties the log file, unless it holds XML: a log never does, and a schedule must not be lost.
+/// Creates or empties the log file. One that holds XML is refused, so that no schedule is lost.
 fn create_log(path: &Path) -> io::Result<File> {
     let mut start = Vec::new();
     if path.is_file() {
@@ -73,7 +73,7 @@ fn create_log(path: &Path) -> io::Result<File> {
 
 struct Sink {
     settings: LogSettings,
-    host: String,
+    hostname: String,
     file: Option<File>,
 }
 
@@ -81,13 +81,13 @@ impl Sink {
     fn open(settings: &LogSettings) -> Self {
         let full_name = nix::unistd::gethostname().unwrap_or_default();
         let full_name = full_name.display().to_string();
-        let host = full_name.split('.').next().unwrap_or_default().to_owned();
+        let hostname = full_name.split('.').next().unwrap_or_default().to_owned();
         let path = (settings.file.as_ref())
             .filter(|_| settings.level >= LogLevel::Warn)
-            .map(|pattern| expand(pattern, &host, std::process::id()));
+            .map(|pattern| expand(pattern, &hostname, std::process::id()));
         let mut sink = Self {
             settings: settings.clone(),
-            host,
+            hostname,
             file: None,
         };
         if let Some(path) = path {
@@ -143,7 +143,7 @@ impl Sink {
     fn line(&self, level: &str, text: &dyn Display) -> String {
         format!(
             "{}:{}:{} [{}] OXCCL {level} {text}\n",
-            self.host,
+            self.hostname,
             std::process::id(),
             nix::unistd::gettid(),
             current_device().unwrap_or(-1),
@@ -159,7 +159,7 @@ impl Sink {
     }
 }
 
-fn expand(pattern: &Path, host: &str, pid: u32) -> PathBuf {
+fn expand(pattern: &Path, hostname: &str, pid: u32) -> PathBuf {
     let mut path = Vec::new();
     let mut bytes = pattern.as_os_str().as_bytes().iter().copied();
     while let Some(byte) = bytes.next() {
@@ -168,7 +168,7 @@ fn expand(pattern: &Path, host: &str, pid: u32) -> PathBuf {
             continue;
         }
         match bytes.next() {
-            Some(b'h') => path.extend(host.bytes()),
+            Some(b'h') => path.extend(hostname.bytes()),
             Some(b'p') => path.extend(pid.to_string().bytes()),
             Some(b'%') | None => path.push(b'%'),
             Some(other) => path.extend([b'%', other]),
@@ -219,7 +219,11 @@ mod tests {
         let text = std::fs::read_to_string(path).unwrap();
         assert!(text.starts_with("OXCCL version "), "{text}");
         let thread = nix::unistd::gettid();
-        let prefix = format!("{}:{}:{thread} [-1] OXCCL ", sink.host, std::process::id());
+        let prefix = format!(
+            "{}:{}:{thread} [-1] OXCCL ",
+            sink.hostname,
+            std::process::id()
+        );
         let lines = text.lines().skip(1);
         lines
             .map(|line| line.strip_prefix(&prefix).expect(line).to_owned())

@@ -222,7 +222,7 @@ impl Settings {
             p2p_links: !set.switch("NCCL_P2P_DISABLE", 0, |number| number == 1),
             p2p_level: set.read(
                 "NCCL_P2P_LEVEL",
-                "a level that suits the host",
+                "a level that suits the node",
                 syntax::level,
             ),
             host_links: !set.switch("NCCL_SHM_DISABLE", 0, |number| number == 1),

@@ -43,9 +43,9 @@ impl Oxccl {
                     true => (gpu.multiprocessors / machine.gpus.sharing()) as u32,
                     false => u32::MAX,
                 };
-                let sm_budget = (&gpu.context, most);
-                Ok(Communicator::join_gpu_with_sm_budget(
-                    &id, rank, ranks, sm_budget, settings,
+                let (gpu, interrupt) = (Some((&gpu.context, most)), Default::default());
+                Ok(Communicator::join_unless(
+                    &id, rank, ranks, gpu, settings, interrupt,
                 )?)
             })?
         } else if let Some(contexts) = contexts {

@@ -6,7 +6,15 @@ use oxccl::{DataType, ReduceOp, Scalar};
 
 use crate::abi::failure::{Failure, Outcome, out_param};
 use crate::state::comm::Comm;
-use crate::state::operators::BUILT_IN;
+
+/// The operators that NCCL numbers from 0. Created ones get the numbers after these.
+const BUILT_IN: [ReduceOp; 5] = [
+    ReduceOp::Sum,
+    ReduceOp::Prod,
+    ReduceOp::Max,
+    ReduceOp::Min,
+    ReduceOp::Avg,
+];
 
 const SCALAR_ON_DEVICE: c_int = 0;
 const SCALAR_ON_HOST: c_int = 1;
@@ -26,7 +34,7 @@ pub(crate) fn operator(number: c_int, data_type: DataType, comm: Comm) -> Outcom
     if let Some(&op) = BUILT_IN.get(number as usize) {
         return Ok(op);
     }
-    match comm.with_metadata(|it| *it.operators.slot(number)?)? {
+    match comm.with_metadata(|it| it.operators.get(&number).copied())? {
         Some((own, op)) if own == data_type => Ok(op),
         Some((own, _)) => Err(Failure::argument(format!(
             "operator {number} is for {own}, not {data_type}"
@@ -58,12 +66,17 @@ export!(
         };
         let op =
             op.ok_or_else(|| Failure::argument(format!("there is no residence {residence}")))?;
-        *result = comm.with_metadata(|it| it.operators.add(data_type, op))?;
-        Ok(())
+        comm.with_metadata(|it| {
+            *result = BUILT_IN.len() as c_int;
+            while it.operators.contains_key(result) {
+                *result += 1;
+            }
+            it.operators.insert(*result, (data_type, op));
+        })
     }
 
     fn ncclRedOpDestroy(number: c_int, comm: Comm) -> Outcome {
-        let removed = comm.with_metadata(|it| it.operators.slot(number)?.take())?;
+        let removed = comm.with_metadata(|it| it.operators.remove(&number))?;
         removed.map(drop).ok_or_else(|| unknown(number))
     }
 );

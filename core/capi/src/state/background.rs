@@ -36,15 +36,13 @@ pub(crate) fn start(
     let is_cancelled = Arc::<AtomicBool>::default();
     let mut starts = lock(&STARTS);
     // One parent's children are made in the order of the calls, as on the other ranks.
-    let earlier = move |starts: &BTreeMap<Comm, Start>| {
-        parent.is_some()
-            && starts
-                .range(..comm)
-                .any(|(_, it)| it.parent == parent && it.code == IN_PROGRESS)
+    let is_pending_sibling = move |it: &Start| it.parent == parent && it.code == IN_PROGRESS;
+    let must_wait = move || {
+        parent.is_some() && (lock(&STARTS).range(..comm)).any(|it| is_pending_sibling(it.1))
     };
     let flag = is_cancelled.clone();
     let work = move || {
-        while earlier(&lock(&STARTS)) {
+        while must_wait() {
             std::thread::sleep(POLL);
         }
         let code = guard("making a communicator", || make(Interrupt::of(&flag)));
@@ -63,15 +61,12 @@ pub(crate) fn start(
         }
     };
     spawn("start", work).map_err(|error| Failure::new(SYSTEM_ERROR, error))?;
-    let code = IN_PROGRESS;
-    starts.insert(
-        comm,
-        Start {
-            parent,
-            code,
-            is_cancelled,
-        },
-    );
+    let start = Start {
+        parent,
+        code: IN_PROGRESS,
+        is_cancelled,
+    };
+    starts.insert(comm, start);
     HAS_LEFT_WORK.set(true);
     Ok(())
 }

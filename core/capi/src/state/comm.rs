@@ -5,11 +5,10 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Once, PoisonError, RwLock};
 
-use oxccl::{AbortHandle, Communicator, Error, Registration, StatusHandle};
+use oxccl::{AbortHandle, Communicator, DataType, Error, ReduceOp, Registration, StatusHandle};
 use oxccl_transports::lock;
 
 use crate::abi::failure::{Failure, Outcome, guard};
-use crate::state::operators::Operators;
 
 /// The first handle. No address is this high, so another library's is never taken for ours.
 const FIRST_HANDLE: usize = usize::from_be_bytes(*b"ox\0\0\0\0\0\0");
@@ -53,7 +52,8 @@ pub(crate) struct Metadata {
     /// Whether splits and shrinks run in the background.
     pub(crate) is_non_blocking: bool,
     pub(crate) is_revoked: bool,
-    pub(crate) operators: Operators,
+    /// The operators that the program has created, by their numbers.
+    pub(crate) operators: BTreeMap<c_int, (DataType, ReduceOp)>,
     /// The registered buffers, by their handles.
     pub(crate) registrations: BTreeMap<usize, Registration>,
 }
@@ -82,7 +82,7 @@ impl Comm {
             has_reported: false,
             is_non_blocking,
             is_revoked: false,
-            operators: Operators::default(),
+            operators: BTreeMap::new(),
             registrations: BTreeMap::new(),
         };
         let rank = Arc::new(Rank {

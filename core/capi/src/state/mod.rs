@@ -4,5 +4,4 @@ pub(crate) mod background;
 pub(crate) mod comm;
 pub(crate) mod creation;
 pub(crate) mod device;
-pub(crate) mod operators;
 pub(crate) mod teardown;

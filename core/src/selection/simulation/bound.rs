@@ -79,23 +79,16 @@ impl ClusterLayout {
     /// The least microseconds for each byte, on the borders of nodes, islands and GPUs.
     pub(super) fn wire_bound(&self, collective: Collective, root: usize) -> f64 {
         let (speeds, outward) = (&self.speeds, |places: &[Place]| self.network_rate(places));
-        let mut borders = vec![self.parts(root, |_| 0, outward)];
+        let [node, island, gpu]: [fn(&Place) -> u32; 3] = [|_| 0, |it| it.island, |it| it.gpu];
+        let mut borders = vec![self.parts(root, node, outward)];
         match self.local_route {
             Route::Memory => {}
             Route::NvSwitch(_) => {
-                borders.push(self.parts(
-                    root,
-                    |place| place.gpu,
-                    |places| speeds.nvlink + outward(places),
-                ));
+                borders.push(self.parts(root, gpu, |places| speeds.nvlink + outward(places)));
             }
             _ => borders.extend([
-                self.parts(root, |place| place.gpu, |_| speeds.pcie),
-                self.parts(
-                    root,
-                    |place| place.island,
-                    |places| speeds.pcie + outward(places),
-                ),
+                self.parts(root, gpu, |_| speeds.pcie),
+                self.parts(root, island, |places| speeds.pcie + outward(places)),
             ]),
         }
         let times = borders.iter().map(|parts| across(parts, collective));

@@ -70,13 +70,7 @@ impl Simulation {
         }
         let layout = cluster.lay_out(ranks as u32)?;
         let root = schedule.root().map_or(0, Rank::index);
-        let loaded = CatalogEntry {
-            pin: None,
-            name: "schedule".into(),
-            sizes: SizeRange::default(),
-            protocol: schedule.schedule().protocol,
-            schedule,
-        };
+        let loaded = CatalogEntry::new("schedule", schedule, SizeRange::default());
         let is_allowed =
             |&algorithm: &_| (settings.algorithms).allows(collective, Family::BuiltIn(algorithm));
         let kept = Algorithm::ALL.into_iter().filter(is_allowed);
@@ -117,7 +111,8 @@ impl Simulation {
         let call = call.checked(0, ranks)?;
         let bytes = call.bytes(ranks);
         let schedule = self.prediction(self.selector.select_fastest(&call)?.0);
-        let built_ins = self.selector.built_in_selections(&call)?.into_iter();
+        let built_ins = self.selector.built_ins(&call)?;
+        let built_ins = self.selector.fastest_of_each(&built_ins, &call).into_iter();
         let built_ins = built_ins.map(|each| self.prediction(each)).collect();
         let bound = || {
             let wires = self.layout.wire_bound(collective, self.root) * bytes as f64;

@@ -10,7 +10,7 @@ use oxccl_transports::topology::{Level, PciPlace, Topology, firsts};
 
 use super::hardware::HardwareModel;
 
-/// The NVLinks that a GPU is assumed to have if the driver reports NVLink's atomics and NVML reports nothing.
+/// A GPU's assumed NVLinks, if the driver reports NVLink's atomics and NVML reports no links.
 const USUAL_NVLINKS: u8 = 18;
 
 pub(crate) struct TopologyModel {
@@ -44,12 +44,8 @@ impl TopologyModel {
     /// The model for ranks that all share one memory.
     pub(crate) fn flat(ranks: usize, hardware: HardwareModel) -> Self {
         let topology = Topology::of_nodes(&vec![(); ranks]);
-        Self::new(
-            &topology,
-            hardware,
-            |_, _| LinkKind::P2p,
-            &vec![&[][..]; ranks],
-        )
+        let devices = vec![&[][..]; ranks];
+        Self::new(&topology, hardware, |_, _| LinkKind::P2p, &devices)
     }
 
     /// The model for links of each pair's `kind`, with the names of each rank's network `devices`.
