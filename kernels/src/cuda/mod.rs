@@ -1,6 +1,7 @@
 //! The CUDA back end: source, cubin, module, launch.
 
 mod background;
+mod context;
 mod emit;
 pub(crate) mod error;
 mod general;
@@ -10,10 +11,11 @@ mod nvrtc;
 mod runner;
 mod specialised;
 
+pub use context::Modules;
 pub use emit::{KernelKey, general_source, specialised_source, transfers_source};
 pub use general::General;
 pub use listing::listing;
-pub use module::{Kernel, Modules};
+pub use module::Kernel;
 pub use nvrtc::{Compiler, Target};
 pub use runner::{Runner, Stream, Tables};
 pub use specialised::Specialised;

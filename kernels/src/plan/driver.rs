@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use oxccl_algorithms::Collective;
 use oxccl_algorithms::dataflow::{Dataflow, Origin};
 
-use super::passes::classes::{self, Classes};
+use super::graph::Classes;
 use super::passes::depth::depths;
 use super::passes::form::Form;
-use super::passes::{direct, fuse, in_place, progress};
+use super::passes::{classes, direct, fuse, in_place, progress};
 use super::summary::Counter;
 use super::{MAX_OPERANDS, Plan, PlanSummary, Shape};
 

@@ -1,10 +1,43 @@
-//! The tasks of all ranks, as the passes see them.
+//! The classes and the tasks of all ranks, as the passes see them.
 
 use oxccl_algorithms::Rank;
 use oxccl_algorithms::dataflow::ValueId;
 use smallvec::{SmallVec, smallvec};
 
 use super::shape::Shape;
+
+/// How a share is cut: `repeats` times `count` classes of `run` chunks each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Classes {
+    pub(crate) run: u32,
+    pub(crate) count: u32,
+    pub(crate) repeats: u32,
+    /// Shares in the larger buffer. A custom schedule may mix any chunks, so each is a share.
+    pub(crate) shares: u32,
+    pub(crate) custom: bool,
+}
+
+impl Classes {
+    /// The classes of each data flow that `classes::split` gives.
+    pub(crate) fn one_of(all: &Self) -> Self {
+        Self {
+            run: 1,
+            count: 1,
+            repeats: 1,
+            ..*all
+        }
+    }
+
+    pub(crate) fn columns(&self) -> u32 {
+        self.run * self.count * self.repeats
+    }
+
+    /// The class that a column stands for. Other columns are served by its tasks.
+    pub(crate) fn led_by(&self, column: u32) -> Option<u32> {
+        (column.is_multiple_of(self.run) && column / self.run < self.count)
+            .then_some(column / self.run)
+    }
+}
 
 /// An index into [`Graph::tasks`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

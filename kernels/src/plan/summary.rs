@@ -4,8 +4,7 @@ use foldhash::{HashSet, HashSetExt};
 use oxccl_algorithms::Rank;
 use oxccl_algorithms::cost::{Accesses, Hop, Load, Wiring, Workload};
 
-use super::graph::{Graph, Source};
-use super::passes::classes::Classes;
+use super::graph::{Classes, Graph, Source};
 use crate::types::Protocol;
 
 /// All that cutting a call and predicting its time take from a plan. It has no tables to run.

@@ -1,13 +1,13 @@
 //! One NVRTC library. A process may need two releases, and cudarc can open only one.
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
 use libloading::Library;
 
-use super::target::Code;
 use crate::Error;
 
 type Status = c_int;
@@ -15,6 +15,22 @@ type Program = *mut c_void;
 type Texts = *const *const c_char;
 type Create =
     unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> Status;
+
+/// What NVRTC makes, for an architecture such as 90. The greater is the better for a GPU that runs both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Code {
+    Ptx(u32),
+    Cubin(u32),
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ptx(sm) => write!(f, "compute_{sm}"),
+            Self::Cubin(sm) => write!(f, "sm_{sm}"),
+        }
+    }
+}
 
 /// The functions that give the length of one of a program's outputs, and that copy it.
 #[derive(Clone, Copy)]

@@ -10,8 +10,7 @@ use std::sync::Mutex;
 
 use oxccl_transports::cuda::driver_version;
 
-use self::library::Nvrtc;
-use self::target::Code;
+use self::library::{Code, Nvrtc};
 pub use self::target::Target;
 use super::listing::LISTING_TITLE;
 use crate::Error;

@@ -2,24 +2,8 @@
 
 use std::fmt;
 
-use super::library::Nvrtc;
+use super::library::{Code, Nvrtc};
 use crate::Error;
-
-/// What NVRTC makes, for an architecture such as 90. The greater is the better for a GPU that runs both.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Code {
-    Ptx(u32),
-    Cubin(u32),
-}
-
-impl fmt::Display for Code {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Ptx(sm) => write!(f, "compute_{sm}"),
-            Self::Cubin(sm) => write!(f, "sm_{sm}"),
-        }
-    }
-}
 
 impl Code {
     /// The best that an NVRTC of `version`, which knows `architectures`, makes for `sm`. The driver's

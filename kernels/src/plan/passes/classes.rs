@@ -11,38 +11,7 @@ use foldhash::{HashMap, HashMapExt};
 use oxccl_algorithms::dataflow::{Dataflow, Origin, Value, ValueId};
 use oxccl_algorithms::{Collective, Rank};
 
-/// How a share is cut: `repeats` times `count` classes of `run` chunks each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Classes {
-    pub(crate) run: u32,
-    pub(crate) count: u32,
-    pub(crate) repeats: u32,
-    /// Shares in the larger buffer. A custom schedule may mix any chunks, so each is a share.
-    pub(crate) shares: u32,
-    pub(crate) custom: bool,
-}
-
-impl Classes {
-    /// The classes of each data flow that [`split`] gives.
-    pub(crate) fn one_of(all: &Self) -> Self {
-        Self {
-            run: 1,
-            count: 1,
-            repeats: 1,
-            ..*all
-        }
-    }
-
-    pub(crate) fn columns(&self) -> u32 {
-        self.run * self.count * self.repeats
-    }
-
-    /// The class that a column stands for. Other columns are served by its tasks.
-    pub(crate) fn led_by(&self, column: u32) -> Option<u32> {
-        (column.is_multiple_of(self.run) && column / self.run < self.count)
-            .then_some(column / self.run)
-    }
-}
+use crate::plan::graph::Classes;
 
 pub(crate) fn find(flow: &Dataflow, merge: bool) -> Classes {
     let custom = flow.collective == Collective::Custom;

@@ -9,8 +9,8 @@ use oxccl_algorithms::Rank;
 use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
 use smallvec::{SmallVec, smallvec};
 
-use super::classes::{Classes, columns_of};
-use crate::plan::graph::{Graph, Location, Side, Source, Sources, Task, TaskId};
+use super::classes::columns_of;
+use crate::plan::graph::{Classes, Graph, Location, Side, Source, Sources, Task, TaskId};
 use crate::plan::shape::{MAX_OPERANDS, Shape, Term};
 
 /// Sources over all shapes of a kernel. Compile time grows with them.

@@ -1,0 +1,68 @@
+//! The kernels that each CUDA context has loaded.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::{CudaContext, sys};
+use oxccl_transports::cuda::{Attempt, SetUp};
+use oxccl_transports::lock;
+
+use super::{Compiler, General, KernelKey, Specialised};
+use crate::Error;
+
+/// One context's kernels.
+///
+/// None is unloaded before its context ends. The driver does not give all of a module's memory back,
+/// so communicators that come and go would use up the GPU.
+pub struct Modules {
+    context_id: u64,
+    /// The GPU's architecture, such as 90.
+    sm: u32,
+    general: Mutex<Option<General>>,
+    specialised: Mutex<HashMap<KernelKey, Arc<Specialised>>>,
+}
+
+impl Modules {
+    /// The kernels of `context`, which they do not keep alive. Its GPU has architecture `sm`.
+    pub fn of(context: &CudaContext, sm: u32) -> Result<Arc<Self>, Error> {
+        static BY_HANDLE: Mutex<BTreeMap<usize, Arc<Modules>>> = Mutex::new(BTreeMap::new());
+        let (_set_up, handle, mut context_id) = (SetUp::enter(context)?, context.cu_ctx(), 0);
+        // SAFETY: the context is alive while borrowed, and the output is a local.
+        unsafe { sys::cuCtxGetId(handle, &mut context_id) }.to("identify a context")?;
+        let mut all = lock(&BY_HANDLE);
+        // A new context can get the handle of one that has ended, but not its id.
+        all.retain(|&other, known| other != handle as usize || known.context_id == context_id);
+        let empty = || {
+            Arc::new(Self {
+                context_id,
+                sm,
+                general: Mutex::default(),
+                specialised: Mutex::default(),
+            })
+        };
+        Ok(all.entry(handle as usize).or_insert_with(empty).clone())
+    }
+
+    /// The kernels that serve every call. The first communicator in `context`, which must be theirs,
+    /// loads them before it can have a call that the load would wait for.
+    pub fn general(&self, context: &CudaContext, compiler: &Compiler) -> Result<General, Error> {
+        let mut general = lock(&self.general);
+        match *general {
+            Some(loaded) => Ok(loaded),
+            None => Ok(*general.insert(General::load(context, self.sm, compiler)?)),
+        }
+    }
+
+    /// The kernel for `key`, which a later call loads into `context` if it is not there yet.
+    pub fn specialised(
+        &self,
+        context: &Arc<CudaContext>,
+        compiler: &Compiler,
+        key: KernelKey,
+    ) -> Arc<Specialised> {
+        let new = |key: &KernelKey| Specialised::new(key, self.sm, compiler);
+        let kernel = (lock(&self.specialised).entry(key).or_insert_with_key(new)).clone();
+        kernel.request_for(context);
+        kernel
+    }
+}
