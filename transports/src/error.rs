@@ -10,23 +10,15 @@ pub enum Error {
     /// The driver predates the calls we make.
     #[error("the NVIDIA driver offers CUDA {}.{}, and oxccl needs 12.0 or later", .0 / 1000, .0 % 1000 / 10)]
     OldDriver(i32),
-    /// The driver refused a call.
-    #[error("could not {action}: {reason}")]
-    Cuda {
-        /// What we tried.
-        action: &'static str,
-        /// The driver's words.
-        reason: String,
-    },
     /// Two ranks have no kind of link in common.
     #[error("{0}, and ranks of one process have no network links")]
     NeedsNetwork(String),
-    /// The operating system refused a call.
+    /// The operating system or the NVIDIA driver refused a call.
     #[error("could not {action}: {reason}")]
     System {
         /// What we tried.
         action: String,
-        /// The system's words.
+        /// The reason that it gave.
         reason: String,
     },
     /// The ranks could not find each other, or one of them failed during set-up.

@@ -10,11 +10,9 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, socket};
 
-use super::Bootstrap;
 use super::ranks::RankInfo;
-use super::socket::acceptor::{Acceptor, listen};
-use super::socket::greeting::Secret;
-use super::socket::interface;
+use super::socket::{Acceptor, Secret, interface, listen};
+use super::tree::Bootstrap;
 use crate::{Error, lock};
 
 /// What a connection is for. The greeting carries this in place of a port.
@@ -45,7 +43,7 @@ impl DataPort {
         // A proxy dials all the peers of a call before it greets any.
         acceptor.extra_pending = bootstrap.ranks();
         Ok(Self {
-            info: bootstrap.info,
+            info: bootstrap.info(),
             acceptor: Mutex::new(acceptor),
             data: Mutex::default(),
             all: bootstrap.gather("to open its data port", &(address, secret))?,

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use super::ranks::RankInfo;
 use super::rendezvous::{Answer, Id};
-use super::socket::greeting::{Greeting, Secret};
-use super::socket::wire;
+use super::socket::{Greeting, Secret, wire};
 use super::tree::{self, ReconnectRequest};
 
 /// Reads `bytes` as each kind of message that another process can send, and acts on those of the

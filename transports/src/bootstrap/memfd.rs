@@ -15,11 +15,34 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, s
 use super::interrupt::aborted;
 use super::ranks::RankInfo;
 use super::rendezvous::rank0_is_absent;
-use super::socket::accept_thread::AcceptThread;
-use super::socket::acceptor::{Acceptor, readable, same_user};
-use super::socket::greeting::Secret;
+use super::socket::{AcceptThread, Acceptor, Secret, readable, same_user};
+use super::tree::Bootstrap;
 use crate::timeouts::{Deadline, IDLE_POLL, RETRY_PAUSE};
 use crate::{Error, refused};
+
+impl Bootstrap {
+    /// The same file of `bytes` zeros for all ranks that name one `leader`, on whose node they are.
+    pub(crate) fn share_memory(&self, leader: usize, bytes: u64) -> Result<File, Error> {
+        let (secret, mut own) = (Secret::random()?, None);
+        if self.rank() == leader {
+            let file = create(bytes)?;
+            let copy = file.try_clone().map_err(refused("share memory"))?;
+            own = Some((file, serve(secret, copy, self.on_error())?));
+        }
+        let secret = self.gather("to set up shared memory", &secret)?[leader];
+        let (file, _server) = match own {
+            Some((file, server)) => (file, Some(server)),
+            None => {
+                let (source, is_aborted) = ((leader, secret), || self.is_interrupted());
+                let fetched = fetch(source, self.info(), Duration::ZERO, bytes, &is_aborted);
+                // The leader stops serving the file at any rank's failure.
+                (fetched.map_err(|error| self.cause_of(error))?, None)
+            }
+        };
+        self.gather("to fetch the shared memory", &())?;
+        Ok(file)
+    }
+}
 
 /// A file of `bytes` zeros in memory. Its length is sealed, so no mapping of it can lose its pages.
 pub(super) fn create(bytes: u64) -> Result<File, Error> {
@@ -92,9 +115,9 @@ pub(super) fn fetch(
         if is_aborted() {
             return Err(aborted());
         }
-        deadline
-            .left()
-            .ok_or_else(|| deadline.missed([leader], awaited))?;
+        if deadline.has_passed() {
+            return Err(deadline.missed([leader], awaited));
+        }
         deadline.remind([leader], awaited);
     }
     let take = || {

@@ -21,6 +21,27 @@ pub struct RankInfo {
 /// Where each of a rank's neighbours listens.
 pub(super) type Neighbours = BTreeMap<usize, SocketAddr>;
 
+impl RankInfo {
+    /// This rank's place among `members`, which include it, and its neighbours there.
+    pub(super) fn among(
+        self,
+        members: &[usize],
+        address: impl Fn(usize) -> SocketAddr,
+    ) -> (Self, Neighbours) {
+        let rank = members.iter().take_while(|&&it| it != self.rank).count();
+        let ranks = members.len();
+        let neighbours = tree_neighbours(rank, ranks).map(|it| (it, address(members[it])));
+        (
+            Self {
+                rank,
+                ranks,
+                ..self
+            },
+            neighbours.collect(),
+        )
+    }
+}
+
 pub(super) fn parent(rank: usize) -> Option<usize> {
     rank.checked_sub(1).map(|previous| previous / 2)
 }

@@ -3,26 +3,22 @@
 use std::net::TcpStream;
 use std::sync::{Arc, Mutex};
 
-use super::Bootstrap;
 use super::interrupt::Interrupt;
-use super::ranks::{RankInfo, tree_neighbours};
-use super::socket::accept_thread::AcceptThread;
-use super::socket::acceptor::{Acceptor, listen};
-use super::socket::greeting::{Greeting, Secret};
-use super::socket::wire;
-use super::tree::{Contacts, ReconnectRequest, Tree};
+use super::ranks::RankInfo;
+use super::socket::{AcceptThread, Acceptor, Greeting, Secret, listen, wire};
+use super::tree::{Bootstrap, Contacts, ReconnectRequest};
 use crate::timeouts::{ANSWER_TIME, RETRY_PAUSE};
 use crate::{Error, lock};
 
 /// The ranks that have connected for a shrink, each with its list of members.
-type ShrinkQueue = Arc<Mutex<Vec<(Vec<usize>, TcpStream, Greeting)>>>;
+type Shrinks = Arc<Mutex<Vec<(Vec<usize>, TcpStream, Greeting)>>>;
 
 /// A listener that each rank keeps open, and whose address all others know. A thread serves it, so
 /// that strangers cannot fill its backlog.
 pub struct ReconnectListener {
     pub(super) contacts: Contacts,
     info: RankInfo,
-    queue: ShrinkQueue,
+    queue: Shrinks,
     _thread: AcceptThread,
 }
 
@@ -37,12 +33,12 @@ impl ReconnectListener {
         };
         let (acceptor, queue) = (
             Acceptor::new(listener, contacts.secret)?,
-            ShrinkQueue::default(),
+            Shrinks::default(),
         );
         let waiting = queue.clone();
-        let repairer = bootstrap.tree.repair_through(contacts.clone())?;
+        let adopt = bootstrap.repair_through(contacts.clone())?;
         let serve = move |stream, greeting: Greeting| match read_request(&stream) {
-            Some(ReconnectRequest::Repair) => repairer.adopt(greeting.info.rank, stream),
+            Some(ReconnectRequest::Repair) => adopt(greeting.info.rank, stream),
             Some(ReconnectRequest::Shrink(members)) => {
                 lock(&waiting).push((members, stream, greeting))
             }
@@ -50,7 +46,7 @@ impl ReconnectListener {
         };
         Ok(Self {
             contacts,
-            info: bootstrap.info,
+            info: bootstrap.info(),
             queue,
             // Descriptors that have run out may come back.
             _thread: AcceptThread::start("reconnect", acceptor, serve, drop)?,
@@ -60,11 +56,7 @@ impl ReconnectListener {
     /// Joins `members`, which are ranks in ascending order and include this one. Each of them must
     /// call it with the same list, and no other rank need be alive.
     pub fn shrink(&self, members: &[usize], interrupt: Interrupt) -> Result<Bootstrap, Error> {
-        let info = RankInfo {
-            rank: members.partition_point(|&rank| rank < self.info.rank),
-            ranks: members.len(),
-            ..self.info
-        };
+        let (info, neighbours) = (self.info).among(members, |rank| self.contacts.addresses[rank]);
         let (contacts, request) = (&self.contacts, ReconnectRequest::Shrink(members.into()));
         let call = |rank: usize, _| contacts.call(info, members[rank], &request);
         let arrivals = || {
@@ -75,16 +67,8 @@ impl ReconnectListener {
                 .map(|(_, stream, greeting)| (stream, greeting))
                 .collect())
         };
-        let neighbours = tree_neighbours(info.rank, info.ranks);
-        let neighbours = neighbours.map(|rank| (rank, contacts.addresses[members[rank]]));
-        let tree = Tree::connect_with(info, call, arrivals, neighbours.collect(), &interrupt)?;
         let ip = contacts.addresses[self.info.rank].ip();
-        Ok(Bootstrap {
-            tree,
-            info,
-            ip,
-            interrupt,
-        })
+        Bootstrap::connect_with(info, ip, call, arrivals, neighbours, interrupt)
     }
 }
 

@@ -33,19 +33,14 @@ pub struct Health {
     _memory: Arc<dyn Send + Sync>,
 }
 
+/// The index of a field's first word in a [`Report`].
+macro_rules! word {
+    ($field:ident) => {
+        offset_of!(Report, $field) / 8
+    };
+}
+
 const REPORT_WORDS: usize = size_of::<Report>() / 8;
-const FAILURE: usize = offset_of!(Report, failure) / 8;
-const VETOES: usize = offset_of!(Report, vetoes) / 8;
-const GAVE_UP: usize = offset_of!(Report, gave_up) / 8;
-const RELEASED: usize = offset_of!(Report, released) / 8;
-const WAIT: usize = offset_of!(Report, wait) / 8;
-const CALL: usize = offset_of!(Report, call) / 8;
-const WAITED: usize = offset_of!(Report, waited_ns) / 8;
-const STALLED: usize = offset_of!(Report, stalled) / 8;
-const PRESENCE: usize = offset_of!(Report, presence) / 8;
-const CALLS: usize = offset_of!(Report, calls) / 8;
-const CONFLICT: usize = offset_of!(Report, conflict) / 8;
-const REASON: usize = offset_of!(Report, reason) / 8;
 /// Stands for the label of an entry that could not be read.
 const NO_LABEL: u64 = u64::MAX;
 
@@ -156,7 +151,7 @@ impl Health {
 
     /// Records why a rank gave up, and aborts.
     pub fn fail(&self, rank: usize, failure: Failure) {
-        self.write(rank, FAILURE, &[failure.encode()]);
+        self.write(rank, word!(failure), &[failure.encode()]);
         self.abort();
     }
 
@@ -166,7 +161,7 @@ impl Health {
             let reason = shortened(reason, REASON_WORDS * 8);
             let mut bytes = reason.bytes().chain(std::iter::repeat(0));
             let word = |_| u64::from_le_bytes([(); 8].map(|()| bytes.next().unwrap_or(0)));
-            self.write(rank, REASON, &[(); REASON_WORDS].map(word));
+            self.write(rank, word!(reason), &[(); REASON_WORDS].map(word));
             self.fail(rank, failure);
         }
     }
@@ -196,7 +191,7 @@ impl Health {
         let earlier = conflict.earlier.map_or([NO_LABEL; 4], Entry::to_words);
         self.write(
             rank,
-            CONFLICT,
+            word!(conflict),
             &[number, size, label, earlier[2], earlier[3]],
         );
         let failure = match sequence {
@@ -223,20 +218,21 @@ impl Health {
     /// and the rank's own failure before others'.
     pub fn first_failure(&self, rank: usize) -> Option<(usize, Failure)> {
         let ranks = [rank].into_iter().chain(0..self.ranks());
-        let failures = ranks.filter_map(|rank| Some((rank, self.failure_in(rank, FAILURE)?)));
+        let failures =
+            ranks.filter_map(|rank| Some((rank, self.failure_in(rank, word!(failure))?)));
         failures.min_by_key(|(_, failure)| failure.is_timeout())
     }
 
     /// The text that `rank` gave [`Self::fail_because`].
     pub fn reason(&self, rank: usize) -> String {
-        let bytes = self.read::<REASON_WORDS>(rank, REASON);
+        let bytes = self.read::<REASON_WORDS>(rank, word!(reason));
         let bytes = bytes.map(u64::to_le_bytes);
         (String::from_utf8_lossy(bytes.as_flattened()).trim_end_matches('\0')).into()
     }
 
     /// The conflict that [`Self::check_call`] found on `rank`.
     pub fn conflict(&self, rank: usize) -> Option<Conflict> {
-        let [number, size, label, earlier_size, earlier_label] = self.read(rank, CONFLICT);
+        let [number, size, label, earlier_size, earlier_label] = self.read(rank, word!(conflict));
         let entry = |size, label| Entry::from_words([number, 0, size, label]);
         (number != 0).then(|| Conflict {
             later: entry(size, label),
@@ -246,31 +242,31 @@ impl Health {
 
     /// Notes a wait of `rank` in the collective that `call` describes, as a kernel does on a GPU.
     pub fn note_wait(&self, rank: usize, awaited: Failure, call: [u64; 3], waited: Duration) {
-        if self.read(rank, STALLED) == [0] {
-            self.write(rank, CALL, &call);
-            self.write(rank, WAIT, &[awaited.encode()]);
-            self.write(rank, WAITED, &[waited.as_nanos() as u64]);
+        if self.read(rank, word!(stalled)) == [0] {
+            self.write(rank, word!(call), &call);
+            self.write(rank, word!(wait), &[awaited.encode()]);
+            self.write(rank, word!(waited_ns), &[waited.as_nanos() as u64]);
         }
     }
 
     /// Notes that the wait which `rank` noted last has given up.
     pub fn stall(&self, rank: usize) {
-        self.write(rank, STALLED, &[1]);
+        self.write(rank, word!(stalled), &[1]);
     }
 
     /// A rank's [`Report::gave_up`].
     pub fn gave_up(&self, rank: usize) -> &AtomicU64 {
-        &self.report(rank)[GAVE_UP]
+        &self.report(rank)[word!(gave_up)]
     }
 
     /// A rank's [`Report::released`].
     pub fn released(&self, rank: usize) -> &AtomicU64 {
-        &self.report(rank)[RELEASED]
+        &self.report(rank)[word!(released)]
     }
 
     fn wait(&self, rank: usize) -> Option<Wait> {
-        let awaited = self.failure_in(rank, WAIT)?;
-        let [number, size, kind] = self.read(rank, CALL);
+        let awaited = self.failure_in(rank, word!(wait))?;
+        let [number, size, kind] = self.read(rank, word!(call));
         let kind = kind as u32;
         let call = (number != 0).then_some((number, CallDescriptor { size, kind }));
         Some(Wait { awaited, call })
@@ -278,19 +274,19 @@ impl Health {
 
     /// The wait that `rank` has noted since the last call of this, and how long it had lasted.
     pub fn take_long_wait(&self, rank: usize) -> Option<(Wait, Duration)> {
-        let waited = self.report(rank)[WAITED].swap(0, Ordering::Acquire);
+        let waited = self.report(rank)[word!(waited_ns)].swap(0, Ordering::Acquire);
         let wait = self.wait(rank).filter(|_| waited != 0)?;
         Some((wait, Duration::from_nanos(waited)))
     }
 
     /// The wait in which `rank` gave up, if it has.
     pub fn stalled_wait(&self, rank: usize) -> Option<Wait> {
-        (self.read(rank, STALLED) != [0]).then(|| self.wait(rank))?
+        (self.read(rank, word!(stalled)) != [0]).then(|| self.wait(rank))?
     }
 
     /// Whether `rank` has been heard from since the abort.
     pub fn presence(&self, rank: usize) -> Presence {
-        match self.read(rank, PRESENCE) {
+        match self.read(rank, word!(presence)) {
             [0] => Presence::Silent,
             [1] => Presence::Answering,
             _ => Presence::Left,
@@ -299,34 +295,35 @@ impl Health {
 
     /// Sets [`Self::presence`], unless the rank has been heard from before.
     pub fn set_presence(&self, rank: usize, presence: Presence) {
-        let word = &self.report(rank)[PRESENCE];
+        let word = &self.report(rank)[word!(presence)];
         let _ = word.compare_exchange(0, presence as u64, Ordering::AcqRel, Ordering::Relaxed);
     }
 
     /// A rank's [`Report::calls`].
     pub fn calls(&self, rank: usize) -> &AtomicU64 {
-        &self.report(rank)[CALLS]
+        &self.report(rank)[word!(calls)]
     }
 
     /// A rank's [`Report::vetoes`].
     pub fn vetoes(&self, rank: usize) -> &AtomicU64 {
-        &self.report(rank)[VETOES]
+        &self.report(rank)[word!(vetoes)]
     }
 
     /// The report of `rank`, for other nodes. `stalled` is read before the wait that it freezes.
     fn export_report(&self, rank: usize) -> Vec<u64> {
         let mut words = self.read::<REPORT_WORDS>(rank, 0).to_vec();
-        words[WAIT..STALLED].copy_from_slice(&self.read::<{ STALLED - WAIT }>(rank, WAIT));
+        let wait = self.read::<{ word!(stalled) - word!(wait) }>(rank, word!(wait));
+        words[word!(wait)..word!(stalled)].copy_from_slice(&wait);
         words
     }
 
     /// Stores the report of a rank on another node, and aborts.
     fn import_report(&self, rank: usize, words: &[u64]) {
         if words.len() == REPORT_WORDS {
-            for fields in [CALLS..REPORT_WORDS, WAIT..PRESENCE] {
+            for fields in [word!(calls)..REPORT_WORDS, word!(wait)..word!(presence)] {
                 self.write(rank, fields.start, &words[fields]);
             }
-            self.report(rank)[FAILURE].fetch_max(words[FAILURE], Ordering::AcqRel);
+            self.report(rank)[word!(failure)].fetch_max(words[word!(failure)], Ordering::AcqRel);
             self.set_presence(rank, Presence::Answering);
         }
         self.abort();

@@ -73,9 +73,9 @@ impl Drop for Import {
     fn drop(&mut self) {
         let address = self.address;
         if let Some(context) = &self.context {
-            // SAFETY: the mapping is ours, and by then no call is left to use it.
             cuda::free_when_idle(context, move || {
-                _ = unsafe { sys::cuIpcCloseMemHandle(address) }
+                // SAFETY: the mapping is ours, and by then no call is left to use it.
+                unsafe { sys::cuIpcCloseMemHandle(address) };
             });
         }
     }

@@ -9,13 +9,6 @@ use super::cuda::{Attempt, SetUp};
 use super::test_write::try_path;
 use crate::Error;
 
-/// Each ordered pair of ranks in different contexts.
-fn pairs(contexts: &[Arc<CudaContext>]) -> impl Iterator<Item = (&CudaContext, &CudaContext)> {
-    let all = contexts.iter().map(Arc::as_ref);
-    let pairs = all.flat_map(|from| contexts.iter().map(move |to| (from, to.as_ref())));
-    pairs.filter(|(from, to)| from.cu_ctx() != to.cu_ctx())
-}
-
 /// Lets kernels in `from` touch the memory of the context `to`.
 ///
 /// # Safety
@@ -63,7 +56,10 @@ pub(crate) fn open_owner_of(from: &CudaContext, address: u64) -> Result<(), Erro
 /// That holds within a GPU and over NVLink, which is the path with native atomics. PCIe may
 /// split the store.
 pub(crate) fn lines_are_atomic(contexts: &[Arc<CudaContext>]) -> bool {
-    pairs(contexts).all(|(from, to)| has_native_atomics(from.cu_device(), to.cu_device()))
+    let is_atomic = |from: &CudaContext, to: &CudaContext| {
+        from.cu_ctx() == to.cu_ctx() || has_native_atomics(from.cu_device(), to.cu_device())
+    };
+    (contexts.iter()).all(|from| contexts.iter().all(|to| is_atomic(from, to)))
 }
 
 pub(crate) fn has_native_atomics(from: sys::CUdevice, to: sys::CUdevice) -> bool {

@@ -71,11 +71,8 @@ impl Mesh {
 
     /// The names of the kinds of link between its ranks.
     pub fn kinds(&self) -> Vec<&'static str> {
-        self.capabilities
-            .kinds
-            .iter()
-            .map(|kind| kind.name())
-            .collect()
+        let kinds = self.capabilities.kinds.iter();
+        kinds.map(|kind| kind.name()).collect()
     }
 
     /// Whether any two of its ranks have a network link.

@@ -72,51 +72,7 @@ impl NodeMemory {
         let start = self.health_bytes + place as u64 * link_bytes;
         start..start + link_bytes
     }
-}
 
-/// One rank's inboxes and its mappings of its peers'.
-///
-/// GPU memory must not be freed while a peer has it mapped, and a rank that ends must not wait for
-/// its peers. So all but the last keep theirs until their next communicator ends.
-struct InboxGuard {
-    node: NodeMemory,
-    inboxes: Option<p2p::Inboxes>,
-}
-
-impl InboxGuard {
-    fn new(node: &NodeMemory, inboxes: p2p::Inboxes) -> Self {
-        let imports = u64::from(!inboxes.theirs.is_empty());
-        node.importers().fetch_add(imports, Ordering::AcqRel);
-        Self {
-            node: node.clone(),
-            inboxes: Some(inboxes),
-        }
-    }
-}
-
-impl Drop for InboxGuard {
-    fn drop(&mut self) {
-        let node = self.node.clone();
-        if let Some(inboxes) = self.inboxes.take() {
-            idle::when_idle(move || unmap_and_free(node, inboxes));
-        }
-    }
-}
-
-fn unmap_and_free(node: NodeMemory, p2p::Inboxes { theirs, own, .. }: p2p::Inboxes) {
-    static UNFREED: Mutex<Vec<(NodeMemory, DeviceMemory)>> = Mutex::new(Vec::new());
-    let has_peers = !theirs.is_empty();
-    drop(theirs);
-    // A killed rank never counts itself out, but the abort has long stopped the others' kernels.
-    lock(&UNFREED).retain(|(node, _)| {
-        node.importers().load(Ordering::Acquire) > 0 && !node.health.is_aborted()
-    });
-    if has_peers && node.importers().fetch_sub(1, Ordering::AcqRel) > 1 {
-        lock(&UNFREED).push((node, own));
-    }
-}
-
-impl NodeMemory {
     /// Agrees on a network if some pair needs one, and leaves the costly links to be opened lazily.
     /// `link` gives the address of any other link from a writer to a reader.
     fn mesh(
@@ -169,6 +125,48 @@ impl NodeMemory {
         (mesh.proxy, mesh.lazy) = (proxy, lazy);
         mesh._memory = Box::new(self.memory.clone());
         Ok(mesh)
+    }
+}
+
+/// One rank's inboxes and its mappings of its peers'.
+///
+/// GPU memory must not be freed while a peer has it mapped, and a rank that ends must not wait for
+/// its peers. So all but the last keep theirs until their next communicator ends.
+struct InboxGuard {
+    node: NodeMemory,
+    inboxes: Option<p2p::Inboxes>,
+}
+
+impl InboxGuard {
+    fn new(node: &NodeMemory, inboxes: p2p::Inboxes) -> Self {
+        let imports = u64::from(!inboxes.theirs.is_empty());
+        node.importers().fetch_add(imports, Ordering::AcqRel);
+        Self {
+            node: node.clone(),
+            inboxes: Some(inboxes),
+        }
+    }
+}
+
+impl Drop for InboxGuard {
+    fn drop(&mut self) {
+        let node = self.node.clone();
+        if let Some(inboxes) = self.inboxes.take() {
+            idle::when_idle(move || unmap_and_free(node, inboxes));
+        }
+    }
+}
+
+fn unmap_and_free(node: NodeMemory, p2p::Inboxes { theirs, own, .. }: p2p::Inboxes) {
+    static UNFREED: Mutex<Vec<(NodeMemory, DeviceMemory)>> = Mutex::new(Vec::new());
+    let has_peers = !theirs.is_empty();
+    drop(theirs);
+    // A killed rank never counts itself out, but the abort has long stopped the others' kernels.
+    lock(&UNFREED).retain(|(node, _)| {
+        node.importers().load(Ordering::Acquire) > 0 && !node.health.is_aborted()
+    });
+    if has_peers && node.importers().fetch_sub(1, Ordering::AcqRel) > 1 {
+        lock(&UNFREED).push((node, own));
     }
 }
 

@@ -9,7 +9,7 @@ use crate::{DeviceStruct, Error};
 
 impl Mesh {
     /// Moves an idle rank's counters on as if `by` more slices had passed.
-    /// It also clears the history, so that a call can meet an earlier one's flags again.
+    /// This also clears the call hash, so that a call can meet an earlier one's flags again.
     /// Links in GPU memory need the rank's `context`.
     pub fn advance_counters(
         &self,
@@ -19,52 +19,27 @@ impl Mesh {
     ) -> Result<(), Error> {
         self.open(0..self.ranks)?;
         let layout = &self.layout;
+        let advance_state = |state: &mut BlockState| {
+            state.ticks += by;
+            state.history = 0;
+            state.ll_slices += by;
+            state.handshakes += by;
+        };
+        let advance_channel = |channel: &mut Channel| {
+            channel.sent += by;
+            channel.addresses_taken += by;
+            channel.received += by;
+            channel.addresses_sent += by;
+            channel.emptied += by;
+            channel.filled += by;
+        };
         let states = self.route(rank, rank).inbox + layout.states;
         // SAFETY: the layout has this many states there, and only the rank's own calls touch them.
-        unsafe {
-            edit(
-                context,
-                states,
-                layout.block_count,
-                |state: &mut BlockState| {
-                    state.ticks += by;
-                    state.history = 0;
-                    state.ll_slices += by;
-                    state.handshakes += by;
-                },
-            )
-        }?;
-        (0..self.ranks()).try_for_each(|peer| {
+        unsafe { edit(context, states, layout.block_count, advance_state) }?;
+        (0..self.ranks).try_for_each(|peer| {
             let channels = self.route(rank, peer).inbox + layout.channels;
             // SAFETY: the layout has this many channels there, and all ranks are idle.
-            unsafe {
-                edit(
-                    context,
-                    channels,
-                    layout.channel_count,
-                    |channel: &mut Channel| {
-                        let Channel {
-                            sent,
-                            addresses_taken,
-                            received,
-                            addresses_sent,
-                            emptied,
-                            filled,
-                            ..
-                        } = channel;
-                        for counter in [
-                            sent,
-                            addresses_taken,
-                            received,
-                            addresses_sent,
-                            emptied,
-                            filled,
-                        ] {
-                            *counter += by;
-                        }
-                    },
-                )
-            }
+            unsafe { edit(context, channels, layout.channel_count, advance_channel) }
         })
     }
 }

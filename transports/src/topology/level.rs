@@ -31,23 +31,15 @@ pub enum Level {
 }
 
 impl Level {
-    const WORDS: [(Self, &str); 10] = [
-        (Self::Loc, "LOC"),
-        (Self::Nvl, "NVL"),
-        (Self::Nvb, "NVB"),
-        (Self::C2c, "C2C"),
-        (Self::Pix, "PIX"),
-        (Self::Pxb, "PXB"),
-        (Self::P2c, "P2C"),
-        (Self::Pxn, "PXN"),
-        (Self::Phb, "PHB"),
-        (Self::Sys, "SYS"),
-    ];
+    const ALL: [Self; 10] = {
+        use Level::*;
+        [Loc, Nvl, Nvb, C2c, Pix, Pxb, P2c, Pxn, Phb, Sys]
+    };
 }
 
 impl fmt::Display for Level {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(Self::WORDS[*self as usize].1)
+        f.pad(&format!("{self:?}").to_uppercase())
     }
 }
 
@@ -60,12 +52,10 @@ impl FromStr for Level {
             let numbered = [Self::Loc, Self::Pix, Self::Pxb, Self::Phb];
             return Ok(numbered.get(number).copied().unwrap_or(Self::Sys));
         }
-        let mut words = Self::WORDS.into_iter();
-        let found = words.find(|(_, word)| word.eq_ignore_ascii_case(text));
-        found.map(|(level, _)| level).ok_or_else(|| {
-            let words = Self::WORDS.map(|(_, word)| word).join(", ");
-            format!("`{text}` is not a number or one of {words}")
-        })
+        let words = Self::ALL.map(|level| level.to_string());
+        let found = words.iter().position(|it| it.eq_ignore_ascii_case(text));
+        (found.map(|index| Self::ALL[index]))
+            .ok_or_else(|| format!("`{text}` is not a number or one of {}", words.join(", ")))
     }
 }
 

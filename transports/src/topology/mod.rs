@@ -54,22 +54,16 @@ impl Topology {
     /// The same ranks on GPUs that `ids` tell apart. Only if a node has several is `describe` asked
     /// for each rank's GPU. Peer access will be allowed as far as `p2p_level`, or NCCL's default.
     pub fn with_gpus<I: PartialEq>(
-        self,
+        mut self,
         ids: &[I],
         p2p_level: Option<Level>,
         describe: impl FnOnce() -> Result<Vec<Gpu>, Error>,
     ) -> Result<Self, Error> {
-        let first_sharers = firsts(&self.leaders.iter().zip(ids).collect::<Vec<_>>());
-        let gpus = match first_sharers == self.leaders {
-            true => self.gpus,
-            false => describe()?,
-        };
-        Ok(Self {
-            leaders: self.leaders,
-            first_sharers,
-            gpus,
-            p2p_level,
-        })
+        self.first_sharers = firsts(&self.leaders.iter().zip(ids).collect::<Vec<_>>());
+        if self.first_sharers != self.leaders {
+            self.gpus = describe()?;
+        }
+        Ok(Self { p2p_level, ..self })
     }
 
     /// Ranks of this process, one in each of `contexts`.
@@ -78,12 +72,8 @@ impl Topology {
         p2p_level: Option<Level>,
     ) -> Result<Self, Error> {
         let devices: Vec<_> = contexts.iter().map(|context| context.cu_device()).collect();
-        let describe = || {
-            Ok(devices
-                .iter()
-                .map(|&device| Probe::system().cuda_gpu(device))
-                .collect())
-        };
+        let gpu = |&device| Probe::system().cuda_gpu(device);
+        let describe = || Ok(devices.iter().map(gpu).collect());
         Self::of_nodes(&vec![(); devices.len()]).with_gpus(&devices, p2p_level, describe)
     }
 

@@ -1,7 +1,7 @@
 //! A rank's side of the rendezvous.
 
 use std::io::{self, ErrorKind, Write};
-use std::net::{IpAddr, TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -10,8 +10,7 @@ use super::id::Id;
 use super::server::{self, Answer, Owner};
 use crate::bootstrap::interrupt::{Interrupt, aborted};
 use crate::bootstrap::ranks::{MAX_RANKS, Neighbours, RankInfo, tree_neighbours};
-use crate::bootstrap::socket::acceptor::{listen, readable};
-use crate::bootstrap::socket::wire;
+use crate::bootstrap::socket::{lacks_descriptors, listen, readable, wire};
 use crate::timeouts::{
     CONNECT_ATTEMPT, CONNECT_LIMIT, Deadline, IDLE_POLL, RENDEZVOUS_GRACE, RETRY_PAUSE,
 };
@@ -23,8 +22,8 @@ pub(crate) struct Client {
     pub(crate) info: RankInfo,
     pub(crate) interrupt: Interrupt,
     stream: TcpStream,
-    /// The listener for our children, and our own address.
-    listener: (TcpListener, IpAddr),
+    /// The listener for our children.
+    listener: TcpListener,
     /// Until when the rank dials the rendezvous.
     dial_deadline: Deadline,
     /// The rendezvous at an agreed address, if this rank serves it.
@@ -60,7 +59,7 @@ impl Client {
             info,
             interrupt,
             stream,
-            listener: (listen((ip, 0).into())?.0, ip),
+            listener: listen((ip, 0).into())?.0,
             dial_deadline,
             server: None,
         };
@@ -73,16 +72,15 @@ impl Client {
     }
 
     fn greet(&mut self) -> Result<(), Error> {
-        let address = (self.listener.0.local_addr()).map_err(refused("set up a socket"))?;
+        let address = (self.listener.local_addr()).map_err(refused("set up a socket"))?;
         let greeting = self.info.greeting(address.port()).encode(self.id.secret);
         // A failure shows in the wait for the answer.
         let _ = self.stream.write_all(&greeting);
         Ok(())
     }
 
-    /// Waits until all ranks have joined. Returns a listener for our children, our own address, and
-    /// those of our neighbours.
-    pub(crate) fn finish(mut self) -> Result<(TcpListener, IpAddr, Neighbours), Error> {
+    /// Waits until all ranks have joined. Returns a listener for our children, and our neighbours.
+    pub(crate) fn finish(mut self) -> Result<(TcpListener, Neighbours), Error> {
         let answer = loop {
             match self.await_answer() {
                 _ if self.interrupt.is_raised() => break Err(aborted()),
@@ -105,7 +103,7 @@ impl Client {
         if let Some(thread) = self.server {
             let _ = thread.join();
         }
-        Ok((self.listener.0, self.listener.1, answer?))
+        Ok((self.listener, answer?))
     }
 
     fn await_answer(&self) -> io::Result<Answer> {
@@ -159,17 +157,13 @@ fn connect(id: &Id, deadline: &mut Deadline, interrupt: &Interrupt) -> Result<Tc
             Ok(_) => continue,
             Err(error) => error,
         };
-        let is_exhausted = matches!(
-            error.raw_os_error(),
-            Some(nix::libc::EMFILE | nix::libc::ENFILE)
-        );
         match error.kind() {
             ErrorKind::ConnectionRefused if !id.is_agreed => {
                 return Err(Error::Bootstrap(format!(
                     "the rendezvous at {address} has closed: the start has failed and the earlier ranks have said why, or the id has served its one communicator, or the process that made the id has ended"
                 )));
             }
-            kind if is_exhausted || (!id.is_agreed && kind != ErrorKind::TimedOut) => {
+            kind if lacks_descriptors(&error) || (!id.is_agreed && kind != ErrorKind::TimedOut) => {
                 return Err(refused(format!("reach the rendezvous at {address}"))(error));
             }
             _ => std::thread::sleep(RETRY_PAUSE),

@@ -4,9 +4,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use super::server::{self, Owner};
-use crate::bootstrap::socket::acceptor::listen;
-use crate::bootstrap::socket::greeting::Secret;
-use crate::bootstrap::socket::interface;
+use crate::bootstrap::socket::{Secret, interface, listen};
 use crate::{Error, refused};
 
 /// The length of an [`Id`], which is that of NCCL's.

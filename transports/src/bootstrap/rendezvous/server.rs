@@ -11,9 +11,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{setsockopt, sockopt::Linger};
 
 use crate::bootstrap::ranks::{Neighbours, RankInfo, tree_neighbours};
-use crate::bootstrap::socket::acceptor::{Acceptor, readable};
-use crate::bootstrap::socket::greeting::{Greeting, Secret, VERSION};
-use crate::bootstrap::socket::wire;
+use crate::bootstrap::socket::{Acceptor, Greeting, Secret, VERSION, readable, wire};
 use crate::timeouts::{ABORT_PAUSE, Deadline, IDLE_POLL, RANK0_LINGER, SHORT_LINGER, names};
 use crate::{Error, spawn};
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::libc::{EMFILE, ENFILE};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, Backlog, getsockopt, sockopt::PeerCredentials};
 
@@ -61,6 +62,10 @@ pub(crate) fn same_user(stream: UnixStream) -> io::Result<UnixStream> {
         true => Ok(stream),
         false => Err(io::Error::other("the other end belongs to another user")),
     }
+}
+
+pub(crate) fn lacks_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(EMFILE | ENFILE))
 }
 
 fn set_flags(socket: impl AsFd, flags: OFlag) -> Result<(), Error> {
@@ -142,12 +147,7 @@ impl<L: Listener> Acceptor<L> {
                 self.pending
                     .push_back((stream, Vec::new(), Deadline::after(ANSWER_TIME)));
             }
-            Err(error)
-                if matches!(
-                    error.raw_os_error(),
-                    Some(nix::libc::EMFILE | nix::libc::ENFILE)
-                ) =>
-            {
+            Err(error) if lacks_descriptors(&error) => {
                 match self.pending.front() {
                     // The accepted connections' descriptors may soon be free again.
                     _ if !accepted.is_empty() => {}

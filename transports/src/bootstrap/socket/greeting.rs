@@ -33,8 +33,8 @@ impl Secret {
     }
 
     /// Compares in constant time, as BLAKE3's hashes do.
-    fn matches(self, offered: [u8; 32]) -> bool {
-        blake3::Hash::from(self.0) == blake3::Hash::from(offered)
+    fn matches(self, theirs: [u8; 32]) -> bool {
+        blake3::Hash::from(self.0) == blake3::Hash::from(theirs)
     }
 }
 
@@ -80,7 +80,7 @@ impl Greeting {
     }
 
     pub(crate) fn decode(bytes: &[u8], secret: Secret) -> Option<Self> {
-        let (offered, bytes) = bytes.split_first_chunk()?;
+        let (theirs, bytes) = bytes.split_first_chunk()?;
         let (rank, bytes) = bytes.split_first_chunk()?;
         let (ranks, bytes) = bytes.split_first_chunk()?;
         let (milliseconds, bytes) = bytes.split_first_chunk()?;
@@ -99,7 +99,7 @@ impl Greeting {
             version.trim_end_matches('\0').into(),
         );
         let is_valid = info.rank < info.ranks && info.ranks <= MAX_RANKS;
-        (secret.matches(*offered) && is_valid).then_some(Self {
+        (secret.matches(*theirs) && is_valid).then_some(Self {
             info,
             port,
             version,

@@ -1,8 +1,14 @@
 //! Authenticated connections, and the messages on them.
 
-pub(super) mod accept_thread;
-pub(super) mod acceptor;
-pub(super) mod forks;
-pub(super) mod greeting;
+mod accept_thread;
+mod acceptor;
+mod forks;
+mod greeting;
 pub(super) mod interface;
 pub(super) mod wire;
+
+pub(super) use accept_thread::AcceptThread;
+pub(super) use acceptor::{Accepted, Acceptor, lacks_descriptors, listen, readable, same_user};
+pub(super) use forks::Uninherited;
+pub use greeting::Secret;
+pub(super) use greeting::{Greeting, VERSION, dial};

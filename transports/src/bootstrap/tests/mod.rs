@@ -2,15 +2,17 @@
 
 mod without_deadline;
 
-use std::net::{TcpListener, TcpStream};
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::Mutex;
 use std::thread;
+use std::time::Duration;
 
-use super::socket::greeting::{Greeting, dial};
-use super::socket::wire;
+use super::rendezvous::{Client, ID_BYTES};
+use super::socket::{Greeting, dial, listen, wire};
 use super::*;
-use crate::lock;
 use crate::timeouts::{ABORT_PAUSE, Deadline};
+use crate::{Error, lock};
 
 pub(super) const LONG: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_secs(2);
@@ -69,7 +71,7 @@ pub(super) fn assert_says<T>(outcome: Result<T, Error>, words: &str) {
     assert!(message.contains(words), "{message}");
 }
 
-fn rendezvous(id: &Id, info: RankInfo) -> (TcpListener, IpAddr, ranks::Neighbours) {
+fn rendezvous(id: &Id, info: RankInfo) -> (TcpListener, ranks::Neighbours) {
     let client = Client::begin(id, info, Interrupt::default());
     client.and_then(Client::finish).unwrap()
 }
@@ -287,7 +289,7 @@ fn after_the_rendezvous<T>(
     let (id, done) = (new_id(), std::sync::Barrier::new(7));
     run_ranks(all(7), timeout, |info| {
         if info.rank == 1 {
-            let (listener, _, neighbours) = rendezvous(&id, info);
+            let (listener, neighbours) = rendezvous(&id, info);
             let _kept = fault(listener, &|| {
                 dial(info, (0, neighbours[&0]), id.secret, &[]).unwrap()
             });
@@ -430,10 +432,10 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
             Bootstrap::join_job(&job, info).unwrap();
         }),
         (1, &["rank 1 to connect"], &|info, delay| {
-            let (listener, _, neighbours) = rendezvous(&growing, info);
+            let (listener, neighbours) = rendezvous(&growing, info);
             delay();
             let interrupt = Interrupt::default();
-            Tree::connect(info, growing.secret, listener, neighbours, &interrupt).unwrap();
+            Bootstrap::connect(info, growing.secret, listener, neighbours, interrupt).unwrap();
         }),
         (1, &["rank 1 to count"], &|info, delay| {
             let bootstrap = Bootstrap::join(&gathering, info).unwrap();

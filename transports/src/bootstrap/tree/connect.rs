@@ -2,28 +2,31 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
 
-use super::Tree;
-use crate::Error;
+use super::Bootstrap;
+use super::router::{Neighbour, Router};
 use crate::bootstrap::interrupt::{Interrupt, aborted};
 use crate::bootstrap::ranks::{Neighbours, RankInfo};
-use crate::bootstrap::socket::acceptor::{Accepted, Acceptor};
-use crate::bootstrap::socket::greeting::{Secret, dial};
+use crate::bootstrap::socket::{Accepted, Acceptor, Secret, dial};
 use crate::timeouts::{ANSWER_TIME, CHILD_PROBE, Deadline};
+use crate::{Error, lock, refused};
 
-impl Tree {
+impl Bootstrap {
     /// Connects to our parent, and waits at `listener` for our children.
     pub(crate) fn connect(
         info: RankInfo,
         secret: Secret,
         listener: TcpListener,
         neighbours: Neighbours,
-        interrupt: &Interrupt,
+        interrupt: Interrupt,
     ) -> Result<Self, Error> {
+        let ip = (listener.local_addr().map_err(refused("set up a socket"))?).ip();
         let mut acceptor = Acceptor::new(listener, secret)?;
         let call = |rank, address| dial(info, (rank, address), secret, &[]);
-        Self::connect_with(info, call, move || acceptor.accept(), neighbours, interrupt)
+        let arrivals = move || acceptor.accept();
+        Self::connect_with(info, ip, call, arrivals, neighbours, interrupt)
     }
 
     /// Reaches our parent through `call`, and waits for our children among the `arrivals`.
@@ -31,10 +34,11 @@ impl Tree {
     /// If that fails, the connected neighbours are told why, or they would blame this rank.
     pub(crate) fn connect_with(
         info: RankInfo,
+        ip: IpAddr,
         call: impl Fn(usize, SocketAddr) -> Result<TcpStream, Error>,
         mut arrivals: impl FnMut() -> Accepted,
         mut parents: Neighbours,
-        interrupt: &Interrupt,
+        interrupt: Interrupt,
     ) -> Result<Self, Error> {
         let (children, mut streams) = (parents.split_off(&info.rank), BTreeMap::new());
         let reached = parents.into_iter().try_for_each(|(rank, address)| {
@@ -42,12 +46,26 @@ impl Tree {
             Ok(())
         });
         let timeout = (reached.as_ref()).map_or(ANSWER_TIME, |()| info.timeout);
-        let arrivals = move || match interrupt.is_raised() {
+        let own = interrupt.clone();
+        let arrivals = move || match own.is_raised() {
             true => Err(aborted()),
             false => arrivals(),
         };
         let accepted = accept_children(arrivals, children, Deadline::after(timeout), &mut streams);
-        let tree = Self::new(info, streams)?;
+        let neighbour = |(rank, stream)| Neighbour::new(rank, stream, false);
+        let neighbours: Vec<_> = (streams.into_iter().map(neighbour)).collect::<Result<_, _>>()?;
+        let router = Arc::new(Router::new(info));
+        lock(&router.state).neighbours.clone_from(&neighbours);
+        let tree = Self {
+            router,
+            ip,
+            interrupt,
+        };
+        for neighbour in neighbours {
+            let router = tree.router.clone();
+            let started = lock(&tree.router.state).spawn(move || router.read(&neighbour));
+            started.inspect_err(|error| tree.fail(&error.to_string()))?;
+        }
         let report = |error: &Error| match error {
             Error::Lost(rank) => tree.router.lose(*rank),
             _ => tree.fail(&error.to_string()),

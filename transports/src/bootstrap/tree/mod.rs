@@ -8,53 +8,83 @@ mod router;
 mod tests;
 
 use std::collections::BTreeMap;
-use std::net::{Shutdown, TcpStream};
+use std::net::{IpAddr, Shutdown};
 use std::sync::Arc;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use self::message::Payload;
 pub(crate) use self::message::RankEvent;
-use self::repair::Repairer;
 pub(super) use self::repair::{Contacts, ReconnectRequest};
-use self::router::{End, Listener, Neighbour, Router, State};
-use super::interrupt::aborted;
+use self::router::{End, Router, State};
+use super::interrupt::{Interrupt, aborted};
 use super::ranks::{RankInfo, tree_neighbours};
 use crate::timeouts::{ABORT_PAUSE, ANSWER_TIME, Deadline, TREE_CLOSE, TREE_DELAY};
-use crate::{Error, lock};
+use crate::{Error, lock, refused};
 
-/// The most of a failure's text that the other ranks get.
-const REASON_CHARACTERS: usize = 4096;
-
-pub(super) struct Tree {
+/// One rank's connection to all others. Dropping it tells them that the rank has left.
+pub struct Bootstrap {
     router: Arc<Router>,
+    /// Our address, as the others reach it.
+    pub(super) ip: IpAddr,
+    interrupt: Interrupt,
 }
 
-impl Tree {
-    /// Starts to read `streams`, which lead to neighbours.
-    fn new(info: RankInfo, streams: BTreeMap<usize, TcpStream>) -> Result<Self, Error> {
-        let neighbour = |(rank, stream)| Neighbour::new(rank, stream, false);
-        let neighbours: Vec<_> = (streams.into_iter().map(neighbour)).collect::<Result<_, _>>()?;
-        let tree = Self {
-            router: Arc::new(Router::new(info)),
+impl Bootstrap {
+    /// This rank's index.
+    pub fn rank(&self) -> usize {
+        self.router.info.rank
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> usize {
+        self.router.info.ranks
+    }
+
+    /// Whether the join, split or shrink that is making this bootstrap has been aborted.
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupt.is_raised()
+    }
+
+    pub(crate) fn info(&self) -> RankInfo {
+        self.router.info
+    }
+
+    /// Gives every rank each rank's `value`, in order. All ranks must gather in the same order.
+    ///
+    /// `awaited` completes "waited for rank 2 ...".
+    pub fn gather<T: Serialize + DeserializeOwned>(
+        &self,
+        awaited: &str,
+        value: &T,
+    ) -> Result<Vec<T>, Error> {
+        self.gather_unless(&|| self.is_interrupted(), awaited, value)
+    }
+
+    pub(super) fn gather_unless<T: Serialize + DeserializeOwned>(
+        &self,
+        is_aborted: &dyn Fn() -> bool,
+        awaited: &str,
+        value: &T,
+    ) -> Result<Vec<T>, Error> {
+        let value = serde_json::to_value(value).map_err(refused("encode a message"))?;
+        let decode = |(rank, value)| {
+            serde_json::from_value(value).map_err(refused(format!("understand rank {rank}")))
         };
-        lock(&tree.router.state).neighbours.clone_from(&neighbours);
-        for neighbour in neighbours {
-            let router = tree.router.clone();
-            let started = lock(&tree.router.state).spawn(move || router.read(&neighbour));
-            started.inspect_err(|error| tree.fail(&error.to_string()))?;
-        }
-        Ok(tree)
+        let values = self.exchange(awaited, value, is_aborted)?;
+        values.into_iter().map(decode).collect()
     }
 
     /// Sends `value` to all ranks, and waits for each rank's.
-    pub(super) fn gather(
+    fn exchange(
         &self,
         awaited: &str,
         value: Value,
         is_aborted: &dyn Fn() -> bool,
     ) -> Result<BTreeMap<usize, Value>, Error> {
-        let (ranks, round) = (self.router.info.ranks, lock(&self.router.state).round);
+        let (ranks, round) = (self.ranks(), lock(&self.router.state).round);
         let was_healthy = lock(&self.router.state).failure.is_none();
         self.router.broadcast(Payload::Part { round, value })?;
         let (parity, mut deadline) = (
@@ -115,7 +145,7 @@ impl Tree {
         let _ = self.router.broadcast(Payload::Ping);
         let is_over = |state: &State| state.failure.is_some() || self.have_all_answered(state);
         let state = self.router.wait(ANSWER_TIME, is_over);
-        let near = |&rank: &usize| tree_neighbours(rank, self.router.info.ranks);
+        let near = |&rank: &usize| tree_neighbours(rank, self.ranks());
         let is_silent = |&rank: &usize| state.is_silent(rank);
         match (
             &state.failure,
@@ -130,7 +160,7 @@ impl Tree {
     }
 
     fn have_all_answered(&self, state: &State) -> bool {
-        (0..self.router.info.ranks).all(|rank| !state.is_silent(rank))
+        (0..self.ranks()).all(|rank| !state.is_silent(rank))
     }
 
     /// The failure of another rank that has led to `error`, or else `error` itself.
@@ -141,34 +171,31 @@ impl Tree {
         state.failure.clone().unwrap_or(error)
     }
 
-    pub(super) fn fail(&self, reason: &str) {
-        fail(&self.router, reason);
+    /// Makes the others' gathers fail with `reason`, unless a failure is already known.
+    pub fn fail(&self, reason: &str) {
+        self.router.fail(reason);
     }
 
     /// [`Self::fail`], for another thread.
     pub(super) fn on_error(&self) -> impl Fn(Error) + Send + use<> {
         let router = self.router.clone();
-        move |error| fail(&router, &error.to_string())
+        move |error| router.fail(&error.to_string())
     }
 
-    /// From now on this rank seeks a new parent when it needs one. All ranks must call this.
-    pub(super) fn repair_through(&self, contacts: Contacts) -> Result<Repairer, Error> {
-        Repairer::start(&self.router, contacts)
-    }
-
-    pub(super) fn notify(&self, event: RankEvent) {
+    pub(crate) fn notify(&self, event: RankEvent) {
         let _ = self.router.broadcast(Payload::Event(event));
     }
 
-    /// The first listener gets every event from now on, and any earlier loss.
-    pub(super) fn listen(&self, listener: Listener) {
+    /// Has `listener` called, on any thread, with any earlier loss and every later event, and the rank
+    /// that it is about. Only the first listener is kept.
+    pub(crate) fn listen(&self, listener: impl Fn(usize, &RankEvent) + Send + Sync + 'static) {
         let state = &mut *lock(&self.router.state);
-        let listen = state.listener.get_or_insert(listener);
+        let listen = state.listener.get_or_insert(Box::new(listener));
         state.lost.inspect(|&rank| listen(rank, &RankEvent::Lost));
     }
 
-    /// Tells the others that this rank has left, once.
-    pub(super) fn leave(&self) {
+    /// Tells the others that this rank has left, once. A process that exits cannot wait for the drop.
+    pub fn leave(&self) {
         // Others may need this rank to forward their reports of an abort.
         let abort_deadline = lock(&self.router.state).abort_deadline;
         if let Some(left) = abort_deadline.and_then(Deadline::left) {
@@ -200,14 +227,7 @@ impl Tree {
     }
 }
 
-fn fail(router: &Router, reason: &str) {
-    if lock(&router.state).failure.is_none() {
-        let reason = reason.chars().take(REASON_CHARACTERS).collect();
-        let _ = router.broadcast(Payload::Failed(reason));
-    }
-}
-
-impl Drop for Tree {
+impl Drop for Bootstrap {
     fn drop(&mut self) {
         self.leave();
         self.close(Shutdown::Both);
@@ -215,7 +235,7 @@ impl Drop for Tree {
         for thread in threads {
             let _ = thread.join();
         }
-        // A repairer may outlast the tree, and its thread must not free what the listener holds.
+        // The reconnect listener may outlast the tree, and its thread must not free what the listener holds.
         lock(&self.router.state).listener = None;
     }
 }

@@ -10,7 +10,6 @@
 //! second root arise. The ranks between the two then stay connected until the first one's children
 //! have found the second, since nothing else connects them.
 
-use std::collections::BTreeSet;
 use std::iter::successors;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
@@ -18,12 +17,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Bootstrap;
 use super::message::Payload;
 use super::router::{Neighbour, Router, State};
 use crate::bootstrap::ranks::{RankInfo, parent};
-use crate::bootstrap::socket::greeting::{Secret, dial};
-use crate::bootstrap::socket::wire;
-use crate::timeouts::{ANSWER_TIME, Deadline};
+use crate::bootstrap::socket::{Secret, dial, wire};
+use crate::timeouts::ANSWER_TIME;
 use crate::{Error, lock, refused};
 
 /// Why a rank reconnects. The request follows the greeting.
@@ -54,45 +53,31 @@ impl Contacts {
     }
 }
 
-/// Accepts the ranks that seek a new parent.
-pub(crate) struct Repairer(Arc<Router>);
-
-impl Repairer {
-    /// From now on this rank seeks a new parent when it needs one.
-    pub(super) fn start(router: &Arc<Router>, contacts: Contacts) -> Result<Self, Error> {
-        let (own, mut state) = (router.clone(), lock(&router.state));
-        state.spawn(move || own.seek_parents(&contacts))?;
+impl Bootstrap {
+    /// From now on this rank seeks a new parent when it needs one. The result takes the connection of
+    /// a rank that seeks one. All ranks must call this.
+    pub(crate) fn repair_through(
+        &self,
+        contacts: Contacts,
+    ) -> Result<impl Fn(usize, TcpStream) + Send + use<>, Error> {
+        let (router, mut state) = (self.router.clone(), lock(&self.router.state));
+        state.spawn(move || router.seek_parents(&contacts))?;
         state.is_repaired = true;
-        Ok(Self(router.clone()))
-    }
-
-    pub(crate) fn adopt(&self, rank: usize, stream: TcpStream) {
-        let (router, info) = (self.0.clone(), self.0.info);
-        let mut state = lock(&self.0.state);
-        if (info.rank + 1..info.ranks).contains(&rank) && !state.is_leaving {
-            // Without a thread the connection closes, and the child tries the next rank.
-            let _ = state.spawn(move || router.bridge(rank, stream));
-        }
+        let (router, info) = (self.router.clone(), self.info());
+        Ok(move |rank, stream| {
+            let (own, mut state) = (router.clone(), lock(&router.state));
+            if (info.rank + 1..info.ranks).contains(&rank) && !state.is_leaving {
+                // Without a thread the connection closes, and the child tries the next rank.
+                let _ = state.spawn(move || own.bridge(rank, stream));
+            }
+        })
     }
 }
 
 impl State {
-    fn is_connected(&self, is_meant: impl Fn(usize) -> bool) -> bool {
-        self.neighbours.iter().any(|other| is_meant(other.rank))
-    }
-
     /// Whether `rank` can no longer be this rank's parent.
     fn is_done_with(&self, rank: usize) -> bool {
         self.is_leaving || self.left.contains_key(&rank) || self.lost == Some(rank)
-    }
-
-    /// The root to name in our own release, once the children of rank `own` can all do without it.
-    fn due_release(&self, own: usize) -> Option<Option<usize>> {
-        let mut roots = BTreeSet::new();
-        for child in self.neighbours.iter().filter(|other| other.rank > own) {
-            roots.extend(*self.released.get(&child.rank)?);
-        }
-        (roots.len() < 2).then(|| roots.pop_first())
     }
 }
 
@@ -163,30 +148,5 @@ impl Router {
         let opening = [self.encode(Payload::Attached), state.history.concat()].concat();
         drop(state);
         self.write(&neighbour, writing, &opening);
-    }
-
-    /// After our `Left` event, waits until the neighbours can do without us, or the tree has failed.
-    pub(super) fn hand_over(&self) {
-        let (own, deadline) = (self.info.rank, Deadline::after(ANSWER_TIME));
-        let is_broken = |state: &State| {
-            state.lost.is_some() || state.abort_deadline.is_some() || !state.is_repaired
-        };
-        let mut sent = None;
-        while let Some(left) = deadline.left() {
-            let can_go_on = |state: &State| {
-                let needs_us = |other| other < own && !state.released.contains_key(&other);
-                let due = state.due_release(own);
-                is_broken(state)
-                    || (due.is_some() && (due != sent || !state.is_connected(needs_us)))
-            };
-            let state = self.wait(left, can_go_on);
-            let due = state.due_release(own);
-            let Some(root) = due.filter(|_| due != sent && !is_broken(&state)) else {
-                return;
-            };
-            drop(state);
-            self.release(root, |other| other < own);
-            sent = due;
-        }
     }
 }

@@ -12,12 +12,14 @@ use serde_json::Value;
 use super::message::{Message, Payload, RankEvent};
 use crate::bootstrap::interrupt::aborted;
 use crate::bootstrap::ranks::RankInfo;
-use crate::bootstrap::socket::forks::Uninherited;
-use crate::bootstrap::socket::wire;
+use crate::bootstrap::socket::{Uninherited, wire};
 use crate::timeouts::{ANSWER_TIME, Deadline};
 use crate::{Error, lock, refused, spawn};
 
-pub(super) type Listener = Box<dyn Fn(usize, &RankEvent) + Send + Sync>;
+/// The most of a failure's text that the other ranks get.
+const REASON_CHARACTERS: usize = 4096;
+
+type Listener = Box<dyn Fn(usize, &RankEvent) + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -70,6 +72,19 @@ impl State {
             }
             RankEvent::Status(_) => {}
         }
+    }
+
+    pub(super) fn is_connected(&self, is_meant: impl Fn(usize) -> bool) -> bool {
+        self.neighbours.iter().any(|other| is_meant(other.rank))
+    }
+
+    /// The root to name in our own release, once the children of rank `own` can all do without it.
+    fn due_release(&self, own: usize) -> Option<Option<usize>> {
+        let mut roots = BTreeSet::new();
+        for child in self.neighbours.iter().filter(|other| other.rank > own) {
+            roots.extend(*self.released.get(&child.rank)?);
+        }
+        (roots.len() < 2).then(|| roots.pop_first())
     }
 
     /// Starts a thread that the tree joins when it ends.
@@ -236,6 +251,31 @@ impl Router {
         }
     }
 
+    /// After our `Left` event, waits until the neighbours can do without us, or the tree has failed.
+    pub(super) fn hand_over(&self) {
+        let (own, deadline) = (self.info.rank, Deadline::after(ANSWER_TIME));
+        let is_broken = |state: &State| {
+            state.lost.is_some() || state.abort_deadline.is_some() || !state.is_repaired
+        };
+        let mut sent = None;
+        while let Some(left) = deadline.left() {
+            let can_go_on = |state: &State| {
+                let needs_us = |other| other < own && !state.released.contains_key(&other);
+                let due = state.due_release(own);
+                is_broken(state)
+                    || (due.is_some() && (due != sent || !state.is_connected(needs_us)))
+            };
+            let state = self.wait(left, can_go_on);
+            let due = state.due_release(own);
+            let Some(root) = due.filter(|_| due != sent && !is_broken(&state)) else {
+                return;
+            };
+            drop(state);
+            self.release(root, |other| other < own);
+            sent = due;
+        }
+    }
+
     fn is_valid(&self, Message(rank, payload): &Message) -> bool {
         let ours = lock(&self.state).round;
         let is_timely = |round| round == ours || round == ours + 1;
@@ -277,6 +317,14 @@ impl Router {
         }
         (lock(&self.state).neighbours).retain(|other| !std::ptr::eq(&**other, neighbour));
         self.changed.notify_all();
+    }
+
+    /// Tells all ranks why this one has failed, unless a failure is already known.
+    pub(super) fn fail(&self, reason: &str) {
+        if lock(&self.state).failure.is_none() {
+            let reason = reason.chars().take(REASON_CHARACTERS).collect();
+            let _ = self.broadcast(Payload::Failed(reason));
+        }
     }
 
     /// Tells all ranks that `rank` has ended.

@@ -5,12 +5,13 @@ use std::thread;
 use std::time::Duration;
 
 use super::*;
+use crate::bootstrap::socket::listen;
 use crate::bootstrap::tests::{LONG, all, new_id, run_ranks};
-use crate::bootstrap::{Bootstrap, ReconnectListener, Secret, listen};
+use crate::bootstrap::{ReconnectListener, Secret};
 
-impl Tree {
+impl Bootstrap {
     /// Ends the connections as the system does for a killed process.
-    pub(in crate::bootstrap) fn kill(&self) {
+    fn kill(&self) {
         let mut state = lock(&self.router.state);
         (state.is_leaving, state.has_closed) = (true, true);
         for neighbour in &state.neighbours {
@@ -20,7 +21,7 @@ impl Tree {
 }
 
 fn await_state(bootstrap: &Bootstrap, has_come: impl Fn(&State) -> bool) -> Option<usize> {
-    let state = bootstrap.tree.router.wait(LONG, &has_come);
+    let state = bootstrap.router.wait(LONG, &has_come);
     assert!(has_come(&state), "rank {}", bootstrap.rank());
     state.lost
 }
@@ -40,7 +41,7 @@ fn a_rank_that_is_killed_before_it_has_a_new_parent_is_named() {
         if info.rank == 3 {
             fake_a_listener(&bootstrap);
             await_state(&bootstrap, |state| state.left.contains_key(&1));
-            return bootstrap.tree.kill();
+            return bootstrap.kill();
         }
         let _listener = ReconnectListener::open(&bootstrap).unwrap();
         match info.rank {
@@ -50,7 +51,7 @@ fn a_rank_that_is_killed_before_it_has_a_new_parent_is_named() {
     });
 }
 
-/// Every other round has a victim. Those who stay must receive_all of it, of no other, and of all who left.
+/// Every other round has a victim. Those who stay must hear of it, of no other, and of all who left.
 #[test]
 fn a_loss_is_never_missed_or_imagined_however_ranks_leave() {
     const RANKS: usize = 10;
@@ -68,14 +69,14 @@ fn a_loss_is_never_missed_or_imagined_however_ranks_leave() {
             thread::sleep(pauses[info.rank]);
             let mut heard = None;
             if victim == Some(info.rank) {
-                bootstrap.tree.kill();
+                bootstrap.kill();
                 drop(listener);
             } else if stays[info.rank] {
                 let has_all = |state: &State| match victim {
                     Some(_) => state.lost.is_some(),
                     None => state.left.keys().copied().eq(leavers.clone()),
                 };
-                let state = bootstrap.tree.router.wait(LONG, has_all);
+                let state = bootstrap.router.wait(LONG, has_all);
                 heard = Some((has_all(&state), state.lost));
             } else {
                 bootstrap.leave();
@@ -111,9 +112,9 @@ fn the_tree_holds_together_when_two_ranks_in_turn_become_the_lowest() {
         if info.rank == 3 {
             return assert_eq!(await_state(&bootstrap, |it| it.lost.is_some()), Some(2));
         }
-        let _repairer = bootstrap.tree.repair_through(contacts.wait().clone());
+        let _repairer = bootstrap.repair_through(contacts.wait().clone());
         thread::sleep(pause);
-        bootstrap.tree.kill();
+        bootstrap.kill();
     });
 }
 
@@ -127,7 +128,7 @@ fn a_ranks_leaving_does_not_hide_the_failure_that_it_has_overtaken() {
         let bootstrap = Bootstrap::join(&id, info).unwrap();
         if info.rank == 1 {
             let failure = message::Message(0, Payload::Failed("the cause".into()));
-            return bootstrap.tree.router.forward(failure, 0).unwrap();
+            return bootstrap.router.forward(failure, 0).unwrap();
         }
         await_state(&bootstrap, |state| state.left.contains_key(&1));
         thread::scope(|scope| {
@@ -148,7 +149,7 @@ fn an_abort_or_a_loss_does_not_spoil_the_gather_that_it_has_overtaken() {
         run_ranks(all(2), LONG, |info| {
             let bootstrap = Bootstrap::join(&id, info).unwrap();
             if info.rank == 1 {
-                let state = &bootstrap.tree.router.state;
+                let state = &bootstrap.router.state;
                 while lock(state).parts.iter().all(BTreeMap::is_empty) {
                     thread::yield_now();
                 }

@@ -19,7 +19,8 @@ impl<T> Attempt<T> for Result<T, DriverError> {
             let words = error.error_string().map(|words| words.to_string_lossy());
             let advice = advice(error.0, action);
             let reason = format!("{} ({:?}){advice}", words.unwrap_or_default(), error.0);
-            Error::Cuda { action, reason }
+            let action = action.into();
+            Error::System { action, reason }
         })
     }
 }

@@ -65,15 +65,7 @@ impl DeviceMemory {
     /// A copy of `contents`.
     pub fn holding(context: &Arc<CudaContext>, contents: &[u8]) -> Result<Self, Error> {
         let memory = Self::uninitialised(context, contents.len())?;
-        // SAFETY: the range is the new allocation.
-        unsafe {
-            copy(
-                context,
-                memory.address,
-                contents.as_ptr() as u64,
-                contents.len(),
-            )
-        }?;
+        memory.write(contents)?;
         Ok(memory)
     }
 
@@ -124,9 +116,9 @@ pub(crate) unsafe fn copy(
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
         let address = self.address;
-        // SAFETY: the allocation is ours, and by then no call is left to use it.
         free_when_idle(&self.context, move || {
-            _ = unsafe { sys::cuMemFree_v2(address) }
+            // SAFETY: the allocation is ours, and by then no call is left to use it.
+            unsafe { sys::cuMemFree_v2(address) };
         });
     }
 }
