@@ -22,6 +22,7 @@ pub(crate) struct Client {
     pub(crate) info: RankInfo,
     pub(crate) interrupt: Interrupt,
     stream: TcpStream,
+    was_reset: bool,
     /// The listener for our children.
     listener: TcpListener,
     /// Until when the rank dials the rendezvous.
@@ -59,6 +60,7 @@ impl Client {
             info,
             interrupt,
             stream,
+            was_reset: false,
             listener: listen((ip, 0).into())?.0,
             dial_deadline,
             server: None,
@@ -74,8 +76,9 @@ impl Client {
     fn greet(&mut self) -> Result<(), Error> {
         let address = (self.listener.local_addr()).map_err(refused("set up a socket"))?;
         let greeting = self.info.greeting(address.port()).encode(self.id.secret);
-        // A failure shows in the wait for the answer.
-        let _ = self.stream.write_all(&greeting);
+        // Any failure shows in the wait for the answer, but only the first call sees a reset.
+        let sent = self.stream.write_all(&greeting);
+        self.was_reset = sent.is_err_and(|error| error.kind() == ErrorKind::ConnectionReset);
         Ok(())
     }
 
@@ -86,7 +89,7 @@ impl Client {
                 _ if self.interrupt.is_raised() => break Err(aborted()),
                 // The reset comes from an earlier rendezvous at this address.
                 Err(error)
-                    if error.kind() == ErrorKind::ConnectionReset
+                    if (self.was_reset || error.kind() == ErrorKind::ConnectionReset)
                         && self.id.is_agreed
                         && self.info.rank > 0 =>
                 {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -50,10 +50,20 @@ pub(crate) fn start(
         if let Err(error) = &outcome {
             server.answer_late_ranks(&mut acceptor, owner, error);
         }
+        acceptor
+            .sockets()
+            .filter(|_| is_agreed)
+            .for_each(reset_on_close);
         // The listener closes first, so that rank 0 can reopen an agreed address once it is answered.
         drop(acceptor);
         server.answer(&outcome, |_| true);
     })
+}
+
+/// A rank redials an agreed address after a reset, and takes an orderly close for a refusal.
+fn reset_on_close(socket: BorrowedFd) {
+    let (l_onoff, l_linger) = (1, 0);
+    let _ = setsockopt(&socket, Linger, &linger { l_onoff, l_linger });
 }
 
 /// The server holds a descriptor for each rank. NCCL raises the soft limit too.
@@ -165,12 +175,8 @@ impl Server {
             };
             for (stream, greeting) in accepted {
                 if self.is_agreed && self.addresses.contains_key(&greeting.info.rank) {
-                    // The rank is back for its next rendezvous, and redials after a reset.
-                    let reset = linger {
-                        l_onoff: 1,
-                        l_linger: 0,
-                    };
-                    let _ = setsockopt(&stream, Linger, &reset);
+                    // The rank is back for its next rendezvous.
+                    reset_on_close(stream.as_fd());
                 } else {
                     let _ = self.add_client((stream, greeting));
                 }

@@ -101,6 +101,17 @@ fn an_agreed_address_serves_one_rendezvous_after_another() {
 }
 
 #[test]
+fn a_client_that_has_yet_to_greet_is_reset_when_an_agreed_rendezvous_closes() {
+    let id = agreed_id();
+    let first = Client::begin(&id, info(0, 2), Interrupt::default()).unwrap();
+    let slow = TcpStream::connect(id.address).unwrap();
+    let _second = Client::begin(&id, info(1, 2), Interrupt::default()).unwrap();
+    first.finish().unwrap();
+    let error = slow.peek(&mut [0]).unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+}
+
+#[test]
 fn strangers_neither_join_nor_keep_ranks_out() {
     let id = new_id();
     let info = info(1, 3);
