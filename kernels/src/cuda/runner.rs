@@ -117,7 +117,7 @@ impl Runner {
         let uploaded: Vec<_> = route_table(mesh, rank).collect();
         Ok(Self {
             context: context.clone(),
-            routes: DeviceMemory::holding(context, Route::bytes(&uploaded))?,
+            routes: DeviceMemory::holding(context, bytemuck::cast_slice(&uploaded))?,
             uploaded,
             overflows: Vec::new(),
             overlaps_launches: sm >= 90,
@@ -128,8 +128,8 @@ impl Runner {
     /// Tells later kernels of the links that have been opened. Running ones use none of those.
     pub fn follow(&mut self, mesh: &Mesh, rank: usize) -> Result<(), Error> {
         let table: Vec<_> = route_table(mesh, rank).collect();
-        if Route::bytes(&table) != Route::bytes(&self.uploaded) {
-            self.routes.write(Route::bytes(&table))?;
+        if bytemuck::cast_slice::<_, u8>(&table) != bytemuck::cast_slice::<_, u8>(&self.uploaded) {
+            self.routes.write(bytemuck::cast_slice(&table))?;
             self.uploaded = table;
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use oxccl_algorithms::cost::Hop;
 use oxccl_algorithms::dataflow::ValueId;
-use oxccl_transports::{DeviceStruct, device_struct};
+use oxccl_transports::device_struct;
 
 /// The memory that an [`Operand`] names.
 pub(crate) mod place {
@@ -160,9 +160,9 @@ impl Table {
 
     fn sections(&self) -> [&[u8]; 3] {
         [
-            Neighbour::bytes(&self.neighbours),
-            Task::bytes(&self.tasks),
-            Operand::bytes(&self.operands),
+            bytemuck::cast_slice(&self.neighbours),
+            bytemuck::cast_slice(&self.tasks),
+            bytemuck::cast_slice(&self.operands),
         ]
     }
 

@@ -10,11 +10,6 @@ pub trait DeviceField {
 pub trait DeviceStruct: bytemuck::Pod {
     /// The struct's definition in CUDA.
     fn definition() -> String;
-
-    /// The bytes that the device reads for `values`.
-    fn bytes(values: &[Self]) -> &[u8] {
-        bytemuck::cast_slice(values)
-    }
 }
 
 macro_rules! integer_fields {

@@ -24,7 +24,6 @@ use crate::net::Proxy;
 /// another kind. It must outlive every kernel that uses one.
 pub struct Mesh {
     layout: LinkLayout,
-    ranks: usize,
     local_ranks: Range<usize>,
     /// By local rank, then by peer. A rank's links with itself stand in for lazy ones.
     routes: Vec<Route>,
@@ -57,7 +56,6 @@ impl Mesh {
         });
         Self {
             layout,
-            ranks,
             local_ranks,
             routes: routes.collect(),
             kind: Box::new(kind),
@@ -114,7 +112,7 @@ impl Mesh {
 
     /// The memory of a local rank's links, as far as they are open.
     pub fn bytes(&self) -> u64 {
-        (self.ranks - self.lazy.peers()) as u64 * self.layout.bytes + self.lazy.bytes()
+        (self.ranks() - self.lazy.peers()) as u64 * self.layout.bytes + self.lazy.bytes()
     }
 
     /// Why GPUs have no `p2p` link although the settings allow one, and why nodes have no better
@@ -136,7 +134,7 @@ impl Mesh {
 
     /// How many ranks the mesh joins.
     pub fn ranks(&self) -> usize {
-        self.ranks
+        self.health.ranks()
     }
 
     /// The ranks of this process, which the mesh has routes for.
@@ -154,7 +152,7 @@ impl Mesh {
     pub fn route(&self, rank: usize, peer: usize) -> Route {
         match self.lazy.opened(peer) {
             Some(opened) => opened.route,
-            None => self.routes[(rank - self.local_ranks.start) * self.ranks + peer],
+            None => self.routes[(rank - self.local_ranks.start) * self.ranks() + peer],
         }
     }
 

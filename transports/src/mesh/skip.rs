@@ -17,7 +17,7 @@ impl Mesh {
         context: Option<&CudaContext>,
         by: u64,
     ) -> Result<(), Error> {
-        self.open(0..self.ranks)?;
+        self.open(0..self.ranks())?;
         let layout = &self.layout;
         let advance_state = |state: &mut BlockState| {
             state.ticks += by;
@@ -36,7 +36,7 @@ impl Mesh {
         let states = self.route(rank, rank).inbox + layout.states;
         // SAFETY: the layout has this many states there, and only the rank's own calls touch them.
         unsafe { edit(context, states, layout.block_count, advance_state) }?;
-        (0..self.ranks).try_for_each(|peer| {
+        (0..self.ranks()).try_for_each(|peer| {
             let channels = self.route(rank, peer).inbox + layout.channels;
             // SAFETY: the layout has this many channels there, and all ranks are idle.
             unsafe { edit(context, channels, layout.channel_count, advance_channel) }

@@ -142,7 +142,7 @@ mod tests {
 
     #[test]
     fn work_is_deferred_during_a_launch_and_then_runs_with_what_it_defers() {
-        let (done, news) = mpsc::channel();
+        let (done, results) = mpsc::channel();
         let launch = launching();
         assert_eq!(if_idle(|| ()), None);
         let mut attempts = 0;
@@ -152,8 +152,8 @@ mod tests {
             when_idle(move || done.send(attempts).unwrap());
             attempts == 2
         });
-        assert!(news.recv_timeout(10 * IDLE_WORK_PAUSE).is_err());
+        assert!(results.recv_timeout(10 * IDLE_WORK_PAUSE).is_err());
         drop(launch);
-        assert_eq!(news.iter().collect::<Vec<_>>(), [1, 2]);
+        assert_eq!(results.iter().collect::<Vec<_>>(), [1, 2]);
     }
 }

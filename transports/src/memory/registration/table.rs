@@ -118,7 +118,7 @@ impl RegistrationTable {
 
     fn futex(&self, rank: usize, operation: i32, value: u32) {
         let (word, no_timeout) = (self.of(rank)[WAKEUPS].as_ptr(), std::ptr::null::<u8>());
-        // SAFETY: the kernel only reads the word's low half, which comes first on every CUDA host.
+        // SAFETY: the kernel only reads the word's low half, which comes first on every CPU that CUDA supports.
         unsafe { nix::libc::syscall(nix::libc::SYS_futex, word, operation, value, no_timeout) };
     }
 
