@@ -43,6 +43,19 @@ fn in_threads(setup: &Setup, part: impl Fn(Communicator) + Sync) {
     thread::scope(|scope| (0..setup.ranks).for_each(|rank| drop(scope.spawn(move || run(rank)))));
 }
 
+/// Runs this rank's part of a group in which `from` sends so many `bytes` to each of `to`.
+pub fn send(rank: &mut Communicator, from: usize, to: &[usize], bytes: usize) -> Result<(), Error> {
+    let message = |&to| Message {
+        from,
+        to,
+        bytes,
+        shifted: true,
+    };
+    let messages: Vec<_> = to.iter().map(message).collect();
+    let trial = Trial::of_messages(rank.ranks(), &messages, Grouping::Together, 1);
+    run_own_part(rank, vec![trial])
+}
+
 #[test]
 fn two_ranks_conform_over_tcp() {
     conform_with(2, &[Protocol::Simple], on_node);
@@ -123,20 +136,13 @@ fn the_choice_fits_the_network_and_is_explained() {
 fn what_a_dropped_rank_has_sent_still_arrives() {
     let failed = in_processes(2, 2, |mut place| {
         let [mut rank, mut other] = [(); 2].map(|()| place.join(&on_node(place.rank)).unwrap());
-        let message = Message {
-            from: 0,
-            to: 1,
-            bytes: 400_000,
-            shifted: false,
-        };
-        let trials = vec![Trial::of_messages(2, &[message], Grouping::Together, 1)];
         if place.rank == 0 {
-            run_own_part(&mut rank, trials).unwrap();
+            send(&mut rank, 0, &[1], 400_000).unwrap();
             drop(rank);
             all_reduce(&mut other, 2).unwrap();
         } else {
             all_reduce(&mut other, 2).unwrap();
-            run_own_part(&mut rank, trials).unwrap();
+            send(&mut rank, 0, &[1], 400_000).unwrap();
         }
     });
     assert_eq!(failed, []);
@@ -187,14 +193,7 @@ fn one_ranks_timeout_reaches_every_node() {
         }
         let mut rank = place.join(&settings).unwrap();
         if place.rank == 1 {
-            let message = Message {
-                from: 2,
-                to: 1,
-                bytes: 8,
-                shifted: false,
-            };
-            let trial = Trial::of_messages(3, &[message], Grouping::Together, 1);
-            run_own_part(&mut rank, vec![trial]).unwrap_err();
+            send(&mut rank, 2, &[1], 8).unwrap_err();
         }
         let error = await_failure(&rank);
         assert!(
@@ -258,14 +257,7 @@ fn links_open_when_a_call_first_names_their_peer() {
         let unopened = held(&rank, 0);
         all_reduce(&mut rank, 1).unwrap();
         let for_ring = held(&rank, 2) - unopened;
-        let from_0 = |to| Message {
-            from: 0,
-            to,
-            bytes: 8,
-            shifted: false,
-        };
-        let trial = Trial::of_messages(7, &[from_0(3), from_0(4)], Grouping::Together, 1);
-        run_own_part(&mut rank, vec![trial]).unwrap();
+        send(&mut rank, 0, &[3, 4], 8).unwrap();
         let peers = [4, 2, 2, 3, 3, 2, 2][place.rank];
         assert_eq!(held(&rank, peers) - unopened, for_ring / 2 * peers);
     });
@@ -279,10 +271,7 @@ fn a_rank_hangs_up_although_its_sockets_have_copies() {
         let mut rank = place.join(&on_node(place.rank)).unwrap();
         all_reduce(&mut rank, 1).unwrap();
         await_links(1);
-        let copies: Vec<_> = connections()
-            .iter()
-            .map(|it| it.try_clone().unwrap())
-            .collect();
+        let copies = [0, 1].map(|index| connections()[index].try_clone().unwrap());
         rank.split(None, 0).unwrap();
         drop(rank);
         assert!(copies.iter().all(|mut copy| copy.write(&[0]).is_err()));
@@ -361,14 +350,7 @@ fn a_send_and_a_receive_of_different_lengths_are_an_error() {
     let failed = in_processes(2, 3, |mut place| {
         for lengths in [[1000, 999], [16, 32], [3 << 20, 2 << 20]] {
             let mut rank = place.join(&on_node(place.rank)).unwrap();
-            let message = Message {
-                from: 0,
-                to: 1,
-                bytes: lengths[place.rank],
-                shifted: false,
-            };
-            let trial = Trial::of_messages(2, &[message], Grouping::Together, 1);
-            let error = match run_own_part(&mut rank, vec![trial]) {
+            let error = match send(&mut rank, 0, &[1], lengths[place.rank]) {
                 Ok(()) if place.rank == 0 => await_failure(&rank),
                 outcome => outcome.unwrap_err(),
             };

@@ -10,12 +10,13 @@ use fastrand::Rng;
 use nix::sys::signal::{Signal, raise};
 use nix::unistd::Pid;
 use oxccl::algorithms::Algorithm;
-use oxccl::{Allowed, Collective, Communicator, Error, Family, Settings, UniqueId};
+use oxccl::{Allowed, Collective, Communicator, Family, Settings, UniqueId};
 use oxccl_tests::{
     Case, Grouping, Message, Setup, Source, Trial, in_processes, local_settings, run_own_part,
 };
 
 use crate::blame::{Finally, share_pid};
+use crate::network::send;
 use crate::processes::{all_reduce, assert_says};
 
 /// Even ranks have `rxe0` and `rxe1`, and odd ranks `rxe2` and `rxe3`. Control connections are on loopback.
@@ -52,17 +53,6 @@ fn packets_sent() -> [u64; 4] {
         let file = format!("/sys/class/infiniband/rxe{device}/ports/1/hw_counters/sent_pkts");
         fs::read_to_string(file).unwrap().trim().parse().unwrap()
     })
-}
-
-fn send_from_0(rank: &mut Communicator, bytes: usize) -> Result<(), Error> {
-    let message = Message {
-        from: 0,
-        to: 1,
-        bytes,
-        shifted: true,
-    };
-    let trial = Trial::of_messages(rank.ranks(), &[message], Grouping::Together, 1);
-    run_own_part(rank, vec![trial])
 }
 
 #[test]
@@ -125,7 +115,7 @@ fn every_device_carries_its_share_in_spite_of_lost_packets() {
         let setup = Setup::new(2, Source::BuiltIn(Algorithm::Ring), None);
         let trial = Case::new(Collective::AllReduce, COUNT).trial(&setup, 1);
         run_own_part(&mut rank, vec![trial]).unwrap();
-        send_from_0(&mut rank, 300_001).unwrap();
+        send(&mut rank, 0, &[1], 300_001).unwrap();
     });
     assert_eq!(failed, []);
     // A rank sends 4 bytes for each element, half of them through each device.
@@ -222,7 +212,7 @@ fn fail_after(command: &str, settings_of: impl Fn(usize) -> Settings, words: &[&
         }
         all_reduce(&mut over_shared_memory, 2).unwrap();
         // It is longer than the FIFO, so the sender waits too.
-        let message = send_from_0(&mut rank, 1 << 20).unwrap_err().to_string();
+        let message = send(&mut rank, 0, &[1], 1 << 20).unwrap_err().to_string();
         assert!(words.iter().all(|it| message.contains(it)), "{message}");
         assert_says(all_reduce(&mut rank, 1), "rank");
         all_reduce(&mut over_shared_memory, 3).unwrap();

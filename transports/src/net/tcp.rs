@@ -140,10 +140,10 @@ pub mod tests {
     }
 
     /// Sends `bytes` one by one and hangs up, with a call of `receive` after each. Gives its error.
-    pub fn trickle(
+    pub fn trickle<T>(
         mut peer: TcpStream,
         bytes: &[u8],
-        mut receive: impl FnMut() -> io::Result<bool>,
+        mut receive: impl FnMut() -> io::Result<T>,
     ) -> ErrorKind {
         let mut bytes = bytes.iter();
         loop {

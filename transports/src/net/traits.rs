@@ -19,14 +19,23 @@ pub struct OpenArgs<'a> {
     pub context: Option<&'a Arc<CudaContext>>,
 }
 
+impl OpenArgs<'_> {
+    /// Fails if `NCCL_NET` asks for another network than the one called `name`.
+    pub fn check_name(&self, name: &str) -> Result<(), String> {
+        match &self.settings.name {
+            Some(wanted) if !wanted.eq_ignore_ascii_case(name) => {
+                Err(format!("it is called {name}"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 /// What the peer's [`Link::connect`] needs to reach our end, such as queue pair numbers.
 pub type ConnectInfo = Vec<u8>;
 
 /// One rank's devices of one network. It outlives its links.
 pub trait Network: Send {
-    /// The network's name in `NCCL_NET`.
-    fn name(&self) -> &str;
-
     /// What every other rank must know of this one before any link is made.
     fn addresses(&self) -> serde_json::Value {
         serde_json::Value::Null
@@ -63,8 +72,8 @@ pub trait Link {
     /// Goes on connecting to the end that made `info`. The proxy calls this until it returns true.
     fn connect(&mut self, info: &[u8]) -> Result<bool, String>;
 
-    /// Queues a write, once both ends are connected. The link's own credits bound the queue, and
-    /// keep an outbox's bytes unchanged until they have arrived.
+    /// Queues a write within the FIFOs, once both ends are connected. The link's own credits bound
+    /// the queue, and keep an outbox's bytes unchanged until they have arrived.
     fn post(&mut self, write: RemoteWrite);
 
     /// The socket that the proxy should poll before each [`Self::progress`], if there is one.
@@ -87,9 +96,6 @@ pub trait Link {
         Ok(true)
     }
 }
-
-/// A link's error for a [`RemoteWrite::Bytes`] that it cannot send.
-pub const OUTSIDE_FIFOS: &str = "a kernel posted bytes that lie outside the link's FIFOs";
 
 /// Why a link has stopped.
 #[derive(Debug)]

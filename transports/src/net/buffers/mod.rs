@@ -2,12 +2,12 @@
 
 mod call_log;
 mod conn_buffers;
-mod decoder;
 mod mailbox;
+mod stream;
 mod write;
 
 pub(super) use call_log::{CallLogReceiver, CallLogSender};
 pub(super) use conn_buffers::ConnBuffers;
-pub(super) use decoder::Decoder;
 pub use mailbox::MailboxView;
-pub(super) use write::{Header, RemoteWrite};
+pub(super) use stream::{Decoder, Encoder};
+pub(super) use write::RemoteWrite;

@@ -1,11 +1,8 @@
-//! One write to a peer's inbox, and its header on a wire.
+//! One write to a peer's inbox.
 
 use std::ops::Range;
 
 use crate::link::ProxyOp;
-
-/// A write's kind and its two numbers. The data of a [`RemoteWrite::Bytes`] follows its header.
-pub type Header = [u64; 3];
 
 /// One write to a peer's inbox. Offsets count from the start of a link.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,24 +19,6 @@ impl From<ProxyOp> for RemoteWrite {
         match op.bytes {
             0 => Self::Flag { offset, value },
             bytes => Self::Bytes(offset..offset + bytes),
-        }
-    }
-}
-
-impl RemoteWrite {
-    pub fn header(&self) -> Header {
-        match *self {
-            Self::Bytes(ref range) => [0, range.start, range.end],
-            Self::Flag { offset, value } => [1, offset, value],
-        }
-    }
-
-    /// Reads a peer's header. The caller must check the offsets.
-    pub fn from_header(header: Header) -> Option<Self> {
-        match header {
-            [0, start, end] if start < end => Some(Self::Bytes(start..end)),
-            [1, offset, value] => Some(Self::Flag { offset, value }),
-            _ => None,
         }
     }
 }

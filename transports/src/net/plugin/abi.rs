@@ -40,26 +40,26 @@ pub(super) struct Properties {
 /// A plugin's functions. Those that are null or `_unused` are never called.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[expect(non_snake_case, reason = "errors give the ABI's names")]
 pub(super) struct Table {
     pub name: *const c_char,
     pub init: Option<unsafe extern "C" fn(Logger) -> Status>,
     pub devices: Option<unsafe extern "C" fn(*mut c_int) -> Status>,
-    pub properties: Option<unsafe extern "C" fn(c_int, *mut Properties) -> Status>,
+    pub getProperties: Option<unsafe extern "C" fn(c_int, *mut Properties) -> Status>,
     pub listen: Option<unsafe extern "C" fn(c_int, *mut u8, *mut Object) -> Status>,
     pub connect: Option<unsafe extern "C" fn(c_int, *mut u8, *mut Object, *mut Object) -> Status>,
     pub accept: Option<unsafe extern "C" fn(Object, *mut Object, *mut Object) -> Status>,
-    pub register:
-        Option<unsafe extern "C" fn(Object, *mut u8, c_int, c_int, *mut Object) -> Status>,
+    pub regMr: Option<unsafe extern "C" fn(Object, *mut u8, c_int, c_int, *mut Object) -> Status>,
     _unused_register_dma_buf: Object,
-    pub deregister: Option<unsafe extern "C" fn(Object, Object) -> Status>,
-    pub send:
+    pub deregMr: Option<unsafe extern "C" fn(Object, Object) -> Status>,
+    pub isend:
         Option<unsafe extern "C" fn(Object, *mut u8, c_int, c_int, Object, *mut Object) -> Status>,
-    pub receive: Option<Receive>,
-    pub flush: Option<Flush>,
+    pub irecv: Option<Receive>,
+    pub iflush: Option<Flush>,
     pub test: Option<unsafe extern "C" fn(Object, *mut c_int, *mut c_int) -> Status>,
-    pub close_send: Option<Close>,
-    pub close_receive: Option<Close>,
-    pub close_listen: Option<Close>,
+    pub closeSend: Option<Close>,
+    pub closeRecv: Option<Close>,
+    pub closeListen: Option<Close>,
     _unused_offload: [Object; 2],
 }
 

@@ -17,6 +17,14 @@ use crate::memory::cuda::Current;
 /// The versions of the ABI that NCCL loads.
 const NCCLS_VERSIONS: RangeInclusive<u32> = 6..=12;
 
+/// Calls a function of a plugin's table, through [`Plugin::call`].
+macro_rules! call {
+    ($plugin:expr, $name:ident($($argument:expr),*)) => {
+        $plugin.call(stringify!($name), $plugin.table.$name, |function| function($($argument),*))
+    };
+}
+pub(super) use call;
+
 /// Why there is no plugin of some name.
 pub(super) enum LoadError {
     /// The loader finds none of the plugin's file names.
@@ -124,7 +132,7 @@ impl Plugin {
             context: context.cloned(),
         };
         // SAFETY: the logger is a function, which is never gone.
-        let start = || plugin.call("init", table.init, |init| unsafe { init(logger::logger()) });
+        let start = || unsafe { call!(plugin, init(logger::logger())) };
         let outcome = (lock(&STARTS).entry(address as usize).or_insert_with(start)).clone();
         outcome.map_err(LoadError::Unusable)?;
         // SAFETY: as above. A plugin that wraps others fills in its table as it starts.
@@ -163,9 +171,7 @@ impl Plugin {
     pub fn devices(&self) -> Result<Vec<Device>, String> {
         let mut count = 0;
         // SAFETY: the pointer is to a local.
-        self.call("devices", self.table.devices, |ask| unsafe {
-            ask(&mut count)
-        })?;
+        unsafe { call!(self, devices(&mut count)) }?;
         (0..count).map(|index| self.device(index)).collect()
     }
 
@@ -174,9 +180,7 @@ impl Plugin {
         // plugin leaves null or C strings behind.
         unsafe {
             let mut found: abi::Properties = std::mem::zeroed();
-            self.call("getProperties", self.table.properties, |ask| {
-                ask(index, &mut found)
-            })?;
+            call!(self, getProperties(index, &mut found))?;
             Ok(Device {
                 index,
                 name: text(found.name),

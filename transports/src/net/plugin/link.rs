@@ -1,18 +1,16 @@
-//! Writes as a plugin's messages.
-//!
-//! A message is a run of whole writes, each a header and then its bytes. Long ones are cut to fit.
+//! A link whose stream of writes is cut into a plugin's messages.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::abi::MAX_REQUESTS;
-use super::connection::{Handle, Listener, Receiver, Sender};
+use super::connection::{Connection, Handle, Listener};
 use super::library::Plugin;
 use super::slots::Slots;
-use crate::net::buffers::{ConnBuffers, Decoder, Header, RemoteWrite};
-use crate::net::traits::{ConnectInfo, Link, LinkError, OUTSIDE_FIFOS};
+use crate::net::buffers::{ConnBuffers, Decoder, Encoder, RemoteWrite};
+use crate::net::traits::{ConnectInfo, Link, LinkError};
 use crate::timeouts::PLUGIN_HEARTBEAT;
 
 /// Plugins take a close with receives posted for a failure. So the last messages, one for each
@@ -25,13 +23,12 @@ pub(super) struct PluginLink {
     device: c_int,
     /// The slots for sending, and those for receiving.
     slots: [Arc<Slots>; 2],
-    buffers: ConnBuffers,
     listener: Option<Listener>,
     /// The peer's handle, which must stay at one address for all tries to connect.
     handle: Option<Box<Handle>>,
-    sender: Option<Sender>,
-    receiver: Option<Receiver>,
-    queue: VecDeque<RemoteWrite>,
+    sender: Option<Connection>,
+    receiver: Option<Connection>,
+    encoder: Encoder,
     last_sent: Instant,
     decoder: Decoder,
     fillers_sent: usize,
@@ -51,12 +48,11 @@ impl PluginLink {
             plugin: plugin.clone(),
             device,
             slots,
-            buffers: buffers.clone(),
             listener: Some(listener),
             handle: None,
             sender: None,
             receiver: None,
-            queue: VecDeque::new(),
+            encoder: Encoder::new(buffers),
             last_sent: Instant::now(),
             decoder: Decoder::new(buffers),
             fillers_sent: 0,
@@ -69,15 +65,15 @@ impl PluginLink {
         let (Some(receiver), mut has_moved) = (&mut self.receiver, false) else {
             return Ok(false);
         };
-        while let Some(message) = receiver.take()? {
+        while let Some(message) = receiver.receive()? {
             has_moved = true;
             if message.len() == FILLER_BYTES {
                 self.fillers_received += 1;
-            } else if self.decoder.feed(message).is_none() || !self.decoder.is_between_writes() {
+            } else if self.decoder.feed(message).is_none() {
                 return Err(INVALID_WRITE.into());
             }
         }
-        receiver.post(MAX_REQUESTS.saturating_sub(self.fillers_received))?;
+        receiver.post_receives(MAX_REQUESTS.saturating_sub(self.fillers_received))?;
         Ok(has_moved)
     }
 }
@@ -90,7 +86,7 @@ impl Link for PluginLink {
             .ok_or_else(|| format!("the peer has another plugin than {name}"))?;
         if self.sender.is_none() {
             let handle = self.handle.get_or_insert_with(|| Box::new(Handle(handle)));
-            self.sender = Sender::connect(&self.plugin, self.device, handle, &self.slots[0])?;
+            self.sender = Connection::connect(&self.plugin, self.device, handle, &self.slots[0])?;
         }
         if let Some(listener) = &self.listener {
             self.receiver = listener.accept(&self.slots[1])?;
@@ -100,25 +96,29 @@ impl Link for PluginLink {
     }
 
     fn post(&mut self, write: RemoteWrite) {
-        self.queue.push_back(write);
+        self.encoder.push(write);
     }
 
     fn progress(&mut self, _revents: i16) -> Result<bool, LinkError> {
         let has_received = self.receive()?;
-        let write = |slot: &mut [u8]| {
-            if self.queue.is_empty() && self.last_sent.elapsed() < PLUGIN_HEARTBEAT {
-                return Ok(None);
+        let write = |mut slot: &mut [u8]| {
+            if self.encoder.unsent == 0 && self.last_sent.elapsed() < PLUGIN_HEARTBEAT {
+                return None;
             }
             self.last_sent = Instant::now();
-            let length = pack(&mut self.queue, &self.buffers, slot);
-            Ok(Some(length.ok_or(OUTSIDE_FIFOS)?))
+            // No message may leave a rest that would pass for a filler.
+            let limit = slot.len() - usize::from(self.encoder.unsent == slot.len() + FILLER_BYTES);
+            Some(
+                self.encoder
+                    .send(limit, |it| slot.write_vectored(it).unwrap_or(0)),
+            )
         };
-        let has_sent = self.sender.as_mut().map(|sender| sender.progress(write));
+        let has_sent = self.sender.as_mut().map(|sender| sender.send(write));
         Ok(has_sent.transpose()? == Some(true) || has_received)
     }
 
     fn is_drained(&self) -> bool {
-        self.queue.is_empty() && self.sender.as_ref().is_none_or(Sender::is_idle)
+        self.encoder.unsent == 0 && self.sender.as_ref().is_none_or(Connection::is_idle)
     }
 
     fn flags_stored(&self) -> u64 {
@@ -130,40 +130,12 @@ impl Link for PluginLink {
         let Some(sender) = &mut self.sender else {
             return Ok(true);
         };
-        sender.progress(|_| {
+        sender.send(|_| {
             let is_due = self.fillers_sent < MAX_REQUESTS;
             self.fillers_sent += usize::from(is_due);
-            Ok(is_due.then_some(FILLER_BYTES))
+            is_due.then_some(FILLER_BYTES)
         })?;
         let fillers = self.fillers_sent.min(self.fillers_received);
         Ok(fillers == MAX_REQUESTS && sender.is_idle())
     }
-}
-
-/// Moves writes from `queue` to `slot` while they fit, and gives the message's length.
-fn pack(
-    queue: &mut VecDeque<RemoteWrite>,
-    buffers: &ConnBuffers,
-    slot: &mut [u8],
-) -> Option<usize> {
-    let mut length = 0;
-    while let Some((header, room @ [_, ..])) =
-        slot[length..].split_at_mut_checked(size_of::<Header>())
-        && let Some(mut write) = queue.pop_front()
-    {
-        length += header.len();
-        if let RemoteWrite::Bytes(range) = &mut write {
-            let fitting = range.start.saturating_add(room.len() as u64);
-            if fitting < range.end {
-                queue.push_front(RemoteWrite::Bytes(fitting..range.end));
-                range.end = fitting;
-            }
-            // SAFETY: the range is in the outbox, whose writer leaves it alone until it has been read.
-            let bytes = unsafe { &*buffers.fifo(range)?[1] };
-            room[..bytes.len()].copy_from_slice(bytes);
-            length += bytes.len();
-        }
-        header.copy_from_slice(bytemuck::bytes_of(&write.header()));
-    }
-    Some(length)
 }

@@ -73,10 +73,7 @@ pub(super) fn open(args: &OpenArgs) -> Result<Option<Box<dyn Network>>, String> 
 
 impl PluginNetwork {
     fn new(plugin: Plugin, args: &OpenArgs) -> Result<Self, String> {
-        let wanted = args.settings.name.as_ref();
-        if wanted.is_some_and(|wanted| !wanted.eq_ignore_ascii_case(&plugin.name)) {
-            return Err(format!("it is called {}", plugin.name));
-        }
+        args.check_name(&plugin.name)?;
         let device = nearest(plugin.devices()?, args).ok_or("it has no device")?;
         if device.needs_nccl_kernels {
             return Err("what it receives must be unpacked by NCCL's own kernels".into());
@@ -111,10 +108,6 @@ fn nearest(mut devices: Vec<Device>, args: &OpenArgs) -> Option<Device> {
 }
 
 impl Network for PluginNetwork {
-    fn name(&self) -> &str {
-        &self.plugin.name
-    }
-
     fn devices(&self) -> Vec<String> {
         vec![format!("{} of {}", self.device.name, self.plugin.name)]
     }

@@ -27,7 +27,7 @@ use crate::{Error, Health, LinkKind, lock, refused, spawn};
 pub struct Proxy {
     state: Arc<ProxyState>,
     thread: Mutex<Option<JoinHandle<()>>>,
-    kind: LinkKind,
+    pub kind: LinkKind,
     /// The devices, or the interface, that carry each rank's data.
     pub devices: Vec<Vec<String>>,
     /// Why a better network is not used, unless the user has chosen this one.
@@ -67,10 +67,6 @@ impl Proxy {
             devices,
             notice,
         })
-    }
-
-    pub fn kind(&self) -> LinkKind {
-        self.kind
     }
 
     /// Gives the buffers for `peer`, which kernels can use at once. The thread connects meanwhile.

@@ -3,8 +3,6 @@
 use std::io::{self, ErrorKind};
 use std::net::TcpStream;
 
-use nix::libc::pollfd;
-
 use super::control::{ControlConn, ControlMessage, FailedLink};
 use super::link_state::{LinkState, RemoteEnd};
 use crate::Health;
@@ -30,11 +28,11 @@ pub struct Peer {
     local: RankInfo,
     pub buffers: ConnBuffers,
     call_log: CallLogSender,
-    control: ControlConn,
+    pub control: ControlConn,
     /// A connection that a lower peer dialled while we dialled it. Closing this before the peer has
     /// accepted ours would look like our exit.
     duplicate: Option<TcpStream>,
-    link: LinkState,
+    pub link: LinkState,
     pub remote: RemoteEnd,
     flags_posted: u64,
     has_disconnected: bool,
@@ -90,8 +88,10 @@ impl Peer {
 
     /// A flag releases a call's data, so the call log's new entries go ahead of it.
     pub fn post(&mut self, write: RemoteWrite) {
-        if matches!(write, RemoteWrite::Flag { .. }) {
-            self.post_call_log();
+        match &write {
+            RemoteWrite::Flag { .. } => self.post_call_log(),
+            RemoteWrite::Bytes(range) if self.buffers.fifo(range).is_some() => {}
+            _ => self.fail("a kernel posted bytes outside its FIFOs".into(), true),
         }
         self.enqueue(write);
     }
@@ -130,14 +130,6 @@ impl Peer {
 
     fn is_finished(&self) -> bool {
         !self.control.is_open() && matches!(self.link, LinkState::Closed)
-    }
-
-    pub fn link_socket(&self) -> Option<pollfd> {
-        self.link.socket()
-    }
-
-    pub fn control_socket(&self) -> Option<pollfd> {
-        self.control.socket()
     }
 
     /// Moves what it can, given the `revents` of both sockets. Returns whether anything moved.
@@ -246,7 +238,8 @@ mod tests {
         let [ours, mut theirs] = stream_pair();
         peer.open(&mut SocketNetwork::new(&port, Some(0)).unwrap());
         peer.attach(Ok((ours, Vec::new())));
-        peer.post(RemoteWrite::Bytes(0..8));
+        let (offset, value) = (0, 1);
+        peer.post(RemoteWrite::Flag { offset, value });
         theirs.write_all(bytes).unwrap();
         drop(theirs);
         while !peer.is_finished() {

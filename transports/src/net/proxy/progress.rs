@@ -197,10 +197,10 @@ impl<'a> ProgressThread<'a> {
         let or_ignored = |socket: Option<pollfd>| socket.unwrap_or(readable(-1));
         let (sockets, peers) = (&mut self.sockets, self.peers.values());
         sockets.clear();
-        sockets.extend(peers.clone().map(Peer::link_socket).map(or_ignored));
+        sockets.extend(peers.clone().map(|it| or_ignored(it.link.socket())));
         if sleep.is_some() || now - self.last_full_poll > CONTROL_POLL_INTERVAL {
             self.last_full_poll = now;
-            sockets.extend(peers.map(Peer::control_socket).map(or_ignored));
+            sockets.extend(peers.map(|it| or_ignored(it.control.socket())));
             sockets.push(readable(self.state.wakeup.as_raw_fd()));
             sockets.extend(self.port.sockets().into_iter().map(readable));
         } else if sockets.iter().all(|socket| socket.fd < 0) {

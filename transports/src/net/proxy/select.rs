@@ -90,12 +90,7 @@ fn why_name_is_ignored(
 type Outcome = Result<Box<dyn Network>, Option<String>>;
 
 fn open_on_all_ranks(bootstrap: &Bootstrap, open: Open, args: &OpenArgs) -> Result<Outcome, Error> {
-    let network = open(args).and_then(|network| match (network, &args.settings.name) {
-        (Some(other), Some(wanted)) if !wanted.eq_ignore_ascii_case(other.name()) => {
-            Err(format!("it is called {}", other.name()))
-        }
-        (network, _) => Ok(network),
-    });
+    let network = open(args);
     let own = network.as_ref().map(Option::is_some).map_err(String::clone);
     let all = bootstrap.gather("to open its network", &own)?;
     let (Ok(Some(mut network)), None) = (network, obstacle(&all)) else {

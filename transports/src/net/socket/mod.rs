@@ -1,27 +1,25 @@
 //! Links over TCP.
 //!
-//! A link is one connection, which the higher rank dials. Each write is a header and then its bytes,
-//! which go from the outbox straight to the socket, and from there to the inbox.
+//! A link is one connection, which the higher rank dials. A write's bytes go from
+//! the outbox straight to the socket, and from there to the inbox.
 
-mod receiver;
-mod sender;
+mod tasks;
 mod worker;
 
 use std::io::{self, IoSlice};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use nix::libc::{POLLOUT, pollfd};
 
-use self::receiver::Receiver;
-use self::sender::Sender;
-use self::worker::{IoTask, SocketWorker};
-use super::buffers::{ConnBuffers, RemoteWrite};
+use self::tasks::{Receiver, Sender};
+use self::worker::{IoTask, Shared, SocketWorker, WORKER_BYTES, dispatch, if_idle};
+use super::buffers::{ConnBuffers, Decoder, Encoder, RemoteWrite};
 use super::tcp::Connection;
 use super::traits::{ConnectInfo, Link, LinkError, Network};
-use crate::Error;
 use crate::bootstrap::{DataPort, Purpose};
 use crate::timeouts::CAUSE_WAIT;
+use crate::{Error, lock};
 
 /// TCP's name in `NCCL_NET`.
 pub const NAME: &str = "Socket";
@@ -50,10 +48,6 @@ impl SocketNetwork {
 }
 
 impl Network for SocketNetwork {
-    fn name(&self) -> &str {
-        NAME
-    }
-
     fn devices(&self) -> Vec<String> {
         vec![self.port.interface()]
     }
@@ -63,13 +57,15 @@ impl Network for SocketNetwork {
         peer: usize,
         buffers: &ConnBuffers,
     ) -> Result<(Box<dyn Link>, ConnectInfo), String> {
+        let ((posts, posted), encoder) = (mpsc::channel(), Encoder::new(buffers));
         let link = SocketLink {
             network: self.clone(),
             peer,
             connection: None,
             greeting: Vec::new(),
-            sender: Sender::new(buffers),
-            receiver: Receiver::new(buffers),
+            posts,
+            sender: Shared::new(Sender { posted, encoder }.into()),
+            receiver: Shared::new(Receiver::new(Decoder::new(buffers)).into()),
             end: None,
         };
         Ok((Box::new(link), ConnectInfo::new()))
@@ -82,8 +78,9 @@ struct SocketLink {
     connection: Option<Arc<Connection>>,
     /// What the rank that dials has yet to send of its greeting.
     greeting: Vec<u8>,
-    sender: Arc<Sender>,
-    receiver: Arc<Receiver>,
+    posts: mpsc::Sender<RemoteWrite>,
+    sender: Shared<Sender>,
+    receiver: Shared<Receiver>,
     /// Why and when the connection ended.
     end: Option<(io::Error, Instant)>,
 }
@@ -131,11 +128,12 @@ impl Link for SocketLink {
     }
 
     fn post(&mut self, write: RemoteWrite) {
-        self.sender.post(write);
+        // The link owns the other end of the channel.
+        let _ = self.posts.send(write);
     }
 
     fn socket(&self) -> Option<pollfd> {
-        let wants_to_write = !self.sender.is_with_worker() && !self.is_drained();
+        let wants_to_write = if_idle(&self.sender).is_some_and(|mut it| it.unsent() > 0);
         Some(self.live_connection()?.pollfd(wants_to_write))
     }
 
@@ -143,27 +141,38 @@ impl Link for SocketLink {
         let (Some(connection), workers) = (self.live_connection(), &self.network.workers) else {
             return Ok(self.check_end()?);
         };
-        let is_sending = self.sender.is_with_worker()
-            || (revents & POLLOUT != 0 && self.sender.send(connection, workers));
-        match (self.receiver).receive(connection, revents & !POLLOUT != 0, workers) {
-            Ok(is_receiving) => Ok(is_sending || is_receiving),
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(LinkError {
+        let is_sending = if_idle(&self.sender).is_none_or(|mut sender| {
+            let is_long = sender.unsent() >= WORKER_BYTES;
+            revents & POLLOUT != 0
+                && ((is_long && dispatch(workers, &self.sender, connection))
+                    || sender.write(connection))
+        });
+        let Some(mut receiver) = if_idle(&self.receiver) else {
+            return Ok(true);
+        };
+        let is_readable = revents & !POLLOUT != 0 && receiver.error.is_none();
+        let is_long = receiver.recent_bytes >= WORKER_BYTES;
+        if is_readable && !(is_long && dispatch(workers, &self.receiver, connection)) {
+            receiver.run(connection);
+        }
+        match receiver.error.take() {
+            Some(error) if error.kind() == io::ErrorKind::InvalidData => Err(LinkError {
                 reason: error.to_string(),
                 is_conclusive: true,
             }),
-            Err(error) => {
-                self.end = Some((error, Instant::now()));
-                Ok(true)
+            error => {
+                self.end = error.map(|error| (error, Instant::now()));
+                Ok(is_sending || is_readable)
             }
         }
     }
 
     fn is_drained(&self) -> bool {
-        self.sender.unsent_bytes() == 0
+        if_idle(&self.sender).is_some_and(|mut it| it.unsent() == 0)
     }
 
     fn flags_stored(&self) -> u64 {
-        self.receiver.flags_stored()
+        lock(&self.receiver).decoder.flags_stored
     }
 }
 

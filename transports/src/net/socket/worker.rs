@@ -3,31 +3,31 @@
 //! Most of TCP's cost is the copy within each system call, so more threads carry more.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
 use crate::net::tcp::Connection;
 use crate::timeouts::PROXY_SPIN;
-use crate::{Error, spawn};
+use crate::{Error, lock, spawn};
 
 /// The proxy moves fewer bytes than this sooner than it could hand them to a worker.
 pub const WORKER_BYTES: usize = 32 << 10;
 
 /// The sending or the receiving half of a link.
-pub trait IoTask: Send + Sync + 'static {
+pub trait IoTask: Send + 'static {
     /// Moves what it can, for a bounded time.
-    fn run(&self, connection: &Connection);
-
-    /// A flag that is set while a worker has the task.
-    fn claim(&self) -> &AtomicBool;
-
-    fn is_with_worker(&self) -> bool {
-        self.claim().load(Ordering::Acquire)
-    }
+    fn run(&mut self, connection: &Connection);
 }
 
-type Job = (Arc<dyn IoTask>, Arc<Connection>);
+/// A task that a worker may have. A worker holds a clone for just so long.
+pub type Shared<T> = Arc<Mutex<T>>;
+type Job = (Shared<dyn IoTask>, Arc<Connection>);
+
+/// The task, unless a worker has it.
+pub fn if_idle<T>(task: &Shared<T>) -> Option<MutexGuard<'_, T>> {
+    (Arc::strong_count(task) == 1).then(|| lock(task))
+}
 
 /// A thread that runs [`IoTask`]s. It sleeps when it has had none for a while.
 pub struct SocketWorker {
@@ -40,13 +40,12 @@ pub struct SocketWorker {
 /// Gives `task` to an idle worker. Returns whether there was one.
 pub fn dispatch(
     workers: &[SocketWorker],
-    task: &Arc<impl IoTask>,
+    task: &Shared<impl IoTask>,
     connection: &Arc<Connection>,
 ) -> bool {
     let is_idle = |worker: &&SocketWorker| !worker.is_busy.load(Ordering::Relaxed);
     workers.iter().find(is_idle).is_some_and(|worker| {
         worker.is_busy.store(true, Ordering::Relaxed);
-        task.claim().store(true, Ordering::Relaxed);
         let job: Job = (task.clone(), connection.clone());
         worker.jobs.send(Some(job)).is_ok()
     })
@@ -69,9 +68,8 @@ impl SocketWorker {
         let own = is_busy.clone();
         let serve = move || {
             while let Some((task, connection)) = next() {
-                task.run(&connection);
+                lock(&task).run(&connection);
                 own.store(false, Ordering::Relaxed);
-                task.claim().store(false, Ordering::Release);
             }
         };
         let thread = Some(spawn("socket", serve)?);

@@ -18,10 +18,30 @@ use nix::libc::{ENOMEM, EPERM};
 use crate::{lock, refused};
 
 /// A call's new object, or its `errno` if the object is null.
-pub(super) fn non_null<T>(pointer: *mut T) -> io::Result<*mut T> {
+fn non_null<T>(pointer: *mut T) -> io::Result<*mut T> {
     match pointer.is_null() {
         true => Err(io::Error::last_os_error()),
         false => Ok(pointer),
+    }
+}
+
+/// An object of libibverbs, and the function that destroys it. Its owner drops it before its parents.
+pub(super) struct Owned<T> {
+    pub(super) raw: *mut T,
+    destroy: unsafe fn(*mut T) -> c_int,
+}
+
+impl<T> Owned<T> {
+    /// Takes the result of the call that has just made the object.
+    pub(super) fn new(raw: *mut T, destroy: unsafe fn(*mut T) -> c_int) -> io::Result<Self> {
+        non_null(raw).map(|raw| Self { raw, destroy })
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the object is ours, and its children have kept it alive. Work that names it fails.
+        unsafe { (self.destroy)(self.raw) };
     }
 }
 
@@ -46,9 +66,9 @@ pub(super) fn explain(action: String) -> impl FnOnce(io::Error) -> String {
 
 pub(super) struct Device {
     pub(super) name: String,
-    context: *mut sys::ibv_context,
     /// The event channel for completions on any of `queues`.
-    channel: *mut sys::ibv_comp_channel,
+    channel: Owned<sys::ibv_comp_channel>,
+    context: Owned<sys::ibv_context>,
     queues: Mutex<Vec<*mut sys::ibv_cq>>,
 }
 
@@ -68,18 +88,19 @@ impl Device {
                 CStr::from_ptr(sys::ibv_get_device_name(device)).to_bytes() == name.as_bytes()
             });
             let found = found.ok_or(io::ErrorKind::NotFound.into());
-            let context = found.and_then(|device| non_null(sys::ibv_open_device(device)));
+            let context = found
+                .and_then(|device| Owned::new(sys::ibv_open_device(device), sys::ibv_close_device));
             sys::ibv_free_device_list(list);
             context?
         };
-        let mut device = Self {
+        // SAFETY: the context is open.
+        let channel = unsafe { sys::ibv_create_comp_channel(context.raw) };
+        let device = Self {
             name: name.to_owned(),
+            channel: Owned::new(channel, sys::ibv_destroy_comp_channel)?,
             context,
-            channel: null_mut(),
             queues: Mutex::default(),
         };
-        // SAFETY: the context is open.
-        device.channel = non_null(unsafe { sys::ibv_create_comp_channel(context) })?;
         fcntl(device.descriptor(), FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         Ok(device)
     }
@@ -87,7 +108,9 @@ impl Device {
     pub(super) fn port(&self, number: u8) -> io::Result<sys::ibv_port_attr> {
         let mut port = sys::ibv_port_attr::default();
         // SAFETY: the call fills the start of the struct.
-        check_errno(unsafe { sys::ibv_query_port(self.context, number, (&raw mut port).cast()) })?;
+        check_errno(unsafe {
+            sys::ibv_query_port(self.context.raw, number, (&raw mut port).cast())
+        })?;
         Ok(port)
     }
 
@@ -97,14 +120,14 @@ impl Device {
         let bytes = size_of_val(&entry);
         // SAFETY: the entry is as long as we say.
         let errno = unsafe {
-            sys::_ibv_query_gid_ex(self.context, port.into(), index, &mut entry, 0, bytes)
+            sys::_ibv_query_gid_ex(self.context.raw, port.into(), index, &mut entry, 0, bytes)
         };
         (errno == 0).then(|| entry.into())
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps its descriptor open until we are dropped.
-        unsafe { BorrowedFd::borrow_raw((*self.channel).fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.channel.raw).fd) }
     }
 
     /// A descriptor that the next completion on this device makes readable.
@@ -113,10 +136,10 @@ impl Device {
         let (mut queue, mut tag) = (null_mut(), null_mut());
         // SAFETY: the channel does not block, and the lock keeps its queues alive.
         unsafe {
-            while sys::ibv_get_cq_event(self.channel, &mut queue, &mut tag) == 0 {
+            while sys::ibv_get_cq_event(self.channel.raw, &mut queue, &mut tag) == 0 {
                 sys::ibv_ack_cq_events(queue, 1);
             }
-            if let Some(ask_for_event) = (*self.context).ops.req_notify_cq {
+            if let Some(ask_for_event) = (*self.context.raw).ops.req_notify_cq {
                 // If this fails, the proxy's sleep still ends within a millisecond.
                 for &queue in queues.iter() {
                     ask_for_event(queue, 0);
@@ -127,45 +150,29 @@ impl Device {
     }
 }
 
-impl Drop for Device {
-    fn drop(&mut self) {
-        // SAFETY: all that lived on the device is gone.
-        unsafe {
-            if !self.channel.is_null() {
-                sys::ibv_destroy_comp_channel(self.channel);
-            }
-            sys::ibv_close_device(self.context);
-        }
-    }
-}
-
 /// A domain's memory can be reached only through the domain's queue pairs.
 pub(super) struct ProtectionDomain {
-    pub(super) raw: *mut sys::ibv_pd,
+    pub(super) pd: Owned<sys::ibv_pd>,
     pub(super) device: Arc<Device>,
 }
 
 impl ProtectionDomain {
     pub(super) fn new(device: &Arc<Device>) -> Result<Rc<Self>, String> {
         // SAFETY: the context is open.
-        let raw = non_null(unsafe { sys::ibv_alloc_pd(device.context) }).map_err(explain(
-            format!("make a protection domain on {}", device.name),
-        ))?;
+        let raw = unsafe { sys::ibv_alloc_pd(device.context.raw) };
+        let pd = Owned::new(raw, sys::ibv_dealloc_pd);
+        let pd = pd.map_err(explain(format!(
+            "make a protection domain on {}",
+            device.name
+        )))?;
         let device = device.clone();
-        Ok(Rc::new(Self { raw, device }))
-    }
-}
-
-impl Drop for ProtectionDomain {
-    fn drop(&mut self) {
-        // SAFETY: its regions and queue pairs are gone.
-        unsafe { sys::ibv_dealloc_pd(self.raw) };
+        Ok(Rc::new(Self { pd, device }))
     }
 }
 
 /// Registered memory, which work requests name by its own addresses.
 pub(super) struct MemoryRegion {
-    raw: *mut sys::ibv_mr,
+    mr: Owned<sys::ibv_mr>,
     pub(super) address: u64,
     _domain: Rc<ProtectionDomain>,
 }
@@ -183,32 +190,28 @@ impl MemoryRegion {
         access: sys::ibv_access_flags,
     ) -> Result<Self, String> {
         let (address, bytes) = (memory.cast::<u8>() as u64, memory.len());
-        let access = (access | sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE).0;
+        let (pd, access) = (
+            domain.pd.raw,
+            (access | sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE).0,
+        );
         // SAFETY: the caller's promise.
-        let raw = non_null(unsafe {
+        let raw = unsafe {
             match dma_buf {
-                None => sys::ibv_reg_mr_iova2(domain.raw, memory.cast(), bytes, address, access),
+                None => sys::ibv_reg_mr_iova2(pd, memory.cast(), bytes, address, access),
                 Some((file, start)) => {
                     let (offset, file) = (address - start, file.as_raw_fd());
-                    sys::ibv_reg_dmabuf_mr(
-                        domain.raw,
-                        offset,
-                        bytes,
-                        address,
-                        file,
-                        access as c_int,
-                    )
+                    sys::ibv_reg_dmabuf_mr(pd, offset, bytes, address, file, access as c_int)
                 }
             }
-        });
+        };
         let name = &domain.device.name;
-        let raw = raw.map_err(|error| match dma_buf {
+        let mr = Owned::new(raw, sys::ibv_dereg_mr).map_err(|error| match dma_buf {
             None => explain(format!("register {bytes} bytes with {name}"))(error),
             Some(_) => format!("{name} cannot register GPU memory: {error}"),
         })?;
         let _domain = domain.clone();
         Ok(Self {
-            raw,
+            mr,
             address,
             _domain,
         })
@@ -220,20 +223,13 @@ impl MemoryRegion {
             addr: self.address + offset,
             length: bytes,
             // SAFETY: the region is registered.
-            lkey: unsafe { (*self.raw).lkey },
+            lkey: unsafe { (*self.mr.raw).lkey },
         }
     }
 
     pub(super) fn remote_key(&self) -> u32 {
         // SAFETY: the region is registered.
-        unsafe { (*self.raw).rkey }
-    }
-}
-
-impl Drop for MemoryRegion {
-    fn drop(&mut self) {
-        // SAFETY: the region is ours. Work that still names it fails.
-        unsafe { sys::ibv_dereg_mr(self.raw) };
+        unsafe { (*self.mr.raw).rkey }
     }
 }
 
@@ -247,7 +243,13 @@ impl CompletionQueue {
         let entries = entries as c_int;
         // SAFETY: the context and its channel are open.
         let raw = non_null(unsafe {
-            sys::ibv_create_cq(device.context, entries, null_mut(), device.channel, 0)
+            sys::ibv_create_cq(
+                device.context.raw,
+                entries,
+                null_mut(),
+                device.channel.raw,
+                0,
+            )
         });
         let raw = raw.map_err(explain(format!(
             "make a completion queue on {}",
@@ -262,7 +264,7 @@ impl CompletionQueue {
     pub(super) fn poll<'a>(&self, room: &'a mut [sys::ibv_wc]) -> io::Result<&'a [sys::ibv_wc]> {
         // SAFETY: the queue is alive, and `room` is as long as we say.
         let count = unsafe {
-            let poll = (*self.device.context).ops.poll_cq;
+            let poll = (*self.device.context.raw).ops.poll_cq;
             poll.map_or(-1, |poll| {
                 poll(self.raw, room.len() as c_int, room.as_mut_ptr())
             })

@@ -4,7 +4,7 @@ use super::rail::{Rail, RailInfo};
 use super::stripes::{Sequencer, Splitter};
 use crate::net::buffers::{ConnBuffers, RemoteWrite};
 use crate::net::settings::VerbsSettings;
-use crate::net::traits::{ConnectInfo, Link, LinkError, OUTSIDE_FIFOS};
+use crate::net::traits::{ConnectInfo, Link, LinkError};
 
 /// Stripe `s` is queue pair `s / rails` of rail `s % rails`, so neighbours are on different ports.
 pub(super) struct StripedLink {
@@ -13,8 +13,6 @@ pub(super) struct StripedLink {
     sequencer: Sequencer,
     buffers: ConnBuffers,
     settings: VerbsSettings,
-    /// Whether a posted write lay outside the FIFOs.
-    has_invalid_write: bool,
 }
 
 impl StripedLink {
@@ -31,7 +29,6 @@ impl StripedLink {
             sequencer: Sequencer::default(),
             buffers: buffers.clone(),
             settings: settings.clone(),
-            has_invalid_write: false,
         }
     }
 
@@ -56,7 +53,7 @@ impl Link for StripedLink {
         let (count, rails) = (self.rails.len(), &mut self.rails);
         match write {
             RemoteWrite::Bytes(range) => self.splitter.bytes(range, |stripe, piece| {
-                self.has_invalid_write |= !rails[stripe % count].write(stripe / count, piece);
+                rails[stripe % count].write(stripe / count, piece);
             }),
             RemoteWrite::Flag { offset, value } => {
                 self.splitter.flag(offset, value, |stripe, marker| {
@@ -67,9 +64,6 @@ impl Link for StripedLink {
     }
 
     fn progress(&mut self, _revents: i16) -> Result<bool, LinkError> {
-        if self.has_invalid_write {
-            return Err(OUTSIDE_FIFOS.to_owned().into());
-        }
         let mut has_moved = false;
         for rail in &mut self.rails {
             has_moved |= rail.progress(&mut self.sequencer)?;

@@ -66,6 +66,7 @@ struct Verbs {
 /// Opens the ports that the settings select.
 pub(super) fn open(args: &OpenArgs) -> Result<Option<Box<dyn Network>>, String> {
     let verbs = Verbs::open(args.info.rank, &args.settings.verbs, args.context)?;
+    args.check_name(NAME)?;
     Ok(Some(Box::new(verbs)))
 }
 
@@ -117,10 +118,6 @@ impl Verbs {
 }
 
 impl Network for Verbs {
-    fn name(&self) -> &str {
-        NAME
-    }
-
     fn addresses(&self) -> serde_json::Value {
         serde_json::to_value(&self.own).unwrap_or_default()
     }

@@ -11,7 +11,7 @@ use ibverbs_sys::{
     ibv_wr_opcode,
 };
 
-use super::device::{CompletionQueue, ProtectionDomain, check_errno, explain, non_null};
+use super::device::{CompletionQueue, Owned, ProtectionDomain, check_errno, explain};
 use super::endpoint::Endpoint;
 use super::stripes::Marker;
 use crate::net::settings::VerbsSettings;
@@ -32,32 +32,18 @@ pub(super) enum Work {
 }
 
 /// A work request's `wr_id`, which tells what a completion belongs to.
-#[derive(Clone, Copy)]
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub(super) struct WorkId {
     /// The queue pair's index among those that share a completion queue.
     pub(super) pair: u16,
-    pub(super) is_receive: bool,
+    pub(super) is_receive: u16,
     /// A receive's slot, or the length of a batch of sends.
     pub(super) number: u32,
 }
 
-impl WorkId {
-    fn encode(self) -> u64 {
-        u64::from(self.pair) << 48 | u64::from(self.is_receive) << 32 | u64::from(self.number)
-    }
-
-    pub(super) fn of(completion: &sys::ibv_wc) -> Self {
-        let id = completion.wr_id();
-        Self {
-            pair: (id >> 48) as u16,
-            is_receive: id >> 32 & 1 == 1,
-            number: id as u32,
-        }
-    }
-}
-
 pub(super) struct QueuePair {
-    raw: *mut sys::ibv_qp,
+    qp: Owned<sys::ibv_qp>,
     index: u16,
     /// Work for which the send queue has had no room yet.
     waiting: VecDeque<Work>,
@@ -89,9 +75,9 @@ impl QueuePair {
         };
         let action = format!("make a queue pair on {}", domain.device.name);
         // SAFETY: the domain and the completion queue outlive it.
-        let raw = non_null(unsafe { sys::ibv_create_qp(domain.raw, &mut attributes) });
+        let raw = unsafe { sys::ibv_create_qp(domain.pd.raw, &mut attributes) };
         Ok(Self {
-            raw: raw.map_err(explain(action))?,
+            qp: Owned::new(raw, sys::ibv_destroy_qp).map_err(explain(action))?,
             index,
             waiting: VecDeque::new(),
             depth,
@@ -102,7 +88,7 @@ impl QueuePair {
 
     pub(super) fn number(&self) -> u32 {
         // SAFETY: the queue pair is alive.
-        unsafe { (*self.raw).qp_num }
+        unsafe { (*self.qp.raw).qp_num }
     }
 
     /// Connects to queue pair `number` at `there`, which gets `access` to our domain.
@@ -164,7 +150,7 @@ impl QueuePair {
             attributes.qp_state = state;
             let fields = (fields | Mask::IBV_QP_STATE).0 as c_int;
             // SAFETY: the queue pair is alive.
-            check_errno(unsafe { sys::ibv_modify_qp(self.raw, &mut attributes, fields) })?;
+            check_errno(unsafe { sys::ibv_modify_qp(self.qp.raw, &mut attributes, fields) })?;
         }
         Ok(())
     }
@@ -173,20 +159,20 @@ impl QueuePair {
     pub(super) fn receive(&self, slot: u32, mut room: sys::ibv_sge) -> io::Result<()> {
         let id = WorkId {
             pair: self.index,
-            is_receive: true,
+            is_receive: 1,
             number: slot,
         };
         let mut request = sys::ibv_recv_wr {
-            wr_id: id.encode(),
+            wr_id: bytemuck::cast(id),
             next: null_mut(),
             sg_list: &mut room,
             num_sge: 1,
         };
         // SAFETY: the call copies the request, and the device checks `room` against its region.
         unsafe {
-            let post = (*(*self.raw).context).ops.post_recv;
+            let post = (*(*self.qp.raw).context).ops.post_recv;
             let post = post.ok_or(io::ErrorKind::Unsupported)?;
-            check_errno(post(self.raw, &mut request, &mut null_mut()))
+            check_errno(post(self.qp.raw, &mut request, &mut null_mut()))
         }
     }
 
@@ -212,7 +198,7 @@ impl QueuePair {
         let (parts, requests) = (parts.as_mut_ptr(), requests.as_mut_ptr());
         let id = WorkId {
             pair: self.index,
-            is_receive: false,
+            is_receive: 0,
             number: count as u32,
         };
         for (index, work) in self.waiting.iter().take(count).enumerate() {
@@ -233,7 +219,7 @@ impl QueuePair {
             };
             (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (address, key);
             (request.sg_list, request.num_sge) = (parts.wrapping_add(index), 1);
-            request.wr_id = id.encode();
+            request.wr_id = bytemuck::cast(id);
             match index + 1 < count {
                 true => request.next = requests.wrapping_add(index + 1),
                 false => request.send_flags |= Flags::IBV_SEND_SIGNALED.0,
@@ -244,9 +230,9 @@ impl QueuePair {
         // SAFETY: the call copies the requests and the markers, and the device checks other memory
         // against its regions.
         unsafe {
-            let post = (*(*self.raw).context).ops.post_send;
+            let post = (*(*self.qp.raw).context).ops.post_send;
             let post = post.ok_or(io::ErrorKind::Unsupported)?;
-            check_errno(post(self.raw, requests, &mut null_mut()))?;
+            check_errno(post(self.qp.raw, requests, &mut null_mut()))?;
         }
         self.waiting.drain(..count);
         self.in_flight += id.number;
@@ -260,13 +246,6 @@ impl QueuePair {
 
     pub(super) fn is_idle(&self) -> bool {
         self.in_flight == 0 && self.waiting.is_empty()
-    }
-}
-
-impl Drop for QueuePair {
-    fn drop(&mut self) {
-        // SAFETY: the queue pair is ours. The device touches no memory for it afterwards.
-        unsafe { sys::ibv_destroy_qp(self.raw) };
     }
 }
 

@@ -183,16 +183,15 @@ impl Rail {
         })
     }
 
-    /// Queues a write of `piece` of the outbox. Returns false if it is not within FIFOs.
-    pub(super) fn write(&mut self, pair: usize, piece: Range<u64>) -> bool {
+    /// Queues a write of `piece`, which lies in the outbox's FIFOs.
+    pub(super) fn write(&mut self, pair: usize, piece: Range<u64>) {
         let holds = |it: &&Fifos| it.range.start <= piece.start && piece.end <= it.range.end;
         let Some(fifos) = self.fifos.iter().find(holds) else {
-            return false;
+            return;
         };
         let (offset, (address, key)) = (piece.start - fifos.range.start, fifos.peers_inbox);
         let part = fifos.outbox.part(offset, (piece.end - piece.start) as u32);
         self.pairs[pair].queue(Work::Write(part, (address.wrapping_add(offset), key)));
-        true
     }
 
     pub(super) fn send_marker(&mut self, pair: usize, marker: Marker) {
@@ -234,9 +233,9 @@ impl Rail {
             return Err(self.cause(all));
         }
         for completion in all {
-            let id = WorkId::of(completion);
+            let id = bytemuck::cast::<_, WorkId>(completion.wr_id());
             match (self.pairs.get_mut(usize::from(id.pair)), &mut self.flush) {
-                (Some(_), _) if id.is_receive => {
+                (Some(_), _) if id.is_receive != 0 => {
                     self.take_marker(id, completion.len(), sequencer)?
                 }
                 (Some(pair), _) => pair.retire(id),

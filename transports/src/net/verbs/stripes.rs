@@ -57,8 +57,10 @@ impl Splitter {
 
     /// Calls `send` with each piece of `range`, and its stripe.
     pub(super) fn bytes(&mut self, range: Range<u64>, mut send: impl FnMut(usize, Range<u64>)) {
-        let even = (range.end - range.start).div_ceil(self.stripes as u64);
-        let length = even.next_multiple_of(4096).clamp(MIN_PIECE, MAX_PIECE);
+        let per_stripe = (range.end - range.start).div_ceil(self.stripes as u64);
+        let length = per_stripe
+            .next_multiple_of(4096)
+            .clamp(MIN_PIECE, MAX_PIECE);
         for start in range.clone().step_by(length as usize) {
             let end = range.end.min(start + length);
             send(self.current, start..end);
@@ -169,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn stripes_get_even_parts_of_large_and_small_writes() {
+    fn stripes_get_even_loads_of_large_and_small_writes() {
         for length in [64, 5000, 40_000, 1 << 20] {
             let (mut splitter, mut loads) = (Splitter::new(4), [0; 4]);
             for _ in 0..(8 << 20) / length {

@@ -1,87 +1,71 @@
-//! The receiving half of a `tcp` link.
+//! The two halves of a `tcp` link, which the proxy or a worker runs.
 
 use std::io::{self, IoSliceMut};
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::sync::mpsc;
 
-use super::worker::{IoTask, SocketWorker, WORKER_BYTES, dispatch};
-use crate::lock;
-use crate::net::buffers::{ConnBuffers, Decoder};
+use super::worker::IoTask;
+use crate::net::buffers::{Decoder, Encoder, RemoteWrite};
 use crate::net::tcp::{Connection, invalid_data};
 
-/// The most reads before sends and other peers get their turn.
-const READS: usize = 8;
+/// The most system calls in one run, before other tasks get their turn.
+const CALLS: usize = 8;
+/// The most bytes in one write. A longer write keeps the socket from its reader for too long.
+const WRITE_BYTES: usize = 256 << 10;
 /// What a read takes beyond the current write's data, so that headers need no reads of their own.
 const LOOKAHEAD_BYTES: usize = 4096;
 
+pub struct Sender {
+    /// The writes behind the encoder's. They come by a channel so that posting never waits.
+    pub posted: mpsc::Receiver<RemoteWrite>,
+    pub encoder: Encoder,
+}
+
+impl Sender {
+    /// Encodes what has been posted, and counts the bytes that have yet to leave.
+    pub fn unsent(&mut self) -> usize {
+        self.posted.try_iter().for_each(|it| self.encoder.push(it));
+        self.encoder.unsent
+    }
+
+    /// Makes one system call at most. Returns whether anything left.
+    pub fn write(&mut self, connection: &Connection) -> bool {
+        self.unsent() > 0 && self.encoder.send(WRITE_BYTES, |it| connection.write(it)) > 0
+    }
+}
+
+impl IoTask for Sender {
+    fn run(&mut self, connection: &Connection) {
+        (0..CALLS).all(|_| self.write(connection));
+    }
+}
+
 pub struct Receiver {
-    reader: Mutex<Reader>,
-    is_with_worker: AtomicBool,
-}
-
-/// What a thread holds while it reads.
-struct Reader {
-    decoder: Decoder,
-    /// What the latest reads brought, as a forecast for the next.
-    recent_bytes: usize,
+    pub decoder: Decoder,
+    /// What the latest run brought, as a forecast for the next.
+    pub recent_bytes: usize,
     /// Why reading has ended, until the proxy takes the error.
-    error: Option<io::Error>,
-}
-
-impl Receiver {
-    pub fn new(buffers: &ConnBuffers) -> Arc<Self> {
-        let reader = Reader {
-            decoder: Decoder::new(buffers),
-            recent_bytes: 0,
-            error: None,
-        };
-        Arc::new(Self {
-            reader: Mutex::new(reader),
-            is_with_worker: AtomicBool::new(false),
-        })
-    }
-
-    /// Stores the writes that have come, or has a worker do so. Returns whether anything is moving.
-    pub fn receive(
-        self: &Arc<Self>,
-        connection: &Arc<Connection>,
-        is_readable: bool,
-        workers: &[SocketWorker],
-    ) -> io::Result<bool> {
-        if self.is_with_worker() {
-            return Ok(true);
-        }
-        let reader = &mut *lock(&self.reader);
-        if is_readable && reader.error.is_none() {
-            let is_long = reader.recent_bytes >= WORKER_BYTES;
-            if !(is_long && dispatch(workers, self, connection)) {
-                reader.read(connection)?;
-            }
-        }
-        reader.error.take().map_or(Ok(is_readable), Err)
-    }
-
-    pub fn flags_stored(&self) -> u64 {
-        lock(&self.reader).decoder.flags_stored
-    }
+    pub error: Option<io::Error>,
 }
 
 impl IoTask for Receiver {
-    fn run(&self, connection: &Connection) {
-        let reader = &mut *lock(&self.reader);
-        reader.error = reader.read(connection).err();
-    }
-
-    fn claim(&self) -> &AtomicBool {
-        &self.is_with_worker
+    fn run(&mut self, connection: &Connection) {
+        self.error = self.read(connection).err();
     }
 }
 
-impl Reader {
+impl Receiver {
+    pub fn new(decoder: Decoder) -> Self {
+        Self {
+            decoder,
+            recent_bytes: 0,
+            error: None,
+        }
+    }
+
     fn read(&mut self, connection: &Connection) -> io::Result<()> {
         self.recent_bytes = 0;
         let mut lookahead = [0; LOOKAHEAD_BYTES];
-        for _ in 0..READS {
+        for _ in 0..CALLS {
             let destination = self.decoder.destination();
             let wanted = destination.len();
             let bytes = connection.read(&mut [destination, &mut lookahead].map(IoSliceMut::new))?;
@@ -104,15 +88,15 @@ mod tests {
 
     use super::*;
     use crate::link::{LinkLayout, Signals};
-    use crate::net::buffers::RemoteWrite;
+    use crate::net::buffers::ConnBuffers;
     use crate::net::tcp::tests::{stream_pair, trickle};
 
     /// How the connection ends if a peer sends `bytes` and hangs up, and the memory afterwards.
     fn receive(layout: LinkLayout, bytes: &[u8]) -> (io::ErrorKind, Vec<u8>) {
         let ([ours, peer], buffers) = (stream_pair(), ConnBuffers::new(layout, None).unwrap());
-        let connection = Arc::new(Connection::new(ours, Duration::MAX).unwrap());
-        let receiver = Receiver::new(&buffers);
-        let end = trickle(peer, bytes, || receiver.receive(&connection, true, &[]));
+        let connection = Connection::new(ours, Duration::MAX).unwrap();
+        let mut receiver = Receiver::new(Decoder::new(&buffers));
+        let end = trickle(peer, bytes, || receiver.read(&connection));
         let host = buffers.host();
         // SAFETY: this is the buffers' memory, which nothing writes any more.
         let memory = unsafe { std::slice::from_raw_parts(host.start as *const u8, host.count()) };
@@ -120,12 +104,11 @@ mod tests {
     }
 
     fn bytes(start: u64, end: u64) -> Vec<u8> {
-        let header = RemoteWrite::Bytes(start..end).header();
-        [bytemuck::bytes_of(&header), &[1; 8]].concat()
+        bytemuck::bytes_of(&[0, start, end, u64::MAX]).to_vec()
     }
 
     fn flag(offset: u64) -> Vec<u8> {
-        bytemuck::bytes_of(&RemoteWrite::Flag { offset, value: 5 }.header()).to_vec()
+        bytemuck::bytes_of(&[1, offset, 5]).to_vec()
     }
 
     #[test]
@@ -134,7 +117,7 @@ mod tests {
         let end = layout.bytes;
         let (how, memory) = receive(layout, &[bytes(end - 8, end), flag(0)].concat());
         assert_eq!((how, memory[0]), (io::ErrorKind::UnexpectedEof, 5));
-        assert_eq!(memory[end as usize - 8..][..8], [1; 8]);
+        assert_eq!(memory[end as usize - 8..][..8], [0xff; 8]);
     }
 
     #[test]
