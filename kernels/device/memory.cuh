@@ -118,6 +118,23 @@ OX_INLINE void give_up(const WaitContext& wait, bool peers_have_buffers = false)
   asm volatile("exit;");
 }
 
+// Tells `block` how many of the grid's blocks run.
+OX_INLINE void tell_block(const WaitContext& wait, u32 block, u32 running) {
+  store64(wait.states + block * sizeof(BlockState) + kStateRunningBlocks, running);
+}
+
+// Waits until this block has been told, or a call has failed.
+OX_INLINE bool all_blocks_run(const WaitContext& wait) {
+  await_previous_kernel();
+  const u64 state = wait.states + blockIdx.x * sizeof(BlockState);
+  u64 running = 0;
+  if (threadIdx.x == 0) {
+    for (u64 failed = 0; (running | failed) == 0;) running = load64(state + kStateRunningBlocks), failed = load64(state + kStateFailed);
+    store64(state + kStateRunningBlocks, 0);
+  }
+  return __syncthreads_or(running == gridDim.x);
+}
+
 // Polls the abort flag and the deadline for one spin wait.
 class SpinTimeout {
  public:

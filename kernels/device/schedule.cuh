@@ -14,11 +14,20 @@ template <class Kernel> class Block {
   using Wire = typename Kernel::Wire;
 
  public:
-  OX_INLINE Block(const Launch& launch, u8* shared)
-      : launch(launch), tiling(&launch.tiling), state(launch.wait.states + blockIdx.x * sizeof(BlockState)),
+  // Runs this thread block's part of a call. A long direct call has more blocks than it may hold
+  // while it waits: if its peers are late, the upper half leave, and the lower half do their parts too.
+  static OX_INLINE void run_parts(const Launch& launch, u8* shared) {
+    if (Kernel::kDirect && blockIdx.x >= launch.waiting_blocks && !all_blocks_run(launch.wait)) return;
+    for (u32 part = blockIdx.x; Block(launch, shared, part).run();) part += launch.waiting_blocks;
+  }
+
+ private:
+  OX_INLINE Block(const Launch& launch, u8* shared, u32 part)
+      : launch(launch), part(part), tiling(&launch.tiling), state(launch.wait.states + index() * sizeof(BlockState)),
         peers((Peer*)shared), table_copy(shared + (launch.ranks * sizeof(Peer) + 15) / 16 * 16) {}
 
-  OX_INLINE void run() {
+  // Says whether another block has left its part to this one.
+  OX_INLINE bool run() {
     find_peers();
     Outcome outcome;
     do {
@@ -26,18 +35,22 @@ template <class Kernel> class Block {
       outcome = run_ticks();
     } while (Kernel::kDirect && outcome == kVetoed);
     if (outcome != kDone || !leave()) give_up(launch.wait, Kernel::kDirect && !follows_failure);
+    if (!Kernel::kDirect || !takes_over) return false;
+    // A thread that has given up is gone, so after a failure the rest must not go on.
+    __syncthreads();
+    return !__syncthreads_or(load64(state + kStateFailed));
   }
 
- private:
   enum Outcome { kDone, kVetoed, kFailed };
   static constexpr bool kSendsCallHash = !Wire::kFlagged && !Kernel::kDirect;
 
   const Launch& launch;
+  const u32 part;
   const Tiling* tiling;
   const u64 state;
   Peer* const peers;
   u8* const table_copy;
-  bool entered = false;
+  bool entered = false, takes_over = false;
   u32 follows_failure = 0;
   // The counters when the call began: ticks and history, then LL's or the handshakes'.
   Word128 status, counts;
@@ -45,6 +58,7 @@ template <class Kernel> class Block {
   Log log{launch.events};
 #endif
 
+  OX_INLINE u32 index() const { return Kernel::kDirect ? part : blockIdx.x; }
   OX_INLINE u64 ticks() const { return status.low; }
   OX_INLINE u64 call_hash() const { return status.high + launch.signature; }
   OX_INLINE const u8* table() const { return Kernel::table_fits(launch) ? table_copy : (const u8*)tiling->table; }
@@ -63,7 +77,7 @@ template <class Kernel> class Block {
   // Where in a share a task's class has one of this block's slices, which may be past the end.
   struct Stretch { u64 within_run, position; };
   OX_INLINE Stretch stretch_of(Task task, u32 slice) const {
-    const u32 unit = slice * gridDim.x + blockIdx.x, repeat = unit < tiling->pieces ? 0 : unit / tiling->pieces;
+    const u32 unit = slice * gridDim.x + index(), repeat = unit < tiling->pieces ? 0 : unit / tiling->pieces;
     const u64 within_run = u64(unit - repeat * tiling->pieces) * tiling->slice_bytes;
     return {within_run, repeat * launch.period_bytes + task.class_index * launch.run_bytes + within_run};
   }
@@ -92,7 +106,7 @@ template <class Kernel> class Block {
 
   // Until the handshake, each peer's entry holds the values that this rank will send it.
   OX_INLINE void find_peers() {
-    const u64 fifo = launch.fifos + blockIdx.x * launch.fifo_bytes, signals = blockIdx.x * sizeof(Signals);
+    const u64 fifo = launch.fifos + index() * launch.fifo_bytes, signals = index() * sizeof(Signals);
     // The block's last threads load the routes, while its first ones fetch the table.
 #pragma unroll 1
     for (u32 peer = blockDim.x - 1 - threadIdx.x; peer < launch.ranks; peer += blockDim.x) {
@@ -145,11 +159,11 @@ template <class Kernel> class Block {
   // Simple announces every tick that fills a cell.
   OX_INLINE void post_progress(u64 mailbox, u32 peer, u32 progress) const {
     MailboxWriter writer(mailbox, launch.wait, peer, progress);
-    const u32 worked = ::min(progress, tiling->end_tick), signals = blockIdx.x * sizeof(Signals);
+    const u32 worked = ::min(progress, tiling->end_tick), signals = index() * sizeof(Signals);
     const Tasks tasks = tasks_before(worked);
 #pragma unroll 1
-    for (u32 index = 0; index < tasks.count; ++index) {
-      const Task task = task_at(tasks.first + index);
+    for (u32 number = 0; number < tasks.count; ++number) {
+      const Task task = task_at(tasks.first + number);
       const u32 slice = worked - 1 - task.depth;
       const Stretch stretch = stretch_of(task, slice);
       if (stretch.position >= launch.share_bytes) continue;
@@ -157,7 +171,7 @@ template <class Kernel> class Block {
 #pragma unroll 1
       for (u32 sink = 0; sink < task.sinks; ++sink)
         if (sinks[sink].target == peer * 4 + kOutbox)
-          writer.post_bytes(launch.fifos + blockIdx.x * launch.fifo_bytes + cell_offset(sinks[sink], slice), length_of(stretch));
+          writer.post_bytes(launch.fifos + index() * launch.fifo_bytes + cell_offset(sinks[sink], slice), length_of(stretch));
     }
     if (call_hash_is_due(peer, progress)) writer.post_word(signals + kSignalsCallHash, call_hash());
     writer.post_flag(signals + kSignalsProgress, ticks() + progress);
@@ -183,7 +197,7 @@ template <class Kernel> class Block {
     status = load128(state + kStateTicks);
     counts = load128(state + (Kernel::kDirect ? kStateHandshakes : kStateLlSlices));
     follows_failure = load64(state + kStateFailed);
-    if (launch.admits_early) admit_next_kernel();
+    if (launch.admits_next == kAtEntry) admit_next_kernel();
     // After a failed call the counters differ between ranks, and only flagged protocols are then safe.
     // Another block of this call may set the word meanwhile, so the threads vote.
     if (!Wire::kFlagged && __syncthreads_or(follows_failure)) return kFailed;
@@ -200,6 +214,16 @@ template <class Kernel> class Block {
     for_my_peers([&](u32 peer) { store128(peers[peer].signals_out + handshake_offset(handshakes), flagged(kVeto, flags_of(handshakes))); });
   }
 
+  // Whether all peers begin this handshake soon.
+  OX_INLINE bool peers_arrive(u32 words, u64 flags) const {
+    for (const u64 start = nanoseconds();;) {
+      bool are_here = true;
+      for_my_peers([&](u32 peer) { are_here &= peer == launch.rank || has_flags(load128(peers[peer].signals_in + words), flags); });
+      if (__syncthreads_and(are_here)) return true;
+      if (__syncthreads_or(nanoseconds() - start > kLatePeerNs)) return false;
+    }
+  }
+
   // Swaps buffer addresses with every rank. A peer's words also say that its earlier kernels have ended,
   // so its input is complete and our FIFOs to it are empty. One veto makes all ranks stage.
   OX_INLINE Outcome handshake(u64 handshakes, u64 vetoes) {
@@ -213,6 +237,10 @@ template <class Kernel> class Block {
       store128(ours.signals_out + words + 32, flagged(ours.scalar, flags));
       store128(ours.signals_out + words + 48, flagged(call_hash(), flags));
     });
+    if (const u32 upper = index() + launch.waiting_blocks; upper < gridDim.x) {
+      takes_over = !peers_arrive(words, flags);
+      if (threadIdx.x == 0) tell_block(launch.wait, upper, takes_over ? launch.waiting_blocks : gridDim.x);
+    }
     bool met = true, vetoed = launch.vetoes;
     for_my_peers([&](u32 peer) {
       const u64 address = peers[peer].signals_in + words;
@@ -236,9 +264,10 @@ template <class Kernel> class Block {
       withdraw(handshakes);
       return kFailed;
     }
+    if (launch.admits_next == kAfterHandshake) admit_next_kernel();
     if (threadIdx.x == 0) store128(state + kStateHandshakes, {handshakes + 1, vetoes + !agreed});
     if (agreed) return kDone;
-    if (threadIdx.x == 0 && blockIdx.x == 0) store64(launch.wait.report + kReportVetoes, vetoes + 1);
+    if (threadIdx.x == 0 && index() == 0) store64(launch.wait.report + kReportVetoes, vetoes + 1);
     tiling = &launch.fallback;
     return kVetoed;
   }

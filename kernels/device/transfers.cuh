@@ -253,27 +253,21 @@ OX_INLINE bool any_peer_posts(const Group& group, const Message* messages) {
 // How many blocks serve the group. Block 0 decides, and writes the answer into each block's state.
 OX_INLINE u32 agree_on_blocks(const Group& group, const Message* messages) {
   if (group.waiting_blocks == gridDim.x) return gridDim.x;
-  const auto word_of = [&](u32 block) { return group.wait.states + block * sizeof(BlockState) + kStateGroupBlocks; };
   if (blockIdx.x == 0 && threadIdx.x < kWarp) {
     const u32 blocks = any_peer_posts(group, messages) ? gridDim.x : group.waiting_blocks;
-    for (u32 block = threadIdx.x; block < gridDim.x; block += kWarp) store64(word_of(block), blocks);
+    for (u32 block = threadIdx.x; block < gridDim.x; block += kWarp) tell_block(group.wait, block, blocks);
   }
-  u64 blocks = 0;
-  if (threadIdx.x == 0) {
-    while (blocks == 0) blocks = load64(word_of(blockIdx.x));
-    store64(word_of(blockIdx.x), 0);
-  }
-  return __syncthreads_or(blocks == gridDim.x) ? gridDim.x : group.waiting_blocks;
+  return all_blocks_run(group.wait) ? gridDim.x : group.waiting_blocks;
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_transfers(const __grid_constant__ Group group) {
   extern __shared__ Subqueue subqueues[];
   constexpr u32 kFinished = ~0u;
   await_previous_kernel();
-  const u64 failed = load64(group.wait.states + kStateFailed);
   const Message* messages = group.overflow ? (const Message*)group.overflow : group.messages;
   const u32 blocks = agree_on_blocks(group, messages);
   if (blockIdx.x >= blocks) return;
+  const u64 failed = load64(group.wait.states + blockIdx.x * sizeof(BlockState) + kStateFailed);
   // The next kernel would take the SMs that a waiting group has left.
   if (group.admits_early && blocks == gridDim.x) admit_next_kernel();
   const u32 warps = blockDim.x / kWarp, workers = blocks * warps;

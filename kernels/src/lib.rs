@@ -14,6 +14,7 @@ mod timeouts;
 mod types;
 
 pub use cuda::error::Error;
+pub use launch::WAITING_BLOCKS;
 pub use launch::group::{Direction, Queues, Transfer};
 pub use launch::schedule::{Buffers, Prepared};
 pub use launch::trace::{Event, Track};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// How long a wide group of transfers waits for a first peer before it goes on with few blocks.
+/// How long a wide call waits for its peers before it goes on with fewer blocks.
 pub(crate) const LATE_PEER: Duration = Duration::from_millis(1);
 /// How long a failed call leaves its buffers to peers that are still reading or writing them.
 pub(crate) const PEER_ACCESS: Duration = Duration::from_millis(250);

@@ -121,12 +121,14 @@ fn waiting_calls_leave_room_for_other_communicators() {
     let setup = Setup::new(2, Source::Any, None);
     let _team = Team::new(Backend::Gpu, &setup);
     let all_reduce = Case::new(Collective::AllReduce, 1 << 22).trial(&setup, 1);
+    let long = Case::new(Collective::AllReduce, (1 << 24) + 5).trial(&setup, 1);
     for (trial, waiting) in [
         (transfer(1, 4 << 20), 24),
         (transfer(0, 4 << 20), 24),
         (transfer(1, 40 << 20), 10),
         (transfer(1, 256 << 10), 12),
         (all_reduce, 3),
+        (long, 3),
     ] {
         let mut calls: Vec<_> = (0..waiting).map(|_| HalfMade::new(&trial)).collect();
         for (index, call) in calls.iter_mut().enumerate() {

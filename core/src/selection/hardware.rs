@@ -1,14 +1,13 @@
 //! The limits and costs of the ranks' hardware: block counts, link sizes and the model's constants.
 
 use oxccl_algorithms::cost::{Machine, ProtocolCosts};
-use oxccl_kernels::{PlanSummary, Protocol, Queues};
+use oxccl_kernels::{PlanSummary, Protocol, Queues, WAITING_BLOCKS};
 use oxccl_transports::link::LinkLayout;
 
 use crate::Settings;
 
-/// Blocks per rank when no setting asks for more. Each takes a whole SM even while its call waits, and
-/// the program's kernels and other communicators need the rest.
-const DEFAULT_BLOCKS: u32 = 32;
+/// Blocks per rank when no setting asks for more. Only long calls take all, and only while they run.
+const DEFAULT_BLOCKS: u32 = 2 * WAITING_BLOCKS;
 /// The size of all of a rank's Simple FIFOs, unless a setting or a schedule needs more.
 const ALL_FIFOS_BYTES: u64 = 32 << 20;
 /// The default size of one Simple FIFO.
@@ -89,6 +88,7 @@ impl HardwareModel {
                 NETWORK_BLOCKS,
                 NETWORK_FIFO_BYTES,
             ),
+            false if self.sm_budget < DEFAULT_BLOCKS => (ranks as u64, WAITING_BLOCKS, FIFO_BYTES),
             false => (ranks as u64, DEFAULT_BLOCKS, FIFO_BYTES),
         };
         let default_blocks = default_blocks.max(settings.min_blocks.unwrap_or(0));

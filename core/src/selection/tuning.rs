@@ -3,15 +3,11 @@
 use std::sync::Arc;
 
 use oxccl_algorithms::cost::Load;
-use oxccl_kernels::{Cut, Extent};
+use oxccl_kernels::{Cut, Extent, WAITING_BLOCKS};
 
 use super::{Candidate, Selection, Selector};
 use crate::settings::logging;
 use crate::{Call, Collective, Protocol};
-
-/// The most blocks of a staged call between processes, which also takes at most half of the SM
-/// budget. Training runs its own kernels beside such calls, and needs SMs that they do not hold.
-const STAGED_BLOCKS: u32 = 32;
 
 impl Selector {
     pub(super) fn protocols(&self, candidate: &Candidate, collective: Collective) -> Vec<Protocol> {
@@ -88,7 +84,8 @@ impl Selector {
     pub(super) fn staged(&self, selection: Selection, call: &Call) -> Selection {
         let mut protocols = self.protocols(&selection.candidate, call.collective);
         protocols.retain(|&protocol| protocol != Protocol::Direct);
-        let blocks = STAGED_BLOCKS.min(self.hardware.sm_budget / 2);
+        // Training runs its own kernels beside such calls, and needs SMs that they do not hold.
+        let blocks = WAITING_BLOCKS.min(self.hardware.sm_budget / 2);
         (self.fastest_of(&selection.candidate, call, protocols, blocks)).unwrap_or(selection)
     }
 
@@ -114,11 +111,17 @@ impl Selector {
                 (protocols, counts)
             }
         };
+        // Only a long direct call gives blocks back while it waits for its peers.
+        let may_hold = |protocol, blocks| {
+            blocks <= WAITING_BLOCKS.max(block_counts[0])
+                || self.settings.max_blocks.is_some()
+                || (protocol == Protocol::Direct && extent.is_long())
+        };
         let best = protocols
             .into_iter()
             .flat_map(|protocol| {
-                block_counts
-                    .iter()
+                (block_counts.iter())
+                    .filter(move |&&blocks| may_hold(protocol, blocks))
                     .filter_map(move |&blocks| best_cut(protocol, blocks))
             })
             .min_by(|a, b| a.0.total_cmp(&b.0))?;

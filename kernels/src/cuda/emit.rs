@@ -14,7 +14,7 @@ use oxccl_transports::link::{
 use oxccl_transports::{DeviceStruct, Failure, Report};
 
 use crate::launch::group::{Group, Message, SLOT_BYTES, SLOTS};
-use crate::launch::schedule::{Launch, Tiling};
+use crate::launch::schedule::{Admission, Launch, Tiling};
 use crate::launch::trace::{Event, TRACE_EVENTS};
 use crate::launch::{COUNT_SHIFT, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, WaitContext};
 use crate::plan::table::{Neighbour, Operand, Task, place};
@@ -38,7 +38,7 @@ const TRANSFERS: &str = include_str!("../../device/transfers.cuh");
 
 const ENTRY: &str = r#"extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(const __grid_constant__ Launch launch) {
   extern __shared__ __align__(16) u8 shared[];
-  Block<Kernel>(launch, shared).run();
+  Block<Kernel>::run_parts(launch, shared);
 }
 "#;
 
@@ -108,6 +108,8 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
         ("kStateLlSlices", offset_of!(BlockState, ll_slices)),
         ("kStateLlWiped", offset_of!(BlockState, ll_wiped)),
         ("kStateHandshakes", offset_of!(BlockState, handshakes)),
+        ("kAtEntry", Admission::AtEntry as usize),
+        ("kAfterHandshake", Admission::AfterHandshake as usize),
         ("kReportVetoes", offset_of!(Report, vetoes)),
         ("kInput", place::INPUT as usize),
         ("kInbox", place::INBOX as usize),
@@ -147,8 +149,6 @@ pub fn transfers_source(network: bool) -> String {
         ("kChannelRecvAddress", offset_of!(Channel, recv_address)),
         ("kChannelWipesDue", offset_of!(Channel, wipes_due)),
         ("kChannelPosted", offset_of!(Channel, posted)),
-        ("kStateGroupBlocks", offset_of!(BlockState, group_blocks)),
-        ("kLatePeerNs", LATE_PEER.as_nanos() as usize),
         ("kChannelBytes", CHANNEL_BYTES as usize),
         ("kSlots", SLOTS as usize),
         ("kSlotBytes", SLOT_BYTES as usize),
@@ -185,6 +185,11 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
         ("kCountShift", COUNT_SHIFT as usize),
         ("kWipeInterval", WIPE_INTERVAL as usize),
         ("kStateFailed", offset_of!(BlockState, failed)),
+        (
+            "kStateRunningBlocks",
+            offset_of!(BlockState, running_blocks),
+        ),
+        ("kLatePeerNs", LATE_PEER.as_nanos() as usize),
         ("kReportFailure", offset_of!(Report, failure)),
         ("kReportWait", offset_of!(Report, wait)),
         ("kReportCall", offset_of!(Report, call)),

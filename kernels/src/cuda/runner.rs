@@ -10,15 +10,11 @@ use oxccl_transports::link::Route;
 use oxccl_transports::{DeviceStruct, Mesh};
 
 use super::Kernel;
+use crate::launch::WAITING_BLOCKS;
 use crate::launch::group::{Group, INLINE_MESSAGES, Message};
+use crate::launch::schedule::Admission;
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
-use crate::{Buffers, Error, Plan, Prepared, Protocol, Queues};
-
-/// The most blocks that a rank's plain calls keep on the GPU while one of them waits for a peer.
-const WAITING_BLOCKS: u32 = 32;
-/// A call of this size gains nothing by starting early. Its blocks would only get the SMs that are
-/// left, and not be spread over the GPU.
-const LONG_CALL_BYTES: u64 = 64 << 20;
+use crate::{Buffers, Error, Extent, Plan, Prepared, Protocol, Queues};
 
 /// The stream of a launch.
 #[derive(Clone, Copy)]
@@ -147,10 +143,11 @@ impl Runner {
 
     /// Two kernels may be on the GPU at once only if both fit into this rank's SMs. Otherwise the
     /// waiting one could keep out a peer that the running one needs. Outside a graph the host's
-    /// time hides most of the gain, so wide calls leave those SMs to other communicators.
+    /// time hides most of the gain, so wide calls leave those SMs to other communicators. A long call
+    /// gains nothing.
     fn leaves_room(&self, blocks: u32, bytes: u64, stream: Stream) -> bool {
         self.overlaps_launches
-            && bytes < LONG_CALL_BYTES
+            && bytes < Extent::LONG_BYTES
             && 2 * blocks <= self.multiprocessors
             && (stream.is_captured || 2 * blocks <= WAITING_BLOCKS)
     }
@@ -170,14 +167,21 @@ impl Runner {
     ) -> Result<(), Error> {
         let mut launch = prepared.with(buffers);
         launch.routes = self.routes.address();
-        launch.admits_early = self
-            .leaves_room(prepared.blocks, launch.buffer_bytes, stream)
-            .into();
+        let starts_early = self.leaves_room(prepared.blocks, launch.buffer_bytes, stream);
+        // A wide call that may be waiting for a peer keeps the next one out. Flagged calls are too
+        // short for that.
+        launch.admits_next = match prepared.protocol {
+            _ if !starts_early => Admission::AtExit,
+            _ if 2 * prepared.blocks <= WAITING_BLOCKS => Admission::AtEntry,
+            Protocol::Ll | Protocol::Ll128 => Admission::AtEntry,
+            Protocol::Direct => Admission::AfterHandshake,
+            Protocol::Simple => Admission::AtExit,
+        } as u32;
         let grid = Grid {
             blocks: prepared.blocks,
             threads: prepared.threads,
             shared_bytes: prepared.shared_bytes,
-            starts_early: launch.admits_early != 0,
+            starts_early,
         };
         // SAFETY: the kernel takes a `Launch`, and the caller vouches for what it points to.
         unsafe { self.launch(kernel, &grid, &launch, stream) }

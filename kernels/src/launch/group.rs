@@ -5,7 +5,7 @@ use std::time::Duration;
 use oxccl_transports::link::CHANNEL_BYTES;
 use oxccl_transports::{Mesh, device_struct};
 
-use super::{COUNT_SHIFT, MAX_THREADS, SHARED_BYTES, VETO, WARP, WaitContext};
+use super::{COUNT_SHIFT, MAX_THREADS, SHARED_BYTES, VETO, WAITING_BLOCKS, WARP, WaitContext};
 
 /// Slots in a channel's FIFO.
 pub(crate) const SLOTS: u64 = 2;
@@ -22,7 +22,7 @@ const PART_BYTES: u64 = 1024;
 /// How many channels' FIFOs make one ring, on the other links of a communicator with network links.
 const CHANNELS_PER_RING: u64 = 8;
 /// The most blocks for each queue that wait for a peer which has yet to post its end.
-const WAITING_BLOCKS: u32 = 8;
+const QUEUE_WAITING_BLOCKS: u32 = 8;
 /// What one block moves in a small part of [`LATE_PEER`](crate::timeouts::LATE_PEER).
 const BYTES_PER_WAITING_BLOCK: u64 = 2 << 20;
 /// The size of the kernel's `Subqueue`.
@@ -184,14 +184,20 @@ impl Queues {
             self.subqueues += channels_used(messages) as u32;
             queue_count += 1;
         }
-        let total = self.bytes();
-        let (most, few) = (mesh.layout().block_count, WAITING_BLOCKS * queue_count);
-        let is_small = !has_rings && total <= u64::from(queue_count) * BYTES_PER_WAITING_BLOCK;
+        // A short message needs no word from its other end, so a group that starts with one cannot tell
+        // whether its peers are late. With several peers, one may come and another not.
+        let mut queues = (self.messages).chunk_by(|a, b| a.first_of_queue == b.first_of_queue);
+        let can_tell = queues.all(|queue| queue[0].is_long != 0);
+        let has_one_peer = (self.messages.iter()).all(|it| it.peer == self.messages[0].peer);
+        let (total, few) = (self.bytes(), QUEUE_WAITING_BLOCKS * queue_count);
+        let most = match total <= u64::from(queue_count) * BYTES_PER_WAITING_BLOCK && !has_rings {
+            true => few.min(WAITING_BLOCKS),
+            false if can_tell && has_one_peer => u32::MAX,
+            false => WAITING_BLOCKS,
+        };
         let wanted = self.subqueues.div_ceil(MAX_THREADS / WARP);
-        self.blocks = wanted.min(if is_small { most.min(few) } else { most });
-        // A short message gets no posted number from its other end, so a group that starts with one cannot tell
-        // whether its peers are late.
-        self.waiting_blocks = match self.blocks > few && self.iter().all(|it| it[0].is_long != 0) {
+        self.blocks = wanted.min(most).min(mesh.layout().block_count);
+        self.waiting_blocks = match self.blocks > few && can_tell {
             true => (total.div_ceil(BYTES_PER_WAITING_BLOCK).min(few.into()) as u32)
                 .max(self.subqueues.div_ceil(SUBQUEUES_PER_BLOCK)),
             false => self.blocks,

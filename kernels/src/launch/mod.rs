@@ -10,6 +10,9 @@ use oxccl_transports::{Mesh, device_struct};
 
 /// Threads in a full block.
 pub(crate) const MAX_THREADS: u32 = 512;
+/// The most blocks that a call holds while it waits for a peer, unless a setting asks for more. Each
+/// takes a whole SM, and the program's kernels and other communicators need the rest.
+pub const WAITING_BLOCKS: u32 = 32;
 pub(crate) const WARP: u32 = 32;
 /// The address sent for a buffer that peers may not touch. No buffer has this address.
 pub(crate) const VETO: u64 = u64::MAX;

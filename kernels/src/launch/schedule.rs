@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use oxccl_transports::{Entry, Mesh, device_struct};
 
-use super::{MAX_THREADS, SHARED_BYTES, WARP, WaitContext};
+use super::{MAX_THREADS, SHARED_BYTES, WAITING_BLOCKS, WARP, WaitContext};
 use crate::plan::{Cut, Extent, Plan};
 use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
 
@@ -12,6 +12,14 @@ use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
 const ROWS_PER_WARP: u32 = 8;
 /// The size of the kernel's `Peer`.
 const PEER_BYTES: u32 = 56;
+
+/// When the next kernel on the stream may take its place on the GPU.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Admission {
+    AtExit,
+    AtEntry,
+    AfterHandshake,
+}
 
 device_struct! {
     /// A [`Cut`] of one form of the plan, with the rank's table for that form.
@@ -62,8 +70,11 @@ device_struct! {
         ranks: u32,
         /// This rank votes against direct access.
         vetoes: u32,
-        /// The next kernel on the stream may take its place on the GPU while this one runs.
-        admits_early: u32,
+        /// An [`Admission`].
+        admits_next: u32,
+        /// The blocks that stay if the peers are late.
+        waiting_blocks: u32,
+        unused: u32,
         tiling: Tiling,
         /// The address of what each rank adds to the input's address, and to the output's, or 0.
         views: [u64; 2],
@@ -152,6 +163,10 @@ impl Prepared {
                 buffer_bytes: extent.buffer,
                 fifos,
                 fifo_bytes,
+                waiting_blocks: match cut.blocks > WAITING_BLOCKS && extent.is_long() {
+                    true => cut.blocks.div_ceil(2),
+                    false => cut.blocks,
+                },
                 rank: rank as u32,
                 ranks,
                 wait: WaitContext::new(mesh, rank, timeout),

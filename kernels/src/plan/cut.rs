@@ -28,6 +28,16 @@ pub struct Extent {
     pub(crate) buffer: u64,
 }
 
+impl Extent {
+    /// The length from which a few microseconds at a call's start no longer count.
+    pub(crate) const LONG_BYTES: u64 = 64 << 20;
+
+    /// Whether the call is that long.
+    pub fn is_long(&self) -> bool {
+        self.buffer >= Self::LONG_BYTES
+    }
+}
+
 /// How one call is spread over blocks and ticks. It is the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cut {

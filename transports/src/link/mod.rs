@@ -90,8 +90,8 @@ device_struct! {
         /// Non-zero once any block of the rank has given up. The counters then no longer match the
         /// peers', and later calls' inputs may be void.
         failed: u64,
-        /// How many blocks serve the running group of transfers, until this block has read the word.
-        group_blocks: u64,
+        /// How many blocks of the running kernel stay on the GPU, until this block has read that.
+        running_blocks: u64,
     }
 
     /// One channel of grouped sends and receives between a rank and a peer.
