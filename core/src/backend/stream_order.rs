@@ -20,6 +20,8 @@ use crate::timeouts::{DRAIN_WAIT, GPU_POLL};
 
 /// How many captures are remembered. The driver does not say when one ends.
 const OPEN_CAPTURES: usize = 64;
+/// `CU_STREAM_PER_THREAD`, which is another stream on each thread.
+const PER_THREAD_STREAM: usize = 2;
 
 /// A rank's latest call in one graph.
 struct Captured {
@@ -109,7 +111,9 @@ impl StreamOrder {
             match &known {
                 None => sys::cuStreamWaitEvent(stream, latest, external)
                     .to("order a graph behind earlier calls")?,
-                Some(before) if before.stream != stream => depend_on(stream, before.kernel)?,
+                Some(before) if before.stream != stream || stream.addr() == PER_THREAD_STREAM => {
+                    depend_on(stream, before.kernel)?
+                }
                 Some(_) => {}
             }
             launch()?;

@@ -2,10 +2,11 @@
 //! call that finds the process [`idle`]. Until then the general kernel serves its calls.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
 use cudarc::driver::CudaContext;
+use libloading::os::unix::Library;
 use oxccl_transports::{idle, lock};
 
 use super::emit::SCHEDULE_KERNEL;
@@ -17,6 +18,21 @@ use crate::timeouts::{IDLE_POLL, IDLE_WAIT};
 static REQUESTS: Mutex<Vec<(Arc<Specialised>, Weak<CudaContext>)>> = Mutex::new(Vec::new());
 /// Whether a requested kernel may have been compiled. Calls read this in place of `REQUESTS`.
 static IS_ANY_COMPILED: AtomicBool = AtomicBool::new(false);
+
+/// Whether the process has stock NCCL loaded too. Its kernels wait for peers as ours do, but unseen, so
+/// no plain call can know that a load is safe.
+static IS_BESIDE_NCCL: LazyLock<bool> = LazyLock::new(|| {
+    let flags = nix::libc::RTLD_NOLOAD | nix::libc::RTLD_LAZY;
+    // SAFETY: this opens only a library that is loaded already, and calls nothing in it.
+    let is_beside = unsafe {
+        Library::open(Some("libnccl.so.2"), flags)
+            .is_ok_and(|nccl| nccl.get::<*const ()>("ncclOxcclVersion").is_err())
+    };
+    if is_beside {
+        log::info!(target: "oxccl::init", "NCCL is loaded too, so only graph captures and OXCCL_KERNELS=specialised load specialised kernels");
+    }
+    is_beside
+});
 
 /// One context's kernel for one [`KernelKey`].
 pub struct Specialised {
@@ -66,7 +82,8 @@ impl Specialised {
             background::submit(&self.compiler, self.sm, Box::new(move || own.compile()));
         }
         // An idle moment may come only with the calls of other kernels.
-        if IS_ANY_COMPILED.load(Ordering::Relaxed) && !idle::is_any_call_pending() && those_end() {
+        let is_due = IS_ANY_COMPILED.load(Ordering::Relaxed) && !*IS_BESIDE_NCCL;
+        if is_due && !idle::is_any_call_pending() && those_end() {
             idle::if_idle(load_compiled);
         }
         *self.kernel.get()?
@@ -80,15 +97,17 @@ impl Specialised {
         }
         self.compile();
         let start = Instant::now();
-        while idle::if_idle(load_compiled).is_none() && self.kernel.get().is_none() {
-            // A graph may have hundreds of such calls.
-            if start.elapsed() > IDLE_WAIT || self.has_timed_out.load(Ordering::Relaxed) {
-                self.has_timed_out.store(true, Ordering::Relaxed);
-                return None;
+        loop {
+            idle::if_idle(load_compiled);
+            // A graph may have hundreds of such calls, and only the first waits.
+            if self.kernel.get().is_some() || self.has_timed_out.load(Ordering::Relaxed) {
+                return *self.kernel.get()?;
+            }
+            if start.elapsed() > IDLE_WAIT && !self.has_timed_out.swap(true, Ordering::Relaxed) {
+                log::warn!(target: "oxccl::init", "a kernel cannot be loaded while other calls wait, so the slower general kernel stands in; a graph that is being captured keeps that");
             }
             std::thread::sleep(IDLE_POLL);
         }
-        *self.kernel.get()?
     }
 
     fn compile(&self) {
@@ -109,8 +128,10 @@ fn load_compiled() {
             return context.strong_count() > 0;
         };
         let load = |image| or_warn(module::load(&context, image, SCHEDULE_KERNEL));
-        (request.kernel).get_or_init(|| Some(load(image.as_deref()?)?[0]));
-        false
+        let fill = || (request.kernel).get_or_init(|| Some(load(image.as_deref()?)?[0]));
+        let must_wait = idle::if_idle(fill).is_none();
+        IS_ANY_COMPILED.fetch_or(must_wait, Ordering::Relaxed);
+        must_wait
     });
 }
 

@@ -81,11 +81,13 @@ pub fn is_any_call_pending() -> bool {
 }
 
 /// Does `work` if no call is pending, and holds off launches meanwhile.
+///
+/// The program launches graphs unseen, so long work should ask again before each driver call.
 pub fn if_idle<T>(work: impl FnOnce() -> T) -> Option<T> {
     // Idle work takes turns, so that only a launch makes `try_write` fail.
     static TURN: Mutex<()> = Mutex::new(());
     if IS_IN_IDLE_WORK.get() {
-        return Some(work());
+        return (!is_any_call_pending()).then(work);
     }
     let _turn = lock(&TURN);
     let _launches = match LAUNCHES.try_write() {
@@ -123,7 +125,7 @@ fn run_deferred() {
         if_idle(|| {
             // Jobs may add jobs.
             let mut jobs = std::mem::take(&mut lock(&DEFERRED).jobs);
-            jobs.retain_mut(|job| !job());
+            jobs.retain_mut(|job| if_idle(job) != Some(true));
             lock(&DEFERRED).jobs.append(&mut jobs);
         });
         let mut deferred = lock(&DEFERRED);
