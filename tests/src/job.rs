@@ -1,6 +1,5 @@
 //! Runs a suite's teams with a process for each rank, over links of a chosen kind.
 
-use std::env;
 use std::sync::Mutex;
 
 use oxccl::algorithms::Nodes;
@@ -76,29 +75,14 @@ impl Links {
 /// The CPU ranks that carry the ids of the running job.
 static JOB: Mutex<Option<Communicator>> = Mutex::new(None);
 
-/// Runs `part` in each of `ranks` processes, and fails if any does. They are started here, or are
-/// those of Open MPI, which meet at `NCCL_COMM_ID`.
+/// Runs `part` in each of `ranks` processes, and fails if any does.
 pub fn as_job(ranks: usize, part: impl FnOnce()) {
-    let run = |carrier: Communicator| {
-        assert_eq!(carrier.ranks(), ranks, "this test's number of processes");
-        *JOB.lock().unwrap() = Some(carrier);
+    let failed = in_processes(ranks, 1, |mut place| {
+        *JOB.lock().unwrap() = Some(place.join(&local_settings()).unwrap());
         part();
         JOB.lock().unwrap().take();
-    };
-    let number = |name| Some(env::var(name).ok()?.parse().unwrap());
-    match number("OMPI_COMM_WORLD_RANK").zip(number("OMPI_COMM_WORLD_SIZE")) {
-        Some((rank, ranks)) => {
-            let mut settings = local_settings();
-            settings.rendezvous = Settings::from_env().unwrap().rendezvous;
-            assert!(settings.rendezvous.is_some(), "set NCCL_COMM_ID");
-            let id = UniqueId::new(&settings).unwrap();
-            run(Communicator::join_host(&id, rank, ranks, &settings).unwrap());
-        }
-        None => {
-            let part = |mut place: crate::Place| run(place.join(&local_settings()).unwrap());
-            assert_eq!(in_processes(ranks, 1, part), []);
-        }
-    }
+    });
+    assert_eq!(failed, []);
 }
 
 /// This process's rank in the running job, or nothing outside one.

@@ -48,7 +48,7 @@ pub fn local_settings() -> Settings {
 
 /// Whether this process is one rank of a test.
 pub(crate) fn is_a_rank() -> bool {
-    env::var_os(PLACE).is_some() || crate::own_rank().is_some()
+    env::var_os(PLACE).is_some()
 }
 
 /// Runs `part` in each of `ranks` processes, which can join `ids` communicators. Returns the ranks
