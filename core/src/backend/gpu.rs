@@ -15,10 +15,10 @@ use super::launch_cache::Launch;
 use super::local_ranks::LocalRanks;
 use super::stream_order::StreamOrder;
 use crate::selection::Selection;
+use crate::timeouts::{ABORTED_KERNEL_WAIT, GPU_POLL};
 use crate::{Error, Kernels, Settings};
 
 pub(crate) struct GpuRank {
-    /// Dropped first, since the last rank to drop it waits for the kernels.
     local: Arc<LocalRanks>,
     rank: usize,
     context: Arc<CudaContext>,
@@ -191,15 +191,37 @@ impl GpuRank {
         Ok(tables.tracks(&launch.prepared)?)
     }
 
-    /// Waits for the rank's calls, also for those of graphs that have been launched.
-    pub(crate) fn synchronize(&self) -> Result<(), Error> {
-        Ok(self.local.latest_call(self.rank).wait()?)
+    /// Waits for the calls of a local `rank`, also for those of graphs that have been launched.
+    pub(crate) fn synchronize(&self, rank: usize) -> Result<(), Error> {
+        Ok(self.local.latest_call(rank).wait()?)
     }
 
-    /// Whether the calls of all the communicator's ranks in this process end within `limit`.
+    /// Whether the rank's calls end within `limit`.
     pub(crate) fn is_idle_within(&self, limit: Duration) -> bool {
         let start = Instant::now();
-        self.local.is_idle_before(|| start.elapsed() >= limit)
+        while self.local.latest_call(self.rank).is_pending() {
+            if start.elapsed() >= limit {
+                return false;
+            }
+            std::thread::sleep(GPU_POLL);
+        }
+        true
+    }
+
+    /// Whether a graph with a call of the rank still exists.
+    pub(crate) fn has_graphs(&self) -> bool {
+        self.order.graphs.exist()
+    }
+
+    /// Waits for the rank's calls, and frees it. An abort may come from another thread than the one
+    /// that launches graphs, so after one the rank lasts as long as they do.
+    pub(crate) fn end(mut self) {
+        let is_aborted = || self.local.mesh.health().is_aborted();
+        while !is_aborted() && !self.is_idle_within(GPU_POLL) {}
+        if is_aborted() {
+            self.is_idle_within(ABORTED_KERNEL_WAIT);
+            std::mem::take(&mut self.order.graphs).drop_after(Box::new(self));
+        }
     }
 
     /// The GPU memory that the rank holds besides its links.

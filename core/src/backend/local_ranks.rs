@@ -1,7 +1,6 @@
 //! What a communicator's GPU ranks in this process share: their tables and their latest calls.
 
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use cudarc::driver::CudaContext;
 use oxccl_kernels::cuda::Tables;
@@ -9,13 +8,11 @@ use oxccl_transports::Mesh;
 use oxccl_transports::idle::LatestCall;
 
 use crate::selection::Candidate;
-use crate::timeouts::{ABORTED_KERNEL_WAIT, GPU_POLL};
 use crate::{Error, lock};
 
 /// A schedule, and its tables for each local rank.
 type Uploaded = (Arc<Candidate>, Vec<Arc<Tables>>);
 
-/// Dropping this waits for the ranks' calls.
 pub(super) struct LocalRanks {
     contexts: Vec<Arc<CudaContext>>,
     latest_calls: Vec<LatestCall>,
@@ -41,17 +38,6 @@ impl LocalRanks {
 
     pub(super) fn latest_call(&self, rank: usize) -> &LatestCall {
         &self.latest_calls[self.index(rank)]
-    }
-
-    /// Whether all the ranks' calls end before `is_over`.
-    pub(super) fn is_idle_before(&self, mut is_over: impl FnMut() -> bool) -> bool {
-        while self.latest_calls.iter().any(LatestCall::is_pending) {
-            if is_over() {
-                return false;
-            }
-            std::thread::sleep(GPU_POLL);
-        }
-        true
     }
 
     /// `rank`'s tables for `candidate`. The first rank to ask uploads them for all, since its own
@@ -82,15 +68,5 @@ impl LocalRanks {
             .iter()
             .map(|(_, tables)| tables[self.index(rank)].bytes())
             .sum()
-    }
-}
-
-impl Drop for LocalRanks {
-    fn drop(&mut self) {
-        let mut aborted_at = None;
-        self.is_idle_before(|| {
-            self.mesh.health().is_aborted()
-                && aborted_at.get_or_insert_with(Instant::now).elapsed() > ABORTED_KERNEL_WAIT
-        });
     }
 }

@@ -4,6 +4,7 @@ mod capture;
 mod cpu;
 mod gpu;
 mod gpu_info;
+mod graph_holds;
 mod launch_cache;
 mod local_ranks;
 mod stream_order;
@@ -18,7 +19,6 @@ pub(crate) use gpu_info::GpuInfo;
 pub use gpu_info::gpu_count;
 pub(crate) use launch_cache::{Launch, LaunchCache, LaunchKey};
 
-/// Dropping a CPU rank waits for its calls. Dropping a communicator's last GPU rank waits for all.
 pub(crate) enum Backend {
     Gpu(Box<GpuRank>),
     Cpu(CpuRank),
@@ -32,13 +32,23 @@ impl Backend {
         }
     }
 
-    pub(crate) fn synchronize(&self) -> Result<(), Error> {
+    /// Waits for the calls of this backend's own `rank`.
+    pub(crate) fn synchronize(&self, rank: usize) -> Result<(), Error> {
         match self {
-            Self::Gpu(gpu) => gpu.synchronize(),
+            Self::Gpu(gpu) => gpu.synchronize(rank),
             Self::Cpu(cpu) => cpu.synchronize(),
         }
     }
 
+    /// Waits for the rank's calls, and frees it.
+    pub(crate) fn end(self) {
+        match self {
+            Self::Gpu(gpu) => gpu.end(),
+            Self::Cpu(cpu) => drop(cpu),
+        }
+    }
+
+    /// Whether the rank's calls end within `limit`.
     pub(crate) fn is_idle_within(&self, limit: Duration) -> bool {
         match self {
             Self::Gpu(gpu) => gpu.is_idle_within(limit),

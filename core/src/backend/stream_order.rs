@@ -15,6 +15,7 @@ use cudarc::driver::{CudaContext, result};
 use oxccl_transports::cuda::{Attempt, Event, SetUp};
 
 use super::capture::{capture_of, depend_on, frontier_of, move_behind};
+use super::graph_holds::GraphHolds;
 use crate::Error;
 use crate::timeouts::{DRAIN_WAIT, GPU_POLL};
 
@@ -39,6 +40,7 @@ pub(super) struct StreamOrder {
     stream_id: Option<u64>,
     /// Recent captures. Once there is one, a graph may launch calls at any time, unseen.
     captures: VecDeque<Captured>,
+    pub(super) graphs: GraphHolds,
     /// The event that joins the streams of one group.
     scratch: Event,
     /// When a stream last failed to drain, and how long to leave streams alone after that.
@@ -54,6 +56,7 @@ impl StreamOrder {
             context: context.clone(),
             stream_id: None,
             captures: VecDeque::new(),
+            graphs: GraphHolds::default(),
             scratch: Event::new(context)?,
             undrained: None,
         })
@@ -126,6 +129,7 @@ impl StreamOrder {
                 (before.stream, before.kernel) = (stream, kernel);
                 return Ok(());
             }
+            self.graphs.add(graph)?;
             let mut record = null_mut();
             sys::cuGraphAddEventRecordNode(&mut record, graph, &kernel, 1, latest)
                 .to("order later calls behind a graph")?;

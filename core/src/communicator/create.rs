@@ -78,6 +78,7 @@ impl Communicator {
             queues: Default::default(),
             allows_direct_access: true,
             stats: CallStats::new(rank, ranks, shared.selector.settings.name.as_deref()),
+            released_ranks: shared.resources.mesh.local_ranks(),
             interrupt: Arc::default(),
             selector: shared.selector,
             monitor: shared.resources.monitor.clone(),

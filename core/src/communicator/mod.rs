@@ -12,15 +12,15 @@ mod transfers;
 mod typed;
 
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use oxccl_kernels::Queues;
 use oxccl_transports::bootstrap::{Interrupt, ReconnectListener};
 
 use crate::backend::{Backend, GpuRank, LaunchCache};
-use crate::health::{AbortHandle, CallRecorder, Monitor, StatusHandle, release};
+use crate::health::{AbortHandle, CallRecorder, Monitor, Release, StatusHandle};
 use crate::init::Resources;
 use crate::selection::Selector;
 use crate::{Error, Settings};
@@ -56,6 +56,8 @@ pub struct Communicator {
     queues: Queues,
     allows_direct_access: bool,
     stats: CallStats,
+    /// The local ranks whose failed calls are released with this one's.
+    released_ranks: Range<usize>,
     /// Ends the split or shrink that the rank is in.
     interrupt: Arc<Mutex<Interrupt>>,
     pub(crate) selector: Arc<Selector>,
@@ -105,22 +107,32 @@ impl Communicator {
     /// After a failure it releases the calls of all ranks in this process, and waits for them. Only
     /// then are the buffers safe to free.
     pub fn synchronize(&mut self) -> Result<(), Error> {
-        release::during(&self.resources.mesh, self.rank, || {
-            self.backend.synchronize()
-        })?;
+        let own = Release::of_rank(&self.resources.mesh, self.rank);
+        own.during(|| self.backend.synchronize(self.rank))?;
         self.status().inspect_err(|_| {
-            release::if_failed(&self.resources.mesh);
+            self.release().permanently();
             // A peer that has not yet seen the failure could still be writing to this rank's buffers.
-            self.backend
-                .gpu()
-                .map(|gpu| gpu.is_idle_within(Duration::MAX));
+            if let Some(gpu) = self.backend.gpu() {
+                (self.released_ranks.clone()).for_each(|rank| _ = gpu.synchronize(rank));
+            }
         })
     }
 
     /// Lets failed calls end at once from now on. The caller must check the status after every wait.
     #[doc(hidden)]
     pub fn release_failed_calls(&self) {
-        release::permanently(&self.resources.mesh);
+        self.release().permanently();
+    }
+
+    /// Has this rank release only its own failed calls, for a program that ends each rank by itself.
+    #[doc(hidden)]
+    pub fn release_alone(&mut self) {
+        self.released_ranks = self.rank..self.rank + 1;
+    }
+
+    fn release(&self) -> Release<'_> {
+        let (mesh, ranks) = (&*self.resources.mesh, self.released_ranks.clone());
+        Release { mesh, ranks }
     }
 
     /// Does nothing: a stream may be destroyed as soon as the call that took it has returned.
@@ -139,7 +151,12 @@ impl Communicator {
     /// A handle that can abort all ranks from another thread.
     pub fn abort_handle(&self) -> AbortHandle {
         let (status, interrupt) = (self.monitor.status.0.clone(), self.interrupt.clone());
-        AbortHandle { status, interrupt }
+        let ranks = self.released_ranks.clone();
+        AbortHandle {
+            status,
+            ranks,
+            interrupt,
+        }
     }
 
     /// A handle that tells other threads of failures.

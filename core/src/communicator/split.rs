@@ -6,7 +6,6 @@ use cudarc::driver::CudaContext;
 use oxccl_transports::bootstrap::Interrupt;
 
 use super::Communicator;
-use crate::health::release;
 use crate::init::barrier::{BarrierId, InitRequest, init_barrier};
 use crate::{Error, Settings, init, lock};
 
@@ -71,7 +70,7 @@ impl Communicator {
             )));
         }
         let members: Vec<_> = (0..ranks).filter(|rank| !excluded.contains(rank)).collect();
-        release::if_failed(&self.resources.mesh);
+        self.release().if_failed();
         let shrunk = self.abortably(|interrupt| {
             let Some(listener) = &self.listener else {
                 let is_aborted = || interrupt.is_raised();
@@ -81,7 +80,7 @@ impl Communicator {
             let bootstrap = listener.shrink(&members, interrupt)?;
             init::join(bootstrap, self.child_gpu(), settings).map(Self::new)
         });
-        release::if_failed(&self.resources.mesh);
+        self.release().if_failed();
         shrunk
     }
 

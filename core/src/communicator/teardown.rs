@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use super::Communicator;
 use crate::Error;
-use crate::health::release;
+use crate::backend::GpuRank;
+use crate::health::Release;
 use crate::init::Resources;
-use crate::timeouts::ABANDON_WAIT;
+use crate::timeouts::{ABANDON_WAIT, ABORTED_KERNEL_WAIT};
 
 impl Drop for Communicator {
     fn drop(&mut self) {
         for line in (self.stats).summary(self.staged_calls(), self.general_calls()) {
             log::info!(target: "oxccl::init", "{line}");
         }
-        release::if_failed(&self.resources.mesh);
+        self.release().if_failed();
         // SAFETY: nothing uses the field after this.
         let backend = unsafe { ManuallyDrop::take(&mut self.backend) };
         self.resources.retire(backend);
@@ -25,37 +26,44 @@ impl Drop for Communicator {
 impl Communicator {
     /// Makes sure that this rank's calls end, after which dropping it waits for no peer.
     ///
-    /// It aborts all ranks, unless the others are in other processes and this one's calls end within
-    /// half a second. So a process that has done its work does not fail peers that lag behind.
+    /// It aborts all ranks, unless this one's calls end within half a second and no graph can launch
+    /// more. So a rank that has done its work does not fail peers that lag behind.
     #[doc(hidden)]
     pub fn abandon(&self) {
-        let is_done = self.resources.bootstrap.is_some()
-            && self.status().is_ok()
-            && self.backend.is_idle_within(ABANDON_WAIT);
+        let is_done = self.status().is_ok()
+            && self.backend.is_idle_within(ABANDON_WAIT)
+            && !self.backend.gpu().is_some_and(GpuRank::has_graphs);
         if !is_done {
             self.abort_handle().abort();
         }
+    }
+
+    /// Gives an aborted rank's calls the time to end. A failed call of another communicator may hold
+    /// up their stream, and the caller may be about to abort that one.
+    #[doc(hidden)]
+    pub fn await_aborted_calls(&self) {
+        self.backend.is_idle_within(ABORTED_KERNEL_WAIT);
     }
 
     /// Drops the rank, and returns the error of any failed call that this has released.
     #[doc(hidden)]
     pub fn finish(self) -> Result<(), Error> {
         let (resources, rank) = (self.resources.clone(), self.rank());
-        let was_released = release::is_released(&resources.mesh);
+        let unreleased = |&rank: &usize| !Release::of_rank(&resources.mesh, rank).is_granted();
+        let unreleased: Vec<_> = resources.mesh.local_ranks().filter(unreleased).collect();
+        // A call that is still running may have yet to give up.
         let is_busy = (self.backend.gpu()).is_some_and(|gpu| !gpu.is_idle_within(Duration::ZERO));
         drop(self);
-        let outcome = |resources: &Resources, is_busy: bool| {
-            let may_have_failed = is_busy || release::failed_rank(&resources.mesh).is_some();
-            match may_have_failed && !was_released {
-                true => resources.monitor.status(rank),
-                false => Ok(()),
-            }
+        let has_failed = |it: &Resources, rank| Release::of_rank(&it.mesh, rank).has_failed_call();
+        let own = match unreleased.contains(&rank) && (is_busy || has_failed(&resources, rank)) {
+            true => resources.monitor.status(rank),
+            false => Ok(()),
         };
-        // Until the last rank is dropped, a call that is still running may have yet to give up.
-        let early = outcome(&resources, is_busy);
-        Arc::into_inner(resources).map_or(early, |resources| {
-            resources.drain();
-            outcome(&resources, false)
+        // The last rank waits for the calls of all.
+        Arc::into_inner(resources).map_or(own, |last| {
+            last.drain();
+            let failed = unreleased.into_iter().find(|&rank| has_failed(&last, rank));
+            failed.map_or(Ok(()), |rank| last.monitor.status(rank))
         })
     }
 

@@ -8,7 +8,7 @@ mod blame;
 mod descriptor;
 mod diagnosis;
 mod recorder;
-pub(crate) mod release;
+mod release;
 mod status;
 mod watchdog;
 
@@ -24,6 +24,7 @@ use crate::{Direction, Error, Transfer};
 
 use diagnosis::FaultDiagnosis;
 pub(crate) use recorder::CallRecorder;
+pub(crate) use release::Release;
 use status::StatusOwner;
 pub use status::{AbortHandle, StatusHandle};
 use watchdog::Watchdog;
@@ -67,7 +68,9 @@ impl Monitor {
         rank: usize,
         launch: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
-        release::during(&self.diagnosis.mesh, rank, launch).and_then(|()| self.status(rank))
+        Release::of_rank(&self.diagnosis.mesh, rank)
+            .during(launch)
+            .and_then(|()| self.status(rank))
     }
 
     /// Fails all ranks, because `rank` cannot run a call for which its peers would wait.

@@ -1,11 +1,12 @@
 //! Handles with which other threads watch and abort a communicator.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use oxccl_transports::bootstrap::Interrupt;
 
 use super::diagnosis::FaultDiagnosis;
-use super::release;
+use super::release::Release;
 use crate::{Error, lock};
 
 /// Revocable access to a communicator's diagnosis. Unlike a `Weak`, it never becomes the last
@@ -53,6 +54,8 @@ impl StatusHandle {
 #[derive(Clone)]
 pub struct AbortHandle {
     pub(crate) status: StatusRef,
+    /// The ranks whose calls an abort releases.
+    pub(crate) ranks: Range<usize>,
     pub(crate) interrupt: Arc<Mutex<Interrupt>>,
 }
 
@@ -60,7 +63,20 @@ impl AbortHandle {
     /// Makes every call of every rank give up, now and later. Their outputs are undefined.
     /// It also ends a split or shrink that this handle's rank is in.
     pub fn abort(&self) {
-        self.status.with(|it| release::abort(&it.mesh));
+        let ranks = self.ranks.clone();
+        self.status.with(|it| {
+            Release {
+                mesh: &it.mesh,
+                ranks,
+            }
+            .abort()
+        });
+        self.interrupt();
+    }
+
+    /// Only ends a split or shrink that this handle's rank is in.
+    #[doc(hidden)]
+    pub fn interrupt(&self) {
         lock(&self.interrupt).raise();
     }
 }

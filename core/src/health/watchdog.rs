@@ -13,7 +13,7 @@ use oxccl_transports::timeouts::LONG_WAIT;
 use oxccl_transports::{Presence, spawn};
 
 use super::diagnosis::FaultDiagnosis;
-use super::release;
+use super::release::Release;
 use crate::Error;
 use crate::timeouts::{DEPARTED_PEER_WAIT, WATCHDOG_POLL};
 
@@ -68,7 +68,11 @@ impl Drop for Watchdog {
 /// program may never ask, so this goes to standard error whatever the log's settings.
 fn report_blocked_stream(diagnosis: &FaultDiagnosis) -> bool {
     let mesh = &diagnosis.mesh;
-    let Some(rank) = release::failed_rank(mesh).filter(|_| !release::is_released(mesh)) else {
+    let is_blocked = |&rank: &usize| {
+        let release = Release::of_rank(mesh, rank);
+        release.has_failed_call() && !release.is_granted()
+    };
+    let Some(rank) = mesh.local_ranks().find(is_blocked) else {
         return false;
     };
     let line = format!(

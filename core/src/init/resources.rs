@@ -6,13 +6,13 @@ use oxccl_transports::Mesh;
 use oxccl_transports::bootstrap::Bootstrap;
 
 use crate::backend::Backend;
-use crate::health::{Monitor, release};
+use crate::health::{Monitor, Release};
 use crate::lock;
 
 /// Shared by a communicator's ranks in this process, and dropped with the last of them. The fields'
 /// order is their drop order.
 pub(crate) struct Resources {
-    /// The backends of dropped ranks. Dropping them waits for their calls, and so for their peers.
+    /// The backends of dropped ranks. Ending them waits for their calls, and so for their peers.
     pub(super) retired: Mutex<Vec<Backend>>,
     /// Dropped after the retired ranks, so that failures are reported and abort handles work while
     /// their kernels drain.
@@ -31,13 +31,15 @@ impl Resources {
 
     /// Waits for the calls of the ranks, which have all been dropped.
     pub(crate) fn drain(&self) {
+        let (mesh, ranks) = (&*self.mesh, self.mesh.local_ranks());
+        let release = Release { mesh, ranks };
         // No rank is left to make a missing call, so those that wait for one can stop. Ranks in
         // other processes are not counted here, and may yet make theirs.
         if self.bootstrap.is_none() && self.monitor.lacks_a_call() {
-            release::abort(&self.mesh);
+            release.abort();
         }
-        release::permanently(&self.mesh);
-        lock(&self.retired).clear();
+        release.permanently();
+        lock(&self.retired).drain(..).for_each(Backend::end);
     }
 }
 

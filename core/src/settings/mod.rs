@@ -64,6 +64,9 @@ pub struct Settings {
     /// For `bench --trace`: every collective records what it does.
     #[doc(hidden)]
     pub traces: bool,
+    /// For the C interface: overrides a config's `blocking` (`NCCL_COMM_BLOCKING`).
+    #[doc(hidden)]
+    pub blocking: Option<bool>,
     /// How long a rank waits for a peer before the call fails, or [`Duration::MAX`] for no
     /// deadline (`OXCCL_TIMEOUT`).
     pub timeout: Duration,
@@ -204,6 +207,11 @@ impl Settings {
             max_blocks,
             literal: set.parse("OXCCL_LITERAL", syntax::switch)? == Some(true),
             traces: false,
+            blocking: set.read("NCCL_COMM_BLOCKING", "a config's own", |text| {
+                syntax::switch(text)
+                    .map(Some)
+                    .map_err(syntax::Correction::unset)
+            }),
             timeout: set
                 .parse("OXCCL_TIMEOUT", syntax::seconds)?
                 .unwrap_or(default_timeout),

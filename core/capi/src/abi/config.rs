@@ -104,7 +104,8 @@ pub(crate) unsafe fn read(config: *const Config) -> Outcome<Option<(Settings, bo
     fallbacks.extend(text(config.network).map(|name| ("NCCL_NET", name)));
     let mut settings = Settings::for_c_interface(&fallbacks)?;
     settings.name = text(config.name).filter(|name| !name.is_empty());
-    Ok(Some((settings, config.blocking == 0)))
+    let is_blocking = settings.blocking.unwrap_or(config.blocking != 0);
+    Ok(Some((settings, !is_blocking)))
 }
 
 #[cfg(test)]

@@ -19,13 +19,9 @@ fn end(comm: Comm, act: fn(Comm) -> Outcome) -> Outcome {
 export!(
     fn ncclCommFinalize(comm: Comm) -> Outcome {
         let finalize = |comm: Comm| {
-            group::add_teardown(move || {
-                let outcome = comm.with(|rank| Ok(rank.synchronize()))?;
-                // A revoke has asked for its calls to fail.
-                match comm.with_metadata(|it| it.is_revoked) {
-                    Ok(true) => Ok(()),
-                    _ => Ok(outcome?),
-                }
+            group::add_teardown(move || match comm.with_metadata(|it| it.is_non_blocking)? {
+                true => background::start(comm, None, move |_| teardown::finalize(comm)),
+                false => teardown::finalize(comm),
             })
         };
         end(comm, finalize)

@@ -1,4 +1,4 @@
-//! Communicators with `blocking = 0`, which are made on a thread while the program polls.
+//! Communicators with `blocking = 0`, which are made and finalized on a thread while the program polls.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -27,7 +27,7 @@ thread_local! {
     static HAS_LEFT_WORK: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Makes `comm` on a thread. `make` should return when its interrupt is raised.
+/// Makes or finalizes `comm` on a thread. `make` should return when its interrupt is raised.
 pub(crate) fn start(
     comm: Comm,
     parent: Option<Comm>,
@@ -45,7 +45,7 @@ pub(crate) fn start(
         while must_wait() {
             std::thread::sleep(POLL);
         }
-        let code = guard("making a communicator", || make(Interrupt::of(&flag)));
+        let code = guard("a non-blocking call", || make(Interrupt::of(&flag)));
         let mut starts = lock(&STARTS);
         match starts.get_mut(&comm) {
             Some(start) if code != SUCCESS && !flag.load(Ordering::Acquire) => start.code = code,
@@ -91,7 +91,11 @@ pub(crate) fn forget(comm: Comm) {
     let mut starts = lock(&STARTS);
     match starts.get(&comm) {
         Some(start) if start.code == IN_PROGRESS => {
-            start.is_cancelled.store(true, Ordering::Release)
+            start.is_cancelled.store(true, Ordering::Release);
+            // A split or shrink holds its parent, and heeds only the parent's interrupt.
+            if let Some(parent) = start.parent {
+                let _ = parent.with_metadata(|it| it.abort.interrupt());
+            }
         }
         _ => drop(starts.remove(&comm)),
     }

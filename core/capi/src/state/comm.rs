@@ -49,7 +49,7 @@ pub(crate) struct Metadata {
     pub(crate) abort: AbortHandle,
     /// Whether `ncclCommGetAsyncError` has printed the error.
     pub(crate) has_reported: bool,
-    /// Whether splits and shrinks run in the background.
+    /// Whether splits, shrinks and finalizing run in the background.
     pub(crate) is_non_blocking: bool,
     pub(crate) is_revoked: bool,
     /// The operators that the program has created, by their numbers.
@@ -72,7 +72,9 @@ impl Comm {
     }
 
     /// Makes a reserved handle stand for `rank`.
-    pub(crate) fn fill(self, rank: Communicator, device: c_int, is_non_blocking: bool) {
+    pub(crate) fn fill(self, mut rank: Communicator, device: c_int, is_non_blocking: bool) {
+        // Each rank may have a thread of its own, which must not take another's abort for a result.
+        rank.release_alone();
         let metadata = Metadata {
             rank: rank.rank(),
             ranks: rank.ranks(),
@@ -112,8 +114,8 @@ impl Comm {
     }
 
     /// Removes the handle's rank from the table.
-    pub(crate) fn take(self) -> Option<Arc<Rank>> {
-        (RANKS.write().unwrap_or_else(PoisonError::into_inner)).remove(&self)
+    pub(crate) fn remove(self) {
+        (RANKS.write().unwrap_or_else(PoisonError::into_inner)).remove(&self);
     }
 
     /// Whether a thread is in a call on the handle's rank.

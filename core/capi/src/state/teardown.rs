@@ -12,13 +12,25 @@ use crate::timeouts::{BUSY_RANK_WAIT, POLL};
 
 /// Frees the rank, and returns the error of a failed call that nothing has released before.
 pub(crate) fn free(comm: Comm) -> Outcome {
-    let Some(rank) = comm.take() else {
+    let Some(rank) = comm.rank() else {
         return Ok(());
     };
-    // The metadata is dropped last, so that the registrations end with the communicator.
+    // The rank stays in the table and locked during the wait, so that an abort can end that.
+    let mut communicator = lock(&rank.communicator);
+    let outcome = communicator.take().map_or(Ok(()), Communicator::finish);
+    comm.remove();
     let _metadata = lock(&rank.metadata).take();
-    let communicator = lock(&rank.communicator).take();
-    Ok(communicator.map_or(Ok(()), Communicator::finish)?)
+    Ok(outcome?)
+}
+
+/// Waits for the rank's calls.
+pub(crate) fn finalize(comm: Comm) -> Outcome {
+    let outcome = comm.with(|rank| Ok(rank.synchronize()))?;
+    // A revoke has asked for its calls to fail.
+    match comm.with_metadata(|it| it.is_revoked) {
+        Ok(true) => Ok(()),
+        _ => Ok(outcome?),
+    }
 }
 
 /// Ends all ranks' calls, and leaves the communicator to be split, shrunk or destroyed.
@@ -27,8 +39,10 @@ pub(crate) fn revoke(comm: Comm) -> Outcome {
         it.is_revoked = true;
         it.abort.abort();
     })?;
-    // `synchronize` waits for the kernels. Its error is only the abort.
-    comm.with(|rank| Ok(rank.synchronize())).map(drop)
+    comm.with(|rank| {
+        rank.await_aborted_calls();
+        Ok(())
+    })
 }
 
 /// The first half of an abort, which makes sure that the rank's calls end.

@@ -1,9 +1,12 @@
 //! What needs the driver: making ranks, memory, and streams that come and go.
 
 use std::ptr::null;
+use std::thread::sleep;
+use std::time::Duration;
 
 use super::*;
 use crate::exports::create::*;
+use crate::exports::end::{ncclCommAbort, ncclCommRevoke};
 use crate::exports::memory::*;
 
 const BACKEND: Backend = Backend::Gpu;
@@ -25,6 +28,9 @@ tests!(
     each_way_to_make_ranks_leaves_the_context_alone,
     calls_keep_their_order_after_their_stream_is_destroyed,
     a_graph_outlives_the_streams_that_captured_it,
+    a_graph_can_be_launched_after_an_abort_and_frees_its_rank,
+    an_abort_releases_only_its_own_ranks_call,
+    a_revoke_does_not_wait_for_another_communicators_failed_call,
     allocated_and_registered_memory_serves_calls,
 );
 
@@ -104,6 +110,65 @@ unsafe fn a_graph_outlives_the_streams_that_captured_it() {
         .iter()
         .for_each(|buffer| assert_eq!(buffer.values(), [12.0; 8]));
     destroy(&comms);
+}
+
+unsafe fn a_graph_can_be_launched_after_an_abort_and_frees_its_rank() {
+    let (comms, buffer, _current) = (BACKEND.comms(2), BACKEND.buffer(&[1.0; 8]), enter_gpu());
+    let (stream, mode) = (
+        BACKEND.stream(0),
+        sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
+    );
+    result::stream::begin_capture(stream, mode).unwrap();
+    ok(sum_in_place(buffer, comms[0], stream));
+    let graph = result::stream::end_capture(stream).unwrap();
+    let executable = result::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)).unwrap();
+    result::graph::destroy(graph).unwrap();
+    comms.iter().for_each(|&comm| ok(ncclCommAbort(comm)));
+    for _ in 0..3 {
+        result::graph::launch(executable, stream).unwrap();
+        result::stream::synchronize(stream).unwrap();
+    }
+    let free = || result::mem_get_info().unwrap().0;
+    let before = free();
+    result::graph::exec_destroy(executable).unwrap();
+    let comes_back = (0..500).any(|_| {
+        sleep(Duration::from_millis(10));
+        free() > before + (16 << 20)
+    });
+    assert!(comes_back);
+}
+
+unsafe fn an_abort_releases_only_its_own_ranks_call() {
+    let (comms, buffers, _current) = (BACKEND.comms(3), BACKEND.inputs(3, 8), enter_gpu());
+    (0..2).for_each(|rank| {
+        ok(sum_in_place(
+            buffers[rank],
+            comms[rank],
+            BACKEND.stream(rank),
+        ))
+    });
+    ok(ncclCommAbort(comms[0]));
+    result::stream::synchronize(BACKEND.stream(0)).unwrap();
+    sleep(Duration::from_millis(500));
+    assert_eq!(
+        sys::cuStreamQuery(BACKEND.stream(1)),
+        sys::CUresult::CUDA_ERROR_NOT_READY
+    );
+    comms[1..].iter().for_each(|&comm| ok(ncclCommAbort(comm)));
+    result::stream::synchronize(BACKEND.stream(1)).unwrap();
+}
+
+unsafe fn a_revoke_does_not_wait_for_another_communicators_failed_call() {
+    let (first, second, _current) = (BACKEND.comms(2), BACKEND.comms(2), enter_gpu());
+    let (buffer, stream) = (BACKEND.buffer(&[1.0; 8]), BACKEND.stream(0));
+    for comm in [first[0], second[0]] {
+        ok(sum_in_place(buffer, comm, stream));
+    }
+    for comm in [second[0], first[0]] {
+        ok(ncclCommRevoke(comm, 0));
+    }
+    result::stream::synchronize(stream).unwrap();
+    destroy(&[first, second].concat());
 }
 
 unsafe fn allocated_and_registered_memory_serves_calls() {

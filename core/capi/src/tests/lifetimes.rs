@@ -8,6 +8,7 @@ use oxccl_tests::{check_cycles, in_processes, local_settings};
 
 use super::*;
 use crate::abi::failure::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
+use crate::exports::calls::{ncclRecv, ncclSend};
 use crate::exports::create::{ncclCommShrink, ncclCommSplit};
 use crate::exports::end::{ncclCommAbort, ncclCommRevoke};
 use crate::exports::memory::ncclCommRegister;
@@ -17,6 +18,7 @@ on_each_backend!(
     one_thread_splits_twice_in_a_group,
     a_shrink_leaves_a_rank_that_never_calls_behind,
     an_abort_from_another_thread_ends_a_wait,
+    an_abort_from_another_thread_ends_a_destroy,
     a_destroy_does_not_wait_for_another_communicator,
 );
 
@@ -97,6 +99,28 @@ unsafe fn an_abort_from_another_thread_ends_a_wait(backend: Backend) {
     assert_eq!(sum_in_place(buffer, comm, backend.stream(0)), INVALID_USAGE);
     assert_eq!(async_error(comms[1]), REMOTE_ERROR);
     ok(ncclCommAbort(comms[1]));
+}
+
+unsafe fn an_abort_from_another_thread_ends_a_destroy(backend: Backend) {
+    let (comms, buffers) = (backend.comms(2), backend.inputs(2, 8));
+    // Both receive first, so both wait although no call is missing.
+    for (rank, &comm) in comms.iter().enumerate() {
+        let (buffer, peer) = (buffers[rank].address, 1 - rank as c_int);
+        let stream = backend.stream(rank);
+        ok(ncclRecv(buffer, 8, FLOAT, peer, comm, stream));
+        ok(ncclSend(buffer, 8, FLOAT, peer, comm, stream));
+    }
+    destroy(&comms[..1]);
+    let last = comms[1];
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !last.is_busy() {
+                thread::sleep(Duration::from_millis(1));
+            }
+            ok(ncclCommAbort(last));
+        });
+        assert_eq!(ncclCommDestroy(last), REMOTE_ERROR);
+    });
 }
 
 unsafe fn a_destroy_does_not_wait_for_another_communicator(backend: Backend) {

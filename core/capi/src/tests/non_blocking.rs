@@ -16,6 +16,8 @@ use crate::state::background;
 on_each_backend!(
     one_thread_splits_all_ranks_without_a_group,
     an_abort_ends_a_split_that_a_rank_never_joins,
+    an_abort_of_the_child_frees_the_parent_of_a_split,
+    a_finalize_is_in_progress_until_the_calls_end,
 );
 
 fn outcome(comm: Comm) -> Code {
@@ -62,6 +64,33 @@ unsafe fn an_abort_ends_a_split_that_a_rank_never_joins(backend: Backend) {
     ok(ncclCommAbort(child));
     assert_eq!(background::state(child), None);
     destroy(&parents);
+}
+
+unsafe fn an_abort_of_the_child_frees_the_parent_of_a_split(backend: Backend) {
+    let parents = backend.comms(2);
+    let child = split(parents[0], 0);
+    while async_error(parents[0]) == IN_PROGRESS {
+        thread::sleep(Duration::from_millis(10));
+        ok(ncclCommAbort(child));
+    }
+    backend.check(&parents);
+    destroy(&parents);
+}
+
+unsafe fn a_finalize_is_in_progress_until_the_calls_end(backend: Backend) {
+    let (comms, buffers) = (backend.comms(2), backend.inputs(2, 8));
+    assert!(
+        comms[0]
+            .with_metadata(|it| it.is_non_blocking = true)
+            .is_ok()
+    );
+    ok(sum_in_place(buffers[0], comms[0], backend.stream(0)));
+    assert_eq!(ncclCommFinalize(comms[0]), IN_PROGRESS);
+    assert_eq!(async_error(comms[0]), IN_PROGRESS);
+    ok(sum_in_place(buffers[1], comms[1], backend.stream(1)));
+    ok(outcome(comms[0]));
+    assert_eq!(buffers[0].values(), [3.0; 8]);
+    destroy(&comms);
 }
 
 #[test]
