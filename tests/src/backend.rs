@@ -1,16 +1,14 @@
 //! The two places where ranks run, and memory in each.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use oxccl::cudarc::driver::{CudaContext, CudaStream, result, sys};
-use oxccl::{Allocation, Communicator, Error, Protocol, Settings, UniqueId, tools};
+use oxccl::{Allocation, Communicator, Error, Settings, UniqueId};
 
-use crate::job::next_id;
-use crate::{Case, Links, PROCESSES, Setup, Trial, base_settings, own_rank, parallel_map};
+use crate::Trial;
 
+/// The variable that gives a process its rank in a test.
+pub(crate) const PLACE: &str = "OXCCL_TEST_PLACE";
 /// The most that CUDA keeps apart in hardware.
 const STREAMS: usize = 32;
 
@@ -23,15 +21,15 @@ pub enum Backend {
     Gpu,
 }
 
-struct Gpu {
-    context: Arc<CudaContext>,
+pub(crate) struct Gpu {
+    pub context: Arc<CudaContext>,
     streams: Vec<Arc<CudaStream>>,
-    sm: u32,
+    pub sm: u32,
 }
 
-static GPU: LazyLock<Gpu> = LazyLock::new(|| {
+pub(crate) static GPU: LazyLock<Gpu> = LazyLock::new(|| {
     // MPS has too few connections to give this many to each of several processes.
-    if !crate::processes::is_a_rank() {
+    if !is_a_rank() {
         // SAFETY: every test that calls into C waits for this first, so nothing is in `getenv`.
         unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", STREAMS.to_string()) };
     }
@@ -47,8 +45,10 @@ static GPU: LazyLock<Gpu> = LazyLock::new(|| {
     }
 });
 
-/// Deadlines that have passed in tests which expected none.
-static HANGS: AtomicUsize = AtomicUsize::new(0);
+/// Whether this process is one rank of a test.
+fn is_a_rank() -> bool {
+    std::env::var_os(PLACE).is_some()
+}
 
 impl Backend {
     /// Waits until no other test uses the GPU: ranks of two teams could keep each other off it.
@@ -63,13 +63,7 @@ impl Backend {
 
     /// Keeps this process's other tests off the GPU while the processes that it starts use it.
     pub fn reserve_for_processes(self) -> Option<MutexGuard<'static, ()>> {
-        (!crate::processes::is_a_rank()).then(|| self.take_turn())?
-    }
-
-    /// Runs `test` in a process of its own, which has no log yet and has loaded no kernel.
-    pub fn in_new_process(self, test: impl FnOnce()) {
-        let _turn = self.reserve_for_processes();
-        assert_eq!(crate::in_processes(1, 0, |_| test()), []);
+        (!is_a_rank()).then(|| self.take_turn())?
     }
 
     /// Non-blocking streams, of which the host has none.
@@ -86,23 +80,6 @@ impl Backend {
         stream.map_or(std::ptr::null_mut(), |stream| stream.cu_stream())
     }
 
-    pub(crate) fn connect(self, setup: &Setup) -> Result<Vec<Communicator>, Error> {
-        let mut settings = setup.settings();
-        settings.timeout = setup.timeout.unwrap_or(self.timeout());
-        let Some((links, rank)) = setup.links.zip(own_rank()) else {
-            return match self {
-                Self::Host => Communicator::on_host(setup.ranks, &settings),
-                Self::Gpu => {
-                    Communicator::on_gpus(&vec![GPU.context.clone(); setup.ranks], &settings)
-                }
-            };
-        };
-        links.apply(rank, &mut settings);
-        let own = self.join(&next_id(), rank, setup.ranks, &settings)?;
-        assert_eq!(own.link_kinds(), links.kinds(self));
-        Ok(vec![own])
-    }
-
     /// Makes this process's rank.
     pub fn join(
         self,
@@ -116,76 +93,6 @@ impl Backend {
             Self::Gpu => Communicator::join_gpu(id, rank, ranks, &GPU.context, settings),
         }
     }
-
-    /// Once the run has failed anyway, a fault that hangs many cases must not make it endless.
-    fn timeout(self) -> Duration {
-        let seconds = match self {
-            Self::Host => 30,
-            Self::Gpu => 10,
-        };
-        let hangs = HANGS.load(Ordering::Relaxed).min(3) as u32;
-        Duration::from_secs(seconds) / 3u32.pow(hangs)
-    }
-
-    pub(crate) fn note_hang() {
-        HANGS.fetch_add(1, Ordering::Relaxed);
-    }
-
-    /// Fills the kernel cache for these calls on all cores, where first uses would take turns.
-    pub fn compile_ahead(self, rows: &[(Setup, Vec<Case>)]) {
-        static COMPILED: LazyLock<Mutex<HashSet<String>>> = LazyLock::new(Mutex::default);
-        if self == Self::Host {
-            return;
-        }
-        let (sm, settings) = (GPU.sm, base_settings());
-        let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
-        let sources = parallel_map(rows, |_, (setup, cases)| kernel_sources(setup, cases));
-        let mut sources: Vec<String> = (sources.into_iter().flatten())
-            .filter(|source| compiled.insert(code_of(source)))
-            .collect();
-        sources.sort_by_cached_key(|source| code_of(source));
-        // The processes of a job share the work, and the cache.
-        let own = |index| own_rank().is_none_or(|rank| index % PROCESSES == rank);
-        // The call that needs a kernel reports any failure, along with its own parameters.
-        parallel_map(&sources, |index, source| {
-            own(index).then(|| tools::compile(source, sm, &settings))
-        });
-    }
-}
-
-fn kernel_sources(setup: &Setup, cases: &[Case]) -> Vec<String> {
-    let kernel = |case: &Case| {
-        let reduces = case.collective.has_operator();
-        let arithmetic = reduces.then_some((case.data_type, case.op));
-        (case.collective, arithmetic)
-    };
-    let distinct: HashMap<_, _> = cases.iter().map(|case| (kernel(case), case)).collect();
-    let network = matches!(setup.links, Some(Links::Tcp | Links::Mixed));
-    let protocols = match setup.protocol {
-        None if !setup.literal && !network => Protocol::ALL.map(Some).to_vec(),
-        one => vec![one],
-    };
-    let mut sources = Vec::new();
-    for case in distinct.into_values() {
-        let variant = |protocol| tools::Variant {
-            protocol,
-            data_type: case.data_type,
-            op: case.call(0).op,
-            literal: setup.literal,
-            network,
-            traces: false,
-        };
-        for schedule in setup.schedules_for(case) {
-            sources.extend((protocols.iter()).map(|&each| tools::emit(&schedule, variant(each))));
-        }
-    }
-    sources
-}
-
-/// A kernel's source without its comment lines, which list the tables of one schedule.
-pub fn code_of(source: &str) -> String {
-    let code = source.lines().filter(|line| !line.starts_with("//"));
-    code.collect()
 }
 
 /// Memory of a backend. Its methods wait until they are done, and no call may be using it then.
@@ -232,14 +139,11 @@ impl Arena {
         trial.check(&self.read(0, trial.after.len()))
     }
 
-    /// At least `bytes` of memory for the trials of `setup`.
-    pub(crate) fn of_setup(backend: Backend, setup: &Setup, bytes: usize) -> Self {
-        if setup.links != Some(Links::Shared) {
-            return Self::new(backend, bytes);
-        }
+    /// At least `bytes` of memory from oxccl's allocator.
+    pub(crate) fn shared(bytes: usize) -> Self {
         let allocation = Allocation::new(&GPU.context, bytes).unwrap();
         Self {
-            backend,
+            backend: Backend::Gpu,
             address: allocation.address(),
             bytes,
             _words: Vec::new(),

@@ -8,6 +8,7 @@ mod backend;
 mod case;
 mod cycles;
 mod element;
+mod expected;
 mod interpreter;
 mod job;
 mod matrix;
@@ -20,20 +21,20 @@ mod setup;
 mod team;
 mod transfers;
 mod trial;
+mod warm_up;
 
-pub use backend::{Arena, Backend, code_of};
+pub use backend::{Arena, Backend};
 pub use case::{Case, Placing};
 pub use cycles::{check_cycles, process_bytes};
 pub use element::{Op, Values};
 pub use job::{Links, as_job, largest_of_all, own_rank};
 pub use matrix::{Failures, run_matrix};
 pub use parallel::parallel_map;
-pub use processes::{
-    Place, await_failure, in_processes, local_settings, run_own_part, run_own_part_on,
-};
+pub use processes::{Place, await_failure, in_processes, local_settings};
 pub use reference::by_definition;
 pub use scope::{PROCESSES, Scope};
 pub use setup::{Setup, Source, base_settings, built_in, built_ins};
-pub use team::Team;
+pub use team::{Team, run_own_part, run_own_part_on};
 pub use transfers::{Grouping, Message};
 pub use trial::{Trial, Work};
+pub use warm_up::code_of;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use oxccl::{Communicator, Error, Settings, UniqueId};
 
-use crate::{Arena, Backend, Team, Trial};
+use crate::Backend;
+use crate::backend::PLACE;
 
-const PLACE: &str = "OXCCL_TEST_PLACE";
 /// How a rank that has done its part ends. A binary that finds no such test ends with 0.
 const DONE: i32 = 42;
 
@@ -44,11 +44,6 @@ pub fn local_settings() -> Settings {
     (settings.interfaces, settings.timeout) = (Some("lo".into()), Duration::from_secs(120));
     settings.verbs.enabled = false;
     settings
-}
-
-/// Whether this process is one rank of a test.
-pub(crate) fn is_a_rank() -> bool {
-    env::var_os(PLACE).is_some()
 }
 
 /// Runs `part` in each of `ranks` processes, which can join `ids` communicators. Returns the ranks
@@ -103,30 +98,10 @@ pub fn await_failure(rank: &Communicator) -> Error {
     panic!("rank {} has heard of no failure", rank.rank());
 }
 
-/// Runs one host rank's part of the trials back to back, and panics if its memory is wrong.
-pub fn run_own_part(rank: &mut Communicator, trials: Vec<Trial>) -> Result<(), Error> {
-    run_own_part_on(Backend::Host, rank, trials)
-}
-
-/// As [`run_own_part`], on any backend.
-pub fn run_own_part_on(
-    backend: Backend,
-    rank: &mut Communicator,
-    trials: Vec<Trial>,
-) -> Result<(), Error> {
-    let _turn = backend.take_turn();
-    let load = |trial: Trial| {
-        let arena = Arena::holding(backend, &trial);
-        (trial.seen_by(rank.rank()), arena)
-    };
-    let loaded: Vec<_> = trials.into_iter().map(load).collect();
-    let issued = loaded.iter().try_for_each(|(trial, arena)| {
-        // SAFETY: the trial is loaded, and its memory outlives the wait below.
-        unsafe { Team::issue_on(backend, rank, 0, (trial, arena.address(0, 0))) }
-    });
-    rank.synchronize().and(issued)?;
-    for (trial, arena) in &loaded {
-        arena.check(trial).unwrap_or_else(|fault| panic!("{fault}"));
+impl Backend {
+    /// Runs `test` in a process of its own, which has no log yet and has loaded no kernel.
+    pub fn in_new_process(self, test: impl FnOnce()) {
+        let _turn = self.reserve_for_processes();
+        assert_eq!(in_processes(1, 0, |_| test()), []);
     }
-    Ok(())
 }

@@ -1,10 +1,17 @@
 //! All ranks of a communicator, with memory for their trials.
 
 use std::sync::MutexGuard;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use oxccl::{Communicator, Error};
 
-use crate::{Arena, Backend, Setup, Trial, Work, parallel_map};
+use crate::backend::GPU;
+use crate::job::next_id;
+use crate::{Arena, Backend, Links, Setup, Trial, Work, own_rank, parallel_map};
+
+/// Deadlines that have passed in tests which expected none.
+static HANGS: AtomicUsize = AtomicUsize::new(0);
 
 /// The ranks of one setup that are in this process. On the GPU, a second team waits until the first is dropped.
 pub struct Team {
@@ -23,7 +30,7 @@ impl Team {
         let turn = backend.take_turn();
         let mut team = Self {
             ranks: Vec::new(),
-            arena: Arena::of_setup(backend, setup, 1 << 20),
+            arena: arena(backend, setup, 1 << 20),
             backend,
             setup: setup.clone(),
             _turn: turn,
@@ -49,7 +56,7 @@ impl Team {
     pub fn load(&mut self, trials: &[Trial]) -> Vec<u64> {
         let (offsets, bytes) = offsets(trials);
         if bytes > self.arena.bytes() {
-            self.arena = Arena::of_setup(self.backend, &self.setup, bytes.next_power_of_two());
+            self.arena = arena(self.backend, &self.setup, bytes.next_power_of_two());
         }
         match trials {
             [only] => self.arena.write(0, &only.before),
@@ -155,7 +162,7 @@ impl Team {
             return self.check(trials);
         };
         if let Error::Timeout { .. } = error {
-            Backend::note_hang();
+            HANGS.fetch_add(1, Ordering::Relaxed);
         }
         let (setup, count, first) = (&self.setup, trials.len(), &trials[0].name);
         let fault = format!("{setup}: {first} (first of {count}): {error}");
@@ -177,4 +184,68 @@ fn offsets(trials: &[Trial]) -> (Vec<usize>, usize) {
         end - trial.before.len()
     };
     (trials.iter().map(place).collect(), end)
+}
+
+impl Backend {
+    fn connect(self, setup: &Setup) -> Result<Vec<Communicator>, Error> {
+        let mut settings = setup.settings();
+        settings.timeout = setup.timeout.unwrap_or(self.timeout());
+        let Some((links, rank)) = setup.links.zip(own_rank()) else {
+            return match self {
+                Self::Host => Communicator::on_host(setup.ranks, &settings),
+                Self::Gpu => {
+                    Communicator::on_gpus(&vec![GPU.context.clone(); setup.ranks], &settings)
+                }
+            };
+        };
+        links.apply(rank, &mut settings);
+        let own = self.join(&next_id(), rank, setup.ranks, &settings)?;
+        assert_eq!(own.link_kinds(), links.kinds(self));
+        Ok(vec![own])
+    }
+
+    /// Once the run has failed anyway, a fault that hangs many cases must not make it endless.
+    fn timeout(self) -> Duration {
+        let seconds = match self {
+            Self::Host => 30,
+            Self::Gpu => 10,
+        };
+        let hangs = HANGS.load(Ordering::Relaxed).min(3) as u32;
+        Duration::from_secs(seconds) / 3u32.pow(hangs)
+    }
+}
+
+fn arena(backend: Backend, setup: &Setup, bytes: usize) -> Arena {
+    match setup.links {
+        Some(Links::Shared) => Arena::shared(bytes),
+        _ => Arena::new(backend, bytes),
+    }
+}
+
+/// Runs one host rank's part of the trials back to back, and panics if its memory is wrong.
+pub fn run_own_part(rank: &mut Communicator, trials: Vec<Trial>) -> Result<(), Error> {
+    run_own_part_on(Backend::Host, rank, trials)
+}
+
+/// As [`run_own_part`], on any backend.
+pub fn run_own_part_on(
+    backend: Backend,
+    rank: &mut Communicator,
+    trials: Vec<Trial>,
+) -> Result<(), Error> {
+    let _turn = backend.take_turn();
+    let load = |trial: Trial| {
+        let arena = Arena::holding(backend, &trial);
+        (trial.seen_by(rank.rank()), arena)
+    };
+    let loaded: Vec<_> = trials.into_iter().map(load).collect();
+    let issued = loaded.iter().try_for_each(|(trial, arena)| {
+        // SAFETY: the trial is loaded, and its memory outlives the wait below.
+        unsafe { Team::issue_on(backend, rank, 0, (trial, arena.address(0, 0))) }
+    });
+    rank.synchronize().and(issued)?;
+    for (trial, arena) in &loaded {
+        arena.check(trial).unwrap_or_else(|fault| panic!("{fault}"));
+    }
+    Ok(())
 }

@@ -81,6 +81,7 @@ fn first_names(tree: &TokenTree) -> Vec<String> {
 }
 
 /// The names in the crate's root that paths in `code` start with. `depth` modules enclose `code`.
+/// A file's unit tests may take their inputs from any layer.
 fn root_names(code: TokenStream, depth: usize) -> Vec<String> {
     let tokens = Vec::from_iter(code);
     let is = |index: usize, word: &str| matches!(tokens.get(index), Some(it) if !matches!(it, TokenTree::Group(_)) && it.to_string() == word);
@@ -89,7 +90,9 @@ fn root_names(code: TokenStream, depth: usize) -> Vec<String> {
     while let Some(token) = tokens.get(index) {
         if let TokenTree::Group(group) = token {
             let is_module = index >= 2 && is(index - 2, "mod");
-            names.extend(root_names(group.stream(), depth + usize::from(is_module)));
+            if !(is_module && is(index - 1, "tests")) {
+                names.extend(root_names(group.stream(), depth + usize::from(is_module)));
+            }
         }
         let supers = (0..)
             .take_while(|nth| is_prefix(index + 3 * nth, "super"))
@@ -212,10 +215,11 @@ fn every_form_of_import_is_found() {
         ("use crate::{low::Base, high::{self, Top}};", true),
         ("use crate::Top;", true),
         ("use super::super::high;", true),
-        ("mod tests { use super::super::super::high; }", true),
+        ("mod inner { use super::super::super::high; }", true),
+        ("mod tests { use crate::high; }", false),
         ("fn f() { assert!(crate::high::g()); }", true),
         ("use super::high;", false),
-        ("mod tests { use super::super::high; }", false),
+        ("mod inner { use super::super::high; }", false),
         (
             "/// [`crate::high`]\npub(crate) const A: &str = \"crate::high\";",
             false,
