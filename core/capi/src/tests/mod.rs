@@ -38,7 +38,7 @@ use oxccl::cudarc::driver::sys::{self, CUstream};
 use oxccl::{Communicator, Settings};
 use oxccl_transports::cuda::Current;
 
-use crate::abi::failure::{Code, SUCCESS};
+use crate::abi::failure::{Code, IN_PROGRESS, SUCCESS};
 use crate::exports::calls::ncclAllReduce;
 use crate::exports::end::{ncclCommDestroy, ncclCommFinalize};
 use crate::exports::groups::{ncclGroupEnd, ncclGroupStart};
@@ -98,8 +98,22 @@ fn group(calls: impl FnOnce()) -> Code {
     unsafe { ncclGroupEnd() }
 }
 
+fn outcome(comm: Comm) -> Code {
+    loop {
+        match async_error(comm) {
+            IN_PROGRESS => std::thread::sleep(std::time::Duration::from_millis(1)),
+            code => return code,
+        }
+    }
+}
+
 fn finalize(comms: &[Comm]) {
-    comms.iter().for_each(|&comm| ok(ncclCommFinalize(comm)));
+    for &comm in comms {
+        match ncclCommFinalize(comm) {
+            IN_PROGRESS => ok(outcome(comm)),
+            code => ok(code),
+        }
+    }
 }
 
 fn destroy(comms: &[Comm]) {

@@ -8,7 +8,6 @@ use oxccl::UniqueId;
 use oxccl_tests::local_settings;
 
 use super::*;
-use crate::abi::failure::IN_PROGRESS;
 use crate::exports::create::ncclCommSplit;
 use crate::exports::end::ncclCommAbort;
 use crate::state::background;
@@ -19,15 +18,6 @@ on_each_backend!(
     an_abort_of_the_child_frees_the_parent_of_a_split,
     a_finalize_is_in_progress_until_the_calls_end,
 );
-
-fn outcome(comm: Comm) -> Code {
-    loop {
-        match async_error(comm) {
-            IN_PROGRESS => thread::sleep(Duration::from_millis(1)),
-            code => return code,
-        }
-    }
-}
 
 unsafe fn split(parent: Comm, colour: c_int) -> Comm {
     let mut child = Comm::NULL;
