@@ -17,8 +17,8 @@ template <class Kernel> class Block {
   // Runs this thread block's part of a call. A long direct call has more blocks than it may hold
   // while it waits: if its peers are late, the upper half leave, and the lower half do their parts too.
   static OX_INLINE void run_parts(const Launch& launch, u8* shared) {
-    if (Kernel::kDirect && blockIdx.x >= launch.waiting_blocks && !all_blocks_run(launch.wait)) return;
-    for (u32 part = blockIdx.x; Block(launch, shared, part).run();) part += launch.waiting_blocks;
+    if (Kernel::kDirect && blockIdx.x >= launch.tiling.waiting_blocks && !all_blocks_run(launch.wait)) return;
+    for (u32 part = blockIdx.x; Block(launch, shared, part).run();) part += launch.tiling.waiting_blocks;
   }
 
  private:
@@ -197,7 +197,7 @@ template <class Kernel> class Block {
     status = load128(state + kStateTicks);
     counts = load128(state + (Kernel::kDirect ? kStateHandshakes : kStateLlSlices));
     follows_failure = load64(state + kStateFailed);
-    if (launch.admits_next == kAtEntry) admit_next_kernel();
+    if (launch.admits_early) admit_next_kernel();
     // After a failed call the counters differ between ranks, and only flagged protocols are then safe.
     // Another block of this call may set the word meanwhile, so the threads vote.
     if (!Wire::kFlagged && __syncthreads_or(follows_failure)) return kFailed;
@@ -237,9 +237,9 @@ template <class Kernel> class Block {
       store128(ours.signals_out + words + 32, flagged(ours.scalar, flags));
       store128(ours.signals_out + words + 48, flagged(call_hash(), flags));
     });
-    if (const u32 upper = index() + launch.waiting_blocks; upper < gridDim.x) {
+    if (const u32 upper = index() + launch.tiling.waiting_blocks; upper < gridDim.x) {
       takes_over = !peers_arrive(words, flags);
-      if (threadIdx.x == 0) tell_block(launch.wait, upper, takes_over ? launch.waiting_blocks : gridDim.x);
+      if (threadIdx.x == 0) tell_block(launch.wait, upper, takes_over ? launch.tiling.waiting_blocks : gridDim.x);
     }
     bool met = true, vetoed = launch.vetoes;
     for_my_peers([&](u32 peer) {
@@ -264,7 +264,6 @@ template <class Kernel> class Block {
       withdraw(handshakes);
       return kFailed;
     }
-    if (launch.admits_next == kAfterHandshake) admit_next_kernel();
     if (threadIdx.x == 0) store128(state + kStateHandshakes, {handshakes + 1, vetoes + !agreed});
     if (agreed) return kDone;
     if (threadIdx.x == 0 && index() == 0) store64(launch.wait.report + kReportVetoes, vetoes + 1);

@@ -13,14 +13,6 @@ const ROWS_PER_WARP: u32 = 8;
 /// The size of the kernel's `Peer`.
 const PEER_BYTES: u32 = 56;
 
-/// When the next kernel on the stream may take its place on the GPU.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Admission {
-    AtExit,
-    AtEntry,
-    AfterHandshake,
-}
-
 device_struct! {
     /// A [`Cut`] of one form of the plan, with the rank's table for that form.
     pub(crate) struct Tiling {
@@ -47,7 +39,8 @@ device_struct! {
         /// Bounds on the logarithm of how many warps share a task.
         least_spread: u32,
         most_spread: u32,
-        unused: u32,
+        /// The blocks that stay if the peers are late.
+        waiting_blocks: u32,
     }
 
     /// The kernel's argument. What a short call reads comes first, so that it takes few cache lines.
@@ -70,11 +63,8 @@ device_struct! {
         ranks: u32,
         /// This rank votes against direct access.
         vetoes: u32,
-        /// An [`Admission`].
-        admits_next: u32,
-        /// The blocks that stay if the peers are late.
-        waiting_blocks: u32,
-        unused: u32,
+        /// The next kernel on the stream may take its place on the GPU while this one runs.
+        admits_early: u32,
         tiling: Tiling,
         /// The address of what each rank adds to the input's address, and to the output's, or 0.
         views: [u64; 2],
@@ -146,7 +136,14 @@ impl Prepared {
         timeout: Duration,
     ) -> Self {
         let ranks = mesh.ranks() as u32;
-        let tilings = [cut, fallback].map(|cut| tiling(plan, cut, rank));
+        let waiting_blocks = match cut.blocks > WAITING_BLOCKS && extent.is_long() {
+            true => cut.blocks.div_ceil(2),
+            false => cut.blocks,
+        };
+        let tilings = [cut, fallback].map(|cut| Tiling {
+            waiting_blocks,
+            ..tiling(plan, cut, rank)
+        });
         let (fifos, fifo_bytes) = cut.protocol.fifos(mesh.layout());
         let tasks = plan.form(cut.protocol).tables[rank].tasks.len() as u32;
         let jobs = tasks.saturating_mul(1 << tilings[0].most_spread);
@@ -163,10 +160,6 @@ impl Prepared {
                 buffer_bytes: extent.buffer,
                 fifos,
                 fifo_bytes,
-                waiting_blocks: match cut.blocks > WAITING_BLOCKS && extent.is_long() {
-                    true => cut.blocks.div_ceil(2),
-                    false => cut.blocks,
-                },
                 rank: rank as u32,
                 ranks,
                 wait: WaitContext::new(mesh, rank, timeout),
