@@ -48,6 +48,22 @@ impl StatusHandle {
     pub fn status(&self) -> Result<(), Error> {
         (self.status.with(|it| it.status(self.rank))).unwrap_or(Err(Error::Aborted))
     }
+
+    /// As [`Self::status`], but the end of a peer counts only once it has cost this rank a call. A
+    /// peer may exit in any way after its last call.
+    #[doc(hidden)]
+    pub fn status_of_calls(&self) -> Result<(), Error> {
+        let has_failed =
+            |it: &FaultDiagnosis| Release::of_rank(&it.mesh, self.rank).has_failed_call();
+        match self.status() {
+            Err(Error::Lost { .. } | Error::Disconnected { .. })
+                if self.status.with(has_failed) == Some(false) =>
+            {
+                Ok(())
+            }
+            status => status,
+        }
+    }
 }
 
 /// Ends a communicator's waits from any thread.

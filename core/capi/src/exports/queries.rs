@@ -83,7 +83,7 @@ export!(
             return Ok(());
         }
         let handle = comm.with_metadata(|it| (!it.is_revoked).then(|| it.status.clone()))?;
-        let status = handle.as_ref().map(StatusHandle::status);
+        let status = handle.as_ref().map(StatusHandle::status_of_calls);
         if let Some(Err(error)) = status {
             let failure = Failure::from(error);
             *code = failure.code;
