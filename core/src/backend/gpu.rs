@@ -11,7 +11,7 @@ use oxccl_transports::{Mesh, Reachability, idle};
 
 use super::capture::capture_of;
 use super::gpu_info::GpuInfo;
-use super::launch_cache::Launch;
+use super::launch_cache::CachedLaunch;
 use super::local_ranks::LocalRanks;
 use super::stream_order::StreamOrder;
 use crate::selection::Selection;
@@ -114,7 +114,7 @@ impl GpuRank {
     /// As for [`Runner::run`], and the stream must be alive.
     pub(crate) unsafe fn launch(
         &mut self,
-        launch: &Launch,
+        launch: &CachedLaunch,
         buffers: &Buffers,
         stream: sys::CUstream,
     ) -> Result<(), Error> {
@@ -186,7 +186,7 @@ impl GpuRank {
     }
 
     /// The trace of the latest call that used the tables of `launch`.
-    pub(crate) fn tracks(&self, launch: &Launch) -> Result<Vec<Track>, Error> {
+    pub(crate) fn tracks(&self, launch: &CachedLaunch) -> Result<Vec<Track>, Error> {
         let tables = self.local.tables(&launch.candidate, self.rank)?;
         Ok(tables.tracks(&launch.prepared)?)
     }

@@ -37,7 +37,7 @@ impl LaunchKey {
 
 /// A call that needs only its buffers and a stream to be launched.
 #[derive(Clone)]
-pub(crate) struct Launch {
+pub(crate) struct CachedLaunch {
     pub(crate) candidate: Arc<Candidate>,
     pub(crate) prepared: Prepared,
     /// The row of the rank's statistics that counts this launch.
@@ -48,14 +48,14 @@ pub(crate) struct Launch {
 
 /// One rank's recent launches. It is emptied when full, since a program's sizes may never repeat.
 #[derive(Default)]
-pub(crate) struct LaunchCache(HashMap<LaunchKey, Launch>);
+pub(crate) struct LaunchCache(HashMap<LaunchKey, CachedLaunch>);
 
 impl LaunchCache {
-    pub(crate) fn get(&self, key: &LaunchKey) -> Option<&Launch> {
+    pub(crate) fn get(&self, key: &LaunchKey) -> Option<&CachedLaunch> {
         self.0.get(key)
     }
 
-    pub(crate) fn insert(&mut self, key: LaunchKey, launch: Launch) {
+    pub(crate) fn insert(&mut self, key: LaunchKey, launch: CachedLaunch) {
         if self.0.len() == CAPACITY {
             self.0.clear();
         }

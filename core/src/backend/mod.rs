@@ -17,7 +17,7 @@ pub(crate) use cpu::CpuRank;
 pub(crate) use gpu::GpuRank;
 pub(crate) use gpu_info::GpuInfo;
 pub use gpu_info::gpu_count;
-pub(crate) use launch_cache::{Launch, LaunchCache, LaunchKey};
+pub(crate) use launch_cache::{CachedLaunch, LaunchCache, LaunchKey};
 
 pub(crate) enum Backend {
     Gpu(Box<GpuRank>),

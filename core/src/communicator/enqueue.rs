@@ -4,7 +4,7 @@ use cudarc::driver::sys::CUstream;
 use oxccl_kernels::{Buffers, Prepared};
 
 use super::Communicator;
-use crate::backend::{Backend, Launch, LaunchKey};
+use crate::backend::{Backend, CachedLaunch, LaunchKey};
 use crate::selection::{CallOptions, Selection};
 use crate::{Call, Error, Protocol};
 
@@ -14,7 +14,7 @@ use crate::{Call, Error, Protocol};
     reason = "a repeated call must not allocate"
 )]
 enum Lookup {
-    Hit(Launch),
+    Hit(CachedLaunch),
     /// The call is new, and this selection has yet to be loaded.
     Miss(Selection),
 }
@@ -63,7 +63,7 @@ impl Communicator {
         let key = LaunchKey::new(&call, options, may_be_direct);
         let lookup = self.look_up(&call, key)?;
 
-        // Record before loading, which could wait for a peer that has made another call.
+        // Record, which compares the call with the peers' calls.
         let entry = self.recorder.record_call(&self.resources.mesh, &call);
         self.status()?;
 
@@ -99,7 +99,7 @@ impl Communicator {
     }
 
     /// On a miss, has the backend load the selection and connect its peers, and caches the launch.
-    fn load(&mut self, call: &Call, key: LaunchKey, lookup: Lookup) -> Result<Launch, Error> {
+    fn load(&mut self, call: &Call, key: LaunchKey, lookup: Lookup) -> Result<CachedLaunch, Error> {
         let selection = match lookup {
             Lookup::Hit(launch) => return Ok(launch),
             Lookup::Miss(selection) => selection,
@@ -116,7 +116,7 @@ impl Communicator {
         };
         let (collective, bytes) = (call.collective.name(), call.bytes(self.ranks()));
         let (candidate, protocol) = (selection.candidate, selection.cut.protocol);
-        let launch = Launch {
+        let launch = CachedLaunch {
             stats_row: self.stats.row(collective, &candidate.name, protocol, bytes),
             candidate,
             prepared,
@@ -131,7 +131,7 @@ impl Communicator {
     /// As for [`Self::enqueue`].
     unsafe fn launch(
         &mut self,
-        launch: Launch,
+        launch: CachedLaunch,
         mut buffers: Buffers,
         stream: CUstream,
     ) -> Result<(), Error> {
@@ -181,7 +181,7 @@ impl Communicator {
     }
 
     /// Validates, selects and loads `call`, without recording or launching it.
-    fn preload(&mut self, call: &Call) -> Result<Option<Launch>, Error> {
+    fn preload(&mut self, call: &Call) -> Result<Option<CachedLaunch>, Error> {
         let call = call.checked(self.rank, self.ranks())?;
         if call.count == 0 {
             return Ok(None);

@@ -5,12 +5,12 @@
 mod built_ins;
 mod candidate;
 mod choice;
+mod fastest;
 mod hardware;
 mod options;
 mod pins;
 pub(crate) mod simulation;
 mod topology;
-mod tuning;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};

@@ -1,4 +1,4 @@
-//! Runs the passes in order. A new pass is a file in `passes` and a call in [`run`].
+//! Runs the passes in order. The crate's README lists what a new one needs.
 
 use std::collections::BTreeSet;
 

@@ -69,6 +69,7 @@ impl Site {
     }
 
     /// The kind of link between two different ranks, given whether peer access would work.
+    /// It is `Tcp` for any network, since the proxy chooses that later.
     pub(super) fn kind(&self, a: usize, b: usize, has_p2p: bool) -> LinkKind {
         match (self.share_node(a, b), has_p2p, self.paths.host) {
             (true, true, _) => LinkKind::P2p,

@@ -18,8 +18,7 @@
 //! | `socket`, `verbs`, `plugin` | One `Network` and one `Link` each | the above |
 //! | `proxy` | The choice of a network, the progress thread, control connections | the above |
 //!
-//! A new kind of network is a folder that implements both traits, a [`LinkKind`](crate::LinkKind),
-//! and an entry in `CANDIDATES` in `proxy/select.rs`.
+//! The crate's README lists what a new kind of network needs.
 
 mod buffers;
 mod plugin;

@@ -25,7 +25,7 @@ pub(crate) fn speeds(hardware: HardwareModel, network: LinkKind) -> Speeds {
     let [network, network_latency, message] = match network {
         LinkKind::Verbs => [23e3, 6.0, 0.5],
         LinkKind::Plugin => [23e3, 15.0, 1.0],
-        _ => [2e3, 30.0, 5.0],
+        LinkKind::Tcp | LinkKind::Host | LinkKind::P2p => [2e3, 30.0, 5.0],
     };
     let pcie = match hardware.is_cpu() {
         false => 30e3,
@@ -68,7 +68,7 @@ impl TopologyModel {
                 links if gpus[a].switch_links > 0 => Route::NvSwitch(links),
                 links => Route::NvLink(links),
             },
-            _ => Route::Network,
+            LinkKind::Tcp | LinkKind::Verbs | LinkKind::Plugin => Route::Network,
         };
         let pairs = || (0..gpus.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
         let mut remote = pairs().filter(|&(a, b)| route(a, b) == Route::Network);
