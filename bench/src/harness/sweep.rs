@@ -235,10 +235,9 @@ impl Sweep {
         }
     }
 
-    /// Calls `visit` for each row, out of place, in the order of nccl-tests.
-    pub fn for_each_row(&self, visit: impl FnMut(Job) -> Result<()>) -> Result<()> {
-        let mut rows = self.cycles().flat_map(|_| self.series().flatten());
-        rows.try_for_each(visit)
+    /// Each row, out of place, in the order of nccl-tests.
+    pub fn rows(&self) -> impl Iterator<Item = Job> {
+        self.cycles().flat_map(|_| self.series().flatten())
     }
 
     /// One item for each repeat of the sweep. Without rows there is none, or `-N 0` would only spin.

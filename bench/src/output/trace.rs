@@ -54,10 +54,8 @@ impl Tracer {
             "--trace follows a schedule's steps, and {} has no schedule",
             sweep.options.operation
         );
-        let rows = sweep.cycles().flat_map(|_| sweep.series().flatten());
-        let is_one_row = rows.take(2).count() < 2;
         ensure!(
-            is_one_row,
+            sweep.rows().nth(1).is_none(),
             "--trace needs one size, type, operator and root"
         );
         sweep.settings.traces = true;

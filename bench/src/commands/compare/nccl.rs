@@ -91,7 +91,7 @@ pub fn print(
     let sweep = harness.sweep;
     titles(report, best, sweep.options.cpu_time)?;
     let mut means = vec![[Ratios::default(), Ratios::default()]; sweep.placements().len()];
-    sweep.for_each_row(|job| {
+    for job in sweep.rows() {
         let mut row = report.open_row(harness, ours, job)?;
         for (index, ratios) in means.iter_mut().enumerate() {
             let job = job.placed(sweep.placements()[index]);
@@ -130,8 +130,7 @@ pub fn print(
             }
         }
         report.close_row(row);
-        Ok(())
-    })?;
+    }
 
     let status = report.print_verdict(harness)?;
     let against = [

@@ -43,7 +43,7 @@ fn table(harness: &mut Harness, all: &mut [Oxccl], report: &mut Report) -> Resul
     )?;
     report.titles(&[&["time"]], "")?;
     let mut means = vec![vec![Ratios::default(); all.len()]; sweep.placements().len()];
-    sweep.for_each_row(|job| {
+    for job in sweep.rows() {
         let mut row = report.open_row(harness, &mut all[0], job)?;
         for (&placement, ratios) in sweep.placements().iter().zip(&mut means) {
             let (job, mut lines) = (job.placed(placement), Vec::new());
@@ -74,8 +74,7 @@ fn table(harness: &mut Harness, all: &mut [Oxccl], report: &mut Report) -> Resul
             row.json[placement_key(placement)] = json!({ "schedules": lines });
         }
         report.close_row(row);
-        Ok(())
-    })?;
+    }
     let status = report.print_verdict(harness)?;
 
     for (&placement, ratios) in sweep.placements().iter().zip(&means) {

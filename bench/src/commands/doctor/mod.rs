@@ -125,7 +125,7 @@ fn trial(gpus: usize, settings: Settings) -> Result<Finding> {
     let (mut sweep, _) = prepare_sweep(&options, settings, None)?;
     let mut harness = Harness::open(&mut sweep, 1)?;
     let mut ours = harness.start_oxccl(&harness.sweep.settings)?;
-    let outcome = harness.sweep.for_each_row(|job| {
+    let outcome = harness.sweep.rows().try_for_each(|job| {
         ours.prepare(&job, &harness.call(&job))?;
         harness.check(&mut ours, &job).map(drop)
     });

@@ -177,15 +177,14 @@ impl TuneOptions {
 
 fn jobs(sweep: &Sweep) -> Result<Vec<Job>> {
     let mut jobs: Vec<Job> = Vec::new();
-    sweep.for_each_row(|job| {
+    for job in sweep.rows() {
         let kind = |job: &Job| (job.data_type, job.operator, job.root);
         ensure!(
             jobs.first().is_none_or(|first| kind(first) == kind(&job)),
             "tune takes one type, one operator and one root, not `all`"
         );
         jobs.extend((job.count > 0).then_some(job));
-        Ok(())
-    })?;
+    }
     jobs.sort_by_key(|job| job.count);
     jobs.dedup_by_key(|job| job.count);
     ensure!(
