@@ -13,8 +13,9 @@ use crate::cli::traffic::{Matrix, Traffic};
 use crate::cli::{OURS, Operation, Options, Status, lenient};
 use crate::harness::{Harness, Job, Oxccl};
 use crate::output::columns::{NOT_APPLICABLE, comment, figures, fitted, wrong_text};
+use crate::output::files::Output;
 use crate::output::report::{Iterations, Report, WhatRan, placement_key, verdict};
-use crate::output::trace::Tracer;
+use crate::output::trace;
 
 const PRINT_SUMMARY: &str = "NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY";
 
@@ -38,13 +39,13 @@ pub fn run(bench: &BenchOptions) -> Result<Status> {
     );
     let (mut sweep, mut outputs) = prepare_sweep(options, Settings::from_env()?, None)?;
     sweep.shows_iterations = true;
-    let tracer = |path| Tracer::new(path, &mut sweep, &mut outputs);
-    let tracer = bench.trace.as_deref().map(tracer).transpose()?;
+    let claim = |path| trace::claim(path, &mut sweep, &mut outputs);
+    let trace_file = bench.trace.as_deref().map(claim).transpose()?;
     let least_bandwidth = least_bandwidth();
     let mut harness = Harness::open(&mut sweep, 1)?;
     let mut ours = harness.start_oxccl(&harness.sweep.settings)?;
     let mut report = Report::begin(&harness, &ours, outputs)?;
-    let outcome = table(&mut harness, &mut ours, &mut report, tracer)
+    let outcome = table(&mut harness, &mut ours, &mut report, trace_file)
         .and_then(|bandwidth| summary(&harness, &mut report, bandwidth, least_bandwidth));
     report.finish(&harness, &ours, outcome)
 }
@@ -75,7 +76,7 @@ fn titles(report: &Report, options: &Options) -> Result<()> {
 
 /// What the rows so far have left for the lines below them.
 struct Table {
-    tracer: Option<Tracer>,
+    trace_file: Option<Output>,
     /// The footer's line about the trace.
     traced: Option<String>,
     ran: WhatRan,
@@ -90,14 +91,14 @@ fn table(
     harness: &mut Harness,
     ours: &mut Oxccl,
     report: &mut Report,
-    tracer: Option<Tracer>,
+    trace_file: Option<Output>,
 ) -> Result<f64> {
     let sweep = harness.sweep;
     titles(report, &sweep.options)?;
     let read = |text: &str| lenient::integer(text, 10);
     let summary = lenient::variable(PRINT_SUMMARY, read);
     let mut table = Table {
-        tracer,
+        trace_file,
         traced: None,
         ran: WhatRan::default(),
         lists_ranks: summary.unwrap_or(0) != 0,
@@ -137,8 +138,8 @@ impl Table {
                 Iterations::new(harness.iteration_times.clone(), options.skipped_iterations)
             });
             // Only the first placement is traced: the pause before the second would dwarf both.
-            if let Some(tracer) = self.tracer.take() {
-                self.traced = Some(tracer.write(harness, ours, &job)?);
+            if let Some(file) = self.trace_file.take() {
+                self.traced = Some(trace::write(&file, harness, ours, &job)?);
             }
             cell.wrong = harness.check(ours, &job)?;
             let (algorithm, bus) = cell.bandwidths(&job);
