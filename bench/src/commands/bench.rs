@@ -14,7 +14,7 @@ use crate::cli::{OURS, Operation, Options, Status, lenient};
 use crate::harness::{Harness, Job, Oxccl};
 use crate::output::columns::{NOT_APPLICABLE, comment, figures, fitted, wrong_text};
 use crate::output::files::Output;
-use crate::output::report::{Iterations, Report, WhatRan, placement_key, verdict};
+use crate::output::report::{Report, WhatRan, iterations, placement_key, verdict};
 use crate::output::trace;
 
 const PRINT_SUMMARY: &str = "NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY";
@@ -66,8 +66,8 @@ fn columns<T: AsRef<str>>(figures: [T; 4], iterations: Option<[T; 4]>) -> String
 fn titles(report: &Report, options: &Options) -> Result<()> {
     let time = if options.cpu_time { "cputime" } else { "time" };
     let more = |fields| options.times_iterations.then_some(fields);
-    let names = columns([time, "algbw", "busbw", "#wrong"], more(Iterations::TITLES));
-    let units = columns(["(us)", "(GB/s)", "(GB/s)", ""], more(Iterations::UNITS));
+    let names = columns([time, "algbw", "busbw", "#wrong"], more(iterations::TITLES));
+    let units = columns(["(us)", "(GB/s)", "(GB/s)", ""], more(iterations::UNITS));
     let width = names.len() - 2;
     say!("#\n#{:>74}{:>width$}", "out-of-place", "in-place")?;
     // nccl-tests ends this line with a blank too.
@@ -134,9 +134,9 @@ impl Table {
             }
             let (job, key) = (job.placed(placement), placement_key(placement));
             let mut cell = (harness.measure(harness.rounds, &mut [ours], &job)?).remove(0);
-            let iterations = (options.times_iterations).then(|| {
-                Iterations::new(harness.iteration_times.clone(), options.skipped_iterations)
-            });
+            let (more_fields, per_iteration) = (options.times_iterations)
+                .then(|| iterations::figures(&harness.iteration_times, options.skipped_iterations))
+                .unzip();
             // Only the first placement is traced: the pause before the second would dwarf both.
             if let Some(file) = self.trace_file.take() {
                 self.traced = Some(trace::write(&file, harness, ours, &job)?);
@@ -150,10 +150,10 @@ impl Table {
                 bus_text,
                 wrong_text(&cell),
             ];
-            text += &columns(fields, iterations.as_ref().map(Iterations::columns));
+            text += &columns(fields, more_fields);
             row.json[key] = figures(&cell, &job);
-            if let Some(iterations) = iterations {
-                row.json[format!("{key}_per_iter")] = iterations.json();
+            if let Some(per_iteration) = per_iteration {
+                row.json[format!("{key}_per_iter")] = per_iteration;
             }
             times.push(cell.median.time);
             self.bus_total += bus;

@@ -1,7 +1,7 @@
 //! What the tables of `bench`, `compare` and `tune` have in common, and the JSON report.
 
 mod header;
-mod iterations;
+pub mod iterations;
 mod passed_over;
 mod ran;
 
@@ -13,7 +13,6 @@ use oxccl::Choice;
 use oxccl::algorithms::{Placement, printable};
 use serde_json::{Value, json};
 
-pub use self::iterations::Iterations;
 use self::passed_over::PassedOver;
 pub use self::ran::WhatRan;
 use super::columns::{group, protocols};
