@@ -67,11 +67,11 @@ pub struct Options {
     #[arg(short = 'c', long = "check", value_name = "N", default_value = "1", value_parser = Flag(count))]
     pub checks: usize,
     /// sum, prod, max, min, avg, mulsum or all
-    #[arg(short = 'o', long = "op", value_name = "OP", default_value = "sum", value_parser = Flag(parse::operators))]
+    #[arg(short = 'o', long = "op", value_name = "OP", default_value = "sum", value_parser = Flag(|text| Ok(parse::or_all(text, &Operator::ALL, Operator::Sum))))]
     pub operator: OrAll<Operator>,
     /// int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16, f8e4m3, f8e5m2
     /// or all
-    #[arg(short = 'd', long = "datatype", value_name = "TYPE", default_value = "float", value_parser = Flag(parse::data_types))]
+    #[arg(short = 'd', long = "datatype", value_name = "TYPE", default_value = "float", value_parser = Flag(|text| Ok(parse::or_all(text, &DataType::ALL, DataType::F32))))]
     pub data_type: OrAll<DataType>,
     /// The root; -1 or all is each in turn [default: 0, or the schedule's]
     #[arg(short = 'r', long, alias = "ro", value_name = "RANK", value_parser = Flag(parse::root))]

@@ -2,10 +2,10 @@
 
 use std::fmt::{self, Display};
 
-use oxccl::{Collective, DataType};
+use oxccl::Collective;
 
 use super::lenient::{self, LARGEST, Reading};
-use super::operation::{Operation, Operator};
+use super::operation::Operation;
 use super::traffic::Traffic;
 
 /// A flag's value that may be `all`.
@@ -64,29 +64,13 @@ pub fn root(text: &str) -> Result<Reading<OrAll<usize>>, String> {
     Ok(Reading(OrAll::One(root), is_exact))
 }
 
-pub fn data_types(text: &str) -> Result<Reading<OrAll<DataType>>, String> {
-    Ok(all_or(text, data_type(text).ok(), DataType::F32))
-}
-
-pub fn operators(text: &str) -> Result<Reading<OrAll<Operator>>, String> {
-    Ok(all_or(text, operator(text).ok(), Operator::Sum))
-}
-
-/// The `named` value, or `all`. An unknown name means `default`, as in nccl-tests.
-fn all_or<T>(text: &str, named: Option<T>, default: T) -> Reading<OrAll<T>> {
-    match named {
-        Some(one) => Reading(OrAll::One(one), true),
-        None if text.eq_ignore_ascii_case("all") => Reading(OrAll::All, true),
-        None => Reading(OrAll::One(default), false),
+/// One of `choices`, or `all`. An unknown name means `default`, as in nccl-tests.
+pub fn or_all<T: Copy + Display>(text: &str, choices: &[T], default: T) -> Reading<OrAll<T>> {
+    match named(text, choices) {
+        Ok(one) => Reading(OrAll::One(one), true),
+        Err(_) if text.eq_ignore_ascii_case("all") => Reading(OrAll::All, true),
+        Err(_) => Reading(OrAll::One(default), false),
     }
-}
-
-pub fn data_type(text: &str) -> Result<DataType, String> {
-    named(text, &DataType::ALL)
-}
-
-pub fn operator(text: &str) -> Result<Operator, String> {
-    named(text, &Operator::ALL)
 }
 
 /// An operation by its name, or by that of its program in nccl-tests.

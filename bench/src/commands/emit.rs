@@ -18,10 +18,10 @@ pub struct Emit {
     #[arg(long, value_parser = |text: &str| parse::named(text, &Protocol::ALL), conflicts_with = "literal")]
     protocol: Option<Protocol>,
     /// The element type, as in `bench`
-    #[arg(short, long, default_value = "float", value_parser = parse::data_type)]
+    #[arg(short, long, default_value = "float", value_parser = |text: &str| parse::named(text, &DataType::ALL))]
     datatype: DataType,
     /// The operator, as in `bench`
-    #[arg(short, long, default_value = "sum", value_parser = parse::operator)]
+    #[arg(short, long, default_value = "sum", value_parser = |text: &str| parse::named(text, &Operator::ALL))]
     op: Operator,
     /// Keep the file's protocol, stage every transfer and fuse nothing
     #[arg(long)]
