@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use clap::Args;
 use oxccl::algorithms::{self, Refusal, Verified, printable};
 
 use crate::cli::Status;
@@ -25,21 +24,12 @@ pub fn print_verdict(path: &Path, outcome: &Result<Verified, Refusal>) -> Result
     }
 }
 
-#[derive(Args)]
-pub struct Check {
-    /// Each gets a verdict: ok, malformed, deadlock, race, wrong-result or unreadable
-    #[arg(required = true, value_name = "FILE")]
-    files: Vec<PathBuf>,
-}
-
-impl Check {
-    pub fn run(&self) -> Result<Status> {
-        let mut status = Status::Success;
-        for path in &self.files {
-            if print_verdict(path, &algorithms::load(path))? != Status::Success {
-                status = Status::Failure;
-            }
+pub fn run(files: &[PathBuf]) -> Result<Status> {
+    let mut status = Status::Success;
+    for path in files {
+        if print_verdict(path, &algorithms::load(path))? != Status::Success {
+            status = Status::Failure;
         }
-        Ok(status)
     }
+    Ok(status)
 }

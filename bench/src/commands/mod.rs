@@ -64,7 +64,11 @@ pub enum Command {
     /// Verify MSCCL XML files
     #[command(after_help = "Example:
   oxccl check ring.xml schedules/*.xml")]
-    Check(check::Check),
+    Check {
+        /// Each gets a verdict: ok, malformed, deadlock, race, wrong-result or unreadable
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<std::path::PathBuf>,
+    },
     /// Print a built-in algorithm as MSCCL XML
     #[command(after_help = "Examples:
   oxccl gen ring all_reduce --ranks 8 --channels 2 > ring.xml
@@ -101,7 +105,10 @@ pub enum Command {
     #[command(after_help = "Examples:
   oxccl completions bash > ~/.local/share/bash-completion/completions/oxccl
   oxccl completions zsh > ~/.zfunc/_oxccl")]
-    Completions(completions::Completions),
+    Completions {
+        /// The shell that is to load them
+        shell: clap_complete::Shell,
+    },
     /// Print an SVG chart of the JSON points on standard input
     #[command(hide = true)]
     Chart,
@@ -113,7 +120,7 @@ impl Command {
             Self::Bench(options) => bench::run(options),
             Self::Compare(options) => compare::run(options),
             Self::Run(run) => run.run(),
-            Self::Check(check) => check.run(),
+            Self::Check { files } => check::run(files),
             Self::Gen(generate) => generate.run(),
             Self::Emit(emit) => emit.run(),
             Self::Show(show) => show.run(),
@@ -121,7 +128,7 @@ impl Command {
             Self::Simulate(simulate) => simulate.run(),
             Self::Tune(options) => tune::run(options),
             Self::Doctor(doctor) => doctor.run(),
-            Self::Completions(completions) => completions.run(Self::command()),
+            Self::Completions { shell } => completions::run(*shell, Self::command()),
             Self::Chart => chart::run(),
         }
     }

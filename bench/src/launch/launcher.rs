@@ -209,11 +209,7 @@ impl Launched {
     }
 
     /// The rendezvous `HOST:PORT` of a job that spans nodes, if `NCCL_COMM_ID` gives none.
-    pub fn rendezvous(&self) -> Option<String> {
-        self.rendezvous_by(variable)
-    }
-
-    fn rendezvous_by(&self, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
+    pub fn rendezvous(&self, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
         let number = |name| variable(name).and_then(|text| text.parse::<u32>().ok());
         if let Some((host, port)) = variable("MASTER_ADDR").zip(number("MASTER_PORT")) {
             // PyTorch's own store holds MASTER_PORT.
@@ -236,7 +232,7 @@ impl Launched {
     }
 }
 
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }
 
@@ -319,7 +315,7 @@ mod tests {
             let variables = format!("{srun} {more}");
             let launched = detect(&variables).unwrap().unwrap();
             assert!(launched.spans_nodes);
-            launched.rendezvous_by(lookup(&variables))
+            launched.rendezvous(lookup(&variables))
         };
         for (more, address) in [
             ("SLURM_STEP_NODELIST=a,n[1-2]", "a:20911"),

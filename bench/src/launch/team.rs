@@ -9,7 +9,7 @@ use oxccl::{Settings, UniqueId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::launcher::Launched;
+use super::launcher::{Launched, variable};
 
 /// The delay before a common start: longer than a message takes to reach all processes.
 const HEAD_START: Duration = Duration::from_millis(1);
@@ -47,7 +47,7 @@ fn id_from_mpi(launched: &Launched, settings: &Settings) -> Result<UniqueId> {
 fn rendezvous(launched: &Launched, settings: &mut Settings) -> Result<Bootstrap> {
     let mut id = None;
     if launched.spans_nodes && settings.rendezvous.is_none() {
-        match launched.rendezvous() {
+        match launched.rendezvous(variable) {
             Some(address) => settings.rendezvous = Some(address),
             None => id = Some(id_from_mpi(launched, settings)?),
         }

@@ -18,14 +18,6 @@ use crate::output::columns::{comment, figures, protocol_and_blocks, side_by_side
 use crate::output::comparison::Ratios;
 use crate::output::report::{Report, placement_key};
 
-/// One job through both libraries.
-struct Comparison {
-    /// oxccl, NCCL as the user has set it up, and the fastest of that and its variants.
-    timed: [Measurement; 3],
-    /// The label of the fastest.
-    variant: String,
-}
-
 /// Compares oxccl with the stock NCCL at `nccl`, or else with the one that is found.
 pub fn run(
     options: &Options,
@@ -95,8 +87,7 @@ pub fn print(
         let mut row = report.open_row(harness, ours, job)?;
         for (index, ratios) in means.iter_mut().enumerate() {
             let job = job.placed(sweep.placements()[index]);
-            let Comparison { timed, variant } = compare(harness, ours, baselines, &job)?;
-            let [oxccl, default, fastest] = timed;
+            let ([oxccl, default, fastest], variant) = compare(harness, ours, baselines, &job)?;
             let [ratio, best_ratio] = [&default, &fastest].map(|nccl| nccl.time() / oxccl.time());
             let mut text = side_by_side(&[&oxccl, &default], Some(ratio));
             let mut json = json!({
@@ -150,12 +141,14 @@ pub fn print(
     Ok(status)
 }
 
+/// Times one job in oxccl, NCCL as the user has set it up, and the fastest of that and its variants.
+/// Also gives the label of the fastest.
 fn compare(
     harness: &mut Harness,
     ours: &mut Oxccl,
     baselines: &mut Baselines,
     job: &Job,
-) -> Result<Comparison> {
+) -> Result<([Measurement; 3], String)> {
     let mut labels = vec![""];
     let mut implementations: Vec<&mut dyn Implementation> = vec![ours];
     for baseline in baselines.shortlist(harness, job)? {
@@ -168,10 +161,8 @@ fn compare(
     for index in (0..cells.len()).filter(|&index| index <= 1 || index == fastest) {
         cells[index].wrong = harness.check(implementations[index], job)?;
     }
-    Ok(Comparison {
-        timed: [0, 1, fastest].map(|index| cells[index].clone()),
-        variant: labels[fastest].into(),
-    })
+    let timed = [0, 1, fastest].map(|index| cells[index].clone());
+    Ok((timed, labels[fastest].into()))
 }
 
 fn titles(report: &Report, best: bool, cpu_time: bool) -> Result<()> {

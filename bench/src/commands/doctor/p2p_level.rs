@@ -25,15 +25,9 @@ pub fn compare(gpus: usize) -> Finding {
 }
 
 fn bus_rate(table: &str) -> Option<f64> {
-    let line = table
-        .lines()
-        .find(|line| line.contains("Avg bus bandwidth"))?;
-    line.split_once(':')?
-        .1
-        .split_whitespace()
-        .next()?
-        .parse()
-        .ok()
+    let (_, rest) = table.split_once("Avg bus bandwidth")?;
+    // The rate follows a colon.
+    rest.split_whitespace().nth(1)?.parse().ok()
 }
 
 fn verdict(default: Result<f64>, farther: Result<f64>) -> Finding {
