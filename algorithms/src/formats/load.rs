@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::convert::repair;
+use super::convert::{Repaired, repair};
 use super::xml;
-use crate::ir::{Finding, Refusal, Schedule, Verdict};
+use crate::ir::{Finding, Refusal, Verdict};
 use crate::verify::{Verified, prove};
 
 /// Reads a schedule file and verifies it. Findings and notes carry `path`.
@@ -17,7 +17,7 @@ pub fn verify_file(
     read: Result<xml::Reading, xml::ReadError>,
     path: &Path,
 ) -> Result<Verified, Refusal> {
-    let mut outcome = read.map_err(Refusal::from).and_then(verify_with_remarks);
+    let mut outcome = read.and_then(verify_with_remarks);
     let findings = match &mut outcome {
         Ok(verified) => &mut verified.proof.notes,
         Err(refusal) => &mut refusal.findings,
@@ -27,31 +27,23 @@ pub fn verify_file(
 }
 
 fn verify_with_remarks(reading: xml::Reading) -> Result<Verified, Refusal> {
-    let mut outcome = verify_or_advise(reading.schedule);
-    match &mut outcome {
-        Ok(Verified { proof, .. }) => {
-            proof.remarks = reading.remarks.len();
-            proof.notes.splice(..0, reading.remarks);
+    let xml::Reading { schedule, remarks } = reading;
+    match prove(&schedule) {
+        Ok(mut proof) => {
+            proof.remarks = remarks.len();
+            proof.notes.splice(..0, remarks);
+            Ok(Verified { schedule, proof })
         }
-        // What was ignored may be the cause.
-        Err(refusal) => refusal.findings.extend(reading.remarks),
+        Err(mut refusal) => {
+            if refusal.verdict() == Verdict::WrongResult
+                && let Some(Repaired { remedy, .. }) = repair(&schedule)
+            {
+                let advice = format!("`oxccl convert --repair` mends this: it {remedy}");
+                refusal.findings.push(Finding::new(0, advice));
+            }
+            // What was ignored may be the cause.
+            refusal.findings.extend(remarks);
+            Err(refusal)
+        }
     }
-    outcome
-}
-
-fn verify_or_advise(schedule: Schedule) -> Result<Verified, Refusal> {
-    let mut refusal = match prove(&schedule) {
-        Ok(proof) => return Ok(Verified { schedule, proof }),
-        Err(refusal) => refusal,
-    };
-    if refusal.verdict() == Verdict::WrongResult
-        && let Some(repaired) = repair(&schedule)
-    {
-        let advice = format!(
-            "`oxccl convert --repair` mends this: it {}",
-            repaired.remedy
-        );
-        refusal.findings.push(Finding::new(0, advice));
-    }
-    Err(refusal)
 }

@@ -142,23 +142,6 @@ impl fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {}
 
-/// Why a text is not a schedule or a config file: each fault on a line of its own.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct ReadError(pub(crate) Refusal);
-
-impl ReadError {
-    pub(crate) fn new(line: u32, text: impl Into<String>) -> Self {
-        Self(Refusal::malformed(line, text))
-    }
-}
-
-impl From<ReadError> for Refusal {
-    fn from(error: ReadError) -> Self {
-        error.0
-    }
-}
-
 /// Collects faults of one kind, describing the first few and counting the rest.
 #[derive(Default)]
 pub(crate) struct Faults {

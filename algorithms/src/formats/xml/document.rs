@@ -42,7 +42,7 @@ impl Element {
     }
 
     pub fn error(&self, text: impl Into<String>) -> ReadError {
-        ReadError::new(self.line, text)
+        ReadError::malformed(self.line, text)
     }
 }
 
@@ -89,15 +89,15 @@ pub fn read<T>(
     let mut remarks = document.log.remarks.into_findings();
     let mut error = match outcome {
         Ok(value) if faults.is_empty() => return Ok((value, remarks)),
-        Ok(_) => ReadError::new(0, ""),
+        Ok(_) => ReadError::malformed(0, ""),
         Err(mut last) => {
-            faults.append(&mut last.0.findings);
+            faults.append(&mut last.findings);
             last
         }
     };
     // What was ignored is often the cause, such as a misspelt name.
     faults.append(&mut remarks);
-    error.0.findings = faults;
+    error.findings = faults;
     Err(error)
 }
 
@@ -105,7 +105,7 @@ impl Document<'_> {
     /// Reads up to the root element.
     fn open(&mut self, name: &str) -> Result<Element, ReadError> {
         let root = self.next_at_top("this is not XML: it has text before the first element")?;
-        let root = root.ok_or_else(|| ReadError::new(0, "the file is empty"))?;
+        let root = root.ok_or_else(|| ReadError::malformed(0, "the file is empty"))?;
         match root.name() {
             _ if root.is(name) => Ok(root),
             CONFIG_ROOT => Err(root.error(
@@ -137,7 +137,7 @@ impl Document<'_> {
                     let (name, line) = (parent.name(), parent.line);
                     let text =
                         format!("the file is cut off: <{name}> of line {line} is never closed");
-                    return Err(ReadError::new(end, text));
+                    return Err(ReadError::malformed(end, text));
                 }
                 _ => {}
             }
@@ -180,7 +180,7 @@ impl Document<'_> {
             match self.next_piece()? {
                 Piece::Element(element) => return Ok(Some(element)),
                 Piece::Stray(line, text) => {
-                    return Err(ReadError::new(line, format!("{complaint}: {text}")));
+                    return Err(ReadError::malformed(line, format!("{complaint}: {text}")));
                 }
                 Piece::End(_) => return Ok(None),
                 Piece::Other => {}
@@ -213,11 +213,14 @@ impl Document<'_> {
         };
         if depth > limits::NESTING {
             let text = format!("elements are nested more than {} deep", limits::NESTING);
-            return Err(ReadError::new(line, text));
+            return Err(ReadError::malformed(line, text));
         }
         self.searched += usize::from(self.log.faults.total > 0);
         if self.searched > SEARCHED_AFTER_FAULT {
-            return Err(ReadError::new(line, "the rest of the file was not read"));
+            return Err(ReadError::malformed(
+                line,
+                "the rest of the file was not read",
+            ));
         }
         Ok(Piece::Element(Element {
             tag: tag.into_owned(),
@@ -249,5 +252,5 @@ fn explain(error: Error, line: u32, is_at_end: bool) -> ReadError {
         }
         _ => format!("this is not valid XML: {}", excerpt(&error.to_string())),
     };
-    ReadError::new(line, text)
+    ReadError::malformed(line, text)
 }

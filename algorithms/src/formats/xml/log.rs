@@ -23,7 +23,7 @@ impl Log {
     }
 
     pub fn refuse(&mut self, error: ReadError) {
-        for finding in error.0.findings {
+        for finding in error.findings {
             self.faults.add(finding);
         }
     }

@@ -15,7 +15,8 @@ pub use read::{Reading, read_with_remarks};
 pub use read::{read, read_file};
 pub use write::write;
 
-pub use crate::ir::ReadError;
+/// Why a text is not a schedule or a config file: each fault on a line of its own.
+pub type ReadError = crate::Refusal;
 
 const SCHEDULE_ROOT: &str = "algo";
 const CONFIG_ROOT: &str = "msccl_algos";

@@ -114,7 +114,7 @@ fn read_schedule(document: &mut Document, root: &Element) -> Result<Schedule, Re
 fn keep_whole(schedule: &mut Schedule, log: &mut Log) {
     if let Some(line) = log.lost_step {
         let text = "this names chunks but is no step, and a custom schedule would run without it";
-        log.refuse(ReadError::new(line, text));
+        log.refuse(ReadError::malformed(line, text));
     }
     let has_copies = schedule.programs.iter().any(|it| !it.copies.is_empty());
     if has_copies && log.faults.total == 0 && is_well_formed(schedule) {
@@ -157,7 +157,7 @@ fn read_numbered<T>(
             true => format!("a second <{name}> has id {id}"),
             false => format!("this <{name}> has id {id}, but none has id {expected}"),
         };
-        document.log.refuse(ReadError::new(line, text));
+        document.log.refuse(ReadError::malformed(line, text));
     }
     Ok(children.into_iter().map(|(.., item)| item).collect())
 }
@@ -194,7 +194,7 @@ fn read_copy(copy: &Element, chunks: Option<u32>, log: &mut Log) -> Option<[u32;
     let offsets = attributes(copy, ["i_off", "o_off"], log)
         .and_then(|[input, output]| Ok([input.at_most(last)?, output.at_most(last)?]));
     if let Err(error) = &offsets {
-        for finding in error.0.findings() {
+        for finding in error.findings() {
             log.remark(copy.line, format!("{}, so it is ignored", finding.text));
         }
         log.lost_step.get_or_insert(copy.line);

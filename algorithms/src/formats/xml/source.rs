@@ -32,10 +32,10 @@ pub fn open(path: &Path) -> Result<File, ReadError> {
 }
 
 pub fn unreadable(error: &io::Error) -> ReadError {
-    let mut refused = ReadError::new(0, format!("cannot read the file: {error}"));
+    let mut refused = ReadError::malformed(0, format!("cannot read the file: {error}"));
     // The other errors are our own, about what the file holds.
     if error.raw_os_error().is_some() {
-        refused.0.verdict = Verdict::Unreadable;
+        refused.verdict = Verdict::Unreadable;
     }
     refused
 }
