@@ -29,20 +29,13 @@ impl Build for Builder {
     }
 }
 
-/// A transfer that has not landed.
-#[derive(Clone, Copy)]
-struct Arrival {
-    sent: ValueId,
-    local: Option<Chunk>,
-    dst: Chunk,
-}
-
 /// Follows the calls out of place. It checks nothing, and takes each value to reach an output.
 pub struct FlowBuilder {
     values: Vec<Value>,
     /// What each chunk holds, by rank and buffer.
     memory: Vec<[Vec<Option<ValueId>>; 3]>,
-    arrivals: Vec<Arrival>,
+    /// The transfers that have not landed, as the arguments of `store`.
+    arrivals: Vec<(ValueId, Option<Chunk>, Chunk)>,
 }
 
 impl FlowBuilder {
@@ -96,7 +89,7 @@ impl FlowBuilder {
         let sent = self.read(src);
         match src.rank == dst.rank {
             true => self.store(sent, local, dst),
-            false => self.arrivals.push(Arrival { sent, local, dst }),
+            false => self.arrivals.push((sent, local, dst)),
         }
     }
 
@@ -119,7 +112,7 @@ impl Build for FlowBuilder {
     }
 
     fn end_round(&mut self) {
-        for Arrival { sent, local, dst } in std::mem::take(&mut self.arrivals) {
+        for (sent, local, dst) in std::mem::take(&mut self.arrivals) {
             let received = self.create(dst, Origin::Received(sent));
             self.store(received, local, dst);
         }

@@ -145,10 +145,14 @@ pub struct Program {
 }
 
 impl Program {
+    /// The steps of all blocks.
+    pub(crate) fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.blocks.iter().flat_map(|block| &block.steps)
+    }
+
     /// Chunks of scratch up to the last one that a step names.
     pub(crate) fn scratch_used(&self) -> u32 {
-        let steps = self.blocks.iter().flat_map(|block| &block.steps);
-        steps
+        self.steps()
             .flat_map(|step| step.kind.operands().map(|at| (at, step.count)))
             .filter(|(at, _)| at.buffer == Buffer::Scratch)
             .map(|(at, count)| at.chunk.saturating_add(count))

@@ -97,10 +97,10 @@ impl<'a> Outcome<'a> {
     pub fn promised_cells(&self, root: Option<Rank>) -> impl Iterator<Item = Cell> {
         let cell = |rank, location| self.run.memory.cell(rank, location);
         let outputs = self.output_chunks(root);
-        let restored = self.written_inputs().filter(|input| !input.changed);
+        let restored = self.written_inputs(false);
         outputs
             .map(move |(rank, chunk)| cell(rank, Buffer::Output.at(chunk)))
-            .chain(restored.map(move |input| cell(input.rank, Buffer::Input.at(input.chunk))))
+            .chain(restored.map(move |(rank, chunk, _)| cell(rank, Buffer::Input.at(chunk))))
     }
 
     pub fn check(&self, root: Option<Rank>) -> Result<(), Refusal> {
@@ -123,11 +123,10 @@ impl<'a> Outcome<'a> {
                 });
             }
         }
-        for input in self.written_inputs().filter(|input| input.changed) {
-            faults.add(culprit(input.rank, Buffer::Input.at(input.chunk)), || {
-                self.run.steps.get(input.writer).finding(format!(
-                    "changes i[{}], but out of place the input must stay as it is",
-                    input.chunk
+        for (rank, chunk, writer) in self.written_inputs(true) {
+            faults.add(culprit(rank, Buffer::Input.at(chunk)), || {
+                self.run.steps.get(writer).finding(format!(
+                    "changes i[{chunk}], but out of place the input must stay as it is"
                 ))
             });
         }
@@ -150,8 +149,9 @@ impl<'a> Outcome<'a> {
         }
     }
 
-    /// The input chunks that a step writes although the caller expects them to stay.
-    fn written_inputs(&self) -> impl Iterator<Item = WrittenInput> {
+    /// The input chunks that a step writes although the caller expects them to stay, each with
+    /// its last writer: those that end up `changed`, or else those that do not.
+    fn written_inputs(&self, changed: bool) -> impl Iterator<Item = (Rank, u32, StepId)> {
         let must_stay = self.run.placement == Placement::OutOfPlace
             && self.schedule.collective != Collective::Custom;
         let chunks = if must_stay {
@@ -159,14 +159,10 @@ impl<'a> Outcome<'a> {
         } else {
             0
         };
-        every_chunk(self.schedule, chunks).filter_map(|(rank, chunk)| {
+        every_chunk(self.schedule, chunks).filter_map(move |(rank, chunk)| {
             let last = self.run.last_move(rank, Buffer::Input.at(chunk))?;
-            Some(WrittenInput {
-                rank,
-                chunk,
-                writer: last.step?,
-                changed: self.contents.copy_of(last.value) != Some((rank, chunk)),
-            })
+            let differs = self.contents.copy_of(last.value) != Some((rank, chunk));
+            (differs == changed).then_some((rank, chunk, last.step?))
         })
     }
 
@@ -217,13 +213,6 @@ impl<'a> Outcome<'a> {
         let clauses = clauses.map(|(verb, terms)| format!("{verb} {}", abridge(terms)));
         clauses.collect::<Vec<_>>().join(" and ")
     }
-}
-
-struct WrittenInput {
-    rank: Rank,
-    chunk: u32,
-    writer: StepId,
-    changed: bool,
 }
 
 fn abridge(mut terms: Vec<String>) -> String {

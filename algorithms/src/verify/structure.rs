@@ -139,7 +139,7 @@ fn check_totals(schedule: &Schedule) -> Result<(), String> {
         held += u64::from(schedule.input_chunks() + schedule.output_chunks());
         held += u64::from(program.scratch_used());
         blocks += program.blocks.len() as u64;
-        for step in program.blocks.iter().flat_map(|block| &block.steps) {
+        for step in program.steps() {
             steps += 1;
             moved += u64::from(step.count);
         }

@@ -2,7 +2,7 @@
 
 use super::{limits, quirks};
 use crate::formats::xml::write::{Dialect, write_in};
-use crate::ir::{Collective, Placement, Protocol, Schedule};
+use crate::ir::{Collective, Placement, Program, Protocol, Schedule};
 use crate::verify::{Verified, fifo_slots};
 
 /// Stands for no upper bound in Microsoft's dialect, which has no word for that.
@@ -108,9 +108,8 @@ fn fifo_bound(verified: &Verified) -> Result<Option<(u64, String)>, String> {
         Protocol::Ll => (8, 32 << 10),
         Protocol::Ll128 => (8, 576_000),
     };
-    let blocks = schedule.programs.iter().flat_map(|program| &program.blocks);
-    let counts = blocks.flat_map(|block| &block.steps).map(|step| step.count);
-    let largest = counts.max().unwrap_or(1);
+    let steps = schedule.programs.iter().flat_map(Program::steps);
+    let largest = steps.map(|step| step.count).max().unwrap_or(1);
     let needs = (1..=largest).rev().map(|n| (n, fifo_slots(verified, n)));
     let Some((chunks, need)) = needs.into_iter().find(|&(_, need)| need > slots) else {
         return Ok(None);

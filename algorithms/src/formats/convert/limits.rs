@@ -13,10 +13,10 @@ pub fn check(schedule: &Schedule, dialect: Dialect) -> Result<(), String> {
     };
     let per_rank = |measure: &dyn Fn(&Program) -> usize| most(schedule.programs.iter(), measure);
     let per_step = |measure: &dyn Fn(&Step) -> u32| {
-        per_rank(&|program| most(steps_of(program), |step| measure(step) as usize))
+        per_rank(&|program| most(program.steps(), |step| measure(step) as usize))
     };
     let elements =
-        |program: &Program| 1 + schedule.ranks() + program.blocks.len() + steps_of(program).count();
+        |program: &Program| 1 + schedule.ranks() + program.blocks.len() + program.steps().count();
     let longest = |program: &Program| most(program.blocks.iter(), |block| block.steps.len());
     let awaited = |step: &Step| step.dependency.map_or(0, |on| on.block);
     let offset = |step: &Step| step.kind.operands().map(|at| at.chunk).max().unwrap_or(0);
@@ -52,10 +52,6 @@ pub fn check(schedule: &Schedule, dialect: Dialect) -> Result<(), String> {
 
 fn most<T>(items: impl Iterator<Item = T>, measure: impl Fn(T) -> usize) -> usize {
     items.map(measure).max().unwrap_or(0)
-}
-
-fn steps_of(program: &Program) -> impl Iterator<Item = &Step> {
-    program.blocks.iter().flat_map(|block| &block.steps)
 }
 
 /// The most blocks that send, or that receive, on one channel.

@@ -43,7 +43,7 @@ pub fn repair(schedule: &Schedule) -> Option<Repaired> {
 }
 
 fn written_inputs(program: &Program) -> impl Iterator<Item = Location> {
-    let steps = program.blocks.iter().flat_map(|block| &block.steps);
+    let steps = program.steps();
     let written = steps.filter_map(|step| Some(chunks(step.kind.destination()?, step.count)));
     written.flatten().filter(|at| at.buffer == Buffer::Input)
 }
