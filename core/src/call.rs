@@ -1,5 +1,6 @@
 //! One rank's arguments to a collective, and their checks.
 
+use std::fmt::Display;
 use std::ops::Range;
 
 use oxccl_kernels::Buffers;
@@ -127,9 +128,13 @@ pub(crate) fn buffers_used(collective: Collective, is_root: bool) -> (bool, bool
     }
 }
 
-pub(crate) fn check_rank(name: &str, rank: usize, ranks: usize) -> Result<(), Error> {
+/// Refuses a `rank` that is not one of `ranks`. The C interface has signed ones.
+pub fn check_rank<T>(name: &str, rank: T, ranks: T) -> Result<(), Error>
+where
+    T: Copy + Default + Display + PartialOrd,
+{
     let text = || format!("{name} {rank} is not one of {ranks} ranks");
-    match rank < ranks {
+    match (T::default()..ranks).contains(&rank) {
         true => Ok(()),
         false => Err(Error::InvalidArgument(text())),
     }

@@ -9,6 +9,7 @@ use oxccl_kernels::{Operator, Plan};
 use crate::settings::logging;
 use crate::{Call, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
 
+pub use crate::call::check_rank;
 pub use crate::communicator::Trace;
 pub use crate::selection::simulation::{Cluster, Forecast, Prediction, Simulation};
 pub use crate::selection::{CallOptions, SearchSpace};

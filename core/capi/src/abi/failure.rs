@@ -103,15 +103,6 @@ pub(crate) unsafe fn out_param<'a, T>(pointer: *mut T, value: T) -> Outcome<&'a 
     Ok(place.write(value))
 }
 
-pub(crate) fn check_rank(name: &str, rank: c_int, ranks: c_int) -> Outcome {
-    match (0..ranks).contains(&rank) {
-        true => Ok(()),
-        false => Err(Failure::argument(format!(
-            "{name} {rank} is not one of {ranks} ranks"
-        ))),
-    }
-}
-
 /// Checks an argument that is a count or an index.
 pub(crate) fn non_negative(name: &str, value: c_int) -> Outcome<usize> {
     usize::try_from(value).map_err(|_| Failure::argument(format!("the {name} cannot be {value}")))

@@ -5,12 +5,12 @@ use std::ptr::null;
 use std::sync::Mutex;
 
 use oxccl::cudarc::driver::sys::CUstream;
-use oxccl::tools::CallOptions;
+use oxccl::tools::{CallOptions, check_rank};
 use oxccl::{Call, Collective, Direction, Transfer};
 use oxccl_transports::lock;
 
 use crate::abi::call_config::CallConfig;
-use crate::abi::failure::{Failure, Outcome, check_rank, non_negative};
+use crate::abi::failure::{Failure, Outcome, non_negative};
 use crate::exports::operators;
 use crate::group;
 use crate::state::comm::Comm;

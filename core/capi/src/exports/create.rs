@@ -3,10 +3,11 @@
 use std::ffi::c_int;
 use std::ptr::null;
 
+use oxccl::tools::check_rank;
 use oxccl::{Communicator, Error, Settings, UniqueId};
 
 use crate::abi::config::{self, Config};
-use crate::abi::failure::{Failure, Outcome, check_rank, non_negative, out_param};
+use crate::abi::failure::{Failure, Outcome, non_negative, out_param};
 use crate::group;
 use crate::state::comm::Comm;
 use crate::state::creation::Creation;
