@@ -86,24 +86,9 @@ pub fn passes(schedule: &Verified) -> Vec<(&'static str, String)> {
     Plan::new(schedule, false).describe_passes()
 }
 
-/// Compiles a cubin for architecture `sm`, or takes it from the cache.
-pub fn compile(source: &str, sm: u32, settings: &Settings) -> Result<Vec<u8>, Error> {
-    Ok(settings.compiler().cubin(source, sm)?)
-}
-
-/// Says which NVRTC compiles for architecture `sm`, and to what.
-pub fn nvrtc_target(sm: u32, settings: &Settings) -> Result<String, Error> {
-    Ok(settings.compiler().target(sm)?.to_string())
-}
-
 /// What `rank` could choose from for a call, if no schedule were loaded.
 pub fn search_space(rank: &Communicator, call: &Call) -> Result<SearchSpace, Error> {
     rank.selector.search_space(call)
-}
-
-/// Compiles PTX for architecture `sm`.
-pub fn compile_ptx(source: &str, sm: u32, settings: &Settings) -> Result<String, Error> {
-    Ok(settings.compiler().ptx(source, sm)?)
 }
 
 /// The chunks that a schedule's plan moves from each rank to each other one.

@@ -26,7 +26,7 @@ impl Backend {
         let own = |index| own_rank().is_none_or(|rank| index % PROCESSES == rank);
         // The call that needs a kernel reports any failure, along with its own parameters.
         parallel_map(&sources, |index, source| {
-            own(index).then(|| tools::compile(source, sm, &settings))
+            own(index).then(|| settings.compiler().cubin(source, sm))
         });
     }
 }

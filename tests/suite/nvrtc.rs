@@ -105,7 +105,7 @@ fn compile_all(mut kernels: Vec<Kernel>, targets: fn(usize) -> &'static [u32]) {
     let settings = uncached();
     let outcomes = parallel_map(
         &jobs,
-        |_, &(Kernel { name, source, .. }, sm)| match tools::compile(source, sm, &settings) {
+        |_, &(Kernel { name, source, .. }, sm)| match settings.compiler().cubin(source, sm) {
             Ok(cubin) if cubin.starts_with(b"\x7fELF") => Ok(()),
             Ok(_) => Err(format!("{name}, sm_{sm}: the result is no cubin")),
             Err(error) => Err(format!("{name}, sm_{sm}: {error}")),
@@ -250,7 +250,7 @@ fn every_access_to_global_memory_has_system_scope() {
         .chain([(Kernel::over_network("allpairs", &schedule), true)]);
     let mut failures = Failures::default();
     for (Kernel { name, source, .. }, is_fenced) in kernels {
-        let ptx = tools::compile_ptx(&source, 90, &uncached()).unwrap();
+        let ptx = uncached().compiler().ptx(&source, 90).unwrap();
         let opcodes = opcodes(&ptx);
         let count = |parts: &[&str]| {
             let matches = |opcode: &&Vec<&str>| parts.iter().all(|part| opcode.contains(part));
@@ -281,7 +281,7 @@ fn only_a_traced_kernel_logs_events() {
     for protocol in [Protocol::Ll, Protocol::Direct] {
         // All other stores to global memory are at system scope.
         let logs = |source: &str| {
-            let ptx = tools::compile_ptx(source, 90, &uncached()).unwrap();
+            let ptx = uncached().compiler().ptx(source, 90).unwrap();
             let is_plain = |line: &str| {
                 ["st.global.", "st.u", "st.v2", "st.v4"]
                     .iter()
@@ -316,7 +316,7 @@ fn a_cache_that_cannot_be_written_costs_one_warning() {
         settings.cache_dir = Some(log.path().join("cache"));
         for name in ["a", "b"] {
             let source = format!("__global__ void {name}() {{}}");
-            assert!(!tools::compile(&source, 90, &settings).unwrap().is_empty());
+            assert!(!settings.compiler().cubin(&source, 90).unwrap().is_empty());
         }
         let text = std::fs::read_to_string(log.path()).unwrap();
         assert_eq!(text.matches("OXCCL_CACHE_DIR").count(), 1, "{text}");

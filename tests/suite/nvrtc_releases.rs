@@ -22,10 +22,10 @@ fn settings(named: &Path, installed: Option<&Path>, cache: &Path) -> Settings {
 
 #[track_caller]
 fn assert_gets(settings: &Settings, sm: u32, version: &str, architecture: u32) {
-    let target = tools::nvrtc_target(sm, settings).unwrap();
+    let target = settings.compiler().target(sm).unwrap().to_string();
     assert!(target.contains(&format!("NVRTC {version}")), "{target}");
     for source in [SOURCE.into(), tools::transfers_source(false)] {
-        let cubin = tools::compile(&source, sm, settings).unwrap();
+        let cubin = settings.compiler().cubin(&source, sm).unwrap();
         assert!(cubin.starts_with(b"\x7fELF"));
         // The architecture is in the ELF header's flags, in a byte that depends on their version.
         assert!(cubin[48..50].contains(&(architecture as u8)), "{target}");
@@ -64,7 +64,7 @@ fn a_newer_architecture_gets_the_code_of_its_major_or_else_ptx() {
         assert_gets(&settings, 121, "12.8", 120);
         // The second comes from the cache, which has machine code for sm_120 too.
         for _ in 0..2 {
-            let ptx = String::from_utf8(tools::compile(SOURCE, 130, &settings).unwrap()).unwrap();
+            let ptx = String::from_utf8(settings.compiler().cubin(SOURCE, 130).unwrap()).unwrap();
             assert!(
                 ptx.contains(".target sm_120\n") && ptx.ends_with('\0'),
                 "{ptx}"
@@ -79,7 +79,9 @@ fn a_newer_architecture_gets_the_code_of_its_major_or_else_ptx() {
 fn an_older_architecture_is_told_what_to_install() {
     let failed = in_processes(1, 0, |_| {
         let settings = settings(&release("OXCCL_NVRTC"), None, Path::new(""));
-        let error = tools::compile(SOURCE, 70, &settings)
+        let error = settings
+            .compiler()
+            .cubin(SOURCE, 70)
             .unwrap_err()
             .to_string();
         assert!(

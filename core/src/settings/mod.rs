@@ -162,7 +162,9 @@ impl Settings {
         &self.log.warnings
     }
 
-    pub(crate) fn compiler(&self) -> Compiler {
+    /// The kernel compiler, with the NVRTC and the cache that these settings name.
+    #[doc(hidden)]
+    pub fn compiler(&self) -> Compiler {
         Compiler {
             library: self.nvrtc.clone(),
             toolkits: self.toolkits.clone(),

@@ -38,7 +38,7 @@ pub fn nvrtc(settings: &Settings, driver: Option<i32>, gpus: &[Gpu]) -> Finding 
     );
     let targets = architectures
         .iter()
-        .map(|&sm| tools::nvrtc_target(sm, settings));
+        .map(|&sm| settings.compiler().target(sm).map(|it| it.to_string()));
     match targets.collect::<Result<Vec<_>, _>>() {
         Ok(lines) => Finding::ok(lines.join("\n")),
         Err(error) => {

@@ -43,7 +43,7 @@ pub struct Tiler {
 
 impl Tiler {
     pub fn new(gpu: &Gpu, stream: Arc<CudaStream>, settings: &Settings) -> Result<Self> {
-        let cubin = oxccl::tools::compile(SOURCE, gpu.sm, settings)?;
+        let cubin = settings.compiler().cubin(SOURCE, gpu.sm)?;
         let module = gpu.context.load_module(Ptx::from_binary(cubin));
         let kernel = module.and_then(|module| module.load_function("tile"));
         Ok(Self {
@@ -156,7 +156,7 @@ mod tests {
     fn nvrtc_compiles_the_kernel() {
         let settings = Settings::from_env().unwrap();
         for sm in [80, 90] {
-            let ptx = oxccl::tools::compile_ptx(SOURCE, sm, &settings).unwrap();
+            let ptx = settings.compiler().ptx(SOURCE, sm).unwrap();
             let parameter = format!("tile_param_0[{}]", size_of::<Arguments>());
             assert!(ptx.contains(&parameter), "{ptx}");
         }
