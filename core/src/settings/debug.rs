@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::syntax::{Correction, WordList, word};
+use super::syntax::{WordList, or_unset, word};
 use super::variables::Variables;
 
 /// How much is logged. Each level includes those before it.
@@ -70,15 +70,8 @@ pub(crate) struct LogSettings {
 impl LogSettings {
     pub(super) fn read(set: &mut Variables) -> Self {
         let vocabulary = SUBSYSTEMS.map(|name| (name, Some(name)));
-        let level = |text: &str| {
-            word(text, &LEVEL_WORDS)
-                .map(Some)
-                .map_err(Correction::unset)
-        };
-        let subsystems = |text: &str| {
-            let list = WordList::parse(text, &vocabulary);
-            list.map(Some).map_err(Correction::unset)
-        };
+        let level = |text: &str| or_unset(word(text, &LEVEL_WORDS));
+        let subsystems = |text: &str| or_unset(WordList::parse(text, &vocabulary));
         Self {
             level: set.read("NCCL_DEBUG", "NONE", level).unwrap_or_default(),
             file: set.path("NCCL_DEBUG_FILE"),

@@ -210,9 +210,7 @@ impl Settings {
             literal: set.parse("OXCCL_LITERAL", syntax::switch)? == Some(true),
             traces: false,
             blocking: set.read("NCCL_COMM_BLOCKING", "a config's own", |text| {
-                syntax::switch(text)
-                    .map(Some)
-                    .map_err(syntax::Correction::unset)
+                syntax::or_unset(syntax::switch(text))
             }),
             timeout: set
                 .parse("OXCCL_TIMEOUT", syntax::seconds)?

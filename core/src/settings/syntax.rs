@@ -31,6 +31,11 @@ impl<T> Correction<T> {
 /// A parsed value, or `None` for a value that means "unset" to NCCL.
 pub(super) type Reading<T> = Result<Option<T>, Correction<T>>;
 
+/// `parsed` as a reading, in which a value that is refused leaves the variable unset.
+pub(super) fn or_unset<T>(parsed: Result<T, String>) -> Reading<T> {
+    parsed.map(Some).map_err(Correction::unset)
+}
+
 /// The number that `text` starts with, and whether that is all of it. As in C, `0x` makes it
 /// hexadecimal and `0` octal.
 pub(super) fn leading_integer(text: &str) -> Option<(i64, bool)> {
