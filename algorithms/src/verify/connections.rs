@@ -4,12 +4,8 @@ use super::steps::{PlacedBlock, StepId, Steps};
 use crate::ir::{Culprit, Faults};
 use crate::ir::{Finding, Rank, Refusal, StepKind, Verdict};
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Connection {
-    sender: Rank,
-    receiver: Rank,
-    channel: u32,
-}
+/// The sender, the receiver and the channel.
+type Connection = (Rank, Rank, u32);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Side {
@@ -43,11 +39,7 @@ pub fn pair(steps: &Steps) -> Result<Vec<Option<StepId>>, Refusal> {
 fn ends_of<'a>(placed: &'a PlacedBlock<'a>) -> impl Iterator<Item = End<'a>> {
     let (rank, block) = (placed.rank, placed.block);
     let end = |side, sender, receiver| End {
-        connection: Connection {
-            sender,
-            receiver,
-            channel: block.channel,
-        },
+        connection: (sender, receiver, block.channel),
         side,
         block: placed,
     };
@@ -61,11 +53,7 @@ fn pair_connection(
     ends: &[End],
     senders: &mut [Option<StepId>],
 ) -> Result<(), (Culprit, Finding)> {
-    let Connection {
-        sender,
-        receiver,
-        channel,
-    } = ends[0].connection;
+    let (sender, receiver, channel) = ends[0].connection;
     let connection = || format!("from rank {sender} to rank {receiver} on channel {channel}");
     if let Some([first, second]) = ends.windows(2).find(|two| two[0].side == two[1].side) {
         let (rank, a, b) = (first.block.rank, first.block.id, second.block.id);

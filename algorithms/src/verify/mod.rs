@@ -17,7 +17,7 @@ mod races;
 mod result;
 mod run;
 mod steps;
-mod structure;
+pub(crate) mod structure;
 mod trace;
 
 pub use fifo::fifo_slots;
@@ -103,11 +103,6 @@ impl Builder {
             .or_else(|refusal| prove_for(true, false).or(Err(refusal)))?;
         Ok(Verified { schedule, proof })
     }
-}
-
-/// Whether each number in a schedule names something that exists, within the limits.
-pub fn is_well_formed(schedule: &Schedule) -> bool {
-    structure::check(schedule).is_ok()
 }
 
 pub fn prove(schedule: &Schedule) -> Result<Proof, Refusal> {

@@ -13,7 +13,7 @@ use crate::ir::{
     Block, Buffer, Collective, Dependency, Finding, Location, Program, Protocol, Rank, Schedule,
     SizeRange, Step, StepKind, limits,
 };
-use crate::verify::is_well_formed;
+use crate::verify::structure;
 
 const ELEMENTS: [&str; 4] = [SCHEDULE_ROOT, "gpu", "tb", "step"];
 const STEP_TYPES: [&str; 9] = ["s", "r", "rcs", "rrs", "rrc", "rrcs", "cpy", "re", "nop"];
@@ -117,7 +117,7 @@ fn keep_whole(schedule: &mut Schedule, log: &mut Log) {
         log.refuse(ReadError::malformed(line, text));
     }
     let has_copies = schedule.programs.iter().any(|it| !it.copies.is_empty());
-    if has_copies && log.faults.total == 0 && is_well_formed(schedule) {
+    if has_copies && log.faults.total == 0 && structure::check(schedule).is_ok() {
         run_copies_first(schedule);
         let text = "each <copy> becomes a cpy step that comes first; MSCCL's runtimes skip them";
         log.remark(0, text);
