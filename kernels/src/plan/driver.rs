@@ -2,25 +2,29 @@
 
 use std::collections::BTreeSet;
 
-use oxccl_algorithms::Collective;
-use oxccl_algorithms::dataflow::{Dataflow, Origin};
+use oxccl_algorithms::Verified;
+use oxccl_algorithms::dataflow::Dataflow;
 
-use super::graph::Classes;
+use super::graph::{Classes, FlowProperties};
 use super::passes::depth::depths;
 use super::passes::form::Form;
 use super::passes::{classes, direct, fuse, in_place, progress};
 use super::summary::Counter;
 use super::{MAX_OPERANDS, Plan, PlanSummary, Shape};
 
-pub(super) fn plan(flow: &Dataflow, literal: bool) -> Plan {
-    let (summary, shapes, [staged, direct]) = run(flow, literal, Goal::Tables);
-    Plan {
-        summary,
-        shapes,
-        reduces: FlowProperties::of(flow).reduces,
-        staged: staged.expect("tables were asked for"),
-        direct,
-        traced: None,
+impl Plan {
+    /// Compiles a schedule. A `literal` plan merges no chunks, fuses no steps and stages everything.
+    pub fn new(verified: &Verified, literal: bool) -> Self {
+        let flow = verified.dataflow();
+        let (summary, shapes, [staged, direct]) = run(flow, literal, Goal::Tables);
+        Self {
+            summary,
+            shapes,
+            reduces: FlowProperties::of(flow).reduces,
+            staged: staged.expect("tables were asked for"),
+            direct,
+            traced: None,
+        }
     }
 }
 
@@ -41,7 +45,6 @@ enum Goal {
 /// Gives the summary, the shapes in order, and for [`Goal::Tables`] the staged and the direct form.
 fn run(flow: &Dataflow, literal: bool, goal: Goal) -> (PlanSummary, Vec<Shape>, [Option<Form>; 2]) {
     let (properties, ranks) = (FlowProperties::of(flow), flow.outputs.len());
-    let aliases = in_place::Aliases::new(flow.collective, properties.reduces);
     let classes = classes::find(flow, !literal);
     // Classes are independent, so a summary takes one at a time and keeps only its counts. That
     // stays within the CPU's cache at a thousand ranks.
@@ -62,7 +65,7 @@ fn run(flow: &Dataflow, literal: bool, goal: Goal) -> (PlanSummary, Vec<Shape>, 
                 width = width.map(|width| width / 2);
                 continue 'width;
             }
-            let safety = in_place::repair(&mut graph, &aliases, properties.reads_output);
+            let safety = in_place::repair(&mut graph, &properties);
             let depths = depths(&graph);
             counter.add(&graph, &depths);
             forms[0] = (goal == Goal::Tables).then(|| Form::new(&graph, &depths, &shapes, safety));
@@ -82,7 +85,7 @@ fn run(flow: &Dataflow, literal: bool, goal: Goal) -> (PlanSummary, Vec<Shape>, 
             let depths = depths(&graph);
             counter.add(&graph, &depths);
             forms[1] = (goal == Goal::Tables).then(|| {
-                let safety = in_place::judge(&graph, &depths, &aliases);
+                let safety = in_place::judge(&graph, &depths, &properties);
                 Form::new(&graph, &depths, &shapes, safety)
             });
         }
@@ -106,26 +109,4 @@ fn run(flow: &Dataflow, literal: bool, goal: Goal) -> (PlanSummary, Vec<Shape>, 
         direct,
     };
     (summary, shapes.into_iter().collect(), forms)
-}
-
-/// What the passes must know about a data flow as a whole.
-struct FlowProperties {
-    reduces: bool,
-    reads_output: bool,
-    can_be_direct: bool,
-}
-
-impl FlowProperties {
-    fn of(flow: &Dataflow) -> Self {
-        let values = || flow.values.iter().map(|value| value.origin);
-        let custom = flow.collective == Collective::Custom;
-        let custom_sums = custom && values().any(|origin| matches!(origin, Origin::Sum(..)));
-        let reads_output = values().any(|origin| matches!(origin, Origin::PriorOutput(_)));
-        Self {
-            reduces: custom_sums || (flow.collective.has_operator() && !custom),
-            reads_output,
-            // Peers cannot store into an output that the schedule reads, or that differs from what it sends on.
-            can_be_direct: !custom_sums && !reads_output,
-        }
-    }
 }

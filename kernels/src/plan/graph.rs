@@ -1,10 +1,35 @@
-//! The classes and the tasks of all ranks, as the passes see them.
+//! A data flow's properties, its classes and the tasks of all ranks, as the passes see them.
 
-use oxccl_algorithms::Rank;
-use oxccl_algorithms::dataflow::ValueId;
+use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
+use oxccl_algorithms::{Collective, Rank};
 use smallvec::{SmallVec, smallvec};
 
 use super::shape::Shape;
+
+/// What the passes must know about a data flow as a whole.
+pub(crate) struct FlowProperties {
+    pub(crate) collective: Collective,
+    /// Whether the collective reduces, in which case a copy may scale its input.
+    pub(crate) reduces: bool,
+    pub(crate) reads_output: bool,
+    pub(crate) can_be_direct: bool,
+}
+
+impl FlowProperties {
+    pub(crate) fn of(flow: &Dataflow) -> Self {
+        let values = || flow.values.iter().map(|value| value.origin);
+        let custom = flow.collective == Collective::Custom;
+        let custom_sums = custom && values().any(|origin| matches!(origin, Origin::Sum(..)));
+        let reads_output = values().any(|origin| matches!(origin, Origin::PriorOutput(_)));
+        Self {
+            collective: flow.collective,
+            reduces: custom_sums || (flow.collective.has_operator() && !custom),
+            reads_output,
+            // Peers cannot store into an output that the schedule reads, or that differs from what it sends on.
+            can_be_direct: !custom_sums && !reads_output,
+        }
+    }
+}
 
 /// How a share is cut: `repeats` times `count` classes of `run` chunks each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,18 +68,12 @@ impl Classes {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct TaskId(pub(crate) usize);
 
-/// One of a caller's two buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Side {
-    Input,
-    Output,
-}
-
 /// A task's class within one share of a caller's buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Location {
     pub(crate) rank: Rank,
-    pub(crate) side: Side,
+    /// `place::INPUT` or `place::OUTPUT`.
+    pub(crate) place: u32,
     pub(crate) share: u32,
 }
 

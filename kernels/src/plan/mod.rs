@@ -24,7 +24,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use oxccl_algorithms::{Rank, Verified};
+use oxccl_algorithms::Rank;
 
 pub use cut::{Cut, Extent};
 pub use origins::SourceStep;
@@ -48,11 +48,6 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Compiles a schedule. A `literal` plan merges no chunks, fuses no steps and stages everything.
-    pub fn new(verified: &Verified, literal: bool) -> Self {
-        driver::plan(verified.dataflow(), literal)
-    }
-
     /// What cuts and predictions need of the plan.
     pub fn summary(&self) -> &PlanSummary {
         &self.summary

@@ -120,17 +120,6 @@ impl Counter {
     }
 
     pub(super) fn finish(self) -> FormSummary {
-        let workload = self.workload();
-        FormSummary {
-            depth: workload.hops,
-            frame_cells: self.cells.into_iter().flatten().max().unwrap_or(0),
-            hold: self.hold,
-            workload,
-            hops: self.hops,
-        }
-    }
-
-    fn workload(&self) -> Workload {
         let depths = self.accesses.iter().map(Vec::len).fold(1, usize::max);
         let mut by_depth = vec![Accesses::default(); depths];
         for of_rank in &self.accesses {
@@ -140,12 +129,19 @@ impl Counter {
         }
         let sum = |all: &Vec<Accesses>| all.iter().copied().fold(Accesses::default(), add);
         let by_rank: Vec<_> = self.accesses.iter().map(sum).collect();
-        Workload {
+        let workload = Workload {
             hops: depths as u32 - 1,
             critical: sum(&by_depth),
             total: sum(&by_rank),
             busiest: by_rank.into_iter().fold(Accesses::default(), busier),
             footprint: self.footprint,
+        };
+        FormSummary {
+            depth: workload.hops,
+            frame_cells: self.cells.into_iter().flatten().max().unwrap_or(0),
+            hold: self.hold,
+            workload,
+            hops: self.hops,
         }
     }
 }

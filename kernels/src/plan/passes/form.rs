@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashMapExt};
 use oxccl_algorithms::cost::Hop;
 
 use super::in_place::Safety;
-use crate::plan::graph::{Graph, Location, Side, Source};
+use crate::plan::graph::{Graph, Location, Source};
 use crate::plan::shape::Shape;
 use crate::plan::table::{Neighbour, Operand, Table, Task, place};
 
@@ -143,9 +143,5 @@ fn access(tables: &mut [Table], rank: usize, location: Location) -> Operand {
         tables[owner].neighbours[rank].accesses_us = 1;
         tables[rank].neighbours[owner].needs_progress = 1;
     }
-    let place = match location.side {
-        Side::Input => place::INPUT,
-        Side::Output => place::OUTPUT,
-    };
-    Operand::new(owner, place, location.share)
+    Operand::new(owner, location.place, location.share)
 }

@@ -10,8 +10,9 @@ use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
 use smallvec::{SmallVec, smallvec};
 
 use super::classes::columns_of;
-use crate::plan::graph::{Classes, Graph, Location, Side, Source, Sources, Task, TaskId};
+use crate::plan::graph::{Classes, Graph, Location, Source, Sources, Task, TaskId};
 use crate::plan::shape::{MAX_OPERANDS, Shape, Term};
+use crate::plan::table::place;
 
 /// Sources over all shapes of a kernel. Compile time grows with them.
 pub(crate) const CODE_BUDGET: usize = 64;
@@ -95,13 +96,13 @@ pub(crate) fn fuse(flow: &Dataflow, classes: &Classes, width: Option<usize>) -> 
         };
         let (id, value, uses) = (ValueId(index as u32), flow.values[index], &uses[index]);
         let rank = value.rank;
-        let initial = |side, chunk: u32| {
+        let initial = |place, chunk: u32| {
             let share = chunk / columns;
-            Pending::leaf(Source::Buffer(Location { rank, side, share }))
+            Pending::leaf(Source::Buffer(Location { rank, place, share }))
         };
         let pending = match value.origin {
-            Origin::Input(chunk) => initial(Side::Input, chunk),
-            Origin::PriorOutput(chunk) => initial(Side::Output, chunk),
+            Origin::Input(chunk) => initial(place::INPUT, chunk),
+            Origin::PriorOutput(chunk) => initial(place::OUTPUT, chunk),
             Origin::Undefined => Pending {
                 shape: Shape::default(),
                 sources: Sources::new(),
@@ -197,7 +198,7 @@ impl Fuser {
             task.completes |= custom;
             task.outputs.push(Location {
                 rank: task.rank,
-                side: Side::Output,
+                place: place::OUTPUT,
                 share,
             });
         }

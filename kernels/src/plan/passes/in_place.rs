@@ -3,12 +3,13 @@
 //! Ranks choose their placements alone, so one plan must serve any mix of them.
 
 use foldhash::{HashMap, HashMapExt};
-use oxccl_algorithms::{Collective, Rank};
+use oxccl_algorithms::Rank;
 use smallvec::{SmallVec, smallvec};
 
 use super::ancestry::Ancestry;
 use super::depth::depths;
-use crate::plan::graph::{Graph, Location, Side, Source, Task, TaskId};
+use crate::plan::graph::{FlowProperties, Graph, Location, Source, Task, TaskId};
+use crate::plan::table::place;
 
 /// What a rank must do for its reads to come before the stores that overlay them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,30 +24,15 @@ pub(crate) enum Safety {
     Unsafe,
 }
 
-/// Which locations are the same memory in place.
-pub(crate) struct Aliases {
-    collective: Collective,
-    /// Whether the collective reduces, in which case a copy may scale its input.
-    reduces: bool,
-}
-
-impl Aliases {
-    pub(crate) fn new(collective: Collective, reduces: bool) -> Self {
-        Self {
-            collective,
-            reduces,
-        }
-    }
-
-    fn memory(&self, location: Location, class: u32) -> (Rank, u32, u32) {
-        let (input, output) = self.collective.in_place_starts(location.rank.index());
-        let start = if location.side == Side::Input {
-            input
-        } else {
-            output
-        };
-        (location.rank, class, start as u32 + location.share)
-    }
+/// Gives the same for locations that are the same memory in place.
+fn memory_of(flow: &FlowProperties, location: Location, class: u32) -> (Rank, u32, u32) {
+    let (input, output) = flow.collective.in_place_starts(location.rank.index());
+    let start = if location.place == place::INPUT {
+        input
+    } else {
+        output
+    };
+    (location.rank, class, start as u32 + location.share)
 }
 
 /// A store, and the other tasks' reads of its memory that it does not wait for.
@@ -57,9 +43,9 @@ struct Hazard {
 }
 
 /// Makes a staged graph safe in place. A store that comes too early waits in a cell.
-pub(crate) fn repair(graph: &mut Graph, aliases: &Aliases, reads_output: bool) -> Safety {
+pub(crate) fn repair(graph: &mut Graph, flow: &FlowProperties) -> Safety {
     let depths = depths(graph);
-    let hazards = hazards(graph, &depths, aliases, reads_output);
+    let hazards = hazards(graph, &depths, flow);
     for hazard in &hazards {
         let after_reads = hazard.readers.iter().map(|reader| depths[reader.0] + 1);
         let earliest = after_reads.fold(0, u32::max);
@@ -74,7 +60,7 @@ pub(crate) fn repair(graph: &mut Graph, aliases: &Aliases, reads_output: bool) -
             graph.add(late_store);
         }
     }
-    match (hazards.is_empty(), reads_output) {
+    match (hazards.is_empty(), flow.reads_output) {
         (true, _) => Safety::Free,
         (false, false) => Safety::OrderedInPlace,
         (false, true) => Safety::Ordered,
@@ -82,7 +68,7 @@ pub(crate) fn repair(graph: &mut Graph, aliases: &Aliases, reads_output: bool) -
 }
 
 /// Says whether a direct graph is safe in place as it stands.
-pub(crate) fn judge(graph: &Graph, depths: &[u32], aliases: &Aliases) -> Safety {
+pub(crate) fn judge(graph: &Graph, depths: &[u32], flow: &FlowProperties) -> Safety {
     let safety_of = |hazard: &Hazard| {
         let writer = hazard.writer;
         let comes_first = |reader: &TaskId| {
@@ -93,16 +79,16 @@ pub(crate) fn judge(graph: &Graph, depths: &[u32], aliases: &Aliases) -> Safety 
             false => Safety::Unsafe,
         }
     };
-    let hazards = hazards(graph, depths, aliases, false);
+    let hazards = hazards(graph, depths, flow);
     hazards.iter().map(safety_of).max().unwrap_or(Safety::Free)
 }
 
-fn hazards(graph: &Graph, depths: &[u32], aliases: &Aliases, reads_output: bool) -> Vec<Hazard> {
+fn hazards(graph: &Graph, depths: &[u32], flow: &FlowProperties) -> Vec<Hazard> {
     let mut readers: HashMap<_, SmallVec<[TaskId; 2]>> = HashMap::new();
     for (index, task) in graph.tasks.iter().enumerate() {
         for source in &task.sources {
             if let Source::Buffer(location) = source {
-                let memory = aliases.memory(*location, task.class);
+                let memory = memory_of(flow, *location, task.class);
                 readers.entry(memory).or_default().push(TaskId(index));
             }
         }
@@ -111,11 +97,11 @@ fn hazards(graph: &Graph, depths: &[u32], aliases: &Aliases, reads_output: bool)
     let mut hazards = Vec::new();
     for (index, task) in graph.tasks.iter().enumerate() {
         for &output in &task.outputs {
-            let memory = aliases.memory(output, task.class);
+            let memory = memory_of(flow, output, task.class);
             // In place, a copy onto itself is skipped when it runs.
             let onto_itself = matches!(task.copied(), Some(Source::Buffer(location))
-                if aliases.memory(location, task.class) == memory);
-            if onto_itself && !aliases.reduces && !reads_output {
+                if memory_of(flow, location, task.class) == memory);
+            if onto_itself && !flow.reduces && !flow.reads_output {
                 continue;
             }
             let writer = TaskId(index);
