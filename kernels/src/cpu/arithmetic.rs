@@ -1,14 +1,13 @@
 //! The operators on the CPU, with the kernel's rounding.
 
+use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 use crate::DataType;
 use crate::types::Arithmetic;
 
-trait Element: Copy {
-    fn read(bytes: &[u8]) -> Self;
-    fn write(self, bytes: &mut [u8]);
+trait Element: Pod {
     fn add(self, other: Self) -> Self;
     fn mul(self, other: Self) -> Self;
     fn larger(self, other: Self) -> Self;
@@ -16,23 +15,9 @@ trait Element: Copy {
     fn divide(self, ranks: u32) -> Self;
 }
 
-macro_rules! bytes_of {
-    ($bits:ty, $from_bits:expr, $to_bits:expr) => {
-        fn read(bytes: &[u8]) -> Self {
-            let mut own = [0; size_of::<Self>()];
-            own.copy_from_slice(bytes);
-            $from_bits(<$bits>::from_le_bytes(own))
-        }
-        fn write(self, bytes: &mut [u8]) {
-            bytes.copy_from_slice(&$to_bits(self).to_le_bytes());
-        }
-    };
-}
-
 macro_rules! integers {
     ($($type:ty),*) => {$(
         impl Element for $type {
-            bytes_of!($type, std::convert::identity, std::convert::identity);
             fn add(self, other: Self) -> Self { self.wrapping_add(other) }
             fn mul(self, other: Self) -> Self { self.wrapping_mul(other) }
             fn larger(self, other: Self) -> Self { self.max(other) }
@@ -44,9 +29,8 @@ macro_rules! integers {
 integers!(i8, u8, i32, u32, i64, u64);
 
 macro_rules! floats {
-    ($($type:ty: $bits:ty, $wide:ty, $widen:expr, $narrow:expr;)*) => {$(
+    ($($type:ty: $wide:ty, $widen:expr, $narrow:expr;)*) => {$(
         impl Element for $type {
-            bytes_of!($bits, Self::from_bits, |value: Self| value.to_bits());
             fn add(self, other: Self) -> Self { $narrow($widen(self) + $widen(other)) }
             fn mul(self, other: Self) -> Self { $narrow($widen(self) * $widen(other)) }
             // As on the GPU, -0 is below +0.
@@ -63,12 +47,12 @@ macro_rules! floats {
     )*};
 }
 floats! {
-    f32: u32, f32, std::convert::identity, std::convert::identity;
-    f64: u64, f64, std::convert::identity, std::convert::identity;
-    f16: u16, f32, f16::to_f32, f16::from_f32;
-    bf16: u16, f32, bf16::to_f32, bf16::from_f32;
-    F8E4M3: u8, f32, |value: F8E4M3| value.to_f32(), F8E4M3::from_f32;
-    F8E5M2: u8, f32, |value: F8E5M2| value.to_f32(), F8E5M2::from_f32;
+    f32: f32, std::convert::identity, std::convert::identity;
+    f64: f64, std::convert::identity, std::convert::identity;
+    f16: f32, f16::to_f32, f16::from_f32;
+    bf16: f32, bf16::to_f32, bf16::from_f32;
+    F8E4M3: f32, |value: F8E4M3| value.to_f32(), F8E4M3::from_f32;
+    F8E5M2: f32, |value: F8E5M2| value.to_f32(), F8E5M2::from_f32;
 }
 
 /// One change to every element of some values.
@@ -100,13 +84,14 @@ pub(super) fn update(data_type: DataType, values: &mut [u8], update: Update) {
 fn update_as<T: Element>(values: &mut [u8], update: Update) {
     fn map<T: Element>(values: &mut [u8], change: impl Fn(T) -> T) {
         for value in values.chunks_exact_mut(size_of::<T>()) {
-            change(T::read(value)).write(value);
+            value.copy_from_slice(bytes_of(&change(pod_read_unaligned(value))));
         }
     }
     fn zip<T: Element>(values: &mut [u8], others: &[u8], combine: impl Fn(T, T) -> T) {
         let others = others.chunks_exact(size_of::<T>());
         for (value, other) in values.chunks_exact_mut(size_of::<T>()).zip(others) {
-            combine(T::read(value), T::read(other)).write(value);
+            let result = combine(pod_read_unaligned(value), pod_read_unaligned(other));
+            value.copy_from_slice(bytes_of(&result));
         }
     }
     match update {
@@ -115,7 +100,7 @@ fn update_as<T: Element>(values: &mut [u8], update: Update) {
         Update::Combine(Arithmetic::Min, others) => zip(values, others, T::smaller),
         Update::Combine(_, others) => zip(values, others, T::add),
         Update::Scale(word) => {
-            let scalar = T::read(&word.to_le_bytes()[..size_of::<T>()]);
+            let scalar = pod_read_unaligned(&word.to_le_bytes()[..size_of::<T>()]);
             map(values, |value: T| value.mul(scalar));
         }
         Update::Divide(ranks) => map(values, |value: T| value.divide(ranks)),

@@ -259,23 +259,16 @@ impl<'a> Block<'a> {
 
     /// Tells `peer` of our `progress`, and before that of the call hash if its first cells are full.
     fn announce(&self, peer: usize, next_tick: u32, progress: u64) {
-        let (
-            Peer {
-                signals_in,
-                signals_out,
-                ..
-            },
-            neighbour,
-        ) = (self.peers[peer], &self.table.neighbours[peer]);
+        let (links, neighbour) = (&self.peers[peer], &self.table.neighbours[peer]);
         let call_hash_is_due = self.call.protocol == Protocol::Simple
             && neighbour.fills_to > 0
             && next_tick == neighbour.fills_from + 1;
         let call_hash = call_hash_is_due.then_some((CALL_HASH, self.call_hash));
         let words = call_hash.into_iter().chain([(PROGRESS, progress)]);
-        let mailbox = signals_in.plus(offset_of!(Signals, mailbox)).load();
+        let mailbox = links.signals_in.plus(offset_of!(Signals, mailbox)).load();
         // SAFETY: the mesh has put the address there, and the mailbox is this block's.
         let Some(mailbox) = (unsafe { MailboxView::at(mailbox) }) else {
-            return words.for_each(|(field, word)| signals_out.plus(field).store(word));
+            return words.for_each(|(field, word)| links.signals_out.plus(field).store(word));
         };
         self.post_cells(mailbox, peer, next_tick);
         let signals = self.index as usize * size_of::<Signals>();

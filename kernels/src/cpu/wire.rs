@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use oxccl_transports::access;
 
 use crate::launch::COUNT_SHIFT;
-use crate::types::Protocol;
+use crate::types::{Protocol, word_of};
 
 /// Data in an LL128 line. The flag follows it.
 const LINE_DATA: usize = 112;
@@ -56,16 +56,6 @@ pub(super) fn flags_of(count: u64, call_hash: u64) -> u64 {
     flag(call_hash << 1) | flag(call_hash >> (COUNT_SHIFT - 2)) << 32
 }
 
-fn word_of(bytes: &[u8]) -> u64 {
-    let mut word = [0; 8];
-    word[..bytes.len()].copy_from_slice(bytes);
-    u64::from_le_bytes(word)
-}
-
-fn unpack(word: u64, bytes: &mut [u8]) {
-    bytes.copy_from_slice(&word.to_le_bytes()[..bytes.len()]);
-}
-
 /// A cell of a flagged protocol. Offsets count data, and are multiples of a line's.
 pub(super) struct FlaggedCell {
     pub(super) start: Word,
@@ -96,7 +86,7 @@ impl FlaggedCell {
                 Protocol::Ll => self.start.plus(2 * at).load_flagged(self.flag).unwrap_or(0),
                 _ => self.line(at).plus(at % LINE_DATA).load(),
             };
-            unpack(word, bytes);
+            bytes.copy_from_slice(&word.to_le_bytes()[..bytes.len()]);
         }
     }
 

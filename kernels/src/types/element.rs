@@ -82,6 +82,13 @@ impl fmt::Display for DataType {
     }
 }
 
+/// Up to 8 `bytes` as a little-endian number.
+pub(crate) fn word_of(bytes: &[u8]) -> u64 {
+    let mut word = [0; 8];
+    word[..bytes.len()].copy_from_slice(bytes);
+    u64::from_le_bytes(word)
+}
+
 /// One element of any type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Scalar {
@@ -93,9 +100,7 @@ impl Scalar {
     /// The element with these little-endian bytes, if there are as many as the type has.
     pub fn from_bytes(data_type: DataType, bytes: &[u8]) -> Option<Self> {
         (bytes.len() == data_type.size()).then(|| {
-            let mut word = [0; 8];
-            word[..bytes.len()].copy_from_slice(bytes);
-            let bits = u64::from_le_bytes(word);
+            let bits = word_of(bytes);
             Self { data_type, bits }
         })
     }

@@ -4,6 +4,7 @@ mod element;
 mod operator;
 mod protocol;
 
+pub(crate) use element::word_of;
 pub use element::{DataType, ReduceOp, Scalar};
 pub use operator::Operator;
 pub(crate) use operator::{Arithmetic, scalar_word};
