@@ -92,7 +92,7 @@ impl DataPort {
     /// The control connections of the peers that have greeted by now. Data connections are kept.
     pub(crate) fn accept(&self) -> Result<Vec<(usize, TcpStream)>, Error> {
         let mut control = Vec::new();
-        for (stream, greeting) in lock(&self.acceptor).accept_within(Duration::ZERO)? {
+        for (stream, greeting) in lock(&self.acceptor).accept(Duration::ZERO)? {
             match greeting.info.rank {
                 peer if peer == self.info.rank || peer >= self.info.ranks => {}
                 peer if greeting.port == Purpose::Control as u16 => control.push((peer, stream)),

@@ -12,7 +12,9 @@ use nix::sys::socket::{setsockopt, sockopt::Linger};
 
 use crate::bootstrap::ranks::{Neighbours, RankInfo, tree_neighbours};
 use crate::bootstrap::socket::{Acceptor, Greeting, Secret, VERSION, readable, wire};
-use crate::timeouts::{ABORT_PAUSE, Deadline, IDLE_POLL, RANK0_LINGER, SHORT_LINGER, names};
+use crate::timeouts::{
+    ABORT_PAUSE, ACCEPT_POLL, Deadline, IDLE_POLL, RANK0_LINGER, SHORT_LINGER, names,
+};
 use crate::{Error, spawn};
 
 /// A rank's neighbours, or why the rendezvous has failed. A failure's format must never change.
@@ -114,11 +116,8 @@ impl Server {
     fn collect(&mut self, acceptor: &mut Acceptor<TcpListener>) -> Result<(), Error> {
         loop {
             // An id may never be used.
-            let accepted = match self.first {
-                None => acceptor.accept_within(IDLE_POLL),
-                Some(_) => acceptor.accept(),
-            };
-            let accepted = accepted.map_err(|error| {
+            let poll = self.first.map_or(IDLE_POLL, |_| ACCEPT_POLL);
+            let accepted = acceptor.accept(poll).map_err(|error| {
                 Error::Bootstrap(format!(
                     "the process that made the id, as a rule rank 0, needs a descriptor for each rank, and {error}"
                 ))
@@ -169,7 +168,7 @@ impl Server {
                     log::warn!(target: "oxccl::init", "the start has failed: {error}. Rank 0 stays for at most {RANK0_LINGER:?}, to tell {late}");
                 }
             }
-            let Ok(accepted) = acceptor.accept() else {
+            let Ok(accepted) = acceptor.accept(ACCEPT_POLL) else {
                 std::thread::sleep(ABORT_PAUSE);
                 continue;
             };

@@ -31,7 +31,7 @@ impl AcceptThread {
         let own = is_closed.clone();
         let work = move || {
             while !own.load(Ordering::Acquire) {
-                match acceptor.accept_within(IDLE_POLL) {
+                match acceptor.accept(IDLE_POLL) {
                     Ok(accepted) => accepted.into_iter().for_each(|it| serve(it.0, it.1)),
                     Err(error) => {
                         on_error(error);

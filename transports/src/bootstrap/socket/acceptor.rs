@@ -15,7 +15,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, Backlog, getsockopt, sockopt::PeerCredentials};
 
 use super::greeting::{GREETING_BYTES, Greeting, Secret};
-use crate::timeouts::{ACCEPT_POLL, ANSWER_TIME, Deadline};
+use crate::timeouts::{ANSWER_TIME, Deadline};
 use crate::{Error, refused};
 
 /// The most connections that have yet to greet. A rank greets at once, so the oldest is dropped.
@@ -107,18 +107,14 @@ impl<L: Listener> Acceptor<L> {
         })
     }
 
-    /// Waits for a moment, and returns the connections that have greeted by then.
-    pub(crate) fn accept(&mut self) -> Accepted<L::Stream> {
-        self.accept_within(ACCEPT_POLL)
-    }
-
     /// The connections that have yet to greet, and then the listener.
     pub(crate) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let pending = self.pending.iter().map(|(stream, ..)| stream.as_fd());
         pending.chain([self.listener.as_fd()])
     }
 
-    pub(crate) fn accept_within(&mut self, timeout: Duration) -> Accepted<L::Stream> {
+    /// Waits at most `timeout`, and returns the connections that have greeted by then.
+    pub(crate) fn accept(&mut self, timeout: Duration) -> Accepted<L::Stream> {
         let ready = readable(self.sockets(), timeout)?;
         let mut accepted = Vec::new();
         for ((mut stream, mut bytes, deadline), &is_ready) in

@@ -31,11 +31,6 @@ impl Secret {
         (filled.map_err(std::io::Error::other)).map_err(refused("get random bytes"))?;
         Ok(Self(bytes))
     }
-
-    /// Compares in constant time, as BLAKE3's hashes do.
-    fn matches(self, theirs: [u8; 32]) -> bool {
-        blake3::Hash::from(self.0) == blake3::Hash::from(theirs)
-    }
 }
 
 impl fmt::Debug for Secret {
@@ -99,7 +94,9 @@ impl Greeting {
             version.trim_end_matches('\0').into(),
         );
         let is_valid = info.rank < info.ranks && info.ranks <= MAX_RANKS;
-        (secret.matches(*theirs) && is_valid).then_some(Self {
+        // BLAKE3's hashes compare in constant time.
+        let knows_secret = blake3::Hash::from(secret.0) == blake3::Hash::from(*theirs);
+        (knows_secret && is_valid).then_some(Self {
             info,
             port,
             version,

@@ -10,7 +10,7 @@ use super::router::{Neighbour, Router};
 use crate::bootstrap::interrupt::{Interrupt, aborted};
 use crate::bootstrap::ranks::{Neighbours, RankInfo};
 use crate::bootstrap::socket::{Accepted, Acceptor, Secret, dial};
-use crate::timeouts::{ANSWER_TIME, CHILD_PROBE, Deadline};
+use crate::timeouts::{ACCEPT_POLL, ANSWER_TIME, CHILD_PROBE, Deadline};
 use crate::{Error, lock, refused};
 
 impl Bootstrap {
@@ -25,7 +25,7 @@ impl Bootstrap {
         let ip = (listener.local_addr().map_err(refused("set up a socket"))?).ip();
         let mut acceptor = Acceptor::new(listener, secret)?;
         let call = |rank, address| dial(info, (rank, address), secret, &[]);
-        let arrivals = move || acceptor.accept();
+        let arrivals = move || acceptor.accept(ACCEPT_POLL);
         Self::connect_with(info, ip, call, arrivals, neighbours, interrupt)
     }
 

@@ -7,13 +7,11 @@ mod router;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::net::{IpAddr, Shutdown};
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 use self::message::Payload;
 pub(crate) use self::message::RankEvent;
@@ -63,6 +61,7 @@ impl Bootstrap {
         self.gather_unless(&|| self.is_interrupted(), awaited, value)
     }
 
+    /// As [`Self::gather`], but the wait ends once it `is_aborted`.
     pub(super) fn gather_unless<T: Serialize + DeserializeOwned>(
         &self,
         is_aborted: &dyn Fn() -> bool,
@@ -73,17 +72,6 @@ impl Bootstrap {
         let decode = |(rank, value)| {
             serde_json::from_value(value).map_err(refused(format!("understand rank {rank}")))
         };
-        let values = self.exchange(awaited, value, is_aborted)?;
-        values.into_iter().map(decode).collect()
-    }
-
-    /// Sends `value` to all ranks, and waits for each rank's.
-    fn exchange(
-        &self,
-        awaited: &str,
-        value: Value,
-        is_aborted: &dyn Fn() -> bool,
-    ) -> Result<BTreeMap<usize, Value>, Error> {
         let (ranks, round) = (self.ranks(), lock(&self.router.state).round);
         let was_healthy = lock(&self.router.state).failure.is_none();
         self.router.broadcast(Payload::Part { round, value })?;
@@ -120,7 +108,9 @@ impl Bootstrap {
         }
         if is_complete(&state) {
             state.round += 1;
-            return Ok(std::mem::take(&mut state.parts[parity]));
+            let values = std::mem::take(&mut state.parts[parity]);
+            drop(state);
+            return values.into_iter().map(decode).collect();
         }
         if let Some(failure) = &state.failure {
             return Err(failure.clone());

@@ -1,5 +1,6 @@
 //! Ranks that end while others leave or gather.
 
+use std::collections::BTreeMap;
 use std::sync::{Barrier, OnceLock};
 use std::thread;
 use std::time::Duration;
