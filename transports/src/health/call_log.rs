@@ -202,7 +202,7 @@ impl CallLog {
     }
 
     /// The entries that a sequence still has after call `seen`, which moves on with them.
-    pub(super) fn after(&self, sequence: Sequence, seen: &mut u64) -> impl Iterator<Item = Entry> {
+    pub(crate) fn after(&self, sequence: Sequence, seen: &mut u64) -> impl Iterator<Item = Entry> {
         let slots = self.extent(sequence).1;
         std::iter::from_fn(move || {
             loop {

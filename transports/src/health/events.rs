@@ -1,6 +1,6 @@
 //! Keeps the health of several nodes in step, through the bootstrap's rank events.
 
-use super::{Entry, Health, Presence, Sequence};
+use super::{Entry, Failure, Health, Presence, Sequence};
 use crate::bootstrap::{Bootstrap, RankEvent};
 
 impl Health {
@@ -8,7 +8,7 @@ impl Health {
     pub(crate) fn follow(&self, bootstrap: &Bootstrap, local: Vec<usize>) {
         let (health, rank) = (self.clone(), bootstrap.rank());
         bootstrap.listen(move |from, event| match event {
-            RankEvent::Lost => health.lose(from),
+            RankEvent::Lost => health.fail_because(from, Failure::of(Failure::LOST, from), ""),
             RankEvent::Left(_) => health.set_presence(from, Presence::Left),
             _ if local.contains(&from) => {}
             RankEvent::Aborted(report) => health.import_report(from, report),
@@ -42,7 +42,9 @@ impl HealthPublisher {
     /// calls too, but ranks whose calls differ may never use a common link.
     pub fn publish_calls(&mut self, health: &Health, bootstrap: &Bootstrap) {
         const LATEST: usize = 16;
-        let entries = health.calls_after(Sequence::Collectives, &mut self.calls);
+        let entries = health
+            .call_log
+            .after(Sequence::Collectives, &mut self.calls);
         let entries: Vec<_> = entries.map(Entry::to_words).collect();
         if !entries.is_empty() {
             let latest = &entries[entries.len().saturating_sub(LATEST)..];

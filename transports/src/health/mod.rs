@@ -29,7 +29,7 @@ pub struct Health {
     /// Where kernels see the abort flag.
     device_address: u64,
     ranks: usize,
-    call_log: CallLog,
+    pub(crate) call_log: CallLog,
     _memory: Arc<dyn Send + Sync>,
 }
 
@@ -166,24 +166,12 @@ impl Health {
         }
     }
 
-    /// Compares a call with the same call of other ranks. A difference fails the local `rank`.
+    /// Compares a call with the same call of other ranks. A difference fails the local `rank`,
+    /// unless an earlier failure explains it.
     pub fn check_call(&self, rank: usize, sequence: Sequence, entry: &Entry) {
-        if let Err(conflict) = self.call_log.enter(sequence, entry) {
-            self.record_conflict(rank, sequence, conflict);
-        }
-    }
-
-    /// The entries that a sequence still has after call `seen`, which moves on with them.
-    pub(crate) fn calls_after(
-        &self,
-        sequence: Sequence,
-        seen: &mut u64,
-    ) -> impl Iterator<Item = Entry> {
-        self.call_log.after(sequence, seen)
-    }
-
-    /// Fails `rank` with a conflict, unless an earlier failure explains the conflict.
-    fn record_conflict(&self, rank: usize, sequence: Sequence, conflict: Conflict) {
+        let Err(conflict) = self.call_log.enter(sequence, entry) else {
+            return;
+        };
         if self.first_failure(rank).is_some() {
             return;
         }
@@ -202,11 +190,6 @@ impl Health {
             },
         };
         self.fail(rank, failure);
-    }
-
-    /// Records that a rank's process has ended, unless an earlier failure explains that.
-    fn lose(&self, rank: usize) {
-        self.fail_because(rank, Failure::of(Failure::LOST, rank), "");
     }
 
     fn failure_in(&self, rank: usize, field: usize) -> Option<Failure> {

@@ -18,7 +18,7 @@ pub(crate) const PAGE: u64 = 64 << 10;
 /// Zeroed pages, which cost nothing until they are touched.
 pub(crate) struct HostMemory {
     pub(crate) address: u64,
-    bytes: usize,
+    pub(crate) bytes: usize,
 }
 
 impl HostMemory {

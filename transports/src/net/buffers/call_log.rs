@@ -46,7 +46,7 @@ impl CallLogSender {
         let mut writes = Vec::new();
         for (index, sequence) in self.sequences.into_iter().enumerate() {
             let sent = &mut self.sent[index];
-            for entry in self.health.calls_after(sequence, &mut self.seen[index]) {
+            for entry in self.health.call_log.after(sequence, &mut self.seen[index]) {
                 let fields = entry.to_words();
                 sent[NUMBER] += 1;
                 let changed = (0..fields.len()).filter(|&at| at != HASH && fields[at] != sent[at]);

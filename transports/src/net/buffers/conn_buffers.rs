@@ -26,6 +26,8 @@ pub(crate) struct ConnBuffers {
     pub(crate) memory: Arc<HostMemory>,
     gpu: Option<Arc<DeviceMemory>>,
     layout: LinkLayout,
+    /// How much of one link lies in host memory.
+    link_bytes: u64,
     /// Checks the entries of the call log that come among the peer's flags.
     pub call_log: Option<Arc<CallLogReceiver>>,
 }
@@ -39,35 +41,23 @@ impl ConnBuffers {
             DeviceMemory::uninitialised(context, bytes).map(Arc::new)
         };
         let gpu = context.map(on_gpu).transpose()?;
-        let memory = HostMemory::zeroed(Self::host_bytes(&layout, gpu.is_some()) as usize)?;
-        let memory = Arc::new(memory);
-        Ok(Self {
-            memory,
-            gpu,
-            layout,
-            call_log: None,
-        })
-    }
-
-    /// How much of one link lies in host memory.
-    fn host_link_bytes(layout: &LinkLayout, has_gpu: bool) -> u64 {
-        if has_gpu {
-            layout.simple_fifos
-        } else {
-            layout.bytes
-        }
-    }
-
-    fn host_bytes(layout: &LinkLayout, has_gpu: bool) -> u64 {
+        let link_bytes = context.map_or(layout.bytes, |_| layout.simple_fifos);
         let mailboxes =
             (u64::from(layout.block_count) + CHANNEL_MAILBOXES) * size_of::<Mailbox>() as u64;
-        (2 * Self::host_link_bytes(layout, has_gpu) + mailboxes).next_multiple_of(PAGE)
+        let bytes = (2 * link_bytes + mailboxes).next_multiple_of(PAGE);
+        Ok(Self {
+            memory: Arc::new(HostMemory::zeroed(bytes as usize)?),
+            gpu,
+            layout,
+            link_bytes,
+            call_log: None,
+        })
     }
 
     /// The addresses of the host memory, which is whole pages and starts with the inbox.
     pub fn host(&self) -> Range<u64> {
         let start = self.memory.address;
-        start..start + Self::host_bytes(&self.layout, self.gpu.is_some())
+        start..start + self.memory.bytes as u64
     }
 
     /// The addresses of the GPU memory, which is one allocation.
@@ -75,15 +65,11 @@ impl ConnBuffers {
         (self.gpu.as_ref()).map(|memory| memory.address()..memory.address() + memory.bytes() as u64)
     }
 
-    fn outbox_offset(&self) -> u64 {
-        Self::host_link_bytes(&self.layout, self.gpu.is_some())
-    }
-
     /// The links, given where their host memory is seen.
     fn route(&self, start: u64) -> Route {
         Route {
             inbox: start,
-            outbox: start + self.outbox_offset(),
+            outbox: start + self.link_bytes,
         }
     }
 
@@ -95,7 +81,7 @@ impl ConnBuffers {
     }
 
     fn mailbox_offset(&self, index: u64) -> u64 {
-        2 * self.outbox_offset() + index * size_of::<Mailbox>() as u64
+        2 * self.link_bytes + index * size_of::<Mailbox>() as u64
     }
 
     /// Tells the rank's kernels, which see the memory at `start`, where their mailboxes are.
