@@ -201,8 +201,7 @@ def first_call(runs: Runs, corpus: Path) -> str:
         arguments = ["bench", bench_name(line["collective"]), "--schedule", str(corpus / file), "-n", "1"]
         arguments += size_list([8 * KIB, 16 * MIB])
         with tempfile.TemporaryDirectory() as cache:
-            # NVRTC has a cache of its own.
-            variables = {"OXCCL_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+            variables = {"OXCCL_CACHE_DIR": cache}
             names = [f"{state}-{file.replace('/', '-')}" for state in ["cold", "warm"]]
             reports = [runs.run(name, arguments, variables) for name in names]
         return [(report["first_call_seconds"], file, report["create_seconds"]) for report in reports]

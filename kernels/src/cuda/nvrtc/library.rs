@@ -144,7 +144,10 @@ impl Nvrtc {
             |text: &str| CString::new(text).map_err(|error| Error::Compile(error.to_string()));
         let architecture = format!("--gpu-architecture={code}");
         let options = [architecture.as_str(), "--std=c++17", "--disable-warnings"];
-        let options = options.into_iter().chain(option).map(terminated);
+        // oxccl has its own cache. A hit in NVRTC's would leave NVRTC's set-up, and so its exit
+        // handlers, to a background compile, which an exit would then crash.
+        let no_cache = (self.version >= (12, 9)).then_some("--no-cache");
+        let options = (options.into_iter().chain(no_cache).chain(option)).map(terminated);
         let (source, options) = (terminated(source)?, options.collect::<Result<Vec<_>, _>>()?);
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let mut program = null_mut();
