@@ -208,19 +208,27 @@ impl GpuRank {
         true
     }
 
-    /// Whether a graph with a call of the rank still exists.
+    /// Tracks the graphs that are captured from now on. The driver then takes some microseconds
+    /// longer to launch each.
+    pub(crate) fn track_graphs(&mut self) {
+        self.order.graphs.get_or_insert_default();
+    }
+
+    /// Whether a tracked graph with a call of the rank still exists.
     pub(crate) fn has_graphs(&self) -> bool {
-        self.order.graphs.exist()
+        self.order.graphs.iter().any(|graphs| graphs.exist())
     }
 
     /// Waits for the rank's calls, and frees it. An abort may come from another thread than the one
-    /// that launches graphs, so after one the rank lasts as long as they do.
+    /// that launches graphs, so after one the rank lasts as long as tracked ones do.
     pub(crate) fn end(mut self) {
         let is_aborted = || self.local.mesh.health().is_aborted();
         while !is_aborted() && !self.is_idle_within(GPU_POLL) {}
         if is_aborted() {
             self.is_idle_within(ABORTED_KERNEL_WAIT);
-            std::mem::take(&mut self.order.graphs).drop_after(Box::new(self));
+            if let Some(graphs) = self.order.graphs.take() {
+                graphs.drop_after(Box::new(self));
+            }
         }
     }
 

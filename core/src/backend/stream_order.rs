@@ -40,7 +40,8 @@ pub(super) struct StreamOrder {
     stream_id: Option<u64>,
     /// Recent captures. Once there is one, a graph may launch calls at any time, unseen.
     captures: VecDeque<Captured>,
-    pub(super) graphs: GraphHolds,
+    /// Present if the graphs are tracked.
+    pub(super) graphs: Option<GraphHolds>,
     /// The event that joins the streams of one group.
     scratch: Event,
     /// When a stream last failed to drain, and how long to leave streams alone after that.
@@ -56,7 +57,7 @@ impl StreamOrder {
             context: context.clone(),
             stream_id: None,
             captures: VecDeque::new(),
-            graphs: GraphHolds::default(),
+            graphs: None,
             scratch: Event::new(context)?,
             undrained: None,
         })
@@ -129,7 +130,7 @@ impl StreamOrder {
                 (before.stream, before.kernel) = (stream, kernel);
                 return Ok(());
             }
-            self.graphs.add(graph)?;
+            (self.graphs.iter()).try_for_each(|graphs| graphs.add(graph))?;
             let mut record = null_mut();
             sys::cuGraphAddEventRecordNode(&mut record, graph, &kernel, 1, latest)
                 .to("order later calls behind a graph")?;

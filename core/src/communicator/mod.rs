@@ -124,10 +124,14 @@ impl Communicator {
         self.release().permanently();
     }
 
-    /// Has this rank release only its own failed calls, for a program that ends each rank by itself.
+    /// For a program that ends each rank by itself, from any thread. The rank then releases only its
+    /// own failed calls, and after an abort it lasts as long as its graphs.
     #[doc(hidden)]
-    pub fn release_alone(&mut self) {
+    pub fn end_independently(&mut self) {
         self.released_ranks = self.rank..self.rank + 1;
+        if let Backend::Gpu(gpu) = &mut *self.backend {
+            gpu.track_graphs();
+        }
     }
 
     fn release(&self) -> Release<'_> {
