@@ -197,7 +197,7 @@ template <class Kernel> class Block {
     status = load128(state + kStateTicks);
     counts = load128(state + (Kernel::kDirect ? kStateHandshakes : kStateLlSlices));
     follows_failure = load64(state + kStateFailed);
-    if (launch.admits_early) admit_next_kernel();
+    if (launch.admits_next == kAtEntry) admit_next_kernel();
     // After a failed call the counters differ between ranks, and only flagged protocols are then safe.
     // Another block of this call may set the word meanwhile, so the threads vote.
     if (!Wire::kFlagged && __syncthreads_or(follows_failure)) return kFailed;
@@ -264,6 +264,7 @@ template <class Kernel> class Block {
       withdraw(handshakes);
       return kFailed;
     }
+    if (launch.admits_next == kAfterHandshake) admit_next_kernel();
     if (threadIdx.x == 0) store128(state + kStateHandshakes, {handshakes + 1, vetoes + !agreed});
     if (agreed) return kDone;
     if (threadIdx.x == 0 && index() == 0) store64(launch.wait.report + kReportVetoes, vetoes + 1);

@@ -14,7 +14,7 @@ use oxccl_transports::link::{
 use oxccl_transports::{DeviceStruct, Failure, Report};
 
 use crate::launch::group::{Group, Message, SLOT_BYTES, SLOTS};
-use crate::launch::schedule::{Launch, Tiling};
+use crate::launch::schedule::{Admission, Launch, Tiling};
 use crate::launch::trace::{Event, TRACE_EVENTS};
 use crate::launch::{COUNT_SHIFT, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, WaitContext};
 use crate::plan::table::{Neighbour, Operand, Task, place};
@@ -108,6 +108,8 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
         ("kStateLlSlices", offset_of!(BlockState, ll_slices)),
         ("kStateLlWiped", offset_of!(BlockState, ll_wiped)),
         ("kStateHandshakes", offset_of!(BlockState, handshakes)),
+        ("kAtEntry", Admission::AtEntry as usize),
+        ("kAfterHandshake", Admission::AfterHandshake as usize),
         ("kReportVetoes", offset_of!(Report, vetoes)),
         ("kInput", place::INPUT as usize),
         ("kInbox", place::INBOX as usize),

@@ -12,6 +12,7 @@ use oxccl_transports::{DeviceStruct, Mesh};
 use super::Kernel;
 use crate::launch::WAITING_BLOCKS;
 use crate::launch::group::{Group, INLINE_MESSAGES, Message};
+use crate::launch::schedule::Admission;
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
 use crate::{Buffers, Error, Extent, Plan, Prepared, Protocol, Queues};
 
@@ -167,7 +168,15 @@ impl Runner {
         let mut launch = prepared.with(buffers);
         launch.routes = self.routes.address();
         let starts_early = self.leaves_room(prepared.blocks, launch.buffer_bytes, stream);
-        launch.admits_early = starts_early.into();
+        // A wide call that may be waiting for a peer keeps the next one out. Flagged calls are too
+        // short for that.
+        launch.admits_next = match prepared.protocol {
+            _ if !starts_early => Admission::AtExit,
+            _ if 2 * prepared.blocks <= WAITING_BLOCKS => Admission::AtEntry,
+            Protocol::Ll | Protocol::Ll128 => Admission::AtEntry,
+            Protocol::Direct => Admission::AfterHandshake,
+            Protocol::Simple => Admission::AtExit,
+        } as u32;
         let grid = Grid {
             blocks: prepared.blocks,
             threads: prepared.threads,

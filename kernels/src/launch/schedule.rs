@@ -13,6 +13,13 @@ const ROWS_PER_WARP: u32 = 8;
 /// The size of the kernel's `Peer`.
 const PEER_BYTES: u32 = 56;
 
+/// When the next kernel on the stream may take its place on the GPU.
+pub(crate) enum Admission {
+    AtExit,
+    AtEntry,
+    AfterHandshake,
+}
+
 device_struct! {
     /// A [`Cut`] of one form of the plan, with the rank's table for that form.
     pub(crate) struct Tiling {
@@ -63,8 +70,8 @@ device_struct! {
         ranks: u32,
         /// This rank votes against direct access.
         vetoes: u32,
-        /// The next kernel on the stream may take its place on the GPU while this one runs.
-        admits_early: u32,
+        /// An [`Admission`].
+        admits_next: u32,
         tiling: Tiling,
         /// The address of what each rank adds to the input's address, and to the output's, or 0.
         views: [u64; 2],
