@@ -4,7 +4,9 @@ use std::ptr::null;
 use std::thread;
 use std::time::Duration;
 
-use oxccl_tests::{await_failure, check_cycles, in_processes, largest_of_all, local_settings};
+use oxccl_tests::{
+    Place, await_failure, check_cycles, in_processes, largest_of_all, local_settings,
+};
 
 use super::*;
 use crate::abi::failure::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
@@ -254,15 +256,22 @@ fn a_process_that_is_done_may_abort_or_just_exit() {
     );
 }
 
+/// Ends rank 0's process without its exit handler, once both ranks are here.
+fn end_rank_0(place: &mut Place) {
+    let mut barrier = place.join(&local_settings()).unwrap();
+    let _ = largest_of_all(&mut barrier, [0]);
+    if place.rank == 0 {
+        std::process::exit(1);
+    }
+}
+
 /// PyTorch's watchdog ends the job at any error, even while its rank only finishes the last barrier.
 #[test]
 fn a_peer_that_ends_without_a_word_is_an_error_only_from_the_next_call_on() {
-    let failed = in_processes(2, 1, |mut place| {
+    let failed = in_processes(2, 2, |mut place| {
         let comm = adopt(place.join(&local_settings()).unwrap());
         assert_eq!(total(comm), Ok(3.0));
-        if place.rank == 0 {
-            std::process::exit(1);
-        }
+        end_rank_0(&mut place);
         assert!(comm.with(|rank| Ok(await_failure(rank))).is_ok());
         assert_eq!(async_error(comm), SUCCESS);
         assert_eq!(total(comm), Err(REMOTE_ERROR));
@@ -278,11 +287,7 @@ fn a_call_that_waits_for_a_lost_peer_is_an_error_unasked() {
         if place.rank == 1 {
             ok(sum_in_place(buffer, comm, stream));
         }
-        let mut witness = place.join(&local_settings()).unwrap();
-        largest_of_all(&mut witness, [0]).ok();
-        if place.rank == 0 {
-            std::process::exit(1);
-        }
+        end_rank_0(&mut place);
         let is_reported = (0..6000).any(|_| {
             thread::sleep(Duration::from_millis(5));
             async_error(comm) == REMOTE_ERROR
