@@ -18,8 +18,12 @@ pub(crate) fn address(list: Option<&str>) -> Result<IpAddr, Error> {
         let flagged = all.iter().filter(|it| it.flags.contains(flag)).cloned();
         choose(list, &flagged.filter_map(usable).collect::<Vec<_>>())
     };
-    // As in NCCL, an interface without a carrier is passed over. A new one may not report its carrier yet.
-    among(InterfaceFlags::IFF_RUNNING).or_else(|_| among(InterfaceFlags::IFF_UP))
+    // As in NCCL, an interface without a carrier is passed over. A new one may not report its carrier
+    // yet, and is still better than loopback, which no other node reaches.
+    match among(InterfaceFlags::IFF_RUNNING) {
+        Ok(ip) if list.is_some() || !ip.is_loopback() => Ok(ip),
+        _ => among(InterfaceFlags::IFF_UP),
+    }
 }
 
 /// `ip`, with the name of its interface.
