@@ -8,6 +8,7 @@ mod general;
 mod listing;
 mod module;
 mod nvrtc;
+mod reductions;
 mod runner;
 mod specialised;
 
