@@ -61,6 +61,11 @@ impl Case {
         }
     }
 
+    /// The same with another root.
+    pub fn with_root(self, root: usize) -> Self {
+        Self { root, ..self }
+    }
+
     /// The same with a random placing and alignment. Data that is only moved gets a random type.
     pub fn varied(self, rng: &mut Rng) -> Self {
         let data_type = match self.collective.has_operator() {
@@ -82,13 +87,9 @@ impl Case {
     /// The call of `rank`, with null buffers.
     pub fn call(&self, rank: usize) -> Call {
         Call {
-            collective: self.collective,
-            input: 0,
-            output: 0,
-            count: self.count,
-            data_type: self.data_type,
             op: self.op.of_rank(self.data_type, rank),
             root: self.root,
+            ..Call::without_buffers(self.collective, self.count, self.data_type)
         }
     }
 }

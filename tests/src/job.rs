@@ -7,7 +7,7 @@ use oxccl::{
     Call, Collective, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId,
 };
 
-use crate::{Backend, in_processes, local_settings};
+use crate::{Backend, local_settings, pass_in_processes};
 
 /// The links between a team's processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,15 +48,15 @@ impl Links {
         }
     }
 
-    /// The ranks of each pretend host.
+    /// The ranks of each pretend node.
     pub(crate) fn nodes(links: Option<Self>, ranks: usize) -> Nodes {
-        let hosts = match links {
+        let nodes = match links {
             Some(Self::Tcp) => ranks,
             Some(Self::Mixed) => 2,
             _ => 1,
         };
-        let host = |first| (first as u32..ranks as u32).step_by(hosts).collect();
-        Nodes::new((0..hosts).map(host).collect()).unwrap()
+        let node = |first| (first as u32..ranks as u32).step_by(nodes).collect();
+        Nodes::new((0..nodes).map(node).collect()).unwrap()
     }
 
     /// Makes `settings` give `rank` these links.
@@ -77,12 +77,11 @@ static JOB: Mutex<Option<Communicator>> = Mutex::new(None);
 
 /// Runs `part` in each of `ranks` processes, and fails if any does.
 pub fn as_job(ranks: usize, part: impl FnOnce()) {
-    let failed = in_processes(ranks, 1, |mut place| {
+    pass_in_processes(ranks, 1, |mut place| {
         *JOB.lock().unwrap() = Some(place.join(&local_settings()).unwrap());
         part();
         JOB.lock().unwrap().take();
     });
-    assert_eq!(failed, []);
 }
 
 /// This process's rank in the running job, or nothing outside one.
@@ -97,13 +96,10 @@ pub fn largest_of_all<const N: usize>(
 ) -> Result<[u8; N], Error> {
     let address = bytes.as_mut_ptr() as u64;
     let call = Call {
-        collective: Collective::AllReduce,
         input: address,
         output: address,
-        count: N,
-        data_type: DataType::U8,
         op: ReduceOp::Max,
-        root: 0,
+        ..Call::without_buffers(Collective::AllReduce, N, DataType::U8)
     };
     // SAFETY: the bytes outlive the wait.
     let outcome = unsafe { rank.enqueue(&call, std::ptr::null_mut()) };

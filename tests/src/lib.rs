@@ -30,7 +30,7 @@ pub use element::{Op, Values};
 pub use job::{Links, as_job, largest_of_all, own_rank};
 pub use matrix::{Failures, run_matrix};
 pub use parallel::parallel_map;
-pub use processes::{Place, await_failure, in_processes, local_settings};
+pub use processes::{Place, await_failure, in_processes, local_settings, pass_in_processes};
 pub use reference::by_definition;
 pub use scope::{PROCESSES, Scope};
 pub use setup::{Setup, Source, base_settings, built_in, built_ins};

@@ -64,9 +64,9 @@ pub fn in_processes(
         std::process::exit(DONE);
     }
     // The last id waits for its first rank through all of the test.
-    let mut patient = local_settings();
-    patient.timeout = Duration::from_secs(3600);
-    let bytes = (0..ids).flat_map(|_| UniqueId::new(&patient).unwrap().to_bytes());
+    let mut settings = local_settings();
+    settings.timeout = Duration::from_secs(3600);
+    let bytes = (0..ids).flat_map(|_| UniqueId::new(&settings).unwrap().to_bytes());
     let ids = bytes
         .map(|byte| byte.to_string())
         .collect::<Vec<_>>()
@@ -87,6 +87,12 @@ pub fn in_processes(
         .collect()
 }
 
+/// As [`in_processes`], where every rank must get through.
+#[track_caller]
+pub fn pass_in_processes(ranks: usize, ids: usize, part: impl FnOnce(Place)) {
+    assert_eq!(in_processes(ranks, ids, part), []);
+}
+
 /// Waits until `rank` has heard of a failure.
 pub fn await_failure(rank: &Communicator) -> Error {
     for _ in 0..12_000 {
@@ -102,6 +108,6 @@ impl Backend {
     /// Runs `test` in a process of its own, which has no log yet and has loaded no kernel.
     pub fn in_new_process(self, test: impl FnOnce()) {
         let _turn = self.reserve_for_processes();
-        assert_eq!(in_processes(1, 0, |_| test()), []);
+        pass_in_processes(1, 0, |_| test());
     }
 }

@@ -64,6 +64,17 @@ impl Setup {
         }
     }
 
+    /// For one built-in on one protocol.
+    pub fn forced(ranks: usize, algorithm: Algorithm, protocol: Protocol) -> Self {
+        Self::new(ranks, Source::BuiltIn(algorithm), Some(protocol))
+    }
+
+    /// The same with a deadline of so many milliseconds.
+    pub fn with_timeout_ms(mut self, milliseconds: u64) -> Self {
+        self.timeout = Some(Duration::from_millis(milliseconds));
+        self
+    }
+
     /// For a loaded schedule.
     pub fn of_schedule(name: &str, schedule: &Arc<Verified>, protocol: Option<Protocol>) -> Self {
         let source = Source::Schedule(name.into(), schedule.clone());
@@ -177,7 +188,7 @@ pub fn built_ins() -> impl Iterator<Item = (Algorithm, Collective)> {
     pairs.filter(|(algorithm, collective)| algorithm.serves(*collective))
 }
 
-/// The schedule that a communicator on one host runs for a built-in.
+/// The schedule that a communicator on one node runs for a built-in.
 pub fn built_in(
     algorithm: Algorithm,
     collective: Collective,

@@ -94,14 +94,24 @@ impl Team {
         Ok(())
     }
 
+    /// Enqueues the part of `self.ranks[rank]` in a loaded trial, on that rank's own stream.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::issue_on`].
+    pub unsafe fn issue(&mut self, rank: usize, trial: &Trial, address: u64) -> Result<(), Error> {
+        // SAFETY: the caller has loaded the trial.
+        unsafe { Self::issue_on(self.backend, &mut self.ranks[rank], rank, (trial, address)) }
+    }
+
     /// Loads the trials, and enqueues each on these ranks in turn, each on its own stream.
     pub fn start(&mut self, trials: &[Trial], ranks: &[usize]) -> Result<Vec<u64>, Error> {
         self.finish()?;
         let addresses = self.load(trials);
-        for loaded in trials.iter().zip(addresses.iter().copied()) {
+        for (trial, &address) in trials.iter().zip(&addresses) {
             for &rank in ranks {
                 // SAFETY: the trial was just loaded, and the next start waits for it.
-                unsafe { Self::issue_on(self.backend, &mut self.ranks[rank], rank, loaded) }?;
+                unsafe { self.issue(rank, trial, address) }?;
             }
         }
         Ok(addresses)

@@ -28,6 +28,17 @@ pub enum Grouping {
 }
 
 impl Trial {
+    /// One aligned message.
+    pub fn of_message(ranks: usize, from: usize, to: usize, bytes: usize) -> Self {
+        let message = Message {
+            from,
+            to,
+            bytes,
+            shifted: false,
+        };
+        Self::of_messages(ranks, &[message], Grouping::Together, 1)
+    }
+
     /// Messages that pair up in this order. Within a group, each rank issues them in a random one.
     pub fn of_messages(ranks: usize, messages: &[Message], grouping: Grouping, seed: u64) -> Self {
         let (count, first) = (messages.len(), &messages[..messages.len().min(2)]);

@@ -32,74 +32,25 @@ fn a_communicator_needs_a_sensible_rank_count() {
 
 #[test]
 fn bad_collectives_are_refused() {
+    use Collective::{AllGather, AllReduce, Broadcast, Gather, Reduce};
     with_a_rank(|rank, memory| {
-        let good = |collective| Call {
-            input: memory,
-            output: memory + 2048,
-            ..Case::new(collective, 16).call(0)
-        };
-        let (all_reduce, all_gather) = (good(Collective::AllReduce), good(Collective::AllGather));
-        let op = Op::PreMulSum.of_rank(DataType::F64, 0);
-        for (call, cause) in [
-            (
-                Call {
-                    root: 2,
-                    ..good(Collective::Broadcast)
-                },
-                "root 2",
-            ),
-            (
-                Call {
-                    root: usize::MAX,
-                    count: 0,
-                    ..good(Collective::Gather)
-                },
-                "root",
-            ),
-            (
-                Call {
-                    output: 0,
-                    ..good(Collective::Reduce)
-                },
-                "output",
-            ),
-            (
-                Call {
-                    input: 0,
-                    ..all_reduce
-                },
-                "input",
-            ),
-            (
-                Call {
-                    output: u64::MAX - 3,
-                    ..all_reduce
-                },
-                "output",
-            ),
-            (
-                Call {
-                    count: usize::MAX,
-                    ..all_gather
-                },
-                "count",
-            ),
-            (Call { op, ..all_reduce }, "scalar"),
-            (
-                Call {
-                    output: memory + 4,
-                    ..all_reduce
-                },
-                "overlap",
-            ),
-            (
-                Call {
-                    input: all_gather.output + 64,
-                    ..all_gather
-                },
-                "overlap",
-            ),
-        ] {
+        type Spoil = fn(&mut Call);
+        let wrong_scalar: Spoil = |it| it.op = Op::PreMulSum.of_rank(DataType::F64, 0);
+        let cases: [(Collective, Spoil, &str); 9] = [
+            (Broadcast, |it| it.root = 2, "root 2"),
+            (Gather, |it| (it.root, it.count) = (usize::MAX, 0), "root"),
+            (Reduce, |it| it.output = 0, "output"),
+            (AllReduce, |it| it.input = 0, "input"),
+            (AllReduce, |it| it.output = u64::MAX - 3, "output"),
+            (AllGather, |it| it.count = usize::MAX, "count"),
+            (AllReduce, wrong_scalar, "scalar"),
+            (AllReduce, |it| it.output = it.input + 4, "overlap"),
+            (AllGather, |it| it.input = it.output + 64, "overlap"),
+        ];
+        for (collective, spoil, cause) in cases {
+            let mut call = Case::new(collective, 16).call(0);
+            (call.input, call.output) = (memory, memory + 2048);
+            spoil(&mut call);
             // SAFETY: a refused call enqueues nothing.
             assert_invalid(unsafe { rank.enqueue(&call, null_mut()) }, cause);
         }

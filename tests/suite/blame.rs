@@ -12,19 +12,21 @@ use oxccl_tests::{
     in_processes, largest_of_all, local_settings, run_own_part_on,
 };
 
+use crate::processes::on_threads;
+
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// The process that fails. It has another rank in each communicator.
 const VICTIM: usize = 0;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum Fault {
     Stopped,
     Killed,
     Absent,
 }
 
 /// The links of a communicator, the victim's rank in it, and the call that it does not make.
-type Scene = (Links, usize, fn(&Setup, usize) -> Trial);
+type Scenario = (Links, usize, fn(&Setup, usize) -> Trial);
 
 /// In a ring, most ranks wait for one that is itself waiting.
 fn all_reduce(setup: &Setup, _: usize) -> Trial {
@@ -65,20 +67,16 @@ fn join(place: &mut Place, backend: Backend, links: Links, timeout: Duration) ->
     place.join_on(backend, &settings).unwrap()
 }
 
-fn check(error: &Error, fate: Fate, (victim, is_relay): (usize, bool)) {
-    let (start, is_right) = match fate {
-        Fate::Killed => (
-            "is gone",
-            matches!(error, Error::Lost { rank, .. } if *rank == victim),
-        ),
-        _ => (
-            match (fate, is_relay) {
-                (Fate::Stopped, _) => "is at fault: it does not answer",
-                (_, true) => "is at fault: it has not made its side",
-                (_, false) => "is at fault: it has not made collective 2",
-            },
-            matches!(error, Error::Timeout { culprit, .. } if *culprit == victim),
-        ),
+fn check(error: &Error, fault: Fault, (victim, is_relay): (usize, bool)) {
+    let start = match (fault, is_relay) {
+        (Fault::Killed, _) => "is gone",
+        (Fault::Stopped, _) => "is at fault: it does not answer",
+        (Fault::Absent, true) => "is at fault: it has not made its side",
+        (Fault::Absent, false) => "is at fault: it has not made collective 2",
+    };
+    let is_right = match fault {
+        Fault::Killed => matches!(error, Error::Lost { rank, .. } if *rank == victim),
+        _ => matches!(error, Error::Timeout { culprit, .. } if *culprit == victim),
     };
     let text = error.to_string();
     assert!(
@@ -95,70 +93,65 @@ fn check(error: &Error, fate: Fate, (victim, is_relay): (usize, bool)) {
     );
 }
 
-/// The victim meets its fate in all scenes at once, and the others then go on without it.
-fn play(backend: Backend, ranks: usize, fate: Fate, scenes: &[Scene]) {
+/// The victim fails in all communicators at once, and the others then go on without it.
+fn run(backend: Backend, ranks: usize, fault: Fault, scenarios: &[Scenario]) {
     let _turn = backend.reserve_for_processes();
-    let failed = in_processes(ranks, scenes.len() + 3, |mut place| {
-        let (process, patient) = (place.rank, local_settings().timeout);
-        let setup = Setup::new(ranks, Source::BuiltIn(Algorithm::Ring), None);
+    let failed = in_processes(ranks, scenarios.len() + 3, |mut place| {
+        let (process, long) = (place.rank, local_settings().timeout);
+        let mut setup = Setup::new(ranks, Source::BuiltIn(Algorithm::Ring), None);
         let mut all = place.join(&local_settings()).unwrap();
         let pid = share_pid(&mut all, (process == VICTIM).then(Pid::this));
         // Any kernels are compiled here, where no deadline is near.
-        let mut first = join(&mut place, backend, scenes[0].0, patient);
+        let mut first = join(&mut place, backend, scenarios[0].0, long);
         run_own_part_on(backend, &mut first, vec![all_reduce(&setup, 0)]).unwrap();
         drop(first);
 
-        let mut cast = Vec::new();
-        for &(links, victim, call) in scenes {
+        let mut joined = Vec::new();
+        for &(links, victim, call) in scenarios {
             let trial = call(&setup, victim);
             place.rank = (process + victim) % ranks;
             largest_of_all(&mut all, [0]).unwrap();
-            let timeout = if fate == Fate::Killed {
-                patient
+            let timeout = if fault == Fault::Killed {
+                long
             } else {
                 TIMEOUT
             };
             let mut rank = join(&mut place, backend, links, timeout);
             run_own_part_on(backend, &mut rank, vec![all_reduce(&setup, victim)]).unwrap();
-            cast.push((rank, victim, trial));
+            joined.push((rank, victim, trial));
         }
         largest_of_all(&mut all, [0]).unwrap();
         if process == VICTIM {
-            if fate == Fate::Killed {
-                // The others have begun to wait by then.
-                thread::sleep(Duration::from_secs(1));
+            match fault {
+                Fault::Stopped => raise(Signal::SIGSTOP).unwrap(),
+                Fault::Killed => {
+                    // The others have begun to wait by then.
+                    thread::sleep(Duration::from_secs(1));
+                    raise(Signal::SIGKILL).unwrap();
+                }
+                Fault::Absent => {}
             }
-            match fate {
-                Fate::Stopped => raise(Signal::SIGSTOP).unwrap(),
-                Fate::Killed => raise(Signal::SIGKILL).unwrap(),
-                Fate::Absent => {}
-            }
-            return cast.iter().for_each(|(rank, ..)| drop(await_failure(rank)));
+            return joined
+                .iter()
+                .for_each(|(rank, ..)| drop(await_failure(rank)));
         }
-        let _waker = (fate == Fate::Stopped).then(|| Finally(pid, Signal::SIGCONT));
-        thread::scope(|scope| {
-            for (mut rank, victim, trial) in cast {
-                scope.spawn(move || {
-                    let is_relay = trial.name.contains("messages");
-                    let error = run_own_part_on(backend, &mut rank, vec![trial]).unwrap_err();
-                    check(&error, fate, (victim, is_relay));
-                });
-            }
+        let _waker = (fault == Fault::Stopped).then(|| Finally(pid, Signal::SIGCONT));
+        on_threads(joined, |(mut rank, victim, trial)| {
+            let is_relay = trial.name.contains("messages");
+            let error = run_own_part_on(backend, &mut rank, vec![trial]).unwrap_err();
+            check(&error, fault, (victim, is_relay));
         });
         (place.rank, place.ranks) = (process - 1, ranks - 1);
-        let mut rest = join(&mut place, backend, scenes[0].0, patient);
-        let setup = Setup {
-            ranks: ranks - 1,
-            ..setup
-        };
+        let mut rest = join(&mut place, backend, scenarios[0].0, long);
+        setup.ranks -= 1;
         run_own_part_on(backend, &mut rest, vec![all_reduce(&setup, 0)]).unwrap();
     });
     let failed: Vec<_> = failed.iter().map(|(process, _)| *process).collect();
-    assert_eq!(failed, &[VICTIM][..usize::from(fate == Fate::Killed)]);
+    assert_eq!(failed, &[VICTIM][..usize::from(fault == Fault::Killed)]);
 }
 
 /// In the bootstrap's tree of seven ranks, rank 0 is the root, 1 and 2 are inner nodes.
-const SCENES: [Scene; 5] = [
+const SCENARIOS: [Scenario; 5] = [
     (Links::Host, 1, all_reduce),
     (Links::Tcp, 0, all_reduce),
     (Links::Tcp, 2, relay),
@@ -168,17 +161,17 @@ const SCENES: [Scene; 5] = [
 
 #[test]
 fn all_name_a_stopped_rank() {
-    play(Backend::Host, 7, Fate::Stopped, &SCENES);
+    run(Backend::Host, 7, Fault::Stopped, &SCENARIOS);
 }
 
 #[test]
 fn all_name_a_rank_that_never_makes_the_call() {
-    play(Backend::Host, 7, Fate::Absent, &SCENES);
+    run(Backend::Host, 7, Fault::Absent, &SCENARIOS);
 }
 
 #[test]
 fn all_name_a_killed_rank_and_what_they_waited_for() {
-    play(Backend::Host, 7, Fate::Killed, &SCENES);
+    run(Backend::Host, 7, Fault::Killed, &SCENARIOS);
 }
 
 /// Under MPS, a process that ends in the middle of a kernel can take the others' kernels with it.
@@ -188,10 +181,10 @@ mod gpu_no_mps {
     #[test]
     #[ignore = "needs a GPU without MPS"]
     fn all_name_a_stopped_rank() {
-        play(
+        run(
             Backend::Gpu,
             3,
-            Fate::Stopped,
+            Fault::Stopped,
             &[(Links::P2p, 1, all_reduce)],
         );
     }
@@ -199,10 +192,10 @@ mod gpu_no_mps {
     #[test]
     #[ignore = "needs a GPU without MPS"]
     fn all_name_a_killed_rank() {
-        play(
+        run(
             Backend::Gpu,
             3,
-            Fate::Killed,
+            Fault::Killed,
             &[(Links::P2p, 0, all_reduce)],
         );
     }
@@ -212,9 +205,9 @@ mod gpu_no_mps {
 fn failures_are_named_across_the_gaps_that_ranks_have_left() {
     const KILLED: usize = 6;
     let failed = in_processes(7, 3, |mut place| {
-        let patient = local_settings().timeout;
+        let long = local_settings().timeout;
         let [near, far, mut differing] = [Links::Host, Links::Tcp, Links::Tcp]
-            .map(|links| join(&mut place, Backend::Host, links, patient));
+            .map(|links| join(&mut place, Backend::Host, links, long));
         if place.rank < 3 {
             // The four leaves of the tree remain, with no connection between them.
             return;

@@ -48,13 +48,15 @@ pub fn row(setup: Setup, counts: &[usize], rng: &mut Rng) -> (Setup, Vec<Case>) 
         for &count in counts {
             let count = count.div_ceil(collective.shares(setup.ranks));
             let root = rng.usize(..setup.ranks);
-            cases.push(Case {
-                root,
-                ..Case::new(collective, count).varied(rng)
-            });
+            cases.push(Case::new(collective, count).varied(rng).with_root(root));
         }
     }
     (setup, cases)
+}
+
+fn run_rows(scope: Scope, setups: Vec<Setup>, counts: &[usize], mut rng: Rng) {
+    let rows = setups.into_iter().map(|setup| row(setup, counts, &mut rng));
+    run_matrix(scope.backend, &rows.collect::<Vec<_>>());
 }
 
 pub fn every_built_in_protocol_and_rank_count(scope: Scope) {
@@ -63,16 +65,8 @@ pub fn every_built_in_protocol_and_rank_count(scope: Scope) {
     for setup in forced(scope, &RANK_COUNTS) {
         let (setup, mut cases) = row(setup, &[0, 1, 3, 57, 1024, 4099, 20_011], &mut rng);
         for collective in served(&setup) {
-            let roots = if collective.has_root() {
-                setup.ranks
-            } else {
-                1
-            };
-            for root in 0..roots {
-                let case = Case {
-                    root,
-                    ..Case::new(collective, rng.usize(1..700))
-                };
+            for root in (0..setup.ranks).filter(|&root| root == 0 || collective.has_root()) {
+                let case = Case::new(collective, rng.usize(1..700)).with_root(root);
                 cases.extend(Placing::ALL.map(|placing| Case { placing, ..case }));
             }
         }
@@ -100,7 +94,7 @@ pub fn every_type_and_operator(scope: Scope) {
         }
     }
     for (data_type, op) in [(DataType::F16, Op::PreMulSum), (DataType::I8, Op::Avg)] {
-        let alone = Setup::new(1, Source::BuiltIn(Algorithm::Ring), Some(Protocol::Direct));
+        let alone = Setup::forced(1, Algorithm::Ring, Protocol::Direct);
         let cases = reductions(&alone, data_type, op, &mut rng);
         rows.push((alone, cases));
     }
@@ -132,26 +126,17 @@ fn reductions(setup: &Setup, data_type: DataType, op: Op, rng: &mut Rng) -> Vec<
 
 pub fn tiny_fifos_wrap_many_times(scope: Scope) {
     let mut rng = Rng::with_seed(3);
-    let setups = forced(scope, &[2, 3, 8]).into_iter().map(|setup| Setup {
-        buffer_bytes: Some(1),
-        blocks: Some(rng.u32(1..=3)),
-        ..setup
-    });
-    let setups: Vec<Setup> = setups.collect();
-    let rows = setups
-        .into_iter()
-        .map(|setup| row(setup, &[65_536, 7, 50_021], &mut rng));
-    run_matrix(scope.backend, &rows.collect::<Vec<_>>());
+    let mut setups = forced(scope, &[2, 3, 8]);
+    for setup in &mut setups {
+        (setup.buffer_bytes, setup.blocks) = (Some(1), Some(rng.u32(1..=3)));
+    }
+    run_rows(scope, setups, &[65_536, 7, 50_021], rng);
 }
 
 pub fn default_fifos_wrap(scope: Scope) {
-    let mut rng = Rng::with_seed(4);
-    let setups = forced(scope, &[3]).into_iter().map(|setup| Setup {
-        blocks: Some(1),
-        ..setup
-    });
-    let rows = setups.map(|setup| row(setup, &[700_001], &mut rng));
-    run_matrix(scope.backend, &rows.collect::<Vec<_>>());
+    let mut setups = forced(scope, &[3]);
+    setups.iter_mut().for_each(|setup| setup.blocks = Some(1));
+    run_rows(scope, setups, &[700_001], Rng::with_seed(4));
 }
 
 pub fn block_limits_hold(scope: Scope) {
@@ -172,20 +157,10 @@ pub fn block_limits_hold(scope: Scope) {
 }
 
 pub fn literal_mode(scope: Scope) {
-    let mut rng = Rng::with_seed(6);
-    let staged = forced(scope, &[3, 8]).into_iter();
-    let staged = staged.filter(|setup| setup.protocol != Some(Protocol::Direct));
-    let rows = staged.map(|setup| {
-        row(
-            Setup {
-                literal: true,
-                ..setup
-            },
-            &[1, 960, 20_011],
-            &mut rng,
-        )
-    });
-    run_matrix(scope.backend, &rows.collect::<Vec<_>>());
+    let mut setups = forced(scope, &[3, 8]);
+    setups.retain(|setup| setup.protocol != Some(Protocol::Direct));
+    setups.iter_mut().for_each(|setup| setup.literal = true);
+    run_rows(scope, setups, &[1, 960, 20_011], Rng::with_seed(6));
 }
 
 pub fn the_librarys_own_choices(scope: Scope) {
@@ -197,11 +172,8 @@ pub fn the_librarys_own_choices(scope: Scope) {
             Backend::Gpu => 1 << 24,
         };
         let counts = [1, 256, 3001, 32_768, 100_003, largest / ranks + 1];
-        rows.push(row(
-            scope.setup(ranks, Source::Any, None),
-            &counts,
-            &mut rng,
-        ));
+        let setup = scope.setup(ranks, Source::Any, None);
+        rows.push(row(setup, &counts, &mut rng));
     }
     run_matrix(scope.backend, &rows);
 }
@@ -218,10 +190,8 @@ fn built_ins_follow_their_steps_bit_for_bit() {
                 values: Values::Inexact,
                 ..Case::new(collective, count).varied(&mut rng)
             });
-            rows.push((
-                Setup::new(ranks, Source::BuiltIn(algorithm), None),
-                cases.to_vec(),
-            ));
+            let setup = Setup::new(ranks, Source::BuiltIn(algorithm), None);
+            rows.push((setup, cases.to_vec()));
         }
     }
     run_matrix(Backend::Host, &rows);

@@ -45,10 +45,7 @@ pub fn all_modes(name: &str, schedule: &Arc<Verified>) -> Vec<Setup> {
 /// A call that the schedule serves.
 pub fn case_for(schedule: &Verified, count: usize) -> Case {
     let root = schedule.root().map_or(0, Rank::index);
-    Case {
-        root,
-        ..Case::new(schedule.schedule().collective, count)
-    }
+    Case::new(schedule.schedule().collective, count).with_root(root)
 }
 
 /// Every mode gets the same data. So where the sum depends on the order, and each must match the
@@ -56,12 +53,9 @@ pub fn case_for(schedule: &Verified, count: usize) -> Case {
 fn every_file_is_right_on_every_protocol_and_literally(backend: Backend) {
     let mut rows = Vec::new();
     for (name, schedule) in FILES.iter() {
-        let chunks = schedule.schedule().share_chunks() as usize;
-        let long = 40_000
-            / schedule
-                .schedule()
-                .collective
-                .shares(schedule.schedule().ranks());
+        let written = schedule.schedule();
+        let chunks = written.share_chunks() as usize;
+        let long = 40_000 / written.collective.shares(written.ranks());
         let case = |(count, placing, values, shifted)| Case {
             placing,
             values,
@@ -77,16 +71,10 @@ fn every_file_is_right_on_every_protocol_and_literally(backend: Backend) {
             (9 * chunks - 1, Placing::Apart, Values::Inexact, true),
             (long + 3, Placing::Mixed, Values::Inexact, false),
         ];
-        for (index, setup) in all_modes(name, schedule).into_iter().enumerate() {
+        for (index, mut setup) in all_modes(name, schedule).into_iter().enumerate() {
             // Short FIFOs make the long case wrap them.
-            let buffer_bytes = ((index + rows.len() / 5) % 2 == 0).then_some(1);
-            rows.push((
-                Setup {
-                    buffer_bytes,
-                    ..setup
-                },
-                cases.map(case).to_vec(),
-            ));
+            setup.buffer_bytes = ((index + rows.len() / 5) % 2 == 0).then_some(1);
+            rows.push((setup, cases.map(case).to_vec()));
         }
     }
     run_matrix(backend, &rows);
@@ -105,7 +93,7 @@ pub fn check_payload(setup: &Setup, verified: &Verified) -> Result<(), String> {
     let protocol = setup
         .protocol
         .unwrap_or(verified.schedule().protocol.into());
-    let planned = tools::payload(verified, protocol, setup.literal);
+    let planned = tools::Plan::new(verified, setup.literal).payload(protocol);
     match planned == written {
         true => Ok(()),
         false => Err(format!(

@@ -4,10 +4,10 @@ use std::time::Duration;
 use std::{slice, thread};
 
 use oxccl::algorithms::Algorithm;
-use oxccl::{Collective, Communicator, Error, Protocol, Settings};
-use oxccl_tests::{
-    Backend, Case, Failures, Grouping, Message, Setup, Source, Team, Trial, in_processes,
-};
+use oxccl::{Collective, Communicator, Error, Protocol};
+use oxccl_tests::{Backend, Case, Failures, Setup, Source, Team, Trial, pass_in_processes};
+
+use crate::settings::logged;
 
 on_both_backends!(
     a_missing_rank_is_named_after_the_deadline,
@@ -20,32 +20,32 @@ on_both_backends!(
 pub const MISSING: usize = 1;
 pub const PRESENT: [usize; 2] = [0, 2];
 
+fn blames_the_missing_rank(error: &Error) -> bool {
+    matches!(*error, Error::Timeout { culprit, .. } if culprit == MISSING)
+}
+
 /// Work in which the ranks that are present wait for the missing one, and for no other.
 pub fn stalling_trials(backend: Backend) -> Vec<(Setup, Trial)> {
     let cases = [1, 200_000].map(|count| Case::new(Collective::AllReduce, count));
-    let setup = |protocol| Setup::new(3, Source::BuiltIn(Algorithm::OneShot), Some(protocol));
-    let rows = Protocol::ALL.map(|protocol| (setup(protocol), cases.to_vec()));
+    let rows = Protocol::ALL.map(|protocol| {
+        (
+            Setup::forced(3, Algorithm::OneShot, protocol),
+            cases.to_vec(),
+        )
+    });
     backend.compile_ahead(&rows);
     let mut trials = Vec::new();
     for (setup, cases) in rows {
-        trials.extend(
-            cases
-                .iter()
-                .map(|case| (setup.clone(), case.trial(&setup, 1))),
-        );
+        for case in cases {
+            trials.push((setup.clone(), case.trial(&setup, 1)));
+        }
     }
     for (from, to, bytes) in [
         (MISSING, 0, 8),
         (MISSING, 2, 1 << 20),
         (0, MISSING, 1 << 20),
     ] {
-        let message = Message {
-            from,
-            to,
-            bytes,
-            shifted: false,
-        };
-        let trial = Trial::of_messages(3, &[message], Grouping::Together, 1);
+        let trial = Trial::of_message(3, from, to, bytes);
         trials.push((Setup::new(3, Source::Any, None), trial));
     }
     trials
@@ -73,28 +73,13 @@ fn check_failed(
 fn a_missing_rank_is_named_after_the_deadline(backend: Backend) {
     let mut failures = Failures::default();
     for (setup, trial) in stalling_trials(backend) {
-        let timeout = Some(Duration::from_millis(if backend == Backend::Gpu {
-            250
-        } else {
-            400
-        }));
-        let mut team = Team::new(
-            backend,
-            &Setup {
-                timeout,
-                ..setup.clone()
-            },
-        );
+        let deadline = if backend == Backend::Gpu { 250 } else { 400 };
+        let mut team = Team::new(backend, &setup.clone().with_timeout_ms(deadline));
         team.start(slice::from_ref(&trial), &PRESENT).unwrap();
         let names_it = |error: &Error| {
-            matches!(
-                error,
-                Error::Timeout {
-                    peer: MISSING,
-                    culprit: MISSING,
-                    ..
-                }
-            ) && error.to_string().contains(&format!("for rank {MISSING}"))
+            blames_the_missing_rank(error)
+                && matches!(error, Error::Timeout { peer: MISSING, .. })
+                && error.to_string().contains(&format!("for rank {MISSING}"))
         };
         let outcome = check_failed(&mut team, &trial, names_it);
         failures.note(outcome.map_err(|fault| format!("{setup}: {fault}")));
@@ -126,10 +111,7 @@ fn an_abort_ends_a_waiting_call(backend: Backend) {
 
 fn calls_queued_behind_a_failed_one_do_not_change_its_error(backend: Backend) {
     let cases = [1, 2, 3].map(|count| Case::new(Collective::AllReduce, count));
-    let setup = |protocol| Setup {
-        timeout: Some(Duration::from_millis(250)),
-        ..Setup::new(3, Source::BuiltIn(Algorithm::OneShot), Some(protocol))
-    };
+    let setup = |protocol| Setup::forced(3, Algorithm::OneShot, protocol).with_timeout_ms(250);
     let rows = Protocol::ALL.map(|protocol| (setup(protocol), cases.to_vec()));
     backend.compile_ahead(&rows);
     for (setup, _) in rows {
@@ -137,24 +119,12 @@ fn calls_queued_behind_a_failed_one_do_not_change_its_error(backend: Backend) {
         let mut team = Team::new(backend, &setup);
         // On a busy machine the first call can fail before the last is made.
         let _ = team.start(&trials, &PRESENT);
-        let names_it = |error: &Error| {
-            matches!(
-                error,
-                Error::Timeout {
-                    culprit: MISSING,
-                    ..
-                }
-            )
-        };
-        check_failed(&mut team, &trials[0], names_it).unwrap();
+        check_failed(&mut team, &trials[0], blames_the_missing_rank).unwrap();
     }
 }
 
 fn a_rank_that_others_wait_for_through_a_ring_is_named(backend: Backend) {
-    let setup = Setup {
-        timeout: Some(Duration::from_millis(400)),
-        ..Setup::new(4, Source::BuiltIn(Algorithm::Ring), Some(Protocol::Ll))
-    };
+    let setup = Setup::forced(4, Algorithm::Ring, Protocol::Ll).with_timeout_ms(400);
     let mut team = Team::new(backend, &setup);
     let trial = Case::new(Collective::AllReduce, 1000).trial(&setup, 1);
     team.start(slice::from_ref(&trial), &[0, 2, 3]).unwrap();
@@ -171,16 +141,12 @@ fn a_rank_that_others_wait_for_through_a_ring_is_named(backend: Backend) {
 fn a_long_wait_is_reported_and_then_ends_well(backend: Backend) {
     backend.in_new_process(|| {
         let log = tempfile::NamedTempFile::new().unwrap();
-        let pairs = [
-            ("NCCL_DEBUG", "WARN"),
-            ("NCCL_DEBUG_FILE", log.path().to_str().unwrap()),
-        ];
-        let settings = Settings::from_pairs(pairs).unwrap();
+        let settings = logged(&log, &[]);
         assert_eq!(settings.timeout, Duration::from_secs(600));
         // The first communicator's settings open the log.
         Communicator::on_host(1, &settings).unwrap();
 
-        let setup = Setup::new(3, Source::BuiltIn(Algorithm::OneShot), Some(Protocol::Ll));
+        let setup = Setup::forced(3, Algorithm::OneShot, Protocol::Ll);
         let trials = [Case::new(Collective::AllReduce, 1).trial(&setup, 1)];
         let mut team = Team::new(backend, &setup);
         team.ranks[0].warn_of_waits_after(Duration::from_secs(1));
@@ -199,15 +165,7 @@ fn a_long_wait_is_reported_and_then_ends_well(backend: Backend) {
             assert!(warning.contains(words), "{warning}");
         }
         // SAFETY: the trial is loaded, and the team finishes it next.
-        unsafe {
-            Team::issue_on(
-                backend,
-                &mut team.ranks[MISSING],
-                MISSING,
-                (&trials[0], address),
-            )
-        }
-        .unwrap();
+        unsafe { team.issue(MISSING, &trials[0], address) }.unwrap();
         team.finish().unwrap();
         team.check(&trials).unwrap();
     });
@@ -216,17 +174,12 @@ fn a_long_wait_is_reported_and_then_ends_well(backend: Backend) {
 /// The bootstrap's own tests show the warnings, which would be lost if the log opened later.
 #[test]
 fn the_log_is_open_while_a_rank_waits_for_the_others_to_arrive() {
-    let failed = in_processes(1, 1, |mut place| {
+    pass_in_processes(1, 1, |mut place| {
         let log = tempfile::NamedTempFile::new().unwrap();
-        let pairs = [
-            ("NCCL_DEBUG", "WARN"),
-            ("NCCL_DEBUG_FILE", log.path().to_str().unwrap()),
-            ("OXCCL_TIMEOUT", "0.1"),
-        ];
+        let settings = logged(&log, &[("OXCCL_TIMEOUT", "0.1")]);
         place.ranks = 2;
-        assert!(place.join(&Settings::from_pairs(pairs).unwrap()).is_err());
+        assert!(place.join(&settings).is_err());
         let text = std::fs::read_to_string(log.path()).unwrap();
         assert!(text.starts_with("OXCCL version"), "{text}");
     });
-    assert_eq!(failed, []);
 }

@@ -6,10 +6,11 @@ use std::{slice, thread};
 use oxccl::algorithms::Algorithm;
 use oxccl::cudarc::driver::sys;
 use oxccl::{Collective, Protocol};
-use oxccl_tests::{Backend, Case, Setup, Source, Team, await_failure};
+use oxccl_tests::{Backend, Case, Setup, Team, await_failure};
 
 use crate::faults::{MISSING, PRESENT, stalling_trials};
 use crate::gpu_streams::capture;
+use crate::processes::on_threads;
 
 const TIMEOUT: Option<Duration> = Some(Duration::from_millis(100));
 /// Longer than a released call takes to end.
@@ -22,11 +23,10 @@ fn is_blocked(stream: usize) -> bool {
 }
 
 fn shrink(team: &mut Team) {
-    thread::scope(|scope| {
-        for rank in team.ranks.iter_mut().filter(|it| it.rank() != MISSING) {
-            let settings = rank.settings().clone();
-            scope.spawn(move || rank.shrink(&[MISSING], &settings).map(drop).unwrap());
-        }
+    let present = team.ranks.iter_mut().filter(|it| it.rank() != MISSING);
+    on_threads(present, |rank| {
+        let settings = rank.settings().clone();
+        rank.shrink(&[MISSING], &settings).unwrap();
     });
 }
 
@@ -64,7 +64,7 @@ fn a_failed_call_blocks_its_stream_until_it_is_released() {
 fn a_call_behind_a_released_one_gives_its_peers_nothing() {
     let cases = [Collective::Reduce, Collective::Broadcast].map(|it| Case::new(it, 4));
     for protocol in [Protocol::Ll, Protocol::Ll128, Protocol::Simple] {
-        let mut setup = Setup::new(3, Source::BuiltIn(Algorithm::AllPairs), Some(protocol));
+        let mut setup = Setup::forced(3, Algorithm::AllPairs, protocol);
         (setup.timeout, setup.blocks) = (TIMEOUT, Some(1));
         let trials = cases.map(|case| case.trial(&setup, 1));
         let mut team = Team::new(Backend::Gpu, &setup);

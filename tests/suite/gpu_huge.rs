@@ -5,7 +5,7 @@ use std::error::Error;
 use fastrand::Rng;
 use oxccl::algorithms::Algorithm;
 use oxccl::{Call, Collective, DataType, Protocol};
-use oxccl_tests::{Arena, Backend, Case, Failures, Setup, Source, Team};
+use oxccl_tests::{Arena, Backend, Case, Failures, Setup, Team};
 
 const COUNT: usize = (1 << 32) + 300_007;
 /// A prime, so that an offset that has lost its high bits finds other data.
@@ -24,7 +24,7 @@ fn all_reduce_and_all_gather_of_more_than_four_billion_bytes() {
         ..Case::new(collective, COUNT)
     };
     let cases = [Collective::AllReduce, Collective::AllGather].map(case);
-    let setup = |protocol| Setup::new(2, Source::BuiltIn(Algorithm::Ring), Some(protocol));
+    let setup = |protocol| Setup::forced(2, Algorithm::Ring, protocol);
     let rows = Protocol::ALL.map(|protocol| (setup(protocol), cases.to_vec()));
     Backend::Gpu.compile_ahead(&rows);
 

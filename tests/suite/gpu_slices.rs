@@ -84,11 +84,7 @@ fn run(team: &mut Team, case: &Case, in_place: bool, rng: &mut Rng) -> Outcome {
 #[test]
 #[ignore = "needs a GPU"]
 fn each_collective_is_right_in_both_placements() {
-    let setup = Setup::new(
-        RANKS,
-        Source::BuiltIn(Algorithm::AllPairs),
-        Some(Protocol::Direct),
-    );
+    let setup = Setup::forced(RANKS, Algorithm::AllPairs, Protocol::Direct);
     let named = Collective::ALL
         .into_iter()
         .filter(|&each| each != Collective::Custom);

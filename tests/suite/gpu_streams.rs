@@ -1,15 +1,14 @@
 //! What only CUDA has: graphs, and calls of one rank on several streams.
 
 use std::error::Error;
-use std::time::Duration;
+use std::sync::Arc;
 
 use fastrand::Rng;
 use oxccl::algorithms::Algorithm;
-use oxccl::cudarc::driver::{CudaGraph, result, sys};
+use oxccl::cudarc::driver::{CudaGraph, CudaStream, result, sys};
 use oxccl::{Collective, Protocol};
 use oxccl_tests::{
-    Backend, Case, Failures, Grouping, Links, Op, PROCESSES, Scope, Setup, Source, Team, Trial,
-    as_job,
+    Backend, Case, Failures, Grouping, Op, PROCESSES, Scope, Setup, Source, Team, Trial,
 };
 
 use crate::gpu_waiting::team_with_empty_cache;
@@ -82,6 +81,15 @@ fn issue(
     Ok(())
 }
 
+/// Later tests need the stream, so the capture ends before any error is given.
+fn end_capture(stream: &Arc<CudaStream>, issued: Result<(), oxccl::Error>) -> Outcome<CudaGraph> {
+    let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0));
+    issued?;
+    let graph = graph?.ok_or("nothing was captured")?;
+    graph.upload()?;
+    Ok(graph)
+}
+
 /// One graph for each rank. Global mode forbids the most while the capture lasts.
 pub fn capture(team: &mut Team, trials: &[Trial], addresses: &[u64]) -> Outcome<Vec<CudaGraph>> {
     let mut graphs = Vec::new();
@@ -92,12 +100,8 @@ pub fn capture(team: &mut Team, trials: &[Trial], addresses: &[u64]) -> Outcome<
         // SAFETY: as in `issue`.
         let issued = loaded
             .try_for_each(|loaded| unsafe { Team::issue_on(Backend::Gpu, rank, index, loaded) });
-        // Later tests need the stream, so the capture ends before any error is given.
-        let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0));
-        issued?;
-        let graph = graph?.ok_or("nothing was captured")?;
-        graph.upload()?;
-        graphs.push(graph);
+
+        graphs.push(end_capture(stream, issued)?);
     }
     Ok(graphs)
 }
@@ -203,11 +207,7 @@ fn calls_on_two_streams_of_one_graph_keep_their_order() {
                 unsafe { Team::issue_on(Backend::Gpu, rank, stream, loaded) }
             });
             origin.join(side)?;
-            let graph = origin.end_capture(sys::CUgraphInstantiate_flags(0));
-            issued?;
-            let graph = graph?.ok_or("nothing was captured")?;
-            graph.upload()?;
-            graphs.push(graph);
+            graphs.push(end_capture(origin, issued)?);
         }
         graphs.iter().try_for_each(CudaGraph::launch)?;
         team.finish()?;
@@ -252,10 +252,8 @@ fn launch_graphs_in_different_orders(scope: Scope) {
         team.check_bounds(&trials).unwrap();
         team.await_the_other_processes();
     };
-    let setup = |&protocol| Setup {
-        timeout: Some(Duration::from_millis(500)),
-        ..scope.setup(PROCESSES, Source::BuiltIn(Algorithm::Ring), Some(protocol))
-    };
+    let on_ring = |protocol| scope.setup(PROCESSES, Source::BuiltIn(Algorithm::Ring), protocol);
+    let setup = |&protocol| on_ring(Some(protocol)).with_timeout_ms(500);
     let setups: Vec<_> = scope.protocols().iter().map(setup).collect();
     let sum = Case::new(Collective::AllReduce, 1000);
     let cases = [sum, Case { op: Op::Max, ..sum }];
@@ -272,10 +270,7 @@ fn launch_graphs_in_different_orders(scope: Scope) {
             );
         }
     }
-    let any = Setup {
-        protocol: None,
-        ..setups[0].clone()
-    };
+    let any = on_ring(None).with_timeout_ms(500);
     for (lengths, protocol) in [
         ([8, 4], Protocol::Ll),
         ([2 << 20, 1 << 20], Protocol::Direct),
@@ -293,11 +288,7 @@ fn graphs_launched_in_different_orders_fail() {
     launch_graphs_in_different_orders(Backend::Gpu.into());
 }
 
-#[test]
-#[ignore = "needs a GPU and MPS"]
-fn gpu_mps_graphs_launched_in_different_orders_fail_on_mixed_links() {
-    let (backend, links) = (Backend::Gpu, Some(Links::Mixed));
-    as_job(PROCESSES, || {
-        launch_graphs_in_different_orders(Scope { backend, links })
-    });
-}
+in_jobs!(launch_graphs_in_different_orders, Gpu:
+    #[ignore = "needs a GPU and MPS"]
+    gpu_mps_graphs_launched_in_different_orders_fail_on_mixed_links on Mixed,
+);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use std::{slice, thread};
 
 use oxccl::{Allocation, Collective, Communicator, Kernels};
-use oxccl_tests::{Arena, Backend, Case, Grouping, Message, Op, Setup, Source, Team, Trial};
+use oxccl_tests::{Arena, Backend, Case, Op, Setup, Source, Team, Trial};
 use tempfile::TempDir;
 
 /// A team with the default kernels, of which only the general ones have been compiled.
@@ -54,14 +54,7 @@ impl HalfMade {
 }
 
 fn transfer(from: usize, bytes: usize) -> Trial {
-    let (to, shifted) = (1 - from, false);
-    let message = Message {
-        from,
-        to,
-        bytes,
-        shifted,
-    };
-    Trial::of_messages(2, &[message], Grouping::Together, 1)
+    Trial::of_message(2, from, 1 - from, bytes)
 }
 
 #[test]

@@ -1,85 +1,53 @@
 //! The conformance and transfer suites with a process for each rank. On a GPU they need MPS.
 
-use oxccl_tests::{Backend, Links, PROCESSES, Scope, as_job};
+use oxccl_tests::{Backend, Scope};
 
 use crate::{conformance, transfers};
 
-fn conform(backend: Backend, links: Links) {
-    let scope = Scope {
-        backend,
-        links: Some(links),
-    };
-    as_job(PROCESSES, || {
-        conformance::every_built_in_protocol_and_rank_count(scope);
-        conformance::every_type_and_operator(scope);
-        conformance::tiny_fifos_wrap_many_times(scope);
-        conformance::the_librarys_own_choices(scope);
-        transfers::uneven_all_to_all(scope);
-        transfers::mixed_with_collectives(scope);
-        // Four CPU ranks take too long over the rest.
-        if backend == Backend::Gpu {
-            conformance::default_fifos_wrap(scope);
-            conformance::block_limits_hold(scope);
-            conformance::literal_mode(scope);
-            transfers::a_ring_of_each_size(scope);
-            transfers::many_messages_in_any_order_and_grouping(scope);
-            transfers::bystanders_take_no_part(scope);
-        }
-    });
+fn conform(scope: Scope) {
+    conformance::every_built_in_protocol_and_rank_count(scope);
+    conformance::every_type_and_operator(scope);
+    conformance::tiny_fifos_wrap_many_times(scope);
+    conformance::the_librarys_own_choices(scope);
+    transfers::uneven_all_to_all(scope);
+    transfers::mixed_with_collectives(scope);
+    // Four CPU ranks take too long over the rest.
+    if scope.backend == Backend::Gpu {
+        conformance::default_fifos_wrap(scope);
+        conformance::block_limits_hold(scope);
+        conformance::literal_mode(scope);
+        transfers::a_ring_of_each_size(scope);
+        transfers::many_messages_in_any_order_and_grouping(scope);
+        transfers::bystanders_take_no_part(scope);
+    }
 }
 
-#[test]
-fn host_links_conform() {
-    conform(Backend::Host, Links::Host);
-}
-
-#[test]
-fn tcp_links_conform() {
-    conform(Backend::Host, Links::Tcp);
-}
-
-#[test]
-fn mixed_links_conform() {
-    conform(Backend::Host, Links::Mixed);
-}
+in_jobs!(conform, Host:
+    host_links_conform on Host,
+    tcp_links_conform on Tcp,
+    mixed_links_conform on Mixed,
+);
 
 mod gpu_mps {
     use std::slice;
 
     use oxccl::{Collective, Protocol};
-    use oxccl_tests::{Arena, Case, Source, Team, own_rank};
+    use oxccl_tests::{Arena, Case, Links, PROCESSES, Source, Team, as_job, own_rank};
 
     use super::*;
 
-    #[test]
-    #[ignore = "needs a GPU and MPS"]
-    fn p2p_links_conform() {
-        conform(Backend::Gpu, Links::P2p);
-    }
-
-    #[test]
-    #[ignore = "needs a GPU and MPS"]
-    fn shared_buffers_conform() {
-        conform(Backend::Gpu, Links::Shared);
-    }
-
-    #[test]
-    #[ignore = "needs a GPU and MPS"]
-    fn host_links_conform() {
-        conform(Backend::Gpu, Links::Host);
-    }
-
-    #[test]
-    #[ignore = "needs a GPU and MPS"]
-    fn tcp_links_conform() {
-        conform(Backend::Gpu, Links::Tcp);
-    }
-
-    #[test]
-    #[ignore = "needs a GPU and MPS"]
-    fn mixed_links_conform() {
-        conform(Backend::Gpu, Links::Mixed);
-    }
+    in_jobs!(conform, Gpu:
+        #[ignore = "needs a GPU and MPS"]
+        p2p_links_conform on P2p,
+        #[ignore = "needs a GPU and MPS"]
+        shared_buffers_conform on Shared,
+        #[ignore = "needs a GPU and MPS"]
+        host_links_conform on Host,
+        #[ignore = "needs a GPU and MPS"]
+        tcp_links_conform on Tcp,
+        #[ignore = "needs a GPU and MPS"]
+        mixed_links_conform on Mixed,
+    );
 
     #[test]
     #[ignore = "needs a GPU and MPS"]

@@ -21,18 +21,10 @@ on_both_backends!(
 fn one_unreachable_rank_makes_all_ranks_stage(backend: Backend) {
     const RANKS: usize = 4;
     let row = |(algorithm, collective)| {
-        let setup = Setup::new(RANKS, Source::BuiltIn(algorithm), Some(Protocol::Direct));
-        let cases = [3, 50_001].map(|count| Case {
-            root: 1,
-            ..Case::new(collective, count)
-        });
-        (
-            Setup {
-                buffer_bytes: Some(8192),
-                ..setup
-            },
-            cases.to_vec(),
-        )
+        let mut setup = Setup::forced(RANKS, algorithm, Protocol::Direct);
+        setup.buffer_bytes = Some(8192);
+        let cases = [3, 50_001].map(|count| Case::new(collective, count).with_root(1));
+        (setup, cases.to_vec())
     };
     let rows: Vec<_> = built_ins().map(row).collect();
     backend.compile_ahead(&rows);
@@ -106,16 +98,9 @@ fn counters_cross_two_to_the_32(backend: Backend) {
     let mut rows = Vec::new();
     for algorithm in [Algorithm::Ring, Algorithm::OneShot] {
         for protocol in Protocol::ALL {
-            let setup = Setup::new(3, Source::BuiltIn(algorithm), Some(protocol));
-            let (blocks, buffer_bytes) = (Some(2), Some(16 << 10));
-            rows.push((
-                Setup {
-                    blocks,
-                    buffer_bytes,
-                    ..setup
-                },
-                cases.to_vec(),
-            ));
+            let mut setup = Setup::forced(3, algorithm, protocol);
+            (setup.blocks, setup.buffer_bytes) = (Some(2), Some(16 << 10));
+            rows.push((setup, cases.to_vec()));
         }
     }
     backend.compile_ahead(&rows);
@@ -138,15 +123,9 @@ fn counters_cross_two_to_the_32(backend: Backend) {
 /// A long LL broadcast leaves its flags in a link that tiny ones from the other root never use. The
 /// same call, exactly one period later, expects those flags.
 fn a_stale_flag_does_not_match_again(backend: Backend) {
-    let setup = Setup::new(2, Source::BuiltIn(Algorithm::Ring), Some(Protocol::Ll));
-    let setup = Setup {
-        blocks: Some(1),
-        ..setup
-    };
-    let long = Case {
-        root: 1,
-        ..Case::new(Collective::Broadcast, 1000)
-    };
+    let mut setup = Setup::forced(2, Algorithm::Ring, Protocol::Ll);
+    setup.blocks = Some(1);
+    let long = Case::new(Collective::Broadcast, 1000).with_root(1);
     backend.compile_ahead(&[(setup.clone(), vec![long])]);
     let mut failures = Failures::default();
     // The library picks the slices of the long call, so each likely number gets a try.
@@ -154,27 +133,23 @@ fn a_stale_flag_does_not_match_again(backend: Backend) {
         let mut team = Team::new(backend, &setup);
         failures.note(team.run(&[long.trial(&setup, 0)]));
         failures.note(skip(&mut team, &setup, long.collective, PERIOD - slices));
-        failures.note(run_with_rank_1_late(
-            backend,
-            &mut team,
-            long.trial(&setup, 99),
-        ));
+        failures.note(run_with_rank_1_late(&mut team, long.trial(&setup, 99)));
     }
     failures.finish();
 }
 
 /// Rank 0 must look at the old words before rank 1 replaces them.
-fn run_with_rank_1_late(backend: Backend, team: &mut Team, trial: Trial) -> Result<(), String> {
+fn run_with_rank_1_late(team: &mut Team, trial: Trial) -> Result<(), String> {
     let trial = [trial];
     let addresses = team.start(&trial, &[0]).unwrap();
     sleep(Duration::from_millis(20));
     // SAFETY: the trial is loaded, and the team finishes it next.
-    unsafe { Team::issue_on(backend, &mut team.ranks[1], 1, (&trial[0], addresses[0])) }.unwrap();
+    unsafe { team.issue(1, &trial[0], addresses[0]) }.unwrap();
     team.finish().map_err(|error| error.to_string())?;
     team.check(&trial)
 }
 
-/// The same for a lane, in which a message of up to 1 KiB takes one of two slots.
+/// The same for a transfer's FIFO, in which a message of up to 1 KiB takes one of two slots.
 fn a_stale_flag_of_a_transfer_does_not_match_again(backend: Backend) {
     backend.compile_ahead(&[]);
     let trial =
@@ -185,7 +160,7 @@ fn a_stale_flag_of_a_transfer_does_not_match_again(backend: Backend) {
         advance(&mut team, step - 2);
         team.run(&[trial(8, 1), trial(8, 2)]).unwrap();
     }
-    run_with_rank_1_late(backend, &mut team, trial(1000, 3)).unwrap();
+    run_with_rank_1_late(&mut team, trial(1000, 3)).unwrap();
     let long: Vec<_> = (4..20).map(|seed| trial(300_000, seed)).collect();
     team.run(&long).unwrap();
 }

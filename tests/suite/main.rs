@@ -24,6 +24,21 @@ macro_rules! on_both_backends {
     };
 }
 
+/// Makes tests that each give a function a scope with some links, in every process of a job.
+macro_rules! in_jobs {
+    ($part:path, $backend:ident: $($(#[$attribute:meta])* $test:ident on $links:ident),* $(,)?) => {
+        $(
+            #[test]
+            $(#[$attribute])*
+            fn $test() {
+                use oxccl_tests::{Backend, Links, PROCESSES, Scope, as_job};
+                let (backend, links) = (Backend::$backend, Some(Links::$links));
+                as_job(PROCESSES, || $part(Scope { backend, links }));
+            }
+        )*
+    };
+}
+
 mod arguments;
 mod blame;
 mod conformance;

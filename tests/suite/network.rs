@@ -4,19 +4,17 @@ use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::FromRawFd;
-use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 use std::{fs, thread};
 
-use nix::sys::signal::{Signal, raise};
 use oxccl::algorithms::Algorithm;
 use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, Settings, UniqueId};
 use oxccl_tests::{
-    Case, Grouping, Message, Setup, Source, Trial, await_failure, in_processes, local_settings,
-    run_own_part,
+    Case, Grouping, Message, Setup, Source, Trial, await_failure, local_settings,
+    pass_in_processes, run_own_part,
 };
 
-use crate::processes::{all_reduce, assert_says, conform_with, lose};
+use crate::processes::{all_reduce, assert_says, conform_with, kill, on_threads};
 
 pub fn on_node(node: usize) -> Settings {
     let mut settings = local_settings();
@@ -33,14 +31,13 @@ fn on_two_nodes(rank: usize) -> Settings {
 /// Runs `part` for each rank of `setup` on a thread of its own, with two ranks to a node.
 fn in_threads(setup: &Setup, part: impl Fn(Communicator) + Sync) {
     let id = UniqueId::new(&local_settings()).unwrap();
-    let run = |rank: usize| {
+    on_threads(0..setup.ranks, |rank| {
         let (mut settings, place) = (setup.settings(), on_node(rank.div_ceil(2)));
         (settings.host_id, settings.timeout) = (place.host_id, place.timeout);
         (settings.interfaces, settings.verbs) = (place.interfaces, place.verbs);
         settings.socket_threads = place.socket_threads;
         part(Communicator::join_host(&id, rank, setup.ranks, &settings).unwrap());
-    };
-    thread::scope(|scope| (0..setup.ranks).for_each(|rank| drop(scope.spawn(move || run(rank)))));
+    });
 }
 
 /// Runs this rank's part of a group in which `from` sends so many `bytes` to each of `to`.
@@ -79,10 +76,8 @@ fn seven_ranks_conform_over_mixed_links() {
 fn calls_longer_than_the_fifos_and_literal_plans_are_right() {
     for algorithm in Algorithm::ALL {
         for literal in [false, true] {
-            let setup = Setup {
-                literal,
-                ..Setup::new(3, Source::BuiltIn(algorithm), None)
-            };
+            let mut setup = Setup::new(3, Source::BuiltIn(algorithm), None);
+            setup.literal = literal;
             let trial = Case::new(Collective::AllReduce, 1_200_001).trial(&setup, 1);
             in_threads(&setup, |mut rank| {
                 run_own_part(&mut rank, vec![trial.clone()]).unwrap();
@@ -134,7 +129,7 @@ fn the_choice_fits_the_network_and_is_explained() {
 
 #[test]
 fn what_a_dropped_rank_has_sent_still_arrives() {
-    let failed = in_processes(2, 2, |mut place| {
+    pass_in_processes(2, 2, |mut place| {
         let [mut rank, mut other] = [(); 2].map(|()| place.join(&on_node(place.rank)).unwrap());
         if place.rank == 0 {
             send(&mut rank, 0, &[1], 400_000).unwrap();
@@ -145,12 +140,11 @@ fn what_a_dropped_rank_has_sent_still_arrives() {
             send(&mut rank, 0, &[1], 400_000).unwrap();
         }
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn splits_keep_their_nodes_and_leave_no_descriptors_behind() {
-    let failed = in_processes(4, 1, |mut place| {
+    pass_in_processes(4, 1, |mut place| {
         let mut parent = place.join(&on_two_nodes(place.rank)).unwrap();
         let held = || fs::read_dir("/proc/self/fd").unwrap().count();
         // The parent's links open now, and not when a faster peer gets to the last call.
@@ -165,13 +159,11 @@ fn splits_keep_their_nodes_and_leave_no_descriptors_behind() {
         // A rank that called now would open links at peers that have yet to count.
         parent.split(None, 0).unwrap();
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn all_nodes_name_a_killed_rank() {
-    let end = || raise(Signal::SIGKILL).unwrap();
-    assert_eq!(lose(4, end, on_two_nodes).signal(), Some(9));
+    kill(4, on_two_nodes);
 }
 
 #[test]
@@ -186,7 +178,7 @@ fn an_abort_reaches_every_node() {
 
 #[test]
 fn one_ranks_timeout_reaches_every_node() {
-    let failed = in_processes(3, 1, |mut place| {
+    pass_in_processes(3, 1, |mut place| {
         let mut settings = on_node(place.rank);
         if place.rank == 1 {
             settings.timeout = Duration::from_secs(5);
@@ -196,19 +188,11 @@ fn one_ranks_timeout_reaches_every_node() {
             send(&mut rank, 2, &[1], 8).unwrap_err();
         }
         let error = await_failure(&rank);
-        assert!(
-            matches!(
-                error,
-                Error::Timeout {
-                    rank: 1,
-                    peer: 2,
-                    ..
-                }
-            ),
-            "{error}"
-        );
+        let Error::Timeout { rank, peer, .. } = error else {
+            panic!("{error}");
+        };
+        assert_eq!((rank, peer), (1, 2), "{error}");
     });
-    assert_eq!(failed, []);
 }
 
 /// This process's connections with other proxies, which are its only connected sockets that do
@@ -244,7 +228,7 @@ fn await_links(links: usize) {
 
 #[test]
 fn links_open_when_a_call_first_names_their_peer() {
-    let failed = in_processes(7, 2, |mut place| {
+    pass_in_processes(7, 2, |mut place| {
         let mut settings = on_node(place.rank);
         settings.algorithms = Allowed::only(&[Family::BuiltIn(Algorithm::Ring)]);
         let mut rank = place.join(&settings).unwrap();
@@ -261,13 +245,12 @@ fn links_open_when_a_call_first_names_their_peer() {
         let peers = [4, 2, 2, 3, 3, 2, 2][place.rank];
         assert_eq!(held(&rank, peers) - unopened, for_ring / 2 * peers);
     });
-    assert_eq!(failed, []);
 }
 
 /// A forked child, such as a data loader, holds copies of the sockets as these do.
 #[test]
 fn a_rank_hangs_up_although_its_sockets_have_copies() {
-    let failed = in_processes(2, 1, |mut place| {
+    pass_in_processes(2, 1, |mut place| {
         let mut rank = place.join(&on_node(place.rank)).unwrap();
         all_reduce(&mut rank, 1).unwrap();
         await_links(1);
@@ -276,12 +259,11 @@ fn a_rank_hangs_up_although_its_sockets_have_copies() {
         drop(rank);
         assert!(copies.iter().all(|mut copy| copy.write(&[0]).is_err()));
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn a_links_memory_is_kept_from_forked_children() {
-    let failed = in_processes(2, 1, |mut place| {
+    pass_in_processes(2, 1, |mut place| {
         let kept = || {
             let mappings = fs::read_to_string("/proc/self/smaps").unwrap();
             let flags = mappings.lines().filter(|line| line.starts_with("VmFlags:"));
@@ -292,12 +274,11 @@ fn a_links_memory_is_kept_from_forked_children() {
         all_reduce(&mut rank, 1).unwrap();
         assert_eq!(kept(), before + 1);
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn a_network_that_is_asked_for_is_used_or_is_an_error() {
-    let failed = in_processes(2, 2, |mut place| {
+    pass_in_processes(2, 2, |mut place| {
         let mut settings = on_node(place.rank);
         settings.network = Some("socket".into());
         let rank = place.join(&settings).unwrap();
@@ -305,12 +286,11 @@ fn a_network_that_is_asked_for_is_used_or_is_an_error() {
         settings.network = Some("Pigeon".into());
         assert_says(place.join(&settings).map(drop), "NCCL_NET=Pigeon");
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn a_broken_connection_is_named_on_every_node() {
-    let failed = in_processes(4, 1, |mut place| {
+    pass_in_processes(4, 1, |mut place| {
         let mut rank = place.join(&on_node(place.rank)).unwrap();
         let outcome = all_reduce(&mut rank, 1);
         if place.rank == 2 {
@@ -325,12 +305,11 @@ fn a_broken_connection_is_named_on_every_node() {
             "{error}"
         );
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn a_link_breaks_with_either_of_its_connections() {
-    let failed = in_processes(2, 2, |mut place| {
+    pass_in_processes(2, 2, |mut place| {
         for cut in 0..2 {
             let mut rank = place.join(&on_node(place.rank)).unwrap();
             let outcome = all_reduce(&mut rank, 1);
@@ -342,12 +321,11 @@ fn a_link_breaks_with_either_of_its_connections() {
             assert_says(Err::<(), _>(await_failure(&rank)), "tcp link");
         }
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn a_send_and_a_receive_of_different_lengths_are_an_error() {
-    let failed = in_processes(2, 3, |mut place| {
+    pass_in_processes(2, 3, |mut place| {
         for lengths in [[1000, 999], [16, 32], [3 << 20, 2 << 20]] {
             let mut rank = place.join(&on_node(place.rank)).unwrap();
             let error = match send(&mut rank, 0, &[1], lengths[place.rank]) {
@@ -357,7 +335,6 @@ fn a_send_and_a_receive_of_different_lengths_are_an_error() {
             assert!(matches!(error, Error::Mismatch { .. }), "{error}");
         }
     });
-    assert_eq!(failed, []);
 }
 
 mod namespaces {

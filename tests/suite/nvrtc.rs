@@ -5,9 +5,12 @@ use std::collections::HashSet;
 use oxccl::algorithms::{Algorithm, Verified};
 use oxccl::tools::{self, Variant};
 use oxccl::{Collective, DataType, Protocol, Settings};
-use oxccl_tests::{Failures, Op, base_settings, built_in, built_ins, code_of, parallel_map};
+use oxccl_tests::{
+    Failures, Op, base_settings, built_in, built_ins, code_of, parallel_map, pass_in_processes,
+};
 
 use crate::corpus::FILES;
+use crate::settings::logged;
 
 /// A kernel's source, with a name for reports.
 struct Kernel {
@@ -18,6 +21,14 @@ struct Kernel {
 }
 
 impl Kernel {
+    fn of_source(name: String, source: String) -> Self {
+        Self {
+            name,
+            source,
+            needs_sm_90: false,
+        }
+    }
+
     fn new(
         name: &str,
         schedule: &Verified,
@@ -25,21 +36,16 @@ impl Kernel {
         data_type: DataType,
         op: Op,
     ) -> Self {
-        let reduce_op = op.of_rank(data_type, 0);
+        let collective = schedule.schedule().collective;
+        let variant = Variant {
+            protocol: Some(protocol),
+            data_type,
+            op: op.of_rank(data_type, 0),
+            ..Variant::default()
+        };
         Self {
-            name: format!(
-                "{name} for {}, {protocol}, {data_type} {op:?}",
-                schedule.schedule().collective
-            ),
-            source: tools::emit(
-                schedule,
-                Variant {
-                    protocol: Some(protocol),
-                    data_type,
-                    op: reduce_op,
-                    ..Variant::default()
-                },
-            ),
+            name: format!("{name} for {collective}, {protocol}, {data_type} {op:?}"),
+            source: tools::emit(schedule, variant),
             needs_sm_90: data_type.is_float() && data_type.size() == 1,
         }
     }
@@ -49,36 +55,23 @@ impl Kernel {
     }
 
     fn over_network(name: &str, schedule: &Verified) -> Self {
-        Self {
-            name: format!(
-                "{name} for {} over a network",
-                schedule.schedule().collective
-            ),
-            source: tools::emit(
-                schedule,
-                Variant {
-                    network: true,
-                    ..Variant::default()
-                },
-            ),
-            needs_sm_90: false,
-        }
+        let collective = schedule.schedule().collective;
+        let name = format!("{name} for {collective} over a network");
+        let variant = Variant {
+            network: true,
+            ..Variant::default()
+        };
+        Self::of_source(name, tools::emit(schedule, variant))
     }
 
     fn general(protocol: Protocol) -> Self {
-        Self {
-            name: format!("the general kernel for {protocol}"),
-            source: tools::general_source(protocol),
-            needs_sm_90: false,
-        }
+        let name = format!("the general kernel for {protocol}");
+        Self::of_source(name, tools::general_source(protocol))
     }
 
     fn transfers(network: bool) -> Self {
-        Self {
-            name: format!("sendrecv, network {network}"),
-            source: tools::transfers_source(network),
-            needs_sm_90: false,
-        }
+        let name = format!("sendrecv, network {network}");
+        Self::of_source(name, tools::transfers_source(network))
     }
 }
 
@@ -304,13 +297,9 @@ fn only_a_traced_kernel_logs_events() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn a_cache_that_cannot_be_written_costs_one_warning() {
-    let failed = oxccl_tests::in_processes(1, 0, |_| {
+    pass_in_processes(1, 0, |_| {
         let log = tempfile::NamedTempFile::new().unwrap();
-        let pairs = [
-            ("NCCL_DEBUG", "WARN"),
-            ("NCCL_DEBUG_FILE", log.path().to_str().unwrap()),
-        ];
-        oxccl::Communicator::on_host(1, &Settings::from_pairs(pairs).unwrap()).unwrap();
+        oxccl::Communicator::on_host(1, &logged(&log, &[])).unwrap();
         // Not even root can make a folder inside a file.
         let mut settings = uncached();
         settings.cache_dir = Some(log.path().join("cache"));
@@ -321,5 +310,4 @@ fn a_cache_that_cannot_be_written_costs_one_warning() {
         let text = std::fs::read_to_string(log.path()).unwrap();
         assert_eq!(text.matches("OXCCL_CACHE_DIR").count(), 1, "{text}");
     });
-    assert_eq!(failed, []);
 }

@@ -5,7 +5,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use oxccl::{Settings, tools};
-use oxccl_tests::in_processes;
+use oxccl_tests::pass_in_processes;
 
 const SOURCE: &str = r#"extern "C" __global__ void mark(int* at) { *at = __CUDA_ARCH__; }"#;
 
@@ -35,7 +35,7 @@ fn assert_gets(settings: &Settings, sm: u32, version: &str, architecture: u32) {
 #[test]
 #[ignore = "needs NVRTC 13 and 12.8, and no other"]
 fn a_release_that_knows_the_architecture_is_found_beside_the_one_at_hand() {
-    let failed = in_processes(2, 0, |place| {
+    pass_in_processes(2, 0, |place| {
         let [new, old] = ["OXCCL_NVRTC", "OXCCL_TEST_NVRTC_12"].map(release);
         let (named, installed) = [(&new, &old), (&old, &new)][place.rank];
         let cache = tempfile::tempdir().unwrap();
@@ -51,13 +51,12 @@ fn a_release_that_knows_the_architecture_is_found_beside_the_one_at_hand() {
             }
         });
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 #[ignore = "needs NVRTC 12.8, and no other"]
 fn a_newer_architecture_gets_the_code_of_its_major_or_else_ptx() {
-    let failed = in_processes(1, 0, |_| {
+    pass_in_processes(1, 0, |_| {
         let cache = tempfile::tempdir().unwrap();
         let settings = settings(&release("OXCCL_TEST_NVRTC_12"), None, cache.path());
         assert_gets(&settings, 103, "12.8", 100);
@@ -71,13 +70,12 @@ fn a_newer_architecture_gets_the_code_of_its_major_or_else_ptx() {
             );
         }
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 #[ignore = "needs NVRTC 13, and no other"]
 fn an_older_architecture_is_told_what_to_install() {
-    let failed = in_processes(1, 0, |_| {
+    pass_in_processes(1, 0, |_| {
         let settings = settings(&release("OXCCL_NVRTC"), None, Path::new(""));
         let error = settings
             .compiler()
@@ -89,5 +87,4 @@ fn an_older_architecture_is_told_what_to_install() {
             "{error}"
         );
     });
-    assert_eq!(failed, []);
 }

@@ -1,16 +1,14 @@
 //! `plugin` links between CPU ranks, over the plugin in `tests/plugin`.
 
-use std::os::unix::process::ExitStatusExt;
+use std::fs;
 use std::process::Command;
 use std::sync::LazyLock;
-use std::{fs, thread};
 
-use nix::sys::signal::{Signal, raise};
 use oxccl::{Collective, Communicator, Error, Protocol, Settings, UniqueId};
-use oxccl_tests::{Case, Setup, Source, in_processes, local_settings, run_own_part};
+use oxccl_tests::{Case, Setup, Source, local_settings, pass_in_processes, run_own_part};
 
 use crate::network::on_node;
-use crate::processes::{all_reduce, assert_says, conform_with, lose};
+use crate::processes::{all_reduce, assert_says, conform_with, kill, on_threads};
 
 static PLUGIN: LazyLock<String> = LazyLock::new(|| build("plain", &[]));
 
@@ -45,13 +43,10 @@ fn insisting(node: usize, plugins: &str) -> Settings {
 fn in_pair<T: Send>(
     settings: [Settings; 2],
     part: impl Fn(Result<Communicator, Error>) -> T + Sync,
-) -> [T; 2] {
+) -> Vec<T> {
     let id = UniqueId::new(&local_settings()).unwrap();
     let run = |rank: usize| part(Communicator::join_host(&id, rank, 2, &settings[rank]));
-    thread::scope(|scope| {
-        let threads = [0, 1].map(|rank| scope.spawn(move || run(rank)));
-        threads.map(|thread| thread.join().unwrap())
-    })
+    on_threads(0..2, run)
 }
 
 #[test]
@@ -81,9 +76,7 @@ fn writes_longer_than_a_message_are_cut() {
 
 #[test]
 fn all_nodes_name_a_killed_rank() {
-    let end = || raise(Signal::SIGKILL).unwrap();
-    let status = lose(4, end, |rank| insisting(rank, &PLUGIN));
-    assert_eq!(status.signal(), Some(9));
+    kill(4, |rank| insisting(rank, &PLUGIN));
 }
 
 #[test]
@@ -146,7 +139,7 @@ fn a_link_that_fails_ends_the_call_in_words() {
         ("stranger", &["NAME=\"Stranger\""], "another plugin than"),
         ("unpinning", &["FAIL_REGISTER"], "raise `ulimit -l`"),
     ];
-    let failed = in_processes(2, variants.len(), |mut place| {
+    pass_in_processes(2, variants.len(), |mut place| {
         for (variant, macros, words) in variants {
             // The sound end fails too when the other closes, which must not hide the cause.
             let plugin = match place.rank {
@@ -160,7 +153,6 @@ fn a_link_that_fails_ends_the_call_in_words() {
             assert_says(outcome, words);
         }
     });
-    assert_eq!(failed, []);
 }
 
 #[test]

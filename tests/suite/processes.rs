@@ -1,15 +1,17 @@
 //! One process for each rank, on the host backend.
 
-use std::fs;
 use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::Duration;
+use std::{fs, thread};
 
 use fastrand::Rng;
 use nix::sys::signal::{Signal, raise};
 use oxccl::algorithms::{Algorithm, SizeRange};
 use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, ScheduleSource, Settings};
 use oxccl_tests::{
-    Case, Grouping, Setup, Source, Trial, built_in, in_processes, local_settings, run_own_part,
+    Case, Grouping, Setup, Source, Trial, built_in, in_processes, local_settings,
+    pass_in_processes, run_own_part,
 };
 
 use crate::conformance::row;
@@ -17,12 +19,21 @@ use crate::transfers::random_messages;
 
 const STAGED: [Protocol; 3] = [Protocol::Ll, Protocol::Ll128, Protocol::Simple];
 
+/// What `work` gives for each item, each on a thread of its own.
+pub fn on_threads<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
+    thread::scope(|scope| {
+        let threads = Vec::from_iter(items.into_iter().map(|item| scope.spawn(|| work(item))));
+        threads.into_iter().map(|it| it.join().unwrap()).collect()
+    })
+}
+
 pub fn all_reduce(rank: &mut Communicator, seed: u64) -> Result<(), Error> {
     let setup = Setup::new(rank.ranks(), Source::Any, None);
-    run_own_part(
-        rank,
-        vec![Case::new(Collective::AllReduce, 1000).trial(&setup, seed)],
-    )
+    let trial = Case::new(Collective::AllReduce, 1000).trial(&setup, seed);
+    run_own_part(rank, vec![trial])
 }
 
 #[track_caller]
@@ -39,7 +50,7 @@ fn conform(ranks: usize) {
 pub fn conform_with(ranks: usize, protocols: &[Protocol], settings_of: fn(usize) -> Settings) {
     let modes = Algorithm::ALL.map(|algorithm| protocols.iter().map(move |&it| (algorithm, it)));
     let modes: Vec<_> = modes.into_iter().flatten().collect();
-    let failed = in_processes(ranks, modes.len(), |mut place| {
+    pass_in_processes(ranks, modes.len(), |mut place| {
         let mut rng = Rng::with_seed(ranks as u64);
         for &(algorithm, protocol) in &modes {
             let mut settings = settings_of(place.rank);
@@ -48,7 +59,7 @@ pub fn conform_with(ranks: usize, protocols: &[Protocol], settings_of: fn(usize)
             // Short FIFOs wrap round many times.
             settings.buffer_bytes = Some(16 << 10);
             let mut rank = place.join(&settings).unwrap();
-            let setup = Setup::new(ranks, Source::BuiltIn(algorithm), Some(protocol));
+            let setup = Setup::forced(ranks, algorithm, protocol);
             let (setup, cases) = row(setup, &[0, 1, 57, 4099, 70_001], &mut rng);
             let mut trials = Vec::new();
             for case in cases {
@@ -67,7 +78,6 @@ pub fn conform_with(ranks: usize, protocols: &[Protocol], settings_of: fn(usize)
             run_own_part(&mut rank, trials).unwrap();
         }
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
@@ -87,19 +97,16 @@ fn seven_ranks_conform() {
 
 #[test]
 fn sixty_four_processes_start_and_all_reduce() {
-    let failed = in_processes(64, 1, |mut place| {
+    pass_in_processes(64, 1, |mut place| {
         all_reduce(&mut place.join(&local_settings()).unwrap(), 1).unwrap();
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn direct_is_neither_chosen_nor_claimed() {
-    let failed = in_processes(2, 2, |mut place| {
-        let (mut settings, call) = (
-            local_settings(),
-            Case::new(Collective::AllReduce, 1 << 26).call(0),
-        );
+    pass_in_processes(2, 2, |mut place| {
+        let mut settings = local_settings();
+        let call = Case::new(Collective::AllReduce, 1 << 26).call(0);
         let in_process = Communicator::on_host(2, &settings).unwrap();
         assert_eq!(
             in_process[0].explain(&call).unwrap().protocol,
@@ -111,12 +118,11 @@ fn direct_is_neither_chosen_nor_claimed() {
         settings.protocols = Allowed::only(&[Protocol::Direct]);
         assert_says(place.join(&settings).unwrap().explain(&call), "NCCL_PROTO");
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn a_split_orders_by_key_then_rank_and_outlives_its_parent() {
-    let failed = in_processes(6, 1, |mut place| {
+    pass_in_processes(6, 1, |mut place| {
         let colour = [Some(7), Some(0), Some(7), None, Some(7), Some(0)][place.rank];
         let key = [5, 0, -1, 0, 5, 0][place.rank];
         let expected = [
@@ -141,12 +147,11 @@ fn a_split_orders_by_key_then_rank_and_outlives_its_parent() {
             all_reduce(&mut alone, 2).unwrap();
         }
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn communicators_leave_no_descriptors_or_mappings_behind() {
-    let failed = in_processes(3, 1, |mut place| {
+    pass_in_processes(3, 1, |mut place| {
         let mut parent = place.join(&local_settings()).unwrap();
         let held = || {
             let maps = fs::read_to_string("/proc/self/maps").unwrap();
@@ -164,15 +169,10 @@ fn communicators_leave_no_descriptors_or_mappings_behind() {
         all_reduce(&mut parent, 0).unwrap();
         assert_eq!(after, before);
     });
-    assert_eq!(failed, []);
 }
 
 /// Rank `victim` of 7 ends itself after a first call, while the others wait for it in the next.
-pub fn lose(
-    victim: usize,
-    end: fn(),
-    settings_of: fn(usize) -> Settings,
-) -> std::process::ExitStatus {
+fn lose(victim: usize, end: fn(), settings_of: fn(usize) -> Settings) -> ExitStatus {
     let failed = in_processes(7, 2, |mut place| {
         let mut rank = place.join(&settings_of(place.rank)).unwrap();
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
@@ -189,11 +189,7 @@ pub fn lose(
             matches!(error, Error::Lost { rank, .. } if rank == victim),
             "{error}"
         );
-        assert!(
-            error
-                .to_string()
-                .contains(&format!("rank {victim} is gone"))
-        );
+        assert_says(Err::<(), _>(error), &format!("rank {victim} is gone"));
         (place.rank, place.ranks) = (place.rank - usize::from(place.rank > victim), 6);
         all_reduce(&mut place.join(&settings_of(place.rank)).unwrap(), 3).unwrap();
     });
@@ -204,57 +200,48 @@ pub fn lose(
     failed[0].1
 }
 
+/// As [`lose`], by a signal.
+pub fn kill(victim: usize, settings_of: fn(usize) -> Settings) {
+    let status = lose(victim, || raise(Signal::SIGKILL).unwrap(), settings_of);
+    assert_eq!(status.signal(), Some(9));
+}
+
 #[test]
 fn all_name_a_killed_rank_and_can_go_on_without_it() {
-    assert_eq!(
-        lose(5, || raise(Signal::SIGKILL).unwrap(), |_| local_settings()).signal(),
-        Some(9)
-    );
+    kill(5, |_| local_settings());
 }
 
 #[test]
 fn rank_0_can_be_the_one_killed() {
-    assert_eq!(
-        lose(0, || raise(Signal::SIGKILL).unwrap(), |_| local_settings()).signal(),
-        Some(9)
-    );
+    kill(0, |_| local_settings());
 }
 
 #[test]
 fn a_rank_that_panics_counts_as_killed() {
-    assert_eq!(
-        lose(
-            2,
-            || std::panic::resume_unwind(Box::new(())),
-            |_| local_settings()
-        )
-        .code(),
-        Some(101)
-    );
+    let panic = || std::panic::resume_unwind(Box::new(()));
+    assert_eq!(lose(2, panic, |_| local_settings()).code(), Some(101));
 }
 
 #[test]
 fn an_abort_reaches_every_process() {
-    let failed = in_processes(3, 1, |mut place| {
+    pass_in_processes(3, 1, |mut place| {
         let mut rank = place.join(&local_settings()).unwrap();
         if place.rank == 1 {
             rank.abort_handle().abort();
         }
         assert!(matches!(all_reduce(&mut rank, 1), Err(Error::Aborted)));
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn a_rank_that_never_arrives_is_named() {
-    let failed = in_processes(4, 1, |mut place| {
+    pass_in_processes(4, 1, |mut place| {
         let mut settings = local_settings();
         settings.timeout = Duration::from_secs(5);
         if place.rank != 2 {
             assert_says(place.join(&settings), "for rank 2 to arrive");
         }
     });
-    assert_eq!(failed, []);
 }
 
 fn schedule(name: &str, algorithm: Algorithm) -> Vec<ScheduleSource> {
@@ -283,7 +270,7 @@ fn one_ranks_fault_or_difference_fails_creation_on_all() {
         ),
         (|it| it.literal = true, "differ in OXCCL_LITERAL"),
     ];
-    let failed = in_processes(3, cases.len() + 1, |mut place| {
+    pass_in_processes(3, cases.len() + 1, |mut place| {
         let is_odd = place.rank == 2;
         let settings = |change: Change| {
             let mut settings = local_settings();
@@ -299,5 +286,4 @@ fn one_ranks_fault_or_difference_fails_creation_on_all() {
         let renamed = settings(|it| it.schedules = schedule("theirs.xml", Algorithm::Ring));
         all_reduce(&mut place.join(&renamed).unwrap(), 1).unwrap();
     });
-    assert_eq!(failed, []);
 }

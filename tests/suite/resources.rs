@@ -1,15 +1,15 @@
 //! Limits that run out, and communicators that leave nothing behind. Each test has its own process.
 
+use std::fs;
 use std::os::fd::AsRawFd;
-use std::{fs, thread};
 
 use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{Uid, geteuid, setuid};
 use oxccl::{Communicator, UniqueId};
-use oxccl_tests::{check_cycles, in_processes, local_settings, process_bytes};
+use oxccl_tests::{check_cycles, local_settings, pass_in_processes, process_bytes};
 
-use crate::processes::{all_reduce, assert_says};
+use crate::processes::{all_reduce, assert_says, on_threads};
 
 fn limited<T>(resource: Resource, limit: u64, work: impl FnOnce() -> T) -> T {
     let (soft, hard) = getrlimit(resource).unwrap();
@@ -17,6 +17,13 @@ fn limited<T>(resource: Resource, limit: u64, work: impl FnOnce() -> T) -> T {
     let outcome = work();
     setrlimit(resource, soft, hard).unwrap();
     outcome
+}
+
+/// The limits on locked pages and on threads do not bind root.
+fn leave_root() {
+    if geteuid().is_root() {
+        setuid(Uid::from_raw(65534)).unwrap();
+    }
 }
 
 /// The limit on descriptors under which `spare` more can be opened.
@@ -30,10 +37,10 @@ fn limit_leaving(spare: u64) -> u64 {
 #[test]
 fn too_few_descriptors_name_the_limit_wherever_they_run_out() {
     const MOST: u64 = 10;
-    let failed = in_processes(2, 2 * MOST as usize, |mut place| {
-        for hosts in [1, 2] {
+    pass_in_processes(2, 2 * MOST as usize, |mut place| {
+        for nodes in [1, 2] {
             let mut settings = local_settings();
-            settings.host_id = Some((place.rank % hosts).to_string());
+            settings.host_id = Some((place.rank % nodes).to_string());
             // With fewer, rank 1 would never arrive.
             let outcomes = (2..MOST + 2).map(|spare| match place.rank {
                 1 => limited(Resource::RLIMIT_NOFILE, limit_leaving(spare), || {
@@ -44,19 +51,18 @@ fn too_few_descriptors_name_the_limit_wherever_they_run_out() {
             let errors: Vec<_> = outcomes.flatten().collect();
             assert!((1..MOST as usize).contains(&errors.len()), "{errors:?}");
             let words = ["rank 1", "raise `ulimit -n`"][place.rank];
-            errors
-                .into_iter()
-                .for_each(|error| assert_says(Err::<(), _>(error), words));
+            for error in errors {
+                assert_says(Err::<(), _>(error), words);
+            }
         }
     });
-    assert_eq!(failed, []);
 }
 
-/// The first rank of a host also hands out its shared memory, and a proxy opens links at a call.
+/// The first rank of a node also sends the others its shared memory, and a proxy opens links at a call.
 #[test]
-fn too_few_descriptors_for_a_handout_or_a_late_link_name_the_limit() {
+fn too_few_descriptors_for_shared_memory_or_a_late_link_name_the_limit() {
     const MOST: u64 = 6;
-    let failed = in_processes(2, MOST as usize + 1, |mut place| {
+    pass_in_processes(2, MOST as usize + 1, |mut place| {
         let is_limited = place.rank == 0;
         let limit = |spare| match is_limited {
             true => limit_leaving(spare + 1) - 1,
@@ -82,16 +88,12 @@ fn too_few_descriptors_for_a_handout_or_a_late_link_name_the_limit() {
         };
         assert_says(outcome, "raise `ulimit -n`");
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn a_program_that_locks_all_its_pages_is_told_of_that_limit() {
-    let failed = in_processes(1, 0, |_| {
-        // The limit does not bind root.
-        if geteuid().is_root() {
-            setuid(Uid::from_raw(65534)).unwrap();
-        }
+    pass_in_processes(1, 0, |_| {
+        leave_root();
         let mut large = local_settings();
         large.buffer_bytes = Some(1 << 30);
         let limit = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap().1.min(8 << 20);
@@ -103,12 +105,11 @@ fn a_program_that_locks_all_its_pages_is_told_of_that_limit() {
         });
         assert_says(outcome, "raise `ulimit -l`");
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn too_little_memory_or_too_few_threads_name_the_limit() {
-    let failed = in_processes(1, 4, |mut place| {
+    pass_in_processes(1, 4, |mut place| {
         let mut large = local_settings();
         large.buffer_bytes = Some(1 << 30);
         let room = process_bytes("VmSize:") + (512 << 20);
@@ -126,21 +127,10 @@ fn too_little_memory_or_too_few_threads_name_the_limit() {
         let outcome = limited(Resource::RLIMIT_FSIZE, 4096, || place.join(&settings));
         assert_says(outcome, "raise `ulimit -f`");
 
-        // The limit on threads does not bind root.
-        if geteuid().is_root() {
-            setuid(Uid::from_raw(65534)).unwrap();
-        }
+        leave_root();
         let outcome = limited(Resource::RLIMIT_NPROC, 1, || place.join(&settings));
         assert_says(outcome, "raise `ulimit -u`");
         all_reduce(&mut place.join(&settings).unwrap(), 1).unwrap();
-    });
-    assert_eq!(failed, []);
-}
-
-fn on_threads<T: Send>(ranks: impl IntoIterator<Item = T>, work: impl Fn(T) + Sync) {
-    let work = &work;
-    thread::scope(|scope| {
-        (ranks.into_iter()).for_each(|rank| drop(scope.spawn(move || work(rank))))
     });
 }
 

@@ -8,6 +8,8 @@ use oxccl::{Call, Choice, Collective, Communicator, Error, Protocol, Settings};
 use oxccl_tests::{Backend, Case, Setup, Team, built_in};
 use tempfile::TempDir;
 
+use crate::processes::assert_says;
+
 const RANKS: usize = 4;
 const ALL_SIZES: SizeRange = SizeRange { min: 0, max: None };
 
@@ -102,13 +104,8 @@ fn other_collectives_rank_counts_and_roots_are_passed_over_with_reasons() {
         .with("three.xml", Collective::Broadcast, 3, ALL_SIZES)
         .with("rooted.xml", Collective::Broadcast, RANKS, ALL_SIZES);
     let rank = files.connect(&[]).unwrap();
-    let from = |root| {
-        rank.explain(&Call {
-            root,
-            ..call(Collective::Broadcast, 64)
-        })
-        .unwrap()
-    };
+    let broadcast = call(Collective::Broadcast, 64);
+    let from = |root| rank.explain(&Call { root, ..broadcast }).unwrap();
     assert_eq!(from(2).algorithm, "rooted.xml");
     assert!(is_built_in(&from(0)));
     let expected = [
@@ -132,10 +129,7 @@ fn msccl_alone_makes_an_unserved_call_an_error() {
     ] {
         let error = rank.prepare(&call(collective, 64)).unwrap_err();
         assert!(matches!(error, Error::Unserved { .. }), "{error}");
-        assert!(
-            error.to_string().contains("ring.xml: it is for all_reduce"),
-            "{error}"
-        );
+        assert_says(Err::<(), _>(error), "ring.xml: it is for all_reduce");
     }
 }
 

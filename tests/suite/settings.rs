@@ -1,16 +1,16 @@
 //! Settings that NCCL runs with: the job runs, and the log says once what is used instead.
 
-use std::{fs, thread};
+use std::fs;
 
 use oxccl::algorithms::Algorithm;
 use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, Settings, UniqueId};
-use oxccl_tests::{Backend, Case, in_processes, local_settings};
+use oxccl_tests::{Backend, Case, local_settings, pass_in_processes};
 use tempfile::NamedTempFile;
 
-use crate::processes::{all_reduce, assert_says};
+use crate::processes::{all_reduce, assert_says, on_threads};
 
 /// Settings that log warnings to `log`, if they are the first of this process.
-fn logged(log: &NamedTempFile, variables: &[(&str, &str)]) -> Settings {
+pub fn logged(log: &NamedTempFile, variables: &[(&str, &str)]) -> Settings {
     let usual = [
         ("NCCL_DEBUG", "WARN"),
         ("NCCL_DEBUG_FILE", log.path().to_str().unwrap()),
@@ -78,8 +78,8 @@ fn nccl_algo_refuses_only_calls_that_nccl_refuses() {
 }
 
 #[test]
-fn simple_stands_in_for_flagged_protocols_between_hosts() {
-    let failed = in_processes(2, 2, |mut place| {
+fn simple_stands_in_for_flagged_protocols_between_nodes() {
+    pass_in_processes(2, 2, |mut place| {
         let log = NamedTempFile::new().unwrap();
         for protocol in ["LL", "LL128"] {
             let variables = [("NCCL_PROTO", protocol), ("NCCL_SHM_DISABLE", "1")];
@@ -90,12 +90,11 @@ fn simple_stands_in_for_flagged_protocols_between_hosts() {
         }
         assert_eq!(lines_with(&log, "using Simple"), 1);
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
 fn ranks_that_differ_settle_on_what_all_allow() {
-    let failed = in_processes(3, 1, |mut place| {
+    pass_in_processes(3, 1, |mut place| {
         let log = NamedTempFile::new().unwrap();
         let variables: [&[_]; 3] = [
             &[("NCCL_MIN_CTAS", "4"), ("NCCL_BUFFSIZE", "65536")],
@@ -135,7 +134,6 @@ fn ranks_that_differ_settle_on_what_all_allow() {
             assert_eq!(lines_with(&log, words), expected, "{words}");
         }
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
@@ -157,12 +155,10 @@ fn ranks_with_nothing_in_common_fail_with_both_values() {
     ];
     for (change, words) in cases {
         let mut parents = Communicator::on_host(2, &local_settings()).unwrap();
-        thread::scope(|scope| {
-            for parent in &mut parents {
-                let mut settings = local_settings();
-                change(&mut settings, parent.rank());
-                scope.spawn(move || assert_says(parent.split_with(Some(0), 0, &settings), words));
-            }
+        on_threads(&mut parents, |parent| {
+            let mut settings = local_settings();
+            change(&mut settings, parent.rank());
+            assert_says(parent.split_with(Some(0), 0, &settings), words);
         });
     }
 }

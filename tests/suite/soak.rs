@@ -1,4 +1,4 @@
-//! Many calls back to back, from one thread for each rank, while one rank dawdles.
+//! Many calls back to back, from one thread for each rank, while one rank is slow.
 
 use std::thread;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use oxccl::{Collective, Communicator, Error};
 use oxccl_tests::{Backend, Case, Failures, Grouping, Setup, Source, Team, Trial, parallel_map};
 
 use crate::conformance::row;
+use crate::processes::on_threads;
 use crate::transfers::random_messages;
 
 on_both_backends!(
@@ -71,16 +72,9 @@ fn every_call_of_a_long_mixed_run_is_right(backend: Backend) {
         let trials = parallel_map(&seeds, trial);
         let addresses = team.load(&trials);
         let loaded: Vec<_> = trials.iter().zip(addresses).collect();
-        let outcome = thread::scope(|scope| {
-            let start = |rank| {
-                let (loaded, rng) = (&loaded, rng.fork());
-                scope.spawn(move || drive(backend, rank, loaded, batch % RANKS, rng))
-            };
-            let threads: Vec<_> = team.ranks.iter_mut().map(start).collect();
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap())
-        });
+        let ranks = team.ranks.iter_mut().map(|rank| (rank, rng.fork()));
+        let drive = |(rank, rng)| drive(backend, rank, &loaded, batch % RANKS, rng);
+        let outcome: Result<(), _> = on_threads(ranks, drive).into_iter().collect();
         outcome.unwrap_or_else(|error| panic!("batch {batch}: {error}"));
         failures.note(team.check(&trials));
     }
@@ -106,20 +100,15 @@ fn load_while_a_rank_lags(backend: Backend) {
     let trials = cases.map(|case| case.trial(&setup, 1));
     let mut team = Team::new(backend, &setup);
     let addresses = team.load(&trials);
-    thread::scope(|scope| {
-        for rank in &mut team.ranks {
-            let loaded = trials.iter().zip(addresses.iter().copied());
-            scope.spawn(move || {
-                let own = rank.rank();
-                for loaded in loaded {
-                    thread::sleep(Duration::from_millis([0, 400, 0][own]));
-                    // SAFETY: the trials stay loaded until these threads have ended.
-                    unsafe { Team::issue_on(backend, rank, own, loaded) }.unwrap();
-                    thread::sleep(Duration::from_millis([50, 0, 200][own]));
-                }
-                rank.synchronize().unwrap();
-            });
+    on_threads(&mut team.ranks, |rank| {
+        let own = rank.rank();
+        for loaded in trials.iter().zip(addresses.iter().copied()) {
+            thread::sleep(Duration::from_millis([0, 400, 0][own]));
+            // SAFETY: the trials stay loaded until these threads have ended.
+            unsafe { Team::issue_on(backend, rank, own, loaded) }.unwrap();
+            thread::sleep(Duration::from_millis([50, 0, 200][own]));
         }
+        rank.synchronize().unwrap();
     });
     team.check(&trials).unwrap();
 }
@@ -128,12 +117,12 @@ fn drive(
     backend: Backend,
     rank: &mut Communicator,
     trials: &[(&Trial, u64)],
-    dawdler: usize,
+    slow_rank: usize,
     mut rng: Rng,
 ) -> Result<(), Error> {
     let own = rank.rank();
     for (index, &loaded) in trials.iter().enumerate() {
-        if own == dawdler && rng.u8(..32) == 0 {
+        if own == slow_rank && rng.u8(..32) == 0 {
             thread::sleep(Duration::from_micros(rng.u64(..300)));
         }
         // SAFETY: the team loads its next trials after all these threads have ended.

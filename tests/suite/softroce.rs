@@ -4,7 +4,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use fastrand::Rng;
 use nix::sys::signal::{Signal, raise};
@@ -12,12 +12,13 @@ use nix::unistd::Pid;
 use oxccl::algorithms::Algorithm;
 use oxccl::{Allowed, Collective, Communicator, Family, Settings, UniqueId};
 use oxccl_tests::{
-    Case, Grouping, Message, Setup, Source, Trial, in_processes, local_settings, run_own_part,
+    Case, Grouping, Message, Setup, Source, Trial, in_processes, local_settings, pass_in_processes,
+    run_own_part,
 };
 
 use crate::blame::{Finally, share_pid};
 use crate::network::send;
-use crate::processes::{all_reduce, assert_says};
+use crate::processes::{all_reduce, assert_says, on_threads};
 
 /// Even ranks have `rxe0` and `rxe1`, and odd ranks `rxe2` and `rxe3`. Control connections are on loopback.
 fn on_two_nodes(rank: usize) -> Settings {
@@ -69,10 +70,7 @@ fn four_ranks_conform_on_two_nodes() {
             // The longer is ragged, and wraps round the FIFOs.
             for count in [1, 20_011 / collective.shares(4)] {
                 let root = rng.usize(..4);
-                let case = Case {
-                    root,
-                    ..Case::new(collective, count)
-                };
+                let case = Case::new(collective, count).with_root(root);
                 trials.push(case.trial(&setup, rng.u64(..)));
             }
         }
@@ -85,15 +83,14 @@ fn four_ranks_conform_on_two_nodes() {
         let messages = [(0, 1, 0), (0, 1, 1), (1, 2, 5000), (3, 0, 70_001)].map(message);
         trials.push(Trial::of_messages(4, &messages, Grouping::Together, 1));
         let id = UniqueId::new(&local_settings()).unwrap();
-        let run = |rank| {
+        on_threads(0..4, |rank| {
             let mut settings = on_two_nodes(rank);
             settings.algorithms = Allowed::only(&[Family::BuiltIn(algorithm)]);
             settings.buffer_bytes = Some(16 << 10);
             let mut rank = Communicator::join_host(&id, rank, 4, &settings).unwrap();
             assert_eq!(rank.link_kinds(), ["host", "verbs"]);
             run_own_part(&mut rank, trials.clone()).unwrap();
-        };
-        thread::scope(|scope| (0..4).for_each(|rank| drop(scope.spawn(move || run(rank)))));
+        });
     }
 }
 
@@ -103,7 +100,7 @@ fn every_device_carries_its_share_in_spite_of_lost_packets() {
     const COUNT: usize = 500_003;
     let _repair = Repair("for n in 0 1 2 3; do tc qdisc del dev roce$n root; done");
     let before = packets_sent();
-    let failed = in_processes(2, 1, |mut place| {
+    pass_in_processes(2, 1, |mut place| {
         if place.rank == 0 {
             in_guest("for n in 0 1 2 3; do tc qdisc add dev roce$n root netem loss 1%; done");
         }
@@ -117,7 +114,6 @@ fn every_device_carries_its_share_in_spite_of_lost_packets() {
         run_own_part(&mut rank, vec![trial]).unwrap();
         send(&mut rank, 0, &[1], 300_001).unwrap();
     });
-    assert_eq!(failed, []);
     // A rank sends 4 bytes for each element, half of them through each device.
     let share = (4 * COUNT / 2 / 4096) as u64;
     for (before, after) in before.into_iter().zip(packets_sent()) {
@@ -130,7 +126,7 @@ fn every_device_carries_its_share_in_spite_of_lost_packets() {
 #[test]
 #[ignore = "needs tests/softroce-vm"]
 fn a_link_has_the_queue_pairs_asked_for_and_leaves_nothing_behind() {
-    let failed = in_processes(2, 2, |mut place| {
+    pass_in_processes(2, 2, |mut place| {
         // A line like `0: rxe0: pd 1 cq 1 qp 1 ...`, for the rank's first device.
         let command = format!("rdma resource show rxe{}", 2 * place.rank);
         let queue_pairs = |line: &str| {
@@ -150,7 +146,6 @@ fn a_link_has_the_queue_pairs_asked_for_and_leaves_nothing_behind() {
         }
         assert_eq!(in_guest(&command), before);
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
@@ -177,7 +172,7 @@ fn all_ranks_name_a_killed_one() {
 #[ignore = "needs tests/softroce-vm"]
 fn all_ranks_name_a_stopped_one_and_go_on_without_it() {
     const STOPPED: usize = 2;
-    let failed = in_processes(3, 3, |mut place| {
+    pass_in_processes(3, 3, |mut place| {
         // No deadline is near while the processes start.
         let mut all = place.join(&local_settings()).unwrap();
         let pid = share_pid(&mut all, (place.rank == STOPPED).then(Pid::this));
@@ -197,12 +192,11 @@ fn all_ranks_name_a_stopped_one_and_go_on_without_it() {
         assert_eq!(rest.link_kinds(), ["verbs"]);
         all_reduce(&mut rest, 3).unwrap();
     });
-    assert_eq!(failed, []);
 }
 
 /// Has rank 0 break the network once its link is open, and then send. Both ranks must say `words`.
 fn fail_after(command: &str, settings_of: impl Fn(usize) -> Settings, words: &[&str]) {
-    let failed = in_processes(2, 2, |mut place| {
+    pass_in_processes(2, 2, |mut place| {
         let mut rank = place.join(&settings_of(place.rank)).unwrap();
         let mut over_shared_memory = place.join(&local_settings()).unwrap();
         all_reduce(&mut rank, 1).unwrap();
@@ -217,7 +211,6 @@ fn fail_after(command: &str, settings_of: impl Fn(usize) -> Settings, words: &[&
         assert_says(all_reduce(&mut rank, 1), "rank");
         all_reduce(&mut over_shared_memory, 3).unwrap();
     });
-    assert_eq!(failed, []);
 }
 
 #[test]

@@ -16,6 +16,12 @@ fn rewritten(text: &str) -> String {
     xml::write(&xml::read(text).unwrap())
 }
 
+#[track_caller]
+fn assert_unusable(text: &str, expected: &str) {
+    let message = xml::read(text).unwrap_err().to_string();
+    assert!(message.contains(expected), "{message}");
+}
+
 fn with_header(attributes: &str) -> String {
     edited(&[(1, "<algo", &format!("<algo {attributes}"))])
 }
@@ -70,8 +76,7 @@ fn an_unusable_config_file_is_explained() {
 #[test]
 fn a_file_cut_anywhere_is_said_to_be_cut_off() {
     for end in 1..PAIR.trim_end().len() {
-        let message = xml::read(&PAIR[..end]).unwrap_err().to_string();
-        assert!(message.contains("the file is cut off"), "{end}: {message}");
+        assert_unusable(&PAIR[..end], "the file is cut off");
     }
 }
 
@@ -166,55 +171,28 @@ fn an_unusable_file_is_explained() {
         ("<msccl_algos/>".into(), "this is a config file"),
         ("<html/>".into(), "but must be <algo>"),
         (nested, "nested more than 64 deep"),
-        (edited(&[(6, "tb", "gpu")]), "line 6: this is not valid XML"),
-        (
-            edited(&[(1, "coll=", "kind=")]),
-            "lacks the attribute `coll`",
-        ),
-        (
-            edited(&[(1, "inplace=", "x=")]),
-            "lacks the attribute `inplace`",
-        ),
-        (
-            edited(&[(1, "allreduce", "send")]),
-            "is not one of allreduce, ",
-        ),
-        (
-            edited(&[(1, "\"2\"", "\"3\"")]),
-            "with its 2 <gpu> elements",
-        ),
         (with_header("inplace='0'"), "is given twice"),
         (with_header("maxBytes='1MB'"), "is not a whole number"),
         (with_header("maxBytes='09'"), "a leading 0 means octal"),
-        (
-            edited(&[(2, ">", "><step/>")]),
-            "<step> cannot be directly inside <gpu>",
-        ),
-        (
-            edited(&[(7, "id=\"1", "id=\"0")]),
-            "line 7: a second <tb> has id 0",
-        ),
-        (edited(&[(11, "id=\"1", "id=\"2")]), "but none has id 1"),
-        (
-            edited(&[(4, "type=\"s", "type=\"ra")]),
-            "line 4: type=\"ra\" of <step>",
-        ),
-        (edited(&[(4, "srcoff=\"0", "srcoff=\"-1")]), "is negative"),
-        (
-            edited(&[(4, "cnt=\"1", "cnt=\"9999999999")]),
-            "is above the limit",
-        ),
-        (
-            edited(&[(4, "srcoff=\"0", "srcoff=\"9999999999")]),
-            "is too large",
-        ),
-        (
-            edited(&[(4, "hasdep=\"0", "hasdep=\"2")]),
-            "is neither 0 nor 1",
-        ),
     ] {
-        let message = xml::read(&text).unwrap_err().to_string();
-        assert!(message.contains(expected), "{message}");
+        assert_unusable(&text, expected);
+    }
+    for (line, old, new, expected) in [
+        (6, "tb", "gpu", "line 6: this is not valid XML"),
+        (1, "coll=", "kind=", "lacks the attribute `coll`"),
+        (1, "inplace=", "x=", "lacks the attribute `inplace`"),
+        (1, "allreduce", "send", "is not one of allreduce, "),
+        (1, "\"2\"", "\"3\"", "with its 2 <gpu> elements"),
+        (2, ">", "><step/>", "<step> cannot be directly inside <gpu>"),
+        (7, "id=\"1", "id=\"0", "line 7: a second <tb> has id 0"),
+        (11, "id=\"1", "id=\"2", "but none has id 1"),
+        (4, "type=\"s", "type=\"ra", "line 4: type=\"ra\" of <step>"),
+        (4, "srcoff=\"0", "srcoff=\"-1", "is negative"),
+        (4, "cnt=\"1", "cnt=\"9999999999", "is above the limit"),
+        (4, "srcoff=\"0", "srcoff=\"9999999999", "is too large"),
+        (4, "hasdep=\"0", "hasdep=\"2", "is neither 0 nor 1"),
+    ] {
+        assert_unusable(&edited(&[(line, old, new)]), expected);
     }
 }
 

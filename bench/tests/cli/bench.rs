@@ -1,6 +1,6 @@
 //! `bench`.
 
-use crate::Shell;
+use crate::{Shell, assert_has};
 
 /// The fields of each line that is no comment.
 pub fn rows(table: &str) -> Vec<Vec<&str>> {
@@ -47,17 +47,18 @@ fn the_table_has_the_layout_of_nccl_tests() {
     let table = Shell::new().ok("bench all_reduce -b8 -e 1MB -f 16 -g 4 --iters=2 --warm 2");
     assert_eq!(column(&table, 0), ["8", "128", "2048", "32768", "524288"]);
     assert_all_right(&table, 5);
-    for line in [
-        "# Collective test starting: all_reduce_perf\n",
-        "# nThread 1 nGpus 4 minBytes 8 maxBytes 1048576 step: 16(factor) warmup iters: 2 iters: 2 agg iters: 1 validation: 1 graph: 0 unalign: 0\n",
-        "# Backend: host; links: host\n",
-        "#       size         count      type   redop    root     time   algbw   busbw  #wrong     time   algbw   busbw  #wrong ",
-        "\n      524288        131072     float     sum      -1  ",
-        "# Out of bounds values : 0 OK\n",
-        "# Avg bus bandwidth    : ",
-    ] {
-        assert!(table.contains(line), "{line}\n{table}");
-    }
+    assert_has(
+        &table,
+        &[
+            "# Collective test starting: all_reduce_perf\n",
+            "# nThread 1 nGpus 4 minBytes 8 maxBytes 1048576 step: 16(factor) warmup iters: 2 iters: 2 agg iters: 1 validation: 1 graph: 0 unalign: 0\n",
+            "# Backend: host; links: host\n",
+            "#       size         count      type   redop    root     time   algbw   busbw  #wrong     time   algbw   busbw  #wrong ",
+            "\n      524288        131072     float     sum      -1  ",
+            "# Out of bounds values : 0 OK\n",
+            "# Avg bus bandwidth    : ",
+        ],
+    );
     assert_eq!(table.matches("#  Rank ").count(), 4);
     for line in table.lines().filter(|line| !line.starts_with('#')) {
         assert_eq!(line.split_whitespace().count(), 13, "{line}");
@@ -131,9 +132,7 @@ fn optional_columns_come_and_go() {
         (&row[5..9], row[12], row.len()),
         (&["N/A"; 4][..], "N/A", 15)
     );
-    for words in ["cputime", "timestamp", "# Memory held"] {
-        assert!(table.contains(words), "{words}\n{table}");
-    }
+    assert_has(&table, &["cputime", "timestamp", "# Memory held"]);
 }
 
 #[test]
@@ -147,16 +146,13 @@ fn rows_name_the_schedule_and_the_footer_says_where_it_was_passed_over() {
     );
     assert_eq!(served, [false, true, true, false]);
     assert_eq!(table.matches("# Passed over").count(), 1, "{table}");
-    assert!(
-        table.contains("# Passed over swap.xml in 2 of 4 rows"),
-        "{table}"
-    );
+    assert_has(&table, &["# Passed over swap.xml in 2 of 4 rows"]);
 
     let table = shell.ok("bench all_gather --schedule swap.xml --literal --sizes 512,8K -n 1");
     assert_all_right(&table, 2);
-    assert!(
-        table.contains("\n# Ran from 512 to 8192 bytes: swap.xml, Simple, 1 block\n"),
-        "{table}"
+    assert_has(
+        &table,
+        &["\n# Ran from 512 to 8192 bytes: swap.xml, Simple, 1 block\n"],
     );
     assert!(!table.contains("Passed over"), "{table}");
 }
@@ -208,11 +204,7 @@ fn too_little_bandwidth_fails_the_run() {
         .with("NCCL_TESTS_MIN_BW", "1")
         .run("bench all_reduce --sizes 0");
     assert_eq!(outcome.status, 7);
-    assert!(
-        outcome.stdout.contains(": 0.0000 FAILED\n"),
-        "{}",
-        outcome.stdout
-    );
+    assert_has(&outcome.stdout, &[": 0.0000 FAILED\n"]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `convert`.
 
-use crate::{SWAP, Shell};
+use crate::{SWAP, Shell, assert_has};
 
 const ADVICE: &str = "`oxccl convert --repair` mends this";
 
@@ -27,10 +27,7 @@ fn check_suggests_a_repair_only_where_it_works() {
     converted(&shell, "spoils.xml --repair");
     shell.ok("bench reduce_scatter --schedule converted.xml --sizes 3K");
 
-    shell.write(
-        "lossy.xml",
-        &sums_in_input.replacen(r#"type="rrc""#, r#"type="r""#, 1),
-    );
+    shell.write_edited("lossy.xml", &sums_in_input, r#"type="rrc""#, r#"type="r""#);
     assert!(!shell.run("check lossy.xml").stdout.contains(ADVICE));
     shell.fails("convert lossy.xml --repair", 1, "--repair cannot mend this");
     assert_eq!(
@@ -44,7 +41,7 @@ fn the_copies_of_a_custom_schedule_are_written_as_steps() {
     let shell = Shell::new();
     let custom = include_str!("fixtures/accumulate.xml");
     let copy = r#"<copy i_off="1" o_off="2"/></gpu>"#;
-    shell.write("a.xml", &custom.replacen("</gpu>", copy, 1));
+    shell.write_edited("a.xml", &custom, "</gpu>", copy);
     for flags in ["", "--repair", "--dialect microsoft"] {
         let step = r#"type="cpy" srcbuf="i" srcoff="1" dstbuf="o" dstoff="2""#;
         assert!(shell.ok(&format!("convert a.xml {flags}")).contains(step));
@@ -57,10 +54,7 @@ fn a_dialect_says_what_it_gives_up() {
     let shell = Shell::new();
     shell.write("ring.xml", &shell.ok("gen ring all_reduce --ranks 4"));
     let said = shell.run("convert ring.xml --dialect microsoft").stderr;
-    assert!(
-        said.contains("only calls in place") && said.contains("NCCL_ALGO"),
-        "{said}"
-    );
+    assert_has(&said, &["only calls in place", "NCCL_ALGO"]);
     let header = converted(&shell, "ring.xml --dialect microsoft --placement out");
     assert!(header.contains(r#" inplace="0" minBytes"#), "{header}");
     assert!(converted(&shell, "ring.xml --dialect azure").contains(r#"outofplace="1""#));

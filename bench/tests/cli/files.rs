@@ -12,10 +12,7 @@ fn check_gives_each_file_a_verdict_and_an_indented_reason() {
         .replace(r#"s="0" type="s""#, r#"s="0" type="r""#)
         .replace(r#"s="1" type="r""#, r#"s="1" type="s""#);
     shell.write("stuck.xml", &both_receive_first);
-    shell.write(
-        "lossy.xml",
-        &SWAP.replacen(r#"type="cpy""#, r#"type="nop""#, 1),
-    );
+    shell.write_edited("lossy.xml", SWAP, r#"type="cpy""#, r#"type="nop""#);
 
     assert_eq!(shell.ok("check swap.xml"), "swap.xml: ok\n");
     let outcome = shell.run("check cut.xml stuck.xml absent.xml lossy.xml swap.xml");

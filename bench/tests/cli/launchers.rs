@@ -1,8 +1,7 @@
 //! Which launcher counts, and which processes belong to one job.
 
-use std::thread;
-
 use crate::bench::{assert_all_right, column};
+use crate::processes::without_the_stranger;
 use crate::{MPICH, OPEN_MPI, Shell, free_port};
 
 const BENCH: &str = "bench all_gather --sizes 1K -n 2";
@@ -27,14 +26,8 @@ fn two_jobs_with_one_address_do_not_join_each_other() {
             let variables = names.split(' ').zip([rank, job, "2", "0", hosts]);
             variables.fold(shell, |shell, (name, value)| shell.with(name, value))
         };
-        let [first, second, stranger] = [("0", "7"), ("1", "7"), ("1", "8")].map(shell);
-        let table = thread::scope(|scope| {
-            let first = scope.spawn(|| first.ok(BENCH));
-            stranger.fails(BENCH, 1, "cannot meet the other processes");
-            second.ok(BENCH);
-            first.join().unwrap()
-        });
-        assert_all_right(&table, 1);
+        let shells = [("0", "7"), ("1", "7"), ("1", "8")].map(shell);
+        without_the_stranger(&shells, BENCH, "cannot meet the other processes");
     }
 }
 

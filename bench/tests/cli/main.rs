@@ -54,6 +54,13 @@ fn free_port() -> u16 {
     listener.local_addr().unwrap().port()
 }
 
+#[track_caller]
+fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in\n{text}");
+    }
+}
+
 impl Outcome {
     fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
@@ -114,6 +121,11 @@ impl Shell {
 
     fn write(&self, name: &str, text: &str) {
         std::fs::write(self.path(name), text).unwrap();
+    }
+
+    /// Writes `text` with its first `old` replaced by `new`.
+    fn write_edited(&self, name: &str, text: &str, old: &str, new: &str) {
+        self.write(name, &text.replacen(old, new, 1));
     }
 
     /// Runs `oxccl` with no GPU in sight and none of the caller's variables.

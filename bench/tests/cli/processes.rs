@@ -3,7 +3,7 @@
 use std::thread;
 
 use crate::bench::{assert_all_right, column, rows};
-use crate::{OXCCL, Outcome, Shell, free_port};
+use crate::{OXCCL, Outcome, Shell, assert_has, free_port};
 
 /// One rank of a job, with the variables that torchrun sets.
 pub fn torchrun(job: &str, rank: usize, ranks: usize) -> Shell {
@@ -38,6 +38,18 @@ pub fn succeed_together(shells: &[Shell], arguments: &'static str) -> String {
     Vec::from_iter(outcomes.map(Outcome::success)).swap_remove(0)
 }
 
+/// The table of the first two shells. The third comes between them, and must fail with `words`.
+pub fn without_the_stranger(shells: &[Shell; 3], arguments: &str, words: &str) -> String {
+    let table = thread::scope(|scope| {
+        let first = scope.spawn(|| shells[0].ok(arguments));
+        shells[2].fails(arguments, 1, words);
+        shells[1].ok(arguments);
+        first.join().unwrap()
+    });
+    assert_all_right(&table, 1);
+    table
+}
+
 #[test]
 fn only_rank_0_reports_and_it_lists_every_process() {
     let shells = [0, 1, 2].map(|rank| torchrun("report", rank, 3));
@@ -52,10 +64,7 @@ fn only_rank_0_reports_and_it_lists_every_process() {
     }
     let table = &outcomes[0].stdout;
     assert_all_right(table, 6);
-    assert!(
-        table.contains("links: host\n") && table.contains("# 3 processes"),
-        "{table}"
-    );
+    assert_has(table, &["links: host\n", "# 3 processes"]);
     let report = shells[0].json("out.json");
     let pid = |rank: usize| report["config"]["devices"][rank]["pid"].as_u64().unwrap();
     assert!(pid(0) != pid(1) && pid(1) != pid(2));
@@ -83,16 +92,8 @@ fn an_agreed_address_admits_only_the_jobs_token() {
         let shell = torchrun(job, rank, 2).with("NCCL_COMM_ID", &address);
         shell.with("OXCCL_JOB_TOKEN", token)
     };
-    let [first, second, stranger] =
-        [("a", 0, "sesame"), ("b", 1, "sesame"), ("c", 1, "barley")].map(shell);
-    let arguments = "bench alltoall --sizes 1K";
-    let table = thread::scope(|scope| {
-        let first = scope.spawn(|| first.ok(arguments));
-        stranger.fails(arguments, 1, "OXCCL_JOB_TOKEN");
-        second.ok(arguments);
-        first.join().unwrap()
-    });
-    assert_all_right(&table, 1);
+    let shells = [("a", 0, "sesame"), ("b", 1, "sesame"), ("c", 1, "barley")].map(shell);
+    let table = without_the_stranger(&shells, "bench alltoall --sizes 1K", "OXCCL_JOB_TOKEN");
     assert!(
         table.contains("NCCL_COMM_ID=") && !table.contains("sesame"),
         "{table}"
@@ -114,10 +115,7 @@ fn a_job_on_several_nodes_uses_the_launchers_address_or_says_what_to_set() {
     let Outcome { stdout, stderr, .. } =
         &together(&shells, |_| "bench all_gather --sizes 12,1M -n 2")[0];
     assert_all_right(stdout, 2);
-    assert!(
-        stdout.contains("links: host, tcp\n") && stdout.contains("rank 0: lo ("),
-        "{stdout}"
-    );
+    assert_has(stdout, &["links: host, tcp\n", "rank 0: lo ("]);
     assert!(stderr.contains("nodes talk over tcp links"), "{stderr}");
 }
 
@@ -203,10 +201,7 @@ mod namespaces {
             .args("bench all_reduce --sizes 8,64K,8M -n 2 --backend host".split(' '));
         let table = Outcome::of(&mut unshare).success();
         assert_all_right(&table, 3);
-        assert!(
-            table.contains("links: host, tcp\n") && table.contains("rank 0: wire0 ("),
-            "{table}"
-        );
+        assert_has(&table, &["links: host, tcp\n", "rank 0: wire0 ("]);
     }
 }
 
@@ -228,11 +223,8 @@ fn requests_that_do_not_fit_the_job_are_refused() {
     let shells = [0, 1].map(|rank| torchrun("uneven", rank, 2));
     let arguments = ["bench all_reduce", "bench all_reduce -g 2"];
     let outcome = &together(&shells, |rank| arguments[rank])[0];
-    assert!(
-        outcome
-            .stderr
-            .contains("it is 1 in process 0, and 2 in process 1")
-    );
+    let words = "it is 1 in process 0, and 2 in process 1";
+    assert_has(&outcome.stderr, &[words]);
     for (rank, missing) in [(0, "for rank 1 to arrive"), (1, "for rank 0 to arrive")] {
         torchrun("alone", rank, 2).fails("bench all_reduce -T 1", 1, missing);
     }

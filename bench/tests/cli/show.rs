@@ -1,6 +1,6 @@
 //! `show`, in the terminal and as a page.
 
-use crate::{SWAP, Shell};
+use crate::{SWAP, Shell, assert_has};
 
 /// A folder with a ring of four ranks, and one file for each way to be refused.
 fn with_schedules() -> Shell {
@@ -13,19 +13,10 @@ fn with_schedules() -> Shell {
             .replace(r#"type="s""#, r#"type="rrs""#)
             .replace(r#"type="r" srcbuf="i" srcoff="-1""#, r#"type="rcs""#),
     );
-    shell.write(
-        "wrong.xml",
-        &ring.replacen(r#"type="rrcs""#, r#"type="rcs""#, 1),
-    );
-    shell.write(
-        "unpaired.xml",
-        &ring.replacen(r#"type="s""#, r#"type="nop""#, 1),
-    );
+    shell.write_edited("wrong.xml", &ring, r#"type="rrcs""#, r#"type="rcs""#);
+    shell.write_edited("unpaired.xml", &ring, r#"type="s""#, r#"type="nop""#);
     let pairs = shell.ok("gen allpairs all_reduce --ranks 3");
-    shell.write(
-        "racy.xml",
-        &pairs.replacen(r#"depid="1""#, r#"depid="-1""#, 1),
-    );
+    shell.write_edited("racy.xml", &pairs, r#"depid="1""#, r#"depid="-1""#);
     shell.write("cut.xml", &SWAP[..200]);
     shell
 }
@@ -57,11 +48,8 @@ fn the_terminal_gets_the_figures_of_a_ring() {
 fn many_ranks_get_their_busiest_links() {
     let shell = Shell::new();
     shell.write("a.xml", &shell.ok("gen allpairs alltoall --ranks 32"));
-    assert!(
-        shell
-            .ok("show a.xml")
-            .contains("and 984 more links of up to 32 KiB")
-    );
+    let text = shell.ok("show a.xml");
+    assert_has(&text, &["and 984 more links of up to 32 KiB"]);
 }
 
 #[test]
@@ -70,11 +58,8 @@ fn a_refused_file_gets_its_verdict_and_still_a_page() {
     for file in ["stuck", "wrong", "unpaired", "racy", "cut"] {
         let outcome = shell.run(&format!("show {file}.xml --html {file}.html"));
         assert_eq!(outcome.status, 1, "{file}");
-        assert!(
-            outcome
-                .stdout
-                .starts_with(&shell.run(&format!("check {file}.xml")).stdout)
-        );
+        let verdict = shell.run(&format!("check {file}.xml")).stdout;
+        assert!(outcome.stdout.starts_with(&verdict));
         assert!(shell.path(&format!("{file}.html")).exists());
     }
     shell.fails(
@@ -185,14 +170,8 @@ mod chromium {
             .replace('<', "&lt;")
             .replace('"', "&quot;");
         let shell = Shell::new();
-        shell.write(
-            "<b>.xml",
-            &SWAP.replacen("name=", &format!("name=\"{quoted}\" was="), 1),
-        );
-        shell.write(
-            "bad.xml",
-            &SWAP.replacen("coll=", "coll='&lt;img><img>' was=", 1),
-        );
+        shell.write_edited("<b>.xml", SWAP, "name=", &format!("name=\"{quoted}\" was="));
+        shell.write_edited("bad.xml", SWAP, "coll=", "coll='&lt;img><img>' was=");
         let probe = r#"return [document.title, document.querySelector("h1").textContent, document.querySelector("img, b")];"#;
         assert_eq!(look_at(&shell, "<b>.xml", probe), json!([name, name, null]));
         assert_eq!(

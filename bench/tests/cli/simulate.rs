@@ -1,6 +1,9 @@
 //! `oxccl simulate`.
 
-use crate::Shell;
+use oxccl::Collective;
+use oxccl::algorithms::Algorithm;
+
+use crate::{Shell, assert_has};
 
 const GIB: f64 = (1u64 << 30) as f64;
 
@@ -44,10 +47,7 @@ fn a_ring_on_a_slow_network_runs_at_its_rate() {
         (column(&text, "bound")[0] - GIB / 125.0).abs() < 0.1,
         "{text}"
     );
-    assert!(
-        text.contains("bytes: network device 0 out of node 0, busy"),
-        "{text}"
-    );
+    assert_has(&text, &["bytes: network device 0 out of node 0, busy"]);
 }
 
 /// The library does not measure its network, so it cuts a call alike however slow that is.
@@ -72,10 +72,12 @@ fn all_pairs_fit_one_node_and_not_several() {
         "{one}"
     );
     let two = simulate(&shell, pairs, "--ranks-per-node 4");
-    assert!(
-        two.contains("nodes 2")
-            && two.contains("4.0 times as long as any link is with hierarchical"),
-        "{two}"
+    assert_has(
+        &two,
+        &[
+            "nodes 2",
+            "4.0 times as long as any link is with hierarchical",
+        ],
     );
 }
 
@@ -87,16 +89,10 @@ fn nothing_beats_the_bound() {
         "shared.toml",
         "version = 1\n[node]\ngpus = 2\nlinks = 'host'",
     );
-    for collective in [
-        "all_reduce",
-        "all_gather",
-        "reduce_scatter",
-        "alltoall",
-        "broadcast",
-        "reduce",
-        "gather",
-        "scatter",
-    ] {
+    for collective in Collective::ALL
+        .into_iter()
+        .filter(|&it| it != Collective::Custom)
+    {
         for topology in [
             "nvswitch",
             "pcie",
@@ -112,7 +108,7 @@ fn nothing_beats_the_bound() {
             );
             let bounds = column(&text, "bound");
             assert!(bounds[2] > 0.0, "{text}");
-            for name in ["ring", "tree", "allpairs", "oneshot", "hierarchical"] {
+            for name in Algorithm::ALL.map(Algorithm::name) {
                 if text.contains(&format!(" {name}")) {
                     let times = column(&text, name);
                     assert!(
@@ -138,10 +134,7 @@ fn settings_narrow_the_choice_and_a_custom_schedule_stands_alone() {
     let custom = Shell::new()
         .run("simulate accumulate.xml --topology one-gpu")
         .stdout;
-    assert!(
-        custom.contains("N/A") && custom.contains("no transfer crosses a link"),
-        "{custom}"
-    );
+    assert_has(&custom, &["N/A", "no transfer crosses a link"]);
 }
 
 #[test]
@@ -181,12 +174,7 @@ fn a_bad_topology_is_explained() {
         ),
     ] {
         shell.write("bad.toml", text);
-        let outcome = shell.run("simulate swap.xml --topology bad.toml");
-        assert!(
-            outcome.status == 1 && outcome.stderr.contains(cause),
-            "{}",
-            outcome.stderr
-        );
+        shell.fails("simulate swap.xml --topology bad.toml", 1, cause);
     }
     let absent = shell.run("simulate swap.xml --topology nvlink").stderr;
     assert!(absent.contains("not one of nvswitch, pcie"), "{absent}");

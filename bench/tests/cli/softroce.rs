@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use crate::Shell;
 use crate::bench::assert_all_right;
 use crate::processes::{succeed_together, torchrun};
+use crate::{Shell, assert_has};
 
 const BENCH: &str = "bench all_reduce --sizes 8,200K -n 1 -w 0";
 
@@ -33,10 +33,7 @@ fn succeeds(shells: &[Shell], words: &[&str]) {
     let table = succeed_together(shells, BENCH);
     assert_all_right(&table, 2);
     let log = std::fs::read_to_string(shells[0].path("log")).unwrap();
-    let said = table + &log;
-    for words in words {
-        assert!(said.contains(words), "{words}\n{said}");
-    }
+    assert_has(&(table + &log), words);
 }
 
 #[test]

@@ -40,6 +40,13 @@ unsafe fn unique_id() -> Id {
     id
 }
 
+unsafe fn capture(stream: CUstream, calls: impl FnOnce()) -> sys::CUgraph {
+    let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+    result::stream::begin_capture(stream, mode).unwrap();
+    calls();
+    result::stream::end_capture(stream).unwrap()
+}
+
 unsafe fn each_way_to_make_ranks_leaves_the_context_alone() {
     let [mut all, mut grouped, mut scalable] = [[Comm::NULL; 3]; 3];
     ok(ncclCommInitAll(all.as_mut_ptr(), 3, [0; 3].as_ptr()));
@@ -74,53 +81,37 @@ unsafe fn calls_keep_their_order_after_their_stream_is_destroyed() {
         ok(sum_in_place(buffers[0], comms[0], stream));
         result::stream::destroy(stream).unwrap();
     }
-    (0..4).for_each(|_| ok(sum_in_place(buffers[1], comms[1], BACKEND.stream(1))));
+    (0..4).for_each(|_| BACKEND.sum(1, &buffers, &comms));
     finalize(&comms);
-    buffers
-        .iter()
-        .for_each(|buffer| assert_eq!(buffer.values(), [24.0; 8]));
+    assert_all_hold(&buffers, &[24.0; 8]);
     destroy(&comms);
 }
 
 unsafe fn a_graph_outlives_the_streams_that_captured_it() {
     let (comms, buffers, _current) = (BACKEND.comms(2), BACKEND.inputs(2, 8), enter_gpu());
     let graphs = [0, 1].map(|rank| {
-        let (stream, mode) = (
-            new_stream(),
-            sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
-        );
-        result::stream::begin_capture(stream, mode).unwrap();
-        (0..2).for_each(|_| ok(sum_in_place(buffers[rank], comms[rank], stream)));
-        let graph = result::stream::end_capture(stream).unwrap();
+        let stream = new_stream();
+        let graph = capture(stream, || {
+            (0..2).for_each(|_| ok(sum_in_place(buffers[rank], comms[rank], stream)));
+        });
         result::stream::destroy(stream).unwrap();
         let graph = result::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)).unwrap();
         result::graph::upload(graph, BACKEND.stream(rank)).unwrap();
         graph
     });
-    for rank in 0..2 {
-        result::graph::launch(graphs[rank], BACKEND.stream(rank)).unwrap();
-        ok(sum_in_place(
-            buffers[rank],
-            comms[rank],
-            BACKEND.stream(rank),
-        ));
+    for (rank, graph) in graphs.into_iter().enumerate() {
+        result::graph::launch(graph, BACKEND.stream(rank)).unwrap();
+        BACKEND.sum(rank, &buffers, &comms);
     }
     finalize(&comms);
-    buffers
-        .iter()
-        .for_each(|buffer| assert_eq!(buffer.values(), [12.0; 8]));
+    assert_all_hold(&buffers, &[12.0; 8]);
     destroy(&comms);
 }
 
 unsafe fn a_graph_can_be_launched_after_an_abort_and_frees_its_rank() {
     let (comms, buffer, _current) = (BACKEND.comms(2), BACKEND.buffer(&[1.0; 8]), enter_gpu());
-    let (stream, mode) = (
-        BACKEND.stream(0),
-        sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
-    );
-    result::stream::begin_capture(stream, mode).unwrap();
-    ok(sum_in_place(buffer, comms[0], stream));
-    let graph = result::stream::end_capture(stream).unwrap();
+    let stream = BACKEND.stream(0);
+    let graph = capture(stream, || ok(sum_in_place(buffer, comms[0], stream)));
     let executable = result::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)).unwrap();
     result::graph::destroy(graph).unwrap();
     comms.iter().for_each(|&comm| ok(ncclCommAbort(comm)));
@@ -140,13 +131,7 @@ unsafe fn a_graph_can_be_launched_after_an_abort_and_frees_its_rank() {
 
 unsafe fn an_abort_releases_only_its_own_ranks_call() {
     let (comms, buffers, _current) = (BACKEND.comms(3), BACKEND.inputs(3, 8), enter_gpu());
-    (0..2).for_each(|rank| {
-        ok(sum_in_place(
-            buffers[rank],
-            comms[rank],
-            BACKEND.stream(rank),
-        ))
-    });
+    (0..2).for_each(|rank| BACKEND.sum(rank, &buffers, &comms));
     ok(ncclCommAbort(comms[0]));
     result::stream::synchronize(BACKEND.stream(0)).unwrap();
     sleep(Duration::from_millis(500));

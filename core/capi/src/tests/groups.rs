@@ -84,13 +84,7 @@ unsafe fn an_error_fails_its_whole_group_and_not_the_next(backend: Backend) {
     ];
     for fault in faults {
         let end = group(|| {
-            (0..2).for_each(|rank| {
-                ok(sum_in_place(
-                    buffers[rank],
-                    comms[rank],
-                    backend.stream(rank),
-                ))
-            });
+            (0..2).for_each(|rank| backend.sum(rank, &buffers, &comms));
             ok(group(|| _ = fault()));
         });
         assert_eq!(end, INVALID_ARGUMENT);
@@ -152,9 +146,7 @@ unsafe fn created_operators_scale_each_rank_and_outlive_their_handle(backend: Ba
             }
         }));
         finalize(&comms);
-        buffers
-            .iter()
-            .for_each(|buffer| assert_eq!(buffer.values(), [expected; 4]));
+        assert_all_hold(&buffers, &[expected; 4]);
     }
     destroy(&comms);
 }
@@ -189,8 +181,7 @@ unsafe fn grouped_and_custom_calls_run_loaded_schedules(backend: Backend) {
         }
     }));
     finalize(&comms);
-    sums.iter()
-        .for_each(|sum| assert_eq!(sum.values(), [3.0; 64]));
+    assert_all_hold(&sums, &[3.0; 64]);
     assert_eq!(outputs[1].values(), [1.0; 64]);
     let unserved = ncclBcast(sums[0].address, 1, FLOAT, 0, comms[0], backend.stream(0));
     assert_eq!(unserved, INVALID_USAGE);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use oxccl_tests::{
     Place, await_failure, check_cycles, in_processes, largest_of_all, local_settings,
+    pass_in_processes,
 };
 
 use super::*;
@@ -24,25 +25,27 @@ on_each_backend!(
     a_destroy_does_not_wait_for_another_communicator,
 );
 
+/// What `wait` gives while another thread waits until `comm` is busy, and then calls `interrupt`.
+fn interrupted(comm: Comm, wait: impl FnOnce() -> Code, interrupt: impl FnOnce() + Send) -> Code {
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !comm.is_busy() {
+                thread::sleep(Duration::from_millis(1));
+            }
+            interrupt();
+        });
+        wait()
+    })
+}
+
 unsafe fn one_thread_splits_twice_in_a_group(backend: Backend) {
     let parents = backend.comms(4);
     let (mut first, mut second) = ([parents[0]; 4], [parents[0]; 4]);
     ok(group(|| {
         for (rank, (colour, key)) in [(7, 5), (-1, 0), (7, -1), (0, 0)].into_iter().enumerate() {
-            ok(ncclCommSplit(
-                parents[rank],
-                colour,
-                key,
-                &mut first[rank],
-                null(),
-            ));
-            ok(ncclCommSplit(
-                parents[rank],
-                rank as c_int / 2,
-                0,
-                &mut second[rank],
-                null(),
-            ));
+            let (parent, half) = (parents[rank], rank as c_int / 2);
+            ok(ncclCommSplit(parent, colour, key, &mut first[rank], null()));
+            ok(ncclCommSplit(parent, half, 0, &mut second[rank], null()));
         }
     }));
     destroy(&parents);
@@ -64,11 +67,7 @@ unsafe fn a_shrink_leaves_a_rank_that_never_calls_behind(backend: Backend) {
     let own = ncclCommShrink(parents[1], &1, 1, &mut children[0], null(), 0);
     assert_eq!(own, INVALID_ARGUMENT);
     for rank in [0, 2] {
-        ok(sum_in_place(
-            buffers[rank],
-            parents[rank],
-            backend.stream(rank),
-        ));
+        backend.sum(rank, &buffers, &parents);
     }
     ok(group(|| {
         for (child, rank) in children.iter_mut().zip([0, 2]) {
@@ -88,16 +87,12 @@ unsafe fn an_abort_from_another_thread_ends_a_wait(backend: Backend) {
     let (comms, buffer) = (backend.comms(2), backend.buffer(&[1.0; 8]));
     ok(sum_in_place(buffer, comms[0], backend.stream(0)));
     let comm = comms[0];
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            while !comm.is_busy() {
-                thread::sleep(Duration::from_millis(1));
-            }
-            assert_eq!(async_error(comm), SUCCESS);
-            ok(group(|| ok(ncclCommAbort(comm))));
-        });
-        assert_eq!(ncclCommFinalize(comm), REMOTE_ERROR);
-    });
+    let abort = || {
+        assert_eq!(async_error(comm), SUCCESS);
+        ok(group(|| ok(ncclCommAbort(comm))));
+    };
+    let code = interrupted(comm, || ncclCommFinalize(comm), abort);
+    assert_eq!(code, REMOTE_ERROR);
     assert_eq!(sum_in_place(buffer, comm, backend.stream(0)), INVALID_USAGE);
     assert_eq!(async_error(comms[1]), REMOTE_ERROR);
     ok(ncclCommAbort(comms[1]));
@@ -114,22 +109,15 @@ unsafe fn an_abort_from_another_thread_ends_a_destroy(backend: Backend) {
     }
     destroy(&comms[..1]);
     let last = comms[1];
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            while !last.is_busy() {
-                thread::sleep(Duration::from_millis(1));
-            }
-            ok(ncclCommAbort(last));
-        });
-        assert_eq!(ncclCommDestroy(last), REMOTE_ERROR);
-    });
+    let code = interrupted(last, || ncclCommDestroy(last), || ok(ncclCommAbort(last)));
+    assert_eq!(code, REMOTE_ERROR);
 }
 
 unsafe fn a_destroy_does_not_wait_for_another_communicator(backend: Backend) {
     let (idle, busy, buffers) = (backend.comms(2), backend.comms(2), backend.inputs(2, 8));
-    ok(sum_in_place(buffers[0], busy[0], backend.stream(0)));
+    backend.sum(0, &buffers, &busy);
     destroy(&idle);
-    ok(sum_in_place(buffers[1], busy[1], backend.stream(1)));
+    backend.sum(1, &buffers, &busy);
     finalize(&busy);
     assert_eq!(buffers[0].values(), [3.0; 8]);
     destroy(&busy);
@@ -216,7 +204,7 @@ fn processes_shrink_away_from_dead_ones() {
 
 #[test]
 fn processes_split_a_revoked_communicator() {
-    let failed = in_processes(3, 1, |mut place| {
+    pass_in_processes(3, 1, |mut place| {
         let (parent, mut child) = (adopt(place.join(&local_settings()).unwrap()), Comm::NULL);
         ok(ncclCommRevoke(parent, 0));
         // SAFETY: the pointer is to a local.
@@ -227,7 +215,6 @@ fn processes_split_a_revoked_communicator() {
         );
         destroy(&[parent, child]);
     });
-    assert_eq!(failed, []);
 }
 
 #[test]
@@ -305,7 +292,7 @@ unsafe extern "C" {
 /// A forked child destroys its copies, as its destructors would when it exits.
 #[test]
 fn a_forked_child_that_ends_its_copy_of_a_rank_harms_nobody() {
-    let failed = in_processes(2, 1, |mut place| {
+    pass_in_processes(2, 1, |mut place| {
         let comm = adopt(place.join(&local_settings()).unwrap());
         for end in [ncclCommAbort, ncclCommDestroy, ncclCommFinalize] {
             assert_eq!(total(comm), Ok(3.0));
@@ -322,34 +309,26 @@ fn a_forked_child_that_ends_its_copy_of_a_rank_harms_nobody() {
         assert_eq!(total(comm), Ok(3.0));
         destroy(&[comm]);
     });
-    assert_eq!(failed, []);
 }
 
 /// Waits in a split or shrink for a rank that never calls, until another thread aborts.
 fn abort_a_lone_creation(comm: Comm, shrinks: bool) {
+    let mut child = Comm::NULL;
     // SAFETY: the pointers are to locals.
-    unsafe {
-        let mut child = Comm::NULL;
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                while !comm.is_busy() {
-                    thread::sleep(Duration::from_millis(1));
-                }
-                ok(ncclCommAbort(comm));
-            });
-            // At the deadline it would be a system error.
-            let code = match shrinks {
-                true => ncclCommShrink(comm, &2, 1, &mut child, null(), 0),
-                false => ncclCommSplit(comm, 0, 0, &mut child, null()),
-            };
-            assert_eq!(code, REMOTE_ERROR);
-        });
-    }
+    let create = || unsafe {
+        match shrinks {
+            true => ncclCommShrink(comm, &2, 1, &mut child, null(), 0),
+            false => ncclCommSplit(comm, 0, 0, &mut child, null()),
+        }
+    };
+    let code = interrupted(comm, create, || ok(ncclCommAbort(comm)));
+    // At the deadline it would be a system error.
+    assert_eq!(code, REMOTE_ERROR);
 }
 
 #[test]
 fn an_abort_ends_a_split_or_shrink() {
-    let failed = in_processes(3, 3, |mut place| {
+    pass_in_processes(3, 3, |mut place| {
         let [first, second, mut all] = [(); 3].map(|()| place.join(&local_settings()).unwrap());
         for (comm, shrinks) in [(adopt(first), false), (adopt(second), true)] {
             if place.rank == 0 {
@@ -359,5 +338,4 @@ fn an_abort_ends_a_split_or_shrink() {
         }
         oxccl_tests::largest_of_all(&mut all, [0]).unwrap();
     });
-    assert_eq!(failed, []);
 }

@@ -75,6 +75,13 @@ impl Buffer {
     }
 }
 
+#[track_caller]
+fn assert_all_hold(buffers: &[Buffer], expected: &[f32]) {
+    for buffer in buffers {
+        assert_eq!(buffer.values(), expected);
+    }
+}
+
 fn enter_gpu() -> Current {
     Current::enter(&device::primary(0).ok().unwrap()).unwrap()
 }
@@ -128,10 +135,8 @@ fn sum_in_place(buffer: Buffer, comm: Comm, stream: CUstream) -> Code {
 
 impl Backend {
     fn comms_with(self, ranks: usize, variables: &[(&str, &str)]) -> Vec<Comm> {
-        let (mut settings, found) = (
-            Settings::from_pairs(variables.to_vec()).unwrap(),
-            Settings::from_env().unwrap(),
-        );
+        let mut settings = Settings::from_pairs(variables.to_vec()).unwrap();
+        let found = Settings::from_env().unwrap();
         (settings.nvrtc, settings.cache_dir, settings.timeout) =
             (found.nvrtc, found.cache_dir, found.timeout);
         let ranks = match self {
@@ -181,6 +186,12 @@ impl Backend {
         }
     }
 
+    /// Enqueues the sum of one rank's buffer, on that rank's stream.
+    #[track_caller]
+    fn sum(self, rank: usize, buffers: &[Buffer], comms: &[Comm]) {
+        ok(sum_in_place(buffers[rank], comms[rank], self.stream(rank)));
+    }
+
     /// Checks that `comms` are the ranks of one working communicator, in order.
     #[track_caller]
     fn check(self, comms: &[Comm]) {
@@ -188,13 +199,11 @@ impl Backend {
         ok(group(|| {
             for (rank, &comm) in comms.iter().enumerate() {
                 assert_eq!(rank_and_count(comm), (rank, ranks));
-                ok(sum_in_place(buffers[rank], comm, self.stream(rank)));
+                self.sum(rank, &buffers, comms);
             }
         }));
         finalize(comms);
-        for buffer in buffers {
-            assert_eq!(buffer.values(), [(ranks * (ranks + 1) / 2) as f32; 8]);
-        }
+        assert_all_hold(&buffers, &[(ranks * (ranks + 1) / 2) as f32; 8]);
     }
 }
 

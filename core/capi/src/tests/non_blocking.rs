@@ -19,9 +19,13 @@ on_each_backend!(
     a_finalize_is_in_progress_until_the_calls_end,
 );
 
+fn stop_blocking(comm: Comm) {
+    assert!(comm.with_metadata(|it| it.is_non_blocking = true).is_ok());
+}
+
 unsafe fn split(parent: Comm, colour: c_int) -> Comm {
     let mut child = Comm::NULL;
-    assert!(parent.with_metadata(|it| it.is_non_blocking = true).is_ok());
+    stop_blocking(parent);
     assert_eq!(
         ncclCommSplit(parent, colour, 0, &mut child, null()),
         IN_PROGRESS
@@ -69,15 +73,11 @@ unsafe fn an_abort_of_the_child_frees_the_parent_of_a_split(backend: Backend) {
 
 unsafe fn a_finalize_is_in_progress_until_the_calls_end(backend: Backend) {
     let (comms, buffers) = (backend.comms(2), backend.inputs(2, 8));
-    assert!(
-        comms[0]
-            .with_metadata(|it| it.is_non_blocking = true)
-            .is_ok()
-    );
-    ok(sum_in_place(buffers[0], comms[0], backend.stream(0)));
+    stop_blocking(comms[0]);
+    backend.sum(0, &buffers, &comms);
     assert_eq!(ncclCommFinalize(comms[0]), IN_PROGRESS);
     assert_eq!(async_error(comms[0]), IN_PROGRESS);
-    ok(sum_in_place(buffers[1], comms[1], backend.stream(1)));
+    backend.sum(1, &buffers, &comms);
     ok(outcome(comms[0]));
     assert_eq!(buffers[0].values(), [3.0; 8]);
     destroy(&comms);

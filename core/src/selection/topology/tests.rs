@@ -90,10 +90,8 @@ impl Node {
     }
 
     fn alone(&self, gpus: &[usize], p2p_level: Level) -> Topology {
-        self.topology(
-            &gpus.iter().map(|&gpu| (0, gpu)).collect::<Vec<_>>(),
-            p2p_level,
-        )
+        let ranks = Vec::from_iter(gpus.iter().map(|&gpu| (0, gpu)));
+        self.topology(&ranks, p2p_level)
     }
 }
 

@@ -3,13 +3,13 @@
 mod without_deadline;
 
 use std::io::Write;
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
 use super::rendezvous::{Client, ID_BYTES};
-use super::socket::{Greeting, dial, listen, wire};
+use super::socket::{dial, listen, wire};
 use super::*;
 use crate::timeouts::{ABORT_PAUSE, Deadline};
 use crate::{Error, lock};
@@ -28,23 +28,30 @@ pub(super) fn run_ranks<T: Send>(
     timeout: Duration,
     work: impl Fn(RankInfo) -> T + Sync,
 ) -> Vec<T> {
+    let run = |(rank, ranks)| {
+        work(RankInfo {
+            timeout,
+            ..info(rank, ranks)
+        })
+    };
     thread::scope(|scope| {
-        let work = &work;
-        let start = |(rank, ranks)| {
-            scope.spawn(move || {
-                work(RankInfo {
-                    rank,
-                    ranks,
-                    timeout,
-                })
-            })
-        };
-        let threads: Vec<_> = infos.into_iter().map(start).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap())
-            .collect()
+        let threads = Vec::from_iter(infos.into_iter().map(|it| scope.spawn(move || run(it))));
+        threads.into_iter().map(|it| it.join().unwrap()).collect()
     })
+}
+
+/// Runs `work` on a thread for each of so many ranks, once they have joined.
+pub(super) fn run_joined(ranks: usize, work: impl Fn(Bootstrap, RankInfo) + Sync) {
+    let id = new_id();
+    let join = |info| work(Bootstrap::join(&id, info).unwrap(), info);
+    run_ranks(all(ranks), LONG, join);
+}
+
+/// A connection on which `opening` was sent, as far as the other end took it.
+fn open_with(address: SocketAddr, opening: &[u8]) -> TcpStream {
+    let mut stream = TcpStream::connect(address).unwrap();
+    let _ = stream.write_all(opening);
+    stream
 }
 
 pub(super) fn all(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
@@ -130,11 +137,7 @@ fn strangers_neither_join_nor_keep_ranks_out() {
         absurd.greeting(1).encode(id.secret),
     ];
     let idle = std::iter::repeat_n(Vec::new(), 200);
-    let connect = |opening: Vec<u8>| {
-        let mut stream = TcpStream::connect(id.address).unwrap();
-        let _ = stream.write_all(&opening);
-        stream
-    };
+    let connect = |opening: Vec<u8>| open_with(id.address, &opening);
     let _strangers: Vec<_> = idle.chain(openings).map(connect).collect();
     assert_says(
         Bootstrap::join(&wrong, info),
@@ -145,20 +148,14 @@ fn strangers_neither_join_nor_keep_ranks_out() {
 
 #[test]
 fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
-    let id = new_id();
-    run_ranks(all(2), LONG, |info| {
-        let bootstrap = Bootstrap::join(&id, info).unwrap();
+    run_joined(2, |bootstrap, info| {
         let port = DataPort::open(&bootstrap, None).unwrap();
         let openings = [
             Vec::new(),
             vec![0xff; 4096],
             info.greeting(0).encode(Secret::from_token(b"a guess")),
         ];
-        let connect = |opening: &Vec<u8>| {
-            let mut stream = TcpStream::connect(port.address(0)).unwrap();
-            let _ = stream.write_all(opening);
-            stream
-        };
+        let connect = |opening: &Vec<u8>| open_with(port.address(0), opening);
         let strangers = openings.iter().filter(|_| info.rank == 1);
         let _strangers: Vec<_> = strangers.map(connect).collect();
         let peer = 1 - info.rank;
@@ -205,13 +202,7 @@ fn ranks_that_contradict_each_other_are_told_so() {
 #[test]
 fn a_rank_that_hangs_up_at_the_rendezvous_is_named_to_latecomers_too() {
     let id = new_id();
-    let greet = |rank| {
-        let mut stream = TcpStream::connect(id.address).unwrap();
-        stream
-            .write_all(&info(rank, 3).greeting(1).encode(id.secret))
-            .unwrap();
-        stream
-    };
+    let greet = |rank| open_with(id.address, &info(rank, 3).greeting(1).encode(id.secret));
     let waiting = greet(0);
     drop(greet(2));
     let answer: rendezvous::Answer = wire::receive(waiting).unwrap();
@@ -275,19 +266,11 @@ fn a_rank_of_another_version_is_named_by_all() {
         if info.rank != 1 {
             return assert_says(Bootstrap::join(&id, info), "and rank 1 has 9.9\\n");
         }
-        let version = "9.9\n".into();
-        let mut stream = TcpStream::connect(id.address).unwrap();
-        let greeting = Greeting {
-            version,
-            ..info.greeting(1)
-        };
-        stream.write_all(&greeting.encode(id.secret)).unwrap();
-        assert!(
-            wire::receive::<rendezvous::Answer>(stream)
-                .unwrap()
-                .unwrap_err()
-                .contains(words)
-        );
+        let mut greeting = info.greeting(1);
+        greeting.version = "9.9\n".into();
+        let stream = open_with(id.address, &greeting.encode(id.secret));
+        let answer: rendezvous::Answer = wire::receive(stream).unwrap();
+        assert!(answer.unwrap_err().contains(words));
     });
 }
 
@@ -374,9 +357,7 @@ fn an_answer_that_names_other_neighbours_is_refused() {
 
 #[test]
 fn a_leader_is_not_blamed_for_closing_its_memfd_socket_at_another_ranks_failure() {
-    let id = new_id();
-    run_ranks(all(3), LONG, |info| {
-        let bootstrap = Bootstrap::join(&id, info).unwrap();
+    run_joined(3, |bootstrap, info| {
         if info.rank == 1 {
             return assert_says(bootstrap.share_memory(0, 64), "rank 2 failed: no luck");
         }
@@ -409,15 +390,15 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
     static WARNINGS: Warnings = Warnings(Mutex::new(Vec::new()));
     log::set_logger(&WARNINGS).unwrap();
     log::set_max_level(log::LevelFilter::Warn);
-    // Other tests log too, so each scene has a timeout of its own.
-    let scene = |seconds: u64, late: usize, warnings: &[&str], start: Start| {
+    // Other tests log too, so each scenario has a timeout of its own.
+    let scenario = |timeout: Duration, late: usize, warnings: &[&str], start: Start| {
+        let end = format!("gives up after {timeout:?} (OXCCL_TIMEOUT)");
+        let is_ours = |line: &String| timeout == Duration::MAX || line.ends_with(&end);
         let is_reported = |words: &&str| {
-            let end = format!("gives up after {seconds}s (OXCCL_TIMEOUT)");
-            let is_it = |line: &String| line.contains(words) && line.ends_with(&end);
-            lock(&WARNINGS.0).iter().any(is_it)
+            (lock(&WARNINGS.0).iter()).any(|line| line.contains(words) && is_ours(line))
         };
-        run_ranks(all(2), Duration::from_secs(seconds), |info| {
-            let deadline = Deadline::after(info.timeout);
+        run_ranks(all(2), timeout, |info| {
+            let deadline = Deadline::after(timeout.min(LONG));
             let delay = || {
                 while info.rank == late && !warnings.iter().all(is_reported) {
                     assert!(deadline.left().is_some(), "no warning of {warnings:?}");
@@ -431,7 +412,7 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
     let [arriving, growing, gathering] = [(); 3].map(|()| new_id());
     let (agreed, job) = (agreed_id(), Secret::random().unwrap().0);
     let arrive = |id: Id| move |info, delay: &dyn Fn()| (delay(), join_and_gather(&id, info)).1;
-    let scenes: [(usize, &[&str], Start); 5] = [
+    let scenarios: [(usize, &[&str], Start); 5] = [
         (
             1,
             &["rank 1 to arrive", "the other ranks to reach"],
@@ -455,22 +436,10 @@ fn every_long_wait_of_a_start_is_reported_and_then_ends_well() {
         }),
     ];
     thread::scope(|scope| {
-        scope.spawn(|| {
-            let id = new_id();
-            run_ranks(all(2), Duration::MAX, |info| {
-                let (words, deadline) = (
-                    "rank 1 to arrive, and has no deadline",
-                    Deadline::after(LONG),
-                );
-                while info.rank == 1 && !lock(&WARNINGS.0).iter().any(|line| line.contains(words)) {
-                    assert!(deadline.left().is_some(), "no warning of {words:?}");
-                    thread::sleep(ABORT_PAUSE);
-                }
-                join_and_gather(&id, info);
-            });
-        });
-        for (seconds, (late, warnings, start)) in (40..).zip(scenes) {
-            scope.spawn(move || scene(seconds, late, warnings, start));
+        let words = &["rank 1 to arrive, and has no deadline"];
+        scope.spawn(|| scenario(Duration::MAX, 1, words, &arrive(new_id())));
+        for (seconds, (late, warnings, start)) in (40..).zip(scenarios) {
+            scope.spawn(move || scenario(Duration::from_secs(seconds), late, warnings, start));
         }
     });
 }

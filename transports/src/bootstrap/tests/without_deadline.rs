@@ -61,8 +61,7 @@ fn a_neighbour_that_reads_nothing_does_not_keep_a_rank_from_leaving() {
     let (id, done) = (new_id(), Barrier::new(2));
     run_ranks(all(2), FOR_EVER, |info| {
         if info.rank == 1 {
-            let client = Client::begin(&id, info, Interrupt::default());
-            let (_listener, neighbours) = client.and_then(Client::finish).unwrap();
+            let (_listener, neighbours) = rendezvous(&id, info);
             let _unread = dial(info, (0, neighbours[&0]), id.secret, &[]).unwrap();
             done.wait();
             return;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::bootstrap::socket::listen;
-use crate::bootstrap::tests::{LONG, all, new_id, run_ranks};
+use crate::bootstrap::tests::{LONG, all, new_id, run_joined, run_ranks};
 use crate::bootstrap::{ReconnectListener, Secret};
 
 impl Bootstrap {
@@ -36,9 +36,7 @@ fn fake_a_listener(bootstrap: &Bootstrap) {
 
 #[test]
 fn a_rank_that_is_killed_before_it_has_a_new_parent_is_named() {
-    let id = new_id();
-    run_ranks(all(4), LONG, |info| {
-        let bootstrap = Bootstrap::join(&id, info).unwrap();
+    run_joined(4, |bootstrap, info| {
         if info.rank == 3 {
             fake_a_listener(&bootstrap);
             await_state(&bootstrap, |state| state.left.contains_key(&1));
@@ -124,9 +122,7 @@ const LAG: Duration = Duration::from_millis(20);
 
 #[test]
 fn a_ranks_leaving_does_not_hide_the_failure_that_it_has_overtaken() {
-    let id = new_id();
-    run_ranks(all(2), LONG, |info| {
-        let bootstrap = Bootstrap::join(&id, info).unwrap();
+    run_joined(2, |bootstrap, info| {
         if info.rank == 1 {
             let failure = message::Message(0, Payload::Failed("the cause".into()));
             return bootstrap.router.forward(failure, 0).unwrap();
@@ -146,9 +142,7 @@ fn a_ranks_leaving_does_not_hide_the_failure_that_it_has_overtaken() {
 #[test]
 fn an_abort_or_a_loss_does_not_spoil_the_gather_that_it_has_overtaken() {
     for event in [|| RankEvent::Aborted(Vec::new()), || RankEvent::Lost] {
-        let id = new_id();
-        run_ranks(all(2), LONG, |info| {
-            let bootstrap = Bootstrap::join(&id, info).unwrap();
+        run_joined(2, |bootstrap, info| {
             if info.rank == 1 {
                 let state = &bootstrap.router.state;
                 while lock(state).parts.iter().all(BTreeMap::is_empty) {
