@@ -1,10 +1,8 @@
 //! The compiler's stages and the bootstrap on their own, for the `oxccl` command and the test suites.
 
-use std::collections::BTreeMap;
-
-use oxccl_algorithms::{Rank, Verified};
+use oxccl_algorithms::Verified;
+use oxccl_kernels::Operator;
 use oxccl_kernels::cuda::{KernelKey, listing, specialised_source};
-use oxccl_kernels::{Operator, Plan};
 
 use crate::settings::logging;
 use crate::{Call, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
@@ -13,8 +11,8 @@ pub use crate::call::check_rank;
 pub use crate::communicator::Trace;
 pub use crate::selection::simulation::{Cluster, Forecast, Prediction, Simulation};
 pub use crate::selection::{CallOptions, SearchSpace};
-pub use oxccl_kernels::SourceStep;
 pub use oxccl_kernels::cuda::{general_source, transfers_source};
+pub use oxccl_kernels::{Plan, SourceStep};
 pub use oxccl_transports::bootstrap::{Bootstrap, RankInfo};
 pub use oxccl_transports::cuda::driver_version;
 pub use oxccl_transports::topology::{FabricManager, Gpu, Probe, Topology};
@@ -81,21 +79,7 @@ pub fn emit(schedule: &Verified, variant: Variant) -> String {
     specialised_source(&key) + &listing(&plan, protocol)
 }
 
-/// Each compiler pass with what it does to a schedule, in words.
-pub fn passes(schedule: &Verified) -> Vec<(&'static str, String)> {
-    Plan::new(schedule, false).describe_passes()
-}
-
 /// What `rank` could choose from for a call, if no schedule were loaded.
 pub fn search_space(rank: &Communicator, call: &Call) -> Result<SearchSpace, Error> {
     rank.selector.search_space(call)
-}
-
-/// The chunks that a schedule's plan moves from each rank to each other one.
-pub fn payload(
-    schedule: &Verified,
-    protocol: Protocol,
-    literal: bool,
-) -> BTreeMap<(Rank, Rank), u64> {
-    Plan::new(schedule, literal).payload(protocol)
 }

@@ -27,8 +27,8 @@ pub use link::{DeviceField, DeviceStruct, LinkKind, Paths, access};
 pub use memory::cuda::idle;
 pub use memory::ipc::this_process;
 pub use memory::{Allocation, Reachability, Registered, Registry, cuda};
-pub use mesh::{Mesh, Site};
+pub use mesh::{Capabilities, Mesh, Site};
 pub use net::{
     Gid, GidKind, MailboxView, NetworkSettings, PortList, RdmaPort, VerbsSettings, rdma_ports,
 };
-pub use thread::{lock, spawn};
+pub use thread::{Joined, lock, spawn};

@@ -15,6 +15,23 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
     })
 }
 
+/// Waits for its thread when dropped. Fields that tell the thread to end must come before it.
+#[doc(hidden)]
+pub struct Joined(Option<JoinHandle<()>>);
+
+impl Joined {
+    /// As [`spawn`].
+    pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Self, Error> {
+        Ok(Self(Some(spawn(name, work)?)))
+    }
+}
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(JoinHandle::join);
+    }
+}
+
 /// Locks `mutex` even if it is poisoned: our locks guard data that is valid at every step.
 #[doc(hidden)]
 pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use oxccl_kernels::Track;
 use oxccl_kernels::cpu::Executor;
-use oxccl_transports::Mesh;
+use oxccl_transports::{Joined, Mesh};
 
 use crate::Error;
 
@@ -16,18 +15,7 @@ type Work = Box<dyn FnOnce(&mut Executor) + Send>;
 pub(crate) struct CpuRank {
     /// Dropped first: closing the queue ends the worker.
     queue: Sender<Work>,
-    _worker: Worker,
-}
-
-/// Joins the worker thread when dropped.
-struct Worker(Option<JoinHandle<()>>);
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        if let Some(thread) = self.0.take() {
-            let _ = thread.join();
-        }
-    }
+    _worker: Joined,
 }
 
 fn stopped<T>(_: T) -> Error {
@@ -39,8 +27,7 @@ impl CpuRank {
         let (queue, work) = mpsc::channel::<Work>();
         let mut executor = Executor::new(mesh.clone(), rank, timeout);
         let serve = move || work.into_iter().for_each(|work| work(&mut executor));
-        let thread = oxccl_transports::spawn(&format!("rank {rank}"), serve)?;
-        let _worker = Worker(Some(thread));
+        let _worker = Joined::spawn(&format!("rank {rank}"), serve)?;
         Ok(Self { queue, _worker })
     }
 

@@ -99,7 +99,11 @@ impl Communicator {
     /// better network, if there is anything to say.
     #[doc(hidden)]
     pub fn link_notice(&self) -> Option<&str> {
-        self.resources.mesh.fallback_reason()
+        self.resources
+            .mesh
+            .capabilities()
+            .fallback_reason
+            .as_deref()
     }
 
     /// Waits for this rank's calls, also in launched graphs, and returns [`Self::status`].
@@ -127,7 +131,7 @@ impl Communicator {
     /// For a program that ends each rank by itself, from any thread. The rank then releases only its
     /// own failed calls, and after an abort it lasts as long as its graphs.
     #[doc(hidden)]
-    pub fn end_independently(&mut self) {
+    pub fn release_only_own_calls(&mut self) {
         self.released_ranks = self.rank..self.rank + 1;
         if let Backend::Gpu(gpu) = &mut *self.backend {
             gpu.track_graphs();

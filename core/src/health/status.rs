@@ -52,7 +52,7 @@ impl StatusHandle {
     /// As [`Self::status`], but the end of a peer counts only once it has cost this rank a call. A
     /// peer may exit in any way after its last call.
     #[doc(hidden)]
-    pub fn status_of_calls(&self) -> Result<(), Error> {
+    pub fn status_ignoring_harmless_losses(&self) -> Result<(), Error> {
         let has_failed =
             |it: &FaultDiagnosis| Release::of_rank(&it.mesh, self.rank).has_failed_call();
         match self.status() {

@@ -70,7 +70,7 @@ fn on_gpu(
     }
     let (mesh, contexts) = (&shared.resources.mesh, std::slice::from_ref(context));
     let mut gpu = GpuRank::start(mesh, contexts, &gpus, hardware.sm_budget, settings)?.remove(0);
-    if mesh.allows_direct() && gpus.len() > 1 {
+    if mesh.capabilities().allows_direct && gpus.len() > 1 {
         gpu.reach = Reachability::Shared(Registry::open(bootstrap, context)?);
     }
     Ok(shared.parts(bootstrap.rank(), Backend::Gpu(Box::new(gpu))))

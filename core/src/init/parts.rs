@@ -84,7 +84,9 @@ impl Shared {
         let mesh = make_mesh(layout)?;
         selector.fit_to(&mesh, topology);
         if let Some(notice) = mesh
-            .fallback_reason()
+            .capabilities()
+            .fallback_reason
+            .as_deref()
             .filter(|_| mesh.local_ranks().contains(&0))
         {
             log::warn!(target: "oxccl::init", "{notice}");

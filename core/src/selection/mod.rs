@@ -111,9 +111,10 @@ impl Selector {
 
     /// Adapts the models to the links that were made, and rules out protocols that they cannot carry.
     pub(crate) fn fit_to(&mut self, mesh: &Mesh, topology: &Topology) {
-        self.allows_direct = mesh.allows_direct();
+        self.allows_direct = mesh.capabilities().allows_direct;
         self.hardware.has_network = mesh.has_network();
-        self.hardware.lines_are_atomic &= self.hardware.is_cpu() || mesh.lines_are_atomic();
+        self.hardware.lines_are_atomic &=
+            self.hardware.is_cpu() || mesh.capabilities().lines_are_atomic;
         let devices: Vec<_> = (0..self.ranks)
             .map(|rank| mesh.network_devices(rank))
             .collect();

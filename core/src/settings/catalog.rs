@@ -25,7 +25,7 @@ pub enum ScheduleSource {
         name: String,
         /// The schedule.
         schedule: Arc<Verified>,
-        /// The call sizes it serves, in index of its own.
+        /// The call sizes it serves, in place of its own.
         sizes: SizeRange,
     },
 }

@@ -9,12 +9,14 @@ use crate::link::{LinkKind, Paths};
 pub(super) const P2P_DISABLED: &str = "NCCL_P2P_DISABLE is set, or NCCL_P2P_LEVEL is LOC";
 
 /// What holds for a mesh as a whole. All its ranks find the same.
-pub(super) struct Capabilities {
+pub struct Capabilities {
     pub(super) kinds: BTreeSet<LinkKind>,
-    /// Why some ranks have a slower kind of link than the user may expect.
-    pub(super) fallback_reason: Option<String>,
-    pub(super) lines_are_atomic: bool,
-    pub(super) allows_direct: bool,
+    /// Why GPUs have no `p2p` link although the settings allow one, or nodes no better network.
+    pub fallback_reason: Option<String>,
+    /// Whether a warp's 128-byte store crosses every link in one piece.
+    pub lines_are_atomic: bool,
+    /// Whether ranks may touch each other's buffers: they share a process, or all links are `p2p`.
+    pub allows_direct: bool,
 }
 
 impl Capabilities {

@@ -11,7 +11,7 @@ mod threads;
 use std::ops::Range;
 use std::sync::Arc;
 
-use capabilities::Capabilities;
+pub use capabilities::Capabilities;
 use lazy::LazyLinks;
 pub use site::Site;
 
@@ -115,21 +115,9 @@ impl Mesh {
         (self.ranks() - self.lazy.peers()) as u64 * self.layout.bytes + self.lazy.bytes()
     }
 
-    /// Why GPUs have no `p2p` link although the settings allow one, and why nodes have no better
-    /// network, if either is so.
-    pub fn fallback_reason(&self) -> Option<&str> {
-        self.capabilities.fallback_reason.as_deref()
-    }
-
-    /// Whether a warp's 128-byte store crosses every link in one piece.
-    pub fn lines_are_atomic(&self) -> bool {
-        self.capabilities.lines_are_atomic
-    }
-
-    /// Whether ranks may touch each other's buffers: they are threads of one process, or all their
-    /// links are `p2p`.
-    pub fn allows_direct(&self) -> bool {
-        self.capabilities.allows_direct
+    /// What holds for all its links together.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
     }
 
     /// How many ranks the mesh joins.

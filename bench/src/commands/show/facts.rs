@@ -71,7 +71,7 @@ pub fn about(schedule: &Schedule, verified: Option<&Verified>, traffic: &Traffic
 
 pub fn passes(verified: &Verified) -> Vec<Fact> {
     match verified.schedule().ranks() {
-        ..=PLANNED_RANKS => oxccl::tools::passes(verified),
+        ..=PLANNED_RANKS => oxccl::tools::Plan::new(verified, false).describe_passes(),
         _ => vec![("not run", format!("it has more than {PLANNED_RANKS} ranks"))],
     }
 }

@@ -83,7 +83,9 @@ export!(
             return Ok(());
         }
         let handle = comm.with_metadata(|it| (!it.is_revoked).then(|| it.status.clone()))?;
-        let status = handle.as_ref().map(StatusHandle::status_of_calls);
+        let status = handle
+            .as_ref()
+            .map(StatusHandle::status_ignoring_harmless_losses);
         if let Some(Err(error)) = status {
             let failure = Failure::from(error);
             *code = failure.code;

@@ -74,7 +74,7 @@ impl Comm {
     /// Makes a reserved handle stand for `rank`.
     pub(crate) fn fill(self, mut rank: Communicator, device: c_int, is_non_blocking: bool) {
         // Each rank may have a thread of its own, which must not take another's abort for a result.
-        rank.end_independently();
+        rank.release_only_own_calls();
         let metadata = Metadata {
             rank: rank.rank(),
             ranks: rank.ranks(),

@@ -3,20 +3,19 @@
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
 
 use nix::sys::socket::{Shutdown, shutdown};
 
 use super::acceptor::{Acceptor, Listener};
 use super::greeting::Greeting;
 use crate::timeouts::{IDLE_POLL, RETRY_PAUSE};
-use crate::{Error, spawn};
+use crate::{Error, Joined};
 
 /// Dropping it closes the listener and joins the thread.
 pub(crate) struct AcceptThread {
     listener: Arc<dyn AsFd + Send + Sync>,
     is_closed: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+    _thread: Joined,
 }
 
 impl AcceptThread {
@@ -43,7 +42,7 @@ impl AcceptThread {
         Ok(Self {
             listener,
             is_closed,
-            thread: Some(spawn(name, work)?),
+            _thread: Joined::spawn(name, work)?,
         })
     }
 }
@@ -53,8 +52,5 @@ impl Drop for AcceptThread {
         self.is_closed.store(true, Ordering::Release);
         // The shutdown wakes the thread, and refuses clients even if a forked child has the socket too.
         let _ = shutdown(self.listener.as_fd().as_raw_fd(), Shutdown::Both);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
     }
 }

@@ -9,7 +9,6 @@ mod state;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 
 use cudarc::driver::CudaContext;
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -20,13 +19,13 @@ use super::buffers::ConnBuffers;
 use super::settings::NetworkSettings;
 use crate::bootstrap::{Bootstrap, DataPort};
 use crate::link::LinkLayout;
-use crate::{Error, Health, LinkKind, lock, refused, spawn};
+use crate::{Error, Health, Joined, LinkKind, lock, refused};
 
 /// The rank's handle of its progress thread. Dropping it waits until the peers have everything that
 /// was posted, or for the timeout.
 pub struct Proxy {
     state: Arc<ProxyState>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Mutex<Option<Joined>>,
     pub kind: LinkKind,
     /// The devices, or the interface, that carry each rank's data.
     pub devices: Vec<Vec<String>>,
@@ -62,7 +61,7 @@ impl Proxy {
         let serve = move || ProgressThread::new(&own, port, network).run();
         Ok(Self {
             state,
-            thread: Mutex::new(Some(spawn("proxy", serve)?)),
+            thread: Mutex::new(Some(Joined::spawn("proxy", serve)?)),
             kind,
             devices,
             notice,
@@ -93,9 +92,7 @@ impl Proxy {
         requests.is_exiting.fetch_or(is_exiting, Ordering::Relaxed);
         requests.must_leave.store(true, Ordering::Release);
         self.wake();
-        if let Some(thread) = lock(&self.thread).take() {
-            let _ = thread.join();
-        }
+        *lock(&self.thread) = None;
     }
 }
 

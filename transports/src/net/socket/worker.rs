@@ -4,12 +4,11 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
-use std::thread::JoinHandle;
 use std::time::Instant;
 
 use crate::net::tcp::Connection;
 use crate::timeouts::PROXY_SPIN;
-use crate::{Error, lock, spawn};
+use crate::{Error, Joined, lock};
 
 /// The proxy moves fewer bytes than this sooner than it could hand them to a worker.
 pub const WORKER_BYTES: usize = 32 << 10;
@@ -31,10 +30,10 @@ pub fn if_idle<T>(task: &Shared<T>) -> Option<MutexGuard<'_, T>> {
 
 /// A thread that runs [`IoTask`]s. It sleeps when it has had none for a while.
 pub struct SocketWorker {
-    /// Sending `None` stops the thread.
-    jobs: mpsc::Sender<Option<Job>>,
+    /// Closing it ends the thread.
+    jobs: mpsc::Sender<Job>,
     is_busy: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+    _thread: Joined,
 }
 
 /// Gives `task` to an idle worker. Returns whether there was one.
@@ -47,22 +46,22 @@ pub fn dispatch(
     workers.iter().find(is_idle).is_some_and(|worker| {
         worker.is_busy.store(true, Ordering::Relaxed);
         let job: Job = (task.clone(), connection.clone());
-        worker.jobs.send(Some(job)).is_ok()
+        worker.jobs.send(job).is_ok()
     })
 }
 
 impl SocketWorker {
     pub fn start() -> Result<Self, Error> {
-        let (jobs, queue) = mpsc::channel::<Option<Job>>();
+        let (jobs, queue) = mpsc::channel::<Job>();
         let next = move || {
             let start = Instant::now();
             while start.elapsed() < PROXY_SPIN {
                 match queue.try_recv() {
-                    Ok(job) => return job,
-                    Err(_) => std::thread::yield_now(),
+                    Err(mpsc::TryRecvError::Empty) => std::thread::yield_now(),
+                    job => return job.ok(),
                 }
             }
-            queue.recv().ok().flatten()
+            queue.recv().ok()
         };
         let is_busy = Arc::new(AtomicBool::new(false));
         let own = is_busy.clone();
@@ -72,20 +71,10 @@ impl SocketWorker {
                 own.store(false, Ordering::Relaxed);
             }
         };
-        let thread = Some(spawn("socket", serve)?);
         Ok(Self {
             jobs,
             is_busy,
-            thread,
+            _thread: Joined::spawn("socket", serve)?,
         })
-    }
-}
-
-impl Drop for SocketWorker {
-    fn drop(&mut self) {
-        let _ = self.jobs.send(None);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
     }
 }

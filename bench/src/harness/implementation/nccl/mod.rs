@@ -1,4 +1,4 @@
-//! Stock NCCL as a [`Implementation`].
+//! Stock NCCL as an [`Implementation`].
 //!
 //! Its communicators are never destroyed. That takes seconds, and after a failure it can wait
 //! forever for kernels and graphs; the driver frees everything when the process ends.
