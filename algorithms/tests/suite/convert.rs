@@ -1,10 +1,10 @@
 //! Repairs, FIFO needs, and files for other runtimes.
 
 use oxccl_algorithms::tools::{Dialect, export, fifo_slots, repair};
-use oxccl_algorithms::{Algorithm, Collective, Protocol, Request, Verdict, Verified, verify, xml};
+use oxccl_algorithms::{Algorithm, Collective, Protocol, Verdict, Verified, verify, xml};
 use proptest::prelude::*;
 
-use crate::fixture::{PAIR, any_request, check, edited, seeded, sketch};
+use crate::fixture::{PAIR, any_request, built_in, check, edited, seeded, sketch};
 use crate::meaning::formulas;
 
 const GIB: u64 = 1 << 30;
@@ -13,15 +13,6 @@ const DIALECTS: [Dialect; 2] = [Dialect::Microsoft, Dialect::Azure];
 fn repaired(text: &str) -> Option<Verified> {
     assert_eq!(check(text).unwrap_err().verdict(), Verdict::WrongResult);
     repair(&xml::read(text).unwrap()).map(|repaired| repaired.verified)
-}
-
-fn built_in(algorithm: Algorithm, collective: Collective, ranks: u32) -> Verified {
-    verify(
-        algorithm
-            .generate(&Request::new(collective, ranks))
-            .unwrap(),
-    )
-    .unwrap()
 }
 
 /// Two ranks that each send `count` chunks before they receive.

@@ -19,6 +19,11 @@ pub fn edited(edits: &[(usize, &str, &str)]) -> String {
     lines.join("\n")
 }
 
+pub fn built_in(algorithm: Algorithm, collective: Collective, ranks: u32) -> Verified {
+    let schedule = algorithm.generate(&Request::new(collective, ranks));
+    verify(schedule.unwrap()).unwrap()
+}
+
 pub fn check(text: &str) -> Result<Verified, Refusal> {
     verify(xml::read(text)?)
 }

@@ -4,17 +4,12 @@ use std::collections::BTreeSet;
 
 use oxccl_algorithms::dataflow::{Dataflow, Origin};
 use oxccl_algorithms::{
-    Algorithm, Collective, GenerateError, Nodes, Rank, Request, Schedule, Verified, verify, xml,
+    Algorithm, Collective, GenerateError, Nodes, Rank, Request, Schedule, verify, xml,
 };
 use proptest::prelude::*;
 
-use crate::fixture::{any_request, built_ins, seeded};
+use crate::fixture::{any_request, built_in, built_ins, seeded};
 use crate::meaning::formulas;
-
-fn all_reduce(algorithm: Algorithm, ranks: u32) -> Verified {
-    let schedule = algorithm.generate(&Request::new(Collective::AllReduce, ranks));
-    verify(schedule.unwrap()).unwrap()
-}
 
 /// Sender and receiver of each transferred chunk.
 fn transfers(flow: &Dataflow) -> impl Iterator<Item = (u32, u32)> {
@@ -72,17 +67,15 @@ fn one_channel_takes_the_fewest_chunks_at_any_rank_count() {
                 (_, Collective::AllReduce) => ranks,
                 _ => collective.shares(ranks as usize) as u32,
             };
-            let schedule = algorithm
-                .generate(&Request::new(collective, ranks))
-                .unwrap();
-            assert_eq!(verify(schedule).unwrap().schedule().chunks, expected);
+            let verified = built_in(algorithm, collective, ranks);
+            assert_eq!(verified.schedule().chunks, expected);
         }
     }
 }
 
 #[test]
 fn a_ring_is_one_fused_block_that_sends_to_the_next_rank() {
-    let verified = all_reduce(Algorithm::Ring, 4);
+    let verified = built_in(Algorithm::Ring, Collective::AllReduce, 4);
     let links: BTreeSet<_> = transfers(verified.dataflow()).collect();
     assert_eq!(links, [(0, 1), (1, 2), (2, 3), (3, 0)].into());
     for program in &verified.schedule().programs {
@@ -95,7 +88,7 @@ fn a_ring_is_one_fused_block_that_sends_to_the_next_rank() {
 
 #[test]
 fn the_double_tree_is_shallow_and_evens_out_the_traffic() {
-    let verified = all_reduce(Algorithm::Tree, 32);
+    let verified = built_in(Algorithm::Tree, Collective::AllReduce, 32);
     let flow = verified.dataflow();
     for rank in 0..32 {
         assert!(transfers(flow).filter(|link| link.0 == rank).count() <= 4);
@@ -111,7 +104,7 @@ fn the_double_tree_is_shallow_and_evens_out_the_traffic() {
 #[test]
 fn direct_algorithms_add_in_rank_order() {
     for algorithm in [Algorithm::AllPairs, Algorithm::OneShot] {
-        for chunks in formulas(all_reduce(algorithm, 4).dataflow()) {
+        for chunks in formulas(built_in(algorithm, Collective::AllReduce, 4).dataflow()) {
             for (c, formula) in chunks.iter().enumerate() {
                 let expected = format!("(((r0i{c}+r1i{c})+r2i{c})+r3i{c})");
                 assert_eq!(formula.replace('>', ""), expected);

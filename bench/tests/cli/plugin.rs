@@ -18,7 +18,7 @@ const GOOGLE: [(&str, &str); 9] = [
     ("NCCL_FASTRAK_USE_SNAP", "1"),
 ];
 
-/// What rank 0 of two hosts prints, with the plugin as `file` on the loader's path.
+/// What rank 0 of two nodes prints, with the plugin as `file` on the loader's path.
 fn bench(job: &str, file: &str, variables: &[(&'static str, &str)]) -> String {
     let folder = tempfile::tempdir().unwrap();
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/plugin/socket.c");

@@ -1,4 +1,4 @@
-//! `bench` over `verbs` links, on two pretend hosts of `tests/softroce-suite`'s guest.
+//! `bench` over `verbs` links, on two pretend nodes of `tests/softroce-suite`'s guest.
 
 use std::process::Command;
 
@@ -8,7 +8,7 @@ use crate::{Shell, assert_has};
 
 const BENCH: &str = "bench all_reduce --sizes 8,200K -n 1 -w 0";
 
-fn hosts(variables: &[(&'static str, &str)]) -> [Shell; 2] {
+fn nodes(variables: &[(&'static str, &str)]) -> [Shell; 2] {
     [(0, "rxe0,rxe1:1"), (1, "^=rxe0,rxe1")].map(|(rank, ports)| {
         let shell = torchrun("softroce", rank, 2).with("NCCL_HOSTID", &rank.to_string());
         let shell = shell.with("NCCL_IB_HCA", ports).with("NCCL_DEBUG", "INFO");
@@ -45,13 +45,13 @@ fn the_header_names_verbs_and_the_devices_and_the_log_their_partners() {
         "rxe0 (RoCE v2 GID 1 10.77.0.1) to rxe2 (RoCE v2 GID 1 10.77.0.3), rxe1 (",
         "queue pairs on each: 1; through host memory, since the rank has no GPU",
     ];
-    succeeds(&hosts(&[]), &words);
+    succeeds(&nodes(&[]), &words);
 }
 
 #[test]
 #[ignore = "needs tests/softroce-vm"]
 fn one_device_with_several_queue_pairs_serves_two() {
-    let [first, second] = hosts(&[("NCCL_IB_QPS_PER_CONNECTION", "4")]);
+    let [first, second] = nodes(&[("NCCL_IB_QPS_PER_CONNECTION", "4")]);
     let words = ["rank 0: rxe1\n", "to rxe2", "to rxe3", "pairs on each: 4"];
     succeeds(&[first.with("NCCL_IB_HCA", "=rxe1"), second], &words);
 }
@@ -68,7 +68,7 @@ fn a_named_gid_is_used_across_a_gap_and_its_subnet_decides_the_partner() {
     for n in 0 1 2 3; do ip address del 10.78.$n.1/24 dev roce$n; done";
     in_guest(script);
     let words = ["rxe0 (RoCE v2 GID 3 10.79.0.1) to rxe3 (RoCE v2 GID 3 10.79.0.4)"];
-    succeeds(&hosts(&[("NCCL_IB_GID_INDEX", "3")]), &words);
+    succeeds(&nodes(&[("NCCL_IB_GID_INDEX", "3")]), &words);
     in_guest("for n in 0 1 2 3; do ip address flush dev roce$n to 10.79.0.0/16; done");
 }
 
@@ -89,15 +89,15 @@ fn ranks_that_cannot_use_verbs_use_tcp_and_say_why() {
         ),
         ("NCCL_IB_GID_INDEX", "0", "cannot talk to rank 1's rxe2"),
     ] {
-        let [first, second] = hosts(&[]);
+        let [first, second] = nodes(&[]);
         succeeds(&[first, second.with(name, value)], &["links: tcp\n", why]);
     }
 }
 
 #[test]
 #[ignore = "needs tests/softroce-vm"]
-fn too_little_locked_memory_names_the_limit_on_both_hosts() {
-    let [first, second] = hosts(&[]);
+fn too_little_locked_memory_names_the_limit_on_both_nodes() {
+    let [first, second] = nodes(&[]);
     // Root may lock any amount, unless it gives up that right.
     let limited = Command::new("setpriv")
         .args(["--bounding-set=-ipc_lock", "prlimit", "--memlock=65536"])

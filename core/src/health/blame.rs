@@ -1,7 +1,6 @@
 //! Finds the rank at fault for a timeout. The peer that was waited for may itself be waiting.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
 use oxccl_transports::bootstrap::tree_neighbours;
 use oxccl_transports::{Presence, Wait};
@@ -17,30 +16,19 @@ pub(crate) struct RankState {
 }
 
 /// Why a rank holds the others up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Fault {
+    #[error("does not answer, so it is stopped or cut off")]
     Silent,
+    #[error("has dropped its communicator")]
     Left,
     /// The rank has made only this many collectives.
+    #[error("has not made collective {}", .0 + 1)]
     Behind(u64),
+    #[error("has not made its side of the call, or its stream is held up")]
     Idle,
+    #[error("is waiting too, so the calls are in no order that can run")]
     Deadlocked,
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Silent => f.write_str("does not answer, so it is stopped or cut off"),
-            Self::Left => f.write_str("has dropped its communicator"),
-            Self::Behind(calls) => write!(f, "has not made collective {}", calls + 1),
-            Self::Idle => {
-                f.write_str("has not made its side of the call, or its stream is held up")
-            }
-            Self::Deadlocked => {
-                f.write_str("is waiting too, so the calls are in no order that can run")
-            }
-        }
-    }
 }
 
 /// Whether the culprit is certain: all ranks have reported, and at most one was not waiting.

@@ -79,13 +79,9 @@ impl AbortHandle {
     /// Makes every call of every rank give up, now and later. Their outputs are undefined.
     /// It also ends a split or shrink that this handle's rank is in.
     pub fn abort(&self) {
-        let ranks = self.ranks.clone();
         self.status.with(|it| {
-            Release {
-                mesh: &it.mesh,
-                ranks,
-            }
-            .abort()
+            let (mesh, ranks) = (&*it.mesh, self.ranks.clone());
+            Release { mesh, ranks }.abort();
         });
         self.interrupt();
     }

@@ -6,21 +6,19 @@ use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use oxccl_transports::timeouts::LONG_WAIT;
-use oxccl_transports::{Joined, Presence};
+use oxccl_transports::{Presence, spawn};
 
 use super::diagnosis::FaultDiagnosis;
 use super::release::Release;
 use crate::Error;
 use crate::timeouts::{DEPARTED_PEER_WAIT, WATCHDOG_POLL};
 
-pub(crate) struct Watchdog {
-    /// Carries a new threshold for warnings. Closing it ends the thread.
-    sender: Sender<Duration>,
-    _thread: Joined,
-}
+/// The channel carries a new threshold for warnings. Closing it ends the thread.
+pub(crate) struct Watchdog(Option<(Sender<Duration>, JoinHandle<()>)>);
 
 impl Watchdog {
     pub(crate) fn start(diagnosis: Arc<FaultDiagnosis>) -> Result<Self, Error> {
@@ -47,12 +45,22 @@ impl Watchdog {
                 }
             }
         };
-        let _thread = Joined::spawn("watchdog", watch)?;
-        Ok(Self { sender, _thread })
+        Ok(Self(Some((sender, spawn("watchdog", watch)?))))
     }
 
     pub(crate) fn warn_after(&self, threshold: Duration) {
-        let _ = self.sender.send(threshold);
+        if let Some((thresholds, _)) = &self.0 {
+            let _ = thresholds.send(threshold);
+        }
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        if let Some((thresholds, thread)) = self.0.take() {
+            drop(thresholds);
+            let _ = thread.join();
+        }
     }
 }
 

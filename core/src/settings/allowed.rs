@@ -18,34 +18,7 @@ pub enum Family {
     BuiltIn(Algorithm),
 }
 
-const ALGORITHM_WORDS: [(&str, Option<Family>); 11] = [
-    ("MSCCL", Some(Family::Msccl)),
-    ("Ring", Some(Family::BuiltIn(Algorithm::Ring))),
-    ("Tree", Some(Family::BuiltIn(Algorithm::Tree))),
-    ("AllPairs", Some(Family::BuiltIn(Algorithm::AllPairs))),
-    ("OneShot", Some(Family::BuiltIn(Algorithm::OneShot))),
-    (
-        "Hierarchical",
-        Some(Family::BuiltIn(Algorithm::Hierarchical)),
-    ),
-    ("CollNetDirect", None),
-    ("CollNetChain", None),
-    ("NVLS", None),
-    ("NVLSTree", None),
-    ("PAT", None),
-];
-
-const FUNCTION_WORDS: [(&str, Collective); 9] = [
-    ("AllReduce", Collective::AllReduce),
-    ("AllGather", Collective::AllGather),
-    ("ReduceScatter", Collective::ReduceScatter),
-    ("AlltoAll", Collective::AllToAll),
-    ("Broadcast", Collective::Broadcast),
-    ("Reduce", Collective::Reduce),
-    ("Gather", Collective::Gather),
-    ("Scatter", Collective::Scatter),
-    ("Custom", Collective::Custom),
-];
+const NCCL_ONLY: [&str; 5] = ["CollNetDirect", "CollNetChain", "NVLS", "NVLSTree", "PAT"];
 
 impl fmt::Display for Family {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -123,15 +96,15 @@ impl<T: Copy + PartialEq> Allowed<T> {
         self.rules.iter().rfind(applies).map(|(_, list)| list)
     }
 
-    fn parse(text: &str, vocabulary: &[(&str, Option<T>)]) -> Result<Self, String> {
+    fn parse(text: &str, vocabulary: &[(String, Option<T>)]) -> Result<Self, String> {
+        let functions = Collective::ALL.map(|it| (format!("{it:?}"), it));
         let mut rules = Vec::new();
         for entry in text.split(';').filter(|entry| !entry.trim().is_empty()) {
             // NCCL skips colons that separate nothing.
             let (scope, list) = match entry.trim_matches(':').split_once(':') {
-                Some((function, list)) => (
-                    Some(word(function, &FUNCTION_WORDS)?),
-                    list.trim_matches(':'),
-                ),
+                Some((function, list)) => {
+                    (Some(word(function, &functions)?), list.trim_matches(':'))
+                }
                 None if rules.is_empty() => (None, entry.trim_matches(':')),
                 None => {
                     return Err(format!(
@@ -176,11 +149,14 @@ impl Allowed<Family> {
 }
 
 pub(super) fn algorithms(text: &str) -> Result<Allowed<Family>, String> {
-    Allowed::parse(text, &ALGORITHM_WORDS)
+    let mut vocabulary = vec![("MSCCL".into(), Some(Family::Msccl))];
+    vocabulary.extend(Algorithm::ALL.map(|it| (format!("{it:?}"), Some(Family::BuiltIn(it)))));
+    vocabulary.extend(NCCL_ONLY.map(|name| (name.into(), None)));
+    Allowed::parse(text, &vocabulary)
 }
 
 pub(super) fn protocols(text: &str) -> Result<Allowed<Protocol>, String> {
-    let vocabulary = Protocol::ALL.map(|protocol| (protocol.name(), Some(protocol)));
+    let vocabulary = Protocol::ALL.map(|protocol| (protocol.to_string(), Some(protocol)));
     Allowed::parse(text, &vocabulary)
 }
 

@@ -69,7 +69,7 @@ pub(crate) struct LogSettings {
 
 impl LogSettings {
     pub(super) fn read(set: &mut Variables) -> Self {
-        let vocabulary = SUBSYSTEMS.map(|name| (name, Some(name)));
+        let vocabulary = SUBSYSTEMS.map(|name| (name.into(), Some(name)));
         let level = |text: &str| or_unset(word(text, &LEVEL_WORDS));
         let subsystems = |text: &str| or_unset(WordList::parse(text, &vocabulary));
         Self {

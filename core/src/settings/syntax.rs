@@ -114,13 +114,13 @@ pub(super) fn seconds(text: &str) -> Result<Duration, String> {
 }
 
 /// What `text` means in a vocabulary of words and meanings, in any case.
-pub(super) fn word<T: Copy>(text: &str, vocabulary: &[(&str, T)]) -> Result<T, String> {
+pub(super) fn word<T: Copy>(text: &str, vocabulary: &[(impl AsRef<str>, T)]) -> Result<T, String> {
     let text = text.trim();
     let mut entries = vocabulary.iter();
-    match entries.find(|(word, _)| word.eq_ignore_ascii_case(text)) {
+    match entries.find(|(word, _)| word.as_ref().eq_ignore_ascii_case(text)) {
         Some(&(_, meaning)) => Ok(meaning),
         None => {
-            let words: Vec<_> = vocabulary.iter().map(|&(word, _)| word).collect();
+            let words: Vec<_> = vocabulary.iter().map(|(word, _)| word.as_ref()).collect();
             Err(format!("`{text}` is not one of {}", words.join(", ")))
         }
     }
@@ -142,7 +142,7 @@ impl<T: Copy + PartialEq> WordList<T> {
         }
     }
 
-    pub fn parse(text: &str, vocabulary: &[(&str, Option<T>)]) -> Result<Self, String> {
+    pub fn parse(text: &str, vocabulary: &[(String, Option<T>)]) -> Result<Self, String> {
         let text = text.trim();
         let inverse = text.strip_prefix('^');
         let words = inverse.unwrap_or(text).split(',');

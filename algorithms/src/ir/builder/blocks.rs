@@ -5,8 +5,16 @@
 
 use std::collections::BTreeMap;
 
-use super::Action;
-use crate::ir::{Block, Rank};
+use crate::ir::{Block, Rank, StepKind};
+
+/// An unfused step that has no block yet.
+#[derive(Clone, Copy, Debug)]
+pub struct Action {
+    pub kind: StepKind,
+    /// The other end, for a send or a receive.
+    pub peer: Option<Rank>,
+    pub channel: u32,
+}
 
 /// Whether `next` sends on the chunk that `action` receives.
 pub fn forwards(action: &Action, next: &Action) -> bool {

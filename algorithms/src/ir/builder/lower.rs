@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::Action;
-use super::blocks::{assign, forwards};
+use super::blocks::{Action, assign, forwards};
 use crate::ir::{Block, Buffer, Dependency, Location, Program, Step, StepKind};
 
 /// `starts` are the chunks of the larger buffer at which input and output begin in place.

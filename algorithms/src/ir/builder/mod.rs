@@ -5,6 +5,7 @@ mod lower;
 
 use std::panic;
 
+use self::blocks::Action;
 use crate::ir::{
     Buffer, Collective, Location, Protocol, Rank, Refusal, Schedule, SizeRange, StepKind, limits,
 };
@@ -36,15 +37,6 @@ impl Chunk {
         let location = buffer.at(index);
         Self { rank, location }
     }
-}
-
-/// An unfused step that has no block yet.
-#[derive(Clone, Copy, Debug)]
-struct Action {
-    kind: StepKind,
-    /// The other end, for a send or a receive.
-    peer: Option<Rank>,
-    channel: u32,
 }
 
 /// Builds a schedule from copies and sums of single chunks.

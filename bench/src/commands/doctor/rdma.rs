@@ -14,7 +14,7 @@ pub fn ports(found: &Result<Vec<RdmaPort>, String>) -> Finding {
         Ok(ports) => ports,
         Err(why) => {
             return Finding::note(
-                format!("{why}, so hosts talk over a plugin or TCP"),
+                format!("{why}, so nodes talk over a plugin or TCP"),
                 "if there are RDMA cards, install rdma-core and give a container /dev/infiniband",
             );
         }
