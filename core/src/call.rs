@@ -86,18 +86,27 @@ impl Call {
         (self.count * self.data_type.size() * self.collective.shares(ranks)) as u64
     }
 
-    /// Validates the buffers of a checked call that is not empty.
-    pub(crate) fn buffers(&self, rank: usize, ranks: usize) -> Result<Buffers, Error> {
+    /// The bytes that a checked call uses on `rank`: its input, its output and its scalar.
+    pub(crate) fn spans(&self, rank: usize, ranks: usize) -> Result<[Range<u64>; 3], Error> {
         let share = (self.count * self.data_type.size()) as u64;
         let (uses_input, uses_output) = buffers_used(self.collective, rank == self.root);
         let length = |used, shares: usize| if used { share * shares as u64 } else { 0 };
         let input_bytes = length(uses_input, self.collective.input_shares(ranks));
         let output_bytes = length(uses_output, self.collective.output_shares(ranks));
-        let input = span("input", self.input, input_bytes)?;
-        let output = span("output", self.output, output_bytes)?;
-        if let ReduceOp::PreMulSumAt(address) = self.op {
-            span("scalar", address, self.data_type.size() as u64)?;
-        }
+        Ok([
+            span("input", self.input, input_bytes)?,
+            span("output", self.output, output_bytes)?,
+            match self.op {
+                ReduceOp::PreMulSumAt(at) => span("scalar", at, self.data_type.size() as u64)?,
+                _ => 0..0,
+            },
+        ])
+    }
+
+    /// Validates the buffers of a checked call that is not empty.
+    pub(crate) fn buffers(&self, rank: usize, ranks: usize) -> Result<Buffers, Error> {
+        let share = (self.count * self.data_type.size()) as u64;
+        let [input, output, _] = self.spans(rank, ranks)?;
         let in_place = input.start < output.end && output.start < input.end;
         let (input_start, output_start) = self.collective.in_place_starts(rank);
         let base =

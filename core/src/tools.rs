@@ -1,8 +1,8 @@
 //! The compiler's stages and the bootstrap on their own, for the `oxccl` command and the test suites.
 
 use oxccl_algorithms::Verified;
-use oxccl_kernels::Operator;
-use oxccl_kernels::cuda::{KernelKey, listing, specialised_source};
+use oxccl_kernels::cuda::{KernelKey, KernelVariant, listing, specialised_source};
+use oxccl_kernels::{CallList, Operator};
 
 use crate::settings::logging;
 use crate::{Call, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
@@ -77,6 +77,15 @@ pub fn emit(schedule: &Verified, variant: Variant) -> String {
     let operator = Operator::new(variant.data_type, variant.op);
     let key = KernelKey::new(&plan, protocol, operator, variant.network);
     specialised_source(&key) + &listing(&plan, protocol)
+}
+
+/// The kernel that runs a group's calls of `schedule`, which sum floats with any of `protocols`.
+pub fn list_source(schedule: &Verified, protocols: &[Protocol], network: bool) -> String {
+    let plan = Plan::new(schedule, false);
+    let operator = Operator::new(DataType::F32, ReduceOp::Sum);
+    let variant = |&protocol| KernelVariant::new(&plan, protocol, operator);
+    let variants = protocols.iter().map(variant).collect();
+    specialised_source(&KernelKey::of_list(&CallList::default(), variants, network))
 }
 
 /// What `rank` could choose from for a call, if no schedule were loaded.

@@ -10,7 +10,9 @@
 // One rank's addresses and scalar. The first four fields follow the order of an operand's places.
 struct Peer { u64 input, output, inbox, outbox, scalar, signals_in, signals_out; };
 
-template <class Kernel> class Block {
+// A call's parts run on consecutive blocks of the links, from `first_block`. A launch of one call has
+// a thread block for each part, and one of a list of calls has one for each block of the links.
+template <class Kernel, bool kListed = false> class Block {
   using Wire = typename Kernel::Wire;
 
  public:
@@ -21,9 +23,12 @@ template <class Kernel> class Block {
     for (u32 part = blockIdx.x; Block(launch, shared, part).run();) part += launch.tiling.waiting_blocks;
   }
 
+  // Runs this thread block's part of one call in a list.
+  static OX_INLINE void run_listed(const Launch& launch, u8* shared) { Block(launch, shared, blockIdx.x - launch.first_block).run(); }
+
  private:
   OX_INLINE Block(const Launch& launch, u8* shared, u32 part)
-      : launch(launch), part(part), tiling(&launch.tiling), state(launch.wait.states + index() * sizeof(BlockState)),
+      : launch(launch), part(part), tiling(&launch.tiling), state(launch.wait.states + link_block() * sizeof(BlockState)),
         peers((Peer*)shared), table_copy(shared + (launch.ranks * sizeof(Peer) + 15) / 16 * 16) {}
 
   // Says whether another block has left its part to this one.
@@ -35,10 +40,7 @@ template <class Kernel> class Block {
       outcome = run_ticks();
     } while (Kernel::kDirect && outcome == kVetoed);
     if (outcome != kDone || !leave()) give_up(launch.wait, Kernel::kDirect && !follows_failure);
-    if (!Kernel::kDirect || !takes_over) return false;
-    // A thread that has given up is gone, so after a failure the rest must not go on.
-    __syncthreads();
-    return !__syncthreads_or(load64(state + kStateFailed));
+    return Kernel::kDirect && takes_over && !has_failed(state);
   }
 
   enum Outcome { kDone, kVetoed, kFailed };
@@ -58,7 +60,9 @@ template <class Kernel> class Block {
   Log log{launch.events};
 #endif
 
-  OX_INLINE u32 index() const { return Kernel::kDirect ? part : blockIdx.x; }
+  OX_INLINE u32 index() const { return Kernel::kDirect || kListed ? part : blockIdx.x; }
+  OX_INLINE u32 parts() const { return kListed ? launch.blocks : gridDim.x; }
+  OX_INLINE u32 link_block() const { return kListed ? blockIdx.x : launch.first_block + index(); }
   OX_INLINE u64 ticks() const { return status.low; }
   OX_INLINE u64 call_hash() const { return status.high + launch.signature; }
   OX_INLINE const u8* table() const { return Kernel::table_fits(launch) ? table_copy : (const u8*)tiling->table; }
@@ -77,7 +81,7 @@ template <class Kernel> class Block {
   // Where in a share a task's class has one of this block's slices, which may be past the end.
   struct Stretch { u64 within_run, position; };
   OX_INLINE Stretch stretch_of(Task task, u32 slice) const {
-    const u32 unit = slice * gridDim.x + index(), repeat = unit < tiling->pieces ? 0 : unit / tiling->pieces;
+    const u32 unit = slice * parts() + index(), repeat = unit < tiling->pieces ? 0 : unit / tiling->pieces;
     const u64 within_run = u64(unit - repeat * tiling->pieces) * tiling->slice_bytes;
     return {within_run, repeat * launch.period_bytes + task.class_index * launch.run_bytes + within_run};
   }
@@ -106,7 +110,7 @@ template <class Kernel> class Block {
 
   // Until the handshake, each peer's entry holds the values that this rank will send it.
   OX_INLINE void find_peers() {
-    const u64 fifo = launch.fifos + index() * launch.fifo_bytes, signals = index() * sizeof(Signals);
+    const u64 fifo = launch.fifos + link_block() * launch.fifo_bytes, signals = link_block() * sizeof(Signals);
     // The block's last threads load the routes, while its first ones fetch the table.
 #pragma unroll 1
     for (u32 peer = blockDim.x - 1 - threadIdx.x; peer < launch.ranks; peer += blockDim.x) {
@@ -159,7 +163,7 @@ template <class Kernel> class Block {
   // Simple announces every tick that fills a cell.
   OX_INLINE void post_progress(u64 mailbox, u32 peer, u32 progress) const {
     MailboxWriter writer(mailbox, launch.wait, peer, progress);
-    const u32 worked = ::min(progress, tiling->end_tick), signals = index() * sizeof(Signals);
+    const u32 worked = ::min(progress, tiling->end_tick), signals = link_block() * sizeof(Signals);
     const Tasks tasks = tasks_before(worked);
 #pragma unroll 1
     for (u32 number = 0; number < tasks.count; ++number) {
@@ -171,7 +175,7 @@ template <class Kernel> class Block {
 #pragma unroll 1
       for (u32 sink = 0; sink < task.sinks; ++sink)
         if (sinks[sink].target == peer * 4 + kOutbox)
-          writer.post_bytes(launch.fifos + index() * launch.fifo_bytes + cell_offset(sinks[sink], slice), length_of(stretch));
+          writer.post_bytes(launch.fifos + link_block() * launch.fifo_bytes + cell_offset(sinks[sink], slice), length_of(stretch));
     }
     if (call_hash_is_due(peer, progress)) writer.post_word(signals + kSignalsCallHash, call_hash());
     writer.post_flag(signals + kSignalsProgress, ticks() + progress);
@@ -237,7 +241,7 @@ template <class Kernel> class Block {
       store128(ours.signals_out + words + 32, flagged(ours.scalar, flags));
       store128(ours.signals_out + words + 48, flagged(call_hash(), flags));
     });
-    if (const u32 upper = index() + launch.tiling.waiting_blocks; upper < gridDim.x) {
+    if (const u32 upper = index() + launch.tiling.waiting_blocks; !kListed && upper < gridDim.x) {
       takes_over = !peers_arrive(words, flags);
       if (threadIdx.x == 0) tell_block(launch.wait, upper, takes_over ? launch.tiling.waiting_blocks : gridDim.x);
     }
@@ -265,9 +269,9 @@ template <class Kernel> class Block {
       return kFailed;
     }
     if (launch.admits_next == kAfterHandshake) admit_next_kernel();
-    if (threadIdx.x == 0) store128(state + kStateHandshakes, {handshakes + 1, vetoes + !agreed});
+    if (threadIdx.x == 0) store128(state + kStateHandshakes, {handshakes + 1, vetoes + (!agreed && index() == 0)});
     if (agreed) return kDone;
-    if (threadIdx.x == 0 && index() == 0) store64(launch.wait.report + kReportVetoes, vetoes + 1);
+    if (threadIdx.x == 0 && index() == 0) store64(launch.wait.report + kReportVetoes + link_block() * sizeof(u64), vetoes + 1);
     tiling = &launch.fallback;
     return kVetoed;
   }

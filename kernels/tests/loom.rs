@@ -67,7 +67,7 @@ fn check(collective: Collective, protocol: Protocol, calls: usize, (count, slice
                     op: ReduceOp::Sum,
                 };
                 // SAFETY: the buffers have `count` bytes, and outlive the threads.
-                unsafe { executor.run(&plan, &prepared[rank], &buffers) };
+                unsafe { executor.run(&[(&plan, &prepared[rank], &buffers)]) };
             }
         });
         let results = if collective.has_operator() {

@@ -50,6 +50,7 @@ mod gpu_huge;
 mod gpu_slices;
 mod gpu_streams;
 mod gpu_waiting;
+mod groups;
 mod imports;
 mod invariance;
 mod jobs;

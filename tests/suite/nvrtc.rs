@@ -64,6 +64,14 @@ impl Kernel {
         Self::of_source(name, tools::emit(schedule, variant))
     }
 
+    fn list(schedule: &Verified, protocols: &[Protocol], network: bool) -> Self {
+        Self {
+            name: format!("a list of calls with {protocols:?}, network {network}"),
+            source: tools::list_source(schedule, protocols, network),
+            needs_sm_90: false,
+        }
+    }
+
     fn general(protocol: Protocol) -> Self {
         let name = format!("the general kernel for {protocol}");
         Self::of_source(name, tools::general_source(protocol))
@@ -124,6 +132,9 @@ fn alternately(index: usize) -> &'static [u32] {
 fn each_built_in_compiles_on_each_protocol() {
     let mut kernels = vec![Kernel::transfers(false), Kernel::transfers(true)];
     kernels.extend(Protocol::ALL.map(Kernel::general));
+    let ring = built_in(Algorithm::Ring, Collective::AllReduce, 8, 0);
+    kernels.push(Kernel::list(&ring, &Protocol::ALL, false));
+    kernels.push(Kernel::list(&ring, &[Protocol::Simple], true));
     for (algorithm, collective) in built_ins() {
         let schedule = built_in(algorithm, collective, 8, 0);
         kernels.push(Kernel::over_network(algorithm.name(), &schedule));
@@ -240,6 +251,7 @@ fn every_access_to_global_memory_has_system_scope() {
     };
     let kernels = (Protocol::ALL.into_iter().flat_map(both))
         .chain([false, true].map(|network| (transfers_without_overflow(network), true)))
+        .chain([(Kernel::list(&schedule, &Protocol::ALL, false), true)])
         .chain([(Kernel::over_network("allpairs", &schedule), true)]);
     let mut failures = Failures::default();
     for (Kernel { name, source, .. }, is_fenced) in kernels {

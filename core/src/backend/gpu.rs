@@ -4,11 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaContext, sys};
-use oxccl_kernels::cuda::{Compiler, General, KernelKey, Modules, Runner, Specialised, Stream};
-use oxccl_kernels::{Buffers, Operator, Prepared, Queues, Track};
+use oxccl_kernels::cuda::{
+    Compiler, General, Kernel, KernelKey, KernelVariant, Modules, Runner, Specialised, Stream,
+};
+use oxccl_kernels::{CallList, Operator, Prepared, Queues, Track};
 use oxccl_transports::cuda::Current;
 use oxccl_transports::{Mesh, Reachability, idle};
 
+use super::ReadyCall;
 use super::capture::capture_of;
 use super::gpu_info::GpuInfo;
 use super::launch_cache::CachedLaunch;
@@ -17,6 +20,12 @@ use super::stream_order::StreamOrder;
 use crate::selection::Selection;
 use crate::timeouts::{ABORTED_KERNEL_WAIT, GPU_POLL};
 use crate::{Error, Kernels, Settings};
+
+/// The most variants in a list's kernel, which takes as long to compile as all of theirs.
+const LIST_VARIANTS: usize = 8;
+
+/// A stream, and the capture that it is in.
+type Target = (sys::CUstream, Option<u64>);
 
 pub(crate) struct GpuRank {
     local: Arc<LocalRanks>,
@@ -27,6 +36,7 @@ pub(crate) struct GpuRank {
     modules: Arc<Modules>,
     general: General,
     compiler: Compiler,
+    allows_long_lists: bool,
     timeout: Duration,
     pub(crate) kernels: Kernels,
     /// How many collectives the general kernel has served.
@@ -56,6 +66,7 @@ impl GpuRank {
                 oldest_sm: gpus.iter().map(|gpu| gpu.sm).fold(sm, u32::min),
                 general: modules.general(context, &settings.compiler())?,
                 compiler: settings.compiler(),
+                allows_long_lists: settings.compiler().allows_long_arguments(sm),
                 timeout: settings.timeout,
                 modules,
                 // Only a specialised kernel can trace.
@@ -106,39 +117,110 @@ impl GpuRank {
         Ok(specialised)
     }
 
-    /// Launches a collective behind the rank's earlier calls, on its specialised kernel if that is
-    /// loaded and on the general kernel if not.
+    /// Launches collectives behind the rank's earlier calls. As many as can be are one launch. Until
+    /// their list's kernel is loaded, each has its own.
     ///
     /// # Safety
     ///
-    /// As for [`Runner::run`], and the stream must be alive.
+    /// As for [`Runner::run_list`], and the stream must be alive.
     pub(crate) unsafe fn launch(
         &mut self,
-        launch: &CachedLaunch,
-        buffers: &Buffers,
+        mut calls: &[ReadyCall],
         stream: sys::CUstream,
     ) -> Result<(), Error> {
         let _current = Current::enter(&self.context)?;
+        // SAFETY: the caller's promises. Each kernel is chosen for its launch.
+        unsafe {
+            let target = (stream, capture_of(stream)?);
+            while !calls.is_empty() {
+                let listed = self.list_of(calls);
+                let (now, later) = calls.split_at(listed.as_ref().map_or(1, |it| it.0.calls()));
+                match listed.and_then(|(list, kernel)| Some((list, self.loaded(&kernel, target)?)))
+                {
+                    Some((list, kernel)) => self.in_order(target, |runner, stream| {
+                        runner.run_list(kernel, list, stream)
+                    })?,
+                    None => (now.iter()).try_for_each(|call| self.launch_alone(call, target))?,
+                }
+                calls = later;
+            }
+        }
+        Ok(())
+    }
+
+    /// Launches a call on its specialised kernel if that is loaded, and on the general kernel if not.
+    unsafe fn launch_alone(&mut self, call: &ReadyCall, target: Target) -> Result<(), Error> {
+        let ReadyCall { launch, buffers } = call;
         // SAFETY: the caller's promises. Both kernels take any launch of the plan and protocol.
         unsafe {
-            let capture = capture_of(stream)?;
-            let is_captured = capture.is_some();
-            let specialised = (launch.specialised.as_ref()).and_then(|kernel| match self.kernels {
-                Kernels::General => None,
-                Kernels::Auto if !is_captured => kernel.poll(|| self.order.drains(stream)),
-                _ => kernel.wait(),
-            });
+            let specialised = (launch.specialised.as_ref()).and_then(|it| self.loaded(it, target));
             self.general_calls += u64::from(specialised.is_none());
             let kernel = specialised.unwrap_or(self.general.schedule(launch.prepared.protocol()));
-            let target = Stream {
-                handle: stream,
-                is_captured,
-            };
-            let (latest, _launching) = (self.local.latest_call(self.rank), idle::launching());
-            self.order.in_order(latest.event(), (stream, capture), || {
-                Ok(self.runner.run(kernel, &launch.prepared, buffers, target)?)
+            self.in_order(target, |runner, stream| {
+                runner.run(kernel, &launch.prepared, buffers, stream)
             })
         }
+    }
+
+    /// A list of the first of `calls` and its kernel, if at least two can share a launch.
+    fn list_of(&self, calls: &[ReadyCall]) -> Option<(CallList, Arc<Specialised>)> {
+        if calls.len() < 2 {
+            return None;
+        }
+        // Calls have the same variant if they have the same kernel of their own.
+        let kernel_of = |call: &ReadyCall| {
+            let kernel = call.launch.specialised.as_ref().map(Arc::as_ptr);
+            kernel.filter(|_| call.launch.prepared.is_listable())
+        };
+        let mut variants = Vec::new();
+        for call @ ReadyCall { launch, buffers } in calls {
+            match kernel_of(call) {
+                Some(kernel) if variants.iter().any(|&(known, _)| known == kernel) => {}
+                Some(kernel) if variants.len() < LIST_VARIANTS => {
+                    let (plan, protocol) = (launch.candidate.plan(), launch.prepared.protocol());
+                    let operator = Operator::new(buffers.data_type, buffers.op);
+                    variants.push((kernel, KernelVariant::new(plan, protocol, operator)));
+                }
+                _ => break,
+            }
+        }
+        variants.sort_by_cached_key(|(_, variant)| variant.order());
+        let listed = calls.iter().map_while(|call| {
+            let variant = (variants.iter()).position(|it| Some(it.0) == kernel_of(call))?;
+            Some((&call.launch.prepared, &call.buffers, variant as u32))
+        });
+        let list =
+            Some(CallList::of(listed, self.allows_long_lists)).filter(|it| it.calls() > 1)?;
+        let variants = variants.into_iter().map(|(_, variant)| variant).collect();
+        let key = KernelKey::of_list(&list, variants, self.local.mesh.has_network());
+        let kernel = (self.modules).specialised(&self.context, &self.compiler, key);
+        Some((list, kernel))
+    }
+
+    /// A specialised kernel, if the settings ask for it and it is loaded or can be now.
+    unsafe fn loaded(&mut self, kernel: &Arc<Specialised>, target: Target) -> Option<Kernel> {
+        match (self.kernels, target) {
+            (Kernels::General, _) => None,
+            // SAFETY: the caller vouches for the stream, which is not captured.
+            (Kernels::Auto, (stream, None)) => kernel.poll(|| unsafe { self.order.drains(stream) }),
+            _ => kernel.wait(),
+        }
+    }
+
+    /// Has `launch` enqueue its kernels behind the rank's earlier calls. The context must be current.
+    unsafe fn in_order(
+        &mut self,
+        target @ (handle, capture): Target,
+        launch: impl FnOnce(&mut Runner, Stream) -> Result<(), oxccl_kernels::Error>,
+    ) -> Result<(), Error> {
+        let stream = Stream {
+            handle,
+            is_captured: capture.is_some(),
+        };
+        let (latest, _launching) = (self.local.latest_call(self.rank), idle::launching());
+        let launch = || Ok(launch(&mut self.runner, stream)?);
+        // SAFETY: the caller vouches for the target, and the event is the rank's.
+        unsafe { self.order.in_order(latest.event(), target, launch) }
     }
 
     /// Launches a group on `stream`, behind what is on the `others` and ahead of what follows there.
@@ -152,18 +234,12 @@ impl GpuRank {
         (stream, others): (sys::CUstream, &[sys::CUstream]),
     ) -> Result<(), Error> {
         let _current = Current::enter(&self.context)?;
-        let kernels = self.general.transfers(self.local.mesh.has_network());
+        let (mesh, rank, timeout) = (self.local.mesh.clone(), self.rank, self.timeout);
+        let kernels = self.general.transfers(mesh.has_network());
         // SAFETY: the caller's promises.
         unsafe {
-            let capture = capture_of(stream)?;
-            let target = Stream {
-                handle: stream,
-                is_captured: capture.is_some(),
-            };
-            let (latest, _launching) = (self.local.latest_call(self.rank), idle::launching());
-            self.order.in_order(latest.event(), (stream, capture), || {
-                let place = (&*self.local.mesh, self.rank, self.timeout);
-                Ok(self.runner.run_transfers(kernels, queues, place, target)?)
+            self.in_order((stream, capture_of(stream)?), |runner, stream| {
+                runner.run_transfers(kernels, queues, (&mesh, rank, timeout), stream)
             })?;
             (others.iter()).try_for_each(|&other| self.order.join(stream, other))
         }

@@ -11,6 +11,8 @@ mod stream_order;
 
 use std::time::Duration;
 
+use oxccl_kernels::Buffers;
+
 use crate::Error;
 
 pub(crate) use cpu::CpuRank;
@@ -18,6 +20,13 @@ pub(crate) use gpu::GpuRank;
 pub(crate) use gpu_info::GpuInfo;
 pub use gpu_info::gpu_count;
 pub(crate) use launch_cache::{CachedLaunch, LaunchCache, LaunchKey};
+
+/// A call that has been recorded, and has yet to be launched.
+#[derive(Clone)]
+pub(crate) struct ReadyCall {
+    pub(crate) launch: CachedLaunch,
+    pub(crate) buffers: Buffers,
+}
 
 pub(crate) enum Backend {
     Gpu(Box<GpuRank>),

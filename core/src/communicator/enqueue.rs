@@ -4,7 +4,8 @@ use cudarc::driver::sys::CUstream;
 use oxccl_kernels::{Buffers, Prepared};
 
 use super::Communicator;
-use crate::backend::{Backend, CachedLaunch, LaunchKey};
+use super::assignment::Assignment;
+use crate::backend::{Backend, CachedLaunch, LaunchKey, ReadyCall};
 use crate::selection::{CallOptions, Selection};
 use crate::{Call, Error, Protocol};
 
@@ -52,29 +53,54 @@ impl Communicator {
         self.status()?;
         let call = call.checked(self.rank, self.ranks())?;
         if call.count == 0 {
-            self.recorder.record_call(&self.resources.mesh, &call);
-            return self.status();
+            return self.record_empty(&call);
         }
         let buffers = call.buffers(self.rank, self.ranks())?;
+        let ready = self.record(&call, buffers, options, Assignment::default())?;
+        // SAFETY: the caller's promises.
+        unsafe { self.launch(&[ready], stream) }
+            .inspect_err(|error| self.monitor.fail_all(self.rank, error))
+    }
 
+    /// Makes a checked call of count 0.
+    pub(super) fn record_empty(&mut self, call: &Call) -> Result<(), Error> {
+        (self.recorder).record_call(&self.resources.mesh, call, Assignment::default().0);
+        self.status()
+    }
+
+    /// Selects, records and loads a checked call that is not empty. It must be launched after that.
+    pub(super) fn record(
+        &mut self,
+        call: &Call,
+        mut buffers: Buffers,
+        options: CallOptions,
+        proposed: Assignment,
+    ) -> Result<ReadyCall, Error> {
         // Select, unless the launch is cached.
         let may_be_direct = (self.registry())
             .is_none_or(|it| it.begin_call(self.recorder.calls(), [call.input, call.output]));
-        let key = LaunchKey::new(&call, options, may_be_direct);
-        let lookup = self.look_up(&call, key)?;
+        let key_for = |it: Assignment| LaunchKey::new(call, it.limit(options), may_be_direct);
+        let lookup = self.look_up(call, key_for(proposed))?;
 
-        // Record, which compares the call with the peers' calls.
-        let entry = self.recorder.record_call(&self.resources.mesh, &call);
+        // Record, which compares the call with the peers' calls and settles its assignment.
+        let entry = (self.recorder).record_call(&self.resources.mesh, call, proposed.0);
         self.status()?;
+        let assignment = Assignment(entry.choice());
+        let key = key_for(assignment);
 
-        // Load and launch. The peers now count on this call, so an error fails them too.
-        let launched = self.load(&call, key, lookup).and_then(|mut launch| {
-            launch.prepared.label(&entry);
-            self.stats.count(launch.stats_row, call.bytes(self.ranks()));
-            // SAFETY: the caller's promises.
-            unsafe { self.launch(launch, buffers, stream) }
-        });
-        launched.inspect_err(|error| self.monitor.fail_all(self.rank, error))
+        // Load. The peers now count on this call, so an error fails them too.
+        let lookup = match assignment == proposed {
+            true => Ok(lookup),
+            false => self.look_up(call, key),
+        };
+        let mut launch = (lookup.and_then(|lookup| self.load(call, key, lookup)))
+            .inspect_err(|error| self.monitor.fail_all(self.rank, error))?;
+        launch.prepared.label(&entry, assignment.first_block());
+        self.stats.count(launch.stats_row, call.bytes(self.ranks()));
+        if launch.prepared.protocol() == Protocol::Direct {
+            buffers.views = self.views(&buffers);
+        }
+        Ok(ReadyCall { launch, buffers })
     }
 
     /// The cached launch of `call`, or else a selection. If one rank refuses the call here, all do.
@@ -126,30 +152,33 @@ impl Communicator {
         Ok(launch)
     }
 
+    /// Launches recorded calls, which may run side by side.
+    ///
     /// # Safety
     ///
-    /// As for [`Self::enqueue`].
-    unsafe fn launch(
+    /// As for [`Self::enqueue`], for each call.
+    pub(super) unsafe fn launch(
         &mut self,
-        launch: CachedLaunch,
-        mut buffers: Buffers,
+        calls: &[ReadyCall],
         stream: CUstream,
     ) -> Result<(), Error> {
         self.resources.mesh.wake_proxy();
-        if launch.prepared.protocol() == Protocol::Direct {
-            buffers.views = self.views(&buffers);
-        }
         match &mut *self.backend {
             Backend::Gpu(gpu) => self.monitor.guard_launch(self.rank, || {
-                // SAFETY: `load` chose the kernel and tables. The caller vouches for the rest.
-                unsafe { gpu.launch(&launch, &buffers, stream) }
+                // SAFETY: `load` chose the kernels and tables. The caller vouches for the rest.
+                unsafe { gpu.launch(calls, stream) }
             })?,
-            Backend::Cpu(cpu) => cpu.enqueue(move |executor| {
-                // SAFETY: `load` prepared the launch for this plan. The caller vouches for the rest.
-                unsafe { executor.run(launch.candidate.plan(), &launch.prepared, &buffers) }
-            })?,
+            Backend::Cpu(cpu) => {
+                let calls = calls.to_vec();
+                cpu.enqueue(move |executor| {
+                    let parts = (calls.iter())
+                        .map(|it| (it.launch.candidate.plan(), &it.launch.prepared, &it.buffers));
+                    // SAFETY: `load` prepared each launch for its plan. The caller vouches for the rest.
+                    unsafe { executor.run(&parts.collect::<Vec<_>>()) }
+                })?
+            }
         }
-        self.monitor.count_call(self.rank);
+        (calls.iter()).for_each(|_| self.monitor.count_call(self.rank));
         Ok(())
     }
 
@@ -168,7 +197,8 @@ impl Communicator {
     /// The driver loads a kernel only while no call of this process is running. If some still are
     /// after a second, a later call loads it.
     pub fn prepare(&mut self, call: &Call) -> Result<(), Error> {
-        if let Some(specialised) = self.preload(call)?.and_then(|launch| launch.specialised) {
+        let launch = self.preload(call, CallOptions::default())?;
+        if let Some(specialised) = launch.and_then(|launch| launch.specialised) {
             specialised.wait();
         }
         Ok(())
@@ -177,16 +207,20 @@ impl Communicator {
     /// Refuses `call` as [`Self::enqueue`] would, but makes no call.
     #[doc(hidden)]
     pub fn check(&mut self, call: &Call) -> Result<(), Error> {
-        self.preload(call).map(drop)
+        self.preload(call, CallOptions::default()).map(drop)
     }
 
     /// Validates, selects and loads `call`, without recording or launching it.
-    fn preload(&mut self, call: &Call) -> Result<Option<CachedLaunch>, Error> {
+    pub(super) fn preload(
+        &mut self,
+        call: &Call,
+        options: CallOptions,
+    ) -> Result<Option<CachedLaunch>, Error> {
         let call = call.checked(self.rank, self.ranks())?;
         if call.count == 0 {
             return Ok(None);
         }
-        let key = LaunchKey::new(&call, CallOptions::default(), self.expects_direct(&call));
+        let key = LaunchKey::new(&call, options, self.expects_direct(&call));
         let launch = self.load(&call, key, self.look_up(&call, key)?);
         (launch.map(Some)).inspect_err(|error| self.monitor.fail_all(self.rank, error))
     }

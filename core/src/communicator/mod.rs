@@ -1,8 +1,10 @@
 //! [`Communicator`], the handle on one rank. Each file here holds one group of its methods.
 
+mod assignment;
 mod create;
 mod enqueue;
 mod explain;
+mod group;
 mod hooks;
 mod memory;
 mod split;
@@ -177,7 +179,7 @@ impl Communicator {
     /// reach, or were in place for a schedule that cannot be direct in place.
     pub fn staged_calls(&self) -> u64 {
         let vetoes = self.resources.mesh.health().vetoes(self.rank);
-        vetoes.load(Ordering::Relaxed)
+        vetoes.iter().map(|it| it.load(Ordering::Relaxed)).sum()
     }
 
     /// How many collectives so far ran on the general kernel, which is slower than their own. A

@@ -29,11 +29,11 @@ impl CallRecorder {
         self.collective.number
     }
 
-    /// Records a checked call.
-    pub(crate) fn record_call(&mut self, mesh: &Mesh, call: &Call) -> Entry {
-        self.collective = self.collective.next(self.rank, descriptor::of(call));
-        (mesh.health().calls(self.rank)).store(self.collective.number, Ordering::Relaxed);
-        (mesh.health()).check_call(self.rank, Sequence::Collectives, &self.collective);
+    /// Records a checked call. The entry has the choice that was `proposed` by the first rank to do so.
+    pub(crate) fn record_call(&mut self, mesh: &Mesh, call: &Call, proposed: u8) -> Entry {
+        let entry = (self.collective.next(self.rank, descriptor::of(call))).choosing(proposed);
+        (mesh.health().calls(self.rank)).store(entry.number, Ordering::Relaxed);
+        self.collective = (mesh.health()).check_call(self.rank, Sequence::Collectives, &entry);
         self.collective
     }
 

@@ -16,7 +16,7 @@ pub(crate) struct Candidate {
     plan: Compiled,
     /// The protocol and block count that the schedule was written with.
     pub(super) written: (Protocol, u32),
-    pub(super) pin: Option<Pin>,
+    pub(crate) pin: Option<Pin>,
     /// The plan's traffic on each wire when staged, and when direct.
     pub(super) loads: [OnceLock<Load>; 2],
 }

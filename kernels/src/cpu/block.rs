@@ -21,7 +21,6 @@ pub(super) struct Call<'a> {
     pub(super) mesh: &'a Mesh,
     pub(super) plan: &'a Plan,
     pub(super) protocol: Protocol,
-    pub(super) blocks: u32,
     pub(super) operator: Option<Operator>,
     pub(super) launch: Launch,
     /// A track for each block, if the plan is traced.
@@ -41,7 +40,9 @@ enum Phase {
 
 pub(super) struct Block<'a> {
     call: &'a Call<'a>,
+    /// The call's part, and the links' block that runs it.
     index: u32,
+    link_block: u32,
     state: Word,
     peers: Vec<Peer>,
     tiling: &'a Tiling,
@@ -67,13 +68,13 @@ fn waiting(cause: u8, peer: usize, tick: u32) -> Failure {
 }
 
 impl<'a> Block<'a> {
-    pub(super) fn new(call: &'a Call<'a>, index: u32) -> Self {
+    pub(super) fn new(call: &'a Call<'a>, link_block: u32) -> Self {
         let launch = &call.launch;
         let rank = launch.rank as usize;
-        let fifo = launch.fifos + u64::from(index) * launch.fifo_bytes;
+        let fifo = launch.fifos + u64::from(link_block) * launch.fifo_bytes;
         let of_block = |start: u64, each: usize| {
             // SAFETY: a cut has no more blocks than a link, and the call borrows the mesh.
-            unsafe { Word::at(start) }.plus(index as usize * each)
+            unsafe { Word::at(start) }.plus(link_block as usize * each)
         };
         let peer = |peer| {
             let route = call.mesh.route(rank, peer);
@@ -92,7 +93,8 @@ impl<'a> Block<'a> {
         let state = of_block(launch.wait.states, size_of::<BlockState>());
         Self {
             call,
-            index,
+            index: link_block - launch.first_block,
+            link_block,
             state,
             peers: (0..call.mesh.ranks()).map(peer).collect(),
             tiling: &launch.tiling,
@@ -217,10 +219,8 @@ impl<'a> Block<'a> {
         if vetoed {
             (self.tiling, self.table) = (&call.launch.fallback, &call.plan.staged.tables[rank]);
             if self.index == 0 {
-                call.mesh
-                    .health()
-                    .vetoes(rank)
-                    .fetch_add(1, Ordering::Relaxed);
+                let vetoes = call.mesh.health().vetoes(rank);
+                vetoes[self.link_block as usize].fetch_add(1, Ordering::Relaxed);
             }
         }
         Ok(self.begin())
@@ -271,7 +271,7 @@ impl<'a> Block<'a> {
             return words.for_each(|(field, word)| links.signals_out.plus(field).store(word));
         };
         self.post_cells(mailbox, peer, next_tick);
-        let signals = self.index as usize * size_of::<Signals>();
+        let signals = self.link_block as usize * size_of::<Signals>();
         for (field, word) in words {
             mailbox.post_flag((signals + field) as u64, word, self.call.mesh.health());
         }
@@ -281,7 +281,7 @@ impl<'a> Block<'a> {
     /// announces every tick that fills a cell.
     fn post_cells(&self, mailbox: MailboxView, peer: usize, next_tick: u32) {
         let (launch, health) = (&self.call.launch, self.call.mesh.health());
-        let fifo = launch.fifos + u64::from(self.index) * launch.fifo_bytes;
+        let fifo = launch.fifos + u64::from(self.link_block) * launch.fifo_bytes;
         let is_theirs = |sink: &&Operand| (sink.peer(), sink.place()) == (peer, place::OUTBOX);
         if let Some(tick) = next_tick.checked_sub(1) {
             for task in self.table.tasks_in(tick, self.tiling.slices) {
@@ -377,7 +377,7 @@ impl<'a> Block<'a> {
     /// Records a task's event. Other blocks' turns count as waiting.
     fn log(&self, (call_start, admitted): (u64, u64), tick: u32, position: usize) {
         let track = &mut self.call.tracks.borrow_mut()[self.index as usize];
-        track.is_full = track.events.len() >= TRACE_EVENTS / self.call.blocks as usize;
+        track.is_full = track.events.len() >= TRACE_EVENTS / self.call.launch.blocks as usize;
         let start = track.events.last().map_or(call_start, |last| last.end);
         track.events.extend((!track.is_full).then(|| Event {
             start,
@@ -392,7 +392,7 @@ impl<'a> Block<'a> {
     fn job(&self, task: &Task, tick: u32) -> Job<'_> {
         let (launch, tiling) = (&self.call.launch, self.tiling);
         let slice = tick - task.depth;
-        let unit = slice * self.call.blocks + self.index;
+        let unit = slice * self.call.launch.blocks + self.index;
         let within_run = u64::from(unit % tiling.pieces) * u64::from(tiling.slice_bytes);
         let position = u64::from(unit / tiling.pieces) * launch.period_bytes
             + u64::from(task.class_index) * launch.run_bytes

@@ -9,6 +9,7 @@ mod transfers;
 mod wire;
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -28,6 +29,35 @@ enum Turn {
     Finished,
     /// Nothing can move yet. This failure is reported if the wait times out.
     Waiting(Failure),
+}
+
+/// One block of the links, and the calls of which it has yet to finish a part.
+struct PartQueue<'a> {
+    link_block: u32,
+    calls: VecDeque<&'a Call<'a>>,
+    /// The part of the first call. It reads the counters that the part before it has left.
+    running: Option<Block<'a>>,
+}
+
+impl PartQueue<'_> {
+    /// # Safety
+    ///
+    /// As for [`Block::turn`].
+    unsafe fn turn(&mut self, registers: &mut task::Registers) -> Turn {
+        let Some(call) = self.calls.front() else {
+            return Turn::Finished;
+        };
+        let block = (self.running).get_or_insert_with(|| Block::new(call, self.link_block));
+        // SAFETY: the caller's promise.
+        match unsafe { block.turn(registers) } {
+            Turn::Finished if self.calls.len() > 1 => {
+                self.calls.pop_front();
+                self.running = None;
+                Turn::Moved
+            }
+            turn => turn,
+        }
+    }
 }
 
 /// Runs one rank's calls.
@@ -59,47 +89,34 @@ impl Executor {
         self.shuffle = Some(fastrand::Rng::with_seed(seed));
     }
 
-    /// Runs one call to its end. A failure goes to the mesh's health.
+    /// Runs calls to their end, side by side. A failure goes to the mesh's health.
     ///
     /// # Safety
     ///
-    /// `prepared` must come from `plan` and this rank, the buffers must be as long as it was
-    /// prepared for, and the other ranks must make the same call.
-    pub unsafe fn run(&mut self, plan: &Plan, prepared: &Prepared, buffers: &Buffers) {
+    /// Each launch must be prepared from its plan for this rank, and its buffers must be as long as
+    /// it was prepared for. No call may write what another touches. The other ranks must make the same calls.
+    pub unsafe fn run(&mut self, calls: &[(&Plan, &Prepared, &Buffers)]) {
         let (mesh, mut registers) = (self.mesh.clone(), std::mem::take(&mut self.registers));
-        let (mut launch, mut scalar) = (prepared.with(buffers), [0; 8]);
-        if launch.scalar_at != 0 {
-            let (from, bytes) = (launch.scalar_at as *const u8, launch.scalar_bytes as usize);
-            // SAFETY: the scalar is one of the caller's buffers, and no type is longer than a word.
-            unsafe { scalar.as_mut_ptr().copy_from(from, bytes) };
-            launch.scalar *= u64::from_le_bytes(scalar);
-        }
-        let start = plan.traced.as_ref().map(|_| nanoseconds());
-        let track = |block| Track {
-            block,
-            ..Track::default()
+        // SAFETY: the caller's promise.
+        let begin = |&call| unsafe { begin(&mesh, call) };
+        let mut calls: Vec<Call> = calls.iter().map(begin).collect();
+        let queue = |link_block| {
+            let has_part = |call: &&Call| call.launch.block_range().contains(&link_block);
+            PartQueue {
+                link_block,
+                calls: calls.iter().filter(has_part).collect(),
+                running: None,
+            }
         };
-        let tracks = (0..start.map_or(0, |_| prepared.blocks)).map(track);
-        let call = Call {
-            mesh: &mesh,
-            plan,
-            protocol: prepared.protocol,
-            blocks: prepared.blocks,
-            operator: plan
-                .reduces
-                .then(|| Operator::new(buffers.data_type, buffers.op)),
-            launch,
-            tracks: RefCell::new(tracks.collect()),
-            start,
-        };
-        let blocks = (0..prepared.blocks).map(|index| Block::new(&call, index));
-        // SAFETY: the caller's promises are those that a block needs.
+        let queues = (0..mesh.layout().block_count).map(queue);
         self.take_turns(
-            &mut blocks.collect::<Vec<_>>(),
-            call.launch.wait.call,
-            |block| unsafe { block.turn(&mut registers) },
+            &mut queues.filter(|it| !it.calls.is_empty()).collect(),
+            |queue| queue.calls[0].launch.wait.call,
+            // SAFETY: the caller's promises are those that a block needs.
+            |queue| unsafe { queue.turn(&mut registers) },
         );
-        (self.registers, self.tracks) = (registers, call.tracks.into_inner());
+        self.registers = registers;
+        self.tracks = calls.pop().map(|it| it.tracks.take()).unwrap_or_default();
     }
 
     /// Runs one group of sends and receives to its end. A failure goes to the mesh's health.
@@ -115,9 +132,11 @@ impl Executor {
             let subqueue = |channel| unsafe { Subqueue::new(&mesh, queue, channel) };
             subqueues.extend((0..channels_used(queue)).map(subqueue));
         }
-        self.take_turns(&mut subqueues, [0; 3], |it| {
-            it.turn(rank, queues.uses_rings)
-        });
+        self.take_turns(
+            &mut subqueues,
+            |_| [0; 3],
+            |it| it.turn(rank, queues.uses_rings),
+        );
         // A sender may be copying into a buffer whose address it has already taken.
         if subqueues.iter().filter(|it| it.withdraw()).count() > 0 {
             std::thread::sleep(PEER_ACCESS);
@@ -125,11 +144,11 @@ impl Executor {
     }
 
     /// Gives the `workers` turns until all have finished or the call fails, and leaves the unfinished.
-    /// `call` is what a wait's report says of the collective.
+    /// `call_of` gives what a wait's report says of a worker's collective.
     fn take_turns<T>(
         &mut self,
         workers: &mut Vec<T>,
-        call: [u64; 3],
+        call_of: impl Fn(&T) -> [u64; 3],
         mut turn: impl FnMut(&mut T) -> Turn,
     ) {
         const YIELDS_BEFORE_SLEEP: usize = 2000;
@@ -151,7 +170,8 @@ impl Executor {
                     (idle_turns, idle_since) = (0, None);
                 }
                 Turn::Waiting(failure) => {
-                    latest_wait = Some(failure);
+                    let call = call_of(&workers[next]);
+                    latest_wait = Some((failure, call));
                     idle_turns += 1;
                     if idle_turns % workers.len() != 0 {
                         continue;
@@ -174,10 +194,43 @@ impl Executor {
         if workers.is_empty() {
             return;
         }
-        if let Some(failure) = latest_wait {
+        if let Some((failure, call)) = latest_wait {
             health.note_wait(self.rank, failure, call, Duration::ZERO);
             health.stall(self.rank);
         }
         health.gave_up(self.rank).store(1, Ordering::Release);
+    }
+}
+
+/// # Safety
+///
+/// The scalar that `buffers` may point to must be readable.
+unsafe fn begin<'a>(
+    mesh: &'a Mesh,
+    (plan, prepared, buffers): (&'a Plan, &Prepared, &Buffers),
+) -> Call<'a> {
+    let (mut launch, mut scalar) = (prepared.with(buffers), [0; 8]);
+    if launch.scalar_at != 0 {
+        let (from, bytes) = (launch.scalar_at as *const u8, launch.scalar_bytes as usize);
+        // SAFETY: the caller's promise, and no type is longer than a word.
+        unsafe { scalar.as_mut_ptr().copy_from(from, bytes) };
+        launch.scalar *= u64::from_le_bytes(scalar);
+    }
+    let start = plan.traced.as_ref().map(|_| nanoseconds());
+    let track = |block| Track {
+        block,
+        ..Track::default()
+    };
+    let tracks = (0..start.map_or(0, |_| launch.blocks)).map(track);
+    Call {
+        mesh,
+        plan,
+        protocol: prepared.protocol,
+        operator: plan
+            .reduces
+            .then(|| Operator::new(buffers.data_type, buffers.op)),
+        launch,
+        tracks: RefCell::new(tracks.collect()),
+        start,
     }
 }

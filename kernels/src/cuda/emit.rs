@@ -6,6 +6,7 @@
 
 use std::ffi::CStr;
 use std::fmt::Write;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::mem::offset_of;
 
 use oxccl_transports::link::{
@@ -14,6 +15,7 @@ use oxccl_transports::link::{
 use oxccl_transports::{DeviceStruct, Failure, Report};
 
 use super::reductions::{element_type, operator_type, shape_struct};
+use crate::launch::call_list::{CHANGE_MASKS, FIRST_LAUNCH_AT, LAUNCH_WORDS, OFFSETS_AT};
 use crate::launch::group::{Group, Message, SLOT_BYTES, SLOTS};
 use crate::launch::schedule::{Admission, Launch, Tiling};
 use crate::launch::trace::{Event, TRACE_EVENTS};
@@ -22,7 +24,7 @@ use crate::plan::table::{Neighbour, Operand, Task, place};
 use crate::plan::{MAX_OPERANDS, Shape};
 use crate::timeouts::{LATE_PEER, PEER_ACCESS};
 use crate::types::Arithmetic;
-use crate::{DataType, Operator, Plan, Protocol};
+use crate::{CallList, DataType, Operator, Plan, Protocol};
 
 const MEMORY: &str = include_str!("../../device/memory.cuh");
 const MAILBOX: &str = include_str!("../../device/mailbox.cuh");
@@ -31,6 +33,7 @@ const WIRE: &str = include_str!("../../device/wire.cuh");
 const REDUCE: &str = include_str!("../../device/reduce.cuh");
 const TASK: &str = include_str!("../../device/task.cuh");
 const SCHEDULE: &str = include_str!("../../device/schedule.cuh");
+const CALL_LIST: &str = include_str!("../../device/call_list.cuh");
 const GENERAL: &str = include_str!("../../device/general.cuh");
 const TRANSFERS: &str = include_str!("../../device/transfers.cuh");
 
@@ -45,45 +48,89 @@ pub(super) const SCHEDULE_KERNEL: [&CStr; 1] = [c"oxccl_schedule"];
 /// The kernels in [`transfers_source`].
 pub(super) const TRANSFER_KERNELS: [&CStr; 2] = [c"oxccl_transfers", c"oxccl_post_messages"];
 
-/// All that a specialised kernel's code depends on.
+/// All that the code for one call depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct KernelKey {
+pub struct KernelVariant {
     shapes: Vec<Shape>,
     protocol: Protocol,
     /// None if nothing is reduced.
     operator: Option<Operator>,
     padded: bool,
     table_fits: bool,
-    traced: bool,
-    network: bool,
 }
 
-impl KernelKey {
-    /// The key of the kernel that runs `plan`. With `network` links, the protocol must be Simple.
-    pub fn new(plan: &Plan, protocol: Protocol, operator: Operator, network: bool) -> Self {
+impl KernelVariant {
+    /// The code that runs `plan`.
+    pub fn new(plan: &Plan, protocol: Protocol, operator: Operator) -> Self {
         Self {
             shapes: plan.shapes.clone(),
             protocol,
             operator: plan.reduces.then_some(operator),
             padded: plan.summary.classes.custom,
             table_fits: plan.shared_memory().1,
-            traced: plan.traced.is_some(),
-            network,
         }
+    }
+
+    /// A key to sort by, so that the order of a list's calls makes no new kernel.
+    pub fn order(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(self)
     }
 }
 
-/// The source of a kernel with the operator and the shapes in its code.
+/// All that a specialised kernel's code depends on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct KernelKey {
+    takes: Argument,
+    network: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Argument {
+    Call {
+        variant: KernelVariant,
+        traced: bool,
+    },
+    List {
+        variants: Vec<KernelVariant>,
+        words: usize,
+    },
+}
+
+impl KernelKey {
+    /// The key of the kernel that runs `plan`. With `network` links, the protocol must be Simple.
+    pub fn new(plan: &Plan, protocol: Protocol, operator: Operator, network: bool) -> Self {
+        let (variant, traced) = (
+            KernelVariant::new(plan, protocol, operator),
+            plan.traced.is_some(),
+        );
+        let takes = Argument::Call { variant, traced };
+        Self { takes, network }
+    }
+
+    /// The key of the kernel that runs `list`, whose calls refer to `variants` by their places.
+    pub fn of_list(list: &CallList, variants: Vec<KernelVariant>, network: bool) -> Self {
+        let words = list.words();
+        let takes = Argument::List { variants, words };
+        Self { takes, network }
+    }
+}
+
+/// The source of a kernel with the operators and the shapes in its code.
 pub fn specialised_source(key: &KernelKey) -> String {
-    schedule_source(&specialised_part(key), key.network, key.traced)
+    let (own, traced) = match &key.takes {
+        Argument::Call { variant, traced } => (specialised_part(variant) + "\n" + ENTRY, *traced),
+        Argument::List { variants, words } => (list_part(variants, *words), false),
+    };
+    schedule_source(&own, key.network, traced)
 }
 
 /// The source of the kernel that runs any plan with `protocol`, on any links that carry it.
 pub fn general_source(protocol: Protocol) -> String {
-    schedule_source(&general_part(protocol), protocol == Protocol::Simple, false)
+    let own = general_part(protocol) + "\n" + ENTRY;
+    schedule_source(&own, protocol == Protocol::Simple, false)
 }
 
-/// Assembles a schedule kernel around `own`, which defines the struct `Kernel`.
+/// Assembles a schedule kernel around `own`, which ends with the entry point.
 fn schedule_source(own: &str, network: bool, traced: bool) -> String {
     let structs = [
         Signals::definition(),
@@ -124,7 +171,7 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
             "constexpr u32 kTraceEvents = {TRACE_EVENTS};\n\n{TRACE}"
         );
     }
-    [&head, WIRE, REDUCE, TASK, SCHEDULE, own, ENTRY].join("\n")
+    [&head, WIRE, REDUCE, TASK, SCHEDULE, own].join("\n")
 }
 
 /// The source of the kernels that run grouped sends and receives, with or without `network` links.
@@ -262,7 +309,33 @@ using Kernel = GeneralKernel<{wire}, {direct}>;
     text
 }
 
-fn specialised_part(key: &KernelKey) -> String {
+fn list_part(variants: &[KernelVariant], words: usize) -> String {
+    let (mut kernels, mut cases) = (String::new(), String::new());
+    for (index, variant) in variants.iter().enumerate() {
+        let own = specialised_part(variant);
+        let _ = writeln!(kernels, "namespace variant{index} {{\n{own}}}\n");
+        let _ = writeln!(
+            cases,
+            "      case {index}: return Block<variant{index}::Kernel, true>::run_listed(launch, shared);"
+        );
+    }
+    format!(
+        r#"{kernels}constexpr u32 kListWords = {words}, kFirstLaunchAt = {FIRST_LAUNCH_AT}, kOffsetsAt = {OFFSETS_AT};
+constexpr u32 kLaunchWords = {LAUNCH_WORDS}, kChangeMasks = {CHANGE_MASKS};
+
+{CALL_LIST}
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(const __grid_constant__ CallList list) {{
+  extern __shared__ __align__(16) u8 shared[];
+  run_calls(list, [&](const Launch& launch) {{
+    switch (launch.variant) {{
+{cases}    }}
+  }});
+}}
+"#
+    )
+}
+
+fn specialised_part(key: &KernelVariant) -> String {
     let mut text =
         String::from("// The reductions of this schedule. `+` is the call's operator.\n\n");
     let (mut single, mut bulk) = (String::new(), String::new());

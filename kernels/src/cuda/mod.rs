@@ -13,7 +13,7 @@ mod runner;
 mod specialised;
 
 pub use context::Modules;
-pub use emit::{KernelKey, general_source, specialised_source, transfers_source};
+pub use emit::{KernelKey, KernelVariant, general_source, specialised_source, transfers_source};
 pub use general::General;
 pub use listing::listing;
 pub use module::Kernel;

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, sys};
+use oxccl_transports::Mesh;
 use oxccl_transports::cuda::{Attempt, Current, DeviceMemory};
 use oxccl_transports::link::Route;
-use oxccl_transports::{DeviceStruct, Mesh};
 
 use super::Kernel;
 use crate::launch::WAITING_BLOCKS;
 use crate::launch::group::{Group, INLINE_MESSAGES, Message};
 use crate::launch::schedule::Admission;
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
-use crate::{Buffers, Error, Extent, Plan, Prepared, Protocol, Queues};
+use crate::{Buffers, CallList, Error, Extent, Plan, Prepared, Protocol, Queues};
 
 /// The stream of a launch.
 #[derive(Clone, Copy)]
@@ -167,24 +167,52 @@ impl Runner {
     ) -> Result<(), Error> {
         let mut launch = prepared.with(buffers);
         launch.routes = self.routes.address();
-        let starts_early = self.leaves_room(prepared.blocks, launch.buffer_bytes, stream);
+        let starts_early = self.leaves_room(prepared.blocks(), launch.buffer_bytes, stream);
         // A wide call that may be waiting for a peer keeps the next one out. Flagged calls are too
         // short for that.
         launch.admits_next = match prepared.protocol {
             _ if !starts_early => Admission::AtExit,
-            _ if 2 * prepared.blocks <= WAITING_BLOCKS => Admission::AtEntry,
+            _ if 2 * prepared.blocks() <= WAITING_BLOCKS => Admission::AtEntry,
             Protocol::Ll | Protocol::Ll128 => Admission::AtEntry,
             Protocol::Direct => Admission::AfterHandshake,
             Protocol::Simple => Admission::AtExit,
         } as u32;
         let grid = Grid {
-            blocks: prepared.blocks,
+            blocks: prepared.blocks(),
             threads: prepared.threads,
             shared_bytes: prepared.shared_bytes,
             starts_early,
         };
         // SAFETY: the kernel takes a `Launch`, and the caller vouches for what it points to.
         unsafe { self.launch(kernel, &grid, &launch, stream) }
+    }
+
+    /// Enqueues a list that is not empty.
+    ///
+    /// # Safety
+    ///
+    /// `kernel` must be the list's, and the rest is as for [`Self::run`], for each call. No call may
+    /// write what another touches.
+    pub unsafe fn run_list(
+        &self,
+        kernel: Kernel,
+        mut list: CallList,
+        stream: Stream,
+    ) -> Result<(), Error> {
+        let grid = Grid {
+            blocks: list.blocks,
+            threads: list.threads,
+            shared_bytes: list.shared_bytes,
+            starts_early: self.leaves_room(list.blocks, list.bytes, stream),
+        };
+        list.first.routes = self.routes.address();
+        // Any of the calls may have to wait for a peer, so a wide list keeps the next kernel out.
+        list.first.admits_next = match grid.starts_early && 2 * list.blocks <= WAITING_BLOCKS {
+            true => Admission::AtEntry,
+            false => Admission::AtExit,
+        } as u32;
+        // SAFETY: the kernel takes an array as long as the image, and the caller vouches for the calls.
+        unsafe { self.launch(kernel, &grid, &list.image()[..], stream) }
     }
 
     /// Enqueues a group that is not empty.
@@ -248,7 +276,7 @@ impl Runner {
         Ok(address)
     }
 
-    unsafe fn launch<T: DeviceStruct>(
+    unsafe fn launch<T: ?Sized>(
         &self,
         kernel: Kernel,
         grid: &Grid,

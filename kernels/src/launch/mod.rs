@@ -1,18 +1,20 @@
 //! The arguments of a launch. The kernels and the CPU executor take the same ones.
 
+pub(crate) mod call_list;
 pub(crate) mod group;
 pub(crate) mod schedule;
 pub(crate) mod trace;
 
 use std::time::Duration;
 
-use oxccl_transports::{Mesh, device_struct};
+use oxccl_transports::{FIRST_BLOCKS, Mesh, device_struct};
 
 /// Threads in a full block.
 pub(crate) const MAX_THREADS: u32 = 512;
 /// The most blocks that a call holds while it waits for a peer, unless a setting asks for more. Each
 /// takes a whole SM, and the program's kernels and other communicators need the rest.
 pub const WAITING_BLOCKS: u32 = 32;
+const _: () = assert!(WAITING_BLOCKS as usize <= FIRST_BLOCKS);
 pub(crate) const WARP: u32 = 32;
 /// The address sent for a buffer that peers may not touch. No buffer has this address.
 pub(crate) const VETO: u64 = u64::MAX;

@@ -1,5 +1,6 @@
 //! The arguments of one rank's run of a plan.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use oxccl_transports::{Entry, Mesh, device_struct};
@@ -72,6 +73,9 @@ device_struct! {
         vetoes: u32,
         /// An [`Admission`].
         admits_next: u32,
+        /// The links' block that runs the call's first part, and how many parts there are.
+        first_block: u32,
+        blocks: u32,
         tiling: Tiling,
         /// The address of what each rank adds to the input's address, and to the output's, or 0.
         views: [u64; 2],
@@ -88,7 +92,16 @@ device_struct! {
         shapes: u64,
         data_type: u32,
         arithmetic: u32,
-        table_fits: u64,
+        table_fits: u32,
+        /// Which code of a list's kernel runs the call.
+        variant: u32,
+    }
+}
+
+impl Launch {
+    /// The links' blocks that run the call.
+    pub(crate) fn block_range(&self) -> Range<u32> {
+        self.first_block..self.first_block + self.blocks
     }
 }
 
@@ -121,7 +134,6 @@ impl Buffers {
 pub struct Prepared {
     pub(crate) launch: Launch,
     pub(crate) protocol: Protocol,
-    pub(crate) blocks: u32,
     pub(crate) threads: u32,
     pub(crate) shared_bytes: u32,
     /// Whether each of the two tilings orders its ticks in place.
@@ -169,6 +181,7 @@ impl Prepared {
                 fifo_bytes,
                 rank: rank as u32,
                 ranks,
+                blocks: cut.blocks,
                 wait: WaitContext::new(mesh, rank, timeout),
                 tiling: tilings[0],
                 fallback: tilings[1],
@@ -176,7 +189,6 @@ impl Prepared {
                 ..Launch::default()
             },
             protocol: cut.protocol,
-            blocks: cut.blocks,
             // A rank with little to do itself may have much after a veto.
             threads: if cut.protocol == Protocol::Direct {
                 MAX_THREADS
@@ -196,10 +208,25 @@ impl Prepared {
         self.protocol
     }
 
-    /// Names the call. The kernel then uses only the data of calls with the same terms, and a wait that
-    /// is long or fails reports the call.
-    pub fn label(&mut self, entry: &Entry) {
-        self.launch.signature = entry.descriptor.mixed_into(self.arrangement);
+    /// How many blocks the call takes.
+    pub fn blocks(&self) -> u32 {
+        self.launch.blocks
+    }
+
+    /// Whether a [`CallList`](crate::CallList) can hold the call. It cannot if the call gives blocks back
+    /// while it waits, or is traced.
+    pub fn is_listable(&self) -> bool {
+        self.blocks() <= WAITING_BLOCKS && self.launch.events == 0
+    }
+
+    /// Names the call, and starts it at `first_block`, or as near as leaves it within the blocks that
+    /// may wait. The kernel then uses only the data of calls with the same terms, and a wait that is long
+    /// or fails reports the call.
+    pub fn label(&mut self, entry: &Entry, first_block: u32) {
+        let end = WAITING_BLOCKS.min(self.launch.wait.blocks as u32);
+        self.launch.first_block = first_block.min(end.saturating_sub(self.blocks()));
+        self.launch.signature =
+            entry.descriptor.mixed_into(self.arrangement) ^ u64::from(self.launch.first_block);
         self.launch.wait.call = [
             entry.number,
             entry.descriptor.size,
@@ -238,7 +265,8 @@ impl Plan {
         let forms = [Protocol::Simple, Protocol::Direct].map(|protocol| self.form(protocol));
         let tables = forms.iter().flat_map(|form| &form.tables);
         let both = peers + tables.map(|table| table.offsets()[3]).max().unwrap_or(0);
-        if both <= SHARED_BYTES {
+        // A list's kernel keeps its current call there too.
+        if both + (size_of::<Launch>() as u32).next_multiple_of(16) <= SHARED_BYTES {
             (both, true)
         } else {
             (peers, false)

@@ -50,14 +50,14 @@ impl Prepared {
     /// Cuts the [`TRACE_EVENTS`] of this launch's kernel into its warps' tracks.
     pub(crate) fn tracks(&self, events: &[Event]) -> Vec<Track> {
         let warps = self.threads / WARP;
-        let room = TRACE_EVENTS / (self.blocks * warps) as usize;
+        let room = TRACE_EVENTS / (self.blocks() * warps) as usize;
         let track = |(index, events): (u32, &[Event])| Track {
             block: index / warps,
             warp: Some(index % warps),
             events: (events.iter().copied().take_while(|event| event.end != 0)).collect(),
             is_full: events.iter().all(|event| event.end != 0),
         };
-        let stretches = (0..self.blocks * warps).zip(events.chunks(room));
+        let stretches = (0..self.blocks() * warps).zip(events.chunks(room));
         stretches.map(track).collect()
     }
 }

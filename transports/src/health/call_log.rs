@@ -4,6 +4,9 @@
 //! all its calls so far, and every later rank compares. Nobody waits. A rank that lags by more than a
 //! ring finds its slots reused, and the hash catches any difference once it has caught up.
 //!
+//! An entry also proposes a *choice*, and all ranks of the node take that of the first. A rank whose
+//! slot has been reused keeps its own, so the choice is part of the next call's hash.
+//!
 //! [`CallLog::enter`] is the only comparison. Entries reach it from this node's ranks, over network
 //! links ahead of a call's data, and through the bootstrap from ranks that no link joins.
 
@@ -18,6 +21,8 @@ const COLLECTIVE_SLOTS: u64 = 1 << 14;
 const TRANSFER_SLOTS: u64 = 1 << 10;
 /// A slot's claim and label keep its lap round the ring above this many bits.
 const LAP_SHIFT: u32 = 48;
+/// A hash keeps the choice above this many bits.
+const CHOICE_SHIFT: u32 = LAP_SHIFT - u8::BITS;
 
 /// A sequence of calls that several ranks must agree on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +65,7 @@ impl CallDescriptor {
 pub struct Entry {
     /// The call's place in its sequence, from 1.
     pub number: u64,
-    /// A hash of the call and of those before it.
+    /// The choice, and a hash of the call and of those before it.
     hash: u64,
     /// The rank that made the call.
     pub rank: u16,
@@ -74,10 +79,22 @@ impl Entry {
     pub fn next(&self, rank: usize, descriptor: CallDescriptor) -> Self {
         Self {
             number: self.number + 1,
-            hash: descriptor.mixed_into(self.hash) % (1 << LAP_SHIFT),
+            hash: descriptor.mixed_into(self.hash) % (1 << CHOICE_SHIFT),
             rank: rank as u16,
             descriptor,
         }
+    }
+
+    /// How the ranks run the call. The call log gives the number no meaning.
+    pub fn choice(&self) -> u8 {
+        (self.hash >> CHOICE_SHIFT) as u8
+    }
+
+    /// The same call with another choice than 0.
+    #[must_use]
+    pub fn choosing(self, choice: u8) -> Self {
+        let hash = u64::from(choice) << CHOICE_SHIFT | (self.hash % (1 << CHOICE_SHIFT));
+        Self { hash, ..self }
     }
 
     /// Its number, hash, size and label, as they are stored and sent. A label is a rank and a kind.
@@ -166,18 +183,20 @@ impl CallLog {
         (slot, (lap as u16).wrapping_add(1))
     }
 
-    /// Records `entry` if it is the first for its place, and else compares it.
-    pub(super) fn enter(&self, sequence: Sequence, entry: &Entry) -> Result<(), Conflict> {
+    /// Records `entry` if it is the first for its place, and else compares it and takes the first's choice.
+    pub(super) fn enter(&self, sequence: Sequence, entry: &Entry) -> Result<Entry, Conflict> {
         let ([claim, size, label], lap) = self.slot(sequence, entry.number);
         let tag = u64::from(lap) << LAP_SHIFT;
         let take = |found| (laps_ahead(found, lap) < 0).then_some(tag | entry.hash);
+        let adopting = |found: u64| entry.choosing((found >> CHOICE_SHIFT) as u8);
         match claim.fetch_update(Ordering::AcqRel, Ordering::Acquire, take) {
             Ok(_) => {
                 size.store(entry.descriptor.size, Ordering::Release);
                 label.store(tag | entry.to_words()[3], Ordering::Release);
-                Ok(())
+                Ok(*entry)
             }
-            Err(found) if found == tag | entry.hash || laps_ahead(found, lap) > 0 => Ok(()),
+            Err(found) if found == tag | adopting(found).hash => Ok(adopting(found)),
+            Err(found) if laps_ahead(found, lap) > 0 => Ok(*entry),
             Err(_) => Err(Conflict {
                 later: *entry,
                 earlier: self.read(sequence, entry.number),
@@ -233,8 +252,8 @@ mod tests {
     #[test]
     fn a_difference_in_a_reused_slot_is_caught_once_the_rank_catches_up() {
         let (log, count) = (CallLog::private(2).unwrap(), 3 * TRANSFER_SLOTS + 5);
-        calls(0, 0..count).for_each(|entry| log.enter(SEQUENCE, &entry).unwrap());
-        calls(1, 0..count).for_each(|entry| log.enter(SEQUENCE, &entry).unwrap());
+        calls(0, 0..count).for_each(|entry| _ = log.enter(SEQUENCE, &entry).unwrap());
+        calls(1, 0..count).for_each(|entry| _ = log.enter(SEQUENCE, &entry).unwrap());
         let mut odd = calls(1, [7].into_iter().chain(1..count));
         let conflict = odd.find_map(|entry| log.enter(SEQUENCE, &entry).err());
         let Conflict { later, earlier } = conflict.unwrap();
@@ -244,6 +263,23 @@ mod tests {
         let kept = calls(0, 0..count).skip((count - TRANSFER_SLOTS) as usize);
         assert!(log.after(SEQUENCE, &mut 0).eq(kept));
         assert_eq!(log.after(Sequence::Collectives, &mut 0).count(), 0);
+    }
+
+    #[test]
+    fn the_first_choice_holds_and_one_that_was_missed_is_caught() {
+        let log = CallLog::private(2).unwrap();
+        let make = |latest: Entry, rank, choice| {
+            let entry = latest.next(rank, CallDescriptor::default());
+            log.enter(SEQUENCE, &entry.choosing(choice))
+        };
+        let first = make(Entry::default(), 0, 200).unwrap();
+        let second = make(Entry::default(), 1, 3).unwrap();
+        assert_eq!([first.choice(), second.choice()], [200, 200]);
+        (0..=TRANSFER_SLOTS).fold(first, |latest, _| make(latest, 0, 7).unwrap());
+        for (choice, is_caught) in [(7, false), (8, true)] {
+            let late = make(second, 1, choice).unwrap();
+            assert_eq!(make(late, 1, choice).is_err(), is_caught);
+        }
     }
 
     #[test]

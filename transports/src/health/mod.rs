@@ -15,7 +15,7 @@ pub(crate) use call_log::CallLog;
 pub use call_log::{CallDescriptor, Conflict, Entry, Sequence};
 pub use events::HealthPublisher;
 use report::REASON_WORDS;
-pub use report::{Failure, Presence, Report, Wait};
+pub use report::{FIRST_BLOCKS, Failure, Presence, Report, Wait};
 
 use crate::Error;
 use crate::memory::cuda::{PinnedMemory, PinnedRange};
@@ -167,11 +167,13 @@ impl Health {
     }
 
     /// Compares a call with the same call of other ranks. A difference fails the local `rank`,
-    /// unless an earlier failure explains it.
-    pub fn check_call(&self, rank: usize, sequence: Sequence, entry: &Entry) {
-        let Err(conflict) = self.call_log.enter(sequence, entry) else {
-            return;
-        };
+    /// unless an earlier failure explains it. Gives the entry with the choice that holds for all.
+    pub fn check_call(&self, rank: usize, sequence: Sequence, entry: &Entry) -> Entry {
+        let entered = self.call_log.enter(sequence, entry);
+        (entered.inspect_err(|conflict| self.fail_for(rank, sequence, conflict))).unwrap_or(*entry)
+    }
+
+    fn fail_for(&self, rank: usize, sequence: Sequence, conflict: &Conflict) {
         if self.first_failure(rank).is_some() {
             return;
         }
@@ -288,8 +290,8 @@ impl Health {
     }
 
     /// A rank's [`Report::vetoes`].
-    pub fn vetoes(&self, rank: usize) -> &AtomicU64 {
-        &self.report(rank)[word!(vetoes)]
+    pub fn vetoes(&self, rank: usize) -> &[AtomicU64] {
+        &self.report(rank)[word!(vetoes)..][..FIRST_BLOCKS]
     }
 
     /// The report of `rank`, for other nodes. `stalled` is read before the wait that it freezes.

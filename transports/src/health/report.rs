@@ -4,14 +4,16 @@ use super::call_log::CallDescriptor;
 use crate::device_struct;
 
 pub(super) const REASON_WORDS: usize = 64;
+/// How many of a link's blocks can be a call's first.
+pub const FIRST_BLOCKS: usize = 32;
 
 device_struct! {
     /// What one rank and its kernels tell the others. Other nodes get a copy on a failure.
     pub struct Report {
         /// An encoded [`Failure`], or 0. One word, so that racing threads cannot mix theirs.
         failure: u64,
-        /// Direct calls that were voted down to staged.
-        vetoes: u64,
+        /// Direct calls that were voted down to staged, by their first block.
+        vetoes: [u64; FIRST_BLOCKS],
         /// Not 0 once a call of the rank has ended without its result.
         gave_up: u64,
         /// While this is 0, a kernel that has given up does not end, and so blocks its stream.

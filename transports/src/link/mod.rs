@@ -85,7 +85,7 @@ device_struct! {
         ll_wiped: u64,
         /// Direct calls begun.
         handshakes: u64,
-        /// Direct calls that ran staged after a veto.
+        /// Direct calls that began at this block, and ran staged after a veto.
         vetoes: u64,
         /// Non-zero once any block of the rank has given up. The counters then no longer match the
         /// peers', and later calls' inputs may be void.

@@ -1,5 +1,6 @@
 //! A group's calls by communicator, and the order in which they are launched.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use oxccl::cudarc::driver::sys::{CUevent, CUstream};
@@ -9,6 +10,10 @@ use oxccl::{Call, Collective, Communicator, DataType, Error, Transfer};
 use crate::abi::failure::Outcome;
 use crate::state::comm::Comm;
 use crate::state::device;
+
+/// The most collectives that a communicator makes before another has its turn. A stream holds only so
+/// many launches, and its first may wait for a peer's.
+const CALLS_PER_TURN: usize = 256;
 
 /// # Safety
 ///
@@ -26,7 +31,7 @@ pub(super) unsafe fn enqueue(
     }
 }
 
-/// One communicator's collectives in order, and then all its transfers as one launch.
+/// One communicator's collectives as a group, and then all its transfers as one launch.
 pub(super) struct Batch {
     comm: Comm,
     pub(super) calls: Vec<(Call, CallOptions, CUstream)>,
@@ -36,15 +41,20 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    fn launches(&self) -> usize {
-        self.calls.len() + usize::from(!self.transfers.is_empty())
+    fn turns(&self, calls_per_turn: usize) -> usize {
+        self.calls.len().div_ceil(calls_per_turn) + usize::from(!self.transfers.is_empty())
     }
 
-    unsafe fn launch(&self, index: usize) -> Outcome {
+    fn all_streams(&self) -> impl Iterator<Item = CUstream> {
+        (self.calls.iter().map(|call| call.2)).chain(self.streams.iter().copied())
+    }
+
+    unsafe fn launch(&self, turn: usize, calls_per_turn: usize) -> Outcome {
         // SAFETY: the crate's contract.
         self.comm.with(|rank| unsafe {
-            match self.calls.get(index) {
-                Some((call, options, stream)) => enqueue(rank, call, *options, *stream),
+            match self.calls.chunks(calls_per_turn).nth(turn) {
+                Some([(call, options, stream)]) => enqueue(rank, call, *options, *stream),
+                Some(calls) => rank.enqueue_group_with(calls),
                 None => rank.enqueue_transfers_across(&self.transfers, &self.streams),
             }
         })
@@ -121,14 +131,31 @@ impl Batches {
             // SAFETY: the caller's promise.
             unsafe { device::record(comm, event, stream) }?;
         }
-        // Communicators take turns: a stream holds only so many launches, and its first may wait for
-        // a peer's.
-        let turns = self.used().map(Batch::launches).max().unwrap_or(0);
-        (0..turns).try_for_each(|turn| {
-            let mut due = self.used().filter(|batch| turn < batch.launches());
+        let each = self.calls_per_turn()?;
+        let turns = self.used().map(|batch| batch.turns(each)).max();
+        (0..turns.unwrap_or(0)).try_for_each(|turn| {
+            let mut due = self.used().filter(|batch| turn < batch.turns(each));
             // SAFETY: the caller's promise.
-            due.try_for_each(|batch| unsafe { batch.launch(turn) })
+            due.try_for_each(|batch| unsafe { batch.launch(turn, each) })
         })
+    }
+
+    /// Communicators that share a stream alternate call by call. Their launches wait for each other
+    /// there, so they must come in one order on all ranks, however each packs its calls.
+    fn calls_per_turn(&self) -> Outcome<usize> {
+        if self.used < 2 || self.used().all(|batch| batch.calls.len() < 2) {
+            return Ok(usize::MAX);
+        }
+        let mut users = BTreeMap::new();
+        for batch in self.used() {
+            // A default stream has the same handle on each device.
+            let device = batch.comm.with_metadata(|it| it.device)?;
+            let mut streams = batch.all_streams();
+            if streams.any(|it| *users.entry((device, it)).or_insert(batch.comm) != batch.comm) {
+                return Ok(1);
+            }
+        }
+        Ok(CALLS_PER_TURN)
     }
 
     /// How long the slowest communicator would take.

@@ -11,6 +11,7 @@ use crate::exports::operators::{ncclRedOpCreatePreMulSum, ncclRedOpDestroy};
 
 on_each_backend!(
     nested_groups_span_communicators_and_streams,
+    long_groups_are_made_in_turns,
     an_error_fails_its_whole_group_and_not_the_next,
     a_count_of_0_on_one_rank_does_not_pair_other_calls,
     created_operators_scale_each_rank_and_outlive_their_handle,
@@ -72,6 +73,27 @@ unsafe fn nested_groups_span_communicators_and_streams(backend: Backend) {
         assert_eq!(kept[rank].values(), [value, value, 1.0, 1.0]);
     }
     destroy(&[a, b].concat());
+}
+
+unsafe fn long_groups_are_made_in_turns(backend: Backend) {
+    const CALLS: usize = 600;
+    let (comms, buffers) = (backend.comms(2), backend.inputs(2, CALLS));
+    ok(group(|| {
+        for (rank, &comm) in comms.iter().enumerate() {
+            for element in 0..CALLS {
+                let (address, count) = (buffers[rank].address + 4 * element, element % 3 % 2);
+                ok(sum_in_place(
+                    Buffer { address, count },
+                    comm,
+                    backend.stream(rank),
+                ));
+            }
+        }
+    }));
+    finalize(&comms);
+    assert_eq!(buffers[0].values(), [1.0, 3.0, 1.0].repeat(CALLS / 3));
+    assert_eq!(buffers[1].values(), [2.0, 3.0, 2.0].repeat(CALLS / 3));
+    destroy(&comms);
 }
 
 unsafe fn an_error_fails_its_whole_group_and_not_the_next(backend: Backend) {

@@ -85,6 +85,12 @@ impl Compiler {
         }
     }
 
+    /// Whether kernels for architecture `sm` may have arguments beyond 4 KiB, as from CUDA 12.1 on.
+    pub fn allows_long_arguments(&self, sm: u32) -> bool {
+        (self.target(sm)).is_ok_and(|target| target.nvrtc.version >= (12, 1))
+            && driver_version().is_ok_and(|version| version >= 12010)
+    }
+
     /// PTX for architecture `sm`.
     pub fn ptx(&self, source: &str, sm: u32) -> Result<String, Error> {
         let Target { nvrtc, code, .. } = self.target(sm)?;
