@@ -72,7 +72,7 @@ impl Links {
     }
 }
 
-/// The CPU ranks that carry the ids of the running job.
+/// The CPU communicator over which the running job shares ids and waits.
 static JOB: Mutex<Option<Communicator>> = Mutex::new(None);
 
 /// Runs `part` in each of `ranks` processes, and fails if any does.
@@ -108,18 +108,18 @@ pub fn largest_of_all<const N: usize>(
 
 /// Waits for all processes of the running job, if there is one.
 pub(crate) fn await_all() {
-    if let Some(carrier) = JOB.lock().unwrap().as_mut() {
-        largest_of_all(carrier, [0]).unwrap();
+    if let Some(rank) = JOB.lock().unwrap().as_mut() {
+        largest_of_all(rank, [0]).unwrap();
     }
 }
 
 /// The same new id in all processes of the running job, which wait for each other here.
 pub(crate) fn next_id() -> UniqueId {
     let mut job = JOB.lock().unwrap();
-    let carrier = job.as_mut().expect("a team of processes needs `as_job`");
-    let bytes = match carrier.rank() {
+    let rank = job.as_mut().expect("a team of processes needs `as_job`");
+    let bytes = match rank.rank() {
         0 => UniqueId::new(&local_settings()).unwrap().to_bytes(),
         _ => [0; 128],
     };
-    UniqueId::from_bytes(&largest_of_all(carrier, bytes).unwrap()).unwrap()
+    UniqueId::from_bytes(&largest_of_all(rank, bytes).unwrap()).unwrap()
 }

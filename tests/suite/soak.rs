@@ -30,10 +30,10 @@ fn every_call_of_a_long_mixed_run_is_right(backend: Backend) {
         Backend::Gpu => 100_000,
     };
     let (setup, mut rng) = (Setup::new(RANKS, Source::Any, None), Rng::with_seed(1));
-    let mut repertoire = |counts: &[usize]| row(setup.clone(), counts, &mut rng).1;
-    let small = repertoire(&[1, 2, 5, 16, 33, 64, 100, 128, 257]);
-    let medium = repertoire(&[1024, 3001, 8192]);
-    let large = repertoire(&[50_000, 262_144]);
+    let mut cases_of = |counts: &[usize]| row(setup.clone(), counts, &mut rng).1;
+    let small = cases_of(&[1, 2, 5, 16, 33, 64, 100, 128, 257]);
+    let medium = cases_of(&[1024, 3001, 8192]);
+    let large = cases_of(&[50_000, 262_144]);
     let all = [&small[..], &medium, &large].concat();
     backend.compile_ahead(&[(setup.clone(), all.clone())]);
     let trial = |_, &seed: &u64| {

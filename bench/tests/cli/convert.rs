@@ -41,7 +41,7 @@ fn the_copies_of_a_custom_schedule_are_written_as_steps() {
     let shell = Shell::new();
     let custom = include_str!("fixtures/accumulate.xml");
     let copy = r#"<copy i_off="1" o_off="2"/></gpu>"#;
-    shell.write_edited("a.xml", &custom, "</gpu>", copy);
+    shell.write_edited("a.xml", custom, "</gpu>", copy);
     for flags in ["", "--repair", "--dialect microsoft"] {
         let step = r#"type="cpy" srcbuf="i" srcoff="1" dstbuf="o" dstoff="2""#;
         assert!(shell.ok(&format!("convert a.xml {flags}")).contains(step));
