@@ -15,6 +15,7 @@ use oxccl::algorithms::{printable, xml};
 use oxccl::{ScheduleSource, Settings};
 use tempfile::NamedTempFile;
 
+use super::in_place;
 use crate::launch::is_leader;
 
 /// The most symbolic links in a row, as in Linux.
@@ -152,7 +153,7 @@ pub fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", printable(path.display()))
 }
 
-/// Puts `text` at `path` in one step, whatever is there. Symbolic links, mode and owner stay.
+/// Puts `text` at `path`, whatever is there. Symbolic links, mode and owner stay.
 pub fn replace(path: &Path, text: &str) -> io::Result<()> {
     let target = target(path)?;
     let old = fs::metadata(&target).ok();
@@ -174,7 +175,7 @@ pub fn replace(path: &Path, text: &str) -> io::Result<()> {
         ErrorKind::ResourceBusy | ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem
             if old.is_some() =>
         {
-            fs::write(&target, text)
+            in_place::rewrite(&target, text)
         }
         _ => Err(error),
     })

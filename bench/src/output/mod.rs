@@ -5,6 +5,7 @@ pub mod columns;
 pub mod comparison;
 pub mod files;
 pub mod html;
+mod in_place;
 pub mod report;
 pub mod trace;
 pub mod units;

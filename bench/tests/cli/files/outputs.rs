@@ -72,3 +72,29 @@ fn pipes_and_descriptors_get_the_page_after_what_they_have() {
         mkfifo pipe; cmp pipe page & oxccl show swap.xml --html pipe; wait $!; test -p pipe";
     Shell::new().script(script).success();
 }
+
+mod namespaces {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root and unshare"]
+    fn a_file_that_cannot_be_renamed_over_is_whole_after_a_full_disk_or_a_signal() {
+        let shell = Shell::new();
+        let script = "oxccl show swap.xml --html page > /dev/null
+            mkdir disk sealed; mount -t tmpfs -o size=1M none disk
+            touch disk/a mounted sealed/a; mount --bind disk/a mounted
+            mount --bind -o ro sealed sealed; mount --bind disk/a sealed/a
+            for out in mounted sealed/a; do
+                show() { oxccl show swap.xml --html $out > /dev/null; }
+                echo old > $out
+                (ulimit -f 1; show) || kill -l $?
+                cat /dev/zero > disk/filler || show || echo full
+                cat $out; rm disk/filler
+                show; cmp page $out
+                cat page >> $out; show; cmp page $out
+            done";
+        shell.write("script", script);
+        let said = shell.script("export PATH; unshare --mount bash -e script");
+        assert_eq!(said.success(), "XFSZ\nfull\nold\n".repeat(2));
+    }
+}
