@@ -1,7 +1,7 @@
 //! Which launcher counts, and which processes belong to one job.
 
 use crate::bench::{assert_all_right, column};
-use crate::processes::without_the_stranger;
+use crate::processes::{succeed_together, without_the_stranger};
 use crate::{MPICH, OPEN_MPI, Shell, free_port};
 
 const BENCH: &str = "bench all_gather --sizes 1K -n 2";
@@ -28,6 +28,38 @@ fn two_jobs_with_one_address_do_not_join_each_other() {
         };
         let shells = [("0", "7"), ("1", "7"), ("1", "8")].map(shell);
         without_the_stranger(&shells, BENCH, "cannot meet the other processes");
+    }
+}
+
+#[test]
+fn jobs_that_torchrun_calls_none_are_told_apart_unless_they_have_one_token() {
+    for (name, token) in [
+        ("MASTER_PORT", ""),
+        ("SLURM_JOB_ID", ""),
+        ("MASTER_PORT", "both"),
+    ] {
+        let address = format!("127.0.0.1:{}", free_port());
+        let shell = |(rank, job)| {
+            Shell::new().with_all(&[
+                ("NCCL_COMM_ID", &address),
+                ("OXCCL_TIMEOUT", "60"),
+                ("OXCCL_JOB_TOKEN", token),
+                ("TORCHELASTIC_RUN_ID", "none"),
+                ("RANK", rank),
+                ("LOCAL_RANK", "0"),
+                ("WORLD_SIZE", "2"),
+                ("GROUP_WORLD_SIZE", "2"),
+                ("SLURM_JOB_NUM_NODES", "2"),
+                (name, job),
+            ])
+        };
+        let shells = [("0", "7"), ("1", "7"), ("1", "8")].map(shell);
+        if token.is_empty() {
+            without_the_stranger(&shells, BENCH, &format!("its {name} differs from rank 1's"));
+        } else {
+            let [first, _, other] = shells;
+            assert_all_right(&succeed_together(&[first, other], BENCH), 1);
+        }
     }
 }
 

@@ -37,6 +37,7 @@ impl UniqueId {
     /// rank must join within the timeout.
     ///
     /// With [`Settings::rendezvous`] set, every process gets the same id, which rank 0 serves.
+    /// It turns away ranks whose launcher's variables show another job, unless `OXCCL_JOB_TOKEN` is set.
     pub fn new(settings: &Settings) -> Result<Self, Error> {
         Self::for_job("", settings)
     }
@@ -46,10 +47,12 @@ impl UniqueId {
     #[doc(hidden)]
     pub fn for_job(job: &str, settings: &Settings) -> Result<Self, Error> {
         logging::init(&settings.log);
-        let secret = (settings.job_secret).unwrap_or_else(|| Secret::from_token(job.as_bytes()));
-        Ok(Self(match &settings.rendezvous {
-            Some(address) => Id::agreed(address, secret)?,
-            None => Id::serve(settings.interfaces.as_deref(), settings.timeout)?,
+        Ok(Self(match (&settings.rendezvous, settings.job_secret) {
+            (Some(address), Some(secret)) => Id::agreed(address, secret)?,
+            (Some(address), None) => {
+                Id::agreed(address, Secret::from_token(job.as_bytes()))?.for_one_job()
+            }
+            (None, _) => Id::serve(settings.interfaces.as_deref(), settings.timeout)?,
         }))
     }
 

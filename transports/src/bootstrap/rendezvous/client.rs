@@ -7,10 +7,11 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::id::Id;
+use super::job;
 use super::server::{self, Answer, Owner};
 use crate::bootstrap::interrupt::{Interrupt, aborted};
 use crate::bootstrap::ranks::{MAX_RANKS, Neighbours, RankInfo, tree_neighbours};
-use crate::bootstrap::socket::{lacks_descriptors, listen, readable, wire};
+use crate::bootstrap::socket::{JobHashes, lacks_descriptors, listen, readable, wire};
 use crate::timeouts::{
     CONNECT_ATTEMPT, CONNECT_LIMIT, Deadline, IDLE_POLL, RENDEZVOUS_GRACE, RETRY_PAUSE,
 };
@@ -21,6 +22,7 @@ pub(crate) struct Client {
     pub(crate) id: Id,
     pub(crate) info: RankInfo,
     pub(crate) interrupt: Interrupt,
+    job: JobHashes,
     stream: TcpStream,
     was_reset: bool,
     /// The listener for our children.
@@ -55,10 +57,14 @@ impl Client {
         });
         let stream = connect(id, &mut dial_deadline, &interrupt)?;
         let ip = (stream.local_addr().map_err(refused("set up a socket"))?).ip();
+        let job = job::identify(info, |name| {
+            std::env::var(name).ok().filter(|_| id.is_for_one_job)
+        });
         let mut client = Self {
             id: *id,
             info,
             interrupt,
+            job,
             stream,
             was_reset: false,
             listener: listen((ip, 0).into())?.0,
@@ -67,17 +73,19 @@ impl Client {
         };
         client.greet()?;
         // The server starts only now, since the other ranks may take all descriptors.
-        let serve =
-            |(listener, _)| server::start(listener, id.secret, true, Owner::Rank0, info.timeout);
+        let serve = |(listener, _)| {
+            server::start(listener, id.secret, Some(job), Owner::Rank0, info.timeout)
+        };
         client.server = own.map(serve).transpose()?;
         Ok(client)
     }
 
     fn greet(&mut self) -> Result<(), Error> {
         let address = (self.listener.local_addr()).map_err(refused("set up a socket"))?;
-        let greeting = self.info.greeting(address.port()).encode(self.id.secret);
+        let mut greeting = self.info.greeting(address.port());
+        greeting.job = self.job;
         // Any failure shows in the wait for the answer, but only the first call sees a reset.
-        let sent = self.stream.write_all(&greeting);
+        let sent = self.stream.write_all(&greeting.encode(self.id.secret));
         self.was_reset = sent.is_err_and(|error| error.kind() == ErrorKind::ConnectionReset);
         Ok(())
     }
@@ -134,7 +142,9 @@ impl Client {
                 "the process that made the id, as a rule rank 0, is stopped or cut off (OXCCL_TIMEOUT)"
             }
             (ErrorKind::InvalidData, _) => "what listens there is not this version of oxccl",
-            (_, true) => "rank 0 has failed or ended, or has another OXCCL_JOB_TOKEN",
+            (_, true) => {
+                "rank 0 has failed or ended, or is of another job, or has another OXCCL_JOB_TOKEN"
+            }
             (_, false) => {
                 "the rendezvous has failed, or the process that made the id, as a rule rank 0, has ended"
             }

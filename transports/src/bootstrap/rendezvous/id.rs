@@ -19,6 +19,8 @@ pub struct Id {
     pub(crate) secret: Secret,
     /// Rank 0 opens the rendezvous when it joins. Otherwise the id's maker has opened it.
     pub(crate) is_agreed: bool,
+    /// Whether the rendezvous turns away the ranks of another job than rank 0's.
+    pub(crate) is_for_one_job: bool,
 }
 
 impl Id {
@@ -31,11 +33,12 @@ impl Id {
 
     pub(crate) fn serve_at(ip: IpAddr, owner: Owner, timeout: Duration) -> Result<Self, Error> {
         let (secret, (listener, address)) = (Secret::random()?, listen((ip, 0).into())?);
-        server::start(listener, secret, false, owner, timeout)?;
+        server::start(listener, secret, None, owner, timeout)?;
         Ok(Self {
             address,
             secret,
             is_agreed: false,
+            is_for_one_job: false,
         })
     }
 
@@ -50,12 +53,21 @@ impl Id {
             address: found.map_err(refused(action))?,
             secret,
             is_agreed: true,
+            is_for_one_job: false,
         })
+    }
+
+    /// Makes an agreed id admit no rank whose launcher's variables show another job than rank 0's.
+    #[must_use]
+    pub fn for_one_job(mut self) -> Self {
+        self.is_for_one_job = true;
+        self
     }
 
     /// The id as bytes to send.
     pub fn to_bytes(&self) -> [u8; ID_BYTES] {
-        let (kind, address) = ([self.is_agreed.into()], self.address.to_string());
+        let kind = [self.is_agreed, self.is_for_one_job].map(u8::from);
+        let address = self.address.to_string();
         let fields = [MAGIC, &self.secret.0[..], &kind, address.as_bytes()].concat();
         std::array::from_fn(|index| fields.get(index).copied().unwrap_or(0))
     }
@@ -64,7 +76,7 @@ impl Id {
     pub fn from_bytes(bytes: &[u8; ID_BYTES]) -> Result<Self, Error> {
         let read = || {
             let (secret, rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
-            let (&kind, address) = rest.split_first()?;
+            let (&[is_agreed, is_for_one_job], address) = rest.split_first_chunk()?;
             Some(Self {
                 address: str::from_utf8(address)
                     .ok()?
@@ -72,7 +84,8 @@ impl Id {
                     .parse()
                     .ok()?,
                 secret: Secret(*secret),
-                is_agreed: kind != 0,
+                is_agreed: is_agreed != 0,
+                is_for_one_job: is_for_one_job != 0,
             })
         };
         read().ok_or(Error::Bootstrap(

@@ -2,6 +2,7 @@
 
 mod client;
 mod id;
+mod job;
 mod server;
 
 pub(super) use client::{Client, rank0_is_absent};

@@ -10,8 +10,9 @@ use nix::libc::linger;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{setsockopt, sockopt::Linger};
 
+use super::job;
 use crate::bootstrap::ranks::{Neighbours, RankInfo, tree_neighbours};
-use crate::bootstrap::socket::{Acceptor, Greeting, Secret, VERSION, readable, wire};
+use crate::bootstrap::socket::{Acceptor, Greeting, JobHashes, Secret, VERSION, readable, wire};
 use crate::timeouts::{
     ABORT_PAUSE, ACCEPT_POLL, Deadline, IDLE_POLL, RANK0_LINGER, SHORT_LINGER, names,
 };
@@ -29,18 +30,21 @@ pub(crate) enum Owner {
     Rank0,
 }
 
-/// Serves one rendezvous on a thread of its own. `is_agreed` says that its address may be reused.
+/// Serves one rendezvous on a thread of its own. An agreed address, which may be reused, comes with
+/// rank 0's `job`.
 pub(crate) fn start(
     listener: TcpListener,
     secret: Secret,
-    is_agreed: bool,
+    job: Option<JobHashes>,
     owner: Owner,
     timeout: Duration,
 ) -> Result<JoinHandle<()>, Error> {
     let mut acceptor = Acceptor::new(listener, secret)?;
     spawn("rendezvous", move || {
+        let is_agreed = job.is_some();
         let mut server = Server {
             is_agreed,
+            job: job.unwrap_or_default(),
             deadline: Deadline::after(timeout),
             first: None,
             still_expected: 1,
@@ -80,6 +84,7 @@ fn allow_descriptors(ranks: usize) {
 
 struct Server {
     is_agreed: bool,
+    job: JobHashes,
     /// The earliest of the clients' deadlines.
     deadline: Deadline,
     first: Option<RankInfo>,
@@ -112,12 +117,33 @@ impl Server {
         Ok(index.map(|index| self.clients[index].0))
     }
 
+    /// Gives the clients that greet within `poll`. Those of another job are told so and left out.
+    fn accept(
+        &self,
+        acceptor: &mut Acceptor<TcpListener>,
+        poll: Duration,
+    ) -> Result<Vec<(TcpStream, Greeting)>, Error> {
+        let mut accepted = acceptor.accept(poll)?;
+        accepted.retain(|(stream, greeting)| {
+            let Some(name) = job::difference(self.job, greeting.job) else {
+                return true;
+            };
+            let refusal = format!(
+                "another job's rank 0 listens at this address: its {name} differs from rank {}'s. Give each job its own address, or the same OXCCL_JOB_TOKEN to join them",
+                greeting.info.rank
+            );
+            let _ = wire::send(stream, &Answer::Err(refusal));
+            false
+        });
+        Ok(accepted)
+    }
+
     /// Waits for all ranks.
     fn collect(&mut self, acceptor: &mut Acceptor<TcpListener>) -> Result<(), Error> {
         loop {
             // An id may never be used.
             let poll = self.first.map_or(IDLE_POLL, |_| ACCEPT_POLL);
-            let accepted = acceptor.accept(poll).map_err(|error| {
+            let accepted = self.accept(acceptor, poll).map_err(|error| {
                 Error::Bootstrap(format!(
                     "the process that made the id, as a rule rank 0, needs a descriptor for each rank, and {error}"
                 ))
@@ -168,7 +194,7 @@ impl Server {
                     log::warn!(target: "oxccl::init", "the start has failed: {error}. Rank 0 stays for at most {RANK0_LINGER:?}, to tell {late}");
                 }
             }
-            let Ok(accepted) = acceptor.accept(ACCEPT_POLL) else {
+            let Ok(accepted) = self.accept(acceptor, ACCEPT_POLL) else {
                 std::thread::sleep(ABORT_PAUSE);
                 continue;
             };
@@ -207,15 +233,19 @@ impl Server {
         self.still_expected = self.still_expected.min(by_its_count).saturating_sub(1);
         let ip = peer.map_err(|_| Error::Lost(info.rank))?.ip();
         let earlier = self.addresses.insert(info.rank, (ip, greeting.port).into());
+        let hint = match self.is_agreed {
+            true => ": two jobs may be using this address",
+            false => "",
+        };
         if info.ranks != first.ranks {
             return Err(Error::Bootstrap(format!(
-                "rank {} expects {} ranks, but rank {} expects {}",
+                "rank {} expects {} ranks, but rank {} expects {}{hint}",
                 first.rank, first.ranks, info.rank, info.ranks
             )));
         }
         match earlier {
             Some(_) => Err(Error::Bootstrap(format!(
-                "rank {} has come twice",
+                "rank {} has come twice{hint}",
                 info.rank
             ))),
             None => Ok(()),

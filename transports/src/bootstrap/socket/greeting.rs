@@ -10,10 +10,12 @@ use serde::{Deserialize, Serialize};
 use crate::bootstrap::ranks::{MAX_RANKS, RankInfo};
 use crate::{Error, refused};
 
-const VERSION_BYTES: usize = 64;
-pub(crate) const GREETING_BYTES: usize = 32 + 4 + 4 + 8 + 2 + VERSION_BYTES;
+const VERSION_BYTES: usize = 32;
+pub(crate) const GREETING_BYTES: usize =
+    32 + 4 + 4 + 8 + 2 + VERSION_BYTES + size_of::<JobHashes>();
 /// The number changes with any message, and with the layout of any memory that ranks share.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 6)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 7)");
+const _: () = assert!(VERSION.len() < VERSION_BYTES);
 
 /// What a connection must know to be accepted.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -39,6 +41,14 @@ impl fmt::Debug for Secret {
     }
 }
 
+/// The hashes of the variables that name a rank's job. 0 stands for one that says nothing.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct JobHashes(pub(crate) [u32; Self::LENGTH]);
+
+impl JobHashes {
+    pub(crate) const LENGTH: usize = 8;
+}
+
 /// What follows the secret on a new connection. Its format must never change, so that ranks of
 /// different versions can report the difference.
 pub(crate) struct Greeting {
@@ -46,6 +56,7 @@ pub(crate) struct Greeting {
     /// Where the rank listens for its children.
     pub(crate) port: u16,
     pub(crate) version: String,
+    pub(crate) job: JobHashes,
 }
 
 impl RankInfo {
@@ -54,6 +65,7 @@ impl RankInfo {
             info: self,
             port,
             version: VERSION.into(),
+            job: JobHashes::default(),
         }
     }
 }
@@ -70,7 +82,8 @@ impl Greeting {
             self.version.as_bytes(),
         ]
         .concat();
-        bytes.resize(GREETING_BYTES, 0);
+        bytes.resize(GREETING_BYTES - size_of::<JobHashes>(), 0);
+        bytes.extend(self.job.0.into_iter().flat_map(u32::to_le_bytes));
         bytes
     }
 
@@ -80,7 +93,9 @@ impl Greeting {
         let (ranks, bytes) = bytes.split_first_chunk()?;
         let (milliseconds, bytes) = bytes.split_first_chunk()?;
         let (port, bytes) = bytes.split_first_chunk()?;
-        let version = String::from_utf8_lossy(bytes.first_chunk::<VERSION_BYTES>()?);
+        let (version, bytes) = bytes.split_first_chunk::<VERSION_BYTES>()?;
+        let version = String::from_utf8_lossy(version);
+        let job = JobHashes(bytes.as_chunks().0.first_chunk()?.map(u32::from_le_bytes));
         let info = RankInfo {
             rank: u32::from_le_bytes(*rank) as usize,
             ranks: u32::from_le_bytes(*ranks) as usize,
@@ -100,6 +115,7 @@ impl Greeting {
             info,
             port,
             version,
+            job,
         })
     }
 }

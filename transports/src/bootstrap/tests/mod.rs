@@ -200,6 +200,23 @@ fn ranks_that_contradict_each_other_are_told_so() {
 }
 
 #[test]
+fn at_an_agreed_address_a_contradiction_points_to_a_second_job() {
+    for (second, words) in [((1, 3), "come twice"), ((2, 4), "expects 4")] {
+        let id = agreed_id();
+        let clients = [(0, 3), (1, 3), second].map(|(rank, ranks)| {
+            Client::begin(&id, info(rank, ranks), Interrupt::default()).unwrap()
+        });
+        for client in clients.into_iter().rev() {
+            let error = client.finish().unwrap_err().to_string();
+            assert!(
+                error.contains(words) && error.contains("two jobs"),
+                "{error}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_rank_that_hangs_up_at_the_rendezvous_is_named_to_latecomers_too() {
     let id = new_id();
     let greet = |rank| open_with(id.address, &info(rank, 3).greeting(1).encode(id.secret));
