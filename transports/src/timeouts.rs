@@ -64,7 +64,7 @@ pub(crate) const SLOT_FILL_LIMIT: Duration = Duration::from_millis(100);
 pub(crate) const PROXY_SPIN: Duration = Duration::from_millis(1);
 /// The proxy's longest sleep, and so the longest delay of a kernel's write after a pause.
 pub(crate) const PROXY_MAX_SLEEP: Duration = Duration::from_millis(1);
-/// How often a busy proxy polls its control connections and its port.
+/// How often a busy proxy polls its control connections and its port, once its links are open.
 pub(crate) const CONTROL_POLL_INTERVAL: Duration = Duration::from_micros(200);
 /// How often the proxy checks its peers for silence, and sends them the call log unasked.
 pub(crate) const PEER_CHECK_INTERVAL: Duration = Duration::from_millis(50);

@@ -128,6 +128,11 @@ impl Peer {
         self.is_finished()
     }
 
+    /// Whether the link's writes wait for control messages, or for a connection to be accepted.
+    pub fn is_opening(&self) -> bool {
+        matches!(self.link, LinkState::Connecting(..) | LinkState::Ready(..))
+    }
+
     fn is_finished(&self) -> bool {
         !self.control.is_open() && matches!(self.link, LinkState::Closed)
     }

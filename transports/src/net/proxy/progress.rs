@@ -185,8 +185,8 @@ impl<'a> ProgressThread<'a> {
         has_posted
     }
 
-    /// Fills `sockets`, after a `sleep` that any of them ends. A busy thread mostly polls only the
-    /// links, and makes no system call if they have no sockets.
+    /// Fills `sockets`, after a `sleep` that any of them ends. Once its links are open, a busy
+    /// thread mostly polls only those, and makes no system call if they have no sockets.
     fn poll(&mut self, sleep: Option<Duration>, now: Instant) {
         let (events, revents) = (POLLIN, 0);
         let readable = |fd| pollfd {
@@ -198,7 +198,8 @@ impl<'a> ProgressThread<'a> {
         let (sockets, peers) = (&mut self.sockets, self.peers.values());
         sockets.clear();
         sockets.extend(peers.clone().map(|it| or_ignored(it.link.socket())));
-        if sleep.is_some() || now - self.last_full_poll > CONTROL_POLL_INTERVAL {
+        let is_opening = peers.clone().any(Peer::is_opening);
+        if sleep.is_some() || is_opening || now - self.last_full_poll > CONTROL_POLL_INTERVAL {
             self.last_full_poll = now;
             sockets.extend(peers.map(|it| or_ignored(it.control.socket())));
             sockets.push(readable(self.state.wakeup.as_raw_fd()));

@@ -141,11 +141,12 @@ impl Link for SocketLink {
         let (Some(connection), workers) = (self.live_connection(), &self.network.workers) else {
             return Ok(self.check_end()?);
         };
-        let is_sending = if_idle(&self.sender).is_none_or(|mut sender| {
-            let is_long = sender.unsent() >= WORKER_BYTES;
+        // The lock is let go before a worker is woken, which would else go back to sleep on it.
+        let unsent = if_idle(&self.sender).map(|mut sender| sender.unsent());
+        let is_sending = unsent.is_none_or(|unsent| {
             revents & POLLOUT != 0
-                && ((is_long && dispatch(workers, &self.sender, connection))
-                    || sender.write(connection))
+                && ((unsent >= WORKER_BYTES && dispatch(workers, &self.sender, connection))
+                    || lock(&self.sender).write(connection))
         });
         let Some(mut receiver) = if_idle(&self.receiver) else {
             return Ok(true);
