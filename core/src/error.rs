@@ -26,7 +26,7 @@ pub enum Error {
     /// A schedule could not be loaded.
     #[error(transparent)]
     Schedule(#[from] Box<CatalogError>),
-    /// A wait passed its deadline. The communicator is of no further use.
+    /// A wait passed its deadline, or is for a rank that has left. The communicator is of no further use.
     #[error("rank {culprit} is at fault: {details}")]
     #[non_exhaustive]
     Timeout {

@@ -43,6 +43,7 @@ mod arguments;
 mod blame;
 mod conformance;
 mod corpus;
+mod departures;
 mod faults;
 mod gpu_allocations;
 mod gpu_failed_calls;

@@ -4,6 +4,8 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
+use oxccl_transports::timeouts::{ABORT_PAUSE, Deadline};
+
 use super::Communicator;
 use crate::Error;
 use crate::backend::GpuRank;
@@ -45,9 +47,43 @@ impl Communicator {
         self.backend.is_idle_within(ABORTED_KERNEL_WAIT);
     }
 
+    /// Whether all of the rank's calls complete. The wait releases none, since a released call gives
+    /// up as soon as any peer has ended, even one that has done its part.
+    fn calls_complete(&self) -> bool {
+        let (mesh, mut grace) = (&self.resources.mesh, None);
+        let has_failed = || Release::of_rank(mesh, self.rank).has_failed_call();
+        while !self.backend.is_idle_within(ABORT_PAUSE) {
+            if mesh.health().is_aborted() {
+                let grace = grace.get_or_insert(Deadline::after(ABORTED_KERNEL_WAIT));
+                if has_failed() || grace.has_passed() {
+                    return false;
+                }
+            }
+        }
+        !has_failed()
+    }
+
+    /// As [`Self::synchronize`], but the end of a peer is no error if all calls have completed.
+    #[doc(hidden)]
+    pub fn finalize(&mut self) -> Result<(), Error> {
+        let handle = self.status_handle();
+        match self.calls_complete() && handle.status_ignoring_harmless_losses().is_ok() {
+            true => self.backend.synchronize(self.rank),
+            false => self.synchronize(),
+        }
+    }
+
     /// Drops the rank, and returns the error of any failed call that this has released.
     #[doc(hidden)]
     pub fn finish(self) -> Result<(), Error> {
+        // A rank that has joined by an id is the last of its `Resources`, so it waits in any case.
+        if self.resources.bootstrap.is_some() {
+            let is_released = Release::of_rank(&self.resources.mesh, self.rank).is_granted();
+            return match is_released || self.calls_complete() {
+                true => Ok(()),
+                false => self.status(),
+            };
+        }
         let (resources, rank) = (self.resources.clone(), self.rank());
         let unreleased = |&rank: &usize| !Release::of_rank(&resources.mesh, rank).is_granted();
         let unreleased: Vec<_> = resources.mesh.local_ranks().filter(unreleased).collect();

@@ -181,6 +181,15 @@ impl FaultDiagnosis {
                 link: self.mesh.kind(rank, peer).name(),
                 reason: health.reason(rank) + &waited,
             },
+            Failure::DEPARTED => Error::Timeout {
+                rank,
+                peer,
+                culprit: peer,
+                details: format!(
+                    "it has exited or dropped its communicator without making the call; rank {rank} was waiting {}",
+                    health.reason(rank)
+                ),
+            },
             Failure::UNABLE => Error::System(format!(
                 "rank {rank} failed: {}{waited}",
                 health.reason(rank)

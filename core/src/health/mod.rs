@@ -1,10 +1,11 @@
 //! Detects failures and finds their cause.
 //!
 //! `recorder` compares each call with the peers' before its launch. A mismatch, a timeout, a lost
-//! peer or the program then raises the abort flag. `diagnosis` turns that into an error, `blame`
-//! finds the rank at fault for a timeout, and `release` decides when the failed kernels may end.
+//! or departed peer or the program then raises the abort flag. `diagnosis` turns that into an error,
+//! `blame` finds the rank at fault for a timeout, and `release` decides when the failed kernels may end.
 
 mod blame;
+mod departures;
 mod descriptor;
 mod diagnosis;
 mod recorder;

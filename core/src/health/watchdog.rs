@@ -1,4 +1,5 @@
-//! The thread that warns of long waits, prints failed calls, and reports for its ranks after an abort.
+//! The thread that warns of long waits, fails endless ones, prints failed calls, and reports for its
+//! ranks after an abort.
 //!
 //! It makes no CUDA call. A kernel cannot wake a thread, so the thread polls memory.
 
@@ -10,12 +11,13 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use oxccl_transports::timeouts::LONG_WAIT;
-use oxccl_transports::{Presence, spawn};
+use oxccl_transports::{Failure, Presence, Wait, spawn};
 
+use super::departures::Departures;
 use super::diagnosis::FaultDiagnosis;
 use super::release::Release;
 use crate::Error;
-use crate::timeouts::{DEPARTED_PEER_WAIT, WATCHDOG_POLL};
+use crate::timeouts::WATCHDOG_POLL;
 
 /// The channel carries a new threshold for warnings. Closing it ends the thread.
 pub(crate) struct Watchdog(Option<(Sender<Duration>, JoinHandle<()>)>);
@@ -25,7 +27,8 @@ impl Watchdog {
         let (sender, thresholds) = mpsc::channel();
         let watch = move || {
             let (mut threshold, mut warned) = (LONG_WAIT, None::<Instant>);
-            let mut has_reported = false;
+            let (mut has_reported, mut departures) = (false, Departures::default());
+            let (mesh, health) = (&diagnosis.mesh, diagnosis.mesh.health());
             loop {
                 let received = thresholds.recv_timeout(WATCHDOG_POLL);
                 threshold = received.unwrap_or(threshold);
@@ -33,13 +36,24 @@ impl Watchdog {
                 if received == Err(RecvTimeoutError::Disconnected) {
                     return;
                 }
-                if diagnosis.mesh.health().is_aborted() {
+                mesh.local_ranks().for_each(|rank| health.beat(rank));
+                if health.is_aborted() {
                     // The reports are freshest now, so find the cause before the program asks.
                     diagnosis.cause();
                     has_reported = has_reported || report_blocked_stream(&diagnosis);
-                } else if let Some(warning) = long_wait(&diagnosis, threshold)
-                    && warned.is_none_or(|at| at.elapsed() >= threshold)
-                {
+                    continue;
+                }
+                let waits = (mesh.local_ranks())
+                    .filter_map(|rank| Some((rank, health.take_long_wait(rank)?)));
+                let Some((rank, (wait, waited))) = waits.max_by_key(|(_, (_, waited))| *waited)
+                else {
+                    continue;
+                };
+                if departures.is_endless(health, wait) {
+                    let failure = Failure::of(Failure::DEPARTED, wait.awaited.peer as usize);
+                    health.fail_because(rank, failure, &diagnosis.describe(rank, wait));
+                } else if waited >= threshold && warned.is_none_or(|at| at.elapsed() >= threshold) {
+                    let warning = long_wait(&diagnosis, rank, wait, waited);
                     log::warn!(target: "oxccl::coll", "{warning}");
                     warned = Some(Instant::now());
                 }
@@ -84,16 +98,9 @@ fn report_blocked_stream(diagnosis: &FaultDiagnosis) -> bool {
     true
 }
 
-/// A warning about the longest wait of a local rank, if it has reached `threshold`.
-fn long_wait(diagnosis: &FaultDiagnosis, threshold: Duration) -> Option<String> {
+/// A warning about the `wait` of a local `rank`.
+fn long_wait(diagnosis: &FaultDiagnosis, rank: usize, wait: Wait, waited: Duration) -> String {
     let (mesh, health) = (&diagnosis.mesh, diagnosis.mesh.health());
-    let waits = (mesh.local_ranks()).filter_map(|rank| Some((rank, health.take_long_wait(rank)?)));
-    let (rank, (wait, waited)) = waits.max_by_key(|(_, (_, waited))| *waited)?;
-    let departed =
-        Some(wait.awaited.peer as usize).filter(|&peer| health.presence(peer) == Presence::Left);
-    if waited < departed.map_or(threshold, |_| threshold.min(DEPARTED_PEER_WAIT)) {
-        return None;
-    }
     let (seconds, awaited) = (waited.as_secs(), diagnosis.describe(rank, wait));
     let mut text = format!("rank {rank} has waited {seconds} s {awaited}");
     if diagnosis.timeout != Duration::MAX {
@@ -102,7 +109,8 @@ fn long_wait(diagnosis: &FaultDiagnosis, threshold: Duration) -> Option<String> 
             diagnosis.timeout
         );
     }
-    if let Some(peer) = departed {
+    let peer = wait.awaited.peer as usize;
+    if health.presence(peer) == Presence::Left {
         text += &format!("; rank {peer} has dropped its communicator");
     }
     // Only this node's call counts are known. Those of other nodes read 0.
@@ -113,5 +121,5 @@ fn long_wait(diagnosis: &FaultDiagnosis, threshold: Duration) -> Option<String> 
     {
         text += &format!("; rank {slowest} has not made that call");
     }
-    Some(text)
+    text
 }

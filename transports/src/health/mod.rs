@@ -289,6 +289,16 @@ impl Health {
         &self.report(rank)[word!(calls)]
     }
 
+    /// A rank's [`Report::heartbeats`], which only its own node sees.
+    pub fn heartbeats(&self, rank: usize) -> u64 {
+        self.report(rank)[word!(heartbeats)].load(Ordering::Relaxed)
+    }
+
+    /// Shows that the process of `rank` runs.
+    pub fn beat(&self, rank: usize) {
+        self.report(rank)[word!(heartbeats)].fetch_add(1, Ordering::Relaxed);
+    }
+
     /// A rank's [`Report::vetoes`].
     pub fn vetoes(&self, rank: usize) -> &[AtomicU64] {
         &self.report(rank)[word!(vetoes)..][..FIRST_BLOCKS]

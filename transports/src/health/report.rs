@@ -30,6 +30,8 @@ device_struct! {
         presence: u64,
         /// How many collectives the rank has made.
         calls: u64,
+        /// Grows while the rank's watchdog runs.
+        heartbeats: u64,
         /// A [`Conflict`]: its number, then the size and label of each entry.
         conflict: [u64; 5],
         /// The failure's text, as UTF-8 padded with zeros.
@@ -67,6 +69,8 @@ impl Failure {
     pub const UNABLE: u8 = 8;
     /// The rank's program asked for the abort.
     pub const ABORTED: u8 = 9;
+    /// The peer has left without making the call that the rank waits in.
+    pub const DEPARTED: u8 = 10;
     /// The peer's process has ended. Another rank writes this into the peer's report.
     pub const LOST: u8 = u8::MAX;
 

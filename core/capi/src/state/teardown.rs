@@ -25,7 +25,7 @@ pub(crate) fn free(comm: Comm) -> Outcome {
 
 /// Waits for the rank's calls.
 pub(crate) fn finalize(comm: Comm) -> Outcome {
-    let outcome = comm.with(|rank| Ok(rank.synchronize()))?;
+    let outcome = comm.with(|rank| Ok(rank.finalize()))?;
     // A revoke has asked for its calls to fail.
     match comm.with_metadata(|it| it.is_revoked) {
         Ok(true) => Ok(()),

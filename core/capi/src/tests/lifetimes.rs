@@ -1,6 +1,7 @@
 //! Splitting, shrinking and teardown, within one process and between several.
 
 use std::ptr::null;
+use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
@@ -261,18 +262,21 @@ fn a_peer_that_ends_without_a_word_is_an_error_only_from_the_next_call_on() {
         end_rank_0(&mut place);
         assert!(comm.with(|rank| Ok(await_failure(rank))).is_ok());
         assert_eq!(async_error(comm), SUCCESS);
+        finalize(&[comm]);
         assert_eq!(total(comm), Err(REMOTE_ERROR));
+        destroy(&[comm]);
     });
     assert!(matches!(failed[..], [(0, _)]), "{failed:?}");
 }
 
 #[test]
 fn a_call_that_waits_for_a_lost_peer_is_an_error_unasked() {
-    let failed = in_processes(2, 2, |mut place| {
-        let comm = adopt(place.join(&local_settings()).unwrap());
+    let failed = in_processes(2, 3, |mut place| {
+        let [comm, other] = [(); 2].map(|()| adopt(place.join(&local_settings()).unwrap()));
         let (buffer, stream) = (Backend::Cpu.buffer(&[1.0; 8]), Backend::Cpu.stream(0));
         if place.rank == 1 {
             ok(sum_in_place(buffer, comm, stream));
+            ok(sum_in_place(Backend::Cpu.buffer(&[1.0]), other, stream));
         }
         end_rank_0(&mut place);
         let is_reported = (0..6000).any(|_| {
@@ -280,11 +284,53 @@ fn a_call_that_waits_for_a_lost_peer_is_an_error_unasked() {
             async_error(comm) == REMOTE_ERROR
         });
         assert!(is_reported);
+        assert_eq!(
+            [ncclCommFinalize(comm), ncclCommDestroy(other)],
+            [REMOTE_ERROR; 2]
+        );
     });
     assert!(matches!(failed[..], [(0, _)]), "{failed:?}");
 }
 
+/// What rank 0 calls from an exit handler.
+static AT_EXIT: OnceLock<Comm> = OnceLock::new();
+
+#[test]
+fn a_call_fails_once_the_process_that_has_exited_can_no_longer_make_it() {
+    extern "C" fn call_late() {
+        // The peer has long heard of the exit by then.
+        thread::sleep(Duration::from_secs(4));
+        let _ = total(*AT_EXIT.get().unwrap());
+    }
+    let failed = in_processes(2, 1, |mut place| {
+        if place.rank == 0 {
+            // SAFETY: the handler is a plain function. It runs after the library's, which comes later.
+            unsafe { atexit(call_late) };
+        }
+        let comm = *AT_EXIT.get_or_init(|| adopt(place.join(&local_settings()).unwrap()));
+        if place.rank == 0 {
+            std::process::exit(0);
+        }
+        assert_eq!(total(comm), Ok(3.0));
+        assert_eq!(total(comm), Err(REMOTE_ERROR));
+        let error = comm
+            .with(|rank| Ok(await_failure(rank)))
+            .ok()
+            .unwrap()
+            .to_string();
+        assert!(
+            error.starts_with("rank 0 is at fault: it has exited"),
+            "{error}"
+        );
+    });
+    assert!(
+        matches!(failed[..], [(0, status)] if status.success()),
+        "{failed:?}"
+    );
+}
+
 unsafe extern "C" {
+    fn atexit(handler: extern "C" fn()) -> c_int;
     fn fork() -> c_int;
     fn waitpid(process: c_int, status: *mut c_int, options: c_int) -> c_int;
 }
