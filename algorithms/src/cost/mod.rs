@@ -13,6 +13,12 @@ pub struct Accesses {
     pub staged: u32,
 }
 
+impl Accesses {
+    fn weight(self, protocol: &ProtocolCosts) -> f64 {
+        f64::from(self.buffer) + f64::from(self.staged) * protocol.inflation
+    }
+}
+
 /// What a schedule asks of the machine, counted in classes of chunks.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Workload {
@@ -90,9 +96,7 @@ impl Workload {
         protocol: &ProtocolCosts,
         machine: &Machine,
     ) -> f64 {
-        let weight = |accesses: Accesses| {
-            f64::from(accesses.buffer) + f64::from(accesses.staged) * protocol.inflation
-        };
+        let weight = |accesses: Accesses| accesses.weight(protocol);
         let (blocks, further_slices) = (f64::from(run.blocks), f64::from(run.slices - 1));
         let tick = if run.paced {
             protocol.paced_tick + load.longest_hop
@@ -133,20 +137,42 @@ impl Workload {
         let in_proxies = load.messages * blocks * (slices + f64::from(self.hops));
         let in_links = in_wires.max(in_proxies);
         let outside_blocks = in_memory.max(all / machine.cache_rate).max(in_links);
-        // The two limits overlap, but never perfectly.
-        let moving = (in_blocks.powi(3) + outside_blocks.powi(3)).cbrt();
-        self.latency(run, protocol, machine) + load.latency + moving + blocks * machine.block
+        let latency = self.latency(run.blocks, protocol, machine) + load.latency;
+        latency + overlapped(in_blocks, outside_blocks) + blocks * machine.block
     }
 
-    fn latency(&self, run: &Run, protocol: &ProtocolCosts, machine: &Machine) -> f64 {
+    /// A time that [`Self::predict`] does not go below, however `blocks` blocks slice `class_bytes`.
+    pub fn lower_bound(
+        &self,
+        (class_bytes, blocks): (f64, u32),
+        load: &Load,
+        protocol: &ProtocolCosts,
+        machine: &Machine,
+    ) -> f64 {
+        let latency = self.latency(blocks, protocol, machine) + load.latency;
+        let (blocks, per_device) = (f64::from(blocks), class_bytes / f64::from(machine.devices));
+        let per_slice = (self.critical.weight(protocol)).min(self.busiest.weight(protocol));
+        let in_blocks = per_slice * class_bytes / (blocks * protocol.block_rate);
+        let in_cache = self.total.weight(protocol) * per_device / machine.cache_rate;
+        let busiest = load.busiest.map_or(0.0, |wire| wire.1);
+        let in_wires = busiest.min(load.critical) * class_bytes * protocol.inflation;
+        latency + overlapped(in_blocks, in_cache.max(in_wires)) + blocks * machine.block
+    }
+
+    fn latency(&self, blocks: u32, protocol: &ProtocolCosts, machine: &Machine) -> f64 {
         const PRICED_ACCESSES: u32 = 16;
         let accesses = (self.busiest.buffer + self.busiest.staged).min(PRICED_ACCESSES);
-        let is_cold = run.blocks > machine.overlapping_blocks;
+        let is_cold = blocks > machine.overlapping_blocks;
         protocol.start
             + f64::from(self.hops) * protocol.hop
             + f64::from(accesses) * machine.access
             + if is_cold { machine.cold_start } else { 0.0 }
     }
+}
+
+/// The time under two limits, which overlap, but never perfectly.
+fn overlapped(a: f64, b: f64) -> f64 {
+    (a.powi(3) + b.powi(3)).cbrt()
 }
 
 #[cfg(test)]

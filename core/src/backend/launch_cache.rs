@@ -1,8 +1,8 @@
 //! Keeps prepared launches, so that a repeated call needs no selection and no allocation.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use oxccl_kernels::cuda::Specialised;
 use oxccl_kernels::{Operator, Prepared};
 
@@ -47,18 +47,19 @@ pub(crate) struct CachedLaunch {
 }
 
 /// One rank's recent launches. It is emptied when full, since a program's sizes may never repeat.
+/// Launches are boxed, so that a growing table moves little.
 #[derive(Default)]
-pub(crate) struct LaunchCache(HashMap<LaunchKey, CachedLaunch>);
+pub(crate) struct LaunchCache(HashMap<LaunchKey, Box<CachedLaunch>>);
 
 impl LaunchCache {
     pub(crate) fn get(&self, key: &LaunchKey) -> Option<&CachedLaunch> {
-        self.0.get(key)
+        self.0.get(key).map(Box::as_ref)
     }
 
     pub(crate) fn insert(&mut self, key: LaunchKey, launch: CachedLaunch) {
         if self.0.len() == CAPACITY {
             self.0.clear();
         }
-        self.0.insert(key, launch);
+        self.0.insert(key, Box::new(launch));
     }
 }

@@ -108,16 +108,15 @@ impl Communicator {
         if let Some(launch) = self.launches.get(&key) {
             return Ok(Lookup::Hit(launch.clone()));
         }
-        let (selection, passed_over) =
-            self.selector.select(call, key.options, key.may_be_direct)?;
+        let selection = self.selector.select(call, key.options, key.may_be_direct)?;
         if let Some(gpu) = self.backend.gpu() {
             gpu.supports(&selection, key.operator)?;
         }
-        if self.rank == 0 {
+        if self.rank == 0 && log::log_enabled!(target: "oxccl::tuning", log::Level::Info) {
             let (candidate, cut) = (&selection.candidate, selection.cut);
             let (collective, bytes) = (call.collective, call.bytes(self.ranks()));
             log::info!(target: "oxccl::tuning", "{collective} of {bytes} bytes: {}, {}, {} blocks", candidate.name, cut.protocol, cut.blocks);
-            for passed in passed_over {
+            for passed in self.selector.passed_over(call) {
                 log::info!(target: "oxccl::tuning", "{} is passed over: {}", passed.schedule, passed.reason);
             }
         }

@@ -24,7 +24,7 @@ impl Communicator {
             return Ok(Choice::plain("none", Protocol::Simple, 0));
         }
         let may_be_direct = self.expects_direct(&call);
-        let (selection, passed_over) = self.selector.select(&call, options, may_be_direct)?;
+        let selection = self.selector.select(&call, options, may_be_direct)?;
         let plan = selection.candidate.plan();
         // A call may be explained before it has buffers.
         let buffers = call.buffers(self.rank, self.ranks()).ok();
@@ -37,7 +37,7 @@ impl Communicator {
             false => selection.cut,
         };
         Ok(Choice {
-            passed_over,
+            passed_over: self.selector.passed_over(&call),
             ..Choice::plain(&selection.candidate.name, cut.protocol, cut.blocks)
         })
     }
@@ -49,7 +49,7 @@ impl Communicator {
         if call.count == 0 {
             return Ok(Duration::ZERO);
         }
-        let (selection, _) = self.selector.select(&call, CallOptions::default(), true)?;
+        let selection = self.selector.select(&call, CallOptions::default(), true)?;
         Ok(Duration::try_from_secs_f64(selection.microseconds / 1e6).unwrap_or(Duration::MAX))
     }
 

@@ -94,6 +94,7 @@ pub(super) fn written_blocks(verified: &Verified) -> u32 {
 }
 
 /// One way to serve a call.
+#[derive(Clone)]
 pub(crate) struct Selection {
     pub(crate) candidate: Arc<Candidate>,
     pub(crate) extent: Extent,

@@ -117,19 +117,55 @@ impl Selector {
                 || self.settings.max_blocks.is_some()
                 || (protocol == Protocol::Direct && extent.is_long())
         };
-        let best = protocols
-            .into_iter()
-            .flat_map(|protocol| {
-                (block_counts.iter())
-                    .filter(move |&&blocks| may_hold(protocol, blocks))
-                    .filter_map(move |&blocks| best_cut(protocol, blocks))
-            })
-            .min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let mut ways = Vec::with_capacity(protocols.len() * block_counts.len());
+        for protocol in protocols {
+            for &blocks in block_counts.iter().filter(|&&it| may_hold(protocol, it)) {
+                let bound = self.lower_bound(candidate, &extent, protocol, blocks);
+                ways.push((bound, ways.len(), protocol, blocks));
+            }
+        }
+        // Trying slice counts is the slow part, so a way that cannot win is not cut. Of two that are
+        // equally fast, the earlier wins.
+        ways.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
+        let (mut record, mut best) = ((f64::INFINITY, usize::MAX), None);
+        for (bound, index, protocol, blocks) in ways {
+            if bound > record.0 {
+                break;
+            }
+            if let Some(timed) = best_cut(protocol, blocks).filter(|it| (it.0, index) < record) {
+                (record, best) = ((timed.0, index), Some(timed));
+            }
+        }
+        self.with_fallback(candidate, extent, best?)
+    }
+
+    fn lower_bound(
+        &self,
+        candidate: &Candidate,
+        extent: &Extent,
+        protocol: Protocol,
+        blocks: u32,
+    ) -> f64 {
+        let (load, machine) = (self.load(candidate, protocol), self.hardware.machine());
+        let costs = self.hardware.costs(protocol, self.topology.stages_on_host);
+        (candidate.summary()).lower_bound(extent, (protocol, blocks), load, &costs, &machine)
+    }
+
+    /// The fastest way to run `call` with this protocol and these blocks.
+    pub(super) fn fastest_with(
+        &self,
+        candidate: &Arc<Candidate>,
+        call: &Call,
+        protocol: Protocol,
+        blocks: u32,
+    ) -> Option<Selection> {
+        let extent = candidate.summary().extent(call.count, call.data_type)?;
+        let best = self.best_cut(candidate, &extent, protocol, blocks)?;
         self.with_fallback(candidate, extent, best)
     }
 
     /// Completes a timed cut to a selection. A direct cut needs a staged one, in case of a veto.
-    pub(super) fn with_fallback(
+    fn with_fallback(
         &self,
         candidate: &Arc<Candidate>,
         extent: Extent,
@@ -153,7 +189,7 @@ impl Selector {
 
     /// The cut with the fastest slice count, and its microseconds. More slices fill a pipeline
     /// sooner, and each costs a tick.
-    pub(super) fn best_cut(
+    fn best_cut(
         &self,
         candidate: &Candidate,
         extent: &Extent,
@@ -182,3 +218,6 @@ impl Selector {
         Some(best)
     }
 }
+
+#[cfg(test)]
+mod tests;

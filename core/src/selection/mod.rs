@@ -10,6 +10,7 @@ mod hardware;
 mod options;
 mod pins;
 pub(crate) mod simulation;
+mod size_classes;
 mod topology;
 
 use std::collections::HashMap;
@@ -30,6 +31,7 @@ pub use choice::{Choice, PassedOver};
 pub(crate) use hardware::HardwareModel;
 pub use options::CallOptions;
 pub use pins::SearchSpace;
+use size_classes::SizeClass;
 use topology::TopologyModel;
 
 /// A loaded schedule and the calls that it serves.
@@ -40,6 +42,23 @@ struct LoadedSchedule {
     sizes: SizeRange,
     /// The compiled schedule, or its rank count if that is not the communicator's.
     candidate: Result<Arc<Candidate>, usize>,
+}
+
+/// Why a loaded schedule does not match a call.
+#[derive(Debug, thiserror::Error)]
+enum Mismatch {
+    #[error("it is for {0}")]
+    Collective(Collective),
+    #[error("it is for {0} ranks, not {1}")]
+    Ranks(usize, usize),
+    #[error("NCCL_ALGO leaves out MSCCL")]
+    Settings,
+    #[error("it is for root {0}")]
+    Root(Rank),
+    #[error("it is for sizes from {0} to {1} bytes")]
+    Sizes(u64, u64),
+    #[error("it is for sizes from {0} bytes")]
+    LeastSize(u64),
 }
 
 /// Selection for one communicator. Its ranks in one process share a selector.
@@ -54,6 +73,8 @@ pub(crate) struct Selector {
     ranks: usize,
     schedules: Vec<LoadedSchedule>,
     built_ins: Mutex<HashMap<(Algorithm, Collective, usize), Arc<Candidate>>>,
+    /// The selection for the count that stands for each class.
+    size_classes: Mutex<foldhash::HashMap<SizeClass, Selection>>,
 }
 
 impl Selector {
@@ -106,6 +127,7 @@ impl Selector {
             ranks,
             schedules,
             built_ins: Mutex::default(),
+            size_classes: Mutex::default(),
         }
     }
 
@@ -136,7 +158,8 @@ impl Selector {
         self.allows_direct && !self.settings.literal && Collective::ALL.iter().any(allows)
     }
 
-    /// What serves a checked call that is not empty, and the loaded schedules that do not.
+    /// What serves a checked call that is not empty: the first loaded schedule that matches, or else
+    /// the fastest built-in.
     ///
     /// `may_be_direct` is false between processes, until all ranks have registered their buffers.
     pub(crate) fn select(
@@ -144,67 +167,76 @@ impl Selector {
         call: &Call,
         options: CallOptions,
         may_be_direct: bool,
-    ) -> Result<(Selection, Vec<PassedOver>), Error> {
-        let (mut selection, passed_over) = self.select_fastest(call)?;
-        if !may_be_direct {
-            selection = self.staged(selection, call);
+    ) -> Result<Selection, Error> {
+        let mut schedules = self.schedules.iter();
+        let loaded = schedules.find_map(|loaded| self.try_match(loaded, call).ok());
+        let selection = self.select_by_class(loaded, call, may_be_direct)?;
+        match options == CallOptions::default() {
+            true => Ok(selection),
+            false => self.apply_options(options, selection, call, may_be_direct),
         }
-        if options != CallOptions::default() {
-            selection = self.apply_options(options, selection, call, may_be_direct)?;
-        }
-        Ok((selection, passed_over))
     }
 
-    /// The first loaded schedule that matches `call`, or else the fastest built-in.
-    fn select_fastest(&self, call: &Call) -> Result<(Selection, Vec<PassedOver>), Error> {
-        let mut chosen: Option<&Arc<Candidate>> = None;
-        let mut passed_over = Vec::new();
-        for loaded in &self.schedules {
-            let reason = match (self.try_match(loaded, call), chosen) {
-                (Ok(candidate), None) => {
-                    chosen = Some(candidate);
-                    continue;
-                }
-                (Ok(_), Some(earlier)) => format!("{} matches first", earlier.name),
-                (Err(reason), _) => reason,
-            };
-            let schedule = loaded.name.clone();
-            passed_over.push(PassedOver { schedule, reason });
-        }
-        let candidates = match chosen {
+    /// The fastest way for exactly `call`, by the `loaded` schedule or else by any built-in.
+    fn search(
+        &self,
+        loaded: Option<&Arc<Candidate>>,
+        call: &Call,
+        may_be_direct: bool,
+    ) -> Result<Selection, Error> {
+        let candidates = match loaded {
             Some(candidate) => vec![candidate.clone()],
             None => self.built_ins(call)?,
         };
         let selections = self.fastest_of_each(&candidates, call).into_iter();
         match selections.min_by(|a, b| a.microseconds.total_cmp(&b.microseconds)) {
-            Some(selection) => Ok((selection, passed_over)),
-            None => Err(self.unserved(call, !candidates.is_empty(), &passed_over)),
+            Some(selection) if may_be_direct => Ok(selection),
+            Some(selection) => Ok(self.staged(selection, call)),
+            None => Err(self.unserved(call, !candidates.is_empty())),
         }
+    }
+
+    /// The loaded schedules that do not serve `call`.
+    pub(crate) fn passed_over(&self, call: &Call) -> Vec<PassedOver> {
+        let mut chosen = None;
+        let passed_over = self.schedules.iter().filter_map(|loaded| {
+            let reason = match (self.try_match(loaded, call), chosen) {
+                (Ok(_), None) => {
+                    chosen = Some(&loaded.name);
+                    return None;
+                }
+                (Ok(_), Some(earlier)) => format!("{earlier} matches first"),
+                (Err(mismatch), _) => mismatch.to_string(),
+            };
+            let schedule = loaded.name.clone();
+            Some(PassedOver { schedule, reason })
+        });
+        passed_over.collect()
     }
 
     fn try_match<'a>(
         &self,
         loaded: &'a LoadedSchedule,
         call: &Call,
-    ) -> Result<&'a Arc<Candidate>, String> {
+    ) -> Result<&'a Arc<Candidate>, Mismatch> {
         let SizeRange { min, max } = loaded.sizes;
         if loaded.collective != call.collective {
-            return Err(format!("it is for {}", loaded.collective));
+            return Err(Mismatch::Collective(loaded.collective));
         }
-        let candidate = (loaded.candidate.as_ref())
-            .map_err(|ranks| format!("it is for {ranks} ranks, not {}", self.ranks))?;
+        let candidate =
+            (loaded.candidate.as_ref()).map_err(|&ranks| Mismatch::Ranks(ranks, self.ranks))?;
         if !(self.settings.algorithms).allows(call.collective, Family::Msccl) {
-            return Err("NCCL_ALGO leaves out MSCCL".into());
+            return Err(Mismatch::Settings);
         }
         match (loaded.root, max) {
-            (Some(root), _) if root.index() != call.root => Err(format!("it is for root {root}")),
+            (Some(root), _) if root.index() != call.root => Err(Mismatch::Root(root)),
             _ if loaded.sizes.contains(call.bytes(self.ranks)) => Ok(candidate),
-            (_, Some(max)) => Err(format!("it is for sizes from {min} to {max} bytes")),
-            (_, None) => Err(format!("it is for sizes from {min} bytes")),
+            (_, Some(max)) => Err(Mismatch::Sizes(min, max)),
+            (_, None) => Err(Mismatch::LeastSize(min)),
         }
     }
 
-    fn unserved(&self, call: &Call, has_algorithm: bool, passed_over: &[PassedOver]) -> Error {
+    fn unserved(&self, call: &Call, has_algorithm: bool) -> Error {
         let mut reasons = String::from(match (has_algorithm, call.collective) {
             (true, _) => "NCCL_PROTO allows no protocol that these links can carry",
             (false, Collective::Custom) => "no loaded schedule matches",
@@ -212,7 +244,7 @@ impl Selector {
                 "no loaded schedule matches, and NCCL_ALGO allows no built-in algorithm for it"
             }
         });
-        for PassedOver { schedule, reason } in passed_over {
+        for PassedOver { schedule, reason } in self.passed_over(call) {
             reasons += &format!("; {schedule}: {reason}");
         }
         Error::Unserved {

@@ -69,10 +69,8 @@ impl Selector {
         if pairs.is_empty() {
             pairs.push((usual.candidate.clone(), usual.cut.protocol));
         }
-        let selections = pairs.into_iter().filter_map(|(candidate, protocol)| {
-            let extent = candidate.summary().extent(call.count, call.data_type)?;
-            let best = self.best_cut(&candidate, &extent, protocol, blocks)?;
-            self.with_fallback(&candidate, extent, best)
+        let selections = (pairs.iter()).filter_map(|(candidate, protocol)| {
+            self.fastest_with(candidate, call, *protocol, blocks)
         });
         let fastest = selections.min_by(|a, b| a.microseconds.total_cmp(&b.microseconds));
         Ok(fastest.unwrap_or(usual))

@@ -30,7 +30,7 @@ pub struct Extent {
 
 impl Extent {
     /// The length from which a few microseconds at a call's start no longer count.
-    pub(crate) const LONG_BYTES: u64 = 64 << 20;
+    pub const LONG_BYTES: u64 = 64 << 20;
 
     /// Whether the call is that long.
     pub fn is_long(&self) -> bool {
@@ -153,6 +153,19 @@ impl PlanSummary {
     /// The bytes of one class in a call.
     pub fn class_bytes(&self, extent: &Extent) -> f64 {
         extent.share as f64 / f64::from(self.classes.count)
+    }
+
+    /// A time that [`Self::predict`] does not go below for any cut with this protocol and blocks.
+    pub fn lower_bound(
+        &self,
+        extent: &Extent,
+        (protocol, blocks): (Protocol, u32),
+        load: &Load,
+        costs: &ProtocolCosts,
+        machine: &Machine,
+    ) -> f64 {
+        let work = (self.class_bytes(extent), blocks);
+        (self.form(protocol).workload).lower_bound(work, load, costs, machine)
     }
 
     /// The predicted microseconds for a call that is cut this way.

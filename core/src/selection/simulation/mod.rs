@@ -12,7 +12,7 @@ use oxccl_algorithms::{Algorithm, Rank, SizeRange, Verified};
 pub use cluster::Cluster;
 use cluster::ClusterLayout;
 
-use crate::selection::{Purpose, Selection, Selector};
+use crate::selection::{CallOptions, Purpose, Selection, Selector};
 use crate::settings::catalog::CatalogEntry;
 use crate::settings::logging;
 use crate::{Allowed, Call, Choice, Collective, DataType, Error, Family, Protocol, Settings};
@@ -110,10 +110,16 @@ impl Simulation {
         call.root = self.root;
         let call = call.checked(0, ranks)?;
         let bytes = call.bytes(ranks);
-        let schedule = self.prediction(self.selector.select_fastest(&call)?.0);
+        let schedule =
+            self.prediction(self.selector.select(&call, CallOptions::default(), true)?);
         let built_ins = self.selector.built_ins(&call)?;
-        let built_ins = self.selector.fastest_of_each(&built_ins, &call).into_iter();
-        let built_ins = built_ins.map(|each| self.prediction(each)).collect();
+        let representative = self.selector.representative(&call);
+        let built_ins = (self
+            .selector
+            .fastest_of_each(&built_ins, &representative)
+            .iter())
+        .filter_map(|each| Some(self.prediction(self.selector.resized(each, &call)?)))
+        .collect();
         let bound = || {
             let wires = self.layout.wire_bound(collective, self.root) * bytes as f64;
             wires.max(self.layout.memory_bound(collective, bytes as f64))

@@ -131,9 +131,8 @@ fn choices(
     [1 << 8, 1 << 28].map(|count| {
         let call = Call::without_buffers(Collective::AllReduce, count, DataType::F32);
         selector
-            .select_fastest(&call)
+            .search(None, &call, true)
             .unwrap()
-            .0
             .candidate
             .name
             .clone()

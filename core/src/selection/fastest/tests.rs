@@ -1,0 +1,96 @@
+use super::*;
+use crate::selection::{CallOptions, HardwareModel, Purpose};
+use crate::{DataType, Settings};
+
+/// Ranks that share a GPU, ranks with one each, and ranks with network links.
+fn selectors() -> impl Iterator<Item = Selector> {
+    let machines = [(2, 1, false), (7, 1, false), (8, 8, false), (4, 4, true)];
+    machines.into_iter().map(|(ranks, gpus, has_network)| {
+        let hardware = HardwareModel {
+            gpus,
+            sm_budget: 132 * gpus / ranks,
+            cache_bytes: 50 << 20,
+            lines_are_atomic: true,
+            has_network,
+        };
+        let settings = Settings::default();
+        Selector::new(
+            Vec::new(),
+            ranks as usize,
+            hardware,
+            &settings,
+            Purpose::Predicting,
+        )
+    })
+}
+
+/// Powers of two, and counts beside and between them.
+fn calls() -> impl DoubleEndedIterator<Item = Call> {
+    let counts = (1..30).flat_map(|shift| {
+        let power: usize = 1 << shift;
+        [power - 1, power, power + 1, power + power / 3]
+    });
+    counts.flat_map(|count| {
+        [
+            Collective::AllReduce,
+            Collective::AllGather,
+            Collective::Broadcast,
+        ]
+        .map(|collective| Call::without_buffers(collective, count, DataType::F16))
+    })
+}
+
+fn select(selector: &Selector, call: &Call) -> Selection {
+    selector.select(call, CallOptions::default(), true).unwrap()
+}
+
+fn terms(selection: Selection) -> (String, Cut, Cut) {
+    (
+        selection.candidate.name.clone(),
+        selection.cut,
+        selection.fallback,
+    )
+}
+
+#[test]
+fn no_cut_is_faster_than_its_lower_bound() {
+    for selector in selectors() {
+        for call in calls() {
+            for candidate in selector.built_ins(&call).unwrap() {
+                let extent = (candidate.summary().extent(call.count, call.data_type)).unwrap();
+                for protocol in selector.protocols(&candidate, call.collective) {
+                    for blocks in selector.block_counts(&candidate) {
+                        let bound = selector.lower_bound(&candidate, &extent, protocol, blocks);
+                        let best = selector.best_cut(&candidate, &extent, protocol, blocks);
+                        let (time, cut) = best.unwrap();
+                        assert!(bound <= time * (1.0 + 1e-12), "{call:?}, {cut:?}");
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_class_is_exact_at_powers_of_two_and_close_between_them() {
+    for selector in selectors() {
+        for call in calls() {
+            let (chosen, best) = (select(&selector, &call), selector.search(None, &call, true));
+            let best = best.unwrap();
+            assert!(chosen.microseconds < 1.1 * best.microseconds, "{call:?}");
+            assert!(chosen.cut.blocks <= WAITING_BLOCKS || chosen.extent.is_long());
+            if call.count.is_power_of_two() {
+                assert_eq!(terms(chosen), terms(best));
+            }
+        }
+    }
+}
+
+#[test]
+fn earlier_calls_change_no_choice() {
+    for (one, other) in selectors().zip(selectors()) {
+        let rising: Vec<_> = calls().map(|call| terms(select(&one, &call))).collect();
+        let falling = calls().rev().map(|call| terms(select(&other, &call)));
+        assert!(falling.eq(rising.into_iter().rev()));
+    }
+}
