@@ -4,16 +4,18 @@
 // to or from one peer, and a subqueue is one channel's parts of them. Warps take turns at their
 // subqueues and never wait inside one, so a group finishes in whatever order it was written.
 //
-// A short message goes through the channel's FIFO as flagged words, whose flags hold its length. For
+// A short message goes through the channel's slots as flagged words, whose flags hold its length. For
 // a long one the receiver sends its buffer's address and length, and the sender fills the buffer. If
-// the address is a veto, the long message goes through the FIFO too.
+// the address is a veto, the first channels carry the long message through a ring each: plain bytes,
+// with a fence before each count. Plain bytes could pass for flags, so rings lie apart from the slots,
+// in the FIFOs of the channels that no short message uses. They have those channels' counters too.
 //
 // A wide group whose peers are late goes on with few blocks, so that its wait leaves the SMs to others.
 //
-// In a communicator with network links every channel is a ring of plain bytes instead, with a fence
-// before each count and the length ahead of each part. A network link has one such channel.
+// In a communicator with network links all messages go through rings, with the length ahead of each
+// part. A network link has one ring.
 
-constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRow;
+constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRow, kBatchRows = kBatchBytes / kWireRow;
 
 // How far a subqueue has come. All lanes of its warp write the same values.
 struct Subqueue { u64 done; u32 message, channel, stage, unused; };
@@ -31,6 +33,45 @@ OX_INLINE bool is_peer_posted(const Group& group, const Message& message) {
   return load64(message.inbox + group.channels + kChannelPosted + !message.sends * sizeof(u64)) >= number_of(group, message);
 }
 
+// Copies as many whole words as `bytes` holds, with a whole warp, and says how many bytes those are.
+template <class Word> __device__ __noinline__ u64 copy_words(u64 to, u64 from, u64 bytes) {
+  constexpr u32 kLoads = 32;
+  const u64 words = bytes / sizeof(Word);
+  for (u64 at = threadIdx.x % kWarp; at < words; at += kLoads * kWarp) {
+    const u32 left = ::min(words - at, u64(kLoads * kWarp));
+    u32 values[kLoads] = {};
+#pragma unroll
+    for (u32 i = 0; i < kLoads; ++i)
+      if (i * kWarp < left) values[i] = ((const volatile Word*)from + at)[i * kWarp];
+#pragma unroll
+    for (u32 i = 0; i < kLoads; ++i)
+      if (i * kWarp < left) ((volatile Word*)to + at)[i * kWarp] = values[i];
+  }
+  return words * sizeof(Word);
+}
+
+// Copies with a whole warp, in the widest words that both addresses allow.
+OX_INLINE void copy(u64 to, u64 from, u64 bytes) {
+  u64 regular = 0;
+  if ((to | from) % 16 == 0) {
+    regular = bytes / 16 * 16;
+    for (u64 at = threadIdx.x % kWarp * 16; at < regular; at += kBatchBytes) {
+      Word128 packs[kBatchRows] = {};
+#pragma unroll
+      for (u32 i = 0; i < kBatchRows; ++i)
+        if (at + i * kWireRow < regular) packs[i] = load128(from + at + i * kWireRow);
+#pragma unroll
+      for (u32 i = 0; i < kBatchRows; ++i)
+        if (at + i * kWireRow < regular) store128(to + at + i * kWireRow, packs[i]);
+    }
+  } else if ((to | from) % 4 == 0) {
+    regular = copy_words<u32>(to, from, bytes);
+  } else if ((to | from) % 2 == 0) {
+    regular = copy_words<u16>(to, from, bytes);
+  }
+  if (regular < bytes) copy_words<u8>(to + regular, from + regular, bytes - regular);
+}
+
 // One channel's part of one message.
 class Part {
  public:
@@ -39,67 +80,35 @@ class Part {
         ours(message.inbox + group.channels + subqueue.channel * sizeof(Channel)),
         theirs(message.outbox + group.channels + subqueue.channel * sizeof(Channel)),
         fifo((message.sends ? message.outbox : message.inbox) + group.channel_fifos + subqueue.channel * kChannelBytes),
-        start(subqueue.channel * message.part_bytes),
-        bytes(::min(message.part_bytes, message.bytes - ::min(start, message.bytes))) {}
+        part_bytes(subqueue.stage == kStreaming ? message.ring_part_bytes : message.part_bytes),
+        start(subqueue.channel * part_bytes), bytes(::min(part_bytes, message.bytes - ::min(start, message.bytes))) {}
 
   OX_INLINE bool is_done() const { return subqueue.done == bytes; }
 
+  OX_INLINE Outcome advance(const Group& group, bool admits) {
 #ifdef OX_NETWORK
-  OX_INLINE Outcome advance_ring(const Group& group) {
-    // Counts advance by whole lines, so that neither a length nor a ragged message misaligns the ring.
-    constexpr u32 kLine = 128;
-    const u32 head = subqueue.stage == kFresh ? kLine : 0;
-    const bool sends = message.sends;
-    const u32 counter = sends ? kChannelSent : kChannelReceived, told = sends ? kChannelFilled : kChannelEmptied;
-    const u64 ring_bytes = message.ring_bytes, moved = load64(ours + counter);
-    const u64 limit = acquire64(ours + (sends ? kChannelEmptied : kChannelFilled)) + (sends ? ring_bytes : 0);
-    const u64 ready = __shfl_sync(kAllLanes, limit - moved, 0), within_ring = moved % ring_bytes;
-    // A quarter at a time lets both ends work at once.
-    const u64 length = ::min(::min(ready, ring_bytes / 4), ::min(ring_bytes - within_ring, head + bytes - subqueue.done));
-    if (length == 0) return kStuck;
-    const u64 offset = group.channel_fifos + subqueue.channel * ring_bytes + within_ring, buffer = message.address + start + subqueue.done;
-    const u64 ring = (sends ? message.outbox : message.inbox) + offset;
-    __syncwarp();
-    if (head != 0 && sends && thread == 0) store64(ring, message.bytes);
-    if (head != 0 && !sends && __any_sync(kAllLanes, load64(ring) != message.bytes)) return kMismatched;
-    copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head);
-    __syncwarp();
-    if (thread == 0) {
-      const u64 next = moved + (length + kLine - 1) / kLine * kLine;
-      store64(ours + counter, next);
-      if (const u64 mailboxes = load64(ours + kChannelMailboxes)) {
-        MailboxWriter writer(mailboxes + sends * sizeof(Mailbox), group.wait, message.peer, message.position);
-        if (sends) writer.post_bytes(offset, length);
-        writer.post_flag(group.channels + told, next);
-      } else {
-        release64(theirs + told, next);
-      }
-    }
-    __syncwarp();
-    subqueue.done += length - head, subqueue.stage = kStreaming;
-    return kMoved;
-  }
-#endif
-
-  OX_INLINE Outcome advance(const Group& group) {
-    if (subqueue.stage == kStreaming || !message.is_long) return message.sends ? send_slot() : receive_slot();
+    return advance_ring(group);
+#else
+    if (subqueue.stage == kStreaming) return advance_ring(group);
+    if (!message.is_long) return message.sends ? send_slot() : receive_slot();
     if (subqueue.stage == kFresh) {
       if (subqueue.channel == 0 && thread == 0) announce_posted(group, message);
       subqueue.stage = kPosted;
     }
-    if (message.sends) return take_address();
-    return subqueue.stage == kPosted ? send_address() : await_fill();
+    if (message.sends) return take_address(admits);
+    return subqueue.stage == kPosted ? send_address() : await_sender();
+#endif
   }
 
  private:
   const Message& message;
   Subqueue& subqueue;
   const u32 thread;
-  const u64 ours, theirs, fifo, start, bytes;
+  const u64 ours, theirs, fifo, part_bytes, start, bytes;
 
   OX_INLINE u32 slot_bytes() const { return ::min(bytes - subqueue.done, u64(kSlotBytes)); }
   OX_INLINE u64 slot(u64 count) const { return fifo + count % kSlots * kSlotWire + thread * 16; }
-  OX_INLINE u64 slot_flags(u64 count) const { return flags_of(count, message.is_long ? 0 : message.bytes); }
+  OX_INLINE u64 slot_flags(u64 count) const { return flags_of(count, message.bytes); }
 
   // Stores `value` + 1 in this rank's counter `field`, where the whole warp may read it next.
   OX_INLINE void count(u32 field, u64 value) const {
@@ -165,54 +174,84 @@ class Part {
     return kMoved;
   }
 
+  OX_INLINE Outcome advance_ring(const Group& group) {
+    const u32 head = subqueue.stage == kFresh ? kLineBytes : 0, ring_bytes = message.ring_bytes;
+    const bool sends = message.sends;
+    const u32 counter = sends ? kChannelSent : kChannelReceived, told = sends ? kChannelFilled : kChannelEmptied;
+    const u64 to_ring = group.first_ring * sizeof(Channel), counters = ours + to_ring;
+    const u64 lines = ring_bytes / kLineBytes, moved = load64(counters + counter);
+    const u64 limit = acquire64(counters + (sends ? kChannelEmptied : kChannelFilled)) + (sends ? lines : 0);
+    const u64 ready = __shfl_sync(kAllLanes, limit - moved, 0) * kLineBytes, within_ring = moved % lines * kLineBytes;
+    // Moving only some of the ring at a time lets both ends work at once.
+    const u64 most = ::max(ring_bytes / 4, kBatchBytes);
+    const u64 length = ::min(::min(ready, most), ::min(ring_bytes - within_ring, head + bytes - subqueue.done));
+    if (length == 0) return kStuck;
+    const u64 offset = group.channel_fifos + group.first_ring * kChannelBytes + subqueue.channel * ring_bytes + within_ring;
+    const u64 ring = (sends ? message.outbox : message.inbox) + offset, buffer = message.address + start + subqueue.done;
+    __syncwarp();
+    if (head != 0 && sends && thread == 0) store64(ring, message.bytes);
+    if (head != 0 && !sends && __any_sync(kAllLanes, load64(ring) != message.bytes)) return kMismatched;
+    copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head);
+    __syncwarp();
+    if (thread == 0) {
+      const u64 next = moved + (length + kLineBytes - 1) / kLineBytes;
+      store64(counters + counter, next);
+#ifdef OX_NETWORK
+      if (const u64 mailboxes = load64(ours + kChannelMailboxes)) {
+        MailboxWriter writer(mailboxes + sends * sizeof(Mailbox), group.wait, message.peer, message.position);
+        if (sends) writer.post_bytes(offset, length);
+        writer.post_flag(group.channels + told, next);
+      } else
+#endif
+      // A receiver needs no fence: its loads from the ring have returned, since it has stored their values.
+      if (sends) release64(theirs + to_ring + told, next);
+      else store64(theirs + to_ring + told, next);
+    }
+    __syncwarp();
+    subqueue.done += length - head, subqueue.stage = kStreaming;
+    return kMoved;
+  }
+
+  // Whether this channel carries some of the message through its ring, once the receiver has sent `address`.
+  // After a veto the other channels still answer, or the next address could replace one that is unread.
+  OX_INLINE bool streams(u64 address) const { return address == kVeto && subqueue.channel * message.ring_part_bytes < message.bytes; }
+
   OX_INLINE Outcome send_address() {
     const u64 made = load64(ours + kChannelAddressesSent);
     const u64 word = thread == 1 ? message.bytes : message.recv_address;
     if (thread < 2) store128(theirs + kChannelRecvAddress + thread * 16, flagged(word, flags_of(made + 1)));
     count(kChannelAddressesSent, made);
-    subqueue.stage = message.recv_address == kVeto ? kStreaming : kAddressSent;
+    subqueue.stage = streams(message.recv_address) ? kStreaming : kAddressSent;
     return kMoved;
   }
 
-  OX_INLINE Outcome await_fill() {
+  OX_INLINE Outcome await_sender() {
     const u64 made = load64(ours + kChannelAddressesSent);
-    if (__any_sync(kAllLanes, acquire64(ours + kChannelFilled) < made)) return kStuck;
+    if (__any_sync(kAllLanes, acquire64(ours + kChannelAddressesDone) < made)) return kStuck;
     subqueue.done = bytes;
     return kMoved;
   }
 
-  OX_INLINE Outcome take_address() {
+  OX_INLINE Outcome take_address(bool admits) {
     const u64 taken = load64(ours + kChannelAddressesTaken);
     const Word128 address = load128(ours + kChannelRecvAddress), length = load128(ours + kChannelRecvAddress + 16);
     if (!__all_sync(kAllLanes, has_flags(address, flags_of(taken + 1)) & has_flags(length, flags_of(taken + 1)))) return kStuck;
     if (unflagged(length) != message.bytes) return kMismatched;
+    if (admits) admit_next_kernel();
     count(kChannelAddressesTaken, taken);
-    if (unflagged(address) == kVeto) {
+    if (streams(unflagged(address))) {
       subqueue.stage = kStreaming;
       return kMoved;
     }
-    copy(unflagged(address) + start, message.address + start, bytes);
-    __syncwarp();
-    if (thread == 0) release64(theirs + kChannelFilled, taken + 1);
+    if (unflagged(address) == kVeto) {
+      if (thread == 0) store64(theirs + kChannelAddressesDone, taken + 1);
+    } else {
+      copy(unflagged(address) + start, message.address + start, bytes);
+      __syncwarp();
+      if (thread == 0) release64(theirs + kChannelAddressesDone, taken + 1);
+    }
     subqueue.done = bytes;
     return kMoved;
-  }
-
-  OX_INLINE void copy(u64 to, u64 from, u64 bytes) const {
-    const u64 regular = (to | from) % 16 == 0 ? bytes / 16 * 16 : 0;
-    for (u64 at = thread * 16; at < regular; at += Simple::kLoadsInFlight * kWireRow) {
-      Word128 packs[Simple::kLoadsInFlight] = {};
-#pragma unroll
-      for (u32 i = 0; i < Simple::kLoadsInFlight; ++i)
-        if (at + i * kWireRow < regular) packs[i] = load128(from + at + i * kWireRow);
-#pragma unroll
-      for (u32 i = 0; i < Simple::kLoadsInFlight; ++i)
-        if (at + i * kWireRow < regular) store128(to + at + i * kWireRow, packs[i]);
-    }
-    for (u64 at = regular + thread * 16; at < bytes; at += kWireRow) {
-      const int length = ::min(bytes - at, 16ull);
-      store_ragged(to + at, length, load_ragged(from + at, length));
-    }
   }
 };
 
@@ -260,7 +299,7 @@ OX_INLINE u32 agree_on_blocks(const Group& group, const Message* messages) {
   return all_blocks_run(group.wait) ? gridDim.x : group.waiting_blocks;
 }
 
-extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_transfers(const __grid_constant__ Group group) {
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(const __grid_constant__ Group group) {
   extern __shared__ Subqueue subqueues[];
   constexpr u32 kFinished = ~0u;
   await_previous_kernel();
@@ -269,11 +308,16 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_transfers(const 
   if (blockIdx.x >= blocks) return;
   const u64 failed = load64(group.wait.states + blockIdx.x * sizeof(BlockState) + kStateFailed);
   // The next kernel would take the SMs that a waiting group has left.
-  if (group.admits_early && blocks == gridDim.x) admit_next_kernel();
+  const bool admits = group.admits_early && blocks == gridDim.x;
+  if (admits && !group.admits_after_address) admit_next_kernel();
   const u32 warps = blockDim.x / kWarp, workers = blocks * warps;
   Subqueue* const first = subqueues + threadIdx.x / kWarp;
   u32 mine = 0;
-  for (u32 index = threadIdx.x / kWarp * blocks + blockIdx.x; index < group.subqueues; index += workers) {
+  // Only the first channels of a queue have rings, so each round of the deal is shifted by that many.
+  for (u32 round = 0, place = threadIdx.x / kWarp * blocks + blockIdx.x; round < group.subqueues;
+       round += workers, place = (place + group.rings) % workers) {
+    const u32 index = round + place;
+    if (index >= group.subqueues) break;
     const u32 message = queue_of(messages, group.count, index);
     first[mine++ * warps] = {0, message, index - messages[message].first_subqueue, kFresh, 0};
   }
@@ -286,11 +330,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_transfers(const 
     if (subqueue.message == kFinished) continue;
     const Message message = messages[subqueue.message];
     Part part(group, message, subqueue);
-#ifdef OX_NETWORK
-    const Outcome outcome = part.is_done() ? kMoved : part.advance_ring(group);
-#else
-    const Outcome outcome = part.is_done() ? kMoved : part.advance(group);
-#endif
+    const Outcome outcome = part.is_done() ? kMoved : part.advance(group, admits);
     if (outcome == kMoved) timeout.reset();
     if (outcome == kMismatched) timeout.fail(kWrongLength, message.peer, message.position);
     const u32 cause = message.sends ? kNoRoom : kNoData;

@@ -106,8 +106,16 @@ fn flagged_words_are_never_those_of_another_call() {
     check(Collective::Broadcast, Protocol::Ll128, 2, (8, 1));
 }
 
+/// How long messages go.
+#[derive(Clone, Copy, PartialEq)]
+enum Path {
+    Direct,
+    Vetoed,
+    Network,
+}
+
 /// Rank 0 sends messages of these `lengths` to rank 1, in one group.
-fn check_transfers(uses_rings: bool, lengths: &'static [usize]) {
+fn check_transfers(path: Path, lengths: &'static [usize]) {
     explore(2, move || {
         let (mesh, bytes) = (mesh(), lengths.iter().sum());
         // The first use of a slot would write all its words, which are too many for the model.
@@ -131,8 +139,10 @@ fn check_transfers(uses_rings: bool, lengths: &'static [usize]) {
             };
             let group: Vec<_> = (0..lengths.len()).map(transfer).collect();
             let mut queues = Queues::default();
-            queues.uses_rings = uses_rings;
-            queues.fill(&group, &own, rank, |it| Some(it.address));
+            queues.uses_rings = path == Path::Network;
+            queues.fill(&group, &own, rank, |it| {
+                (path == Path::Direct).then_some(it.address)
+            });
             // SAFETY: the buffers are that long, and outlive the threads.
             unsafe { executor.run_transfers(&queues) };
         });
@@ -142,17 +152,22 @@ fn check_transfers(uses_rings: bool, lengths: &'static [usize]) {
 
 #[test]
 fn the_ring_of_a_transfer_wraps_without_a_race() {
-    check_transfers(true, &[CHANNEL_BYTES as usize]);
+    check_transfers(Path::Network, &[2 * CHANNEL_BYTES as usize]);
+}
+
+#[test]
+fn a_vetoed_message_leaves_its_ring_without_a_race() {
+    check_transfers(Path::Vetoed, &[5000]);
 }
 
 #[test]
 fn a_slot_is_refilled_only_once_it_is_emptied() {
-    check_transfers(false, &[8, 8, 8]);
+    check_transfers(Path::Direct, &[8, 8, 8]);
 }
 
 #[test]
 fn a_long_message_fills_only_the_buffer_whose_address_it_was_sent() {
-    check_transfers(false, &[3000, 3000]);
+    check_transfers(Path::Direct, &[5000, 5000]);
 }
 
 #[test]

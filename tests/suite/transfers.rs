@@ -3,13 +3,14 @@
 use std::slice;
 
 use fastrand::Rng;
-use oxccl::Collective;
+use oxccl::{Collective, Direction, Protocol, Transfer};
 use oxccl_tests::{Case, Failures, Grouping, Message, Scope, Setup, Source, Team, Trial};
 
 on_both_backends!(
     a_ring_of_each_size,
     uneven_all_to_all,
     many_messages_in_any_order_and_grouping,
+    short_direct_and_staged_messages_share_their_links,
     bystanders_take_no_part,
     mixed_with_collectives,
 );
@@ -120,6 +121,34 @@ pub fn many_messages_in_any_order_and_grouping(scope: Scope) {
         }
         lists
     });
+}
+
+/// Staged messages wrap their rings, and leave some channels without a part.
+fn short_direct_and_staged_messages_share_their_links(scope: Scope) {
+    scope.backend.compile_ahead(&[]);
+    let mut rng = Rng::with_seed(3);
+    for blocks in [None, Some(1)] {
+        let setup = scope.setup(3, Source::Any, None);
+        let mut team = Team::new(scope.backend, &Setup { blocks, ..setup });
+        for denied in [0, 1, 0] {
+            (team.ranks.iter_mut()).for_each(|it| it.allow_direct_access(it.rank() != denied));
+            let mut list = random_messages(3, 12, 18, &mut rng);
+            for bytes in [300_000, 262_145, 1 << 20, 5_000_003] {
+                list.extend(ring(3, bytes, rng.bool()));
+            }
+            rng.shuffle(&mut list);
+            let trial = Trial::of_messages(3, &list, Grouping::Together, rng.u64(..));
+            team.run(&[trial]).unwrap_or_else(|fault| panic!("{fault}"));
+        }
+        let receive = Transfer {
+            direction: Direction::Recv,
+            peer: 1,
+            address: 1 << 20,
+            bytes: 1 << 20,
+        };
+        let choice = team.ranks[0].explain_transfers(&[receive]);
+        assert_eq!(choice.protocol, Protocol::Simple);
+    }
 }
 
 pub fn bystanders_take_no_part(scope: Scope) {

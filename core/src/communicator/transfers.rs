@@ -92,13 +92,7 @@ impl Communicator {
         if queues.is_empty() {
             return Choice::plain("none", Protocol::Simple, 0);
         }
-        let protocol = if queues.uses_rings {
-            Protocol::Simple
-        } else if queues.is_direct() && self.selector.allows_direct_transfers() {
-            Protocol::Direct
-        } else {
-            Protocol::Ll
-        };
+        let protocol = queues.protocol(self.selector.allows_direct_transfers());
         Choice::plain("sendrecv", protocol, queues.blocks())
     }
 

@@ -132,11 +132,7 @@ impl Executor {
             let subqueue = |channel| unsafe { Subqueue::new(&mesh, queue, channel) };
             subqueues.extend((0..channels_used(queue)).map(subqueue));
         }
-        self.take_turns(
-            &mut subqueues,
-            |_| [0; 3],
-            |it| it.turn(rank, queues.uses_rings),
-        );
+        self.take_turns(&mut subqueues, |_| [0; 3], |it| it.turn(rank, queues));
         // A sender may be copying into a buffer whose address it has already taken.
         if subqueues.iter().filter(|it| it.withdraw()).count() > 0 {
             std::thread::sleep(PEER_ACCESS);

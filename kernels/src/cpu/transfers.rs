@@ -8,7 +8,7 @@ use oxccl_transports::{Failure, MailboxView, Mesh, access};
 
 use super::Turn;
 use super::wire::{FlaggedCell, Word, flags_of};
-use crate::launch::group::{Message, SLOT_BYTES, SLOTS};
+use crate::launch::group::{BATCH_BYTES, LINE_BYTES, Message, Queues, SLOT_BYTES, SLOTS};
 use crate::launch::{VETO, WIPE_INTERVAL};
 use crate::types::Protocol;
 
@@ -18,6 +18,7 @@ const EMPTIED: usize = offset_of!(Channel, emptied);
 const FILLED: usize = offset_of!(Channel, filled);
 const ADDRESSES_SENT: usize = offset_of!(Channel, addresses_sent);
 const ADDRESSES_TAKEN: usize = offset_of!(Channel, addresses_taken);
+const ADDRESSES_DONE: usize = offset_of!(Channel, addresses_done);
 const RECV_ADDRESS: usize = offset_of!(Channel, recv_address);
 
 /// How far a channel has come with one message.
@@ -75,14 +76,19 @@ impl<'a> Subqueue<'a> {
     }
 
     /// Moves one slot, one stretch of a ring or one whole part, if it can.
-    pub(super) fn turn(&mut self, rank: usize, uses_rings: bool) -> Turn {
+    pub(super) fn turn(&mut self, rank: usize, queues: &Queues) -> Turn {
         let message = &self.messages[0];
-        let start = self.channel * message.part_bytes;
-        let bytes = message.part_bytes.min(message.bytes.saturating_sub(start));
+        let is_in_ring = queues.uses_rings || self.stage == Stage::Streaming;
+        let part_bytes = match is_in_ring {
+            true => message.ring_part_bytes,
+            false => message.part_bytes,
+        };
+        let start = self.channel * part_bytes;
+        let bytes = part_bytes.min(message.bytes.saturating_sub(start));
         let (offset, left) = (start + self.done, bytes - self.done);
         let outcome = match left {
             0 => Ok(()),
-            _ if uses_rings => self.advance_ring(message, offset, left),
+            _ if is_in_ring => self.advance_ring(message, queues.first_ring, offset, left),
             _ => self.advance(message, offset, left),
         };
         let failure = |cause| Failure {
@@ -121,12 +127,14 @@ impl<'a> Subqueue<'a> {
     /// `offset` is where in the message the `left` bytes of this channel's part begin.
     fn advance(&mut self, message: &Message, offset: u64, left: u64) -> Result<(), Stop> {
         let sends = message.sends != 0;
-        if self.stage == Stage::Streaming || message.is_long == 0 {
+        if message.is_long == 0 {
             let length = left.min(SLOT_BYTES);
             return self.move_slot(message, message.address + offset, length);
         }
         if self.stage == Stage::AddressSent {
-            stuck_unless(self.ours.plus(FILLED).load() >= self.ours.plus(ADDRESSES_SENT).load())?;
+            stuck_unless(
+                self.ours.plus(ADDRESSES_DONE).load() >= self.ours.plus(ADDRESSES_SENT).load(),
+            )?;
             self.done += left;
             return Ok(());
         }
@@ -162,12 +170,14 @@ impl<'a> Subqueue<'a> {
             message.recv_address
         };
         counter.store(number);
-        if address == VETO {
+        if address == VETO && self.channel * message.ring_part_bytes < message.bytes {
             self.stage = Stage::Streaming;
         } else if sends {
-            // SAFETY: the receiver has given us its buffer, which is as long as ours.
-            unsafe { access::copy(address + offset, message.address + offset, left as usize) };
-            self.theirs.plus(FILLED).store(number);
+            if address != VETO {
+                // SAFETY: the receiver has given us its buffer, which is as long as ours.
+                unsafe { access::copy(address + offset, message.address + offset, left as usize) };
+            }
+            self.theirs.plus(ADDRESSES_DONE).store(number);
             self.done += left;
         } else {
             self.stage = Stage::AddressSent;
@@ -189,14 +199,7 @@ impl<'a> Subqueue<'a> {
             // SAFETY: the slot lies in the channel's FIFO.
             start: unsafe { Word::at(fifo + count % SLOTS * (CHANNEL_BYTES / SLOTS)) },
             protocol: Protocol::Ll,
-            flag: flags_of(
-                count,
-                if message.is_long != 0 {
-                    0
-                } else {
-                    message.bytes
-                },
-            ),
+            flag: flags_of(count, message.bytes),
         };
         if sends {
             stuck_unless(count - self.ours.plus(EMPTIED).load() < SLOTS)?;
@@ -227,36 +230,42 @@ impl<'a> Subqueue<'a> {
     }
 
     /// As [`Self::advance`], through a ring of plain bytes.
-    fn advance_ring(&mut self, message: &Message, offset: u64, left: u64) -> Result<(), Stop> {
-        // Counts advance by whole lines, and a part's first line holds the message's length.
-        const LINE: u64 = 128;
+    fn advance_ring(
+        &mut self,
+        message: &Message,
+        first_ring: u64,
+        offset: u64,
+        left: u64,
+    ) -> Result<(), Stop> {
         let (layout, health) = (self.mesh.layout(), self.mesh.health());
-        let head = if self.stage == Stage::Fresh { LINE } else { 0 };
+        // With no receive address before it, a part's first line holds the message's length.
+        let head = u64::from(self.stage == Stage::Fresh) * LINE_BYTES;
         let (sends, ring_bytes) = (message.sends != 0, u64::from(message.ring_bytes));
+        let to_ring = first_ring as usize * size_of::<Channel>();
+        let (counters, lines) = (self.ours.plus(to_ring), ring_bytes / LINE_BYTES);
         let (link, counter, told, limit) = match sends {
             true => (
                 message.outbox,
                 SENT,
                 FILLED,
-                self.ours.plus(EMPTIED).load() + ring_bytes,
+                counters.plus(EMPTIED).load() + lines,
             ),
             false => (
                 message.inbox,
                 RECEIVED,
                 EMPTIED,
-                self.ours.plus(FILLED).load(),
+                counters.plus(FILLED).load(),
             ),
         };
-        let moved = self.ours.plus(counter).load();
-        let within_ring = moved % ring_bytes;
-        // A quarter at a time lets both ends work at once.
-        let room = limit
-            .wrapping_sub(moved)
-            .min(ring_bytes / 4)
-            .min(ring_bytes - within_ring);
-        let length = room.min(head + left);
+        let moved = counters.plus(counter).load();
+        let within_ring = moved % lines * LINE_BYTES;
+        // Moving only some of the ring at a time lets both ends work at once.
+        let ready = limit.wrapping_sub(moved).min(lines) * LINE_BYTES;
+        let room = ready.min((ring_bytes / 4).max(BATCH_BYTES));
+        let length = room.min(ring_bytes - within_ring).min(head + left);
         stuck_unless(length >= head.max(1))?;
-        let at = layout.channel_fifos + self.channel * ring_bytes + within_ring;
+        let rings = layout.channel_fifos + first_ring * CHANNEL_BYTES;
+        let at = rings + self.channel * ring_bytes + within_ring;
         let copy = |own: u64, ring: u64, bytes: u64| {
             let (to, from) = if sends { (ring, own) } else { (own, ring) };
             // SAFETY: the counters give this stretch of the ring to us alone, and `own` is as long.
@@ -270,8 +279,8 @@ impl<'a> Subqueue<'a> {
             }
         }
         copy(message.address + offset, link + at + head, length - head);
-        let next = moved + length.next_multiple_of(LINE);
-        self.ours.plus(counter).store(next);
+        let next = moved + length.div_ceil(LINE_BYTES);
+        counters.plus(counter).store(next);
         let mailbox = match self.ours.plus(offset_of!(Channel, mailboxes)).load() {
             0 => 0,
             first => first + u64::from(sends) * size_of::<Mailbox>() as u64,
@@ -283,7 +292,7 @@ impl<'a> Subqueue<'a> {
             }
             mailbox.post_flag(layout.channels + told as u64, next, health);
         } else {
-            self.theirs.plus(told).store(next);
+            self.theirs.plus(to_ring + told).store(next);
         }
         (self.done, self.stage) = (self.done + length - head, Stage::Streaming);
         Ok(())

@@ -16,7 +16,7 @@ use oxccl_transports::{DeviceStruct, Failure, Report};
 
 use super::reductions::{element_type, operator_type, shape_struct};
 use crate::launch::call_list::{CHANGE_MASKS, FIRST_LAUNCH_AT, LAUNCH_WORDS, OFFSETS_AT};
-use crate::launch::group::{Group, Message, SLOT_BYTES, SLOTS};
+use crate::launch::group::{BATCH_BYTES, Group, LINE_BYTES, Message, SLOT_BYTES, SLOTS};
 use crate::launch::schedule::{Admission, Launch, Tiling};
 use crate::launch::trace::{Event, TRACE_EVENTS};
 use crate::launch::{COUNT_SHIFT, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, WaitContext};
@@ -191,12 +191,15 @@ pub fn transfers_source(network: bool) -> String {
         ("kChannelAddressesSent", offset_of!(Channel, addresses_sent)),
         ("kChannelEmptied", offset_of!(Channel, emptied)),
         ("kChannelFilled", offset_of!(Channel, filled)),
+        ("kChannelAddressesDone", offset_of!(Channel, addresses_done)),
         ("kChannelRecvAddress", offset_of!(Channel, recv_address)),
         ("kChannelWipesDue", offset_of!(Channel, wipes_due)),
         ("kChannelPosted", offset_of!(Channel, posted)),
         ("kChannelBytes", CHANNEL_BYTES as usize),
         ("kSlots", SLOTS as usize),
         ("kSlotBytes", SLOT_BYTES as usize),
+        ("kBatchBytes", BATCH_BYTES as usize),
+        ("kLineBytes", LINE_BYTES as usize),
         ("kWrongLength", Failure::WRONG_LENGTH.into()),
     ];
     [&prelude(&structs, &constants, network), WIRE, TRANSFERS].join("\n")

@@ -6,6 +6,7 @@ use oxccl_transports::link::CHANNEL_BYTES;
 use oxccl_transports::{Mesh, device_struct};
 
 use super::{COUNT_SHIFT, MAX_THREADS, SHARED_BYTES, VETO, WAITING_BLOCKS, WARP, WaitContext};
+use crate::types::Protocol;
 
 /// Slots in a channel's FIFO.
 pub(crate) const SLOTS: u64 = 2;
@@ -17,10 +18,27 @@ pub(crate) const INLINE_MESSAGES: usize = 16;
 const LONG_BYTES: u64 = 256 << 10;
 // The flags of a shorter message hold its whole length.
 const _: () = assert!(LONG_BYTES < 1 << (2 * (COUNT_SHIFT - 1)));
+/// The most channels with slots: enough for a short message to take one slot of each.
+const SLOT_CHANNELS: u64 = LONG_BYTES / SLOT_BYTES;
 /// The least data for which another channel is used.
 const PART_BYTES: u64 = 1024;
-/// How many channels' FIFOs make one ring, on the other links of a communicator with network links.
-const CHANNELS_PER_RING: u64 = 8;
+/// The channels that a short message takes before its parts grow to whole slots.
+const SHORT_PARTS: u64 = 32;
+/// What a warp has in flight when it copies.
+pub(crate) const BATCH_BYTES: u64 = 8 << 10;
+/// The least part of a long message. Each part costs a fence.
+const LONG_PART_BYTES: u64 = BATCH_BYTES;
+/// A ring's counts advance by lines, so that neither a length nor a ragged message misaligns it.
+pub(crate) const LINE_BYTES: u64 = 128;
+/// How many channels' FIFOs make one ring. Longer rings need fewer fences, and employ fewer warps.
+const CHANNELS_PER_RING: u64 = 2;
+/// The same on the other links of a communicator with network links, which has few blocks.
+const CHANNELS_PER_NETWORK_RING: u64 = 8;
+/// The data that a group sends for each block that it takes.
+const SENT_BYTES_PER_BLOCK: u64 = 32 << 10;
+/// A group that both sends and receives waits as a collective does, up to this many bytes in all.
+/// Asking whether its peer is there would cost more than further blocks gain.
+const EXCHANGE_BYTES: u64 = 16 << 20;
 /// The most blocks for each queue that wait for a peer which has yet to post its end.
 const QUEUE_WAITING_BLOCKS: u32 = 8;
 /// What one block moves in a small part of [`LATE_PEER`](crate::timeouts::LATE_PEER).
@@ -58,6 +76,8 @@ device_struct! {
         bytes: u64,
         /// The bytes that each channel carries.
         part_bytes: u64,
+        /// The bytes that each ring carries, if the message goes through rings.
+        ring_part_bytes: u64,
         inbox: u64,
         outbox: u64,
         /// For a long receive: where the peer sees the buffer, or [`VETO`] if it may not touch it.
@@ -72,7 +92,7 @@ device_struct! {
         is_long: u8,
         ends_queue: u8,
         unused: u8,
-        /// The length of each channel's ring, in a communicator with network links.
+        /// The length of each ring.
         ring_bytes: u32,
     }
 
@@ -86,7 +106,14 @@ device_struct! {
         count: u32,
         subqueues: u32,
         admits_early: u32,
+        /// Whether the next kernel stays out until a receive address has come. A wide group that
+        /// waits for its peers would otherwise hold twice its SMs.
+        admits_after_address: u32,
         waiting_blocks: u32,
+        /// The channel whose counters and FIFO the first ring has, and the rings of a link within a node.
+        first_ring: u32,
+        rings: u32,
+        unused: u32,
         messages: [Message; INLINE_MESSAGES],
     }
 }
@@ -100,9 +127,12 @@ pub(crate) fn channels_used(queue: &[Message]) -> u64 {
 /// A group sorted into queues. It keeps its memory from one group to the next.
 #[derive(Clone, Debug, Default)]
 pub struct Queues {
-    /// Whether channels are rings of plain bytes. [`Self::fill`] sets it for a mesh with network links.
+    /// Whether all messages go through rings. [`Self::fill`] sets it for a mesh with network links.
     pub uses_rings: bool,
     pub(crate) messages: Vec<Message>,
+    /// The channels before this one have slots, and the FIFOs of the others make up the rings.
+    pub(crate) first_ring: u64,
+    rings: u64,
     subqueues: u32,
     blocks: u32,
     /// The blocks that stay if no peer comes soon.
@@ -125,24 +155,36 @@ impl Queues {
         recv_address: impl Fn(&Transfer) -> Option<u64>,
     ) {
         self.uses_rings |= mesh.has_network();
-        let (fifos, has_rings) = (u64::from(mesh.layout().channel_count), self.uses_rings);
+        let channels = u64::from(mesh.layout().channel_count);
+        let (first_ring, per_ring) = match self.uses_rings {
+            true => (0, CHANNELS_PER_NETWORK_RING),
+            false => (SLOT_CHANNELS.min(channels / 2), CHANNELS_PER_RING),
+        };
+        (self.first_ring, self.rings) = (first_ring, ((channels - first_ring) / per_ring).max(1));
+        let (uses_rings, local_rings) = (self.uses_rings, self.rings);
         let message = |(position, transfer): (u32, &Transfer)| {
             let (route, bytes) = (mesh.route(rank, transfer.peer), transfer.bytes as u64);
             let sends = transfer.direction == Direction::Send;
-            let channels = match has_rings {
-                true if mesh.is_remote(transfer.peer) => 1,
-                true => fifos.div_ceil(CHANNELS_PER_RING),
-                false => fifos,
+            let rings = match mesh.is_remote(transfer.peer) {
+                true => 1,
+                false => local_rings,
             };
-            let is_long = !has_rings && bytes > LONG_BYTES.min(channels * SLOT_BYTES);
-            let least_part = if is_long { 4 * PART_BYTES } else { PART_BYTES };
+            let part =
+                |parts: u64, least: u64| bytes.div_ceil(parts).max(least).next_multiple_of(512);
+            let is_long = !uses_rings && bytes > LONG_BYTES.min(first_ring * SLOTS * SLOT_BYTES);
+            let ring_part_bytes = part(rings, if is_long { LONG_PART_BYTES } else { PART_BYTES });
             Message {
                 address: transfer.address,
                 bytes,
-                part_bytes: bytes
-                    .div_ceil(channels)
-                    .next_multiple_of(512)
-                    .max(least_part),
+                part_bytes: match (uses_rings, is_long) {
+                    (true, _) => ring_part_bytes,
+                    (_, true) => part(channels, LONG_PART_BYTES),
+                    _ => part(
+                        first_ring,
+                        (bytes / SHORT_PARTS).clamp(PART_BYTES, SLOT_BYTES),
+                    ),
+                },
+                ring_part_bytes,
                 inbox: route.inbox,
                 outbox: route.outbox,
                 peer: transfer.peer as u32,
@@ -150,10 +192,11 @@ impl Queues {
                 sends: sends.into(),
                 is_long: is_long.into(),
                 recv_address: match is_long && !sends {
+                    true if transfer.peer == rank => transfer.address,
                     true => recv_address(transfer).unwrap_or(VETO),
                     false => 0,
                 },
-                ring_bytes: (fifos / channels * CHANNEL_BYTES) as u32,
+                ring_bytes: ((channels - first_ring) / rings * CHANNEL_BYTES) as u32,
                 ..Message::default()
             }
         };
@@ -162,19 +205,28 @@ impl Queues {
             .filter(|(_, transfer)| transfer.bytes > 0);
         self.messages.clear();
         self.messages.extend(not_empty.map(message));
-        // A warp starts with what its peers wait for: receive addresses, then data. Each rank begins with the
-        // peer after it.
-        let ranks = mesh.ranks() as u32;
-        let queue =
-            |message: &Message| (message.sends, (message.peer + ranks - rank as u32) % ranks);
-        let long = self.messages.iter().any(|message| message.is_long != 0);
-        self.messages.sort_unstable_by_key(|message| {
-            let (sends, distance) = queue(message);
-            ((sends != 0) == long, distance, message.position)
-        });
+        self.sort(rank as u32, mesh.ranks() as u32);
+        self.choose_blocks(mesh.layout().block_count);
+    }
+
+    /// Orders and numbers the queues. A warp starts with what its peers wait for: receive addresses,
+    /// then the data that needs none. Each rank begins with the peer after it.
+    fn sort(&mut self, rank: u32, ranks: u32) {
+        let queue = |message: &Message| (message.sends, (message.peer + ranks - rank) % ranks);
+        (self.messages).sort_unstable_by_key(|it| (queue(it), it.position));
+        for messages in self.messages.chunk_by_mut(|a, b| queue(a) == queue(b)) {
+            let turn = match (messages[0].sends != 0, messages[0].is_long != 0) {
+                (false, true) => 0,
+                (true, false) => 1,
+                (true, true) => 2,
+                (false, false) => 3,
+            };
+            messages.iter_mut().for_each(|it| it.first_of_queue = turn);
+        }
+        (self.messages).sort_unstable_by_key(|it| (it.first_of_queue, queue(it), it.position));
 
         self.subqueues = 0;
-        let (mut first_of_queue, mut queue_count) = (0, 0);
+        let mut first_of_queue = 0;
         for messages in self.messages.chunk_by_mut(|a, b| queue(a) == queue(b)) {
             for message in messages.iter_mut() {
                 (message.first_of_queue, message.first_subqueue) = (first_of_queue, self.subqueues);
@@ -182,22 +234,29 @@ impl Queues {
             messages[messages.len() - 1].ends_queue = 1;
             first_of_queue += messages.len() as u32;
             self.subqueues += channels_used(messages) as u32;
-            queue_count += 1;
         }
+    }
+
+    fn choose_blocks(&mut self, block_count: u32) {
         // A short message needs no word from its other end, so a group that starts with one cannot tell
         // whether its peers are late. With several peers, one may come and another not.
-        let mut queues = (self.messages).chunk_by(|a, b| a.first_of_queue == b.first_of_queue);
-        let can_tell = queues.all(|queue| queue[0].is_long != 0);
+        let can_tell = self.iter().all(|queue| queue[0].is_long != 0);
         let has_one_peer = (self.messages.iter()).all(|it| it.peer == self.messages[0].peer);
-        let (total, few) = (self.bytes(), QUEUE_WAITING_BLOCKS * queue_count);
-        let most = match total <= u64::from(queue_count) * BYTES_PER_WAITING_BLOCK && !has_rings {
+        let (queue_count, total) = (self.iter().count() as u32, self.bytes());
+        let sends = self.messages.iter().filter(|it| it.sends != 0);
+        let sent = sends.fold(0, |sum, it| it.bytes.saturating_add(sum));
+        let is_exchange = 0 < sent && sent < total && total <= EXCHANGE_BYTES;
+        let few = QUEUE_WAITING_BLOCKS * queue_count;
+        let most = match total <= u64::from(queue_count) * BYTES_PER_WAITING_BLOCK {
+            _ if is_exchange || self.uses_rings => WAITING_BLOCKS,
             true => few.min(WAITING_BLOCKS),
             false if can_tell && has_one_peer => u32::MAX,
             false => WAITING_BLOCKS,
         };
-        let wanted = self.subqueues.div_ceil(MAX_THREADS / WARP);
-        self.blocks = wanted.min(most).min(mesh.layout().block_count);
-        self.waiting_blocks = match self.blocks > few && can_tell {
+        let for_sends = (sent / SENT_BYTES_PER_BLOCK).min(self.subqueues.into()) as u32;
+        let wanted = self.subqueues.div_ceil(MAX_THREADS / WARP).max(for_sends);
+        self.blocks = wanted.min(most).min(block_count);
+        self.waiting_blocks = match self.blocks > few && can_tell && !is_exchange {
             true => (total.div_ceil(BYTES_PER_WAITING_BLOCK).min(few.into()) as u32)
                 .max(self.subqueues.div_ceil(SUBQUEUES_PER_BLOCK)),
             false => self.blocks,
@@ -219,10 +278,15 @@ impl Queues {
         self.messages.is_empty()
     }
 
-    /// Whether long messages go straight into their receivers' buffers, as far as this rank knows.
-    pub fn is_direct(&self) -> bool {
+    /// How the longest messages go, as far as this rank knows. Unless `may_be_direct`, it expects
+    /// its peers to veto.
+    pub fn protocol(&self, may_be_direct: bool) -> Protocol {
         let any = |test: fn(&Message) -> bool| self.messages.iter().any(test);
-        any(|message| message.is_long != 0) && !any(|message| message.recv_address == VETO)
+        match any(|message| message.is_long != 0) {
+            true if may_be_direct && !any(|it| it.recv_address == VETO) => Protocol::Direct,
+            false if !self.uses_rings => Protocol::Ll,
+            _ => Protocol::Simple,
+        }
     }
 
     /// The blocks that the group runs on.
@@ -242,14 +306,54 @@ impl Queues {
     /// The kernel's argument, still without its messages.
     pub(crate) fn group(&self, mesh: &Mesh, rank: usize, timeout: Duration) -> Group {
         let layout = mesh.layout();
+        let takes_address = (self.iter()).any(|queue| queue[0].sends != 0 && queue[0].is_long != 0);
         Group {
+            admits_after_address: (takes_address && 2 * self.blocks > WAITING_BLOCKS).into(),
             channels: layout.channels,
             channel_fifos: layout.channel_fifos,
             wait: WaitContext::new(mesh, rank, timeout),
             count: self.messages.len() as u32,
             subqueues: self.subqueues,
             waiting_blocks: self.waiting_blocks,
+            first_ring: self.first_ring as u32,
+            rings: self.rings as u32,
             ..Group::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use oxccl_transports::link::LinkLayout;
+
+    use super::*;
+
+    #[test]
+    fn slots_and_rings_lie_apart_within_the_channels_fifos() {
+        for channels in [1, 2, 3, 16, 63, 256, 683, 1024] {
+            let mesh = Mesh::on_cpus(2, LinkLayout::new(1, channels, 512, 512)).unwrap();
+            let fifo_bytes = mesh.layout().ll_fifos - mesh.layout().channel_fifos;
+            for bytes in (0..28).flat_map(|shift| [1 << shift, (1 << shift) + 1, 3 << shift]) {
+                let (direction, mut queues) = (Direction::Recv, Queues::default());
+                let transfer = Transfer {
+                    direction,
+                    peer: 1,
+                    address: 512,
+                    bytes,
+                };
+                queues.fill(&[transfer], &mesh, 0, |_| None);
+                let (message, used) = (queues.messages[0], channels_used(&queues.messages));
+                if message.is_long == 0 {
+                    assert!(used <= queues.first_ring);
+                    // The whole message fits, so its sender need not wait.
+                    assert!(message.part_bytes <= SLOTS * SLOT_BYTES);
+                } else {
+                    let rings = message.bytes.div_ceil(message.ring_part_bytes);
+                    let start = queues.first_ring * CHANNEL_BYTES;
+                    assert!(rings <= used && used <= mesh.layout().channel_count.into());
+                    assert!(start + rings * u64::from(message.ring_bytes) <= fifo_bytes);
+                }
+            }
         }
     }
 }

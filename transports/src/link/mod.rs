@@ -96,7 +96,7 @@ device_struct! {
 
     /// One channel of grouped sends and receives between a rank and a peer.
     pub struct Channel {
-        /// Slots that this rank has sent. In a ring, this and the other counts of slots count bytes.
+        /// Slots that this rank has sent. For a ring, this and the other counts of slots count lines.
         sent: u64,
         /// Receive addresses that this rank has taken from the peer.
         addresses_taken: u64,
@@ -106,7 +106,7 @@ device_struct! {
         addresses_sent: u64,
         /// From the peer: how many of this rank's slots it has emptied.
         emptied: u64,
-        /// From the peer: how many receive addresses it has filled, or in a ring how many bytes.
+        /// From the peer: how many lines of the ring it has filled.
         filled: u64,
         /// From the peer: the address and length of its waiting receive, as flagged words.
         recv_address: [u64; 4],
@@ -117,8 +117,8 @@ device_struct! {
         mailboxes: u64,
         /// From the peer, in the first channel: the number of its latest long receive, and long send.
         posted: [u64; 2],
-        /// Keeps each channel on a cache line of its own.
-        unused: u64,
+        /// From the peer: the number of the latest receive address that it is done with.
+        addresses_done: u64,
     }
 
     /// One write that a proxy should repeat at the other end of a network link.
@@ -147,9 +147,11 @@ device_struct! {
 }
 
 impl LinkLayout {
-    /// A link for `blocks` blocks with FIFOs of at least these lengths, and `channels` channels.
+    /// A link for `blocks` blocks with FIFOs of at least these lengths, and at least `channels` channels.
     pub fn new(blocks: u32, channels: u32, flagged_bytes: u64, simple_bytes: u64) -> Self {
         const ALIGNMENT: u64 = 512;
+        // Flagged words and plain bytes never share a channel's FIFO.
+        let channels = channels.max(2);
         let flagged_bytes = flagged_bytes.next_multiple_of(ALIGNMENT);
         let simple_bytes = simple_bytes.next_multiple_of(ALIGNMENT);
         let mut end = 0;

@@ -32,6 +32,7 @@ impl Mesh {
             channel.addresses_sent += by;
             channel.emptied += by;
             channel.filled += by;
+            channel.addresses_done += by;
         };
         let states = self.route(rank, rank).inbox + layout.states;
         // SAFETY: the layout has this many states there, and only the rank's own calls touch them.
