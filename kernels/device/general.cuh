@@ -1,18 +1,62 @@
 // The general kernel. It reads the type, the operator and the shapes when it runs, so it serves any
 // plan with no compilation. Its links, its order of reduction and its bits are a specialised kernel's.
 
+// One pack's part of a reduction. Narrow floats are held as float32, and other types as they are.
+struct Total { float values[16]; };
+
+OX_INLINE Word128 pack_in(const float* values) {
+  const auto word = [](float low, float high) { return __float_as_uint(low) | u64(__float_as_uint(high)) << 32; };
+  return {word(values[0], values[1]), word(values[2], values[3])};
+}
+
+OX_INLINE void put_pack(float* values, Word128 pack) {
+  values[0] = __uint_as_float(pack.low), values[1] = __uint_as_float(pack.low >> 32);
+  values[2] = __uint_as_float(pack.high), values[3] = __uint_as_float(pack.high >> 32);
+}
+
+// All four operations are computed and one is selected, which is far less code than a case for each.
+template <class Type, class Element = typename Type::Element> OX_INLINE Element apply(u32 arithmetic, Element a, Element b) {
+  if constexpr (Type::kIsNarrow) {
+    const FloatPair x = Type::widen(a), y = Type::widen(b);
+    return Type::narrow({apply<Float32>(arithmetic, x.low, y.low), apply<Float32>(arithmetic, x.high, y.high)});
+  } else {
+    const Element sum = Type::add(a, b), product = Type::mul(a, b), larger = Type::max(a, b), smaller = Type::min(a, b);
+    const Element extreme = arithmetic == kMax ? larger : smaller, other = arithmetic == kProd ? product : sum;
+    return (arithmetic == kMax) | (arithmetic == kMin) ? extreme : other;
+  }
+}
+
 struct Combine {
   u32 arithmetic;
-  Word128 a, b;
+  u64 a, b;
 
-  template <class Op> OX_INLINE Word128 by() const { return {Op::combine(a.low, b.low), Op::combine(a.high, b.high)}; }
-  template <class Type> OX_INLINE Word128 operator()(Type) const {
-    switch (arithmetic) {
-      case kProd: return by<Prod<Type>>();
-      case kMax: return by<Max<Type>>();
-      case kMin: return by<Min<Type>>();
-      default: return by<Sum<Type>>();
+  template <class Type> OX_INLINE u64 operator()(Type) const {
+    using Element = typename Type::Element;
+    return elementwise<Element>(a, b, [&](Element x, Element y) { return apply<Type>(arithmetic, x, y); });
+  }
+};
+
+struct Widen {
+  Word128 pack;
+  float weight;
+
+  template <class Type> OX_INLINE Total operator()(Type) const {
+    Total total = {};
+    if constexpr (Type::kIsNarrow) {
+      Type::widen_pack(pack, total.values);
+#pragma unroll
+      for (int i = 0; i < Type::kFloats; ++i) total.values[i] = Float32::mul(total.values[i], weight);
     }
+    return total;
+  }
+};
+
+struct Narrow {
+  const Total& total;
+
+  template <class Type> OX_INLINE Word128 operator()(Type) const {
+    if constexpr (Type::kIsNarrow) return Type::narrow_pack(total.values);
+    else return {};
   }
 };
 
@@ -27,35 +71,85 @@ struct Divide {
   template <class Float> OX_INLINE Word128 operator()(Float) const { return sum; }
 };
 
-// These two are out of line, since one copy for all callers shortens compilation.
+// These are out of line, since one copy for all callers shortens compilation.
 __device__ __noinline__ Word128 combine_any(u32 data_type, u32 arithmetic, Word128 a, Word128 b) {
-  return with_type(data_type, Combine{arithmetic, a, b});
+#pragma unroll 1
+  for (int half = 0; half < 2; ++half) a = {a.high, with_type(data_type, Combine{arithmetic, a.low, b.low})}, b.low = b.high;
+  return a;
 }
+
+__device__ __noinline__ Total widen_any(u32 data_type, Word128 pack, float weight) {
+  return with_type(data_type, Widen{pack, weight});
+}
+
+__device__ __noinline__ Word128 narrow_any(u32 data_type, Total total) { return with_type(data_type, Narrow{total}); }
 
 __device__ __noinline__ Word128 divide_any(u32 data_type, Word128 sum, int ranks) {
   return with_type(data_type, Divide{sum, ranks});
 }
 
-// Evaluates a job's terms: from the lowest bit, 1 for the next source and 0 for the operator, and a
-// last 1. A chain of sums stays in registers, and only a bushy reduction uses the stack.
-struct AnyShape {
-  // Sources load one at a time, beside the partial result.
-  static constexpr int kSources = 2;
-
-  template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {
-    const Launch& launch = batch.launch;
-    const Job& job = batch.job;
-    typename Batch::Value top = {}, stack[kStackDepth];
-    constexpr int kRows = sizeof(top) / sizeof(Word128);
-    int height = 0, source = 0;
-#pragma unroll 1
-    for (u64 terms = job.terms; terms != 1; ++source) {
-      auto value = batch.template load<1>(source)[0];
-      if (launch.arithmetic == kScaledSum && (job.input_sources >> source & 1)) {
-        const u64 scalar = __shfl_sync(kAllLanes, job.scalar, source);
+// A maximum or a minimum is exact, and never widens.
+OX_INLINE Total combine_wide(u32 arithmetic, Total a, Total b) {
 #pragma unroll
-        for (Word128& pack : value.row) pack = combine_any(launch.data_type, kProd, pack, {scalar, scalar});
+  for (int i = 0; i < 16; ++i)
+    a.values[i] = arithmetic == kProd ? Float32::mul(a.values[i], b.values[i]) : Float32::add(a.values[i], b.values[i]);
+  return a;
+}
+
+// A job's terms are, from the lowest bit, 1 for the next source and 0 for the operator, and a last 1.
+OX_INLINE int sources_in(u64 terms) { return __popcll(terms) - 1; }
+
+// Whether each source in turn is combined with the result of those before it.
+OX_INLINE bool is_chain(u64 terms) { return terms != 1 && (terms & 0x5555555555555554) == 0; }
+
+// Whether combining a job's packs as they are would round more than once.
+OX_INLINE bool must_widen(const Launch& launch, const Job& job) {
+  const bool is_exact = launch.arithmetic == kMax || launch.arithmetic == kMin;
+  return (kNarrowTypes >> launch.data_type & 1) && !is_exact && sources_in(job.terms) > (launch.arithmetic == kAverage ? 1 : 2);
+}
+
+// Visits a batch's sources in order, each with its weight. They load `kAtOnce` at a time, and then
+// move up in their registers, so that the visitor is compiled once.
+template <int kAtOnce, class Batch, class Visit> OX_INLINE void for_sources(const Batch& batch, Visit visit) {
+  const Launch& launch = batch.launch;
+  const int sources = sources_in(batch.job.terms);
+#pragma unroll 1
+  for (int source = 0; source < sources;) {
+    auto loaded = batch.template load<kAtOnce>(source, sources - source);
+#pragma unroll 1
+    do {
+      if (launch.arithmetic == kScaledSum && (batch.job.input_sources >> source & 1)) {
+        const u64 scalar = __shfl_sync(kAllLanes, batch.job.scalar, source);
+#pragma unroll
+        for (Word128& pack : loaded.value[0].row) pack = combine_any(launch.data_type, kProd, pack, {scalar, scalar});
       }
+      visit(loaded.value[0], source, launch.arithmetic == kAverage ? batch.weight(source) : 1.0f);
+#pragma unroll
+      for (int s = 1; s < kAtOnce; ++s) loaded.value[s - 1] = loaded.value[s];
+    } while (++source < sources && source % kAtOnce != 0);
+  }
+}
+
+template <class Batch> OX_INLINE auto completed(const Batch& batch, typename Batch::Value sum) {
+  if (batch.launch.arithmetic == kDividedSum && batch.job.completes) {
+#pragma unroll
+    for (Word128& pack : sum.row) pack = divide_any(batch.launch.data_type, pack, batch.launch.ranks);
+  }
+  return sum;
+}
+
+// Any reduction, on one row. A chain stays in registers, and only a bushy reduction uses the stack.
+template <int kAtOnce> struct AnyShape {
+  template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {
+    const u32 data_type = batch.launch.data_type, arithmetic = batch.launch.arithmetic;
+    const bool widens = must_widen(batch.launch, batch.job);
+    Total top = {}, stack[kStackDepth];
+    int height = 0;
+    u64 terms = batch.job.terms;
+    for_sources<kAtOnce>(batch, [&](const typename Batch::Value& packs, int source, float weight) {
+      Total value = {};
+      if (widens) value = widen_any(data_type, packs.row[0], weight);
+      else put_pack(value.values, packs.row[0]);
       terms >>= 1;
       if (terms & 1) {
         if (source > 0) stack[height++] = top;
@@ -63,17 +157,70 @@ struct AnyShape {
       }
 #pragma unroll 1
       while (!(terms & 1)) {
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) top.row[i] = combine_any(launch.data_type, launch.arithmetic, top.row[i], value.row[i]);
+        if (widens) top = combine_wide(arithmetic, top, value);
+        else put_pack(top.values, combine_any(data_type, arithmetic, pack_in(top.values), pack_in(value.values)));
         terms >>= 1;
         if (!(terms & 1)) value = top, top = stack[--height];
       }
-    }
-    if (launch.arithmetic == kDividedSum && job.completes) {
+    });
+    return completed(batch, {widens ? narrow_any(data_type, top) : pack_in(top.values)});
+  }
+};
+
+struct PlainCopy {
+  template <class Batch> static OX_INLINE auto reduce(const Batch& batch) { return batch.template load<1>(0).value[0]; }
+};
+
+// A chain on several rows. The sums of float32 and of 16-bit floats are in line, and no other chain widens.
+template <int kRows> struct Chain {
+  static constexpr int kAtOnce = 8 / kRows;
+
+  static OX_INLINE bool adds(const Launch& launch) {
+    return launch.arithmetic == kSum || launch.arithmetic == kScaledSum || launch.arithmetic == kAverage;
+  }
+
+  static OX_INLINE bool serves(const Launch& launch, const Job& job) {
+    const bool has_16_bits = launch.data_type == kF16 || launch.data_type == kBf16;
+    return is_chain(job.terms) && ((has_16_bits && adds(launch)) || !must_widen(launch, job));
+  }
+
+  template <class Type> static OX_INLINE void add(float (&totals)[kRows][8], const Packs<kRows>& packs, float weight) {
 #pragma unroll
-      for (Word128& pack : top.row) pack = divide_any(launch.data_type, pack, launch.ranks);
+    for (int i = 0; i < kRows; ++i) {
+      float values[8];
+      if constexpr (Type::kIsNarrow) Type::widen_pack(packs.row[i], values);
+      else put_pack(values, packs.row[i]);
+#pragma unroll
+      for (int j = 0; j < (Type::kIsNarrow ? 8 : 4); ++j)
+        totals[i][j] = Float32::add(totals[i][j], Type::kIsNarrow ? Float32::mul(values[j], weight) : values[j]);
     }
-    return top;
+  }
+
+  template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {
+    const Launch& launch = batch.launch;
+    const u32 summed_type = adds(launch) ? launch.data_type : ~0u;
+    // Adding to -0 changes no number.
+    float totals[kRows][8];
+#pragma unroll
+    for (int i = 0; i < kRows * 8; ++i) totals[i / 8][i % 8] = -0.0f;
+    for_sources<kAtOnce>(batch, [&](const typename Batch::Value& packs, int source, float weight) {
+      if (summed_type == kBf16) return add<BFloat16>(totals, packs, weight);
+      if (summed_type == kF16) return add<Float16>(totals, packs, weight);
+      if (summed_type == kF32) return add<Float32>(totals, packs, weight);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const Word128 pack = packs.row[i];
+        put_pack(totals[i], source == 0 ? pack : combine_any(launch.data_type, launch.arithmetic, pack_in(totals[i]), pack));
+      }
+    });
+    typename Batch::Value sum;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (summed_type == kBf16) sum.row[i] = BFloat16::narrow_pack(totals[i]);
+      else if (summed_type == kF16) sum.row[i] = Float16::narrow_pack(totals[i]);
+      else sum.row[i] = pack_in(totals[i]);
+    }
+    return completed(batch, sum);
   }
 };
 
@@ -84,6 +231,18 @@ template <class AnyWire, bool kIsDirect> struct GeneralKernel {
 
   static OX_INLINE bool table_fits(const Launch& launch) { return launch.table_fits; }
   static OX_INLINE bool scales(const Launch& launch) { return launch.arithmetic == kScaledSum; }
-  template <class Batch> static OX_INLINE auto reduce(u32, const Batch& batch) { return AnyShape::reduce(batch); }
-  static OX_INLINE bool bulk(const Launch& launch, Job& job) { return run_in_bulk<Wire, Op, AnyShape>(launch, job); }
+
+  template <int kRows, bool kRagged> static OX_INLINE auto reduce(u32, const Batch<Wire, Op, kRows, kRagged>& batch) {
+    return AnyShape<kRagged ? 1 : 4>::reduce(batch);
+  }
+
+  static OX_INLINE bool bulk(const Launch& launch, Job& job) {
+    const bool changes = scales(launch) || (launch.arithmetic == kDividedSum && job.completes);
+    // Flagged calls are short, so their jobs have few rows.
+    constexpr int kRows = Wire::kFlagged ? 2 : 4;
+    if (sources_in(job.terms) == 1 && !changes) run_batches<Wire, Op, PlainCopy, 2 * kRows>(launch, job);
+    else if (Chain<kRows>::serves(launch, job)) run_batches<Wire, Op, Chain<kRows>, kRows>(launch, job);
+    else return false;
+    return true;
+  }
 };

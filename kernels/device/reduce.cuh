@@ -1,7 +1,12 @@
-// Element types and operators. Each operation rounds to the element type, and none is contracted.
+// Element types and operators. No operation is contracted. A task reduces narrow floats, those of
+// 8 and 16 bits, as float32, and rounds its result once.
 
-template <class T> struct Integer {
+template <class T> struct Plain {
   using Element = T;
+  static constexpr bool kIsNarrow = false;
+};
+
+template <class T> struct Integer : Plain<T> {
   // Unsigned arithmetic wraps.
   static OX_INLINE T add(T a, T b) { return T(u64(a) + u64(b)); }
   static OX_INLINE T mul(T a, T b) { return T(u64(a) * u64(b)); }
@@ -9,16 +14,14 @@ template <class T> struct Integer {
   static OX_INLINE T min(T a, T b) { return a < b ? a : b; }
 };
 
-struct Float32 {
-  using Element = float;
+struct Float32 : Plain<float> {
   static OX_INLINE float add(float a, float b) { return __fadd_rn(a, b); }
   static OX_INLINE float mul(float a, float b) { return __fmul_rn(a, b); }
   static OX_INLINE float max(float a, float b) { return fmaxf(a, b); }
   static OX_INLINE float min(float a, float b) { return fminf(a, b); }
 };
 
-struct Float64 {
-  using Element = double;
+struct Float64 : Plain<double> {
   static OX_INLINE double add(double a, double b) { return __dadd_rn(a, b); }
   static OX_INLINE double mul(double a, double b) { return __dmul_rn(a, b); }
   static OX_INLINE double max(double a, double b) { return fmax(a, b); }
@@ -30,6 +33,25 @@ struct FloatPair { float low, high; };
 // Two narrow floats, computed as float32. That has enough bits for the result to round correctly.
 template <class Format, class Bits> struct NarrowPair {
   using Element = Bits;
+  static constexpr bool kIsNarrow = true;
+  // The pairs, and the floats, in 16 bytes.
+  static constexpr int kPairs = 16 / sizeof(Bits), kFloats = 2 * kPairs;
+
+  static OX_INLINE void widen_pack(Word128 pack, float* floats) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const FloatPair pair = Format::widen(Bits((i < kPairs / 2 ? pack.low : pack.high) >> i * 8 * sizeof(Bits) % 64));
+      floats[2 * i] = pair.low, floats[2 * i + 1] = pair.high;
+    }
+  }
+  static OX_INLINE u64 narrow_word(const float* floats) {
+    u64 word = 0;
+#pragma unroll
+    for (int i = 0; i < kPairs / 2; ++i) word |= u64(Format::narrow({floats[2 * i], floats[2 * i + 1]})) << i * 8 * sizeof(Bits);
+    return word;
+  }
+  static OX_INLINE Word128 narrow_pack(const float* floats) { return {narrow_word(floats), narrow_word(floats + kPairs)}; }
+
   template <float (*operation)(float, float)> static OX_INLINE Bits apply(Bits a, Bits b) {
     const FloatPair x = Format::widen(a), y = Format::widen(b);
     return Format::narrow({operation(x.low, y.low), operation(x.high, y.high)});
@@ -106,7 +128,7 @@ OX_FLOAT8(Float8E5M2, "e5m2x2")
 #endif
 
 // Applies an operation to each element of two 8-byte words.
-template <class Element, Element (*operation)(Element, Element)> OX_INLINE u64 elementwise(u64 a, u64 b) {
+template <class Element, class Operation> OX_INLINE u64 elementwise(u64 a, u64 b, Operation operation) {
   Element x[8 / sizeof(Element)], y[8 / sizeof(Element)];
   memcpy(x, &a, 8), memcpy(y, &b, 8);
 #pragma unroll
@@ -117,18 +139,30 @@ template <class Element, Element (*operation)(Element, Element)> OX_INLINE u64 e
 
 // An operator scales each input, combines values, and completes each full result.
 struct Copy {
-  static constexpr bool kScales = false, kCompletes = false;
+  static constexpr bool kScales = false, kAverages = false, kWidens = false, kCompletes = false;
 };
 
-template <class Type, typename Type::Element (*operation)(typename Type::Element, typename Type::Element)>
+template <class Format, typename Format::Element (*operation)(typename Format::Element, typename Format::Element),
+          float (*wide_operation)(float, float)>
 struct Operator : Copy {
-  static OX_INLINE u64 combine(u64 a, u64 b) { return elementwise<typename Type::Element, operation>(a, b); }
+  using Type = Format;
+  static constexpr bool kWidens = Type::kIsNarrow;
+  static OX_INLINE u64 combine(u64 a, u64 b) {
+    using Element = typename Type::Element;
+    return elementwise<Element>(a, b, [](Element x, Element y) { return operation(x, y); });
+  }
+  static OX_INLINE float combine_wide(float a, float b) { return wide_operation(a, b); }
 };
 
-template <class Type> struct Sum : Operator<Type, Type::add> {};
-template <class Type> struct Prod : Operator<Type, Type::mul> {};
-template <class Type> struct Max : Operator<Type, Type::max> {};
-template <class Type> struct Min : Operator<Type, Type::min> {};
+template <class Type> struct Sum : Operator<Type, Type::add, Float32::add> {};
+template <class Type> struct Prod : Operator<Type, Type::mul, Float32::mul> {};
+template <class Type> struct Max : Operator<Type, Type::max, Float32::max> {};
+template <class Type> struct Min : Operator<Type, Type::min, Float32::min> {};
+
+// Of narrow floats. Inputs travel as they are, and the task that first adds one scales it as float32.
+template <class Type> struct Average : Sum<Type> {
+  static constexpr bool kAverages = true;
+};
 
 template <class Type> struct ScaledSum : Sum<Type> {
   static constexpr bool kScales = true;

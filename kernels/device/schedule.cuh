@@ -353,7 +353,8 @@ template <class Kernel, bool kListed = false> class Block {
     // A spare lane repeats the first operand.
     const Operand* operands = operands_of(task);
     const bool has_source = job.lane < task.sources, has_sink = job.lane < task.sinks;
-    const Operand source = operands[has_source ? job.lane : 0], sink = operands[has_sink ? task.sources + job.lane : 0];
+    Operand source = operands[has_source ? job.lane : 0], sink = operands[has_sink ? task.sources + job.lane : 0];
+    job.is_unreduced = source.target >= kUnreduced, source.target %= kUnreduced;
     const auto offset_of = [&](Operand operand, u32& room) {
       const bool is_cell = operand.target % 4 >= kInbox;
       const u64 start = operand.index * launch.share_bytes + stretch.position;

@@ -22,6 +22,8 @@ struct Job {
   // The shape's terms, for the general kernel.
   u64 terms;
   bool completes;
+  // This lane's source is a rank's input, or a copy of one.
+  bool is_unreduced;
 #ifdef OX_TRACE
   // Nanoseconds spent on polls that failed.
   u32 polled = 0;
@@ -42,27 +44,44 @@ struct Stopwatch {
 };
 
 // A lane's packs in `kRows` rows.
-template <class Op, int kRows> struct Packs {
-  Word128 row[kRows];
+template <int kRows> struct Packs { Word128 row[kRows]; };
 
-  OX_INLINE Packs operator+(const Packs& other) const {
-    Packs result;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i)
-      result.row[i] = {Op::combine(row[i].low, other.row[i].low), Op::combine(row[i].high, other.row[i].high)};
-    return result;
+// One pack as an operand of `Op`.
+template <class Op> struct Term {
+  Word128 pack;
+
+  OX_INLINE Term operator+(Term other) const {
+    return {{Op::combine(pack.low, other.pack.low), Op::combine(pack.high, other.pack.high)}};
   }
+  OX_INLINE Word128 rounded() const { return pack; }
+};
+
+// The same as float32, for narrow floats.
+template <class Op> struct WideTerm {
+  float values[Op::Type::kFloats];
+
+  OX_INLINE WideTerm(Word128 pack, float weight) {
+    Op::Type::widen_pack(pack, values);
+    if constexpr (Op::kAverages) {
+#pragma unroll
+      for (float& value : values) value = Float32::mul(value, weight);
+    }
+  }
+
+  OX_INLINE WideTerm operator+(WideTerm other) const {
+#pragma unroll
+    for (int i = 0; i < Op::Type::kFloats; ++i) other.values[i] = Op::combine_wide(values[i], other.values[i]);
+    return other;
+  }
+  OX_INLINE Word128 rounded() const { return Op::Type::narrow_pack(values); }
 };
 
 // Up to `kRows` rows of a job, with all their loads in flight at once.
 // Only a ragged batch may meet unaligned buffers and partial packs.
 template <class Wire, class Op, int kRows, bool kRagged> class Batch {
  public:
-  using Value = Packs<Op, kRows>;
-  template <int kCount> struct Values {
-    Value value[kCount];
-    OX_INLINE const Value& operator[](int i) const { return value[i]; }
-  };
+  using Value = Packs<kRows>;
+  template <int kCount> struct Values { Value value[kCount]; };
 
   // The batch reaches from row `first` to byte `end`.
   OX_INLINE Batch(const Launch& launch, Job& job, u32 first, u32 end)
@@ -75,8 +94,44 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 
   OX_INLINE Value zeros() const { return {}; }
 
-  // Loads `kCount` sources, from number `first`.
-  template <int kCount> OX_INLINE Values<kCount> load(int first) const {
+  // What an average multiplies a source by. A partial sum is scaled already.
+  OX_INLINE float weight(int source) const {
+    return __shfl_sync(kAllLanes, job.is_unreduced ? __uint_as_float(launch.scalar) : 1.0f, source);
+  }
+
+  // Loaded sources of a reduction of `kSources`. Narrow floats widen only as they are combined, which
+  // leaves the registers to loads. Two that need no weight stay packed, since that rounds once too.
+  template <int kSources, int kCount> struct Terms {
+    Values<kCount> loaded;
+    float weights[kCount];
+
+    OX_INLINE auto operator()(int s, int row) const {
+      const Word128 pack = loaded.value[s].row[row];
+      if constexpr (Op::kWidens && kSources > (Op::kAverages ? 1 : 2)) return WideTerm<Op>(pack, weights[s]);
+      else return Term<Op>{pack};
+    }
+  };
+
+  template <int kSources, int kCount> OX_INLINE Terms<kSources, kCount> terms(int first) const {
+    static_assert(kCount == kSources || kRows == 1, "only one row keeps a partial result between loads");
+    Terms<kSources, kCount> terms = {load<kCount>(first)};
+    if constexpr (Op::kAverages && kSources > 1) {
+#pragma unroll
+      for (int s = 0; s < kCount; ++s) terms.weights[s] = weight(first + s);
+    }
+    return terms;
+  }
+
+  // Reduces and rounds one row after the other.
+  template <class Reduce> OX_INLINE Value by_rows(Reduce reduce) const {
+    Value result;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) result.row[i] = reduce(i).rounded();
+    return result;
+  }
+
+  // Loads `kCount` sources, from number `first`, of which only `left` may exist.
+  template <int kCount> OX_INLINE Values<kCount> load(int first, int left = kCount) const {
     Values<kCount> values = {};
     u64 address[kCount];
 #pragma unroll
@@ -87,7 +142,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
     } else {
 #pragma unroll
       for (int s = 0; s < kCount; ++s)
-        if (kCount == 1 || !(cells >> s & 1)) load_plain(values.value[s], address[s], first + s);
+        if (kCount == 1 || (!(cells >> s & 1) && (s == 0 || s < left))) load_plain(values.value[s], address[s], first + s);
       if (kCount > 1 && cells != 0) poll(values, address, first, cells);
     }
     if constexpr (Op::kScales) {
@@ -234,18 +289,21 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
   }
 };
 
+// Does a job's regular rows, up to `kRows` at a time.
+template <class Wire, class Op, class Shape, u32 kRows> OX_INLINE void run_batches(const Launch& launch, Job& job) {
+  const u32 rows = ::min(job.rows, kRows);
+  for (u32 row = job.part * rows; row * Wire::kRow < job.regular; row += job.parts * rows) {
+    const Batch<Wire, Op, kRows, false> batch(launch, job, row, ::min(job.regular, (row + rows) * Wire::kRow));
+    batch.store(Shape::reduce(batch));
+  }
+}
+
 // Does a job's regular rows several at a time, unless the shape's loads fill the registers anyway.
 template <class Wire, class Op, class Shape> OX_INLINE bool run_in_bulk(const Launch& launch, Job& job) {
   // Scaling needs registers of its own.
-  constexpr u32 kLoads = Op::kScales ? LL::kLoadsInFlight : Wire::kLoadsInFlight;
+  constexpr u32 kLoads = Op::kScales || Op::kAverages ? LL::kLoadsInFlight : Wire::kLoadsInFlight;
   constexpr u32 kRows = kLoads / (Shape::kSources + !Shape::kSources);
-  if constexpr (kRows > 1) {
-    const u32 rows = ::min(job.rows, kRows);
-    for (u32 row = job.part * rows; row * Wire::kRow < job.regular; row += job.parts * rows) {
-      const Batch<Wire, Op, kRows, false> batch(launch, job, row, ::min(job.regular, (row + rows) * Wire::kRow));
-      batch.store(Shape::reduce(batch));
-    }
-  }
+  if constexpr (kRows > 1) run_batches<Wire, Op, Shape, kRows>(launch, job);
   return kRows > 1;
 }
 

@@ -158,6 +158,29 @@ fn update(data_type: DataType, bytes: &mut [u8], mut new: impl FnMut(usize, u64)
     }
 }
 
+/// The type in which a rank reduces elements of `data_type`.
+pub(crate) fn accumulator(data_type: DataType) -> DataType {
+    match data_type.is_float() && data_type.size() < 4 {
+        true => DataType::F32,
+        false => data_type,
+    }
+}
+
+/// The elements as they are, or if the types differ, each times `weight` as the nearest float of type `to`.
+pub(crate) fn converted(bytes: &[u8], from: DataType, to: DataType, weight: f32) -> Vec<u8> {
+    if from == to {
+        return bytes.to_vec();
+    }
+    let mut result = vec![0; bytes.len() / from.size() * to.size()];
+    update(to, &mut result, |index, _| {
+        from_float(
+            to,
+            to_float(from, element(from, bytes, index)) * f64::from(weight),
+        )
+    });
+    result
+}
+
 pub(crate) fn is_nan(data_type: DataType, bits: u64) -> bool {
     data_type.is_float() && to_float(data_type, bits).is_nan()
 }
@@ -178,7 +201,8 @@ fn to_integer(data_type: DataType, bits: u64) -> i128 {
     }
 }
 
-fn to_float(data_type: DataType, bits: u64) -> f64 {
+/// The value of a float.
+pub fn to_float(data_type: DataType, bits: u64) -> f64 {
     match data_type {
         DataType::F16 => f16::from_bits(bits as u16).to_f64(),
         DataType::Bf16 => bf16::from_bits(bits as u16).to_f64(),
@@ -189,7 +213,8 @@ fn to_float(data_type: DataType, bits: u64) -> f64 {
     }
 }
 
-fn from_float(data_type: DataType, value: f64) -> u64 {
+/// The float nearest to `value`. A narrow one is reached by way of float32.
+pub fn from_float(data_type: DataType, value: f64) -> u64 {
     match data_type {
         DataType::F16 => f16::from_f32(value as f32).to_bits().into(),
         DataType::Bf16 => bf16::from_f32(value as f32).to_bits().into(),

@@ -5,8 +5,10 @@ use std::ops::Range;
 use fastrand::Rng;
 use oxccl::{Call, Collective};
 
+use crate::element::accumulator;
 use crate::interpreter::by_steps;
-use crate::{Case, Setup, Trial, Values, Work, by_definition};
+use crate::rounding::Rounding;
+use crate::{Case, Op, Setup, Trial, Values, Work, by_definition};
 
 impl Case {
     /// The case with data. The buffers lie in the same places for any seed.
@@ -48,7 +50,7 @@ impl Case {
     }
 
     /// Whether `rank` has an input, and an output.
-    fn uses(&self, rank: usize) -> (bool, bool) {
+    pub(crate) fn uses(&self, rank: usize) -> (bool, bool) {
         let fans_out = matches!(self.collective, Collective::Broadcast | Collective::Scatter);
         let has_both = !self.collective.has_root() || rank == self.root;
         (has_both || !fans_out, has_both || fans_out)
@@ -85,16 +87,26 @@ impl Case {
 
     fn results(&self, setup: &Setup, mut inputs: Vec<Vec<u8>>, prior: &[Vec<u8>]) -> Vec<Vec<u8>> {
         let Self { op, data_type, .. } = *self;
-        for (rank, input) in inputs.iter_mut().enumerate() {
-            op.scale(data_type, input, rank, setup.ranks);
+        let is_order_free = self.values == Values::Whole && self.collective != Collective::Custom;
+        let mut rounding = Rounding {
+            at_each_step: setup.literal,
+            weight: 1.0,
+        };
+        if op == Op::Avg && accumulator(data_type) != data_type && !setup.literal && !is_order_free
+        {
+            rounding.weight = (1.0 / setup.ranks as f64) as f32;
+        } else {
+            for (rank, input) in inputs.iter_mut().enumerate() {
+                op.scale(data_type, input, rank, setup.ranks);
+            }
         }
-        let mut results = if self.values == Values::Whole && self.collective != Collective::Custom {
+        let mut results = if is_order_free {
             by_definition(self, &inputs)
         } else {
             let [schedule] = &setup.schedules_for(self)[..] else {
                 panic!("{setup} does not fix the order of reduction");
             };
-            by_steps(schedule.schedule(), self, &inputs, prior)
+            by_steps(schedule.schedule(), self, &inputs, prior, rounding)
         };
         for result in &mut results {
             op.complete(data_type, result, setup.ranks);

@@ -1,4 +1,4 @@
-//! Runs a schedule's steps as written, on real values, one at a time.
+//! Runs a schedule's steps as written, one at a time, and notes what each chunk comes to hold.
 //!
 //! It shares nothing with the verifier's data flow or with the compiler, so it can judge both.
 
@@ -9,6 +9,7 @@ use oxccl::Collective;
 use oxccl::algorithms::{Block, Buffer, Location, Schedule, Step, StepKind};
 
 use crate::Case;
+use crate::rounding::{Rounding, Term, Terms};
 
 /// Each rank's output, given its input and what its output held before.
 pub(crate) fn by_steps(
@@ -16,6 +17,7 @@ pub(crate) fn by_steps(
     case: &Case,
     inputs: &[Vec<u8>],
     prior_outputs: &[Vec<u8>],
+    rounding: Rounding,
 ) -> Vec<Vec<u8>> {
     let chunks = schedule.share_chunks() as usize;
     let chunk_bytes = match schedule.collective {
@@ -24,43 +26,57 @@ pub(crate) fn by_steps(
     };
     let mut machine = Machine {
         schedule,
-        case,
-        chunk_bytes,
+        terms: Terms::default(),
         memory: Vec::new(),
         in_flight: HashMap::new(),
     };
+    let zeros = machine.terms.add(Term::Given(vec![0; chunk_bytes]));
     for (rank, program) in schedule.programs.iter().enumerate() {
-        let all_chunks = 2 * schedule.chunks + program.scratch_chunks;
-        let mut memory = vec![0; all_chunks as usize * chunk_bytes];
+        let mut memory = vec![zeros; (2 * schedule.chunks + program.scratch_chunks) as usize];
         // In place, the input takes the output's memory.
         for (buffer, data) in [(Buffer::Output, prior_outputs), (Buffer::Input, inputs)] {
             for (index, share) in data[rank].chunks(case.share_bytes()).enumerate() {
-                memory[machine.share(rank, buffer, index)].copy_from_slice(share);
+                let mut padded = share.to_vec();
+                padded.resize(chunks * chunk_bytes, 0);
+                for (at, bytes) in
+                    (machine.share(rank, buffer, index)).zip(padded.chunks(chunk_bytes))
+                {
+                    memory[at] = machine.terms.add(Term::Given(bytes.to_vec()));
+                }
             }
         }
         machine.memory.push(memory);
     }
     machine.run();
-    let output = |(rank, memory): (usize, &Vec<u8>)| {
-        let shares = 0..schedule.collective.output_shares(schedule.ranks());
-        let shares = shares.map(|index| &memory[machine.share(rank, Buffer::Output, index)]);
-        shares.collect::<Vec<_>>().concat()
+    let shares_of = |rank: usize| -> Vec<&[usize]> {
+        let shares = schedule.collective.output_shares(schedule.ranks());
+        let share = |index| &machine.memory[rank][machine.share(rank, Buffer::Output, index)];
+        (0..shares)
+            .filter(|_| case.uses(rank).1)
+            .map(share)
+            .collect()
     };
-    machine.memory.iter().enumerate().map(output).collect()
+    let outputs: Vec<_> = (0..schedule.ranks()).map(shares_of).collect();
+    let values = (machine.terms).evaluate(case, rounding, &outputs.concat().concat());
+    let bytes_of = |share: &&[usize]| {
+        let chunks: Vec<_> = share.iter().map(|&term| &values[term][..]).collect();
+        chunks.concat()[..case.share_bytes()].to_vec()
+    };
+    let output = |shares: &Vec<&[usize]>| shares.iter().map(bytes_of).collect::<Vec<_>>().concat();
+    outputs.iter().map(output).collect()
 }
 
 struct Machine<'a> {
     schedule: &'a Schedule,
-    case: &'a Case,
-    chunk_bytes: usize,
-    /// For each rank: input, output and scratch. Each share is padded to whole chunks.
-    memory: Vec<Vec<u8>>,
+    terms: Terms,
+    /// For each rank, the term in each chunk of input, output and scratch.
+    memory: Vec<Vec<usize>>,
     /// Messages by sender, receiver and channel.
-    in_flight: HashMap<(usize, usize, u32), VecDeque<Vec<u8>>>,
+    in_flight: HashMap<(usize, usize, u32), VecDeque<Vec<usize>>>,
 }
 
 impl Machine<'_> {
-    fn bytes(&self, rank: usize, first: Location, count: u32) -> Range<usize> {
+    fn chunks(&self, rank: usize, first: Location, count: u32) -> Range<usize> {
         let schedule = self.schedule;
         let (input_share, output_share) = schedule.collective.in_place_starts(rank);
         let start = match (first.buffer, schedule.out_of_place) {
@@ -70,15 +86,14 @@ impl Machine<'_> {
             (Buffer::Output, false) => output_share as u32 * schedule.share_chunks(),
             (Buffer::Scratch, _) => 2 * schedule.chunks,
         };
-        let start = (start + first.chunk) as usize * self.chunk_bytes;
-        start..start + count as usize * self.chunk_bytes
+        let start = (start + first.chunk) as usize;
+        start..start + count as usize
     }
 
-    /// A share without its padding.
     fn share(&self, rank: usize, buffer: Buffer, index: usize) -> Range<usize> {
-        let chunk = index as u32 * self.schedule.share_chunks();
-        let start = self.bytes(rank, Location { buffer, chunk }, 0).start;
-        start..start + self.case.share_bytes()
+        let count = self.schedule.share_chunks();
+        let chunk = index as u32 * count;
+        self.chunks(rank, Location { buffer, chunk }, count)
     }
 
     fn run(&mut self) {
@@ -108,15 +123,18 @@ impl Machine<'_> {
 
     /// Does nothing if the step's message has not come.
     fn try_step(&mut self, rank: usize, block: &Block, step: &Step) -> Option<()> {
-        let read =
-            |machine: &Self, at| machine.memory[rank][machine.bytes(rank, at, step.count)].to_vec();
+        let read = |machine: &Self, at| {
+            machine.memory[rank][machine.chunks(rank, at, step.count)].to_vec()
+        };
         let mut value = match step.kind {
             StepKind::Nop => return Some(()),
             StepKind::Send { src } | StepKind::Copy { src, .. } => read(self, src),
             StepKind::Reduce { dst, .. } => read(self, dst),
             _ => {
                 let connection = (block.recv?.index(), rank, block.channel);
-                self.in_flight.get_mut(&connection)?.pop_front()?
+                let sent = self.in_flight.get_mut(&connection)?.pop_front()?;
+                let received = |term| self.terms.add(Term::Received(term));
+                sent.into_iter().map(received).collect()
             }
         };
         if let StepKind::Reduce { src, .. }
@@ -124,12 +142,13 @@ impl Machine<'_> {
         | StepKind::RecvReduceCopy { src, .. }
         | StepKind::RecvReduceCopySend { src, .. } = step.kind
         {
-            let Case { op, data_type, .. } = *self.case;
-            op.combine(data_type, &mut value, &read(self, src));
+            for (term, other) in value.iter_mut().zip(read(self, src)) {
+                *term = self.terms.add(Term::Sum(*term, other));
+            }
         }
         if let Some(dst) = step.kind.destination() {
-            let bytes = self.bytes(rank, dst, step.count);
-            self.memory[rank][bytes].copy_from_slice(&value);
+            let chunks = self.chunks(rank, dst, step.count);
+            self.memory[rank][chunks].copy_from_slice(&value);
         }
         if step.kind.sends() {
             let connection = (rank, block.send?.index(), block.channel);

@@ -1,11 +1,12 @@
-//! With the settings of deterministic inference, a row's bits depend neither on how many rows travel
-//! with it nor on where it stands.
+//! A row's bits depend neither on how many rows travel with it nor on where it stands: by default on
+//! one node, where they are also rounded once, and with the settings of deterministic inference.
 
 use std::collections::BTreeSet;
 
-use half::bf16;
-use oxccl::{Call, Collective, Communicator, DataType, Protocol, Settings};
-use oxccl_tests::{Arena, Backend, Case, Links, base_settings, in_processes, local_settings};
+use oxccl::{Call, Collective, Communicator, DataType, Kernels, Protocol, ReduceOp, Settings};
+use oxccl_tests::{
+    Arena, Backend, Case, Links, base_settings, from_float, in_processes, local_settings, to_float,
+};
 
 type Variables<'a> = &'a [(&'a str, &'a str)];
 
@@ -38,6 +39,7 @@ const WIDTH: usize = 1027;
 const BATCHES: [usize; 5] = [1, 2, 7, 32, 300];
 
 on_both_backends!(
+    the_defaults_round_once_and_give_one_result,
     inference_settings_give_one_result,
     trees_on_one_node_give_one_result_with_any_protocol_and_blocks,
 );
@@ -53,44 +55,71 @@ fn settings(variables: Variables) -> Settings {
     settings
 }
 
-/// Values whose sums round, so that another order gives other bits.
-fn row(rank: usize) -> Vec<f32> {
-    let mut rng = fastrand::Rng::with_seed(rank as u64);
-    (0..WIDTH).map(|_| rng.f32() / 3.0 - 0.1).collect()
+/// What a test reduces.
+#[derive(Clone, Copy, Debug)]
+struct Sum {
+    data_type: DataType,
+    op: ReduceOp,
+    /// About the size of an input.
+    size: f64,
 }
 
-fn encode(value: f32, data_type: DataType) -> Vec<u8> {
-    match data_type {
-        DataType::F32 => value.to_ne_bytes().into(),
-        _ => bf16::from_f32(value).to_ne_bytes().into(),
+impl Sum {
+    fn of(data_type: DataType) -> Self {
+        let (op, size) = (ReduceOp::Sum, 1.0);
+        Self {
+            data_type,
+            op,
+            size,
+        }
     }
-}
 
-fn assert_is_the_sum(result: &[u8], data_type: DataType, ranks: usize) {
-    let rows: Vec<_> = (0..ranks).map(row).collect();
-    for (index, bytes) in result.chunks(result.len() / WIDTH).enumerate() {
-        let (value, tolerance) = match data_type {
-            DataType::F32 => (f32::from_ne_bytes(bytes.try_into().unwrap()), 1e-6),
-            _ => (bf16::from_ne_bytes(bytes.try_into().unwrap()).into(), 0.03),
+    /// The bits of values whose sums round, so that another order gives other bits.
+    fn row(self, rank: usize) -> Vec<u64> {
+        let mut rng = fastrand::Rng::with_seed(rank as u64);
+        let element = |_| from_float(self.data_type, (rng.f64() / 3.0 - 0.1) * self.size);
+        (0..WIDTH).map(element).collect()
+    }
+
+    /// For each element of `result`: its error, and that of the float nearest to the float64 result.
+    fn errors(self, result: &[u8], ranks: usize) -> Vec<(f64, f64)> {
+        let Self { data_type, op, .. } = self;
+        let rows: Vec<_> = (0..ranks).map(|rank| self.row(rank)).collect();
+        let divisor = if op == ReduceOp::Avg { ranks } else { 1 };
+        let errors = |(index, bytes): (usize, &[u8])| {
+            let terms = rows.iter().map(|row| to_float(data_type, row[index]));
+            let exact = terms.sum::<f64>() / divisor as f64;
+            let error = |bits| (to_float(data_type, bits) - exact).abs();
+            let found = (bytes.iter().rev()).fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+            (error(found), error(from_float(data_type, exact)))
         };
-        let sum: f32 = rows.iter().map(|row| row[index]).sum();
-        assert!((value - sum).abs() < tolerance, "{value} is not {sum}");
+        result
+            .chunks(data_type.size())
+            .enumerate()
+            .map(errors)
+            .collect()
+    }
+
+    /// Whether all elements are as near as can be, but for the errors of float32.
+    fn is_rounded_once(self, result: &[u8], ranks: usize) -> bool {
+        let mut errors = self.errors(result, ranks).into_iter();
+        errors.all(|(error, least)| error <= least + 1e-7 * ranks as f64 * self.size)
     }
 }
 
-/// The most distinct rows that any of this process's `ranks` gets, over batches of all sizes.
-fn distinct_results(
+/// The distinct rows that each of this process's `ranks` gets, over `batches` of several sizes.
+fn results(
     backend: Backend,
     ranks: &mut [Communicator],
-    collective: Collective,
-    data_type: DataType,
-) -> usize {
-    let count = ranks[0].ranks();
+    (collective, sum): (Collective, Sum),
+    batches: &[usize],
+) -> Vec<BTreeSet<Vec<u8>>> {
+    let (count, Sum { data_type, op, .. }) = (ranks[0].ranks(), sum);
     let mut seen = vec![BTreeSet::new(); ranks.len()];
-    for rows in BATCHES {
+    for &rows in batches {
         let load = |rank: &Communicator| {
-            let values = row(rank.rank()).into_iter();
-            let row: Vec<_> = values.flat_map(|it| encode(it, data_type)).collect();
+            let bytes = |bits: u64| bits.to_le_bytes().into_iter().take(data_type.size());
+            let row: Vec<_> = sum.row(rank.rank()).into_iter().flat_map(bytes).collect();
             let input = row.repeat(rows * collective.shares(count));
             let mut memory = Arena::new(backend, input.len() + rows * row.len());
             memory.write(0, &input);
@@ -102,6 +131,7 @@ fn distinct_results(
                 input: memory.address(0, 0),
                 output: memory.address(*start, 0),
                 data_type,
+                op,
                 ..Case::new(collective, rows * WIDTH).call(0)
             };
             // SAFETY: the memory has both buffers, and outlives the wait below.
@@ -115,8 +145,26 @@ fn distinct_results(
             }
         }
     }
+    seen
+}
+
+/// The most distinct rows that any of this process's `ranks` gets, over batches of all sizes.
+fn distinct_results(
+    backend: Backend,
+    ranks: &mut [Communicator],
+    collective: Collective,
+    data_type: DataType,
+) -> usize {
+    let sum = Sum::of(data_type);
+    let seen = results(backend, ranks, (collective, sum), &BATCHES);
+    let tolerance = if data_type == DataType::F32 {
+        1e-6
+    } else {
+        0.03
+    };
     for result in seen.iter().flatten() {
-        assert_is_the_sum(result, data_type, count);
+        let errors = sum.errors(result, ranks[0].ranks());
+        assert!(errors.iter().all(|errors| errors.0 < tolerance));
     }
     seen.iter().map(BTreeSet::len).max().unwrap()
 }
@@ -141,6 +189,92 @@ fn connect(backend: Backend, ranks: usize, variables: Variables) -> Vec<Communic
         None => Communicator::on_host(ranks, &settings),
     };
     made.unwrap()
+}
+
+/// All rows that any rank gets from an all-reduce or a reduce-scatter.
+fn all_results(
+    backend: Backend,
+    ranks: &mut [Communicator],
+    sum: Sum,
+    batches: &[usize],
+) -> BTreeSet<Vec<u8>> {
+    let of = |&collective| results(backend, ranks, (collective, sum), batches);
+    REDUCTIONS[..2].iter().flat_map(of).flatten().collect()
+}
+
+/// It takes the general kernel, which saves a hundred compilations. `rounding.rs` shows that the
+/// specialised ones give the same bits.
+fn the_defaults_round_once_and_give_one_result(backend: Backend) {
+    let _turn = backend.reserve_for_processes();
+    let average = |data_type, size| Sum {
+        data_type,
+        op: ReduceOp::Avg,
+        size,
+    };
+    let sums = [
+        Sum::of(DataType::Bf16),
+        Sum::of(DataType::F32),
+        Sum::of(DataType::F8E5M2),
+        // Subnormal inputs, and inputs whose sum the type cannot hold.
+        average(DataType::F16, 1e-5),
+        average(DataType::F16, 2e5),
+        average(DataType::F8E4M3, 8.0),
+    ];
+    let protocols = Protocol::ALL.map(|protocol| ("NCCL_PROTO", protocol.name()));
+    let others = [
+        ("NCCL_ALGO", "allreduce:oneshot"),
+        ("NCCL_ALGO", "allpairs"),
+        ("NCCL_ALGO", ""),
+    ];
+    for count in [2, 3, 4, 7, 8] {
+        let mut seen = sums.map(|_| BTreeSet::new());
+        for variable in protocols.into_iter().chain(others) {
+            let mut ranks = connect(backend, count, &[variable]);
+            (ranks.iter_mut()).for_each(|rank| rank.use_kernels(Kernels::General));
+            for (&sum, seen) in sums.iter().zip(&mut seen) {
+                seen.extend(all_results(backend, &mut ranks, sum, &[1, 19]));
+                let is_right = seen.iter().all(|row| sum.is_rounded_once(row, count));
+                assert!(
+                    is_right && seen.len() == 1,
+                    "{} results of {sum:?} on {count} ranks, {variable:?}",
+                    seen.len()
+                );
+            }
+        }
+    }
+    // These inputs do show a second rounding.
+    let mut ring = connect(backend, 3, &[("NCCL_ALGO", "Ring")]);
+    let rows = all_results(backend, &mut ring, sums[0], &[1]);
+    assert!(rows.iter().all(|row| !sums[0].is_rounded_once(row, 3)));
+}
+
+#[test]
+fn beyond_32_ranks_the_defaults_still_give_one_result() {
+    let (mut seen, sum) = (BTreeSet::new(), Sum::of(DataType::Bf16));
+    for algorithms in ["", "allreduce:oneshot", "allpairs"] {
+        let variables = [("NCCL_ALGO", algorithms), ("NCCL_MAX_CTAS", "1")];
+        let mut ranks = connect(Backend::Host, 35, &variables);
+        seen.extend(all_results(Backend::Host, &mut ranks, sum, &[1, 3]));
+    }
+    assert_eq!(seen.len(), 1);
+}
+
+#[test]
+fn no_size_leads_the_defaults_to_a_ring_or_a_tree_on_one_node() {
+    for count in [2, 3, 4, 7, 8] {
+        let rank = connect(Backend::Host, count, &[]).remove(0);
+        for (collective, power) in
+            (0..31).flat_map(|power| [0, 1].map(|it| (REDUCTIONS[it], power)))
+        {
+            let choice = rank
+                .explain(&Case::new(collective, 1 << power).call(0))
+                .unwrap();
+            assert!(
+                ["oneshot", "allpairs"].contains(&&*choice.algorithm),
+                "{choice:?}"
+            );
+        }
+    }
 }
 
 fn inference_settings_give_one_result(backend: Backend) {

@@ -64,6 +64,7 @@ mod plugin;
 mod processes;
 mod random_schedules;
 mod resources;
+mod rounding;
 mod scalars;
 mod selection;
 mod settings;

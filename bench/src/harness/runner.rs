@@ -257,7 +257,8 @@ impl<'a> Harness<'a> {
         let mut wrong = 0;
         for _ in 0..checks {
             self.trials += 1;
-            let trial = Trial::new(job, self.sweep.schedule.as_deref(), self.trials);
+            let schedule = (self.sweep.schedule.as_deref()).zip(Some(self.sweep.settings.literal));
+            let trial = Trial::new(job, schedule, self.trials);
             let trial = trial.of_ranks(self.sweep.local_ranks());
             self.machine.fill(&trial)?;
             self.run(implementation, &batch, 1)?;

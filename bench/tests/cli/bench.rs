@@ -102,6 +102,23 @@ fn a_custom_schedule_is_checked_against_its_data_flow() {
 }
 
 #[test]
+fn the_check_of_a_custom_schedule_rounds_where_the_call_does() {
+    let shell = Shell::new();
+    let add = |step| {
+        format!(
+            r#"<step s="{step}" type="re" srcbuf="i" srcoff="2" dstbuf="o" dstoff="0" cnt="1" depid="-1" hasdep="0"/>"#
+        )
+    };
+    let (start, end) = (include_str!("fixtures/accumulate.xml").rsplit_once("</tb>")).unwrap();
+    let sums: String = (2..6).map(add).collect();
+    shell.write("long.xml", &format!("{start}{sums}</tb>{end}"));
+    for flag in ["", "--literal"] {
+        let command = format!("bench custom --schedule long.xml --sizes 30K -n 1 -d all {flag}");
+        assert_all_right(&shell.ok(command.trim_end()), 12);
+    }
+}
+
+#[test]
 fn sizes_step_and_round_as_in_nccl_tests() {
     let shell = Shell::new();
     for (flags, sizes) in [

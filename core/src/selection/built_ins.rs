@@ -12,14 +12,39 @@ use crate::settings::{FixedOrder, logging};
 use crate::{Call, Collective, Error, Family, Protocol, lock};
 
 impl Selector {
+    /// The built-ins that a call's options may select.
     pub(super) fn built_ins(&self, call: &Call) -> Result<Vec<Arc<Candidate>>, Error> {
-        (self.algorithms(call.collective).into_iter())
-            .map(|algorithm| self.built_in(algorithm, call))
-            .collect()
+        self.candidates(self.algorithms(call.collective), call)
     }
 
-    /// The built-ins that the cost model may choose from.
-    pub(super) fn algorithms(&self, collective: Collective) -> Vec<Algorithm> {
+    pub(super) fn candidates(
+        &self,
+        algorithms: Vec<Algorithm>,
+        call: &Call,
+    ) -> Result<Vec<Arc<Candidate>>, Error> {
+        let candidate = |algorithm| self.built_in(algorithm, call);
+        algorithms.into_iter().map(candidate).collect()
+    }
+
+    /// The built-ins that the cost model, or a tuner, chooses from.
+    ///
+    /// On one node, all-reduce and reduce-scatter keep to those that add all inputs on one rank, in
+    /// rank order. These round once, and give an element the same bits in any call and at any place.
+    pub(super) fn default_algorithms(&self, collective: Collective) -> Vec<Algorithm> {
+        let mut algorithms = self.algorithms(collective);
+        if matches!(
+            collective,
+            Collective::AllReduce | Collective::ReduceScatter
+        ) && self.topology.nodes.members().len() == 1
+            && algorithms.contains(&Algorithm::AllPairs)
+        {
+            algorithms.retain(|it| matches!(it, Algorithm::AllPairs | Algorithm::OneShot));
+        }
+        algorithms
+    }
+
+    /// The built-ins that the settings and the nodes leave.
+    fn algorithms(&self, collective: Collective) -> Vec<Algorithm> {
         let mut algorithms = self.allowed(collective);
         let nodes = &self.topology.nodes;
         // With one level of nodes, the hierarchical algorithm is the same as all pairs.

@@ -186,7 +186,7 @@ impl Selector {
     ) -> Result<Selection, Error> {
         let candidates = match loaded {
             Some(candidate) => vec![candidate.clone()],
-            None => self.built_ins(call)?,
+            None => self.candidates(self.default_algorithms(call.collective), call)?,
         };
         let selections = self.fastest_of_each(&candidates, call).into_iter();
         match selections.min_by(|a, b| a.microseconds.total_cmp(&b.microseconds)) {

@@ -39,7 +39,7 @@ impl Selector {
 
     pub(crate) fn search_space(&self, call: &Call) -> Result<SearchSpace, Error> {
         let mut space = SearchSpace::default();
-        for algorithm in self.algorithms(call.collective) {
+        for algorithm in self.default_algorithms(call.collective) {
             let schedule = self.generate(algorithm, call)?.schedule().clone();
             space.built_ins.push((algorithm.name().into(), schedule));
             let candidate = self.built_in(algorithm, call)?;

@@ -29,30 +29,62 @@ macro_rules! integers {
 integers!(i8, u8, i32, u32, i64, u64);
 
 macro_rules! floats {
-    ($($type:ty: $wide:ty, $widen:expr, $narrow:expr;)*) => {$(
+    ($($type:ty),*) => {$(
         impl Element for $type {
-            fn add(self, other: Self) -> Self { $narrow($widen(self) + $widen(other)) }
-            fn mul(self, other: Self) -> Self { $narrow($widen(self) * $widen(other)) }
+            fn add(self, other: Self) -> Self { self + other }
+            fn mul(self, other: Self) -> Self { self * other }
             // As on the GPU, -0 is below +0.
             fn larger(self, other: Self) -> Self {
-                let (a, b): ($wide, $wide) = ($widen(self), $widen(other));
-                $narrow(if a == b && a.is_sign_negative() { b } else if a == b { a } else { a.max(b) })
+                if self != other { self.max(other) } else if self.is_sign_negative() { other } else { self }
             }
             fn smaller(self, other: Self) -> Self {
-                let (a, b): ($wide, $wide) = ($widen(self), $widen(other));
-                $narrow(if a == b && a.is_sign_positive() { b } else if a == b { a } else { a.min(b) })
+                if self != other { self.min(other) } else if self.is_sign_positive() { other } else { self }
             }
-            fn divide(self, ranks: u32) -> Self { $narrow($widen(self) / ranks as $wide) }
+            fn divide(self, ranks: u32) -> Self { self / ranks as Self }
         }
     )*};
 }
-floats! {
-    f32: f32, std::convert::identity, std::convert::identity;
-    f64: f64, std::convert::identity, std::convert::identity;
-    f16: f32, f16::to_f32, f16::from_f32;
-    bf16: f32, bf16::to_f32, bf16::from_f32;
-    F8E4M3: f32, |value: F8E4M3| value.to_f32(), F8E4M3::from_f32;
-    F8E5M2: f32, |value: F8E5M2| value.to_f32(), F8E5M2::from_f32;
+floats!(f32, f64);
+
+/// Turns narrow floats into float32, each times `weight`.
+pub(super) fn widen(data_type: DataType, narrow: &[u8], wide: &mut [u8], weight: f32) {
+    match data_type {
+        DataType::F16 => convert(narrow, wide, |value: f16| value.to_f32() * weight),
+        DataType::Bf16 => convert(narrow, wide, |value: bf16| value.to_f32() * weight),
+        DataType::F8E4M3 => convert(narrow, wide, |value: F8E4M3| value.to_f32() * weight),
+        _ => convert(narrow, wide, |value: F8E5M2| value.to_f32() * weight),
+    }
+}
+
+/// Rounds float32 to narrow floats.
+pub(super) fn round(data_type: DataType, wide: &[u8], narrow: &mut [u8]) {
+    match data_type {
+        DataType::F16 => convert(wide, narrow, f16::from_f32),
+        DataType::Bf16 => convert(wide, narrow, bf16::from_f32),
+        DataType::F8E4M3 => convert(wide, narrow, F8E4M3::from_f32),
+        _ => convert(wide, narrow, F8E5M2::from_f32),
+    }
+}
+
+/// Converts as many elements as both slices hold.
+fn convert<A: Pod, B: Pod>(from: &[u8], to: &mut [u8], change: impl Fn(A) -> B) {
+    let from = from.chunks_exact(size_of::<A>());
+    for (from, to) in from.zip(to.chunks_exact_mut(size_of::<B>())) {
+        to.copy_from_slice(bytes_of(&change(pod_read_unaligned(from))));
+    }
+}
+
+/// Multiplies values by the scalar that `word` starts with, and rounds the products.
+pub(super) fn scale(data_type: DataType, values: &mut [u8], word: u64) {
+    if !data_type.is_narrow() {
+        return update(data_type, values, Update::Scale(word));
+    }
+    let (mut scalar, mut wide) = ([0; 4], [0; 1024]);
+    widen(data_type, &word.to_le_bytes(), &mut scalar, 1.0);
+    for values in values.chunks_mut(wide.len() / 4 * data_type.size()) {
+        widen(data_type, values, &mut wide, f32::from_ne_bytes(scalar));
+        round(data_type, &wide, values);
+    }
 }
 
 /// One change to every element of some values.
@@ -63,6 +95,7 @@ pub(super) enum Update<'a> {
     Divide(u32),
 }
 
+/// Narrow floats must have been widened.
 pub(super) fn update(data_type: DataType, values: &mut [u8], update: Update) {
     let update_as = match data_type {
         DataType::I8 => update_as::<i8>,
@@ -71,12 +104,10 @@ pub(super) fn update(data_type: DataType, values: &mut [u8], update: Update) {
         DataType::U32 => update_as::<u32>,
         DataType::I64 => update_as::<i64>,
         DataType::U64 => update_as::<u64>,
-        DataType::F16 => update_as::<f16>,
-        DataType::F32 => update_as::<f32>,
         DataType::F64 => update_as::<f64>,
-        DataType::Bf16 => update_as::<bf16>,
-        DataType::F8E4M3 => update_as::<F8E4M3>,
-        DataType::F8E5M2 => update_as::<F8E5M2>,
+        DataType::F32 | DataType::F16 | DataType::Bf16 | DataType::F8E4M3 | DataType::F8E5M2 => {
+            update_as::<f32>
+        }
     };
     update_as(values, update);
 }

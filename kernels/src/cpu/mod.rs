@@ -222,9 +222,7 @@ unsafe fn begin<'a>(
         mesh,
         plan,
         protocol: prepared.protocol,
-        operator: plan
-            .reduces
-            .then(|| Operator::new(buffers.data_type, buffers.op)),
+        operator: plan.operator(Operator::new(buffers.data_type, buffers.op)),
         launch,
         tracks: RefCell::new(tracks.collect()),
         start,

@@ -2,7 +2,7 @@
 
 use oxccl_transports::access;
 
-use super::arithmetic::{Update, update};
+use super::arithmetic::{Update, round, scale, update, widen};
 use super::wire::{FlaggedCell, Word};
 use crate::launch::schedule::{Launch, Tiling};
 use crate::plan::table::{Operand, place};
@@ -15,7 +15,12 @@ const BATCH_BYTES: usize = 112 * 128;
 
 /// The values of a reduction in progress.
 #[derive(Default)]
-pub(super) struct Registers(Vec<Vec<u8>>);
+pub(super) struct Registers {
+    /// The operands that wait for the operator. Narrow floats are here as float32.
+    stack: Vec<Vec<u8>>,
+    /// A source as it was read, or the result.
+    packed: Vec<u8>,
+}
 
 /// One rank's addresses and scalar.
 #[derive(Clone, Copy)]
@@ -99,49 +104,33 @@ impl Job<'_> {
         shape: &Shape,
         (sources, sinks): (&[Operand], &[Operand]),
         completes: bool,
-        Registers(registers): &mut Registers,
+        registers: &mut Registers,
     ) {
         let arithmetic = self.operator.map(|operator| operator.arithmetic);
-        let apply = |values: &mut [u8], change: Update| {
-            if let Some(operator) = self.operator {
-                update(operator.data_type, values, change);
-            }
-        };
-        let scales = arithmetic == Some(Arithmetic::ScaledSum);
-        let unchanged = match (sources, scales) {
-            (&[source], false) => self.plain_address(source),
+        let unchanged = match sources {
+            &[source] if arithmetic != Some(Arithmetic::ScaledSum) => self.plain_address(source),
             _ => None,
         };
-        if registers.len() <= sources.len() {
-            registers.resize(sources.len() + 1, vec![0; BATCH_BYTES]);
-        }
         for offset in (0..self.length).step_by(BATCH_BYTES) {
             let bytes = BATCH_BYTES.min(self.length - offset);
-            let (mut height, mut sources) = (0, sources.iter());
-            for term in &shape.0 {
-                if *term == Term::Source
-                    && let Some(&source) = sources.next()
-                {
-                    let values = &mut registers[height][..bytes];
-                    // SAFETY: the caller's promise.
-                    unsafe { self.locate(source).read(offset, values) };
-                    if scales && source.place() == place::INPUT {
-                        apply(values, Update::Scale(self.peers[source.peer()].scalar));
-                    }
-                    height += 1;
-                } else if let (Some(arithmetic), [.., a, b]) =
-                    (arithmetic, &mut registers[..height])
-                {
-                    apply(&mut a[..bytes], Update::Combine(arithmetic, &b[..bytes]));
-                    height -= 1;
-                }
+            // SAFETY: the caller's promise.
+            let read =
+                |source, values: &mut Vec<u8>| unsafe { self.read(source, offset, bytes, values) };
+            match (sources, self.operator) {
+                (&[source], _) => read(source, &mut registers.packed),
+                ([_, ..], Some(operator)) => self.reduce(operator, shape, sources, read, registers),
+                _ => registers.packed = vec![0; bytes],
             }
-            let result = &mut registers[0][..bytes];
-            if height == 0 {
-                result.fill(0);
-            }
-            if completes && arithmetic == Some(Arithmetic::DividedSum) {
-                apply(result, Update::Divide(self.launch.ranks));
+            let result = &mut registers.packed;
+            if let Some(operator) = self.operator
+                && completes
+                && operator.arithmetic == Arithmetic::DividedSum
+            {
+                update(
+                    operator.data_type,
+                    result,
+                    Update::Divide(self.launch.ranks),
+                );
             }
             for &sink in sinks {
                 if unchanged.is_none() || unchanged != self.plain_address(sink) {
@@ -149,6 +138,61 @@ impl Job<'_> {
                     unsafe { self.locate(sink).write(offset, result) };
                 }
             }
+        }
+    }
+
+    /// Reads `bytes` of a source, and applies a rank's scalar to its input.
+    unsafe fn read(&self, source: Operand, offset: usize, bytes: usize, values: &mut Vec<u8>) {
+        values.resize(bytes, 0);
+        // SAFETY: the caller's promise.
+        unsafe { self.locate(source).read(offset, values) };
+        if let Some(operator) = self.operator
+            && operator.arithmetic == Arithmetic::ScaledSum
+            && source.place() == place::INPUT
+        {
+            scale(operator.data_type, values, self.peers[source.peer()].scalar);
+        }
+    }
+
+    /// Reduces two sources or more into `packed`.
+    fn reduce(
+        &self,
+        Operator {
+            data_type,
+            arithmetic,
+        }: Operator,
+        shape: &Shape,
+        sources: &[Operand],
+        read: impl Fn(Operand, &mut Vec<u8>),
+        Registers { stack, packed }: &mut Registers,
+    ) {
+        stack.resize(stack.len().max(sources.len()), Vec::new());
+        let (mut height, mut sources) = (0, sources.iter());
+        for term in &shape.0 {
+            if *term == Term::Source
+                && let Some(&source) = sources.next()
+            {
+                let top = &mut stack[height];
+                height += 1;
+                if !data_type.is_narrow() {
+                    read(source, top);
+                    continue;
+                }
+                let weight = match arithmetic == Arithmetic::Average && source.is_unreduced() {
+                    true => f32::from_bits(self.launch.scalar as u32),
+                    false => 1.0,
+                };
+                read(source, packed);
+                top.resize(packed.len() / data_type.size() * size_of::<f32>(), 0);
+                widen(data_type, packed, top, weight);
+            } else if let [.., a, b] = &mut stack[..height] {
+                update(data_type, a, Update::Combine(arithmetic, b));
+                height -= 1;
+            }
+        }
+        match data_type.is_narrow() {
+            true => round(data_type, &stack[0], packed),
+            false => std::mem::swap(&mut stack[0], packed),
         }
     }
 

@@ -65,7 +65,7 @@ impl KernelVariant {
         Self {
             shapes: plan.shapes.clone(),
             protocol,
-            operator: plan.reduces.then_some(operator),
+            operator: plan.operator(operator),
             padded: plan.summary.classes.custom,
             table_fits: plan.shared_memory().1,
         }
@@ -159,6 +159,7 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
         ("kInput", place::INPUT as usize),
         ("kInbox", place::INBOX as usize),
         ("kOutbox", place::OUTBOX as usize),
+        ("kUnreduced", Operand::UNREDUCED as usize),
         ("kNoEntry", Failure::NO_ENTRY.into()),
         ("kWrongCall", Failure::WRONG_CALL.into()),
         ("kNoExit", Failure::NO_EXIT.into()),
@@ -283,9 +284,11 @@ fn general_part(protocol: Protocol) -> String {
             arithmetic as u32
         );
     }
-    let mut cases = String::new();
+    let (mut cases, mut narrow_types) = (String::new(), 0);
     for data_type in DataType::ALL {
         let (number, element) = (data_type as u32, element_type(data_type, true));
+        let _ = writeln!(text, "constexpr u32 k{data_type:?} = {number};");
+        narrow_types |= u32::from(data_type.is_narrow()) << number;
         let (sm, case) = (
             data_type.oldest_architecture(),
             format!("case {number}: return visit({element}());"),
@@ -298,8 +301,9 @@ fn general_part(protocol: Protocol) -> String {
     let _ = write!(
         text,
         r#"constexpr int kStackDepth = {stack_depth};
+constexpr u32 kNarrowTypes = {narrow_types:#b};
 
-template <class Visit> OX_INLINE Word128 with_type(u32 data_type, Visit visit) {{
+template <class Visit> OX_INLINE auto with_type(u32 data_type, Visit visit) -> decltype(visit(Float32())) {{
   switch (data_type) {{
 {cases}    default: return {{}};
   }}

@@ -29,20 +29,25 @@ pub(super) fn shape_struct(index: usize, shape: &Shape) -> String {
         if next % set == 0 {
             for (level, partial) in stack.iter_mut().enumerate() {
                 let name = format!("partial{}_{level}", next / set);
-                let _ = writeln!(body, "    const auto {name} = {partial};");
+                // So many sources fill the registers with one row.
+                let value = partial.replace("row", "0");
+                let _ = writeln!(body, "    const auto {name} = {value};");
                 *partial = name;
             }
             let count = set.min(sources - next);
             let _ = writeln!(
                 body,
-                "    const auto in{} = batch.template load<{count}>({next});",
+                "    const auto in{} = batch.template terms<kSources, {count}>({next});",
                 next / set
             );
         }
-        stack.push(format!("in{}[{}]", next / set, next % set));
+        stack.push(format!("in{}({}, row)", next / set, next % set));
         next += 1;
     }
-    let result = stack.pop().unwrap_or("batch.zeros()".into());
+    let result = match stack.pop() {
+        Some(sum) => format!("batch.by_rows([&](int row) {{ return {sum}; }})"),
+        None => "batch.zeros()".into(),
+    };
     format!(
         "struct Shape{index} {{\n  static constexpr int kSources = {sources};\n  \
          template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {{\n\
@@ -89,10 +94,10 @@ mod tests {
         let expected = "struct Shape3 {
   static constexpr int kSources = 10;
   template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {
-    const auto in0 = batch.template load<8>(0);
-    const auto partial1_0 = in0[0] + in0[1] + (in0[2] + in0[3]) + in0[4] + in0[5] + in0[6] + in0[7];
-    const auto in1 = batch.template load<2>(8);
-    return partial1_0 + in1[0] + in1[1];
+    const auto in0 = batch.template terms<kSources, 8>(0);
+    const auto partial1_0 = in0(0, 0) + in0(1, 0) + (in0(2, 0) + in0(3, 0)) + in0(4, 0) + in0(5, 0) + in0(6, 0) + in0(7, 0);
+    const auto in1 = batch.template terms<kSources, 2>(8);
+    return batch.by_rows([&](int row) { return partial1_0 + in1(0, row) + in1(1, row); });
   }
 };
 

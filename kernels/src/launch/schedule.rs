@@ -140,6 +140,7 @@ pub struct Prepared {
     ordered_in_place: [bool; 2],
     is_direct_in_place: bool,
     reduces: bool,
+    scales_first: bool,
     /// Where the cut puts the data. Calls with equal terms can differ in that, once buffers are mapped.
     arrangement: u64,
 }
@@ -199,6 +200,7 @@ impl Prepared {
             ordered_in_place: [cut, fallback].map(|cut| plan.form(cut.protocol).orders_ticks(true)),
             is_direct_in_place: plan.is_direct_in_place(),
             reduces: plan.reduces,
+            scales_first: plan.scales_first,
             arrangement,
         }
     }
@@ -235,10 +237,12 @@ impl Prepared {
     }
 
     pub(crate) fn with(&self, buffers: &Buffers) -> Launch {
+        let operator =
+            Operator::new(buffers.data_type, buffers.op).scaling_first(self.scales_first);
         let mut launch = Launch {
             input: buffers.input,
             output: buffers.output,
-            scalar: scalar_word(buffers.data_type, buffers.op, self.launch.ranks as usize),
+            scalar: scalar_word(operator, buffers.op, self.launch.ranks as usize),
             vetoes: buffers.veto(self.is_direct_in_place).into(),
             views: buffers.views.unwrap_or_default(),
             ..self.launch
@@ -247,7 +251,6 @@ impl Prepared {
             (launch.scalar_at, launch.scalar_bytes) = (address, buffers.data_type.size() as u64);
         }
         if self.reduces {
-            let operator = Operator::new(buffers.data_type, buffers.op);
             launch.data_type = operator.data_type as u32;
             launch.arithmetic = operator.arithmetic as u32;
         }

@@ -18,6 +18,7 @@ impl Plan {
         let flow = verified.dataflow();
         let (summary, shapes, [staged, direct]) = run(flow, literal, Goal::Tables);
         Self {
+            scales_first: literal || summary.classes.custom,
             summary,
             shapes,
             reduces: FlowProperties::of(flow).reduces,

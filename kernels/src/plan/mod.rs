@@ -25,6 +25,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 use oxccl_algorithms::Rank;
+use oxccl_algorithms::dataflow::ValueId;
 
 pub use cut::{Cut, Extent};
 pub use origins::SourceStep;
@@ -41,6 +42,9 @@ pub struct Plan {
     pub(crate) summary: PlanSummary,
     pub(crate) shapes: Vec<Shape>,
     pub(crate) reduces: bool,
+    /// Whether an average scales its inputs before it moves them, as MSCCL does. A literal plan does,
+    /// and a custom one, in which an input can reach an output without a sum.
+    pub(crate) scales_first: bool,
     pub(crate) staged: Form,
     direct: Option<Form>,
     /// The steps behind the tasks of the staged form and the direct one, if calls are traced.
@@ -59,6 +63,17 @@ impl Plan {
             true => operator.data_type.oldest_architecture(),
             false => DataType::U8.oldest_architecture(),
         }
+    }
+
+    /// What the plan does for a call with `operator`, if it reduces.
+    pub(crate) fn operator(&self, operator: Operator) -> Option<Operator> {
+        (self.reduces).then(|| operator.scaling_first(self.scales_first))
+    }
+
+    /// The values that tasks store, and so round to the element type. Merged chunks are left out.
+    pub fn stored_values(&self) -> impl Iterator<Item = ValueId> {
+        let tables = self.staged.tables.iter();
+        tables.flat_map(|table| table.results.iter().flatten().copied())
     }
 
     pub(crate) fn form(&self, protocol: Protocol) -> &Form {

@@ -34,7 +34,7 @@ device_struct! {
     #[repr(align(8))]
     #[derive(PartialEq, Eq, Hash)]
     pub(crate) struct Operand {
-        /// The peer, which may be the rank itself, times 4, plus the place.
+        /// The peer, which may be the rank itself, times 4, plus the place, plus perhaps `UNREDUCED`.
         target: u32,
         /// The share or the cell.
         index: u32,
@@ -61,13 +61,25 @@ device_struct! {
 }
 
 impl Operand {
+    /// Marks a source that is a rank's input, or a copy of one. An average has yet to scale it.
+    pub(crate) const UNREDUCED: u32 = 1 << 31;
+
     pub(crate) fn new(peer: usize, place: u32, index: u32) -> Self {
         let target = peer as u32 * 4 + place;
         Self { target, index }
     }
 
+    pub(crate) fn marked(self, is_unreduced: bool) -> Self {
+        let target = self.target + Self::UNREDUCED * u32::from(is_unreduced);
+        Self { target, ..self }
+    }
+
+    pub(crate) fn is_unreduced(self) -> bool {
+        self.target >= Self::UNREDUCED
+    }
+
     pub(crate) fn peer(self) -> usize {
-        self.target as usize / 4
+        (self.target % Self::UNREDUCED) as usize / 4
     }
 
     pub(crate) fn place(self) -> u32 {

@@ -76,6 +76,13 @@ impl DataType {
     }
 }
 
+impl DataType {
+    /// Whether it is a float of 8 or 16 bits, which a task reduces as float32.
+    pub(crate) fn is_narrow(self) -> bool {
+        self.is_float() && self.size() < 4
+    }
+}
+
 impl fmt::Display for DataType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
@@ -130,7 +137,7 @@ pub enum ReduceOp {
     Min,
     /// Floats: the sum of each input times 1/ranks. Integers: the sum divided by ranks, toward zero.
     Avg,
-    /// The sum of each rank's input times that rank's own scalar.
+    /// The sum of each rank's input times that rank's own scalar. Each product rounds to the type.
     PreMulSum(Scalar),
     /// The same, with the scalar at this address of the backend's memory. It has the call's type,
     /// and is read when the call runs. Only `Communicator::enqueue` accepts it.

@@ -12,19 +12,22 @@ pub(crate) enum Arithmetic {
     Prod,
     Max,
     Min,
-    /// Multiplies each input by its rank's scalar.
+    /// Multiplies each input by its rank's scalar, and rounds the product, where the input is read.
     ScaledSum,
+    /// Of narrow floats: multiplies each input by 1/ranks as float32, where it is first added.
+    Average,
     /// Divides each complete sum by the rank count.
     DividedSum,
 }
 
 impl Arithmetic {
-    pub(crate) const ALL: [Self; 6] = [
+    pub(crate) const ALL: [Self; 7] = [
         Self::Sum,
         Self::Prod,
         Self::Max,
         Self::Min,
         Self::ScaledSum,
+        Self::Average,
         Self::DividedSum,
     ];
 }
@@ -45,6 +48,7 @@ impl Operator {
             ReduceOp::Max => Arithmetic::Max,
             ReduceOp::Min => Arithmetic::Min,
             ReduceOp::Avg if !data_type.is_float() => Arithmetic::DividedSum,
+            ReduceOp::Avg if data_type.is_narrow() => Arithmetic::Average,
             ReduceOp::Avg | ReduceOp::PreMulSum(_) | ReduceOp::PreMulSumAt(_) => {
                 Arithmetic::ScaledSum
             }
@@ -53,6 +57,15 @@ impl Operator {
             data_type,
             arithmetic,
         }
+    }
+
+    /// The same, but an average scales and rounds each input where it is read if `scales_first`.
+    pub(crate) fn scaling_first(self, scales_first: bool) -> Self {
+        let arithmetic = match self.arithmetic {
+            Arithmetic::Average if scales_first => Arithmetic::ScaledSum,
+            other => other,
+        };
+        Self { arithmetic, ..self }
     }
 }
 
@@ -68,7 +81,11 @@ impl DataType {
 
 /// What a rank multiplies its input by, repeated to fill 8 bytes. A scalar that is still to be
 /// read counts as the number 1, so that multiplying by it repeats it.
-pub(crate) fn scalar_word(data_type: DataType, op: ReduceOp, ranks: usize) -> u64 {
+pub(crate) fn scalar_word(operator: Operator, op: ReduceOp, ranks: usize) -> u64 {
+    let data_type = match operator.arithmetic {
+        Arithmetic::Average => DataType::F32,
+        _ => operator.data_type,
+    };
     let reciprocal = 1.0 / ranks as f64;
     let bits: u64 = match (op, data_type) {
         (ReduceOp::PreMulSum(scalar), _) => scalar.bits(),

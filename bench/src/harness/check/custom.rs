@@ -1,7 +1,10 @@
 //! The outputs of a `custom` schedule, found by evaluating its data flow.
 
+use std::collections::{HashMap, HashSet};
+
 use oxccl::algorithms::Verified;
-use oxccl::algorithms::dataflow::Origin;
+use oxccl::algorithms::dataflow::{Origin, ValueId};
+use oxccl::tools::Plan;
 
 use super::number;
 use super::trial::{PERIOD, Part, Tiling, Trial};
@@ -11,7 +14,7 @@ use crate::harness::job::Job;
 pub(super) fn outputs(
     trial: &mut Trial,
     job: &Job,
-    file: &Verified,
+    (file, literal): (&Verified, bool),
     inputs: &[Tiling],
     priors: &[Tiling],
 ) -> Vec<Vec<Part>> {
@@ -21,23 +24,39 @@ pub(super) fn outputs(
     let len = job.count / schedule.chunks as usize;
     let period = len.clamp(1, PERIOD);
 
-    // `None` stands for a value that depends on unwritten scratch.
+    let (data_type, wide) = (job.data_type, number::accumulator(job.data_type));
+    let stored: Option<HashSet<_>> =
+        (wide != data_type).then(|| Plan::new(file, literal).stored_values().collect());
+    // The sums that stay in the accumulator's type, until their one use.
+    let mut unrounded: HashMap<ValueId, Vec<u64>> = HashMap::new();
+    // `None` stands for one of those, or for a value that depends on unwritten scratch.
     let mut values: Vec<Option<Tiling>> = Vec::with_capacity(dataflow.values.len());
-    for value in &dataflow.values {
+    for (id, value) in (0..).map(ValueId).zip(&dataflow.values) {
         let rank = value.rank.index();
         values.push(match value.origin {
             Origin::Input(chunk) => Some(inputs[rank].skip(chunk as usize * len)),
             Origin::PriorOutput(chunk) => Some(priors[rank].skip(chunk as usize * len)),
             Origin::Undefined => None,
             Origin::Received(sent) => values[sent.index()],
-            Origin::Sum(a, b) => values[a.index()].zip(values[b.index()]).map(|(a, b)| {
-                let sum = |index| {
-                    let (a, b) = (trial.element(a, index), trial.element(b, index));
-                    number::combine(job.data_type, job.operator, a, b)
-                };
-                let table: Vec<_> = (0..period).map(sum).collect();
-                trial.add(table)
-            }),
+            Origin::Sum(a, b) => {
+                let [a, b] = [a, b].map(|operand| {
+                    unrounded.remove(&operand).or_else(|| {
+                        let tiling = values[operand.index()]?;
+                        let widened =
+                            |at| number::convert(trial.element(tiling, at), data_type, wide);
+                        Some((0..period).map(widened).collect())
+                    })
+                });
+                a.zip(b).and_then(|(a, b)| {
+                    let pairs = a.into_iter().zip(b);
+                    let sums = pairs.map(|(a, b)| number::combine(wide, job.operator, a, b));
+                    if stored.as_ref().is_some_and(|stored| !stored.contains(&id)) {
+                        unrounded.insert(id, sums.collect());
+                        return None;
+                    }
+                    Some(trial.add(sums.map(|sum| number::convert(sum, wide, data_type))))
+                })
+            }
         });
     }
 

@@ -38,8 +38,9 @@ fn uneven_outputs(job: &Job, traffic: Traffic, inputs: &[Tiling]) -> Vec<Vec<Par
 }
 
 impl Trial {
-    /// A trial with data of its own for each `seed`. Only `custom` looks at `schedule`.
-    pub fn new(job: &Job, schedule: Option<&Verified>, seed: u64) -> Self {
+    /// A trial with data of its own for each `seed`. Only `custom` looks at `schedule`, which comes
+    /// with whether it runs literally.
+    pub fn new(job: &Job, schedule: Option<(&Verified, bool)>, seed: u64) -> Self {
         let mut trial = Self {
             data_type: job.data_type,
             tables: Vec::new(),
@@ -47,7 +48,7 @@ impl Trial {
             expectations: Vec::new(),
             first_rank: 0,
         };
-        let custom = schedule.filter(|file| file.schedule().collective == Collective::Custom);
+        let custom = schedule.filter(|(file, _)| file.schedule().collective == Collective::Custom);
         let period = job.input_len().clamp(1, PERIOD);
         let mut sources = |first: usize| -> Vec<_> {
             let table = |source| (0..period).map(move |i| pattern::input(job, seed, source, i));

@@ -67,6 +67,22 @@ fn decode(data_type: DataType, bits: u64) -> Number {
     }
 }
 
+/// The type in which a rank reduces elements of `data_type`.
+pub fn accumulator(data_type: DataType) -> DataType {
+    match data_type.is_float() && data_type.size() < 4 {
+        true => DataType::F32,
+        false => data_type,
+    }
+}
+
+/// A float as the nearest one of type `to`. An integer stays as it is.
+pub fn convert(bits: u64, from: DataType, to: DataType) -> u64 {
+    match decode(from, bits) {
+        Number::Float(value) => encode(to, value),
+        Number::Integer(_) => bits,
+    }
+}
+
 /// The value, then its bits.
 pub fn show(data_type: DataType, bits: u64) -> String {
     match decode(data_type, bits) {
@@ -100,21 +116,23 @@ pub fn combine(data_type: DataType, operator: Operator, a: u64, b: u64) -> u64 {
     }
 }
 
-/// The reduction of one element from each rank, in rank order.
+/// The reduction of one element from each rank, in rank order. Narrow floats are rounded once.
 pub fn reduce(data_type: DataType, operator: Operator, inputs: &[u64]) -> u64 {
-    let times = |a, b| combine(data_type, Operator::Prod, a, b);
+    let wide = accumulator(data_type);
+    let times = |a, b| combine(wide, Operator::Prod, a, b);
     let scaled = inputs
         .iter()
+        .map(|&input| convert(input, data_type, wide))
         .enumerate()
-        .map(|(rank, &input)| match operator {
-            Operator::MulSum => times(input, multiplier(data_type, rank)),
+        .map(|(rank, input)| match operator {
+            Operator::MulSum => times(input, multiplier(wide, rank)),
             Operator::Avg if data_type.is_float() => {
-                times(input, encode(data_type, 1.0 / inputs.len() as f64))
+                times(input, encode(wide, 1.0 / inputs.len() as f64))
             }
             _ => input,
         });
-    let result = scaled.reduce(|a, b| combine(data_type, operator, a, b));
-    let result = result.unwrap_or(0);
+    let result = scaled.reduce(|a, b| combine(wide, operator, a, b));
+    let result = convert(result.unwrap_or(0), wide, data_type);
     match (operator, decode(data_type, result)) {
         (Operator::Avg, Number::Integer(sum)) => {
             (sum / inputs.len() as i128) as u64 & mask(data_type)

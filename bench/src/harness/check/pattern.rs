@@ -43,7 +43,7 @@ pub fn input(job: &Job, seed: u64, source: usize, index: usize) -> u64 {
             _ => sign,
         },
         Operator::MulSum => term(limit / 2, ranks, sign),
-        // Scaled inputs are rounded, so only a sum of two is free of order.
+        // Scaled inputs and their sums may be rounded, so only a sum of two stays within the tolerance.
         Operator::Avg if tolerance(job) > 0 => term(limit, 2, 1.0),
         Operator::Avg | Operator::Sum => term(limit, ranks, sign),
     };

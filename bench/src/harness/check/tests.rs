@@ -118,7 +118,7 @@ fn an_output_off_the_root_must_stay_untouched() {
     assert!(text.starts_with("rank 0, unused output index 4:"), "{text}");
 }
 
-/// Reduces scaled inputs pairwise, starting from rank `first`: as unlike rank order as can be.
+/// Reduces scaled inputs pairwise from rank `first`, rounding at each step as NCCL does.
 fn reduce_as_tree(job: &Job, inputs: &[u64], first: usize) -> u64 {
     let combine = |operator, a, b| number::combine(job.data_type, operator, a, b);
     let scale = |rank| match job.operator {
@@ -163,9 +163,9 @@ fn float_results_ignore_order_but_need_every_rank() {
                     .collect();
                 let result = number::reduce(data_type, operator, &inputs);
                 let rank = index % ranks;
-                assert_eq!(
-                    reduce_as_tree(&job, &inputs, rank),
-                    result,
+                assert!(
+                    reduce_as_tree(&job, &inputs, rank).abs_diff(result)
+                        <= pattern::tolerance(&job),
                     "{job:?} {inputs:x?}"
                 );
 

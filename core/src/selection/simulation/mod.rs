@@ -48,7 +48,7 @@ pub struct Forecast {
     pub bytes: u64,
     /// The schedule itself.
     pub schedule: Prediction,
-    /// Each built-in that the library would consider.
+    /// Each built-in that the settings allow, whether or not the library would choose it by itself.
     pub built_ins: Vec<Prediction>,
     /// The microseconds that wires and memory need for any schedule. A custom collective has none.
     pub lower_bound: Option<f64>,

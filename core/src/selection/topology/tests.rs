@@ -155,9 +155,10 @@ fn gpus_on_nvswitches_keep_their_order_and_talk_to_all() {
 fn a_ring_crosses_between_two_pcie_islands_once_each_way() {
     let topology = Node::with_two_islands().alone(&MIXED, Level::Pxb);
     assert_eq!(topology.nodes(), [[0, 2, 4, 6, 1, 3, 5, 7]]);
+    // The ring would be faster, but would round at every hop.
     assert_eq!(
         choices(&topology, false, LinkKind::Tcp, &[&[][..]; 8])[1],
-        "ring"
+        "allpairs"
     );
     assert_eq!(topology.p2p_obstacle(0, 2), None);
     let obstacle = topology.p2p_obstacle(0, 1).unwrap();

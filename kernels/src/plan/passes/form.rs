@@ -33,6 +33,7 @@ impl Form {
         let mut cells: HashMap<(usize, usize), u32> = HashMap::new();
         let mut sources = vec![Vec::new(); graph.tasks.len()];
         let mut sinks = vec![Vec::new(); graph.tasks.len()];
+        let mut copies_input = vec![false; graph.tasks.len()];
         for (index, task) in graph.tasks.iter().enumerate() {
             let (rank, depth) = (task.rank.index(), depths[index]);
             for &source in &task.sources {
@@ -40,7 +41,12 @@ impl Form {
                     let from = graph[producer].rank.index();
                     note_result(&mut tables, (from, depths[producer.0]), (rank, depth));
                 }
-                sources[index].push(match source {
+                let is_unreduced = match source {
+                    Source::Buffer(location) => location.place == place::INPUT,
+                    Source::Staged(from) | Source::Delivered(from, _) => copies_input[from.0],
+                };
+                copies_input[index] = is_unreduced && task.copied().is_some();
+                let operand = match source {
                     Source::Buffer(location) | Source::Delivered(_, location) => {
                         access(&mut tables, rank, location)
                     }
@@ -52,7 +58,8 @@ impl Form {
                         sinks[producer.0].push(Operand::new(rank, place::OUTBOX, *count - 1));
                         Operand::new(from, place::INBOX, *count - 1)
                     }
-                });
+                };
+                sources[index].push(operand.marked(is_unreduced));
             }
             sinks[index].extend(
                 task.outputs
