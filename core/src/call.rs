@@ -121,7 +121,9 @@ impl Call {
             input: self.input,
             output: self.output,
             in_place,
+            bytes: [input, output].map(|buffer| buffer.end - buffer.start),
             views: None,
+            stale_word: 0,
             data_type: self.data_type,
             op: self.op,
         })

@@ -8,8 +8,6 @@ pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub(crate) const ABANDON_WAIT: Duration = Duration::from_millis(500);
 /// Aborted kernels end well within this time, unless something else holds up their stream.
 pub(crate) const ABORTED_KERNEL_WAIT: Duration = Duration::from_secs(1);
-/// How long a call waits for the program's work on its stream, so that a kernel can be loaded.
-pub(crate) const DRAIN_WAIT: Duration = Duration::from_millis(250);
 /// How long a departed rank's last data may take to arrive. A longer wait for it will never end.
 pub(crate) const DEPARTED_PEER_WAIT: Duration = Duration::from_secs(2);
 

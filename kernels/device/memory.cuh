@@ -99,6 +99,9 @@ OX_INLINE void admit_next_kernel() {
 #endif
 }
 
+// Whether a graph has found other memory under its buffers than its peers have mapped.
+OX_INLINE bool is_stale(u64 stale_word) { return stale_word != 0 && load64(stale_word) != 0; }
+
 OX_INLINE u64 nanoseconds() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

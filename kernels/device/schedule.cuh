@@ -120,7 +120,8 @@ template <class Kernel, bool kListed = false> class Block {
 #else
       const Word128 cells = route;
 #endif
-      peers[peer] = {seen_by(peer, launch.input, launch.views[0]), seen_by(peer, launch.output, launch.views[1]),
+      const bool vetoes = Kernel::kDirect && peer != launch.rank && (launch.vetoes || is_stale(launch.stale_word));
+      peers[peer] = {vetoes ? kVeto : seen_by(peer, launch.input, launch.views[0]), seen_by(peer, launch.output, launch.views[1]),
                      cells.low + fifo, cells.high + fifo, own_scalar(), route.low + signals, route.high + signals};
     }
   }
@@ -236,7 +237,7 @@ template <class Kernel, bool kListed = false> class Block {
     for_my_peers([&](u32 peer) {
       if (peer == launch.rank) return;
       const Peer ours = peers[peer];
-      store128(ours.signals_out + words, flagged(launch.vetoes ? kVeto : ours.input, flags));
+      store128(ours.signals_out + words, flagged(ours.input, flags));
       store128(ours.signals_out + words + 16, flagged(ours.output, flags));
       store128(ours.signals_out + words + 32, flagged(ours.scalar, flags));
       store128(ours.signals_out + words + 48, flagged(call_hash(), flags));
@@ -255,9 +256,9 @@ template <class Kernel, bool kListed = false> class Block {
           // The buffers of another call could be shorter than ours.
           met = unflagged(their_hash) == call_hash();
           if (!met) timeout.fail(kWrongCall, peer, 0);
+          vetoed |= peers[peer].input == kVeto || unflagged(input) == kVeto;
           peers[peer].input = unflagged(input), peers[peer].output = unflagged(output);
           peers[peer].scalar = unflagged(scalar);
-          vetoed |= unflagged(input) == kVeto;
           break;
         }
         met = !timeout.expires(kNoEntry, peer, 0);

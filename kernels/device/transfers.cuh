@@ -96,7 +96,7 @@ class Part {
       subqueue.stage = kPosted;
     }
     if (message.sends) return take_address(admits);
-    return subqueue.stage == kPosted ? send_address() : await_sender();
+    return subqueue.stage == kPosted ? send_address(group) : await_sender();
 #endif
   }
 
@@ -216,12 +216,12 @@ class Part {
   // After a veto the other channels still answer, or the next address could replace one that is unread.
   OX_INLINE bool streams(u64 address) const { return address == kVeto && subqueue.channel * message.ring_part_bytes < message.bytes; }
 
-  OX_INLINE Outcome send_address() {
+  OX_INLINE Outcome send_address(const Group& group) {
     const u64 made = load64(ours + kChannelAddressesSent);
-    const u64 word = thread == 1 ? message.bytes : message.recv_address;
+    const u64 address = is_stale(group.stale_word) ? kVeto : message.recv_address, word = thread == 1 ? message.bytes : address;
     if (thread < 2) store128(theirs + kChannelRecvAddress + thread * 16, flagged(word, flags_of(made + 1)));
     count(kChannelAddressesSent, made);
-    subqueue.stage = streams(message.recv_address) ? kStreaming : kAddressSent;
+    subqueue.stage = streams(address) ? kStreaming : kAddressSent;
     return kMoved;
   }
 

@@ -13,6 +13,10 @@ pub(crate) const CACHE_LOCK_POLL: Duration = Duration::from_millis(10);
 
 /// How long a graph capture or a `prepare` waits for earlier calls to end, so that a kernel can load.
 pub(crate) const IDLE_WAIT: Duration = Duration::from_secs(1);
+/// How long a plain call waits for the program's work to end, for the same purpose.
+pub(crate) const DRAIN_WAIT: Duration = Duration::from_millis(250);
+/// A probe that takes longer has had to wait for other work.
+pub(crate) const PROBE_LIMIT: Duration = Duration::from_millis(2);
 pub(crate) const IDLE_POLL: Duration = Duration::from_micros(100);
 
 /// The bounds on one sleep of a CPU rank that waits for its peers.

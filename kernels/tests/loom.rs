@@ -62,7 +62,9 @@ fn check(collective: Collective, protocol: Protocol, calls: usize, (count, slice
                     input,
                     output,
                     in_place: false,
+                    bytes: [0; 2],
                     views: None,
+                    stale_word: 0,
                     data_type: DataType::U8,
                     op: ReduceOp::Sum,
                 };

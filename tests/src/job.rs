@@ -12,7 +12,7 @@ use crate::{Backend, local_settings, pass_in_processes};
 /// The links between a team's processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Links {
-    /// `p2p`, with plain buffers.
+    /// `p2p`, with buffers that stay unmapped.
     P2p,
     /// `p2p`, with buffers from oxccl's allocator.
     Shared,
@@ -64,7 +64,8 @@ impl Links {
         settings.interfaces = local_settings().interfaces;
         settings.verbs.enabled = false;
         match self {
-            Self::P2p | Self::Shared => {}
+            Self::P2p => (settings.local_register, settings.graph_register) = (false, false),
+            Self::Shared => {}
             Self::Host => settings.p2p_links = false,
             Self::Tcp => settings.host_id = Some(rank.to_string()),
             Self::Mixed => settings.host_id = Some((rank % 2).to_string()),

@@ -1,10 +1,12 @@
 //! While one call waits for its peer, the process can do everything else.
 
+use std::fs::DirEntry;
 use std::time::{Duration, Instant};
 use std::{slice, thread};
 
+use oxccl::cudarc::driver::sys;
 use oxccl::{Allocation, Collective, Communicator, Kernels};
-use oxccl_tests::{Arena, Backend, Case, Op, Setup, Source, Team, Trial};
+use oxccl_tests::{Arena, Backend, Case, ForeignKernel, Op, Setup, Source, Team, Trial};
 use tempfile::TempDir;
 
 /// A team with the default kernels, of which only the general ones have been compiled.
@@ -57,16 +59,14 @@ fn transfer(from: usize, bytes: usize) -> Trial {
     Trial::of_message(2, from, 1 - from, bytes)
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn first_calls_run_while_a_receive_waits_and_get_their_kernels_afterwards() {
+/// Makes first calls until their kernels are compiled. They must be loaded only after `release`, which
+/// ends the wait that `begin` has begun.
+fn check_first_calls<T>(begin: impl FnOnce() -> T, release: impl FnOnce(T)) {
     Backend::Gpu.in_new_process(|| {
         let (mut team, setup, cache) = team_with_empty_cache(2);
         let sum = Case::new(Collective::AllReduce, 5000);
         let trials = [sum, Case { op: Op::Max, ..sum }].map(|case| case.trial(&setup, 1));
-        let mut receive = HalfMade::new(&transfer(1, 4 << 20));
-        receive.issue(0, 2);
-        let start = Instant::now();
+        let (waiting, start) = (begin(), Instant::now());
         let mut run_until = |is_done: &dyn Fn(u64) -> bool| loop {
             let before = team.ranks[0].general_calls();
             team.run(&trials).unwrap();
@@ -82,11 +82,55 @@ fn first_calls_run_while_a_receive_waits_and_get_their_kernels_afterwards() {
         };
         run_until(&|_| kernels().count() == trials.len());
         run_until(&|general| {
-            assert_eq!(general, 2, "a kernel was loaded while a call waited");
+            assert_eq!(general, 2, "a kernel was loaded while another waited");
             true
         });
-        receive.complete(3);
+        release(waiting);
         run_until(&|general| general == 0);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn first_calls_run_while_a_receive_waits_and_get_their_kernels_afterwards() {
+    let post = || {
+        let mut receive = HalfMade::new(&transfer(1, 4 << 20));
+        receive.issue(0, 2);
+        receive
+    };
+    check_first_calls(post, |mut receive| receive.complete(3));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn first_calls_run_while_another_librarys_kernel_waits_for_a_later_launch() {
+    let start = || {
+        let kernel = ForeignKernel::load();
+        kernel.start();
+        kernel
+    };
+    check_first_calls(start, |kernel| assert!(kernel.was_still_waiting()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn plain_calls_leave_a_capture_on_another_stream_whole() {
+    Backend::Gpu.in_new_process(|| {
+        let (mut team, setup, cache) = team_with_empty_cache(2);
+        let trial = Case::new(Collective::AllReduce, 5000).trial(&setup, 1);
+        let (stream, start) = (&Backend::Gpu.streams()[5], Instant::now());
+        (stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)).unwrap();
+        let is_cubin = |file: DirEntry| file.path().extension().is_some_and(|it| it == "cubin");
+        let mut calls_with_a_kernel = 0;
+        while calls_with_a_kernel < 5 {
+            team.run(slice::from_ref(&trial)).unwrap();
+            calls_with_a_kernel +=
+                u32::from(cache.path().read_dir().unwrap().flatten().any(is_cubin));
+            assert!(start.elapsed() < Duration::from_secs(60));
+            thread::sleep(Duration::from_millis(20));
+        }
+        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        stream.end_capture(flags).unwrap();
     });
 }
 

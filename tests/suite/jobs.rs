@@ -31,7 +31,7 @@ in_jobs!(conform, Host:
 mod gpu_mps {
     use std::slice;
 
-    use oxccl::{Collective, Protocol};
+    use oxccl::{Call, Collective, Protocol};
     use oxccl_tests::{Arena, Case, Links, PROCESSES, Source, Team, as_job, own_rank};
 
     use super::*;
@@ -51,7 +51,7 @@ mod gpu_mps {
 
     #[test]
     #[ignore = "needs a GPU and MPS"]
-    fn calls_are_direct_only_while_all_buffers_are_registered() {
+    fn without_automatic_mapping_calls_are_direct_only_while_all_buffers_are_registered() {
         const BYTES: usize = 256 << 20;
         let (backend, links) = (Backend::Gpu, Some(Links::P2p));
         let setup = Scope { backend, links }.setup(PROCESSES, Source::Any, None);
@@ -64,11 +64,19 @@ mod gpu_mps {
                 assert_eq!(team.run(slice::from_ref(&trial)), Ok(()));
                 team.ranks[0].staged_calls()
             };
-            let protocol = |team: &Team| team.ranks[0].explain(&case.call(0)).unwrap().protocol;
-            assert_eq!(vetoes_after_a_call(&mut team), 0);
-            assert_ne!(protocol(&team), Protocol::Direct);
+            let protocol = |team: &Team| {
+                let address = team.arena.address(0, 0);
+                let call = Call {
+                    input: address,
+                    output: address,
+                    ..case.call(0)
+                };
+                team.ranks[0].explain(&call).unwrap().protocol
+            };
+            assert_eq!(vetoes_after_a_call(&mut team), 1);
+            assert_eq!(protocol(&team), Protocol::Simple);
             // New memory may get the old address, where peers must not find the old pages.
-            for round in 0..3 {
+            for round in 1..4 {
                 team.arena = Arena::new(backend, BYTES);
                 let inside = team.arena.address(4096, 0);
                 // SAFETY: the arena outlives both, which are dropped below.

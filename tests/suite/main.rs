@@ -48,6 +48,7 @@ mod faults;
 mod gpu_allocations;
 mod gpu_failed_calls;
 mod gpu_huge;
+mod gpu_mapping;
 mod gpu_slices;
 mod gpu_streams;
 mod gpu_waiting;

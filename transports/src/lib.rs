@@ -26,7 +26,9 @@ pub use health::{FIRST_BLOCKS, Failure, Health, HealthPublisher, Presence, Repor
 pub use link::{DeviceField, DeviceStruct, LinkKind, Paths, access};
 pub use memory::cuda::idle;
 pub use memory::ipc::this_process;
-pub use memory::{Allocation, Reachability, Registered, Registry, cuda};
+pub use memory::{
+    Access, Allocation, Automatic, GraphBuffers, Reachability, Registered, Registry, cuda,
+};
 pub use mesh::{Capabilities, Mesh, Site};
 pub use net::{
     Gid, GidKind, MailboxView, NetworkSettings, PortList, RdmaPort, VerbsSettings, rdma_ports,

@@ -47,14 +47,24 @@ pub(crate) const TREE_DELAY: Duration = Duration::from_millis(500);
 
 /// How often deferred idle work checks whether the process's calls have ended.
 pub(crate) const IDLE_WORK_PAUSE: Duration = Duration::from_millis(2);
+/// How far that pause grows while other kernels keep the GPU busy.
+pub(crate) const BUSY_GPU_PAUSE: Duration = Duration::from_millis(100);
 /// The limit of a test write. It takes microseconds, but processes on one GPU may take turns.
 pub(crate) const TEST_WRITE_LIMIT: Duration = Duration::from_secs(10);
 /// How often a test write is polled.
 pub(crate) const TEST_WRITE_PAUSE: Duration = Duration::from_micros(100);
-/// How long a rank waits for its peers to map or unmap one of its allocations.
+/// How long a capture or a registration waits for the peers to map or unmap a region.
 pub(crate) const MAPPING_LIMIT: Duration = Duration::from_millis(500);
-/// How often that wait polls.
+/// How long other calls wait for that.
+pub(crate) const BRIEF_MAPPING_LIMIT: Duration = Duration::from_millis(3);
+/// How often those waits poll.
 pub(crate) const MAPPING_PAUSE: Duration = Duration::from_micros(50);
+/// How often a rank looks for mapped regions that the program has freed.
+pub(crate) const SWEEP_PAUSE: Duration = Duration::from_millis(50);
+/// How long a graph's launch waits for such a look, before its calls are staged.
+pub(crate) const CHECK_LIMIT: Duration = Duration::from_millis(100);
+/// How long a peer may take to send or to take one descriptor. It may be stopped.
+pub(crate) const DESCRIPTOR_LIMIT: Duration = Duration::from_secs(2);
 /// How long a reader of the call log waits for the rank that has claimed a slot to fill it.
 pub(crate) const SLOT_FILL_LIMIT: Duration = Duration::from_millis(100);
 

@@ -8,14 +8,14 @@ use oxccl_kernels::cuda::{
     Compiler, General, Kernel, KernelKey, KernelVariant, Modules, Runner, Specialised, Stream,
 };
 use oxccl_kernels::{CallList, Operator, Prepared, Queues, Track};
-use oxccl_transports::cuda::Current;
+use oxccl_transports::cuda::{Current, capture_of};
 use oxccl_transports::{Mesh, Reachability, idle};
 
 use super::ReadyCall;
-use super::capture::capture_of;
 use super::gpu_info::GpuInfo;
 use super::launch_cache::CachedLaunch;
 use super::local_ranks::LocalRanks;
+use super::peer_access::PeerAccess;
 use super::stream_order::StreamOrder;
 use crate::selection::Selection;
 use crate::timeouts::{ABORTED_KERNEL_WAIT, GPU_POLL};
@@ -43,7 +43,7 @@ pub(crate) struct GpuRank {
     pub(crate) general_calls: u64,
     order: StreamOrder,
     runner: Runner,
-    pub(crate) reach: Reachability,
+    pub(crate) peers: PeerAccess,
 }
 
 impl GpuRank {
@@ -77,7 +77,7 @@ impl GpuRank {
                 general_calls: 0,
                 order: StreamOrder::new(context)?,
                 runner: Runner::new(context, mesh, rank, sm, sm_budget)?,
-                reach: Reachability::in_process(context, contexts),
+                peers: PeerAccess::new(Reachability::in_process(context, contexts)),
             })
         };
         mesh.local_ranks().zip(contexts).map(start).collect()
@@ -125,13 +125,17 @@ impl GpuRank {
     /// As for [`Runner::run_list`], and the stream must be alive.
     pub(crate) unsafe fn launch(
         &mut self,
-        mut calls: &[ReadyCall],
+        calls: &mut [ReadyCall],
         stream: sys::CUstream,
     ) -> Result<(), Error> {
         let _current = Current::enter(&self.context)?;
         // SAFETY: the caller's promises. Each kernel is chosen for its launch.
         unsafe {
             let target = (stream, capture_of(stream)?);
+            let mut access = self.peers.begin(target.1);
+            (calls.iter_mut()).for_each(|it| self.peers.open_buffers(&mut access, &mut it.buffers));
+            self.peers.settle(&access, target)?;
+            let mut calls = &*calls;
             while !calls.is_empty() {
                 let listed = self.list_of(calls);
                 let (now, later) = calls.split_at(listed.as_ref().map_or(1, |it| it.0.calls()));
@@ -198,11 +202,10 @@ impl GpuRank {
     }
 
     /// A specialised kernel, if the settings ask for it and it is loaded or can be now.
-    unsafe fn loaded(&mut self, kernel: &Arc<Specialised>, target: Target) -> Option<Kernel> {
+    fn loaded(&self, kernel: &Arc<Specialised>, target: Target) -> Option<Kernel> {
         match (self.kernels, target) {
             (Kernels::General, _) => None,
-            // SAFETY: the caller vouches for the stream, which is not captured.
-            (Kernels::Auto, (stream, None)) => kernel.poll(|| unsafe { self.order.drains(stream) }),
+            (Kernels::Auto, (_, None)) => kernel.poll(),
             _ => kernel.wait(),
         }
     }
@@ -230,7 +233,7 @@ impl GpuRank {
     /// As for [`Runner::run_transfers`], and the streams must be alive.
     pub(crate) unsafe fn launch_transfers(
         &mut self,
-        queues: &Queues,
+        queues: &mut Queues,
         (stream, others): (sys::CUstream, &[sys::CUstream]),
     ) -> Result<(), Error> {
         let _current = Current::enter(&self.context)?;
@@ -238,7 +241,11 @@ impl GpuRank {
         let kernels = self.general.transfers(mesh.has_network());
         // SAFETY: the caller's promises.
         unsafe {
-            self.in_order((stream, capture_of(stream)?), |runner, stream| {
+            let target = (stream, capture_of(stream)?);
+            let mut access = self.peers.begin(target.1);
+            self.peers.open_receives(&mut access, queues, rank);
+            self.peers.settle(&access, target)?;
+            self.in_order(target, |runner, stream| {
                 runner.run_transfers(kernels, queues, (&mesh, rank, timeout), stream)
             })?;
             (others.iter()).try_for_each(|&other| self.order.join(stream, other))

@@ -1,6 +1,7 @@
 //! Tells whether the program still has graphs with a rank's calls, and keeps memory alive for them.
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
@@ -10,7 +11,9 @@ use oxccl_transports::spawn;
 
 use crate::{Error, lock};
 
-type Kept = Mutex<Option<Box<dyn Send>>>;
+/// What is dropped with the last graph.
+#[derive(Default)]
+struct Kept(Mutex<Option<Box<dyn Send>>>);
 
 /// A count of references, of which each graph holds one through a CUDA user object.
 #[derive(Default)]
@@ -21,17 +24,8 @@ impl GraphHolds {
     ///
     /// The graph must be alive, and its context current.
     pub(super) unsafe fn add(&self, graph: sys::CUgraph) -> Result<(), Error> {
-        const NO_DESTRUCTOR_SYNC: u32 = 1;
-        const MOVE: u32 = 1;
-        const ACTION: &str = "tie a communicator to a graph";
-        let (reference, mut object) = (Arc::into_raw(self.0.clone()), null_mut());
-        // SAFETY: the caller's promise. The object owns the reference, and the graph the object.
-        unsafe {
-            let reference = reference.cast_mut().cast();
-            sys::cuUserObjectCreate(&mut object, reference, Some(let_go), 1, NO_DESTRUCTOR_SYNC)
-                .to(ACTION)?;
-            Ok(sys::cuGraphRetainUserObject(graph, object, 1, MOVE).to(ACTION)?)
-        }
+        // SAFETY: the caller's promise.
+        unsafe { tie(graph, self.0.clone()) }
     }
 
     pub(super) fn exist(&self) -> bool {
@@ -40,18 +34,43 @@ impl GraphHolds {
 
     /// Drops `value` when the last graph has been destroyed, which may be now.
     pub(super) fn drop_after(self, value: Box<dyn Send>) {
-        *lock(&self.0) = Some(value);
+        *lock(&self.0.0) = Some(value);
     }
 }
 
-/// The driver calls this on a thread that may make no CUDA call, so another drops what is kept.
-unsafe extern "C" fn let_go(reference: *mut c_void) {
-    // SAFETY: `add` made the pointer, and the driver calls this once.
-    let last = Arc::into_inner(unsafe { Arc::from_raw(reference.cast::<Kept>()) });
-    if let Some(kept) = last.and_then(|kept| lock(&kept).take()) {
-        let kept = std::mem::ManuallyDrop::new(kept);
-        let _ = spawn("graph end", move || {
-            drop(std::mem::ManuallyDrop::into_inner(kept))
-        });
+/// The thread that ends a graph may make no CUDA call, so another drops what is kept.
+impl Drop for Kept {
+    fn drop(&mut self) {
+        if let Some(kept) = lock(&self.0).take().map(ManuallyDrop::new) {
+            let _ = spawn("graph end", move || drop(ManuallyDrop::into_inner(kept)));
+        }
+    }
+}
+
+/// Makes `graph`, and all that is made from it, hold `value` through a CUDA user object.
+///
+/// # Safety
+///
+/// The graph must be alive, and its context current. Dropping the value may make no CUDA call.
+pub(super) unsafe fn tie<T: Send + Sync>(graph: sys::CUgraph, value: Arc<T>) -> Result<(), Error> {
+    const NO_DESTRUCTOR_SYNC: u32 = 1;
+    const MOVE: u32 = 1;
+    const ACTION: &str = "tie a communicator to a graph";
+    unsafe extern "C" fn release<T>(reference: *mut c_void) {
+        // SAFETY: `tie` made the pointer, and the driver calls this once.
+        drop(unsafe { Arc::from_raw(reference.cast::<T>()) });
+    }
+    let (reference, mut object) = (Arc::into_raw(value).cast_mut().cast(), null_mut());
+    // SAFETY: the caller's promise. The object owns the reference, and the graph the object.
+    unsafe {
+        sys::cuUserObjectCreate(
+            &mut object,
+            reference,
+            Some(release::<T>),
+            1,
+            NO_DESTRUCTOR_SYNC,
+        )
+        .to(ACTION)?;
+        Ok(sys::cuGraphRetainUserObject(graph, object, 1, MOVE).to(ACTION)?)
     }
 }

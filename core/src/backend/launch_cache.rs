@@ -19,18 +19,16 @@ pub(crate) struct LaunchKey {
     root: usize,
     pub(crate) operator: Operator,
     pub(crate) options: CallOptions,
-    pub(crate) may_be_direct: bool,
 }
 
 impl LaunchKey {
-    pub(crate) fn new(call: &Call, options: CallOptions, may_be_direct: bool) -> Self {
+    pub(crate) fn new(call: &Call, options: CallOptions) -> Self {
         Self {
             collective: call.collective,
             count: call.count,
             root: call.root,
             operator: Operator::new(call.data_type, call.op),
             options,
-            may_be_direct,
         }
     }
 }

@@ -1,12 +1,12 @@
 //! Runs one rank's calls, on a GPU or on a CPU thread.
 
-mod capture;
 mod cpu;
 mod gpu;
 mod gpu_info;
 mod graph_holds;
 mod launch_cache;
 mod local_ranks;
+mod peer_access;
 mod stream_order;
 
 use std::time::Duration;
@@ -20,6 +20,7 @@ pub(crate) use gpu::GpuRank;
 pub(crate) use gpu_info::GpuInfo;
 pub use gpu_info::gpu_count;
 pub(crate) use launch_cache::{CachedLaunch, LaunchCache, LaunchKey};
+pub(crate) use peer_access::PeerAccess;
 
 /// A call that has been recorded, and has yet to be launched.
 #[derive(Clone)]

@@ -8,19 +8,18 @@
 use std::collections::VecDeque;
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUevent, CUgraphNode, CUstream};
 use cudarc::driver::{CudaContext, result};
-use oxccl_transports::cuda::{Attempt, Event, SetUp};
+use oxccl_transports::cuda::{
+    Attempt, Event, SetUp, capture_of, depend_on, frontier_of, move_behind,
+};
 
-use super::capture::{capture_of, depend_on, frontier_of, move_behind};
 use super::graph_holds::GraphHolds;
 use crate::Error;
-use crate::timeouts::{DRAIN_WAIT, GPU_POLL};
 
 /// How many captures are remembered. The driver does not say when one ends.
-const OPEN_CAPTURES: usize = 64;
+pub(super) const OPEN_CAPTURES: usize = 64;
 /// `CU_STREAM_PER_THREAD`, which is another stream on each thread.
 const PER_THREAD_STREAM: usize = 2;
 
@@ -44,8 +43,6 @@ pub(super) struct StreamOrder {
     pub(super) graphs: Option<GraphHolds>,
     /// The event that joins the streams of one group.
     scratch: Event,
-    /// When a stream last failed to drain, and how long to leave streams alone after that.
-    undrained: Option<(Instant, Duration)>,
 }
 
 // SAFETY: the driver lets any thread use a stream or a graph.
@@ -59,7 +56,6 @@ impl StreamOrder {
             captures: VecDeque::new(),
             graphs: None,
             scratch: Event::new(context)?,
-            undrained: None,
         })
     }
 
@@ -161,28 +157,5 @@ impl StreamOrder {
             result::event::record(self.scratch.handle(), from).to("record an event")?;
             Ok(sys::cuStreamWaitEvent(to, self.scratch.handle(), 0).to("order two streams")?)
         }
-    }
-
-    /// Whether the work on `stream` ends soon. If not, that work may be waiting for this thread, so
-    /// later attempts back off.
-    ///
-    /// # Safety
-    ///
-    /// The stream must be alive, and not captured.
-    pub(super) unsafe fn drains(&mut self, stream: CUstream) -> bool {
-        if (self.undrained).is_some_and(|(at, pause)| at.elapsed() < pause) {
-            return false;
-        }
-        let (_set_up, start) = (SetUp::enter(&self.context), Instant::now());
-        // SAFETY: the caller's promise.
-        while unsafe { sys::cuStreamQuery(stream) } == sys::CUresult::CUDA_ERROR_NOT_READY {
-            if start.elapsed() > DRAIN_WAIT {
-                let pause = self.undrained.map_or(DRAIN_WAIT, |(_, pause)| pause);
-                self.undrained = Some((Instant::now(), 4 * pause));
-                return false;
-            }
-            std::thread::sleep(GPU_POLL);
-        }
-        true
     }
 }

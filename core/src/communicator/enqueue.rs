@@ -58,7 +58,7 @@ impl Communicator {
         let buffers = call.buffers(self.rank, self.ranks())?;
         let ready = self.record(&call, buffers, options, Assignment::default())?;
         // SAFETY: the caller's promises.
-        unsafe { self.launch(&[ready], stream) }
+        unsafe { self.launch(&mut [ready], stream) }
             .inspect_err(|error| self.monitor.fail_all(self.rank, error))
     }
 
@@ -77,9 +77,7 @@ impl Communicator {
         proposed: Assignment,
     ) -> Result<ReadyCall, Error> {
         // Select, unless the launch is cached.
-        let may_be_direct = (self.registry())
-            .is_none_or(|it| it.begin_call(self.recorder.calls(), [call.input, call.output]));
-        let key_for = |it: Assignment| LaunchKey::new(call, it.limit(options), may_be_direct);
+        let key_for = |it: Assignment| LaunchKey::new(call, it.limit(options));
         let lookup = self.look_up(call, key_for(proposed))?;
 
         // Record, which compares the call with the peers' calls and settles its assignment.
@@ -97,9 +95,8 @@ impl Communicator {
             .inspect_err(|error| self.monitor.fail_all(self.rank, error))?;
         launch.prepared.label(&entry, assignment.first_block());
         self.stats.count(launch.stats_row, call.bytes(self.ranks()));
-        if launch.prepared.protocol() == Protocol::Direct {
-            buffers.views = self.views(&buffers);
-        }
+        let is_direct = launch.prepared.protocol() == Protocol::Direct && self.allows_direct_access;
+        buffers.views = is_direct.then_some([0; 2]);
         Ok(ReadyCall { launch, buffers })
     }
 
@@ -108,7 +105,7 @@ impl Communicator {
         if let Some(launch) = self.launches.get(&key) {
             return Ok(Lookup::Hit(launch.clone()));
         }
-        let selection = self.selector.select(call, key.options, key.may_be_direct)?;
+        let selection = self.selector.select(call, key.options)?;
         if let Some(gpu) = self.backend.gpu() {
             gpu.supports(&selection, key.operator)?;
         }
@@ -158,7 +155,7 @@ impl Communicator {
     /// As for [`Self::enqueue`], for each call.
     pub(super) unsafe fn launch(
         &mut self,
-        calls: &[ReadyCall],
+        calls: &mut [ReadyCall],
         stream: CUstream,
     ) -> Result<(), Error> {
         self.resources.mesh.wake_proxy();
@@ -219,7 +216,7 @@ impl Communicator {
         if call.count == 0 {
             return Ok(None);
         }
-        let key = LaunchKey::new(&call, options, self.expects_direct(&call));
+        let key = LaunchKey::new(&call, options);
         let launch = self.load(&call, key, self.look_up(&call, key)?);
         (launch.map(Some)).inspect_err(|error| self.monitor.fail_all(self.rank, error))
     }

@@ -23,16 +23,17 @@ impl Communicator {
         if call.count == 0 {
             return Ok(Choice::plain("none", Protocol::Simple, 0));
         }
-        let may_be_direct = self.expects_direct(&call);
-        let selection = self.selector.select(&call, options, may_be_direct)?;
+        let selection = self.selector.select(&call, options)?;
         let plan = selection.candidate.plan();
         // A call may be explained before it has buffers.
         let buffers = call.buffers(self.rank, self.ranks()).ok();
-        let vetoes = |buffers: Buffers| {
-            let views = self.views(&buffers);
-            Buffers { views, ..buffers }.veto(plan.is_direct_in_place())
+        let vetoes = |mut buffers: Buffers| {
+            buffers.views = self.allows_direct_access.then_some([0; 2]);
+            self.ask_peers(|peers, access| peers.open_buffers(access, &mut buffers));
+            buffers.veto(plan.is_direct_in_place())
         };
-        let cut = match buffers.is_some_and(vetoes) {
+        let is_direct = selection.cut.protocol == Protocol::Direct;
+        let cut = match is_direct && buffers.is_some_and(vetoes) {
             true => selection.fallback,
             false => selection.cut,
         };
@@ -49,7 +50,7 @@ impl Communicator {
         if call.count == 0 {
             return Ok(Duration::ZERO);
         }
-        let selection = self.selector.select(&call, CallOptions::default(), true)?;
+        let selection = self.selector.select(&call, CallOptions::default())?;
         Ok(Duration::try_from_secs_f64(selection.microseconds / 1e6).unwrap_or(Duration::MAX))
     }
 
@@ -58,7 +59,7 @@ impl Communicator {
     #[doc(hidden)]
     pub fn last_trace(&mut self, call: &Call) -> Result<Trace, Error> {
         let call = call.checked(self.rank, self.ranks())?;
-        let key = LaunchKey::new(&call, CallOptions::default(), self.expects_direct(&call));
+        let key = LaunchKey::new(&call, CallOptions::default());
         let launch = self.launches.get(&key);
         let launch = launch.ok_or(Error::InvalidArgument("no such call has been made".into()))?;
         Ok(Trace {

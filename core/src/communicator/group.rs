@@ -164,6 +164,6 @@ impl Communicator {
             stream = Some(member.stream);
         }
         // SAFETY: the caller's promises, and the calls do not conflict.
-        stream.map_or(Ok(()), |stream| unsafe { self.launch(&ready, stream) })
+        stream.map_or(Ok(()), |stream| unsafe { self.launch(&mut ready, stream) })
     }
 }

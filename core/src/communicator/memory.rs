@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use oxccl_kernels::Buffers;
-use oxccl_transports::cuda::driver_version;
-use oxccl_transports::{Registered, Registry};
+use oxccl_transports::cuda::{Current, driver_version};
+use oxccl_transports::{Access, Registered};
 
 use super::Communicator;
-use crate::{Call, Error, call};
+use crate::backend::PeerAccess;
+use crate::{Error, call};
 
-/// GPU memory on which calls between processes can be direct, with any communicator.
+/// GPU memory that is registered with every communicator that uses it.
 ///
 /// It is freed when dropped, or as soon after as no call of this process is running.
 pub struct Allocation(oxccl_transports::Allocation);
@@ -35,39 +35,27 @@ pub struct Registration {
 }
 
 impl Communicator {
-    /// Lets calls on this buffer be direct between processes. Other ranks need not call it, but a
-    /// collective is direct only if all have registered its buffers or taken an [`Allocation`].
-    ///
-    /// Peers map the whole allocation that the buffer lies in. That works for `cuMemAlloc` memory
-    /// over `p2p` links. Other calls stay staged, and within a process nothing needs registering.
+    /// Has ranks in other processes map this buffer now, and keep it mapped however little GPU memory
+    /// is free. Otherwise calls do that by themselves. Other ranks need not call it.
     ///
     /// # Safety
     ///
-    /// The buffer must stay allocated until the result or the communicator is dropped, and no graph
-    /// that uses it may be launched after that.
+    /// The buffer must be allocated.
     pub unsafe fn register(&self, address: u64, bytes: usize) -> Result<Registration, Error> {
-        call::span("buffer", address, bytes as u64)?;
-        let registry = self.registry().filter(|_| bytes > 0);
-        let shared = registry.map(|it| it.register(address));
+        let buffer = call::span("buffer", address, bytes as u64)?;
+        let registry = (self.backend.gpu()).and_then(|gpu| gpu.peers.reach.registry());
+        let shared = registry.filter(|_| bytes > 0).map(|it| it.register(buffer));
         Ok(Registration {
-            _shared: shared.transpose()?.flatten(),
+            _shared: shared.transpose()?,
         })
     }
 
-    /// The registered buffers, if the rank makes direct calls with other processes.
-    pub(super) fn registry(&self) -> Option<&Arc<Registry>> {
-        self.backend.gpu()?.reach.registry()
-    }
-
-    /// Whether `call` could be direct if it were made now.
-    pub(super) fn expects_direct(&self, call: &Call) -> bool {
-        (self.registry()).is_none_or(|it| it.expects_direct([call.input, call.output]))
-    }
-
-    /// How peers reach `buffers`: see [`Buffers::views`].
-    pub(super) fn views(&self, buffers: &Buffers) -> Option<[u64; 2]> {
-        let gpu = self.backend.gpu();
-        let of = |address| gpu.map_or(Some(0), |gpu| gpu.reach.views(address));
-        Some([of(buffers.input)?, of(buffers.output)?]).filter(|_| self.allows_direct_access)
+    /// On a GPU, has `look_up` find out what peers could reach in a plain call.
+    pub(super) fn ask_peers(&self, look_up: impl FnOnce(&PeerAccess, &mut Access)) {
+        if let Some(gpu) = self.backend.gpu()
+            && let Ok(_current) = Current::enter(gpu.context())
+        {
+            look_up(&gpu.peers, &mut Access::new(None));
+        }
     }
 }

@@ -73,7 +73,7 @@ impl Communicator {
             _ if self.queues.is_empty() => Ok(()),
             Backend::Gpu(gpu) => self.monitor.guard_launch(self.rank, || {
                 // SAFETY: the caller's promise.
-                unsafe { gpu.launch_transfers(&self.queues, streams) }
+                unsafe { gpu.launch_transfers(&mut self.queues, streams) }
             }),
             Backend::Cpu(cpu) => {
                 let queues = self.queues.clone();
@@ -88,6 +88,7 @@ impl Communicator {
         let mut queues = Queues::default();
         if self.check_transfers(group).is_ok() {
             self.fill(&mut queues, group);
+            self.ask_peers(|peers, access| peers.open_receives(access, &mut queues, self.rank));
         }
         if queues.is_empty() {
             return Choice::plain("none", Protocol::Simple, 0);
@@ -96,15 +97,9 @@ impl Communicator {
         Choice::plain("sendrecv", protocol, queues.blocks())
     }
 
-    /// Sorts `group` into queues. A direct receive gets its address as the sender sees it.
     fn fill(&self, queues: &mut Queues, group: &[Transfer]) {
         let is_direct = self.allows_direct_access && self.selector.allows_direct_transfers();
-        let recv_address = |&Transfer { peer, address, .. }: &Transfer| match self.backend.gpu() {
-            _ if !is_direct => None,
-            Some(gpu) => gpu.reach.seen_by(peer, address),
-            None => Some(address),
-        };
-        queues.fill(group, &self.resources.mesh, self.rank, recv_address);
+        queues.fill(group, &self.resources.mesh, self.rank, is_direct);
     }
 
     fn check_transfers(&self, group: &[Transfer]) -> Result<(), Error> {

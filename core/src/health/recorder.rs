@@ -24,11 +24,6 @@ impl CallRecorder {
         }
     }
 
-    /// How many collectives the rank has recorded.
-    pub(crate) fn calls(&self) -> u64 {
-        self.collective.number
-    }
-
     /// Records a checked call. The entry has the choice that was `proposed` by the first rank to do so.
     pub(crate) fn record_call(&mut self, mesh: &Mesh, call: &Call, proposed: u8) -> Entry {
         let entry = (self.collective.next(self.rank, descriptor::of(call))).choosing(proposed);

@@ -71,7 +71,8 @@ fn on_gpu(
     let (mesh, contexts) = (&shared.resources.mesh, std::slice::from_ref(context));
     let mut gpu = GpuRank::start(mesh, contexts, &gpus, hardware.sm_budget, settings)?.remove(0);
     if mesh.capabilities().allows_direct && gpus.len() > 1 {
-        gpu.reach = Reachability::Shared(Registry::open(bootstrap, context)?);
+        let registry = Registry::open(bootstrap, context, settings.automatic_mapping())?;
+        gpu.peers.reach = Reachability::Shared(registry);
     }
     Ok(shared.parts(bootstrap.rank(), Backend::Gpu(Box::new(gpu))))
 }

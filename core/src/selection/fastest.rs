@@ -71,7 +71,7 @@ impl Selector {
         call: &Call,
     ) -> Vec<Selection> {
         let fastest = |candidate: &Arc<Candidate>| {
-            let with = |protocols| self.fastest_of(candidate, call, protocols, u32::MAX);
+            let with = |protocols| self.fastest_of(candidate, call, protocols);
             // A schedule can need longer FIFOs than the flagged protocols have.
             with(self.protocols(candidate, call.collective))
                 .or_else(|| with(self.last_resort(call.collective)))
@@ -79,23 +79,12 @@ impl Selector {
         candidates.iter().filter_map(fastest).collect()
     }
 
-    /// The fastest staged way to run a selection's schedule, which reduces in the same order. If
-    /// only Direct is allowed, it is the selection itself.
-    pub(super) fn staged(&self, selection: Selection, call: &Call) -> Selection {
-        let mut protocols = self.protocols(&selection.candidate, call.collective);
-        protocols.retain(|&protocol| protocol != Protocol::Direct);
-        // Training runs its own kernels beside such calls, and needs SMs that they do not hold.
-        let blocks = WAITING_BLOCKS.min(self.hardware.sm_budget / 2);
-        (self.fastest_of(&selection.candidate, call, protocols, blocks)).unwrap_or(selection)
-    }
-
-    /// The fastest way with one of `protocols`. Only a setting or a pin can exceed `usual_blocks`.
+    /// The fastest way with one of `protocols`.
     fn fastest_of(
         &self,
         candidate: &Arc<Candidate>,
         call: &Call,
         protocols: Vec<Protocol>,
-        usual_blocks: u32,
     ) -> Option<Selection> {
         let plan = candidate.summary();
         let extent = plan.extent(call.count, call.data_type)?;
@@ -104,12 +93,7 @@ impl Selector {
             .filter(|&(protocol, blocks)| best_cut(protocol, blocks).is_some());
         let (protocols, block_counts) = match pin {
             Some((protocol, blocks)) => (vec![protocol], vec![blocks]),
-            None => {
-                let mut counts = self.block_counts(candidate);
-                let most = usual_blocks.max(counts[0]);
-                counts.retain(|&blocks| blocks <= most);
-                (protocols, counts)
-            }
+            None => (protocols, self.block_counts(candidate)),
         };
         // Only a long direct call gives blocks back while it waits for its peers.
         let may_hold = |protocol, blocks| {

@@ -160,38 +160,25 @@ impl Selector {
 
     /// What serves a checked call that is not empty: the first loaded schedule that matches, or else
     /// the fastest built-in.
-    ///
-    /// `may_be_direct` is false between processes, until all ranks have registered their buffers.
-    pub(crate) fn select(
-        &self,
-        call: &Call,
-        options: CallOptions,
-        may_be_direct: bool,
-    ) -> Result<Selection, Error> {
+    pub(crate) fn select(&self, call: &Call, options: CallOptions) -> Result<Selection, Error> {
         let mut schedules = self.schedules.iter();
         let loaded = schedules.find_map(|loaded| self.try_match(loaded, call).ok());
-        let selection = self.select_by_class(loaded, call, may_be_direct)?;
+        let selection = self.select_by_class(loaded, call)?;
         match options == CallOptions::default() {
             true => Ok(selection),
-            false => self.apply_options(options, selection, call, may_be_direct),
+            false => self.apply_options(options, selection, call),
         }
     }
 
     /// The fastest way for exactly `call`, by the `loaded` schedule or else by any built-in.
-    fn search(
-        &self,
-        loaded: Option<&Arc<Candidate>>,
-        call: &Call,
-        may_be_direct: bool,
-    ) -> Result<Selection, Error> {
+    fn search(&self, loaded: Option<&Arc<Candidate>>, call: &Call) -> Result<Selection, Error> {
         let candidates = match loaded {
             Some(candidate) => vec![candidate.clone()],
             None => self.candidates(self.default_algorithms(call.collective), call)?,
         };
         let selections = self.fastest_of_each(&candidates, call).into_iter();
         match selections.min_by(|a, b| a.microseconds.total_cmp(&b.microseconds)) {
-            Some(selection) if may_be_direct => Ok(selection),
-            Some(selection) => Ok(self.staged(selection, call)),
+            Some(selection) => Ok(selection),
             None => Err(self.unserved(call, !candidates.is_empty())),
         }
     }

@@ -50,7 +50,6 @@ impl Selector {
         options: CallOptions,
         usual: Selection,
         call: &Call,
-        may_be_direct: bool,
     ) -> Result<Selection, Error> {
         let fewest = options.min_blocks.unwrap_or(1);
         let most = (options.max_blocks.unwrap_or(u32::MAX)).min(self.layout.block_count);
@@ -59,10 +58,8 @@ impl Selector {
         if options.has_selection() {
             for candidate in self.built_ins(call)? {
                 let protocols = self.protocols(&candidate, call.collective).into_iter();
-                let selected = protocols.filter(|&protocol| {
-                    options.selects(&candidate.name, protocol)
-                        && (may_be_direct || protocol != Protocol::Direct)
-                });
+                let selected =
+                    protocols.filter(|&protocol| options.selects(&candidate.name, protocol));
                 pairs.extend(selected.map(|protocol| (candidate.clone(), protocol)));
             }
         }

@@ -22,7 +22,6 @@ pub(super) struct SizeClass {
     root: usize,
     data_type: DataType,
     count: usize,
-    may_be_direct: bool,
 }
 
 impl Selector {
@@ -51,7 +50,6 @@ impl Selector {
         &self,
         loaded: Option<&Arc<Candidate>>,
         call: &Call,
-        may_be_direct: bool,
     ) -> Result<Selection, Error> {
         let representative = self.representative(call);
         let class = SizeClass {
@@ -60,9 +58,8 @@ impl Selector {
             root: call.root,
             data_type: call.data_type,
             count: representative.count,
-            may_be_direct,
         };
-        let search = |call| self.search(loaded, call, may_be_direct);
+        let search = |call| self.search(loaded, call);
         let of_class = match lock(&self.size_classes).entry(class) {
             Entry::Occupied(known) => Some(known.get().clone()),
             Entry::Vacant(new) => (search(&representative).ok()).map(|it| new.insert(it).clone()),

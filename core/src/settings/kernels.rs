@@ -1,5 +1,7 @@
 //! `OXCCL_KERNELS`.
 
+use std::ffi::OsString;
+
 use super::syntax::word;
 
 /// Which kernels serve a GPU's collectives. All give the same bits, and ranks may differ in this.
@@ -15,6 +17,15 @@ pub enum Kernels {
 }
 
 impl Kernels {
+    /// The default for a value of `CUDA_MODULE_LOADING`. With `EAGER` a program tells CUDA that it
+    /// cannot bear a load once it runs.
+    pub(super) fn for_loading(mode: Option<OsString>) -> Self {
+        match mode.is_some_and(|mode| mode == "EAGER") {
+            true => Self::General,
+            false => Self::Auto,
+        }
+    }
+
     pub(super) fn parse(text: &str) -> Result<Self, String> {
         let words = [
             ("auto", Self::Auto),

@@ -21,7 +21,7 @@ use oxccl_kernels::Protocol;
 use oxccl_kernels::cuda::Compiler;
 use oxccl_transports::bootstrap::Secret;
 use oxccl_transports::topology::Level;
-use oxccl_transports::{NetworkSettings, Paths, VerbsSettings};
+use oxccl_transports::{Automatic, NetworkSettings, Paths, VerbsSettings};
 
 pub use allowed::{Allowed, Family};
 pub(crate) use allowed::{AllowedRow, FixedOrder};
@@ -84,6 +84,11 @@ pub struct Settings {
     pub(crate) log: LogSettings,
     /// Whether links may lie in GPU memory (`NCCL_P2P_DISABLE` turns it off).
     pub p2p_links: bool,
+    /// Whether plain calls have other processes map buffers that are not registered
+    /// (`NCCL_LOCAL_REGISTER`).
+    pub local_register: bool,
+    /// The same for calls that are captured into a graph (`NCCL_GRAPH_REGISTER`).
+    pub graph_register: bool,
     /// The farthest path between two GPUs that a `p2p` link may take, if the user has set it
     /// (`NCCL_P2P_LEVEL`).
     pub(crate) p2p_level: Option<Level>,
@@ -172,6 +177,13 @@ impl Settings {
         }
     }
 
+    pub(crate) fn automatic_mapping(&self) -> Automatic {
+        Automatic {
+            plain: self.local_register,
+            captured: self.graph_register,
+        }
+    }
+
     pub(crate) fn paths(&self) -> Paths {
         Paths {
             p2p: self.p2p_links && self.p2p_level != Some(Level::Loc),
@@ -215,7 +227,8 @@ impl Settings {
             timeout: set
                 .parse("OXCCL_TIMEOUT", syntax::seconds)?
                 .unwrap_or(default_timeout),
-            kernels: (set.parse("OXCCL_KERNELS", Kernels::parse)?).unwrap_or(Kernels::Auto),
+            kernels: (set.parse("OXCCL_KERNELS", Kernels::parse)?)
+                .unwrap_or(Kernels::for_loading(set.unreported("CUDA_MODULE_LOADING"))),
             cache_dir: set
                 .path("OXCCL_CACHE_DIR")
                 .or_else(|| Some(dirs::cache_dir()?.join("oxccl"))),
@@ -228,6 +241,8 @@ impl Settings {
             name: None,
             log: LogSettings::read(&mut set),
             p2p_links: !set.switch("NCCL_P2P_DISABLE", 0, |number| number == 1),
+            local_register: set.switch("NCCL_LOCAL_REGISTER", 1, |number| number != 0),
+            graph_register: set.switch("NCCL_GRAPH_REGISTER", 1, |number| number != 0),
             p2p_level: set.read(
                 "NCCL_P2P_LEVEL",
                 "a level that suits the node",

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaContext, sys};
 use oxccl_transports::cuda::{Attempt, SetUp};
-use oxccl_transports::lock;
+use oxccl_transports::{idle, lock};
 
-use super::{Compiler, General, KernelKey, Specialised};
+use super::{Compiler, General, KernelKey, Specialised, probe};
 use crate::Error;
 
 /// One context's kernels.
@@ -18,7 +18,7 @@ pub struct Modules {
     context_id: u64,
     /// The GPU's architecture, such as 90.
     sm: u32,
-    general: Mutex<Option<General>>,
+    general: Mutex<Option<(General, idle::Probe)>>,
     specialised: Mutex<HashMap<KernelKey, Arc<Specialised>>>,
 }
 
@@ -45,12 +45,21 @@ impl Modules {
 
     /// The kernels that serve every call. The first communicator in `context`, which must be theirs,
     /// loads them before it can have a call that the load would wait for.
-    pub fn general(&self, context: &CudaContext, compiler: &Compiler) -> Result<General, Error> {
-        let mut general = lock(&self.general);
-        match *general {
-            Some(loaded) => Ok(loaded),
-            None => Ok(*general.insert(General::load(context, self.sm, compiler)?)),
-        }
+    pub fn general(
+        &self,
+        context: &Arc<CudaContext>,
+        compiler: &Compiler,
+    ) -> Result<General, Error> {
+        let mut loaded = lock(&self.general);
+        let (general, probe) = match &mut *loaded {
+            Some(loaded) => loaded,
+            empty => {
+                let general = General::load(context, self.sm, compiler)?;
+                empty.insert((general, probe::load(context, self.sm, compiler)?))
+            }
+        };
+        idle::watch(context, probe.clone());
+        Ok(*general)
     }
 
     /// The kernel for `key`, which a later call loads into `context` if it is not there yet.

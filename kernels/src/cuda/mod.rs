@@ -2,12 +2,14 @@
 
 mod background;
 mod context;
+mod drain;
 mod emit;
 pub(crate) mod error;
 mod general;
 mod listing;
 mod module;
 mod nvrtc;
+mod probe;
 mod reductions;
 mod runner;
 mod specialised;
@@ -18,5 +20,6 @@ pub use general::General;
 pub use listing::listing;
 pub use module::Kernel;
 pub use nvrtc::{Compiler, Target};
+pub use probe::PROBE_SOURCE;
 pub use runner::{Runner, Stream, Tables};
 pub use specialised::Specialised;

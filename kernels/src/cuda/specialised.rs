@@ -1,16 +1,15 @@
 //! Compiles and loads specialised kernels. Each is compiled in the background, and loaded by a later
-//! call that finds the process [`idle`]. Until then the general kernel serves its calls.
+//! call that finds all of the program's work ended. Until then the general kernel serves its calls.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
 use cudarc::driver::CudaContext;
-use libloading::os::unix::Library;
 use oxccl_transports::{idle, lock};
 
 use super::emit::SCHEDULE_KERNEL;
-use super::{Compiler, Kernel, KernelKey, background, module, specialised_source};
+use super::{Compiler, Kernel, KernelKey, background, drain, module, specialised_source};
 use crate::Error;
 use crate::timeouts::{IDLE_POLL, IDLE_WAIT};
 
@@ -18,21 +17,6 @@ use crate::timeouts::{IDLE_POLL, IDLE_WAIT};
 static REQUESTS: Mutex<Vec<(Arc<Specialised>, Weak<CudaContext>)>> = Mutex::new(Vec::new());
 /// Whether a requested kernel may have been compiled. Calls read this in place of `REQUESTS`.
 static IS_ANY_COMPILED: AtomicBool = AtomicBool::new(false);
-
-/// Whether the process has stock NCCL loaded too. Its kernels wait for peers as ours do, but unseen, so
-/// no plain call can know that a load is safe.
-static IS_BESIDE_NCCL: LazyLock<bool> = LazyLock::new(|| {
-    let flags = nix::libc::RTLD_NOLOAD | nix::libc::RTLD_LAZY;
-    // SAFETY: this opens only a library that is loaded already, and calls nothing in it.
-    let is_beside = unsafe {
-        Library::open(Some("libnccl.so.2"), flags)
-            .is_ok_and(|nccl| nccl.get::<*const ()>("ncclOxcclVersion").is_err())
-    };
-    if is_beside {
-        log::info!(target: "oxccl::init", "NCCL is loaded too, so only graph captures and OXCCL_KERNELS=specialised load specialised kernels");
-    }
-    is_beside
-});
 
 /// One context's kernel for one [`KernelKey`].
 pub struct Specialised {
@@ -75,16 +59,19 @@ impl Specialised {
 
     /// The kernel, if it is loaded or can be now. It waits for no compiler and no peer.
     ///
-    /// A load waits for the program's own kernels too, so it first asks whether `those_end` soon.
-    pub fn poll(self: &Arc<Self>, those_end: impl FnOnce() -> bool) -> Option<Kernel> {
+    /// A load waits for other libraries' kernels too, which may be waiting for this very call. So it is
+    /// made only in a context that has drained.
+    pub fn poll(self: &Arc<Self>) -> Option<Kernel> {
         if self.image.get().is_none() && !self.is_queued.swap(true, Ordering::Relaxed) {
             let own = self.clone();
             background::submit(&self.compiler, self.sm, Box::new(move || own.compile()));
         }
         // An idle moment may come only with the calls of other kernels.
-        let is_due = IS_ANY_COMPILED.load(Ordering::Relaxed) && !*IS_BESIDE_NCCL;
-        if is_due && !idle::is_any_call_pending() && those_end() {
-            idle::if_idle(load_compiled);
+        let is_due = IS_ANY_COMPILED.load(Ordering::Relaxed) && drain::is_worth_trying();
+        if is_due && !idle::is_any_call_pending() {
+            let mut contexts = contexts_with_compiled();
+            contexts.retain(drain::drains);
+            idle::if_idle(|| load_compiled(|context| contexts.contains(context)));
         }
         *self.kernel.get()?
     }
@@ -98,7 +85,7 @@ impl Specialised {
         self.compile();
         let start = Instant::now();
         loop {
-            idle::if_idle(load_compiled);
+            idle::if_idle(|| load_compiled(|_| true));
             // A graph may have hundreds of such calls, and only the first waits.
             if self.kernel.get().is_some() || self.has_timed_out.load(Ordering::Relaxed) {
                 return *self.kernel.get()?;
@@ -119,8 +106,19 @@ impl Specialised {
     }
 }
 
-/// Loads for every context, since a thread that drives several is idle only before the first's call.
-fn load_compiled() {
+fn contexts_with_compiled() -> Vec<Arc<CudaContext>> {
+    let (requests, mut contexts) = (lock(&REQUESTS), Vec::new());
+    let compiled = requests.iter().filter(|it| it.0.image.get().is_some());
+    for context in compiled.filter_map(|it| it.1.upgrade()) {
+        if !contexts.contains(&context) {
+            contexts.push(context);
+        }
+    }
+    contexts
+}
+
+/// Loads for every context that `may_load`, since a thread that drives several is idle only before the first's call.
+fn load_compiled(may_load: impl Fn(&Arc<CudaContext>) -> bool) {
     let mut requests = lock(&REQUESTS);
     IS_ANY_COMPILED.store(false, Ordering::Relaxed);
     requests.retain(|(request, context)| {
@@ -129,7 +127,7 @@ fn load_compiled() {
         };
         let load = |image| or_warn(module::load(&context, image, SCHEDULE_KERNEL));
         let fill = || (request.kernel).get_or_init(|| Some(load(image.as_deref()?)?[0]));
-        let must_wait = idle::if_idle(fill).is_none();
+        let must_wait = !may_load(&context) || idle::if_idle(fill).is_none();
         IS_ANY_COMPILED.fetch_or(must_wait, Ordering::Relaxed);
         must_wait
     });

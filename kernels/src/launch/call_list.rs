@@ -142,7 +142,9 @@ mod tests {
                 input: u64::from(number) << 30,
                 output: u64::from(number) << 30,
                 in_place: true,
+                bytes: [0; 2],
                 views: None,
+                stale_word: 0,
                 data_type: DataType::F32,
                 op: ReduceOp::Sum,
             };

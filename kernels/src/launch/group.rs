@@ -1,5 +1,6 @@
 //! The arguments of one rank's group of sends and receives.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use oxccl_transports::link::CHANNEL_BYTES;
@@ -102,6 +103,7 @@ device_struct! {
         overflow: u64,
         channels: u64,
         channel_fifos: u64,
+        stale_word: u64,
         wait: WaitContext,
         count: u32,
         subqueues: u32,
@@ -129,6 +131,8 @@ pub(crate) fn channels_used(queue: &[Message]) -> u64 {
 pub struct Queues {
     /// Whether all messages go through rings. [`Self::fill`] sets it for a mesh with network links.
     pub uses_rings: bool,
+    /// As in [`Buffers`](crate::Buffers).
+    pub stale_word: u64,
     pub(crate) messages: Vec<Message>,
     /// The channels before this one have slots, and the FIFOs of the others make up the rings.
     pub(crate) first_ring: u64,
@@ -146,14 +150,8 @@ impl Queues {
         (subqueues / (2 * ranks as u32)).clamp(1, blocks * MAX_THREADS / WARP)
     }
 
-    /// Sorts `rank`'s next group into queues. `recv_address` says where a receive's peer may fill its buffer.
-    pub fn fill(
-        &mut self,
-        transfers: &[Transfer],
-        mesh: &Mesh,
-        rank: usize,
-        recv_address: impl Fn(&Transfer) -> Option<u64>,
-    ) {
+    /// Sorts `rank`'s next group into queues. Long receives offer their buffers if `is_direct`.
+    pub fn fill(&mut self, transfers: &[Transfer], mesh: &Mesh, rank: usize, is_direct: bool) {
         self.uses_rings |= mesh.has_network();
         let channels = u64::from(mesh.layout().channel_count);
         let (first_ring, per_ring) = match self.uses_rings {
@@ -192,8 +190,8 @@ impl Queues {
                 sends: sends.into(),
                 is_long: is_long.into(),
                 recv_address: match is_long && !sends {
-                    true if transfer.peer == rank => transfer.address,
-                    true => recv_address(transfer).unwrap_or(VETO),
+                    true if is_direct || transfer.peer == rank => transfer.address,
+                    true => VETO,
                     false => 0,
                 },
                 ring_bytes: ((channels - first_ring) / rings * CHANNEL_BYTES) as u32,
@@ -207,6 +205,21 @@ impl Queues {
         self.messages.extend(not_empty.map(message));
         self.sort(rank as u32, mesh.ranks() as u32);
         self.choose_blocks(mesh.layout().block_count);
+    }
+
+    /// Replaces the address of each buffer that `rank` offers to a peer by the one that the peer sees, or
+    /// by a veto.
+    pub fn translate(
+        &mut self,
+        rank: usize,
+        mut seen_by: impl FnMut(usize, Range<u64>) -> Option<u64>,
+    ) {
+        for message in &mut self.messages {
+            let (peer, start) = (message.peer as usize, message.recv_address);
+            if peer != rank && start != 0 && start != VETO {
+                message.recv_address = seen_by(peer, start..start + message.bytes).unwrap_or(VETO);
+            }
+        }
     }
 
     /// Orders and numbers the queues. A warp starts with what its peers wait for: receive addresses,
@@ -309,6 +322,7 @@ impl Queues {
         let takes_address = (self.iter()).any(|queue| queue[0].sends != 0 && queue[0].is_long != 0);
         Group {
             admits_after_address: (takes_address && 2 * self.blocks > WAITING_BLOCKS).into(),
+            stale_word: self.stale_word,
             channels: layout.channels,
             channel_fifos: layout.channel_fifos,
             wait: WaitContext::new(mesh, rank, timeout),
@@ -341,7 +355,7 @@ mod tests {
                     address: 512,
                     bytes,
                 };
-                queues.fill(&[transfer], &mesh, 0, |_| None);
+                queues.fill(&[transfer], &mesh, 0, false);
                 let (message, used) = (queues.messages[0], channels_used(&queues.messages));
                 if message.is_long == 0 {
                     assert!(used <= queues.first_ring);

@@ -79,6 +79,7 @@ device_struct! {
         tiling: Tiling,
         /// The address of what each rank adds to the input's address, and to the output's, or 0.
         views: [u64; 2],
+        stale_word: u64,
         /// The address and length of a number that `scalar` must be multiplied by, or zeros.
         scalar_at: u64,
         scalar_bytes: u64,
@@ -112,10 +113,14 @@ pub struct Buffers {
     pub input: u64,
     /// The output's address.
     pub output: u64,
+    /// The lengths of the two.
+    pub bytes: [u64; 2],
     /// Whether the two overlap.
     pub in_place: bool,
     /// If peers may touch them: for each, the address of what each rank adds to its address, or 0.
     pub views: Option<[u64; 2]>,
+    /// The address of a word that makes a graph's call veto unless it is 0, or 0.
+    pub stale_word: u64,
     /// The type of their elements.
     pub data_type: DataType,
     /// The call's operator.
@@ -123,6 +128,15 @@ pub struct Buffers {
 }
 
 impl Buffers {
+    /// The addresses of the input and of the output.
+    pub fn spans(&self) -> [Range<u64>; 2] {
+        let [input, output] = self.bytes;
+        [
+            self.input..self.input + input,
+            self.output..self.output + output,
+        ]
+    }
+
     /// Whether these buffers make a direct call run staged.
     pub fn veto(&self, is_direct_in_place: bool) -> bool {
         self.views.is_none() || (self.in_place && !is_direct_in_place)
@@ -245,6 +259,7 @@ impl Prepared {
             scalar: scalar_word(operator, buffers.op, self.launch.ranks as usize),
             vetoes: buffers.veto(self.is_direct_in_place).into(),
             views: buffers.views.unwrap_or_default(),
+            stale_word: buffers.stale_word,
             ..self.launch
         };
         if let ReduceOp::PreMulSumAt(address) = buffers.op {

@@ -71,15 +71,26 @@ pub(super) fn serve(
     file: File,
     on_error: impl Fn(Error) + Send + 'static,
 ) -> Result<AcceptThread, Error> {
+    // A rank that does not get the file says so itself.
+    let give = move |stream, _| _ = send_file(&stream, &file, &[]);
+    AcceptThread::start("memfd", listen(secret)?, give, on_error)
+}
+
+/// Accepts those who know the secret.
+pub(super) fn listen(secret: Secret) -> Result<Acceptor<UnixListener>, Error> {
     let listener = address(secret).and_then(|address| UnixListener::bind_addr(&address));
-    let listener = listener.map_err(refused("listen for this node's other ranks"))?;
-    let give = move |stream: UnixStream, _| {
-        let (data, files) = ([IoSlice::new(&[0])], [file.as_raw_fd()]);
-        let (rights, flags) = ([ControlMessage::ScmRights(&files)], MsgFlags::MSG_NOSIGNAL);
-        // A rank that does not get the file says so itself.
-        let _ = sendmsg::<()>(stream.as_raw_fd(), &data, &rights, flags, None);
-    };
-    AcceptThread::start("memfd", Acceptor::new(listener, secret)?, give, on_error)
+    Acceptor::new(
+        listener.map_err(refused("listen for this node's other ranks"))?,
+        secret,
+    )
+}
+
+/// Sends `file` with one byte, and then `more`.
+pub(super) fn send_file(stream: &UnixStream, file: impl AsFd, more: &[u8]) -> io::Result<()> {
+    let (data, files) = ([&[0], more].map(IoSlice::new), [file.as_fd().as_raw_fd()]);
+    let (rights, flags) = ([ControlMessage::ScmRights(&files)], MsgFlags::MSG_NOSIGNAL);
+    sendmsg::<()>(stream.as_raw_fd(), &data, &rights, flags, None)?;
+    Ok(())
 }
 
 /// Gets the file of `leader`, which must be `bytes` long. Only rank 0 may be given a `start_timeout`
@@ -130,7 +141,7 @@ pub(super) fn fetch(
     take().map_err(refused(action))
 }
 
-fn receive_file(stream: &UnixStream) -> io::Result<File> {
+pub(super) fn receive_file(stream: &UnixStream) -> io::Result<File> {
     let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
     let (socket, flags) = (stream.as_raw_fd(), MsgFlags::MSG_CMSG_CLOEXEC);
     let mut files = Vec::new();

@@ -5,6 +5,7 @@
 //! other neighbours. So a rank carries each message at most three times, and knows whose is missing.
 
 mod data_port;
+mod descriptors;
 mod fuzzing;
 mod interrupt;
 mod join;
@@ -18,6 +19,7 @@ mod tests;
 mod tree;
 
 pub(crate) use self::data_port::{DataPort, Purpose};
+pub(crate) use self::descriptors::{Answer, Descriptors};
 pub use self::fuzzing::read_as_from_a_peer;
 pub use self::interrupt::Interrupt;
 pub use self::ranks::{RankInfo, tree_neighbours};

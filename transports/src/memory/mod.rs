@@ -4,9 +4,11 @@ pub mod cuda;
 pub(crate) mod host;
 pub(crate) mod ipc;
 pub(crate) mod p2p;
+mod pieces;
 mod reachability;
+mod region;
 mod registration;
 pub(crate) mod test_write;
 
-pub use reachability::Reachability;
-pub use registration::{Allocation, Registered, Registry};
+pub use reachability::{Access, Reachability};
+pub use registration::{Allocation, Automatic, GraphBuffers, Registered, Registry};

@@ -1,19 +1,21 @@
 //! Whether, and at which addresses, the other ranks' kernels can touch one rank's buffers.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, sys};
+use smallvec::SmallVec;
 
-use super::registration::Registry;
+use super::registration::{Export, GraphBuffers, Registry};
 
 /// How peers reach one rank's buffers.
 pub enum Reachability {
     /// All ranks are in this process, and these are their other GPUs.
     InProcess(Vec<sys::CUdevice>),
-    /// Peers are in other processes, and reach what the rank has registered.
-    Shared(Arc<Registry>),
+    /// Peers are in other processes, and reach what they have mapped.
+    Shared(Registry),
 }
 
 impl Reachability {
@@ -27,29 +29,74 @@ impl Reachability {
     }
 
     /// The rank's registry, if its peers are in other processes.
-    pub fn registry(&self) -> Option<&Arc<Registry>> {
+    pub fn registry(&self) -> Option<&Registry> {
         match self {
             Self::InProcess(_) => None,
             Self::Shared(registry) => Some(registry),
         }
     }
+}
 
-    /// If every peer can touch the buffer at `address`: where kernels find what each rank adds to
-    /// that address, or 0 if all use it as it is.
-    pub fn views(&self, address: u64) -> Option<u64> {
-        match self {
-            _ if address == 0 => Some(0),
-            Self::InProcess(devices) => is_open_to(address, devices).then_some(0),
-            Self::Shared(registry) => registry.views(address),
+/// One launch's look-ups of its buffers. Keep it until the launch is made, and the rank's context current.
+pub struct Access {
+    /// The graph that the launch is captured into.
+    graph: Option<Arc<GraphBuffers>>,
+    held: SmallVec<[Arc<Export>; 8]>,
+    stale_word: u64,
+}
+
+impl Access {
+    /// For a plain launch, or for one that is captured into `graph`.
+    pub fn new(graph: Option<Arc<GraphBuffers>>) -> Self {
+        Self {
+            graph,
+            held: SmallVec::new(),
+            stale_word: 0,
         }
     }
 
-    /// Where `peer` sees the buffer at `address`, if it can touch it.
-    pub fn seen_by(&self, peer: usize, address: u64) -> Option<u64> {
-        match self {
-            Self::InProcess(devices) => is_open_to(address, devices).then_some(address),
-            Self::Shared(registry) => registry.seen_by(peer, address),
+    fn mapped(&mut self, registry: &Registry, buffer: Range<u64>) -> Option<&Export> {
+        let export = registry.mapped(buffer, self.graph.is_some())?;
+        if let Some(graph) = &self.graph {
+            self.stale_word |= graph.hold(export.clone())?;
         }
+        self.held.push(export);
+        self.held.last().map(|export| &**export)
+    }
+
+    /// If every peer can touch `buffer`: where kernels find what each rank adds to its addresses, or 0
+    /// if all use them as they are.
+    pub fn views(&mut self, reach: &Reachability, buffer: Range<u64>) -> Option<u64> {
+        match reach {
+            _ if buffer.is_empty() => Some(0),
+            Reachability::InProcess(devices) => is_open_to(buffer.start, devices).then_some(0),
+            Reachability::Shared(registry) => Some(self.mapped(registry, buffer)?.views),
+        }
+    }
+
+    /// Where another rank, `peer`, sees the start of `buffer`, if it can touch it.
+    pub fn seen_by(
+        &mut self,
+        reach: &Reachability,
+        peer: usize,
+        buffer: Range<u64>,
+    ) -> Option<u64> {
+        let start = buffer.start;
+        match reach {
+            Reachability::InProcess(devices) => is_open_to(start, devices).then_some(start),
+            Reachability::Shared(registry) => self.mapped(registry, buffer)?.seen_by(peer, start),
+        }
+    }
+
+    /// The address of a word that makes the launch veto unless it is 0, or 0 if none is needed. The
+    /// graph must run [`GraphBuffers::check`] ahead of such a launch.
+    pub fn stale_word(&self) -> u64 {
+        self.stale_word
+    }
+
+    /// The graph, if the launch uses mapped buffers in one.
+    pub fn holding_graph(&self) -> Option<&Arc<GraphBuffers>> {
+        self.graph.as_ref().filter(|_| !self.held.is_empty())
     }
 }
 

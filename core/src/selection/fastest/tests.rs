@@ -41,7 +41,7 @@ fn calls() -> impl DoubleEndedIterator<Item = Call> {
 }
 
 fn select(selector: &Selector, call: &Call) -> Selection {
-    selector.select(call, CallOptions::default(), true).unwrap()
+    selector.select(call, CallOptions::default()).unwrap()
 }
 
 fn terms(selection: Selection) -> (String, Cut, Cut) {
@@ -75,7 +75,7 @@ fn no_cut_is_faster_than_its_lower_bound() {
 fn a_class_is_exact_at_powers_of_two_and_close_between_them() {
     for selector in selectors() {
         for call in calls() {
-            let (chosen, best) = (select(&selector, &call), selector.search(None, &call, true));
+            let (chosen, best) = (select(&selector, &call), selector.search(None, &call));
             let best = best.unwrap();
             assert!(chosen.microseconds < 1.1 * best.microseconds, "{call:?}");
             assert!(chosen.cut.blocks <= WAITING_BLOCKS || chosen.extent.is_long());

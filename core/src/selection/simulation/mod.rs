@@ -110,8 +110,7 @@ impl Simulation {
         call.root = self.root;
         let call = call.checked(0, ranks)?;
         let bytes = call.bytes(ranks);
-        let schedule =
-            self.prediction(self.selector.select(&call, CallOptions::default(), true)?);
+        let schedule = self.prediction(self.selector.select(&call, CallOptions::default())?);
         let built_ins = self.selector.built_ins(&call)?;
         let representative = self.selector.representative(&call);
         let built_ins = (self

@@ -130,12 +130,7 @@ fn choices(
     selector.topology = TopologyModel::new(topology, hardware, kind, devices);
     [1 << 8, 1 << 28].map(|count| {
         let call = Call::without_buffers(Collective::AllReduce, count, DataType::F32);
-        selector
-            .search(None, &call, true)
-            .unwrap()
-            .candidate
-            .name
-            .clone()
+        selector.search(None, &call).unwrap().candidate.name.clone()
     })
 }
 

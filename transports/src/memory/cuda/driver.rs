@@ -153,7 +153,8 @@ impl Event {
         self.handle
     }
 
-    pub(crate) fn is_pending(&self) -> bool {
+    /// Whether the work that it was recorded behind has yet to end.
+    pub fn is_pending(&self) -> bool {
         SetUp::enter(&self.context).is_ok_and(|_set_up| {
             // SAFETY: the event is ours.
             unsafe { sys::cuEventQuery(self.handle) == sys::CUresult::CUDA_ERROR_NOT_READY }

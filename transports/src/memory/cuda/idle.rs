@@ -2,21 +2,24 @@
 //!
 //! Those driver calls wait for every running kernel, and hold up all launches meanwhile. If a kernel
 //! is waiting for a peer that needs one of those launches, neither ends. So they run only while no
-//! call is pending, and are deferred otherwise.
+//! call is pending, and are deferred otherwise. Deferred work runs at a time that the program cannot
+//! foresee, so it also waits until no other library has a kernel on the GPU.
 
 use std::cell::Cell;
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, TryLockError};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, TryLockError, Weak};
+use std::time::Instant;
 
 use cudarc::driver::{CudaContext, sys};
 
-use super::driver::Event;
-use crate::timeouts::IDLE_WORK_PAUSE;
+use super::driver::{Event, SetUp};
+use crate::timeouts::{BUSY_GPU_PAUSE, IDLE_WORK_PAUSE};
 use crate::{Error, lock, spawn};
 
 /// Launches hold this lock for reading, and idle work for writing.
 static LAUNCHES: RwLock<()> = RwLock::new(());
 /// The event of each rank, also of a dropped one whose last call is still pending.
 static LATEST_CALLS: Mutex<Vec<Arc<Event>>> = Mutex::new(Vec::new());
+static PROBES: Mutex<Vec<(Weak<CudaContext>, Probe)>> = Mutex::new(Vec::new());
 static DEFERRED: Mutex<Deferred> = Mutex::new(Deferred {
     jobs: Vec::new(),
     has_thread: false,
@@ -26,8 +29,9 @@ thread_local! {
     static IS_IN_IDLE_WORK: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Deferred work, which returns whether it has finished.
-type Job = Box<dyn FnMut() -> bool + Send>;
+type Job = Box<dyn FnOnce() + Send>;
+/// Says whether the current context's GPU runs no kernel at all.
+pub type Probe = Arc<dyn Fn() -> bool + Send + Sync>;
 
 struct Deferred {
     jobs: Vec<Job>,
@@ -102,37 +106,67 @@ pub fn if_idle<T>(work: impl FnOnce() -> T) -> Option<T> {
     })
 }
 
-/// Does `work` now if no call is pending, and otherwise on another thread when none is.
+/// Does `work` now if no call is pending, and otherwise [`defer`]s it.
 pub fn when_idle(work: impl FnOnce() + Send + 'static) {
-    let mut work = Some(work);
-    retry_when_idle(move || work.take().map(|work| work()).is_some());
+    if let Some(work) = unless_done(work) {
+        defer(work);
+    }
 }
 
-/// As [`when_idle`], again and again until `job` says that it has finished.
-pub fn retry_when_idle(mut job: impl FnMut() -> bool + Send + 'static) {
-    if if_idle(&mut job) == Some(true) {
-        return;
-    }
+fn unless_done<F: FnOnce()>(work: F) -> Option<F> {
+    let mut work = Some(work);
+    if_idle(|| work.take().map(|work| work()));
+    work
+}
+
+/// Does `work` on another thread, when no call is pending and no other kernel runs.
+pub fn defer(work: impl FnOnce() + Send + 'static) {
     let mut deferred = lock(&DEFERRED);
-    deferred.jobs.push(Box::new(job));
+    deferred.jobs.push(Box::new(work));
     // If no thread can start, the jobs wait for the next attempt.
     deferred.has_thread = deferred.has_thread || spawn("idle work", run_deferred).is_ok();
 }
 
+/// Makes deferred work wait until `probe`, which runs in `context`, finds no kernel on its GPU.
+pub fn watch(context: &Arc<CudaContext>, probe: Probe) {
+    let mut probes = lock(&PROBES);
+    probes.retain(|(other, _)| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(context));
+    probes.push((Arc::downgrade(context), probe));
+}
+
+fn are_gpus_idle() -> bool {
+    let upgrade = |(context, probe): &(Weak<_>, Probe)| Some((context.upgrade()?, probe.clone()));
+    let mut probes: Vec<(Arc<CudaContext>, _)> = lock(&PROBES).iter().filter_map(upgrade).collect();
+    probes.sort_by_key(|(context, _)| context.cu_ctx());
+    probes.dedup_by_key(|(context, _)| context.cu_ctx());
+    (probes.iter()).all(|(context, probe)| SetUp::enter(context).map_or(true, |_set_up| probe()))
+}
+
 fn run_deferred() {
+    let mut pause = IDLE_WORK_PAUSE;
     loop {
-        std::thread::sleep(IDLE_WORK_PAUSE);
-        if_idle(|| {
-            // Jobs may add jobs.
-            let mut jobs = std::mem::take(&mut lock(&DEFERRED).jobs);
-            jobs.retain_mut(|job| if_idle(job) != Some(true));
-            lock(&DEFERRED).jobs.append(&mut jobs);
-        });
+        std::thread::sleep(pause);
+        if is_any_call_pending() {
+            continue;
+        }
+        if !are_gpus_idle() {
+            pause = BUSY_GPU_PAUSE.min(2 * pause);
+            continue;
+        }
+        // Jobs may add jobs, and the program may launch a kernel while they run.
+        let (jobs, start) = (std::mem::take(&mut lock(&DEFERRED).jobs), Instant::now());
+        let attempt = |job| match start.elapsed() < IDLE_WORK_PAUSE {
+            true => unless_done(job),
+            false => Some(job),
+        };
+        let left: Vec<_> = jobs.into_iter().filter_map(attempt).collect();
         let mut deferred = lock(&DEFERRED);
+        deferred.jobs.splice(..0, left);
         if deferred.jobs.is_empty() {
             deferred.has_thread = false;
             return;
         }
+        pause = IDLE_WORK_PAUSE;
     }
 }
 
@@ -147,12 +181,9 @@ mod tests {
         let (done, results) = mpsc::channel();
         let launch = launching();
         assert_eq!(if_idle(|| ()), None);
-        let mut attempts = 0;
-        retry_when_idle(move || {
-            attempts += 1;
-            let done = done.clone();
-            when_idle(move || done.send(attempts).unwrap());
-            attempts == 2
+        when_idle(move || {
+            done.send(1).unwrap();
+            defer(move || done.send(2).unwrap());
         });
         assert!(results.recv_timeout(10 * IDLE_WORK_PAUSE).is_err());
         drop(launch);

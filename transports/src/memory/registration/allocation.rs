@@ -1,18 +1,18 @@
-//! GPU memory that any communicator may register by itself, because it learns of the free.
+//! GPU memory that is freed only once the peers of every communicator have unmapped it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use cudarc::driver::CudaContext;
 
-use super::Registry;
+use super::exports::Exports;
 use crate::memory::cuda::DeviceMemory;
 use crate::memory::ipc::EXPORTED_BLOCK;
 use crate::{Error, lock};
 
 struct Entry {
     memory: Arc<DeviceMemory>,
-    registries: Vec<Weak<Registry>>,
+    exporters: Vec<Weak<Exports>>,
 }
 
 /// All live allocations, by address.
@@ -29,8 +29,8 @@ impl Allocation {
             context,
             whole.unwrap_or(bytes),
         )?);
-        let (address, registries) = (memory.address(), Vec::new());
-        lock(&ALLOCATIONS).insert(address, Entry { memory, registries });
+        let (address, exporters) = (memory.address(), Vec::new());
+        lock(&ALLOCATIONS).insert(address, Entry { memory, exporters });
         Ok(Self(address))
     }
 
@@ -43,22 +43,20 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let entry = lock(&ALLOCATIONS).remove(&self.0);
-        let registries = entry.iter().flat_map(|entry| &entry.registries);
-        for registry in registries.filter_map(Weak::upgrade) {
-            registry.release(self.0);
+        let exporters = entry.iter().flat_map(|entry| &entry.exporters);
+        for exports in exporters.filter_map(Weak::upgrade) {
+            exports.release(self.0);
         }
     }
 }
 
-/// The memory of the allocation that holds `address`. Dropping the allocation will tell `registry`.
-pub(super) fn adopt(address: u64, registry: &Arc<Registry>) -> Option<Arc<DeviceMemory>> {
+/// The memory of the allocation that holds `address`. Dropping the allocation will tell `exports`.
+pub(super) fn adopt(address: u64, exports: &Arc<Exports>) -> Option<Arc<DeviceMemory>> {
     let mut allocations = lock(&ALLOCATIONS);
     let (start, entry) = allocations.range_mut(..=address).next_back()?;
     (address - start < entry.memory.bytes() as u64).then(|| {
-        entry
-            .registries
-            .retain(|registry| registry.strong_count() > 0);
-        entry.registries.push(Arc::downgrade(registry));
+        entry.exporters.retain(|exports| exports.strong_count() > 0);
+        entry.exporters.push(Arc::downgrade(exports));
         entry.memory.clone()
     })
 }

@@ -1,27 +1,65 @@
-//! The shared memory in which ranks post buffers, and say where they have mapped each other's.
+//! The shared memory in which ranks post regions, and say where they have mapped each other's.
 //!
-//! An owner has numbered *slots*. A slot's *generation* is odd while it holds a buffer. Each peer
-//! answers each generation, and the owner changes a slot's handle only once all have.
+//! An owner has numbered *slots*. A slot's *generation* is odd while it holds a region. Each peer
+//! answers each generation, and the owner changes a slot's posting only once all have.
 
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use cudarc::driver::CudaContext;
+use nix::sys::time::TimeSpec;
 
 use crate::Error;
 use crate::bootstrap::Bootstrap;
 use crate::memory::host::HostMemory;
 use crate::memory::ipc::Handle;
+use crate::memory::region::{Kind, Region};
 
-/// The most allocations that one rank exports at a time.
+/// The most regions that one rank exports at a time.
 pub(super) const SLOTS: usize = 4096;
 
-/// Keeps the word that every call reads on a cache line of its own.
-const SWITCH_WORDS: usize = 16;
 const WAKEUPS: usize = 0;
 const SLOTS_USED: usize = 1;
 const HAS_LEFT: usize = 2;
 const HEAD_WORDS: usize = 3;
-/// Set in the switch once direct calls are on. The other bits then number the first of them, and
-/// until then count the calls that any rank has begun.
-const SWITCHED: u64 = 1 << 63;
+
+/// What a slot holds.
+#[derive(Clone, Copy)]
+pub(super) enum Posting {
+    Allocated(Handle),
+    /// Peers ask the owner for the pieces.
+    Created(Region),
+}
+
+impl Posting {
+    const WORDS: usize = 1 + Handle::WORDS;
+
+    pub(super) fn of(context: &CudaContext, region: Region) -> Result<Self, Error> {
+        match region.kind {
+            Kind::Allocated => Handle::export(context, region.start).map(Self::Allocated),
+            Kind::Created => Ok(Self::Created(region)),
+        }
+    }
+
+    fn words(self) -> Vec<u64> {
+        match self {
+            Self::Allocated(handle) => [&[0], &handle.0[..]].concat(),
+            Self::Created(region) => vec![1, region.start, region.end, region.id],
+        }
+    }
+
+    fn from_words(words: [u64; Self::WORDS]) -> Self {
+        match words {
+            [0, handle @ ..] => Self::Allocated(Handle(handle)),
+            [_, start, end, id, ..] => Self::Created(Region {
+                start,
+                end: end.max(start),
+                kind: Kind::Created,
+                id,
+            }),
+        }
+    }
+}
 
 pub(super) struct RegistrationTable {
     memory: HostMemory,
@@ -33,7 +71,7 @@ pub(super) struct RegistrationTable {
 pub(super) struct Slot<'a>(&'a [AtomicU64]);
 
 fn slot_words(ranks: usize) -> usize {
-    1 + Handle::WORDS + 2 * ranks
+    1 + Posting::WORDS + 2 * ranks
 }
 
 fn owner_words(ranks: usize) -> usize {
@@ -41,7 +79,7 @@ fn owner_words(ranks: usize) -> usize {
 }
 
 fn all_words(ranks: usize) -> usize {
-    SWITCH_WORDS + ranks * owner_words(ranks)
+    ranks * owner_words(ranks)
 }
 
 impl RegistrationTable {
@@ -59,7 +97,7 @@ impl RegistrationTable {
     }
 
     fn of(&self, rank: usize) -> &[AtomicU64] {
-        &self.words()[SWITCH_WORDS + rank * owner_words(self.ranks)..]
+        &self.words()[rank * owner_words(self.ranks)..]
     }
 
     pub(super) fn slot(&self, owner: usize, index: usize) -> Slot<'_> {
@@ -73,10 +111,13 @@ impl RegistrationTable {
         (0..used.min(SLOTS)).map(move |index| self.slot(owner, index))
     }
 
-    /// Puts a buffer into a slot that all have answered, or empties it, and wakes the peers.
-    pub(super) fn post(&self, owner: usize, index: usize, handle: Option<Handle>) {
+    /// Puts a region into a slot that all have answered, or empties it, and wakes the peers.
+    pub(super) fn post(&self, owner: usize, index: usize, posting: Option<Posting>) {
         let slot = self.slot(owner, index);
-        for (word, value) in slot.0[1..].iter().zip(handle.iter().flat_map(|it| it.0)) {
+        for (word, value) in slot.0[1..]
+            .iter()
+            .zip(posting.into_iter().flat_map(Posting::words))
+        {
             word.store(value, Ordering::Relaxed);
         }
         slot.0[0].fetch_add(1, Ordering::Release);
@@ -108,41 +149,23 @@ impl RegistrationTable {
 
     pub(super) fn wake(&self, rank: usize) {
         self.of(rank)[WAKEUPS].fetch_add(1, Ordering::Release);
-        self.futex(rank, nix::libc::FUTEX_WAKE, 1);
+        self.futex(rank, nix::libc::FUTEX_WAKE, 1, None);
     }
 
-    /// Sleeps until `rank` is woken, unless its count has moved on from `wakeups`.
-    pub(super) fn sleep(&self, rank: usize, wakeups: u32) {
-        self.futex(rank, nix::libc::FUTEX_WAIT, wakeups);
+    /// Sleeps until `rank` is woken or `limit` has passed, unless its count has moved on from `wakeups`.
+    pub(super) fn sleep(&self, rank: usize, wakeups: u32, limit: Option<Duration>) {
+        self.futex(rank, nix::libc::FUTEX_WAIT, wakeups, limit);
     }
 
-    fn futex(&self, rank: usize, operation: i32, value: u32) {
-        let (word, no_timeout) = (self.of(rank)[WAKEUPS].as_ptr(), std::ptr::null::<u8>());
-        // SAFETY: the kernel only reads the word's low half, which comes first on every CPU that CUDA supports.
-        unsafe { nix::libc::syscall(nix::libc::SYS_futex, word, operation, value, no_timeout) };
+    fn futex(&self, rank: usize, operation: i32, value: u32, limit: Option<Duration>) {
+        let (word, limit) = (self.of(rank)[WAKEUPS].as_ptr(), limit.map(TimeSpec::from));
+        let limit = limit
+            .as_ref()
+            .map_or(std::ptr::null(), |it| std::ptr::from_ref(it.as_ref()));
+        // SAFETY: the kernel only reads the limit and the word's low half, which comes first on every
+        // CPU that CUDA supports.
+        unsafe { nix::libc::syscall(nix::libc::SYS_futex, word, operation, value, limit) };
     }
-
-    /// Whether the call with this number may be direct. The first rank to begin it decides for all.
-    pub(super) fn begin_call(&self, call: u64, is_shared: impl Fn() -> bool) -> bool {
-        decide(&self.words()[0], call, is_shared)
-    }
-
-    /// Whether any call has been allowed to be direct.
-    pub(super) fn is_switched(&self) -> bool {
-        self.words()[0].load(Ordering::Relaxed) & SWITCHED != 0
-    }
-}
-
-fn decide(switch: &AtomicU64, call: u64, is_shared: impl Fn() -> bool) -> bool {
-    let next = |word: u64| {
-        (word <= call).then(|| match is_shared() {
-            true => SWITCHED | call,
-            false => call + 1,
-        })
-    };
-    let _ = switch.fetch_update(Ordering::Relaxed, Ordering::Relaxed, next);
-    let word = switch.load(Ordering::Relaxed);
-    word & SWITCHED != 0 && call >= word & !SWITCHED
 }
 
 impl Slot<'_> {
@@ -150,41 +173,22 @@ impl Slot<'_> {
         self.0[0].load(Ordering::Acquire)
     }
 
-    pub(super) fn handle(self) -> Handle {
-        Handle(std::array::from_fn(|word| {
+    pub(super) fn posting(self) -> Posting {
+        Posting::from_words(std::array::from_fn(|word| {
             self.0[1 + word].load(Ordering::Relaxed)
         }))
     }
 
     /// The generation that `peer` has seen, and where it has that one mapped, or 0.
     pub(super) fn answer(self, peer: usize) -> (u64, u64) {
-        let answer = &self.0[1 + Handle::WORDS + 2 * peer..];
+        let answer = &self.0[1 + Posting::WORDS + 2 * peer..];
         let generation = answer[0].load(Ordering::Acquire);
         (generation, answer[1].load(Ordering::Relaxed))
     }
 
     pub(super) fn reply(self, peer: usize, generation: u64, address: u64) {
-        let answer = &self.0[1 + Handle::WORDS + 2 * peer..];
+        let answer = &self.0[1 + Posting::WORDS + 2 * peer..];
         answer[1].store(address, Ordering::Relaxed);
         answer[0].store(generation, Ordering::Release);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn all_ranks_switch_at_the_same_call_whoever_leads() {
-        let switch = AtomicU64::new(0);
-        let run = |calls: std::ops::Range<u64>, shared_from| -> Vec<bool> {
-            let begin = |call| decide(&switch, call, || call >= shared_from);
-            calls.map(begin).collect()
-        };
-        // A rank with plain buffers leads, so one that has shared its own must wait its turn.
-        assert_eq!(run(0..2, u64::MAX), [false, false]);
-        assert_eq!(run(0..4, 0), [false, false, true, true]);
-        assert_eq!(run(2..5, u64::MAX), [true; 3]);
-        assert_eq!(run(0..3, 0), [false, false, true]);
     }
 }

@@ -6,8 +6,9 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUgraph, CUgraphNode, CUresult, CUstream, CUstreamCaptureStatus};
-use oxccl_transports::Error;
-use oxccl_transports::cuda::Attempt;
+
+use super::Attempt;
+use crate::Error;
 
 /// Calls a function of the driver by its symbol.
 macro_rules! driver {
@@ -27,7 +28,7 @@ macro_rules! driver {
 /// # Safety
 ///
 /// The stream must be alive, and its context current.
-pub(super) unsafe fn capture_of(stream: CUstream) -> Result<Option<u64>, Error> {
+pub unsafe fn capture_of(stream: CUstream) -> Result<Option<u64>, Error> {
     let (mut status, mut id) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
     // SAFETY: the caller vouches for the stream, and the outputs are locals.
     unsafe {
@@ -44,7 +45,7 @@ pub(super) unsafe fn capture_of(stream: CUstream) -> Result<Option<u64>, Error> 
 /// # Safety
 ///
 /// As for [`capture_of`].
-pub(super) unsafe fn frontier_of(stream: CUstream) -> Result<(CUgraph, Vec<CUgraphNode>), Error> {
+pub unsafe fn frontier_of(stream: CUstream) -> Result<(CUgraph, Vec<CUgraphNode>), Error> {
     let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     let (mut graph, mut nodes, mut count) = (null_mut(), std::ptr::null(), 0);
     // SAFETY: the stream is alive, the outputs are locals, and the driver's array holds `count`
@@ -64,7 +65,7 @@ pub(super) unsafe fn frontier_of(stream: CUstream) -> Result<(CUgraph, Vec<CUgra
 /// # Safety
 ///
 /// As for [`capture_of`], and the node must be in the stream's graph.
-pub(super) unsafe fn depend_on(stream: CUstream, mut node: CUgraphNode) -> Result<(), Error> {
+pub unsafe fn depend_on(stream: CUstream, mut node: CUgraphNode) -> Result<(), Error> {
     const ADD: u32 = 0;
     // SAFETY: the caller's promises.
     unsafe {
@@ -83,7 +84,7 @@ pub(super) unsafe fn depend_on(stream: CUstream, mut node: CUgraphNode) -> Resul
 /// # Safety
 ///
 /// All three must be in `graph`.
-pub(super) unsafe fn move_behind(
+pub unsafe fn move_behind(
     graph: CUgraph,
     node: CUgraphNode,
     [old, new]: [CUgraphNode; 2],

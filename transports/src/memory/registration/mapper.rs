@@ -1,0 +1,125 @@
+//! The thread that maps what the peers post and sweeps the rank's own exports, and the server of
+//! the rank's pieces.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+
+use super::exports::Exports;
+use super::table::{Posting, SLOTS};
+use crate::bootstrap::{Answer, Descriptors};
+use crate::memory::cuda::{SetUp, idle};
+use crate::memory::ipc::Import;
+use crate::memory::pieces::{self, Pieces};
+use crate::memory::region::Region;
+use crate::timeouts::SWEEP_PAUSE;
+use crate::{Error, lock};
+
+/// A peer's region in this process.
+enum Mapping {
+    Allocated(Import),
+    Created(Pieces),
+}
+
+impl Mapping {
+    fn open(
+        exports: &Exports,
+        descriptors: &Descriptors,
+        (owner, slot): (usize, usize),
+    ) -> Result<Self, Error> {
+        match exports.table.slot(owner, slot).posting() {
+            Posting::Allocated(handle) => {
+                Import::open(&exports.context, handle).map(Self::Allocated)
+            }
+            Posting::Created(region) => {
+                let mut answer = descriptors.ask(owner, slot as u16)?;
+                let bytes = region.bytes() as usize;
+                Pieces::map(&exports.context, bytes, || answer.receive()).map(Self::Created)
+            }
+        }
+    }
+
+    fn address(&self) -> u64 {
+        match self {
+            Self::Allocated(import) => import.address,
+            Self::Created(pieces) => pieces.address,
+        }
+    }
+}
+
+/// By owner and slot: the latest generation seen, and its mapping.
+type Known = BTreeMap<(usize, usize), (u64, Option<Mapping>)>;
+
+/// Works until the exports are closed.
+pub(super) fn run(exports: &Exports, descriptors: &Descriptors) {
+    let (table, rank) = (exports.table.clone(), exports.rank);
+    let (_set_up, mut known, mut handled) = (SetUp::enter(&exports.context), Known::new(), None);
+    loop {
+        let wakeups = table.wakeups(rank);
+        if exports.is_closed.load(Ordering::Acquire) {
+            break;
+        }
+        let requests = std::mem::take(&mut *lock(&exports.sweep_requests));
+        let is_watching = exports.sweep();
+        requests.into_iter().for_each(|it| _ = it.send(()));
+        if handled.replace(wakeups) != Some(wakeups) {
+            follow_peers(exports, descriptors, &mut known);
+        }
+        table.sleep(rank, wakeups, is_watching.then_some(SWEEP_PAUSE));
+    }
+    idle::when_idle(move || {
+        drop(known);
+        table.leave(rank);
+    });
+}
+
+fn follow_peers(exports: &Exports, descriptors: &Descriptors, known: &mut Known) {
+    let (table, rank) = (&exports.table, exports.rank);
+    // Each rank begins with the one after it, so that they ask different owners for pieces.
+    for owner in (1..table.ranks).map(|distance| (rank + distance) % table.ranks) {
+        for (index, slot) in table.slots(owner).enumerate() {
+            let (seen, mapping) = known.entry((owner, index)).or_default();
+            let generation = slot.generation();
+            if std::mem::replace(seen, generation) == generation {
+                continue;
+            }
+            if generation % 2 == 1 {
+                let tell = |error: &Error| log::info!(target: "oxccl::reg", "calls on a buffer of rank {owner} are staged: {error}");
+                let opened = Mapping::open(exports, descriptors, (owner, index));
+                *mapping = opened.inspect_err(tell).ok();
+                slot.reply(
+                    rank,
+                    generation,
+                    mapping.as_ref().map_or(0, Mapping::address),
+                );
+                continue;
+            }
+            // Only closing an IPC handle waits for kernels.
+            let waits = matches!(mapping, Some(Mapping::Allocated(_)));
+            let (table, mapping) = (table.clone(), mapping.take());
+            let unmap = move || {
+                drop(mapping);
+                table.slot(owner, index).reply(rank, generation, 0);
+            };
+            if waits { idle::defer(unmap) } else { unmap() }
+        }
+    }
+}
+
+/// Sends the pieces of the region in one of our slots, a descriptor at a time, since the program
+/// needs those too. If they have been replaced meanwhile, no call will use the mapping.
+pub(super) fn send_pieces(exports: &Exports, slot: usize, answer: &Answer) {
+    let slot = exports.table.slot(exports.rank, slot % SLOTS);
+    let (Posting::Created(region), Ok(_set_up)) = (slot.posting(), SetUp::enter(&exports.context))
+    else {
+        return;
+    };
+    let mut address = region.start;
+    while let Some(piece) = Region::piece_at(address).filter(|_| address < region.end) {
+        let sent = pieces::export(address).and_then(|file| answer.send(file, piece.bytes()));
+        if let Err(error) = sent {
+            log::info!(target: "oxccl::reg", "calls on {:#x} are staged: {error}", region.start);
+            return;
+        }
+        address = piece.end;
+    }
+}
