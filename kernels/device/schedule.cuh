@@ -10,6 +10,28 @@
 // One rank's addresses and scalar. The first four fields follow the order of an operand's places.
 struct Peer { u64 input, output, inbox, outbox, scalar, signals_in, signals_out; };
 
+// Clears one block's LL FIFOs, once they are empty. Otherwise a word that short calls never rewrite
+// would match again when the count wraps. All threads call it together.
+template <class AnyLaunch> OX_INLINE bool wipe_flags(const AnyLaunch& launch, u32 block, u32 tick, u64 ll_slices) {
+  bool empty = true;
+  __syncthreads();
+#pragma unroll 1
+  for (u32 peer = threadIdx.x; peer < launch.ranks; peer += blockDim.x) {
+    const u64 signals = load64(launch.routes + peer * sizeof(Route)) + block * sizeof(Signals);
+    for (SpinTimeout timeout(launch.wait); empty && load64(signals + kSignalsProgress) < load64(signals + kSignalsEmptyAt);)
+      empty = !timeout.expires(kNoRoom, peer, tick);
+  }
+  if (!__syncthreads_and(empty)) return false;
+#pragma unroll 1
+  for (u32 peer = 0; peer < launch.ranks; ++peer) {
+    const u64 fifo = load128(launch.routes + peer * sizeof(Route)).high + launch.fifos + block * launch.fifo_bytes;
+#pragma unroll 1
+    for (u64 at = threadIdx.x * 16; at < launch.fifo_bytes; at += blockDim.x * 16) store128(fifo + at, {});
+  }
+  if (threadIdx.x == 0) store64(launch.wait.states + block * sizeof(BlockState) + kStateLlWiped, ll_slices);
+  return true;
+}
+
 // A call's parts run on consecutive blocks of the links, from `first_block`. A launch of one call has
 // a thread block for each part, and one of a list of calls has one for each block of the links.
 template <class Kernel, bool kListed = false> class Block {
@@ -405,24 +427,10 @@ template <class Kernel, bool kListed = false> class Block {
       store128(state + kStateTicks, {end, call_hash() * kHistoryFactor});
       if (Wire::kFlagsWrap) store64(state + kStateLlSlices, ll_slices);
     }
-    if (Wire::kFlagsWrap && ll_slices - counts.high >= kWipeInterval) return wipe_flags(ll_slices);
+    if (Wire::kFlagsWrap && ll_slices - counts.high >= kWipeInterval) return wipe_flags(launch, link_block(), tiling->ticks, ll_slices);
     bool left = true;
     if constexpr (Kernel::kDirect)
       for_my_peers([&](u32 peer) { if (neighbour(peer).accesses_us) left &= await_progress(peer, end, kNoExit, tiling->ticks); });
     return left;
-  }
-
-  // Clears the LL FIFOs. Otherwise a word that short calls never rewrite would match again when the count wraps.
-  OX_INLINE bool wipe_flags(u64 ll_slices) const {
-    bool empty = true;
-    for_my_peers([&](u32 peer) { empty &= await_empty_fifo(peer, tiling->ticks); });
-    if (!__syncthreads_and(empty)) return false;
-#pragma unroll 1
-    for (u32 peer = 0; peer < launch.ranks; ++peer)
-#pragma unroll 1
-      for (u64 at = threadIdx.x * 16; at < launch.fifo_bytes; at += blockDim.x * 16)
-        store128(peers[peer].outbox + at, {});
-    if (threadIdx.x == 0) store64(state + kStateLlWiped, ll_slices);
-    return true;
   }
 };

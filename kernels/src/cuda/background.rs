@@ -28,8 +28,8 @@ static WORKING: Mutex<()> = Mutex::new(());
 /// The process that has the thread. A forked child has only copies of the locks.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
-/// Runs `job`, which uses `compiler` for architecture `sm`, after those before it.
-pub(super) fn submit(compiler: &Compiler, sm: u32, job: Job) {
+/// Must precede the first job. It takes some milliseconds, which no call should spend.
+pub(super) fn prepare(compiler: &Compiler, sm: u32) {
     // Exit handlers run last to first, and NVRTC registers its own when it first compiles.
     static FIRST_USE: Once = Once::new();
     FIRST_USE.call_once(|| {
@@ -38,6 +38,10 @@ pub(super) fn submit(compiler: &Compiler, sm: u32, job: Job) {
         // SAFETY: the C library runs the handler before it unloads the code that holds it.
         unsafe { nix::libc::atexit(finish_job) };
     });
+}
+
+/// Runs `job` after those before it.
+pub(super) fn submit(job: Job) {
     let mut queue = lock(&QUEUE);
     queue.jobs.push_back(job);
     // If no thread can start, the jobs wait for the next attempt.

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, sys};
 use oxccl_transports::cuda::{Attempt, SetUp};
 use oxccl_transports::{idle, lock};
 
-use super::{Compiler, General, KernelKey, Specialised, probe};
+use super::{Compiler, General, KernelKey, Specialised, background, probe};
 use crate::Error;
 
 /// One context's kernels.
@@ -55,6 +55,7 @@ impl Modules {
             Some(loaded) => loaded,
             empty => {
                 let general = General::load(context, self.sm, compiler)?;
+                background::prepare(compiler, self.sm);
                 empty.insert((general, probe::load(context, self.sm, compiler)?))
             }
         };

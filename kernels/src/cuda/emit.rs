@@ -18,8 +18,10 @@ use super::reductions::{element_type, operator_type, shape_struct};
 use crate::launch::call_list::{CHANGE_MASKS, FIRST_LAUNCH_AT, LAUNCH_WORDS, OFFSETS_AT};
 use crate::launch::group::{BATCH_BYTES, Group, LINE_BYTES, Message, SLOT_BYTES, SLOTS};
 use crate::launch::schedule::{Admission, Launch, Tiling};
+use crate::launch::short::{Rounds, ShortLaunch};
 use crate::launch::trace::{Event, TRACE_EVENTS};
 use crate::launch::{COUNT_SHIFT, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, WaitContext};
+use crate::plan::rounds::{COPIES, ROUND_OPERANDS, RoundOperand, SHAPE_SHIFT};
 use crate::plan::table::{Neighbour, Operand, Task, place};
 use crate::plan::{MAX_OPERANDS, Shape};
 use crate::timeouts::{LATE_PEER, PEER_ACCESS};
@@ -34,6 +36,7 @@ const REDUCE: &str = include_str!("../../device/reduce.cuh");
 const TASK: &str = include_str!("../../device/task.cuh");
 const SCHEDULE: &str = include_str!("../../device/schedule.cuh");
 const CALL_LIST: &str = include_str!("../../device/call_list.cuh");
+const SHORT: &str = include_str!("../../device/short.cuh");
 const GENERAL: &str = include_str!("../../device/general.cuh");
 const TRANSFERS: &str = include_str!("../../device/transfers.cuh");
 
@@ -45,6 +48,8 @@ const ENTRY: &str = r#"extern "C" __global__ void __launch_bounds__(kMaxThreads,
 
 /// The kernel in a [`specialised_source`] or a [`general_source`].
 pub(super) const SCHEDULE_KERNEL: [&CStr; 1] = [c"oxccl_schedule"];
+/// The second kernel in a [`specialised_source`], if its key [has one](KernelKey::has_short).
+pub(super) const SHORT_KERNEL: &CStr = c"oxccl_short";
 /// The kernels in [`transfers_source`].
 pub(super) const TRANSFER_KERNELS: [&CStr; 2] = [c"oxccl_transfers", c"oxccl_post_messages"];
 
@@ -107,6 +112,25 @@ impl KernelKey {
         Self { takes, network }
     }
 
+    /// Whether the code has the short kernel too, which neither scales nor divides.
+    pub(super) fn has_short(&self) -> bool {
+        let Argument::Call {
+            variant,
+            traced: false,
+        } = &self.takes
+        else {
+            return false;
+        };
+        let arithmetic = variant.operator.map(|operator| operator.arithmetic);
+        variant.protocol == Protocol::Ll
+            && !variant.padded
+            && !matches!(
+                arithmetic,
+                Some(Arithmetic::ScaledSum | Arithmetic::DividedSum)
+            )
+            && (variant.shapes.iter()).all(|shape| shape.sources() <= ROUND_OPERANDS)
+    }
+
     /// The key of the kernel that runs `list`, whose calls refer to `variants` by their places.
     pub fn of_list(list: &CallList, variants: Vec<KernelVariant>, network: bool) -> Self {
         let words = list.words();
@@ -117,10 +141,13 @@ impl KernelKey {
 
 /// The source of a kernel with the operators and the shapes in its code.
 pub fn specialised_source(key: &KernelKey) -> String {
-    let (own, traced) = match &key.takes {
+    let (mut own, traced) = match &key.takes {
         Argument::Call { variant, traced } => (specialised_part(variant) + "\n" + ENTRY, *traced),
         Argument::List { variants, words } => (list_part(variants, *words), false),
     };
+    if key.has_short() {
+        own += &short_part();
+    }
     schedule_source(&own, key.network, traced)
 }
 
@@ -314,6 +341,18 @@ using Kernel = GeneralKernel<{wire}, {direct}>;
 "#
     );
     text
+}
+
+fn short_part() -> String {
+    let structs = [
+        RoundOperand::definition(),
+        Rounds::definition(),
+        ShortLaunch::definition(),
+    ]
+    .concat();
+    format!(
+        "\n{structs}constexpr u32 kRoundOperands = {ROUND_OPERANDS}, kRoundShapeShift = {SHAPE_SHIFT}, kRoundOfCopies = {COPIES};\n\n{SHORT}"
+    )
 }
 
 fn list_part(variants: &[KernelVariant], words: usize) -> String {

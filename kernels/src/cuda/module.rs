@@ -10,7 +10,11 @@ use crate::Error;
 
 /// An entry point of a module, valid for as long as its context.
 #[derive(Clone, Copy, Debug)]
-pub struct Kernel(pub(super) sys::CUfunction);
+pub struct Kernel {
+    pub(super) function: sys::CUfunction,
+    /// The entry point that runs the same calls sooner if they are short.
+    pub(super) short: Option<sys::CUfunction>,
+}
 
 // SAFETY: the driver lets any thread use a function once it has entered the function's context.
 unsafe impl Send for Kernel {}
@@ -28,10 +32,13 @@ pub(super) fn load<const N: usize>(
     // SAFETY: the image is whole.
     let module = unsafe { result::module::load_data(image.as_ptr().cast()) };
     let module = module.to("load a kernel")?;
-    let mut kernels = [Kernel(null_mut()); N];
+    let mut kernels = [Kernel {
+        function: null_mut(),
+        short: None,
+    }; N];
     for (kernel, name) in kernels.iter_mut().zip(names) {
         // SAFETY: the module is loaded. Asking for a function also completes its lazy loading.
-        kernel.0 =
+        kernel.function =
             unsafe { result::module::get_function(module, name.into()) }.to("find a kernel")?;
     }
     Ok(kernels)

@@ -48,8 +48,11 @@ pub(super) fn load(
         (context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)).to(ACTION)?;
     // SAFETY: the kernel is loaded, and the word is written at once.
     let (each, verdict) = unsafe {
-        let each =
-            result::occupancy::max_active_block_per_multiprocessor(kernel.0, THREADS as _, 0);
+        let each = result::occupancy::max_active_block_per_multiprocessor(
+            kernel.function,
+            THREADS as _,
+            0,
+        );
         let verdict = result::malloc_host(4, sys::CU_MEMHOSTALLOC_DEVICEMAP).to(ACTION)?;
         verdict.cast::<u32>().write(ALONE);
         (each.to(ACTION)?, verdict as usize)
@@ -96,7 +99,8 @@ impl Probe {
             std::ptr::from_ref(&ALONE).cast_mut().cast(),
             std::ptr::from_ref(&NOT_ALONE).cast_mut().cast(),
         ];
-        let (kernel, blocks, arguments) = (self.kernel.0, self.blocks, arguments.as_mut_ptr());
+        let (kernel, blocks, arguments) =
+            (self.kernel.function, self.blocks, arguments.as_mut_ptr());
         // SAFETY: the kernel takes these arguments, and the driver copies them now.
         unsafe {
             sys::cuLaunchKernel(

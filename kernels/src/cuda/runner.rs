@@ -13,6 +13,7 @@ use super::Kernel;
 use crate::launch::WAITING_BLOCKS;
 use crate::launch::group::{Group, INLINE_MESSAGES, Message};
 use crate::launch::schedule::Admission;
+use crate::launch::short::{Rounds, ShortLaunch};
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
 use crate::{Buffers, CallList, Error, Extent, Plan, Prepared, Protocol, Queues};
 
@@ -30,6 +31,7 @@ pub struct Tables {
     memory: DeviceMemory,
     direct_at: u64,
     shapes_at: u64,
+    rounds: Rounds,
     /// Where a traced plan's kernels log their events.
     events: Option<DeviceMemory>,
 }
@@ -40,11 +42,17 @@ impl Tables {
         let forms = [Protocol::Simple, Protocol::Direct];
         let images = forms.map(|protocol| plan.form(protocol).tables[rank].image());
         let mut image = images.concat();
+        let (mut rounds, operands) = Rounds::of(plan, rank).unwrap_or_default();
+        rounds.operands = image.len() as u64;
+        image.extend(bytemuck::cast_slice(&operands));
         let shapes_at = image.len() as u64;
         image.extend(plan.shapes.iter().flat_map(|it| it.bits().to_ne_bytes()));
         let log = |_| DeviceMemory::zeroed(context, TRACE_EVENTS * size_of::<Event>());
+        let memory = DeviceMemory::holding(context, &image)?;
+        rounds.operands += memory.address();
         Ok(Self {
-            memory: DeviceMemory::holding(context, &image)?,
+            memory,
+            rounds,
             direct_at: images[0].len() as u64,
             shapes_at,
             events: plan.traced.as_ref().map(log).transpose()?,
@@ -65,6 +73,7 @@ impl Tables {
     /// Points a launch at these tables.
     pub fn attach(&self, prepared: &mut Prepared) {
         prepared.launch.events = self.events.as_ref().map_or(0, DeviceMemory::address);
+        prepared.rounds = self.rounds;
         prepared.launch.shapes = self.memory.address() + self.shapes_at;
         let direct = prepared.protocol == Protocol::Direct;
         prepared.launch.fallback.table = self.memory.address();
@@ -183,6 +192,18 @@ impl Runner {
             shared_bytes: prepared.shared_bytes,
             starts_early,
         };
+        if let Some(function) = kernel.short
+            && let Some(short) = ShortLaunch::of(&launch, prepared.rounds)
+        {
+            let (threads, shared_bytes) = (short.threads(), 0);
+            let grid = Grid {
+                threads,
+                shared_bytes,
+                ..grid
+            };
+            // SAFETY: as below, for a `ShortLaunch`.
+            return unsafe { self.launch(Kernel { function, ..kernel }, &grid, &short, stream) };
+        }
         // SAFETY: the kernel takes a `Launch`, and the caller vouches for what it points to.
         unsafe { self.launch(kernel, &grid, &launch, stream) }
     }
@@ -305,8 +326,9 @@ impl Runner {
         };
         let mut arguments = [std::ptr::from_ref(argument).cast_mut().cast()];
         // SAFETY: the caller matches the argument to the kernel, and the driver copies it now.
-        let outcome =
-            unsafe { sys::cuLaunchKernelEx(&config, kernel.0, arguments.as_mut_ptr(), null_mut()) };
+        let outcome = unsafe {
+            sys::cuLaunchKernelEx(&config, kernel.function, arguments.as_mut_ptr(), null_mut())
+        };
         Ok(outcome.to("launch a kernel")?)
     }
 }

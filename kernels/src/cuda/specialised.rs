@@ -8,7 +8,7 @@ use std::time::Instant;
 use cudarc::driver::CudaContext;
 use oxccl_transports::{idle, lock};
 
-use super::emit::SCHEDULE_KERNEL;
+use super::emit::{SCHEDULE_KERNEL, SHORT_KERNEL};
 use super::{Compiler, Kernel, KernelKey, background, drain, module, specialised_source};
 use crate::Error;
 use crate::timeouts::{IDLE_POLL, IDLE_WAIT};
@@ -21,6 +21,7 @@ static IS_ANY_COMPILED: AtomicBool = AtomicBool::new(false);
 /// One context's kernel for one [`KernelKey`].
 pub struct Specialised {
     source: String,
+    has_short: bool,
     sm: u32,
     compiler: Compiler,
     is_queued: AtomicBool,
@@ -37,6 +38,7 @@ impl Specialised {
         let cached = compiler.cached(&source, sm);
         Arc::new(Self {
             source,
+            has_short: key.has_short(),
             sm,
             compiler: compiler.clone(),
             is_queued: AtomicBool::new(false),
@@ -64,7 +66,7 @@ impl Specialised {
     pub fn poll(self: &Arc<Self>) -> Option<Kernel> {
         if self.image.get().is_none() && !self.is_queued.swap(true, Ordering::Relaxed) {
             let own = self.clone();
-            background::submit(&self.compiler, self.sm, Box::new(move || own.compile()));
+            background::submit(Box::new(move || own.compile()));
         }
         // An idle moment may come only with the calls of other kernels.
         let is_due = IS_ANY_COMPILED.load(Ordering::Relaxed) && drain::is_worth_trying();
@@ -97,6 +99,17 @@ impl Specialised {
         }
     }
 
+    fn load(&self, context: &CudaContext, image: &[u8]) -> Result<Kernel, Error> {
+        if !self.has_short {
+            return Ok(module::load(context, image, SCHEDULE_KERNEL)?[0]);
+        }
+        let [kernel, short] = module::load(context, image, [SCHEDULE_KERNEL[0], SHORT_KERNEL])?;
+        Ok(Kernel {
+            short: Some(short.function),
+            ..kernel
+        })
+    }
+
     fn compile(&self) {
         self.image
             .get_or_init(|| or_warn(self.compiler.cubin(&self.source, self.sm)));
@@ -125,8 +138,8 @@ fn load_compiled(may_load: impl Fn(&Arc<CudaContext>) -> bool) {
         let (Some(image), Some(context)) = (request.image.get(), context.upgrade()) else {
             return context.strong_count() > 0;
         };
-        let load = |image| or_warn(module::load(&context, image, SCHEDULE_KERNEL));
-        let fill = || (request.kernel).get_or_init(|| Some(load(image.as_deref()?)?[0]));
+        let load = |image| or_warn(request.load(&context, image));
+        let fill = || (request.kernel).get_or_init(|| load(image.as_deref()?));
         let must_wait = !may_load(&context) || idle::if_idle(fill).is_none();
         IS_ANY_COMPILED.fetch_or(must_wait, Ordering::Relaxed);
         must_wait

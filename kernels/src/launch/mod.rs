@@ -3,6 +3,7 @@
 pub(crate) mod call_list;
 pub(crate) mod group;
 pub(crate) mod schedule;
+pub(crate) mod short;
 pub(crate) mod trace;
 
 use std::time::Duration;

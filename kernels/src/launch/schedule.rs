@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use oxccl_transports::{Entry, Mesh, device_struct};
 
+use super::short::Rounds;
 use super::{MAX_THREADS, SHARED_BYTES, WAITING_BLOCKS, WARP, WaitContext};
 use crate::plan::{Cut, Extent, Plan};
 use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
@@ -148,6 +149,7 @@ impl Buffers {
 pub struct Prepared {
     pub(crate) launch: Launch,
     pub(crate) protocol: Protocol,
+    pub(crate) rounds: Rounds,
     pub(crate) threads: u32,
     pub(crate) shared_bytes: u32,
     /// Whether each of the two tilings orders its ticks in place.
@@ -204,6 +206,7 @@ impl Prepared {
                 ..Launch::default()
             },
             protocol: cut.protocol,
+            rounds: Rounds::default(),
             // A rank with little to do itself may have much after a veto.
             threads: if cut.protocol == Protocol::Direct {
                 MAX_THREADS

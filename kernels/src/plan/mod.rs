@@ -16,6 +16,7 @@ mod driver;
 mod graph;
 mod origins;
 mod passes;
+pub(crate) mod rounds;
 mod shape;
 mod summary;
 pub(crate) mod table;

@@ -21,7 +21,7 @@ macro_rules! integer_fields {
         }
     )*};
 }
-integer_fields!(u8, u32, u64);
+integer_fields!(u8, u16, u32, u64);
 
 impl<T: DeviceField, const N: usize> DeviceField for [T; N] {
     fn declare(name: &str) -> String {

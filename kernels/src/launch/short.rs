@@ -1,0 +1,108 @@
+//! The argument of the short kernel, which runs an LL call of one slice for each block.
+
+use oxccl_transports::device_struct;
+
+use super::schedule::Launch;
+use super::{MAX_THREADS, WARP, WaitContext};
+use crate::Plan;
+use crate::plan::rounds::RoundOperand;
+use crate::plan::table::Neighbour;
+
+/// The data that each thread takes.
+const WORD_BYTES: u32 = 8;
+/// The longest slice of a short call.
+const SHORT_SLICE_BYTES: u32 = MAX_THREADS * WORD_BYTES;
+
+device_struct! {
+    /// One rank's rounds of a plan. With no slots, the short kernel cannot run it.
+    pub(crate) struct Rounds {
+        /// The address of a [`RoundOperand`] for each slot.
+        operands: u64,
+        slots: u32,
+        /// A bit for each peer whose cells the rank fills, and for each that needs its progress.
+        fills: u32,
+        needs_progress: u32,
+        unused: u32,
+    }
+
+    /// The fields are those of a [`Launch`].
+    pub(crate) struct ShortLaunch {
+        input: u64,
+        output: u64,
+        scalar: u64,
+        signature: u64,
+        share_bytes: u64,
+        run_bytes: u64,
+        period_bytes: u64,
+        routes: u64,
+        fifos: u64,
+        fifo_bytes: u64,
+        rounds: Rounds,
+        ranks: u32,
+        first_block: u32,
+        admits_next: u32,
+        pieces: u32,
+        slice_bytes: u32,
+        cell_bytes: u32,
+        ticks: u32,
+        unused: u32,
+        wait: WaitContext,
+    }
+}
+
+impl Rounds {
+    /// The rounds of `rank`, and the operands that they must be pointed at. Each lane of a warp looks
+    /// after one peer.
+    pub(crate) fn of(plan: &Plan, rank: usize) -> Option<(Self, Vec<RoundOperand>)> {
+        let table =
+            Some(&plan.staged.tables[rank]).filter(|it| it.neighbours.len() <= WARP as usize)?;
+        let mask = |has: fn(&Neighbour) -> bool| {
+            (table.neighbours.iter().rev()).fold(0, |mask, peer| mask << 1 | u32::from(has(peer)))
+        };
+        let operands = table.rounds()?;
+        let rounds = Self {
+            slots: operands.len() as u32,
+            fills: mask(|peer| peer.fills_to > 0),
+            needs_progress: mask(|peer| peer.needs_progress != 0),
+            ..Self::default()
+        };
+        Some((rounds, operands))
+    }
+}
+
+impl ShortLaunch {
+    /// An LL `launch` for the short kernel, if it is short and aligned.
+    pub(crate) fn of(launch: &Launch, rounds: Rounds) -> Option<Self> {
+        let tiling = &launch.tiling;
+        let is_aligned =
+            (launch.input | launch.output | launch.share_bytes) % u64::from(WORD_BYTES) == 0;
+        let is_short = tiling.slices == 1 && tiling.slice_bytes <= SHORT_SLICE_BYTES;
+        (rounds.slots > 0 && is_aligned && is_short).then_some(Self {
+            input: launch.input,
+            output: launch.output,
+            scalar: launch.scalar,
+            signature: launch.signature,
+            share_bytes: launch.share_bytes,
+            run_bytes: launch.run_bytes,
+            period_bytes: launch.period_bytes,
+            routes: launch.routes,
+            fifos: launch.fifos,
+            fifo_bytes: launch.fifo_bytes,
+            rounds,
+            ranks: launch.ranks,
+            first_block: launch.first_block,
+            admits_next: launch.admits_next,
+            pieces: tiling.pieces,
+            slice_bytes: tiling.slice_bytes,
+            cell_bytes: tiling.cell_bytes,
+            ticks: tiling.ticks,
+            unused: 0,
+            wait: launch.wait,
+        })
+    }
+
+    /// A thread for each word of a slice, and for each slot, so that all slots are placed at once.
+    pub(crate) fn threads(&self) -> u32 {
+        (self.slice_bytes.div_ceil(WORD_BYTES).max(self.rounds.slots)).next_multiple_of(WARP)
+    }
+}

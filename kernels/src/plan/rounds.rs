@@ -1,0 +1,84 @@
+//! One rank's staged tasks as the short kernel runs them: in *rounds*, whose loads are in flight at once.
+//!
+//! A round is one task, or several copies of one depth. It has a place for each of its sources, and
+//! then for each of its sinks.
+
+use oxccl_transports::device_struct;
+
+use super::table::{Operand, Table, Task};
+
+/// The most sources, and the most sinks, of a round.
+pub(crate) const ROUND_OPERANDS: usize = 8;
+/// A block has a thread for each place of so many rounds.
+const MAX_ROUNDS: usize = 32;
+/// Where a round's word has its shape.
+pub(crate) const SHAPE_SHIFT: usize = 3 * ROUND_OPERANDS;
+/// The shape of a round in which each source goes to the sink of its number.
+pub(crate) const COPIES: u8 = u8::MAX;
+
+device_struct! {
+    /// One place of a round.
+    #[repr(align(16))]
+    pub(crate) struct RoundOperand {
+        /// As in an [`Operand`].
+        target: u16,
+        exists: u8,
+        /// The round's depth, for reports.
+        depth: u8,
+        index: u32,
+        class_index: u32,
+        /// The same in all places: a bit for each that is a cell, a bit for each unreduced source, and
+        /// the shape.
+        round: u32,
+    }
+}
+
+impl Table {
+    /// The places of all rounds, if the tasks fit into those.
+    pub(crate) fn rounds(&self) -> Option<Vec<RoundOperand>> {
+        let is_copy = |task: &Task| (task.sources, task.sinks) == (1, 1);
+        let mut places = Vec::new();
+        for tasks in self.tasks.chunk_by(|a, b| a.depth == b.depth) {
+            let (copies, others): (Vec<&Task>, _) = tasks.iter().partition(|task| is_copy(task));
+            for task in others {
+                places.extend(self.round(&[task], task.shape)?);
+            }
+            for copies in copies.chunks(ROUND_OPERANDS) {
+                places.extend(self.round(copies, COPIES)?);
+            }
+            if places.len() > MAX_ROUNDS * 2 * ROUND_OPERANDS {
+                return None;
+            }
+        }
+        Some(places).filter(|places| !places.is_empty())
+    }
+
+    fn round(&self, tasks: &[&Task], shape: u8) -> Option<[RoundOperand; 2 * ROUND_OPERANDS]> {
+        let mut places = [RoundOperand::default(); 2 * ROUND_OPERANDS];
+        let mut word = u32::from(shape) << SHAPE_SHIFT;
+        let mut fill = |first: usize, of: for<'a> fn(&'a Self, &Task) -> &'a [Operand]| {
+            let operands =
+                (tasks.iter()).flat_map(|task| of(self, task).iter().map(move |it| (task, it)));
+            for (number, (task, operand)) in operands.enumerate() {
+                *places[first..][..ROUND_OPERANDS].get_mut(number)? = RoundOperand {
+                    target: (operand.peer() as u32 * 4 + operand.place()) as u16,
+                    exists: 1,
+                    index: operand.index,
+                    class_index: task.class_index,
+                    ..RoundOperand::default()
+                };
+                word |= u32::from(operand.is_cell()) << (first + number);
+                word |= u32::from(operand.is_unreduced()) << (2 * ROUND_OPERANDS + number);
+            }
+            Some(())
+        };
+        fill(0, Self::sources)?;
+        fill(ROUND_OPERANDS, Self::sinks)?;
+        let depth = tasks[0].depth.try_into().ok()?;
+        Some(places.map(|place| RoundOperand {
+            depth,
+            round: word,
+            ..place
+        }))
+    }
+}
