@@ -1,4 +1,4 @@
-//! The imports between each crate's top-level modules: they follow its layers and have no circles.
+//! The imports between modules: they follow each crate's layers, and no folder has a circle.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -67,6 +67,8 @@ const CRATES: [(&str, &[(&str, &str)]); 8] = [
     ("tests", &[]),
 ];
 
+const ITEMS: [&str; 6] = ["struct", "enum", "trait", "type", "const", "static"];
+
 /// For each importing and imported top-level module, a file with such an import.
 type Imports = BTreeMap<(String, String), String>;
 
@@ -80,9 +82,9 @@ fn first_names(tree: &TokenTree) -> Vec<String> {
     Vec::from_iter(paths.filter_map(<[_]>::first).flat_map(first_names))
 }
 
-/// The names in the crate's root that paths in `code` start with. `depth` modules enclose `code`.
+/// The names in a root module that paths in `code` start with. `code` lies `depth` modules below it.
 /// A file's unit tests may take their inputs from any layer.
-fn root_names(code: TokenStream, depth: usize) -> Vec<String> {
+fn root_names(code: TokenStream, depth: usize, is_crate: bool) -> Vec<String> {
     let tokens = Vec::from_iter(code);
     let is = |index: usize, word: &str| matches!(tokens.get(index), Some(it) if !matches!(it, TokenTree::Group(_)) && it.to_string() == word);
     let is_prefix = |index, word| is(index, word) && is(index + 1, ":") && is(index + 2, ":");
@@ -91,7 +93,11 @@ fn root_names(code: TokenStream, depth: usize) -> Vec<String> {
         if let TokenTree::Group(group) = token {
             let is_module = index >= 2 && is(index - 2, "mod");
             if !(is_module && is(index - 1, "tests")) {
-                names.extend(root_names(group.stream(), depth + usize::from(is_module)));
+                names.extend(root_names(
+                    group.stream(),
+                    depth + usize::from(is_module),
+                    is_crate,
+                ));
             }
         }
         let supers = (0..)
@@ -99,7 +105,7 @@ fn root_names(code: TokenStream, depth: usize) -> Vec<String> {
             .count();
         let is_absolute = is_prefix(index, "crate");
         index += (3 * (supers + usize::from(is_absolute))).max(1);
-        if is_absolute || supers == depth {
+        if (is_absolute && is_crate) || supers == depth {
             names.extend(tokens.get(index).into_iter().flat_map(first_names));
         }
     }
@@ -122,6 +128,21 @@ fn re_exports(root: TokenStream) -> BTreeMap<String, String> {
     homes
 }
 
+/// The words of `code`, without its `use` items and unit tests.
+fn own_words(code: TokenStream) -> Vec<String> {
+    let (mut words, mut is_use) = (Vec::<String>::new(), false);
+    for token in code {
+        match token {
+            TokenTree::Group(_) if is_use || words.last().is_some_and(|it| it == "tests") => {}
+            TokenTree::Group(group) => words.extend(own_words(group.stream())),
+            _ if is_use => is_use = token.to_string() != ";",
+            _ if token.to_string() == "use" => is_use = true,
+            _ => words.push(token.to_string()),
+        }
+    }
+    words
+}
+
 fn tokens(file: &Path) -> TokenStream {
     fs::read_to_string(file).unwrap().parse().unwrap()
 }
@@ -137,21 +158,39 @@ fn walk(path: &Path, depth: usize, visit: &mut impl FnMut(&Path, usize)) {
     }
 }
 
-/// The top-level modules of the crate in `source`, and the imports between them.
-fn read_crate(source: &Path) -> (BTreeSet<String>, Imports) {
+/// The modules in the folder `source`, and the imports between them and with its `mod.rs`.
+fn read_folder(source: &Path) -> (BTreeSet<String>, Imports) {
     let name = |path: &Path| path.file_stem().unwrap().to_str().unwrap().to_owned();
     let entries = fs::read_dir(source).unwrap().map(|it| it.unwrap().path());
     let (roots, others): (Vec<_>, Vec<_>) =
-        entries.partition(|path| ["lib", "main"].contains(&&*name(path)));
+        entries.partition(|path| ["lib", "main", "mod"].contains(&&*name(path)));
     let modules = BTreeSet::from_iter(others.iter().map(|path| name(path)));
     let homes = BTreeMap::from_iter(roots.iter().flat_map(|root| re_exports(tokens(root))));
     let mut imports = Imports::new();
-    for path in &others {
+    let parent = "mod.rs".to_owned();
+    let code = fs::read_to_string(source.join(&parent)).unwrap_or_default();
+    let words = own_words(code.parse().unwrap());
+    let defines = |name: &String| {
+        words
+            .windows(2)
+            .any(|it| ITEMS.contains(&&*it[0]) && it[1] == *name)
+    };
+    for (at, word) in words.iter().enumerate().skip(1) {
+        let by_path = modules
+            .get(word)
+            .filter(|_| words[at + 1..].iter().take(2).eq([":", ":"]));
+        let to = by_path.or_else(|| modules.get(homes.get(word)?));
+        if let Some(to) = to.filter(|_| words[at - 1] != "mod") {
+            imports.insert((parent.clone(), to.clone()), word.clone());
+        }
+    }
+    for path in others.iter().filter(|path| name(path) != "tests") {
         walk(path, 1, &mut |file, depth| {
-            for used in root_names(tokens(file), depth) {
+            for used in root_names(tokens(file), depth, code.is_empty()) {
                 let to = modules
                     .get(&used)
-                    .or_else(|| modules.get(homes.get(&used)?));
+                    .or_else(|| modules.get(homes.get(&used)?))
+                    .or(defines(&used).then_some(&parent));
                 if let Some(to) = to.filter(|&to| *to != name(path)) {
                     let file = file.strip_prefix(source).unwrap().display();
                     imports.insert((name(path), to.clone()), format!("{used} in {file}"));
@@ -176,7 +215,7 @@ fn reaches(imports: &Imports, from: &String, to: &String) -> bool {
 }
 
 fn faults(source: &Path, layers: &[(&str, &str)]) -> Vec<String> {
-    let (modules, imports) = read_crate(source);
+    let (modules, imports) = read_folder(source);
     let absent = layers.iter().filter(|layer| !modules.contains(layer.0));
     let mut faults = Vec::from_iter(absent.map(|layer| format!("{} is missing", layer.0)));
     for ((from, to), place) in &imports {
@@ -192,6 +231,15 @@ fn faults(source: &Path, layers: &[(&str, &str)]) -> Vec<String> {
         } else if reaches(&imports, to, from) {
             faults.push(format!("{from} imports {to}, in a circle: {place}"));
         }
+    }
+    let entries = fs::read_dir(source).unwrap().map(|it| it.unwrap().path());
+    for folder in entries.filter(|it| it.join("mod.rs").is_file() && !it.ends_with("tests")) {
+        let name = folder.file_name().unwrap().display();
+        faults.extend(
+            self::faults(&folder, &[])
+                .iter()
+                .map(|it| format!("{name}/{it}")),
+        );
     }
     faults
 }
@@ -240,5 +288,21 @@ fn every_form_of_import_is_found() {
             (is_import, 2 * usize::from(is_import)),
             "{code}"
         );
+    }
+}
+
+#[test]
+fn a_circle_through_a_mod_file_is_found() {
+    for (parent, circles) in [
+        ("use child::Part; struct Whole(Part);", 2),
+        ("struct Whole(child::Part);", 2),
+        ("pub use child::Part; struct Whole;", 0),
+    ] {
+        let source = tempfile::tempdir().unwrap();
+        let write = |file, text| fs::write(source.path().join(file), text).unwrap();
+        fs::create_dir(source.path().join("folder")).unwrap();
+        write("folder/mod.rs", parent);
+        write("folder/child.rs", "use super::Whole;");
+        assert_eq!(faults(source.path(), &[]).len(), circles, "{parent}");
     }
 }

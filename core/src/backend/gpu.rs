@@ -11,9 +11,8 @@ use oxccl_kernels::{CallList, Operator, Prepared, Queues, Track};
 use oxccl_transports::cuda::{Current, capture_of};
 use oxccl_transports::{Mesh, Reachability, idle};
 
-use super::ReadyCall;
 use super::gpu_info::GpuInfo;
-use super::launch_cache::CachedLaunch;
+use super::launch_cache::{CachedLaunch, ReadyCall};
 use super::local_ranks::LocalRanks;
 use super::peer_access::PeerAccess;
 use super::stream_order::StreamOrder;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use oxccl_kernels::cuda::Specialised;
-use oxccl_kernels::{Operator, Prepared};
+use oxccl_kernels::{Buffers, Operator, Prepared};
 
 use crate::selection::{CallOptions, Candidate};
 use crate::{Call, Collective};
@@ -42,6 +42,13 @@ pub(crate) struct CachedLaunch {
     pub(crate) stats_row: usize,
     /// The specialised kernel. It is `None` on the CPU, and with `OXCCL_KERNELS=general`.
     pub(crate) specialised: Option<Arc<Specialised>>,
+}
+
+/// A call that has been recorded, and has yet to be launched.
+#[derive(Clone)]
+pub(crate) struct ReadyCall {
+    pub(crate) launch: CachedLaunch,
+    pub(crate) buffers: Buffers,
 }
 
 /// One rank's recent launches. It is emptied when full, since a program's sizes may never repeat.

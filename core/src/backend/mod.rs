@@ -11,23 +11,14 @@ mod stream_order;
 
 use std::time::Duration;
 
-use oxccl_kernels::Buffers;
-
 use crate::Error;
 
 pub(crate) use cpu::CpuRank;
 pub(crate) use gpu::GpuRank;
 pub(crate) use gpu_info::GpuInfo;
 pub use gpu_info::gpu_count;
-pub(crate) use launch_cache::{CachedLaunch, LaunchCache, LaunchKey};
+pub(crate) use launch_cache::{CachedLaunch, LaunchCache, LaunchKey, ReadyCall};
 pub(crate) use peer_access::PeerAccess;
-
-/// A call that has been recorded, and has yet to be launched.
-#[derive(Clone)]
-pub(crate) struct ReadyCall {
-    pub(crate) launch: CachedLaunch,
-    pub(crate) buffers: Buffers,
-}
 
 pub(crate) enum Backend {
     Gpu(Box<GpuRank>),

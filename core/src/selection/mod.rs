@@ -23,7 +23,7 @@ use oxccl_transports::topology::Topology;
 
 use crate::settings::catalog::CatalogEntry;
 use crate::settings::logging;
-use crate::{Call, Collective, Error, Family, Protocol, Settings};
+use crate::{Call, Collective, DataType, Error, Family, Protocol, Settings};
 
 use candidate::written_blocks;
 pub(crate) use candidate::{Candidate, Purpose, Selection};
@@ -31,7 +31,6 @@ pub use choice::{Choice, PassedOver};
 pub(crate) use hardware::HardwareModel;
 pub use options::CallOptions;
 pub use pins::SearchSpace;
-use size_classes::SizeClass;
 use topology::TopologyModel;
 
 /// A loaded schedule and the calls that it serves.
@@ -59,6 +58,17 @@ enum Mismatch {
     Sizes(u64, u64),
     #[error("it is for sizes from {0} bytes")]
     LeastSize(u64),
+}
+
+/// All that a search depends on.
+#[derive(PartialEq, Eq, Hash)]
+struct SizeClass {
+    /// The address of the loaded schedule that matches. A schedule's range can end within a class.
+    loaded: Option<usize>,
+    collective: Collective,
+    root: usize,
+    data_type: DataType,
+    count: usize,
 }
 
 /// Selection for one communicator. Its ranks in one process share a selector.
@@ -168,6 +178,35 @@ impl Selector {
             true => Ok(selection),
             false => self.apply_options(options, selection, call),
         }
+    }
+
+    /// Changes the `usual` selection to follow `options`, as far as settings and links allow.
+    fn apply_options(
+        &self,
+        options: CallOptions,
+        usual: Selection,
+        call: &Call,
+    ) -> Result<Selection, Error> {
+        let fewest = options.min_blocks.unwrap_or(1);
+        let most = (options.max_blocks.unwrap_or(u32::MAX)).min(self.layout.block_count);
+        let blocks = usual.cut.blocks.max(fewest).min(most);
+        let mut pairs = Vec::new();
+        if options.has_selection() {
+            for candidate in self.built_ins(call)? {
+                let protocols = self.protocols(&candidate, call.collective).into_iter();
+                let selected =
+                    protocols.filter(|&protocol| options.selects(&candidate.name, protocol));
+                pairs.extend(selected.map(|protocol| (candidate.clone(), protocol)));
+            }
+        }
+        if pairs.is_empty() {
+            pairs.push((usual.candidate.clone(), usual.cut.protocol));
+        }
+        let selections = (pairs.iter()).filter_map(|(candidate, protocol)| {
+            self.fastest_with(candidate, call, *protocol, blocks)
+        });
+        let fastest = selections.min_by(|a, b| a.microseconds.total_cmp(&b.microseconds));
+        Ok(fastest.unwrap_or(usual))
     }
 
     /// The fastest way for exactly `call`, by the `loaded` schedule or else by any built-in.

@@ -2,8 +2,7 @@
 
 use oxccl_algorithms::Algorithm;
 
-use super::{Selection, Selector};
-use crate::{Call, Error, Protocol};
+use crate::Protocol;
 
 /// Preferences for one call, on which all ranks must agree. The default has none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -40,36 +39,5 @@ impl CallOptions {
     pub fn selects(&self, name: &str, protocol: Protocol) -> bool {
         let named = Algorithm::ALL.into_iter().find(|it| it.name() == name);
         named.is_some_and(|algorithm| self.selected & bit(algorithm, protocol) != 0)
-    }
-}
-
-impl Selector {
-    /// Changes the `usual` selection to follow `options`, as far as settings and links allow.
-    pub(super) fn apply_options(
-        &self,
-        options: CallOptions,
-        usual: Selection,
-        call: &Call,
-    ) -> Result<Selection, Error> {
-        let fewest = options.min_blocks.unwrap_or(1);
-        let most = (options.max_blocks.unwrap_or(u32::MAX)).min(self.layout.block_count);
-        let blocks = usual.cut.blocks.max(fewest).min(most);
-        let mut pairs = Vec::new();
-        if options.has_selection() {
-            for candidate in self.built_ins(call)? {
-                let protocols = self.protocols(&candidate, call.collective).into_iter();
-                let selected =
-                    protocols.filter(|&protocol| options.selects(&candidate.name, protocol));
-                pairs.extend(selected.map(|protocol| (candidate.clone(), protocol)));
-            }
-        }
-        if pairs.is_empty() {
-            pairs.push((usual.candidate.clone(), usual.cut.protocol));
-        }
-        let selections = (pairs.iter()).filter_map(|(candidate, protocol)| {
-            self.fastest_with(candidate, call, *protocol, blocks)
-        });
-        let fastest = selections.min_by(|a, b| a.microseconds.total_cmp(&b.microseconds));
-        Ok(fastest.unwrap_or(usual))
     }
 }

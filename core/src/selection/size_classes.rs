@@ -7,22 +7,11 @@ use std::sync::Arc;
 
 use oxccl_kernels::Extent;
 
-use super::{Candidate, Selection, Selector};
-use crate::{Call, Collective, DataType, Error, lock};
+use super::{Candidate, Selection, Selector, SizeClass};
+use crate::{Call, Error, lock};
 
 /// The classes between one power of two and the next.
 const CLASSES_PER_DOUBLING: usize = 8;
-
-/// All that a search depends on.
-#[derive(PartialEq, Eq, Hash)]
-pub(super) struct SizeClass {
-    /// The address of the loaded schedule that matches. A schedule's range can end within a class.
-    loaded: Option<usize>,
-    collective: Collective,
-    root: usize,
-    data_type: DataType,
-    count: usize,
-}
 
 impl Selector {
     /// The call that stands for the class of `call`. It is the longest, since what suits a shorter

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering;
 use oxccl_transports::link::{BlockState, Signals};
 use oxccl_transports::{Failure, MailboxView, Mesh};
 
-use super::Turn;
 use super::task::{Job, Peer, Registers};
+use super::turn::Turn;
 use super::wire::{Word, flags_of};
 use crate::launch::schedule::{Launch, Tiling};
 use crate::launch::trace::{Event, TRACE_EVENTS, Track, nanoseconds};

@@ -6,6 +6,7 @@ mod arithmetic;
 mod block;
 mod task;
 mod transfers;
+mod turn;
 mod wire;
 
 use std::cell::RefCell;
@@ -22,14 +23,7 @@ use crate::timeouts::{LONGEST_SLEEP, PEER_ACCESS, SHORTEST_SLEEP};
 use crate::{Buffers, Operator, Plan, Prepared, Queues};
 use block::{Block, Call};
 use transfers::Subqueue;
-
-/// What one turn of a block, or of a subqueue of transfers, came to.
-enum Turn {
-    Moved,
-    Finished,
-    /// Nothing can move yet. This failure is reported if the wait times out.
-    Waiting(Failure),
-}
+use turn::Turn;
 
 /// One block of the links, and the calls of which it has yet to finish a part.
 struct PartQueue<'a> {

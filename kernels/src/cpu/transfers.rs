@@ -6,7 +6,7 @@ use std::slice;
 use oxccl_transports::link::{CHANNEL_BYTES, Channel, Mailbox};
 use oxccl_transports::{Failure, MailboxView, Mesh, access};
 
-use super::Turn;
+use super::turn::Turn;
 use super::wire::{FlaggedCell, Word, flags_of};
 use crate::launch::group::{BATCH_BYTES, LINE_BYTES, Message, Queues, SLOT_BYTES, SLOTS};
 use crate::launch::{VETO, WIPE_INTERVAL};

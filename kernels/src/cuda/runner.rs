@@ -12,8 +12,9 @@ use oxccl_transports::link::Route;
 use super::Kernel;
 use crate::launch::WAITING_BLOCKS;
 use crate::launch::group::{Group, INLINE_MESSAGES, Message};
+use crate::launch::rounds::Rounds;
 use crate::launch::schedule::Admission;
-use crate::launch::short::{Rounds, ShortLaunch};
+use crate::launch::short::ShortLaunch;
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
 use crate::{Buffers, CallList, Error, Extent, Plan, Prepared, Protocol, Queues};
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod call_list;
 pub(crate) mod group;
+pub(crate) mod rounds;
 pub(crate) mod schedule;
 pub(crate) mod short;
 pub(crate) mod trace;

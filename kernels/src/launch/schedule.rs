@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use oxccl_transports::{Entry, Mesh, device_struct};
 
-use super::short::Rounds;
+use super::rounds::Rounds;
 use super::{MAX_THREADS, SHARED_BYTES, WAITING_BLOCKS, WARP, WaitContext};
 use crate::plan::{Cut, Extent, Plan};
 use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};

@@ -25,11 +25,14 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use oxccl_algorithms::Rank;
 use oxccl_algorithms::dataflow::ValueId;
+use oxccl_algorithms::tools::handled;
+use oxccl_algorithms::{Rank, Verified};
 
 pub use cut::{Cut, Extent};
 pub use origins::SourceStep;
+use origins::{Origins, origins};
+use passes::classes::leaders;
 use passes::form::Form;
 use passes::in_place::Safety;
 pub(crate) use shape::{MAX_OPERANDS, Shape, Term};
@@ -49,7 +52,7 @@ pub struct Plan {
     pub(crate) staged: Form,
     direct: Option<Form>,
     /// The steps behind the tasks of the staged form and the direct one, if calls are traced.
-    pub(crate) traced: Option<[origins::Origins; 2]>,
+    pub(crate) traced: Option<[Origins; 2]>,
 }
 
 impl Plan {
@@ -90,6 +93,23 @@ impl Plan {
         // Data goes one way and credits the other, so the two ends listen to each other.
         let neighbours = self.staged.tables[rank].neighbours.iter().enumerate();
         neighbours.filter_map(|(peer, neighbour)| (neighbour.needs_progress != 0).then_some(peer))
+    }
+
+    /// Makes its calls record events. `verified` is the schedule that it was made from.
+    pub fn trace(&mut self, verified: &Verified) {
+        let (handled, leaders) = (
+            handled(verified),
+            leaders(verified.dataflow(), &self.summary.classes),
+        );
+        let of = |protocol| origins(self.form(protocol), verified, &handled, &leaders);
+        self.traced = Some([Protocol::Simple, Protocol::Direct].map(of));
+    }
+
+    /// The steps behind one of `rank`'s tasks, in a traced plan. Copies that the compiler adds have none.
+    pub fn steps_of(&self, protocol: Protocol, rank: usize, task: u32) -> Vec<SourceStep> {
+        let form = usize::from(protocol == Protocol::Direct);
+        let steps = (self.traced.iter()).flat_map(|both| both[form].get(&(rank, task as usize)));
+        steps.flatten().copied().collect()
     }
 
     /// Whether a rank that calls in place can run [`Protocol::Direct`] without a veto.

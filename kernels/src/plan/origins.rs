@@ -3,12 +3,10 @@
 use std::collections::{BTreeSet, HashMap};
 
 use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
-use oxccl_algorithms::tools::{Handled, handled};
+use oxccl_algorithms::tools::Handled;
 use oxccl_algorithms::{Rank, StepKind, Verified};
 
-use super::passes::classes::leaders;
-use super::{Form, Plan};
-use crate::types::Protocol;
+use super::passes::form::Form;
 
 /// A step of the schedule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,25 +28,6 @@ type Task = (usize, usize);
 
 /// The steps of each task that has any.
 pub(crate) type Origins = HashMap<Task, BTreeSet<SourceStep>>;
-
-impl Plan {
-    /// Makes its calls record events. `verified` is the schedule that it was made from.
-    pub fn trace(&mut self, verified: &Verified) {
-        let (handled, leaders) = (
-            handled(verified),
-            leaders(verified.dataflow(), &self.summary.classes),
-        );
-        let of = |protocol| origins(self.form(protocol), verified, &handled, &leaders);
-        self.traced = Some([Protocol::Simple, Protocol::Direct].map(of));
-    }
-
-    /// The steps behind one of `rank`'s tasks, in a traced plan. Copies that the compiler adds have none.
-    pub fn steps_of(&self, protocol: Protocol, rank: usize, task: u32) -> Vec<SourceStep> {
-        let form = usize::from(protocol == Protocol::Direct);
-        let steps = (self.traced.iter()).flat_map(|both| both[form].get(&(rank, task as usize)));
-        steps.flatten().copied().collect()
-    }
-}
 
 /// The task that makes each value of a leading column.
 fn makers(form: &Form, flow: &Dataflow) -> Vec<Option<Task>> {
@@ -78,7 +57,12 @@ fn makers(form: &Form, flow: &Dataflow) -> Vec<Option<Task>> {
     makers
 }
 
-fn origins(form: &Form, verified: &Verified, handled: &[Handled], leaders: &[ValueId]) -> Origins {
+pub(super) fn origins(
+    form: &Form,
+    verified: &Verified,
+    handled: &[Handled],
+    leaders: &[ValueId],
+) -> Origins {
     let flow = verified.dataflow();
     let makers = makers(form, flow);
     let mut receivers = HashMap::new();
@@ -123,6 +107,7 @@ mod tests {
     use oxccl_algorithms::{Algorithm, Collective, Request, verify};
 
     use super::*;
+    use crate::Plan;
 
     #[test]
     fn every_transfer_and_sum_is_some_tasks_and_staged_ones_stay_on_their_rank() {

@@ -5,14 +5,19 @@ use std::sync::{Arc, Mutex, Weak};
 
 use cudarc::driver::CudaContext;
 
-use super::exports::Exports;
 use crate::memory::cuda::DeviceMemory;
 use crate::memory::ipc::EXPORTED_BLOCK;
 use crate::{Error, lock};
 
+/// Shares allocations with peers.
+pub(super) trait Exporter: Send + Sync {
+    /// Learns that the allocation at `start` has been dropped.
+    fn release(&self, start: u64);
+}
+
 struct Entry {
     memory: Arc<DeviceMemory>,
-    exporters: Vec<Weak<Exports>>,
+    exporters: Vec<Weak<dyn Exporter>>,
 }
 
 /// All live allocations, by address.
@@ -51,12 +56,15 @@ impl Drop for Allocation {
 }
 
 /// The memory of the allocation that holds `address`. Dropping the allocation will tell `exports`.
-pub(super) fn adopt(address: u64, exports: &Arc<Exports>) -> Option<Arc<DeviceMemory>> {
+pub(super) fn adopt(
+    address: u64,
+    exports: &Arc<impl Exporter + 'static>,
+) -> Option<Arc<DeviceMemory>> {
     let mut allocations = lock(&ALLOCATIONS);
     let (start, entry) = allocations.range_mut(..=address).next_back()?;
     (address - start < entry.memory.bytes() as u64).then(|| {
         entry.exporters.retain(|exports| exports.strong_count() > 0);
-        entry.exporters.push(Arc::downgrade(exports));
+        entry.exporters.push(Arc::downgrade(exports) as _);
         entry.memory.clone()
     })
 }

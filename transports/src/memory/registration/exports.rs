@@ -262,13 +262,6 @@ impl Exports {
         self.withdraw_and_wait(|entry| entry.export.region == region && !entry.is_held());
     }
 
-    /// Ends the peers' mappings of our own allocation at `start`.
-    pub(super) fn release(&self, start: u64) {
-        self.withdraw_and_wait(|entry| {
-            entry.memory.is_some() && entry.export.region.start == start
-        });
-    }
-
     /// If no call is pending, this waits briefly for the peers, so that a free gives the memory back.
     fn withdraw_and_wait(&self, is_due: impl FnMut(&Entry) -> bool) {
         let mut state = lock(&self.state);
@@ -347,5 +340,14 @@ impl Exports {
         self.ask_if_drained(&mut state);
         self.is_closed.store(true, Ordering::Release);
         self.table.wake(self.rank);
+    }
+}
+
+impl allocation::Exporter for Exports {
+    /// Ends the peers' mappings of our own allocation at `start`.
+    fn release(&self, start: u64) {
+        self.withdraw_and_wait(|entry| {
+            entry.memory.is_some() && entry.export.region.start == start
+        });
     }
 }

@@ -1,0 +1,28 @@
+//! What a generator knows of the channel that it builds.
+
+use super::nodes::Nodes;
+
+/// One channel's part of a request.
+#[derive(Clone, Copy)]
+pub struct Channel<'a> {
+    /// The nodes, which begin at the root, if there is one.
+    pub nodes: &'a Nodes,
+    pub ranks: u32,
+    pub root: u32,
+    pub channel: u32,
+    pub channels: u32,
+    /// Trees in an all-reduce.
+    pub trees: u32,
+}
+
+impl Channel<'_> {
+    /// This channel's chunk in part `part` of a buffer, where every part has one for each channel.
+    pub fn chunk(self, part: u32) -> u32 {
+        part * self.channels + self.channel
+    }
+
+    /// The rank that is `distance` places after `rank`, counting round the ring.
+    pub fn after(self, rank: u32, distance: u32) -> u32 {
+        self.nodes.after(rank, distance)
+    }
+}

@@ -1,0 +1,11 @@
+//! The outcome of a step that may not block.
+
+use oxccl_transports::Failure;
+
+/// What one turn of a block, or of a subqueue of transfers, came to.
+pub(super) enum Turn {
+    Moved,
+    Finished,
+    /// Nothing can move yet. This failure is reported if the wait times out.
+    Waiting(Failure),
+}
