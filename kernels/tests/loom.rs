@@ -13,19 +13,22 @@ use oxccl_kernels::{
 };
 use oxccl_transports::access::{explore, word, yield_now};
 use oxccl_transports::link::{CHANNEL_BYTES, Channel, LinkLayout, MAILBOX_SLOTS, Mailbox};
-use oxccl_transports::{MailboxView, Mesh};
+use oxccl_transports::{MailboxView, Transport};
 
 const NEVER: Duration = Duration::MAX;
 
-fn mesh() -> Arc<Mesh> {
-    Arc::new(Mesh::on_cpus(2, LinkLayout::new(1, 1, 512, 512)).unwrap())
+fn transport() -> Arc<Transport> {
+    Arc::new(Transport::on_cpus(2, LinkLayout::new(1, 1, 512, 512)).unwrap())
 }
 
 /// Runs `part` for both ranks at once. A thread's registers could take a freed address of the
 /// other's, which loom would see as a race, so both executors outlive both threads.
-fn on_both(mesh: &Arc<Mesh>, part: impl Fn(usize, &mut Executor) + Clone + Send + 'static) {
+fn on_both(
+    transport: &Arc<Transport>,
+    part: impl Fn(usize, &mut Executor) + Clone + Send + 'static,
+) {
     let start = |rank| {
-        let (mut executor, part) = (Executor::new(mesh.clone(), rank, NEVER), part.clone());
+        let (mut executor, part) = (Executor::new(transport.clone(), rank, NEVER), part.clone());
         let thread = loom::thread::Builder::new().stack_size(1 << 16);
         let run = move || {
             part(rank, &mut executor);
@@ -43,20 +46,20 @@ fn check(collective: Collective, protocol: Protocol, calls: usize, (count, slice
     let plan = Arc::new(Plan::new(&schedule, false));
     // Each tick multiplies the orders.
     explore(if slices > 1 { 1 } else { 2 }, move || {
-        let (mesh, plan) = (mesh(), plan.clone());
+        let (transport, plan) = (transport(), plan.clone());
         let extent = plan.summary().extent(count, DataType::U8).unwrap();
         let cut = (plan
             .summary()
-            .cut(&extent, protocol, mesh.layout(), 1, slices))
+            .cut(&extent, protocol, transport.mesh.layout(), 1, slices))
         .unwrap();
         assert_eq!(cut.slices, slices, "{cut:?}");
-        let prepare = |rank| Prepared::new(&plan, &extent, (&cut, &cut), &mesh, rank, NEVER);
+        let prepare = |rank| Prepared::new(&plan, &extent, (&cut, &cut), &transport, rank, NEVER);
         let prepared = [0, 1].map(prepare);
         let inputs = [[1, 2], [10, 20]].map(|rank| rank.map(|value: u8| vec![value; count]));
         let mut outputs = [[0; 2]; 2].map(|rank| rank.map(|value: u8| vec![value; count]));
         let from = (inputs.each_ref()).map(|rank| rank.each_ref().map(|it| it.as_ptr() as u64));
         let to = (outputs.each_mut()).map(|rank| rank.each_mut().map(|it| it.as_mut_ptr() as u64));
-        on_both(&mesh, move |rank, executor| {
+        on_both(&transport, move |rank, executor| {
             for (input, output) in from[rank].into_iter().zip(to[rank]).take(calls) {
                 let buffers = Buffers {
                     input,
@@ -119,9 +122,9 @@ enum Path {
 /// Rank 0 sends messages of these `lengths` to rank 1, in one group.
 fn check_transfers(path: Path, lengths: &'static [usize]) {
     explore(2, move || {
-        let (mesh, bytes) = (mesh(), lengths.iter().sum());
+        let (transport, bytes) = (transport(), lengths.iter().sum());
         // The first use of a slot would write all its words, which are too many for the model.
-        let channel = mesh.route(0, 1).inbox + mesh.layout().channels;
+        let channel = transport.mesh.route(0, 1).inbox + transport.mesh.layout().channels;
         for at in [0, 8].map(|slot| channel + slot + offset_of!(Channel, wipes_due) as u64) {
             // SAFETY: the word is used at once.
             unsafe { word(at) }.store(u64::MAX, Ordering::Relaxed);
@@ -131,8 +134,8 @@ fn check_transfers(path: Path, lengths: &'static [usize]) {
             vec![0; bytes],
         ];
         let addresses = buffers.each_mut().map(|buffer| buffer.as_mut_ptr() as u64);
-        let own = mesh.clone();
-        on_both(&mesh, move |rank, executor| {
+        let own = transport.clone();
+        on_both(&transport, move |rank, executor| {
             let transfer = |index: usize| Transfer {
                 direction: [Direction::Send, Direction::Recv][rank],
                 peer: 1 - rank,
@@ -142,7 +145,7 @@ fn check_transfers(path: Path, lengths: &'static [usize]) {
             let group: Vec<_> = (0..lengths.len()).map(transfer).collect();
             let mut queues = Queues::default();
             queues.uses_rings = path == Path::Network;
-            queues.fill(&group, &own, rank, |it| {
+            queues.fill(&group, &own.mesh, rank, |it| {
                 (path == Path::Direct).then_some(it.address)
             });
             // SAFETY: the buffers are that long, and outlive the threads.
@@ -175,13 +178,14 @@ fn a_long_message_fills_only_the_buffer_whose_address_it_was_sent() {
 #[test]
 fn a_full_mailbox_holds_its_writer_back_and_loses_nothing() {
     explore(1, || {
-        let (mesh, mut memory) = (mesh(), Box::<Mailbox>::default());
+        let (transport, mut memory) = (transport(), Box::<Mailbox>::default());
         // SAFETY: the memory outlives the writer, and only one thread at a time posts.
         let mailbox = unsafe { MailboxView::at(&raw mut *memory as u64) }.unwrap();
         let (early, all) = (MAILBOX_SLOTS as u64 - 1, MAILBOX_SLOTS as u64 + 1);
         let mut heard = Vec::new();
-        (0..early).for_each(|flag| mailbox.post_flag(0, flag, mesh.health()));
-        let post = move || (early..all).for_each(|flag| mailbox.post_flag(0, flag, mesh.health()));
+        (0..early).for_each(|flag| mailbox.post_flag(0, flag, &transport.health));
+        let post =
+            move || (early..all).for_each(|flag| mailbox.post_flag(0, flag, &transport.health));
         let writer = loom::thread::spawn(post);
         while heard.len() < all as usize {
             mailbox.take(|op| heard.push(op.flag));

@@ -29,8 +29,9 @@ pub use memory::ipc::this_process;
 pub use memory::{
     Access, Allocation, Automatic, GraphBuffers, Reachability, Registered, Registry, cuda,
 };
-pub use mesh::{Capabilities, Mesh, Site};
+pub use mesh::{Capabilities, Mesh, Site, Transport, advance_counters};
 pub use net::{
-    Gid, GidKind, MailboxView, NetworkSettings, PortList, RdmaPort, VerbsSettings, rdma_ports,
+    Gid, GidKind, MailboxView, NetworkSettings, PortList, Proxy, RdmaPort, VerbsSettings,
+    rdma_ports,
 };
 pub use thread::{Joined, lock, spawn};

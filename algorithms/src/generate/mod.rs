@@ -19,7 +19,7 @@ pub use nodes::Nodes;
 pub use request::{Algorithm, GenerateError, Request};
 
 use crate::ir::dataflow::Dataflow;
-use crate::ir::{Builder, Collective, Rank, Schedule, limits};
+use crate::ir::{Builder, Collective, Schedule, limits};
 
 /// A word that names no built-in algorithm.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use oxccl_kernels::Track;
 use oxccl_kernels::cpu::Executor;
-use oxccl_transports::{Joined, Mesh};
+use oxccl_transports::{Joined, Transport};
 
 use crate::Error;
 
@@ -23,9 +23,13 @@ fn stopped<T>(_: T) -> Error {
 }
 
 impl CpuRank {
-    pub(crate) fn start(mesh: &Arc<Mesh>, rank: usize, timeout: Duration) -> Result<Self, Error> {
+    pub(crate) fn start(
+        transport: &Arc<Transport>,
+        rank: usize,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
         let (queue, work) = mpsc::channel::<Work>();
-        let mut executor = Executor::new(mesh.clone(), rank, timeout);
+        let mut executor = Executor::new(transport.clone(), rank, timeout);
         let serve = move || work.into_iter().for_each(|work| work(&mut executor));
         let _worker = Joined::spawn(&format!("rank {rank}"), serve)?;
         Ok(Self { queue, _worker })

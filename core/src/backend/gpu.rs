@@ -9,7 +9,7 @@ use oxccl_kernels::cuda::{
 };
 use oxccl_kernels::{CallList, Operator, Prepared, Queues, Track};
 use oxccl_transports::cuda::{Current, capture_of};
-use oxccl_transports::{Mesh, Reachability, idle};
+use oxccl_transports::{Reachability, Transport, idle};
 
 use super::gpu_info::GpuInfo;
 use super::launch_cache::{CachedLaunch, ReadyCall};
@@ -48,13 +48,13 @@ pub(crate) struct GpuRank {
 impl GpuRank {
     /// Starts the mesh's local ranks, one in each of `contexts`. `gpus` describes all ranks' GPUs.
     pub(crate) fn start(
-        mesh: &Arc<Mesh>,
+        transport: &Arc<Transport>,
         contexts: &[Arc<CudaContext>],
         gpus: &[GpuInfo],
         sm_budget: u32,
         settings: &Settings,
     ) -> Result<Vec<Self>, Error> {
-        let local = Arc::new(LocalRanks::new(contexts, mesh)?);
+        let local = Arc::new(LocalRanks::new(contexts, transport)?);
         let start = |(rank, context): (usize, &Arc<CudaContext>)| {
             let sm = gpus[rank].sm;
             let modules = Modules::of(context, sm)?;
@@ -75,11 +75,16 @@ impl GpuRank {
                 },
                 general_calls: 0,
                 order: StreamOrder::new(context)?,
-                runner: Runner::new(context, mesh, rank, sm, sm_budget)?,
+                runner: Runner::new(context, &transport.mesh, rank, sm, sm_budget)?,
                 peers: PeerAccess::new(Reachability::in_process(context, contexts)),
             })
         };
-        mesh.local_ranks().zip(contexts).map(start).collect()
+        transport
+            .mesh
+            .local_ranks()
+            .zip(contexts)
+            .map(start)
+            .collect()
     }
 
     pub(crate) fn context(&self) -> &Arc<CudaContext> {
@@ -105,7 +110,7 @@ impl GpuRank {
         operator: Operator,
         prepared: &mut Prepared,
     ) -> Result<Option<Arc<Specialised>>, Error> {
-        let (candidate, mesh) = (&selection.candidate, &self.local.mesh);
+        let (candidate, mesh) = (&selection.candidate, &self.local.transport.mesh);
         self.local.tables(candidate, self.rank)?.attach(prepared);
         let network = mesh.has_network();
         let key = KernelKey::new(candidate.plan(), selection.cut.protocol, operator, network);
@@ -195,7 +200,7 @@ impl GpuRank {
         let list =
             Some(CallList::of(listed, self.allows_long_lists)).filter(|it| it.calls() > 1)?;
         let variants = variants.into_iter().map(|(_, variant)| variant).collect();
-        let key = KernelKey::of_list(&list, variants, self.local.mesh.has_network());
+        let key = KernelKey::of_list(&list, variants, self.local.transport.mesh.has_network());
         let kernel = (self.modules).specialised(&self.context, &self.compiler, key);
         Some((list, kernel))
     }
@@ -236,8 +241,8 @@ impl GpuRank {
         (stream, others): (sys::CUstream, &[sys::CUstream]),
     ) -> Result<(), Error> {
         let _current = Current::enter(&self.context)?;
-        let (mesh, rank, timeout) = (self.local.mesh.clone(), self.rank, self.timeout);
-        let kernels = self.general.transfers(mesh.has_network());
+        let (transport, rank, timeout) = (self.local.transport.clone(), self.rank, self.timeout);
+        let kernels = self.general.transfers(transport.mesh.has_network());
         // SAFETY: the caller's promises.
         unsafe {
             let target = (stream, capture_of(stream)?);
@@ -245,7 +250,7 @@ impl GpuRank {
             self.peers.open_receives(&mut access, queues, rank);
             self.peers.settle(&access, target)?;
             self.in_order(target, |runner, stream| {
-                runner.run_transfers(kernels, queues, (&mesh, rank, timeout), stream)
+                runner.run_transfers(kernels, queues, (&transport, rank, timeout), stream)
             })?;
             (others.iter()).try_for_each(|&other| self.order.join(stream, other))
         }
@@ -304,7 +309,7 @@ impl GpuRank {
     /// Waits for the rank's calls, and frees it. An abort may come from another thread than the one
     /// that launches graphs, so after one the rank lasts as long as tracked ones do.
     pub(crate) fn end(mut self) {
-        let is_aborted = || self.local.mesh.health().is_aborted();
+        let is_aborted = || self.local.transport.health.is_aborted();
         while !is_aborted() && !self.is_idle_within(GPU_POLL) {}
         if is_aborted() {
             self.is_idle_within(ABORTED_KERNEL_WAIT);

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
 use oxccl_kernels::cuda::Tables;
-use oxccl_transports::Mesh;
+use oxccl_transports::Transport;
 use oxccl_transports::idle::LatestCall;
 
 use crate::selection::Candidate;
@@ -18,22 +18,25 @@ pub(super) struct LocalRanks {
     latest_calls: Vec<LatestCall>,
     /// No table is freed early, since a graph may refer to it.
     tables: Mutex<Vec<Uploaded>>,
-    pub(super) mesh: Arc<Mesh>,
+    pub(super) transport: Arc<Transport>,
 }
 
 impl LocalRanks {
-    pub(super) fn new(contexts: &[Arc<CudaContext>], mesh: &Arc<Mesh>) -> Result<Self, Error> {
+    pub(super) fn new(
+        contexts: &[Arc<CudaContext>],
+        transport: &Arc<Transport>,
+    ) -> Result<Self, Error> {
         let latest_calls = contexts.iter().map(LatestCall::new);
         Ok(Self {
             contexts: contexts.into(),
             latest_calls: latest_calls.collect::<Result<_, _>>()?,
             tables: Mutex::default(),
-            mesh: mesh.clone(),
+            transport: transport.clone(),
         })
     }
 
     fn index(&self, rank: usize) -> usize {
-        rank - self.mesh.local_ranks().start
+        rank - self.transport.mesh.local_ranks().start
     }
 
     pub(super) fn latest_call(&self, rank: usize) -> &LatestCall {
@@ -56,7 +59,12 @@ impl LocalRanks {
         }
         let upload =
             |(rank, context)| Tables::upload(context, candidate.plan(), rank).map(Arc::new);
-        let uploaded = self.mesh.local_ranks().zip(&self.contexts).map(upload);
+        let uploaded = self
+            .transport
+            .mesh
+            .local_ranks()
+            .zip(&self.contexts)
+            .map(upload);
         let uploaded: Vec<_> = uploaded.collect::<Result<_, _>>()?;
         let own = uploaded[self.index(rank)].clone();
         tables.push((candidate.clone(), uploaded));

@@ -69,7 +69,7 @@ impl Communicator {
 
     pub(super) fn new(parts: Parts) -> Self {
         let (rank, shared) = (parts.rank, parts.shared);
-        let ranks = shared.resources.mesh.ranks();
+        let ranks = shared.resources.transport.mesh.ranks();
         Self {
             rank,
             backend: ManuallyDrop::new(parts.backend),
@@ -78,7 +78,7 @@ impl Communicator {
             queues: Default::default(),
             allows_direct_access: true,
             stats: CallStats::new(rank, ranks, shared.selector.settings.name.as_deref()),
-            released_ranks: shared.resources.mesh.local_ranks(),
+            released_ranks: shared.resources.transport.mesh.local_ranks(),
             interrupt: Arc::default(),
             selector: shared.selector,
             monitor: shared.resources.monitor.clone(),

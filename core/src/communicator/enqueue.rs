@@ -64,7 +64,11 @@ impl Communicator {
 
     /// Makes a checked call of count 0.
     pub(super) fn record_empty(&mut self, call: &Call) -> Result<(), Error> {
-        (self.recorder).record_call(&self.resources.mesh, call, Assignment::default().0);
+        (self.recorder).record_call(
+            &self.resources.transport.health,
+            call,
+            Assignment::default().0,
+        );
         self.status()
     }
 
@@ -81,7 +85,7 @@ impl Communicator {
         let lookup = self.look_up(call, key_for(proposed))?;
 
         // Record, which compares the call with the peers' calls and settles its assignment.
-        let entry = (self.recorder).record_call(&self.resources.mesh, call, proposed.0);
+        let entry = (self.recorder).record_call(&self.resources.transport.health, call, proposed.0);
         self.status()?;
         let assignment = Assignment(entry.choice());
         let key = key_for(assignment);
@@ -126,15 +130,19 @@ impl Communicator {
             Lookup::Hit(launch) => return Ok(launch),
             Lookup::Miss(selection) => selection,
         };
-        let (mesh, rank, timeout) = (&self.resources.mesh, self.rank, self.settings().timeout);
+        let (transport, rank, timeout) = (
+            &self.resources.transport,
+            self.rank,
+            self.settings().timeout,
+        );
         let (plan, cuts) = (
             selection.candidate.plan(),
             (&selection.cut, &selection.fallback),
         );
-        let mut prepared = Prepared::new(plan, &selection.extent, cuts, mesh, rank, timeout);
+        let mut prepared = Prepared::new(plan, &selection.extent, cuts, transport, rank, timeout);
         let specialised = match &mut *self.backend {
             Backend::Gpu(gpu) => gpu.load(&selection, key.operator, &mut prepared)?,
-            Backend::Cpu(_) => mesh.open(plan.peers(rank)).map(|()| None)?,
+            Backend::Cpu(_) => transport.mesh.open(plan.peers(rank)).map(|()| None)?,
         };
         let (collective, bytes) = (call.collective.name(), call.bytes(self.ranks()));
         let (candidate, protocol) = (selection.candidate, selection.cut.protocol);
@@ -158,7 +166,7 @@ impl Communicator {
         calls: &mut [ReadyCall],
         stream: CUstream,
     ) -> Result<(), Error> {
-        self.resources.mesh.wake_proxy();
+        self.proxy().inspect(|proxy| proxy.wake());
         match &mut *self.backend {
             Backend::Gpu(gpu) => self.monitor.guard_launch(self.rank, || {
                 // SAFETY: `load` chose the kernels and tables. The caller vouches for the rest.

@@ -138,7 +138,7 @@ impl Communicator {
     /// The spread of a batch of `calls`, if it gets one. Ranks on several nodes have no call log in
     /// common to settle assignments, and without a kernel for lists the calls run one after another.
     fn spread(&self, calls: usize) -> Option<Spread> {
-        let (mesh, settings) = (&self.resources.mesh, self.settings());
+        let (mesh, settings) = (self.mesh(), self.settings());
         let is_serial = settings.traces || settings.kernels == Kernels::General;
         (calls > 1 && !is_serial && !mesh.has_network())
             .then(|| Spread::new(calls as u32, mesh.layout().block_count))

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use oxccl_transports::advance_counters;
+
 use super::Communicator;
 use crate::backend::Backend;
 use crate::{Error, Kernels};
@@ -24,10 +26,7 @@ impl Communicator {
     pub fn advance_counters(&mut self, by: u64) -> Result<(), Error> {
         self.synchronize()?;
         let context = self.backend.gpu().map(|gpu| gpu.context().as_ref());
-        Ok(self
-            .resources
-            .mesh
-            .advance_counters(self.rank, context, by)?)
+        Ok(advance_counters(self.mesh(), self.rank, context, by)?)
     }
 
     /// Makes the watchdog warn of waits that reach `threshold`, in place of a minute.

@@ -20,6 +20,7 @@ use std::sync::{Arc, Mutex};
 
 use oxccl_kernels::Queues;
 use oxccl_transports::bootstrap::{Interrupt, ReconnectListener};
+use oxccl_transports::{Mesh, Proxy};
 
 use crate::backend::{Backend, GpuRank, LaunchCache};
 use crate::health::{AbortHandle, CallRecorder, Monitor, Release, StatusHandle};
@@ -78,7 +79,15 @@ impl Communicator {
 
     /// How many ranks there are.
     pub fn ranks(&self) -> usize {
-        self.resources.mesh.ranks()
+        self.mesh().ranks()
+    }
+
+    fn mesh(&self) -> &Mesh {
+        &self.resources.transport.mesh
+    }
+
+    fn proxy(&self) -> Option<&Proxy> {
+        self.resources.transport.proxy.as_deref()
     }
 
     /// The settings that the communicator was made with.
@@ -88,24 +97,20 @@ impl Communicator {
 
     /// The kinds of link between the ranks, such as `p2p`.
     pub fn link_kinds(&self) -> Vec<&'static str> {
-        self.resources.mesh.kinds()
+        self.mesh().kinds()
     }
 
     /// The devices, or the interface, of this rank's network links.
     #[doc(hidden)]
     pub fn network_devices(&self) -> &[String] {
-        self.resources.mesh.network_devices(self.rank)
+        self.proxy().map_or(&[], |proxy| &proxy.devices[self.rank])
     }
 
     /// Why some GPUs have no `p2p` links although the settings allow them, and why nodes have no
     /// better network, if there is anything to say.
     #[doc(hidden)]
     pub fn link_notice(&self) -> Option<&str> {
-        self.resources
-            .mesh
-            .capabilities()
-            .fallback_reason
-            .as_deref()
+        self.mesh().capabilities().fallback_reason.as_deref()
     }
 
     /// Waits for this rank's calls, also in launched graphs, and returns [`Self::status`].
@@ -113,7 +118,7 @@ impl Communicator {
     /// After a failure it releases the calls of all ranks in this process, and waits for them. Only
     /// then are the buffers safe to free.
     pub fn synchronize(&mut self) -> Result<(), Error> {
-        let own = Release::of_rank(&self.resources.mesh, self.rank);
+        let own = self.resources.release(self.rank);
         own.during(|| self.backend.synchronize(self.rank))?;
         self.status().inspect_err(|_| {
             self.release().permanently();
@@ -141,8 +146,11 @@ impl Communicator {
     }
 
     fn release(&self) -> Release<'_> {
-        let (mesh, ranks) = (&*self.resources.mesh, self.released_ranks.clone());
-        Release { mesh, ranks }
+        let (health, ranks) = (
+            &self.resources.transport.health,
+            self.released_ranks.clone(),
+        );
+        Release { health, ranks }
     }
 
     /// Does nothing: a stream may be destroyed as soon as the call that took it has returned.
@@ -178,7 +186,7 @@ impl Communicator {
     /// How many direct calls so far ran staged, because some rank's buffers were out of its peers'
     /// reach, or were in place for a schedule that cannot be direct in place.
     pub fn staged_calls(&self) -> u64 {
-        let vetoes = self.resources.mesh.health().vetoes(self.rank);
+        let vetoes = self.resources.transport.health.vetoes(self.rank);
         vetoes.iter().map(|it| it.load(Ordering::Relaxed)).sum()
     }
 
@@ -191,6 +199,6 @@ impl Communicator {
     /// The memory that this rank holds for links and tables. It does not grow with message size.
     #[doc(hidden)]
     pub fn memory_bytes(&self) -> usize {
-        self.resources.mesh.bytes() as usize + self.backend.gpu().map_or(0, GpuRank::bytes)
+        self.mesh().bytes() as usize + self.backend.gpu().map_or(0, GpuRank::bytes)
     }
 }

@@ -39,7 +39,7 @@ impl Communicator {
         key: i32,
         settings: &Settings,
     ) -> Result<Option<Self>, Error> {
-        let health = self.resources.mesh.health();
+        let health = &self.resources.transport.health;
         let was_aborted = match self.status() {
             Err(Error::Aborted) => true,
             status => status.map(|()| false)?,

@@ -9,7 +9,7 @@ use oxccl_transports::timeouts::{ABORT_PAUSE, Deadline};
 use super::Communicator;
 use crate::Error;
 use crate::backend::GpuRank;
-use crate::health::Release;
+
 use crate::init::Resources;
 use crate::timeouts::{ABANDON_WAIT, ABORTED_KERNEL_WAIT};
 
@@ -50,10 +50,10 @@ impl Communicator {
     /// Whether all of the rank's calls complete. The wait releases none, since a released call gives
     /// up as soon as any peer has ended, even one that has done its part.
     fn calls_complete(&self) -> bool {
-        let (mesh, mut grace) = (&self.resources.mesh, None);
-        let has_failed = || Release::of_rank(mesh, self.rank).has_failed_call();
+        let mut grace = None;
+        let has_failed = || self.resources.release(self.rank).has_failed_call();
         while !self.backend.is_idle_within(ABORT_PAUSE) {
-            if mesh.health().is_aborted() {
+            if self.resources.transport.health.is_aborted() {
                 let grace = grace.get_or_insert(Deadline::after(ABORTED_KERNEL_WAIT));
                 if has_failed() || grace.has_passed() {
                     return false;
@@ -78,19 +78,19 @@ impl Communicator {
     pub fn finish(self) -> Result<(), Error> {
         // A rank that has joined by an id is the last of its `Resources`, so it waits in any case.
         if self.resources.bootstrap.is_some() {
-            let is_released = Release::of_rank(&self.resources.mesh, self.rank).is_granted();
+            let is_released = self.resources.release(self.rank).is_granted();
             return match is_released || self.calls_complete() {
                 true => Ok(()),
                 false => self.status(),
             };
         }
         let (resources, rank) = (self.resources.clone(), self.rank());
-        let unreleased = |&rank: &usize| !Release::of_rank(&resources.mesh, rank).is_granted();
-        let unreleased: Vec<_> = resources.mesh.local_ranks().filter(unreleased).collect();
+        let unreleased = |&rank: &usize| !resources.release(rank).is_granted();
+        let unreleased: Vec<_> = self.mesh().local_ranks().filter(unreleased).collect();
         // A call that is still running may have yet to give up.
         let is_busy = (self.backend.gpu()).is_some_and(|gpu| !gpu.is_idle_within(Duration::ZERO));
         drop(self);
-        let has_failed = |it: &Resources, rank| Release::of_rank(&it.mesh, rank).has_failed_call();
+        let has_failed = |it: &Resources, rank| it.release(rank).has_failed_call();
         let own = match unreleased.contains(&rank) && (is_busy || has_failed(&resources, rank)) {
             true => resources.monitor.status(rank),
             false => Ok(()),
@@ -108,7 +108,7 @@ impl Communicator {
     #[doc(hidden)]
     pub fn announce_exit(&self) {
         if let Some(bootstrap) = &self.resources.bootstrap {
-            self.resources.mesh.close_network();
+            self.proxy().inspect(|proxy| proxy.leave(true));
             bootstrap.leave();
         }
     }
@@ -123,9 +123,9 @@ mod tests {
     fn a_poll_that_races_a_drop_is_left_nothing_to_free() {
         for _ in 0..20 {
             let ranks = Communicator::on_host(1, &Settings::default()).unwrap();
-            let (handle, mesh) = (
+            let (handle, transport) = (
                 ranks[0].status_handle(),
-                Arc::downgrade(&ranks[0].resources.mesh),
+                Arc::downgrade(&ranks[0].resources.transport),
             );
             let polling = std::sync::Barrier::new(2);
             std::thread::scope(|scope| {
@@ -135,7 +135,7 @@ mod tests {
                 });
                 polling.wait();
                 drop(ranks);
-                assert_eq!(mesh.strong_count(), 0);
+                assert_eq!(transport.strong_count(), 0);
             });
         }
     }

@@ -45,7 +45,8 @@ impl Communicator {
             // SAFETY: the caller's promise.
             unsafe { gpu.await_streams((stream, others)) }?;
         }
-        self.recorder.record_group(&self.resources.mesh, group);
+        self.recorder
+            .record_group(&self.resources.transport.health, group);
         self.status()?;
         // SAFETY: the caller's promises.
         unsafe { self.launch_transfers(group, (stream, others)) }
@@ -60,10 +61,9 @@ impl Communicator {
         group: &[Transfer],
         streams: (CUstream, &[CUstream]),
     ) -> Result<(), Error> {
-        self.resources
-            .mesh
+        self.mesh()
             .open(group.iter().map(|transfer| transfer.peer))?;
-        self.resources.mesh.wake_proxy();
+        self.proxy().inspect(|proxy| proxy.wake());
         let mut queues = std::mem::take(&mut self.queues);
         self.fill(&mut queues, group);
         self.queues = queues;
@@ -99,7 +99,7 @@ impl Communicator {
 
     fn fill(&self, queues: &mut Queues, group: &[Transfer]) {
         let is_direct = self.allows_direct_access && self.selector.allows_direct_transfers();
-        queues.fill(group, &self.resources.mesh, self.rank, is_direct);
+        queues.fill(group, self.mesh(), self.rank, is_direct);
     }
 
     fn check_transfers(&self, group: &[Transfer]) -> Result<(), Error> {

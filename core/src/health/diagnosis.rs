@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use oxccl_transports::bootstrap::Bootstrap;
 use oxccl_transports::timeouts::{ANSWER_TIME, Deadline};
-use oxccl_transports::{Conflict, Entry, Failure, HealthPublisher, Mesh, Presence, Wait};
+use oxccl_transports::{Conflict, Entry, Failure, HealthPublisher, Presence, Transport, Wait};
 
 use super::blame::{self, Fault, RankState};
 use super::descriptor;
@@ -30,7 +30,7 @@ pub(crate) enum Cause {
 
 /// Finds the cause of a communicator's abort, once for all of its ranks in this process.
 pub(crate) struct FaultDiagnosis {
-    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) transport: Arc<Transport>,
     bootstrap: Option<Arc<Bootstrap>>,
     pub(crate) timeout: Duration,
     publisher: Mutex<HealthPublisher>,
@@ -39,12 +39,12 @@ pub(crate) struct FaultDiagnosis {
 
 impl FaultDiagnosis {
     pub(crate) fn new(
-        mesh: &Arc<Mesh>,
+        transport: &Arc<Transport>,
         bootstrap: Option<&Arc<Bootstrap>>,
         timeout: Duration,
     ) -> Self {
         Self {
-            mesh: mesh.clone(),
+            transport: transport.clone(),
             bootstrap: bootstrap.cloned(),
             timeout,
             publisher: Mutex::default(),
@@ -54,15 +54,16 @@ impl FaultDiagnosis {
 
     /// Sends other processes the local ranks' latest calls or, after an abort, their reports.
     pub(crate) fn publish(&self) {
-        let (mesh, is_aborted) = (&self.mesh, self.mesh.health().is_aborted());
+        let Transport { mesh, health, .. } = &*self.transport;
+        let is_aborted = health.is_aborted();
         for rank in mesh.local_ranks().filter(|_| is_aborted) {
-            mesh.health().set_presence(rank, Presence::Answering);
+            health.set_presence(rank, Presence::Answering);
         }
         if let Some(bootstrap) = self.bootstrap.as_ref().filter(|_| mesh.has_network()) {
             let mut publisher = lock(&self.publisher);
             match is_aborted {
-                true => publisher.publish_report(mesh.health(), bootstrap),
-                false => publisher.publish_calls(mesh.health(), bootstrap),
+                true => publisher.publish_report(health, bootstrap),
+                false => publisher.publish_calls(health, bootstrap),
             }
         }
     }
@@ -84,8 +85,8 @@ impl FaultDiagnosis {
 
     /// The cause by the reports so far, and whether it is certain.
     fn assess(&self) -> (Cause, bool) {
-        let health = self.mesh.health();
-        let failure = health.first_failure(self.mesh.local_ranks().start);
+        let health = &self.transport.health;
+        let failure = health.first_failure(self.transport.mesh.local_ranks().start);
         let state = |rank| RankState {
             presence: health.presence(rank),
             wait: health.stalled_wait(rank),
@@ -109,13 +110,13 @@ impl FaultDiagnosis {
     }
 
     fn wait_of(&self, rank: usize, awaited: Failure) -> Wait {
-        let call = (self.mesh.health().stalled_wait(rank)).and_then(|wait| wait.call);
+        let call = (self.transport.health.stalled_wait(rank)).and_then(|wait| wait.call);
         Wait { awaited, call }
     }
 
     /// The first failure, as an error for `rank`.
     pub(crate) fn status(&self, rank: usize) -> Result<(), Error> {
-        match self.mesh.health().is_aborted() {
+        match self.transport.health.is_aborted() {
             true => Err(self.error(rank)),
             false => Ok(()),
         }
@@ -131,7 +132,7 @@ impl FaultDiagnosis {
 
     /// The error that rank `own` gets after an abort.
     fn error(&self, own: usize) -> Error {
-        let (cause, health) = (self.cause(), self.mesh.health());
+        let (cause, health) = (self.cause(), &self.transport.health);
         let own_wait = health.stalled_wait(own);
         let wait_of = |rank| match health.stalled_wait(rank) {
             Some(wait) => format!("; rank {rank} was waiting {}", self.describe(rank, wait)),
@@ -178,7 +179,7 @@ impl FaultDiagnosis {
             Failure::BROKEN => Error::Disconnected {
                 rank,
                 peer,
-                link: self.mesh.kind(rank, peer).name(),
+                link: self.transport.mesh.kind(rank, peer).name(),
                 reason: health.reason(rank) + &waited,
             },
             Failure::DEPARTED => Error::Timeout {
@@ -210,7 +211,7 @@ impl FaultDiagnosis {
         let call = call.map_or("a group of sends and receives".into(), |(number, call)| {
             format!("collective {number}, {}", descriptor::describe(call))
         });
-        let link = self.mesh.kind(rank, peer).name();
+        let link = self.transport.mesh.kind(rank, peer).name();
         format!("for rank {peer} to {action}, on their {link} link, at tick {tick} of {call}")
     }
 }

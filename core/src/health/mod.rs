@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use oxccl_transports::bootstrap::Bootstrap;
-use oxccl_transports::{Failure, Mesh};
+use oxccl_transports::{Failure, Transport};
 
 use crate::{Direction, Error, Transfer};
 
@@ -43,13 +43,17 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     pub(crate) fn start(
-        mesh: &Arc<Mesh>,
+        transport: &Arc<Transport>,
         bootstrap: Option<&Arc<Bootstrap>>,
         timeout: Duration,
     ) -> Result<Self, Error> {
-        let diagnosis = Arc::new(FaultDiagnosis::new(mesh, bootstrap, timeout));
+        let diagnosis = Arc::new(FaultDiagnosis::new(transport, bootstrap, timeout));
         Ok(Self {
-            calls: mesh.local_ranks().map(|_| AtomicU64::new(0)).collect(),
+            calls: transport
+                .mesh
+                .local_ranks()
+                .map(|_| AtomicU64::new(0))
+                .collect(),
             unmatched: AtomicU64::new(0),
             watchdog: Watchdog::start(diagnosis.clone())?,
             status: StatusOwner::new(&diagnosis),
@@ -69,7 +73,7 @@ impl Monitor {
         rank: usize,
         launch: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
-        Release::of_rank(&self.diagnosis.mesh, rank)
+        Release::of_rank(&self.diagnosis.transport.health, rank)
             .during(launch)
             .and_then(|()| self.status(rank))
     }
@@ -77,11 +81,12 @@ impl Monitor {
     /// Fails all ranks, because `rank` cannot run a call for which its peers would wait.
     pub(crate) fn fail_all(&self, rank: usize, error: &Error) {
         let failure = Failure::of(Failure::UNABLE, rank);
-        (self.diagnosis.mesh.health()).fail_because(rank, failure, &error.to_string());
+        (self.diagnosis.transport.health).fail_because(rank, failure, &error.to_string());
     }
 
     pub(crate) fn count_call(&self, rank: usize) {
-        self.calls[rank - self.diagnosis.mesh.local_ranks().start].fetch_add(1, Ordering::Relaxed);
+        self.calls[rank - self.diagnosis.transport.mesh.local_ranks().start]
+            .fetch_add(1, Ordering::Relaxed);
     }
 
     pub(crate) fn count_transfers(&self, rank: usize, group: &[Transfer]) {

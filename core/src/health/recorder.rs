@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use oxccl_transports::{CallDescriptor, Entry, Mesh, Sequence};
+use oxccl_transports::{CallDescriptor, Entry, Health, Sequence};
 
 use super::descriptor;
 use crate::{Call, Direction, Transfer};
@@ -25,10 +25,12 @@ impl CallRecorder {
     }
 
     /// Records a checked call. The entry has the choice that was `proposed` by the first rank to do so.
-    pub(crate) fn record_call(&mut self, mesh: &Mesh, call: &Call, proposed: u8) -> Entry {
+    pub(crate) fn record_call(&mut self, health: &Health, call: &Call, proposed: u8) -> Entry {
         let entry = (self.collective.next(self.rank, descriptor::of(call))).choosing(proposed);
-        (mesh.health().calls(self.rank)).store(entry.number, Ordering::Relaxed);
-        self.collective = (mesh.health()).check_call(self.rank, Sequence::Collectives, &entry);
+        health
+            .calls(self.rank)
+            .store(entry.number, Ordering::Relaxed);
+        self.collective = health.check_call(self.rank, Sequence::Collectives, &entry);
         self.collective
     }
 
@@ -40,7 +42,7 @@ impl CallRecorder {
     }
 
     /// Records a checked group. The rank's transfers to itself are already known to match.
-    pub(crate) fn record_group(&mut self, mesh: &Mesh, group: &[Transfer]) {
+    pub(crate) fn record_group(&mut self, health: &Health, group: &[Transfer]) {
         let rank = self.rank;
         for transfer in group.iter().filter(|transfer| transfer.peer != rank) {
             let (from, to) = match transfer.direction {
@@ -51,7 +53,7 @@ impl CallRecorder {
             let latest = &mut self.transfers[transfer.peer][transfer.direction as usize];
             *latest = latest.next(rank, CallDescriptor { size, kind });
             let entry = *latest;
-            (mesh.health()).check_call(self.rank, Sequence::Transfers { from, to }, &entry);
+            health.check_call(self.rank, Sequence::Transfers { from, to }, &entry);
         }
     }
 }

@@ -6,26 +6,26 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use oxccl_transports::{Failure, Mesh};
+use oxccl_transports::{Failure, Health};
 
 /// The bit of a rank's release word that is never cleared. The bits below it count
 /// the threads in [`Release::during`].
 const RELEASED: u64 = 1 << 63;
 
-/// Releases the calls of some of a mesh's local ranks.
+/// Releases the calls of some of a communicator's local ranks.
 pub(crate) struct Release<'a> {
-    pub(crate) mesh: &'a Mesh,
+    pub(crate) health: &'a Health,
     pub(crate) ranks: Range<usize>,
 }
 
 impl<'a> Release<'a> {
-    pub(crate) fn of_rank(mesh: &'a Mesh, rank: usize) -> Self {
+    pub(crate) fn of_rank(health: &'a Health, rank: usize) -> Self {
         let ranks = rank..rank + 1;
-        Self { mesh, ranks }
+        Self { health, ranks }
     }
 
     fn words(&self) -> impl Iterator<Item = &AtomicU64> {
-        (self.ranks.clone()).map(|rank| self.mesh.health().released(rank))
+        (self.ranks.clone()).map(|rank| self.health.released(rank))
     }
 
     /// Releases the calls that have failed, and those that fail later.
@@ -33,16 +33,17 @@ impl<'a> Release<'a> {
         (self.words()).for_each(|word| _ = word.fetch_or(RELEASED, Ordering::SeqCst));
     }
 
-    /// Aborts all ranks of the mesh at the program's request, and releases these.
+    /// Aborts all ranks at the program's request, and releases these.
     pub(crate) fn abort(&self) {
         let rank = self.ranks.start;
-        (self.mesh.health()).fail_because(rank, Failure::of(Failure::ABORTED, rank), "");
+        self.health
+            .fail_because(rank, Failure::of(Failure::ABORTED, rank), "");
         self.permanently();
     }
 
     /// As [`Self::permanently`], if the communicator has failed.
     pub(crate) fn if_failed(&self) {
-        if self.mesh.health().is_aborted() {
+        if self.health.is_aborted() {
             self.permanently();
         }
     }
@@ -63,7 +64,6 @@ impl<'a> Release<'a> {
 
     /// Whether one of the ranks has given up a call.
     pub(crate) fn has_failed_call(&self) -> bool {
-        let health = self.mesh.health();
-        (self.ranks.clone()).any(|rank| health.gave_up(rank).load(Ordering::Acquire) != 0)
+        (self.ranks.clone()).any(|rank| self.health.gave_up(rank).load(Ordering::Acquire) != 0)
     }
 }

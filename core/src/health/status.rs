@@ -53,8 +53,9 @@ impl StatusHandle {
     /// peer may exit in any way after its last call.
     #[doc(hidden)]
     pub fn status_ignoring_harmless_losses(&self) -> Result<(), Error> {
-        let has_failed =
-            |it: &FaultDiagnosis| Release::of_rank(&it.mesh, self.rank).has_failed_call();
+        let has_failed = |it: &FaultDiagnosis| {
+            Release::of_rank(&it.transport.health, self.rank).has_failed_call()
+        };
         match self.status() {
             Err(Error::Lost { .. } | Error::Disconnected { .. })
                 if self.status.with(has_failed) == Some(false) =>
@@ -80,8 +81,8 @@ impl AbortHandle {
     /// It also ends a split or shrink that this handle's rank is in.
     pub fn abort(&self) {
         self.status.with(|it| {
-            let (mesh, ranks) = (&*it.mesh, self.ranks.clone());
-            Release { mesh, ranks }.abort();
+            let (health, ranks) = (&it.transport.health, self.ranks.clone());
+            Release { health, ranks }.abort();
         });
         self.interrupt();
     }

@@ -7,11 +7,10 @@ use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use oxccl_transports::timeouts::LONG_WAIT;
-use oxccl_transports::{Failure, Presence, Wait, spawn};
+use oxccl_transports::{Failure, Joined, Presence, Transport, Wait};
 
 use super::departures::Departures;
 use super::diagnosis::FaultDiagnosis;
@@ -20,17 +19,20 @@ use crate::Error;
 use crate::timeouts::WATCHDOG_POLL;
 
 /// The channel carries a new threshold for warnings. Closing it ends the thread.
-pub(crate) struct Watchdog(Option<(Sender<Duration>, JoinHandle<()>)>);
+pub(crate) struct Watchdog {
+    thresholds: Sender<Duration>,
+    _thread: Joined,
+}
 
 impl Watchdog {
     pub(crate) fn start(diagnosis: Arc<FaultDiagnosis>) -> Result<Self, Error> {
-        let (sender, thresholds) = mpsc::channel();
+        let (thresholds, changes) = mpsc::channel();
         let watch = move || {
             let (mut threshold, mut warned) = (LONG_WAIT, None::<Instant>);
             let (mut has_reported, mut departures) = (false, Departures::default());
-            let (mesh, health) = (&diagnosis.mesh, diagnosis.mesh.health());
+            let Transport { mesh, health, .. } = &*diagnosis.transport;
             loop {
-                let received = thresholds.recv_timeout(WATCHDOG_POLL);
+                let received = changes.recv_timeout(WATCHDOG_POLL);
                 threshold = received.unwrap_or(threshold);
                 diagnosis.publish();
                 if received == Err(RecvTimeoutError::Disconnected) {
@@ -59,31 +61,23 @@ impl Watchdog {
                 }
             }
         };
-        Ok(Self(Some((sender, spawn("watchdog", watch)?))))
+        Ok(Self {
+            thresholds,
+            _thread: Joined::spawn("watchdog", watch)?,
+        })
     }
 
     pub(crate) fn warn_after(&self, threshold: Duration) {
-        if let Some((thresholds, _)) = &self.0 {
-            let _ = thresholds.send(threshold);
-        }
-    }
-}
-
-impl Drop for Watchdog {
-    fn drop(&mut self) {
-        if let Some((thresholds, thread)) = self.0.take() {
-            drop(thresholds);
-            let _ = thread.join();
-        }
+        let _ = self.thresholds.send(threshold);
     }
 }
 
 /// Prints why a call has failed, if its stream is blocked and no function will return the error. A
 /// program may never ask, so this goes to standard error whatever the log's settings.
 fn report_blocked_stream(diagnosis: &FaultDiagnosis) -> bool {
-    let mesh = &diagnosis.mesh;
+    let Transport { mesh, health, .. } = &*diagnosis.transport;
     let is_blocked = |&rank: &usize| {
-        let release = Release::of_rank(mesh, rank);
+        let release = Release::of_rank(health, rank);
         release.has_failed_call() && !release.is_granted()
     };
     let Some(rank) = mesh.local_ranks().find(is_blocked) else {
@@ -100,7 +94,7 @@ fn report_blocked_stream(diagnosis: &FaultDiagnosis) -> bool {
 
 /// A warning about the `wait` of a local `rank`.
 fn long_wait(diagnosis: &FaultDiagnosis, rank: usize, wait: Wait, waited: Duration) -> String {
-    let (mesh, health) = (&diagnosis.mesh, diagnosis.mesh.health());
+    let Transport { mesh, health, .. } = &*diagnosis.transport;
     let (seconds, awaited) = (waited.as_secs(), diagnosis.describe(rank, wait));
     let mut text = format!("rank {rank} has waited {seconds} s {awaited}");
     if diagnosis.timeout != Duration::MAX {

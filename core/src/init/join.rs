@@ -7,7 +7,7 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
 use oxccl_transports::bootstrap::{Bootstrap, ReconnectListener};
 use oxccl_transports::cuda::driver_version;
-use oxccl_transports::{Mesh, Reachability, Registry, Site, this_process};
+use oxccl_transports::{Reachability, Registry, Site, Transport, this_process};
 
 use super::agreement;
 use super::barrier::{BarrierId, InitRequest, init_barrier};
@@ -60,17 +60,18 @@ fn on_gpu(
     let site = site.with_gpus(bootstrap, context, settings.p2p_level)?;
     let hardware = GpuInfo::model(&gpus, sm_budget, site.needs_network())?;
     let (topology, peers) = (&site.topology, Some(bootstrap));
-    let make_mesh = |layout| Mesh::join_gpu(bootstrap, &site, context, layout);
-    let shared = Shared::connect(topology, hardware, settings, peers, make_mesh)?;
+    let make = |layout| Transport::join_gpu(bootstrap, &site, context, layout);
+    let shared = Shared::connect(topology, hardware, settings, peers, make)?;
     let mut sharers = (0..gpus.len()).filter(|&rank| gpus[rank].uuid == own.uuid);
     if sharers.nth(1) == Some(bootstrap.rank())
         && context.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == Ok(0)
     {
         log::warn!(target: "oxccl::init", "processes share a GPU without MPS: they take turns on it, and each call takes milliseconds");
     }
-    let (mesh, contexts) = (&shared.resources.mesh, std::slice::from_ref(context));
-    let mut gpu = GpuRank::start(mesh, contexts, &gpus, hardware.sm_budget, settings)?.remove(0);
-    if mesh.capabilities().allows_direct && gpus.len() > 1 {
+    let (transport, contexts) = (&shared.resources.transport, std::slice::from_ref(context));
+    let mut gpu =
+        GpuRank::start(transport, contexts, &gpus, hardware.sm_budget, settings)?.remove(0);
+    if transport.mesh.capabilities().allows_direct && gpus.len() > 1 {
         let registry = Registry::open(bootstrap, context, settings.automatic_mapping())?;
         gpu.peers.reach = Reachability::Shared(registry);
     }
@@ -81,8 +82,8 @@ fn on_cpu(bootstrap: &Arc<Bootstrap>, settings: &Settings) -> Result<Parts, Erro
     let site = site(bootstrap, false, settings)?;
     let (topology, network) = (&site.topology, site.needs_network());
     let hardware = HardwareModel::cpu(network);
-    let make_mesh = |layout| Mesh::join_cpu(bootstrap, &site, layout);
-    Shared::connect(topology, hardware, settings, Some(bootstrap), make_mesh)?
+    let make = |layout| Transport::join_cpu(bootstrap, &site, layout);
+    Shared::connect(topology, hardware, settings, Some(bootstrap), make)?
         .start_cpu_rank(bootstrap.rank())
 }
 

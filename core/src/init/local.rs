@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use oxccl_transports::Mesh;
+use oxccl_transports::Transport;
 use oxccl_transports::cuda::driver_version;
 use oxccl_transports::topology::Topology;
 
@@ -25,10 +25,10 @@ pub(crate) fn on_gpus(
     let gpus = gpus.collect::<Result<Vec<_>, _>>()?;
     let hardware = GpuInfo::model(&gpus, sm_budget, false)?;
     let topology = Topology::of_contexts(contexts, settings.p2p_level)?;
-    let make_mesh = |layout| Mesh::on_gpus(contexts, layout, settings.paths(), &topology);
-    let shared = Shared::connect(&topology, hardware, settings, None, make_mesh)?;
-    let mesh = &shared.resources.mesh;
-    let ranks = GpuRank::start(mesh, contexts, &gpus, hardware.sm_budget, settings)?;
+    let make = |layout| Transport::on_gpus(contexts, layout, settings.paths(), &topology);
+    let shared = Shared::connect(&topology, hardware, settings, None, make)?;
+    let transport = &shared.resources.transport;
+    let ranks = GpuRank::start(transport, contexts, &gpus, hardware.sm_budget, settings)?;
     let parts = |(rank, gpu)| shared.parts(rank, Backend::Gpu(Box::new(gpu)));
     Ok(ranks.into_iter().enumerate().map(parts).collect())
 }
@@ -37,8 +37,8 @@ pub(crate) fn on_cpu(ranks: usize, settings: &Settings) -> Result<Vec<Parts>, Er
     check_size(ranks)?;
     let topology = Topology::of_nodes(&vec![(); ranks]);
     let hardware = HardwareModel::cpu(false);
-    let make_mesh = |layout| Mesh::on_cpus(ranks, layout);
-    let shared = Shared::connect(&topology, hardware, settings, None, make_mesh)?;
+    let make = |layout| Transport::on_cpus(ranks, layout);
+    let shared = Shared::connect(&topology, hardware, settings, None, make)?;
     (0..ranks).map(|rank| shared.start_cpu_rank(rank)).collect()
 }
 

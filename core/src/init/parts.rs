@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_transports::Mesh;
+use oxccl_transports::Transport;
 use oxccl_transports::bootstrap::{Bootstrap, ReconnectListener};
 use oxccl_transports::link::LinkLayout;
 use oxccl_transports::topology::Topology;
@@ -45,13 +45,13 @@ pub(super) fn check_size(ranks: usize) -> Result<(), Error> {
 }
 
 impl Shared {
-    /// Loads the schedules, which decide the link layout, and has `make_mesh` make such links.
+    /// Loads the schedules, which decide the link layout, and has `make` set up such links.
     pub(super) fn connect(
         topology: &Topology,
         hardware: HardwareModel,
         settings: &Settings,
         bootstrap: Option<&Arc<Bootstrap>>,
-        make_mesh: impl FnOnce(LinkLayout) -> Result<Mesh, oxccl_transports::Error>,
+        make: impl FnOnce(LinkLayout) -> Result<Transport, oxccl_transports::Error>,
     ) -> Result<Self, Error> {
         logging::init(&settings.log);
         for (name, value) in settings.variables() {
@@ -81,8 +81,9 @@ impl Shared {
             let mebibytes = bytes >> 20;
             log::warn!(target: "oxccl::init", "links take {mebibytes} MiB on each rank, for NCCL_BUFFSIZE or a loaded schedule");
         }
-        let mesh = make_mesh(layout)?;
-        selector.fit_to(&mesh, topology);
+        let transport = Arc::new(make(layout)?);
+        let mesh = &transport.mesh;
+        selector.fit_to(&transport, topology);
         if let Some(notice) = mesh
             .capabilities()
             .fallback_reason
@@ -96,13 +97,13 @@ impl Shared {
             "{ranks} ranks on {} links, with up to {} blocks each and FIFOs of {} bytes",
             mesh.kinds().join(" and "), layout.block_count, layout.simple_bytes
         );
-        let mesh = Arc::new(mesh);
+
         Ok(Self {
             selector: Arc::new(selector),
             resources: Arc::new(Resources {
                 retired: Default::default(),
-                monitor: Arc::new(Monitor::start(&mesh, bootstrap, settings.timeout)?),
-                mesh,
+                monitor: Arc::new(Monitor::start(&transport, bootstrap, settings.timeout)?),
+                transport,
                 bootstrap: bootstrap.cloned(),
             }),
         })
@@ -118,7 +119,11 @@ impl Shared {
     }
 
     pub(super) fn start_cpu_rank(&self, rank: usize) -> Result<Parts, Error> {
-        let cpu = CpuRank::start(&self.resources.mesh, rank, self.selector.settings.timeout)?;
+        let cpu = CpuRank::start(
+            &self.resources.transport,
+            rank,
+            self.selector.settings.timeout,
+        )?;
         Ok(self.parts(rank, Backend::Cpu(cpu)))
     }
 }

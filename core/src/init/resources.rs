@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use oxccl_transports::Mesh;
+use oxccl_transports::Transport;
 use oxccl_transports::bootstrap::Bootstrap;
 
 use crate::backend::Backend;
@@ -18,7 +18,7 @@ pub(crate) struct Resources {
     /// their kernels drain.
     pub(crate) monitor: Arc<Monitor>,
     /// Dropped after the retired ranks, whose kernels use the links.
-    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) transport: Arc<Transport>,
     /// The connection to other processes. Dropped last, so that a peer's loss is noticed meanwhile.
     pub(crate) bootstrap: Option<Arc<Bootstrap>>,
 }
@@ -29,10 +29,14 @@ impl Resources {
         lock(&self.retired).push(backend);
     }
 
+    pub(crate) fn release(&self, rank: usize) -> Release<'_> {
+        Release::of_rank(&self.transport.health, rank)
+    }
+
     /// Waits for the calls of the ranks, which have all been dropped.
     pub(crate) fn drain(&self) {
-        let (mesh, ranks) = (&*self.mesh, self.mesh.local_ranks());
-        let release = Release { mesh, ranks };
+        let (health, ranks) = (&self.transport.health, self.transport.mesh.local_ranks());
+        let release = Release { health, ranks };
         // No rank is left to make a missing call, so those that wait for one can stop. Ranks in
         // other processes are not counted here, and may yet make theirs.
         if self.bootstrap.is_none() && self.monitor.lacks_a_call() {

@@ -17,7 +17,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use oxccl_algorithms::{Algorithm, Rank, SizeRange};
-use oxccl_transports::Mesh;
+use oxccl_transports::Transport;
 use oxccl_transports::link::LinkLayout;
 use oxccl_transports::topology::Topology;
 
@@ -142,13 +142,14 @@ impl Selector {
     }
 
     /// Adapts the models to the links that were made, and rules out protocols that they cannot carry.
-    pub(crate) fn fit_to(&mut self, mesh: &Mesh, topology: &Topology) {
+    pub(crate) fn fit_to(&mut self, transport: &Transport, topology: &Topology) {
+        let Transport { mesh, proxy, .. } = transport;
         self.allows_direct = mesh.capabilities().allows_direct;
         self.hardware.has_network = mesh.has_network();
         self.hardware.lines_are_atomic &=
             self.hardware.is_cpu() || mesh.capabilities().lines_are_atomic;
         let devices: Vec<_> = (0..self.ranks)
-            .map(|rank| mesh.network_devices(rank))
+            .map(|rank| proxy.as_ref().map_or(&[][..], |it| &it.devices[rank]))
             .collect();
         self.topology =
             TopologyModel::new(topology, self.hardware, |a, b| mesh.kind(a, b), &devices);

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
 use oxccl_transports::link::{BlockState, Signals};
-use oxccl_transports::{Failure, MailboxView, Mesh};
+use oxccl_transports::{Failure, MailboxView, Transport};
 
 use super::task::{Job, Peer, Registers};
 use super::turn::Turn;
@@ -18,7 +18,7 @@ use crate::{Operator, Plan, Protocol};
 
 /// What all blocks of a call share.
 pub(super) struct Call<'a> {
-    pub(super) mesh: &'a Mesh,
+    pub(super) transport: &'a Transport,
     pub(super) plan: &'a Plan,
     pub(super) protocol: Protocol,
     pub(super) operator: Option<Operator>,
@@ -77,7 +77,7 @@ impl<'a> Block<'a> {
             unsafe { Word::at(start) }.plus(link_block as usize * each)
         };
         let peer = |peer| {
-            let route = call.mesh.route(rank, peer);
+            let route = call.transport.mesh.route(rank, peer);
             Peer {
                 places: [
                     launch.input,
@@ -96,7 +96,7 @@ impl<'a> Block<'a> {
             index: link_block - launch.first_block,
             link_block,
             state,
-            peers: (0..call.mesh.ranks()).map(peer).collect(),
+            peers: (0..call.transport.mesh.ranks()).map(peer).collect(),
             tiling: &launch.tiling,
             table: &call.plan.form(call.protocol).tables[rank],
             ticks: state.plus(TICKS).load(),
@@ -138,7 +138,7 @@ impl<'a> Block<'a> {
             return Ok(());
         }
         let failure = waiting(Failure::WRONG_CALL, peer, tick);
-        (self.call.mesh.health()).fail(self.call.launch.rank as usize, failure);
+        (self.call.transport.health).fail(self.call.launch.rank as usize, failure);
         Err(failure)
     }
 
@@ -219,7 +219,7 @@ impl<'a> Block<'a> {
         if vetoed {
             (self.tiling, self.table) = (&call.launch.fallback, &call.plan.staged.tables[rank]);
             if self.index == 0 {
-                let vetoes = call.mesh.health().vetoes(rank);
+                let vetoes = call.transport.health.vetoes(rank);
                 vetoes[self.link_block as usize].fetch_add(1, Ordering::Relaxed);
             }
         }
@@ -273,14 +273,14 @@ impl<'a> Block<'a> {
         self.post_cells(mailbox, peer, next_tick);
         let signals = self.link_block as usize * size_of::<Signals>();
         for (field, word) in words {
-            mailbox.post_flag((signals + field) as u64, word, self.call.mesh.health());
+            mailbox.post_flag((signals + field) as u64, word, &self.call.transport.health);
         }
     }
 
     /// Has the proxy send the cells that the tick before `next_tick` filled for `peer`. Simple
     /// announces every tick that fills a cell.
     fn post_cells(&self, mailbox: MailboxView, peer: usize, next_tick: u32) {
-        let (launch, health) = (&self.call.launch, self.call.mesh.health());
+        let (launch, health) = (&self.call.launch, &self.call.transport.health);
         let fifo = launch.fifos + u64::from(self.link_block) * launch.fifo_bytes;
         let is_theirs = |sink: &&Operand| (sink.peer(), sink.place()) == (peer, place::OUTBOX);
         if let Some(tick) = next_tick.checked_sub(1) {

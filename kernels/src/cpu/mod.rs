@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use oxccl_transports::{Failure, Mesh, access};
+use oxccl_transports::{Transport, access};
 
 use crate::launch::group::channels_used;
 use crate::launch::trace::{Track, nanoseconds};
@@ -56,7 +56,7 @@ impl PartQueue<'_> {
 
 /// Runs one rank's calls.
 pub struct Executor {
-    mesh: Arc<Mesh>,
+    transport: Arc<Transport>,
     rank: usize,
     timeout: Duration,
     shuffle: Option<fastrand::Rng>,
@@ -67,9 +67,9 @@ pub struct Executor {
 
 impl Executor {
     /// An executor for `rank` of a mesh in CPU memory.
-    pub fn new(mesh: Arc<Mesh>, rank: usize, timeout: Duration) -> Self {
+    pub fn new(transport: Arc<Transport>, rank: usize, timeout: Duration) -> Self {
         Self {
-            mesh,
+            transport,
             rank,
             timeout,
             shuffle: None,
@@ -83,16 +83,17 @@ impl Executor {
         self.shuffle = Some(fastrand::Rng::with_seed(seed));
     }
 
-    /// Runs calls to their end, side by side. A failure goes to the mesh's health.
+    /// Runs calls to their end, side by side. A failure goes to the transport's health.
     ///
     /// # Safety
     ///
     /// Each launch must be prepared from its plan for this rank, and its buffers must be as long as
     /// it was prepared for. No call may write what another touches. The other ranks must make the same calls.
     pub unsafe fn run(&mut self, calls: &[(&Plan, &Prepared, &Buffers)]) {
-        let (mesh, mut registers) = (self.mesh.clone(), std::mem::take(&mut self.registers));
+        let (transport, mut registers) =
+            (self.transport.clone(), std::mem::take(&mut self.registers));
         // SAFETY: the caller's promise.
-        let begin = |&call| unsafe { begin(&mesh, call) };
+        let begin = |&call| unsafe { begin(&transport, call) };
         let mut calls: Vec<Call> = calls.iter().map(begin).collect();
         let queue = |link_block| {
             let has_part = |call: &&Call| call.launch.block_range().contains(&link_block);
@@ -102,7 +103,7 @@ impl Executor {
                 running: None,
             }
         };
-        let queues = (0..mesh.layout().block_count).map(queue);
+        let queues = (0..transport.mesh.layout().block_count).map(queue);
         self.take_turns(
             &mut queues.filter(|it| !it.calls.is_empty()).collect(),
             |queue| queue.calls[0].launch.wait.call,
@@ -113,17 +114,17 @@ impl Executor {
         self.tracks = calls.pop().map(|it| it.tracks.take()).unwrap_or_default();
     }
 
-    /// Runs one group of sends and receives to its end. A failure goes to the mesh's health.
+    /// Runs one group of sends and receives to its end. A failure goes to the transport's health.
     ///
     /// # Safety
     ///
     /// `queues` must have been filled for this rank, with valid buffers.
     pub unsafe fn run_transfers(&mut self, queues: &Queues) {
-        let (mesh, rank) = (self.mesh.clone(), self.rank);
+        let (transport, rank) = (self.transport.clone(), self.rank);
         let mut subqueues = Vec::new();
         for queue in queues.iter() {
             // SAFETY: the caller's promise, and the subqueues end with this call.
-            let subqueue = |channel| unsafe { Subqueue::new(&mesh, queue, channel) };
+            let subqueue = |channel| unsafe { Subqueue::new(&transport, queue, channel) };
             subqueues.extend((0..channels_used(queue)).map(subqueue));
         }
         self.take_turns(&mut subqueues, |_| [0; 3], |it| it.turn(rank, queues));
@@ -142,7 +143,7 @@ impl Executor {
         mut turn: impl FnMut(&mut T) -> Turn,
     ) {
         const YIELDS_BEFORE_SLEEP: usize = 2000;
-        let health = self.mesh.health();
+        let health = &self.transport.health;
         let (mut next, mut idle_turns, mut idle_since) = (0, 0, None);
         let mut latest_wait = None;
         while !workers.is_empty() && !health.is_aborted() {
@@ -196,7 +197,7 @@ impl Executor {
 ///
 /// The scalar that `buffers` may point to must be readable.
 unsafe fn begin<'a>(
-    mesh: &'a Mesh,
+    transport: &'a Transport,
     (plan, prepared, buffers): (&'a Plan, &Prepared, &Buffers),
 ) -> Call<'a> {
     let (mut launch, mut scalar) = (prepared.with(buffers), [0; 8]);
@@ -213,7 +214,7 @@ unsafe fn begin<'a>(
     };
     let tracks = (0..start.map_or(0, |_| launch.blocks)).map(track);
     Call {
-        mesh,
+        transport,
         plan,
         protocol: prepared.protocol,
         operator: plan.operator(Operator::new(buffers.data_type, buffers.op)),

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 use std::slice;
 
 use oxccl_transports::link::{CHANNEL_BYTES, Channel, Mailbox};
-use oxccl_transports::{Failure, MailboxView, Mesh, access};
+use oxccl_transports::{Failure, Health, MailboxView, Mesh, Transport, access};
 
 use super::turn::Turn;
 use super::wire::{FlaggedCell, Word, flags_of};
@@ -39,6 +39,7 @@ enum Stop {
 /// One channel's parts of the messages of a queue.
 pub(super) struct Subqueue<'a> {
     mesh: &'a Mesh,
+    health: &'a Health,
     /// The unfinished messages, of which there is at least one.
     messages: &'a [Message],
     channel: u64,
@@ -57,15 +58,21 @@ fn stuck_unless(is_ready: bool) -> Result<(), Stop> {
 impl<'a> Subqueue<'a> {
     /// # Safety
     ///
-    /// `messages` must be a queue that was filled for `mesh` and uses `channel`. Their buffers must
+    /// `messages` must be a queue that was filled for the mesh and uses `channel`. Their buffers must
     /// be valid for as long as the subqueue lives.
-    pub(super) unsafe fn new(mesh: &'a Mesh, messages: &'a [Message], channel: u64) -> Self {
+    pub(super) unsafe fn new(
+        transport: &'a Transport,
+        messages: &'a [Message],
+        channel: u64,
+    ) -> Self {
+        let Transport { mesh, health, .. } = transport;
         let offset = mesh.layout().channels + channel * size_of::<Channel>() as u64;
         let links = [messages[0].inbox, messages[0].outbox];
         // SAFETY: the links are the mesh's, and its layout says where their channels are.
         let [ours, theirs] = links.map(|link| unsafe { Word::at(link + offset) });
         Self {
             mesh,
+            health,
             messages,
             channel,
             ours,
@@ -101,10 +108,7 @@ impl<'a> Subqueue<'a> {
                 return Turn::Waiting(failure(Failure::NO_ROOM));
             }
             Err(Stop::Stuck) => return Turn::Waiting(failure(Failure::NO_DATA)),
-            Err(Stop::Mismatched) => self
-                .mesh
-                .health()
-                .fail(rank, failure(Failure::WRONG_LENGTH)),
+            Err(Stop::Mismatched) => self.health.fail(rank, failure(Failure::WRONG_LENGTH)),
             Ok(()) if self.done < bytes => {}
             Ok(()) if message.ends_queue != 0 => return Turn::Finished,
             Ok(()) => {
@@ -237,7 +241,7 @@ impl<'a> Subqueue<'a> {
         offset: u64,
         left: u64,
     ) -> Result<(), Stop> {
-        let (layout, health) = (self.mesh.layout(), self.mesh.health());
+        let (layout, health) = (self.mesh.layout(), self.health);
         // With no receive address before it, a part's first line holds the message's length.
         let head = u64::from(self.stage == Stage::Fresh) * LINE_BYTES;
         let (sends, ring_bytes) = (message.sends != 0, u64::from(message.ring_bytes));

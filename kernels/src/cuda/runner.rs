@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, sys};
-use oxccl_transports::Mesh;
 use oxccl_transports::cuda::{Attempt, Current, DeviceMemory};
 use oxccl_transports::link::Route;
+use oxccl_transports::{Mesh, Transport};
 
 use super::Kernel;
 use crate::launch::WAITING_BLOCKS;
@@ -246,14 +246,14 @@ impl Runner {
         &mut self,
         [transfers, post]: [Kernel; 2],
         queues: &Queues,
-        (mesh, rank, timeout): (&Mesh, usize, Duration),
+        (transport, rank, timeout): (&Transport, usize, Duration),
         stream: Stream,
     ) -> Result<(), Error> {
         let holding = |messages: &[Message], mut group: Group| {
             group.messages[..messages.len()].copy_from_slice(messages);
             group
         };
-        let mut group = queues.group(mesh, rank, timeout);
+        let mut group = queues.group(transport, rank, timeout);
         if queues.messages.len() <= INLINE_MESSAGES {
             group = holding(&queues.messages, group);
         } else {

@@ -119,7 +119,7 @@ mod tests {
 
     use oxccl_algorithms::{Algorithm, Collective, Request, verify};
     use oxccl_transports::link::LinkLayout;
-    use oxccl_transports::{CallDescriptor, Entry, Mesh};
+    use oxccl_transports::{CallDescriptor, Entry, Transport};
 
     use super::*;
     use crate::{DataType, Plan, Protocol, ReduceOp};
@@ -128,13 +128,15 @@ mod tests {
     fn calls(counts: impl Iterator<Item = usize>) -> Vec<(Prepared, Buffers)> {
         let schedule = Algorithm::Ring.generate(&Request::new(Collective::AllReduce, 2));
         let plan = Plan::new(&verify(schedule.unwrap()).unwrap(), false);
-        let mesh = Mesh::on_cpus(2, LinkLayout::new(32, 1, 4096, 4096)).unwrap();
+        let transport = Transport::on_cpus(2, LinkLayout::new(32, 1, 4096, 4096)).unwrap();
         let (summary, mut entry) = (plan.summary(), Entry::default());
         let call = |(number, count): (u32, usize)| {
             let extent = summary.extent(count, DataType::F32).unwrap();
             let blocks = 1 + count as u32 % 3;
-            let cut = (summary.cut(&extent, Protocol::Ll, mesh.layout(), blocks, 1)).unwrap();
-            let mut prepared = Prepared::new(&plan, &extent, (&cut, &cut), &mesh, 0, Duration::MAX);
+            let cut =
+                (summary.cut(&extent, Protocol::Ll, transport.mesh.layout(), blocks, 1)).unwrap();
+            let mut prepared =
+                Prepared::new(&plan, &extent, (&cut, &cut), &transport, 0, Duration::MAX);
             let (size, kind) = (count as u64, 0);
             entry = entry.next(0, CallDescriptor { size, kind });
             prepared.label(&entry, number % 32);

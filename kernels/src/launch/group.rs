@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use oxccl_transports::link::CHANNEL_BYTES;
-use oxccl_transports::{Mesh, device_struct};
+use oxccl_transports::{Mesh, Transport, device_struct};
 
 use super::{COUNT_SHIFT, MAX_THREADS, SHARED_BYTES, VETO, WAITING_BLOCKS, WARP, WaitContext};
 use crate::types::Protocol;
@@ -317,15 +317,15 @@ impl Queues {
     }
 
     /// The kernel's argument, still without its messages.
-    pub(crate) fn group(&self, mesh: &Mesh, rank: usize, timeout: Duration) -> Group {
-        let layout = mesh.layout();
+    pub(crate) fn group(&self, transport: &Transport, rank: usize, timeout: Duration) -> Group {
+        let layout = transport.mesh.layout();
         let takes_address = (self.iter()).any(|queue| queue[0].sends != 0 && queue[0].is_long != 0);
         Group {
             admits_after_address: (takes_address && 2 * self.blocks > WAITING_BLOCKS).into(),
             stale_word: self.stale_word,
             channels: layout.channels,
             channel_fifos: layout.channel_fifos,
-            wait: WaitContext::new(mesh, rank, timeout),
+            wait: WaitContext::new(transport, rank, timeout),
             count: self.messages.len() as u32,
             subqueues: self.subqueues,
             waiting_blocks: self.waiting_blocks,
@@ -345,7 +345,9 @@ mod tests {
     #[test]
     fn slots_and_rings_lie_apart_within_the_channels_fifos() {
         for channels in [1, 2, 3, 16, 63, 256, 683, 1024] {
-            let mesh = Mesh::on_cpus(2, LinkLayout::new(1, channels, 512, 512)).unwrap();
+            let mesh = Transport::on_cpus(2, LinkLayout::new(1, channels, 512, 512))
+                .unwrap()
+                .mesh;
             let fifo_bytes = mesh.layout().ll_fifos - mesh.layout().channel_fifos;
             for bytes in (0..28).flat_map(|shift| [1 << shift, (1 << shift) + 1, 3 << shift]) {
                 let (direction, mut queues) = (Direction::Recv, Queues::default());

@@ -9,7 +9,7 @@ pub(crate) mod trace;
 
 use std::time::Duration;
 
-use oxccl_transports::{FIRST_BLOCKS, Mesh, device_struct};
+use oxccl_transports::{FIRST_BLOCKS, Transport, device_struct};
 
 /// Threads in a full block.
 pub(crate) const MAX_THREADS: u32 = 512;
@@ -45,12 +45,13 @@ device_struct! {
 }
 
 impl WaitContext {
-    pub(crate) fn new(mesh: &Mesh, rank: usize, timeout: Duration) -> Self {
+    pub(crate) fn new(transport: &Transport, rank: usize, timeout: Duration) -> Self {
+        let Transport { mesh, health, .. } = transport;
         Self {
             states: mesh.route(rank, rank).inbox + mesh.layout().states,
             blocks: mesh.layout().block_count.into(),
-            abort: mesh.health().abort_address(),
-            report: mesh.health().report_address(rank),
+            abort: health.abort_address(),
+            report: health.report_address(rank),
             timeout_ns: timeout.as_nanos().try_into().unwrap_or(u64::MAX),
             call: [0; 3],
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use oxccl_transports::{Entry, Mesh, device_struct};
+use oxccl_transports::{Entry, Transport, device_struct};
 
 use super::rounds::Rounds;
 use super::{MAX_THREADS, SHARED_BYTES, WAITING_BLOCKS, WARP, WaitContext};
@@ -167,11 +167,11 @@ impl Prepared {
         plan: &Plan,
         extent: &Extent,
         (cut, fallback): (&Cut, &Cut),
-        mesh: &Mesh,
+        transport: &Transport,
         rank: usize,
         timeout: Duration,
     ) -> Self {
-        let ranks = mesh.ranks() as u32;
+        let ranks = transport.mesh.ranks() as u32;
         let waiting_blocks = match cut.blocks > WAITING_BLOCKS && extent.is_long() {
             true => cut.blocks.div_ceil(2),
             false => cut.blocks,
@@ -180,7 +180,7 @@ impl Prepared {
             waiting_blocks,
             ..tiling(plan, cut, rank)
         });
-        let (fifos, fifo_bytes) = cut.protocol.fifos(mesh.layout());
+        let (fifos, fifo_bytes) = cut.protocol.fifos(transport.mesh.layout());
         let tasks = plan.form(cut.protocol).tables[rank].tasks.len() as u32;
         let jobs = tasks.saturating_mul(1 << tilings[0].most_spread);
         let warps = jobs.min(MAX_THREADS / WARP).next_power_of_two();
@@ -199,7 +199,7 @@ impl Prepared {
                 rank: rank as u32,
                 ranks,
                 blocks: cut.blocks,
-                wait: WaitContext::new(mesh, rank, timeout),
+                wait: WaitContext::new(transport, rank, timeout),
                 tiling: tilings[0],
                 fallback: tilings[1],
                 table_fits: table_fits.into(),

@@ -7,34 +7,34 @@ mod processes;
 mod site;
 mod skip;
 mod threads;
+mod transport;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 pub use capabilities::Capabilities;
 use lazy::LazyLinks;
 pub use site::Site;
+pub use skip::advance_counters;
+pub use transport::Transport;
 
 use crate::Error;
-use crate::health::Health;
+
 use crate::link::{LinkKind, LinkLayout, Route};
-use crate::net::Proxy;
 
 /// A link for each ordered pair of ranks, as the ranks of this process see them. Each pair may have
 /// another kind. It must outlive every kernel that uses one.
 pub struct Mesh {
     layout: LinkLayout,
+    ranks: usize,
     local_ranks: Range<usize>,
     /// By local rank, then by peer. A rank's links with itself stand in for lazy ones.
     routes: Vec<Route>,
     /// Gives the kind of the links between two different ranks.
     kind: Box<dyn Fn(usize, usize) -> LinkKind + Send + Sync>,
-    proxy: Option<Arc<Proxy>>,
     lazy: LazyLinks,
     capabilities: Capabilities,
     /// Owns the memory of `routes`.
     _memory: Box<dyn Send + Sync>,
-    health: Health,
 }
 
 impl Mesh {
@@ -43,12 +43,11 @@ impl Mesh {
     fn new(
         layout: LinkLayout,
         local_ranks: Range<usize>,
-        health: Health,
+        ranks: usize,
         capabilities: Capabilities,
         kind: impl Fn(usize, usize) -> LinkKind + Send + Sync + 'static,
         link: impl Fn(usize, usize) -> u64,
     ) -> Self {
-        let ranks = health.ranks();
         let ends = (local_ranks.clone()).flat_map(|rank| (0..ranks).map(move |peer| (rank, peer)));
         let routes = ends.map(|(rank, peer)| Route {
             inbox: link(peer, rank),
@@ -56,14 +55,14 @@ impl Mesh {
         });
         Self {
             layout,
+            ranks,
             local_ranks,
             routes: routes.collect(),
             kind: Box::new(kind),
-            proxy: None,
+
             lazy: LazyLinks::default(),
             capabilities,
             _memory: Box::new(()),
-            health,
         }
     }
 
@@ -88,11 +87,6 @@ impl Mesh {
         self.lazy.has(peer) && self.kind(self.local_ranks.start, peer).is_network()
     }
 
-    /// The devices, or the interface, of any rank's network links.
-    pub fn network_devices(&self, rank: usize) -> &[String] {
-        (self.proxy.as_ref()).map_or(&[], |proxy| &proxy.devices[rank])
-    }
-
     /// Makes the local ranks' links with `peers` usable.
     ///
     /// Opening waits neither for a peer nor for a kernel, and may be called while a graph is captured.
@@ -100,19 +94,9 @@ impl Mesh {
         peers.into_iter().try_for_each(|peer| self.lazy.open(peer))
     }
 
-    /// Wakes the proxy ahead of a call, so that its sleep does not delay the call.
-    pub fn wake_proxy(&self) {
-        self.proxy.iter().for_each(|proxy| proxy.wake());
-    }
-
-    /// Ends the network links in about a second at most, with no CUDA call, for a process that exits.
-    pub fn close_network(&self) {
-        self.proxy.iter().for_each(|proxy| proxy.leave(true));
-    }
-
     /// The memory of a local rank's links, as far as they are open.
     pub fn bytes(&self) -> u64 {
-        (self.ranks() - self.lazy.peers()) as u64 * self.layout.bytes + self.lazy.bytes()
+        (self.ranks - self.lazy.peers()) as u64 * self.layout.bytes + self.lazy.bytes()
     }
 
     /// What holds for all its links together.
@@ -122,7 +106,7 @@ impl Mesh {
 
     /// How many ranks the mesh joins.
     pub fn ranks(&self) -> usize {
-        self.health.ranks()
+        self.ranks
     }
 
     /// The ranks of this process, which the mesh has routes for.
@@ -140,7 +124,7 @@ impl Mesh {
     pub fn route(&self, rank: usize, peer: usize) -> Route {
         match self.lazy.opened(peer) {
             Some(opened) => opened.route,
-            None => self.routes[(rank - self.local_ranks.start) * self.ranks() + peer],
+            None => self.routes[(rank - self.local_ranks.start) * self.ranks + peer],
         }
     }
 
@@ -148,10 +132,5 @@ impl Mesh {
     /// from the rest, in GPU memory.
     pub fn fifo_route(&self, rank: usize, peer: usize) -> Route {
         (self.lazy.opened(peer)).map_or_else(|| self.route(rank, peer), |opened| opened.fifos)
-    }
-
-    /// The health of its ranks, whose abort flag ends every wait on a link.
-    pub fn health(&self) -> &Health {
-        &self.health
     }
 }

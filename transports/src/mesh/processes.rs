@@ -10,7 +10,7 @@ use cudarc::driver::CudaContext;
 use super::capabilities::{Capabilities, P2P_DISABLED};
 use super::lazy::{LazyLinks, Source};
 use super::site::Site;
-use super::{Mesh, p2p};
+use super::{Mesh, Transport, p2p};
 use crate::bootstrap::Bootstrap;
 use crate::health::{CallLog, Health};
 use crate::link::{LinkKind, LinkLayout, Paths};
@@ -75,7 +75,7 @@ impl NodeMemory {
 
     /// Agrees on a network if some pair needs one, and leaves the costly links to be opened lazily.
     /// `link` gives the address of any other link from a writer to a reader.
-    fn mesh(
+    fn connect(
         &self,
         bootstrap: &Bootstrap,
         site: &Site,
@@ -83,7 +83,7 @@ impl NodeMemory {
         mut capabilities: Capabilities,
         has_p2p: impl Fn(usize, usize) -> bool + Send + Sync + 'static,
         link: impl Fn(usize, usize) -> u64,
-    ) -> Result<Mesh, Error> {
+    ) -> Result<Transport, Error> {
         let (rank, ranks, layout) = (bootstrap.rank(), bootstrap.ranks(), self.layout);
         let (settings, site) = (&site.network, site.clone());
         let planned = move |a, b| site.kind(a, b, has_p2p(a, b));
@@ -121,10 +121,14 @@ impl NodeMemory {
             false => link(writer, reader),
         };
         let health = self.health.clone();
-        let mut mesh = Mesh::new(layout, rank..rank + 1, health, capabilities, kind, link);
-        (mesh.proxy, mesh.lazy) = (proxy, lazy);
+        let mut mesh = Mesh::new(layout, rank..rank + 1, ranks, capabilities, kind, link);
+        mesh.lazy = lazy;
         mesh._memory = Box::new(self.memory.clone());
-        Ok(mesh)
+        Ok(Transport {
+            proxy,
+            mesh,
+            health,
+        })
     }
 }
 
@@ -170,13 +174,13 @@ fn unmap_and_free(node: NodeMemory, p2p::Inboxes { theirs, own, .. }: p2p::Inbox
     }
 }
 
-impl Mesh {
+impl Transport {
     /// The links of one CPU rank to the others of `bootstrap`. All must ask for the same.
     pub fn join_cpu(bootstrap: &Bootstrap, site: &Site, layout: LinkLayout) -> Result<Self, Error> {
         let node = &NodeMemory::open(bootstrap, site, layout)?;
         let link = |writer, reader| node.memory.address + node.link(writer, reader).start;
         let capabilities = Capabilities::of_cpus(false);
-        node.mesh(bootstrap, site, None, capabilities, |_, _| false, link)
+        node.connect(bootstrap, site, None, capabilities, |_, _| false, link)
     }
 
     /// The links of one GPU rank to the others of `bootstrap`. All must ask for the same.
@@ -217,9 +221,10 @@ impl Mesh {
             theirs.unwrap_or(gpu.own.address()) + slot as u64 * layout.bytes
         };
         let health = PinnedRange::new(context, &node.memory, 0..node.health_bytes)?;
-        let mut mesh = node.mesh(bootstrap, site, Some(context), capabilities, has_p2p, link)?;
-        mesh.health.map_for_gpu(health);
-        mesh._memory = Box::new(InboxGuard::new(node, gpu));
-        Ok(mesh)
+        let mut joined =
+            node.connect(bootstrap, site, Some(context), capabilities, has_p2p, link)?;
+        joined.health.map_for_gpu(health);
+        joined.mesh._memory = Box::new(InboxGuard::new(node, gpu));
+        Ok(joined)
     }
 }

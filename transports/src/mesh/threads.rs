@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::Mesh;
 use super::capabilities::{Capabilities, P2P_DISABLED};
+use super::{Mesh, Transport};
 use crate::Error;
 use crate::health::Health;
 use crate::link::{LinkKind, LinkLayout, Paths};
@@ -15,7 +15,7 @@ use crate::memory::host::HostMemory;
 use crate::memory::p2p;
 use crate::topology::{Topology, pairs};
 
-impl Mesh {
+impl Transport {
     /// Links for one rank in each of `contexts`, which must not be empty. They are in GPU memory
     /// where peer access allows it, and else in pinned host memory.
     pub fn on_gpus(
@@ -55,9 +55,13 @@ impl Mesh {
             true => LinkKind::Host,
             false => LinkKind::P2p,
         };
-        let mut mesh = Self::new(layout, 0..ranks, health, capabilities, kind, link);
+        let mut mesh = Mesh::new(layout, 0..ranks, ranks, capabilities, kind, link);
         mesh._memory = Box::new((inboxes, pinned));
-        Ok(mesh)
+        Ok(Self {
+            proxy: None,
+            mesh,
+            health,
+        })
     }
 
     /// Links for CPU ranks, in host memory.
@@ -67,15 +71,13 @@ impl Mesh {
             .collect::<Result<Vec<_>, _>>()?;
         let link = |writer, reader: usize| inboxes[reader].address + writer as u64 * layout.bytes;
         let (health, kind) = (Health::on_cpus(ranks)?, |_, _| LinkKind::Host);
-        let mut mesh = Self::new(
-            layout,
-            0..ranks,
-            health,
-            Capabilities::of_cpus(true),
-            kind,
-            link,
-        );
+        let capabilities = Capabilities::of_cpus(true);
+        let mut mesh = Mesh::new(layout, 0..ranks, ranks, capabilities, kind, link);
         mesh._memory = Box::new(inboxes);
-        Ok(mesh)
+        Ok(Self {
+            proxy: None,
+            mesh,
+            health,
+        })
     }
 }

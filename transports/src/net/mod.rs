@@ -30,6 +30,6 @@ mod traits;
 mod verbs;
 
 pub use buffers::MailboxView;
-pub(crate) use proxy::Proxy;
+pub use proxy::Proxy;
 pub use settings::{NetworkSettings, PortList, VerbsSettings};
 pub use verbs::{Gid, GidKind, RdmaPort, rdma_ports};

@@ -26,16 +26,16 @@ use crate::{Error, Health, Joined, LinkKind, lock, refused};
 pub struct Proxy {
     state: Arc<ProxyState>,
     thread: Mutex<Option<Joined>>,
-    pub kind: LinkKind,
+    pub(crate) kind: LinkKind,
     /// The devices, or the interface, that carry each rank's data.
     pub devices: Vec<Vec<String>>,
     /// Why a better network is not used, unless the user has chosen this one.
-    pub notice: Option<String>,
+    pub(crate) notice: Option<String>,
 }
 
 impl Proxy {
     /// Agrees on a network and starts the thread, with no link yet. All ranks must call this.
-    pub fn start(
+    pub(crate) fn start(
         bootstrap: &Bootstrap,
         settings: &NetworkSettings,
         context: Option<&Arc<CudaContext>>,
@@ -69,14 +69,14 @@ impl Proxy {
     }
 
     /// Gives the buffers for `peer`, which kernels can use at once. The thread connects meanwhile.
-    pub fn open(&self, peer: usize) -> Result<ConnBuffers, Error> {
+    pub(crate) fn open(&self, peer: usize) -> Result<ConnBuffers, Error> {
         let buffers = self.state.buffers(peer)?;
         lock(&self.state.requests.new_peers).push(peer);
         self.wake();
         Ok(buffers)
     }
 
-    /// Makes the thread poll the mailboxes without sleeping for a while.
+    /// Makes the thread poll without sleeping for a while, so that its sleep does not delay a call.
     pub fn wake(&self) {
         (self.state.requests.was_called).store(true, Ordering::Relaxed);
         if self.state.is_asleep.swap(false, Ordering::SeqCst) {
