@@ -39,5 +39,5 @@ pub mod tools {
     pub use crate::formats::load::verify_file;
     pub use crate::formats::xml::write::Dialect;
     pub use crate::ir::Culprit;
-    pub use crate::verify::{Handled, Trace, TracedMove, fifo_slots, handled, trace};
+    pub use crate::verify::{Handled, Moves, TracedMove, fifo_slots, handled, trace};
 }

@@ -96,57 +96,57 @@ OX_INLINE Total combine_wide(u32 arithmetic, Total a, Total b) {
   return a;
 }
 
-// A job's terms are, from the lowest bit, 1 for the next source and 0 for the operator, and a last 1.
+// A work item's terms are, from the lowest bit, 1 for the next source and 0 for the operator, and a last 1.
 OX_INLINE int sources_in(u64 terms) { return __popcll(terms) - 1; }
 
 // Whether each source in turn is combined with the result of those before it.
 OX_INLINE bool is_chain(u64 terms) { return terms != 1 && (terms & 0x5555555555555554) == 0; }
 
-// Whether combining a job's packs as they are would round more than once.
-OX_INLINE bool must_widen(const Launch& launch, const Job& job) {
+// Whether combining a work item's packs as they are would round more than once.
+OX_INLINE bool must_widen(const Launch& launch, const WorkItem& item) {
   const bool is_exact = launch.arithmetic == kMax || launch.arithmetic == kMin;
-  return (kNarrowTypes >> launch.data_type & 1) && !is_exact && sources_in(job.terms) > (launch.arithmetic == kAverage ? 1 : 2);
+  return (kNarrowTypes >> launch.data_type & 1) && !is_exact && sources_in(item.terms) > (launch.arithmetic == kAverage ? 1 : 2);
 }
 
-// Visits a batch's sources in order, each with its weight. They load `kAtOnce` at a time, and then
+// Visits a strip's sources in order, each with its weight. They load `kAtOnce` at a time, and then
 // move up in their registers, so that the visitor is compiled once.
-template <int kAtOnce, class Batch, class Visit> OX_INLINE void for_sources(const Batch& batch, Visit visit) {
-  const Launch& launch = batch.launch;
-  const int sources = sources_in(batch.job.terms);
+template <int kAtOnce, class Strip, class Visit> OX_INLINE void for_sources(const Strip& strip, Visit visit) {
+  const Launch& launch = strip.launch;
+  const int sources = sources_in(strip.item.terms);
 #pragma unroll 1
   for (int source = 0; source < sources;) {
-    auto loaded = batch.template load<kAtOnce>(source, sources - source);
+    auto loaded = strip.template load<kAtOnce>(source, sources - source);
 #pragma unroll 1
     do {
-      if (launch.arithmetic == kScaledSum && (batch.job.input_sources >> source & 1)) {
-        const u64 scalar = __shfl_sync(kAllLanes, batch.job.scalar, source);
+      if (launch.arithmetic == kScaledSum && (strip.item.input_sources >> source & 1)) {
+        const u64 scalar = __shfl_sync(kAllLanes, strip.item.scalar, source);
 #pragma unroll
         for (Word128& pack : loaded.value[0].row) pack = combine_any(launch.data_type, kProd, pack, {scalar, scalar});
       }
-      visit(loaded.value[0], source, launch.arithmetic == kAverage ? batch.weight(source) : 1.0f);
+      visit(loaded.value[0], source, launch.arithmetic == kAverage ? strip.weight(source) : 1.0f);
 #pragma unroll
       for (int s = 1; s < kAtOnce; ++s) loaded.value[s - 1] = loaded.value[s];
     } while (++source < sources && source % kAtOnce != 0);
   }
 }
 
-template <class Batch> OX_INLINE auto completed(const Batch& batch, typename Batch::Value sum) {
-  if (batch.launch.arithmetic == kDividedSum && batch.job.completes) {
+template <class Strip> OX_INLINE auto completed(const Strip& strip, typename Strip::Value sum) {
+  if (strip.launch.arithmetic == kDividedSum && strip.item.completes) {
 #pragma unroll
-    for (Word128& pack : sum.row) pack = divide_any(batch.launch.data_type, pack, batch.launch.ranks);
+    for (Word128& pack : sum.row) pack = divide_any(strip.launch.data_type, pack, strip.launch.ranks);
   }
   return sum;
 }
 
 // Any reduction, on one row. A chain stays in registers, and only a bushy reduction uses the stack.
 template <int kAtOnce> struct AnyShape {
-  template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {
-    const u32 data_type = batch.launch.data_type, arithmetic = batch.launch.arithmetic;
-    const bool widens = must_widen(batch.launch, batch.job);
+  template <class Strip> static OX_INLINE auto reduce(const Strip& strip) {
+    const u32 data_type = strip.launch.data_type, arithmetic = strip.launch.arithmetic;
+    const bool widens = must_widen(strip.launch, strip.item);
     Total top = {}, stack[kStackDepth];
     int height = 0;
-    u64 terms = batch.job.terms;
-    for_sources<kAtOnce>(batch, [&](const typename Batch::Value& packs, int source, float weight) {
+    u64 terms = strip.item.terms;
+    for_sources<kAtOnce>(strip, [&](const typename Strip::Value& packs, int source, float weight) {
       Total value = {};
       if (widens) value = widen_any(data_type, packs.row[0], weight);
       else put_pack(value.values, packs.row[0]);
@@ -163,12 +163,12 @@ template <int kAtOnce> struct AnyShape {
         if (!(terms & 1)) value = top, top = stack[--height];
       }
     });
-    return completed(batch, {widens ? narrow_any(data_type, top) : pack_in(top.values)});
+    return completed(strip, {widens ? narrow_any(data_type, top) : pack_in(top.values)});
   }
 };
 
 struct PlainCopy {
-  template <class Batch> static OX_INLINE auto reduce(const Batch& batch) { return batch.template load<1>(0).value[0]; }
+  template <class Strip> static OX_INLINE auto reduce(const Strip& strip) { return strip.template load<1>(0).value[0]; }
 };
 
 // A chain on several rows. The sums of float32 and of 16-bit floats are in line, and no other chain widens.
@@ -179,9 +179,9 @@ template <int kRows> struct Chain {
     return launch.arithmetic == kSum || launch.arithmetic == kScaledSum || launch.arithmetic == kAverage;
   }
 
-  static OX_INLINE bool serves(const Launch& launch, const Job& job) {
+  static OX_INLINE bool serves(const Launch& launch, const WorkItem& item) {
     const bool has_16_bits = launch.data_type == kF16 || launch.data_type == kBf16;
-    return is_chain(job.terms) && ((has_16_bits && adds(launch)) || !must_widen(launch, job));
+    return is_chain(item.terms) && ((has_16_bits && adds(launch)) || !must_widen(launch, item));
   }
 
   template <class Type> static OX_INLINE void add(float (&totals)[kRows][8], const Packs<kRows>& packs, float weight) {
@@ -196,14 +196,14 @@ template <int kRows> struct Chain {
     }
   }
 
-  template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {
-    const Launch& launch = batch.launch;
+  template <class Strip> static OX_INLINE auto reduce(const Strip& strip) {
+    const Launch& launch = strip.launch;
     const u32 summed_type = adds(launch) ? launch.data_type : ~0u;
     // Adding to -0 changes no number.
     float totals[kRows][8];
 #pragma unroll
     for (int i = 0; i < kRows * 8; ++i) totals[i / 8][i % 8] = -0.0f;
-    for_sources<kAtOnce>(batch, [&](const typename Batch::Value& packs, int source, float weight) {
+    for_sources<kAtOnce>(strip, [&](const typename Strip::Value& packs, int source, float weight) {
       if (summed_type == kBf16) return add<BFloat16>(totals, packs, weight);
       if (summed_type == kF16) return add<Float16>(totals, packs, weight);
       if (summed_type == kF32) return add<Float32>(totals, packs, weight);
@@ -213,14 +213,14 @@ template <int kRows> struct Chain {
         put_pack(totals[i], source == 0 ? pack : combine_any(launch.data_type, launch.arithmetic, pack_in(totals[i]), pack));
       }
     });
-    typename Batch::Value sum;
+    typename Strip::Value sum;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       if (summed_type == kBf16) sum.row[i] = BFloat16::narrow_pack(totals[i]);
       else if (summed_type == kF16) sum.row[i] = Float16::narrow_pack(totals[i]);
       else sum.row[i] = pack_in(totals[i]);
     }
-    return completed(batch, sum);
+    return completed(strip, sum);
   }
 };
 
@@ -232,16 +232,16 @@ template <class AnyWire, bool kIsDirect> struct GeneralKernel {
   static OX_INLINE bool table_fits(const Launch& launch) { return launch.table_fits; }
   static OX_INLINE bool scales(const Launch& launch) { return launch.arithmetic == kScaledSum; }
 
-  template <int kRows, bool kRagged> static OX_INLINE auto reduce(u32, const Batch<Wire, Op, kRows, kRagged>& batch) {
-    return AnyShape<kRagged ? 1 : 4>::reduce(batch);
+  template <int kRows, bool kRagged> static OX_INLINE auto reduce(u32, const Strip<Wire, Op, kRows, kRagged>& strip) {
+    return AnyShape<kRagged ? 1 : 4>::reduce(strip);
   }
 
-  static OX_INLINE bool bulk(const Launch& launch, Job& job) {
-    const bool changes = scales(launch) || (launch.arithmetic == kDividedSum && job.completes);
-    // Flagged calls are short, so their jobs have few rows.
+  static OX_INLINE bool bulk(const Launch& launch, WorkItem& item) {
+    const bool changes = scales(launch) || (launch.arithmetic == kDividedSum && item.completes);
+    // Flagged calls are short, so their items have few rows.
     constexpr int kRows = Wire::kFlagged ? 2 : 4;
-    if (sources_in(job.terms) == 1 && !changes) run_batches<Wire, Op, PlainCopy, 2 * kRows>(launch, job);
-    else if (Chain<kRows>::serves(launch, job)) run_batches<Wire, Op, Chain<kRows>, kRows>(launch, job);
+    if (sources_in(item.terms) == 1 && !changes) run_strips<Wire, Op, PlainCopy, 2 * kRows>(launch, item);
+    else if (Chain<kRows>::serves(launch, item)) run_strips<Wire, Op, Chain<kRows>, kRows>(launch, item);
     else return false;
     return true;
   }

@@ -1,6 +1,6 @@
 // One block's part of a call: enter, run the ticks, and leave the links ready for the next.
 //
-// A short call is mostly latency. So each warp works out its next job before it waits, the first
+// A short call is mostly latency. So each warp works out its next item before it waits, the first
 // one while the previous kernel still runs, and the counters load alongside the first data.
 //
 // The call hash covers this call and the block's earlier ones. A receiver uses data only if the
@@ -320,7 +320,7 @@ template <class Kernel, bool kListed = false> class Block {
     return __syncthreads_and(ready) ? kDone : kFailed;
   }
 
-  // Each tick's tasks are cut into as many jobs as keep the warps busy, and go to the warps in turn.
+  // Each tick's tasks are cut into as many items as keep the warps busy, and go to the warps in turn.
   // The rotation goes on from tick to tick, so that with flags an idle warp already polls for the next hop.
   OX_INLINE Outcome run_ticks() {
     const u32 warps = blockDim.x / kWarp;
@@ -328,94 +328,94 @@ template <class Kernel, bool kListed = false> class Block {
     for (u32 tick = tiling->first_tick;; ++tick) {
       const auto [first, count] = tasks_before(tick + 1);
       const int idle = __clz(count - 1) - __clz(warps - 1);
-      const u32 spread = ::min(::max(idle, int(tiling->least_spread)), int(tiling->most_spread)), jobs = count << spread;
+      const u32 spread = ::min(::max(idle, int(tiling->least_spread)), int(tiling->most_spread)), items = count << spread;
       bool admitted = false;
       do {
-        Job job;
+        WorkItem item;
         Placed placed;
-        const bool is_dealt = next < jobs;
-        bool has_work = is_dealt && place(job, placed, task_at(first + (next >> spread)), tick, next, spread);
-        if (!Kernel::kDirect && has_work) has_work = bind(job, placed);
+        const bool is_dealt = next < items;
+        bool has_work = is_dealt && place(item, placed, task_at(first + (next >> spread)), tick, next, spread);
+        if (!Kernel::kDirect && has_work) has_work = bind(item, placed);
         if (!admitted) {
           if (const Outcome outcome = admit(tick); outcome != kDone) return outcome;
           admitted = true;
         }
-        if (Kernel::kDirect && has_work) has_work = bind(job, placed);
+        if (Kernel::kDirect && has_work) has_work = bind(item, placed);
 #ifdef OX_TRACE
         const u64 start = nanoseconds();
 #endif
-        if (has_work) run_job(job);
+        if (has_work) run_item(item);
 #ifdef OX_TRACE
-        if (has_work) log.add(start, job.polled, first + (next >> spread), tick, tiling != &launch.tiling);
+        if (has_work) log.add(start, item.polled, first + (next >> spread), tick, tiling != &launch.tiling);
 #endif
         if (is_dealt) next += warps;
-      } while (next < jobs);
-      next -= jobs;
+      } while (next < items);
+      next -= items;
       if (tick + 1 >= tiling->end_tick) return kDone;
       if (tiling->paced | tiling->ordered) __syncthreads();
       if (tiling->paced) announce(tick + 1);
     }
   }
 
-  // A job whose addresses are still offsets, since a peer's buffers are known only after the handshake.
+  // A work item whose addresses are still offsets, since a peer's buffers are known only after the handshake.
   struct Placed {
     u32 source_target, sink_target;
     bool has_sink, is_copy, is_short;
   };
 
-  OX_INLINE bool place(Job& job, Placed& placed, const Task task, u32 tick, u32 number, u32 spread) const {
+  OX_INLINE bool place(WorkItem& item, Placed& placed, const Task task, u32 tick, u32 number, u32 spread) const {
     const u32 slice = tick - task.depth;
     const Stretch stretch = stretch_of(task, slice);
     if (stretch.position >= launch.share_bytes) return false;
 
-    job.length = length_of(stretch);
-    job.parts = 1 << spread, job.part = number & (job.parts - 1), job.rows = (tiling->rows + job.parts - 1) >> spread;
-    job.lane = threadIdx.x % kWarp, job.tick = tick, job.slice = slice;
-    job.shape = task.shape, job.completes = task.completes;
-    if (Kernel::kGeneral) job.terms = load64(launch.shapes + task.shape * sizeof(u64));
+    item.length = length_of(stretch);
+    item.parts = 1 << spread, item.part = number & (item.parts - 1), item.rows = (tiling->rows + item.parts - 1) >> spread;
+    item.lane = threadIdx.x % kWarp, item.tick = tick, item.slice = slice;
+    item.shape = task.shape, item.completes = task.completes;
+    if (Kernel::kGeneral) item.terms = load64(launch.shapes + task.shape * sizeof(u64));
     // A spare lane repeats the first operand.
     const Operand* operands = operands_of(task);
-    const bool has_source = job.lane < task.sources, has_sink = job.lane < task.sinks;
-    Operand source = operands[has_source ? job.lane : 0], sink = operands[has_sink ? task.sources + job.lane : 0];
-    job.is_unreduced = source.target >= kUnreduced, source.target %= kUnreduced;
+    const bool has_source = item.lane < task.sources, has_sink = item.lane < task.sinks;
+    Operand source = operands[has_source ? item.lane : 0], sink = operands[has_sink ? task.sources + item.lane : 0];
+    item.is_unreduced = source.target >= kUnreduced, source.target %= kUnreduced;
     const auto offset_of = [&](Operand operand, u32& room) {
       const bool is_cell = operand.target % 4 >= kInbox;
       const u64 start = operand.index * launch.share_bytes + stretch.position;
-      room = job.length;
+      room = item.length;
       if (Kernel::kPadded && !is_cell) room = ::min(launch.buffer_bytes - ::min(start, launch.buffer_bytes), u64(room));
       return is_cell ? cell_offset(operand, slice) : start;
     };
-    job.source = offset_of(source, job.source_room), job.sink = offset_of(sink, job.sink_room);
-    job.source_peer = source.target / 4, job.sink_peer = sink.target / 4;
-    job.staged_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInbox);
-    job.staged_sinks = __ballot_sync(kAllLanes, has_sink && sink.target % 4 == kOutbox);
-    if (Kernel::scales(launch)) job.input_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInput);
-    placed = {source.target, sink.target, has_sink, task.sources == 1, ::min(job.source_room, job.sink_room) < job.length};
+    item.source = offset_of(source, item.source_room), item.sink = offset_of(sink, item.sink_room);
+    item.source_peer = source.target / 4, item.sink_peer = sink.target / 4;
+    item.staged_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInbox);
+    item.staged_sinks = __ballot_sync(kAllLanes, has_sink && sink.target % 4 == kOutbox);
+    if (Kernel::scales(launch)) item.input_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInput);
+    placed = {source.target, sink.target, has_sink, task.sources == 1, ::min(item.source_room, item.sink_room) < item.length};
     return true;
   }
 
-  OX_INLINE bool bind(Job& job, const Placed& placed) const {
-    job.source += ((const u64*)&peers[job.source_peer])[placed.source_target % 4];
-    job.sink += ((const u64*)&peers[job.sink_peer])[placed.sink_target % 4];
-    if (Kernel::scales(launch)) job.scalar = peers[job.source_peer].scalar;
+  OX_INLINE bool bind(WorkItem& item, const Placed& placed) const {
+    item.source += ((const u64*)&peers[item.source_peer])[placed.source_target % 4];
+    item.sink += ((const u64*)&peers[item.sink_peer])[placed.sink_target % 4];
+    if (Kernel::scales(launch)) item.scalar = peers[item.source_peer].scalar;
     // Without flags the whole block has waited for the FIFO, and later slices are paced.
-    const bool needs_credit = Wire::kFlagged && (job.staged_sinks >> job.lane & 1) && job.slice < tiling->frames;
-    job.credit_address = needs_credit ? peers[job.sink_peer].signals_in + kSignalsProgress : 0;
-    const u64 first_source = __shfl_sync(kAllLanes, job.source, 0);
-    const bool onto_itself = !Kernel::scales(launch) && placed.is_copy && job.sink == first_source;
-    job.sinks = __ballot_sync(kAllLanes, placed.has_sink && !onto_itself);
-    const bool irregular = ((job.source | job.sink) % Wire::kPack != 0) | placed.is_short;
-    const u32 whole = job.length % Wire::kPack == 0 ? job.length : job.length / Wire::kRow * Wire::kRow;
-    job.regular = __any_sync(kAllLanes, irregular) ? 0 : whole;
-    return (job.sinks | job.staged_sources) != 0;
+    const bool needs_credit = Wire::kFlagged && (item.staged_sinks >> item.lane & 1) && item.slice < tiling->frames;
+    item.credit_address = needs_credit ? peers[item.sink_peer].signals_in + kSignalsProgress : 0;
+    const u64 first_source = __shfl_sync(kAllLanes, item.source, 0);
+    const bool onto_itself = !Kernel::scales(launch) && placed.is_copy && item.sink == first_source;
+    item.sinks = __ballot_sync(kAllLanes, placed.has_sink && !onto_itself);
+    const bool irregular = ((item.source | item.sink) % Wire::kPack != 0) | placed.is_short;
+    const u32 whole = item.length % Wire::kPack == 0 ? item.length : item.length / Wire::kRow * Wire::kRow;
+    item.regular = __any_sync(kAllLanes, irregular) ? 0 : whole;
+    return (item.sinks | item.staged_sources) != 0;
   }
 
-  OX_INLINE void run_job(Job& job) const {
-    job.credit = {};
-    if (job.credit_address != 0) job.credit = load128(job.credit_address);
-    job.count = Wire::kFlagsWrap ? counts.low : ticks(), job.history = status.high;
-    job.follows_failure = follows_failure;
-    run_rows<Kernel>(launch, job);
+  OX_INLINE void run_item(WorkItem& item) const {
+    item.credit = {};
+    if (item.credit_address != 0) item.credit = load128(item.credit_address);
+    item.count = Wire::kFlagsWrap ? counts.low : ticks(), item.history = status.high;
+    item.follows_failure = follows_failure;
+    run_rows<Kernel>(launch, item);
   }
 
   OX_INLINE bool leave() const {

@@ -57,9 +57,9 @@ template <class Kernel> class ShortBlock {
     if (ll_slices - counts.high >= kWipeInterval && !wipe_flags(launch, block, launch.ticks, ll_slices)) give_up(launch.wait);
   }
 
-  // What a shape's code asks of a batch.
+  // What a shape's code asks of a strip.
   template <int kSources, int kCount> OX_INLINE auto terms(int) const {
-    typename Batch<LL, Op, 1, false>::template Terms<kSources, kCount> terms;
+    typename Strip<LL, Op, 1, false>::template Terms<kSources, kCount> terms;
 #pragma unroll
     for (int s = 0; s < kCount; ++s) {
       terms.loaded.value[s].row[0] = {values[s], 0};

@@ -1,7 +1,7 @@
 // One warp's part of one task: load the sources, reduce, store to the sinks.
 
 // Lane i holds source i and sink i. The masks have a bit for each.
-struct Job {
+struct WorkItem {
   u64 source, sink, scalar;
   // The block's count of slices, and its history, before the call.
   u64 count, history;
@@ -34,12 +34,12 @@ struct Job {
 struct Stopwatch {
 #ifdef OX_TRACE
   u64 since = nanoseconds();
-  OX_INLINE void charge(Job& job) {
+  OX_INLINE void charge(WorkItem& item) {
     const u64 now = nanoseconds();
-    job.polled += now - since, since = now;
+    item.polled += now - since, since = now;
   }
 #else
-  OX_INLINE void charge(Job&) {}
+  OX_INLINE void charge(WorkItem&) {}
 #endif
 };
 
@@ -76,27 +76,27 @@ template <class Op> struct WideTerm {
   OX_INLINE Word128 rounded() const { return Op::Type::narrow_pack(values); }
 };
 
-// Up to `kRows` rows of a job, with all their loads in flight at once.
-// Only a ragged batch may meet unaligned buffers and partial packs.
-template <class Wire, class Op, int kRows, bool kRagged> class Batch {
+// Up to `kRows` rows of a work item, with all their loads in flight at once.
+// Only a ragged strip may meet unaligned buffers and partial packs.
+template <class Wire, class Op, int kRows, bool kRagged> class Strip {
  public:
   using Value = Packs<kRows>;
   template <int kCount> struct Values { Value value[kCount]; };
 
-  // The batch reaches from row `first` to byte `end`.
-  OX_INLINE Batch(const Launch& launch, Job& job, u32 first, u32 end)
-      : launch(launch), job(job),
-        offset(first * Wire::kRow + Wire::data_offset(job.lane)), wire_offset(first * kWireRow + job.lane * 16),
-        data_left(end - offset), wire_left(end - first * Wire::kRow - Wire::guard_offset(job.lane)) {}
+  // The strip reaches from row `first` to byte `end`.
+  OX_INLINE Strip(const Launch& launch, WorkItem& item, u32 first, u32 end)
+      : launch(launch), item(item),
+        offset(first * Wire::kRow + Wire::data_offset(item.lane)), wire_offset(first * kWireRow + item.lane * 16),
+        data_left(end - offset), wire_left(end - first * Wire::kRow - Wire::guard_offset(item.lane)) {}
 
   const Launch& launch;
-  Job& job;
+  WorkItem& item;
 
   OX_INLINE Value zeros() const { return {}; }
 
   // What an average multiplies a source by. A partial sum is scaled already.
   OX_INLINE float weight(int source) const {
-    return __shfl_sync(kAllLanes, job.is_unreduced ? __uint_as_float(launch.scalar) : 1.0f, source);
+    return __shfl_sync(kAllLanes, item.is_unreduced ? __uint_as_float(launch.scalar) : 1.0f, source);
   }
 
   // Loaded sources of a reduction of `kSources`. Narrow floats widen only as they are combined, which
@@ -135,8 +135,8 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
     Values<kCount> values = {};
     u64 address[kCount];
 #pragma unroll
-    for (int s = 0; s < kCount; ++s) address[s] = __shfl_sync(kAllLanes, job.source, first + s);
-    const u32 cells = Wire::kFlagged ? job.staged_sources >> first & ((1u << kCount) - 1) : 0;
+    for (int s = 0; s < kCount; ++s) address[s] = __shfl_sync(kAllLanes, item.source, first + s);
+    const u32 cells = Wire::kFlagged ? item.staged_sources >> first & ((1u << kCount) - 1) : 0;
     if (kCount == 1 && cells != 0) {
       poll(values, address, first, 1);
     } else {
@@ -148,9 +148,9 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
     if constexpr (Op::kScales) {
 #pragma unroll
       for (int s = 0; s < kCount; ++s) {
-        const u64 scalar = __shfl_sync(kAllLanes, job.scalar, first + s);
+        const u64 scalar = __shfl_sync(kAllLanes, item.scalar, first + s);
         // A mask, because ptxas can run out of predicate registers with a condition for each source.
-        const u64 keep = u64(job.input_sources >> (first + s) & 1) - 1;
+        const u64 keep = u64(item.input_sources >> (first + s) & 1) - 1;
         const auto scaled = [&](u64 word) { return (word & keep) | (Op::scale(word, scalar) & ~keep); };
 #pragma unroll
         for (Word128& pack : values.value[s].row) pack = {scaled(pack.low), scaled(pack.high)};
@@ -161,7 +161,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 
   OX_INLINE void store(Value value) const {
     if constexpr (Op::kCompletes) {
-      if (job.completes) {
+      if (item.completes) {
 #pragma unroll
         for (Word128& pack : value.row) {
           pack.low = Op::complete(pack.low, launch.ranks);
@@ -170,13 +170,13 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
       }
     }
     // The failure is checked this late so that loading the word overlaps loading the sources.
-    if (Wire::kFlagged && job.follows_failure) give_up(launch.wait);
+    if (Wire::kFlagged && item.follows_failure) give_up(launch.wait);
     if (Wire::kFlagged) await_credit();
-    const u32 cells = Wire::kFlagged ? job.staged_sinks : 0;
+    const u32 cells = Wire::kFlagged ? item.staged_sinks : 0;
     if constexpr (Wire::kFlagged) {
       Value words;
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) words.row[i] = Wire::encode(value.row[i], flag(), job.lane);
+      for (int i = 0; i < kRows; ++i) words.row[i] = Wire::encode(value.row[i], flag(), item.lane);
       for_sinks(cells, [&](u64 address, int, bool wanted) {
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
@@ -185,9 +185,9 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
         }
       });
     }
-    for_sinks(job.sinks & ~cells, [&](u64 address, int sink, bool wanted) {
+    for_sinks(item.sinks & ~cells, [&](u64 address, int sink, bool wanted) {
       if constexpr (kRagged) {
-        store_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, job.sink_room, sink)), value.row[0]);
+        store_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, item.sink_room, sink)), value.row[0]);
       } else {
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
@@ -205,7 +205,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
   const int data_left, wire_left;
 
   // The flag is computed late, because the counters may still be loading while the sources are requested.
-  OX_INLINE u64 flag() const { return Wire::flag(job.count + job.slice, job.history + launch.signature); }
+  OX_INLINE u64 flag() const { return Wire::flag(item.count + item.slice, item.history + launch.signature); }
   OX_INLINE bool has_data(int row) const { return data_left > row * int(Wire::kRow); }
   OX_INLINE bool on_wire(int row) const { return wire_left > row * int(Wire::kRow); }
   OX_INLINE int ragged_bytes(u32 room) const { return offset < room ? ::min(room - offset, Wire::kPack) : 0; }
@@ -218,7 +218,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
       const int first = __ffs(sinks) - 1;
       u64 address[kAtOnce];
 #pragma unroll
-      for (int s = 0; s < kAtOnce; ++s) address[s] = __shfl_sync(kAllLanes, job.sink, first + s);
+      for (int s = 0; s < kAtOnce; ++s) address[s] = __shfl_sync(kAllLanes, item.sink, first + s);
 #pragma unroll
       for (int s = 0; s < kAtOnce; ++s) store(address[s], first + s, s == 0 || (sinks >> first >> s & 1));
       sinks &= ~0u << kAtOnce << first;
@@ -227,7 +227,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 
   OX_INLINE void load_plain(Value& value, u64 address, int source) const {
     if constexpr (kRagged) {
-      value.row[0] = load_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, job.source_room, source)));
+      value.row[0] = load_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, item.source_room, source)));
     } else {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
@@ -245,12 +245,12 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 #pragma unroll
     for (int s = 0; s < kCount; ++s)
 #pragma unroll
-      for (Word128& word : words.value[s].row) word = Wire::encode(word, flag(), job.lane);
+      for (Word128& word : words.value[s].row) word = Wire::encode(word, flag(), item.lane);
     const auto wrong_in = [&](int s) {
       u32 wrong = 0;
 #pragma unroll
       for (const Word128& word : words.value[s].row) wrong |= Wire::wrong_flag(word, flag());
-      return Wire::holds_flag(job.lane) ? wrong : 0;
+      return Wire::holds_flag(item.lane) ? wrong : 0;
     };
     Stopwatch stopwatch;
     for (SpinTimeout timeout(launch.wait);;) {
@@ -264,13 +264,13 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
 #pragma unroll
       for (int s = 0; s < kCount; ++s) wrong |= wrong_in(s);
       if (!__any_sync(kAllLanes, wrong != 0)) break;
-      stopwatch.charge(job);
+      stopwatch.charge(item);
       if (!timeout.is_due()) continue;
       int late = 0;
 #pragma unroll
       for (int s = 1; s < kCount; ++s) late = __any_sync(kAllLanes, wrong_in(s) != 0) ? s : late;
-      const u32 peer = __shfl_sync(kAllLanes, job.source_peer, first + late);
-      if (__any_sync(kAllLanes, timeout.has_expired(kNoData, peer, job.tick))) give_up(launch.wait);
+      const u32 peer = __shfl_sync(kAllLanes, item.source_peer, first + late);
+      if (__any_sync(kAllLanes, timeout.has_expired(kNoData, peer, item.tick))) give_up(launch.wait);
     }
 #pragma unroll
     for (int s = 0; s < kCount; ++s)
@@ -281,45 +281,45 @@ template <class Wire, class Op, int kRows, bool kRagged> class Batch {
   // Waits until the sinks' FIFOs hold nothing of an earlier call.
   OX_INLINE void await_credit() const {
     Stopwatch stopwatch;
-    for (SpinTimeout timeout(launch.wait); __any_sync(kAllLanes, job.credit.low < job.credit.high); stopwatch.charge(job)) {
-      const bool is_full = job.credit.low < job.credit.high;
-      if (is_full) job.credit.low = load64(job.credit_address);
-      if (__any_sync(kAllLanes, is_full && timeout.expires(kNoRoom, job.sink_peer, job.tick))) give_up(launch.wait);
+    for (SpinTimeout timeout(launch.wait); __any_sync(kAllLanes, item.credit.low < item.credit.high); stopwatch.charge(item)) {
+      const bool is_full = item.credit.low < item.credit.high;
+      if (is_full) item.credit.low = load64(item.credit_address);
+      if (__any_sync(kAllLanes, is_full && timeout.expires(kNoRoom, item.sink_peer, item.tick))) give_up(launch.wait);
     }
   }
 };
 
-// Does a job's regular rows, up to `kRows` at a time.
-template <class Wire, class Op, class Shape, u32 kRows> OX_INLINE void run_batches(const Launch& launch, Job& job) {
-  const u32 rows = ::min(job.rows, kRows);
-  for (u32 row = job.part * rows; row * Wire::kRow < job.regular; row += job.parts * rows) {
-    const Batch<Wire, Op, kRows, false> batch(launch, job, row, ::min(job.regular, (row + rows) * Wire::kRow));
-    batch.store(Shape::reduce(batch));
+// Does a work item's regular rows, up to `kRows` at a time.
+template <class Wire, class Op, class Shape, u32 kRows> OX_INLINE void run_strips(const Launch& launch, WorkItem& item) {
+  const u32 rows = ::min(item.rows, kRows);
+  for (u32 row = item.part * rows; row * Wire::kRow < item.regular; row += item.parts * rows) {
+    const Strip<Wire, Op, kRows, false> strip(launch, item, row, ::min(item.regular, (row + rows) * Wire::kRow));
+    strip.store(Shape::reduce(strip));
   }
 }
 
-// Does a job's regular rows several at a time, unless the shape's loads fill the registers anyway.
-template <class Wire, class Op, class Shape> OX_INLINE bool run_in_bulk(const Launch& launch, Job& job) {
+// Does a work item's regular rows several at a time, unless the shape's loads fill the registers anyway.
+template <class Wire, class Op, class Shape> OX_INLINE bool run_in_bulk(const Launch& launch, WorkItem& item) {
   // Scaling needs registers of its own.
   constexpr u32 kLoads = Op::kScales || Op::kAverages ? LL::kLoadsInFlight : Wire::kLoadsInFlight;
   constexpr u32 kRows = kLoads / (Shape::kSources + !Shape::kSources);
-  if constexpr (kRows > 1) run_batches<Wire, Op, Shape, kRows>(launch, job);
+  if constexpr (kRows > 1) run_strips<Wire, Op, Shape, kRows>(launch, item);
   return kRows > 1;
 }
 
 // All shapes share the loops over single rows, which shortens compilation.
-template <class Kernel> OX_INLINE void run_rows(const Launch& launch, Job& job) {
+template <class Kernel> OX_INLINE void run_rows(const Launch& launch, WorkItem& item) {
   using Wire = typename Kernel::Wire;
   using Op = typename Kernel::Op;
-  if (job.rows == 1 || !Kernel::bulk(launch, job)) {
-    for (u32 row = job.part; row * Wire::kRow < job.regular; row += job.parts) {
-      const Batch<Wire, Op, 1, false> batch(launch, job, row, job.regular);
-      batch.store(Kernel::reduce(job.shape, batch));
+  if (item.rows == 1 || !Kernel::bulk(launch, item)) {
+    for (u32 row = item.part; row * Wire::kRow < item.regular; row += item.parts) {
+      const Strip<Wire, Op, 1, false> strip(launch, item, row, item.regular);
+      strip.store(Kernel::reduce(item.shape, strip));
     }
   }
-  if (job.regular == job.length) return;
-  for (u32 row = job.regular / Wire::kRow + job.part; row * Wire::kRow < job.length; row += job.parts) {
-    const Batch<Wire, Op, 1, true> batch(launch, job, row, job.length);
-    batch.store(Kernel::reduce(job.shape, batch));
+  if (item.regular == item.length) return;
+  for (u32 row = item.regular / Wire::kRow + item.part; row * Wire::kRow < item.length; row += item.parts) {
+    const Strip<Wire, Op, 1, true> strip(launch, item, row, item.length);
+    strip.store(Kernel::reduce(item.shape, strip));
   }
 }

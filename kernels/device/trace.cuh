@@ -1,4 +1,4 @@
-// Tracing. Each warp logs its first jobs of a call in a stretch of its own, and an empty event ends them.
+// Tracing. Each warp logs its first items of a call in a stretch of its own, and an empty event ends them.
 
 #define OX_TRACE
 
@@ -13,7 +13,7 @@ class Log {
     since = nanoseconds();
   }
 
-  // A job lasts from the end of the warp's last one. It has waited until `admitted`, and `polled` more.
+  // A work item lasts from the end of the warp's last one. It has waited until `admitted`, and `polled` more.
   OX_INLINE void add(u64 admitted, u32 polled, u32 task, u32 tick, bool is_vetoed) {
     const u64 now = nanoseconds();
     if (threadIdx.x % kWarp == 0 && next < end) {

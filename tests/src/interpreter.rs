@@ -24,7 +24,7 @@ pub(crate) fn by_steps(
         Collective::Custom => case.count.div_ceil(chunks) * case.data_type.size(),
         _ => case.share_bytes().div_ceil(chunks).next_multiple_of(16),
     };
-    let mut machine = Machine {
+    let mut machine = Interpreter {
         schedule,
         terms: Terms::default(),
         memory: Vec::new(),
@@ -66,7 +66,7 @@ pub(crate) fn by_steps(
     outputs.iter().map(output).collect()
 }
 
-struct Machine<'a> {
+struct Interpreter<'a> {
     schedule: &'a Schedule,
     terms: Terms,
     /// For each rank, the term in each chunk of input, output and scratch.
@@ -75,7 +75,7 @@ struct Machine<'a> {
     in_flight: HashMap<(usize, usize, u32), VecDeque<Vec<usize>>>,
 }
 
-impl Machine<'_> {
+impl Interpreter<'_> {
     fn chunks(&self, rank: usize, first: Location, count: u32) -> Range<usize> {
         let schedule = self.schedule;
         let (input_share, output_share) = schedule.collective.in_place_starts(rank);

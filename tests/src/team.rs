@@ -232,7 +232,7 @@ fn arena(backend: Backend, setup: &Setup, bytes: usize) -> Arena {
     }
 }
 
-/// Runs one host rank's part of the trials back to back, and panics if its memory is wrong.
+/// Runs one CPU rank's part of the trials back to back, and panics if its memory is wrong.
 pub fn run_own_part(rank: &mut Communicator, trials: Vec<Trial>) -> Result<(), Error> {
     run_own_part_on(Backend::Host, rank, trials)
 }

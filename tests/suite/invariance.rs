@@ -301,7 +301,7 @@ fn trees_on_one_node_give_one_result_with_any_protocol_and_blocks(backend: Backe
     }
 }
 
-/// Five processes: on one host, on two hosts, and each on its own.
+/// Five processes: on one node, on two nodes, and each on its own.
 fn between_processes(backend: Backend) {
     let failed = in_processes(5, 7, |mut place| {
         let mut join = |links: Links, variables| {

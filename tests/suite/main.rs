@@ -1,6 +1,6 @@
 //! The suites, in one binary. Tests with `gpu`, `corpus` or `nvrtc` in their path are ignored.
 
-/// Makes a host test and a GPU test of each function, which takes the backend or a scope.
+/// Makes a CPU test and a GPU test of each function, which takes the backend or a scope.
 macro_rules! on_both_backends {
     ($($(#[$host_attribute:meta])* $test:ident),* $(,)?) => {
         mod host {

@@ -22,7 +22,7 @@ pub mod topology;
 pub use error::Error;
 use error::refused;
 pub use health::{CallDescriptor, Conflict, Entry, Sequence};
-pub use health::{FIRST_BLOCKS, Failure, Health, HealthPublisher, Presence, Report, Wait};
+pub use health::{FIRST_BLOCKS, Failure, Health, HealthPublisher, Presence, RankReport, Wait};
 pub use link::{DeviceField, DeviceStruct, LinkKind, Paths, access};
 pub use memory::cuda::idle;
 pub use memory::ipc::this_process;

@@ -78,7 +78,7 @@ pub(crate) const PROXY_MAX_SLEEP: Duration = Duration::from_millis(1);
 pub(crate) const CONTROL_POLL_INTERVAL: Duration = Duration::from_micros(200);
 /// How often the proxy checks its peers for silence, and sends them the call log unasked.
 pub(crate) const PEER_CHECK_INTERVAL: Duration = Duration::from_millis(50);
-/// How long the end of a connection, or a peer's abort, waits for news of its cause.
+/// How long the end of a connection, or a peer's abort, waits for a report of its cause.
 pub(crate) const CAUSE_WAIT: Duration = Duration::from_millis(500);
 /// How long a link has to close.
 pub(crate) const LINK_CLOSE_TIME: Duration = Duration::from_secs(1);

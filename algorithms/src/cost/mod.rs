@@ -2,7 +2,7 @@
 
 mod wiring;
 
-pub use wiring::{Hop, Load, Place, Route, Speeds, Wire, Wiring};
+pub use wiring::{Hop, Load, PathKind, Place, Speeds, Wire, Wiring};
 
 /// Reads and writes of one class of chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -68,7 +68,7 @@ pub struct ProtocolCosts {
 
 /// The limits that all protocols share, in the same units.
 #[derive(Clone, Copy, Debug)]
-pub struct Machine {
+pub struct CostModel {
     /// What one device's memory reads and writes.
     pub memory_rate: f64,
     /// What its cache reads and writes.
@@ -94,7 +94,7 @@ impl Workload {
         run: &Run,
         load: &Load,
         protocol: &ProtocolCosts,
-        machine: &Machine,
+        machine: &CostModel,
     ) -> f64 {
         let weight = |accesses: Accesses| accesses.weight(protocol);
         let (blocks, further_slices) = (f64::from(run.blocks), f64::from(run.slices - 1));
@@ -147,7 +147,7 @@ impl Workload {
         (class_bytes, blocks): (f64, u32),
         load: &Load,
         protocol: &ProtocolCosts,
-        machine: &Machine,
+        machine: &CostModel,
     ) -> f64 {
         let latency = self.latency(blocks, protocol, machine) + load.latency;
         let (blocks, per_device) = (f64::from(blocks), class_bytes / f64::from(machine.devices));
@@ -159,7 +159,7 @@ impl Workload {
         latency + overlapped(in_blocks, in_cache.max(in_wires)) + blocks * machine.block
     }
 
-    fn latency(&self, blocks: u32, protocol: &ProtocolCosts, machine: &Machine) -> f64 {
+    fn latency(&self, blocks: u32, protocol: &ProtocolCosts, machine: &CostModel) -> f64 {
         const PRICED_ACCESSES: u32 = 16;
         let accesses = (self.busiest.buffer + self.busiest.staged).min(PRICED_ACCESSES);
         let is_cold = blocks > machine.overlapping_blocks;

@@ -8,7 +8,7 @@ const PROTOCOL: ProtocolCosts = ProtocolCosts {
     inflation: 1.0,
     block_rate: 1e5,
 };
-const MACHINE: Machine = Machine {
+const MACHINE: CostModel = CostModel {
     memory_rate: 1e9,
     cache_rate: 1e9,
     cache_bytes: 1e7,
@@ -27,7 +27,7 @@ const SPEEDS: Speeds = Speeds {
 };
 
 /// The load of hops, each a depth, a sender and a receiver, on two nodes of two ranks.
-fn load(within: Route, place: fn(u32) -> Place, hops: &[(u32, u32, u32)]) -> Load {
+fn load(within: PathKind, place: fn(u32) -> Place, hops: &[(u32, u32, u32)]) -> Load {
     let places = (0..4).map(|rank| Place {
         node: rank / 2,
         ..place(rank % 2)
@@ -36,7 +36,7 @@ fn load(within: Route, place: fn(u32) -> Place, hops: &[(u32, u32, u32)]) -> Loa
         if from / 2 == to / 2 {
             within
         } else {
-            Route::Network
+            PathKind::Network
         }
     };
     let hops = hops
@@ -62,32 +62,32 @@ fn bottleneck(load: &Load) -> String {
 #[test]
 fn ranks_share_a_network_device_unless_each_has_its_own() {
     let both = [(0, 0, 2), (0, 1, 3)];
-    let shared = load(Route::NvSwitch(1), own_gpu, &both);
+    let shared = load(PathKind::NvSwitch(1), own_gpu, &both);
     assert_eq!(bottleneck(&shared), "network device 0 out of node 0: 512");
     let own_device = |device| Place {
         device,
         ..own_gpu(device)
     };
-    let apart = load(Route::NvSwitch(1), own_device, &both);
+    let apart = load(PathKind::NvSwitch(1), own_device, &both);
     assert_eq!(bottleneck(&apart), "network device 0 out of node 0: 1024");
 }
 
 #[test]
 fn ranks_of_one_gpu_share_its_pcie_connection_for_host_links_only() {
     let (swap, one_gpu) = ([(0, 0, 1), (0, 1, 0)], |_| Place::default());
-    assert!(bottleneck(&load(Route::Host, one_gpu, &swap)).ends_with(": 1024"));
-    assert!(bottleneck(&load(Route::Host, own_gpu, &swap)).ends_with(": 2048"));
-    assert_eq!(load(Route::Memory, one_gpu, &swap).busiest, None);
+    assert!(bottleneck(&load(PathKind::Host, one_gpu, &swap)).ends_with(": 1024"));
+    assert!(bottleneck(&load(PathKind::Host, own_gpu, &swap)).ends_with(": 2048"));
+    assert_eq!(load(PathKind::Memory, one_gpu, &swap).busiest, None);
 }
 
 #[test]
 fn a_chain_pays_for_the_network_hops_on_it_and_fills_with_slices() {
     let chain = load(
-        Route::NvLink(1),
+        PathKind::NvLink(1),
         own_gpu,
         &[(0, 0, 2), (1, 2, 3), (2, 3, 1)],
     );
-    let side_by_side = load(Route::NvLink(1), own_gpu, &[(0, 0, 2), (1, 3, 1)]);
+    let side_by_side = load(PathKind::NvLink(1), own_gpu, &[(0, 0, 2), (1, 3, 1)]);
     assert_eq!((chain.latency, side_by_side.latency), (20.0, 10.0));
     let time = |slices| {
         let run = Run {

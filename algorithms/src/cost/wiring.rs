@@ -9,7 +9,7 @@ use foldhash::{HashMap, HashMapExt};
 
 /// How one rank's data gets to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub enum PathKind {
     /// Through the memory of one GPU, or between CPU ranks of one node.
     Memory,
     /// Through NVSwitches, over so many NVLinks at each end.
@@ -59,7 +59,7 @@ pub struct Speeds {
 pub struct Wiring {
     places: Vec<Place>,
     /// By sender, then by receiver.
-    routes: Vec<Route>,
+    routes: Vec<PathKind>,
     speeds: Speeds,
 }
 
@@ -110,12 +110,16 @@ pub struct Load {
 
 impl Wiring {
     /// Ranks in `places`, with the `route` from each to each other.
-    pub fn new(places: Vec<Place>, speeds: Speeds, route: impl Fn(usize, usize) -> Route) -> Self {
+    pub fn new(
+        places: Vec<Place>,
+        speeds: Speeds,
+        route: impl Fn(usize, usize) -> PathKind,
+    ) -> Self {
         let ranks = places.len();
         let pairs = (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
         let between = |(from, to)| {
             if from == to {
-                Route::Memory
+                PathKind::Memory
             } else {
                 route(from, to)
             }
@@ -127,18 +131,18 @@ impl Wiring {
         }
     }
 
-    fn route(&self, from: u32, to: u32) -> Route {
+    fn route(&self, from: u32, to: u32) -> PathKind {
         self.routes[from as usize * self.places.len() + to as usize]
     }
 
     /// What a signal takes more than between GPUs that are joined by NVLink.
-    fn latency(&self, route: Route) -> f64 {
+    fn latency(&self, route: PathKind) -> f64 {
         match route {
-            Route::Memory | Route::NvSwitch(_) | Route::NvLink(_) => 0.0,
-            Route::Pcie => 0.5,
+            PathKind::Memory | PathKind::NvSwitch(_) | PathKind::NvLink(_) => 0.0,
+            PathKind::Pcie => 0.5,
             // A poll of host memory takes about 2 us, and the store before it half of that.
-            Route::Host => 3.0,
-            Route::Network => self.speeds.network_latency,
+            PathKind::Host => 3.0,
+            PathKind::Network => self.speeds.network_latency,
         }
     }
 
@@ -161,25 +165,25 @@ impl Wiring {
                 }
             };
             match route {
-                Route::Memory => {}
-                Route::NvSwitch(links) => {
+                PathKind::Memory => {}
+                PathKind::NvSwitch(links) => {
                     cross(Part::NvLinks(place.gpu), f64::from(links) * speeds.nvlink);
                 }
-                Route::NvLink(_) if is_inbound => {}
-                Route::NvLink(links) => {
+                PathKind::NvLink(_) if is_inbound => {}
+                PathKind::NvLink(links) => {
                     let bridge = Part::Bridge(sender.gpu, receiver.gpu);
                     cross(bridge, f64::from(links) * speeds.nvlink);
                 }
-                Route::Pcie | Route::Host => {
+                PathKind::Pcie | PathKind::Host => {
                     cross(Part::Pcie(place.gpu), speeds.pcie);
-                    if route == Route::Host || sender.island != receiver.island {
+                    if route == PathKind::Host || sender.island != receiver.island {
                         cross(Part::Island(place.island), speeds.pcie);
                     }
                     if sender.socket != receiver.socket {
                         cross(Part::Socket(place.socket), speeds.pcie);
                     }
                 }
-                Route::Network => {
+                PathKind::Network => {
                     cross(Part::Pcie(place.gpu), speeds.pcie);
                     cross(Part::Device(place.device), speeds.network);
                 }
@@ -206,7 +210,7 @@ impl Wiring {
                 let (latency, delay) = (self.latency(route), &mut delays[to as usize]);
                 *delay = f64::max(*delay, before[from as usize] + latency);
                 load.longest_hop = load.longest_hop.max(latency);
-                if route == Route::Network {
+                if route == PathKind::Network {
                     partners[from as usize][to as usize] = true;
                     partners[to as usize][from as usize] = true;
                 }

@@ -3,10 +3,10 @@
 //! in rank order. All-reduce takes two shots: each rank sums one chunk, then sends that sum to all
 //! the others. The rooted collectives are stars around the root.
 
-use super::{Build, Channel};
+use super::{Build, ChannelPart};
 use crate::ir::Chunk;
 
-pub fn all_reduce(builder: &mut dyn Build, channel: Channel) {
+pub fn all_reduce(builder: &mut dyn Build, channel: ChannelPart) {
     let sum = |owner| Chunk::output(owner, channel.chunk(owner));
     let sums = (0..channel.ranks).map(|owner| (channel.chunk(owner), sum(owner)));
     sum_in_rank_order(builder, channel, sums);
@@ -15,12 +15,12 @@ pub fn all_reduce(builder: &mut dyn Build, channel: Channel) {
     }
 }
 
-pub fn reduce_scatter(builder: &mut dyn Build, channel: Channel) {
+pub fn reduce_scatter(builder: &mut dyn Build, channel: ChannelPart) {
     let sum = |owner| (channel.chunk(owner), Chunk::output(owner, channel.chunk(0)));
     sum_in_rank_order(builder, channel, (0..channel.ranks).map(sum));
 }
 
-pub fn reduce(builder: &mut dyn Build, channel: Channel) {
+pub fn reduce(builder: &mut dyn Build, channel: ChannelPart) {
     let sum = (
         channel.chunk(0),
         Chunk::output(channel.root, channel.chunk(0)),
@@ -28,20 +28,20 @@ pub fn reduce(builder: &mut dyn Build, channel: Channel) {
     sum_in_rank_order(builder, channel, [sum].into_iter());
 }
 
-pub fn all_gather(builder: &mut dyn Build, channel: Channel) {
+pub fn all_gather(builder: &mut dyn Build, channel: ChannelPart) {
     for owner in 0..channel.ranks {
         let source = Chunk::input(owner, channel.chunk(0));
         copy_to_all(builder, channel, source, channel.chunk(owner));
     }
 }
 
-pub fn broadcast(builder: &mut dyn Build, channel: Channel) {
+pub fn broadcast(builder: &mut dyn Build, channel: ChannelPart) {
     let source = Chunk::input(channel.root, channel.chunk(0));
     copy_to_all(builder, channel, source, channel.chunk(0));
 }
 
 /// This all-to-all is right in place too, because a rank sends all its chunks before any arrives.
-pub fn all_to_all(builder: &mut dyn Build, channel: Channel) {
+pub fn all_to_all(builder: &mut dyn Build, channel: ChannelPart) {
     for from in 0..channel.ranks {
         for to in 0..channel.ranks {
             let source = Chunk::input(from, channel.chunk(to));
@@ -50,14 +50,14 @@ pub fn all_to_all(builder: &mut dyn Build, channel: Channel) {
     }
 }
 
-pub fn gather(builder: &mut dyn Build, channel: Channel) {
+pub fn gather(builder: &mut dyn Build, channel: ChannelPart) {
     for from in 0..channel.ranks {
         let source = Chunk::input(from, channel.chunk(0));
         builder.copy(source, Chunk::output(channel.root, channel.chunk(from)));
     }
 }
 
-pub fn scatter(builder: &mut dyn Build, channel: Channel) {
+pub fn scatter(builder: &mut dyn Build, channel: ChannelPart) {
     for to in 0..channel.ranks {
         let source = Chunk::input(channel.root, channel.chunk(to));
         builder.copy(source, Chunk::output(to, channel.chunk(0)));
@@ -65,7 +65,7 @@ pub fn scatter(builder: &mut dyn Build, channel: Channel) {
 }
 
 /// Copies `source` into `chunk` of every output, its own rank's last so that no send waits for it.
-fn copy_to_all(builder: &mut dyn Build, channel: Channel, source: Chunk, chunk: u32) {
+fn copy_to_all(builder: &mut dyn Build, channel: ChannelPart, source: Chunk, chunk: u32) {
     for distance in 1..=channel.ranks {
         let rank = channel.after(source.rank, distance);
         builder.copy(source, Chunk::output(rank, chunk));
@@ -76,7 +76,7 @@ fn copy_to_all(builder: &mut dyn Build, channel: Channel, source: Chunk, chunk: 
 /// No two destinations may be on one rank.
 pub fn sum_in_rank_order(
     builder: &mut dyn Build,
-    channel: Channel,
+    channel: ChannelPart,
     sums: impl Iterator<Item = (u32, Chunk)> + Clone,
 ) {
     let term = |chunk, owner, from| match from {

@@ -4,7 +4,7 @@ use super::nodes::Nodes;
 
 /// One channel's part of a request.
 #[derive(Clone, Copy)]
-pub struct Channel<'a> {
+pub struct ChannelPart<'a> {
     /// The nodes, which begin at the root, if there is one.
     pub nodes: &'a Nodes,
     pub ranks: u32,
@@ -15,7 +15,7 @@ pub struct Channel<'a> {
     pub trees: u32,
 }
 
-impl Channel<'_> {
+impl ChannelPart<'_> {
     /// This channel's chunk in part `part` of a buffer, where every part has one for each channel.
     pub fn chunk(self, part: u32) -> u32 {
         part * self.channels + self.channel

@@ -5,29 +5,29 @@
 //! its own network device. If nodes are equal, a rank talks only to those in its own place on other
 //! nodes. If not, the ranks of a small node stand in for more owners.
 
-use super::{Build, Channel};
+use super::{Build, ChannelPart};
 use crate::ir::Chunk;
 
-pub fn all_reduce(builder: &mut dyn Build, channel: Channel) {
+pub fn all_reduce(builder: &mut dyn Build, channel: ChannelPart) {
     let result = |owner| Chunk::output(owner, channel.chunk(owner));
     collect(builder, channel, result);
     spread(builder, channel, result);
 }
 
-pub fn reduce_scatter(builder: &mut dyn Build, channel: Channel) {
+pub fn reduce_scatter(builder: &mut dyn Build, channel: ChannelPart) {
     collect(builder, channel, |owner| {
         Chunk::output(owner, channel.chunk(0))
     });
 }
 
-pub fn all_gather(builder: &mut dyn Build, channel: Channel) {
+pub fn all_gather(builder: &mut dyn Build, channel: ChannelPart) {
     spread(builder, channel, |owner| {
         Chunk::input(owner, channel.chunk(0))
     });
 }
 
 /// Each node's ranks, and the one of them that stands in for `owner`, or is it.
-fn delegates<'a>(channel: Channel<'a>, owner: u32) -> impl Iterator<Item = (&'a [u32], u32)> {
+fn delegates<'a>(channel: ChannelPart<'a>, owner: u32) -> impl Iterator<Item = (&'a [u32], u32)> {
     channel.nodes.members().iter().map(move |ranks| {
         let delegate = match ranks.contains(&owner) {
             true => owner,
@@ -38,7 +38,7 @@ fn delegates<'a>(channel: Channel<'a>, owner: u32) -> impl Iterator<Item = (&'a 
 }
 
 /// Sums each owner's chunk of all inputs into its `result`.
-fn collect(builder: &mut dyn Build, channel: Channel, result: impl Fn(u32) -> Chunk) {
+fn collect(builder: &mut dyn Build, channel: ChannelPart, result: impl Fn(u32) -> Chunk) {
     let term = |rank, owner| Chunk::input(rank, channel.chunk(owner));
     let partial = |rank, owner| Chunk::scratch(rank, channel.chunk(owner));
     // A round for each node's owners puts one chunk on each link.
@@ -67,7 +67,7 @@ fn collect(builder: &mut dyn Build, channel: Channel, result: impl Fn(u32) -> Ch
 }
 
 /// Copies each owner's `source` into its chunk of every output.
-fn spread(builder: &mut dyn Build, channel: Channel, source: impl Fn(u32) -> Chunk) {
+fn spread(builder: &mut dyn Build, channel: ChannelPart, source: impl Fn(u32) -> Chunk) {
     let output = |rank, owner| Chunk::output(rank, channel.chunk(owner));
     for owner in 0..channel.ranks {
         for (_, delegate) in delegates(channel, owner) {

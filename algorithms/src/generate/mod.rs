@@ -14,7 +14,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use build::{Build, FlowBuilder};
-use channel::Channel;
+use channel::ChannelPart;
 pub use nodes::Nodes;
 pub use request::{Algorithm, GenerateError, Request};
 
@@ -33,7 +33,7 @@ impl Request {
 }
 
 /// Adds one channel's work to a builder.
-type Generator = fn(&mut dyn Build, Channel);
+type Generator = fn(&mut dyn Build, ChannelPart);
 
 impl Algorithm {
     /// Every built-in algorithm.
@@ -102,7 +102,7 @@ impl Algorithm {
         };
         let mut builder = new(ranks);
         for channel in 0..channels {
-            let channel = Channel {
+            let channel = ChannelPart {
                 nodes,
                 ranks,
                 root,

@@ -3,10 +3,10 @@
 //! messages. All ranks add in rank order, and so get the same bits.
 
 use super::allpairs::sum_in_rank_order;
-use super::{Build, Channel};
+use super::{Build, ChannelPart};
 use crate::ir::Chunk;
 
-pub fn all_reduce(builder: &mut dyn Build, channel: Channel) {
+pub fn all_reduce(builder: &mut dyn Build, channel: ChannelPart) {
     let chunk = channel.chunk(0);
     let sums = (0..channel.ranks).map(|rank| (chunk, Chunk::output(rank, chunk)));
     sum_in_rank_order(builder, channel, sums);

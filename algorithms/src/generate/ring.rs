@@ -6,27 +6,27 @@
 
 use std::ops::Range;
 
-use super::{Build, Channel};
+use super::{Build, ChannelPart};
 use crate::ir::Chunk;
 
-pub fn all_reduce(builder: &mut dyn Build, channel: Channel) {
+pub fn all_reduce(builder: &mut dyn Build, channel: ChannelPart) {
     let chunk = |owner| channel.chunk(owner);
     let output = |rank, owner| Chunk::output(rank, chunk(owner));
     collect(builder, channel, 0..channel.ranks, chunk, chunk);
     distribute(builder, channel, 0..channel.ranks, |o| output(o, o), chunk);
 }
 
-pub fn reduce_scatter(builder: &mut dyn Build, channel: Channel) {
+pub fn reduce_scatter(builder: &mut dyn Build, channel: ChannelPart) {
     let input = |owner| channel.chunk(owner);
     collect(builder, channel, 0..channel.ranks, input, |_| {
         channel.chunk(0)
     });
 }
 
-pub fn reduce(builder: &mut dyn Build, channel: Channel) {
+pub fn reduce(builder: &mut dyn Build, channel: ChannelPart) {
     // The root comes last in its node, so that the trip does not start there.
     let nodes = &channel.nodes.turned(0, 1);
-    let (channel, chunk) = (Channel { nodes, ..channel }, |_| channel.chunk(0));
+    let (channel, chunk) = (ChannelPart { nodes, ..channel }, |_| channel.chunk(0));
     collect(
         builder,
         channel,
@@ -36,14 +36,14 @@ pub fn reduce(builder: &mut dyn Build, channel: Channel) {
     );
 }
 
-pub fn all_gather(builder: &mut dyn Build, channel: Channel) {
+pub fn all_gather(builder: &mut dyn Build, channel: ChannelPart) {
     let input = |owner| Chunk::input(owner, channel.chunk(0));
     distribute(builder, channel, 0..channel.ranks, input, |o| {
         channel.chunk(o)
     });
 }
 
-pub fn broadcast(builder: &mut dyn Build, channel: Channel) {
+pub fn broadcast(builder: &mut dyn Build, channel: ChannelPart) {
     let (root, chunk) = (channel.root..channel.root + 1, channel.chunk(0));
     distribute(
         builder,
@@ -57,7 +57,7 @@ pub fn broadcast(builder: &mut dyn Build, channel: Channel) {
 /// For each owner, sums one chunk of all inputs into one chunk of its output.
 fn collect(
     builder: &mut dyn Build,
-    channel: Channel,
+    channel: ChannelPart,
     owners: Range<u32>,
     input: impl Fn(u32) -> u32,
     output: impl Fn(u32) -> u32,
@@ -85,7 +85,7 @@ fn collect(
 /// For each owner, copies its chunk `source` into one chunk of every output.
 fn distribute(
     builder: &mut dyn Build,
-    channel: Channel,
+    channel: ChannelPart,
     owners: Range<u32>,
     source: impl Fn(u32) -> Chunk,
     output: impl Fn(u32) -> u32,

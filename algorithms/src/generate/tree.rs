@@ -6,20 +6,20 @@
 //! one rank apart, which makes the leaves of one the inner ranks of the other and evens out the
 //! traffic. It also sums the halves in different orders, so a request can ask for one tree.
 
-use super::{Build, Channel};
+use super::{Build, ChannelPart};
 use crate::ir::Chunk;
 
 /// The most trees in an all-reduce.
 pub const TREES: u32 = 2;
 
-pub fn all_reduce(builder: &mut dyn Build, channel: Channel) {
+pub fn all_reduce(builder: &mut dyn Build, channel: ChannelPart) {
     for half in 0..channel.trees {
         if half > 0 {
             builder.end_channel();
         }
         let nodes = &channel.nodes.turned(half as usize, half as usize);
         let (root, chunk) = (nodes.members()[0][0], channel.chunk(half));
-        let tree = Channel {
+        let tree = ChannelPart {
             nodes,
             root,
             ..channel
@@ -29,7 +29,7 @@ pub fn all_reduce(builder: &mut dyn Build, channel: Channel) {
     }
 }
 
-pub fn reduce(builder: &mut dyn Build, channel: Channel) {
+pub fn reduce(builder: &mut dyn Build, channel: ChannelPart) {
     let partial = |rank, chunk| match rank {
         _ if rank == channel.root => Chunk::output(rank, chunk),
         _ => Chunk::scratch(rank, chunk),
@@ -37,7 +37,7 @@ pub fn reduce(builder: &mut dyn Build, channel: Channel) {
     sum_upwards(builder, channel, channel.chunk(0), partial);
 }
 
-pub fn broadcast(builder: &mut dyn Build, channel: Channel) {
+pub fn broadcast(builder: &mut dyn Build, channel: ChannelPart) {
     let (root, chunk) = (channel.root, channel.chunk(0));
     builder.copy(Chunk::input(root, chunk), Chunk::output(root, chunk));
     copy_downwards(builder, channel, chunk);
@@ -46,7 +46,7 @@ pub fn broadcast(builder: &mut dyn Build, channel: Channel) {
 /// Sums `chunk` of all inputs into the root's output, keeping each rank's sum in `partial`.
 fn sum_upwards(
     builder: &mut dyn Build,
-    channel: Channel,
+    channel: ChannelPart,
     chunk: u32,
     partial: impl Fn(u32, u32) -> Chunk,
 ) {
@@ -66,7 +66,7 @@ fn sum_upwards(
 }
 
 /// Copies `chunk` of the root's output into every other.
-fn copy_downwards(builder: &mut dyn Build, channel: Channel, chunk: u32) {
+fn copy_downwards(builder: &mut dyn Build, channel: ChannelPart, chunk: u32) {
     for level in levels(channel).into_iter().rev() {
         for (child, parent) in level {
             builder.copy(Chunk::output(parent, chunk), Chunk::output(child, chunk));
@@ -76,7 +76,7 @@ fn copy_downwards(builder: &mut dyn Build, channel: Channel, chunk: u32) {
 }
 
 /// For each height from the leaves up, its ranks with their parents.
-fn levels(channel: Channel) -> Vec<Vec<(u32, u32)>> {
+fn levels(channel: ChannelPart) -> Vec<Vec<(u32, u32)>> {
     let nodes = channel.nodes.members();
     let heights = |count: usize| 0..count.next_power_of_two().ilog2();
     let within = heights(nodes.iter().map(Vec::len).fold(1, usize::max)).map(|height| {

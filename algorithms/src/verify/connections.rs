@@ -5,18 +5,18 @@ use crate::ir::{Culprit, Faults};
 use crate::ir::{Finding, Rank, Refusal, StepKind, Verdict};
 
 /// The sender, the receiver and the channel.
-type Connection = (Rank, Rank, u32);
+type Fifo = (Rank, Rank, u32);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Side {
+enum FifoSide {
     Sending,
     Receiving,
 }
 
 /// A block at one side of a connection.
 struct End<'a> {
-    connection: Connection,
-    side: Side,
+    connection: Fifo,
+    side: FifoSide,
     block: &'a PlacedBlock<'a>,
 }
 
@@ -43,8 +43,8 @@ fn ends_of<'a>(placed: &'a PlacedBlock<'a>) -> impl Iterator<Item = End<'a>> {
         side,
         block: placed,
     };
-    let sending = block.send.map(|peer| end(Side::Sending, rank, peer));
-    let receiving = block.recv.map(|peer| end(Side::Receiving, peer, rank));
+    let sending = block.send.map(|peer| end(FifoSide::Sending, rank, peer));
+    let receiving = block.recv.map(|peer| end(FifoSide::Receiving, peer, rank));
     sending.into_iter().chain(receiving)
 }
 
@@ -72,8 +72,8 @@ fn pair_connection(
         let ids = end.map_or(0..0, |end| end.block.steps.clone());
         ids.filter(move |&id| uses(steps.get(id).step.kind))
     };
-    let mut sends = transfers(Side::Sending, StepKind::sends);
-    let mut receives = transfers(Side::Receiving, StepKind::receives);
+    let mut sends = transfers(FifoSide::Sending, StepKind::sends);
+    let mut receives = transfers(FifoSide::Receiving, StepKind::receives);
     let (sent, received) = (sends.clone().count(), receives.clone().count());
     let surplus = sends.clone().nth(received).or(receives.clone().nth(sent));
     if let Some(surplus) = surplus {

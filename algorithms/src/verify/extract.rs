@@ -1,11 +1,11 @@
 //! Reduces a run to the values that reach its outputs.
 
 use super::result::has_output;
-use super::run::Run;
+use super::run::Execution;
 use crate::ir::dataflow::{Dataflow, Origin, Value, ValueId};
 use crate::ir::{Buffer, Rank};
 
-pub fn dataflow(run: &Run, root: Option<Rank>) -> Dataflow {
+pub fn dataflow(run: &Execution, root: Option<Rank>) -> Dataflow {
     let mut flow = Dataflow {
         collective: run.steps.schedule.collective,
         chunks: run.steps.schedule.chunks,
@@ -32,7 +32,7 @@ pub fn dataflow(run: &Run, root: Option<Rank>) -> Dataflow {
 }
 
 /// Whether each value reaches one of the outputs.
-pub fn live(run: &Run, outputs: &[Vec<Option<ValueId>>]) -> Vec<bool> {
+pub fn live(run: &Execution, outputs: &[Vec<Option<ValueId>>]) -> Vec<bool> {
     let mut live = vec![false; run.values.len()];
     for output in outputs.iter().flatten().flatten() {
         live[output.index()] = true;
@@ -45,7 +45,7 @@ pub fn live(run: &Run, outputs: &[Vec<Option<ValueId>>]) -> Vec<bool> {
     live
 }
 
-pub fn outputs(run: &Run, root: Option<Rank>) -> Vec<Vec<Option<ValueId>>> {
+pub fn outputs(run: &Execution, root: Option<Rank>) -> Vec<Vec<Option<ValueId>>> {
     let schedule = run.steps.schedule;
     let output = |rank, chunk| {
         let value = run.last_move(rank, Buffer::Output.at(chunk))?.value;

@@ -6,19 +6,19 @@
 use std::collections::BTreeSet;
 
 use super::Verified;
-use super::graph::Graph;
+use super::graph::WaitGraph;
 use super::steps::{StepId, Steps};
 
 /// The fewest slots with which a schedule finishes, if one transfer carries up to
 /// `chunks_per_transfer` chunks. With 0, every send may wait for its receive.
 pub fn fifo_slots(verified: &Verified, chunks_per_transfer: u32) -> u32 {
     let steps = Steps::new(verified.schedule());
-    let graph = Graph::new(&steps).expect("it is verified");
+    let graph = WaitGraph::new(&steps).expect("it is verified");
     if finishes_unbuffered(&graph) {
         return 0;
     }
     let blocks = steps.blocks.len();
-    let mut machine = Machine {
+    let mut machine = FifoModel {
         steps: &steps,
         graph: &graph,
         chunks_per_transfer: chunks_per_transfer.max(1),
@@ -43,7 +43,7 @@ pub fn fifo_slots(verified: &Verified, chunks_per_transfer: u32) -> u32 {
 }
 
 /// Without buffers a send, the steps that pass it on and the last receive all run at one moment.
-fn finishes_unbuffered(graph: &Graph) -> bool {
+fn finishes_unbuffered(graph: &WaitGraph) -> bool {
     let senders = &graph.senders;
     let mut origins = vec![0; senders.len()];
     let mut pending = vec![0; senders.len()];
@@ -73,9 +73,9 @@ fn finishes_unbuffered(graph: &Graph) -> bool {
     finished == senders.len()
 }
 
-struct Machine<'a> {
+struct FifoModel<'a> {
     steps: &'a Steps<'a>,
-    graph: &'a Graph,
+    graph: &'a WaitGraph,
     chunks_per_transfer: u32,
     slots: u32,
     /// For each block: its next step, the transfers of that step that are done, and the transfers
@@ -88,7 +88,7 @@ struct Machine<'a> {
     short_of_room: BTreeSet<usize>,
 }
 
-impl Machine<'_> {
+impl FifoModel<'_> {
     /// Takes the next step of `block` as far as it can go.
     fn finishes_step(&mut self, block: usize) -> bool {
         let (steps, id) = (self.steps, self.heads[block]);

@@ -45,7 +45,7 @@ impl Edges {
     }
 }
 
-pub struct Graph {
+pub struct WaitGraph {
     /// For each step that receives, its sender.
     pub senders: Vec<Option<StepId>>,
     /// What each step waits for: its dependency, its sender, and the step before it in its block.
@@ -58,7 +58,7 @@ pub struct Graph {
     pub position: Vec<u32>,
 }
 
-impl Graph {
+impl WaitGraph {
     /// Refuses sends and receives that do not match.
     pub fn new(steps: &Steps) -> Result<Self, Refusal> {
         let senders = connections::pair(steps)?;

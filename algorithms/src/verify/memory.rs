@@ -6,14 +6,14 @@ use crate::ir::{Buffer, Location, Placement, Rank, Schedule};
 /// One chunk of memory on one rank.
 pub type Cell = u32;
 
-pub struct Memory {
+pub struct CellMap {
     /// For each rank, the first cells of its input, its output and its scratch.
     starts: Vec<[Cell; 3]>,
     input_chunks: u32,
     pub cells: usize,
 }
 
-impl Memory {
+impl CellMap {
     pub fn new(schedule: &Schedule, placement: Placement) -> Self {
         let (input_chunks, share) = (schedule.input_chunks(), schedule.share_chunks());
         let mut starts = Vec::with_capacity(schedule.ranks());

@@ -21,13 +21,13 @@ pub(crate) mod structure;
 mod trace;
 
 pub use fifo::fifo_slots;
-pub use trace::{Handled, Trace, TracedMove, handled, trace};
+pub use trace::{Handled, Moves, TracedMove, handled, trace};
 
 use crate::ir::dataflow::Dataflow;
 use crate::ir::{Builder, Collective, Finding, Rank, Refusal, Schedule};
-use graph::Graph;
-use result::Outcome;
-use run::Run;
+use graph::WaitGraph;
+use result::Totals;
+use run::Execution;
 use steps::Steps;
 
 /// A schedule that is proved right. Only [`verify`] makes one.
@@ -108,13 +108,13 @@ impl Builder {
 pub fn prove(schedule: &Schedule) -> Result<Proof, Refusal> {
     structure::check(schedule)?;
     let steps = Steps::new(schedule);
-    let graph = Graph::new(&steps)?;
+    let graph = WaitGraph::new(&steps)?;
     graph.check(&steps)?;
 
     let runs: Vec<_> = (schedule.placements())
-        .map(|placement| Run::new(&steps, &graph, placement))
+        .map(|placement| Execution::new(&steps, &graph, placement))
         .collect();
-    let outcomes: Vec<_> = runs.iter().map(Outcome::new).collect::<Result<_, _>>()?;
+    let outcomes: Vec<_> = runs.iter().map(Totals::new).collect::<Result<_, _>>()?;
     let root = result::infer_root(schedule, &outcomes);
     for outcome in &outcomes {
         races::check(&graph, outcome, root)?;

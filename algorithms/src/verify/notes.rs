@@ -1,11 +1,11 @@
 //! Remarks on a schedule that is right, one for each kind of oddity.
 
-use super::run::Run;
+use super::run::Execution;
 use super::steps::StepName;
 use crate::ir::dataflow::{Dataflow, Origin};
 use crate::ir::{Finding, StepKind};
 
-pub fn collect(runs: &[Run], flow: &Dataflow) -> Vec<Finding> {
+pub fn collect(runs: &[Execution], flow: &Dataflow) -> Vec<Finding> {
     let steps = runs[0].steps;
     let mut notes = Vec::new();
     let mut note = |text: String| notes.push(Finding::new(0, text));
@@ -41,7 +41,7 @@ pub fn collect(runs: &[Run], flow: &Dataflow) -> Vec<Finding> {
     notes
 }
 
-fn overlaps_itself(run: &Run, name: StepName) -> bool {
+fn overlaps_itself(run: &Execution, name: StepName) -> bool {
     let kind = name.step.kind;
     kind.source()
         .zip(kind.destination())

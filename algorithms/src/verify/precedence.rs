@@ -4,7 +4,7 @@
 //! both ends finds at once. The pairs that it leaves open are settled together, by sweeps over
 //! the graph that carry one bit for each earlier step.
 
-use super::graph::{Edges, Graph};
+use super::graph::{Edges, WaitGraph};
 use super::steps::{StepId, Steps};
 use crate::ir::limits;
 
@@ -66,13 +66,13 @@ impl<'a> Frontier<'a> {
 
 pub struct Search<'a> {
     steps: &'a Steps<'a>,
-    graph: &'a Graph,
+    graph: &'a WaitGraph,
     frontiers: [Frontier<'a>; 2],
     searches: u32,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(steps: &'a Steps<'a>, graph: &'a Graph) -> Self {
+    pub fn new(steps: &'a Steps<'a>, graph: &'a WaitGraph) -> Self {
         let blocks = steps.blocks.len();
         Self {
             steps,
@@ -118,7 +118,7 @@ impl<'a> Search<'a> {
 /// Keeps the items whose first step does not happen before their second, which must be later in
 /// the graph's order. `None` if finding out is beyond the limit.
 pub fn keep_unordered<T: Copy>(
-    graph: &Graph,
+    graph: &WaitGraph,
     mut items: Vec<T>,
     pair: impl Fn(&T) -> [StepId; 2],
 ) -> Option<Vec<T>> {
@@ -171,7 +171,7 @@ pub fn keep_unordered<T: Copy>(
 }
 
 /// For each position in the graph's order, the positions it waits for, padded with its own.
-fn waits_by_position(graph: &Graph) -> Vec<[u32; 3]> {
+fn waits_by_position(graph: &WaitGraph) -> Vec<[u32; 3]> {
     let awaited = |step: &StepId| {
         let before = graph.before.of(*step);
         std::array::from_fn(|index| graph.position[*before.get(index).unwrap_or(step) as usize])
@@ -190,7 +190,7 @@ mod tests {
         for algorithm in Algorithm::ALL {
             let schedule = algorithm.generate(&request).unwrap();
             let steps = Steps::new(&schedule);
-            let graph = Graph::new(&steps).unwrap();
+            let graph = WaitGraph::new(&steps).unwrap();
             let mut search = Search::new(&steps, &graph);
             let (mut pairs, mut unordered) = (Vec::new(), Vec::new());
             for (index, &early) in graph.order.iter().enumerate() {

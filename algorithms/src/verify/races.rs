@@ -16,11 +16,11 @@
 use std::collections::BTreeMap;
 
 use super::contents::Contents;
-use super::graph::Graph;
+use super::graph::WaitGraph;
 use super::memory::Cell;
 use super::precedence::{Search, keep_unordered};
-use super::result::Outcome;
-use super::run::{Effect, MoveId, Run};
+use super::result::Totals;
+use super::run::{Effect, Execution, MoveId};
 use super::steps::{StepId, StepName};
 use crate::ir::dataflow::Origin;
 use crate::ir::{Culprit, Faults};
@@ -28,12 +28,12 @@ use crate::ir::{Finding, Rank, Refusal, StepKind, Verdict, limits};
 
 /// Two steps that must run in this order, because of what they do to a cell.
 #[derive(Clone, Copy)]
-struct Conflict {
+struct Hazard {
     steps: [StepId; 2],
     cell: Cell,
 }
 
-pub fn check(graph: &Graph, outcome: &Outcome, root: Option<Rank>) -> Result<(), Refusal> {
+pub fn check(graph: &WaitGraph, outcome: &Totals, root: Option<Rank>) -> Result<(), Refusal> {
     let run = outcome.run;
     let mut search = Search::new(run.steps, graph);
     let mut open = Vec::new();
@@ -46,7 +46,7 @@ pub fn check(graph: &Graph, outcome: &Outcome, root: Option<Rank>) -> Result<(),
                 && !search.finds_chain(early, late)
             {
                 let steps = [early, late];
-                open.push(Conflict { steps, cell });
+                open.push(Hazard { steps, cell });
             }
             Some(())
         })
@@ -70,7 +70,7 @@ pub fn check(graph: &Graph, outcome: &Outcome, root: Option<Rank>) -> Result<(),
 }
 
 struct Liveness<'a> {
-    run: &'a Run<'a>,
+    run: &'a Execution<'a>,
     /// For each move, whether its reads are live.
     reads: Vec<bool>,
     /// For each move, whether its write is live. A move that also sends can be needed without.
@@ -78,7 +78,7 @@ struct Liveness<'a> {
 }
 
 impl<'a> Liveness<'a> {
-    fn new(run: &'a Run<'a>, promised: impl Iterator<Item = Cell>) -> Self {
+    fn new(run: &'a Execution<'a>, promised: impl Iterator<Item = Cell>) -> Self {
         let mut reads = vec![false; run.moves.len()];
         let mut writes = reads.clone();
         for writer in promised.filter_map(|cell| run.writers[cell as usize]) {
@@ -178,7 +178,7 @@ impl<'a> Liveness<'a> {
     }
 }
 
-fn describe(run: &Run, conflict: Conflict) -> Finding {
+fn describe(run: &Execution, conflict: Hazard) -> Finding {
     let access = |name: StepName| {
         let kind = name.step.kind;
         let writes = match kind {

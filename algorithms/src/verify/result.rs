@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::contents::Contents;
 use super::memory::Cell;
-use super::run::Run;
+use super::run::Execution;
 use super::steps::StepId;
 use crate::ir::dataflow::{Origin, ValueId};
 use crate::ir::{Buffer, Collective, Finding, Placement, Rank, Refusal, Schedule, Verdict, limits};
@@ -42,7 +42,7 @@ pub fn has_output(collective: Collective, root: Option<Rank>, rank: Rank) -> boo
 
 /// The root for which the most output chunks are right, so that a faulty schedule is explained
 /// against the root that its author meant.
-pub fn infer_root(schedule: &Schedule, outcomes: &[Outcome]) -> Option<Rank> {
+pub fn infer_root(schedule: &Schedule, outcomes: &[Totals]) -> Option<Rank> {
     if !schedule.collective.has_root() {
         return None;
     }
@@ -72,14 +72,14 @@ fn every_chunk(schedule: &Schedule, chunks: u32) -> impl Iterator<Item = (Rank, 
 }
 
 /// A finished run and what its values add up.
-pub struct Outcome<'a> {
-    pub run: &'a Run<'a>,
+pub struct Totals<'a> {
+    pub run: &'a Execution<'a>,
     schedule: &'a Schedule,
     pub contents: Contents<'a>,
 }
 
-impl<'a> Outcome<'a> {
-    pub fn new(run: &'a Run<'a>) -> Result<Self, Refusal> {
+impl<'a> Totals<'a> {
+    pub fn new(run: &'a Execution<'a>) -> Result<Self, Refusal> {
         let (schedule, most) = (run.steps.schedule, limits::walked_terms(run.values.len()));
         let contents = Contents::new(&run.values, schedule.ranks(), most).ok_or_else(|| {
             let text = format!("its distinct sums over all ranks have more than {most} terms");

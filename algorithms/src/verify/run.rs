@@ -1,12 +1,12 @@
 //! Runs the steps once, in an order that the waits allow, on symbolic chunks.
 
-use super::graph::Graph;
-use super::memory::{Cell, Memory};
+use super::graph::WaitGraph;
+use super::memory::{Cell, CellMap};
 use super::steps::{StepId, Steps};
 use crate::ir::dataflow::{Origin, Value, ValueId};
 use crate::ir::{Buffer, Location, Placement, Rank, StepKind};
 
-/// An index into [`Run::moves`].
+/// An index into [`Execution::moves`].
 pub type MoveId = u32;
 
 /// What a step does for one of its chunks.
@@ -39,10 +39,10 @@ pub enum Effect {
     Rewrites(Cell),
 }
 
-pub struct Run<'a> {
+pub struct Execution<'a> {
     pub steps: &'a Steps<'a>,
     pub placement: Placement,
-    pub memory: Memory,
+    pub memory: CellMap,
     /// All moves, in the order in which they ran.
     pub moves: Vec<Move>,
     pub values: Vec<Value>,
@@ -50,9 +50,9 @@ pub struct Run<'a> {
     pub writers: Vec<Option<MoveId>>,
 }
 
-impl<'a> Run<'a> {
-    pub fn new(steps: &'a Steps<'a>, graph: &Graph, placement: Placement) -> Self {
-        let memory = Memory::new(steps.schedule, placement);
+impl<'a> Execution<'a> {
+    pub fn new(steps: &'a Steps<'a>, graph: &WaitGraph, placement: Placement) -> Self {
+        let memory = CellMap::new(steps.schedule, placement);
         let mut run = Self {
             steps,
             placement,

@@ -1,7 +1,7 @@
 //! What each step does in one run. Only pages and traces need this, so the verifier keeps none of it.
 
-use super::graph::Graph;
-use super::run::Run;
+use super::graph::WaitGraph;
+use super::run::Execution;
 use super::steps::Steps;
 use super::{Verified, extract, structure};
 use crate::ir::dataflow::{Origin, ValueId};
@@ -11,7 +11,7 @@ use crate::ir::{Buffer, Placement, Rank, Schedule};
 ///
 /// Steps are numbered through by rank, block and position.
 #[derive(Debug)]
-pub struct Trace {
+pub struct Moves {
     /// For each step, the longest chain of steps before it, or `None` if it never runs.
     pub times: Vec<Option<u32>>,
     /// For each step that receives, the one that sends to it.
@@ -34,10 +34,10 @@ pub struct TracedMove {
 }
 
 /// Traces a schedule as far as it runs. `None` if it is malformed.
-pub fn trace(schedule: &Schedule, placement: Placement) -> Option<Trace> {
+pub fn trace(schedule: &Schedule, placement: Placement) -> Option<Moves> {
     structure::check(schedule).ok()?;
     let steps = Steps::new(schedule);
-    let graph = Graph::new(&steps).ok()?;
+    let graph = WaitGraph::new(&steps).ok()?;
     let mut times = vec![None; steps.len()];
     for &step in &graph.order {
         let before = graph.before.of(step).iter();
@@ -45,7 +45,7 @@ pub fn trace(schedule: &Schedule, placement: Placement) -> Option<Trace> {
         times[step as usize] = Some(latest.map_or(0, |time: u32| time + 1));
     }
 
-    let run = Run::new(&steps, &graph, placement);
+    let run = Execution::new(&steps, &graph, placement);
     let mut inputs = vec![vec![None; schedule.input_chunks() as usize]; schedule.ranks()];
     for (id, done) in (0..).zip(&run.moves) {
         let value = run.values[done.value.index()];
@@ -62,7 +62,7 @@ pub fn trace(schedule: &Schedule, placement: Placement) -> Option<Trace> {
         step: done.step,
         sources: done.sources().collect(),
     });
-    Some(Trace {
+    Some(Moves {
         times,
         moves: moves.collect(),
         inputs,
@@ -87,9 +87,9 @@ pub struct Handled {
 /// Each chunk of each step that goes towards an output, in an order in which they can run.
 pub fn handled(verified: &Verified) -> Vec<Handled> {
     let steps = Steps::new(verified.schedule());
-    let graph = Graph::new(&steps).expect("it is verified");
+    let graph = WaitGraph::new(&steps).expect("it is verified");
     let placement = steps.schedule.placements().next().expect("it is verified");
-    let run = Run::new(&steps, &graph, placement);
+    let run = Execution::new(&steps, &graph, placement);
     let live = extract::live(&run, &extract::outputs(&run, verified.root()));
     let mut kept = (0..).map(ValueId);
     let ids: Vec<_> = (live.iter().map(|live| live.then(|| kept.next())?)).collect();

@@ -4,13 +4,13 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 
-use super::lenient::{self, Reading};
+use super::lenient::{self, Parsed};
 
 /// An operator's name and symbol, and what it makes of a process's rank and the value.
-type Operator = (&'static str, &'static str, fn(i64, i64) -> Option<i64>);
+type Arithmetic = (&'static str, &'static str, fn(i64, i64) -> Option<i64>);
 
-const AND: Operator = ("AND", "&", |rank, value| Some(rank & value));
-const OPERATORS: [Operator; 4] = [
+const AND: Arithmetic = ("AND", "&", |rank, value| Some(rank & value));
+const OPERATORS: [Arithmetic; 4] = [
     AND,
     ("OR", "|", |rank, value| Some(rank | value)),
     ("MOD", "%", i64::checked_rem),
@@ -18,7 +18,7 @@ const OPERATORS: [Operator; 4] = [
 ];
 
 /// The rule that gives each process its group. Without one, all are in group 0.
-pub struct Grouping(Option<(Operator, i64)>);
+pub struct Grouping(Option<(Arithmetic, i64)>);
 
 impl Grouping {
     pub fn from_env() -> Self {
@@ -27,26 +27,26 @@ impl Grouping {
             .unwrap_or(Self(None))
     }
 
-    fn of_mask(text: &str) -> Reading<Self> {
-        let Reading(mask, is_exact) = lenient::integer(text, 16);
-        Reading(Self((mask != 0).then_some((AND, mask))), is_exact)
+    fn of_mask(text: &str) -> Parsed<Self> {
+        let Parsed(mask, is_exact) = lenient::integer(text, 16);
+        Parsed(Self((mask != 0).then_some((AND, mask))), is_exact)
     }
 
-    fn of_rule(text: &str) -> Reading<Self> {
+    fn of_rule(text: &str) -> Parsed<Self> {
         let text = text.trim().to_ascii_uppercase();
-        let read = |operator: Operator| {
+        let read = |operator: Arithmetic| {
             let value = (text.strip_prefix(operator.0)).or(text.strip_prefix(operator.1))?;
             let value = value.trim_start();
             let digits = value.strip_prefix(['+', '-']).unwrap_or(value);
             digits.chars().next().filter(char::is_ascii_digit)?;
-            let Reading(value, is_exact) = match value.strip_prefix("0B") {
+            let Parsed(value, is_exact) = match value.strip_prefix("0B") {
                 Some(bits) => lenient::integer(bits, 2),
                 None => lenient::integer(value, 0),
             };
-            Some(Reading(Self(Some((operator, value))), is_exact))
+            Some(Parsed(Self(Some((operator, value))), is_exact))
         };
         let rule = OPERATORS.into_iter().find_map(read);
-        rule.unwrap_or(Reading(Self(None), text.is_empty()))
+        rule.unwrap_or(Parsed(Self(None), text.is_empty()))
     }
 
     pub fn group_of(&self, process: usize) -> Result<u64> {
@@ -71,8 +71,8 @@ impl fmt::Display for Grouping {
 mod tests {
     use super::*;
 
-    fn groups(reading: Reading<Grouping>) -> ([u64; 4], bool) {
-        let Reading(grouping, is_exact) = reading;
+    fn groups(reading: Parsed<Grouping>) -> ([u64; 4], bool) {
+        let Parsed(grouping, is_exact) = reading;
         let groups = [0, 1, 2, 19].map(|process| grouping.group_of(process).unwrap());
         (groups, is_exact)
     }

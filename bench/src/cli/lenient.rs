@@ -14,9 +14,9 @@ use oxccl::algorithms::printable;
 pub static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
 /// A parsed value, and whether it is exactly what the text says.
-pub struct Reading<T>(pub T, pub bool);
+pub struct Parsed<T>(pub T, pub bool);
 
-impl<T: Display> Reading<T> {
+impl<T: Display> Parsed<T> {
     /// The value, after a warning that quotes `setting` if the value is inexact.
     fn accept(self, setting: &str) -> T {
         let Self(value, is_exact) = self;
@@ -28,14 +28,14 @@ impl<T: Display> Reading<T> {
 }
 
 /// A variable's value, if it is set.
-pub fn variable<T: Display>(name: &str, read: impl FnOnce(&str) -> Reading<T>) -> Option<T> {
+pub fn variable<T: Display>(name: &str, read: impl FnOnce(&str) -> Parsed<T>) -> Option<T> {
     let text = env::var_os(name)?.display().to_string();
     Some(read(&text).accept(&format!("{name}={text}")))
 }
 
 /// A flag's parser for clap, which warns of an inexact value.
 #[derive(Clone)]
-pub struct Flag<T>(pub fn(&str) -> Result<Reading<T>, String>);
+pub struct Flag<T>(pub fn(&str) -> Result<Parsed<T>, String>);
 
 impl<T: Clone + Display + Send + Sync + 'static> TypedValueParser for Flag<T> {
     type Value = T;
@@ -49,7 +49,7 @@ impl<T: Clone + Display + Send + Sync + 'static> TypedValueParser for Flag<T> {
 
 /// The whole number that `text` starts with, or 0, as C's `strtol` finds it. With a `radix` of 0,
 /// `0x` starts a hexadecimal number and `0` an octal one.
-pub fn integer(text: &str, radix: u32) -> Reading<i64> {
+pub fn integer(text: &str, radix: u32) -> Parsed<i64> {
     let text = text.trim();
     let rest = text.strip_prefix(['+', '-']).unwrap_or(text);
     let hexadecimal = rest.strip_prefix("0x").or(rest.strip_prefix("0X"));
@@ -64,7 +64,7 @@ pub fn integer(text: &str, radix: u32) -> Reading<i64> {
         (size.saturating_mul(radix.into())).saturating_add(digit.into())
     });
     let number = if text.starts_with('-') { -size } else { size };
-    Reading(number, !digits.is_empty() && digits.len() == rest.len())
+    Parsed(number, !digits.is_empty() && digits.len() == rest.len())
 }
 
 /// The finite number that `text` starts with, and the text after it.
@@ -76,37 +76,35 @@ pub fn leading_real(text: &str) -> Option<(f64, &str)> {
 }
 
 /// The number that `text` starts with, or 0, as C's `atof` finds it.
-pub fn real(text: &str) -> Reading<f64> {
-    leading_real(text).map_or(Reading(0.0, false), |(number, rest)| {
-        Reading(number, rest.is_empty())
+pub fn real(text: &str) -> Parsed<f64> {
+    leading_real(text).map_or(Parsed(0.0, false), |(number, rest)| {
+        Parsed(number, rest.is_empty())
     })
 }
 
 /// A number from `MIN` to `MAX`. nccl-tests has no result with any other.
-pub fn within<const MIN: usize, const MAX: usize>(text: &str) -> Result<Reading<usize>, String> {
-    let Reading(number, is_exact) = integer(text, 0);
+pub fn within<const MIN: usize, const MAX: usize>(text: &str) -> Result<Parsed<usize>, String> {
+    let Parsed(number, is_exact) = integer(text, 0);
     let number = usize::try_from(number).ok();
     let number = number.filter(|number| (MIN..=MAX).contains(number));
     let number = number.ok_or_else(|| format!("expected a whole number from {MIN} to {MAX}"))?;
-    Ok(Reading(number, is_exact))
+    Ok(Parsed(number, is_exact))
 }
 
 /// The largest number that nccl-tests takes.
 pub const LARGEST: usize = i32::MAX as usize;
 
 /// A count, for which a negative number is 0.
-pub fn count(text: &str) -> Result<Reading<usize>, String> {
+pub fn count(text: &str) -> Result<Parsed<usize>, String> {
     match integer(text, 0) {
-        Reading(..0, _) => Ok(Reading(0, false)),
+        Parsed(..0, _) => Ok(Parsed(0, false)),
         _ => within::<0, LARGEST>(text),
     }
 }
 
 /// A mode up to `MAX`. Any other number means `OTHERWISE`.
-pub fn mode<const MAX: usize, const OTHERWISE: usize>(
-    text: &str,
-) -> Result<Reading<usize>, String> {
-    Ok(within::<0, MAX>(text).unwrap_or(Reading(OTHERWISE, false)))
+pub fn mode<const MAX: usize, const OTHERWISE: usize>(text: &str) -> Result<Parsed<usize>, String> {
+    Ok(within::<0, MAX>(text).unwrap_or(Parsed(OTHERWISE, false)))
 }
 
 #[cfg(test)]
@@ -131,7 +129,7 @@ mod tests {
             ("é", 0, (0, false)),
             ("99999999999999999999", 0, (i64::MAX, true)),
         ] {
-            let Reading(value, is_exact) = integer(text, radix);
+            let Parsed(value, is_exact) = integer(text, radix);
             assert_eq!((value, is_exact), expected, "{text}");
         }
     }
@@ -145,7 +143,7 @@ mod tests {
             ("nan", (0.0, false)),
             ("é", (0.0, false)),
         ] {
-            let Reading(value, is_exact) = real(text);
+            let Parsed(value, is_exact) = real(text);
             assert_eq!((value, is_exact), expected, "{text}");
         }
     }

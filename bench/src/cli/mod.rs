@@ -8,7 +8,7 @@ pub mod parse;
 pub mod traffic;
 
 pub use self::grouping::Grouping;
-pub use self::operation::{Operation, Operator};
+pub use self::operation::{OpName, Operation};
 pub use self::options::{Backend, COMPARE_ROUNDS, ITERATIONS, OURS, Options, Placements};
 
 /// The exit status. Wrong values get the one they have in nccl-tests, and clap's errors get 2.

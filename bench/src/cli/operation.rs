@@ -61,7 +61,7 @@ impl fmt::Display for Operation {
 
 /// The operators of nccl-tests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operator {
+pub enum OpName {
     Sum,
     Prod,
     Max,
@@ -71,7 +71,7 @@ pub enum Operator {
     MulSum,
 }
 
-impl Operator {
+impl OpName {
     pub const ALL: [Self; 6] = [
         Self::Sum,
         Self::Prod,
@@ -87,7 +87,7 @@ impl Operator {
     }
 }
 
-impl fmt::Display for Operator {
+impl fmt::Display for OpName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}").to_lowercase())
     }

@@ -8,7 +8,7 @@ use clap::{ArgAction, Parser, ValueEnum};
 use oxccl::DataType;
 
 use super::lenient::{self, Flag, LARGEST, count, mode};
-use super::operation::{Operation, Operator};
+use super::operation::{OpName, Operation};
 use super::parse::{self, OrAll, within};
 
 /// The heading in `--help` of the flags that nccl-tests lacks.
@@ -35,7 +35,7 @@ pub struct Options {
     /// Threads in each process. There are processes x -t x -g ranks
     #[arg(short = 't', long = "nthreads", value_name = "N", default_value = "1", value_parser = Flag(lenient::within::<1, 1024>))]
     pub threads: usize,
-    /// Ranks of each thread; a host's rank i uses GPU i modulo the number of GPUs
+    /// Ranks of each thread; a node's rank i uses GPU i modulo the number of GPUs
     /// [default: 1, or what the schedule needs]
     #[arg(short = 'g', long = "ngpus", value_name = "N", value_parser = Flag(lenient::within::<1, 1024>))]
     pub ranks_per_thread: Option<usize>,
@@ -67,8 +67,8 @@ pub struct Options {
     #[arg(short = 'c', long = "check", value_name = "N", default_value = "1", value_parser = Flag(count))]
     pub checks: usize,
     /// sum, prod, max, min, avg, mulsum or all
-    #[arg(short = 'o', long = "op", value_name = "OP", default_value = "sum", value_parser = Flag(|text| Ok(parse::or_all(text, &Operator::ALL, Operator::Sum))))]
-    pub operator: OrAll<Operator>,
+    #[arg(short = 'o', long = "op", value_name = "OP", default_value = "sum", value_parser = Flag(|text| Ok(parse::or_all(text, &OpName::ALL, OpName::Sum))))]
+    pub operator: OrAll<OpName>,
     /// int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16, f8e4m3, f8e5m2
     /// or all
     #[arg(short = 'd', long = "datatype", value_name = "TYPE", default_value = "float", value_parser = Flag(|text| Ok(parse::or_all(text, &DataType::ALL, DataType::F32))))]

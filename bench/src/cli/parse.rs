@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use oxccl::Collective;
 
-use super::lenient::{self, LARGEST, Reading};
+use super::lenient::{self, LARGEST, Parsed};
 use super::operation::Operation;
 use super::traffic::Traffic;
 
@@ -27,7 +27,7 @@ impl<T: Display> Display for OrAll<T> {
 /// Bytes: a number, then optionally K, M or G. Only the unit's first letter counts.
 pub fn size(text: &str) -> Result<usize, String> {
     let (number, unit) = match lenient::integer(text, 0) {
-        Reading(number, true) if text.contains(['x', 'X']) => (number as f64, ""),
+        Parsed(number, true) if text.contains(['x', 'X']) => (number as f64, ""),
         _ => lenient::leading_real(text).unwrap_or((f64::NAN, "")),
     };
     let shift = match unit.chars().next().map(|c| c.to_ascii_uppercase()) {
@@ -51,25 +51,25 @@ pub fn size(text: &str) -> Result<usize, String> {
 /// A number from `MIN` to `MAX`, written as in C.
 pub fn within<const MIN: usize, const MAX: usize>(text: &str) -> Result<usize, String> {
     match lenient::within::<MIN, MAX>(text)? {
-        Reading(number, true) => Ok(number),
-        Reading(_, false) => Err(format!("expected a whole number from {MIN} to {MAX}")),
+        Parsed(number, true) => Ok(number),
+        Parsed(_, false) => Err(format!("expected a whole number from {MIN} to {MAX}")),
     }
 }
 
-pub fn root(text: &str) -> Result<Reading<OrAll<usize>>, String> {
+pub fn root(text: &str) -> Result<Parsed<OrAll<usize>>, String> {
     if matches!(text, "-1" | "all") {
-        return Ok(Reading(OrAll::All, true));
+        return Ok(Parsed(OrAll::All, true));
     }
-    let Reading(root, is_exact) = lenient::within::<0, LARGEST>(text)?;
-    Ok(Reading(OrAll::One(root), is_exact))
+    let Parsed(root, is_exact) = lenient::within::<0, LARGEST>(text)?;
+    Ok(Parsed(OrAll::One(root), is_exact))
 }
 
 /// One of `choices`, or `all`. An unknown name means `default`, as in nccl-tests.
-pub fn or_all<T: Copy + Display>(text: &str, choices: &[T], default: T) -> Reading<OrAll<T>> {
+pub fn or_all<T: Copy + Display>(text: &str, choices: &[T], default: T) -> Parsed<OrAll<T>> {
     match named(text, choices) {
-        Ok(one) => Reading(OrAll::One(one), true),
-        Err(_) if text.eq_ignore_ascii_case("all") => Reading(OrAll::All, true),
-        Err(_) => Reading(OrAll::One(default), false),
+        Ok(one) => Parsed(OrAll::One(one), true),
+        Err(_) if text.eq_ignore_ascii_case("all") => Parsed(OrAll::All, true),
+        Err(_) => Parsed(OrAll::One(default), false),
     }
 }
 

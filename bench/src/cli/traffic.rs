@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use oxccl::algorithms::printable;
 
-use super::lenient::{self, Reading};
+use super::lenient::{self, Parsed};
 
 const MATRIX_FILE: &str = "NCCL_TESTS_ALLTOALLV_MATRIX_FILE";
 /// The limit on a matrix file's bytes, which has room for some thousand ranks.
@@ -39,8 +39,8 @@ pub fn matrix_file() -> Option<PathBuf> {
 /// A number from 0 to `most` in a variable, which is 1 by default.
 fn factor(name: &str, most: f64) -> f64 {
     let read = |text: &str| match lenient::real(text) {
-        Reading(value, true) => Reading(value.clamp(0.0, most), (0.0..=most).contains(&value)),
-        Reading(_, false) => Reading(1.0, false),
+        Parsed(value, true) => Parsed(value.clamp(0.0, most), (0.0..=most).contains(&value)),
+        Parsed(_, false) => Parsed(1.0, false),
     };
     lenient::variable(name, read).unwrap_or(1.0)
 }

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::setup::prepare_sweep;
 use crate::cli::traffic::{Matrix, Traffic};
 use crate::cli::{OURS, Operation, Options, Status, lenient};
-use crate::harness::{Harness, Job, Oxccl};
+use crate::harness::{Case, Harness, Oxccl};
 use crate::output::columns::{NOT_APPLICABLE, comment, figures, fitted, wrong_text};
 use crate::output::files::Output;
 use crate::output::report::{Report, WhatRan, iterations, placement_key, verdict};
@@ -75,7 +75,7 @@ fn titles(report: &Report, options: &Options) -> Result<()> {
 }
 
 /// What the rows so far have left for the lines below them.
-struct Table {
+struct Footer {
     trace_file: Option<Output>,
     /// The footer's line about the trace.
     traced: Option<String>,
@@ -97,7 +97,7 @@ fn table(
     titles(report, &sweep.options)?;
     let read = |text: &str| lenient::integer(text, 10);
     let summary = lenient::variable(PRINT_SUMMARY, read);
-    let mut table = Table {
+    let mut table = Footer {
         trace_file,
         traced: None,
         ran: WhatRan::default(),
@@ -107,7 +107,7 @@ fn table(
     };
     for _ in sweep.cycles() {
         for mut series in sweep.series() {
-            let outcome = series.try_for_each(|job| table.row(harness, ours, report, job));
+            let outcome = series.try_for_each(|case| table.row(harness, ours, report, case));
             outcome.and(table.ran.print())?;
         }
     }
@@ -115,16 +115,16 @@ fn table(
     Ok(table.bus_total / table.cells.max(1.0))
 }
 
-impl Table {
+impl Footer {
     fn row(
         &mut self,
         harness: &mut Harness,
         ours: &mut Oxccl,
         report: &mut Report,
-        job: Job,
+        case: Case,
     ) -> Result<()> {
         let (sweep, options) = (harness.sweep, &harness.sweep.options);
-        let mut row = report.open_row(harness, ours, job)?;
+        let mut row = report.open_row(harness, ours, case)?;
         let (mut text, mut times) = (String::new(), Vec::new());
         for placement in [Placement::OutOfPlace, Placement::InPlace] {
             if !sweep.placements().contains(&placement) {
@@ -132,17 +132,17 @@ impl Table {
                 text += &columns(absent, options.times_iterations.then_some(absent));
                 continue;
             }
-            let (job, key) = (job.placed(placement), placement_key(placement));
-            let mut cell = (harness.measure(harness.rounds, &mut [ours], &job)?).remove(0);
+            let (case, key) = (case.placed(placement), placement_key(placement));
+            let mut cell = (harness.measure(harness.rounds, &mut [ours], &case)?).remove(0);
             let (more_fields, per_iteration) = (options.times_iterations)
                 .then(|| iterations::figures(&harness.iteration_times, options.skipped_iterations))
                 .unzip();
             // Only the first placement is traced: the pause before the second would dwarf both.
             if let Some(file) = self.trace_file.take() {
-                self.traced = Some(trace::write(&file, harness, ours, &job)?);
+                self.traced = Some(trace::write(&file, harness, ours, &case)?);
             }
-            cell.wrong = harness.check(ours, &job)?;
-            let (algorithm, bus) = cell.bandwidths(&job);
+            cell.wrong = harness.check(ours, &case)?;
+            let (algorithm, bus) = cell.bandwidths(&case);
             let [algorithm, bus_text] = [algorithm, bus].map(|rate| fitted(rate, 6));
             let fields = [
                 fitted(cell.time(), 7),
@@ -151,7 +151,7 @@ impl Table {
                 wrong_text(&cell),
             ];
             text += &columns(fields, more_fields);
-            row.json[key] = figures(&cell, &job);
+            row.json[key] = figures(&cell, &case);
             if let Some(per_iteration) = per_iteration {
                 row.json[format!("{key}_per_iter")] = per_iteration;
             }
@@ -159,21 +159,21 @@ impl Table {
             self.bus_total += bus;
             self.cells += 1.0;
         }
-        report.print_with(&job, &text, "")?;
-        if let (Operation::AllToAllV(traffic), true) = (job.operation, self.lists_ranks) {
+        report.print_with(&case, &text, "")?;
+        if let (Operation::AllToAllV(traffic), true) = (case.operation, self.lists_ranks) {
             times
                 .into_iter()
-                .try_for_each(|time| list_ranks(&job, traffic, time))?;
+                .try_for_each(|time| list_ranks(&case, traffic, time))?;
         }
-        self.ran.note(&job, &row.choices);
+        self.ran.note(&case, &row.choices);
         report.close_row(row);
         Ok(())
     }
 }
 
 /// Prints what each rank of an `alltoallv` has moved, with the keys of nccl-tests.
-fn list_ranks(job: &Job, traffic: Traffic, microseconds: f64) -> Result<()> {
-    let (ranks, share) = (job.ranks, job.count * job.data_type.size());
+fn list_ranks(case: &Case, traffic: Traffic, microseconds: f64) -> Result<()> {
+    let (ranks, share) = (case.ranks, case.count * case.data_type.size());
     let (mode, facts) = match traffic {
         Traffic::Spread(spread) => (
             "generated",
@@ -189,7 +189,7 @@ fn list_ranks(job: &Job, traffic: Traffic, microseconds: f64) -> Result<()> {
         let bytes = |pair| traffic.bytes(pair, ranks, share);
         let sent: usize = (0..ranks).map(|peer| bytes((rank, peer))).sum();
         let received: usize = (0..ranks).map(|peer| bytes((peer, rank))).sum();
-        let (algorithm, bus) = job.bandwidths(sent.max(received), microseconds);
+        let (algorithm, bus) = case.bandwidths(sent.max(received), microseconds);
         say!(
             "#   rank={rank} send_bytes={sent} recv_bytes={received} alg_bw={algorithm:.2} bus_bw={bus:.2}"
         )?;

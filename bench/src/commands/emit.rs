@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use oxccl::{DataType, Protocol};
 
-use crate::cli::{Operator, Status, parse};
+use crate::cli::{OpName, Status, parse};
 use crate::harness::number;
 use crate::harness::schedule::{self, PLANNED_RANKS};
 
@@ -21,8 +21,8 @@ pub struct Emit {
     #[arg(short, long, default_value = "float", value_parser = |text: &str| parse::named(text, &DataType::ALL))]
     datatype: DataType,
     /// The operator, as in `bench`
-    #[arg(short, long, default_value = "sum", value_parser = |text: &str| parse::named(text, &Operator::ALL))]
-    op: Operator,
+    #[arg(short, long, default_value = "sum", value_parser = |text: &str| parse::named(text, &OpName::ALL))]
+    op: OpName,
     /// Keep the file's protocol, stage every transfer and fuse nothing
     #[arg(long)]
     literal: bool,

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::case::Case;
 use super::implementation::traits::{Arguments, Driver};
-use super::job::Job;
 use super::machine::{Events, Graphs, Machine};
 use super::measurement::{Sample, slowest};
 
 pub struct Batch {
-    pub job: Job,
+    pub case: Case,
     pub iterations: usize,
     pub calls_per_iteration: usize,
     /// Each local rank's arguments to the first call.
@@ -34,7 +34,7 @@ impl Batch {
         ranks: Range<usize>,
         driver: &mut dyn Driver,
     ) -> Result<()> {
-        let (bytes, count) = (self.job.bytes(), self.calls_per_iteration);
+        let (bytes, count) = (self.case.bytes(), self.calls_per_iteration);
         let mut calls = Vec::with_capacity(count * ranks.len());
         for call in iteration * count..(iteration + 1) * count {
             let shift = (call % self.places * bytes) as u64;
@@ -45,7 +45,7 @@ impl Batch {
             }));
         }
         // SAFETY: every place lies inside the allocations, which the harness touches only after a wait.
-        unsafe { driver.enqueue(&self.job, &calls) }
+        unsafe { driver.enqueue(&self.case, &calls) }
     }
 
     /// Runs the batch on `ranks`, its graphs `replays` times. `synchronize` waits for all other

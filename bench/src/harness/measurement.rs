@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::job::Job;
+use super::case::Case;
 
 /// Microseconds for each call of one timed batch.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ pub fn slowest<'a>(all: impl IntoIterator<Item = &'a Vec<f64>>) -> Vec<f64> {
     slowest
 }
 
-/// One library's figures for one job.
+/// One library's figures for one case.
 #[derive(Clone)]
 pub struct Measurement {
     /// The medians over the rounds.
@@ -86,8 +86,8 @@ impl Measurement {
         self.rounds.iter().copied().fold(f64::MAX, f64::min)
     }
 
-    pub fn bandwidths(&self, job: &Job) -> (f64, f64) {
-        job.bandwidths(job.bytes(), self.median.time)
+    pub fn bandwidths(&self, case: &Case) -> (f64, f64) {
+        case.bandwidths(case.bytes(), self.median.time)
     }
 }
 

@@ -4,10 +4,10 @@ use anyhow::{Context, Result};
 use oxccl::Settings;
 
 use super::batch::Batch;
+use super::case::{Case, Position};
 use super::check::{GUARD, Trial};
 use super::implementation::oxccl::Oxccl;
 use super::implementation::traits::{Arguments, Driver, Implementation};
-use super::job::{Job, Position};
 use super::machine::cpu::CpuMachine;
 use super::machine::devices::{self, Allocator, Gpus};
 use super::machine::gpu::GpuMachine;
@@ -84,10 +84,10 @@ impl<'a> Harness<'a> {
     }
 
     /// Each local rank's arguments to a call at the start of the allocations.
-    pub fn call(&mut self, job: &Job) -> Vec<Arguments> {
-        let width = job.data_type.size();
+    pub fn call(&mut self, case: &Case) -> Vec<Arguments> {
+        let width = case.data_type.size();
         let arguments = |(local, rank)| {
-            let (input, output) = job.buffers(rank);
+            let (input, output) = case.buffers(rank);
             let mut address = |at| self.machine.address(Position { rank: local, ..at }, width);
             Arguments {
                 rank,
@@ -101,8 +101,8 @@ impl<'a> Harness<'a> {
     }
 
     /// As many of `wanted` iterations as `--max-batch-bytes` allows, and at least one.
-    pub fn limited(&self, job: &Job, wanted: usize) -> Result<usize> {
-        let bytes = job
+    pub fn limited(&self, case: &Case, wanted: usize) -> Result<usize> {
+        let bytes = case
             .bytes()
             .saturating_mul(self.sweep.options.calls_per_iteration);
         let allowed = self
@@ -112,14 +112,14 @@ impl<'a> Harness<'a> {
     }
 
     /// Iterations that are enqueued afresh each time they run.
-    pub fn batch(&mut self, job: &Job, iterations: usize) -> Batch {
+    pub fn batch(&mut self, case: &Case, iterations: usize) -> Batch {
         let options = &self.sweep.options;
-        let places = self.sweep.max_bytes.checked_div(job.bytes());
+        let places = self.sweep.max_bytes.checked_div(case.bytes());
         Batch {
-            job: *job,
+            case: *case,
             iterations,
             calls_per_iteration: options.calls_per_iteration,
-            call: self.call(job),
+            call: self.call(case),
             places: places.filter(|_| !options.same_buffers).unwrap_or(1),
             blocking: options.blocking,
             graphs: None,
@@ -128,7 +128,7 @@ impl<'a> Harness<'a> {
         }
     }
 
-    /// With `-G`, turns the batch into graphs. The library must have run this job before.
+    /// With `-G`, turns the batch into graphs. The library must have run this case before.
     pub fn captured(
         &self,
         implementation: &mut dyn Implementation,
@@ -182,7 +182,7 @@ impl<'a> Harness<'a> {
             batch.time(&self.machine, (ranks, &mut *driver), replays, synchronize)
         };
         let own = threads::for_each(implementation.drivers(options.threads), drive);
-        let own = own.with_context(|| label(implementation, &batch.job))?;
+        let own = own.with_context(|| label(implementation, &batch.case))?;
         let (samples, times): (Vec<_>, Vec<_>) = own.into_iter().unzip();
         let samples = team.gather("to finish its calls", samples)?.concat();
         let mut by_process = vec![Vec::new(); team.processes()];
@@ -199,19 +199,19 @@ impl<'a> Harness<'a> {
         &mut self,
         rounds: usize,
         implementations: &mut [&mut dyn Implementation],
-        job: &Job,
+        case: &Case,
     ) -> Result<Vec<Measurement>> {
         let options = &self.sweep.options;
         let mut batches = Vec::new();
         for implementation in &mut *implementations {
             // A library may connect or load on its first call, so that one runs alone.
-            let first = self.batch(job, 1);
+            let first = self.batch(case, 1);
             self.run(*implementation, &first, 1)?;
             if options.warm_ups > 1 {
-                let rest = self.batch(job, self.limited(job, options.warm_ups - 1)?);
+                let rest = self.batch(case, self.limited(case, options.warm_ups - 1)?);
                 self.run(*implementation, &rest, 1)?;
             }
-            let mut batch = self.batch(job, self.limited(job, self.iterations)?);
+            let mut batch = self.batch(case, self.limited(case, self.iterations)?);
             batch.times_iterations = options.times_iterations;
             if let Some(gpu) = self.machine.gpu().filter(|_| batch.times_iterations) {
                 let (streams, has_pauses) = (&gpu.memory.streams, batch.blocking > 0);
@@ -245,20 +245,20 @@ impl<'a> Harness<'a> {
     pub fn check(
         &mut self,
         implementation: &mut dyn Implementation,
-        job: &Job,
+        case: &Case,
     ) -> Result<Option<u64>> {
         let checks = self.sweep.options.checks;
-        if checks == 0 || !implementation.defines(job) {
+        if checks == 0 || !implementation.defines(case) {
             return Ok(None);
         }
-        let mut batch = self.batch(job, 1);
+        let mut batch = self.batch(case, 1);
         batch.calls_per_iteration = 1;
         let batch = self.captured(implementation, batch)?;
         let mut wrong = 0;
         for _ in 0..checks {
             self.trials += 1;
             let schedule = (self.sweep.schedule.as_deref()).zip(Some(self.sweep.settings.literal));
-            let trial = Trial::new(job, schedule, self.trials);
+            let trial = Trial::new(case, schedule, self.trials);
             let trial = trial.of_ranks(self.sweep.local_ranks());
             self.machine.fill(&trial)?;
             self.run(implementation, &batch, 1)?;
@@ -266,7 +266,7 @@ impl<'a> Harness<'a> {
             for difference in differences.iter().take(MISMATCHES_SHOWN) {
                 warn!(
                     "wrong value: {}: {}",
-                    label(implementation, job),
+                    label(implementation, case),
                     trial.describe(difference)
                 );
             }
@@ -280,11 +280,11 @@ impl<'a> Harness<'a> {
     }
 }
 
-fn label(implementation: &dyn Implementation, job: &Job) -> String {
-    let placement = job.placement;
-    let (name, operation, data_type) = (implementation.name(), job.operation, job.data_type);
+fn label(implementation: &dyn Implementation, case: &Case) -> String {
+    let placement = case.placement;
+    let (name, operation, data_type) = (implementation.name(), case.operation, case.data_type);
     format!(
         "{name} {operation}, {} bytes of {data_type}, {placement}",
-        job.bytes()
+        case.bytes()
     )
 }

@@ -10,13 +10,13 @@ use anyhow::{Result, bail, ensure};
 use oxccl::algorithms::{Placement, SizeRange, Verified, printable};
 use oxccl::{Allowed, Collective, DataType, Family, ScheduleSource, Settings};
 
-use super::job::Job;
+use super::case::Case;
 use super::machine::cpu;
 use super::machine::devices::Gpus;
 use super::schedule;
 use crate::cli::parse::OrAll;
 use crate::cli::traffic::Traffic;
-use crate::cli::{Grouping, Operation, Operator, Options, Placements};
+use crate::cli::{Grouping, OpName, Operation, Options, Placements};
 use crate::launch::{Team, threads};
 
 const CUSTOM: Operation = Operation::Collective(Collective::Custom);
@@ -52,7 +52,7 @@ pub struct Sweep {
     /// Lines for the header about what differs from the request.
     pub notices: Vec<String>,
     data_types: Vec<DataType>,
-    operators: Vec<Operator>,
+    operators: Vec<OpName>,
     roots: Vec<usize>,
 }
 
@@ -236,7 +236,7 @@ impl Sweep {
     }
 
     /// Each row, out of place, in the order of nccl-tests.
-    pub fn rows(&self) -> impl Iterator<Item = Job> {
+    pub fn rows(&self) -> impl Iterator<Item = Case> {
         self.cycles().flat_map(|_| self.series().flatten())
     }
 
@@ -250,7 +250,7 @@ impl Sweep {
     }
 
     /// The rows of one cycle: a series of sizes for each type, operator and root.
-    pub fn series(&self) -> impl Iterator<Item = impl Iterator<Item = Job>> {
+    pub fn series(&self) -> impl Iterator<Item = impl Iterator<Item = Case>> {
         let mut kinds = Vec::new();
         for &data_type in &self.data_types {
             for &operator in &self.operators {
@@ -258,7 +258,7 @@ impl Sweep {
             }
         }
         kinds.into_iter().map(move |(data_type, operator, root)| {
-            self.sizes().map(move |size| Job {
+            self.sizes().map(move |size| Case {
                 operation: self.options.operation,
                 ranks: self.ranks,
                 count: self.count(size, data_type),
@@ -324,12 +324,12 @@ fn impose(path: &Path, options: &Options, settings: &mut Settings) -> Result<Arc
     Ok(verified)
 }
 
-fn operators(options: &Options) -> Result<Vec<Operator>> {
+fn operators(options: &Options) -> Result<Vec<OpName>> {
     // A custom schedule does not say which of its outputs are sums, to be scaled.
-    let fits = |operator: &Operator| options.operation != CUSTOM || !operator.scales();
+    let fits = |operator: &OpName| options.operation != CUSTOM || !operator.scales();
     match options.operator {
-        _ if !options.operation.names_operator() => Ok(vec![Operator::Sum]),
-        OrAll::All => Ok(Operator::ALL.into_iter().filter(fits).collect()),
+        _ if !options.operation.names_operator() => Ok(vec![OpName::Sum]),
+        OrAll::All => Ok(OpName::ALL.into_iter().filter(fits).collect()),
         OrAll::One(operator) if fits(&operator) => Ok(vec![operator]),
         OrAll::One(operator) => bail!("-o {operator} is not implemented for custom"),
     }

@@ -12,7 +12,7 @@ struct Launcher {
     rank: &'static str,
     ranks: &'static str,
     local_rank: &'static str,
-    nodes: Nodes,
+    nodes: NodeVariable,
     /// The variables that together identify a job, and are the same on all nodes.
     job: &'static [&'static str],
     mpi: Option<Mpi>,
@@ -26,7 +26,7 @@ pub enum Mpi {
 }
 
 /// The variable that shows whether a job spans nodes.
-enum Nodes {
+enum NodeVariable {
     RanksHere(&'static str),
     Count(&'static str),
 }
@@ -42,7 +42,7 @@ const TORCHRUN: Launcher = Launcher {
     rank: "RANK",
     ranks: "WORLD_SIZE",
     local_rank: "LOCAL_RANK",
-    nodes: Nodes::RanksHere("LOCAL_WORLD_SIZE"),
+    nodes: NodeVariable::RanksHere("LOCAL_WORLD_SIZE"),
     job: &[RUN_ID],
     mpi: None,
 };
@@ -54,7 +54,7 @@ const OTHERS: [Launcher; 3] = [
         rank: "OMPI_COMM_WORLD_RANK",
         ranks: "OMPI_COMM_WORLD_SIZE",
         local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
-        nodes: Nodes::RanksHere("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        nodes: NodeVariable::RanksHere("OMPI_COMM_WORLD_LOCAL_SIZE"),
         // Before release 5 the first two are a short hash, but the last is random.
         job: &[
             "PMIX_NAMESPACE",
@@ -68,7 +68,7 @@ const OTHERS: [Launcher; 3] = [
         rank: "PMI_RANK",
         ranks: "PMI_SIZE",
         local_rank: "MPI_LOCALRANKID",
-        nodes: Nodes::RanksHere("MPI_LOCALNRANKS"),
+        nodes: NodeVariable::RanksHere("MPI_LOCALNRANKS"),
         job: &["PMIX_NAMESPACE", "PMI_JOBID"],
         mpi: Some(Mpi::Mpich),
     },
@@ -78,7 +78,7 @@ const OTHERS: [Launcher; 3] = [
         // A batch script has the job's task count, but not a step's.
         ranks: "SLURM_STEP_NUM_TASKS",
         local_rank: "SLURM_LOCALID",
-        nodes: Nodes::Count("SLURM_STEP_NUM_NODES"),
+        nodes: NodeVariable::Count("SLURM_STEP_NUM_NODES"),
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
         mpi: None,
     },
@@ -189,8 +189,8 @@ impl Launched {
             launcher.ranks
         );
         let (name, on_one_node) = match launcher.nodes {
-            Nodes::RanksHere(name) => (name, ranks),
-            Nodes::Count(name) => (name, 1),
+            NodeVariable::RanksHere(name) => (name, ranks),
+            NodeVariable::Count(name) => (name, 1),
         };
         let (job, job_on_node) = launcher.job(variable);
         let launched = Self {

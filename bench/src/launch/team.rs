@@ -39,8 +39,8 @@ fn id_from_mpi(launched: &Launched, settings: &Settings) -> Result<UniqueId> {
         None => "",
     };
     bail!(
-        "the job spans several hosts, and its launcher gives no address to meet at. Set \
-         NCCL_COMM_ID=HOST:PORT in every process, with rank 0's host and a free port{advice}"
+        "the job spans several nodes, and its launcher gives no rendezvous address. Set \
+         NCCL_COMM_ID=HOST:PORT in every process, with rank 0's host name and a free port{advice}"
     )
 }
 
@@ -66,7 +66,7 @@ fn rendezvous(launched: &Launched, settings: &mut Settings) -> Result<Bootstrap>
         None => tools::rendezvous(launched.job_on_node.as_bytes(), info, settings),
     };
     let others = format!("the other processes of its {} job", launched.by);
-    bootstrap.with_context(|| format!("rank {rank} of {ranks} cannot meet {others}"))
+    bootstrap.with_context(|| format!("rank {rank} of {ranks} cannot join {others}"))
 }
 
 /// Gives each rank a queue of its own on a GPU that it may share. Under MPS a process has only two,

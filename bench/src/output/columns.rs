@@ -8,7 +8,7 @@ use oxccl::algorithms::printable;
 use serde_json::{Value, json};
 
 use super::units::counted;
-use crate::harness::{Job, Measurement};
+use crate::harness::{Case, Measurement};
 
 pub const NOT_APPLICABLE: &str = "N/A";
 
@@ -52,8 +52,8 @@ pub fn side_by_side(all: &[&Measurement], ratio: Option<f64>) -> String {
 }
 
 /// A measurement in the JSON report.
-pub fn figures(timed: &Measurement, job: &Job) -> Value {
-    let (algorithm, bus) = timed.bandwidths(job);
+pub fn figures(timed: &Measurement, case: &Case) -> Value {
+    let (algorithm, bus) = timed.bandwidths(case);
     json!({
         "time": timed.median.time,
         "cpu_time": timed.median.cpu_time,

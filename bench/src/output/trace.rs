@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::files::{Output, Outputs};
 use crate::cli::Operation;
-use crate::harness::{Harness, Job, Oxccl, Sweep, oxccl_call};
+use crate::harness::{Case, Harness, Oxccl, Sweep, oxccl_call};
 use crate::launch::is_leader;
 
 /// Steps named in each event. `otherData` has them all.
@@ -60,13 +60,18 @@ pub fn claim(path: &Path, sweep: &mut Sweep, outputs: &mut Outputs) -> Result<Ou
 }
 
 /// Writes the call that the ranks have just finished. Gives a line for the table's footer.
-pub fn write(file: &Output, harness: &mut Harness, ours: &mut Oxccl, job: &Job) -> Result<String> {
-    let (Operation::Collective(collective), 1..) = (job.operation, job.count) else {
+pub fn write(
+    file: &Output,
+    harness: &mut Harness,
+    ours: &mut Oxccl,
+    case: &Case,
+) -> Result<String> {
+    let (Operation::Collective(collective), 1..) = (case.operation, case.count) else {
         bail!("--trace needs a call that moves data");
     };
     let mut traces = Vec::new();
-    for arguments in harness.call(job) {
-        let call = oxccl_call(collective, job, &arguments);
+    for arguments in harness.call(case) {
+        let call = oxccl_call(collective, case, &arguments);
         traces.push((
             arguments.rank,
             ours.ranks[arguments.local].last_trace(&call)?,
@@ -99,7 +104,7 @@ pub fn write(file: &Output, harness: &mut Harness, ours: &mut Oxccl, job: &Job) 
     };
     Ok(format!(
         "Trace of the last call {}, for ui.perfetto.dev: {path}{part}",
-        job.placement
+        case.placement
     ))
 }
 

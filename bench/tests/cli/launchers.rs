@@ -8,7 +8,7 @@ const BENCH: &str = "bench all_gather --sizes 1K -n 2";
 
 #[test]
 fn two_jobs_with_one_address_do_not_join_each_other() {
-    // A launcher's names for the rank and the job, then for 2 ranks, local rank 0 and two hosts.
+    // A launcher's names for the rank and the job, then for 2 ranks, local rank 0 and two nodes.
     for names in [
         "RANK TORCHELASTIC_RUN_ID WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE",
         "SLURM_PROCID SLURM_JOB_ID SLURM_STEP_NUM_TASKS SLURM_LOCALID SLURM_STEP_NUM_NODES",
@@ -18,16 +18,16 @@ fn two_jobs_with_one_address_do_not_join_each_other() {
         "PMI_RANK PMIX_NAMESPACE PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS",
     ] {
         let port = (free_port() - 1).to_string();
-        let hosts = if names.starts_with("SLURM") { "2" } else { "1" };
+        let nodes = if names.starts_with("SLURM") { "2" } else { "1" };
         let shell = |(rank, job)| {
             let shell = (Shell::new().with("MASTER_ADDR", "127.0.0.1"))
                 .with("MASTER_PORT", &port)
                 .with("OXCCL_TIMEOUT", "60");
-            let variables = names.split(' ').zip([rank, job, "2", "0", hosts]);
+            let variables = names.split(' ').zip([rank, job, "2", "0", nodes]);
             variables.fold(shell, |shell, (name, value)| shell.with(name, value))
         };
         let shells = [("0", "7"), ("1", "7"), ("1", "8")].map(shell);
-        without_the_stranger(&shells, BENCH, "cannot meet the other processes");
+        without_the_stranger(&shells, BENCH, "cannot join the other processes");
     }
 }
 
@@ -98,7 +98,7 @@ mod mpi {
         let said = output(&format!(
             "{address}; {first} 2>&1 & {second} 2>&1 || true; wait"
         ));
-        assert_eq!(said.matches("cannot meet the other").count(), 2, "{said}");
+        assert_eq!(said.matches("cannot join the other").count(), 2, "{said}");
         assert_all_right(
             &output(&format!("{address}; {mpirun} -np 2 oxccl {BENCH}")),
             1,

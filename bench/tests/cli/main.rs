@@ -7,7 +7,7 @@ mod convert;
 mod doctor;
 mod files;
 mod launchers;
-mod mpi_hosts;
+mod mpi_nodes;
 mod nccl_tests;
 mod odd_input;
 mod plugin;

@@ -104,7 +104,7 @@ fn an_agreed_address_admits_only_the_jobs_token() {
 fn a_job_on_several_nodes_uses_the_launchers_address_or_says_what_to_set() {
     let port = free_port();
     let shell = |rank: usize| {
-        let shell = torchrun("hosts", rank, 3).with("LOCAL_WORLD_SIZE", "2");
+        let shell = torchrun("nodes", rank, 3).with("LOCAL_WORLD_SIZE", "2");
         shell.with("NCCL_HOSTID", &(rank / 2).to_string())
     };
     shell(0).fails("bench all_reduce", 1, "Set NCCL_COMM_ID");
@@ -193,11 +193,11 @@ mod namespaces {
 
     #[test]
     #[ignore = "needs root, unshare and ip"]
-    fn two_hosts_all_reduce() {
+    fn two_nodes_all_reduce() {
         let mut unshare = std::process::Command::new("unshare");
         unshare
-            .args(["--net", "bash", "-c", include_str!("fixtures/two_hosts.sh")])
-            .args(["two_hosts", OXCCL])
+            .args(["--net", "bash", "-c", include_str!("fixtures/two_nodes.sh")])
+            .args(["two_nodes", OXCCL])
             .args("bench all_reduce --sizes 8,64K,8M -n 2 --backend host".split(' '));
         let table = Outcome::of(&mut unshare).success();
         assert_all_right(&table, 3);

@@ -10,11 +10,11 @@ use oxccl_transports::{Joined, Transport};
 
 use crate::Error;
 
-type Work = Box<dyn FnOnce(&mut Executor) + Send>;
+type CpuCall = Box<dyn FnOnce(&mut Executor) + Send>;
 
 pub(crate) struct CpuRank {
     /// Dropped first: closing the queue ends the worker.
-    queue: Sender<Work>,
+    queue: Sender<CpuCall>,
     _worker: Joined,
 }
 
@@ -28,7 +28,7 @@ impl CpuRank {
         rank: usize,
         timeout: Duration,
     ) -> Result<Self, Error> {
-        let (queue, work) = mpsc::channel::<Work>();
+        let (queue, work) = mpsc::channel::<CpuCall>();
         let mut executor = Executor::new(transport.clone(), rank, timeout);
         let serve = move || work.into_iter().for_each(|work| work(&mut executor));
         let _worker = Joined::spawn(&format!("rank {rank}"), serve)?;

@@ -24,7 +24,7 @@ pub(super) const OPEN_CAPTURES: usize = 64;
 const PER_THREAD_STREAM: usize = 2;
 
 /// A rank's latest call in one graph.
-struct Captured {
+struct GraphCall {
     capture: u64,
     stream: CUstream,
     kernel: CUgraphNode,
@@ -38,7 +38,7 @@ pub(super) struct StreamOrder {
     /// The id of the latest plain call's stream. A new stream can get the handle of a destroyed one.
     stream_id: Option<u64>,
     /// Recent captures. Once there is one, a graph may launch calls at any time, unseen.
-    captures: VecDeque<Captured>,
+    captures: VecDeque<GraphCall>,
     /// Present if the graphs are tracked.
     pub(super) graphs: Option<GraphHolds>,
     /// The event that joins the streams of one group.
@@ -131,7 +131,7 @@ impl StreamOrder {
             sys::cuGraphAddEventRecordNode(&mut record, graph, &kernel, 1, latest)
                 .to("order later calls behind a graph")?;
             self.captures.truncate(OPEN_CAPTURES - 1);
-            self.captures.push_front(Captured {
+            self.captures.push_front(GraphCall {
                 capture,
                 stream,
                 kernel,

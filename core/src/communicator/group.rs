@@ -22,10 +22,10 @@ struct Member {
     options: CallOptions,
     stream: CUstream,
     /// None if the call is empty.
-    work: Option<Work>,
+    work: Option<GroupCalls>,
 }
 
-struct Work {
+struct GroupCalls {
     buffers: Buffers,
     /// The input and the scalar, and the output.
     reads: [Range<u64>; 2],
@@ -35,7 +35,7 @@ struct Work {
     may_narrow: bool,
 }
 
-impl Work {
+impl GroupCalls {
     /// Whether the order of the two calls matters.
     fn conflicts_with(&self, other: &Self) -> bool {
         let overlap = |a: &Range<u64>, b: &Range<u64>| a.start.max(b.start) < a.end.min(b.end);
@@ -117,7 +117,7 @@ impl Communicator {
         if let Some(launch) = self.preload(&call, options)? {
             let ([input, output, scalar], settings) = (call.spans(rank, ranks)?, self.settings());
             let has_set_blocks = settings.literal || settings.min_blocks.is_some();
-            work = Some(Work {
+            work = Some(GroupCalls {
                 buffers: call.buffers(rank, ranks)?,
                 reads: [input, scalar],
                 writes: output,

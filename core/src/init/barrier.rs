@@ -48,8 +48,8 @@ impl InitRequest {
     }
 }
 
-type Outcome = Result<Option<Parts>, Error>;
-type Waiter = (InitRequest, Sender<Outcome>);
+type PartsResult = Result<Option<Parts>, Error>;
+type Waiter = (InitRequest, Sender<PartsResult>);
 
 static BARRIERS: Mutex<BTreeMap<BarrierId, Vec<Waiter>>> = Mutex::new(BTreeMap::new());
 
@@ -60,7 +60,7 @@ pub(crate) fn init_barrier(
     expected: &[usize],
     request: InitRequest,
     is_aborted: &dyn Fn() -> bool,
-) -> Outcome {
+) -> PartsResult {
     let (rank, timeout) = (request.rank, request.settings.timeout);
     let (reply, outcome) = mpsc::channel();
     let mut barriers = lock(&BARRIERS);

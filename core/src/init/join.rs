@@ -11,7 +11,7 @@ use oxccl_transports::{Reachability, Registry, Site, Transport, this_process};
 
 use super::agreement;
 use super::barrier::{BarrierId, InitRequest, init_barrier};
-use super::parts::{Parts, Shared};
+use super::parts::{Common, Parts};
 use crate::backend::{Backend, GpuInfo, GpuRank};
 use crate::selection::HardwareModel;
 use crate::{Error, Settings};
@@ -61,7 +61,7 @@ fn on_gpu(
     let hardware = GpuInfo::model(&gpus, sm_budget, site.needs_network())?;
     let (topology, peers) = (&site.topology, Some(bootstrap));
     let make = |layout| Transport::join_gpu(bootstrap, &site, context, layout);
-    let shared = Shared::connect(topology, hardware, settings, peers, make)?;
+    let shared = Common::connect(topology, hardware, settings, peers, make)?;
     let mut sharers = (0..gpus.len()).filter(|&rank| gpus[rank].uuid == own.uuid);
     if sharers.nth(1) == Some(bootstrap.rank())
         && context.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == Ok(0)
@@ -83,7 +83,7 @@ fn on_cpu(bootstrap: &Arc<Bootstrap>, settings: &Settings) -> Result<Parts, Erro
     let (topology, network) = (&site.topology, site.needs_network());
     let hardware = HardwareModel::cpu(network);
     let make = |layout| Transport::join_cpu(bootstrap, &site, layout);
-    Shared::connect(topology, hardware, settings, Some(bootstrap), make)?
+    Common::connect(topology, hardware, settings, Some(bootstrap), make)?
         .start_cpu_rank(bootstrap.rank())
 }
 
@@ -96,7 +96,7 @@ fn site(bootstrap: &Bootstrap, has_gpus: bool, settings: &Settings) -> Result<Si
     });
     let mut paths = settings.paths();
     paths.p2p &= has_gpus;
-    Ok(Site::survey(bootstrap, own, paths, settings.network())?)
+    Ok(Site::gather(bootstrap, own, paths, settings.network())?)
 }
 
 /// An id for the ranks' init barrier, if they are all in this process and name the same node.

@@ -7,7 +7,7 @@ use oxccl_transports::Transport;
 use oxccl_transports::cuda::driver_version;
 use oxccl_transports::topology::Topology;
 
-use super::parts::{Parts, Shared, check_size};
+use super::parts::{Common, Parts, check_size};
 use crate::backend::{Backend, GpuInfo, GpuRank};
 use crate::selection::HardwareModel;
 use crate::{Error, Settings};
@@ -26,7 +26,7 @@ pub(crate) fn on_gpus(
     let hardware = GpuInfo::model(&gpus, sm_budget, false)?;
     let topology = Topology::of_contexts(contexts, settings.p2p_level)?;
     let make = |layout| Transport::on_gpus(contexts, layout, settings.paths(), &topology);
-    let shared = Shared::connect(&topology, hardware, settings, None, make)?;
+    let shared = Common::connect(&topology, hardware, settings, None, make)?;
     let transport = &shared.resources.transport;
     let ranks = GpuRank::start(transport, contexts, &gpus, hardware.sm_budget, settings)?;
     let parts = |(rank, gpu)| shared.parts(rank, Backend::Gpu(Box::new(gpu)));
@@ -38,7 +38,7 @@ pub(crate) fn on_cpu(ranks: usize, settings: &Settings) -> Result<Vec<Parts>, Er
     let topology = Topology::of_nodes(&vec![(); ranks]);
     let hardware = HardwareModel::cpu(false);
     let make = |layout| Transport::on_cpus(ranks, layout);
-    let shared = Shared::connect(&topology, hardware, settings, None, make)?;
+    let shared = Common::connect(&topology, hardware, settings, None, make)?;
     (0..ranks).map(|rank| shared.start_cpu_rank(rank)).collect()
 }
 

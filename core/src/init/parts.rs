@@ -1,4 +1,4 @@
-//! A rank's parts. Every way of making ranks gets the common ones from [`Shared::connect`].
+//! A rank's parts. Every way of making ranks gets the common ones from [`Common::connect`].
 
 use std::sync::Arc;
 
@@ -24,13 +24,13 @@ const LARGE_LINKS_BYTES: u64 = 512 << 20;
 pub(crate) struct Parts {
     pub(crate) rank: usize,
     pub(crate) backend: Backend,
-    pub(crate) shared: Shared,
+    pub(crate) shared: Common,
     pub(crate) listener: Option<ReconnectListener>,
 }
 
 /// The parts that a communicator's ranks in this process share.
 #[derive(Clone)]
-pub(crate) struct Shared {
+pub(crate) struct Common {
     pub(crate) selector: Arc<Selector>,
     pub(crate) resources: Arc<Resources>,
 }
@@ -44,7 +44,7 @@ pub(super) fn check_size(ranks: usize) -> Result<(), Error> {
     }
 }
 
-impl Shared {
+impl Common {
     /// Loads the schedules, which decide the link layout, and has `make` set up such links.
     pub(super) fn connect(
         topology: &Topology,

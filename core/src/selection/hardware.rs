@@ -1,6 +1,6 @@
 //! The limits and costs of the ranks' hardware: block counts, link sizes and the model's constants.
 
-use oxccl_algorithms::cost::{Machine, ProtocolCosts};
+use oxccl_algorithms::cost::{CostModel, ProtocolCosts};
 use oxccl_kernels::{PlanSummary, Protocol, Queues, WAITING_BLOCKS};
 use oxccl_transports::link::LinkLayout;
 
@@ -109,10 +109,10 @@ impl HardwareModel {
     }
 
     /// The limits that all protocols share. Those of a GPU are fitted to an H100.
-    pub(crate) fn machine(self) -> Machine {
+    pub(crate) fn machine(self) -> CostModel {
         let network = self.has_network;
         match self.is_cpu() {
-            false => Machine {
+            false => CostModel {
                 memory_rate: 2.7e6,
                 cache_rate: 5.5e6,
                 cache_bytes: f64::from(self.cache_bytes) / 2.0,
@@ -122,7 +122,7 @@ impl HardwareModel {
                 overlapping_blocks: self.sm_budget / 2,
                 cold_start: 1.6,
             },
-            true => Machine {
+            true => CostModel {
                 // Beside a network, memory is never the limit.
                 memory_rate: if network { f64::INFINITY } else { 10e3 },
                 cache_rate: if network { f64::INFINITY } else { 20e3 },

@@ -1,6 +1,6 @@
 //! The limits on a rank's thread blocks and FIFOs.
 
-use super::syntax::{Correction, Reading, leading_integer, number};
+use super::syntax::{Correction, ParseResult, leading_integer, number};
 use super::variables::Variables;
 
 /// What NCCL's sizes and channel counts hold when they are not set.
@@ -41,7 +41,7 @@ pub(super) fn limits(set: &mut Variables) -> (Option<u32>, Option<u32>) {
 }
 
 /// `NCCL_BUFFSIZE`. NCCL keeps it in an `int`, and reads `8M` as 8 bytes.
-pub(super) fn buffer_bytes(text: &str) -> Reading<usize> {
+pub(super) fn buffer_bytes(text: &str) -> ParseResult<usize> {
     match leading_integer(text) {
         Some((UNSET, true)) => Ok(None),
         Some((bytes @ 1..=0x7fff_ffff, true)) => Ok(Some(bytes as usize)),

@@ -3,7 +3,7 @@
 use oxccl_transports::VerbsSettings;
 
 use super::blocks::UNSET;
-use super::syntax::{self, Correction, Reading, leading_integer, number};
+use super::syntax::{self, Correction, ParseResult, leading_integer, number};
 use super::variables::Variables;
 
 /// The port that NCCL uses for an address without one.
@@ -46,7 +46,7 @@ pub(super) fn verbs(set: &mut Variables) -> VerbsSettings {
 type Adjust = fn(i64) -> Option<i64>;
 
 /// Reads a one-byte attribute of a queue pair. -1 counts as unset.
-fn byte(text: &str, expected: &str, adjust: Adjust) -> Reading<u8> {
+fn byte(text: &str, expected: &str, adjust: Adjust) -> ParseResult<u8> {
     number(text, Some(-1), expected, |it| adjust(it)?.try_into().ok())
 }
 
@@ -74,7 +74,7 @@ fn split_entry(entry: &str) -> Option<(&str, &str)> {
 }
 
 /// `NCCL_IB_HCA` without the entries that match nothing, or `None` if it allows no port.
-fn ports(text: &str) -> Reading<Option<String>> {
+fn ports(text: &str) -> ParseResult<Option<String>> {
     let (marks, entries) = split_list(text);
     let tidy = |entry: &&str| {
         let (name, rest) = split_entry(entry)?;
@@ -99,7 +99,7 @@ fn ports(text: &str) -> Reading<Option<String>> {
 }
 
 /// `NCCL_SOCKET_IFNAME` without ports and without the entries that match nothing.
-pub(super) fn interfaces(text: &str) -> Reading<String> {
+pub(super) fn interfaces(text: &str) -> ParseResult<String> {
     let (marks, entries) = split_list(text);
     let names = entries.iter().filter_map(|entry| split_entry(entry));
     let kept: Vec<_> = names.map(|(name, _)| name).collect();
@@ -113,7 +113,7 @@ pub(super) fn interfaces(text: &str) -> Reading<String> {
 }
 
 /// `NCCL_COMM_ID`. An address that NCCL refuses too is left for the rendezvous to refuse.
-pub(super) fn rendezvous(text: &str) -> Reading<String> {
+pub(super) fn rendezvous(text: &str) -> ParseResult<String> {
     let (host, port) = text.split_once(':').unwrap_or((text, ""));
     let digits = port.split(|it: char| !it.is_ascii_digit()).next();
     let address = match digits.unwrap_or_default() {

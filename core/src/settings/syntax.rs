@@ -29,10 +29,10 @@ impl<T> Correction<T> {
 }
 
 /// A parsed value, or `None` for a value that means "unset" to NCCL.
-pub(super) type Reading<T> = Result<Option<T>, Correction<T>>;
+pub(super) type ParseResult<T> = Result<Option<T>, Correction<T>>;
 
 /// `parsed` as a reading, in which a value that is refused leaves the variable unset.
-pub(super) fn or_unset<T>(parsed: Result<T, String>) -> Reading<T> {
+pub(super) fn or_unset<T>(parsed: Result<T, String>) -> ParseResult<T> {
     parsed.map(Some).map_err(Correction::unset)
 }
 
@@ -64,7 +64,7 @@ pub(super) fn number<T: Copy + Display + Into<i64>>(
     unset: Option<i64>,
     expected: &str,
     adjust: impl Fn(i64) -> Option<T>,
-) -> Reading<T> {
+) -> ParseResult<T> {
     let reason = format!("expected {expected}");
     let (number, is_whole) = leading_integer(text).ok_or_else(|| Correction::unset(&reason))?;
     if is_whole && Some(number) == unset {
@@ -78,7 +78,7 @@ pub(super) fn number<T: Copy + Display + Into<i64>>(
 }
 
 /// The level of a path between two devices, by name or by number.
-pub(super) fn level(text: &str) -> Reading<Level> {
+pub(super) fn level(text: &str) -> ParseResult<Level> {
     let (word, is_whole) = match leading_integer(text) {
         Some((number, is_whole)) => (number.to_string(), is_whole),
         None => (text.to_owned(), true),

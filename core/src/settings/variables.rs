@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use oxccl_algorithms::printable;
 
-use super::syntax::{self, Correction, Reading};
+use super::syntax::{self, Correction, ParseResult};
 
 /// Why settings could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -102,7 +102,7 @@ impl Variables {
         &mut self,
         variable: &'static str,
         default: impl Display,
-        syntax: impl Fn(&str) -> Reading<T>,
+        syntax: impl Fn(&str) -> ParseResult<T>,
     ) -> Option<T> {
         while let Some(text) = self.text(variable) {
             let value = syntax(&text).unwrap_or_else(|Correction { reason, instead }| {

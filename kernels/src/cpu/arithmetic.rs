@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use crate::DataType;
 use crate::types::Arithmetic;
 
-trait Element: Pod {
+trait Summable: Pod {
     fn add(self, other: Self) -> Self;
     fn mul(self, other: Self) -> Self;
     fn larger(self, other: Self) -> Self;
@@ -17,7 +17,7 @@ trait Element: Pod {
 
 macro_rules! integers {
     ($($type:ty),*) => {$(
-        impl Element for $type {
+        impl Summable for $type {
             fn add(self, other: Self) -> Self { self.wrapping_add(other) }
             fn mul(self, other: Self) -> Self { self.wrapping_mul(other) }
             fn larger(self, other: Self) -> Self { self.max(other) }
@@ -30,7 +30,7 @@ integers!(i8, u8, i32, u32, i64, u64);
 
 macro_rules! floats {
     ($($type:ty),*) => {$(
-        impl Element for $type {
+        impl Summable for $type {
             fn add(self, other: Self) -> Self { self + other }
             fn mul(self, other: Self) -> Self { self * other }
             // As on the GPU, -0 is below +0.
@@ -112,13 +112,13 @@ pub(super) fn update(data_type: DataType, values: &mut [u8], update: Update) {
     update_as(values, update);
 }
 
-fn update_as<T: Element>(values: &mut [u8], update: Update) {
-    fn map<T: Element>(values: &mut [u8], change: impl Fn(T) -> T) {
+fn update_as<T: Summable>(values: &mut [u8], update: Update) {
+    fn map<T: Summable>(values: &mut [u8], change: impl Fn(T) -> T) {
         for value in values.chunks_exact_mut(size_of::<T>()) {
             value.copy_from_slice(bytes_of(&change(pod_read_unaligned(value))));
         }
     }
-    fn zip<T: Element>(values: &mut [u8], others: &[u8], combine: impl Fn(T, T) -> T) {
+    fn zip<T: Summable>(values: &mut [u8], others: &[u8], combine: impl Fn(T, T) -> T) {
         let others = others.chunks_exact(size_of::<T>());
         for (value, other) in values.chunks_exact_mut(size_of::<T>()).zip(others) {
             let result = combine(pod_read_unaligned(value), pod_read_unaligned(other));

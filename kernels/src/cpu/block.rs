@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use oxccl_transports::link::{BlockState, Signals};
 use oxccl_transports::{Failure, MailboxView, Transport};
 
-use super::task::{Job, Peer, Registers};
+use super::task::{RankArgs, Registers, WorkItem};
 use super::turn::Turn;
 use super::wire::{Word, flags_of};
 use crate::launch::schedule::{Launch, Tiling};
@@ -17,7 +17,7 @@ use crate::plan::table::{Neighbour, Operand, Table, Task, place};
 use crate::{Operator, Plan, Protocol};
 
 /// What all blocks of a call share.
-pub(super) struct Call<'a> {
+pub(super) struct CallState<'a> {
     pub(super) transport: &'a Transport,
     pub(super) plan: &'a Plan,
     pub(super) protocol: Protocol,
@@ -38,13 +38,13 @@ enum Phase {
     Leaving,
 }
 
-pub(super) struct Block<'a> {
-    call: &'a Call<'a>,
+pub(super) struct BlockRunner<'a> {
+    call: &'a CallState<'a>,
     /// The call's part, and the links' block that runs it.
     index: u32,
     link_block: u32,
     state: Word,
-    peers: Vec<Peer>,
+    peers: Vec<RankArgs>,
     tiling: &'a Tiling,
     table: &'a Table,
     /// The counters when the call began.
@@ -67,8 +67,8 @@ fn waiting(cause: u8, peer: usize, tick: u32) -> Failure {
     Failure { cause, peer, tick }
 }
 
-impl<'a> Block<'a> {
-    pub(super) fn new(call: &'a Call<'a>, link_block: u32) -> Self {
+impl<'a> BlockRunner<'a> {
+    pub(super) fn new(call: &'a CallState<'a>, link_block: u32) -> Self {
         let launch = &call.launch;
         let rank = launch.rank as usize;
         let fifo = launch.fifos + u64::from(link_block) * launch.fifo_bytes;
@@ -78,7 +78,7 @@ impl<'a> Block<'a> {
         };
         let peer = |peer| {
             let route = call.transport.mesh.route(rank, peer);
-            Peer {
+            RankArgs {
                 places: [
                     launch.input,
                     launch.output,
@@ -126,11 +126,11 @@ impl<'a> Block<'a> {
         })
     }
 
-    fn handshake_word(&self, signals: Word, item: usize) -> (Word, u64) {
+    fn handshake_word(&self, signals: Word, nth: usize) -> (Word, u64) {
         let handshakes = self.state.plus(HANDSHAKES).load();
         let copy =
             offset_of!(Signals, handshake_words) + handshakes as usize % 2 * size_of::<[u64; 8]>();
-        (signals.plus(copy + 16 * item), flags_of(handshakes + 1, 0))
+        (signals.plus(copy + 16 * nth), flags_of(handshakes + 1, 0))
     }
 
     fn check_call_hash(&self, call_hash: u64, peer: usize, tick: u32) -> Result<(), Failure> {
@@ -151,11 +151,11 @@ impl<'a> Block<'a> {
                 launch.input
             };
             for peer in &self.peers {
-                for (item, data) in [input, launch.output, launch.scalar, self.call_hash]
+                for (nth, data) in [input, launch.output, launch.scalar, self.call_hash]
                     .into_iter()
                     .enumerate()
                 {
-                    let (word, flag) = self.handshake_word(peer.signals_out, item);
+                    let (word, flag) = self.handshake_word(peer.signals_out, nth);
                     word.store_flagged(data, flag);
                 }
             }
@@ -167,7 +167,7 @@ impl<'a> Block<'a> {
 
     /// Frames change size from call to call, so a FIFO must be empty before a new call fills it.
     fn await_empty_fifos(&self, tick: u32) -> Result<(), Failure> {
-        let is_full = |peer: &Peer| {
+        let is_full = |peer: &RankArgs| {
             peer.signals_in.plus(PROGRESS).load() < peer.signals_in.plus(EMPTY_AT).load()
         };
         let full = self.peers.iter().position(is_full);
@@ -200,8 +200,8 @@ impl<'a> Block<'a> {
         let (call, mut vetoed) = (self.call, false);
         let rank = call.launch.rank as usize;
         for index in 0..self.peers.len() {
-            let heard = [0, 1, 2, 3].map(|item| {
-                let (word, flag) = self.handshake_word(self.peers[index].signals_in, item);
+            let heard = [0, 1, 2, 3].map(|nth| {
+                let (word, flag) = self.handshake_word(self.peers[index].signals_in, nth);
                 word.load_flagged(flag)
             });
             let [Some(input), Some(output), Some(scalar), Some(call_hash)] = heard else {
@@ -286,8 +286,8 @@ impl<'a> Block<'a> {
         if let Some(tick) = next_tick.checked_sub(1) {
             for task in self.table.tasks_in(tick, self.tiling.slices) {
                 for &sink in self.table.sinks(task).iter().filter(is_theirs) {
-                    let job = self.job(task, tick);
-                    mailbox.post_bytes(fifo + job.cell_offset(sink), job.length as u64, health);
+                    let item = self.item(task, tick);
+                    mailbox.post_bytes(fifo + item.cell_offset(sink), item.length as u64, health);
                 }
             }
         }
@@ -299,7 +299,7 @@ impl<'a> Block<'a> {
         tick: u32,
         needed: impl Fn(&Neighbour) -> u32,
     ) -> Result<(), Failure> {
-        let is_behind = |(peer, neighbour): (&Peer, &Neighbour)| {
+        let is_behind = |(peer, neighbour): (&RankArgs, &Neighbour)| {
             let needed = u64::from(needed(neighbour));
             needed > 0 && peer.signals_in.plus(PROGRESS).load() < self.ticks + needed
         };
@@ -350,22 +350,22 @@ impl<'a> Block<'a> {
         let Some(task) = self.table.tasks_in(tick, self.tiling.slices).get(position) else {
             return Ok(self.after(tick + 1, self.tiling.paced != 0));
         };
-        let (job, sources) = (self.job(task, tick), self.table.sources(task));
-        if let Some(source) = job.late_source(sources) {
+        let (item, sources) = (self.item(task, tick), self.table.sources(task));
+        if let Some(source) = item.late_source(sources) {
             return Err(waiting(Failure::NO_DATA, source.peer(), tick));
         }
         let admitted = self.call.start.map(|_| nanoseconds());
         let shape = &self.call.plan.shapes[usize::from(task.shape)];
         // SAFETY: the caller's promise.
         unsafe {
-            job.run(
+            item.run(
                 shape,
                 (sources, self.table.sinks(task)),
                 task.completes != 0,
                 registers,
             )
         };
-        if let Some(times) = self.call.start.zip(admitted).filter(|_| job.length > 0) {
+        if let Some(times) = self.call.start.zip(admitted).filter(|_| item.length > 0) {
             self.log(times, tick, position);
         }
         Ok(Phase::Working {
@@ -389,7 +389,7 @@ impl<'a> Block<'a> {
         }));
     }
 
-    fn job(&self, task: &Task, tick: u32) -> Job<'_> {
+    fn item(&self, task: &Task, tick: u32) -> WorkItem<'_> {
         let (launch, tiling) = (&self.call.launch, self.tiling);
         let slice = tick - task.depth;
         let unit = slice * self.call.launch.blocks + self.index;
@@ -399,7 +399,7 @@ impl<'a> Block<'a> {
             + within_run;
         let length =
             (launch.run_bytes - within_run).min(launch.share_bytes.saturating_sub(position));
-        Job {
+        WorkItem {
             launch,
             tiling,
             peers: &self.peers,

@@ -21,27 +21,27 @@ use crate::launch::group::channels_used;
 use crate::launch::trace::{Track, nanoseconds};
 use crate::timeouts::{LONGEST_SLEEP, PEER_ACCESS, SHORTEST_SLEEP};
 use crate::{Buffers, Operator, Plan, Prepared, Queues};
-use block::{Block, Call};
+use block::{BlockRunner, CallState};
 use transfers::Subqueue;
 use turn::Turn;
 
 /// One block of the links, and the calls of which it has yet to finish a part.
 struct PartQueue<'a> {
     link_block: u32,
-    calls: VecDeque<&'a Call<'a>>,
+    calls: VecDeque<&'a CallState<'a>>,
     /// The part of the first call. It reads the counters that the part before it has left.
-    running: Option<Block<'a>>,
+    running: Option<BlockRunner<'a>>,
 }
 
 impl PartQueue<'_> {
     /// # Safety
     ///
-    /// As for [`Block::turn`].
+    /// As for [`BlockRunner::turn`].
     unsafe fn turn(&mut self, registers: &mut task::Registers) -> Turn {
         let Some(call) = self.calls.front() else {
             return Turn::Finished;
         };
-        let block = (self.running).get_or_insert_with(|| Block::new(call, self.link_block));
+        let block = (self.running).get_or_insert_with(|| BlockRunner::new(call, self.link_block));
         // SAFETY: the caller's promise.
         match unsafe { block.turn(registers) } {
             Turn::Finished if self.calls.len() > 1 => {
@@ -94,9 +94,9 @@ impl Executor {
             (self.transport.clone(), std::mem::take(&mut self.registers));
         // SAFETY: the caller's promise.
         let begin = |&call| unsafe { begin(&transport, call) };
-        let mut calls: Vec<Call> = calls.iter().map(begin).collect();
+        let mut calls: Vec<CallState> = calls.iter().map(begin).collect();
         let queue = |link_block| {
-            let has_part = |call: &&Call| call.launch.block_range().contains(&link_block);
+            let has_part = |call: &&CallState| call.launch.block_range().contains(&link_block);
             PartQueue {
                 link_block,
                 calls: calls.iter().filter(has_part).collect(),
@@ -199,7 +199,7 @@ impl Executor {
 unsafe fn begin<'a>(
     transport: &'a Transport,
     (plan, prepared, buffers): (&'a Plan, &Prepared, &Buffers),
-) -> Call<'a> {
+) -> CallState<'a> {
     let (mut launch, mut scalar) = (prepared.with(buffers), [0; 8]);
     if launch.scalar_at != 0 {
         let (from, bytes) = (launch.scalar_at as *const u8, launch.scalar_bytes as usize);
@@ -213,7 +213,7 @@ unsafe fn begin<'a>(
         ..Track::default()
     };
     let tracks = (0..start.map_or(0, |_| launch.blocks)).map(track);
-    Call {
+    CallState {
         transport,
         plan,
         protocol: prepared.protocol,

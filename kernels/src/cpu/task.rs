@@ -24,7 +24,7 @@ pub(super) struct Registers {
 
 /// One rank's addresses and scalar.
 #[derive(Clone, Copy)]
-pub(super) struct Peer {
+pub(super) struct RankArgs {
     /// The address of each place.
     pub(super) places: [u64; 4],
     pub(super) scalar: u64,
@@ -34,15 +34,15 @@ pub(super) struct Peer {
 }
 
 /// One class's part of a slice.
-pub(super) struct Job<'a> {
+pub(super) struct WorkItem<'a> {
     pub(super) launch: &'a Launch,
     pub(super) tiling: &'a Tiling,
-    pub(super) peers: &'a [Peer],
+    pub(super) peers: &'a [RankArgs],
     pub(super) protocol: Protocol,
     pub(super) operator: Option<Operator>,
     pub(super) slice: u32,
     pub(super) flag: u64,
-    /// Where the job starts in a share, and its length.
+    /// Where the item starts in a share, and its length.
     pub(super) position: u64,
     pub(super) length: usize,
 }
@@ -56,7 +56,7 @@ enum Memory {
     Flagged(FlaggedCell),
 }
 
-impl Job<'_> {
+impl WorkItem<'_> {
     /// Where a cell is in the block's FIFO.
     pub(super) fn cell_offset(&self, operand: Operand) -> u64 {
         let cell = self.slice % self.tiling.frames * self.tiling.frame_cells + operand.index;

@@ -18,7 +18,7 @@ pub struct Modules {
     context_id: u64,
     /// The GPU's architecture, such as 90.
     sm: u32,
-    general: Mutex<Option<(General, idle::Probe)>>,
+    general: Mutex<Option<(General, idle::IdleTest)>>,
     specialised: Mutex<HashMap<KernelKey, Arc<Specialised>>>,
 }
 

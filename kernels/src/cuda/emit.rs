@@ -12,7 +12,7 @@ use std::mem::offset_of;
 use oxccl_transports::link::{
     BlockState, CHANNEL_BYTES, Channel, MAILBOX_SLOTS, Mailbox, ProxyOp, Route, Signals,
 };
-use oxccl_transports::{DeviceStruct, Failure, Report};
+use oxccl_transports::{DeviceStruct, Failure, RankReport};
 
 use super::reductions::{element_type, operator_type, shape_struct};
 use crate::launch::call_list::{CHANGE_MASKS, FIRST_LAUNCH_AT, LAUNCH_WORDS, OFFSETS_AT};
@@ -183,7 +183,7 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
         ("kStateHandshakes", offset_of!(BlockState, handshakes)),
         ("kAtEntry", Admission::AtEntry as usize),
         ("kAfterHandshake", Admission::AfterHandshake as usize),
-        ("kReportVetoes", offset_of!(Report, vetoes)),
+        ("kReportVetoes", offset_of!(RankReport, vetoes)),
         ("kInput", place::INPUT as usize),
         ("kInbox", place::INBOX as usize),
         ("kOutbox", place::OUTBOX as usize),
@@ -267,13 +267,13 @@ fn layouts(structs: &[String], constants: &[(&str, usize)]) -> String {
             offset_of!(BlockState, running_blocks),
         ),
         ("kLatePeerNs", LATE_PEER.as_nanos() as usize),
-        ("kReportFailure", offset_of!(Report, failure)),
-        ("kReportWait", offset_of!(Report, wait)),
-        ("kReportCall", offset_of!(Report, call)),
-        ("kReportWaited", offset_of!(Report, waited_ns)),
-        ("kReportStalled", offset_of!(Report, stalled)),
-        ("kReportGaveUp", offset_of!(Report, gave_up)),
-        ("kReportReleased", offset_of!(Report, released)),
+        ("kReportFailure", offset_of!(RankReport, failure)),
+        ("kReportWait", offset_of!(RankReport, wait)),
+        ("kReportCall", offset_of!(RankReport, call)),
+        ("kReportWaited", offset_of!(RankReport, waited_ns)),
+        ("kReportStalled", offset_of!(RankReport, stalled)),
+        ("kReportGaveUp", offset_of!(RankReport, gave_up)),
+        ("kReportReleased", offset_of!(RankReport, released)),
         ("kPeerAccessNs", PEER_ACCESS.as_nanos() as usize),
         (
             "kNoteworthyNs",
@@ -394,10 +394,10 @@ fn specialised_part(key: &KernelVariant) -> String {
         } else {
             format!("case {index}")
         };
-        let _ = writeln!(single, "      {label}: return Shape{index}::reduce(batch);");
+        let _ = writeln!(single, "      {label}: return Shape{index}::reduce(strip);");
         let _ = writeln!(
             bulk,
-            "      {label}: return run_in_bulk<Wire, Op, Shape{index}>(launch, job);"
+            "      {label}: return run_in_bulk<Wire, Op, Shape{index}>(launch, item);"
         );
     }
     let (wire, direct) = (wire_of(key.protocol), key.protocol == Protocol::Direct);
@@ -416,13 +416,13 @@ fn specialised_part(key: &KernelVariant) -> String {
   static OX_INLINE bool table_fits(const Launch&) {{ return {table_fits}; }}
   static OX_INLINE bool scales(const Launch&) {{ return Op::kScales; }}
 
-  template <class Batch> static OX_INLINE auto reduce(u32 shape, const Batch& batch) {{
+  template <class Strip> static OX_INLINE auto reduce(u32 shape, const Strip& strip) {{
     switch (shape) {{
 {single}    }}
   }}
 
-  static OX_INLINE bool bulk(const Launch& launch, Job& job) {{
-    switch (job.shape) {{
+  static OX_INLINE bool bulk(const Launch& launch, WorkItem& item) {{
+    switch (item.shape) {{
 {bulk}    }}
   }}
 }};

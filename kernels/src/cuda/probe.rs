@@ -27,7 +27,7 @@ const ALONE: u32 = 0;
 const NOT_ALONE: u32 = 1;
 const PENDING: u32 = 2;
 
-struct Probe {
+struct IdleKernel {
     kernel: Kernel,
     blocks: u32,
     /// The address of a pinned word, which goes with the context.
@@ -39,7 +39,7 @@ pub(super) fn load(
     context: &CudaContext,
     sm: u32,
     compiler: &Compiler,
-) -> Result<idle::Probe, Error> {
+) -> Result<idle::IdleTest, Error> {
     const ACTION: &str = "prepare to probe the GPU";
     let image = compiler.cubin_to_run(PROBE_SOURCE, sm)?;
     let [kernel] = module::load(context, &image, [c"oxccl_probe"])?;
@@ -57,7 +57,7 @@ pub(super) fn load(
         verdict.cast::<u32>().write(ALONE);
         (each.to(ACTION)?, verdict as usize)
     };
-    let probe = Probe {
+    let probe = IdleKernel {
         kernel,
         blocks: (each * multiprocessors) as u32,
         verdict,
@@ -68,7 +68,7 @@ pub(super) fn load(
     }))
 }
 
-impl Probe {
+impl IdleKernel {
     /// The probe's context must be current.
     fn is_alone(&self) -> Result<bool, DriverError> {
         let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;

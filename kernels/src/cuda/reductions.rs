@@ -37,7 +37,7 @@ pub(super) fn shape_struct(index: usize, shape: &Shape) -> String {
             let count = set.min(sources - next);
             let _ = writeln!(
                 body,
-                "    const auto in{} = batch.template terms<kSources, {count}>({next});",
+                "    const auto in{} = strip.template terms<kSources, {count}>({next});",
                 next / set
             );
         }
@@ -45,12 +45,12 @@ pub(super) fn shape_struct(index: usize, shape: &Shape) -> String {
         next += 1;
     }
     let result = match stack.pop() {
-        Some(sum) => format!("batch.by_rows([&](int row) {{ return {sum}; }})"),
-        None => "batch.zeros()".into(),
+        Some(sum) => format!("strip.by_rows([&](int row) {{ return {sum}; }})"),
+        None => "strip.zeros()".into(),
     };
     format!(
         "struct Shape{index} {{\n  static constexpr int kSources = {sources};\n  \
-         template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {{\n\
+         template <class Strip> static OX_INLINE auto reduce(const Strip& strip) {{\n\
          {body}    return {result};\n  }}\n}};\n\n"
     )
 }
@@ -93,11 +93,11 @@ mod tests {
         terms.extend([Source, Combine].repeat(6));
         let expected = "struct Shape3 {
   static constexpr int kSources = 10;
-  template <class Batch> static OX_INLINE auto reduce(const Batch& batch) {
-    const auto in0 = batch.template terms<kSources, 8>(0);
+  template <class Strip> static OX_INLINE auto reduce(const Strip& strip) {
+    const auto in0 = strip.template terms<kSources, 8>(0);
     const auto partial1_0 = in0(0, 0) + in0(1, 0) + (in0(2, 0) + in0(3, 0)) + in0(4, 0) + in0(5, 0) + in0(6, 0) + in0(7, 0);
-    const auto in1 = batch.template terms<kSources, 2>(8);
-    return batch.by_rows([&](int row) { return partial1_0 + in1(0, row) + in1(1, row); });
+    const auto in1 = strip.template terms<kSources, 2>(8);
+    return strip.by_rows([&](int row) { return partial1_0 + in1(0, row) + in1(1, row); });
   }
 };
 

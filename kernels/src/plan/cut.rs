@@ -3,7 +3,7 @@
 //! Each run of a class is cut into *pieces*. The pieces of all repeats, in order, go round the
 //! blocks: block b's slice s is piece number s x blocks + b.
 
-use oxccl_algorithms::cost::{Load, Machine, ProtocolCosts, Run};
+use oxccl_algorithms::cost::{CostModel, Load, ProtocolCosts, Run};
 use oxccl_transports::link::LinkLayout;
 
 use super::summary::{FormSummary, PlanSummary};
@@ -162,7 +162,7 @@ impl PlanSummary {
         (protocol, blocks): (Protocol, u32),
         load: &Load,
         costs: &ProtocolCosts,
-        machine: &Machine,
+        machine: &CostModel,
     ) -> f64 {
         let work = (self.class_bytes(extent), blocks);
         (self.form(protocol).workload).lower_bound(work, load, costs, machine)
@@ -175,7 +175,7 @@ impl PlanSummary {
         cut: &Cut,
         load: &Load,
         costs: &ProtocolCosts,
-        machine: &Machine,
+        machine: &CostModel,
     ) -> f64 {
         let run = Run {
             class_bytes: self.class_bytes(extent),

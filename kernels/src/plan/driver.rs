@@ -78,7 +78,7 @@ fn run(flow: &Dataflow, literal: bool, goal: Goal) -> (PlanSummary, Vec<Shape>, 
     let direct = (wants_direct && properties.can_be_direct).then(|| {
         let (mut counter, traffic) = (
             Counter::new(ranks),
-            direct::Traffic::new(ranks, &staged.hops),
+            direct::TransferCounts::new(ranks, &staged.hops),
         );
         for part in parts {
             let mut graph = fuse::fuse(part, &part_classes, width);

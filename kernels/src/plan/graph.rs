@@ -64,13 +64,13 @@ impl Classes {
     }
 }
 
-/// An index into [`Graph::tasks`].
+/// An index into [`TaskGraph::tasks`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct TaskId(pub(crate) usize);
 
 /// A task's class within one share of a caller's buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Location {
+pub(crate) struct ShareClass {
     pub(crate) rank: Rank,
     /// `place::INPUT` or `place::OUTPUT`.
     pub(crate) place: u32,
@@ -80,11 +80,11 @@ pub(crate) struct Location {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     /// What a buffer held when the call began.
-    Buffer(Location),
+    Buffer(ShareClass),
     /// Another task's result, through a cell.
     Staged(TaskId),
     /// Another task's result, which it stored in this rank's output.
-    Delivered(TaskId, Location),
+    Delivered(TaskId, ShareClass),
 }
 
 impl Source {
@@ -105,7 +105,7 @@ pub(crate) struct Task {
     pub(crate) shape: Shape,
     pub(crate) sources: Sources,
     /// Its sinks in buffers. Those in cells follow from other tasks' sources.
-    pub(crate) outputs: SmallVec<[Location; 1]>,
+    pub(crate) outputs: SmallVec<[ShareClass; 1]>,
     /// Its result is a complete sum, which an integer average must divide.
     pub(crate) completes: bool,
     /// The least depth at which the task may run.
@@ -147,12 +147,12 @@ impl Task {
 
 /// Tasks in an order where producers come first.
 #[derive(Clone, Debug)]
-pub(crate) struct Graph {
+pub(crate) struct TaskGraph {
     pub(crate) ranks: usize,
     pub(crate) tasks: Vec<Task>,
 }
 
-impl Graph {
+impl TaskGraph {
     pub(crate) fn add(&mut self, task: Task) -> TaskId {
         self.tasks.push(task);
         TaskId(self.tasks.len() - 1)
@@ -170,7 +170,7 @@ impl Graph {
     }
 }
 
-impl std::ops::Index<TaskId> for Graph {
+impl std::ops::Index<TaskId> for TaskGraph {
     type Output = Task;
 
     fn index(&self, id: TaskId) -> &Task {
@@ -178,7 +178,7 @@ impl std::ops::Index<TaskId> for Graph {
     }
 }
 
-impl std::ops::IndexMut<TaskId> for Graph {
+impl std::ops::IndexMut<TaskId> for TaskGraph {
     fn index_mut(&mut self, id: TaskId) -> &mut Task {
         &mut self.tasks[id.0]
     }

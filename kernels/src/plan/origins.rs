@@ -24,13 +24,13 @@ pub struct SourceStep {
 }
 
 /// A rank, and a place in its table.
-type Task = (usize, usize);
+type TaskId = (usize, usize);
 
 /// The steps of each task that has any.
-pub(crate) type Origins = HashMap<Task, BTreeSet<SourceStep>>;
+pub(crate) type Origins = HashMap<TaskId, BTreeSet<SourceStep>>;
 
 /// The task that makes each value of a leading column.
-fn makers(form: &Form, flow: &Dataflow) -> Vec<Option<Task>> {
+fn makers(form: &Form, flow: &Dataflow) -> Vec<Option<TaskId>> {
     let mut makers = vec![None; flow.values.len()];
     for (rank, table) in form.tables.iter().enumerate() {
         for (task, result) in table.results.iter().enumerate() {

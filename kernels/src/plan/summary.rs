@@ -4,7 +4,7 @@ use foldhash::{HashSet, HashSetExt};
 use oxccl_algorithms::Rank;
 use oxccl_algorithms::cost::{Accesses, Hop, Load, Wiring, Workload};
 
-use super::graph::{Classes, Graph, Source};
+use super::graph::{Classes, Source, TaskGraph};
 use crate::types::Protocol;
 
 /// All that cutting a call and predicting its time take from a plan. It has no tables to run.
@@ -75,7 +75,7 @@ impl Counter {
     }
 
     /// Counts all tasks of some classes.
-    pub(super) fn add(&mut self, graph: &Graph, depths: &[u32]) {
+    pub(super) fn add(&mut self, graph: &TaskGraph, depths: &[u32]) {
         let mut touched = HashSet::with_capacity(graph.tasks.len());
         for (task, &depth) in graph.tasks.iter().zip(depths) {
             let mut own = Accesses::default();

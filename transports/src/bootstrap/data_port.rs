@@ -16,7 +16,7 @@ use super::tree::Bootstrap;
 use crate::{Error, lock};
 
 /// What a connection is for. The greeting carries this in place of a port.
-pub(crate) enum Purpose {
+pub(crate) enum PortUse {
     /// The messages between two proxies.
     Control,
     /// The writes of a `tcp` link.
@@ -61,7 +61,7 @@ impl DataPort {
     }
 
     /// Begins a connection to `peer`, and gives the greeting that it must open with.
-    pub(crate) fn dial(&self, peer: usize, purpose: Purpose) -> io::Result<(TcpStream, Vec<u8>)> {
+    pub(crate) fn dial(&self, peer: usize, purpose: PortUse) -> io::Result<(TcpStream, Vec<u8>)> {
         let (address, secret) = self.all[peer];
         let family = if address.is_ipv4() {
             AddressFamily::Inet
@@ -95,7 +95,7 @@ impl DataPort {
         for (stream, greeting) in lock(&self.acceptor).accept(Duration::ZERO)? {
             match greeting.info.rank {
                 peer if peer == self.info.rank || peer >= self.info.ranks => {}
-                peer if greeting.port == Purpose::Control as u16 => control.push((peer, stream)),
+                peer if greeting.port == PortUse::Control as u16 => control.push((peer, stream)),
                 peer => drop(lock(&self.data).insert(peer, stream)),
             }
         }

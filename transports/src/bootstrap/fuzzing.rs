@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::ranks::RankInfo;
-use super::rendezvous::{Answer, Id};
+use super::rendezvous::{Id, Reply};
 use super::socket::{Greeting, Secret, wire};
 use super::tree::{self, ReconnectRequest};
 
@@ -19,7 +19,7 @@ pub fn read_as_from_a_peer(bytes: &[u8]) -> bool {
     // The secret is one that a fuzzer finds, so that it gets to the fields.
     Greeting::decode(bytes, Secret([0; 32])).is_some()
         | (bytes.first_chunk()).is_some_and(|id| Id::from_bytes(id).is_ok())
-        | wire::receive::<Answer>(bytes).is_ok()
+        | wire::receive::<Reply>(bytes).is_ok()
         | wire::receive::<ReconnectRequest>(bytes).is_ok()
         | tree::receive_as_from_a_parent(info, bytes)
 }

@@ -18,7 +18,7 @@ mod socket;
 mod tests;
 mod tree;
 
-pub(crate) use self::data_port::{DataPort, Purpose};
+pub(crate) use self::data_port::{DataPort, PortUse};
 pub(crate) use self::descriptors::{Answer, Descriptors};
 pub use self::fuzzing::read_as_from_a_peer;
 pub use self::interrupt::Interrupt;

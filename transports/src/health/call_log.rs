@@ -124,7 +124,7 @@ pub struct Conflict {
 }
 
 /// The last three of an entry's words. The hash is the *claim*.
-type Slot = [AtomicU64; 3];
+type LogSlot = [AtomicU64; 3];
 
 /// How many laps a claim or label is ahead of `lap`.
 fn laps_ahead(word: u64, lap: u16) -> i16 {
@@ -142,7 +142,7 @@ pub(crate) struct CallLog {
 impl CallLog {
     /// Only the pages of sequences that are used take memory.
     pub(crate) fn bytes(ranks: usize) -> u64 {
-        (COLLECTIVE_SLOTS + ranks.pow(2) as u64 * TRANSFER_SLOTS) * size_of::<Slot>() as u64
+        (COLLECTIVE_SLOTS + ranks.pow(2) as u64 * TRANSFER_SLOTS) * size_of::<LogSlot>() as u64
     }
 
     /// A log for ranks that share a process.
@@ -174,9 +174,9 @@ impl CallLog {
     }
 
     /// The slot of call `number`, and its lap. Zeroed memory is lap 0, so the first is 1.
-    fn slot(&self, sequence: Sequence, number: u64) -> (&Slot, u16) {
+    fn slot(&self, sequence: Sequence, number: u64) -> (&LogSlot, u16) {
         let (first, slots) = self.extent(sequence);
-        let start = (self.memory.address + self.offset) as *const Slot;
+        let start = (self.memory.address + self.offset) as *const LogSlot;
         let (lap, index) = (number >> slots.trailing_zeros(), number & (slots - 1));
         // SAFETY: the memory holds every sequence, and all access to it is atomic.
         let slot = unsafe { &*start.add((first + index) as usize) };

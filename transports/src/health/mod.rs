@@ -15,13 +15,13 @@ pub(crate) use call_log::CallLog;
 pub use call_log::{CallDescriptor, Conflict, Entry, Sequence};
 pub use events::HealthPublisher;
 use report::REASON_WORDS;
-pub use report::{FIRST_BLOCKS, Failure, Presence, Report, Wait};
+pub use report::{FIRST_BLOCKS, Failure, Presence, RankReport, Wait};
 
 use crate::Error;
 use crate::memory::cuda::{PinnedMemory, PinnedRange};
 use crate::memory::host::HostMemory;
 
-/// A handle to the abort flag, the [`Report`] of each rank that follows it, and the call log.
+/// A handle to the abort flag, the [`RankReport`] of each rank that follows it, and the call log.
 #[derive(Clone)]
 pub struct Health {
     /// Where CPUs see the abort flag.
@@ -33,14 +33,14 @@ pub struct Health {
     _memory: Arc<dyn Send + Sync>,
 }
 
-/// The index of a field's first word in a [`Report`].
+/// The index of a field's first word in a [`RankReport`].
 macro_rules! word {
     ($field:ident) => {
-        offset_of!(Report, $field) / 8
+        offset_of!(RankReport, $field) / 8
     };
 }
 
-const REPORT_WORDS: usize = size_of::<Report>() / 8;
+const REPORT_WORDS: usize = size_of::<RankReport>() / 8;
 /// Stands for the label of an entry that could not be read.
 const NO_LABEL: u64 = u64::MAX;
 
@@ -59,7 +59,7 @@ fn shortened(text: &str, bytes: usize) -> String {
 impl Health {
     /// The length of the abort flag and the reports.
     pub(crate) fn bytes(ranks: usize) -> usize {
-        8 + ranks * size_of::<Report>()
+        8 + ranks * size_of::<RankReport>()
     }
 
     /// `memory` must own [`Self::bytes`] at `address`, aligned and zeroed.
@@ -134,7 +134,7 @@ impl Health {
         self.device_address
     }
 
-    /// The address of a rank's [`Report`].
+    /// The address of a rank's [`RankReport`].
     pub fn report_address(&self, rank: usize) -> u64 {
         self.device_address + Self::bytes(rank) as u64
     }
@@ -239,12 +239,12 @@ impl Health {
         self.write(rank, word!(stalled), &[1]);
     }
 
-    /// A rank's [`Report::gave_up`].
+    /// A rank's [`RankReport::gave_up`].
     pub fn gave_up(&self, rank: usize) -> &AtomicU64 {
         &self.report(rank)[word!(gave_up)]
     }
 
-    /// A rank's [`Report::released`].
+    /// A rank's [`RankReport::released`].
     pub fn released(&self, rank: usize) -> &AtomicU64 {
         &self.report(rank)[word!(released)]
     }
@@ -284,12 +284,12 @@ impl Health {
         let _ = word.compare_exchange(0, presence as u64, Ordering::AcqRel, Ordering::Relaxed);
     }
 
-    /// A rank's [`Report::calls`].
+    /// A rank's [`RankReport::calls`].
     pub fn calls(&self, rank: usize) -> &AtomicU64 {
         &self.report(rank)[word!(calls)]
     }
 
-    /// A rank's [`Report::heartbeats`], which only its own node sees.
+    /// A rank's [`RankReport::heartbeats`], which only its own node sees.
     pub fn heartbeats(&self, rank: usize) -> u64 {
         self.report(rank)[word!(heartbeats)].load(Ordering::Relaxed)
     }
@@ -299,7 +299,7 @@ impl Health {
         self.report(rank)[word!(heartbeats)].fetch_add(1, Ordering::Relaxed);
     }
 
-    /// A rank's [`Report::vetoes`].
+    /// A rank's [`RankReport::vetoes`].
     pub fn vetoes(&self, rank: usize) -> &[AtomicU64] {
         &self.report(rank)[word!(vetoes)..][..FIRST_BLOCKS]
     }

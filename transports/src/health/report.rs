@@ -9,7 +9,7 @@ pub const FIRST_BLOCKS: usize = 32;
 
 device_struct! {
     /// What one rank and its kernels tell the others. Other nodes get a copy on a failure.
-    pub struct Report {
+    pub struct RankReport {
         /// An encoded [`Failure`], or 0. One word, so that racing threads cannot mix theirs.
         failure: u64,
         /// Direct calls that were voted down to staged, by their first block.

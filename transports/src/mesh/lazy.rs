@@ -14,7 +14,7 @@ use crate::memory::host::HostMemory;
 use crate::net::Proxy;
 
 /// What a rank's two links with one peer will be made of.
-pub(super) enum Source {
+pub(super) enum Backing {
     /// These parts of shared memory: the inbox, and the outbox.
     Shared(Arc<HostMemory>, [Range<u64>; 2]),
     Network(Arc<Proxy>),
@@ -34,14 +34,14 @@ pub(super) struct Opened {
 #[derive(Default)]
 pub(super) struct LazyLinks {
     context: Option<Arc<CudaContext>>,
-    links: BTreeMap<usize, (Source, OnceLock<Opened>)>,
+    links: BTreeMap<usize, (Backing, OnceLock<Opened>)>,
 }
 
 impl LazyLinks {
     /// The links of a rank on the GPU of `context`, or on a CPU.
     pub(super) fn new(
         context: Option<&Arc<CudaContext>>,
-        sources: impl Iterator<Item = (usize, Source)>,
+        sources: impl Iterator<Item = (usize, Backing)>,
     ) -> Self {
         let unopened = |(peer, source)| (peer, (source, OnceLock::new()));
         Self {
@@ -87,14 +87,14 @@ impl LazyLinks {
         };
         let length = |range: &Range<u64>| range.end - range.start;
         let (route, fifos, bytes) = match source {
-            Source::Shared(memory, [inbox, outbox]) => {
+            Backing::Shared(memory, [inbox, outbox]) => {
                 let route = Route {
                     inbox: map(memory, inbox.clone())?,
                     outbox: map(memory, outbox.clone())?,
                 };
                 (route, route, length(inbox))
             }
-            Source::Network(proxy) => {
+            Backing::Network(proxy) => {
                 let buffers = proxy.open(peer)?;
                 let host_bytes = length(&buffers.host());
                 let route = buffers.open(map(&buffers.memory, 0..host_bytes)?);

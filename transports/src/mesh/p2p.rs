@@ -27,7 +27,7 @@ pub(super) struct Inboxes {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Export {
+struct InboxExport {
     gpu: [u8; 16],
     handle: Result<Handle, String>,
 }
@@ -68,7 +68,7 @@ pub(super) fn connect(
     unsafe { cuda::copy(context, source, &raw const pattern as u64, PATTERN_BYTES) }?;
     let exports = bootstrap.gather(
         "to export its GPU memory",
-        &Export {
+        &InboxExport {
             gpu: cuda::uuid(context.cu_device())?,
             handle: Handle::export(context, own.address()).map_err(|error| error.to_string()),
         },

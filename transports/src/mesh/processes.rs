@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::CudaContext;
 
 use super::capabilities::{Capabilities, P2P_DISABLED};
-use super::lazy::{LazyLinks, Source};
+use super::lazy::{Backing, LazyLinks};
 use super::site::Site;
 use super::{Mesh, Transport, p2p};
 use crate::bootstrap::Bootstrap;
@@ -107,9 +107,9 @@ impl NodeMemory {
             LinkKind::P2p => None,
             LinkKind::Host => context.map(|_| {
                 let links = [self.link(peer, rank), self.link(rank, peer)];
-                Source::Shared(self.memory.clone(), links)
+                Backing::Shared(self.memory.clone(), links)
             }),
-            _ => proxy.clone().map(Source::Network),
+            _ => proxy.clone().map(Backing::Network),
         };
         let peers = (0..ranks).filter(|&peer| peer != rank);
         let lazy = LazyLinks::new(

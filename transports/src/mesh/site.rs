@@ -20,7 +20,7 @@ pub struct Site {
 
 impl Site {
     /// Ranks that give the same `node` are on one node. All ranks must call this.
-    pub fn survey(
+    pub fn gather(
         bootstrap: &Bootstrap,
         node: String,
         paths: Paths,

@@ -7,15 +7,15 @@
 //!
 //! A network link is two copies of an ordinary link: the writer's outbox and the reader's inbox.
 //! A kernel fills the outbox and posts what it wrote to a mailbox, so the CPU need not see a call
-//! and graphs replay. The rank's proxy thread has a `Link` repeat those writes in the peer's inbox,
+//! and graphs replay. The rank's proxy thread has a `NetLink` repeat those writes in the peer's inbox,
 //! in order. The link's own credits keep an outbox unchanged until it has been read, so nothing else
 //! is buffered or acknowledged.
 //!
 //! | Module | Holds | Imports |
 //! |---|---|---|
 //! | `buffers`, `settings`, `tcp` | A link's memory and writes; the user's choices; a TCP connection | nothing |
-//! | `traits` | `Network` and `Link` | the above |
-//! | `socket`, `verbs`, `plugin` | One `Network` and one `Link` each | the above |
+//! | `traits` | `Network` and `NetLink` | the above |
+//! | `socket`, `verbs`, `plugin` | One `Network` and one `NetLink` each | the above |
 //! | `proxy` | The choice of a network, the progress thread, control connections | the above |
 //!
 //! The crate's README lists what a new kind of network needs.

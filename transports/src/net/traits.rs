@@ -31,7 +31,7 @@ impl OpenArgs<'_> {
     }
 }
 
-/// What the peer's [`Link::connect`] needs to reach our end, such as queue pair numbers.
+/// What the peer's [`NetLink::connect`] needs to reach our end, such as queue pair numbers.
 pub type ConnectInfo = Vec<u8>;
 
 /// One rank's devices of one network. It outlives its links.
@@ -64,11 +64,11 @@ pub trait Network: Send {
         &mut self,
         peer: usize,
         buffers: &ConnBuffers,
-    ) -> Result<(Box<dyn Link>, ConnectInfo), String>;
+    ) -> Result<(Box<dyn NetLink>, ConnectInfo), String>;
 }
 
 /// Ordered writes between two ranks' [`ConnBuffers`], both ways. It may be dropped at any time.
-pub trait Link {
+pub trait NetLink {
     /// Goes on connecting to the end that made `info`. The proxy calls this until it returns true.
     fn connect(&mut self, info: &[u8]) -> Result<bool, String>;
 
@@ -101,7 +101,7 @@ pub trait Link {
 #[derive(Debug)]
 pub struct LinkError {
     pub reason: String,
-    /// Whether the peer's death is ruled out as the cause, so that the error need not wait for news.
+    /// Whether the peer's death is ruled out as the cause, so that the error is reported at once.
     pub is_conclusive: bool,
 }
 

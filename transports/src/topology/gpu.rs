@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use cudarc::driver::{result, sys};
 use serde::{Deserialize, Serialize};
 
-use super::nvml::{End, FabricManager, Nvml};
+use super::nvml::{FabricManager, NvLinkEnd, Nvml};
 use super::{Level, PciPlace, pci};
 use crate::memory::p2p::has_native_atomics;
 
@@ -98,8 +98,8 @@ impl Probe {
             Vec::new()
         }) {
             match end {
-                End::Switch => gpu.switch_links += 1,
-                End::Device(address) => *gpu.direct_links.entry(address).or_default() += 1,
+                NvLinkEnd::Switch => gpu.switch_links += 1,
+                NvLinkEnd::Device(address) => *gpu.direct_links.entry(address).or_default() += 1,
             }
         }
         gpu

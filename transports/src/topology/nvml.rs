@@ -44,7 +44,7 @@ pub enum FabricManager {
 }
 
 /// What an NVLink is plugged into.
-pub(super) enum End {
+pub(super) enum NvLinkEnd {
     Switch,
     /// A GPU, or a CPU's bridge, at this PCI address.
     Device(String),
@@ -99,7 +99,7 @@ impl Nvml {
     }
 
     /// The far end of each working NVLink of the GPU at a PCI `address`.
-    pub(super) fn links(&self, address: &str) -> Result<Vec<End>, String> {
+    pub(super) fn links(&self, address: &str) -> Result<Vec<NvLinkEnd>, String> {
         let name = CString::new(address).unwrap_or_default();
         let device = query!(self.0, nvmlDeviceGetHandleByPciBusId_v2(name.as_ptr()))
             .map_err(|why| format!("it could not find the GPU at {address} ({why})"))?;
@@ -108,13 +108,13 @@ impl Nvml {
                 return None;
             }
             if query!(self.0, nvmlDeviceGetNvLinkRemoteDeviceType(device, link)) == Ok(SWITCH) {
-                return Some(End::Switch);
+                return Some(NvLinkEnd::Switch);
             }
             let info = query!(self.0, nvmlDeviceGetNvLinkRemotePciInfo_v2(device, link)).ok()?;
             // A virtual machine is not shown the switches, whose address is then all ones.
             Some(match info.domain {
-                u32::MAX => End::Switch,
-                domain => End::Device(super::pci::address(domain, info.bus, info.device)),
+                u32::MAX => NvLinkEnd::Switch,
+                domain => NvLinkEnd::Device(super::pci::address(domain, info.bus, info.device)),
             })
         };
         Ok((0..MOST_LINKS).filter_map(end).collect())

@@ -11,7 +11,7 @@ pub(super) fn shortest(lengths: &[Vec<u32>]) -> Vec<usize> {
     let length = |tour: &[usize], leg: usize| lengths[tour[leg]][tour[(leg + 1) % count]];
     let given: Vec<_> = (0..count).collect();
     let others = (0..count).flat_map(|a| (0..a).map(move |b| lengths[a][b]));
-    let mut search = Search {
+    let mut search = TourSearch {
         lengths,
         shortest_leg: others.min().unwrap_or(0),
         best_length: (0..count).map(|leg| length(&given, leg)).sum(),
@@ -25,7 +25,7 @@ pub(super) fn shortest(lengths: &[Vec<u32>]) -> Vec<usize> {
     tour
 }
 
-struct Search<'a> {
+struct TourSearch<'a> {
     lengths: &'a [Vec<u32>],
     shortest_leg: u32,
     best: Vec<usize>,
@@ -33,7 +33,7 @@ struct Search<'a> {
     budget: u32,
 }
 
-impl Search<'_> {
+impl TourSearch<'_> {
     fn extend(&mut self, path: &mut Vec<usize>, length: u32) {
         let (count, from) = (self.lengths.len(), &self.lengths[path[path.len() - 1]]);
         let legs_left = (count + 1 - path.len()) as u32;

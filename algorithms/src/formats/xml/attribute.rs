@@ -5,21 +5,21 @@ use std::borrow::Cow;
 use quick_xml::XmlVersion;
 use quick_xml::events::attributes::Attribute as Found;
 
-use super::document::Element;
+use super::document::StartTag;
 use super::log::Log;
 use super::{ReadError, excerpt, is_same_word, suggestion};
 use crate::ir::Protocol;
 
 /// One attribute that an element may have. Its value is only examined when asked for.
 pub struct Attribute<'e> {
-    element: &'e Element,
+    element: &'e StartTag,
     name: &'static str,
     found: Option<Found<'e>>,
 }
 
 /// Picks the attributes called `names` out of `element` in one pass, and remarks on all others.
 pub fn attributes<'e, const N: usize>(
-    element: &'e Element,
+    element: &'e StartTag,
     names: [&'static str; N],
     log: &mut Log,
 ) -> Result<[Attribute<'e>; N], ReadError> {

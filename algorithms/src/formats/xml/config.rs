@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use quick_xml::escape::escape;
 
 use super::attribute::{Attribute, attributes};
-use super::document::{self, Document, Element};
+use super::document::{self, Document, StartTag};
 use super::log::Log;
 use super::{CONFIG_ROOT, ReadError, source};
 use crate::ir::{Finding, Protocol, SizeRange};
@@ -67,7 +67,7 @@ fn read_bytes(bytes: &mut dyn Read) -> Result<Config, ReadError> {
     Ok(Config { entries, remarks })
 }
 
-fn read_entries(document: &mut Document, root: &Element) -> Result<Vec<Placed>, ReadError> {
+fn read_entries(document: &mut Document, root: &StartTag) -> Result<Vec<Placed>, ReadError> {
     attributes(root, [], &mut document.log)?;
     let mut entries = Vec::new();
     while let Some(child) = document.child(root)? {
@@ -84,7 +84,7 @@ fn read_entries(document: &mut Document, root: &Element) -> Result<Vec<Placed>, 
     Ok(entries)
 }
 
-fn read_entry(load: &Element, log: &mut Log) -> Result<ConfigEntry, ReadError> {
+fn read_entry(load: &StartTag, log: &mut Log) -> Result<ConfigEntry, ReadError> {
     let names = [
         "path", "proto", "minbytes", "maxbytes", "beside", "blocks", "direct",
     ];
@@ -153,7 +153,7 @@ pub fn edit_config(
     entries: &[ConfigEntry],
     mut is_replaced: impl FnMut(&ConfigEntry) -> bool,
 ) -> Result<String, ReadError> {
-    let read_root = |document: &mut Document, root: &Element| {
+    let read_root = |document: &mut Document, root: &StartTag| {
         let end_tag = root.is_closed.then(|| format!("</{}>", root.name()));
         Ok((root.bytes().end, end_tag, read_entries(document, root)?))
     };

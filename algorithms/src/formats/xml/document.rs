@@ -7,7 +7,7 @@ use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Error, Reader};
 
 use super::log::Log;
-use super::source::{Source, line_breaks, unreadable};
+use super::source::{XmlBytes, line_breaks, unreadable};
 use super::{CONFIG_ROOT, ReadError, SCHEDULE_ROOT, excerpt, is_same_word, suggestion};
 use crate::ir::{Finding, limits};
 
@@ -15,7 +15,7 @@ use crate::ir::{Finding, limits};
 const SEARCHED_AFTER_FAULT: usize = 1 << 17;
 
 /// A start tag.
-pub struct Element {
+pub struct StartTag {
     pub tag: BytesStart<'static>,
     pub line: u32,
     /// Whether it ends in `/>`.
@@ -26,7 +26,7 @@ pub struct Element {
     depth: usize,
 }
 
-impl Element {
+impl StartTag {
     pub fn name(&self) -> &str {
         self.tag.name().into_inner()
     }
@@ -47,7 +47,7 @@ impl Element {
 }
 
 enum Piece {
-    Element(Element),
+    Element(StartTag),
     /// The line and the start of some text that is not blank.
     Stray(u32, String),
     /// The end of the file, and its line.
@@ -56,7 +56,7 @@ enum Piece {
 }
 
 pub struct Document<'a> {
-    reader: Reader<Source<'a>>,
+    reader: Reader<XmlBytes<'a>>,
     piece: Vec<u8>,
     /// How many elements are open.
     depth: usize,
@@ -71,9 +71,9 @@ pub struct Document<'a> {
 pub fn read<T>(
     bytes: &mut dyn Read,
     name: &str,
-    read_root: impl FnOnce(&mut Document, &Element) -> Result<T, ReadError>,
+    read_root: impl FnOnce(&mut Document, &StartTag) -> Result<T, ReadError>,
 ) -> Result<(T, Vec<Finding>), ReadError> {
-    let mut reader = Reader::from_reader(Source::new(bytes));
+    let mut reader = Reader::from_reader(XmlBytes::new(bytes));
     reader.config_mut().allow_dangling_amp = true;
     let mut document = Document {
         reader,
@@ -103,7 +103,7 @@ pub fn read<T>(
 
 impl Document<'_> {
     /// Reads up to the root element.
-    fn open(&mut self, name: &str) -> Result<Element, ReadError> {
+    fn open(&mut self, name: &str) -> Result<StartTag, ReadError> {
         let root = self.next_at_top("this is not XML: it has text before the first element")?;
         let root = root.ok_or_else(|| ReadError::malformed(0, "the file is empty"))?;
         match root.name() {
@@ -124,7 +124,7 @@ impl Document<'_> {
     }
 
     /// The next element directly inside `parent`, past whatever earlier ones contain.
-    pub fn child(&mut self, parent: &Element) -> Result<Option<Element>, ReadError> {
+    pub fn child(&mut self, parent: &StartTag) -> Result<Option<StartTag>, ReadError> {
         while self.depth >= parent.depth {
             match self.next_piece()? {
                 Piece::Element(child) if child.depth == parent.depth + 1 => return Ok(Some(child)),
@@ -146,7 +146,7 @@ impl Document<'_> {
     }
 
     /// Remarks that `child` has no effect. `names` are those that would have one there.
-    pub fn ignore(&mut self, child: &Element, parent: &Element, names: &[&str]) {
+    pub fn ignore(&mut self, child: &StartTag, parent: &StartTag, names: &[&str]) {
         let hint = suggestion(child.name(), names.iter().copied());
         let (name, parent) = (excerpt(child.name()), parent.name());
         let text = format!("the element {name} in <{parent}> is ignored{hint}");
@@ -155,7 +155,7 @@ impl Document<'_> {
     }
 
     /// Reads to the end of an element that should hold no others.
-    pub fn ignore_children(&mut self, parent: &Element) -> Result<(), ReadError> {
+    pub fn ignore_children(&mut self, parent: &StartTag) -> Result<(), ReadError> {
         while let Some(child) = self.child(parent)? {
             self.ignore(&child, parent, &[]);
         }
@@ -175,7 +175,7 @@ impl Document<'_> {
     }
 
     /// The next element outside all others, where only comments and the like may precede it.
-    fn next_at_top(&mut self, complaint: &str) -> Result<Option<Element>, ReadError> {
+    fn next_at_top(&mut self, complaint: &str) -> Result<Option<StartTag>, ReadError> {
         loop {
             match self.next_piece()? {
                 Piece::Element(element) => return Ok(Some(element)),
@@ -222,7 +222,7 @@ impl Document<'_> {
                 "the rest of the file was not read",
             ));
         }
-        Ok(Piece::Element(Element {
+        Ok(Piece::Element(StartTag {
             tag: tag.into_owned(),
             line,
             is_closed,

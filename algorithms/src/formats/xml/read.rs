@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use super::attribute::{Attribute, attributes};
-use super::document::{self, Document, Element};
+use super::document::{self, Document, StartTag};
 use super::log::Log;
 use super::write::collective_name;
 use super::{ReadError, SCHEDULE_ROOT, source};
@@ -50,7 +50,7 @@ fn read_bytes(bytes: &mut dyn Read) -> Result<Reading, ReadError> {
 }
 
 /// Here and below, any value stands in for one with a fault, since the file is then refused.
-fn read_schedule(document: &mut Document, root: &Element) -> Result<Schedule, ReadError> {
+fn read_schedule(document: &mut Document, root: &StartTag) -> Result<Schedule, ReadError> {
     // RCCL's files have the last two, which no runtime reads.
     #[rustfmt::skip]
     let [name, coll, proto, chunks, ranks, channels, in_place, out_of_place, min, max, redop, ..] =
@@ -125,7 +125,7 @@ fn keep_whole(schedule: &mut Schedule, log: &mut Log) {
 }
 
 /// For a child that is none of `names`. One of the format's own in the wrong place is a mistake.
-fn refuse_or_ignore(document: &mut Document, child: &Element, parent: &Element, names: &[&str]) {
+fn refuse_or_ignore(document: &mut Document, child: &StartTag, parent: &StartTag, names: &[&str]) {
     match ELEMENTS.iter().find(|name| child.is(name)) {
         Some(name) => {
             let text = format!("<{name}> cannot be directly inside <{}>", parent.name());
@@ -141,9 +141,9 @@ type Numbered<T> = (Option<u32>, T);
 /// Puts the children called `name`, for which `read_child` gives something, in the order of their ids.
 fn read_numbered<T>(
     document: &mut Document,
-    parent: &Element,
+    parent: &StartTag,
     name: &str,
-    mut read_child: impl FnMut(&mut Document, &Element) -> Result<Option<Numbered<T>>, ReadError>,
+    mut read_child: impl FnMut(&mut Document, &StartTag) -> Result<Option<Numbered<T>>, ReadError>,
 ) -> Result<Vec<T>, ReadError> {
     let mut children = Vec::new();
     while let Some(child) = document.child(parent)? {
@@ -165,7 +165,7 @@ fn read_numbered<T>(
 /// `i_chunks` and `o_chunks` are not read: they are often wrong, and the header fixes both sizes.
 fn read_program(
     document: &mut Document,
-    gpu: &Element,
+    gpu: &StartTag,
     chunks: Option<u32>,
 ) -> Result<Numbered<Program>, ReadError> {
     let log = &mut document.log;
@@ -189,7 +189,7 @@ fn read_program(
 }
 
 /// Most schedules are right without their `<copy>` elements, so one that makes no sense is no fault.
-fn read_copy(copy: &Element, chunks: Option<u32>, log: &mut Log) -> Option<[u32; 2]> {
+fn read_copy(copy: &StartTag, chunks: Option<u32>, log: &mut Log) -> Option<[u32; 2]> {
     let last = chunks.unwrap_or(limits::CHUNKS).saturating_sub(1);
     let offsets = attributes(copy, ["i_off", "o_off"], log)
         .and_then(|[input, output]| Ok([input.at_most(last)?, output.at_most(last)?]));
@@ -202,7 +202,7 @@ fn read_copy(copy: &Element, chunks: Option<u32>, log: &mut Log) -> Option<[u32;
     offsets.ok()
 }
 
-fn read_block(document: &mut Document, tb: &Element) -> Result<Numbered<Block>, ReadError> {
+fn read_block(document: &mut Document, tb: &StartTag) -> Result<Numbered<Block>, ReadError> {
     let log = &mut document.log;
     let [id, send, recv, chan] = attributes(tb, ["id", "send", "recv", "chan"], log)?;
     let id = log.keep(id.unsigned());
@@ -232,7 +232,7 @@ fn read_block(document: &mut Document, tb: &Element) -> Result<Numbered<Block>, 
     Ok((id, block))
 }
 
-fn read_step(step: &Element, log: &mut Log) -> Result<Numbered<Step>, ReadError> {
+fn read_step(step: &StartTag, log: &mut Log) -> Result<Numbered<Step>, ReadError> {
     // Some forks of TACCL write the last.
     #[rustfmt::skip]
     let [s, kind, srcbuf, srcoff, dstbuf, dstoff, cnt, depid, deps, hasdep, _] = attributes(step, [

@@ -48,7 +48,7 @@ fn check_length(bytes: u64) -> io::Result<()> {
     Ok(())
 }
 
-pub struct Source<'a> {
+pub struct XmlBytes<'a> {
     bytes: BufReader<&'a mut dyn Read>,
     pub consumed: u64,
     /// Where the piece that the parser is gathering starts.
@@ -57,7 +57,7 @@ pub struct Source<'a> {
     pub has_ended: bool,
 }
 
-impl<'a> Source<'a> {
+impl<'a> XmlBytes<'a> {
     pub fn new(bytes: &'a mut dyn Read) -> Self {
         Self {
             bytes: BufReader::with_capacity(1 << 16, bytes),
@@ -75,7 +75,7 @@ impl<'a> Source<'a> {
     }
 }
 
-impl BufRead for Source<'_> {
+impl BufRead for XmlBytes<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         // A pipe or a device has no length to ask for.
         check_length(self.consumed)?;
@@ -98,7 +98,7 @@ impl BufRead for Source<'_> {
     }
 }
 
-impl Read for Source<'_> {
+impl Read for XmlBytes<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let amount = self.fill_buf()?.read(into)?;
         self.consume(amount);

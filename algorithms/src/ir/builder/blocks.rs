@@ -27,7 +27,7 @@ pub fn assign(actions: &[Action]) -> (Vec<Block>, Vec<usize>) {
     let mut homes = Vec::with_capacity(actions.len());
     for actions in actions.chunk_by(|a, b| a.channel == b.channel) {
         let first = blocks.len();
-        let mut channel = Channel {
+        let mut channel = OpenChannel {
             blocks: &mut blocks,
             id: actions[0].channel,
             senders: BTreeMap::new(),
@@ -46,7 +46,7 @@ pub fn assign(actions: &[Action]) -> (Vec<Block>, Vec<usize>) {
     (blocks, homes)
 }
 
-struct Channel<'a> {
+struct OpenChannel<'a> {
     blocks: &'a mut Vec<Block>,
     id: u32,
     /// The block that sends to each peer.
@@ -55,7 +55,7 @@ struct Channel<'a> {
     receivers: BTreeMap<Rank, usize>,
 }
 
-impl Channel<'_> {
+impl OpenChannel<'_> {
     /// Opens a block for each connection: shared where a chunk is passed on, else by peer.
     fn connect(&mut self, actions: &[Action]) {
         for pair in actions.windows(2).filter(|two| forwards(&two[0], &two[1])) {

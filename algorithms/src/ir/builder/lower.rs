@@ -57,7 +57,7 @@ fn kept_results(actions: &[Action]) -> Vec<bool> {
 
 /// The steps that have touched a chunk since it was last written, that write included.
 #[derive(Default)]
-struct Uses {
+struct ChunkHistory {
     writer: Option<Dependency>,
     readers: Vec<Dependency>,
 }
@@ -65,7 +65,7 @@ struct Uses {
 struct Lowering {
     blocks: Vec<Block>,
     starts: [u32; 2],
-    uses: HashMap<Location, Uses>,
+    uses: HashMap<Location, ChunkHistory>,
     /// For a block and another, the latest step of the other that it has waited for.
     awaited: HashMap<(u32, u32), u32>,
 }

@@ -6,7 +6,7 @@ use oxccl::Collective;
 use crate::cli::Operation;
 use crate::harness::machine::gpu::GpuMachine;
 use crate::harness::nccl::{Api, Nccl, environment};
-use crate::harness::{Harness, Implementation, Job, Sweep};
+use crate::harness::{Case, Harness, Implementation, Sweep};
 
 /// From this many microseconds on, one call is enough for a probe.
 const LONG_CALL: f64 = 1000.0;
@@ -69,27 +69,27 @@ impl<'a> Baselines<'a> {
         }
     }
 
-    /// The default, and then the variants that may be the fastest for this job.
+    /// The default, and then the variants that may be the fastest for this case.
     pub fn shortlist(
         &mut self,
         harness: &mut Harness,
-        job: &Job,
+        case: &Case,
     ) -> Result<Vec<&mut Baseline<'a>>> {
-        let call = harness.call(job);
+        let call = harness.call(case);
         for mut variant in std::mem::take(&mut self.variants) {
-            // SAFETY: the harness's buffers fit the job, and the wait below ends the call.
-            let accepted = unsafe { variant.implementation.driver().enqueue(job, &call) };
+            // SAFETY: the harness's buffers fit the case, and the wait below ends the call.
+            let accepted = unsafe { variant.implementation.driver().enqueue(case, &call) };
             if accepted.is_ok() {
                 let mut driver = variant.implementation.driver();
                 let waited = harness.machine.wait(0..call.len(), || driver.status());
                 waited.context(variant.label.clone())?;
             }
-            let label = format!("{}, from {} bytes on", variant.label, job.bytes());
+            let label = format!("{}, from {} bytes on", variant.label, case.bytes());
             self.add(&label, accepted.map(|()| variant));
         }
         let mut probes = Vec::new();
         for variant in &mut self.variants {
-            probes.push(probe(harness, &mut *variant.implementation, job)?);
+            probes.push(probe(harness, &mut *variant.implementation, case)?);
         }
         let fastest = probes.iter().copied().fold(f64::MAX, f64::min);
         let mut shortlist = vec![&mut self.default];
@@ -111,12 +111,16 @@ fn algorithms(operation: Operation) -> &'static [&'static str] {
 }
 
 /// A cheap estimate of a call's time, in microseconds.
-fn probe(harness: &mut Harness, implementation: &mut dyn Implementation, job: &Job) -> Result<f64> {
-    let one = harness.batch(job, 1);
+fn probe(
+    harness: &mut Harness,
+    implementation: &mut dyn Implementation,
+    case: &Case,
+) -> Result<f64> {
+    let one = harness.batch(case, 1);
     let mut fastest = harness.run(implementation, &one, 1)?;
     // A small call is always repeated, since the CPU can stall any one call.
-    if fastest < LONG_CALL || harness.sweep.team.least(job.bytes())? < 16 << 20 {
-        let few = harness.batch(job, PROBE_ITERATIONS);
+    if fastest < LONG_CALL || harness.sweep.team.least(case.bytes())? < 16 << 20 {
+        let few = harness.batch(case, PROBE_ITERATIONS);
         let few = harness.captured(implementation, few)?;
         fastest = fastest.min(harness.run(implementation, &few, 3)?);
     }

@@ -13,7 +13,7 @@ use crate::cli::{COMPARE_ROUNDS, Options, Status};
 use crate::commands::setup::prepare_sweep;
 use crate::harness::machine::devices::{self, Gpus};
 use crate::harness::nccl::{Api, ensure_usable, environment};
-use crate::harness::{Harness, Implementation, Job, Measurement, Oxccl};
+use crate::harness::{Case, Harness, Implementation, Measurement, Oxccl};
 use crate::output::columns::{comment, figures, protocol_and_blocks, side_by_side};
 use crate::output::comparison::Ratios;
 use crate::output::report::{Report, placement_key};
@@ -83,39 +83,39 @@ pub fn print(
     let sweep = harness.sweep;
     titles(report, best, sweep.options.cpu_time)?;
     let mut means = vec![[Ratios::default(), Ratios::default()]; sweep.placements().len()];
-    for job in sweep.rows() {
-        let mut row = report.open_row(harness, ours, job)?;
+    for case in sweep.rows() {
+        let mut row = report.open_row(harness, ours, case)?;
         for (index, ratios) in means.iter_mut().enumerate() {
-            let job = job.placed(sweep.placements()[index]);
-            let ([oxccl, default, fastest], variant) = compare(harness, ours, baselines, &job)?;
+            let case = case.placed(sweep.placements()[index]);
+            let ([oxccl, default, fastest], variant) = compare(harness, ours, baselines, &case)?;
             let [ratio, best_ratio] = [&default, &fastest].map(|nccl| nccl.time() / oxccl.time());
             let mut text = side_by_side(&[&oxccl, &default], Some(ratio));
             let mut json = json!({
-                "oxccl": figures(&oxccl, &job),
-                "nccl": figures(&default, &job),
+                "oxccl": figures(&oxccl, &case),
+                "nccl": figures(&default, &case),
                 "ratio": ratio,
             });
             let choice = &row.choices[index];
             let how = protocol_and_blocks(&row.choices[index..=index]);
             let ran = format!("{}, {how}", choice.algorithm);
-            report.page.add(&job, 0, "oxccl", &oxccl, ran);
+            report.page.add(&case, 0, "oxccl", &oxccl, ran);
             report
                 .page
-                .add(&job, 1, "NCCL", &default, "its own choice".into());
+                .add(&case, 1, "NCCL", &default, "its own choice".into());
             if best {
                 report
                     .page
-                    .add(&job, 2, "NCCL at its best", &fastest, variant.clone());
+                    .add(&case, 2, "NCCL at its best", &fastest, variant.clone());
                 text += &side_by_side(&[&fastest], Some(best_ratio));
                 text += &format!("  {variant:>11}");
-                json["nccl_best"] = figures(&fastest, &job);
+                json["nccl_best"] = figures(&fastest, &case);
                 json["best_ratio"] = json!(best_ratio);
                 json["best_variant"] = json!(variant);
             }
-            report.print(&job, &text, choice)?;
-            row.json[placement_key(job.placement)] = json;
+            report.print(&case, &text, choice)?;
+            row.json[placement_key(case.placement)] = json;
             // An empty call runs nothing in either library.
-            if job.bytes() > 0 {
+            if case.bytes() > 0 {
                 ratios[0].add(ratio);
                 ratios[1].add(best_ratio);
             }
@@ -141,25 +141,25 @@ pub fn print(
     Ok(status)
 }
 
-/// Times one job in oxccl, NCCL as the user has set it up, and the fastest of that and its variants.
+/// Times one case in oxccl, NCCL as the user has set it up, and the fastest of that and its variants.
 /// Also gives the label of the fastest.
 fn compare(
     harness: &mut Harness,
     ours: &mut Oxccl,
     baselines: &mut Baselines,
-    job: &Job,
+    case: &Case,
 ) -> Result<([Measurement; 3], String)> {
     let mut labels = vec![""];
     let mut implementations: Vec<&mut dyn Implementation> = vec![ours];
-    for baseline in baselines.shortlist(harness, job)? {
+    for baseline in baselines.shortlist(harness, case)? {
         labels.push(&baseline.label);
         implementations.push(&mut *baseline.implementation);
     }
-    let mut cells = harness.measure(harness.rounds, &mut implementations, job)?;
+    let mut cells = harness.measure(harness.rounds, &mut implementations, case)?;
     let fastest = (1..cells.len()).min_by(|&a, &b| cells[a].time().total_cmp(&cells[b].time()));
     let fastest = fastest.unwrap_or(1);
     for index in (0..cells.len()).filter(|&index| index <= 1 || index == fastest) {
-        cells[index].wrong = harness.check(implementations[index], job)?;
+        cells[index].wrong = harness.check(implementations[index], case)?;
     }
     let timed = [0, 1, fastest].map(|index| cells[index].clone());
     Ok((timed, labels[fastest].into()))

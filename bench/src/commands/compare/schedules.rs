@@ -43,31 +43,31 @@ fn table(harness: &mut Harness, all: &mut [Oxccl], report: &mut Report) -> Resul
     )?;
     report.titles(&[&["time"]], "")?;
     let mut means = vec![vec![Ratios::default(); all.len()]; sweep.placements().len()];
-    for job in sweep.rows() {
-        let mut row = report.open_row(harness, &mut all[0], job)?;
+    for case in sweep.rows() {
+        let mut row = report.open_row(harness, &mut all[0], case)?;
         for (&placement, ratios) in sweep.placements().iter().zip(&mut means) {
-            let (job, mut lines) = (job.placed(placement), Vec::new());
-            let call = harness.call(&job);
-            let choices = all.iter_mut().map(|ours| ours.prepare(&job, &call));
+            let (case, mut lines) = (case.placed(placement), Vec::new());
+            let call = harness.call(&case);
+            let choices = all.iter_mut().map(|ours| ours.prepare(&case, &call));
             let choices: Vec<_> = choices.collect::<Result<_>>()?;
             let mut implementations: Vec<_> = all
                 .iter_mut()
                 .map(|it| it as &mut dyn Implementation)
                 .collect();
-            let cells = harness.measure(harness.rounds, &mut implementations, &job)?;
+            let cells = harness.measure(harness.rounds, &mut implementations, &case)?;
             let first = cells[0].time();
             for (index, (mut cell, choice)) in cells.into_iter().zip(&choices).enumerate() {
-                cell.wrong = harness.check(implementations[index], &job)?;
+                cell.wrong = harness.check(implementations[index], &case)?;
                 let ratio = first / cell.time();
-                report.print(&job, &side_by_side(&[&cell], Some(ratio)), choice)?;
-                let mut line = figures(&cell, &job);
+                report.print(&case, &side_by_side(&[&cell], Some(ratio)), choice)?;
+                let mut line = figures(&cell, &case);
                 (line["schedule"], line["ratio"]) = (json!(files[index]), json!(ratio));
                 (line["protocol"], line["blocks"]) =
                     (json!(choice.protocol.name()), json!(choice.blocks));
                 lines.push(line);
                 let ran = protocol_and_blocks(&choices[index..=index]);
-                report.page.add(&job, index, &files[index], &cell, ran);
-                if job.count > 0 {
+                report.page.add(&case, index, &files[index], &cell, ran);
+                if case.count > 0 {
                     ratios[index].add(ratio);
                 }
             }

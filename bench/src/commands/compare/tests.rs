@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::baselines::{Baseline, Baselines};
 use super::*;
 use crate::commands::setup::prepare_sweep;
-use crate::harness::{Arguments, Driver, Harness, Implementation, Job, Oxccl};
+use crate::harness::{Arguments, Case, Driver, Harness, Implementation, Oxccl};
 use crate::output::report::Report;
 
 #[derive(Clone, Copy)]
@@ -30,8 +30,8 @@ impl Implementation for StandIn {
         "stand-in"
     }
 
-    fn defines(&self, job: &Job) -> bool {
-        self.0.defines(job)
+    fn defines(&self, case: &Case) -> bool {
+        self.0.defines(case)
     }
 
     fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>> {
@@ -43,16 +43,16 @@ impl Implementation for StandIn {
 struct Flawed<'a>(Box<dyn Driver + 'a>, Flaw);
 
 impl Driver for Flawed<'_> {
-    unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()> {
-        let mut job = *job;
+    unsafe fn enqueue(&mut self, case: &Case, calls: &[Arguments]) -> Result<()> {
+        let mut case = *case;
         match self.1 {
             Flaw::None => {}
             Flaw::Slow => thread::sleep(Duration::from_millis(2)),
-            Flaw::Short => job.count -= 1,
+            Flaw::Short => case.count -= 1,
             Flaw::Refuses => bail!("no such algorithm"),
         }
-        // SAFETY: the job has only become smaller.
-        unsafe { self.0.enqueue(&job, calls) }
+        // SAFETY: the case has only become smaller.
+        unsafe { self.0.enqueue(&case, calls) }
     }
 
     fn status(&mut self) -> Result<()> {

@@ -5,18 +5,18 @@ use std::collections::BTreeSet;
 use oxccl::cudarc::driver::sys;
 use oxccl::{Settings, tools};
 
-use super::finding::Finding;
-use crate::harness::machine::devices::{Gpu, Gpus, driver_release};
+use super::observation::Observation;
+use crate::harness::machine::devices::{Gpus, OpenGpu, driver_release};
 
 /// The oldest architecture that the kernels are written for.
 const OLDEST_SM: u32 = 70;
 /// The architecture that NVRTC is asked about on a machine with no GPU.
 const USUAL_SM: u32 = 90;
 
-pub fn driver() -> Finding {
+pub fn driver() -> Observation {
     match driver_release() {
-        Ok(versions) => Finding::ok(versions),
-        Err(why) => Finding::problem(
+        Ok(versions) => Observation::ok(versions),
+        Err(why) => Observation::problem(
             why,
             "install NVIDIA's driver 525 or later, and check that nvidia-smi and CUDA_VISIBLE_DEVICES \
              show a GPU\nWithout one, `--backend host` runs schedules on the CPU",
@@ -24,7 +24,7 @@ pub fn driver() -> Finding {
     }
 }
 
-pub fn nvrtc(settings: &Settings, driver: Option<i32>, gpus: &[Gpu]) -> Finding {
+pub fn nvrtc(settings: &Settings, driver: Option<i32>, gpus: &[OpenGpu]) -> Observation {
     let mut architectures: BTreeSet<_> = gpus.iter().map(|gpu| gpu.sm).collect();
     if gpus.is_empty() {
         architectures.insert(USUAL_SM);
@@ -40,21 +40,21 @@ pub fn nvrtc(settings: &Settings, driver: Option<i32>, gpus: &[Gpu]) -> Finding 
         .iter()
         .map(|&sm| settings.compiler().target(sm).map(|it| it.to_string()));
     match targets.collect::<Result<Vec<_>, _>>() {
-        Ok(lines) => Finding::ok(lines.join("\n")),
+        Ok(lines) => Observation::ok(lines.join("\n")),
         Err(error) => {
             // What follows the first sentence is advice, which cannot know the driver's version.
             let words = error.to_string();
-            Finding::problem(words.split(". ").next().unwrap_or(&words), remedy)
+            Observation::problem(words.split(". ").next().unwrap_or(&words), remedy)
         }
     }
 }
 
 /// Lists the GPUs, and gives those that could be opened.
-pub fn find(has_driver: bool) -> (Finding, Vec<Gpu>) {
+pub fn find(has_driver: bool) -> (Observation, Vec<OpenGpu>) {
     let count = has_driver.then(Gpus::count).and_then(Result::ok);
     let (mut gpus, mut lines, mut remedy) = (Vec::new(), Vec::new(), None);
     for ordinal in 0..count.unwrap_or(0) {
-        match Gpu::open(ordinal) {
+        match OpenGpu::open(ordinal) {
             Ok(gpu) => {
                 let (name, bus_id, sm, sms) = (&gpu.name, &gpu.bus_id, gpu.sm, gpu.multiprocessors);
                 lines.push(format!("{ordinal}: {name} [{bus_id}], sm_{sm}, {sms} SMs"));
@@ -69,16 +69,16 @@ pub fn find(has_driver: bool) -> (Finding, Vec<Gpu>) {
             }
         }
     }
-    let finding = match (count, remedy) {
-        (None, _) => Finding::note("none", "see Driver"),
-        (_, Some(remedy)) => Finding::problem(lines.join("\n"), remedy),
-        (_, None) => Finding::ok(lines.join("\n")),
+    let observation = match (count, remedy) {
+        (None, _) => Observation::note("none", "see Driver"),
+        (_, Some(remedy)) => Observation::problem(lines.join("\n"), remedy),
+        (_, None) => Observation::ok(lines.join("\n")),
     };
-    (finding, gpus)
+    (observation, gpus)
 }
 
 /// Whether the default `NCCL_P2P_LEVEL` is in force, and denies two of the GPUs a `p2p` link.
-pub fn are_too_far(gpus: &[Gpu], settings: &Settings) -> bool {
+pub fn are_too_far(gpus: &[OpenGpu], settings: &Settings) -> bool {
     let is_set = |(name, _): &(String, _)| name == "NCCL_P2P_LEVEL";
     let contexts: Vec<_> = gpus.iter().map(|gpu| gpu.context.clone()).collect();
     let mut pairs = (0..gpus.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
@@ -88,13 +88,13 @@ pub fn are_too_far(gpus: &[Gpu], settings: &Settings) -> bool {
             .is_ok_and(|topology| pairs.any(|(a, b)| topology.p2p_obstacle(a, b).is_some()))
 }
 
-pub fn paths(gpus: &[Gpu]) -> Finding {
+pub fn paths(gpus: &[OpenGpu]) -> Observation {
     if gpus.len() < 2 {
-        return Finding::ok("there are no two GPUs to join");
+        return Observation::ok("there are no two GPUs to join");
     }
-    let look = |gpu: &Gpu| tools::Probe::system().cuda_gpu(gpu.context.cu_device());
+    let look = |gpu: &OpenGpu| tools::Probe::system().cuda_gpu(gpu.context.cu_device());
     let places: Vec<_> = gpus.iter().map(look).collect();
-    let mut finding = matrix(gpus.len(), |from, to| {
+    let mut observation = matrix(gpus.len(), |from, to| {
         let ([a, b], mut has_access) = ([from, to].map(|it| gpus[it].context.cu_device()), 0);
         // SAFETY: the pointer is to a local. A failure leaves it 0.
         unsafe { sys::cuDeviceCanAccessPeer(&mut has_access, a, b) };
@@ -105,12 +105,12 @@ pub fn paths(gpus: &[Gpu]) -> Finding {
             (links, _) => format!("NV{links}"),
         })
     });
-    (finding.text).extend(places[0].unknown.iter().map(|what| format!("\n{what}")));
-    finding
+    (observation.text).extend(places[0].unknown.iter().map(|what| format!("\n{what}")));
+    observation
 }
 
 /// A table of the paths. `path` names the one from one GPU to another, if the driver allows peer access.
-fn matrix(count: usize, path: impl Fn(usize, usize) -> Option<String>) -> Finding {
+fn matrix(count: usize, path: impl Fn(usize, usize) -> Option<String>) -> Observation {
     let (mut text, mut is_whole) = (format!("{:3}", ""), true);
     text.extend((0..count).map(|to| format!("{to:>6}")));
     for from in 0..count {
@@ -127,8 +127,8 @@ fn matrix(count: usize, path: impl Fn(usize, usize) -> Option<String>) -> Findin
     }
     text += "\nNVn is n NVLinks. PIX, PXB, PHB and SYS are ever longer PCIe paths";
     match is_whole {
-        true => Finding::ok(text),
-        false => Finding::note(
+        true => Observation::ok(text),
+        false => Observation::note(
             text + "\nPairs with none get slower links, through host memory",
             "GeForce cards and mixed models have no peer access. Otherwise turn off the IOMMU",
         ),
@@ -137,20 +137,20 @@ fn matrix(count: usize, path: impl Fn(usize, usize) -> Option<String>) -> Findin
 
 #[cfg(test)]
 mod tests {
-    use super::super::finding::Verdict;
+    use super::super::observation::Severity;
     use super::*;
 
     #[test]
     fn the_matrix_shows_each_path_and_notes_a_missing_one() {
         let path = |from, to| (from + to == 1).then(|| "NV4".to_owned());
-        assert_eq!(matrix(2, path).verdict, Verdict::Ok);
-        let Finding { verdict, text, .. } = matrix(3, path);
+        assert_eq!(matrix(2, path).severity, Severity::Ok);
+        let Observation { severity, text, .. } = matrix(3, path);
         let rows: Vec<_> = text.lines().skip(1).take(3).collect();
         let expected = [
             "0       -   NV4  none",
             "1     NV4     -  none",
             "2    none  none     -",
         ];
-        assert_eq!((verdict, &rows[..]), (Verdict::Note, &expected[..]));
+        assert_eq!((severity, &rows[..]), (Severity::Note, &expected[..]));
     }
 }

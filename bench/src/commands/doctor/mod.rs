@@ -1,7 +1,7 @@
 //! The `doctor` command: what oxccl finds on this machine, and how to mend what is amiss.
 
-mod finding;
 mod gpus;
+mod observation;
 mod p2p_level;
 mod rdma;
 mod services;
@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, Parser};
 use oxccl::{Settings, tools};
 
-use self::finding::{Finding, Verdict};
+use self::observation::{Observation, Severity};
 use super::setup::prepare_sweep;
 use crate::cli::{Options, Status};
 use crate::harness::Harness;
@@ -34,13 +34,15 @@ impl Doctor {
             "doctor looks at one machine: run it without a launcher"
         );
         let mut problems = 0;
-        let mut tell = |topic: &str, finding: Finding| {
-            problems += usize::from(finding.verdict == Verdict::Problem);
-            let verdict = format!("{:?}", finding.verdict).to_lowercase();
-            let remedy = finding.remedy.map(|remedy| format!("\nRemedy: {remedy}"));
-            let text = finding.text + &remedy.unwrap_or_default();
+        let mut tell = |topic: &str, observation: Observation| {
+            problems += usize::from(observation.severity == Severity::Problem);
+            let severity = format!("{:?}", observation.severity).to_lowercase();
+            let remedy = observation
+                .remedy
+                .map(|remedy| format!("\nRemedy: {remedy}"));
+            let text = observation.text + &remedy.unwrap_or_default();
             say!(
-                "{verdict:8}{topic:16}{}",
+                "{severity:8}{topic:16}{}",
                 text.replace('\n', &format!("\n{:24}", ""))
             )
         };
@@ -75,7 +77,7 @@ impl Doctor {
             "Settings",
             match &read {
                 Ok(settings) => variables(settings),
-                Err(error) => Finding::problem(error, "correct it or unset it"),
+                Err(error) => Observation::problem(error, "correct it or unset it"),
             },
         )?;
         let trial = trial(gpus.len(), settings).unwrap_or_else(|error| {
@@ -84,21 +86,21 @@ impl Doctor {
                 remedy += "\nIf GPUs wait for each other in vain, turn off PCIe ACS and the IOMMU, \
                            or set NCCL_P2P_DISABLE=1";
             }
-            Finding::problem(format!("{error:#}"), remedy)
+            Observation::problem(format!("{error:#}"), remedy)
         });
         tell("Trial", trial)?;
         say!("\nProblems: {problems}")?;
         Ok(Status::Success)
     }
 
-    fn stock_nccl(&self) -> Finding {
+    fn stock_nccl(&self) -> Observation {
         match Api::search(self.nccl.as_deref()) {
-            Ok(api) => Finding::ok(format!(
+            Ok(api) => Observation::ok(format!(
                 "{} from {}",
                 api.version_text(),
                 api.path.display()
             )),
-            Err(error) => Finding::note(
+            Err(error) => Observation::note(
                 format!("{error:#}\nOnly `compare` needs it"),
                 nccl::HOW_TO_GET,
             ),
@@ -106,7 +108,7 @@ impl Doctor {
     }
 }
 
-fn variables(settings: &Settings) -> Finding {
+fn variables(settings: &Settings) -> Observation {
     let set = settings.variables().iter();
     let mut lines: Vec<_> = set.map(|(name, value)| format!("{name}={value}")).collect();
     if lines.is_empty() {
@@ -115,11 +117,11 @@ fn variables(settings: &Settings) -> Finding {
     if let ignored @ [_, ..] = settings.ignored_variables() {
         lines.push(format!("No effect on oxccl: {}", ignored.join(", ")));
     }
-    Finding::ok(lines.join("\n"))
+    Observation::ok(lines.join("\n"))
 }
 
 /// A checked all-reduce over all GPUs, which alone shows that their paths carry data.
-fn trial(gpus: usize, settings: Settings) -> Result<Finding> {
+fn trial(gpus: usize, settings: Settings) -> Result<Observation> {
     let words = format!("trial all_reduce --sizes 1M -T 10 -g {}", gpus.max(2));
     let options = Options::try_parse_from(words.split(' '))?;
     let (mut sweep, _) = prepare_sweep(&options, settings, None)?;
@@ -135,7 +137,7 @@ fn trial(gpus: usize, settings: Settings) -> Result<Finding> {
         "an all-reduce has given wrong values"
     );
     let backend = harness.machine.gpu().map_or("CPU", |_| "GPU");
-    Ok(Finding::ok(format!(
+    Ok(Observation::ok(format!(
         "an all-reduce on {} {backend} ranks is right, over {} links",
         harness.sweep.ranks,
         ours.ranks[0].link_kinds().join(" and ")

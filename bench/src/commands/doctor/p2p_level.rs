@@ -4,13 +4,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::finding::Finding;
+use super::observation::Observation;
 
 /// How much faster `SYS` must be to be recommended, which is more than noise.
 const MARGIN: f64 = 1.1;
 
 /// Times a checked all-reduce both ways. Each has its own process, since such a path can hang.
-pub fn compare(gpus: usize) -> Finding {
+pub fn compare(gpus: usize) -> Observation {
     let rate = |level: &str| -> Result<f64> {
         let words = format!("bench all_reduce --sizes 64M -T 10 -g {gpus}");
         let mut bench = Command::new(std::env::current_exe()?);
@@ -21,7 +21,7 @@ pub fn compare(gpus: usize) -> Finding {
         ensure!(output.status.success(), "`oxccl {words}` has failed");
         bus_rate(&String::from_utf8_lossy(&output.stdout)).context("`bench` has given no rate")
     };
-    verdict(rate(""), rate("SYS"))
+    severity(rate(""), rate("SYS"))
 }
 
 fn bus_rate(table: &str) -> Option<f64> {
@@ -30,7 +30,7 @@ fn bus_rate(table: &str) -> Option<f64> {
     rest.split_whitespace().nth(1)?.parse().ok()
 }
 
-fn verdict(default: Result<f64>, farther: Result<f64>) -> Finding {
+fn severity(default: Result<f64>, farther: Result<f64>) -> Observation {
     let words = |rate: &Result<f64>| match rate {
         Ok(rate) => format!("{rate:.1} GB/s"),
         Err(error) => error.to_string(),
@@ -41,11 +41,11 @@ fn verdict(default: Result<f64>, farther: Result<f64>) -> Finding {
         words(&farther)
     );
     match farther.is_ok_and(|rate| rate > MARGIN * default.unwrap_or(0.0)) {
-        true => Finding::note(
+        true => Observation::note(
             text,
             "set NCCL_P2P_LEVEL=SYS, for example in /etc/nccl.conf",
         ),
-        false => Finding::ok(text),
+        false => Observation::ok(text),
     }
 }
 
@@ -58,7 +58,7 @@ mod tests {
     #[test]
     fn only_a_clearly_faster_and_right_run_is_recommended() {
         let rate = bus_rate("8 2 float\n# Avg bus bandwidth    : 10.5 \n#").unwrap();
-        let is_recommended = |farther| verdict(Ok(rate), farther).remedy.is_some();
+        let is_recommended = |farther| severity(Ok(rate), farther).remedy.is_some();
         let outcomes = [Ok(20.0), Ok(11.0), Ok(1.0), Err(anyhow!("wrong values"))];
         assert_eq!(outcomes.map(is_recommended), [true, false, false, false]);
     }

@@ -4,16 +4,16 @@ use anyhow::Result;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use oxccl::tools::{GidKind, RdmaPort};
 
-use super::finding::Finding;
+use super::observation::Observation;
 
 /// The MTU that RoCE reaches with jumbo frames.
 const FULL_MTU: u32 = 4096;
 
-pub fn ports(found: &Result<Vec<RdmaPort>, String>) -> Finding {
+pub fn ports(found: &Result<Vec<RdmaPort>, String>) -> Observation {
     let ports = match found {
         Ok(ports) => ports,
         Err(why) => {
-            return Finding::note(
+            return Observation::note(
                 format!("{why}, so nodes talk over a plugin or TCP"),
                 "if there are RDMA cards, install rdma-core and give a container /dev/infiniband",
             );
@@ -30,18 +30,18 @@ pub fn ports(found: &Result<Vec<RdmaPort>, String>) -> Finding {
     if active().next().is_none() {
         let remedy =
             "no port is active: check the cable, `ip link`, or InfiniBand's subnet manager";
-        Finding::problem(text, remedy)
+        Observation::problem(text, remedy)
     } else if let Some(RdmaPort { device, .. }) = roce().find(|port| !is_routable(port)) {
         let remedy =
             format!("{device} has no routable RoCE v2 GID: give its interface an IP address");
-        Finding::problem(text, remedy)
+        Observation::problem(text, remedy)
     } else if let Some(RdmaPort { device, .. }) = roce().find(|port| port.mtu < FULL_MTU) {
         let remedy = format!(
             "for full speed give {device}'s interface, and the switches, an MTU of 4200 or more"
         );
-        Finding::note(text, remedy)
+        Observation::note(text, remedy)
     } else {
-        Finding::ok(text)
+        Observation::ok(text)
     }
 }
 
@@ -51,15 +51,15 @@ pub fn lock_limit() -> Result<Option<u64>> {
     Ok(Some(soft).filter(|&bytes| bytes != RLIM_INFINITY))
 }
 
-pub fn locked_memory(limit: Option<u64>, has_rdma: bool) -> Finding {
+pub fn locked_memory(limit: Option<u64>, has_rdma: bool) -> Observation {
     match limit.map(|bytes| bytes >> 10) {
-        None => Finding::ok("unlimited"),
-        Some(kibibytes) if has_rdma => Finding::problem(
+        None => Observation::ok("unlimited"),
+        Some(kibibytes) if has_rdma => Observation::problem(
             format!("{kibibytes} KiB, and RDMA links lock all their memory"),
             "`ulimit -l unlimited`, which /etc/security/limits.conf must allow, or Docker's \
              `--ulimit memlock=-1`",
         ),
-        Some(kibibytes) => Finding::ok(format!(
+        Some(kibibytes) => Observation::ok(format!(
             "{kibibytes} KiB, which only RDMA would need more of"
         )),
     }
@@ -69,7 +69,7 @@ pub fn locked_memory(limit: Option<u64>, has_rdma: bool) -> Finding {
 mod tests {
     use oxccl::tools::Gid;
 
-    use super::super::finding::Verdict;
+    use super::super::observation::Severity;
     use super::*;
 
     #[test]
@@ -99,7 +99,8 @@ mod tests {
             };
             assert!(is_expected, "{found:?}");
         }
-        let verdicts = [false, true].map(|has_rdma| locked_memory(Some(8 << 20), has_rdma).verdict);
-        assert_eq!(verdicts, [Verdict::Ok, Verdict::Problem]);
+        let severity =
+            [false, true].map(|has_rdma| locked_memory(Some(8 << 20), has_rdma).severity);
+        assert_eq!(severity, [Severity::Ok, Severity::Problem]);
     }
 }

@@ -1,6 +1,6 @@
 //! The data that the page's scripts draw. `assets/model.js` describes it.
 
-use oxccl::algorithms::tools::{Culprit, Trace, trace};
+use oxccl::algorithms::tools::{Culprit, Moves, trace};
 use oxccl::algorithms::{Location, Refusal, Schedule, Step};
 use serde_json::{Value, json};
 
@@ -74,7 +74,7 @@ fn culprit(culprit: &Culprit) -> Value {
     json!([culprit.step, culprit.other, chunk])
 }
 
-fn run(trace: &Trace) -> Value {
+fn run(trace: &Moves) -> Value {
     let moves = trace.moves.iter();
     json!({
         "times": trace.times,

@@ -4,7 +4,7 @@ use oxccl::algorithms::dataflow::{Dataflow, Origin};
 use oxccl::algorithms::tools::fifo_slots;
 use oxccl::algorithms::{Program, Schedule, SizeRange, Verified};
 
-use super::traffic::Traffic;
+use super::traffic::LinkLoads;
 use crate::harness::schedule::PLANNED_RANKS;
 use crate::output::units::{bytes, counted};
 
@@ -12,7 +12,7 @@ use crate::output::units::{bytes, counted};
 pub type Fact = (&'static str, String);
 
 /// The facts about a schedule that is well formed.
-pub fn about(schedule: &Schedule, verified: Option<&Verified>, traffic: &Traffic) -> Vec<Fact> {
+pub fn about(schedule: &Schedule, verified: Option<&Verified>, traffic: &LinkLoads) -> Vec<Fact> {
     let per_rank =
         |count: fn(&Program) -> usize| span(schedule.programs.iter().map(count), |n| n.to_string());
     let root = verified.and_then(Verified::root);

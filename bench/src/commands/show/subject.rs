@@ -8,7 +8,7 @@ use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified, xml};
 
 use super::super::check;
 use super::facts;
-use super::traffic::Traffic;
+use super::traffic::LinkLoads;
 use crate::cli::Status;
 
 pub struct Subject<'a> {
@@ -17,7 +17,7 @@ pub struct Subject<'a> {
     pub schedule: Option<Schedule>,
     pub outcome: Result<Verified, Refusal>,
     /// `None` if the schedule is malformed.
-    pub traffic: Option<Traffic>,
+    pub traffic: Option<LinkLoads>,
     pub facts: Vec<facts::Fact>,
     pub passes: Vec<facts::Fact>,
 }
@@ -29,7 +29,7 @@ impl<'a> Subject<'a> {
         let outcome = verify_file(read, path);
         let verdict = outcome.as_ref().err().map(Refusal::verdict);
         let sound = (schedule.as_ref()).filter(|_| verdict != Some(Verdict::Malformed));
-        let traffic = sound.map(|schedule| Traffic::new(schedule, size));
+        let traffic = sound.map(|schedule| LinkLoads::new(schedule, size));
         let verified = outcome.as_ref().ok();
         let facts = sound.zip(traffic.as_ref());
         let facts = facts.map(|(schedule, traffic)| facts::about(schedule, verified, traffic));

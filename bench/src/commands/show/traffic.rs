@@ -11,7 +11,7 @@ use crate::output::units::bytes;
 const MATRIX_RANKS: u32 = 16;
 const BUSIEST_LINKS: usize = 8;
 
-pub struct Traffic {
+pub struct LinkLoads {
     ranks: u32,
     pub call_bytes: u64,
     chunk_bytes: f64,
@@ -19,7 +19,7 @@ pub struct Traffic {
     pub links: BTreeMap<(u32, u32), u64>,
 }
 
-impl Traffic {
+impl LinkLoads {
     pub fn new(schedule: &Schedule, call_bytes: u64) -> Self {
         let mut links = BTreeMap::new();
         for (rank, program) in (0..).zip(&schedule.programs) {

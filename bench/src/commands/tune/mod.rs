@@ -19,7 +19,7 @@ use self::folder::{Folder, Published};
 use self::tuner::Tuner;
 use super::setup::prepare_sweep;
 use crate::cli::{Operation, Options, Status};
-use crate::harness::{Harness, Job, Sweep};
+use crate::harness::{Case, Harness, Sweep};
 use crate::launch::is_leader;
 use crate::output::files::{self, Outputs};
 use crate::output::report::Report;
@@ -60,8 +60,8 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
         Ok((stem, sweep.imposing(path)?.0.schedule().clone()))
     });
     let given: Vec<(String, Schedule)> = given.collect::<Result<_>>()?;
-    // The jobs and the folder are checked first, so that a bad request or path costs no run.
-    let kind = jobs(&sweep)?[0];
+    // The cases and the folder are checked first, so that a bad request or path costs no run.
+    let kind = cases(&sweep)?[0];
     let kept = is_leader().then(|| Folder::open(&tune.folder, &kind));
     let kept = kept.transpose()?;
     if let (Some(kept), Some(path)) = (&kept, &tune.shared.json) {
@@ -71,7 +71,7 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
     let harness = Harness::open(&mut sweep, LEAST_ROUNDS)?;
     let scratch = tempfile::tempdir()?;
     let mut tuner = Tuner {
-        jobs: jobs(harness.sweep)?,
+        cases: cases(harness.sweep)?,
         default: harness.start_oxccl(&harness.sweep.settings)?,
         harness,
         drafts: Folder::open(scratch.path(), &kind)?,
@@ -82,7 +82,7 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
         let status = tuner.prove(&mut rules, &mut report)?;
         if let Some(kept) = kept.filter(|_| status == Status::Success) {
             let published = kept.publish(&rules, &tuner.drafts)?;
-            print_outcome(&kept, &published, rules.len(), tuner.jobs.len())?;
+            print_outcome(&kept, &published, rules.len(), tuner.cases.len())?;
         }
         Ok(status)
     });
@@ -175,21 +175,21 @@ impl TuneOptions {
     }
 }
 
-fn jobs(sweep: &Sweep) -> Result<Vec<Job>> {
-    let mut jobs: Vec<Job> = Vec::new();
-    for job in sweep.rows() {
-        let kind = |job: &Job| (job.data_type, job.operator, job.root);
+fn cases(sweep: &Sweep) -> Result<Vec<Case>> {
+    let mut cases: Vec<Case> = Vec::new();
+    for case in sweep.rows() {
+        let kind = |case: &Case| (case.data_type, case.operator, case.root);
         ensure!(
-            jobs.first().is_none_or(|first| kind(first) == kind(&job)),
+            cases.first().is_none_or(|first| kind(first) == kind(&case)),
             "tune takes one type, one operator and one root, not `all`"
         );
-        jobs.extend((job.count > 0).then_some(job));
+        cases.extend((case.count > 0).then_some(case));
     }
-    jobs.sort_by_key(|job| job.count);
-    jobs.dedup_by_key(|job| job.count);
+    cases.sort_by_key(|case| case.count);
+    cases.dedup_by_key(|case| case.count);
     ensure!(
-        !jobs.is_empty(),
+        !cases.is_empty(),
         "every size is too small to hold an element for each rank"
     );
-    Ok(jobs)
+    Ok(cases)
 }

@@ -6,9 +6,9 @@ use anyhow::Result;
 use oxccl::algorithms::{Schedule, SizeRange};
 use oxccl::{Protocol, tools};
 
-use super::rules::{self, Candidate, Rule};
+use super::rules::{self, Rule, Variation};
 use super::tuner::{Tuner, progress};
-use crate::harness::{Harness, Job, Oxccl, oxccl_call};
+use crate::harness::{Case, Harness, Oxccl, oxccl_call};
 
 /// From this many microseconds on a call is bound by bandwidth, so a slow candidate stays slow.
 const LONG_CALL: f64 = 500.0;
@@ -18,7 +18,7 @@ const HOPELESS: f64 = 2.0;
 /// The fastest candidate so far at one size.
 struct Best {
     /// `None` stands for the default.
-    candidate: Option<Candidate>,
+    candidate: Option<Variation>,
     time: f64,
     /// What has run. A size that is too small for all of a candidate's blocks repeats an earlier one.
     tried: HashSet<(String, Protocol, u32)>,
@@ -31,12 +31,12 @@ impl Tuner<'_> {
         let bar = progress("Searching", candidates.len())?;
         bar.set_message("the default");
         let mut bests = Vec::new();
-        for job in &self.jobs {
-            let choice = self.default.prepare(job, &self.harness.call(job))?;
+        for case in &self.cases {
+            let choice = self.default.prepare(case, &self.harness.call(case))?;
             let name = self.drafts.file_name(&choice.algorithm);
             bests.push(Best {
                 candidate: None,
-                time: time(&mut self.harness, &mut self.default, job)?,
+                time: time(&mut self.harness, &mut self.default, case)?,
                 tried: [(name, choice.protocol, choice.blocks)].into(),
             });
         }
@@ -46,19 +46,19 @@ impl Tuner<'_> {
             bar.inc(1);
         }
         let winners = bests.into_iter().map(|best| best.candidate);
-        Ok(rules::spread(&self.jobs, winners))
+        Ok(rules::spread(&self.cases, winners))
     }
 
-    fn candidates(&mut self, given: Vec<(String, Schedule)>) -> Result<Vec<Candidate>> {
-        let job = &self.jobs[0];
-        let call = oxccl_call(job.operation.shape(), job, &self.harness.call(job)[0]);
+    fn candidates(&mut self, given: Vec<(String, Schedule)>) -> Result<Vec<Variation>> {
+        let case = &self.cases[0];
+        let call = oxccl_call(case.operation.shape(), case, &self.harness.call(case)[0]);
         let space = tools::search_space(&self.default.ranks[0], &call)?;
         let mut candidates = Vec::new();
         for (name, schedule) in space.built_ins.into_iter().chain(given) {
             let file = self.drafts.add(&name, &schedule)?;
             for &protocol in &space.protocols {
                 // Many blocks come first, so that few can be given up early.
-                candidates.extend(space.blocks.iter().rev().map(|&blocks| Candidate {
+                candidates.extend(space.blocks.iter().rev().map(|&blocks| Variation {
                     file: file.clone(),
                     protocol,
                     blocks,
@@ -68,14 +68,14 @@ impl Tuner<'_> {
         Ok(candidates)
     }
 
-    fn try_candidate(&mut self, candidate: Candidate, bests: &mut [Best]) -> Result<()> {
+    fn try_candidate(&mut self, candidate: Variation, bests: &mut [Best]) -> Result<()> {
         let mut ours = self.following(&[Rule {
             candidate: candidate.clone(),
-            job: self.jobs[0],
+            case: self.cases[0],
             sizes: SizeRange::default(),
         }])?;
-        for (job, best) in self.jobs.iter().zip(bests) {
-            let first = job.placed(self.harness.sweep.placements()[0]);
+        for (case, best) in self.cases.iter().zip(bests) {
+            let first = case.placed(self.harness.sweep.placements()[0]);
             let ran = ours.prepare(&first, &self.harness.call(&first))?;
             let is_new = (ran.algorithm == candidate.file && ran.protocol == candidate.protocol)
                 && best.tried.insert((ran.algorithm, ran.protocol, ran.blocks));
@@ -88,7 +88,7 @@ impl Tuner<'_> {
             if probe > LONG_CALL.max(HOPELESS * best.time) {
                 break;
             }
-            let time = time(&mut self.harness, &mut ours, job)?;
+            let time = time(&mut self.harness, &mut ours, case)?;
             if time < best.time {
                 (best.candidate, best.time) = (Some(candidate.clone()), time);
             }
@@ -97,13 +97,13 @@ impl Tuner<'_> {
     }
 }
 
-/// A job's mean time over the placements, since no choice may depend on them. It only picks the
+/// A case's mean time over the placements, since no choice may depend on them. It only picks the
 /// candidate for an A/B test, so a third of the rounds will do.
-fn time(harness: &mut Harness, ours: &mut Oxccl, job: &Job) -> Result<f64> {
+fn time(harness: &mut Harness, ours: &mut Oxccl, case: &Case) -> Result<f64> {
     let (placements, mut total) = (harness.sweep.placements(), 0.0);
     for &placement in placements {
-        let job = job.placed(placement);
-        total += harness.measure(harness.rounds / 3, &mut [ours], &job)?[0].time();
+        let case = case.placed(placement);
+        total += harness.measure(harness.rounds / 3, &mut [ours], &case)?[0].time();
     }
     Ok(total / placements.len() as f64)
 }

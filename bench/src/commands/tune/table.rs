@@ -18,11 +18,11 @@ impl Tuner<'_> {
             // Both communicators are new, so that a lucky memory placement does not count twice.
             self.default = self.following(&[])?;
             let (mut tuned, count) = (self.following(rules)?, rules.len());
-            let (mut rows, bar) = (Vec::new(), progress("Confirming", self.jobs.len())?);
-            for job in self.jobs.clone() {
-                bar.set_message(format!("{} bytes", job.bytes()));
-                let test = self.ab_test(&mut tuned, &job)?;
-                rules.retain(|rule| rule.job.count != job.count || test.sure_gain() > 1.0);
+            let (mut rows, bar) = (Vec::new(), progress("Confirming", self.cases.len())?);
+            for case in self.cases.clone() {
+                bar.set_message(format!("{} bytes", case.bytes()));
+                let test = self.ab_test(&mut tuned, &case)?;
+                rules.retain(|rule| rule.case.count != case.count || test.sure_gain() > 1.0);
                 rows.push(test);
                 bar.inc(1);
             }
@@ -46,9 +46,9 @@ impl Tuner<'_> {
         )?;
         report.make_room_for(rules.iter().map(|rule| rule.candidate.file.len()));
         report.titles(&[&["default", "tuned"]], "")?;
-        for (job, test) in self.jobs.iter().zip(rows) {
-            let mut row = report.open_row(&mut self.harness, tuned, *job)?;
-            let rule = rules.iter().find(|rule| rule.job.count == job.count);
+        for (case, test) in self.cases.iter().zip(rows) {
+            let mut row = report.open_row(&mut self.harness, tuned, *case)?;
+            let rule = rules.iter().find(|rule| rule.case.count == case.count);
             if let Some(Rule {
                 candidate, sizes, ..
             }) = rule
@@ -62,14 +62,14 @@ impl Tuner<'_> {
                     json!({ "minimum_bytes": sizes.min, "maximum_bytes": sizes.max });
             }
             for (index, [default, mut ours]) in test.0.into_iter().enumerate() {
-                let job = job.placed(self.harness.sweep.placements()[index]);
-                ours.wrong = self.harness.check(tuned, &job)?;
+                let case = case.placed(self.harness.sweep.placements()[index]);
+                ours.wrong = self.harness.check(tuned, &case)?;
                 let ratio = rule.map(|_| default.time() / ours.time());
                 let text = side_by_side(&[&default, &ours], ratio);
-                report.print(&job, &text, &row.choices[index])?;
-                row.json[placement_key(job.placement)] = json!({
-                    "default": figures(&default, &job),
-                    "tuned": figures(&ours, &job),
+                report.print(&case, &text, &row.choices[index])?;
+                row.json[placement_key(case.placement)] = json!({
+                    "default": figures(&default, &case),
+                    "tuned": figures(&ours, &case),
                     "ratio": ratio,
                 });
             }

@@ -7,7 +7,7 @@ use oxccl::ScheduleSource;
 use super::ab_test::AbTest;
 use super::folder::Folder;
 use super::rules::Rule;
-use crate::harness::{Harness, Job, Oxccl};
+use crate::harness::{Case, Harness, Oxccl};
 use crate::launch::is_leader;
 
 /// Times schedules the way that a user's program will get them: through a config file.
@@ -17,8 +17,8 @@ pub struct Tuner<'a> {
     pub default: Oxccl,
     /// This process's own copy of every schedule.
     pub drafts: Folder,
-    /// A job for each size, in rising order.
-    pub jobs: Vec<Job>,
+    /// A case for each size, in rising order.
+    pub cases: Vec<Case>,
 }
 
 impl Tuner<'_> {
@@ -33,11 +33,11 @@ impl Tuner<'_> {
     }
 
     /// Times `tuned` and the default in alternating rounds.
-    pub fn ab_test(&mut self, tuned: &mut Oxccl, job: &Job) -> Result<AbTest> {
+    pub fn ab_test(&mut self, tuned: &mut Oxccl, case: &Case) -> Result<AbTest> {
         let mut pairs = Vec::new();
         for &placement in self.harness.sweep.placements() {
-            let (job, rounds) = (job.placed(placement), self.harness.rounds);
-            let both = (self.harness).measure(rounds, &mut [&mut self.default, tuned], &job)?;
+            let (case, rounds) = (case.placed(placement), self.harness.rounds);
+            let both = (self.harness).measure(rounds, &mut [&mut self.default, tuned], &case)?;
             pairs.push([0, 1].map(|index| both[index].clone()));
         }
         Ok(AbTest(pairs))
@@ -49,7 +49,7 @@ impl Tuner<'_> {
         let bar = progress("Racing the default", rules.len())?;
         for rule in std::mem::take(rules) {
             bar.set_message(rule.candidate.to_string());
-            rules.extend(rule.narrowed(|job| Ok(self.ab_test(&mut tuned, job)?.sure_gain()))?);
+            rules.extend(rule.narrowed(|case| Ok(self.ab_test(&mut tuned, case)?.sure_gain()))?);
             bar.inc(1);
         }
         Ok(())

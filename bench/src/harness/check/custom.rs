@@ -7,30 +7,30 @@ use oxccl::algorithms::dataflow::{Origin, ValueId};
 use oxccl::tools::Plan;
 
 use super::number;
-use super::trial::{PERIOD, Part, Tiling, Trial};
-use crate::harness::job::Job;
+use super::trial::{PERIOD, Part, Repetition, Trial};
+use crate::harness::case::Case;
 
 /// The parts of each rank's output that have a defined value. The count must be whole chunks.
 pub(super) fn outputs(
     trial: &mut Trial,
-    job: &Job,
+    case: &Case,
     (file, literal): (&Verified, bool),
-    inputs: &[Tiling],
-    priors: &[Tiling],
+    inputs: &[Repetition],
+    priors: &[Repetition],
 ) -> Vec<Vec<Part>> {
     let (schedule, dataflow) = (file.schedule(), file.dataflow());
-    let starts_as_input = job.in_place() || !schedule.out_of_place;
+    let starts_as_input = case.in_place() || !schedule.out_of_place;
     let priors = if starts_as_input { inputs } else { priors };
-    let len = job.count / schedule.chunks as usize;
+    let len = case.count / schedule.chunks as usize;
     let period = len.clamp(1, PERIOD);
 
-    let (data_type, wide) = (job.data_type, number::accumulator(job.data_type));
+    let (data_type, wide) = (case.data_type, number::accumulator(case.data_type));
     let stored: Option<HashSet<_>> =
         (wide != data_type).then(|| Plan::new(file, literal).stored_values().collect());
     // The sums that stay in the accumulator's type, until their one use.
     let mut unrounded: HashMap<ValueId, Vec<u64>> = HashMap::new();
     // `None` stands for one of those, or for a value that depends on unwritten scratch.
-    let mut values: Vec<Option<Tiling>> = Vec::with_capacity(dataflow.values.len());
+    let mut values: Vec<Option<Repetition>> = Vec::with_capacity(dataflow.values.len());
     for (id, value) in (0..).map(ValueId).zip(&dataflow.values) {
         let rank = value.rank.index();
         values.push(match value.origin {
@@ -49,7 +49,7 @@ pub(super) fn outputs(
                 });
                 a.zip(b).and_then(|(a, b)| {
                     let pairs = a.into_iter().zip(b);
-                    let sums = pairs.map(|(a, b)| number::combine(wide, job.operator, a, b));
+                    let sums = pairs.map(|(a, b)| number::combine(wide, case.operator, a, b));
                     if stored.as_ref().is_some_and(|stored| !stored.contains(&id)) {
                         unrounded.insert(id, sums.collect());
                         return None;

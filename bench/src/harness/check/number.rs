@@ -4,7 +4,7 @@ use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use oxccl::{DataType, ReduceOp, Scalar};
 
-use crate::cli::Operator;
+use crate::cli::OpName;
 
 /// The bits that an element has.
 pub fn mask(data_type: DataType) -> u64 {
@@ -31,14 +31,14 @@ pub fn multiplier(data_type: DataType, rank: usize) -> u64 {
 }
 
 /// The operator as `rank` passes it to a library.
-pub fn reduce_op(operator: Operator, data_type: DataType, rank: usize) -> ReduceOp {
+pub fn reduce_op(operator: OpName, data_type: DataType, rank: usize) -> ReduceOp {
     match operator {
-        Operator::Sum => ReduceOp::Sum,
-        Operator::Prod => ReduceOp::Prod,
-        Operator::Max => ReduceOp::Max,
-        Operator::Min => ReduceOp::Min,
-        Operator::Avg => ReduceOp::Avg,
-        Operator::MulSum => {
+        OpName::Sum => ReduceOp::Sum,
+        OpName::Prod => ReduceOp::Prod,
+        OpName::Max => ReduceOp::Max,
+        OpName::Min => ReduceOp::Min,
+        OpName::Avg => ReduceOp::Avg,
+        OpName::MulSum => {
             let bytes = multiplier(data_type, rank).to_le_bytes();
             let scalar = Scalar::from_bytes(data_type, &bytes[..data_type.size()]);
             ReduceOp::PreMulSum(scalar.expect("the bytes are one element long"))
@@ -92,22 +92,22 @@ pub fn show(data_type: DataType, bits: u64) -> String {
 }
 
 /// One step of a reduction, rounded to the type.
-pub fn combine(data_type: DataType, operator: Operator, a: u64, b: u64) -> u64 {
+pub fn combine(data_type: DataType, operator: OpName, a: u64, b: u64) -> u64 {
     match (decode(data_type, a), decode(data_type, b)) {
         (Number::Float(a), Number::Float(b)) => {
             let result = match operator {
-                Operator::Prod => a * b,
-                Operator::Max => a.max(b),
-                Operator::Min => a.min(b),
+                OpName::Prod => a * b,
+                OpName::Max => a.max(b),
+                OpName::Min => a.min(b),
                 _ => a + b,
             };
             encode(data_type, result)
         }
         (Number::Integer(a), Number::Integer(b)) => {
             let result = match operator {
-                Operator::Prod => a.wrapping_mul(b),
-                Operator::Max => a.max(b),
-                Operator::Min => a.min(b),
+                OpName::Prod => a.wrapping_mul(b),
+                OpName::Max => a.max(b),
+                OpName::Min => a.min(b),
                 _ => a + b,
             };
             result as u64 & mask(data_type)
@@ -117,16 +117,16 @@ pub fn combine(data_type: DataType, operator: Operator, a: u64, b: u64) -> u64 {
 }
 
 /// The reduction of one element from each rank, in rank order. Narrow floats are rounded once.
-pub fn reduce(data_type: DataType, operator: Operator, inputs: &[u64]) -> u64 {
+pub fn reduce(data_type: DataType, operator: OpName, inputs: &[u64]) -> u64 {
     let wide = accumulator(data_type);
-    let times = |a, b| combine(wide, Operator::Prod, a, b);
+    let times = |a, b| combine(wide, OpName::Prod, a, b);
     let scaled = inputs
         .iter()
         .map(|&input| convert(input, data_type, wide))
         .enumerate()
         .map(|(rank, input)| match operator {
-            Operator::MulSum => times(input, multiplier(wide, rank)),
-            Operator::Avg if data_type.is_float() => {
+            OpName::MulSum => times(input, multiplier(wide, rank)),
+            OpName::Avg if data_type.is_float() => {
                 times(input, encode(wide, 1.0 / inputs.len() as f64))
             }
             _ => input,
@@ -134,7 +134,7 @@ pub fn reduce(data_type: DataType, operator: Operator, inputs: &[u64]) -> u64 {
     let result = scaled.reduce(|a, b| combine(wide, operator, a, b));
     let result = convert(result.unwrap_or(0), wide, data_type);
     match (operator, decode(data_type, result)) {
-        (Operator::Avg, Number::Integer(sum)) => {
+        (OpName::Avg, Number::Integer(sum)) => {
             (sum / inputs.len() as i128) as u64 & mask(data_type)
         }
         _ => result,

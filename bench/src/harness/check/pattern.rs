@@ -3,22 +3,22 @@
 use oxccl::DataType;
 
 use super::number;
-use crate::cli::Operator;
-use crate::harness::job::Job;
+use crate::cli::OpName;
+use crate::harness::case::Case;
 
-/// The element at `index` of input number `source`, as bits. Sources below `job.ranks` are ranks.
-pub fn input(job: &Job, seed: u64, source: usize, index: usize) -> u64 {
+/// The element at `index` of input number `source`, as bits. Sources below `case.ranks` are ranks.
+pub fn input(case: &Case, seed: u64, source: usize, index: usize) -> u64 {
     let shared = mix(mix(seed) ^ index as u64);
     let own = mix(shared ^ source as u64);
-    let data_type = job.data_type;
-    let reduces = job.operation.has_operator();
+    let data_type = case.data_type;
+    let reduces = case.operation.has_operator();
     if !reduces || !data_type.is_float() {
         // Even factors would soon make every product zero.
-        let odd = u64::from(reduces && job.operator == Operator::Prod);
+        let odd = u64::from(reduces && case.operator == OpName::Prod);
         return (own | odd) & number::mask(data_type);
     }
     // Where a type has room for only a few interesting operands, the ranks take turns.
-    let ranks = job.ranks as u64;
+    let ranks = case.ranks as u64;
     let turn = (source as u64 + (shared >> 1)) % ranks;
     let limit = exact_integers(data_type);
     let sign = if own & 1 == 0 { 1.0 } else { -1.0 };
@@ -34,26 +34,26 @@ pub fn input(job: &Job, seed: u64, source: usize, index: usize) -> u64 {
     // One rank wins outright, since a tie would hide its absence.
     let winner = (mix(!shared) % limit) as f64 - (limit / 2) as f64;
     let lag = if turn == 0 { 0.0 } else { up_to(limit / 2) };
-    let value = match job.operator {
-        Operator::Max => winner - lag,
-        Operator::Min => winner + lag,
-        Operator::Prod => match turn {
+    let value = match case.operator {
+        OpName::Max => winner - lag,
+        OpName::Min => winner + lag,
+        OpName::Prod => match turn {
             0 => sign * up_to(limit),
             1 | 2 => sign * up_to(2),
             _ => sign,
         },
-        Operator::MulSum => term(limit / 2, ranks, sign),
+        OpName::MulSum => term(limit / 2, ranks, sign),
         // Scaled inputs and their sums may be rounded, so only a sum of two stays within the tolerance.
-        Operator::Avg if tolerance(job) > 0 => term(limit, 2, 1.0),
-        Operator::Avg | Operator::Sum => term(limit, ranks, sign),
+        OpName::Avg if tolerance(case) > 0 => term(limit, 2, 1.0),
+        OpName::Avg | OpName::Sum => term(limit, ranks, sign),
     };
     number::encode(data_type, value)
 }
 
 /// By how many units in the last place an output may be off.
-pub fn tolerance(job: &Job) -> u64 {
-    let rounds = job.operator == Operator::Avg && !job.ranks.is_power_of_two();
-    if rounds && job.operation.has_operator() && job.data_type.is_float() {
+pub fn tolerance(case: &Case) -> u64 {
+    let rounds = case.operator == OpName::Avg && !case.ranks.is_power_of_two();
+    if rounds && case.operation.has_operator() && case.data_type.is_float() {
         2
     } else {
         0

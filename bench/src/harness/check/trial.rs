@@ -5,7 +5,7 @@ use std::ops::Range;
 use oxccl::DataType;
 
 use super::number;
-use crate::harness::job::Position;
+use crate::harness::case::Position;
 
 /// The longest table. It is prime, so that a misplaced chunk or slice of a usual size differs.
 pub const PERIOD: usize = 16381;
@@ -15,7 +15,7 @@ pub const GUARD: usize = 64;
 
 /// An endless sequence: part of [`Trial::tables`], repeated.
 #[derive(Clone, Copy, Debug)]
-pub struct Tiling {
+pub struct Repetition {
     pub start: usize,
     pub period: usize,
     /// Where in the period the sequence begins.
@@ -24,7 +24,7 @@ pub struct Tiling {
     pub flip: u64,
 }
 
-impl Tiling {
+impl Repetition {
     pub fn skip(self, elements: usize) -> Self {
         let phase = (self.phase + elements) % self.period;
         Self { phase, ..self }
@@ -33,16 +33,16 @@ impl Tiling {
 
 /// Consecutive elements, never none, and their contents.
 #[derive(Clone, Copy, Debug)]
-pub struct Region {
+pub struct Stretch {
     pub start: Position,
     pub len: usize,
-    pub tiling: Tiling,
+    pub tiling: Repetition,
 }
 
 /// A region as a call must leave it.
 #[derive(Clone, Copy, Debug)]
 pub struct Expectation {
-    pub region: Region,
+    pub region: Stretch,
     /// How far an element's bits, as a number, may be off.
     pub tolerance: u64,
     pub buffer: &'static str,
@@ -66,7 +66,7 @@ pub struct Trial {
     pub data_type: DataType,
     pub tables: Vec<u64>,
     /// The regions to write before the call, in order.
-    pub fills: Vec<Region>,
+    pub fills: Vec<Stretch>,
     pub expectations: Vec<Expectation>,
     /// The rank that the regions call 0.
     pub first_rank: usize,
@@ -76,13 +76,13 @@ pub struct Trial {
 pub struct Part {
     pub index: usize,
     pub len: usize,
-    pub tiling: Tiling,
+    pub tiling: Repetition,
 }
 
 impl Trial {
     /// The part of the trial that concerns `ranks`, which it numbers from 0.
     pub fn of_ranks(mut self, ranks: Range<usize>) -> Self {
-        let keep = |region: &mut Region| {
+        let keep = |region: &mut Stretch| {
             let is_kept = ranks.contains(&region.start.rank);
             region.start.rank = region.start.rank.saturating_sub(ranks.start);
             is_kept
@@ -95,7 +95,7 @@ impl Trial {
     }
 
     /// Element `index` of a tiling.
-    pub fn element(&self, tiling: Tiling, index: usize) -> u64 {
+    pub fn element(&self, tiling: Repetition, index: usize) -> u64 {
         self.tables[tiling.start + tiling.skip(index).phase] ^ tiling.flip
     }
 
@@ -119,10 +119,10 @@ impl Trial {
         )
     }
 
-    pub fn add(&mut self, table: impl IntoIterator<Item = u64>) -> Tiling {
+    pub fn add(&mut self, table: impl IntoIterator<Item = u64>) -> Repetition {
         let start = self.tables.len();
         self.tables.extend(table);
-        Tiling {
+        Repetition {
             start,
             period: self.tables.len() - start,
             phase: 0,

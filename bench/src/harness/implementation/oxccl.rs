@@ -10,8 +10,8 @@ use oxccl::{Call, Choice, Collective, Communicator, Settings, UniqueId};
 use super::traits::{Arguments, Driver, Implementation};
 use super::transfers;
 use crate::cli::Operation;
+use crate::harness::case::Case;
 use crate::harness::check::number;
-use crate::harness::job::Job;
 use crate::harness::machine::Machine;
 use crate::harness::sweep::Sweep;
 
@@ -64,16 +64,17 @@ impl Oxccl {
     }
 
     /// Plans, compiles and loads on every rank. Returns what will run.
-    pub fn prepare(&mut self, job: &Job, call: &[Arguments]) -> Result<Choice> {
-        Ok(match job.operation {
+    pub fn prepare(&mut self, case: &Case, call: &[Arguments]) -> Result<Choice> {
+        Ok(match case.operation {
             Operation::Collective(collective) => {
                 for arguments in call {
-                    self.ranks[arguments.local].prepare(&oxccl_call(collective, job, arguments))?;
+                    self.ranks[arguments.local]
+                        .prepare(&oxccl_call(collective, case, arguments))?;
                 }
-                self.ranks[0].explain(&oxccl_call(collective, job, &call[0]))?
+                self.ranks[0].explain(&oxccl_call(collective, case, &call[0]))?
             }
             _ => {
-                let largest = transfers::of_stage(job, transfers::stages(job) - 1, &call[0]);
+                let largest = transfers::of_stage(case, transfers::stages(case) - 1, &call[0]);
                 self.ranks[0].explain_transfers(&largest)
             }
         })
@@ -90,8 +91,8 @@ impl Implementation for Oxccl {
         "oxccl"
     }
 
-    fn defines(&self, job: &Job) -> bool {
-        !(job.in_place() && job.operation.overwrites_input())
+    fn defines(&self, case: &Case) -> bool {
+        !(case.in_place() && case.operation.overwrites_input())
     }
 
     fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>> {
@@ -107,19 +108,21 @@ struct OxcclDriver<'a> {
 }
 
 impl Driver for OxcclDriver<'_> {
-    unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()> {
+    unsafe fn enqueue(&mut self, case: &Case, calls: &[Arguments]) -> Result<()> {
         let ranks = self.ranks.len();
-        for stage in 0..transfers::stages(job) {
+        for stage in 0..transfers::stages(case) {
             for arguments in calls {
                 let (rank, stream) = (&mut self.ranks[arguments.local % ranks], arguments.stream);
                 // SAFETY: the caller vouches for the buffers.
                 unsafe {
-                    match job.operation {
+                    match case.operation {
                         Operation::Collective(collective) => {
-                            rank.enqueue(&oxccl_call(collective, job, arguments), stream)
+                            rank.enqueue(&oxccl_call(collective, case, arguments), stream)
                         }
-                        _ => rank
-                            .enqueue_transfers(&transfers::of_stage(job, stage, arguments), stream),
+                        _ => rank.enqueue_transfers(
+                            &transfers::of_stage(case, stage, arguments),
+                            stream,
+                        ),
                     }
                 }?;
             }
@@ -138,14 +141,14 @@ impl Driver for OxcclDriver<'_> {
     }
 }
 
-pub fn oxccl_call(collective: Collective, job: &Job, arguments: &Arguments) -> Call {
+pub fn oxccl_call(collective: Collective, case: &Case, arguments: &Arguments) -> Call {
     Call {
         collective,
         input: arguments.input,
         output: arguments.output,
-        count: job.count,
-        data_type: job.data_type,
-        op: number::reduce_op(job.operator, job.data_type, arguments.rank),
-        root: job.root,
+        count: case.count,
+        data_type: case.data_type,
+        op: number::reduce_op(case.operator, case.data_type, arguments.rank),
+        root: case.root,
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use oxccl::cudarc::driver::sys::CUstream;
 
-use crate::harness::job::Job;
+use crate::harness::case::Case;
 
 /// One rank's arguments to one call.
 #[derive(Clone, Copy)]
@@ -22,8 +22,8 @@ unsafe impl Sync for Arguments {}
 pub trait Implementation {
     fn name(&self) -> &str;
 
-    /// Whether the job's result is defined.
-    fn defines(&self, job: &Job) -> bool;
+    /// Whether the case's result is defined.
+    fn defines(&self, case: &Case) -> bool;
 
     /// A driver for each of `threads`, with the ranks in order and in equal parts.
     fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>>;
@@ -39,8 +39,8 @@ pub trait Driver: Send {
     /// Enqueues whole calls, one after the other, each on all these ranks.
     ///
     /// # Safety
-    /// The addresses must be buffers that fit `job`, and be left alone until the calls are over.
-    unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()>;
+    /// The addresses must be buffers that fit `case`, and be left alone until the calls are over.
+    unsafe fn enqueue(&mut self, case: &Case, calls: &[Arguments]) -> Result<()>;
 
     /// The first failure so far. Calls that run on no stream are waited for first.
     fn status(&mut self) -> Result<()>;

@@ -4,20 +4,20 @@ use oxccl::{Direction, Transfer};
 
 use super::traits::Arguments;
 use crate::cli::Operation;
-use crate::harness::job::Job;
+use crate::harness::case::Case;
 
 /// How many groups of transfers a call is. Each needs the data of the one before.
-pub fn stages(job: &Job) -> u32 {
-    match job.operation {
-        Operation::Hypercube => job.ranks.ilog2().max(1),
+pub fn stages(case: &Case) -> u32 {
+    match case.operation {
+        Operation::Hypercube => case.ranks.ilog2().max(1),
         _ => 1,
     }
 }
 
 /// A rank's sends and receives in one stage. A collective has none.
-pub fn of_stage(job: &Job, stage: u32, arguments: &Arguments) -> Vec<Transfer> {
+pub fn of_stage(case: &Case, stage: u32, arguments: &Arguments) -> Vec<Transfer> {
     let (rank, input, output) = (arguments.rank, arguments.input, arguments.output);
-    let share = job.count * job.data_type.size();
+    let share = case.count * case.data_type.size();
     let [send, receive] = [Direction::Send, Direction::Recv].map(|direction| {
         move |peer, address, bytes| Transfer {
             direction,
@@ -27,20 +27,20 @@ pub fn of_stage(job: &Job, stage: u32, arguments: &Arguments) -> Vec<Transfer> {
         }
     });
     let mut group = Vec::new();
-    match job.operation {
+    match case.operation {
         Operation::Collective(_) => {}
         Operation::SendRecv => {
-            let (next, previous) = job.neighbours(rank);
+            let (next, previous) = case.neighbours(rank);
             group.extend([send(next, input, share), receive(previous, output, share)]);
         }
         // An all-gather, in which partners swap all that they have so far.
         Operation::Hypercube => {
             let shares = 1 << stage;
             let start = |owner: usize| output + ((owner - owner % shares) * share) as u64;
-            if stage == 0 && !job.in_place() {
+            if stage == 0 && !case.in_place() {
                 group.extend([send(rank, input, share), receive(rank, start(rank), share)]);
             }
-            if job.ranks > 1 {
+            if case.ranks > 1 {
                 let (peer, bytes) = (rank ^ shares, shares * share);
                 let own = if stage == 0 { input } else { start(rank) };
                 group.extend([send(peer, own, bytes), receive(peer, start(peer), bytes)]);
@@ -48,9 +48,9 @@ pub fn of_stage(job: &Job, stage: u32, arguments: &Arguments) -> Vec<Transfer> {
         }
         Operation::AllToAllV(traffic) => {
             let (mut from, mut to) = (input, output);
-            for peer in 0..job.ranks {
+            for peer in 0..case.ranks {
                 let [sent, received] =
-                    [(rank, peer), (peer, rank)].map(|pair| traffic.bytes(pair, job.ranks, share));
+                    [(rank, peer), (peer, rank)].map(|pair| traffic.bytes(pair, case.ranks, share));
                 group.extend([send(peer, from, sent), receive(peer, to, received)]);
                 (from, to) = (from + sent as u64, to + received as u64);
             }

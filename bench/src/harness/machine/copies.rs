@@ -7,7 +7,7 @@ use anyhow::Result;
 use oxccl::cudarc::driver::{CudaStream, result, sys};
 
 use super::gpu::GpuMachine;
-use crate::harness::job::FILLER;
+use crate::harness::case::FILLER;
 
 /// The length of a pinned copy: enough for PCIe to reach its rate.
 const PINNED_BYTES: usize = 64 << 20;

@@ -4,8 +4,8 @@ use std::fs;
 
 use anyhow::{Context, Result};
 
-use crate::harness::check::{Difference, Region, Trial};
-use crate::harness::job::{FILLER, Position};
+use crate::harness::case::{FILLER, Position};
+use crate::harness::check::{Difference, Stretch, Trial};
 
 /// Half of the memory that the system can spare.
 pub fn room() -> Result<usize> {
@@ -90,7 +90,7 @@ impl CpuMachine {
 }
 
 /// The bytes of a region's first period.
-fn tile(trial: &Trial, region: &Region) -> Vec<u8> {
+fn tile(trial: &Trial, region: &Stretch) -> Vec<u8> {
     let elements = 0..region.len.min(region.tiling.period);
     elements
         .map(|index| trial.element(region.tiling, index).to_le_bytes())

@@ -10,7 +10,7 @@ use oxccl::cudarc::driver::sys::CUdevice_attribute as Attribute;
 use oxccl::cudarc::driver::{CudaContext, CudaStream, result};
 
 use crate::cli::{Backend, Options, lenient};
-use crate::harness::job::Position;
+use crate::harness::case::Position;
 use crate::launch::Team;
 
 /// Bytes left free on each GPU for the libraries' own buffers.
@@ -28,7 +28,7 @@ pub fn driver_release() -> Result<String> {
     ))
 }
 
-pub struct Gpu {
+pub struct OpenGpu {
     pub context: Arc<CudaContext>,
     pub name: String,
     pub bus_id: String,
@@ -36,7 +36,7 @@ pub struct Gpu {
     pub multiprocessors: usize,
 }
 
-impl Gpu {
+impl OpenGpu {
     pub fn open(ordinal: usize) -> Result<Self> {
         let context = CudaContext::new(ordinal)?;
         let (major, minor) = context.compute_capability()?;
@@ -71,7 +71,7 @@ fn first_gpu(count: usize) -> Result<Option<usize>> {
 
 /// The GPUs that this process uses. Its rank i has the ith, modulo their number.
 pub struct Gpus {
-    pub all: Vec<Gpu>,
+    pub all: Vec<OpenGpu>,
     pub first_rank: usize,
     pub ranks: usize,
     /// How many ranks each GPU has, over all processes.
@@ -99,7 +99,7 @@ impl Gpus {
     pub fn open(team: &Team, ranks: Range<usize>) -> Result<Self> {
         let count = Self::count()?;
         let open =
-            |ordinal| Gpu::open(ordinal).with_context(|| format!("cannot open GPU {ordinal}"));
+            |ordinal| OpenGpu::open(ordinal).with_context(|| format!("cannot open GPU {ordinal}"));
         let place = team.launched.as_ref().map_or(0, |it| it.local_rank);
         let places = first_gpu(count)?.unwrap_or(place * ranks.len())..;
         let ordinals = places.take(ranks.len().min(count)).map(|rank| rank % count);
@@ -126,7 +126,7 @@ impl Gpus {
         self.loads.len()
     }
 
-    pub fn of_rank(&self, rank: usize) -> &Gpu {
+    pub fn of_rank(&self, rank: usize) -> &OpenGpu {
         &self.all[rank % self.all.len()]
     }
 
@@ -164,7 +164,7 @@ pub fn allocate(options: &Options, context: &Arc<CudaContext>, bytes: usize) -> 
 }
 
 /// Each rank's stream and allocations.
-pub struct Memory {
+pub struct RankBuffers {
     pub streams: Vec<Arc<CudaStream>>,
     /// Addresses, indexed by rank and then by side.
     pub allocations: Vec<[u64; 2]>,
@@ -172,7 +172,7 @@ pub struct Memory {
     pub bytes: usize,
 }
 
-impl Memory {
+impl RankBuffers {
     pub fn stream(&self, rank: usize) -> &Arc<CudaStream> {
         &self.streams[rank]
     }

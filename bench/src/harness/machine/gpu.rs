@@ -7,14 +7,14 @@ use anyhow::{Context, Result, ensure};
 use oxccl::Settings;
 use oxccl::cudarc::driver::{result, sys};
 
-use super::devices::{Allocator, Gpus, Memory};
+use super::devices::{Allocator, Gpus, RankBuffers};
 use super::tiler::Tiler;
+use crate::harness::case::FILLER;
 use crate::harness::check::{Difference, Trial};
-use crate::harness::job::FILLER;
 
 pub struct GpuMachine {
     pub gpus: Gpus,
-    pub memory: Memory,
+    pub memory: RankBuffers,
     tilers: Vec<Tiler>,
     timeout: Duration,
 }
@@ -52,7 +52,7 @@ impl GpuMachine {
         Ok(Self {
             tilers: tilers.collect::<Result<_>>()?,
             gpus,
-            memory: Memory {
+            memory: RankBuffers {
                 streams,
                 allocations,
                 bytes,

@@ -18,8 +18,8 @@ use self::cpu::CpuMachine;
 pub use self::events::Events;
 use self::gpu::GpuMachine;
 pub use self::graph::Graphs;
+use super::case::Position;
 use super::check::{Difference, Trial};
-use super::job::Position;
 
 /// The buffers and streams of this process's ranks, which it numbers from 0.
 pub enum Machine {

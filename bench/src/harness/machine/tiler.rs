@@ -9,17 +9,17 @@ use oxccl::cudarc::driver::{
 };
 use oxccl::cudarc::nvrtc::Ptx;
 
-use super::devices::{Gpu, Memory};
-use crate::harness::check::{Difference, Region, Trial};
+use super::devices::{OpenGpu, RankBuffers};
+use crate::harness::check::{Difference, Stretch, Trial};
 
 const SOURCE: &str = include_str!("tile.cu");
 const THREADS: usize = 256;
 const MAX_BLOCKS: usize = 4096;
 
-/// `Region` in `tile.cu`.
+/// `Stretch` in `tile.cu`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Arguments {
+struct TileRegion {
     buffer: u64,
     len: u64,
     width: u64,
@@ -32,7 +32,7 @@ struct Arguments {
 }
 
 // SAFETY: plain words, laid out as the kernel's parameter.
-unsafe impl DeviceRepr for Arguments {}
+unsafe impl DeviceRepr for TileRegion {}
 
 /// Runs `tile.cu` for all ranks of one GPU, while they are idle.
 pub struct Tiler {
@@ -42,7 +42,7 @@ pub struct Tiler {
 }
 
 impl Tiler {
-    pub fn new(gpu: &Gpu, stream: Arc<CudaStream>, settings: &Settings) -> Result<Self> {
+    pub fn new(gpu: &OpenGpu, stream: Arc<CudaStream>, settings: &Settings) -> Result<Self> {
         let cubin = settings.compiler().cubin(SOURCE, gpu.sm)?;
         let module = gpu.context.load_module(Ptx::from_binary(cubin));
         let kernel = module.and_then(|module| module.load_function("tile"));
@@ -53,7 +53,7 @@ impl Tiler {
         })
     }
 
-    pub fn fill(&self, memory: &Memory, trial: &Trial) -> Result<()> {
+    pub fn fill(&self, memory: &RankBuffers, trial: &Trial) -> Result<()> {
         let tables = self.stream.clone_htod(&trial.tables)?;
         for region in trial
             .fills
@@ -65,14 +65,14 @@ impl Tiler {
         Ok(self.stream.synchronize()?)
     }
 
-    pub fn compare(&self, memory: &Memory, trial: &Trial) -> Result<Vec<Difference>> {
+    pub fn compare(&self, memory: &RankBuffers, trial: &Trial) -> Result<Vec<Difference>> {
         let tables = self.stream.clone_htod(&trial.tables)?;
         let tallies = self
             .stream
             .alloc_zeros::<u64>(2 * trial.expectations.len())?;
         for (index, expected) in trial.expectations.iter().enumerate() {
             if self.owns(memory, &expected.region) {
-                self.launch(Arguments {
+                self.launch(TileRegion {
                     tolerance: expected.tolerance,
                     tally: self.address(&tallies, 2 * index),
                     ..self.arguments(memory, trial, &tables, &expected.region)
@@ -104,7 +104,7 @@ impl Tiler {
         Ok(differences)
     }
 
-    fn owns(&self, memory: &Memory, region: &Region) -> bool {
+    fn owns(&self, memory: &RankBuffers, region: &Stretch) -> bool {
         memory.stream(region.start.rank).context().ordinal() == self.ordinal
     }
 
@@ -114,13 +114,13 @@ impl Tiler {
 
     fn arguments(
         &self,
-        memory: &Memory,
+        memory: &RankBuffers,
         trial: &Trial,
         tables: &CudaSlice<u64>,
-        region: &Region,
-    ) -> Arguments {
+        region: &Stretch,
+    ) -> TileRegion {
         let width = trial.data_type.size();
-        Arguments {
+        TileRegion {
             buffer: memory.address(region.start, width),
             len: region.len as u64,
             width: width as u64,
@@ -133,7 +133,7 @@ impl Tiler {
         }
     }
 
-    fn launch(&self, arguments: Arguments) -> Result<()> {
+    fn launch(&self, arguments: TileRegion) -> Result<()> {
         let blocks = (arguments.len as usize).div_ceil(THREADS).min(MAX_BLOCKS);
         let config = LaunchConfig {
             grid_dim: (blocks as u32, 1, 1),
@@ -157,7 +157,7 @@ mod tests {
         let settings = Settings::from_env().unwrap();
         for sm in [80, 90] {
             let ptx = settings.compiler().ptx(SOURCE, sm).unwrap();
-            let parameter = format!("tile_param_0[{}]", size_of::<Arguments>());
+            let parameter = format!("tile_param_0[{}]", size_of::<TileRegion>());
             assert!(ptx.contains(&parameter), "{ptx}");
         }
     }

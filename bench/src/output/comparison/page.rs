@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::ratios::Ratios;
 use super::setup;
 use crate::cli::Status;
-use crate::harness::{Job, Measurement};
+use crate::harness::{Case, Measurement};
 use crate::output::chart::{self, Mark, Scale};
 use crate::output::columns::fitted;
 use crate::output::files::Output;
@@ -16,7 +16,7 @@ use crate::output::html::{self, escape};
 use crate::output::units;
 
 struct Point {
-    job: Job,
+    case: Case,
     cell: Measurement,
     ran: String,
 }
@@ -47,29 +47,29 @@ pub struct Page {
 
 impl Page {
     /// Adds a point to the line at `index`. A later cycle replaces an earlier one's.
-    pub fn add(&mut self, job: &Job, index: usize, label: &str, cell: &Measurement, ran: String) {
-        if job.bytes() == 0 {
+    pub fn add(&mut self, case: &Case, index: usize, label: &str, cell: &Measurement, ran: String) {
+        if case.bytes() == 0 {
             return;
         }
-        let mut title = job.data_type.to_string();
-        if job.operation.has_operator() {
-            title += &format!(", {}", job.operator);
+        let mut title = case.data_type.to_string();
+        if case.operation.has_operator() {
+            title += &format!(", {}", case.operator);
         }
-        if job.operation.has_root() {
-            title += &format!(", root {}", job.root);
+        if case.operation.has_root() {
+            title += &format!(", root {}", case.root);
         }
-        title += &format!(", {}", job.placement);
+        title += &format!(", {}", case.placement);
         let known = self.panels.iter().position(|panel| panel.0 == title);
         let place = known.unwrap_or(self.panels.len());
         self.panels
             .extend(known.is_none().then(|| (title, Vec::new())));
         let lines = &mut self.panels[place].1;
         lines.resize_with(lines.len().max(index + 1), Line::default);
-        let (job, cell) = (*job, cell.clone());
+        let (case, cell) = (*case, cell.clone());
         lines[index].label = label.into();
         lines[index]
             .points
-            .insert(job.bytes(), Point { job, cell, ran });
+            .insert(case.bytes(), Point { case, cell, ran });
     }
 
     /// Writes what was measured, even if the run has failed. `report` is the JSON one so far.
@@ -93,11 +93,11 @@ impl Page {
 }
 
 fn panel(title: &str, lines: &[Line]) -> String {
-    let chart = |title, scale, value_of: fn(&Job, f64) -> f64| {
+    let chart = |title, scale, value_of: fn(&Case, f64) -> f64| {
         let marks = |line: &Line| {
-            let mark = |(&bytes, Point { job, cell, ran }): (&usize, &Point)| {
+            let mark = |(&bytes, Point { case, cell, ran }): (&usize, &Point)| {
                 let [value, a, b] =
-                    [cell.time(), cell.fastest(), cell.slowest()].map(|time| value_of(job, time));
+                    [cell.time(), cell.fastest(), cell.slowest()].map(|time| value_of(case, time));
                 Mark {
                     bytes,
                     value,
@@ -134,7 +134,7 @@ fn panel(title: &str, lines: &[Line]) -> String {
         chart(
             "Bus bandwidth in GB/s: higher is better",
             Scale::Linear,
-            |job, time| job.bandwidths(job.bytes(), time).1
+            |case, time| case.bandwidths(case.bytes(), time).1
         ),
         table(lines),
     )
@@ -156,7 +156,7 @@ fn table(lines: &[Line]) -> String {
         let points = || lines.iter().filter_map(|line| line.points.get(bytes));
         let least = points().map(|it| it.cell.time()).fold(f64::MAX, f64::min);
         html += &format!("<tr><th>{}</th>", units::bytes(*bytes as f64));
-        for Point { job, cell, ran } in points() {
+        for Point { case, cell, ran } in points() {
             let (class, ran) = match cell.wrong {
                 Some(wrong @ 1..) => ("wrong", format!("{ran}: {wrong} wrong elements")),
                 _ if cell.time() == least => ("fastest", ran.clone()),
@@ -167,7 +167,7 @@ fn table(lines: &[Line]) -> String {
                 fitted(cell.time(), 7).trim(),
                 cell.time() / least,
                 cell.spread(),
-                cell.bandwidths(job).1,
+                cell.bandwidths(case).1,
                 escape(&ran),
             );
         }

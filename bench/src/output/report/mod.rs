@@ -13,13 +13,13 @@ use oxccl::Choice;
 use oxccl::algorithms::{Placement, printable};
 use serde_json::{Value, json};
 
-use self::passed_over::PassedOver;
+use self::passed_over::UnusedSchedules;
 pub use self::ran::WhatRan;
 use super::columns::{group, protocols};
 use super::comparison::Page;
 use super::files::{Output, Outputs};
 use crate::cli::Status;
-use crate::harness::{Harness, Job, Oxccl};
+use crate::harness::{Case, Harness, Oxccl};
 
 /// The least width of the `algorithm` column: that of the longest built-in's name.
 const ALGORITHM_WIDTH: usize = 12;
@@ -35,7 +35,7 @@ pub struct Row {
 pub struct Report {
     /// The document so far, without the rows.
     pub json: Value,
-    pub passed_over: PassedOver,
+    pub passed_over: UnusedSchedules,
     /// The points of `compare --html`, and their file.
     pub page: Page,
     page_file: Option<Output>,
@@ -67,7 +67,7 @@ impl Report {
             file: outputs.report.map(|file| (file, Vec::new())),
             cycle_rows: (options.cycles == 0).then(|| harness.sweep.series().flatten().count()),
             rows: 0,
-            passed_over: PassedOver::default(),
+            passed_over: UnusedSchedules::default(),
             longest_preparation: Duration::ZERO,
             timestamps: options.timestamps,
             algorithm_width: ALGORITHM_WIDTH,
@@ -106,7 +106,7 @@ impl Report {
     }
 
     /// Has oxccl prepare for a row, and notes what will serve it.
-    pub fn open_row(&mut self, harness: &mut Harness, ours: &mut Oxccl, job: Job) -> Result<Row> {
+    pub fn open_row(&mut self, harness: &mut Harness, ours: &mut Oxccl, case: Case) -> Result<Row> {
         // An endless run can only be interrupted, so each cycle leaves its report.
         if matches!(&self.file, Some((_, rows)) if Some(rows.len()) == self.cycle_rows) {
             self.note_checks(harness);
@@ -114,56 +114,56 @@ impl Report {
         }
         let (start, mut choices) = (Instant::now(), Vec::new());
         for &placement in harness.sweep.placements() {
-            let job = job.placed(placement);
-            choices.push(ours.prepare(&job, &harness.call(&job))?);
+            let case = case.placed(placement);
+            choices.push(ours.prepare(&case, &harness.call(&case))?);
         }
         let (choice, preparation) = (&choices[0], start.elapsed());
         self.longest_preparation = self.longest_preparation.max(preparation);
-        self.passed_over.note(choice, job.bytes());
-        let (redop, root) = redop_and_root(&job);
+        self.passed_over.note(choice, case.bytes());
+        let (redop, root) = redop_and_root(&case);
         let mut json = json!({
-            "size": job.bytes(),
-            "count": job.count,
-            "type": job.data_type.name(),
+            "size": case.bytes(),
+            "count": case.count,
+            "type": case.data_type.name(),
             "redop": redop,
             "root": root,
-            "actual_iterations": harness.limited(&job, harness.iterations)?,
+            "actual_iterations": harness.limited(&case, harness.iterations)?,
             "algorithm": choice.algorithm,
             "protocol": protocols(&choices),
             "blocks": choice.blocks,
             "prepare_seconds": preparation.as_secs_f64(),
             "timestamp": now(),
         });
-        let times_copy = self.file.is_some() && job.bytes() > 0;
+        let times_copy = self.file.is_some() && case.bytes() > 0;
         if let Some(machine) = harness.machine.gpu().filter(|_| times_copy) {
-            let copy = machine.time_copy(job.bytes())?;
+            let copy = machine.time_copy(case.bytes())?;
             json["copy_time"] = json!(copy);
             if !harness.sweep.team.is_split() {
-                json["memory_floor"] = json!(copy * copies(&job, machine.gpus.in_use()));
+                json["memory_floor"] = json!(copy * copies(&case, machine.gpus.in_use()));
             }
         }
         Ok(Row { choices, json })
     }
 
     /// Prints a line of a comparison: the placement, a command's own columns, and what ran.
-    pub fn print(&self, job: &Job, columns: &str, choice: &Choice) -> Result<()> {
+    pub fn print(&self, case: &Case, columns: &str, choice: &Choice) -> Result<()> {
         let (algorithm, width) = (printable(&choice.algorithm), self.algorithm_width);
         let (protocol, blocks) = (choice.protocol, choice.blocks);
         let last = format!("  {algorithm:>width$}  {protocol:>8}  {blocks:6}");
-        let place = if job.in_place() { "in" } else { "out" };
-        self.print_with(job, &format!("  {place:>5}{columns}"), &last)
+        let place = if case.in_place() { "in" } else { "out" };
+        self.print_with(case, &format!("  {place:>5}{columns}"), &last)
     }
 
     /// Prints a line of the table, with a command's own columns in the middle and at the end.
-    pub fn print_with(&self, job: &Job, columns: &str, last: &str) -> Result<()> {
-        let (redop, root) = redop_and_root(job);
+    pub fn print_with(&self, case: &Case, columns: &str, last: &str) -> Result<()> {
+        let (redop, root) = redop_and_root(case);
         let stamp = self.timestamps.then(|| format!("  {}", now()));
         let stamp = stamp.unwrap_or_default();
         say!(
             "{:12}  {:12}  {:>8}  {redop:>6}  {root:>6}{columns}{stamp}{last}",
-            job.bytes(),
-            job.count,
-            job.data_type,
+            case.bytes(),
+            case.count,
+            case.data_type,
         )?;
         Ok(())
     }
@@ -267,22 +267,22 @@ pub fn placement_key(placement: Placement) -> &'static str {
 }
 
 /// The `redop` and `root` fields, as nccl-tests fills them.
-fn redop_and_root(job: &Job) -> (String, String) {
-    let redop = (job.operation.names_operator()).then(|| job.operator.to_string());
-    let root = job.operation.has_root().then(|| job.root.to_string());
+fn redop_and_root(case: &Case) -> (String, String) {
+    let redop = (case.operation.names_operator()).then(|| case.operator.to_string());
+    let root = case.operation.has_root().then(|| case.root.to_string());
     (redop.unwrap_or("none".into()), root.unwrap_or("-1".into()))
 }
 
-/// How many copies of the job's size move as many bytes as the busiest GPU must: each input of its
+/// How many copies of the case's size move as many bytes as the busiest GPU must: each input of its
 /// ranks read once, and each output written once.
-fn copies(job: &Job, gpus: usize) -> f64 {
+fn copies(case: &Case, gpus: usize) -> f64 {
     let elements = |rank| {
-        usize::from(job.reads_input(rank)) * job.input_len()
-            + usize::from(job.writes_output(rank)) * job.output_len()
+        usize::from(case.reads_input(rank)) * case.input_len()
+            + usize::from(case.writes_output(rank)) * case.output_len()
     };
-    let on_gpu = |gpu| (gpu..job.ranks).step_by(gpus).map(elements).sum::<usize>();
+    let on_gpu = |gpu| (gpu..case.ranks).step_by(gpus).map(elements).sum::<usize>();
     let busiest = (0..gpus).map(on_gpu).max().unwrap_or(0);
-    (busiest * job.data_type.size()) as f64 / (2 * job.bytes()) as f64
+    (busiest * case.data_type.size()) as f64 / (2 * case.bytes()) as f64
 }
 
 /// The date and time in UTC, as `2030-01-31 23:59:59`.

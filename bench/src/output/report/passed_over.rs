@@ -14,7 +14,7 @@ const REASONS_SHOWN: usize = 3;
 
 /// The schedules that were passed over, by name.
 #[derive(Default)]
-pub struct PassedOver(BTreeMap<String, Unserved>);
+pub struct UnusedSchedules(BTreeMap<String, Unserved>);
 
 /// The rows that one schedule did not serve, with the keys of the JSON report.
 #[derive(Serialize)]
@@ -26,7 +26,7 @@ struct Unserved {
     reasons: Vec<String>,
 }
 
-impl PassedOver {
+impl UnusedSchedules {
     pub(super) fn note(&mut self, choice: &Choice, bytes: usize) {
         for passed in &choice.passed_over {
             let entry = self.0.entry(passed.schedule.clone()).or_insert(Unserved {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use oxccl::Choice;
 
-use crate::harness::Job;
+use crate::harness::Case;
 use crate::output::columns::{comment, protocol_and_blocks};
 
 /// What served the rows since the last [`Self::print`].
@@ -14,8 +14,8 @@ pub struct WhatRan {
 }
 
 impl WhatRan {
-    pub fn note(&mut self, job: &Job, choices: &[Choice]) {
-        let (bytes, how) = (job.bytes(), protocol_and_blocks(choices));
+    pub fn note(&mut self, case: &Case, choices: &[Choice]) {
+        let (bytes, how) = (case.bytes(), protocol_and_blocks(choices));
         let way = format!("{}, {how}", choices[0].algorithm);
         match self.stretches.last_mut() {
             Some((_, last, known)) if *known == way && *last <= bytes => *last = bytes,

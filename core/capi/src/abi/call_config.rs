@@ -8,7 +8,7 @@ use oxccl::cudarc::driver::sys::CUevent;
 use oxccl::tools::CallOptions;
 use oxccl::{Collective, Protocol};
 
-use crate::abi::failure::{Failure, Outcome};
+use crate::abi::error::{ApiError, Outcome};
 use crate::abi::versioned::{self, Header, UNSET};
 
 /// NCCL's names for the algorithms and protocols that oxccl has too.
@@ -63,7 +63,7 @@ impl CallConfig {
             unsafe { versioned::read(given, Self::DEFAULT, "NCCL_COLLCONFIG_INITIALIZER") }?;
         match config.is_forced {
             0 | 1 => Ok(config),
-            other => Err(Failure::argument(format!(
+            other => Err(ApiError::argument(format!(
                 "the config's forceAlgSelection cannot be {other}"
             ))),
         }
@@ -88,7 +88,7 @@ impl CallConfig {
             }
         }
         if !text.is_empty() && self.is_forced == 1 && !options.has_selection() {
-            return Err(Failure::argument(format!(
+            return Err(ApiError::argument(format!(
                 "the config's algSelection {text:?} leaves nothing that oxccl offers for {collective}: add RING, or set forceAlgSelection to 0"
             )));
         }

@@ -5,7 +5,7 @@ use std::ptr::null;
 
 use oxccl::Settings;
 
-use crate::abi::failure::{Failure, Outcome};
+use crate::abi::error::{ApiError, Outcome};
 use crate::abi::versioned::{self, Header, UNSET};
 
 /// How many service levels InfiniBand has.
@@ -58,7 +58,7 @@ impl Config {
         let checked = |name: &str, value: c_int, range: std::ops::RangeInclusive<c_int>| {
             if value != UNSET && !range.contains(&value) {
                 let text = format!("the config's {name} cannot be {value}");
-                return Err(Failure::argument(text));
+                return Err(ApiError::argument(text));
             }
             Ok(Some(value).filter(|&value| value != UNSET))
         };

@@ -2,5 +2,5 @@
 
 pub(crate) mod call_config;
 pub(crate) mod config;
-pub(crate) mod failure;
+pub(crate) mod error;
 pub(crate) mod versioned;

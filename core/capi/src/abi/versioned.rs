@@ -1,6 +1,6 @@
 //! NCCL's structs that grow at their end from one release to the next.
 
-use crate::abi::failure::{Failure, Outcome};
+use crate::abi::error::{ApiError, Outcome};
 
 /// The release of NCCL whose interface this is, as major x 10000 + minor x 100 + patch.
 pub(crate) const NCCL_VERSION: std::ffi::c_int = 23207;
@@ -37,9 +37,9 @@ impl Header {
 unsafe fn common_bytes<T>(given: *const T, initialiser: &str) -> Outcome<usize> {
     // SAFETY: the caller's promise.
     match unsafe { given.cast::<Header>().as_ref() } {
-        None => Err(Failure::argument("the pointer to the struct is null")),
+        None => Err(ApiError::argument("the pointer to the struct is null")),
         Some(header) if header.magic == MAGIC => Ok(header.size.min(size_of::<T>())),
-        Some(_) => Err(Failure::argument(format!(
+        Some(_) => Err(ApiError::argument(format!(
             "the struct was not initialised with {initialiser}"
         ))),
     }

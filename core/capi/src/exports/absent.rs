@@ -3,7 +3,7 @@
 
 use std::ffi::c_int;
 
-use crate::abi::failure::{Code, Failure, guard};
+use crate::abi::error::{ApiError, Code, guard};
 
 const DEVICE_API: &str = "NCCL's device API";
 const PARAMETERS: &str = "NCCL's table of parameters; `oxccl doctor` lists the settings";
@@ -19,7 +19,7 @@ macro_rules! absent {
         #[unsafe(no_mangle)]
         extern "C" fn $name() -> $type {
             let result: fn(Code) -> $type = $result;
-            result(guard(stringify!($name), || Err(Failure::not_offered($feature))))
+            result(guard(stringify!($name), || Err(ApiError::not_offered($feature))))
         }
         profiled!($name);
     )*)*};

@@ -10,7 +10,7 @@ use oxccl::{Call, Collective, Direction, Transfer};
 use oxccl_transports::lock;
 
 use crate::abi::call_config::CallConfig;
-use crate::abi::failure::{Failure, Outcome, non_negative};
+use crate::abi::error::{ApiError, Outcome, non_negative};
 use crate::exports::operators;
 use crate::group;
 use crate::state::comm::Comm;
@@ -129,7 +129,7 @@ macro_rules! transfers {
                 direction: Direction::$direction,
                 peer: non_negative("peer", peer)?,
                 address: buffer as u64,
-                bytes: bytes.ok_or_else(|| Failure::argument("the count is too large"))?,
+                bytes: bytes.ok_or_else(|| ApiError::argument("the count is too large"))?,
             };
             // The peer is checked now, so that a group launches nothing before this error.
             check_rank("peer", peer, comm.with_metadata(|it| it.ranks)? as c_int)?;

@@ -7,7 +7,7 @@ use oxccl::tools::check_rank;
 use oxccl::{Communicator, Error, Settings, UniqueId};
 
 use crate::abi::config::{self, Config};
-use crate::abi::failure::{Failure, Outcome, non_negative, out_param};
+use crate::abi::error::{ApiError, Outcome, non_negative, out_param};
 use crate::group;
 use crate::state::comm::Comm;
 use crate::state::creation::Creation;
@@ -48,7 +48,7 @@ unsafe fn join(
 ) -> Outcome {
     let plan = |comm: Comm| {
         check_rank("rank", rank, ranks)?;
-        let id = UniqueId::from_bytes(&id.ok_or_else(|| Failure::argument("there is no id"))?.0)?;
+        let id = UniqueId::from_bytes(&id.ok_or_else(|| ApiError::argument("there is no id"))?.0)?;
         // SAFETY: the crate's contract.
         let (settings, is_non_blocking) = unsafe { config::read(config) }?
             .map_or_else(|| config::from_env().map(|it| (it, false)), Ok)?;
@@ -200,10 +200,10 @@ export!(
     ) -> Outcome {
         let plan = |child| {
             if excluded.is_null() || count <= 0 {
-                return Err(Failure::argument("no rank is excluded"));
+                return Err(ApiError::argument("no rank is excluded"));
             }
             if flags & !SHRINK_ABORT != 0 {
-                return Err(Failure::argument(format!("the flags cannot be {flags}")));
+                return Err(ApiError::argument(format!("the flags cannot be {flags}")));
             }
             // SAFETY: the crate's contract.
             unsafe {

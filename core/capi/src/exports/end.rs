@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use crate::abi::failure::{Failure, Outcome};
+use crate::abi::error::{ApiError, Outcome};
 use crate::group;
 use crate::state::comm::Comm;
 use crate::state::{background, teardown};
@@ -48,7 +48,7 @@ export!(
     fn ncclCommRevoke(comm: Comm, flags: c_int) -> Outcome {
         let act = match flags {
             0 => teardown::revoke,
-            _ => |_| Err(Failure::argument("the flags must be 0")),
+            _ => |_| Err(ApiError::argument("the flags must be 0")),
         };
         end(comm, act)
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use crate::abi::failure::{Failure, Outcome};
+use crate::abi::error::{ApiError, Outcome};
 use crate::abi::versioned::{self, Header};
 use crate::state::comm::Comm;
 
@@ -63,7 +63,7 @@ export!(
             unsafe { versioned::read(config, unset, "NCCL_ENCRYPTION_CONFIG_INITIALIZER") }?;
         match config.mode {
             PLAIN_TEXT => Ok(()),
-            _ => Err(Failure::not_offered("encryption")),
+            _ => Err(ApiError::not_offered("encryption")),
         }
     }
 );

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::abi::failure::{Failure, Outcome};
+use crate::abi::error::{ApiError, Outcome};
 use crate::abi::versioned::Header;
 use crate::group::{close, open};
 
@@ -43,7 +43,7 @@ export!(
             // SAFETY: the crate's contract.
             let info = unsafe { info.as_mut() }.filter(|info| info.header.magic == SIM_INFO_MAGIC);
             let info = info.ok_or_else(|| {
-                Failure::argument("the result was not initialised with NCCL_SIM_INFO_INITIALIZER")
+                ApiError::argument("the result was not initialised with NCCL_SIM_INFO_INITIALIZER")
             })?;
             info.microseconds = batches
                 .estimate()?

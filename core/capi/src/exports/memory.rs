@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use oxccl::Allocation;
 use oxccl_transports::lock;
 
-use crate::abi::failure::{Failure, Outcome, out_param};
+use crate::abi::error::{ApiError, Outcome, out_param};
 use crate::state::comm::Comm;
 use crate::state::device;
 
@@ -30,7 +30,7 @@ fn deregister(comm: Comm, handle: usize) -> Outcome {
     let registration = comm.with_metadata(|it| it.registrations.remove(&handle))?;
     match registration.is_some() || handle == 0 {
         true => Ok(()),
-        false => Err(Failure::argument(
+        false => Err(ApiError::argument(
             "the handle is not one of this communicator's",
         )),
     }
@@ -52,7 +52,7 @@ export!(
         let allocation = lock(&ALLOCATIONS).remove(&address);
         match allocation.is_some() || address == 0 {
             true => Ok(()),
-            false => Err(Failure::argument(format!(
+            false => Err(ApiError::argument(format!(
                 "{address:#x} is not from ncclMemAlloc"
             ))),
         }

@@ -29,8 +29,8 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         pub(crate) $(unsafe $($never)?)? extern "C" fn $name(
             $($argument: $type),*
-        ) -> crate::abi::failure::Code {
-            let code = crate::abi::failure::guard(stringify!($name), || -> $outcome { $body });
+        ) -> crate::abi::error::Code {
+            let code = crate::abi::error::guard(stringify!($name), || -> $outcome { $body });
             $(crate::group::$member(code);)?
             crate::state::background::result(code)
         }

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use oxccl::{DataType, ReduceOp, Scalar};
 
-use crate::abi::failure::{Failure, Outcome, out_param};
+use crate::abi::error::{ApiError, Outcome, out_param};
 use crate::state::comm::Comm;
 
 /// The operators that NCCL numbers from 0. Created ones get the numbers after these.
@@ -19,15 +19,15 @@ const BUILT_IN: [ReduceOp; 5] = [
 const SCALAR_ON_DEVICE: c_int = 0;
 const SCALAR_ON_HOST: c_int = 1;
 
-fn unknown(number: c_int) -> Failure {
-    Failure::argument(format!(
+fn unknown(number: c_int) -> ApiError {
+    ApiError::argument(format!(
         "this communicator has created no operator {number}"
     ))
 }
 
 pub(crate) fn data_type(number: c_int) -> Outcome<DataType> {
     let known = DataType::ALL.get(number as usize);
-    (known.copied()).ok_or_else(|| Failure::argument(format!("there is no data type {number}")))
+    (known.copied()).ok_or_else(|| ApiError::argument(format!("there is no data type {number}")))
 }
 
 pub(crate) fn operator(number: c_int, data_type: DataType, comm: Comm) -> Outcome<ReduceOp> {
@@ -36,7 +36,7 @@ pub(crate) fn operator(number: c_int, data_type: DataType, comm: Comm) -> Outcom
     }
     match comm.with_metadata(|it| it.operators.get(&number).copied())? {
         Some((own, op)) if own == data_type => Ok(op),
-        Some((own, _)) => Err(Failure::argument(format!(
+        Some((own, _)) => Err(ApiError::argument(format!(
             "operator {number} is for {own}, not {data_type}"
         ))),
         None => Err(unknown(number)),
@@ -55,7 +55,7 @@ export!(
         let result = unsafe { out_param(result, -1) }?;
         let data_type = data_type(type_number)?;
         let op = match residence {
-            _ if scalar.is_null() => return Err(Failure::argument("the scalar is null")),
+            _ if scalar.is_null() => return Err(ApiError::argument("the scalar is null")),
             SCALAR_ON_DEVICE => Some(ReduceOp::PreMulSumAt(scalar as u64)),
             SCALAR_ON_HOST => {
                 // SAFETY: the crate's contract.
@@ -65,7 +65,7 @@ export!(
             _ => None,
         };
         let op =
-            op.ok_or_else(|| Failure::argument(format!("there is no residence {residence}")))?;
+            op.ok_or_else(|| ApiError::argument(format!("there is no residence {residence}")))?;
         comm.with_metadata(|it| {
             *result = BUILT_IN.len() as c_int;
             while it.operators.contains_key(result) {

@@ -6,7 +6,7 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use oxccl::StatusHandle;
 use oxccl_transports::lock;
 
-use crate::abi::failure::{Code, Failure, LAST_ERROR, Outcome, SUCCESS, out_param};
+use crate::abi::error::{ApiError, Code, LAST_ERROR, Outcome, SUCCESS, out_param};
 use crate::abi::versioned::NCCL_VERSION;
 use crate::state::background;
 use crate::state::comm::{Comm, Metadata};
@@ -87,7 +87,7 @@ export!(
             .as_ref()
             .map(StatusHandle::status_ignoring_harmless_losses);
         if let Some(Err(error)) = status {
-            let failure = Failure::from(error);
+            let failure = ApiError::from(error);
             *code = failure.code;
             if !comm.with_metadata(|it| std::mem::replace(&mut it.has_reported, true))? {
                 failure.report("ncclCommGetAsyncError");
@@ -102,7 +102,7 @@ export!(
             0 | 1 => comm.with_metadata(|_| 0)?,
             // What cannot, and the total.
             2 | 3 => comm.with(|rank| Ok(rank.memory_bytes() as u64))?,
-            _ => return Err(Failure::argument(format!("there is no statistic {stat}"))),
+            _ => return Err(ApiError::argument(format!("there is no statistic {stat}"))),
         };
         // SAFETY: the crate's contract.
         unsafe { out_param(value, bytes) }.map(drop)

@@ -7,7 +7,7 @@ use oxccl::cudarc::driver::sys::{CUevent, CUstream};
 use oxccl::tools::CallOptions;
 use oxccl::{Call, Collective, Communicator, DataType, Error, Transfer};
 
-use crate::abi::failure::Outcome;
+use crate::abi::error::Outcome;
 use crate::state::comm::Comm;
 use crate::state::device;
 
@@ -32,7 +32,7 @@ pub(super) unsafe fn enqueue(
 }
 
 /// One communicator's collectives as a group, and then all its transfers as one launch.
-pub(super) struct Batch {
+pub(super) struct RankCalls {
     comm: Comm,
     pub(super) calls: Vec<(Call, CallOptions, CUstream)>,
     transfers: Vec<Transfer>,
@@ -40,7 +40,7 @@ pub(super) struct Batch {
     streams: Vec<CUstream>,
 }
 
-impl Batch {
+impl RankCalls {
     fn turns(&self, calls_per_turn: usize) -> usize {
         self.calls.len().div_ceil(calls_per_turn) + usize::from(!self.transfers.is_empty())
     }
@@ -75,23 +75,23 @@ impl Batch {
 /// A batch for each communicator of a group. The next group reuses their memory.
 #[derive(Default)]
 pub(crate) struct Batches {
-    all: Vec<Batch>,
+    all: Vec<RankCalls>,
     used: usize,
     /// Events to record ahead of the launches.
     pub(super) events: Vec<(Comm, CUevent, CUstream)>,
 }
 
 impl Batches {
-    fn used(&self) -> impl Iterator<Item = &Batch> {
+    fn used(&self) -> impl Iterator<Item = &RankCalls> {
         self.all.iter().take(self.used)
     }
 
-    pub(super) fn of(&mut self, comm: Comm) -> &mut Batch {
+    pub(super) fn of(&mut self, comm: Comm) -> &mut RankCalls {
         let known = self.used().position(|batch| batch.comm == comm);
         let index = known.unwrap_or(self.used);
         self.used = self.used.max(index + 1);
         if index == self.all.len() {
-            self.all.push(Batch {
+            self.all.push(RankCalls {
                 comm,
                 calls: Vec::new(),
                 transfers: Vec::new(),
@@ -124,7 +124,7 @@ impl Batches {
     /// The crate's contract.
     pub(crate) unsafe fn launch(&self) -> Outcome {
         // A group with a call that nothing serves launches none.
-        for Batch { comm, calls, .. } in self.used() {
+        for RankCalls { comm, calls, .. } in self.used() {
             comm.with(|rank| calls.iter().try_for_each(|(call, ..)| rank.check(call)))?;
         }
         for &(comm, event, stream) in &self.events {

@@ -10,7 +10,7 @@ use oxccl::tools::CallOptions;
 use oxccl::{Call, Transfer};
 
 use self::batches::{Batches, enqueue};
-use crate::abi::failure::{Code, Failure, Outcome, SUCCESS};
+use crate::abi::error::{ApiError, Code, Outcome, SUCCESS};
 use crate::state::comm::Comm;
 use crate::state::creation::{self, Creation};
 use crate::state::device;
@@ -43,7 +43,7 @@ fn is_open() -> bool {
 
 fn pending<T>(act: impl FnOnce(&mut Pending) -> T) -> Outcome<T> {
     (PENDING.try_with(|pending| act(&mut pending.borrow_mut())))
-        .map_err(|_| Failure::usage("a thread that is ending cannot use groups"))
+        .map_err(|_| ApiError::usage("a thread that is ending cannot use groups"))
 }
 
 /// Notes the result of a function whose failure fails the group around it.
@@ -111,7 +111,7 @@ pub(crate) fn add_teardown(teardown: impl FnOnce() -> Outcome + 'static) -> Outc
 /// and runs the teardowns. After an error in the group it runs only the teardowns.
 pub(crate) fn close(serve: impl FnOnce(&Batches) -> Outcome) -> Outcome {
     let depth = DEPTH.get().checked_sub(1);
-    DEPTH.set(depth.ok_or_else(|| Failure::usage("no group is open"))?);
+    DEPTH.set(depth.ok_or_else(|| ApiError::usage("no group is open"))?);
     if is_open() {
         return Ok(());
     }
@@ -120,7 +120,7 @@ pub(crate) fn close(serve: impl FnOnce(&Batches) -> Outcome) -> Outcome {
     let creations = std::mem::take(&mut work.creations);
     let served = match FIRST_ERROR.replace(SUCCESS) {
         SUCCESS => creation::run_all(creations).and_then(|()| serve(&work.batches)),
-        code => Err(Failure::new(
+        code => Err(ApiError::new(
             code,
             "a call in the group has failed, so none was made",
         )),

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use oxccl_transports::bootstrap::Interrupt;
 use oxccl_transports::{lock, spawn};
 
-use crate::abi::failure::{Code, Failure, IN_PROGRESS, Outcome, SUCCESS, SYSTEM_ERROR, guard};
+use crate::abi::error::{ApiError, Code, IN_PROGRESS, Outcome, SUCCESS, SYSTEM_ERROR, guard};
 use crate::state::comm::Comm;
 use crate::state::teardown;
 use crate::timeouts::POLL;
@@ -60,7 +60,7 @@ pub(crate) fn start(
             });
         }
     };
-    spawn("start", work).map_err(|error| Failure::new(SYSTEM_ERROR, error))?;
+    spawn("start", work).map_err(|error| ApiError::new(SYSTEM_ERROR, error))?;
     let start = Start {
         parent,
         code: IN_PROGRESS,

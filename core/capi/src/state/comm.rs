@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Once, PoisonError, RwLock};
 use oxccl::{AbortHandle, Communicator, DataType, Error, ReduceOp, Registration, StatusHandle};
 use oxccl_transports::lock;
 
-use crate::abi::failure::{Failure, Outcome, guard};
+use crate::abi::error::{ApiError, Outcome, guard};
 
 /// The first handle. No address is this high, so another library's is never taken for ours.
 const FIRST_HANDLE: usize = usize::from_be_bytes(*b"ox\0\0\0\0\0\0");
@@ -58,8 +58,8 @@ pub(crate) struct Metadata {
     pub(crate) registrations: BTreeMap<usize, Registration>,
 }
 
-fn gone() -> Failure {
-    Failure::usage("the communicator has been destroyed or aborted, or has yet to be made")
+fn gone() -> ApiError {
+    ApiError::usage("the communicator has been destroyed or aborted, or has yet to be made")
 }
 
 impl Comm {
@@ -101,9 +101,9 @@ impl Comm {
     /// Refuses a handle that this library has not given out.
     pub(crate) fn check(self) -> Outcome {
         match self.0 {
-            0 => Err(Failure::argument("the communicator is null")),
+            0 => Err(ApiError::argument("the communicator is null")),
             own if (FIRST_HANDLE..NEXT_HANDLE.load(Ordering::Relaxed)).contains(&own) => Ok(()),
-            _ => Err(Failure::argument("the communicator is not oxccl's")),
+            _ => Err(ApiError::argument("the communicator is not oxccl's")),
         }
     }
 

@@ -6,7 +6,7 @@ use oxccl_transports::bootstrap::Interrupt;
 
 use super::background;
 use super::comm::Comm;
-use crate::abi::failure::{Failure, INTERNAL_ERROR, Outcome, SYSTEM_ERROR};
+use crate::abi::error::{ApiError, INTERNAL_ERROR, Outcome, SYSTEM_ERROR};
 
 /// The creation of one rank, which waits for its peers.
 pub(crate) struct Creation {
@@ -45,10 +45,10 @@ pub(crate) fn run_all(creations: Vec<Creation>) -> Outcome {
         let start = |queue| thread::Builder::new().spawn_scoped(scope, move || run(queue));
         let threads = queues.into_iter().map(start).collect::<Result<Vec<_>, _>>();
         let threads = threads.map_err(|error| {
-            Failure::new(SYSTEM_ERROR, format!("cannot start a thread: {error}"))
+            ApiError::new(SYSTEM_ERROR, format!("cannot start a thread: {error}"))
         })?;
         threads.into_iter().fold(run(own), |outcome, thread| {
-            let panicked = |_| Err(Failure::new(INTERNAL_ERROR, "oxccl has panicked"));
+            let panicked = |_| Err(ApiError::new(INTERNAL_ERROR, "oxccl has panicked"));
             outcome.and(thread.join().unwrap_or_else(panicked))
         })
     })

@@ -8,11 +8,11 @@ use oxccl::cudarc::driver::{CudaContext, sys};
 use oxccl_transports::cuda::{Attempt, Current};
 use oxccl_transports::lock;
 
-use crate::abi::failure::{CUDA_ERROR, Failure, Outcome};
+use crate::abi::error::{ApiError, CUDA_ERROR, Outcome};
 use crate::state::comm::Comm;
 
-fn refused(error: impl std::fmt::Display) -> Failure {
-    Failure::new(CUDA_ERROR, error)
+fn refused(error: impl std::fmt::Display) -> ApiError {
+    ApiError::new(CUDA_ERROR, error)
 }
 
 /// The primary context of the calling thread's GPU, or of the first GPU if it has chosen none.
@@ -31,7 +31,9 @@ pub(crate) fn primary(gpu: usize) -> Outcome<Arc<CudaContext>> {
 
     let gpus = oxccl::gpu_count().map_err(refused)?;
     if gpu >= gpus {
-        return Err(Failure::argument(format!("GPU {gpu} is not one of {gpus}")));
+        return Err(ApiError::argument(format!(
+            "GPU {gpu} is not one of {gpus}"
+        )));
     }
     let mut contexts = lock(&CONTEXTS);
     if let Some(context) = contexts.get(&gpu) {

@@ -7,7 +7,7 @@ use oxccl::Communicator;
 use oxccl_transports::lock;
 
 use super::comm::Comm;
-use crate::abi::failure::{Failure, Outcome, SYSTEM_ERROR};
+use crate::abi::error::{ApiError, Outcome, SYSTEM_ERROR};
 use crate::timeouts::{BUSY_RANK_WAIT, POLL};
 
 /// Frees the rank, and returns the error of a failed call that nothing has released before.
@@ -65,7 +65,7 @@ pub(crate) fn free_aborted(comm: Comm) -> Outcome {
         let _ = comm.with_metadata(|it| it.abort.abort());
         if start.elapsed() > BUSY_RANK_WAIT {
             let thread = thread::Builder::new().spawn(move || free(comm));
-            return (thread.map(drop)).map_err(|error| Failure::new(SYSTEM_ERROR, error));
+            return (thread.map(drop)).map_err(|error| ApiError::new(SYSTEM_ERROR, error));
         }
         thread::sleep(POLL);
     }

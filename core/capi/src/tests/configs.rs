@@ -6,7 +6,7 @@ use oxccl::{Call, Collective, DataType};
 
 use super::*;
 use crate::abi::call_config::CallConfig;
-use crate::abi::failure::INVALID_ARGUMENT;
+use crate::abi::error::INVALID_ARGUMENT;
 use crate::abi::versioned::Header;
 use crate::exports::calls::*;
 use crate::exports::features::{Properties, ncclCommQueryProperties};

@@ -4,7 +4,7 @@ use oxccl::Collective;
 use oxccl::algorithms::{Algorithm, Request, xml};
 
 use super::*;
-use crate::abi::failure::{INVALID_ARGUMENT, INVALID_USAGE};
+use crate::abi::error::{INVALID_ARGUMENT, INVALID_USAGE};
 use crate::exports::calls::*;
 use crate::exports::groups::{SimInfo, ncclGroupSimulateEnd};
 use crate::exports::operators::{ncclRedOpCreatePreMulSum, ncclRedOpDestroy};

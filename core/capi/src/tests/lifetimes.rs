@@ -11,7 +11,7 @@ use oxccl_tests::{
 };
 
 use super::*;
-use crate::abi::failure::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
+use crate::abi::error::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
 use crate::exports::calls::{ncclRecv, ncclSend};
 use crate::exports::create::{ncclCommShrink, ncclCommSplit};
 use crate::exports::end::{ncclCommAbort, ncclCommRevoke};

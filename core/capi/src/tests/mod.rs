@@ -38,7 +38,7 @@ use oxccl::cudarc::driver::sys::{self, CUstream};
 use oxccl::{Communicator, Settings};
 use oxccl_transports::cuda::Current;
 
-use crate::abi::failure::{Code, IN_PROGRESS, SUCCESS};
+use crate::abi::error::{Code, IN_PROGRESS, SUCCESS};
 use crate::exports::calls::ncclAllReduce;
 use crate::exports::end::{ncclCommDestroy, ncclCommFinalize};
 use crate::exports::groups::{ncclGroupEnd, ncclGroupStart};

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use oxccl_algorithms::cost::{Place, Route};
+use oxccl_algorithms::cost::{PathKind, Place};
 
 use super::cluster::ClusterLayout;
 use crate::Collective;
 use crate::call::buffers_used;
 
 /// A set of ranks whose traffic with all other ranks passes a border of limited rate.
-struct Part {
+struct RankSet {
     ranks: f64,
     has_root: bool,
     /// The border's rate each way, in bytes per microsecond.
@@ -17,9 +17,9 @@ struct Part {
 }
 
 /// The microseconds for each byte of a call that the `parts`' borders demand.
-fn across(parts: &[Part], collective: Collective) -> f64 {
+fn across(parts: &[RankSet], collective: Collective) -> f64 {
     let all: f64 = parts.iter().map(|part| part.ranks).sum();
-    let of_part = |part: &Part| {
+    let of_part = |part: &RankSet| {
         let (inside, outside) = (part.ranks / all, 1.0 - part.ranks / all);
         let bytes = match collective {
             Collective::AllGather | Collective::ReduceScatter => outside,
@@ -50,13 +50,13 @@ impl ClusterLayout {
         root: usize,
         number: fn(&Place) -> u32,
         rate: impl Fn(&[Place]) -> f64,
-    ) -> Vec<Part> {
+    ) -> Vec<RankSet> {
         let key = |place: &Place| (place.node, number(place));
         let mut members = BTreeMap::<_, Vec<Place>>::new();
         for place in &self.places {
             members.entry(key(place)).or_default().push(*place);
         }
-        let part = |(each, places): (_, Vec<_>)| Part {
+        let part = |(each, places): (_, Vec<_>)| RankSet {
             ranks: places.len() as f64,
             has_root: each == key(&self.places[root]),
             rate: rate(&places),
@@ -82,8 +82,8 @@ impl ClusterLayout {
         let [node, island, gpu]: [fn(&Place) -> u32; 3] = [|_| 0, |it| it.island, |it| it.gpu];
         let mut borders = vec![self.parts(root, node, outward)];
         match self.local_route {
-            Route::Memory => {}
-            Route::NvSwitch(_) => {
+            PathKind::Memory => {}
+            PathKind::NvSwitch(_) => {
                 borders.push(self.parts(root, gpu, |places| speeds.nvlink + outward(places)));
             }
             _ => borders.extend([

@@ -1,7 +1,7 @@
 //! A cluster of equal nodes, as a topology file describes it.
 
 use oxccl_algorithms::Nodes;
-use oxccl_algorithms::cost::{Place, Route, Speeds, Wiring};
+use oxccl_algorithms::cost::{PathKind, Place, Speeds, Wiring};
 use oxccl_transports::LinkKind;
 use serde::Deserialize;
 
@@ -66,7 +66,7 @@ pub(super) struct ClusterLayout {
     pub(super) places: Vec<Place>,
     pub(super) speeds: Speeds,
     /// The route between two GPUs of a node.
-    pub(super) local_route: Route,
+    pub(super) local_route: PathKind,
     network: LinkKind,
 }
 
@@ -124,10 +124,10 @@ impl Cluster {
             }
         };
         let local_route = match (gpus, node.links, node.nvlink) {
-            (0, ..) => Route::Memory,
-            (_, LocalLinks::Host, _) => Route::Host,
-            (.., Some(_)) => Route::NvSwitch(1),
-            _ => Route::Pcie,
+            (0, ..) => PathKind::Memory,
+            (_, LocalLinks::Host, _) => PathKind::Host,
+            (.., Some(_)) => PathKind::NvSwitch(1),
+            _ => PathKind::Pcie,
         };
         let hardware = match gpus {
             0 => HardwareModel::cpu(per_node < ranks),
@@ -180,7 +180,7 @@ impl ClusterLayout {
             nodes: Nodes::consecutive(self.places.len() as u32, per_node as u32)
                 .expect("the first node has a rank"),
             wiring: self.wiring(assumed),
-            stages_on_host: self.local_route == Route::Host
+            stages_on_host: self.local_route == PathKind::Host
                 || (self.hardware.has_network && self.network == LinkKind::Tcp),
         }
     }
@@ -189,8 +189,8 @@ impl ClusterLayout {
         let route = |from: usize, to: usize| {
             let (from, to) = (self.places[from], self.places[to]);
             match self.local_route {
-                _ if from.node != to.node => Route::Network,
-                Route::NvSwitch(_) | Route::Pcie if from.gpu == to.gpu => Route::Memory,
+                _ if from.node != to.node => PathKind::Network,
+                PathKind::NvSwitch(_) | PathKind::Pcie if from.gpu == to.gpu => PathKind::Memory,
                 route => route,
             }
         };

@@ -6,7 +6,7 @@ mod cluster;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use oxccl_algorithms::cost::{Load, Route, Wiring};
+use oxccl_algorithms::cost::{Load, PathKind, Wiring};
 use oxccl_algorithms::{Algorithm, Rank, SizeRange, Verified};
 
 pub use cluster::Cluster;
@@ -86,7 +86,7 @@ impl Simulation {
             Purpose::Predicting,
         );
         selector.topology = layout.topology();
-        selector.allows_direct = layout.local_route != Route::Host;
+        selector.allows_direct = layout.local_route != PathKind::Host;
         Ok(Self {
             selector,
             wiring: layout.wiring(layout.speeds),

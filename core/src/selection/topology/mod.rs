@@ -4,7 +4,7 @@
 mod tests;
 
 use oxccl_algorithms::Nodes;
-use oxccl_algorithms::cost::{Place, Route, Speeds, Wiring};
+use oxccl_algorithms::cost::{PathKind, Place, Speeds, Wiring};
 use oxccl_transports::LinkKind;
 use oxccl_transports::topology::{Level, PciPlace, Topology, firsts};
 
@@ -57,21 +57,23 @@ impl TopologyModel {
     ) -> Self {
         let gpus = topology.gpus();
         let route = |a: usize, b: usize| match kind(a, b) {
-            LinkKind::Host if hardware.is_cpu() => Route::Memory,
-            LinkKind::Host => Route::Host,
-            LinkKind::P2p if topology.first_sharer(a) == topology.first_sharer(b) => Route::Memory,
+            LinkKind::Host if hardware.is_cpu() => PathKind::Memory,
+            LinkKind::Host => PathKind::Host,
+            LinkKind::P2p if topology.first_sharer(a) == topology.first_sharer(b) => {
+                PathKind::Memory
+            }
             LinkKind::P2p => match gpus[a].nvlinks_to(&gpus[b]) {
                 0 if gpus[a].distance(&gpus[b]) == Some(Level::Nvl) => {
-                    Route::NvSwitch(USUAL_NVLINKS)
+                    PathKind::NvSwitch(USUAL_NVLINKS)
                 }
-                0 => Route::Pcie,
-                links if gpus[a].switch_links > 0 => Route::NvSwitch(links),
-                links => Route::NvLink(links),
+                0 => PathKind::Pcie,
+                links if gpus[a].switch_links > 0 => PathKind::NvSwitch(links),
+                links => PathKind::NvLink(links),
             },
-            LinkKind::Tcp | LinkKind::Verbs | LinkKind::Plugin => Route::Network,
+            LinkKind::Tcp | LinkKind::Verbs | LinkKind::Plugin => PathKind::Network,
         };
         let pairs = || (0..gpus.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
-        let mut remote = pairs().filter(|&(a, b)| route(a, b) == Route::Network);
+        let mut remote = pairs().filter(|&(a, b)| route(a, b) == PathKind::Network);
         let network = remote.next().map_or(LinkKind::Tcp, |(a, b)| kind(a, b));
         let is_on_host = |(a, b)| matches!(kind(a, b), LinkKind::Host | LinkKind::Tcp);
         Self {

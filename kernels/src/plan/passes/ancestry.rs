@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::plan::graph::{Graph, TaskId};
+use crate::plan::graph::{TaskGraph, TaskId};
 
 /// How many consumers a task's data may pass before it joins a spine.
 const HOPS_TO_A_SPINE: usize = 4;
@@ -11,7 +11,7 @@ const HOPS_TO_A_SPINE: usize = 4;
 /// pair of them. So most answers come from *spines*: the forest in which each task hangs from its
 /// deepest producer.
 pub(crate) struct Ancestry<'a> {
-    graph: &'a Graph,
+    graph: &'a TaskGraph,
     depths: &'a [u32],
     /// For each task, the numbers of its subtree in that forest, of which its own is the first.
     subtrees: Vec<Range<usize>>,
@@ -23,7 +23,7 @@ pub(crate) struct Ancestry<'a> {
 }
 
 impl<'a> Ancestry<'a> {
-    pub(crate) fn new(graph: &'a Graph, depths: &'a [u32]) -> Self {
+    pub(crate) fn new(graph: &'a TaskGraph, depths: &'a [u32]) -> Self {
         let count = depths.len();
         let (mut parents, mut consumers) = (vec![None; count], vec![None; count]);
         let mut sizes = vec![1; count];

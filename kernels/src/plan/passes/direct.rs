@@ -6,15 +6,15 @@
 
 use oxccl_algorithms::cost::Hop;
 
-use crate::plan::graph::{Graph, Source, TaskId};
+use crate::plan::graph::{Source, TaskGraph, TaskId};
 
 /// Transfers that each rank sends, and receives.
-pub(crate) struct Traffic {
+pub(crate) struct TransferCounts {
     sent: Vec<usize>,
     received: Vec<usize>,
 }
 
-impl Traffic {
+impl TransferCounts {
     pub(crate) fn new(ranks: usize, hops: &[Hop]) -> Self {
         let (mut sent, mut received) = (vec![0; ranks], vec![0; ranks]);
         for hop in hops {
@@ -25,7 +25,10 @@ impl Traffic {
     }
 }
 
-pub(crate) fn skip_staging(graph: &mut Graph, Traffic { sent, received }: &Traffic) {
+pub(crate) fn skip_staging(
+    graph: &mut TaskGraph,
+    TransferCounts { sent, received }: &TransferCounts,
+) {
     let cells_before = graph.cells_filled();
     let mut pushed = vec![false; graph.tasks.len()];
     for consumer in (0..graph.tasks.len()).map(TaskId) {
@@ -55,7 +58,7 @@ pub(crate) fn skip_staging(graph: &mut Graph, Traffic { sent, received }: &Traff
 }
 
 /// Removes tasks that have lost all their sinks. The end of an idle transfer never had one.
-fn drop_emptied(graph: &mut Graph, had_sinks: impl Fn(usize) -> bool) {
+fn drop_emptied(graph: &mut TaskGraph, had_sinks: impl Fn(usize) -> bool) {
     let cells = graph.cells_filled();
     let mut renumbered = Vec::with_capacity(graph.tasks.len());
     for (index, mut task) in std::mem::take(&mut graph.tasks).into_iter().enumerate() {

@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashMapExt};
 use oxccl_algorithms::cost::Hop;
 
 use super::in_place::Safety;
-use crate::plan::graph::{Graph, Location, Source};
+use crate::plan::graph::{ShareClass, Source, TaskGraph};
 use crate::plan::shape::Shape;
 use crate::plan::table::{Neighbour, Operand, Table, Task, place};
 
@@ -20,7 +20,7 @@ pub(crate) struct Form {
 
 impl Form {
     pub(crate) fn new(
-        graph: &Graph,
+        graph: &TaskGraph,
         depths: &[u32],
         shapes: &BTreeSet<Shape>,
         safety: Safety,
@@ -144,7 +144,7 @@ fn note_cell(tables: &mut [Table], (from, made): (usize, u32), (to, used): (usiz
     tables[to].neighbours[from].needs_progress = 1;
 }
 
-fn access(tables: &mut [Table], rank: usize, location: Location) -> Operand {
+fn access(tables: &mut [Table], rank: usize, location: ShareClass) -> Operand {
     let owner = location.rank.index();
     if owner != rank {
         tables[owner].neighbours[rank].accesses_us = 1;

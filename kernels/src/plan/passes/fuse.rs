@@ -10,7 +10,7 @@ use oxccl_algorithms::dataflow::{Dataflow, Origin, ValueId};
 use smallvec::{SmallVec, smallvec};
 
 use super::classes::columns_of;
-use crate::plan::graph::{Classes, Graph, Location, Source, Sources, Task, TaskId};
+use crate::plan::graph::{Classes, ShareClass, Source, Sources, Task, TaskGraph, TaskId};
 use crate::plan::shape::{MAX_OPERANDS, Shape, Term};
 use crate::plan::table::place;
 
@@ -29,12 +29,12 @@ struct Uses {
 
 /// A reduction that no task has taken yet.
 #[derive(Clone)]
-struct Pending {
+struct OpenSum {
     shape: Shape,
     sources: Sources,
 }
 
-impl Pending {
+impl OpenSum {
     fn leaf(source: Source) -> Self {
         Self {
             shape: Shape::copy(),
@@ -55,18 +55,18 @@ impl Pending {
 }
 
 struct Fuser {
-    graph: Graph,
+    graph: TaskGraph,
     /// Sinks given to each task so far.
     sinks: Vec<usize>,
     /// For each value with a task, the one that its next sink goes to.
     holder: Vec<Option<TaskId>>,
     /// For each value that sums take in without a task between, or that has its sender early.
-    inline: Vec<Option<Pending>>,
+    inline: Vec<Option<OpenSum>>,
 }
 
 /// Adds the shapes of a graph's tasks, and the copy that later passes may add. Says whether all
 /// shapes are then within the code budget.
-pub(crate) fn shapes_fit(graph: &Graph, shapes: &mut BTreeSet<Shape>) -> bool {
+pub(crate) fn shapes_fit(graph: &TaskGraph, shapes: &mut BTreeSet<Shape>) -> bool {
     shapes.insert(Shape::copy());
     for task in &graph.tasks {
         if !shapes.contains(&task.shape) {
@@ -77,11 +77,11 @@ pub(crate) fn shapes_fit(graph: &Graph, shapes: &mut BTreeSet<Shape>) -> bool {
 }
 
 /// Fuses up to `width` sources into a task, or nothing if there is no width.
-pub(crate) fn fuse(flow: &Dataflow, classes: &Classes, width: Option<usize>) -> Graph {
+pub(crate) fn fuse(flow: &Dataflow, classes: &Classes, width: Option<usize>) -> TaskGraph {
     let columns = classes.columns();
     let uses = uses_of(flow, columns);
     let mut fuser = Fuser {
-        graph: Graph {
+        graph: TaskGraph {
             ranks: flow.outputs.len(),
             tasks: Vec::new(),
         },
@@ -98,17 +98,17 @@ pub(crate) fn fuse(flow: &Dataflow, classes: &Classes, width: Option<usize>) -> 
         let rank = value.rank;
         let initial = |place, chunk: u32| {
             let share = chunk / columns;
-            Pending::leaf(Source::Buffer(Location { rank, place, share }))
+            OpenSum::leaf(Source::Buffer(ShareClass { rank, place, share }))
         };
         let pending = match value.origin {
             Origin::Input(chunk) => initial(place::INPUT, chunk),
             Origin::PriorOutput(chunk) => initial(place::OUTPUT, chunk),
-            Origin::Undefined => Pending {
+            Origin::Undefined => OpenSum {
                 shape: Shape::default(),
                 sources: Sources::new(),
             },
             Origin::Received(from) => (fuser.inline[index].take())
-                .unwrap_or_else(|| Pending::leaf(Source::Staged(fuser.take_sink(from)))),
+                .unwrap_or_else(|| OpenSum::leaf(Source::Staged(fuser.take_sink(from)))),
             Origin::Sum(a, b) => fuser.sum([a, b], rank, class, width.unwrap_or(2)),
         };
 
@@ -131,7 +131,7 @@ pub(crate) fn fuse(flow: &Dataflow, classes: &Classes, width: Option<usize>) -> 
             while let Some((sent, _, copy)) = fan_outs.next_if(|&(sent, ..)| sent <= id) {
                 if sent == id {
                     let source = Source::Staged(fuser.take_sink(id));
-                    fuser.inline[copy] = Some(Pending::leaf(source));
+                    fuser.inline[copy] = Some(OpenSum::leaf(source));
                 }
             }
         }
@@ -144,7 +144,7 @@ pub(crate) fn fuse(flow: &Dataflow, classes: &Classes, width: Option<usize>) -> 
 }
 
 impl Fuser {
-    fn add(&mut self, pending: Pending, rank: Rank, class: u32) -> TaskId {
+    fn add(&mut self, pending: OpenSum, rank: Rank, class: u32) -> TaskId {
         self.sinks.push(0);
         self.graph.add(Task {
             shape: pending.shape,
@@ -155,7 +155,7 @@ impl Fuser {
 
     fn add_copy_of(&mut self, task: TaskId) -> TaskId {
         let (rank, class) = (self.graph[task].rank, self.graph[task].class);
-        self.add(Pending::leaf(Source::Staged(task)), rank, class)
+        self.add(OpenSum::leaf(Source::Staged(task)), rank, class)
     }
 
     /// A task that holds `value` and has room for one more sink. If the holder is full, a new copy of it is that task.
@@ -169,18 +169,18 @@ impl Fuser {
         task
     }
 
-    fn sum(&mut self, operands: [ValueId; 2], rank: Rank, class: u32, width: usize) -> Pending {
+    fn sum(&mut self, operands: [ValueId; 2], rank: Rank, class: u32, width: usize) -> OpenSum {
         let mut sides = operands.map(|value| match &mut self.inline[value.index()] {
             Some(leaf) if leaf.sources.len() == 1 => leaf.clone(),
             // A sum is inline only if it has no other use.
             inline => (inline.take())
-                .unwrap_or_else(|| Pending::leaf(Source::Staged(self.take_sink(value)))),
+                .unwrap_or_else(|| OpenSum::leaf(Source::Staged(self.take_sink(value)))),
         });
         while sides[0].sources.len() + sides[1].sources.len() > width {
             let wider = usize::from(sides[1].sources.len() > sides[0].sources.len());
             let task = self.add(sides[wider].clone(), rank, class);
             self.graph[task].result = Some(operands[wider]);
-            sides[wider] = Pending::leaf(Source::Staged(task));
+            sides[wider] = OpenSum::leaf(Source::Staged(task));
         }
         let [a, b] = sides;
         a.combine(b)
@@ -196,7 +196,7 @@ impl Fuser {
             }
             let task = &mut self.graph[task];
             task.completes |= custom;
-            task.outputs.push(Location {
+            task.outputs.push(ShareClass {
                 rank: task.rank,
                 place: place::OUTPUT,
                 share,

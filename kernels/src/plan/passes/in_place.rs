@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::ancestry::Ancestry;
 use super::depth::depths;
-use crate::plan::graph::{FlowProperties, Graph, Location, Source, Task, TaskId};
+use crate::plan::graph::{FlowProperties, ShareClass, Source, Task, TaskGraph, TaskId};
 use crate::plan::table::place;
 
 /// What a rank must do for its reads to come before the stores that overlay them.
@@ -25,7 +25,7 @@ pub(crate) enum Safety {
 }
 
 /// Gives the same for locations that are the same memory in place.
-fn memory_of(flow: &FlowProperties, location: Location, class: u32) -> (Rank, u32, u32) {
+fn memory_of(flow: &FlowProperties, location: ShareClass, class: u32) -> (Rank, u32, u32) {
     let (input, output) = flow.collective.in_place_starts(location.rank.index());
     let start = if location.place == place::INPUT {
         input
@@ -38,12 +38,12 @@ fn memory_of(flow: &FlowProperties, location: Location, class: u32) -> (Rank, u3
 /// A store, and the other tasks' reads of its memory that it does not wait for.
 struct Hazard {
     writer: TaskId,
-    output: Location,
+    output: ShareClass,
     readers: Vec<TaskId>,
 }
 
 /// Makes a staged graph safe in place. A store that comes too early waits in a cell.
-pub(crate) fn repair(graph: &mut Graph, flow: &FlowProperties) -> Safety {
+pub(crate) fn repair(graph: &mut TaskGraph, flow: &FlowProperties) -> Safety {
     let depths = depths(graph);
     let hazards = hazards(graph, &depths, flow);
     for hazard in &hazards {
@@ -68,7 +68,7 @@ pub(crate) fn repair(graph: &mut Graph, flow: &FlowProperties) -> Safety {
 }
 
 /// Says whether a direct graph is safe in place as it stands.
-pub(crate) fn judge(graph: &Graph, depths: &[u32], flow: &FlowProperties) -> Safety {
+pub(crate) fn judge(graph: &TaskGraph, depths: &[u32], flow: &FlowProperties) -> Safety {
     let safety_of = |hazard: &Hazard| {
         let writer = hazard.writer;
         let comes_first = |reader: &TaskId| {
@@ -83,7 +83,7 @@ pub(crate) fn judge(graph: &Graph, depths: &[u32], flow: &FlowProperties) -> Saf
     hazards.iter().map(safety_of).max().unwrap_or(Safety::Free)
 }
 
-fn hazards(graph: &Graph, depths: &[u32], flow: &FlowProperties) -> Vec<Hazard> {
+fn hazards(graph: &TaskGraph, depths: &[u32], flow: &FlowProperties) -> Vec<Hazard> {
     let mut readers: HashMap<_, SmallVec<[TaskId; 2]>> = HashMap::new();
     for (index, task) in graph.tasks.iter().enumerate() {
         for source in &task.sources {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::id::Id;
 use super::job;
-use super::server::{self, Answer, Owner};
+use super::server::{self, Owner, Reply};
 use crate::bootstrap::interrupt::{Interrupt, aborted};
 use crate::bootstrap::ranks::{MAX_RANKS, Neighbours, RankInfo, tree_neighbours};
 use crate::bootstrap::socket::{JobHashes, lacks_descriptors, listen, readable, wire};
@@ -117,7 +117,7 @@ impl Client {
         Ok((self.listener, answer?))
     }
 
-    fn await_answer(&self) -> io::Result<Answer> {
+    fn await_answer(&self) -> io::Result<Reply> {
         let Self { stream, info, .. } = self;
         let mut deadline = Deadline::after(info.timeout);
         let with_grace = Deadline::after(info.timeout.saturating_add(RENDEZVOUS_GRACE));
@@ -129,7 +129,7 @@ impl Client {
         }
         stream.set_read_timeout(Some(with_grace.left().unwrap_or(RENDEZVOUS_GRACE)))?;
         let ours = tree_neighbours(info.rank, info.ranks);
-        match wire::receive::<Answer>(stream)? {
+        match wire::receive::<Reply>(stream)? {
             Ok(named) if !named.keys().copied().eq(ours) => Err(ErrorKind::InvalidData.into()),
             answer => Ok(answer),
         }

@@ -1,4 +1,4 @@
-//! Tells apart the jobs that meet at one agreed address, by their launchers' variables.
+//! Tells apart the jobs that share one agreed address, by their launchers' variables.
 //!
 //! A communicator may span several jobs on purpose, as a trainer's and an inference server's do. So
 //! a variable counts only if its launcher has started exactly the communicator's ranks, and only

@@ -8,4 +8,4 @@ mod server;
 pub(super) use client::{Client, rank0_is_absent};
 pub(super) use id::ID_BYTES;
 pub use id::Id;
-pub(super) use server::{Answer, Owner};
+pub(super) use server::{Owner, Reply};

@@ -1,4 +1,4 @@
-//! The rendezvous' server, which waits for all ranks and gives each one [`Answer`].
+//! The rendezvous' server, which waits for all ranks and gives each one [`Reply`].
 
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -19,7 +19,7 @@ use crate::timeouts::{
 use crate::{Error, spawn};
 
 /// A rank's neighbours, or why the rendezvous has failed. A failure's format must never change.
-pub(crate) type Answer = Result<Neighbours, String>;
+pub(crate) type Reply = Result<Neighbours, String>;
 
 /// Whose process serves a rendezvous.
 #[derive(Clone, Copy, PartialEq)]
@@ -132,7 +132,7 @@ impl Server {
                 "another job's rank 0 listens at this address: its {name} differs from rank {}'s. Give each job its own address, or the same OXCCL_JOB_TOKEN to join them",
                 greeting.info.rank
             );
-            let _ = wire::send(stream, &Answer::Err(refusal));
+            let _ = wire::send(stream, &Reply::Err(refusal));
             false
         });
         Ok(accepted)
@@ -258,7 +258,7 @@ impl Server {
         let mut due: Vec<_> = due.collect();
         due.sort_by_key(|&(rank, _)| rank);
         while let Some((rank, stream)) = due.pop() {
-            let answer: Answer = match outcome {
+            let answer: Reply = match outcome {
                 Ok(()) => Ok(tree_neighbours(rank, self.ranks())
                     .map(|other| (other, self.addresses[&other]))
                     .collect()),

@@ -161,7 +161,7 @@ fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
         let peer = 1 - info.rank;
         let stream = &loop {
             if info.rank == 1 {
-                let (mut stream, greeting) = port.dial(peer, Purpose::Control).unwrap();
+                let (mut stream, greeting) = port.dial(peer, PortUse::Control).unwrap();
                 stream.set_nonblocking(false).unwrap();
                 stream.write_all(&greeting).unwrap();
                 break stream;
@@ -222,7 +222,7 @@ fn a_rank_that_hangs_up_at_the_rendezvous_is_named_to_latecomers_too() {
     let greet = |rank| open_with(id.address, &info(rank, 3).greeting(1).encode(id.secret));
     let waiting = greet(0);
     drop(greet(2));
-    let answer: rendezvous::Answer = wire::receive(waiting).unwrap();
+    let answer: rendezvous::Reply = wire::receive(waiting).unwrap();
     assert!(answer.unwrap_err().contains("rank 2 is gone"));
     assert_says(Bootstrap::join(&id, info(1, 3)), "rank 2 is gone");
 }
@@ -286,7 +286,7 @@ fn a_rank_of_another_version_is_named_by_all() {
         let mut greeting = info.greeting(1);
         greeting.version = "9.9\n".into();
         let stream = open_with(id.address, &greeting.encode(id.secret));
-        let answer: rendezvous::Answer = wire::receive(stream).unwrap();
+        let answer: rendezvous::Reply = wire::receive(stream).unwrap();
         assert!(answer.unwrap_err().contains(words));
     });
 }
@@ -366,7 +366,7 @@ fn an_answer_that_names_other_neighbours_is_refused() {
     thread::scope(|scope| {
         let joining = scope.spawn(|| Bootstrap::join(&id, info(1, 2)));
         let (stream, _) = listener.accept().unwrap();
-        let answer: rendezvous::Answer = Ok([(0, address), (99, address)].into());
+        let answer: rendezvous::Reply = Ok([(0, address), (99, address)].into());
         wire::send(&stream, &answer).unwrap();
         assert_says(joining.join().unwrap(), "not this version of oxccl");
     });

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 
 use super::Bootstrap;
-use super::router::{Neighbour, Router};
+use super::router::{Router, TreeEdge};
 use crate::bootstrap::interrupt::{Interrupt, aborted};
 use crate::bootstrap::ranks::{Neighbours, RankInfo};
 use crate::bootstrap::socket::{Accepted, Acceptor, Secret, dial};
@@ -52,7 +52,7 @@ impl Bootstrap {
             false => arrivals(),
         };
         let accepted = accept_children(arrivals, children, Deadline::after(timeout), &mut streams);
-        let neighbour = |(rank, stream)| Neighbour::new(rank, stream, false);
+        let neighbour = |(rank, stream)| TreeEdge::new(rank, stream, false);
         let neighbours: Vec<_> = (streams.into_iter().map(neighbour)).collect::<Result<_, _>>()?;
         let router = Arc::new(Router::new(info));
         lock(&router.state).neighbours.clone_from(&neighbours);

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 /// A rank, and a payload about that rank.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Message(pub(super) usize, pub(super) Payload);
+pub(super) struct Envelope(pub(super) usize, pub(super) Payload);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Payload {

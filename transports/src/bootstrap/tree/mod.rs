@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use self::message::Payload;
 pub(crate) use self::message::RankEvent;
 pub(super) use self::repair::{Contacts, ReconnectRequest};
-use self::router::{End, Router, State};
+use self::router::{Hangup, Router, State};
 use super::interrupt::{Interrupt, aborted};
 use super::ranks::{RankInfo, tree_neighbours};
 use crate::timeouts::{ABORT_PAUSE, ANSWER_TIME, Deadline, TREE_CLOSE, TREE_DELAY};
@@ -234,6 +234,6 @@ impl Drop for Bootstrap {
 pub(super) fn receive_as_from_a_parent(info: RankInfo, bytes: &[u8]) -> bool {
     !matches!(
         Router::new(info).receive_all(0, bytes, false),
-        End::Malformed
+        Hangup::Malformed
     )
 }

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Bootstrap;
 use super::message::Payload;
-use super::router::{Neighbour, Router, State};
+use super::router::{Router, State, TreeEdge};
 use crate::bootstrap::ranks::{RankInfo, parent};
 use crate::bootstrap::socket::{Secret, dial, wire};
 use crate::timeouts::ANSWER_TIME;
@@ -135,7 +135,7 @@ impl Router {
 
     /// Starts to read a new neighbour, and replays the messages that it may have missed.
     fn bridge(self: &Arc<Self>, rank: usize, stream: TcpStream) {
-        let Ok(neighbour) = Neighbour::new(rank, stream, true) else {
+        let Ok(neighbour) = TreeEdge::new(rank, stream, true) else {
             return;
         };
         let writing = lock(&neighbour.writing);

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::message::{Message, Payload, RankEvent};
+use super::message::{Envelope, Payload, RankEvent};
 use crate::bootstrap::interrupt::aborted;
 use crate::bootstrap::ranks::RankInfo;
 use crate::bootstrap::socket::{Uninherited, wire};
@@ -19,7 +19,7 @@ use crate::{Error, lock, refused, spawn};
 /// The most of a failure's text that the other ranks get.
 const REASON_CHARACTERS: usize = 4096;
 
-type Listener = Box<dyn Fn(usize, &RankEvent) + Send + Sync>;
+type EventHandler = Box<dyn Fn(usize, &RankEvent) + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -41,13 +41,13 @@ pub(super) struct State {
     /// Whether this rank has closed its connections. Its neighbours then close with no `Left`.
     pub(super) has_closed: bool,
     /// The neighbours whose connections are open.
-    pub(super) neighbours: Vec<Arc<Neighbour>>,
+    pub(super) neighbours: Vec<Arc<TreeEdge>>,
     /// The neighbours that have sent [`Payload::Attached`].
     pub(super) bridged: BTreeSet<usize>,
     /// The neighbours that have sent [`Payload::Release`], each with the root that it named last.
     pub(super) released: BTreeMap<usize, Option<usize>>,
     pub(super) threads: Vec<JoinHandle<()>>,
-    pub(super) listener: Option<Listener>,
+    pub(super) listener: Option<EventHandler>,
     /// The messages that are [replayed](Payload::is_replayed) to a new neighbour.
     pub(super) history: Vec<Vec<u8>>,
 }
@@ -95,7 +95,7 @@ impl State {
     }
 }
 
-pub(super) struct Neighbour {
+pub(super) struct TreeEdge {
     pub(super) rank: usize,
     pub(super) stream: Uninherited,
     pub(super) writing: Mutex<()>,
@@ -103,7 +103,7 @@ pub(super) struct Neighbour {
     is_bridge: bool,
 }
 
-impl Neighbour {
+impl TreeEdge {
     pub(super) fn new(rank: usize, stream: TcpStream, is_bridge: bool) -> Result<Arc<Self>, Error> {
         (stream.set_nodelay(true))
             .and_then(|()| stream.set_write_timeout(Some(ANSWER_TIME)))
@@ -118,7 +118,7 @@ impl Neighbour {
 }
 
 /// How a neighbour's messages have ended.
-pub(super) enum End {
+pub(super) enum Hangup {
     /// After the neighbour's `Left`, or before it had accepted a bridge.
     Orderly,
     Abrupt,
@@ -142,7 +142,7 @@ impl Router {
 
     /// Writes to a `neighbour` whose lock is held. One that does not read is waited for until the
     /// deadline, or until this rank leaves.
-    pub(super) fn write(&self, neighbour: &Neighbour, _writing: MutexGuard<()>, mut bytes: &[u8]) {
+    pub(super) fn write(&self, neighbour: &TreeEdge, _writing: MutexGuard<()>, mut bytes: &[u8]) {
         let mut deadline = Deadline::after(self.info.timeout);
         while !bytes.is_empty() {
             match (&*neighbour.stream)
@@ -165,10 +165,10 @@ impl Router {
     }
 
     /// Forwards `message` before applying it, so that nothing it causes can overtake it.
-    pub(super) fn forward(&self, message: Message, from: usize) -> Result<(), Error> {
+    pub(super) fn forward(&self, message: Envelope, from: usize) -> Result<(), Error> {
         let bytes = wire::encode(&message).map_err(refused("encode a message"))?;
-        let Message(rank, payload) = message;
-        let is_for = |other: &Neighbour| match payload {
+        let Envelope(rank, payload) = message;
+        let is_for = |other: &TreeEdge| match payload {
             Payload::Attached | Payload::Release(_) => false,
             Payload::Event(RankEvent::Status(_)) => from == self.info.rank,
             // A gather that can still succeed has gone through the rank that left the gap.
@@ -231,12 +231,12 @@ impl Router {
     }
 
     pub(super) fn broadcast(&self, payload: Payload) -> Result<(), Error> {
-        self.forward(Message(self.info.rank, payload), self.info.rank)
+        self.forward(Envelope(self.info.rank, payload), self.info.rank)
     }
 
     /// Encodes a message for one neighbour, which is too short to fail.
     pub(super) fn encode(&self, payload: Payload) -> Vec<u8> {
-        wire::encode(&Message(self.info.rank, payload)).unwrap_or_default()
+        wire::encode(&Envelope(self.info.rank, payload)).unwrap_or_default()
     }
 
     /// Sends [`Payload::Release`] to the neighbours that are meant.
@@ -276,7 +276,7 @@ impl Router {
         }
     }
 
-    fn is_valid(&self, Message(rank, payload): &Message) -> bool {
+    fn is_valid(&self, Envelope(rank, payload): &Envelope) -> bool {
         let ours = lock(&self.state).round;
         let is_timely = |round| round == ours || round == ours + 1;
         *rank < self.info.ranks
@@ -284,35 +284,40 @@ impl Router {
     }
 
     /// Forwards the messages of `peer` in `stream`, until that ends or is malformed.
-    pub(super) fn receive_all(&self, peer: usize, mut stream: impl Read, is_bridge: bool) -> End {
+    pub(super) fn receive_all(
+        &self,
+        peer: usize,
+        mut stream: impl Read,
+        is_bridge: bool,
+    ) -> Hangup {
         let (mut has_spoken, mut has_left) = (false, false);
         let end = loop {
             match wire::receive(&mut stream) {
                 Ok(message) if self.is_valid(&message) => {
                     has_spoken = true;
-                    has_left |= matches!(message, Message(rank, Payload::Event(RankEvent::Left(_))) if rank == peer);
+                    has_left |= matches!(message, Envelope(rank, Payload::Event(RankEvent::Left(_))) if rank == peer);
                     let _ = self.forward(message, peer);
                 }
-                Err(error) if error.kind() != ErrorKind::InvalidData => break End::Abrupt,
-                _ => break End::Malformed,
+                Err(error) if error.kind() != ErrorKind::InvalidData => break Hangup::Abrupt,
+                _ => break Hangup::Malformed,
             }
         };
         match has_left || (is_bridge && !has_spoken) {
-            true => End::Orderly,
+            true => Hangup::Orderly,
             false => end,
         }
     }
 
     /// Reads one neighbour to its end, and tells all ranks if that is a loss.
-    pub(super) fn read(&self, neighbour: &Neighbour) {
+    pub(super) fn read(&self, neighbour: &TreeEdge) {
         let peer = neighbour.rank;
         let end = self.receive_all(peer, &*neighbour.stream, neighbour.is_bridge);
         let _ = neighbour.stream.shutdown(Shutdown::Both);
-        if matches!(end, End::Malformed) {
+        if matches!(end, Hangup::Malformed) {
             let reason = "it sent a message that this build of oxccl cannot read".into();
-            let _ = self.forward(Message(peer, Payload::Failed(reason)), peer);
+            let _ = self.forward(Envelope(peer, Payload::Failed(reason)), peer);
         }
-        if !matches!(end, End::Orderly) && !lock(&self.state).has_closed {
+        if !matches!(end, Hangup::Orderly) && !lock(&self.state).has_closed {
             self.lose(peer);
         }
         (lock(&self.state).neighbours).retain(|other| !std::ptr::eq(&**other, neighbour));
@@ -329,7 +334,7 @@ impl Router {
 
     /// Tells all ranks that `rank` has ended.
     pub(super) fn lose(&self, rank: usize) {
-        let _ = self.forward(Message(rank, Payload::Event(RankEvent::Lost)), rank);
+        let _ = self.forward(Envelope(rank, Payload::Event(RankEvent::Lost)), rank);
     }
 
     /// Waits until `is_over`, but no longer than `timeout`.

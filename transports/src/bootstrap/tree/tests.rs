@@ -124,7 +124,7 @@ const LAG: Duration = Duration::from_millis(20);
 fn a_ranks_leaving_does_not_hide_the_failure_that_it_has_overtaken() {
     run_joined(2, |bootstrap, info| {
         if info.rank == 1 {
-            let failure = message::Message(0, Payload::Failed("the cause".into()));
+            let failure = message::Envelope(0, Payload::Failed("the cause".into()));
             return bootstrap.router.forward(failure, 0).unwrap();
         }
         await_state(&bootstrap, |state| state.left.contains_key(&1));

@@ -19,9 +19,9 @@ use crate::{Error, lock, spawn};
 static LAUNCHES: RwLock<()> = RwLock::new(());
 /// The event of each rank, also of a dropped one whose last call is still pending.
 static LATEST_CALLS: Mutex<Vec<Arc<Event>>> = Mutex::new(Vec::new());
-static PROBES: Mutex<Vec<(Weak<CudaContext>, Probe)>> = Mutex::new(Vec::new());
+static PROBES: Mutex<Vec<(Weak<CudaContext>, IdleTest)>> = Mutex::new(Vec::new());
 static DEFERRED: Mutex<Deferred> = Mutex::new(Deferred {
-    jobs: Vec::new(),
+    actions: Vec::new(),
     has_thread: false,
 });
 
@@ -29,12 +29,12 @@ thread_local! {
     static IS_IN_IDLE_WORK: Cell<bool> = const { Cell::new(false) };
 }
 
-type Job = Box<dyn FnOnce() + Send>;
+type Action = Box<dyn FnOnce() + Send>;
 /// Says whether the current context's GPU runs no kernel at all.
-pub type Probe = Arc<dyn Fn() -> bool + Send + Sync>;
+pub type IdleTest = Arc<dyn Fn() -> bool + Send + Sync>;
 
 struct Deferred {
-    jobs: Vec<Job>,
+    actions: Vec<Action>,
     has_thread: bool,
 }
 
@@ -122,20 +122,21 @@ fn unless_done<F: FnOnce()>(work: F) -> Option<F> {
 /// Does `work` on another thread, when no call is pending and no other kernel runs.
 pub fn defer(work: impl FnOnce() + Send + 'static) {
     let mut deferred = lock(&DEFERRED);
-    deferred.jobs.push(Box::new(work));
-    // If no thread can start, the jobs wait for the next attempt.
+    deferred.actions.push(Box::new(work));
+    // If no thread can start, the actions wait for the next attempt.
     deferred.has_thread = deferred.has_thread || spawn("idle work", run_deferred).is_ok();
 }
 
 /// Makes deferred work wait until `probe`, which runs in `context`, finds no kernel on its GPU.
-pub fn watch(context: &Arc<CudaContext>, probe: Probe) {
+pub fn watch(context: &Arc<CudaContext>, probe: IdleTest) {
     let mut probes = lock(&PROBES);
     probes.retain(|(other, _)| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(context));
     probes.push((Arc::downgrade(context), probe));
 }
 
 fn are_gpus_idle() -> bool {
-    let upgrade = |(context, probe): &(Weak<_>, Probe)| Some((context.upgrade()?, probe.clone()));
+    let upgrade =
+        |(context, probe): &(Weak<_>, IdleTest)| Some((context.upgrade()?, probe.clone()));
     let mut probes: Vec<(Arc<CudaContext>, _)> = lock(&PROBES).iter().filter_map(upgrade).collect();
     probes.sort_by_key(|(context, _)| context.cu_ctx());
     probes.dedup_by_key(|(context, _)| context.cu_ctx());
@@ -153,16 +154,16 @@ fn run_deferred() {
             pause = BUSY_GPU_PAUSE.min(2 * pause);
             continue;
         }
-        // Jobs may add jobs, and the program may launch a kernel while they run.
-        let (jobs, start) = (std::mem::take(&mut lock(&DEFERRED).jobs), Instant::now());
-        let attempt = |job| match start.elapsed() < IDLE_WORK_PAUSE {
-            true => unless_done(job),
-            false => Some(job),
+        // Actions may add actions, and the program may launch a kernel while they run.
+        let (actions, start) = (std::mem::take(&mut lock(&DEFERRED).actions), Instant::now());
+        let attempt = |action| match start.elapsed() < IDLE_WORK_PAUSE {
+            true => unless_done(action),
+            false => Some(action),
         };
-        let left: Vec<_> = jobs.into_iter().filter_map(attempt).collect();
+        let left: Vec<_> = actions.into_iter().filter_map(attempt).collect();
         let mut deferred = lock(&DEFERRED);
-        deferred.jobs.splice(..0, left);
-        if deferred.jobs.is_empty() {
+        deferred.actions.splice(..0, left);
+        if deferred.actions.is_empty() {
             deferred.has_thread = false;
             return;
         }

@@ -15,13 +15,13 @@ pub(super) trait Exporter: Send + Sync {
     fn release(&self, start: u64);
 }
 
-struct Entry {
+struct LiveAllocation {
     memory: Arc<DeviceMemory>,
     exporters: Vec<Weak<dyn Exporter>>,
 }
 
 /// All live allocations, by address.
-static ALLOCATIONS: Mutex<BTreeMap<u64, Entry>> = Mutex::new(BTreeMap::new());
+static ALLOCATIONS: Mutex<BTreeMap<u64, LiveAllocation>> = Mutex::new(BTreeMap::new());
 
 /// GPU memory that is registered with a communicator when a call first uses it.
 pub struct Allocation(u64);
@@ -35,7 +35,7 @@ impl Allocation {
             whole.unwrap_or(bytes),
         )?);
         let (address, exporters) = (memory.address(), Vec::new());
-        lock(&ALLOCATIONS).insert(address, Entry { memory, exporters });
+        lock(&ALLOCATIONS).insert(address, LiveAllocation { memory, exporters });
         Ok(Self(address))
     }
 

@@ -10,7 +10,7 @@ use super::conn_buffers::ConnBuffers;
 use super::write::RemoteWrite;
 
 /// `[BYTES, start, end]` or `[FLAG, offset, value]`.
-type Header = [u64; 3];
+type WriteHeader = [u64; 3];
 const BYTES: u64 = 0;
 const FLAG: u64 = 1;
 /// The most writes in one piece.
@@ -20,13 +20,13 @@ const BATCH: usize = 64;
 pub struct Encoder {
     buffers: ConnBuffers,
     /// Each write's header, and its range of the outbox, which is empty for a flag.
-    queue: VecDeque<(Header, Range<u64>)>,
+    queue: VecDeque<(WriteHeader, Range<u64>)>,
     /// How much of the first write has been sent.
     sent: usize,
     pub unsent: usize,
 }
 
-fn length((header, data): &(Header, Range<u64>)) -> usize {
+fn length((header, data): &(WriteHeader, Range<u64>)) -> usize {
     size_of_val(header) + (data.end - data.start) as usize
 }
 
@@ -115,9 +115,9 @@ impl Decoder {
             let data = bytes.split_off(..destination.len().min(bytes.len()))?;
             destination[..data.len()].copy_from_slice(data);
             self.advance(data.len());
-            let missing = size_of::<Header>() - self.header.len();
+            let missing = size_of::<WriteHeader>() - self.header.len();
             (self.header).extend(bytes.split_off(..missing.min(bytes.len()))?);
-            let Ok(header) = bytemuck::try_pod_read_unaligned::<Header>(&self.header) else {
+            let Ok(header) = bytemuck::try_pod_read_unaligned::<WriteHeader>(&self.header) else {
                 break;
             };
             self.header.clear();

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_ulong, c_void};
 
-/// The name of a plugin's [`Table`].
+/// The name of a plugin's [`FunctionTable`].
 pub(super) const SYMBOL: &str = "ncclNetPlugin_v7";
 /// The most that a listener may tell a connector.
 pub(super) const HANDLE_BYTES: usize = 128;
@@ -41,7 +41,7 @@ pub(super) struct Properties {
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[expect(non_snake_case, reason = "errors give the ABI's names")]
-pub(super) struct Table {
+pub(super) struct FunctionTable {
     pub name: *const c_char,
     pub init: Option<unsafe extern "C" fn(Logger) -> Status>,
     pub devices: Option<unsafe extern "C" fn(*mut c_int) -> Status>,
@@ -55,7 +55,7 @@ pub(super) struct Table {
     pub isend:
         Option<unsafe extern "C" fn(Object, *mut u8, c_int, c_int, Object, *mut Object) -> Status>,
     pub irecv: Option<Receive>,
-    pub iflush: Option<Flush>,
+    pub iflush: Option<FlushFn>,
     pub test: Option<unsafe extern "C" fn(Object, *mut c_int, *mut c_int) -> Status>,
     pub closeSend: Option<Close>,
     pub closeRecv: Option<Close>,
@@ -74,7 +74,7 @@ type Receive = unsafe extern "C" fn(
     *mut Object,
 ) -> Status;
 /// As [`Receive`], without tags.
-type Flush = unsafe extern "C" fn(
+type FlushFn = unsafe extern "C" fn(
     Object,
     c_int,
     *mut *mut u8,
@@ -85,6 +85,6 @@ type Flush = unsafe extern "C" fn(
 pub(super) type Close = unsafe extern "C" fn(Object) -> Status;
 
 // SAFETY: a table is constant, and NCCL also calls its functions from several threads.
-unsafe impl Send for Table {}
+unsafe impl Send for FunctionTable {}
 // SAFETY: as above.
-unsafe impl Sync for Table {}
+unsafe impl Sync for FunctionTable {}

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::CudaContext;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::abi::{self, Status, Table};
+use super::abi::{self, FunctionTable, Status};
 use super::logger;
 use crate::lock;
 use crate::memory::cuda::Current;
@@ -36,7 +36,7 @@ pub(super) enum LoadError {
 #[derive(Clone)]
 pub(super) struct Plugin {
     pub name: Arc<str>,
-    pub table: Table,
+    pub table: FunctionTable,
     /// Plugins take the calling thread's GPU for the rank's.
     context: Option<Arc<CudaContext>>,
 }
@@ -115,7 +115,8 @@ impl Plugin {
 
         let library = open_library(name)?;
         // SAFETY: the ABI gives the symbol this type.
-        let address = unsafe { library.get::<*const Table>(abi::SYMBOL) }.map(|symbol| *symbol);
+        let address =
+            unsafe { library.get::<*const FunctionTable>(abi::SYMBOL) }.map(|symbol| *symbol);
         let address = address.map_err(|_| {
             let symbol = abi::SYMBOL;
             LoadError::Unusable(format!(

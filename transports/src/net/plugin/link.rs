@@ -10,7 +10,7 @@ use super::connection::{Connection, Handle, Listener};
 use super::library::Plugin;
 use super::slots::Slots;
 use crate::net::buffers::{ConnBuffers, Decoder, Encoder, RemoteWrite};
-use crate::net::traits::{ConnectInfo, Link, LinkError};
+use crate::net::traits::{ConnectInfo, LinkError, NetLink};
 use crate::timeouts::PLUGIN_HEARTBEAT;
 
 /// Plugins take a close with receives posted for a failure. So the last messages, one for each
@@ -78,7 +78,7 @@ impl PluginLink {
     }
 }
 
-impl Link for PluginLink {
+impl NetLink for PluginLink {
     fn connect(&mut self, info: &[u8]) -> Result<bool, String> {
         let name = &self.plugin.name;
         let info = info.split_first_chunk();

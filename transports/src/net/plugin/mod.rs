@@ -16,7 +16,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 
 use super::buffers::ConnBuffers;
-use super::traits::{ConnectInfo, Link, Network, OpenArgs};
+use super::traits::{ConnectInfo, NetLink, Network, OpenArgs};
 use crate::topology::PciPlace;
 use library::{Device, LoadError, Plugin};
 use link::PluginLink;
@@ -116,7 +116,7 @@ impl Network for PluginNetwork {
         &mut self,
         _peer: usize,
         buffers: &ConnBuffers,
-    ) -> Result<(Box<dyn Link>, ConnectInfo), String> {
+    ) -> Result<(Box<dyn NetLink>, ConnectInfo), String> {
         let make = || Slots::new(self.gpu.as_ref()).map_err(|error| error.to_string());
         let slots = [make()?, make()?].map(Arc::new);
         self.slots.extend(slots.clone());

@@ -1,6 +1,6 @@
 //! The life of our end of a link.
 //!
-//! Each end sends its connect info, connects its [`Link`], and says that it is ready. Writes wait
+//! Each end sends its connect info, connects its [`NetLink`], and says that it is ready. Writes wait
 //! until both have. A rank that leaves sends `Disconnect` once its writes have left, and keeps its
 //! end until the peer, which then has them all, hangs up.
 
@@ -10,7 +10,7 @@ use nix::libc::pollfd;
 
 use super::control::{ControlConn, ControlMessage};
 use crate::net::buffers::RemoteWrite;
-use crate::net::traits::{ConnectInfo, Link, LinkError};
+use crate::net::traits::{ConnectInfo, LinkError, NetLink};
 use crate::timeouts::LINK_CLOSE_TIME;
 
 /// What the peer's control messages have said of its end.
@@ -26,12 +26,12 @@ pub struct RemoteEnd {
 #[derive(Default)]
 pub enum LinkState {
     /// Our end is not connected yet. The writes are waiting.
-    Connecting(Box<dyn Link>, Vec<RemoteWrite>),
+    Connecting(Box<dyn NetLink>, Vec<RemoteWrite>),
     /// Our end is connected, and the writes are waiting for the peer's.
-    Ready(Box<dyn Link>, Vec<RemoteWrite>),
-    Open(Box<dyn Link>),
+    Ready(Box<dyn NetLink>, Vec<RemoteWrite>),
+    Open(Box<dyn NetLink>),
     /// One end disconnected at this time.
-    Closing(Box<dyn Link>, Instant),
+    Closing(Box<dyn NetLink>, Instant),
     #[default]
     Closed,
 }

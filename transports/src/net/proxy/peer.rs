@@ -13,7 +13,7 @@ use crate::timeouts::silence_limit;
 
 /// A failure that the progress thread must report.
 #[derive(Debug)]
-pub enum Event {
+pub enum PeerFailure {
     /// A peer has aborted the communicator.
     Aborted,
     /// A link has failed, and a rank's death could be the cause.
@@ -38,7 +38,7 @@ pub struct Peer {
     has_disconnected: bool,
     /// Why the link never opened. A peer that has left is no failure until we have a write for it.
     deferred_error: Option<String>,
-    pub events: Vec<Event>,
+    pub events: Vec<PeerFailure>,
 }
 
 impl Peer {
@@ -148,8 +148,8 @@ impl Peer {
                 }
                 ControlMessage::Ready => self.remote.is_ready = true,
                 ControlMessage::LinkError(reason) => self.remote.error = Some(reason),
-                ControlMessage::Abort => self.events.push(Event::Aborted),
-                ControlMessage::AbortForLink(link) => self.events.push(Event::Failed(link)),
+                ControlMessage::Abort => self.events.push(PeerFailure::Aborted),
+                ControlMessage::AbortForLink(link) => self.events.push(PeerFailure::Failed(link)),
                 ControlMessage::Disconnect(flags) => self.remote.total_flags = Some(flags),
             }
         }
@@ -205,9 +205,9 @@ impl Peer {
     fn fail(&mut self, reason: String, is_conclusive: bool) {
         let (rank, peer) = (self.local.rank, self.rank);
         let event = if is_conclusive {
-            Event::Failed
+            PeerFailure::Failed
         } else {
-            Event::Lost
+            PeerFailure::Lost
         };
         self.events.push(event(FailedLink { rank, peer, reason }));
         self.link = LinkState::Closed;
@@ -229,7 +229,7 @@ mod tests {
     use crate::net::tcp::tests::stream_pair;
 
     /// The events of a peer for which a write is waiting, and which sends `bytes` and hangs up.
-    fn events_after(bytes: &[u8]) -> Vec<Event> {
+    fn events_after(bytes: &[u8]) -> Vec<PeerFailure> {
         let (rank, ranks, timeout) = (0, 1, Duration::from_secs(60));
         let info = RankInfo {
             rank,
@@ -256,7 +256,9 @@ mod tests {
     #[test]
     fn invalid_data_is_reported_at_once_but_a_hang_up_waits_for_its_cause() {
         let events = events_after(&[0xff; 100]);
-        assert!(matches!(&events[..], [Event::Failed(link)] if link.reason.contains("nonsense")));
-        assert!(matches!(events_after(&[])[..], [Event::Lost(_)]));
+        assert!(
+            matches!(&events[..], [PeerFailure::Failed(link)] if link.reason.contains("nonsense"))
+        );
+        assert!(matches!(events_after(&[])[..], [PeerFailure::Lost(_)]));
     }
 }

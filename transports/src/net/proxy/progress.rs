@@ -14,9 +14,9 @@ use nix::libc::{self, POLLIN, pollfd};
 use nix::sys::time::TimeSpec;
 
 use super::control::{ControlMessage, FailedLink};
-use super::peer::{Event, Peer};
+use super::peer::{Peer, PeerFailure};
 use super::state::ProxyState;
-use crate::bootstrap::{DataPort, Purpose};
+use crate::bootstrap::{DataPort, PortUse};
 use crate::net::traits::Network;
 use crate::timeouts::{
     CAUSE_WAIT, CONTROL_POLL_INTERVAL, LONG_WAIT, PEER_CHECK_INTERVAL, PROXY_MAX_SLEEP, PROXY_SPIN,
@@ -36,7 +36,7 @@ pub struct ProgressThread<'a> {
     /// What all peers have been sent, once the communicator is aborted.
     abort: Option<ControlMessage>,
     /// The first event whose cause the bootstrap may yet tell, and when it came.
-    unexplained: Option<(Event, Instant)>,
+    unexplained: Option<(PeerFailure, Instant)>,
     /// Each peer's link. After a full poll also each peer's control connection, the wakeup, the port.
     sockets: Vec<pollfd>,
     last_work: Instant,
@@ -150,7 +150,7 @@ impl<'a> ProgressThread<'a> {
         }
         peer.attach(match accepted {
             Some(stream) => Ok((stream, Vec::new())),
-            None => self.port.dial(rank, Purpose::Control),
+            None => self.port.dial(rank, PortUse::Control),
         });
         self.peers.insert(rank, peer);
     }
@@ -256,7 +256,7 @@ impl<'a> ProgressThread<'a> {
         let health = &self.state.health;
         for event in self.peers.values_mut().flat_map(|it| it.events.drain(..)) {
             match event {
-                Event::Failed(link) if link.rank.max(link.peer) < self.port.info.ranks => {
+                PeerFailure::Failed(link) if link.rank.max(link.peer) < self.port.info.ranks => {
                     let failure = Failure::of(Failure::BROKEN, link.peer);
                     health.fail_because(link.rank, failure, &link.reason);
                 }
@@ -264,7 +264,7 @@ impl<'a> ProgressThread<'a> {
             }
         }
         match (self.unexplained).take_if(|(_, since)| since.elapsed() > CAUSE_WAIT) {
-            Some((Event::Lost(link), _)) => self.fail(link.peer, &link.reason),
+            Some((PeerFailure::Lost(link), _)) => self.fail(link.peer, &link.reason),
             Some(_) => health.abort(),
             None => {}
         }

@@ -21,7 +21,7 @@ const CANDIDATES: &[(LinkKind, Open)] = &[
 ];
 
 /// A kind of link, its network, and why no better one is used if the user should be told.
-type Choice = (LinkKind, Box<dyn Network>, Option<String>);
+type ChosenNetwork = (LinkKind, Box<dyn Network>, Option<String>);
 
 /// All ranks must call this with the same `NCCL_NET`, and all get the same kind.
 pub fn network(
@@ -29,7 +29,7 @@ pub fn network(
     settings: &NetworkSettings,
     context: Option<&Arc<CudaContext>>,
     port: &Arc<DataPort>,
-) -> Result<Choice, Error> {
+) -> Result<ChosenNetwork, Error> {
     let ignored = why_name_is_ignored(bootstrap, settings)?;
     let mut settings = settings.clone();
     settings.name.take_if(|_| ignored.is_some());
@@ -87,9 +87,13 @@ fn why_name_is_ignored(
 }
 
 /// The network if every rank can use it. Otherwise the reason, unless no rank asked for it.
-type Outcome = Result<Box<dyn Network>, Option<String>>;
+type OpenResult = Result<Box<dyn Network>, Option<String>>;
 
-fn open_on_all_ranks(bootstrap: &Bootstrap, open: Open, args: &OpenArgs) -> Result<Outcome, Error> {
+fn open_on_all_ranks(
+    bootstrap: &Bootstrap,
+    open: Open,
+    args: &OpenArgs,
+) -> Result<OpenResult, Error> {
     let network = open(args);
     let own = network.as_ref().map(Option::is_some).map_err(String::clone);
     let all = bootstrap.gather("to open its network", &own)?;

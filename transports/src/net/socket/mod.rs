@@ -13,11 +13,11 @@ use std::time::Instant;
 use nix::libc::{POLLOUT, pollfd};
 
 use self::tasks::{Receiver, Sender};
-use self::worker::{IoTask, Shared, SocketWorker, WORKER_BYTES, dispatch, if_idle};
+use self::worker::{IoTask, Locked, SocketWorker, WORKER_BYTES, dispatch, if_idle};
 use super::buffers::{ConnBuffers, Decoder, Encoder, RemoteWrite};
 use super::tcp::Connection;
-use super::traits::{ConnectInfo, Link, LinkError, Network};
-use crate::bootstrap::{DataPort, Purpose};
+use super::traits::{ConnectInfo, LinkError, NetLink, Network};
+use crate::bootstrap::{DataPort, PortUse};
 use crate::timeouts::CAUSE_WAIT;
 use crate::{Error, lock};
 
@@ -56,7 +56,7 @@ impl Network for SocketNetwork {
         &mut self,
         peer: usize,
         buffers: &ConnBuffers,
-    ) -> Result<(Box<dyn Link>, ConnectInfo), String> {
+    ) -> Result<(Box<dyn NetLink>, ConnectInfo), String> {
         let ((posts, posted), encoder) = (mpsc::channel(), Encoder::new(buffers));
         let link = SocketLink {
             network: self.clone(),
@@ -64,8 +64,8 @@ impl Network for SocketNetwork {
             connection: None,
             greeting: Vec::new(),
             posts,
-            sender: Shared::new(Sender { posted, encoder }.into()),
-            receiver: Shared::new(Receiver::new(Decoder::new(buffers)).into()),
+            sender: Locked::new(Sender { posted, encoder }.into()),
+            receiver: Locked::new(Receiver::new(Decoder::new(buffers)).into()),
             end: None,
         };
         Ok((Box::new(link), ConnectInfo::new()))
@@ -79,8 +79,8 @@ struct SocketLink {
     /// What the rank that dials has yet to send of its greeting.
     greeting: Vec<u8>,
     posts: mpsc::Sender<RemoteWrite>,
-    sender: Shared<Sender>,
-    receiver: Shared<Receiver>,
+    sender: Locked<Sender>,
+    receiver: Locked<Receiver>,
     /// Why and when the connection ended.
     end: Option<(io::Error, Instant)>,
 }
@@ -90,7 +90,7 @@ impl SocketLink {
     fn open(&mut self) -> io::Result<()> {
         let port = &self.network.port;
         let made = match port.info.rank > self.peer {
-            true => Some(port.dial(self.peer, Purpose::Data)?),
+            true => Some(port.dial(self.peer, PortUse::Data)?),
             false => (port.take_data(self.peer)).map(|stream| (stream, Vec::new())),
         };
         if let Some((stream, greeting)) = made {
@@ -114,7 +114,7 @@ impl SocketLink {
     }
 }
 
-impl Link for SocketLink {
+impl NetLink for SocketLink {
     fn connect(&mut self, _info: &[u8]) -> Result<bool, String> {
         if self.connection.is_none() && self.end.is_none() {
             self.end = self.open().err().map(|error| (error, Instant::now()));

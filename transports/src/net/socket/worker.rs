@@ -20,18 +20,18 @@ pub trait IoTask: Send + 'static {
 }
 
 /// A task that a worker may have. A worker holds a clone for just so long.
-pub type Shared<T> = Arc<Mutex<T>>;
-type Job = (Shared<dyn IoTask>, Arc<Connection>);
+pub type Locked<T> = Arc<Mutex<T>>;
+type QueuedTask = (Locked<dyn IoTask>, Arc<Connection>);
 
 /// The task, unless a worker has it.
-pub fn if_idle<T>(task: &Shared<T>) -> Option<MutexGuard<'_, T>> {
+pub fn if_idle<T>(task: &Locked<T>) -> Option<MutexGuard<'_, T>> {
     (Arc::strong_count(task) == 1).then(|| lock(task))
 }
 
 /// A thread that runs [`IoTask`]s. It sleeps when it has had none for a while.
 pub struct SocketWorker {
     /// Closing it ends the thread.
-    jobs: mpsc::Sender<Job>,
+    jobs: mpsc::Sender<QueuedTask>,
     is_busy: Arc<AtomicBool>,
     _thread: Joined,
 }
@@ -39,20 +39,20 @@ pub struct SocketWorker {
 /// Gives `task` to an idle worker. Returns whether there was one.
 pub fn dispatch(
     workers: &[SocketWorker],
-    task: &Shared<impl IoTask>,
+    task: &Locked<impl IoTask>,
     connection: &Arc<Connection>,
 ) -> bool {
     let is_idle = |worker: &&SocketWorker| !worker.is_busy.load(Ordering::Relaxed);
     workers.iter().find(is_idle).is_some_and(|worker| {
         worker.is_busy.store(true, Ordering::Relaxed);
-        let job: Job = (task.clone(), connection.clone());
+        let job: QueuedTask = (task.clone(), connection.clone());
         worker.jobs.send(job).is_ok()
     })
 }
 
 impl SocketWorker {
     pub fn start() -> Result<Self, Error> {
-        let (jobs, queue) = mpsc::channel::<Job>();
+        let (jobs, queue) = mpsc::channel::<QueuedTask>();
         let next = move || {
             let start = Instant::now();
             while start.elapsed() < PROXY_SPIN {

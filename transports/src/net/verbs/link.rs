@@ -4,7 +4,7 @@ use super::rail::{Rail, RailInfo};
 use super::stripes::{Sequencer, Splitter};
 use crate::net::buffers::{ConnBuffers, RemoteWrite};
 use crate::net::settings::VerbsSettings;
-use crate::net::traits::{ConnectInfo, Link, LinkError};
+use crate::net::traits::{ConnectInfo, LinkError, NetLink};
 
 /// Stripe `s` is queue pair `s / rails` of rail `s % rails`, so neighbours are on different ports.
 pub(super) struct StripedLink {
@@ -38,7 +38,7 @@ impl StripedLink {
     }
 }
 
-impl Link for StripedLink {
+impl NetLink for StripedLink {
     fn connect(&mut self, info: &[u8]) -> Result<bool, String> {
         let infos = serde_json::from_slice::<Vec<RailInfo>>(info).ok();
         let infos = infos.filter(|infos| infos.len() == self.rails.len());

@@ -31,7 +31,7 @@ pub use self::ports::{Gid, GidKind, RdmaPort, rdma_ports};
 use self::rail::Rail;
 use super::buffers::ConnBuffers;
 use super::settings::VerbsSettings;
-use super::traits::{ConnectInfo, Link, Network, OpenArgs};
+use super::traits::{ConnectInfo, NetLink, Network, OpenArgs};
 use crate::refused;
 use crate::topology::PciPlace;
 
@@ -160,7 +160,7 @@ impl Network for Verbs {
         &mut self,
         peer: usize,
         buffers: &ConnBuffers,
-    ) -> Result<(Box<dyn Link>, ConnectInfo), String> {
+    ) -> Result<(Box<dyn NetLink>, ConnectInfo), String> {
         let theirs = &self.all[peer];
         let queue_pairs = u16::from(self.own.queue_pairs.min(theirs.queue_pairs).max(1));
         let dma_buf = (self.context.as_ref().zip(buffers.gpu()))

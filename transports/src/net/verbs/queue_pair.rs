@@ -25,7 +25,7 @@ const NOT_READY_RETRIES: u8 = 7;
 /// An address at the other end, and its rkey.
 pub(super) type RemoteAddress = (u64, u32);
 
-pub(super) enum Work {
+pub(super) enum WorkRequest {
     Write(sys::ibv_sge, RemoteAddress),
     Read(sys::ibv_sge, RemoteAddress),
     Send(Marker),
@@ -46,7 +46,7 @@ pub(super) struct QueuePair {
     qp: Owned<sys::ibv_qp>,
     index: u16,
     /// Work for which the send queue has had no room yet.
-    waiting: VecDeque<Work>,
+    waiting: VecDeque<WorkRequest>,
     depth: u32,
     in_flight: u32,
     _parents: (Rc<ProtectionDomain>, Rc<CompletionQueue>),
@@ -176,7 +176,7 @@ impl QueuePair {
         }
     }
 
-    pub(super) fn queue(&mut self, work: Work) {
+    pub(super) fn queue(&mut self, work: WorkRequest) {
         self.waiting.push_back(work);
     }
 
@@ -205,9 +205,9 @@ impl QueuePair {
             let mut request = sys::ibv_send_wr::default();
             let (part, (address, key));
             (request.opcode, part, (address, key)) = match work {
-                &Work::Write(part, to) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, part, to),
-                &Work::Read(part, from) => (ibv_wr_opcode::IBV_WR_RDMA_READ, part, from),
-                Work::Send(marker) => {
+                &WorkRequest::Write(part, to) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, part, to),
+                &WorkRequest::Read(part, from) => (ibv_wr_opcode::IBV_WR_RDMA_READ, part, from),
+                WorkRequest::Send(marker) => {
                     request.send_flags = Flags::IBV_SEND_INLINE.0;
                     let part = sys::ibv_sge {
                         addr: std::ptr::from_ref(marker) as u64,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::device::{CompletionQueue, Device, MemoryRegion, ProtectionDomain};
 use super::endpoint::Endpoint;
-use super::queue_pair::{QueuePair, RemoteAddress, Work, WorkId, describe};
+use super::queue_pair::{QueuePair, RemoteAddress, WorkId, WorkRequest, describe};
 use super::stripes::{Marker, Sequencer};
 use crate::memory::host::HostMemory;
 use crate::net::buffers::ConnBuffers;
@@ -191,11 +191,14 @@ impl Rail {
         };
         let (offset, (address, key)) = (piece.start - fifos.range.start, fifos.peers_inbox);
         let part = fifos.outbox.part(offset, (piece.end - piece.start) as u32);
-        self.pairs[pair].queue(Work::Write(part, (address.wrapping_add(offset), key)));
+        self.pairs[pair].queue(WorkRequest::Write(
+            part,
+            (address.wrapping_add(offset), key),
+        ));
     }
 
     pub(super) fn send_marker(&mut self, pair: usize, marker: Marker) {
-        self.pairs[pair].queue(Work::Send(marker));
+        self.pairs[pair].queue(WorkRequest::Send(marker));
     }
 
     /// Posts queued work, and gives `sequencer` the markers whose bytes have arrived. Returns whether
@@ -219,7 +222,7 @@ impl Rail {
             && !flush.uncovered.is_empty()
         {
             std::mem::swap(&mut flush.covered, &mut flush.uncovered);
-            flush.pair.queue(Work::Read(landing, flush.inbox));
+            flush.pair.queue(WorkRequest::Read(landing, flush.inbox));
         }
         let flush = self.flush.as_mut().map(|flush| &mut flush.pair);
         let mut pairs = self.pairs.iter_mut().chain(flush);

@@ -19,7 +19,7 @@ fn layout() -> LinkLayout {
 }
 
 struct End {
-    link: Box<dyn Link>,
+    link: Box<dyn NetLink>,
     info: Value,
     buffers: ConnBuffers,
 }

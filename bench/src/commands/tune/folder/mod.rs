@@ -16,7 +16,7 @@ use oxccl::algorithms::{self, Schedule, printable};
 
 use super::rules::Rule;
 use crate::cli::Operation;
-use crate::harness::Job;
+use crate::harness::Case;
 use crate::output::files::{self, cannot_write};
 
 const CONFIG: &str = "config.xml";
@@ -25,7 +25,7 @@ pub struct Folder {
     path: PathBuf,
     pub config: PathBuf,
     /// The calls that are being tuned, whatever their size.
-    kind: Job,
+    kind: Case,
     /// What the names of the files for this collective, rank count and root start with.
     prefix: String,
 }
@@ -39,19 +39,19 @@ pub struct Published {
 }
 
 impl Folder {
-    /// Opens the folder for calls like `job`, of any size. Makes it if need be, and checks its files.
-    pub fn open(path: &Path, job: &Job) -> Result<Self> {
+    /// Opens the folder for calls like `case`, of any size. Makes it if need be, and checks its files.
+    pub fn open(path: &Path, case: &Case) -> Result<Self> {
         let cannot_create = || format!("cannot create {}", printable(path.display()));
         fs::create_dir_all(path).with_context(cannot_create)?;
-        let mut prefix = format!("{}-{}r-", job.operation, job.ranks);
-        if job.operation.has_root() {
-            prefix += &format!("root{}-", job.root);
+        let mut prefix = format!("{}-{}r-", case.operation, case.ranks);
+        if case.operation.has_root() {
+            prefix += &format!("root{}-", case.root);
         }
         let path = path::absolute(path)?;
         let folder = Self {
             config: path.join(CONFIG),
             path,
-            kind: *job,
+            kind: *case,
             prefix,
         };
         if folder.config.exists() {

@@ -17,9 +17,9 @@ fn ring((collective, ranks, root): (Collective, usize, usize), channels: u32) ->
 
 /// Ends a run for a collective, rank count and root, which a ring on `channels` has won as `name`.
 fn tune(folder: &Path, kind: (Collective, usize, usize), name: &str, channels: u32) -> Published {
-    let (mut job, scratch) = (rules("")[0].job, tempdir().unwrap());
-    (job.operation, job.ranks, job.root) = (Operation::Collective(kind.0), kind.1, kind.2);
-    let [kept, drafts] = [folder, scratch.path()].map(|it| Folder::open(it, &job).unwrap());
+    let (mut case, scratch) = (rules("")[0].case, tempdir().unwrap());
+    (case.operation, case.ranks, case.root) = (Operation::Collective(kind.0), kind.1, kind.2);
+    let [kept, drafts] = [folder, scratch.path()].map(|it| Folder::open(it, &case).unwrap());
     let mut rules = rules(&drafts.add(name, &ring(kind, channels)).unwrap());
     rules[2].candidate.protocol = Protocol::Direct;
     kept.publish(&rules, &drafts).unwrap()

@@ -17,9 +17,9 @@ use self::api::{Comm, UniqueId};
 use super::traits::{Arguments, Driver, Implementation};
 use super::transfers;
 use crate::cli::Operation;
+use crate::harness::case::Case;
 use crate::harness::check::number;
-use crate::harness::job::Job;
-use crate::harness::machine::devices::{Gpus, Memory};
+use crate::harness::machine::devices::{Gpus, RankBuffers};
 use crate::harness::sweep::Sweep;
 
 /// The first version that lets ranks share a GPU.
@@ -98,7 +98,7 @@ impl<'a> Nccl<'a> {
     }
 
     /// Registers every allocation, which must come from [`Api::allocate`].
-    pub fn register(&self, memory: &Memory, symmetric: bool) -> Result<()> {
+    pub fn register(&self, memory: &RankBuffers, symmetric: bool) -> Result<()> {
         let (api, bytes) = (self.api, memory.bytes);
         // NCCL writes a window's handle when the group ends.
         let mut handles = vec![[ptr::null_mut::<c_void>(); 2]; self.ranks.len()];
@@ -138,8 +138,8 @@ impl Rank {
         Self { comm, premul_sums }
     }
 
-    fn operator(&mut self, api: &Api, job: &Job, rank: usize) -> Result<c_int> {
-        let scalar = match number::reduce_op(job.operator, job.data_type, rank) {
+    fn operator(&mut self, api: &Api, case: &Case, rank: usize) -> Result<c_int> {
+        let scalar = match number::reduce_op(case.operator, case.data_type, rank) {
             ReduceOp::Sum => return Ok(0),
             ReduceOp::Prod => return Ok(1),
             ReduceOp::Max => return Ok(2),
@@ -152,7 +152,7 @@ impl Rank {
         if let Some(&(_, op)) = known.find(|known| known.0 == scalar) {
             return Ok(op);
         }
-        let (mut op, mut bits, data_type) = (0, scalar.bits(), type_code(job.data_type));
+        let (mut op, mut bits, data_type) = (0, scalar.bits(), type_code(case.data_type));
         // SAFETY: NCCL copies the scalar from the low bytes of `bits` before it returns.
         api.check(unsafe {
             (api.create_premul_sum)(&mut op, &mut bits, data_type, SCALAR_ON_HOST, self.comm)
@@ -166,7 +166,7 @@ impl Rank {
     unsafe fn enqueue(
         &mut self,
         api: &Api,
-        job: &Job,
+        case: &Case,
         stage: u32,
         arguments: &Arguments,
     ) -> Result<()> {
@@ -177,20 +177,20 @@ impl Rank {
             stream,
             ..
         } = *arguments;
-        let (comm, op) = (self.comm, self.operator(api, job, rank)?);
-        let (count, ty, root) = (job.count, type_code(job.data_type), job.root as c_int);
+        let (comm, op) = (self.comm, self.operator(api, case, rank)?);
+        let (count, ty, root) = (case.count, type_code(case.data_type), case.root as c_int);
         // SAFETY: the caller vouches for the buffers.
         unsafe {
             let plain = |call: api::Plain| call(input, output, count, ty, comm, stream);
             let with =
                 |call: api::WithOne, extra| call(input, output, count, ty, extra, comm, stream);
-            let Operation::Collective(collective) = job.operation else {
-                for transfer in transfers::of_stage(job, stage, arguments) {
+            let Operation::Collective(collective) = case.operation else {
+                for transfer in transfers::of_stage(case, stage, arguments) {
                     let call = match transfer.direction {
                         Direction::Send => api.send,
                         Direction::Recv => api.recv,
                     };
-                    let (count, peer) = (transfer.bytes / job.data_type.size(), transfer.peer);
+                    let (count, peer) = (transfer.bytes / case.data_type.size(), transfer.peer);
                     api.check(call(
                         transfer.address,
                         count,
@@ -224,9 +224,9 @@ impl Implementation for Nccl<'_> {
         &self.name
     }
 
-    fn defines(&self, job: &Job) -> bool {
-        let is_all_to_all = job.operation == Operation::Collective(Collective::AllToAll);
-        !(job.in_place() && (is_all_to_all || job.operation.overwrites_input()))
+    fn defines(&self, case: &Case) -> bool {
+        let is_all_to_all = case.operation == Operation::Collective(Collective::AllToAll);
+        !(case.in_place() && (is_all_to_all || case.operation.overwrites_input()))
     }
 
     fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>> {
@@ -242,13 +242,13 @@ struct NcclDriver<'a> {
 }
 
 impl Driver for NcclDriver<'_> {
-    unsafe fn enqueue(&mut self, job: &Job, calls: &[Arguments]) -> Result<()> {
+    unsafe fn enqueue(&mut self, case: &Case, calls: &[Arguments]) -> Result<()> {
         let (api, ranks) = (self.api, self.ranks.len());
-        for stage in 0..transfers::stages(job) {
+        for stage in 0..transfers::stages(case) {
             let enqueue = |arguments: &Arguments| {
                 let rank = &mut self.ranks[arguments.local % ranks];
                 // SAFETY: the caller vouches for the buffers, and the group is open.
-                unsafe { rank.enqueue(api, job, stage, arguments) }
+                unsafe { rank.enqueue(api, case, stage, arguments) }
             };
             api.group(|| calls.iter().try_for_each(enqueue))?;
         }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Severity {
     Ok,
     /// Something that only some uses need is absent.
     Note,
@@ -11,28 +11,28 @@ pub enum Verdict {
 }
 
 #[derive(Debug)]
-pub struct Finding {
-    pub verdict: Verdict,
+pub struct Observation {
+    pub severity: Severity,
     pub text: String,
     pub remedy: Option<String>,
 }
 
-impl Finding {
+impl Observation {
     pub fn ok(text: impl Display) -> Self {
-        Self::new(Verdict::Ok, text, None)
+        Self::new(Severity::Ok, text, None)
     }
 
     pub fn note(text: impl Display, remedy: impl Display) -> Self {
-        Self::new(Verdict::Note, text, Some(remedy.to_string()))
+        Self::new(Severity::Note, text, Some(remedy.to_string()))
     }
 
     pub fn problem(text: impl Display, remedy: impl Display) -> Self {
-        Self::new(Verdict::Problem, text, Some(remedy.to_string()))
+        Self::new(Severity::Problem, text, Some(remedy.to_string()))
     }
 
-    fn new(verdict: Verdict, text: impl Display, remedy: Option<String>) -> Self {
+    fn new(severity: Severity, text: impl Display, remedy: Option<String>) -> Self {
         Self {
-            verdict,
+            severity,
             text: text.to_string(),
             remedy,
         }

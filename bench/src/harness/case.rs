@@ -1,9 +1,9 @@
-//! A job: one call as all ranks make it, which fills one cell of a table.
+//! A case: one call as all ranks make it, which fills one cell of a table.
 
 use oxccl::algorithms::Placement;
 use oxccl::{Collective, DataType};
 
-use crate::cli::{Operation, Operator};
+use crate::cli::{OpName, Operation};
 
 /// Every byte of a fresh allocation: an ordinary number in each type.
 pub const FILLER: u8 = 0x3c;
@@ -31,21 +31,21 @@ impl Position {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Job {
+pub struct Case {
     pub operation: Operation,
     pub ranks: usize,
     /// Elements in one share.
     pub count: usize,
     pub data_type: DataType,
-    pub operator: Operator,
+    pub operator: OpName,
     pub root: usize,
     pub placement: Placement,
     /// Elements between the start of an allocation and the buffer.
     pub unalign: usize,
 }
 
-impl Job {
-    /// A job for tests, with a root and a shift that are not the defaults.
+impl Case {
+    /// A case for tests, with a root and a shift that are not the defaults.
     #[cfg(test)]
     pub fn example(collective: Collective, ranks: usize, count: usize) -> Self {
         Self {
@@ -53,7 +53,7 @@ impl Job {
             ranks,
             count,
             data_type: DataType::U32,
-            operator: Operator::Sum,
+            operator: OpName::Sum,
             root: 1,
             placement: Placement::OutOfPlace,
             unalign: 3,

@@ -21,17 +21,17 @@ pub(crate) const INVALID_USAGE: Code = 5;
 pub(crate) const REMOTE_ERROR: Code = 6;
 pub(crate) const IN_PROGRESS: Code = 7;
 
-pub(crate) struct Failure {
+pub(crate) struct ApiError {
     pub(crate) code: Code,
     text: String,
 }
 
-pub(crate) type Outcome<T = ()> = Result<T, Failure>;
+pub(crate) type Outcome<T = ()> = Result<T, ApiError>;
 
 /// The latest error of any thread, as in NCCL: one thread may find a failure and another ask for it.
 pub(crate) static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
 
-impl Failure {
+impl ApiError {
     pub(crate) fn new(code: Code, text: impl Display) -> Self {
         let text = text.to_string();
         Self { code, text }
@@ -58,7 +58,7 @@ impl Failure {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let code = match error {
             Error::InvalidArgument(text) => return Self::argument(text),
@@ -73,7 +73,7 @@ impl From<Error> for Failure {
     }
 }
 
-impl From<SettingsError> for Failure {
+impl From<SettingsError> for ApiError {
     fn from(error: SettingsError) -> Self {
         Self::usage(error)
     }
@@ -82,7 +82,7 @@ impl From<SettingsError> for Failure {
 /// Runs the body of an exported `function`, and turns its error or panic into a code.
 pub(crate) fn guard(function: &str, body: impl FnOnce() -> Outcome) -> Code {
     let outcome = catch_unwind(AssertUnwindSafe(body));
-    match outcome.unwrap_or_else(|_| Err(Failure::new(INTERNAL_ERROR, "oxccl has panicked"))) {
+    match outcome.unwrap_or_else(|_| Err(ApiError::new(INTERNAL_ERROR, "oxccl has panicked"))) {
         Ok(()) => SUCCESS,
         Err(failure) => {
             failure.report(function);
@@ -99,11 +99,11 @@ pub(crate) fn guard(function: &str, body: impl FnOnce() -> Outcome) -> Code {
 pub(crate) unsafe fn out_param<'a, T>(pointer: *mut T, value: T) -> Outcome<&'a mut T> {
     // SAFETY: the caller's promise.
     let place = unsafe { pointer.cast::<std::mem::MaybeUninit<T>>().as_mut() };
-    let place = place.ok_or_else(|| Failure::argument("the pointer for the result is null"))?;
+    let place = place.ok_or_else(|| ApiError::argument("the pointer for the result is null"))?;
     Ok(place.write(value))
 }
 
 /// Checks an argument that is a count or an index.
 pub(crate) fn non_negative(name: &str, value: c_int) -> Outcome<usize> {
-    usize::try_from(value).map_err(|_| Failure::argument(format!("the {name} cannot be {value}")))
+    usize::try_from(value).map_err(|_| ApiError::argument(format!("the {name} cannot be {value}")))
 }

@@ -1,4 +1,4 @@
-//! `mpirun` on two pretend hosts, with no setting of oxccl's.
+//! `mpirun` on two pretend nodes, with no setting of oxccl's.
 
 mod namespaces {
     use std::process::Command;
@@ -6,12 +6,12 @@ mod namespaces {
     use crate::bench::assert_all_right;
 
     /// With the `mpi` feature the job runs, and without it the error says what to do.
-    fn on_two_hosts(launcher: &str) {
+    fn on_two_nodes(launcher: &str) {
         let folder = tempfile::tempdir().unwrap();
         let mut unshare = Command::new("unshare");
         unshare
             .args(["--net", "--uts", "--mount", "bash", "-c"])
-            .args([include_str!("fixtures/mpi_hosts.sh"), "mpi_hosts"])
+            .args([include_str!("fixtures/mpi_nodes.sh"), "mpi_nodes"])
             .args(launcher.split(' '))
             .args([crate::OXCCL, "bench", "all_gather"])
             .args("--sizes 64,1M -n 2 --backend host".split(' '))
@@ -32,12 +32,12 @@ mod namespaces {
     #[test]
     #[ignore = "needs root, unshare, ip and Open MPI"]
     fn open_mpi_carries_the_id() {
-        on_two_hosts("mpirun.openmpi -np 2 -H a:1,b:1");
+        on_two_nodes("mpirun.openmpi -np 2 -H a:1,b:1");
     }
 
     #[test]
     #[ignore = "needs root, unshare, ip and MPICH"]
     fn mpich_carries_the_id() {
-        on_two_hosts("mpirun.mpich -np 2 -hosts a:1,b:1");
+        on_two_nodes("mpirun.mpich -np 2 -hosts a:1,b:1");
     }
 }
