@@ -49,7 +49,12 @@ impl Convert {
             warn!("note: {note}");
         }
         let text = match self.dialect {
-            None => xml::write(verified.schedule()),
+            None => {
+                if let Some(root) = verified.root() {
+                    warn!("note: it is right only for root {root}, but MSCCL will run it for any");
+                }
+                xml::write(verified.schedule())
+            }
             Some(runtime) => self.export(&verified, runtime)?,
         };
         say!("{}", text.trim_end())?;

@@ -67,6 +67,21 @@ fn a_dialect_says_what_it_gives_up() {
     );
 }
 
+#[test]
+fn the_root_is_named_in_every_dialect() {
+    let shell = Shell::new();
+    for collective in ["broadcast", "reduce"] {
+        shell.write(
+            "a.xml",
+            &shell.ok(&format!("gen ring {collective} --ranks 4 --root 2")),
+        );
+        for flags in ["", "--dialect microsoft", "--dialect azure"] {
+            let said = shell.run(&format!("convert a.xml {flags}")).stderr;
+            assert_eq!(said.matches("only for root 2").count(), 1, "{said}");
+        }
+    }
+}
+
 /// Each file is mended if `check` suggests it, and else is right already or stays refused.
 #[test]
 #[ignore = "needs OXCCL_CORPUS"]

@@ -3,23 +3,28 @@
 //! A schedule in it is never changed or removed: a starting job, another config file or another
 //! run may need it. The config file changes last and in one step, so it names only files that exist.
 
-use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
-use std::path::{self, Path, PathBuf};
+mod lock;
 
-use anyhow::{Context, Result, ensure};
-use nix::fcntl::{Flock, FlockArg};
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{self, Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
 use oxccl::Protocol;
 use oxccl::algorithms::xml::{self, ConfigEntry};
 use oxccl::algorithms::{self, Schedule, printable};
 
+use self::lock::ConfigLock;
 use super::rules::Rule;
 use crate::cli::Operation;
 use crate::harness::Case;
 use crate::output::files::{self, cannot_write};
 
 const CONFIG: &str = "config.xml";
+/// A run holds the lock for milliseconds, so one this old was left by a run that was killed.
+const LOCK_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Folder {
     path: PathBuf,
@@ -139,7 +144,12 @@ impl Folder {
         for entry in &mut entries {
             entry.path = place.join(&names[&entry.path.display().to_string()]);
         }
-        let listed = self.list(&entries).with_context(|| self.cannot_add())?;
+        let listed = self.list(&entries).map_err(|error| {
+            let (failed, unlisted) = (self.cannot_add(), xml::write_config(&entries));
+            anyhow!(
+                "{failed}: {error:#}\nThis run's schedules are saved. Its entries are:\n{unlisted}"
+            )
+        })?;
         let others = listed.iter().filter(|entry| !entries.contains(entry));
         Ok(Published {
             foreign: others.filter(|entry| self.is_for_kind(entry)).count(),
@@ -149,32 +159,16 @@ impl Folder {
 
     /// Puts `entries` into the config file, and gives all that it then has.
     fn list(&self, entries: &[ConfigEntry]) -> Result<Vec<ConfigEntry>> {
+        if !self.config.exists() {
+            files::create(&self.config, &xml::write_config(&[]))?;
+        }
         // The file is read only now, since another run may have added to it while this one was timing.
-        let _lock = self.lock_config()?;
+        let _lock = ConfigLock::take(&self.config, LOCK_WAIT)?;
         let old = fs::read_to_string(&self.config)?;
         let new = xml::edit_config(&old, entries, |entry| self.is_own(entry))?;
         let listed = xml::read_config(&new)?.entries;
         files::replace(&self.config, &new)?;
         Ok(listed)
-    }
-
-    /// Creates the config file if need be, and waits until no other run is changing it.
-    fn lock_config(&self) -> io::Result<Option<Flock<File>>> {
-        if !self.config.exists() {
-            files::create(&self.config, &xml::write_config(&[]))?;
-        }
-        loop {
-            // NFS locks only what is open for writing.
-            let file = File::options().write(true).open(&self.config)?;
-            // Some cluster file systems have no locks, which is no reason to drop a run's results.
-            let Ok(lock) = Flock::lock(file, FlockArg::LockExclusive) else {
-                return Ok(None);
-            };
-            // The run that was waited for has put a new file in this one's place.
-            if files::is_at(&lock.metadata()?, &self.config) {
-                return Ok(Some(lock));
-            }
-        }
     }
 
     /// Whether an entry and its file are as an earlier run for these calls left them.

@@ -142,3 +142,23 @@ fn runs_that_end_together_keep_each_other_s_entries_and_files() {
     });
     assert_eq!(listed(&config).len(), 4 * 2);
 }
+
+#[test]
+fn a_run_waits_for_one_that_has_no_flock() {
+    let folder = tempdir().unwrap();
+    let [config, lock] = [CONFIG, ".config.xml.lock"].map(|name| folder.path().join(name));
+    tune(folder.path(), (Collective::AllGather, 3, 0), "ring", 1);
+    let theirs = fs::read_to_string(&config).unwrap();
+    fs::write(&config, xml::write_config(&[])).unwrap();
+    fs::write(&lock, "").unwrap();
+    let refusal = ConfigLock::take(&config, Duration::ZERO).err().unwrap();
+    assert!(refusal.to_string().contains(".config.xml.lock; remove it"));
+    thread::scope(|scope| {
+        scope.spawn(|| tune(folder.path(), GATHER, "ring", 1));
+        thread::sleep(Duration::from_millis(200));
+        assert_eq!(listed(&config).len(), 0);
+        files::replace(&config, &theirs).unwrap();
+        fs::remove_file(&lock).unwrap();
+    });
+    assert_eq!((listed(&config).len(), lock.exists()), (4, false));
+}
