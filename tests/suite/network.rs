@@ -295,8 +295,10 @@ fn a_broken_connection_is_named_on_every_node() {
         let outcome = all_reduce(&mut rank, 1);
         if place.rank == 2 {
             outcome.unwrap();
-            for connection in connections() {
-                connection.shutdown(Shutdown::Both).unwrap();
+            // The proxy closes its other sockets once the first has broken, so these are copies.
+            let copies = Vec::from_iter(connections().iter().flat_map(|it| it.try_clone()));
+            for connection in copies {
+                let _ = connection.shutdown(Shutdown::Both);
             }
         }
         let error = await_failure(&rank);
