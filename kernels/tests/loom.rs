@@ -145,9 +145,7 @@ fn check_transfers(path: Path, lengths: &'static [usize]) {
             let group: Vec<_> = (0..lengths.len()).map(transfer).collect();
             let mut queues = Queues::default();
             queues.uses_rings = path == Path::Network;
-            queues.fill(&group, &own.mesh, rank, |it| {
-                (path == Path::Direct).then_some(it.address)
-            });
+            queues.fill(&group, &own.mesh, rank, path == Path::Direct);
             // SAFETY: the buffers are that long, and outlive the threads.
             unsafe { executor.run_transfers(&queues) };
         });

@@ -22,12 +22,12 @@ impl General {
         let [a, b, c, d] = Protocol::ALL.map(general_source);
         let sources = [a, b, c, d, transfers_source(false), transfers_source(true)];
         let [a, b, c, d, plain, network] = thread::scope(|scope| {
-            let jobs = sources.each_ref().map(|source| {
+            let compilations = sources.each_ref().map(|source| {
                 let compile = move || compiler.cubin_to_run(source, sm);
                 (thread::Builder::new().spawn_scoped(scope, compile), compile)
             });
             // A source that got no thread is compiled on this one.
-            jobs.map(|(thread, compile)| {
+            compilations.map(|(thread, compile)| {
                 let outcome = thread.ok().and_then(|thread| thread.join().ok());
                 outcome.unwrap_or_else(compile)
             })

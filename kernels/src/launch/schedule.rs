@@ -182,8 +182,8 @@ impl Prepared {
         });
         let (fifos, fifo_bytes) = cut.protocol.fifos(transport.mesh.layout());
         let tasks = plan.form(cut.protocol).tables[rank].tasks.len() as u32;
-        let jobs = tasks.saturating_mul(1 << tilings[0].most_spread);
-        let warps = jobs.min(MAX_THREADS / WARP).next_power_of_two();
+        let items = tasks.saturating_mul(1 << tilings[0].most_spread);
+        let warps = items.min(MAX_THREADS / WARP).next_power_of_two();
         let (shared_bytes, table_fits) = plan.shared_memory();
         let arrangement =
             u64::from(cut.slice_bytes) << 32 | u64::from(cut.blocks) << 8 | cut.protocol as u64;

@@ -42,7 +42,7 @@ impl ShortLaunch {
     pub(crate) fn of(launch: &Launch, rounds: Rounds) -> Option<Self> {
         let tiling = &launch.tiling;
         let is_aligned =
-            (launch.input | launch.output | launch.share_bytes) % u64::from(WORD_BYTES) == 0;
+            (launch.input | launch.output | launch.share_bytes).is_multiple_of(WORD_BYTES.into());
         let is_short = tiling.slices == 1 && tiling.slice_bytes <= SHORT_SLICE_BYTES;
         (rounds.slots > 0 && is_aligned && is_short).then_some(Self {
             input: launch.input,

@@ -31,7 +31,7 @@ pub fn if_idle<T>(task: &Locked<T>) -> Option<MutexGuard<'_, T>> {
 /// A thread that runs [`IoTask`]s. It sleeps when it has had none for a while.
 pub struct SocketWorker {
     /// Closing it ends the thread.
-    jobs: mpsc::Sender<QueuedTask>,
+    tasks: mpsc::Sender<QueuedTask>,
     is_busy: Arc<AtomicBool>,
     _thread: Joined,
 }
@@ -45,20 +45,20 @@ pub fn dispatch(
     let is_idle = |worker: &&SocketWorker| !worker.is_busy.load(Ordering::Relaxed);
     workers.iter().find(is_idle).is_some_and(|worker| {
         worker.is_busy.store(true, Ordering::Relaxed);
-        let job: QueuedTask = (task.clone(), connection.clone());
-        worker.jobs.send(job).is_ok()
+        let queued: QueuedTask = (task.clone(), connection.clone());
+        worker.tasks.send(queued).is_ok()
     })
 }
 
 impl SocketWorker {
     pub fn start() -> Result<Self, Error> {
-        let (jobs, queue) = mpsc::channel::<QueuedTask>();
+        let (tasks, queue) = mpsc::channel::<QueuedTask>();
         let next = move || {
             let start = Instant::now();
             while start.elapsed() < PROXY_SPIN {
                 match queue.try_recv() {
                     Err(mpsc::TryRecvError::Empty) => std::thread::yield_now(),
-                    job => return job.ok(),
+                    queued => return queued.ok(),
                 }
             }
             queue.recv().ok()
@@ -72,7 +72,7 @@ impl SocketWorker {
             }
         };
         Ok(Self {
-            jobs,
+            tasks,
             is_busy,
             _thread: Joined::spawn("socket", serve)?,
         })
