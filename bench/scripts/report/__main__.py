@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import processes
+import pytorch
 import sections
 from runs import Runs
 
@@ -35,18 +36,19 @@ def main() -> None:
     options = arguments()
     with tempfile.TemporaryDirectory() as scratch:
         runs = Runs(options.oxccl, options.nccl, options.results or Path(scratch))
-        known = sections.PLAIN | processes.SECTIONS
+        apart = processes.SECTIONS | pytorch.SECTIONS
+        known = sections.PLAIN | apart
         if options.corpus:
             known["same-path"] = partial(sections.same_path, corpus=options.corpus)
             known["first-call"] = partial(sections.first_call, corpus=options.corpus)
         if options.corpus and options.interpreter:
             known["interpreter"] = partial(sections.interpreter, corpus=options.corpus, times=options.interpreter)
-        names = options.sections or [name for name in known if name not in processes.SECTIONS]
+        names = options.sections or [name for name in known if name not in apart]
         if unknown := set(names) - set(known):
             raise SystemExit(f"with these arguments the sections are {', '.join(known)}, not {', '.join(unknown)}")
         tables = {name: known[name](runs) for name in names}
-        if "all-reduce" in tables:
-            (ROOT / "docs/all-reduce.svg").write_bytes(sections.chart(runs))
+        if "pytorch" in tables:
+            (ROOT / "docs/all-reduce.svg").write_bytes(pytorch.chart(runs))
     path = ROOT / "docs/performance.md"
     page = path.read_text()
     for name, text in tables.items():

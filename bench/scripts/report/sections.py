@@ -1,8 +1,6 @@
-"""The tables and the chart of docs/performance.md, each with the runs behind it."""
+"""The tables for one process, each with the runs behind it."""
 
 import csv
-import json
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -68,22 +66,6 @@ def all_reduce(runs: Runs) -> str:
         rows.append(["Geometric mean", "", "", f"**{ratio(means[0])}**", "", f"**{ratio(means[1])}**", "", "", "", ""])
         tables.append(f"### {ranks} ranks\n\n{table(header, rows)}")
     return "\n\n".join(tables)
-
-
-def chart(runs: Runs) -> bytes:
-    """The all-reduce tables as SVG. With kept reports, `oxccl` draws it without a GPU."""
-    gpu = runs.all_reduce(RANK_COUNTS[0])["config"]["devices"][0]["device_info"]
-    title = f"All-reduce, float32 sum, in microseconds for each call. The ranks share one {gpu}. Lower is better."
-    labels = {"oxccl": "oxccl", "nccl": "NCCL", "nccl_best": "NCCL at its best"}
-
-    def mark(row: Report, side: str) -> Report:
-        time = row["out_of_place"][side]["time"]
-        return {"bytes": row["size"], "value": time, "spread": [time, time], "tip": microseconds(time)}
-
-    rows = {f"{ranks} ranks": runs.all_reduce(ranks)["results"] for ranks in RANK_COUNTS}
-    panels = [(name, [[mark(row, side) for row in rows[name]] for side in labels]) for name in rows]
-    picture = {"title": title, "labels": list(labels.values()), "panels": panels}
-    return subprocess.check_output([runs.oxccl, "chart"], input=json.dumps(picture).encode())
 
 
 def speed_ups(title: str, sizes: list[int], reports: dict[str, Report]) -> str:
