@@ -70,6 +70,7 @@ impl GpuInfo {
         Ok(HardwareModel {
             gpus: sharers.len() as u32,
             sm_budget,
+            sharing_processes: 0,
             cache_bytes: gpus.iter().map(|gpu| gpu.cache_bytes).min().unwrap_or(0),
             // `Selector::fit_to` corrects this once the links are made.
             lines_are_atomic: true,

@@ -58,7 +58,11 @@ fn on_gpu(
     let sm_budget = all.iter().map(|each| each.1).fold(u32::MAX, u32::min);
     let site = site(bootstrap, true, settings)?;
     let site = site.with_gpus(bootstrap, context, settings.p2p_level)?;
-    let hardware = GpuInfo::model(&gpus, sm_budget, site.needs_network())?;
+    let mut hardware = GpuInfo::model(&gpus, sm_budget, site.needs_network())?;
+    hardware.sharing_processes = match (gpus.len() as u32).div_ceil(hardware.gpus) {
+        1 => 0,
+        processes => processes,
+    };
     let (topology, peers) = (&site.topology, Some(bootstrap));
     let make = |layout| Transport::join_gpu(bootstrap, &site, context, layout);
     let shared = Common::connect(topology, hardware, settings, peers, make)?;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use oxccl_algorithms::cost::Load;
-use oxccl_kernels::{Cut, Extent, WAITING_BLOCKS};
+use oxccl_algorithms::cost::{Load, ProtocolCosts};
+use oxccl_kernels::{Cut, Extent, ROUND_OPERANDS, WAITING_BLOCKS};
 
-use super::{Candidate, Selection, Selector};
+use super::{Candidate, HardwareModel, Selection, Selector};
 use crate::settings::logging;
 use crate::{Call, Collective, Protocol};
 
@@ -131,8 +131,19 @@ impl Selector {
         blocks: u32,
     ) -> f64 {
         let (load, machine) = (self.load(candidate, protocol), self.hardware.machine());
-        let costs = self.hardware.costs(protocol, self.topology.stages_on_host);
-        (candidate.summary()).lower_bound(extent, (protocol, blocks), load, &costs, &machine)
+        let [long, short] = [false, true].map(|is_short| {
+            let costs = self
+                .hardware
+                .costs(protocol, is_short, self.topology.stages_on_host);
+            (candidate.summary()).lower_bound(extent, (protocol, blocks), load, &costs, &machine)
+        });
+        long.min(short)
+    }
+
+    /// The constants of the kernel that runs `cut` on aligned buffers.
+    pub(super) fn costs(&self, hardware: HardwareModel, cut: &Cut) -> ProtocolCosts {
+        let is_short = cut.is_short() && self.ranks <= ROUND_OPERANDS;
+        hardware.costs(cut.protocol, is_short, self.topology.stages_on_host)
     }
 
     /// The fastest way to run `call` with this protocol and these blocks.
@@ -181,11 +192,19 @@ impl Selector {
         blocks: u32,
     ) -> Option<(f64, Cut)> {
         let (plan, load) = (candidate.summary(), self.load(candidate, protocol));
-        let costs = self.hardware.costs(protocol, self.topology.stages_on_host);
         let machine = self.hardware.machine();
         let timed = |slices| {
             let cut = plan.cut(extent, protocol, &self.layout, blocks, slices)?;
-            Some((plan.predict(extent, &cut, load, &costs, &machine), cut))
+            Some((
+                plan.predict(
+                    extent,
+                    &cut,
+                    load,
+                    &self.costs(self.hardware, &cut),
+                    &machine,
+                ),
+                cut,
+            ))
         };
         let mut best = timed(1)?;
         let mut wanted = best.1.slices;

@@ -34,6 +34,8 @@ pub(crate) struct HardwareModel {
     /// The fewest SMs that any rank has to itself. All of a call's blocks must be resident at once,
     /// so this is also the most blocks.
     pub(crate) sm_budget: u32,
+    /// How many processes share a GPU, or 0 if each GPU has one.
+    pub(crate) sharing_processes: u32,
     pub(crate) cache_bytes: u32,
     /// Whether a 128-byte store arrives whole: within a GPU and over NVLink, but not over PCIe.
     pub(crate) lines_are_atomic: bool,
@@ -47,6 +49,7 @@ impl HardwareModel {
             gpus: 0,
             // The CPU executor runs blocks in turn, so more of them gain nothing.
             sm_budget: 4,
+            sharing_processes: 0,
             cache_bytes: 8_000_000,
             lines_are_atomic: true,
             has_network,
@@ -136,10 +139,20 @@ impl HardwareModel {
         }
     }
 
-    /// What one protocol costs, before the wires add theirs. Only the figures for ranks on one GPU,
-    /// with no link that `stages_on_host`, are fitted to measurements.
-    pub(crate) fn costs(self, protocol: Protocol, stages_on_host: bool) -> ProtocolCosts {
+    /// What one protocol costs, before the wires add theirs. `is_short` says that the call's cut suits the
+    /// short kernel. Only the figures for ranks on one GPU, with no link that `stages_on_host`, are
+    /// fitted to measurements.
+    pub(crate) fn costs(
+        self,
+        protocol: Protocol,
+        is_short: bool,
+        stages_on_host: bool,
+    ) -> ProtocolCosts {
+        let is_short = is_short && protocol == Protocol::Ll && !self.is_cpu();
+        // Each process has its own copy of the code, and together they overflow the instruction cache.
+        let fetching = f64::from(self.sharing_processes) * if is_short { 0.05 } else { 0.22 };
         let [start, hop, tick, paced_tick, inflation, block_rate] = match protocol {
+            Protocol::Ll if is_short => [1.05, 0.65, 1.3, 2.1, 2.0, 110e3],
             Protocol::Ll => [1.35, 0.52, 1.3, 2.1, 2.0, 70e3],
             Protocol::Ll128 => [1.45, 0.51, 1.7, 2.2, 8.0 / 7.0, 54e3],
             Protocol::Direct => [3.5, 1.95, 1.2, 2.6, 1.0, 90e3],
@@ -153,7 +166,7 @@ impl HardwareModel {
             _ => (1.6, 2.0),
         };
         ProtocolCosts {
-            start: start * distance,
+            start: start * distance + fetching,
             hop: hop * distance,
             tick: tick * distance,
             paced_tick: paced_tick * distance,

@@ -5,11 +5,11 @@ use oxccl_transports::device_struct;
 use super::rounds::Rounds;
 use super::schedule::Launch;
 use super::{MAX_THREADS, WARP, WaitContext};
+use crate::plan::rounds::SHORT_SLICE_BYTES;
 
 /// The data that each thread takes.
 const WORD_BYTES: u32 = 8;
-/// The longest slice of a short call.
-const SHORT_SLICE_BYTES: u32 = MAX_THREADS * WORD_BYTES;
+const _: () = assert!(SHORT_SLICE_BYTES == MAX_THREADS * WORD_BYTES);
 
 device_struct! {
     /// The fields are those of a [`Launch`].

@@ -6,6 +6,7 @@
 use oxccl_algorithms::cost::{CostModel, Load, ProtocolCosts, Run};
 use oxccl_transports::link::LinkLayout;
 
+use super::rounds::SHORT_SLICE_BYTES;
 use super::summary::{FormSummary, PlanSummary};
 use crate::types::{DataType, Protocol};
 
@@ -54,6 +55,13 @@ pub struct Cut {
     pub(crate) frames: u32,
     /// Whether each tick waits for the peers' progress.
     pub(crate) paced: bool,
+}
+
+impl Cut {
+    /// Whether each block has one slice, which is short enough for the short kernel.
+    pub fn is_short(&self) -> bool {
+        self.slices == 1 && self.slice_bytes <= SHORT_SLICE_BYTES
+    }
 }
 
 /// The frames that let a long call flow. With flags, a spare one hides the credit's latency.

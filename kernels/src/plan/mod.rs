@@ -35,6 +35,7 @@ use origins::{Origins, origins};
 use passes::classes::leaders;
 use passes::form::Form;
 use passes::in_place::Safety;
+pub use rounds::ROUND_OPERANDS;
 pub(crate) use shape::{MAX_OPERANDS, Shape, Term};
 pub use summary::PlanSummary;
 

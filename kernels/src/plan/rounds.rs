@@ -8,7 +8,9 @@ use oxccl_transports::device_struct;
 use super::table::{Operand, Table, Task};
 
 /// The most sources, and the most sinks, of a round.
-pub(crate) const ROUND_OPERANDS: usize = 8;
+pub const ROUND_OPERANDS: usize = 8;
+/// The longest slice: a word for each thread of a block.
+pub(crate) const SHORT_SLICE_BYTES: u32 = 4096;
 /// A block has a thread for each place of so many rounds.
 const MAX_ROUNDS: usize = 32;
 /// Where a round's word has its shape.

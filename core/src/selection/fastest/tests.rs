@@ -7,6 +7,7 @@ fn selectors() -> impl Iterator<Item = Selector> {
     let machines = [(2, 1, false), (7, 1, false), (8, 8, false), (4, 4, true)];
     machines.into_iter().map(|(ranks, gpus, has_network)| {
         let hardware = HardwareModel {
+            sharing_processes: 0,
             gpus,
             sm_budget: 132 * gpus / ranks,
             cache_bytes: 50 << 20,

@@ -136,6 +136,7 @@ impl Cluster {
                 return Err(Error::InvalidArgument(text));
             }
             _ => HardwareModel {
+                sharing_processes: 0,
                 gpus: (ranks * gpus).div_ceil(per_node),
                 sm_budget: MULTIPROCESSORS / per_node.div_ceil(gpus),
                 cache_bytes: CACHE_BYTES,

@@ -139,7 +139,7 @@ impl Simulation {
             .entry((name.clone(), protocol == Protocol::Direct)))
         .or_insert_with(|| plan.load(protocol, &self.wiring));
         let hardware = self.layout.hardware;
-        let costs = hardware.costs(protocol, self.selector.topology.stages_on_host);
+        let costs = self.selector.costs(hardware, &cut);
         let bytes = plan.class_bytes(&extent);
         Prediction {
             choice: Choice::plain(name, protocol, cut.blocks),

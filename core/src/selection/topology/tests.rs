@@ -107,6 +107,7 @@ fn choices(
 ) -> [String; 2] {
     let ranks = topology.gpus().len();
     let hardware = HardwareModel {
+        sharing_processes: 0,
         gpus: ranks as u32,
         sm_budget: 132,
         cache_bytes: 50 << 20,
