@@ -11,7 +11,7 @@ pub use crate::call::check_rank;
 pub use crate::communicator::Trace;
 pub use crate::selection::simulation::{Cluster, Forecast, Prediction, Simulation};
 pub use crate::selection::{CallOptions, SearchSpace};
-pub use oxccl_kernels::cuda::{PROBE_SOURCE, general_source, transfers_source};
+pub use oxccl_kernels::cuda::{general_source, service_source, transfers_source};
 pub use oxccl_kernels::{Plan, SourceStep};
 pub use oxccl_transports::bootstrap::{Bootstrap, RankInfo};
 pub use oxccl_transports::cuda::driver_version;

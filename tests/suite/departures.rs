@@ -11,7 +11,6 @@ use oxccl_tests::{
 
 /// Rank 0 sends to rank 1 and leaves. Rank 2 sends to rank 1 much later, and then both need rank 0.
 fn only_a_call_that_needs_the_departed_rank_fails(backend: Backend, links: Links) {
-    let _turn = backend.reserve_for_processes();
     let failed = in_processes(3, 1, |mut place| {
         let mut settings = local_settings();
         links.apply(place.rank, &mut settings);

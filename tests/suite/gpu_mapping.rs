@@ -236,7 +236,8 @@ fn gpu_mps_graphs_are_direct_and_never_reach_memory_that_was_replaced() {
                     memories.iter_mut().for_each(Memory::renew);
                 }
                 let ([summed, sent, received], staged) = (&memories, own.staged_calls());
-                [summed, sent].map(|memory| memory.fill(rank() + round));
+                summed.fill(rank() + round);
+                sent.fill(rank() + round);
                 graph.launch().unwrap();
                 summed.expect(sum(round));
                 received.expect(previous + round);

@@ -133,8 +133,8 @@ fn each_built_in_compiles_on_each_protocol() {
     let mut kernels = vec![Kernel::transfers(false), Kernel::transfers(true)];
     kernels.extend(Protocol::ALL.map(Kernel::general));
     kernels.push(Kernel::of_source(
-        "probe".into(),
-        tools::PROBE_SOURCE.into(),
+        "the service kernels".into(),
+        tools::service_source(),
     ));
     let ring = built_in(Algorithm::Ring, Collective::AllReduce, 8, 0);
     kernels.push(Kernel::list(&ring, &Protocol::ALL, false));

@@ -61,8 +61,12 @@ pub(crate) const BRIEF_MAPPING_LIMIT: Duration = Duration::from_millis(3);
 pub(crate) const MAPPING_PAUSE: Duration = Duration::from_micros(50);
 /// How often a rank looks for mapped regions that the program has freed.
 pub(crate) const SWEEP_PAUSE: Duration = Duration::from_millis(50);
-/// How long a graph's launch waits for such a look, before its calls are staged.
+/// How long a graph's launch waits for the check of its buffers, before its calls are staged.
 pub(crate) const CHECK_LIMIT: Duration = Duration::from_millis(100);
+/// How often a rank looks for such a request, and how often once none has come for a while.
+pub(crate) const CHECK_POLL: Duration = Duration::from_micros(50);
+pub(crate) const RARE_CHECK_POLL: Duration = Duration::from_millis(1);
+pub(crate) const CHECKS_EXPECTED_FOR: Duration = Duration::from_secs(2);
 /// How long a peer may take to send or to take one descriptor. It may be stopped.
 pub(crate) const DESCRIPTOR_LIMIT: Duration = Duration::from_secs(2);
 /// How long a reader of the call log waits for the rank that has claimed a slot to fill it.

@@ -9,7 +9,7 @@ use oxccl_kernels::cuda::{
 };
 use oxccl_kernels::{CallList, Operator, Prepared, Queues, Track};
 use oxccl_transports::cuda::{Current, capture_of};
-use oxccl_transports::{Reachability, Transport, idle};
+use oxccl_transports::{Access, Reachability, Transport, idle};
 
 use super::gpu_info::GpuInfo;
 use super::launch_cache::{CachedLaunch, ReadyCall};
@@ -138,7 +138,7 @@ impl GpuRank {
             let target = (stream, capture_of(stream)?);
             let mut access = self.peers.begin(target.1);
             (calls.iter_mut()).for_each(|it| self.peers.open_buffers(&mut access, &mut it.buffers));
-            self.peers.settle(&access, target)?;
+            self.settle(&access, target)?;
             let mut calls = &*calls;
             while !calls.is_empty() {
                 let listed = self.list_of(calls);
@@ -154,6 +154,20 @@ impl GpuRank {
             }
         }
         Ok(())
+    }
+
+    /// Ends a launch's look-ups. A graph may have to check its buffers ahead of the launch.
+    unsafe fn settle(&mut self, access: &Access, target: Target) -> Result<(), Error> {
+        let kernel = self.general.graph_check;
+        // SAFETY: the caller vouches for the target, and the registry outlives the graph's launches.
+        unsafe {
+            let Some(check) = self.peers.settle(access, target)? else {
+                return Ok(());
+            };
+            self.in_order(target, |runner, stream| {
+                runner.run_check(kernel, &check, stream)
+            })
+        }
     }
 
     /// Launches a call on its specialised kernel if that is loaded, and on the general kernel if not.
@@ -248,7 +262,7 @@ impl GpuRank {
             let target = (stream, capture_of(stream)?);
             let mut access = self.peers.begin(target.1);
             self.peers.open_receives(&mut access, queues, rank);
-            self.peers.settle(&access, target)?;
+            self.settle(&access, target)?;
             self.in_order(target, |runner, stream| {
                 runner.run_transfers(kernels, queues, (&transport, rank, timeout), stream)
             })?;

@@ -1,14 +1,12 @@
 //! Opens a launch's buffers to the rank's peers, and keeps a graph's buffers open while it exists.
 
 use std::collections::VecDeque;
-use std::ffi::c_void;
-use std::ptr::{null, null_mut};
 use std::sync::{Arc, Weak};
 
-use cudarc::driver::sys::{self, CUstream};
+use cudarc::driver::sys::CUstream;
 use oxccl_kernels::{Buffers, Queues};
-use oxccl_transports::cuda::{Attempt, depend_on, frontier_of};
-use oxccl_transports::{Access, GraphBuffers, Reachability};
+use oxccl_transports::cuda::frontier_of;
+use oxccl_transports::{Access, GraphBuffers, GraphCheck, Reachability};
 
 use super::graph_holds::tie;
 use super::stream_order::OPEN_CAPTURES;
@@ -37,11 +35,7 @@ impl PeerAccess {
     /// Begins the look-ups of a launch in `capture`. [`Self::settle`] must follow them.
     pub(super) fn begin(&self, capture: Option<u64>) -> Access {
         let known = self.captures.iter().find(|it| Some(it.capture) == capture);
-        let new = || {
-            Some(Arc::new(
-                capture.and(self.reach.registry())?.graph_buffers(),
-            ))
-        };
+        let new = || capture.and(self.reach.registry()).map(|_| Arc::default());
         Access::new(known.and_then(|it| it.buffers.upgrade()).or_else(new))
     }
 
@@ -62,7 +56,7 @@ impl PeerAccess {
         queues.stale_word = access.stale_word();
     }
 
-    /// Gives a graph its hold on the buffers of `access`, and the check that must precede the launch.
+    /// Gives a graph its hold on the buffers of `access`. It must launch the result, if any, first.
     ///
     /// # Safety
     ///
@@ -71,9 +65,9 @@ impl PeerAccess {
         &mut self,
         access: &Access,
         (stream, capture): (CUstream, Option<u64>),
-    ) -> Result<(), Error> {
+    ) -> Result<Option<GraphCheck>, Error> {
         let (Some(buffers), Some(capture)) = (access.holding_graph(), capture) else {
-            return Ok(());
+            return Ok(None);
         };
         // SAFETY: the caller's promise.
         let (graph, _) = unsafe { frontier_of(stream) }?;
@@ -89,25 +83,8 @@ impl PeerAccess {
             });
         }
         let has_check = &mut self.captures[index.unwrap_or(0)].has_check;
-        if access.stale_word() == 0 || std::mem::replace(has_check, true) {
-            return Ok(());
-        }
-        // The node depends on nothing, so it runs beside the program's work ahead of this call.
-        let (mut node, data) = (null_mut(), Arc::as_ptr(buffers).cast_mut().cast());
-        let check = sys::CUDA_HOST_NODE_PARAMS {
-            fn_: Some(check),
-            userData: data,
-        };
-        // SAFETY: the graph holds the buffers, and the node is in the stream's graph.
-        unsafe {
-            sys::cuGraphAddHostNode(&mut node, graph, null(), 0, &check)
-                .to("have a graph check its buffers")?;
-            Ok(depend_on(stream, node)?)
-        }
+        let needs_check = access.stale_word() != 0 && !std::mem::replace(has_check, true);
+        let registry = self.reach.registry().filter(|_| needs_check);
+        Ok(registry.map(|registry| registry.watch(buffers)))
     }
-}
-
-unsafe extern "C" fn check(buffers: *mut c_void) {
-    // SAFETY: the graph that calls this holds the buffers.
-    unsafe { &*buffers.cast::<GraphBuffers>() }.check();
 }

@@ -56,7 +56,7 @@ impl Modules {
             empty => {
                 let general = General::load(context, self.sm, compiler)?;
                 background::prepare(compiler, self.sm);
-                empty.insert((general, probe::load(context, self.sm, compiler)?))
+                empty.insert((general, probe::with(context, general.probe)?))
             }
         };
         idle::watch(context, probe.clone());

@@ -12,7 +12,7 @@ use std::mem::offset_of;
 use oxccl_transports::link::{
     BlockState, CHANNEL_BYTES, Channel, MAILBOX_SLOTS, Mailbox, ProxyOp, Route, Signals,
 };
-use oxccl_transports::{DeviceStruct, Failure, RankReport};
+use oxccl_transports::{DeviceStruct, Failure, GraphCheck, RankReport};
 
 use super::reductions::{element_type, operator_type, shape_struct};
 use crate::launch::call_list::{CHANGE_MASKS, FIRST_LAUNCH_AT, LAUNCH_WORDS, OFFSETS_AT};
@@ -39,6 +39,8 @@ const SCHEDULE: &str = include_str!("../../device/schedule.cuh");
 const CALL_LIST: &str = include_str!("../../device/call_list.cuh");
 const SHORT: &str = include_str!("../../device/short.cuh");
 const GENERAL: &str = include_str!("../../device/general.cuh");
+const PROBE: &str = include_str!("../../device/probe.cuh");
+const GRAPH_CHECK: &str = include_str!("../../device/graph_check.cuh");
 const TRANSFERS: &str = include_str!("../../device/transfers.cuh");
 
 const ENTRY: &str = r#"extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(const __grid_constant__ Launch launch) {
@@ -53,6 +55,8 @@ pub(super) const SCHEDULE_KERNEL: [&CStr; 1] = [c"oxccl_schedule"];
 pub(super) const SHORT_KERNEL: &CStr = c"oxccl_short";
 /// The kernels in [`transfers_source`].
 pub(super) const TRANSFER_KERNELS: [&CStr; 2] = [c"oxccl_transfers", c"oxccl_post_messages"];
+/// The kernels in [`service_source`].
+pub(super) const SERVICE_KERNELS: [&CStr; 2] = [c"oxccl_probe", c"oxccl_check_graph"];
 
 /// All that the code for one call depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -232,6 +236,16 @@ pub fn transfers_source(network: bool) -> String {
         ("kWrongLength", Failure::WRONG_LENGTH.into()),
     ];
     [&prelude(&structs, &constants, network), WIRE, TRANSFERS].join("\n")
+}
+
+/// The source of the kernels that move no data: the probe of a GPU, and the check of a graph.
+pub fn service_source() -> String {
+    [
+        &prelude(&[GraphCheck::definition()], &[], false),
+        PROBE,
+        GRAPH_CHECK,
+    ]
+    .join("\n")
 }
 
 /// What every kernel starts with. Only those for `network` links know of mailboxes.

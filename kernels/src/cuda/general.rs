@@ -4,8 +4,8 @@ use std::thread;
 
 use cudarc::driver::CudaContext;
 
-use super::emit::{SCHEDULE_KERNEL, TRANSFER_KERNELS};
-use super::{Compiler, Kernel, general_source, module, transfers_source};
+use super::emit::{SCHEDULE_KERNEL, SERVICE_KERNELS, TRANSFER_KERNELS};
+use super::{Compiler, Kernel, general_source, module, service_source, transfers_source};
 use crate::{Error, Protocol};
 
 /// One context's general kernels.
@@ -15,13 +15,24 @@ pub struct General {
     schedule: [Kernel; 4],
     /// The transfer kernels without network links, and with them.
     transfers: [[Kernel; 2]; 2],
+    pub(super) probe: Kernel,
+    /// The kernel that checks a graph's buffers.
+    pub graph_check: Kernel,
 }
 
 impl General {
     pub(super) fn load(context: &CudaContext, sm: u32, compiler: &Compiler) -> Result<Self, Error> {
         let [a, b, c, d] = Protocol::ALL.map(general_source);
-        let sources = [a, b, c, d, transfers_source(false), transfers_source(true)];
-        let [a, b, c, d, plain, network] = thread::scope(|scope| {
+        let sources = [
+            a,
+            b,
+            c,
+            d,
+            transfers_source(false),
+            transfers_source(true),
+            service_source(),
+        ];
+        let [a, b, c, d, plain, network, service] = thread::scope(|scope| {
             let compilations = sources.each_ref().map(|source| {
                 let compile = move || compiler.cubin_to_run(source, sm);
                 (thread::Builder::new().spawn_scoped(scope, compile), compile)
@@ -34,7 +45,10 @@ impl General {
         });
         let schedule = |image: Vec<u8>| module::load(context, &image, SCHEDULE_KERNEL);
         let transfers = |image: Vec<u8>| module::load(context, &image, TRANSFER_KERNELS);
+        let [probe, graph_check] = module::load(context, &service?, SERVICE_KERNELS)?;
         Ok(Self {
+            probe,
+            graph_check,
             schedule: [
                 schedule(a?)?[0],
                 schedule(b?)?[0],

@@ -15,11 +15,12 @@ mod runner;
 mod specialised;
 
 pub use context::Modules;
-pub use emit::{KernelKey, KernelVariant, general_source, specialised_source, transfers_source};
+pub use emit::{
+    KernelKey, KernelVariant, general_source, service_source, specialised_source, transfers_source,
+};
 pub use general::General;
 pub use listing::listing;
 pub use module::Kernel;
 pub use nvrtc::{Compiler, Target};
-pub use probe::PROBE_SOURCE;
 pub use runner::{Runner, Stream, Tables};
 pub use specialised::Specialised;

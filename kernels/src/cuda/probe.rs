@@ -11,12 +11,9 @@ use cudarc::driver::{CudaContext, DriverError, result, sys};
 use oxccl_transports::cuda::{Attempt, SetUp};
 use oxccl_transports::idle;
 
-use super::{Compiler, Kernel, module};
+use super::Kernel;
 use crate::Error;
 use crate::timeouts::{IDLE_POLL, PROBE_LIMIT};
-
-/// The source of the kernel that probes.
-pub const PROBE_SOURCE: &str = include_str!("../../device/probe.cuh");
 
 /// Divides the threads of every architecture's SM.
 const THREADS: u32 = 512;
@@ -34,15 +31,9 @@ struct IdleKernel {
     verdict: usize,
 }
 
-/// Loads the probe of `context`.
-pub(super) fn load(
-    context: &CudaContext,
-    sm: u32,
-    compiler: &Compiler,
-) -> Result<idle::IdleTest, Error> {
+/// The probe of `context`, which has loaded `kernel`.
+pub(super) fn with(context: &CudaContext, kernel: Kernel) -> Result<idle::IdleTest, Error> {
     const ACTION: &str = "prepare to probe the GPU";
-    let image = compiler.cubin_to_run(PROBE_SOURCE, sm)?;
-    let [kernel] = module::load(context, &image, [c"oxccl_probe"])?;
     let _set_up = SetUp::enter(context)?;
     let multiprocessors =
         (context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)).to(ACTION)?;

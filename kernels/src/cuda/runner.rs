@@ -7,7 +7,7 @@ use std::time::Duration;
 use cudarc::driver::{CudaContext, sys};
 use oxccl_transports::cuda::{Attempt, Current, DeviceMemory};
 use oxccl_transports::link::Route;
-use oxccl_transports::{Mesh, Transport};
+use oxccl_transports::{GraphCheck, Mesh, Transport};
 
 use super::Kernel;
 use crate::launch::WAITING_BLOCKS;
@@ -282,6 +282,27 @@ impl Runner {
         group.admits_early = grid.starts_early.into();
         // SAFETY: the kernel takes a `Group`, and the caller vouches for the buffers.
         unsafe { self.launch(transfers, &grid, &group, stream) }
+    }
+
+    /// Enqueues the check of a graph's buffers.
+    ///
+    /// # Safety
+    ///
+    /// `kernel` must be the one for that, and the check's words must outlive it.
+    pub unsafe fn run_check(
+        &self,
+        kernel: Kernel,
+        check: &GraphCheck,
+        stream: Stream,
+    ) -> Result<(), Error> {
+        let grid = Grid {
+            blocks: 1,
+            threads: 1,
+            shared_bytes: 0,
+            starts_early: false,
+        };
+        // SAFETY: the caller's promises.
+        unsafe { self.launch(kernel, &grid, check, stream) }
     }
 
     fn overflow(&mut self, bytes: usize) -> Result<u64, Error> {

@@ -11,4 +11,4 @@ mod registration;
 pub(crate) mod test_write;
 
 pub use reachability::{Access, Reachability};
-pub use registration::{Allocation, Automatic, GraphBuffers, Registered, Registry};
+pub use registration::{Allocation, Automatic, GraphBuffers, GraphCheck, Registered, Registry};

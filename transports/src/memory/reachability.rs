@@ -57,8 +57,8 @@ impl Access {
 
     fn mapped(&mut self, registry: &Registry, buffer: Range<u64>) -> Option<&Export> {
         let export = registry.mapped(buffer, self.graph.is_some())?;
-        if let Some(graph) = &self.graph {
-            self.stale_word |= graph.hold(export.clone())?;
+        if (self.graph.as_ref()).is_some_and(|graph| graph.hold(export.region, export.clone())) {
+            self.stale_word = registry.stale_word();
         }
         self.held.push(export);
         self.held.last().map(|export| &**export)
@@ -89,7 +89,7 @@ impl Access {
     }
 
     /// The address of a word that makes the launch veto unless it is 0, or 0 if none is needed. The
-    /// graph must run [`GraphBuffers::check`] ahead of such a launch.
+    /// graph must run its [check](Registry::watch) ahead of such a launch.
     pub fn stale_word(&self) -> u64 {
         self.stale_word
     }

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
 use super::pieces::DESCRIPTOR;
 
 /// How a [`Region`] was allocated, which decides how it is exported.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     /// One allocation of `cuMemAlloc`, exported by a CUDA IPC handle.
     Allocated,
@@ -19,7 +19,7 @@ pub(crate) enum Kind {
 
 /// The least exportable memory that holds a buffer. Once any of it is freed or mapped anew, the
 /// region at its addresses is another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Region {
     pub(crate) start: u64,
     pub(crate) end: u64,

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -10,15 +9,14 @@ use cudarc::driver::{CudaContext, result};
 use foldhash::HashMap;
 
 use super::allocation;
+use super::graph::GraphChecks;
 use super::table::{Posting, RegistrationTable, SLOTS};
 use crate::bootstrap::Bootstrap;
-use crate::memory::cuda::{self, DeviceMemory, PinnedMemory, idle};
+use crate::memory::cuda::{self, DeviceMemory, idle};
 use crate::memory::region::{Kind, Region};
 use crate::timeouts::{BRIEF_MAPPING_LIMIT, MAPPING_LIMIT, MAPPING_PAUSE, SWEEP_PAUSE};
 use crate::{Error, lock};
 
-/// The most graphs that check their buffers at a time.
-const STALE_WORDS: u64 = 8192;
 /// The bytes of pieces for which peers get [`MAPPING_LIMIT`] once more.
 const BYTES_PER_LIMIT: u64 = 256 << 20;
 
@@ -43,7 +41,6 @@ pub(crate) struct Export {
     pub(crate) views: u64,
     /// An [`Allocation`](super::Allocation) counts as one.
     registrations: AtomicUsize,
-    is_withdrawn: AtomicBool,
 }
 
 impl Export {
@@ -58,10 +55,6 @@ impl Export {
 
     pub(super) fn is_registered(&self) -> bool {
         self.registrations.load(Ordering::Relaxed) > 0
-    }
-
-    pub(super) fn is_withdrawn(&self) -> bool {
-        self.is_withdrawn.load(Ordering::Relaxed)
     }
 }
 
@@ -115,8 +108,7 @@ impl State {
 
     fn remove_if(&mut self, mut is_due: impl FnMut(&Entry) -> bool) -> Vec<Entry> {
         let removed = self.posted.extract_if(|_, entry| is_due(entry));
-        let mark = |entry: &Entry| entry.export.is_withdrawn.store(true, Ordering::Relaxed);
-        removed.map(|(_, entry)| entry).inspect(mark).collect()
+        removed.map(|(_, entry)| entry).collect()
     }
 }
 
@@ -128,28 +120,20 @@ pub(super) struct Exports {
     /// For each slot and each rank, what that rank adds to one of our addresses.
     views: DeviceMemory,
     state: Mutex<State>,
-    /// The words through which graphs veto their calls, and the addresses of the unused ones.
-    _stale_words: PinnedMemory,
-    pub(super) vacant_words: Arc<Mutex<Vec<u64>>>,
-    /// Who waits for the next sweep.
-    pub(super) sweep_requests: Mutex<Vec<Sender<()>>>,
+    pub(super) checks: GraphChecks,
     pub(super) is_closed: AtomicBool,
 }
 
 impl Exports {
     pub(super) fn open(bootstrap: &Bootstrap, context: &Arc<CudaContext>) -> Result<Self, Error> {
         let table = Arc::new(RegistrationTable::open(bootstrap)?);
-        let words = PinnedMemory::zeroed(context, 8 * STALE_WORDS as usize)?;
-        let addresses = (0..STALE_WORDS).map(|word| words.address + 8 * word);
         Ok(Self {
             context: context.clone(),
             rank: bootstrap.rank(),
             views: DeviceMemory::uninitialised(context, SLOTS * table.ranks * size_of::<u64>())?,
             table,
             state: Mutex::default(),
-            vacant_words: Arc::new(Mutex::new(addresses.collect())),
-            _stale_words: words,
-            sweep_requests: Mutex::default(),
+            checks: GraphChecks::new(context)?,
             is_closed: AtomicBool::new(false),
         })
     }
@@ -194,7 +178,6 @@ impl Exports {
             shifts: OnceLock::new(),
             views: self.views.address() + (row * size_of::<u64>()) as u64,
             registrations: AtomicUsize::new(memory.is_some().into()),
-            is_withdrawn: AtomicBool::new(false),
         });
         let entry = Entry {
             export: export.clone(),
@@ -315,6 +298,7 @@ impl Exports {
     /// Withdraws what the program has freed, and when memory is short all that nothing holds. Says
     /// whether anything is left to watch. The rank's context must be current.
     pub(super) fn sweep(&self) -> bool {
+        self.checks.sweep();
         let memory = self.vacate();
         if !memory.is_empty() {
             idle::defer(move || drop(memory));

@@ -1,18 +1,19 @@
-//! The thread that maps what the peers post and sweeps the rank's own exports, and the server of
-//! the rank's pieces.
+//! The thread that maps what the peers post, sweeps the rank's own exports and answers its graphs,
+//! and the server of the rank's pieces.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use super::exports::Exports;
 use super::table::{Posting, SLOTS};
+use crate::Error;
 use crate::bootstrap::{Answer, Descriptors};
 use crate::memory::cuda::{SetUp, idle};
 use crate::memory::ipc::Import;
 use crate::memory::pieces::{self, Pieces};
 use crate::memory::region::Region;
 use crate::timeouts::SWEEP_PAUSE;
-use crate::{Error, lock};
 
 /// A peer's region in this process.
 enum Mapping {
@@ -53,18 +54,22 @@ type Known = BTreeMap<(usize, usize), (u64, Option<Mapping>)>;
 pub(super) fn run(exports: &Exports, descriptors: &Descriptors) {
     let (table, rank) = (exports.table.clone(), exports.rank);
     let (_set_up, mut known, mut handled) = (SetUp::enter(&exports.context), Known::new(), None);
+    // When the next sweep is due, if there is anything to sweep.
+    let mut sweep_at: Option<Instant> = None;
     loop {
         let wakeups = table.wakeups(rank);
         if exports.is_closed.load(Ordering::Acquire) {
             break;
         }
-        let requests = std::mem::take(&mut *lock(&exports.sweep_requests));
-        let is_watching = exports.sweep();
-        requests.into_iter().for_each(|it| _ = it.send(()));
-        if handled.replace(wakeups) != Some(wakeups) {
+        let is_woken = handled.replace(wakeups) != Some(wakeups);
+        if is_woken {
             follow_peers(exports, descriptors, &mut known);
         }
-        table.sleep(rank, wakeups, is_watching.then_some(SWEEP_PAUSE));
+        if sweep_at.map_or(is_woken, |due| due <= Instant::now()) {
+            sweep_at = exports.sweep().then(|| Instant::now() + SWEEP_PAUSE);
+        }
+        let until_sweep = sweep_at.map(|due| due.saturating_duration_since(Instant::now()));
+        table.sleep(rank, wakeups, exports.checks.answer().or(until_sweep));
     }
     idle::when_idle(move || {
         drop(known);

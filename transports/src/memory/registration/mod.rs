@@ -22,7 +22,7 @@ use cudarc::driver::CudaContext;
 pub use self::allocation::Allocation;
 pub(crate) use self::exports::Export;
 use self::exports::{Exports, Reason};
-pub use self::graph::GraphBuffers;
+pub use self::graph::{GraphBuffers, GraphCheck};
 use crate::bootstrap::{Bootstrap, Descriptors};
 use crate::memory::cuda::SetUp;
 use crate::{Error, spawn};
@@ -94,9 +94,16 @@ impl Registry {
         (is_allowed && self.exports.await_mapping(&export, is_captured)).then_some(export)
     }
 
-    /// An empty set of one graph's buffers.
-    pub fn graph_buffers(&self) -> GraphBuffers {
-        GraphBuffers::new(&self.exports)
+    /// The address of the word that makes a checked graph's calls veto unless it is 0.
+    pub(crate) fn stale_word(&self) -> u64 {
+        self.exports.checks.stale_word()
+    }
+
+    /// Begins to answer for `graph`, which must run a kernel with the result ahead of its calls.
+    pub fn watch(&self, graph: &Arc<GraphBuffers>) -> GraphCheck {
+        let check = self.exports.checks.add(graph);
+        self.exports.table.wake(self.exports.rank);
+        check
     }
 }
 
