@@ -60,6 +60,8 @@ pub struct ProtocolCosts {
     pub tick: f64,
     /// Paid instead if blocks wait for their peers at each tick.
     pub paced_tick: f64,
+    /// The part of that in which memory idles, because all of a device's blocks wait at once.
+    pub idle_tick: f64,
     /// Bytes on the wire for each byte of data.
     pub inflation: f64,
     /// What one block reads and writes.
@@ -136,7 +138,12 @@ impl Workload {
             * protocol.inflation;
         let in_proxies = load.messages * blocks * (slices + f64::from(self.hops));
         let in_links = in_wires.max(in_proxies);
-        let outside_blocks = in_memory.max(all / machine.cache_rate).max(in_links);
+        let idle = if run.paced {
+            further_slices * protocol.idle_tick
+        } else {
+            0.0
+        };
+        let outside_blocks = (in_memory.max(all / machine.cache_rate) + idle).max(in_links);
         let latency = self.latency(run.blocks, protocol, machine) + load.latency;
         latency + overlapped(in_blocks, outside_blocks) + blocks * machine.block
     }

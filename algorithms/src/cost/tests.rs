@@ -1,6 +1,7 @@
 use super::*;
 
 const PROTOCOL: ProtocolCosts = ProtocolCosts {
+    idle_tick: 0.0,
     start: 2.0,
     hop: 1.0,
     tick: 0.0,

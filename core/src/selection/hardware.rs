@@ -170,6 +170,10 @@ impl HardwareModel {
             hop: hop * distance,
             tick: tick * distance,
             paced_tick: paced_tick * distance,
+            idle_tick: match (protocol, self.gpus) {
+                (Protocol::Simple, 1) if !stages_on_host && !self.has_network => paced_tick,
+                _ => 0.0,
+            },
             inflation,
             block_rate: block_rate / slowness,
         }
