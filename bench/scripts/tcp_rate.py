@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from xml.etree import ElementTree
 
-HOST_COUNTS = [4, 8]
+NODE_COUNTS = [4, 8]
 CASES = [("all_reduce", "ring"), ("all_reduce", "tree"), ("broadcast", "ring"), ("broadcast", "tree")]
 MEGABITS = 200
 # A burst passes in no time, as on no real cable. This one just holds the millisecond that TCP sends at once.
@@ -37,7 +37,7 @@ def run(command: str) -> None:
 
 
 @contextmanager
-def host(index: int) -> Iterator[str]:
+def node(index: int) -> Iterator[str]:
     """Plugs a new host into the switch, and gives the command that runs another there."""
     with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as holder:
         while os.readlink(f"/proc/{holder.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
@@ -63,12 +63,12 @@ def busiest_cable(schedule: Path) -> float:
     return max(chunks) / int(algo.attrib["nchunksperloop"])
 
 
-def seconds(oxccl: str, hosts: list[str], collective: str, schedule: Path, size: int) -> float:
+def seconds(oxccl: str, nodes: list[str], collective: str, schedule: Path, size: int) -> float:
     """The slowest rank's time for one call, out of place: the median of several, since calls in a row overlap."""
     report = schedule.with_suffix(".json")
     rounds = max(3, (15 << 20) // size)
     options = f"--backend host --sizes {size} -w 1 -n 1 --rounds {rounds} -a 3".split()
-    job = os.environ | {"WORLD_SIZE": str(len(hosts)), "LOCAL_RANK": "0", "NCCL_NET": "Socket"}
+    job = os.environ | {"WORLD_SIZE": str(len(nodes)), "LOCAL_RANK": "0", "NCCL_NET": "Socket"}
     job |= {"NCCL_COMM_ID": "192.0.2.1:29500", "OXCCL_TIMEOUT": "60"}
     ranks = [
         subprocess.Popen(
@@ -76,7 +76,7 @@ def seconds(oxccl: str, hosts: list[str], collective: str, schedule: Path, size:
             env=job | {"RANK": str(rank), "NCCL_HOSTID": str(rank)},
             stdout=subprocess.DEVNULL,
         )
-        for rank, inside in enumerate(hosts)
+        for rank, inside in enumerate(nodes)
     ]
     if {rank.wait() for rank in ranks} != {0}:
         sys.exit(f"{collective} has failed")
@@ -94,15 +94,15 @@ def main(oxccl: str, mebibytes: str = "32", folder: str | None = None) -> None:
         kept.mkdir(parents=True, exist_ok=True)
         (kept / "topology.toml").write_text(TOPOLOGY)
         size = int(mebibytes) << 20
-        hosts = [stack.enter_context(host(index)) for index in range(max(HOST_COUNTS))]
-        for count in HOST_COUNTS:
+        nodes = [stack.enter_context(node(index)) for index in range(max(NODE_COUNTS))]
+        for count in NODE_COUNTS:
             for collective, algorithm in CASES:
                 generate = [oxccl, "gen", algorithm, collective, "--ranks", str(count)]
                 schedule = kept / f"{algorithm}-{collective}-{count}-{mebibytes}M.xml"
                 schedule.write_bytes(subprocess.check_output(generate))
                 buffers = busiest_cable(schedule)
                 allowed = buffers * size * 8 / (MEGABITS * 1e6)
-                measured = seconds(oxccl, hosts[:count], collective, schedule, size)
+                measured = seconds(oxccl, nodes[:count], collective, schedule, size)
                 figures = f"{buffers:g} | {allowed:.2f} s | {measured:.2f} s | {allowed / measured:.0%}"
                 print(f"| {count} | {collective} | {algorithm} | {figures} |", flush=True)
 

@@ -74,11 +74,18 @@ def speeds(runs: Runs) -> str:
 def overlap(runs: Runs) -> str:
     rows = []
     for ranks in RANK_COUNTS:
-        for name, variant in [("oxccl", "default"), ("NCCL", "nccl")]:
-            report = run(runs, ranks, variant)
-            times = [microseconds(report["product"][key]) for key in ["alone", "overlapped"]]
-            rows.append([f"{name}, {ranks} ranks", *times, f"{report['memory'] / MIB:.0f} MiB"])
-    return table(["", "Product alone", "Beside the all-reduce", "A communicator's memory on each rank"], rows)
+        for ours, theirs in zip(*(run(runs, ranks, variant)["products"] for variant in ["default", "nccl"])):
+            times = [ours["alone"], ours["overlapped"], theirs["overlapped"]]
+            rows.append([f"{ours['repeats']} of width {ours['width']}", ranks, *map(microseconds, times)])
+    return table(["Products", "Ranks", "Alone", "Beside oxccl", "Beside NCCL"], rows)
+
+
+def resources(runs: Runs) -> str:
+    rows = []
+    for ranks in RANK_COUNTS:
+        sizes = [f"{run(runs, ranks, variant)['memory'] / MIB:.0f} MiB" for variant in ["default", "nccl"]]
+        rows.append([f"GPU memory of a communicator, for each of {ranks} ranks", *sizes])
+    return table(["", "oxccl", "NCCL"], rows)
 
 
 def chart(runs: Runs) -> bytes:
@@ -87,7 +94,9 @@ def chart(runs: Runs) -> bytes:
     def line(ranks: int, variant: str) -> list[Report]:
         cells = [cell for cell in run(runs, ranks, variant)["cells"] if cell["case"] == "all-reduce"]
         times = [(cell["size"], cell["time"]) for cell in cells]
-        return [{"bytes": size, "value": time, "spread": [time, time], "tip": microseconds(time)} for size, time in times]
+        return [
+            {"bytes": size, "value": time, "spread": [time, time], "tip": microseconds(time)} for size, time in times
+        ]
 
     gpu = run(runs, RANK_COUNTS[0], "nccl")["gpu"]
     picture = {
@@ -98,4 +107,4 @@ def chart(runs: Runs) -> bytes:
     return subprocess.check_output([runs.oxccl, "chart"], input=json.dumps(picture).encode())
 
 
-SECTIONS: dict[str, Callable[[Runs], str]] = {"pytorch": speeds, "overlap": overlap}
+SECTIONS: dict[str, Callable[[Runs], str]] = {"pytorch": speeds, "overlap": overlap, "resources": resources}

@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ import torch.distributed as dist
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-ROUNDS = 5
+ROUNDS = 7
 TOKEN = 7168
 
 Work = Callable[[], object]
@@ -28,7 +27,7 @@ def tensor(size: int) -> Any:
 
 
 def elapsed(work: Work, lead_in: Work) -> float:
-    """The microseconds that `work` takes on the slowest rank. `lead_in` brings the ranks into step."""
+    """The median microseconds of `work` on the slowest rank. `lead_in` brings the ranks into step."""
     times = []
     for _ in range(ROUNDS):
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
@@ -39,9 +38,9 @@ def elapsed(work: Work, lead_in: Work) -> float:
         events[1].record()
         torch.cuda.synchronize()
         times.append(1000 * events[0].elapsed_time(events[1]))
-    slowest = torch.tensor(median(times), device="cuda")
+    slowest = torch.tensor(times, device="cuda")
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return float(slowest)
+    return float(slowest.median())
 
 
 def time_of(call: Work, size: int, in_graph: bool) -> float:
@@ -133,13 +132,13 @@ CASES: list[tuple[str, Callable[[int], Work], list[int], bool]] = [
 ]
 
 
-def overlapped_product() -> dict[str, float]:
-    """When a matrix product ends that begins together with an all-reduce of 256 MiB, and how long it takes alone."""
-    square, gradients, small = tensor(2 * 8192**2).view(8192, -1), tensor(256 * MIB), tensor(KIB)
-    result = torch.empty_like(square)
+def products_beside_an_all_reduce(width: int, repeats: int) -> dict[str, float]:
+    """When matrix products end that begin together with an all-reduce of 256 MiB, and how long they take alone."""
+    square, gradients, small = tensor(2 * width**2).view(width, -1), tensor(256 * MIB), tensor(KIB)
 
     def multiply() -> None:
-        torch.mm(square, square, out=result)
+        for _ in range(repeats):
+            torch.mm(square, square)
 
     def overlap() -> None:
         dist.all_reduce(gradients, async_op=True)
@@ -150,7 +149,8 @@ def overlapped_product() -> dict[str, float]:
 
     overlap()
     torch.cuda.synchronize()
-    return {"alone": elapsed(multiply, lead_in), "overlapped": elapsed(overlap, lead_in)}
+    times = {"alone": elapsed(multiply, lead_in), "overlapped": elapsed(overlap, lead_in)}
+    return {"width": width, "repeats": repeats, **times}
 
 
 def communicator_bytes() -> float:
@@ -189,7 +189,7 @@ def main() -> None:
             for name, case, sizes, in_graph in CASES
             for size in sizes
         ],
-        "product": overlapped_product(),
+        "products": [products_beside_an_all_reduce(*shape) for shape in [(4096, 1), (4096, 8), (8192, 1)]],
     }
     if RANK == 0:
         Path(sys.argv[1]).write_text(json.dumps(report))
