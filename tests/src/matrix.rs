@@ -5,7 +5,7 @@ use std::slice;
 
 use oxccl::{Kernels, Protocol};
 
-use crate::{Backend, Case, Placing, Setup, Team, Trial, parallel_map};
+use crate::{Backend, Case, Links, Placing, Setup, Team, Trial, parallel_map};
 
 /// Lets a test go on after a case has failed, so that one run tells everything.
 #[derive(Default)]
@@ -95,7 +95,9 @@ fn run_as_asked(team: &mut Team, setup: &Setup, case: &Case, trial: &Trial) -> R
     let staged_before = team.ranks[0].staged_calls();
     let outcome = team.run(slice::from_ref(trial));
     outcome.map_err(|text| format!("{text}\n  served by {choice:?}"))?;
-    let must_be_direct = choice.protocol == Protocol::Direct && case.placing == Placing::Apart;
+    let is_mapped = setup.links != Some(Links::P2p);
+    let must_be_direct =
+        choice.protocol == Protocol::Direct && case.placing == Placing::Apart && is_mapped;
     if must_be_direct && team.ranks[0].staged_calls() != staged_before {
         return Err(fault("it ran staged".into()));
     }

@@ -43,16 +43,13 @@ impl Memory {
         start + (PIECE / 2 + 4096 * rank()) as u64
     }
 
-    /// Puts other memory under the buffer, or under its middle.
+    /// Puts other memory under the middle of the buffer. An allocation is made anew, often in its place.
     fn renew(&mut self) {
         match *self {
             Self::Allocated(start) => {
-                // SAFETY: no call is using the memory, and the new takes its place.
-                let new = unsafe {
-                    result::free_sync(start).unwrap();
-                    result::malloc_sync(PIECES * PIECE).unwrap()
-                };
-                std::mem::forget(std::mem::replace(self, Self::Allocated(new)));
+                // SAFETY: no call is using the memory.
+                unsafe { result::free_sync(start) }.unwrap();
+                std::mem::forget(std::mem::replace(self, Self::allocated()));
             }
             Self::Created(start) => {
                 let second = start + PIECE as u64;
@@ -229,11 +226,12 @@ fn gpu_mps_graphs_are_direct_and_never_reach_memory_that_was_replaced() {
                 // SAFETY: each launch is waited for.
                 unsafe { own.enqueue_transfers(&ring, stream()) }.unwrap();
             });
-            let is_created = matches!(summed, Memory::Created(_));
             for round in 0..6 {
-                let is_renewed = is_created && round >= 3;
-                if is_renewed && rank() == round % PROCESSES {
+                let is_renewed = round >= 3;
+                if round == 3 && rank() == 1 {
+                    let addresses = memories.each_ref().map(Memory::buffer);
                     memories.iter_mut().for_each(Memory::renew);
+                    assert_eq!(memories.each_ref().map(Memory::buffer), addresses);
                 }
                 let ([summed, sent, received], staged) = (&memories, own.staged_calls());
                 summed.fill(rank() + round);

@@ -114,6 +114,34 @@ fn first_calls_run_while_another_librarys_kernel_waits_for_a_later_launch() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_capture_loads_no_kernel_while_another_librarys_waits() {
+    Backend::Gpu.in_new_process(|| {
+        let (mut team, setup, _cache) = team_with_empty_cache(1);
+        let trial = Case::new(Collective::AllReduce, 5000).trial(&setup, 1);
+        let (arena, kernel) = (Arena::holding(Backend::Gpu, &trial), ForeignKernel::load());
+        kernel.start();
+        let stream = &Backend::Gpu.streams()[1];
+        (stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)).unwrap();
+        // SAFETY: the trial is loaded, and the graph's launch is waited for.
+        unsafe {
+            Team::issue_on(
+                Backend::Gpu,
+                &mut team.ranks[0],
+                1,
+                (&trial, arena.address(0, 0)),
+            )
+        }
+        .unwrap();
+        assert!(kernel.was_still_waiting());
+        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        let graph = stream.end_capture(flags).unwrap().unwrap();
+        graph.launch().and(stream.synchronize()).unwrap();
+        arena.check(&trial).unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn plain_calls_leave_a_capture_on_another_stream_whole() {
     Backend::Gpu.in_new_process(|| {
         let (mut team, setup, cache) = team_with_empty_cache(2);

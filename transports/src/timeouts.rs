@@ -63,7 +63,9 @@ pub(crate) const MAPPING_PAUSE: Duration = Duration::from_micros(50);
 pub(crate) const SWEEP_PAUSE: Duration = Duration::from_millis(50);
 /// How long a graph's launch waits for the check of its buffers, before its calls are staged.
 pub(crate) const CHECK_LIMIT: Duration = Duration::from_millis(100);
-/// How often a rank looks for such a request, and how often once none has come for a while.
+/// How long a rank spins for the next such request. Graphs that follow closer would feel a sleep.
+pub(crate) const CHECK_SPIN: Duration = Duration::from_millis(10);
+/// How often it looks after that, and how often once none has come for a while.
 pub(crate) const CHECK_POLL: Duration = Duration::from_micros(50);
 pub(crate) const RARE_CHECK_POLL: Duration = Duration::from_millis(1);
 pub(crate) const CHECKS_EXPECTED_FOR: Duration = Duration::from_secs(2);

@@ -224,7 +224,8 @@ impl GpuRank {
         match (self.kernels, target) {
             (Kernels::General, _) => None,
             (Kernels::Auto, (_, None)) => kernel.poll(),
-            _ => kernel.wait(),
+            (Kernels::Auto, _) => kernel.wait(true),
+            (Kernels::Specialised, _) => kernel.wait(false),
         }
     }
 

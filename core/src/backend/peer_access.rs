@@ -12,16 +12,10 @@ use super::graph_holds::tie;
 use super::stream_order::OPEN_CAPTURES;
 use crate::Error;
 
-/// A graph that holds buffers.
-struct Captured {
-    capture: u64,
-    buffers: Weak<GraphBuffers>,
-    has_check: bool,
-}
-
 pub(crate) struct PeerAccess {
     pub(crate) reach: Reachability,
-    captures: VecDeque<Captured>,
+    /// The recent captures that hold buffers, by their ids.
+    captures: VecDeque<(u64, Weak<GraphBuffers>)>,
 }
 
 impl PeerAccess {
@@ -34,9 +28,9 @@ impl PeerAccess {
 
     /// Begins the look-ups of a launch in `capture`. [`Self::settle`] must follow them.
     pub(super) fn begin(&self, capture: Option<u64>) -> Access {
-        let known = self.captures.iter().find(|it| Some(it.capture) == capture);
+        let known = self.captures.iter().find(|it| Some(it.0) == capture);
         let new = || capture.and(self.reach.registry()).map(|_| Arc::default());
-        Access::new(known.and_then(|it| it.buffers.upgrade()).or_else(new))
+        Access::new(known.and_then(|it| it.1.upgrade()).or_else(new))
     }
 
     /// Says how peers reach `buffers`, if they are offered to them.
@@ -69,22 +63,16 @@ impl PeerAccess {
         let (Some(buffers), Some(capture)) = (access.holding_graph(), capture) else {
             return Ok(None);
         };
-        // SAFETY: the caller's promise.
-        let (graph, _) = unsafe { frontier_of(stream) }?;
-        let index = self.captures.iter().position(|it| it.capture == capture);
-        if index.is_none() {
-            // SAFETY: the graph is being captured, and dropping the buffers makes no CUDA call.
-            unsafe { tie(graph, buffers.clone()) }?;
-            self.captures.truncate(OPEN_CAPTURES - 1);
-            self.captures.push_front(Captured {
-                capture,
-                buffers: Arc::downgrade(buffers),
-                has_check: false,
-            });
+        if self.captures.iter().any(|it| it.0 == capture) {
+            return Ok(None);
         }
-        let has_check = &mut self.captures[index.unwrap_or(0)].has_check;
-        let needs_check = access.stale_word() != 0 && !std::mem::replace(has_check, true);
-        let registry = self.reach.registry().filter(|_| needs_check);
-        Ok(registry.map(|registry| registry.watch(buffers)))
+        // SAFETY: the caller's promise, and dropping the buffers makes no CUDA call.
+        unsafe { tie(frontier_of(stream)?.0, buffers.clone()) }?;
+        self.captures.truncate(OPEN_CAPTURES - 1);
+        self.captures.push_front((capture, Arc::downgrade(buffers)));
+        Ok(self
+            .reach
+            .registry()
+            .map(|registry| registry.watch(buffers)))
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
 use cudarc::driver::CudaContext;
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
 use oxccl_transports::{idle, lock};
 
 use super::emit::{SCHEDULE_KERNEL, SHORT_KERNEL};
@@ -79,21 +80,27 @@ impl Specialised {
     }
 
     /// The kernel, after compiling it. It gives none if earlier calls do not end soon, since they
-    /// may be waiting for this very call.
-    pub fn wait(self: &Arc<Self>) -> Option<Kernel> {
+    /// may be waiting for this very call. If it `heeds_others`, the same holds for other libraries' kernels.
+    pub fn wait(self: &Arc<Self>, heeds_others: bool) -> Option<Kernel> {
         if let Some(kernel) = self.kernel.get() {
             return *kernel;
         }
         self.compile();
         let start = Instant::now();
+        // Under MPS a probe would take the peers' waiting calls for such kernels.
+        let may_load = |context: &Arc<CudaContext>| {
+            !heeds_others
+                || context.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == Ok(1)
+                || idle::is_gpu_idle(context)
+        };
         loop {
-            idle::if_idle(|| load_compiled(|_| true));
+            idle::if_idle(|| load_compiled(may_load));
             // A graph may have hundreds of such calls, and only the first waits.
             if self.kernel.get().is_some() || self.has_timed_out.load(Ordering::Relaxed) {
                 return *self.kernel.get()?;
             }
             if start.elapsed() > IDLE_WAIT && !self.has_timed_out.swap(true, Ordering::Relaxed) {
-                log::warn!(target: "oxccl::init", "a kernel cannot be loaded while other calls wait, so the slower general kernel stands in; a graph that is being captured keeps that");
+                log::warn!(target: "oxccl::init", "a kernel cannot be loaded while other kernels wait, so the slower general kernel stands in; a graph that is being captured keeps that");
             }
             std::thread::sleep(IDLE_POLL);
         }

@@ -57,7 +57,8 @@ impl Access {
 
     fn mapped(&mut self, registry: &Registry, buffer: Range<u64>) -> Option<&Export> {
         let export = registry.mapped(buffer, self.graph.is_some())?;
-        if (self.graph.as_ref()).is_some_and(|graph| graph.hold(export.region, export.clone())) {
+        if let Some(graph) = &self.graph {
+            graph.hold(export.region, export.clone());
             self.stale_word = registry.stale_word();
         }
         self.held.push(export);
@@ -96,7 +97,7 @@ impl Access {
 
     /// The graph, if the launch uses mapped buffers in one.
     pub fn holding_graph(&self) -> Option<&Arc<GraphBuffers>> {
-        self.graph.as_ref().filter(|_| !self.held.is_empty())
+        self.graph.as_ref().filter(|_| self.stale_word != 0)
     }
 }
 

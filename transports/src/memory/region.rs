@@ -77,8 +77,19 @@ impl Region {
     }
 
     /// Whether the same memory is still at these addresses. A context must be current.
+    ///
+    /// A driver that has failed or shut down frees nothing, and a peer may yet run a call on the memory.
     pub(crate) fn is_alive(self) -> bool {
-        Self::of(self.start..self.end) == Some(self)
+        use sys::CUresult::{CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_FOUND, CUDA_SUCCESS};
+        let driver_works = || {
+            // SAFETY: the outputs are temporaries, and the driver checks the address.
+            let outcome = unsafe { sys::cuMemGetAddressRange_v2(&mut 0, &mut 0, self.start) };
+            matches!(
+                outcome,
+                CUDA_SUCCESS | CUDA_ERROR_NOT_FOUND | CUDA_ERROR_INVALID_VALUE
+            )
+        };
+        Self::of(self.start..self.end) == Some(self) || !driver_works()
     }
 
     pub(crate) fn bytes(self) -> u64 {

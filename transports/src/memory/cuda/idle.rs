@@ -134,13 +134,21 @@ pub fn watch(context: &Arc<CudaContext>, probe: IdleTest) {
     probes.push((Arc::downgrade(context), probe));
 }
 
+/// Whether a probe finds no kernel at all on the GPU of `context`.
+pub fn is_gpu_idle(context: &Arc<CudaContext>) -> bool {
+    let is_own = |it: &&(Weak<_>, IdleTest)| it.0.as_ptr() == Arc::as_ptr(context);
+    let probe = lock(&PROBES).iter().find(is_own).map(|it| it.1.clone());
+    (probe.zip(SetUp::enter(context).ok())).is_none_or(|(probe, _set_up)| probe())
+}
+
 fn are_gpus_idle() -> bool {
-    let upgrade =
-        |(context, probe): &(Weak<_>, IdleTest)| Some((context.upgrade()?, probe.clone()));
-    let mut probes: Vec<(Arc<CudaContext>, _)> = lock(&PROBES).iter().filter_map(upgrade).collect();
-    probes.sort_by_key(|(context, _)| context.cu_ctx());
-    probes.dedup_by_key(|(context, _)| context.cu_ctx());
-    (probes.iter()).all(|(context, probe)| SetUp::enter(context).map_or(true, |_set_up| probe()))
+    let mut contexts: Vec<_> = lock(&PROBES)
+        .iter()
+        .filter_map(|it| it.0.upgrade())
+        .collect();
+    contexts.sort_by_key(|context| context.cu_ctx());
+    contexts.dedup_by_key(|context| context.cu_ctx());
+    contexts.iter().all(is_gpu_idle)
 }
 
 fn run_deferred() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
-use super::driver::{Attempt, SetUp};
+use super::driver::{Attempt, Event, SetUp};
 use super::idle;
 use crate::Error;
 use crate::link::DeviceStruct;
@@ -111,6 +111,30 @@ pub(crate) unsafe fn copy(
     // SAFETY: the caller vouches for the ranges, and the copy ends before we return.
     on_own_stream(|stream| unsafe { sys::cuMemcpyAsync(to, from, bytes, stream) })
         .to("copy to or from the GPU")
+}
+
+/// Begins a copy to the GPU, and gives the event of its end. Its stream may share a hardware queue with
+/// work that waits for the caller.
+///
+/// # Safety
+///
+/// The destination must be valid until then, and no kernel may be using it.
+pub(crate) unsafe fn begin_upload(
+    context: &Arc<CudaContext>,
+    to: u64,
+    words: &[u64],
+) -> Result<Event, Error> {
+    const ACTION: &str = "copy to the GPU";
+    let (_set_up, event) = (SetUp::enter(context)?, Event::new(context)?);
+    let stream = result::stream::create(result::stream::StreamKind::NonBlocking).to(ACTION)?;
+    // SAFETY: the caller vouches for the destination, the driver reads pageable memory before it
+    // returns, and the stream is ours.
+    unsafe {
+        let begun = result::memcpy_htod_async(to, words, stream)
+            .and_then(|()| result::event::record(event.handle(), stream));
+        begun.and(result::stream::destroy(stream)).to(ACTION)?;
+    }
+    Ok(event)
 }
 
 impl Drop for DeviceMemory {

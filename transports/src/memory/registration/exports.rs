@@ -1,7 +1,7 @@
 //! The regions that one rank has posted, from the first call on each until all peers have unmapped it.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -12,13 +12,16 @@ use super::allocation;
 use super::graph::GraphChecks;
 use super::table::{Posting, RegistrationTable, SLOTS};
 use crate::bootstrap::Bootstrap;
-use crate::memory::cuda::{self, DeviceMemory, idle};
+use crate::memory::cuda::{self, DeviceMemory, Event, idle};
 use crate::memory::region::{Kind, Region};
 use crate::timeouts::{BRIEF_MAPPING_LIMIT, MAPPING_LIMIT, MAPPING_PAUSE, SWEEP_PAUSE};
 use crate::{Error, lock};
 
 /// The bytes of pieces for which peers get [`MAPPING_LIMIT`] once more.
 const BYTES_PER_LIMIT: u64 = 256 << 20;
+
+/// The sum of all communicators' `State::counted`.
+static UNHELD_BYTES: AtomicU64 = AtomicU64::new(0);
 
 /// Why a region is wanted.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,6 +40,8 @@ pub(crate) struct Export {
     posted_at: Instant,
     /// Once all peers have answered: what each rank adds to an address, if all have it mapped.
     shifts: OnceLock<Option<Vec<u64>>>,
+    /// The end of the copy of the shifts to `views`, until that has been seen.
+    upload: Mutex<Option<Event>>,
     /// Where kernels find the shifts.
     pub(crate) views: u64,
     /// An [`Allocation`](super::Allocation) counts as one.
@@ -47,6 +52,12 @@ impl Export {
     /// Where `peer` sees `address`.
     pub(crate) fn seen_by(&self, peer: usize, address: u64) -> Option<u64> {
         Some(address.wrapping_add(self.shifts.get()?.as_ref()?[peer]))
+    }
+
+    fn is_uploading(&self) -> bool {
+        let mut upload = lock(&self.upload);
+        upload.take_if(|event| !event.is_pending());
+        upload.is_some()
     }
 
     pub(super) fn count_registration(&self) {
@@ -82,6 +93,8 @@ struct State {
     vacant: Vec<usize>,
     /// When a plain call last found too little free memory.
     refused_at: Option<Instant>,
+    /// The mapped bytes that nothing held when they were last counted.
+    counted: u64,
 }
 
 impl State {
@@ -89,12 +102,21 @@ impl State {
     ///
     /// Memory that the program frees comes back only once the peers have unmapped it, which is too
     /// late for an allocator that frees its cache and tries again. So as much must be free as is mapped.
-    fn has_room_for(&self, more: u64) -> bool {
+    fn has_room_for(&mut self, more: u64) -> bool {
+        let has_slot = self.slots_used < SLOTS || !self.vacant.is_empty();
+        let bytes = self.count_unheld() + more;
+        has_slot && result::mem_get_info().is_ok_and(|(free, _)| free as u64 >= bytes)
+    }
+
+    /// The bytes that nothing holds, in all of the process's communicators.
+    fn count_unheld(&mut self) -> u64 {
         let unheld = self.posted.values().filter(|entry| !entry.is_held());
         let entries = unheld.chain(&self.draining).chain(&self.unmapping);
         let bytes: u64 = entries.map(|entry| entry.export.region.bytes()).sum();
-        let has_slot = self.slots_used < SLOTS || !self.vacant.is_empty();
-        has_slot && result::mem_get_info().is_ok_and(|(free, _)| free as u64 >= bytes + more)
+        let change = bytes.wrapping_sub(std::mem::replace(&mut self.counted, bytes));
+        UNHELD_BYTES
+            .fetch_add(change, Ordering::Relaxed)
+            .wrapping_add(change)
     }
 
     fn take_slot(&mut self) -> Option<usize> {
@@ -109,6 +131,12 @@ impl State {
     fn remove_if(&mut self, mut is_due: impl FnMut(&Entry) -> bool) -> Vec<Entry> {
         let removed = self.posted.extract_if(|_, entry| is_due(entry));
         removed.map(|(_, entry)| entry).collect()
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        UNHELD_BYTES.fetch_sub(self.counted, Ordering::Relaxed);
     }
 }
 
@@ -176,6 +204,7 @@ impl Exports {
             slot: slot.ok(),
             posted_at: Instant::now(),
             shifts: OnceLock::new(),
+            upload: Mutex::default(),
             views: self.views.address() + (row * size_of::<u64>()) as u64,
             registrations: AtomicUsize::new(memory.is_some().into()),
         });
@@ -201,7 +230,7 @@ impl Exports {
             return false;
         };
         if let Some(shifts) = export.shifts.get() {
-            return shifts.is_some();
+            return shifts.is_some() && !export.is_uploading();
         }
         let limit = match region.kind {
             _ if !is_captured && !export.is_registered() => BRIEF_MAPPING_LIMIT,
@@ -220,21 +249,22 @@ impl Exports {
         };
         let shifts: Option<Vec<u64>> = (0..self.table.ranks).map(shift).collect();
         let shifts = shifts.filter(|shifts| {
-            let (from, bytes) = (shifts.as_ptr() as u64, size_of_val(&shifts[..]));
-            // SAFETY: both ranges have a word for each rank, and no call uses a new slot yet.
-            unsafe { cuda::copy(&self.context, export.views, from, bytes) }.is_ok()
+            // SAFETY: the slot has a word for each rank, no call uses it yet, and it is not vacated
+            // during the copy.
+            let upload = unsafe { cuda::begin_upload(&self.context, export.views, shifts) };
+            upload
+                .map(|event| *lock(&export.upload) = Some(event))
+                .is_ok()
         });
-        export.shifts.get_or_init(|| shifts).is_some()
+        let (is_mapped, since) = (
+            export.shifts.get_or_init(|| shifts).is_some(),
+            Instant::now(),
+        );
+        is_mapped && holds_within(since, limit, || !export.is_uploading())
     }
 
     fn await_answers(&self, slot: usize, since: Instant, limit: Duration) -> bool {
-        while !self.table.is_answered(self.rank, slot) {
-            if since.elapsed() > limit {
-                return false;
-            }
-            std::thread::sleep(MAPPING_PAUSE);
-        }
-        true
+        holds_within(since, limit, || self.table.is_answered(self.rank, slot))
     }
 
     /// Ends one registration, and with the last hold the peers' mappings.
@@ -251,7 +281,9 @@ impl Exports {
         let entries = state.remove_if(is_due);
         let slots: Vec<_> = entries.iter().flat_map(|it| it.export.slot).collect();
         state.draining.extend(entries);
-        if !slots.is_empty() && self.ask_if_drained(&mut state) {
+        // Peers that have yet to answer an earlier request are busy, perhaps waiting for this rank.
+        let are_peers_busy = !state.unmapping.iter().all(|entry| self.is_unmapped(entry));
+        if !slots.is_empty() && self.ask_if_drained(&mut state) && !are_peers_busy {
             drop(state);
             let since = Instant::now();
             (slots.into_iter()).for_each(|slot| _ = self.await_answers(slot, since, MAPPING_LIMIT));
@@ -259,10 +291,17 @@ impl Exports {
         }
     }
 
-    /// No call can be using freed memory, so the peers are asked at once.
+    /// A program frees pieces only once its calls on them have ended, so the peers are asked at once.
+    /// `cuMemFree` waits for calls by itself, and may still be doing so.
     fn withdraw_freed(&self, state: &mut State) {
         let freed = state.remove_if(|entry| !entry.export.region.is_alive());
-        self.ask_to_unmap(state, freed);
+        state.draining.extend(freed);
+        let is_unused = |entry: &mut Entry| {
+            entry.export.region.kind == Kind::Created && !entry.export.region.is_alive()
+        };
+        let unused = state.draining.extract_if(.., is_unused).collect();
+        self.ask_to_unmap(state, unused);
+        self.ask_if_drained(state);
     }
 
     /// Peers touch a buffer only while our own call on it runs.
@@ -281,13 +320,15 @@ impl Exports {
         state.unmapping.extend(entries);
     }
 
+    fn is_unmapped(&self, Entry { export, .. }: &Entry) -> bool {
+        (export.slot).is_none_or(|slot| self.table.is_answered(self.rank, slot))
+            && !export.is_uploading()
+    }
+
     /// Frees the slots that all peers have unmapped, and gives the memory that was kept for them.
     fn vacate(&self) -> Vec<Arc<DeviceMemory>> {
         let state = &mut *lock(&self.state);
-        let is_unmapped = |entry: &mut Entry| {
-            (entry.export.slot).is_none_or(|slot| self.table.is_answered(self.rank, slot))
-        };
-        let unmapped = state.unmapping.extract_if(.., is_unmapped);
+        let unmapped = (state.unmapping).extract_if(.., |entry| self.is_unmapped(entry));
         let vacate = |entry: Entry| {
             state.vacant.extend(entry.export.slot);
             entry.memory
@@ -304,15 +345,12 @@ impl Exports {
             idle::defer(move || drop(memory));
         }
         let mut state = lock(&self.state);
-        self.withdraw_freed(&mut state);
         if state.posted.values().any(|entry| !entry.is_held()) && !state.has_room_for(0) {
             let unheld = state.remove_if(|entry| !entry.is_held());
             state.draining.extend(unheld);
         }
-        let freed = (state.draining).extract_if(.., |entry| !entry.export.region.is_alive());
-        let freed = freed.collect();
-        self.ask_to_unmap(&mut state, freed);
-        self.ask_if_drained(&mut state);
+        self.withdraw_freed(&mut state);
+        state.count_unheld();
         state.posted.len() + state.draining.len() + state.unmapping.len() > 0
     }
 
@@ -334,4 +372,14 @@ impl allocation::Exporter for Exports {
             entry.memory.is_some() && entry.export.region.start == start
         });
     }
+}
+
+fn holds_within(since: Instant, limit: Duration, condition: impl Fn() -> bool) -> bool {
+    while !condition() {
+        if since.elapsed() > limit {
+            return false;
+        }
+        std::thread::sleep(MAPPING_PAUSE);
+    }
+    true
 }

@@ -1,7 +1,7 @@
 //! The buffers of one graph's direct calls, which stay mapped for as long as the graph exists.
 //!
-//! A program may put other `cuMemCreate` memory under a graph's addresses, as servers do to sleep.
-//! So at each launch a kernel of such a graph asks the mapper thread whether its buffers are still the
+//! A program may put other memory under a graph's addresses, as servers do to sleep.
+//! So at each launch a kernel of the graph asks the mapper thread whether its buffers are still the
 //! captured ones, and if not the graph's calls veto. A host node would take several times as long.
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use cudarc::driver::CudaContext;
 
 use crate::memory::cuda::{DeviceMemory, PinnedMemory};
-use crate::memory::region::{Kind, Region};
-use crate::timeouts::{CHECK_LIMIT, CHECK_POLL, CHECKS_EXPECTED_FOR, RARE_CHECK_POLL};
+use crate::memory::region::Region;
+use crate::timeouts::{CHECK_LIMIT, CHECK_POLL, CHECK_SPIN, CHECKS_EXPECTED_FOR, RARE_CHECK_POLL};
 use crate::{Error, device_struct, lock};
 
 device_struct! {
@@ -36,10 +36,9 @@ device_struct! {
 pub struct GraphBuffers(Mutex<HashMap<Region, Arc<dyn Send + Sync>>>);
 
 impl GraphBuffers {
-    /// Keeps `export`, which maps `region`, and says whether the graph must check it.
-    pub(crate) fn hold(&self, region: Region, export: Arc<dyn Send + Sync>) -> bool {
+    /// Keeps `export`, which maps `region`.
+    pub(crate) fn hold(&self, region: Region, export: Arc<dyn Send + Sync>) {
         lock(&self.0).insert(region, export);
-        region.kind == Kind::Created
     }
 
     fn is_stale(&self) -> bool {
@@ -112,11 +111,11 @@ impl GraphChecks {
             );
             state.used_at = Instant::now();
         }
-        let is_expected = state.used_at.elapsed() < CHECKS_EXPECTED_FOR;
-        (!state.graphs.is_empty()).then_some(if is_expected {
-            CHECK_POLL
-        } else {
-            RARE_CHECK_POLL
-        })
+        let pause = match state.used_at.elapsed() {
+            quiet if quiet < CHECK_SPIN => Duration::ZERO,
+            quiet if quiet < CHECKS_EXPECTED_FOR => CHECK_POLL,
+            _ => RARE_CHECK_POLL,
+        };
+        (!state.graphs.is_empty()).then_some(pause)
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::exports::Exports;
 use super::table::{Posting, SLOTS};
@@ -13,7 +13,7 @@ use crate::memory::cuda::{SetUp, idle};
 use crate::memory::ipc::Import;
 use crate::memory::pieces::{self, Pieces};
 use crate::memory::region::Region;
-use crate::timeouts::SWEEP_PAUSE;
+use crate::timeouts::{DESCRIPTOR_LIMIT, SWEEP_PAUSE};
 
 /// A peer's region in this process.
 enum Mapping {
@@ -69,7 +69,10 @@ pub(super) fn run(exports: &Exports, descriptors: &Descriptors) {
             sweep_at = exports.sweep().then(|| Instant::now() + SWEEP_PAUSE);
         }
         let until_sweep = sweep_at.map(|due| due.saturating_duration_since(Instant::now()));
-        table.sleep(rank, wakeups, exports.checks.answer().or(until_sweep));
+        match exports.checks.answer().or(until_sweep) {
+            Some(Duration::ZERO) => std::thread::yield_now(),
+            limit => table.sleep(rank, wakeups, limit),
+        }
     }
     idle::when_idle(move || {
         drop(known);
@@ -81,6 +84,7 @@ fn follow_peers(exports: &Exports, descriptors: &Descriptors, known: &mut Known)
     let (table, rank) = (&exports.table, exports.rank);
     // Each rank begins with the one after it, so that they ask different owners for pieces.
     for owner in (1..table.ranks).map(|distance| (rank + distance) % table.ranks) {
+        let mut is_stopped = false;
         for (index, slot) in table.slots(owner).enumerate() {
             let (seen, mapping) = known.entry((owner, index)).or_default();
             let generation = slot.generation();
@@ -88,9 +92,15 @@ fn follow_peers(exports: &Exports, descriptors: &Descriptors, known: &mut Known)
                 continue;
             }
             if generation % 2 == 1 {
+                if is_stopped || exports.is_closed.load(Ordering::Acquire) {
+                    slot.reply(rank, generation, 0);
+                    continue;
+                }
+                let start = Instant::now();
                 let tell = |error: &Error| log::info!(target: "oxccl::reg", "calls on a buffer of rank {owner} are staged: {error}");
                 let opened = Mapping::open(exports, descriptors, (owner, index));
                 *mapping = opened.inspect_err(tell).ok();
+                is_stopped = mapping.is_none() && start.elapsed() >= DESCRIPTOR_LIMIT;
                 slot.reply(
                     rank,
                     generation,
