@@ -38,7 +38,7 @@ def run(command: str) -> None:
 
 @contextmanager
 def node(index: int) -> Iterator[str]:
-    """Plugs a new host into the switch, and gives the command that runs another there."""
+    """Plugs a new node into the switch, and gives the command that runs another there."""
     with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as holder:
         while os.readlink(f"/proc/{holder.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
             time.sleep(0.01)
@@ -87,7 +87,7 @@ def main(oxccl: str, mebibytes: str = "32", folder: str | None = None) -> None:
     if subprocess.check_output(["ip", "link", "show", "up"]):
         sys.exit("start it in a new network namespace: unshare --net python3 ...")
     run("ip link add switch up type bridge")
-    print("| Hosts | Collective | Algorithm | Busiest cable, in buffers | Allowed | Measured | Share |")
+    print("| Nodes | Collective | Algorithm | Busiest cable, in buffers | Allowed | Measured | Share |")
     print("|---|---|---|---|---|---|---|")
     with ExitStack() as stack:
         kept = Path(folder or stack.enter_context(tempfile.TemporaryDirectory()))
