@@ -33,12 +33,15 @@ macro_rules! floats {
         impl Summable for $type {
             fn add(self, other: Self) -> Self { self + other }
             fn mul(self, other: Self) -> Self { self * other }
-            // As on the GPU, -0 is below +0.
+            // As on the GPU, -0 is below +0 and a NaN gives way to a number. On aarch64, `max` and
+            // `min` return NaN for a signalling one.
             fn larger(self, other: Self) -> Self {
-                if self != other { self.max(other) } else if self.is_sign_negative() { other } else { self }
+                let below = self < other || (self == other && self.is_sign_negative());
+                if below || self.is_nan() { other } else { self }
             }
             fn smaller(self, other: Self) -> Self {
-                if self != other { self.min(other) } else if self.is_sign_positive() { other } else { self }
+                let above = self > other || (self == other && self.is_sign_positive());
+                if above || self.is_nan() { other } else { self }
             }
             fn divide(self, ranks: u32) -> Self { self / ranks as Self }
         }
