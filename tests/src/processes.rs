@@ -73,7 +73,7 @@ pub fn in_processes(
         .join(" ");
     let test = std::thread::current().name().unwrap().to_owned();
     let start = |rank| {
-        Command::new(env::current_exe().unwrap())
+        this_program()
             .args([&test, "--exact", "--nocapture", "--include-ignored"])
             .env(PLACE, format!("{rank} {ids}"))
             .stdout(Stdio::null())
@@ -85,6 +85,17 @@ pub fn in_processes(
     ends.enumerate()
         .filter(|(_, status)| status.code() != Some(DONE))
         .collect()
+}
+
+/// A command that starts the test binary again, under the emulator if it is for another processor.
+fn this_program() -> Command {
+    let program = env::current_exe().unwrap();
+    let Some(emulator) = env::var_os("OXCCL_TEST_EMULATOR") else {
+        return Command::new(program);
+    };
+    let mut command = Command::new(emulator);
+    command.arg(program);
+    command
 }
 
 /// As [`in_processes`], where every rank must get through.
