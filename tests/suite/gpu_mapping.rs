@@ -60,16 +60,6 @@ impl Memory {
         }
     }
 
-    /// The driver may fill other gaps first, so those are held meanwhile.
-    fn renew_in_place(&mut self) {
-        let (buffer, mut others) = (self.buffer(), Vec::new());
-        self.renew();
-        while self.buffer() != buffer {
-            assert!(others.len() < 32, "the address is not used again");
-            others.push(std::mem::replace(self, Self::allocated()));
-        }
-    }
-
     fn fill(&self, value: usize) {
         // SAFETY: the buffer is this long.
         let filled = unsafe { sys::cuMemsetD32Async(self.buffer(), value as u32, COUNT, stream()) };
@@ -236,10 +226,12 @@ fn gpu_mps_graphs_are_direct_and_never_reach_memory_that_was_replaced() {
                 // SAFETY: each launch is waited for.
                 unsafe { own.enqueue_transfers(&ring, stream()) }.unwrap();
             });
+            // Only pieces can be put at an address of one's choice.
+            let is_created = matches!(summed, Memory::Created(_));
             for round in 0..6 {
-                let is_renewed = round >= 3;
-                if round == 3 && rank() == 1 {
-                    memories.iter_mut().for_each(Memory::renew_in_place);
+                let is_renewed = is_created && round >= 3;
+                if is_renewed && rank() == round % PROCESSES {
+                    memories.iter_mut().for_each(Memory::renew);
                 }
                 let ([summed, sent, received], staged) = (&memories, own.staged_calls());
                 summed.fill(rank() + round);
