@@ -69,6 +69,9 @@ pub(crate) const CHECK_SPIN: Duration = Duration::from_millis(10);
 pub(crate) const CHECK_POLL: Duration = Duration::from_micros(50);
 pub(crate) const RARE_CHECK_POLL: Duration = Duration::from_millis(1);
 pub(crate) const CHECKS_EXPECTED_FOR: Duration = Duration::from_secs(2);
+/// A yield that takes this long shows that the core is shared. The thread then does not spin for a while.
+pub(crate) const LOST_CORE: Duration = Duration::from_micros(500);
+pub(crate) const LOST_CORE_PAUSE: Duration = Duration::from_secs(1);
 /// How long a peer may take to send or to take one descriptor. It may be stopped.
 pub(crate) const DESCRIPTOR_LIMIT: Duration = Duration::from_secs(2);
 /// How long a reader of the call log waits for the rank that has claimed a slot to fill it.

@@ -13,7 +13,7 @@ use crate::memory::cuda::{SetUp, idle};
 use crate::memory::ipc::Import;
 use crate::memory::pieces::{self, Pieces};
 use crate::memory::region::Region;
-use crate::timeouts::{DESCRIPTOR_LIMIT, SWEEP_PAUSE};
+use crate::timeouts::{CHECK_POLL, DESCRIPTOR_LIMIT, LOST_CORE, LOST_CORE_PAUSE, SWEEP_PAUSE};
 
 /// A peer's region in this process.
 enum Mapping {
@@ -56,6 +56,7 @@ pub(super) fn run(exports: &Exports, descriptors: &Descriptors) {
     let (_set_up, mut known, mut handled) = (SetUp::enter(&exports.context), Known::new(), None);
     // When the next sweep is due, if there is anything to sweep.
     let mut sweep_at: Option<Instant> = None;
+    let mut spin_from = Instant::now();
     loop {
         let wakeups = table.wakeups(rank);
         if exports.is_closed.load(Ordering::Acquire) {
@@ -70,7 +71,17 @@ pub(super) fn run(exports: &Exports, descriptors: &Descriptors) {
         }
         let until_sweep = sweep_at.map(|due| due.saturating_duration_since(Instant::now()));
         match exports.checks.answer().or(until_sweep) {
-            Some(Duration::ZERO) => std::thread::yield_now(),
+            Some(Duration::ZERO) if Instant::now() < spin_from => {
+                table.sleep(rank, wakeups, Some(CHECK_POLL))
+            }
+            Some(Duration::ZERO) => {
+                let start = Instant::now();
+                std::thread::yield_now();
+                // On a shared core each yield loses a whole time slice, where a sleeper is run at once.
+                if start.elapsed() > LOST_CORE {
+                    spin_from = Instant::now() + LOST_CORE_PAUSE;
+                }
+            }
             limit => table.sleep(rank, wakeups, limit),
         }
     }
