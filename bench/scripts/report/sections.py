@@ -47,23 +47,19 @@ def hardware(runs: Runs) -> str:
 
 
 def all_reduce(runs: Runs) -> str:
-    references = read_tsv(Path(__file__).with_name("hand-written.tsv"))
-    header = ["Size", "oxccl", "NCCL", "Speed-up", "NCCL's best", "Speed-up", "Its variant"]
-    header += ["Hand-written", "oxccl over that", "oxccl ran"]
+    header = ["Size", "oxccl", "NCCL", "Speed-up", "NCCL's best", "Speed-up", "Its variant", "oxccl ran"]
     tables = []
     for ranks in RANK_COUNTS:
-        by_hand = {int(line["bytes"]): float(line[str(ranks)]) for line in references}
         results = runs.all_reduce(ranks)["results"]
         rows = []
         for row in results:
-            comparison, reference = row["out_of_place"], by_hand[row["size"]]
+            comparison = row["out_of_place"]
             ours, theirs, best = (comparison[side]["time"] for side in ["oxccl", "nccl", "nccl_best"])
             against_nccl = [microseconds(theirs), ratio(theirs / ours), microseconds(best), ratio(best / ours)]
-            against_hand = [microseconds(reference), ratio(ours / reference)]
             start = [size_name(row["size"]), microseconds(ours)]
-            rows.append([*start, *against_nccl, comparison["best_variant"], *against_hand, what_ran(row)])
+            rows.append([*start, *against_nccl, comparison["best_variant"], what_ran(row)])
         means = [geometric_mean(row["out_of_place"][key] for row in results) for key in ["ratio", "best_ratio"]]
-        rows.append(["Geometric mean", "", "", f"**{ratio(means[0])}**", "", f"**{ratio(means[1])}**", "", "", "", ""])
+        rows.append(["Geometric mean", "", "", f"**{ratio(means[0])}**", "", f"**{ratio(means[1])}**", "", ""])
         tables.append(f"### {ranks} ranks\n\n{table(header, rows)}")
     return "\n\n".join(tables)
 
