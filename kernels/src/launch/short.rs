@@ -5,7 +5,7 @@ use oxccl_transports::device_struct;
 use super::rounds::Rounds;
 use super::schedule::Launch;
 use super::{MAX_THREADS, WARP, WaitContext};
-use crate::plan::rounds::SHORT_SLICE_BYTES;
+use crate::plan::rounds::{SHORT_SLICE_BYTES, is_short};
 
 /// The data that each thread takes.
 const WORD_BYTES: u32 = 8;
@@ -43,7 +43,7 @@ impl ShortLaunch {
         let tiling = &launch.tiling;
         let is_aligned =
             (launch.input | launch.output | launch.share_bytes).is_multiple_of(WORD_BYTES.into());
-        let is_short = tiling.slices == 1 && tiling.slice_bytes <= SHORT_SLICE_BYTES;
+        let is_short = is_short(tiling.slices, tiling.slice_bytes);
         (rounds.slots > 0 && is_aligned && is_short).then_some(Self {
             input: launch.input,
             output: launch.output,

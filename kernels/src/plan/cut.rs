@@ -6,7 +6,7 @@
 use oxccl_algorithms::cost::{CostModel, Load, ProtocolCosts, Run};
 use oxccl_transports::link::LinkLayout;
 
-use super::rounds::SHORT_SLICE_BYTES;
+use super::rounds;
 use super::summary::{FormSummary, PlanSummary};
 use crate::types::{DataType, Protocol};
 
@@ -60,7 +60,7 @@ pub struct Cut {
 impl Cut {
     /// Whether each block has one slice, which is short enough for the short kernel.
     pub fn is_short(&self) -> bool {
-        self.slices == 1 && self.slice_bytes <= SHORT_SLICE_BYTES
+        rounds::is_short(self.slices, self.slice_bytes)
     }
 }
 

@@ -11,6 +11,11 @@ use super::table::{Operand, Table, Task};
 pub const ROUND_OPERANDS: usize = 8;
 /// The longest slice: a word for each thread of a block.
 pub(crate) const SHORT_SLICE_BYTES: u32 = 4096;
+
+/// Whether the short kernel can run a cut that gives each block so many slices of this length.
+pub(crate) fn is_short(slices: u32, slice_bytes: u32) -> bool {
+    slices == 1 && slice_bytes <= SHORT_SLICE_BYTES
+}
 /// A block has a thread for each place of so many rounds.
 const MAX_ROUNDS: usize = 32;
 /// Where a round's word has its shape.
