@@ -37,7 +37,10 @@ impl PeerAccess {
     pub(crate) fn open_buffers(&self, access: &mut Access, buffers: &mut Buffers) {
         if buffers.views.is_some() {
             let ([input, output], reach) = (buffers.spans(), &self.reach);
-            let views = access.views(reach, input).zip(access.views(reach, output));
+            let views = match input == output {
+                true => access.views(reach, input).map(|views| (views, views)),
+                false => access.views(reach, input).zip(access.views(reach, output)),
+            };
             (buffers.views, buffers.stale_word) = (views.map(Into::into), access.stale_word());
         }
     }
