@@ -1,6 +1,5 @@
 //! While one call waits for its peer, the process can do everything else.
 
-use std::fs::DirEntry;
 use std::time::{Duration, Instant};
 use std::{slice, thread};
 
@@ -59,6 +58,14 @@ fn transfer(from: usize, bytes: usize) -> Trial {
     Trial::of_message(2, from, 1 - from, bytes)
 }
 
+/// How many kernels have been compiled into `cache`.
+fn cubins(cache: &TempDir) -> usize {
+    let files = cache.path().read_dir().unwrap().flatten();
+    files
+        .filter(|file| file.path().extension().is_some_and(|it| it == "cubin"))
+        .count()
+}
+
 /// Makes first calls until their kernels are compiled. They must be loaded only after `release`, which
 /// ends the wait that `begin` has begun.
 fn check_first_calls<T>(begin: impl FnOnce() -> T, release: impl FnOnce(T)) {
@@ -76,11 +83,7 @@ fn check_first_calls<T>(begin: impl FnOnce() -> T, release: impl FnOnce(T)) {
             assert!(start.elapsed() < Duration::from_secs(60));
             thread::sleep(Duration::from_millis(20));
         };
-        let kernels = || {
-            let files = cache.path().read_dir().unwrap().flatten();
-            files.filter(|file| file.path().extension().is_some_and(|it| it == "cubin"))
-        };
-        run_until(&|_| kernels().count() == trials.len());
+        run_until(&|_| cubins(&cache) == trials.len());
         run_until(&|general| {
             assert_eq!(general, 2, "a kernel was loaded while another waited");
             true
@@ -148,12 +151,10 @@ fn plain_calls_leave_a_capture_on_another_stream_whole() {
         let trial = Case::new(Collective::AllReduce, 5000).trial(&setup, 1);
         let (stream, start) = (&Backend::Gpu.streams()[5], Instant::now());
         (stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)).unwrap();
-        let is_cubin = |file: DirEntry| file.path().extension().is_some_and(|it| it == "cubin");
         let mut calls_with_a_kernel = 0;
         while calls_with_a_kernel < 5 {
             team.run(slice::from_ref(&trial)).unwrap();
-            calls_with_a_kernel +=
-                u32::from(cache.path().read_dir().unwrap().flatten().any(is_cubin));
+            calls_with_a_kernel += u32::from(cubins(&cache) > 0);
             assert!(start.elapsed() < Duration::from_secs(60));
             thread::sleep(Duration::from_millis(20));
         }
