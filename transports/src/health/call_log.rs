@@ -131,35 +131,45 @@ fn laps_ahead(word: u64, lap: u16) -> i16 {
     ((word >> LAP_SHIFT) as u16).wrapping_sub(lap).cast_signed()
 }
 
-/// The sequences of one node.
+/// The sequences of one node: the collectives, and the transfers from or to one of its ranks.
 #[derive(Clone)]
 pub(crate) struct CallLog {
     memory: Arc<HostMemory>,
     offset: u64,
     ranks: usize,
+    /// The node's ranks, in order.
+    local: Arc<[usize]>,
 }
 
 impl CallLog {
-    /// Only the pages of sequences that are used take memory.
-    pub(crate) fn bytes(ranks: usize) -> u64 {
-        (COLLECTIVE_SLOTS + ranks.pow(2) as u64 * TRANSFER_SLOTS) * size_of::<LogSlot>() as u64
+    /// The length for a node with `local` of all `ranks`. Only the pages of sequences that are used
+    /// take memory.
+    pub(crate) fn bytes(local: usize, ranks: usize) -> u64 {
+        let pairs = (local * (2 * ranks - local)) as u64;
+        (COLLECTIVE_SLOTS + pairs * TRANSFER_SLOTS) * size_of::<LogSlot>() as u64
     }
 
     /// A log for ranks that share a process.
     pub(super) fn private(ranks: usize) -> Result<Self, Error> {
-        let memory = Arc::new(HostMemory::zeroed(Self::bytes(ranks) as usize)?);
+        let memory = Arc::new(HostMemory::zeroed(Self::bytes(ranks, ranks) as usize)?);
         // SAFETY: the memory is new, and as long as it must be.
-        Ok(unsafe { Self::within(memory, 0, ranks) })
+        Ok(unsafe { Self::within(memory, 0, (0..ranks).collect(), ranks) })
     }
 
     /// # Safety
     ///
     /// `memory` must have [`Self::bytes`] from the aligned `offset` on, which only call logs touch.
-    pub(super) unsafe fn within(memory: Arc<HostMemory>, offset: u64, ranks: usize) -> Self {
+    pub(crate) unsafe fn within(
+        memory: Arc<HostMemory>,
+        offset: u64,
+        local: Arc<[usize]>,
+        ranks: usize,
+    ) -> Self {
         Self {
             memory,
             offset,
             ranks,
+            local,
         }
     }
 
@@ -169,7 +179,16 @@ impl CallLog {
             return (0, COLLECTIVE_SLOTS);
         };
         assert!(from < self.ranks && to < self.ranks);
-        let pair = (from * self.ranks + to) as u64;
+        let count = self.local.len();
+        // The node's sends come first, and then what it receives from other nodes.
+        let pair = match self.local.binary_search(&from) {
+            Ok(sender) => sender * self.ranks + to,
+            Err(locals_before) => {
+                let receiver = self.local.binary_search(&to);
+                let receiver = receiver.expect("a node checks only its own ranks' transfers");
+                count * self.ranks + (from - locals_before) * count + receiver
+            }
+        } as u64;
         (COLLECTIVE_SLOTS + pair * TRANSFER_SLOTS, TRANSFER_SLOTS)
     }
 
@@ -263,6 +282,26 @@ mod tests {
         let kept = calls(0, 0..count).skip((count - TRANSFER_SLOTS) as usize);
         assert!(log.after(SEQUENCE, &mut 0).eq(kept));
         assert_eq!(log.after(Sequence::Collectives, &mut 0).count(), 0);
+    }
+
+    #[test]
+    fn a_nodes_sequences_fill_its_log_without_overlap() {
+        let (local, ranks) = ([1, 4, 5], 7);
+        let bytes = CallLog::bytes(local.len(), ranks);
+        let memory = Arc::new(HostMemory::zeroed(bytes as usize).unwrap());
+        // SAFETY: the memory is new, and as long as it must be.
+        let log = unsafe { CallLog::within(memory, 0, local.into(), ranks) };
+        let pairs = (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
+        let own = pairs.filter(|(from, to)| local.contains(from) || local.contains(to));
+        let sequences = own.map(|(from, to)| Sequence::Transfers { from, to });
+        let sequences = sequences.chain([Sequence::Collectives]);
+        let mut extents: Vec<_> = sequences.map(|it| log.extent(it)).collect();
+        extents.sort_unstable();
+        let end = extents.into_iter().fold(0, |end, (first, slots)| {
+            assert_eq!(first, end);
+            first + slots
+        });
+        assert_eq!(end * size_of::<LogSlot>() as u64, bytes);
     }
 
     #[test]

@@ -91,10 +91,8 @@ impl Health {
     ///
     /// # Safety
     ///
-    /// `memory` must start with [`Self::bytes`] for it, and have the [`CallLog`] at `log_offset`.
-    pub(crate) unsafe fn within(memory: &Arc<HostMemory>, log_offset: u64, ranks: usize) -> Self {
-        // SAFETY: the caller's promise.
-        let call_log = unsafe { CallLog::within(memory.clone(), log_offset, ranks) };
+    /// `memory` must start with [`Self::bytes`] for it.
+    pub(crate) unsafe fn within(memory: &Arc<HostMemory>, call_log: CallLog, ranks: usize) -> Self {
         Self::new(memory.address, memory.clone(), ranks, call_log)
     }
 

@@ -17,7 +17,6 @@ use crate::link::{LinkKind, LinkLayout, Paths};
 use crate::memory::cuda::{DeviceMemory, PinnedRange, idle};
 use crate::memory::host::{HostMemory, PAGE};
 use crate::net::Proxy;
-use crate::topology::pairs;
 use crate::{Error, lock};
 
 /// The shared memory that the ranks of one node map. It holds the abort flag and the reports, a count
@@ -41,10 +40,13 @@ impl NodeMemory {
         let health_bytes = ((Health::bytes(all) + size_of::<u64>()) as u64).next_multiple_of(PAGE);
         let link_bytes = layout.bytes.next_multiple_of(PAGE);
         let log_offset = health_bytes + ranks.len().pow(2) as u64 * link_bytes;
-        let bytes = (log_offset + CallLog::bytes(all)) as usize;
+        let bytes = (log_offset + CallLog::bytes(ranks.len(), all)) as usize;
         let memory = Arc::new(HostMemory::shared(bootstrap, ranks[0], bytes)?);
         // SAFETY: the memory is laid out so.
-        let health = unsafe { Health::within(&memory, log_offset, all) };
+        let health = unsafe {
+            let call_log = CallLog::within(memory.clone(), log_offset, ranks[..].into(), all);
+            Health::within(&memory, call_log, all)
+        };
         health.follow(bootstrap, ranks.clone());
         Ok(Self {
             memory,
@@ -85,11 +87,11 @@ impl NodeMemory {
         link: impl Fn(usize, usize) -> u64,
     ) -> Result<Transport, Error> {
         let (rank, ranks, layout) = (bootstrap.rank(), bootstrap.ranks(), self.layout);
-        let (settings, site) = (&site.network, site.clone());
+        let (settings, pairs, site) = (&site.network, site.telling_pairs(), site.clone());
         let planned = move |a, b| site.kind(a, b, has_p2p(a, b));
         let health = self.health.clone();
         let start = || Proxy::start(bootstrap, settings, context, layout, health).map(Arc::new);
-        let needs_network = pairs(ranks).any(|(a, b)| planned(a, b).is_network());
+        let needs_network = pairs.iter().any(|&(a, b)| planned(a, b).is_network());
         let proxy = needs_network.then(start).transpose()?;
         let network = proxy.as_ref().map_or(LinkKind::Tcp, |it| it.kind);
         let kind = move |a, b| match planned(a, b) {
@@ -97,7 +99,7 @@ impl NodeMemory {
             planned => planned,
         };
         if let Some(proxy) = &proxy {
-            capabilities.kinds = pairs(ranks).map(|(a, b)| kind(a, b)).collect();
+            capabilities.kinds = pairs.iter().map(|&(a, b)| kind(a, b)).collect();
             let notices = capabilities.fallback_reason.take().into_iter();
             let notices: Vec<_> = notices.chain(proxy.notice.clone()).collect();
             capabilities.fallback_reason = Some(notices.join("; ")).filter(|all| !all.is_empty());
@@ -196,7 +198,7 @@ impl Transport {
         let node = &NodeMemory::open(bootstrap, site, layout)?;
         let slots = if p2p { node.ranks.len() } else { 1 };
         let inbox_bytes = slots * layout.bytes as usize;
-        let local_pairs = pairs(ranks).filter(|&(a, b)| site.share_node(a, b));
+        let local_pairs = site.local_pairs();
         let gpu = match p2p {
             true => p2p::connect(bootstrap, site, context, inbox_bytes)?,
             false => p2p::Inboxes {

@@ -56,10 +56,27 @@ impl Site {
     /// Whether some ranks will have a network link, however well peer access turns out to work.
     pub fn needs_network(&self) -> bool {
         let may_have_p2p = |a, b| self.paths.p2p && self.topology.p2p_obstacle(a, b).is_none();
-        pairs(self.ranks()).any(|(a, b)| self.kind(a, b, may_have_p2p(a, b)) == LinkKind::Tcp)
+        let has_p2p = |a, b| self.share_node(a, b) && may_have_p2p(a, b);
+        let mut pairs = self.telling_pairs().into_iter();
+        pairs.any(|(a, b)| self.kind(a, b, has_p2p(a, b)) == LinkKind::Tcp)
     }
 
-    pub(super) fn share_node(&self, a: usize, b: usize) -> bool {
+    /// Each pair of different ranks on one node, the lower first.
+    pub(super) fn local_pairs(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let mut nodes = vec![Vec::new(); self.ranks()];
+        (0..self.ranks()).for_each(|rank| nodes[self.topology.leader(rank)].push(rank));
+        let within = |node: Vec<usize>| pairs(node.len()).map(move |(a, b)| (node[a], node[b]));
+        nodes.into_iter().flat_map(within)
+    }
+
+    /// Pairs that have every kind of link among them: one between nodes, and all within nodes.
+    pub(super) fn telling_pairs(&self) -> Vec<(usize, usize)> {
+        let remote = (0..self.ranks()).find(|&rank| !self.share_node(0, rank));
+        let remote = remote.map(|rank| (0, rank));
+        remote.into_iter().chain(self.local_pairs()).collect()
+    }
+
+    fn share_node(&self, a: usize, b: usize) -> bool {
         self.topology.leader(a) == self.topology.leader(b)
     }
 
