@@ -4,6 +4,7 @@ use oxccl_algorithms::Verified;
 use oxccl_kernels::cuda::{KernelKey, KernelVariant, listing, specialised_source};
 use oxccl_kernels::{CallList, Operator};
 
+use crate::init::check_size;
 use crate::settings::logging;
 use crate::{Call, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
 
@@ -21,6 +22,7 @@ pub use oxccl_transports::{Gid, GidKind, RdmaPort, rdma_ports};
 /// Connects a bootstrap for the caller's own use: at `NCCL_COMM_ID` if that is set, and otherwise
 /// within this node, by the name of the `job`.
 pub fn rendezvous(job: &[u8], info: RankInfo, settings: &Settings) -> Result<Bootstrap, Error> {
+    check_size(info.ranks)?;
     logging::init(&settings.log);
     match settings.rendezvous {
         Some(_) => rendezvous_at(&UniqueId::new(settings)?, info),
@@ -30,6 +32,7 @@ pub fn rendezvous(job: &[u8], info: RankInfo, settings: &Settings) -> Result<Boo
 
 /// As [`rendezvous`], for ranks that all have one `id`.
 pub fn rendezvous_at(id: &UniqueId, info: RankInfo) -> Result<Bootstrap, Error> {
+    check_size(info.ranks)?;
     Ok(Bootstrap::join(&id.0, info)?)
 }
 

@@ -219,8 +219,11 @@ pub(crate) fn on_schedules(bootstrap: &Bootstrap, loaded: &[CatalogEntry]) -> Re
 }
 
 fn of_schedules(loaded: &[CatalogEntry]) -> Vec<Field> {
-    let describe = |loaded: &CatalogEntry| {
-        let digest = blake3::hash(xml::write(loaded.schedule.schedule()).as_bytes()).to_hex();
+    let digests = catalog::once_for_each(loaded, |verified| {
+        blake3::hash(xml::write(verified.schedule()).as_bytes())
+    });
+    let describe = |(loaded, digest): (&CatalogEntry, blake3::Hash)| {
+        let digest = digest.to_hex();
         let (sizes, protocol) = (loaded.sizes, Protocol::from(loaded.protocol));
         let (min, max) = (sizes.min, optional(sizes.max));
         let pin = (loaded.pin)
@@ -235,6 +238,6 @@ fn of_schedules(loaded: &[CatalogEntry]) -> Vec<Field> {
     };
     let count = exact("the number of loaded schedules", loaded.len());
     std::iter::once(count)
-        .chain(loaded.iter().map(describe))
+        .chain(loaded.iter().zip(digests).map(describe))
         .collect()
 }

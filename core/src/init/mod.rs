@@ -13,6 +13,6 @@ mod resources;
 mod unique_id;
 
 pub(crate) use join::join;
-pub(crate) use parts::Parts;
+pub(crate) use parts::{Parts, check_size};
 pub(crate) use resources::Resources;
 pub use unique_id::UniqueId;

@@ -35,7 +35,7 @@ pub(crate) struct Common {
     pub(crate) resources: Arc<Resources>,
 }
 
-pub(super) fn check_size(ranks: usize) -> Result<(), Error> {
+pub(crate) fn check_size(ranks: usize) -> Result<(), Error> {
     match (1..=MAX_RANKS).contains(&ranks) {
         true => Ok(()),
         false => Err(Error::InvalidArgument(format!(

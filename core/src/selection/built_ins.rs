@@ -6,8 +6,8 @@ use std::sync::Arc;
 use oxccl_algorithms::{Algorithm, Rank, Request, Verified, verify};
 use oxccl_kernels::PlanSummary;
 
-use super::Selector;
-use super::candidate::{Candidate, Compiled, Purpose, written_blocks};
+use super::candidate::{Candidate, Compiled, Purpose, Stage, written_blocks};
+use super::{Selection, Selector};
 use crate::settings::{FixedOrder, logging};
 use crate::{Call, Collective, Error, Family, Protocol, lock};
 
@@ -117,27 +117,58 @@ impl Selector {
         verify(schedule).map_err(|refusal| self.failure(algorithm, refusal))
     }
 
+    /// `selection`, ready to run. The cut is made anew, so that it rests on the verified plan alone.
+    pub(super) fn planned(&self, selection: Selection, call: &Call) -> Result<Selection, Error> {
+        let Selection { candidate, cut, .. } = &selection;
+        if candidate.is_planned() || self.purpose == Purpose::Predicting {
+            return Ok(selection);
+        }
+        let algorithm = candidate
+            .name
+            .parse()
+            .expect("loaded schedules are planned");
+        let planned = self.compiled(algorithm, call, Stage::Plan)?;
+        (self.fastest_with(&planned, call, cut.protocol, cut.blocks))
+            .ok_or_else(|| self.failure(algorithm, "its plan does not fit the links"))
+    }
+
     pub(super) fn built_in(
         &self,
         algorithm: Algorithm,
         call: &Call,
     ) -> Result<Arc<Candidate>, Error> {
+        // Only a literal run looks at the blocks that a schedule was written with.
+        let stage = match self.settings.literal {
+            true => Stage::Plan,
+            false => Stage::Summary,
+        };
+        self.compiled(algorithm, call, stage)
+    }
+
+    fn compiled(
+        &self,
+        algorithm: Algorithm,
+        call: &Call,
+        stage: Stage,
+    ) -> Result<Arc<Candidate>, Error> {
         let mut built_ins = lock(&self.built_ins);
-        let key = (algorithm, call.collective, call.root);
+        let key = (algorithm, call.collective, call.root, stage);
         if let Some(candidate) = built_ins.get(&key) {
             return Ok(candidate.clone());
         }
-        // Only a literal run looks at the blocks that a schedule was written with.
-        let (plan, blocks) = if self.purpose == Purpose::Predicting && !self.settings.literal {
-            let flow = (algorithm.dataflow(&self.request(call), &self.topology.nodes))
-                .map_err(|error| self.failure(algorithm, error))?;
-            let with_direct = self.hardware.supports(Protocol::Direct);
-            let summary = PlanSummary::new(&flow, false, with_direct);
-            (Compiled::Summary(summary), 1)
-        } else {
-            let verified = self.generate(algorithm, call)?;
-            let plan = self.purpose.plan(&verified, self.hardware, &self.settings);
-            (plan, written_blocks(&verified))
+        let (plan, blocks) = match stage {
+            Stage::Summary => {
+                let flow = (algorithm.dataflow(&self.request(call), &self.topology.nodes))
+                    .map_err(|error| self.failure(algorithm, error))?;
+                let with_direct = self.hardware.supports(Protocol::Direct);
+                let summary = PlanSummary::new(&flow, false, with_direct);
+                (Compiled::Summary(summary.into()), 1)
+            }
+            Stage::Plan => {
+                let verified = self.generate(algorithm, call)?;
+                let plan = self.purpose.plan(&verified, self.hardware, &self.settings);
+                (plan, written_blocks(&verified))
+            }
         };
         let written = (Protocol::Simple, blocks);
         let candidate = Candidate::new(algorithm.name().into(), plan, written, None);

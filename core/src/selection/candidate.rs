@@ -21,10 +21,20 @@ pub(crate) struct Candidate {
     pub(super) loads: [OnceLock<Load>; 2],
 }
 
+#[derive(Clone)]
 pub(super) enum Compiled {
-    Plan(Box<Plan>),
-    /// For [`Purpose::Predicting`].
-    Summary(PlanSummary),
+    Plan(Arc<Plan>),
+    /// For [`Purpose::Predicting`], and for a built-in that has yet to be chosen.
+    Summary(Arc<PlanSummary>),
+}
+
+/// How far a built-in has been compiled.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Stage {
+    /// Far enough to compare it with others.
+    Summary,
+    /// Verified and planned, as it is once a call has chosen it.
+    Plan,
 }
 
 /// What a selector's plans are for.
@@ -45,13 +55,13 @@ impl Purpose {
         if self == Self::Predicting {
             let with_direct = hardware.supports(Protocol::Direct);
             let summary = PlanSummary::new(verified.dataflow(), settings.literal, with_direct);
-            return Compiled::Summary(summary);
+            return Compiled::Summary(summary.into());
         }
         let mut plan = Plan::new(verified, settings.literal);
         if settings.traces {
             plan.trace(verified);
         }
-        Compiled::Plan(Box::new(plan))
+        Compiled::Plan(plan.into())
     }
 }
 
@@ -66,8 +76,14 @@ impl Candidate {
     pub(crate) fn plan(&self) -> &Plan {
         match &self.plan {
             Compiled::Plan(plan) => plan,
-            Compiled::Summary(_) => unreachable!("a simulation launches nothing"),
+            Compiled::Summary(_) => {
+                unreachable!("selection plans what it chooses, unless it predicts")
+            }
         }
+    }
+
+    pub(super) fn is_planned(&self) -> bool {
+        matches!(self.plan, Compiled::Plan(_))
     }
 
     pub(super) fn new(

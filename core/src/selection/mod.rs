@@ -21,12 +21,12 @@ use oxccl_transports::Transport;
 use oxccl_transports::link::LinkLayout;
 use oxccl_transports::topology::Topology;
 
-use crate::settings::catalog::CatalogEntry;
+use crate::settings::catalog::{self, CatalogEntry};
 use crate::settings::logging;
 use crate::{Call, Collective, DataType, Error, Family, Protocol, Settings};
 
-use candidate::written_blocks;
 pub(crate) use candidate::{Candidate, Purpose, Selection};
+use candidate::{Stage, written_blocks};
 pub use choice::{Choice, PassedOver};
 pub(crate) use hardware::HardwareModel;
 pub use options::CallOptions;
@@ -82,7 +82,7 @@ pub(crate) struct Selector {
     purpose: Purpose,
     ranks: usize,
     schedules: Vec<LoadedSchedule>,
-    built_ins: Mutex<HashMap<(Algorithm, Collective, usize), Arc<Candidate>>>,
+    built_ins: Mutex<HashMap<(Algorithm, Collective, usize, Stage), Arc<Candidate>>>,
     /// The selection for the count that stands for each class.
     size_classes: Mutex<foldhash::HashMap<SizeClass, Selection>>,
 }
@@ -95,13 +95,17 @@ impl Selector {
         settings: &Settings,
         purpose: Purpose,
     ) -> Self {
-        let compile = |entry: CatalogEntry| {
+        let plans = catalog::once_for_each(&catalog, |verified| {
+            (verified.schedule().ranks() == ranks)
+                .then(|| purpose.plan(verified, hardware, settings))
+        });
+        let compile = |(entry, plan): (CatalogEntry, Option<_>)| {
             let (name, schedule) = (entry.name, entry.schedule.schedule());
-            let candidate = if schedule.ranks() == ranks {
+            let candidate = if let Some(plan) = plan {
                 log::info!(target: "oxccl::init", "loaded {name}: {} on {ranks} ranks", schedule.collective);
                 Ok(Candidate::new(
                     name.clone(),
-                    purpose.plan(&entry.schedule, hardware, settings),
+                    plan,
                     (entry.protocol.into(), written_blocks(&entry.schedule)),
                     entry.pin,
                 ))
@@ -117,7 +121,7 @@ impl Selector {
                 candidate,
             }
         };
-        let schedules: Vec<LoadedSchedule> = catalog.into_iter().map(compile).collect();
+        let schedules: Vec<LoadedSchedule> = catalog.into_iter().zip(plans).map(compile).collect();
         if (schedules.iter())
             .any(|loaded| !settings.algorithms.allows(loaded.collective, Family::Msccl))
         {
@@ -177,7 +181,7 @@ impl Selector {
         let selection = self.select_by_class(loaded, call)?;
         match options == CallOptions::default() {
             true => Ok(selection),
-            false => self.apply_options(options, selection, call),
+            false => self.planned(self.apply_options(options, selection, call)?, call),
         }
     }
 
@@ -218,7 +222,7 @@ impl Selector {
         };
         let selections = self.fastest_of_each(&candidates, call).into_iter();
         match selections.min_by(|a, b| a.microseconds.total_cmp(&b.microseconds)) {
-            Some(selection) => Ok(selection),
+            Some(selection) => self.planned(selection, call),
             None => Err(self.unserved(call, !candidates.is_empty())),
         }
     }

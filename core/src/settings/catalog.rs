@@ -1,5 +1,7 @@
 //! Loads and verifies the schedules that the settings name.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -90,6 +92,19 @@ pub enum CatalogError {
     },
 }
 
+/// What `derive` makes of each entry's schedule. Entries that share a schedule share one call.
+pub(crate) fn once_for_each<T: Clone>(
+    entries: &[CatalogEntry],
+    derive: impl Fn(&Verified) -> T,
+) -> Vec<T> {
+    let mut known = HashMap::new();
+    let of = |CatalogEntry { schedule, .. }: &CatalogEntry| {
+        let derived = known.entry(Arc::as_ptr(schedule));
+        derived.or_insert_with(|| derive(schedule)).clone()
+    };
+    entries.iter().map(of).collect()
+}
+
 /// Loads every schedule of every source, in order of precedence.
 pub(crate) fn load(sources: &[ScheduleSource]) -> Result<Vec<CatalogEntry>, CatalogError> {
     let mut loaded = Vec::new();
@@ -126,8 +141,16 @@ fn load_config(path: &Path) -> Result<Vec<CatalogEntry>, CatalogError> {
     })?;
     warn_of(&config.remarks);
     warn_if_empty(&config.entries, path);
+    // A tuned config names one file for many ranges of sizes.
+    let mut files = HashMap::<PathBuf, CatalogEntry>::new();
     let load_entry = |entry: xml::ConfigEntry| {
-        let file = load_file(&entry.file(path))?;
+        let file = match files.entry(entry.file(path)) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => {
+                let file = load_file(new.key())?;
+                new.insert(file).clone()
+            }
+        };
         let protocol = entry.protocol.unwrap_or(file.protocol);
         let pinned = if entry.is_direct {
             crate::Protocol::Direct
@@ -233,6 +256,9 @@ mod tests {
             loaded.iter().map(fields).collect::<Vec<_>>(),
             [(8, Some(1023), Protocol::Ll), (0, None, Protocol::Ll128)]
         );
+        let derived = std::cell::Cell::new(0);
+        let counts = once_for_each(&loaded, |_| derived.replace(derived.get() + 1));
+        assert_eq!(counts, [0, 0], "the file is loaded once");
     }
 
     #[test]
