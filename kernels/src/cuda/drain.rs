@@ -7,9 +7,9 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use cudarc::driver::sys::{self, CUcontext, CUevent, CUresult};
-use cudarc::driver::{CudaContext, DriverError, result};
-use oxccl_transports::cuda::{Event, SetUp, capture_of};
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{self, CUcontext, CUevent, CUgraph, CUresult};
+use oxccl_transports::cuda::{Event, SetUp, SideStream, capture_of};
 use oxccl_transports::lock;
 
 use crate::timeouts::{DRAIN_WAIT, IDLE_POLL};
@@ -40,22 +40,28 @@ pub(super) fn is_worth_trying() -> bool {
 /// later attempts back off.
 pub(super) fn drains(context: &Arc<CudaContext>) -> bool {
     let mut attempts = lock(&ATTEMPTS);
-    let (Ok(_set_up), Ok(event)) = (SetUp::enter(context), Event::new(context)) else {
+    let Ok(_set_up) = SetUp::enter(context) else {
+        return false;
+    };
+    let (Ok(event), Ok(stream)) = (Event::new(context), SideStream::new()) else {
         return false;
     };
     // SAFETY: this is the function's type in all drivers that have it.
-    let record = unsafe { sys::culib().get::<Record>("cuCtxRecordEvent") };
-    // Captures are numbered in order, so a gap is one of the program's.
-    let is_next = |own: &u64| record.is_ok() && next_capture_id() == Ok(Some(*own));
-    attempts.own_captures = (attempts.own_captures.map(|own| own + 1)).filter(is_next);
-    let (Ok(record), Some(_)) = (record, attempts.own_captures) else {
+    let record = unsafe { sys::culib().get::<Record>("cuCtxRecordEvent") }.ok();
+    // Captures are numbered in order, so a gap is one of the program's. Another thread may begin its
+    // first at any time, so no driver call comes between this capture and the recording.
+    let (id, graph) = empty_capture(&stream);
+    let next = attempts.own_captures.map(|own| own + 1);
+    let record = record.filter(|_| id.is_some() && id == next);
+    // SAFETY: both are alive, and the event is the context's.
+    let outcome = record.map(|record| unsafe { record(context.cu_ctx(), event.handle()) });
+    // SAFETY: the graph is ours, or null.
+    unsafe { sys::cuGraphDestroy(graph) };
+    attempts.own_captures = outcome.and(next);
+    let Some(is_recorded) = outcome.map(|outcome| outcome.result().is_ok()) else {
         log::info!(target: "oxccl::init", "the program captures graphs, or the driver is older than CUDA 12.5, so only captures and OXCCL_KERNELS=specialised load specialised kernels");
         return false;
     };
-    // SAFETY: both are alive, and the event is the context's.
-    let is_recorded = unsafe { record(context.cu_ctx(), event.handle()) }
-        .result()
-        .is_ok();
     let start = Instant::now();
     while !is_recorded || event.is_pending() {
         if !is_recorded || start.elapsed() > DRAIN_WAIT {
@@ -68,23 +74,15 @@ pub(super) fn drains(context: &Arc<CudaContext>) -> bool {
     true
 }
 
-/// The id of an empty capture, which this makes.
-fn next_capture_id() -> Result<Option<u64>, DriverError> {
-    let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
-    let (relaxed, mut graph) = (
-        sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
-        null_mut(),
-    );
-    // SAFETY: the stream and the graph are ours until they are destroyed here.
+/// Makes an empty capture on `stream`, and gives its id and its graph.
+fn empty_capture(stream: &SideStream) -> (Option<u64>, CUgraph) {
+    let (stream, mut graph) = (stream.handle(), null_mut());
+    let relaxed = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the stream is alive, and the output is a local.
     unsafe {
-        let id = sys::cuStreamBeginCapture_v2(stream, relaxed)
-            .result()
-            .map(|()| {
-                let id = capture_of(stream).unwrap_or(None);
-                sys::cuStreamEndCapture(stream, &mut graph);
-                sys::cuGraphDestroy(graph);
-                id
-            });
-        result::stream::destroy(stream).and(id)
+        sys::cuStreamBeginCapture_v2(stream, relaxed);
+        let id = capture_of(stream).unwrap_or(None);
+        sys::cuStreamEndCapture(stream, &mut graph);
+        (id, graph)
     }
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 use cudarc::driver::{CudaContext, DriverError, result, sys};
-use oxccl_transports::cuda::{Attempt, SetUp};
+use oxccl_transports::cuda::{Attempt, SetUp, SideStream};
 use oxccl_transports::idle;
 
 use super::Kernel;
@@ -62,16 +62,15 @@ pub(super) fn with(context: &CudaContext, kernel: Kernel) -> Result<idle::IdleTe
 impl IdleKernel {
     /// The probe's context must be current.
     fn is_alone(&self) -> Result<bool, DriverError> {
-        let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
+        let stream = SideStream::new()?;
         // SAFETY: the word lives as long as the context, and the stream is ours.
         unsafe {
             let verdict = AtomicU32::from_ptr(self.verdict as *mut u32);
             let launched = match verdict.swap(PENDING, Ordering::SeqCst) {
                 PENDING => Ok(false),
-                _ => (self.launch(stream).map(|()| true))
+                _ => (self.launch(stream.handle()).map(|()| true))
                     .inspect_err(|_| verdict.store(ALONE, Ordering::SeqCst)),
             };
-            result::stream::destroy(stream)?;
             let start = Instant::now();
             while launched? && start.elapsed() < PROBE_LIMIT {
                 std::thread::sleep(IDLE_POLL);

@@ -6,9 +6,9 @@
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, result, sys};
+use cudarc::driver::{CudaContext, sys};
 
-use super::cuda::{self, Attempt, DeviceMemory, SetUp};
+use super::cuda::{self, Attempt, DeviceMemory, SetUp, SideStream};
 use crate::Error;
 use crate::timeouts::{Deadline, TEST_WRITE_LIMIT, TEST_WRITE_PAUSE};
 
@@ -25,22 +25,20 @@ pub(crate) fn pattern_of(rank: usize) -> u64 {
 ///
 /// Both addresses must have room for a pattern, and `to` must stay mapped if the copy does not end.
 pub(crate) unsafe fn send(to: u64, from: u64) -> Result<(), String> {
-    let kind = result::stream::StreamKind::NonBlocking;
-    let stream = result::stream::create(kind)
+    let stream = SideStream::new()
         .to("create a stream")
         .map_err(|error| error.to_string())?;
     let deadline = Deadline::after(TEST_WRITE_LIMIT);
-    // SAFETY: the caller vouches for the addresses. Destroying a busy stream does not wait for it.
+    // SAFETY: the caller vouches for the addresses.
     unsafe {
-        let mut outcome = sys::cuMemcpyAsync(to, from, PATTERN_BYTES, stream);
+        let mut outcome = sys::cuMemcpyAsync(to, from, PATTERN_BYTES, stream.handle());
         if outcome == sys::CUresult::CUDA_SUCCESS {
-            outcome = sys::cuStreamQuery(stream);
+            outcome = sys::cuStreamQuery(stream.handle());
         }
         while outcome == sys::CUresult::CUDA_ERROR_NOT_READY && !deadline.has_passed() {
             std::thread::sleep(TEST_WRITE_PAUSE);
-            outcome = sys::cuStreamQuery(stream);
+            outcome = sys::cuStreamQuery(stream.handle());
         }
-        sys::cuStreamDestroy_v2(stream);
         match outcome {
             sys::CUresult::CUDA_ERROR_NOT_READY => Err(format!(
                 "a test write did not end within {TEST_WRITE_LIMIT:?}"

@@ -1,4 +1,4 @@
-//! The CUDA driver: loading it, its errors in words, contexts and events.
+//! The CUDA driver: loading it, its errors in words, contexts, streams and events.
 
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
@@ -123,6 +123,29 @@ impl Drop for SetUp {
     fn drop(&mut self) {
         // SAFETY: this restores the mode that `enter` took.
         unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.mode) };
+    }
+}
+
+/// A stream for one piece of work. It is not ordered with the program's streams, and dropping it
+/// waits for nothing.
+pub struct SideStream(sys::CUstream);
+
+impl SideStream {
+    /// A stream of the current context.
+    pub fn new() -> Result<Self, DriverError> {
+        result::stream::create(result::stream::StreamKind::NonBlocking).map(Self)
+    }
+
+    /// The driver's handle.
+    pub fn handle(&self) -> sys::CUstream {
+        self.0
+    }
+}
+
+impl Drop for SideStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours, and the driver keeps it until its work has ended.
+        unsafe { sys::cuStreamDestroy_v2(self.0) };
     }
 }
 

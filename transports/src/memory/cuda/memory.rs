@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
-use super::driver::{Attempt, Event, SetUp};
+use super::driver::{Attempt, Event, SetUp, SideStream};
 use super::idle;
 use crate::Error;
 use crate::link::DeviceStruct;
@@ -14,12 +14,10 @@ use crate::memory::host::HostMemory;
 /// Runs `enqueue` on a stream of its own and waits for that alone. The legacy stream would also
 /// wait for kernels that are themselves waiting for a peer.
 fn on_own_stream(enqueue: impl FnOnce(sys::CUstream) -> sys::CUresult) -> Result<(), DriverError> {
-    let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
-    // SAFETY: the stream is ours until it is destroyed here.
-    unsafe {
-        let outcome = (enqueue(stream).result()).and_then(|()| result::stream::synchronize(stream));
-        outcome.and(result::stream::destroy(stream))
-    }
+    let stream = SideStream::new()?;
+    enqueue(stream.handle()).result()?;
+    // SAFETY: the stream is alive.
+    unsafe { result::stream::synchronize(stream.handle()) }
 }
 
 /// Makes a driver call that frees or unmaps something, once that cannot deadlock.
@@ -126,13 +124,12 @@ pub(crate) unsafe fn begin_upload(
 ) -> Result<Event, Error> {
     const ACTION: &str = "copy to the GPU";
     let (_set_up, event) = (SetUp::enter(context)?, Event::new(context)?);
-    let stream = result::stream::create(result::stream::StreamKind::NonBlocking).to(ACTION)?;
+    let stream = SideStream::new().to(ACTION)?;
     // SAFETY: the caller vouches for the destination, the driver reads pageable memory before it
     // returns, and the stream is ours.
     unsafe {
-        let begun = result::memcpy_htod_async(to, words, stream)
-            .and_then(|()| result::event::record(event.handle(), stream));
-        begun.and(result::stream::destroy(stream)).to(ACTION)?;
+        result::memcpy_htod_async(to, words, stream.handle()).to(ACTION)?;
+        result::event::record(event.handle(), stream.handle()).to(ACTION)?;
     }
     Ok(event)
 }
