@@ -10,6 +10,8 @@ pub(crate) const ABANDON_WAIT: Duration = Duration::from_millis(500);
 pub(crate) const ABORTED_KERNEL_WAIT: Duration = Duration::from_secs(1);
 /// How long a departed rank's last data may take to arrive. A longer wait for it will never end.
 pub(crate) const DEPARTED_PEER_WAIT: Duration = Duration::from_secs(2);
+/// How long a capture waits for the other processes on its GPU to load a kernel.
+pub(crate) const SHARED_CAPTURE_WAIT: Duration = Duration::from_secs(2);
 
 /// The pause between two queries of a stream or an event.
 pub(crate) const GPU_POLL: Duration = Duration::from_micros(100);

@@ -77,7 +77,7 @@ impl Trial {
     }
 
     /// The trial in a copy of the memory that only `rank` works on.
-    pub(crate) fn seen_by(mut self, rank: usize) -> Self {
+    pub fn seen_by(mut self, rank: usize) -> Self {
         for (_, _, bytes) in self.buffers.iter().filter(|buffer| buffer.0 != rank) {
             self.after[bytes.clone()].copy_from_slice(&self.before[bytes.clone()]);
         }

@@ -3,10 +3,10 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use oxccl::cudarc::driver::{CudaGraph, result, sys};
+use oxccl::cudarc::driver::{result, sys};
 use oxccl::{Call, Collective, Communicator, DataType, Direction, ReduceOp, Transfer};
 use oxccl_tests::{
-    Backend, ForeignKernel, Links, PROCESSES, Scope, Source, Team, as_job, own_rank,
+    Backend, Capture, ForeignKernel, Links, PROCESSES, Scope, Source, Team, as_job, own_rank,
 };
 
 const PIECE: usize = 20 << 20;
@@ -192,14 +192,6 @@ fn gpu_mps_plain_calls_follow_memory_that_is_freed_and_give_it_back() {
     });
 }
 
-fn capture(enqueue: impl FnOnce()) -> CudaGraph {
-    let stream = &Backend::Gpu.streams()[0];
-    (stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)).unwrap();
-    enqueue();
-    let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-    stream.end_capture(flags).unwrap().unwrap()
-}
-
 #[test]
 #[ignore = "needs a GPU and MPS"]
 fn gpu_mps_graphs_are_direct_and_never_reach_memory_that_was_replaced() {
@@ -221,11 +213,12 @@ fn gpu_mps_graphs_are_direct_and_never_reach_memory_that_was_replaced() {
                 address: memory.buffer(),
                 bytes: 4 * COUNT,
             });
-            let graph = capture(|| {
+            let graph = Capture::Strict.graph(0, || {
                 all_reduce(own, summed);
                 // SAFETY: each launch is waited for.
-                unsafe { own.enqueue_transfers(&ring, stream()) }.unwrap();
+                unsafe { own.enqueue_transfers(&ring, stream()) }
             });
+            let graph = graph.unwrap();
             // Only pieces can be put at an address of one's choice.
             let is_created = matches!(summed, Memory::Created(_));
             for round in 0..6 {

@@ -1,14 +1,13 @@
 //! What only CUDA has: graphs, and calls of one rank on several streams.
 
 use std::error::Error;
-use std::sync::Arc;
 
 use fastrand::Rng;
 use oxccl::algorithms::Algorithm;
-use oxccl::cudarc::driver::{CudaGraph, CudaStream, result, sys};
+use oxccl::cudarc::driver::{CudaGraph, result};
 use oxccl::{Collective, Protocol};
 use oxccl_tests::{
-    Backend, Case, Failures, Grouping, Op, PROCESSES, Scope, Setup, Source, Team, Trial,
+    Backend, Capture, Case, Failures, Grouping, Op, PROCESSES, Scope, Setup, Source, Team, Trial,
 };
 
 use crate::gpu_waiting::team_with_empty_cache;
@@ -81,27 +80,14 @@ fn issue(
     Ok(())
 }
 
-/// Later tests need the stream, so the capture ends before any error is given.
-fn end_capture(stream: &Arc<CudaStream>, issued: Result<(), oxccl::Error>) -> Outcome<CudaGraph> {
-    let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0));
-    issued?;
-    let graph = graph?.ok_or("nothing was captured")?;
-    graph.upload()?;
-    Ok(graph)
-}
-
 /// One graph for each rank. Global mode forbids the most while the capture lasts.
 pub fn capture(team: &mut Team, trials: &[Trial], addresses: &[u64]) -> Outcome<Vec<CudaGraph>> {
     let mut graphs = Vec::new();
     for (index, rank) in team.ranks.iter_mut().enumerate() {
-        let stream = &Backend::Gpu.streams()[index];
-        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
         let mut loaded = trials.iter().zip(addresses.iter().copied());
         // SAFETY: as in `issue`.
-        let issued = loaded
-            .try_for_each(|loaded| unsafe { Team::issue_on(Backend::Gpu, rank, index, loaded) });
-
-        graphs.push(end_capture(stream, issued)?);
+        let issue = |loaded| unsafe { Team::issue_on(Backend::Gpu, rank, index, loaded) };
+        graphs.push(Capture::Strict.graph(index, || loaded.try_for_each(issue))?);
     }
     Ok(graphs)
 }
@@ -198,16 +184,18 @@ fn calls_on_two_streams_of_one_graph_keep_their_order() {
         let mut graphs = Vec::new();
         for (own, rank) in team.ranks.iter_mut().enumerate() {
             let [origin, side] = [own, own + RANKS].map(|at| &Backend::Gpu.streams()[at]);
-            origin.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
-            side.join(origin)?;
             let mut loaded = all.iter().zip(addresses.iter().copied()).enumerate();
-            let issued = loaded.try_for_each(|(index, loaded)| {
+            let issue = |(index, loaded): (usize, _)| {
                 let stream = own + RANKS * usize::from(own > 0 && index % 2 == 1);
                 // SAFETY: as in `issue`.
                 unsafe { Team::issue_on(Backend::Gpu, rank, stream, loaded) }
-            });
-            origin.join(side)?;
-            graphs.push(end_capture(origin, issued)?);
+            };
+            graphs.push(Capture::Strict.graph(own, || {
+                side.join(origin).unwrap();
+                let issued = loaded.try_for_each(issue);
+                origin.join(side).unwrap();
+                issued
+            })?);
         }
         graphs.iter().try_for_each(CudaGraph::launch)?;
         team.finish()?;

@@ -5,7 +5,7 @@ use std::{slice, thread};
 
 use oxccl::cudarc::driver::sys;
 use oxccl::{Allocation, Collective, Communicator, Kernels};
-use oxccl_tests::{Arena, Backend, Case, ForeignKernel, Op, Setup, Source, Team, Trial};
+use oxccl_tests::{Arena, Backend, Capture, Case, ForeignKernel, Op, Setup, Source, Team, Trial};
 use tempfile::TempDir;
 
 /// A team with the default kernels, of which only the general ones have been compiled.
@@ -123,22 +123,16 @@ fn a_capture_loads_no_kernel_while_another_librarys_waits() {
         let trial = Case::new(Collective::AllReduce, 5000).trial(&setup, 1);
         let (arena, kernel) = (Arena::holding(Backend::Gpu, &trial), ForeignKernel::load());
         kernel.start();
-        let stream = &Backend::Gpu.streams()[1];
-        (stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)).unwrap();
-        // SAFETY: the trial is loaded, and the graph's launch is waited for.
-        unsafe {
-            Team::issue_on(
-                Backend::Gpu,
-                &mut team.ranks[0],
-                1,
-                (&trial, arena.address(0, 0)),
-            )
-        }
-        .unwrap();
-        assert!(kernel.was_still_waiting());
-        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-        let graph = stream.end_capture(flags).unwrap().unwrap();
-        graph.launch().and(stream.synchronize()).unwrap();
+        let (own, loaded) = (&mut team.ranks[0], (&trial, arena.address(0, 0)));
+        let issue = || {
+            // SAFETY: the trial is loaded, and the graph's launch is waited for.
+            let issued = unsafe { Team::issue_on(Backend::Gpu, own, 1, loaded) };
+            assert!(kernel.was_still_waiting());
+            issued
+        };
+        let graph = Capture::Relaxed.graph(1, issue).unwrap();
+        graph.launch().unwrap();
+        own.synchronize().unwrap();
         arena.check(&trial).unwrap();
     });
 }

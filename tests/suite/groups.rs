@@ -6,7 +6,9 @@ use fastrand::Rng;
 use oxccl::algorithms::Algorithm;
 use oxccl::cudarc::driver::{CudaGraph, sys};
 use oxccl::{Call, Collective, Communicator, DataType, Error, Protocol, ReduceOp};
-use oxccl_tests::{Arena, Backend, Case, Op, Placing, Scope, Setup, Source, Team, Trial, Work};
+use oxccl_tests::{
+    Arena, Backend, Capture, Case, Op, Placing, Scope, Setup, Source, Team, Trial, Work,
+};
 
 const RANKS: usize = 4;
 
@@ -34,13 +36,8 @@ fn issue(
 /// As [`issue`], into a graph. It also gives how many kernels that has.
 fn capture(rank: &mut Communicator, calls: &[Call], size: usize) -> (CudaGraph, usize) {
     const EVENT_NODES: usize = 2;
-    let stream = &Backend::Gpu.streams()[rank.rank()];
-    (stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)).unwrap();
-    let issued = issue(Backend::Gpu, rank, calls, size);
-    let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0));
-    issued.unwrap();
-    let (graph, mut nodes) = (graph.unwrap().unwrap(), 0);
-    graph.upload().unwrap();
+    let graph = Capture::Strict.graph(rank.rank(), || issue(Backend::Gpu, rank, calls, size));
+    let (graph, mut nodes) = (graph.unwrap(), 0);
     // SAFETY: the graph is alive, and only the count is asked for.
     unsafe { sys::cuGraphGetNodes(graph.cu_graph(), std::ptr::null_mut(), &mut nodes) }
         .result()

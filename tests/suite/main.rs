@@ -46,6 +46,7 @@ mod corpus;
 mod departures;
 mod faults;
 mod gpu_allocations;
+mod gpu_captures;
 mod gpu_failed_calls;
 mod gpu_huge;
 mod gpu_mapping;

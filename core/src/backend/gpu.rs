@@ -15,6 +15,7 @@ use super::gpu_info::GpuInfo;
 use super::launch_cache::{CachedLaunch, ReadyCall};
 use super::local_ranks::LocalRanks;
 use super::peer_access::PeerAccess;
+use super::shared_gpu::SharedGpu;
 use super::stream_order::StreamOrder;
 use crate::selection::Selection;
 use crate::timeouts::{ABORTED_KERNEL_WAIT, GPU_POLL};
@@ -41,6 +42,7 @@ pub(crate) struct GpuRank {
     /// How many collectives the general kernel has served.
     pub(crate) general_calls: u64,
     order: StreamOrder,
+    shared_gpu: SharedGpu,
     runner: Runner,
     pub(crate) peers: PeerAccess,
 }
@@ -75,6 +77,7 @@ impl GpuRank {
                 },
                 general_calls: 0,
                 order: StreamOrder::new(context)?,
+                shared_gpu: SharedGpu::new(&transport.mesh, gpus, rank),
                 runner: Runner::new(context, &transport.mesh, rank, sm, sm_budget)?,
                 peers: PeerAccess::new(Reachability::in_process(context, contexts)),
             })
@@ -152,6 +155,9 @@ impl GpuRank {
                 }
                 calls = later;
             }
+            if target.1.is_some() {
+                self.shared_gpu.await_peers(&self.local.transport.health);
+            }
         }
         Ok(())
     }
@@ -220,12 +226,15 @@ impl GpuRank {
     }
 
     /// A specialised kernel, if the settings ask for it and it is loaded or can be now.
-    fn loaded(&self, kernel: &Arc<Specialised>, target: Target) -> Option<Kernel> {
+    fn loaded(&mut self, kernel: &Arc<Specialised>, target: Target) -> Option<Kernel> {
         match (self.kernels, target) {
             (Kernels::General, _) => None,
             (Kernels::Auto, (_, None)) => kernel.poll(),
-            (Kernels::Auto, _) => kernel.wait(true),
-            (Kernels::Specialised, _) => kernel.wait(false),
+            (Kernels::Auto, _) => {
+                self.shared_gpu.capture(kernel);
+                kernel.wait_for_idle_gpu()
+            }
+            (Kernels::Specialised, _) => kernel.wait(),
         }
     }
 

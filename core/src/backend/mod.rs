@@ -7,6 +7,7 @@ mod graph_holds;
 mod launch_cache;
 mod local_ranks;
 mod peer_access;
+mod shared_gpu;
 mod stream_order;
 
 use std::time::Duration;

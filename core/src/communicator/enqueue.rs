@@ -203,7 +203,7 @@ impl Communicator {
     pub fn prepare(&mut self, call: &Call) -> Result<(), Error> {
         let launch = self.preload(call, CallOptions::default())?;
         if let Some(specialised) = launch.and_then(|launch| launch.specialised) {
-            specialised.wait(false);
+            specialised.wait();
         }
         Ok(())
     }

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
 use oxccl_transports::{idle, lock};
 
 use super::emit::{SCHEDULE_KERNEL, SHORT_KERNEL};
@@ -80,19 +79,23 @@ impl Specialised {
     }
 
     /// The kernel, after compiling it. It gives none if earlier calls do not end soon, since they
-    /// may be waiting for this very call. If it `heeds_others`, the same holds for other libraries' kernels.
-    pub fn wait(self: &Arc<Self>, heeds_others: bool) -> Option<Kernel> {
+    /// may be waiting for this very call.
+    pub fn wait(self: &Arc<Self>) -> Option<Kernel> {
+        self.wait_until(|_| true)
+    }
+
+    /// As [`Self::wait`], but no kernel at all may be on the GPU, since another library's may be waiting
+    /// too. Under MPS those of other processes count as well.
+    pub fn wait_for_idle_gpu(self: &Arc<Self>) -> Option<Kernel> {
+        self.wait_until(idle::is_gpu_idle)
+    }
+
+    fn wait_until(&self, may_load: fn(&Arc<CudaContext>) -> bool) -> Option<Kernel> {
         if let Some(kernel) = self.kernel.get() {
             return *kernel;
         }
         self.compile();
         let start = Instant::now();
-        // Under MPS a probe would take the peers' waiting calls for such kernels.
-        let may_load = |context: &Arc<CudaContext>| {
-            !heeds_others
-                || context.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == Ok(1)
-                || idle::is_gpu_idle(context)
-        };
         loop {
             idle::if_idle(|| load_compiled(may_load));
             // A graph may have hundreds of such calls, and only the first waits.

@@ -287,6 +287,11 @@ impl Health {
         &self.report(rank)[word!(calls)]
     }
 
+    /// A rank's [`RankReport::captured_calls`], which only its own node sees.
+    pub fn captured_calls(&self, rank: usize) -> &AtomicU64 {
+        &self.report(rank)[word!(captured_calls)]
+    }
+
     /// A rank's [`RankReport::heartbeats`], which only its own node sees.
     pub fn heartbeats(&self, rank: usize) -> u64 {
         self.report(rank)[word!(heartbeats)].load(Ordering::Relaxed)

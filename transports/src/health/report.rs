@@ -30,6 +30,8 @@ device_struct! {
         presence: u64,
         /// How many collectives the rank has made.
         calls: u64,
+        /// How many it had made when it last captured one, and loaded its kernel.
+        captured_calls: u64,
         /// Grows while the rank's watchdog runs.
         heartbeats: u64,
         /// A [`Conflict`]: its number, then the size and label of each entry.
