@@ -61,6 +61,8 @@ pub(crate) const BRIEF_MAPPING_LIMIT: Duration = Duration::from_millis(3);
 pub(crate) const MAPPING_PAUSE: Duration = Duration::from_micros(50);
 /// How often a rank looks for mapped regions that the program has freed.
 pub(crate) const SWEEP_PAUSE: Duration = Duration::from_millis(50);
+/// How long a shortage of GPU memory limits what plain calls map. It outlasts a training step.
+pub(crate) const SHORTAGE_MEMORY: Duration = Duration::from_secs(60);
 /// How long a graph's launch waits for the check of its buffers, before its calls are staged.
 pub(crate) const CHECK_LIMIT: Duration = Duration::from_millis(100);
 /// How long a rank spins for the next such request. Graphs that follow closer would feel a sleep.

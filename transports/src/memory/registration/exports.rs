@@ -1,7 +1,7 @@
 //! The regions that one rank has posted, from the first call on each until all peers have unmapped it.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -9,6 +9,7 @@ use cudarc::driver::{CudaContext, result};
 use foldhash::HashMap;
 
 use super::allocation;
+use super::budget::Budget;
 use super::graph::GraphChecks;
 use super::table::{Posting, RegistrationTable, SLOTS};
 use crate::bootstrap::Bootstrap;
@@ -19,9 +20,6 @@ use crate::{Error, lock};
 
 /// The bytes of pieces for which peers get [`MAPPING_LIMIT`] once more.
 const BYTES_PER_LIMIT: u64 = 256 << 20;
-
-/// The sum of all communicators' `State::counted`.
-static UNHELD_BYTES: AtomicU64 = AtomicU64::new(0);
 
 /// Why a region is wanted.
 #[derive(Clone, Copy, PartialEq)]
@@ -93,30 +91,23 @@ struct State {
     vacant: Vec<usize>,
     /// When a plain call last found too little free memory.
     refused_at: Option<Instant>,
-    /// The mapped bytes that nothing held when they were last counted.
-    counted: u64,
+    budget: Budget,
 }
 
 impl State {
     /// Whether plain calls may have `more` bytes mapped.
-    ///
-    /// Memory that the program frees comes back only once the peers have unmapped it, which is too
-    /// late for an allocator that frees its cache and tries again. So as much must be free as is mapped.
     fn has_room_for(&mut self, more: u64) -> bool {
+        self.count_unheld();
         let has_slot = self.slots_used < SLOTS || !self.vacant.is_empty();
-        let bytes = self.count_unheld() + more;
-        has_slot && result::mem_get_info().is_ok_and(|(free, _)| free as u64 >= bytes)
+        let allows = |(free, _)| self.budget.allows(more, free as u64, Instant::now());
+        has_slot && result::mem_get_info().is_ok_and(allows)
     }
 
-    /// The bytes that nothing holds, in all of the process's communicators.
-    fn count_unheld(&mut self) -> u64 {
+    /// Tells the budget of the mapped bytes that nothing holds.
+    fn count_unheld(&mut self) {
         let unheld = self.posted.values().filter(|entry| !entry.is_held());
         let entries = unheld.chain(&self.draining).chain(&self.unmapping);
-        let bytes: u64 = entries.map(|entry| entry.export.region.bytes()).sum();
-        let change = bytes.wrapping_sub(std::mem::replace(&mut self.counted, bytes));
-        UNHELD_BYTES
-            .fetch_add(change, Ordering::Relaxed)
-            .wrapping_add(change)
+        (self.budget).set_mapped(entries.map(|entry| entry.export.region.bytes()).sum());
     }
 
     fn take_slot(&mut self) -> Option<usize> {
@@ -131,12 +122,6 @@ impl State {
     fn remove_if(&mut self, mut is_due: impl FnMut(&Entry) -> bool) -> Vec<Entry> {
         let removed = self.posted.extract_if(|_, entry| is_due(entry));
         removed.map(|(_, entry)| entry).collect()
-    }
-}
-
-impl Drop for State {
-    fn drop(&mut self) {
-        UNHELD_BYTES.fetch_sub(self.counted, Ordering::Relaxed);
     }
 }
 

@@ -8,6 +8,7 @@
 //! them at each launch, and a sweep withdraws those that are gone.
 
 mod allocation;
+mod budget;
 mod exports;
 mod graph;
 mod mapper;
