@@ -27,8 +27,8 @@ pub use link::{DeviceField, DeviceStruct, LinkKind, Paths, access};
 pub use memory::cuda::idle;
 pub use memory::ipc::this_process;
 pub use memory::{
-    Access, Allocation, Automatic, GraphBuffers, GraphCheck, Reachability, Registered, Registry,
-    cuda,
+    Access, Allocation, AutomaticMapping, GraphBuffers, GraphCheck, Reachability, Registered,
+    Registry, cuda,
 };
 pub use mesh::{Capabilities, Mesh, Site, Transport, advance_counters};
 pub use net::{

@@ -139,9 +139,9 @@ impl GpuRank {
         // SAFETY: the caller's promises. Each kernel is chosen for its launch.
         unsafe {
             let target = (stream, capture_of(stream)?);
-            let mut access = self.peers.begin(target.1);
+            let mut access = self.peers.begin_look_ups(target.1);
             (calls.iter_mut()).for_each(|it| self.peers.open_buffers(&mut access, &mut it.buffers));
-            self.settle(&access, target)?;
+            self.end_look_ups(&access, target)?;
             let mut calls = &*calls;
             while !calls.is_empty() {
                 let listed = self.list_of(calls);
@@ -163,11 +163,11 @@ impl GpuRank {
     }
 
     /// Ends a launch's look-ups. A graph may have to check its buffers ahead of the launch.
-    unsafe fn settle(&mut self, access: &Access, target: Target) -> Result<(), Error> {
+    unsafe fn end_look_ups(&mut self, access: &Access, target: Target) -> Result<(), Error> {
         let kernel = self.general.graph_check;
         // SAFETY: the caller vouches for the target, and the registry outlives the graph's launches.
         unsafe {
-            let Some(check) = self.peers.settle(access, target)? else {
+            let Some(check) = self.peers.end_look_ups(access, target)? else {
                 return Ok(());
             };
             self.in_order(target, |runner, stream| {
@@ -270,9 +270,9 @@ impl GpuRank {
         // SAFETY: the caller's promises.
         unsafe {
             let target = (stream, capture_of(stream)?);
-            let mut access = self.peers.begin(target.1);
+            let mut access = self.peers.begin_look_ups(target.1);
             self.peers.open_receives(&mut access, queues, rank);
-            self.settle(&access, target)?;
+            self.end_look_ups(&access, target)?;
             self.in_order(target, |runner, stream| {
                 runner.run_transfers(kernels, queues, (&transport, rank, timeout), stream)
             })?;

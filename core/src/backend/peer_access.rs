@@ -26,8 +26,8 @@ impl PeerAccess {
         }
     }
 
-    /// Begins the look-ups of a launch in `capture`. [`Self::settle`] must follow them.
-    pub(super) fn begin(&self, capture: Option<u64>) -> Access {
+    /// Begins the look-ups of a launch in `capture`. [`Self::end_look_ups`] must follow them.
+    pub(super) fn begin_look_ups(&self, capture: Option<u64>) -> Access {
         let known = self.captures.iter().find(|it| Some(it.0) == capture);
         let new = || capture.and(self.reach.registry()).map(|_| Arc::default());
         Access::new(known.and_then(|it| it.1.upgrade()).or_else(new))
@@ -58,7 +58,7 @@ impl PeerAccess {
     /// # Safety
     ///
     /// The stream must be alive and in `capture`, and its context current.
-    pub(super) unsafe fn settle(
+    pub(super) unsafe fn end_look_ups(
         &mut self,
         access: &Access,
         (stream, capture): (CUstream, Option<u64>),

@@ -21,7 +21,7 @@ use oxccl_kernels::Protocol;
 use oxccl_kernels::cuda::Compiler;
 use oxccl_transports::bootstrap::Secret;
 use oxccl_transports::topology::Level;
-use oxccl_transports::{Automatic, NetworkSettings, Paths, VerbsSettings};
+use oxccl_transports::{AutomaticMapping, NetworkSettings, Paths, VerbsSettings};
 
 pub use allowed::{Allowed, Family};
 pub(crate) use allowed::{AllowedRow, FixedOrder};
@@ -177,8 +177,8 @@ impl Settings {
         }
     }
 
-    pub(crate) fn automatic_mapping(&self) -> Automatic {
-        Automatic {
+    pub(crate) fn automatic_mapping(&self) -> AutomaticMapping {
+        AutomaticMapping {
             plain: self.local_register,
             captured: self.graph_register,
         }

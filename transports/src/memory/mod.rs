@@ -11,4 +11,6 @@ mod registration;
 pub(crate) mod test_write;
 
 pub use reachability::{Access, Reachability};
-pub use registration::{Allocation, Automatic, GraphBuffers, GraphCheck, Registered, Registry};
+pub use registration::{
+    Allocation, AutomaticMapping, GraphBuffers, GraphCheck, Registered, Registry,
+};

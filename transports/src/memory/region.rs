@@ -12,9 +12,9 @@ use super::pieces::DESCRIPTOR;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     /// One allocation of `cuMemAlloc`, exported by a CUDA IPC handle.
-    Allocated,
+    MemAlloc,
     /// Neighbouring *pieces* of `cuMemCreate` memory, each exported by a file descriptor.
-    Created,
+    MemCreate,
 }
 
 /// The least exportable memory that holds a buffer. Once any of it is freed or mapped anew, the
@@ -34,7 +34,7 @@ impl Region {
         let mut region = Self::piece_at(buffer.start)?;
         while region.end < buffer.end {
             let next = Self::piece_at(region.end)?;
-            if (region.kind, next.kind) != (Kind::Created, Kind::Created) {
+            if (region.kind, next.kind) != (Kind::MemCreate, Kind::MemCreate) {
                 return None;
             }
             region.id = foldhash::quality::FixedState::default().hash_one((region.id, next.id));
@@ -63,8 +63,8 @@ impl Region {
         }
         let [id, has_ipc_handle, handle_types, pool] = values;
         let kind = match pool {
-            0 if has_ipc_handle != 0 => Kind::Allocated,
-            0 if handle_types & u64::from(DESCRIPTOR.0) != 0 => Kind::Created,
+            0 if has_ipc_handle != 0 => Kind::MemAlloc,
+            0 if handle_types & u64::from(DESCRIPTOR.0) != 0 => Kind::MemCreate,
             _ => return None,
         };
         let end = start + bytes as u64;

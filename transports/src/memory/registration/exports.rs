@@ -24,10 +24,9 @@ const BYTES_PER_LIMIT: u64 = 256 << 20;
 /// Why a region is wanted.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Reason {
-    /// For a plain call, after which the program may free it at any time.
-    Call,
-    /// For a graph or a registration.
-    Held,
+    /// After it, the program may free the region at any time.
+    PlainCall,
+    GraphOrRegistration,
 }
 
 /// A region that peers are asked to map. Graphs, registrations and launches hold references to it.
@@ -169,7 +168,7 @@ impl Exports {
             None => {}
         }
         let memory = allocation::adopt(region.start, self);
-        if memory.is_none() && reason? == Reason::Call {
+        if memory.is_none() && reason? == Reason::PlainCall {
             if (state.refused_at).is_some_and(|at| at.elapsed() < SWEEP_PAUSE) {
                 return None;
             }
@@ -219,8 +218,8 @@ impl Exports {
         }
         let limit = match region.kind {
             _ if !is_captured && !export.is_registered() => BRIEF_MAPPING_LIMIT,
-            Kind::Allocated => MAPPING_LIMIT,
-            Kind::Created => MAPPING_LIMIT * region.bytes().div_ceil(BYTES_PER_LIMIT) as u32,
+            Kind::MemAlloc => MAPPING_LIMIT,
+            Kind::MemCreate => MAPPING_LIMIT * region.bytes().div_ceil(BYTES_PER_LIMIT) as u32,
         };
         if !self.await_answers(slot, export.posted_at, limit) {
             log::debug!(target: "oxccl::reg", "a call on {:#x} is staged: a peer has yet to map it", region.start);
@@ -282,7 +281,7 @@ impl Exports {
         let freed = state.remove_if(|entry| !entry.export.region.is_alive());
         state.draining.extend(freed);
         let is_unused = |entry: &mut Entry| {
-            entry.export.region.kind == Kind::Created && !entry.export.region.is_alive()
+            entry.export.region.kind == Kind::MemCreate && !entry.export.region.is_alive()
         };
         let unused = state.draining.extract_if(.., is_unused).collect();
         self.ask_to_unmap(state, unused);

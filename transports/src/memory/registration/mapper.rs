@@ -17,8 +17,8 @@ use crate::timeouts::{CHECK_POLL, DESCRIPTOR_LIMIT, LOST_CORE, LOST_CORE_PAUSE, 
 
 /// A peer's region in this process.
 enum Mapping {
-    Allocated(Import),
-    Created(Pieces),
+    MemAlloc(Import),
+    MemCreate(Pieces),
 }
 
 impl Mapping {
@@ -28,21 +28,19 @@ impl Mapping {
         (owner, slot): (usize, usize),
     ) -> Result<Self, Error> {
         match exports.table.slot(owner, slot).posting() {
-            Posting::Allocated(handle) => {
-                Import::open(&exports.context, handle).map(Self::Allocated)
-            }
-            Posting::Created(region) => {
+            Posting::MemAlloc(handle) => Import::open(&exports.context, handle).map(Self::MemAlloc),
+            Posting::MemCreate(region) => {
                 let mut answer = descriptors.ask(owner, slot as u16)?;
                 let bytes = region.bytes() as usize;
-                Pieces::map(&exports.context, bytes, || answer.receive()).map(Self::Created)
+                Pieces::map(&exports.context, bytes, || answer.receive()).map(Self::MemCreate)
             }
         }
     }
 
     fn address(&self) -> u64 {
         match self {
-            Self::Allocated(import) => import.address,
-            Self::Created(pieces) => pieces.address,
+            Self::MemAlloc(import) => import.address,
+            Self::MemCreate(pieces) => pieces.address,
         }
     }
 }
@@ -120,7 +118,7 @@ fn follow_peers(exports: &Exports, descriptors: &Descriptors, known: &mut Known)
                 continue;
             }
             // Only closing an IPC handle waits for kernels.
-            let waits = matches!(mapping, Some(Mapping::Allocated(_)));
+            let waits = matches!(mapping, Some(Mapping::MemAlloc(_)));
             let (table, mapping) = (table.clone(), mapping.take());
             let unmap = move || {
                 drop(mapping);
@@ -135,7 +133,8 @@ fn follow_peers(exports: &Exports, descriptors: &Descriptors, known: &mut Known)
 /// needs those too. If they have been replaced meanwhile, no call will use the mapping.
 pub(super) fn send_pieces(exports: &Exports, slot: usize, answer: &Answer) {
     let slot = exports.table.slot(exports.rank, slot % SLOTS);
-    let (Posting::Created(region), Ok(_set_up)) = (slot.posting(), SetUp::enter(&exports.context))
+    let (Posting::MemCreate(region), Ok(_set_up)) =
+        (slot.posting(), SetUp::enter(&exports.context))
     else {
         return;
     };

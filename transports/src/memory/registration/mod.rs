@@ -30,7 +30,7 @@ use crate::{Error, spawn};
 
 /// Which calls map buffers that nobody has registered.
 #[derive(Clone, Copy, Debug)]
-pub struct Automatic {
+pub struct AutomaticMapping {
     /// Calls outside graphs.
     pub plain: bool,
     /// Calls that are being captured.
@@ -40,7 +40,7 @@ pub struct Automatic {
 /// What one rank has exported to the others of its communicator, and has mapped of theirs.
 pub struct Registry {
     exports: Arc<Exports>,
-    automatic: Automatic,
+    automatic: AutomaticMapping,
     mapper: Option<JoinHandle<()>>,
 }
 
@@ -60,7 +60,7 @@ impl Registry {
     pub fn open(
         bootstrap: &Bootstrap,
         context: &Arc<CudaContext>,
-        automatic: Automatic,
+        automatic: AutomaticMapping,
     ) -> Result<Self, Error> {
         let exports = Arc::new(Exports::open(bootstrap, context)?);
         let (served, swept) = (exports.clone(), exports.clone());
@@ -78,7 +78,7 @@ impl Registry {
     /// Has the peers map `buffer` now, unless the driver cannot export it.
     pub fn register(&self, buffer: Range<u64>) -> Result<Registered, Error> {
         let _set_up = SetUp::enter(&self.exports.context)?;
-        let export = self.exports.find(buffer, Some(Reason::Held));
+        let export = self.exports.find(buffer, Some(Reason::GraphOrRegistration));
         let export = export.inspect(|export| export.count_registration());
         Ok(Registered(Arc::downgrade(&self.exports), export))
     }
@@ -87,8 +87,11 @@ impl Registry {
     /// until the calls launched meanwhile have ended. The rank's context must be current.
     pub(crate) fn mapped(&self, buffer: Range<u64>, is_captured: bool) -> Option<Arc<Export>> {
         let reason = match is_captured {
-            true => self.automatic.captured.then_some(Reason::Held),
-            false => self.automatic.plain.then_some(Reason::Call),
+            true => self
+                .automatic
+                .captured
+                .then_some(Reason::GraphOrRegistration),
+            false => self.automatic.plain.then_some(Reason::PlainCall),
         };
         let export = self.exports.find(buffer, reason)?;
         let is_allowed = reason.is_some() || export.is_registered();

@@ -26,9 +26,9 @@ const HEAD_WORDS: usize = 3;
 /// What a slot holds.
 #[derive(Clone, Copy)]
 pub(super) enum Posting {
-    Allocated(Handle),
+    MemAlloc(Handle),
     /// Peers ask the owner for the pieces.
-    Created(Region),
+    MemCreate(Region),
 }
 
 impl Posting {
@@ -36,25 +36,25 @@ impl Posting {
 
     pub(super) fn of(context: &CudaContext, region: Region) -> Result<Self, Error> {
         match region.kind {
-            Kind::Allocated => Handle::export(context, region.start).map(Self::Allocated),
-            Kind::Created => Ok(Self::Created(region)),
+            Kind::MemAlloc => Handle::export(context, region.start).map(Self::MemAlloc),
+            Kind::MemCreate => Ok(Self::MemCreate(region)),
         }
     }
 
     fn words(self) -> Vec<u64> {
         match self {
-            Self::Allocated(handle) => [&[0], &handle.0[..]].concat(),
-            Self::Created(region) => vec![1, region.start, region.end, region.id],
+            Self::MemAlloc(handle) => [&[0], &handle.0[..]].concat(),
+            Self::MemCreate(region) => vec![1, region.start, region.end, region.id],
         }
     }
 
     fn from_words(words: [u64; Self::WORDS]) -> Self {
         match words {
-            [0, handle @ ..] => Self::Allocated(Handle(handle)),
-            [_, start, end, id, ..] => Self::Created(Region {
+            [0, handle @ ..] => Self::MemAlloc(Handle(handle)),
+            [_, start, end, id, ..] => Self::MemCreate(Region {
                 start,
                 end: end.max(start),
-                kind: Kind::Created,
+                kind: Kind::MemCreate,
                 id,
             }),
         }
