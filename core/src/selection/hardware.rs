@@ -16,8 +16,6 @@ const FIFO_BYTES: u64 = 256 << 10;
 const FLAGGED_NEED_BYTES: u64 = 512 << 10;
 /// What the built-in algorithms need of a FIFO for each rank: two LL128 lines in four frames.
 const FIFO_BYTES_PER_RANK: u64 = 1024;
-/// The most send and receive channels in all links of one rank.
-const ALL_CHANNELS: u32 = 2048;
 
 /// The default blocks with network links, which are slow enough for fewer blocks to fill them.
 const NETWORK_BLOCKS: u32 = 8;
@@ -105,7 +103,7 @@ impl HardwareModel {
         let flagged = flagged_need.max(wanted.min(default) / 2);
         LinkLayout::new(
             blocks,
-            Queues::max_channels(ranks, blocks).min(ALL_CHANNELS.div_ceil(ranks as u32)),
+            Queues::channels(ranks, blocks),
             if self.has_network { 0 } else { flagged },
             simple_need.max(wanted),
         )

@@ -21,6 +21,10 @@ const LONG_BYTES: u64 = 256 << 10;
 const _: () = assert!(LONG_BYTES < 1 << (2 * (COUNT_SHIFT - 1)));
 /// The most channels with slots: enough for a short message to take one slot of each.
 const SLOT_CHANNELS: u64 = LONG_BYTES / SLOT_BYTES;
+/// The most channels with slots that a link has for each of the others.
+const SLOT_CHANNELS_PER_RING_CHANNEL: u64 = 4;
+/// The channels in all links of one rank, but for those that rings add.
+const ALL_CHANNELS: u64 = 2048;
 /// The least data for which another channel is used.
 const PART_BYTES: u64 = 1024;
 /// The channels that a short message takes before its parts grow to whole slots.
@@ -126,6 +130,17 @@ pub(crate) fn channels_used(queue: &[Message]) -> u64 {
     parts.max().unwrap_or(0)
 }
 
+/// The most channels that a queue can use if one block must be able to track all their subqueues.
+fn trackable_channels(ranks: usize, blocks: u32) -> u64 {
+    let subqueues = blocks * SUBQUEUES_PER_BLOCK;
+    ((subqueues / (2 * ranks as u32)).clamp(1, blocks * MAX_THREADS / WARP)).into()
+}
+
+/// How many of a link's `channels` have slots.
+fn slot_channels(channels: u64) -> u64 {
+    SLOT_CHANNELS.min(channels - channels.div_ceil(SLOT_CHANNELS_PER_RING_CHANNEL + 1))
+}
+
 /// A group sorted into queues. It keeps its memory from one group to the next.
 #[derive(Clone, Debug, Default)]
 pub struct Queues {
@@ -144,21 +159,24 @@ pub struct Queues {
 }
 
 impl Queues {
-    /// The most channels that a link can have if one block must be able to track all their subqueues.
-    pub fn max_channels(ranks: usize, blocks: u32) -> u32 {
-        let subqueues = blocks * SUBQUEUES_PER_BLOCK;
-        (subqueues / (2 * ranks as u32)).clamp(1, blocks * MAX_THREADS / WARP)
+    /// The channels of a link. Rings come on top of the slots, so they never shorten a short message.
+    pub fn channels(ranks: usize, blocks: u32) -> u32 {
+        let wanted = trackable_channels(ranks, blocks).min(ALL_CHANNELS.div_ceil(ranks as u64));
+        let slots = wanted.min(SLOT_CHANNELS);
+        wanted.max(slots + slots.div_ceil(SLOT_CHANNELS_PER_RING_CHANNEL)) as u32
     }
 
     /// Sorts `rank`'s next group into queues. Long receives offer their buffers if `is_direct`.
     pub fn fill(&mut self, transfers: &[Transfer], mesh: &Mesh, rank: usize, is_direct: bool) {
         self.uses_rings |= mesh.has_network();
         let channels = u64::from(mesh.layout().channel_count);
+        let usable = channels.min(trackable_channels(mesh.ranks(), mesh.layout().block_count));
         let (first_ring, per_ring) = match self.uses_rings {
             true => (0, CHANNELS_PER_NETWORK_RING),
-            false => (SLOT_CHANNELS.min(channels / 2), CHANNELS_PER_RING),
+            false => (slot_channels(channels), CHANNELS_PER_RING),
         };
-        (self.first_ring, self.rings) = (first_ring, ((channels - first_ring) / per_ring).max(1));
+        self.first_ring = first_ring;
+        self.rings = ((channels - first_ring) / per_ring).clamp(1, usable);
         let (uses_rings, local_rings) = (self.uses_rings, self.rings);
         let message = |(position, transfer): (u32, &Transfer)| {
             let (route, bytes) = (mesh.route(rank, transfer.peer), transfer.bytes as u64);
@@ -176,7 +194,7 @@ impl Queues {
                 bytes,
                 part_bytes: match (uses_rings, is_long) {
                     (true, _) => ring_part_bytes,
-                    (_, true) => part(channels, LONG_PART_BYTES),
+                    (_, true) => part(usable, LONG_PART_BYTES),
                     _ => part(
                         first_ring,
                         (bytes / SHORT_PARTS).clamp(PART_BYTES, SLOT_BYTES),
@@ -343,9 +361,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn rings_take_no_slots_from_small_links() {
+        for (ranks, blocks, slots) in [
+            (2, 64, 128),
+            (16, 32, 128),
+            (32, 32, 64),
+            (2, 1, 16),
+            (512, 1, 2),
+        ] {
+            let channels = u64::from(Queues::channels(ranks, blocks));
+            assert_eq!(slot_channels(channels), slots);
+            assert!(channels > slots);
+        }
+    }
+
+    #[test]
     fn slots_and_rings_lie_apart_within_the_channels_fifos() {
         for channels in [1, 2, 3, 16, 63, 256, 683, 1024] {
-            let mesh = Transport::on_cpus(2, LinkLayout::new(1, channels, 512, 512))
+            let mesh = Transport::on_cpus(2, LinkLayout::new(64, channels, 512, 512))
                 .unwrap()
                 .mesh;
             let fifo_bytes = mesh.layout().ll_fifos - mesh.layout().channel_fifos;
