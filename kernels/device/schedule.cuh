@@ -39,7 +39,7 @@ template <class Kernel, bool kListed = false> class Block {
 
  public:
   // Runs this thread block's part of a call. A long direct call has more blocks than it may hold
-  // while it waits: if its peers are late, the upper half leave, and the lower half do their parts too.
+  // while it waits: if its peers are late, the upper ones leave, and the lower ones do their parts too.
   static OX_INLINE void run_parts(const Launch& launch, u8* shared) {
     if (Kernel::kDirect && blockIdx.x >= launch.tiling.waiting_blocks && !all_blocks_run(launch.wait)) return;
     for (u32 part = blockIdx.x; Block(launch, shared, part).run();) part += launch.tiling.waiting_blocks;
@@ -62,7 +62,7 @@ template <class Kernel, bool kListed = false> class Block {
       outcome = run_ticks();
     } while (Kernel::kDirect && outcome == kVetoed);
     if (outcome != kDone || !leave()) give_up(launch.wait, Kernel::kDirect && !follows_failure);
-    return Kernel::kDirect && takes_over && !has_failed(state);
+    return Kernel::kDirect && !kListed && takes_over && part + launch.tiling.waiting_blocks < gridDim.x && !has_failed(state);
   }
 
   enum Outcome { kDone, kVetoed, kFailed };
@@ -74,7 +74,7 @@ template <class Kernel, bool kListed = false> class Block {
   const u64 state;
   Peer* const peers;
   u8* const table_copy;
-  bool entered = false, takes_over = false;
+  bool entered = false, takes_over = part != blockIdx.x;
   u32 follows_failure = 0;
   // The counters when the call began: ticks and history, then LL's or the handshakes'.
   Word128 status, counts;
@@ -264,9 +264,10 @@ template <class Kernel, bool kListed = false> class Block {
       store128(ours.signals_out + words + 32, flagged(ours.scalar, flags));
       store128(ours.signals_out + words + 48, flagged(call_hash(), flags));
     });
-    if (const u32 upper = index() + launch.tiling.waiting_blocks; !kListed && upper < gridDim.x) {
+    if (const u32 lower = launch.tiling.waiting_blocks; !kListed && index() < lower && index() + lower < gridDim.x) {
       takes_over = !peers_arrive(words, flags);
-      if (threadIdx.x == 0) tell_block(launch.wait, upper, takes_over ? launch.tiling.waiting_blocks : gridDim.x);
+      const u32 upper = index() + (threadIdx.x + 1) * lower;
+      if (upper < gridDim.x) tell_block(launch.wait, upper, takes_over ? lower : gridDim.x);
     }
     bool met = true, vetoed = launch.vetoes;
     for_my_peers([&](u32 peer) {

@@ -177,6 +177,10 @@ impl Runner {
     ) -> Result<(), Error> {
         let mut launch = prepared.with(buffers);
         launch.routes = self.routes.address();
+        if prepared.protocol == Protocol::Direct && launch.buffer_bytes >= Extent::LONG_BYTES {
+            let quarter = (self.multiprocessors / 4).clamp(1, WAITING_BLOCKS);
+            launch.tiling.waiting_blocks = quarter.min(launch.blocks);
+        }
         let starts_early = self.leaves_room(prepared.blocks(), launch.buffer_bytes, stream);
         // A wide call that may be waiting for a peer keeps the next one out. Flagged calls are too
         // short for that.

@@ -172,14 +172,7 @@ impl Prepared {
         timeout: Duration,
     ) -> Self {
         let ranks = transport.mesh.ranks() as u32;
-        let waiting_blocks = match cut.blocks > WAITING_BLOCKS && extent.is_long() {
-            true => cut.blocks.div_ceil(2),
-            false => cut.blocks,
-        };
-        let tilings = [cut, fallback].map(|cut| Tiling {
-            waiting_blocks,
-            ..tiling(plan, cut, rank)
-        });
+        let tilings = [cut, fallback].map(|cut| tiling(plan, cut, rank));
         let (fifos, fifo_bytes) = cut.protocol.fifos(transport.mesh.layout());
         let tasks = plan.form(cut.protocol).tables[rank].tasks.len() as u32;
         let items = tasks.saturating_mul(1 << tilings[0].most_spread);
@@ -321,6 +314,7 @@ fn tiling(plan: &Plan, cut: &Cut, rank: usize) -> Tiling {
         ordered: form.orders_ticks(false).into(),
         least_spread: spread(rows.div_ceil(ROWS_PER_WARP)),
         most_spread: spread(rows),
+        waiting_blocks: cut.blocks,
         ..Tiling::default()
     }
 }
