@@ -327,15 +327,29 @@ template <class Kernel, bool kListed = false> class Block {
     const u32 warps = blockDim.x / kWarp;
     u32 next = threadIdx.x / kWarp;
     for (u32 tick = tiling->first_tick;; ++tick) {
-      const auto [first, count] = tasks_before(tick + 1);
-      const int idle = __clz(count - 1) - __clz(warps - 1);
-      const u32 spread = ::min(::max(idle, int(tiling->least_spread)), int(tiling->most_spread)), items = count << spread;
-      bool admitted = false;
+      const Tasks tasks = tasks_before(tick + 1);
+      const int idle = __clz(tasks.count - 1) - __clz(warps - 1);
+      const u32 least = ::min(::max(idle, int(tiling->least_spread)), int(tiling->most_spread)), end = tasks.first + tasks.count;
+      u32 task = tasks.first, spread = least;
+      // Moves on to the task that has item `next`. Without flags a tick ends with its slowest warp, so
+      // there a task has more items the more sources it has.
+      const auto seek = [&] {
+        if (Wire::kFlagged || least == tiling->most_spread) {
+          const u32 passed = ::min(next >> least, end - task);
+          task += passed, next -= passed << least;
+          return task < end;
+        }
+        for (; task < end; ++task, next -= 1 << spread) {
+          spread = ::min(::max(least, tiling->least_spread + 32 - __clz(task_at(task).sources - 1)), tiling->most_spread);
+          if (next >> spread == 0) return true;
+        }
+        return false;
+      };
+      bool admitted = false, is_dealt = seek();
       do {
         WorkItem item;
         Placed placed;
-        const bool is_dealt = next < items;
-        bool has_work = is_dealt && place(item, placed, task_at(first + (next >> spread)), tick, next, spread);
+        bool has_work = is_dealt && place(item, placed, task_at(task), tick, next, spread);
         if (!Kernel::kDirect && has_work) has_work = bind(item, placed);
         if (!admitted) {
           if (const Outcome outcome = admit(tick); outcome != kDone) return outcome;
@@ -347,11 +361,10 @@ template <class Kernel, bool kListed = false> class Block {
 #endif
         if (has_work) run_item(item);
 #ifdef OX_TRACE
-        if (has_work) log.add(start, item.polled, first + (next >> spread), tick, tiling != &launch.tiling);
+        if (has_work) log.add(start, item.polled, task, tick, tiling != &launch.tiling);
 #endif
-        if (is_dealt) next += warps;
-      } while (next < items);
-      next -= items;
+        if (is_dealt) next += warps, is_dealt = seek();
+      } while (is_dealt);
       if (tick + 1 >= tiling->end_tick) return kDone;
       if (tiling->paced | tiling->ordered) __syncthreads();
       if (tiling->paced) announce(tick + 1);

@@ -10,8 +10,9 @@ use super::{MAX_THREADS, SHARED_BYTES, WAITING_BLOCKS, WARP, WaitContext};
 use crate::plan::{Cut, Extent, Plan};
 use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
 
-/// A task with more rows than this is shared among warps, even if all have other work.
-const ROWS_PER_WARP: u32 = 8;
+/// The rows that a warp loads at once, without flags and with them. A task with more is shared among
+/// warps, even if all have other work.
+const ROWS_PER_WARP: [u32; 2] = [16, 8];
 /// The size of the kernel's `Peer`.
 const PEER_BYTES: u32 = 56;
 
@@ -312,7 +313,7 @@ fn tiling(plan: &Plan, cut: &Cut, rank: usize) -> Tiling {
         end_tick: table.ticks(cut.slices).end,
         paced: cut.paced.into(),
         ordered: form.orders_ticks(false).into(),
-        least_spread: spread(rows.div_ceil(ROWS_PER_WARP)),
+        least_spread: spread(rows.div_ceil(ROWS_PER_WARP[usize::from(cut.protocol.is_flagged())])),
         most_spread: spread(rows),
         waiting_blocks: cut.blocks,
         ..Tiling::default()

@@ -115,11 +115,12 @@ impl PlanSummary {
         let frames_of = |slice: u64| slices_of(slice).next_power_of_two().min(all_frames);
         let even_slice = |slices: u64| {
             let pieces = (slices * block_count / repeats).max(1);
-            extent
-                .run
-                .div_ceil(pieces)
-                .next_multiple_of(row)
-                .min(extent.run)
+            let slice = extent.run.div_ceil(pieces).next_multiple_of(row);
+            // A task's warps are a power of two, so only such lengths give each of them a full load.
+            match protocol == Protocol::Simple && extent.is_long() && slices > 1 {
+                true => (1 << slice.ilog2()).min(extent.run),
+                false => slice.min(extent.run),
+            }
         };
         let longest_slice = |frames: u64| {
             let cell = protocol
