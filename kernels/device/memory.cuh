@@ -39,6 +39,34 @@ OX_INLINE void release64(u64 address, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" :: "l"(address), "l"(value) : "memory");
 }
 
+// How long the L2 cache keeps what an access touches.
+struct CachePolicy { u64 bits; };
+
+#if __CUDA_ARCH__ >= 800
+OX_INLINE CachePolicy evicts(bool first) {
+  u64 soon, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(soon));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return {first ? soon : normal};
+}
+
+OX_INLINE Word128 load128(u64 address, CachePolicy policy) {
+  Word128 value;
+  asm volatile("ld.relaxed.sys.global.L2::cache_hint.v2.u64 {%0, %1}, [%2], %3;"
+               : "=l"(value.low), "=l"(value.high) : "l"(address), "l"(policy.bits) : "memory");
+  return value;
+}
+
+OX_INLINE void store128(u64 address, Word128 value, CachePolicy policy) {
+  asm volatile("st.relaxed.sys.global.L2::cache_hint.v2.u64 [%0], {%1, %2}, %3;"
+               :: "l"(address), "l"(value.low), "l"(value.high), "l"(policy.bits) : "memory");
+}
+#else
+OX_INLINE CachePolicy evicts(bool) { return {}; }
+OX_INLINE Word128 load128(u64 address, CachePolicy) { return load128(address); }
+OX_INLINE void store128(u64 address, Word128 value, CachePolicy) { store128(address, value); }
+#endif
+
 // The first `bytes` of 16, at any alignment. The rest reads as zero.
 __device__ __noinline__ Word128 load_ragged(u64 address, int bytes) {
   u32 words[4] = {};

@@ -51,7 +51,7 @@ template <class Word> __device__ __noinline__ u64 copy_words(u64 to, u64 from, u
 }
 
 // Copies with a whole warp, in the widest words that both addresses allow.
-OX_INLINE void copy(u64 to, u64 from, u64 bytes) {
+OX_INLINE void copy(u64 to, u64 from, u64 bytes, CachePolicy stores = evicts(false), CachePolicy loads = evicts(false)) {
   u64 regular = 0;
   if ((to | from) % 16 == 0) {
     regular = bytes / 16 * 16;
@@ -59,10 +59,10 @@ OX_INLINE void copy(u64 to, u64 from, u64 bytes) {
       Word128 packs[kBatchRows] = {};
 #pragma unroll
       for (u32 i = 0; i < kBatchRows; ++i)
-        if (at + i * kWireRow < regular) packs[i] = load128(from + at + i * kWireRow);
+        if (at + i * kWireRow < regular) packs[i] = load128(from + at + i * kWireRow, loads);
 #pragma unroll
       for (u32 i = 0; i < kBatchRows; ++i)
-        if (at + i * kWireRow < regular) store128(to + at + i * kWireRow, packs[i]);
+        if (at + i * kWireRow < regular) store128(to + at + i * kWireRow, packs[i], stores);
     }
   } else if ((to | from) % 4 == 0) {
     regular = copy_words<u32>(to, from, bytes);
@@ -191,7 +191,7 @@ class Part {
     __syncwarp();
     if (head != 0 && sends && thread == 0) store64(ring, message.bytes);
     if (head != 0 && !sends && __any_sync(kAllLanes, load64(ring) != message.bytes)) return kMismatched;
-    copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head);
+    copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head, evicts(group.streams && !sends), evicts(group.streams));
     __syncwarp();
     if (thread == 0) {
       const u64 next = moved + (length + kLineBytes - 1) / kLineBytes;

@@ -7,6 +7,7 @@ use oxccl_transports::link::CHANNEL_BYTES;
 use oxccl_transports::{Mesh, Transport, device_struct};
 
 use super::{COUNT_SHIFT, MAX_THREADS, SHARED_BYTES, VETO, WAITING_BLOCKS, WARP, WaitContext};
+use crate::plan::Extent;
 use crate::types::Protocol;
 
 /// Slots in a channel's FIFO.
@@ -119,7 +120,8 @@ device_struct! {
         /// The channel whose counters and FIFO the first ring has, and the rings of a link within a node.
         first_ring: u32,
         rings: u32,
-        unused: u32,
+        /// Not 0 if the cache should keep only those bytes of the rings that have yet to be read.
+        streams: u32,
         messages: [Message; INLINE_MESSAGES],
     }
 }
@@ -349,6 +351,7 @@ impl Queues {
             waiting_blocks: self.waiting_blocks,
             first_ring: self.first_ring as u32,
             rings: self.rings as u32,
+            streams: (self.bytes() >= Extent::LONG_BYTES).into(),
             ..Group::default()
         }
     }

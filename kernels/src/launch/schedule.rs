@@ -51,6 +51,9 @@ device_struct! {
         most_spread: u32,
         /// The blocks that stay if the peers are late.
         waiting_blocks: u32,
+        /// Not 0 if the cache should keep only cells that have yet to be read.
+        streams: u32,
+        unused: u32,
     }
 
     /// The kernel's argument. What a short call reads comes first, so that it takes few cache lines.
@@ -173,7 +176,7 @@ impl Prepared {
         timeout: Duration,
     ) -> Self {
         let ranks = transport.mesh.ranks() as u32;
-        let tilings = [cut, fallback].map(|cut| tiling(plan, cut, rank));
+        let tilings = [cut, fallback].map(|cut| tiling(plan, extent, cut, rank));
         let (fifos, fifo_bytes) = cut.protocol.fifos(transport.mesh.layout());
         let tasks = plan.form(cut.protocol).tables[rank].tasks.len() as u32;
         let items = tasks.saturating_mul(1 << tilings[0].most_spread);
@@ -289,7 +292,7 @@ impl Plan {
     }
 }
 
-fn tiling(plan: &Plan, cut: &Cut, rank: usize) -> Tiling {
+fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
     let form = plan.form(cut.protocol);
     let (table, summary) = (&form.tables[rank], plan.summary.form(cut.protocol));
     let [tasks_at, operands_at, stages_at, table_bytes] = table.offsets();
@@ -316,6 +319,7 @@ fn tiling(plan: &Plan, cut: &Cut, rank: usize) -> Tiling {
         least_spread: spread(rows.div_ceil(ROWS_PER_WARP[usize::from(cut.protocol.is_flagged())])),
         most_spread: spread(rows),
         waiting_blocks: cut.blocks,
+        streams: (cut.protocol == Protocol::Simple && extent.is_long()).into(),
         ..Tiling::default()
     }
 }
