@@ -1,11 +1,13 @@
-/* An NCCL network plugin (ABI v7) over loopback TCP, for the tests.
+/* An NCCL network plugin over loopback TCP, for the tests.
  *
  * It is as awkward as the ABI allows: connect, accept, isend and irecv often say "try later", a buffer
  * is touched only while its request is tested, and a send waits for its receive. A caller that breaks
  * a rule ends the process. These macros choose a variant:
  *
  *   NAME, DEVICES, MEMORIES, OFFLOAD   what it declares
+ *   VERSION                            its ABI, from 6 to 12
  *   SYMBOL                             the name of its table
+ *   DEVICE_NAMES                       the names of its two devices
  *   FAIL_INIT                          init fails
  *   FAIL_REGISTER                      regMr fails
  *   FAIL_AFTER=n                       a connection fails once it has moved n messages
@@ -36,8 +38,16 @@
 #ifndef OFFLOAD
 #define OFFLOAD 0
 #endif
+#ifndef VERSION
+#define VERSION 7
+#endif
+#ifndef DEVICE_NAMES
+#define DEVICE_NAMES "loop0", "loop1"
+#endif
 #ifndef SYMBOL
-#define SYMBOL ncclNetPlugin_v7
+#define PASTE(prefix, version) prefix##version
+#define VERSIONED(prefix, version) PASTE(prefix, version)
+#define SYMBOL VERSIONED(ncclNetPlugin_v, VERSION)
 #endif
 #ifndef FAIL_AFTER
 #define FAIL_AFTER UINT64_MAX
@@ -46,7 +56,45 @@
 enum { OK = 0, SYSTEM_ERROR = 2, REMOTE_ERROR = 6 };
 enum { HOST = 1, GPU = 2 };
 enum { WARN = 2, INFO = 3, SUBSYSTEM_NET = 16 };
-enum { MOST_REQUESTS = 8 };
+enum { MOST_REQUESTS = 8, LONG_BYTES = 32 << 10 };
+
+/* What only some versions have. */
+#define IF(...) __VA_ARGS__
+#define UNLESS(...)
+#if VERSION >= 7
+#define FROM_7 IF
+#else
+#define FROM_7 UNLESS
+#endif
+#if VERSION >= 8
+#define FROM_8 IF
+typedef size_t RegisteredLength;
+#else
+#define FROM_8 UNLESS
+typedef int RegisteredLength;
+#endif
+#if VERSION >= 9
+#define FROM_9 IF
+typedef size_t Length;
+#else
+#define FROM_9 UNLESS
+typedef int Length;
+#endif
+#if VERSION >= 10
+#define FROM_10 IF
+#else
+#define FROM_10 UNLESS
+#endif
+#if VERSION == 10
+#define ONLY_10 IF
+#else
+#define ONLY_10 UNLESS
+#endif
+#if VERSION >= 11
+#define FROM_11 IF
+#else
+#define FROM_11 UNLESS
+#endif
 
 #define REQUIRE(rule) \
     ((rule) ? (void)0 : (fprintf(stderr, "%s: broken rule: %s\n", __func__, #rule), abort()))
@@ -57,9 +105,12 @@ typedef void Logger(int, unsigned long, const char *, int, const char *, ...);
 typedef struct {
     const char *name, *pci_path;
     uint64_t guid;
-    int memories, megabits, port;
+    int memories, FROM_8(is_global,) FROM_9(must_flush,) megabits, port;
     float latency;
-    int most_connections, most_grouped_receives, offload, offload_version;
+    int most_connections, most_grouped_receives;
+    FROM_7(int offload, offload_version;)
+    FROM_9(int merged_count, merged[VERSION < 12 ? 4 : 8]; size_t longest[2];)
+    FROM_11(int most_joined_requests, rail_and_plane;)
 } Properties;
 
 typedef struct {
@@ -90,7 +141,7 @@ typedef struct {
 } Request;
 
 struct Connection {
-    int socket, is_sender, registrations, tries;
+    int socket, device, is_sender, registrations, tries;
     uint64_t posted, finished;
     /* A sender's count of the receives that its peer has posted. */
     uint64_t credits;
@@ -98,6 +149,9 @@ struct Connection {
 };
 
 static Logger *logger;
+
+/* For the tests to read: what each device has sent in long messages, the open contexts, and the flushes. */
+_Atomic uint64_t long_bytes[2], contexts, flushes;
 
 static int fail(int status, const char *action) {
     LOG(WARN, "could not %s: %s", action, strerror(errno));
@@ -118,8 +172,9 @@ static void copy(void *to, const void *from, size_t bytes, int kind) {
     REQUIRE(bytes == 0 || (enqueue(to, from, bytes, stream) == 0 && await(stream) == 0));
 }
 
-static int init(Logger *given) {
-    REQUIRE(logger == NULL);
+static int init(FROM_11(void **context, uint64_t id, int *traffic_class,) Logger *given FROM_10(, void *profiler)) {
+    REQUIRE(logger == NULL || VERSION >= 11);
+    FROM_11(REQUIRE(*traffic_class == -1); *context = &contexts; contexts++;)
     logger = given;
     LOG(INFO, "%s has %d devices of %.1f Gb/s", NAME, DEVICES, 2.5);
 #ifdef FAIL_INIT
@@ -137,11 +192,14 @@ static int devices(int *count) {
 
 static int properties(int device, Properties *found) {
     REQUIRE(device >= 0 && device < DEVICES);
-    *found = (Properties){device ? "loop1" : "loop0", NULL, device, MEMORIES, 2500, 0, 0, 4096, 1, OFFLOAD, 0};
+    static const char *names[] = {DEVICE_NAMES};
+    *found = (Properties){names[device], NULL, device, MEMORIES, FROM_8(device,) FROM_9(device,) 2500, device, 1, 4096, 1,
+                          FROM_7(OFFLOAD, 7)};
     return OK;
 }
 
-static int listen_for(int device, Handle *handle, Listener **listener) {
+static int listen_for(FROM_11(void *context,) int device, Handle *handle, Listener **listener) {
+    FROM_11(REQUIRE(context == &contexts && contexts > 0);)
     REQUIRE(device >= 0 && device < DEVICES);
     *handle = (Handle){.address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)}};
     socklen_t length = sizeof handle->address;
@@ -161,8 +219,10 @@ static Connection *adopt(int fd, int is_sender) {
     return connection;
 }
 
-static int connect_to(int device, Handle *handle, Connection **connection, void **offload) {
-    REQUIRE(device >= 0 && device < DEVICES && offload != NULL && *offload == NULL);
+static int connect_to(FROM_11(void *context,) int device, ONLY_10(int *traffic_class,) Handle *handle,
+                      Connection **connection FROM_7(, void **offload)) {
+    REQUIRE(device >= 0 && device < DEVICES FROM_7(&& *offload == NULL) ONLY_10(&& *traffic_class == -1));
+    FROM_11(REQUIRE(context == &contexts);)
     REQUIRE(handle->address.sin_addr.s_addr == htonl(INADDR_LOOPBACK) && handle->tries < 3);
     *connection = NULL;
     if (++handle->tries < 3) return OK;
@@ -173,11 +233,12 @@ static int connect_to(int device, Handle *handle, Connection **connection, void 
         return status;
     }
     *connection = adopt(fd, 1);
+    (*connection)->device = device;
     return OK;
 }
 
-static int accept_from(Listener *listener, Connection **connection, void **offload) {
-    REQUIRE(listener->tries >= 0 && offload != NULL && *offload == NULL);
+static int accept_from(Listener *listener, Connection **connection FROM_7(, void **offload)) {
+    REQUIRE(listener->tries >= 0 FROM_7(&& *offload == NULL));
     *connection = NULL;
     if (++listener->tries < 3) return OK;
     int fd = accept4(listener->socket, NULL, NULL, SOCK_CLOEXEC);
@@ -187,7 +248,7 @@ static int accept_from(Listener *listener, Connection **connection, void **offlo
     return OK;
 }
 
-static int register_memory(Connection *connection, char *start, int bytes, int kind, Registration **made) {
+static int register_memory(Connection *connection, char *start, RegisteredLength bytes, int kind, Registration **made) {
     REQUIRE((kind == HOST || kind == GPU) && (kind & (MEMORIES)));
     REQUIRE(bytes > 0 && bytes % 4096 == 0 && (uintptr_t)start % 4096 == 0);
 #ifdef FAIL_REGISTER
@@ -208,7 +269,7 @@ static int deregister_memory(Connection *connection, Registration *registration)
     return OK;
 }
 
-static Request *post(Connection *connection, char *buffer, int bytes, int tag, Registration *registration) {
+static Request *post(Connection *connection, char *buffer, Length bytes, int tag, Registration *registration) {
     REQUIRE(registration->connection == connection && tag == 0 && bytes >= 0);
     REQUIRE(buffer >= registration->start && buffer + bytes <= registration->start + registration->bytes);
     REQUIRE(connection->posted - connection->finished < MOST_REQUESTS);
@@ -220,19 +281,20 @@ static Request *post(Connection *connection, char *buffer, int bytes, int tag, R
     return request;
 }
 
-static int isend(Connection *connection, char *buffer, int bytes, int tag, Registration *registration,
-                 Request **request) {
-    REQUIRE(connection->is_sender);
+static int isend(Connection *connection, char *buffer, Length bytes, int tag, Registration *registration,
+                 FROM_10(void *profile,) Request **request) {
+    REQUIRE(connection->is_sender FROM_10(&& profile == NULL));
     char credits[MOST_REQUESTS];
     ssize_t count = recv(connection->socket, credits, sizeof credits, MSG_DONTWAIT);
     if (count > 0) connection->credits += count;
     *request = connection->credits > connection->posted ? post(connection, buffer, bytes, tag, registration) : NULL;
+    if (*request && bytes > LONG_BYTES) long_bytes[connection->device] += bytes;
     return OK;
 }
 
-static int irecv(Connection *connection, int count, char **buffers, int *bytes, int *tags,
-                 Registration **registrations, Request **request) {
-    REQUIRE(!connection->is_sender && count == 1);
+static int irecv(Connection *connection, int count, char **buffers, Length *bytes, int *tags,
+                 Registration **registrations, FROM_10(void **profiles,) Request **request) {
+    REQUIRE(!connection->is_sender && count == 1 && *request == NULL FROM_10(&& *profiles == NULL));
     *request = post(connection, *buffers, *bytes, *tags, *registrations);
     /* If the peer is gone, test will say so. */
     if (*request) send(connection->socket, "", 1, MSG_NOSIGNAL);
@@ -244,6 +306,7 @@ static int iflush(Connection *connection, int count, char **buffers, int *bytes,
     REQUIRE(count == 1 && (*registrations)->kind == GPU && *bytes > 0 && !connection->flush.is_pending);
     connection->flush = (Request){connection, *registrations, *buffers, NULL, *bytes, 0, 1, 1};
     *request = &connection->flush;
+    flushes++;
     return OK;
 }
 
@@ -312,9 +375,14 @@ static int close_listener(Listener *listener) {
     return OK;
 }
 
-/* The name, and then the functions in the ABI's order. dma-buf and offload are left out. */
+static int finalize(void *context) {
+    REQUIRE(context == &contexts && contexts-- > 0);
+    return OK;
+}
+
+/* The name, and then the functions in the ABI's order. dma-buf, offload and merging are left out. */
 const void *SYMBOL[] = {
     NAME, init, devices, properties, listen_for, connect_to, accept_from,
     register_memory, NULL, deregister_memory, isend, irecv, iflush, test,
-    close_sender, close_receiver, close_listener, NULL, NULL,
+    close_sender, close_receiver, close_listener, FROM_7(NULL, NULL,) FROM_9(NULL,) FROM_11(finalize, NULL)
 };

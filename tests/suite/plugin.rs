@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::sync::LazyLock;
 
+use libloading::Library;
 use oxccl::{Collective, Communicator, Error, Protocol, Settings, UniqueId};
 use oxccl_tests::{Case, Setup, Source, local_settings, pass_in_processes, run_own_part};
 
@@ -12,14 +13,19 @@ use crate::processes::{all_reduce, assert_says, conform_with, kill, on_threads};
 
 static PLUGIN: LazyLock<String> = LazyLock::new(|| build("plain", &[]));
 
-/// Compiles a variant, and gives its path. Other processes may be doing the same.
 fn build(variant: &str, macros: &[&str]) -> String {
-    let path = format!("{}/plugin-{variant}.so", env!("CARGO_TARGET_TMPDIR"));
+    build_plugin("socket", variant, macros)
+}
+
+/// Compiles a variant of a file in `tests/plugin`, and gives its path. Other processes may be doing
+/// the same.
+pub fn build_plugin(source: &str, variant: &str, macros: &[&str]) -> String {
+    let path = format!("{}/{source}-{variant}.so", env!("CARGO_TARGET_TMPDIR"));
     let fresh = format!("{path}.{}", std::process::id());
     let status = Command::new("cc")
         .args(["-shared", "-fPIC", "-o", &fresh])
         .args(macros.iter().map(|definition| format!("-D{definition}")))
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/plugin/socket.c"))
+        .arg(format!("{}/plugin/{source}.c", env!("CARGO_MANIFEST_DIR")))
         .status();
     assert!(status.unwrap().success());
     fs::rename(fresh, &path).unwrap();
@@ -40,7 +46,7 @@ fn insisting(node: usize, plugins: &str) -> Settings {
 }
 
 /// What `part` gives for each of two ranks, which run on threads.
-fn in_pair<T: Send>(
+pub fn in_pair<T: Send>(
     settings: [Settings; 2],
     part: impl Fn(Result<Communicator, Error>) -> T + Sync,
 ) -> Vec<T> {
@@ -59,18 +65,50 @@ fn five_ranks_conform_over_mixed_links() {
     conform_with(5, &[Protocol::Simple], |rank| insisting(rank % 3, &PLUGIN));
 }
 
-#[test]
-fn writes_longer_than_a_message_are_cut() {
-    let setup = Setup::new(2, Source::Any, None);
-    let trial = Case::new(Collective::AllReduce, 5_000_001).trial(&setup, 1);
-    let mut settings = [0, 1].map(|node| with_plugins(node, &PLUGIN));
-    for settings in &mut settings {
-        (settings.buffer_bytes, settings.max_blocks) = (Some(8 << 20), Some(1));
+/// The value of a variable of the plugin at `path`.
+fn read<T: Copy>(path: &str, variable: &str) -> T {
+    // SAFETY: the plugin has no initialiser, and the callers name their variables' types.
+    unsafe {
+        **Library::new(path)
+            .unwrap()
+            .get::<*const T>(variable)
+            .unwrap()
     }
-    in_pair(settings, |rank| {
-        let mut rank = rank.unwrap();
-        assert_eq!(rank.link_kinds(), ["plugin"]);
-        run_own_part(&mut rank, vec![trial.clone()]).unwrap();
+}
+
+#[test]
+fn every_version_sends_long_writes_whole_and_over_all_devices() {
+    const COUNT: usize = 1_500_001;
+    let setup = Setup::new(2, Source::Any, None);
+    let trials = [3, COUNT].map(|it| Case::new(Collective::AllReduce, it).trial(&setup, 1));
+    for version in 6..=12 {
+        let plugin = build(&format!("v{version}"), &[&format!("VERSION={version}")]);
+        let mut settings = [0, 1].map(|node| insisting(node, &plugin));
+        for settings in &mut settings {
+            (settings.buffer_bytes, settings.max_blocks) = (Some(8 << 20), Some(1));
+        }
+        in_pair(settings, |rank| {
+            run_own_part(&mut rank.unwrap(), trials.to_vec()).unwrap();
+        });
+        // Messages that the proxy fills are never long. Each rank sends as much as it holds.
+        let [first, second] = read::<[usize; 2]>(&plugin, "long_bytes");
+        let sent = 2 * COUNT * size_of::<f32>();
+        assert!(
+            first + second > sent * 9 / 10,
+            "v{version}: {first} {second}"
+        );
+        assert!(first.min(second) > sent / 3, "v{version}: {first} {second}");
+        assert_eq!(read::<u64>(&plugin, "contexts"), 0);
+    }
+}
+
+#[test]
+fn ranks_may_have_different_numbers_of_devices_and_versions() {
+    let other = build("single", &["DEVICES=1", "VERSION=11"]);
+    let trial =
+        Case::new(Collective::AllReduce, 500_001).trial(&Setup::new(2, Source::Any, None), 1);
+    in_pair([insisting(0, &PLUGIN), insisting(1, &other)], |rank| {
+        run_own_part(&mut rank.unwrap(), vec![trial.clone()]).unwrap();
     });
 }
 
@@ -84,7 +122,10 @@ fn a_plugin_that_cannot_be_used_is_explained() {
     for (plugin, words) in [
         ("absent".into(), "no absent or libnccl-net-absent.so"),
         ("/dev/null".into(), "/dev/null: "),
-        (build("tuner", &["SYMBOL=tuner"]), "no ncclNetPlugin_v7"),
+        (
+            build("tuner", &["SYMBOL=tuner"]),
+            "no ncclNetPlugin_v6 to v12",
+        ),
         (build("failing", &["FAIL_INIT"]), "could not find a card"),
         (build("empty", &["DEVICES=0"]), "it has no device"),
         (build("offload", &["OFFLOAD=1"]), "NCCL's own kernels"),
@@ -104,15 +145,17 @@ fn a_plugin_that_cannot_be_used_is_explained() {
 }
 
 #[test]
-fn nccl_net_gives_way_if_it_names_a_version_that_only_nccl_speaks() {
-    let plugin = build("v10", &["SYMBOL=ncclNetPlugin_v10"]);
-    in_pair([0, 1].map(|node| insisting(node, &plugin)), |rank| {
-        let mut rank = rank.unwrap();
-        let notice = rank.link_notice().unwrap();
-        assert!(notice.starts_with("nodes talk over tcp"), "{notice}");
-        assert!(notice.contains("NCCL_NET=Loopback counts as unset"));
-        all_reduce(&mut rank, 1).unwrap();
-    });
+fn ranks_with_different_plugins_use_neither() {
+    let other = build("stranger", &["NAME=\"Stranger\""]);
+    in_pair(
+        [with_plugins(0, &PLUGIN), with_plugins(1, &other)],
+        |rank| {
+            let mut rank = rank.unwrap();
+            let notice = rank.link_notice().unwrap();
+            assert!(notice.contains("rank 1 has another plugin"), "{notice}");
+            all_reduce(&mut rank, 1).unwrap();
+        },
+    );
 }
 
 #[test]
@@ -120,10 +163,10 @@ fn the_list_gives_the_first_plugin_that_works_and_has_the_name_asked_for() {
     let list = format!("absent,{},{}", build("other", &["NAME=\"Other\""]), *PLUGIN);
     let devices = |settings_of: fn(usize, &str) -> Settings| {
         let settings = [0, 1].map(|node| settings_of(node, &list));
-        in_pair(settings, |rank| rank.unwrap().network_devices().concat())
+        in_pair(settings, |rank| rank.unwrap().network_devices().join(", "))
     };
-    assert_eq!(devices(with_plugins), ["loop0 of Other", "loop1 of Other"]);
-    assert_eq!(devices(insisting)[0], "loop0 of Loopback");
+    assert_eq!(devices(with_plugins), ["loop0 of Other, loop1 of Other"; 2]);
+    assert!(devices(insisting)[0].starts_with("loop0 of Loopback"));
 }
 
 #[test]
@@ -136,7 +179,6 @@ fn a_link_that_fails_ends_the_call_in_words() {
             "could not reach the switch",
         ),
         ("garbling", &["GARBLE"], "outside its link"),
-        ("stranger", &["NAME=\"Stranger\""], "another plugin than"),
         ("unpinning", &["FAIL_REGISTER"], "raise `ulimit -l`"),
     ];
     pass_in_processes(2, variants.len(), |mut place| {
@@ -162,4 +204,42 @@ fn both_ends_name_the_limit_if_neither_can_register_memory() {
     in_pair(settings, |rank| {
         assert_says(all_reduce(&mut rank.unwrap(), 1), "raise `ulimit -l`");
     });
+}
+
+mod gpu_mps {
+    use oxccl_tests::{Backend, Grouping, Message, Trial, run_own_part_on};
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU and MPS"]
+    fn fifos_lie_in_the_memory_that_the_plugin_reaches() {
+        let variants = [
+            ("host", "MEMORIES=HOST"),
+            ("both", "MEMORIES=3"),
+            ("gpu", "MEMORIES=GPU"),
+        ];
+        pass_in_processes(2, variants.len(), |mut place| {
+            let anywhere = Settings::from_pairs([("NCCL_NET_GDR_LEVEL", "SYS")]).unwrap();
+            let setup = Setup::new(2, Source::Any, None);
+            let all_reduce = |count| Case::new(Collective::AllReduce, count).trial(&setup, 1);
+            let message = |(from, bytes)| Message {
+                from,
+                to: 1 - from,
+                bytes,
+                shifted: false,
+            };
+            let messages = [(0, 100), (1, 5_000_000)].map(message);
+            let sends = Trial::of_messages(2, &messages, Grouping::Together, 1);
+            let trials = [all_reduce(3), all_reduce(3_000_001), sends];
+            for (variant, memories) in variants {
+                let plugin = build(&format!("mps-{variant}"), &[memories, "VERSION=11"]);
+                let mut settings = insisting(place.rank, &plugin);
+                settings.verbs.gpu_direct = anywhere.verbs.gpu_direct;
+                let mut rank = place.join_on(Backend::Gpu, &settings).unwrap();
+                run_own_part_on(Backend::Gpu, &mut rank, trials.to_vec()).unwrap();
+                assert_eq!(read::<u64>(&plugin, "flushes") > 0, variant != "host");
+            }
+        });
+    }
 }

@@ -32,7 +32,7 @@ pub use memory::{
 };
 pub use mesh::{Capabilities, Mesh, Site, Transport, advance_counters};
 pub use net::{
-    Gid, GidKind, MailboxView, NetworkSettings, PortList, Proxy, RdmaPort, VerbsSettings,
-    rdma_ports,
+    Demand, Gid, GidKind, MailboxView, NetworkSettings, PortList, Proxy, RdmaPort, TunedCollective,
+    Tuner, TunerAdvice, VerbsSettings, rdma_ports,
 };
 pub use thread::{Joined, lock, spawn};

@@ -83,8 +83,16 @@ pub(crate) const SLOT_FILL_LIMIT: Duration = Duration::from_millis(100);
 
 /// How long the proxy and its socket workers spin after their last work.
 pub(crate) const PROXY_SPIN: Duration = Duration::from_millis(1);
-/// The proxy's longest sleep, and so the longest delay of a kernel's write after a pause.
+/// How long the proxy spins after its last work while a call or a graph may need it.
+pub(crate) const NEEDED_PROXY_SPIN: Duration = Duration::from_secs(2);
+/// How often it looks after that, and while its core is shared.
+pub(crate) const NEEDED_PROXY_POLL: Duration = Duration::from_micros(20);
+/// How long it first stays off a core that it has found shared.
+pub(crate) const FIRST_LOST_CORE_PAUSE: Duration = Duration::from_millis(2);
+/// The longest sleep of a proxy that no call or graph needs.
 pub(crate) const PROXY_MAX_SLEEP: Duration = Duration::from_millis(1);
+/// The pause between two tries to connect a link.
+pub(crate) const CONNECT_POLL: Duration = Duration::from_micros(200);
 /// How often a busy proxy polls its control connections and its port, once its links are open.
 pub(crate) const CONTROL_POLL_INTERVAL: Duration = Duration::from_micros(200);
 /// How often the proxy checks its peers for silence, and sends them the call log unasked.

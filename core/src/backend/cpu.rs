@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use oxccl_kernels::Track;
 use oxccl_kernels::cpu::Executor;
-use oxccl_transports::{Joined, Transport};
+use oxccl_transports::{Joined, Proxy, Transport};
 
 use crate::Error;
 
@@ -30,7 +30,13 @@ impl CpuRank {
     ) -> Result<Self, Error> {
         let (queue, work) = mpsc::channel::<CpuCall>();
         let mut executor = Executor::new(transport.clone(), rank, timeout);
-        let serve = move || work.into_iter().for_each(|work| work(&mut executor));
+        let proxy = transport.proxy.clone();
+        let serve = move || {
+            for work in work {
+                let _demand = proxy.as_deref().map(Proxy::demand);
+                work(&mut executor);
+            }
+        };
         let _worker = Joined::spawn(&format!("rank {rank}"), serve)?;
         Ok(Self { queue, _worker })
     }

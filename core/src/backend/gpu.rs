@@ -11,6 +11,7 @@ use oxccl_kernels::{CallList, Operator, Prepared, Queues, Track};
 use oxccl_transports::cuda::{Current, capture_of};
 use oxccl_transports::{Access, Reachability, Transport, idle};
 
+use super::call_watch::CallWatch;
 use super::gpu_info::GpuInfo;
 use super::launch_cache::{CachedLaunch, ReadyCall};
 use super::local_ranks::LocalRanks;
@@ -43,6 +44,8 @@ pub(crate) struct GpuRank {
     pub(crate) general_calls: u64,
     order: StreamOrder,
     shared_gpu: SharedGpu,
+    /// Present if the rank has a proxy.
+    watch: Option<CallWatch>,
     runner: Runner,
     pub(crate) peers: PeerAccess,
 }
@@ -78,6 +81,7 @@ impl GpuRank {
                 general_calls: 0,
                 order: StreamOrder::new(context)?,
                 shared_gpu: SharedGpu::new(&transport.mesh, gpus, rank),
+                watch: CallWatch::start(&local, rank)?,
                 runner: Runner::new(context, &transport.mesh, rank, sm, sm_budget)?,
                 peers: PeerAccess::new(Reachability::in_process(context, contexts)),
             })
@@ -251,7 +255,11 @@ impl GpuRank {
         let (latest, _launching) = (self.local.latest_call(self.rank), idle::launching());
         let launch = || Ok(launch(&mut self.runner, stream)?);
         // SAFETY: the caller vouches for the target, and the event is the rank's.
-        unsafe { self.order.in_order(latest.event(), target, launch) }
+        let in_order = || unsafe { self.order.in_order(latest.event(), target, launch) };
+        match &mut self.watch {
+            Some(watch) => watch.launch(capture.is_some(), in_order),
+            None => in_order(),
+        }
     }
 
     /// Launches a group on `stream`, behind what is on the `others` and ahead of what follows there.

@@ -1,5 +1,6 @@
 //! Runs one rank's calls, on a GPU or on a CPU thread.
 
+mod call_watch;
 mod cpu;
 mod gpu;
 mod gpu_info;

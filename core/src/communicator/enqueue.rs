@@ -166,7 +166,6 @@ impl Communicator {
         calls: &mut [ReadyCall],
         stream: CUstream,
     ) -> Result<(), Error> {
-        self.proxy().inspect(|proxy| proxy.wake());
         match &mut *self.backend {
             Backend::Gpu(gpu) => self.monitor.guard_launch(self.rank, || {
                 // SAFETY: `load` chose the kernels and tables. The caller vouches for the rest.

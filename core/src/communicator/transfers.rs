@@ -63,7 +63,6 @@ impl Communicator {
     ) -> Result<(), Error> {
         self.mesh()
             .open(group.iter().map(|transfer| transfer.peer))?;
-        self.proxy().inspect(|proxy| proxy.wake());
         let mut queues = std::mem::take(&mut self.queues);
         self.fill(&mut queues, group);
         self.queues = queues;

@@ -13,10 +13,10 @@
 //!
 //! | Module | Holds | Imports |
 //! |---|---|---|
-//! | `buffers`, `settings`, `tcp` | A link's memory and writes; the user's choices; a TCP connection | nothing |
+//! | `buffers`, `settings`, `spinner`, `tcp` | A link's memory and writes; the user's choices; busy waiting; a TCP connection | nothing |
 //! | `traits` | `Network` and `NetLink` | the above |
-//! | `socket`, `verbs`, `plugin` | One `Network` and one `NetLink` each | the above |
-//! | `proxy` | The choice of a network, the progress thread, control connections | the above |
+//! | `socket`, `verbs`, `plugin` | One `Network` and its `NetLink`s each | the above |
+//! | `proxy` | The choice of a network, the progress and set-up threads, control connections | the above |
 //!
 //! The crate's README lists what a new kind of network needs.
 
@@ -25,11 +25,13 @@ mod plugin;
 mod proxy;
 mod settings;
 mod socket;
+mod spinner;
 mod tcp;
 mod traits;
 mod verbs;
 
 pub use buffers::MailboxView;
-pub use proxy::Proxy;
+pub use plugin::{TunedCollective, Tuner, TunerAdvice};
+pub use proxy::{Demand, Proxy};
 pub use settings::{NetworkSettings, PortList, VerbsSettings};
 pub use verbs::{Gid, GidKind, RdmaPort, rdma_ports};

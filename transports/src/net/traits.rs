@@ -1,5 +1,6 @@
 //! What a kind of network implements. Errors are in words for the user, and no method may wait for
-//! a peer.
+//! a peer. [`Network::link`] and [`NetLink::connect`] run on the set-up thread, and only they may call
+//! CUDA. The progress thread serves other links meanwhile.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -9,12 +10,13 @@ use nix::libc::pollfd;
 
 use super::buffers::{ConnBuffers, RemoteWrite};
 use super::settings::NetworkSettings;
-use crate::bootstrap::RankInfo;
+use crate::bootstrap::{DataPort, RankInfo};
 
 /// What a rank opens a [`Network`] with.
 pub struct OpenArgs<'a> {
     pub settings: &'a NetworkSettings,
     pub info: RankInfo,
+    pub port: &'a Arc<DataPort>,
     /// The rank's GPU, if it has one.
     pub context: Option<&'a Arc<CudaContext>>,
 }
@@ -49,6 +51,11 @@ pub trait Network: Send {
     /// The devices in use, for headers and logs.
     fn devices(&self) -> Vec<String>;
 
+    /// What the user should be told of this network's being chosen.
+    fn notice(&self) -> Option<String> {
+        None
+    }
+
     /// Whether the link to a peer can have its FIFOs in GPU memory.
     fn wants_gpu_memory(&self, _peer: usize) -> bool {
         false
@@ -68,7 +75,7 @@ pub trait Network: Send {
 }
 
 /// Ordered writes between two ranks' [`ConnBuffers`], both ways. It may be dropped at any time.
-pub trait NetLink {
+pub trait NetLink: Send {
     /// Goes on connecting to the end that made `info`. The proxy calls this until it returns true.
     fn connect(&mut self, info: &[u8]) -> Result<bool, String>;
 

@@ -155,6 +155,11 @@ impl ConnBuffers {
         ]
     }
 
+    /// As [`Self::fifo`], if the range lies in host memory.
+    pub fn host_fifo(&self, range: &Range<u64>) -> Option<[*mut [u8]; 2]> {
+        (self.fifo(range)).filter(|[inbox, _]| self.host().contains(&(inbox.addr() as u64)))
+    }
+
     /// Where `range` is in the inbox and in the outbox, if it lies within the channels' FIFOs or the
     /// Simple ones. The latter are at GPU addresses if there is [`Self::gpu`] memory.
     pub fn fifo(&self, range: &Range<u64>) -> Option<[*mut [u8]; 2]> {

@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::ops::Range;
+use std::sync::mpsc;
 
 use super::conn_buffers::ConnBuffers;
 use super::write::RemoteWrite;
@@ -54,7 +55,7 @@ impl Encoder {
         let mut slices = [[IoSlice::new(&[]); 2]; BATCH];
         let mut room = self.sent + limit;
         for (slices, (header, range)) in slices.iter_mut().zip(&self.queue) {
-            let places = self.buffers.fifo(range);
+            let places = self.buffers.host_fifo(range);
             // SAFETY: the outbox's writer leaves the range alone until it has been read.
             let data = places.map_or(&[][..], |[_, outbox]| unsafe { &*outbox });
             *slices = [bytemuck::bytes_of(header), data].map(|part| {
@@ -83,6 +84,8 @@ pub struct Decoder {
     /// The part of the inbox that the current write has yet to fill.
     pending: Range<u64>,
     pub flags_stored: u64,
+    /// Takes each flag in place of the inbox, if present.
+    flags: Option<mpsc::Sender<[u64; 2]>>,
 }
 
 impl Decoder {
@@ -92,7 +95,15 @@ impl Decoder {
             header: Vec::new(),
             pending: 0..0,
             flags_stored: 0,
+            flags: None,
         }
+    }
+
+    /// A decoder that stores no flag, and the offset and value of each that comes.
+    pub fn handing_on_flags(buffers: &ConnBuffers) -> (Self, mpsc::Receiver<[u64; 2]>) {
+        let ((sender, flags), mut decoder) = (mpsc::channel(), Self::new(buffers));
+        decoder.flags = Some(sender);
+        (decoder, flags)
     }
 
     /// Where the stream's next bytes belong. It is empty if a header comes next.
@@ -122,11 +133,15 @@ impl Decoder {
             };
             self.header.clear();
             match header {
-                [BYTES, start, end] if self.buffers.gpu().is_none() => {
-                    self.pending = self.buffers.fifo(&(start..end)).map(|_| start..end)?;
+                [BYTES, start, end] => {
+                    self.pending = self.buffers.host_fifo(&(start..end)).map(|_| start..end)?;
                 }
-                [FLAG, offset, value] if self.buffers.store(offset, value) => {
-                    self.flags_stored += 1
+                [FLAG, offset, value] => {
+                    match &self.flags {
+                        Some(flags) => flags.send([offset, value]).ok(),
+                        None => self.buffers.store(offset, value).then_some(()),
+                    }?;
+                    self.flags_stored += 1;
                 }
                 _ => return None,
             }

@@ -1,236 +1,202 @@
-//! A plugin's one-way connections, each as a queue of messages.
+//! A plugin's one-way connections, and the pair of them that joins two devices.
 //!
-//! The n-th send matches the n-th receive, which must have been posted and be long enough. So the
-//! receiver posts every free slot, and both ends finish their requests in order.
+//! The n-th send matches the n-th receive, which must be long enough. Both ends finish their requests
+//! in order.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
-use std::ptr::null_mut;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use super::abi::{Close, GPU_MEMORY, HANDLE_BYTES, MAX_REQUESTS, Object};
-use super::library::{Plugin, call};
-use super::slots::{ALL_BYTES, SLOT_BYTES, Slots};
+use super::abi::{Function, GPU_MEMORY, HANDLE_BYTES, Handle, MAX_REQUESTS, Object};
+use super::functions::{Buffer, Plugin};
+use crate::net::traits::ConnectInfo;
 
-/// What a listener tells a connector. Plugins cast it to a struct, and keep state in it.
-#[repr(C, align(16))]
-pub(super) struct Handle(pub [u8; HANDLE_BYTES]);
+/// Memory that a pair of connections may use. Its owner must outlive them.
+pub(super) struct Memory {
+    pub addresses: Range<u64>,
+    pub kind: c_int,
+    pub dma_buf: Option<OwnedFd>,
+}
 
 /// A listener or a connection, and the function that closes it when it is dropped.
-struct OwnedObject(Plugin, Object, (&'static str, Option<Close>));
+struct OwnedObject(Arc<Plugin>, Object, Function);
+
+// SAFETY: NCCL also connects on one thread, and goes on with the connection on another.
+unsafe impl Send for OwnedObject {}
 
 impl Drop for OwnedObject {
     fn drop(&mut self) {
-        let Self(plugin, object, (name, close)) = self;
         // SAFETY: the object is ours, and this is its last use.
-        let _ = plugin.call(name, *close, |close| unsafe { close(*object) });
+        unsafe { self.0.close(self.2, self.1) };
     }
 }
 
-pub(super) struct Listener(OwnedObject);
+/// A connection each way between one of our devices and one of the peer's.
+pub(super) struct Duplex {
+    plugin: Arc<Plugin>,
+    device: c_int,
+    memories: Arc<[Memory]>,
+    listener: Option<OwnedObject>,
+    /// The peer's handle, which must stay at one address for all tries to connect.
+    handle: Option<Box<Handle>>,
+    sender: Option<Connection>,
+    receiver: Option<Connection>,
+}
 
-impl Listener {
-    pub fn new(plugin: &Plugin, device: c_int) -> Result<(Self, Handle), String> {
-        let (mut handle, mut object) = (Handle([0; HANDLE_BYTES]), null_mut());
-        // SAFETY: both pointers are to locals of the ABI's lengths.
-        unsafe { call!(plugin, listen(device, handle.0.as_mut_ptr(), &mut object)) }?;
-        let close = ("closeListen", plugin.table.closeListen);
-        Ok((Self(OwnedObject(plugin.clone(), object, close)), handle))
+impl Duplex {
+    /// The connect info is a listener's handle.
+    pub fn listen(
+        plugin: &Arc<Plugin>,
+        device: c_int,
+        memories: Arc<[Memory]>,
+    ) -> Result<(Self, ConnectInfo), String> {
+        let mut handle = Handle([0; HANDLE_BYTES]);
+        let listener = plugin.listen(device, &mut handle)?;
+        let duplex = Self {
+            plugin: plugin.clone(),
+            device,
+            memories,
+            listener: Some(OwnedObject(plugin.clone(), listener, Function::closeListen)),
+            handle: None,
+            sender: None,
+            receiver: None,
+        };
+        Ok((duplex, handle.0.into()))
     }
 
-    /// A connection that receives, once the peer has connected.
-    pub fn accept(&self, slots: &Arc<Slots>) -> Result<Option<Connection>, String> {
-        let (OwnedObject(plugin, listener, _), mut object) = (&self.0, null_mut());
-        // SAFETY: the listener is open, and a pointer to null asks for no offload.
-        unsafe { call!(plugin, accept(*listener, &mut object, &mut null_mut())) }?;
-        Connection::new(plugin, object, ("closeRecv", plugin.table.closeRecv), slots)
+    /// Goes on connecting to the same plugin's end that made `info`. Returns whether it is done.
+    pub fn connect(&mut self, info: &[u8]) -> Result<bool, String> {
+        let theirs = (info.try_into()).map_err(|_| "the peer's handle makes no sense")?;
+        let handle = self.handle.get_or_insert_with(|| Box::new(Handle(theirs)));
+        let own = |raw, close| {
+            Connection::new(OwnedObject(self.plugin.clone(), raw, close), &self.memories)
+        };
+        if self.sender.is_none() {
+            // SAFETY: the handle is this plugin's, and is boxed.
+            let raw = unsafe { self.plugin.connect(self.device, handle) }?;
+            self.sender = raw.map(|it| own(it, Function::closeSend)).transpose()?;
+        }
+        if let Some(listener) = &self.listener {
+            // SAFETY: the listener is open.
+            let raw = unsafe { self.plugin.accept(listener.1) }?;
+            self.receiver = raw.map(|it| own(it, Function::closeRecv)).transpose()?;
+            self.listener.take_if(|_| self.receiver.is_some());
+        }
+        Ok(self.ends().is_some())
+    }
+
+    /// The connection that sends and the one that receives, once there are both.
+    pub fn ends(&mut self) -> Option<[&mut Connection; 2]> {
+        Some([self.sender.as_mut()?, self.receiver.as_mut()?])
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.sender.as_ref().is_some_and(|it| it.unfinished() > 0)
     }
 }
 
-/// A connection that either sends or receives, with its registered slots and unfinished requests.
+/// A connection that either sends or receives, with its registrations and unfinished requests.
 pub(super) struct Connection {
     object: OwnedObject,
-    slots: Arc<Slots>,
-    registration: Object,
-    requests: VecDeque<Object>,
-    /// The number of the oldest request's message.
-    oldest: usize,
-    /// The length of a message in the next slot that the plugin has yet to take.
-    written: Option<usize>,
-    /// The oldest received message's length, while a flush stands in for its request.
-    flushing: Option<usize>,
+    registrations: Vec<Buffer>,
+    /// Each request, and its addresses.
+    requests: VecDeque<(Object, Range<u64>)>,
+    flush: Option<Object>,
 }
 
+// SAFETY: as for its object.
+unsafe impl Send for Connection {}
+
 impl Connection {
-    /// A connection that sends, once the peer has accepted. Each try needs the same `handle`.
-    pub fn connect(
-        plugin: &Plugin,
-        device: c_int,
-        handle: &mut Handle,
-        slots: &Arc<Slots>,
-    ) -> Result<Option<Self>, String> {
-        let (handle, mut object, offload) = (handle.0.as_mut_ptr(), null_mut(), &mut null_mut());
-        // SAFETY: the handle is one of this plugin's, and a pointer to null asks for no offload.
-        unsafe { call!(plugin, connect(device, handle, &mut object, offload)) }?;
-        Self::new(plugin, object, ("closeSend", plugin.table.closeSend), slots)
-    }
-
-    /// A null `raw` is a connection that is not there yet.
-    fn new(
-        plugin: &Plugin,
-        raw: Object,
-        close: (&'static str, Option<Close>),
-        slots: &Arc<Slots>,
-    ) -> Result<Option<Self>, String> {
-        if raw.is_null() {
-            return Ok(None);
-        }
-        let (object, mut registration) = (OwnedObject(plugin.clone(), raw, close), null_mut());
-        let (start, bytes, kind) = (slots.for_plugin(0), ALL_BYTES as c_int, slots.kind());
-        // SAFETY: the memory is this long, and is held until the connection has closed.
-        let outcome = unsafe { call!(plugin, regMr(raw, start, bytes, kind, &mut registration)) };
-        outcome.map_err(|why| match kind {
-            GPU_MEMORY => why,
-            _ => format!("{why}; if locked memory has run out, raise `ulimit -l`"),
-        })?;
-        Ok(Some(Self {
+    fn new(object: OwnedObject, memories: &[Memory]) -> Result<Self, String> {
+        let mut connection = Self {
             object,
-            slots: slots.clone(),
-            registration,
+            registrations: Vec::new(),
             requests: VecDeque::new(),
-            oldest: 0,
-            written: None,
-            flushing: None,
-        }))
+            flush: None,
+        };
+        for memory in memories {
+            let OwnedObject(plugin, raw, _) = &connection.object;
+            let file = memory.dma_buf.as_ref().map(AsFd::as_fd);
+            // SAFETY: the connection is open, and the memory outlives it.
+            let outcome = unsafe { plugin.register(*raw, (&memory.addresses, memory.kind), file) };
+            let registration = outcome.map_err(|why| match memory.kind {
+                GPU_MEMORY => format!("{why}; NCCL_NET_GDR_LEVEL=LOC asks for host memory"),
+                _ => format!("{why}; if locked memory has run out, raise `ulimit -l`"),
+            })?;
+            (connection.registrations).push((memory.addresses.clone(), registration));
+        }
+        Ok(connection)
     }
 
-    /// Removes the oldest request if it has finished, and gives the length that the plugin reports.
-    fn pop(&mut self) -> Result<Option<c_int>, String> {
-        let Some(&request) = self.requests.front() else {
+    fn buffer(&self, range: &Range<u64>) -> Result<Buffer, String> {
+        let holds = |(memory, _): &&Buffer| memory.start <= range.start && range.end <= memory.end;
+        let found = self.registrations.iter().find(holds);
+        let (_, registration) = found.ok_or("a transfer lies outside the registered memory")?;
+        Ok((range.clone(), *registration))
+    }
+
+    pub fn unfinished(&self) -> usize {
+        self.requests.len()
+    }
+
+    /// Sends from these addresses, or receives into them. Returns false if it must be tried later.
+    ///
+    /// # Safety
+    ///
+    /// Until the request has finished nothing else may write them, nor read those of a receive.
+    pub unsafe fn post(&mut self, range: &Range<u64>) -> Result<bool, String> {
+        let (OwnedObject(plugin, raw, close), buffer) = (&self.object, self.buffer(range)?);
+        // SAFETY: the caller's promise, and the buffer is this connection's.
+        let request = unsafe {
+            match close {
+                _ if self.requests.len() == MAX_REQUESTS => None,
+                Function::closeSend => plugin.send(*raw, buffer)?,
+                _ => plugin.receive(*raw, buffer)?,
+            }
+        };
+        (self.requests).extend(request.map(|it| (it, range.clone())));
+        Ok(request.is_some())
+    }
+
+    /// Removes the oldest request if it has finished. Gives its addresses, and the length that the
+    /// plugin reports.
+    pub fn pop(&mut self) -> Result<Option<(Range<u64>, c_int)>, String> {
+        let Some(&(request, _)) = self.requests.front() else {
             return Ok(None);
         };
-        // NCCL has room for the lengths of a whole group of receives.
-        let (plugin, mut is_done, mut lengths) = (&self.object.0, 0, [0; 8]);
-        // SAFETY: the request has not finished before, and the pointers are to locals.
-        unsafe { call!(plugin, test(request, &mut is_done, lengths.as_mut_ptr())) }?;
-        let finished = (is_done != 0).then(|| self.requests.pop_front());
-        Ok(finished.map(|_| lengths[0]))
+        // SAFETY: the request has not finished before.
+        let length = unsafe { self.object.0.test(request) }?;
+        Ok(length.and_then(|length| Some((self.requests.pop_front()?.1, length))))
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.requests.is_empty() && self.written.is_none()
-    }
-
-    /// Sends what `write` puts into free slots, until it gives no length. Returns whether anything
-    /// moved.
-    pub fn send(
-        &mut self,
-        mut write: impl FnMut(&mut [u8]) -> Option<usize>,
-    ) -> Result<bool, String> {
-        let mut has_moved = false;
-        while self.pop()?.is_some() {
-            (self.oldest, has_moved) = (self.oldest + 1, true);
-        }
-        let (OwnedObject(plugin, raw, _), mr) = (&self.object, self.registration);
-        while self.requests.len() < MAX_REQUESTS {
-            let (slots, number) = (&self.slots, self.oldest + self.requests.len());
-            let (ours, theirs) = (slots.for_host(number), slots.for_plugin(number));
-            if self.written.is_none() {
-                // SAFETY: no request uses this slot.
-                let slot = unsafe { std::slice::from_raw_parts_mut(ours, SLOT_BYTES) };
-                self.written = write(slot).map(|length| slot[..length].len());
-                // SAFETY: as above, and the length is within the slot.
-                unsafe { slots.update(theirs, ours, self.written.unwrap_or(0)) }
-                    .map_err(|error| error.to_string())?;
-            }
-            let Some(length) = self.written else { break };
-            let (length, mut request) = (length as c_int, null_mut());
-            // SAFETY: the slot is registered, and is left alone until the request has finished.
-            unsafe { call!(plugin, isend(*raw, theirs, length, 0, mr, &mut request)) }?;
-            // A null request means "try later".
-            if request.is_null() {
-                break;
-            }
-            self.requests.push_back(request);
-            (self.written, has_moved) = (None, true);
-        }
-        Ok(has_moved)
-    }
-
-    /// Posts receives until `count` are waiting, or the plugin takes no more.
-    pub fn post_receives(&mut self, count: usize) -> Result<(), String> {
+    /// Begins to make the GPU see what has been received, of which `latest` was in its memory. No
+    /// other flush may be unfinished.
+    pub fn flush(&mut self, latest: &Range<u64>) -> Result<(), String> {
         let OwnedObject(plugin, raw, _) = &self.object;
-        while self.requests.len() < count.min(MAX_REQUESTS) {
-            let slot = &mut self.slots.for_plugin(self.oldest + self.requests.len());
-            let (room, tag) = (&mut (SLOT_BYTES as c_int), &mut 0);
-            let (mut mr, mut request) = (self.registration, null_mut());
-            // SAFETY: the slot is registered, and is left alone until the request has finished.
-            unsafe {
-                call!(
-                    plugin,
-                    irecv(*raw, 1, slot, room, tag, &mut mr, &mut request)
-                )
-            }?;
-            if request.is_null() {
-                break;
-            }
-            self.requests.push_back(request);
-        }
+        // SAFETY: the buffer is this connection's.
+        self.flush = unsafe { plugin.flush(*raw, self.buffer(latest)?) }?;
         Ok(())
     }
 
-    /// The next message, if it has arrived.
-    pub fn receive(&mut self) -> Result<Option<&[u8]>, String> {
-        let Some(reported) = self.pop()? else {
-            return Ok(None);
-        };
-        let length = match (self.flushing.take(), usize::try_from(reported)) {
-            (Some(length), _) => length,
-            (None, Ok(length @ ..=SLOT_BYTES)) if self.begin_flush(length)? => return Ok(None),
-            (None, Ok(length @ ..=SLOT_BYTES)) => length,
-            _ => {
-                return Err(format!(
-                    "the plugin claims to have received {reported} bytes"
-                ));
-            }
-        };
-        let (slots, number) = (&self.slots, self.oldest);
-        self.oldest += 1;
-        let ours = slots.for_host(number);
-        // SAFETY: the length is within the slot, which is not posted again while it is borrowed.
-        unsafe {
-            (slots.update(ours, slots.for_plugin(number), length))
-                .map_err(|error| error.to_string())?;
-            Ok(Some(std::slice::from_raw_parts(ours, length)))
+    /// Whether no flush is unfinished.
+    pub fn is_flushed(&mut self) -> Result<bool, String> {
+        if let Some(request) = self.flush {
+            // SAFETY: the request has not finished before.
+            let length = unsafe { self.object.0.test(request) }?;
+            self.flush.take_if(|_| length.is_some());
         }
-    }
-
-    /// Starts a flush, since a GPU may not yet see what a network card has written. Returns whether
-    /// the message must wait for it.
-    fn begin_flush(&mut self, length: usize) -> Result<bool, String> {
-        if self.slots.kind() != GPU_MEMORY || length == 0 {
-            return Ok(false);
-        }
-        let OwnedObject(plugin, raw, _) = &self.object;
-        let (slot, bytes) = (
-            &mut self.slots.for_plugin(self.oldest),
-            &mut (length as c_int),
-        );
-        let (mut mr, mut request) = (self.registration, null_mut());
-        // SAFETY: these are the buffer and the registration of the receive that has just finished.
-        unsafe { call!(plugin, iflush(*raw, 1, slot, bytes, &mut mr, &mut request)) }?;
-        if !request.is_null() {
-            self.requests.push_front(request);
-            self.flushing = Some(length);
-        }
-        Ok(self.flushing.is_some())
+        Ok(self.flush.is_none())
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let OwnedObject(plugin, raw, _) = &self.object;
-        // SAFETY: the registration is ours, and its connection is still open.
-        let _ = unsafe { call!(plugin, deregMr(*raw, self.registration)) };
+        for (_, registration) in &self.registrations {
+            // SAFETY: the registration is ours, and its connection is still open.
+            unsafe { self.object.0.deregister(self.object.1, *registration) };
+        }
     }
 }

@@ -1,27 +1,24 @@
-//! Finding a plugin's library, starting it, and asking for its devices.
+//! Finding a plugin's library and its table of functions, and calling those.
 
-use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char};
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
 
-use cudarc::driver::CudaContext;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::abi::{self, FunctionTable, Status};
+use super::abi::Status;
 use super::logger;
-use crate::lock;
-use crate::memory::cuda::Current;
 
-/// The versions of the ABI that NCCL loads.
-const NCCLS_VERSIONS: RangeInclusive<u32> = 6..=12;
-
-/// Calls a function of a plugin's table, through [`Plugin::call`].
+/// Calls the function at a place of a [`Table`]. The arguments' types make its signature.
 macro_rules! call {
-    ($plugin:expr, $name:ident($($argument:expr),*)) => {
-        $plugin.call(stringify!($name), $plugin.table.$name, |function| function($($argument),*))
+    ($table:expr, $function:expr; $($argument:expr),*) => {
+        $table.call($function as usize, &$function, |address| {
+            type Status = super::abi::Status;
+            let function: unsafe extern "C" fn($(call!(@type $argument)),*) -> Status =
+                std::mem::transmute::<usize, _>(address);
+            function($($argument),*)
+        })
     };
+    (@type $argument:expr) => { _ };
 }
 pub(super) use call;
 
@@ -32,33 +29,22 @@ pub(super) enum LoadError {
     Unusable(String),
 }
 
-/// A started plugin, as one rank calls it.
-#[derive(Clone)]
-pub(super) struct Plugin {
-    pub name: Arc<str>,
-    pub table: FunctionTable,
-    /// Plugins take the calling thread's GPU for the rank's.
-    context: Option<Arc<CudaContext>>,
-}
-
-pub(super) struct Device {
-    pub index: c_int,
-    pub name: String,
-    pub pci_path: PathBuf,
-    pub memories: c_int,
-    pub megabits: c_int,
-    pub needs_nccl_kernels: bool,
+/// What a plugin exports for one version of an ABI: its name, and then its functions.
+#[derive(Clone, Copy)]
+pub(super) struct Table {
+    pub address: usize,
+    pub version: u32,
 }
 
 /// A name is tried as it is and, unless it is a path or a library's name, as a suffix.
-fn file_names(name: &str) -> Vec<String> {
+fn file_names(kind: &str, name: &str) -> Vec<String> {
     let is_whole = name.contains('/') || (name.starts_with("lib") && name.ends_with(".so"));
-    let suffixed = (!is_whole).then(|| format!("libnccl-net-{name}.so"));
+    let suffixed = (!is_whole).then(|| format!("libnccl-{}-{name}.so", kind.to_lowercase()));
     [name.to_owned()].into_iter().chain(suffixed).collect()
 }
 
-fn open_library(name: &str) -> Result<Library, LoadError> {
-    let files = file_names(name);
+fn open_library(kind: &str, name: &str) -> Result<Library, LoadError> {
+    let files = file_names(kind, name);
     let mut failure = LoadError::Absent(format!("found no {}", files.join(" or ")));
     for file in &files {
         // SAFETY: whoever installs or names a plugin vouches for its initialisers.
@@ -80,79 +66,59 @@ fn open_library(name: &str) -> Result<Library, LoadError> {
 /// # Safety
 ///
 /// `start` must be null or a C string.
-unsafe fn text(start: *const c_char) -> String {
+pub(super) unsafe fn text(start: *const c_char) -> String {
     // SAFETY: the caller's promise.
     let text = (!start.is_null()).then(|| unsafe { CStr::from_ptr(start) });
     text.unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Whether NCCL would find a network called `network` in library `name`, while oxccl would not. Some
-/// plugins lack version 7, and some put the version into their name.
-pub(super) fn has_only_for_nccl(name: &str, network: &str) -> bool {
-    let Ok(library) = open_library(name) else {
-        return false;
-    };
-    let is_called_so = |symbol: &str| {
-        // SAFETY: every version's table starts with its name, which is null or a C string.
-        let name = unsafe {
-            library
-                .get::<*const *const c_char>(symbol)
-                .map(|it| text(**it))
-        };
-        name.is_ok_and(|name| name.eq_ignore_ascii_case(network))
-    };
-    let mut symbols = NCCLS_VERSIONS.map(|version| format!("ncclNetPlugin_v{version}"));
-    let found = !is_called_so(abi::SYMBOL) && symbols.any(|symbol| is_called_so(&symbol));
-    // The library stays loaded, since its initialisers may have started threads.
-    std::mem::forget(library);
-    found
-}
-
-impl Plugin {
-    pub fn load(name: &str, context: Option<&Arc<CudaContext>>) -> Result<Self, LoadError> {
-        /// A version 7 plugin is started once in a process, and cannot be stopped.
-        static STARTS: Mutex<BTreeMap<usize, Result<(), String>>> = Mutex::new(BTreeMap::new());
-
-        let library = open_library(name)?;
-        // SAFETY: the ABI gives the symbol this type.
-        let address =
-            unsafe { library.get::<*const FunctionTable>(abi::SYMBOL) }.map(|symbol| *symbol);
-        let address = address.map_err(|_| {
-            let symbol = abi::SYMBOL;
-            LoadError::Unusable(format!(
-                "it has no {symbol}, the only ABI that oxccl speaks"
-            ))
-        })?;
+impl Table {
+    /// The latest of `versions` that plugin `name` exports. Its `kind` is `Net` or `Tuner`.
+    pub fn load(kind: &str, name: &str, versions: RangeInclusive<u32>) -> Result<Self, LoadError> {
         // The library stays loaded, since its threads may run until the process ends.
-        std::mem::forget(library);
-        // SAFETY: the library stays loaded, and the name is a C string.
-        let (table, name) = unsafe { (*address, text((*address).name).into()) };
-        let mut plugin = Self {
-            name,
-            table,
-            context: context.cloned(),
+        let library = std::mem::ManuallyDrop::new(open_library(kind, name)?);
+        let symbol = |version| format!("nccl{kind}Plugin_v{version}");
+        let find = |version| {
+            // SAFETY: only the symbol's address is taken.
+            let address = *unsafe { library.get::<usize>(&*symbol(version)) }.ok()?;
+            Some(Self { address, version })
         };
-        // SAFETY: the logger is a function, which is never gone.
-        let start = || unsafe { call!(plugin, init(logger::logger())) };
-        let outcome = (lock(&STARTS).entry(address as usize).or_insert_with(start)).clone();
-        outcome.map_err(LoadError::Unusable)?;
-        // SAFETY: as above. A plugin that wraps others fills in its table as it starts.
-        (plugin.table, plugin.name) = unsafe { (*address, text((*address).name).into()) };
-        Ok(plugin)
+        let (first, last) = (symbol(*versions.start()), *versions.end());
+        (versions.rev().find_map(find))
+            .ok_or_else(|| LoadError::Unusable(format!("it has no {first} to v{last}")))
     }
 
-    /// Has `call` call `function`, which the ABI knows as `name`, and puts a failure into words.
-    pub fn call<F>(
-        &self,
-        name: &str,
-        function: Option<F>,
-        call: impl FnOnce(F) -> Status,
+    /// A plugin that wraps others fills in its table as it starts, so nothing of it is copied.
+    ///
+    /// # Safety
+    ///
+    /// The table's version must have this place.
+    unsafe fn entry(self, place: usize) -> usize {
+        // SAFETY: the caller's promise, and the library stays loaded.
+        unsafe { (self.address as *const usize).add(place).read() }
+    }
+
+    pub fn name(self) -> String {
+        // SAFETY: every table starts with its name, which is null or a C string.
+        unsafe { text(self.entry(0) as _) }
+    }
+
+    /// Gives `call` the address of the function at `place`, and puts a failure into words.
+    ///
+    /// # Safety
+    ///
+    /// The table's version must have this place.
+    pub unsafe fn call(
+        self,
+        place: usize,
+        name: &dyn std::fmt::Debug,
+        call: impl FnOnce(usize) -> Status,
     ) -> Result<(), String> {
-        let plugin = &self.name;
-        let function = function.ok_or_else(|| format!("plugin {plugin} has no {name}"))?;
-        let current = self.context.as_deref().map(Current::enter).transpose();
-        let _current = current.map_err(|error| error.to_string())?;
-        let (status, warning) = (call(function), logger::take_warning());
+        // SAFETY: the caller's promise.
+        let address @ 1.. = (unsafe { self.entry(place) }) else {
+            return Err(format!("plugin {} has no {name:?}", self.name()));
+        };
+        let (status, warning) = (call(address), logger::take_warning());
         let meaning = match status {
             0 => return Ok(()),
             1 => "a CUDA error",
@@ -164,33 +130,10 @@ impl Plugin {
         };
         let words = warning.map(|words| format!(": {words}"));
         Err(format!(
-            "{name} of plugin {plugin} has failed with {meaning}{}",
+            "{name:?} of plugin {} has failed with {meaning}{}",
+            self.name(),
             words.unwrap_or_default()
         ))
-    }
-
-    pub fn devices(&self) -> Result<Vec<Device>, String> {
-        let mut count = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(self, devices(&mut count)) }?;
-        (0..count).map(|index| self.device(index)).collect()
-    }
-
-    fn device(&self, index: c_int) -> Result<Device, String> {
-        // SAFETY: zeros are valid numbers and pointers, the index is that of a device, and the
-        // plugin leaves null or C strings behind.
-        unsafe {
-            let mut found: abi::Properties = std::mem::zeroed();
-            call!(self, getProperties(index, &mut found))?;
-            Ok(Device {
-                index,
-                name: text(found.name),
-                pci_path: text(found.pci_path).into(),
-                memories: found.memories,
-                megabits: found.megabits,
-                needs_nccl_kernels: found.offload != 0,
-            })
-        }
     }
 }
 
@@ -200,9 +143,9 @@ mod tests {
 
     #[test]
     fn only_a_bare_name_is_also_a_suffix() {
-        assert_eq!(file_names("ofi"), ["ofi", "libnccl-net-ofi.so"]);
+        assert_eq!(file_names("Net", "ofi"), ["ofi", "libnccl-net-ofi.so"]);
         for whole in ["libofi.so", "/opt/ofi", "./ofi.so.1"] {
-            assert_eq!(file_names(whole), [whole]);
+            assert_eq!(file_names("Net", whole), [whole]);
         }
     }
 }

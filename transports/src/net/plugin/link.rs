@@ -1,141 +1,185 @@
-//! A link whose stream of writes is cut into a plugin's messages.
+//! A link whose data goes from FIFO to FIFO, striped over a plugin's devices.
+//!
+//! A plugin's receiver must name the place of each message. So the sender *announces* each piece of
+//! a write in a stream, among the flags, and both ends deal the pieces out to the rails in turn. The
+//! receiver holds a flag back until the pieces before it have arrived.
 
-use std::ffi::c_int;
-use std::io::Write;
-use std::sync::Arc;
-use std::time::Instant;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::mpsc;
 
-use super::abi::MAX_REQUESTS;
-use super::connection::{Connection, Handle, Listener};
-use super::library::Plugin;
-use super::slots::Slots;
-use crate::net::buffers::{ConnBuffers, Decoder, Encoder, RemoteWrite};
+use nix::libc::pollfd;
+use serde::{Deserialize, Serialize};
+
+use super::messages::INVALID_WRITE;
+use super::rail::Rail;
+use crate::net::buffers::{ConnBuffers, RemoteWrite};
 use crate::net::traits::{ConnectInfo, LinkError, NetLink};
-use crate::timeouts::PLUGIN_HEARTBEAT;
 
-/// Plugins take a close with receives posted for a failure. So the last messages, one for each
-/// slot, have this length, and their slots are not posted again.
-const FILLER_BYTES: usize = 1;
-const INVALID_WRITE: &str = "the peer has sent a write that is outside its link";
+/// An announcement is a flag whose offset is this plus the piece's length, and whose value is its start.
+const ANNOUNCEMENT: u64 = 1 << 63;
+/// A write is split among the rails only into pieces between these lengths.
+const MIN_PIECE_BYTES: u64 = 64 << 10;
+const MAX_PIECE_BYTES: u64 = 4 << 20;
+/// Announcing costs a round trip, and copying this much less. So short writes go in the stream, up to
+/// this many bytes since it was last drained.
+const COPIED_BYTES: u64 = 32 << 10;
+/// The most flags and pieces that may be waiting. A link's credits allow far fewer.
+const MAX_WAITING: u64 = 1 << 20;
+
+/// What the peer needs to reach the stream and each rail.
+#[derive(Serialize, Deserialize)]
+pub(super) struct LinkInfo {
+    pub has_gpu_memory: bool,
+    pub stream: ConnectInfo,
+    pub rails: Vec<ConnectInfo>,
+}
 
 pub(super) struct PluginLink {
-    plugin: Plugin,
-    device: c_int,
-    /// The slots for sending, and those for receiving.
-    slots: [Arc<Slots>; 2],
-    listener: Option<Listener>,
-    /// The peer's handle, which must stay at one address for all tries to connect.
-    handle: Option<Box<Handle>>,
-    sender: Option<Connection>,
-    receiver: Option<Connection>,
-    encoder: Encoder,
-    last_sent: Instant,
-    decoder: Decoder,
-    fillers_sent: usize,
-    fillers_received: usize,
+    stream: Box<dyn NetLink>,
+    /// The offset and value of each flag that has come in the stream.
+    flags: mpsc::Receiver<[u64; 2]>,
+    rails: Vec<Rail>,
+    /// Dropped after the rails, which have it registered.
+    buffers: ConnBuffers,
+    /// How many bytes of host memory the stream may copy since it was last drained, and has.
+    may_copy: u64,
+    copied: u64,
+    /// How many pieces this end has announced, and the peer.
+    announced: [u64; 2],
+    /// The flags that wait, each for so many pieces.
+    held: VecDeque<(u64, [u64; 2])>,
+    flags_stored: u64,
 }
 
 impl PluginLink {
-    /// The connect info is a listener's handle, and then the plugin's name.
+    /// Unless the rails `reach_host` memory, all of that goes in the stream.
     pub fn new(
-        plugin: &Plugin,
-        device: c_int,
+        (stream, flags): (Box<dyn NetLink>, mpsc::Receiver<[u64; 2]>),
+        rails: Vec<Rail>,
         buffers: &ConnBuffers,
-        slots: [Arc<Slots>; 2],
-    ) -> Result<(Self, ConnectInfo), String> {
-        let (listener, Handle(handle)) = Listener::new(plugin, device)?;
-        let link = Self {
-            plugin: plugin.clone(),
-            device,
-            slots,
-            listener: Some(listener),
-            handle: None,
-            sender: None,
-            receiver: None,
-            encoder: Encoder::new(buffers),
-            last_sent: Instant::now(),
-            decoder: Decoder::new(buffers),
-            fillers_sent: 0,
-            fillers_received: 0,
-        };
-        Ok((link, [&handle, plugin.name.as_bytes()].concat()))
+        reach_host: bool,
+    ) -> Self {
+        Self {
+            stream,
+            flags,
+            rails,
+            buffers: buffers.clone(),
+            may_copy: if reach_host { COPIED_BYTES } else { u64::MAX },
+            copied: 0,
+            announced: [0; 2],
+            held: VecDeque::new(),
+            flags_stored: 0,
+        }
     }
 
-    fn receive(&mut self) -> Result<bool, String> {
-        let (Some(receiver), mut has_moved) = (&mut self.receiver, false) else {
-            return Ok(false);
-        };
-        while let Some(message) = receiver.receive()? {
-            has_moved = true;
-            if message.len() == FILLER_BYTES {
-                self.fillers_received += 1;
-            } else if self.decoder.feed(message).is_none() {
-                return Err(INVALID_WRITE.into());
+    /// Gives a piece to the next rail, to send for direction 0 and to receive for 1.
+    fn deal(&mut self, direction: usize, piece: &Range<u64>) -> Option<()> {
+        let place = self.buffers.fifo(piece)?[1 - direction];
+        let (start, turn) = (place.addr() as u64, self.announced[direction] as usize);
+        let rail = turn % self.rails.len();
+        self.rails[rail].unposted[direction].push_back(start..start + place.len() as u64);
+        self.announced[direction] += 1;
+        Some(())
+    }
+
+    /// How many of the peer's pieces have arrived, with all before them.
+    fn arrived(&self) -> u64 {
+        let count = self.rails.len() as u64;
+        let first_missing = (0..)
+            .zip(&self.rails)
+            .map(|(at, it)| it.arrived * count + at);
+        first_missing.min().unwrap_or(0)
+    }
+
+    /// Acts on what the stream has brought. Returns whether a rail moved anything.
+    fn move_pieces(&mut self) -> Result<bool, String> {
+        while let Ok([offset, value]) = self.flags.try_recv() {
+            match offset.checked_sub(ANNOUNCEMENT) {
+                Some(length @ ..=MAX_PIECE_BYTES) => {
+                    self.deal(1, &(value..value.wrapping_add(length)))
+                }
+                Some(_) => None,
+                None => Some(self.held.push_back((self.announced[1], [offset, value]))),
             }
+            .ok_or(INVALID_WRITE)?;
         }
-        receiver.post_receives(MAX_REQUESTS.saturating_sub(self.fillers_received))?;
-        Ok(has_moved)
+        let mut has_moved = false;
+        for rail in &mut self.rails {
+            has_moved |= rail.progress()?;
+        }
+        let arrived = self.arrived();
+        while let Some(&(_, [offset, value])) = self.held.front().filter(|it| it.0 <= arrived) {
+            self.held.pop_front();
+            (self.buffers.store(offset, value).then_some(())).ok_or(INVALID_WRITE)?;
+            self.flags_stored += 1;
+        }
+        match self.held.len() as u64 + (self.announced[1] - arrived) < MAX_WAITING {
+            true => Ok(has_moved),
+            false => Err("the peer has announced more than its link holds".into()),
+        }
     }
 }
 
 impl NetLink for PluginLink {
     fn connect(&mut self, info: &[u8]) -> Result<bool, String> {
-        let name = &self.plugin.name;
-        let info = info.split_first_chunk();
-        let (&handle, _) = (info.filter(|(_, theirs)| *theirs == name.as_bytes()))
-            .ok_or_else(|| format!("the peer has another plugin than {name}"))?;
-        if self.sender.is_none() {
-            let handle = self.handle.get_or_insert_with(|| Box::new(Handle(handle)));
-            self.sender = Connection::connect(&self.plugin, self.device, handle, &self.slots[0])?;
+        let info = postcard::from_bytes::<LinkInfo>(info).ok();
+        let info = info.filter(|info| info.rails.len() == self.rails.len());
+        let info = info.ok_or("the peer's list of handles makes no sense")?;
+        // The peer's proxy cannot copy into its GPU's memory.
+        if info.has_gpu_memory && self.buffers.gpu().is_none() {
+            self.may_copy = 0;
         }
-        if let Some(listener) = &self.listener {
-            self.receiver = listener.accept(&self.slots[1])?;
-            self.listener.take_if(|_| self.receiver.is_some());
+        let mut is_connected = self.stream.connect(&info.stream)?;
+        for (rail, info) in self.rails.iter_mut().zip(&info.rails) {
+            is_connected &= rail.duplex.connect(info)?;
         }
-        Ok(self.sender.is_some() && self.receiver.is_some())
+        Ok(is_connected)
     }
 
     fn post(&mut self, write: RemoteWrite) {
-        self.encoder.push(write);
+        let RemoteWrite::Bytes(range) = write else {
+            return self.stream.post(write);
+        };
+        let bytes = range.end - range.start;
+        if bytes <= self.may_copy - self.copied && self.buffers.host_fifo(&range).is_some() {
+            self.copied += bytes;
+            return self.stream.post(RemoteWrite::Bytes(range));
+        }
+        let share = (bytes.div_ceil(self.rails.len() as u64)).next_multiple_of(4096);
+        let length = share.clamp(MIN_PIECE_BYTES, MAX_PIECE_BYTES);
+        for start in range.clone().step_by(length as usize) {
+            let end = range.end.min(start + length);
+            if self.deal(0, &(start..end)).is_some() {
+                let (offset, value) = (ANNOUNCEMENT + (end - start), start);
+                self.stream.post(RemoteWrite::Flag { offset, value });
+            }
+        }
     }
 
-    fn progress(&mut self, _revents: i16) -> Result<bool, LinkError> {
-        let has_received = self.receive()?;
-        let write = |mut slot: &mut [u8]| {
-            if self.encoder.unsent == 0 && self.last_sent.elapsed() < PLUGIN_HEARTBEAT {
-                return None;
-            }
-            self.last_sent = Instant::now();
-            // No message may leave a rest that would pass for a filler.
-            let limit = slot.len() - usize::from(self.encoder.unsent == slot.len() + FILLER_BYTES);
-            Some(
-                self.encoder
-                    .send(limit, |it| slot.write_vectored(it).unwrap_or(0)),
-            )
-        };
-        let has_sent = self.sender.as_mut().map(|sender| sender.send(write));
-        Ok(has_sent.transpose()? == Some(true) || has_received)
+    fn socket(&self) -> Option<pollfd> {
+        self.stream.socket()
+    }
+
+    fn progress(&mut self, revents: i16) -> Result<bool, LinkError> {
+        let has_moved = self.stream.progress(revents)? | self.move_pieces()?;
+        if self.copied > 0 && self.stream.is_drained() {
+            self.copied = 0;
+        }
+        Ok(has_moved)
     }
 
     fn is_drained(&self) -> bool {
-        self.encoder.unsent == 0 && self.sender.as_ref().is_none_or(Connection::is_idle)
+        self.stream.is_drained() && self.rails.iter().all(Rail::is_drained)
     }
 
     fn flags_stored(&self) -> u64 {
-        self.decoder.flags_stored
+        self.flags_stored
     }
 
     fn close(&mut self) -> Result<bool, String> {
-        self.receive()?;
-        let Some(sender) = &mut self.sender else {
-            return Ok(true);
-        };
-        sender.send(|_| {
-            let is_due = self.fillers_sent < MAX_REQUESTS;
-            self.fillers_sent += usize::from(is_due);
-            is_due.then_some(FILLER_BYTES)
-        })?;
-        let fillers = self.fillers_sent.min(self.fillers_received);
-        Ok(fillers == MAX_REQUESTS && sender.is_idle())
+        let is_closed = self.stream.close()?;
+        self.move_pieces()?;
+        Ok(is_closed && self.rails.iter().all(Rail::is_idle))
     }
 }

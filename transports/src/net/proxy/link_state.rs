@@ -9,6 +9,7 @@ use std::time::Instant;
 use nix::libc::pollfd;
 
 use super::control::{ControlConn, ControlMessage};
+use super::setup::{PendingLink, Step};
 use crate::net::buffers::RemoteWrite;
 use crate::net::traits::{ConnectInfo, LinkError, NetLink};
 use crate::timeouts::LINK_CLOSE_TIME;
@@ -26,7 +27,7 @@ pub struct RemoteEnd {
 #[derive(Default)]
 pub enum LinkState {
     /// Our end is not connected yet. The writes are waiting.
-    Connecting(Box<dyn NetLink>, Vec<RemoteWrite>),
+    Connecting(PendingLink, Vec<RemoteWrite>),
     /// Our end is connected, and the writes are waiting for the peer's.
     Ready(Box<dyn NetLink>, Vec<RemoteWrite>),
     Open(Box<dyn NetLink>),
@@ -55,6 +56,13 @@ impl LinkState {
         }
     }
 
+    fn flags_stored(&self) -> u64 {
+        match self {
+            Self::Ready(link, _) | Self::Open(link) => link.flags_stored(),
+            _ => 0,
+        }
+    }
+
     pub fn socket(&self) -> Option<pollfd> {
         match self {
             Self::Ready(link, _) | Self::Open(link) => link.socket(),
@@ -69,15 +77,20 @@ impl LinkState {
         remote: &RemoteEnd,
         control: &mut ControlConn,
     ) -> Result<bool, LinkError> {
-        if let (Self::Connecting(link, _) | Self::Ready(link, _) | Self::Open(link), Some(total)) =
-            (&self, remote.total_flags)
-            && link.flags_stored() >= total
-        {
+        if (remote.total_flags).is_some_and(|total| self.flags_stored() >= total) {
             self.begin_closing();
         }
         let is_state_over = match self {
-            Self::Connecting(link, _) => {
-                (remote.connect_info.as_ref()).map_or(Ok(false), |info| link.connect(info))?
+            Self::Connecting(pending, waiting) => {
+                match pending.poll(remote.connect_info.as_ref())? {
+                    Some(Step::Made(info)) => control.send(&ControlMessage::ConnectInfo(info)),
+                    Some(Step::Connected(link)) => {
+                        control.send(&ControlMessage::Ready);
+                        *self = Self::Ready(link, std::mem::take(waiting));
+                    }
+                    None => return Ok(false),
+                }
+                return Ok(true);
             }
             Self::Ready(..) if remote.is_ready => true,
             Self::Ready(link, _) | Self::Open(link) => return link.progress(revents),
@@ -90,10 +103,6 @@ impl LinkState {
         };
         if is_state_over {
             *self = match std::mem::take(self) {
-                Self::Connecting(link, waiting) => {
-                    control.send(&ControlMessage::Ready);
-                    Self::Ready(link, waiting)
-                }
                 Self::Ready(mut link, waiting) => {
                     waiting.into_iter().for_each(|write| link.post(write));
                     Self::Open(link)

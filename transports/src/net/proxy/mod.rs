@@ -1,19 +1,21 @@
-//! A rank's proxy: the thread that opens its network links and forwards its kernels' writes.
+//! A rank's proxy: the threads that open its network links and forward its kernels' writes.
 
 mod control;
 mod link_state;
 mod peer;
 mod progress;
 mod select;
+mod setup;
 mod state;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use self::progress::ProgressThread;
+use self::setup::SetupThread;
 use self::state::{ProxyState, Requests};
 use super::buffers::ConnBuffers;
 use super::settings::NetworkSettings;
@@ -31,6 +33,15 @@ pub struct Proxy {
     pub devices: Vec<Vec<String>>,
     /// Why a better network is not used, unless the user has chosen this one.
     pub(crate) notice: Option<String>,
+}
+
+/// Stands for calls that may post to the proxy at any moment. A kernel cannot wake a thread.
+pub struct Demand(Arc<AtomicUsize>);
+
+impl Drop for Demand {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Release);
+    }
 }
 
 impl Proxy {
@@ -51,14 +62,19 @@ impl Proxy {
             rank: bootstrap.rank(),
             health,
             layout,
+            context: context.cloned(),
             fifo_contexts: (0..bootstrap.ranks()).map(fifo_context).collect(),
             buffers: Mutex::default(),
             requests: Requests::default(),
             wakeup: wakeup.map_err(refused("make an event descriptor"))?,
             is_asleep: AtomicBool::new(false),
         });
-        let own = state.clone();
-        let serve = move || ProgressThread::new(&own, port, network).run();
+        let (own, network) = (state.clone(), Arc::new(Mutex::new(network)));
+        let setup = SetupThread::start(state.clone(), network.clone())?;
+        let serve = move || {
+            let _set_up = own.enter_gpu();
+            ProgressThread::new(&own, port, setup, network).run();
+        };
         Ok(Self {
             state,
             thread: Mutex::new(Some(Joined::spawn("proxy", serve)?)),
@@ -71,14 +87,20 @@ impl Proxy {
     /// Gives the buffers for `peer`, which kernels can use at once. The thread connects meanwhile.
     pub(crate) fn open(&self, peer: usize) -> Result<ConnBuffers, Error> {
         let buffers = self.state.buffers(peer)?;
-        lock(&self.state.requests.new_peers).push(peer);
+        lock(&self.state.requests.new_peers).push((peer, buffers.clone()));
         self.wake();
         Ok(buffers)
     }
 
-    /// Makes the thread poll without sleeping for a while, so that its sleep does not delay a call.
-    pub fn wake(&self) {
-        (self.state.requests.was_called).store(true, Ordering::Relaxed);
+    /// Wakes the thread, and keeps it polling while the result exists.
+    pub fn demand(&self) -> Demand {
+        let demands = self.state.requests.demands.clone();
+        demands.fetch_add(1, Ordering::SeqCst);
+        self.wake();
+        Demand(demands)
+    }
+
+    fn wake(&self) {
         if self.state.is_asleep.swap(false, Ordering::SeqCst) {
             // If the write fails, the thread's sleep still ends within a millisecond.
             let _ = self.state.wakeup.write(1);

@@ -5,10 +5,10 @@ use std::net::TcpStream;
 
 use super::control::{ControlConn, ControlMessage, FailedLink};
 use super::link_state::{LinkState, RemoteEnd};
+use super::setup::PendingLink;
 use crate::Health;
 use crate::bootstrap::RankInfo;
 use crate::net::buffers::{CallLogSender, ConnBuffers, RemoteWrite};
-use crate::net::traits::Network;
 use crate::timeouts::silence_limit;
 
 /// A failure that the progress thread must report.
@@ -26,7 +26,8 @@ pub struct Peer {
     rank: usize,
     /// The proxy's own rank.
     local: RankInfo,
-    pub buffers: ConnBuffers,
+    /// Present once a call of this rank has used the peer.
+    pub buffers: Option<ConnBuffers>,
     call_log: CallLogSender,
     pub control: ControlConn,
     /// A connection that a lower peer dialled while we dialled it. Closing this before the peer has
@@ -43,11 +44,11 @@ pub struct Peer {
 
 impl Peer {
     /// The caller must [open](Self::open) or [abort](Self::abort) the peer, and then attach it.
-    pub fn new(rank: usize, local: RankInfo, buffers: ConnBuffers, health: &Health) -> Self {
+    pub fn new(rank: usize, local: RankInfo, health: &Health) -> Self {
         Self {
             rank,
             local,
-            buffers,
+            buffers: None,
             call_log: CallLogSender::new(health, local.rank, rank),
             control: ControlConn::new(),
             duplicate: None,
@@ -60,14 +61,8 @@ impl Peer {
         }
     }
 
-    pub fn open(&mut self, network: &mut dyn Network) {
-        match network.link(self.rank, &self.buffers) {
-            Ok((link, info)) => {
-                self.link = LinkState::Connecting(link, Vec::new());
-                self.control.send(&ControlMessage::ConnectInfo(info));
-            }
-            Err(reason) => self.fail(reason, false),
-        }
+    pub fn open(&mut self, link: PendingLink) {
+        self.link = LinkState::Connecting(link, Vec::new());
     }
 
     /// Makes the control connection of a stream and the greeting that we owe on it.
@@ -90,7 +85,8 @@ impl Peer {
     pub fn post(&mut self, write: RemoteWrite) {
         match &write {
             RemoteWrite::Flag { .. } => self.post_call_log(),
-            RemoteWrite::Bytes(range) if self.buffers.fifo(range).is_some() => {}
+            RemoteWrite::Bytes(range) if self.buffers.iter().any(|it| it.fifo(range).is_some()) => {
+            }
             _ => self.fail("a kernel posted bytes outside its FIFOs".into(), true),
         }
         self.enqueue(write);
@@ -217,15 +213,11 @@ impl Peer {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
-    use std::sync::Arc;
     use std::time::Duration;
 
     use nix::libc::POLLIN;
 
     use super::*;
-    use crate::bootstrap::{Bootstrap, DataPort, Id};
-    use crate::link::LinkLayout;
-    use crate::net::socket::SocketNetwork;
     use crate::net::tcp::tests::stream_pair;
 
     /// The events of a peer for which a write is waiting, and which sends `bytes` and hangs up.
@@ -236,12 +228,9 @@ mod tests {
             ranks,
             timeout,
         };
-        let bootstrap = Bootstrap::join(&Id::serve(Some("lo"), timeout).unwrap(), info).unwrap();
-        let port = Arc::new(DataPort::open(&bootstrap, None).unwrap());
-        let buffers = ConnBuffers::new(LinkLayout::new(2, 2, 512, 512), None).unwrap();
-        let mut peer = Peer::new(rank, info, buffers, &Health::on_cpus(ranks).unwrap());
-        let [ours, mut theirs] = stream_pair();
-        peer.open(&mut SocketNetwork::new(&port, Some(0)).unwrap());
+        let mut peer = Peer::new(rank, info, &Health::on_cpus(ranks).unwrap());
+        let ([ours, mut theirs], (link, _steps)) = (stream_pair(), PendingLink::unserved());
+        peer.open(link);
         peer.attach(Ok((ours, Vec::new())));
         let (offset, value) = (0, 1);
         peer.post(RemoteWrite::Flag { offset, value });

@@ -1,13 +1,14 @@
 //! The loop of the proxy's thread.
 //!
-//! The thread spins for a while after its last work, and then sleeps for a fraction of the time that
-//! it has been idle. A call or a socket wakes it, but a kernel or a graph cannot.
+//! The thread makes no CUDA call. While a call or a graph may need it, it polls the mailboxes without
+//! a pause, unless its core is shared or nothing has come for seconds. Otherwise it sleeps for a
+//! fraction of the time that it has been idle.
 
 use std::collections::BTreeMap;
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use nix::libc::{self, POLLIN, pollfd};
@@ -15,24 +16,45 @@ use nix::sys::time::TimeSpec;
 
 use super::control::{ControlMessage, FailedLink};
 use super::peer::{Peer, PeerFailure};
+use super::setup::SetupThread;
 use super::state::ProxyState;
 use crate::bootstrap::{DataPort, PortUse};
+use crate::net::buffers::ConnBuffers;
+use crate::net::spinner::Spinner;
 use crate::net::traits::Network;
 use crate::timeouts::{
-    CAUSE_WAIT, CONTROL_POLL_INTERVAL, LONG_WAIT, PEER_CHECK_INTERVAL, PROXY_MAX_SLEEP, PROXY_SPIN,
-    QUICK_LEAVE_TIME,
+    CAUSE_WAIT, CONTROL_POLL_INTERVAL, LONG_WAIT, NEEDED_PROXY_POLL, NEEDED_PROXY_SPIN,
+    PEER_CHECK_INTERVAL, PROXY_MAX_SLEEP, PROXY_SPIN, QUICK_LEAVE_TIME,
 };
 use crate::{Failure, lock};
 
 /// The thread sleeps for its idle time divided by this.
 const SLEEP_DIVISOR: u32 = 16;
 
+/// How long to sleep after being `idle` for so long, if at all.
+fn sleep_for(idle: Duration, is_needed: bool, may_spin: bool) -> Option<Duration> {
+    let spin = match is_needed {
+        true => NEEDED_PROXY_SPIN,
+        false => PROXY_SPIN,
+    };
+    let is_spinning = idle.is_zero() || (may_spin && idle <= spin);
+    (!is_spinning).then(|| match is_needed {
+        true => NEEDED_PROXY_POLL,
+        false => (idle / SLEEP_DIVISOR).clamp(NEEDED_PROXY_POLL, PROXY_MAX_SLEEP),
+    })
+}
+
 pub struct ProgressThread<'a> {
     state: &'a ProxyState,
     port: Arc<DataPort>,
     peers: BTreeMap<usize, Peer>,
-    /// Dropped after the peers, whose links it must outlive.
-    network: Box<dyn Network>,
+    /// These two are dropped after the peers, whose links they must outlive.
+    setup: SetupThread,
+    network: Arc<Mutex<Box<dyn Network>>>,
+    spinner: Spinner,
+    /// Whether the latest round sent or received anything.
+    has_moved: bool,
+    was_needed: bool,
     /// What all peers have been sent, once the communicator is aborted.
     abort: Option<ControlMessage>,
     /// The first event whose cause the bootstrap may yet tell, and when it came.
@@ -45,13 +67,22 @@ pub struct ProgressThread<'a> {
 }
 
 impl<'a> ProgressThread<'a> {
-    pub fn new(state: &'a ProxyState, port: Arc<DataPort>, network: Box<dyn Network>) -> Self {
+    pub fn new(
+        state: &'a ProxyState,
+        port: Arc<DataPort>,
+        setup: SetupThread,
+        network: Arc<Mutex<Box<dyn Network>>>,
+    ) -> Self {
         let now = Instant::now();
         Self {
             state,
             port,
             peers: BTreeMap::new(),
+            setup,
             network,
+            spinner: Spinner::new(),
+            has_moved: false,
+            was_needed: false,
             abort: None,
             unexplained: None,
             sockets: Vec::new(),
@@ -93,18 +124,20 @@ impl<'a> ProgressThread<'a> {
     }
 
     fn round(&mut self) {
-        let has_work = self.dial() | self.forward();
+        // A call's last ops come before the end of its demand.
+        let is_needed = self.is_needed();
+        let has_work = self.dial() | self.forward() | self.has_moved;
         let now = Instant::now();
-        if has_work || (self.state.requests.was_called).swap(false, Ordering::Relaxed) {
+        // A call that has just come gets the whole spin, however long the thread was idle before it.
+        if has_work || (is_needed && !self.was_needed) {
             self.last_work = now;
         }
-        let idle = now - self.last_work;
-        let sleep = (idle > PROXY_SPIN).then(|| (idle / SLEEP_DIVISOR).min(PROXY_MAX_SLEEP));
+        self.was_needed = is_needed;
+        let sleep = sleep_for(now - self.last_work, is_needed, self.spinner.may_spin(now));
         self.poll(sleep, now);
-        if self.progress() {
-            self.last_work = Instant::now();
-        } else if sleep.is_none() {
-            std::thread::yield_now();
+        self.has_moved = self.progress();
+        if !has_work && !self.has_moved && sleep.is_none() {
+            self.spinner.yield_now();
         }
         if now - self.last_check > PEER_CHECK_INTERVAL {
             self.last_check = now;
@@ -113,15 +146,21 @@ impl<'a> ProgressThread<'a> {
         self.report();
     }
 
+    fn is_needed(&self) -> bool {
+        self.state.requests.demands.load(Ordering::SeqCst) > 0
+    }
+
     /// Connects to the peers that calls have first used. Returns whether there were any.
     fn dial(&mut self) -> bool {
         let new_peers = std::mem::take(&mut *lock(&self.state.requests.new_peers));
-        for &rank in &new_peers {
+        let has_any = !new_peers.is_empty();
+        for (rank, buffers) in new_peers {
             if !self.peers.contains_key(&rank) {
                 self.add(rank, None);
             }
+            (self.peers.entry(rank)).and_modify(|peer| peer.buffers = Some(buffers));
         }
-        !new_peers.is_empty()
+        has_any
     }
 
     fn accept(&mut self) {
@@ -140,13 +179,10 @@ impl<'a> ProgressThread<'a> {
 
     /// Begins a link with `rank`, over the control connection that it has made or else our own.
     fn add(&mut self, rank: usize, accepted: Option<TcpStream>) {
-        let mut peer = match self.state.buffers(rank) {
-            Ok(buffers) => Peer::new(rank, self.port.info, buffers, &self.state.health),
-            Err(error) => return self.fail(rank, &error.to_string()),
-        };
+        let mut peer = Peer::new(rank, self.port.info, &self.state.health);
         match &self.abort {
             Some(message) => peer.abort(message),
-            None => peer.open(&mut *self.network),
+            None => peer.open(self.setup.make(rank)),
         }
         peer.attach(match accepted {
             Some(stream) => Ok((stream, Vec::new())),
@@ -160,10 +196,11 @@ impl<'a> ProgressThread<'a> {
     fn forward(&mut self) -> bool {
         let (health, mut has_posted) = (&self.state.health, false);
         for peer in self.peers.values_mut() {
-            for mailbox in peer.buffers.mailboxes() {
+            let mailboxes = peer.buffers.as_ref().map(ConnBuffers::mailboxes);
+            for mailbox in mailboxes.into_iter().flatten() {
                 mailbox.take_joined(|op| {
                     // A kernel that has given up may still post its progress, which must not leave.
-                    // Such a op follows the abort, so the flag is read after the op.
+                    // Such an op follows the abort, so the flag is read after the op.
                     if !health.is_aborted() {
                         has_posted = true;
                         peer.post(op.into());
@@ -208,19 +245,16 @@ impl<'a> ProgressThread<'a> {
             return;
         }
         let without_wakers = sockets.len();
-        if sleep.is_some() {
-            sockets.extend(
-                self.network
-                    .wakers()
-                    .iter()
-                    .map(|it| readable(it.as_raw_fd())),
-            );
+        // The set-up thread may hold the network for long. Its descriptors live as long as it does.
+        if let Some(Ok(network)) = sleep.map(|_| self.network.try_lock()) {
+            sockets.extend(network.wakers().iter().map(|it| readable(it.as_raw_fd())));
         }
-        let (count, limit) = (
-            sockets.len() as _,
-            TimeSpec::from(sleep.unwrap_or_default()),
-        );
-        (self.state.is_asleep).store(sleep.is_some(), Ordering::SeqCst);
+        // A call that comes from now on ends a long sleep, and one that has just come prevents it.
+        let is_long = sleep > Some(NEEDED_PROXY_POLL);
+        self.state.is_asleep.store(is_long, Ordering::SeqCst);
+        let sleep = sleep.filter(|_| !(is_long && self.is_needed()));
+        let (sockets, limit) = (&mut self.sockets, TimeSpec::from(sleep.unwrap_or_default()));
+        let count = sockets.len() as _;
         // SAFETY: the pointers are to a vector of this length and to a local. If the call fails
         // nothing counts as ready, and the next round tries again.
         unsafe {
@@ -283,5 +317,31 @@ impl<'a> ProgressThread<'a> {
         }
         let failure = Failure::of(Failure::BROKEN, peer);
         (self.state.health).fail_because(self.state.rank, failure, &reason);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_needed_proxy_never_sleeps_long_and_a_shared_core_is_not_spun_on() {
+        let poll = Some(NEEDED_PROXY_POLL);
+        let [none, brief, pause, long] = [0, 5, 160_000, 60_000_000].map(Duration::from_micros);
+        for (idle, is_needed, on_own_core, on_shared_core) in [
+            (none, true, None, None),
+            (none, false, None, None),
+            (brief, false, None, poll),
+            (pause, true, None, poll),
+            (long, true, poll, poll),
+            (pause, false, Some(PROXY_MAX_SLEEP), Some(PROXY_MAX_SLEEP)),
+        ] {
+            let sleeps = [true, false].map(|may_spin| sleep_for(idle, is_needed, may_spin));
+            assert_eq!(
+                sleeps,
+                [on_own_core, on_shared_core],
+                "{idle:?} {is_needed}"
+            );
+        }
     }
 }

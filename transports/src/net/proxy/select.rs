@@ -18,6 +18,7 @@ type Open = fn(&OpenArgs) -> Result<Option<Box<dyn Network>>, String>;
 const CANDIDATES: &[(LinkKind, Open)] = &[
     (LinkKind::Plugin, plugin::open),
     (LinkKind::Verbs, verbs::open),
+    (LinkKind::Plugin, plugin::open_wrapper),
 ];
 
 /// A kind of link, its network, and why no better one is used if the user should be told.
@@ -30,13 +31,11 @@ pub fn network(
     context: Option<&Arc<CudaContext>>,
     port: &Arc<DataPort>,
 ) -> Result<ChosenNetwork, Error> {
-    let ignored = why_name_is_ignored(bootstrap, settings)?;
-    let mut settings = settings.clone();
-    settings.name.take_if(|_| ignored.is_some());
-    let (settings, info, wanted) = (&settings, bootstrap.info(), settings.name.as_deref());
+    let (info, wanted) = (bootstrap.info(), settings.name.as_deref());
     let args = OpenArgs {
         settings,
         info,
+        port,
         context,
     };
     let wants_tcp = wanted.is_some_and(|name| name.eq_ignore_ascii_case(socket::NAME));
@@ -59,31 +58,14 @@ pub fn network(
             )));
         }
         (None, _) => {
-            let network = SocketNetwork::new(port, settings.socket_threads)?;
+            let network = SocketNetwork::new(bootstrap, port, settings.socket_threads)?;
             (LinkKind::Tcp, Box::new(network) as _)
         }
     };
-    reasons.extend(ignored.map(|why| format!("; {why}")));
+    reasons.extend(network.notice().map(|why| format!("; {why}")));
     let is_fallback = wanted.is_none() && (kind == LinkKind::Tcp || !reasons.is_empty());
     let notice = format!("nodes talk over {} links{}", kind.name(), reasons.concat());
     Ok((kind, network, is_fallback.then_some(notice)))
-}
-
-/// Why `NCCL_NET` counts as unset, if NCCL would run with it and we cannot.
-fn why_name_is_ignored(
-    bootstrap: &Bootstrap,
-    settings: &NetworkSettings,
-) -> Result<Option<String>, Error> {
-    let built_in = [verbs::NAME, socket::NAME];
-    let is_plugin = |name: &&str| !built_in.iter().any(|it| it.eq_ignore_ascii_case(name));
-    let Some(name) = settings.name.as_deref().filter(is_plugin) else {
-        return Ok(None);
-    };
-    let own = plugin::is_only_for_nccl(settings.plugins.as_deref(), name);
-    let all = bootstrap.gather("to find its plugin", &own)?;
-    Ok(all.contains(&true).then(|| {
-        format!("NCCL_NET={name} counts as unset: it names a version of the plugin that oxccl does not speak")
-    }))
 }
 
 /// The network if every rank can use it. Otherwise the reason, unless no rank asked for it.

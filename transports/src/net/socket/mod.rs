@@ -11,33 +11,39 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use nix::libc::{POLLOUT, pollfd};
+use nix::sched::sched_getaffinity;
+use nix::unistd::Pid;
 
 use self::tasks::{Receiver, Sender};
 use self::worker::{IoTask, Locked, SocketWorker, WORKER_BYTES, dispatch, if_idle};
 use super::buffers::{ConnBuffers, Decoder, Encoder, RemoteWrite};
 use super::tcp::Connection;
 use super::traits::{ConnectInfo, LinkError, NetLink, Network};
-use crate::bootstrap::{DataPort, PortUse};
+use crate::bootstrap::{Bootstrap, DataPort, PortUse};
 use crate::timeouts::CAUSE_WAIT;
 use crate::{Error, lock};
 
 /// TCP's name in `NCCL_NET`.
 pub const NAME: &str = "Socket";
 
-/// By default a rank gets a worker for each so many cores, up to [`DEFAULT_WORKERS`].
+/// By default a rank gets a worker for each so many cores of its own, up to [`DEFAULT_WORKERS`].
 const CORES_FOR_WORKER: usize = 4;
 const DEFAULT_WORKERS: usize = 2;
 const MAX_WORKERS: usize = 16;
 
-#[derive(Clone)]
 pub struct SocketNetwork {
     port: Arc<DataPort>,
     workers: Arc<[SocketWorker]>,
 }
 
 impl SocketNetwork {
-    pub fn new(port: &Arc<DataPort>, workers: Option<usize>) -> Result<Self, Error> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    /// All ranks must call this.
+    pub fn new(
+        bootstrap: &Bootstrap,
+        port: &Arc<DataPort>,
+        workers: Option<usize>,
+    ) -> Result<Self, Error> {
+        let cores = own_cores(bootstrap)?;
         let count = workers.unwrap_or(DEFAULT_WORKERS.min(cores / CORES_FOR_WORKER));
         let workers = (0..count.min(MAX_WORKERS)).map(|_| SocketWorker::start());
         Ok(Self {
@@ -45,6 +51,16 @@ impl SocketNetwork {
             workers: workers.collect::<Result<_, _>>()?,
         })
     }
+}
+
+/// The rank's share of the cores that it may run on. Nodes can be containers on one machine.
+fn own_cores(bootstrap: &Bootstrap) -> Result<usize, Error> {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let cores = format!("{boot:?} {:?}", sched_getaffinity(Pid::from_raw(0)));
+    let own = *blake3::hash(cores.as_bytes()).as_bytes();
+    let all = bootstrap.gather("to name its cores", &own)?;
+    let sharers = all.iter().filter(|&&other| other == own).count();
+    Ok(std::thread::available_parallelism().map_or(1, usize::from) / sharers.max(1))
 }
 
 impl Network for SocketNetwork {
@@ -57,23 +73,16 @@ impl Network for SocketNetwork {
         peer: usize,
         buffers: &ConnBuffers,
     ) -> Result<(Box<dyn NetLink>, ConnectInfo), String> {
-        let ((posts, posted), encoder) = (mpsc::channel(), Encoder::new(buffers));
-        let link = SocketLink {
-            network: self.clone(),
-            peer,
-            connection: None,
-            greeting: Vec::new(),
-            posts,
-            sender: Locked::new(Sender { posted, encoder }.into()),
-            receiver: Locked::new(Receiver::new(Decoder::new(buffers)).into()),
-            end: None,
-        };
+        let ends = (Encoder::new(buffers), Decoder::new(buffers));
+        let mut link = SocketLink::new(&self.port, peer, ends);
+        link.workers = self.workers.clone();
         Ok((Box::new(link), ConnectInfo::new()))
     }
 }
 
-struct SocketLink {
-    network: SocketNetwork,
+pub struct SocketLink {
+    port: Arc<DataPort>,
+    workers: Arc<[SocketWorker]>,
     peer: usize,
     connection: Option<Arc<Connection>>,
     /// What the rank that dials has yet to send of its greeting.
@@ -86,9 +95,25 @@ struct SocketLink {
 }
 
 impl SocketLink {
+    /// A link that the proxy serves alone.
+    pub fn new(port: &Arc<DataPort>, peer: usize, (encoder, decoder): (Encoder, Decoder)) -> Self {
+        let (posts, posted) = mpsc::channel();
+        Self {
+            port: port.clone(),
+            workers: Arc::default(),
+            peer,
+            connection: None,
+            greeting: Vec::new(),
+            posts,
+            sender: Locked::new(Sender { posted, encoder }.into()),
+            receiver: Locked::new(Receiver::new(decoder).into()),
+            end: None,
+        }
+    }
+
     /// Dials the peer, or takes the connection that the peer has dialled if it has come.
     fn open(&mut self) -> io::Result<()> {
-        let port = &self.network.port;
+        let port = &self.port;
         let made = match port.info.rank > self.peer {
             true => Some(port.dial(self.peer, PortUse::Data)?),
             false => (port.take_data(self.peer)).map(|stream| (stream, Vec::new())),
@@ -138,7 +163,7 @@ impl NetLink for SocketLink {
     }
 
     fn progress(&mut self, revents: i16) -> Result<bool, LinkError> {
-        let (Some(connection), workers) = (self.live_connection(), &self.network.workers) else {
+        let (Some(connection), workers) = (self.live_connection(), &self.workers) else {
             return Ok(self.check_end()?);
         };
         // The lock is let go before a worker is woken, which would else go back to sleep on it.

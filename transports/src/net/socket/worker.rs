@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::time::Instant;
 
+use crate::net::spinner::Spinner;
 use crate::net::tcp::Connection;
 use crate::timeouts::PROXY_SPIN;
 use crate::{Error, Joined, lock};
@@ -53,11 +54,12 @@ pub fn dispatch(
 impl SocketWorker {
     pub fn start() -> Result<Self, Error> {
         let (tasks, queue) = mpsc::channel::<QueuedTask>();
-        let next = move || {
+        let mut spinner = Spinner::new();
+        let mut next = move || {
             let start = Instant::now();
-            while start.elapsed() < PROXY_SPIN {
+            while start.elapsed() < PROXY_SPIN && spinner.may_spin(start) {
                 match queue.try_recv() {
-                    Err(mpsc::TryRecvError::Empty) => std::thread::yield_now(),
+                    Err(mpsc::TryRecvError::Empty) => spinner.yield_now(),
                     queued => return queued.ok(),
                 }
             }

@@ -15,7 +15,7 @@ use crate::memory::ipc::EXPORTED_BLOCK;
 use crate::topology::Level;
 
 /// A dma-buf of one allocation. Registrations keep the dma-buf alive.
-pub(super) fn export(context: &CudaContext, memory: &Range<u64>) -> Result<OwnedFd, Error> {
+pub fn export(context: &CudaContext, memory: &Range<u64>) -> Result<OwnedFd, Error> {
     let _entered = SetUp::enter(context)?;
     let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
     let (mut file, bytes) = (-1, (memory.end - memory.start) as usize);

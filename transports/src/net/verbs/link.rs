@@ -15,6 +15,9 @@ pub(super) struct StripedLink {
     settings: VerbsSettings,
 }
 
+// SAFETY: libibverbs lets any thread use its objects, and the link owns what its pointers lead to.
+unsafe impl Send for StripedLink {}
+
 impl StripedLink {
     /// Each of the rails has `pairs` queue pairs.
     pub(super) fn new(

@@ -26,6 +26,7 @@ use serde::{Deserialize, Serialize};
 
 use self::device::Device;
 use self::endpoint::Endpoint;
+pub(super) use self::gpu_direct::export as export_dma_buf;
 use self::link::StripedLink;
 pub use self::ports::{Gid, GidKind, RdmaPort, rdma_ports};
 use self::rail::Rail;

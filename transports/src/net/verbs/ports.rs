@@ -46,7 +46,7 @@ pub struct RdmaPort {
     /// Whether this is a RoCE port, and not an InfiniBand one.
     pub is_ethernet: bool,
     /// The port's address within an InfiniBand subnet.
-    pub(super) lid: u16,
+    pub(crate) lid: u16,
     /// The most bytes of data in a packet.
     pub mtu: u32,
     /// The port's rate in Mb/s, unless sysfs hides it.
