@@ -74,3 +74,4 @@ mod soak;
 mod softroce;
 mod text;
 mod transfers;
+mod tuner;

@@ -55,7 +55,8 @@ fn googles_preset_runs_over_the_default_plugin() {
     for ending in [
         "INFO Loopback has 2 devices of 2.5 Gb/s",
         ": NCCL_CROSS_NIC, NCCL_FASTRAK_NUM_FLOWS, NCCL_FASTRAK_USE_SNAP, \
-         NCCL_P2P_NET_CHUNKSIZE, NCCL_TUNER_PLUGIN",
+         NCCL_P2P_NET_CHUNKSIZE",
+        "found no libnccl-tuner.so; using the cost model alone",
     ] {
         assert!(log.iter().any(|line| line.ends_with(ending)), "{text}");
     }

@@ -84,11 +84,18 @@ impl Common {
         let transport = Arc::new(make(layout)?);
         let mesh = &transport.mesh;
         selector.fit_to(&transport, topology);
+        let is_first = mesh.local_ranks().contains(&0);
+        selector.tuning = is_first.then(|| selector.ask_tuner()).unwrap_or_default();
+        if let Some(bootstrap) = bootstrap {
+            selector.tuning = bootstrap
+                .gather("to ask its tuner", &selector.tuning)?
+                .swap_remove(0);
+        }
         if let Some(notice) = mesh
             .capabilities()
             .fallback_reason
             .as_deref()
-            .filter(|_| mesh.local_ranks().contains(&0))
+            .filter(|_| is_first)
         {
             log::warn!(target: "oxccl::init", "{notice}");
         }

@@ -12,14 +12,15 @@ mod pins;
 pub(crate) mod simulation;
 mod size_classes;
 mod topology;
+mod tuning;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use oxccl_algorithms::{Algorithm, Rank, SizeRange};
-use oxccl_transports::Transport;
 use oxccl_transports::link::LinkLayout;
 use oxccl_transports::topology::Topology;
+use oxccl_transports::{Transport, TunerAdvice};
 
 use crate::settings::catalog::{self, CatalogEntry};
 use crate::settings::logging;
@@ -71,12 +72,17 @@ struct SizeClass {
     count: usize,
 }
 
+/// For each collective that tuners know, or for none: each size in bytes at which a tuner's advice
+/// changes, and the advice from there on.
+type Tuning = Vec<Vec<(u64, TunerAdvice)>>;
+
 /// Selection for one communicator. Its ranks in one process share a selector.
 pub(crate) struct Selector {
     pub(crate) layout: LinkLayout,
     pub(crate) settings: Settings,
     pub(crate) hardware: HardwareModel,
     topology: TopologyModel,
+    pub(crate) tuning: Tuning,
     /// Whether ranks can reach their peers' buffers.
     allows_direct: bool,
     purpose: Purpose,
@@ -136,6 +142,7 @@ impl Selector {
             settings: settings.clone(),
             hardware,
             topology: TopologyModel::flat(ranks, hardware),
+            tuning: Tuning::default(),
             allows_direct: true,
             purpose,
             ranks,
@@ -178,7 +185,10 @@ impl Selector {
     pub(crate) fn select(&self, call: &Call, options: CallOptions) -> Result<Selection, Error> {
         let mut schedules = self.schedules.iter();
         let loaded = schedules.find_map(|loaded| self.try_match(loaded, call).ok());
-        let selection = self.select_by_class(loaded, call)?;
+        let mut selection = self.select_by_class(loaded, call)?;
+        if let Some(tuned) = self.tuned_options(call).filter(|_| loaded.is_none()) {
+            selection = self.planned(self.apply_options(tuned, selection, call)?, call)?;
+        }
         match options == CallOptions::default() {
             true => Ok(selection),
             false => self.planned(self.apply_options(options, selection, call)?, call),

@@ -106,6 +106,9 @@ pub struct Settings {
     pub verbs: VerbsSettings,
     /// NCCL network plugins to try, separated by commas, or `none` (`NCCL_NET_PLUGIN`).
     pub network_plugins: Option<String>,
+    /// An NCCL tuner plugin that picks among the built-in rings and trees (`NCCL_TUNER_PLUGIN`). Rank
+    /// 0's counts for all.
+    pub tuner_plugin: Option<String>,
     /// How many threads serve `tcp` links besides the proxy, or `None` for up to two if there are
     /// cores for them (`NCCL_SOCKET_NTHREADS`).
     pub socket_threads: Option<usize>,
@@ -254,6 +257,7 @@ impl Settings {
             network: set.text("NCCL_NET"),
             verbs: network::verbs(&mut set),
             network_plugins: set.text("NCCL_NET_PLUGIN"),
+            tuner_plugin: set.text("NCCL_TUNER_PLUGIN"),
             socket_threads: network::socket_threads(&mut set),
             rendezvous: set.read("NCCL_COMM_ID", "no fixed address", network::rendezvous),
             job_secret: (set.unreported("OXCCL_JOB_TOKEN"))
