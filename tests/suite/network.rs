@@ -120,7 +120,7 @@ fn the_choice_fits_the_network_and_is_explained() {
             assert_eq!(explain(collective, 1).protocol, Protocol::Simple);
             let large = explain(collective, 1 << 24);
             assert!(
-                matches!(&*large.algorithm, "ring" | "tree"),
+                matches!(&*large.algorithm, "ring" | "tree" | "hierarchical"),
                 "{collective}: {large:?}"
             );
         }

@@ -1,5 +1,6 @@
 //! What a generator knows of the channel that it builds.
 
+use super::Build;
 use super::nodes::Nodes;
 
 /// One channel's part of a request.
@@ -11,14 +12,24 @@ pub struct ChannelPart<'a> {
     pub root: u32,
     pub channel: u32,
     pub channels: u32,
-    /// Trees in an all-reduce.
-    pub trees: u32,
+    /// The chunks that one channel has of the larger buffer.
+    pub parts: u32,
 }
 
 impl ChannelPart<'_> {
     /// This channel's chunk in part `part` of a buffer, where every part has one for each channel.
     pub fn chunk(self, part: u32) -> u32 {
         part * self.channels + self.channel
+    }
+
+    /// Has `work` add each part, on connections of its own.
+    pub fn each_part(self, builder: &mut dyn Build, work: impl Fn(&mut dyn Build, u32)) {
+        for part in 0..self.parts {
+            if part > 0 {
+                builder.end_channel();
+            }
+            work(builder, part);
+        }
     }
 
     /// The rank that is `distance` places after `rank`, counting round the ring.

@@ -1,88 +1,148 @@
-//! Two levels: within each node, and between nodes. Every chunk has an owner, and on each other
-//! node a *delegate*. Terms are summed at the delegates, whose sums go to the owner. A result goes
-//! from its owner to the delegates, who hand it to their nodes. So a chunk crosses the network once
-//! for each node, as in a ring, but in two hops, and all ranks of a node send at once, each through
-//! its own network device. If nodes are equal, a rank talks only to those in its own place on other
-//! nodes. If not, the ranks of a small node stand in for more owners.
+//! All pairs within each node, and between the ranks of each rail. Every chunk has an owner, and on
+//! each other node a *delegate* on the owner's rail. Terms are summed at the delegates, whose sums go
+//! to the owner. A result goes from its owner to the delegates, who hand it to their nodes. So a
+//! chunk crosses the network once for each node, as in a ring, but in two hops, and all ranks of a
+//! node send at once, each through its own network device. The ranks of a small node stand in for
+//! more owners. Broadcast and reduce take trees along the rails, which spares the root's devices.
 
-use super::{Build, ChannelPart};
+use super::span::Shape;
+use super::{Build, ChannelPart, tree};
 use crate::ir::Chunk;
 
 pub fn all_reduce(builder: &mut dyn Build, channel: ChannelPart) {
-    let result = |owner| Chunk::output(owner, channel.chunk(owner));
-    collect(builder, channel, result);
-    spread(builder, channel, result);
+    sum_within_nodes(builder, channel);
+    if channel.nodes.count() == 2 {
+        swap_sums(builder, channel);
+    } else {
+        let result = |owner| output(channel, owner, owner);
+        sum_at_owners(builder, channel, result);
+        copy_to_delegates(builder, channel, result);
+    }
+    copy_within_nodes(builder, channel);
 }
 
 pub fn reduce_scatter(builder: &mut dyn Build, channel: ChannelPart) {
-    collect(builder, channel, |owner| {
-        Chunk::output(owner, channel.chunk(0))
-    });
+    let result = |owner| Chunk::output(owner, channel.chunk(0));
+    sum_within_nodes(builder, channel);
+    sum_at_owners(builder, channel, result);
 }
 
 pub fn all_gather(builder: &mut dyn Build, channel: ChannelPart) {
-    spread(builder, channel, |owner| {
-        Chunk::input(owner, channel.chunk(0))
+    let source = |owner| Chunk::input(owner, channel.chunk(0));
+    copy_to_delegates(builder, channel, source);
+    copy_within_nodes(builder, channel);
+}
+
+pub fn broadcast(builder: &mut dyn Build, channel: ChannelPart) {
+    channel.each_part(builder, |builder, part| {
+        tree::rooted(channel, part, Shape::Star).broadcast(builder, channel.chunk(part));
     });
 }
 
-/// Each node's ranks, and the one of them that stands in for `owner`, or is it.
-fn delegates<'a>(channel: ChannelPart<'a>, owner: u32) -> impl Iterator<Item = (&'a [u32], u32)> {
-    channel.nodes.members().iter().map(move |ranks| {
-        let delegate = match ranks.contains(&owner) {
-            true => owner,
-            false => ranks[channel.nodes.place(owner) % ranks.len()],
-        };
-        (&ranks[..], delegate)
-    })
+pub fn reduce(builder: &mut dyn Build, channel: ChannelPart) {
+    channel.each_part(builder, |builder, part| {
+        tree::rooted(channel, part, Shape::Star).reduce(builder, channel, channel.chunk(part));
+    });
 }
 
-/// Sums each owner's chunk of all inputs into its `result`.
-fn collect(builder: &mut dyn Build, channel: ChannelPart, result: impl Fn(u32) -> Chunk) {
-    let term = |rank, owner| Chunk::input(rank, channel.chunk(owner));
-    let partial = |rank, owner| Chunk::scratch(rank, channel.chunk(owner));
-    // A round for each node's owners puts one chunk on each link.
-    for owners in channel.nodes.members() {
-        for &owner in owners {
-            for (ranks, delegate) in delegates(channel, owner) {
-                let sum = partial(delegate, owner);
-                builder.copy(term(delegate, owner), sum);
-                for &rank in ranks.iter().filter(|&&rank| rank != delegate) {
-                    builder.add(term(rank, owner), sum, sum);
-                }
+fn output(channel: ChannelPart, rank: u32, owner: u32) -> Chunk {
+    Chunk::output(rank, channel.chunk(owner))
+}
+
+/// Where a delegate keeps its node's sum for `owner`.
+fn partial(channel: ChannelPart, delegate: u32, owner: u32) -> Chunk {
+    Chunk::scratch(delegate, channel.chunk(owner))
+}
+
+/// The owner, and then its delegates.
+fn delegates(channel: ChannelPart, owner: u32) -> Vec<u32> {
+    let (node, place) = channel.nodes.home(owner);
+    channel.nodes.along_rail(node, place)
+}
+
+/// Calls `work` with each owner, and each node's ranks from its delegate on. A round for each node's
+/// owners puts one chunk on each link.
+fn within_nodes(
+    builder: &mut dyn Build,
+    channel: ChannelPart,
+    work: impl Fn(&mut dyn Build, u32, &[u32]),
+) {
+    let nodes = channel.nodes;
+    for owners in nodes.members() {
+        for (place, &owner) in owners.iter().enumerate() {
+            for node in 0..nodes.count() {
+                work(builder, owner, &nodes.round_node(node, place));
             }
         }
         builder.end_round();
     }
+}
+
+fn sum_within_nodes(builder: &mut dyn Build, channel: ChannelPart) {
+    within_nodes(builder, channel, |builder, owner, ranks| {
+        let term = |rank| Chunk::input(rank, channel.chunk(owner));
+        let sum = partial(channel, ranks[0], owner);
+        builder.copy(term(ranks[0]), sum);
+        for &rank in &ranks[1..] {
+            builder.add(term(rank), sum, sum);
+        }
+    });
+}
+
+fn sum_at_owners(builder: &mut dyn Build, channel: ChannelPart, result: impl Fn(u32) -> Chunk) {
     for owner in 0..channel.ranks {
-        let sum = partial(owner, owner);
-        for (_, delegate) in delegates(channel, owner).filter(|&(_, each)| each != owner) {
-            builder.add(partial(delegate, owner), sum, sum);
+        let sum = partial(channel, owner, owner);
+        for &delegate in &delegates(channel, owner)[1..] {
+            builder.add(partial(channel, delegate, owner), sum, sum);
         }
     }
     builder.end_round();
     for owner in 0..channel.ranks {
-        builder.copy(partial(owner, owner), result(owner));
+        builder.copy(partial(channel, owner, owner), result(owner));
     }
 }
 
-/// Copies each owner's `source` into its chunk of every output.
-fn spread(builder: &mut dyn Build, channel: ChannelPart, source: impl Fn(u32) -> Chunk) {
-    let output = |rank, owner| Chunk::output(rank, channel.chunk(owner));
-    for owner in 0..channel.ranks {
-        for (_, delegate) in delegates(channel, owner) {
-            builder.copy(source(owner), output(delegate, owner));
-        }
-    }
-    builder.end_round();
-    for owners in channel.nodes.members() {
+/// Two nodes swap their sums, which sends as much as a trip to the owner and back, in one hop. Both
+/// add the first node's sum first, and so get the same bits.
+fn swap_sums(builder: &mut dyn Build, channel: ChannelPart) {
+    let nodes = channel.nodes;
+    let pair = |owner| [0, 1].map(|node| nodes.at(node, nodes.home(owner).1));
+    let arrived = |rank, owner| partial(channel, rank, channel.ranks + owner);
+    for owners in nodes.members() {
         for &owner in owners {
-            for (ranks, delegate) in delegates(channel, owner) {
-                for &rank in ranks {
-                    builder.copy(output(delegate, owner), output(rank, owner));
-                }
-            }
+            let [first, second] = pair(owner);
+            builder.copy(partial(channel, first, owner), arrived(second, owner));
+            builder.copy(partial(channel, second, owner), arrived(first, owner));
         }
         builder.end_round();
     }
+    for owner in 0..channel.ranks {
+        let [first, second] = pair(owner);
+        let (own, result) = (
+            |rank| partial(channel, rank, owner),
+            |rank| output(channel, rank, owner),
+        );
+        builder.add(arrived(first, owner), own(first), result(first));
+        builder.add(own(second), arrived(second, owner), result(second));
+    }
+}
+
+fn copy_to_delegates(builder: &mut dyn Build, channel: ChannelPart, source: impl Fn(u32) -> Chunk) {
+    for owner in 0..channel.ranks {
+        for delegate in delegates(channel, owner) {
+            builder.copy(source(owner), output(channel, delegate, owner));
+        }
+    }
+    builder.end_round();
+}
+
+fn copy_within_nodes(builder: &mut dyn Build, channel: ChannelPart) {
+    within_nodes(builder, channel, |builder, owner, ranks| {
+        for &rank in &ranks[1..] {
+            builder.copy(
+                output(channel, ranks[0], owner),
+                output(channel, rank, owner),
+            );
+        }
+    });
 }

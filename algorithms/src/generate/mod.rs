@@ -6,8 +6,11 @@ mod channel;
 mod hierarchical;
 mod nodes;
 mod oneshot;
+mod relayed;
 mod request;
 mod ring;
+mod span;
+mod traffic;
 mod tree;
 
 use std::fmt;
@@ -25,12 +28,6 @@ use crate::ir::{Builder, Collective, Schedule, limits};
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not one of {names}", names = Algorithm::ALL.map(Algorithm::name).join(", "))]
 pub struct UnknownAlgorithm(String);
-
-impl Request {
-    fn trees(self) -> u32 {
-        if self.one_tree { 1 } else { tree::TREES }
-    }
-}
 
 /// Adds one channel's work to a builder.
 type Generator = fn(&mut dyn Build, ChannelPart);
@@ -64,7 +61,7 @@ impl Algorithm {
 
     /// Its schedule for `request` on one node, with as few chunks as the algorithm allows.
     pub fn generate(self, request: &Request) -> Result<Schedule, GenerateError> {
-        self.chunks_per_channel(request)?;
+        self.chunks_per_channel(request, 1)?;
         self.generate_on(request, &Nodes::consecutive(request.ranks, request.ranks)?)
     }
 
@@ -92,7 +89,11 @@ impl Algorithm {
         let (collective, ranks, channels) = (request.collective, request.ranks, request.channels);
         let generator =
             (self.generator(collective)).ok_or(GenerateError::Unserved(self, collective))?;
-        let chunks = self.chunks_per_channel(request)? * channels;
+        let rails = match nodes.have_two_levels() {
+            true => nodes.most_ranks() as u32,
+            false => 1,
+        };
+        let parts = self.chunks_per_channel(request, rails)?;
         if nodes.ranks() != ranks {
             return Err(GenerateError::BadNodes);
         }
@@ -108,22 +109,22 @@ impl Algorithm {
                 root,
                 channel,
                 channels,
-                trees: request.trees(),
+                parts,
             };
             generator(&mut builder, channel);
             builder.end_channel();
         }
-        Ok((builder, chunks))
+        Ok((builder, parts * channels))
     }
 
-    /// The chunks that one channel needs. It also checks the numbers in `request`.
-    fn chunks_per_channel(self, request: &Request) -> Result<u32, GenerateError> {
+    /// The chunks that one channel needs for so many `rails`. It also checks the numbers in `request`.
+    fn chunks_per_channel(self, request: &Request, rails: u32) -> Result<u32, GenerateError> {
         let &Request {
             collective,
             ranks,
             root,
             channels,
-            ..
+            one_tree,
         } = request;
         if ranks == 0 || channels == 0 {
             return Err(GenerateError::Empty);
@@ -133,12 +134,19 @@ impl Algorithm {
         }
         let parts = match (self, collective) {
             (Self::Ring | Self::AllPairs | Self::Hierarchical, Collective::AllReduce) => ranks,
-            (Self::Tree, Collective::AllReduce) => request.trees(),
+            (_, Collective::AllReduce | Collective::Reduce) if one_tree => 1,
+            (Self::Tree, Collective::AllReduce) => tree::TREES * rails,
+            (Self::Ring, Collective::Broadcast | Collective::Reduce) => rails,
+            (Self::Tree | Self::Hierarchical, Collective::Broadcast | Collective::Reduce)
+                if rails > 1 =>
+            {
+                tree::TREES * rails
+            }
             _ => collective.shares(ranks as usize) as u32,
         };
         let work_per_rank = if self == Self::OneShot { ranks } else { parts };
         if ranks as usize > limits::RANKS
-            || channels > limits::CHANNELS / tree::TREES
+            || channels > limits::CHANNELS / (tree::TREES * rails)
             || u64::from(ranks) * u64::from(work_per_rank) * u64::from(channels) > limits::GENERATED
         {
             return Err(GenerateError::TooLarge(*request));
@@ -168,6 +176,11 @@ impl Algorithm {
             (Self::Hierarchical, Collective::AllReduce) => hierarchical::all_reduce,
             (Self::Hierarchical, Collective::AllGather) => hierarchical::all_gather,
             (Self::Hierarchical, Collective::ReduceScatter) => hierarchical::reduce_scatter,
+            (Self::Hierarchical, Collective::Broadcast) => hierarchical::broadcast,
+            (Self::Hierarchical, Collective::Reduce) => hierarchical::reduce,
+            (Self::Hierarchical, Collective::AllToAll) => relayed::all_to_all,
+            (Self::Hierarchical, Collective::Gather) => relayed::gather,
+            (Self::Hierarchical, Collective::Scatter) => relayed::scatter,
             _ => return None,
         })
     }

@@ -3,14 +3,17 @@
 use super::GenerateError;
 use crate::ir::limits;
 
-/// The ranks of each node. A ring takes the nodes in order, and each node's ranks in order.
+/// The ranks of each node. A ring takes the nodes in order, and each node's ranks in order. Ranks in
+/// the same place of their nodes are taken to have network devices on the same rail.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Nodes {
     members: Vec<Vec<u32>>,
     /// All members, node after node.
     ring: Vec<u32>,
-    /// For each rank, its place in `ring`.
-    places: Vec<u32>,
+    /// For each rank, its index in `ring`.
+    indices: Vec<u32>,
+    /// For each rank, its node and its place there.
+    homes: Vec<(usize, usize)>,
 }
 
 impl Nodes {
@@ -36,14 +39,20 @@ impl Nodes {
 
     fn of(members: Vec<Vec<u32>>) -> Self {
         let ring = members.concat();
-        let mut places = vec![0; ring.len()];
-        for (place, &rank) in (0..).zip(&ring) {
-            places[rank as usize] = place;
+        let (mut indices, mut homes) = (vec![0; ring.len()], vec![(0, 0); ring.len()]);
+        for (index, &rank) in (0..).zip(&ring) {
+            indices[rank as usize] = index;
+        }
+        for (node, ranks) in members.iter().enumerate() {
+            for (place, &rank) in ranks.iter().enumerate() {
+                homes[rank as usize] = (node, place);
+            }
         }
         Self {
             members,
             ring,
-            places,
+            indices,
+            homes,
         }
     }
 
@@ -63,32 +72,50 @@ impl Nodes {
         (2..self.ring.len()).contains(&self.members.len())
     }
 
-    pub(super) fn place(&self, rank: u32) -> usize {
-        self.places[rank as usize] as usize
+    pub(crate) fn count(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The ranks of the largest node.
+    pub(crate) fn most_ranks(&self) -> usize {
+        self.members.iter().map(Vec::len).fold(1, usize::max)
+    }
+
+    /// A rank's node, and its place there.
+    pub(crate) fn home(&self, rank: u32) -> (usize, usize) {
+        self.homes[rank as usize]
+    }
+
+    /// The ranks of `node`. Here and below, nodes and places are counted cyclically.
+    pub(crate) fn ranks_of(&self, node: usize) -> &[u32] {
+        &self.members[node % self.count()]
+    }
+
+    pub(crate) fn at(&self, node: usize, place: usize) -> u32 {
+        let ranks = self.ranks_of(node);
+        ranks[place % ranks.len()]
+    }
+
+    /// The ranks of `node`, from `place` on.
+    pub(crate) fn round_node(&self, node: usize, place: usize) -> Vec<u32> {
+        let places = place..place + self.ranks_of(node).len();
+        places.map(|place| self.at(node, place)).collect()
+    }
+
+    /// The rank in `place` of each node, from `node` on.
+    pub(crate) fn along_rail(&self, node: usize, place: usize) -> Vec<u32> {
+        let nodes = node..node + self.count();
+        nodes.map(|node| self.at(node, place)).collect()
     }
 
     pub(super) fn after(&self, rank: u32, distance: u32) -> u32 {
-        self.ring[(self.place(rank) + distance as usize) % self.ring.len()]
+        self.ring[(self.indices[rank as usize] + distance) as usize % self.ring.len()]
     }
 
-    /// The same cyclic orders, begun at node `node` and at place `index` within each node.
-    pub(super) fn turned(&self, node: usize, index: usize) -> Self {
-        let mut members = self.members.clone();
-        members.rotate_left(node % self.members.len());
-        for ranks in &mut members {
-            let first = index % ranks.len();
-            ranks.rotate_left(first);
-        }
-        Self::of(members)
-    }
-
-    /// The same cyclic orders, begun at `root`.
+    /// The same cyclic orders and rails, begun at `root`.
     pub(super) fn rooted_at(&self, root: u32) -> Self {
-        let (mut node, mut index) = (0, self.place(root));
-        while index >= self.members[node].len() {
-            index -= self.members[node].len();
-            node += 1;
-        }
-        self.turned(node, index)
+        let (first, place) = self.home(root);
+        let nodes = first..first + self.count();
+        Self::of(nodes.map(|node| self.round_node(node, place)).collect())
     }
 }

@@ -6,15 +6,15 @@ use crate::ir::{Collective, Rank, limits};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// Each rank sends only to the next.
+    /// Each rank sends only to the next in its node, and to the next on its rail.
     Ring,
-    /// A binary tree, or two of them for all-reduce.
+    /// A binary tree, or two for all-reduce. With several nodes of several ranks, two for each rail.
     Tree,
     /// Each chunk goes straight to the rank that needs it. All-reduce takes two such hops.
     AllPairs,
     /// All-reduce in one hop: each rank sends its whole input to every other.
     OneShot,
-    /// One hop within each node and one between nodes. All-reduce takes both twice.
+    /// All pairs within each node, and between the nodes' ranks on each rail.
     Hierarchical,
 }
 
@@ -30,7 +30,7 @@ pub struct Request {
     pub root: Rank,
     /// How many copies of the algorithm run side by side, each on its own chunks.
     pub channels: u32,
-    /// Whether [`Algorithm::Tree`] all-reduces on one tree, and so sums all chunks in one order.
+    /// Whether a tree's all-reduce, and any reduce, sums all chunks in one order, and so on one rail.
     pub one_tree: bool,
 }
 
@@ -56,7 +56,7 @@ impl Request {
         Self { channels, ..self }
     }
 
-    /// The same with one tree in an all-reduce, or with two.
+    /// The same with one tree for sums, or with several.
     pub fn with_one_tree(self, one_tree: bool) -> Self {
         Self { one_tree, ..self }
     }

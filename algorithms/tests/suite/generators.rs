@@ -12,7 +12,7 @@ use crate::fixture::{any_request, built_in, built_ins, seeded};
 use crate::meaning::formulas;
 
 /// Sender and receiver of each transferred chunk.
-fn transfers(flow: &Dataflow) -> impl Iterator<Item = (u32, u32)> {
+pub fn transfers(flow: &Dataflow) -> impl Iterator<Item = (u32, u32)> {
     flow.values.iter().filter_map(|value| match value.origin {
         Origin::Received(sent) => Some((flow.values[sent.index()].rank.0, value.rank.0)),
         _ => None,
@@ -113,45 +113,6 @@ fn direct_algorithms_add_in_rank_order() {
     }
 }
 
-/// The transfers between nodes, if rank r of 12 is on node r % 3 and the root is 4.
-fn crossings(algorithm: Algorithm, collective: Collective) -> Vec<(u32, u32)> {
-    let nodes = Nodes::new((0..3).map(|node| (node..12).step_by(3).collect()).collect());
-    let request = Request::new(collective, 12).with_root(Rank(4));
-    let verified = verify(algorithm.generate_on(&request, &nodes.unwrap()).unwrap()).unwrap();
-    let all = transfers(verified.dataflow());
-    all.filter(|(from, to)| from % 3 != to % 3).collect()
-}
-
-#[test]
-fn rings_and_trees_enter_each_node_once() {
-    let links = BTreeSet::from_iter(crossings(Algorithm::Ring, Collective::AllReduce));
-    assert_eq!(links, [(9, 1), (10, 2), (11, 0)].into());
-    for algorithm in [Algorithm::Ring, Algorithm::Tree] {
-        for collective in [Collective::Broadcast, Collective::Reduce] {
-            assert_eq!(crossings(algorithm, collective).len(), 2);
-        }
-    }
-    assert_eq!(crossings(Algorithm::Tree, Collective::AllReduce).len(), 8);
-}
-
-#[test]
-fn hierarchical_crosses_once_for_each_node_and_spreads_that_over_the_ranks() {
-    for (collective, trips) in [
-        (Collective::AllGather, 1),
-        (Collective::ReduceScatter, 1),
-        (Collective::AllReduce, 2),
-    ] {
-        let crossings = crossings(Algorithm::Hierarchical, collective);
-        assert!(crossings.iter().all(|(from, to)| from / 3 == to / 3));
-        for rank in 0..12 {
-            assert_eq!(
-                crossings.iter().filter(|link| link.0 == rank).count(),
-                2 * trips
-            );
-        }
-    }
-}
-
 #[test]
 fn nodes_must_hold_each_rank_once() {
     for members in [
@@ -215,6 +176,7 @@ fn one_tree_sums_every_chunk_in_one_order() {
             let orders: BTreeSet<_> = sums[0].iter().enumerate().map(order).collect();
             orders.len()
         };
-        assert_eq!([true, false].map(orders), [1, 2]);
+        let rails = if per_node < ranks { per_node } else { 1 };
+        assert_eq!([true, false].map(orders), [1, 2 * rails as usize]);
     }
 }

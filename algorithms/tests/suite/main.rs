@@ -8,6 +8,7 @@ mod generators;
 mod interleavings;
 mod meaning;
 mod mutants;
+mod rails;
 mod refusals;
 mod unread;
 mod xml_files;

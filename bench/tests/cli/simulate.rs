@@ -34,10 +34,10 @@ fn a_ring_on_a_slow_network_runs_at_its_rate() {
     );
     let text = simulate(
         &shell,
-        "ring all_reduce --ranks 4",
+        "ring all_reduce --ranks 4 --ranks-per-node 2",
         "--topology slow.toml --sizes 1G",
     );
-    let on_the_wire = 1.5 * GIB / 125.0;
+    let on_the_wire = GIB / 125.0;
     assert!(
         (1.0..1.05).contains(&(column(&text, "time")[0] / on_the_wire)),
         "{text}"

@@ -1,0 +1,122 @@
+//! The tree that one chunk takes between a root and all ranks. Copies go down it, and sums go up.
+//!
+//! On two levels, the ranks in one place of each node are a *rail*, since they have the same network
+//! device. A span crosses the network on one rail and once for each node, so a collective uses
+//! all devices by giving each rail a span.
+
+use super::{Build, ChannelPart};
+use crate::ir::Chunk;
+
+/// How the first of some ranks reaches the others.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shape {
+    Chain,
+    /// A binary tree. A position's height is its number of trailing zeros, so odd positions are
+    /// leaves, each subtree is a run of neighbours, and the root has one child.
+    Tree,
+    Star,
+}
+
+/// Parents with their children, for each round from the root outwards.
+type Rounds = Vec<Vec<(u32, u32)>>;
+
+impl Shape {
+    fn rounds(self, ranks: &[u32]) -> Rounds {
+        let heights = 0..ranks.len().next_power_of_two().ilog2();
+        match self {
+            Self::Chain => ranks.windows(2).map(|it| vec![(it[0], it[1])]).collect(),
+            Self::Tree => heights.rev().map(|height| level(ranks, height)).collect(),
+            Self::Star => vec![ranks[1..].iter().map(|&rank| (ranks[0], rank)).collect()],
+        }
+    }
+}
+
+/// The ranks at `height` in the binary tree of `ranks`, each behind its parent.
+fn level(ranks: &[u32], height: u32) -> Vec<(u32, u32)> {
+    let bit = 1 << height;
+    let edge = |child: usize| {
+        // The parent is whichever of `child + bit` and `child - bit` is one level higher, or else
+        // the latter if there is no such position.
+        let above = ranks.get((child - bit) | (2 * bit));
+        (*above.unwrap_or(&ranks[child - bit]), ranks[child])
+    };
+    (bit..ranks.len()).step_by(2 * bit).map(edge).collect()
+}
+
+pub struct Span {
+    root: u32,
+    rounds: Rounds,
+}
+
+impl Span {
+    /// The span that reaches only its root.
+    pub fn new(root: u32) -> Self {
+        let rounds = Vec::new();
+        Self { root, rounds }
+    }
+
+    /// Goes on from the first rank of each of `groups` to its others.
+    pub fn then(mut self, shape: Shape, groups: impl IntoIterator<Item = Vec<u32>>) -> Self {
+        let start = self.rounds.len();
+        for ranks in groups {
+            for (index, round) in (start..).zip(shape.rounds(&ranks)) {
+                match self.rounds.get_mut(index) {
+                    Some(others) => others.extend(round),
+                    None => self.rounds.push(round),
+                }
+            }
+        }
+        self
+    }
+
+    /// Copies `chunk` of the root's input into every output.
+    pub fn broadcast(&self, builder: &mut dyn Build, chunk: u32) {
+        let root = self.root;
+        builder.copy(Chunk::input(root, chunk), Chunk::output(root, chunk));
+        self.copy_downwards(builder, chunk);
+    }
+
+    /// Sums `chunk` of all inputs into the root's output.
+    pub fn reduce(&self, builder: &mut dyn Build, channel: ChannelPart, chunk: u32) {
+        self.sum_upwards(builder, channel, chunk, |rank, chunk| match rank {
+            _ if rank == self.root => Chunk::output(rank, chunk),
+            _ => Chunk::scratch(rank, chunk),
+        });
+    }
+
+    /// Sums `chunk` of all inputs into every output.
+    pub fn all_reduce(&self, builder: &mut dyn Build, channel: ChannelPart, chunk: u32) {
+        self.sum_upwards(builder, channel, chunk, Chunk::output);
+        self.copy_downwards(builder, chunk);
+    }
+
+    /// Sums `chunk` of all inputs into the root's output, keeping each rank's sum in `partial`.
+    fn sum_upwards(
+        &self,
+        builder: &mut dyn Build,
+        channel: ChannelPart,
+        chunk: u32,
+        partial: impl Fn(u32, u32) -> Chunk,
+    ) {
+        let mut sums: Vec<_> = (0..channel.ranks).map(|r| Chunk::input(r, chunk)).collect();
+        for round in self.rounds.iter().rev() {
+            for &(parent, child) in round {
+                let sum = partial(parent, chunk);
+                builder.add(sums[child as usize], sums[parent as usize], sum);
+                sums[parent as usize] = sum;
+            }
+            builder.end_round();
+        }
+        builder.copy(sums[self.root as usize], Chunk::output(self.root, chunk));
+    }
+
+    /// Copies `chunk` of the root's output into every other.
+    fn copy_downwards(&self, builder: &mut dyn Build, chunk: u32) {
+        for round in &self.rounds {
+            for &(parent, child) in round {
+                builder.copy(Chunk::output(parent, chunk), Chunk::output(child, chunk));
+            }
+            builder.end_round();
+        }
+    }
+}
