@@ -64,6 +64,7 @@ mod nvrtc;
 mod nvrtc_releases;
 mod plugin;
 mod processes;
+mod rails;
 mod random_schedules;
 mod resources;
 mod rounding;

@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 
 /// How one rank's data gets to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,8 +58,10 @@ pub struct Speeds {
 #[derive(Clone, Debug)]
 pub struct Wiring {
     places: Vec<Place>,
-    /// By sender, then by receiver.
-    routes: Vec<PathKind>,
+    /// Each rank's index among those of its node.
+    indices: Vec<usize>,
+    /// By sender, then by the index of a receiver on its node. It is empty if all share one memory.
+    routes: Vec<Vec<PathKind>>,
     speeds: Speeds,
 }
 
@@ -109,30 +111,61 @@ pub struct Load {
 }
 
 impl Wiring {
-    /// Ranks in `places`, with the `route` from each to each other.
+    /// Ranks in `places`, with the `route` from each to each other on its node.
     pub fn new(
         places: Vec<Place>,
         speeds: Speeds,
         route: impl Fn(usize, usize) -> PathKind,
     ) -> Self {
-        let ranks = places.len();
-        let pairs = (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
-        let between = |(from, to)| {
-            if from == to {
-                PathKind::Memory
-            } else {
-                route(from, to)
-            }
+        let mut nodes = HashMap::<u32, Vec<usize>>::new();
+        let mut indices = Vec::with_capacity(places.len());
+        for (rank, place) in places.iter().enumerate() {
+            let ranks = nodes.entry(place.node).or_default();
+            indices.push(ranks.len());
+            ranks.push(rank);
+        }
+        let routes_from = |(from, place): (usize, &Place)| {
+            let to = |&to: &usize| match to == from {
+                true => PathKind::Memory,
+                false => route(from, to),
+            };
+            nodes[&place.node].iter().map(to).collect()
         };
         Self {
-            routes: pairs.map(between).collect(),
+            routes: places.iter().enumerate().map(routes_from).collect(),
+            indices,
             places,
             speeds,
         }
     }
 
+    /// Ranks that all share one memory.
+    pub fn flat(ranks: usize, speeds: Speeds) -> Self {
+        Self {
+            places: vec![Place::default(); ranks],
+            indices: (0..ranks).collect(),
+            routes: Vec::new(),
+            speeds,
+        }
+    }
+
+    /// The bytes that a network device sends in the time that a hop over it takes anyway.
+    pub fn bytes_in_flight(&self) -> f64 {
+        self.speeds.network * self.speeds.network_latency
+    }
+
+    /// Whether a network link joins two ranks.
+    pub fn is_network(&self, from: u32, to: u32) -> bool {
+        self.route(from, to) == PathKind::Network
+    }
+
     fn route(&self, from: u32, to: u32) -> PathKind {
-        self.routes[from as usize * self.places.len() + to as usize]
+        let (from, to) = (from as usize, to as usize);
+        match self.routes.get(from) {
+            _ if self.places[from].node != self.places[to].node => PathKind::Network,
+            Some(routes) => routes[self.indices[to]],
+            None => PathKind::Memory,
+        }
     }
 
     /// What a signal takes more than between GPUs that are joined by NVLink.
@@ -197,22 +230,22 @@ impl Wiring {
         hops.sort_unstable_by_key(|hop| hop.depth);
         let mut load = Load::default();
         let [mut times, mut totals] = [(); 2].map(|()| HashMap::<Wire, f64>::new());
-        let mut partners = vec![vec![false; self.places.len()]; self.places.len()];
+        let mut partners = vec![HashSet::new(); self.places.len()];
         // A rank's tick waits for all that was sent to it in the tick before.
         let mut delays = vec![0.0; self.places.len()];
         for hops in hops.chunk_by(|a, b| a.depth == b.depth) {
-            let before = delays.clone();
-            for &Hop { from, to, .. } in hops {
+            let before: Vec<_> = hops.iter().map(|hop| delays[hop.from as usize]).collect();
+            for (&Hop { from, to, .. }, before) in hops.iter().zip(before) {
                 self.follow(from, to, |wire, rate| {
                     *times.entry(wire).or_default() += 1.0 / rate
                 });
-                let route = self.route(from, to);
-                let (latency, delay) = (self.latency(route), &mut delays[to as usize]);
-                *delay = f64::max(*delay, before[from as usize] + latency);
+                let (latency, delay) =
+                    (self.latency(self.route(from, to)), &mut delays[to as usize]);
+                *delay = f64::max(*delay, before + latency);
                 load.longest_hop = load.longest_hop.max(latency);
-                if route == PathKind::Network {
-                    partners[from as usize][to as usize] = true;
-                    partners[to as usize][from as usize] = true;
+                if self.is_network(from, to) {
+                    partners[from as usize].insert(to);
+                    partners[to as usize].insert(from);
                 }
             }
             load.critical += times.values().copied().fold(0.0, f64::max);
@@ -220,8 +253,7 @@ impl Wiring {
                 *totals.entry(wire).or_default() += time;
             }
         }
-        let count = |partners: &Vec<bool>| partners.iter().filter(|&&is_one| is_one).count();
-        let partners = partners.iter().map(count).max().unwrap_or(0);
+        let partners = partners.iter().map(HashSet::len).max().unwrap_or(0);
         Load {
             busiest: (totals.into_iter()).max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0))),
             latency: delays.into_iter().fold(0.0, f64::max),

@@ -19,7 +19,7 @@ fn every_topic_is_covered_and_all_that_is_amiss_has_a_remedy() {
     let shell = Shell::new().with("OXCCL_NVRTC", "absent.so");
     let shell = shell
         .with("NCCL_PROTO", "Simple")
-        .with("NCCL_CROSS_NIC", "0");
+        .with("NCCL_NVLS_ENABLE", "0");
     let report = shell.ok("doctor --nccl absent.so");
     for (topic, words) in [
         ("Driver", "--backend host"),
@@ -32,7 +32,7 @@ fn every_topic_is_covered_and_all_that_is_amiss_has_a_remedy() {
         ("Locked memory", "unlimited|KiB"),
         ("Stock NCCL", "pip install"),
         ("Settings", "NCCL_PROTO=Simple"),
-        ("Settings", "No effect on oxccl: NCCL_CROSS_NIC"),
+        ("Settings", "No effect on oxccl: NCCL_NVLS_ENABLE"),
         ("Trial", "2 CPU ranks is right"),
     ] {
         let (verdict, text) = finding(&report, topic);

@@ -54,7 +54,7 @@ fn googles_preset_runs_over_the_default_plugin() {
     assert!(text.contains("links: plugin\n"), "{text}");
     for ending in [
         "INFO Loopback has 2 devices of 2.5 Gb/s",
-        ": NCCL_CROSS_NIC, NCCL_FASTRAK_NUM_FLOWS, NCCL_FASTRAK_USE_SNAP, \
+        ": NCCL_FASTRAK_NUM_FLOWS, NCCL_FASTRAK_USE_SNAP, \
          NCCL_P2P_NET_CHUNKSIZE",
         "found no libnccl-tuner.so; using the cost model alone",
     ] {

@@ -28,6 +28,7 @@ struct RankSettings {
     p2p_level: Option<Level>,
     host_links: bool,
     network: Option<String>,
+    keeps_rails: bool,
     algorithms: Vec<AllowedRow>,
     protocols: Vec<AllowedRow>,
     fixed_order: FixedOrder,
@@ -51,6 +52,7 @@ impl RankSettings {
             p2p_level: settings.p2p_level,
             host_links: settings.host_links,
             network: settings.network.clone(),
+            keeps_rails: settings.keeps_rails,
             algorithms: settings.algorithms.rows(&families()),
             protocols: settings.protocols.rows(&Protocol::ALL),
             fixed_order: settings.fixed_order,
@@ -104,6 +106,8 @@ fn reconcile(all: &[RankSettings], own: &Settings, warns: bool) -> Result<Settin
     let nearest = |all: &[_]| least(all).filter(|&it| it <= Level::Pxb || !all.contains(&None));
     settings.p2p_level = differences.on("NCCL_P2P_LEVEL", |it| it.p2p_level, nearest);
     settings.network = differences.on_network()?;
+    let cross_nic = |it: &RankSettings| it.keeps_rails.then_some(0);
+    settings.keeps_rails = differences.on("NCCL_CROSS_NIC", cross_nic, least).is_some();
     settings.algorithms = differences.on_set("NCCL_ALGO", |it| &it.algorithms, &families())?;
     settings.protocols = differences.on_set("NCCL_PROTO", |it| &it.protocols, &Protocol::ALL)?;
     settings.fixed_order = (all.iter().map(|it| it.fixed_order)).fold(FixedOrder::Never, Ord::max);

@@ -98,6 +98,7 @@ fn site(bootstrap: &Bootstrap, has_gpus: bool, settings: &Settings) -> Result<Si
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         format!("{} {}", name.display(), boot.trim())
     });
+    settings.use_topology_file();
     let mut paths = settings.paths();
     paths.p2p &= has_gpus;
     Ok(Site::gather(bootstrap, own, paths, settings.network())?)

@@ -24,6 +24,7 @@ pub(crate) fn on_gpus(
     let gpus = contexts.iter().map(|context| GpuInfo::of(context));
     let gpus = gpus.collect::<Result<Vec<_>, _>>()?;
     let hardware = GpuInfo::model(&gpus, sm_budget, false)?;
+    settings.use_topology_file();
     let topology = Topology::of_contexts(contexts, settings.p2p_level)?;
     let make = |layout| Transport::on_gpus(contexts, layout, settings.paths(), &topology);
     let shared = Common::connect(&topology, hardware, settings, None, make)?;

@@ -100,7 +100,7 @@ impl Selector {
         self.settings.fixed_order >= needed && self.settings.algorithms.has_only_trees()
     }
 
-    fn request(&self, call: &Call) -> Request {
+    pub(super) fn request(&self, call: &Call) -> Request {
         Request::new(call.collective, self.ranks as u32)
             .with_root(Rank(call.root as u32))
             .with_one_tree(self.fixes_order())

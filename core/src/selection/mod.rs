@@ -9,6 +9,7 @@ mod fastest;
 mod hardware;
 mod options;
 mod pins;
+mod rails;
 pub(crate) mod simulation;
 mod size_classes;
 mod topology;
@@ -228,7 +229,7 @@ impl Selector {
     fn search(&self, loaded: Option<&Arc<Candidate>>, call: &Call) -> Result<Selection, Error> {
         let candidates = match loaded {
             Some(candidate) => vec![candidate.clone()],
-            None => self.candidates(self.default_algorithms(call.collective), call)?,
+            None => self.candidates(self.algorithms_for_network(call), call)?,
         };
         let selections = self.fastest_of_each(&candidates, call).into_iter();
         match selections.min_by(|a, b| a.microseconds.total_cmp(&b.microseconds)) {

@@ -11,16 +11,18 @@ mod network;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod topology;
 mod variables;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use oxccl_kernels::Protocol;
 use oxccl_kernels::cuda::Compiler;
 use oxccl_transports::bootstrap::Secret;
-use oxccl_transports::topology::Level;
+use oxccl_transports::topology::{Level, TopologyFile};
 use oxccl_transports::{AutomaticMapping, NetworkSettings, Paths, VerbsSettings};
 
 pub use allowed::{Allowed, Family};
@@ -101,6 +103,10 @@ pub struct Settings {
     pub interfaces: Option<String>,
     /// The only network that may join nodes: `IB`, `Socket` or a plugin's name (`NCCL_NET`).
     pub network: Option<String>,
+    /// Whether traffic must stay between devices of one rail (`NCCL_CROSS_NIC=0`).
+    pub(crate) keeps_rails: bool,
+    /// Where this node's devices sit, if a file says (`NCCL_TOPO_FILE`).
+    topology_file: Option<Arc<TopologyFile>>,
     /// How RDMA devices are used (`NCCL_IB_*` and `NCCL_NET_GDR_LEVEL`).
     #[doc(hidden)]
     pub verbs: VerbsSettings,
@@ -180,6 +186,14 @@ impl Settings {
         }
     }
 
+    /// Has this process place its devices by the topology file, if there is one.
+    #[doc(hidden)]
+    pub fn use_topology_file(&self) {
+        if let Some(file) = &self.topology_file {
+            file.use_in_this_process();
+        }
+    }
+
     pub(crate) fn automatic_mapping(&self) -> AutomaticMapping {
         AutomaticMapping {
             plain: self.local_register,
@@ -197,6 +211,7 @@ impl Settings {
     pub(crate) fn network(&self) -> NetworkSettings {
         NetworkSettings {
             name: self.network.clone(),
+            keeps_rails: self.keeps_rails,
             verbs: self.verbs.clone(),
             plugins: self.network_plugins.clone(),
             interfaces: self.interfaces.clone(),
@@ -255,6 +270,8 @@ impl Settings {
             host_id: set.text("NCCL_HOSTID"),
             interfaces: set.read("NCCL_SOCKET_IFNAME", "any interface", network::interfaces),
             network: set.text("NCCL_NET"),
+            keeps_rails: topology::keeps_rails(&mut set),
+            topology_file: topology::file(&mut set)?.map(Arc::new),
             verbs: network::verbs(&mut set),
             network_plugins: set.text("NCCL_NET_PLUGIN"),
             tuner_plugin: set.text("NCCL_TUNER_PLUGIN"),

@@ -14,6 +14,8 @@ pub struct NetworkSettings {
     pub interfaces: Option<String>,
     /// How many threads serve `tcp` links besides the proxy (`NCCL_SOCKET_NTHREADS`).
     pub socket_threads: Option<usize>,
+    /// Whether a link must have devices of one rail at its ends (`NCCL_CROSS_NIC=0`).
+    pub keeps_rails: bool,
     /// How RDMA devices are used.
     pub verbs: VerbsSettings,
     /// The plugins to try, or `none` (`NCCL_NET_PLUGIN`).

@@ -1,15 +1,20 @@
 //! Which ranks share a node or a GPU, and how a node's GPUs and network devices are joined.
 
+mod file;
 mod gpu;
 mod level;
+mod locate;
 mod nvml;
 mod pci;
 mod tour;
 
+use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
+pub use file::TopologyFile;
 pub use gpu::{Gpu, Probe};
 pub use level::Level;
 pub use nvml::FabricManager;
@@ -22,6 +27,8 @@ use crate::Error;
 pub struct Topology {
     /// For each rank, the first rank on its node.
     leaders: Vec<usize>,
+    /// The ranks of each node in order, by the first of them.
+    members: BTreeMap<usize, Vec<usize>>,
     /// For each rank, the first rank on its GPU. CPU ranks of one node count as sharing one.
     first_sharers: Vec<usize>,
     gpus: Vec<Gpu>,
@@ -30,9 +37,10 @@ pub struct Topology {
 }
 
 /// For each item, the index of the first that is equal to it.
-pub fn firsts<T: PartialEq>(items: &[T]) -> Vec<usize> {
-    let first = |item| items.iter().take_while(|&other| other != item).count();
-    items.iter().map(first).collect()
+pub fn firsts<T: Eq + Hash>(items: &[T]) -> Vec<usize> {
+    let mut seen = HashMap::new();
+    let first = |(index, item)| *seen.entry(item).or_insert(index);
+    items.iter().enumerate().map(first).collect()
 }
 
 /// Each pair of different ranks, the lower first.
@@ -42,10 +50,15 @@ pub(crate) fn pairs(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
 
 impl Topology {
     /// CPU ranks, each on the node that its item of `nodes` names.
-    pub fn of_nodes<H: PartialEq>(nodes: &[H]) -> Self {
+    pub fn of_nodes<H: Eq + Hash>(nodes: &[H]) -> Self {
+        let (leaders, mut members) = (firsts(nodes), BTreeMap::<_, Vec<_>>::new());
+        for (rank, &leader) in leaders.iter().enumerate() {
+            members.entry(leader).or_default().push(rank);
+        }
         Self {
-            leaders: firsts(nodes),
-            first_sharers: firsts(nodes),
+            first_sharers: leaders.clone(),
+            leaders,
+            members,
             gpus: vec![Gpu::default(); nodes.len()],
             p2p_level: Some(Level::Sys),
         }
@@ -53,7 +66,7 @@ impl Topology {
 
     /// The same ranks on GPUs that `ids` tell apart. Only if a node has several is `describe` asked
     /// for each rank's GPU. Peer access will be allowed as far as `p2p_level`, or NCCL's default.
-    pub fn with_gpus<I: PartialEq>(
+    pub fn with_gpus<I: Eq + Hash>(
         mut self,
         ids: &[I],
         p2p_level: Option<Level>,
@@ -82,6 +95,17 @@ impl Topology {
         self.leaders[rank]
     }
 
+    /// The ranks on the node of `rank`, in order.
+    pub fn on_node_of(&self, rank: usize) -> &[usize] {
+        &self.members[&self.leaders[rank]]
+    }
+
+    /// Each pair of different ranks on one node, the lower first.
+    pub fn node_pairs(&self) -> impl Iterator<Item = (usize, usize)> {
+        (self.members.values())
+            .flat_map(|ranks| pairs(ranks.len()).map(|(a, b)| (ranks[a], ranks[b])))
+    }
+
     /// The first rank on the GPU of `rank`.
     pub fn first_sharer(&self, rank: usize) -> usize {
         self.first_sharers[rank]
@@ -103,8 +127,7 @@ impl Topology {
     /// NCCL's `NCCL_P2P_LEVEL` on the node of `rank`. NCCL trusts a CPU to forward peers' writes
     /// only if the CPU is AMD's and the node has at most two GPUs.
     fn default_level(&self, rank: usize) -> Level {
-        let is_on_node = |&other: &usize| self.leaders[other] == self.leaders[rank];
-        let near = (0..self.leaders.len()).filter(is_on_node);
+        let near = self.on_node_of(rank).iter().copied();
         let gpus = near.filter(|&other| self.first_sharers[other] == other);
         match self.gpus[self.leaders[rank]].has_amd_cpu && gpus.count() <= 2 {
             true => Level::Sys,
@@ -131,21 +154,21 @@ impl Topology {
     pub fn suits_ll128(&self) -> bool {
         let suits = |(a, b): (usize, usize)| {
             let (ours, theirs) = (&self.gpus[a], &self.gpus[b]);
-            self.leaders[a] != self.leaders[b]
-                || self.first_sharers[a] == self.first_sharers[b]
+            self.first_sharers[a] == self.first_sharers[b]
                 || (ours.nvlinks_to(theirs) > 0
                     && (ours.sm == theirs.sm || ours.sm.min(theirs.sm) >= 90))
         };
-        pairs(self.leaders.len()).all(suits)
+        self.node_pairs().all(suits)
     }
 
     /// Each node's ranks, in an order that keeps a ring's hops short.
     pub fn nodes(&self) -> Vec<Vec<u32>> {
-        let ranks = || 0..self.leaders.len();
-        let is_alone = self.leaders.iter().all(|&leader| leader == 0);
-        let node = |leader| {
-            let on_node = ranks().filter(|&rank| self.leaders[rank] == leader);
-            let mut stops: Vec<_> = on_node
+        let is_alone = self.members.len() == 1;
+        // Nodes are mostly alike, so one search serves many.
+        let mut tours = HashMap::new();
+        let node = |members: &Vec<usize>| {
+            let ranks = || members.iter().copied();
+            let mut stops: Vec<_> = ranks()
                 .filter(|&rank| self.first_sharers[rank] == rank)
                 .collect();
             // The same place in each node's order then has the same network device.
@@ -153,15 +176,13 @@ impl Topology {
                 stops.sort_by_key(|&rank| &self.gpus[rank].place);
             }
             let lengths_from = |&a| stops.iter().map(|&b| self.length(a, b)).collect();
-            let tour = tour::shortest(&stops.iter().map(lengths_from).collect::<Vec<_>>());
+            let lengths: Vec<Vec<_>> = stops.iter().map(lengths_from).collect();
+            let tour = (tours.entry(lengths)).or_insert_with_key(|it| tour::shortest(it));
             let sharers = |first| ranks().filter(move |&rank| self.first_sharers[rank] == first);
-            let order = tour.into_iter().flat_map(|stop| sharers(stops[stop]));
+            let order = tour.iter().flat_map(|&stop| sharers(stops[stop]));
             order.map(|rank| rank as u32).collect()
         };
-        ranks()
-            .filter(|&rank| self.leaders[rank] == rank)
-            .map(node)
-            .collect()
+        self.members.values().map(node).collect()
     }
 
     /// What a hop costs a ring. A farther level outweighs several nearer ones, and more NVLinks help.

@@ -11,15 +11,14 @@ use super::Level;
 /// The way from a CPU to one PCI device. Places compare in the order of a walk around the tree.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PciPlace {
-    numa_node: Option<u32>,
+    pub(super) numa_node: Option<u32>,
     /// The addresses of the root port, two ports for each switch, and the device.
-    chain: Vec<String>,
+    pub(super) chain: Vec<String>,
 }
 
 impl PciPlace {
-    /// The place of the PCI device at or above a path in sysfs, such as
-    /// `/sys/class/infiniband/mlx5_0`. A virtual device has none.
-    pub fn at(path: &Path) -> Option<Self> {
+    /// The place that sysfs shows for the PCI device at or above `path`.
+    pub(super) fn in_sysfs(path: &Path) -> Option<Self> {
         let path = fs::canonicalize(path).ok()?;
         let device = path.ancestors().find(|path| address_of(path).is_some())?;
         let mut chain: Vec<_> = device.ancestors().map_while(address_of).collect();
@@ -28,16 +27,6 @@ impl PciPlace {
         let numa_node = fs::read_to_string(device.join("numa_node")).ok();
         let numa_node = numa_node.and_then(|text| text.trim().parse().ok());
         Some(Self { numa_node, chain })
-    }
-
-    /// The place of a CUDA device, unless sysfs hides it.
-    pub(crate) fn of_gpu(device: sys::CUdevice) -> Option<Self> {
-        Self::of_address(Path::new("/sys"), &gpu_address(device)?)
-    }
-
-    /// The place of the device at an `address` like `0000:3b:00.0`.
-    pub(super) fn of_address(sysfs: &Path, address: &str) -> Option<Self> {
-        Self::at(&sysfs.join("bus/pci/devices").join(address))
     }
 
     /// Its NUMA node, if the node tells them apart.

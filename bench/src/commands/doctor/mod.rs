@@ -48,6 +48,7 @@ impl Doctor {
         };
         let (read, proc) = (Settings::from_env(), Path::new("/proc"));
         let settings = read.as_ref().cloned().unwrap_or_default();
+        settings.use_topology_file();
         let driver = tools::driver_version().map_err(|error| error.to_string());
         let (found, gpus) = gpus::find(driver.is_ok());
         tell("Driver", gpus::driver())?;

@@ -82,12 +82,13 @@ fn print_table(forecasts: &[Forecast]) -> Result<()> {
     let names: Vec<_> = all.map(|each| &each.choice.algorithm).collect();
     let titles: String = names.iter().map(|name| format!("  {name:>12}")).collect();
     say!(
-        "#{:>11}  {:>12}  {:>8}  {:>6}  {:>12}{titles}",
+        "#{:>11}  {:>12}  {:>8}  {:>6}  {:>12}  {:>12}{titles}",
         "size",
         "time",
         "protocol",
         "blocks",
-        "bound"
+        "bound",
+        "default"
     )?;
     for forecast in forecasts {
         let (schedule, built_ins) = (&forecast.schedule, &forecast.built_ins);
@@ -96,12 +97,13 @@ fn print_table(forecasts: &[Forecast]) -> Result<()> {
             format!("  {:>12}", time(own.map(|own| own.microseconds)))
         };
         say!(
-            "{:>12}  {:>12.1}  {:>8}  {:>6}  {:>12}{}",
+            "{:>12}  {:>12.1}  {:>8}  {:>6}  {:>12}  {:>12}{}",
             forecast.bytes,
             schedule.microseconds,
             schedule.choice.protocol.name(),
             schedule.choice.blocks,
             time(forecast.lower_bound),
+            time(forecast.default.as_ref().map(|it| it.microseconds)),
             names.iter().map(cell).collect::<String>()
         )?;
     }

@@ -48,6 +48,8 @@ pub struct Forecast {
     pub bytes: u64,
     /// The schedule itself.
     pub schedule: Prediction,
+    /// What the library would choose without it.
+    pub default: Option<Prediction>,
     /// Each built-in that the settings allow, whether or not the library would choose it by itself.
     pub built_ins: Vec<Prediction>,
     /// The microseconds that wires and memory need for any schedule. A custom collective has none.
@@ -111,6 +113,8 @@ impl Simulation {
         let call = call.checked(0, ranks)?;
         let bytes = call.bytes(ranks);
         let schedule = self.prediction(self.selector.select(&call, CallOptions::default())?);
+        let default = self.selector.select_by_class(None, &call).ok();
+        let default = default.map(|selection| self.prediction(selection));
         let built_ins = self.selector.built_ins(&call)?;
         let representative = self.selector.representative(&call);
         let built_ins = (self
@@ -126,6 +130,7 @@ impl Simulation {
         Ok(Forecast {
             bytes,
             schedule,
+            default,
             built_ins,
             lower_bound: (collective != Collective::Custom).then(bound),
         })

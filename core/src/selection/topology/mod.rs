@@ -43,9 +43,11 @@ pub(crate) fn speeds(hardware: HardwareModel, network: LinkKind) -> Speeds {
 impl TopologyModel {
     /// The model for ranks that all share one memory.
     pub(crate) fn flat(ranks: usize, hardware: HardwareModel) -> Self {
-        let topology = Topology::of_nodes(&vec![(); ranks]);
-        let devices = vec![&[][..]; ranks];
-        Self::new(&topology, hardware, |_, _| LinkKind::P2p, &devices)
+        Self {
+            nodes: Nodes::consecutive(ranks as u32, ranks as u32).expect("there is a rank"),
+            wiring: Wiring::flat(ranks, speeds(hardware, LinkKind::Tcp)),
+            stages_on_host: false,
+        }
     }
 
     /// The model for links of each pair's `kind`, with the names of each rank's network `devices`.
@@ -72,7 +74,9 @@ impl TopologyModel {
             },
             LinkKind::Tcp | LinkKind::Verbs | LinkKind::Plugin => PathKind::Network,
         };
-        let pairs = || (0..gpus.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
+        // All ranks of different nodes have one kind of link, so one such pair stands for them.
+        let far = (0..gpus.len()).find(|&rank| topology.leader(rank) != 0);
+        let pairs = || topology.node_pairs().chain(far.map(|rank| (0, rank)));
         let mut remote = pairs().filter(|&(a, b)| route(a, b) == PathKind::Network);
         let network = remote.next().map_or(LinkKind::Tcp, |(a, b)| kind(a, b));
         let is_on_host = |(a, b)| matches!(kind(a, b), LinkKind::Host | LinkKind::Tcp);

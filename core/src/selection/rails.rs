@@ -1,0 +1,28 @@
+//! Keeps the defaults to the built-ins that spare the network between nodes.
+
+use oxccl_algorithms::Algorithm;
+
+use super::Selector;
+use crate::Call;
+
+impl Selector {
+    /// The default algorithms for `call`, without those that cross rails against `NCCL_CROSS_NIC=0`
+    /// and those that send more than they need. Neither rule takes away the last one.
+    ///
+    /// The cost model gives each device its full rate, but nodes often share a network. So bytes
+    /// may be traded for fewer hops only while a node sends its surplus within one hop's latency.
+    pub(super) fn algorithms_for_network(&self, call: &Call) -> Vec<Algorithm> {
+        let (nodes, request) = (&self.topology.nodes, self.request(call));
+        let bytes = call.bytes(self.ranks) as f64;
+        let allowance = self.topology.wiring.bytes_in_flight() * nodes.members().len() as f64;
+        let is_on_rails = |it: &Algorithm| !self.settings.keeps_rails || it.keeps_rails(nodes);
+        let is_sparing = |it: &Algorithm| it.network_surplus(&request, nodes) * bytes <= allowance;
+        let mut algorithms = self.default_algorithms(call.collective);
+        for rule in [&is_on_rails as &dyn Fn(&Algorithm) -> bool, &is_sparing] {
+            if algorithms.iter().any(rule) {
+                algorithms.retain(rule);
+            }
+        }
+        algorithms
+    }
+}
