@@ -58,7 +58,7 @@ impl Access {
     fn mapped(&mut self, registry: &Registry, buffer: Range<u64>) -> Option<&Export> {
         let export = registry.mapped(buffer, self.graph.is_some())?;
         if let Some(graph) = &self.graph {
-            graph.hold(export.region, export.clone());
+            graph.hold(export.region, export.hold_for_graph());
             self.stale_word = registry.stale_word();
         }
         self.held.push(export);

@@ -4,6 +4,7 @@
 //! an allocator that frees its cache and tries again. So as much must be free as is mapped. Such an
 //! allocator runs short again and again, so what counts is the least that was free of late.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
@@ -16,8 +17,8 @@ static ALL_MAPPED: AtomicU64 = AtomicU64::new(0);
 #[derive(Default)]
 pub(super) struct Budget {
     mapped: u64,
-    /// The least free bytes of late, and when they were seen.
-    least_free: Option<(u64, Instant)>,
+    /// The free bytes seen of late, and when, but for those that a later, lower count outlasts.
+    free: VecDeque<(u64, Instant)>,
 }
 
 impl Budget {
@@ -29,9 +30,9 @@ impl Budget {
 
     /// Whether `more` bytes may be mapped, given those that are `free` `now`.
     pub(super) fn allows(&mut self, more: u64, free: u64, now: Instant) -> bool {
-        let counts = |&(least, at): &(u64, Instant)| least < free && now - at < SHORTAGE_MEMORY;
-        let least = self.least_free.filter(counts).unwrap_or((free, now));
-        self.least_free.insert(least).0 >= ALL_MAPPED.load(Ordering::Relaxed) + more
+        (self.free).retain(|&(earlier, at)| earlier < free && now - at < SHORTAGE_MEMORY);
+        self.free.push_back((free, now));
+        self.free[0].0 >= ALL_MAPPED.load(Ordering::Relaxed) + more
     }
 }
 
@@ -51,9 +52,11 @@ mod tests {
         other.set_mapped(40);
         assert!(budget.allows(60, 100, start) && !budget.allows(61, 100, start));
         assert!(!budget.allows(0, 39, start));
-        assert!(!budget.allows(0, 1000, start + SHORTAGE_MEMORY / 2));
+        let after = |halves| start + halves * SHORTAGE_MEMORY / 2;
+        assert!(!budget.allows(0, 1000, after(1)));
         drop(other);
-        assert!(budget.allows(39, 1000, start + SHORTAGE_MEMORY / 2));
-        assert!(budget.allows(1000, 1000, start + SHORTAGE_MEMORY));
+        assert!(budget.allows(39, 50, after(1)));
+        assert!(budget.allows(50, 1000, after(2)) && !budget.allows(51, 1000, after(2)));
+        assert!(budget.allows(1000, 1000, after(3)));
     }
 }

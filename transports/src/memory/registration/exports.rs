@@ -43,12 +43,24 @@ pub(crate) struct Export {
     pub(crate) views: u64,
     /// An [`Allocation`](super::Allocation) counts as one.
     registrations: AtomicUsize,
+    /// Each graph that holds the export has a reference to this.
+    graphs: Arc<()>,
 }
 
 impl Export {
     /// Where `peer` sees `address`.
     pub(crate) fn seen_by(&self, peer: usize, address: u64) -> Option<u64> {
         Some(address.wrapping_add(self.shifts.get()?.as_ref()?[peer]))
+    }
+
+    /// What a graph keeps for as long as it exists.
+    pub(crate) fn hold_for_graph(self: &Arc<Self>) -> Arc<dyn Send + Sync> {
+        Arc::new((self.clone(), self.graphs.clone()))
+    }
+
+    /// Whether only plain calls use the region, so that the program may free it at any time.
+    fn is_for_plain_calls(&self) -> bool {
+        !self.is_registered() && Arc::strong_count(&self.graphs) == 1
     }
 
     fn is_uploading(&self) -> bool {
@@ -96,16 +108,19 @@ struct State {
 impl State {
     /// Whether plain calls may have `more` bytes mapped.
     fn has_room_for(&mut self, more: u64) -> bool {
-        self.count_unheld();
+        self.count_mapped();
         let has_slot = self.slots_used < SLOTS || !self.vacant.is_empty();
         let allows = |(free, _)| self.budget.allows(more, free as u64, Instant::now());
         has_slot && result::mem_get_info().is_ok_and(allows)
     }
 
-    /// Tells the budget of the mapped bytes that nothing holds.
-    fn count_unheld(&mut self) {
-        let unheld = self.posted.values().filter(|entry| !entry.is_held());
-        let entries = unheld.chain(&self.draining).chain(&self.unmapping);
+    /// Tells the budget of the bytes that are mapped for plain calls, or are on their way back.
+    fn count_mapped(&mut self) {
+        let plain = self
+            .posted
+            .values()
+            .filter(|it| it.export.is_for_plain_calls());
+        let entries = plain.chain(&self.draining).chain(&self.unmapping);
         (self.budget).set_mapped(entries.map(|entry| entry.export.region.bytes()).sum());
     }
 
@@ -191,6 +206,7 @@ impl Exports {
             upload: Mutex::default(),
             views: self.views.address() + (row * size_of::<u64>()) as u64,
             registrations: AtomicUsize::new(memory.is_some().into()),
+            graphs: Arc::default(),
         });
         let entry = Entry {
             export: export.clone(),
@@ -334,7 +350,7 @@ impl Exports {
             state.draining.extend(unheld);
         }
         self.withdraw_freed(&mut state);
-        state.count_unheld();
+        state.count_mapped();
         state.posted.len() + state.draining.len() + state.unmapping.len() > 0
     }
 
