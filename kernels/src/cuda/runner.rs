@@ -178,7 +178,10 @@ impl Runner {
         let mut launch = prepared.with(buffers);
         launch.routes = self.routes.address();
         if prepared.protocol == Protocol::Direct && launch.buffer_bytes >= Extent::LONG_BYTES {
-            let quarter = (self.multiprocessors / 4).clamp(1, WAITING_BLOCKS);
+            // A power of two divides the usual block counts, so all blocks run as many parts.
+            let quarter = (self.multiprocessors / 4)
+                .next_power_of_two()
+                .min(WAITING_BLOCKS);
             launch.tiling.waiting_blocks = quarter.min(launch.blocks);
         }
         let starts_early = self.leaves_room(prepared.blocks(), launch.buffer_bytes, stream);

@@ -229,8 +229,8 @@ impl Prepared {
         self.launch.blocks
     }
 
-    /// Whether a [`CallList`](crate::CallList) can hold the call. It cannot if the call gives blocks back
-    /// while it waits, or is traced.
+    /// Whether a [`CallList`](crate::CallList) can hold the call. It cannot if the call is traced, or has
+    /// more blocks than may wait, since a list gives none back.
     pub fn is_listable(&self) -> bool {
         self.blocks() <= WAITING_BLOCKS && self.launch.events == 0
     }
