@@ -33,6 +33,8 @@ pub(super) struct Variables {
     /// Values for variables that are unset, or count as unset.
     fallbacks: HashMap<String, String>,
     used: Vec<(String, String)>,
+    /// The canonical paths of the files that values come from.
+    pub files: Vec<PathBuf>,
     pub warnings: Vec<String>,
 }
 
