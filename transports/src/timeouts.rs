@@ -97,6 +97,8 @@ pub(crate) const CONNECT_POLL: Duration = Duration::from_micros(200);
 pub(crate) const CONTROL_POLL_INTERVAL: Duration = Duration::from_micros(200);
 /// How often the proxy checks its peers for silence, and sends them the call log unasked.
 pub(crate) const PEER_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// How often a `verbs` link reads its devices' asynchronous events.
+pub(crate) const DEVICE_EVENT_INTERVAL: Duration = Duration::from_millis(200);
 /// How long the end of a connection, or a peer's abort, waits for a report of its cause.
 pub(crate) const CAUSE_WAIT: Duration = Duration::from_millis(500);
 /// How long a link has to close.

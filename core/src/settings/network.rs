@@ -18,10 +18,17 @@ pub(super) fn verbs(set: &mut Variables) -> VerbsSettings {
     verbs.ports = ports.flatten().and_then(|list| list.parse().ok());
     let index = |text: &str| byte(text, "0 to 255", Some);
     verbs.gid_index = set.read("NCCL_IB_GID_INDEX", "the most routable GID", index);
+    let entry = |text: &str| number(text, None, "0 to 65535", |it| it.try_into().ok());
+    verbs.partition_index = set.read("NCCL_IB_PKEY", "a partition that both ports are in", entry);
+    let key = set.read("NCCL_IB_PKEY_VALUE", "NCCL_IB_PKEY", entry);
+    verbs.partition_key = key.filter(|&key| key != 0);
+    verbs.dma_buf = set.switch("NCCL_DMABUF_ENABLE", 1, |number| number != 0);
     let mut read = |variable, field: &mut u8, expected, adjust| {
         let value = set.read(variable, *field, |text| byte(text, expected, adjust));
         *field = value.unwrap_or(*field);
     };
+    let flid = &mut verbs.flid_gid_index;
+    read("NCCL_IB_ROUTABLE_FLID_GID_INDEX", flid, "0 to 255", Some);
     let in_range: Adjust = |it| (it < 16).then_some(it);
     read("NCCL_IB_SL", &mut verbs.service_level, "0 to 15", in_range);
     read("NCCL_IB_TC", &mut verbs.traffic_class, "0 to 255", Some);

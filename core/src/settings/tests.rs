@@ -88,6 +88,10 @@ fn each_rdma_variable_sets_its_field() {
         ("NCCL_IB_DISABLE", "1"),
         ("NCCL_IB_HCA", "=mlx5_0:1,mlx5_1::0:1,"),
         ("NCCL_IB_GID_INDEX", "3"),
+        ("NCCL_IB_ROUTABLE_FLID_GID_INDEX", "2"),
+        ("NCCL_IB_PKEY", "4"),
+        ("NCCL_IB_PKEY_VALUE", "0x8012"),
+        ("NCCL_DMABUF_ENABLE", "0"),
         ("NCCL_IB_TC", "0x6a"),
         ("NCCL_IB_SL", "5"),
         ("NCCL_IB_TIMEOUT", "22"),
@@ -99,6 +103,9 @@ fn each_rdma_variable_sets_its_field() {
     let verbs = settings.verbs;
     assert_eq!((verbs.enabled, verbs.gid_index), (false, Some(3)));
     assert_eq!(verbs.ports.unwrap().to_string(), "=mlx5_0:1,mlx5_1::0:1");
+    assert_eq!((verbs.flid_gid_index, verbs.dma_buf), (2, false));
+    let partition = [verbs.partition_index, verbs.partition_key];
+    assert_eq!(partition, [Some(4), Some(0x8012)]);
     assert_eq!([verbs.traffic_class, verbs.service_level], [106, 5]);
     assert_eq!(
         [verbs.timeout, verbs.retries, verbs.queue_pairs],

@@ -2,6 +2,7 @@
 
 use std::ffi::c_uint;
 
+pub type __be16 = u16;
 pub type __be64 = u64;
 pub type ibv_mtu = c_uint;
 pub type ibv_gid_type = c_uint;
@@ -10,6 +11,7 @@ pub const IBV_GID_TYPE_IB: ibv_gid_type = 0;
 pub const IBV_GID_TYPE_ROCE_V1: ibv_gid_type = 1;
 pub const IBV_GID_TYPE_ROCE_V2: ibv_gid_type = 2;
 pub const IBV_LINK_LAYER_ETHERNET: c_uint = 2;
+pub const IBV_QPF_GRH_REQUIRED: c_uint = 1;
 
 macro_rules! enumerations {
     ($($name:ident { $($constant:ident = $value:expr),* $(,)? })*) => {$(
@@ -25,6 +27,18 @@ enumerations! {
     ibv_qp_type { IBV_QPT_RC = 2, IBV_QPT_UC = 3 }
     ibv_qp_state { IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3 }
     ibv_wr_opcode { IBV_WR_RDMA_WRITE = 0, IBV_WR_SEND = 2, IBV_WR_RDMA_READ = 4 }
+    ibv_event_type {
+        IBV_EVENT_CQ_ERR = 0,
+        IBV_EVENT_QP_FATAL = 1,
+        IBV_EVENT_QP_REQ_ERR = 2,
+        IBV_EVENT_QP_ACCESS_ERR = 3,
+        IBV_EVENT_DEVICE_FATAL = 8,
+        IBV_EVENT_PORT_ACTIVE = 9,
+        IBV_EVENT_PORT_ERR = 10,
+        IBV_EVENT_LID_CHANGE = 11,
+        IBV_EVENT_PKEY_CHANGE = 12,
+        IBV_EVENT_GID_CHANGE = 18,
+    }
     ibv_wc_opcode {}
     ibv_wc_status {
         IBV_WC_SUCCESS = 0,

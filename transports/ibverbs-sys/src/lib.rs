@@ -66,6 +66,9 @@ functions! {
     ibv_close_device(context: *mut ibv_context) -> c_int = -1;
     ibv_query_port(context: *mut ibv_context, port: u8, attributes: *mut _compat_ibv_port_attr)
         -> c_int = Errno::last_raw();
+    ibv_query_pkey(context: *mut ibv_context, port: u8, index: c_int, key: *mut __be16) -> c_int = -1;
+    ibv_get_async_event(context: *mut ibv_context, event: *mut ibv_async_event) -> c_int = -1;
+    ibv_ack_async_event(event: *mut ibv_async_event) -> () = ();
     _ibv_query_gid_ex(
         context: *mut ibv_context, port: u32, index: u32, entry: *mut ibv_gid_entry, flags: u32, each: usize
     ) -> c_int = Errno::last_raw();

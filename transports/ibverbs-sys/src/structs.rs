@@ -32,7 +32,7 @@ macro_rules! plain {
 type Post<Request> = unsafe extern "C" fn(*mut ibv_qp, *mut Request, *mut *mut Request) -> c_int;
 
 plain! {
-    struct ibv_context { pub device: *mut ibv_device, pub ops: ibv_context_ops }
+    struct ibv_context { pub device: *mut ibv_device, pub ops: ibv_context_ops, pub cmd_fd: c_int, pub async_fd: c_int }
     struct ibv_context_ops {
         _before: [usize; 11],
         pub poll_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int>,
@@ -40,11 +40,22 @@ plain! {
         _between: [usize; 12],
         pub post_send: Option<Post<ibv_send_wr>>,
         pub post_recv: Option<Post<ibv_recv_wr>>,
+        _after: [usize; 5],
     }
     struct ibv_comp_channel { pub context: *mut ibv_context, pub fd: c_int }
-    struct ibv_cq { pub context: *mut ibv_context }
-    struct ibv_qp { pub context: *mut ibv_context, _between: [usize; 5], _handle: u32, pub qp_num: u32 }
+    struct ibv_cq { pub context: *mut ibv_context, _channel: usize, pub cq_context: *mut c_void }
+    struct ibv_qp {
+        pub context: *mut ibv_context,
+        _before: [usize; 2],
+        pub send_cq: *mut ibv_cq,
+        _after: [usize; 2],
+        _handle: u32,
+        pub qp_num: u32,
+    }
     struct ibv_mr { _before: [usize; 4], _handle: u32, pub lkey: u32, pub rkey: u32 }
+
+    union Element { pub cq: *mut ibv_cq, pub qp: *mut ibv_qp, pub port_num: c_int }
+    struct ibv_async_event { pub element: Element, pub event_type: ibv_event_type::Type }
 
     union ibv_gid { pub raw: [u8; 16], _aligned: [u64; 2] }
     struct ibv_gid_entry {
@@ -187,5 +198,5 @@ const _: () = {
     assert!(size_of::<ibv_gid_entry>() == 32 && size_of::<ibv_port_attr>() == 56);
     assert!(size_of::<ibv_qp_init_attr>() == 64 && size_of::<ibv_qp_attr>() == 144);
     assert!(size_of::<ibv_send_wr>() == 128 && size_of::<ibv_recv_wr>() == 32);
-    assert!(size_of::<ibv_wc>() == 48);
+    assert!(size_of::<ibv_wc>() == 48 && size_of::<ibv_async_event>() == 16);
 };

@@ -32,6 +32,12 @@ pub struct VerbsSettings {
     pub ports: Option<PortList>,
     /// The GID of every RoCE port, or `None` to choose one for each (`NCCL_IB_GID_INDEX`).
     pub gid_index: Option<u8>,
+    /// The GID in which an InfiniBand port has a floating LID, if any (`NCCL_IB_ROUTABLE_FLID_GID_INDEX`).
+    pub flid_gid_index: u8,
+    /// The entry of each InfiniBand port's table of partition keys, or `None` for any (`NCCL_IB_PKEY`).
+    pub partition_index: Option<u16>,
+    /// The partition by its key, which overrides the index (`NCCL_IB_PKEY_VALUE`).
+    pub partition_key: Option<u16>,
     /// The traffic class of routed packets (`NCCL_IB_TC`).
     pub traffic_class: u8,
     /// The service level, up to 15 (`NCCL_IB_SL`).
@@ -44,6 +50,8 @@ pub struct VerbsSettings {
     pub queue_pairs: u8,
     /// The farthest path from a GPU to a device that may touch its memory (`NCCL_NET_GDR_LEVEL`).
     pub gpu_direct: Level,
+    /// Whether GPU memory may be registered as a dma-buf (`NCCL_DMABUF_ENABLE`).
+    pub dma_buf: bool,
 }
 
 impl Default for VerbsSettings {
@@ -52,12 +60,16 @@ impl Default for VerbsSettings {
             enabled: true,
             ports: None,
             gid_index: None,
+            flid_gid_index: 1,
+            partition_index: None,
+            partition_key: None,
             traffic_class: 0,
             service_level: 0,
             timeout: 20,
             retries: 7,
             queue_pairs: 1,
             gpu_direct: Level::P2c,
+            dma_buf: true,
         }
     }
 }

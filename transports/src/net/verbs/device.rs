@@ -9,12 +9,13 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::null_mut;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use ibverbs_sys as sys;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::libc::{ENOMEM, EPERM};
 
+use super::events::{Events, Fault};
 use crate::{lock, refused};
 
 /// A call's new object, or its `errno` if the object is null.
@@ -70,6 +71,7 @@ pub(super) struct Device {
     channel: Owned<sys::ibv_comp_channel>,
     context: Owned<sys::ibv_context>,
     queues: Mutex<Vec<*mut sys::ibv_cq>>,
+    events: Mutex<Events>,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -100,8 +102,13 @@ impl Device {
             channel: Owned::new(channel, sys::ibv_destroy_comp_channel)?,
             context,
             queues: Mutex::default(),
+            events: Mutex::default(),
         };
-        fcntl(device.descriptor(), FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        // SAFETY: the context keeps its descriptor open.
+        let events = unsafe { BorrowedFd::borrow_raw((*device.context.raw).async_fd) };
+        for descriptor in [device.descriptor(), events] {
+            fcntl(descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        }
         Ok(device)
     }
 
@@ -123,6 +130,22 @@ impl Device {
             sys::_ibv_query_gid_ex(self.context.raw, port.into(), index, &mut entry, 0, bytes)
         };
         (errno == 0).then(|| entry.into())
+    }
+
+    /// Gives `None` for an entry that cannot be read.
+    pub(super) fn partition_key(&self, port: u8, index: u16) -> Option<u16> {
+        let mut key = 0;
+        // SAFETY: the context is open.
+        let status = unsafe { sys::ibv_query_pkey(self.context.raw, port, index.into(), &mut key) };
+        (status == 0).then_some(u16::from_be(key))
+    }
+
+    /// What the device's events have said until now. This makes a system call.
+    pub(super) fn events(&self) -> MutexGuard<'_, Events> {
+        let mut events = lock(&self.events);
+        // SAFETY: the context is open, and `CompletionQueue::new` sets every tag.
+        unsafe { events.read(self.context.raw, &self.name) };
+        events
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -178,7 +201,8 @@ pub(super) struct MemoryRegion {
 }
 
 impl MemoryRegion {
-    /// For GPU memory, `dma_buf` is its dma-buf and the address at which that starts.
+    /// `dma_buf` is the memory's dma-buf and the address at which that starts. GPU memory without
+    /// one needs `nvidia-peermem`.
     ///
     /// # Safety
     ///
@@ -207,7 +231,7 @@ impl MemoryRegion {
         let name = &domain.device.name;
         let mr = Owned::new(raw, sys::ibv_dereg_mr).map_err(|error| match dma_buf {
             None => explain(format!("register {bytes} bytes with {name}"))(error),
-            Some(_) => format!("{name} cannot register GPU memory: {error}"),
+            Some(_) => format!("{name} cannot register a dma-buf: {error}"),
         })?;
         let _domain = domain.clone();
         Ok(Self {
@@ -235,18 +259,19 @@ impl MemoryRegion {
 
 pub(super) struct CompletionQueue {
     pub(super) raw: *mut sys::ibv_cq,
+    fault: Box<Fault>,
     device: Arc<Device>,
 }
 
 impl CompletionQueue {
     pub(super) fn new(device: &Arc<Device>, entries: usize) -> Result<Rc<Self>, String> {
-        let entries = entries as c_int;
+        let (entries, fault) = (entries as c_int, Box::<Fault>::default());
         // SAFETY: the context and its channel are open.
         let raw = non_null(unsafe {
             sys::ibv_create_cq(
                 device.context.raw,
                 entries,
-                null_mut(),
+                std::ptr::from_ref(&*fault).cast_mut().cast(),
                 device.channel.raw,
                 0,
             )
@@ -257,7 +282,15 @@ impl CompletionQueue {
         )))?;
         lock(&device.queues).push(raw);
         let device = device.clone();
-        Ok(Rc::new(Self { raw, device }))
+        Ok(Rc::new(Self { raw, fault, device }))
+    }
+
+    /// What an event has said of the device, the queue or its queue pairs, if that ends their work.
+    pub(super) fn fault(&self) -> Option<&'static str> {
+        match self.device.events().has_device_failed {
+            true => Some("the device has had a fatal error, of which the kernel's log says more"),
+            false => self.fault.get().copied(),
+        }
     }
 
     /// Moves the oldest completions to the start of `room`.

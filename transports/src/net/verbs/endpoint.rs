@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use nix::sys::socket::SockaddrStorage;
 use serde::{Deserialize, Serialize};
 
-use super::ports::{Gid, GidKind, RdmaPort};
+use super::ports::{Gid, GidKind, Partition, RdmaPort};
 use crate::net::settings::VerbsSettings;
 use crate::topology::{Level, PciPlace};
 
@@ -19,6 +19,9 @@ pub(super) struct Endpoint {
     /// The bits of the GID that name its subnet.
     pub(super) netmask: Ipv6Addr,
     pub(super) lid: u16,
+    pub(super) needs_grh: bool,
+    /// The InfiniBand partitions that the settings allow.
+    pub(super) partitions: Vec<Partition>,
     pub(super) mtu: u32,
     /// How far the port is from its rank's GPU. Unknown counts as farthest.
     pub(super) distance: Level,
@@ -27,12 +30,6 @@ pub(super) struct Endpoint {
 impl Endpoint {
     pub(super) fn is_ethernet(&self) -> bool {
         self.gid.kind != GidKind::InfiniBand
-    }
-
-    /// Whether the two ports have the same protocol and IP version, so that routers can join them.
-    pub(super) fn shares_protocol(&self, other: &Self) -> bool {
-        let protocol = |end: &Self| (end.gid.kind, end.gid.address.to_canonical().is_ipv4());
-        protocol(self) == protocol(other)
     }
 
     pub(super) fn shares_subnet(&self, other: &Self) -> bool {
@@ -51,10 +48,12 @@ impl Endpoint {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.is_ethernet() {
-            true => write!(f, "{} ({})", self.name(), self.gid),
-            false => write!(f, "{} ({}, LID {})", self.name(), self.gid, self.lid),
+        write!(f, "{} ({}", self.name(), self.gid)?;
+        if !self.is_ethernet() {
+            write!(f, ", LID {}", self.lid)?;
         }
+        Partition::write_all(&self.partitions, f)?;
+        f.write_str(")")
     }
 }
 
@@ -83,8 +82,9 @@ pub(super) fn select(
 ) -> Result<Vec<Endpoint>, String> {
     let (mut usable, mut obstacles) = (Vec::new(), Vec::new());
     for port in ports {
-        match choose_gid(port, settings) {
-            Ok(gid) => usable.push((port, gid)),
+        let gid = choose_gid(port, settings);
+        match gid.and_then(|gid| Ok((gid, allowed_partitions(port, settings)?))) {
+            Ok(choices) => usable.push((port, choices)),
             Err(why) => obstacles.push(format!("{}:{} {why}", port.device, port.number)),
         }
     }
@@ -96,19 +96,26 @@ pub(super) fn select(
     if let (None, Some(fastest @ 1..)) = (&settings.ports, fastest) {
         usable.retain(|(port, _)| port.megabits.is_none_or(|rate| rate > fastest / 2));
     }
-    let endpoint = |(port, gid): (&RdmaPort, Gid)| {
+    let endpoint = |(port, (gid, partitions)): (&RdmaPort, (Gid, _))| {
         let subnet = subnets.iter().find(|[address, _]| *address == gid.address);
         let usual_host_bits = match gid.address.to_canonical() {
             IpAddr::V4(_) => 8,
             IpAddr::V6(_) => 64,
+        };
+        let netmask = match port.is_ethernet {
+            true => subnet.map_or((u128::MAX << usual_host_bits).into(), |subnet| subnet[1]),
+            // The ports of one subnet differ in their floating LIDs.
+            false => Ipv6Addr::new(0xffff, 0xffff, 0, 0xffff, 0, 0, 0, 0),
         };
         let distance = gpu.and_then(|gpu| Some(gpu.distance(&PciPlace::at(&port.path)?)));
         Endpoint {
             device: port.device.clone(),
             port: port.number,
             gid,
-            netmask: subnet.map_or((u128::MAX << usual_host_bits).into(), |subnet| subnet[1]),
+            netmask,
             lid: port.lid,
+            needs_grh: port.needs_grh,
+            partitions,
             mtu: port.mtu,
             distance: distance.unwrap_or(Level::Sys),
         }
@@ -137,15 +144,40 @@ fn choose_gid(port: &RdmaPort, settings: &VerbsSettings) -> Result<Gid, String> 
         return found.ok_or_else(|| format!("has no GID at NCCL_IB_GID_INDEX={index}"));
     }
     let cost = |gid: &Gid| {
-        let (is_link_local, is_ipv6) = match gid.address.to_canonical() {
-            IpAddr::V4(address) => (address.is_link_local(), false),
-            IpAddr::V6(address) => (address.is_unicast_link_local(), true),
-        };
-        let is_v1 = gid.kind == GidKind::RoceV1;
-        (is_v1, is_link_local, is_ipv6, gid.index)
+        let is_routed = gid.index == settings.flid_gid_index && gid.flid().is_some();
+        let is_ipv6 = gid.address.to_canonical().is_ipv6();
+        match gid.kind {
+            GidKind::InfiniBand => (!is_routed, false, false, gid.index),
+            kind => (
+                kind == GidKind::RoceV1,
+                gid.is_link_local(),
+                is_ipv6,
+                gid.index,
+            ),
+        }
     };
     let best = gids.min_by_key(cost);
     best.ok_or_else(|| "has no GID that can be used".to_owned())
+}
+
+/// The port's partitions that may be used. An error completes a sentence that starts with the port.
+fn allowed_partitions(port: &RdmaPort, settings: &VerbsSettings) -> Result<Vec<Partition>, String> {
+    let mut partitions = port.partitions.clone();
+    let lack = match (settings.partition_key, settings.partition_index) {
+        (Some(key), _) => {
+            partitions.retain(|it| it.number() == key & !Partition::FULL);
+            format!("is not in the partition of NCCL_IB_PKEY_VALUE={key:#x}")
+        }
+        (None, Some(index)) => {
+            partitions.retain(|it| it.index == index);
+            format!("has no partition key at NCCL_IB_PKEY={index}")
+        }
+        (None, None) => "is in no partition".to_owned(),
+    };
+    match port.is_ethernet || !partitions.is_empty() {
+        true => Ok(partitions),
+        false => Err(lack),
+    }
 }
 
 #[cfg(test)]
@@ -165,6 +197,11 @@ pub(super) mod tests {
             state: "active",
             is_ethernet: gids.iter().all(|gid| gid.2 != InfiniBand),
             lid: 7,
+            needs_grh: false,
+            partitions: vec![Partition {
+                index: 0,
+                key: 0xffff,
+            }],
             mtu: 4096,
             megabits: Some(200_000),
             gids: gids.iter().map(gid).collect(),

@@ -1,10 +1,13 @@
 //! A link to one peer, striped over the queue pairs of its rails.
 
+use std::time::Instant;
+
 use super::rail::{Rail, RailInfo};
 use super::stripes::{Sequencer, Splitter};
 use crate::net::buffers::{ConnBuffers, RemoteWrite};
 use crate::net::settings::VerbsSettings;
 use crate::net::traits::{ConnectInfo, LinkError, NetLink};
+use crate::timeouts::DEVICE_EVENT_INTERVAL;
 
 /// Stripe `s` is queue pair `s / rails` of rail `s % rails`, so neighbours are on different ports.
 pub(super) struct StripedLink {
@@ -13,6 +16,7 @@ pub(super) struct StripedLink {
     sequencer: Sequencer,
     buffers: ConnBuffers,
     settings: VerbsSettings,
+    events_read: Instant,
 }
 
 // SAFETY: libibverbs lets any thread use its objects, and the link owns what its pointers lead to.
@@ -32,6 +36,7 @@ impl StripedLink {
             sequencer: Sequencer::default(),
             buffers: buffers.clone(),
             settings: settings.clone(),
+            events_read: Instant::now(),
         }
     }
 
@@ -67,6 +72,10 @@ impl NetLink for StripedLink {
     }
 
     fn progress(&mut self, _revents: i16) -> Result<bool, LinkError> {
+        if self.events_read.elapsed() > DEVICE_EVENT_INTERVAL {
+            self.events_read = Instant::now();
+            self.rails.iter().try_for_each(Rail::check_events)?;
+        }
         let mut has_moved = false;
         for rail in &mut self.rails {
             has_moved |= rail.progress(&mut self.sequencer)?;

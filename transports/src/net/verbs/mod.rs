@@ -7,9 +7,11 @@
 
 mod device;
 mod endpoint;
+mod events;
 mod gpu_direct;
 mod link;
 mod pairing;
+mod path;
 mod ports;
 mod queue_pair;
 mod rail;
@@ -26,6 +28,7 @@ use serde::{Deserialize, Serialize};
 
 use self::device::Device;
 use self::endpoint::Endpoint;
+use self::gpu_direct::Mapping;
 pub(super) use self::gpu_direct::export as export_dma_buf;
 use self::link::StripedLink;
 pub use self::ports::{Gid, GidKind, RdmaPort, rdma_ports};
@@ -49,8 +52,8 @@ struct RankPorts {
 /// One of the rank's ports.
 struct Port {
     device: Arc<Device>,
-    /// Why the port cannot reach GPU memory, if it cannot.
-    gpu_direct: Result<(), String>,
+    /// How the port reaches GPU memory, or why it cannot.
+    gpu_direct: Result<Mapping, String>,
 }
 
 struct Verbs {
@@ -89,8 +92,9 @@ impl Verbs {
         let port = |end: &Endpoint| {
             let device = Device::open(&end.device).map_err(refused(format!("open {}", end.device)));
             let device = Arc::new(device.map_err(|error| error.to_string())?);
-            let trial = context.map(|context| || gpu_direct::try_registering(context, &device));
-            let gpu_direct = gpu_direct::decide(end, settings.gpu_direct, trial);
+            let trial =
+                context.map(|context| |it| gpu_direct::try_registering(context, &device, it));
+            let gpu_direct = gpu_direct::decide(end, settings, trial);
             Ok(Port { device, gpu_direct })
         };
         Ok(Self {
@@ -111,10 +115,12 @@ impl Verbs {
         pairing::pair(&self.own.ports, &self.all[peer].ports, self.rank < peer)
     }
 
-    /// Why the link to `peer` does not have its FIFOs in GPU memory, if it does not.
-    fn gpu_direct(&self, peer: usize) -> Result<(), String> {
-        let mut pairs = self.pairs(peer).into_iter();
-        pairs.try_for_each(|[ours, _]| self.ports[ours].gpu_direct.clone())
+    /// How each rail to `peer` reaches FIFOs in GPU memory, or why the link has none there.
+    fn gpu_direct(&self, peer: usize) -> Result<Vec<Mapping>, String> {
+        let pairs = self.pairs(peer).into_iter();
+        pairs
+            .map(|[ours, _]| self.ports[ours].gpu_direct.clone())
+            .collect()
     }
 }
 
@@ -127,7 +133,8 @@ impl Network for Verbs {
         let all = all.into_iter().map(serde_json::from_value);
         self.all = (all.collect::<Result<_, _>>())
             .map_err(|error| format!("a peer's list of ports makes no sense: {error}"))?;
-        let Some(peer) = (0..self.all.len()).find(|&peer| self.pairs(peer).is_empty()) else {
+        let is_unreachable = |&peer: &usize| peer != self.rank && self.pairs(peer).is_empty();
+        let Some(peer) = (0..self.all.len()).find(is_unreachable) else {
             return Ok(());
         };
         let [ours, theirs] = [&self.own, &self.all[peer]].map(|rank| {
@@ -137,7 +144,7 @@ impl Network for Verbs {
         Err(format!("{ours} cannot talk to rank {peer}'s {theirs}"))
     }
 
-    /// The ports that lead to ranks with other ports than ours, if there are such ranks.
+    /// The nearest of the ports that lead to ranks with other ports than ours, if there are such ranks.
     fn devices(&self) -> Vec<String> {
         let is_ours = |end: &Endpoint| self.own.ports.iter().any(|own| own.gid == end.gid);
         let far = (0..self.all.len()).filter(|&peer| !self.all[peer].ports.iter().all(is_ours));
@@ -145,7 +152,9 @@ impl Network for Verbs {
         if pairs.is_empty() {
             pairs = self.pairs(self.rank);
         }
-        let used: BTreeSet<_> = pairs.into_iter().map(|[ours, _]| ours).collect();
+        let mut used: BTreeSet<_> = pairs.into_iter().map(|[ours, _]| ours).collect();
+        let nearest = used.iter().map(|&it| self.own.ports[it].distance).min();
+        used.retain(|&it| Some(self.own.ports[it].distance) == nearest);
         used.iter().map(|&it| self.own.ports[it].name()).collect()
     }
 
@@ -164,7 +173,10 @@ impl Network for Verbs {
     ) -> Result<(Box<dyn NetLink>, ConnectInfo), String> {
         let theirs = &self.all[peer];
         let queue_pairs = u16::from(self.own.queue_pairs.min(theirs.queue_pairs).max(1));
+        let mappings = self.gpu_direct(peer);
+        let needs_dma_buf = mappings.iter().flatten().any(|&it| it == Mapping::DmaBuf);
         let dma_buf = (self.context.as_ref().zip(buffers.gpu()))
+            .filter(|_| needs_dma_buf)
             .map(|(context, memory)| gpu_direct::export(context, &memory))
             .transpose()
             .map_err(|error| error.to_string())?;
@@ -172,15 +184,23 @@ impl Network for Verbs {
         for [here, there] in self.pairs(peer) {
             let ends = [self.own.ports[here].clone(), theirs.ports[there].clone()];
             routes.push(format!("{} to {}", ends[0], ends[1]));
-            let (device, dma_buf) = (&self.ports[here].device, dma_buf.as_ref().map(AsFd::as_fd));
+            let Port { device, gpu_direct } = &self.ports[here];
+            let dma_buf = dma_buf
+                .as_ref()
+                .filter(|_| *gpu_direct == Ok(Mapping::DmaBuf));
+            let dma_buf = dma_buf.map(AsFd::as_fd);
             let mut rail = Rail::new(device, ends, queue_pairs, buffers, dma_buf)?;
-            if dma_buf.is_some() {
+            if buffers.gpu().is_some() {
                 rail.flush_before_flags()?;
             }
             rails.push(rail);
         }
-        let memory = match self.gpu_direct(peer) {
-            Ok(()) => "GPUDirect RDMA".to_owned(),
+        let memory = match mappings {
+            Ok(mut mappings) => {
+                mappings.dedup();
+                let names = Vec::from_iter(mappings.into_iter().map(Mapping::name));
+                format!("GPUDirect RDMA by {}", names.join(", "))
+            }
             Err(why) => format!("through host memory, since {why}"),
         };
         log::info!(

@@ -1,12 +1,12 @@
 //! Decides which port of one rank talks to which of another. Both ranks get the same result.
 
 use super::endpoint::Endpoint;
+use super::path::Reach;
 
-/// Pairs of indices, into our ports and the peer's. There are none if the ranks have no protocol in common.
+/// Pairs of indices, into our ports and the peer's. There are none if no two ports can talk.
 ///
-/// Ports of one subnet are known to reach each other, so others are paired only if there are none.
-/// Next InfiniBand beats Ethernet, and then ports near the GPUs beat far ones. Every port that is
-/// part of a best pair is used, each with as few partners as can be.
+/// The best [`Reach`] wins, and then ports near the GPUs beat far ones. Every port that is part of
+/// a best pair is used, each with as few partners as can be.
 pub(super) fn pair(ours: &[Endpoint], theirs: &[Endpoint], are_we_first: bool) -> Vec<[usize; 2]> {
     if !are_we_first {
         let pairs = pair(theirs, ours, true).into_iter();
@@ -15,10 +15,10 @@ pub(super) fn pair(ours: &[Endpoint], theirs: &[Endpoint], are_we_first: bool) -
     let cost = |&[a, b]: &[usize; 2]| {
         let (a, b) = (&ours[a], &theirs[b]);
         let distance = a.distance as u8 + b.distance as u8;
-        (!a.shares_subnet(b), a.is_ethernet(), distance)
+        (Reach::between(a, b), distance)
     };
     let all = (0..ours.len()).flat_map(|a| (0..theirs.len()).map(move |b| [a, b]));
-    let possible = all.filter(|&[a, b]| ours[a].shares_protocol(&theirs[b]));
+    let possible = all.filter(|&[a, b]| Reach::between(&ours[a], &theirs[b]).is_some());
     let least = possible.clone().map(|pair| cost(&pair)).min();
     let best: Vec<_> = possible.filter(|it| Some(cost(it)) == least).collect();
 
@@ -42,11 +42,12 @@ mod tests {
     use crate::net::settings::VerbsSettings;
     use crate::topology::Level;
 
-    /// Ports with these addresses. IPv6 stands for InfiniBand, and a `*` for near the GPU.
+    /// Ports with these addresses. IPv6 stands for InfiniBand, `~` for link-local, and a `*` for near the GPU.
     fn node(addresses: &str) -> Vec<Endpoint> {
         let endpoint = |word: &str| {
             let (address, kind) = match word.trim_end_matches('*') {
                 address if address.contains(':') => (address.to_owned(), GidKind::InfiniBand),
+                "~" => ("::ffff:169.254.0.1".to_owned(), GidKind::RoceV2),
                 address => (format!("::ffff:10.0.{address}"), GidKind::RoceV2),
             };
             let ports = [port(word, &[(0, &address, kind)])];
@@ -78,6 +79,9 @@ mod tests {
             ("1.1* 2.1", "3.1 4.1*", &[[0, 1]]),
             ("1.1* fe80::1", "1.2* fe80::2", &[[1, 1]]),
             ("1.1", "fe80::2", &[]),
+            ("~* 1.1", "~* 2.1", &[[1, 1]]),
+            ("~ ~", "~ ~", &[[0, 0], [1, 1]]),
+            ("1.1 fec0:0:0:1::1", "1.2 fec0:0:0:2::2", &[[0, 0]]),
         ] {
             assert_eq!(pair(&node(a), &node(b), true), expected, "{a} / {b}");
             let mirrored: Vec<_> = expected.iter().map(|&[a, b]| [b, a]).collect();

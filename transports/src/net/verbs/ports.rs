@@ -1,6 +1,6 @@
 //! Lists this node's RDMA ports.
 
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
@@ -33,6 +33,56 @@ pub struct Gid {
     pub kind: GidKind,
 }
 
+impl Gid {
+    /// Whether the address holds only on the port's own cable or switch.
+    pub(super) fn is_link_local(&self) -> bool {
+        match self.address.to_canonical() {
+            IpAddr::V4(address) => address.is_link_local(),
+            IpAddr::V6(address) => address.is_unicast_link_local(),
+        }
+    }
+
+    /// The *floating LID*, by which other InfiniBand subnets reach the port through a router.
+    pub(super) fn flid(&self) -> Option<u16> {
+        Some(self.address.segments()[2]).filter(|&it| it != 0 && self.kind == GidKind::InfiniBand)
+    }
+}
+
+/// An entry of an InfiniBand port's table of partition keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Partition {
+    pub(super) index: u16,
+    pub(super) key: u16,
+}
+
+impl Partition {
+    /// The bit of a key that makes the port a full member. Limited members talk only to full ones.
+    pub(super) const FULL: u16 = 0x8000;
+
+    pub(super) fn number(self) -> u16 {
+        self.key & !Self::FULL
+    }
+
+    pub(super) fn is_full(self) -> bool {
+        self.key & Self::FULL != 0
+    }
+
+    /// Writes the keys, unless they are those of a subnet without partitions.
+    pub(super) fn write_all(all: &[Self], f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match all {
+            [Self { key: u16::MAX, .. }] => Ok(()),
+            _ => all.iter().try_for_each(|it| {
+                let membership = if it.is_full() { "full" } else { "limited" };
+                write!(
+                    f,
+                    ", partition key {} {:#06x} ({membership})",
+                    it.index, it.key
+                )
+            }),
+        }
+    }
+}
+
 /// One port of an RDMA device.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -47,6 +97,10 @@ pub struct RdmaPort {
     pub is_ethernet: bool,
     /// The port's address within an InfiniBand subnet.
     pub(crate) lid: u16,
+    /// Whether packets must carry GIDs even within the subnet, as for a virtual function.
+    pub(super) needs_grh: bool,
+    /// The partitions of an InfiniBand port.
+    pub(super) partitions: Vec<Partition>,
     /// The most bytes of data in a packet.
     pub mtu: u32,
     /// The port's rate in Mb/s, unless sysfs hides it.
@@ -86,6 +140,7 @@ impl fmt::Display for RdmaPort {
         if !self.is_ethernet {
             write!(f, ", LID {}", self.lid)?;
         }
+        Partition::write_all(&self.partitions, f)?;
         self.gids.iter().try_for_each(|gid| write!(f, ", {gid}"))
     }
 }
@@ -128,6 +183,12 @@ fn ports_of(listed: &ibverbs::Device, device: &Device) -> Vec<RdmaPort> {
                 .collect(),
         };
         let entries = (entries.iter()).filter(|entry| entry.port_num == u32::from(number));
+        let is_ethernet = u32::from(port.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
+        let partition = |index| {
+            let key = device.partition_key(number, index)?;
+            Some(Partition { index, key }).filter(|it| it.number() != 0)
+        };
+        let partitions = 0..if is_ethernet { 0 } else { port.pkey_tbl_len };
         RdmaPort {
             device: device.name.clone(),
             number,
@@ -137,8 +198,10 @@ fn ports_of(listed: &ibverbs::Device, device: &Device) -> Vec<RdmaPort> {
                 ibv_port_state::IBV_PORT_INIT => "initialising",
                 _ => "down",
             },
-            is_ethernet: u32::from(port.link_layer) == sys::IBV_LINK_LAYER_ETHERNET,
+            is_ethernet,
             lid: port.lid,
+            needs_grh: u32::from(port.flags) & sys::IBV_QPF_GRH_REQUIRED != 0,
+            partitions: partitions.filter_map(partition).collect(),
             mtu: 128 << port.active_mtu.min(5),
             megabits: megabits(&path.join(format!("ports/{number}/rate"))),
             gids: entries.filter_map(gid).collect(),

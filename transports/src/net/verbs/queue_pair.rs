@@ -13,6 +13,7 @@ use ibverbs_sys::{
 
 use super::device::{CompletionQueue, Owned, ProtectionDomain, check_errno, explain};
 use super::endpoint::Endpoint;
+use super::path::Path;
 use super::stripes::Marker;
 use crate::net::settings::VerbsSettings;
 
@@ -99,6 +100,7 @@ impl QueuePair {
         access: sys::ibv_access_flags,
         settings: &VerbsSettings,
     ) -> io::Result<()> {
+        let path = Path::between(here, there);
         let route = sys::ibv_global_route {
             dgid: sys::ibv_gid {
                 raw: there.gid.address.octets(),
@@ -110,11 +112,12 @@ impl QueuePair {
         };
         let mut attributes = sys::ibv_qp_attr {
             port_num: here.port,
+            pkey_index: path.partition_index,
             qp_access_flags: access.0,
             ah_attr: sys::ibv_ah_attr {
                 grh: route,
-                is_global: u8::from(here.is_ethernet() || !here.shares_subnet(there)),
-                dlid: there.lid,
+                is_global: path.is_global.into(),
+                dlid: path.lid,
                 sl: settings.service_level,
                 port_num: here.port,
                 ..Default::default()

@@ -31,6 +31,7 @@ pub(super) struct RailInfo {
 struct Fifos {
     /// The stretch's place in a link.
     range: Range<u64>,
+    is_on_gpu: bool,
     inbox: MemoryRegion,
     outbox: MemoryRegion,
     peers_inbox: RemoteAddress,
@@ -66,7 +67,7 @@ pub(super) struct Rail {
 
 impl Rail {
     /// Every rail has a domain of its own, in which the peer can write the inbox's FIFOs and nothing
-    /// else. If the buffers have GPU memory, `dma_buf` must be that.
+    /// else. `dma_buf` is that of the buffers' GPU memory, unless `nvidia-peermem` maps it.
     pub(super) fn new(
         device: &Arc<Device>,
         ends: [Endpoint; 2],
@@ -91,6 +92,7 @@ impl Rail {
                 continue;
             };
             let gpu = (buffers.gpu()).filter(|gpu| gpu.contains(&(inbox.cast::<u8>() as u64)));
+            let is_on_gpu = gpu.is_some();
             let dma_buf = dma_buf.zip(gpu.map(|gpu| gpu.start));
             // Only completions tell of data, so the bus may write it in any order.
             let local = Access::IBV_ACCESS_RELAXED_ORDERING;
@@ -102,6 +104,7 @@ impl Rail {
             let (inbox, outbox) = (register(inbox, remote)?, register(outbox, local)?);
             fifos.push(Fifos {
                 range,
+                is_on_gpu,
                 inbox,
                 outbox,
                 peers_inbox: (0, 0),
@@ -121,11 +124,12 @@ impl Rail {
         })
     }
 
-    /// Adds a [`Flush`] of the Simple FIFOs. Call this before [`Self::connect`].
+    /// Adds a [`Flush`], which reads from GPU memory if there is some. Call this before [`Self::connect`].
     pub(super) fn flush_before_flags(&mut self) -> Result<(), String> {
         let index = self.pairs.len() as u16;
         let pair = QueuePair::new(&self.domain, &self.completions, index, 1)?;
-        self.flush = self.fifos.last().map(|Fifos { inbox, .. }| Flush {
+        let fifos = self.fifos.iter().max_by_key(|fifos| fifos.is_on_gpu);
+        self.flush = fifos.map(|Fifos { inbox, .. }| Flush {
             pair,
             inbox: (inbox.address, inbox.remote_key()),
             covered: Vec::new(),
@@ -142,9 +146,18 @@ impl Rail {
         }
     }
 
-    /// Puts the rail's two ports in front of an error.
+    /// Puts the rail's two ports in front of an error, and the last news of ours behind it.
     fn with_endpoints(&self, words: impl Display) -> String {
-        format!("from {} to {}: {words}", self.ends[0], self.ends[1])
+        let [here, there] = &self.ends;
+        let events = self.domain.device.events();
+        let news = events.ports.get(&here.port.into());
+        let news = news.map_or(String::new(), |news| format!("; {} {news}", here.name()));
+        format!("from {here} to {there}: {words}{news}")
+    }
+
+    /// Fails if an event has ended the rail's work. This makes a system call.
+    pub(super) fn check_events(&self) -> Result<(), String> {
+        (self.completions.fault()).map_or(Ok(()), |fault| Err(self.with_endpoints(fault)))
     }
 
     fn slot(&self, index: u32) -> sys::ibv_sge {
@@ -281,7 +294,9 @@ impl Rail {
         let rest = self.completions.poll(&mut room).unwrap_or_default();
         let errors = seen.iter().chain(rest).filter_map(sys::ibv_wc::error);
         let cause = errors.min_by_key(|&(status, _)| status == IBV_WC_WR_FLUSH_ERR);
-        cause.map(describe).unwrap_or_default()
+        let cause = cause.map(describe).into_iter();
+        let fault = self.completions.fault().map(String::from);
+        Vec::from_iter(cause.chain(fault)).join("; ")
     }
 
     pub(super) fn is_drained(&self) -> bool {
