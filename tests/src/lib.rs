@@ -25,6 +25,7 @@ mod team;
 mod transfers;
 mod trial;
 mod warm_up;
+pub mod wire;
 
 pub use backend::{Arena, Backend};
 pub use case::{Case, Placing};

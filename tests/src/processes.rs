@@ -1,9 +1,11 @@
 //! Ranks with a process each. The test binary starts itself again, to run the same test as a rank.
 
 use std::env;
+use std::os::fd::AsRawFd;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use oxccl::{Communicator, Error, Settings, UniqueId};
 
 use crate::Backend;
@@ -11,6 +13,8 @@ use crate::backend::PLACE;
 
 /// How a rank that has done its part ends. A binary that finds no such test ends with 0.
 const DONE: i32 = 42;
+/// The variable that names the file of the processes' test wire.
+pub(crate) const WIRE_FILE: &str = "WIRE_FILE";
 
 /// A process's place in a test.
 pub struct Place {
@@ -72,10 +76,13 @@ pub fn in_processes(
         .collect::<Vec<_>>()
         .join(" ");
     let test = std::thread::current().name().unwrap().to_owned();
+    let wire = memfd_create("wire", MFdFlags::MFD_CLOEXEC).unwrap();
+    let wire_path = format!("/proc/{}/fd/{}", std::process::id(), wire.as_raw_fd());
     let start = |rank| {
         this_program()
             .args([&test, "--exact", "--nocapture", "--include-ignored"])
             .env(PLACE, format!("{rank} {ids}"))
+            .env(WIRE_FILE, &wire_path)
             .stdout(Stdio::null())
             .spawn()
             .unwrap()

@@ -76,3 +76,5 @@ mod softroce;
 mod text;
 mod transfers;
 mod tuner;
+mod wire;
+mod wire_addresses;
