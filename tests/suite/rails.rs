@@ -1,9 +1,10 @@
 //! The built-ins on several nodes of several ranks, and which of them the defaults take.
 
 use oxccl::{Collective, Communicator, Protocol, Settings, UniqueId};
-use oxccl_tests::{Case, local_settings};
+use oxccl_tests::wire::Interface;
+use oxccl_tests::{Case, Setup, Source, local_settings, pass_in_processes, run_own_part};
 
-use crate::network::on_node;
+use crate::network::{on_node, send};
 use crate::processes::{conform_with, on_threads};
 
 #[test]
@@ -58,4 +59,33 @@ fn one_ranks_ban_on_crossing_rails_holds_for_all_unless_nothing_else_is_allowed(
     assert!(!chosen.iter().any(talks_to_all), "{chosen:?}");
     let forced = choices(&[ban, ("NCCL_ALGO", "AllPairs")], &calls);
     assert!(forced.iter().all(|it| it == "allpairs"), "{forced:?}");
+}
+
+mod wire {
+    use super::*;
+
+    /// Each node prefers another of its devices, and devices reach only their own switch.
+    #[test]
+    #[ignore = "needs OXCCL_TEST_WIRE"]
+    fn rails_that_do_not_connect_carry_every_call() {
+        pass_in_processes(4, 1, |mut place| {
+            let devices = [
+                "rate=4000, rate=3000 switch=1",
+                "rate=3000, rate=4000 switch=1",
+            ];
+            let mut settings = Interface::Plugin.settings(place.rank / 2, devices[place.rank / 2]);
+            settings.keeps_rails = true;
+            let mut rank = place.join(&settings).unwrap();
+            let setup = Setup::new(4, Source::Any, None);
+            for collective in Collective::ALL {
+                if collective != Collective::Custom {
+                    let trial = Case::new(collective, 100_003).with_root(1).trial(&setup, 1);
+                    run_own_part(&mut rank, vec![trial]).unwrap();
+                }
+            }
+            send(&mut rank, 0, &[2, 3], 300_000).unwrap();
+            let sent = [0, 1].map(|device| Interface::Plugin.bytes_sent(device));
+            assert!(sent[0] > 400_000 && sent[1] == 0, "{sent:?}");
+        });
+    }
 }

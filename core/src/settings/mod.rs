@@ -104,7 +104,8 @@ pub struct Settings {
     /// The only network that may join nodes: `IB`, `Socket` or a plugin's name (`NCCL_NET`).
     pub network: Option<String>,
     /// Whether traffic must stay between devices of one rail (`NCCL_CROSS_NIC=0`).
-    pub(crate) keeps_rails: bool,
+    #[doc(hidden)]
+    pub keeps_rails: bool,
     /// Where this node's devices sit, if a file says (`NCCL_TOPO_FILE`).
     topology_file: Option<Arc<TopologyFile>>,
     /// How RDMA devices are used (`NCCL_IB_*` and `NCCL_NET_GDR_LEVEL`).

@@ -1,9 +1,11 @@
 //! Which of a plugin's devices a rank uses, and whether they reach its GPU's memory.
 
 use std::cmp::Reverse;
+use std::ffi::c_int;
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
+use serde::{Deserialize, Serialize};
 
 use super::abi::{DMA_BUF, GPU_MEMORY};
 use super::functions::Device;
@@ -22,6 +24,39 @@ pub(super) fn nearest(mut devices: Vec<Device>, gpu: Option<&PciPlace>) -> (Vec<
     let best = devices.iter().map(score).max();
     devices.retain(|device| Some(score(device)) == best);
     (devices, best.map_or(Level::Sys, |(Reverse(it), _)| it))
+}
+
+/// A rank's devices, as all other ranks know them.
+#[derive(Serialize, Deserialize)]
+pub(super) struct RankDevices {
+    /// The indices of the [`nearest`].
+    pub nearest: Vec<c_int>,
+    /// How many the plugin has, if a device reaches only those with its own index.
+    pub rails: Option<c_int>,
+}
+
+impl RankDevices {
+    pub fn is_valid(&self) -> bool {
+        let exists = |index| (0..self.rails.unwrap_or(c_int::MAX)).contains(index);
+        !self.nearest.is_empty() && self.nearest.iter().all(exists)
+    }
+
+    /// Our device for each rail of a link. Both ends take their nearest in order, and the one with
+    /// fewer starts again. To keep to rails, both take those that are nearest to both, or else the
+    /// first rank's. Indices say nothing about rails if the ranks have different numbers of devices.
+    pub fn towards(&self, peer: &Self, are_we_first: bool) -> Vec<c_int> {
+        let own = self.nearest.iter().copied();
+        if self.rails.is_none() || self.rails != peer.rails {
+            let count = self.nearest.len().max(peer.nearest.len());
+            return own.cycle().take(count).collect();
+        }
+        let common: Vec<_> = own.filter(|index| peer.nearest.contains(index)).collect();
+        match (common.is_empty(), are_we_first) {
+            (false, _) => common,
+            (true, true) => self.nearest.clone(),
+            (true, false) => peer.nearest.clone(),
+        }
+    }
 }
 
 /// How devices with these kinds of `memories` register memory of the GPU, if they can: as a
@@ -46,4 +81,29 @@ pub(super) fn are_rdma_ports(devices: &[Device]) -> bool {
         let name = device.name.split([':', '+']).next();
         ports.iter().any(|port| name == Some(&port.device))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_ends_take_the_same_devices_only_to_keep_to_rails() {
+        for (nearest, rails, expected) in [
+            ([&[0, 1][..], &[3]], [None; 2], [&[0, 1][..], &[3, 3]]),
+            (
+                [&[0, 1], &[3]],
+                [Some(4); 2],
+                [&[0, 1]; 2].map(|it| &it[..]),
+            ),
+            ([&[0, 1], &[1, 2]], [Some(4); 2], [&[1], &[1]]),
+            ([&[2], &[0]], [Some(4), Some(1)], [&[2], &[0]]),
+        ] {
+            let [a, b] = [0, 1].map(|end| RankDevices {
+                nearest: nearest[end].into(),
+                rails: rails[end],
+            });
+            assert_eq!([a.towards(&b, true), b.towards(&a, false)], expected);
+        }
+    }
 }

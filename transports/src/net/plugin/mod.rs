@@ -22,6 +22,7 @@ use cudarc::driver::CudaContext;
 
 use self::abi::{DMA_BUF, GPU_MEMORY, HOST_MEMORY};
 use self::connection::{Duplex, Memory};
+use self::devices::RankDevices;
 use self::functions::{Device, Plugin};
 use self::library::LoadError;
 use self::link::{LinkInfo, PluginLink};
@@ -44,8 +45,10 @@ const TCPXO: &str = "FasTrak";
 struct PluginNetwork {
     plugin: Arc<Plugin>,
     devices: Vec<Device>,
-    /// How many devices each rank has.
-    device_counts: Vec<usize>,
+    /// How many devices the plugin has, if links must keep to their rails.
+    rails: Option<c_int>,
+    /// Each rank's devices.
+    all: Vec<RankDevices>,
     /// The GPU that holds the FIFOs, if one does, and the kind of memory that they are registered as.
     gpu: Option<(Arc<CudaContext>, c_int)>,
     /// If the plugin does not reach host memory, a link's stream goes over TCP.
@@ -111,7 +114,9 @@ impl PluginNetwork {
         args.check_name(&plugin.name)?;
         let (settings, is_tcpxo) = (args.settings, plugin.name == TCPXO);
         let place = args.context.and_then(|it| PciPlace::of_gpu(it.cu_device()));
-        let (mut devices, distance) = devices::nearest(plugin.devices()?, place.as_ref());
+        let listed = plugin.devices()?;
+        let rails = (settings.keeps_rails && !is_tcpxo).then_some(listed.len() as c_int);
+        let (mut devices, distance) = devices::nearest(listed, place.as_ref());
         let turn = (args.info.rank.checked_rem(devices.len())).ok_or("it has no device")?;
         if is_tcpxo {
             devices = vec![devices.swap_remove(turn)];
@@ -132,11 +137,24 @@ impl PluginNetwork {
             plugin: Arc::new(plugin),
             wraps_verbs: is_open_choice && devices::are_rdma_ports(&devices),
             devices,
-            device_counts: Vec::new(),
+            rails,
+            all: Vec::new(),
             gpu,
             reaches_host,
             port: args.port.clone(),
         })
+    }
+
+    fn own_devices(&self) -> RankDevices {
+        RankDevices {
+            nearest: self.devices.iter().map(|device| device.index).collect(),
+            rails: self.rails,
+        }
+    }
+
+    /// Our device for each rail of the link to `peer`.
+    fn devices_for(&self, peer: usize) -> Vec<c_int> {
+        (self.own_devices()).towards(&self.all[peer], self.port.info.rank < peer)
     }
 
     /// What the rails register of a link's `buffers`.
@@ -159,14 +177,14 @@ impl PluginNetwork {
 
 impl Network for PluginNetwork {
     fn addresses(&self) -> serde_json::Value {
-        serde_json::json!([self.plugin.name, self.devices.len()])
+        serde_json::json!([self.plugin.name, self.own_devices()])
     }
 
     fn set_addresses(&mut self, all: Vec<serde_json::Value>) -> Result<(), String> {
         let own = &self.plugin.name;
         for (rank, addresses) in all.into_iter().enumerate() {
-            match serde_json::from_value::<(String, u16)>(addresses) {
-                Ok((name, count)) if name == *own => self.device_counts.push(count.into()),
+            match serde_json::from_value::<(String, RankDevices)>(addresses) {
+                Ok((name, devices)) if name == *own && devices.is_valid() => self.all.push(devices),
                 _ => return Err(format!("rank {rank} has another plugin than {own}")),
             }
         }
@@ -185,8 +203,9 @@ impl Network for PluginNetwork {
         })
     }
 
-    fn wants_gpu_memory(&self, _peer: usize) -> bool {
-        self.gpu.is_some()
+    fn wants_gpu_memory(&self, peer: usize) -> bool {
+        let is_near = |index: &c_int| self.devices.iter().any(|it| it.index == *index);
+        self.gpu.is_some() && (!self.reaches_host || self.devices_for(peer).iter().all(is_near))
     }
 
     fn link(
@@ -194,9 +213,9 @@ impl Network for PluginNetwork {
         peer: usize,
         buffers: &ConnBuffers,
     ) -> Result<(Box<dyn NetLink>, ConnectInfo), String> {
-        // Both ends take their devices in order, and the one with fewer starts again.
-        let count = self.devices.len().max(self.device_counts[peer]);
-        let device = |rail: usize| self.devices[rail % count % self.devices.len()].index;
+        let devices = self.devices_for(peer);
+        let count = devices.len();
+        let device = |rail: usize| devices[rail % count];
         let (decoder, flags) = Decoder::handing_on_flags(buffers);
         let ends = (Encoder::new(buffers), decoder);
         let (stream, stream_info): (Box<dyn NetLink>, _) = match self.reaches_host {

@@ -59,6 +59,7 @@ struct Port {
 struct Verbs {
     rank: usize,
     settings: VerbsSettings,
+    keeps_rails: bool,
     context: Option<Arc<CudaContext>>,
     /// The open ports, in the order of `own.ports`.
     ports: Vec<Port>,
@@ -69,7 +70,8 @@ struct Verbs {
 
 /// Opens the ports that the settings select.
 pub(super) fn open(args: &OpenArgs) -> Result<Option<Box<dyn Network>>, String> {
-    let verbs = Verbs::open(args.info.rank, &args.settings.verbs, args.context)?;
+    let mut verbs = Verbs::open(args.info.rank, &args.settings.verbs, args.context)?;
+    verbs.keeps_rails = args.settings.keeps_rails;
     args.check_name(NAME)?;
     Ok(Some(Box::new(verbs)))
 }
@@ -100,6 +102,7 @@ impl Verbs {
         Ok(Self {
             rank,
             settings: settings.clone(),
+            keeps_rails: false,
             context: context.cloned(),
             ports: ends.iter().map(port).collect::<Result<_, String>>()?,
             own: RankPorts {
@@ -112,7 +115,8 @@ impl Verbs {
 
     /// The pairs of ports for `peer`, as indices of ours and of the peer's.
     fn pairs(&self, peer: usize) -> Vec<[usize; 2]> {
-        pairing::pair(&self.own.ports, &self.all[peer].ports, self.rank < peer)
+        let (ours, theirs) = (&self.own.ports, &self.all[peer].ports);
+        pairing::pair(ours, theirs, self.rank < peer, self.keeps_rails)
     }
 
     /// How each rail to `peer` reaches FIFOs in GPU memory, or why the link has none there.

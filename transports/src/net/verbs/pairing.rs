@@ -6,16 +6,23 @@ use super::path::Reach;
 /// Pairs of indices, into our ports and the peer's. There are none if no two ports can talk.
 ///
 /// The best [`Reach`] wins, and then ports near the GPUs beat far ones. Every port that is part of
-/// a best pair is used, each with as few partners as can be.
-pub(super) fn pair(ours: &[Endpoint], theirs: &[Endpoint], are_we_first: bool) -> Vec<[usize; 2]> {
+/// a best pair is used, each with as few partners as can be. Nearness yields to `keeps_rails`: if the
+/// ranks have equally many ports, those with the same index are taken to be on one rail.
+pub(super) fn pair(
+    ours: &[Endpoint],
+    theirs: &[Endpoint],
+    are_we_first: bool,
+    keeps_rails: bool,
+) -> Vec<[usize; 2]> {
     if !are_we_first {
-        let pairs = pair(theirs, ours, true).into_iter();
+        let pairs = pair(theirs, ours, true, keeps_rails).into_iter();
         return pairs.map(|[theirs, ours]| [ours, theirs]).collect();
     }
     let cost = |&[a, b]: &[usize; 2]| {
+        let leaves_rail = keeps_rails && ours.len() == theirs.len() && a != b;
         let (a, b) = (&ours[a], &theirs[b]);
         let distance = a.distance as u8 + b.distance as u8;
-        (Reach::between(a, b), distance)
+        (Reach::between(a, b), leaves_rail, distance)
     };
     let all = (0..ours.len()).flat_map(|a| (0..theirs.len()).map(move |b| [a, b]));
     let possible = all.filter(|&[a, b]| Reach::between(&ours[a], &theirs[b]).is_some());
@@ -61,6 +68,20 @@ mod tests {
     }
 
     #[test]
+    fn rails_beat_nearness_and_yield_to_subnets() {
+        for (a, b, expected) in [
+            ("1.1* 1.2 1.3", "1.4 1.5 1.6*", &[[0, 0], [2, 2]][..]),
+            ("1.1* 2.1", "3.1 4.1*", &[[0, 0], [1, 1]]),
+            ("1.1 2.1", "2.2 1.2", &[[0, 1], [1, 0]]),
+            ("1.1*", "1.2 1.3*", &[[0, 1]]),
+        ] {
+            assert_eq!(pair(&node(a), &node(b), true, true), expected, "{a} / {b}");
+            let mirrored: Vec<_> = expected.iter().map(|&[a, b]| [b, a]).collect();
+            assert_eq!(pair(&node(b), &node(a), false, true), mirrored, "{a} / {b}");
+        }
+    }
+
+    #[test]
     fn both_ends_pair_by_subnet_then_by_distance() {
         for (a, b, expected) in [
             ("1.1 2.1", "2.2 1.2", &[[0, 1], [1, 0]][..]),
@@ -83,9 +104,13 @@ mod tests {
             ("~ ~", "~ ~", &[[0, 0], [1, 1]]),
             ("1.1 fec0:0:0:1::1", "1.2 fec0:0:0:2::2", &[[0, 0]]),
         ] {
-            assert_eq!(pair(&node(a), &node(b), true), expected, "{a} / {b}");
+            assert_eq!(pair(&node(a), &node(b), true, false), expected, "{a} / {b}");
             let mirrored: Vec<_> = expected.iter().map(|&[a, b]| [b, a]).collect();
-            assert_eq!(pair(&node(b), &node(a), false), mirrored, "{a} / {b}");
+            assert_eq!(
+                pair(&node(b), &node(a), false, false),
+                mirrored,
+                "{a} / {b}"
+            );
         }
     }
 }
