@@ -3,11 +3,15 @@
 //! to the owner. A result goes from its owner to the delegates, who hand it to their nodes. So a
 //! chunk crosses the network once for each node, as in a ring, but in two hops, and all ranks of a
 //! node send at once, each through its own network device. The ranks of a small node stand in for
-//! more owners. Broadcast and reduce take trees along the rails, which spares the root's devices.
+//! more owners. Broadcast and reduce pass half of each rail's share round the nodes each way, so a
+//! rank has two network links, and both are busy in both directions.
 
-use super::span::Shape;
+use super::span::{Shape, Span};
 use super::{Build, ChannelPart, tree};
 use crate::ir::Chunk;
+
+/// With more nodes, a chain takes too long to fill, and broadcast and reduce take two trees.
+const MOST_CHAINED_NODES: usize = 16;
 
 pub fn all_reduce(builder: &mut dyn Build, channel: ChannelPart) {
     sum_within_nodes(builder, channel);
@@ -35,14 +39,22 @@ pub fn all_gather(builder: &mut dyn Build, channel: ChannelPart) {
 
 pub fn broadcast(builder: &mut dyn Build, channel: ChannelPart) {
     channel.each_part(builder, |builder, part| {
-        tree::rooted(channel, part, Shape::Star).broadcast(builder, channel.chunk(part));
+        rooted(channel, part).broadcast(builder, channel.chunk(part));
     });
 }
 
 pub fn reduce(builder: &mut dyn Build, channel: ChannelPart) {
     channel.each_part(builder, |builder, part| {
-        tree::rooted(channel, part, Shape::Star).reduce(builder, channel, channel.chunk(part));
+        rooted(channel, part).reduce(builder, channel, channel.chunk(part));
     });
+}
+
+fn rooted(channel: ChannelPart, part: u32) -> Span {
+    let between = match channel.nodes.count() {
+        ..=MOST_CHAINED_NODES => Shape::Chain,
+        _ => Shape::Tree,
+    };
+    tree::rooted(channel, part, [Shape::Star, between])
 }
 
 fn output(channel: ChannelPart, rank: u32, owner: u32) -> Chunk {

@@ -26,21 +26,21 @@ pub fn all_reduce(builder: &mut dyn Build, channel: ChannelPart) {
 
 pub fn reduce(builder: &mut dyn Build, channel: ChannelPart) {
     channel.each_part(builder, |builder, part| {
-        rooted(channel, part, Shape::Tree).reduce(builder, channel, channel.chunk(part));
+        rooted(channel, part, [Shape::Tree; 2]).reduce(builder, channel, channel.chunk(part));
     });
 }
 
 pub fn broadcast(builder: &mut dyn Build, channel: ChannelPart) {
     channel.each_part(builder, |builder, part| {
-        rooted(channel, part, Shape::Tree).broadcast(builder, channel.chunk(part));
+        rooted(channel, part, [Shape::Tree; 2]).broadcast(builder, channel.chunk(part));
     });
 }
 
-/// The span of one part of a rooted collective: a tree along its rail, and `within` in each node.
+/// The span of one part of a rooted collective: with a shape `within` each node and one `between` them.
 ///
 /// The root hands the part to its node's rank on that rail, which serves the rest of the node. What
 /// is on the root's own rail takes a tree there. So no rank sends more than the whole buffer.
-pub fn rooted(channel: ChannelPart, part: u32, within: Shape) -> Span {
+pub fn rooted(channel: ChannelPart, part: u32, [within, between]: [Shape; 2]) -> Span {
     let (nodes, root) = (channel.nodes, channel.root);
     let place = (part / TREES) as usize;
     let mut own_node = nodes.round_node(0, place);
@@ -51,9 +51,12 @@ pub fn rooted(channel: ChannelPart, part: u32, within: Shape) -> Span {
         (Span::new(root).then(Shape::Chain, [vec![root, own_node[0]]])).then(within, [own_node])
     };
     let mut rail = nodes.along_rail(0, place);
-    if part % TREES == 1 {
-        rail[1..].rotate_left(1);
+    // The nodes that pass on one part of a rail are the last to get the other.
+    match (part % TREES, between) {
+        (0, _) => {}
+        (_, Shape::Chain) => rail[1..].reverse(),
+        _ => rail[1..].rotate_left(1),
     }
     let others = (1..nodes.count()).map(|node| nodes.round_node(node, place));
-    span.then(Shape::Tree, [rail]).then(within, others)
+    span.then(between, [rail]).then(within, others)
 }

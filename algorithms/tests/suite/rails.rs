@@ -86,7 +86,7 @@ fn all_rails_carry_the_same_and_nothing_leaves_its_rail() {
 
 #[test]
 fn no_rank_of_a_broadcast_sends_more_than_its_share() {
-    for count in 2..10 {
+    for count in 2..20 {
         for algorithm in [Algorithm::Ring, Algorithm::Hierarchical] {
             let nodes = Nodes::consecutive(8 * count, 8).unwrap();
             let flow = algorithm.dataflow(&request(Collective::Broadcast, &nodes), &nodes);
