@@ -47,7 +47,7 @@ pub struct Variant {
     pub op: ReduceOp,
     /// Whether the passes are off.
     pub literal: bool,
-    /// Whether the kernel is for a communicator with network links, which carry only Simple.
+    /// Whether the kernel is for a communicator with network links.
     pub network: bool,
     /// Whether the kernel records a trace, as for `bench --trace`.
     pub traces: bool,
@@ -73,10 +73,7 @@ pub fn emit(schedule: &Verified, variant: Variant) -> String {
         plan.trace(schedule);
     }
     let wanted = (variant.protocol).unwrap_or(schedule.schedule().protocol.into());
-    let protocol = match variant.network {
-        true => Protocol::Simple,
-        false => plan.summary().nearest(wanted),
-    };
+    let protocol = plan.summary().nearest(wanted);
     let operator = Operator::new(variant.data_type, variant.op);
     let key = KernelKey::new(&plan, protocol, operator, variant.network);
     specialised_source(&key) + &listing(&plan, protocol)

@@ -6,16 +6,20 @@
 class MailboxWriter {
  public:
   OX_INLINE MailboxWriter(u64 mailbox, const WaitContext& wait, u32 peer, u32 tick)
-      : mailbox(mailbox), wait(wait), peer(peer), tick(tick),
-        posted(load64(mailbox + kMailboxPosted)), taken(acquire64(mailbox + kMailboxTaken)) {}
+      : MailboxWriter(mailbox, load64(mailbox + kMailboxPosted), acquire64(mailbox + kMailboxTaken), wait, peer, tick) {}
+
+  // Goes on from the counts of an earlier writer, which saves reading them across PCIe.
+  OX_INLINE MailboxWriter(u64 mailbox, u64 posted, u64 taken, const WaitContext& wait, u32 peer, u32 tick)
+      : posted(posted), taken(taken), mailbox(mailbox), wait(wait), peer(peer), tick(tick) {}
+
+  u64 posted, taken;
 
   // Offsets count from the start of the link.
   OX_INLINE void post_bytes(u64 offset, u64 bytes) { post(offset, bytes, 0); }
-  OX_INLINE void post_word(u64 offset, u64 word) { post(offset, 0, word); }
 
   // Posts the last op and publishes all. The peer sees the flag after all the bytes.
   OX_INLINE void post_flag(u64 offset, u64 flag) {
-    post_word(offset, flag);
+    post(offset, 0, flag);
     release64(mailbox + kMailboxPosted, posted);
   }
 
@@ -23,7 +27,6 @@ class MailboxWriter {
   const u64 mailbox;
   const WaitContext& wait;
   const u32 peer, tick;
-  u64 posted, taken;
 
   // The proxy makes room whatever the peers do. After an abort it sends nothing, so ops may be dropped.
   OX_INLINE void post(u64 offset, u64 bytes, u64 flag) {

@@ -24,7 +24,12 @@ template <class AnyLaunch> OX_INLINE bool wipe_flags(const AnyLaunch& launch, u3
   if (!__syncthreads_and(empty)) return false;
 #pragma unroll 1
   for (u32 peer = 0; peer < launch.ranks; ++peer) {
-    const u64 fifo = load128(launch.routes + peer * sizeof(Route)).high + launch.fifos + block * launch.fifo_bytes;
+    const Word128 route = load128(launch.routes + peer * sizeof(Route));
+#ifdef OX_NETWORK
+    // A network link has no flags.
+    if (load64(route.low + block * sizeof(Signals) + kSignalsMailbox) != 0) continue;
+#endif
+    const u64 fifo = route.high + launch.fifos + block * launch.fifo_bytes;
 #pragma unroll 1
     for (u64 at = threadIdx.x * 16; at < launch.fifo_bytes; at += blockDim.x * 16) store128(fifo + at, {});
   }
@@ -81,6 +86,29 @@ template <class Kernel, bool kListed = false> class Block {
 #ifdef OX_TRACE
   Log log{launch.events};
 #endif
+#ifdef OX_NETWORK
+  // The address of a network link's cells is known only after entry, as that of a peer's buffer is.
+  static constexpr bool kBindsLate = true;
+  u32 first_slot = 0;
+
+  OX_INLINE bool has_remotes() const { return launch.network.peers != 0; }
+  // A veto changes `tiling` before the other table is fetched.
+  OX_INLINE NetworkLinks remotes(const Tiling& fetched) const {
+    const u8* table = Kernel::table_fits(launch) ? table_copy : (const u8*)fetched.table;
+    return {launch, fetched, table, (RemotePeer*)peers, link_block(), first_slot, ticks(), call_hash()};
+  }
+  OX_INLINE void announce_to_remotes(u32 progress) const {
+    if (has_remotes()) remotes(*tiling).announce(progress, tiling->slices - (stretch_of({}, tiling->slices - 1).position >= launch.share_bytes));
+  }
+  // Only the ranks of a node shake hands.
+  OX_INLINE bool is_partner(u32 peer) const { return peer != launch.rank && peers[peer].signals_out != 0; }
+#else
+  static constexpr bool kBindsLate = Kernel::kDirect;
+
+  OX_INLINE bool has_remotes() const { return false; }
+  OX_INLINE void announce_to_remotes(u32) const {}
+  OX_INLINE bool is_partner(u32 peer) const { return peer != launch.rank; }
+#endif
 
   OX_INLINE u32 index() const { return Kernel::kDirect || kListed ? part : blockIdx.x; }
   OX_INLINE u32 parts() const { return kListed ? launch.blocks : gridDim.x; }
@@ -119,9 +147,9 @@ template <class Kernel, bool kListed = false> class Block {
     for (u32 peer = threadIdx.x; peer < launch.ranks; peer += blockDim.x) visit(peer);
   }
 
-  // Where `peer` sees one of our buffers. A peer in another process has it mapped elsewhere.
-  static OX_INLINE u64 seen_by(u32 peer, u64 buffer, u64 views) {
-    return buffer + (Kernel::kDirect && views != 0 ? load64(views + peer * sizeof(u64)) : 0);
+  // Where the rank in this `place` of our node sees one of our buffers. Another process has it mapped elsewhere.
+  static OX_INLINE u64 seen_by(u32 place, u64 buffer, u64 views) {
+    return buffer + (Kernel::kDirect && views != 0 ? load64(views + place * sizeof(u64)) : 0);
   }
 
   OX_INLINE u64 own_scalar() const {
@@ -138,13 +166,17 @@ template <class Kernel, bool kListed = false> class Block {
     for (u32 peer = blockDim.x - 1 - threadIdx.x; peer < launch.ranks; peer += blockDim.x) {
       const Word128 route = load128(launch.routes + peer * sizeof(Route));
 #ifdef OX_NETWORK
-      const Word128 cells = load128(launch.routes + (launch.ranks + peer) * sizeof(Route));
+      const u64 place = Kernel::kDirect ? load64(launch.routes + 2 * launch.ranks * sizeof(Route) + peer * sizeof(u64)) : 0;
+      if (place == kElsewhere) {
+        peers[peer] = {0, 0, 0, 0, 0, route.low + signals, 0};
+        continue;
+      }
 #else
-      const Word128 cells = route;
+      const u32 place = peer;
 #endif
       const bool vetoes = Kernel::kDirect && peer != launch.rank && (launch.vetoes || is_stale(launch.stale_word));
-      peers[peer] = {vetoes ? kVeto : seen_by(peer, launch.input, launch.views[0]), seen_by(peer, launch.output, launch.views[1]),
-                     cells.low + fifo, cells.high + fifo, own_scalar(), route.low + signals, route.high + signals};
+      peers[peer] = {vetoes ? kVeto : seen_by(place, launch.input, launch.views[0]), seen_by(place, launch.output, launch.views[1]),
+                     route.low + fifo, route.high + fifo, own_scalar(), route.low + signals, route.high + signals};
     }
   }
 
@@ -181,36 +213,9 @@ template <class Kernel, bool kListed = false> class Block {
     return is_ours;
   }
 
-#ifdef OX_NETWORK
-  // Has the proxy send the cells that our latest tick filled for `peer`, and then our progress.
-  // Simple announces every tick that fills a cell.
-  OX_INLINE void post_progress(u64 mailbox, u32 peer, u32 progress) const {
-    MailboxWriter writer(mailbox, launch.wait, peer, progress);
-    const u32 worked = ::min(progress, tiling->end_tick), signals = link_block() * sizeof(Signals);
-    const Tasks tasks = tasks_before(worked);
-#pragma unroll 1
-    for (u32 number = 0; number < tasks.count; ++number) {
-      const Task task = task_at(tasks.first + number);
-      const u32 slice = worked - 1 - task.depth;
-      const Stretch stretch = stretch_of(task, slice);
-      if (stretch.position >= launch.share_bytes) continue;
-      const Operand* sinks = operands_of(task) + task.sources;
-#pragma unroll 1
-      for (u32 sink = 0; sink < task.sinks; ++sink)
-        if (sinks[sink].target == peer * 4 + kOutbox)
-          writer.post_bytes(launch.fifos + link_block() * launch.fifo_bytes + cell_offset(sinks[sink], slice), length_of(stretch));
-    }
-    if (call_hash_is_due(peer, progress)) writer.post_word(signals + kSignalsCallHash, call_hash());
-    writer.post_flag(signals + kSignalsProgress, ticks() + progress);
-  }
-#endif
-
   OX_INLINE void announce(u32 tick) const {
     for_my_peers([&](u32 peer) {
       if (!neighbour(peer).needs_progress) return;
-#ifdef OX_NETWORK
-      if (const u64 mailbox = load64(peers[peer].signals_in + kSignalsMailbox)) return post_progress(mailbox, peer, tick);
-#endif
       if (call_hash_is_due(peer, tick)) store64(peers[peer].signals_out + kSignalsCallHash, call_hash());
       // With flagged data, progress only frees cells, whose loads have returned before the last barrier.
       if (Wire::kFlagged) store64(peers[peer].signals_out + kSignalsProgress, ticks() + tick);
@@ -224,12 +229,20 @@ template <class Kernel, bool kListed = false> class Block {
     status = load128(state + kStateTicks);
     counts = load128(state + (Kernel::kDirect ? kStateHandshakes : kStateLlSlices));
     follows_failure = load64(state + kStateFailed);
+#ifdef OX_NETWORK
+    const u32 next_slot = load64(state + kStateNextSlot);
+    first_slot = next_slot + launch.network.slots <= kFifoSlots ? next_slot : 0;
+#endif
     if (launch.admits_next == kAtEntry) admit_next_kernel();
     // After a failed call the counters differ between ranks, and only flagged protocols are then safe.
     // Another block of this call may set the word meanwhile, so the threads vote.
-    if (!Wire::kFlagged && __syncthreads_or(follows_failure)) return kFailed;
-    if constexpr (Kernel::kDirect) return handshake(counts.low, counts.high);
-    return kDone;
+    if ((!Wire::kFlagged || has_remotes()) && __syncthreads_or(follows_failure)) return kFailed;
+    Outcome outcome = kDone;
+    if constexpr (Kernel::kDirect) outcome = handshake(counts.low, counts.high);
+#ifdef OX_NETWORK
+    if (outcome != kFailed && has_remotes() && !__syncthreads_and(remotes(launch.tiling).open())) return kFailed;
+#endif
+    return outcome;
   }
 
   static OX_INLINE u32 handshake_offset(u64 handshakes) {
@@ -238,26 +251,28 @@ template <class Kernel, bool kListed = false> class Block {
 
   // Takes back the buffers' addresses after a failure, since the caller may now free the buffers.
   OX_INLINE void withdraw(u64 handshakes) const {
-    for_my_peers([&](u32 peer) { store128(peers[peer].signals_out + handshake_offset(handshakes), flagged(kVeto, flags_of(handshakes))); });
+    for_my_peers([&](u32 peer) {
+      if (is_partner(peer)) store128(peers[peer].signals_out + handshake_offset(handshakes), flagged(kVeto, flags_of(handshakes)));
+    });
   }
 
   // Whether all peers begin this handshake soon.
   OX_INLINE bool peers_arrive(u32 words, u64 flags) const {
     for (const u64 start = nanoseconds();;) {
       bool are_here = true;
-      for_my_peers([&](u32 peer) { are_here &= peer == launch.rank || has_flags(load128(peers[peer].signals_in + words), flags); });
+      for_my_peers([&](u32 peer) { are_here &= !is_partner(peer) || has_flags(load128(peers[peer].signals_in + words), flags); });
       if (__syncthreads_and(are_here)) return true;
       if (__syncthreads_or(nanoseconds() - start > kLatePeerNs)) return false;
     }
   }
 
-  // Swaps buffer addresses with every rank. A peer's words also say that its earlier kernels have ended,
-  // so its input is complete and our FIFOs to it are empty. One veto makes all ranks stage.
+  // Swaps buffer addresses with every rank of the node. A peer's words also say that its earlier kernels have
+  // ended, so its input is complete and our FIFOs to it are empty. One veto makes all those ranks stage.
   OX_INLINE Outcome handshake(u64 handshakes, u64 vetoes) {
     const u64 flags = flags_of(handshakes + 1);
     const u32 words = handshake_offset(handshakes);
     for_my_peers([&](u32 peer) {
-      if (peer == launch.rank) return;
+      if (!is_partner(peer)) return;
       const Peer ours = peers[peer];
       store128(ours.signals_out + words, flagged(ours.input, flags));
       store128(ours.signals_out + words + 16, flagged(ours.output, flags));
@@ -272,7 +287,7 @@ template <class Kernel, bool kListed = false> class Block {
     bool met = true, vetoed = launch.vetoes;
     for_my_peers([&](u32 peer) {
       const u64 address = peers[peer].signals_in + words;
-      for (SpinTimeout timeout(launch.wait); met && peer != launch.rank;) {
+      for (SpinTimeout timeout(launch.wait); met && is_partner(peer);) {
         const Word128 input = load128(address), output = load128(address + 16);
         const Word128 scalar = load128(address + 32), their_hash = load128(address + 48);
         if (has_flags(input, flags) & has_flags(output, flags) & has_flags(scalar, flags) & has_flags(their_hash, flags)) {
@@ -307,8 +322,12 @@ template <class Kernel, bool kListed = false> class Block {
       if (const Outcome outcome = entered ? kDone : enter(); outcome != kDone) return outcome;
       if (tick > 0 && slices > frames) announce(tick);
     }
-    if (!tiling->paced || (tick == 0 && !kSendsCallHash)) return kDone;
     bool ready = true;
+#ifdef OX_NETWORK
+    if (has_remotes()) ready = remotes(*tiling).admit(tick);
+    if (has_remotes() && !tiling->paced) return __syncthreads_and(ready) ? kDone : kFailed;
+#endif
+    if (!tiling->paced || (tick == 0 && !kSendsCallHash)) return kDone;
     for_my_peers([&](u32 peer) {
       const Neighbour n = neighbour(peer);
       const bool awaits = !Wire::kFlagged && n.awaits_to > 0 && n.awaits_from <= tick && tick < n.awaits_to + slices - 1;
@@ -350,12 +369,12 @@ template <class Kernel, bool kListed = false> class Block {
         WorkItem item;
         Placed placed;
         bool has_work = is_dealt && place(item, placed, task_at(task), tick, next, spread);
-        if (!Kernel::kDirect && has_work) has_work = bind(item, placed);
+        if (!kBindsLate && has_work) has_work = bind(item, placed);
         if (!admitted) {
           if (const Outcome outcome = admit(tick); outcome != kDone) return outcome;
           admitted = true;
         }
-        if (Kernel::kDirect && has_work) has_work = bind(item, placed);
+        if (kBindsLate && has_work) has_work = bind(item, placed);
 #ifdef OX_TRACE
         const u64 start = nanoseconds();
 #endif
@@ -366,7 +385,8 @@ template <class Kernel, bool kListed = false> class Block {
         if (is_dealt) next += warps, is_dealt = seek();
       } while (is_dealt);
       if (tick + 1 >= tiling->end_tick) return kDone;
-      if (tiling->paced | tiling->ordered) __syncthreads();
+      if (tiling->paced | tiling->ordered | has_remotes()) __syncthreads();
+      announce_to_remotes(tick + 1);
       if (tiling->paced) announce(tick + 1);
     }
   }
@@ -392,6 +412,11 @@ template <class Kernel, bool kListed = false> class Block {
     const bool has_source = item.lane < task.sources, has_sink = item.lane < task.sinks;
     Operand source = operands[has_source ? item.lane : 0], sink = operands[has_sink ? task.sources + item.lane : 0];
     item.is_unreduced = source.target >= kUnreduced, source.target %= kUnreduced;
+#ifdef OX_NETWORK
+    // A network link's cells are plain bytes, as buffers are.
+    const u32 source_marks = source.target, sink_marks = sink.target;
+    source.target %= 1 << kTurnsShift, sink.target %= 1 << kTurnsShift;
+#endif
     const auto offset_of = [&](Operand operand, u32& room) {
       const bool is_cell = operand.target % 4 >= kInbox;
       const u64 start = operand.index * launch.share_bytes + stretch.position;
@@ -403,6 +428,12 @@ template <class Kernel, bool kListed = false> class Block {
     item.source_peer = source.target / 4, item.sink_peer = sink.target / 4;
     item.staged_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInbox);
     item.staged_sinks = __ballot_sync(kAllLanes, has_sink && sink.target % 4 == kOutbox);
+#ifdef OX_NETWORK
+    if (source_marks & kRemote) item.source = NetworkLinks::cell_offset(launch, *tiling, slice + (source_marks >> kTurnsShift), source.index);
+    if (sink_marks & kRemote) item.sink = NetworkLinks::cell_offset(launch, *tiling, slice + (sink_marks >> kTurnsShift), sink.index);
+    item.staged_sources &= ~__ballot_sync(kAllLanes, source_marks & kRemote);
+    item.staged_sinks &= ~__ballot_sync(kAllLanes, sink_marks & kRemote);
+#endif
     if (Kernel::scales(launch)) item.input_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInput);
     placed = {source.target, sink.target, has_sink, task.sources == 1, ::min(item.source_room, item.sink_room) < item.length};
     return true;
@@ -435,11 +466,15 @@ template <class Kernel, bool kListed = false> class Block {
   OX_INLINE bool leave() const {
     __syncthreads();
     const u64 end = ticks() + tiling->ticks, ll_slices = counts.low + tiling->slices;
+    announce_to_remotes(tiling->ticks);
     announce(tiling->ticks);
     for_my_peers([&](u32 peer) { if (neighbour(peer).fills_to > 0) store64(peers[peer].signals_in + kSignalsEmptyAt, end); });
     if (threadIdx.x == blockDim.x - 1) {
       store128(state + kStateTicks, {end, call_hash() * kHistoryFactor});
       if (Wire::kFlagsWrap) store64(state + kStateLlSlices, ll_slices);
+#ifdef OX_NETWORK
+      store64(state + kStateNextSlot, first_slot + launch.network.slots);
+#endif
     }
     if (Wire::kFlagsWrap && ll_slices - counts.high >= kWipeInterval) return wipe_flags(launch, link_block(), tiling->ticks, ll_slices);
     bool left = true;

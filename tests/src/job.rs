@@ -25,7 +25,7 @@ pub enum Links {
 }
 
 impl Links {
-    /// The protocols that they carry.
+    /// The protocols that the suites try on them. `mixed_links` has the others.
     pub fn protocols(self, backend: Backend) -> &'static [Protocol] {
         match (self, backend) {
             (Self::Shared, _) => &Protocol::ALL,

@@ -40,7 +40,9 @@ fn kernel_sources(setup: &Setup, cases: &[Case]) -> Vec<String> {
     let distinct: HashMap<_, _> = cases.iter().map(|case| (kernel(case), case)).collect();
     let network = matches!(setup.links, Some(Links::Tcp | Links::Mixed));
     let protocols = match setup.protocol {
-        None if !setup.literal && !network => Protocol::ALL.map(Some).to_vec(),
+        None if !setup.literal && setup.links != Some(Links::Tcp) => {
+            Protocol::ALL.map(Some).to_vec()
+        }
         one => vec![one],
     };
     let mut sources = Vec::new();

@@ -59,6 +59,7 @@ mod invariance;
 mod jobs;
 mod links;
 mod mismatches;
+mod mixed_links;
 mod network;
 mod nvrtc;
 mod nvrtc_releases;

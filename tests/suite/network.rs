@@ -111,13 +111,14 @@ fn the_choice_fits_the_network_and_is_explained() {
             let choice = rank.explain(&Case::new(collective, count).call(rank.rank()));
             choice.unwrap()
         };
+        let short = explain(Collective::AllReduce, 1).protocol;
+        assert!(matches!(short, Protocol::Ll | Protocol::Ll128), "{short}");
         for collective in [
             Collective::AllReduce,
             Collective::AllGather,
             Collective::ReduceScatter,
             Collective::Broadcast,
         ] {
-            assert_eq!(explain(collective, 1).protocol, Protocol::Simple);
             let large = explain(collective, 1 << 24);
             assert!(
                 matches!(&*large.algorithm, "ring" | "tree" | "hierarchical"),

@@ -138,7 +138,7 @@ fn each_built_in_compiles_on_each_protocol() {
     ));
     let ring = built_in(Algorithm::Ring, Collective::AllReduce, 8, 0);
     kernels.push(Kernel::list(&ring, &Protocol::ALL, false));
-    kernels.push(Kernel::list(&ring, &[Protocol::Simple], true));
+    kernels.push(Kernel::list(&ring, &Protocol::ALL, true));
     for (algorithm, collective) in built_ins() {
         let schedule = built_in(algorithm, collective, 8, 0);
         kernels.push(Kernel::over_network(algorithm.name(), &schedule));

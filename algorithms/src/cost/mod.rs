@@ -22,8 +22,10 @@ impl Accesses {
 /// What a schedule asks of the machine, counted in classes of chunks.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Workload {
-    /// Transfers in the longest chain.
+    /// Ticks in the longest chain: one for each transfer, and two if it crosses a network.
     pub hops: u32,
+    /// The most classes that cross one network link.
+    pub network_classes: u32,
     /// The busiest rank of each hop, summed over the hops.
     pub critical: Accesses,
     /// The busiest rank over all hops.
@@ -100,7 +102,12 @@ impl Workload {
     ) -> f64 {
         let weight = |accesses: Accesses| accesses.weight(protocol);
         let (blocks, further_slices) = (f64::from(run.blocks), f64::from(run.slices - 1));
-        let tick = if run.paced {
+        let tick = if self.network_classes > 0 {
+            // A slice is on its way while the block works on the next.
+            let work =
+                protocol.paced_tick + weight(self.busiest) * run.slice_bytes / protocol.block_rate;
+            protocol.paced_tick + (load.longest_hop - work).max(0.0) / 2.0
+        } else if run.paced {
             protocol.paced_tick + load.longest_hop
         } else {
             protocol.tick
@@ -135,16 +142,20 @@ impl Workload {
         );
         let in_wires = (load.critical + further_slices * busiest) / slices
             * run.class_bytes
-            * protocol.inflation;
-        let in_proxies = load.messages * blocks * (slices + f64::from(self.hops));
-        let in_links = in_wires.max(in_proxies);
+            * self.inflation(load, protocol);
+        let in_proxies =
+            load.messages * blocks * (slices + f64::from(self.hops.min(self.network_classes)));
+        let in_links = match self.network_classes {
+            0 => in_wires,
+            _ => overlapped(in_wires, in_proxies),
+        };
         let idle = if run.paced {
             further_slices * protocol.idle_tick
         } else {
             0.0
         };
         let outside_blocks = (in_memory.max(all / machine.cache_rate) + idle).max(in_links);
-        let latency = self.latency(run.blocks, protocol, machine) + load.latency;
+        let latency = self.latency(run.blocks, load, protocol, machine);
         latency + overlapped(in_blocks, outside_blocks) + blocks * machine.block
     }
 
@@ -156,24 +167,44 @@ impl Workload {
         protocol: &ProtocolCosts,
         machine: &CostModel,
     ) -> f64 {
-        let latency = self.latency(blocks, protocol, machine) + load.latency;
+        let latency = self.latency(blocks, load, protocol, machine);
         let (blocks, per_device) = (f64::from(blocks), class_bytes / f64::from(machine.devices));
         let per_slice = (self.critical.weight(protocol)).min(self.busiest.weight(protocol));
         let in_blocks = per_slice * class_bytes / (blocks * protocol.block_rate);
         let in_cache = self.total.weight(protocol) * per_device / machine.cache_rate;
         let busiest = load.busiest.map_or(0.0, |wire| wire.1);
-        let in_wires = busiest.min(load.critical) * class_bytes * protocol.inflation;
+        let in_wires = busiest.min(load.critical) * class_bytes * self.inflation(load, protocol);
         latency + overlapped(in_blocks, in_cache.max(in_wires)) + blocks * machine.block
     }
 
-    fn latency(&self, blocks: u32, protocol: &ProtocolCosts, machine: &CostModel) -> f64 {
+    /// How much longer the busiest wire takes for the protocol's flags. Network links carry none.
+    fn inflation(&self, load: &Load, protocol: &ProtocolCosts) -> f64 {
+        match load.busiest.filter(|_| self.network_classes > 0) {
+            Some((_, busiest)) => (load.within_nodes * protocol.inflation / busiest).max(1.0),
+            None => protocol.inflation,
+        }
+    }
+
+    fn latency(
+        &self,
+        blocks: u32,
+        load: &Load,
+        protocol: &ProtocolCosts,
+        machine: &CostModel,
+    ) -> f64 {
         const PRICED_ACCESSES: u32 = 16;
         let accesses = (self.busiest.buffer + self.busiest.staged).min(PRICED_ACCESSES);
         let is_cold = blocks > machine.overlapping_blocks;
+        // The second tick of a hop over a network passes while its data is on the way.
+        let hidden = match self.network_classes {
+            0 => 0.0,
+            _ => load.latency / load.longest_hop.max(f64::MIN_POSITIVE),
+        };
         protocol.start
-            + f64::from(self.hops) * protocol.hop
+            + (f64::from(self.hops) - hidden).max(0.0) * protocol.hop
             + f64::from(accesses) * machine.access
             + if is_cold { machine.cold_start } else { 0.0 }
+            + load.latency
     }
 }
 

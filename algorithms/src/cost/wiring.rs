@@ -100,6 +100,8 @@ pub struct Hop {
 pub struct Load {
     /// The wire that has the most to do, and its time.
     pub busiest: Option<(Wire, f64)>,
+    /// The most time that hops within nodes take on one wire.
+    pub within_nodes: f64,
     /// The time of each depth's busiest wire, summed over the depths.
     pub critical: f64,
     /// What distance adds to the slowest chain of hops.
@@ -229,15 +231,19 @@ impl Wiring {
         let mut hops: Vec<_> = hops.collect();
         hops.sort_unstable_by_key(|hop| hop.depth);
         let mut load = Load::default();
-        let [mut times, mut totals] = [(); 2].map(|()| HashMap::<Wire, f64>::new());
+        let [mut times, mut totals, mut local] = [(); 3].map(|()| HashMap::<Wire, f64>::new());
         let mut partners = vec![HashSet::new(); self.places.len()];
         // A rank's tick waits for all that was sent to it in the tick before.
         let mut delays = vec![0.0; self.places.len()];
         for hops in hops.chunk_by(|a, b| a.depth == b.depth) {
             let before: Vec<_> = hops.iter().map(|hop| delays[hop.from as usize]).collect();
             for (&Hop { from, to, .. }, before) in hops.iter().zip(before) {
+                let is_local = !self.is_network(from, to);
                 self.follow(from, to, |wire, rate| {
-                    *times.entry(wire).or_default() += 1.0 / rate
+                    *times.entry(wire).or_default() += 1.0 / rate;
+                    if is_local {
+                        *local.entry(wire).or_default() += 1.0 / rate;
+                    }
                 });
                 let (latency, delay) =
                     (self.latency(self.route(from, to)), &mut delays[to as usize]);
@@ -256,6 +262,7 @@ impl Wiring {
         let partners = partners.iter().map(HashSet::len).max().unwrap_or(0);
         Load {
             busiest: (totals.into_iter()).max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0))),
+            within_nodes: local.into_values().fold(0.0, f64::max),
             latency: delays.into_iter().fold(0.0, f64::max),
             messages: partners as f64 * self.speeds.message,
             ..load

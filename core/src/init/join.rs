@@ -76,7 +76,8 @@ fn on_gpu(
     let mut gpu =
         GpuRank::start(transport, contexts, &gpus, hardware.sm_budget, settings)?.remove(0);
     if transport.mesh.capabilities().allows_direct && gpus.len() > 1 {
-        let registry = Registry::open(bootstrap, context, settings.automatic_mapping())?;
+        let node = site.on_node_of(bootstrap.rank()).collect();
+        let registry = Registry::open(bootstrap, node, context, settings.automatic_mapping())?;
         gpu.peers.reach = Reachability::Shared(registry);
     }
     Ok(shared.parts(bootstrap.rank(), Backend::Gpu(Box::new(gpu))))

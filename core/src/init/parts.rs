@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use oxccl_algorithms::Nodes;
 use oxccl_transports::Transport;
 use oxccl_transports::bootstrap::{Bootstrap, ReconnectListener};
 use oxccl_transports::link::LinkLayout;
@@ -65,7 +66,8 @@ impl Common {
             agreement::on_schedules(bootstrap, &loaded)?;
         }
         let ranks = topology.gpus().len();
-        let mut selector = Selector::new(loaded, ranks, hardware, settings, Purpose::Running);
+        let nodes = Nodes::new(topology.nodes()).expect("a topology has each rank once");
+        let mut selector = Selector::new(&loaded, &nodes, hardware, settings, Purpose::Running);
         let layout = selector.layout;
         if settings
             .min_blocks
@@ -76,14 +78,14 @@ impl Common {
                 layout.block_count
             ));
         }
-        let bytes = ranks as u64 * layout.bytes;
+        let bytes = nodes.members().iter().map(Vec::len).fold(1, usize::max) as u64 * layout.bytes;
         if bytes > LARGE_LINKS_BYTES {
             let mebibytes = bytes >> 20;
             log::warn!(target: "oxccl::init", "links take {mebibytes} MiB on each rank, for NCCL_BUFFSIZE or a loaded schedule");
         }
         let transport = Arc::new(make(layout)?);
         let mesh = &transport.mesh;
-        selector.fit_to(&transport, topology);
+        selector.fit_to(&loaded, &transport, topology);
         let is_first = mesh.local_ranks().contains(&0);
         selector.tuning = is_first.then(|| selector.ask_tuner()).unwrap_or_default();
         if let Some(bootstrap) = bootstrap {

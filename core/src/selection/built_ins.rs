@@ -156,17 +156,17 @@ impl Selector {
         if let Some(candidate) = built_ins.get(&key) {
             return Ok(candidate.clone());
         }
+        let is_remote = |a: Rank, b: Rank| self.topology.wiring.is_network(a.0, b.0);
         let (plan, blocks) = match stage {
             Stage::Summary => {
                 let flow = (algorithm.dataflow(&self.request(call), &self.topology.nodes))
                     .map_err(|error| self.failure(algorithm, error))?;
-                let with_direct = self.hardware.supports(Protocol::Direct);
-                let summary = PlanSummary::new(&flow, false, with_direct);
+                let summary = PlanSummary::new(&flow, false, &is_remote, self.allows_direct);
                 (Compiled::Summary(summary.into()), 1)
             }
             Stage::Plan => {
                 let verified = self.generate(algorithm, call)?;
-                let plan = self.purpose.plan(&verified, self.hardware, &self.settings);
+                let plan = self.purpose.plan(&verified, &is_remote, &self.settings);
                 (plan, written_blocks(&verified))
             }
         };

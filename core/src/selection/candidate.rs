@@ -4,10 +4,9 @@ use std::sync::{Arc, OnceLock};
 
 use oxccl_algorithms::Verified;
 use oxccl_algorithms::cost::Load;
-use oxccl_kernels::{Cut, Extent, Plan, PlanSummary};
+use oxccl_kernels::{Cut, Extent, IsRemote, Plan, PlanSummary};
 
-use super::hardware::HardwareModel;
-use crate::settings::catalog::Pin;
+use crate::settings::catalog::{self, CatalogEntry, Pin};
 use crate::{Protocol, Settings};
 
 /// A compiled schedule, loaded or built in.
@@ -46,18 +45,30 @@ pub(crate) enum Purpose {
 }
 
 impl Purpose {
+    /// The plan of each entry that is for so many `ranks`.
+    pub(super) fn plan_all(
+        self,
+        entries: &[CatalogEntry],
+        ranks: usize,
+        is_remote: IsRemote,
+        settings: &Settings,
+    ) -> Vec<Option<Compiled>> {
+        catalog::once_for_each(entries, |verified| {
+            (verified.schedule().ranks() == ranks).then(|| self.plan(verified, is_remote, settings))
+        })
+    }
+
     pub(super) fn plan(
         self,
         verified: &Verified,
-        hardware: HardwareModel,
+        is_remote: IsRemote,
         settings: &Settings,
     ) -> Compiled {
         if self == Self::Predicting {
-            let with_direct = hardware.supports(Protocol::Direct);
-            let summary = PlanSummary::new(verified.dataflow(), settings.literal, with_direct);
+            let summary = PlanSummary::new(verified.dataflow(), settings.literal, is_remote, true);
             return Compiled::Summary(summary.into());
         }
-        let mut plan = Plan::new(verified, settings.literal);
+        let mut plan = Plan::across(verified, settings.literal, is_remote);
         if settings.traces {
             plan.trace(verified);
         }

@@ -9,12 +9,19 @@ use super::{Candidate, HardwareModel, Selection, Selector};
 use crate::settings::logging;
 use crate::{Call, Collective, Protocol};
 
+/// What twice as many slices must gain across a network. By the model, ticks hide behind a busy wire.
+/// But each waits for a trip whose time is only assumed, and a late proxy makes that milliseconds.
+const DOUBLING_GAIN: f64 = 0.02;
+
 impl Selector {
     pub(super) fn protocols(&self, candidate: &Candidate, collective: Collective) -> Vec<Protocol> {
         let usable = |protocol: &Protocol| {
             self.settings.protocols.allows(collective, *protocol)
                 && self.hardware.supports(*protocol)
-                && (self.allows_direct || *protocol != Protocol::Direct)
+                && match protocol {
+                    Protocol::Direct => self.allows_direct,
+                    staged => candidate.summary().nearest(*staged) == *staged,
+                }
         };
         if self.settings.literal && usable(&candidate.written.0) {
             return vec![candidate.written.0];
@@ -167,10 +174,12 @@ impl Selector {
         (microseconds, cut): (f64, Cut),
     ) -> Option<Selection> {
         let fallback = match cut.protocol {
-            Protocol::Direct => {
-                self.best_cut(candidate, &extent, Protocol::Simple, cut.blocks)?
-                    .1
-            }
+            Protocol::Direct => cut.fixed_fallback().or_else(|| {
+                Some(
+                    self.best_cut(candidate, &extent, Protocol::Simple, cut.blocks)?
+                        .1,
+                )
+            })?,
             _ => cut,
         };
         Some(Selection {
@@ -195,16 +204,15 @@ impl Selector {
         let machine = self.hardware.machine();
         let timed = |slices| {
             let cut = plan.cut(extent, protocol, &self.layout, blocks, slices)?;
-            Some((
-                plan.predict(
-                    extent,
-                    &cut,
-                    load,
-                    &self.costs(self.hardware, &cut),
-                    &machine,
+            let costs = self.costs(self.hardware, &cut);
+            let time = plan.predict(extent, &cut, load, &costs, &machine);
+            Some(match plan.has_network() {
+                true => (
+                    time * (1.0 + DOUBLING_GAIN * f64::from(cut.slices).log2()),
+                    cut,
                 ),
-                cut,
-            ))
+                false => (time, cut),
+            })
         };
         let mut best = timed(1)?;
         let mut wanted = best.1.slices;

@@ -1,5 +1,6 @@
 //! The limits and costs of the ranks' hardware: block counts, link sizes and the model's constants.
 
+use oxccl_algorithms::Nodes;
 use oxccl_algorithms::cost::{CostModel, ProtocolCosts};
 use oxccl_kernels::{PlanSummary, Protocol, Queues, WAITING_BLOCKS};
 use oxccl_transports::link::LinkLayout;
@@ -17,12 +18,19 @@ const FLAGGED_NEED_BYTES: u64 = 512 << 10;
 /// What the built-in algorithms need of a FIFO for each rank: two LL128 lines in four frames.
 const FIFO_BYTES_PER_RANK: u64 = 1024;
 
-/// The default blocks with network links, which are slow enough for fewer blocks to fill them.
-const NETWORK_BLOCKS: u32 = 8;
-/// The default size of a Simple FIFO with network links, whose round trips are longer.
+/// With network links, the default blocks for each rank of a node, which adds to every rank's work.
+const BLOCKS_PER_NODE_RANK: u32 = 8;
+/// The longest default FIFO with network links, whose round trips make ticks dear.
 const NETWORK_FIFO_BYTES: u64 = 1 << 20;
-/// Network links open late, so memory is planned for the peers of a node, a ring and a tree.
-const NETWORK_PEERS: usize = 16;
+/// With network links, a rank's Simple FIFOs within its node: for each rank, whose classes shorten the
+/// cells, and the least and the most in all.
+const NODE_FIFOS_BYTES_PER_RANK: u64 = 2 << 20;
+const NODE_FIFOS_BYTES: [u64; 2] = [64 << 20, 256 << 20];
+/// With network links, the longest default LL or LL128 FIFO. Those then serve only short calls.
+const NETWORK_FLAGGED_BYTES: u64 = 64 << 10;
+/// The FIFOs of a rank's network links to all peers, were all open, and the least and the most of one link.
+const ALL_NETWORK_LINKS_BYTES: u64 = 512 << 20;
+const NETWORK_LINK_BYTES: [u64; 2] = [2 << 20, 8 << 20];
 
 /// What the ranks run on.
 #[derive(Clone, Copy, Debug)]
@@ -58,55 +66,77 @@ impl HardwareModel {
         self.gpus == 0
     }
 
-    /// Whether `protocol` is safe on these links.
+    /// Whether `protocol` is safe within the nodes. Network links carry plain bytes with any.
     pub(crate) fn supports(self, protocol: Protocol) -> bool {
-        match self.has_network {
-            true => protocol == Protocol::Simple,
-            false => protocol != Protocol::Ll128 || self.lines_are_atomic,
-        }
+        protocol != Protocol::Ll128 || self.lines_are_atomic
     }
 
     /// A link layout that serves the built-in algorithms and the `loaded` plans at every size.
     pub(crate) fn layout<'a>(
         self,
-        ranks: usize,
+        nodes: &Nodes,
         settings: &Settings,
         loaded: impl Iterator<Item = &'a PlanSummary> + Clone,
     ) -> LinkLayout {
-        let need = |protocols: [Protocol; 2]| {
-            let needs = loaded
-                .clone()
-                .flat_map(|plan| protocols.map(|protocol| plan.fifo_need(protocol)));
-            needs.fold(FIFO_BYTES_PER_RANK * ranks as u64, u64::max)
+        let ranks = nodes.ranks() as usize;
+        let links = nodes.members().iter().map(Vec::len).fold(1, usize::max) as u64;
+        let need = |of: &dyn Fn(&PlanSummary) -> u64| {
+            (loaded.clone().map(of)).fold(FIFO_BYTES_PER_RANK * ranks as u64, u64::max)
         };
+        let need_of =
+            |[a, b]: [Protocol; 2]| need(&|plan| plan.fifo_need(a).max(plan.fifo_need(b)));
         // A schedule that needs long FIFOs gets fewer blocks, and gives up the flagged protocols.
-        let simple_need = need([Protocol::Simple, Protocol::Direct]);
+        let simple_need = need_of([Protocol::Simple, Protocol::Direct]);
         let flagged_need =
-            need([Protocol::Ll, Protocol::Ll128]).min(simple_need.max(FLAGGED_NEED_BYTES));
-        let (links, default_blocks, longest) = match self.has_network {
+            need_of([Protocol::Ll, Protocol::Ll128]).min(simple_need.max(FLAGGED_NEED_BYTES));
+        let network_need = need(&|plan| match settings.host_links {
+            true => plan.network_fifo_need(),
+            // Any link may turn out to be a network's, which holds its cells twice as long.
+            false => plan
+                .network_fifo_need()
+                .max(2 * plan.fifo_need(Protocol::Ll128)),
+        });
+
+        let within = |bytes: u64, [least, most]: [u64; 2]| bytes.clamp(least, most);
+        let network_link = within(ALL_NETWORK_LINKS_BYTES / ranks as u64, NETWORK_LINK_BYTES);
+        let (all_fifos, default_blocks, longest, longest_flagged) = match self.has_network {
             true => (
-                ranks.min(NETWORK_PEERS) as u64,
-                NETWORK_BLOCKS,
+                within(NODE_FIFOS_BYTES_PER_RANK * ranks as u64, NODE_FIFOS_BYTES),
+                WAITING_BLOCKS.min(BLOCKS_PER_NODE_RANK * links as u32),
                 NETWORK_FIFO_BYTES,
+                NETWORK_FLAGGED_BYTES,
             ),
-            false if self.sm_budget < DEFAULT_BLOCKS => (ranks as u64, WAITING_BLOCKS, FIFO_BYTES),
-            false => (ranks as u64, DEFAULT_BLOCKS, FIFO_BYTES),
+            false if self.sm_budget < DEFAULT_BLOCKS => {
+                (ALL_FIFOS_BYTES, WAITING_BLOCKS, FIFO_BYTES, FIFO_BYTES)
+            }
+            false => (ALL_FIFOS_BYTES, DEFAULT_BLOCKS, FIFO_BYTES, FIFO_BYTES),
         };
         let default_blocks = default_blocks.max(settings.min_blocks.unwrap_or(0));
         let blocks = settings.max_blocks.unwrap_or(default_blocks);
-        let affordable = (ALL_FIFOS_BYTES / (links * simple_need)).clamp(1, u32::MAX.into());
-        let blocks = blocks.clamp(1, self.sm_budget).min(affordable as u32);
-        let default = longest.min(ALL_FIFOS_BYTES / (links * u64::from(blocks)));
-        let wanted = settings
-            .buffer_bytes
-            .map_or(default, |bytes| (bytes as u64).min(1 << 32));
-        let flagged = flagged_need.max(wanted.min(default) / 2);
+        let mut affordable = all_fifos / (links * simple_need);
+        if self.has_network {
+            affordable = affordable.min(NETWORK_LINK_BYTES[1] / network_need);
+        }
+        let blocks =
+            (blocks.clamp(1, self.sm_budget)).min(affordable.clamp(1, u32::MAX.into()) as u32);
+        // NCCL's buffer serves one of a peer's few channels, and presets raise it to megabytes. So it
+        // lengthens FIFOs only until those of a link together hold as much.
+        let fifo_of = |link: u64| {
+            let default = longest.min(link / u64::from(blocks));
+            let wanted = settings
+                .buffer_bytes
+                .map_or(default, |bytes| (bytes as u64).min(1 << 32));
+            (wanted.min(default.max(wanted / u64::from(blocks))), default)
+        };
+        let (wanted, default) = fifo_of(all_fifos / links);
+        let flagged = flagged_need.max((wanted.min(default) / 2).min(longest_flagged));
         LinkLayout::new(
             blocks,
             Queues::channels(ranks, blocks),
-            if self.has_network { 0 } else { flagged },
+            flagged,
             simple_need.max(wanted),
         )
+        .with_network_fifos(network_need.max(fifo_of(network_link).0))
     }
 
     /// The limits that all protocols share. Those of a GPU are fitted to an H100.

@@ -18,12 +18,12 @@ mod tuning;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use oxccl_algorithms::{Algorithm, Rank, SizeRange};
+use oxccl_algorithms::{Algorithm, Nodes, Rank, SizeRange};
 use oxccl_transports::link::LinkLayout;
 use oxccl_transports::topology::Topology;
 use oxccl_transports::{Transport, TunerAdvice};
 
-use crate::settings::catalog::{self, CatalogEntry};
+use crate::settings::catalog::CatalogEntry;
 use crate::settings::logging;
 use crate::{Call, Collective, DataType, Error, Family, Protocol, Settings};
 
@@ -96,18 +96,23 @@ pub(crate) struct Selector {
 
 impl Selector {
     pub(crate) fn new(
-        catalog: Vec<CatalogEntry>,
-        ranks: usize,
+        catalog: &[CatalogEntry],
+        nodes: &Nodes,
         hardware: HardwareModel,
         settings: &Settings,
         purpose: Purpose,
     ) -> Self {
-        let plans = catalog::once_for_each(&catalog, |verified| {
-            (verified.schedule().ranks() == ranks)
-                .then(|| purpose.plan(verified, hardware, settings))
-        });
-        let compile = |(entry, plan): (CatalogEntry, Option<_>)| {
-            let (name, schedule) = (entry.name, entry.schedule.schedule());
+        let ranks = nodes.ranks() as usize;
+        let mut node_of = vec![0; ranks];
+        for (node, members) in nodes.members().iter().enumerate() {
+            members
+                .iter()
+                .for_each(|&rank| node_of[rank as usize] = node);
+        }
+        let is_remote = |a: Rank, b: Rank| node_of[a.index()] != node_of[b.index()];
+        let plans = purpose.plan_all(catalog, ranks, &is_remote, settings);
+        let compile = |(entry, plan): (&CatalogEntry, Option<_>)| {
+            let (name, schedule) = (entry.name.clone(), entry.schedule.schedule());
             let candidate = if let Some(plan) = plan {
                 log::info!(target: "oxccl::init", "loaded {name}: {} on {ranks} ranks", schedule.collective);
                 Ok(Candidate::new(
@@ -128,7 +133,7 @@ impl Selector {
                 candidate,
             }
         };
-        let schedules: Vec<LoadedSchedule> = catalog.into_iter().zip(plans).map(compile).collect();
+        let schedules: Vec<LoadedSchedule> = catalog.iter().zip(plans).map(compile).collect();
         if (schedules.iter())
             .any(|loaded| !settings.algorithms.allows(loaded.collective, Family::Msccl))
         {
@@ -139,7 +144,7 @@ impl Selector {
             .flat_map(|loaded| &loaded.candidate)
             .map(|candidate| candidate.summary());
         Self {
-            layout: hardware.layout(ranks, settings, plans),
+            layout: hardware.layout(nodes, settings, plans),
             settings: settings.clone(),
             hardware,
             topology: TopologyModel::flat(ranks, hardware),
@@ -153,8 +158,14 @@ impl Selector {
         }
     }
 
-    /// Adapts the models to the links that were made, and rules out protocols that they cannot carry.
-    pub(crate) fn fit_to(&mut self, transport: &Transport, topology: &Topology) {
+    /// Adapts the models and the plans of `catalog` to the links that were made, and rules out protocols
+    /// that those cannot carry.
+    pub(crate) fn fit_to(
+        &mut self,
+        catalog: &[CatalogEntry],
+        transport: &Transport,
+        topology: &Topology,
+    ) {
         let Transport { mesh, proxy, .. } = transport;
         self.allows_direct = mesh.capabilities().allows_direct;
         self.hardware.has_network = mesh.has_network();
@@ -165,6 +176,16 @@ impl Selector {
             .collect();
         self.topology =
             TopologyModel::new(topology, self.hardware, |a, b| mesh.kind(a, b), &devices);
+        // Without host links, ranks of one node can have a network link too.
+        if mesh.has_network() && !self.settings.host_links {
+            let is_remote = |a: Rank, b: Rank| self.topology.wiring.is_network(a.0, b.0);
+            let plans = (self.purpose).plan_all(catalog, self.ranks, &is_remote, &self.settings);
+            for (loaded, plan) in self.schedules.iter_mut().zip(plans) {
+                if let (Ok(old), Some(plan)) = (&mut loaded.candidate, plan) {
+                    *old = Candidate::new(old.name.clone(), plan, old.written, old.pin);
+                }
+            }
+        }
         for gap in &topology.gpus()[mesh.local_ranks().start].unknown {
             log::info!(target: "oxccl::init", "{gap}");
         }
@@ -178,7 +199,10 @@ impl Selector {
     pub(crate) fn allows_direct_transfers(&self) -> bool {
         let protocols = &self.settings.protocols;
         let allows = |&collective: &_| protocols.allows(collective, Protocol::Direct);
-        self.allows_direct && !self.settings.literal && Collective::ALL.iter().any(allows)
+        self.allows_direct
+            && !self.hardware.has_network
+            && !self.settings.literal
+            && Collective::ALL.iter().any(allows)
     }
 
     /// What serves a checked call that is not empty: the first loaded schedule that matches, or else

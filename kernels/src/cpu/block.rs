@@ -4,16 +4,18 @@ use std::cell::RefCell;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
-use oxccl_transports::link::{BlockState, Signals};
-use oxccl_transports::{Failure, MailboxView, Transport};
+use oxccl_transports::link::{BlockState, FIFO_SLOTS, Signals};
+use oxccl_transports::{Failure, Transport};
 
+use super::network::NetworkLinks;
 use super::task::{RankArgs, Registers, WorkItem};
-use super::turn::Turn;
+use super::turn::{Turn, waiting};
 use super::wire::{Word, flags_of};
 use crate::launch::schedule::{Launch, Tiling};
 use crate::launch::trace::{Event, TRACE_EVENTS, Track, nanoseconds};
 use crate::launch::{HISTORY_FACTOR, VETO, WIPE_INTERVAL};
-use crate::plan::table::{Neighbour, Operand, Table, Task, place};
+use crate::plan::neighbour::Neighbour;
+use crate::plan::table::{Table, Task, place};
 use crate::{Operator, Plan, Protocol};
 
 /// What all blocks of a call share.
@@ -33,6 +35,7 @@ pub(super) struct CallState<'a> {
 enum Phase {
     Entering,
     Handshake,
+    Opening,
     Awaiting { tick: u32 },
     Working { tick: u32, task: usize },
     Leaving,
@@ -51,6 +54,7 @@ pub(super) struct BlockRunner<'a> {
     ticks: u64,
     ll_slices: u64,
     call_hash: u64,
+    first_slot: u32,
     phase: Phase,
 }
 
@@ -61,11 +65,7 @@ const TICKS: usize = offset_of!(BlockState, ticks);
 const HISTORY: usize = offset_of!(BlockState, history);
 const LL_SLICES: usize = offset_of!(BlockState, ll_slices);
 const HANDSHAKES: usize = offset_of!(BlockState, handshakes);
-
-fn waiting(cause: u8, peer: usize, tick: u32) -> Failure {
-    let peer = peer as u32;
-    Failure { cause, peer, tick }
-}
+const NEXT_SLOT: usize = offset_of!(BlockState, next_slot);
 
 impl<'a> BlockRunner<'a> {
     pub(super) fn new(call: &'a CallState<'a>, link_block: u32) -> Self {
@@ -76,8 +76,17 @@ impl<'a> BlockRunner<'a> {
             // SAFETY: a cut has no more blocks than a link, and the call borrows the mesh.
             unsafe { Word::at(start) }.plus(link_block as usize * each)
         };
+        let state = of_block(launch.wait.states, size_of::<BlockState>());
+        let next_slot = Some(state.plus(NEXT_SLOT).load() as u32);
+        let first_slot = next_slot
+            .filter(|next| next + launch.network.slots <= FIFO_SLOTS)
+            .unwrap_or(0);
         let peer = |peer| {
             let route = call.transport.mesh.route(rank, peer);
+            let fifo = match call.transport.mesh.is_remote(peer) {
+                true => NetworkLinks::frames_at(launch, link_block, first_slot),
+                false => fifo,
+            };
             RankArgs {
                 places: [
                     launch.input,
@@ -90,7 +99,6 @@ impl<'a> BlockRunner<'a> {
                 signals_out: of_block(route.outbox, size_of::<Signals>()),
             }
         };
-        let state = of_block(launch.wait.states, size_of::<BlockState>());
         Self {
             call,
             index: link_block - launch.first_block,
@@ -102,6 +110,7 @@ impl<'a> BlockRunner<'a> {
             ticks: state.plus(TICKS).load(),
             ll_slices: state.plus(LL_SLICES).load(),
             call_hash: state.plus(HISTORY).load().wrapping_add(launch.signature),
+            first_slot,
             phase: Phase::Entering,
         }
     }
@@ -115,6 +124,7 @@ impl<'a> BlockRunner<'a> {
         let next = match self.phase {
             Phase::Entering => self.enter(),
             Phase::Handshake => self.handshake(),
+            Phase::Opening => self.remotes().open().map(|()| self.begin()),
             Phase::Awaiting { tick } => self.await_tick(tick),
             // SAFETY: the caller's promise, and `await_tick` has come before.
             Phase::Working { tick, task } => unsafe { self.work(tick, task, registers) },
@@ -124,6 +134,26 @@ impl<'a> BlockRunner<'a> {
             self.phase = phase;
             Turn::Moved
         })
+    }
+
+    fn remotes(&self) -> NetworkLinks<'_> {
+        NetworkLinks {
+            launch: &self.call.launch,
+            tiling: self.tiling,
+            remotes: &self.table.remotes,
+            peers: &self.peers,
+            health: &self.call.transport.health,
+            block: self.link_block,
+            first_slot: self.first_slot,
+            ticks: self.ticks,
+            call_hash: self.call_hash,
+        }
+    }
+
+    /// The ranks of our node, with which there is no network link.
+    fn local_ranks(&self) -> impl Iterator<Item = usize> + use<'a> {
+        let mesh = &self.call.transport.mesh;
+        (0..mesh.ranks()).filter(|&peer| !mesh.is_remote(peer))
     }
 
     fn handshake_word(&self, signals: Word, nth: usize) -> (Word, u64) {
@@ -150,7 +180,7 @@ impl<'a> BlockRunner<'a> {
             } else {
                 launch.input
             };
-            for peer in &self.peers {
+            for peer in self.local_ranks().map(|peer| &self.peers[peer]) {
                 for (nth, data) in [input, launch.output, launch.scalar, self.call_hash]
                     .into_iter()
                     .enumerate()
@@ -162,7 +192,7 @@ impl<'a> BlockRunner<'a> {
             return Ok(Phase::Handshake);
         }
         self.await_empty_fifos(0)?;
-        Ok(self.begin())
+        Ok(Phase::Opening)
     }
 
     /// Frames change size from call to call, so a FIFO must be empty before a new call fills it.
@@ -185,7 +215,7 @@ impl<'a> BlockRunner<'a> {
             return Ok(());
         }
         self.await_empty_fifos(ticks)?;
-        for peer in &self.peers {
+        for peer in self.local_ranks().map(|peer| &self.peers[peer]) {
             // SAFETY: this is the block's FIFO, and the loop stays inside it.
             let fifo = unsafe { Word::at(peer.places[place::OUTBOX as usize]) };
             for at in (0..self.call.launch.fifo_bytes as usize).step_by(8) {
@@ -199,7 +229,7 @@ impl<'a> BlockRunner<'a> {
     fn handshake(&mut self) -> Result<Phase, Failure> {
         let (call, mut vetoed) = (self.call, false);
         let rank = call.launch.rank as usize;
-        for index in 0..self.peers.len() {
+        for index in self.local_ranks() {
             let heard = [0, 1, 2, 3].map(|nth| {
                 let (word, flag) = self.handshake_word(self.peers[index].signals_in, nth);
                 word.load_flagged(flag)
@@ -223,7 +253,7 @@ impl<'a> BlockRunner<'a> {
                 vetoes[self.link_block as usize].fetch_add(1, Ordering::Relaxed);
             }
         }
-        Ok(self.begin())
+        Ok(Phase::Opening)
     }
 
     fn begin(&self) -> Phase {
@@ -236,7 +266,13 @@ impl<'a> BlockRunner<'a> {
     /// Moves on to `tick`, or to the end of the call if the rank has no more work.
     fn after(&self, tick: u32, announces: bool) -> Phase {
         let is_last = tick == self.tiling.end_tick;
-        let progress = self.ticks + u64::from(if is_last { self.tiling.ticks } else { tick });
+        let finished = if is_last { self.tiling.ticks } else { tick };
+        let progress = self.ticks + u64::from(finished);
+        if !self.table.remotes.is_empty() {
+            let last = self.tiling.slices - 1;
+            let has_last = self.item(&Task::default(), last).length > 0;
+            (self.remotes()).announce(finished, last + u32::from(has_last));
+        }
         let peers = self.peers.iter().zip(&self.table.neighbours);
         for (index, (peer, neighbour)) in peers.enumerate() {
             if neighbour.needs_progress != 0 && (announces || is_last) {
@@ -250,6 +286,8 @@ impl<'a> BlockRunner<'a> {
             return Phase::Awaiting { tick };
         }
         self.state.plus(TICKS).store(progress);
+        (self.state.plus(NEXT_SLOT))
+            .store((self.first_slot + self.call.launch.network.slots).into());
         (self.state.plus(HISTORY)).store(self.call_hash.wrapping_mul(HISTORY_FACTOR));
         if self.call.protocol == Protocol::Ll {
             (self.state.plus(LL_SLICES)).store(self.ll_slices + u64::from(self.tiling.slices));
@@ -263,34 +301,10 @@ impl<'a> BlockRunner<'a> {
         let call_hash_is_due = self.call.protocol == Protocol::Simple
             && neighbour.fills_to > 0
             && next_tick == neighbour.fills_from + 1;
-        let call_hash = call_hash_is_due.then_some((CALL_HASH, self.call_hash));
-        let words = call_hash.into_iter().chain([(PROGRESS, progress)]);
-        let mailbox = links.signals_in.plus(offset_of!(Signals, mailbox)).load();
-        // SAFETY: the mesh has put the address there, and the mailbox is this block's.
-        let Some(mailbox) = (unsafe { MailboxView::at(mailbox) }) else {
-            return words.for_each(|(field, word)| links.signals_out.plus(field).store(word));
-        };
-        self.post_cells(mailbox, peer, next_tick);
-        let signals = self.link_block as usize * size_of::<Signals>();
-        for (field, word) in words {
-            mailbox.post_flag((signals + field) as u64, word, &self.call.transport.health);
+        if call_hash_is_due {
+            links.signals_out.plus(CALL_HASH).store(self.call_hash);
         }
-    }
-
-    /// Has the proxy send the cells that the tick before `next_tick` filled for `peer`. Simple
-    /// announces every tick that fills a cell.
-    fn post_cells(&self, mailbox: MailboxView, peer: usize, next_tick: u32) {
-        let (launch, health) = (&self.call.launch, &self.call.transport.health);
-        let fifo = launch.fifos + u64::from(self.link_block) * launch.fifo_bytes;
-        let is_theirs = |sink: &&Operand| (sink.peer(), sink.place()) == (peer, place::OUTBOX);
-        if let Some(tick) = next_tick.checked_sub(1) {
-            for task in self.table.tasks_in(tick, self.tiling.slices) {
-                for &sink in self.table.sinks(task).iter().filter(is_theirs) {
-                    let item = self.item(task, tick);
-                    mailbox.post_bytes(fifo + item.cell_offset(sink), item.length as u64, health);
-                }
-            }
-        }
+        links.signals_out.plus(PROGRESS).store(progress);
     }
 
     fn await_all(
@@ -318,6 +332,7 @@ impl<'a> BlockRunner<'a> {
             paced,
             ..
         } = *self.tiling;
+        self.remotes().admit(tick)?;
         if paced != 0 {
             if !self.call.protocol.is_flagged() {
                 self.await_all(Failure::NO_DATA, tick, |peer| {

@@ -4,6 +4,7 @@
 
 mod arithmetic;
 mod block;
+mod network;
 mod task;
 mod transfers;
 mod turn;
@@ -20,7 +21,7 @@ use oxccl_transports::{Transport, access};
 use crate::launch::group::channels_used;
 use crate::launch::trace::{Track, nanoseconds};
 use crate::timeouts::{LONGEST_SLEEP, PEER_ACCESS, SHORTEST_SLEEP};
-use crate::{Buffers, Operator, Plan, Prepared, Queues};
+use crate::{Buffers, Operator, Plan, Prepared, Protocol, Queues};
 use block::{BlockRunner, CallState};
 use transfers::Subqueue;
 use turn::Turn;
@@ -104,12 +105,21 @@ impl Executor {
             }
         };
         let queues = (0..transport.mesh.layout().block_count).map(queue);
+        let mut queues = queues.filter(|it| !it.calls.is_empty()).collect();
         self.take_turns(
-            &mut queues.filter(|it| !it.calls.is_empty()).collect(),
+            &mut queues,
             |queue| queue.calls[0].launch.wait.call,
             // SAFETY: the caller's promises are those that a block needs.
             |queue| unsafe { queue.turn(&mut registers) },
         );
+        // Ranks that have joined one by one also leave so, while a peer may still touch their buffers.
+        if transport.mesh.has_network()
+            && queues
+                .iter()
+                .any(|it| it.calls[0].protocol == Protocol::Direct)
+        {
+            std::thread::sleep(PEER_ACCESS);
+        }
         self.registers = registers;
         self.tracks = calls.pop().map(|it| it.tracks.take()).unwrap_or_default();
     }

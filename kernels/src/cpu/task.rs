@@ -58,7 +58,14 @@ enum Memory {
 
 impl WorkItem<'_> {
     /// Where a cell is in the block's FIFO.
-    pub(super) fn cell_offset(&self, operand: Operand) -> u64 {
+    fn cell_offset(&self, operand: Operand) -> u64 {
+        if let Some(turns) = operand.turns() {
+            return (self.launch.network).cell_offset(
+                self.tiling,
+                self.slice + turns,
+                operand.index,
+            );
+        }
         let cell = self.slice % self.tiling.frames * self.tiling.frame_cells + operand.index;
         u64::from(cell) * u64::from(self.tiling.cell_bytes)
     }
@@ -74,7 +81,7 @@ impl WorkItem<'_> {
             };
         }
         let address = base + self.cell_offset(operand);
-        match self.protocol.is_flagged() {
+        match self.protocol.is_flagged() && operand.turns().is_none() {
             true => Memory::Flagged(FlaggedCell {
                 // SAFETY: the cut keeps all frames inside the block's FIFO.
                 start: unsafe { Word::at(address) },

@@ -9,3 +9,8 @@ pub(super) enum Turn {
     /// Nothing can move yet. This failure is reported if the wait times out.
     Waiting(Failure),
 }
+
+pub(super) fn waiting(cause: u8, peer: usize, tick: u32) -> Failure {
+    let peer = peer as u32;
+    Failure { cause, peer, tick }
+}

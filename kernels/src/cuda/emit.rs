@@ -10,7 +10,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::mem::offset_of;
 
 use oxccl_transports::link::{
-    BlockState, CHANNEL_BYTES, Channel, MAILBOX_SLOTS, Mailbox, ProxyOp, Route, Signals,
+    BlockState, CHANNEL_BYTES, Channel, FIFO_SLOTS, MAILBOX_SLOTS, Mailbox, ProxyOp, Route,
+    SLOT_HEAD_BYTES, Signals,
 };
 use oxccl_transports::{DeviceStruct, Failure, GraphCheck, RankReport};
 
@@ -18,12 +19,15 @@ use super::reductions::{element_type, operator_type, shape_struct};
 use crate::launch::call_list::{CHANGE_MASKS, FIRST_LAUNCH_AT, LAUNCH_WORDS, OFFSETS_AT};
 use crate::launch::group::{BATCH_BYTES, Group, LINE_BYTES, Message, SLOT_BYTES, SLOTS};
 use crate::launch::rounds::Rounds;
-use crate::launch::schedule::{Admission, Launch, Tiling};
+use crate::launch::schedule::{Admission, Launch, NetworkTiling, Tiling};
 use crate::launch::short::ShortLaunch;
 use crate::launch::trace::{Event, TRACE_EVENTS};
-use crate::launch::{COUNT_SHIFT, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, WaitContext};
+use crate::launch::{
+    COUNT_SHIFT, ELSEWHERE, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, WaitContext,
+};
+use crate::plan::neighbour::{Neighbour, RemoteEntry};
 use crate::plan::rounds::{COPIES, ROUND_OPERANDS, RoundOperand, SHAPE_SHIFT};
-use crate::plan::table::{Neighbour, Operand, Task, place};
+use crate::plan::table::{Operand, Task, place};
 use crate::plan::{MAX_OPERANDS, Shape};
 use crate::timeouts::{LATE_PEER, PEER_ACCESS};
 use crate::types::Arithmetic;
@@ -31,6 +35,7 @@ use crate::{CallList, DataType, Operator, Plan, Protocol};
 
 const MEMORY: &str = include_str!("../../device/memory.cuh");
 const MAILBOX: &str = include_str!("../../device/mailbox.cuh");
+const NETWORK: &str = include_str!("../../device/network.cuh");
 const TRACE: &str = include_str!("../../device/trace.cuh");
 const WIRE: &str = include_str!("../../device/wire.cuh");
 const REDUCE: &str = include_str!("../../device/reduce.cuh");
@@ -107,7 +112,7 @@ enum Argument {
 }
 
 impl KernelKey {
-    /// The key of the kernel that runs `plan`. With `network` links, the protocol must be Simple.
+    /// The key of the kernel that runs `plan`. It must know of `network` links if the mesh has any.
     pub fn new(plan: &Plan, protocol: Protocol, operator: Operator, network: bool) -> Self {
         let (variant, traced) = (
             KernelVariant::new(plan, protocol, operator),
@@ -117,7 +122,7 @@ impl KernelKey {
         Self { takes, network }
     }
 
-    /// Whether the code has the short kernel too, which neither scales nor divides.
+    /// Whether the code has the short kernel too, which neither scales nor divides, and knows no network.
     pub(super) fn has_short(&self) -> bool {
         let Argument::Call {
             variant,
@@ -128,6 +133,7 @@ impl KernelKey {
         };
         let arithmetic = variant.operator.map(|operator| operator.arithmetic);
         variant.protocol == Protocol::Ll
+            && !self.network
             && !variant.padded
             && !matches!(
                 arithmetic,
@@ -156,10 +162,10 @@ pub fn specialised_source(key: &KernelKey) -> String {
     schedule_source(&own, key.network, traced)
 }
 
-/// The source of the kernel that runs any plan with `protocol`, on any links that carry it.
+/// The source of the kernel that runs any plan with `protocol`, on any links.
 pub fn general_source(protocol: Protocol) -> String {
     let own = general_part(protocol) + "\n" + ENTRY;
-    schedule_source(&own, protocol == Protocol::Simple, false)
+    schedule_source(&own, true, false)
 }
 
 /// Assembles a schedule kernel around `own`, which ends with the entry point.
@@ -171,6 +177,7 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
         Operand::definition(),
         Neighbour::definition(),
         Tiling::definition(),
+        NetworkTiling::definition(),
         Launch::definition(),
     ];
     let constants = [
@@ -197,6 +204,9 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
         ("kNoExit", Failure::NO_EXIT.into()),
     ];
     let mut head = prelude(&structs, &constants, network);
+    if network {
+        head += &network_part();
+    }
     if traced {
         head += &Event::definition();
         let _ = write!(
@@ -356,6 +366,26 @@ using Kernel = GeneralKernel<{wire}, {direct}>;
 "#
     );
     text
+}
+
+fn network_part() -> String {
+    let constants = [
+        ("kSignalsSlotsEmptyAt", offset_of!(Signals, slots_empty_at)),
+        ("kStateNextSlot", offset_of!(BlockState, next_slot)),
+        ("kFifoSlots", FIFO_SLOTS as usize),
+        ("kSlotHeadBytes", SLOT_HEAD_BYTES as usize),
+        ("kRemote", Operand::REMOTE as usize),
+        ("kTurnsShift", Operand::TURNS_SHIFT as usize),
+    ];
+    let constants = constants.map(|(name, value)| format!("constexpr u32 {name} = {value};\n"));
+    [
+        "\n",
+        &RemoteEntry::definition(),
+        &constants.concat(),
+        &format!("constexpr u64 kElsewhere = {ELSEWHERE:#x};\n\n"),
+        NETWORK,
+    ]
+    .concat()
 }
 
 fn short_part() -> String {

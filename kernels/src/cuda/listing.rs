@@ -11,7 +11,7 @@ pub(super) const LISTING_TITLE: &str = "// The tables that the kernel is launche
 /// Each rank's tasks, one to a line.
 pub fn listing(plan: &Plan, protocol: Protocol) -> String {
     let (form, classes) = (plan.form(protocol), plan.summary.classes);
-    let frame_cells = plan.summary.form(protocol).frame_cells;
+    let frame_cells = plan.summary.form(protocol).local.cells;
     let mut text = format!(
         "{LISTING_TITLE}\n\
          // A share is {} x {} classes of {} chunks. in and out name a rank's buffers and a share of\n\

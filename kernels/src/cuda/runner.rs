@@ -6,16 +6,15 @@ use std::time::Duration;
 
 use cudarc::driver::{CudaContext, sys};
 use oxccl_transports::cuda::{Attempt, Current, DeviceMemory};
-use oxccl_transports::link::Route;
 use oxccl_transports::{GraphCheck, Mesh, Transport};
 
 use super::Kernel;
-use crate::launch::WAITING_BLOCKS;
 use crate::launch::group::{Group, INLINE_MESSAGES, Message};
 use crate::launch::rounds::Rounds;
 use crate::launch::schedule::Admission;
 use crate::launch::short::ShortLaunch;
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
+use crate::launch::{ELSEWHERE, WAITING_BLOCKS};
 use crate::{Buffers, CallList, Error, Extent, Plan, Prepared, Protocol, Queues};
 
 /// The stream of a launch.
@@ -88,7 +87,7 @@ pub struct Runner {
     context: Arc<CudaContext>,
     routes: DeviceMemory,
     /// What `routes` holds.
-    uploaded: Vec<Route>,
+    uploaded: Vec<u64>,
     /// Where long groups keep their messages. Graphs may refer to the outgrown ones.
     overflows: Vec<DeviceMemory>,
     /// Whether the GPU can start a kernel before the one ahead of it has ended.
@@ -104,11 +103,18 @@ struct Grid {
     starts_early: bool,
 }
 
-/// A route for each peer. Kernels that know network links then find one to each peer's Simple FIFOs.
-fn route_table(mesh: &Mesh, rank: usize) -> impl Iterator<Item = Route> {
-    let fifos = 0..mesh.ranks();
-    let routes = (0..mesh.ranks()).map(move |peer| mesh.route(rank, peer));
-    routes.chain(fifos.map(move |peer| mesh.fifo_route(rank, peer)))
+/// A route for each peer. Kernels that know network links then find one to each peer's Simple FIFOs,
+/// and each peer's place on our node.
+fn route_table(mesh: &Mesh, rank: usize) -> impl Iterator<Item = u64> {
+    let peers = || 0..mesh.ranks();
+    let routes = peers().map(move |peer| mesh.route(rank, peer));
+    let routes = routes.chain(peers().map(move |peer| mesh.fifo_route(rank, peer)));
+    let places = peers().scan(0, |places, peer| {
+        let is_remote = mesh.is_remote(peer);
+        *places += u64::from(!is_remote);
+        Some(if is_remote { ELSEWHERE } else { *places - 1 })
+    });
+    routes.flat_map(|it| [it.inbox, it.outbox]).chain(places)
 }
 
 impl Runner {
@@ -134,7 +140,7 @@ impl Runner {
     /// Tells later kernels of the links that have been opened. Running ones use none of those.
     pub fn follow(&mut self, mesh: &Mesh, rank: usize) -> Result<(), Error> {
         let table: Vec<_> = route_table(mesh, rank).collect();
-        if bytemuck::cast_slice::<_, u8>(&table) != bytemuck::cast_slice::<_, u8>(&self.uploaded) {
+        if table != self.uploaded {
             self.routes.write(bytemuck::cast_slice(&table))?;
             self.uploaded = table;
         }

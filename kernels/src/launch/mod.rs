@@ -20,6 +20,8 @@ const _: () = assert!(WAITING_BLOCKS as usize <= FIRST_BLOCKS);
 pub(crate) const WARP: u32 = 32;
 /// The address sent for a buffer that peers may not touch. No buffer has this address.
 pub(crate) const VETO: u64 = u64::MAX;
+/// What stands for the place on our node of a rank that is on a network link.
+pub(crate) const ELSEWHERE: u64 = u64::MAX;
 /// The bits of a 32-bit flag that lie below its count.
 pub(crate) const COUNT_SHIFT: u32 = 12;
 /// Old flags are wiped between calls, once half of all counts have been used. A longer call needs no

@@ -4,8 +4,8 @@ use oxccl_transports::device_struct;
 
 use super::WARP;
 use crate::Plan;
+use crate::plan::neighbour::Neighbour;
 use crate::plan::rounds::RoundOperand;
-use crate::plan::table::Neighbour;
 
 device_struct! {
     /// One rank's rounds of a plan. With no slots, the short kernel cannot run it.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use oxccl_transports::link::FIFO_SLOTS;
 use oxccl_transports::{Entry, Transport, device_struct};
 
 use super::rounds::Rounds;
@@ -56,6 +57,19 @@ device_struct! {
         unused: u32,
     }
 
+    /// What a [`Cut`] puts on network links. It is the same for both forms.
+    pub(crate) struct NetworkTiling {
+        /// The offset of the FIFOs in such a link, and the length of each of their slots.
+        fifos: u64,
+        slot_bytes: u64,
+        /// How many of the rank's peers are on such links.
+        peers: u32,
+        frames: u32,
+        frame_cells: u32,
+        /// The slots that the call takes of each FIFO. It is the same on all ranks.
+        slots: u32,
+    }
+
     /// The kernel's argument. What a short call reads comes first, so that it takes few cache lines.
     pub(crate) struct Launch {
         input: u64,
@@ -101,6 +115,14 @@ device_struct! {
         table_fits: u32,
         /// Which code of a list's kernel runs the call.
         variant: u32,
+        network: NetworkTiling,
+    }
+}
+
+impl NetworkTiling {
+    /// Where a cell lies among the call's frames, once those have turned so often.
+    pub(crate) fn cell_offset(&self, tiling: &Tiling, turns: u32, cell: u32) -> u64 {
+        u64::from(turns % self.frames * self.frame_cells + cell) * u64::from(tiling.slice_bytes)
     }
 }
 
@@ -182,6 +204,7 @@ impl Prepared {
         let items = tasks.saturating_mul(1 << tilings[0].most_spread);
         let warps = items.min(MAX_THREADS / WARP).next_power_of_two();
         let (shared_bytes, table_fits) = plan.shared_memory();
+        let remote = transport.mesh.layout().of_network();
         let arrangement =
             u64::from(cut.slice_bytes) << 32 | u64::from(cut.blocks) << 8 | cut.protocol as u64;
         Self {
@@ -200,6 +223,14 @@ impl Prepared {
                 tiling: tilings[0],
                 fallback: tilings[1],
                 table_fits: table_fits.into(),
+                network: NetworkTiling {
+                    fifos: remote.simple_fifos,
+                    slot_bytes: remote.simple_bytes / u64::from(FIFO_SLOTS),
+                    peers: plan.staged.tables[rank].remotes.len() as u32,
+                    frames: cut.network_frames,
+                    frame_cells: plan.summary.staged.remote.cells,
+                    slots: cut.slots,
+                },
                 ..Launch::default()
             },
             protocol: cut.protocol,
@@ -298,6 +329,11 @@ fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
     let [tasks_at, operands_at, stages_at, table_bytes] = table.offsets();
     let rows = cut.slice_bytes.div_ceil(cut.protocol.row_bytes() as u32);
     let spread = |rows: u32| rows.min(MAX_THREADS / WARP).next_power_of_two().ilog2();
+    // Nodes that run different forms must count alike.
+    let depth = match plan.summary.has_network() {
+        true => plan.summary.staged.depth,
+        false => summary.depth,
+    };
     Tiling {
         table_bytes,
         rows,
@@ -309,9 +345,9 @@ fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
         slice_bytes: cut.slice_bytes,
         slices: cut.slices,
         cell_bytes: cut.cell_bytes,
-        frame_cells: summary.frame_cells,
+        frame_cells: summary.local.cells,
         frames: cut.frames,
-        ticks: summary.depth + cut.slices,
+        ticks: depth + cut.slices,
         first_tick: table.ticks(cut.slices).start,
         end_tick: table.ticks(cut.slices).end,
         paced: cut.paced.into(),

@@ -4,10 +4,12 @@
 //! blocks: block b's slice s is piece number s x blocks + b.
 
 use oxccl_algorithms::cost::{CostModel, Load, ProtocolCosts, Run};
-use oxccl_transports::link::LinkLayout;
+use oxccl_transports::link::{FIFO_SLOTS, LinkLayout, SLOT_HEAD_BYTES};
 
+use super::passes::network::NETWORK_TICKS;
 use super::rounds;
 use super::summary::{FormSummary, PlanSummary};
+use super::table::Operand;
 use crate::types::{DataType, Protocol};
 
 /// Chunks start on multiples of this, so that aligned buffers get 16-byte accesses at any count.
@@ -53,20 +55,35 @@ pub struct Cut {
     pub(crate) cell_bytes: u32,
     /// Frames in a FIFO: a power of two.
     pub(crate) frames: u32,
-    /// Whether each tick waits for the peers' progress.
+    /// Whether each tick waits for the peers' progress, within a node.
     pub(crate) paced: bool,
+    /// Frames in a network link's FIFO, and the slots that they take, which are none without such links.
+    pub(crate) network_frames: u32,
+    pub(crate) slots: u32,
 }
 
 impl Cut {
     /// Whether each block has one slice, which is short enough for the short kernel.
     pub fn is_short(&self) -> bool {
-        rounds::is_short(self.slices, self.slice_bytes)
+        self.slots == 0 && rounds::is_short(self.slices, self.slice_bytes)
+    }
+
+    /// What a direct cut must fall back to, if it crosses a network. Each node vetoes alone, so both
+    /// must put the same slices on the network.
+    pub fn fixed_fallback(&self) -> Option<Self> {
+        let protocol = Protocol::Simple;
+        (self.slots > 0).then_some(Self { protocol, ..*self })
     }
 }
 
 /// The frames that let a long call flow. With flags, a spare one hides the credit's latency.
 fn frames(protocol: Protocol, form: &FormSummary) -> u64 {
-    u64::from(form.hold + 1 + u32::from(protocol.is_flagged())).next_power_of_two()
+    u64::from(form.local.hold + 1 + u32::from(protocol.is_flagged())).next_power_of_two()
+}
+
+/// The same for a network link, over which a credit takes as long as data.
+fn network_frames(form: &FormSummary) -> u64 {
+    u64::from(form.remote.hold + NETWORK_TICKS).next_power_of_two()
 }
 
 impl PlanSummary {
@@ -89,12 +106,18 @@ impl PlanSummary {
         })
     }
 
-    /// The shortest FIFO with which `protocol` serves every size.
+    /// The shortest FIFO within a node with which `protocol` serves every size.
     pub fn fifo_need(&self, protocol: Protocol) -> u64 {
         let need = |form: &FormSummary| {
-            frames(protocol, form) * u64::from(form.frame_cells) * protocol.packet().1
+            frames(protocol, form) * u64::from(form.local.cells) * protocol.packet().1
         };
         need(self.form(protocol)).max(need(&self.staged))
+    }
+
+    /// The shortest FIFO of a network link with which all protocols serve every size.
+    pub fn network_fifo_need(&self) -> u64 {
+        let cells = network_frames(&self.staged) * u64::from(self.staged.remote.cells);
+        cells * Protocol::Ll128.packet().0
     }
 
     /// Cuts a call that is not empty into about `slices` slices for each of `blocks` blocks, or into
@@ -107,12 +130,18 @@ impl PlanSummary {
         blocks: u32,
         slices: u32,
     ) -> Option<Cut> {
-        let form = self.form(protocol);
+        // A direct cut across a network is also its own fallback.
+        let form = match self.has_network() {
+            true => &self.staged,
+            false => self.form(protocol),
+        };
         let (row, (data, wire)) = (protocol.row_bytes(), protocol.packet());
         let repeats = extent.share.div_ceil(extent.period);
-        let (block_count, all_frames) = (u64::from(blocks), frames(protocol, form));
+        let block_count = u64::from(blocks);
+        let all_frames = [frames(protocol, form), network_frames(form)];
         let slices_of = |slice: u64| (repeats * extent.run.div_ceil(slice)).div_ceil(block_count);
-        let frames_of = |slice: u64| slices_of(slice).next_power_of_two().min(all_frames);
+        let frames_of =
+            |slice: u64| all_frames.map(|all| slices_of(slice).next_power_of_two().min(all));
         let even_slice = |slices: u64| {
             let pieces = (slices * block_count / repeats).max(1);
             let slice = extent.run.div_ceil(pieces).next_multiple_of(row);
@@ -122,13 +151,17 @@ impl PlanSummary {
                 false => slice.min(extent.run),
             }
         };
-        let longest_slice = |frames: u64| {
-            let cell = protocol
-                .fifos(layout)
-                .1
-                .checked_div(frames * u64::from(form.frame_cells));
-            let longest = cell
-                .map_or(MAX_SLICE_BYTES, |cell| cell / wire * data)
+        let longest_slice = |[frames, network_frames]: [u64; 2]| {
+            let longest = |bytes: u64, frames: u64, cells: u32, packet: u64| {
+                let cell = bytes.checked_div(frames * u64::from(cells));
+                cell.map_or(MAX_SLICE_BYTES, |cell| cell / packet * data)
+            };
+            let (local, remote) = (
+                protocol.fifos(layout).1,
+                layout.network_bytes - SLOT_HEAD_BYTES,
+            );
+            let longest = longest(local, frames, form.local.cells, wire)
+                .min(longest(remote, network_frames, form.remote.cells, data))
                 .min(MAX_SLICE_BYTES);
             if longest < row {
                 longest
@@ -142,12 +175,18 @@ impl PlanSummary {
             let longest = Some(longest_slice(all_frames)).filter(|&longest| longest > 0)?;
             slice = even_slice(slices_of(longest)).min(longest);
         }
-        let (pieces, slices, frames) = (
+        let (pieces, slices, [frames, network_frames]) = (
             extent.run.div_ceil(slice),
             slices_of(slice),
             frames_of(slice),
         );
-        (repeats * pieces <= MAX_PIECES).then_some(Cut {
+        let slots = match network_frames * u64::from(form.remote.cells) * slice {
+            0 => 0,
+            bytes => {
+                (SLOT_HEAD_BYTES + bytes).div_ceil(layout.network_bytes / u64::from(FIFO_SLOTS))
+            }
+        };
+        (repeats * pieces <= MAX_PIECES && network_frames <= Operand::TURNS.into()).then_some(Cut {
             protocol,
             blocks,
             slices: slices as u32,
@@ -156,6 +195,8 @@ impl PlanSummary {
             cell_bytes: (slice.div_ceil(data) * wire) as u32,
             frames: frames as u32,
             paced: form.depth > 0 && (!protocol.is_flagged() || slices > frames),
+            network_frames: network_frames as u32,
+            slots: slots as u32,
         })
     }
 

@@ -56,8 +56,8 @@ impl Plan {
                 format!(
                     "pipelines the staged tasks to a depth of {}: a FIFO needs {} frames, each of width {}",
                     summary.depth,
-                    summary.hold + 1,
-                    summary.frame_cells
+                    summary.local.hold + 1,
+                    summary.local.cells
                 ),
             ),
             (

@@ -8,15 +8,20 @@ use oxccl_algorithms::dataflow::Dataflow;
 use super::graph::{Classes, FlowProperties};
 use super::passes::depth::depths;
 use super::passes::form::Form;
-use super::passes::{classes, direct, fuse, in_place, progress};
+use super::passes::{classes, direct, fuse, in_place, network, progress};
 use super::summary::Counter;
-use super::{MAX_OPERANDS, Plan, PlanSummary, Shape};
+use super::{IsRemote, MAX_OPERANDS, Plan, PlanSummary, Shape};
 
 impl Plan {
     /// Compiles a schedule. A `literal` plan merges no chunks, fuses no steps and stages everything.
     pub fn new(verified: &Verified, literal: bool) -> Self {
+        Self::across(verified, literal, &|_, _| false)
+    }
+
+    /// As [`Self::new`], for ranks of which some have network links.
+    pub fn across(verified: &Verified, literal: bool, is_remote: IsRemote) -> Self {
         let flow = verified.dataflow();
-        let (summary, shapes, [staged, direct]) = run(flow, literal, Goal::Tables);
+        let (summary, shapes, [staged, direct]) = run(flow, literal, is_remote, Goal::Tables);
         Self {
             scales_first: literal || summary.classes.custom,
             summary,
@@ -30,10 +35,10 @@ impl Plan {
 }
 
 impl PlanSummary {
-    /// The summary that [`Plan::new`] would give, made far more quickly. It counts the direct form
+    /// The summary that [`Plan::across`] would give, made far more quickly. It counts the direct form
     /// only if `with_direct`.
-    pub fn new(flow: &Dataflow, literal: bool, with_direct: bool) -> Self {
-        run(flow, literal, Goal::Summary { with_direct }).0
+    pub fn new(flow: &Dataflow, literal: bool, is_remote: IsRemote, with_direct: bool) -> Self {
+        run(flow, literal, is_remote, Goal::Summary { with_direct }).0
     }
 }
 
@@ -44,7 +49,12 @@ enum Goal {
 }
 
 /// Gives the summary, the shapes in order, and for [`Goal::Tables`] the staged and the direct form.
-fn run(flow: &Dataflow, literal: bool, goal: Goal) -> (PlanSummary, Vec<Shape>, [Option<Form>; 2]) {
+fn run(
+    flow: &Dataflow,
+    literal: bool,
+    is_remote: IsRemote,
+    goal: Goal,
+) -> (PlanSummary, Vec<Shape>, [Option<Form>; 2]) {
     let (properties, ranks) = (FlowProperties::of(flow), flow.outputs.len());
     let classes = classes::find(flow, !literal);
     // Classes are independent, so a summary takes one at a time and keeps only its counts. That
@@ -66,6 +76,7 @@ fn run(flow: &Dataflow, literal: bool, goal: Goal) -> (PlanSummary, Vec<Shape>, 
                 width = width.map(|width| width / 2);
                 continue 'width;
             }
+            network::mark(&mut graph, is_remote);
             let safety = in_place::repair(&mut graph, &properties);
             let depths = depths(&graph);
             counter.add(&graph, &depths);
@@ -74,7 +85,8 @@ fn run(flow: &Dataflow, literal: bool, goal: Goal) -> (PlanSummary, Vec<Shape>, 
         break (counter.finish(), shapes);
     };
 
-    let wants_direct = !literal && goal != Goal::Summary { with_direct: false };
+    let is_all_remote = staged.remote.cells > 0 && staged.local.cells == 0;
+    let wants_direct = !literal && !is_all_remote && goal != Goal::Summary { with_direct: false };
     let direct = (wants_direct && properties.can_be_direct).then(|| {
         let (mut counter, traffic) = (
             Counter::new(ranks),
@@ -82,6 +94,8 @@ fn run(flow: &Dataflow, literal: bool, goal: Goal) -> (PlanSummary, Vec<Shape>, 
         );
         for part in parts {
             let mut graph = fuse::fuse(part, &part_classes, width);
+            // This fixes the depths, so a network link sees no difference between the forms.
+            network::mark(&mut graph, is_remote);
             direct::skip_staging(&mut graph, &traffic);
             let depths = depths(&graph);
             counter.add(&graph, &depths);

@@ -104,6 +104,8 @@ pub(crate) struct Task {
     pub(crate) class: u32,
     pub(crate) shape: Shape,
     pub(crate) sources: Sources,
+    /// A bit for each source that comes over a network link.
+    pub(crate) remote_sources: u32,
     /// Its sinks in buffers. Those in cells follow from other tasks' sources.
     pub(crate) outputs: SmallVec<[ShareClass; 1]>,
     /// Its result is a complete sum, which an integer average must divide.
@@ -129,11 +131,17 @@ impl Task {
             class,
             shape: Shape::default(),
             sources: Sources::new(),
+            remote_sources: 0,
             outputs: SmallVec::new(),
             completes: false,
             earliest: 0,
             result: None,
         }
+    }
+
+    /// Whether the source at `position` comes over a network link.
+    pub(crate) fn is_remote(&self, position: usize) -> bool {
+        self.remote_sources >> position & 1 != 0
     }
 
     /// Its one source, if it only copies.

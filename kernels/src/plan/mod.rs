@@ -14,6 +14,7 @@ mod cut;
 mod describe;
 mod driver;
 mod graph;
+pub(crate) mod neighbour;
 mod origins;
 mod passes;
 pub(crate) mod rounds;
@@ -35,6 +36,7 @@ use origins::{Origins, origins};
 use passes::classes::leaders;
 use passes::form::Form;
 use passes::in_place::Safety;
+pub use passes::network::IsRemote;
 pub use rounds::ROUND_OPERANDS;
 pub(crate) use shape::{MAX_OPERANDS, Shape, Term};
 pub use summary::PlanSummary;
@@ -92,8 +94,10 @@ impl Plan {
     /// The ranks whose links `rank` uses when it stages.
     pub fn peers(&self, rank: usize) -> impl Iterator<Item = usize> {
         // Data goes one way and credits the other, so the two ends listen to each other.
-        let neighbours = self.staged.tables[rank].neighbours.iter().enumerate();
-        neighbours.filter_map(|(peer, neighbour)| (neighbour.needs_progress != 0).then_some(peer))
+        let table = &self.staged.tables[rank];
+        let local = (table.neighbours.iter().enumerate())
+            .filter_map(|(peer, neighbour)| (neighbour.needs_progress != 0).then_some(peer));
+        local.chain(table.remotes.iter().map(|remote| remote.peer))
     }
 
     /// Makes its calls record events. `verified` is the schedule that it was made from.

@@ -1,6 +1,6 @@
 //! What a plan asks of the FIFOs and of the machine, counted from its tasks.
 
-use foldhash::{HashSet, HashSetExt};
+use foldhash::{HashMap, HashSet, HashSetExt};
 use oxccl_algorithms::Rank;
 use oxccl_algorithms::cost::{Accesses, Hop, Load, Wiring, Workload};
 
@@ -20,16 +20,29 @@ pub struct PlanSummary {
 pub(crate) struct FormSummary {
     /// The greatest depth.
     pub(crate) depth: u32,
-    /// Cells in a frame: the most that any link has.
-    pub(crate) frame_cells: u32,
-    /// The most ticks for which any cell stays full. A FIFO needs one frame more.
-    pub(crate) hold: u32,
+    /// The frames of the links within nodes, and those of network links.
+    pub(crate) local: Frames,
+    pub(crate) remote: Frames,
     pub(crate) workload: Workload,
     /// Each class that crosses between two ranks.
     pub(super) hops: Vec<Hop>,
 }
 
+/// What a form asks of one kind of FIFO.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Frames {
+    /// Cells in a frame: the most that any link has.
+    pub(crate) cells: u32,
+    /// The most ticks for which any cell stays full. A FIFO needs one frame more.
+    pub(crate) hold: u32,
+}
+
 impl PlanSummary {
+    /// Whether some transfer crosses a network.
+    pub fn has_network(&self) -> bool {
+        self.staged.remote.cells > 0
+    }
+
     pub(crate) fn form(&self, protocol: Protocol) -> &FormSummary {
         let direct = self
             .direct
@@ -38,10 +51,12 @@ impl PlanSummary {
         direct.unwrap_or(&self.staged)
     }
 
-    /// What runs when `protocol` is asked for: Simple for Direct, if the plan has no direct form.
+    /// What runs when `protocol` is asked for: Simple if the plan has only network links, and for Direct
+    /// if it has no direct form.
     pub fn nearest(&self, protocol: Protocol) -> Protocol {
         match (protocol, &self.direct) {
             (Protocol::Direct, None) => Protocol::Simple,
+            _ if self.has_network() && self.staged.local.cells == 0 => Protocol::Simple,
             _ => protocol,
         }
     }
@@ -57,8 +72,9 @@ pub(super) struct Counter {
     /// The accesses of each rank at each depth.
     accesses: Vec<Vec<Accesses>>,
     /// The cells of each link, by reader and writer.
-    cells: Vec<Vec<u32>>,
-    hold: u32,
+    cells: HashMap<(Rank, Rank), u32>,
+    local: Frames,
+    remote: Frames,
     footprint: u32,
     hops: Vec<Hop>,
 }
@@ -67,8 +83,9 @@ impl Counter {
     pub(super) fn new(ranks: usize) -> Self {
         Self {
             accesses: vec![Vec::new(); ranks],
-            cells: vec![vec![0; ranks]; ranks],
-            hold: 0,
+            cells: HashMap::default(),
+            local: Frames::default(),
+            remote: Frames::default(),
             footprint: 0,
             hops: Vec::new(),
         }
@@ -79,7 +96,7 @@ impl Counter {
         let mut touched = HashSet::with_capacity(graph.tasks.len());
         for (task, &depth) in graph.tasks.iter().zip(depths) {
             let mut own = Accesses::default();
-            for &source in &task.sources {
+            for (position, &source) in task.sources.iter().enumerate() {
                 match source {
                     Source::Buffer(location) | Source::Delivered(_, location) => {
                         own.buffer += 1;
@@ -88,10 +105,18 @@ impl Counter {
                     }
                     Source::Staged(producer) => {
                         let (from, made) = (graph[producer].rank, depths[producer.0]);
-                        own.staged += 1;
-                        self.at(from, made).staged += 1;
-                        self.cells[task.rank.index()][from.index()] += 1;
-                        self.hold = self.hold.max(depth - made);
+                        // A network link's cells have no flags.
+                        let (frames, buffer, staged) = match task.is_remote(position) {
+                            true => (&mut self.remote, 1, 0),
+                            false => (&mut self.local, 0, 1),
+                        };
+                        let cells = self.cells.entry((task.rank, from)).or_default();
+                        *cells += 1;
+                        frames.cells = frames.cells.max(*cells);
+                        frames.hold = frames.hold.max(depth - made);
+                        own = add(own, Accesses { buffer, staged });
+                        let theirs = self.at(from, made);
+                        *theirs = add(*theirs, Accesses { buffer, staged });
                         self.hop(made, from, task.rank);
                     }
                 }
@@ -131,6 +156,7 @@ impl Counter {
         let by_rank: Vec<_> = self.accesses.iter().map(sum).collect();
         let workload = Workload {
             hops: depths as u32 - 1,
+            network_classes: self.remote.cells,
             critical: sum(&by_depth),
             total: sum(&by_rank),
             busiest: by_rank.into_iter().fold(Accesses::default(), busier),
@@ -138,8 +164,8 @@ impl Counter {
         };
         FormSummary {
             depth: workload.hops,
-            frame_cells: self.cells.into_iter().flatten().max().unwrap_or(0),
-            hold: self.hold,
+            local: self.local,
+            remote: self.remote,
             workload,
             hops: self.hops,
         }

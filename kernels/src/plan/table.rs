@@ -4,6 +4,8 @@ use oxccl_algorithms::cost::Hop;
 use oxccl_algorithms::dataflow::ValueId;
 use oxccl_transports::device_struct;
 
+use super::neighbour::{Neighbour, Remote, RemoteEntry};
+
 /// The memory that an [`Operand`] names.
 pub(crate) mod place {
     /// A share of the peer's input.
@@ -34,35 +36,22 @@ device_struct! {
     #[repr(align(8))]
     #[derive(PartialEq, Eq, Hash)]
     pub(crate) struct Operand {
-        /// The peer, which may be the rank itself, times 4, plus the place, plus perhaps `UNREDUCED`.
+        /// The peer, which may be the rank itself, times 4, plus the place. The high bits are marks.
         target: u32,
         /// The share or the cell.
         index: u32,
-    }
-
-    /// When a rank waits for one peer. A range of depths is empty if it ends at 0.
-    #[repr(align(16))]
-    pub(crate) struct Neighbour {
-        /// The depths of the tasks that use the peer's results.
-        awaits_from: u32,
-        awaits_to: u32,
-        /// The fewest ticks from one of those results to its use.
-        lag: u32,
-        /// The depths of the tasks that fill the peer's cells.
-        fills_from: u32,
-        fills_to: u32,
-        /// The most ticks for which one of those cells stays full.
-        hold: u32,
-        /// The peer waits for this rank's progress.
-        needs_progress: u32,
-        /// The peer touches this rank's buffers, so the call lasts until it has finished.
-        accesses_us: u32,
     }
 }
 
 impl Operand {
     /// Marks a source that is a rank's input, or a copy of one. An average has yet to scale it.
     pub(crate) const UNREDUCED: u32 = 1 << 31;
+    /// Marks a cell of a network link.
+    pub(crate) const REMOTE: u32 = 1 << 30;
+    /// From this bit up, such a cell has its *turns*: how many ticks after the link's first cell it is filled.
+    pub(crate) const TURNS_SHIFT: u32 = 17;
+    /// Turns count only modulo the frames, so this is the most frames.
+    pub(crate) const TURNS: u32 = Self::REMOTE >> Self::TURNS_SHIFT;
 
     pub(crate) fn new(peer: usize, place: u32, index: u32) -> Self {
         let target = peer as u32 * 4 + place;
@@ -74,12 +63,23 @@ impl Operand {
         Self { target, ..self }
     }
 
+    pub(crate) fn remote(self, turns: u32) -> Self {
+        let target = self.target + Self::REMOTE + ((turns % Self::TURNS) << Self::TURNS_SHIFT);
+        Self { target, ..self }
+    }
+
+    /// The turns of a network link's cell.
+    pub(crate) fn turns(self) -> Option<u32> {
+        (self.target & Self::REMOTE != 0)
+            .then_some((self.target >> Self::TURNS_SHIFT) % Self::TURNS)
+    }
+
     pub(crate) fn is_unreduced(self) -> bool {
         self.target >= Self::UNREDUCED
     }
 
     pub(crate) fn peer(self) -> usize {
-        (self.target % Self::UNREDUCED) as usize / 4
+        (self.target % (1 << Self::TURNS_SHIFT)) as usize / 4
     }
 
     pub(crate) fn place(self) -> u32 {
@@ -91,32 +91,13 @@ impl Operand {
     }
 }
 
-impl Neighbour {
-    /// The ticks that the peer must have finished before `tick` can read its results.
-    pub(crate) fn needed_for_data(&self, tick: u32, slices: u32) -> u32 {
-        let awaits =
-            self.awaits_to > 0 && (self.awaits_from..self.awaits_to + slices - 1).contains(&tick);
-        if awaits { tick + 1 - self.lag } else { 0 }
-    }
-
-    /// The ticks that the peer must have finished before `tick` can fill its cells again.
-    pub(crate) fn needed_for_room(&self, tick: u32, slices: u32, frames: u32) -> u32 {
-        let refills = self.fills_to > 0
-            && slices > frames
-            && (self.fills_from + frames..self.fills_to + slices - 1).contains(&tick);
-        if refills {
-            tick + 1 + self.hold - frames
-        } else {
-            0
-        }
-    }
-}
-
 /// One rank's tasks.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Table {
-    /// A neighbour for each rank.
+    /// A neighbour for each rank. It is empty for those in `remotes`.
     pub(crate) neighbours: Vec<Neighbour>,
+    /// The peers that it uses network links with, in order.
+    pub(crate) remotes: Vec<Remote>,
     /// The tasks, in order of depth.
     pub(crate) tasks: Vec<Task>,
     /// The value that each task makes, for traces.
@@ -127,6 +108,14 @@ pub(crate) struct Table {
 }
 
 impl Table {
+    /// When the rank waits for `peer`, on whatever link.
+    pub(crate) fn neighbour(&self, peer: usize) -> &Neighbour {
+        match self.remotes.binary_search_by_key(&peer, |it| it.peer) {
+            Ok(index) => &self.remotes[index].neighbour,
+            Err(_) => &self.neighbours[peer],
+        }
+    }
+
     pub(crate) fn sources(&self, task: &Task) -> &[Operand] {
         &self.operands[task.operands as usize..][..task.sources.into()]
     }
@@ -182,14 +171,36 @@ impl Table {
     pub(crate) fn offsets(&self) -> [u32; 4] {
         let [neighbours, tasks, operands] = self.sections().map(|section| section.len() as u32);
         let stages = neighbours + tasks + operands;
-        let end = (stages + 4 * self.stages.len() as u32).next_multiple_of(16);
-        [neighbours, neighbours + tasks, stages, end]
+        let remote_bytes =
+            |it: &Remote| size_of::<RemoteEntry>() + 4 * (it.fills.len() + it.reads.len());
+        let remotes = self.remotes.iter().map(remote_bytes).sum::<usize>() as u32;
+        let end = (stages + 4 * self.stages.len() as u32).next_multiple_of(16) + remotes;
+        [
+            neighbours,
+            neighbours + tasks,
+            stages,
+            end.next_multiple_of(16),
+        ]
     }
 
-    /// The table as the kernel reads it.
+    /// The table as the kernel reads it. The remote peers follow the stages, and their depths come last.
     pub(crate) fn image(&self) -> Vec<u8> {
         let mut image = self.sections().concat();
         image.extend(self.stages.iter().flat_map(|stage| stage.to_ne_bytes()));
+        image.resize(image.len().next_multiple_of(16), 0);
+        let depths_at = image.len() + self.remotes.len() * size_of::<RemoteEntry>();
+        let mut depths = Vec::<u32>::new();
+        for remote in &self.remotes {
+            image.extend(bytemuck::bytes_of(&RemoteEntry {
+                neighbour: remote.neighbour,
+                peer: remote.peer as u32,
+                fills: remote.fills.len() as u32,
+                reads: remote.reads.len() as u32,
+                depths_at: (depths_at + size_of_val(&depths[..])) as u32,
+            }));
+            depths.extend(remote.fills.iter().chain(&remote.reads));
+        }
+        image.extend(bytemuck::cast_slice(&depths));
         image.resize(self.offsets()[3] as usize, 0);
         image
     }

@@ -35,7 +35,7 @@ fn two_shot_collapses_to_one_direct_task_on_each_rank() {
         (plan.summary.classes.count, plan.summary.classes.columns()),
         (8, 24)
     );
-    assert_eq!(plan.summary.form(Protocol::Direct).frame_cells, 0);
+    assert_eq!(plan.summary.form(Protocol::Direct).local.cells, 0);
     assert!(plan.is_direct_in_place());
     for table in &plan.form(Protocol::Direct).tables {
         assert_eq!(tasks_of(table), [(0, 8, 8)]);
@@ -66,15 +66,15 @@ fn a_direct_ring_stages_only_partial_sums() {
     assert_eq!(
         (
             plan.summary.staged.depth,
-            plan.summary.staged.frame_cells,
-            plan.summary.staged.hold
+            plan.summary.staged.local.cells,
+            plan.summary.staged.local.hold
         ),
         (14, 14, 1)
     );
     assert_eq!(
         (
             plan.summary.form(Protocol::Direct).depth,
-            plan.summary.form(Protocol::Direct).frame_cells
+            plan.summary.form(Protocol::Direct).local.cells
         ),
         (12, 6)
     );
@@ -140,12 +140,41 @@ fn the_proof_refuses_tables_that_could_hang_or_overwrite() {
         damage(&mut form, &mut summary);
         progress::prove(&form, &summary).unwrap_err()
     };
-    assert!(refusal(|_, summary| summary.hold = 0).contains("outside its ticks"));
+    assert!(refusal(|_, summary| summary.local.hold = 0).contains("outside its ticks"));
     assert!(refusal(|form, _| form.tables[1].neighbours[0].lag = 0).contains("same tick"));
     assert!(refusal(|form, _| form.tables[0].neighbours[1].needs_progress = 0).contains("silent"));
-    assert!(refusal(|_, summary| summary.frame_cells -= 1).contains("no place"));
+    assert!(refusal(|_, summary| summary.local.cells -= 1).contains("no place"));
     assert!(refusal(|form, _| _ = form.tables[0].tasks.remove(0)).contains("nobody fills"));
     assert!(refusal(|form, _| _ = form.tables[0].tasks.pop()).contains("nobody reads"));
+}
+
+#[test]
+fn a_network_hop_takes_two_ticks_and_holds_no_cell_within_a_node() {
+    let request = Request::new(Collective::AllReduce, 12);
+    let schedule =
+        Algorithm::Hierarchical.generate_on(&request, &Nodes::consecutive(12, 4).unwrap());
+    let is_remote = |a: Rank, b: Rank| a.0 / 4 != b.0 / 4;
+    let plan = Plan::across(&verify(schedule.unwrap()).unwrap(), false, &is_remote);
+    let FormSummary {
+        depth,
+        local,
+        remote,
+        ..
+    } = plan.summary.staged;
+    assert_eq!((depth, local.hold, remote.hold, remote.cells), (6, 1, 2, 2));
+    assert_eq!(plan.summary.form(Protocol::Direct).local.cells, 0);
+    for protocol in [Protocol::Simple, Protocol::Direct] {
+        let [remote, _] = &plan.form(protocol).tables[1].remotes[..] else {
+            panic!("a rank has one peer on each other node");
+        };
+        assert_eq!((remote.peer, &remote.fills[..]), (5, &[1, 3][..]));
+        // With one slice, the tick between the two fills is neither announced nor awaited.
+        assert!(remote.filled(3, 1).is_empty());
+        assert_eq!(
+            [2, 3, 4, 5].map(|tick| remote.needed_for_data(tick, 1)),
+            [0, 2, 2, 4]
+        );
+    }
 }
 
 /// All that cuts and predictions take from a form.
@@ -153,7 +182,7 @@ fn counts(form: &FormSummary) -> impl PartialEq + std::fmt::Debug + use<> {
     let mut hops = form.hops.clone();
     hops.sort_unstable();
     let workload = form.workload.clone();
-    (form.depth, form.frame_cells, form.hold, workload, hops)
+    (form.depth, form.local, form.remote, workload, hops)
 }
 
 #[test]
@@ -176,8 +205,9 @@ fn the_summary_of_a_built_in_counts_what_its_plan_does() {
                 continue;
             };
             let schedule = algorithm.generate_on(&request, &nodes).unwrap();
-            let plan = Plan::new(&verify(schedule).unwrap(), literal);
-            let summary = PlanSummary::new(&flow, literal, true);
+            let is_remote = |a: Rank, b: Rank| a.0 / per_node != b.0 / per_node;
+            let plan = Plan::across(&verify(schedule).unwrap(), literal, &is_remote);
+            let summary = PlanSummary::new(&flow, literal, &is_remote, true);
             assert_eq!(summary.classes, plan.summary.classes);
             for protocol in [Protocol::Simple, Protocol::Direct] {
                 let form = plan.summary.form(protocol);

@@ -16,6 +16,10 @@ use crate::device_struct;
 
 /// FIFO bytes of one channel.
 pub const CHANNEL_BYTES: u64 = 8192;
+/// The slots of a block's FIFO in a network link. A call takes as many as it needs.
+pub const FIFO_SLOTS: u32 = 8;
+/// The bytes ahead of a call's frames in its slots. The first word is the call hash.
+pub const SLOT_HEAD_BYTES: u64 = 128;
 /// The [`ProxyOp`]s that fit into a [`Mailbox`].
 pub const MAILBOX_SLOTS: usize = 32;
 
@@ -28,7 +32,8 @@ device_struct! {
         outbox: u64,
     }
 
-    /// Where the parts of a link lie. All links of a mesh are alike.
+    /// Where the parts of a link lie. All links of a mesh are alike, but for the FIFOs of
+    /// [network links](LinkLayout::of_network).
     pub struct LinkLayout {
         /// The offset of one [`BlockState`] for each block. [`Signals`] start at 0.
         states: u64,
@@ -48,6 +53,8 @@ device_struct! {
         flagged_bytes: u64,
         /// The length of one Simple FIFO.
         simple_bytes: u64,
+        /// The length of one FIFO in a network link.
+        network_bytes: u64,
         /// How many blocks the link serves.
         block_count: u32,
         /// How many channels the link has.
@@ -67,8 +74,10 @@ device_struct! {
         mailbox: u64,
         /// The hash of the call whose data the peer has put into this link's Simple FIFO.
         call_hash: u64,
+        /// Written by this rank: as `empty_at`, for each slot of a network link's FIFO.
+        slots_empty_at: [u64; FIFO_SLOTS as usize],
         /// Keeps each block on cache lines of its own.
-        unused: [u64; 12],
+        unused: [u64; 4],
     }
 
     /// What a block remembers between calls. Only a rank's link to itself uses it.
@@ -92,6 +101,10 @@ device_struct! {
         failed: u64,
         /// How many blocks of the running kernel stay on the GPU, until this block has read that.
         running_blocks: u64,
+        /// The slot of the network links' FIFOs that follows those of the latest call.
+        next_slot: u64,
+        /// Keeps each block on a cache line of its own.
+        unused: [u64; 7],
     }
 
     /// One channel of grouped sends and receives between a rank and a peer.
@@ -171,8 +184,32 @@ impl LinkLayout {
             bytes: end,
             flagged_bytes,
             simple_bytes,
+            network_bytes: 0,
             block_count: blocks,
             channel_count: channels,
+        }
+        .with_network_fifos(simple_bytes)
+    }
+
+    /// The same layout, with room for at least so many `bytes` of frames in a network link's FIFOs.
+    pub fn with_network_fifos(self, bytes: u64) -> Self {
+        let slots = u64::from(FIFO_SLOTS);
+        let slot = bytes.div_ceil(slots).next_multiple_of(SLOT_HEAD_BYTES) + SLOT_HEAD_BYTES;
+        Self {
+            network_bytes: slots * slot,
+            ..self
+        }
+    }
+
+    /// The layout of a network link. All protocols use its Simple FIFOs, and it has no others.
+    pub fn of_network(&self) -> Self {
+        Self {
+            ll128_fifos: self.ll_fifos,
+            simple_fifos: self.ll_fifos,
+            bytes: self.ll_fifos + u64::from(self.block_count) * self.network_bytes,
+            flagged_bytes: 0,
+            simple_bytes: self.network_bytes,
+            ..*self
         }
     }
 }

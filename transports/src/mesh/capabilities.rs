@@ -15,7 +15,7 @@ pub struct Capabilities {
     pub fallback_reason: Option<String>,
     /// Whether a warp's 128-byte store crosses every link in one piece.
     pub lines_are_atomic: bool,
-    /// Whether ranks may touch each other's buffers: they share a process, or all links are `p2p`.
+    /// Whether each node's ranks may touch each other's buffers: they share a process, or have `p2p` links.
     pub allows_direct: bool,
 }
 

@@ -96,9 +96,7 @@ pub(super) fn connect(
     }
     let mut obstacles = BTreeMap::new();
     let mut lines_are_atomic = true;
-    let whole = exports
-        .iter()
-        .all(|peer| has_atomic_lines(context, peer.gpu));
+    let whole = (site.on_node_of(rank)).all(|peer| has_atomic_lines(context, exports[peer].gpu));
     let mut exchange = |failures: BTreeMap<usize, String>| -> Result<(), Error> {
         let findings = Findings {
             unreachable: failures.keys().copied().collect(),

@@ -17,7 +17,7 @@ use crate::link::{LinkKind, LinkLayout, Paths};
 use crate::memory::cuda::{DeviceMemory, PinnedRange, idle};
 use crate::memory::host::{HostMemory, PAGE};
 use crate::net::Proxy;
-use crate::{Error, lock};
+use crate::{Error, lock, this_process};
 
 /// The shared memory that the ranks of one node map. It holds the abort flag and the reports, a count
 /// of the ranks that have peers' GPU memory mapped, a place for every link between the ranks, and the
@@ -90,7 +90,8 @@ impl NodeMemory {
         let (settings, pairs, site) = (&site.network, site.telling_pairs(), site.clone());
         let planned = move |a, b| site.kind(a, b, has_p2p(a, b));
         let health = self.health.clone();
-        let start = || Proxy::start(bootstrap, settings, context, layout, health).map(Arc::new);
+        let remote = layout.of_network();
+        let start = || Proxy::start(bootstrap, settings, context, remote, health).map(Arc::new);
         let needs_network = pairs.iter().any(|&(a, b)| planned(a, b).is_network());
         let proxy = needs_network.then(start).transpose()?;
         let network = proxy.as_ref().map_or(LinkKind::Tcp, |it| it.kind);
@@ -181,7 +182,11 @@ impl Transport {
     pub fn join_cpu(bootstrap: &Bootstrap, site: &Site, layout: LinkLayout) -> Result<Self, Error> {
         let node = &NodeMemory::open(bootstrap, site, layout)?;
         let link = |writer, reader| node.memory.address + node.link(writer, reader).start;
-        let capabilities = Capabilities::of_cpus(false);
+        // CPU ranks map no buffers, so only threads of one process reach each other's.
+        let processes = bootstrap.gather("to name its process", &this_process())?;
+        let share_process = |(a, b): (usize, usize)| processes[a] == processes[b];
+        let capabilities =
+            Capabilities::of_cpus(site.needs_network() && site.local_pairs().all(share_process));
         node.connect(bootstrap, site, None, capabilities, |_, _| false, link)
     }
 
@@ -214,7 +219,7 @@ impl Transport {
         let mut capabilities =
             Capabilities::of_gpus(ranks, &gpu.obstacles, Paths { p2p, host: true })?;
         capabilities.lines_are_atomic &= gpu.lines_are_atomic && site.topology.suits_ll128();
-        capabilities.allows_direct &= node.ranks.len() == ranks;
+        capabilities.allows_direct &= site.local_pairs().next().is_some() || ranks == 1;
         let obstacles: BTreeSet<_> = gpu.obstacles.keys().copied().collect();
         let has_p2p = move |a: usize, b: usize| !obstacles.contains(&(a.min(b), a.max(b)));
         let link = |writer, reader| {

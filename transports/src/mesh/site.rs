@@ -81,7 +81,7 @@ impl Site {
     }
 
     /// The ranks on the node of `rank`, in order.
-    pub(super) fn on_node_of(&self, rank: usize) -> impl Iterator<Item = usize> {
+    pub fn on_node_of(&self, rank: usize) -> impl Iterator<Item = usize> {
         (0..self.ranks()).filter(move |&other| self.share_node(rank, other))
     }
 

@@ -1,5 +1,8 @@
+use oxccl_transports::LinkKind;
+use oxccl_transports::topology::Topology;
+
 use super::*;
-use crate::selection::{CallOptions, HardwareModel, Purpose};
+use crate::selection::{CallOptions, HardwareModel, Purpose, TopologyModel};
 use crate::{DataType, Settings};
 
 /// Ranks that share a GPU, ranks with one each, and ranks with network links.
@@ -14,14 +17,22 @@ fn selectors() -> impl Iterator<Item = Selector> {
             lines_are_atomic: true,
             has_network,
         };
-        let settings = Settings::default();
-        Selector::new(
-            Vec::new(),
-            ranks as usize,
-            hardware,
-            &settings,
-            Purpose::Predicting,
-        )
+        let nodes = Vec::from_iter((0..ranks).map(|rank| has_network && rank % 2 == 0));
+        let topology = Topology::of_nodes(&nodes);
+        let kind = |a: usize, b: usize| {
+            if nodes[a] == nodes[b] {
+                LinkKind::P2p
+            } else {
+                LinkKind::Verbs
+            }
+        };
+        let topology = TopologyModel::new(&topology, hardware, kind, &vec![&[][..]; nodes.len()]);
+        let (settings, purpose) = (Settings::default(), Purpose::Predicting);
+        let selector = Selector::new(&[], &topology.nodes, hardware, &settings, purpose);
+        Selector {
+            topology,
+            ..selector
+        }
     })
 }
 

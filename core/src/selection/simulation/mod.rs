@@ -80,15 +80,17 @@ impl Simulation {
         let families = kept.map(Family::BuiltIn).chain([Family::Msccl]);
         let mut settings = settings.clone();
         settings.algorithms = Allowed::only(&families.collect::<Vec<_>>());
+        let topology = layout.topology();
         let mut selector = Selector::new(
-            vec![loaded],
-            ranks,
+            &[loaded],
+            &topology.nodes,
             layout.hardware,
             &settings,
             Purpose::Predicting,
         );
-        selector.topology = layout.topology();
-        selector.allows_direct = layout.local_route != PathKind::Host;
+        selector.topology = topology;
+        selector.allows_direct = layout.local_route != PathKind::Host
+            && !(layout.hardware.is_cpu() && layout.hardware.has_network);
         Ok(Self {
             selector,
             wiring: layout.wiring(layout.speeds),

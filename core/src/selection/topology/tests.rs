@@ -122,8 +122,8 @@ fn choices(
         }
     };
     let mut selector = Selector::new(
-        Vec::new(),
-        ranks,
+        &[],
+        &Nodes::new(topology.nodes()).unwrap(),
         hardware,
         &Settings::default(),
         Purpose::Running,

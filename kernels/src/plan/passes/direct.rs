@@ -1,8 +1,8 @@
 //! Pass: drops staging copies by touching the peer's buffers.
 //!
 //! A transfer that ends in an output becomes a store into that output (a *push*). One that starts
-//! in an input becomes a load from that input (a *pull*). Only partial results keep their cells.
-//! Each transfer still crosses the same pair of ranks, once.
+//! in an input becomes a load from that input (a *pull*). Only partial results, and transfers over
+//! a network, keep their cells. Each transfer still crosses the same pair of ranks, once.
 
 use oxccl_algorithms::cost::Hop;
 
@@ -36,6 +36,9 @@ pub(crate) fn skip_staging(
             let Source::Staged(producer) = graph[consumer].sources[position] else {
                 continue;
             };
+            if graph[consumer].is_remote(position) {
+                continue;
+            }
             let (from, to) = (graph[producer].rank, graph[consumer].rank);
             // A relay that itself pulls has nothing in its own memory to be pulled from.
             let pull = graph[producer].copied().filter(

@@ -1,14 +1,15 @@
 //! Pass: numbers the cells and writes each rank's table.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashMapExt};
 use oxccl_algorithms::cost::Hop;
 
 use super::in_place::Safety;
 use crate::plan::graph::{ShareClass, Source, TaskGraph};
+use crate::plan::neighbour::{Neighbour, Remote};
 use crate::plan::shape::Shape;
-use crate::plan::table::{Neighbour, Operand, Table, Task, place};
+use crate::plan::table::{Operand, Table, Task, place};
 
 /// A plan's tasks, either all staged or direct where possible.
 #[derive(Clone, Debug)]
@@ -31,12 +32,13 @@ impl Form {
         };
         let mut tables = vec![empty; graph.ranks];
         let mut cells: HashMap<(usize, usize), u32> = HashMap::new();
+        let remote_cells = remote_cells(graph, depths);
         let mut sources = vec![Vec::new(); graph.tasks.len()];
         let mut sinks = vec![Vec::new(); graph.tasks.len()];
         let mut copies_input = vec![false; graph.tasks.len()];
         for (index, task) in graph.tasks.iter().enumerate() {
             let (rank, depth) = (task.rank.index(), depths[index]);
-            for &source in &task.sources {
+            for (position, &source) in task.sources.iter().enumerate() {
                 if let Some(producer) = source.producer() {
                     let from = graph[producer].rank.index();
                     note_result(&mut tables, (from, depths[producer.0]), (rank, depth));
@@ -53,10 +55,23 @@ impl Form {
                     Source::Staged(producer) => {
                         let from = graph[producer].rank.index();
                         note_cell(&mut tables, (from, depths[producer.0]), (rank, depth));
-                        let count = cells.entry((from, rank)).or_default();
-                        *count += 1;
-                        sinks[producer.0].push(Operand::new(rank, place::OUTBOX, *count - 1));
-                        Operand::new(from, place::INBOX, *count - 1)
+                        let ends = |cell| {
+                            [
+                                Operand::new(rank, place::OUTBOX, cell),
+                                Operand::new(from, place::INBOX, cell),
+                            ]
+                        };
+                        let [sink, source] = if task.is_remote(position) {
+                            let (all, made) = (&remote_cells[&(from, rank)], depths[producer.0]);
+                            let number = all.partition_point(|&it| it < (made, index, position));
+                            ends(number as u32).map(|end| end.remote(made - all[0].0))
+                        } else {
+                            let count = cells.entry((from, rank)).or_default();
+                            *count += 1;
+                            ends(*count - 1)
+                        };
+                        sinks[producer.0].push(sink);
+                        source
                     }
                 };
                 sources[index].push(operand.marked(is_unreduced));
@@ -105,6 +120,7 @@ impl Form {
             table.stages.push(table.tasks.len() as u32);
         }
 
+        list_remotes(&mut tables, &remote_cells);
         Self { tables, safety }
     }
 
@@ -117,6 +133,42 @@ impl Form {
     pub(crate) fn transfers(&self) -> impl Iterator<Item = Hop> {
         let tables = self.tables.iter().enumerate();
         tables.flat_map(|(rank, table)| table.transfers(rank))
+    }
+}
+
+/// For the writer and the reader of each network link, its cells in order: the depth at which each is
+/// filled, the task that reads it, and its position among that task's sources.
+type RemoteCells = HashMap<(usize, usize), Vec<(u32, usize, usize)>>;
+
+fn remote_cells(graph: &TaskGraph, depths: &[u32]) -> RemoteCells {
+    let mut links = RemoteCells::new();
+    for (index, task) in graph.tasks.iter().enumerate() {
+        for (position, source) in task.sources.iter().enumerate() {
+            if let Some(producer) = source.producer().filter(|_| task.is_remote(position)) {
+                let link = links.entry((graph[producer].rank.index(), task.rank.index()));
+                (link.or_default()).push((depths[producer.0], index, position));
+            }
+        }
+    }
+    links.values_mut().for_each(|cells| cells.sort_unstable());
+    links
+}
+
+/// Moves the neighbours on network links to the tables' `remotes`.
+fn list_remotes(tables: &mut [Table], links: &RemoteCells) {
+    let mut remotes = BTreeMap::<_, Remote>::new();
+    for (&(from, to), cells) in links {
+        let depths = || cells.iter().map(|cell| cell.0).collect();
+        remotes.entry((from, to)).or_default().fills = depths();
+        remotes.entry((to, from)).or_default().reads = depths();
+    }
+    for ((rank, peer), remote) in remotes {
+        let neighbour = std::mem::take(&mut tables[rank].neighbours[peer]);
+        tables[rank].remotes.push(Remote {
+            peer,
+            neighbour,
+            ..remote
+        });
     }
 }
 

@@ -7,4 +7,5 @@ pub(super) mod direct;
 pub(super) mod form;
 pub(super) mod fuse;
 pub(super) mod in_place;
+pub(super) mod network;
 pub(super) mod progress;

@@ -8,15 +8,17 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::form::Form;
 use crate::plan::summary::FormSummary;
-use crate::plan::table::place;
+use crate::plan::table::{Operand, place};
 
 pub(crate) fn prove(form: &Form, summary: &FormSummary) -> Result<(), String> {
+    let frames_of = |cell: &Operand| cell.turns().map_or(summary.local, |_| summary.remote);
     let mut filled = HashMap::new();
     for (rank, table) in form.tables.iter().enumerate() {
         for task in &table.tasks {
             for sink in table.sinks(task).iter().filter(|sink| sink.is_cell()) {
                 let cell = (rank, sink.peer(), sink.index);
-                if sink.index >= summary.frame_cells || filled.insert(cell, task.depth).is_some() {
+                if sink.index >= frames_of(sink).cells || filled.insert(cell, task.depth).is_some()
+                {
                     return Err(format!("cell {cell:?} has no place of its own"));
                 }
             }
@@ -30,18 +32,18 @@ pub(crate) fn prove(form: &Form, summary: &FormSummary) -> Result<(), String> {
                 let made = filled
                     .remove(&cell)
                     .ok_or_else(|| format!("nobody fills cell {cell:?}"))?;
-                let hold = form.tables[source.peer()].neighbours[rank]
-                    .hold
-                    .min(summary.hold);
-                let lag = table.neighbours[source.peer()].lag;
+                let hold = form.tables[source.peer()].neighbour(rank).hold;
+                let hold = hold.min(frames_of(source).hold);
+                let lag = table.neighbour(source.peer()).lag;
                 if !(made + lag.max(1)..=made + hold).contains(&task.depth) {
                     return Err(format!("cell {cell:?} is read outside its ticks"));
                 }
             }
         }
-        for (peer, neighbour) in table.neighbours.iter().enumerate() {
+        let remotes = table.remotes.iter().map(|it| (it.peer, &it.neighbour));
+        for (peer, neighbour) in table.neighbours.iter().enumerate().chain(remotes) {
             let waits = neighbour.awaits_to + neighbour.fills_to + neighbour.accesses_us > 0;
-            if waits && form.tables[peer].neighbours[rank].needs_progress == 0 {
+            if waits && form.tables[peer].neighbour(rank).needs_progress == 0 {
                 return Err(format!(
                     "rank {rank} waits for rank {peer}, which is silent"
                 ));

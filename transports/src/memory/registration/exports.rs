@@ -142,6 +142,8 @@ impl State {
 /// What a registry shares with its threads, its registrations and its graphs.
 pub(super) struct Exports {
     pub(super) context: Arc<CudaContext>,
+    /// The ranks on our node, and our own place among them.
+    pub(super) node: Vec<usize>,
     pub(super) rank: usize,
     pub(super) table: Arc<RegistrationTable>,
     /// For each slot and each rank, what that rank adds to one of our addresses.
@@ -152,11 +154,16 @@ pub(super) struct Exports {
 }
 
 impl Exports {
-    pub(super) fn open(bootstrap: &Bootstrap, context: &Arc<CudaContext>) -> Result<Self, Error> {
-        let table = Arc::new(RegistrationTable::open(bootstrap)?);
+    pub(super) fn open(
+        bootstrap: &Bootstrap,
+        node: Vec<usize>,
+        context: &Arc<CudaContext>,
+    ) -> Result<Self, Error> {
+        let table = Arc::new(RegistrationTable::open(bootstrap, &node)?);
         Ok(Self {
             context: context.clone(),
-            rank: bootstrap.rank(),
+            rank: node.partition_point(|&rank| rank < bootstrap.rank()),
+            node,
             views: DeviceMemory::uninitialised(context, SLOTS * table.ranks * size_of::<u64>())?,
             table,
             state: Mutex::default(),

@@ -30,7 +30,7 @@ impl Mapping {
         match exports.table.slot(owner, slot).posting() {
             Posting::MemAlloc(handle) => Import::open(&exports.context, handle).map(Self::MemAlloc),
             Posting::MemCreate(region) => {
-                let mut answer = descriptors.ask(owner, slot as u16)?;
+                let mut answer = descriptors.ask(exports.node[owner], slot as u16)?;
                 let bytes = region.bytes() as usize;
                 Pieces::map(&exports.context, bytes, || answer.receive()).map(Self::MemCreate)
             }
@@ -106,7 +106,7 @@ fn follow_peers(exports: &Exports, descriptors: &Descriptors, known: &mut Known)
                     continue;
                 }
                 let start = Instant::now();
-                let tell = |error: &Error| log::info!(target: "oxccl::reg", "calls on a buffer of rank {owner} are staged: {error}");
+                let tell = |error: &Error| log::info!(target: "oxccl::reg", "calls on a buffer of rank {} are staged: {error}", exports.node[owner]);
                 let opened = Mapping::open(exports, descriptors, (owner, index));
                 *mapping = opened.inspect_err(tell).ok();
                 is_stopped = mapping.is_none() && start.elapsed() >= DESCRIPTOR_LIMIT;

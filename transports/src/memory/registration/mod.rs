@@ -37,7 +37,7 @@ pub struct AutomaticMapping {
     pub captured: bool,
 }
 
-/// What one rank has exported to the others of its communicator, and has mapped of theirs.
+/// What one rank has exported to its communicator's others on its node, and has mapped of theirs.
 pub struct Registry {
     exports: Arc<Exports>,
     automatic: AutomaticMapping,
@@ -56,13 +56,15 @@ impl Drop for Registered {
 }
 
 impl Registry {
-    /// All ranks must call this, and have `p2p` links with each other.
+    /// All ranks must call this. Those of a `node` must have `p2p` links with each other, and from here
+    /// on go by their places in it.
     pub fn open(
         bootstrap: &Bootstrap,
+        node: Vec<usize>,
         context: &Arc<CudaContext>,
         automatic: AutomaticMapping,
     ) -> Result<Self, Error> {
-        let exports = Arc::new(Exports::open(bootstrap, context)?);
+        let exports = Arc::new(Exports::open(bootstrap, node, context)?);
         let (served, swept) = (exports.clone(), exports.clone());
         let descriptors = Descriptors::open(bootstrap, move |slot, answer| {
             mapper::send_pieces(&served, slot.into(), &answer)

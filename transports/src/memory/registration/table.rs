@@ -83,10 +83,10 @@ fn all_words(ranks: usize) -> usize {
 }
 
 impl RegistrationTable {
-    /// All ranks must call this, and be on one node.
-    pub(super) fn open(bootstrap: &Bootstrap) -> Result<Self, Error> {
-        let ranks = bootstrap.ranks();
-        let memory = HostMemory::shared(bootstrap, 0, all_words(ranks) * size_of::<u64>())?;
+    /// All ranks must call this. Those of a `node` share a table.
+    pub(super) fn open(bootstrap: &Bootstrap, node: &[usize]) -> Result<Self, Error> {
+        let ranks = node.len();
+        let memory = HostMemory::shared(bootstrap, node[0], all_words(ranks) * size_of::<u64>())?;
         Ok(Self { memory, ranks })
     }
 

@@ -132,12 +132,8 @@ impl ConnBuffers {
     /// The inbox's word at `offset`, if it is one of those that a peer writes.
     fn flag(&self, offset: u64) -> Option<&AtomicU64> {
         let (layout, each) = (&self.layout, size_of::<Signals>() as u64);
-        let of_block = [
-            offset_of!(Signals, progress),
-            offset_of!(Signals, call_hash),
-        ];
         let is_of_block = offset / each < u64::from(layout.block_count)
-            && of_block.contains(&((offset % each) as usize));
+            && offset % each == offset_of!(Signals, progress) as u64;
         let of_ring = [offset_of!(Channel, filled), offset_of!(Channel, emptied)];
         let is_of_ring = of_ring
             .map(|field| layout.channels + field as u64)

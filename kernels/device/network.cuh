@@ -1,0 +1,126 @@
+// One block's network links in a call. They carry plain bytes and a counter, whatever the protocol
+// within the node, so nothing depends on the order in which bytes land.
+//
+// A call takes some slots of each FIFO, and begins them with its call hash. So short calls follow each
+// other without waiting for a round trip.
+
+// Takes the place of the `Peer` of a rank on a network link, whose cells and signals it has in the same places.
+struct RemotePeer { u64 mailbox, posted, inbox, outbox, progress, signals_in, taken; };
+
+// Each of the block's last threads looks after a peer. All threads call each method together.
+struct NetworkLinks {
+  const Launch& launch;
+  const Tiling& tiling;
+  const u8* table;
+  RemotePeer* peers;
+  u32 block, first_slot;
+  // The block's count of ticks before the call.
+  u64 ticks, call_hash;
+
+  // Finds the call's slots, and waits until earlier calls have left them.
+  OX_INLINE bool open() const {
+    return for_my_remotes([&](const RemoteEntry& remote, RemotePeer& peer) {
+      const Word128 fifos = load128(launch.routes + (launch.ranks + remote.peer) * sizeof(Route));
+      const u64 signals = peer.signals_in, mailbox = load64(signals + kSignalsMailbox);
+      u64 empty_at = 0;
+#pragma unroll
+      for (u32 slot = 0; slot < kFifoSlots; ++slot)
+        if (remote.fills > 0 && slot < launch.network.slots) empty_at = ::max(empty_at, load64(slot_word(peer, slot)));
+      const u64 progress = acquire64(signals + kSignalsProgress);
+      const u64 posted = load64(mailbox + kMailboxPosted), taken = acquire64(mailbox + kMailboxTaken);
+      peer = {mailbox, posted, fifos.low + frames_at(), fifos.high + frames_at(), progress, signals, taken};
+      return await_progress(remote, peer, empty_at, kNoRoom, tiling.first_tick);
+    });
+  }
+
+  // Waits for the data that `tick` reads, and for the room that it fills.
+  OX_INLINE bool admit(u32 tick) const {
+    return for_my_remotes([&](const RemoteEntry& remote, RemotePeer& peer) {
+      const Neighbour& n = remote.neighbour;
+      const u32 slices = tiling.slices, frames = launch.network.frames;
+      const bool awaits = remote.reads > 0 && n.awaits_from <= tick && tick < n.awaits_to + slices - 1;
+      const bool refills = remote.fills > 0 && slices > frames && n.fills_from + frames <= tick && tick < n.fills_to + slices - 1;
+      if (!awaits && !refills) return true;
+      // The peer announces only the ticks that fill a cell.
+      const u32* reads = depths_of(remote) + remote.fills;
+      const u32 data = awaits ? ::min(tick + 1 - n.lag, reads[cells_before(reads, remote.reads, tick + 1 - n.lag) - 1] + slices) : 0;
+      const u32 room = refills ? tick + 1 + n.hold - frames : 0;
+      if (!await_progress(remote, peer, ticks + ::max(data, room), data >= room ? kNoData : kNoRoom, tick)) return false;
+      if (!awaits || tick != n.awaits_from || load64(peer.inbox - kSlotHeadBytes) == call_hash) return true;
+      SpinTimeout(launch.wait).fail(kWrongCall, remote.peer, tick);
+      return false;
+    });
+  }
+
+  // Has the proxy send the cells that our latest tick has filled, and then our progress. A barrier must
+  // precede this. The block has `own_slices`, which may be one fewer than others have.
+  OX_INLINE void announce(u32 progress, u32 own_slices) const {
+    const u32 worked = ::min(progress, tiling.end_tick);
+    const bool is_last = progress == tiling.ticks;
+    for_my_remotes([&](const RemoteEntry& remote, RemotePeer& peer) {
+      const Neighbour& n = remote.neighbour;
+      const u32* fills = depths_of(remote);
+      const u32 end = cells_before(fills, remote.fills, worked);
+      const bool has_filled = end > 0 && fills[end - 1] + tiling.slices >= worked;
+      const bool has_freed = remote.reads > 0 && (is_last || (tiling.slices > launch.network.frames && progress > n.awaits_from));
+      if (has_filled || has_freed) {
+        MailboxWriter writer(peer.mailbox, peer.posted, peer.taken, launch.wait, remote.peer, progress);
+        const u32 first = cells_before(fills, end, worked - ::min(worked, own_slices));
+        const u32 head = has_filled && worked == n.fills_from + 1 ? kSlotHeadBytes : 0;
+        if (head != 0) store64(peer.outbox - head, call_hash);
+        const u64 start = head != 0 ? 0 : cell_offset(launch, tiling, worked - 1 - n.fills_from, first);
+        if (const u64 bytes = head + u64(end - first) * tiling.slice_bytes; bytes != 0) writer.post_bytes(frames_at() + start - head, bytes);
+        writer.post_flag(block * sizeof(Signals) + kSignalsProgress, ticks + progress);
+        peer.posted = writer.posted, peer.taken = writer.taken;
+      }
+#pragma unroll 1
+      for (u32 slot = 0; is_last && remote.fills > 0 && slot < launch.network.slots; ++slot) store64(slot_word(peer, slot), ticks + progress);
+      return true;
+    });
+  }
+
+  // Where a cell lies once the link's frames have turned so often.
+  static OX_INLINE u64 cell_offset(const Launch& launch, const Tiling& tiling, u32 turns, u32 cell) {
+    return u64((turns & (launch.network.frames - 1)) * launch.network.frame_cells + cell) * tiling.slice_bytes;
+  }
+
+ private:
+  template <class Visit> OX_INLINE bool for_my_remotes(Visit visit) const {
+    const RemoteEntry* remotes = (const RemoteEntry*)(table + (tiling.stages_at + (tiling.last_stage + 1) * sizeof(u32) + 15) / 16 * 16);
+    bool is_done = true;
+#pragma unroll 1
+    for (u32 index = blockDim.x - 1 - threadIdx.x; index < launch.network.peers; index += blockDim.x)
+      is_done &= visit(remotes[index], peers[remotes[index].peer]);
+    return is_done;
+  }
+
+  OX_INLINE const u32* depths_of(const RemoteEntry& remote) const { return (const u32*)(table + remote.depths_at); }
+  OX_INLINE u64 slot_word(const RemotePeer& peer, u32 slot) const {
+    return peer.signals_in + kSignalsSlotsEmptyAt + (first_slot + slot) * sizeof(u64);
+  }
+
+  // Where in a link the call's frames start.
+  OX_INLINE u64 frames_at() const {
+    return launch.network.fifos + u64(block * kFifoSlots + first_slot) * launch.network.slot_bytes + kSlotHeadBytes;
+  }
+
+  // How many of a link's `cells` are first filled before `tick`.
+  static OX_INLINE u32 cells_before(const u32* depths, u32 cells, u32 tick) {
+    u32 before = 0;
+#pragma unroll 1
+    while (before < cells) {
+      const u32 middle = (before + cells) / 2;
+      if (depths[middle] < tick) before = middle + 1;
+      else cells = middle;
+    }
+    return before;
+  }
+
+  // The counter is across PCIe, so it is read only if its last value is too low.
+  OX_INLINE bool await_progress(const RemoteEntry& remote, RemotePeer& peer, u64 progress, u32 cause, u32 tick) const {
+    if (peer.progress >= progress) return true;
+    for (SpinTimeout timeout(launch.wait); (peer.progress = acquire64(peer.signals_in + kSignalsProgress)) < progress;)
+      if (timeout.expires(cause, remote.peer, tick)) return false;
+    return true;
+  }
+};

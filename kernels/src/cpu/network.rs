@@ -1,0 +1,134 @@
+//! One block's network links in a call. It follows `network.cuh`.
+
+use std::mem::offset_of;
+
+use oxccl_transports::link::{FIFO_SLOTS, SLOT_HEAD_BYTES, Signals};
+use oxccl_transports::{Failure, Health, MailboxView};
+
+use super::task::RankArgs;
+use super::turn::waiting;
+use super::wire::Word;
+use crate::launch::schedule::{Launch, Tiling};
+use crate::plan::neighbour::Remote;
+use crate::plan::table::place;
+
+const PROGRESS: usize = offset_of!(Signals, progress);
+
+pub(super) struct NetworkLinks<'a> {
+    pub(super) launch: &'a Launch,
+    pub(super) tiling: &'a Tiling,
+    pub(super) remotes: &'a [Remote],
+    pub(super) peers: &'a [RankArgs],
+    pub(super) health: &'a Health,
+    pub(super) block: u32,
+    pub(super) first_slot: u32,
+    /// The block's count of ticks before the call.
+    pub(super) ticks: u64,
+    pub(super) call_hash: u64,
+}
+
+impl NetworkLinks<'_> {
+    /// Where in a link the frames start, for a call of `block` that begins at `first_slot`.
+    pub(super) fn frames_at(launch: &Launch, block: u32, first_slot: u32) -> u64 {
+        let slot = u64::from(block * FIFO_SLOTS + first_slot);
+        launch.network.fifos + slot * launch.network.slot_bytes + SLOT_HEAD_BYTES
+    }
+
+    /// The words that say when each of the call's slots is empty, if the rank fills any.
+    fn slot_words(&self, remote: &Remote) -> impl Iterator<Item = Word> {
+        let words = (self.peers[remote.peer].signals_in).plus(offset_of!(Signals, slots_empty_at));
+        let slots = self.launch.network.slots * u32::from(!remote.fills.is_empty());
+        (self.first_slot..self.first_slot + slots).map(move |slot| words.plus(8 * slot as usize))
+    }
+
+    /// The word ahead of the call's frames in the inbox or in the outbox.
+    fn head(&self, remote: &Remote, place: u32) -> Word {
+        // SAFETY: a call's slots begin with a head, and the call borrows the mesh.
+        unsafe { Word::at(self.peers[remote.peer].places[place as usize] - SLOT_HEAD_BYTES) }
+    }
+
+    fn await_progress(&self, progress: u64, wait: Failure) -> Result<(), Failure> {
+        let signals = self.peers[wait.peer as usize].signals_in;
+        match signals.plus(PROGRESS).load() < progress {
+            true => Err(wait),
+            false => Ok(()),
+        }
+    }
+
+    /// Waits until earlier calls have left the call's slots.
+    pub(super) fn open(&self) -> Result<(), Failure> {
+        self.remotes.iter().try_for_each(|remote| {
+            let empty_at = self.slot_words(remote).map(Word::load).fold(0, u64::max);
+            let wait = waiting(Failure::NO_ROOM, remote.peer, self.tiling.first_tick);
+            self.await_progress(empty_at, wait)
+        })
+    }
+
+    /// Waits for the data that `tick` reads, and for the room that it fills.
+    pub(super) fn admit(&self, tick: u32) -> Result<(), Failure> {
+        let (slices, frames) = (self.tiling.slices, self.launch.network.frames);
+        for remote in self.remotes {
+            let data = remote.needed_for_data(tick, slices);
+            let room = remote.neighbour.needed_for_room(tick, slices, frames);
+            for (needed, cause) in [(data, Failure::NO_DATA), (room, Failure::NO_ROOM)] {
+                if needed > 0 {
+                    let wait = waiting(cause, remote.peer, tick);
+                    self.await_progress(self.ticks + u64::from(needed), wait)?;
+                }
+            }
+            let is_first = data > 0 && tick == remote.neighbour.awaits_from;
+            if is_first && self.head(remote, place::INBOX).load() != self.call_hash {
+                let failure = waiting(Failure::WRONG_CALL, remote.peer, tick);
+                self.health.fail(self.launch.rank as usize, failure);
+                return Err(failure);
+            }
+        }
+        Ok(())
+    }
+
+    /// Has the proxy send the cells that our latest tick has filled, and then our `progress`. The
+    /// block has `own_slices`, which may be one fewer than others have.
+    pub(super) fn announce(&self, progress: u32, own_slices: u32) {
+        let (tiling, network) = (self.tiling, &self.launch.network);
+        let (worked, is_last) = (progress.min(tiling.end_tick), progress == tiling.ticks);
+        let count = self.ticks + u64::from(progress);
+        for remote @ Remote { neighbour, .. } in self.remotes {
+            let has_filled = !remote.filled(worked, tiling.slices).is_empty();
+            let is_awaited = tiling.slices > network.frames && progress > neighbour.awaits_from;
+            let has_freed = !remote.reads.is_empty() && (is_last || is_awaited);
+            let mailbox = (self.peers[remote.peer].signals_in).plus(offset_of!(Signals, mailbox));
+            // SAFETY: the mesh has put the address there, and the mailbox is this block's.
+            if let Some(mailbox) = unsafe { MailboxView::at(mailbox.load()) } {
+                if has_filled {
+                    self.post_cells(mailbox, remote, worked, own_slices);
+                }
+                if has_filled || has_freed {
+                    let flag = self.block as usize * size_of::<Signals>() + PROGRESS;
+                    mailbox.post_flag(flag as u64, count, self.health);
+                }
+            }
+            if is_last {
+                self.slot_words(remote).for_each(|word| word.store(count));
+            }
+        }
+    }
+
+    /// The call's first cells go along with the head.
+    fn post_cells(&self, mailbox: MailboxView, remote: &Remote, next_tick: u32, own_slices: u32) {
+        let cells = remote.filled(next_tick, own_slices);
+        let frames_at = Self::frames_at(self.launch, self.block, self.first_slot);
+        let bytes = cells.len() as u64 * u64::from(self.tiling.slice_bytes);
+        let (start, bytes) = match next_tick - 1 - remote.neighbour.fills_from {
+            0 => {
+                self.head(remote, place::OUTBOX).store(self.call_hash);
+                (frames_at - SLOT_HEAD_BYTES, SLOT_HEAD_BYTES + bytes)
+            }
+            turns => {
+                let offset =
+                    (self.launch.network).cell_offset(self.tiling, turns, cells.start as u32);
+                (frames_at + offset, bytes)
+            }
+        };
+        mailbox.post_bytes(start, bytes, self.health);
+    }
+}
