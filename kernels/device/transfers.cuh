@@ -12,8 +12,8 @@
 //
 // A wide group whose peers are late goes on with few blocks, so that its wait leaves the SMs to others.
 //
-// In a communicator with network links all messages go through rings, with the length ahead of each
-// part. A network link has one ring.
+// A network link has only rings, each with mailboxes of its own. All its messages go through them, with
+// the length ahead of each part.
 
 constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRow, kBatchRows = kBatchBytes / kWireRow;
 
@@ -21,6 +21,14 @@ constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRo
 struct Subqueue { u64 done; u32 message, channel, stage, unused; };
 enum Stage : u32 { kFresh, kPosted, kStreaming, kAddressSent };
 enum Outcome { kMoved, kStuck, kMismatched };
+
+OX_INLINE bool is_remote(const Message& message) {
+#ifdef OX_NETWORK
+  return message.is_remote;
+#else
+  return false;
+#endif
+}
 
 // Each end of a long message says that it is posted, by its number among the long ones of its queue.
 OX_INLINE u64 number_of(const Group& group, const Message& message) {
@@ -86,10 +94,7 @@ class Part {
   OX_INLINE bool is_done() const { return subqueue.done == bytes; }
 
   OX_INLINE Outcome advance(const Group& group, bool admits) {
-#ifdef OX_NETWORK
-    return advance_ring(group);
-#else
-    if (subqueue.stage == kStreaming) return advance_ring(group);
+    if (subqueue.stage == kStreaming || is_remote(message)) return advance_ring(group);
     if (!message.is_long) return message.sends ? send_slot() : receive_slot();
     if (subqueue.stage == kFresh) {
       if (subqueue.channel == 0 && thread == 0) announce_posted(group, message);
@@ -97,7 +102,6 @@ class Part {
     }
     if (message.sends) return take_address(admits);
     return subqueue.stage == kPosted ? send_address(group) : await_sender();
-#endif
   }
 
  private:
@@ -178,16 +182,17 @@ class Part {
     const u32 head = subqueue.stage == kFresh ? kLineBytes : 0, ring_bytes = message.ring_bytes;
     const bool sends = message.sends;
     const u32 counter = sends ? kChannelSent : kChannelReceived, told = sends ? kChannelFilled : kChannelEmptied;
-    const u64 to_ring = group.first_ring * sizeof(Channel), counters = ours + to_ring;
+    const u32 first_ring = is_remote(message) ? 0 : group.first_ring;
+    const u64 to_ring = first_ring * sizeof(Channel), counters = ours + to_ring;
     const u64 lines = ring_bytes / kLineBytes, moved = load64(counters + counter);
     const u64 limit = acquire64(counters + (sends ? kChannelEmptied : kChannelFilled)) + (sends ? lines : 0);
     const u64 ready = __shfl_sync(kAllLanes, limit - moved, 0) * kLineBytes, within_ring = moved % lines * kLineBytes;
-    // Moving only some of the ring at a time lets both ends work at once.
-    const u64 most = ::max(ring_bytes / 4, kBatchBytes);
+    // Moving only some of the ring at a time lets both ends work at once. A proxy pays for each stretch.
+    const u64 most = ::max(ring_bytes / (is_remote(message) ? 2 : 4), kBatchBytes);
     const u64 length = ::min(::min(ready, most), ::min(ring_bytes - within_ring, head + bytes - subqueue.done));
     if (length == 0) return kStuck;
-    const u64 offset = group.channel_fifos + group.first_ring * kChannelBytes + subqueue.channel * ring_bytes + within_ring;
-    const u64 ring = (sends ? message.outbox : message.inbox) + offset, buffer = message.address + start + subqueue.done;
+    const u64 offset = group.channel_fifos + first_ring * kChannelBytes + subqueue.channel * ring_bytes + within_ring;
+    const u64 ring = (sends || is_remote(message) ? message.outbox : message.inbox) + offset, buffer = message.address + start + subqueue.done;
     __syncwarp();
     if (head != 0 && sends && thread == 0) store64(ring, message.bytes);
     if (head != 0 && !sends && __any_sync(kAllLanes, load64(ring) != message.bytes)) return kMismatched;
@@ -197,10 +202,10 @@ class Part {
       const u64 next = moved + (length + kLineBytes - 1) / kLineBytes;
       store64(counters + counter, next);
 #ifdef OX_NETWORK
-      if (const u64 mailboxes = load64(ours + kChannelMailboxes)) {
-        MailboxWriter writer(mailboxes + sends * sizeof(Mailbox), group.wait, message.peer, message.position);
+      if (message.is_remote) {
+        MailboxWriter writer(load64(ours + kChannelMailboxes) + sends * sizeof(Mailbox), group.wait, message.peer, message.position);
         if (sends) writer.post_bytes(offset, length);
-        writer.post_flag(group.channels + told, next);
+        writer.post_flag(ours - message.inbox + told, next);
       } else
 #endif
       // A receiver needs no fence: its loads from the ring have returned, since it has stored their values.

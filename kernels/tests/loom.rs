@@ -116,12 +116,13 @@ fn flagged_words_are_never_those_of_another_call() {
 enum Path {
     Direct,
     Vetoed,
-    Network,
 }
 
 /// Rank 0 sends messages of these `lengths` to rank 1, in one group.
 fn check_transfers(path: Path, lengths: &'static [usize]) {
-    explore(2, move || {
+    // Each turn of a ring multiplies the orders.
+    let wraps = lengths[0] > CHANNEL_BYTES as usize;
+    explore(if wraps { 1 } else { 2 }, move || {
         let (transport, bytes) = (transport(), lengths.iter().sum());
         // The first use of a slot would write all its words, which are too many for the model.
         let channel = transport.mesh.route(0, 1).inbox + transport.mesh.layout().channels;
@@ -144,7 +145,6 @@ fn check_transfers(path: Path, lengths: &'static [usize]) {
             };
             let group: Vec<_> = (0..lengths.len()).map(transfer).collect();
             let mut queues = Queues::default();
-            queues.uses_rings = path == Path::Network;
             queues.fill(&group, &own.mesh, rank, path == Path::Direct);
             // SAFETY: the buffers are that long, and outlive the threads.
             unsafe { executor.run_transfers(&queues) };
@@ -155,7 +155,7 @@ fn check_transfers(path: Path, lengths: &'static [usize]) {
 
 #[test]
 fn the_ring_of_a_transfer_wraps_without_a_race() {
-    check_transfers(Path::Network, &[2 * CHANNEL_BYTES as usize]);
+    check_transfers(Path::Vetoed, &[CHANNEL_BYTES as usize + 8]);
 }
 
 #[test]

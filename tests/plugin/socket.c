@@ -56,7 +56,7 @@
 enum { OK = 0, SYSTEM_ERROR = 2, REMOTE_ERROR = 6 };
 enum { HOST = 1, GPU = 2 };
 enum { WARN = 2, INFO = 3, SUBSYSTEM_NET = 16 };
-enum { MOST_REQUESTS = 8, LONG_BYTES = 32 << 10 };
+enum { MOST_REQUESTS = VERSION < 7 ? 8 : 32, LONG_BYTES = 32 << 10 };
 
 /* What only some versions have. */
 #define IF(...) __VA_ARGS__

@@ -8,7 +8,10 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use oxccl::algorithms::Algorithm;
-use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, Settings, UniqueId};
+use oxccl::{
+    Allowed, Collective, Communicator, Direction, Error, Family, Protocol, Settings, Transfer,
+    UniqueId,
+};
 use oxccl_tests::{
     Case, Grouping, Message, Setup, Source, Trial, await_failure, local_settings,
     pass_in_processes, run_own_part,
@@ -124,6 +127,31 @@ fn the_choice_fits_the_network_and_is_explained() {
                 matches!(&*large.algorithm, "ring" | "tree" | "hierarchical"),
                 "{collective}: {large:?}"
             );
+        }
+    });
+}
+
+#[test]
+fn sends_take_many_rings_between_nodes_and_their_usual_way_within_one() {
+    in_threads(&Setup::new(3, Source::Any, None), |mut rank| {
+        let explain = |peer, bytes| {
+            let (direction, address) = (Direction::Recv, 4096);
+            let choice = rank.explain_transfers(&[Transfer {
+                direction,
+                peer,
+                address,
+                bytes,
+            }]);
+            (choice.protocol, choice.blocks > 1)
+        };
+        if rank.rank() == 1 {
+            assert_eq!(explain(2, 100), (Protocol::Ll, false));
+            assert_eq!(explain(0, 100), (Protocol::Simple, false));
+            assert_eq!(explain(0, 1 << 20), (Protocol::Simple, true));
+        }
+        // The last length wraps every ring, and the others leave them at different places.
+        for bytes in [100, 16_385, 100_001, 9_000_001] {
+            send(&mut rank, 1, &[0, 2], bytes).unwrap();
         }
     });
 }

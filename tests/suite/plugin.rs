@@ -17,14 +17,17 @@ fn build(variant: &str, macros: &[&str]) -> String {
     build_plugin("socket", variant, macros)
 }
 
-/// Compiles a variant of a file in `tests/plugin`, and gives its path. Other processes may be doing
-/// the same.
+/// Compiles a file in `tests/plugin` with these macros and flags, and gives its path. Other processes
+/// may be doing the same.
 pub fn build_plugin(source: &str, variant: &str, macros: &[&str]) -> String {
     let path = format!("{}/{source}-{variant}.so", env!("CARGO_TARGET_TMPDIR"));
     let fresh = format!("{path}.{}", std::process::id());
     let status = Command::new("cc")
         .args(["-shared", "-fPIC", "-o", &fresh])
-        .args(macros.iter().map(|definition| format!("-D{definition}")))
+        .args(macros.iter().map(|it| match it.starts_with('-') {
+            true => it.to_string(),
+            false => format!("-D{it}"),
+        }))
         .arg(format!("{}/plugin/{source}.c", env!("CARGO_MANIFEST_DIR")))
         .status();
     assert!(status.unwrap().success());
@@ -204,6 +207,43 @@ fn both_ends_name_the_limit_if_neither_can_register_memory() {
     in_pair(settings, |rank| {
         assert_says(all_reduce(&mut rank.unwrap(), 1), "raise `ulimit -l`");
     });
+}
+
+mod wire {
+    use oxccl_tests::wire::Interface;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs OXCCL_TEST_WIRE"]
+    fn a_plugin_on_rdma_ports_comes_after_verbs_unless_it_is_named() {
+        const NOTICE: &str = "plugin Loopback drives RDMA devices";
+        pass_in_processes(2, 4, |mut place| {
+            let names = r#"DEVICE_NAMES="wire0","wire1+wire0""#;
+            let plugin = build("wrapper", &[names, "-Wl,-soname,libnccl-net.so"]);
+            // SAFETY: it has no initialiser. The loader now gives it to whoever asks for the default.
+            let _default = unsafe { Library::new(&plugin) }.unwrap();
+            let mut open = Interface::Verbs.settings(place.rank, "latency=1, latency=1");
+            open.network = None;
+            let [mut listed, mut named, mut no_ports] = [(); 3].map(|()| open.clone());
+            (listed.network_plugins, named.network) = (Some(plugin), Some("Loopback".into()));
+            no_ports.verbs.ports = "absent".parse().ok();
+            for (settings, kind, is_told) in [
+                (open, "verbs", false),
+                (listed, "plugin", true),
+                (named, "plugin", false),
+                (no_ports, "plugin", true),
+            ] {
+                let mut rank = place.join(&settings).unwrap();
+                let notice = rank.link_notice().unwrap_or_default();
+                assert_eq!(
+                    (rank.link_kinds(), notice.contains(NOTICE)),
+                    (vec![kind], is_told)
+                );
+                all_reduce(&mut rank, 1).unwrap();
+            }
+        });
+    }
 }
 
 mod gpu_mps {

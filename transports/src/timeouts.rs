@@ -87,6 +87,8 @@ pub(crate) const PROXY_SPIN: Duration = Duration::from_millis(1);
 pub(crate) const NEEDED_PROXY_SPIN: Duration = Duration::from_secs(2);
 /// How often it looks after that, and while its core is shared.
 pub(crate) const NEEDED_PROXY_POLL: Duration = Duration::from_micros(20);
+/// How often a spinning proxy yields. In a sandbox each system call takes microseconds.
+pub(crate) const YIELD_INTERVAL: Duration = Duration::from_micros(10);
 /// How long it first stays off a core that it has found shared.
 pub(crate) const FIRST_LOST_CORE_PAUSE: Duration = Duration::from_millis(2);
 /// The longest sleep of a proxy that no call or graph needs.
@@ -95,6 +97,10 @@ pub(crate) const PROXY_MAX_SLEEP: Duration = Duration::from_millis(1);
 pub(crate) const CONNECT_POLL: Duration = Duration::from_micros(200);
 /// How often a busy proxy polls its control connections and its port, once its links are open.
 pub(crate) const CONTROL_POLL_INTERVAL: Duration = Duration::from_micros(200);
+/// How often it looks into the mailboxes of all channels, and for how long after a send or receive it
+/// does so in every round.
+pub(crate) const FULL_SCAN_INTERVAL: Duration = Duration::from_micros(200);
+pub(crate) const CHANNELS_EXPECTED_FOR: Duration = Duration::from_millis(2);
 /// How often the proxy checks its peers for silence, and sends them the call log unasked.
 pub(crate) const PEER_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// How often a `verbs` link reads its devices' asynchronous events.

@@ -87,7 +87,9 @@ impl Common {
         let mesh = &transport.mesh;
         selector.fit_to(&loaded, &transport, topology);
         let is_first = mesh.local_ranks().contains(&0);
-        selector.tuning = is_first.then(|| selector.ask_tuner()).unwrap_or_default();
+        if is_first {
+            selector.tuning = selector.ask_tuner();
+        }
         if let Some(bootstrap) = bootstrap {
             selector.tuning = bootstrap
                 .gather("to ask its tuner", &selector.tuning)?

@@ -132,7 +132,7 @@ impl HardwareModel {
         let flagged = flagged_need.max((wanted.min(default) / 2).min(longest_flagged));
         LinkLayout::new(
             blocks,
-            Queues::channels(ranks, blocks),
+            Queues::channels(ranks, links, blocks),
             flagged,
             simple_need.max(wanted),
         )

@@ -85,7 +85,7 @@ impl<'a> Subqueue<'a> {
     /// Moves one slot, one stretch of a ring or one whole part, if it can.
     pub(super) fn turn(&mut self, rank: usize, queues: &Queues) -> Turn {
         let message = &self.messages[0];
-        let is_in_ring = queues.uses_rings || self.stage == Stage::Streaming;
+        let is_in_ring = message.is_remote != 0 || self.stage == Stage::Streaming;
         let part_bytes = match is_in_ring {
             true => message.ring_part_bytes,
             false => message.part_bytes,
@@ -245,6 +245,8 @@ impl<'a> Subqueue<'a> {
         // With no receive address before it, a part's first line holds the message's length.
         let head = u64::from(self.stage == Stage::Fresh) * LINE_BYTES;
         let (sends, ring_bytes) = (message.sends != 0, u64::from(message.ring_bytes));
+        let is_remote = message.is_remote != 0;
+        let first_ring = if is_remote { 0 } else { first_ring };
         let to_ring = first_ring as usize * size_of::<Channel>();
         let (counters, lines) = (self.ours.plus(to_ring), ring_bytes / LINE_BYTES);
         let (link, counter, told, limit) = match sends {
@@ -255,7 +257,11 @@ impl<'a> Subqueue<'a> {
                 counters.plus(EMPTIED).load() + lines,
             ),
             false => (
-                message.inbox,
+                if is_remote {
+                    message.outbox
+                } else {
+                    message.inbox
+                },
                 RECEIVED,
                 EMPTIED,
                 counters.plus(FILLED).load(),
@@ -263,9 +269,9 @@ impl<'a> Subqueue<'a> {
         };
         let moved = counters.plus(counter).load();
         let within_ring = moved % lines * LINE_BYTES;
-        // Moving only some of the ring at a time lets both ends work at once.
+        // Moving only some of the ring at a time lets both ends work at once. A proxy pays for each stretch.
         let ready = limit.wrapping_sub(moved).min(lines) * LINE_BYTES;
-        let room = ready.min((ring_bytes / 4).max(BATCH_BYTES));
+        let room = ready.min((ring_bytes / if is_remote { 2 } else { 4 }).max(BATCH_BYTES));
         let length = room.min(ring_bytes - within_ring).min(head + left);
         stuck_unless(length >= head.max(1))?;
         let rings = layout.channel_fifos + first_ring * CHANNEL_BYTES;
@@ -289,12 +295,13 @@ impl<'a> Subqueue<'a> {
             0 => 0,
             first => first + u64::from(sends) * size_of::<Mailbox>() as u64,
         };
-        // SAFETY: the mesh has put the address there, and the mailbox is this queue's.
+        // SAFETY: the mesh has put the address there, and the mailbox is this subqueue's.
         if let Some(mailbox) = unsafe { MailboxView::at(mailbox) } {
             if sends {
                 mailbox.post_bytes(at, length, health);
             }
-            mailbox.post_flag(layout.channels + told as u64, next, health);
+            let channel = layout.channels + self.channel * size_of::<Channel>() as u64;
+            mailbox.post_flag(channel + told as u64, next, health);
         } else {
             self.theirs.plus(to_ring + told).store(next);
         }

@@ -24,7 +24,7 @@ const _: () = assert!(LONG_BYTES < 1 << (2 * (COUNT_SHIFT - 1)));
 const SLOT_CHANNELS: u64 = LONG_BYTES / SLOT_BYTES;
 /// The most channels with slots that a link has for each of the others.
 const SLOT_CHANNELS_PER_RING_CHANNEL: u64 = 4;
-/// The channels in all links of one rank, but for those that rings add.
+/// The channels in one rank's links within its node, but for those that rings add.
 const ALL_CHANNELS: u64 = 2048;
 /// The least data for which another channel is used.
 const PART_BYTES: u64 = 1024;
@@ -38,10 +38,10 @@ const LONG_PART_BYTES: u64 = BATCH_BYTES;
 pub(crate) const LINE_BYTES: u64 = 128;
 /// How many channels' FIFOs make one ring. Longer rings need fewer fences, and employ fewer warps.
 const CHANNELS_PER_RING: u64 = 2;
-/// The same on the other links of a communicator with network links, which has few blocks.
-const CHANNELS_PER_NETWORK_RING: u64 = 8;
-/// The data that a group sends for each block that it takes.
-const SENT_BYTES_PER_BLOCK: u64 = 32 << 10;
+/// The least part of a message on a network link. Each part costs the proxies a write and two flags.
+const NETWORK_PART_BYTES: u64 = 16 << 10;
+/// The data that a group sends, or receives from a network, for each block that it takes.
+const COPIED_BYTES_PER_BLOCK: u64 = 32 << 10;
 /// A group that both sends and receives waits as a collective does, up to this many bytes in all.
 /// Asking whether its peer is there would cost more than further blocks gain.
 const EXCHANGE_BYTES: u64 = 16 << 20;
@@ -85,6 +85,7 @@ device_struct! {
         /// The bytes that each ring carries, if the message goes through rings.
         ring_part_bytes: u64,
         inbox: u64,
+        /// On a network link: what the offsets of the message's rings count from, in either direction.
         outbox: u64,
         /// For a long receive: where the peer sees the buffer, or [`VETO`] if it may not touch it.
         recv_address: u64,
@@ -97,7 +98,7 @@ device_struct! {
         sends: u8,
         is_long: u8,
         ends_queue: u8,
-        unused: u8,
+        is_remote: u8,
         /// The length of each ring.
         ring_bytes: u32,
     }
@@ -146,8 +147,6 @@ fn slot_channels(channels: u64) -> u64 {
 /// A group sorted into queues. It keeps its memory from one group to the next.
 #[derive(Clone, Debug, Default)]
 pub struct Queues {
-    /// Whether all messages go through rings. [`Self::fill`] sets it for a mesh with network links.
-    pub uses_rings: bool,
     /// As in [`Buffers`](crate::Buffers).
     pub stale_word: u64,
     pub(crate) messages: Vec<Message>,
@@ -162,52 +161,57 @@ pub struct Queues {
 
 impl Queues {
     /// The channels of a link. Rings come on top of the slots, so they never shorten a short message.
-    pub fn channels(ranks: usize, blocks: u32) -> u32 {
-        let wanted = trackable_channels(ranks, blocks).min(ALL_CHANNELS.div_ceil(ranks as u64));
+    pub fn channels(ranks: usize, node_ranks: u64, blocks: u32) -> u32 {
+        let wanted = trackable_channels(ranks, blocks).min(ALL_CHANNELS.div_ceil(node_ranks));
         let slots = wanted.min(SLOT_CHANNELS);
         wanted.max(slots + slots.div_ceil(SLOT_CHANNELS_PER_RING_CHANNEL)) as u32
     }
 
     /// Sorts `rank`'s next group into queues. Long receives offer their buffers if `is_direct`.
     pub fn fill(&mut self, transfers: &[Transfer], mesh: &Mesh, rank: usize, is_direct: bool) {
-        self.uses_rings |= mesh.has_network();
         let channels = u64::from(mesh.layout().channel_count);
         let usable = channels.min(trackable_channels(mesh.ranks(), mesh.layout().block_count));
-        let (first_ring, per_ring) = match self.uses_rings {
-            true => (0, CHANNELS_PER_NETWORK_RING),
-            false => (slot_channels(channels), CHANNELS_PER_RING),
-        };
-        self.first_ring = first_ring;
-        self.rings = ((channels - first_ring) / per_ring).clamp(1, usable);
-        let (uses_rings, local_rings) = (self.uses_rings, self.rings);
+        let first_ring = slot_channels(channels);
+        let rings = ((channels - first_ring) / CHANNELS_PER_RING).clamp(1, usable);
+        (self.first_ring, self.rings) = (first_ring, rings);
         let message = |(position, transfer): (u32, &Transfer)| {
             let (route, bytes) = (mesh.route(rank, transfer.peer), transfer.bytes as u64);
             let sends = transfer.direction == Direction::Send;
-            let rings = match mesh.is_remote(transfer.peer) {
-                true => 1,
-                false => local_rings,
-            };
             let part =
                 |parts: u64, least: u64| bytes.div_ceil(parts).max(least).next_multiple_of(512);
-            let is_long = !uses_rings && bytes > LONG_BYTES.min(first_ring * SLOTS * SLOT_BYTES);
-            let ring_part_bytes = part(rings, if is_long { LONG_PART_BYTES } else { PART_BYTES });
-            Message {
+            let common = Message {
                 address: transfer.address,
                 bytes,
-                part_bytes: match (uses_rings, is_long) {
-                    (true, _) => ring_part_bytes,
-                    (_, true) => part(usable, LONG_PART_BYTES),
-                    _ => part(
+                inbox: route.inbox,
+                peer: transfer.peer as u32,
+                position,
+                sends: sends.into(),
+                ..Message::default()
+            };
+            if mesh.is_remote(transfer.peer) {
+                let layout = mesh.layout().of_network();
+                let fifos = mesh.fifo_route(rank, transfer.peer);
+                let part_bytes = part(usable.min(layout.channel_count.into()), NETWORK_PART_BYTES);
+                return Message {
+                    part_bytes,
+                    ring_part_bytes: part_bytes,
+                    outbox: if sends { fifos.outbox } else { fifos.inbox },
+                    is_remote: 1,
+                    ring_bytes: layout.channel_bytes() as u32,
+                    ..common
+                };
+            }
+            let is_long = bytes > LONG_BYTES.min(first_ring * SLOTS * SLOT_BYTES);
+            Message {
+                part_bytes: match is_long {
+                    true => part(usable, LONG_PART_BYTES),
+                    false => part(
                         first_ring,
                         (bytes / SHORT_PARTS).clamp(PART_BYTES, SLOT_BYTES),
                     ),
                 },
-                ring_part_bytes,
-                inbox: route.inbox,
+                ring_part_bytes: part(rings, LONG_PART_BYTES),
                 outbox: route.outbox,
-                peer: transfer.peer as u32,
-                position,
-                sends: sends.into(),
                 is_long: is_long.into(),
                 recv_address: match is_long && !sends {
                     true if is_direct || transfer.peer == rank => transfer.address,
@@ -215,7 +219,7 @@ impl Queues {
                     false => 0,
                 },
                 ring_bytes: ((channels - first_ring) / rings * CHANNEL_BYTES) as u32,
-                ..Message::default()
+                ..common
             }
         };
         let not_empty = (0..)
@@ -280,14 +284,18 @@ impl Queues {
         let sent = sends.fold(0, |sum, it| it.bytes.saturating_add(sum));
         let is_exchange = 0 < sent && sent < total && total <= EXCHANGE_BYTES;
         let few = QUEUE_WAITING_BLOCKS * queue_count;
-        let most = match total <= u64::from(queue_count) * BYTES_PER_WAITING_BLOCK {
-            _ if is_exchange || self.uses_rings => WAITING_BLOCKS,
+        let remote = self.messages.iter().filter(|it| it.is_remote != 0);
+        let is_short = total <= u64::from(queue_count) * BYTES_PER_WAITING_BLOCK;
+        let most = match is_short || remote.clone().next().is_some() {
+            _ if is_exchange => WAITING_BLOCKS,
             true => few.min(WAITING_BLOCKS),
             false if can_tell && has_one_peer => u32::MAX,
             false => WAITING_BLOCKS,
         };
-        let for_sends = (sent / SENT_BYTES_PER_BLOCK).min(self.subqueues.into()) as u32;
-        let wanted = self.subqueues.div_ceil(MAX_THREADS / WARP).max(for_sends);
+        let fetched = remote.filter(|it| it.sends == 0);
+        let copied = fetched.fold(sent, |sum, it| it.bytes.saturating_add(sum));
+        let for_copies = (copied / COPIED_BYTES_PER_BLOCK).min(self.subqueues.into()) as u32;
+        let wanted = self.subqueues.div_ceil(MAX_THREADS / WARP).max(for_copies);
         self.blocks = wanted.min(most).min(block_count);
         self.waiting_blocks = match self.blocks > few && can_tell && !is_exchange {
             true => (total.div_ceil(BYTES_PER_WAITING_BLOCK).min(few.into()) as u32)
@@ -317,7 +325,7 @@ impl Queues {
         let any = |test: fn(&Message) -> bool| self.messages.iter().any(test);
         match any(|message| message.is_long != 0) {
             true if may_be_direct && !any(|it| it.recv_address == VETO) => Protocol::Direct,
-            false if !self.uses_rings => Protocol::Ll,
+            false if !any(|message| message.is_remote != 0) => Protocol::Ll,
             _ => Protocol::Simple,
         }
     }
@@ -372,7 +380,7 @@ mod tests {
             (2, 1, 16),
             (512, 1, 2),
         ] {
-            let channels = u64::from(Queues::channels(ranks, blocks));
+            let channels = u64::from(Queues::channels(ranks, ranks as u64, blocks));
             assert_eq!(slot_channels(channels), slots);
             assert!(channels > slots);
         }

@@ -16,6 +16,11 @@ use crate::device_struct;
 
 /// FIFO bytes of one channel.
 pub const CHANNEL_BYTES: u64 = 8192;
+/// The most channels of a network link. Each has a ring, and a warp at each end, and it takes about
+/// this many warps to keep up with 400 Gb/s.
+const NETWORK_CHANNELS: u32 = 32;
+/// The most FIFO bytes of such a channel.
+const NETWORK_CHANNEL_BYTES: u64 = 1 << 20;
 /// The slots of a block's FIFO in a network link. A call takes as many as it needs.
 pub const FIFO_SLOTS: u32 = 8;
 /// The bytes ahead of a call's frames in its slots. The first word is the call hash.
@@ -125,7 +130,7 @@ device_struct! {
         recv_address: [u64; 4],
         /// For each slot, the count of slots sent from which its old flags need wiping.
         wipes_due: [u64; 2],
-        /// Set by this rank's CPU in the first channel of a network link: the address of the [`Mailbox`] for
+        /// Set by this rank's CPU in a network link: the address of the channel's [`Mailbox`] for
         /// receives, which that for sends follows.
         mailboxes: u64,
         /// From the peer, in the first channel: the number of its latest long receive, and long send.
@@ -156,6 +161,8 @@ device_struct! {
         unused_too: [u64; 15],
         /// Each op lies at its count, modulo [`MAILBOX_SLOTS`].
         ops: [ProxyOp; MAILBOX_SLOTS],
+        /// Keeps the counts of many mailboxes out of the same few sets of a cache.
+        unused_end: [u64; 16],
     }
 }
 
@@ -201,15 +208,28 @@ impl LinkLayout {
         }
     }
 
-    /// The layout of a network link. All protocols use its Simple FIFOs, and it has no others.
+    /// The layout of a network link. All protocols use its Simple FIFOs, and it has no others. Its
+    /// channels are fewer, and their FIFOs together half as long as the blocks'.
     pub fn of_network(&self) -> Self {
+        let fifos = u64::from(self.block_count) * self.network_bytes;
+        let channel_count = self.channel_count.min(NETWORK_CHANNELS);
+        let share = fifos / 2 / u64::from(channel_count) / CHANNEL_BYTES * CHANNEL_BYTES;
+        let each = share.clamp(CHANNEL_BYTES, NETWORK_CHANNEL_BYTES);
+        let simple_fifos = self.channel_fifos + u64::from(channel_count) * each;
         Self {
-            ll128_fifos: self.ll_fifos,
-            simple_fifos: self.ll_fifos,
-            bytes: self.ll_fifos + u64::from(self.block_count) * self.network_bytes,
+            ll_fifos: simple_fifos,
+            ll128_fifos: simple_fifos,
+            simple_fifos,
+            bytes: simple_fifos + fifos,
             flagged_bytes: 0,
             simple_bytes: self.network_bytes,
+            channel_count,
             ..*self
         }
+    }
+
+    /// The length of one channel's FIFO.
+    pub fn channel_bytes(&self) -> u64 {
+        (self.ll_fifos - self.channel_fifos) / u64::from(self.channel_count)
     }
 }

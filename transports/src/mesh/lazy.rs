@@ -23,7 +23,7 @@ pub(super) enum Backing {
 /// A rank's two links with one peer, as its kernels see them.
 pub(super) struct Opened {
     pub(super) route: Route,
-    /// The base addresses of the Simple FIFOs.
+    /// The base addresses of the FIFOs.
     pub(super) fifos: Route,
     /// How much of the links' memory counts as this rank's.
     bytes: u64,

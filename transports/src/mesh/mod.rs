@@ -128,7 +128,7 @@ impl Mesh {
         }
     }
 
-    /// The base addresses of those links' Simple FIFOs. A network link can keep these FIFOs apart
+    /// The base addresses of those links' FIFOs. A network link can keep its FIFOs apart
     /// from the rest, in GPU memory.
     pub fn fifo_route(&self, rank: usize, peer: usize) -> Route {
         (self.lazy.opened(peer)).map_or_else(|| self.route(rank, peer), |opened| opened.fifos)

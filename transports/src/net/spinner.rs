@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::timeouts::{FIRST_LOST_CORE_PAUSE, LOST_CORE, LOST_CORE_PAUSE};
+use crate::timeouts::{FIRST_LOST_CORE_PAUSE, LOST_CORE, LOST_CORE_PAUSE, YIELD_INTERVAL};
 
 /// Tells one thread whether it has a core to itself.
 pub struct Spinner {
@@ -13,6 +13,7 @@ pub struct Spinner {
     resume: Instant,
     /// How long before that it had to stop.
     pause: Duration,
+    last_yield: Instant,
 }
 
 impl Spinner {
@@ -20,6 +21,7 @@ impl Spinner {
         Self {
             resume: Instant::now(),
             pause: Duration::ZERO,
+            last_yield: Instant::now(),
         }
     }
 
@@ -27,11 +29,14 @@ impl Spinner {
         now >= self.resume
     }
 
-    /// Lets other threads run, and notes whether one keeps the core.
+    /// Lets other threads run now and then, and notes whether one keeps the core.
     pub fn yield_now(&mut self) {
         let start = Instant::now();
-        std::thread::yield_now();
-        self.note_yield(start, Instant::now());
+        if start - self.last_yield > YIELD_INTERVAL {
+            std::thread::yield_now();
+            self.last_yield = Instant::now();
+            self.note_yield(start, self.last_yield);
+        }
     }
 
     /// One slow yield may be chance. Each that soon follows another lengthens the pause.

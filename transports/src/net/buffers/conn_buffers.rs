@@ -1,6 +1,6 @@
 //! A rank's buffers for one peer on another node.
 //!
-//! Host memory holds the inbox, the outbox, then the mailboxes. The Simple FIFOs can lie in GPU
+//! Host memory holds the inbox, the outbox, then the mailboxes. The FIFOs can lie in GPU
 //! memory instead: the inbox's, then the outbox's.
 
 use std::mem::offset_of;
@@ -18,8 +18,13 @@ use crate::memory::cuda::DeviceMemory;
 use crate::memory::host::{HostMemory, PAGE};
 use crate::memory::ipc::EXPORTED_BLOCK;
 
-/// Behind the blocks' mailboxes come one for grouped receives and one for grouped sends.
+/// Behind the blocks' mailboxes each channel has one for receives and one for sends.
 const CHANNEL_MAILBOXES: u64 = 2;
+
+/// The index of a channel's first mailbox.
+fn channel_mailbox(layout: &LinkLayout, channel: u32) -> u64 {
+    u64::from(layout.block_count) + u64::from(channel) * CHANNEL_MAILBOXES
+}
 
 #[derive(Clone)]
 pub(crate) struct ConnBuffers {
@@ -33,17 +38,17 @@ pub(crate) struct ConnBuffers {
 }
 
 impl ConnBuffers {
-    /// With a `context`, the Simple FIFOs lie on its GPU.
+    /// With a `context`, the FIFOs lie on its GPU.
     pub fn new(layout: LinkLayout, context: Option<&Arc<CudaContext>>) -> Result<Self, Error> {
-        let fifos = layout.bytes - layout.simple_fifos;
+        let fifos = layout.bytes - layout.channel_fifos;
         let on_gpu = |context| {
             let bytes = (2 * fifos as usize).next_multiple_of(EXPORTED_BLOCK);
             DeviceMemory::uninitialised(context, bytes).map(Arc::new)
         };
         let gpu = context.map(on_gpu).transpose()?;
-        let link_bytes = context.map_or(layout.bytes, |_| layout.simple_fifos);
+        let link_bytes = context.map_or(layout.bytes, |_| layout.channel_fifos);
         let mailboxes =
-            (u64::from(layout.block_count) + CHANNEL_MAILBOXES) * size_of::<Mailbox>() as u64;
+            channel_mailbox(&layout, layout.channel_count) * size_of::<Mailbox>() as u64;
         let bytes = (2 * link_bytes + mailboxes).next_multiple_of(PAGE);
         Ok(Self {
             memory: Arc::new(HostMemory::zeroed(bytes as usize)?),
@@ -73,10 +78,10 @@ impl ConnBuffers {
         }
     }
 
-    /// What the offsets of the Simple FIFOs count from, if those are in GPU memory.
+    /// What the offsets of the FIFOs count from, if those are in GPU memory.
     pub fn gpu_route(&self) -> Option<Route> {
-        let inbox = self.gpu()?.start.wrapping_sub(self.layout.simple_fifos);
-        let outbox = inbox.wrapping_add(self.layout.bytes - self.layout.simple_fifos);
+        let inbox = self.gpu()?.start.wrapping_sub(self.layout.channel_fifos);
+        let outbox = inbox.wrapping_add(self.layout.bytes - self.layout.channel_fifos);
         Some(Route { inbox, outbox })
     }
 
@@ -86,10 +91,20 @@ impl ConnBuffers {
 
     /// Tells the rank's kernels, which see the memory at `start`, where their mailboxes are.
     pub fn open(&self, start: u64) -> Route {
-        let of_block = |block| block * size_of::<Signals>() + offset_of!(Signals, mailbox);
-        let fields = (0..self.layout.block_count as usize).map(|block| of_block(block) as u64);
-        let of_channels = self.layout.channels + offset_of!(Channel, mailboxes) as u64;
-        for (index, field) in (0..).zip(fields.chain([of_channels])) {
+        let layout = &self.layout;
+        let of_block = |block: u32| {
+            let field = block as usize * size_of::<Signals>() + offset_of!(Signals, mailbox);
+            (block.into(), field as u64)
+        };
+        let of_channel = |channel: u32| {
+            let field = channel as usize * size_of::<Channel>() + offset_of!(Channel, mailboxes);
+            (
+                channel_mailbox(layout, channel),
+                layout.channels + field as u64,
+            )
+        };
+        let blocks = (0..layout.block_count).map(of_block);
+        for (index, field) in blocks.chain((0..layout.channel_count).map(of_channel)) {
             // SAFETY: the layout has these words.
             unsafe { self.word(field) }
                 .store(start + self.mailbox_offset(index), Ordering::Release);
@@ -97,10 +112,20 @@ impl ConnBuffers {
         self.route(start)
     }
 
-    /// The mailboxes, which must not be used once all clones of `self` are gone.
-    pub fn mailboxes(&self) -> impl Iterator<Item = MailboxView> + use<> {
+    /// The blocks' mailboxes, which must not be used once all clones of `self` are gone.
+    pub fn block_mailboxes(&self) -> impl Iterator<Item = MailboxView> + use<> {
+        self.mailboxes(0..self.layout.block_count.into())
+    }
+
+    /// The same for the first channel, or for `all`.
+    pub fn channel_mailboxes(&self, all: bool) -> impl Iterator<Item = MailboxView> + use<> {
+        let channels = [0, if all { self.layout.channel_count } else { 1 }];
+        let [first, end] = channels.map(|it| channel_mailbox(&self.layout, it));
+        self.mailboxes(first..end)
+    }
+
+    fn mailboxes(&self, indices: Range<u64>) -> impl Iterator<Item = MailboxView> + use<> {
         let first = self.memory.address + self.mailbox_offset(0);
-        let indices = 0..u64::from(self.layout.block_count) + CHANNEL_MAILBOXES;
         let addresses = indices.map(move |index| first + index * size_of::<Mailbox>() as u64);
         // SAFETY: the memory holds this many mailboxes.
         addresses.filter_map(|address| unsafe { MailboxView::at(address) })
@@ -135,9 +160,12 @@ impl ConnBuffers {
         let is_of_block = offset / each < u64::from(layout.block_count)
             && offset % each == offset_of!(Signals, progress) as u64;
         let of_ring = [offset_of!(Channel, filled), offset_of!(Channel, emptied)];
-        let is_of_ring = of_ring
-            .map(|field| layout.channels + field as u64)
-            .contains(&offset);
+        let (within, each) = (
+            offset.wrapping_sub(layout.channels),
+            size_of::<Channel>() as u64,
+        );
+        let is_of_ring = within / each < u64::from(layout.channel_count)
+            && of_ring.contains(&((within % each) as usize));
         // SAFETY: these are aligned words of the inbox, which its reader polls atomically.
         (is_of_block || is_of_ring).then(|| unsafe { self.word(offset) })
     }
@@ -157,14 +185,11 @@ impl ConnBuffers {
     }
 
     /// Where `range` is in the inbox and in the outbox, if it lies within the channels' FIFOs or the
-    /// Simple ones. The latter are at GPU addresses if there is [`Self::gpu`] memory.
+    /// Simple ones. They are at GPU addresses if there is [`Self::gpu`] memory.
     pub fn fifo(&self, range: &Range<u64>) -> Option<[*mut [u8]; 2]> {
-        let (layout, regions) = (&self.layout, self.fifo_regions());
+        let regions = self.fifo_regions();
         let holds = |region: &Range<u64>| region.start <= range.start && range.end <= region.end;
-        let on_gpu = self
-            .gpu_route()
-            .filter(|_| range.start >= layout.simple_fifos);
-        let Route { inbox, outbox } = on_gpu.unwrap_or(self.route(self.memory.address));
+        let Route { inbox, outbox } = self.gpu_route().unwrap_or(self.route(self.memory.address));
         let place = |link: u64| {
             let start = link.wrapping_add(range.start) as *mut u8;
             std::ptr::slice_from_raw_parts_mut(start, (range.end - range.start) as usize)

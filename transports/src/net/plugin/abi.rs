@@ -9,8 +9,9 @@ use std::ops::RangeInclusive;
 pub(super) const VERSIONS: RangeInclusive<u32> = 6..=12;
 /// The most that a listener may tell a connector.
 pub(super) const HANDLE_BYTES: usize = 128;
-/// Every plugin takes this many unfinished requests on a connection.
+/// Every plugin takes this many unfinished requests on a connection, and from version 7 on the second.
 pub(super) const MAX_REQUESTS: usize = 8;
+pub(super) const LATER_MAX_REQUESTS: usize = 32;
 
 /// Kinds of memory, which are bits in [`Properties::memories`].
 pub(super) const HOST_MEMORY: c_int = 1;

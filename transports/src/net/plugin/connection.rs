@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use super::abi::{Function, GPU_MEMORY, HANDLE_BYTES, Handle, MAX_REQUESTS, Object};
+use super::abi::{Function, GPU_MEMORY, HANDLE_BYTES, Handle, Object};
 use super::functions::{Buffer, Plugin};
 use crate::net::traits::ConnectInfo;
 
@@ -152,7 +152,7 @@ impl Connection {
         // SAFETY: the caller's promise, and the buffer is this connection's.
         let request = unsafe {
             match close {
-                _ if self.requests.len() == MAX_REQUESTS => None,
+                _ if self.requests.len() == plugin.max_requests() => None,
                 Function::closeSend => plugin.send(*raw, buffer)?,
                 _ => plugin.receive(*raw, buffer)?,
             }

@@ -9,7 +9,9 @@ use std::ptr::null_mut;
 use std::sync::Mutex;
 
 use super::abi::Function::{self, *};
-use super::abi::{GPU_MEMORY, Handle, Object, Properties, Status, VERSIONS};
+use super::abi::{
+    GPU_MEMORY, Handle, LATER_MAX_REQUESTS, MAX_REQUESTS, Object, Properties, Status, VERSIONS,
+};
 use super::library::{LoadError, Table, call, text};
 use super::logger::logger;
 use crate::lock;
@@ -90,6 +92,13 @@ impl Plugin {
             table,
             context,
         })
+    }
+
+    pub fn max_requests(&self) -> usize {
+        match self.table.version {
+            6 => MAX_REQUESTS,
+            _ => LATER_MAX_REQUESTS,
+        }
     }
 
     pub fn devices(&self) -> Result<Vec<Device>, String> {

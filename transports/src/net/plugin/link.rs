@@ -97,12 +97,12 @@ impl PluginLink {
         while let Ok([offset, value]) = self.flags.try_recv() {
             match offset.checked_sub(ANNOUNCEMENT) {
                 Some(length @ ..=MAX_PIECE_BYTES) => {
-                    self.deal(1, &(value..value.wrapping_add(length)))
+                    let piece = value..value.wrapping_add(length);
+                    self.deal(1, &piece).ok_or(INVALID_WRITE)?;
                 }
-                Some(_) => None,
-                None => Some(self.held.push_back((self.announced[1], [offset, value]))),
+                Some(_) => return Err(INVALID_WRITE.into()),
+                None => self.held.push_back((self.announced[1], [offset, value])),
             }
-            .ok_or(INVALID_WRITE)?;
         }
         let mut has_moved = false;
         for rail in &mut self.rails {

@@ -2,14 +2,15 @@
 
 use std::io::{self, ErrorKind};
 use std::net::TcpStream;
+use std::time::Instant;
 
 use super::control::{ControlConn, ControlMessage, FailedLink};
 use super::link_state::{LinkState, RemoteEnd};
 use super::setup::PendingLink;
 use crate::Health;
 use crate::bootstrap::RankInfo;
-use crate::net::buffers::{CallLogSender, ConnBuffers, RemoteWrite};
-use crate::timeouts::silence_limit;
+use crate::net::buffers::{CallLogSender, ConnBuffers, MailboxView, RemoteWrite};
+use crate::timeouts::{CHANNELS_EXPECTED_FOR, silence_limit};
 
 /// A failure that the progress thread must report.
 #[derive(Debug)]
@@ -28,6 +29,8 @@ pub struct Peer {
     local: RankInfo,
     /// Present once a call of this rank has used the peer.
     pub buffers: Option<ConnBuffers>,
+    /// Until when the mailboxes of all channels are read in every round.
+    expects_channels_until: Instant,
     call_log: CallLogSender,
     pub control: ControlConn,
     /// A connection that a lower peer dialled while we dialled it. Closing this before the peer has
@@ -49,6 +52,7 @@ impl Peer {
             rank,
             local,
             buffers: None,
+            expects_channels_until: Instant::now(),
             call_log: CallLogSender::new(health, local.rank, rank),
             control: ControlConn::new(),
             duplicate: None,
@@ -81,8 +85,40 @@ impl Peer {
         }
     }
 
+    /// Hands the mailboxes' ops to the link, and returns whether there were any. Every send and
+    /// receive uses the first channel, so the others' mailboxes are skipped while that is quiet,
+    /// unless the round `is_thorough`.
+    pub fn forward(&mut self, health: &Health, now: Instant, is_thorough: bool) -> bool {
+        let Some(buffers) = &self.buffers else {
+            return false;
+        };
+        let channels = buffers.channel_mailboxes(is_thorough || now < self.expects_channels_until);
+        let blocks = buffers.block_mailboxes();
+        let mut take = |mut has_posted, mailbox: MailboxView| {
+            mailbox.take_joined(|op| {
+                // A kernel that has given up may still post its progress, which must not leave.
+                // Such an op follows the abort, so the flag is read after the op.
+                if !health.is_aborted() {
+                    has_posted = true;
+                    self.post(op.into());
+                }
+            });
+            has_posted
+        };
+        let (of_blocks, of_channels) = (blocks.fold(false, &mut take), channels.fold(false, take));
+        if of_channels {
+            self.expects_channels_until = now + CHANNELS_EXPECTED_FOR;
+        }
+        let has_posted = of_blocks || of_channels;
+        // The writes leave at once, and do not wait for the round's poll.
+        if has_posted {
+            self.progress(0, 0);
+        }
+        has_posted
+    }
+
     /// A flag releases a call's data, so the call log's new entries go ahead of it.
-    pub fn post(&mut self, write: RemoteWrite) {
+    fn post(&mut self, write: RemoteWrite) {
         match &write {
             RemoteWrite::Flag { .. } => self.post_call_log(),
             RemoteWrite::Bytes(range) if self.buffers.iter().any(|it| it.fifo(range).is_some()) => {

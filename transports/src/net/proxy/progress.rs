@@ -19,12 +19,11 @@ use super::peer::{Peer, PeerFailure};
 use super::setup::SetupThread;
 use super::state::ProxyState;
 use crate::bootstrap::{DataPort, PortUse};
-use crate::net::buffers::ConnBuffers;
 use crate::net::spinner::Spinner;
 use crate::net::traits::Network;
 use crate::timeouts::{
-    CAUSE_WAIT, CONTROL_POLL_INTERVAL, LONG_WAIT, NEEDED_PROXY_POLL, NEEDED_PROXY_SPIN,
-    PEER_CHECK_INTERVAL, PROXY_MAX_SLEEP, PROXY_SPIN, QUICK_LEAVE_TIME,
+    CAUSE_WAIT, CONTROL_POLL_INTERVAL, FULL_SCAN_INTERVAL, LONG_WAIT, NEEDED_PROXY_POLL,
+    NEEDED_PROXY_SPIN, PEER_CHECK_INTERVAL, PROXY_MAX_SLEEP, PROXY_SPIN, QUICK_LEAVE_TIME,
 };
 use crate::{Failure, lock};
 
@@ -63,6 +62,7 @@ pub struct ProgressThread<'a> {
     sockets: Vec<pollfd>,
     last_work: Instant,
     last_full_poll: Instant,
+    last_full_scan: Instant,
     last_check: Instant,
 }
 
@@ -88,6 +88,7 @@ impl<'a> ProgressThread<'a> {
             sockets: Vec::new(),
             last_work: now,
             last_full_poll: now,
+            last_full_scan: now,
             last_check: now,
         }
     }
@@ -125,9 +126,8 @@ impl<'a> ProgressThread<'a> {
 
     fn round(&mut self) {
         // A call's last ops come before the end of its demand.
-        let is_needed = self.is_needed();
-        let has_work = self.dial() | self.forward() | self.has_moved;
-        let now = Instant::now();
+        let (is_needed, now) = (self.is_needed(), Instant::now());
+        let has_work = self.dial() | self.forward(now) | self.has_moved;
         // A call that has just come gets the whole spin, however long the thread was idle before it.
         if has_work || (is_needed && !self.was_needed) {
             self.last_work = now;
@@ -193,20 +193,15 @@ impl<'a> ProgressThread<'a> {
 
     /// Hands the mailboxes' ops to the links, or tells the peers of an abort. Returns whether
     /// there were any ops.
-    fn forward(&mut self) -> bool {
+    fn forward(&mut self, now: Instant) -> bool {
         let (health, mut has_posted) = (&self.state.health, false);
+        let is_thorough = now - self.last_full_scan > FULL_SCAN_INTERVAL
+            || self.state.requests.must_leave.load(Ordering::Relaxed);
+        if is_thorough {
+            self.last_full_scan = now;
+        }
         for peer in self.peers.values_mut() {
-            let mailboxes = peer.buffers.as_ref().map(ConnBuffers::mailboxes);
-            for mailbox in mailboxes.into_iter().flatten() {
-                mailbox.take_joined(|op| {
-                    // A kernel that has given up may still post its progress, which must not leave.
-                    // Such an op follows the abort, so the flag is read after the op.
-                    if !health.is_aborted() {
-                        has_posted = true;
-                        peer.post(op.into());
-                    }
-                });
-            }
+            has_posted |= peer.forward(health, now, is_thorough);
         }
         if self.abort.is_none() && health.is_aborted() {
             let message = match health.first_failure(self.state.rank) {

@@ -88,6 +88,8 @@ pub struct SocketLink {
     /// What the rank that dials has yet to send of its greeting.
     greeting: Vec<u8>,
     posts: mpsc::Sender<RemoteWrite>,
+    /// Whether a write has been posted since the last try to send. The socket mostly has room for it.
+    has_news: bool,
     sender: Locked<Sender>,
     receiver: Locked<Receiver>,
     /// Why and when the connection ended.
@@ -105,6 +107,7 @@ impl SocketLink {
             connection: None,
             greeting: Vec::new(),
             posts,
+            has_news: false,
             sender: Locked::new(Sender { posted, encoder }.into()),
             receiver: Locked::new(Receiver::new(decoder).into()),
             end: None,
@@ -155,6 +158,7 @@ impl NetLink for SocketLink {
     fn post(&mut self, write: RemoteWrite) {
         // The link owns the other end of the channel.
         let _ = self.posts.send(write);
+        self.has_news = true;
     }
 
     fn socket(&self) -> Option<pollfd> {
@@ -163,13 +167,14 @@ impl NetLink for SocketLink {
     }
 
     fn progress(&mut self, revents: i16) -> Result<bool, LinkError> {
+        let may_write = std::mem::take(&mut self.has_news) || revents & POLLOUT != 0;
         let (Some(connection), workers) = (self.live_connection(), &self.workers) else {
             return Ok(self.check_end()?);
         };
         // The lock is let go before a worker is woken, which would else go back to sleep on it.
         let unsent = if_idle(&self.sender).map(|mut sender| sender.unsent());
         let is_sending = unsent.is_none_or(|unsent| {
-            revents & POLLOUT != 0
+            may_write
                 && ((unsent >= WORKER_BYTES && dispatch(workers, &self.sender, connection))
                     || lock(&self.sender).write(connection))
         });
