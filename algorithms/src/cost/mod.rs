@@ -143,8 +143,9 @@ impl Workload {
         let in_wires = (load.critical + further_slices * busiest) / slices
             * run.class_bytes
             * self.inflation(load, protocol);
-        let in_proxies =
-            load.messages * blocks * (slices + f64::from(self.hops.min(self.network_classes)));
+        // A link has a message for each slice, and one more for each further depth among its classes.
+        let further_depths = self.hops.min(self.network_classes).saturating_sub(1);
+        let in_proxies = load.messages * blocks * (slices + f64::from(further_depths));
         let in_links = match self.network_classes {
             0 => in_wires,
             _ => overlapped(in_wires, in_proxies),

@@ -81,6 +81,25 @@ fn all_pairs_fit_one_node_and_not_several() {
     );
 }
 
+/// The limits are what `docs/simulate.md` states.
+#[test]
+fn the_defaults_for_large_calls_are_near_the_bound() {
+    let shell = Shell::new();
+    for (collective, limits) in [
+        ("all_reduce", [1.2; 3]),
+        ("reduce_scatter", [1.2; 3]),
+        ("all_gather", [1.2, 1.2, 1.25]),
+        ("broadcast", [1.2, 1.3, 1.7]),
+    ] {
+        for (nodes, limit) in [2, 5, 16].into_iter().zip(limits) {
+            let file = format!("ring {collective} --ranks {}", 8 * nodes);
+            let text = simulate(&shell, &file, "--sizes 1G");
+            let ratio = column(&text, "default")[0] / column(&text, "bound")[0];
+            assert!(ratio <= limit, "{text}");
+        }
+    }
+}
+
 #[test]
 fn nothing_beats_the_bound() {
     let shell = Shell::new();
