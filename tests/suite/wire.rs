@@ -29,15 +29,23 @@ fn all_reduce(backend: Backend, rank: &mut Communicator, seed: u64) -> Result<()
     run_own_part_on(backend, rank, vec![trial])
 }
 
+/// A GPU's machine is not busy, so a hang there may end sooner.
+fn join(place: &mut Place, backend: Backend, mut settings: Settings) -> Communicator {
+    if backend == Backend::Gpu {
+        settings.timeout = Duration::from_secs(20);
+    }
+    place.join_on(backend, &settings).unwrap()
+}
+
 /// A communicator that does not use the wire, on which ranks wait for each other.
-pub struct Meeting(Communicator);
+struct Meeting(Communicator);
 
 impl Meeting {
-    pub fn new(place: &mut Place) -> Self {
+    fn new(place: &mut Place) -> Self {
         Self(place.join(&local_settings()).unwrap())
     }
 
-    pub fn wait(&mut self) {
+    fn wait(&mut self) {
         largest_of_all(&mut self.0, [0]).unwrap();
     }
 }
@@ -79,7 +87,7 @@ fn both_interfaces_conform_on_every_device(backend: Backend) {
             let settings = interface.settings(place.rank / 2, TWO_DEVICES);
             let sent = || [0, 1].map(|device| interface.bytes_sent(device));
             let before = sent();
-            let mut rank = place.join_on(backend, &settings).unwrap();
+            let mut rank = join(&mut place, backend, settings);
             assert_eq!(rank.link_kinds()[1], interface.kind());
             each_call(backend, &mut rank);
             meeting.wait();
@@ -99,7 +107,7 @@ fn all_name_a_killed_rank(backend: Backend) {
         let mut meeting = Meeting::new(&mut place);
         let mut ranks = Interface::ALL.map(|interface| {
             let settings = interface.settings(place.rank, TWO_DEVICES);
-            let mut rank = place.join_on(backend, &settings).unwrap();
+            let mut rank = join(&mut place, backend, settings);
             all_reduce(backend, &mut rank, 1).unwrap();
             rank
         });
@@ -124,7 +132,7 @@ fn all_name_a_cut_link(backend: Backend) {
         let mut meeting = Meeting::new(&mut place);
         for interface in Interface::ALL {
             let settings = with_variables(interface.settings(place.rank, "rate=40000"), &[]);
-            let mut rank = place.join_on(backend, &settings).unwrap();
+            let mut rank = join(&mut place, backend, settings);
             all_reduce(backend, &mut rank, 1).unwrap();
             let mut set = |condition| {
                 meeting.wait();
@@ -178,7 +186,7 @@ fn strangers_keep_no_link_from_opening(backend: Backend) {
         for interface in Interface::ALL {
             let settings = interface.settings(place.rank, TWO_DEVICES);
             let others = strangers().len();
-            let mut rank = place.join_on(backend, &settings).unwrap();
+            let mut rank = join(&mut place, backend, settings);
             let strangers = strangers();
             assert!(strangers.len() > others);
             meeting.wait();
@@ -341,7 +349,7 @@ mod gpu_mps {
                 ];
                 let settings = interface.settings(place.rank, "gpu=dma-buf, gpu=peermem");
                 let settings = with_variables(settings, &variables);
-                let mut rank = place.join_on(backend, &settings).unwrap();
+                let mut rank = join(&mut place, backend, settings);
                 // Whether the wire moves at least 1 MiB of GPU memory for a trial that crosses it with more.
                 let mut is_direct_for = |trial| {
                     let before = interface.gpu_bytes();

@@ -98,7 +98,8 @@ static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *request, struct ibv_
     for (; (*bad = request); request = request->next) {
         if (qp->state == IBV_QPS_RESET || request->num_sge != 1) return EINVAL;
         const struct ibv_sge *room = request->sg_list;
-        Work work = {request->wr_id, room->addr, room->length, .key = room->lkey, .operation = RECEIVE, .is_signalled = true};
+        Work work = {request->wr_id, room->addr, room->length, .key = room->lkey, .operation = RECEIVE};
+        work.is_signalled = true;
         if (!queue_post(&((QueuePair *)qp)->queue, &work)) return ENOMEM;
     }
     return 0;
@@ -225,7 +226,8 @@ int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index
     const Description *is = description(context);
     if (port != 1 || entry_bytes < sizeof *entry) return EINVAL;
     if (index >= is->gid_count) return ENODATA;
-    *entry = (struct ibv_gid_entry){.gid_index = index, .port_num = 1, .gid_type = is->lid ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2};
+    *entry = (struct ibv_gid_entry){.gid_index = index, .port_num = 1};
+    entry->gid_type = is->lid ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2;
     memcpy(&entry->gid, &is->gids[index], sizeof entry->gid);
     return 0;
 }
@@ -234,7 +236,8 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
                              size_t entry_bytes) {
     unsigned count = description(context)->gid_count;
     if (room < count || entry_bytes != sizeof *entries) return -EINVAL;
-    for (unsigned index = 0; index < count; index++) _ibv_query_gid_ex(context, 1, index, &entries[index], flags, entry_bytes);
+    for (unsigned index = 0; index < count; index++)
+        _ibv_query_gid_ex(context, 1, index, &entries[index], flags, entry_bytes);
     return count;
 }
 
@@ -291,8 +294,10 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
     return -1;
 }
 
-struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *tag, struct ibv_comp_channel *channel, int vector) {
-    return &NEW(CompletionQueue, .verbs = {.context = context, .channel = channel, .cq_context = tag, .cqe = entries})->verbs;
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *tag, struct ibv_comp_channel *channel,
+                             int vector) {
+    struct ibv_cq verbs = {.context = context, .channel = channel, .cq_context = tag, .cqe = entries};
+    return &NEW(CompletionQueue, verbs)->verbs;
 }
 
 int ibv_destroy_cq(struct ibv_cq *cq) {
@@ -305,10 +310,12 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
     const struct ibv_qp_cap *cap = &wanted->cap;
     if (wanted->qp_type != IBV_QPT_RC || wanted->send_cq != wanted->recv_cq || wanted->srq || wanted->sq_sig_all)
         return refuse(EOPNOTSUPP);
-    if (cap->max_inline_data > MAX_INLINE || cap->max_send_wr > MAX_WORK || cap->max_recv_wr > MAX_WORK) return refuse(EINVAL);
+    if (cap->max_inline_data > MAX_INLINE || cap->max_send_wr > MAX_WORK || cap->max_recv_wr > MAX_WORK)
+        return refuse(EINVAL);
     Queue queue;
     if (!queue_open(&queue, ((Context *)pd->context)->device, pd, cap->max_send_wr, cap->max_recv_wr)) return NULL;
-    struct ibv_qp verbs = {pd->context, wanted->qp_context, pd, wanted->send_cq, wanted->recv_cq, .qp_num = queue.end->number};
+    struct ibv_qp verbs = {pd->context, wanted->qp_context, pd, wanted->send_cq, wanted->recv_cq};
+    verbs.qp_num = queue.end->number;
     CompletionQueue *cq = (CompletionQueue *)wanted->send_cq;
     cq->pairs = NEW(QueuePair, verbs, queue, .max_inline = cap->max_inline_data, .next = cq->pairs);
     return ((Context *)pd->context)->newest = &cq->pairs->verbs;
@@ -317,13 +324,15 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *to, int fields) {
     static const int REQUIRED[] = {
         [IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
-        [IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+        [IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                        IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
         [IBV_QPS_RTS] = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
     };
     QueuePair *pair = (QueuePair *)qp;
     const Description *is = description(qp->context);
     const struct ibv_ah_attr *path = &to->ah_attr;
-    if (to->qp_state != qp->state + 1 || to->qp_state > IBV_QPS_RTS || fields != (IBV_QP_STATE | REQUIRED[to->qp_state])) return EINVAL;
+    if (to->qp_state != qp->state + 1 || to->qp_state > IBV_QPS_RTS || fields != (IBV_QP_STATE | REQUIRED[to->qp_state]))
+        return EINVAL;
     if (to->qp_state == IBV_QPS_INIT) {
         if (to->port_num != 1 || to->pkey_index >= is->pkey_count) return EINVAL;
         pair->queue.end->pkey = is->pkeys[to->pkey_index];
