@@ -152,6 +152,7 @@ fn a_presets_buffer_size_is_shared_among_a_links_blocks() {
         });
         held.into_inner().unwrap()
     });
-    // Three links have 8 MiB of Simple FIFOs each: the rank's own, and the two with its peer.
-    assert!(bytes[0] < bytes[1] && bytes[1] < 32 << 20, "{bytes:?}");
+    // Three links have 8 MiB of Simple FIFOs each: the rank's own, and the two with its peer. Those
+    // two also have 4 MiB of rings each.
+    assert!(bytes[0] < bytes[1] && bytes[1] < 36 << 20, "{bytes:?}");
 }
