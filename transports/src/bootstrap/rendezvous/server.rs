@@ -140,6 +140,8 @@ impl Server {
 
     /// Waits for all ranks.
     fn collect(&mut self, acceptor: &mut Acceptor<TcpListener>) -> Result<(), Error> {
+        // A look for lost clients takes as long as there are clients, so not every arrival gets one.
+        let mut next_look = Deadline::after(ACCEPT_POLL);
         loop {
             // An id may never be used.
             let poll = self.first.map_or(IDLE_POLL, |_| ACCEPT_POLL);
@@ -163,8 +165,11 @@ impl Server {
                 deadline.remind(self.missing(), "to arrive");
                 self.deadline = deadline;
             }
-            if is_quiet && let Some(rank) = self.disconnected()? {
-                return Err(Error::Lost(rank));
+            if is_quiet && next_look.has_passed() {
+                if let Some(rank) = self.disconnected()? {
+                    return Err(Error::Lost(rank));
+                }
+                next_look = Deadline::after(ACCEPT_POLL);
             }
         }
     }

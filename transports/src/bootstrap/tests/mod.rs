@@ -92,6 +92,20 @@ pub(super) fn join_and_gather(id: &Id, info: RankInfo) {
 }
 
 #[test]
+#[ignore = "needs 13,000 descriptors"]
+fn a_rendezvous_serves_thousands_of_ranks() {
+    let (id, ranks) = (new_id(), 4096);
+    let begin = |rank| Client::begin(&id, info(rank, ranks), Interrupt::default()).unwrap();
+    for (rank, client) in Vec::from_iter((0..ranks).map(begin))
+        .into_iter()
+        .enumerate()
+    {
+        let (_, neighbours) = client.finish().unwrap();
+        assert!(neighbours.into_keys().eq(tree_neighbours(rank, ranks)));
+    }
+}
+
+#[test]
 fn every_rank_gathers_every_value() {
     for ranks in [1, 2, 7, 20] {
         let id = new_id();

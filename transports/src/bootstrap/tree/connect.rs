@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 
 use super::Bootstrap;
@@ -52,6 +52,32 @@ impl Bootstrap {
             false => arrivals(),
         };
         let accepted = accept_children(arrivals, children, Deadline::after(timeout), &mut streams);
+        let tree = Self::start(info, ip, streams, interrupt)?;
+        let report = |error: &Error| match error {
+            Error::Lost(rank) => tree.router.lose(*rank),
+            _ => tree.fail(&error.to_string()),
+        };
+        reached.and(accepted).inspect_err(report)?;
+        Ok(tree)
+    }
+
+    /// For benchmarks: a rank on the loopback interface that has `streams` to its neighbours.
+    #[doc(hidden)]
+    pub fn over(info: RankInfo, streams: BTreeMap<usize, TcpStream>) -> Result<Self, Error> {
+        Self::start(
+            info,
+            Ipv4Addr::LOCALHOST.into(),
+            streams,
+            Interrupt::default(),
+        )
+    }
+
+    fn start(
+        info: RankInfo,
+        ip: IpAddr,
+        streams: BTreeMap<usize, TcpStream>,
+        interrupt: Interrupt,
+    ) -> Result<Self, Error> {
         let neighbour = |(rank, stream)| TreeEdge::new(rank, stream, false);
         let neighbours: Vec<_> = (streams.into_iter().map(neighbour)).collect::<Result<_, _>>()?;
         let router = Arc::new(Router::new(info));
@@ -66,11 +92,6 @@ impl Bootstrap {
             let started = lock(&tree.router.state).spawn(move || router.read(&neighbour));
             started.inspect_err(|error| tree.fail(&error.to_string()))?;
         }
-        let report = |error: &Error| match error {
-            Error::Lost(rank) => tree.router.lose(*rank),
-            _ => tree.fail(&error.to_string()),
-        };
-        reached.and(accepted).inspect_err(report)?;
         Ok(tree)
     }
 }

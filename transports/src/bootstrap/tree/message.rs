@@ -1,7 +1,7 @@
 //! The messages that travel along the tree.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 /// A rank, and a payload about that rank.
 #[derive(Serialize, Deserialize)]
@@ -9,8 +9,8 @@ pub(super) struct Envelope(pub(super) usize, pub(super) Payload);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Payload {
-    /// The rank's value in a gather.
-    Part { round: u64, value: Value },
+    /// The rank's value in a gather. It stays text until the gather ends, which takes far less memory.
+    Part { round: u64, value: Box<RawValue> },
     /// Why the rank has failed.
     Failed(String),
     /// The rank runs, and asks every other rank to answer likewise.

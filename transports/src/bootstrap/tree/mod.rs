@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::value::{RawValue, to_raw_value};
 
 use self::message::Payload;
 pub(crate) use self::message::RankEvent;
@@ -68,9 +69,9 @@ impl Bootstrap {
         awaited: &str,
         value: &T,
     ) -> Result<Vec<T>, Error> {
-        let value = serde_json::to_value(value).map_err(refused("encode a message"))?;
-        let decode = |(rank, value)| {
-            serde_json::from_value(value).map_err(refused(format!("understand rank {rank}")))
+        let value = to_raw_value(value).map_err(refused("encode a message"))?;
+        let decode = |(rank, value): (usize, Box<RawValue>)| {
+            serde_json::from_str(value.get()).map_err(refused(format!("understand rank {rank}")))
         };
         let (ranks, round) = (self.ranks(), lock(&self.router.state).round);
         let was_healthy = lock(&self.router.state).failure.is_none();

@@ -1,13 +1,13 @@
 //! One rank's connections in the tree, and the messages that it has received and forwards.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::message::{Envelope, Payload, RankEvent};
 use crate::bootstrap::interrupt::aborted;
@@ -26,7 +26,7 @@ pub(super) struct State {
     /// Gathers that this rank has finished. Others can be one ahead.
     pub(super) round: u64,
     /// The values of gathers, by the parity of the round, then by rank.
-    pub(super) parts: [BTreeMap<usize, Value>; 2],
+    pub(super) parts: [BTreeMap<usize, Box<RawValue>>; 2],
     pub(super) failure: Option<Error>,
     /// The ranks that have left, each with how many gathers it had finished.
     pub(super) left: BTreeMap<usize, u64>,
@@ -311,7 +311,8 @@ impl Router {
     /// Reads one neighbour to its end, and tells all ranks if that is a loss.
     pub(super) fn read(&self, neighbour: &TreeEdge) {
         let peer = neighbour.rank;
-        let end = self.receive_all(peer, &*neighbour.stream, neighbour.is_bridge);
+        let stream = BufReader::new(&*neighbour.stream);
+        let end = self.receive_all(peer, stream, neighbour.is_bridge);
         let _ = neighbour.stream.shutdown(Shutdown::Both);
         if matches!(end, Hangup::Malformed) {
             let reason = "it sent a message that this build of oxccl cannot read".into();
