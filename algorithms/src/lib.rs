@@ -38,6 +38,8 @@ pub mod tools {
     pub use crate::formats::convert::{Exported, Repaired, export, repair};
     pub use crate::formats::load::verify_file;
     pub use crate::formats::xml::write::Dialect;
-    pub use crate::ir::Culprit;
-    pub use crate::verify::{Handled, Moves, TracedMove, fifo_slots, handled, trace};
+    pub use crate::ir::{Culprit, Grid};
+    pub use crate::verify::{
+        Handled, Moves, TracedMove, VerifiedPart, fifo_slots, handled, trace, verify_part,
+    };
 }

@@ -6,6 +6,7 @@ mod channel;
 mod hierarchical;
 mod nodes;
 mod oneshot;
+mod part;
 mod relayed;
 mod request;
 mod ring;

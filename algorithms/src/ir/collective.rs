@@ -88,6 +88,18 @@ impl Collective {
         }
     }
 
+    /// The collective of one chunk that a proof by symmetry checks in its place, if it has one.
+    pub(crate) fn part(self) -> Option<Self> {
+        match self {
+            Self::AllReduce => Some(Self::AllReduce),
+            Self::ReduceScatter => Some(Self::Reduce),
+            Self::AllGather | Self::AllToAll | Self::Gather | Self::Scatter => {
+                Some(Self::Broadcast)
+            }
+            Self::Broadcast | Self::Reduce | Self::Custom => None,
+        }
+    }
+
     /// Whether a call names a root.
     pub fn has_root(self) -> bool {
         matches!(

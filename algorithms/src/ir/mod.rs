@@ -4,6 +4,7 @@ mod builder;
 mod collective;
 pub mod dataflow;
 mod diagnostics;
+mod grid;
 pub(crate) mod limits;
 mod schedule;
 
@@ -11,6 +12,7 @@ pub use builder::{Builder, Chunk};
 pub use collective::Collective;
 pub(crate) use diagnostics::Faults;
 pub use diagnostics::{Culprit, Finding, Refusal, Verdict, printable};
+pub use grid::Grid;
 pub use schedule::{
     Block, Buffer, Dependency, Location, Placement, Program, Protocol, Rank, Schedule, SizeRange,
     Step, StepKind,

@@ -3,7 +3,8 @@
 //! It checks the schedule's numbers ([`structure`]), pairs sends with receives ([`connections`]),
 //! and finds one order in which all steps can run ([`graph`]). It runs them in that order on
 //! symbolic chunks ([`run`]), shows that no other order gives other outputs ([`races`]), and
-//! compares those outputs with the collective's definition ([`result`]).
+//! compares those outputs with the collective's definition ([`result`]). Of a regular schedule it can
+//! check one part in this way, and prove the rest by [`symmetry`].
 
 mod connections;
 mod contents;
@@ -18,9 +19,11 @@ mod result;
 mod run;
 mod steps;
 pub(crate) mod structure;
+mod symmetry;
 mod trace;
 
 pub use fifo::fifo_slots;
+pub use symmetry::{VerifiedPart, verify_part};
 pub use trace::{Handled, Moves, TracedMove, handled, trace};
 
 use crate::ir::dataflow::Dataflow;

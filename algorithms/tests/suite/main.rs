@@ -10,5 +10,6 @@ mod meaning;
 mod mutants;
 mod rails;
 mod refusals;
+mod symmetry;
 mod unread;
 mod xml_files;
