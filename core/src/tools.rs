@@ -14,7 +14,7 @@ pub use crate::selection::simulation::{Cluster, Forecast, Prediction, Simulation
 pub use crate::selection::{CallOptions, SearchSpace};
 pub use oxccl_kernels::cuda::{general_source, service_source, transfers_source};
 pub use oxccl_kernels::{Plan, SourceStep};
-pub use oxccl_transports::bootstrap::{Bootstrap, RankInfo};
+pub use oxccl_transports::bootstrap::{Bootstrap, RankInfo, tree_neighbours};
 pub use oxccl_transports::cuda::driver_version;
 pub use oxccl_transports::topology::{FabricManager, Gpu, Probe, Topology};
 pub use oxccl_transports::{Gid, GidKind, RdmaPort, rdma_ports};

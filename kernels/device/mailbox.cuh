@@ -1,7 +1,5 @@
 // Network links. A kernel writes a local outbox, and tells the proxy thread what to send of it.
 
-#define OX_NETWORK
-
 // One thread's use of a mailbox. The bytes that it posts must have been written before its last barrier.
 class MailboxWriter {
  public:

@@ -173,6 +173,15 @@ OX_INLINE bool all_blocks_run(const WaitContext& wait) {
   return __syncthreads_or(running == gridDim.x);
 }
 
+// A large job's tables number only a rank's peers and its node, which are the call's members.
+#ifdef OX_NETWORK
+template <class AnyLaunch> OX_INLINE u32 members(const AnyLaunch& launch) { return launch.wait.members != 0 ? u32(launch.wait.members) : launch.ranks; }
+OX_INLINE u32 rank_of(const WaitContext& wait, u32 member) { return wait.members != 0 ? u32(load64(wait.member_ranks + member * sizeof(u64))) : member; }
+#else
+template <class AnyLaunch> OX_INLINE u32 members(const AnyLaunch& launch) { return launch.ranks; }
+OX_INLINE u32 rank_of(const WaitContext&, u32 member) { return member; }
+#endif
+
 // Polls the abort flag and the deadline for one spin wait.
 class SpinTimeout {
  public:
@@ -221,5 +230,5 @@ class SpinTimeout {
   u32 polls = 0;
   u64 since = 0;
 
-  static OX_INLINE u64 encode(u32 cause, u32 peer, u32 tick) { return u64(cause) << 56 | u64(peer) << 32 | tick; }
+  OX_INLINE u64 encode(u32 cause, u32 peer, u32 tick) const { return u64(cause) << 56 | u64(rank_of(wait, peer)) << 32 | tick; }
 };

@@ -20,7 +20,7 @@ struct NetworkLinks {
   // Finds the call's slots, and waits until earlier calls have left them.
   OX_INLINE bool open() const {
     return for_my_remotes([&](const RemoteEntry& remote, RemotePeer& peer) {
-      const Word128 fifos = load128(launch.routes + (launch.ranks + remote.peer) * sizeof(Route));
+      const Word128 fifos = load128(launch.routes + (launch.ranks + rank_of(launch.wait, remote.peer)) * sizeof(Route));
       const u64 signals = peer.signals_in, mailbox = load64(signals + kSignalsMailbox);
       u64 empty_at = 0;
 #pragma unroll

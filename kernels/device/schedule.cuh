@@ -16,15 +16,15 @@ template <class AnyLaunch> OX_INLINE bool wipe_flags(const AnyLaunch& launch, u3
   bool empty = true;
   __syncthreads();
 #pragma unroll 1
-  for (u32 peer = threadIdx.x; peer < launch.ranks; peer += blockDim.x) {
-    const u64 signals = load64(launch.routes + peer * sizeof(Route)) + block * sizeof(Signals);
+  for (u32 peer = threadIdx.x; peer < members(launch); peer += blockDim.x) {
+    const u64 signals = load64(launch.routes + rank_of(launch.wait, peer) * sizeof(Route)) + block * sizeof(Signals);
     for (SpinTimeout timeout(launch.wait); empty && load64(signals + kSignalsProgress) < load64(signals + kSignalsEmptyAt);)
       empty = !timeout.expires(kNoRoom, peer, tick);
   }
   if (!__syncthreads_and(empty)) return false;
 #pragma unroll 1
-  for (u32 peer = 0; peer < launch.ranks; ++peer) {
-    const Word128 route = load128(launch.routes + peer * sizeof(Route));
+  for (u32 peer = 0; peer < members(launch); ++peer) {
+    const Word128 route = load128(launch.routes + rank_of(launch.wait, peer) * sizeof(Route));
 #ifdef OX_NETWORK
     // A network link has no flags.
     if (load64(route.low + block * sizeof(Signals) + kSignalsMailbox) != 0) continue;
@@ -56,7 +56,7 @@ template <class Kernel, bool kListed = false> class Block {
  private:
   OX_INLINE Block(const Launch& launch, u8* shared, u32 part)
       : launch(launch), part(part), tiling(&launch.tiling), state(launch.wait.states + link_block() * sizeof(BlockState)),
-        peers((Peer*)shared), table_copy(shared + (launch.ranks * sizeof(Peer) + 15) / 16 * 16) {}
+        peers((Peer*)shared), table_copy(shared + (members(launch) * sizeof(Peer) + 15) / 16 * 16) {}
 
   // Says whether another block has left its part to this one.
   OX_INLINE bool run() {
@@ -144,7 +144,7 @@ template <class Kernel, bool kListed = false> class Block {
 
   template <class Visit> OX_INLINE void for_my_peers(Visit visit) const {
 #pragma unroll 1
-    for (u32 peer = threadIdx.x; peer < launch.ranks; peer += blockDim.x) visit(peer);
+    for (u32 peer = threadIdx.x; peer < members(launch); peer += blockDim.x) visit(peer);
   }
 
   // Where the rank in this `place` of our node sees one of our buffers. Another process has it mapped elsewhere.
@@ -163,10 +163,10 @@ template <class Kernel, bool kListed = false> class Block {
     const u64 fifo = launch.fifos + link_block() * launch.fifo_bytes, signals = link_block() * sizeof(Signals);
     // The block's last threads load the routes, while its first ones fetch the table.
 #pragma unroll 1
-    for (u32 peer = blockDim.x - 1 - threadIdx.x; peer < launch.ranks; peer += blockDim.x) {
-      const Word128 route = load128(launch.routes + peer * sizeof(Route));
+    for (u32 peer = blockDim.x - 1 - threadIdx.x; peer < members(launch); peer += blockDim.x) {
+      const Word128 route = load128(launch.routes + rank_of(launch.wait, peer) * sizeof(Route));
 #ifdef OX_NETWORK
-      const u64 place = Kernel::kDirect ? load64(launch.routes + 2 * launch.ranks * sizeof(Route) + peer * sizeof(u64)) : 0;
+      const u64 place = Kernel::kDirect ? load64(launch.routes + 2 * launch.ranks * sizeof(Route) + rank_of(launch.wait, peer) * sizeof(u64)) : 0;
       if (place == kElsewhere) {
         peers[peer] = {0, 0, 0, 0, 0, route.low + signals, 0};
         continue;

@@ -19,5 +19,5 @@ pub use launch::call_list::CallList;
 pub use launch::group::{Direction, Queues, Transfer};
 pub use launch::schedule::{Buffers, Prepared};
 pub use launch::trace::{Event, Track};
-pub use plan::{Cut, Extent, IsRemote, Plan, PlanSummary, ROUND_OPERANDS, SourceStep};
+pub use plan::{Cut, Extent, IsRemote, MAX_MEMBERS, Plan, PlanSummary, ROUND_OPERANDS, SourceStep};
 pub use types::{DataType, Operator, Protocol, ReduceOp, Scalar};

@@ -45,6 +45,8 @@ pub struct Setup {
     pub shuffle: Option<u64>,
     /// The links between its ranks, if each has a process of the running job.
     pub links: Option<Links>,
+    /// Whether it counts as a large job, if it has several nodes.
+    pub is_large: bool,
 }
 
 impl Setup {
@@ -61,6 +63,7 @@ impl Setup {
             timeout: None,
             shuffle: None,
             links: None,
+            is_large: false,
         }
     }
 
@@ -103,6 +106,7 @@ impl Setup {
         }
         (settings.literal, settings.kernels) = (self.literal, self.kernels);
         settings.buffer_bytes = self.buffer_bytes;
+        settings.counts_as_large = self.is_large;
         (settings.min_blocks, settings.max_blocks) = (self.blocks, self.blocks);
         settings
     }

@@ -57,6 +57,7 @@ mod groups;
 mod imports;
 mod invariance;
 mod jobs;
+mod large_jobs;
 mod links;
 mod mismatches;
 mod mixed_links;

@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use oxccl_transports::bootstrap::Interrupt;
+use oxccl_transports::bootstrap::{Bootstrap, Interrupt};
 
 use super::{CallStats, Communicator};
 use crate::health::CallRecorder;
@@ -65,6 +65,12 @@ impl Communicator {
         settings: &Settings,
     ) -> Result<Self, Error> {
         Self::join_unless(id, rank, ranks, None, settings, Interrupt::default())
+    }
+
+    /// For benchmarks: as [`Self::join_host`], for a rank that is past the rendezvous.
+    #[doc(hidden)]
+    pub fn on_bootstrap(bootstrap: Bootstrap, settings: &Settings) -> Result<Self, Error> {
+        init::join(bootstrap, None, settings).map(Self::new)
     }
 
     pub(super) fn new(parts: Parts) -> Self {

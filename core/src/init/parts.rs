@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_algorithms::Nodes;
+use oxccl_algorithms::{Nodes, Rank};
 use oxccl_transports::Transport;
 use oxccl_transports::bootstrap::{Bootstrap, ReconnectListener};
 use oxccl_transports::link::LinkLayout;
@@ -12,12 +12,14 @@ use super::agreement;
 use super::resources::Resources;
 use crate::backend::{Backend, CpuRank};
 use crate::health::Monitor;
-use crate::selection::{HardwareModel, Purpose, Selector};
+use crate::selection::{HardwareModel, Purpose, Selector, large};
 use crate::settings::{catalog, logging};
 use crate::{Error, Settings};
 
-/// The most ranks. Each block keeps a record of every rank in shared memory.
-const MAX_RANKS: usize = 512;
+/// The most ranks. What each spends on creation and on a first call grows in step with them.
+const MAX_RANKS: usize = 8192;
+/// The most ranks on one node, which has links for all their pairs.
+const MAX_NODE_RANKS: usize = 512;
 /// More link memory than this on one rank gets a warning.
 const LARGE_LINKS_BYTES: u64 = 512 << 20;
 
@@ -45,6 +47,15 @@ pub(crate) fn check_size(ranks: usize) -> Result<(), Error> {
     }
 }
 
+fn check_node(ranks: usize) -> Result<(), Error> {
+    match ranks <= MAX_NODE_RANKS {
+        true => Ok(()),
+        false => Err(Error::InvalidArgument(format!(
+            "a communicator has at most {MAX_NODE_RANKS} ranks on one node, not {ranks}"
+        ))),
+    }
+}
+
 impl Common {
     /// Loads the schedules, which decide the link layout, and has `make` set up such links.
     pub(super) fn connect(
@@ -67,7 +78,13 @@ impl Common {
         }
         let ranks = topology.gpus().len();
         let nodes = Nodes::new(topology.nodes()).expect("a topology has each rank once");
-        let mut selector = Selector::new(&loaded, &nodes, hardware, settings, Purpose::Running);
+        (nodes.members().iter()).try_for_each(|node| check_node(node.len()))?;
+        (loaded.iter()).try_for_each(|entry| large::check_peers(entry, &nodes))?;
+        let purpose = match bootstrap.filter(|_| large::is_large(&nodes, settings)) {
+            Some(bootstrap) => Purpose::RunningRank(Rank(bootstrap.rank() as u32)),
+            None => Purpose::Running,
+        };
+        let mut selector = Selector::new(&loaded, &nodes, hardware, settings, purpose);
         let layout = selector.layout;
         if settings
             .min_blocks

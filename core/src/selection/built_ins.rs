@@ -3,13 +3,20 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
+use oxccl_algorithms::tools::{Grid, VerifiedPart, verify_part};
 use oxccl_algorithms::{Algorithm, Rank, Request, Verified, verify};
-use oxccl_kernels::PlanSummary;
+use oxccl_kernels::{MAX_MEMBERS, PlanSummary};
 
 use super::candidate::{Candidate, Compiled, Purpose, Stage, written_blocks};
+use super::large::is_large;
 use super::{Selection, Selector};
 use crate::settings::{FixedOrder, logging};
 use crate::{Call, Collective, Error, Family, Protocol, lock};
+
+/// Whether some rank needs a link to every other, whose memory a large job cannot spare.
+fn links_all_pairs(algorithm: &Algorithm) -> bool {
+    matches!(algorithm, Algorithm::AllPairs | Algorithm::OneShot)
+}
 
 impl Selector {
     /// The built-ins that a call's options may select.
@@ -47,8 +54,12 @@ impl Selector {
     fn algorithms(&self, collective: Collective) -> Vec<Algorithm> {
         let mut algorithms = self.allowed(collective);
         let nodes = &self.topology.nodes;
-        // With one level of nodes, the hierarchical algorithm is the same as all pairs.
-        if algorithms.len() > 1 && !nodes.have_two_levels() {
+        if is_large(nodes, &self.settings) {
+            if !algorithms.iter().all(links_all_pairs) {
+                algorithms.retain(|algorithm| !links_all_pairs(algorithm));
+            }
+        } else if algorithms.len() > 1 && !nodes.have_two_levels() {
+            // With one level of nodes, the hierarchical algorithm is the same as all pairs.
             algorithms.retain(|&algorithm| algorithm != Algorithm::Hierarchical);
         }
         // A choice by size would change the reduction order. All pairs has the fewest hops, but
@@ -117,6 +128,18 @@ impl Selector {
         verify(schedule).map_err(|refusal| self.failure(algorithm, refusal))
     }
 
+    /// The part that stands for a built-in in a large job, if it has one.
+    fn part(&self, algorithm: Algorithm, call: &Call) -> Result<Option<VerifiedPart>, Error> {
+        let nodes = &self.topology.nodes;
+        let grid = is_large(nodes, &self.settings).then(|| Grid::new(nodes.members()));
+        let prove = |grid| {
+            let part = algorithm.part(&self.request(call), &grid)?;
+            Some(verify_part(part, call.collective, grid))
+        };
+        let proved = grid.flatten().and_then(prove).transpose();
+        proved.map_err(|refusal| self.failure(algorithm, refusal))
+    }
+
     /// `selection`, ready to run. The cut is made anew, so that it rests on the verified plan alone.
     pub(super) fn planned(&self, selection: Selection, call: &Call) -> Result<Selection, Error> {
         let Selection { candidate, cut, .. } = &selection;
@@ -157,14 +180,25 @@ impl Selector {
             return Ok(candidate.clone());
         }
         let is_remote = |a: Rank, b: Rank| self.topology.wiring.is_network(a.0, b.0);
-        let (plan, blocks) = match stage {
-            Stage::Summary => {
+        if links_all_pairs(&algorithm) && self.ranks > MAX_MEMBERS {
+            let cause = format!("it takes at most {MAX_MEMBERS}, and NCCL_ALGO allows no other");
+            return Err(self.failure(algorithm, cause));
+        }
+        let (plan, blocks) = match (stage, self.part(algorithm, call)?) {
+            (_, Some(part)) => {
+                let purpose = match stage {
+                    Stage::Summary => Purpose::Predicting,
+                    Stage::Plan => self.purpose,
+                };
+                (purpose.plan_part(&part, &is_remote, &self.settings), 1)
+            }
+            (Stage::Summary, None) => {
                 let flow = (algorithm.dataflow(&self.request(call), &self.topology.nodes))
                     .map_err(|error| self.failure(algorithm, error))?;
                 let summary = PlanSummary::new(&flow, false, &is_remote, self.allows_direct);
                 (Compiled::Summary(summary.into()), 1)
             }
-            Stage::Plan => {
+            (Stage::Plan, None) => {
                 let verified = self.generate(algorithm, call)?;
                 let plan = self.purpose.plan(&verified, &is_remote, &self.settings);
                 (plan, written_blocks(&verified))

@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use oxccl_algorithms::Verified;
 use oxccl_algorithms::cost::Load;
+use oxccl_algorithms::tools::VerifiedPart;
+use oxccl_algorithms::{Rank, Verified};
 use oxccl_kernels::{Cut, Extent, IsRemote, Plan, PlanSummary};
 
 use crate::settings::catalog::{self, CatalogEntry, Pin};
@@ -40,6 +41,8 @@ pub(super) enum Stage {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
     Running,
+    /// In a large job, a process plans for its own rank alone.
+    RunningRank(Rank),
     /// A simulation needs only a plan's summary, which is far quicker to make.
     Predicting,
 }
@@ -68,11 +71,40 @@ impl Purpose {
             let summary = PlanSummary::new(verified.dataflow(), settings.literal, is_remote, true);
             return Compiled::Summary(summary.into());
         }
+        if let Self::RunningRank(rank) = self {
+            let plan = Plan::of_rank(verified, rank, settings.literal, is_remote);
+            return Compiled::of_rank(plan, settings);
+        }
         let mut plan = Plan::across(verified, settings.literal, is_remote);
         if settings.traces {
             plan.trace(verified);
         }
         Compiled::Plan(plan.into())
+    }
+
+    /// As [`Self::plan`], for the schedule that `part` stands for.
+    pub(super) fn plan_part(
+        self,
+        part: &VerifiedPart,
+        is_remote: IsRemote,
+        settings: &Settings,
+    ) -> Compiled {
+        let literal = settings.literal;
+        match self {
+            Self::RunningRank(rank) => {
+                Compiled::of_rank(Plan::of_part(part, rank, literal, is_remote), settings)
+            }
+            _ => Compiled::Summary(PlanSummary::of_part(part, literal, is_remote).into()),
+        }
+    }
+}
+
+impl Compiled {
+    fn of_rank(mut plan: Plan, settings: &Settings) -> Self {
+        if settings.traces {
+            plan.trace_tasks();
+        }
+        Self::Plan(plan.into())
     }
 }
 

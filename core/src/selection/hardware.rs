@@ -1,10 +1,12 @@
 //! The limits and costs of the ranks' hardware: block counts, link sizes and the model's constants.
 
-use oxccl_algorithms::Nodes;
 use oxccl_algorithms::cost::{CostModel, ProtocolCosts};
+use oxccl_algorithms::tools::Grid;
+use oxccl_algorithms::{Nodes, Rank};
 use oxccl_kernels::{PlanSummary, Protocol, Queues, WAITING_BLOCKS};
 use oxccl_transports::link::LinkLayout;
 
+use super::large::{SMALL_RANKS, is_large};
 use crate::Settings;
 
 /// Blocks per rank when no setting asks for more. Only long calls take all, and only while they run.
@@ -17,6 +19,8 @@ const FIFO_BYTES: u64 = 256 << 10;
 const FLAGGED_NEED_BYTES: u64 = 512 << 10;
 /// What the built-in algorithms need of a FIFO for each rank: two LL128 lines in four frames.
 const FIFO_BYTES_PER_RANK: u64 = 1024;
+/// What they need for each cell in a large job: two Simple packets in four frames.
+const LARGE_JOB_CELL_BYTES: u64 = 128;
 
 /// With network links, the default blocks for each rank of a node, which adds to every rank's work.
 const BLOCKS_PER_NODE_RANK: u32 = 8;
@@ -31,6 +35,22 @@ const NETWORK_FLAGGED_BYTES: u64 = 64 << 10;
 /// The FIFOs of a rank's network links to all peers, were all open, and the least and the most of one link.
 const ALL_NETWORK_LINKS_BYTES: u64 = 512 << 20;
 const NETWORK_LINK_BYTES: [u64; 2] = [2 << 20, 8 << 20];
+
+/// What the built-ins need of a Simple FIFO, a flagged one and a network link's. A large job gives
+/// up the flagged protocols where they need more than a small one has.
+fn built_in_needs(nodes: &Nodes, settings: &Settings) -> [u64; 3] {
+    let ranks = u64::from(nodes.ranks());
+    let Some(grid) = Grid::new(nodes.members()).filter(|_| is_large(nodes, settings)) else {
+        return [FIFO_BYTES_PER_RANK * ranks; 3];
+    };
+    // A rail carries a cell for each row, unless links within a node may be a network's too.
+    let crossing = match settings.host_links {
+        true => grid.rows_from(Rank(0)).len() as u64,
+        false => ranks,
+    };
+    let small = FIFO_BYTES_PER_RANK * ranks.min(SMALL_RANKS as u64);
+    [ranks, 0, crossing].map(|cells| small.max(LARGE_JOB_CELL_BYTES * cells))
+}
 
 /// What the ranks run on.
 #[derive(Clone, Copy, Debug)]
@@ -80,16 +100,18 @@ impl HardwareModel {
     ) -> LinkLayout {
         let ranks = nodes.ranks() as usize;
         let links = nodes.members().iter().map(Vec::len).fold(1, usize::max) as u64;
-        let need = |of: &dyn Fn(&PlanSummary) -> u64| {
-            (loaded.clone().map(of)).fold(FIFO_BYTES_PER_RANK * ranks as u64, u64::max)
+        let [for_simple, for_flagged, for_network] = built_in_needs(nodes, settings);
+        let need = |least: u64, of: &dyn Fn(&PlanSummary) -> u64| {
+            (loaded.clone().map(of)).fold(least, u64::max)
         };
-        let need_of =
-            |[a, b]: [Protocol; 2]| need(&|plan| plan.fifo_need(a).max(plan.fifo_need(b)));
+        let need_of = |least, [a, b]: [Protocol; 2]| {
+            need(least, &|plan| plan.fifo_need(a).max(plan.fifo_need(b)))
+        };
         // A schedule that needs long FIFOs gets fewer blocks, and gives up the flagged protocols.
-        let simple_need = need_of([Protocol::Simple, Protocol::Direct]);
-        let flagged_need =
-            need_of([Protocol::Ll, Protocol::Ll128]).min(simple_need.max(FLAGGED_NEED_BYTES));
-        let network_need = need(&|plan| match settings.host_links {
+        let simple_need = need_of(for_simple, [Protocol::Simple, Protocol::Direct]);
+        let flagged_need = need_of(for_flagged, [Protocol::Ll, Protocol::Ll128])
+            .min(simple_need.max(FLAGGED_NEED_BYTES));
+        let network_need = need(for_network, &|plan| match settings.host_links {
             true => plan.network_fifo_need(),
             // Any link may turn out to be a network's, which holds its cells twice as long.
             false => plan

@@ -7,6 +7,7 @@ mod candidate;
 mod choice;
 mod fastest;
 mod hardware;
+pub(crate) mod large;
 mod options;
 mod pins;
 mod rails;
@@ -77,6 +78,9 @@ struct SizeClass {
 /// changes, and the advice from there on.
 type Tuning = Vec<Vec<(u64, TunerAdvice)>>;
 
+/// A built-in for one collective and root, as far as it has been compiled.
+type BuiltInKey = (Algorithm, Collective, usize, Stage);
+
 /// Selection for one communicator. Its ranks in one process share a selector.
 pub(crate) struct Selector {
     pub(crate) layout: LinkLayout,
@@ -89,7 +93,7 @@ pub(crate) struct Selector {
     purpose: Purpose,
     ranks: usize,
     schedules: Vec<LoadedSchedule>,
-    built_ins: Mutex<HashMap<(Algorithm, Collective, usize, Stage), Arc<Candidate>>>,
+    built_ins: Mutex<HashMap<BuiltInKey, Arc<Candidate>>>,
     /// The selection for the count that stands for each class.
     size_classes: Mutex<foldhash::HashMap<SizeClass, Selection>>,
 }

@@ -6,6 +6,9 @@ use super::{Candidate, Selector};
 use crate::settings::catalog::Pin;
 use crate::{Call, Error, Protocol};
 
+/// The most ranks for which the built-ins are written out. Their files then have about 100 MiB.
+const TUNED_RANKS: usize = 512;
+
 /// What a tuner can choose from for a collective.
 #[derive(Default)]
 pub struct SearchSpace {
@@ -38,6 +41,12 @@ impl Selector {
     }
 
     pub(crate) fn search_space(&self, call: &Call) -> Result<SearchSpace, Error> {
+        if self.ranks > TUNED_RANKS {
+            return Err(Error::Unsupported(format!(
+                "tuning writes out whole schedules, and so takes at most {TUNED_RANKS} ranks, not {}",
+                self.ranks
+            )));
+        }
         let mut space = SearchSpace::default();
         for algorithm in self.default_algorithms(call.collective) {
             let schedule = self.generate(algorithm, call)?.schedule().clone();

@@ -66,6 +66,9 @@ pub struct Settings {
     /// For `bench --trace`: every collective records what it does.
     #[doc(hidden)]
     pub traces: bool,
+    /// For tests: a job on several nodes counts as large however few its ranks. All ranks must agree.
+    #[doc(hidden)]
+    pub counts_as_large: bool,
     /// For the C interface: overrides a config's `blocking` (`NCCL_COMM_BLOCKING`).
     #[doc(hidden)]
     pub blocking: Option<bool>,
@@ -240,6 +243,7 @@ impl Settings {
             max_blocks,
             literal: set.parse("OXCCL_LITERAL", syntax::switch)? == Some(true),
             traces: false,
+            counts_as_large: false,
             blocking: set.read("NCCL_COMM_BLOCKING", "a config's own", |text| {
                 syntax::or_unset(syntax::switch(text))
             }),

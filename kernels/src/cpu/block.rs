@@ -31,6 +31,18 @@ pub(super) struct CallState<'a> {
     pub(super) start: Option<u64>,
 }
 
+impl CallState<'_> {
+    fn rank(&self) -> usize {
+        self.plan.rank_of(self.launch.rank as usize)
+    }
+
+    /// The same with the peer's rank in place of its number in the tables.
+    fn named(&self, failure: Failure) -> Failure {
+        let peer = self.plan.rank_of(failure.peer as usize) as u32;
+        Failure { peer, ..failure }
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Phase {
     Entering,
@@ -70,7 +82,7 @@ const NEXT_SLOT: usize = offset_of!(BlockState, next_slot);
 impl<'a> BlockRunner<'a> {
     pub(super) fn new(call: &'a CallState<'a>, link_block: u32) -> Self {
         let launch = &call.launch;
-        let rank = launch.rank as usize;
+        let rank = call.rank();
         let fifo = launch.fifos + u64::from(link_block) * launch.fifo_bytes;
         let of_block = |start: u64, each: usize| {
             // SAFETY: a cut has no more blocks than a link, and the call borrows the mesh.
@@ -81,7 +93,8 @@ impl<'a> BlockRunner<'a> {
         let first_slot = next_slot
             .filter(|next| next + launch.network.slots <= FIFO_SLOTS)
             .unwrap_or(0);
-        let peer = |peer| {
+        let peer = |member| {
+            let peer = call.plan.rank_of(member);
             let route = call.transport.mesh.route(rank, peer);
             let fifo = match call.transport.mesh.is_remote(peer) {
                 true => NetworkLinks::frames_at(launch, link_block, first_slot),
@@ -104,9 +117,9 @@ impl<'a> BlockRunner<'a> {
             index: link_block - launch.first_block,
             link_block,
             state,
-            peers: (0..call.transport.mesh.ranks()).map(peer).collect(),
+            peers: (0..call.plan.staged.tables.len()).map(peer).collect(),
             tiling: &launch.tiling,
-            table: &call.plan.form(call.protocol).tables[rank],
+            table: call.plan.table(call.protocol, rank),
             ticks: state.plus(TICKS).load(),
             ll_slices: state.plus(LL_SLICES).load(),
             call_hash: state.plus(HISTORY).load().wrapping_add(launch.signature),
@@ -128,12 +141,23 @@ impl<'a> BlockRunner<'a> {
             Phase::Awaiting { tick } => self.await_tick(tick),
             // SAFETY: the caller's promise, and `await_tick` has come before.
             Phase::Working { tick, task } => unsafe { self.work(tick, task, registers) },
-            Phase::Leaving => return self.leave().map_or_else(Turn::Waiting, |()| Turn::Finished),
+            Phase::Leaving => match self.leave() {
+                Ok(()) => return Turn::Finished,
+                Err(failure) => Err(failure),
+            },
         };
-        next.map_or_else(Turn::Waiting, |phase| {
-            self.phase = phase;
-            Turn::Moved
-        })
+        match next.map_err(|failure| self.call.named(failure)) {
+            Ok(phase) => {
+                self.phase = phase;
+                Turn::Moved
+            }
+            Err(failure) => {
+                if failure.cause == Failure::WRONG_CALL {
+                    self.call.transport.health.fail(self.call.rank(), failure);
+                }
+                Turn::Waiting(failure)
+            }
+        }
     }
 
     fn remotes(&self) -> NetworkLinks<'_> {
@@ -152,8 +176,8 @@ impl<'a> BlockRunner<'a> {
 
     /// The ranks of our node, with which there is no network link.
     fn local_ranks(&self) -> impl Iterator<Item = usize> + use<'a> {
-        let mesh = &self.call.transport.mesh;
-        (0..mesh.ranks()).filter(|&peer| !mesh.is_remote(peer))
+        let (mesh, plan) = (&self.call.transport.mesh, self.call.plan);
+        (0..self.peers.len()).filter(|&peer| !mesh.is_remote(plan.rank_of(peer)))
     }
 
     fn handshake_word(&self, signals: Word, nth: usize) -> (Word, u64) {
@@ -167,9 +191,7 @@ impl<'a> BlockRunner<'a> {
         if call_hash == self.call_hash {
             return Ok(());
         }
-        let failure = waiting(Failure::WRONG_CALL, peer, tick);
-        (self.call.transport.health).fail(self.call.launch.rank as usize, failure);
-        Err(failure)
+        Err(waiting(Failure::WRONG_CALL, peer, tick))
     }
 
     fn enter(&mut self) -> Result<Phase, Failure> {
@@ -249,7 +271,7 @@ impl<'a> BlockRunner<'a> {
         if vetoed {
             (self.tiling, self.table) = (&call.launch.fallback, &call.plan.staged.tables[rank]);
             if self.index == 0 {
-                let vetoes = call.transport.health.vetoes(rank);
+                let vetoes = call.transport.health.vetoes(call.rank());
                 vetoes[self.link_block as usize].fetch_add(1, Ordering::Relaxed);
             }
         }

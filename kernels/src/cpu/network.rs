@@ -78,9 +78,7 @@ impl NetworkLinks<'_> {
             }
             let is_first = data > 0 && tick == remote.neighbour.awaits_from;
             if is_first && self.head(remote, place::INBOX).load() != self.call_hash {
-                let failure = waiting(Failure::WRONG_CALL, remote.peer, tick);
-                self.health.fail(self.launch.rank as usize, failure);
-                return Err(failure);
+                return Err(waiting(Failure::WRONG_CALL, remote.peer, tick));
             }
         }
         Ok(())

@@ -276,7 +276,8 @@ fn prelude(structs: &[String], constants: &[(&str, usize)], network: bool) -> St
     ];
     let structs = [structs, &[ProxyOp::definition(), Mailbox::definition()]].concat();
     let constants = [constants, &of_mailboxes].concat();
-    [&layouts(&structs, &constants), MEMORY, MAILBOX].join("\n")
+    let head = layouts(&structs, &constants) + "#define OX_NETWORK\n";
+    [&head, MEMORY, MAILBOX].join("\n")
 }
 
 /// The device's view of what Rust lays out.

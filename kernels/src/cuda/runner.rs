@@ -31,6 +31,8 @@ pub struct Tables {
     memory: DeviceMemory,
     direct_at: u64,
     shapes_at: u64,
+    /// How many members the plan lists, and where their ranks are.
+    members: (u64, u64),
     rounds: Rounds,
     /// Where a traced plan's kernels log their events.
     events: Option<DeviceMemory>,
@@ -40,13 +42,16 @@ impl Tables {
     /// Uploads `rank`'s tables.
     pub fn upload(context: &Arc<CudaContext>, plan: &Plan, rank: usize) -> Result<Self, Error> {
         let forms = [Protocol::Simple, Protocol::Direct];
-        let images = forms.map(|protocol| plan.form(protocol).tables[rank].image());
+        let images = forms.map(|protocol| plan.table(protocol, rank).image());
         let mut image = images.concat();
         let (mut rounds, operands) = Rounds::of(plan, rank).unwrap_or_default();
         rounds.operands = image.len() as u64;
         image.extend(bytemuck::cast_slice(&operands));
         let shapes_at = image.len() as u64;
         image.extend(plan.shapes.iter().flat_map(|it| it.bits().to_ne_bytes()));
+        let members = plan.members.as_deref().unwrap_or_default();
+        let members_at = image.len() as u64;
+        image.extend(members.iter().flat_map(|it| u64::from(it.0).to_ne_bytes()));
         let log = |_| DeviceMemory::zeroed(context, TRACE_EVENTS * size_of::<Event>());
         let memory = DeviceMemory::holding(context, &image)?;
         rounds.operands += memory.address();
@@ -55,6 +60,7 @@ impl Tables {
             rounds,
             direct_at: images[0].len() as u64,
             shapes_at,
+            members: (members.len() as u64, members_at),
             events: plan.traced.as_ref().map(log).transpose()?,
         })
     }
@@ -75,6 +81,11 @@ impl Tables {
         prepared.launch.events = self.events.as_ref().map_or(0, DeviceMemory::address);
         prepared.rounds = self.rounds;
         prepared.launch.shapes = self.memory.address() + self.shapes_at;
+        prepared.launch.wait.members = self.members.0;
+        prepared.launch.wait.member_ranks = match self.members {
+            (0, _) => 0,
+            (_, at) => self.memory.address() + at,
+        };
         let direct = prepared.protocol == Protocol::Direct;
         prepared.launch.fallback.table = self.memory.address();
         prepared.launch.tiling.table =

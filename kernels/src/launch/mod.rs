@@ -43,6 +43,9 @@ device_struct! {
         timeout_ns: u64,
         /// What a wait's report says of the collective. Zeros stand for a group of transfers.
         call: [u64; 3],
+        /// If the call's tables number only some ranks: how many, and the address of a word with each one's rank.
+        members: u64,
+        member_ranks: u64,
     }
 }
 
@@ -55,7 +58,7 @@ impl WaitContext {
             abort: health.abort_address(),
             report: health.report_address(rank),
             timeout_ns: timeout.as_nanos().try_into().unwrap_or(u64::MAX),
-            call: [0; 3],
+            ..Self::default()
         }
     }
 }

@@ -24,8 +24,8 @@ impl Rounds {
     /// The rounds of `rank`, and the operands that they must be pointed at. Each lane of a warp looks
     /// after one peer.
     pub(crate) fn of(plan: &Plan, rank: usize) -> Option<(Self, Vec<RoundOperand>)> {
-        let table =
-            Some(&plan.staged.tables[rank]).filter(|it| it.neighbours.len() <= WARP as usize)?;
+        let table = (plan.members.is_none().then(|| &plan.staged.tables[rank]))
+            .filter(|it| it.neighbours.len() <= WARP as usize)?;
         let mask = |has: fn(&Neighbour) -> bool| {
             (table.neighbours.iter().rev()).fold(0, |mask, peer| mask << 1 | u32::from(has(peer)))
         };

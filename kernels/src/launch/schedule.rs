@@ -8,7 +8,7 @@ use oxccl_transports::{Entry, Transport, device_struct};
 
 use super::rounds::Rounds;
 use super::{MAX_THREADS, SHARED_BYTES, WAITING_BLOCKS, WARP, WaitContext};
-use crate::plan::{Cut, Extent, Plan};
+use crate::plan::{Cut, Extent, MAX_MEMBERS, Plan};
 use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
 
 /// The rows that a warp loads at once, without flags and with them. A task with more is shared among
@@ -16,6 +16,8 @@ use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
 const ROWS_PER_WARP: [u32; 2] = [16, 8];
 /// The size of the kernel's `Peer`.
 const PEER_BYTES: u32 = 56;
+const _: () =
+    assert!(MAX_MEMBERS * PEER_BYTES as usize + size_of::<Launch>() <= SHARED_BYTES as usize);
 
 /// When the next kernel on the stream may take its place on the GPU.
 pub(crate) enum Admission {
@@ -86,6 +88,7 @@ device_struct! {
         /// The offset of the protocol's FIFOs in a link, and the length of each.
         fifos: u64,
         fifo_bytes: u64,
+        /// The number that the tables have for this rank.
         rank: u32,
         ranks: u32,
         /// This rank votes against direct access.
@@ -200,7 +203,7 @@ impl Prepared {
         let ranks = transport.mesh.ranks() as u32;
         let tilings = [cut, fallback].map(|cut| tiling(plan, extent, cut, rank));
         let (fifos, fifo_bytes) = cut.protocol.fifos(transport.mesh.layout());
-        let tasks = plan.form(cut.protocol).tables[rank].tasks.len() as u32;
+        let tasks = plan.table(cut.protocol, rank).tasks.len() as u32;
         let items = tasks.saturating_mul(1 << tilings[0].most_spread);
         let warps = items.min(MAX_THREADS / WARP).next_power_of_two();
         let (shared_bytes, table_fits) = plan.shared_memory();
@@ -216,7 +219,7 @@ impl Prepared {
                 buffer_bytes: extent.buffer,
                 fifos,
                 fifo_bytes,
-                rank: rank as u32,
+                rank: plan.member(rank) as u32,
                 ranks,
                 blocks: cut.blocks,
                 wait: WaitContext::new(transport, rank, timeout),
@@ -226,7 +229,7 @@ impl Prepared {
                 network: NetworkTiling {
                     fifos: remote.simple_fifos,
                     slot_bytes: remote.simple_bytes / u64::from(FIFO_SLOTS),
-                    peers: plan.staged.tables[rank].remotes.len() as u32,
+                    peers: plan.table(Protocol::Simple, rank).remotes.len() as u32,
                     frames: cut.network_frames,
                     frame_cells: plan.summary.staged.remote.cells,
                     slots: cut.slots,
@@ -325,7 +328,10 @@ impl Plan {
 
 fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
     let form = plan.form(cut.protocol);
-    let (table, summary) = (&form.tables[rank], plan.summary.form(cut.protocol));
+    let (table, summary) = (
+        plan.table(cut.protocol, rank),
+        plan.summary.form(cut.protocol),
+    );
     let [tasks_at, operands_at, stages_at, table_bytes] = table.offsets();
     let rows = cut.slice_bytes.div_ceil(cut.protocol.row_bytes() as u32);
     let spread = |rows: u32| rows.min(MAX_THREADS / WARP).next_power_of_two().ilog2();

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use oxccl_algorithms::Verified;
 use oxccl_algorithms::dataflow::Dataflow;
 
-use super::graph::{Classes, FlowProperties};
+use super::graph::{Classes, FlowProperties, TaskGraph};
 use super::passes::depth::depths;
 use super::passes::form::Form;
+use super::passes::in_place::Safety;
 use super::passes::{classes, direct, fuse, in_place, network, progress};
 use super::summary::Counter;
 use super::{IsRemote, MAX_OPERANDS, Plan, PlanSummary, Shape};
@@ -21,14 +22,30 @@ impl Plan {
     /// As [`Self::new`], for ranks of which some have network links.
     pub fn across(verified: &Verified, literal: bool, is_remote: IsRemote) -> Self {
         let flow = verified.dataflow();
-        let (summary, shapes, [staged, direct]) = run(flow, literal, is_remote, Goal::Tables);
+        let passed = run(flow, literal, is_remote, Goal::Tables, Form::new);
+        Self::from_forms(flow, literal, passed)
+    }
+
+    /// Proves that the finished forms cannot deadlock, and puts the plan together.
+    pub(super) fn from_forms(flow: &Dataflow, literal: bool, passed: Passed<Form>) -> Self {
+        let (summary, shapes, forms) = passed;
+        let summaries = [&summary.staged].into_iter().chain(&summary.direct);
+        for (form, summary) in forms.iter().flatten().zip(summaries) {
+            assert_eq!(
+                progress::prove(form, summary),
+                Ok(()),
+                "the compiler made a bad plan"
+            );
+        }
+        let [staged, direct] = forms;
         Self {
             scales_first: literal || summary.classes.custom,
             summary,
-            shapes,
+            shapes: shapes.into_iter().collect(),
             reduces: FlowProperties::of(flow).reduces,
             staged: staged.expect("tables were asked for"),
             direct,
+            members: None,
             traced: None,
         }
     }
@@ -38,23 +55,28 @@ impl PlanSummary {
     /// The summary that [`Plan::across`] would give, made far more quickly. It counts the direct form
     /// only if `with_direct`.
     pub fn new(flow: &Dataflow, literal: bool, is_remote: IsRemote, with_direct: bool) -> Self {
-        run(flow, literal, is_remote, Goal::Summary { with_direct }).0
+        let goal = Goal::Summary { with_direct };
+        run(flow, literal, is_remote, goal, Form::new).0
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Goal {
+pub(super) enum Goal {
     Tables,
     Summary { with_direct: bool },
 }
 
-/// Gives the summary, the shapes in order, and for [`Goal::Tables`] the staged and the direct form.
-fn run(
+/// The summary, the shapes, and for [`Goal::Tables`] the staged and the direct form.
+pub(super) type Passed<F> = (PlanSummary, BTreeSet<Shape>, [Option<F>; 2]);
+
+/// `form` takes each form's finished tasks, with their depths.
+pub(super) fn run<F>(
     flow: &Dataflow,
     literal: bool,
     is_remote: IsRemote,
     goal: Goal,
-) -> (PlanSummary, Vec<Shape>, [Option<Form>; 2]) {
+    form: impl Fn(&TaskGraph, &[u32], &BTreeSet<Shape>, Safety) -> F,
+) -> Passed<F> {
     let (properties, ranks) = (FlowProperties::of(flow), flow.outputs.len());
     let classes = classes::find(flow, !literal);
     // Classes are independent, so a summary takes one at a time and keeps only its counts. That
@@ -80,7 +102,7 @@ fn run(
             let safety = in_place::repair(&mut graph, &properties);
             let depths = depths(&graph);
             counter.add(&graph, &depths);
-            forms[0] = (goal == Goal::Tables).then(|| Form::new(&graph, &depths, &shapes, safety));
+            forms[0] = (goal == Goal::Tables).then(|| form(&graph, &depths, &shapes, safety));
         }
         break (counter.finish(), shapes);
     };
@@ -101,27 +123,16 @@ fn run(
             counter.add(&graph, &depths);
             forms[1] = (goal == Goal::Tables).then(|| {
                 let safety = in_place::judge(&graph, &depths, &properties);
-                Form::new(&graph, &depths, &shapes, safety)
+                form(&graph, &depths, &shapes, safety)
             });
         }
         counter.finish()
     });
 
-    for (form, summary) in forms
-        .iter()
-        .flatten()
-        .zip([&staged].into_iter().chain(&direct))
-    {
-        assert_eq!(
-            progress::prove(form, summary),
-            Ok(()),
-            "the compiler made a bad plan"
-        );
-    }
     let summary = PlanSummary {
         classes,
         staged,
         direct,
     };
-    (summary, shapes.into_iter().collect(), forms)
+    (summary, shapes, forms)
 }

@@ -5,6 +5,7 @@ use oxccl_algorithms::{Collective, Rank};
 use smallvec::{SmallVec, smallvec};
 
 use super::shape::Shape;
+use super::table::place;
 
 /// What the passes must know about a data flow as a whole.
 pub(crate) struct FlowProperties {
@@ -94,6 +95,14 @@ impl Source {
             Self::Staged(task) | Self::Delivered(task, _) => Some(task),
         }
     }
+
+    /// Whether it is a rank's input or a copy of one, given [`TaskGraph::copies_input`].
+    pub(crate) fn is_unreduced(self, copies_input: &[bool]) -> bool {
+        match self {
+            Self::Buffer(location) => location.place == place::INPUT,
+            Self::Staged(from) | Self::Delivered(from, _) => copies_input[from.0],
+        }
+    }
 }
 
 pub(crate) type Sources = SmallVec<[Source; 2]>;
@@ -144,6 +153,15 @@ impl Task {
         self.remote_sources >> position & 1 != 0
     }
 
+    /// All that it reads or writes in buffers.
+    pub(crate) fn locations(&mut self) -> impl Iterator<Item = &mut ShareClass> {
+        let read = self.sources.iter_mut().filter_map(|source| match source {
+            Source::Buffer(location) | Source::Delivered(_, location) => Some(location),
+            Source::Staged(_) => None,
+        });
+        read.chain(&mut self.outputs)
+    }
+
     /// Its one source, if it only copies.
     pub(crate) fn copied(&self) -> Option<Source> {
         match self.sources[..] {
@@ -164,6 +182,23 @@ impl TaskGraph {
     pub(crate) fn add(&mut self, task: Task) -> TaskId {
         self.tasks.push(task);
         TaskId(self.tasks.len() - 1)
+    }
+
+    /// The rank that `source` comes from.
+    pub(crate) fn holder(&self, source: Source) -> Rank {
+        match source {
+            Source::Buffer(location) => location.rank,
+            Source::Staged(producer) | Source::Delivered(producer, _) => self[producer].rank,
+        }
+    }
+
+    /// For each task, whether its result is a copy of a rank's input.
+    pub(crate) fn copies_input(&self) -> Vec<bool> {
+        let mut copies = Vec::with_capacity(self.tasks.len());
+        for task in &self.tasks {
+            copies.push(task.copied().is_some_and(|it| it.is_unreduced(&copies)));
+        }
+        copies
     }
 
     /// For each task, how many cells it fills.

@@ -14,12 +14,14 @@ mod cut;
 mod describe;
 mod driver;
 mod graph;
+mod local;
 pub(crate) mod neighbour;
 mod origins;
 mod passes;
 pub(crate) mod rounds;
 mod shape;
 mod summary;
+mod symmetry;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
@@ -31,6 +33,7 @@ use oxccl_algorithms::tools::handled;
 use oxccl_algorithms::{Rank, Verified};
 
 pub use cut::{Cut, Extent};
+pub use local::MAX_MEMBERS;
 pub use origins::SourceStep;
 use origins::{Origins, origins};
 use passes::classes::leaders;
@@ -40,6 +43,7 @@ pub use passes::network::IsRemote;
 pub use rounds::ROUND_OPERANDS;
 pub(crate) use shape::{MAX_OPERANDS, Shape, Term};
 pub use summary::PlanSummary;
+use table::Table;
 
 use crate::types::{DataType, Operator, Protocol};
 
@@ -54,6 +58,8 @@ pub struct Plan {
     pub(crate) scales_first: bool,
     pub(crate) staged: Form,
     direct: Option<Form>,
+    /// In a plan for one rank, the ranks that its tables number. Otherwise the numbers are the ranks.
+    pub(crate) members: Option<Vec<Rank>>,
     /// The steps behind the tasks of the staged form and the direct one, if calls are traced.
     pub(crate) traced: Option<[Origins; 2]>,
 }
@@ -91,16 +97,37 @@ impl Plan {
         direct.unwrap_or(&self.staged)
     }
 
+    /// The number that the tables have for `rank`.
+    pub(crate) fn member(&self, rank: usize) -> usize {
+        let members = self.members.as_ref();
+        members.map_or(rank, |all| all.partition_point(|it| it.index() < rank))
+    }
+
+    /// The rank that the tables know as `member`.
+    pub(crate) fn rank_of(&self, member: usize) -> usize {
+        (self.members.as_ref()).map_or(member, |all| all[member].index())
+    }
+
+    pub(crate) fn table(&self, protocol: Protocol, rank: usize) -> &Table {
+        &self.form(protocol).tables[self.member(rank)]
+    }
+
     /// The ranks whose links `rank` uses when it stages.
     pub fn peers(&self, rank: usize) -> impl Iterator<Item = usize> {
         // Data goes one way and credits the other, so the two ends listen to each other.
-        let table = &self.staged.tables[rank];
+        let table = self.table(Protocol::Simple, rank);
         let local = (table.neighbours.iter().enumerate())
             .filter_map(|(peer, neighbour)| (neighbour.needs_progress != 0).then_some(peer));
-        local.chain(table.remotes.iter().map(|remote| remote.peer))
+        let members = local.chain(table.remotes.iter().map(|remote| remote.peer));
+        members.map(|member| self.rank_of(member))
     }
 
-    /// Makes its calls record events. `verified` is the schedule that it was made from.
+    /// Makes its calls record events, which name no steps.
+    pub fn trace_tasks(&mut self) {
+        self.traced = Some(Default::default());
+    }
+
+    /// Makes its calls record events. It must be the plan of all ranks for `verified`.
     pub fn trace(&mut self, verified: &Verified) {
         let (handled, leaders) = (
             handled(verified),

@@ -1,5 +1,7 @@
 //! What a plan asks of the FIFOs and of the machine, counted from its tasks.
 
+use std::collections::BTreeMap;
+
 use foldhash::{HashMap, HashSet, HashSetExt};
 use oxccl_algorithms::Rank;
 use oxccl_algorithms::cost::{Accesses, Hop, Load, Wiring, Workload};
@@ -69,8 +71,8 @@ impl PlanSummary {
 
 /// Sums up a form's tasks, some classes at a time.
 pub(super) struct Counter {
-    /// The accesses of each rank at each depth.
-    accesses: Vec<Vec<Accesses>>,
+    /// The accesses of each rank at each depth where it has any. A chain has as many depths as ranks.
+    accesses: Vec<BTreeMap<u32, Accesses>>,
     /// The cells of each link, by reader and writer.
     cells: HashMap<(Rank, Rank), u32>,
     local: Frames,
@@ -82,7 +84,7 @@ pub(super) struct Counter {
 impl Counter {
     pub(super) fn new(ranks: usize) -> Self {
         Self {
-            accesses: vec![Vec::new(); ranks],
+            accesses: vec![BTreeMap::new(); ranks],
             cells: HashMap::default(),
             local: Frames::default(),
             remote: Frames::default(),
@@ -133,9 +135,7 @@ impl Counter {
     }
 
     fn at(&mut self, rank: Rank, depth: u32) -> &mut Accesses {
-        let (of_rank, depth) = (&mut self.accesses[rank.index()], depth as usize);
-        of_rank.resize(of_rank.len().max(depth + 1), Accesses::default());
-        &mut of_rank[depth]
+        self.accesses[rank.index()].entry(depth).or_default()
     }
 
     fn hop(&mut self, depth: u32, Rank(from): Rank, Rank(to): Rank) {
@@ -145,15 +145,20 @@ impl Counter {
     }
 
     pub(super) fn finish(self) -> FormSummary {
-        let depths = self.accesses.iter().map(Vec::len).fold(1, usize::max);
+        let all = || self.accesses.iter().flatten();
+        let depths = all()
+            .map(|(&depth, _)| depth as usize + 1)
+            .fold(1, usize::max);
         let mut by_depth = vec![Accesses::default(); depths];
-        for of_rank in &self.accesses {
-            for (busiest, &own) in by_depth.iter_mut().zip(of_rank) {
-                *busiest = busier(*busiest, own);
-            }
+        for (&depth, &own) in all() {
+            by_depth[depth as usize] = busier(by_depth[depth as usize], own);
         }
         let sum = |all: &Vec<Accesses>| all.iter().copied().fold(Accesses::default(), add);
-        let by_rank: Vec<_> = self.accesses.iter().map(sum).collect();
+        let by_rank: Vec<_> = self
+            .accesses
+            .iter()
+            .map(|it| it.values().copied().fold(Accesses::default(), add))
+            .collect();
         let workload = Workload {
             hops: depths as u32 - 1,
             network_classes: self.remote.cells,

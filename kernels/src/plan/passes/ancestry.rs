@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::plan::graph::{TaskGraph, TaskId};
 
-/// How many consumers a task's data may pass before it joins a spine.
-const HOPS_TO_A_SPINE: usize = 4;
+/// How many consumers a task's data may pass before it joins a spine: the height of any tree.
+const HOPS_TO_A_SPINE: usize = 32;
 
 /// A search through the producers takes as long as there are ranks, and there can be one for each
 /// pair of them. So most answers come from *spines*: the forest in which each task hangs from its

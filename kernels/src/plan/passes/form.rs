@@ -35,7 +35,7 @@ impl Form {
         let remote_cells = remote_cells(graph, depths);
         let mut sources = vec![Vec::new(); graph.tasks.len()];
         let mut sinks = vec![Vec::new(); graph.tasks.len()];
-        let mut copies_input = vec![false; graph.tasks.len()];
+        let copies_input = graph.copies_input();
         for (index, task) in graph.tasks.iter().enumerate() {
             let (rank, depth) = (task.rank.index(), depths[index]);
             for (position, &source) in task.sources.iter().enumerate() {
@@ -43,11 +43,6 @@ impl Form {
                     let from = graph[producer].rank.index();
                     note_result(&mut tables, (from, depths[producer.0]), (rank, depth));
                 }
-                let is_unreduced = match source {
-                    Source::Buffer(location) => location.place == place::INPUT,
-                    Source::Staged(from) | Source::Delivered(from, _) => copies_input[from.0],
-                };
-                copies_input[index] = is_unreduced && task.copied().is_some();
                 let operand = match source {
                     Source::Buffer(location) | Source::Delivered(_, location) => {
                         access(&mut tables, rank, location)
@@ -74,7 +69,7 @@ impl Form {
                         source
                     }
                 };
-                sources[index].push(operand.marked(is_unreduced));
+                sources[index].push(operand.marked(source.is_unreduced(&copies_input)));
             }
             sinks[index].extend(
                 task.outputs
