@@ -31,7 +31,6 @@ pub(super) struct RailInfo {
 struct Fifos {
     /// The stretch's place in a link.
     range: Range<u64>,
-    is_on_gpu: bool,
     inbox: MemoryRegion,
     outbox: MemoryRegion,
     peers_inbox: RemoteAddress,
@@ -92,7 +91,6 @@ impl Rail {
                 continue;
             };
             let gpu = (buffers.gpu()).filter(|gpu| gpu.contains(&(inbox.cast::<u8>() as u64)));
-            let is_on_gpu = gpu.is_some();
             let dma_buf = dma_buf.zip(gpu.map(|gpu| gpu.start));
             // Only completions tell of data, so the bus may write it in any order.
             let local = Access::IBV_ACCESS_RELAXED_ORDERING;
@@ -104,7 +102,6 @@ impl Rail {
             let (inbox, outbox) = (register(inbox, remote)?, register(outbox, local)?);
             fifos.push(Fifos {
                 range,
-                is_on_gpu,
                 inbox,
                 outbox,
                 peers_inbox: (0, 0),
@@ -124,12 +121,11 @@ impl Rail {
         })
     }
 
-    /// Adds a [`Flush`], which reads from GPU memory if there is some. Call this before [`Self::connect`].
+    /// Adds a [`Flush`] of the FIFOs. Call this before [`Self::connect`].
     pub(super) fn flush_before_flags(&mut self) -> Result<(), String> {
         let index = self.pairs.len() as u16;
         let pair = QueuePair::new(&self.domain, &self.completions, index, 1)?;
-        let fifos = self.fifos.iter().max_by_key(|fifos| fifos.is_on_gpu);
-        self.flush = fifos.map(|Fifos { inbox, .. }| Flush {
+        self.flush = self.fifos.last().map(|Fifos { inbox, .. }| Flush {
             pair,
             inbox: (inbox.address, inbox.remote_key()),
             covered: Vec::new(),
