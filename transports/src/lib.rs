@@ -15,6 +15,7 @@ pub mod link;
 mod memory;
 mod mesh;
 mod net;
+mod spinner;
 mod thread;
 pub mod timeouts;
 pub mod topology;

@@ -67,12 +67,16 @@ pub(crate) const SHORTAGE_MEMORY: Duration = Duration::from_secs(60);
 pub(crate) const CHECK_LIMIT: Duration = Duration::from_millis(100);
 /// How long a rank spins for the next such request. Graphs that follow closer would feel a sleep.
 pub(crate) const CHECK_SPIN: Duration = Duration::from_millis(10);
+/// How often it looks in that time if its core is shared.
+pub(crate) const SHARED_CORE_CHECK_POLL: Duration = Duration::from_micros(10);
 /// How often it looks after that, and how often once none has come for a while.
 pub(crate) const CHECK_POLL: Duration = Duration::from_micros(50);
 pub(crate) const RARE_CHECK_POLL: Duration = Duration::from_millis(1);
 pub(crate) const CHECKS_EXPECTED_FOR: Duration = Duration::from_secs(2);
 /// A yield that takes this long shows that the core is shared. The thread then does not spin for a while.
 pub(crate) const LOST_CORE: Duration = Duration::from_micros(500);
+/// The least and the most of that while.
+pub(crate) const FIRST_LOST_CORE_PAUSE: Duration = Duration::from_millis(2);
 pub(crate) const LOST_CORE_PAUSE: Duration = Duration::from_secs(1);
 /// How long a peer may take to send or to take one descriptor. It may be stopped.
 pub(crate) const DESCRIPTOR_LIMIT: Duration = Duration::from_secs(2);
@@ -89,8 +93,6 @@ pub(crate) const NEEDED_PROXY_SPIN: Duration = Duration::from_secs(2);
 pub(crate) const NEEDED_PROXY_POLL: Duration = Duration::from_micros(20);
 /// How often a spinning proxy yields. In a sandbox each system call takes microseconds.
 pub(crate) const YIELD_INTERVAL: Duration = Duration::from_micros(10);
-/// How long it first stays off a core that it has found shared.
-pub(crate) const FIRST_LOST_CORE_PAUSE: Duration = Duration::from_millis(2);
 /// The longest sleep of a proxy that no call or graph needs.
 pub(crate) const PROXY_MAX_SLEEP: Duration = Duration::from_millis(1);
 /// The pause between two tries to connect a link.

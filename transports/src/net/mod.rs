@@ -25,7 +25,6 @@ mod plugin;
 mod proxy;
 mod settings;
 mod socket;
-mod spinner;
 mod tcp;
 mod traits;
 mod verbs;

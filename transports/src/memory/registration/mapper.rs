@@ -13,7 +13,8 @@ use crate::memory::cuda::{SetUp, idle};
 use crate::memory::ipc::Import;
 use crate::memory::pieces::{self, Pieces};
 use crate::memory::region::Region;
-use crate::timeouts::{CHECK_POLL, DESCRIPTOR_LIMIT, LOST_CORE, LOST_CORE_PAUSE, SWEEP_PAUSE};
+use crate::spinner::Spinner;
+use crate::timeouts::{DESCRIPTOR_LIMIT, SHARED_CORE_CHECK_POLL, SWEEP_PAUSE};
 
 /// A peer's region in this process.
 enum Mapping {
@@ -54,7 +55,9 @@ pub(super) fn run(exports: &Exports, descriptors: &Descriptors) {
     let (_set_up, mut known, mut handled) = (SetUp::enter(&exports.context), Known::new(), None);
     // When the next sweep is due, if there is anything to sweep.
     let mut sweep_at: Option<Instant> = None;
-    let mut spin_from = Instant::now();
+    let mut spinner = Spinner::new();
+    // A sleep would otherwise last 50 microseconds longer, and a graph may be waiting.
+    let _ = nix::sys::prctl::set_timerslack(1000);
     loop {
         let wakeups = table.wakeups(rank);
         if exports.is_closed.load(Ordering::Acquire) {
@@ -69,17 +72,8 @@ pub(super) fn run(exports: &Exports, descriptors: &Descriptors) {
         }
         let until_sweep = sweep_at.map(|due| due.saturating_duration_since(Instant::now()));
         match exports.checks.answer().or(until_sweep) {
-            Some(Duration::ZERO) if Instant::now() < spin_from => {
-                table.sleep(rank, wakeups, Some(CHECK_POLL))
-            }
-            Some(Duration::ZERO) => {
-                let start = Instant::now();
-                std::thread::yield_now();
-                // On a shared core each yield loses a whole time slice, where a sleeper is run at once.
-                if start.elapsed() > LOST_CORE {
-                    spin_from = Instant::now() + LOST_CORE_PAUSE;
-                }
-            }
+            Some(Duration::ZERO) if spinner.may_spin(Instant::now()) => spinner.yield_now(),
+            Some(Duration::ZERO) => table.sleep(rank, wakeups, Some(SHARED_CORE_CHECK_POLL)),
             limit => table.sleep(rank, wakeups, limit),
         }
     }

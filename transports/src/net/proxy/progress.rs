@@ -19,8 +19,8 @@ use super::peer::{Peer, PeerFailure};
 use super::setup::SetupThread;
 use super::state::ProxyState;
 use crate::bootstrap::{DataPort, PortUse};
-use crate::net::spinner::Spinner;
 use crate::net::traits::Network;
+use crate::spinner::Spinner;
 use crate::timeouts::{
     CAUSE_WAIT, CONTROL_POLL_INTERVAL, FULL_SCAN_INTERVAL, LONG_WAIT, NEEDED_PROXY_POLL,
     NEEDED_PROXY_SPIN, PEER_CHECK_INTERVAL, PROXY_MAX_SLEEP, PROXY_SPIN, QUICK_LEAVE_TIME,

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::time::Instant;
 
-use crate::net::spinner::Spinner;
 use crate::net::tcp::Connection;
+use crate::spinner::Spinner;
 use crate::timeouts::PROXY_SPIN;
 use crate::{Error, Joined, lock};
 
