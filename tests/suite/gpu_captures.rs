@@ -29,11 +29,11 @@ fn gpu_mps_captures_load_their_kernels_unless_another_librarys_waits() {
             let (own, loaded) = (&mut team.ranks[0], (&trial, arena.address(0, 0)));
             let issue = || {
                 // SAFETY: the trial is loaded, and the graph's launch is waited for.
-                let issued = unsafe { Team::issue_on(backend, own, 0, loaded) };
+                let issued = unsafe { Team::issue_on(backend, own, 1, loaded) };
                 assert!(foreign.is_none_or(ForeignKernel::was_still_waiting));
                 issued
             };
-            let graph = Capture::Relaxed.graph(0, issue).unwrap();
+            let graph = Capture::Relaxed.graph(1, issue).unwrap();
             graph.launch().unwrap();
             own.synchronize().unwrap();
             arena.check(&trial).unwrap();
