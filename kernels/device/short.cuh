@@ -10,8 +10,6 @@ struct __align__(16) Slot { u64 address; u32 length, round; };
 constexpr u32 kRoundInboxes = (1 << kRoundOperands) - 1, kRoundOutboxes = kRoundInboxes << kRoundOperands;
 
 template <class Kernel> class ShortBlock {
-  using Op = typename Kernel::Op;
-  using Value = Packs<1>;
   static constexpr u32 kSlots = 2 * kRoundOperands;
 
  public:
@@ -35,7 +33,8 @@ template <class Kernel> class ShortBlock {
       round = slots[first].round;
       if (round & kRoundInboxes) poll(first, flags);
       if (const u32 shape = round >> kRoundShapeShift; shape != kRoundOfCopies) {
-        const u64 result = Kernel::reduce(shape, *this).row[0].low;
+        const auto sources = round_sources<typename Kernel::Op, kRoundOperands>(round, launch.scalar, [&](int s) { return Word128{values[s], 0}; });
+        const u64 result = Kernel::reduce(shape, sources).row[0].low;
 #pragma unroll
         for (u64& value : values) value = result;
       }
@@ -57,19 +56,6 @@ template <class Kernel> class ShortBlock {
     if (ll_slices - counts.high >= kWipeInterval && !wipe_flags(launch, block, launch.ticks, ll_slices)) give_up(launch.wait);
   }
 
-  // What a shape's code asks of a strip.
-  template <int kSources, int kCount> OX_INLINE auto terms(int) const {
-    typename Strip<LL, Op, 1, false>::template Terms<kSources, kCount> terms;
-#pragma unroll
-    for (int s = 0; s < kCount; ++s) {
-      terms.loaded.value[s].row[0] = {values[s], 0};
-      terms.weights[s] = round >> kSlots >> s & 1 ? __uint_as_float(launch.scalar) : 1.0f;
-    }
-    return terms;
-  }
-  template <class Reduce> OX_INLINE Value by_rows(Reduce reduce) const { return {{reduce(0).rounded()}}; }
-  OX_INLINE Value zeros() const { return {}; }
-
  private:
   const ShortLaunch& launch;
   Slot* const slots;
@@ -79,12 +65,7 @@ template <class Kernel> class ShortBlock {
   u32 round;
   u64 values[kRoundOperands];
 
-  OX_INLINE RoundOperand operand(u32 slot) const {
-    const Word128 bits = load128(launch.rounds.operands + slot * sizeof(RoundOperand));
-    RoundOperand operand;
-    memcpy(&operand, &bits, sizeof(operand));
-    return operand;
-  }
+  OX_INLINE RoundOperand operand(u32 slot) const { return round_operand(launch.rounds.operands, slot); }
   static OX_INLINE u32 peer_of(RoundOperand operand) { return operand.target / 4; }
 
   OX_INLINE void place() const {

@@ -18,7 +18,7 @@ use oxccl_transports::{DeviceStruct, Failure, GraphCheck, RankReport};
 use super::reductions::{element_type, operator_type, shape_struct};
 use crate::launch::call_list::{CHANGE_MASKS, FIRST_LAUNCH_AT, LAUNCH_WORDS, OFFSETS_AT};
 use crate::launch::group::{BATCH_BYTES, Group, LINE_BYTES, Message, SLOT_BYTES, SLOTS};
-use crate::launch::rounds::Rounds;
+use crate::launch::rounds::{DirectRound, Rounds};
 use crate::launch::schedule::{Admission, Launch, NetworkTiling, Tiling};
 use crate::launch::short::ShortLaunch;
 use crate::launch::trace::{Event, TRACE_EVENTS};
@@ -42,6 +42,8 @@ const REDUCE: &str = include_str!("../../device/reduce.cuh");
 const TASK: &str = include_str!("../../device/task.cuh");
 const SCHEDULE: &str = include_str!("../../device/schedule.cuh");
 const CALL_LIST: &str = include_str!("../../device/call_list.cuh");
+const ROUND: &str = include_str!("../../device/round.cuh");
+const DIRECT_ROUND: &str = include_str!("../../device/direct_round.cuh");
 const SHORT: &str = include_str!("../../device/short.cuh");
 const GENERAL: &str = include_str!("../../device/general.cuh");
 const PROBE: &str = include_str!("../../device/probe.cuh");
@@ -50,6 +52,9 @@ const TRANSFERS: &str = include_str!("../../device/transfers.cuh");
 
 const ENTRY: &str = r#"extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(const __grid_constant__ Launch launch) {
   extern __shared__ __align__(16) u8 shared[];
+#ifdef OX_DIRECT_ROUND
+  if (launch.round.operands != 0 && DirectRoundBlock<Kernel>(launch, (u64*)shared).run()) return;
+#endif
   Block<Kernel>::run_parts(launch, shared);
 }
 "#;
@@ -72,6 +77,8 @@ pub struct KernelVariant {
     operator: Option<Operator>,
     padded: bool,
     table_fits: bool,
+    /// Whether the call is direct, and no task follows another.
+    is_one_tick: bool,
 }
 
 impl KernelVariant {
@@ -83,6 +90,7 @@ impl KernelVariant {
             operator: plan.operator(operator),
             padded: plan.summary.classes.custom,
             table_fits: plan.shared_memory().1,
+            is_one_tick: protocol == Protocol::Direct && plan.summary.form(protocol).depth == 0,
         }
     }
 
@@ -122,24 +130,31 @@ impl KernelKey {
         Self { takes, network }
     }
 
-    /// Whether the code has the short kernel too, which neither scales nor divides, and knows no network.
+    /// Whether the code has the short kernel too.
     pub(super) fn has_short(&self) -> bool {
+        self.runs_rounds() == Some(Protocol::Ll)
+    }
+
+    /// The protocol, if the code can run its short calls in rounds. Those neither scale nor divide, and
+    /// know no network.
+    fn runs_rounds(&self) -> Option<Protocol> {
         let Argument::Call {
             variant,
             traced: false,
         } = &self.takes
         else {
-            return false;
+            return None;
         };
         let arithmetic = variant.operator.map(|operator| operator.arithmetic);
-        variant.protocol == Protocol::Ll
+        let runs_rounds = (variant.protocol == Protocol::Ll || variant.is_one_tick)
             && !self.network
             && !variant.padded
             && !matches!(
                 arithmetic,
                 Some(Arithmetic::ScaledSum | Arithmetic::DividedSum)
             )
-            && (variant.shapes.iter()).all(|shape| shape.sources() <= ROUND_OPERANDS)
+            && (variant.shapes.iter()).all(|shape| shape.sources() <= ROUND_OPERANDS);
+        runs_rounds.then_some(variant.protocol)
     }
 
     /// The key of the kernel that runs `list`, whose calls refer to `variants` by their places.
@@ -152,13 +167,13 @@ impl KernelKey {
 
 /// The source of a kernel with the operators and the shapes in its code.
 pub fn specialised_source(key: &KernelKey) -> String {
-    let (mut own, traced) = match &key.takes {
-        Argument::Call { variant, traced } => (specialised_part(variant) + "\n" + ENTRY, *traced),
+    let (own, traced) = match &key.takes {
+        Argument::Call { variant, traced } => {
+            let rounds = key.runs_rounds().map(rounds_part).unwrap_or_default();
+            (specialised_part(variant) + &rounds + "\n" + ENTRY, *traced)
+        }
         Argument::List { variants, words } => (list_part(variants, *words), false),
     };
-    if key.has_short() {
-        own += &short_part();
-    }
     schedule_source(&own, key.network, traced)
 }
 
@@ -178,6 +193,7 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
         Neighbour::definition(),
         Tiling::definition(),
         NetworkTiling::definition(),
+        DirectRound::definition(),
         Launch::definition(),
     ];
     let constants = [
@@ -389,15 +405,20 @@ fn network_part() -> String {
     .concat()
 }
 
-fn short_part() -> String {
-    let structs = [
-        RoundOperand::definition(),
-        Rounds::definition(),
-        ShortLaunch::definition(),
-    ]
-    .concat();
+fn rounds_part(protocol: Protocol) -> String {
+    let own = match protocol {
+        Protocol::Direct => format!("#define OX_DIRECT_ROUND\n\n{DIRECT_ROUND}"),
+        _ => [
+            &Rounds::definition(),
+            &ShortLaunch::definition(),
+            "\n",
+            SHORT,
+        ]
+        .concat(),
+    };
+    let operand = RoundOperand::definition();
     format!(
-        "\n{structs}constexpr u32 kRoundOperands = {ROUND_OPERANDS}, kRoundShapeShift = {SHAPE_SHIFT}, kRoundOfCopies = {COPIES};\n\n{SHORT}"
+        "\n{operand}constexpr u32 kRoundOperands = {ROUND_OPERANDS}, kRoundShapeShift = {SHAPE_SHIFT}, kRoundOfCopies = {COPIES};\n\n{ROUND}\n{own}"
     )
 }
 
@@ -466,7 +487,7 @@ fn specialised_part(key: &KernelVariant) -> String {
 {single}    }}
   }}
 
-  static OX_INLINE bool bulk(const Launch& launch, WorkItem& item) {{
+  template <class Item> static OX_INLINE bool bulk(const Launch& launch, Item& item) {{
     switch (item.shape) {{
 {bulk}    }}
   }}

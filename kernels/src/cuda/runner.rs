@@ -10,7 +10,7 @@ use oxccl_transports::{GraphCheck, Mesh, Transport};
 
 use super::Kernel;
 use crate::launch::group::{Group, INLINE_MESSAGES, Message};
-use crate::launch::rounds::Rounds;
+use crate::launch::rounds::{DirectRound, Rounds};
 use crate::launch::schedule::Admission;
 use crate::launch::short::ShortLaunch;
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
@@ -34,6 +34,7 @@ pub struct Tables {
     /// How many members the plan lists, and where their ranks are.
     members: (u64, u64),
     rounds: Rounds,
+    direct_round: DirectRound,
     /// Where a traced plan's kernels log their events.
     events: Option<DeviceMemory>,
 }
@@ -47,6 +48,9 @@ impl Tables {
         let (mut rounds, operands) = Rounds::of(plan, rank).unwrap_or_default();
         rounds.operands = image.len() as u64;
         image.extend(bytemuck::cast_slice(&operands));
+        let (direct_round, operands) = DirectRound::of(plan, rank).unzip();
+        let direct_round_at = image.len() as u64;
+        image.extend(bytemuck::cast_slice(&operands.unwrap_or_default()));
         let shapes_at = image.len() as u64;
         image.extend(plan.shapes.iter().flat_map(|it| it.bits().to_ne_bytes()));
         let members = plan.members.as_deref().unwrap_or_default();
@@ -55,9 +59,13 @@ impl Tables {
         let log = |_| DeviceMemory::zeroed(context, TRACE_EVENTS * size_of::<Event>());
         let memory = DeviceMemory::holding(context, &image)?;
         rounds.operands += memory.address();
+        let operands = memory.address() + direct_round_at;
         Ok(Self {
             memory,
             rounds,
+            direct_round: direct_round
+                .map(|it| DirectRound { operands, ..it })
+                .unwrap_or_default(),
             direct_at: images[0].len() as u64,
             shapes_at,
             members: (members.len() as u64, members_at),
@@ -79,7 +87,7 @@ impl Tables {
     /// Points a launch at these tables.
     pub fn attach(&self, prepared: &mut Prepared) {
         prepared.launch.events = self.events.as_ref().map_or(0, DeviceMemory::address);
-        prepared.rounds = self.rounds;
+        (prepared.rounds, prepared.direct_round) = (self.rounds, self.direct_round);
         prepared.launch.shapes = self.memory.address() + self.shapes_at;
         prepared.launch.wait.members = self.members.0;
         prepared.launch.wait.member_ranks = match self.members {
@@ -194,12 +202,19 @@ impl Runner {
     ) -> Result<(), Error> {
         let mut launch = prepared.with(buffers);
         launch.routes = self.routes.address();
-        if prepared.protocol == Protocol::Direct && launch.buffer_bytes >= Extent::LONG_BYTES {
-            // A power of two divides the usual block counts, so all blocks run as many parts.
-            let quarter = (self.multiprocessors / 4)
-                .next_power_of_two()
-                .min(WAITING_BLOCKS);
-            launch.tiling.waiting_blocks = quarter.min(launch.blocks);
+        let may_be_round = launch.tiling.slices == 1
+            && launch.vetoes == 0
+            && launch.share_bytes.is_multiple_of(16);
+        match prepared.protocol {
+            Protocol::Direct if launch.buffer_bytes >= Extent::LONG_BYTES => {
+                // A power of two divides the usual block counts, so all blocks run as many parts.
+                let quarter = (self.multiprocessors / 4).next_power_of_two();
+                launch.tiling.waiting_blocks = quarter.min(WAITING_BLOCKS).min(launch.blocks);
+            }
+            Protocol::Direct if may_be_round => {
+                launch.round = prepared.direct_round;
+            }
+            _ => {}
         }
         let starts_early = self.leaves_room(prepared.blocks(), launch.buffer_bytes, stream);
         // A wide call that may be waiting for a peer keeps the next one out. Flagged calls are too
@@ -214,7 +229,7 @@ impl Runner {
         let grid = Grid {
             blocks: prepared.blocks(),
             threads: prepared.threads,
-            shared_bytes: prepared.shared_bytes,
+            shared_bytes: prepared.shared_bytes.max(DirectRound::SHARED_BYTES),
             starts_early,
         };
         if let Some(function) = kernel.short

@@ -1,11 +1,12 @@
-//! A plan's rounds, as the short kernel takes them.
+//! A plan's rounds, as the kernels for short calls take them.
 
 use oxccl_transports::device_struct;
 
 use super::WARP;
-use crate::Plan;
 use crate::plan::neighbour::Neighbour;
-use crate::plan::rounds::RoundOperand;
+use crate::plan::rounds::{ROUND_OPERANDS, RoundOperand};
+use crate::plan::table::Table;
+use crate::{Plan, Protocol};
 
 device_struct! {
     /// One rank's rounds of a plan. With no slots, the short kernel cannot run it.
@@ -18,24 +19,69 @@ device_struct! {
         needs_progress: u32,
         unused: u32,
     }
+
+    /// One rank's direct tasks, if they are one round. Otherwise it is zeros.
+    pub(crate) struct DirectRound {
+        /// The address of a [`RoundOperand`] for each slot.
+        operands: u64,
+        /// What all of those have alike.
+        word: u32,
+        class_index: u32,
+        /// How many sources exist.
+        sources: u32,
+        /// A bit for each peer that needs the rank's progress, and for each that touches its buffers.
+        needs_progress: u32,
+        accesses_us: u32,
+        unused: u32,
+    }
+}
+
+/// A bit for each of the table's peers that `has` something. Each lane of a warp looks after one.
+fn mask(table: &Table, has: fn(&Neighbour) -> bool) -> Option<u32> {
+    let peers = Some(&table.neighbours).filter(|peers| peers.len() <= WARP as usize)?;
+    Some((peers.iter().rev()).fold(0, |mask, peer| mask << 1 | u32::from(has(peer))))
 }
 
 impl Rounds {
-    /// The rounds of `rank`, and the operands that they must be pointed at. Each lane of a warp looks
-    /// after one peer.
+    /// The rounds of `rank`, and the operands that they must be pointed at.
     pub(crate) fn of(plan: &Plan, rank: usize) -> Option<(Self, Vec<RoundOperand>)> {
-        let table = (plan.members.is_none().then(|| &plan.staged.tables[rank]))
-            .filter(|it| it.neighbours.len() <= WARP as usize)?;
-        let mask = |has: fn(&Neighbour) -> bool| {
-            (table.neighbours.iter().rev()).fold(0, |mask, peer| mask << 1 | u32::from(has(peer)))
-        };
+        let table = plan.members.is_none().then(|| &plan.staged.tables[rank])?;
         let operands = table.rounds()?;
         let rounds = Self {
             slots: operands.len() as u32,
-            fills: mask(|peer| peer.fills_to > 0),
-            needs_progress: mask(|peer| peer.needs_progress != 0),
+            fills: mask(table, |peer| peer.fills_to > 0)?,
+            needs_progress: mask(table, |peer| peer.needs_progress != 0)?,
             ..Self::default()
         };
         Some((rounds, operands))
+    }
+}
+
+impl DirectRound {
+    /// The shared memory of a block, which holds an address for each slot, and a mask.
+    pub(crate) const SHARED_BYTES: u32 = (2 * ROUND_OPERANDS as u32 + 1) * 8;
+
+    /// The round of `rank`, and the operands that it must be pointed at.
+    pub(crate) fn of(plan: &Plan, rank: usize) -> Option<(Self, Vec<RoundOperand>)> {
+        let table = (plan.members.is_none()).then(|| plan.table(Protocol::Direct, rank))?;
+        let class_index = table.tasks.first().map_or(0, |task| task.class_index);
+        let operands = match table.tasks.is_empty() {
+            true => vec![RoundOperand::default(); 2 * ROUND_OPERANDS],
+            false => table.rounds()?,
+        };
+        let round = Self {
+            word: operands[0].round,
+            class_index,
+            sources: (operands[..ROUND_OPERANDS].iter())
+                .map(|it| u32::from(it.exists))
+                .sum(),
+            needs_progress: mask(table, |peer| peer.needs_progress != 0)?,
+            accesses_us: mask(table, |peer| peer.accesses_us != 0)?,
+            ..Self::default()
+        };
+        let is_one_round = plan.summary.form(Protocol::Direct).depth == 0
+            && operands.len() == 2 * ROUND_OPERANDS
+            && (table.tasks.iter()).all(|task| task.class_index == class_index);
+        is_one_round.then_some((round, operands))
     }
 }

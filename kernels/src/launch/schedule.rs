@@ -6,7 +6,7 @@ use std::time::Duration;
 use oxccl_transports::link::FIFO_SLOTS;
 use oxccl_transports::{Entry, Transport, device_struct};
 
-use super::rounds::Rounds;
+use super::rounds::{DirectRound, Rounds};
 use super::{MAX_THREADS, SHARED_BYTES, WAITING_BLOCKS, WARP, WaitContext};
 use crate::plan::{Cut, Extent, MAX_MEMBERS, Plan};
 use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
@@ -105,6 +105,7 @@ device_struct! {
         /// The address and length of a number that `scalar` must be multiplied by, or zeros.
         scalar_at: u64,
         scalar_bytes: u64,
+        round: DirectRound,
         wait: WaitContext,
         /// What a direct call does after a veto.
         fallback: Tiling,
@@ -179,6 +180,7 @@ pub struct Prepared {
     pub(crate) launch: Launch,
     pub(crate) protocol: Protocol,
     pub(crate) rounds: Rounds,
+    pub(crate) direct_round: DirectRound,
     pub(crate) threads: u32,
     pub(crate) shared_bytes: u32,
     /// Whether each of the two tilings orders its ticks in place.
@@ -238,6 +240,7 @@ impl Prepared {
             },
             protocol: cut.protocol,
             rounds: Rounds::default(),
+            direct_round: DirectRound::default(),
             // A rank with little to do itself may have much after a veto.
             threads: if cut.protocol == Protocol::Direct {
                 MAX_THREADS

@@ -1,4 +1,4 @@
-//! One rank's staged tasks as the short kernel runs them: in *rounds*, whose loads are in flight at once.
+//! One rank's tasks as the kernels for short calls run them: in *rounds*, whose loads are in flight at once.
 //!
 //! A round is one task, or several copies of one depth. It has a place for each of its sources, and
 //! then for each of its sinks.

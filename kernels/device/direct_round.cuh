@@ -1,0 +1,143 @@
+// A direct call in which the rank's tasks are one round. Like a short LL call it is often all latency, so
+// it skips `Block`'s tables and ticks. The links see what `Block` would do.
+//
+// Until the handshake has succeeded nothing is changed that `Block` would not write again. So a veto, an
+// unaligned buffer, a late peer and any failure are all left to that.
+
+// One block's slice of a round.
+struct RoundSlice {
+  // Each source's and each sink's, and then a mask of those that are present.
+  const u64* addresses;
+  u32 length, shape;
+
+  // Has as many loads in flight as a `Strip`. `result` gives a sink's pack from one of each source. In a
+  // round of copies some sources may be absent, and otherwise all sinks get the same.
+  template <int kSources, bool kCopies, class Result> OX_INLINE void move(Result result) const {
+    constexpr u32 kStride = kMaxThreads * Simple::kPack;
+    constexpr int kRows = kSources < 2 ? 8 : Simple::kLoadsInFlight / kSources;
+    const u32 present = addresses[2 * kRoundOperands];
+#pragma unroll 1
+    for (u32 offset = threadIdx.x * Simple::kPack; offset < length; offset += kRows * kStride) {
+      const auto has = [&](int row) { return row == 0 || offset + row * kStride < length; };
+      Word128 packs[kRows][kSources + !kSources];
+      u64 sources[kSources + !kSources], sinks[kRoundOperands];
+#pragma unroll
+      for (int s = 0; s < kSources; ++s) sources[s] = addresses[s] + offset;
+#pragma unroll
+      for (int row = 0; row < kRows; ++row)
+#pragma unroll
+        for (int s = 0; s < kSources; ++s)
+          if (has(row) && (!kCopies || present >> s & 1)) packs[row][s] = load128(sources[s] + row * kStride);
+#pragma unroll
+      for (int s = 0; s < kRoundOperands; ++s) sinks[s] = addresses[kRoundOperands + s] + offset;
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        if (!has(row)) return;
+        const Word128 first = result(packs[row], 0);
+#pragma unroll
+        for (int s = 0; s < kRoundOperands; ++s)
+          if (present >> kRoundOperands >> s & 1) store128(sinks[s] + row * kStride, kCopies ? result(packs[row], s) : first);
+      }
+    }
+  }
+};
+
+template <class Wire, class Op, class Shape> OX_INLINE bool run_in_bulk(const Launch& launch, const RoundSlice& slice) {
+  slice.move<Shape::kSources, false>([&](const Word128* packs, int) {
+    return Shape::reduce(round_sources<Op, Shape::kSources>(launch.round.word, launch.scalar, [&](int s) { return packs[s]; })).row[0];
+  });
+  return true;
+}
+
+template <class Kernel> class DirectRoundBlock {
+ public:
+  OX_INLINE DirectRoundBlock(const Launch& launch, u64* addresses)
+      : launch(launch), round(launch.round), addresses(addresses), block(launch.first_block + blockIdx.x),
+        state(launch.wait.states + block * sizeof(BlockState)) {}
+
+  // Says whether it has run the call.
+  OX_INLINE bool run() {
+    const u32 repeat = blockIdx.x < launch.tiling.pieces ? 0 : blockIdx.x / launch.tiling.pieces;
+    const u32 within_run = (blockIdx.x - repeat * launch.tiling.pieces) * launch.tiling.slice_bytes;
+    const u64 position = repeat * launch.period_bytes + round.class_index * launch.run_bytes + within_run;
+    const u64 left = launch.share_bytes - ::min(position, launch.share_bytes);
+    const u32 length = ::min(::min(launch.run_bytes - within_run, left), u64(launch.tiling.slice_bytes));
+    bool agreed = true;
+    if (threadIdx.x < kWarp) {
+      agreed = handshake(position);
+    } else {
+      await_previous_kernel();
+      if (launch.admits_next == kAtEntry) admit_next_kernel();
+    }
+    if (!__syncthreads_and(agreed)) return false;
+    if (launch.admits_next == kAfterHandshake) admit_next_kernel();
+    const RoundSlice slice = {addresses, length, round.word >> kRoundShapeShift};
+    if (copies()) slice.move<kRoundOperands, true>([](const Word128* packs, int sink) { return packs[sink]; });
+    else Kernel::bulk(launch, slice);
+    __syncthreads();
+    if (threadIdx.x < kWarp) leave();
+    return true;
+  }
+
+ private:
+  const Launch& launch;
+  const DirectRound& round;
+  u64* const addresses;
+  const u32 block;
+  const u64 state;
+  // In the first warp, each lane looks after the rank of its number.
+  u64 signals_in, signals_out;
+  Word128 status, counts;
+
+  OX_INLINE bool copies() const { return round.word >> kRoundShapeShift == kRoundOfCopies; }
+
+  OX_INLINE bool handshake(u64 position) {
+    const u32 lane = threadIdx.x;
+    const bool is_peer = lane < launch.ranks && lane != launch.rank;
+    const RoundOperand own = round_operand(round.operands, lane % (2 * kRoundOperands));
+    const Word128 route = is_peer ? load128(launch.routes + lane * sizeof(Route)) : Word128{};
+    const auto seen = [&](u64 buffer, u64 views) { return buffer + (is_peer && views != 0 ? load64(views + lane * sizeof(u64)) : 0); };
+    u64 input = seen(launch.input, launch.views[0]), output = seen(launch.output, launch.views[1]);
+    bool agreed = !is_stale(launch.stale_word);
+    signals_in = route.low + block * sizeof(Signals), signals_out = route.high + block * sizeof(Signals);
+    const u64 offset = own.index * launch.share_bytes + position;
+    await_previous_kernel();
+    status = load128(state + kStateTicks), counts = load128(state + kStateHandshakes);
+    agreed &= load64(state + kStateFailed) == 0;
+    if (launch.admits_next == kAtEntry) admit_next_kernel();
+    if (agreed && is_peer) {
+      const u64 flags = flags_of(counts.low + 1), call_hash = status.high + launch.signature;
+      const u64 ours = signals_out + handshake_offset(counts.low), theirs = signals_in + handshake_offset(counts.low);
+      send_handshake(ours, flags, input, output, launch.scalar, call_hash);
+      SpinTimeout timeout(launch.wait);
+#pragma unroll 1
+      do {
+        const Word128 their_input = load128(theirs), their_output = load128(theirs + 16), their_hash = load128(theirs + 48);
+        agreed = has_flags(their_input, flags) & has_flags(their_output, flags) & has_flags(their_hash, flags) & (unflagged(their_hash) == call_hash);
+        input = unflagged(their_input), output = unflagged(their_output);
+      } while (!agreed && !timeout.is_due());
+    }
+    const u64 their_input = __shfl_sync(kAllLanes, input, own.target / 4), their_output = __shfl_sync(kAllLanes, output, own.target / 4);
+    const u64 address = (own.target % 4 == kInput ? their_input : their_output) + offset;
+    // In place, a copy may have its source for a sink.
+    const u64 source = __shfl_sync(kAllLanes, address, copies() ? lane % kRoundOperands : 0);
+    const bool is_needless = (round.sources == 1 || copies()) && lane >= kRoundOperands && address == source;
+    const u32 present = __ballot_sync(kAllLanes, own.exists && !is_needless);
+    if (lane <= 2 * kRoundOperands) addresses[lane] = lane < 2 * kRoundOperands ? address : present;
+    static_assert(kVeto % Simple::kPack != 0);
+    return agreed && (input | output) % Simple::kPack == 0;
+  }
+
+  OX_INLINE void leave() const {
+    const u32 lane = threadIdx.x;
+    const u64 end = status.low + 1;
+    if (round.needs_progress >> lane & 1) release64(signals_out + kSignalsProgress, end);
+    if (lane == 0) {
+      store128(state + kStateTicks, {end, (status.high + launch.signature) * kHistoryFactor});
+      store64(state + kStateHandshakes, counts.low + 1);
+    }
+    if (!(round.accesses_us >> lane & 1)) return;
+    for (SpinTimeout timeout(launch.wait); acquire64(signals_in + kSignalsProgress) < end;)
+      if (timeout.expires(kNoExit, lane, 1)) give_up(launch.wait, true);
+  }
+};
