@@ -409,7 +409,7 @@ template <class Kernel, bool kListed = false> class Block {
     item.length = length_of(stretch);
     item.parts = 1 << spread, item.part = number & (item.parts - 1), item.rows = (tiling->rows + item.parts - 1) >> spread;
     item.lane = threadIdx.x % kWarp, item.tick = tick, item.slice = slice;
-    item.shape = task.shape, item.completes = task.completes, item.streams = !Wire::kFlagged && tiling->streams;
+    item.shape = task.shape, item.completes = task.completes, item.evicts_early = !Wire::kFlagged && tiling->evicts_early;
     if (Kernel::kGeneral) item.terms = load64(launch.shapes + task.shape * sizeof(u64));
     // A spare lane repeats the first operand.
     const Operand* operands = operands_of(task);

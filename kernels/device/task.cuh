@@ -23,7 +23,7 @@ struct WorkItem {
   u64 terms;
   bool completes;
   // The cache should keep only cells that have yet to be read.
-  bool streams;
+  bool evicts_early;
   // This lane's source is a rank's input, or a copy of one.
   bool is_unreduced;
 #ifdef OX_TRACE
@@ -194,7 +194,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
           if (!(wanted & has_data(i))) continue;
-          if constexpr (!Wire::kFlagged) store128(address + offset + i * Wire::kRow, value.row[i], evicts(item.streams && !(item.staged_sinks >> sink & 1)));
+          if constexpr (!Wire::kFlagged) store128(address + offset + i * Wire::kRow, value.row[i], evicts(item.evicts_early && !(item.staged_sinks >> sink & 1)));
           else if constexpr (Wire::kPack == 16) store128(address + offset + i * Wire::kRow, value.row[i]);
           else store64(address + offset + i * Wire::kRow, value.row[i].low);
         }
@@ -235,7 +235,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         if (!has_data(i)) continue;
-        if constexpr (!Wire::kFlagged) value.row[i] = load128(address + offset + i * Wire::kRow, evicts(item.streams));
+        if constexpr (!Wire::kFlagged) value.row[i] = load128(address + offset + i * Wire::kRow, evicts(item.evicts_early));
         else if constexpr (Wire::kPack == 16) value.row[i] = load128(address + offset + i * Wire::kRow);
         else value.row[i].low = load64(address + offset + i * Wire::kRow);
       }

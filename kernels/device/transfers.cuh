@@ -196,7 +196,7 @@ class Part {
     __syncwarp();
     if (head != 0 && sends && thread == 0) store64(ring, message.bytes);
     if (head != 0 && !sends && __any_sync(kAllLanes, load64(ring) != message.bytes)) return kMismatched;
-    copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head, evicts(group.streams && !sends), evicts(group.streams));
+    copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head, evicts(group.evicts_early && !sends), evicts(group.evicts_early));
     __syncwarp();
     if (thread == 0) {
       const u64 next = moved + (length + kLineBytes - 1) / kLineBytes;
@@ -219,14 +219,14 @@ class Part {
 
   // Whether this channel carries some of the message through its ring, once the receiver has sent `address`.
   // After a veto the other channels still answer, or the next address could replace one that is unread.
-  OX_INLINE bool streams(u64 address) const { return address == kVeto && subqueue.channel * message.ring_part_bytes < message.bytes; }
+  OX_INLINE bool takes_ring(u64 address) const { return address == kVeto && subqueue.channel * message.ring_part_bytes < message.bytes; }
 
   OX_INLINE Outcome send_address(const Group& group) {
     const u64 made = load64(ours + kChannelAddressesSent);
     const u64 address = is_stale(group.stale_word) ? kVeto : message.recv_address, word = thread == 1 ? message.bytes : address;
     if (thread < 2) store128(theirs + kChannelRecvAddress + thread * 16, flagged(word, flags_of(made + 1)));
     count(kChannelAddressesSent, made);
-    subqueue.stage = streams(address) ? kStreaming : kAddressSent;
+    subqueue.stage = takes_ring(address) ? kStreaming : kAddressSent;
     return kMoved;
   }
 
@@ -244,7 +244,7 @@ class Part {
     if (unflagged(length) != message.bytes) return kMismatched;
     if (admits) admit_next_kernel();
     count(kChannelAddressesTaken, taken);
-    if (streams(unflagged(address))) {
+    if (takes_ring(unflagged(address))) {
       subqueue.stage = kStreaming;
       return kMoved;
     }

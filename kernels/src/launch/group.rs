@@ -122,7 +122,7 @@ device_struct! {
         first_ring: u32,
         rings: u32,
         /// Not 0 if the cache should keep only those bytes of the rings that have yet to be read.
-        streams: u32,
+        evicts_early: u32,
         messages: [Message; INLINE_MESSAGES],
     }
 }
@@ -359,7 +359,7 @@ impl Queues {
             waiting_blocks: self.waiting_blocks,
             first_ring: self.first_ring as u32,
             rings: self.rings as u32,
-            streams: (self.bytes() >= Extent::LONG_BYTES).into(),
+            evicts_early: (self.bytes() >= Extent::LONG_BYTES).into(),
             ..Group::default()
         }
     }

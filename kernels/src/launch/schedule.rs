@@ -55,7 +55,7 @@ device_struct! {
         /// The blocks that stay if the peers are late.
         waiting_blocks: u32,
         /// Not 0 if the cache should keep only cells that have yet to be read.
-        streams: u32,
+        evicts_early: u32,
         unused: u32,
     }
 
@@ -364,7 +364,7 @@ fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
         least_spread: spread(rows.div_ceil(ROWS_PER_WARP[usize::from(cut.protocol.is_flagged())])),
         most_spread: spread(rows),
         waiting_blocks: cut.blocks,
-        streams: (cut.protocol == Protocol::Simple && extent.is_long()).into(),
+        evicts_early: (cut.protocol == Protocol::Simple && extent.is_long()).into(),
         ..Tiling::default()
     }
 }
