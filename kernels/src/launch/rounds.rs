@@ -4,7 +4,7 @@ use oxccl_transports::device_struct;
 
 use super::WARP;
 use crate::plan::neighbour::Neighbour;
-use crate::plan::rounds::{ROUND_OPERANDS, RoundOperand};
+use crate::plan::rounds::{COPIES, ROUND_OPERANDS, RoundOperand, SHAPE_SHIFT};
 use crate::plan::table::Table;
 use crate::{Plan, Protocol};
 
@@ -65,8 +65,13 @@ impl DirectRound {
     pub(crate) fn of(plan: &Plan, rank: usize) -> Option<(Self, Vec<RoundOperand>)> {
         let table = (plan.members.is_none()).then(|| plan.table(Protocol::Direct, rank))?;
         let class_index = table.tasks.first().map_or(0, |task| task.class_index);
+        // A shape loads all its sources, so a rank without tasks has a round of no copies.
+        let absent = RoundOperand {
+            round: u32::from(COPIES) << SHAPE_SHIFT,
+            ..RoundOperand::default()
+        };
         let operands = match table.tasks.is_empty() {
-            true => vec![RoundOperand::default(); 2 * ROUND_OPERANDS],
+            true => vec![absent; 2 * ROUND_OPERANDS],
             false => table.rounds()?,
         };
         let round = Self {
