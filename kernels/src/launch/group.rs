@@ -34,6 +34,8 @@ const SHORT_PARTS: u64 = 32;
 pub(crate) const BATCH_BYTES: u64 = 8 << 10;
 /// The least part of a long message. Each part costs a fence.
 const LONG_PART_BYTES: u64 = BATCH_BYTES;
+/// Until its parts are this long, a message takes only half of the channels, which saves fences.
+const WIDE_PART_BYTES: u64 = 64 << 10;
 /// A ring's counts advance by lines, so that neither a length nor a ragged message misaligns it.
 pub(crate) const LINE_BYTES: u64 = 128;
 /// How many channels' FIFOs make one ring. Longer rings need fewer fences, and employ fewer warps.
@@ -204,7 +206,10 @@ impl Queues {
             let is_long = bytes > LONG_BYTES.min(first_ring * SLOTS * SLOT_BYTES);
             Message {
                 part_bytes: match is_long {
-                    true => part(usable, LONG_PART_BYTES),
+                    true => part(
+                        (bytes / WIDE_PART_BYTES).clamp(rings.max(usable / 2), usable),
+                        LONG_PART_BYTES,
+                    ),
                     false => part(
                         first_ring,
                         (bytes / SHORT_PARTS).clamp(PART_BYTES, SLOT_BYTES),
