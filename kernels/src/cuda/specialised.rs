@@ -1,7 +1,7 @@
 //! Compiles and loads specialised kernels. Each is compiled in the background, and loaded by a later
 //! call that finds all of the program's work ended. Until then the general kernel serves its calls.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
@@ -12,6 +12,10 @@ use super::emit::{SCHEDULE_KERNEL, SHORT_KERNEL};
 use super::{Compiler, Kernel, KernelKey, background, drain, module, specialised_source};
 use crate::Error;
 use crate::timeouts::{IDLE_POLL, IDLE_WAIT};
+
+/// A compilation takes a core for a second or two, and slows the process's launches meanwhile. A kernel
+/// with fewer calls, such as that of a barrier at start-up, would not earn that back.
+const CALLS_WORTH_COMPILING: u64 = 32;
 
 /// The kernels that some context is waiting for.
 static REQUESTS: Mutex<Vec<(Arc<Specialised>, Weak<CudaContext>)>> = Mutex::new(Vec::new());
@@ -24,7 +28,8 @@ pub struct Specialised {
     has_short: bool,
     sm: u32,
     compiler: Compiler,
-    is_queued: AtomicBool,
+    /// How many plain calls have found the kernel uncompiled.
+    misses: AtomicU64,
     has_timed_out: AtomicBool,
     /// The compiled code, or none if compiling has failed.
     image: OnceLock<Option<Vec<u8>>>,
@@ -41,7 +46,7 @@ impl Specialised {
             has_short: key.has_short(),
             sm,
             compiler: compiler.clone(),
-            is_queued: AtomicBool::new(false),
+            misses: AtomicU64::new(0),
             has_timed_out: AtomicBool::new(false),
             image: cached.map_or_else(OnceLock::new, |image| Some(image).into()),
             kernel: OnceLock::new(),
@@ -64,7 +69,9 @@ impl Specialised {
     /// A load waits for other libraries' kernels too, which may be waiting for this very call. So it is
     /// made only in a context that has drained.
     pub fn poll(self: &Arc<Self>) -> Option<Kernel> {
-        if self.image.get().is_none() && !self.is_queued.swap(true, Ordering::Relaxed) {
+        if self.image.get().is_none()
+            && self.misses.fetch_add(1, Ordering::Relaxed) + 1 == CALLS_WORTH_COMPILING
+        {
             let own = self.clone();
             background::submit(Box::new(move || own.compile()));
         }
