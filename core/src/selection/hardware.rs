@@ -202,7 +202,7 @@ impl HardwareModel {
         // Each process has its own copy of the code, and together they overflow the instruction cache.
         let fetching = f64::from(self.sharing_processes) * if is_short { 0.05 } else { 0.22 };
         let [start, hop, tick, paced_tick, inflation, block_rate] = match protocol {
-            Protocol::Ll if is_short => [1.05, 0.65, 1.3, 2.1, 2.0, 110e3],
+            Protocol::Ll if is_short => [1.05, 0.65, 1.3, 2.1, 2.0, 135e3],
             Protocol::Ll => [1.35, 0.52, 1.3, 2.1, 2.0, 70e3],
             Protocol::Ll128 => [1.45, 0.51, 1.7, 2.2, 8.0 / 7.0, 54e3],
             Protocol::Direct => [3.5, 1.95, 1.2, 2.6, 1.0, 90e3],
