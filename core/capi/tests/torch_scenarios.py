@@ -40,10 +40,11 @@ def first_calls_behind_a_posted_receive(rank):
     (dist.send if rank else dist.recv)(message.clone(), 1 - rank)
     torch.cuda.synchronize()
     receive = None if rank else dist.irecv(message, 1)
-    for _ in range(15):
+    # A kernel is compiled only once it has had some calls.
+    for pause in [0] * 32 + [0.2] * 15:
         for each in values:
             dist.all_reduce(each, dist.ReduceOp.MAX, group=side)
-        time.sleep(0.2)
+        time.sleep(pause)
     (receive or dist.isend(message, 0)).wait()
     for each in (message, *values):
         expect(each, 1)
