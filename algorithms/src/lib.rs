@@ -21,7 +21,7 @@ mod generate;
 mod ir;
 mod verify;
 
-pub use formats::load::load;
+pub use formats::load::{load, load_from};
 pub use formats::xml;
 pub use generate::{Algorithm, GenerateError, Nodes, Request, UnknownAlgorithm};
 #[doc(hidden)]
@@ -36,7 +36,7 @@ pub use verify::{Verified, verify};
 #[doc(hidden)]
 pub mod tools {
     pub use crate::formats::convert::{Exported, Repaired, export, repair};
-    pub use crate::formats::load::verify_file;
+    pub use crate::formats::load::{read_from, read_path, verify_file};
     pub use crate::formats::xml::write::Dialect;
     pub use crate::ir::{Culprit, Grid};
     pub use crate::verify::{

@@ -1,5 +1,6 @@
-//! From a path to a verified schedule.
+//! From a file or a stream to a verified schedule.
 
+use std::io::Read;
 use std::path::Path;
 
 use super::convert::{Repaired, repair};
@@ -9,10 +10,25 @@ use crate::verify::{Verified, prove};
 
 /// Reads a schedule file and verifies it. Findings and notes carry `path`.
 pub fn load(path: &Path) -> Result<Verified, Refusal> {
-    verify_file(xml::read_with_remarks(path), path)
+    verify_file(read_path(path), path)
 }
 
-/// The second half of [`load`], for what was read from `path`.
+/// [`load`] for any stream, such as standard input or a `&[u8]`. Findings and notes carry `name`.
+pub fn load_from(bytes: impl Read, name: &Path) -> Result<Verified, Refusal> {
+    verify_file(read_from(bytes), name)
+}
+
+/// The first half of [`load`].
+pub fn read_path(path: &Path) -> Result<xml::Reading, Refusal> {
+    read_from(xml::open(path)?)
+}
+
+/// The first half of [`load_from`].
+pub fn read_from(mut bytes: impl Read) -> Result<xml::Reading, Refusal> {
+    xml::read_bytes(&mut bytes)
+}
+
+/// The second half of [`load`] and [`load_from`], for what was read from `path`.
 pub fn verify_file(
     read: Result<xml::Reading, xml::ReadError>,
     path: &Path,

@@ -62,7 +62,7 @@ impl Convert {
     }
 
     fn load(&self) -> Result<Verified> {
-        let mut read = xml::read_with_remarks(&self.file);
+        let mut read = tools::read_path(&self.file);
         if let (Ok(xml::Reading { schedule, .. }), Some(placement)) = (&mut read, self.placement) {
             schedule.in_place = placement == Placement::In;
             schedule.out_of_place = placement == Placement::Out;

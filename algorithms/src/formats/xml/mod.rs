@@ -11,8 +11,10 @@ pub(crate) mod write;
 #[doc(hidden)]
 pub use config::{Config, ConfigEntry, edit_config, read_config, read_config_file, write_config};
 #[doc(hidden)]
-pub use read::{Reading, read_with_remarks};
+pub use read::Reading;
+pub(crate) use read::read_bytes;
 pub use read::{read, read_file};
+pub(crate) use source::open;
 pub use write::write;
 
 /// Why a text is not a schedule or a config file: each fault on a line of its own.

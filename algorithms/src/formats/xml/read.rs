@@ -36,15 +36,10 @@ pub fn read(text: &str) -> Result<Schedule, ReadError> {
 
 /// [`read`] on a file or a pipe, which is never held in memory as a whole.
 pub fn read_file(path: &Path) -> Result<Schedule, ReadError> {
-    Ok(read_with_remarks(path)?.schedule)
+    Ok(read_bytes(&mut source::open(path)?)?.schedule)
 }
 
-/// [`read_file`], with the remarks.
-pub fn read_with_remarks(path: &Path) -> Result<Reading, ReadError> {
-    read_bytes(&mut source::open(path)?)
-}
-
-fn read_bytes(bytes: &mut dyn Read) -> Result<Reading, ReadError> {
+pub(crate) fn read_bytes(bytes: &mut dyn Read) -> Result<Reading, ReadError> {
     let (schedule, remarks) = document::read(bytes, SCHEDULE_ROOT, read_schedule)?;
     Ok(Reading { schedule, remarks })
 }

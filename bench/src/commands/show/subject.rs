@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use oxccl::algorithms::tools::verify_file;
-use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified, xml};
+use oxccl::algorithms::tools::{read_path, verify_file};
+use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified};
 
 use super::super::check;
 use super::facts;
@@ -24,7 +24,7 @@ pub struct Subject<'a> {
 
 impl<'a> Subject<'a> {
     pub fn new(path: &'a Path, size: u64) -> Self {
-        let read = xml::read_with_remarks(path);
+        let read = read_path(path);
         let schedule = read.as_ref().ok().map(|read| read.schedule.clone());
         let outcome = verify_file(read, path);
         let verdict = outcome.as_ref().err().map(Refusal::verdict);
