@@ -18,6 +18,7 @@
 pub mod cost;
 mod formats;
 mod generate;
+pub mod graph;
 mod ir;
 mod verify;
 

@@ -13,7 +13,8 @@ const CRATES: [(&str, &[(&str, &str)]); 8] = [
         "algorithms",
         &[
             ("ir", ""),
-            ("cost", ""),
+            ("graph", "ir"),
+            ("cost", "graph"),
             ("generate", "ir"),
             ("verify", "ir"),
             ("formats", "ir verify"),

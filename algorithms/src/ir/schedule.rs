@@ -66,6 +66,24 @@ impl Schedule {
         self.share_chunks() * self.collective.output_shares(self.ranks()) as u32
     }
 
+    /// The sender, the receiver and the amount of each connection in use, in lengths of the larger buffer.
+    pub fn traffic(&self) -> impl Iterator<Item = (u32, u32, f64)> {
+        let chunks = f64::from(self.chunks);
+        (self.sent_chunks()).map(move |(from, to, sent)| (from, to, sent as f64 / chunks))
+    }
+
+    /// The same in chunks.
+    #[doc(hidden)]
+    pub fn sent_chunks(&self) -> impl Iterator<Item = (u32, u32, u64)> {
+        (0..).zip(&self.programs).flat_map(|(rank, program)| {
+            program.blocks.iter().filter_map(move |block| {
+                let sends = block.steps.iter().filter(|step| step.kind.sends());
+                let chunks: u64 = sends.map(|step| u64::from(step.count)).sum();
+                (block.send.filter(|_| chunks > 0)).map(|peer| (rank, peer.0, chunks))
+            })
+        })
+    }
+
     /// The placements it claims to be right in, out-of-place first.
     pub fn placements(&self) -> impl Iterator<Item = Placement> {
         let apart = self.out_of_place.then_some(Placement::OutOfPlace);

@@ -5,6 +5,7 @@ mod convert;
 mod corpus;
 mod fixture;
 mod generators;
+mod graphs;
 mod interleavings;
 mod meaning;
 mod mutants;

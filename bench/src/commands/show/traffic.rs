@@ -22,14 +22,8 @@ pub struct LinkLoads {
 impl LinkLoads {
     pub fn new(schedule: &Schedule, call_bytes: u64) -> Self {
         let mut links = BTreeMap::new();
-        for (rank, program) in (0..).zip(&schedule.programs) {
-            for block in &program.blocks {
-                let sends = block.steps.iter().filter(|step| step.kind.sends());
-                let chunks: u64 = sends.map(|step| u64::from(step.count)).sum();
-                if let Some(peer) = block.send.filter(|_| chunks > 0) {
-                    *links.entry((rank, peer.0)).or_default() += chunks;
-                }
-            }
+        for (from, to, chunks) in schedule.sent_chunks() {
+            *links.entry((from, to)).or_default() += chunks;
         }
         Self {
             ranks: schedule.ranks() as u32,
