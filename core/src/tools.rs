@@ -1,6 +1,6 @@
 //! The compiler's stages and the bootstrap on their own, for the `oxccl` command and the test suites.
 
-use oxccl_algorithms::Verified;
+use oxccl_algorithms::{Algorithm, Verified};
 use oxccl_kernels::cuda::{KernelKey, KernelVariant, listing, specialised_source};
 use oxccl_kernels::{CallList, Operator};
 
@@ -88,7 +88,11 @@ pub fn list_source(schedule: &Verified, protocols: &[Protocol], network: bool) -
     specialised_source(&KernelKey::of_list(&CallList::default(), variants, network))
 }
 
-/// What `rank` could choose from for a call, if no schedule were loaded.
-pub fn search_space(rank: &Communicator, call: &Call) -> Result<SearchSpace, Error> {
-    rank.selector.search_space(call)
+/// What `rank` could choose from for a call, if no schedule were loaded, and the `named` built-ins too.
+pub fn search_space(
+    rank: &Communicator,
+    call: &Call,
+    named: &[Algorithm],
+) -> Result<SearchSpace, Error> {
+    rank.selector.search_space(call, named)
 }

@@ -133,8 +133,9 @@ pub struct Options {
     /// Where the ranks run; auto is cuda if there is a GPU
     #[arg(long, default_value = "auto", help_heading = OURS)]
     pub backend: Backend,
-    /// Use this MSCCL XML file at every size. compare takes several, and sets them against each other
-    #[arg(long = "schedule", value_name = "FILE", help_heading = OURS)]
+    /// Use this at every size: a file, - for standard input, or a built-in (ring, tree, allpairs,
+    /// oneshot or hierarchical). compare takes several, and sets them against each other
+    #[arg(long = "schedule", value_name = "FILE|NAME", help_heading = OURS)]
     pub schedules: Vec<PathBuf>,
     /// Keep each schedule's protocol and block count, stage every transfer and fuse nothing
     #[arg(long, help_heading = OURS)]

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use oxccl::algorithms::{self, Refusal, Verified, printable};
+use oxccl::algorithms::{Refusal, Verified, printable};
 
 use crate::cli::Status;
 use crate::harness::schedule;
@@ -25,9 +25,10 @@ pub fn print_verdict(path: &Path, outcome: &Result<Verified, Refusal>) -> Result
 }
 
 pub fn run(files: &[PathBuf]) -> Result<Status> {
+    schedule::ensure_one_stdin(files)?;
     let mut status = Status::Success;
     for path in files {
-        if print_verdict(path, &algorithms::load(path))? != Status::Success {
+        if print_verdict(path, &schedule::verify(path))? != Status::Success {
             status = Status::Failure;
         }
     }

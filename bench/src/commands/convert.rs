@@ -12,7 +12,7 @@ use crate::harness::schedule;
 
 #[derive(Args)]
 pub struct Convert {
-    /// An MSCCL XML file
+    /// A schedule file, or - for standard input
     file: PathBuf,
     /// Write a file that this runtime loads and selects, or say why there is none
     #[arg(long, ignore_case = true)]
@@ -62,7 +62,7 @@ impl Convert {
     }
 
     fn load(&self) -> Result<Verified> {
-        let mut read = tools::read_path(&self.file);
+        let mut read = schedule::read(&self.file);
         if let (Ok(xml::Reading { schedule, .. }), Some(placement)) = (&mut read, self.placement) {
             schedule.in_place = placement == Placement::In;
             schedule.out_of_place = placement == Placement::Out;

@@ -12,7 +12,7 @@ use crate::harness::schedule::{self, PLANNED_RANKS};
 
 #[derive(Args)]
 pub struct Emit {
-    /// An MSCCL XML file
+    /// A schedule file, or - for standard input
     file: PathBuf,
     /// LL, LL128, Simple or Direct [default: the file's]
     #[arg(long, value_parser = |text: &str| parse::named(text, &Protocol::ALL), conflicts_with = "literal")]

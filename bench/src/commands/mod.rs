@@ -48,7 +48,7 @@ pub enum Command {
   oxccl compare all_reduce -b 1K -e 1G -f 4 -g 8 -n 100 -G 5 --max-batch-bytes 2G
   oxccl compare all_gather -g 4 --sizes 32K,16M -G 5 --best --nccl /opt/nccl/lib
   MSCCL_XML_FILES=pairs.xml oxccl compare all_reduce -b 128 -e 32M -f 2 -g 8 -G 5
-  oxccl compare all_reduce --schedule ring.xml --schedule mine.xml -b 1K -e 16M -f 4 --html out.html")]
+  oxccl compare all_reduce --schedule ring --schedule mine.xml -b 1K -e 16M -f 4 --html out.html")]
     Compare(compare::CompareOptions),
     /// Start a program with oxccl in place of NCCL
     #[command(after_help = "Examples:
@@ -65,7 +65,7 @@ pub enum Command {
     #[command(after_help = "Example:
   oxccl check ring.xml schedules/*.xml")]
     Check {
-        /// Each gets a verdict: ok, malformed, deadlock, race, wrong-result or unreadable
+        /// Files, or - for standard input. Each gets a verdict: ok, malformed, deadlock, race, wrong-result or unreadable
         #[arg(required = true, value_name = "FILE")]
         files: Vec<std::path::PathBuf>,
     },

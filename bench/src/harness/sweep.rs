@@ -2,7 +2,6 @@
 
 use std::iter;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +12,7 @@ use oxccl::{Allowed, Collective, DataType, Family, ScheduleSource, Settings};
 use super::case::Case;
 use super::machine::cpu;
 use super::machine::devices::Gpus;
-use super::schedule;
+use super::schedule::{self, Given, Source};
 use crate::cli::parse::OrAll;
 use crate::cli::traffic::Traffic;
 use crate::cli::{Grouping, OpName, Operation, Options, Placements};
@@ -38,6 +37,9 @@ pub fn join_team(options: &Options, settings: &mut Settings) -> Result<Team> {
 pub struct Sweep {
     pub options: Options,
     pub settings: Settings,
+    /// What `--schedule` names. The settings make the first serve every call.
+    pub given: Vec<Given>,
+    /// The first file among them.
     pub schedule: Option<Arc<Verified>>,
     pub team: Team,
 
@@ -59,11 +61,12 @@ pub struct Sweep {
 impl Sweep {
     /// `team` must come from [`join_team`] with the same options.
     pub fn new(options: &Options, mut settings: Settings, team: Team) -> Result<Self> {
-        let schedule = match options.schedules.first() {
-            Some(path) => Some(impose(path, options, &mut settings)?),
-            None if options.operation == CUSTOM => bail!("custom needs --schedule FILE"),
-            None => None,
-        };
+        let given = load_schedules(options, &team)?;
+        if let Some(first) = given.first() {
+            impose(first, &mut settings);
+        }
+        let first_file = given.iter().find(|given| given.file().is_some());
+        let schedule = first_file.and_then(Given::file).cloned();
         let its_ranks = schedule.as_ref().map(|file| file.schedule().ranks());
         let its_root = schedule.as_ref().and_then(|file| file.root());
         let per_thread = match (its_ranks, options.ranks_per_thread, team.processes()) {
@@ -72,12 +75,12 @@ impl Sweep {
         };
         let (processes, threads) = (team.members().count(), options.threads);
         let (ranks_each, ranks) = (threads * per_thread, processes * threads * per_thread);
-        if let Some(wanted) = its_ranks {
+        if let Some((wanted, file)) = its_ranks.zip(first_file) {
             ensure!(
                 wanted == ranks,
                 "{} is for {wanted} ranks, but the number of processes is {processes}, -t is \
                  {threads} and -g is {per_thread}",
-                printable(options.schedules[0].display())
+                printable(file.word.display())
             );
         }
         let sizes = team.group_sizes().into_iter();
@@ -110,6 +113,7 @@ impl Sweep {
         let largest_listed = options.sizes.iter().copied().max();
         Ok(Self {
             settings,
+            given,
             schedule,
             team,
             ranks,
@@ -124,23 +128,25 @@ impl Sweep {
         })
     }
 
-    /// A further schedule for the same calls, and settings that make it serve them all.
-    pub fn imposing(&self, path: &Path) -> Result<(Arc<Verified>, Settings)> {
-        let (mut settings, file) = (self.settings.clone(), printable(path.display()));
-        let verified = impose(path, &self.options, &mut settings)?;
-        let ranks = verified.schedule().ranks();
-        ensure!(
-            ranks == self.ranks,
-            "{file} is for {ranks} ranks, not {}",
-            self.ranks
-        );
-        if let Some(root) = verified.root() {
+    /// Settings that make one of [`Self::given`] serve every call.
+    pub fn imposing(&self, given: &Given) -> Result<Settings> {
+        if let Some(verified) = given.file() {
+            let (file, ranks) = (printable(given.word.display()), verified.schedule().ranks());
             ensure!(
-                self.roots == [root.index()],
-                "{file} is for root {root} alone"
+                ranks == self.ranks,
+                "{file} is for {ranks} ranks, not {}",
+                self.ranks
             );
+            if let Some(root) = verified.root() {
+                ensure!(
+                    self.roots == [root.index()],
+                    "{file} is for root {root} alone"
+                );
+            }
         }
-        Ok((verified, settings))
+        let mut settings = self.settings.clone();
+        impose(given, &mut settings);
+        Ok(settings)
     }
 
     /// The ranks in this process.
@@ -305,23 +311,42 @@ impl Sweep {
     }
 }
 
-/// Makes the file at `path` serve every call.
-fn impose(path: &Path, options: &Options, settings: &mut Settings) -> Result<Arc<Verified>> {
-    let verified = Arc::new(schedule::load(path)?);
-    let collective = verified.schedule().collective;
-    let (file, wanted) = (printable(path.display()), options.operation);
+/// Reads each schedule once, since it may come through a pipe.
+fn load_schedules(options: &Options, team: &Team) -> Result<Vec<Given>> {
+    let (words, wanted) = (&options.schedules, options.operation);
     ensure!(
-        wanted == Operation::Collective(collective),
-        "{file} is a schedule for {collective}, not {wanted}"
+        wanted != CUSTOM || !words.is_empty(),
+        "custom needs --schedule FILE"
     );
-    let name = Path::new(path.file_name().unwrap_or_default());
-    settings.schedules = vec![ScheduleSource::Given {
-        name: printable(name.display()),
-        schedule: verified.clone(),
-        sizes: SizeRange::default(),
-    }];
-    settings.algorithms = Allowed::only(&[Family::Msccl]);
-    Ok(verified)
+    ensure!(
+        team.processes() == 1 || !words.iter().any(|word| schedule::is_stdin(word)),
+        "each process reads the schedule, and only one has the launcher's standard input: give a file"
+    );
+    let all = Given::all(words)?;
+    for given in &all {
+        let Operation::Collective(collective) = wanted else {
+            bail!("{wanted} is made of sends and receives, and takes no schedule");
+        };
+        given.ensure_serves(collective)?;
+    }
+    Ok(all)
+}
+
+/// Makes `given` serve every call.
+fn impose(given: &Given, settings: &mut Settings) {
+    let family;
+    (family, settings.schedules) = match &given.source {
+        &Source::BuiltIn(algorithm) => (Family::BuiltIn(algorithm), Vec::new()),
+        Source::File(verified) => {
+            let source = ScheduleSource::Given {
+                name: printable(given.name().display()),
+                schedule: verified.clone(),
+                sizes: SizeRange::default(),
+            };
+            (Family::Msccl, vec![source])
+        }
+    };
+    settings.algorithms = Allowed::only(&[family]);
 }
 
 fn operators(options: &Options) -> Result<Vec<OpName>> {

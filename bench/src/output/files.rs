@@ -16,6 +16,7 @@ use oxccl::{ScheduleSource, Settings};
 use tempfile::NamedTempFile;
 
 use super::in_place;
+use crate::harness::schedule::is_stdin;
 use crate::launch::is_leader;
 
 /// The most symbolic links in a row, as in Linux.
@@ -45,8 +46,12 @@ pub struct Output {
 impl Outputs {
     /// For a run that reads `inputs`: the files on its command line.
     pub fn new(inputs: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
+        let file = |path: &Path| match is_stdin(path) {
+            true => "/dev/stdin".into(),
+            false => path.into(),
+        };
         Self {
-            inputs: Vec::from_iter(inputs.into_iter().map(|path| path.as_ref().into())),
+            inputs: Vec::from_iter(inputs.into_iter().map(|path| file(path.as_ref()))),
             ..Self::default()
         }
     }

@@ -18,6 +18,7 @@ mod settings;
 mod show;
 mod simulate;
 mod softroce;
+mod sources;
 mod start_up;
 mod trace;
 mod tune;

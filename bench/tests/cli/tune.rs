@@ -88,7 +88,8 @@ fn requests_that_cannot_be_tuned_are_refused() {
         ("all_gather -g 2 --sizes 8", "too small"),
         ("all_reduce swap.xml", "is a schedule for all_gather"),
         ("all_gather swap.xml -g 3", "is for 2 ranks"),
-        ("all_gather --schedule swap.xml", "plain arguments"),
+        ("all_gather --schedule swap.xml -g 3", "is for 2 ranks"),
+        ("all_gather tree -g 2", "tree does not serve all_gather"),
         ("all_gather -g 2 --folder swap.xml/below", "cannot create"),
     ] {
         shell.fails(&format!("tune {arguments}"), 1, words);

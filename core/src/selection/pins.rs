@@ -1,6 +1,6 @@
 //! Protocols and block counts that a config file fixes, in place of the cost model.
 
-use oxccl_algorithms::Schedule;
+use oxccl_algorithms::{Algorithm, Schedule};
 
 use super::{Candidate, Selector};
 use crate::settings::catalog::Pin;
@@ -40,7 +40,11 @@ impl Selector {
         }
     }
 
-    pub(crate) fn search_space(&self, call: &Call) -> Result<SearchSpace, Error> {
+    pub(crate) fn search_space(
+        &self,
+        call: &Call,
+        named: &[Algorithm],
+    ) -> Result<SearchSpace, Error> {
         if self.ranks > TUNED_RANKS {
             return Err(Error::Unsupported(format!(
                 "tuning writes out whole schedules, and so takes at most {TUNED_RANKS} ranks, not {}",
@@ -48,7 +52,10 @@ impl Selector {
             )));
         }
         let mut space = SearchSpace::default();
-        for algorithm in self.default_algorithms(call.collective) {
+        let mut algorithms = [&self.default_algorithms(call.collective), named].concat();
+        algorithms.sort_unstable();
+        algorithms.dedup();
+        for algorithm in algorithms {
             let schedule = self.generate(algorithm, call)?.schedule().clone();
             space.built_ins.push((algorithm.name().into(), schedule));
             let candidate = self.built_in(algorithm, call)?;

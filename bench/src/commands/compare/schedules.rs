@@ -16,7 +16,7 @@ use crate::output::report::{Report, placement_key};
 
 pub fn run(options: &Options, html: Option<&Path>) -> Result<Status> {
     let (mut sweep, mut outputs) = prepare_sweep(options, Settings::from_env()?, None)?;
-    let settings = (options.schedules.iter()).map(|path| Ok(sweep.imposing(path)?.1));
+    let settings = sweep.given.iter().map(|given| sweep.imposing(given));
     let settings: Vec<_> = settings.collect::<Result<_>>()?;
     outputs.page = outputs.claim_in_leader(html)?;
     // The communicators are dropped after the harness.

@@ -18,7 +18,7 @@ use crate::output::files::Outputs;
 
 #[derive(Args)]
 pub struct Show {
-    /// An MSCCL XML file
+    /// A schedule file, or - for standard input
     file: PathBuf,
     /// Also write one self-contained page: a timeline, the traffic, and each chunk's path
     #[arg(long, value_name = "PAGE")]

@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use anyhow::Result;
-use oxccl::algorithms::tools::{read_path, verify_file};
+use oxccl::algorithms::tools::verify_file;
 use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified};
 
 use super::super::check;
 use super::facts;
 use super::traffic::LinkLoads;
 use crate::cli::Status;
+use crate::harness::schedule;
 
 pub struct Subject<'a> {
     pub path: &'a Path,
@@ -24,7 +25,7 @@ pub struct Subject<'a> {
 
 impl<'a> Subject<'a> {
     pub fn new(path: &'a Path, size: u64) -> Self {
-        let read = read_path(path);
+        let read = schedule::read(path);
         let schedule = read.as_ref().ok().map(|read| read.schedule.clone());
         let outcome = verify_file(read, path);
         let verdict = outcome.as_ref().err().map(Refusal::verdict);

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use oxccl::algorithms::{Schedule, printable};
+use oxccl::algorithms::printable;
 use oxccl::{Collective, Family, ScheduleSource, Settings};
 
 use self::ab_test::LEAST_ROUNDS;
@@ -40,8 +40,9 @@ use crate::output::report::Report;
 pub struct TuneOptions {
     #[command(flatten)]
     shared: Options,
-    /// MSCCL XML files to try beside the built-in algorithms
-    #[arg(index = 2, value_name = "FILE")]
+    /// Schedules to try beside the built-ins that the default chooses from: files, - for standard
+    /// input, or further built-ins by name
+    #[arg(index = 2, value_name = "FILE|NAME")]
     files: Vec<PathBuf>,
     /// Where the schedules and config.xml go. Only the entries of an earlier run for the same collective, rank count and root are replaced
     #[arg(
@@ -55,11 +56,9 @@ pub struct TuneOptions {
 
 pub fn run(tune: &TuneOptions) -> Result<Status> {
     let (mut sweep, mut outputs) = tune.sweep()?;
-    let given = tune.files.iter().map(|path| {
-        let stem = path.file_stem().unwrap_or_default().display().to_string();
-        Ok((stem, sweep.imposing(path)?.0.schedule().clone()))
-    });
-    let given: Vec<(String, Schedule)> = given.collect::<Result<_>>()?;
+    for given in &sweep.given {
+        sweep.imposing(given)?;
+    }
     // The cases and the folder are checked first, so that a bad request or path costs no run.
     let kind = cases(&sweep)?[0];
     let kept = is_leader().then(|| Folder::open(&tune.folder, &kind));
@@ -77,7 +76,7 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
         drafts: Folder::open(scratch.path(), &kind)?,
     };
     let mut report = Report::begin(&tuner.harness, &tuner.default, outputs)?;
-    let outcome = tuner.search(given).and_then(|mut rules| {
+    let outcome = tuner.search().and_then(|mut rules| {
         tuner.narrow(&mut rules)?;
         let status = tuner.prove(&mut rules, &mut report)?;
         if let Some(kept) = kept.filter(|_| status == Status::Success) {
@@ -125,10 +124,6 @@ impl TuneOptions {
             Operation::Collective(collective) if collective != Collective::Custom => collective,
             other => bail!("{other} has no built-in algorithm to beat"),
         };
-        ensure!(
-            options.schedules.is_empty(),
-            "tune takes its schedules as plain arguments, without --schedule"
-        );
         ensure!(options.cycles == 1, "tune runs one cycle: leave out -N");
         ensure!(!options.cpu_time, "tune times whole calls: leave out -C");
         ensure!(
@@ -155,11 +150,12 @@ impl TuneOptions {
         );
         // The first file gives the defaults of -g and -r, but is not imposed.
         let (mut with_files, algorithms) = (options.clone(), settings.algorithms.clone());
-        with_files.schedules = self.files.clone();
+        with_files.schedules.extend_from_slice(&self.files);
         // The report may go into the folder, so it is claimed once that exists.
         with_files.json = None;
         let (mut sweep, outputs) = prepare_sweep(&with_files, settings, None)?;
         (sweep.options, sweep.settings.algorithms) = (options.clone(), algorithms);
+        sweep.options.schedules.clear();
         sweep.settings.schedules.clear();
         let notice = "MSCCL's variables load nothing here: the default has only the built-ins";
         sweep.notices.extend(has_schedules.then(|| notice.into()));

@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use oxccl::algorithms::{Schedule, SizeRange};
+use oxccl::algorithms::SizeRange;
 use oxccl::{Protocol, tools};
 
 use super::rules::{self, Rule, Variation};
 use super::tuner::{Tuner, progress};
+use crate::harness::schedule::Source;
 use crate::harness::{Case, Harness, Oxccl, oxccl_call};
 
 /// From this many microseconds on a call is bound by bandwidth, so a slow candidate stays slow.
@@ -26,8 +27,8 @@ struct Best {
 
 impl Tuner<'_> {
     /// A rule for each size at which some candidate seems faster than the default.
-    pub(super) fn search(&mut self, given: Vec<(String, Schedule)>) -> Result<Vec<Rule>> {
-        let candidates = self.candidates(given)?;
+    pub(super) fn search(&mut self) -> Result<Vec<Rule>> {
+        let candidates = self.candidates()?;
         let bar = progress("Searching", candidates.len())?;
         bar.set_message("the default");
         let mut bests = Vec::new();
@@ -49,12 +50,22 @@ impl Tuner<'_> {
         Ok(rules::spread(&self.cases, winners))
     }
 
-    fn candidates(&mut self, given: Vec<(String, Schedule)>) -> Result<Vec<Variation>> {
+    fn candidates(&mut self) -> Result<Vec<Variation>> {
         let case = &self.cases[0];
         let call = oxccl_call(case.operation.shape(), case, &self.harness.call(case)[0]);
-        let space = tools::search_space(&self.default.ranks[0], &call)?;
+        let (mut named, mut files) = (Vec::new(), Vec::new());
+        for given in &self.harness.sweep.given {
+            match &given.source {
+                &Source::BuiltIn(algorithm) => named.push(algorithm),
+                Source::File(verified) => {
+                    let stem = given.name().file_stem().unwrap_or_default();
+                    files.push((stem.display().to_string(), verified.schedule().clone()));
+                }
+            }
+        }
+        let space = tools::search_space(&self.default.ranks[0], &call, &named)?;
         let mut candidates = Vec::new();
-        for (name, schedule) in space.built_ins.into_iter().chain(given) {
+        for (name, schedule) in space.built_ins.into_iter().chain(files) {
             let file = self.drafts.add(&name, &schedule)?;
             for &protocol in &space.protocols {
                 // Many blocks come first, so that few can be given up early.

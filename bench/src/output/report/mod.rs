@@ -72,7 +72,7 @@ impl Report {
             timestamps: options.timestamps,
             algorithm_width: ALGORITHM_WIDTH,
         };
-        let names = options.schedules.iter().filter_map(|path| path.file_name());
+        let names = harness.sweep.given.iter().map(|given| given.name());
         report.make_room_for(names.map(|name| printable(name.display()).len()));
         Ok(report)
     }
