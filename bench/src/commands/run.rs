@@ -11,15 +11,17 @@ use libloading::os::unix::Library;
 
 use crate::cli::Status;
 use crate::harness::nccl;
+use crate::launch::Invocation;
 
-const FILE_NAME: &str = "libnccl.so";
-const HOW_TO_GET: &str = "`cargo install` installs no libraries: run `cargo build --release -p \
-    oxccl-capi` in oxccl's source, then copy target/release/libnccl.so beside the oxccl command or \
-    name it with --library";
+/// Where the library lies, seen from the command's folder: as cargo installs it, and as copied by
+/// hand, which may be left from an earlier release.
+const PLACES: [&str; 3] = ["libnccl-oxccl", "libnccl.so", "../lib/libnccl.so"];
+const HOW_TO_GET: &str = "`cargo build --release` in oxccl's source makes target/release/libnccl.so: \
+    copy it beside the oxccl command, or name it with --library";
 
 #[derive(clap::Args)]
 pub struct Run {
-    /// oxccl's libnccl.so [default: beside this program, or in ../lib]
+    /// oxccl's libnccl.so [default: the one that was installed with this command]
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
     /// The program and its arguments
@@ -44,12 +46,12 @@ fn checked(path: &Path) -> Result<PathBuf> {
 
 impl Run {
     fn library(&self) -> Result<PathBuf> {
-        let candidates = match &self.library {
+        let installed = Invocation::current().library.as_ref();
+        let candidates = match self.library.as_ref().or(installed) {
             Some(path) => vec![path.clone()],
             None => {
                 let program = env::current_exe()?;
-                let beside = |folder: &str| program.with_file_name(format!("{folder}{FILE_NAME}"));
-                ["", "../lib/"].map(beside).into()
+                PLACES.map(|place| program.with_file_name(place)).into()
             }
         };
         let mut reasons = String::new();
@@ -60,7 +62,7 @@ impl Run {
             }
         }
         Err(anyhow!(
-            "run needs oxccl's {FILE_NAME}{reasons}\n{HOW_TO_GET}"
+            "run needs oxccl's libnccl.so{reasons}\n{HOW_TO_GET}"
         ))
     }
 

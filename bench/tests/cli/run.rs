@@ -44,3 +44,24 @@ fn a_missing_or_foreign_library_is_refused_with_advice() {
         "cargo build --release",
     );
 }
+
+#[test]
+fn the_library_that_cargo_installs_serves_a_program_that_was_built_for_nccl() {
+    let shell = Shell::new();
+    shell.write("stock.c", "int ncclGetVersion(int *to) { return *to = 7; }");
+    shell.write(
+        "client.c",
+        "#include <dlfcn.h>\n#include <stdio.h>\nint ncclGetVersion(int *);\n\
+         int main(void) { int version; ncclGetVersion(&version);\n\
+         void *named = dlopen(\"libnccl.so.2\", RTLD_NOW);\n\
+         printf(\"%d %d\", version, named && dlsym(named, \"pncclSend\")); }",
+    );
+    for words in [
+        "-shared -Wl,-soname,libnccl.so.2 -o libnccl.so.2 stock.c",
+        "-o client client.c libnccl.so.2 -ldl -Wl,-rpath,$ORIGIN",
+    ] {
+        let mut compiler = Command::new("cc");
+        Outcome::of(compiler.args(words.split(' ')).current_dir(&shell.folder)).success();
+    }
+    assert_eq!(shell.ok("run -- ./client"), "23207 1");
+}

@@ -1,10 +1,9 @@
 //! Whether peer access beyond the default `NCCL_P2P_LEVEL` is right and pays on this machine.
 
-use std::process::Command;
-
 use anyhow::{Context, Result, ensure};
 
 use super::observation::Observation;
+use crate::launch::Invocation;
 
 /// How much faster `SYS` must be to be recommended, which is more than noise.
 const MARGIN: f64 = 1.1;
@@ -13,7 +12,7 @@ const MARGIN: f64 = 1.1;
 pub fn compare(gpus: usize) -> Observation {
     let rate = |level: &str| -> Result<f64> {
         let words = format!("bench all_reduce --sizes 64M -T 10 -g {gpus}");
-        let mut bench = Command::new(std::env::current_exe()?);
+        let mut bench = Invocation::current().again()?;
         let output = bench
             .args(words.split(' '))
             .env("NCCL_P2P_LEVEL", level)

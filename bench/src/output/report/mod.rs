@@ -5,7 +5,6 @@ pub mod iterations;
 mod passed_over;
 mod ran;
 
-use std::env;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
@@ -53,7 +52,8 @@ impl Report {
     /// Prints the header.
     pub fn begin(harness: &Harness, ours: &Oxccl, outputs: Outputs) -> Result<Self> {
         let options = &harness.sweep.options;
-        let arguments = Vec::from_iter(env::args_os().map(|word| word.display().to_string()));
+        let words = crate::launch::Invocation::current().arguments();
+        let arguments = Vec::from_iter(words.map(|word| word.display().to_string()));
         let mut report = Self {
             json: json!({
                 "version": 3,
