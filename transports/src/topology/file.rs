@@ -1,7 +1,8 @@
 //! NCCL's topology XML, which says where devices sit when a virtual machine's sysfs does not.
 //!
-//! Only the nesting is used: each `<cpu>` is a NUMA node, and a `<pci>` that holds others is a
-//! switch. NVLinks are left to NVML, since `LL128` would corrupt data if a file made some up.
+//! A run uses only the nesting: each `<cpu>` is a NUMA node, and a `<pci>` that holds others is a
+//! switch. NVLinks are left to NVML, since `LL128` would corrupt data if a file made some up. The
+//! rest is for predictions, which read it as an [`Inventory`](super::Inventory).
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -17,6 +18,7 @@ use super::PciPlace;
 /// Limits far above what any node needs.
 const MOST_BYTES: u64 = 16 << 20;
 const MOST_DEPTH: usize = 64;
+const MOST_ELEMENTS: usize = 100_000;
 
 static IN_USE: OnceLock<Arc<TopologyFile>> = OnceLock::new();
 
@@ -25,6 +27,39 @@ static IN_USE: OnceLock<Arc<TopologyFile>> = OnceLock::new();
 pub struct TopologyFile {
     /// By PCI address, and by the name of a network device.
     places: HashMap<String, PciPlace>,
+    pub(super) elements: Vec<Element>,
+}
+
+/// One element, with its own name and those of its attributes in lower case.
+#[derive(Debug)]
+pub(super) struct Element {
+    pub(super) name: String,
+    attributes: HashMap<String, String>,
+    /// The index of the element that holds it.
+    pub(super) parent: Option<usize>,
+    pub(super) line: usize,
+}
+
+impl Element {
+    fn new(tag: &BytesStart, parent: Option<usize>, line: usize) -> Result<Self, String> {
+        let mut attributes = HashMap::new();
+        for attribute in tag.attributes().with_checks(false) {
+            let attribute = attribute.map_err(|error| error.to_string())?;
+            let name = attribute.key.into_inner().to_lowercase();
+            attributes.insert(name, attribute.value.trim().to_owned());
+        }
+        Ok(Self {
+            name: tag.name().into_inner().to_lowercase(),
+            attributes,
+            parent,
+            line,
+        })
+    }
+
+    /// An attribute's value, which is empty if it is absent.
+    pub(super) fn get(&self, name: &str) -> &str {
+        self.attributes.get(name).map_or("", String::as_str)
+    }
 }
 
 /// What an open element makes of those within it.
@@ -47,46 +82,54 @@ impl TopologyFile {
         })
     }
 
-    fn parse(text: &str) -> Result<Self, String> {
+    /// As [`Self::read`], for a file's text.
+    pub fn parse(text: &str) -> Result<Self, String> {
         let (mut file, mut reader) = (Self::default(), Reader::from_str(text));
         let config = reader.config_mut();
         (config.expand_empty_elements, config.allow_dangling_amp) = (true, true);
-        let mut scopes = Vec::new();
+        // Each open element's scope and index.
+        let mut open: Vec<(Scope, usize)> = Vec::new();
+        let (mut line, mut position) = (1, 0);
         let fault = loop {
-            let scope = scopes.last().unwrap_or(&Scope::Document);
-            match reader.read_event() {
-                Ok(Event::Start(_)) if scopes.len() == MOST_DEPTH => {
+            let event = reader.read_event();
+            let end = (reader.buffer_position() as usize).clamp(position, text.len());
+            let read = text.as_bytes()[position..end].iter();
+            (line, position) = (line + read.filter(|&&byte| byte == b'\n').count(), end);
+            match event {
+                Ok(Event::Start(_)) if open.len() == MOST_DEPTH => {
                     break format!("elements are nested more than {MOST_DEPTH} deep");
                 }
-                Ok(Event::Start(tag)) => match file.enter(&tag, scope) {
-                    Ok(inner) => scopes.push(inner),
-                    Err(fault) => break fault,
-                },
-                Ok(Event::End(_)) => drop(scopes.pop()),
-                Ok(Event::Text(text)) if scopes.is_empty() && !text.trim().is_empty() => {
+                Ok(Event::Start(_)) if file.elements.len() == MOST_ELEMENTS => {
+                    break format!("it has more than {MOST_ELEMENTS} elements");
+                }
+                Ok(Event::Start(tag)) => {
+                    let scope = open.last().map_or(&Scope::Document, |outer| &outer.0);
+                    let element = Element::new(&tag, open.last().map(|outer| outer.1), line);
+                    match element.and_then(|it| Ok((file.enter(&it, scope)?, it))) {
+                        Ok((inner, element)) => {
+                            open.push((inner, file.elements.len()));
+                            file.elements.push(element);
+                        }
+                        Err(fault) => break fault,
+                    }
+                }
+                Ok(Event::End(_)) => drop(open.pop()),
+                Ok(Event::Text(text)) if open.is_empty() && !text.trim().is_empty() => {
                     break "it is not XML in UTF-8: it has text outside all elements".into();
                 }
-                Ok(Event::Eof) if scopes.is_empty() => return Ok(file),
+                Ok(Event::Eof) if open.is_empty() => return Ok(file),
                 Ok(Event::Eof) => break "the file is cut off".into(),
                 Ok(_) => {}
                 Err(error) => break error.to_string(),
             }
         };
-        let read = text.bytes().take(reader.buffer_position() as usize);
-        let line = 1 + read.filter(|&byte| byte == b'\n').count();
         Err(format!("line {line}: {fault}"))
     }
 
-    /// Notes the device that `tag` describes, if it does.
-    fn enter(&mut self, tag: &BytesStart, scope: &Scope) -> Result<Scope, String> {
-        let mut attributes = HashMap::new();
-        for attribute in tag.attributes().with_checks(false) {
-            let attribute = attribute.map_err(|error| error.to_string())?;
-            let name = attribute.key.into_inner().to_lowercase();
-            attributes.insert(name, attribute.value.trim().to_owned());
-        }
-        let get = |name| attributes.get(name).map_or("", String::as_str);
-        Ok(match (scope, &*tag.name().into_inner().to_lowercase()) {
+    /// Notes the device that `element` describes, if it does.
+    fn enter(&mut self, element: &Element, scope: &Scope) -> Result<Scope, String> {
+        let get = |name| element.get(name);
+        Ok(match (scope, &*element.name) {
             (Scope::Document, "system") => Scope::System,
             (Scope::System, "cpu") => Scope::Place(PciPlace {
                 numa_node: numa_node(get("numaid"))?,
@@ -121,6 +164,7 @@ impl TopologyFile {
         IN_USE.get_or_init(|| self.clone());
     }
 
+    /// The file that [`Self::use_in_this_process`] has put ahead of sysfs.
     pub(super) fn in_use() -> Option<&'static Self> {
         IN_USE.get().map(Arc::as_ref)
     }
@@ -143,13 +187,13 @@ impl TopologyFile {
     }
 }
 
-fn numa_node(text: &str) -> Result<Option<u32>, String> {
+pub(super) fn numa_node(text: &str) -> Result<Option<u32>, String> {
     let number: i64 = (text.parse()).map_err(|_| format!("numaid=\"{text}\" is not a number"))?;
     Ok(number.try_into().ok())
 }
 
 /// A PCI address as sysfs spells it. `lspci` leaves out domain 0, and `nvidia-smi` pads it.
-fn address(text: &str) -> Option<String> {
+pub(super) fn address(text: &str) -> Option<String> {
     let number = |field| u32::from_str_radix(field, 16).ok();
     let fields: Option<Vec<_>> = text.split([':', '.']).map(number).collect();
     let [domain, bus, slot, function] = match fields?[..] {

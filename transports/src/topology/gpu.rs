@@ -22,7 +22,7 @@ pub struct Gpu {
     /// The GPU's NVLinks to NVSwitches.
     pub switch_links: u8,
     /// The GPU's NVLinks to each other PCI address.
-    direct_links: BTreeMap<String, u8>,
+    pub direct_links: BTreeMap<String, u8>,
     /// If NVML is silent, the addresses of the GPUs to which the driver reports native atomics, which
     /// only NVLink has.
     pub atomic_peers: Vec<String>,
@@ -36,8 +36,8 @@ pub struct Gpu {
 
 /// The sources of knowledge about a node.
 pub struct Probe {
-    sysfs: PathBuf,
-    nvml: Result<Nvml, String>,
+    pub(super) sysfs: PathBuf,
+    pub(super) nvml: Result<Nvml, String>,
 }
 
 impl Probe {

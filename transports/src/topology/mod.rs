@@ -2,6 +2,7 @@
 
 mod file;
 mod gpu;
+pub mod inventory;
 mod level;
 mod locate;
 mod nvml;
@@ -16,6 +17,7 @@ use cudarc::driver::CudaContext;
 
 pub use file::TopologyFile;
 pub use gpu::{Gpu, Probe};
+pub use inventory::Inventory;
 pub use level::Level;
 pub use nvml::FabricManager;
 pub use pci::PciPlace;

@@ -44,7 +44,9 @@ impl TourSearch<'_> {
         if path.len() == count && length + from[0] < self.best_length {
             (self.best, self.best_length) = (path.clone(), length + from[0]);
         }
-        let mut unvisited: Vec<_> = (0..count).filter(|stop| !path.contains(stop)).collect();
+        let mut is_visited = vec![false; count];
+        path.iter().for_each(|&stop| is_visited[stop] = true);
+        let mut unvisited: Vec<_> = (0..count).filter(|&stop| !is_visited[stop]).collect();
         unvisited.sort_by_key(|&stop| from[stop]);
         for stop in unvisited {
             path.push(stop);

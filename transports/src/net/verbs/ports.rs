@@ -104,7 +104,7 @@ pub struct RdmaPort {
     /// The most bytes of data in a packet.
     pub mtu: u32,
     /// The port's rate in Mb/s, unless sysfs hides it.
-    pub(super) megabits: Option<u32>,
+    pub megabits: Option<u32>,
     /// The entries of the GID table that are set and can be read.
     pub gids: Vec<Gid>,
     /// The device in sysfs, below the PCI devices that lead to it.
