@@ -10,13 +10,16 @@ use crate::{Call, Communicator, DataType, Error, Protocol, ReduceOp, Settings, U
 
 pub use crate::call::check_rank;
 pub use crate::communicator::Trace;
-pub use crate::selection::simulation::{Cluster, Forecast, Prediction, Simulation};
+pub use crate::selection::simulation::{
+    Best, Bottleneck, BusyWire, Cable, CableKind, CableLoad, Cluster, Fabric, Forecast, LinkUse,
+    Prediction, Simulation, SimulationReport, TopologyError, link_graph,
+};
 pub use crate::selection::{CallOptions, SearchSpace};
 pub use oxccl_kernels::cuda::{general_source, service_source, transfers_source};
 pub use oxccl_kernels::{Plan, SourceStep};
 pub use oxccl_transports::bootstrap::{Bootstrap, RankInfo, tree_neighbours};
 pub use oxccl_transports::cuda::driver_version;
-pub use oxccl_transports::topology::{FabricManager, Gpu, Probe, Topology};
+pub use oxccl_transports::topology::{FabricManager, Gpu, Inventory, Probe, Topology};
 pub use oxccl_transports::{Gid, GidKind, RdmaPort, rdma_ports};
 
 /// Connects a bootstrap for the caller's own use: at `NCCL_COMM_ID` if that is set, and otherwise

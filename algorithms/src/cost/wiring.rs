@@ -2,10 +2,16 @@
 //!
 //! A transfer crosses every wire on its route, and transfers that share a wire share its rate. The
 //! network itself and NVSwitches are taken to be as fast as everything that is plugged into them.
+//!
+//! A communicator knows only its ranks' places, and these imply the wires at a cost that does not grow
+//! with the job. A simulation can put a link graph's edges in their stead.
 
 use std::fmt;
+use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
+
+use crate::graph::{Edge, LinkGraph, Route};
 
 /// How one rank's data gets to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +69,9 @@ pub struct Wiring {
     /// By sender, then by the index of a receiver on its node. It is empty if all share one memory.
     routes: Vec<Vec<PathKind>>,
     speeds: Speeds,
+    graph: Option<Arc<LinkGraph>>,
+    /// The microseconds of each of the graph's links, where they are known.
+    latencies: Vec<Option<f64>>,
 }
 
 /// One direction of something that transfers may share.
@@ -81,6 +90,17 @@ enum Part {
     Pcie(u32),
     NvLinks(u32),
     Bridge(u32, u32),
+    Edge(Edge),
+}
+
+impl Wire {
+    /// The edge of a link graph that it is.
+    pub fn edge(self) -> Option<Edge> {
+        match self.part {
+            Part::Edge(edge) => Some(edge),
+            _ => None,
+        }
+    }
 }
 
 /// One class of chunks on its way from one rank to another.
@@ -138,6 +158,8 @@ impl Wiring {
             indices,
             places,
             speeds,
+            graph: None,
+            latencies: Vec::new(),
         }
     }
 
@@ -148,6 +170,18 @@ impl Wiring {
             indices: (0..ranks).collect(),
             routes: Vec::new(),
             speeds,
+            graph: None,
+            latencies: Vec::new(),
+        }
+    }
+
+    /// The same ranks as the GPUs of `graph`, whose links have these `latencies`. A pair whose route
+    /// has none keeps that of its kind of path.
+    pub fn over(self, graph: Arc<LinkGraph>, latencies: Vec<Option<f64>>) -> Self {
+        Self {
+            graph: Some(graph),
+            latencies,
+            ..self
         }
     }
 
@@ -171,18 +205,38 @@ impl Wiring {
     }
 
     /// What a signal takes more than between GPUs that are joined by NVLink.
-    fn latency(&self, route: PathKind) -> f64 {
-        match route {
-            PathKind::Memory | PathKind::NvSwitch(_) | PathKind::NvLink(_) => 0.0,
-            PathKind::Pcie => 0.5,
-            // A poll of host memory takes about 2 us, and the store before it half of that.
-            PathKind::Host => 3.0,
-            PathKind::Network => self.speeds.network_latency,
-        }
+    fn latency(&self, from: u32, to: u32, routes: &[Route]) -> f64 {
+        let first = routes.iter().take(1).flat_map(|route| &route.edges);
+        let stated = first.filter_map(|edge| self.latencies[edge.link()]);
+        stated
+            .reduce(|a, b| a + b)
+            .unwrap_or(match self.route(from, to) {
+                PathKind::Memory | PathKind::NvSwitch(_) | PathKind::NvLink(_) => 0.0,
+                PathKind::Pcie => 0.5,
+                // A poll of host memory takes about 2 us, and the store before it half of that.
+                PathKind::Host => 3.0,
+                PathKind::Network => self.speeds.network_latency,
+            })
     }
 
-    /// Calls `cross` with each wire between two ranks, and its rate.
-    fn follow(&self, from: u32, to: u32, mut cross: impl FnMut(Wire, f64)) {
+    /// Calls `cross` with each wire between two ranks, and its rate. `routes` are theirs in the graph,
+    /// where a wire that carries a part of their traffic counts as so much faster.
+    fn follow(&self, from: u32, to: u32, routes: &[Route], mut cross: impl FnMut(Wire, f64)) {
+        if let Some(graph) = &self.graph {
+            let all: f64 = routes.iter().map(|route| route.amount).sum();
+            for route in routes.iter().filter(|route| route.amount > 0.0) {
+                for &edge in &route.edges {
+                    let (node, part, is_inbound) = (0, Part::Edge(edge), false);
+                    let wire = Wire {
+                        node,
+                        part,
+                        is_inbound,
+                    };
+                    cross(wire, 1e3 * graph.rate(edge) * all / route.amount);
+                }
+            }
+            return;
+        }
         let (route, speeds) = (self.route(from, to), &self.speeds);
         let [sender, receiver] = [from, to].map(|rank| self.places[rank as usize]);
         for (place, is_inbound) in [(sender, false), (receiver, true)] {
@@ -230,6 +284,8 @@ impl Wiring {
     pub fn load(&self, hops: impl Iterator<Item = Hop>) -> Load {
         let mut hops: Vec<_> = hops.collect();
         hops.sort_unstable_by_key(|hop| hop.depth);
+        let transfers = hops.iter().map(|hop| (hop.from, hop.to, 1.0));
+        let routing = self.graph.as_ref().map(|graph| graph.route(transfers));
         let mut load = Load::default();
         let [mut times, mut totals, mut local] = [(); 3].map(|()| HashMap::<Wire, f64>::new());
         let mut partners = vec![HashSet::new(); self.places.len()];
@@ -239,14 +295,14 @@ impl Wiring {
             let before: Vec<_> = hops.iter().map(|hop| delays[hop.from as usize]).collect();
             for (&Hop { from, to, .. }, before) in hops.iter().zip(before) {
                 let is_local = !self.is_network(from, to);
-                self.follow(from, to, |wire, rate| {
+                let routes = routing.as_ref().map_or(&[][..], |it| it.routes(from, to));
+                self.follow(from, to, routes, |wire, rate| {
                     *times.entry(wire).or_default() += 1.0 / rate;
                     if is_local {
                         *local.entry(wire).or_default() += 1.0 / rate;
                     }
                 });
-                let (latency, delay) =
-                    (self.latency(self.route(from, to)), &mut delays[to as usize]);
+                let (latency, delay) = (self.latency(from, to, routes), &mut delays[to as usize]);
                 *delay = f64::max(*delay, before + latency);
                 load.longest_hop = load.longest_hop.max(latency);
                 if self.is_network(from, to) {
@@ -280,6 +336,7 @@ impl fmt::Display for Wire {
             Part::Pcie(gpu) => write!(f, "PCIe {way} GPU {gpu} of"),
             Part::NvLinks(gpu) => write!(f, "NVLink {way} GPU {gpu} of"),
             Part::Bridge(from, to) => write!(f, "NVLink from GPU {from} to GPU {to} of"),
+            Part::Edge(edge) => return write!(f, "link {}", edge.link()),
         }?;
         write!(f, " node {}", self.node)
     }

@@ -90,11 +90,12 @@ pub enum Command {
   oxccl convert ring.xml --dialect microsoft --placement out > msccl.xml
   oxccl convert synthesized.xml --repair > mended.xml")]
     Convert(convert::Convert),
-    /// Predict a schedule's time on a topology, beside the built-ins and the lower bound
+    /// Predict schedules' times on a topology, beside the built-ins and the optimum
     #[command(after_help = "Examples:
   oxccl simulate ring.xml
   oxccl simulate ring.xml --topology pcie --ranks-per-node 4 --sizes 1M,1G
-  oxccl simulate ring.xml --topology cluster.toml")]
+  oxccl simulate mine.xml ring allpairs --topology cluster.toml
+  oxccl simulate ring tree --collective broadcast --topology dgx-1 --json")]
     Simulate(simulate::Simulate),
     /// Check this machine, and say how to mend what is amiss
     #[command(after_help = "Examples:

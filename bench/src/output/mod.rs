@@ -6,6 +6,7 @@ pub mod comparison;
 pub mod files;
 pub mod html;
 mod in_place;
+pub mod link_use;
 pub mod report;
 pub mod trace;
 pub mod units;

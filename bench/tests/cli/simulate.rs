@@ -173,7 +173,7 @@ fn a_bad_topology_is_explained() {
     let shell = Shell::new();
     for (text, cause) in [
         ("", "must begin with `version = 1`"),
-        ("version = 2\nracks = 4", "it has version 2"),
+        ("version = 3\nracks = 4", "it has version 3"),
         ("version = '1'", "version has the type string"),
         ("version = ", "line 1"),
         ("version = 1\nnode.rank = 4", "unknown field `rank`"),

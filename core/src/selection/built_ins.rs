@@ -131,7 +131,8 @@ impl Selector {
     /// The part that stands for a built-in in a large job, if it has one.
     fn part(&self, algorithm: Algorithm, call: &Call) -> Result<Option<VerifiedPart>, Error> {
         let nodes = &self.topology.nodes;
-        let grid = is_large(nodes, &self.settings).then(|| Grid::new(nodes.members()));
+        let is_symmetric = is_large(nodes, &self.settings) && self.has_equal_wires;
+        let grid = is_symmetric.then(|| Grid::new(nodes.members()));
         let prove = |grid| {
             let part = algorithm.part(&self.request(call), &grid)?;
             Some(verify_part(part, call.collective, grid))

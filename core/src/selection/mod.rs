@@ -90,6 +90,8 @@ pub(crate) struct Selector {
     pub(crate) tuning: Tuning,
     /// Whether ranks can reach their peers' buffers.
     allows_direct: bool,
+    /// Whether the wires of one rail stand for all. Those of a simulated link graph do not.
+    has_equal_wires: bool,
     purpose: Purpose,
     ranks: usize,
     schedules: Vec<LoadedSchedule>,
@@ -154,6 +156,7 @@ impl Selector {
             topology: TopologyModel::flat(ranks, hardware),
             tuning: Tuning::default(),
             allows_direct: true,
+            has_equal_wires: true,
             purpose,
             ranks,
             schedules,

@@ -1,29 +1,35 @@
-//! `oxccl simulate`: a schedule's predicted times on a topology, beside the built-ins'.
+//! `oxccl simulate`: schedules' predicted times on a topology, and their shares of its optimum.
 
-mod topology;
+mod text;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use oxccl::Settings;
-use oxccl::algorithms::printable;
-use oxccl::tools::{Forecast, Prediction, Simulation};
+use oxccl::algorithms::{Algorithm, Rank, Request, Verified, printable, verify};
+use oxccl::tools::{Cluster, Simulation, SimulationReport};
+use oxccl::{Collective, Settings};
+use serde::Serialize;
 
 use crate::cli::{Status, parse};
-use crate::harness::schedule;
-
-/// A schedule fits poorly if its busiest wire has this much more to do than a built-in's.
-const POOR_LOAD: f64 = 1.5;
+use crate::harness::schedule::{Given, Source};
 
 #[derive(Args)]
 pub struct Simulate {
-    /// An MSCCL XML file
-    file: PathBuf,
-    /// nvswitch, pcie, dgx-spark, one-gpu, or a TOML file
+    /// Schedule files, `-` for standard input, or built-ins' names, such as ring
+    #[arg(required = true, value_name = "SCHEDULE")]
+    schedules: Vec<PathBuf>,
+    /// nvswitch, pcie, dgx-spark, one-gpu, dgx-1, torus, torus-AxB, a TOML file, or NCCL's XML
     #[arg(long, value_name = "NAME", default_value = "nvswitch")]
     topology: PathBuf,
+    /// The collective of the built-ins [default: the first file's, or all_reduce]
+    #[arg(long, value_name = "NAME", value_parser = |text: &str| parse::named(text, &Collective::ALL))]
+    collective: Option<Collective>,
+    /// The ranks of the built-ins [default: the first file's, or the topology's GPUs]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    ranks: Option<u32>,
     /// Ranks on each node, numbered node by node [default: the topology's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     ranks_per_node: Option<u32>,
@@ -31,102 +37,82 @@ pub struct Simulate {
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse::size)]
     #[arg(default_value = "1K,8K,64K,512K,4M,32M,256M,1G")]
     sizes: Vec<usize>,
+    /// Print JSON, which also has each link's load
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    version: u32,
+    variables: BTreeMap<String, String>,
+    schedules: &'a [SimulationReport],
 }
 
 impl Simulate {
     pub fn run(&self) -> Result<Status> {
-        let mut cluster = topology::load(&self.topology)?;
+        let mut cluster = Cluster::load(&self.topology)?;
         if let Some(ranks) = self.ranks_per_node {
             cluster = cluster.with_ranks_per_node(ranks);
         }
-        let (settings, schedule) = (Settings::from_env()?, Arc::new(schedule::load(&self.file)?));
-        let (collective, ranks) = (schedule.schedule().collective, schedule.schedule().ranks());
-        let mut simulation = Simulation::new(schedule, &cluster, &settings)?;
-        let forecasts = self.sizes.iter().map(|&bytes| simulation.forecast(bytes));
-        let forecasts = forecasts.collect::<Result<Vec<_>, _>>()?;
-
-        let (file, topology) = (
-            printable(self.file.display()),
-            printable(self.topology.display()),
-        );
-        say!(
-            "# {file}: {collective}, ranks {ranks}, nodes {}, topology {topology}",
-            simulation.nodes()
-        )?;
-        for (name, value) in settings.variables() {
-            say!("# {name}={value}")?;
-        }
-        say!("# Times are predictions, in microseconds.")?;
-        print_table(&forecasts)?;
-        if let Some(largest) = forecasts.iter().max_by_key(|forecast| forecast.bytes) {
-            say!(
-                "# Bottleneck at {} bytes: {}",
-                largest.bytes,
-                bottleneck(&largest.schedule)
-            )?;
-            if let Some(warning) = poor_fit(largest) {
-                say!("# Poor fit for large calls: {warning}")?;
-            }
+        let (settings, all) = (Settings::from_env()?, Given::all(&self.schedules)?);
+        let first_file = all.iter().find_map(Given::file).map(Arc::as_ref);
+        let report = |given: &Given| {
+            let name = printable(given.word.display());
+            let schedule = match &given.source {
+                Source::File(verified) => {
+                    self.check_file(given, verified).map(|()| verified.clone())
+                }
+                Source::BuiltIn(algorithm) => {
+                    self.built_in(given, *algorithm, first_file, &cluster)
+                }
+            };
+            Ok(Simulation::new(schedule?, &cluster, &settings)?.report(&name, &self.sizes)?)
+        };
+        let reports = all.iter().map(report).collect::<Result<Vec<_>>>()?;
+        if self.json {
+            let json = Json {
+                version: 1,
+                variables: settings.variables().iter().cloned().collect(),
+                schedules: &reports,
+            };
+            say!("{}", serde_json::to_string(&json)?)?;
+        } else {
+            text::print(&reports, &settings)?;
         }
         Ok(Status::Success)
     }
-}
 
-fn print_table(forecasts: &[Forecast]) -> Result<()> {
-    let time = |time: Option<f64>| time.map_or("N/A".into(), |time| format!("{time:.1}"));
-    let built_ins = forecasts.iter().map(|forecast| &forecast.built_ins);
-    let all = built_ins
-        .max_by_key(|built_ins| built_ins.len())
-        .into_iter()
-        .flatten();
-    let names: Vec<_> = all.map(|each| &each.choice.algorithm).collect();
-    let titles: String = names.iter().map(|name| format!("  {name:>12}")).collect();
-    say!(
-        "#{:>11}  {:>12}  {:>8}  {:>6}  {:>12}  {:>12}{titles}",
-        "size",
-        "time",
-        "protocol",
-        "blocks",
-        "bound",
-        "default"
-    )?;
-    for forecast in forecasts {
-        let (schedule, built_ins) = (&forecast.schedule, &forecast.built_ins);
-        let cell = |&name: &&String| {
-            let own = built_ins.iter().find(|each| each.choice.algorithm == *name);
-            format!("  {:>12}", time(own.map(|own| own.microseconds)))
+    /// A file brings its own collective and ranks, so flags that say otherwise are a mistake.
+    fn check_file(&self, given: &Given, verified: &Verified) -> Result<()> {
+        let (own, file) = (verified.schedule().ranks(), printable(given.word.display()));
+        if let Some(ranks) = self.ranks {
+            ensure!(
+                own == ranks as usize,
+                "{file} is for {own} ranks, not {ranks}"
+            );
+        }
+        (self.collective).map_or(Ok(()), |collective| given.ensure_serves(collective))
+    }
+
+    fn built_in(
+        &self,
+        given: &Given,
+        algorithm: Algorithm,
+        first_file: Option<&Verified>,
+        cluster: &Cluster,
+    ) -> Result<Arc<Verified>> {
+        let file = first_file.map(Verified::schedule);
+        let collective = self.collective.or(file.map(|it| it.collective));
+        let collective = collective.unwrap_or(Collective::AllReduce);
+        given.ensure_serves(collective)?;
+        let ranks = match self.ranks.or(file.map(|it| it.ranks() as u32)) {
+            Some(ranks) => ranks,
+            None => (cluster.own_ranks()).with_context(|| format!("{algorithm} needs --ranks"))?,
         };
-        say!(
-            "{:>12}  {:>12.1}  {:>8}  {:>6}  {:>12}  {:>12}{}",
-            forecast.bytes,
-            schedule.microseconds,
-            schedule.choice.protocol.name(),
-            schedule.choice.blocks,
-            time(forecast.lower_bound),
-            time(forecast.default.as_ref().map(|it| it.microseconds)),
-            names.iter().map(cell).collect::<String>()
-        )?;
+        let root = first_file.and_then(Verified::root).unwrap_or(Rank(0));
+        let request = Request::new(collective, ranks).with_root(root);
+        let schedule = algorithm.generate_on(&request, &cluster.nodes(ranks)?)?;
+        Ok(Arc::new(verify(schedule)?))
     }
-    Ok(())
-}
-
-fn bottleneck(prediction: &Prediction) -> String {
-    let Some((wire, busy)) = &prediction.busiest else {
-        return "memory and the kernels, since no transfer crosses a link".into();
-    };
-    match 100.0 * busy / prediction.microseconds {
-        percent @ 50.0.. => format!("{wire}, busy for {percent:.0}% of the call"),
-        percent => format!(
-            "latency and the kernels. The busiest link, {wire}, is busy for {percent:.0}% of the call"
-        ),
-    }
-}
-
-fn poor_fit(forecast: &Forecast) -> Option<String> {
-    let (wire, busy) = forecast.schedule.busiest.as_ref()?;
-    let loads = (forecast.built_ins.iter())
-        .filter_map(|each| Some((&each.choice.algorithm, busy / each.busiest.as_ref()?.1)));
-    let (name, load) = loads.max_by(|a, b| a.1.total_cmp(&b.1))?;
-    (load >= POOR_LOAD)
-        .then(|| format!("{wire} is busy {load:.1} times as long as any link is with {name}"))
 }

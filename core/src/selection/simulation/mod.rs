@@ -1,59 +1,74 @@
 //! Runs selection for a described cluster, to predict a schedule's time on it.
 
-mod bound;
 mod cluster;
+mod fabric;
+mod report;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use oxccl_algorithms::cost::{Load, PathKind, Wiring};
-use oxccl_algorithms::{Algorithm, Rank, SizeRange, Verified};
+use oxccl_algorithms::cost::{Load, Wire, Wiring};
+use oxccl_algorithms::{Algorithm, Nodes, Rank, SizeRange, Verified};
 
-pub use cluster::Cluster;
-use cluster::ClusterLayout;
+use cluster::EqualLayout;
+pub use cluster::{Cluster, TopologyError, link_graph};
+pub use fabric::{Best, Bottleneck, Cable, CableKind, CableLoad, Fabric, LinkUse};
+pub use report::{BusyWire, Forecast, Prediction, SimulationReport};
 
+use crate::call::buffers_used;
 use crate::selection::{CallOptions, Purpose, Selection, Selector};
 use crate::settings::catalog::CatalogEntry;
 use crate::settings::logging;
-use crate::{Allowed, Call, Choice, Collective, DataType, Error, Family, Protocol, Settings};
+use crate::{Allowed, Call, Collective, DataType, Error, Family, Protocol, Settings};
 
 /// The most ranks in a simulation. Most built-ins grow with the square of the ranks.
 const MAX_RANKS: usize = 2048;
+/// The model's GPU is the H100 that its constants are fitted to.
+const MULTIPROCESSORS: u32 = 132;
+const CACHE_BYTES: u32 = 50 << 20;
+/// Bytes per microsecond in one GB/s.
+const GIGABYTES: f64 = 1e3;
 
 /// One schedule, and the built-ins for its collective, on a cluster.
 pub struct Simulation {
     selector: Selector,
-    layout: ClusterLayout,
+    topology: String,
+    fabric: Fabric,
+    link_use: LinkUse,
     /// The wires with the cluster's own rates, which selection does not know.
     wiring: Wiring,
     /// The traffic on `wiring`, by schedule and by whether it is direct.
     loads: HashMap<(String, bool), Load>,
+    /// The microseconds for each byte of a call that the wires demand of any schedule.
+    wire_bound: f64,
     collective: Collective,
     root: usize,
 }
 
-/// How the library would run one schedule at one size.
-pub struct Prediction {
-    /// The schedule's name, and how it runs.
-    pub choice: Choice,
-    /// How long a call takes.
-    pub microseconds: f64,
-    /// The wire that carries the most, and the microseconds that its payload takes.
-    pub busiest: Option<(String, f64)>,
+impl From<TopologyError> for Error {
+    fn from(error: TopologyError) -> Self {
+        Self::InvalidArgument(error.to_string())
+    }
 }
 
-/// All that is predicted for one size.
-pub struct Forecast {
-    /// The larger buffer, rounded up to whole float32 elements in each share.
-    pub bytes: u64,
-    /// The schedule itself.
-    pub schedule: Prediction,
-    /// What the library would choose without it.
-    pub default: Option<Prediction>,
-    /// Each built-in that the settings allow, whether or not the library would choose it by itself.
-    pub built_ins: Vec<Prediction>,
-    /// The microseconds that wires and memory need for any schedule. A custom collective has none.
-    pub lower_bound: Option<f64>,
+fn check_ranks(ranks: usize) -> Result<u32, Error> {
+    match ranks {
+        ..=MAX_RANKS => Ok(ranks as u32),
+        _ => Err(Error::Unsupported(format!(
+            "a simulation has at most {MAX_RANKS} ranks, not {ranks}"
+        ))),
+    }
+}
+
+impl Cluster {
+    /// The nodes that the library would lay its built-ins out on, with rings along the NVLinks.
+    pub fn nodes(&self, ranks: u32) -> Result<Nodes, Error> {
+        let fabric = self.fabric(check_ranks(ranks as usize)?)?;
+        Ok(match self.equal_layout(ranks)? {
+            Some(layout) => layout.topology().nodes,
+            None => fabric.models().1.nodes,
+        })
+    }
 }
 
 impl Simulation {
@@ -64,14 +79,26 @@ impl Simulation {
         settings: &Settings,
     ) -> Result<Self, Error> {
         logging::init(&settings.log);
-        let (ranks, collective) = (schedule.schedule().ranks(), schedule.schedule().collective);
-        if ranks > MAX_RANKS {
-            return Err(Error::Unsupported(format!(
-                "a simulation has at most {MAX_RANKS} ranks, not {ranks}"
-            )));
-        }
-        let layout = cluster.lay_out(ranks as u32)?;
+        let collective = schedule.schedule().collective;
+        let ranks = check_ranks(schedule.schedule().ranks())?;
+        let (fabric, equal) = (cluster.fabric(ranks)?, cluster.equal_layout(ranks)?);
         let root = schedule.root().map_or(0, Rank::index);
+        let link_use = fabric.link_use(schedule.schedule(), Rank(root as u32));
+        let (hardware, topology, wiring, wire_bound) = match &equal {
+            Some(layout) => {
+                let (wiring, bound) = (
+                    layout.wiring(layout.speeds),
+                    layout.wire_bound(collective, root),
+                );
+                (layout.hardware, layout.topology(), wiring, bound)
+            }
+            None => {
+                let ((hardware, topology), best) = (fabric.models(), link_use.optimum.as_ref());
+                let wiring = fabric.wiring(topology.wiring.clone());
+                let bound = best.map_or(0.0, |best| 1.0 / (best.algbw * GIGABYTES));
+                (hardware, topology, wiring, bound)
+            }
+        };
         let loaded = CatalogEntry::new("schedule", schedule, SizeRange::default());
         let is_allowed =
             |&algorithm: &_| (settings.algorithms).allows(collective, Family::BuiltIn(algorithm));
@@ -80,35 +107,47 @@ impl Simulation {
         let families = kept.map(Family::BuiltIn).chain([Family::Msccl]);
         let mut settings = settings.clone();
         settings.algorithms = Allowed::only(&families.collect::<Vec<_>>());
-        let topology = layout.topology();
         let mut selector = Selector::new(
             &[loaded],
             &topology.nodes,
-            layout.hardware,
+            hardware,
             &settings,
             Purpose::Predicting,
         );
         selector.topology = topology;
-        selector.allows_direct = layout.local_route != PathKind::Host
-            && !(layout.hardware.is_cpu() && layout.hardware.has_network);
+        selector.allows_direct = equal.as_ref().is_none_or(EqualLayout::allows_direct);
+        selector.has_equal_wires = equal.is_some();
         Ok(Self {
             selector,
-            wiring: layout.wiring(layout.speeds),
+            topology: cluster.name().into(),
+            fabric,
+            link_use,
+            wiring,
             loads: HashMap::new(),
-            layout,
+            wire_bound,
             collective,
             root,
         })
     }
 
-    /// How many nodes the ranks fill.
-    pub fn nodes(&self) -> usize {
-        self.selector.topology.nodes.members().len()
+    /// The predictions for each of `sizes`, under the schedule's `name`.
+    pub fn report(mut self, name: &str, sizes: &[usize]) -> Result<SimulationReport, Error> {
+        let forecasts = sizes.iter().map(|&bytes| self.forecast(bytes));
+        Ok(SimulationReport {
+            forecasts: forecasts.collect::<Result<_, _>>()?,
+            name: name.into(),
+            collective: self.collective.name(),
+            ranks: self.selector.ranks,
+            nodes: self.fabric.nodes().len(),
+            topology: self.topology,
+            assumptions: self.fabric.assumptions().into(),
+            graph: self.link_use,
+        })
     }
 
     /// The predictions for a call whose larger buffer has `bytes`.
     pub fn forecast(&mut self, bytes: usize) -> Result<Forecast, Error> {
-        let (collective, ranks) = (self.collective, self.layout.places.len());
+        let (collective, ranks) = (self.collective, self.selector.ranks);
         let count = bytes.div_ceil(size_of::<f32>() * collective.shares(ranks));
         let mut call = Call::without_buffers(collective, count.max(1), DataType::F32);
         call.root = self.root;
@@ -125,10 +164,7 @@ impl Simulation {
             .iter())
         .filter_map(|each| Some(self.prediction(self.selector.resized(each, &call)?)))
         .collect();
-        let bound = || {
-            let wires = self.layout.wire_bound(collective, self.root) * bytes as f64;
-            wires.max(self.layout.memory_bound(collective, bytes as f64))
-        };
+        let bound = || (self.wire_bound * bytes as f64).max(self.memory_bound(bytes as f64));
         Ok(Forecast {
             bytes,
             schedule,
@@ -145,13 +181,40 @@ impl Simulation {
             .loads
             .entry((name.clone(), protocol == Protocol::Direct)))
         .or_insert_with(|| plan.load(protocol, &self.wiring));
-        let hardware = self.layout.hardware;
+        let hardware = self.selector.hardware;
         let costs = self.selector.costs(hardware, &cut);
         let bytes = plan.class_bytes(&extent);
+        let busy = |(wire, time): (Wire, f64)| BusyWire {
+            wire: (wire.edge()).map_or_else(|| wire.to_string(), |it| self.fabric.edge_name(it)),
+            microseconds: time * bytes,
+        };
         Prediction {
-            choice: Choice::plain(name, protocol, cut.blocks),
+            algorithm: name.clone(),
+            protocol: protocol.name(),
+            blocks: cut.blocks,
             microseconds: plan.predict(&extent, &cut, load, &costs, &hardware.machine()),
-            busiest: (load.busiest).map(|(wire, time)| (wire.to_string(), time * bytes)),
+            busiest: load.busiest.map(busy),
+        }
+    }
+
+    /// The least microseconds in which GPUs read all inputs and write all outputs, if the larger
+    /// buffer has `bytes`.
+    fn memory_bound(&self, bytes: f64) -> f64 {
+        let (collective, ranks) = (self.collective, self.selector.ranks);
+        if self.selector.hardware.is_cpu() {
+            return 0.0;
+        }
+        let shares = |rank| {
+            let (input, output) = buffers_used(collective, rank == 0);
+            usize::from(input) * collective.input_shares(ranks)
+                + usize::from(output) * collective.output_shares(ranks)
+        };
+        let machine = self.selector.hardware.machine();
+        let all = (0..ranks).map(shares).sum::<usize>() as f64 / collective.shares(ranks) as f64;
+        let on_each = all * bytes / f64::from(machine.devices);
+        match on_each > machine.cache_bytes {
+            true => on_each / machine.memory_rate,
+            false => on_each / machine.cache_rate,
         }
     }
 }

@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use oxccl_algorithms::cost::{PathKind, Place};
 
-use super::cluster::ClusterLayout;
+use super::equal_nodes::EqualLayout;
 use crate::Collective;
-use crate::call::buffers_used;
 
 /// A set of ranks whose traffic with all other ranks passes a border of limited rate.
 struct RankSet {
@@ -43,7 +42,7 @@ fn across(parts: &[RankSet], collective: Collective) -> f64 {
     }
 }
 
-impl ClusterLayout {
+impl EqualLayout {
     /// Makes a part of the ranks that share a node and a `number`. `rate` gives its border's rate.
     fn parts(
         &self,
@@ -77,7 +76,7 @@ impl ClusterLayout {
     }
 
     /// The least microseconds for each byte, on the borders of nodes, islands and GPUs.
-    pub(super) fn wire_bound(&self, collective: Collective, root: usize) -> f64 {
+    pub(crate) fn wire_bound(&self, collective: Collective, root: usize) -> f64 {
         let (speeds, outward) = (&self.speeds, |places: &[Place]| self.network_rate(places));
         let [node, island, gpu]: [fn(&Place) -> u32; 3] = [|_| 0, |it| it.island, |it| it.gpu];
         let mut borders = vec![self.parts(root, node, outward)];
@@ -93,26 +92,5 @@ impl ClusterLayout {
         }
         let times = borders.iter().map(|parts| across(parts, collective));
         times.fold(0.0, f64::max)
-    }
-
-    /// The least microseconds in which GPUs read all inputs and write all outputs, if the larger
-    /// buffer has `bytes`.
-    pub(super) fn memory_bound(&self, collective: Collective, bytes: f64) -> f64 {
-        if self.hardware.is_cpu() {
-            return 0.0;
-        }
-        let ranks = self.places.len();
-        let shares = |rank| {
-            let (input, output) = buffers_used(collective, rank == 0);
-            usize::from(input) * collective.input_shares(ranks)
-                + usize::from(output) * collective.output_shares(ranks)
-        };
-        let machine = self.hardware.machine();
-        let all = (0..ranks).map(shares).sum::<usize>() as f64 / collective.shares(ranks) as f64;
-        let on_each = all * bytes / f64::from(machine.devices);
-        match on_each > machine.cache_bytes {
-            true => on_each / machine.memory_rate,
-            false => on_each / machine.cache_rate,
-        }
     }
 }

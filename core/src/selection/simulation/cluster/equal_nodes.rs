@@ -1,24 +1,19 @@
-//! A cluster of equal nodes, as a topology file describes it.
+//! A cluster of equal nodes, as a topology file of version 1 describes it.
 
 use oxccl_algorithms::Nodes;
 use oxccl_algorithms::cost::{PathKind, Place, Speeds, Wiring};
 use oxccl_transports::LinkKind;
 use serde::Deserialize;
 
-use crate::Error;
+use super::in_words;
 use crate::selection::HardwareModel;
+use crate::selection::simulation::{CACHE_BYTES, GIGABYTES, MULTIPROCESSORS};
 use crate::selection::topology::{self, TopologyModel};
-
-/// The model's GPU is the H100 that its constants are fitted to.
-const MULTIPROCESSORS: u32 = 132;
-const CACHE_BYTES: u32 = 50 << 20;
-/// Bytes per microsecond in one GB/s.
-const GIGABYTES: f64 = 1e3;
 
 /// The tables of a topology file. `docs/simulate.md` gives each key's meaning and default.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Cluster {
+pub(super) struct EqualNodes {
     node: Node,
     network: Network,
 }
@@ -61,20 +56,34 @@ enum NetworkLinks {
 }
 
 /// A cluster with ranks on it.
-pub(super) struct ClusterLayout {
-    pub(super) hardware: HardwareModel,
+pub(crate) struct EqualLayout {
+    pub(crate) hardware: HardwareModel,
     pub(super) places: Vec<Place>,
-    pub(super) speeds: Speeds,
+    pub(crate) speeds: Speeds,
     /// The route between two GPUs of a node.
     pub(super) local_route: PathKind,
-    network: LinkKind,
+    pub(super) network: LinkKind,
 }
 
-impl Cluster {
-    /// The same cluster with this many ranks on each node.
-    pub fn with_ranks_per_node(mut self, ranks: u32) -> Self {
+impl EqualNodes {
+    pub(super) fn read(mut tables: toml::Table) -> Result<Self, String> {
+        // The only words among the values name kinds of link, which may be in any letter case.
+        for (_, table) in &mut tables {
+            if let Some(toml::Value::String(kind)) = table.get_mut("links") {
+                kind.make_ascii_lowercase();
+            }
+        }
+        let nodes: Self = tables.try_into().map_err(in_words)?;
+        nodes.check().map(|()| nodes)
+    }
+
+    /// The ranks on each node, unless one node takes all.
+    pub(super) fn ranks(&self) -> Option<u32> {
+        self.node.ranks
+    }
+
+    pub(super) fn set_ranks(&mut self, ranks: u32) {
         self.node.ranks = Some(ranks);
-        self
     }
 
     fn check(&self) -> Result<(), String> {
@@ -105,8 +114,8 @@ impl Cluster {
     }
 
     /// Places ranks node by node. Neighbours share a GPU, an island or a device if they must.
-    pub(super) fn lay_out(&self, ranks: u32) -> Result<ClusterLayout, Error> {
-        self.check().map_err(Error::InvalidArgument)?;
+    pub(super) fn lay_out(&self, ranks: u32) -> Result<EqualLayout, String> {
+        self.check()?;
         let Self { node, network } = self;
         let per_node = node.ranks.unwrap_or(ranks).min(ranks);
         let gpus = node.gpus.unwrap_or(per_node).min(per_node);
@@ -132,8 +141,7 @@ impl Cluster {
         let hardware = match gpus {
             0 => HardwareModel::cpu(per_node < ranks),
             _ if per_node > gpus * MULTIPROCESSORS => {
-                let text = format!("at most {MULTIPROCESSORS} ranks can share a GPU");
-                return Err(Error::InvalidArgument(text));
+                return Err(format!("at most {MULTIPROCESSORS} ranks can share a GPU"));
             }
             _ => HardwareModel {
                 sharing_processes: 0,
@@ -152,7 +160,7 @@ impl Cluster {
         };
         let usual = topology::speeds(hardware, kind);
         let rate = |given: Option<f64>, usual| given.map_or(usual, |rate| rate * GIGABYTES);
-        Ok(ClusterLayout {
+        Ok(EqualLayout {
             hardware,
             places: (0..ranks).map(place).collect(),
             speeds: Speeds {
@@ -169,9 +177,9 @@ impl Cluster {
     }
 }
 
-impl ClusterLayout {
+impl EqualLayout {
     /// The cluster as the library would model it, which counts NVLinks, but measures no other wire.
-    pub(super) fn topology(&self) -> TopologyModel {
+    pub(crate) fn topology(&self) -> TopologyModel {
         let assumed = Speeds {
             nvlink: self.speeds.nvlink,
             ..topology::speeds(self.hardware, self.network)
@@ -186,7 +194,12 @@ impl ClusterLayout {
         }
     }
 
-    pub(super) fn wiring(&self, speeds: Speeds) -> Wiring {
+    /// Whether ranks can reach their peers' buffers.
+    pub(crate) fn allows_direct(&self) -> bool {
+        self.local_route != PathKind::Host && !(self.hardware.is_cpu() && self.hardware.has_network)
+    }
+
+    pub(crate) fn wiring(&self, speeds: Speeds) -> Wiring {
         let route = |from: usize, to: usize| {
             let (from, to) = (self.places[from], self.places[to]);
             match self.local_route {
