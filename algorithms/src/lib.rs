@@ -20,6 +20,7 @@ mod formats;
 mod generate;
 pub mod graph;
 mod ir;
+mod synth;
 mod verify;
 
 pub use formats::load::{load, load_from};
@@ -31,6 +32,7 @@ pub use ir::{
     Builder, Chunk, Collective, Finding, Placement, Protocol, Rank, Refusal, Schedule, SizeRange,
     Verdict,
 };
+pub use synth::{Progress, SynthesisError, Synthesized, synthesize};
 pub use verify::{Verified, verify};
 
 /// What the compiler and the `oxccl` command need beyond the library's interface.

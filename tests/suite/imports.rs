@@ -17,6 +17,7 @@ const CRATES: [(&str, &[(&str, &str)]); 8] = [
             ("cost", "graph"),
             ("generate", "ir"),
             ("verify", "ir"),
+            ("synth", "ir graph verify"),
             ("formats", "ir verify"),
         ],
     ),

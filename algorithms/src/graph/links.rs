@@ -1,5 +1,6 @@
 //! The graph itself, and what makes one valid.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 const MOST_VERTICES: u64 = 1 << 14;
@@ -84,7 +85,6 @@ impl LinkGraph {
             return Err(GraphError::TooManyLinks(links.len()));
         }
         let last = vertices as u32 - 1;
-        let mut outgoing = vec![Vec::new(); vertices as usize];
         for (link, &Link { ends: [a, b], rate }) in links.iter().enumerate() {
             let vertex = a.max(b);
             if vertex > last {
@@ -94,19 +94,26 @@ impl LinkGraph {
             } else if !RATES.contains(&rate) {
                 return Err(GraphError::Rate { link, rate });
             }
-            outgoing[a as usize].push((Edge::along(link), b));
-            outgoing[b as usize].push((Edge::along(link).reversed(), a));
         }
-        let graph = Self {
-            gpus,
-            links,
-            outgoing,
-        };
+        let graph = Self::unchecked(gpus, vertices as usize, links);
         let components = graph.components(0.0);
         let apart = Vec::from_iter((0..=last).filter(|&vertex| components[vertex as usize] != 0));
         match apart.is_empty() {
             true => Ok(graph),
             false => Err(GraphError::Disconnected(graph.names(&apart))),
+        }
+    }
+
+    fn unchecked(gpus: u32, vertices: usize, links: Vec<Link>) -> Self {
+        let mut outgoing = vec![Vec::new(); vertices];
+        for (link, &Link { ends: [a, b], .. }) in links.iter().enumerate() {
+            outgoing[a as usize].push((Edge::along(link), b));
+            outgoing[b as usize].push((Edge::along(link).reversed(), a));
+        }
+        Self {
+            gpus,
+            links,
+            outgoing,
         }
     }
 
@@ -154,6 +161,16 @@ impl LinkGraph {
     /// The edges that leave a vertex, and where they lead.
     pub fn outgoing(&self, vertex: u32) -> &[(Edge, u32)] {
         &self.outgoing[vertex as usize]
+    }
+
+    /// The same graph with one link in place of all that join the same two vertices.
+    pub fn merged(&self) -> Self {
+        let mut rates = BTreeMap::<[u32; 2], f64>::new();
+        for &Link { ends: [a, b], rate } in &self.links {
+            *rates.entry([a.min(b), a.max(b)]).or_default() += rate;
+        }
+        let links = rates.into_iter().map(|(ends, rate)| Link { ends, rate });
+        Self::unchecked(self.gpus, self.vertices(), links.collect())
     }
 
     /// Ascending vertices in words, such as `GPUs 0 to 7 and switch 16`. A long list is cut short.

@@ -12,5 +12,6 @@ mod mutants;
 mod rails;
 mod refusals;
 mod symmetry;
+mod synthesis;
 mod unread;
 mod xml_files;

@@ -1,0 +1,149 @@
+//! Makes the schedule with the best bandwidth on a link graph.
+//!
+//! Each GPU's share is cut into k chunks, and each chunk spreads along a spanning tree of its own.
+//! [`capacities`] finds the least k for which the links, counted in whole chunks, come close to the
+//! optimum. [`packing`] fits the trees into those capacities, and [`undirected`] packs others for an
+//! all-reduce. [`choice`] picks among packings, and [`lower`] writes the trees as a schedule.
+//! The bound and the use of trees are ForestColl's (Zhao et al., arXiv 2402.06787).
+
+mod capacities;
+mod choice;
+mod cuts;
+mod growth;
+mod lower;
+mod packing;
+mod undirected;
+
+use std::num::NonZeroU32;
+use std::ops::ControlFlow;
+
+use self::capacities::CLOSE;
+use self::growth::Tree;
+use crate::graph::LinkGraph;
+use crate::ir::{Collective, Rank, Refusal};
+use crate::verify::Verified;
+
+const MOST_GPUS: u32 = 512;
+/// Keeps the schedule's XML below the longest file that can be read.
+const MOST_TRANSFERS: u64 = 1 << 23;
+
+/// A synthesized schedule, and how good it is.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Synthesized {
+    /// The schedule, for both placements.
+    pub schedule: Verified,
+    /// The chunks of each GPU's share.
+    pub chunks: u32,
+    /// The longest chain of transfers.
+    pub hops: u32,
+    /// The larger buffer's length over the busiest link's time, in GB/s.
+    pub algbw: f64,
+    /// The same if each pair of GPUs keeps to its first route.
+    pub single_route_algbw: f64,
+}
+
+/// How far [`synthesize`] has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// It tries so many chunks for each GPU.
+    Trying(u32),
+    /// It has packed `done` of `all` trees.
+    #[allow(missing_docs)]
+    Packing { done: usize, all: usize },
+    /// It builds and verifies the schedule.
+    Verifying,
+}
+
+/// Why there is no schedule.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum SynthesisError {
+    #[error("all_gather, reduce_scatter and all_reduce can be synthesized, but not {0}")]
+    Collective(Collective),
+    #[error("synthesis takes 2 to {MOST_GPUS} GPUs, and the graph has {0}")]
+    Gpus(u32),
+    #[error(
+        "coming within 1% of the optimum takes over {MOST_TRANSFERS} transfers: \
+         allow at most {0} chunks for each GPU"
+    )]
+    Transfers(u32),
+    #[error("synthesis was stopped")]
+    Stopped,
+    #[error("the synthesized schedule is refused, which is a fault of oxccl: {0}")]
+    Refused(#[from] Refusal),
+}
+
+/// The schedule with the fewest chunks that comes within 1% of an all-gather's optimum on `graph`.
+/// If that takes more than `most_chunks` for each GPU, it is the best with so many or fewer.
+///
+/// A reduce-scatter runs the trees backwards. An all-reduce runs trees backwards and then forwards,
+/// and gets at least half of the all-gather's bandwidth. `progress` is called often, and may stop the work.
+///
+/// ```
+/// use oxccl_algorithms::graph::{Link, LinkGraph};
+/// use oxccl_algorithms::{Collective, synthesize};
+/// use std::ops::ControlFlow::Continue;
+///
+/// let around = |gpu| Link { ends: [gpu, (gpu + 1) % 5], rate: 20.0 };
+/// let ring = LinkGraph::new(5, 0, (0..5).map(around).collect())?;
+/// let made = synthesize(&ring, Collective::AllGather, None, |_| Continue(()))?;
+/// assert_eq!((made.chunks, made.algbw.round()), (1, 50.0));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn synthesize(
+    graph: &LinkGraph,
+    collective: Collective,
+    most_chunks: Option<NonZeroU32>,
+    mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+) -> Result<Synthesized, SynthesisError> {
+    let mut report = |now| match progress(now) {
+        ControlFlow::Continue(()) => Ok(()),
+        ControlFlow::Break(()) => Err(SynthesisError::Stopped),
+    };
+    let phases = match collective {
+        Collective::AllGather | Collective::ReduceScatter => 1,
+        Collective::AllReduce => 2,
+        _ => return Err(SynthesisError::Collective(collective)),
+    };
+    // Parallel links lose less to whole chunks as one.
+    let (gpus, graph) = (graph.gpus(), &graph.merged());
+    let best = |collective| {
+        let optimum = (gpus <= MOST_GPUS).then(|| graph.optimum(collective, Rank(0)));
+        (optimum.flatten().map(|it| it.algbw)).ok_or(SynthesisError::Gpus(gpus))
+    };
+    let optimum = best(Collective::AllGather)?;
+
+    let limit = (MOST_TRANSFERS / u64::from(phases * gpus * (gpus - 1))) as u32;
+    let allowed = most_chunks.map_or(u32::MAX, NonZeroU32::get);
+    let fit = capacities::search(graph, optimum, allowed.min(limit), &mut report)?;
+    if allowed > limit && fit.share < CLOSE {
+        return Err(SynthesisError::Transfers(limit));
+    }
+    let mut trees = choice::for_all_gather(graph, optimum, &fit, &mut report)?;
+    if collective == Collective::AllReduce {
+        trees = choice::for_all_reduce(
+            graph,
+            best(collective)?,
+            trees,
+            allowed.min(limit),
+            &mut report,
+        )?;
+    }
+
+    report(Progress::Verifying)?;
+    let schedule = lower::schedule(&trees, collective, gpus)?;
+    let routing = graph.route_directly(schedule.schedule().traffic());
+    let single_route_algbw = routing.algbw().unwrap_or(0.0);
+    Ok(Synthesized {
+        chunks: trees.len() as u32 / gpus,
+        hops: phases * trees.iter().map(Tree::depth).max().unwrap_or(0),
+        algbw: routing.balanced().algbw().unwrap_or(0.0),
+        single_route_algbw,
+        schedule,
+    })
+}
+
+/// Passes progress on, and fails once the caller wants to stop.
+type Report<'a> = dyn FnMut(Progress) -> Result<(), SynthesisError> + 'a;
