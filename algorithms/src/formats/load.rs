@@ -4,11 +4,15 @@ use std::io::Read;
 use std::path::Path;
 
 use super::convert::{Repaired, repair};
-use super::xml;
+use super::{mscclpp, xml};
 use crate::ir::{Finding, Refusal, Verdict};
 use crate::verify::{Verified, prove};
 
-/// Reads a schedule file and verifies it. Findings and notes carry `path`.
+/// How far into a file the character is looked for that tells its format.
+const SEARCHED_BYTES: u64 = 1 << 16;
+
+/// Reads MSCCL's XML or an MSCCL++ plan, whichever the file holds, and verifies it. Findings and
+/// notes carry `path`.
 pub fn load(path: &Path) -> Result<Verified, Refusal> {
     verify_file(read_path(path), path)
 }
@@ -25,7 +29,16 @@ pub fn read_path(path: &Path) -> Result<xml::Reading, Refusal> {
 
 /// The first half of [`load_from`].
 pub fn read_from(mut bytes: impl Read) -> Result<xml::Reading, Refusal> {
-    xml::read_bytes(&mut bytes)
+    let mut start = Vec::new();
+    let read = bytes.by_ref().take(SEARCHED_BYTES).read_to_end(&mut start);
+    // A terminal would be asked again after its end.
+    let has_ended = read.map_err(|error| xml::unreadable(&error))? < SEARCHED_BYTES as usize;
+    let rest = bytes.take(if has_ended { 0 } else { u64::MAX });
+    let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start);
+    match text.trim_ascii_start().first() {
+        Some(b'{' | b'[') => mscclpp::read_bytes(text.chain(rest)),
+        _ => xml::read_bytes(&mut start.chain(rest)),
+    }
 }
 
 /// The second half of [`load`] and [`load_from`], for what was read from `path`.
@@ -43,11 +56,15 @@ pub fn verify_file(
 }
 
 fn verify_with_remarks(reading: xml::Reading) -> Result<Verified, Refusal> {
-    let xml::Reading { schedule, remarks } = reading;
+    let xml::Reading {
+        schedule,
+        remarks,
+        notes,
+    } = reading;
     match prove(&schedule) {
         Ok(mut proof) => {
             proof.remarks = remarks.len();
-            proof.notes.splice(..0, remarks);
+            proof.notes.splice(..0, remarks.into_iter().chain(notes));
             Ok(Verified { schedule, proof })
         }
         Err(mut refusal) => {

@@ -2,5 +2,6 @@
 
 pub(crate) mod convert;
 pub(crate) mod load;
+mod mscclpp;
 mod prologue;
 pub mod xml;

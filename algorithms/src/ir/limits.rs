@@ -18,6 +18,22 @@ pub const STEPS: u64 = 1 << 27;
 pub const GENERATED: u64 = 1 << 24;
 /// Steps that the race check may visit to settle the pairs that no short chain of waits orders.
 pub const SWEPT_STEPS: u64 = 1 << 31;
+/// Bytes in an MSCCL++ plan, which is held in memory as a whole.
+pub const PLAN_BYTES: u64 = 256 << 20;
+/// Blocks in one of a plan's groups.
+pub const GROUP_BLOCKS: u32 = 1024;
+/// Ranks that a plan's operands on switch channels name, all together.
+pub const MULTICAST_OPERANDS: usize = 1 << 22;
+
+/// Accesses in one call of a plan, and pieces of its buffers, given its operations and operands.
+pub fn plan_items(operands: u64) -> u64 {
+    ((1 << 19) + 256 * operands).min(1 << 23)
+}
+
+/// Edges that the check of a plan may follow over all its sizes, given [`plan_items`].
+pub fn plan_work(items: u64) -> u64 {
+    1024 * items
+}
 
 /// Chunks that all buffers may hold, and that all steps may move. It grows with the schedule, so
 /// that a few large numbers in a short file cannot claim the machine's memory.

@@ -38,7 +38,7 @@ impl Summary {
 pub struct Contents<'a> {
     values: &'a [Value],
     summaries: Vec<Summary>,
-    ranks: u32,
+    pub ranks: u32,
 }
 
 impl<'a> Contents<'a> {

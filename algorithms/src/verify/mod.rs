@@ -7,7 +7,7 @@
 //! check one part in this way, and prove the rest by [`symmetry`].
 
 mod connections;
-mod contents;
+pub(crate) mod contents;
 mod extract;
 mod fifo;
 mod graph;
@@ -15,7 +15,7 @@ mod memory;
 mod notes;
 mod precedence;
 mod races;
-mod result;
+pub(crate) mod result;
 mod run;
 mod steps;
 pub(crate) mod structure;

@@ -7,19 +7,75 @@ use super::contents::Contents;
 use super::memory::Cell;
 use super::run::Execution;
 use super::steps::StepId;
-use crate::ir::dataflow::{Origin, ValueId};
+use crate::ir::dataflow::{Origin, Value, ValueId};
 use crate::ir::{Buffer, Collective, Finding, Placement, Rank, Refusal, Schedule, Verdict, limits};
 use crate::ir::{Culprit, Faults};
 
 /// What an output chunk must hold: one chunk of one rank's input, or its sum over all ranks.
 #[derive(Clone, Copy)]
-struct Expected {
+pub struct Expected {
     from: Option<Rank>,
     chunk: u32,
 }
 
+impl Expected {
+    pub fn is_in(self, contents: &Contents, value: ValueId) -> bool {
+        match self.from {
+            Some(rank) => contents.copy_of(value) == Some((rank, self.chunk)),
+            None => contents.full_sum_of(value) == Some(self.chunk),
+        }
+    }
+
+    /// What `value` lacks and what it has too much of. `noun` is the word for a rank.
+    pub fn difference(self, contents: &Contents, value: ValueId, noun: &str) -> String {
+        let mut lacking: BTreeSet<_> = match self.from {
+            Some(rank) => [rank].into(),
+            None => (0..contents.ranks).map(Rank).collect(),
+        };
+        let mut terms = contents.expand(value);
+        terms.sort_by_key(|(term, _)| term.rank);
+        let mut extra = Vec::new();
+        for (term, times) in terms {
+            let rank = term.rank;
+            let is_wanted = term.origin == Origin::Input(self.chunk) && lacking.remove(&rank);
+            if times > u32::from(is_wanted) {
+                extra.push(match term.origin {
+                    Origin::Input(chunk) if is_wanted => {
+                        format!("{noun} {rank}'s i[{chunk}] again")
+                    }
+                    Origin::Input(chunk) => format!("{noun} {rank}'s i[{chunk}]"),
+                    Origin::PriorOutput(chunk) => {
+                        format!("{noun} {rank}'s uninitialised o[{chunk}]")
+                    }
+                    _ => format!("{noun} {rank}'s uninitialised scratch"),
+                });
+            }
+        }
+        let name = |rank| format!("{noun} {rank}'s i[{}]", self.chunk);
+        let lacking = lacking.into_iter().map(name).collect();
+        let clauses = [("lacks", lacking), ("wrongly includes", extra)];
+        let clauses = clauses.into_iter().filter(|(_, terms)| !terms.is_empty());
+        let clauses = clauses.map(|(verb, terms)| format!("{verb} {}", abridge(terms)));
+        clauses.collect::<Vec<_>>().join(" and ")
+    }
+}
+
+/// What each of `values` adds up, if that is within the limits.
+pub fn contents_of(values: &[Value], ranks: usize) -> Result<Contents<'_>, Refusal> {
+    let most = limits::walked_terms(values.len());
+    Contents::new(values, ranks, most).ok_or_else(|| {
+        let text = format!("its distinct sums over all ranks have more than {most} terms");
+        Refusal::malformed(0, text)
+    })
+}
+
 /// `None` if the collective does not say.
-fn expected(schedule: &Schedule, root: Option<Rank>, rank: Rank, chunk: u32) -> Option<Expected> {
+pub fn expected(
+    schedule: &Schedule,
+    root: Option<Rank>,
+    rank: Rank,
+    chunk: u32,
+) -> Option<Expected> {
     let share = schedule.share_chunks();
     let (owner, within) = (Rank(chunk / share), chunk % share);
     let own_share = || rank.0 * share + within;
@@ -58,7 +114,8 @@ pub fn infer_root(schedule: &Schedule, outcomes: &[Totals]) -> Option<Rank> {
             if let Some(root) = if collects { Some(rank) } else { sender } {
                 let wanted = expected(schedule, Some(root), rank, chunk);
                 let score = &mut scores[root.index()];
-                score.0 += u64::from(wanted.is_some_and(|wanted| outcome.holds(value, wanted)));
+                score.0 +=
+                    u64::from(wanted.is_some_and(|wanted| wanted.is_in(&outcome.contents, value)));
                 score.1 += u64::from(outcome.contents.terms(value));
             }
         }
@@ -80,11 +137,8 @@ pub struct Totals<'a> {
 
 impl<'a> Totals<'a> {
     pub fn new(run: &'a Execution<'a>) -> Result<Self, Refusal> {
-        let (schedule, most) = (run.steps.schedule, limits::walked_terms(run.values.len()));
-        let contents = Contents::new(&run.values, schedule.ranks(), most).ok_or_else(|| {
-            let text = format!("its distinct sums over all ranks have more than {most} terms");
-            Refusal::malformed(0, text)
-        })?;
+        let schedule = run.steps.schedule;
+        let contents = contents_of(&run.values, schedule.ranks())?;
         Ok(Self {
             run,
             schedule,
@@ -116,7 +170,8 @@ impl<'a> Totals<'a> {
         let mut faults = Faults::default();
         for (rank, chunk) in self.output_chunks(root) {
             if let Some(wanted) = expected(self.schedule, root, rank, chunk)
-                && !(self.output(rank, chunk)).is_some_and(|value| self.holds(value, wanted))
+                && !(self.output(rank, chunk))
+                    .is_some_and(|value| wanted.is_in(&self.contents, value))
             {
                 faults.add(culprit(rank, Buffer::Output.at(chunk)), || {
                     self.describe(rank, chunk, wanted)
@@ -140,13 +195,6 @@ impl<'a> Totals<'a> {
 
     fn output(&self, rank: Rank, chunk: u32) -> Option<ValueId> {
         Some(self.run.last_move(rank, Buffer::Output.at(chunk))?.value)
-    }
-
-    fn holds(&self, value: ValueId, wanted: Expected) -> bool {
-        match wanted.from {
-            Some(rank) => self.contents.copy_of(value) == Some((rank, wanted.chunk)),
-            None => self.contents.full_sum_of(value) == Some(wanted.chunk),
-        }
     }
 
     /// The input chunks that a step writes although the caller expects them to stay, each with
@@ -180,38 +228,12 @@ impl<'a> Totals<'a> {
                 format!("{subject} is never written; it must hold {content}"),
             );
         };
-        let (writer, fault) = (self.run.steps.get(step), self.difference(value, wanted));
+        let (writer, fault) = (
+            self.run.steps.get(step),
+            wanted.difference(&self.contents, value, "rank"),
+        );
         let text = format!("{subject} {fault}; it was last written by {writer}");
         Finding::new(writer.step.line, text)
-    }
-
-    /// What `value` lacks and what it has too much of.
-    fn difference(&self, value: ValueId, wanted: Expected) -> String {
-        let mut lacking: BTreeSet<_> = match wanted.from {
-            Some(rank) => [rank].into(),
-            None => (0..self.schedule.ranks() as u32).map(Rank).collect(),
-        };
-        let mut terms = self.contents.expand(value);
-        terms.sort_by_key(|(term, _)| term.rank);
-        let mut extra = Vec::new();
-        for (term, times) in terms {
-            let rank = term.rank;
-            let is_wanted = term.origin == Origin::Input(wanted.chunk) && lacking.remove(&rank);
-            if times > u32::from(is_wanted) {
-                extra.push(match term.origin {
-                    Origin::Input(chunk) if is_wanted => format!("rank {rank}'s i[{chunk}] again"),
-                    Origin::Input(chunk) => format!("rank {rank}'s i[{chunk}]"),
-                    Origin::PriorOutput(chunk) => format!("rank {rank}'s uninitialised o[{chunk}]"),
-                    _ => format!("rank {rank}'s uninitialised scratch"),
-                });
-            }
-        }
-        let name = |rank| format!("rank {rank}'s i[{}]", wanted.chunk);
-        let lacking = lacking.into_iter().map(name).collect();
-        let clauses = [("lacks", lacking), ("wrongly includes", extra)];
-        let clauses = clauses.into_iter().filter(|(_, terms)| !terms.is_empty());
-        let clauses = clauses.map(|(verb, terms)| format!("{verb} {}", abridge(terms)));
-        clauses.collect::<Vec<_>>().join(" and ")
     }
 }
 

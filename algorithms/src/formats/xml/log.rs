@@ -57,7 +57,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    fn add(&mut self, finding: Finding) {
+    pub fn add(&mut self, finding: Finding) {
         self.total += 1;
         let is_full = self.listed.len() == LISTED;
         match (self.listed.iter_mut()).find(|(known, _)| known.text == finding.text) {

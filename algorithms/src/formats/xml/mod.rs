@@ -10,11 +10,12 @@ pub(crate) mod write;
 
 #[doc(hidden)]
 pub use config::{Config, ConfigEntry, edit_config, read_config, read_config_file, write_config};
+pub(super) use log::Tally;
 #[doc(hidden)]
 pub use read::Reading;
 pub(crate) use read::read_bytes;
 pub use read::{read, read_file};
-pub(crate) use source::open;
+pub(super) use source::{open, unreadable};
 pub use write::write;
 
 /// Why a text is not a schedule or a config file: each fault on a line of its own.
@@ -24,7 +25,7 @@ const SCHEDULE_ROOT: &str = "algo";
 const CONFIG_ROOT: &str = "msccl_algos";
 
 /// Whether two words differ at most in letter case, underscores and hyphens.
-fn is_same_word(a: &str, b: &str) -> bool {
+pub(super) fn is_same_word(a: &str, b: &str) -> bool {
     fn letters(word: &str) -> impl Iterator<Item = u8> {
         let kept = word.bytes().filter(|byte| !b"_-".contains(byte));
         kept.map(|byte| byte.to_ascii_lowercase())
@@ -33,7 +34,7 @@ fn is_same_word(a: &str, b: &str) -> bool {
 }
 
 /// A question to end a remark with, if `word` looks like a slip for one of `names`.
-fn suggestion<'a>(word: &str, names: impl IntoIterator<Item = &'a str>) -> String {
+pub(super) fn suggestion<'a>(word: &str, names: impl IntoIterator<Item = &'a str>) -> String {
     let word = String::from_iter(word.chars().take(32)).to_lowercase();
     let likeness = |name: &'a str| (strsim::jaro(&word, &name.to_lowercase()), name);
     let best = (names.into_iter().map(likeness)).max_by(|a, b| a.0.total_cmp(&b.0));
@@ -44,7 +45,7 @@ fn suggestion<'a>(word: &str, names: impl IntoIterator<Item = &'a str>) -> Strin
 }
 
 /// The start of some text from a file, quoted so that it stays on one line.
-fn excerpt(text: &str) -> String {
+pub(super) fn excerpt(text: &str) -> String {
     match text.char_indices().nth(60) {
         Some((end, _)) => format!("{:?}...", &text[..end]),
         None => format!("{text:?}"),

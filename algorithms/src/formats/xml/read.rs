@@ -25,6 +25,8 @@ pub struct Reading {
     pub schedule: Schedule,
     /// What has no effect, or another than in MSCCL's runtimes.
     pub remarks: Vec<Finding>,
+    /// Oddities of a plan that its schedule no longer shows.
+    pub notes: Vec<Finding>,
 }
 
 /// Reads a schedule in the dialect of Microsoft, Azure or RCCL.
@@ -41,7 +43,11 @@ pub fn read_file(path: &Path) -> Result<Schedule, ReadError> {
 
 pub(crate) fn read_bytes(bytes: &mut dyn Read) -> Result<Reading, ReadError> {
     let (schedule, remarks) = document::read(bytes, SCHEDULE_ROOT, read_schedule)?;
-    Ok(Reading { schedule, remarks })
+    Ok(Reading {
+        schedule,
+        remarks,
+        notes: Vec::new(),
+    })
 }
 
 /// Here and below, any value stands in for one with a fault, since the file is then refused.
