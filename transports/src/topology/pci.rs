@@ -29,6 +29,14 @@ impl PciPlace {
         Some(Self { numa_node, chain })
     }
 
+    /// The place of a `device` on a `switch` of its own root port, by any names.
+    pub fn on_switch(switch: &str, device: &str) -> Self {
+        Self {
+            numa_node: None,
+            chain: [switch, switch, device, device].map(String::from).into(),
+        }
+    }
+
     /// Its NUMA node, if the node tells them apart.
     pub fn numa_node(&self) -> Option<u32> {
         self.numa_node

@@ -1,6 +1,7 @@
 //! The `doctor` command: what oxccl finds on this machine, and how to mend what is amiss.
 
 mod gpus;
+mod graph;
 mod observation;
 mod p2p_level;
 mod rdma;
@@ -24,6 +25,13 @@ pub struct Doctor {
     /// Stock NCCL's library, or its folder, as for `compare`
     #[arg(long, value_name = "PATH")]
     nccl: Option<PathBuf>,
+    /// Only print the links between this machine's GPUs, as a file for `--topology`
+    #[arg(long, conflicts_with = "nccl")]
+    graph: bool,
+    /// Put so many such machines in the graph, on one network switch [default: 1]
+    #[arg(long, value_name = "N", requires = "graph")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    nodes: Option<u32>,
 }
 
 impl Doctor {
@@ -33,6 +41,9 @@ impl Doctor {
             Launched::from_env()?.is_none(),
             "doctor looks at one machine: run it without a launcher"
         );
+        if self.graph {
+            return graph::print(self.nodes.unwrap_or(1)).map(|()| Status::Success);
+        }
         let mut problems = 0;
         let mut tell = |topic: &str, observation: Observation| {
             problems += usize::from(observation.severity == Severity::Problem);

@@ -310,3 +310,33 @@ fn without_nvml_the_drivers_report_keeps_peer_access_but_not_ll128() {
     assert_eq!(topology.nodes(), [[0, 1]]);
     assert!(topology.p2p_obstacle(0, 1).is_none() && !topology.suits_ll128());
 }
+
+#[test]
+fn a_nodes_graph_has_the_switches_and_speeds_of_sysfs() {
+    let node = Node::with_two_islands();
+    let devices = node.root.path().join("bus/pci/devices");
+    for (gpu, lanes) in [(0, "16\n"), (1, "4\n")] {
+        let device = devices.join(address(gpu));
+        fs::write(device.join("max_link_speed"), "32.0 GT/s PCIe\n").unwrap();
+        fs::write(device.join("max_link_width"), lanes).unwrap();
+    }
+    let gpus = [1, 0, 2, 3, 4, 5, 6, 7].map(|gpu| node.probe.gpu(&address(gpu)));
+    let card = devices.join(address(7)).canonicalize().unwrap();
+    let card = card.with_file_name("0000:b0:00.0");
+    fs::create_dir(&card).unwrap();
+    let ports = [(card.as_path(), Some(25_000)); 2];
+    let inventory = node.probe.inventory(&gpus, &ports).unwrap();
+    let cluster = crate::tools::Cluster::of_inventory("node", inventory).unwrap();
+    let fabric = cluster.fabric(24).unwrap();
+    let link_of = |vertex| {
+        let (edge, to) = fabric.graph().outgoing(vertex)[0];
+        format!("{}: {}", fabric.name(to), fabric.graph().rate(edge))
+    };
+    let expected = [
+        "node 0 PCIe 0000:11:00.0: 12",
+        "node 0 PCIe 0000:11:00.0: 48",
+        "node 1 PCIe 0000:21:00.0: 12",
+        "node 0 PCIe 0000:21:00.0: 6.25",
+    ];
+    assert_eq!([0, 1, 12, 24].map(link_of), expected);
+}

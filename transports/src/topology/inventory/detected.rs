@@ -19,6 +19,9 @@ impl Probe {
     ) -> Result<Inventory, String> {
         let described = TopologyFile::in_use().map(Inventory::of_file);
         let mut inventory = described.transpose()?.unwrap_or_default();
+        if gpus.is_empty() {
+            inventory.remark("the GPUs are those of the topology file, since CUDA shows none");
+        }
         for device in &mut inventory.devices {
             let is_hidden = !gpus.is_empty() && gpus.iter().all(|it| it.address != device.address);
             if is_hidden && matches!(device.role, Role::Gpu(_)) {

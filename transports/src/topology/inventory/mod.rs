@@ -92,6 +92,12 @@ pub struct Nic {
 }
 
 impl Inventory {
+    /// How many GPUs it has.
+    pub fn gpus(&self) -> u32 {
+        let is_gpu = |device: &&Device| matches!(device.role, Role::Gpu(_));
+        self.devices.iter().filter(is_gpu).count() as u32
+    }
+
     /// The index of the device at a PCI `address`.
     pub fn find(&self, address: &str) -> Option<usize> {
         let mut devices = self.devices.iter();

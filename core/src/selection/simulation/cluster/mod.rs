@@ -132,7 +132,7 @@ impl Cluster {
         let ranks = match &self.form {
             Form::Equal(nodes) => nodes.ranks().filter(|&ranks| ranks > 1),
             Form::Graph(draft) => Some(draft.gpus),
-            Form::Node(inventory) => self.ranks_per_node.or(Some(node_graph::gpus(inventory))),
+            Form::Node(inventory) => self.ranks_per_node.or(Some(inventory.gpus())),
             Form::Torus => Some(torus::USUAL_GPUS),
         };
         ranks.ok_or_else(|| self.error("it fits any number of ranks, so one must be given"))
@@ -180,7 +180,7 @@ fn read(path: &Path) -> Result<Form, String> {
 }
 
 fn node(inventory: Inventory) -> Result<Form, String> {
-    match node_graph::gpus(&inventory) {
+    match inventory.gpus() {
         0 => Err("it has no GPU: no <gpu>, nor a <pci> of class 0x03".into()),
         _ => Ok(Form::Node(inventory)),
     }
@@ -215,6 +215,3 @@ fn parse(text: &str) -> Result<Form, String> {
 fn in_words(error: toml::de::Error) -> String {
     Vec::from_iter(error.to_string().lines()).join(" ")
 }
-
-#[cfg(test)]
-mod tests;

@@ -25,10 +25,6 @@ fn ordered_gpus(inventory: &Inventory) -> Vec<(usize, &GpuDetails)> {
     gpus
 }
 
-pub(super) fn gpus(inventory: &Inventory) -> u32 {
-    ordered_gpus(inventory).len() as u32
-}
-
 /// Ranks fill the nodes in order, each up to `per_node` or its GPUs.
 pub(super) fn draft(
     inventory: &Inventory,
@@ -201,10 +197,8 @@ impl Node<'_> {
             }
         }
         if !has_links && gpus.len() > 1 {
-            self.draft.assume(
-                "the GPUs have only PCIe, since no NVLink is listed. \
-                 `oxccl doctor --write-topology` asks the machine itself",
-            );
+            self.draft
+                .assume("the GPUs have only PCIe, since no NVLink is known");
         }
     }
 

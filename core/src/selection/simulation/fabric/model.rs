@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use oxccl_algorithms::cost::Wiring;
 use oxccl_transports::LinkKind;
-use oxccl_transports::topology::{Gpu, Level, Topology};
+use oxccl_transports::topology::{Gpu, Level, PciPlace, Topology};
 
 use super::{CableKind, Fabric};
 use crate::selection::HardwareModel;
@@ -53,14 +53,19 @@ impl Fabric {
         wiring.over(self.graph.clone(), latencies)
     }
 
-    /// A GPU as NVML would show it, if each NVLink had the rate `nvlink`.
+    /// A GPU as sysfs and NVML would show it, if each NVLink had the rate `nvlink`.
     fn gpu(&self, rank: u32, nvlink: f64) -> Gpu {
         let mut gpu = Gpu {
             address: rank.to_string(),
             ..Gpu::default()
         };
         for &(edge, to) in self.graph.outgoing(rank) {
-            if self.cables[edge.link()].kind <= CableKind::NvLink {
+            let kind = self.cables[edge.link()].kind;
+            if kind == CableKind::Pcie && !self.graph.is_gpu(to) {
+                // Places are ordered by their text.
+                let [switch, device] = [to, rank].map(|vertex| format!("{vertex:05}"));
+                gpu.place = Some(PciPlace::on_switch(&switch, &device));
+            } else if kind <= CableKind::NvLink {
                 let count = match self.graph.is_gpu(to) {
                     true => gpu.direct_links.entry(to.to_string()).or_default(),
                     false => &mut gpu.switch_links,
