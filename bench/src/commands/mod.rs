@@ -83,7 +83,8 @@ pub enum Command {
     /// Describe a schedule, or draw it and its faults on a page
     #[command(after_help = "Examples:
   oxccl show ring.xml --size 64M
-  oxccl show ring.xml --html ring.html")]
+  oxccl show ring.xml --html ring.html
+  oxccl show ring.xml --html ring.html --topology dgx-1")]
     Show(show::Show),
     /// Print a schedule mended, or in the dialect of another runtime
     #[command(after_help = "Examples:
@@ -100,7 +101,8 @@ pub enum Command {
     /// Check this machine, and say how to mend what is amiss
     #[command(after_help = "Examples:
   oxccl doctor
-  oxccl doctor --nccl /opt/nccl/lib")]
+  oxccl doctor --nccl /opt/nccl/lib
+  oxccl doctor --graph --nodes 4 > cluster.toml")]
     Doctor(doctor::Doctor),
     /// Print a shell's completions
     #[command(after_help = "Examples:

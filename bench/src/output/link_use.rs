@@ -34,7 +34,6 @@ pub fn facts(used: &LinkUse) -> Vec<(&'static str, String)> {
         None => format!("{own} GB/s"),
     };
     let mut facts = vec![("By link rates", share)];
-    facts.extend(used.busiest.clone().map(|link| ("Busiest", link)));
     if let Some(best) = &used.optimum {
         let cut = best.cut.as_ref().map(|cut| {
             let (links, all) = (counted(cut.links.len(), "link"), rate(cut.rate));

@@ -3,6 +3,7 @@
 use oxccl::algorithms::Finding;
 
 use super::drawing;
+use super::link_graph::{self, LoadedGraph};
 use super::subject::Subject;
 use crate::output::html::{self, escape};
 
@@ -42,6 +43,7 @@ pub fn page(subject: &Subject) -> String {
         let facts = html::facts("tiles", &subject.facts);
         body += &format!("<section id=\"facts\">{facts}</section>\n");
     }
+    body.extend(subject.graph.as_ref().map(LoadedGraph::section));
     let data = (subject.schedule.as_ref()).map(|schedule| drawing::data(schedule, subject));
     match &data {
         Some(Some(_)) => body += include_str!("assets/boards.html"),
@@ -62,5 +64,6 @@ pub fn page(subject: &Subject) -> String {
     if let Some(data) = data.flatten() {
         body += &format!("<script>const data = {data};</script>\n<script>\n{SCRIPT}</script>");
     }
-    html::document(title, include_str!("assets/show.css"), &body)
+    let style = [include_str!("assets/show.css"), link_graph::STYLE].concat();
+    html::document(title, &style, &body)
 }

@@ -3,6 +3,7 @@
 mod drawing;
 mod facts;
 mod html;
+mod link_graph;
 mod subject;
 mod traffic;
 
@@ -11,7 +12,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use oxccl::algorithms::{Refusal, Verdict};
+use oxccl::tools::Cluster;
 
+use self::link_graph::LoadedGraph;
 use self::subject::Subject;
 use crate::cli::{Status, parse};
 use crate::output::files::Outputs;
@@ -26,13 +29,20 @@ pub struct Show {
     /// The size of the call for which bytes are counted
     #[arg(long, default_value = "1M", value_parser = parse::size)]
     size: usize,
+    /// Also route the traffic over a topology, as for `simulate`, and show each link's load
+    #[arg(long, value_name = "NAME")]
+    topology: Option<PathBuf>,
 }
 
 impl Show {
     pub fn run(&self) -> Result<Status> {
-        let claim = |path| Outputs::new([&self.file]).claim(path);
+        let claim = |path| Outputs::new(self.topology.iter().chain([&self.file])).claim(path);
         let page = self.html.as_deref().map(claim).transpose()?;
-        let subject = Subject::new(&self.file, self.size as u64);
+        let cluster = self.topology.as_deref().map(Cluster::load).transpose()?;
+        let mut subject = Subject::new(&self.file, self.size as u64);
+        if let (Some(cluster), Ok(verified)) = (&cluster, &subject.outcome) {
+            subject.graph = Some(LoadedGraph::new(cluster, verified, self.size as u64)?);
+        }
         // A mistyped path must not cost the page of an earlier run.
         let verdict = subject.outcome.as_ref().err().map(Refusal::verdict);
         if let Some(page) = page.filter(|_| verdict != Some(Verdict::Unreadable)) {

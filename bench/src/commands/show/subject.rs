@@ -8,6 +8,7 @@ use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified};
 
 use super::super::check;
 use super::facts;
+use super::link_graph::LoadedGraph;
 use super::traffic::LinkLoads;
 use crate::cli::Status;
 use crate::harness::schedule;
@@ -19,6 +20,8 @@ pub struct Subject<'a> {
     pub outcome: Result<Verified, Refusal>,
     /// `None` if the schedule is malformed.
     pub traffic: Option<LinkLoads>,
+    /// Set if there is a topology, and the schedule is right.
+    pub graph: Option<LoadedGraph>,
     pub facts: Vec<facts::Fact>,
     pub passes: Vec<facts::Fact>,
 }
@@ -41,6 +44,7 @@ impl<'a> Subject<'a> {
             schedule,
             outcome,
             traffic,
+            graph: None,
         }
     }
 
@@ -53,6 +57,9 @@ impl<'a> Subject<'a> {
             say!("\nSchedule \"{}\"", schedule.name.escape_debug())?;
             list(&self.facts)?;
             say!("\n{}", traffic.table().trim_end())?;
+        }
+        if let Some(graph) = &self.graph {
+            graph.print()?;
         }
         if !self.passes.is_empty() {
             say!("\nCompiler passes")?;
