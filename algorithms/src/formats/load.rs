@@ -6,7 +6,7 @@ use std::path::Path;
 use super::convert::{Repaired, repair};
 use super::{mscclpp, xml};
 use crate::ir::{Finding, Refusal, Verdict};
-use crate::verify::{Verified, prove};
+use crate::verify::{Verified, prove, replication};
 
 /// How far into a file the character is looked for that tells its format.
 const SEARCHED_BYTES: u64 = 1 << 16;
@@ -74,6 +74,9 @@ fn verify_with_remarks(reading: xml::Reading) -> Result<Verified, Refusal> {
                 let advice = format!("`oxccl convert --repair` mends this: it {remedy}");
                 refusal.findings.push(Finding::new(0, advice));
             }
+            refusal
+                .findings
+                .extend(replication::hint(&schedule, &refusal));
             // What was ignored may be the cause.
             refusal.findings.extend(remarks);
             Err(refusal)

@@ -51,6 +51,16 @@ impl Finding {
         }
     }
 
+    /// The line of the file that it is about, if there is one.
+    pub fn line(&self) -> Option<u32> {
+        (self.line > 0).then_some(self.line)
+    }
+
+    /// What it says.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     /// The same, for a reader who knows which file it is about.
     #[doc(hidden)]
     pub fn without_path(&self) -> Self {

@@ -15,6 +15,7 @@ mod memory;
 mod notes;
 mod precedence;
 mod races;
+pub(crate) mod replication;
 pub(crate) mod result;
 mod run;
 mod steps;

@@ -17,7 +17,11 @@ fn verdicts_and_roots_match_the_index() {
     for row in &rows[1..] {
         let [file, verdict, note] = ["file", "verdict", "note"].map(|name| row[column(name)]);
         match load(&folder.join(file)) {
-            Err(refusal) => assert_eq!(refusal.verdict().to_string(), verdict, "{refusal}"),
+            Err(refusal) => {
+                assert_eq!(refusal.verdict().to_string(), verdict, "{refusal}");
+                let is_hinted = refusal.to_string().contains("MSCCLang");
+                assert_eq!(is_hinted, note.contains("replication"), "{refusal}");
+            }
             Ok(verified) => {
                 assert_eq!("ok", verdict, "{file}");
                 let root = note.split("; ").find_map(|part| part.strip_prefix("root="));

@@ -11,6 +11,7 @@ mod meaning;
 mod mutants;
 mod rails;
 mod refusals;
+mod replication;
 mod symmetry;
 mod synthesis;
 mod unread;
