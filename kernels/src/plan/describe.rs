@@ -1,71 +1,84 @@
-//! What each pass did, in words, counted from the finished plan.
+//! What each pass did, counted from the finished plan, in words for a schedule's author.
 
 use super::{Form, Plan, Safety, Shape};
 use crate::plan::table::{Operand, place};
-use crate::types::Protocol;
 
 impl Plan {
     /// Each pass's name and its result.
     pub fn describe_passes(&self) -> Vec<(&'static str, String)> {
-        let (classes, staged) = (self.summary.classes, &self.staged);
-        let summary = &self.summary.staged;
-        let tasks = || staged.tables.iter().flat_map(|table| &table.tasks);
-        let sinks = tasks().map(|task| task.sinks).max().unwrap_or(0);
-        let sources = self.shapes.iter().map(Shape::sources).max().unwrap_or(0);
-        let direct = match &self.direct {
-            Some(direct) => format!(
-                "uses peers' buffers in place of FIFOs: of {} staged transfers and copies {} remain, at a depth of {}",
-                cells(staged),
-                cells(direct),
-                self.summary.form(Protocol::Direct).depth
-            ),
-            None => "skipped, since this custom schedule adds, or reads its own output".into(),
-        };
-        let order = match staged.safety {
-            Safety::Free => "no store can overtake a read",
-            Safety::OrderedInPlace => "ticks are kept in order when in place",
-            Safety::Ordered | Safety::Unsafe => "ticks are kept in order",
-        };
-        let veto = match self.is_direct_in_place() {
-            true => "",
-            false => "; a direct call runs staged if a rank is in place",
-        };
+        let progress = "it is proved free of deadlock at every size, whatever its FIFO need";
         vec![
-            (
-                "classes",
-                format!(
-                    "merges chunks that flow alike: from {} in a share to {}",
-                    classes.columns(),
-                    classes.count,
-                ),
-            ),
-            (
-                "fuse",
-                format!(
-                    "folds steps into tasks: {} on all ranks, with a fan-in of up to {sources} and a fan-out of up to {sinks}",
-                    tasks().count()
-                ),
-            ),
-            ("direct", direct),
-            (
-                "in_place",
-                format!("protects inputs that outputs overlay: {order}{veto}"),
-            ),
-            (
-                "form",
-                format!(
-                    "pipelines the staged tasks to a depth of {}: a FIFO needs {} frames, each of width {}",
-                    summary.depth,
-                    summary.local.hold + 1,
-                    summary.local.cells
-                ),
-            ),
-            (
-                "progress",
-                "rules out deadlock: no tick waits for a later one".into(),
-            ),
+            ("classes", self.describe_classes()),
+            ("fuse", self.describe_fusion()),
+            ("direct", self.describe_direct()),
+            ("in_place", self.describe_in_place()),
+            ("form", self.describe_pipeline()),
+            ("progress", progress.into()),
         ]
     }
+
+    fn describe_classes(&self) -> String {
+        let classes = self.summary.classes;
+        match (classes.columns(), classes.count) {
+            (before, after) if before == after => {
+                "no chunks could be merged for taking the same route".into()
+            }
+            (before, after) => format!(
+                "chunks that take the same route move as one: every {before} become {after}"
+            ),
+        }
+    }
+
+    fn describe_fusion(&self) -> String {
+        let tasks = || self.staged.tables.iter().flat_map(|table| &table.tasks);
+        let sinks = tasks().map(|task| task.sinks).max().unwrap_or(0);
+        let sources = self.shapes.iter().map(Shape::sources).max().unwrap_or(0);
+        format!(
+            "a rank receives, adds and sends a chunk in one loop: {} on all ranks, each reading \
+             up to {sources} and writing up to {sinks}",
+            counted(tasks().count(), "loop", "loops")
+        )
+    }
+
+    fn describe_direct(&self) -> String {
+        let Some(direct) = &self.direct else {
+            return "not used: a custom schedule that adds, or reads its output, always copies \
+                    through FIFOs"
+                .into();
+        };
+        let (before, after) = (cells(&self.staged), cells(direct));
+        format!(
+            "the Direct protocol reads and writes the peers' buffers, which saves {} of {} \
+             through a FIFO",
+            before.saturating_sub(after),
+            counted(before, "copy", "copies")
+        )
+    }
+
+    fn describe_in_place(&self) -> String {
+        let order = match self.staged.safety {
+            Safety::Free => "running in place needs no extra waits",
+            Safety::OrderedInPlace => "in place, a rank waits so as not to overwrite unread input",
+            Safety::Ordered | Safety::Unsafe => {
+                "a rank waits so as not to overwrite what it has yet to read"
+            }
+        };
+        match self.is_direct_in_place() {
+            true => order.into(),
+            false => format!("{order}; but Direct could overwrite it, so Simple runs instead"),
+        }
+    }
+
+    fn describe_pipeline(&self) -> String {
+        format!(
+            "long calls are cut into slices that follow each other through {}",
+            counted(self.summary.staged.depth as usize + 1, "stage", "stages")
+        )
+    }
+}
+
+fn counted(number: usize, one: &str, several: &str) -> String {
+    format!("{number} {}", if number == 1 { one } else { several })
 }
 
 fn cells(form: &Form) -> usize {
