@@ -54,6 +54,7 @@ pub use health::{AbortHandle, StatusHandle};
 pub use init::UniqueId;
 pub use oxccl_algorithms as algorithms;
 pub use oxccl_algorithms::Collective;
+pub use oxccl_kernels::{Agreement, Numerics, OutputChunk, numerics};
 pub use oxccl_kernels::{DataType, Direction, Protocol, ReduceOp, Scalar, Transfer};
 pub use selection::{Choice, PassedOver};
 pub use settings::{

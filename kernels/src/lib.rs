@@ -19,5 +19,6 @@ pub use launch::call_list::CallList;
 pub use launch::group::{Direction, Queues, Transfer};
 pub use launch::schedule::{Buffers, Prepared};
 pub use launch::trace::{Event, Track};
+pub use plan::{Agreement, Numerics, OutputChunk, numerics};
 pub use plan::{Cut, Extent, IsRemote, MAX_MEMBERS, Plan, PlanSummary, ROUND_OPERANDS, SourceStep};
 pub use types::{DataType, Operator, Protocol, ReduceOp, Scalar};

@@ -62,6 +62,7 @@ mod links;
 mod mismatches;
 mod mixed_links;
 mod network;
+mod numerics;
 mod nvrtc;
 mod nvrtc_releases;
 mod plugin;

@@ -69,6 +69,32 @@ pub(super) enum Goal {
 /// The summary, the shapes, and for [`Goal::Tables`] the staged and the direct form.
 pub(super) type Passed<F> = (PlanSummary, BTreeSet<Shape>, [Option<F>; 2]);
 
+/// Fuses each of `parts`, and has `take` add its tasks to a state. Also gives the width and the shapes.
+///
+/// Narrower tasks come in fewer shapes, so it starts over with half the width until the shapes fit the
+/// code budget.
+pub(super) fn fuse_all<S>(
+    parts: &[Dataflow],
+    classes: &Classes,
+    literal: bool,
+    start: impl Fn() -> S,
+    take: impl Fn(&mut S, TaskGraph, &BTreeSet<Shape>),
+) -> (S, Option<usize>, BTreeSet<Shape>) {
+    let mut width = (!literal).then_some(MAX_OPERANDS);
+    'width: loop {
+        let (mut state, mut shapes) = (start(), BTreeSet::new());
+        for part in parts {
+            let graph = fuse::fuse(part, classes, width);
+            if !fuse::shapes_fit(&graph, &mut shapes) {
+                width = width.map(|width| width / 2);
+                continue 'width;
+            }
+            take(&mut state, graph, &shapes);
+        }
+        return (state, width, shapes);
+    }
+}
+
 /// `form` takes each form's finished tasks, with their depths.
 pub(super) fn run<F>(
     flow: &Dataflow,
@@ -86,26 +112,17 @@ pub(super) fn run<F>(
         Some(parts) => (&parts[..], Classes::one_of(&classes)),
         None => (std::slice::from_ref(flow), classes),
     };
-    let mut forms = [None, None];
 
-    // Narrower tasks come in fewer shapes, so the width halves until the shapes fit the code budget.
-    let mut width = (!literal).then_some(MAX_OPERANDS);
-    let (staged, shapes) = 'width: loop {
-        let (mut counter, mut shapes) = (Counter::new(ranks), BTreeSet::new());
-        for part in parts {
-            let mut graph = fuse::fuse(part, &part_classes, width);
-            if !fuse::shapes_fit(&graph, &mut shapes) {
-                width = width.map(|width| width / 2);
-                continue 'width;
-            }
-            network::mark(&mut graph, is_remote);
-            let safety = in_place::repair(&mut graph, &properties);
-            let depths = depths(&graph);
-            counter.add(&graph, &depths);
-            forms[0] = (goal == Goal::Tables).then(|| form(&graph, &depths, &shapes, safety));
-        }
-        break (counter.finish(), shapes);
+    let start = || (Counter::new(ranks), None);
+    let finish = |(counter, last): &mut (Counter, _), mut graph, shapes: &_| {
+        network::mark(&mut graph, is_remote);
+        let safety = in_place::repair(&mut graph, &properties);
+        let depths = depths(&graph);
+        counter.add(&graph, &depths);
+        *last = (goal == Goal::Tables).then(|| form(&graph, &depths, shapes, safety));
     };
+    let ((counter, staged), width, shapes) = fuse_all(parts, &part_classes, literal, start, finish);
+    let (mut forms, staged) = ([staged, None], counter.finish());
 
     let is_all_remote = staged.remote.cells > 0 && staged.local.cells == 0;
     let wants_direct = !literal && !is_all_remote && goal != Goal::Summary { with_direct: false };

@@ -16,6 +16,7 @@ mod driver;
 mod graph;
 mod local;
 pub(crate) mod neighbour;
+mod numerics;
 mod origins;
 mod passes;
 pub(crate) mod rounds;
@@ -34,6 +35,7 @@ use oxccl_algorithms::{Rank, Verified};
 
 pub use cut::{Cut, Extent};
 pub use local::MAX_MEMBERS;
+pub use numerics::{Agreement, Numerics, OutputChunk, numerics};
 pub use origins::SourceStep;
 use origins::{Origins, origins};
 use passes::classes::leaders;
