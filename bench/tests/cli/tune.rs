@@ -54,6 +54,30 @@ fn what_is_written_is_what_was_last_measured_and_no_slower() {
 }
 
 #[test]
+fn losers_are_listed_by_time_with_a_built_in_that_was_named() {
+    let shell = Shell::new().with("NCCL_MAX_CTAS", "1");
+    let tune = "tune all_reduce --schedule ring -g 3 --sizes 1K -n 1 --placement out";
+    let table = shell.ok(&format!("{tune} --losers -J out.json"));
+    let search = shell.json("out.json")["results"][0]["search"].take();
+    let search = search.as_array().unwrap();
+    let lines = table
+        .lines()
+        .map(|it| Vec::from_iter(it.split_whitespace()));
+    let listed = Vec::from_iter(lines.filter(|words| words.starts_with(&["#", "1024"])));
+    assert_eq!((rows(&table).len(), listed.len()), (1, search.len()));
+    for (words, attempt) in listed.iter().zip(search) {
+        assert_eq!([&attempt["algorithm"], &attempt["protocol"]], words[4..6]);
+        assert_eq!(attempt["default"], words.ends_with(&["the", "default"]));
+    }
+    assert!(search.is_sorted_by_key(|attempt| attempt["time"].as_f64()));
+    assert_eq!(search.iter().filter(|it| it["default"] == true).count(), 1);
+    for name in ["ring.xml", "oneshot.xml", "allpairs.xml"] {
+        assert!(listed.iter().any(|it| it[4].ends_with(name)), "{table}");
+    }
+    assert!(!table.contains("tree.xml"));
+}
+
+#[test]
 fn processes_tune_together_and_only_the_first_writes() {
     let shells = [0, 1].map(|rank| torchrun("tune", rank, 2).with("NCCL_MAX_CTAS", "1"));
     let outcomes = together(&shells, |_| "tune reduce -r 1 --sizes 4K -n 2");

@@ -2,6 +2,7 @@
 
 mod ab_test;
 mod folder;
+mod losers;
 mod rules;
 mod search;
 mod table;
@@ -52,6 +53,9 @@ pub struct TuneOptions {
         help_heading = "Tuning"
     )]
     folder: PathBuf,
+    /// Also list every schedule, protocol and block count that was timed, fastest first
+    #[arg(long, help_heading = "Tuning")]
+    losers: bool,
 }
 
 pub fn run(tune: &TuneOptions) -> Result<Status> {
@@ -73,12 +77,16 @@ pub fn run(tune: &TuneOptions) -> Result<Status> {
         cases: cases(harness.sweep)?,
         default: harness.start_oxccl(&harness.sweep.settings)?,
         harness,
+        attempts: Vec::new(),
         drafts: Folder::open(scratch.path(), &kind)?,
     };
     let mut report = Report::begin(&tuner.harness, &tuner.default, outputs)?;
     let outcome = tuner.search().and_then(|mut rules| {
         tuner.narrow(&mut rules)?;
         let status = tuner.prove(&mut rules, &mut report)?;
+        if tune.losers {
+            losers::print(&tuner.cases, &tuner.attempts)?;
+        }
         if let Some(kept) = kept.filter(|_| status == Status::Success) {
             let published = kept.publish(&rules, &tuner.drafts)?;
             print_outcome(&kept, &published, rules.len(), tuner.cases.len())?;

@@ -6,6 +6,7 @@ use anyhow::Result;
 use oxccl::algorithms::SizeRange;
 use oxccl::{Protocol, tools};
 
+use super::losers::{Attempt, Role};
 use super::rules::{self, Rule, Variation};
 use super::tuner::{Tuner, progress};
 use crate::harness::schedule::Source;
@@ -23,6 +24,7 @@ struct Best {
     time: f64,
     /// What has run. A size that is too small for all of a candidate's blocks repeats an earlier one.
     tried: HashSet<(String, Protocol, u32)>,
+    attempts: Vec<Attempt>,
 }
 
 impl Tuner<'_> {
@@ -35,16 +37,22 @@ impl Tuner<'_> {
         for case in &self.cases {
             let choice = self.default.prepare(case, &self.harness.call(case))?;
             let name = self.drafts.file_name(&choice.algorithm);
+            let time = time(&mut self.harness, &mut self.default, case)?;
             bests.push(Best {
                 candidate: None,
-                time: time(&mut self.harness, &mut self.default, case)?,
+                time,
                 tried: [(name, choice.protocol, choice.blocks)].into(),
+                attempts: vec![Attempt::new(choice, time, Role::Default)],
             });
         }
         for candidate in candidates {
             bar.set_message(candidate.to_string());
             self.try_candidate(candidate, &mut bests)?;
             bar.inc(1);
+        }
+        for best in &mut bests {
+            best.attempts.sort_by(|a, b| a.time.total_cmp(&b.time));
+            self.attempts.push(std::mem::take(&mut best.attempts));
         }
         let winners = bests.into_iter().map(|best| best.candidate);
         Ok(rules::spread(&self.cases, winners))
@@ -89,7 +97,9 @@ impl Tuner<'_> {
             let first = case.placed(self.harness.sweep.placements()[0]);
             let ran = ours.prepare(&first, &self.harness.call(&first))?;
             let is_new = (ran.algorithm == candidate.file && ran.protocol == candidate.protocol)
-                && best.tried.insert((ran.algorithm, ran.protocol, ran.blocks));
+                && best
+                    .tried
+                    .insert((ran.algorithm.clone(), ran.protocol, ran.blocks));
             // What a rank would run can depend on its buffers, so rank 0 decides for all.
             if !self.harness.sweep.team.gather("to try a way", is_new)?[0] {
                 continue;
@@ -97,9 +107,11 @@ impl Tuner<'_> {
             let one = self.harness.batch(&first, 1);
             let probe = self.harness.run(&mut ours, &one, 3)?;
             if probe > LONG_CALL.max(HOPELESS * best.time) {
+                best.attempts.push(Attempt::new(ran, probe, Role::GivenUp));
                 break;
             }
             let time = time(&mut self.harness, &mut ours, case)?;
+            best.attempts.push(Attempt::new(ran, time, Role::Candidate));
             if time < best.time {
                 (best.candidate, best.time) = (Some(candidate.clone()), time);
             }

@@ -46,8 +46,9 @@ impl Tuner<'_> {
         )?;
         report.make_room_for(rules.iter().map(|rule| rule.candidate.file.len()));
         report.titles(&[&["default", "tuned"]], "")?;
-        for (case, test) in self.cases.iter().zip(rows) {
+        for ((case, test), attempts) in self.cases.iter().zip(rows).zip(&self.attempts) {
             let mut row = report.open_row(&mut self.harness, tuned, *case)?;
+            row.json["search"] = json!(attempts);
             let rule = rules.iter().find(|rule| rule.case.count == case.count);
             if let Some(Rule {
                 candidate, sizes, ..

@@ -6,6 +6,7 @@ use oxccl::ScheduleSource;
 
 use super::ab_test::AbTest;
 use super::folder::Folder;
+use super::losers::Attempt;
 use super::rules::Rule;
 use crate::harness::{Case, Harness, Oxccl};
 use crate::launch::is_leader;
@@ -19,6 +20,8 @@ pub struct Tuner<'a> {
     pub drafts: Folder,
     /// A case for each size, in rising order.
     pub cases: Vec<Case>,
+    /// For each case, what the search has timed, fastest first.
+    pub attempts: Vec<Vec<Attempt>>,
 }
 
 impl Tuner<'_> {
