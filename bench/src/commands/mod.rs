@@ -61,14 +61,11 @@ pub enum Command {
   oxccl tune all_gather mine.xml theirs.xml -b 64K -e 1G -f 2 -d half -G 5 --folder gather
   MSCCL_CONFIG=tuned/config.xml oxccl bench all_reduce -b 1K -e 64M -f 4 -g 8 -G 5")]
     Tune(tune::TuneOptions),
-    /// Verify MSCCL XML files
-    #[command(after_help = "Example:
-  oxccl check ring.xml schedules/*.xml")]
-    Check {
-        /// Files, or - for standard input. Each gets a verdict: ok, malformed, deadlock, race, wrong-result or unreadable
-        #[arg(required = true, value_name = "FILE")]
-        files: Vec<std::path::PathBuf>,
-    },
+    /// Verify schedules, and say how their sums round
+    #[command(after_help = "Examples:
+  oxccl check ring.xml schedules/*.xml
+  python3 program.py | oxccl check --json -")]
+    Check(check::Check),
     /// Print a built-in algorithm as MSCCL XML
     #[command(after_help = "Examples:
   oxccl gen ring all_reduce --ranks 8 --channels 2 > ring.xml
@@ -123,7 +120,7 @@ impl Command {
             Self::Bench(options) => bench::run(options),
             Self::Compare(options) => compare::run(options),
             Self::Run(run) => run.run(),
-            Self::Check { files } => check::run(files),
+            Self::Check(check) => check.run(),
             Self::Gen(generate) => generate.run(),
             Self::Emit(emit) => emit.run(),
             Self::Show(show) => show.run(),

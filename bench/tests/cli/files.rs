@@ -2,7 +2,48 @@
 
 mod outputs;
 
+use serde_json::{Value, json};
+
 use crate::{SWAP, Shell};
+
+#[test]
+fn check_gives_the_numerics_below_the_verdict() {
+    let shell = Shell::new();
+    let check = |flags| {
+        let script = format!("oxccl gen allpairs all_reduce --ranks 8 | oxccl check - {flags}");
+        shell.script(&script).success()
+    };
+    let same = "-: ok\n  all ranks get the same bits\n  all chunks are summed in one order\n";
+    let once = "once in floats of 8 and 16 bits, and up to 7 times in wider ones";
+    assert_eq!(check(""), format!("{same}  a value is rounded {once}\n"));
+    let literal = format!("{same}  a value is rounded up to 7 times\n");
+    assert_eq!(check("--literal"), literal);
+}
+
+#[test]
+fn check_prints_one_json_document_whatever_the_verdicts() {
+    let shell = Shell::new();
+    shell.write("ring.xml", &shell.ok("gen ring all_reduce --ranks 3"));
+    shell.write_edited("odd.xml", SWAP, r#"type="cpy""#, r#"type="c&quot;py""#);
+    let outcome = shell.run("check --json ring.xml odd.xml absent.xml swap.xml");
+    assert_eq!((outcome.status, &outcome.stderr[..]), (1, ""));
+    let printed: Value = serde_json::from_str(&outcome.stdout).unwrap();
+    let list = printed["schedules"].as_array().unwrap();
+    let verdicts = Vec::from_iter(list.iter().map(|file| &file["verdict"]));
+    assert_eq!(verdicts, ["ok", "malformed", "unreadable", "ok"]);
+    let example = json!([{ "rank": 0, "chunk": 0 }, { "rank": 0, "chunk": 1 }]);
+    let numerics = json!({
+        "ranks": { "same_order": true, "same_bits": true, "example": null },
+        "chunks": { "same_order": false, "same_bits": false, "example": example },
+        "roundings": 2,
+        "additions": 2,
+    });
+    let ring = json!({ "file": "ring.xml", "verdict": "ok", "findings": [], "numerics": numerics });
+    assert_eq!(list[0], ring);
+    let line = 1 + SWAP.lines().position(|it| it.contains("cpy")).unwrap();
+    assert_eq!(list[1]["findings"][0]["line"], line);
+    assert!(list[2]["findings"][0]["line"].is_null() && list[3]["numerics"].is_null());
+}
 
 #[test]
 fn check_gives_each_file_a_verdict_and_an_indented_reason() {

@@ -1,5 +1,7 @@
 //! `show`, in the terminal and as a page.
 
+use serde_json::{Value, json};
+
 use crate::{SWAP, Shell, assert_has};
 
 /// A folder with a ring of four ranks, and one file for each way to be refused.
@@ -35,13 +37,45 @@ fn the_terminal_gets_the_figures_of_a_ring() {
         "Links 4, carrying 6 MiB each in a call of 4 MiB",
         "FIFO need 2 slots per connection",
         "1 - - 6 MiB -",
-        "classes merges chunks that flow alike: from 4 in a share to 4",
+        "a value is rounded up to 3 times",
+        "classes no chunks could be merged for taking the same route",
+        "form long calls are cut into slices that follow each other through 7 stages",
     ] {
         assert!(
             lines.iter().any(|line| line == expected),
             "{expected}\n{text}"
         );
     }
+}
+
+#[test]
+fn json_has_the_figures_of_the_text() {
+    let shell = with_schedules();
+    let show = |file: &str| -> Value {
+        let outcome = shell.run(&format!(
+            "show {file}.xml --size 4M --topology torus --json"
+        ));
+        assert_eq!(outcome.status, i32::from(file != "ring"));
+        serde_json::from_str(&outcome.stdout).unwrap()
+    };
+    let ring = show("ring");
+    let link = json!({ "from": 1, "to": 2, "chunks": 6, "bytes": 6_291_456.0 });
+    for (pointer, expected) in [
+        ("/verdict", json!("ok")),
+        ("/numerics/roundings", json!(3)),
+        ("/schedule/collective", json!("all_reduce")),
+        ("/schedule/hops", json!(6)),
+        ("/schedule/fifo_slots", json!({ "small": 2, "large": 2 })),
+        ("/schedule/per_rank/3/connections_out", json!(1)),
+        ("/traffic/links/1", link),
+        ("/graph/vertices/3", json!("GPU 3")),
+        ("/passes/0/name", json!("classes")),
+    ] {
+        assert_eq!(ring.pointer(pointer), Some(&expected), "{pointer}");
+    }
+    let (racy, cut) = (show("racy"), show("cut"));
+    assert_eq!(racy["schedule"]["ranks"], 3);
+    assert!(racy["schedule"]["hops"].is_null() && cut["schedule"].is_null());
 }
 
 #[test]
@@ -70,8 +104,6 @@ fn a_refused_file_gets_its_verdict_and_still_a_page() {
 }
 
 mod chromium {
-    use serde_json::{Value, json};
-
     use super::*;
 
     /// Helpers that act as a reader would, through the mouse and the pixels.

@@ -25,7 +25,7 @@ pub fn data(schedule: &Schedule, subject: &Subject) -> Option<Value> {
         return None;
     }
 
-    let culprits = (subject.outcome.as_ref().err()).map_or(&[][..], Refusal::culprits);
+    let culprits = (subject.checked.outcome.as_ref().err()).map_or(&[][..], Refusal::culprits);
     let faulty = culprits.first().and_then(|culprit| culprit.placement);
     let placement = faulty.or(schedule.placements().next());
     let run = (placement.filter(|_| runs)).and_then(|placement| trace(schedule, placement));

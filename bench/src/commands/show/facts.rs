@@ -97,7 +97,7 @@ fn sizes(sizes: SizeRange) -> String {
 }
 
 /// The longest chain of transfers behind any output.
-fn hops(flow: &Dataflow) -> u32 {
+pub fn hops(flow: &Dataflow) -> u32 {
     let mut hops: Vec<u32> = Vec::with_capacity(flow.values.len());
     for value in &flow.values {
         let before = value.origin.operands().map(|id| hops[id.index()]).max();

@@ -17,13 +17,11 @@ const SCRIPT: &str = concat!(
 );
 
 pub fn page(subject: &Subject) -> String {
-    let path = subject.path.display().to_string();
+    let path = subject.checked.path.display().to_string();
     let name = subject.schedule.as_ref().map(|schedule| &schedule.name);
     let title = name.filter(|name| !name.is_empty()).unwrap_or(&path);
-    let (verdict, class, findings) = match &subject.outcome {
-        Ok(verified) => ("ok".into(), "good", verified.notes()),
-        Err(refusal) => (refusal.verdict().to_string(), "bad", refusal.findings()),
-    };
+    let (verdict, findings) = subject.checked.verdict();
+    let class = subject.checked.outcome.as_ref().map_or("bad", |_| "good");
     let mut body = format!(
         "<header><h1>{}</h1><span id=\"verdict\" class=\"{class}\">{verdict}</span>\
          <span class=\"muted\">{}</span></header>\n",
@@ -55,6 +53,13 @@ pub fn page(subject: &Subject) -> String {
             );
         }
         None => {}
+    }
+    if let Some(numerics) = &subject.checked.numerics {
+        let text = numerics.to_string();
+        let items = text.lines().map(|it| format!("<li>{}</li>\n", escape(it)));
+        let items = String::from_iter(items);
+        body +=
+            &format!("<section id=\"numerics\"><h2>Numerics</h2><ul>\n{items}</ul></section>\n");
     }
     if !subject.passes.is_empty() {
         let passes = html::facts("rows", &subject.passes);

@@ -3,6 +3,7 @@
 mod drawing;
 mod facts;
 mod html;
+mod json;
 mod link_graph;
 mod subject;
 mod traffic;
@@ -26,6 +27,9 @@ pub struct Show {
     /// Also write one self-contained page: a timeline, the traffic, and each chunk's path
     #[arg(long, value_name = "PAGE")]
     html: Option<PathBuf>,
+    /// Print one JSON object in place of the text
+    #[arg(long)]
+    json: bool,
     /// The size of the call for which bytes are counted
     #[arg(long, default_value = "1M", value_parser = parse::size)]
     size: usize,
@@ -40,14 +44,18 @@ impl Show {
         let page = self.html.as_deref().map(claim).transpose()?;
         let cluster = self.topology.as_deref().map(Cluster::load).transpose()?;
         let mut subject = Subject::new(&self.file, self.size as u64);
-        if let (Some(cluster), Ok(verified)) = (&cluster, &subject.outcome) {
+        if let (Some(cluster), Ok(verified)) = (&cluster, &subject.checked.outcome) {
             subject.graph = Some(LoadedGraph::new(cluster, verified, self.size as u64)?);
         }
         // A mistyped path must not cost the page of an earlier run.
-        let verdict = subject.outcome.as_ref().err().map(Refusal::verdict);
+        let verdict = subject.checked.outcome.as_ref().err().map(Refusal::verdict);
         if let Some(page) = page.filter(|_| verdict != Some(Verdict::Unreadable)) {
             page.write(&html::page(&subject))?;
         }
-        subject.print()
+        match self.json {
+            true => say!("{:#}", json::object(&subject))?,
+            false => subject.print()?,
+        }
+        Ok(subject.checked.status())
     }
 }

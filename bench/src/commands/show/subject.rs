@@ -4,20 +4,18 @@ use std::path::Path;
 
 use anyhow::Result;
 use oxccl::algorithms::tools::verify_file;
-use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified};
+use oxccl::algorithms::{Refusal, Schedule, Verdict};
 
-use super::super::check;
+use super::super::check::Checked;
 use super::facts;
 use super::link_graph::LoadedGraph;
 use super::traffic::LinkLoads;
-use crate::cli::Status;
 use crate::harness::schedule;
 
 pub struct Subject<'a> {
-    pub path: &'a Path,
+    pub checked: Checked<'a>,
     /// `None` if the file cannot be read.
     pub schedule: Option<Schedule>,
-    pub outcome: Result<Verified, Refusal>,
     /// `None` if the schedule is malformed.
     pub traffic: Option<LinkLoads>,
     /// Set if there is a topology, and the schedule is right.
@@ -38,18 +36,17 @@ impl<'a> Subject<'a> {
         let facts = sound.zip(traffic.as_ref());
         let facts = facts.map(|(schedule, traffic)| facts::about(schedule, verified, traffic));
         Self {
-            path,
             facts: facts.unwrap_or_default(),
             passes: verified.map(facts::passes).unwrap_or_default(),
             schedule,
-            outcome,
+            checked: Checked::new(path, outcome, false),
             traffic,
             graph: None,
         }
     }
 
-    pub fn print(&self) -> Result<Status> {
-        let status = check::print_verdict(self.path, &self.outcome)?;
+    pub fn print(&self) -> Result<()> {
+        self.checked.print()?;
         let list = |facts: &[facts::Fact]| {
             (facts.iter()).try_for_each(|(label, value)| say!("  {label:<13}{value}"))
         };
@@ -65,6 +62,6 @@ impl<'a> Subject<'a> {
             say!("\nCompiler passes")?;
             list(&self.passes)?;
         }
-        Ok(status)
+        Ok(())
     }
 }

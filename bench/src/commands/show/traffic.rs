@@ -33,9 +33,13 @@ impl LinkLoads {
         }
     }
 
+    pub fn bytes(&self, chunks: u64) -> f64 {
+        chunks as f64 * self.chunk_bytes
+    }
+
     /// The size of `chunks`, with a unit.
     pub fn amount(&self, chunks: u64) -> String {
-        bytes(chunks as f64 * self.chunk_bytes)
+        bytes(self.bytes(chunks))
     }
 
     pub fn table(&self) -> String {
