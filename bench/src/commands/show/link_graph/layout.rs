@@ -109,7 +109,9 @@ fn grid_columns(graph: &LinkGraph) -> Option<u32> {
             (a == b && is_step(x, y, columns)) || (x == y && is_step(a, b, gpus / columns))
         })
     };
-    (2..=gpus / 2).filter(|it| gpus % it == 0).rfind(fits)
+    (2..=gpus / 2)
+        .filter(|&it| gpus.is_multiple_of(it))
+        .rfind(fits)
 }
 
 fn grid(gpus: u32, columns: u32) -> Vec<Point> {

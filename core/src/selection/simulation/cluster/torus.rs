@@ -15,7 +15,7 @@ pub(super) fn sides(name: &str) -> Option<Vec<u32>> {
 /// Two sides that are as nearly equal as `gpus` allows. A prime number gives a ring.
 pub(super) fn squarest(gpus: u32) -> [u32; 2] {
     let rows = (1..=gpus.isqrt())
-        .rfind(|rows| gpus % rows == 0)
+        .rfind(|&rows| gpus.is_multiple_of(rows))
         .unwrap_or(1);
     [rows, gpus / rows]
 }
