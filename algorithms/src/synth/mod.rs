@@ -27,7 +27,7 @@ const MOST_GPUS: u32 = 512;
 /// Keeps the schedule's XML below the longest file that can be read.
 const MOST_TRANSFERS: u64 = 1 << 23;
 
-/// A synthesized schedule, and how good it is.
+/// A synthesized schedule.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Synthesized {
@@ -37,10 +37,6 @@ pub struct Synthesized {
     pub chunks: u32,
     /// The longest chain of transfers.
     pub hops: u32,
-    /// The larger buffer's length over the busiest link's time, in GB/s.
-    pub algbw: f64,
-    /// The same if each pair of GPUs keeps to its first route.
-    pub single_route_algbw: f64,
 }
 
 /// How far [`synthesize`] has come.
@@ -89,7 +85,8 @@ pub enum SynthesisError {
 /// let around = |gpu| Link { ends: [gpu, (gpu + 1) % 5], rate: 20.0 };
 /// let ring = LinkGraph::new(5, 0, (0..5).map(around).collect())?;
 /// let made = synthesize(&ring, Collective::AllGather, None, |_| Continue(()))?;
-/// assert_eq!((made.chunks, made.algbw.round()), (1, 50.0));
+/// let algbw = ring.route(made.schedule.schedule().traffic()).algbw().unwrap();
+/// assert_eq!((made.chunks, algbw.round()), (1, 50.0));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn synthesize(
@@ -134,13 +131,9 @@ pub fn synthesize(
 
     report(Progress::Verifying)?;
     let schedule = lower::schedule(&trees, collective, gpus)?;
-    let routing = graph.route_directly(schedule.schedule().traffic());
-    let single_route_algbw = routing.algbw().unwrap_or(0.0);
     Ok(Synthesized {
         chunks: trees.len() as u32 / gpus,
         hops: phases * trees.iter().map(Tree::depth).max().unwrap_or(0),
-        algbw: routing.balanced().algbw().unwrap_or(0.0),
-        single_route_algbw,
         schedule,
     })
 }

@@ -17,6 +17,13 @@ fn make(graph: &LinkGraph, collective: Collective, most_chunks: u32) -> Synthesi
     synthesize(graph, collective, most_chunks, |_| Continue(())).unwrap()
 }
 
+fn algbw(graph: &LinkGraph, made: &Synthesized) -> f64 {
+    graph
+        .route(made.schedule.schedule().traffic())
+        .algbw()
+        .unwrap()
+}
+
 /// The share of the optimum that a reader of the XML finds.
 fn share(graph: &LinkGraph, made: &Synthesized) -> f64 {
     let read = verify(xml::read(&xml::write(made.schedule.schedule())).unwrap()).unwrap();
@@ -60,7 +67,7 @@ fn chunks_need_not_be_whole_on_each_of_several_routes() {
     let links = spines.map(|(switch, rate)| [(0, switch, rate), (1, switch, rate)]);
     let graph = graph(2, 3, links.as_flattened());
     let made = make(&graph, Collective::AllGather, 0);
-    assert_eq!((made.chunks, made.single_route_algbw), (1, 26.0));
+    assert_eq!(made.chunks, 1);
     assert!(share(&graph, &made) > CLOSE);
 }
 
@@ -78,11 +85,19 @@ fn gpus_on_one_switch_send_straight_to_each_other() {
 
 #[test]
 fn an_all_reduce_spares_the_links_that_an_all_gather_need_not() {
-    // GPU 0's only link is the all-gather's bottleneck, and the ring's links have just as much room.
-    let ring = (1..=6).map(|gpu| (gpu, gpu % 6 + 1, 9.0));
-    let graph = graph(7, 0, &Vec::from_iter(ring.chain([(0, 1, 10.0)])));
+    let links = (1..).zip(torus(4).links().to_vec());
+    let links = links.map(|(index, link)| {
+        (
+            link.ends[0],
+            link.ends[1],
+            f64::from(5 + index * index * 37 % 96),
+        )
+    });
+    let graph = graph(16, 0, &Vec::from_iter(links));
+    let all_gather = graph.optimum(Collective::AllGather, Rank(0)).unwrap();
     let made = make(&graph, Collective::AllReduce, 0);
-    assert!(made.algbw > 9.9, "{}", made.algbw);
+    assert!(algbw(&graph, &made) > 0.75 * all_gather.algbw);
+    assert!(share(&graph, &made) > 0.95);
 }
 
 #[test]
@@ -121,7 +136,7 @@ proptest! {
     fn an_all_reduce_gets_half_of_an_all_gather_and_keeps_its_bound(graph in irregular(), most in 1..8u32) {
         let [all_gather, all_reduce] = [Collective::AllGather, Collective::AllReduce].map(|it| make(&graph, it, most));
         prop_assert!(all_gather.chunks.max(all_reduce.chunks) <= most);
-        prop_assert!(all_reduce.algbw > 0.499 * all_gather.algbw);
+        prop_assert!(algbw(&graph, &all_reduce) > 0.499 * algbw(&graph, &all_gather));
         prop_assert!(share(&graph, &all_reduce) < 1.0 + 1e-6);
     }
 }

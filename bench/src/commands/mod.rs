@@ -13,6 +13,7 @@ mod run;
 mod setup;
 mod show;
 mod simulate;
+mod synth;
 mod tune;
 
 use anyhow::Result;
@@ -72,6 +73,12 @@ pub enum Command {
   oxccl gen tree broadcast --ranks 7 --root 3
   oxccl gen hierarchical all_gather --ranks 16 --ranks-per-node 8")]
     Gen(generate::Generate),
+    /// Print the schedule with the best bandwidth on a topology, as MSCCL XML
+    #[command(after_help = "Examples:
+  oxccl synth all_gather --topology dgx-1 > gather.xml
+  oxccl synth all_reduce --topology nvswitch --ranks 32 > reduce.xml
+  oxccl synth reduce_scatter --topology cluster.toml --max-chunks 2")]
+    Synth(synth::Synth),
     /// Print the CUDA source that a schedule compiles to
     #[command(after_help = "Examples:
   oxccl emit ring.xml
@@ -122,6 +129,7 @@ impl Command {
             Self::Run(run) => run.run(),
             Self::Check(check) => check.run(),
             Self::Gen(generate) => generate.run(),
+            Self::Synth(synth) => synth.run(),
             Self::Emit(emit) => emit.run(),
             Self::Show(show) => show.run(),
             Self::Convert(convert) => convert.run(),

@@ -7,6 +7,7 @@ pub mod files;
 pub mod html;
 mod in_place;
 pub mod link_use;
+pub mod progress;
 pub mod report;
 pub mod trace;
 pub mod units;

@@ -22,6 +22,7 @@ mod simulate;
 mod softroce;
 mod sources;
 mod start_up;
+mod synth;
 mod trace;
 mod tune;
 mod tutorial;

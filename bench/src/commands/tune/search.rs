@@ -8,9 +8,10 @@ use oxccl::{Protocol, tools};
 
 use super::losers::{Attempt, Role};
 use super::rules::{self, Rule, Variation};
-use super::tuner::{Tuner, progress};
+use super::tuner::Tuner;
 use crate::harness::schedule::Source;
 use crate::harness::{Case, Harness, Oxccl, oxccl_call};
+use crate::output::progress::progress;
 
 /// From this many microseconds on a call is bound by bandwidth, so a slow candidate stays slow.
 const LONG_CALL: f64 = 500.0;

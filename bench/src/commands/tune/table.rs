@@ -5,10 +5,11 @@ use serde_json::json;
 
 use super::ab_test::AbTest;
 use super::rules::Rule;
-use super::tuner::{Tuner, progress};
+use super::tuner::Tuner;
 use crate::cli::Status;
 use crate::harness::Oxccl;
 use crate::output::columns::{figures, side_by_side};
+use crate::output::progress::progress;
 use crate::output::report::{Report, placement_key};
 
 impl Tuner<'_> {

@@ -1,7 +1,6 @@
 //! The state of a `tune` run, and its tests of rules against the default.
 
 use anyhow::Result;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use oxccl::ScheduleSource;
 
 use super::ab_test::AbTest;
@@ -9,7 +8,7 @@ use super::folder::Folder;
 use super::losers::Attempt;
 use super::rules::Rule;
 use crate::harness::{Case, Harness, Oxccl};
-use crate::launch::is_leader;
+use crate::output::progress::progress;
 
 /// Times schedules the way that a user's program will get them: through a config file.
 pub struct Tuner<'a> {
@@ -57,15 +56,4 @@ impl Tuner<'_> {
         }
         Ok(())
     }
-}
-
-/// A progress bar on a terminal's standard error, until it is dropped.
-pub fn progress(stage: &'static str, length: usize) -> Result<ProgressBar> {
-    let template = "{prefix} {bar:30} {pos}/{len}, {eta} left: {wide_msg}";
-    let bar = match is_leader() {
-        true => ProgressBar::new(length as u64),
-        false => ProgressBar::hidden(),
-    };
-    let bar = bar.with_style(ProgressStyle::with_template(template)?);
-    Ok(bar.with_prefix(stage).with_finish(ProgressFinish::AndClear))
 }
