@@ -5,8 +5,6 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use foldhash::{HashMap, HashMapExt};
-
 use crate::graph::{Edge, LinkGraph};
 
 /// Where a GPU is in a tree.
@@ -72,15 +70,20 @@ impl Tree {
         self.nodes.iter().all(Option::is_some)
     }
 
-    /// Adds branches while it finds any, and tells whether it found one. The paths from one GPU go
-    /// on from each switch at most `breadth` times.
+    /// Adds branches while it finds any, and tells whether it found one. At most `breadth` paths go
+    /// on from each edge into a switch.
     pub fn grow(&mut self, graph: &LinkGraph, breadth: usize, guide: &mut impl Guide) -> bool {
         let (mut search, mut missing) = (Search::default(), self.nodes.len());
         for (gpu, _) in self.members() {
             search.start_at(gpu);
             missing -= 1;
         }
-        let (missing_before, mut edges, mut passes) = (missing, Vec::new(), HashMap::new());
+        let (missing_before, mut edges) = (missing, Vec::new());
+        let mut passes = vec![0; 2 * graph.links().len()];
+        let mut may_pass = |edge: Edge| {
+            passes[edge.index()] += 1;
+            passes[edge.index()] <= breadth
+        };
         while let Some(Reverse((price, index))) = search.pending.pop().filter(|_| missing > 0) {
             let Path { sender, end, last } = search.paths[index];
             let receiver = (last.is_some() && graph.is_gpu(end)).then_some(end);
@@ -110,12 +113,7 @@ impl Tree {
                 });
                 search.start_at(end);
                 missing -= 1;
-            } else if *passes
-                .entry((sender, end))
-                .and_modify(|it| *it += 1)
-                .or_insert(1)
-                <= breadth
-            {
+            } else if last.is_none_or(|(edge, _)| may_pass(edge)) {
                 edges.insert(0, Edge::along(0));
                 for &(edge, end) in graph.outgoing(end) {
                     edges[0] = edge;
