@@ -232,7 +232,7 @@ impl Wiring {
                         part,
                         is_inbound,
                     };
-                    cross(wire, 1e3 * graph.rate(edge) * all / route.amount);
+                    cross(wire, 1e3 * graph.bundle_rate(edge) * all / route.amount);
                 }
             }
             return;

@@ -1,7 +1,8 @@
 //! The graph itself, and what makes one valid.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+
+use foldhash::{HashMap, HashMapExt};
 
 const MOST_VERTICES: u64 = 1 << 14;
 const MOST_LINKS: usize = 1 << 20;
@@ -71,10 +72,14 @@ pub struct LinkGraph {
     links: Vec<Link>,
     /// For each vertex, the edges that leave it and where they lead.
     outgoing: Vec<Vec<(Edge, u32)>>,
+    /// For each link, its direction in the first link between the same vertices.
+    bundles: Vec<Edge>,
+    /// For each such first link, the rate of all of them.
+    bundle_rates: Vec<f64>,
 }
 
 impl LinkGraph {
-    /// Checks a graph. Several links may join the same two vertices.
+    /// Checks a graph. Several links may join the same two vertices, and are then a *bundle*.
     pub fn new(gpus: u32, switches: u32, links: Vec<Link>) -> Result<Self, GraphError> {
         let vertices = u64::from(gpus) + u64::from(switches);
         if gpus == 0 {
@@ -106,14 +111,24 @@ impl LinkGraph {
 
     fn unchecked(gpus: u32, vertices: usize, links: Vec<Link>) -> Self {
         let mut outgoing = vec![Vec::new(); vertices];
-        for (link, &Link { ends: [a, b], .. }) in links.iter().enumerate() {
+        let (mut bundles, mut bundle_rates) = (Vec::new(), vec![0.0; links.len()]);
+        let mut firsts = HashMap::with_capacity(links.len());
+        for (link, &Link { ends: [a, b], rate }) in links.iter().enumerate() {
             outgoing[a as usize].push((Edge::along(link), b));
             outgoing[b as usize].push((Edge::along(link).reversed(), a));
+            let first = *firsts.entry([a.min(b), a.max(b)]).or_insert(link);
+            bundles.push(match links[first].ends[0] == a {
+                true => Edge::along(first),
+                false => Edge::along(first).reversed(),
+            });
+            bundle_rates[first] += rate;
         }
         Self {
             gpus,
             links,
             outgoing,
+            bundles,
+            bundle_rates,
         }
     }
 
@@ -163,13 +178,24 @@ impl LinkGraph {
         &self.outgoing[vertex as usize]
     }
 
-    /// The same graph with one link in place of all that join the same two vertices.
-    pub fn merged(&self) -> Self {
-        let mut rates = BTreeMap::<[u32; 2], f64>::new();
-        for &Link { ends: [a, b], rate } in &self.links {
-            *rates.entry([a.min(b), a.max(b)]).or_default() += rate;
-        }
-        let links = rates.into_iter().map(|(ends, rate)| Link { ends, rate });
+    /// The edge that stands for `edge` and all that are parallel to it, as in a route.
+    pub fn bundle(&self, edge: Edge) -> Edge {
+        Edge(self.bundles[edge.link()].0 ^ (edge.0 % 2))
+    }
+
+    /// The GB/s of an edge and all that are parallel to it.
+    pub fn bundle_rate(&self, edge: Edge) -> f64 {
+        self.bundle_rates[self.bundle(edge).link()]
+    }
+
+    /// The same graph with one link for each bundle.
+    pub(crate) fn merged(&self) -> Self {
+        let firsts = self
+            .links
+            .iter()
+            .zip(&self.bundle_rates)
+            .filter(|it| *it.1 > 0.0);
+        let links = firsts.map(|(link, &rate)| Link { rate, ..*link });
         Self::unchecked(self.gpus, self.vertices(), links.collect())
     }
 

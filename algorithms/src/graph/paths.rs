@@ -29,6 +29,7 @@ impl<'a> Paths<'a> {
                 break;
             }
             for &(edge, to) in graph.outgoing(vertex) {
+                let edge = graph.bundle(edge);
                 let price = (f64::from_bits(onward.1) + prices[edge.index()]).to_bits();
                 if (onward.0, price) < distances[to as usize] {
                     distances[to as usize] = (onward.0, price);

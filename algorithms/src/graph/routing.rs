@@ -23,7 +23,7 @@ const SWEEPS_OF_A_STAGE: usize = 64;
 /// One way from a GPU to another.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
-    /// Its edges, in order.
+    /// Its edges, in order. Each stands for its [bundle](LinkGraph::bundle).
     pub edges: Box<[Edge]>,
     /// How much of the pair's traffic takes it.
     pub amount: f64,
@@ -43,6 +43,7 @@ struct Sender {
 pub struct Routing<'a> {
     graph: &'a LinkGraph,
     senders: Vec<Sender>,
+    /// By bundle.
     loads: Vec<f64>,
 }
 
@@ -56,7 +57,7 @@ impl LinkGraph {
                 *amounts[from as usize].entry(to).or_default() += amount;
             }
         }
-        let prices = Vec::from_iter(self.edges().map(|edge| 1.0 / self.rate(edge)));
+        let prices = Vec::from_iter(self.edges().map(|edge| 1.0 / self.bundle_rate(edge)));
         let mut loads = vec![0.0; prices.len()];
         let senders = (0..).zip(amounts).map(|(from, amounts)| {
             let receivers = Vec::from_iter(amounts.keys().copied());
@@ -110,7 +111,8 @@ impl Routing<'_> {
 
     /// The amount that crosses an edge.
     pub fn load(&self, edge: Edge) -> f64 {
-        self.loads[edge.index()].max(0.0)
+        let part = self.graph.rate(edge) / self.graph.bundle_rate(edge);
+        part * self.loads[self.graph.bundle(edge).index()].max(0.0)
     }
 
     /// The first of the edges that have the most to do, and its time, unless all are idle.
@@ -173,7 +175,8 @@ impl Routing<'_> {
                 traffic += amount * prices.of(paths.backwards(to));
             }
         }
-        let capacity = |edge: Edge| prices.by_edge[edge.index()] * self.graph.rate(edge);
+        let capacity =
+            |edge: Edge| prices.by_edge[self.graph.bundle(edge).index()] * self.graph.rate(edge);
         traffic / self.graph.edges().map(capacity).sum::<f64>()
     }
 
@@ -222,12 +225,14 @@ impl<'a> Prices<'a> {
             steepness,
         };
         let edges = routing.graph.edges();
-        prices.by_edge = edges.map(|it| prices.at(it, routing.load(it))).collect();
+        prices.by_edge = edges
+            .map(|it| prices.at(it, routing.loads[it.index()]))
+            .collect();
         prices
     }
 
     fn at(&self, edge: Edge, load: f64) -> f64 {
-        let rate = self.graph.rate(edge);
+        let rate = self.graph.bundle_rate(edge);
         let exponent = self.steepness * (load / rate / self.scale - 1.0);
         exponent.clamp(-60.0, 300.0).exp() / rate
     }
@@ -249,7 +254,7 @@ impl<'a> Prices<'a> {
             return 0.0;
         }
         // Newton's step for the logarithms of the two prices, halved while it goes too far.
-        let growth = |edge: Edge| self.by_edge[edge.index()] / self.graph.rate(edge);
+        let growth = |edge: Edge| self.by_edge[edge.index()] / self.graph.bundle_rate(edge);
         let slope = losing.clone().map(growth).sum::<f64>() / high
             + gaining.clone().map(growth).sum::<f64>() / low;
         let step = (high / low).ln() / slope * self.scale / self.steepness;

@@ -181,6 +181,17 @@ fn a_pairs_traffic_is_spread_over_its_routes() {
 }
 
 #[test]
+fn parallel_links_are_one_route() {
+    let links = Vec::from_iter((1..=200).map(|rate| (rate % 2, 1 - rate % 2, f64::from(rate))));
+    let graph = graph(2, 0, &links);
+    let routing = graph.route_directly([(0, 1, 20100.0)].into_iter());
+    assert!(is_close(routing.algbw().unwrap(), 1.0, 1e-9));
+    assert!(is_close(routing.load(Edge::along(1)), 2.0, 1e-9));
+    assert!(is_close(routing.load(Edge::along(2).reversed()), 3.0, 1e-9));
+    assert_eq!(routing.load(Edge::along(2)), 0.0);
+}
+
+#[test]
 fn gpus_forward_only_where_switches_cannot() {
     let triangle = graph(3, 0, &[(0, 1, 1.0), (1, 2, 100.0), (2, 0, 100.0)]);
     assert_eq!(triangle.route([(0, 1, 1.0)].into_iter()).algbw(), Some(1.0));
