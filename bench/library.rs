@@ -3,4 +3,4 @@
 //! This file must hold no code, since code that is compiled for a program does not suit a library.
 #![no_main]
 
-use nccl as _;
+use libnccl as _;

@@ -38,8 +38,10 @@ use std::{env, io};
 
 use clap::Parser;
 
+pub use self::cli::parse::{named, size};
 use self::cli::{Status, lenient};
 use self::commands::Command;
+pub use self::commands::page;
 use self::harness::nccl;
 pub use self::launch::Invocation;
 use self::launch::Launched;

@@ -8,7 +8,7 @@ use proc_macro2::{TokenStream, TokenTree};
 
 /// Each crate's layers, lowest first, with the layers that each may import. `*` is all lower ones.
 /// Modules that are not listed only have to stay out of circles.
-const CRATES: [(&str, &[(&str, &str)]); 8] = [
+const CRATES: [(&str, &[(&str, &str)]); 9] = [
     (
         "algorithms",
         &[
@@ -65,6 +65,7 @@ const CRATES: [(&str, &[(&str, &str)]); 8] = [
         ],
     ),
     ("core/capi", &[]),
+    ("core/python", &[]),
     ("transports/ibverbs-sys", &[]),
     ("tests", &[]),
 ];

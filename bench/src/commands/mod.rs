@@ -19,6 +19,7 @@ mod tune;
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
+pub use self::show::page;
 use crate::cli::Status;
 
 /// GPU collectives from verified, compiled schedules.

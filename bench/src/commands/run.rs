@@ -16,8 +16,8 @@ use crate::launch::Invocation;
 /// Where the library lies, seen from the command's folder: as cargo installs it, and as copied by
 /// hand, which may be left from an earlier release.
 const PLACES: [&str; 3] = ["libnccl-oxccl", "libnccl.so", "../lib/libnccl.so"];
-const HOW_TO_GET: &str = "`cargo build --release` in oxccl's source makes target/release/libnccl.so: \
-    copy it beside the oxccl command, or name it with --library";
+const HOW_TO_GET: &str = "Name one with --library. In oxccl's source, `cargo build --release` makes \
+    target/release/libnccl.so";
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -36,7 +36,7 @@ fn checked(path: &Path) -> Result<PathBuf> {
     let text = whole.as_os_str().as_encoded_bytes();
     ensure!(
         !text.contains(&b' ') && !text.contains(&b':'),
-        "LD_PRELOAD cannot hold a path with a space or a colon"
+        "LD_PRELOAD cannot hold a path with a space or a colon, so copy the file elsewhere"
     );
     // SAFETY: the user is about to run a program with this library.
     let library = unsafe { Library::new(&whole) }?;

@@ -64,14 +64,20 @@ pub struct Builder {
     /// The receives of the current round, with their ranks.
     arrivals: Vec<(u32, Action)>,
     channel: u32,
-    first_mistake: Option<String>,
+    /// Where the program made it, and what it is.
+    first_mistake: Option<(Option<&'static panic::Location<'static>>, String)>,
 }
 
 impl Builder {
     /// An empty algorithm for this many ranks.
     pub fn new(ranks: u32) -> Self {
         let (ranks, most) = (ranks as usize, limits::RANKS);
-        let mistake = || format!("a schedule has 1 to {most} ranks, not {ranks}");
+        let mistake = || {
+            (
+                None,
+                format!("a schedule has 1 to {most} ranks, not {ranks}"),
+            )
+        };
         Self {
             first_mistake: (!(1..=most).contains(&ranks)).then(mistake),
             actions: vec![Vec::new(); ranks.min(most)],
@@ -132,15 +138,24 @@ impl Builder {
         self.channel = self.channel.saturating_add(1);
     }
 
+    /// Gives the first mistake and forgets it, for a caller that reports each at once.
+    #[doc(hidden)]
+    pub fn take_mistake(&mut self) -> Option<Refusal> {
+        let (_, mistake) = self.first_mistake.take()?;
+        Some(Refusal::malformed(0, mistake))
+    }
+
     /// Ends the round and lowers what was added, unless a call was a mistake.
-    pub(crate) fn checked(
+    #[doc(hidden)]
+    pub fn checked(
         mut self,
         name: &str,
         collective: Collective,
         chunks: u32,
     ) -> Result<Schedule, Refusal> {
-        if let Some(mistake) = self.first_mistake.take() {
-            return Err(Refusal::malformed(0, mistake));
+        if let Some((caller, mistake)) = self.first_mistake.take() {
+            let caller = caller.map_or(String::new(), |caller| format!("{caller}: "));
+            return Err(Refusal::malformed(0, caller + &mistake));
         }
         if chunks > limits::CHUNKS {
             let text = format!("{chunks} chunks are above the limit of {}", limits::CHUNKS);
@@ -189,8 +204,7 @@ impl Builder {
             None => return true,
         };
         let caller = panic::Location::caller();
-        self.first_mistake
-            .get_or_insert(format!("{caller}: {mistake}"));
+        self.first_mistake.get_or_insert((Some(caller), mistake));
         false
     }
 

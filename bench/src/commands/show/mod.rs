@@ -8,11 +8,11 @@ mod link_graph;
 mod subject;
 mod traffic;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
-use oxccl::algorithms::{Refusal, Verdict};
+use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified};
 use oxccl::tools::Cluster;
 
 use self::link_graph::LoadedGraph;
@@ -58,4 +58,14 @@ impl Show {
         }
         Ok(subject.checked.status())
     }
+}
+
+/// The page of `show --html --size SIZE` for a schedule from `path`, and the verifier's `outcome`.
+pub fn page(
+    path: &Path,
+    schedule: Option<Schedule>,
+    outcome: Result<Verified, Refusal>,
+    size: u64,
+) -> String {
+    html::page(&Subject::of(path, schedule, outcome, size))
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use oxccl::algorithms::tools::verify_file;
-use oxccl::algorithms::{Refusal, Schedule, Verdict};
+use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified};
 
 use super::super::check::Checked;
 use super::facts;
@@ -28,7 +28,15 @@ impl<'a> Subject<'a> {
     pub fn new(path: &'a Path, size: u64) -> Self {
         let read = schedule::read(path);
         let schedule = read.as_ref().ok().map(|read| read.schedule.clone());
-        let outcome = verify_file(read, path);
+        Self::of(path, schedule, verify_file(read, path), size)
+    }
+
+    pub fn of(
+        path: &'a Path,
+        schedule: Option<Schedule>,
+        outcome: Result<Verified, Refusal>,
+        size: u64,
+    ) -> Self {
         let verdict = outcome.as_ref().err().map(Refusal::verdict);
         let sound = (schedule.as_ref()).filter(|_| verdict != Some(Verdict::Malformed));
         let traffic = sound.map(|schedule| LinkLoads::new(schedule, size));

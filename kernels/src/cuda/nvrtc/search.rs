@@ -21,8 +21,12 @@ fn folders_for(maps: &[u8], prefixes: &[PathBuf]) -> Vec<PathBuf> {
         Some(Path::new(OsStr::from_bytes(&line[start..])))
     });
     let is_package = |folder: &&Path| folder.ends_with("torch") || folder.ends_with("nvidia");
+    // Any folder may have our name, and what lies beside it is not to be trusted.
+    let is_ours = |it: &&Path| it.ends_with("oxccl") && it.join("_native.abi3.so").exists();
+    let package_of =
+        |file| (Path::parent(file).filter(is_ours)).or(file.ancestors().find(is_package));
     let mut packages: Vec<_> = mapped
-        .filter_map(|file| file.ancestors().find(is_package)?.parent())
+        .filter_map(|file| package_of(file)?.parent())
         .collect();
     packages.dedup();
     let wheels = |packages: &Path| WHEELS.map(|wheel| packages.join(wheel));
@@ -74,5 +78,17 @@ mod tests {
         let maps = format!("7e00-7e10 rw-p 00000000 00:00 0\n{line}{line}");
         let prefixes = ["cuda", "absent", "venv"].map(|name| root.path().join(name));
         assert_eq!(folders_for(maps.as_bytes(), &prefixes), expected);
+    }
+
+    #[test]
+    fn wheels_beside_our_package_count_but_not_those_beside_any_folder_of_its_name() {
+        let root = tempfile::tempdir().unwrap();
+        let [package, wheel] = ["oxccl", WHEELS[0]].map(|name| root.path().join(name));
+        fs::create_dir_all(&package).unwrap();
+        fs::create_dir_all(&wheel).unwrap();
+        let maps = format!("7f00-7f10 r-xp 0 fe:00 12 {}/libnccl.so", package.display());
+        assert!(folders_for(maps.as_bytes(), &[]).is_empty());
+        fs::write(package.join("_native.abi3.so"), "").unwrap();
+        assert_eq!(folders_for(maps.as_bytes(), &[]), [wheel]);
     }
 }

@@ -1,0 +1,131 @@
+"""The objects that PyTorch holds for a group."""
+
+import sys
+import warnings
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from oxccl.torch._collectives import Collectives, Tensors, Work
+from oxccl.torch._group import Group, Options
+
+
+class _Common(Collectives):
+    supports_coalescing = True
+    supports_splitting = False
+
+    def getBackendName(self) -> str:
+        return "oxccl"
+
+    def start_coalescing(self, device: torch.device | None = None) -> None:
+        self.oxccl_group.start_coalescing()
+
+    def end_coalescing(self, device: torch.device | None = None) -> Work:
+        return self.oxccl_group.end_coalescing()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        warnings.warn("an oxccl group keeps the timeout that it was made with", stacklevel=2)
+
+    def abort(self) -> None:
+        self.oxccl_group.abort()
+
+    def shutdown(self) -> None:
+        self.oxccl_group.shutdown()
+
+
+class Backend(_Common, c10d.Backend):  # type: ignore[misc, unused-ignore]
+    def __init__(self, group: Group, timeout: timedelta) -> None:
+        c10d.Backend.__init__(self, group.rank, group.size)
+        self.oxccl_group = group
+        self._options = c10d.Backend.Options("oxccl", timeout=timeout)
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+
+class ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
+    """Takes the place of the whole group, in releases whose `Backend` cannot be written in Python."""
+
+    def __init__(self, group: Group) -> None:
+        dist.ProcessGroup.__init__(self, group.rank, group.size)
+        self.oxccl_group = group
+        self._name = self._description = ""
+
+    _device_types = (torch.device("cpu"), torch.device("cuda"))
+    _start_coalescing = _Common.start_coalescing
+    _end_coalescing = _Common.end_coalescing
+
+    def _get_backend(self, device: torch.device) -> "ProcessGroup":
+        return self
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self._in_its_batch(super().send, tensors, peer)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self._in_its_batch(super().recv, tensors, peer)
+
+    def _in_its_batch(self, transfer: Any, tensors: Tensors, peer: int) -> Work:
+        """Coalesces the calls of `batch_isend_irecv`, whose exchanges would deadlock one by one.
+
+        These releases do that only for their own class, and tell others nothing. So the caller's frame must.
+        """
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code.co_name != "batch_isend_irecv":
+            frame = frame.f_back
+        batch = frame.f_locals if frame else {}
+        # A release that coalesces by itself has no such list.
+        if "reqs" not in batch:
+            return transfer(tensors, peer)
+        if not batch["reqs"]:
+            self.start_coalescing()
+        work = transfer(tensors, peer)
+        if len(batch["reqs"]) + 1 == len(batch["p2p_op_list"]):
+            self.end_coalescing()
+        return work
+
+
+def _has_python_backends() -> bool:
+    try:
+        c10d.Backend(0, 1)
+    except TypeError:
+        return False
+    return True
+
+
+def create(given: Any, options: object) -> Any:
+    """Makes a rank of a group from PyTorch's `_DistributedBackendOptions` and the program's `pg_options`."""
+    if not isinstance(options, Options | None):
+        raise TypeError(f"the pg_options of an oxccl group must be oxccl.torch.Options, not {type(options).__name__}")
+    group = Group(given.group_id, given.store, given.group_rank, given.group_size, given.timeout, options or Options())
+    # Where the device is known, connect now, so that the first call may be a send between two of the ranks.
+    device = getattr(getattr(given, "process_group", None), "bound_device_id", None)
+    if device or not torch.cuda.device_count():
+        group.queue(device or torch.device("cpu"))
+    return Backend(group, given.timeout) if _has_python_backends() else ProcessGroup(group)
+
+
+def group_of(group: dist.ProcessGroup | None, device: torch.device) -> Group:
+    group = group or dist.group.WORLD
+    backend = group._get_backend(device) if isinstance(group, dist.ProcessGroup) else None
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend.
+    backend = getattr(backend, "wrapped_pg", backend)
+    if isinstance(backend, Collectives):
+        return backend.oxccl_group
+    raise ValueError(f"this rank is in no such group, or the group's backend for {device.type} is not oxccl")

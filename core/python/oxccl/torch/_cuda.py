@@ -1,0 +1,122 @@
+"""Runs batches of CUDA tensors, with the stream semantics of PyTorch's NCCL backend.
+
+A blocking call goes to the current stream. An async one goes to the group's stream, behind what is on the current one,
+and its `wait` puts the current stream behind it. Neither waits on the host, so a graph can capture both.
+"""
+
+import os
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from oxccl import _native
+from oxccl.torch._batch import Batch, copy
+from oxccl.torch._queue import Queue, native, seconds
+
+_POLL_SECONDS = 50e-6
+
+
+def error_handling() -> str:
+    """What a failure leads to, as for NCCL: 0 nothing, 2 an abort, and 1 or 3 the end of the process."""
+    handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "").strip() or "3"
+    if handling not in ("0", "1", "2", "3"):
+        raise ValueError(f"TORCH_NCCL_ASYNC_ERROR_HANDLING must be 0, 1, 2 or 3, not {handling!r}")
+    return handling
+
+
+class CudaWork(dist.Work):  # type: ignore[misc, unused-ignore]
+    def __init__(self, owner: "CudaQueue", results: list[Tensor], is_barrier: bool) -> None:
+        super().__init__()
+        self._owner = owner
+        self._results = results
+        self._is_barrier = is_barrier
+        self._event = owner.stream.record_event()
+
+    def is_completed(self) -> bool:
+        # An abort lets the event pass too, so the status must be read after it.
+        has_passed = bool(self._event.query())
+        self._owner.check()
+        return has_passed
+
+    def is_success(self) -> bool:
+        try:
+            return self.is_completed()
+        except dist.DistBackendError:
+            return False
+
+    def synchronize(self) -> None:
+        self._owner.check()
+        torch.cuda.current_stream(self._owner.device).wait_event(self._event)
+
+    block_current_stream = synchronize
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self.synchronize()
+        limit, start = seconds(timeout), time.monotonic()
+        if (limit or self._is_barrier) and not torch.cuda.is_current_stream_capturing():
+            while not self.is_completed():
+                if limit and time.monotonic() - start > limit:
+                    self._owner.time_out(limit)
+                time.sleep(_POLL_SECONDS)
+        return True
+
+    def result(self) -> list[Tensor]:
+        self._owner.check()
+        return self._results
+
+    def get_future(self) -> "Future[list[Tensor]]":
+        future: Future[list[Tensor]] = Future(devices=[self._owner.device])
+        # The future records an event on the current stream, and its users' streams wait for that.
+        with torch.cuda.stream(self._owner.stream):
+            future.set_result(self.result())
+        return future
+
+
+class CudaQueue(Queue):
+    def __init__(self, rank: _native.Rank, device: torch.device, handling: str) -> None:
+        super().__init__(rank, device)
+        self.stream = torch.cuda.Stream(device)
+        self._has_finished = False
+        if handling != "0":
+            rank.watch(ends_process=handling != "2")
+
+    def check(self) -> None:
+        if not self._has_finished:
+            native(self.rank.check)
+
+    def _launch(self, batch: Batch, stream: torch.cuda.Stream) -> None:
+        """`stream` must be current."""
+        copy(batch.before)
+        native(self.rank.enqueue, batch.calls, batch.transfers, stream.cuda_stream)
+        copy(batch.after)
+
+    def submit(self, batch: Batch, *, is_async: bool, is_barrier: bool = False) -> CudaWork | None:
+        current = torch.cuda.current_stream(self.device)
+        if not is_async and not is_barrier:
+            self._launch(batch, current)
+            return None
+        self.stream.wait_stream(current)
+        # The allocator knows only the stream that made a tensor, and would hand out its memory too early.
+        for tensor in batch.tensors:
+            tensor.record_stream(self.stream)
+        with torch.cuda.stream(self.stream):
+            self._launch(batch, self.stream)
+        work = CudaWork(self, batch.results, is_barrier)
+        if is_async:
+            return work
+        work.wait()
+        return None
+
+    def close(self) -> None:
+        try:
+            self.check()
+        except dist.DistBackendError:
+            is_sound = False
+        else:
+            is_sound = True
+        native(self.rank.close)
+        self._has_finished = is_sound
