@@ -1,6 +1,7 @@
 //! Runs selection for a described cluster, to predict a schedule's time on it.
 
 mod cluster;
+mod constants;
 mod fabric;
 mod report;
 
@@ -12,6 +13,7 @@ use oxccl_algorithms::{Algorithm, Nodes, Rank, SizeRange, Verified};
 
 use cluster::EqualLayout;
 pub use cluster::{Cluster, TopologyError, link_graph};
+use constants::GIGABYTES;
 pub use fabric::{Best, Bottleneck, Cable, CableKind, CableLoad, Fabric, LinkUse};
 pub use report::{BusyWire, Forecast, Prediction, SimulationReport};
 
@@ -23,11 +25,6 @@ use crate::{Allowed, Call, Collective, DataType, Error, Family, Protocol, Settin
 
 /// The most ranks in a simulation. Most built-ins grow with the square of the ranks.
 const MAX_RANKS: usize = 2048;
-/// The model's GPU is the H100 that its constants are fitted to.
-const MULTIPROCESSORS: u32 = 132;
-const CACHE_BYTES: u32 = 50 << 20;
-/// Bytes per microsecond in one GB/s.
-const GIGABYTES: f64 = 1e3;
 
 /// One schedule, and the built-ins for its collective, on a cluster.
 pub struct Simulation {

@@ -326,7 +326,7 @@ fn a_nodes_graph_has_the_switches_and_speeds_of_sysfs() {
     fs::create_dir(&card).unwrap();
     let ports = [(card.as_path(), Some(25_000)); 2];
     let inventory = node.probe.inventory(&gpus, &ports).unwrap();
-    let cluster = crate::tools::Cluster::of_inventory("node", inventory).unwrap();
+    let cluster = crate::selection::simulation::Cluster::of_inventory("node", inventory).unwrap();
     let fabric = cluster.fabric(24).unwrap();
     let link_of = |vertex| {
         let (edge, to) = fabric.graph().outgoing(vertex)[0];

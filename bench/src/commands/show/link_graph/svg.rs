@@ -1,7 +1,7 @@
 //! The drawing of a graph. Each half of a link has the colour of what its end sends.
 
-use super::LoadedGraph;
 use super::layout::{Curve, Layout, Point};
+use super::loaded::LoadedGraph;
 use crate::output::html::escape;
 
 /// A browser stays responsive with so many links, and so many vertices.

@@ -3,7 +3,7 @@
 use oxccl_algorithms::cost::{PathKind, Place};
 
 use super::equal_nodes::EqualLayout;
-use crate::selection::simulation::GIGABYTES;
+use crate::selection::simulation::constants::GIGABYTES;
 use crate::selection::simulation::fabric::{CableKind, Draft};
 
 /// The GB/s of memory that the cost model takes to be no limit.

@@ -5,9 +5,9 @@ use oxccl_algorithms::cost::{PathKind, Place, Speeds, Wiring};
 use oxccl_transports::LinkKind;
 use serde::Deserialize;
 
-use super::in_words;
+use super::graph_file::in_words;
 use crate::selection::HardwareModel;
-use crate::selection::simulation::{CACHE_BYTES, GIGABYTES, MULTIPROCESSORS};
+use crate::selection::simulation::constants::{CACHE_BYTES, GIGABYTES, MULTIPROCESSORS};
 use crate::selection::topology::{self, TopologyModel};
 
 /// The tables of a topology file. `docs/simulate.md` gives each key's meaning and default.

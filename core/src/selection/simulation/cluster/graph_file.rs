@@ -5,7 +5,6 @@ use std::fmt::Write;
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::in_words;
 use crate::selection::simulation::fabric::{Cable, CableKind, Draft, Fabric};
 
 const MOST_LATENCY: f64 = 1e6;
@@ -76,6 +75,11 @@ fn cable(value: Value) -> Result<Cable, String> {
         kind: link.kind,
         latency: link.latency,
     })
+}
+
+/// A fault in a table's keys or types, on one line.
+pub(super) fn in_words(error: toml::de::Error) -> String {
+    Vec::from_iter(error.to_string().lines()).join(" ")
 }
 
 impl Fabric {

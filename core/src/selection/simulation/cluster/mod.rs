@@ -16,13 +16,13 @@ use oxccl_algorithms::graph::LinkGraph;
 use oxccl_algorithms::printable;
 use oxccl_transports::topology::{Inventory, TopologyFile};
 
+use super::constants::MOST_RANKS;
 use super::fabric::{Draft, Fabric};
 pub(super) use equal_nodes::EqualLayout;
 use equal_nodes::EqualNodes;
 
 /// The limit on a file's size. A full mesh of 256 GPUs with every key takes 3 MB.
 const MOST_BYTES: u64 = 8 << 20;
-const MOST_RANKS: u32 = 8192;
 
 const PRESETS: [(&str, &str); 5] = [
     ("nvswitch", include_str!("presets/nvswitch.toml")),
@@ -209,9 +209,4 @@ fn parse(text: &str) -> Result<Form, String> {
         )),
         None => Err("it must begin with `version = 1` or `version = 2`".into()),
     }
-}
-
-/// A fault in a table's keys or types, on one line.
-fn in_words(error: toml::de::Error) -> String {
-    Vec::from_iter(error.to_string().lines()).join(" ")
 }

@@ -1,6 +1,6 @@
 //! The presets `torus` and `torus-AxB`: each GPU has a link to its neighbours, wrapping around.
 
-use super::MOST_RANKS;
+use crate::selection::simulation::constants::MOST_RANKS;
 use crate::selection::simulation::fabric::{CableKind, Draft};
 
 pub(super) const USUAL_GPUS: u32 = 16;

@@ -8,7 +8,7 @@ use oxccl_transports::topology::{Gpu, Level, PciPlace, Topology};
 
 use super::{CableKind, Fabric};
 use crate::selection::HardwareModel;
-use crate::selection::simulation::{CACHE_BYTES, GIGABYTES, MULTIPROCESSORS};
+use crate::selection::simulation::constants::{CACHE_BYTES, GIGABYTES, MULTIPROCESSORS};
 use crate::selection::topology::{TopologyModel, speeds};
 
 impl Fabric {
