@@ -27,7 +27,7 @@ pub const MULTICAST_OPERANDS: usize = 1 << 22;
 
 /// Accesses in one call of a plan, and pieces of its buffers, given its operations and operands.
 pub fn plan_items(operands: u64) -> u64 {
-    ((1 << 19) + 256 * operands).min(1 << 23)
+    ((1 << 19) + 256 * operands).min(1 << 22)
 }
 
 /// Edges that the check of a plan may follow over all its sizes, given [`plan_items`].

@@ -40,7 +40,8 @@ impl Budget {
 
     pub fn spend(&mut self, work: u64) -> Result<(), Refusal> {
         self.work_left = self.work_left.checked_sub(work).ok_or_else(|| {
-            let text = "checking it at every size that its block groups and pipelines tell apart is beyond the limit of work";
+            let text = "checking it at every size that its block groups and pipelines \
+                        tell apart is beyond the limit of work";
             Refusal::malformed(0, text)
         })?;
         Ok(())

@@ -50,6 +50,8 @@ pub struct Call<'a> {
     extents: Vec<(usize, usize)>,
     /// The pieces of all ranks.
     pub cells: usize,
+    /// After how many calls all repeats, if need be with the halves of scratch exchanged.
+    pub period: u32,
 }
 
 impl<'a> Call<'a> {
@@ -63,6 +65,7 @@ impl<'a> Call<'a> {
             waits: vec![Use::default(); plan.counters.len()],
             extents: vec![(0, 0); plan.header.ranks()],
             cells: 0,
+            period: 1,
         };
         call.place_chunks(budget)?;
         let mut accesses = 0;
@@ -94,6 +97,9 @@ impl<'a> Call<'a> {
             if at.first.buffer == Buffer::Scratch {
                 let scratch = &mut self.extents[at.rank.index()].1;
                 *scratch = (*scratch).max((at.first.chunk + flow.extent.chunks) as usize);
+                if at.ignores_half {
+                    self.period = self.plan.halves;
+                }
             }
         }
         let mut chunks = 0;
@@ -134,7 +140,7 @@ impl<'a> Call<'a> {
                 count(&mut self.signals, port.channel, thread);
             }
             let operands = flow.sources.len() + flow.destinations.len();
-            accesses += 1 + operands * self.pieces(&step, flow).len();
+            accesses += operands * self.pieces(&step, flow).len().max(1);
         }
         self.steps.push(step);
         accesses as u64
@@ -162,7 +168,7 @@ impl<'a> Call<'a> {
         (self.extents[rank.index()].0 + start + at.chunk as usize) * self.layout.columns()
     }
 
-    /// The cell of a piece of an operand, in the call of that number. Packets have cells of their own.
+    /// The cell of a piece of an operand, in the call `number`. Packets have their own cells.
     pub fn cell(&self, operand: &Operand, piece: usize, number: u32) -> usize {
         if operand.first.buffer != Buffer::Scratch {
             return self.user_cell(operand.rank, operand.first) + piece;

@@ -18,12 +18,31 @@ pub enum Order {
     Fenced,
 }
 
+/// Whether the first event comes before the second, and the order that is enough.
+pub type Question = (Node, Node, Order);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Event {
+    Single,
+    /// Many threads meet.
+    Join,
+    /// A rank has returned from one call, and has not yet entered the next.
+    BetweenCalls,
+}
+
+struct Entry {
+    event: Event,
+    /// Where its edges end.
+    edges: u32,
+    /// A join that follows it directly, or else the node itself.
+    next_join: Node,
+}
+
 #[derive(Default)]
 pub struct Graph {
     /// The edges into each node, one node after another.
     edges: Vec<(Node, Order)>,
-    /// For each node, where its edges end, and whether it lies between two calls of a rank.
-    nodes: Vec<(u32, bool)>,
+    nodes: Vec<Entry>,
 }
 
 /// The sources of one sweep that reach a node, a bit for each.
@@ -48,17 +67,24 @@ impl Graph {
     }
 
     /// Adds a node, with fenced edges from `after`.
-    pub fn node(&mut self, after: impl IntoIterator<Item = Node>) -> Node {
-        self.edges
-            .extend(after.into_iter().map(|from| (from, Order::Fenced)));
-        self.nodes.push((self.edges.len() as u32, false));
-        self.nodes.len() as Node - 1
+    pub fn add(&mut self, event: Event, after: impl IntoIterator<Item = Node>) -> Node {
+        let node = self.nodes.len() as Node;
+        for from in after {
+            self.edges.push((from, Order::Fenced));
+            if event != Event::Single {
+                self.nodes[from as usize].next_join = node;
+            }
+        }
+        self.nodes.push(Entry {
+            event,
+            edges: self.edges.len() as u32,
+            next_join: node,
+        });
+        node
     }
 
-    pub fn node_between_calls(&mut self, after: impl IntoIterator<Item = Node>) -> Node {
-        let node = self.node(after);
-        self.nodes[node as usize].1 = true;
-        node
+    pub fn node(&mut self, after: impl IntoIterator<Item = Node>) -> Node {
+        self.add(Event::Single, after)
     }
 
     /// Says whether the edge was still there.
@@ -69,26 +95,72 @@ impl Graph {
     fn edges_into(&self, node: Node) -> &[(Node, Order)] {
         let start = node
             .checked_sub(1)
-            .map_or(0, |before| self.nodes[before as usize].0);
-        &self.edges[start as usize..self.nodes[node as usize].0 as usize]
+            .map_or(0, |before| self.nodes[before as usize].edges);
+        &self.edges[start as usize..self.nodes[node as usize].edges as usize]
     }
 
-    /// How the first node of each pair is ordered before the second. A node is before itself.
+    /// The order of each pair, or a weaker one that is enough. A node is before itself.
+    ///
+    /// A sweep costs as much as the graph is large, and serves 128 first nodes. So it comes after a
+    /// search nearby, and is first tried from their next joins, which are few.
     pub fn orders(
         &self,
-        pairs: &[(Node, Node)],
+        questions: &[Question],
         budget: &mut Budget,
     ) -> Result<Vec<Order>, Refusal> {
-        let mut orders = vec![Order::None; pairs.len()];
-        let mut open = Vec::new();
-        for (index, &(from, to)) in pairs.iter().enumerate() {
-            let mut nearest = self.edges_into(to).iter().take(16);
-            if from == to || nearest.any(|&edge| edge == (from, Order::Fenced)) {
-                orders[index] = Order::Fenced;
-            } else if from < to {
-                open.push((from, to, index));
+        let (mut stack, mut work) = (Vec::new(), 0);
+        let nearby = |&question: &Question| self.search(question, &mut stack, &mut work);
+        let mut orders = Vec::from_iter(questions.iter().map(nearby));
+        budget.spend(work)?;
+        for is_exact in [false, true] {
+            let open = questions
+                .iter()
+                .enumerate()
+                .filter_map(|(index, &(from, to, enough))| {
+                    let from = if is_exact {
+                        from
+                    } else {
+                        self.nodes[from as usize].next_join
+                    };
+                    (orders[index] < enough && from <= to).then_some((from, to, index))
+                });
+            self.sweep_all(open.collect(), &mut orders, budget)?;
+        }
+        Ok(orders)
+    }
+
+    /// Looks for a short chain that passes through no join. Gives `None` unless it is enough.
+    fn search(&self, (from, to, enough): Question, stack: &mut Vec<Node>, work: &mut u64) -> Order {
+        const MOST_EDGES: u64 = 256;
+        if from == to {
+            return Order::Fenced;
+        }
+        let limit = *work + MOST_EDGES;
+        stack.clear();
+        stack.push(to);
+        while let Some(node) = stack.pop().filter(|_| *work < limit) {
+            for &(earlier, order) in self.edges_into(node).iter().take(MOST_EDGES as usize) {
+                *work += 1;
+                if order >= enough && earlier == from {
+                    return enough;
+                } else if order >= enough
+                    && earlier > from
+                    && self.nodes[earlier as usize].event == Event::Single
+                {
+                    stack.push(earlier);
+                }
             }
         }
+        Order::None
+    }
+
+    /// Sets the order at the index of each pair that is ordered.
+    fn sweep_all(
+        &self,
+        mut open: Vec<(Node, Node, usize)>,
+        orders: &mut [Order],
+        budget: &mut Budget,
+    ) -> Result<(), Refusal> {
         open.sort_unstable();
         let by_source = Vec::from_iter(open.chunk_by(|a, b| a.0 == b.0));
         let mut reach = Vec::new();
@@ -116,7 +188,7 @@ impl Graph {
                 }
             }
         }
-        Ok(orders)
+        Ok(())
     }
 
     /// Carries `reach`, which starts at the node `first`, along the edges. Gives the work done.
@@ -131,14 +203,12 @@ impl Graph {
                     let earlier = &reach[(from - first) as usize];
                     own.any |= earlier.any;
                     own.published |= earlier.published;
-                    own.fenced |= if order == Order::Fenced {
-                        earlier.fenced
-                    } else {
-                        0
-                    };
+                    if order == Order::Fenced {
+                        own.fenced |= earlier.fenced;
+                    }
                 }
             }
-            if self.nodes[node as usize].1 {
+            if self.nodes[node as usize].event == Event::BetweenCalls {
                 own.published |= own.fenced;
             }
             reach[index] = own;

@@ -12,7 +12,10 @@ use super::call::Call;
 use super::replay::Replay;
 use super::sizes::gcd;
 use crate::ir::dataflow::{Origin, Value, ValueId};
-use crate::ir::{Builder, Chunk, Rank, Refusal, Schedule};
+use crate::ir::{Builder, Chunk, Rank, Refusal, Schedule, limits};
+
+/// The most that MSCCL's runtimes have.
+const MOST_CHANNELS: u32 = 32;
 
 /// The transfers of one column, in order of id, and its outputs by rank and chunk.
 #[derive(PartialEq)]
@@ -50,6 +53,15 @@ pub fn schedule(call: &Call, replay: &Replay, budget: &mut Budget) -> Result<Sch
         "values",
     )?;
 
+    let chunks = u64::from(header.chunks) * parts;
+    if chunks > limits::CHUNKS.into() {
+        let text = format!(
+            "its slices take {chunks} chunks, above the limit of {}",
+            limits::CHUNKS
+        );
+        return Err(Refusal::malformed(0, text));
+    }
+
     let column_at = |part| &columns[layout.cuts.partition_point(|&cut| cut <= part * width) - 1];
     let parts = Vec::from_iter((0..parts).map(column_at));
     let mut lowering = Lowering {
@@ -64,12 +76,16 @@ pub fn schedule(call: &Call, replay: &Replay, budget: &mut Budget) -> Result<Sch
         initial: HashMap::default(),
     };
     let work = lowering.gather(&parts);
-    for stage in work.chunk_by(|a, b| a.0 == b.0) {
-        stage.iter().for_each(|&(_, part)| lowering.make(part));
-        lowering.builder.end_round();
+    let work = lowering.spread(work);
+    for (index, &((channel, stage), value)) in work.iter().enumerate() {
+        lowering.make(value);
+        match work.get(index + 1) {
+            Some(&(next, _)) if next == (channel, stage) => {}
+            Some(&((next, _), _)) if next != channel => lowering.builder.end_channel(),
+            _ => lowering.builder.end_round(),
+        }
     }
     lowering.fill_outputs();
-    let chunks = header.chunks.saturating_mul(lowering.parts);
     Ok(Schedule {
         protocol: header.protocol,
         in_place: header.in_place,
@@ -77,7 +93,7 @@ pub fn schedule(call: &Call, replay: &Replay, budget: &mut Budget) -> Result<Sch
         sizes: header.sizes,
         ..lowering
             .builder
-            .checked(&header.name, header.collective, chunks)?
+            .checked(&header.name, header.collective, chunks as u32)?
     })
 }
 
@@ -99,7 +115,7 @@ struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
-    /// Counts the uses, and lists the transfers and sums to make, each with its stage, in order.
+    /// Counts the uses, and lists the transfers and sums to make, each with its stage.
     fn gather(&mut self, parts: &[&Column]) -> Vec<(u32, Part)> {
         // Transfers have the odd stages, and the sums that they allow the even ones.
         let mut stages: Vec<u32> = Vec::with_capacity(self.values.len());
@@ -142,6 +158,39 @@ impl Lowering<'_> {
                     work.push((stages[index], (ValueId(index as u32), part)));
                 }
             }
+        }
+        work
+    }
+
+    /// Gives each item a channel beside its stage, and puts them in order. MSCCL's runtimes have
+    /// short FIFOs, so the chunks that one rank sends to another in a stage go side by side.
+    fn spread(&self, work: Vec<(u32, Part)>) -> Vec<((u32, u32), Part)> {
+        let mut sent = HashMap::<_, u32>::default();
+        for &(stage, (id, _)) in &work {
+            let Value { rank, origin } = self.values[id.index()];
+            if let Origin::Received(from) = origin {
+                *sent
+                    .entry((stage, self.values[from.index()].rank, rank))
+                    .or_default() += 1;
+            }
+        }
+        let channels = sent.into_values().max().unwrap_or(1).min(MOST_CHANNELS);
+        let mut work = Vec::from_iter(work.into_iter().map(|(stage, value)| ((0, stage), value)));
+        work.sort_unstable();
+        // A value is made on no earlier channel than its operands.
+        let mut chosen = HashMap::<Part, u32>::default();
+        for ((channel, _), (id, part)) in &mut work {
+            *channel = match self.values[id.index()].origin {
+                Origin::Input(chunk) => {
+                    (chunk % self.header.share_chunks() * self.parts + *part) % channels
+                }
+                made => made
+                    .operands()
+                    .map(|it| chosen[&(it, *part)])
+                    .max()
+                    .unwrap_or(0),
+            };
+            chosen.insert((*id, *part), *channel);
         }
         work.sort_unstable();
         work

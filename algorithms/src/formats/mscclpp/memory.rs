@@ -109,10 +109,10 @@ impl<'a> Memory<'a> {
         this
     }
 
-    /// Calls repeat once each half of scratch has had its turn, so later ones add no new pair.
+    /// Pairs that start after the first period repeat earlier ones.
     fn conflict(&mut self, earlier: u32, later: u32) {
         let [a, b] = [earlier, later].map(|it| &self.accesses[it as usize]);
-        if a.number < self.call.plan.halves && a.step.or(b.step).is_some() {
+        if a.number < self.call.period && a.step.or(b.step).is_some() {
             self.conflicts.push((earlier, later));
         }
     }

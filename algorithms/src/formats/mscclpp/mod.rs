@@ -22,6 +22,7 @@ mod read;
 mod replay;
 mod result;
 mod sizes;
+mod tables;
 
 use std::io::Read;
 

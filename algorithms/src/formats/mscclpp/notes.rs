@@ -4,6 +4,9 @@ use super::plan::{Kind, Op, Plan};
 use super::sizes::folding_size;
 use crate::ir::Finding;
 
+/// Which operations MSCCL++ runs otherwise, and how.
+type Departure = (fn(&Op) -> bool, &'static str);
+
 /// What oxccl does in place of what the plan says.
 pub fn remarks(plan: &Plan) -> Option<Finding> {
     let (op, ..) = plan.operands().find(|it| it.2.is_multicast)?;
@@ -16,7 +19,7 @@ pub fn remarks(plan: &Plan) -> Option<Finding> {
 
 /// Where MSCCL++'s executor departs from the meaning that was checked.
 pub fn notes(plan: &Plan) -> Vec<Finding> {
-    let departures: [(fn(&Op) -> bool, _); 4] = [
+    let departures: [Departure; 4] = [
         (
             is_flush,
             "is taken to await its port's puts, but in MSCCL++ 0.9 it does nothing",
@@ -31,14 +34,16 @@ pub fn notes(plan: &Plan) -> Vec<Finding> {
         ),
         (
             outlasts_an_operand,
-            "has more rounds than an operand fills, and MSCCL++ 0.9 then runs past that operand's end",
+            "has more rounds than an operand fills, and MSCCL++ 0.9 then runs past its end",
         ),
     ];
-    let first = |(applies, text): (fn(&Op) -> bool, _)| {
-        Some(plan.ops().find(|op| applies(op))?.name.finding(text))
-    };
+    let first =
+        |(applies, text): Departure| Some(plan.ops().find(|op| applies(op))?.name.finding(text));
     let folding = folding_size(plan).map(|bytes| {
-        let text = format!("MSCCL++ folds chunks of more than {bytes} bytes into its shared scratch, and that is not checked");
+        let text = format!(
+            "MSCCL++ folds chunks of more than {bytes} bytes into its shared scratch, \
+             and that is not checked"
+        );
         Finding::new(0, text)
     });
     departures

@@ -6,7 +6,7 @@ use super::json::{Field, Object};
 use super::plan::{
     ChannelType, Counter, CounterId, Extent, Flow, Kind, Op, OpName, Operand, Pipeline, Plan, Port,
 };
-use super::read::{Tables, peer_channel_type};
+use super::tables::{Tables, peer_channel_type};
 use crate::ir::{Buffer, Protocol, Rank, Refusal, limits};
 
 /// Each operation's name, and for one that moves data, its sources and its destinations.
@@ -18,10 +18,12 @@ const OPERATIONS: [(&str, &str, &str); 30] = [
     ("nop", "", ""), ("barrier", "", ""), ("pipeline", "", ""), ("flush", "", ""),
     ("signal", "", ""), ("wait", "", ""), ("rlxsignal", "", ""), ("rlxwait", "", ""),
     ("sem_release", "", ""), ("sem_acquire", "", ""),
-    ("copy", "l", "l"), ("get", "r=", "l="), ("put", "l=", "r="), ("pws", "l=", "r="), ("pwsf", "l=", "r="),
+    ("copy", "l", "l"), ("get", "r=", "l="),
+    ("put", "l=", "r="), ("pws", "l=", "r="), ("pwsf", "l=", "r="),
     ("re", "ll*", "l"), ("res", "ll*", "lr*"), ("rre", "lr*", "l"), ("rres", "lr*", "lr*"),
     ("cpkt", "l", "L"), ("upkt", "L", "l"), ("ppkt", "l=", "R="), ("rppkt", "L", "R*"),
-    ("repkt", "lL*", "l"), ("respkt", "lL*", "lR*"), ("recpkt", "lL*", "lL"), ("recspkt", "lL*", "lLR*"),
+    ("repkt", "lL*", "l"), ("respkt", "lL*", "lR*"),
+    ("recpkt", "lL*", "lL"), ("recspkt", "lL*", "lLR*"),
     ("glres", "s", "s"), ("gstore", "l", "s"), ("gstorepkt", "L", "S"),
 ];
 
@@ -30,7 +32,7 @@ const OPERATIONS: [(&str, &str, &str); 30] = [
 pub struct Counters {
     pub list: Vec<Counter>,
     ids: HashMap<Counter, CounterId>,
-    /// Not counters, but counted over the whole plan like them.
+    /// The operands so far that stand for a rank of a switch, which the limits bound.
     multicast_operands: usize,
 }
 
@@ -329,7 +331,7 @@ impl Scope<'_> {
                 return Err(entry.error(text));
             }
         }
-        entry.finish(&[]);
+        entry.finish(&["rank"]);
         let operand = |rank| Operand {
             rank,
             first,

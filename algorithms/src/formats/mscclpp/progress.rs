@@ -209,7 +209,7 @@ impl<'a> Progress<'a> {
         }
     }
 
-    /// Refuses if a block is `stuck`, or will be in a later call. What nothing could end comes first.
+    /// Refuses if a block is `stuck`, or will be in a later call. Hopeless waits come first.
     fn explain(&mut self, stuck: &[usize]) -> Result<(), Refusal> {
         let call = self.call;
         let steps = Vec::from_iter(stuck.iter().map(|&block| self.next[block].0));

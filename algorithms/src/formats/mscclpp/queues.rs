@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use super::budget::Budget;
 use super::call::{Call, StepId, Thread};
-use super::graph::{EdgeId, Graph, Node, Order};
+use super::graph::{EdgeId, Graph, Node, Order, Question};
 use super::plan::CounterId;
 use super::progress::Tickets;
 use crate::ir::Refusal;
@@ -46,7 +46,7 @@ pub struct Queues<'a> {
     /// The finished histories of shared counters.
     shared: Vec<(CounterId, History)>,
     /// Edges between a proxy's requests, which hold if the requests were made in that order.
-    requests: Vec<(EdgeId, (Node, Node))>,
+    requests: Vec<(EdgeId, Question)>,
 }
 
 impl<'a> Queues<'a> {
@@ -125,8 +125,10 @@ impl<'a> Queues<'a> {
         let proxy = self.proxies.entry(port).or_default();
         for (_, requests) in proxy.requests.iter().filter(|it| *it.0 != thread) {
             for &(earlier, end) in requests {
-                self.requests
-                    .push((graph.edge(end, Order::Fenced), (earlier, made)));
+                self.requests.push((
+                    graph.edge(end, Order::Fenced),
+                    (earlier, made, Order::Relaxed),
+                ));
             }
         }
         match proxy.requests.get(&thread).and_then(|own| own.last()) {
@@ -167,7 +169,7 @@ impl<'a> Queues<'a> {
             let signals = signals.iter().map(|it| it.0);
             let starts = signals.clone().chain(waits.iter().map(|it| it.start));
             for end in signals.chain(waits.iter().map(|it| it.end)) {
-                pairs.extend(starts.clone().map(|start| (end, start)));
+                pairs.extend(starts.clone().map(|start| (end, start, Order::Relaxed)));
             }
         }
         loop {

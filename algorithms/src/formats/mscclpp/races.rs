@@ -24,7 +24,11 @@ pub fn check(
     let from_return = |&(a, b): &(&Access, &Access)| match a.step {
         Some(step) if a.number < b.number && !a.is_by_proxy => {
             let rank = call.steps[step as usize].op.name.rank;
-            Some((replay.entries[a.number as usize + 1][rank.index()], b.start))
+            Some((
+                replay.entries[a.number as usize + 1][rank.index()],
+                b.start,
+                Order::Relaxed,
+            ))
         }
         _ => None,
     };
@@ -32,17 +36,24 @@ pub fn check(
     let mut orders = replay.graph.orders(&pairs, budget)?.into_iter();
     conflicts.retain(|pair| from_return(pair).is_none() || orders.next() == Some(Order::None));
 
-    let pairs = Vec::from_iter(conflicts.iter().map(|(a, b)| (a.end, b.start)));
+    let enough = |a: &Access| {
+        if a.mode == Mode::Read {
+            Order::Relaxed
+        } else {
+            Order::Fenced
+        }
+    };
+    let pairs = Vec::from_iter(conflicts.iter().map(|(a, b)| (a.end, b.start, enough(a))));
     let orders = replay.graph.orders(&pairs, budget)?;
     let (mut faults, mut named, mut note) = (Faults::default(), HashSet::default(), None);
     let op_of = |access: &Access| access.step.map(|step| call.steps[step as usize].op.name);
     for ((a, b), order) in conflicts.into_iter().zip(orders) {
         match (order, a.mode) {
-            (Order::Fenced, _) | (Order::Relaxed, Mode::Read) => {}
-            // The parts of one move.
-            _ if a.start == b.start => {}
+            // With one start, the two are parts of one move.
+            _ if order >= enough(a) || a.start == b.start => {}
             (Order::Relaxed, Mode::Multicast) => {
-                let text = "has no fence behind it: MSCCL++ relies on a relaxed signal to publish its multicast";
+                let text = "has no fence behind it: \
+                            MSCCL++ relies on a relaxed signal to publish its multicast";
                 note = note.or_else(|| Some(op_of(a)?.finding(text)));
             }
             _ if named.insert((op_of(a), op_of(b))) => {
@@ -115,12 +126,13 @@ fn describe(call: &Call, a: &Access, b: &Access, order: Order) -> Finding {
 /// The counters whose waits were taken to order nothing.
 fn surpluses(call: &Call) -> impl Iterator<Item = Finding> {
     let counters = call.plan.counters.iter().enumerate();
-    counters.filter(|&(id, _)| call.has_surplus(id)).filter_map(|(id, counter)| {
-        let (signals, waits) = (call.signals[id], call.waits[id].count);
-        let name = call.steps[signals.last?.0].op.name;
-        let signals = signals.count;
-        Some(name.finding(format!(
-            "leaves signals over for later calls: each call adds {signals} to {counter}, and takes {waits}"
+    let counters = counters.filter(|&(id, _)| call.has_surplus(id));
+    counters.filter_map(|(id, counter)| {
+        let (signals, waits) = (call.signals[id].count, call.waits[id].count);
+        let (step, _) = call.signals[id].last?;
+        Some(call.steps[step].op.name.finding(format!(
+            "leaves signals over for later calls: \
+             each call adds {signals} to {counter}, and takes {waits}"
         )))
     })
 }

@@ -5,24 +5,11 @@ use foldhash::HashMap;
 use super::json::{Document, Field, Object};
 use super::operations::{Counters, Scope};
 use super::plan::{Block, ChannelType, Counter, Plan};
+use super::tables::{Switch, Tables, block_tables, channel_type};
 use crate::formats::xml::{excerpt, is_same_word, suggestion};
 use crate::ir::{
     Buffer, Collective, Program, Protocol, Rank, Refusal, Schedule, SizeRange, limits,
 };
-
-/// What the ids of a GPU, or of one of its blocks, stand for. The arrays go by [`ChannelType`].
-#[derive(Default)]
-pub struct Tables<'a> {
-    /// The counter that each channel signals.
-    pub channels: [Vec<Counter>; 2],
-    pub switches: Vec<&'a Switch>,
-    pub buffers: [Vec<(Rank, Buffer)>; 2],
-}
-
-pub struct Switch {
-    pub buffer: Buffer,
-    pub ranks: Vec<Rank>,
-}
 
 pub fn plan(document: &Document) -> Result<Plan, Refusal> {
     let mut root = document.root()?;
@@ -225,44 +212,6 @@ fn read_gpu(
     }
     gpu.finish(&[]);
     Ok(blocks)
-}
-
-pub fn channel_type(field: &Field) -> Result<ChannelType, Refusal> {
-    field.one_of(&ChannelType::ALL, ChannelType::name)
-}
-
-/// The channel type of something that has one peer.
-pub fn peer_channel_type(field: &Field) -> Result<ChannelType, Refusal> {
-    field.one_of(&ChannelType::ALL[..2], ChannelType::name)
-}
-
-fn block_tables<'a>(
-    block: &mut Object,
-    gpu: &Tables<'a>,
-    buffers: &[(Rank, Buffer)],
-) -> Result<Tables<'a>, Refusal> {
-    let mut tables = Tables::default();
-    for entry in block.get("channels")?.list()? {
-        let mut entry = entry.object()?;
-        let kind = channel_type(&entry.get("channel_type")?)?;
-        let what = format!("the GPU's {} channels", kind.name());
-        for id in entry.get("channel_ids")?.list()? {
-            match gpu.channels.get(kind as usize) {
-                Some(all) => tables.channels[kind as usize].push(*id.index_in(all, &what)?),
-                None => tables.switches.push(*id.index_in(&gpu.switches, &what)?),
-            }
-        }
-        entry.finish(&["buff"]);
-    }
-    for entry in block.items("remote_buffer_refs")? {
-        let mut entry = entry.object()?;
-        let kind = peer_channel_type(&entry.get("access_channel_type")?)?;
-        for id in entry.get("remote_buffer_ids")?.list()? {
-            tables.buffers[kind as usize].push(*id.index_in(buffers, "the GPU's remote_buffers")?);
-        }
-        entry.finish(&[]);
-    }
-    Ok(tables)
 }
 
 /// Packets take twice the room, so those of `s[k]` lie where plain `s[2k]` and `s[2k + 1]` do.

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 
 use super::budget::Budget;
 use super::call::{Call, StepId};
-use super::graph::{Graph, Node, Order};
+use super::graph::{Event, Graph, Node, Order};
 use super::memory::{Access, Content, Memory, Mode};
 use super::plan::{ChannelType, CounterId, Flow, Kind, Operand};
 use super::progress::Tickets;
@@ -46,7 +46,7 @@ pub struct Replay<'a> {
     pub memory: Memory<'a>,
     /// For each call and rank, the event at which it starts, and the call before it has returned.
     pub entries: Vec<Vec<Node>>,
-    /// One for each half of scratch.
+    /// One for each call of the first period.
     pub outcomes: Vec<Outcome>,
     /// Steps that await packets which a port has sent on without their flags.
     pub starved: Vec<(StepId, Location)>,
@@ -80,8 +80,8 @@ impl<'a> Replay<'a> {
             arrived: Vec::new(),
         };
         let (mut queues, header) = (Queues::new(call), &call.plan.header);
-        // Each half of scratch is followed until its next turn, and at least two calls further.
-        let calls = call.plan.halves + 2;
+        // Two calls after any other, even double scratch has been used again.
+        let calls = call.period + 2;
         for _ in 0..calls {
             replay.enter();
             for &step in order {
@@ -89,7 +89,7 @@ impl<'a> Replay<'a> {
                 budget.fit(replay.graph.edges() as u64 / u64::from(4 * calls), "waits")?;
             }
             queues.end_call();
-            if replay.number < call.plan.halves {
+            if replay.number < call.period {
                 replay.outcomes.push(Outcome {
                     inputs: replay.memory.contents(Buffer::Input, header.input_chunks()),
                     outputs: replay
@@ -119,7 +119,10 @@ impl<'a> Replay<'a> {
         for block in 0..self.blocks.len() {
             ends[plan.blocks[block].rank.index()].push(self.join(block));
         }
-        let entries = Vec::from_iter(ends.into_iter().map(|it| self.graph.node_between_calls(it)));
+        let entries = Vec::from_iter(
+            ends.into_iter()
+                .map(|it| self.graph.add(Event::BetweenCalls, it)),
+        );
         for (rank, &entry) in (0..).map(Rank).zip(&entries) {
             self.memory.refill(rank, entry, self.number);
         }
@@ -135,7 +138,7 @@ impl<'a> Replay<'a> {
     fn join(&mut self, block: usize) -> Node {
         let threads = &mut self.blocks[block];
         if !threads.open.is_empty() {
-            threads.join = self.graph.node(threads.open.drain(..));
+            threads.join = self.graph.add(Event::Join, threads.open.drain(..));
             threads.single.clear();
             threads.shared = HashMap::default();
         }
@@ -169,9 +172,10 @@ impl<'a> Replay<'a> {
                 self.join(block);
                 self.arrived.push(block);
                 if self.arrived.len() == *blocks as usize {
-                    let met = self
-                        .graph
-                        .node(self.arrived.iter().map(|&it| self.blocks[it].join));
+                    let met = self.graph.add(
+                        Event::Join,
+                        self.arrived.iter().map(|&it| self.blocks[it].join),
+                    );
                     self.arrived
                         .drain(..)
                         .for_each(|it| self.blocks[it].join = met);
@@ -244,7 +248,7 @@ impl<'a> Replay<'a> {
                 last = self.move_piece(id, flow, piece, start..start + 1).end - 1;
             }
         }
-        let end = self.graph.node(start..=last);
+        let end = self.graph.add(Event::Join, start..=last);
         queues.end_request(port, (step.block, thread), made, end);
         end
     }

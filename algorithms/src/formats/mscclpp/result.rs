@@ -18,7 +18,8 @@ pub fn check_flags(call: &Call, replay: &Replay) -> Result<(), Refusal> {
     for &(step, chunk) in replay.starved.iter().filter(|it| named.insert(it.0)) {
         faults.add(Culprit::default(), || {
             call.steps[step].op.name.finding(format!(
-                "waits for ever for the packets of {chunk}: a port sends them on before they are made"
+                "waits for ever for the packets of {chunk}: \
+                 a port sends them on before they are made"
             ))
         });
     }
@@ -65,7 +66,8 @@ pub fn check(call: &Call, replay: &Replay, root: &mut Option<Rank>) -> Result<()
             {
                 faults.add(Culprit::default(), || {
                     call.steps[step].op.name.finding(format!(
-                        "changes GPU {rank}'s i[{chunk}], but out of place the input must stay as it is"
+                        "changes GPU {rank}'s i[{chunk}], \
+                         but out of place the input must stay as it is"
                     ))
                 });
             }
@@ -88,11 +90,16 @@ pub fn check(call: &Call, replay: &Replay, root: &mut Option<Rank>) -> Result<()
                 });
             }
         }
-        faults.refuse_as(Verdict::WrongResult).map_err(|mut refusal| {
-            let text = "that is in every second call: remote accesses to plain data ignore use_double_scratch_buffer";
-            refusal.findings.extend((half > 0).then(|| Finding::new(0, text)));
-            refusal
-        })?;
+        faults
+            .refuse_as(Verdict::WrongResult)
+            .map_err(|mut refusal| {
+                let text = "that is in every second call: \
+                        remote accesses to plain data ignore use_double_scratch_buffer";
+                refusal
+                    .findings
+                    .extend((half > 0).then(|| Finding::new(0, text)));
+                refusal
+            })?;
     }
     Ok(())
 }

@@ -91,7 +91,7 @@ fn units_served(plan: &Plan) -> RangeInclusive<u64> {
     if served.is_empty() { 1..=most } else { served }
 }
 
-/// One layout of each kind. In the first, if the plan's sizes allow, groups divide without remainder.
+/// One layout of each kind. In the first, if its sizes allow, groups leave no remainder.
 pub fn layouts(plan: &Plan, budget: &mut Budget) -> Result<Vec<Layout>, Refusal> {
     let (mut extents, mut pipelines) = (BTreeSet::new(), BTreeSet::new());
     for op in plan.blocks.iter().flat_map(|block| &block.ops) {
