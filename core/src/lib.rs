@@ -27,7 +27,7 @@
 //!
 //! With one process for each rank, share a [`UniqueId`] and call [`Communicator::join_gpu`].
 //! [`Communicator::enqueue`] takes raw addresses instead, and also serves the CPU backend.
-//! [`Settings`] loads MSCCL XML schedules, and [`Communicator::explain`] says what serves a call.
+//! [`Settings`] loads MSCCL XML and MSCCL++ plans, and [`Communicator::explain`] says what serves a call.
 
 // Each folder imports only those before it: settings, selection, health, backend, init and
 // communicator. To follow a call, start at `communicator/enqueue.rs`.

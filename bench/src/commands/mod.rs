@@ -63,7 +63,7 @@ pub enum Command {
   oxccl tune all_gather mine.xml theirs.xml -b 64K -e 1G -f 2 -d half -G 5 --folder gather
   MSCCL_CONFIG=tuned/config.xml oxccl bench all_reduce -b 1K -e 64M -f 4 -g 8 -G 5")]
     Tune(tune::TuneOptions),
-    /// Verify schedules, and say how their sums round
+    /// Verify MSCCL XML and MSCCL++ plans, and say how their sums round
     #[command(after_help = "Examples:
   oxccl check ring.xml schedules/*.xml
   python3 program.py | oxccl check --json -")]

@@ -264,7 +264,7 @@ fn open_stream(path: &Path, found: &Metadata) -> Option<io::Result<File>> {
     (own.map(Ok)).or_else(|| is_stream.then(|| File::options().append(true).open(path)))
 }
 
-/// Fails if `path` has the first tag of a schedule or config file, even one that does not parse.
+/// Fails if `path` starts like a schedule, a plan or a config file, even one that does not parse.
 fn ensure_no_schedule(path: &Path) -> Result<()> {
     if !path.is_file() {
         return Ok(());
@@ -274,6 +274,8 @@ fn ensure_no_schedule(path: &Path) -> Result<()> {
     // This drops blanks, a byte order mark, and the zero bytes of UTF-16.
     start.retain(|byte| byte.is_ascii_graphic() || *byte == b'\n');
     start.make_ascii_lowercase();
+    let has_blocks = String::from_utf8_lossy(&start).contains("\"threadblocks\":");
+    ensure!(!has_blocks, "it holds a plan");
     for piece in start.split(|byte| b"\n>".contains(byte)) {
         ensure!(!piece.starts_with(b"<algo"), "it holds a schedule");
         ensure!(

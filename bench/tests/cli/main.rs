@@ -12,6 +12,7 @@ mod mpi_nodes;
 mod nccl_tests;
 mod node_files;
 mod odd_input;
+mod plans;
 mod plugin;
 mod processes;
 mod reports;

@@ -15,7 +15,7 @@ use super::logging::warn_once;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum ScheduleSource {
-    /// One MSCCL XML file, for the sizes it names.
+    /// One MSCCL XML file or MSCCL++ plan, for the sizes it names.
     File(PathBuf),
     /// An `MSCCL_CONFIG` file, which lists schedule files with their sizes and protocols.
     Config(PathBuf),

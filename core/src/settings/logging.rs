@@ -59,7 +59,7 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
-/// Creates or empties the log file. One that holds XML is refused, so that no schedule is lost.
+/// Creates or empties the log file. One that holds XML or JSON is refused, so that no schedule is lost.
 fn create_log(path: &Path) -> io::Result<File> {
     let mut start = Vec::new();
     if path.is_file() {
@@ -67,6 +67,7 @@ fn create_log(path: &Path) -> io::Result<File> {
     }
     match start.into_iter().find(u8::is_ascii_graphic) {
         Some(b'<') => Err(io::Error::other("it holds XML, such as a schedule")),
+        Some(b'{') => Err(io::Error::other("it holds JSON, such as a plan")),
         _ => File::create(path),
     }
 }
