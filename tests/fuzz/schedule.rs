@@ -3,14 +3,15 @@
 
 use libfuzzer_sys::{Corpus, fuzz_target};
 use oxccl_algorithms::tools::{Dialect, export, repair, trace};
-use oxccl_algorithms::{Schedule, Verdict, Verified, verify, xml};
+use oxccl_algorithms::{Schedule, Verdict, Verified, load_from, verify, xml};
 
 /// Inputs with more chunks are tried too, but breeding from them would slow everything down.
 const BRED_CHUNKS: u32 = 256;
 
 fuzz_target!(|text: &str| -> Corpus {
     let _ = xml::read_config(text);
-    let Ok(schedule) = xml::read(text) else {
+    let plan = || load_from(text.as_bytes(), "plan".as_ref()).map(|it| it.schedule().clone());
+    let Ok(schedule) = xml::read(text).or_else(|_| plan()) else {
         return Corpus::Keep;
     };
     examine(&schedule);

@@ -1,4 +1,4 @@
-//! Other producers' files: those that `index.tsv` in the folder `OXCCL_CORPUS` calls `ok`.
+//! Other producers' files: those that the indices in `OXCCL_CORPUS` and `OXCCL_PLANS` call right.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,26 +10,32 @@ use oxccl::{Protocol, tools};
 use oxccl_tests::{Backend, Case, Failures, Placing, Setup, Values, parallel_map, run_matrix};
 
 on_both_backends!(
-    #[ignore = "needs OXCCL_CORPUS"]
+    #[ignore = "needs OXCCL_CORPUS and OXCCL_PLANS"]
     every_file_is_right_on_every_protocol_and_literally,
 );
 
 pub static FILES: LazyLock<Vec<(String, Arc<Verified>)>> = LazyLock::new(|| {
-    let folder = PathBuf::from(env::var_os("OXCCL_CORPUS").expect("OXCCL_CORPUS is not set"));
-    let index = fs::read_to_string(folder.join("index.tsv")).unwrap();
-    let mut rows = index.lines().map(|row| row.split('\t').collect::<Vec<_>>());
-    let verdict = rows
-        .next()
-        .unwrap()
-        .iter()
-        .position(|&title| title == "verdict");
-    let valid = rows.filter(|row| row[verdict.unwrap()] == "ok");
+    let mut files = right_files("OXCCL_CORPUS", "index.tsv");
+    files.extend(right_files("OXCCL_PLANS", "INDEX.tsv"));
+    files
+});
+
+fn right_files(variable: &str, index: &str) -> Vec<(String, Arc<Verified>)> {
+    let folder = env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set"));
+    let folder = PathBuf::from(folder);
+    let index = fs::read_to_string(folder.join(index)).unwrap();
+    let rows = index.lines().filter(|row| !row.starts_with('#'));
+    let mut rows = rows.map(|row| row.split('\t').collect::<Vec<_>>());
+    let titles = rows.next().unwrap();
+    let verdict = titles.iter().position(|&title| title == "verdict").unwrap();
+    let valid = rows.filter(|row| ["ok", "needs-nvls"].contains(&row[verdict]));
     let names: Vec<&str> = valid.map(|row| row[0]).collect();
+    assert!(!names.is_empty());
     parallel_map(&names, |_, &name| {
         let verified = load(&folder.join(name)).unwrap_or_else(|refusal| panic!("{refusal}"));
         (name.to_owned(), Arc::new(verified))
     })
-});
+}
 
 /// The schedule on each protocol with the passes on, and then literally.
 pub fn all_modes(name: &str, schedule: &Arc<Verified>) -> Vec<Setup> {
@@ -103,7 +109,7 @@ pub fn check_payload(setup: &Setup, verified: &Verified) -> Result<(), String> {
 }
 
 #[test]
-#[ignore = "needs OXCCL_CORPUS"]
+#[ignore = "needs OXCCL_CORPUS and OXCCL_PLANS"]
 fn the_passes_keep_the_payload_of_every_pair_of_ranks() {
     let mut failures = Failures::default();
     for (name, schedule) in FILES.iter() {

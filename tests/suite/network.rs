@@ -90,7 +90,7 @@ fn calls_longer_than_the_fifos_and_literal_plans_are_right() {
 }
 
 #[test]
-#[ignore = "needs OXCCL_CORPUS"]
+#[ignore = "needs OXCCL_CORPUS and OXCCL_PLANS"]
 fn corpus_files_are_right_over_mixed_links() {
     for (name, schedule) in crate::corpus::FILES.iter() {
         let setup = Setup::of_schedule(name, schedule, None);

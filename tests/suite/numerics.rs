@@ -298,7 +298,7 @@ fn claims_hold_for_random_schedules() {
 }
 
 #[test]
-#[ignore = "needs OXCCL_CORPUS"]
+#[ignore = "needs OXCCL_CORPUS and OXCCL_PLANS"]
 fn claims_hold_for_the_corpus() {
     let reduces = |it: &&(_, Arc<Verified>)| REDUCTIONS.contains(&it.1.schedule().collective);
     let files = Vec::from_iter(FILES.iter().filter(reduces));

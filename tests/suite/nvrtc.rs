@@ -179,7 +179,7 @@ fn each_type_and_operator_compiles() {
 }
 
 #[test]
-#[ignore = "needs NVRTC and OXCCL_CORPUS"]
+#[ignore = "needs NVRTC, OXCCL_CORPUS and OXCCL_PLANS"]
 fn each_corpus_file_compiles_on_its_own_protocol() {
     let kernels = FILES.iter().map(|(name, schedule)| {
         Kernel::float_sum(name, schedule, schedule.schedule().protocol.into())

@@ -9,6 +9,7 @@ mod graphs;
 mod interleavings;
 mod meaning;
 mod mutants;
+mod plans;
 mod rails;
 mod refusals;
 mod replication;
