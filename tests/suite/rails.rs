@@ -30,7 +30,7 @@ fn choices(variables: &[(&str, &str)], calls: &[(Collective, usize)]) -> Vec<Str
     all.swap_remove(0)
 }
 
-fn talks_to_all(algorithm: &String) -> bool {
+fn sends_a_surplus(algorithm: &String) -> bool {
     matches!(&**algorithm, "allpairs" | "oneshot")
 }
 
@@ -41,11 +41,11 @@ fn only_tiny_calls_send_more_than_they_need() {
     assert!(
         choices(&[], &collectives.map(|it| (it, 1)))
             .iter()
-            .any(talks_to_all)
+            .any(sends_a_surplus)
     );
     let sizes = |it| [1 << 15, 1 << 18, 1 << 24].map(|count| (it, count));
     let larger = choices(&[], collectives.map(sizes).as_flattened());
-    assert!(!larger.iter().any(talks_to_all), "{larger:?}");
+    assert!(!larger.iter().any(sends_a_surplus), "{larger:?}");
 }
 
 #[test]
@@ -56,7 +56,7 @@ fn one_ranks_ban_on_crossing_rails_holds_for_all_unless_nothing_else_is_allowed(
     let calls = Vec::from_iter(collectives.flat_map(|it| [(it, 1), (it, 1 << 24)]));
     let ban = ("NCCL_CROSS_NIC", "0");
     let chosen = choices(&[ban], &calls);
-    assert!(!chosen.iter().any(talks_to_all), "{chosen:?}");
+    assert!(!chosen.contains(&"allpairs".into()), "{chosen:?}");
     let forced = choices(&[ban, ("NCCL_ALGO", "AllPairs")], &calls);
     assert!(forced.iter().all(|it| it == "allpairs"), "{forced:?}");
 }

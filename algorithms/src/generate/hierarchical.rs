@@ -3,15 +3,11 @@
 //! to the owner. A result goes from its owner to the delegates, who hand it to their nodes. So a
 //! chunk crosses the network once for each node, as in a ring, but in two hops, and all ranks of a
 //! node send at once, each through its own network device. The ranks of a small node stand in for
-//! more owners. Broadcast and reduce pass half of each rail's share round the nodes each way, so a
-//! rank has two network links, and both are busy in both directions.
+//! more owners. Broadcast and reduce cross the nodes by the rails' [`strides`], or else by two trees.
 
 use super::span::{Shape, Span};
-use super::{Build, ChannelPart, tree};
+use super::{Build, ChannelPart, strides, tree};
 use crate::ir::Chunk;
-
-/// With more nodes, a chain takes too long to fill, and broadcast and reduce take two trees.
-const MOST_CHAINED_NODES: usize = 16;
 
 pub fn all_reduce(builder: &mut dyn Build, channel: ChannelPart) {
     sum_within_nodes(builder, channel);
@@ -38,23 +34,37 @@ pub fn all_gather(builder: &mut dyn Build, channel: ChannelPart) {
 }
 
 pub fn broadcast(builder: &mut dyn Build, channel: ChannelPart) {
+    let spans = rooted(channel);
     channel.each_part(builder, |builder, part| {
-        rooted(channel, part).broadcast(builder, channel.chunk(part));
+        spans[part as usize].broadcast(builder, channel.chunk(part));
     });
 }
 
 pub fn reduce(builder: &mut dyn Build, channel: ChannelPart) {
+    let spans = rooted(channel);
     channel.each_part(builder, |builder, part| {
-        rooted(channel, part).reduce(builder, channel, channel.chunk(part));
+        spans[part as usize].reduce(builder, channel, channel.chunk(part));
     });
 }
 
-fn rooted(channel: ChannelPart, part: u32) -> Span {
-    let between = match channel.nodes.count() {
-        ..=MOST_CHAINED_NODES => Shape::Chain,
-        _ => Shape::Tree,
+/// The span of each part of a rooted collective.
+fn rooted(channel: ChannelPart) -> Vec<Span> {
+    let (nodes, parts) = (channel.nodes, channel.parts as usize);
+    if parts == 1 || nodes.count() > strides::MOST_NODES {
+        let tree = |part| tree::rooted(channel, part, Shape::Star);
+        return (0..channel.parts).map(tree).collect();
+    }
+    let rounds = strides::rounds(nodes.count(), parts);
+    let span = |part| {
+        let start = tree::on_roots_node(channel, part / strides::LANES, Shape::Star);
+        rounds.iter().fold(start, |span, round| {
+            let own = || round.iter().filter(|it| it.part == part);
+            let ends = own().map(|it| [it.from, it.to].map(|node| nodes.at(node, it.rail)).into());
+            let reached = own().map(|it| nodes.round_node(it.to, it.rail));
+            span.then(Shape::Chain, ends).then(Shape::Star, reached)
+        })
     };
-    tree::rooted(channel, part, [Shape::Star, between])
+    (0..parts).map(span).collect()
 }
 
 fn output(channel: ChannelPart, rank: u32, owner: u32) -> Chunk {

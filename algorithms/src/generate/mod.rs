@@ -11,6 +11,7 @@ mod relayed;
 mod request;
 mod ring;
 mod span;
+mod strides;
 mod traffic;
 mod tree;
 
@@ -90,10 +91,11 @@ impl Algorithm {
         let (collective, ranks, channels) = (request.collective, request.ranks, request.channels);
         let generator =
             (self.generator(collective)).ok_or(GenerateError::Unserved(self, collective))?;
-        let rails = match nodes.have_two_levels() {
-            true => nodes.most_ranks() as u32,
-            false => 1,
+        let has_rails = match self {
+            Self::OneShot => oneshot::sums_nodes_first(nodes),
+            _ => nodes.have_two_levels(),
         };
+        let rails = if has_rails { nodes.most_ranks() } else { 1 } as u32;
         let parts = self.chunks_per_channel(request, rails)?;
         if nodes.ranks() != ranks {
             return Err(GenerateError::BadNodes);
@@ -137,7 +139,7 @@ impl Algorithm {
             (Self::Ring | Self::AllPairs | Self::Hierarchical, Collective::AllReduce) => ranks,
             (_, Collective::AllReduce | Collective::Reduce) if one_tree => 1,
             (Self::Tree, Collective::AllReduce) => tree::TREES * rails,
-            (Self::Ring, Collective::Broadcast | Collective::Reduce) => rails,
+            (Self::Ring, Collective::Broadcast | Collective::Reduce) | (Self::OneShot, _) => rails,
             (Self::Tree | Self::Hierarchical, Collective::Broadcast | Collective::Reduce)
                 if rails > 1 =>
             {

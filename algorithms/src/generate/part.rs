@@ -4,7 +4,7 @@
 //! of a part load all links of a kind alike.
 
 use super::span::{Shape, Span};
-use super::{Algorithm, ChannelPart, Nodes, Request};
+use super::{Algorithm, ChannelPart, Nodes, Request, ring};
 use crate::ir::{Builder, Collective, Grid, Rank, Schedule};
 
 /// The most nodes over which a relayed chunk crosses the network only once. That takes a link to each.
@@ -24,7 +24,10 @@ impl Algorithm {
         let rail = |place| nodes.along_rail(0, place);
         let span = match (self, collective) {
             (Self::Tree | Self::OneShot, _) => return None,
-            (Self::Ring, _) => span.then(Shape::Chain, [rail(0)]).then(Shape::Chain, rows),
+            (Self::Ring, _) => {
+                let shape = ring::shape(nodes);
+                span.then(shape, [rail(0)]).then(shape, rows)
+            }
             (Self::AllPairs, _) => span.then(Shape::Star, [rows.concat()]),
             (
                 Self::Hierarchical,

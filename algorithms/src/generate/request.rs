@@ -6,13 +6,13 @@ use crate::ir::{Collective, Rank, limits};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// Each rank sends only to the next in its node, and to the next on its rail.
+    /// Each rank sends only to its neighbours in its node and on its rail.
     Ring,
     /// A binary tree, or two for all-reduce. With several nodes of several ranks, two for each rail.
     Tree,
     /// Each chunk goes straight to the rank that needs it. All-reduce takes two such hops.
     AllPairs,
-    /// All-reduce in one hop: each rank sends its whole input to every other.
+    /// All-reduce in one hop: each rank sends its whole input to every other, or each node its sum.
     OneShot,
     /// All pairs within each node, and between the nodes' ranks on each rail.
     Hierarchical,

@@ -4,12 +4,12 @@
 //! All-reduce is the first trip followed by the second. Broadcast and reduce are one trip with the
 //! root as the only owner.
 //!
-//! Each rank sends only to the next in its node, and to the one in its own place on the next node.
-//! So each node is a ring, and so is each rail. A trip enters each node once, and the trips are
-//! spread evenly over the rails.
+//! On two levels each node is a ring, and so is each rail. A trip enters each node once, and the trips
+//! are spread evenly over the rails. Where every rank owns a chunk, a trip there goes both ways round.
+//! That halves its hops and the chunks that share a FIFO, so each message to a network is twice as long.
 
 use super::nodes::Nodes;
-use super::span::{Shape, Span};
+use super::span::{Rounds, Shape, Span};
 use super::{Build, ChannelPart};
 use crate::ir::Chunk;
 
@@ -63,14 +63,75 @@ fn stop(nodes: &Nodes, owner: u32, ahead: usize, hops: usize) -> u32 {
     nodes.at(node + ahead, place + hops)
 }
 
-/// The ranks of the node that is so many `ahead` of that of `owner`.
-fn length(nodes: &Nodes, owner: u32, ahead: usize) -> usize {
-    nodes.ranks_of(nodes.home(owner).0 + ahead).len()
+/// How each owner's chunk goes round a ring.
+pub fn shape(nodes: &Nodes) -> Shape {
+    match nodes.have_two_levels() {
+        true => Shape::BothWays,
+        false => Shape::Chain,
+    }
 }
+
+/// The trips along a rail and round each node, between places that count from the first of a trip.
+struct Trips {
+    rail: Rounds,
+    nodes: Vec<Rounds>,
+}
+
+impl Trips {
+    /// Trips `inwards` end at the first place. They are the mirror image of those outwards, run
+    /// backwards, so a chain keeps its direction.
+    fn new(nodes: &Nodes, inwards: bool) -> Self {
+        let trip = |length: usize| {
+            let places = Vec::from_iter(0..length as u32);
+            let mut rounds = shape(nodes).rounds(&places);
+            if inwards {
+                rounds.reverse();
+                for (from, to) in rounds.iter_mut().flatten() {
+                    (*from, *to) = (length as u32 - *to, length as u32 - *from);
+                }
+            }
+            rounds
+        };
+        Self {
+            rail: trip(nodes.count()),
+            nodes: nodes.members().iter().map(|it| trip(it.len())).collect(),
+        }
+    }
+
+    /// Calls `hop` with each owner, and each sender and receiver of its chunk along its rail.
+    fn along_rails(&self, builder: &mut dyn Build, nodes: &Nodes, mut hop: impl OnHop) {
+        for round in &self.rail {
+            for owner in 0..nodes.ranks() {
+                for &(from, to) in round {
+                    let ends = [from, to].map(|ahead| stop(nodes, owner, ahead as usize, 0));
+                    hop(builder, owner, ends);
+                }
+            }
+            builder.end_round();
+        }
+    }
+
+    /// The same within the nodes. A round puts one chunk on each link.
+    fn round_nodes(&self, builder: &mut dyn Build, nodes: &Nodes, mut hop: impl OnHop) {
+        let rounds = self.nodes.iter().map(Vec::len).fold(0, usize::max);
+        for (ahead, round) in (0..nodes.count()).flat_map(|it| (0..rounds).map(move |r| (it, r))) {
+            for owner in 0..nodes.ranks() {
+                let trip = &self.nodes[(nodes.home(owner).0 + ahead) % nodes.count()];
+                for &(from, to) in trip.get(round).into_iter().flatten() {
+                    let ends = [from, to].map(|hops| stop(nodes, owner, ahead, hops as usize));
+                    hop(builder, owner, ends);
+                }
+            }
+            builder.end_round();
+        }
+    }
+}
+
+trait OnHop: FnMut(&mut dyn Build, u32, [u32; 2]) {}
+impl<F: FnMut(&mut dyn Build, u32, [u32; 2])> OnHop for F {}
 
 /// Sums each owner's chunk of all inputs into its `result`: round each node, and along its rail.
 fn collect(builder: &mut dyn Build, channel: ChannelPart, result: impl Fn(u32) -> Chunk) {
-    let (nodes, owners) = (channel.nodes, 0..channel.ranks);
     // Where an owner's sum is on a rank. The builder drops the scratch of one that passes it on at once.
     let sum = |owner, rank, has_added: bool| match has_added {
         false => Chunk::input(rank, channel.chunk(owner)),
@@ -80,47 +141,28 @@ fn collect(builder: &mut dyn Build, channel: ChannelPart, result: impl Fn(u32) -
     if channel.ranks == 1 {
         builder.copy(sum(0, 0, false), result(0));
     }
-    for ahead in 0..nodes.count() {
-        for hops in 1..nodes.most_ranks() {
-            for owner in owners.clone().filter(|&it| hops < length(nodes, it, ahead)) {
-                let [from, to] = [hops, hops + 1].map(|hops| stop(nodes, owner, ahead, hops));
-                let sent = sum(owner, from, hops > 1);
-                builder.add(sent, sum(owner, to, false), sum(owner, to, true));
-            }
-            builder.end_round();
-        }
-    }
-    for ahead in 1..nodes.count() {
-        for owner in owners.clone() {
-            let [from, to] = [ahead, ahead + 1].map(|ahead| stop(nodes, owner, ahead, 0));
-            let sent = sum(owner, from, ahead > 1 || length(nodes, owner, ahead) > 1);
-            let local = sum(owner, to, length(nodes, owner, ahead + 1) > 1);
-            builder.add(sent, local, sum(owner, to, true));
-        }
-        builder.end_round();
-    }
+    let mut has_added = vec![vec![false; channel.ranks as usize]; channel.ranks as usize];
+    let mut add = |builder: &mut dyn Build, owner: u32, ends: [u32; 2]| {
+        let has_added = &mut has_added[owner as usize];
+        let [sent, local] = ends.map(|rank| sum(owner, rank, has_added[rank as usize]));
+        builder.add(sent, local, sum(owner, ends[1], true));
+        has_added[ends[1] as usize] = true;
+    };
+    let trips = Trips::new(channel.nodes, true);
+    trips.round_nodes(builder, channel.nodes, &mut add);
+    trips.along_rails(builder, channel.nodes, add);
 }
 
 /// Copies each owner's `source` into its chunk of every output: along its rail, and round each node.
 fn distribute(builder: &mut dyn Build, channel: ChannelPart, source: impl Fn(u32) -> Chunk) {
-    let (nodes, owners) = (channel.nodes, 0..channel.ranks);
-    let output =
-        |owner, ahead, hops| Chunk::output(stop(nodes, owner, ahead, hops), channel.chunk(owner));
-    for owner in owners.clone() {
-        builder.copy(source(owner), output(owner, 0, 0));
+    let output = |owner, rank| Chunk::output(rank, channel.chunk(owner));
+    for owner in 0..channel.ranks {
+        builder.copy(source(owner), output(owner, owner));
     }
-    for ahead in 1..nodes.count() {
-        for owner in owners.clone() {
-            builder.copy(output(owner, ahead - 1, 0), output(owner, ahead, 0));
-        }
-        builder.end_round();
-    }
-    for ahead in 0..nodes.count() {
-        for hops in 1..nodes.most_ranks() {
-            for owner in owners.clone().filter(|&it| hops < length(nodes, it, ahead)) {
-                builder.copy(output(owner, ahead, hops - 1), output(owner, ahead, hops));
-            }
-            builder.end_round();
-        }
-    }
+    let copy = |builder: &mut dyn Build, owner: u32, [from, to]: [u32; 2]| {
+        builder.copy(output(owner, from), output(owner, to));
+    };
+    let trips = Trips::new(channel.nodes, false);
+    trips.along_rails(builder, channel.nodes, copy);
+    trips.round_nodes(builder, channel.nodes, copy);
 }

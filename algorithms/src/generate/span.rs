@@ -8,9 +8,11 @@ use super::{Build, ChannelPart};
 use crate::ir::Chunk;
 
 /// How the first of some ranks reaches the others.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Shape {
     Chain,
+    /// Two chains, which go round the ranks in opposite directions.
+    BothWays,
     /// A binary tree. A position's height is its number of trailing zeros, so odd positions are
     /// leaves, each subtree is a run of neighbours, and the root has one child.
     Tree,
@@ -18,17 +20,28 @@ pub enum Shape {
 }
 
 /// Parents with their children, for each round from the root outwards.
-type Rounds = Vec<Vec<(u32, u32)>>;
+pub type Rounds = Vec<Vec<(u32, u32)>>;
 
 impl Shape {
-    fn rounds(self, ranks: &[u32]) -> Rounds {
+    pub fn rounds(self, ranks: &[u32]) -> Rounds {
         let heights = 0..ranks.len().next_power_of_two().ilog2();
         match self {
             Self::Chain => ranks.windows(2).map(|it| vec![(it[0], it[1])]).collect(),
+            Self::BothWays => (1..=ranks.len() / 2)
+                .map(|it| both_ways(ranks, it))
+                .collect(),
             Self::Tree => heights.rev().map(|height| level(ranks, height)).collect(),
             Self::Star => vec![ranks[1..].iter().map(|&rank| (ranks[0], rank)).collect()],
         }
     }
+}
+
+/// The ranks that are so many `hops` from the first, each behind its parent.
+fn both_ways(ranks: &[u32], hops: usize) -> Vec<(u32, u32)> {
+    let back = ranks.len() - hops;
+    let backwards = (back > hops).then(|| (ranks[(back + 1) % ranks.len()], ranks[back]));
+    let forwards = (ranks[hops - 1], ranks[hops]);
+    [forwards].into_iter().chain(backwards).collect()
 }
 
 /// The ranks at `height` in the binary tree of `ranks`, each behind its parent.

@@ -1,5 +1,6 @@
 //! What a built-in sends between nodes, known without generating it.
 
+use super::oneshot::sums_nodes_first;
 use super::{Algorithm, Nodes, Request};
 use crate::ir::Collective;
 
@@ -13,6 +14,7 @@ impl Algorithm {
         let remote_pairs = |own: &Vec<u32>| own.len() as f64 * outside(own);
         let pairs: f64 = nodes.members().iter().map(remote_pairs).sum();
         match (self, request.collective) {
+            (Self::OneShot, _) if sums_nodes_first(nodes) => further_nodes * (further_nodes - 1.0),
             (Self::OneShot, _) => pairs - 2.0 * further_nodes,
             (Self::AllPairs, Collective::AllReduce) => 2.0 * (pairs / ranks - further_nodes),
             (Self::AllPairs, Collective::AllGather | Collective::ReduceScatter) => {
@@ -28,6 +30,10 @@ impl Algorithm {
     /// Whether a rank talks only to those in its own place on other nodes, if `nodes` are equal.
     #[doc(hidden)]
     pub fn keeps_rails(self, nodes: &Nodes) -> bool {
-        !matches!(self, Self::AllPairs | Self::OneShot) || !nodes.have_two_levels()
+        match self {
+            Self::OneShot if sums_nodes_first(nodes) => true,
+            Self::AllPairs | Self::OneShot => !nodes.have_two_levels(),
+            _ => true,
+        }
     }
 }

@@ -26,37 +26,37 @@ pub fn all_reduce(builder: &mut dyn Build, channel: ChannelPart) {
 
 pub fn reduce(builder: &mut dyn Build, channel: ChannelPart) {
     channel.each_part(builder, |builder, part| {
-        rooted(channel, part, [Shape::Tree; 2]).reduce(builder, channel, channel.chunk(part));
+        rooted(channel, part, Shape::Tree).reduce(builder, channel, channel.chunk(part));
     });
 }
 
 pub fn broadcast(builder: &mut dyn Build, channel: ChannelPart) {
     channel.each_part(builder, |builder, part| {
-        rooted(channel, part, [Shape::Tree; 2]).broadcast(builder, channel.chunk(part));
+        rooted(channel, part, Shape::Tree).broadcast(builder, channel.chunk(part));
     });
 }
 
-/// The span of one part of a rooted collective: with a shape `within` each node and one `between` them.
-///
-/// The root hands the part to its node's rank on that rail, which serves the rest of the node. What
-/// is on the root's own rail takes a tree there. So no rank sends more than the whole buffer.
-pub fn rooted(channel: ChannelPart, part: u32, [within, between]: [Shape; 2]) -> Span {
-    let (nodes, root) = (channel.nodes, channel.root);
-    let place = (part / TREES) as usize;
-    let mut own_node = nodes.round_node(0, place);
-    let span = if own_node[0] == root {
-        Span::new(root).then(Shape::Tree, [own_node])
-    } else {
-        own_node.retain(|&rank| rank != root);
-        (Span::new(root).then(Shape::Chain, [vec![root, own_node[0]]])).then(within, [own_node])
-    };
+/// The span of one part of a rooted collective: a tree of the nodes, and a shape `within` each.
+pub fn rooted(channel: ChannelPart, part: u32, within: Shape) -> Span {
+    let (nodes, place) = (channel.nodes, (part / TREES) as usize);
     let mut rail = nodes.along_rail(0, place);
     // The nodes that pass on one part of a rail are the last to get the other.
-    match (part % TREES, between) {
-        (0, _) => {}
-        (_, Shape::Chain) => rail[1..].reverse(),
-        _ => rail[1..].rotate_left(1),
+    if !part.is_multiple_of(TREES) {
+        rail[1..].rotate_left(1);
     }
     let others = (1..nodes.count()).map(|node| nodes.round_node(node, place));
-    span.then(between, [rail]).then(within, others)
+    (on_roots_node(channel, place, within).then(Shape::Tree, [rail])).then(within, others)
+}
+
+/// The span of the root's node, for a part that leaves it from `place`.
+///
+/// The root hands the part to the rank there, which serves the rest of the node. What is on the
+/// root's own rail takes a tree. So no rank sends more than the whole buffer.
+pub fn on_roots_node(channel: ChannelPart, place: usize, within: Shape) -> Span {
+    let (root, mut ranks) = (channel.root, channel.nodes.round_node(0, place));
+    if ranks[0] == root {
+        return Span::new(root).then(Shape::Tree, [ranks]);
+    }
+    ranks.retain(|&rank| rank != root);
+    (Span::new(root).then(Shape::Chain, [vec![root, ranks[0]]])).then(within, [ranks])
 }

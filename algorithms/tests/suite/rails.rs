@@ -1,5 +1,7 @@
 //! What the built-ins send between nodes.
 
+use std::collections::BTreeSet;
+
 use oxccl_algorithms::tools::fifo_slots;
 use oxccl_algorithms::{Algorithm, Collective, Nodes, Rank, Request, verify};
 
@@ -86,17 +88,65 @@ fn all_rails_carry_the_same_and_nothing_leaves_its_rail() {
 
 #[test]
 fn no_rank_of_a_broadcast_sends_more_than_its_share() {
-    for count in 2..20 {
+    for (count, rails) in (2..20).flat_map(|count| [4, 8].map(|rails| (count, rails))) {
         for algorithm in [Algorithm::Ring, Algorithm::Hierarchical] {
-            let nodes = Nodes::consecutive(8 * count, 8).unwrap();
+            let nodes = Nodes::consecutive(rails * count, rails).unwrap();
             let flow = algorithm.dataflow(&request(Collective::Broadcast, &nodes), &nodes);
-            let (flow, mut sent) = (flow.unwrap(), vec![[0, 0]; 8 * count as usize]);
+            let (flow, mut sent) = (flow.unwrap(), vec![[0, 0]; nodes.ranks() as usize]);
             for (from, to) in transfers(&flow) {
-                sent[from as usize][usize::from(from / 8 != to / 8)] += 1;
+                sent[from as usize][usize::from(from / rails != to / rails)] += 1;
             }
-            let is_fair = |&[near, far]: &[u32; 2]| near <= flow.chunks && 8 * far <= flow.chunks;
+            let is_fair = |&[near, far]: &[u32; 2]| near.max(rails * far) <= flow.chunks;
             assert!(sent.iter().all(is_fair), "{algorithm} on {count}: {sent:?}");
         }
+    }
+}
+
+/// The most crossings in a chain, and the most peers that a rank has on other nodes.
+fn depth_and_peers(algorithm: Algorithm, collective: Collective, nodes: &Nodes) -> (u32, usize) {
+    let schedule = algorithm.generate_on(&request(collective, nodes), nodes);
+    let verified = verify(schedule.unwrap()).unwrap();
+    let (values, per_node) = (&verified.dataflow().values, nodes.members()[0].len() as u32);
+    let mut peers = vec![BTreeSet::new(); nodes.ranks() as usize];
+    let mut depths: Vec<u32> = Vec::new();
+    for value in values {
+        let through = value.origin.operands().map(|id| {
+            let (from, to) = (values[id.index()].rank.0, value.rank.0);
+            let crosses = from / per_node != to / per_node;
+            if crosses {
+                peers[from as usize].insert(to);
+                peers[to as usize].insert(from);
+            }
+            depths[id.index()] + u32::from(crosses)
+        });
+        depths.push(through.fold(0, u32::max));
+    }
+    let most_peers = peers.iter().map(BTreeSet::len).max();
+    (depths.into_iter().max().unwrap(), most_peers.unwrap())
+}
+
+#[test]
+fn chains_across_the_network_are_short() {
+    use {Algorithm::*, Collective::*};
+    for count in 3..=16 {
+        let nodes = Nodes::consecutive(8 * count, 8).unwrap();
+        let of = |algorithm, collective| depth_and_peers(algorithm, collective, &nodes);
+        for collective in [Broadcast, Reduce] {
+            let (depth, peers) = of(Hierarchical, collective);
+            assert!(depth <= 6 && peers == 2, "{count}: {depth}, {peers}");
+        }
+        assert_eq!(of(Ring, ReduceScatter), (count / 2, 2));
+        assert_eq!(of(OneShot, AllReduce), (1, count as usize - 1));
+    }
+}
+
+#[test]
+fn strides_reach_every_node_on_any_number_of_rails() {
+    for (count, rails) in (2..=16).flat_map(|count| (3..=9).map(move |rails| (count, rails))) {
+        let nodes = Nodes::consecutive(rails * count - 1, rails).unwrap();
+        let request = request(Collective::Broadcast, &nodes);
+        let schedule = Algorithm::Hierarchical.generate_on(&request, &nodes);
+        verify(schedule.unwrap()).unwrap();
     }
 }
 
@@ -111,10 +161,12 @@ fn as_written_they_need_no_more_slots_than_msccl_has() {
 }
 
 #[test]
-fn two_nodes_that_swap_sums_add_them_in_one_order() {
-    let nodes = dealt(2);
-    let request = request(Collective::AllReduce, &nodes);
-    let sums = formulas(&Algorithm::Hierarchical.dataflow(&request, &nodes).unwrap());
-    let terms = |sums: &Vec<String>| sums.concat().replace('>', "");
-    assert!(sums.iter().all(|of_rank| terms(of_rank) == terms(&sums[0])));
+fn nodes_that_swap_sums_add_them_in_one_order() {
+    for (algorithm, count) in [(Algorithm::Hierarchical, 2), (Algorithm::OneShot, 5)] {
+        let nodes = dealt(count);
+        let request = request(Collective::AllReduce, &nodes);
+        let sums = formulas(&algorithm.dataflow(&request, &nodes).unwrap());
+        let terms = |sums: &Vec<String>| sums.concat().replace('>', "");
+        assert!(sums.iter().all(|of_rank| terms(of_rank) == terms(&sums[0])));
+    }
 }
