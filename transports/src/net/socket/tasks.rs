@@ -43,6 +43,8 @@ pub struct Receiver {
     pub decoder: Decoder,
     /// What the latest run brought, as a forecast for the next.
     pub recent_bytes: usize,
+    /// What all runs have brought.
+    pub all_bytes: u64,
     /// Why reading has ended, until the proxy takes the error.
     pub error: Option<io::Error>,
 }
@@ -58,6 +60,7 @@ impl Receiver {
         Self {
             decoder,
             recent_bytes: 0,
+            all_bytes: 0,
             error: None,
         }
     }
@@ -70,6 +73,7 @@ impl Receiver {
             let wanted = destination.len();
             let bytes = connection.read(&mut [destination, &mut lookahead].map(IoSliceMut::new))?;
             self.recent_bytes += bytes;
+            self.all_bytes += bytes as u64;
             self.decoder.advance(bytes.min(wanted));
             let rest = &lookahead[..bytes.saturating_sub(wanted)];
             self.decoder.feed(rest).ok_or_else(invalid_data)?;
