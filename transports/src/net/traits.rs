@@ -36,15 +36,19 @@ impl OpenArgs<'_> {
 /// What the peer's [`NetLink::connect`] needs to reach our end, such as queue pair numbers.
 pub type ConnectInfo = Vec<u8>;
 
+/// What ranks tell each other of their devices. It stays JSON text until it is needed, since a tree
+/// of values for thousands of ranks would take ten times the memory.
+pub type Addresses = Box<serde_json::value::RawValue>;
+
 /// One rank's devices of one network. It outlives its links.
 pub trait Network: Send {
     /// What every other rank must know of this one before any link is made.
-    fn addresses(&self) -> serde_json::Value {
-        serde_json::Value::Null
+    fn addresses(&self) -> Addresses {
+        Addresses::default()
     }
 
     /// Takes every rank's addresses, before any of the calls below. Fails if a rank is out of reach.
-    fn set_addresses(&mut self, _all: Vec<serde_json::Value>) -> Result<(), String> {
+    fn set_addresses(&mut self, _all: Vec<Addresses>) -> Result<(), String> {
         Ok(())
     }
 

@@ -11,6 +11,7 @@ use super::abi::{DMA_BUF, GPU_MEMORY};
 use super::functions::Device;
 use crate::memory::cuda::DeviceMemory;
 use crate::memory::ipc::EXPORTED_BLOCK;
+use crate::net::settings::VerbsSettings;
 use crate::net::verbs::{export_dma_buf, rdma_ports};
 use crate::topology::{Level, PciPlace};
 
@@ -59,16 +60,24 @@ impl RankDevices {
     }
 }
 
-/// How devices with these kinds of `memories` register memory of the GPU, if they can: as a
-/// [`DMA_BUF`], or else as [`GPU_MEMORY`].
-pub(super) fn gpu_access(memories: i32, context: &Arc<CudaContext>) -> Option<i32> {
-    let exports = || {
-        let memory = DeviceMemory::uninitialised(context, EXPORTED_BLOCK)?;
+/// How devices with these kinds of `memories` register memory of a GPU, if they can: as a [`DMA_BUF`]
+/// if the GPU `exports` one, or else as [`GPU_MEMORY`].
+pub(super) fn gpu_access(
+    memories: c_int,
+    settings: &VerbsSettings,
+    exports: impl FnOnce() -> bool,
+) -> Option<c_int> {
+    match memories & DMA_BUF != 0 && settings.dma_buf && exports() {
+        true => Some(DMA_BUF),
+        false => (memories & GPU_MEMORY != 0).then_some(GPU_MEMORY),
+    }
+}
+
+pub(super) fn exports_dma_buf(context: &Arc<CudaContext>) -> bool {
+    DeviceMemory::uninitialised(context, EXPORTED_BLOCK).is_ok_and(|memory| {
         let start = memory.address();
-        export_dma_buf(context, &(start..start + EXPORTED_BLOCK as u64))
-    };
-    let works = |&kind: &i32| memories & kind != 0 && (kind != DMA_BUF || exports().is_ok());
-    [DMA_BUF, GPU_MEMORY].into_iter().find(works)
+        export_dma_buf(context, &(start..start + EXPORTED_BLOCK as u64)).is_ok()
+    })
 }
 
 /// Whether all `devices` are RoCE or InfiniBand ports, which `verbs` links could use. EFA's ports
@@ -86,6 +95,23 @@ pub(super) fn are_rdma_ports(devices: &[Device]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_dma_buf_needs_the_plugin_the_gpu_and_the_setting() {
+        for (memories, dma_buf, exports, expected) in [
+            (DMA_BUF | GPU_MEMORY, true, true, Some(DMA_BUF)),
+            (DMA_BUF | GPU_MEMORY, false, true, Some(GPU_MEMORY)),
+            (DMA_BUF | GPU_MEMORY, true, false, Some(GPU_MEMORY)),
+            (GPU_MEMORY, true, true, Some(GPU_MEMORY)),
+            (DMA_BUF, false, true, None),
+        ] {
+            let settings = VerbsSettings {
+                dma_buf,
+                ..Default::default()
+            };
+            assert_eq!(gpu_access(memories, &settings, || exports), expected);
+        }
+    }
 
     #[test]
     fn both_ends_take_the_same_devices_only_to_keep_to_rails() {

@@ -31,7 +31,7 @@ use self::rail::Rail;
 pub use self::tuner::{TunedCollective, Tuner, TunerAdvice};
 use super::buffers::{ConnBuffers, Decoder, Encoder};
 use super::socket::SocketLink;
-use super::traits::{ConnectInfo, NetLink, Network, OpenArgs};
+use super::traits::{Addresses, ConnectInfo, NetLink, Network, OpenArgs};
 use super::verbs::export_dma_buf;
 use crate::bootstrap::DataPort;
 use crate::memory::cuda::SetUp;
@@ -128,7 +128,11 @@ impl PluginNetwork {
         let reaches_host = memories & HOST_MEMORY != 0 && !is_tcpxo;
         let near =
             (args.context).filter(|_| !reaches_host || distance <= settings.verbs.gpu_direct);
-        let gpu = near.and_then(|it| Some((it.clone(), devices::gpu_access(memories, it)?)));
+        let gpu = near.and_then(|context| {
+            let exports = || devices::exports_dma_buf(context);
+            let kind = devices::gpu_access(memories, &settings.verbs, exports)?;
+            Some((context.clone(), kind))
+        });
         if gpu.is_none() && !reaches_host {
             return Err("it reaches neither host memory nor a GPU of this rank".into());
         }
@@ -176,14 +180,15 @@ impl PluginNetwork {
 }
 
 impl Network for PluginNetwork {
-    fn addresses(&self) -> serde_json::Value {
-        serde_json::json!([self.plugin.name, self.own_devices()])
+    fn addresses(&self) -> Addresses {
+        serde_json::value::to_raw_value(&(&self.plugin.name, self.own_devices()))
+            .unwrap_or_default()
     }
 
-    fn set_addresses(&mut self, all: Vec<serde_json::Value>) -> Result<(), String> {
+    fn set_addresses(&mut self, all: Vec<Addresses>) -> Result<(), String> {
         let own = &self.plugin.name;
         for (rank, addresses) in all.into_iter().enumerate() {
-            match serde_json::from_value::<(String, RankDevices)>(addresses) {
+            match serde_json::from_str::<(String, RankDevices)>(addresses.get()) {
                 Ok((name, devices)) if name == *own && devices.is_valid() => self.all.push(devices),
                 _ => return Err(format!("rank {rank} has another plugin than {own}")),
             }

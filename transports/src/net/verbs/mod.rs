@@ -35,7 +35,7 @@ pub use self::ports::{Gid, GidKind, RdmaPort, rdma_ports};
 use self::rail::Rail;
 use super::buffers::ConnBuffers;
 use super::settings::VerbsSettings;
-use super::traits::{ConnectInfo, NetLink, Network, OpenArgs};
+use super::traits::{Addresses, ConnectInfo, NetLink, Network, OpenArgs};
 use crate::refused;
 use crate::topology::PciPlace;
 
@@ -129,12 +129,12 @@ impl Verbs {
 }
 
 impl Network for Verbs {
-    fn addresses(&self) -> serde_json::Value {
-        serde_json::to_value(&self.own).unwrap_or_default()
+    fn addresses(&self) -> Addresses {
+        serde_json::value::to_raw_value(&self.own).unwrap_or_default()
     }
 
-    fn set_addresses(&mut self, all: Vec<serde_json::Value>) -> Result<(), String> {
-        let all = all.into_iter().map(serde_json::from_value);
+    fn set_addresses(&mut self, all: Vec<Addresses>) -> Result<(), String> {
+        let all = all.into_iter().map(|it| serde_json::from_str(it.get()));
         self.all = (all.collect::<Result<_, _>>())
             .map_err(|error| format!("a peer's list of ports makes no sense: {error}"))?;
         let is_unreachable = |&peer: &usize| peer != self.rank && self.pairs(peer).is_empty();
