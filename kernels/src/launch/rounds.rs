@@ -90,3 +90,37 @@ impl DirectRound {
         is_one_round.then_some((round, operands))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use oxccl_algorithms::{Algorithm, Collective, Rank, Request, verify};
+
+    use super::*;
+
+    /// The kernel loads each source of a shape without asking whether it exists.
+    #[test]
+    fn a_direct_round_has_every_source_of_its_shape() {
+        let (mut with_shapes, mut without_tasks) = (0, 0);
+        for (collective, ranks) in (Collective::ALL.into_iter())
+            .filter(|&it| Algorithm::AllPairs.serves(it))
+            .flat_map(|it| [1, 2, 5, 8].map(|ranks| (it, ranks)))
+        {
+            let request = Request::new(collective, ranks).with_root(Rank(ranks / 2));
+            let schedule = Algorithm::AllPairs.generate(&request).unwrap();
+            let plan = Plan::new(&verify(schedule).unwrap(), false);
+            for (round, operands) in (0..ranks as usize).filter_map(|it| DirectRound::of(&plan, it))
+            {
+                let shape = (round.word >> SHAPE_SHIFT) as usize;
+                let exists = |first, count| operands[first..][..count].iter().map(|it| it.exists);
+                if shape == usize::from(COPIES) {
+                    assert!(exists(0, ROUND_OPERANDS).eq(exists(ROUND_OPERANDS, ROUND_OPERANDS)));
+                    without_tasks += usize::from(round.sources == 0);
+                } else {
+                    assert!(exists(0, plan.shapes[shape].sources()).all(|it| it == 1));
+                    with_shapes += 1;
+                }
+            }
+        }
+        assert!(with_shapes > 0 && without_tasks > 0);
+    }
+}
