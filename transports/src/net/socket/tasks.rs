@@ -13,6 +13,8 @@ const CALLS: usize = 8;
 const WRITE_BYTES: usize = 256 << 10;
 /// What a read takes beyond the current write's data, so that headers need no reads of their own.
 const LOOKAHEAD_BYTES: usize = 4096;
+/// The same between writes, so that all of a short call's take one read.
+const IDLE_LOOKAHEAD_BYTES: usize = 16 << 10;
 
 pub struct Sender {
     /// The writes behind the encoder's. They come by a channel so that posting never waits.
@@ -67,17 +69,21 @@ impl Receiver {
 
     fn read(&mut self, connection: &Connection) -> io::Result<()> {
         self.recent_bytes = 0;
-        let mut lookahead = [0; LOOKAHEAD_BYTES];
+        let mut room = [0; IDLE_LOOKAHEAD_BYTES];
         for _ in 0..CALLS {
             let destination = self.decoder.destination();
             let wanted = destination.len();
-            let bytes = connection.read(&mut [destination, &mut lookahead].map(IoSliceMut::new))?;
+            let lookahead = match wanted {
+                0 => &mut room[..],
+                _ => &mut room[..LOOKAHEAD_BYTES],
+            };
+            let bytes = connection.read(&mut [destination, lookahead].map(IoSliceMut::new))?;
             self.recent_bytes += bytes;
             self.all_bytes += bytes as u64;
             self.decoder.advance(bytes.min(wanted));
             let rest = &lookahead[..bytes.saturating_sub(wanted)];
             self.decoder.feed(rest).ok_or_else(invalid_data)?;
-            if bytes < wanted + LOOKAHEAD_BYTES {
+            if bytes < wanted + lookahead.len() {
                 break;
             }
         }
