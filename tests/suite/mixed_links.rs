@@ -3,8 +3,8 @@
 use std::sync::{Arc, Barrier};
 
 use fastrand::Rng;
-use oxccl::algorithms::{Algorithm, verify};
-use oxccl::{Collective, Communicator, Kernels, Protocol, UniqueId};
+use oxccl::algorithms::{Algorithm, Builder, Chunk, verify};
+use oxccl::{Allowed, Collective, Communicator, Family, Kernels, Protocol, UniqueId};
 use oxccl_tests::{
     Backend, Case, Failures, Links, Scope, Setup, Source, Team, Trial, local_settings, own_rank,
     random, run_own_part,
@@ -92,6 +92,29 @@ fn a_node_that_vetoes_direct_access_leaves_it_to_the_others() {
             }
         });
     }
+}
+
+/// The blocks of all nodes must count the same ticks, whichever node would veto.
+#[test]
+fn a_schedule_that_stays_within_the_nodes_leaves_them_in_step() {
+    let mut builder = Builder::new(4);
+    (0..4).for_each(|rank| builder.copy(Chunk::input(rank, 0), Chunk::output(rank ^ 2, 0)));
+    let schedule = Arc::new(builder.build("swap", Collective::Custom, 1).unwrap());
+    let setup = Setup::of_schedule("swap", &schedule, Some(Protocol::Direct));
+    let built_in = Setup::forced(4, Algorithm::Ring, Protocol::Direct);
+    // A drift of a tick or two can pass unnoticed.
+    let mut trials = vec![case_for(&schedule, 1000).trial(&setup, 1); 8];
+    trials.push(Case::new(Collective::AllReduce, 1000).trial(&built_in, 2));
+    let id = UniqueId::new(&local_settings()).unwrap();
+    on_threads(0..4, |rank| {
+        let mut settings = setup.settings();
+        settings.algorithms = Allowed::only(&[Family::Msccl, Family::BuiltIn(Algorithm::Ring)]);
+        settings.timeout = local_settings().timeout;
+        Links::Mixed.apply(rank, &mut settings);
+        let mut rank = Communicator::join_host(&id, rank, 4, &settings).unwrap();
+        rank.allow_direct_access(rank.rank() != 1);
+        run_own_part(&mut rank, trials.clone()).unwrap();
+    });
 }
 
 #[test]

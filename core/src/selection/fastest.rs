@@ -28,9 +28,21 @@ impl Selector {
         }
         match Protocol::ALL.iter().any(usable) {
             true => (Protocol::ALL.into_iter().filter(usable))
-                .map(|protocol| candidate.summary().nearest(protocol))
+                .map(|protocol| self.nearest(candidate, protocol))
                 .collect(),
             false => self.last_resort(collective),
+        }
+    }
+
+    /// What runs when `protocol` is asked for. Each node vetoes alone, and only a plan that crosses the
+    /// network takes as many ticks after a veto. With any other, the nodes' counters would drift apart.
+    fn nearest(&self, candidate: &Candidate, protocol: Protocol) -> Protocol {
+        let plan = candidate.summary();
+        match plan.nearest(protocol) {
+            Protocol::Direct if self.hardware.has_network && !plan.has_network() => {
+                Protocol::Simple
+            }
+            nearest => nearest,
         }
     }
 
