@@ -88,8 +88,8 @@ fn the_defaults_for_large_calls_are_near_the_bound() {
     for (collective, limits) in [
         ("all_reduce", [1.2; 3]),
         ("reduce_scatter", [1.2; 3]),
-        ("all_gather", [1.2, 1.2, 1.25]),
-        ("broadcast", [1.2, 1.3, 1.7]),
+        ("all_gather", [1.2; 3]),
+        ("broadcast", [1.2, 1.3, 1.4]),
     ] {
         for (nodes, limit) in [2, 5, 16].into_iter().zip(limits) {
             let file = format!("ring {collective} --ranks {}", 8 * nodes);
@@ -98,6 +98,26 @@ fn the_defaults_for_large_calls_are_near_the_bound() {
             assert!(ratio <= limit, "{text}");
         }
     }
+}
+
+#[test]
+fn a_presets_rings_are_near_the_bound() {
+    let shell = Shell::new().with("NCCL_ALGO", "Ring,Tree");
+    let text = simulate(&shell, "ring all_gather --ranks 32", "--sizes 1G");
+    assert!(
+        column(&text, "default")[0] < 1.2 * column(&text, "bound")[0],
+        "{text}"
+    );
+}
+
+/// The last node has 7 ranks, so one of its devices has twice the load.
+#[test]
+fn a_large_job_with_a_short_node_keeps_its_rails() {
+    let text = simulate(&Shell::new(), "ring all_gather --ranks 135", "--sizes 1G");
+    assert!(
+        column(&text, "default")[0] < 2.2 * column(&text, "bound")[0],
+        "{text}"
+    );
 }
 
 #[test]

@@ -3,12 +3,12 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use oxccl_algorithms::tools::{Grid, VerifiedPart, verify_part};
+use oxccl_algorithms::tools::{VerifiedPart, verify_part};
 use oxccl_algorithms::{Algorithm, Rank, Request, Verified, verify};
 use oxccl_kernels::{MAX_MEMBERS, PlanSummary};
 
 use super::candidate::{Candidate, Compiled, Purpose, Stage, written_blocks};
-use super::large::is_large;
+use super::large::{self, is_large};
 use super::{Selection, Selector};
 use crate::settings::{FixedOrder, logging};
 use crate::{Call, Collective, Error, Family, Protocol, lock};
@@ -130,14 +130,13 @@ impl Selector {
 
     /// The part that stands for a built-in in a large job, if it has one.
     fn part(&self, algorithm: Algorithm, call: &Call) -> Result<Option<VerifiedPart>, Error> {
-        let nodes = &self.topology.nodes;
-        let is_symmetric = is_large(nodes, &self.settings) && self.has_equal_wires;
-        let grid = is_symmetric.then(|| Grid::new(nodes.members()));
+        let grid =
+            large::grid(&self.topology.nodes, &self.settings).filter(|_| self.has_equal_wires);
         let prove = |grid| {
             let part = algorithm.part(&self.request(call), &grid)?;
             Some(verify_part(part, call.collective, grid))
         };
-        let proved = grid.flatten().and_then(prove).transpose();
+        let proved = grid.and_then(prove).transpose();
         proved.map_err(|refusal| self.failure(algorithm, refusal))
     }
 

@@ -2,12 +2,12 @@
 
 use oxccl_algorithms::cost::{CostModel, ProtocolCosts};
 use oxccl_algorithms::tools::Grid;
-use oxccl_algorithms::{Nodes, Rank};
+use oxccl_algorithms::{Algorithm, Nodes, Rank};
 use oxccl_kernels::{PlanSummary, Protocol, Queues, WAITING_BLOCKS};
 use oxccl_transports::link::LinkLayout;
 
 use super::large::{SMALL_RANKS, is_large};
-use crate::Settings;
+use crate::{Collective, Family, Settings};
 
 /// Blocks per rank when no setting asks for more. Only long calls take all, and only while they run.
 const DEFAULT_BLOCKS: u32 = 2 * WAITING_BLOCKS;
@@ -35,6 +35,25 @@ const NETWORK_FLAGGED_BYTES: u64 = 64 << 10;
 /// The FIFOs of a rank's network links to all peers, were all open, and the least and the most of one link.
 const ALL_NETWORK_LINKS_BYTES: u64 = 512 << 20;
 const NETWORK_LINK_BYTES: [u64; 2] = [2 << 20, 8 << 20];
+/// A job that is not large has fewer blocks sooner than shorter FIFOs on a network link. Its ranks have a
+/// peer on every node, and each block sends each of those a message in every tick.
+const SHORTEST_NETWORK_FIFO_BYTES: u64 = 176 << 10;
+/// With more ranks, the links within a node get the least, so that all open links stay below 200 MiB.
+const MOST_RANKS_WITH_LONG_FIFOS: u64 = 2048;
+
+/// With network links, the length of a rank's Simple FIFOs within its node.
+fn node_fifos_bytes(ranks: u64, settings: &Settings) -> u64 {
+    let allows = |it| (settings.algorithms).allows(Collective::AllGather, Family::BuiltIn(it));
+    let [least, most] = NODE_FIFOS_BYTES;
+    if ranks > MOST_RANKS_WITH_LONG_FIFOS {
+        least
+    } else if allows(Algorithm::Ring) && !allows(Algorithm::Hierarchical) {
+        // A ring puts all its classes on two of the links.
+        most
+    } else {
+        (NODE_FIFOS_BYTES_PER_RANK * ranks).clamp(least, most)
+    }
+}
 
 /// What the built-ins need of a Simple FIFO, a flagged one and a network link's. A large job gives
 /// up the flagged protocols where they need more than a small one has.
@@ -49,7 +68,11 @@ fn built_in_needs(nodes: &Nodes, settings: &Settings) -> [u64; 3] {
         false => ranks,
     };
     let small = FIFO_BYTES_PER_RANK * ranks.min(SMALL_RANKS as u64);
-    [ranks, 0, crossing].map(|cells| small.max(LARGE_JOB_CELL_BYTES * cells))
+    let [simple, network] = [ranks, crossing].map(|cells| small.max(LARGE_JOB_CELL_BYTES * cells));
+    match ranks > MOST_RANKS_WITH_LONG_FIFOS {
+        true => [simple, NETWORK_FLAGGED_BYTES, network],
+        false => [simple, small, network],
+    }
 }
 
 /// What the ranks run on.
@@ -119,15 +142,22 @@ impl HardwareModel {
                 .max(2 * plan.fifo_need(Protocol::Ll128)),
         });
 
-        let within = |bytes: u64, [least, most]: [u64; 2]| bytes.clamp(least, most);
-        let network_link = within(ALL_NETWORK_LINKS_BYTES / ranks as u64, NETWORK_LINK_BYTES);
+        let [least, most] = NETWORK_LINK_BYTES;
+        let network_link = (ALL_NETWORK_LINKS_BYTES / ranks as u64).clamp(least, most);
         let (all_fifos, default_blocks, longest, longest_flagged) = match self.has_network {
-            true => (
-                within(NODE_FIFOS_BYTES_PER_RANK * ranks as u64, NODE_FIFOS_BYTES),
-                WAITING_BLOCKS.min(BLOCKS_PER_NODE_RANK * links as u32),
-                NETWORK_FIFO_BYTES,
-                NETWORK_FLAGGED_BYTES,
-            ),
+            true => {
+                let usual = WAITING_BLOCKS.min(BLOCKS_PER_NODE_RANK * links as u32);
+                let blocks = match is_large(nodes, settings) {
+                    true => usual,
+                    false => usual.min((network_link / SHORTEST_NETWORK_FIFO_BYTES) as u32),
+                };
+                (
+                    node_fifos_bytes(ranks as u64, settings),
+                    blocks,
+                    NETWORK_FIFO_BYTES * u64::from(usual) / u64::from(blocks),
+                    NETWORK_FLAGGED_BYTES,
+                )
+            }
             false if self.sm_budget < DEFAULT_BLOCKS => {
                 (ALL_FIFOS_BYTES, WAITING_BLOCKS, FIFO_BYTES, FIFO_BYTES)
             }
@@ -227,5 +257,24 @@ impl HardwareModel {
             inflation,
             block_rate: block_rate / slowness,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A rank of 512 nodes has 17 network links, each with an inbox and an outbox.
+    #[test]
+    fn the_links_of_a_gpu_rank_among_4096_stay_below_200_mib() {
+        let hardware = HardwareModel {
+            gpus: 4096,
+            sm_budget: 132,
+            ..HardwareModel::cpu(true)
+        };
+        let nodes = Nodes::consecutive(4096, 8).unwrap();
+        let layout = hardware.layout(&nodes, &Settings::default(), std::iter::empty());
+        let bytes = 8 * layout.bytes + 2 * 17 * layout.of_network().bytes;
+        assert!(bytes < 200 << 20 && layout.block_count >= 16, "{layout:?}");
     }
 }

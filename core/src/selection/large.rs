@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use oxccl_algorithms::Nodes;
 use oxccl_algorithms::dataflow::Origin;
+use oxccl_algorithms::tools::Grid;
 use oxccl_kernels::MAX_MEMBERS;
 
 use crate::settings::catalog::CatalogEntry;
@@ -11,10 +12,24 @@ use crate::{Error, Settings};
 
 /// Up to so many ranks, a plan for all of them takes a fraction of a second.
 pub(super) const SMALL_RANKS: usize = 128;
+/// Up to so many, it takes about a second.
+const UNEQUAL_WHOLE_RANKS: usize = 256;
 
 /// Whether each process plans for its own rank alone, and built-ins are proved by their symmetry.
 pub(crate) fn is_large(nodes: &Nodes, settings: &Settings) -> bool {
     nodes.members().len() > 1 && (nodes.ranks() as usize > SMALL_RANKS || settings.counts_as_large)
+}
+
+/// The grid by whose symmetry a job's built-ins are proved, unless they are proved whole.
+///
+/// The rows for unequal nodes do not follow the rails, which makes calls several times as slow. So such a
+/// job keeps whole schedules for as long as it can afford them.
+pub(super) fn grid(nodes: &Nodes, settings: &Settings) -> Option<Grid> {
+    let sizes = || nodes.members().iter().map(Vec::len);
+    let stays_whole = sizes().min() != sizes().max()
+        && nodes.ranks() as usize <= UNEQUAL_WHOLE_RANKS
+        && !settings.counts_as_large;
+    Grid::new(nodes.members()).filter(|_| is_large(nodes, settings) && !stays_whole)
 }
 
 /// Refuses a schedule for these ranks in which one has more peers than a kernel can serve.
