@@ -65,7 +65,7 @@ impl Plan {
         };
         match self.is_direct_in_place() {
             true => order.into(),
-            false => format!("{order}; but Direct could overwrite it, so Simple runs instead"),
+            false => format!("{order}. Direct is unsafe in place, so Simple serves there"),
         }
     }
 

@@ -15,6 +15,9 @@ impl fmt::Display for Numerics {
             let ranks_differ = self.ranks.is_some_and(|ranks| !ranks.same_order);
             writeln!(f, "{}", of_chunks(chunks, ranks_differ))?;
         }
+        if self.additions == 0 {
+            return f.write_str("no value is rounded");
+        }
         write!(f, "a value is rounded {}", times(self.roundings))?;
         if self.additions != self.roundings {
             let wide = times(self.additions);
@@ -56,7 +59,6 @@ fn of_chunks(agreement: Agreement, ranks_differ: bool) -> String {
 
 fn times(count: u32) -> String {
     match count {
-        0 => "not at all".into(),
         1 => "once".into(),
         _ => format!("up to {count} times"),
     }
