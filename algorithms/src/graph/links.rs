@@ -160,7 +160,11 @@ impl LinkGraph {
     /// Where an edge starts, and where it ends.
     pub fn ends(&self, edge: Edge) -> [u32; 2] {
         let [a, b] = self.links[edge.link()].ends;
-        if edge.0 % 2 == 0 { [a, b] } else { [b, a] }
+        if edge.0.is_multiple_of(2) {
+            [a, b]
+        } else {
+            [b, a]
+        }
     }
 
     /// An edge's GB/s.

@@ -3,7 +3,7 @@
 //! An edge carries whole chunks, so part of its rate is lost, and the less the more chunks there are.
 //! By Edmonds' theorem the trees fit exactly if every GPU can get a flow of all chunks.
 
-use super::{Progress, Report, SynthesisError};
+use super::outcome::{Progress, Report, SynthesisError};
 use crate::graph::LinkGraph;
 use crate::graph::flow::narrow_cuts;
 

@@ -2,7 +2,8 @@
 
 use super::capacities::{CLOSE, Fit};
 use super::growth::Tree;
-use super::{Progress, Report, SynthesisError, packing, undirected};
+use super::outcome::{Progress, Report, SynthesisError};
+use super::{packing, undirected};
 use crate::graph::{LinkGraph, Routing};
 
 /// An all-reduce tries no more trees than this, or than two for each GPU.

@@ -11,6 +11,7 @@ mod choice;
 mod cuts;
 mod growth;
 mod lower;
+mod outcome;
 mod packing;
 mod undirected;
 
@@ -19,13 +20,11 @@ use std::ops::ControlFlow;
 
 use self::capacities::CLOSE;
 use self::growth::Tree;
+use self::outcome::{MOST_GPUS, MOST_TRANSFERS};
+pub use self::outcome::{Progress, SynthesisError};
 use crate::graph::LinkGraph;
-use crate::ir::{Collective, Rank, Refusal};
+use crate::ir::{Collective, Rank};
 use crate::verify::Verified;
-
-const MOST_GPUS: u32 = 512;
-/// Keeps the schedule's XML below the longest file that can be read.
-const MOST_TRANSFERS: u64 = 1 << 23;
 
 /// A synthesized schedule.
 #[derive(Clone, Debug)]
@@ -37,38 +36,6 @@ pub struct Synthesized {
     pub chunks: u32,
     /// The longest chain of transfers.
     pub hops: u32,
-}
-
-/// How far [`synthesize`] has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
-    /// It tries so many chunks for each GPU.
-    Trying(u32),
-    /// It has packed `done` of `all` trees.
-    #[allow(missing_docs)]
-    Packing { done: usize, all: usize },
-    /// It builds and verifies the schedule.
-    Verifying,
-}
-
-/// Why there is no schedule.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum SynthesisError {
-    #[error("all_gather, reduce_scatter and all_reduce can be synthesized, but not {0}")]
-    Collective(Collective),
-    #[error("synthesis takes 2 to {MOST_GPUS} GPUs, and the graph has {0}")]
-    Gpus(u32),
-    #[error(
-        "coming within 1% of the optimum takes over {MOST_TRANSFERS} transfers: \
-         allow at most {0} chunks for each GPU"
-    )]
-    Transfers(u32),
-    #[error("synthesis was stopped")]
-    Stopped,
-    #[error("the synthesized schedule is refused, which is a fault of oxccl: {0}")]
-    Refused(#[from] Refusal),
 }
 
 /// The schedule with the fewest chunks that comes within 1% of an all-gather's optimum on `graph`.
@@ -137,6 +104,3 @@ pub fn synthesize(
         schedule,
     })
 }
-
-/// Passes progress on, and fails once the caller wants to stop.
-type Report<'a> = dyn FnMut(Progress) -> Result<(), SynthesisError> + 'a;

@@ -11,7 +11,7 @@
 use super::capacities::Fit;
 use super::cuts::{Budget, KnownCuts};
 use super::growth::{Branch, Guide, Tree};
-use super::{Progress, Report, SynthesisError};
+use super::outcome::{Progress, Report, SynthesisError};
 use crate::graph::flow::{UNLIMITED, narrow_cuts};
 use crate::graph::{Edge, LinkGraph};
 

@@ -4,7 +4,7 @@
 //! again under prices that rise exponentially with a link's time, more steeply in each pass.
 
 use super::growth::{Branch, Guide, Tree};
-use super::{Progress, Report, SynthesisError};
+use super::outcome::{Progress, Report, SynthesisError};
 use crate::graph::{Edge, LinkGraph};
 
 const STEEPNESSES: [f64; 5] = [4.0, 8.0, 16.0, 32.0, 64.0];
