@@ -360,6 +360,7 @@ impl Machine<'_> {
     fn compile(&mut self, rank: usize, block: usize, op: &Op, round: Option<(usize, usize)>) {
         match op.name.as_str() {
             "nop" => self.join(rank, block),
+            "barrier" if op.numbers[1].0 == 1 => self.join(rank, block),
             "barrier" => {
                 let (key, blocks) = ((4, rank, rank, op.numbers[0].0), op.numbers[1].0 as u64);
                 self.join(rank, block);
