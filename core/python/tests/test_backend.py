@@ -29,7 +29,7 @@ def test_four_ranks(device, monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
     names = ["collectives", "training", "groups", *(["streams"] if device == "cuda" else [])]
     files = [HERE / f"ranks/test_{name}.py" for name in names]
-    options = ["-xq", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
+    options = ["-xq", "--tb=short", "--show-capture=no", "--disable-warnings", "-p", "no:cacheprovider"]
     output = output_of(*TORCHRUN, "--nproc-per-node=4", "-m", "pytest", *options, *files)
     assert output.count(" passed") == 4, output
 
@@ -64,13 +64,14 @@ def pair():
     def start(device, script):
         for rank in "01":
             words = [sys.executable, "-c", PROLOGUE + script, rank, device]
-            started.append(subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+            pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+            started.append(subprocess.Popen(words, text=True, **pipes))
         return started
 
     yield start
     for process in started:
         process.kill()
-        process.communicate()
+        process.wait()
 
 
 @on_each_device
@@ -80,6 +81,20 @@ def test_a_killed_peer_ends_a_rank_before_it_uses_the_result(pair, device, monke
     survivor, _ = pair(device, script)
     output, errors = survivor.communicate(timeout=300)
     assert (survivor.returncode, output) == (1, "") and "rank 1" in errors, errors
+
+
+def test_the_watchdog_of_gpu_ranks_ends_a_process_that_does_not_look(pair):
+    script = """
+from oxccl.torch._backend import group_of
+group_of(None, device).queue(device).rank.watch(ends_process=True)
+dist.distributed_c10d._get_default_store().set(f"{rank}", "")
+dist.distributed_c10d._get_default_store().wait(["0", "1"])
+dist.all_reduce(own[rank:], async_op=True)
+sys.stdin.read()
+"""
+    for process in pair("cpu", script):
+        assert process.wait(timeout=300) == 1
+        assert "oxccl ends the process" in process.stderr.read()
 
 
 def test_ranks_may_fork_and_exit_without_destroying_their_group(pair):

@@ -12,8 +12,10 @@ from torch._C import _distributed_c10d as c10d
 
 from oxccl.torch._collectives import Collectives, Tensors, Work
 from oxccl.torch._group import Group, Options
+from oxccl.torch._untraced import untraced
 
 
+@untraced
 class _Common(Collectives):
     supports_coalescing = True
     supports_splitting = False
@@ -26,6 +28,9 @@ class _Common(Collectives):
 
     def end_coalescing(self, device: torch.device | None = None) -> Work:
         return self.oxccl_group.end_coalescing()
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.oxccl_group.collectives
 
     def set_timeout(self, timeout: timedelta) -> None:
         warnings.warn("an oxccl group keeps the timeout that it was made with", stacklevel=2)
@@ -41,6 +46,7 @@ class Backend(_Common, c10d.Backend):  # type: ignore[misc, unused-ignore]
     def __init__(self, group: Group, timeout: timedelta) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
         self.oxccl_group = group
+        group.backend = self
         self._options = c10d.Backend.Options("oxccl", timeout=timeout)
 
     @property
@@ -48,8 +54,12 @@ class Backend(_Common, c10d.Backend):  # type: ignore[misc, unused-ignore]
         return self._options
 
 
+@untraced
 class ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
-    """Takes the place of the whole group, in releases whose `Backend` cannot be written in Python."""
+    """Takes the place of the whole group before PyTorch 2.16.
+
+    There a `Backend` cannot be written in Python, or its works never tell that they are completed.
+    """
 
     def __init__(self, group: Group) -> None:
         dist.ProcessGroup.__init__(self, group.rank, group.size)
@@ -101,14 +111,6 @@ class ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc, unused-ign
         return work
 
 
-def _has_python_backends() -> bool:
-    try:
-        c10d.Backend(0, 1)
-    except TypeError:
-        return False
-    return True
-
-
 def create(given: Any, options: object) -> Any:
     """Makes a rank of a group from PyTorch's `_DistributedBackendOptions` and the program's `pg_options`."""
     if not isinstance(options, Options | None):
@@ -118,7 +120,7 @@ def create(given: Any, options: object) -> Any:
     device = getattr(getattr(given, "process_group", None), "bound_device_id", None)
     if device or not torch.cuda.device_count():
         group.queue(device or torch.device("cpu"))
-    return Backend(group, given.timeout) if _has_python_backends() else ProcessGroup(group)
+    return Backend(group, given.timeout) if torch.__version__ >= "2.16.0.dev0" else ProcessGroup(group)
 
 
 def group_of(group: dist.ProcessGroup | None, device: torch.device) -> Group:

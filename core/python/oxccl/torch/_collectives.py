@@ -10,6 +10,7 @@ from torch import Tensor
 
 from oxccl.torch._batch import Batch
 from oxccl.torch._group import Group
+from oxccl.torch._untraced import untraced
 
 T = TypeVar("T")
 Tensors = Sequence[Tensor]
@@ -38,6 +39,7 @@ def _pieces(buffer: Tensor, like: Tensor, rows: Sequence[int], ranks: int) -> Te
     return list(buffer.view(-1).split([each * like.shape[1:].numel() for each in rows]))
 
 
+@untraced
 class Collectives:
     oxccl_group: Group
 

@@ -12,8 +12,10 @@ from torch.futures import Future
 from oxccl import _native
 from oxccl.torch._batch import Batch, copy
 from oxccl.torch._queue import Queue, native, seconds
+from oxccl.torch._untraced import untraced
 
 
+@untraced
 class CpuWork(dist.Work):  # type: ignore[misc, unused-ignore]
     """A batch that has failed raises wherever a finished one would answer."""
 

@@ -16,6 +16,7 @@ from torch.futures import Future
 from oxccl import _native
 from oxccl.torch._batch import Batch, copy
 from oxccl.torch._queue import Queue, native, seconds
+from oxccl.torch._untraced import untraced
 
 _POLL_SECONDS = 50e-6
 
@@ -28,6 +29,7 @@ def error_handling() -> str:
     return handling
 
 
+@untraced
 class CudaWork(dist.Work):  # type: ignore[misc, unused-ignore]
     def __init__(self, owner: "CudaQueue", results: list[Tensor], is_barrier: bool) -> None:
         super().__init__()

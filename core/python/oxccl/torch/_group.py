@@ -18,6 +18,7 @@ from oxccl.torch._batch import Batch
 from oxccl.torch._cpu import CpuQueue
 from oxccl.torch._cuda import CudaQueue, error_handling
 from oxccl.torch._queue import Queue, native
+from oxccl.torch._untraced import untraced
 
 
 class Options:
@@ -33,6 +34,7 @@ class Options:
         self.schedules = tuple(it if isinstance(it, Schedule) else load(it) for it in schedules)
 
 
+@untraced
 class HeldWork(dist.Work):  # type: ignore[misc, unused-ignore]
     """The work of a coalesced call, which stands for that of all once they are launched."""
 
@@ -63,6 +65,10 @@ class Group:
         self._queues: dict[str, Queue] = {}
         self._connecting = threading.Lock()
         self._has_ended = False
+        self.backend: object = None
+        """Kept for as long as the group, since PyTorch's debug wrapper holds only its C++ half."""
+        self.collectives = 0
+        """How many batches have had one."""
         self._process = os.getpid()
         self.held: list[Batch] | None = None
         """The calls since coalescing began."""
@@ -117,6 +123,7 @@ class Group:
 
     def submit(self, batch: Batch, *, is_async: bool, is_barrier: bool = False) -> dist.Work | None:
         if self.held is None:
+            self.collectives += bool(batch.calls)
             return self.queue(batch.device).submit(batch, is_async=is_async, is_barrier=is_barrier)
         self.held.append(batch)
         return self._held_work if is_async else None

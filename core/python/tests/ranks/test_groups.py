@@ -43,6 +43,16 @@ def test_beside_pytorchs_own_backend(rank, ranks, device):
     dist.destroy_process_group(theirs)
 
 
+def test_pytorchs_debug_wrapper_takes_the_backend(ranks, ones):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    group = dist.new_group(backend="oxccl")
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    dist.all_reduce(ones, group=group)
+    assert ones.unique().item() == ranks
+    assert oxccl.torch.explain("all_reduce", ones, group).blocks >= 1
+    dist.destroy_process_group(group)
+
+
 def test_some_of_the_ranks(rank, ones):
     groups = [dist.new_group(members, backend="oxccl") for members in ([0, 1, 3], [2])]
     own = ones * 10**rank
@@ -149,5 +159,7 @@ def test_ddp_raises_when_its_gradients_fail(group, rank, ones):
         pytest.skip("on a GPU the host goes on, and the watchdog reports the failure")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1000, 1), process_group=group)
     loss = model(ones).sum()
+    # A rank that is still in an earlier call would fail there.
+    dist.barrier()
     with pytest.raises(RuntimeError, match="differ in collective"):
         dist.all_reduce(ones, group=group) if rank == 0 else loss.backward()

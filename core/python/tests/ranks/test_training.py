@@ -134,6 +134,17 @@ def test_collectives_compile_without_a_graph_break(rank, ranks, device, compiler
         assert result.tolist() == [scale * ranks * (ranks * (ranks - 1) + rank) + 1] * 5
 
 
+def test_a_call_that_breaks_the_graph_runs_as_it_is(rank, ranks, device, compiler):
+    @torch.compile(backend=compiler)
+    def step(own):
+        total = (own * 2).t()
+        dist.all_reduce(total, async_op=True).wait()
+        return total + 1
+
+    for scale in (1.0, 3.0):
+        assert step(torch.full((2, 3), scale * rank, device=device)).unique().item() == scale * ranks * (ranks - 1) + 1
+
+
 def test_compiled_tensor_parallelism(model, alone, batches, ranks, device, compiler):
     split_tensors(model, init_device_mesh(device.type, (ranks,)))
     train(torch.compile(model, backend=compiler, fullgraph=True), batches)
