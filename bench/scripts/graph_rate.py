@@ -66,7 +66,7 @@ def predicted_seconds(oxccl: str, schedule: Path, graph: Path, size: int) -> flo
     return size / float(report["schedules"][0]["graph"]["single_route_algbw"]) / 1e9
 
 
-def main(oxccl: str, mebibytes: str = "32") -> None:
+def main(oxccl: str, mebibytes: str = "16") -> None:
     refuse_a_real_network()
     print("| Collective | Schedule | Predicted | Measured | Over the synthesized, predicted | Measured |")
     print("|---|---|--:|--:|--:|--:|")

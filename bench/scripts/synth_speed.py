@@ -55,7 +55,7 @@ def cells(oxccl: str, collective: str, topology: str, gpus: int) -> str:
     before = children_seconds()
     command = [oxccl, "synth", collective, "--topology", topology, "--ranks", str(gpus)]
     said = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, check=False).stderr
-    found = re.search(r"verified: (\d+) chunk.*?([\d.]+%) of the optimum", said, re.DOTALL)
+    found = re.search(r"verified: (\d+) chunk.*?([\d.]+%) of ", said, re.DOTALL)
     if not found:
         sys.exit(said)
     return f"{found[1]} | {found[2]} | {children_seconds() - before:.2f}"

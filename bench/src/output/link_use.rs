@@ -28,7 +28,7 @@ pub fn facts(used: &LinkUse) -> Vec<(&'static str, String)> {
             let (share, most) = (percent(share), rate(best.algbw));
             match best.is_reachable {
                 true => format!("{share} of the optimum, {own} of {most} GB/s"),
-                false => format!("at least {share} of the optimum, {own} of at most {most} GB/s"),
+                false => format!("{share} of a bound on the optimum, {own} of {most} GB/s"),
             }
         }
         None => format!("{own} GB/s"),
@@ -37,7 +37,7 @@ pub fn facts(used: &LinkUse) -> Vec<(&'static str, String)> {
     if let Some(best) = &used.optimum {
         let cut = best.cut.as_ref().map(|cut| {
             let (links, all) = (counted(cut.links.len(), "link"), rate(cut.rate));
-            format!("around {}, {links} with {all} GB/s in all", cut.side)
+            format!("{links} with {all} GB/s in all, around {}", cut.side)
         });
         let several = "no single one, but the borders of all GPUs or groups together";
         facts.push(("Bottleneck cut", cut.unwrap_or(several.into())));

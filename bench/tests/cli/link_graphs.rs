@@ -75,7 +75,7 @@ fn files_built_ins_and_standard_input_are_set_side_by_side() {
             "# ring: all_gather, ranks 8",
             "33.3% of the optimum, 57.14 of 171.43 GB/s",
             "16.7% of the optimum, 28.57 of 171.43 GB/s",
-            "Bottleneck cut: around GPU 0, 4 links with 150.00 GB/s",
+            "Bottleneck cut: 4 links with 150.00 GB/s in all, around GPU 0",
             "Forwarded: the traffic of 2 pairs",
             "of optimum   links, GB/s",
         ],

@@ -18,7 +18,7 @@ fn a_synthesized_schedule_is_optimal_and_gives_right_values() {
         let made = shell.run(&format!("synth {collective} --topology graph.toml"));
         assert_has(
             &made.stderr,
-            &["on 5 GPUs, verified", "of the optimum", "Bottleneck cut"],
+            &["on 5 GPUs, verified", "the optimum", "Bottleneck cut"],
         );
         shell.write("made.xml", &made.success());
         assert_has(&shell.ok("check made.xml"), &["made.xml: ok"]);
