@@ -42,7 +42,7 @@ pub fn for_all_gather(
         return Ok(trees);
     }
     let wanted = algbw(&routing.balanced()).min(CLOSE * optimum);
-    let counts = std::iter::successors(Some(1), |chunks| Some(chunks + 1 + chunks / 4));
+    let counts = std::iter::successors(Some(1), |chunks| Some(chunks + 1 + chunks / 16));
     for chunks in counts.take_while(|&chunks| chunks < fit.chunks) {
         report(Progress::Trying(chunks))?;
         let fewer = packing::pack(graph, &Fit::best(graph, optimum, chunks), report)?;
@@ -63,7 +63,11 @@ pub fn for_all_reduce(
     most_chunks: u32,
     report: &mut Report,
 ) -> Result<Vec<Tree>, SynthesisError> {
-    let rated = |trees: Vec<Tree>| (algbw(&route(graph, &trees, true).balanced()), trees);
+    let rated = |trees: Vec<Tree>| {
+        let routing = route(graph, &trees, true);
+        let unspread = algbw(&routing);
+        (algbw(&routing.balanced()), unspread, trees)
+    };
     let (gpus, mut best) = (graph.gpus() as usize, rated(all_gather));
     let most_chunks = most_chunks.min(2.max(MOST_UNDIRECTED / gpus) as u32);
     let counts = std::iter::successors(Some(1), |chunks| Some(chunks + 1 + chunks / 2));
@@ -78,9 +82,10 @@ pub fn for_all_reduce(
             bound,
             report,
         )?);
-        if CLOSE * other.0 > best.0 {
+        // The library keeps a pair to one kind of link, so a gain must not cost bandwidth there.
+        if CLOSE * other.0 > best.0 && other.1 >= best.1 {
             best = other;
         }
     }
-    Ok(best.1)
+    Ok(best.2)
 }

@@ -1,5 +1,7 @@
 //! Writes trees as a schedule. Chunk c of the larger buffer follows tree c.
 
+use foldhash::HashMap;
+
 use super::growth::Tree;
 use crate::ir::{Builder, Chunk, Collective, Refusal};
 use crate::verify::Verified;
@@ -25,7 +27,7 @@ pub fn schedule(trees: &[Tree], collective: Collective, gpus: u32) -> Result<Ver
             });
         }
     }
-    by_depth.retain(|transfers| !transfers.is_empty());
+    let rounds = Vec::from_iter(by_depth.into_iter().flat_map(rounds));
     let (chunks, mut builder) = (trees.len() as u32, Builder::new(gpus));
     let share = chunks / gpus;
     if collective == Collective::AllGather {
@@ -40,7 +42,7 @@ pub fn schedule(trees: &[Tree], collective: Collective, gpus: u32) -> Result<Ver
         let mut scratch = vec![0; gpus as usize];
         reduce(
             &mut builder,
-            &by_depth,
+            &rounds,
             chunks,
             |gpu, chunk| match collective {
                 Collective::AllReduce => Chunk::output(gpu, chunk),
@@ -53,7 +55,7 @@ pub fn schedule(trees: &[Tree], collective: Collective, gpus: u32) -> Result<Ver
         );
     }
     if collective != Collective::ReduceScatter {
-        for transfers in &by_depth {
+        for transfers in &rounds {
             for &Transfer {
                 chunk,
                 parent,
@@ -68,15 +70,28 @@ pub fn schedule(trees: &[Tree], collective: Collective, gpus: u32) -> Result<Ver
     builder.build("synthesized", collective, chunks)
 }
 
+/// Splits the transfers of one depth so that a pair has one in each round. The steps then need no long
+/// FIFOs, which MSCCL's runtimes lack.
+fn rounds(transfers: Vec<Transfer>) -> Vec<Vec<Transfer>> {
+    let (mut rounds, mut counts) = (Vec::<Vec<_>>::new(), HashMap::<_, usize>::default());
+    for transfer in transfers {
+        let count = counts.entry((transfer.parent, transfer.child)).or_default();
+        rounds.resize_with(rounds.len().max(*count + 1), Vec::new);
+        rounds[*count].push(transfer);
+        *count += 1;
+    }
+    rounds
+}
+
 /// Sums towards the roots. `place` is asked once for each GPU and chunk that has a sum.
 fn reduce(
     builder: &mut Builder,
-    by_depth: &[Vec<Transfer>],
+    rounds: &[Vec<Transfer>],
     chunks: u32,
     mut place: impl FnMut(u32, u32) -> Chunk,
 ) {
-    let mut sums = vec![foldhash::HashMap::<u32, Chunk>::default(); chunks as usize];
-    for transfers in by_depth.iter().rev() {
+    let mut sums = vec![HashMap::<u32, Chunk>::default(); chunks as usize];
+    for transfers in rounds.iter().rev() {
         for &Transfer {
             chunk,
             parent,

@@ -38,7 +38,7 @@ pub struct Synthesized {
     pub hops: u32,
 }
 
-/// The schedule with the fewest chunks that comes within 1% of an all-gather's optimum on `graph`.
+/// A schedule within 1% of an all-gather's optimum on `graph`, with the fewest chunks that fit each link whole.
 /// If that takes more than `most_chunks` for each GPU, it is the best with so many or fewer.
 ///
 /// A reduce-scatter runs the trees backwards. An all-reduce runs trees backwards and then forwards,

@@ -101,6 +101,18 @@ fn an_all_reduce_spares_the_links_that_an_all_gather_need_not() {
 }
 
 #[test]
+fn a_gain_by_spreading_costs_nothing_on_single_routes() {
+    let graph = graph(
+        3,
+        1,
+        &[(0, 3, 300.0), (1, 3, 300.0), (2, 3, 300.0), (0, 1, 50.0)],
+    );
+    let made = make(&graph, Collective::AllReduce, 0);
+    let routing = graph.route_directly(made.schedule.schedule().traffic());
+    assert!(routing.algbw().unwrap() > 224.9);
+}
+
+#[test]
 fn what_cannot_be_made_is_refused() {
     let refusal = |graph: &LinkGraph, collective| {
         let outcome = synthesize(graph, collective, None, |_| Continue(()));

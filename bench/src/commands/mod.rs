@@ -77,7 +77,7 @@ pub enum Command {
     /// Print the schedule with the best bandwidth on a topology, as MSCCL XML
     #[command(after_help = "Examples:
   oxccl synth all_gather --topology dgx-1 > gather.xml
-  oxccl synth all_reduce --topology nvswitch --ranks 32 > reduce.xml
+  oxccl synth all_reduce --topology torus --ranks 32 > reduce.xml
   oxccl synth reduce_scatter --topology cluster.toml --max-chunks 2")]
     Synth(synth::Synth),
     /// Print the CUDA source that a schedule compiles to

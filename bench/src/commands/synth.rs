@@ -33,7 +33,7 @@ pub struct Synth {
     /// Ranks on each node, numbered node by node [default: the topology's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     ranks_per_node: Option<u32>,
-    /// The most chunks for each GPU. Fewer make a shorter schedule with less bandwidth [default: as
+    /// The most chunks for each GPU. Fewer make a shorter schedule, which loads the links less evenly [default: as
     /// many as come within 1% of the optimum]
     #[arg(long, value_name = "N")]
     max_chunks: Option<NonZeroU32>,
@@ -69,6 +69,16 @@ impl Synth {
         );
         for (label, value) in link_use::facts(&fabric.link_use(schedule, Rank(0))) {
             warn!("{label}: {value}");
+        }
+        if made.chunks > 1 && self.max_chunks.is_none() {
+            let graph = fabric.graph();
+            let short = synthesize(graph, self.collective, NonZeroU32::new(1), reporter()?)?;
+            let routing = graph.route_directly(short.schedule.schedule().traffic());
+            warn!(
+                "With --max-chunks 1: {} GB/s without spreading, and {}. Compare both with `oxccl simulate`",
+                link_use::rate(routing.algbw().unwrap_or(0.0)),
+                counted(short.hops as usize, "hop")
+            );
         }
         Ok(Status::Success)
     }

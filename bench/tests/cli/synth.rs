@@ -47,12 +47,28 @@ fn fewer_chunks_cost_bandwidth() {
     };
     assert_has(
         &facts(""),
-        &["4 chunks for each GPU", "100.0% of the optimum, 106.67 of"],
+        &[
+            "4 chunks for each GPU",
+            "100.0% of the optimum, 106.67 of",
+            "--max-chunks 1: 100.00 GB/s",
+        ],
     );
     assert_has(
         &facts("--max-chunks 3"),
         &["1 chunk for each GPU", "93.8% of the optimum"],
     );
+}
+
+#[test]
+fn msccls_runtimes_can_take_the_schedules() {
+    for collective in ["all_gather", "reduce_scatter", "all_reduce"] {
+        for dialect in ["microsoft", "azure"] {
+            let script = format!(
+                "oxccl synth {collective} --topology dgx-1 --max-chunks 3 | oxccl convert - --dialect {dialect} | oxccl check -"
+            );
+            assert_has(&Shell::new().script(&script).success(), &[": ok"]);
+        }
+    }
 }
 
 #[test]
