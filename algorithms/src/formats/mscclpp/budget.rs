@@ -20,6 +20,14 @@ impl Budget {
         }
     }
 
+    /// A further, smaller budget, for sizes that may be left out with a note.
+    pub fn share(&self) -> Self {
+        Self {
+            most_items: self.most_items,
+            work_left: limits::plan_work(self.most_items) / 16,
+        }
+    }
+
     /// Allows for a table of `items`.
     pub fn hold(&mut self, items: u64, what: &str) -> Result<(), Refusal> {
         self.fit(items, what)?;
@@ -40,7 +48,7 @@ impl Budget {
 
     pub fn spend(&mut self, work: u64) -> Result<(), Refusal> {
         self.work_left = self.work_left.checked_sub(work).ok_or_else(|| {
-            let text = "checking it at every size that its block groups and pipelines \
+            let text = "checking it at every size that its block groups \
                         tell apart is beyond the limit of work";
             Refusal::malformed(0, text)
         })?;

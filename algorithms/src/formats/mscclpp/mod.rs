@@ -21,6 +21,7 @@ mod races;
 mod read;
 mod replay;
 mod result;
+mod rounds;
 mod sizes;
 mod tables;
 
@@ -31,6 +32,7 @@ use self::call::Call;
 use self::json::Document;
 use self::plan::Plan;
 use self::replay::Replay;
+use self::sizes::Sizes;
 use super::xml::{Reading, unreadable};
 use crate::ir::{Finding, Rank, Refusal, Schedule, Verdict, limits};
 
@@ -48,9 +50,9 @@ pub fn read_bytes(bytes: impl Read) -> Result<Reading, Refusal> {
     let checked = read::plan(&document).and_then(|plan| Ok((check(&plan)?, plan)));
     let mut remarks = document.remarks.into_inner().into_findings();
     match checked {
-        Ok(((schedule, note), plan)) => {
+        Ok(((schedule, mut notes), plan)) => {
             remarks.extend(notes::remarks(&plan));
-            let notes = note.into_iter().chain(notes::notes(&plan)).collect();
+            notes.extend(notes::notes(&plan));
             Ok(Reading {
                 schedule,
                 remarks,
@@ -65,36 +67,21 @@ pub fn read_bytes(bytes: impl Read) -> Result<Reading, Refusal> {
     }
 }
 
-/// Checks every size, and refuses with the gravest verdict of any.
-fn check(plan: &Plan) -> Result<(Schedule, Option<Finding>), Refusal> {
+/// Checks the sizes, and refuses with the gravest verdict of any.
+fn check(plan: &Plan) -> Result<(Schedule, Vec<Finding>), Refusal> {
     let mut budget = Budget::new((plan.ops().count() + plan.operands().count()) as u64);
-    let layouts = sizes::layouts(plan, &mut budget)?;
-    let (mut found, mut gravest) = (Found::default(), None::<Refusal>);
-    for (index, layout) in layouts.iter().enumerate() {
-        let checked =
-            Call::new(plan, layout, &mut budget).and_then(|call| found.check(&call, &mut budget));
-        let Err(mut refusal) = checked else { continue };
-        if refusal.verdict == Verdict::Malformed {
+    let (mut sizes, mut found) = (Sizes::new(plan, &budget)?, Found::default());
+    for units in sizes.of_groups(&mut budget)? {
+        if let Err(end) = found.try_size(plan, &mut sizes, units, &mut budget) {
             // A limit hides no fault that is already known.
-            return Err(gravest.unwrap_or(refusal));
-        }
-        if index > 0 {
-            let (chunk, size) = (
-                layout.chunk_bytes,
-                layout.chunk_bytes * u64::from(plan.header.chunks),
-            );
-            let text =
-                format!("this depends on the size: it shows at {size} bytes, in chunks of {chunk}");
-            refusal.findings.push(Finding::new(0, text));
-        }
-        match (refusal.verdict, gravest.as_ref().map(Refusal::verdict)) {
-            (Verdict::Deadlock, _) => return Err(refusal),
-            (_, None) | (Verdict::Race, Some(Verdict::WrongResult)) => gravest = Some(refusal),
-            _ => {}
+            return Err(found.gravest.unwrap_or(end));
         }
     }
-    match (gravest, found.schedule) {
-        (None, Some(schedule)) => Ok((schedule, found.note)),
+    let checked = rounds::sweep(plan, &mut sizes, &budget, |sizes, units, budget| {
+        found.try_size(plan, sizes, units, budget)
+    });
+    match (found.gravest, found.schedule) {
+        (None, Some(schedule)) => Ok((schedule, found.note.into_iter().chain(checked).collect())),
         (refusal, _) => Err(refusal.unwrap_or_else(|| Refusal::malformed(0, "it serves no size"))),
     }
 }
@@ -105,9 +92,46 @@ struct Found {
     schedule: Option<Schedule>,
     root: Option<Rank>,
     note: Option<Finding>,
+    gravest: Option<Refusal>,
 }
 
 impl Found {
+    /// Keeps any fault. Fails if there is no going on: at a limit, or after a deadlock.
+    fn try_size(
+        &mut self,
+        plan: &Plan,
+        sizes: &mut Sizes,
+        units: u64,
+        budget: &mut Budget,
+    ) -> Result<(), Refusal> {
+        if let Some(deadlock) = (self.gravest.as_ref()).filter(|it| it.verdict == Verdict::Deadlock)
+        {
+            return Err(deadlock.clone());
+        }
+        let Some(layout) = sizes.layout(units, budget)? else {
+            return Ok(());
+        };
+        let is_first = self.schedule.is_none() && self.gravest.is_none();
+        let checked = Call::new(plan, &layout, budget).and_then(|call| self.check(&call, budget));
+        let mut refusal = match checked {
+            Err(refusal) if refusal.verdict != Verdict::Malformed => refusal,
+            other => return other,
+        };
+        if !is_first {
+            let (chunk, size) = (layout.chunk_bytes, sizes.bytes(units));
+            let text =
+                format!("this depends on the size: it shows at {size} bytes, in chunks of {chunk}");
+            refusal.findings.push(Finding::new(0, text));
+        }
+        let verdicts = (refusal.verdict, self.gravest.as_ref().map(Refusal::verdict));
+        if let (Verdict::Deadlock, _) | (_, None) | (Verdict::Race, Some(Verdict::WrongResult)) =
+            verdicts
+        {
+            self.gravest = Some(refusal);
+        }
+        Ok(())
+    }
+
     fn check(&mut self, call: &Call, budget: &mut Budget) -> Result<(), Refusal> {
         let order = progress::order(call, Default::default(), budget)?;
         let (replay, last_places) = Replay::new(call, &order, budget)?;

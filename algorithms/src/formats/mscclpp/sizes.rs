@@ -3,7 +3,8 @@
 //! Block groups and pipelines cut operands at offsets that depend on the size. No operation moves
 //! a byte to another offset within a chunk, so one set of cuts divides all chunks into *columns*.
 //! A *piece* is one column of one chunk. Sizes at which all operations cover the same pieces are
-//! alike, and one of each kind is checked.
+//! alike. Block groups give few kinds, and all are checked. Pipelines give kinds without end, and
+//! [`super::rounds`] chooses among them.
 
 use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
@@ -18,8 +19,6 @@ use crate::ir::Refusal;
 const CHUNK_BYTES: u64 = 1 << 32;
 /// The scratch that plans with `reuse_resources` share.
 const SHARED_SCRATCH_BYTES: u64 = 64 << 20;
-/// The most rounds that are tried to use up a semaphore's initial value.
-const MOST_ROUNDS: u64 = 64;
 
 /// A round of a pipeline.
 #[derive(Clone, Copy)]
@@ -91,30 +90,81 @@ fn units_served(plan: &Plan) -> RangeInclusive<u64> {
     if served.is_empty() { 1..=most } else { served }
 }
 
-/// One layout of each kind. In the first, if its sizes allow, groups leave no remainder.
-pub fn layouts(plan: &Plan, budget: &mut Budget) -> Result<Vec<Layout>, Refusal> {
-    let (mut extents, mut pipelines) = (BTreeSet::new(), BTreeSet::new());
-    for op in plan.blocks.iter().flat_map(|block| &block.ops) {
-        extents.extend(op.flows().iter().map(|flow| (flow.extent, None)));
-        if let Kind::Pipeline(pipeline, inner) = &op.kind {
-            pipelines.insert(*pipeline);
-            let flows = inner.iter().flat_map(|op| op.flows());
-            extents.extend(flows.map(|flow| (flow.extent, Some(*pipeline))));
+/// Gives each kind of layout once. Its sizes are of a chunk, in units of the alignment.
+pub struct Sizes<'a> {
+    plan: &'a Plan,
+    pub served: RangeInclusive<u64>,
+    pub pipelines: BTreeSet<Pipeline>,
+    /// The least size that every block group divides.
+    pub period: u64,
+    extents: BTreeSet<(Extent, Option<Pipeline>)>,
+    /// The columns, the rounds and the pieces of each layout so far.
+    seen: HashSet<(usize, Vec<u64>, Vec<Range<usize>>)>,
+}
+
+impl<'a> Sizes<'a> {
+    pub fn new(plan: &'a Plan, budget: &Budget) -> Result<Self, Refusal> {
+        let (mut extents, mut pipelines) = (BTreeSet::new(), BTreeSet::new());
+        for op in plan.blocks.iter().flat_map(|block| &block.ops) {
+            extents.extend(op.flows().iter().map(|flow| (flow.extent, None)));
+            if let Kind::Pipeline(pipeline, inner) = &op.kind {
+                pipelines.insert(*pipeline);
+                let flows = inner.iter().flat_map(|op| op.flows());
+                extents.extend(flows.map(|flow| (flow.extent, Some(*pipeline))));
+            }
         }
+        let mut period = 1;
+        for group in extents.iter().map(|(extent, _)| u64::from(extent.slices)) {
+            period *= group / gcd(period, group);
+            budget.fit(period, "sizes")?;
+        }
+        Ok(Self {
+            plan,
+            served: units_served(plan),
+            pipelines,
+            period,
+            extents,
+            seen: HashSet::default(),
+        })
     }
-    let groups = extents.iter().map(|(extent, _)| u64::from(extent.slices));
-    let (mut seen, mut layouts) = (HashSet::default(), Vec::new());
-    for units in candidates(plan, groups.collect(), &pipelines, budget)? {
+
+    /// All sizes that block groups tell apart. The first leaves no remainder, if it is served.
+    pub fn of_groups(&self, budget: &mut Budget) -> Result<Vec<u64>, Refusal> {
+        let (least, most) = self.served.clone().into_inner();
+        let largest = self.extents.iter().map(|it| it.0.slices).max().unwrap_or(1);
+        // Rounding moves a slice's end by up to `largest / 4` units, and unequal fractions of a
+        // chunk lie at least `size / period` apart. Above `settled` it thus reorders no two cuts.
+        let settled = least.max(self.period * u64::from(largest) / 4 + 1);
+        budget.hold(settled + self.period - least, "sizes")?;
+        let exact = least.next_multiple_of(self.period);
+        let all = [exact].into_iter().chain(least..=settled + self.period);
+        Ok(all.map(|units| units.min(most)).collect())
+    }
+
+    /// The bytes of the larger buffer.
+    pub fn bytes(&self, units: u64) -> u64 {
+        units * self.plan.alignment * u64::from(self.plan.header.chunks)
+    }
+
+    /// Lets the layouts so far be given again.
+    pub fn forget(&mut self) {
+        self.seen.clear();
+    }
+
+    /// The layout at a size, unless it is of a kind already given.
+    pub fn layout(&mut self, units: u64, budget: &mut Budget) -> Result<Option<Layout>, Refusal> {
         let mut layout = Layout {
-            chunk_bytes: units * plan.alignment,
-            alignment: plan.alignment,
+            chunk_bytes: units * self.plan.alignment,
+            alignment: self.plan.alignment,
             cuts: Vec::new(),
         };
-        let rounds = Vec::from_iter(pipelines.iter().map(|it| it.rounds(layout.chunk_bytes)));
+        let rounds =
+            Vec::from_iter((self.pipelines.iter()).map(|it| it.rounds(layout.chunk_bytes)));
         let longest = rounds.iter().copied().max().unwrap_or(1);
-        budget.hold(longest.saturating_mul(1 + extents.len() as u64), "slices")?;
+        let slices = longest.saturating_mul(1 + self.extents.len() as u64);
+        budget.hold(slices.max(rounds.len() as u64), "slices")?;
         let mut covered = Vec::new();
-        for &(extent, pipeline) in &extents {
+        for &(extent, pipeline) in &self.extents {
             match pipeline {
                 Some(it) => covered.extend(layout.rounds(it).map(|round| (extent, Some(round)))),
                 None => covered.push((extent, None)),
@@ -129,54 +179,11 @@ pub fn layouts(plan: &Plan, budget: &mut Budget) -> Result<Vec<Layout>, Refusal>
         let pieces = covered
             .iter()
             .map(|&(extent, round)| layout.pieces(extent, round));
-        if seen.insert((layout.columns(), rounds, Vec::from_iter(pieces))) {
-            layouts.push(layout);
-        }
+        let is_new = (self.seen).insert((layout.columns(), rounds, Vec::from_iter(pieces)));
+        Ok(is_new.then_some(layout))
     }
-    Ok(layouts)
 }
 
 pub fn gcd(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { gcd(b, a % b) }
-}
-
-/// Chunk sizes, in units of the alignment.
-fn candidates(
-    plan: &Plan,
-    groups: BTreeSet<u64>,
-    pipelines: &BTreeSet<Pipeline>,
-    budget: &mut Budget,
-) -> Result<Vec<u64>, Refusal> {
-    let (least, most) = units_served(plan).into_inner();
-    let mut period = 1;
-    for &group in &groups {
-        period *= group / gcd(period, group);
-        budget.fit(period, "sizes")?;
-    }
-    // A cut lies at most a quarter of its group's size from its exact fraction, and fractions
-    // differ by at least one part in `period`. So from here on only the remainder matters.
-    let settled = least.max(period * groups.last().unwrap_or(&1) / 4 + 1);
-    let exact = least.next_multiple_of(period);
-    let mut ranges = vec![exact..=exact, least..=settled + period];
-    let credit = plan.counters.iter().map(|counter| counter.initial).max();
-    let last = MOST_ROUNDS.min(2 + u64::from(credit.unwrap_or(0)));
-    for pipeline in pipelines {
-        for rounds in [1, 2, last] {
-            let bytes_of = |rounds| rounds * pipeline.unit / u64::from(pipeline.chunks);
-            // Whole rounds, a short one more, and half a round more.
-            let [whole, half] = [bytes_of(rounds), bytes_of(2 * rounds + 1) / 2];
-            let [whole, half] = [whole, half].map(|bytes| bytes / plan.alignment);
-            ranges.extend([whole..=whole + period, half..=half]);
-        }
-    }
-    budget.hold(
-        ranges.iter().map(|it| it.end() - it.start() + 1).sum(),
-        "sizes",
-    )?;
-    Ok(Vec::from_iter(
-        ranges
-            .into_iter()
-            .flatten()
-            .map(|units| units.clamp(least, most)),
-    ))
 }

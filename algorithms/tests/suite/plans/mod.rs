@@ -5,6 +5,7 @@ mod files;
 mod lowering;
 mod machine;
 mod mutants;
+mod rounds;
 mod samples;
 mod sketch;
 mod verdicts;

@@ -4,7 +4,7 @@ use super::sketch::Sketch;
 use super::{assert_verdict, samples};
 
 /// An all-gather in place on two GPUs. In `program`, R is the GPU and P its peer.
-fn pair(program: &str) -> Sketch {
+pub fn pair(program: &str) -> Sketch {
     Sketch::new("allgather", 2, [1, 2, 4], |rank, peer, _| {
         program
             .replace('R', &rank.to_string())
@@ -12,11 +12,11 @@ fn pair(program: &str) -> Sketch {
     })
 }
 
-const ENTER: &str = "rlxsignal P; rlxwait P; nop";
-const LEAVE: &str = "nop; signal P; wait P";
+pub const ENTER: &str = "rlxsignal P; rlxwait P; nop";
+pub const LEAVE: &str = "nop; signal P; wait P";
 
 #[track_caller]
-fn assert_pair(program: &str, verdict: &str, parts: &[&str]) {
+pub fn assert_pair(program: &str, verdict: &str, parts: &[&str]) {
     let program = program.replace("ENTER", ENTER).replace("LEAVE", LEAVE);
     assert_verdict(&pair(&program).json(), verdict, parts);
 }
