@@ -12,7 +12,7 @@ pub fn collect(runs: &[Execution], flow: &Dataflow) -> Vec<Finding> {
 
     let sizes = steps.schedule.sizes;
     if !sizes.contains(sizes.min) {
-        note("no size lies between minBytes and maxBytes".into());
+        note("no size lies between its minimum and maximum message sizes".into());
     }
     if (steps.schedule.programs.iter()).any(|program| !program.copies.is_empty()) {
         note("its <copy> elements are ignored, as in MSCCL's runtimes".into());

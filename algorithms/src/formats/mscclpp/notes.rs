@@ -1,11 +1,14 @@
 //! Where a plan that is right runs otherwise here than in MSCCL++ 0.9, one note for each kind.
 
-use super::plan::{Kind, Op, Plan};
+use super::plan::{Block, Flow, Kind, Op, Operand, Plan};
 use super::sizes::folding_size;
 use crate::ir::Finding;
 
 /// Which operations MSCCL++ runs otherwise, and how.
 type Departure = (fn(&Op) -> bool, &'static str);
+
+/// The most of something that MSCCL++ takes, its name, and how to count it.
+type Limit<T> = (usize, &'static str, fn(&T) -> usize);
 
 /// What oxccl does in place of what the plan says.
 pub fn remarks(plan: &Plan) -> Option<Finding> {
@@ -50,7 +53,65 @@ pub fn notes(plan: &Plan) -> Vec<Finding> {
         .into_iter()
         .filter_map(first)
         .chain(folding)
+        .chain(beyond_limits(plan))
         .collect()
+}
+
+/// What does not fit the fixed tables of MSCCL++'s executor.
+fn beyond_limits(plan: &Plan) -> impl Iterator<Item = Finding> {
+    let of_blocks: [Limit<Block>; 2] = [
+        (64, "operations", |it| {
+            it.ops.iter().map(|op| 1 + op.inner().len()).sum()
+        }),
+        (16, "channels or remote buffers of one type", |it| {
+            it.longest_table
+        }),
+    ];
+    let of_ops: [Limit<Op>; 3] = [
+        (8, "channels", |op| {
+            if op.name.word.starts_with("sem") {
+                0
+            } else {
+                op.threads()
+            }
+        }),
+        (10, "sources or destinations", longest_operand_list),
+        (16, "barriers", |op| match op.kind {
+            Kind::Barrier { id, .. } => id as usize + 1,
+            _ => 0,
+        }),
+    ];
+    let text = |most: usize, what: &str, found: usize| {
+        format!("needs room for {found} {what}, but MSCCL++ 0.9 has it for {most}")
+    };
+    let blocks = of_blocks.map(|(most, what, count)| {
+        let block = (plan.blocks.iter()).find(|it| !it.ops.is_empty() && count(it) > most)?;
+        let (name, text) = (block.ops[0].name, text(most, what, count(block)));
+        Some(Finding::new(
+            name.line,
+            format!("GPU {} block {} {text}", name.rank, name.block),
+        ))
+    });
+    let ops = of_ops.map(|(most, what, count)| {
+        let op = plan.ops().find(|op| count(op) > most)?;
+        Some(op.name.finding(text(most, what, count(op))))
+    });
+    let semaphore = (plan.counters.iter()).find(|it| it.channel.is_none() && it.number >= 16);
+    let semaphore = semaphore.map(|it| {
+        let text = text(16, "semaphores", it.number as usize + 1);
+        Finding::new(0, format!("GPU {} {text}", it.to))
+    });
+    blocks.into_iter().chain(ops).flatten().chain(semaphore)
+}
+
+/// A multicast is one entry in the file, so its operands are left out.
+fn longest_operand_list(op: &Op) -> usize {
+    let count = |list: fn(&Flow) -> &[Operand]| {
+        (op.flows().iter().flat_map(list))
+            .filter(|it| !it.is_multicast)
+            .count()
+    };
+    count(|it| &it.sources).max(count(|it| &it.destinations))
 }
 
 fn is_flush(op: &Op) -> bool {

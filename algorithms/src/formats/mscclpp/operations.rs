@@ -74,8 +74,16 @@ impl Scope<'_> {
                 "" => self.read_control(&mut op, name)?,
                 _ => Kind::Data(self.read_flows(&mut op, word, sources, destinations)?),
             };
+            let read = Op { name, kind };
+            let (needed, threads) = (read.threads(), self.plan.threads);
+            if needed > threads {
+                return Err(op.error(format!(
+                    "needs a thread for each of its {needed} channels or semaphores, \
+                     but num_threads_per_block is {threads}"
+                )));
+            }
             op.finish(&["channel_type", "channel_ids"]);
-            Ok(Op { name, kind })
+            Ok(read)
         };
         (0..).zip(list.list()?).map(read).collect()
     }

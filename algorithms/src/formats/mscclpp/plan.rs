@@ -12,6 +12,8 @@ pub struct Plan {
     /// The halves of scratch, which calls use in turn: 1 or 2.
     pub halves: u32,
     pub reuses_resources: bool,
+    /// The threads of each block.
+    pub threads: usize,
     /// The operations of each block, by rank and then by id.
     pub blocks: Vec<Block>,
     pub counters: Vec<Counter>,
@@ -36,6 +38,8 @@ impl Plan {
 pub struct Block {
     pub rank: Rank,
     pub ops: Vec<Op>,
+    /// The length of its longest list of channels or remote buffers.
+    pub longest_table: usize,
 }
 
 pub struct Op {
@@ -48,6 +52,16 @@ impl Op {
         match &self.kind {
             Kind::Pipeline(_, ops) => ops,
             _ => &[],
+        }
+    }
+
+    /// The channels or semaphores that each take a thread of their own.
+    pub fn threads(&self) -> usize {
+        match &self.kind {
+            Kind::Signal { counters, .. } | Kind::Wait { counters, .. } | Kind::Flush(counters) => {
+                counters.len()
+            }
+            _ => self.flows().iter().filter(|it| it.port.is_some()).count(),
         }
     }
 

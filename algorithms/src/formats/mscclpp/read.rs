@@ -11,6 +11,9 @@ use crate::ir::{
     Buffer, Collective, Program, Protocol, Rank, Refusal, Schedule, SizeRange, limits,
 };
 
+/// CUDA's limit, and MSCCL++'s default.
+const BLOCK_THREADS: u32 = 1024;
+
 pub fn plan(document: &Document) -> Result<Plan, Refusal> {
     let mut root = document.root()?;
     root.call(String::new());
@@ -35,11 +38,13 @@ pub fn plan(document: &Document) -> Result<Plan, Refusal> {
         reuses_resources: flag("reuse_resources")?,
         alignment: (root.optional("buffer_alignment"))
             .map_or(Ok(16), |it| it.number(1, 1 << 30))?,
+        threads: (root.optional("num_threads_per_block"))
+            .map_or(Ok(BLOCK_THREADS), |it| it.within(1, BLOCK_THREADS))? as usize,
         header: header(&mut root, &mut gpus)?,
         blocks: Vec::new(),
         counters: Vec::new(),
     };
-    root.finish(&["num_threads_per_block"]);
+    root.finish(&[]);
     let mut counters = Counters::default();
     for (rank, gpu) in (0..).map(Rank).zip(gpus) {
         let blocks = read_gpu(&plan, rank, gpu, &mut counters)?;
@@ -207,7 +212,11 @@ fn read_gpu(
             counters,
         };
         let ops = scope.read_ops(&block.get("ops")?, None)?;
-        blocks.push(Block { rank, ops });
+        blocks.push(Block {
+            rank,
+            ops,
+            longest_table: scope.tables.longest(),
+        });
         block.finish(&[]);
     }
     gpu.finish(&[]);

@@ -13,6 +13,13 @@ pub struct Tables<'a> {
     pub buffers: [Vec<(Rank, Buffer)>; 2],
 }
 
+impl Tables<'_> {
+    pub fn longest(&self) -> usize {
+        let lengths = (self.channels.iter().map(Vec::len)).chain(self.buffers.iter().map(Vec::len));
+        lengths.fold(self.switches.len(), usize::max)
+    }
+}
+
 pub struct Switch {
     pub buffer: Buffer,
     pub ranks: Vec<Rank>,

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use oxccl_algorithms::{Protocol, SizeRange, Verdict};
 
+use super::verdicts::{ENTER, LEAVE, assert_pair, pair};
 use super::{assert_verdict, load, samples};
 
 const SWAP: &str = include_str!("../../fixtures/swap.json");
@@ -70,6 +71,72 @@ fn what_has_no_effect_is_pointed_out() {
         "ok",
         &["its result unchecked; did you mean `allreduce`?"],
     );
+}
+
+#[test]
+fn an_unknown_collective_needs_equal_buffers() {
+    let parts = [
+        "custom on 2 GPUs needs them in the ratio 1 to 1",
+        "is unknown",
+    ];
+    assert_verdict(&edited("allgather", "mine"), "malformed", &parts);
+}
+
+#[test]
+fn an_empty_size_range_is_told_in_its_own_terms() {
+    let note = "no size lies between its minimum and maximum message sizes";
+    assert_verdict(&edited("65536", "16"), "ok", &[note]);
+}
+
+#[test]
+fn each_channel_of_an_operation_needs_a_thread() {
+    let plan = samples::read_reduce().json();
+    let with = |threads| plan.replacen('{', &format!(r#"{{"num_threads_per_block":{threads},"#), 1);
+    assert_verdict(&with("2"), "ok", &[]);
+    let few = "op 0 (rlxsignal): needs a thread for each of its 2 channels";
+    assert_verdict(&with("1"), "malformed", &[few]);
+    for threads in ["0", "1025", r#""many""#] {
+        assert_verdict(&with(threads), "malformed", &["from 1 to 1024"]);
+    }
+}
+
+#[test]
+fn what_outgrows_the_tables_of_mscclpp_gets_a_note() {
+    let gather = format!("{ENTER}; put i0 > PoR; {LEAVE}; ");
+    let fits = pair(&format!("{gather}{}", "nop; ".repeat(57))).json();
+    assert_eq!(load(&fits).unwrap().notes(), []);
+    for (more, note) in [
+        (
+            "nop; ".repeat(58),
+            "GPU 0 block 0 needs room for 65 operations, but MSCCL++ 0.9 has it for 64",
+        ),
+        (
+            format!("signal{}", " P'".repeat(9)),
+            "op 7 (signal) needs room for 9 channels",
+        ),
+        (
+            format!("nop; re{} > s0", " i0".repeat(11)),
+            "op 8 (re) needs room for 11 sources",
+        ),
+        (
+            "barrier 16 1".into(),
+            "op 7 (barrier) needs room for 17 barriers",
+        ),
+    ] {
+        assert_pair(&format!("{gather}{more}"), "ok", &[note]);
+    }
+    let channels = edited(
+        r#""channel_ids": [0]"#,
+        &format!(r#""channel_ids": {:?}"#, [0; 17]),
+    );
+    assert_verdict(&channels, "ok", &["block 0 needs room for 17 channels"]);
+    let semaphores = (pair(&format!("{gather}sem_release 0")).json())
+        .replace(
+            r#""semaphores":["#,
+            &format!(r#""semaphores":[{}"#, r#"{"init_value":0},"#.repeat(15)),
+        )
+        .replace(r#""semaphore_ids":[0]"#, r#""semaphore_ids":[16]"#);
+    assert_verdict(&semaphores, "ok", &["GPU 0 needs room for 17 semaphores"]);
 }
 
 #[test]
