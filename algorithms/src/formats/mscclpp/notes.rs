@@ -96,7 +96,8 @@ fn beyond_limits(plan: &Plan) -> impl Iterator<Item = Finding> {
         let op = plan.ops().find(|op| count(op) > most)?;
         Some(op.name.finding(text(most, what, count(op))))
     });
-    let semaphore = (plan.counters.iter()).find(|it| it.channel.is_none() && it.number >= 16);
+    let beyond = (plan.counters.iter()).filter(|it| it.channel.is_none() && it.number >= 16);
+    let semaphore = beyond.min_by_key(|it| (it.to, u32::MAX - it.number));
     let semaphore = semaphore.map(|it| {
         let text = text(16, "semaphores", it.number as usize + 1);
         Finding::new(0, format!("GPU {} {text}", it.to))
