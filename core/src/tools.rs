@@ -26,7 +26,7 @@ pub use oxccl_transports::{Gid, GidKind, RdmaPort, rdma_ports};
 /// within this node, by the name of the `job`.
 pub fn rendezvous(job: &[u8], info: RankInfo, settings: &Settings) -> Result<Bootstrap, Error> {
     check_size(info.ranks)?;
-    logging::init(&settings.log);
+    logging::init(settings);
     match settings.rendezvous {
         Some(_) => rendezvous_at(&UniqueId::new(settings)?, info),
         None => Ok(Bootstrap::join_job(job, info)?),

@@ -18,7 +18,7 @@ pub fn prepare_sweep(
 ) -> Result<(Sweep, Outputs)> {
     let others = [input, traffic::matrix_file()];
     let inputs = options.schedules.iter().chain(others.iter().flatten());
-    let mut outputs = Outputs::new(inputs).with_settings(&settings);
+    let mut outputs = Outputs::new(inputs).with_settings(&mut settings);
     let team = join_team(options, &mut settings)?;
     outputs.report = outputs.claim_in_leader(options.json.as_deref())?;
     Ok((Sweep::new(options, settings, team)?, outputs))

@@ -5,13 +5,13 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
+use std::iter;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::{env, iter};
 
 use anyhow::{Context, Result, ensure};
-use oxccl::algorithms::{printable, xml};
+use oxccl::algorithms::printable;
 use oxccl::{ScheduleSource, Settings};
 use tempfile::NamedTempFile;
 
@@ -56,34 +56,15 @@ impl Outputs {
         }
     }
 
-    /// Adds the files that `settings` name or come from.
-    pub fn with_settings(mut self, settings: &Settings) -> Self {
+    /// Adds the files that `settings` name or come from, and keeps their log off this run's inputs.
+    pub fn with_settings(mut self, settings: &mut Settings) -> Self {
+        settings.add_inputs(self.inputs);
+        self.inputs = settings.inputs();
         for source in &settings.schedules {
-            match source {
-                ScheduleSource::File(path) => self.inputs.push(path.clone()),
-                ScheduleSource::Config(path) => {
-                    // A pipe can be read only once, and the library will want to.
-                    if let Some(Ok(config)) = path.is_file().then(|| xml::read_config_file(path)) {
-                        let files = config.entries.iter().map(|entry| entry.file(path));
-                        self.inputs.extend(files);
-                    }
-                    self.inputs.push(path.clone());
-                }
-                ScheduleSource::Directory(path) => {
-                    let files = fs::read_dir(path).into_iter().flatten().flatten();
-                    self.inputs.extend(files.map(|file| file.path()));
-                    self.schedule_folders.push(path.clone());
-                }
-                _ => {}
+            if let ScheduleSource::Directory(path) = source {
+                self.schedule_folders.push(path.clone());
             }
         }
-        let others = [
-            settings.nvrtc.clone(),
-            env::var_os("NCCL_CONF_FILE").map(PathBuf::from),
-            env::home_dir().map(|home| home.join(".nccl.conf")),
-            Some("/etc/nccl.conf".into()),
-        ];
-        self.inputs.extend(others.into_iter().flatten());
         self
     }
 
@@ -114,7 +95,7 @@ impl Outputs {
                 ensure!(!is_at(old, input), "it is {name}, which this run reads");
             }
         }
-        ensure_no_schedule(path)?;
+        ensure_replaceable(path)?;
         if let Some(stream) = old.and_then(|old| open_stream(path, &old)) {
             return Ok(Some(stream?));
         }
@@ -146,7 +127,7 @@ impl Output {
             Some(mut stream) => Ok(stream.write_all(text.as_bytes())?),
             None => {
                 // The check is repeated, since a run can take hours.
-                ensure_no_schedule(&self.path)?;
+                ensure_replaceable(&self.path)?;
                 anyhow::Ok(replace(&self.path, text)?)
             }
         };
@@ -264,13 +245,18 @@ fn open_stream(path: &Path, found: &Metadata) -> Option<io::Result<File>> {
     (own.map(Ok)).or_else(|| is_stream.then(|| File::options().append(true).open(path)))
 }
 
-/// Fails if `path` starts like a schedule, a plan or a config file, even one that does not parse.
-fn ensure_no_schedule(path: &Path) -> Result<()> {
+/// Fails if `path` starts like a kind of file that runs read, even one that does not parse.
+fn ensure_replaceable(path: &Path) -> Result<()> {
     if !path.is_file() {
         return Ok(());
     }
     let mut start = Vec::new();
     (File::open(path)?.take(SEARCHED_BYTES)).read_to_end(&mut start)?;
+    // Only the loader knows where it finds a plugin, NCCL or NVRTC.
+    ensure!(
+        !start.starts_with(b"\x7fELF"),
+        "it holds a program or library"
+    );
     // This drops blanks, a byte order mark, and the zero bytes of UTF-16.
     start.retain(|byte| byte.is_ascii_graphic() || *byte == b'\n');
     start.make_ascii_lowercase();
@@ -278,6 +264,7 @@ fn ensure_no_schedule(path: &Path) -> Result<()> {
     ensure!(!has_blocks, "it holds a plan");
     for piece in start.split(|byte| b"\n>".contains(byte)) {
         ensure!(!piece.starts_with(b"<algo"), "it holds a schedule");
+        ensure!(!piece.starts_with(b"<system"), "it holds a topology");
         ensure!(
             !piece.starts_with(b"<msccl_algos"),
             "it holds a config file"

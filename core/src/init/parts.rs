@@ -65,7 +65,7 @@ impl Common {
         bootstrap: Option<&Arc<Bootstrap>>,
         make: impl FnOnce(LinkLayout) -> Result<Transport, oxccl_transports::Error>,
     ) -> Result<Self, Error> {
-        logging::init(&settings.log);
+        logging::init(settings);
         for (name, value) in settings.variables() {
             log::info!(target: "oxccl::env", "{name} is set to {value}");
         }

@@ -46,7 +46,7 @@ impl UniqueId {
     /// give the same name for their `job`.
     #[doc(hidden)]
     pub fn for_job(job: &str, settings: &Settings) -> Result<Self, Error> {
-        logging::init(&settings.log);
+        logging::init(settings);
         Ok(Self(match (&settings.rendezvous, settings.job_secret) {
             (Some(address), Some(secret)) => Id::agreed(address, secret)?,
             (Some(address), None) => {
@@ -77,7 +77,7 @@ impl UniqueId {
     ) -> Result<Bootstrap, Error> {
         check_size(ranks)?;
         check_rank("rank", rank, ranks)?;
-        logging::init(&settings.log);
+        logging::init(settings);
         let timeout = settings.timeout;
         let own = RankInfo {
             rank,

@@ -17,12 +17,11 @@ pub(super) fn with_environment() -> Variables {
 /// Adds what the files set and is not set yet. `NCCL_CONF_FILE` replaces the user's file.
 fn add_files(set: &mut Variables, user: Option<&Path>, system: &Path) {
     let named = set.path("NCCL_CONF_FILE");
+    let all = [named.as_deref(), user, Some(system)].into_iter().flatten();
+    set.files.extend(all.map(Path::to_owned));
     for path in named.as_deref().or(user).into_iter().chain([system]) {
         match fs::read(path) {
-            Ok(bytes) => {
-                set.files.extend(path.canonicalize());
-                add_lines(set, path, &String::from_utf8_lossy(&bytes));
-            }
+            Ok(bytes) => add_lines(set, path, &String::from_utf8_lossy(&bytes)),
             Err(cause) if named.as_deref() == Some(path) => set.warn(format_args!(
                 "NCCL_CONF_FILE={}: {cause}; using the environment and {} alone",
                 path.display(),
@@ -94,7 +93,6 @@ fn without_comment(text: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::settings::debug::LogSettings;
 
     #[test]
     fn the_environment_beats_the_user_file_which_beats_the_system_file() {
@@ -115,20 +113,6 @@ mod tests {
         assert_eq!(values(&named, 0), ["env", "system", "named", ""]);
         for unreadable in [dir.path(), &dir.path().join("absent")] {
             assert_eq!(values(unreadable, 1), ["env", "system", "system", ""]);
-        }
-    }
-
-    #[test]
-    fn the_log_does_not_replace_a_file_of_settings() {
-        let dir = tempfile::tempdir().unwrap();
-        let [file, link, other] = ["nccl.conf", "link", "log"].map(|name| dir.path().join(name));
-        fs::write(&file, "NCCL_DEBUG=INFO").unwrap();
-        std::os::unix::fs::symlink(&file, &link).unwrap();
-        for (log, is_taken) in [(&file, false), (&link, false), (&other, true)] {
-            let mut set = Variables::new([("NCCL_DEBUG_FILE", log)]);
-            add_files(&mut set, None, &file);
-            assert_eq!(LogSettings::read(&mut set).file.is_some(), is_taken);
-            assert_eq!(set.warnings.is_empty(), is_taken);
         }
     }
 

@@ -67,21 +67,6 @@ pub(crate) struct LogSettings {
     subsystems: WordList<&'static str>,
 }
 
-fn log_file(set: &mut Variables) -> Option<PathBuf> {
-    let path = set.path("NCCL_DEBUG_FILE")?;
-    if path
-        .canonicalize()
-        .is_ok_and(|path| set.files.contains(&path))
-    {
-        let path = path.display();
-        set.warn(format_args!(
-            "NCCL_DEBUG_FILE={path}: settings are read from it; using standard output"
-        ));
-        return None;
-    }
-    Some(path)
-}
-
 impl LogSettings {
     pub(super) fn read(set: &mut Variables) -> Self {
         let vocabulary = SUBSYSTEMS.map(|name| (name.into(), Some(name)));
@@ -89,7 +74,7 @@ impl LogSettings {
         let subsystems = |text: &str| or_unset(WordList::parse(text, &vocabulary));
         Self {
             level: set.read("NCCL_DEBUG", "NONE", level).unwrap_or_default(),
-            file: log_file(set),
+            file: set.path("NCCL_DEBUG_FILE"),
             subsystems: (set.read("NCCL_DEBUG_SUBSYS", USUAL_SUBSYSTEMS.join(","), subsystems))
                 .unwrap_or_else(|| WordList::of(USUAL_SUBSYSTEMS.map(Some))),
             warnings: Vec::new(),

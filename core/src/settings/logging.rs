@@ -8,6 +8,7 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
@@ -16,11 +17,11 @@ use log::{Level, LevelFilter, Log, Metadata, Record};
 use oxccl_algorithms::printable;
 
 use super::debug::{LogLevel, LogSettings};
-use crate::lock;
+use crate::{Settings, lock};
 
 /// Installs the backend, unless the program has its own, and logs the settings' warnings. As in
 /// NCCL, the first settings decide what is logged.
-pub(crate) fn init(settings: &LogSettings) {
+pub(crate) fn init(settings: &Settings) {
     static LOGGER: Logger = Logger(OnceLock::new());
     static IS_OURS: LazyLock<bool> = LazyLock::new(|| log::set_logger(&LOGGER).is_ok());
 
@@ -31,7 +32,7 @@ pub(crate) fn init(settings: &LogSettings) {
             sink
         });
     }
-    settings.warnings.iter().for_each(|text| warn_once(text));
+    settings.warnings().iter().for_each(|text| warn_once(text));
 }
 
 /// Logs a warning, unless this process has logged the same text before.
@@ -59,15 +60,21 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
-/// Creates or empties the log file. One that holds XML or JSON is refused, so that no schedule is lost.
-fn create_log(path: &Path) -> io::Result<File> {
+/// Creates or empties the log file, unless it is one of the `inputs` or looks like one.
+fn create_log(path: &Path, inputs: &[PathBuf]) -> io::Result<File> {
     let mut start = Vec::new();
     if path.is_file() {
         File::open(path)?.take(256).read_to_end(&mut start)?;
     }
-    match start.into_iter().find(u8::is_ascii_graphic) {
+    let identity = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
+    let is_input = path.is_file() && inputs.iter().any(|it| identity(it) == identity(path));
+    match start.iter().copied().find(u8::is_ascii_graphic) {
         Some(b'<') => Err(io::Error::other("it holds XML, such as a schedule")),
         Some(b'{') => Err(io::Error::other("it holds JSON, such as a plan")),
+        _ if start.starts_with(b"\x7fELF") => {
+            Err(io::Error::other("it holds a program or library"))
+        }
+        _ if is_input => Err(io::Error::other("this run reads it")),
         _ => File::create(path),
     }
 }
@@ -79,7 +86,8 @@ struct Sink {
 }
 
 impl Sink {
-    fn open(settings: &LogSettings) -> Self {
+    fn open(all: &Settings) -> Self {
+        let settings = &all.log;
         let full_name = nix::unistd::gethostname().unwrap_or_default();
         let full_name = full_name.display().to_string();
         let hostname = full_name.split('.').next().unwrap_or_default().to_owned();
@@ -92,7 +100,7 @@ impl Sink {
             file: None,
         };
         if let Some(path) = path {
-            match create_log(&path) {
+            match create_log(&path, &all.inputs()) {
                 Ok(file) => sink.file = Some(file),
                 Err(cause) => {
                     let path = printable(path.display());
@@ -194,7 +202,6 @@ fn current_device() -> Option<i32> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Settings;
 
     /// The lines that a fixed set of records leaves in the log file, after the version.
     fn logged(level: &str, subsystems: &str) -> Vec<String> {
@@ -205,7 +212,7 @@ mod tests {
             ("NCCL_DEBUG_SUBSYS", subsystems),
             ("NCCL_DEBUG_FILE", path.to_str().unwrap()),
         ];
-        let sink = Sink::open(&Settings::from_pairs(pairs).unwrap().log);
+        let sink = Sink::open(&Settings::from_pairs(pairs).unwrap());
         for (level, target) in [
             (Level::Warn, "oxccl::tuning"),
             (Level::Warn, "other_crate"),

@@ -5,6 +5,7 @@ mod blocks;
 pub(crate) mod catalog;
 mod conf;
 mod debug;
+mod inputs;
 mod kernels;
 pub(crate) mod logging;
 mod network;
@@ -128,6 +129,8 @@ pub struct Settings {
     pub(crate) job_secret: Option<Secret>,
     variables: Vec<(String, String)>,
     ignored: Vec<String>,
+    /// The files that are read, besides those that other fields name.
+    inputs: Vec<PathBuf>,
 }
 
 impl Default for Settings {
@@ -286,6 +289,7 @@ impl Settings {
                 .map(|token| Secret::from_token(token.as_encoded_bytes())),
             ignored: set.ignored(),
             variables: set.used(),
+            inputs: set.files,
         };
         settings.log.warnings = set.warnings;
         Ok(settings)

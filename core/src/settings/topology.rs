@@ -22,6 +22,7 @@ pub(super) fn keeps_rails(set: &mut Variables) -> bool {
 pub(super) fn file(set: &mut Variables) -> Result<Option<TopologyFile>, SettingsError> {
     let named = set.path(VARIABLE);
     let path = named.as_deref().unwrap_or(Path::new(DEFAULT_FILE));
+    set.files.push(path.into());
     let cause = match (TopologyFile::read(path), named.is_some()) {
         (Ok(Ok(file)), _) if !file.is_empty() => return Ok(Some(file)),
         (Err(_), false) => return Ok(None),

@@ -33,7 +33,7 @@ pub(super) struct Variables {
     /// Values for variables that are unset, or count as unset.
     fallbacks: HashMap<String, String>,
     used: Vec<(String, String)>,
-    /// The canonical paths of the files that values come from.
+    /// The files that values come from, or would if they existed.
     pub files: Vec<PathBuf>,
     pub warnings: Vec<String>,
 }

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
+use oxccl::Settings;
 use oxccl::algorithms::{Refusal, Schedule, Verdict, Verified};
 use oxccl::tools::Cluster;
 
@@ -40,7 +41,12 @@ pub struct Show {
 
 impl Show {
     pub fn run(&self) -> Result<Status> {
-        let claim = |path| Outputs::new(self.topology.iter().chain([&self.file])).claim(path);
+        let claim = |path| {
+            // Settings have no effect on a page, so a bad one does not stop it.
+            let mut settings = Settings::from_env().unwrap_or_default();
+            let outputs = Outputs::new(self.topology.iter().chain([&self.file]));
+            outputs.with_settings(&mut settings).claim(path)
+        };
         let page = self.html.as_deref().map(claim).transpose()?;
         let cluster = self.topology.as_deref().map(Cluster::load).transpose()?;
         let mut subject = Subject::new(&self.file, self.size as u64);

@@ -55,7 +55,8 @@ impl Simulate {
         if let Some(ranks) = self.ranks_per_node {
             cluster = cluster.with_ranks_per_node(ranks);
         }
-        let (settings, all) = (Settings::from_env()?, Given::all(&self.schedules)?);
+        let (mut settings, all) = (Settings::from_env()?, Given::all(&self.schedules)?);
+        settings.add_inputs(self.schedules.clone());
         let first_file = all.iter().find_map(Given::file).map(Arc::as_ref);
         let report = |given: &Given| {
             let name = printable(given.word.display());

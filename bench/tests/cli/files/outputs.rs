@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::{SWAP, Shell};
+use crate::{SWAP, Shell, assert_has};
 
 #[test]
 fn no_name_of_the_input_can_be_the_output() {
@@ -15,6 +15,67 @@ fn no_name_of_the_input_can_be_the_output() {
         shell.fails(&show, 1, "it is a.xml, which this run reads");
         let kept = fs::read_to_string(shell.path(page)).unwrap();
         assert_eq!(kept, "not even XML yet");
+    }
+}
+
+#[test]
+fn no_output_replaces_a_file_that_a_setting_names() {
+    for (variable, value, text) in [
+        ("NCCL_TOPO_FILE", "in", "<graphs/>"),
+        ("NCCL_CONF_FILE", "in", "# Nothing yet"),
+        ("NCCL_NET_PLUGIN", "other, ./in", "INPUT(libplugin.so.1)"),
+        ("NCCL_TUNER_PLUGIN", "./in", "INPUT(libplugin.so.1)"),
+        ("OXCCL_NVRTC", "in", "INPUT(libnvrtc.so.13)"),
+    ] {
+        let shell = Shell::new().with(variable, value);
+        shell.write("in", text);
+        for command in [
+            "bench all_gather -g 2 --sizes 1K -J in",
+            "bench all_gather -g 2 --sizes 1K --trace in",
+            "compare all_gather --schedule swap.xml --schedule ring --sizes 1K --html in",
+            "tune all_gather -g 2 --sizes 1K -J in",
+            "show swap.xml --html in",
+        ] {
+            shell.fails(command, 1, "in, which this run reads");
+        }
+        let shell = shell.with_all(&[("NCCL_DEBUG", "WARN"), ("NCCL_DEBUG_FILE", "in")]);
+        let printed = shell.ok("simulate swap.xml --sizes 1K");
+        assert_has(&printed, &["NCCL_DEBUG_FILE=in: ", "using standard output"]);
+        assert_eq!(fs::read_to_string(shell.path("in")).unwrap(), text);
+    }
+}
+
+#[test]
+fn the_log_replaces_no_input_of_a_command() {
+    let shell = Shell::new().with_all(&[("NCCL_DEBUG", "WARN"), ("NCCL_DEBUG_FILE", "100%%")]);
+    let schedule = format!("Generating...\n{SWAP}");
+    for (text, command) in [
+        ("version = 1", "oxccl simulate swap.xml --topology in"),
+        (&schedule, "oxccl simulate in"),
+        (&schedule, "oxccl bench all_gather --schedule in --sizes 1K"),
+        (
+            "4 4\n4 4",
+            "NCCL_TESTS_ALLTOALLV_MATRIX_FILE=in oxccl bench alltoallv -g 2 --sizes 1K",
+        ),
+    ] {
+        shell.write("in", text);
+        let printed = shell.script(&format!("ln -f in 100%; {command}")).success();
+        assert_has(&printed, &["NCCL_DEBUG_FILE=100%: this run reads it"]);
+        assert_eq!(fs::read_to_string(shell.path("in")).unwrap(), text);
+    }
+}
+
+#[test]
+fn a_library_or_topology_is_kept_though_no_path_names_it() {
+    let shell = Shell::new().with_all(&[("NCCL_DEBUG", "WARN"), ("NCCL_DEBUG_FILE", "in")]);
+    for (text, cause) in [
+        ("\x7fELF", "it holds a program or library"),
+        ("<system version='1'>", "it holds a topology"),
+    ] {
+        shell.write("in", text);
+        shell.fails("bench all_gather -g 2 --sizes 1K -J in", 1, cause);
+        shell.ok("simulate swap.xml --sizes 1K");
+        assert_eq!(fs::read_to_string(shell.path("in")).unwrap(), text);
     }
 }
 

@@ -75,7 +75,9 @@ impl Simulation {
         cluster: &Cluster,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        logging::init(&settings.log);
+        let mut settings = settings.clone();
+        settings.add_inputs(cluster.file.clone());
+        logging::init(&settings);
         let collective = schedule.schedule().collective;
         let ranks = check_ranks(schedule.schedule().ranks())?;
         let (fabric, equal) = (cluster.fabric(ranks)?, cluster.equal_layout(ranks)?);
@@ -102,7 +104,6 @@ impl Simulation {
         let kept = Algorithm::ALL.into_iter().filter(is_allowed);
         // `NCCL_ALGO` narrows only the built-ins.
         let families = kept.map(Family::BuiltIn).chain([Family::Msccl]);
-        let mut settings = settings.clone();
         settings.algorithms = Allowed::only(&families.collect::<Vec<_>>());
         let mut selector = Selector::new(
             &[loaded],

@@ -10,7 +10,7 @@ mod torus;
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use oxccl_algorithms::graph::LinkGraph;
 use oxccl_algorithms::printable;
@@ -44,6 +44,8 @@ pub struct TopologyError {
 #[derive(Clone, Debug)]
 pub struct Cluster {
     name: String,
+    /// Where it was read from.
+    pub(super) file: Option<PathBuf>,
     form: Form,
     ranks_per_node: Option<u32>,
 }
@@ -76,7 +78,10 @@ impl Cluster {
             (Some((_, text)), _) => parse(text),
             _ if word == "torus" => Ok(Form::Torus),
             (_, Some(sides)) => torus::draft(&sides).map(Form::Graph),
-            _ => read(name),
+            _ => {
+                let file = Some(name.into());
+                return Self::new(&word, read(name)).map(|it| Self { file, ..it });
+            }
         };
         Self::new(&word, form)
     }
@@ -96,6 +101,7 @@ impl Cluster {
         match form {
             Ok(form) => Ok(Self {
                 name,
+                file: None,
                 form,
                 ranks_per_node: None,
             }),
