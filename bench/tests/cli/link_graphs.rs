@@ -93,6 +93,14 @@ fn files_built_ins_and_standard_input_are_set_side_by_side() {
 }
 
 #[test]
+fn the_summary_calls_a_bound_a_bound() {
+    let text = Shell::new()
+        .ok("simulate allpairs hierarchical --collective alltoall --topology torus --sizes 1G");
+    assert_has(&text, &["of a bound   links, GB/s"]);
+    assert!(!text.contains("of optimum"), "{text}");
+}
+
+#[test]
 fn a_long_call_takes_the_time_of_its_busiest_link() {
     let shell = Shell::new();
     // A pair spreads over both links, and ranks 0 and 2 have only rank 1 between them.

@@ -61,7 +61,12 @@ fn print_summary(reports: &[SimulationReport]) -> Result<()> {
         say!("#{share:>11}  {algbw:>12}  {time:>14}  {name}")
     };
     say!("")?;
-    row(["of optimum", "links, GB/s", "time, largest", "schedule"])?;
+    let mut optima = reports.iter().flat_map(|report| &report.graph.optimum);
+    let share = match optima.all(|best| best.is_reachable) {
+        true => "of optimum",
+        false => "of a bound",
+    };
+    row([share, "links, GB/s", "time, largest", "schedule"])?;
     for report in reports {
         let time = largest(report).map(|it| format!("{:.1}", it.schedule.microseconds));
         let share = report.graph.share.map(link_use::percent);
