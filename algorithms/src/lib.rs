@@ -27,7 +27,9 @@ pub use formats::load::{load, load_from};
 pub use formats::xml;
 pub use generate::{Algorithm, GenerateError, Nodes, Request, UnknownAlgorithm};
 #[doc(hidden)]
-pub use ir::{Block, Buffer, Dependency, Location, Program, Step, StepKind, dataflow, printable};
+pub use ir::{
+    Block, Buffer, Dependency, Location, Program, Step, StepKind, counted, dataflow, printable,
+};
 pub use ir::{
     Builder, Chunk, Collective, Finding, Placement, Protocol, Rank, Refusal, Schedule, SizeRange,
     Verdict,

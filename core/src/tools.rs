@@ -12,7 +12,7 @@ pub use crate::call::check_rank;
 pub use crate::communicator::Trace;
 pub use crate::selection::simulation::{
     Best, Bottleneck, BusyWire, Cable, CableKind, CableLoad, Cluster, Fabric, Forecast, LinkUse,
-    Prediction, Simulation, SimulationReport, TopologyError, link_graph,
+    Prediction, Simulation, SimulationReport, TopologyError,
 };
 pub use crate::selection::{CallOptions, SearchSpace};
 pub use oxccl_kernels::cuda::{general_source, service_source, transfers_source};

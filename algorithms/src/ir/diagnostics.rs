@@ -191,6 +191,17 @@ impl Faults {
     }
 }
 
+/// A number, and a noun that agrees with it.
+#[doc(hidden)]
+pub fn counted(number: usize, noun: &str) -> String {
+    let stem = noun.strip_suffix('y');
+    match stem.filter(|stem| !stem.ends_with(['a', 'e', 'o', 'u'])) {
+        _ if number == 1 => format!("1 {noun}"),
+        Some(stem) => format!("{number} {stem}ies"),
+        None => format!("{number} {noun}s"),
+    }
+}
+
 /// `text` with its control characters escaped, so that it can neither start a line of a log nor
 /// command a terminal.
 #[doc(hidden)]

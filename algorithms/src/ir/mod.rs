@@ -11,7 +11,7 @@ mod schedule;
 pub use builder::{Builder, Chunk};
 pub use collective::Collective;
 pub(crate) use diagnostics::Faults;
-pub use diagnostics::{Culprit, Finding, Refusal, Verdict, printable};
+pub use diagnostics::{Culprit, Finding, Refusal, Verdict, counted, printable};
 pub use grid::Grid;
 pub use schedule::{
     Block, Buffer, Dependency, Location, Placement, Program, Protocol, Rank, Schedule, SizeRange,

@@ -45,7 +45,10 @@ impl Synth {
         if let Some(ranks) = self.ranks_per_node {
             cluster = cluster.with_ranks_per_node(ranks);
         }
-        let ranks = self.ranks.map_or_else(|| cluster.own_ranks(), Ok)?;
+        let ranks = self
+            .ranks
+            .map_or_else(|| cluster.own_ranks(), Ok)
+            .map_err(|error| anyhow::anyhow!("{error} with --ranks"))?;
         let fabric = cluster.fabric(ranks)?;
         for what in fabric.assumptions() {
             warn!("Assumed: {what}");

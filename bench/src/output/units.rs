@@ -1,5 +1,7 @@
 //! Amounts in words.
 
+pub use oxccl::algorithms::counted;
+
 /// Three or four digits and a binary unit.
 pub fn bytes(mut number: f64) -> String {
     let mut units = ["B", "KiB", "MiB", "GiB", "TiB"].as_slice();
@@ -12,9 +14,4 @@ pub fn bytes(mut number: f64) -> String {
         _ => 1.0,
     };
     format!("{} {}", (number * scale).round() / scale, units[0])
-}
-
-/// A number, and a noun that agrees with it.
-pub fn counted(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

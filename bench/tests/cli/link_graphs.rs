@@ -4,7 +4,7 @@ use std::path::Path;
 
 use oxccl::Collective;
 use oxccl::algorithms::Rank;
-use oxccl::tools::{Cluster, link_graph};
+use oxccl::tools::Cluster;
 use serde_json::{Value, json};
 
 use crate::{Shell, assert_has};
@@ -101,6 +101,12 @@ fn the_summary_calls_a_bound_a_bound() {
 }
 
 #[test]
+fn a_topology_of_any_size_asks_for_the_flag() {
+    let synth = "synth all_gather --topology dgx-spark";
+    Shell::new().fails(synth, 1, "must be given with --ranks");
+}
+
+#[test]
 fn a_long_call_takes_the_time_of_its_busiest_link() {
     let shell = Shell::new();
     // A pair spreads over both links, and ranks 0 and 2 have only rank 1 between them.
@@ -171,10 +177,7 @@ fn every_preset_has_a_graph_that_can_be_written_and_read() {
             let again = again.fabric(ranks).unwrap();
             assert_eq!(again.cables(), fabric.cables(), "{name}, {ranks}");
             assert_eq!(again.nodes(), fabric.nodes(), "{name}, {ranks}");
-            assert_eq!(
-                link_graph(name.as_ref(), Some(ranks)).unwrap(),
-                *again.graph()
-            );
+            assert_eq!(again.graph(), fabric.graph(), "{name}, {ranks}");
         }
     }
 }
@@ -190,7 +193,11 @@ fn a_full_mesh_of_256_gpus_with_every_key_fits() {
         "t.toml",
         &format!("version = 2\ngpus = 256\n{}", String::from_iter(links)),
     );
-    let graph = link_graph(&shell.path("t.toml"), None).unwrap();
+    let fabric = Cluster::load(&shell.path("t.toml"))
+        .unwrap()
+        .fabric(256)
+        .unwrap();
+    let graph = fabric.graph();
     let best = graph.optimum(Collective::AllGather, Rank(0)).unwrap();
     assert_near(&json!(best.algbw), 256.0 * 12.5);
 }
@@ -206,6 +213,11 @@ fn a_bad_graph_is_explained() {
         ("gpus = 3", "", "missing field `gpus`"),
         ("gpus", "gpu", "unknown field `gpu`"),
         ("[0, 1, 50]", "[1, 1, 50]", "joins vertex 1 to itself"),
+        (
+            "[0, 1, 50]",
+            "[0, 1, 50], [1, 0, 50]",
+            "links 3 and 4 join vertices 0 and 1 in both orders",
+        ),
         ("[0, 1, 50]", "[0, 1, -50]", "link 3 has the rate -50"),
         ("[0, 1, 50]", "[0, 1, 50e9]", "a rate is GB/s"),
         ("[0, 1, 50]", "[0, 1, nan]", "a rate is GB/s"),

@@ -1,5 +1,7 @@
 //! What each pass did, counted from the finished plan, in words for a schedule's author.
 
+use oxccl_algorithms::counted;
+
 use super::{Form, Plan, Safety, Shape};
 use crate::plan::table::{Operand, place};
 
@@ -36,7 +38,7 @@ impl Plan {
         format!(
             "a rank receives, adds and sends a chunk in one loop: {} on all ranks, each reading \
              up to {sources} and writing up to {sinks}",
-            counted(tasks().count(), "loop", "loops")
+            counted(tasks().count(), "loop")
         )
     }
 
@@ -51,7 +53,7 @@ impl Plan {
             "the Direct protocol reads and writes the peers' buffers, which saves {} of {} \
              through a FIFO",
             before.saturating_sub(after),
-            counted(before, "copy", "copies")
+            counted(before, "copy")
         )
     }
 
@@ -72,13 +74,9 @@ impl Plan {
     fn describe_pipeline(&self) -> String {
         format!(
             "long calls are cut into slices that follow each other through {}",
-            counted(self.summary.staged.depth as usize + 1, "stage", "stages")
+            counted(self.summary.staged.depth as usize + 1, "stage")
         )
     }
-}
-
-fn counted(number: usize, one: &str, several: &str) -> String {
-    format!("{number} {}", if number == 1 { one } else { several })
 }
 
 fn cells(form: &Form) -> usize {

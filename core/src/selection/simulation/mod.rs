@@ -12,7 +12,7 @@ use oxccl_algorithms::cost::{Load, Wire, Wiring};
 use oxccl_algorithms::{Algorithm, Nodes, Rank, SizeRange, Verified};
 
 use cluster::EqualLayout;
-pub use cluster::{Cluster, TopologyError, link_graph};
+pub use cluster::{Cluster, TopologyError};
 use constants::GIGABYTES;
 pub use fabric::{Best, Bottleneck, Cable, CableKind, CableLoad, Fabric, LinkUse};
 pub use report::{BusyWire, Forecast, Prediction, SimulationReport};
@@ -24,7 +24,7 @@ use crate::settings::logging;
 use crate::{Allowed, Call, Collective, DataType, Error, Family, Protocol, Settings};
 
 /// The most ranks in a simulation. Most built-ins grow with the square of the ranks.
-const MAX_RANKS: usize = 2048;
+const MOST_SIMULATED_RANKS: usize = 2048;
 
 /// One schedule, and the built-ins for its collective, on a cluster.
 pub struct Simulation {
@@ -50,9 +50,9 @@ impl From<TopologyError> for Error {
 
 fn check_ranks(ranks: usize) -> Result<u32, Error> {
     match ranks {
-        ..=MAX_RANKS => Ok(ranks as u32),
+        ..=MOST_SIMULATED_RANKS => Ok(ranks as u32),
         _ => Err(Error::Unsupported(format!(
-            "a simulation has at most {MAX_RANKS} ranks, not {ranks}"
+            "a simulation has at most {MOST_SIMULATED_RANKS} ranks, not {ranks}"
         ))),
     }
 }

@@ -1,5 +1,6 @@
 //! Version 2 of the topology file, which lists links.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use serde::Deserialize;
@@ -48,7 +49,24 @@ pub(super) fn read(table: Table) -> Result<Draft, String> {
         assumptions: Vec::new(),
     };
     // A fault is one of the file, however few of its GPUs get ranks.
-    draft.clone().finish().map(|_| draft)
+    draft.clone().finish()?;
+    check_orders(&draft.cables).map(|()| draft)
+}
+
+/// `[0, 1]` beside `[1, 0]` may mean two links, or the two directions of one.
+fn check_orders(cables: &[Cable]) -> Result<(), String> {
+    let mut seen = HashMap::new();
+    for (index, cable) in cables.iter().enumerate() {
+        let [a, b] = cable.ends;
+        if let Some(first) = seen.get(&[b, a]) {
+            return Err(format!(
+                "links {first} and {index} join vertices {b} and {a} in both orders. A link has \
+                 both directions, so list it once, or write parallel links in one order"
+            ));
+        }
+        seen.entry([a, b]).or_insert(index);
+    }
+    Ok(())
 }
 
 fn cable(value: Value) -> Result<Cable, String> {

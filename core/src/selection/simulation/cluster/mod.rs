@@ -12,11 +12,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use oxccl_algorithms::graph::LinkGraph;
 use oxccl_algorithms::printable;
 use oxccl_transports::topology::{Inventory, TopologyFile};
 
-use super::constants::MOST_RANKS;
+use super::constants::MOST_TOPOLOGY_RANKS;
 use super::fabric::{Draft, Fabric};
 pub(super) use equal_nodes::EqualLayout;
 use equal_nodes::EqualNodes;
@@ -60,13 +59,6 @@ enum Form {
     Node(Inventory),
     /// As square as the ranks allow.
     Torus,
-}
-
-/// The graph of the preset or file `name`, for so many `ranks` or else for its own GPUs.
-pub fn link_graph(name: &Path, ranks: Option<u32>) -> Result<LinkGraph, TopologyError> {
-    let cluster = Cluster::load(name)?;
-    let fabric = cluster.fabric(ranks.map_or_else(|| cluster.own_ranks(), Ok)?)?;
-    Ok(fabric.graph().clone())
 }
 
 impl Cluster {
@@ -148,9 +140,9 @@ impl Cluster {
     pub fn fabric(&self, ranks: u32) -> Result<Fabric, TopologyError> {
         let per_node = self.ranks_per_node;
         let draft = match &self.form {
-            _ if !(1..=MOST_RANKS).contains(&ranks) || per_node == Some(0) => {
-                Err(format!("it and each node take 1 to {MOST_RANKS} ranks"))
-            }
+            _ if !(1..=MOST_TOPOLOGY_RANKS).contains(&ranks) || per_node == Some(0) => Err(
+                format!("it and each node take 1 to {MOST_TOPOLOGY_RANKS} ranks"),
+            ),
             Form::Equal(nodes) => nodes.lay_out(ranks).map(|layout| layout.draft()),
             Form::Graph(draft) => draft.clone().for_ranks(ranks, per_node),
             Form::Node(inventory) => node_graph::draft(inventory, ranks, per_node),

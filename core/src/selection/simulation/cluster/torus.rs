@@ -1,6 +1,6 @@
 //! The presets `torus` and `torus-AxB`: each GPU has a link to its neighbours, wrapping around.
 
-use crate::selection::simulation::constants::MOST_RANKS;
+use crate::selection::simulation::constants::MOST_TOPOLOGY_RANKS;
 use crate::selection::simulation::fabric::{CableKind, Draft};
 
 pub(super) const USUAL_GPUS: u32 = 16;
@@ -23,8 +23,8 @@ pub(super) fn squarest(gpus: u32) -> [u32; 2] {
 /// GPUs are numbered along the last side first.
 pub(super) fn draft(sides: &[u32]) -> Result<Draft, String> {
     let gpus = (sides.iter()).fold(1_u32, |gpus, &side| gpus.saturating_mul(side));
-    if !(1..=MOST_RANKS).contains(&gpus) {
-        return Err(format!("a torus has 1 to {MOST_RANKS} GPUs"));
+    if !(1..=MOST_TOPOLOGY_RANKS).contains(&gpus) {
+        return Err(format!("a torus has 1 to {MOST_TOPOLOGY_RANKS} GPUs"));
     }
     let (mut draft, mut stride) = (Draft::new(gpus), 1);
     for &side in sides.iter().rev().filter(|&&side| side > 1) {

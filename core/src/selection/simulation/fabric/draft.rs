@@ -140,6 +140,12 @@ impl Draft {
     }
 
     pub(crate) fn finish(mut self) -> Result<Fabric, String> {
+        // Parallel links take the order of the first, as a file must have them.
+        let mut orders = BTreeMap::new();
+        for cable in &mut self.cables {
+            let [a, b] = cable.ends;
+            cable.ends = *orders.entry((a.min(b), a.max(b))).or_insert([a, b]);
+        }
         let link = |&Cable { ends, rate, .. }: &Cable| Link { ends, rate };
         let links = self.cables.iter().map(link).collect();
         let graph = LinkGraph::new(self.gpus, self.switches, links).map_err(|error| {
