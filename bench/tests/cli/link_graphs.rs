@@ -168,6 +168,19 @@ fn a_large_job_meets_a_slow_link_on_any_rail() {
 }
 
 #[test]
+fn a_large_torus_is_not_routed_for_all_pairs() {
+    let shell = Shell::new();
+    let text = shell.ok("simulate ring --topology torus-12x12 --sizes 1G");
+    assert_has(
+        &text,
+        &["left out to save time: the graph has over 128 GPUs", "N/A"],
+    );
+    assert!(!text.contains("allpairs"), "{text}");
+    let all_pairs = "simulate allpairs --collective alltoall --topology torus --ranks 258";
+    shell.fails(all_pairs, 1, "at most 65536 pairs");
+}
+
+#[test]
 fn every_preset_has_a_graph_that_can_be_written_and_read() {
     for name in ["nvswitch", "pcie", "dgx-spark", "one-gpu", "dgx-1", "torus"] {
         let cluster = Cluster::load(Path::new(name)).unwrap();

@@ -33,6 +33,9 @@ pub fn print(reports: &[SimulationReport], settings: &Settings) -> Result<()> {
             }
             say!("# Times are predictions, in microseconds.")?;
         }
+        if let Some(why) = &report.without_built_ins {
+            say!("# The built-ins are left out to save time: {why}")?;
+        }
         print_table(&report.forecasts)?;
         if let Some(largest) = largest(report) {
             let (bytes, cause) = (largest.bytes, bottleneck(&largest.schedule));

@@ -5,11 +5,11 @@ mod constants;
 mod fabric;
 mod report;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use oxccl_algorithms::cost::{Load, Wire, Wiring};
-use oxccl_algorithms::{Algorithm, Nodes, Rank, SizeRange, Verified};
+use oxccl_algorithms::{Algorithm, Nodes, Rank, Schedule, SizeRange, Verified};
 
 use cluster::EqualLayout;
 pub use cluster::{Cluster, TopologyError};
@@ -25,6 +25,12 @@ use crate::{Allowed, Call, Collective, DataType, Error, Family, Protocol, Settin
 
 /// The most ranks in a simulation. Most built-ins grow with the square of the ranks.
 const MOST_SIMULATED_RANKS: usize = 2048;
+/// Above so many ranks, a graph whose routes are long is too costly to route all pairs on.
+const MOST_RANKS_WITH_LONG_ROUTES: u32 = 128;
+/// A route that passes more GPUs than this is long.
+const MOST_FORWARDERS: usize = 2;
+/// The most pairs of sender and receiver in a schedule on such a graph.
+const MOST_PAIRS_WITH_LONG_ROUTES: usize = 1 << 16;
 
 /// One schedule, and the built-ins for its collective, on a cluster.
 pub struct Simulation {
@@ -40,6 +46,8 @@ pub struct Simulation {
     wire_bound: f64,
     collective: Collective,
     root: usize,
+    /// Why the built-ins are not predicted, if they are not.
+    without_built_ins: Option<String>,
 }
 
 impl From<TopologyError> for Error {
@@ -55,6 +63,29 @@ fn check_ranks(ranks: usize) -> Result<u32, Error> {
             "a simulation has at most {MOST_SIMULATED_RANKS} ranks, not {ranks}"
         ))),
     }
+}
+
+/// Says why `fabric` is too costly for the built-ins, if it is. Fails if it is for `schedule` too.
+fn check_routes(fabric: &Fabric, schedule: &Schedule) -> Result<Option<String>, Error> {
+    if fabric.graph().gpus() <= MOST_RANKS_WITH_LONG_ROUTES
+        || fabric.most_forwarders() <= MOST_FORWARDERS
+    {
+        return Ok(None);
+    }
+    let why = format!(
+        "the graph has over {MOST_RANKS_WITH_LONG_ROUTES} GPUs, and routes through more than \
+         {MOST_FORWARDERS} of them"
+    );
+    let mut pairs = HashSet::new();
+    for (from, to, _) in schedule.traffic() {
+        if pairs.insert((from, to)) && pairs.len() > MOST_PAIRS_WITH_LONG_ROUTES {
+            return Err(Error::Unsupported(format!(
+                "{why}, so a schedule may have at most {MOST_PAIRS_WITH_LONG_ROUTES} pairs of \
+                 sender and receiver"
+            )));
+        }
+    }
+    Ok(Some(why))
 }
 
 impl Cluster {
@@ -81,6 +112,7 @@ impl Simulation {
         let collective = schedule.schedule().collective;
         let ranks = check_ranks(schedule.schedule().ranks())?;
         let (fabric, equal) = (cluster.fabric(ranks)?, cluster.equal_layout(ranks)?);
+        let without_built_ins = check_routes(&fabric, schedule.schedule())?;
         let root = schedule.root().map_or(0, Rank::index);
         let link_use = fabric.link_use(schedule.schedule(), Rank(root as u32));
         let (hardware, topology, wiring, wire_bound) = match &equal {
@@ -125,6 +157,7 @@ impl Simulation {
             wire_bound,
             collective,
             root,
+            without_built_ins,
         })
     }
 
@@ -139,6 +172,7 @@ impl Simulation {
             nodes: self.fabric.nodes().len(),
             topology: self.topology,
             assumptions: self.fabric.assumptions().into(),
+            without_built_ins: self.without_built_ins,
             graph: self.link_use,
         })
     }
@@ -152,9 +186,14 @@ impl Simulation {
         let call = call.checked(0, ranks)?;
         let bytes = call.bytes(ranks);
         let schedule = self.prediction(self.selector.select(&call, CallOptions::default())?);
-        let default = self.selector.select_by_class(None, &call).ok();
+        let (default, built_ins) = match self.without_built_ins {
+            Some(_) => (None, Vec::new()),
+            None => (
+                self.selector.select_by_class(None, &call).ok(),
+                self.selector.built_ins(&call)?,
+            ),
+        };
         let default = default.map(|selection| self.prediction(selection));
-        let built_ins = self.selector.built_ins(&call)?;
         let representative = self.selector.representative(&call);
         let built_ins = (self
             .selector

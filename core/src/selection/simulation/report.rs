@@ -20,6 +20,8 @@ pub struct SimulationReport {
     pub topology: String,
     /// What the topology did not say, and was taken for it.
     pub assumptions: Vec<String>,
+    /// Why the forecasts lack the built-ins and the default, if they do.
+    pub without_built_ins: Option<String>,
     /// One for each size.
     pub forecasts: Vec<Forecast>,
     /// The schedule on the topology's link graph.

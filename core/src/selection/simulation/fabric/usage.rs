@@ -1,6 +1,6 @@
 //! What a schedule puts on a fabric's links, and how near that comes to the best that they allow.
 
-use oxccl_algorithms::graph::{Edge, Optimum};
+use oxccl_algorithms::graph::{Edge, Optimum, Routing};
 use oxccl_algorithms::{Rank, Schedule};
 use serde::Serialize;
 
@@ -70,12 +70,7 @@ impl Fabric {
     pub fn link_use(&self, schedule: &Schedule, root: Rank) -> LinkUse {
         let graph = self.graph();
         let single = graph.route_directly(schedule.traffic());
-        let is_forwarded = |&(from, to): &(u32, u32)| {
-            let edges = single.routes(from, to).iter().flat_map(|it| &it.edges[1..]);
-            edges
-                .map(|&edge| graph.ends(edge)[0])
-                .any(|it| graph.is_gpu(it))
-        };
+        let is_forwarded = |&(from, to): &(u32, u32)| self.forwarders(&single, from, to) > 0;
         let mut pairs = Vec::from_iter(schedule.traffic().map(|(from, to, _)| (from, to)));
         pairs.sort_unstable();
         pairs.dedup();
@@ -96,6 +91,24 @@ impl Fabric {
             vertices: Vec::from_iter((0..graph.vertices() as u32).map(|it| self.name(it))),
             links: self.cables.iter().enumerate().map(loaded).collect(),
         }
+    }
+
+    /// The most GPUs on a route from the first GPU. No route between others has much over twice as many.
+    pub(crate) fn most_forwarders(&self) -> usize {
+        let graph = self.graph();
+        let routing = graph.route_directly((1..graph.gpus()).map(|to| (0, to, 1.0)));
+        let counts = (1..graph.gpus()).map(|to| self.forwarders(&routing, 0, to));
+        counts.max().unwrap_or(0)
+    }
+
+    /// The other GPUs on a pair's routes.
+    fn forwarders(&self, routing: &Routing, from: u32, to: u32) -> usize {
+        let edges = routing
+            .routes(from, to)
+            .iter()
+            .flat_map(|it| &it.edges[1..]);
+        let passed = edges.map(|&edge| self.graph.ends(edge)[0]);
+        passed.filter(|&it| self.graph.is_gpu(it)).count()
     }
 
     fn best(&self, optimum: Optimum) -> Best {
