@@ -20,7 +20,7 @@ def torus(width: int, height: int, first: int = 0) -> Pairs:
     count = width * height
     right = [(each, each - each % width + (each + 1) % width) for each in range(count)]
     down = [(each, (each + width) % count) for each in range(count)]
-    return [(first + a, first + b) for a, b in right + down]
+    return [(first + min(a, b), first + max(a, b)) for a, b in right + down]
 
 
 def graph(gpus: int, switches: int, pairs: Pairs) -> str:
