@@ -68,6 +68,8 @@ class Simulation(TypedDict):
     nodes: int
     topology: str
     assumptions: list[str]
+    without_built_ins: str | None
+    """Why the forecasts lack the built-ins and the default, if they do."""
     forecasts: list[Forecast]
     """One for each size."""
     graph: LinkUse

@@ -48,7 +48,7 @@ fn no_output_replaces_a_file_that_a_setting_names() {
 #[test]
 fn the_log_replaces_no_input_of_a_command() {
     let shell = Shell::new().with_all(&[("NCCL_DEBUG", "WARN"), ("NCCL_DEBUG_FILE", "100%%")]);
-    let schedule = format!("Generating...\n{SWAP}");
+    let schedule = "\n".repeat(300) + SWAP;
     for (text, command) in [
         ("version = 1", "oxccl simulate swap.xml --topology in"),
         (&schedule, "oxccl simulate in"),
