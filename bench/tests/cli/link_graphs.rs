@@ -109,9 +109,12 @@ fn a_topology_of_any_size_asks_for_the_flag() {
 #[test]
 fn a_long_call_takes_the_time_of_its_busiest_link() {
     let shell = Shell::new();
-    // A pair spreads over both links, and ranks 0 and 2 have only rank 1 between them.
-    let links = "[[0, 1, 0.5], [0, 1, 1.5], [1, 2, 4]]";
-    shell.write("t.toml", &format!("version = 2\ngpus = 3\nlinks = {links}"));
+    // A pair spreads over both routes, and ranks 0 and 2 have only rank 1 between them.
+    let links = "[[0, 3, 0.5], [3, 1, 0.5], [0, 1, 1.5], [1, 2, 4]]";
+    shell.write(
+        "t.toml",
+        &format!("version = 2\ngpus = 3\nswitches = 1\nlinks = {links}"),
+    );
     let result = &simulate(
         &shell,
         "allpairs --collective all_gather --topology t.toml --sizes 3G",
