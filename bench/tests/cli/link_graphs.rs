@@ -176,11 +176,14 @@ fn a_large_torus_is_not_routed_for_all_pairs() {
     let text = shell.ok("simulate ring --topology torus-12x12 --sizes 1G");
     assert_has(
         &text,
-        &["left out to save time: the graph has over 128 GPUs", "N/A"],
+        &["left out to save time: there are over 128 ranks", "N/A"],
     );
     assert!(!text.contains("allpairs"), "{text}");
-    let all_pairs = "simulate allpairs --collective alltoall --topology torus --ranks 258";
-    shell.fails(all_pairs, 1, "at most 65536 pairs");
+    shell.fails(
+        "simulate ring --topology torus-32x64",
+        1,
+        "at most 256 ranks, not 2048",
+    );
 }
 
 #[test]

@@ -256,7 +256,7 @@ mod tests {
 
     #[test]
     fn warnings_pass_with_no_variable_set() {
-        let sink = Sink::open(&Settings::default().log);
+        let sink = Sink::open(&Settings::default());
         let wants = |level| sink.wants(&Metadata::builder().level(level).target("oxccl").build());
         assert!(wants(Level::Warn));
         assert!(!wants(Level::Info));
@@ -270,7 +270,7 @@ mod tests {
             ("\u{feff}\n<algo/>", "\u{feff}\n<algo/>"),
         ] {
             std::fs::write(&file, before).unwrap();
-            assert_eq!(create_log(file.path()).is_ok(), after.is_empty());
+            assert_eq!(create_log(file.path(), &[]).is_ok(), after.is_empty());
             assert_eq!(std::fs::read_to_string(&file).unwrap(), after);
         }
     }

@@ -5,11 +5,11 @@ mod constants;
 mod fabric;
 mod report;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use oxccl_algorithms::cost::{Load, Wire, Wiring};
-use oxccl_algorithms::{Algorithm, Nodes, Rank, Schedule, SizeRange, Verified};
+use oxccl_algorithms::{Algorithm, Nodes, Rank, SizeRange, Verified};
 
 use cluster::EqualLayout;
 pub use cluster::{Cluster, TopologyError};
@@ -25,12 +25,11 @@ use crate::{Allowed, Call, Collective, DataType, Error, Family, Protocol, Settin
 
 /// The most ranks in a simulation. Most built-ins grow with the square of the ranks.
 const MOST_SIMULATED_RANKS: usize = 2048;
-/// Above so many ranks, a graph whose routes are long is too costly to route all pairs on.
-const MOST_RANKS_WITH_LONG_ROUTES: u32 = 128;
-/// A route that passes more GPUs than this is long.
+/// A route that passes more GPUs than this is long. Balancing many such routes is slow.
 const MOST_FORWARDERS: usize = 2;
-/// The most pairs of sender and receiver in a schedule on such a graph.
-const MOST_PAIRS_WITH_LONG_ROUTES: usize = 1 << 16;
+/// On a graph with long routes: the most ranks, and the most for which the built-ins are predicted.
+const MOST_RANKS_WITH_LONG_ROUTES: u32 = 256;
+const MOST_COMPARED_RANKS: u32 = 128;
 
 /// One schedule, and the built-ins for its collective, on a cluster.
 pub struct Simulation {
@@ -65,33 +64,28 @@ fn check_ranks(ranks: usize) -> Result<u32, Error> {
     }
 }
 
-/// Says why `fabric` is too costly for the built-ins, if it is. Fails if it is for `schedule` too.
-fn check_routes(fabric: &Fabric, schedule: &Schedule) -> Result<Option<String>, Error> {
-    if fabric.graph().gpus() <= MOST_RANKS_WITH_LONG_ROUTES
-        || fabric.most_forwarders() <= MOST_FORWARDERS
-    {
+/// Says why `fabric` is too costly for the built-ins, if it is. Fails if it is for any schedule.
+fn check_routes(fabric: &Fabric) -> Result<Option<String>, Error> {
+    let ranks = fabric.graph().gpus();
+    if ranks <= MOST_COMPARED_RANKS || fabric.most_forwarders() <= MOST_FORWARDERS {
         return Ok(None);
     }
-    let why = format!(
-        "the graph has over {MOST_RANKS_WITH_LONG_ROUTES} GPUs, and routes through more than \
-         {MOST_FORWARDERS} of them"
-    );
-    let mut pairs = HashSet::new();
-    for (from, to, _) in schedule.traffic() {
-        if pairs.insert((from, to)) && pairs.len() > MOST_PAIRS_WITH_LONG_ROUTES {
-            return Err(Error::Unsupported(format!(
-                "{why}, so a schedule may have at most {MOST_PAIRS_WITH_LONG_ROUTES} pairs of \
-                 sender and receiver"
-            )));
-        }
+    let routes = format!("routes pass more than {MOST_FORWARDERS} other GPUs");
+    match ranks {
+        ..=MOST_RANKS_WITH_LONG_ROUTES => Ok(Some(format!(
+            "there are over {MOST_COMPARED_RANKS} ranks, and {routes}"
+        ))),
+        _ => Err(Error::Unsupported(format!(
+            "where {routes}, a simulation has at most {MOST_RANKS_WITH_LONG_ROUTES} ranks, not {ranks}"
+        ))),
     }
-    Ok(Some(why))
 }
 
 impl Cluster {
     /// The nodes that the library would lay its built-ins out on, with rings along the NVLinks.
     pub fn nodes(&self, ranks: u32) -> Result<Nodes, Error> {
         let fabric = self.fabric(check_ranks(ranks as usize)?)?;
+        check_routes(&fabric)?;
         Ok(match self.equal_layout(ranks)? {
             Some(layout) => layout.topology().nodes,
             None => fabric.models().1.nodes,
@@ -112,7 +106,7 @@ impl Simulation {
         let collective = schedule.schedule().collective;
         let ranks = check_ranks(schedule.schedule().ranks())?;
         let (fabric, equal) = (cluster.fabric(ranks)?, cluster.equal_layout(ranks)?);
-        let without_built_ins = check_routes(&fabric, schedule.schedule())?;
+        let without_built_ins = check_routes(&fabric)?;
         let root = schedule.root().map_or(0, Rank::index);
         let link_use = fabric.link_use(schedule.schedule(), Rank(root as u32));
         let (hardware, topology, wiring, wire_bound) = match &equal {
