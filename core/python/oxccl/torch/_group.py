@@ -116,9 +116,12 @@ class Group:
         self._store.delete_key(keys[self.rank])
         try:
             return native(_native.Rank, self._settings, unique_id, self.rank, self.size, gpu)
-        except BaseException:
+        except BaseException as error:
             # The others may count this rank as joined or as failed, so a second try would not match theirs.
             self.abort()
+            if isinstance(error, ValueError):
+                # Timing decides whether a rank finds that the ranks differ, or hears of it as a peer's failure.
+                raise dist.DistBackendError(f"oxccl: {error}") from None
             raise
 
     def submit(self, batch: Batch, *, is_async: bool, is_barrier: bool = False) -> dist.Work | None:

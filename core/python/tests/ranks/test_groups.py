@@ -87,7 +87,7 @@ def test_a_group_runs_its_own_schedules_and_no_other_group_does(rank, ranks, dev
 
 def test_ranks_with_different_schedules_all_fail(rank, ranks, ones):
     options = oxccl.torch.Options([oxccl.generate("ring", "all_reduce", ranks, channels=1 + rank % 2)])
-    with pytest.raises(ValueError, match="ranks differ in the schedule"):
+    with pytest.raises(dist.DistBackendError, match="ranks differ in the schedule"):
         dist.all_reduce(ones, group=dist.new_group(backend="oxccl", pg_options=options))
 
 
