@@ -34,7 +34,7 @@ pub use ir::{
     Builder, Chunk, Collective, Finding, Placement, Protocol, Rank, Refusal, Schedule, SizeRange,
     Verdict,
 };
-pub use synth::{Progress, SynthesisError, Synthesized, synthesize};
+pub use synth::{OneChunk, Progress, SynthesisError, Synthesized, synthesize};
 pub use verify::{Verified, verify};
 
 /// What the compiler and the `oxccl` command need beyond the library's interface.

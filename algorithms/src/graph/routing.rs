@@ -10,7 +10,6 @@ use std::collections::BTreeMap;
 
 use super::links::{Edge, LinkGraph};
 use super::paths::Paths;
-use crate::ir::{Rank, Schedule};
 
 /// Balancing ends once the busiest edge is proved to be this close to the least possible.
 const TOLERANCE: f64 = 5e-4;
@@ -82,16 +81,6 @@ impl LinkGraph {
     /// The same, and then spreads it over all routes so that the busiest edge has the least to do.
     pub fn route(&self, transfers: impl Iterator<Item = (u32, u32, f64)>) -> Routing<'_> {
         self.route_directly(transfers).balanced()
-    }
-
-    /// A schedule's algorithm bandwidth over the optimum's, if only the busiest edge counts. `None` if
-    /// there is no optimum, or the schedule's ranks are not the graph's GPUs.
-    pub fn share_of_optimum(&self, schedule: &Schedule, root: Rank) -> Option<f64> {
-        if schedule.ranks() != self.gpus() as usize {
-            return None;
-        }
-        let optimum = self.optimum(schedule.collective, root)?;
-        Some(self.route(schedule.traffic()).algbw()? / optimum.algbw)
     }
 }
 

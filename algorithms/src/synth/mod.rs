@@ -18,9 +18,10 @@ mod undirected;
 use std::num::NonZeroU32;
 use std::ops::ControlFlow;
 
-use self::capacities::CLOSE;
+use self::capacities::{CLOSE, Fit};
+use self::choice::AllReduceChoice;
 use self::growth::Tree;
-use self::outcome::{MOST_GPUS, MOST_TRANSFERS};
+use self::outcome::{MOST_GPUS, MOST_TRANSFERS, Report};
 pub use self::outcome::{Progress, SynthesisError};
 use crate::graph::LinkGraph;
 use crate::ir::{Collective, Rank};
@@ -35,6 +36,18 @@ pub struct Synthesized {
     /// The chunks of each GPU's share.
     pub chunks: u32,
     /// The longest chain of transfers.
+    pub hops: u32,
+    /// What a limit of one chunk would give, if there was no limit and the schedule has more.
+    pub with_one_chunk: Option<OneChunk>,
+}
+
+/// The figures of the best schedule with one chunk for each GPU.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct OneChunk {
+    /// Its GB/s if each pair keeps to its fastest route.
+    pub algbw: f64,
+    /// Its longest chain of transfers.
     pub hops: u32,
 }
 
@@ -85,22 +98,36 @@ pub fn synthesize(
     if allowed > limit && fit.share < CLOSE {
         return Err(SynthesisError::Transfers(limit));
     }
-    let mut trees = choice::for_all_gather(graph, optimum, &fit, &mut report)?;
-    if collective == Collective::AllReduce {
-        trees = choice::for_all_reduce(
-            graph,
-            best(collective)?,
-            trees,
-            allowed.min(limit),
-            &mut report,
-        )?;
+    let mut all_reduce = match collective {
+        Collective::AllReduce => Some(AllReduceChoice::new(graph, best(collective)?)),
+        _ => None,
+    };
+    let mut choose = |fit: &Fit, most_chunks, report: &mut Report| {
+        let trees = choice::for_all_gather(graph, optimum, fit, report)?;
+        match &mut all_reduce {
+            Some(choice) => choice.choose(trees, most_chunks, report),
+            None => Ok(trees),
+        }
+    };
+    let hops = |trees: &[Tree]| phases * trees.iter().map(Tree::depth).max().unwrap_or(0);
+    let trees = choose(&fit, allowed.min(limit), &mut report)?;
+    let chunks = trees.len() as u32 / gpus;
+
+    let mut with_one_chunk = None;
+    if most_chunks.is_none() && chunks > 1 {
+        let fit = capacities::search(graph, optimum, 1, &mut report)?;
+        let short = choose(&fit, 1, &mut report)?;
+        with_one_chunk = Some(OneChunk {
+            algbw: choice::unspread_algbw(graph, &short, collective),
+            hops: hops(&short),
+        });
     }
 
     report(Progress::Verifying)?;
-    let schedule = lower::schedule(&trees, collective, gpus)?;
     Ok(Synthesized {
-        chunks: trees.len() as u32 / gpus,
-        hops: phases * trees.iter().map(Tree::depth).max().unwrap_or(0),
-        schedule,
+        schedule: lower::schedule(&trees, collective, gpus)?,
+        chunks,
+        hops: hops(&trees),
+        with_one_chunk,
     })
 }

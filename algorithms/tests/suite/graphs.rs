@@ -1,13 +1,17 @@
 //! Link graphs: their optima against published values and against all cuts, and their routing.
 
 use oxccl_algorithms::graph::{Edge, Link, LinkGraph};
-use oxccl_algorithms::{Algorithm, Collective, Rank, Request};
+use oxccl_algorithms::{Algorithm, Collective, Rank, Request, Schedule};
 use proptest::prelude::*;
 
 use crate::fixture::seeded;
 
 pub fn graph(gpus: u32, switches: u32, links: &[(u32, u32, f64)]) -> LinkGraph {
     checked(gpus, switches, links).unwrap()
+}
+
+pub fn share_of_optimum(graph: &LinkGraph, schedule: &Schedule) -> f64 {
+    graph.route(schedule.traffic()).algbw().unwrap() / best(graph, schedule.collective)
 }
 
 fn checked(gpus: u32, switches: u32, links: &[(u32, u32, f64)]) -> Result<LinkGraph, String> {
@@ -230,7 +234,7 @@ proptest! {
     fn no_built_in_beats_the_optimum(graph in irregular()) {
         for (algorithm, collective) in Algorithm::ALL.into_iter().flat_map(|it| Collective::ALL.map(|of| (it, of))) {
             if let Ok(schedule) = algorithm.generate(&Request::new(collective, graph.gpus())) {
-                let share = graph.share_of_optimum(&schedule, Rank(0)).unwrap();
+                let share = share_of_optimum(&graph, &schedule);
                 prop_assert!(share > 0.0 && share < 1.0 + 1e-6, "{algorithm} {collective}: {share}");
             }
         }

@@ -10,7 +10,7 @@ use oxccl_algorithms::{
 use proptest::prelude::*;
 
 use crate::fixture::seeded;
-use crate::graphs::{cluster, graph, irregular, known, torus};
+use crate::graphs::{cluster, graph, irregular, known, share_of_optimum, torus};
 
 fn make(graph: &LinkGraph, collective: Collective, most_chunks: u32) -> Synthesized {
     let most_chunks = NonZeroU32::new(most_chunks);
@@ -28,7 +28,7 @@ fn algbw(graph: &LinkGraph, made: &Synthesized) -> f64 {
 fn share(graph: &LinkGraph, made: &Synthesized) -> f64 {
     let read = verify(xml::read(&xml::write(made.schedule.schedule())).unwrap()).unwrap();
     assert!(read.schedule().in_place && read.schedule().out_of_place);
-    graph.share_of_optimum(read.schedule(), Rank(0)).unwrap()
+    share_of_optimum(graph, read.schedule())
 }
 
 /// Routing may end this far from the best.
@@ -141,6 +141,20 @@ proptest! {
         for collective in [Collective::AllGather, Collective::ReduceScatter] {
             let share = share(&graph, &make(&graph, collective, 0));
             prop_assert!((CLOSE..1.0 + 1e-6).contains(&share), "{collective}: {share}");
+        }
+    }
+
+    #[test]
+    fn the_figures_for_one_chunk_are_those_of_its_schedule(graph in irregular()) {
+        for collective in [Collective::AllGather, Collective::ReduceScatter, Collective::AllReduce] {
+            let made = make(&graph, collective, 0);
+            prop_assert_eq!(made.with_one_chunk.is_some(), made.chunks > 1);
+            if let Some(told) = made.with_one_chunk {
+                let short = make(&graph, collective, 1);
+                let algbw = graph.route_directly(short.schedule.schedule().traffic()).algbw().unwrap();
+                prop_assert_eq!(told.hops, short.hops);
+                prop_assert!((told.algbw / algbw - 1.0).abs() < 1e-9, "{collective}: {told:?}, {algbw}");
+            }
         }
     }
 

@@ -2,16 +2,14 @@
 
 use std::num::NonZeroU32;
 use std::ops::ControlFlow;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use clap::Args;
 use oxccl::Collective;
 use oxccl::algorithms::{Progress, Rank, SynthesisError, synthesize, xml};
-use oxccl::tools::Cluster;
 
-use crate::cli::{Status, parse};
+use crate::cli::{Status, TopologyFlags, parse};
 use crate::output::link_use;
 use crate::output::progress::progress;
 use crate::output::units::counted;
@@ -24,15 +22,8 @@ pub struct Synth {
     /// all_gather, reduce_scatter or all_reduce
     #[arg(value_parser = |text: &str| parse::named(text, &Collective::ALL))]
     collective: Collective,
-    /// A preset, a TOML file or NCCL's XML, as for simulate
-    #[arg(long, value_name = "NAME")]
-    topology: PathBuf,
-    /// How many ranks take part [default: the topology's GPUs]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    ranks: Option<u32>,
-    /// Ranks on each node, numbered node by node [default: the topology's]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    ranks_per_node: Option<u32>,
+    #[command(flatten)]
+    topology: TopologyFlags,
     /// The most chunks for each GPU. Fewer make a shorter schedule, which loads the links less evenly [default: as
     /// many as come within 1% of the optimum]
     #[arg(long, value_name = "N")]
@@ -41,14 +32,8 @@ pub struct Synth {
 
 impl Synth {
     pub fn run(&self) -> Result<Status> {
-        let mut cluster = Cluster::load(&self.topology)?;
-        if let Some(ranks) = self.ranks_per_node {
-            cluster = cluster.with_ranks_per_node(ranks);
-        }
-        let ranks = self
-            .ranks
-            .map_or_else(|| cluster.own_ranks(), Ok)
-            .map_err(|error| anyhow::anyhow!("{error} with --ranks"))?;
+        let cluster = self.topology.cluster()?;
+        let ranks = self.topology.ranks_on(&cluster)?;
         let fabric = cluster.fabric(ranks)?;
         for what in fabric.assumptions() {
             warn!("Assumed: {what}");
@@ -73,13 +58,10 @@ impl Synth {
         for (label, value) in link_use::facts(&fabric.link_use(schedule, Rank(0))) {
             warn!("{label}: {value}");
         }
-        if made.chunks > 1 && self.max_chunks.is_none() {
-            let graph = fabric.graph();
-            let short = synthesize(graph, self.collective, NonZeroU32::new(1), reporter()?)?;
-            let routing = graph.route_directly(short.schedule.schedule().traffic());
+        if let Some(short) = made.with_one_chunk {
             warn!(
                 "With --max-chunks 1: {} GB/s without spreading, and {}. Compare both with `oxccl simulate`",
-                link_use::rate(routing.algbw().unwrap_or(0.0)),
+                link_use::rate(short.algbw),
                 counted(short.hops as usize, "hop")
             );
         }

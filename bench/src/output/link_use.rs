@@ -1,6 +1,6 @@
 //! A schedule's use of a topology's links, in words.
 
-use oxccl::tools::LinkUse;
+use oxccl::tools::{Best, LinkUse};
 
 use super::units::counted;
 
@@ -23,36 +23,35 @@ pub fn facts(used: &LinkUse) -> Vec<(&'static str, String)> {
         return Vec::new();
     };
     let own = rate(algbw);
-    let share = match used.optimum.as_ref().zip(used.share) {
+    let mut facts = match used.optimum.as_ref().zip(used.share) {
         Some((best, share)) => {
             let (share, most) = (percent(share), rate(best.algbw));
-            match best.is_reachable {
-                true => format!("{share} of the optimum, {own} of {most} GB/s"),
-                false => format!("{share} of a bound on the optimum, {own} of {most} GB/s"),
-            }
+            let goal = match best.is_reachable {
+                true => "the optimum",
+                false => "an upper bound on the optimum",
+            };
+            let reached = format!("{share} of {goal}, {own} of {most} GB/s");
+            vec![("By link rates", reached), ("Bottleneck cut", cut(best))]
         }
-        None => format!("{own} GB/s"),
+        None => vec![("By link rates", format!("{own} GB/s"))],
     };
-    let mut facts = vec![("By link rates", share)];
-    if let Some(best) = &used.optimum {
-        let cut = best.cut.as_ref().map(|cut| {
-            let (links, all) = (counted(cut.links.len(), "link"), rate(cut.rate));
-            format!("{links} with {all} GB/s in all, around {}", cut.side)
-        });
-        let several = "no single one, but the borders of all GPUs or groups together";
-        facts.push(("Bottleneck cut", cut.unwrap_or(several.into())));
-    }
     if let Some(single) = (used.single_route_algbw).filter(|it| it * SPREADING_GAIN < algbw) {
-        let text = format!(
-            "{} GB/s if each pair keeps to its fastest route",
-            rate(single)
-        );
+        let single = rate(single);
+        let text = format!("{single} GB/s if each pair keeps to its fastest route");
         facts.push(("Without spreading", text));
     }
     if used.forwarded_pairs > 0 {
-        let pairs = counted(used.forwarded_pairs, "pair");
-        let text = format!("the traffic of {pairs} of sender and receiver, by other GPUs");
-        facts.push(("Forwarded", text));
+        let pairs = counted(used.forwarded_pairs, "sender-receiver pair");
+        facts.push(("Forwarded by other GPUs", format!("the traffic of {pairs}")));
     }
     facts
+}
+
+fn cut(best: &Best) -> String {
+    let Some(cut) = &best.cut else {
+        return "none alone; the links between all GPUs, or groups of them, set the bound together"
+            .into();
+    };
+    let (links, all) = (counted(cut.links.len(), "link"), rate(cut.rate));
+    format!("{links} with {all} GB/s in all, around {}", cut.side)
 }

@@ -76,14 +76,14 @@ fn files_built_ins_and_standard_input_are_set_side_by_side() {
             "33.3% of the optimum, 57.14 of 171.43 GB/s",
             "16.7% of the optimum, 28.57 of 171.43 GB/s",
             "Bottleneck cut: 4 links with 150.00 GB/s in all, around GPU 0",
-            "Forwarded: the traffic of 2 pairs",
+            "Forwarded by other GPUs: the traffic of 2 sender-receiver pairs",
             "of optimum   links, GB/s",
         ],
     );
     for (arguments, cause) in [
         ("swap.xml --ranks 3", "swap.xml is for 2 ranks, not 3"),
         ("swap.xml --collective gather", "not gather"),
-        ("ring --topology dgx-spark", "ring needs --ranks"),
+        ("ring --topology dgx-spark", "must be given with --ranks"),
         ("ring --topology dgx-1 --ranks 9", "8 GPUs, too few for 9"),
         ("ring --ranks 4000000000", "at most 2048 ranks"),
         ("ring --topology torus-9999x9999", "a torus has 1 to"),

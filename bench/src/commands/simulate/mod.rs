@@ -6,33 +6,28 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use oxccl::algorithms::{Algorithm, Rank, Request, Verified, printable, verify};
 use oxccl::tools::{Cluster, Simulation, SimulationReport};
 use oxccl::{Collective, Settings};
 use serde::Serialize;
 
-use crate::cli::{Status, parse};
+use crate::cli::{Status, TopologyFlags, parse};
 use crate::harness::schedule::{Given, Source};
 
 #[derive(Args)]
+#[command(mut_arg("topology", |it| it.required(false).default_value("nvswitch")))]
+#[command(mut_arg("ranks", |it| it.help("The ranks of the built-ins [default: the first file's, or the topology's GPUs]")))]
 pub struct Simulate {
     /// Schedule files, `-` for standard input, or built-ins' names, such as ring
     #[arg(required = true, value_name = "SCHEDULE")]
     schedules: Vec<PathBuf>,
-    /// nvswitch, pcie, dgx-spark, one-gpu, dgx-1, torus, torus-AxB, a TOML file, or NCCL's XML
-    #[arg(long, value_name = "NAME", default_value = "nvswitch")]
-    topology: PathBuf,
+    #[command(flatten)]
+    topology: TopologyFlags,
     /// The collective of the built-ins [default: the first file's, or all_reduce]
     #[arg(long, value_name = "NAME", value_parser = |text: &str| parse::named(text, &Collective::ALL))]
     collective: Option<Collective>,
-    /// The ranks of the built-ins [default: the first file's, or the topology's GPUs]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    ranks: Option<u32>,
-    /// Ranks on each node, numbered node by node [default: the topology's]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    ranks_per_node: Option<u32>,
     /// Lengths of the larger buffer
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse::size)]
     #[arg(default_value = "1K,8K,64K,512K,4M,32M,256M,1G")]
@@ -51,10 +46,7 @@ struct Json<'a> {
 
 impl Simulate {
     pub fn run(&self) -> Result<Status> {
-        let mut cluster = Cluster::load(&self.topology)?;
-        if let Some(ranks) = self.ranks_per_node {
-            cluster = cluster.with_ranks_per_node(ranks);
-        }
+        let cluster = self.topology.cluster()?;
         let (mut settings, all) = (Settings::from_env()?, Given::all(&self.schedules)?);
         settings.add_inputs(self.schedules.clone());
         let first_file = all.iter().find_map(Given::file).map(Arc::as_ref);
@@ -87,7 +79,7 @@ impl Simulate {
     /// A file brings its own collective and ranks, so flags that say otherwise are a mistake.
     fn check_file(&self, given: &Given, verified: &Verified) -> Result<()> {
         let (own, file) = (verified.schedule().ranks(), printable(given.word.display()));
-        if let Some(ranks) = self.ranks {
+        if let Some(ranks) = self.topology.ranks {
             ensure!(
                 own == ranks as usize,
                 "{file} is for {own} ranks, not {ranks}"
@@ -107,9 +99,9 @@ impl Simulate {
         let collective = self.collective.or(file.map(|it| it.collective));
         let collective = collective.unwrap_or(Collective::AllReduce);
         given.ensure_serves(collective)?;
-        let ranks = match self.ranks.or(file.map(|it| it.ranks() as u32)) {
+        let ranks = match self.topology.ranks.or(file.map(|it| it.ranks() as u32)) {
             Some(ranks) => ranks,
-            None => (cluster.own_ranks()).with_context(|| format!("{algorithm} needs --ranks"))?,
+            None => self.topology.ranks_on(cluster)?,
         };
         let root = first_file.and_then(Verified::root).unwrap_or(Rank(0));
         let request = Request::new(collective, ranks).with_root(root);
