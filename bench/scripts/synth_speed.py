@@ -1,4 +1,4 @@
-"""Prints the table of docs/synthesis.md: what `oxccl synth` reaches on several graphs, and what it costs.
+"""Prints the table of bench/README.md: what `oxccl synth` reaches on several graphs, and what it costs.
 
 Usage: python3 bench/scripts/synth_speed.py target/release/oxccl
 """
