@@ -76,6 +76,12 @@ pub enum Error {
     /// The communicator was aborted, and is of no further use.
     #[error("the communicator was aborted")]
     Aborted,
+    /// A suspended rank was asked for a call, or to suspend again. Nothing was done.
+    #[error("the communicator is suspended")]
+    Suspended,
+    /// A rank that is not suspended was asked to resume. Nothing was done.
+    #[error("the communicator is not suspended")]
+    NotSuspended,
     /// The driver, NVRTC or the operating system is missing or refused something.
     #[error("{0}")]
     System(String),

@@ -255,3 +255,61 @@ fn gpu_mps_a_peers_free_does_not_hold_up_the_launch_that_another_librarys_kernel
         assert!(rank() != 0 || foreign.was_still_waiting());
     });
 }
+
+/// The GPU's free memory while all processes stand still.
+fn settled_free_memory(team: &Team) -> usize {
+    team.await_the_other_processes();
+    let free = result::mem_get_info().unwrap().0;
+    team.await_the_other_processes();
+    free
+}
+
+#[test]
+#[ignore = "needs a GPU and MPS"]
+fn gpu_mps_a_sleeping_server_gets_its_memory_back_and_wakes_to_working_graphs() {
+    let (backend, links) = (Backend::Gpu, Some(Links::Shared));
+    let setup = Scope { backend, links }.setup(PROCESSES, Source::Any, None);
+    as_job(PROCESSES, || {
+        let mut team = Team::new(backend, &setup);
+        let (cached, mut memories) = (Memory::allocated(), [(); 2].map(|()| Memory::created()));
+        sum_directly(&mut team.ranks[0], &cached, 0);
+        let graphs = memories.each_ref().map(|memory| {
+            let issue = || {
+                all_reduce(&mut team.ranks[0], memory);
+                Ok(())
+            };
+            Capture::Strict.graph(0, issue).unwrap()
+        });
+        let (links, awake) = (
+            team.ranks[0].suspendable_bytes(),
+            settled_free_memory(&team),
+        );
+        assert!(links > 16 << 20);
+
+        team.ranks[0].suspend().unwrap();
+        drop(cached);
+        let expected = awake + PROCESSES * (links + PIECES * PIECE) - PIECE / 2;
+        assert!(settled_free_memory(&team) > expected);
+        memories[1].renew();
+        await_free_memory(expected);
+
+        // Some ranks find too little memory, and all try again.
+        let spare = settled_free_memory(&team) - (PROCESSES - 1) * links - links / 2;
+        // SAFETY: the memory is never touched.
+        let taken = (rank() == 0).then(|| unsafe { result::malloc_sync(spare) }.unwrap());
+        team.await_the_other_processes();
+        let error = team.ranks[0].resume().unwrap_err().to_string();
+        assert!(error.contains("out of memory"), "{error}");
+        drop(taken.map(Memory::Allocated));
+        assert!(settled_free_memory(&team) > expected);
+        team.ranks[0].resume().unwrap();
+
+        for (renewed, (graph, memory)) in (0..).zip(graphs.iter().zip(&memories)) {
+            let staged = team.ranks[0].staged_calls();
+            memory.fill(rank() + 1);
+            graph.launch().unwrap();
+            memory.expect(sum(1));
+            assert_eq!(team.ranks[0].staged_calls() - staged, renewed);
+        }
+    });
+}

@@ -76,6 +76,7 @@ mod selection;
 mod settings;
 mod soak;
 mod softroce;
+mod suspend;
 mod text;
 mod transfers;
 mod tuner;

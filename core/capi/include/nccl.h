@@ -178,12 +178,22 @@ ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int* gpu);
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error);
 
 typedef enum {
-  ncclStatGpuMemSuspend,   /* Always 0. */
-  ncclStatGpuMemSuspended, /* Always 0. */
-  ncclStatGpuMemPersist,
+  ncclStatGpuMemSuspend,   /* The bytes that suspending gives back. */
+  ncclStatGpuMemSuspended, /* 1 while suspended, or else 0. */
+  ncclStatGpuMemPersist,   /* The bytes that stay, with links in host memory. */
   ncclStatGpuMemTotal
 } ncclCommMemStat_t;
 ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* bytes);
+
+/* ---- Suspending them. All ranks must make both calls, and repeating either is ncclInvalidUsage. ---- */
+
+#define NCCL_SUSPEND_MEM 0x01
+/* Waits for the rank's calls, and gives its links' GPU memory back. Calls are then ncclInvalidUsage,
+ * and launching a graph ends in a CUDA error. */
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+/* Restores the memory at the same addresses, so graphs work again. If a rank has too little free
+ * memory, all stay suspended and may try again. */
+ncclResult_t ncclCommResume(ncclComm_t comm);
 
 /* ---- Ending them. All four accept null. A rank that has ended may be destroyed or aborted again, and
  * any other use of it is ncclInvalidUsage. ---- */

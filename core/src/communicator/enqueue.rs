@@ -50,7 +50,7 @@ impl Communicator {
         stream: CUstream,
     ) -> Result<(), Error> {
         // Validate. A call that is refused before it is recorded leaves the peers untouched.
-        self.status()?;
+        self.accepts_calls()?;
         let call = call.checked(self.rank, self.ranks())?;
         if call.count == 0 {
             return self.record_empty(&call);
@@ -189,7 +189,7 @@ impl Communicator {
     /// rank that differs in it fails at the next call.
     #[doc(hidden)]
     pub fn skip_empty(&mut self, call: &Call) -> Result<(), Error> {
-        self.status()?;
+        self.accepts_calls()?;
         let call = call.checked(self.rank, self.ranks())?;
         self.recorder.hash_only(&call);
         Ok(())

@@ -90,7 +90,7 @@ impl Communicator {
         calls: impl Iterator<Item = (Call, CallOptions, CUstream)>,
         make_empty: fn(&mut Self, &Call) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        self.status()?;
+        self.accepts_calls()?;
         let members = calls.map(|(call, options, stream)| self.member(&call, options, stream));
         let members = members.collect::<Result<Vec<_>, _>>()?;
         let mut rest = &members[..];

@@ -9,6 +9,7 @@ mod hooks;
 mod memory;
 mod split;
 mod stats;
+mod suspend;
 mod teardown;
 mod transfers;
 mod typed;

@@ -39,7 +39,7 @@ impl Communicator {
         let Some((&stream, others)) = streams.split_last() else {
             return Err(Error::InvalidArgument("transfers need a stream".into()));
         };
-        self.status()?;
+        self.accepts_calls()?;
         self.check_transfers(group)?;
         if let Some(gpu) = self.backend.gpu() {
             // SAFETY: the caller's promise.

@@ -45,7 +45,13 @@ impl Bootstrap {
             return Self::finish(client);
         }
         let mut bytes = [0; ID_BYTES];
-        let file = memfd::fetch((0, secret), info, info.timeout, ID_BYTES as u64, &|| false)?;
+        let file = memfd::fetch(
+            (0, secret),
+            info,
+            info.timeout,
+            Some(ID_BYTES as u64),
+            &|| false,
+        )?;
         (file.read_exact_at(&mut bytes, 0)).map_err(refused("read the job's id"))?;
         Self::join(&Id::from_bytes(&bytes)?, info)
     }

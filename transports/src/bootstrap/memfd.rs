@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Write};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
@@ -20,7 +20,32 @@ use super::tree::Bootstrap;
 use crate::timeouts::{Deadline, IDLE_POLL, RETRY_PAUSE};
 use crate::{Error, refused};
 
+/// Gives a descriptor to the node's ranks that are told the secret, until it is dropped.
+pub(crate) struct Offer {
+    pub(crate) secret: Secret,
+    _server: AcceptThread,
+}
+
 impl Bootstrap {
+    pub(crate) fn offer(&self, file: OwnedFd) -> Result<Offer, Error> {
+        let secret = Secret::random()?;
+        let _server = serve(secret, file.into(), self.on_error())?;
+        Ok(Offer { secret, _server })
+    }
+
+    /// The descriptor that `rank` offers under `secret`.
+    pub(crate) fn take_offer(&self, rank: usize, secret: Secret) -> Result<OwnedFd, Error> {
+        let is_aborted = || self.is_interrupted();
+        fetch(
+            (rank, secret),
+            self.info(),
+            Duration::ZERO,
+            None,
+            &is_aborted,
+        )
+        .map(File::into)
+    }
+
     /// The same file of `bytes` zeros for all ranks that name one `leader`, on whose node they are.
     pub(crate) fn share_memory(&self, leader: usize, bytes: u64) -> Result<File, Error> {
         let (secret, mut own) = (Secret::random()?, None);
@@ -34,7 +59,13 @@ impl Bootstrap {
             Some((file, server)) => (file, Some(server)),
             None => {
                 let (source, is_aborted) = ((leader, secret), || self.is_interrupted());
-                let fetched = fetch(source, self.info(), Duration::ZERO, bytes, &is_aborted);
+                let fetched = fetch(
+                    source,
+                    self.info(),
+                    Duration::ZERO,
+                    Some(bytes),
+                    &is_aborted,
+                );
                 // The leader stops serving the file at any rank's failure.
                 (fetched.map_err(|error| self.cause_of(error))?, None)
             }
@@ -93,13 +124,13 @@ pub(super) fn send_file(stream: &UnixStream, file: impl AsFd, more: &[u8]) -> io
     Ok(())
 }
 
-/// Gets the file of `leader`, which must be `bytes` long. Only rank 0 may be given a `start_timeout`
-/// within which to start serving it.
+/// Gets the file of `leader`, which must be `bytes` long if those are given. Only rank 0 may be given
+/// a `start_timeout` within which to start serving it.
 pub(super) fn fetch(
     (leader, secret): (usize, Secret),
     info: RankInfo,
     start_timeout: Duration,
-    bytes: u64,
+    bytes: Option<u64>,
     is_aborted: &dyn Fn() -> bool,
 ) -> Result<File, Error> {
     let action = format!(
@@ -133,9 +164,11 @@ pub(super) fn fetch(
     }
     let take = || {
         let file = receive_file(&stream)?;
-        match file.metadata()?.len() == bytes {
-            true => Ok(file),
-            false => Err(io::Error::other("it has another length")),
+        match bytes {
+            Some(bytes) if file.metadata()?.len() != bytes => {
+                Err(io::Error::other("it has another length"))
+            }
+            _ => Ok(file),
         }
     };
     take().map_err(refused(action))

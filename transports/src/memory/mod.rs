@@ -4,10 +4,11 @@ pub mod cuda;
 pub(crate) mod host;
 pub(crate) mod ipc;
 pub(crate) mod p2p;
-mod pieces;
+pub(crate) mod pieces;
 mod reachability;
 mod region;
 mod registration;
+pub(crate) mod releasable;
 pub(crate) mod test_write;
 
 pub use reachability::{Access, Reachability};

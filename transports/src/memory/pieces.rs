@@ -1,9 +1,11 @@
-//! Maps `cuMemCreate` memory into other processes. Neither that nor unmapping waits for kernels.
+//! Makes `cuMemCreate` memory, and maps it into other processes. Neither that nor unmapping waits for
+//! kernels.
 
+use std::collections::BTreeSet;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, sys};
+use cudarc::driver::{CudaContext, DriverError, sys};
 
 use super::cuda::{Attempt, SetUp};
 use crate::Error;
@@ -26,7 +28,7 @@ pub(crate) fn export(address: u64) -> Result<OwnedFd, Error> {
     }
 }
 
-/// Another rank's pieces, side by side as they are there.
+/// A range of addresses, and the pieces that are mapped there side by side.
 pub(crate) struct Pieces {
     context: Arc<CudaContext>,
     pub(crate) address: u64,
@@ -34,62 +36,110 @@ pub(crate) struct Pieces {
     lengths: Vec<usize>,
 }
 
+fn on_device(id: sys::CUdevice) -> sys::CUmemLocation {
+    let type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+    sys::CUmemLocation { type_, id }
+}
+
 impl Pieces {
-    /// Maps the pieces that `next` gives with their lengths, until they make up `bytes`.
-    pub(crate) fn map(
-        context: &Arc<CudaContext>,
-        bytes: usize,
-        mut next: impl FnMut() -> Result<(OwnedFd, u64), Error>,
-    ) -> Result<Self, Error> {
-        const ACTION: &str = "map the peer's GPU memory";
+    /// Addresses with no memory.
+    pub(crate) fn reserve(context: &Arc<CudaContext>, bytes: usize) -> Result<Self, Error> {
         let (_set_up, mut address) = (SetUp::enter(context)?, 0);
         // SAFETY: the output is a local.
-        unsafe { sys::cuMemAddressReserve(&mut address, bytes, 0, 0, 0) }.to(ACTION)?;
-        let mut pieces = Self {
+        unsafe { sys::cuMemAddressReserve(&mut address, bytes, 0, 0, 0) }
+            .to("reserve GPU addresses")?;
+        Ok(Self {
             context: context.clone(),
             address,
             bytes,
             lengths: Vec::new(),
-        };
-        let mut mapped = 0;
-        while mapped < bytes {
-            let ((file, length), mut handle) = (next()?, 0);
-            let length = (length as usize).min(bytes - mapped);
-            // SAFETY: the range lies in our reservation, and the driver checks the descriptor and
-            // the length. The mapping keeps the memory alive without the handle.
-            unsafe {
-                let file = file.as_raw_fd() as usize as *mut _;
-                sys::cuMemImportFromShareableHandle(&mut handle, file, DESCRIPTOR).to(ACTION)?;
-                let outcome = sys::cuMemMap(address + mapped as u64, length, 0, handle, 0);
-                sys::cuMemRelease(handle);
-                outcome.to(ACTION)?;
-            }
-            pieces.lengths.push(length);
-            mapped += length;
+        })
+    }
+
+    /// Fills the empty range with one new piece, which the GPUs of `peers` can touch too.
+    pub(crate) fn allocate(&mut self, peers: &[sys::CUdevice]) -> Result<(), Error> {
+        const ACTION: &str = "allocate GPU memory";
+        let (_set_up, mut handle) = (SetUp::enter(&self.context)?, 0);
+        // SAFETY: zeros are the properties' defaults, and the output is a local.
+        unsafe {
+            let properties = sys::CUmemAllocationProp {
+                type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+                requestedHandleTypes: DESCRIPTOR,
+                location: on_device(self.context.cu_device()),
+                ..std::mem::zeroed()
+            };
+            sys::cuMemCreate(&mut handle, self.bytes, &properties, 0).to(ACTION)?;
         }
-        let access = sys::CUmemAccessDesc {
-            location: sys::CUmemLocation {
-                type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
-                id: context.cu_device(),
-            },
+        self.append(handle, self.bytes).to(ACTION)?;
+        self.open_to(peers).to(ACTION)
+    }
+
+    /// Fills the empty range with the pieces that `next` gives, each with its length.
+    pub(crate) fn import(
+        &mut self,
+        mut next: impl FnMut() -> Result<(OwnedFd, u64), Error>,
+    ) -> Result<(), Error> {
+        const ACTION: &str = "map the peer's GPU memory";
+        let _set_up = SetUp::enter(&self.context)?;
+        while let left @ 1.. = self.bytes - self.mapped() {
+            let ((file, length), mut handle) = (next()?, 0);
+            let descriptor = file.as_raw_fd() as usize as *mut _;
+            // SAFETY: the output is a local, and the driver checks the descriptor.
+            unsafe { sys::cuMemImportFromShareableHandle(&mut handle, descriptor, DESCRIPTOR) }
+                .to(ACTION)?;
+            self.append(handle, left.min(length as usize)).to(ACTION)?;
+        }
+        self.open_to(&[]).to(ACTION)
+    }
+
+    fn mapped(&self) -> usize {
+        self.lengths.iter().sum()
+    }
+
+    /// Maps a piece behind the others, and gives up its handle. The mapping keeps the memory alive.
+    fn append(
+        &mut self,
+        handle: sys::CUmemGenericAllocationHandle,
+        length: usize,
+    ) -> Result<(), DriverError> {
+        // SAFETY: the handle is ours, and the driver checks the length against it and the reservation.
+        unsafe {
+            let outcome = sys::cuMemMap(self.address + self.mapped() as u64, length, 0, handle, 0);
+            sys::cuMemRelease(handle);
+            outcome.result()?;
+        }
+        self.lengths.push(length);
+        Ok(())
+    }
+
+    fn open_to(&self, peers: &[sys::CUdevice]) -> sys::CUresult {
+        let own = self.context.cu_device();
+        let devices: BTreeSet<_> = peers.iter().copied().chain([own]).collect();
+        let access = |id| sys::CUmemAccessDesc {
+            location: on_device(id),
             flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
-        // SAFETY: the whole range has just been mapped.
-        unsafe { sys::cuMemSetAccess(address, bytes, &access, 1) }.to(ACTION)?;
-        Ok(pieces)
+        let access: Vec<_> = devices.into_iter().map(access).collect();
+        // SAFETY: the list is this long, and the driver checks that the range is mapped.
+        unsafe { sys::cuMemSetAccess(self.address, self.bytes, access.as_ptr(), access.len()) }
+    }
+
+    /// Empties the range, and keeps its addresses. No call may be using it.
+    pub(crate) fn unmap(&mut self) {
+        let (_set_up, mut address) = (SetUp::enter(&self.context), self.address);
+        for length in self.lengths.drain(..) {
+            // SAFETY: the mapping is ours.
+            unsafe { sys::cuMemUnmap(address, length) };
+            address += length as u64;
+        }
     }
 }
 
 impl Drop for Pieces {
     fn drop(&mut self) {
-        let (_set_up, mut address) = (SetUp::enter(&self.context), self.address);
-        // SAFETY: the mappings and the reservation are ours, and no call is left to use them.
-        unsafe {
-            for &length in &self.lengths {
-                sys::cuMemUnmap(address, length);
-                address += length as u64;
-            }
-            sys::cuMemAddressFree(self.address, self.bytes);
-        }
+        let _set_up = SetUp::enter(&self.context);
+        self.unmap();
+        // SAFETY: the reservation is ours, and empty.
+        unsafe { sys::cuMemAddressFree(self.address, self.bytes) };
     }
 }

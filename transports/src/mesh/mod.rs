@@ -1,17 +1,22 @@
 //! The routes between ranks, and what their links can do. `threads` and `processes` set them up.
 
 mod capabilities;
+mod inboxes;
 mod lazy;
 mod p2p;
 mod processes;
 mod site;
 mod skip;
+mod suspend;
 mod threads;
 mod transport;
 
 use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
 
 pub use capabilities::Capabilities;
+use inboxes::Inboxes;
 use lazy::LazyLinks;
 pub use site::Site;
 pub use skip::advance_counters;
@@ -33,7 +38,11 @@ pub struct Mesh {
     kind: Box<dyn Fn(usize, usize) -> LinkKind + Send + Sync>,
     lazy: LazyLinks,
     capabilities: Capabilities,
-    /// Owns the memory of `routes`.
+    /// By local rank. They change only under the lock of `inboxes`.
+    suspended: Vec<AtomicBool>,
+    /// Owns the GPU memory of `routes`.
+    inboxes: Mutex<Inboxes>,
+    /// Owns their host memory.
     _memory: Box<dyn Send + Sync>,
 }
 
@@ -56,10 +65,11 @@ impl Mesh {
         Self {
             layout,
             ranks,
+            suspended: local_ranks.clone().map(|_| false.into()).collect(),
+            inboxes: Mutex::default(),
             local_ranks,
             routes: routes.collect(),
             kind: Box::new(kind),
-
             lazy: LazyLinks::default(),
             capabilities,
             _memory: Box::new(()),

@@ -1,4 +1,4 @@
-//! Sets up `p2p` links between the processes of a node, through CUDA IPC.
+//! Sets up `p2p` links between the processes of a node, which map each other's inboxes.
 //!
 //! Each rank makes a test write behind each peer's inboxes, and checks those that it has received.
 
@@ -8,19 +8,20 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, result};
 use serde::{Deserialize, Serialize};
 
+use super::inboxes::{self, Inboxes};
 use super::site::Site;
 use crate::Error;
-use crate::bootstrap::Bootstrap;
-use crate::memory::cuda::{self, DeviceMemory, SetUp};
-use crate::memory::ipc::{EXPORTED_BLOCK, Handle, Import};
+use crate::bootstrap::{Bootstrap, Secret};
+use crate::memory::cuda::{self, SetUp};
 use crate::memory::p2p;
+use crate::memory::pieces::Pieces;
+use crate::memory::releasable::Releasable;
 use crate::memory::test_write::{self, PATTERN_BYTES, pattern_of};
 
-/// The links that ranks read, in order of writer, as one rank sees them.
-pub(super) struct Inboxes {
-    /// The inboxes of each peer that the rank has a `p2p` link with.
-    pub(super) theirs: BTreeMap<usize, Import>,
-    pub(super) own: DeviceMemory,
+/// What one rank has set up.
+pub(super) struct Connected {
+    /// Each rank's lie in order of writer.
+    pub(super) inboxes: Inboxes,
     /// Why each pair of ranks on one node that has no `p2p` link has none, the lower rank first.
     pub(super) obstacles: BTreeMap<(usize, usize), String>,
     pub(super) lines_are_atomic: bool,
@@ -29,7 +30,7 @@ pub(super) struct Inboxes {
 #[derive(Serialize, Deserialize)]
 struct InboxExport {
     gpu: [u8; 16],
-    handle: Result<Handle, String>,
+    secret: Result<Secret, String>,
 }
 
 /// The results of one rank's test writes.
@@ -57,27 +58,30 @@ pub(super) fn connect(
     site: &Site,
     context: &Arc<CudaContext>,
     bytes: usize,
-) -> Result<Inboxes, Error> {
+) -> Result<Connected, Error> {
     let _set_up = SetUp::enter(context)?;
     let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
-    let with_patterns = (bytes + ranks * PATTERN_BYTES).next_multiple_of(EXPORTED_BLOCK);
-    let own = DeviceMemory::zeroed(context, with_patterns)?;
+    let own = Releasable::zeroed(context, bytes + ranks * PATTERN_BYTES, Vec::new())?;
     let (own_pattern, pattern) = ((bytes + rank * PATTERN_BYTES) as u64, pattern_of(rank));
     let source = own.address() + own_pattern;
     // SAFETY: both ranges hold one pattern.
     unsafe { cuda::copy(context, source, &raw const pattern as u64, PATTERN_BYTES) }?;
+    let offer = own.export().and_then(|file| bootstrap.offer(file));
     let exports = bootstrap.gather(
         "to export its GPU memory",
         &InboxExport {
             gpu: cuda::uuid(context.cu_device())?,
-            handle: Handle::export(context, own.address()).map_err(|error| error.to_string()),
+            secret: offer.as_ref().map(|it| it.secret).map_err(Error::to_string),
         },
     )?;
 
-    let try_peer = |peer: usize| -> Result<Import, String> {
+    let try_peer = |peer: usize| -> Result<Pieces, String> {
         site.topology.p2p_obstacle(rank, peer).map_or(Ok(()), Err)?;
-        let import =
-            Import::open(context, exports[peer].handle.clone()?).map_err(|e| e.to_string())?;
+        let (offered, words) = ((peer, exports[peer].secret.clone()?), |it: Error| {
+            it.to_string()
+        });
+        let mut import = Pieces::reserve(context, own.bytes()).map_err(words)?;
+        inboxes::import(bootstrap, offered, &mut import).map_err(words)?;
         // SAFETY: all ranks allocate alike, and the import is never closed under a stuck copy.
         match unsafe { test_write::send(import.address + own_pattern, source) } {
             Ok(()) => Ok(import),
@@ -128,9 +132,8 @@ pub(super) fn connect(
     exchange(absent.collect())?;
 
     theirs.retain(|&peer, _| !obstacles.contains_key(&(rank.min(peer), rank.max(peer))));
-    Ok(Inboxes {
-        theirs,
-        own,
+    Ok(Connected {
+        inboxes: Inboxes::new(vec![own], theirs),
         obstacles,
         lines_are_atomic,
     })

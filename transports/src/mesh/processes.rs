@@ -2,26 +2,26 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
 use super::capabilities::{Capabilities, P2P_DISABLED};
+use super::inboxes::Inboxes;
 use super::lazy::{Backing, LazyLinks};
 use super::site::Site;
 use super::{Mesh, Transport, p2p};
 use crate::bootstrap::Bootstrap;
 use crate::health::{CallLog, Health};
 use crate::link::{LinkKind, LinkLayout, Paths};
-use crate::memory::cuda::{DeviceMemory, PinnedRange, idle};
+use crate::memory::cuda::PinnedRange;
 use crate::memory::host::{HostMemory, PAGE};
+use crate::memory::releasable::Releasable;
 use crate::net::Proxy;
-use crate::{Error, lock, this_process};
+use crate::{Error, this_process};
 
-/// The shared memory that the ranks of one node map. It holds the abort flag and the reports, a count
-/// of the ranks that have peers' GPU memory mapped, a place for every link between the ranks, and the
-/// call log. A place costs nothing unless its link is a `host` link.
+/// The shared memory that the ranks of one node map. It holds the abort flag and the reports, a place
+/// for every link between the ranks, and the call log. A place costs nothing unless its link is a `host` link.
 #[derive(Clone)]
 struct NodeMemory {
     memory: Arc<HostMemory>,
@@ -37,7 +37,7 @@ impl NodeMemory {
     fn open(bootstrap: &Bootstrap, site: &Site, layout: LinkLayout) -> Result<Self, Error> {
         let (rank, all) = (bootstrap.rank(), bootstrap.ranks());
         let ranks: Vec<_> = site.on_node_of(rank).collect();
-        let health_bytes = ((Health::bytes(all) + size_of::<u64>()) as u64).next_multiple_of(PAGE);
+        let health_bytes = (Health::bytes(all) as u64).next_multiple_of(PAGE);
         let link_bytes = layout.bytes.next_multiple_of(PAGE);
         let log_offset = health_bytes + ranks.len().pow(2) as u64 * link_bytes;
         let bytes = (log_offset + CallLog::bytes(ranks.len(), all)) as usize;
@@ -55,12 +55,6 @@ impl NodeMemory {
             health_bytes,
             layout,
         })
-    }
-
-    fn importers(&self) -> &AtomicU64 {
-        let address = self.memory.address + Health::bytes(self.health.ranks()) as u64;
-        // SAFETY: the word behind the health is set aside for this, and only used atomically.
-        unsafe { AtomicU64::from_ptr(address as *mut u64) }
     }
 
     /// A rank's place among those on this node.
@@ -135,48 +129,6 @@ impl NodeMemory {
     }
 }
 
-/// One rank's inboxes and its mappings of its peers'.
-///
-/// GPU memory must not be freed while a peer has it mapped, and a rank that ends must not wait for
-/// its peers. So all but the last keep theirs until their next communicator ends.
-struct InboxGuard {
-    node: NodeMemory,
-    inboxes: Option<p2p::Inboxes>,
-}
-
-impl InboxGuard {
-    fn new(node: &NodeMemory, inboxes: p2p::Inboxes) -> Self {
-        let imports = u64::from(!inboxes.theirs.is_empty());
-        node.importers().fetch_add(imports, Ordering::AcqRel);
-        Self {
-            node: node.clone(),
-            inboxes: Some(inboxes),
-        }
-    }
-}
-
-impl Drop for InboxGuard {
-    fn drop(&mut self) {
-        let node = self.node.clone();
-        if let Some(inboxes) = self.inboxes.take() {
-            idle::when_idle(move || unmap_and_free(node, inboxes));
-        }
-    }
-}
-
-fn unmap_and_free(node: NodeMemory, p2p::Inboxes { theirs, own, .. }: p2p::Inboxes) {
-    static UNFREED: Mutex<Vec<(NodeMemory, DeviceMemory)>> = Mutex::new(Vec::new());
-    let has_peers = !theirs.is_empty();
-    drop(theirs);
-    // A killed rank never counts itself out, but the abort has long stopped the others' kernels.
-    lock(&UNFREED).retain(|(node, _)| {
-        node.importers().load(Ordering::Acquire) > 0 && !node.health.is_aborted()
-    });
-    if has_peers && node.importers().fetch_sub(1, Ordering::AcqRel) > 1 {
-        lock(&UNFREED).push((node, own));
-    }
-}
-
 impl Transport {
     /// The links of one CPU rank to the others of `bootstrap`. All must ask for the same.
     pub fn join_cpu(bootstrap: &Bootstrap, site: &Site, layout: LinkLayout) -> Result<Self, Error> {
@@ -206,9 +158,11 @@ impl Transport {
         let local_pairs = site.local_pairs();
         let gpu = match p2p {
             true => p2p::connect(bootstrap, site, context, inbox_bytes)?,
-            false => p2p::Inboxes {
-                theirs: BTreeMap::new(),
-                own: DeviceMemory::zeroed(context, inbox_bytes)?,
+            false => p2p::Connected {
+                inboxes: Inboxes::new(
+                    vec![Releasable::zeroed(context, inbox_bytes, Vec::new())?],
+                    BTreeMap::new(),
+                ),
                 obstacles: local_pairs
                     .map(|pair| (pair, P2P_DISABLED.into()))
                     .collect(),
@@ -223,15 +177,15 @@ impl Transport {
         let obstacles: BTreeSet<_> = gpu.obstacles.keys().copied().collect();
         let has_p2p = move |a: usize, b: usize| !obstacles.contains(&(a.min(b), a.max(b)));
         let link = |writer, reader| {
-            let theirs = gpu.theirs.get(&reader).map(|inbox| inbox.address);
+            let theirs = gpu.inboxes.theirs.get(&reader).map(|inbox| inbox.address);
             let slot = node.index(writer) % slots;
-            theirs.unwrap_or(gpu.own.address()) + slot as u64 * layout.bytes
+            theirs.unwrap_or(gpu.inboxes.own[0].address()) + slot as u64 * layout.bytes
         };
         let health = PinnedRange::new(context, &node.memory, 0..node.health_bytes)?;
         let mut joined =
             node.connect(bootstrap, site, Some(context), capabilities, has_p2p, link)?;
         joined.health.map_for_gpu(health);
-        joined.mesh._memory = Box::new(InboxGuard::new(node, gpu));
+        joined.mesh.inboxes = gpu.inboxes.into();
         Ok(joined)
     }
 }

@@ -6,13 +6,15 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 
 use super::capabilities::{Capabilities, P2P_DISABLED};
+use super::inboxes::Inboxes;
 use super::{Mesh, Transport};
 use crate::Error;
 use crate::health::Health;
 use crate::link::{LinkKind, LinkLayout, Paths};
-use crate::memory::cuda::{DeviceMemory, PinnedMemory};
+use crate::memory::cuda::PinnedMemory;
 use crate::memory::host::HostMemory;
 use crate::memory::p2p;
+use crate::memory::releasable::Releasable;
 use crate::topology::{Topology, pairs};
 
 impl Transport {
@@ -33,14 +35,20 @@ impl Transport {
             false => Some(P2P_DISABLED.into()),
         };
         let on_host = pairs(ranks).filter_map(|pair| Some((pair, obstacle(pair)?)));
-        let on_host = on_host.collect();
+        let on_host: BTreeMap<_, _> = on_host.collect();
         let mut capabilities = Capabilities::of_gpus(ranks, &on_host, paths)?;
         capabilities.lines_are_atomic &= p2p::lines_are_atomic(contexts) && topology.suits_ll128();
 
         let slots = if paths.p2p { ranks } else { 1 };
-        let inboxes = (contexts.iter())
-            .map(|context| DeviceMemory::zeroed(context, slots * bytes))
-            .collect::<Result<Vec<_>, _>>()?;
+        let allocate = |(reader, context): (usize, _)| {
+            let has_p2p = |&it: &usize| !on_host.contains_key(&(it.min(reader), it.max(reader)));
+            let writers = (0..ranks)
+                .filter(has_p2p)
+                .map(|it| contexts[it].cu_device());
+            Releasable::zeroed(context, slots * bytes, writers.collect())
+        };
+        let inboxes = contexts.iter().enumerate().map(allocate);
+        let inboxes = inboxes.collect::<Result<Vec<_>, _>>()?;
         let mut pinned = BTreeMap::new();
         for (writer, reader) in on_host.keys().flat_map(|&(a, b)| [(a, b), (b, a)]) {
             let link = PinnedMemory::zeroed(&contexts[reader], bytes)?;
@@ -56,7 +64,8 @@ impl Transport {
             false => LinkKind::P2p,
         };
         let mut mesh = Mesh::new(layout, 0..ranks, ranks, capabilities, kind, link);
-        mesh._memory = Box::new((inboxes, pinned));
+        mesh.inboxes = Inboxes::new(inboxes, BTreeMap::new()).into();
+        mesh._memory = Box::new(pinned);
         Ok(Self {
             proxy: None,
             mesh,

@@ -65,6 +65,8 @@ impl From<Error> for ApiError {
             Error::Unsupported(_)
             | Error::Unserved { .. }
             | Error::Schedule(_)
+            | Error::Suspended
+            | Error::NotSuspended
             | Error::Mismatch { .. } => INVALID_USAGE,
             Error::System(_) => SYSTEM_ERROR,
             _ => REMOTE_ERROR,

@@ -33,7 +33,6 @@ absent! {
         ncclLsaBarrierCreateRequirement, ncclGinBarrierCreateRequirement,
         ncclGinInboxA2ACreateRequirement, ncclGinOutboxCreateRequirement, ncclLLA2ACreateRequirement;
     "one-sided calls" => ncclPutSignal, ncclSignal, ncclWaitSignal;
-    "suspending a communicator" => ncclCommSuspend, ncclCommResume;
     "growing a communicator" => ncclCommGetUniqueId, ncclCommGrow;
     PARAMETERS => ncclParamBind, ncclParamGet, ncclParamGetAllParameterKeys, ncclParamGetParameter,
         ncclParamGetStr, ncclParamGetI8, ncclParamGetI16, ncclParamGetI32, ncclParamGetI64,

@@ -1,16 +1,22 @@
-//! The allocator, registration and windows. A window is a registration, as there is no device API.
+//! The allocator, registration, windows and suspending. A window is a registration, as there is no
+//! device API.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use oxccl::Allocation;
+use oxccl::{Allocation, Communicator, Error};
 use oxccl_transports::lock;
 
 use crate::abi::error::{ApiError, Outcome, out_param};
+use crate::group;
 use crate::state::comm::Comm;
+use crate::state::creation::Creation;
 use crate::state::device;
+
+/// `NCCL_SUSPEND_MEM`. NCCL ignores all other flags.
+const SUSPEND_MEMORY: c_int = 1;
 
 /// The memory from `ncclMemAlloc`, by address.
 static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
@@ -34,6 +40,17 @@ fn deregister(comm: Comm, handle: usize) -> Outcome {
             "the handle is not one of this communicator's",
         )),
     }
+}
+
+/// Has `comm` take a `step` that waits for its peers. A group takes its steps side by side, as it does
+/// with splits.
+fn with_peers(comm: Comm, step: fn(&mut Communicator) -> Result<(), Error>) -> Outcome {
+    comm.with_metadata(|_| ())?;
+    group::add_creation(Creation {
+        parent: Some(comm),
+        in_background: None,
+        make: Box::new(move |_| comm.with(step)),
+    })
 }
 
 export!(
@@ -85,5 +102,37 @@ export!(
 
     fn ncclCommWindowDeregister(comm: Comm, window: usize) -> Outcome {
         deregister(comm, window)
+    }
+
+    #[member]
+    fn ncclCommSuspend(comm: Comm, flags: c_int) -> Outcome {
+        match flags & SUSPEND_MEMORY {
+            0 => comm.with_metadata(|_| ()),
+            _ => with_peers(comm, Communicator::suspend),
+        }
+    }
+
+    #[member]
+    fn ncclCommResume(comm: Comm) -> Outcome {
+        with_peers(comm, Communicator::resume)
+    }
+
+    unsafe fn ncclCommMemStats(comm: Comm, stat: c_int, result: *mut u64) -> Outcome {
+        let stats = comm.with(|rank| {
+            let suspendable = rank.suspendable_bytes();
+            let total = rank.memory_bytes().max(suspendable);
+            // In the order of `ncclCommMemStat_t`.
+            Ok([
+                suspendable,
+                rank.is_suspended().into(),
+                total - suspendable,
+                total,
+            ])
+        })?;
+        let value = stats.get(stat as usize);
+        let value =
+            value.ok_or_else(|| ApiError::argument(format!("there is no statistic {stat}")))?;
+        // SAFETY: the crate's contract.
+        unsafe { out_param(result, *value as u64) }.map(drop)
     }
 );

@@ -95,16 +95,4 @@ export!(
         }
         Ok(())
     }
-
-    unsafe fn ncclCommMemStats(comm: Comm, stat: c_int, value: *mut u64) -> Outcome {
-        let bytes = match stat {
-            // What can be suspended, and whether it is.
-            0 | 1 => comm.with_metadata(|_| 0)?,
-            // What cannot, and the total.
-            2 | 3 => comm.with(|rank| Ok(rank.memory_bytes() as u64))?,
-            _ => return Err(ApiError::argument(format!("there is no statistic {stat}"))),
-        };
-        // SAFETY: the crate's contract.
-        unsafe { out_param(value, bytes) }.map(drop)
-    }
 );

@@ -28,6 +28,7 @@ mod gpu;
 mod groups;
 mod lifetimes;
 mod non_blocking;
+mod suspend;
 
 use std::ffi::c_int;
 use std::ptr::null_mut;

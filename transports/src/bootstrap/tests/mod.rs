@@ -282,8 +282,15 @@ fn lengths_and_ids_are_checked() {
 fn a_memfd_socket_serves_only_its_secret_and_its_length() {
     let (secret, other) = (Secret::random().unwrap(), Secret::random().unwrap());
     let _server = memfd::serve(secret, memfd::create(64).unwrap(), drop).unwrap();
-    let fetch =
-        |secret, bytes| memfd::fetch((0, secret), info(1, 2), Duration::ZERO, bytes, &|| false);
+    let fetch = |secret, bytes| {
+        memfd::fetch(
+            (0, secret),
+            info(1, 2),
+            Duration::ZERO,
+            Some(bytes),
+            &|| false,
+        )
+    };
     assert!(fetch(secret, 64).unwrap().set_len(0).is_err());
     assert_says(fetch(secret, 65), "another length");
     assert_says(fetch(other, 64), "from rank 0");

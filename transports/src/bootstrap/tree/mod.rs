@@ -63,7 +63,7 @@ impl Bootstrap {
     }
 
     /// As [`Self::gather`], but the wait ends once it `is_aborted`.
-    pub(super) fn gather_unless<T: Serialize + DeserializeOwned>(
+    pub(crate) fn gather_unless<T: Serialize + DeserializeOwned>(
         &self,
         is_aborted: &dyn Fn() -> bool,
         awaited: &str,

@@ -52,11 +52,9 @@ impl DeviceMemory {
 
     /// Memory full of zeros.
     pub fn zeroed(context: &Arc<CudaContext>, bytes: usize) -> Result<Self, Error> {
-        let _set_up = SetUp::enter(context)?;
         let memory = Self::uninitialised(context, bytes)?;
         // SAFETY: the range is the new allocation.
-        on_own_stream(|stream| unsafe { sys::cuMemsetD8Async(memory.address, 0, bytes, stream) })
-            .to("clear GPU memory")?;
+        unsafe { clear(context, memory.address, bytes) }?;
         Ok(memory)
     }
 
@@ -92,6 +90,18 @@ impl DeviceMemory {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
+}
+
+/// Fills GPU memory with zeros, and waits for that alone.
+///
+/// # Safety
+///
+/// The range must be valid, and no kernel may be using it.
+pub(crate) unsafe fn clear(context: &CudaContext, start: u64, bytes: usize) -> Result<(), Error> {
+    let _set_up = SetUp::enter(context)?;
+    // SAFETY: the caller vouches for the range.
+    on_own_stream(|stream| unsafe { sys::cuMemsetD8Async(start, 0, bytes, stream) })
+        .to("clear GPU memory")
 }
 
 /// Copies between host and GPU memory, and waits for the copy alone.

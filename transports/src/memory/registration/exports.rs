@@ -282,6 +282,12 @@ impl Exports {
         self.withdraw_and_wait(|entry| entry.export.region == region && !entry.is_held());
     }
 
+    /// Ends the peers' mappings of all but the live regions of graphs and registrations. The rank's
+    /// context must be current.
+    pub(super) fn withdraw_unheld(&self) {
+        self.withdraw_and_wait(|entry| !entry.is_held() || !entry.export.region.is_alive());
+    }
+
     /// If no call is pending, this waits briefly for the peers, so that a free gives the memory back.
     fn withdraw_and_wait(&self, is_due: impl FnMut(&Entry) -> bool) {
         let mut state = lock(&self.state);

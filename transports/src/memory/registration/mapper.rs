@@ -32,8 +32,9 @@ impl Mapping {
             Posting::MemAlloc(handle) => Import::open(&exports.context, handle).map(Self::MemAlloc),
             Posting::MemCreate(region) => {
                 let mut answer = descriptors.ask(exports.node[owner], slot as u16)?;
-                let bytes = region.bytes() as usize;
-                Pieces::map(&exports.context, bytes, || answer.receive()).map(Self::MemCreate)
+                let mut pieces = Pieces::reserve(&exports.context, region.bytes() as usize)?;
+                pieces.import(|| answer.receive())?;
+                Ok(Self::MemCreate(pieces))
             }
         }
     }

@@ -85,6 +85,14 @@ impl Registry {
         Ok(Registered(Arc::downgrade(&self.exports), export))
     }
 
+    /// Has the peers unmap what only plain calls have used and what has been freed, so that the
+    /// program gets that memory back as soon as it frees it.
+    pub fn withdraw_unheld(&self) {
+        if let Ok(_set_up) = SetUp::enter(&self.exports.context) {
+            self.exports.withdraw_unheld();
+        }
+    }
+
     /// The export of `buffer`, if all peers have it mapped. It stays so while the result is held, and
     /// until the calls launched meanwhile have ended. The rank's context must be current.
     pub(crate) fn mapped(&self, buffer: Range<u64>, is_captured: bool) -> Option<Arc<Export>> {
