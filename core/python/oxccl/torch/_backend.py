@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Mapping
 from datetime import timedelta
 from types import FrameType
 from typing import Any
@@ -13,6 +14,14 @@ from torch._C import _distributed_c10d as c10d
 from oxccl.torch._collectives import Collectives, Tensors, Work
 from oxccl.torch._group import Group, Options
 from oxccl.torch._untraced import untraced
+
+
+def _variables_of(function: str) -> Mapping[str, Any]:
+    """Those of the nearest caller of that name, for what PyTorch before 2.16 does not pass on."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame.f_locals if frame else {}
 
 
 @untraced
@@ -61,9 +70,11 @@ class ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc, unused-ign
     There a `Backend` cannot be written in Python, or its works never tell that they are completed.
     """
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, device: torch.device | None) -> None:
         dist.ProcessGroup.__init__(self, group.rank, group.size)
         self.oxccl_group = group
+        # With a `bound_device_id`, these releases' device meshes would try to split the group.
+        self.oxccl_device = device
         self._name = self._description = ""
 
     _device_types = (torch.device("cpu"), torch.device("cuda"))
@@ -96,10 +107,7 @@ class ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc, unused-ign
 
         These releases do that only for their own class, and tell others nothing. So the caller's frame must.
         """
-        frame: FrameType | None = sys._getframe()
-        while frame and frame.f_code.co_name != "batch_isend_irecv":
-            frame = frame.f_back
-        batch = frame.f_locals if frame else {}
+        batch = _variables_of("batch_isend_irecv")
         # A release that coalesces by itself has no such list.
         if "reqs" not in batch:
             return transfer(tensors, peer)
@@ -116,11 +124,19 @@ def create(given: Any, options: object) -> Any:
     if not isinstance(options, Options | None):
         raise TypeError(f"the pg_options of an oxccl group must be oxccl.torch.Options, not {type(options).__name__}")
     group = Group(given.group_id, given.store, given.group_rank, given.group_size, given.timeout, options or Options())
-    # Where the device is known, connect now, so that the first call may be a send between two of the ranks.
-    device = getattr(getattr(given, "process_group", None), "bound_device_id", None)
+    is_new = torch.__version__ >= "2.16.0.dev0"
+    if is_new:
+        device = given.process_group.bound_device_id
+    else:
+        inherited = getattr(dist.group.WORLD, "oxccl_device", None)
+        device = _variables_of("_new_process_group_helper").get("device_id") or inherited
+    # Where the devices are known, connect now, so that the first call may be a send between two of the ranks.
+    # PyTorch sends Python objects as CPU tensors.
     if device or not torch.cuda.device_count():
-        group.queue(device or torch.device("cpu"))
-    return Backend(group, given.timeout) if torch.__version__ >= "2.16.0.dev0" else ProcessGroup(group)
+        group.queue(torch.device("cpu"))
+    if device:
+        group.queue(device)
+    return Backend(group, given.timeout) if is_new else ProcessGroup(group, device)
 
 
 def group_of(group: dist.ProcessGroup | None, device: torch.device) -> Group:

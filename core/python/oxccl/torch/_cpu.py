@@ -47,6 +47,9 @@ class CpuWork(dist.Work):  # type: ignore[misc, unused-ignore]
             self._owner.time_out(limit)
         return self.is_completed()
 
+    def synchronize(self) -> None:
+        self.wait()
+
     def result(self) -> list[Tensor]:
         self.wait()
         return self._results

@@ -19,6 +19,7 @@ from oxccl.torch._queue import Queue, native, seconds
 from oxccl.torch._untraced import untraced
 
 _POLL_SECONDS = 50e-6
+_TRUE = ("1", "y", "yes", "t", "true")
 
 
 def error_handling() -> str:
@@ -31,16 +32,33 @@ def error_handling() -> str:
 
 @untraced
 class CudaWork(dist.Work):  # type: ignore[misc, unused-ignore]
-    def __init__(self, owner: "CudaQueue", results: list[Tensor], is_barrier: bool) -> None:
+    """The work of a batch that was issued from the stream `origin`, and runs on the group's.
+
+    The allocator hands a tensor's memory out again as soon as it is dropped, for use on the stream that made it. So the
+    work keeps the tensors until `origin` has waited for it. `record_stream` would hold the memory back until the GPU
+    has caught up, and in a graph to the end of the capture, so it serves only where `origin` never waits.
+    """
+
+    def __init__(self, owner: "CudaQueue", batch: Batch, origin: torch.cuda.Stream, blocks_host: bool) -> None:
         super().__init__()
         self._owner = owner
-        self._results = results
-        self._is_barrier = is_barrier
-        self._event = owner.stream.record_event()
+        self._kept = batch.tensors
+        self._results = batch.results
+        self._origin = origin
+        self._blocks_host = blocks_host
+        self.event = torch.cuda.Event()
+
+    def __del__(self) -> None:
+        self._leave_to_allocator()
+
+    def _leave_to_allocator(self) -> None:
+        for tensor in self._kept:
+            tensor.record_stream(self._owner.stream)
+        self._kept = []
 
     def is_completed(self) -> bool:
         # An abort lets the event pass too, so the status must be read after it.
-        has_passed = bool(self._event.query())
+        has_passed = bool(self.event.query())
         self._owner.check()
         return has_passed
 
@@ -52,14 +70,18 @@ class CudaWork(dist.Work):  # type: ignore[misc, unused-ignore]
 
     def synchronize(self) -> None:
         self._owner.check()
-        torch.cuda.current_stream(self._owner.device).wait_event(self._event)
+        current = torch.cuda.current_stream(self._owner.device)
+        current.wait_event(self.event)
+        if current == self._origin:
+            self._kept = []
+        self._leave_to_allocator()
 
     block_current_stream = synchronize
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self.synchronize()
         limit, start = seconds(timeout), time.monotonic()
-        if (limit or self._is_barrier) and not torch.cuda.is_current_stream_capturing():
+        if (limit or self._blocks_host) and not torch.cuda.is_current_stream_capturing():
             while not self.is_completed():
                 if limit and time.monotonic() - start > limit:
                     self._owner.time_out(limit)
@@ -73,7 +95,7 @@ class CudaWork(dist.Work):  # type: ignore[misc, unused-ignore]
     def get_future(self) -> "Future[list[Tensor]]":
         future: Future[list[Tensor]] = Future(devices=[self._owner.device])
         # The future records an event on the current stream, and its users' streams wait for that.
-        with torch.cuda.stream(self._owner.stream):
+        with torch.cuda.stream(self._owner.stream_at(self.event)):
             future.set_result(self.result())
         return future
 
@@ -82,13 +104,24 @@ class CudaQueue(Queue):
     def __init__(self, rank: _native.Rank, device: torch.device, handling: str) -> None:
         super().__init__(rank, device)
         self.stream = torch.cuda.Stream(device)
+        self._latest: torch.cuda.Event | None = None
         self._has_finished = False
-        if handling != "0":
+        self._waits_on_host = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "").strip().lower() in _TRUE
+        # A program that waits on the host gets each failure as an exception.
+        if handling != "0" and not self._waits_on_host:
             rank.watch(ends_process=handling != "2")
 
     def check(self) -> None:
         if not self._has_finished:
             native(self.rank.check)
+
+    def stream_at(self, event: torch.cuda.Event) -> torch.cuda.Stream:
+        """A stream that is behind the batch of `event`, and behind no later one."""
+        if event is self._latest:
+            return self.stream
+        stream = torch.cuda.Stream(self.device)
+        stream.wait_event(event)
+        return stream
 
     def _launch(self, batch: Batch, stream: torch.cuda.Stream) -> None:
         """`stream` must be current."""
@@ -98,16 +131,16 @@ class CudaQueue(Queue):
 
     def submit(self, batch: Batch, *, is_async: bool, is_barrier: bool = False) -> CudaWork | None:
         current = torch.cuda.current_stream(self.device)
-        if not is_async and not is_barrier:
+        blocks_host = is_barrier or self._waits_on_host
+        if not is_async and not blocks_host:
             self._launch(batch, current)
             return None
         self.stream.wait_stream(current)
-        # The allocator knows only the stream that made a tensor, and would hand out its memory too early.
-        for tensor in batch.tensors:
-            tensor.record_stream(self.stream)
+        work = CudaWork(self, batch, current, blocks_host)
+        self._latest = work.event
         with torch.cuda.stream(self.stream):
             self._launch(batch, self.stream)
-        work = CudaWork(self, batch.results, is_barrier)
+        work.event.record(self.stream)
         if is_async:
             return work
         work.wait()

@@ -50,6 +50,17 @@ class HeldWork(dist.Work):  # type: ignore[misc, unused-ignore]
     def is_completed(self) -> bool:
         return self.launched is not None and bool(self.launched.is_completed())
 
+    def is_success(self) -> bool:
+        return self.launched is not None and bool(self.launched.is_success())
+
+    def synchronize(self) -> None:
+        self._work().synchronize()
+
+    block_current_stream = synchronize
+
+    def result(self) -> list[Tensor]:
+        return list(self._work().result())
+
     def wait(self, timeout: timedelta | None = None) -> bool:
         return bool(self._work().wait(timeout))
 

@@ -167,6 +167,16 @@ def test_sends_and_a_ring_of_long_ones_in_a_batch(inputs, rank, ranks):
         same(output[:30:3], every[0][:20:2])
 
 
+def test_each_work_of_a_batch_can_be_synchronized(inputs, rank, ranks):
+    every = inputs(1 << 20)
+    output, before = torch.empty_like(every[0]), (rank - 1) % ranks
+    batch = [dist.P2POp(dist.irecv, output, before), dist.P2POp(dist.isend, every[rank], (rank + 1) % ranks)]
+    works = dist.batch_isend_irecv(batch)
+    works[0].synchronize()
+    same(output, every[before])
+    assert works[0].is_success()
+
+
 def test_coalesced_calls(inputs, rank, device):
     firsts, seconds = inputs(5), inputs(1000)
     tensors = [firsts[rank].clone(), seconds[rank].clone()]

@@ -1,5 +1,6 @@
 """Groups of their own: beside other backends, with schedules, and failing."""
 
+import os
 from datetime import timedelta
 
 import pytest
@@ -30,8 +31,8 @@ def group(ones):
 
 
 def test_beside_pytorchs_own_backend(rank, ranks, device):
-    if device.type == "cuda" and torch.cuda.device_count() < ranks:
-        pytest.skip("PyTorch's NCCL needs a GPU for each rank")
+    if device.type == "cuda" and torch.cuda.device_count() < ranks and not os.getenv("NCCL_MULTI_RANK_GPU_ENABLE"):
+        pytest.skip("NCCL needs a GPU for each rank, or from 2.30 on NCCL_MULTI_RANK_GPU_ENABLE=1")
     theirs = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
     own = torch.randn(10_000, generator=torch.Generator().manual_seed(rank)).to(device)
     other = own.clone()
@@ -59,6 +60,20 @@ def test_some_of_the_ranks(rank, ones):
     dist.all_reduce(own, group=groups[rank == 2])
     assert own.unique().item() == (100 if rank == 2 else 1011)
     dist.destroy_process_group(groups[rank == 2])
+
+
+def test_a_group_that_knows_its_device_may_begin_with_sends(rank, ones):
+    group = dist.new_group(backend="oxccl", device_id=ones.device if ones.is_cuda else None)
+    own, objects = ones * rank, [rank]
+    if rank == 1:
+        dist.send(own, 2, group)
+        dist.send_object_list(objects, 2, group)
+    elif rank == 2:
+        dist.recv(own, 1, group)
+        dist.recv_object_list(objects, 1, group)
+        assert (own.unique().item(), objects) == (1, [1])
+    dist.barrier()
+    dist.destroy_process_group(group)
 
 
 def test_a_group_runs_its_own_schedules_and_no_other_group_does(rank, ranks, device, tmp_path):
