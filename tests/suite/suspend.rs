@@ -1,4 +1,4 @@
-//! Suspending and resuming. `gpu_mapping` and `resources` count the memory that comes back.
+//! Suspending and resuming. `gpu_mapping` counts the memory that comes back.
 
 use std::slice;
 
