@@ -50,6 +50,20 @@ pub enum Error {
         /// What they disagree about, with both calls.
         what: String,
     },
+    /// A count of an all-to-all-v is negative, or reaches beyond a buffer. The communicator is of no
+    /// further use.
+    #[error("rank {rank}'s all-to-all-v {details}")]
+    #[non_exhaustive]
+    BadCount {
+        /// The rank whose input or output the rows do not fit.
+        rank: usize,
+        /// The rank that they are for, or come from.
+        peer: usize,
+        /// The count.
+        count: i64,
+        /// The end of the message, with the count and the buffer's length.
+        details: String,
+    },
     /// A rank's process ended, or panicked, while it held its communicator. The communicator is
     /// of no further use.
     #[error("{}{details}", oxccl_transports::Error::Lost(*rank))]

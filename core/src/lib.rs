@@ -47,7 +47,7 @@ use oxccl_transports::lock;
 
 pub use backend::gpu_count;
 pub use call::Call;
-pub use communicator::{Allocation, Communicator, Data, Element, Exchange, Registration};
+pub use communicator::{Allocation, Communicator, Data, Element, Exchange, Received, Registration};
 pub use cudarc;
 pub use error::Error;
 pub use health::{AbortHandle, StatusHandle};
@@ -55,7 +55,7 @@ pub use init::UniqueId;
 pub use oxccl_algorithms as algorithms;
 pub use oxccl_algorithms::Collective;
 pub use oxccl_kernels::{Agreement, Numerics, OutputChunk, numerics};
-pub use oxccl_kernels::{DataType, Direction, Protocol, ReduceOp, Scalar, Transfer};
+pub use oxccl_kernels::{AllToAllV, DataType, Direction, Protocol, ReduceOp, Scalar, Transfer};
 pub use selection::{Choice, PassedOver};
 pub use settings::{
     Allowed, CatalogError, Family, Kernels, ScheduleSource, Settings, SettingsError,

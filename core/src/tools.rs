@@ -15,7 +15,7 @@ pub use crate::selection::simulation::{
     Prediction, Simulation, SimulationReport, TopologyError,
 };
 pub use crate::selection::{CallOptions, SearchSpace};
-pub use oxccl_kernels::cuda::{general_source, service_source, transfers_source};
+pub use oxccl_kernels::cuda::{exchange_source, general_source, service_source, transfers_source};
 pub use oxccl_kernels::{Plan, SourceStep};
 pub use oxccl_transports::bootstrap::{Bootstrap, RankInfo, tree_neighbours};
 pub use oxccl_transports::cuda::driver_version;

@@ -15,20 +15,7 @@
 // A network link has only rings, each with mailboxes of its own. All its messages go through them, with
 // the length ahead of each part.
 
-constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRow, kBatchRows = kBatchBytes / kWireRow;
-
-// How far a subqueue has come. All lanes of its warp write the same values.
-struct Subqueue { u64 done; u32 message, channel, stage, unused; };
-enum Stage : u32 { kFresh, kPosted, kStreaming, kAddressSent };
-enum Outcome { kMoved, kStuck, kMismatched };
-
-OX_INLINE bool is_remote(const Message& message) {
-#ifdef OX_NETWORK
-  return message.is_remote;
-#else
-  return false;
-#endif
-}
+constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRow;
 
 // Each end of a long message says that it is posted, by its number among the long ones of its queue.
 OX_INLINE u64 number_of(const Group& group, const Message& message) {
@@ -39,45 +26,6 @@ OX_INLINE void announce_posted(const Group& group, const Message& message) {
 }
 OX_INLINE bool is_peer_posted(const Group& group, const Message& message) {
   return load64(message.inbox + group.channels + kChannelPosted + !message.sends * sizeof(u64)) >= number_of(group, message);
-}
-
-// Copies as many whole words as `bytes` holds, with a whole warp, and says how many bytes those are.
-template <class Word> __device__ __noinline__ u64 copy_words(u64 to, u64 from, u64 bytes) {
-  constexpr u32 kLoads = 32;
-  const u64 words = bytes / sizeof(Word);
-  for (u64 at = threadIdx.x % kWarp; at < words; at += kLoads * kWarp) {
-    const u32 left = ::min(words - at, u64(kLoads * kWarp));
-    u32 values[kLoads] = {};
-#pragma unroll
-    for (u32 i = 0; i < kLoads; ++i)
-      if (i * kWarp < left) values[i] = ((const volatile Word*)from + at)[i * kWarp];
-#pragma unroll
-    for (u32 i = 0; i < kLoads; ++i)
-      if (i * kWarp < left) ((volatile Word*)to + at)[i * kWarp] = values[i];
-  }
-  return words * sizeof(Word);
-}
-
-// Copies with a whole warp, in the widest words that both addresses allow.
-OX_INLINE void copy(u64 to, u64 from, u64 bytes, CachePolicy stores = evicts(false), CachePolicy loads = evicts(false)) {
-  u64 regular = 0;
-  if ((to | from) % 16 == 0) {
-    regular = bytes / 16 * 16;
-    for (u64 at = threadIdx.x % kWarp * 16; at < regular; at += kBatchBytes) {
-      Word128 packs[kBatchRows] = {};
-#pragma unroll
-      for (u32 i = 0; i < kBatchRows; ++i)
-        if (at + i * kWireRow < regular) packs[i] = load128(from + at + i * kWireRow, loads);
-#pragma unroll
-      for (u32 i = 0; i < kBatchRows; ++i)
-        if (at + i * kWireRow < regular) store128(to + at + i * kWireRow, packs[i], stores);
-    }
-  } else if ((to | from) % 4 == 0) {
-    regular = copy_words<u32>(to, from, bytes);
-  } else if ((to | from) % 2 == 0) {
-    regular = copy_words<u16>(to, from, bytes);
-  }
-  if (regular < bytes) copy_words<u8>(to + regular, from + regular, bytes - regular);
 }
 
 // One channel's part of one message.
@@ -94,7 +42,7 @@ class Part {
   OX_INLINE bool is_done() const { return subqueue.done == bytes; }
 
   OX_INLINE Outcome advance(const Group& group, bool admits) {
-    if (subqueue.stage == kStreaming || is_remote(message)) return advance_ring(group);
+    if (subqueue.stage == kStreaming || is_remote(message)) return advance_ring(group, message, subqueue, start, bytes);
     if (!message.is_long) return message.sends ? send_slot() : receive_slot();
     if (subqueue.stage == kFresh) {
       if (subqueue.channel == 0 && thread == 0) announce_posted(group, message);
@@ -175,45 +123,6 @@ class Part {
     }
     count(kChannelReceived, received);
     subqueue.done += length;
-    return kMoved;
-  }
-
-  OX_INLINE Outcome advance_ring(const Group& group) {
-    const u32 head = subqueue.stage == kFresh ? kLineBytes : 0, ring_bytes = message.ring_bytes;
-    const bool sends = message.sends;
-    const u32 counter = sends ? kChannelSent : kChannelReceived, told = sends ? kChannelFilled : kChannelEmptied;
-    const u32 first_ring = is_remote(message) ? 0 : group.first_ring;
-    const u64 to_ring = first_ring * sizeof(Channel), counters = ours + to_ring;
-    const u64 lines = ring_bytes / kLineBytes, moved = load64(counters + counter);
-    const u64 limit = acquire64(counters + (sends ? kChannelEmptied : kChannelFilled)) + (sends ? lines : 0);
-    const u64 ready = __shfl_sync(kAllLanes, limit - moved, 0) * kLineBytes, within_ring = moved % lines * kLineBytes;
-    // Moving only some of the ring at a time lets both ends work at once. A proxy pays for each stretch.
-    const u64 most = ::max(ring_bytes / (is_remote(message) ? 2 : 4), kBatchBytes);
-    const u64 length = ::min(::min(ready, most), ::min(ring_bytes - within_ring, head + bytes - subqueue.done));
-    if (length == 0) return kStuck;
-    const u64 offset = group.channel_fifos + first_ring * kChannelBytes + subqueue.channel * ring_bytes + within_ring;
-    const u64 ring = (sends || is_remote(message) ? message.outbox : message.inbox) + offset, buffer = message.address + start + subqueue.done;
-    __syncwarp();
-    if (head != 0 && sends && thread == 0) store64(ring, message.bytes);
-    if (head != 0 && !sends && __any_sync(kAllLanes, load64(ring) != message.bytes)) return kMismatched;
-    copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head, evicts(group.evicts_early && !sends), evicts(group.evicts_early));
-    __syncwarp();
-    if (thread == 0) {
-      const u64 next = moved + (length + kLineBytes - 1) / kLineBytes;
-      store64(counters + counter, next);
-#ifdef OX_NETWORK
-      if (message.is_remote) {
-        MailboxWriter writer(load64(ours + kChannelMailboxes) + sends * sizeof(Mailbox), group.wait, message.peer, message.position);
-        if (sends) writer.post_bytes(offset, length);
-        writer.post_flag(ours - message.inbox + told, next);
-      } else
-#endif
-      // A receiver needs no fence: its loads from the ring have returned, since it has stored their values.
-      if (sends) release64(theirs + to_ring + told, next);
-      else store64(theirs + to_ring + told, next);
-    }
-    __syncwarp();
-    subqueue.done += length - head, subqueue.stage = kStreaming;
     return kMoved;
   }
 

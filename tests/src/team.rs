@@ -88,6 +88,7 @@ impl Team {
                 match work {
                     Work::Call(call) => rank.enqueue(&call, stream)?,
                     Work::Group(group) => rank.enqueue_transfers(&group, stream)?,
+                    Work::AllToAllV(call) => rank.enqueue_all_to_all_v(&call, stream)?,
                 }
             }
         }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::ops::Range;
 
 use fastrand::Rng;
-use oxccl::{Call, DataType, Direction, Transfer};
+use oxccl::{AllToAllV, Call, DataType, Direction, Transfer};
 
 use crate::element::{element, is_nan, show};
 
@@ -19,6 +19,8 @@ pub enum Work {
     Call(Call),
     /// A group of sends and receives.
     Group(Vec<Transfer>),
+    /// An all-to-all-v.
+    AllToAllV(AllToAllV),
 }
 
 /// One stretch of memory that holds all ranks' buffers, with guards between them.
@@ -88,7 +90,7 @@ impl Trial {
     #[must_use]
     pub fn with_receives_first(mut self) -> Self {
         let split = |work: &Work| match work {
-            Work::Call(_) => vec![work.clone()],
+            Work::Call(_) | Work::AllToAllV(_) => vec![work.clone()],
             Work::Group(group) => {
                 let (receives, sends) =
                     group.iter().partition(|it| it.direction == Direction::Recv);
@@ -119,6 +121,15 @@ impl Trial {
                     .into_iter()
                     .for_each(moved),
                 Work::Group(group) => group.iter_mut().for_each(|each| moved(&mut each.address)),
+                Work::AllToAllV(call) => [
+                    &mut call.input,
+                    &mut call.send_counts,
+                    &mut call.output,
+                    &mut call.recv_counts,
+                    &mut call.recv_offsets,
+                ]
+                .into_iter()
+                .for_each(moved),
             }
         }
         work

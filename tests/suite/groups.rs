@@ -52,7 +52,7 @@ fn load(team: &mut Team, trials: &[Trial]) -> Vec<Vec<Call>> {
         let work = (trials.iter().zip(&addresses)).flat_map(|(it, &at)| it.work(rank.rank(), at));
         let call = |work| match work {
             Work::Call(call) => call,
-            Work::Group(_) => panic!("the trials are collectives"),
+            _ => panic!("the trials are collectives"),
         };
         work.map(call).collect()
     };

@@ -39,6 +39,7 @@ macro_rules! in_jobs {
     };
 }
 
+mod all_to_all_v;
 mod arguments;
 mod blame;
 mod conformance;

@@ -81,6 +81,10 @@ impl Kernel {
         let name = format!("sendrecv, network {network}");
         Self::of_source(name, tools::transfers_source(network))
     }
+
+    fn all_to_all_v() -> Self {
+        Self::of_source("all-to-all-v".into(), tools::exchange_source())
+    }
 }
 
 /// A cached kernel would not test the compiler.
@@ -131,6 +135,7 @@ fn alternately(index: usize) -> &'static [u32] {
 #[ignore = "needs NVRTC"]
 fn each_built_in_compiles_on_each_protocol() {
     let mut kernels = vec![Kernel::transfers(false), Kernel::transfers(true)];
+    kernels.push(Kernel::all_to_all_v());
     kernels.extend(Protocol::ALL.map(Kernel::general));
     kernels.push(Kernel::of_source(
         "the service kernels".into(),
@@ -255,6 +260,7 @@ fn every_access_to_global_memory_has_system_scope() {
     };
     let kernels = (Protocol::ALL.into_iter().flat_map(both))
         .chain([false, true].map(|network| (transfers_without_overflow(network), true)))
+        .chain([(Kernel::all_to_all_v(), true)])
         .chain([(Kernel::list(&schedule, &Protocol::ALL, false), true)])
         .chain([(Kernel::over_network("allpairs", &schedule), true)]);
     let mut failures = Failures::default();

@@ -10,7 +10,7 @@ use nix::sys::signal::{Signal, raise};
 use oxccl::algorithms::{Algorithm, SizeRange};
 use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, ScheduleSource, Settings};
 use oxccl_tests::{
-    Case, Grouping, Setup, Source, Trial, built_in, in_processes, local_settings,
+    Case, Grouping, Routing, Setup, Source, Trial, built_in, in_processes, local_settings,
     pass_in_processes, run_own_part,
 };
 
@@ -75,6 +75,7 @@ pub fn conform_with(ranks: usize, protocols: &[Protocol], settings_of: fn(usize)
                 }
                 trials.push(Trial::of_messages(ranks, &messages, grouping, rng.u64(..)));
             }
+            trials.push(Routing::random(ranks, 30, 5001, &mut rng).trial(1));
             run_own_part(&mut rank, trials).unwrap();
         }
     });

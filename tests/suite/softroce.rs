@@ -12,8 +12,8 @@ use nix::unistd::Pid;
 use oxccl::algorithms::Algorithm;
 use oxccl::{Allowed, Collective, Communicator, Family, Settings, UniqueId};
 use oxccl_tests::{
-    Case, Grouping, Message, Setup, Source, Trial, in_processes, local_settings, pass_in_processes,
-    run_own_part,
+    Case, Grouping, Message, Routing, Setup, Source, Trial, in_processes, local_settings,
+    pass_in_processes, run_own_part,
 };
 
 use crate::blame::{Finally, share_pid};
@@ -82,6 +82,7 @@ fn four_ranks_conform_on_two_nodes() {
         };
         let messages = [(0, 1, 0), (0, 1, 1), (1, 2, 5000), (3, 0, 70_001)].map(message);
         trials.push(Trial::of_messages(4, &messages, Grouping::Together, 1));
+        trials.push(Routing::random(4, 20, 1001, &mut rng).trial(1));
         let id = UniqueId::new(&local_settings()).unwrap();
         on_threads(0..4, |rank| {
             let mut settings = on_two_nodes(rank);

@@ -13,8 +13,8 @@ use nix::sys::socket::{getsockopt, sockopt::AcceptConn};
 use oxccl::{Collective, Communicator, Error, Protocol, Settings};
 use oxccl_tests::wire::{Condition, Interface};
 use oxccl_tests::{
-    Backend, Case, Grouping, Message, Place, Setup, Source, Trial, await_failure, in_processes,
-    largest_of_all, local_settings, pass_in_processes, run_own_part_on,
+    Backend, Case, Grouping, Message, Place, Routing, Setup, Source, Trial, await_failure,
+    in_processes, largest_of_all, local_settings, pass_in_processes, run_own_part_on,
 };
 
 use crate::processes::{assert_says, conform_with};
@@ -58,7 +58,7 @@ pub fn with_variables(mut settings: Settings, variables: &[(&str, &str)]) -> Set
     settings
 }
 
-/// Each collective at a short and at a long, ragged count, and transfers of up to 3 MiB.
+/// Each collective at a short and at a long, ragged count, transfers of up to 3 MiB, and an all-to-all-v.
 fn each_call(backend: Backend, rank: &mut Communicator) {
     let (ranks, mut rng) = (rank.ranks(), Rng::with_seed(1));
     let (setup, mut trials) = (Setup::new(ranks, Source::Any, None), Vec::new());
@@ -76,6 +76,7 @@ fn each_call(backend: Backend, rank: &mut Communicator) {
         (message.bytes, message.to) = (bytes, (message.from + 1) % ranks);
     }
     trials.push(Trial::of_messages(ranks, &messages, Grouping::Together, 1));
+    trials.push(Routing::random(ranks, 40, 14_336, &mut rng).trial(1));
     run_own_part_on(backend, rank, trials).unwrap();
 }
 

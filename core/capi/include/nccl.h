@@ -296,6 +296,14 @@ ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int p
                       cudaStream_t stream);
 ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream);
 
+/* oxccl's all-to-all with counts in GPU memory, which it reads when it runs. Both buffers hold rows of rowElements, packed
+ * in rank order, and have room for fromRows and toRows. Rank r gets the next sendCounts[r] rows. Those from rank r are
+ * recvCounts[r] rows, from row recvOffsets[r] on. A count that is negative or does not fit is an asynchronous
+ * ncclInvalidUsage. In a group the call follows the other collectives. */
+ncclResult_t ncclOxcclAllToAllv(const void* from, size_t fromRows, const int64_t* sendCounts, void* to, size_t toRows,
+                                int64_t* recvCounts, int64_t* recvOffsets, size_t rowElements, ncclDataType_t type,
+                                ncclComm_t comm, cudaStream_t stream);
+
 /* MSCCL's name for ncclAlltoAll. */
 ncclResult_t ncclAllToAll(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm,
                           cudaStream_t stream);

@@ -7,7 +7,7 @@ use std::{mem, process};
 use oxccl::cudarc::driver::CudaContext;
 use oxccl::cudarc::driver::sys::CUstream;
 use oxccl::{
-    AbortHandle, Call, Collective, Communicator, DataType, Direction, Error, ReduceOp,
+    AbortHandle, AllToAllV, Call, Collective, Communicator, DataType, Direction, Error, ReduceOp,
     ScheduleSource, StatusHandle, Transfer, UniqueId,
 };
 use oxccl_transports::bootstrap::Interrupt;
@@ -61,15 +61,21 @@ type RawCall = (Word, u64, u64, usize, Word, Word, u64, usize);
 /// Whether it sends, the peer, the address and the bytes.
 type RawTransfer = (bool, usize, u64, usize);
 
+fn unknown(word: &Word) -> PyErr {
+    value_error(format!("{word} is unknown"))
+}
+
+fn element_type(name: &Word) -> PyResult<DataType> {
+    let found = DataType::ALL.into_iter().find(|it| it.name() == &**name);
+    found.ok_or_else(|| unknown(name))
+}
+
 fn call(raw: RawCall) -> PyResult<Call> {
     let (collective, input, output, count, data_type, op, scalar, root) = raw;
-    let unknown = |word: &Word| value_error(format!("{word} is unknown"));
     let collective = (Collective::ALL.into_iter())
         .find(|it| it.name() == &*collective)
         .ok_or_else(|| unknown(&collective))?;
-    let data_type = (DataType::ALL.into_iter())
-        .find(|it| it.name() == &*data_type)
-        .ok_or_else(|| unknown(&data_type))?;
+    let data_type = element_type(&data_type)?;
     let op = match &*op {
         "sum" => ReduceOp::Sum,
         "prod" => ReduceOp::Prod,
@@ -196,6 +202,34 @@ impl Rank {
                 true => Ok(()),
                 false => rank.enqueue_transfers(&transfers, stream as CUstream),
             }
+        })
+    }
+
+    /// Enqueues an all-to-all-v. A buffer is an address and its rows, and a row is a count and a type.
+    fn all_to_all_v(
+        &self,
+        py: Python<'_>,
+        buffers: [(u64, usize); 2],
+        arrays: [u64; 3],
+        row: (usize, Word),
+        stream: usize,
+    ) -> PyResult<()> {
+        let [(input, input_rows), (output, output_rows)] = buffers;
+        let [send_counts, recv_counts, recv_offsets] = arrays;
+        let call = AllToAllV {
+            input,
+            input_rows,
+            send_counts,
+            output,
+            output_rows,
+            recv_counts,
+            recv_offsets,
+            row_elements: row.0,
+            data_type: element_type(&row.1)?,
+        };
+        // SAFETY: as in `enqueue`.
+        self.with(py, |rank| unsafe {
+            rank.enqueue_all_to_all_v(&call, stream as CUstream)
         })
     }
 

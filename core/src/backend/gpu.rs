@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, sys};
 use oxccl_kernels::cuda::{
     Compiler, General, Kernel, KernelKey, KernelVariant, Modules, Runner, Specialised, Stream,
 };
-use oxccl_kernels::{CallList, Operator, Prepared, Queues, Track};
+use oxccl_kernels::{CallList, Operator, Prepared, PreparedExchange, Queues, Track};
 use oxccl_transports::cuda::{Current, capture_of};
 use oxccl_transports::{Access, Reachability, Transport, idle};
 
@@ -285,6 +285,33 @@ impl GpuRank {
                 runner.run_transfers(kernels, queues, (&transport, rank, timeout), stream)
             })?;
             (others.iter()).try_for_each(|&other| self.order.join(stream, other))
+        }
+    }
+
+    /// Launches an all-to-all-v on open links. It offers its input if `is_direct` and the peers can reach it.
+    ///
+    /// # Safety
+    ///
+    /// The buffers must be valid until the call ends, and the stream must be alive.
+    pub(crate) unsafe fn launch_exchange(
+        &mut self,
+        mut prepared: PreparedExchange,
+        is_direct: bool,
+        stream: sys::CUstream,
+    ) -> Result<(), Error> {
+        let (_current, kernel) = (Current::enter(&self.context)?, self.general.exchange);
+        self.runner.follow(&self.local.transport.mesh, self.rank)?;
+        // SAFETY: the caller's promises.
+        unsafe {
+            let target = (stream, capture_of(stream)?);
+            let mut access = self.peers.begin_look_ups(target.1);
+            if is_direct && let Some(views) = access.views(&self.peers.reach, prepared.input()) {
+                prepared.offer(views, access.stale_word());
+            }
+            self.end_look_ups(&access, target)?;
+            self.in_order(target, |runner, stream| {
+                runner.run_exchange(kernel, &prepared, stream)
+            })
         }
     }
 

@@ -1,5 +1,6 @@
 //! [`Communicator`], the handle on one rank. Each file here holds one group of its methods.
 
+mod all_to_all_v;
 mod assignment;
 mod create;
 mod enqueue;
@@ -29,6 +30,7 @@ use crate::init::Resources;
 use crate::selection::Selector;
 use crate::{Error, Settings};
 
+pub use all_to_all_v::Received;
 pub use explain::Trace;
 pub use memory::{Allocation, Registration};
 use stats::CallStats;

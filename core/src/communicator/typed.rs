@@ -261,7 +261,7 @@ impl Communicator {
         }
     }
 
-    fn check_stream(&self, stream: &CudaStream) -> Result<(), Error> {
+    pub(super) fn check_stream(&self, stream: &CudaStream) -> Result<(), Error> {
         if self
             .backend
             .gpu()

@@ -2,9 +2,20 @@
 
 use oxccl_transports::CallDescriptor;
 
-use crate::{Call, Collective, DataType, ReduceOp};
+use crate::{AllToAllV, Call, Collective, DataType, ReduceOp};
 
 const OPERATORS: [&str; 6] = ["sum", "prod", "max", "min", "avg", "premultiplied sum"];
+/// What stands for an all-to-all-v in the place of a collective.
+const ALL_TO_ALL_V: u32 = 15;
+const _: () = assert!(Collective::ALL.len() <= ALL_TO_ALL_V as usize);
+
+/// The descriptor of an all-to-all-v. Only its rows must be alike.
+pub(crate) fn of_all_to_all_v(call: &AllToAllV) -> CallDescriptor {
+    CallDescriptor {
+        size: call.row_elements as u64,
+        kind: ALL_TO_ALL_V << 12 | (call.data_type as u32) << 4,
+    }
+}
 
 /// The descriptor of a checked call. It omits a premultiplied sum's scalar, which may differ.
 pub(crate) fn of(call: &Call) -> CallDescriptor {
@@ -27,6 +38,10 @@ pub(crate) fn of(call: &Call) -> CallDescriptor {
 pub(crate) fn describe(CallDescriptor { size, kind }: CallDescriptor) -> String {
     let describe = || {
         let field = |shift: u32, bits: u32| (kind >> shift) as usize % (1 << bits);
+        if field(12, 4) == ALL_TO_ALL_V as usize {
+            let data_type = DataType::ALL.get(field(4, 8))?;
+            return Some(format!("all_to_all_v(rows of {size} x {data_type})"));
+        }
         let collective = Collective::ALL.get(field(12, 4))?;
         let mut text = format!("{collective}({size} x {}", DataType::ALL.get(field(4, 8))?);
         if collective.has_operator() {

@@ -172,6 +172,13 @@ impl FaultDiagnosis {
             Failure::WRONG_CALL | Failure::WRONG_LENGTH => {
                 mismatch(rank, failure, health.conflict(rank))
             }
+            Failure::BAD_SEND_COUNT | Failure::BAD_RECV_COUNT => {
+                bad_count(rank, failure, health.bad_count(rank))
+            }
+            Failure::UNRECEIVED_SEND => {
+                let what = "the order of an all-to-all-v and a send between them".into();
+                Error::Mismatch { rank, peer, what }
+            }
             Failure::LOST => Error::Lost {
                 rank,
                 details: waited,
@@ -213,6 +220,27 @@ impl FaultDiagnosis {
         });
         let link = self.transport.mesh.kind(rank, peer).name();
         format!("for rank {peer} to {action}, on their {link} link, at tick {tick} of {call}")
+    }
+}
+
+/// The error for a count of `rank` whose rows, behind `first` others, do not fit into `room`.
+fn bad_count(rank: usize, failure: Failure, [count, first, room]: [u64; 3]) -> Error {
+    let (peer, count) = (failure.peer as usize, count.cast_signed());
+    let (way, buffer) = match failure.cause {
+        Failure::BAD_SEND_COUNT => ("for", "input"),
+        _ => ("from", "output"),
+    };
+    let details = match count < 0 {
+        true => format!("has a negative count of {count} rows {way} rank {peer}"),
+        false => format!(
+            "has a count of {count} rows {way} rank {peer}, which begin at row {first} of an {buffer} of {room} rows"
+        ),
+    };
+    Error::BadCount {
+        rank,
+        peer,
+        count,
+        details,
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use oxccl_transports::{CallDescriptor, Entry, Health, Sequence};
 
 use super::descriptor;
-use crate::{Call, Direction, Transfer};
+use crate::{AllToAllV, Call, Direction, Transfer};
 
 /// One rank's latest entry in each sequence of the call log. A mismatch aborts all ranks.
 pub(crate) struct CallRecorder {
@@ -26,7 +26,16 @@ impl CallRecorder {
 
     /// Records a checked call. The entry has the choice that was `proposed` by the first rank to do so.
     pub(crate) fn record_call(&mut self, health: &Health, call: &Call, proposed: u8) -> Entry {
-        let entry = (self.collective.next(self.rank, descriptor::of(call))).choosing(proposed);
+        self.record(health, descriptor::of(call), proposed)
+    }
+
+    /// Records a checked all-to-all-v, which counts as a collective.
+    pub(crate) fn record_all_to_all_v(&mut self, health: &Health, call: &AllToAllV) -> Entry {
+        self.record(health, descriptor::of_all_to_all_v(call), 0)
+    }
+
+    fn record(&mut self, health: &Health, descriptor: CallDescriptor, proposed: u8) -> Entry {
+        let entry = (self.collective.next(self.rank, descriptor)).choosing(proposed);
         health
             .calls(self.rank)
             .store(entry.number, Ordering::Relaxed);

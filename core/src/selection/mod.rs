@@ -212,6 +212,14 @@ impl Selector {
             && Collective::ALL.iter().any(allows)
     }
 
+    /// Whether the ranks of a node may read each other's inputs in an all-to-all-v.
+    pub(crate) fn allows_direct_all_to_all_v(&self) -> bool {
+        let protocols = &self.settings.protocols;
+        self.allows_direct
+            && !self.settings.literal
+            && protocols.allows(Collective::AllToAll, Protocol::Direct)
+    }
+
     /// What serves a checked call that is not empty: the first loaded schedule that matches, or else
     /// the fastest built-in.
     pub(crate) fn select(&self, call: &Call, options: CallOptions) -> Result<Selection, Error> {

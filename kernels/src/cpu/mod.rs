@@ -4,6 +4,7 @@
 
 mod arithmetic;
 mod block;
+mod exchange;
 mod network;
 mod task;
 mod transfers;
@@ -137,7 +138,8 @@ impl Executor {
             let subqueue = |channel| unsafe { Subqueue::new(&transport, queue, channel) };
             subqueues.extend((0..channels_used(queue)).map(subqueue));
         }
-        self.take_turns(&mut subqueues, |_| [0; 3], |it| it.turn(rank, queues));
+        let turn = |it: &mut Subqueue| it.turn(rank, queues.first_ring);
+        self.take_turns(&mut subqueues, |_| [0; 3], turn);
         // A sender may be copying into a buffer whose address it has already taken.
         if subqueues.iter().filter(|it| it.withdraw()).count() > 0 {
             std::thread::sleep(PEER_ACCESS);

@@ -8,7 +8,8 @@ use oxccl_transports::{Failure, Health, MailboxView, Mesh, Transport, access};
 
 use super::turn::Turn;
 use super::wire::{FlaggedCell, Word, flags_of};
-use crate::launch::group::{BATCH_BYTES, LINE_BYTES, Message, Queues, SLOT_BYTES, SLOTS};
+use crate::launch::exchange::COUNT_MARK;
+use crate::launch::group::{BATCH_BYTES, LINE_BYTES, Message, SLOT_BYTES, SLOTS};
 use crate::launch::{VETO, WIPE_INTERVAL};
 use crate::types::Protocol;
 
@@ -82,8 +83,14 @@ impl<'a> Subqueue<'a> {
         }
     }
 
+    /// The same for a message whose length both ends know, and which goes straight into its ring.
+    pub(super) fn streaming(self) -> Self {
+        let stage = Stage::Streaming;
+        Self { stage, ..self }
+    }
+
     /// Moves one slot, one stretch of a ring or one whole part, if it can.
-    pub(super) fn turn(&mut self, rank: usize, queues: &Queues) -> Turn {
+    pub(super) fn turn(&mut self, rank: usize, first_ring: u64) -> Turn {
         let message = &self.messages[0];
         let is_in_ring = message.is_remote != 0 || self.stage == Stage::Streaming;
         let part_bytes = match is_in_ring {
@@ -95,7 +102,7 @@ impl<'a> Subqueue<'a> {
         let (offset, left) = (start + self.done, bytes - self.done);
         let outcome = match left {
             0 => Ok(()),
-            _ if is_in_ring => self.advance_ring(message, queues.first_ring, offset, left),
+            _ if is_in_ring => self.advance_ring(message, first_ring, offset, left),
             _ => self.advance(message, offset, left),
         };
         let failure = |cause| Failure {
@@ -108,6 +115,9 @@ impl<'a> Subqueue<'a> {
                 return Turn::Waiting(failure(Failure::NO_ROOM));
             }
             Err(Stop::Stuck) => return Turn::Waiting(failure(Failure::NO_DATA)),
+            Err(Stop::Mismatched) if message.bytes == COUNT_MARK => {
+                self.health.fail(rank, failure(Failure::UNRECEIVED_SEND))
+            }
             Err(Stop::Mismatched) => self.health.fail(rank, failure(Failure::WRONG_LENGTH)),
             Ok(()) if self.done < bytes => {}
             Ok(()) if message.ends_queue != 0 => return Turn::Finished,

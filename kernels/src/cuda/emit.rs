@@ -48,6 +48,7 @@ const SHORT: &str = include_str!("../../device/short.cuh");
 const GENERAL: &str = include_str!("../../device/general.cuh");
 const PROBE: &str = include_str!("../../device/probe.cuh");
 const GRAPH_CHECK: &str = include_str!("../../device/graph_check.cuh");
+const RING: &str = include_str!("../../device/ring.cuh");
 const TRANSFERS: &str = include_str!("../../device/transfers.cuh");
 
 const ENTRY: &str = r#"extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(const __grid_constant__ Launch launch) {
@@ -235,12 +236,18 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
 
 /// The source of the kernels that run grouped sends and receives, with or without `network` links.
 pub fn transfers_source(network: bool) -> String {
-    let structs = [
-        Channel::definition(),
-        Message::definition(),
-        Group::definition(),
-    ];
-    let constants = [
+    channels_source(&[Group::definition()], &[], network, TRANSFERS)
+}
+
+/// Assembles a kernel that uses the links' channels around `own`, with its `structs` and `constants`.
+pub(super) fn channels_source(
+    structs: &[String],
+    constants: &[(&str, usize)],
+    network: bool,
+    own: &str,
+) -> String {
+    let structs = [&[Channel::definition(), Message::definition()], structs].concat();
+    let of_channels = [
         ("kChannelSent", offset_of!(Channel, sent)),
         (
             "kChannelAddressesTaken",
@@ -261,7 +268,8 @@ pub fn transfers_source(network: bool) -> String {
         ("kLineBytes", LINE_BYTES as usize),
         ("kWrongLength", Failure::WRONG_LENGTH.into()),
     ];
-    [&prelude(&structs, &constants, network), WIRE, TRANSFERS].join("\n")
+    let head = prelude(&structs, &[&of_channels, constants].concat(), network);
+    [&head, WIRE, RING, own].join("\n")
 }
 
 /// The source of the kernels that move no data: the probe of a GPU, and the check of a graph.

@@ -5,6 +5,7 @@ use std::thread;
 use cudarc::driver::CudaContext;
 
 use super::emit::{SCHEDULE_KERNEL, SERVICE_KERNELS, TRANSFER_KERNELS};
+use super::exchange::{EXCHANGE_KERNEL, exchange_source};
 use super::{Compiler, Kernel, general_source, module, service_source, transfers_source};
 use crate::{Error, Protocol};
 
@@ -15,6 +16,8 @@ pub struct General {
     schedule: [Kernel; 4],
     /// The transfer kernels without network links, and with them.
     transfers: [[Kernel; 2]; 2],
+    /// The kernel for all-to-all-v.
+    pub exchange: Kernel,
     pub(super) probe: Kernel,
     /// The kernel that checks a graph's buffers.
     pub graph_check: Kernel,
@@ -30,9 +33,10 @@ impl General {
             d,
             transfers_source(false),
             transfers_source(true),
+            exchange_source(),
             service_source(),
         ];
-        let [a, b, c, d, plain, network, service] = thread::scope(|scope| {
+        let [a, b, c, d, plain, network, exchange, service] = thread::scope(|scope| {
             let compilations = sources.each_ref().map(|source| {
                 let compile = move || compiler.cubin_to_run(source, sm);
                 (thread::Builder::new().spawn_scoped(scope, compile), compile)
@@ -49,6 +53,7 @@ impl General {
         Ok(Self {
             probe,
             graph_check,
+            exchange: module::load(context, &exchange?, EXCHANGE_KERNEL)?[0],
             schedule: [
                 schedule(a?)?[0],
                 schedule(b?)?[0],

@@ -5,6 +5,7 @@ mod context;
 mod drain;
 mod emit;
 pub(crate) mod error;
+mod exchange;
 mod general;
 mod listing;
 mod module;
@@ -18,6 +19,7 @@ pub use context::Modules;
 pub use emit::{
     KernelKey, KernelVariant, general_source, service_source, specialised_source, transfers_source,
 };
+pub use exchange::exchange_source;
 pub use general::General;
 pub use listing::listing;
 pub use module::Kernel;

@@ -14,8 +14,8 @@ use crate::launch::rounds::{DirectRound, Rounds};
 use crate::launch::schedule::Admission;
 use crate::launch::short::ShortLaunch;
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
-use crate::launch::{ELSEWHERE, WAITING_BLOCKS};
-use crate::{Buffers, CallList, Error, Extent, Plan, Prepared, Protocol, Queues};
+use crate::launch::{ELSEWHERE, MAX_THREADS, WAITING_BLOCKS};
+use crate::{Buffers, CallList, Error, Extent, Plan, Prepared, PreparedExchange, Protocol, Queues};
 
 /// The stream of a launch.
 #[derive(Clone, Copy)]
@@ -321,6 +321,30 @@ impl Runner {
         group.admits_early = grid.starts_early.into();
         // SAFETY: the kernel takes a `Group`, and the caller vouches for the buffers.
         unsafe { self.launch(transfers, &grid, &group, stream) }
+    }
+
+    /// Enqueues an all-to-all-v.
+    ///
+    /// # Safety
+    ///
+    /// `kernel` must be the one for that, and the buffers valid until it ends. The runner must have
+    /// followed the opening of all links.
+    pub unsafe fn run_exchange(
+        &self,
+        kernel: Kernel,
+        prepared: &PreparedExchange,
+        stream: Stream,
+    ) -> Result<(), Error> {
+        let grid = Grid {
+            blocks: prepared.blocks,
+            threads: MAX_THREADS,
+            shared_bytes: prepared.shared_bytes(),
+            starts_early: self.leaves_room(prepared.blocks, prepared.input_bytes(), stream),
+        };
+        let mut launch = prepared.launch;
+        (launch.routes, launch.admits_early) = (self.routes.address(), grid.starts_early.into());
+        // SAFETY: the kernel takes an `ExchangeLaunch`, and the caller vouches for the buffers.
+        unsafe { self.launch(kernel, &grid, &launch, stream) }
     }
 
     /// Enqueues the check of a graph's buffers.

@@ -105,6 +105,15 @@ device_struct! {
         ring_bytes: u32,
     }
 
+    /// The rings of one link.
+    pub(crate) struct Rings {
+        /// How many a message may use.
+        rings: u32,
+        ring_bytes: u32,
+        /// The least data for which another ring is used.
+        least_part_bytes: u64,
+    }
+
     /// The kernel's argument.
     pub(crate) struct Group {
         /// The address of all messages, if they are too many for `messages`.
@@ -146,6 +155,50 @@ fn slot_channels(channels: u64) -> u64 {
     SLOT_CHANNELS.min(channels - channels.div_ceil(SLOT_CHANNELS_PER_RING_CHANNEL + 1))
 }
 
+/// How many of a link's channels a queue may use.
+fn usable_channels(mesh: &Mesh) -> u64 {
+    let layout = mesh.layout();
+    u64::from(layout.channel_count).min(trackable_channels(mesh.ranks(), layout.block_count))
+}
+
+/// The length of the parts if at most `parts` channels carry `bytes`.
+fn part_bytes(bytes: u64, parts: u64, least: u64) -> u64 {
+    bytes.div_ceil(parts).max(least).next_multiple_of(512)
+}
+
+impl Rings {
+    /// The channel whose counters and FIFO the first ring of a link within a node has.
+    pub(crate) fn first(mesh: &Mesh) -> u64 {
+        slot_channels(mesh.layout().channel_count.into())
+    }
+
+    /// The rings of a link within a node.
+    pub(crate) fn local(mesh: &Mesh) -> Self {
+        let channels = u64::from(mesh.layout().channel_count) - Self::first(mesh);
+        let rings = (channels / CHANNELS_PER_RING).clamp(1, usable_channels(mesh));
+        Self {
+            rings: rings as u32,
+            ring_bytes: (channels / rings * CHANNEL_BYTES) as u32,
+            least_part_bytes: LONG_PART_BYTES,
+        }
+    }
+
+    /// The rings of a network link.
+    pub(crate) fn remote(mesh: &Mesh) -> Self {
+        let layout = mesh.layout().of_network();
+        Self {
+            rings: usable_channels(mesh).min(layout.channel_count.into()) as u32,
+            ring_bytes: layout.channel_bytes() as u32,
+            least_part_bytes: NETWORK_PART_BYTES,
+        }
+    }
+
+    /// What each ring carries of a message.
+    pub(crate) fn part_bytes(&self, bytes: u64) -> u64 {
+        part_bytes(bytes, self.rings.into(), self.least_part_bytes)
+    }
+}
+
 /// A group sorted into queues. It keeps its memory from one group to the next.
 #[derive(Clone, Debug, Default)]
 pub struct Queues {
@@ -171,16 +224,14 @@ impl Queues {
 
     /// Sorts `rank`'s next group into queues. Long receives offer their buffers if `is_direct`.
     pub fn fill(&mut self, transfers: &[Transfer], mesh: &Mesh, rank: usize, is_direct: bool) {
-        let channels = u64::from(mesh.layout().channel_count);
-        let usable = channels.min(trackable_channels(mesh.ranks(), mesh.layout().block_count));
-        let first_ring = slot_channels(channels);
-        let rings = ((channels - first_ring) / CHANNELS_PER_RING).clamp(1, usable);
+        let (usable, first_ring) = (usable_channels(mesh), Rings::first(mesh));
+        let local = Rings::local(mesh);
+        let rings = u64::from(local.rings);
         (self.first_ring, self.rings) = (first_ring, rings);
         let message = |(position, transfer): (u32, &Transfer)| {
             let (route, bytes) = (mesh.route(rank, transfer.peer), transfer.bytes as u64);
             let sends = transfer.direction == Direction::Send;
-            let part =
-                |parts: u64, least: u64| bytes.div_ceil(parts).max(least).next_multiple_of(512);
+            let part = |parts, least| part_bytes(bytes, parts, least);
             let common = Message {
                 address: transfer.address,
                 bytes,
@@ -191,15 +242,15 @@ impl Queues {
                 ..Message::default()
             };
             if mesh.is_remote(transfer.peer) {
-                let layout = mesh.layout().of_network();
+                let remote = Rings::remote(mesh);
                 let fifos = mesh.fifo_route(rank, transfer.peer);
-                let part_bytes = part(usable.min(layout.channel_count.into()), NETWORK_PART_BYTES);
+                let part_bytes = remote.part_bytes(bytes);
                 return Message {
                     part_bytes,
                     ring_part_bytes: part_bytes,
                     outbox: if sends { fifos.outbox } else { fifos.inbox },
                     is_remote: 1,
-                    ring_bytes: layout.channel_bytes() as u32,
+                    ring_bytes: remote.ring_bytes,
                     ..common
                 };
             }
@@ -215,7 +266,7 @@ impl Queues {
                         (bytes / SHORT_PARTS).clamp(PART_BYTES, SLOT_BYTES),
                     ),
                 },
-                ring_part_bytes: part(rings, LONG_PART_BYTES),
+                ring_part_bytes: local.part_bytes(bytes),
                 outbox: route.outbox,
                 is_long: is_long.into(),
                 recv_address: match is_long && !sends {
@@ -223,7 +274,7 @@ impl Queues {
                     true => VETO,
                     false => 0,
                 },
-                ring_bytes: ((channels - first_ring) / rings * CHANNEL_BYTES) as u32,
+                ring_bytes: local.ring_bytes,
                 ..common
             }
         };

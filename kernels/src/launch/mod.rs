@@ -1,6 +1,7 @@
 //! The arguments of a launch. The kernels and the CPU executor take the same ones.
 
 pub(crate) mod call_list;
+pub(crate) mod exchange;
 pub(crate) mod group;
 pub(crate) mod rounds;
 pub(crate) mod schedule;

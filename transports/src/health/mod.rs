@@ -164,6 +164,17 @@ impl Health {
         }
     }
 
+    /// Fails with a [`RankReport::bad_count`], as a kernel does on a GPU.
+    pub fn fail_for_count(&self, rank: usize, failure: Failure, bad_count: [u64; 3]) {
+        self.write(rank, word!(bad_count), &bad_count);
+        self.fail(rank, failure);
+    }
+
+    /// A rank's [`RankReport::bad_count`].
+    pub fn bad_count(&self, rank: usize) -> [u64; 3] {
+        self.read(rank, word!(bad_count))
+    }
+
     /// Compares a call with the same call of other ranks. A difference fails the local `rank`,
     /// unless an earlier failure explains it. Gives the entry with the choice that holds for all.
     pub fn check_call(&self, rank: usize, sequence: Sequence, entry: &Entry) -> Entry {

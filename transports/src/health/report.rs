@@ -36,6 +36,8 @@ device_struct! {
         heartbeats: u64,
         /// A [`Conflict`]: its number, then the size and label of each entry.
         conflict: [u64; 5],
+        /// An all-to-all-v's count that does not fit, the rows before it, and the rows of its buffer.
+        bad_count: [u64; 3],
         /// The failure's text, as UTF-8 padded with zeros.
         reason: [[u64; 32]; REASON_WORDS / 32],
     }
@@ -73,6 +75,12 @@ impl Failure {
     pub const ABORTED: u8 = 9;
     /// The peer has left without making the call that the rank waits in.
     pub const DEPARTED: u8 = 10;
+    /// The rank's count of rows for the peer is negative, or reaches beyond its input.
+    pub const BAD_SEND_COUNT: u8 = 11;
+    /// The peer's rows reach beyond the rank's output.
+    pub const BAD_RECV_COUNT: u8 = 12;
+    /// An all-to-all-v has found a send of the peer that the rank has yet to receive.
+    pub const UNRECEIVED_SEND: u8 = 13;
     /// The peer's process has ended. Another rank writes this into the peer's report.
     pub const LOST: u8 = u8::MAX;
 

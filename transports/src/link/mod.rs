@@ -81,8 +81,11 @@ device_struct! {
         call_hash: u64,
         /// Written by this rank: as `empty_at`, for each slot of a network link's FIFO.
         slots_empty_at: [u64; FIFO_SLOTS as usize],
+        /// Written by this rank, in a network link: one more than the rows that the peer sends in an
+        /// all-to-all-v, until the block has read that.
+        relayed_rows: u64,
         /// Keeps each block on cache lines of its own.
-        unused: [u64; 4],
+        unused: [u64; 3],
     }
 
     /// What a block remembers between calls. Only a rank's link to itself uses it.

@@ -67,6 +67,7 @@ impl From<Error> for ApiError {
             | Error::Schedule(_)
             | Error::Suspended
             | Error::NotSuspended
+            | Error::BadCount { .. }
             | Error::Mismatch { .. } => INVALID_USAGE,
             Error::System(_) => SYSTEM_ERROR,
             _ => REMOTE_ERROR,

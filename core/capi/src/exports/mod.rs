@@ -39,6 +39,7 @@ macro_rules! export {
 }
 
 pub(crate) mod absent;
+pub(crate) mod all_to_all_v;
 pub(crate) mod calls;
 pub(crate) mod create;
 pub(crate) mod end;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use oxccl::cudarc::driver::sys::{CUevent, CUstream};
 use oxccl::tools::CallOptions;
-use oxccl::{Call, Collective, Communicator, DataType, Error, Transfer};
+use oxccl::{AllToAllV, Call, Collective, Communicator, DataType, Error, Transfer};
 
 use crate::abi::error::Outcome;
 use crate::state::comm::Comm;
@@ -31,10 +31,11 @@ pub(super) unsafe fn enqueue(
     }
 }
 
-/// One communicator's collectives as a group, and then all its transfers as one launch.
+/// One communicator's collectives as a group, then each all-to-all-v, and then all its transfers as one launch.
 pub(super) struct RankCalls {
     comm: Comm,
     pub(super) calls: Vec<(Call, CallOptions, CUstream)>,
+    pub(super) uneven: Vec<(AllToAllV, CUstream)>,
     transfers: Vec<Transfer>,
     /// The transfers' streams.
     streams: Vec<CUstream>,
@@ -42,11 +43,15 @@ pub(super) struct RankCalls {
 
 impl RankCalls {
     fn turns(&self, calls_per_turn: usize) -> usize {
-        self.calls.len().div_ceil(calls_per_turn) + usize::from(!self.transfers.is_empty())
+        self.calls.len().div_ceil(calls_per_turn)
+            + self.uneven.len()
+            + usize::from(!self.transfers.is_empty())
     }
 
     fn all_streams(&self) -> impl Iterator<Item = CUstream> {
-        (self.calls.iter().map(|call| call.2)).chain(self.streams.iter().copied())
+        (self.calls.iter().map(|call| call.2))
+            .chain(self.uneven.iter().map(|call| call.1))
+            .chain(self.streams.iter().copied())
     }
 
     unsafe fn launch(&self, turn: usize, calls_per_turn: usize) -> Outcome {
@@ -55,19 +60,30 @@ impl RankCalls {
             match self.calls.chunks(calls_per_turn).nth(turn) {
                 Some([(call, options, stream)]) => enqueue(rank, call, *options, *stream),
                 Some(calls) => rank.enqueue_group_with(calls),
-                None => rank.enqueue_transfers_across(&self.transfers, &self.streams),
+                None => match self
+                    .uneven
+                    .get(turn - self.calls.len().div_ceil(calls_per_turn))
+                {
+                    Some((call, stream)) => rank.enqueue_all_to_all_v(call, *stream),
+                    None => rank.enqueue_transfers_across(&self.transfers, &self.streams),
+                },
             }
         })
     }
 
-    /// The cost model has no transfers, so they are priced as an all-to-all of the longest.
+    /// The cost model has no transfers, so they are priced as an all-to-all of the longest. An all-to-all-v
+    /// is priced as an even one of its whole input.
     fn estimate(&self, rank: &Communicator) -> Result<Duration, Error> {
         let longest = self.transfers.iter().map(|transfer| transfer.bytes).max();
         let all_to_all = |count| Call::without_buffers(Collective::AllToAll, count, DataType::U8);
-        let exchange = longest.map(all_to_all);
-        let mut calls = self.calls.iter().map(|(call, ..)| call).chain(&exchange);
+        let share = |(call, _): &(AllToAllV, _)| {
+            let row_bytes = call.row_elements.saturating_mul(call.data_type.size());
+            call.input_rows.saturating_mul(row_bytes) / rank.ranks()
+        };
+        let exchanges = self.uneven.iter().map(share).chain(longest).map(all_to_all);
+        let mut calls = self.calls.iter().map(|(call, ..)| *call).chain(exchanges);
         calls.try_fold(Duration::ZERO, |sum, call| {
-            Ok(sum.saturating_add(rank.estimate(call)?))
+            Ok(sum.saturating_add(rank.estimate(&call)?))
         })
     }
 }
@@ -94,6 +110,7 @@ impl Batches {
             self.all.push(RankCalls {
                 comm,
                 calls: Vec::new(),
+                uneven: Vec::new(),
                 transfers: Vec::new(),
                 streams: Vec::new(),
             });
@@ -114,6 +131,7 @@ impl Batches {
         self.events.clear();
         for batch in &mut self.all[..std::mem::take(&mut self.used)] {
             batch.calls.clear();
+            batch.uneven.clear();
             batch.transfers.clear();
             batch.streams.clear();
         }
@@ -124,8 +142,17 @@ impl Batches {
     /// The crate's contract.
     pub(crate) unsafe fn launch(&self) -> Outcome {
         // A group with a call that nothing serves launches none.
-        for RankCalls { comm, calls, .. } in self.used() {
-            comm.with(|rank| calls.iter().try_for_each(|(call, ..)| rank.check(call)))?;
+        for RankCalls {
+            comm,
+            calls,
+            uneven,
+            ..
+        } in self.used()
+        {
+            comm.with(|rank| {
+                calls.iter().try_for_each(|(call, ..)| rank.check(call))?;
+                (uneven.iter()).try_for_each(|(call, _)| rank.check_all_to_all_v(call).map(drop))
+            })?;
         }
         for &(comm, event, stream) in &self.events {
             // SAFETY: the caller's promise.

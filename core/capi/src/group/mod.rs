@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 
 use oxccl::cudarc::driver::sys::{CUevent, CUstream};
 use oxccl::tools::CallOptions;
-use oxccl::{Call, Transfer};
+use oxccl::{AllToAllV, Call, Transfer};
 
 use self::batches::{Batches, enqueue};
 use crate::abi::error::{ApiError, Code, Outcome, SUCCESS};
@@ -78,6 +78,17 @@ pub(crate) unsafe fn add_transfer(comm: Comm, transfer: Transfer, stream: CUstre
     }
     // SAFETY: the caller's promise.
     comm.with(|rank| unsafe { rank.enqueue_transfers(&[transfer], stream) })
+}
+
+/// # Safety
+///
+/// The crate's contract.
+pub(crate) unsafe fn add_all_to_all_v(comm: Comm, call: AllToAllV, stream: CUstream) -> Outcome {
+    if is_open() {
+        return pending(|it| it.batches.of(comm).uneven.push((call, stream)));
+    }
+    // SAFETY: the caller's promise.
+    comm.with(|rank| unsafe { rank.enqueue_all_to_all_v(&call, stream) })
 }
 
 /// Records `event` just ahead of the launch of the next call on `comm`, as NCCL does before CUDA 12.3.

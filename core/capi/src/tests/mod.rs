@@ -23,6 +23,7 @@ macro_rules! on_each_backend {
     };
 }
 
+mod all_to_all_v;
 mod configs;
 mod gpu;
 mod groups;

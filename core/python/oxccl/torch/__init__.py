@@ -6,11 +6,12 @@ import torch
 import torch.distributed as dist
 
 from oxccl._register import register
+from oxccl.torch._all_to_all_v import all_to_all_v
 from oxccl.torch._backend import group_of
 from oxccl.torch._batch import element_type
 from oxccl.torch._group import Options
 
-__all__ = ["Choice", "Options", "explain"]
+__all__ = ["Choice", "Options", "all_to_all_v", "explain"]
 
 register()
 

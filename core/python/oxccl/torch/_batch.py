@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from oxccl import _native
+
 Call = tuple[str, int, int, int, str, str, int, int]
 Transfer = tuple[bool, int, int, int]
 Copies = list[tuple[Tensor, Tensor]]
@@ -74,6 +76,9 @@ class Batch:
         self.after += other.after
         self.tensors += other.tensors
         self.results += other.results
+
+    def enqueue(self, rank: _native.Rank, stream: int) -> None:
+        rank.enqueue(self.calls, self.transfers, stream)
 
     def _take(self, tensor: Tensor) -> None:
         if tensor.device != self.device:

@@ -80,7 +80,7 @@ class CpuQueue(Queue):
         try:
             copy(batch.before)
             try:
-                native(self.rank.enqueue, batch.calls, batch.transfers, 0)
+                native(batch.enqueue, self.rank, 0)
             finally:
                 # Calls ahead of a refused one may be using the tensors.
                 native(self.rank.wait)

@@ -126,7 +126,7 @@ class CudaQueue(Queue):
     def _launch(self, batch: Batch, stream: torch.cuda.Stream) -> None:
         """`stream` must be current."""
         copy(batch.before)
-        native(self.rank.enqueue, batch.calls, batch.transfers, stream.cuda_stream)
+        native(batch.enqueue, self.rank, stream.cuda_stream)
         copy(batch.after)
 
     def submit(self, batch: Batch, *, is_async: bool, is_barrier: bool = False) -> CudaWork | None:

@@ -1,0 +1,52 @@
+//! Writes the source of the all-to-all-v kernel.
+
+use std::ffi::CStr;
+use std::mem::offset_of;
+
+use oxccl_transports::link::{BlockState, Route, Signals};
+use oxccl_transports::{DeviceStruct, Failure, RankReport};
+
+use super::emit::channels_source;
+use crate::launch::ELSEWHERE;
+use crate::launch::exchange::{COUNT_MARK, ExchangeLaunch, PEER_BYTES, STAGED_PART_BYTES};
+use crate::launch::group::Rings;
+
+const ALL_TO_ALL_V: &str = include_str!("../../device/all_to_all_v.cuh");
+
+/// The kernel in [`exchange_source`].
+pub(super) const EXCHANGE_KERNEL: [&CStr; 1] = [c"oxccl_all_to_all_v"];
+
+/// The source of the kernel that runs all-to-all-v, on any links.
+pub fn exchange_source() -> String {
+    let structs = [
+        Signals::definition(),
+        Route::definition(),
+        Rings::definition(),
+        ExchangeLaunch::definition(),
+    ];
+    let constants = [
+        ("kSignalsProgress", offset_of!(Signals, progress)),
+        (
+            "kSignalsHandshakeWords",
+            offset_of!(Signals, handshake_words),
+        ),
+        ("kSignalsRelayedRows", offset_of!(Signals, relayed_rows)),
+        ("kStateTicks", offset_of!(BlockState, ticks)),
+        ("kStateHandshakes", offset_of!(BlockState, handshakes)),
+        ("kStateVetoes", offset_of!(BlockState, vetoes)),
+        ("kReportVetoes", offset_of!(RankReport, vetoes)),
+        ("kReportBadCount", offset_of!(RankReport, bad_count)),
+        ("kPeerBytes", PEER_BYTES as usize),
+        ("kStagedPartBytes", STAGED_PART_BYTES as usize),
+        ("kNoEntry", Failure::NO_ENTRY.into()),
+        ("kNoExit", Failure::NO_EXIT.into()),
+        ("kWrongCall", Failure::WRONG_CALL.into()),
+        ("kBadSendCount", Failure::BAD_SEND_COUNT.into()),
+        ("kBadRecvCount", Failure::BAD_RECV_COUNT.into()),
+        ("kUnreceivedSend", Failure::UNRECEIVED_SEND.into()),
+    ];
+    let own = format!(
+        "constexpr u64 kElsewhere = {ELSEWHERE:#x}, kCountMark = {COUNT_MARK:#x};\n\n{ALL_TO_ALL_V}"
+    );
+    channels_source(&structs, &constants, true, &own)
+}
