@@ -79,7 +79,12 @@ pub fn in_processes(
     let wire = memfd_create("wire", MFdFlags::MFD_CLOEXEC).unwrap();
     let wire_path = format!("/proc/{}/fd/{}", std::process::id(), wire.as_raw_fd());
     let start = |rank| {
-        this_program()
+        let mut program = this_program();
+        // This process may have asked for more connections than MPS can give to each of several.
+        if ranks > 1 {
+            program.env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
+        }
+        program
             .args([&test, "--exact", "--nocapture", "--include-ignored"])
             .env(PLACE, format!("{rank} {ids}"))
             .env(WIRE_FILE, &wire_path)

@@ -1,7 +1,8 @@
 //! `plugin` links between CPU ranks, over the plugin in `tests/plugin`.
 
 use std::fs;
-use std::process::Command;
+use std::io::Write;
+use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
 use libloading::Library;
@@ -14,23 +15,28 @@ use crate::processes::{all_reduce, assert_says, conform_with, kill, on_threads};
 static PLUGIN: LazyLock<String> = LazyLock::new(|| build("plain", &[]));
 
 fn build(variant: &str, macros: &[&str]) -> String {
-    build_plugin("socket", variant, macros)
+    let source = include_str!("../plugin/socket.c");
+    build_plugin(source, &format!("socket-{variant}"), macros)
 }
 
-/// Compiles a file in `tests/plugin` with these macros and flags, and gives its path. Other processes
-/// may be doing the same.
-pub fn build_plugin(source: &str, variant: &str, macros: &[&str]) -> String {
-    let path = format!("{}/{source}-{variant}.so", env!("CARGO_TARGET_TMPDIR"));
+/// Compiles C `source` with these macros and flags, and gives the library's path. Other processes may
+/// be doing the same, and this binary may have been copied to a machine without the project.
+pub fn build_plugin(source: &str, name: &str, macros: &[&str]) -> String {
+    let program = std::env::current_exe().unwrap();
+    let path = format!("{}-{name}.so", program.display());
     let fresh = format!("{path}.{}", std::process::id());
-    let status = Command::new("cc")
-        .args(["-shared", "-fPIC", "-o", &fresh])
+    let mut compiler = Command::new("cc")
+        .args(["-shared", "-fPIC", "-o", &fresh, "-x", "c", "-"])
         .args(macros.iter().map(|it| match it.starts_with('-') {
             true => it.to_string(),
             false => format!("-D{it}"),
         }))
-        .arg(format!("{}/plugin/{source}.c", env!("CARGO_MANIFEST_DIR")))
-        .status();
-    assert!(status.unwrap().success());
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let input = compiler.stdin.take();
+    input.unwrap().write_all(source.as_bytes()).unwrap();
+    assert!(compiler.wait().unwrap().success());
     fs::rename(fresh, &path).unwrap();
     path
 }

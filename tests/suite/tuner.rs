@@ -18,10 +18,10 @@ fn tuned(node: usize, version: u32, limit: usize, fails: bool) -> Settings {
         &format!("LIMIT={bytes}"),
         "FAIL",
     ];
-    let variant = format!("{version}-{limit}-{fails}");
+    let variant = format!("tuner-{version}-{limit}-{fails}");
     let mut settings = on_node(node);
     settings.tuner_plugin = Some(build_plugin(
-        "tuner",
+        include_str!("../plugin/tuner.c"),
         &variant,
         &macros[..2 + usize::from(fails)],
     ));
