@@ -191,7 +191,17 @@ class SpinTimeout {
   OX_INLINE bool expires(u32 cause, u32 peer, u32 tick) { return is_due() && has_expired(cause, peer, tick); }
 
   // The abort flag is across PCIe, so it is read only now and then.
-  OX_INLINE bool is_due() { return ++polls % 2048 == 0; }
+  OX_INLINE bool is_due() { return ++polls % kPollsPerCheck == 0; }
+
+  // Sleeps after a failed poll of host memory, since many such polls crowd the data out of PCIe. The sleep
+  // is an eighth of the wait so far, until all the rank's `pollers` together poll only every kHostPollNs.
+  OX_INLINE void back_off(u32 pollers) {
+    constexpr u32 kRoundTripNs = 1024, kHostPollNs = 384;
+    const u32 skipped = ::min(polls / 8, pollers * kHostPollNs / kRoundTripNs);
+    if (skipped == 0) return;
+    __nanosleep(skipped * kRoundTripNs);
+    polls += ::min(skipped, kPollsPerCheck - 1 - polls % kPollsPerCheck);
+  }
 
   // A wait that is long or ends here is noted in the report, for the host's warnings and errors.
   // A short wait goes on after a peer's failure, since a rank may exit while others finish the last call.
@@ -226,6 +236,7 @@ class SpinTimeout {
   OX_INLINE void reset() { polls = 0, since = 0; }
 
  private:
+  static constexpr u32 kPollsPerCheck = 2048;
   const WaitContext& wait;
   u32 polls = 0;
   u64 since = 0;

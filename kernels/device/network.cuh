@@ -119,8 +119,10 @@ struct NetworkLinks {
   // The counter is across PCIe, so it is read only if its last value is too low.
   OX_INLINE bool await_progress(const RemoteEntry& remote, RemotePeer& peer, u64 progress, u32 cause, u32 tick) const {
     if (peer.progress >= progress) return true;
-    for (SpinTimeout timeout(launch.wait); (peer.progress = acquire64(peer.signals_in + kSignalsProgress)) < progress;)
+    for (SpinTimeout timeout(launch.wait); (peer.progress = acquire64(peer.signals_in + kSignalsProgress)) < progress;) {
       if (timeout.expires(cause, remote.peer, tick)) return false;
+      timeout.back_off(gridDim.x * launch.network.peers);
+    }
     return true;
   }
 };
