@@ -135,17 +135,20 @@ impl Workload {
             true => (footprint + spilled) / machine.memory_rate,
             false => 0.0,
         };
-        // The first slice meets each depth's busiest wire in turn, and the others follow it.
+        // The first slice meets each depth's busiest wire in turn, and the others follow it. A network
+        // takes the blocks' slices one by one, so there the first block's need not wait for the rest.
         let (slices, busiest) = (
             f64::from(run.slices),
             load.busiest.map_or(0.0, |wire| wire.1),
         );
-        let in_wires = (load.critical + further_slices * busiest) / slices
-            * run.class_bytes
-            * self.inflation(load, protocol);
+        let further_depths = load.critical - busiest;
+        let in_turn = (load.critical_in_network - busiest).max(0.0);
+        let fill = further_depths - in_turn + in_turn / blocks + load.staging;
+        let in_wires = (busiest + fill / slices) * run.class_bytes * self.inflation(load, protocol);
         // A link has a message for each slice, and one more for each further depth among its classes.
-        let further_depths = self.hops.min(self.network_classes).saturating_sub(1);
-        let in_proxies = load.messages * blocks * (slices + f64::from(further_depths));
+        let further_messages = self.hops.min(self.network_classes).saturating_sub(1);
+        let in_proxies = load.messages * blocks * (slices + f64::from(further_messages))
+            + load.copies * run.class_bytes;
         let in_links = match self.network_classes {
             0 => in_wires,
             _ => overlapped(in_wires, in_proxies),

@@ -25,6 +25,8 @@ const SPEEDS: Speeds = Speeds {
     network: 1024.0,
     network_latency: 10.0,
     message: 0.0,
+    proxy: f64::INFINITY,
+    network_is_staged: false,
 };
 
 /// The load of hops, each a depth, a sender and a receiver, on two nodes of two ranks.
@@ -105,4 +107,44 @@ fn a_chain_pays_for_the_network_hops_on_it_and_fills_with_slices() {
         workload.predict(&run, &chain, &PROTOCOL, &MACHINE).round()
     };
     assert_eq!([time(1), time(1000)], [25.0 + 9000.0, 25.0 + 4005.0]);
+}
+
+/// The microseconds for a class of 4,096,000 bytes, in one slice for each of `blocks`.
+fn network_time(load: &Load, blocks: u32) -> f64 {
+    let run = Run {
+        class_bytes: 4096e3,
+        slice_bytes: 4096e3 / f64::from(blocks),
+        slices: 1,
+        blocks,
+        paced: false,
+    };
+    let workload = Workload {
+        network_classes: 1,
+        ..Workload::default()
+    };
+    (workload.predict(&run, load, &PROTOCOL, &MACHINE) - load.latency - PROTOCOL.start).round()
+}
+
+#[test]
+fn a_second_network_hop_waits_only_for_the_first_blocks_slice() {
+    let chain = load(PathKind::Memory, own_gpu, &[(0, 0, 2), (2, 2, 1)]);
+    let times = [1, 4].map(|blocks| network_time(&chain, blocks));
+    assert_eq!(times, [8000.0, 5000.0]);
+}
+
+#[test]
+fn staging_adds_pcie_at_both_ends_and_a_proxy_copies_both_ways() {
+    let places = [0, 1].map(|node| Place {
+        node,
+        ..Place::default()
+    });
+    let swap = [(0, 1), (1, 0)].map(|(from, to)| Hop { depth: 0, from, to });
+    let wiring = |speeds| Wiring::new(places.into(), speeds, |_, _| PathKind::Memory);
+    let time = |wiring: &Wiring| network_time(&wiring.load(swap.into_iter()), 1);
+    let mut plain = wiring(SPEEDS);
+    assert_eq!(time(&plain), 4000.0);
+    plain.stage_network();
+    assert_eq!(time(&plain), 4000.0 + 2.0 * 2000.0);
+    let proxy = 8.0;
+    assert_eq!(time(&wiring(Speeds { proxy, ..SPEEDS })), 1_024_000.0);
 }

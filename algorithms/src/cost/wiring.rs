@@ -6,6 +6,7 @@
 //! A communicator knows only its ranks' places, and these imply the wires at a cost that does not grow
 //! with the job. A simulation can put a link graph's edges in their stead.
 
+use std::cmp::Ordering::Equal;
 use std::fmt;
 use std::sync::Arc;
 
@@ -58,6 +59,10 @@ pub struct Speeds {
     pub network_latency: f64,
     /// What a proxy thread spends on each block's slice for each peer.
     pub message: f64,
+    /// What a proxy thread sends and receives in all, which is infinite unless it copies the payload.
+    pub proxy: f64,
+    /// Whether network links have their FIFOs in host memory, where a slice is whole before it goes on.
+    pub network_is_staged: bool,
 }
 
 /// Where ranks are, and how each pair is joined.
@@ -124,6 +129,12 @@ pub struct Load {
     pub within_nodes: f64,
     /// The time of each depth's busiest wire, summed over the depths.
     pub critical: f64,
+    /// The part of that which network hops take.
+    pub critical_in_network: f64,
+    /// The time that each depth's network hops take to and from host memory, summed over the depths.
+    pub staging: f64,
+    /// The most time that a proxy spends on copies.
+    pub copies: f64,
     /// What distance adds to the slowest chain of hops.
     pub latency: f64,
     /// The most that it adds to one hop.
@@ -185,9 +196,19 @@ impl Wiring {
         }
     }
 
+    /// Notes that network links have their FIFOs in host memory.
+    pub fn stage_network(&mut self) {
+        self.speeds.network_is_staged = true;
+    }
+
     /// The bytes that a network device sends in the time that a hop over it takes anyway.
     pub fn bytes_in_flight(&self) -> f64 {
         self.speeds.network * self.speeds.network_latency
+    }
+
+    /// Whether proxies copy the payload of network links.
+    pub fn proxies_copy(&self) -> bool {
+        self.speeds.proxy.is_finite()
     }
 
     /// Whether a network link joins two ranks.
@@ -287,8 +308,13 @@ impl Wiring {
         let transfers = hops.iter().map(|hop| (hop.from, hop.to, 1.0));
         let routing = self.graph.as_ref().map(|graph| graph.route(transfers));
         let mut load = Load::default();
-        let [mut times, mut totals, mut local] = [(); 3].map(|()| HashMap::<Wire, f64>::new());
+        let [mut totals, mut local] = [(); 2].map(|()| HashMap::<Wire, f64>::new());
+        // For one depth: each wire's time, and the network hops' part of that.
+        let mut times = HashMap::<Wire, [f64; 2]>::new();
+        // For one depth: the network hops from each GPU, and to it.
+        let mut staged = [(); 2].map(|()| HashMap::<(u32, u32), f64>::new());
         let mut partners = vec![HashSet::new(); self.places.len()];
+        let mut proxied = vec![0.0; self.places.len()];
         // A rank's tick waits for all that was sent to it in the tick before.
         let mut delays = vec![0.0; self.places.len()];
         for hops in hops.chunk_by(|a, b| a.depth == b.depth) {
@@ -297,21 +323,37 @@ impl Wiring {
                 let is_local = !self.is_network(from, to);
                 let routes = routing.as_ref().map_or(&[][..], |it| it.routes(from, to));
                 self.follow(from, to, routes, |wire, rate| {
-                    *times.entry(wire).or_default() += 1.0 / rate;
-                    if is_local {
-                        *local.entry(wire).or_default() += 1.0 / rate;
+                    let [time, remote] = times.entry(wire).or_default();
+                    *time += 1.0 / rate;
+                    match is_local {
+                        true => *local.entry(wire).or_default() += 1.0 / rate,
+                        false => *remote += 1.0 / rate,
                     }
                 });
                 let (latency, delay) = (self.latency(from, to, routes), &mut delays[to as usize]);
                 *delay = f64::max(*delay, before + latency);
                 load.longest_hop = load.longest_hop.max(latency);
-                if self.is_network(from, to) {
-                    partners[from as usize].insert(to);
-                    partners[to as usize].insert(from);
+                if is_local {
+                    continue;
+                }
+                for (staged, [end, other]) in staged.iter_mut().zip([[from, to], [to, from]]) {
+                    let place = self.places[end as usize];
+                    partners[end as usize].insert(other);
+                    proxied[end as usize] += 1.0;
+                    if self.speeds.network_is_staged {
+                        *staged.entry((place.node, place.gpu)).or_default() += 1.0;
+                    }
                 }
             }
-            load.critical += times.values().copied().fold(0.0, f64::max);
-            for (wire, time) in times.drain() {
+            let busiest = (times.values()).max_by(|a, b| a.partial_cmp(b).unwrap_or(Equal));
+            let [time, remote] = busiest.copied().unwrap_or_default();
+            load.critical += time;
+            load.critical_in_network += remote;
+            for staged in &mut staged {
+                let most = staged.drain().map(|it| it.1).fold(0.0, f64::max);
+                load.staging += most / self.speeds.pcie;
+            }
+            for (wire, [time, _]) in times.drain() {
                 *totals.entry(wire).or_default() += time;
             }
         }
@@ -319,6 +361,7 @@ impl Wiring {
         Load {
             busiest: (totals.into_iter()).max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0))),
             within_nodes: local.into_values().fold(0.0, f64::max),
+            copies: proxied.into_iter().fold(0.0, f64::max) / self.speeds.proxy,
             latency: delays.into_iter().fold(0.0, f64::max),
             messages: partners as f64 * self.speeds.message,
             ..load

@@ -183,6 +183,9 @@ impl Selector {
             .collect();
         self.topology =
             TopologyModel::new(topology, self.hardware, |a, b| mesh.kind(a, b), &devices);
+        if proxy.as_ref().is_some_and(|it| !it.has_gpu_direct) {
+            self.topology.wiring.stage_network();
+        }
         // Without host links, ranks of one node can have a network link too.
         if mesh.has_network() && !self.settings.host_links {
             let is_remote = |a: Rank, b: Rank| self.topology.wiring.is_network(a.0, b.0);

@@ -31,6 +31,8 @@ pub struct Proxy {
     pub(crate) kind: LinkKind,
     /// The devices, or the interface, that carry each rank's data.
     pub devices: Vec<Vec<String>>,
+    /// Whether every rank has a network link whose FIFOs can lie in GPU memory.
+    pub has_gpu_direct: bool,
     /// Why a better network is not used, unless the user has chosen this one.
     pub(crate) notice: Option<String>,
 }
@@ -55,15 +57,18 @@ impl Proxy {
     ) -> Result<Self, Error> {
         let port = Arc::new(DataPort::open(bootstrap, settings.interfaces.as_deref())?);
         let (kind, network, notice) = select::network(bootstrap, settings, context, &port)?;
-        let devices = bootstrap.gather("to name its network devices", &network.devices())?;
         let fifo_context = |peer| context.filter(|_| network.wants_gpu_memory(peer)).cloned();
+        let fifo_contexts: Vec<_> = (0..bootstrap.ranks()).map(fifo_context).collect();
+        let own = (network.devices(), fifo_contexts.iter().any(Option::is_some));
+        let all = bootstrap.gather("to name its network devices", &own)?;
+        let has_gpu_direct = all.iter().all(|it| it.1);
         let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let state = Arc::new(ProxyState {
             rank: bootstrap.rank(),
             health,
             layout,
             context: context.cloned(),
-            fifo_contexts: (0..bootstrap.ranks()).map(fifo_context).collect(),
+            fifo_contexts,
             buffers: Mutex::default(),
             requests: Requests::default(),
             wakeup: wakeup.map_err(refused("make an event descriptor"))?,
@@ -79,7 +84,8 @@ impl Proxy {
             state,
             thread: Mutex::new(Some(Joined::spawn("proxy", serve)?)),
             kind,
-            devices,
+            devices: all.into_iter().map(|it| it.0).collect(),
+            has_gpu_direct,
             notice,
         })
     }
