@@ -175,7 +175,7 @@ class Exchange {
 
   OX_INLINE bool await_relay() const {
     u64 word;
-    for (SpinTimeout timeout(launch.wait); (word = acquire64(signals_in + kSignalsRelayedRows)) == 0;)
+    for (SpinTimeout timeout(launch.wait); (word = acquire64(signals_in + kSignalsRelayedRows)) == 0; timeout.back_off(gridDim.x * launch.ranks))
       if (timeout.expires(kNoEntry, peer, 0)) return false;
     store64(signals_in + kSignalsRelayedRows, 0);
     peers[peer].source = kVeto, peers[peer].rows[0] = word - 1;
@@ -255,6 +255,7 @@ class Exchange {
       Subqueue subqueue = {part.done, 0, part.channel, part.stage, 0};
       const Outcome outcome = advance_ring(launch, message, subqueue, start, bytes);
       if (!goes_on(outcome, timeout, part.sends ? kNoRoom : kNoData, part.peer)) give_up(launch.wait, true);
+      if (outcome == kStuck && is_remote(message)) timeout.back_off(workers());
       part.done = subqueue.done, part.stage = subqueue.done == bytes ? kFinished : subqueue.stage;
       unfinished -= subqueue.done == bytes;
       __syncwarp();

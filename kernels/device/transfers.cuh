@@ -254,6 +254,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(con
       for (u32 index = 0; index < mine; ++index) had_sent_address |= withdraw(group, messages, first[index * warps]);
       give_up(group.wait, had_sent_address);
     }
+    if (outcome == kStuck && is_remote(message)) timeout.back_off(::min(workers, group.subqueues));
     if (part.is_done()) {
       subqueue = {0, message.ends_queue ? kFinished : subqueue.message + 1, subqueue.channel, kFresh, 0};
       unfinished -= message.ends_queue;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use oxccl_transports::link::CHANNEL_BYTES;
-use oxccl_transports::{Mesh, Transport, device_struct};
+use oxccl_transports::{LinkKind, Mesh, Transport, device_struct};
 
 use super::{COUNT_SHIFT, MAX_THREADS, SHARED_BYTES, VETO, WAITING_BLOCKS, WARP, WaitContext};
 use crate::plan::Extent;
@@ -42,6 +42,10 @@ pub(crate) const LINE_BYTES: u64 = 128;
 const CHANNELS_PER_RING: u64 = 2;
 /// The least part of a message on a network link. Each part costs the proxies a write and two flags.
 const NETWORK_PART_BYTES: u64 = 16 << 10;
+/// The same for a socket, where each part also costs a read, and the most rings that such a link uses.
+/// A few warps keep up with a core, whose copies are faster the less memory they go round.
+const SOCKET_PART_BYTES: u64 = 64 << 10;
+const SOCKET_RINGS: u32 = 8;
 /// The data that a group sends, or receives from a network, for each block that it takes.
 const COPIED_BYTES_PER_BLOCK: u64 = 32 << 10;
 /// A group that both sends and receives waits as a collective does, up to this many bytes in all.
@@ -186,10 +190,14 @@ impl Rings {
     /// The rings of a network link.
     pub(crate) fn remote(mesh: &Mesh) -> Self {
         let layout = mesh.layout().of_network();
+        let (most, least_part_bytes) = match mesh.has(LinkKind::Tcp) {
+            true => (SOCKET_RINGS, SOCKET_PART_BYTES),
+            false => (u32::MAX, NETWORK_PART_BYTES),
+        };
         Self {
-            rings: usable_channels(mesh).min(layout.channel_count.into()) as u32,
+            rings: usable_channels(mesh).min(layout.channel_count.min(most).into()) as u32,
             ring_bytes: layout.channel_bytes() as u32,
-            least_part_bytes: NETWORK_PART_BYTES,
+            least_part_bytes,
         }
     }
 

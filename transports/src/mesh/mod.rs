@@ -82,6 +82,11 @@ impl Mesh {
         kinds.map(|kind| kind.name()).collect()
     }
 
+    /// Whether any two of its ranks have a link of this kind.
+    pub fn has(&self, kind: LinkKind) -> bool {
+        self.capabilities.kinds.contains(&kind)
+    }
+
     /// Whether any two of its ranks have a network link.
     pub fn has_network(&self) -> bool {
         self.capabilities.kinds.iter().any(|kind| kind.is_network())
