@@ -126,6 +126,7 @@ impl Call {
             stale_word: 0,
             data_type: self.data_type,
             op: self.op,
+            epilogue: None,
         })
     }
 }

@@ -37,6 +37,7 @@ mod communicator;
 mod error;
 mod health;
 mod init;
+mod norm;
 mod selection;
 mod settings;
 mod timeouts;
@@ -48,6 +49,7 @@ use oxccl_transports::lock;
 pub use backend::gpu_count;
 pub use call::Call;
 pub use communicator::{Allocation, Communicator, Data, Element, Exchange, Received, Registration};
+pub use communicator::{Norm, Quantized};
 pub use cudarc;
 pub use error::Error;
 pub use health::{AbortHandle, StatusHandle};
@@ -56,7 +58,8 @@ pub use oxccl_algorithms as algorithms;
 pub use oxccl_algorithms::Collective;
 pub use oxccl_kernels::{Agreement, Numerics, OutputChunk, numerics};
 pub use oxccl_kernels::{AllToAllV, DataType, Direction, Protocol, ReduceOp, Scalar, Transfer};
-pub use selection::{Choice, PassedOver};
+pub use oxccl_kernels::{Fp8, RmsNorm, Scaling, Unfused};
+pub use selection::{Choice, Fusion, PassedOver};
 pub use settings::{
     Allowed, CatalogError, Family, Kernels, ScheduleSource, Settings, SettingsError,
 };

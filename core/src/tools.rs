@@ -2,11 +2,13 @@
 
 use oxccl_algorithms::{Algorithm, Verified};
 use oxccl_kernels::cuda::{KernelKey, KernelVariant, listing, specialised_source};
-use oxccl_kernels::{CallList, Operator};
+use oxccl_kernels::{CallList, Operator, Rows};
 
 use crate::init::check_size;
 use crate::settings::logging;
-use crate::{Call, Communicator, DataType, Error, Protocol, ReduceOp, Settings, UniqueId};
+use crate::{
+    Call, Communicator, DataType, Error, Protocol, ReduceOp, RmsNorm, Settings, UniqueId, norm,
+};
 
 pub use crate::call::check_rank;
 pub use crate::communicator::Trace;
@@ -15,7 +17,9 @@ pub use crate::selection::simulation::{
     Prediction, Simulation, SimulationReport, TopologyError,
 };
 pub use crate::selection::{CallOptions, SearchSpace};
-pub use oxccl_kernels::cuda::{exchange_source, general_source, service_source, transfers_source};
+pub use oxccl_kernels::cuda::{
+    exchange_source, general_source, norm_source, service_source, transfers_source,
+};
 pub use oxccl_kernels::{Plan, SourceStep};
 pub use oxccl_transports::bootstrap::{Bootstrap, RankInfo, tree_neighbours};
 pub use oxccl_transports::cuda::driver_version;
@@ -54,6 +58,10 @@ pub struct Variant {
     pub network: bool,
     /// Whether the kernel records a trace, as for `bench --trace`.
     pub traces: bool,
+    /// The length of the rows that an all-reduce's kernel normalises, if its type has a norm.
+    pub norm: Option<usize>,
+    /// Whether it does so in stages if it can, as for a call that overflows the cache.
+    pub has_stages: bool,
 }
 
 impl Default for Variant {
@@ -65,8 +73,18 @@ impl Default for Variant {
             literal: false,
             network: false,
             traces: false,
+            norm: None,
+            has_stages: false,
         }
     }
+}
+
+/// Refuses rows of `length` elements unless the kernel of `schedule` can normalise them.
+pub fn check_fused(schedule: &Verified, data_type: DataType, length: usize) -> Result<(), Error> {
+    let call = Call::without_buffers(schedule.schedule().collective, 0, data_type);
+    let rows = norm::checked(&call, &RmsNorm::new(length, 0, 0.0))?.rows;
+    let refusal = |reason| Error::Unsupported(format!("the norm is a kernel of its own: {reason}"));
+    rows.fit_registers().map_err(refusal)
 }
 
 /// A schedule's kernel, and then its tables as comments.
@@ -78,7 +96,10 @@ pub fn emit(schedule: &Verified, variant: Variant) -> String {
     let wanted = (variant.protocol).unwrap_or(schedule.schedule().protocol.into());
     let protocol = plan.summary().nearest(wanted);
     let operator = Operator::new(variant.data_type, variant.op);
-    let key = KernelKey::new(&plan, protocol, operator, variant.network);
+    let mut key = KernelKey::new(&plan, protocol, operator, variant.network);
+    if let Some(rows) = variant.norm.and_then(|it| Rows::new(variant.data_type, it)) {
+        key = key.with_norm(rows, variant.has_stages);
+    }
     specialised_source(&key) + &listing(&plan, protocol)
 }
 

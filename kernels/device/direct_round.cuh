@@ -9,6 +9,15 @@ struct RoundSlice {
   // Each source's and each sink's, and then a mask of those that are present.
   const u64* addresses;
   u32 length, shape;
+#ifdef OX_STAGES
+  // The offset at which a stage begins. Its sources may make way in the cache for its sums.
+  u32 first;
+  CachePolicy policy;
+  OX_INLINE Word128 load(u64 address) const { return load128(address, policy); }
+#else
+  static constexpr u32 first = 0;
+  OX_INLINE Word128 load(u64 address) const { return load128(address); }
+#endif
 
   // Has as many loads in flight as a `Strip`. `result` gives a sink's pack from one of each source. In a
   // round of copies some sources may be absent, and otherwise all sinks get the same.
@@ -17,9 +26,14 @@ struct RoundSlice {
     constexpr int kRows = kSources < 2 ? 8 : Simple::kLoadsInFlight / kSources;
     const u32 present = addresses[2 * kRoundOperands];
 #pragma unroll 1
-    for (u32 offset = threadIdx.x * Simple::kPack; offset < length; offset += kRows * kStride) {
+    for (u32 offset = first + threadIdx.x * Simple::kPack; offset < length; offset += kRows * kStride) {
       const auto has = [&](int row) { return row == 0 || offset + row * kStride < length; };
+#ifdef OX_STAGES
+      // A pack that might stay unset would hold its registers through all stages.
+      Word128 packs[kRows][kSources + !kSources] = {};
+#else
       Word128 packs[kRows][kSources + !kSources];
+#endif
       u64 sources[kSources + !kSources], sinks[kRoundOperands];
 #pragma unroll
       for (int s = 0; s < kSources; ++s) sources[s] = addresses[s] + offset;
@@ -27,16 +41,16 @@ struct RoundSlice {
       for (int row = 0; row < kRows; ++row)
 #pragma unroll
         for (int s = 0; s < kSources; ++s)
-          if (has(row) && (!kCopies || present >> s & 1)) packs[row][s] = load128(sources[s] + row * kStride);
+          if (has(row) && (!kCopies || present >> s & 1)) packs[row][s] = load(sources[s] + row * kStride);
 #pragma unroll
       for (int s = 0; s < kRoundOperands; ++s) sinks[s] = addresses[kRoundOperands + s] + offset;
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         if (!has(row)) return;
-        const Word128 first = result(packs[row], 0);
+        const Word128 common = result(packs[row], 0);
 #pragma unroll
         for (int s = 0; s < kRoundOperands; ++s)
-          if (present >> kRoundOperands >> s & 1) store128(sinks[s] + row * kStride, kCopies ? result(packs[row], s) : first);
+          if (present >> kRoundOperands >> s & 1) store128(sinks[s] + row * kStride, kCopies ? result(packs[row], s) : common);
       }
     }
   }
@@ -56,7 +70,11 @@ template <class Kernel> class DirectRoundBlock {
         state(launch.wait.states + block * sizeof(BlockState)) {}
 
   // Says whether it has run the call.
+#ifdef OX_STAGES
+  template <class Move> OX_INLINE bool run(Move move_in_stages) {
+#else
   OX_INLINE bool run() {
+#endif
     const u32 repeat = blockIdx.x < launch.tiling.pieces ? 0 : blockIdx.x / launch.tiling.pieces;
     const u32 within_run = (blockIdx.x - repeat * launch.tiling.pieces) * launch.tiling.slice_bytes;
     const u64 position = repeat * launch.period_bytes + round.class_index * launch.run_bytes + within_run;
@@ -72,12 +90,32 @@ template <class Kernel> class DirectRoundBlock {
     if (!__syncthreads_and(agreed)) return false;
     if (launch.admits_next == kAfterHandshake) admit_next_kernel();
     const RoundSlice slice = {addresses, length, round.word >> kRoundShapeShift};
-    if (copies()) slice.move<kRoundOperands, true>([](const Word128* packs, int sink) { return packs[sink]; });
-    else Kernel::bulk(launch, slice);
+#ifdef OX_STAGES
+    move_in_stages(*this, slice);
+#else
+    move(slice);
+#endif
     __syncthreads();
     if (threadIdx.x < kWarp) leave();
     return true;
   }
+
+  OX_INLINE void move(const RoundSlice& slice) const {
+    if (copies()) slice.move<kRoundOperands, true>([](const Word128* packs, int sink) { return packs[sink]; });
+    else Kernel::bulk(launch, slice);
+  }
+
+#ifdef OX_STAGES
+  // Has the first warp tell the peers that so many `bytes` of the slice are done, and wait for as many of theirs.
+  OX_INLINE void meet_at(u32 bytes) const {
+    const u32 lane = threadIdx.x;
+    const u64 end = status.low + 1, stage = end << kStageShift | bytes;
+    if (round.needs_progress >> lane & 1) release64(signals_out + kSignalsStage, stage);
+    if (!(round.accesses_us >> lane & 1)) return;
+    for (SpinTimeout timeout(launch.wait); acquire64(signals_in + kSignalsStage) < stage && acquire64(signals_in + kSignalsProgress) < end;)
+      if (timeout.expires(kNoData, lane, 0)) give_up(launch.wait, true);
+  }
+#endif
 
  private:
   const Launch& launch;

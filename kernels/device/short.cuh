@@ -9,7 +9,8 @@ struct __align__(16) Slot { u64 address; u32 length, round; };
 
 constexpr u32 kRoundInboxes = (1 << kRoundOperands) - 1, kRoundOutboxes = kRoundInboxes << kRoundOperands;
 
-template <class Kernel> class ShortBlock {
+// If it `kRelays`, the output is an epilogue's relay, and the block has more threads than words.
+template <class Kernel, bool kRelays = false> class ShortBlock {
   static constexpr u32 kSlots = 2 * kRoundOperands;
 
  public:
@@ -17,7 +18,7 @@ template <class Kernel> class ShortBlock {
       : launch(launch), slots(slots), block(launch.first_block + blockIdx.x), lane(threadIdx.x % kWarp), offset(threadIdx.x * LL::kPack),
         route(lane < launch.ranks ? load128(launch.routes + lane * sizeof(Route)) : Word128{}) {}
 
-  OX_INLINE void run() {
+  template <class Visit> OX_INLINE void run(Visit after_rounds) {
     const u64 state = launch.wait.states + block * sizeof(BlockState), signals = block * sizeof(Signals);
     const bool fills = launch.rounds.fills >> lane & 1;
     place();
@@ -28,8 +29,9 @@ template <class Kernel> class ShortBlock {
     load_buffers(0);
     if (launch.admits_next == kAtEntry) admit_next_kernel();
     const u64 call_hash = status.high + launch.signature, flags = LL::flag(counts.low, call_hash);
+    const bool has_words = !kRelays || offset - lane * LL::kPack < launch.slice_bytes;
 #pragma unroll 1
-    for (u32 first = 0; first < launch.rounds.slots; first += kSlots) {
+    for (u32 first = 0; has_words && first < launch.rounds.slots; first += kSlots) {
       round = slots[first].round;
       if (round & kRoundInboxes) poll(first, flags);
       if (const u32 shape = round >> kRoundShapeShift; shape != kRoundOfCopies) {
@@ -43,6 +45,7 @@ template <class Kernel> class ShortBlock {
       store(first + kRoundOperands, flags);
       if (first + kSlots < launch.rounds.slots) load_buffers(first + kSlots);
     }
+    after_rounds();
     __syncthreads();
     const u64 end = status.low + launch.ticks, ll_slices = counts.low + 1;
     if (threadIdx.x < kWarp) {
@@ -139,12 +142,15 @@ template <class Kernel> class ShortBlock {
       const Slot slot = slots[first + s];
       const bool is_cell = round >> kRoundOperands >> s & 1;
       if ((offset < slot.length) & is_cell) store128(slot.address + 2 * offset, flagged(values[s], flags));
-      if ((offset < slot.length) & !is_cell) store64(slot.address + offset, values[s]);
+      // Ones alone would be a vacant word of the relay. With one bit less they are NaNs still.
+      if ((offset < slot.length) & !is_cell) store64(slot.address + offset, kRelays ? ::min(values[s], ~1ull) : values[s]);
     }
   }
 };
 
+#ifndef OX_NORM
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_short(const __grid_constant__ ShortLaunch launch) {
   __shared__ Slot slots[kMaxThreads];
-  ShortBlock<Kernel>(launch, slots).run();
+  ShortBlock<Kernel>(launch, slots).run([] {});
 }
+#endif

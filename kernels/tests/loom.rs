@@ -70,6 +70,7 @@ fn check(collective: Collective, protocol: Protocol, calls: usize, (count, slice
                     stale_word: 0,
                     data_type: DataType::U8,
                     op: ReduceOp::Sum,
+                    epilogue: None,
                 };
                 // SAFETY: the buffers have `count` bytes, and outlive the threads.
                 unsafe { executor.run(&[(&plan, &prepared[rank], &buffers)]) };

@@ -53,7 +53,7 @@ fn kernel_sources(setup: &Setup, cases: &[Case]) -> Vec<String> {
             op: case.call(0).op,
             literal: setup.literal,
             network,
-            traces: false,
+            ..Default::default()
         };
         for schedule in setup.schedules_for(case) {
             sources.extend((protocols.iter()).map(|&each| tools::emit(&schedule, variant(each))));

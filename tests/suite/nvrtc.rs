@@ -153,6 +153,37 @@ fn each_built_in_compiles_on_each_protocol() {
     compile_all(kernels, both);
 }
 
+#[test]
+#[ignore = "needs NVRTC"]
+fn each_kind_of_norm_compiles() {
+    let schedule = built_in(Algorithm::AllPairs, Collective::AllReduce, 8, 0);
+    let fused = |(protocol, data_type, length, network)| {
+        let variant = Variant {
+            protocol: Some(protocol),
+            data_type,
+            network,
+            norm: Some(length),
+            has_stages: true,
+            ..Variant::default()
+        };
+        let name = format!("a norm of {length} x {data_type} with {protocol}");
+        Kernel::of_source(name, tools::emit(&schedule, variant))
+    };
+    let mut kernels = Vec::from(
+        [
+            (Protocol::Ll, DataType::Bf16, 8192, false),
+            (Protocol::Direct, DataType::F16, 18432, false),
+            (Protocol::Simple, DataType::F32, 100, true),
+        ]
+        .map(fused),
+    );
+    kernels.push(Kernel::of_source(
+        "the norm's own".into(),
+        tools::norm_source(),
+    ));
+    compile_all(kernels, both);
+}
+
 /// A thread has seven predicate registers, and flagged loads and scaling each want one for a source.
 #[test]
 #[ignore = "needs NVRTC"]

@@ -26,6 +26,9 @@ pub struct Emit {
     /// Keep the file's protocol, stage every transfer and fuse nothing
     #[arg(long)]
     literal: bool,
+    /// Fuse a residual and RMSNorm, for rows of this length, into an all-reduce
+    #[arg(long, value_name = "LENGTH")]
+    norm: Option<usize>,
 }
 
 impl Emit {
@@ -36,11 +39,15 @@ impl Emit {
             ranks <= PLANNED_RANKS,
             "emit compiles at most {PLANNED_RANKS} ranks, not {ranks}"
         );
+        if let Some(length) = self.norm {
+            oxccl::tools::check_fused(&schedule, self.datatype, length)?;
+        }
         let variant = oxccl::tools::Variant {
             protocol: self.protocol,
             data_type: self.datatype,
             op: number::reduce_op(self.op, self.datatype, 0),
             literal: self.literal,
+            norm: self.norm,
             ..Default::default()
         };
         let source = oxccl::tools::emit(&schedule, variant);

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, sys};
 use oxccl_kernels::cuda::{
     Compiler, General, Kernel, KernelKey, KernelVariant, Modules, Runner, Specialised, Stream,
 };
-use oxccl_kernels::{CallList, Operator, Prepared, PreparedExchange, Queues, Track};
+use oxccl_kernels::{CallList, Operator, Prepared, PreparedExchange, Queues, Rows, Track};
 use oxccl_transports::cuda::{Current, capture_of};
 use oxccl_transports::{Access, Reachability, Transport, idle};
 
@@ -20,7 +20,7 @@ use super::shared_gpu::SharedGpu;
 use super::stream_order::StreamOrder;
 use crate::selection::Selection;
 use crate::timeouts::{ABORTED_KERNEL_WAIT, GPU_POLL};
-use crate::{Error, Kernels, Settings};
+use crate::{DataType, Error, Kernels, Settings};
 
 /// The most variants in a list's kernel, which takes as long to compile as all of theirs.
 const LIST_VARIANTS: usize = 8;
@@ -109,18 +109,31 @@ impl GpuRank {
         }
     }
 
+    /// Refuses an FP8 output unless all ranks' GPUs can make one.
+    pub(crate) fn supports_fp8(&self) -> Result<(), Error> {
+        match (self.oldest_sm, DataType::F8E4M3.oldest_architecture()) {
+            (sm, needed) if sm < needed => Err(Error::Unsupported(format!(
+                "an FP8 output needs sm_{needed}, and a rank's GPU is sm_{sm}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// Points `prepared` at the tables of `selection`, requests its specialised kernel, and connects
-    /// its peers.
+    /// its peers. The kernel also normalises the `fused` rows.
     pub(crate) fn load(
         &mut self,
         selection: &Selection,
-        operator: Operator,
+        (operator, fused): (Operator, Option<Rows>),
         prepared: &mut Prepared,
     ) -> Result<Option<Arc<Specialised>>, Error> {
         let (candidate, mesh) = (&selection.candidate, &self.local.transport.mesh);
         self.local.tables(candidate, self.rank)?.attach(prepared);
         let network = mesh.has_network();
-        let key = KernelKey::new(candidate.plan(), selection.cut.protocol, operator, network);
+        let mut key = KernelKey::new(candidate.plan(), selection.cut.protocol, operator, network);
+        if let Some(rows) = fused {
+            key = (self.runner).fuse((candidate.plan(), self.rank), prepared, rows, key)?;
+        }
         let specialised = (self.kernels != Kernels::General)
             .then(|| (self.modules).specialised(&self.context, &self.compiler, key));
         mesh.open(candidate.plan().peers(self.rank))?;
@@ -188,8 +201,10 @@ impl GpuRank {
             let specialised = (launch.specialised.as_ref()).and_then(|it| self.loaded(it, target));
             self.general_calls += u64::from(specialised.is_none());
             let kernel = specialised.unwrap_or(self.general.schedule(launch.prepared.protocol()));
-            self.in_order(target, |runner, stream| {
-                runner.run(kernel, &launch.prepared, buffers, stream)
+            let (kernels, prepared) = ([kernel, self.general.norm], &launch.prepared);
+            self.in_order(target, |runner, stream| match &buffers.epilogue {
+                Some(it) => runner.run_with_norm(kernels, prepared, (buffers, it), stream),
+                None => runner.run(kernel, prepared, buffers, stream),
             })
         }
     }

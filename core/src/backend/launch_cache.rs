@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use oxccl_kernels::cuda::Specialised;
-use oxccl_kernels::{Buffers, Operator, Prepared};
+use oxccl_kernels::{Buffers, Operator, Prepared, Rows};
 
 use crate::selection::{CallOptions, Candidate};
 use crate::{Call, Collective};
@@ -19,6 +19,8 @@ pub(crate) struct LaunchKey {
     root: usize,
     pub(crate) operator: Operator,
     pub(crate) options: CallOptions,
+    /// Those of the call's epilogue.
+    pub(crate) rows: Option<Rows>,
 }
 
 impl LaunchKey {
@@ -29,7 +31,12 @@ impl LaunchKey {
             root: call.root,
             operator: Operator::new(call.data_type, call.op),
             options,
+            rows: None,
         }
+    }
+
+    pub(crate) fn with_rows(self, rows: Option<Rows>) -> Self {
+        Self { rows, ..self }
     }
 }
 

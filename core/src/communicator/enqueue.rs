@@ -66,7 +66,7 @@ impl Communicator {
     pub(super) fn record_empty(&mut self, call: &Call) -> Result<(), Error> {
         (self.recorder).record_call(
             &self.resources.transport.health,
-            call,
+            (call, None),
             Assignment::default().0,
         );
         self.status()
@@ -81,11 +81,13 @@ impl Communicator {
         proposed: Assignment,
     ) -> Result<ReadyCall, Error> {
         // Select, unless the launch is cached.
-        let key_for = |it: Assignment| LaunchKey::new(call, it.limit(options));
+        let rows = buffers.epilogue.map(|epilogue| epilogue.rows);
+        let key_for = |it: Assignment| LaunchKey::new(call, it.limit(options)).with_rows(rows);
         let lookup = self.look_up(call, key_for(proposed))?;
 
         // Record, which compares the call with the peers' calls and settles its assignment.
-        let entry = (self.recorder).record_call(&self.resources.transport.health, call, proposed.0);
+        let health = &self.resources.transport.health;
+        let entry = (self.recorder).record_call(health, (call, rows), proposed.0);
         self.status()?;
         let assignment = Assignment(entry.choice());
         let key = key_for(assignment);
@@ -117,6 +119,9 @@ impl Communicator {
             let (candidate, cut) = (&selection.candidate, selection.cut);
             let (collective, bytes) = (call.collective, call.bytes(self.ranks()));
             log::info!(target: "oxccl::tuning", "{collective} of {bytes} bytes: {}, {}, {} blocks", candidate.name, cut.protocol, cut.blocks);
+            if let Some(Err(reason)) = key.rows.map(|rows| self.fusion(rows, &selection)) {
+                log::info!(target: "oxccl::tuning", "its norm is a kernel of its own: {reason}");
+            }
             for passed in self.selector.passed_over(call) {
                 log::info!(target: "oxccl::tuning", "{} is passed over: {}", passed.schedule, passed.reason);
             }
@@ -140,8 +145,9 @@ impl Communicator {
             (&selection.cut, &selection.fallback),
         );
         let mut prepared = Prepared::new(plan, &selection.extent, cuts, transport, rank, timeout);
+        let fused = (key.rows).filter(|&rows| self.fusion(rows, &selection).is_ok());
         let specialised = match &mut *self.backend {
-            Backend::Gpu(gpu) => gpu.load(&selection, key.operator, &mut prepared)?,
+            Backend::Gpu(gpu) => gpu.load(&selection, (key.operator, fused), &mut prepared)?,
             Backend::Cpu(_) => transport.mesh.open(plan.peers(rank)).map(|()| None)?,
         };
         let (collective, bytes) = (call.collective.name(), call.bytes(self.ranks()));
@@ -220,11 +226,19 @@ impl Communicator {
         options: CallOptions,
     ) -> Result<Option<CachedLaunch>, Error> {
         let call = call.checked(self.rank, self.ranks())?;
+        self.preload_as(&call, LaunchKey::new(&call, options))
+    }
+
+    /// As [`Self::preload`], for a checked call.
+    pub(super) fn preload_as(
+        &mut self,
+        call: &Call,
+        key: LaunchKey,
+    ) -> Result<Option<CachedLaunch>, Error> {
         if call.count == 0 {
             return Ok(None);
         }
-        let key = LaunchKey::new(&call, options);
-        let launch = self.load(&call, key, self.look_up(&call, key)?);
+        let launch = self.load(call, key, self.look_up(call, key)?);
         (launch.map(Some)).inspect_err(|error| self.monitor.fail_all(self.rank, error))
     }
 }

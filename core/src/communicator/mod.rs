@@ -8,6 +8,7 @@ mod explain;
 mod group;
 mod hooks;
 mod memory;
+mod norm;
 mod split;
 mod stats;
 mod suspend;
@@ -33,6 +34,7 @@ use crate::{Error, Settings};
 pub use all_to_all_v::Received;
 pub use explain::Trace;
 pub use memory::{Allocation, Registration};
+pub use norm::{Norm, Quantized};
 use stats::CallStats;
 pub use typed::{Data, Element, Exchange};
 

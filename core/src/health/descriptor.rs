@@ -1,5 +1,6 @@
 //! What ranks must agree on about a collective, packed for the call log and unpacked for errors.
 
+use oxccl_kernels::Rows;
 use oxccl_transports::CallDescriptor;
 
 use crate::{AllToAllV, Call, Collective, DataType, ReduceOp};
@@ -34,6 +35,13 @@ pub(crate) fn of(call: &Call) -> CallDescriptor {
     }
 }
 
+/// Adds the length of an all-reduce's normalised `rows`, in the bits of the root and those above the type.
+pub(crate) fn with_rows(mut descriptor: CallDescriptor, rows: Option<Rows>) -> CallDescriptor {
+    let length = rows.map_or(0, Rows::length) as u32;
+    descriptor.kind |= length << 16 | length >> 16 << 8;
+    descriptor
+}
+
 /// Text such as `reduce(1000 x float, sum, root 2)`. Another process may have sent any bits.
 pub(crate) fn describe(CallDescriptor { size, kind }: CallDescriptor) -> String {
     let describe = || {
@@ -43,12 +51,14 @@ pub(crate) fn describe(CallDescriptor { size, kind }: CallDescriptor) -> String 
             return Some(format!("all_to_all_v(rows of {size} x {data_type})"));
         }
         let collective = Collective::ALL.get(field(12, 4))?;
-        let mut text = format!("{collective}({size} x {}", DataType::ALL.get(field(4, 8))?);
+        let mut text = format!("{collective}({size} x {}", DataType::ALL.get(field(4, 4))?);
         if collective.has_operator() {
             text += &format!(", {}", OPERATORS.get(field(0, 4))?);
         }
         if collective.has_root() {
             text += &format!(", root {}", field(16, 16));
+        } else if let length @ 1.. = field(8, 4) << 16 | field(16, 16) {
+            text += &format!(", normalising rows of {length}");
         }
         Some(text + ")")
     };

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
+use oxccl_kernels::Rows;
 use oxccl_transports::{CallDescriptor, Entry, Health, Sequence};
 
 use super::descriptor;
@@ -24,9 +25,16 @@ impl CallRecorder {
         }
     }
 
-    /// Records a checked call. The entry has the choice that was `proposed` by the first rank to do so.
-    pub(crate) fn record_call(&mut self, health: &Health, call: &Call, proposed: u8) -> Entry {
-        self.record(health, descriptor::of(call), proposed)
+    /// Records a checked call, with the `rows` of its norm. The entry has the choice that was `proposed`
+    /// by the first rank to do so.
+    pub(crate) fn record_call(
+        &mut self,
+        health: &Health,
+        (call, rows): (&Call, Option<Rows>),
+        proposed: u8,
+    ) -> Entry {
+        let descriptor = descriptor::with_rows(descriptor::of(call), rows);
+        self.record(health, descriptor, proposed)
     }
 
     /// Records a checked all-to-all-v, which counts as a collective.

@@ -1,6 +1,6 @@
 //! The result of selection, as users see it.
 
-use crate::Protocol;
+use crate::{Protocol, Unfused};
 
 /// What serves a call.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,6 +15,17 @@ pub struct Choice {
     pub blocks: u32,
     /// Each loaded schedule that does not serve the call.
     pub passed_over: Vec<PassedOver>,
+    /// Where the call's norm runs, if it has one and is not empty.
+    pub norm: Option<Fusion>,
+}
+
+/// Where an all-reduce's norm runs. Its bits are the same either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fusion {
+    /// In the all-reduce's kernel, from when that is loaded.
+    Fused,
+    /// In a kernel of its own.
+    Behind(Unfused),
 }
 
 impl Choice {
@@ -24,6 +35,7 @@ impl Choice {
             protocol,
             blocks,
             passed_over: Vec::new(),
+            norm: None,
         }
     }
 }

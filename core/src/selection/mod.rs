@@ -30,7 +30,7 @@ use crate::{Call, Collective, DataType, Error, Family, Protocol, Settings};
 
 pub(crate) use candidate::{Candidate, Purpose, Selection};
 use candidate::{Stage, written_blocks};
-pub use choice::{Choice, PassedOver};
+pub use choice::{Choice, Fusion, PassedOver};
 pub(crate) use hardware::HardwareModel;
 pub use options::CallOptions;
 pub use pins::SearchSpace;

@@ -6,6 +6,7 @@ mod arithmetic;
 mod block;
 mod exchange;
 mod network;
+mod norm;
 mod task;
 mod transfers;
 mod turn;
@@ -96,7 +97,7 @@ impl Executor {
             (self.transport.clone(), std::mem::take(&mut self.registers));
         // SAFETY: the caller's promise.
         let begin = |&call| unsafe { begin(&transport, call) };
-        let mut calls: Vec<CallState> = calls.iter().map(begin).collect();
+        let (given, mut calls) = (calls, Vec::from_iter(calls.iter().map(begin)));
         let queue = |link_block| {
             let has_part = |call: &&CallState| call.launch.block_range().contains(&link_block);
             PartQueue {
@@ -106,13 +107,19 @@ impl Executor {
             }
         };
         let queues = (0..transport.mesh.layout().block_count).map(queue);
-        let mut queues = queues.filter(|it| !it.calls.is_empty()).collect();
+        let mut queues = Vec::from_iter(queues.filter(|it| !it.calls.is_empty()));
         self.take_turns(
             &mut queues,
             |queue| queue.calls[0].launch.wait.call,
             // SAFETY: the caller's promises are those that a block needs.
             |queue| unsafe { queue.turn(&mut registers) },
         );
+        for (.., buffers) in given.iter().filter(|_| queues.is_empty()) {
+            if let Some(epilogue) = &buffers.epilogue {
+                // SAFETY: the caller's promises, and all blocks have finished.
+                unsafe { norm::run(epilogue, buffers) };
+            }
+        }
         // Ranks that have joined one by one also leave so, while a peer may still touch their buffers.
         if transport.mesh.has_network()
             && queues

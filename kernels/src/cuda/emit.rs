@@ -18,6 +18,7 @@ use oxccl_transports::{DeviceStruct, Failure, GraphCheck, RankReport};
 use super::reductions::{element_type, operator_type, shape_struct};
 use crate::launch::call_list::{CHANGE_MASKS, FIRST_LAUNCH_AT, LAUNCH_WORDS, OFFSETS_AT};
 use crate::launch::group::{BATCH_BYTES, Group, LINE_BYTES, Message, SLOT_BYTES, SLOTS};
+use crate::launch::norm::{Norm, STAGE_SHIFT, VACANT};
 use crate::launch::rounds::{DirectRound, Rounds};
 use crate::launch::schedule::{Admission, Launch, NetworkTiling, Tiling};
 use crate::launch::short::ShortLaunch;
@@ -31,7 +32,7 @@ use crate::plan::table::{Operand, Task, place};
 use crate::plan::{MAX_OPERANDS, Shape};
 use crate::timeouts::{LATE_PEER, PEER_ACCESS};
 use crate::types::Arithmetic;
-use crate::{CallList, DataType, Operator, Plan, Protocol};
+use crate::{CallList, DataType, Operator, Plan, Protocol, Rows};
 
 const MEMORY: &str = include_str!("../../device/memory.cuh");
 const MAILBOX: &str = include_str!("../../device/mailbox.cuh");
@@ -46,6 +47,9 @@ const ROUND: &str = include_str!("../../device/round.cuh");
 const DIRECT_ROUND: &str = include_str!("../../device/direct_round.cuh");
 const SHORT: &str = include_str!("../../device/short.cuh");
 const GENERAL: &str = include_str!("../../device/general.cuh");
+const NORM: &str = include_str!("../../device/norm.cuh");
+const NORM_FUSED: &str = include_str!("../../device/norm_fused.cuh");
+const NORM_BEHIND: &str = include_str!("../../device/norm_behind.cuh");
 const PROBE: &str = include_str!("../../device/probe.cuh");
 const GRAPH_CHECK: &str = include_str!("../../device/graph_check.cuh");
 const RING: &str = include_str!("../../device/ring.cuh");
@@ -66,6 +70,8 @@ pub(super) const SCHEDULE_KERNEL: [&CStr; 1] = [c"oxccl_schedule"];
 pub(super) const SHORT_KERNEL: &CStr = c"oxccl_short";
 /// The kernels in [`transfers_source`].
 pub(super) const TRANSFER_KERNELS: [&CStr; 2] = [c"oxccl_transfers", c"oxccl_post_messages"];
+/// The kernel in [`norm_source`].
+pub(super) const NORM_KERNEL: [&CStr; 1] = [c"oxccl_norm"];
 /// The kernels in [`service_source`].
 pub(super) const SERVICE_KERNELS: [&CStr; 2] = [c"oxccl_probe", c"oxccl_check_graph"];
 
@@ -106,6 +112,15 @@ impl KernelVariant {
 pub struct KernelKey {
     takes: Argument,
     network: bool,
+    norm: Option<FusedNorm>,
+}
+
+/// All that the code of a fused epilogue depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct FusedNorm {
+    data_type: DataType,
+    packs: u32,
+    has_stages: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -128,7 +143,29 @@ impl KernelKey {
             plan.traced.is_some(),
         );
         let takes = Argument::Call { variant, traced };
-        Self { takes, network }
+        Self {
+            takes,
+            network,
+            norm: None,
+        }
+    }
+
+    /// The key of the kernel that also normalises `rows`, which [can be fused](Rows::fusion).
+    pub fn with_norm(self, rows: Rows, has_stages: bool) -> Self {
+        let norm = Some(FusedNorm {
+            data_type: rows.data_type,
+            packs: rows.packs(),
+            has_stages: has_stages && self.has_direct_round(),
+        });
+        Self { norm, ..self }
+    }
+
+    pub(super) fn has_direct_round(&self) -> bool {
+        self.runs_rounds() == Some(Protocol::Direct)
+    }
+
+    pub(super) fn has_norm(&self) -> bool {
+        self.norm.is_some()
     }
 
     /// Whether the code has the short kernel too.
@@ -162,7 +199,11 @@ impl KernelKey {
     pub fn of_list(list: &CallList, variants: Vec<KernelVariant>, network: bool) -> Self {
         let words = list.words();
         let takes = Argument::List { variants, words };
-        Self { takes, network }
+        Self {
+            takes,
+            network,
+            norm: None,
+        }
     }
 }
 
@@ -171,7 +212,11 @@ pub fn specialised_source(key: &KernelKey) -> String {
     let (own, traced) = match &key.takes {
         Argument::Call { variant, traced } => {
             let rounds = key.runs_rounds().map(rounds_part).unwrap_or_default();
-            (specialised_part(variant) + &rounds + "\n" + ENTRY, *traced)
+            let own = specialised_part(variant) + &rounds + "\n";
+            match key.norm {
+                Some(norm) => (fused_part(&own, norm, key.has_short()), *traced),
+                None => (own + ENTRY, *traced),
+            }
         }
         Argument::List { variants, words } => (list_part(variants, *words), false),
     };
@@ -280,6 +325,39 @@ pub fn service_source() -> String {
         GRAPH_CHECK,
     ]
     .join("\n")
+}
+
+/// The source of the kernel that runs an epilogue behind its all-reduce.
+pub fn norm_source() -> String {
+    let types = [("kF16", DataType::F16), ("kBf16", DataType::Bf16)];
+    let head = prelude(
+        &[Norm::definition()],
+        &types.map(|it| (it.0, it.1 as usize)),
+        false,
+    );
+    [&head, REDUCE, NORM, NORM_BEHIND].join("\n")
+}
+
+/// Gives a call's `own` code an epilogue, and entry points that run it.
+fn fused_part(own: &str, norm: FusedNorm, has_short: bool) -> String {
+    let mut text = String::from("#define OX_NORM\n");
+    if has_short {
+        text += "#define OX_SHORT\n";
+    }
+    if norm.has_stages {
+        let stage = offset_of!(Signals, stage);
+        let _ = writeln!(
+            text,
+            "#define OX_STAGES\nconstexpr u32 kSignalsStage = {stage}, kStageShift = {STAGE_SHIFT};"
+        );
+    }
+    let (element, packs) = (element_type(norm.data_type, true), norm.packs);
+    let _ = writeln!(
+        text,
+        "using NormType = {element};\nconstexpr int kNormPacks = {packs};"
+    );
+    let _ = writeln!(text, "constexpr u64 kVacant = {VACANT:#x};");
+    [&text, own, &Norm::definition(), NORM, NORM_FUSED].join("\n")
 }
 
 /// What every kernel starts with. Only those for `network` links know of mailboxes.

@@ -4,9 +4,11 @@ use std::thread;
 
 use cudarc::driver::CudaContext;
 
-use super::emit::{SCHEDULE_KERNEL, SERVICE_KERNELS, TRANSFER_KERNELS};
+use super::emit::{NORM_KERNEL, SCHEDULE_KERNEL, SERVICE_KERNELS, TRANSFER_KERNELS};
 use super::exchange::{EXCHANGE_KERNEL, exchange_source};
-use super::{Compiler, Kernel, general_source, module, service_source, transfers_source};
+use super::{
+    Compiler, Kernel, general_source, module, norm_source, service_source, transfers_source,
+};
 use crate::{Error, Protocol};
 
 /// One context's general kernels.
@@ -21,6 +23,8 @@ pub struct General {
     pub(super) probe: Kernel,
     /// The kernel that checks a graph's buffers.
     pub graph_check: Kernel,
+    /// The kernel that runs an epilogue behind its all-reduce.
+    pub norm: Kernel,
 }
 
 impl General {
@@ -35,8 +39,9 @@ impl General {
             transfers_source(true),
             exchange_source(),
             service_source(),
+            norm_source(),
         ];
-        let [a, b, c, d, plain, network, exchange, service] = thread::scope(|scope| {
+        let [a, b, c, d, plain, network, exchange, service, norm] = thread::scope(|scope| {
             let compilations = sources.each_ref().map(|source| {
                 let compile = move || compiler.cubin_to_run(source, sm);
                 (thread::Builder::new().spawn_scoped(scope, compile), compile)
@@ -54,6 +59,7 @@ impl General {
             probe,
             graph_check,
             exchange: module::load(context, &exchange?, EXCHANGE_KERNEL)?[0],
+            norm: module::load(context, &norm?, NORM_KERNEL)?[0],
             schedule: [
                 schedule(a?)?[0],
                 schedule(b?)?[0],

@@ -9,6 +9,7 @@ mod exchange;
 mod general;
 mod listing;
 mod module;
+mod norm;
 mod nvrtc;
 mod probe;
 mod reductions;
@@ -16,6 +17,7 @@ mod runner;
 mod specialised;
 
 pub use context::Modules;
+pub use emit::norm_source;
 pub use emit::{
     KernelKey, KernelVariant, general_source, service_source, specialised_source, transfers_source,
 };

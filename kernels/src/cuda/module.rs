@@ -14,6 +14,8 @@ pub struct Kernel {
     pub(super) function: sys::CUfunction,
     /// The entry point that runs the same calls sooner if they are short.
     pub(super) short: Option<sys::CUfunction>,
+    /// Whether both run an epilogue, and take its arguments too.
+    pub(super) has_norm: bool,
 }
 
 // SAFETY: the driver lets any thread use a function once it has entered the function's context.
@@ -35,6 +37,7 @@ pub(super) fn load<const N: usize>(
     let mut kernels = [Kernel {
         function: null_mut(),
         short: None,
+        has_norm: false,
     }; N];
     for (kernel, name) in kernels.iter_mut().zip(names) {
         // SAFETY: the module is loaded. Asking for a function also completes its lazy loading.

@@ -11,7 +11,7 @@ use oxccl_transports::{GraphCheck, Mesh, Transport};
 use super::Kernel;
 use crate::launch::group::{Group, INLINE_MESSAGES, Message};
 use crate::launch::rounds::{DirectRound, Rounds};
-use crate::launch::schedule::Admission;
+use crate::launch::schedule::{Admission, Launch};
 use crate::launch::short::ShortLaunch;
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
 use crate::launch::{ELSEWHERE, MAX_THREADS, WAITING_BLOCKS};
@@ -103,8 +103,10 @@ impl Tables {
 
 /// Launches one rank's kernels. It must outlive them, and any graph that holds them.
 pub struct Runner {
-    context: Arc<CudaContext>,
+    pub(super) context: Arc<CudaContext>,
     routes: DeviceMemory,
+    /// The relay and the notices of fused epilogues, once there has been one.
+    pub(super) relay: Option<DeviceMemory>,
     /// What `routes` holds.
     uploaded: Vec<u64>,
     /// Where long groups keep their messages. Graphs may refer to the outgrown ones.
@@ -112,14 +114,14 @@ pub struct Runner {
     /// Whether the GPU can start a kernel before the one ahead of it has ended.
     overlaps_launches: bool,
     /// The SMs that this rank can count on.
-    multiprocessors: u32,
+    pub(super) multiprocessors: u32,
 }
 
-struct Grid {
-    blocks: u32,
-    threads: u32,
-    shared_bytes: u32,
-    starts_early: bool,
+pub(super) struct Grid {
+    pub(super) blocks: u32,
+    pub(super) threads: u32,
+    pub(super) shared_bytes: u32,
+    pub(super) starts_early: bool,
 }
 
 /// A route for each peer. Kernels that know network links then find one to each peer's Simple FIFOs,
@@ -150,6 +152,7 @@ impl Runner {
             context: context.clone(),
             routes: DeviceMemory::holding(context, bytemuck::cast_slice(&uploaded))?,
             uploaded,
+            relay: None,
             overflows: Vec::new(),
             overlaps_launches: sm >= 90,
             multiprocessors,
@@ -172,6 +175,7 @@ impl Runner {
             + self
                 .overflows
                 .iter()
+                .chain(&self.relay)
                 .map(DeviceMemory::bytes)
                 .sum::<usize>()
     }
@@ -187,19 +191,13 @@ impl Runner {
             && (stream.is_captured || 2 * blocks <= WAITING_BLOCKS)
     }
 
-    /// Enqueues one call.
-    ///
-    /// # Safety
-    ///
-    /// `kernel` and the attached tables must belong to `prepared`'s plan and protocol and to this
-    /// rank, and the buffers must be as long as it was prepared for. All must outlive the kernel.
-    pub unsafe fn run(
+    /// The argument and the grid of one call.
+    pub(super) fn arrange(
         &self,
-        kernel: Kernel,
         prepared: &Prepared,
         buffers: &Buffers,
         stream: Stream,
-    ) -> Result<(), Error> {
+    ) -> (Launch, Grid) {
         let mut launch = prepared.with(buffers);
         launch.routes = self.routes.address();
         let may_be_round = launch.tiling.slices == 1
@@ -232,6 +230,23 @@ impl Runner {
             shared_bytes: prepared.shared_bytes.max(DirectRound::SHARED_BYTES),
             starts_early,
         };
+        (launch, grid)
+    }
+
+    /// Enqueues one call.
+    ///
+    /// # Safety
+    ///
+    /// `kernel` and the attached tables must belong to `prepared`'s plan and protocol and to this
+    /// rank, and the buffers must be as long as it was prepared for. All must outlive the kernel.
+    pub unsafe fn run(
+        &self,
+        kernel: Kernel,
+        prepared: &Prepared,
+        buffers: &Buffers,
+        stream: Stream,
+    ) -> Result<(), Error> {
+        let (launch, grid) = self.arrange(prepared, buffers, stream);
         if let Some(function) = kernel.short
             && let Some(short) = ShortLaunch::of(&launch, prepared.rounds)
         {
@@ -382,7 +397,7 @@ impl Runner {
         Ok(address)
     }
 
-    unsafe fn launch<T: ?Sized>(
+    pub(super) unsafe fn launch<T: ?Sized>(
         &self,
         kernel: Kernel,
         grid: &Grid,

@@ -26,6 +26,7 @@ static IS_ANY_COMPILED: AtomicBool = AtomicBool::new(false);
 pub struct Specialised {
     source: String,
     has_short: bool,
+    has_norm: bool,
     sm: u32,
     compiler: Compiler,
     /// How many plain calls have found the kernel uncompiled.
@@ -44,6 +45,7 @@ impl Specialised {
         Arc::new(Self {
             source,
             has_short: key.has_short(),
+            has_norm: key.has_norm(),
             sm,
             compiler: compiler.clone(),
             misses: AtomicU64::new(0),
@@ -117,12 +119,15 @@ impl Specialised {
     }
 
     fn load(&self, context: &CudaContext, image: &[u8]) -> Result<Kernel, Error> {
+        let has_norm = self.has_norm;
         if !self.has_short {
-            return Ok(module::load(context, image, SCHEDULE_KERNEL)?[0]);
+            let [kernel] = module::load(context, image, SCHEDULE_KERNEL)?;
+            return Ok(Kernel { has_norm, ..kernel });
         }
         let [kernel, short] = module::load(context, image, [SCHEDULE_KERNEL[0], SHORT_KERNEL])?;
         Ok(Kernel {
             short: Some(short.function),
+            has_norm,
             ..kernel
         })
     }

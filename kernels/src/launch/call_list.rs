@@ -149,6 +149,7 @@ mod tests {
                 stale_word: 0,
                 data_type: DataType::F32,
                 op: ReduceOp::Sum,
+                epilogue: None,
             };
             (prepared, buffers)
         };

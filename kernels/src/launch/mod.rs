@@ -3,6 +3,7 @@
 pub(crate) mod call_list;
 pub(crate) mod exchange;
 pub(crate) mod group;
+pub(crate) mod norm;
 pub(crate) mod rounds;
 pub(crate) mod schedule;
 pub(crate) mod short;

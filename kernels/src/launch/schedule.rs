@@ -8,6 +8,7 @@ use oxccl_transports::{Entry, Transport, device_struct};
 
 use super::rounds::{DirectRound, Rounds};
 use super::{MAX_THREADS, SHARED_BYTES, WAITING_BLOCKS, WARP, WaitContext};
+use crate::plan::epilogue::{Epilogue, Feed};
 use crate::plan::{Cut, Extent, MAX_MEMBERS, Plan};
 use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
 
@@ -156,6 +157,8 @@ pub struct Buffers {
     pub data_type: DataType,
     /// The call's operator.
     pub op: ReduceOp,
+    /// What an all-reduce does to its sums.
+    pub epilogue: Option<Epilogue>,
 }
 
 impl Buffers {
@@ -181,6 +184,7 @@ pub struct Prepared {
     pub(crate) protocol: Protocol,
     pub(crate) rounds: Rounds,
     pub(crate) direct_round: DirectRound,
+    pub(crate) feed: Feed,
     pub(crate) threads: u32,
     pub(crate) shared_bytes: u32,
     /// Whether each of the two tilings orders its ticks in place.
@@ -241,6 +245,7 @@ impl Prepared {
             protocol: cut.protocol,
             rounds: Rounds::default(),
             direct_round: DirectRound::default(),
+            feed: Feed::default(),
             // A rank with little to do itself may have much after a veto.
             threads: if cut.protocol == Protocol::Direct {
                 MAX_THREADS

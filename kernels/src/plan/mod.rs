@@ -13,6 +13,7 @@
 mod cut;
 mod describe;
 mod driver;
+pub(crate) mod epilogue;
 mod graph;
 mod local;
 pub(crate) mod neighbour;
@@ -34,6 +35,7 @@ use oxccl_algorithms::tools::handled;
 use oxccl_algorithms::{Rank, Verified};
 
 pub use cut::{Cut, Extent};
+pub use epilogue::{Epilogue, Rows, Unfused};
 pub use local::MAX_MEMBERS;
 pub use numerics::{Agreement, Numerics, OutputChunk, numerics};
 pub use origins::SourceStep;

@@ -71,7 +71,8 @@ impl Operator {
 
 impl DataType {
     /// The first architecture that can reduce this type.
-    pub(crate) fn oldest_architecture(self) -> u32 {
+    #[doc(hidden)]
+    pub fn oldest_architecture(self) -> u32 {
         match self {
             Self::F8E4M3 | Self::F8E5M2 => 89,
             _ => 70,

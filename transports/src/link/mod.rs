@@ -84,8 +84,11 @@ device_struct! {
         /// Written by this rank, in a network link: one more than the rows that the peer sends in an
         /// all-to-all-v, until the block has read that.
         relayed_rows: u64,
+        /// How far the peer is with a direct call that normalises in stages: the call's last `progress`,
+        /// and below that the bytes that it has done.
+        stage: u64,
         /// Keeps each block on cache lines of its own.
-        unused: [u64; 3],
+        unused: [u64; 2],
     }
 
     /// What a block remembers between calls. Only a rank's link to itself uses it.

@@ -1,0 +1,160 @@
+//! What only a GPU shows of a norm: graphs, first uses, failed calls and cudarc's slices.
+
+use std::time::Duration;
+use std::{slice, thread};
+
+use half::bf16;
+use oxccl::cudarc::driver::sys;
+use oxccl::{Data, DataType, Kernels, Norm, Protocol, Quantized};
+use oxccl_tests::{Backend, Capture, NormCase, Setup, Sharing, Source, Team, await_failure};
+
+use crate::norm::{run, varied};
+
+const GPU: Backend = Backend::Gpu;
+/// So many rows of 8,192 go through the relay, and so many through the output.
+const ROWS: [u64; 2] = [2, 70];
+
+#[test]
+#[ignore = "needs a GPU"]
+fn graphs_replay_on_new_data() {
+    let mut team = Team::new(GPU, &Setup::new(4, Source::Any, None));
+    let mut cases = Vec::from_iter(ROWS.repeat(3).into_iter().map(|rows| NormCase {
+        sharing: Sharing::InPlace,
+        ..NormCase::new(rows, 8192)
+    }));
+    let mut memory = Vec::from_iter(cases.iter().map(|case| case.load(GPU, &team)));
+    let capture = |rank| {
+        let mut all = cases.iter().zip(&memory);
+        // SAFETY: the memory is loaded, and outlives the graphs.
+        let issue =
+            || all.try_for_each(|(case, it)| unsafe { case.issue(GPU, &mut team, rank, it) });
+        Capture::Strict.graph(rank, issue).unwrap()
+    };
+    let graphs = Vec::from_iter((0..4).map(capture));
+    for _ in 0..3 {
+        graphs.iter().for_each(|graph| graph.launch().unwrap());
+        team.finish().unwrap();
+        for (case, arenas) in cases.iter_mut().zip(&mut memory) {
+            case.check(&team, arenas).unwrap();
+            case.rows.iter_mut().for_each(|seed| *seed += 100);
+            (arenas.iter_mut().enumerate()).for_each(|(rank, it)| case.reload(rank, it));
+        }
+    }
+}
+
+/// The first call's slices are whole rows, and the others' are not. In the last, only the even ranks fuse.
+#[test]
+#[ignore = "needs a GPU"]
+fn calls_that_overflow_the_cache_go_in_stages() {
+    let mut cases = [varied(&[256], &[8192]), varied(&[811, 503], &[2880])].concat();
+    cases[2].has_unaligned_weights = true;
+    let setup = Setup {
+        blocks: Some(4),
+        ..Setup::new(8, Source::Any, Some(Protocol::Direct))
+    };
+    run(GPU, &mut Team::new(GPU, &setup), &cases);
+}
+
+/// No other test has the later calls' kernels, which rank 0 needs while its first call waits.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_first_use_waits_for_no_kernel() {
+    let setup = Setup {
+        kernels: Kernels::Auto,
+        ..Setup::new(4, Source::Any, None)
+    };
+    let mut team = Team::new(GPU, &setup);
+    let mut cases = [(1, 8192), (2, 18432), (30, 18432)].map(|it| NormCase::new(it.0, it.1));
+    (cases[1].data_type, cases[2].data_type) = (DataType::F16, DataType::F16);
+    let memory = cases.each_ref().map(|case| case.load(GPU, &team));
+    for rank in 0..4 {
+        for (case, arenas) in cases.iter().zip(&memory) {
+            // SAFETY: the memory is loaded, and outlives the wait below.
+            unsafe { case.issue(GPU, &mut team, rank, arenas) }.unwrap();
+        }
+    }
+    team.finish().unwrap();
+    assert!(team.ranks[0].general_calls() >= 2);
+    for (case, arenas) in cases.iter().zip(&memory) {
+        case.check(&team, arenas).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_failed_call_blocks_its_stream_until_it_is_released() {
+    for (rows, kernels) in [
+        (ROWS[0], Kernels::Specialised),
+        (ROWS[1], Kernels::Specialised),
+        (ROWS[0], Kernels::General),
+    ] {
+        let setup = Setup {
+            kernels,
+            ..Setup::new(4, Source::Any, None).with_timeout_ms(500)
+        };
+        let (mut team, case) = (Team::new(GPU, &setup), NormCase::new(rows, 8192));
+        run(GPU, &mut team, slice::from_ref(&case));
+        let arenas = case.load(GPU, &team);
+        for rank in [0, 1, 2, 0] {
+            // SAFETY: the memory is loaded, and outlives the wait below.
+            unsafe { case.issue(GPU, &mut team, rank, &arenas) }.unwrap();
+        }
+        let error = await_failure(&team.ranks[0]).to_string();
+        assert!(error.contains("rank 3"), "{error}");
+        thread::sleep(Duration::from_millis(200));
+        // SAFETY: the backend's streams last.
+        let states = [0, 1, 2].map(|it| unsafe { sys::cuStreamQuery(GPU.stream(it)) });
+        assert_eq!(states, [sys::CUresult::CUDA_ERROR_NOT_READY; 3]);
+        assert!(team.finish().is_err());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn slices_give_the_lengths() {
+    let setup = Setup {
+        kernels: Kernels::General,
+        ..Setup::new(1, Source::Any, None)
+    };
+    let (mut team, stream) = (Team::new(GPU, &setup), &GPU.streams()[0]);
+    let filled = |value: f32, count| {
+        stream
+            .clone_htod(&vec![bf16::from_f32(value); count])
+            .unwrap()
+    };
+    let (mut hidden, mut residual, weight) = (filled(1.0, 64), filled(3.0, 64), filled(0.5, 32));
+    let mut fp8 = stream.clone_htod(&[Default::default(); 64]).unwrap();
+    let mut scales = stream.clone_htod(&[0f32; 2]).unwrap();
+    for rows in [1, 2] {
+        let norm = Norm {
+            weight: weight.as_view(),
+            weight_bias: 3.0,
+            epsilon: 0.0,
+            residual: Some(Data::InPlace(residual.as_view_mut())),
+            fp8: Some(Quantized::Dynamic(
+                fp8.as_view_mut(),
+                scales.slice_mut(..rows),
+            )),
+        };
+        let outcome =
+            team.ranks[0].all_reduce_norm(Data::InPlace(hidden.as_view_mut()), norm, stream);
+        assert_eq!(outcome.is_ok(), rows == 2, "{outcome:?}");
+    }
+    team.finish().unwrap();
+    assert_eq!(
+        stream.clone_dtoh(&residual).unwrap(),
+        [bf16::from_f32(4.0); 64]
+    );
+    assert_eq!(
+        stream.clone_dtoh(&hidden).unwrap(),
+        [bf16::from_f32(3.5); 64]
+    );
+    assert_eq!(stream.clone_dtoh(&scales).unwrap(), [1.0 / 128.0; 2]);
+    assert!(
+        stream
+            .clone_dtoh(&fp8)
+            .unwrap()
+            .iter()
+            .all(|it| it.to_f32() == 448.0)
+    );
+}
