@@ -311,6 +311,24 @@ ncclResult_t ncclAllToAll(const void* from, void* to, size_t count, ncclDataType
 ncclResult_t ncclCustomCollective(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
                                   int index, ncclComm_t comm, cudaStream_t stream);
 
+/* Only oxccl has this: an all-reduce that sums, adds a residual and normalises each row, in one kernel.
+ * With T for the type, which is half, bfloat16 or float, and arithmetic in float:
+ *     r = T(T(sum) + residual);  to = T((r / sqrt(mean(r * r) + epsilon)) * (weightBias + weight))
+ * Ranks must agree on rowLength, which divides count. All pointers but weight may be null. */
+typedef struct {
+  size_t rowLength;
+  const void* weight;
+  float weightBias;
+  float epsilon;
+  const void* residual;
+  void* residualOut;  /* Gets r. It may be residual, or from if that is not to. */
+  void* fp8Out;       /* Gets the result as e4m3, divided by one of these two in device memory: */
+  const float* scale; /* one scale, */
+  float* scalesOut;   /* or each row's largest magnitude over 448, which is stored here. */
+} ncclOxcclNorm_t;
+ncclResult_t ncclOxcclAllReduceNorm(const void* from, void* to, size_t count, ncclDataType_t type,
+                                    const ncclOxcclNorm_t* norm, ncclComm_t comm, cudaStream_t stream);
+
 /* ---- Groups. They belong to a thread and nest. Nothing starts before the outermost end. ---- */
 
 ncclResult_t ncclGroupStart(void);

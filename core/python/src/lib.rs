@@ -6,6 +6,7 @@
 mod analysis;
 mod builder;
 mod detached;
+mod norm;
 mod rank;
 mod schedule;
 mod timeouts;

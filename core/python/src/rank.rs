@@ -8,7 +8,7 @@ use oxccl::cudarc::driver::CudaContext;
 use oxccl::cudarc::driver::sys::CUstream;
 use oxccl::{
     AbortHandle, AllToAllV, Call, Collective, Communicator, DataType, Direction, Error, ReduceOp,
-    ScheduleSource, StatusHandle, Transfer, UniqueId,
+    RmsNorm, ScheduleSource, StatusHandle, Transfer, UniqueId,
 };
 use oxccl_transports::bootstrap::Interrupt;
 use oxccl_transports::lock;
@@ -17,6 +17,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr as Word;
 
 use crate::detached;
+use crate::norm::{self, RawNorm};
 use crate::schedule::{Verified, value_error};
 use crate::watchdog::Watchdog;
 
@@ -56,8 +57,18 @@ impl Settings {
     }
 }
 
-/// The collective, input, output, count, type, operator, its scalar's address, and the root.
-type RawCall = (Word, u64, u64, usize, Word, Word, u64, usize);
+/// The collective, input, output, count, type, operator, its scalar's address, the root and the norm.
+type RawCall = (
+    Word,
+    u64,
+    u64,
+    usize,
+    Word,
+    Word,
+    u64,
+    usize,
+    Option<RawNorm>,
+);
 /// Whether it sends, the peer, the address and the bytes.
 type RawTransfer = (bool, usize, u64, usize);
 
@@ -70,8 +81,8 @@ fn element_type(name: &Word) -> PyResult<DataType> {
     found.ok_or_else(|| unknown(name))
 }
 
-fn call(raw: RawCall) -> PyResult<Call> {
-    let (collective, input, output, count, data_type, op, scalar, root) = raw;
+fn call(raw: RawCall) -> PyResult<(Call, Option<RmsNorm>)> {
+    let (collective, input, output, count, data_type, op, scalar, root, norm) = raw;
     let collective = (Collective::ALL.into_iter())
         .find(|it| it.name() == &*collective)
         .ok_or_else(|| unknown(&collective))?;
@@ -85,7 +96,7 @@ fn call(raw: RawCall) -> PyResult<Call> {
         "mulsum" => ReduceOp::PreMulSumAt(scalar),
         _ => return Err(unknown(&op)),
     };
-    Ok(Call {
+    let call = Call {
         collective,
         input,
         output,
@@ -93,7 +104,8 @@ fn call(raw: RawCall) -> PyResult<Call> {
         data_type,
         op,
         root,
-    })
+    };
+    Ok((call, norm.map(Into::into)))
 }
 
 fn transfer((sends, peer, address, bytes): RawTransfer) -> Transfer {
@@ -109,8 +121,15 @@ fn transfer((sends, peer, address, bytes): RawTransfer) -> Transfer {
     }
 }
 
-/// The algorithm, the protocol, the blocks, and each schedule that was passed over with the reason.
-type RawChoice = (String, &'static str, u32, Vec<(String, String)>);
+/// The algorithm, the protocol, the blocks, each schedule that was passed over with the reason, and why a
+/// norm is not fused.
+type RawChoice = (
+    String,
+    &'static str,
+    u32,
+    Vec<(String, String)>,
+    Option<String>,
+);
 
 #[pyclass(frozen, module = "oxccl._native")]
 pub(crate) struct Rank {
@@ -193,10 +212,13 @@ impl Rank {
         // SAFETY: `oxccl.torch` takes the addresses and lengths from tensors of the rank's device,
         // and the stream from that device. It keeps their memory until the calls have run.
         self.with(py, |rank| unsafe {
-            match &calls[..] {
-                [] => {}
-                [call] => rank.enqueue(call, stream as CUstream)?,
-                calls => rank.enqueue_group(calls, stream as CUstream)?,
+            for calls in calls.chunk_by(|a, b| a.1.is_none() && b.1.is_none()) {
+                let plain = || Vec::from_iter(calls.iter().map(|it| it.0));
+                match calls {
+                    [(call, Some(norm))] => rank.enqueue_norm(call, norm, stream as CUstream)?,
+                    [(call, None)] => rank.enqueue(call, stream as CUstream)?,
+                    _ => rank.enqueue_group(&plain(), stream as CUstream)?,
+                }
             }
             match transfers.is_empty() {
                 true => Ok(()),
@@ -245,11 +267,19 @@ impl Rank {
     }
 
     fn explain(&self, py: Python<'_>, raw: RawCall) -> PyResult<RawChoice> {
-        let call = call(raw)?;
-        let choice = self.with(py, |rank| rank.explain(&call))?;
+        let choice = match call(raw)? {
+            (call, Some(norm)) => self.with(py, |rank| rank.explain_norm(&call, &norm))?,
+            (call, None) => self.with(py, |rank| rank.explain(&call))?,
+        };
         let passed = (choice.passed_over.into_iter()).map(|it| (it.schedule, it.reason));
-        let protocol = choice.protocol.name();
-        Ok((choice.algorithm, protocol, choice.blocks, passed.collect()))
+        let (protocol, unfused) = (choice.protocol.name(), norm::reason(choice.norm));
+        Ok((
+            choice.algorithm,
+            protocol,
+            choice.blocks,
+            passed.collect(),
+            unfused,
+        ))
     }
 
     /// Starts the watchdog.

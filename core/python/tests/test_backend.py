@@ -27,7 +27,7 @@ def test_four_ranks(device, monkeypatch):
     monkeypatch.setenv("OXCCL_TEST_DEVICE", device)
     # Some of the tests fail a group and go on.
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-    names = ["collectives", "training", "all_to_all_v", "groups", *(["streams"] if device == "cuda" else [])]
+    names = ["collectives", "training", "all_to_all_v", "norm", "groups", *(["streams"] if device == "cuda" else [])]
     files = [HERE / f"ranks/test_{name}.py" for name in names]
     options = ["-xq", "--tb=short", "--show-capture=no", "--disable-warnings", "-p", "no:cacheprovider"]
     output = output_of(*TORCHRUN, "--nproc-per-node=4", "-m", "pytest", *options, *files)

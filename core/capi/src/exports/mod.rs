@@ -46,5 +46,6 @@ pub(crate) mod end;
 pub(crate) mod features;
 pub(crate) mod groups;
 pub(crate) mod memory;
+pub(crate) mod norm;
 pub(crate) mod operators;
 pub(crate) mod queries;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use oxccl::cudarc::driver::sys::{CUevent, CUstream};
 use oxccl::tools::CallOptions;
-use oxccl::{AllToAllV, Call, Collective, Communicator, DataType, Error, Transfer};
+use oxccl::{AllToAllV, Call, Collective, Communicator, DataType, Error, RmsNorm, Transfer};
 
 use crate::abi::error::Outcome;
 use crate::state::comm::Comm;
@@ -36,12 +36,25 @@ pub(super) struct RankCalls {
     comm: Comm,
     pub(super) calls: Vec<(Call, CallOptions, CUstream)>,
     pub(super) uneven: Vec<(AllToAllV, CUstream)>,
+    /// The norms of some calls, each with its call's index.
+    norms: Vec<(usize, RmsNorm)>,
     transfers: Vec<Transfer>,
     /// The transfers' streams.
     streams: Vec<CUstream>,
 }
 
 impl RankCalls {
+    pub(super) fn add_norm(&mut self, call: Call, norm: RmsNorm, stream: CUstream) {
+        self.norms.push((self.calls.len(), norm));
+        self.calls.push((call, CallOptions::default(), stream));
+    }
+
+    fn check(&self, rank: &mut Communicator) -> Result<(), Error> {
+        (self.calls.iter()).try_for_each(|(call, ..)| rank.check(call))?;
+        (self.uneven.iter()).try_for_each(|(call, _)| rank.check_all_to_all_v(call).map(drop))?;
+        (self.norms.iter()).try_for_each(|(at, norm)| rank.check_norm(&self.calls[*at].0, norm))
+    }
+
     fn turns(&self, calls_per_turn: usize) -> usize {
         self.calls.len().div_ceil(calls_per_turn)
             + self.uneven.len()
@@ -57,17 +70,28 @@ impl RankCalls {
     unsafe fn launch(&self, turn: usize, calls_per_turn: usize) -> Outcome {
         // SAFETY: the crate's contract.
         self.comm.with(|rank| unsafe {
-            match self.calls.chunks(calls_per_turn).nth(turn) {
-                Some([(call, options, stream)]) => enqueue(rank, call, *options, *stream),
-                Some(calls) => rank.enqueue_group_with(calls),
-                None => match self
-                    .uneven
-                    .get(turn - self.calls.len().div_ceil(calls_per_turn))
-                {
+            let Some(calls) = self.calls.chunks(calls_per_turn).nth(turn) else {
+                let later = turn - self.calls.len().div_ceil(calls_per_turn);
+                return match self.uneven.get(later) {
                     Some((call, stream)) => rank.enqueue_all_to_all_v(call, *stream),
                     None => rank.enqueue_transfers_across(&self.transfers, &self.streams),
-                },
+                };
+            };
+            let launch = |rank: &mut Communicator, calls: &[_]| match *calls {
+                [] => Ok(()),
+                [(call, options, stream)] => enqueue(rank, &call, options, stream),
+                _ => rank.enqueue_group_with(calls),
+            };
+            // A call with a norm is a launch of its own.
+            let mut next = turn * calls_per_turn;
+            let due = next..next + calls.len();
+            for &(at, norm) in self.norms.iter().filter(|it| due.contains(&it.0)) {
+                launch(rank, &self.calls[next..at])?;
+                let (call, _, stream) = self.calls[at];
+                rank.enqueue_norm(&call, &norm, stream)?;
+                next = at + 1;
             }
+            launch(rank, &self.calls[next..due.end])
         })
     }
 
@@ -111,6 +135,7 @@ impl Batches {
                 comm,
                 calls: Vec::new(),
                 uneven: Vec::new(),
+                norms: Vec::new(),
                 transfers: Vec::new(),
                 streams: Vec::new(),
             });
@@ -132,6 +157,7 @@ impl Batches {
         for batch in &mut self.all[..std::mem::take(&mut self.used)] {
             batch.calls.clear();
             batch.uneven.clear();
+            batch.norms.clear();
             batch.transfers.clear();
             batch.streams.clear();
         }
@@ -142,17 +168,8 @@ impl Batches {
     /// The crate's contract.
     pub(crate) unsafe fn launch(&self) -> Outcome {
         // A group with a call that nothing serves launches none.
-        for RankCalls {
-            comm,
-            calls,
-            uneven,
-            ..
-        } in self.used()
-        {
-            comm.with(|rank| {
-                calls.iter().try_for_each(|(call, ..)| rank.check(call))?;
-                (uneven.iter()).try_for_each(|(call, _)| rank.check_all_to_all_v(call).map(drop))
-            })?;
+        for batch in self.used() {
+            batch.comm.with(|rank| batch.check(rank))?;
         }
         for &(comm, event, stream) in &self.events {
             // SAFETY: the caller's promise.

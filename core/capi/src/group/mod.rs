@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 
 use oxccl::cudarc::driver::sys::{CUevent, CUstream};
 use oxccl::tools::CallOptions;
-use oxccl::{AllToAllV, Call, Transfer};
+use oxccl::{AllToAllV, Call, RmsNorm, Transfer};
 
 use self::batches::{Batches, enqueue};
 use crate::abi::error::{ApiError, Code, Outcome, SUCCESS};
@@ -67,6 +67,17 @@ pub(crate) unsafe fn add_call(
     }
     // SAFETY: the caller's promise.
     comm.with(|rank| unsafe { enqueue(rank, &call, options, stream) })
+}
+
+/// # Safety
+///
+/// The crate's contract.
+pub(crate) unsafe fn add_norm(comm: Comm, call: Call, norm: RmsNorm, stream: CUstream) -> Outcome {
+    if is_open() {
+        return pending(|it| it.batches.of(comm).add_norm(call, norm, stream));
+    }
+    // SAFETY: the caller's promise.
+    comm.with(|rank| unsafe { rank.enqueue_norm(&call, &norm, stream) })
 }
 
 /// # Safety

@@ -29,6 +29,7 @@ mod gpu;
 mod groups;
 mod lifetimes;
 mod non_blocking;
+mod norm;
 mod suspend;
 
 use std::ffi::c_int;

@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 
 from oxccl import _native
 
-Call = tuple[str, int, int, int, str, str, int, int]
+Call = tuple[str, int, int, int, str, str, int, int, object]
 Transfer = tuple[bool, int, int, int]
 Copies = list[tuple[Tensor, Tensor]]
 
@@ -126,6 +126,7 @@ class Batch:
         *,
         op: ReduceOp | None = None,
         root: int = 0,
+        norm: object = None,
     ) -> None:
         """Adds a collective on buffers, which hold so many `shares`. Off the root, one may be absent."""
         buffers = [(it, number) for it, number in zip((source, sink), shares, strict=True) if it is not None]
@@ -139,7 +140,7 @@ class Batch:
         name, scale = element_type(dtype)
         operator, scalar = ("sum", 0) if op is None else self._operator(op, dtype)
         start, end = (0 if it is None else it.data_ptr() for it in (source, sink))
-        self.calls.append((collective, start, end, count * scale, name, operator, scalar, root))
+        self.calls.append((collective, start, end, count * scale, name, operator, scalar, root, norm))
 
     def _operator(self, op: Any, dtype: torch.dtype) -> tuple[str, int]:
         """The library's operator, and the address of its scalar."""
