@@ -48,7 +48,7 @@ def microseconds(call: Callable[[], object], calls: int, in_graph: bool, group: 
         times.append(start.elapsed_time(end) * 1000 / calls)
     slowest = torch.tensor([statistics.median(times)], device="cuda")
     dist.all_reduce(slowest, dist.ReduceOp.MAX, group)
-    return slowest.item()
+    return float(slowest.item())
 
 
 def measure(tokens: int, width: int, ours: dist.ProcessGroup) -> None:
