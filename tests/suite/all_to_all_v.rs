@@ -4,12 +4,13 @@ use std::time::Duration;
 use std::{slice, thread};
 
 use fastrand::Rng;
-use oxccl::cudarc::driver::{CudaGraph, sys};
+use oxccl::cudarc::driver::CudaGraph;
 use oxccl::{AllToAllV, Collective, DataType, Error, Protocol, Received};
 use oxccl_tests::{
     Backend, Case, Grouping, Links, Routing, Scope, Setup, Source, Team, Trial, Work, await_failure,
 };
 
+use crate::gpu_failed_calls::is_blocked;
 use crate::gpu_streams::capture;
 use crate::transfers::random_messages;
 
@@ -162,23 +163,18 @@ fn each_sender_stages_alone(scope: Scope) {
     }
 }
 
-/// Starts `trial` on all local ranks, and gives the error that each of them then has.
-fn failures(team: &mut Team, trials: &[&Trial]) -> Vec<Error> {
-    let all: Vec<Trial> = trials.iter().copied().cloned().collect();
-    let addresses = team.load(&all);
+/// Starts a trial on each local rank. Gives the error that each then has, and whether its launch has
+/// returned that, which releases the call.
+fn failures(team: &mut Team, trials: &[Trial]) -> Vec<(Error, bool)> {
+    let (addresses, local) = (team.load(trials), team.ranks.len());
     team.await_the_other_processes();
-    for index in 0..team.ranks.len() {
-        let which = team.ranks[index].rank().min(trials.len() - 1);
-        // SAFETY: the trials are loaded, and the callers finish them. An error comes again below.
-        let _ = unsafe { team.issue(index, trials[which], addresses[which]) };
-    }
-    team.ranks.iter().map(await_failure).collect()
-}
-
-fn is_blocked(stream: usize) -> bool {
-    // SAFETY: the backend's streams last.
-    let state = unsafe { sys::cuStreamQuery(Backend::Gpu.stream(stream)) };
-    state == sys::CUresult::CUDA_ERROR_NOT_READY
+    let is_released = |index: usize| {
+        let which = team.ranks[index].rank() % trials.len();
+        // SAFETY: the trials are loaded, and the callers finish them.
+        unsafe { team.issue(index, &trials[which], addresses[which]) }.is_err()
+    };
+    let released: Vec<bool> = (0..local).map(is_released).collect();
+    team.ranks.iter().map(await_failure).zip(released).collect()
 }
 
 fn bad_counts_fail_and_stay_in_bounds(scope: Scope) {
@@ -217,10 +213,11 @@ fn bad_counts_fail_and_stay_in_bounds(scope: Scope) {
         };
         routing.counts[2] = counts.into();
         let (trial, mut team) = (routing.trial(1), Team::new(scope.backend, &setup(scope, 4)));
-        for error in failures(&mut team, &[&trial]) {
+        let failures = failures(&mut team, slice::from_ref(&trial));
+        for (error, _) in &failures {
             let Error::BadCount {
                 rank, peer, count, ..
-            } = error
+            } = *error
             else {
                 panic!("{error}");
             };
@@ -231,7 +228,7 @@ fn bad_counts_fail_and_stay_in_bounds(scope: Scope) {
         let own = team.ranks.iter().position(|it| it.rank() == culprit);
         if let Some(stream) = own.filter(|_| scope.backend == Backend::Gpu) {
             thread::sleep(Duration::from_millis(300));
-            assert!(is_blocked(stream));
+            assert!(is_blocked(stream) || failures[stream].1);
         }
         assert!(team.finish().is_err());
         team.check_bounds(slice::from_ref(&trial)).unwrap();
@@ -246,9 +243,9 @@ fn ranks_that_differ_fail(scope: Scope) {
         of_rows(32),
         Case::new(Collective::AllToAll, 64).trial(&setup, 1),
     ];
-    for other in &others {
+    for other in others {
         let mut team = Team::new(scope.backend, &setup);
-        for error in failures(&mut team, &[&of_rows(64), other]) {
+        for (error, _) in failures(&mut team, &[of_rows(64), other]) {
             let text = error.to_string();
             assert!(matches!(error, Error::Mismatch { .. }), "{text}");
             assert!(

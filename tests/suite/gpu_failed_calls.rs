@@ -16,7 +16,7 @@ const TIMEOUT: Option<Duration> = Some(Duration::from_millis(100));
 /// Longer than a released call takes to end.
 const WHILE: Duration = Duration::from_millis(400);
 
-fn is_blocked(stream: usize) -> bool {
+pub fn is_blocked(stream: usize) -> bool {
     // SAFETY: the backend's streams last.
     let state = unsafe { sys::cuStreamQuery(Backend::Gpu.stream(stream)) };
     state == sys::CUresult::CUDA_ERROR_NOT_READY
