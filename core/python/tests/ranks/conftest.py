@@ -27,3 +27,9 @@ def rank():
 @pytest.fixture
 def ranks():
     return dist.get_world_size()
+
+
+@pytest.fixture
+def compiler(device):
+    """For the CPU, Inductor spends a minute on C++."""
+    return os.environ.get("OXCCL_TEST_COMPILER", "inductor" if device.type == "cuda" else "aot_eager")

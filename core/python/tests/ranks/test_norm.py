@@ -59,22 +59,6 @@ def test_fp8(is_dynamic, device):
     assert torch.equal(fp8.cpu().float(), expected.float())
 
 
-@pytest.mark.parametrize("is_default", [True, False])
-def test_compiles_into_one_graph(is_default, device, rank):
-    group = None if is_default else dist.new_subgroups(2)[0]
-    members = None if is_default else [rank // 2 * 2, rank // 2 * 2 + 1]
-
-    @torch.compile(fullgraph=True, dynamic=True, backend="inductor" if is_default else "aot_eager")
-    def layer(hidden, weight, residual):
-        return -all_reduce_norm(hidden * 2, weight, residual, eps=EPS, group=group)
-
-    for tokens in (3, 6):
-        hidden, weight, residual, total = case((tokens, 256), torch.bfloat16, device, members)
-        expected = total * 2 + residual
-        assert_is_norm(-layer(hidden, weight, residual), expected, weight)
-        assert torch.equal(residual, expected)
-
-
 def test_a_graph_replays(device):
     if device.type != "cuda":
         pytest.skip("only CUDA has graphs")
@@ -110,3 +94,19 @@ def test_wrong_arguments_are_refused_and_the_group_goes_on(device):
         with pytest.raises(ValueError, match=words):
             all_reduce_norm(**{"input": hidden, "weight": weight, **arguments})
     assert_is_norm(all_reduce_norm(hidden, weight, eps=EPS), total, weight)
+
+
+@pytest.mark.parametrize("is_default", [True, False])
+def test_compiles_into_one_graph(is_default, device, rank, compiler):
+    group = None if is_default else dist.new_subgroups(2)[0]
+    members = None if is_default else [rank // 2 * 2, rank // 2 * 2 + 1]
+
+    @torch.compile(fullgraph=True, dynamic=True, backend=compiler)
+    def layer(hidden, weight, residual):
+        return -all_reduce_norm(hidden * 2, weight, residual, eps=EPS, group=group)
+
+    for tokens in (3, 6):
+        hidden, weight, residual, total = case((tokens, 256), torch.bfloat16, device, members)
+        expected = total * 2 + residual
+        assert_is_norm(-layer(hidden, weight, residual), expected, weight)
+        assert torch.equal(residual, expected)

@@ -1,7 +1,6 @@
 """Each kind of parallelism must train as one process does on the whole batch."""
 
 import copy
-import os
 
 import pytest
 import torch
@@ -113,12 +112,6 @@ def test_pipeline_parallelism(model, alone, batches, rank, ranks, device, schedu
 
     train(model[rank], batches, backward=backward)
     check(model[rank], alone[rank])
-
-
-@pytest.fixture
-def compiler(device):
-    """For the CPU, Inductor spends a minute on C++."""
-    return os.environ.get("OXCCL_TEST_COMPILER", "inductor" if device.type == "cuda" else "aot_eager")
 
 
 def test_collectives_compile_without_a_graph_break(rank, ranks, device, compiler):
