@@ -190,8 +190,10 @@ impl Rings {
     /// The rings of a network link.
     pub(crate) fn remote(mesh: &Mesh) -> Self {
         let layout = mesh.layout().of_network();
+        // A part that fills its ring leaves no room for its head, and its sender would have to wait.
+        let socket_part = (layout.channel_bytes() / 2).clamp(NETWORK_PART_BYTES, SOCKET_PART_BYTES);
         let (most, least_part_bytes) = match mesh.has(LinkKind::Tcp) {
-            true => (SOCKET_RINGS, SOCKET_PART_BYTES),
+            true => (SOCKET_RINGS, socket_part),
             false => (u32::MAX, NETWORK_PART_BYTES),
         };
         Self {
