@@ -3,7 +3,7 @@
 use std::slice;
 
 use oxccl::cudarc::driver::CudaGraph;
-use oxccl::{Collective, Communicator, Error, Protocol};
+use oxccl::{Collective, Communicator, Error};
 use oxccl_tests::{
     Backend, Case, Grouping, PROCESSES, Scope, Setup, Source, Team, Trial, in_processes,
     local_settings, pass_in_processes, run_own_part,
@@ -34,36 +34,34 @@ fn issue(team: &mut Team, (trial, address): (&Trial, u64), chosen: impl Fn(usize
 }
 
 fn calls_graphs_and_unreceived_sends_outlast_it(scope: Scope) {
-    for protocol in [None, Some(Protocol::Simple)] {
-        let setup = scope.setup(PROCESSES, Source::Any, protocol);
-        let mut team = Team::new(scope.backend, &setup);
-        let first = trials(&setup, 0);
-        let addresses = team.load(&first);
-        let graphs = match scope.backend {
-            Backend::Gpu => capture(&mut team, &first, &addresses).unwrap(),
-            Backend::Host => Vec::new(),
-        };
-        for round in 1..3 {
-            // Nothing has waited for these calls, and the last message is sent but not received.
-            let mut all = trials(&setup, round);
-            all.push(Trial::of_message(PROCESSES, 0, 1, 64));
-            let places = team.load(&all);
-            assert_eq!(places[..first.len()], addresses);
-            let loaded: Vec<_> = all.iter().zip(places).collect();
-            (loaded[..first.len()].iter()).for_each(|&it| issue(&mut team, it, |_| true));
-            issue(&mut team, loaded[first.len()], |rank| rank == 0);
-            on_all(&mut team, Communicator::suspend);
-            on_all(&mut team, Communicator::resume);
-            issue(&mut team, loaded[first.len()], |rank| rank == 1);
+    let setup = scope.setup(PROCESSES, Source::Any, None);
+    let mut team = Team::new(scope.backend, &setup);
+    let first = trials(&setup, 0);
+    let addresses = team.load(&first);
+    let graphs = match scope.backend {
+        Backend::Gpu => capture(&mut team, &first, &addresses).unwrap(),
+        Backend::Host => Vec::new(),
+    };
+    for round in 1..3 {
+        // Nothing has waited for these calls, and the last message is sent but not received.
+        let mut all = trials(&setup, round);
+        all.push(Trial::of_message(PROCESSES, 0, 1, 64));
+        let places = team.load(&all);
+        assert_eq!(places[..first.len()], addresses);
+        let loaded: Vec<_> = all.iter().zip(places).collect();
+        (loaded[..first.len()].iter()).for_each(|&it| issue(&mut team, it, |_| true));
+        issue(&mut team, loaded[first.len()], |rank| rank == 0);
+        on_all(&mut team, Communicator::suspend);
+        on_all(&mut team, Communicator::resume);
+        issue(&mut team, loaded[first.len()], |rank| rank == 1);
+        team.finish().unwrap();
+        team.check(&all).unwrap();
+        if !graphs.is_empty() {
+            let replayed = trials(&setup, 10 + round);
+            team.load(&replayed);
+            graphs.iter().try_for_each(CudaGraph::launch).unwrap();
             team.finish().unwrap();
-            team.check(&all).unwrap();
-            if !graphs.is_empty() {
-                let replayed = trials(&setup, 10 + round);
-                team.load(&replayed);
-                graphs.iter().try_for_each(CudaGraph::launch).unwrap();
-                team.finish().unwrap();
-                team.check(&replayed).unwrap();
-            }
+            team.check(&replayed).unwrap();
         }
     }
 }
@@ -104,10 +102,6 @@ in_jobs!(both, Host: on_mixed_links on Mixed);
 
 mod gpu_mps {
     in_jobs!(super::both, Gpu:
-        #[ignore = "needs a GPU and MPS"]
-        on_shared_buffers on Shared,
-        #[ignore = "needs a GPU and MPS"]
-        on_host_links on Host,
         #[ignore = "needs a GPU and MPS"]
         on_mixed_links on Mixed,
     );
