@@ -25,6 +25,21 @@ static_assert(sizeof(Peer) == kPeerBytes && sizeof(StagedPart) == kStagedPartByt
 
 constexpr u32 kWarps = kMaxThreads / kWarp;
 
+// Consecutive warps of the grid are in different blocks, so that even a short call uses many SMs.
+OX_INLINE u32 worker() { return threadIdx.x / kWarp * gridDim.x + blockIdx.x; }
+OX_INLINE u32 workers() { return kWarps * gridDim.x; }
+// What each warp reads of so many bytes, in the order of their numbers.
+template <class Bytes> OX_INLINE Bytes warp_share(Bytes total) { return ((total + kWireRow - 1) / kWireRow + workers() - 1) / workers() * kWireRow; }
+
+OX_INLINE u32 handshake_offset(u64 handshakes) { return kSignalsHandshakeWords + handshakes % 2 * sizeof(Signals::handshake_words[0]); }
+
+// A peer that is in another direct call waits for all four words, and then finds the wrong hash.
+OX_INLINE void send_handshake(u64 signals, u64 handshakes, u64 source, u64 rows, u64 call_hash) {
+  const u64 words[4] = {source, rows, 0, call_hash};
+#pragma unroll
+  for (u32 i = 0; i < 4; ++i) store128(signals + handshake_offset(handshakes) + 16 * i, flagged(words[i], flags_of(handshakes + 1)));
+}
+
 // One block's part of the call. Each thread looks after the rank of its number.
 class Exchange {
  public:
@@ -50,14 +65,14 @@ class Exchange {
 
     bool met = true;
     const u64 offered = exists ? launch.input + view + peers[peer].first_row[1] * launch.row_bytes : 0;
-    if (is_partner) send_handshake(vetoes ? kVeto : offered, sent);
+    if (is_partner) send_handshake(signals_out, handshakes, vetoes ? kVeto : offered, sent, call_hash);
     if (peer == launch.rank) peers[peer].rows[0] = sent, peers[peer].source = offered;
     if (launch.has_network) met = relay_counts();
     if (met && is_partner) met = receive_handshake();
     if (met && is_remote) met = await_relay();
     if (!__syncthreads_and(met) || !__syncthreads_and(!exists || place_rows<false>())) {
       // The caller may now free the input, so a peer that comes late must not find its address.
-      if (is_partner) store128(signals_out + handshake_offset(), flagged(kVeto, flags_of(handshakes)));
+      if (is_partner) store128(signals_out + handshake_offset(handshakes), flagged(kVeto, flags_of(handshakes)));
       give_up(launch.wait, true);
     }
     if (launch.admits_early) admit_next_kernel();
@@ -96,10 +111,6 @@ class Exchange {
   const u64 state;
   u64 signals_in, signals_out, handshakes, call_hash;
 
-  // Consecutive warps of the grid are in different blocks, so that even a short call uses many SMs.
-  static OX_INLINE u32 worker() { return threadIdx.x / kWarp * gridDim.x + blockIdx.x; }
-  static OX_INLINE u32 workers() { return kWarps * gridDim.x; }
-
   // Puts the peer's rows behind those of the lower ranks, and says whether they fit. A negative count is a huge one.
   template <bool kSends> OX_INLINE bool place_rows() const {
     const u64 room = kSends ? launch.input_rows : launch.output_rows;
@@ -123,17 +134,8 @@ class Exchange {
     return end <= room;
   }
 
-  OX_INLINE u32 handshake_offset() const { return kSignalsHandshakeWords + handshakes % 2 * sizeof(Signals::handshake_words[0]); }
-
-  // A peer that is in another direct call waits for all four words, and then finds the wrong hash.
-  OX_INLINE void send_handshake(u64 source, u64 rows) const {
-    const u64 words[4] = {source, rows, 0, call_hash};
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) store128(signals_out + handshake_offset() + 16 * i, flagged(words[i], flags_of(handshakes + 1)));
-  }
-
   OX_INLINE bool receive_handshake() const {
-    const u64 words = signals_in + handshake_offset(), flags = flags_of(handshakes + 1);
+    const u64 words = signals_in + handshake_offset(handshakes), flags = flags_of(handshakes + 1);
     for (SpinTimeout timeout(launch.wait);;) {
       const Word128 source = load128(words), rows = load128(words + 16), their_hash = load128(words + 48);
       if (has_flags(source, flags) & has_flags(rows, flags) & has_flags(their_hash, flags)) {
@@ -185,8 +187,7 @@ class Exchange {
   // Copies the warp's share of all the rows that the rank can reach.
   OX_INLINE void pull() const {
     const u64 total = peers[launch.ranks - 1].pulled_end * launch.row_bytes;
-    const u64 each = ((total + kWireRow - 1) / kWireRow + workers() - 1) / workers() * kWireRow;
-    const u64 end = ::min(total, (worker() + 1) * each);
+    const u64 each = warp_share(total), end = ::min(total, (worker() + 1) * each);
     u64 at = worker() * each, first = 0;
 #pragma unroll 1
     for (const Peer* from = peers; at < end; ++from) {
@@ -263,8 +264,3 @@ class Exchange {
     }
   }
 };
-
-extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_all_to_all_v(const __grid_constant__ ExchangeLaunch launch) {
-  extern __shared__ Peer peers[];
-  Exchange(launch, peers).run();
-}

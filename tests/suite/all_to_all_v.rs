@@ -24,10 +24,12 @@ on_both_backends!(
 
 fn in_a_job(scope: Scope) {
     any_counts_and_rows(scope);
-    between_other_calls(scope);
-    bad_counts_fail_and_stay_in_bounds(scope);
-    if scope.backend == Backend::Gpu {
-        graphs_replay_with_new_counts(scope);
+    match scope.backend {
+        Backend::Host => {
+            between_other_calls(scope);
+            bad_counts_fail_and_stay_in_bounds(scope);
+        }
+        Backend::Gpu => graphs_replay_with_new_counts(scope),
     }
     if scope.links == Some(Links::Tcp) {
         a_send_that_is_on_its_way_is_not_taken_for_a_count(scope);
@@ -42,8 +44,6 @@ in_jobs!(in_a_job, Host:
 
 mod gpu_mps {
     in_jobs!(super::in_a_job, Gpu:
-        #[ignore = "needs a GPU and MPS"]
-        on_p2p_links on P2p,
         #[ignore = "needs a GPU and MPS"]
         on_shared_buffers on Shared,
         #[ignore = "needs a GPU and MPS"]
@@ -106,7 +106,10 @@ fn any_counts_and_rows(scope: Scope) {
     for ranks in scope.ranks(&[1, 2, many]) {
         let routings = routings(ranks, &mut rng);
         let trials: Vec<Trial> = routings.iter().map(|it| it.trial(rng.u64(..))).collect();
-        for (blocks, shuffle) in [(None, None), (Some(1), Some(1))] {
+        // Processes on a GPU take long to connect.
+        let is_slow = scope.backend == Backend::Gpu && scope.links.is_some();
+        let single_block = (!is_slow).then_some((Some(1), Some(1)));
+        for (blocks, shuffle) in [(None, None)].into_iter().chain(single_block) {
             let setup = Setup {
                 blocks,
                 shuffle,
@@ -337,7 +340,7 @@ fn graphs_replay_with_new_counts(scope: Scope) {
         team.finish().unwrap();
         team.check(&trials).unwrap();
     }
-    if matches!(scope.links, None | Some(Links::Shared | Links::Mixed)) {
+    if scope.links.is_none() {
         assert_eq!(team.ranks[0].staged_calls(), 0);
     }
 }

@@ -12,6 +12,7 @@ use crate::launch::exchange::{COUNT_MARK, ExchangeLaunch, PEER_BYTES, STAGED_PAR
 use crate::launch::group::Rings;
 
 const ALL_TO_ALL_V: &str = include_str!("../../device/all_to_all_v.cuh");
+const SHORT_EXCHANGE: &str = include_str!("../../device/short_exchange.cuh");
 
 /// The kernel in [`exchange_source`].
 pub(super) const EXCHANGE_KERNEL: [&CStr; 1] = [c"oxccl_all_to_all_v"];
@@ -46,7 +47,7 @@ pub fn exchange_source() -> String {
         ("kUnreceivedSend", Failure::UNRECEIVED_SEND.into()),
     ];
     let own = format!(
-        "constexpr u64 kElsewhere = {ELSEWHERE:#x}, kCountMark = {COUNT_MARK:#x};\n\n{ALL_TO_ALL_V}"
+        "constexpr u64 kElsewhere = {ELSEWHERE:#x}, kCountMark = {COUNT_MARK:#x};\n\n{ALL_TO_ALL_V}\n{SHORT_EXCHANGE}"
     );
     channels_source(&structs, &constants, true, &own)
 }

@@ -72,6 +72,8 @@ device_struct! {
         views: u64,
         stale_word: u64,
         signature: u64,
+        /// Not 0 if the kernel should try `short_exchange.cuh` first.
+        may_be_short: u64,
         rank: u32,
         ranks: u32,
         /// Not 0 if the peers may not read the input.
@@ -162,6 +164,13 @@ impl PreparedExchange {
     pub fn offer(&mut self, views: u64, stale_word: u64) {
         let launch = &mut self.launch;
         (launch.vetoes, launch.views, launch.stale_word) = (0, views, stale_word);
+        let longest = launch.input_rows.max(launch.output_rows) * launch.row_bytes;
+        let may_be_short = launch.ranks <= WARP
+            && launch.has_network == 0
+            && launch.row_bytes != 0
+            && (launch.output | launch.row_bytes).is_multiple_of(16)
+            && longest < 1 << 31;
+        launch.may_be_short = may_be_short.into();
     }
 
     pub(crate) fn shared_bytes(&self) -> u32 {
