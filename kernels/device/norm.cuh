@@ -28,7 +28,8 @@ __shared__ float of_warps[2][kWarps];
 // If it `kSharesBlock`, a team has a barrier of its own. All its threads must then be alive.
 template <bool kSharesBlock> class Team {
  public:
-  OX_INLINE explicit Team(const Norm& norm) : shift(norm.team_shift), warps(1 << shift), warp(threadIdx.x / kWarp), lane(threadIdx.x % kWarp) {}
+  OX_INLINE explicit Team(const Norm& norm, bool is_alone = false)
+      : is_alone(is_alone), shift(norm.team_shift), warps(1 << shift), warp(threadIdx.x / kWarp), lane(threadIdx.x % kWarp) {}
 
   OX_INLINE u32 number() const { return warp >> shift; }
   OX_INLINE bool leads() const { return (threadIdx.x & (warps * kWarp - 1)) == 0; }
@@ -42,8 +43,8 @@ template <bool kSharesBlock> class Team {
     if (warps == 1) return value;
     copy ^= 1;
     if (lane == 0) of_warps[copy][warp] = value;
-    if constexpr (kSharesBlock) asm volatile("barrier.sync %0, %1;" :: "r"(1 + number()), "r"(warps * kWarp) : "memory");
-    else __syncthreads();
+    if constexpr (!kSharesBlock) __syncthreads();
+    else if (!is_alone) asm volatile("barrier.sync %0, %1;" :: "r"(1 + number()), "r"(warps * kWarp) : "memory");
     // Zeros stand for the warps that the team lacks. They change neither a sum of squares nor a magnitude.
     value = lane % kWarps < warps ? of_warps[copy][(number() << shift) + lane % kWarps] : 0.0f;
 #pragma unroll
@@ -52,6 +53,8 @@ template <bool kSharesBlock> class Team {
   }
 
  private:
+  // Whether this warp goes through the code without the others, and uses no result.
+  const bool is_alone;
   const u32 shift, warps, warp, lane;
   u32 copy = 0;
 };

@@ -51,9 +51,10 @@ template <bool kRelayed> class FusedRows {
   using Packs = Word128[kNormPacks];
 
  public:
-  OX_INLINE FusedRows(const Norm& norm, const WaitContext& wait, u32 first_turn, u32 end_turn)
-      : norm(norm), wait(wait), team(norm), column(team.column(kNormPacks)), left(norm.row_bytes - column),
-        end_turn(end_turn), turn(first_turn + team.number()), policy(evicts(!kRelayed && norm.evicts_early)) {}
+  // A warp that `rehearses` takes a turn alone, with no packs.
+  OX_INLINE FusedRows(const Norm& norm, const WaitContext& wait, u32 first_turn, u32 end_turn, bool rehearses = false)
+      : norm(norm), wait(wait), team(norm, rehearses), column(team.column(kNormPacks)), left(rehearses ? 0 : norm.row_bytes - column),
+        end_turn(rehearses ? 1 : end_turn), turn(rehearses ? 0 : first_turn + team.number()), policy(evicts(!kRelayed && norm.evicts_early)) {}
 
   // Requests what does not depend on the peers. The previous kernel must have ended.
   OX_INLINE void prepare() {
@@ -68,7 +69,7 @@ template <bool kRelayed> class FusedRows {
     bool has_failed = false;
     for (;;) {
       const u32 next = next_row();
-      if (!kRelayed && norm.prefetches && next != kNoRow && team.leads()) prefetch(next);
+      if (!kRelayed && next != kNoRow && team.leads()) prefetch(next);
       Packs packs;
       if constexpr (kRelayed) has_failed |= !await_sums(packs);
       else load(packs, own(norm.output), policy);
@@ -164,8 +165,8 @@ template <bool kRelayed> class FusedRows {
 #pragma unroll
       for (const Word128& pack : packs) scale = Row::larger(scale, pack);
       scale = Row::scale(team.reduce<Float32::max>(scale));
-      if (team.leads()) ((float*)norm.scales)[start / norm.row_bytes] = scale;
-    } else {
+      if (team.leads() && has(0)) ((float*)norm.scales)[start / norm.row_bytes] = scale;
+    } else if (has(0)) {
       scale = *(const float*)norm.scales;
     }
     const u64 address = norm.quantized + (start + column) / Row::kElementBytes;
@@ -222,7 +223,7 @@ class Notices {
 // Moves a round's slice, and normalises all stages but the last. It gives the turn that follows those.
 OX_INLINE u32 move_in_stages(const DirectRoundBlock<Kernel>& round, RoundSlice slice, const Norm& norm, const WaitContext& wait) {
   const u32 length = slice.length, turns = norm.stage_rows * norm.classes;
-  slice.policy = evicts(norm.evicts_sources);
+  slice.policy = evicts(true);
 #pragma unroll 1
   for (u32 stage = 0;; ++stage) {
     slice.length = ::min(norm.lead_bytes + (stage + 1) * norm.stage_rows * norm.row_bytes, length);
@@ -275,11 +276,23 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(cons
 }
 
 #ifdef OX_SHORT
-// The launch has the relay for its output.
+// The launch has the relay for its output. Fetching code is a large part of a short call, so the last warp,
+// which seldom has words to move, rehearses the epilogue while the others wait.
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_short(const __grid_constant__ WithNorm<ShortLaunch> both) {
   __shared__ Slot slots[kMaxThreads];
-  FusedRows<true> rows(both.norm, both.launch.wait, 0, both.norm.turns);
-  ShortBlock<Kernel, true>(both.launch, slots).run([&] { rows.prepare(); });
-  if (all_threads_arrive()) rows.run();
+  ShortBlock<Kernel, true> block(both.launch, slots);
+  block.begin();
+#pragma unroll 1
+  for (bool rehearses = threadIdx.x / kWarp == kWarps - 1;; rehearses = false) {
+    FusedRows<true> rows(both.norm, both.launch.wait, 0, both.norm.turns, rehearses);
+    if (rehearses) {
+      rows.prepare();
+    } else {
+      block.run([&] { rows.prepare(); });
+      if (!all_threads_arrive()) return;
+    }
+    rows.run();
+    if (!rehearses) return;
+  }
 }
 #endif

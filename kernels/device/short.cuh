@@ -21,7 +21,7 @@ template <class Kernel, bool kRelays = false> class ShortBlock {
   template <class Visit> OX_INLINE void run(Visit after_rounds) {
     const u64 state = launch.wait.states + block * sizeof(BlockState), signals = block * sizeof(Signals);
     const bool fills = launch.rounds.fills >> lane & 1;
-    place();
+    if (!kRelays) place();
     await_previous_kernel();
     const Word128 status = load128(state + kStateTicks), counts = load128(state + kStateLlSlices);
     const bool follows_failure = load64(state + kStateFailed) != 0;
@@ -58,6 +58,9 @@ template <class Kernel, bool kRelays = false> class ShortBlock {
     }
     if (ll_slices - counts.high >= kWipeInterval && !wipe_flags(launch, block, launch.ticks, ll_slices)) give_up(launch.wait);
   }
+
+  // A block that relays calls this ahead of `run`.
+  OX_INLINE void begin() const { place(); }
 
  private:
   const ShortLaunch& launch;

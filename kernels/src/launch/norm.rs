@@ -18,10 +18,6 @@ pub(crate) const STAGE_SHIFT: u32 = Extent::LONG_BYTES.ilog2();
 /// A call streams through four buffers, so this is the part of the cache that its sums can count on.
 const CACHE_PARTS: u64 = 4;
 
-pub(crate) fn trial() -> u32 {
-    std::env::var("NORM_TRIAL").map_or(0, |it| it.parse().unwrap_or(0))
-}
-
 device_struct! {
     /// An [`Epilogue`] for the kernels. An absent buffer has the address 0, and floats are bits.
     pub(crate) struct Norm {
@@ -51,8 +47,6 @@ device_struct! {
         turns: u32,
         /// Not 0 if the cache should keep only sums that have yet to be read.
         evicts_early: u32,
-        evicts_sources: u32,
-        prefetches: u32,
         /// The rows of each slice in a stage, and how far the round must go beyond their length.
         stage_rows: u32,
         lead_bytes: u32,
@@ -81,12 +75,7 @@ impl Feed {
         Self {
             can_relay: launch.share_bytes <= RELAY_BYTES && plan.can_relay(rank),
             overflows,
-            stage_rows: match overflows
-                && has_direct_round
-                && has_one_slice_of_each_class
-                && trial() & 8 == 0
-            {
-                true if trial() >> 4 != 0 => trial() >> 4,
+            stage_rows: match overflows && has_direct_round && has_one_slice_of_each_class {
                 true => (cache_bytes / CACHE_PARTS / row_of_each).max(1) as u32,
                 false => 0,
             },
@@ -109,9 +98,7 @@ impl Norm {
         let rows = self.bytes as u32 / self.row_bytes;
         (self.blocks_with_rows, self.turns) =
             (rows.min(launch.blocks), rows.div_ceil(launch.blocks));
-        self.evicts_early = (feed.overflows && trial() & 1 == 0).into();
-        self.evicts_sources = (trial() & 2 == 0).into();
-        self.prefetches = (trial() & 4 == 0).into();
+        self.evicts_early = feed.overflows.into();
         if feed.stage_rows == 0 {
             return self;
         }
