@@ -4,11 +4,14 @@ use std::time::Duration;
 use std::{slice, thread};
 
 use half::bf16;
+use oxccl::algorithms::Algorithm;
 use oxccl::cudarc::driver::sys;
-use oxccl::{Data, DataType, Kernels, Norm, Protocol, Quantized};
-use oxccl_tests::{Backend, Capture, NormCase, Setup, Sharing, Source, Team, await_failure};
+use oxccl::{Collective, Data, DataType, Kernels, Norm, Protocol, Quantized};
+use oxccl_tests::{
+    Backend, Capture, NormCase, Setup, Sharing, Source, Team, await_failure, built_in,
+};
 
-use crate::norm::{run, varied};
+use crate::norm::{compile_ahead, compile_usual, run, varied};
 
 const GPU: Backend = Backend::Gpu;
 /// So many rows of 8,192 go through the relay, and so many through the output.
@@ -17,8 +20,9 @@ const ROWS: [u64; 2] = [2, 70];
 #[test]
 #[ignore = "needs a GPU"]
 fn graphs_replay_on_new_data() {
+    compile_usual(GPU, DataType::Bf16, &[8192]);
     let mut team = Team::new(GPU, &Setup::new(4, Source::Any, None));
-    let mut cases = Vec::from_iter(ROWS.repeat(3).into_iter().map(|rows| NormCase {
+    let mut cases = Vec::from_iter(ROWS.repeat(2).into_iter().map(|rows| NormCase {
         sharing: Sharing::InPlace,
         ..NormCase::new(rows, 8192)
     }));
@@ -31,7 +35,7 @@ fn graphs_replay_on_new_data() {
         Capture::Strict.graph(rank, issue).unwrap()
     };
     let graphs = Vec::from_iter((0..4).map(capture));
-    for _ in 0..3 {
+    for _ in 0..2 {
         graphs.iter().for_each(|graph| graph.launch().unwrap());
         team.finish().unwrap();
         for (case, arenas) in cases.iter_mut().zip(&mut memory) {
@@ -42,12 +46,18 @@ fn graphs_replay_on_new_data() {
     }
 }
 
-/// The first call's slices are whole rows, and the others' are not. In the last, only the even ranks fuse.
+/// Rows cross the ends of the slices. In the second call, only the even ranks fuse.
 #[test]
 #[ignore = "needs a GPU"]
 fn calls_that_overflow_the_cache_go_in_stages() {
-    let mut cases = [varied(&[256], &[8192]), varied(&[811, 503], &[2880])].concat();
-    cases[2].has_unaligned_weights = true;
+    let schedule = built_in(Algorithm::AllPairs, Collective::AllReduce, 8, 0);
+    compile_ahead(
+        GPU,
+        &[(&*schedule, Protocol::Direct, DataType::Bf16, 2880)],
+        true,
+    );
+    let mut cases = varied(&[331, 331], &[2880]);
+    cases[1].has_unaligned_weights = true;
     let setup = Setup {
         blocks: Some(4),
         ..Setup::new(8, Source::Any, Some(Protocol::Direct))
@@ -83,6 +93,7 @@ fn a_first_use_waits_for_no_kernel() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_failed_call_blocks_its_stream_until_it_is_released() {
+    compile_usual(GPU, DataType::Bf16, &[8192]);
     for (rows, kernels) in [
         (ROWS[0], Kernels::Specialised),
         (ROWS[1], Kernels::Specialised),

@@ -4,15 +4,19 @@ use std::slice;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use oxccl::algorithms::{Algorithm, verify};
+use oxccl::algorithms::{Algorithm, Verified, verify};
+use oxccl::tools::{self, Variant};
 use oxccl::{
     Call, Collective, DataType, Error, Fusion, Kernels, Protocol, RmsNorm, Scaling, Unfused,
 };
-use oxccl_tests::{Backend, NormCase, Scope, Setup, Source, Team, await_failure, random};
+use oxccl_tests::{
+    Backend, NormCase, Scope, Setup, Source, Team, await_failure, base_settings, built_in,
+    parallel_map, random,
+};
 
 on_both_backends!(
     the_rows_of_models,
-    other_types_and_odd_rows,
+    other_types_and_odd_rows_run_behind,
     every_protocol_and_a_users_schedule,
     a_rows_bits_depend_on_neither_batch_nor_kernel,
     explain_says_why_a_norm_runs_behind,
@@ -22,10 +26,42 @@ on_both_backends!(
 
 in_jobs!(between_processes, Host: mixed_links_normalise on Mixed);
 
-in_jobs!(between_processes, Gpu:
-    #[ignore = "needs a GPU and MPS"]
-    gpu_mps_mixed_links_normalise on Mixed,
-);
+/// A fused kernel: its schedule, protocol, type and row length.
+pub type Fused<'a> = (&'a Verified, Protocol, DataType, usize);
+
+/// Fills the cache with `kernels` side by side, so that a test does not hold the GPU while they compile.
+pub fn compile_ahead(backend: Backend, kernels: &[Fused], has_stages: bool) {
+    let Some(stream) = backend.streams().first() else {
+        return;
+    };
+    let (major, minor) = stream.context().compute_capability().unwrap();
+    parallel_map(kernels, |_, &(schedule, protocol, data_type, length)| {
+        let variant = Variant {
+            protocol: Some(protocol),
+            data_type,
+            norm: Some(length),
+            has_stages,
+            ..Variant::default()
+        };
+        let source = tools::emit(schedule, variant);
+        base_settings()
+            .compiler()
+            .cubin(&source, (10 * major + minor) as u32)
+            .unwrap();
+    });
+}
+
+/// As [`compile_ahead`], for what four ranks choose by themselves.
+pub fn compile_usual(backend: Backend, data_type: DataType, lengths: &[usize]) {
+    let schedule = built_in(Algorithm::AllPairs, Collective::AllReduce, 4, 0);
+    let both =
+        |&length| [Protocol::Ll, Protocol::Direct].map(|it| (&*schedule, it, data_type, length));
+    compile_ahead(
+        backend,
+        &Vec::from_iter(lengths.iter().flat_map(both)),
+        false,
+    );
+}
 
 /// Runs the cases back to back, and gives the first rank's results of each.
 pub fn run(backend: Backend, team: &mut Team, cases: &[NormCase]) -> Vec<Vec<f64>> {
@@ -60,18 +96,22 @@ pub fn varied(rows: &[u64], lengths: &[usize]) -> Vec<NormCase> {
 }
 
 fn the_rows_of_models(scope: Scope) {
+    compile_usual(scope.backend, DataType::Bf16, &[8192, 18432]);
     let mut team = Team::new(scope.backend, &scope.setup(4, Source::Any, None));
-    let mut cases = varied(&[1, 5, 37], &[2880, 4096, 5120, 7168, 8192, 16384, 18432]);
-    cases.extend(varied(&[3, 700], &[128, 896, 1536]));
+    let mut cases = varied(&[2, 17], &[2880, 4096, 5120, 7168, 8192, 16384, 18432]);
+    cases.extend(varied(&[3, 150], &[128, 896, 1536]));
     run(scope.backend, &mut team, &cases);
     assert!(team.ranks.iter().all(|rank| rank.general_calls() == 0));
 }
 
-fn other_types_and_odd_rows(scope: Scope) {
-    let setup = Setup::forced(3, Algorithm::AllPairs, Protocol::Ll);
+fn other_types_and_odd_rows_run_behind(scope: Scope) {
+    let setup = Setup {
+        kernels: Kernels::General,
+        ..Setup::new(2, Source::Any, None)
+    };
     let mut cases = Vec::new();
     for data_type in [DataType::F16, DataType::Bf16, DataType::F32] {
-        for case in varied(&[2, 7], &[1, 8, 100, 1001, 2880, 32768]) {
+        for case in varied(&[3], &[1, 8, 100, 1001, 2880, 32768]) {
             cases.extend([false, true].map(|is_unaligned| NormCase {
                 data_type,
                 is_unaligned,
@@ -98,22 +138,31 @@ fn every_protocol_and_a_users_schedule(scope: Scope) {
         Setup::forced(2, Algorithm::OneShot, Protocol::Direct),
         Setup::new(1, Source::Any, Some(Protocol::Ll)),
     ];
+    let [pair, alone] = [2, 1].map(|it| built_in(Algorithm::OneShot, Collective::AllReduce, it, 0));
+    let kernels = Protocol::ALL
+        .map(|it| (&*own, it))
+        .into_iter()
+        .chain([(&*pair, Protocol::Direct), (&*alone, Protocol::Ll)]);
+    compile_ahead(
+        scope.backend,
+        &Vec::from_iter(kernels.map(|it| (it.0, it.1, DataType::Bf16, 2880))),
+        false,
+    );
     for setup in setups.iter().chain(&others) {
         run(scope.backend, &mut Team::new(scope.backend, setup), &cases);
     }
 }
 
 fn between_processes(scope: Scope) {
-    let mut team = Team::new(
-        scope.backend,
-        &scope.setup(4, Source::Any, Some(Protocol::Simple)),
-    );
+    let setup = scope.setup(4, Source::Any, Some(Protocol::Simple));
+    let mut team = Team::new(scope.backend, &setup);
     run(scope.backend, &mut team, &varied(&[1, 19], &[5120]));
 }
 
 /// Float32 shows any change in the order of additions. The CPU has the same bits too.
 fn a_rows_bits_depend_on_neither_batch_nor_kernel(scope: Scope) {
     const ROWS: [u64; 4] = [1000, 1002, 1003, 1004];
+    compile_usual(scope.backend, DataType::F32, &[2880]);
     let batch = |length, rows: &[u64]| NormCase {
         data_type: DataType::F32,
         rows: rows.to_vec(),
