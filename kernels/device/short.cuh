@@ -1,13 +1,46 @@
 // A short LL call, with one slice for each block and aligned buffers. Each thread takes one word of the
 // slice through all of the rank's tasks, a round at a time. The links see what `Block` would do.
 //
-// Such a call is all latency, of which fetching code is a large part: processes that share a GPU each
-// have their own copy. So all rounds run in one short loop.
+// Such a call is all latency, of which fetching and issuing instructions is a large part. So all rounds
+// run in one short loop, which skips the upper slots if no round has any. Addresses are worked out
+// while loads are on their way, and accesses have predicates in place of branches.
 
-// One source or sink of a round, in this block's slice. An absent one has no length.
-struct __align__(16) Slot { u64 address; u32 length, round; };
+// One source or sink of a round, in this block's slice. An absent one has no length. The stride leads from
+// one thread's word to the next's.
+struct __align__(16) Slot { u64 address; u32 length, stride; };
 
 constexpr u32 kRoundInboxes = (1 << kRoundOperands) - 1, kRoundOutboxes = kRoundInboxes << kRoundOperands;
+
+OX_INLINE void store64_if(u32 condition, u64 address, u64 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;\n@p st.relaxed.sys.global.u64 [%1], %2; }"
+               :: "r"(condition), "l"(address), "l"(value) : "memory");
+}
+
+OX_INLINE void store128_if(u32 condition, u64 address, Word128 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;\n@p st.relaxed.sys.global.v2.u64 [%1], {%2, %3}; }"
+               :: "r"(condition), "l"(address), "l"(value.low), "l"(value.high) : "memory");
+}
+
+// A thread's words of a round's first `kWidth` sources, or sinks.
+template <u32 kWidth> struct Words {
+  u64 addresses[kWidth];
+  // A bit for each that exists and is in a cell, or in a buffer.
+  u32 cells, buffers;
+
+  OX_INLINE Words(const Slot* slots, u32 are_cells) {
+    u32 present = 0;
+#pragma unroll
+    for (u32 s = 0; s < kWidth; ++s) {
+      const Slot slot = slots[s];
+      addresses[s] = slot.address + u64(threadIdx.x) * slot.stride;
+      if (threadIdx.x * LL::kPack < slot.length) present |= 1 << s;
+    }
+    cells = present & are_cells, buffers = present & ~are_cells;
+  }
+};
+
+// Which of each round's slots are cells, and its shape.
+__shared__ u32 round_words[kMaxThreads / (2 * kRoundOperands)];
 
 // If it `kRelays`, the output is an epilogue's relay, and the block has more threads than words.
 template <class Kernel, bool kRelays = false> class ShortBlock {
@@ -15,45 +48,23 @@ template <class Kernel, bool kRelays = false> class ShortBlock {
 
  public:
   OX_INLINE ShortBlock(const ShortLaunch& launch, Slot* slots)
-      : launch(launch), slots(slots), block(launch.first_block + blockIdx.x), lane(threadIdx.x % kWarp), offset(threadIdx.x * LL::kPack),
+      : launch(launch), slots(slots), block(launch.first_block + blockIdx.x), lane(threadIdx.x % kWarp),
+        state(launch.wait.states + block * sizeof(BlockState)), signals(block * sizeof(Signals)),
         route(lane < launch.ranks ? load128(launch.routes + lane * sizeof(Route)) : Word128{}) {}
 
   template <class Visit> OX_INLINE void run(Visit after_rounds) {
-    const u64 state = launch.wait.states + block * sizeof(BlockState), signals = block * sizeof(Signals);
-    const bool fills = launch.rounds.fills >> lane & 1;
     if (!kRelays) place();
-    await_previous_kernel();
-    const Word128 status = load128(state + kStateTicks), counts = load128(state + kStateLlSlices);
-    const bool follows_failure = load64(state + kStateFailed) != 0;
-    Word128 credit = fills ? load128(route.low + signals + kSignalsProgress) : Word128{};
-    load_buffers(0);
-    if (launch.admits_next == kAtEntry) admit_next_kernel();
-    const u64 call_hash = status.high + launch.signature, flags = LL::flag(counts.low, call_hash);
-    const bool has_words = !kRelays || offset - lane * LL::kPack < launch.slice_bytes;
-#pragma unroll 1
-    for (u32 first = 0; has_words && first < launch.rounds.slots; first += kSlots) {
-      round = slots[first].round;
-      if (round & kRoundInboxes) poll(first, flags);
-      if (const u32 shape = round >> kRoundShapeShift; shape != kRoundOfCopies) {
-        const auto sources = round_sources<typename Kernel::Op, kRoundOperands>(round, launch.scalar, [&](int s) { return Word128{values[s], 0}; });
-        const u64 result = Kernel::reduce(shape, sources).row[0].low;
-#pragma unroll
-        for (u64& value : values) value = result;
-      }
-      if (follows_failure) give_up(launch.wait);
-      if (round & kRoundOutboxes) await_credit(credit, route.low + signals, first);
-      store(first + kRoundOperands, flags);
-      if (first + kSlots < launch.rounds.slots) load_buffers(first + kSlots);
-    }
+    if (launch.rounds.width <= kRoundOperands / 2) run_rounds<kRoundOperands / 2>();
+    else run_rounds<kRoundOperands>();
     after_rounds();
     __syncthreads();
     const u64 end = status.low + launch.ticks, ll_slices = counts.low + 1;
     if (threadIdx.x < kWarp) {
       if (launch.rounds.needs_progress >> lane & 1) store64(route.high + signals + kSignalsProgress, end);
-      if (fills) store64(route.low + signals + kSignalsEmptyAt, end);
+      if (fills()) store64(route.low + signals + kSignalsEmptyAt, end);
     }
     if (threadIdx.x == blockDim.x - 1) {
-      store128(state + kStateTicks, {end, call_hash * kHistoryFactor});
+      store128(state + kStateTicks, {end, call_hash() * kHistoryFactor});
       store64(state + kStateLlSlices, ll_slices);
     }
     if (ll_slices - counts.high >= kWipeInterval && !wipe_flags(launch, block, launch.ticks, ll_slices)) give_up(launch.wait);
@@ -65,14 +76,17 @@ template <class Kernel, bool kRelays = false> class ShortBlock {
  private:
   const ShortLaunch& launch;
   Slot* const slots;
-  const u32 block, lane, offset;
+  const u32 block, lane;
+  const u64 state, signals;
   // The links with the rank that has this lane's number.
   const Word128 route;
-  u32 round;
-  u64 values[kRoundOperands];
+  // The counters when the call began: ticks and history, then LL's.
+  Word128 status, counts;
 
   OX_INLINE RoundOperand operand(u32 slot) const { return round_operand(launch.rounds.operands, slot); }
   static OX_INLINE u32 peer_of(RoundOperand operand) { return operand.target / 4; }
+  OX_INLINE bool fills() const { return launch.rounds.fills >> lane & 1; }
+  OX_INLINE u64 call_hash() const { return status.high + launch.signature; }
 
   OX_INLINE void place() const {
     const u32 repeat = blockIdx.x < launch.pieces ? 0 : blockIdx.x / launch.pieces;
@@ -86,34 +100,57 @@ template <class Kernel, bool kRelays = false> class ShortBlock {
       const u32 place = own.target % 4;
       const u64 address = place >= kInbox ? (place == kInbox ? inbox : outbox) + cell : (place == kInput ? launch.input : launch.output) + in_buffer;
       const u32 length = ::min(::min(launch.run_bytes - within_run, launch.share_bytes - position), u64(launch.slice_bytes));
-      if (slot < launch.rounds.slots) slots[slot] = {address, own.exists && position < launch.share_bytes ? length : 0, own.round};
+      const u32 stride = place >= kInbox ? sizeof(Word128) : LL::kPack;
+      if (slot < launch.rounds.slots) slots[slot] = {address, own.exists && position < launch.share_bytes ? length : 0, stride};
+      if (slot % kSlots == 0) round_words[slot / kSlots] = own.round;
     }
     __syncthreads();
   }
 
-  OX_INLINE void load_buffers(u32 first) {
+  template <u32 kWidth> OX_INLINE void run_rounds() {
+    u32 round = round_words[0];
+    Words<kWidth> sources(slots, round), sinks(slots + kRoundOperands, round >> kRoundOperands);
+    u64 values[kWidth];
+    await_previous_kernel();
+    status = load128(state + kStateTicks), counts = load128(state + kStateLlSlices);
+    const bool follows_failure = load64(state + kStateFailed) != 0;
+    Word128 credit = fills() ? load128(route.low + signals + kSignalsProgress) : Word128{};
+    load_buffers(values, sources);
+    if (launch.admits_next == kAtEntry) admit_next_kernel();
+    if (kRelays && (threadIdx.x - lane) * LL::kPack >= launch.slice_bytes) return;
+    const u64 flags = LL::flag(counts.low, call_hash());
+#pragma unroll 1
+    for (u32 first = 0;;) {
+      if (round & kRoundInboxes) poll(values, sources, first, flags);
+      if (const u32 shape = round >> kRoundShapeShift; shape != kRoundOfCopies) {
+        const auto packs = round_sources<typename Kernel::Op, kWidth>(round, launch.scalar, [&](int s) { return Word128{values[s], 0}; });
+        const u64 result = Kernel::reduce(shape, packs).row[0].low;
 #pragma unroll
-    for (u32 s = 0; s < kRoundOperands; ++s) {
-      const Slot slot = slots[first + s];
-      values[s] = 0;
-      if (offset < slot.length && !(slot.round >> s & 1)) values[s] = load64(slot.address + offset);
+        for (u64& value : values) value = result;
+      }
+      if (follows_failure) give_up(launch.wait);
+      if (round & kRoundOutboxes) await_credit(credit, first);
+      store(values, sinks, round, flags);
+      if ((first += kSlots) >= launch.rounds.slots) return;
+      round = round_words[first / kSlots], sources = Words<kWidth>(slots + first, round);
+      load_buffers(values, sources);
+      sinks = Words<kWidth>(slots + first + kRoundOperands, round >> kRoundOperands);
     }
   }
 
-  OX_INLINE void poll(u32 first, u64 flags) {
-    Word128 words[kRoundOperands];
-    u64 addresses[kRoundOperands];
-    u32 cells = 0;
+  template <u32 kWidth> static OX_INLINE void load_buffers(u64 (&values)[kWidth], const Words<kWidth>& sources) {
 #pragma unroll
-    for (u32 s = 0; s < kRoundOperands; ++s) {
-      const Slot slot = slots[first + s];
-      addresses[s] = slot.address + 2 * offset, words[s] = flagged(0, flags);
-      cells |= u32(offset < slot.length) << s & round;
-    }
+    for (u32 s = 0; s < kWidth; ++s) values[s] = sources.buffers >> s & 1 ? load64(sources.addresses[s]) : 0;
+  }
+
+  template <u32 kWidth> OX_INLINE void poll(u64 (&values)[kWidth], const Words<kWidth>& sources, u32 first, u64 flags) const {
+    Word128 words[kWidth];
+#pragma unroll
+    for (Word128& word : words) word = flagged(0, flags);
     for (SpinTimeout timeout(launch.wait);;) {
 #pragma unroll
-      for (u32 s = 0; s < kRoundOperands; ++s)
-        if (cells >> s & 1) words[s] = load128(addresses[s]);
+      for (u32 s = 0; s < kWidth; ++s)
+        if (sources.cells >> s & 1) words[s] = load128(sources.addresses[s]);
       u32 wrong = 0;
 #pragma unroll
       for (const Word128& word : words) wrong |= wrong_flags(word, flags);
@@ -121,33 +158,32 @@ template <class Kernel, bool kRelays = false> class ShortBlock {
       if (!timeout.is_due()) continue;
       u32 late = 0;
 #pragma unroll
-      for (u32 s = 1; s < kRoundOperands; ++s) late = __any_sync(kAllLanes, !has_flags(words[s], flags)) ? s : late;
+      for (u32 s = 1; s < kWidth; ++s) late = __any_sync(kAllLanes, !has_flags(words[s], flags)) ? s : late;
       const RoundOperand source = operand(first + late);
       if (__any_sync(kAllLanes, timeout.has_expired(kNoData, peer_of(source), source.depth))) give_up(launch.wait);
     }
 #pragma unroll
-    for (u32 s = 0; s < kRoundOperands; ++s) values[s] |= unflagged(words[s]);
+    for (u32 s = 0; s < kWidth; ++s) values[s] |= unflagged(words[s]);
   }
 
   // Waits until our FIFOs hold nothing of an earlier call.
-  OX_INLINE void await_credit(Word128& credit, u64 signals_in, u32 first) const {
+  OX_INLINE void await_credit(Word128& credit, u32 first) const {
     for (SpinTimeout timeout(launch.wait); __any_sync(kAllLanes, credit.low < credit.high);) {
       const bool is_full = credit.low < credit.high;
-      if (is_full) credit.low = load64(signals_in + kSignalsProgress);
+      if (is_full) credit.low = load64(route.low + signals + kSignalsProgress);
       if (!timeout.is_due()) continue;
       if (__any_sync(kAllLanes, is_full && timeout.has_expired(kNoRoom, lane, operand(first).depth))) give_up(launch.wait);
     }
   }
 
-  OX_INLINE void store(u32 first, u64 flags) const {
+  template <u32 kWidth> static OX_INLINE void store(const u64 (&values)[kWidth], const Words<kWidth>& sinks, u32 round, u64 flags) {
+    if (round & kRoundOutboxes) {
 #pragma unroll
-    for (u32 s = 0; s < kRoundOperands; ++s) {
-      const Slot slot = slots[first + s];
-      const bool is_cell = round >> kRoundOperands >> s & 1;
-      if ((offset < slot.length) & is_cell) store128(slot.address + 2 * offset, flagged(values[s], flags));
-      // Ones alone would be a vacant word of the relay. With one bit less they are NaNs still.
-      if ((offset < slot.length) & !is_cell) store64(slot.address + offset, kRelays ? ::min(values[s], ~1ull) : values[s]);
+      for (u32 s = 0; s < kWidth; ++s) store128_if(sinks.cells & 1 << s, sinks.addresses[s], flagged(values[s], flags));
     }
+    // Ones alone would be a vacant word of the relay. With one bit less they are NaNs still.
+#pragma unroll
+    for (u32 s = 0; s < kWidth; ++s) store64_if(sinks.buffers & 1 << s, sinks.addresses[s], kRelays ? ::min(values[s], ~1ull) : values[s]);
   }
 };
 

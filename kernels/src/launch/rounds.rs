@@ -17,7 +17,8 @@ device_struct! {
         /// A bit for each peer whose cells the rank fills, and for each that needs its progress.
         fills: u32,
         needs_progress: u32,
-        unused: u32,
+        /// The most sources, or sinks, of any round.
+        width: u32,
     }
 
     /// One rank's direct tasks, if they are one round. Otherwise it is zeros.
@@ -47,7 +48,9 @@ impl Rounds {
     pub(crate) fn of(plan: &Plan, rank: usize) -> Option<(Self, Vec<RoundOperand>)> {
         let table = plan.members.is_none().then(|| &plan.staged.tables[rank])?;
         let operands = table.rounds()?;
+        let exists = |side: &[RoundOperand]| side.iter().map(|it| u32::from(it.exists)).sum();
         let rounds = Self {
+            width: operands.chunks(ROUND_OPERANDS).map(exists).max()?,
             slots: operands.len() as u32,
             fills: mask(table, |peer| peer.fills_to > 0)?,
             needs_progress: mask(table, |peer| peer.needs_progress != 0)?,
@@ -96,6 +99,23 @@ mod tests {
     use oxccl_algorithms::{Algorithm, Collective, Rank, Request, verify};
 
     use super::*;
+
+    /// The short kernel skips the slots beyond the width.
+    #[test]
+    fn the_width_of_rounds_ends_at_their_last_operand() {
+        for (algorithm, ranks, width) in [
+            (Algorithm::Ring, 8, 2),
+            (Algorithm::AllPairs, 4, 4),
+            (Algorithm::AllPairs, 5, 5),
+        ] {
+            let request = Request::new(Collective::AllReduce, ranks);
+            let schedule = verify(algorithm.generate(&request).unwrap()).unwrap();
+            let (rounds, operands) = Rounds::of(&Plan::new(&schedule, false), 1).unwrap();
+            let places = operands.iter().enumerate().filter(|it| it.1.exists != 0);
+            let last = places.map(|it| it.0 % ROUND_OPERANDS).max();
+            assert_eq!((rounds.width, last), (width, Some(width as usize - 1)));
+        }
+    }
 
     /// The kernel loads each source of a shape without asking whether it exists.
     #[test]
