@@ -206,11 +206,6 @@ impl Wiring {
         self.speeds.network * self.speeds.network_latency
     }
 
-    /// Whether proxies copy the payload of network links.
-    pub fn proxies_copy(&self) -> bool {
-        self.speeds.proxy.is_finite()
-    }
-
     /// Whether a network link joins two ranks.
     pub fn is_network(&self, from: u32, to: u32) -> bool {
         self.route(from, to) == PathKind::Network

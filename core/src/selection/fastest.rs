@@ -12,11 +12,6 @@ use crate::{Call, Collective, Protocol};
 /// What twice as many slices must gain across a network. By the model, ticks hide behind a busy wire.
 /// But each waits for a trip whose time is only assumed, and a late proxy makes that milliseconds.
 const DOUBLING_GAIN: f64 = 0.02;
-/// What twice as many blocks must gain if proxies copy the payload, beyond the [`COPIED_BLOCKS`] that
-/// keep a socket busy. More FIFOs leave the CPU's caches: on loopback, an all-reduce took 11% longer with
-/// 16 blocks than with 2. Twice the blocks also halve the slices, so this includes [`DOUBLING_GAIN`].
-const COPIED_DOUBLING_GAIN: f64 = 0.035 + DOUBLING_GAIN;
-const COPIED_BLOCKS: u32 = 4;
 
 impl Selector {
     pub(super) fn protocols(&self, candidate: &Candidate, collective: Collective) -> Vec<Protocol> {
@@ -208,15 +203,6 @@ impl Selector {
         })
     }
 
-    /// The part by which a cut across a network must beat one with a single slice and few blocks.
-    fn network_margin(&self, cut: &Cut) -> f64 {
-        let surplus = match self.topology.wiring.proxies_copy() {
-            true => (f64::from(cut.blocks) / f64::from(COPIED_BLOCKS)).max(1.0),
-            false => 1.0,
-        };
-        DOUBLING_GAIN * f64::from(cut.slices).log2() + COPIED_DOUBLING_GAIN * surplus.log2()
-    }
-
     /// The cut with the fastest slice count, and its microseconds. More slices fill a pipeline
     /// sooner, and each costs a tick.
     fn best_cut(
@@ -233,7 +219,7 @@ impl Selector {
             let costs = self.costs(self.hardware, &cut);
             let time = plan.predict(extent, &cut, load, &costs, &machine);
             let margin = match plan.has_network() {
-                true => self.network_margin(&cut),
+                true => DOUBLING_GAIN * f64::from(cut.slices).log2(),
                 false => 0.0,
             };
             Some((time * (1.0 + margin), cut))
