@@ -161,12 +161,12 @@ fn what_a_dropped_rank_has_sent_still_arrives() {
     pass_in_processes(2, 2, |mut place| {
         let [mut rank, mut other] = [(); 2].map(|()| place.join(&on_node(place.rank)).unwrap());
         if place.rank == 0 {
-            send(&mut rank, 0, &[1], 400_000).unwrap();
+            send(&mut rank, 0, &[1], 1_500_000).unwrap();
             drop(rank);
             all_reduce(&mut other, 2).unwrap();
         } else {
             all_reduce(&mut other, 2).unwrap();
-            send(&mut rank, 0, &[1], 400_000).unwrap();
+            send(&mut rank, 0, &[1], 1_500_000).unwrap();
         }
     });
 }

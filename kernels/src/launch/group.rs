@@ -26,6 +26,8 @@ const SLOT_CHANNELS: u64 = LONG_BYTES / SLOT_BYTES;
 const SLOT_CHANNELS_PER_RING_CHANNEL: u64 = 4;
 /// The channels in one rank's links within its node, but for those that rings add.
 const ALL_CHANNELS: u64 = 2048;
+/// Parts start on multiples of this.
+const PART_ALIGNMENT: u64 = 512;
 /// The least data for which another channel is used.
 const PART_BYTES: u64 = 1024;
 /// The channels that a short message takes before its parts grow to whole slots.
@@ -167,7 +169,10 @@ fn usable_channels(mesh: &Mesh) -> u64 {
 
 /// The length of the parts if at most `parts` channels carry `bytes`.
 fn part_bytes(bytes: u64, parts: u64, least: u64) -> u64 {
-    bytes.div_ceil(parts).max(least).next_multiple_of(512)
+    bytes
+        .div_ceil(parts)
+        .max(least)
+        .next_multiple_of(PART_ALIGNMENT)
 }
 
 impl Rings {
@@ -190,10 +195,8 @@ impl Rings {
     /// The rings of a network link.
     pub(crate) fn remote(mesh: &Mesh) -> Self {
         let layout = mesh.layout().of_network();
-        // A part that fills its ring leaves no room for its head, and its sender would have to wait.
-        let socket_part = (layout.channel_bytes() / 2).clamp(NETWORK_PART_BYTES, SOCKET_PART_BYTES);
         let (most, least_part_bytes) = match mesh.has(LinkKind::Tcp) {
-            true => (SOCKET_RINGS, socket_part),
+            true => (SOCKET_RINGS, SOCKET_PART_BYTES),
             false => (u32::MAX, NETWORK_PART_BYTES),
         };
         Self {
@@ -206,6 +209,17 @@ impl Rings {
     /// What each ring carries of a message.
     pub(crate) fn part_bytes(&self, bytes: u64) -> u64 {
         part_bytes(bytes, self.rings.into(), self.least_part_bytes)
+    }
+
+    /// The same for a send on a network link. One that fits into all the link's rings, with a head in
+    /// each, is cut so that it does. It then ends without its receive, which ungrouped exchanges need.
+    fn remote_part_bytes(&self, bytes: u64, mesh: &Mesh) -> u64 {
+        let all = usable_channels(mesh).min(mesh.layout().of_network().channel_count.into());
+        let longest = u64::from(self.ring_bytes) - PART_ALIGNMENT;
+        match bytes <= all * longest {
+            true => self.part_bytes(bytes).min(longest),
+            false => self.part_bytes(bytes),
+        }
     }
 }
 
@@ -254,7 +268,7 @@ impl Queues {
             if mesh.is_remote(transfer.peer) {
                 let remote = Rings::remote(mesh);
                 let fifos = mesh.fifo_route(rank, transfer.peer);
-                let part_bytes = remote.part_bytes(bytes);
+                let part_bytes = remote.remote_part_bytes(bytes, mesh);
                 return Message {
                     part_bytes,
                     ring_part_bytes: part_bytes,
