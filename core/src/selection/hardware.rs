@@ -230,7 +230,7 @@ impl HardwareModel {
     ) -> ProtocolCosts {
         let is_short = is_short && protocol == Protocol::Ll && !self.is_cpu();
         // Each process has its own copy of the code, and together they overflow the instruction cache.
-        let fetching = f64::from(self.sharing_processes) * if is_short { 0.05 } else { 0.22 };
+        let fetching = f64::from(self.sharing_processes) * if is_short { 0.05 } else { 0.3 };
         let [start, hop, tick, paced_tick, inflation, block_rate] = match protocol {
             Protocol::Ll if is_short => [1.05, 0.65, 1.3, 2.1, 2.0, 135e3],
             Protocol::Ll => [1.35, 0.52, 1.3, 2.1, 2.0, 70e3],
