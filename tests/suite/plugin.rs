@@ -19,12 +19,13 @@ fn build(variant: &str, macros: &[&str]) -> String {
     build_plugin(source, &format!("socket-{variant}"), macros)
 }
 
-/// Compiles C `source` with these macros and flags, and gives the library's path. Other processes may
+/// Compiles C `source` with these macros and flags, and gives the library's path. Other tests may
 /// be doing the same, and this binary may have been copied to a machine without the project.
 pub fn build_plugin(source: &str, name: &str, macros: &[&str]) -> String {
     let program = std::env::current_exe().unwrap();
     let path = format!("{}-{name}.so", program.display());
-    let fresh = format!("{path}.{}", std::process::id());
+    let (process, thread) = (std::process::id(), std::thread::current().id());
+    let fresh = format!("{path}.{process}.{thread:?}");
     let mut compiler = Command::new("cc")
         .args(["-shared", "-fPIC", "-o", &fresh, "-x", "c", "-"])
         .args(macros.iter().map(|it| match it.starts_with('-') {
