@@ -61,7 +61,7 @@ class Exchange {
     const bool vetoes = launch.vetoes | is_stale(launch.stale_word);
     handshakes = counts.low, call_hash = status.high + launch.signature;
     if (exists) peers[peer].rows[1] = sent, peers[peer].is_remote = is_remote;
-    if (__syncthreads_or(failed != 0) || !__syncthreads_and(!exists || place_rows<true>())) give_up(launch.wait);
+    if (__syncthreads_or(failed != 0) || !__syncthreads_and(!exists || place_rows<true>())) return fail(is_partner, launch.may_be_short);
 
     bool met = true;
     const u64 offered = exists ? launch.input + view + peers[peer].first_row[1] * launch.row_bytes : 0;
@@ -70,11 +70,7 @@ class Exchange {
     if (launch.has_network) met = relay_counts();
     if (met && is_partner) met = receive_handshake();
     if (met && is_remote) met = await_relay();
-    if (!__syncthreads_and(met) || !__syncthreads_and(!exists || place_rows<false>())) {
-      // The caller may now free the input, so a peer that comes late must not find its address.
-      if (is_partner) store128(signals_out + handshake_offset(handshakes), flagged(kVeto, flags_of(handshakes)));
-      give_up(launch.wait, true);
-    }
+    if (!__syncthreads_and(met) || !__syncthreads_and(!exists || place_rows<false>())) return fail(is_partner, true);
     if (launch.admits_early) admit_next_kernel();
 
     pull();
@@ -110,6 +106,12 @@ class Exchange {
   const u32 peer;
   const u64 state;
   u64 signals_in, signals_out, handshakes, call_hash;
+
+  // The caller may now free the input, so a peer that comes late must not find an address that we `may_have_sent`.
+  OX_INLINE void fail(bool is_partner, bool may_have_sent) const {
+    if (is_partner && may_have_sent) store128(signals_out + handshake_offset(handshakes), flagged(kVeto, flags_of(handshakes)));
+    give_up(launch.wait, may_have_sent);
+  }
 
   // Puts the peer's rows behind those of the lower ranks, and says whether they fit. A negative count is a huge one.
   template <bool kSends> OX_INLINE bool place_rows() const {
