@@ -38,7 +38,11 @@ impl Releasable {
             .and_then(|mut pieces| pieces.allocate(&peers).map(|()| pieces));
         let pages = match mapped {
             Ok(pieces) => Pages::Mapped(pieces),
-            Err(refusal) => Pages::Fixed(DeviceMemory::uninitialised(context, bytes)?, refusal),
+            Err(refusal) => {
+                let memory = DeviceMemory::uninitialised(context, bytes)?;
+                log::warn!(target: "oxccl::init", "suspending will free no links: {refusal}");
+                Pages::Fixed(memory, refusal)
+            }
         };
         let memory = Self {
             context: context.clone(),
