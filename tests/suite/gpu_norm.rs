@@ -46,7 +46,7 @@ fn graphs_replay_on_new_data() {
     }
 }
 
-/// Rows cross the ends of the slices. In the second call, only the even ranks fuse.
+/// Rows cross the ends of the slices, but for the last call's. In the second, only the even ranks fuse.
 #[test]
 #[ignore = "needs a GPU"]
 fn calls_that_overflow_the_cache_go_in_stages() {
@@ -58,6 +58,7 @@ fn calls_that_overflow_the_cache_go_in_stages() {
     );
     let mut cases = varied(&[331, 331], &[2880]);
     cases[1].has_unaligned_weights = true;
+    cases.extend(varied(&[128], &[8192]));
     let setup = Setup {
         blocks: Some(4),
         ..Setup::new(8, Source::Any, Some(Protocol::Direct))
