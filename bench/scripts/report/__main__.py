@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[3]
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python3 bench/scripts/report", description=__doc__)
-    parser.add_argument("sections", nargs="*", help="by their markers in the page [default: all for one process]")
+    parser.add_argument("sections", nargs="*", help="by name [default: all for one process]")
     parser.add_argument("--oxccl", type=Path, default=ROOT / "target/release/oxccl", help="the binary")
     parser.add_argument("--nccl", type=Path, help="stock NCCL, if `oxccl compare` does not find it")
     parser.add_argument("--corpus", type=Path, help="a folder of schedules with an index.tsv")
@@ -26,9 +26,10 @@ def arguments() -> argparse.Namespace:
 
 
 def replace_section(page: str, name: str, text: str) -> str:
+    """The page with the new table. One that has no place there is printed."""
     marked = re.compile(f"(<!-- {name} -->\n).*?(<!-- /{name} -->)", re.DOTALL)
     if not marked.search(page):
-        raise SystemExit(f"docs/performance.md has no section named {name}")
+        print(f"## {name}\n\n{text}\n")
     return marked.sub(lambda found: f"{found[1]}{text}\n{found[2]}", page)
 
 
