@@ -1,6 +1,7 @@
 """These tests are of the installed package. `run` builds and installs it first."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -20,3 +21,9 @@ def surroundings(request, monkeypatch, tmp_path):
     for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
         monkeypatch.setenv(name, "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c():
+    """A shell's background job starts with the signal ignored, and so would its children."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
