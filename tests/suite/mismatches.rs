@@ -154,12 +154,15 @@ fn a_rank_that_lags_beyond_the_call_log_uses_no_data_of_another_call(backend: Ba
         let before = team.arena.read(0, team.arena.bytes());
         let mut issue = |rank: usize, at: usize| {
             // SAFETY: the trials are loaded, and the team outlives its calls.
-            unsafe { team.issue(rank, &trials[at], addresses[at]) }.unwrap();
+            unsafe { team.issue(rank, &trials[at], addresses[at]) }
         };
-        issue(0, 0);
-        (0..EMPTY_CALLS).for_each(|_| issue(0, 2));
-        issue(1, 1);
+        issue(0, 0).unwrap();
+        (0..EMPTY_CALLS).for_each(|_| issue(0, 2).unwrap());
+        // The data is there already, so the kernel may fail before its launch has returned.
+        let launched = issue(1, 1);
         let error = team.ranks[1].synchronize().unwrap_err();
+        launched
+            .unwrap_or_else(|early| assert!(tells_of_a_difference(&early, protocol), "{early}"));
         assert!(tells_of_a_difference(&error, protocol), "{setup}: {error}");
         assert!(error.to_string().contains("rank 0"), "{error}");
         let [_, start, end] = [0, 1, 2].map(|at| (addresses[at] - addresses[0]) as usize);
