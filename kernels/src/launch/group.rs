@@ -167,6 +167,11 @@ fn usable_channels(mesh: &Mesh) -> u64 {
     u64::from(layout.channel_count).min(trackable_channels(mesh.ranks(), layout.block_count))
 }
 
+/// How many of a network link's channels it may use. Each has a ring.
+fn network_channels(mesh: &Mesh) -> u64 {
+    usable_channels(mesh).min(mesh.layout().of_network().channel_count.into())
+}
+
 /// The length of the parts if at most `parts` channels carry `bytes`.
 fn part_bytes(bytes: u64, parts: u64, least: u64) -> u64 {
     bytes
@@ -200,7 +205,7 @@ impl Rings {
             false => (u32::MAX, NETWORK_PART_BYTES),
         };
         Self {
-            rings: usable_channels(mesh).min(layout.channel_count.min(most).into()) as u32,
+            rings: most.min(network_channels(mesh) as u32),
             ring_bytes: layout.channel_bytes() as u32,
             least_part_bytes,
         }
@@ -214,9 +219,8 @@ impl Rings {
     /// The same for a send on a network link. One that fits into all the link's rings, with a head in
     /// each, is cut so that it does. It then ends without its receive, which ungrouped exchanges need.
     fn remote_part_bytes(&self, bytes: u64, mesh: &Mesh) -> u64 {
-        let all = usable_channels(mesh).min(mesh.layout().of_network().channel_count.into());
         let longest = u64::from(self.ring_bytes) - PART_ALIGNMENT;
-        match bytes <= all * longest {
+        match bytes <= network_channels(mesh) * longest {
             true => self.part_bytes(bytes).min(longest),
             false => self.part_bytes(bytes),
         }
