@@ -230,6 +230,7 @@ impl HardwareModel {
     ) -> ProtocolCosts {
         let is_short = is_short && protocol == Protocol::Ll && !self.is_cpu();
         // Each process has its own copy of the code, and together they overflow the instruction cache.
+        // The larger figure is fitted to graphs of 100 direct calls, so it includes a graph's check.
         let fetching = f64::from(self.sharing_processes) * if is_short { 0.05 } else { 0.3 };
         let [start, hop, tick, paced_tick, inflation, block_rate] = match protocol {
             Protocol::Ll if is_short => [1.05, 0.65, 1.3, 2.1, 2.0, 135e3],
