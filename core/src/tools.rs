@@ -18,7 +18,7 @@ pub use crate::selection::simulation::{
 };
 pub use crate::selection::{CallOptions, SearchSpace};
 pub use oxccl_kernels::cuda::{
-    exchange_source, general_source, norm_source, service_source, transfers_source,
+    all_to_all_v_source, general_source, norm_source, service_source, transfers_source,
 };
 pub use oxccl_kernels::{Plan, SourceStep};
 pub use oxccl_transports::bootstrap::{Bootstrap, RankInfo, tree_neighbours};

@@ -41,9 +41,9 @@ OX_INLINE void send_handshake(u64 signals, u64 handshakes, u64 source, u64 rows,
 }
 
 // One block's part of the call. Each thread looks after the rank of its number.
-class Exchange {
+class AllToAllVBlock {
  public:
-  OX_INLINE Exchange(const ExchangeLaunch& launch, Peer* peers)
+  OX_INLINE AllToAllVBlock(const AllToAllVLaunch& launch, Peer* peers)
       : launch(launch), peers(peers), peer(threadIdx.x), state(launch.wait.states + blockIdx.x * sizeof(BlockState)) {}
 
   OX_INLINE void run() {
@@ -101,7 +101,7 @@ class Exchange {
   }
 
  private:
-  const ExchangeLaunch& launch;
+  const AllToAllVLaunch& launch;
   Peer* const peers;
   const u32 peer;
   const u64 state;

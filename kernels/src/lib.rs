@@ -15,8 +15,8 @@ mod types;
 
 pub use cuda::error::Error;
 pub use launch::WAITING_BLOCKS;
+pub use launch::all_to_all_v::{AllToAllV, PreparedAllToAllV};
 pub use launch::call_list::CallList;
-pub use launch::exchange::{AllToAllV, PreparedExchange};
 pub use launch::group::{Direction, Queues, Transfer};
 pub use launch::schedule::{Buffers, Prepared};
 pub use launch::trace::{Event, Track};

@@ -83,7 +83,7 @@ impl Kernel {
     }
 
     fn all_to_all_v() -> Self {
-        Self::of_source("all-to-all-v".into(), tools::exchange_source())
+        Self::of_source("all-to-all-v".into(), tools::all_to_all_v_source())
     }
 }
 

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, sys};
 use oxccl_kernels::cuda::{
     Compiler, General, Kernel, KernelKey, KernelVariant, Modules, Runner, Specialised, Stream,
 };
-use oxccl_kernels::{CallList, Operator, Prepared, PreparedExchange, Queues, Rows, Track};
+use oxccl_kernels::{CallList, Operator, Prepared, PreparedAllToAllV, Queues, Rows, Track};
 use oxccl_transports::cuda::{Current, capture_of};
 use oxccl_transports::{Access, Reachability, Transport, idle};
 
@@ -308,13 +308,13 @@ impl GpuRank {
     /// # Safety
     ///
     /// The buffers must be valid until the call ends, and the stream must be alive.
-    pub(crate) unsafe fn launch_exchange(
+    pub(crate) unsafe fn launch_all_to_all_v(
         &mut self,
-        mut prepared: PreparedExchange,
+        mut prepared: PreparedAllToAllV,
         is_direct: bool,
         stream: sys::CUstream,
     ) -> Result<(), Error> {
-        let (_current, kernel) = (Current::enter(&self.context)?, self.general.exchange);
+        let (_current, kernel) = (Current::enter(&self.context)?, self.general.all_to_all_v);
         self.runner.follow(&self.local.transport.mesh, self.rank)?;
         // SAFETY: the caller's promises.
         unsafe {
@@ -325,7 +325,7 @@ impl GpuRank {
             }
             self.end_look_ups(&access, target)?;
             self.in_order(target, |runner, stream| {
-                runner.run_exchange(kernel, &prepared, stream)
+                runner.run_all_to_all_v(kernel, &prepared, stream)
             })
         }
     }

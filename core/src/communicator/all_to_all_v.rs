@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut};
-use oxccl_kernels::PreparedExchange;
+use oxccl_kernels::PreparedAllToAllV;
 use oxccl_transports::Entry;
 
 use super::Communicator;
@@ -114,21 +114,21 @@ impl Communicator {
             self.rank,
             self.settings().timeout,
         );
-        let mut prepared = PreparedExchange::new(call, entry, expects_direct, place);
+        let mut prepared = PreparedAllToAllV::new(call, entry, expects_direct, place);
         let (protocol, bytes) = (protocol(expects_direct), prepared.input_bytes());
         let row = self.stats.row("all_to_all_v", ALGORITHM, protocol, bytes);
         self.stats.count(row, bytes);
         match &mut *self.backend {
             Backend::Gpu(gpu) => self.monitor.guard_launch(self.rank, || {
                 // SAFETY: the caller's promises.
-                unsafe { gpu.launch_exchange(prepared, is_direct, stream) }
+                unsafe { gpu.launch_all_to_all_v(prepared, is_direct, stream) }
             })?,
             Backend::Cpu(cpu) => {
                 if is_direct {
                     prepared.offer(0, 0);
                 }
                 // SAFETY: the caller's promises, and the links are open.
-                cpu.enqueue(move |executor| unsafe { executor.run_exchange(&prepared) })?
+                cpu.enqueue(move |executor| unsafe { executor.run_all_to_all_v(&prepared) })?
             }
         }
         self.monitor.count_call(self.rank);
@@ -142,7 +142,7 @@ impl Communicator {
         if is_direct {
             self.ask_peers(|peers, access| is_direct = access.views(&peers.reach, input).is_some());
         }
-        let blocks = PreparedExchange::blocks(self.mesh());
+        let blocks = PreparedAllToAllV::blocks(self.mesh());
         Ok(Choice::plain(ALGORITHM, protocol(is_direct), blocks))
     }
 

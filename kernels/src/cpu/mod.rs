@@ -2,9 +2,9 @@
 //!
 //! One thread steps all blocks of a rank in turn, so no step may block.
 
+mod all_to_all_v;
 mod arithmetic;
 mod block;
-mod exchange;
 mod network;
 mod norm;
 mod task;

@@ -8,7 +8,7 @@ use oxccl_transports::{Failure, Health, MailboxView, Mesh, Transport, access};
 
 use super::turn::Turn;
 use super::wire::{FlaggedCell, Word, flags_of};
-use crate::launch::exchange::COUNT_MARK;
+use crate::launch::all_to_all_v::COUNT_MARK;
 use crate::launch::group::{BATCH_BYTES, LINE_BYTES, Message, SLOT_BYTES, SLOTS};
 use crate::launch::{VETO, WIPE_INTERVAL};
 use crate::types::Protocol;

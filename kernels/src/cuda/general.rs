@@ -4,8 +4,8 @@ use std::thread;
 
 use cudarc::driver::CudaContext;
 
+use super::all_to_all_v::{ALL_TO_ALL_V_KERNEL, all_to_all_v_source};
 use super::emit::{NORM_KERNEL, SCHEDULE_KERNEL, SERVICE_KERNELS, TRANSFER_KERNELS};
-use super::exchange::{EXCHANGE_KERNEL, exchange_source};
 use super::{
     Compiler, Kernel, general_source, module, norm_source, service_source, transfers_source,
 };
@@ -19,7 +19,7 @@ pub struct General {
     /// The transfer kernels without network links, and with them.
     transfers: [[Kernel; 2]; 2],
     /// The kernel for all-to-all-v.
-    pub exchange: Kernel,
+    pub all_to_all_v: Kernel,
     pub(super) probe: Kernel,
     /// The kernel that checks a graph's buffers.
     pub graph_check: Kernel,
@@ -37,11 +37,11 @@ impl General {
             d,
             transfers_source(false),
             transfers_source(true),
-            exchange_source(),
+            all_to_all_v_source(),
             service_source(),
             norm_source(),
         ];
-        let [a, b, c, d, plain, network, exchange, service, norm] = thread::scope(|scope| {
+        let [a, b, c, d, plain, network, all_to_all_v, service, norm] = thread::scope(|scope| {
             let compilations = sources.each_ref().map(|source| {
                 let compile = move || compiler.cubin_to_run(source, sm);
                 (thread::Builder::new().spawn_scoped(scope, compile), compile)
@@ -58,7 +58,7 @@ impl General {
         Ok(Self {
             probe,
             graph_check,
-            exchange: module::load(context, &exchange?, EXCHANGE_KERNEL)?[0],
+            all_to_all_v: module::load(context, &all_to_all_v?, ALL_TO_ALL_V_KERNEL)?[0],
             norm: module::load(context, &norm?, NORM_KERNEL)?[0],
             schedule: [
                 schedule(a?)?[0],

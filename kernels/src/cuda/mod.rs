@@ -1,11 +1,11 @@
 //! The CUDA back end: source, cubin, module, launch.
 
+mod all_to_all_v;
 mod background;
 mod context;
 mod drain;
 mod emit;
 pub(crate) mod error;
-mod exchange;
 mod general;
 mod listing;
 mod module;
@@ -16,12 +16,12 @@ mod reductions;
 mod runner;
 mod specialised;
 
+pub use all_to_all_v::all_to_all_v_source;
 pub use context::Modules;
 pub use emit::norm_source;
 pub use emit::{
     KernelKey, KernelVariant, general_source, service_source, specialised_source, transfers_source,
 };
-pub use exchange::exchange_source;
 pub use general::General;
 pub use listing::listing;
 pub use module::Kernel;

@@ -15,7 +15,9 @@ use crate::launch::schedule::{Admission, Launch};
 use crate::launch::short::ShortLaunch;
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
 use crate::launch::{ELSEWHERE, MAX_THREADS, WAITING_BLOCKS};
-use crate::{Buffers, CallList, Error, Extent, Plan, Prepared, PreparedExchange, Protocol, Queues};
+use crate::{
+    Buffers, CallList, Error, Extent, Plan, Prepared, PreparedAllToAllV, Protocol, Queues,
+};
 
 /// The stream of a launch.
 #[derive(Clone, Copy)]
@@ -344,10 +346,10 @@ impl Runner {
     ///
     /// `kernel` must be the one for that, and the buffers valid until it ends. The runner must have
     /// followed the opening of all links.
-    pub unsafe fn run_exchange(
+    pub unsafe fn run_all_to_all_v(
         &self,
         kernel: Kernel,
-        prepared: &PreparedExchange,
+        prepared: &PreparedAllToAllV,
         stream: Stream,
     ) -> Result<(), Error> {
         let grid = Grid {
@@ -358,7 +360,7 @@ impl Runner {
         };
         let mut launch = prepared.launch;
         (launch.routes, launch.admits_early) = (self.routes.address(), grid.starts_early.into());
-        // SAFETY: the kernel takes an `ExchangeLaunch`, and the caller vouches for the buffers.
+        // SAFETY: the kernel takes an `AllToAllVLaunch`, and the caller vouches for the buffers.
         unsafe { self.launch(kernel, &grid, &launch, stream) }
     }
 

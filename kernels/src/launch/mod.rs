@@ -1,7 +1,7 @@
 //! The arguments of a launch. The kernels and the CPU executor take the same ones.
 
+pub(crate) mod all_to_all_v;
 pub(crate) mod call_list;
-pub(crate) mod exchange;
 pub(crate) mod group;
 pub(crate) mod norm;
 pub(crate) mod rounds;

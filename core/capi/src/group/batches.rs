@@ -35,7 +35,7 @@ pub(super) unsafe fn enqueue(
 pub(super) struct RankCalls {
     comm: Comm,
     pub(super) calls: Vec<(Call, CallOptions, CUstream)>,
-    pub(super) uneven: Vec<(AllToAllV, CUstream)>,
+    pub(super) all_to_all_vs: Vec<(AllToAllV, CUstream)>,
     /// The norms of some calls, each with its call's index.
     norms: Vec<(usize, RmsNorm)>,
     transfers: Vec<Transfer>,
@@ -51,19 +51,20 @@ impl RankCalls {
 
     fn check(&self, rank: &mut Communicator) -> Result<(), Error> {
         (self.calls.iter()).try_for_each(|(call, ..)| rank.check(call))?;
-        (self.uneven.iter()).try_for_each(|(call, _)| rank.check_all_to_all_v(call).map(drop))?;
+        (self.all_to_all_vs.iter())
+            .try_for_each(|(call, _)| rank.check_all_to_all_v(call).map(drop))?;
         (self.norms.iter()).try_for_each(|(at, norm)| rank.check_norm(&self.calls[*at].0, norm))
     }
 
     fn turns(&self, calls_per_turn: usize) -> usize {
         self.calls.len().div_ceil(calls_per_turn)
-            + self.uneven.len()
+            + self.all_to_all_vs.len()
             + usize::from(!self.transfers.is_empty())
     }
 
     fn all_streams(&self) -> impl Iterator<Item = CUstream> {
         (self.calls.iter().map(|call| call.2))
-            .chain(self.uneven.iter().map(|call| call.1))
+            .chain(self.all_to_all_vs.iter().map(|call| call.1))
             .chain(self.streams.iter().copied())
     }
 
@@ -72,7 +73,7 @@ impl RankCalls {
         self.comm.with(|rank| unsafe {
             let Some(calls) = self.calls.chunks(calls_per_turn).nth(turn) else {
                 let later = turn - self.calls.len().div_ceil(calls_per_turn);
-                return match self.uneven.get(later) {
+                return match self.all_to_all_vs.get(later) {
                     Some((call, stream)) => rank.enqueue_all_to_all_v(call, *stream),
                     None => rank.enqueue_transfers_across(&self.transfers, &self.streams),
                 };
@@ -104,7 +105,12 @@ impl RankCalls {
             let row_bytes = call.row_elements.saturating_mul(call.data_type.size());
             call.input_rows.saturating_mul(row_bytes) / rank.ranks()
         };
-        let exchanges = self.uneven.iter().map(share).chain(longest).map(all_to_all);
+        let exchanges = self
+            .all_to_all_vs
+            .iter()
+            .map(share)
+            .chain(longest)
+            .map(all_to_all);
         let mut calls = self.calls.iter().map(|(call, ..)| *call).chain(exchanges);
         calls.try_fold(Duration::ZERO, |sum, call| {
             Ok(sum.saturating_add(rank.estimate(&call)?))
@@ -134,7 +140,7 @@ impl Batches {
             self.all.push(RankCalls {
                 comm,
                 calls: Vec::new(),
-                uneven: Vec::new(),
+                all_to_all_vs: Vec::new(),
                 norms: Vec::new(),
                 transfers: Vec::new(),
                 streams: Vec::new(),
@@ -156,7 +162,7 @@ impl Batches {
         self.events.clear();
         for batch in &mut self.all[..std::mem::take(&mut self.used)] {
             batch.calls.clear();
-            batch.uneven.clear();
+            batch.all_to_all_vs.clear();
             batch.norms.clear();
             batch.transfers.clear();
             batch.streams.clear();

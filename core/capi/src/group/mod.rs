@@ -96,7 +96,7 @@ pub(crate) unsafe fn add_transfer(comm: Comm, transfer: Transfer, stream: CUstre
 /// The crate's contract.
 pub(crate) unsafe fn add_all_to_all_v(comm: Comm, call: AllToAllV, stream: CUstream) -> Outcome {
     if is_open() {
-        return pending(|it| it.batches.of(comm).uneven.push((call, stream)));
+        return pending(|it| it.batches.of(comm).all_to_all_vs.push((call, stream)));
     }
     // SAFETY: the caller's promise.
     comm.with(|rank| unsafe { rank.enqueue_all_to_all_v(&call, stream) })

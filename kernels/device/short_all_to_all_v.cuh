@@ -1,16 +1,16 @@
 // The usual all-to-all-v of a decoding step: one node, a lane for each rank, and aligned buffers below 2 GiB.
-// Such a call spends much of its time fetching instructions, so it has a few of its own, ahead of `Exchange`.
+// Such a call spends much of its time fetching instructions, so it has a few of its own, ahead of `AllToAllVBlock`.
 //
-// Until the handshake has succeeded nothing is changed that `Exchange` would not write again. So a veto, an
+// Until the handshake has succeeded nothing is changed that `AllToAllVBlock` would not write again. So a veto, an
 // unaligned input, a bad count, a late peer and any failure are all left to that. Each block decides alone, and
 // its warps read the same bytes either way.
 
-class ShortExchange {
+class ShortAllToAllV {
  public:
   // For each rank: where its rows end in the output, and what leads from a place among them to its input.
   struct Sources { u64 shifts[kWarp]; u32 ends[kWarp], warp_bytes; };
 
-  OX_INLINE ShortExchange(const ExchangeLaunch& launch, Sources& sources)
+  OX_INLINE ShortAllToAllV(const AllToAllVLaunch& launch, Sources& sources)
       : launch(launch), sources(sources), lane(threadIdx.x % kWarp), state(launch.wait.states + blockIdx.x * sizeof(BlockState)) {}
 
   // Says whether it has run the call.
@@ -27,7 +27,7 @@ class ShortExchange {
   }
 
  private:
-  const ExchangeLaunch& launch;
+  const AllToAllVLaunch& launch;
   Sources& sources;
   const u32 lane;
   const u64 state;
@@ -122,9 +122,9 @@ class ShortExchange {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_all_to_all_v(const __grid_constant__ ExchangeLaunch launch) {
-  __shared__ ShortExchange::Sources sources;
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_all_to_all_v(const __grid_constant__ AllToAllVLaunch launch) {
+  __shared__ ShortAllToAllV::Sources sources;
   extern __shared__ Peer peers[];
-  if (launch.may_be_short && ShortExchange(launch, sources).run()) return;
-  Exchange(launch, peers).run();
+  if (launch.may_be_short && ShortAllToAllV(launch, sources).run()) return;
+  AllToAllVBlock(launch, peers).run();
 }

@@ -58,7 +58,7 @@ impl AllToAllV {
 
 device_struct! {
     /// The kernel's argument.
-    pub(crate) struct ExchangeLaunch {
+    pub(crate) struct AllToAllVLaunch {
         input: u64,
         input_rows: u64,
         send_counts: u64,
@@ -72,7 +72,7 @@ device_struct! {
         views: u64,
         stale_word: u64,
         signature: u64,
-        /// Not 0 if the kernel should try `short_exchange.cuh` first.
+        /// Not 0 if the kernel should try `short_all_to_all_v.cuh` first.
         may_be_short: u64,
         rank: u32,
         ranks: u32,
@@ -95,12 +95,12 @@ device_struct! {
 
 /// One rank's launch of an [`AllToAllV`]. It is staged until its input is [offered](Self::offer).
 #[derive(Clone, Copy, Debug)]
-pub struct PreparedExchange {
-    pub(crate) launch: ExchangeLaunch,
+pub struct PreparedAllToAllV {
+    pub(crate) launch: AllToAllVLaunch,
     pub(crate) blocks: u32,
 }
 
-impl PreparedExchange {
+impl PreparedAllToAllV {
     /// The blocks of every call. No host knows a call's size, and all ranks need the same.
     pub fn blocks(mesh: &Mesh) -> u32 {
         mesh.layout().block_count.min(WAITING_BLOCKS)
@@ -119,7 +119,7 @@ impl PreparedExchange {
             rings: rings.rings.min(blocks * PARTS_PER_BLOCK / (2 * ranks)),
             ..rings
         };
-        let launch = ExchangeLaunch {
+        let launch = AllToAllVLaunch {
             input: call.input,
             input_rows: call.input_rows as u64,
             send_counts: call.send_counts,
@@ -143,7 +143,7 @@ impl PreparedExchange {
             channels: mesh.layout().channels,
             channel_fifos: mesh.layout().channel_fifos,
             first_ring: Rings::first(mesh) as u32,
-            ..ExchangeLaunch::default()
+            ..AllToAllVLaunch::default()
         };
         let mut prepared = Self { launch, blocks };
         prepared.launch.evicts_early = (2 * prepared.input_bytes() >= Extent::LONG_BYTES).into();

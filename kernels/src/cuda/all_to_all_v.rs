@@ -8,22 +8,22 @@ use oxccl_transports::{DeviceStruct, Failure, RankReport};
 
 use super::emit::channels_source;
 use crate::launch::ELSEWHERE;
-use crate::launch::exchange::{COUNT_MARK, ExchangeLaunch, PEER_BYTES, STAGED_PART_BYTES};
+use crate::launch::all_to_all_v::{AllToAllVLaunch, COUNT_MARK, PEER_BYTES, STAGED_PART_BYTES};
 use crate::launch::group::Rings;
 
 const ALL_TO_ALL_V: &str = include_str!("../../device/all_to_all_v.cuh");
-const SHORT_EXCHANGE: &str = include_str!("../../device/short_exchange.cuh");
+const SHORT_ALL_TO_ALL_V: &str = include_str!("../../device/short_all_to_all_v.cuh");
 
-/// The kernel in [`exchange_source`].
-pub(super) const EXCHANGE_KERNEL: [&CStr; 1] = [c"oxccl_all_to_all_v"];
+/// The kernel in [`all_to_all_v_source`].
+pub(super) const ALL_TO_ALL_V_KERNEL: [&CStr; 1] = [c"oxccl_all_to_all_v"];
 
 /// The source of the kernel that runs all-to-all-v, on any links.
-pub fn exchange_source() -> String {
+pub fn all_to_all_v_source() -> String {
     let structs = [
         Signals::definition(),
         Route::definition(),
         Rings::definition(),
-        ExchangeLaunch::definition(),
+        AllToAllVLaunch::definition(),
     ];
     let constants = [
         ("kSignalsProgress", offset_of!(Signals, progress)),
@@ -47,7 +47,7 @@ pub fn exchange_source() -> String {
         ("kUnreceivedSend", Failure::UNRECEIVED_SEND.into()),
     ];
     let own = format!(
-        "constexpr u64 kElsewhere = {ELSEWHERE:#x}, kCountMark = {COUNT_MARK:#x};\n\n{ALL_TO_ALL_V}\n{SHORT_EXCHANGE}"
+        "constexpr u64 kElsewhere = {ELSEWHERE:#x}, kCountMark = {COUNT_MARK:#x};\n\n{ALL_TO_ALL_V}\n{SHORT_ALL_TO_ALL_V}"
     );
     channels_source(&structs, &constants, true, &own)
 }

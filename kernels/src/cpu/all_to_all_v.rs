@@ -13,8 +13,8 @@ use super::Executor;
 use super::transfers::Subqueue;
 use super::turn::{Turn, waiting};
 use super::wire::{Word, flags_of};
-use crate::PreparedExchange;
-use crate::launch::exchange::{COUNT_MARK, ExchangeLaunch};
+use crate::PreparedAllToAllV;
+use crate::launch::all_to_all_v::{AllToAllVLaunch, COUNT_MARK};
 use crate::launch::group::Message;
 use crate::launch::{HISTORY_FACTOR, VETO};
 use crate::timeouts::PEER_ACCESS;
@@ -42,10 +42,10 @@ struct Rows {
 }
 
 /// One rank's call. Its methods give nothing once the call has failed.
-struct Exchange<'a> {
+struct AllToAllVBlock<'a> {
     executor: &'a mut Executor,
     transport: &'a Transport,
-    launch: &'a ExchangeLaunch,
+    launch: &'a AllToAllVLaunch,
     rank: usize,
     blocks: Vec<Block>,
     /// Each block, with each other rank of the node.
@@ -60,7 +60,7 @@ impl Executor {
     /// # Safety
     ///
     /// The launch must be prepared for this rank, with valid buffers, and all links must be open.
-    pub unsafe fn run_exchange(&mut self, prepared: &PreparedExchange) {
+    pub unsafe fn run_all_to_all_v(&mut self, prepared: &PreparedAllToAllV) {
         let (transport, launch, rank) = (self.transport.clone(), &prepared.launch, self.rank);
         let (mesh, blocks) = (&transport.mesh, 0..prepared.blocks as usize);
         let block = |index: usize| {
@@ -76,7 +76,7 @@ impl Executor {
         };
         let partners = (0..mesh.ranks()).filter(|&peer| peer != rank && !mesh.is_remote(peer));
         let partners = partners.flat_map(|peer| blocks.clone().map(move |block| (block, peer)));
-        let mut exchange = Exchange {
+        let mut block = AllToAllVBlock {
             executor: self,
             transport: &transport,
             launch,
@@ -86,17 +86,17 @@ impl Executor {
             sent: vec![Rows::default(); mesh.ranks()],
             received: vec![Rows::default(); mesh.ranks()],
         };
-        if exchange.read_counts().is_some() {
-            if exchange.run().is_some() {
+        if block.read_counts().is_some() {
+            if block.run().is_some() {
                 return;
             }
-            exchange.withdraw();
+            block.withdraw();
         }
         transport.health.gave_up(rank).store(1, Ordering::Release);
     }
 }
 
-impl Exchange<'_> {
+impl AllToAllVBlock<'_> {
     fn read_counts(&mut self) -> Option<()> {
         let (launch, mesh) = (self.launch, &self.transport.mesh);
         (!self.transport.health.is_aborted()).then_some(())?;
