@@ -8,7 +8,8 @@ pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub(crate) const ABANDON_WAIT: Duration = Duration::from_millis(500);
 /// Aborted kernels end well within this time, unless something else holds up their stream.
 pub(crate) const ABORTED_KERNEL_WAIT: Duration = Duration::from_secs(1);
-/// How long a departed rank's last data may take to arrive. A longer wait for it will never end.
+/// How long an ended rank's last data, and its word that it has left, may take to arrive. A longer
+/// wait for it will never end.
 pub(crate) const DEPARTED_PEER_WAIT: Duration = Duration::from_secs(2);
 /// How long a capture waits for the other processes on its GPU to load a kernel.
 pub(crate) const SHARED_CAPTURE_WAIT: Duration = Duration::from_secs(2);

@@ -235,21 +235,25 @@ fn failures_are_named_across_the_gaps_that_ranks_have_left() {
     assert!(matches!(failed[..], [(KILLED, _)]), "{failed:?}");
 }
 
-/// Such as a data loader, which has copies of the rank's descriptors.
+/// Forks a child that has copies of the rank's descriptors, as a data loader does.
+pub fn fork_a_sleeper() -> Pid {
+    // SAFETY: the child only sleeps and ends.
+    unsafe {
+        match fork().unwrap() {
+            ForkResult::Parent { child } => child,
+            ForkResult::Child => {
+                sleep(600);
+                nix::libc::_exit(0)
+            }
+        }
+    }
+}
+
 #[test]
 fn a_forked_child_does_not_hide_the_end_of_its_rank() {
     let failed = in_processes(2, 1, |mut place| {
         let mut rank = place.join(&local_settings()).unwrap();
-        // SAFETY: the child only sleeps and ends.
-        let child = (place.rank == VICTIM).then(|| unsafe {
-            match fork().unwrap() {
-                ForkResult::Parent { child } => child,
-                ForkResult::Child => {
-                    sleep(600);
-                    nix::libc::_exit(0)
-                }
-            }
-        });
+        let child = (place.rank == VICTIM).then(fork_a_sleeper);
         let _child = Finally(share_pid(&mut rank, child), Signal::SIGKILL);
         // After this the other has the child's id.
         let _ = largest_of_all(&mut rank, [0]);

@@ -3,11 +3,15 @@
 use std::thread;
 use std::time::Duration;
 
+use nix::sys::signal::{Signal, raise};
+use nix::unistd::Pid;
 use oxccl::{Collective, Error};
 use oxccl_tests::{
     Backend, Case, Grouping, Links, Message, Setup, Source, Trial, in_processes, local_settings,
     run_own_part_on,
 };
+
+use crate::blame::{Finally, fork_a_sleeper, share_pid};
 
 /// Rank 0 sends to rank 1 and leaves. Rank 2 sends to rank 1 much later, and then both need rank 0.
 fn only_a_call_that_needs_the_departed_rank_fails(backend: Backend, links: Links) {
@@ -51,6 +55,60 @@ fn over_host_links() {
 #[test]
 fn over_tcp_links() {
     only_a_call_that_needs_the_departed_rank_fails(Backend::Host, Links::Tcp);
+}
+
+/// Rank 2 stops, and rank 0, its only neighbour in the tree, leaves. Rank 1 waits for a message from
+/// rank 2, which much later gets `signal`.
+fn a_stopped_rank_loses_its_neighbour(links: Links, signal: Signal) {
+    const STOPPED: usize = 2;
+    let is_killed = signal == Signal::SIGKILL;
+    let failed = in_processes(3, 2, |mut place| {
+        let mut settings = local_settings();
+        let mut all = place.join(&settings).unwrap();
+        // No call opens a network link of this one, which rank 0 would stay to close.
+        links.apply(place.rank, &mut settings);
+        let mut rank = place.join(&settings).unwrap();
+        let is_stopped = place.rank == STOPPED;
+        let pid = share_pid(&mut all, is_stopped.then(Pid::this));
+        let child = share_pid(&mut all, is_stopped.then(fork_a_sleeper));
+        if place.rank == 0 {
+            let _signal = Finally(pid, signal);
+            let stat = || std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+            while !stat().contains(") T ") {
+                thread::sleep(Duration::from_millis(5));
+            }
+            drop(rank);
+            // A wait for a rank that has ended would fail in this time.
+            return thread::sleep(Duration::from_secs(5));
+        }
+        let _child = (!is_stopped).then(|| Finally(child, Signal::SIGKILL));
+        if is_stopped {
+            raise(Signal::SIGSTOP).unwrap();
+        }
+        let message = Trial::of_message(3, STOPPED, 1, 8);
+        match run_own_part_on(Backend::Host, &mut rank, vec![message]) {
+            Err(Error::Lost { rank: STOPPED, .. }) if is_killed => {}
+            Ok(()) if !is_killed => {}
+            outcome => panic!("rank {}: {outcome:?}", place.rank),
+        }
+    });
+    let failed: Vec<_> = failed.iter().map(|(rank, _)| *rank).collect();
+    assert_eq!(failed, &[STOPPED][..usize::from(is_killed)]);
+}
+
+#[test]
+fn a_killed_rank_with_no_neighbour_is_named_over_host_links() {
+    a_stopped_rank_loses_its_neighbour(Links::Host, Signal::SIGKILL);
+}
+
+#[test]
+fn a_killed_rank_with_no_neighbour_is_named_over_tcp_links() {
+    a_stopped_rank_loses_its_neighbour(Links::Tcp, Signal::SIGKILL);
+}
+
+#[test]
+fn a_stopped_rank_with_no_neighbour_is_waited_for() {
+    a_stopped_rank_loses_its_neighbour(Links::Tcp, Signal::SIGCONT);
 }
 
 mod gpu_mps {

@@ -36,6 +36,10 @@ pub(crate) const RANK0_LINGER: Duration = Duration::from_secs(60);
 pub(crate) const SHORT_LINGER: Duration = Duration::from_millis(200);
 /// How often a rank checks that a child which has not connected still listens.
 pub(crate) const CHILD_PROBE: Duration = Duration::from_millis(250);
+/// How long a call waits for a peer before it checks that the peer still listens, and between checks.
+pub const PEER_PROBE: Duration = Duration::from_secs(1);
+/// The longest attempt to connect for such a check.
+pub(crate) const PROBE_ATTEMPT: Duration = Duration::from_millis(250);
 /// How long a leaving rank waits for its neighbours to close. Closing first could reset the
 /// connection and lose its last messages.
 pub(crate) const TREE_CLOSE: Duration = Duration::from_millis(500);

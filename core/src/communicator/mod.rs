@@ -72,7 +72,8 @@ pub struct Communicator {
     /// Dropped before `resources`, which so holds the last reference and decides when it ends.
     monitor: Arc<Monitor>,
     resources: Arc<Resources>,
-    /// Where other processes reconnect for a shrink. Dropped after the bootstrap in `resources`.
+    /// Where other processes reconnect for a shrink. Dropped after the bootstrap in `resources`, since
+    /// they take a closed listener for the end of this rank.
     listener: Option<ReconnectListener>,
 }
 

@@ -31,7 +31,7 @@ pub(crate) enum Cause {
 /// Finds the cause of a communicator's abort, once for all of its ranks in this process.
 pub(crate) struct FaultDiagnosis {
     pub(crate) transport: Arc<Transport>,
-    bootstrap: Option<Arc<Bootstrap>>,
+    pub(super) bootstrap: Option<Arc<Bootstrap>>,
     pub(crate) timeout: Duration,
     publisher: Mutex<HealthPublisher>,
     cause: OnceLock<Cause>,

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use oxccl_transports::timeouts::LONG_WAIT;
-use oxccl_transports::{Failure, Joined, Presence, Transport, Wait};
+use oxccl_transports::{Joined, Presence, Transport, Wait};
 
 use super::departures::Departures;
 use super::diagnosis::FaultDiagnosis;
@@ -51,10 +51,10 @@ impl Watchdog {
                 else {
                     continue;
                 };
-                if departures.is_endless(health, wait) {
-                    let failure = Failure::of(Failure::DEPARTED, wait.awaited.peer as usize);
-                    health.fail_because(rank, failure, &diagnosis.describe(rank, wait));
-                } else if waited >= threshold && warned.is_none_or(|at| at.elapsed() >= threshold) {
+                if departures.fail_if_endless(&diagnosis, rank, (wait, waited)) {
+                    continue;
+                }
+                if waited >= threshold && warned.is_none_or(|at| at.elapsed() >= threshold) {
                     let warning = long_wait(&diagnosis, rank, wait, waited);
                     log::warn!(target: "oxccl::coll", "{warning}");
                     warned = Some(Instant::now());

@@ -26,5 +26,5 @@ pub use self::ranks::{RankInfo, tree_neighbours};
 pub use self::reconnect::ReconnectListener;
 pub use self::rendezvous::Id;
 pub use self::socket::Secret;
-pub use self::tree::Bootstrap;
 pub(crate) use self::tree::RankEvent;
+pub use self::tree::{Bootstrap, Probes};

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::interrupt::Interrupt;
 use super::ranks::RankInfo;
-use super::socket::{AcceptThread, Acceptor, Greeting, Secret, listen, wire};
+use super::socket::{AcceptThread, Acceptor, Greeting, Secret, Uninherited, listen, wire};
 use super::tree::{Bootstrap, Contacts, ReconnectRequest};
 use crate::timeouts::{ANSWER_TIME, RETRY_PAUSE};
 use crate::{Error, lock};
@@ -32,7 +32,7 @@ impl ReconnectListener {
             addresses: all.into_iter().map(|(address, _)| address).collect(),
         };
         let (acceptor, queue) = (
-            Acceptor::new(listener, contacts.secret)?,
+            Acceptor::new(Uninherited::new(listener), contacts.secret)?,
             Shrinks::default(),
         );
         let waiting = queue.clone();

@@ -14,6 +14,7 @@ use nix::libc::{EMFILE, ENFILE};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, Backlog, getsockopt, sockopt::PeerCredentials};
 
+use super::forks::Uninherited;
 use super::greeting::{GREETING_BYTES, Greeting, Secret};
 use crate::timeouts::{ANSWER_TIME, Deadline};
 use crate::{Error, refused};
@@ -41,6 +42,14 @@ pub(crate) trait Listener: AsFd + Send + Sync + 'static {
 }
 
 impl Listener for TcpListener {
+    type Stream = TcpStream;
+
+    fn take(&self) -> io::Result<TcpStream> {
+        Ok(self.accept()?.0)
+    }
+}
+
+impl Listener for Uninherited<TcpListener> {
     type Stream = TcpStream;
 
     fn take(&self) -> io::Result<TcpStream> {

@@ -1,13 +1,13 @@
-//! Closes connections in forked children, such as data loaders.
+//! Closes sockets in forked children, such as data loaders.
 //!
-//! A connection ends with the last process that has it. So a child that outlives a killed rank
+//! A socket ends with the last process that has it. So a child that outlives a killed rank
 //! would hide that rank's end.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::net::TcpStream;
 use std::ops::Deref;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once};
 
 use nix::libc;
@@ -23,32 +23,38 @@ thread_local! {
         const { ManuallyDrop::new(Cell::new(None)) };
 }
 
-/// A connection in whose place a forked child has `/dev/null`.
-pub(crate) struct Uninherited(TcpStream);
+/// A socket in whose place a forked child has `/dev/null`.
+pub(crate) struct Uninherited<S: AsFd = TcpStream>(S);
 
-impl Uninherited {
-    pub(crate) fn new(stream: TcpStream) -> Self {
+impl<S: AsFd> Uninherited<S> {
+    pub(crate) fn new(socket: S) -> Self {
         static HANDLERS: Once = Once::new();
         HANDLERS.call_once(|| {
             // SAFETY: the handlers do not unwind, and the child's only makes system calls.
             unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
         });
-        lock(&SOCKETS).push(stream.as_raw_fd());
-        Self(stream)
+        lock(&SOCKETS).push(socket.as_fd().as_raw_fd());
+        Self(socket)
     }
 }
 
-impl Deref for Uninherited {
-    type Target = TcpStream;
+impl<S: AsFd> AsFd for Uninherited<S> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
-    fn deref(&self) -> &TcpStream {
+impl<S: AsFd> Deref for Uninherited<S> {
+    type Target = S;
+
+    fn deref(&self) -> &S {
         &self.0
     }
 }
 
-impl Drop for Uninherited {
+impl<S: AsFd> Drop for Uninherited<S> {
     fn drop(&mut self) {
-        lock(&SOCKETS).retain(|&socket| socket != self.0.as_raw_fd());
+        lock(&SOCKETS).retain(|&socket| socket != self.as_fd().as_raw_fd());
     }
 }
 

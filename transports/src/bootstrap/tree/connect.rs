@@ -54,7 +54,7 @@ impl Bootstrap {
         let accepted = accept_children(arrivals, children, Deadline::after(timeout), &mut streams);
         let tree = Self::start(info, ip, streams, interrupt)?;
         let report = |error: &Error| match error {
-            Error::Lost(rank) => tree.router.lose(*rank),
+            Error::Lost(rank) => tree.lose(*rank),
             _ => tree.fail(&error.to_string()),
         };
         reached.and(accepted).inspect_err(report)?;

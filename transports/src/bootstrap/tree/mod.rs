@@ -1,7 +1,9 @@
 //! The ranks' tree of connections, and the threads that forward messages along it.
 
 mod connect;
+mod contacts;
 mod message;
+mod probe;
 mod repair;
 mod router;
 #[cfg(test)]
@@ -14,9 +16,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::{RawValue, to_raw_value};
 
+pub(super) use self::contacts::{Contacts, ReconnectRequest};
 use self::message::Payload;
 pub(crate) use self::message::RankEvent;
-pub(super) use self::repair::{Contacts, ReconnectRequest};
+pub use self::probe::Probes;
 use self::router::{Hangup, Router, State};
 use super::interrupt::{Interrupt, aborted};
 use super::ranks::{RankInfo, tree_neighbours};
@@ -171,6 +174,11 @@ impl Bootstrap {
     pub(super) fn on_error(&self) -> impl Fn(Error) + Send + use<> {
         let router = self.router.clone();
         move |error| router.fail(&error.to_string())
+    }
+
+    /// Tells all ranks that `rank` has ended without leaving.
+    pub fn lose(&self, rank: usize) {
+        self.router.lose(rank);
     }
 
     pub(crate) fn notify(&self, event: RankEvent) {

@@ -1,4 +1,4 @@
-//! Bridges the gaps that leaving ranks make in the tree, so that every rank always has a neighbour
+//! Bridges the gaps that leaving ranks make in the tree, so that every running rank has a neighbour
 //! that would notice its loss.
 //!
 //! A rank whose parent is leaving connects to its nearest ancestor that stays, or else to the lowest
@@ -11,47 +11,17 @@
 //! have found the second, since nothing else connects them.
 
 use std::iter::successors;
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::Bootstrap;
+use super::contacts::{Contacts, ReconnectRequest};
 use super::message::Payload;
 use super::router::{Router, State, TreeEdge};
 use crate::bootstrap::ranks::{RankInfo, parent};
-use crate::bootstrap::socket::{Secret, dial, wire};
 use crate::timeouts::ANSWER_TIME;
-use crate::{Error, lock, refused};
-
-/// Why a rank reconnects. The request follows the greeting.
-#[derive(Serialize, Deserialize)]
-pub(crate) enum ReconnectRequest {
-    /// To be our child among these ranks.
-    Shrink(Vec<usize>),
-    /// To be our child in this tree, since its parent has left.
-    Repair,
-}
-
-/// Where each rank listens for reconnections, and for which secret.
-#[derive(Clone)]
-pub(crate) struct Contacts {
-    pub(crate) addresses: Vec<SocketAddr>,
-    pub(crate) secret: Secret,
-}
-
-impl Contacts {
-    pub(crate) fn call(
-        &self,
-        info: RankInfo,
-        rank: usize,
-        request: &ReconnectRequest,
-    ) -> Result<TcpStream, Error> {
-        let request = wire::encode(request).map_err(refused("encode a message"))?;
-        dial(info, (rank, self.addresses[rank]), self.secret, &request)
-    }
-}
+use crate::{Error, lock};
 
 impl Bootstrap {
     /// From now on this rank seeks a new parent when it needs one. The result takes the connection of
@@ -61,8 +31,10 @@ impl Bootstrap {
         contacts: Contacts,
     ) -> Result<impl Fn(usize, TcpStream) + Send + use<>, Error> {
         let (router, mut state) = (self.router.clone(), lock(&self.router.state));
-        state.spawn(move || router.seek_parents(&contacts))?;
-        state.is_repaired = true;
+        let contacts = Arc::new(contacts);
+        let own = contacts.clone();
+        state.spawn(move || router.seek_parents(&own))?;
+        state.contacts = Some(contacts);
         let (router, info) = (self.router.clone(), self.info());
         Ok(move |rank, stream| {
             let (own, mut state) = (router.clone(), lock(&router.state));

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use serde_json::value::RawValue;
 
+use super::contacts::Contacts;
 use super::message::{Envelope, Payload, RankEvent};
 use crate::bootstrap::interrupt::aborted;
 use crate::bootstrap::ranks::RankInfo;
@@ -35,8 +36,8 @@ pub(super) struct State {
     pub(super) answered: BTreeSet<usize>,
     /// Until when ranks that have seen an abort wait for each other's reports.
     pub(super) abort_deadline: Option<Deadline>,
-    /// Whether the ranks seek new parents when theirs leave.
-    pub(super) is_repaired: bool,
+    /// Where the ranks listen, once they seek new parents when theirs leave.
+    pub(super) contacts: Option<Arc<Contacts>>,
     pub(super) is_leaving: bool,
     /// Whether this rank has closed its connections. Its neighbours then close with no `Left`.
     pub(super) has_closed: bool,
@@ -255,7 +256,7 @@ impl Router {
     pub(super) fn hand_over(&self) {
         let (own, deadline) = (self.info.rank, Deadline::after(ANSWER_TIME));
         let is_broken = |state: &State| {
-            state.lost.is_some() || state.abort_deadline.is_some() || !state.is_repaired
+            state.lost.is_some() || state.abort_deadline.is_some() || state.contacts.is_none()
         };
         let mut sent = None;
         while let Some(left) = deadline.left() {
