@@ -79,10 +79,10 @@ impl Communicator {
     #[doc(hidden)]
     pub unsafe fn enqueue_group_with(
         &mut self,
-        calls: &[(Call, CallOptions, CUstream)],
+        calls: impl Iterator<Item = (Call, CallOptions, CUstream)>,
     ) -> Result<(), Error> {
         // SAFETY: the caller's promises.
-        unsafe { self.enqueue_members(calls.iter().copied(), Self::skip_empty) }
+        unsafe { self.enqueue_members(calls, Self::skip_empty) }
     }
 
     unsafe fn enqueue_members(

@@ -34,26 +34,21 @@ pub(super) unsafe fn enqueue(
 /// One communicator's collectives as a group, then each all-to-all-v, and then all its transfers as one launch.
 pub(super) struct RankCalls {
     comm: Comm,
-    pub(super) calls: Vec<(Call, CallOptions, CUstream)>,
+    pub(super) calls: Vec<(Call, CallOptions, CUstream, Option<RmsNorm>)>,
     pub(super) all_to_all_vs: Vec<(AllToAllV, CUstream)>,
-    /// The norms of some calls, each with its call's index.
-    norms: Vec<(usize, RmsNorm)>,
     transfers: Vec<Transfer>,
     /// The transfers' streams.
     streams: Vec<CUstream>,
 }
 
 impl RankCalls {
-    pub(super) fn add_norm(&mut self, call: Call, norm: RmsNorm, stream: CUstream) {
-        self.norms.push((self.calls.len(), norm));
-        self.calls.push((call, CallOptions::default(), stream));
-    }
-
     fn check(&self, rank: &mut Communicator) -> Result<(), Error> {
-        (self.calls.iter()).try_for_each(|(call, ..)| rank.check(call))?;
+        for (call, .., norm) in &self.calls {
+            rank.check(call)?;
+            norm.iter().try_for_each(|it| rank.check_norm(call, it))?;
+        }
         (self.all_to_all_vs.iter())
-            .try_for_each(|(call, _)| rank.check_all_to_all_v(call).map(drop))?;
-        (self.norms.iter()).try_for_each(|(at, norm)| rank.check_norm(&self.calls[*at].0, norm))
+            .try_for_each(|(call, _)| rank.check_all_to_all_v(call).map(drop))
     }
 
     fn turns(&self, calls_per_turn: usize) -> usize {
@@ -78,21 +73,13 @@ impl RankCalls {
                     None => rank.enqueue_transfers_across(&self.transfers, &self.streams),
                 };
             };
-            let launch = |rank: &mut Communicator, calls: &[_]| match *calls {
-                [] => Ok(()),
-                [(call, options, stream)] => enqueue(rank, &call, options, stream),
-                _ => rank.enqueue_group_with(calls),
-            };
             // A call with a norm is a launch of its own.
-            let mut next = turn * calls_per_turn;
-            let due = next..next + calls.len();
-            for &(at, norm) in self.norms.iter().filter(|it| due.contains(&it.0)) {
-                launch(rank, &self.calls[next..at])?;
-                let (call, _, stream) = self.calls[at];
-                rank.enqueue_norm(&call, &norm, stream)?;
-                next = at + 1;
-            }
-            launch(rank, &self.calls[next..due.end])
+            let mut runs = calls.chunk_by(|a, b| a.3.is_none() && b.3.is_none());
+            runs.try_for_each(|run| match *run {
+                [(call, _, stream, Some(norm))] => rank.enqueue_norm(&call, &norm, stream),
+                [(call, options, stream, None)] => enqueue(rank, &call, options, stream),
+                _ => rank.enqueue_group_with(run.iter().map(|it| (it.0, it.1, it.2))),
+            })
         })
     }
 
@@ -141,7 +128,6 @@ impl Batches {
                 comm,
                 calls: Vec::new(),
                 all_to_all_vs: Vec::new(),
-                norms: Vec::new(),
                 transfers: Vec::new(),
                 streams: Vec::new(),
             });
@@ -163,7 +149,6 @@ impl Batches {
         for batch in &mut self.all[..std::mem::take(&mut self.used)] {
             batch.calls.clear();
             batch.all_to_all_vs.clear();
-            batch.norms.clear();
             batch.transfers.clear();
             batch.streams.clear();
         }

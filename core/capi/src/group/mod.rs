@@ -63,7 +63,8 @@ pub(crate) unsafe fn add_call(
     stream: CUstream,
 ) -> Outcome {
     if is_open() {
-        return pending(|it| it.batches.of(comm).calls.push((call, options, stream)));
+        let call = (call, options, stream, None);
+        return pending(|it| it.batches.of(comm).calls.push(call));
     }
     // SAFETY: the caller's promise.
     comm.with(|rank| unsafe { enqueue(rank, &call, options, stream) })
@@ -74,7 +75,8 @@ pub(crate) unsafe fn add_call(
 /// The crate's contract.
 pub(crate) unsafe fn add_norm(comm: Comm, call: Call, norm: RmsNorm, stream: CUstream) -> Outcome {
     if is_open() {
-        return pending(|it| it.batches.of(comm).add_norm(call, norm, stream));
+        let call = (call, CallOptions::default(), stream, Some(norm));
+        return pending(|it| it.batches.of(comm).calls.push(call));
     }
     // SAFETY: the caller's promise.
     comm.with(|rank| unsafe { rank.enqueue_norm(&call, &norm, stream) })
