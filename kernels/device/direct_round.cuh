@@ -6,17 +6,15 @@
 
 // One block's slice of a round.
 struct RoundSlice {
-  // Each source's and each sink's, and then a mask of those that are present.
+  // Each source's and each sink's, and a bit for each of those that is present.
   const u64* addresses;
-  u32 length, shape;
+  u32 present, length, shape;
+  CachePolicy source_policy;
 #ifdef OX_STAGES
-  // The offset at which a stage begins. Its sources may make way in the cache for its sums.
+  // The offset at which a stage begins.
   u32 first;
-  CachePolicy policy;
-  OX_INLINE Word128 load(u64 address) const { return load128(address, policy); }
 #else
   static constexpr u32 first = 0;
-  OX_INLINE Word128 load(u64 address) const { return load128(address); }
 #endif
 
   // Has as many loads in flight as a `Strip`. `result` gives a sink's pack from one of each source. In a
@@ -24,16 +22,11 @@ struct RoundSlice {
   template <int kSources, bool kCopies, class Result> OX_INLINE void move(Result result) const {
     constexpr u32 kStride = kMaxThreads * Simple::kPack;
     constexpr int kRows = kSources < 2 ? 8 : Simple::kLoadsInFlight / kSources;
-    const u32 present = addresses[2 * kRoundOperands];
 #pragma unroll 1
     for (u32 offset = first + threadIdx.x * Simple::kPack; offset < length; offset += kRows * kStride) {
       const auto has = [&](int row) { return row == 0 || offset + row * kStride < length; };
-#ifdef OX_STAGES
-      // A pack that might stay unset would hold its registers through all stages.
+      // A pack that might stay unset would hold its registers through the caller's loop.
       Word128 packs[kRows][kSources + !kSources] = {};
-#else
-      Word128 packs[kRows][kSources + !kSources];
-#endif
       u64 sources[kSources + !kSources], sinks[kRoundOperands];
 #pragma unroll
       for (int s = 0; s < kSources; ++s) sources[s] = addresses[s] + offset;
@@ -41,7 +34,7 @@ struct RoundSlice {
       for (int row = 0; row < kRows; ++row)
 #pragma unroll
         for (int s = 0; s < kSources; ++s)
-          if (has(row) && (!kCopies || present >> s & 1)) packs[row][s] = load(sources[s] + row * kStride);
+          if (has(row) && (kCopies ? present >> s & 1 : present)) packs[row][s] = load128(sources[s] + row * kStride, source_policy);
 #pragma unroll
       for (int s = 0; s < kRoundOperands; ++s) sinks[s] = addresses[kRoundOperands + s] + offset;
 #pragma unroll
@@ -80,20 +73,19 @@ template <class Kernel> class DirectRoundBlock {
     const u64 position = repeat * launch.period_bytes + round.class_index * launch.run_bytes + within_run;
     const u64 left = launch.share_bytes - ::min(position, launch.share_bytes);
     const u32 length = ::min(::min(launch.run_bytes - within_run, left), u64(launch.tiling.slice_bytes));
-    bool agreed = true;
-    if (threadIdx.x < kWarp) {
-      agreed = handshake(position);
-    } else {
-      await_previous_kernel();
-      if (launch.admits_next == kAtEntry) admit_next_kernel();
-    }
-    if (!__syncthreads_and(agreed)) return false;
-    if (launch.admits_next == kAfterHandshake) admit_next_kernel();
-    const RoundSlice slice = {addresses, length, round.word >> kRoundShapeShift};
+    const bool agreed = threadIdx.x >= kWarp || handshake(position);
+    RoundSlice slice = {addresses, 0, length > kRowOfBlock ? 2 * kRowOfBlock : kRowOfBlock, round.word >> kRoundShapeShift, evicts(round.evicts_early)};
 #ifdef OX_STAGES
+    if (!enter(agreed, slice, length)) return false;
     move_in_stages(*this, slice);
 #else
-    move(slice);
+    // During the handshake the last warp rehearses with no operands, which fetches the code for the others.
+#pragma unroll 1
+    for (bool rehearses = threadIdx.x >= kMaxThreads - kWarp;; rehearses = false) {
+      if (!rehearses && !enter(agreed, slice, length)) return false;
+      move(slice);
+      if (!rehearses) break;
+    }
 #endif
     __syncthreads();
     if (threadIdx.x < kWarp) leave();
@@ -118,6 +110,8 @@ template <class Kernel> class DirectRoundBlock {
 #endif
 
  private:
+  static constexpr u32 kRowOfBlock = kMaxThreads * Simple::kPack;
+
   const Launch& launch;
   const DirectRound& round;
   u64* const addresses;
@@ -128,6 +122,18 @@ template <class Kernel> class DirectRoundBlock {
   Word128 status, counts;
 
   OX_INLINE bool copies() const { return round.word >> kRoundShapeShift == kRoundOfCopies; }
+
+  // Waits for the first warp's handshake, and gives the slice its operands and its `length`.
+  OX_INLINE bool enter(bool agreed, RoundSlice& slice, u32 length) const {
+    if (threadIdx.x >= kWarp) {
+      await_previous_kernel();
+      if (launch.admits_next == kAtEntry) admit_next_kernel();
+    }
+    if (!__syncthreads_and(agreed)) return false;
+    if (launch.admits_next == kAfterHandshake) admit_next_kernel();
+    slice.present = addresses[2 * kRoundOperands], slice.length = length;
+    return true;
+  }
 
   OX_INLINE bool handshake(u64 position) {
     const u32 lane = threadIdx.x;

@@ -7,6 +7,12 @@ constexpr u32 kAllLanes = 0xffffffffu;
 
 struct Word128 { u64 low, high; };
 
+OX_INLINE u32 load32(u64 address) {
+  u32 value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
 OX_INLINE u64 load64(u64 address) {
   u64 value;
   asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
@@ -33,6 +39,29 @@ OX_INLINE void store64(u64 address, u64 value) {
 OX_INLINE void store128(u64 address, Word128 value) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
                :: "l"(address), "l"(value.low), "l"(value.high) : "memory");
+}
+
+// These have predicates in place of branches.
+OX_INLINE Word128 load128_if(u32 condition, u64 address) {
+  Word128 value = {};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0;\n@p ld.relaxed.sys.global.v2.u64 {%0, %1}, [%3]; }"
+               : "+l"(value.low), "+l"(value.high) : "r"(condition), "l"(address) : "memory");
+  return value;
+}
+
+OX_INLINE void store32_if(u32 condition, u64 address, u32 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;\n@p st.relaxed.sys.global.u32 [%1], %2; }"
+               :: "r"(condition), "l"(address), "r"(value) : "memory");
+}
+
+OX_INLINE void store64_if(u32 condition, u64 address, u64 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;\n@p st.relaxed.sys.global.u64 [%1], %2; }"
+               :: "r"(condition), "l"(address), "l"(value) : "memory");
+}
+
+OX_INLINE void store128_if(u32 condition, u64 address, Word128 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;\n@p st.relaxed.sys.global.v2.u64 [%1], {%2, %3}; }"
+               :: "r"(condition), "l"(address), "l"(value.low), "l"(value.high) : "memory");
 }
 
 OX_INLINE void release64(u64 address, u64 value) {

@@ -1,18 +1,26 @@
 // The arithmetic of the epilogue: add the residual, scale each row by its root mean square, and quantize.
 //
-// A *team* of warps takes a row. Its size and each thread's packs depend on the row's length alone, and
-// the threads add their squares in one order. So a row has the same bits in every kernel.
+// Each pack's squares are added in turn. Then neighbours are added, and neighbouring pairs, and so on up to
+// trees of 64 KiB, which are added in turn. So a row has the same bits however a kernel splits it.
 
-constexpr u32 kPackBytes = 16, kPackStride = kWarp * kPackBytes, kWarps = kMaxThreads / kWarp;
+// A *line* has a pack for each lane of a warp.
+constexpr u32 kPackBytes = 16, kLineBytes = kWarp * kPackBytes, kWarps = kMaxThreads / kWarp;
 
 // A pack's elements as float32.
 template <class Type> struct Floats {
   static constexpr int kCount = Type::kIsNarrow ? 8 : 4;
   float values[kCount];
 
+  Floats() = default;
   OX_INLINE explicit Floats(Word128 pack) {
     if constexpr (Type::kIsNarrow) Type::widen_pack(pack, values);
     else memcpy(values, &pack, sizeof(pack));
+  }
+  // Keeps the compiler from working these out later, or again.
+  OX_INLINE Floats& settled() {
+#pragma unroll
+    for (float& value : values) asm volatile("" : "+f"(value));
+    return *this;
   }
   OX_INLINE Word128 rounded() const {
     Word128 pack;
@@ -22,41 +30,59 @@ template <class Type> struct Floats {
   }
 };
 
-// Reductions alternate between the two copies, so that one barrier is enough for each.
-__shared__ float of_warps[2][kWarps];
+template <float (*operation)(float, float)> OX_INLINE float of_four(float4 four) {
+  return operation(operation(four.x, four.y), operation(four.z, four.w));
+}
 
-// If it `kSharesBlock`, a team has a barrier of its own. All its threads must then be alive.
+template <float (*operation)(float, float)> OX_INLINE float of_warp(float value) {
+#pragma unroll
+  for (u32 distance = 1; distance < kWarp; distance *= 2) value = operation(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
+// The most lines in one reduction of a block's teams. Reductions alternate between two copies of the
+// lines' values, so that one barrier is enough for each.
+constexpr u32 kTreeLines = 4 * kWarp;
+__shared__ __align__(16) float of_lines[2][kTreeLines];
+
+// The warps that share a row. If it `kSharesBlock`, a team has a barrier of its own. All its threads must then be alive.
 template <bool kSharesBlock> class Team {
  public:
-  OX_INLINE explicit Team(const Norm& norm, bool is_alone = false)
-      : is_alone(is_alone), shift(norm.team_shift), warps(1 << shift), warp(threadIdx.x / kWarp), lane(threadIdx.x % kWarp) {}
+  OX_INLINE explicit Team(const Norm& norm) : shift(norm.team_shift), lane(threadIdx.x % kWarp) {}
 
-  OX_INLINE u32 number() const { return warp >> shift; }
-  OX_INLINE bool leads() const { return (threadIdx.x & (warps * kWarp - 1)) == 0; }
-  // Each warp has a stretch of the row. This is where the thread's first of so many `packs` is.
-  OX_INLINE u32 column(u32 packs) const { return (warp & (warps - 1)) * packs * kPackStride + lane * kPackBytes; }
+  OX_INLINE u32 warps() const { return 1 << shift; }
+  OX_INLINE u32 number() const { return threadIdx.x / kWarp >> shift; }
+  OX_INLINE u32 warp() const { return threadIdx.x / kWarp & warps() - 1; }
+  OX_INLINE bool leads() const { return warp() == 0 && lane == 0; }
 
-  // All threads of the team call it together.
-  template <float (*operation)(float, float)> OX_INLINE float reduce(float value) {
-#pragma unroll
-    for (u32 distance = kWarp / 2; distance > 0; distance /= 2) value = operation(value, __shfl_xor_sync(kAllLanes, value, distance));
-    if (warps == 1) return value;
-    copy ^= 1;
-    if (lane == 0) of_warps[copy][warp] = value;
+  // Takes each lane's `value` for a line. All threads of a warp call it together.
+  template <float (*operation)(float, float)> OX_INLINE void note(u32 line, float value) const {
+    lines()[line] = of_warp<operation>(value);
+  }
+
+  // Reduces the first `count` lines that have been noted. All threads of the team call it together.
+  template <float (*operation)(float, float)> OX_INLINE float reduce(u32 count) {
     if constexpr (!kSharesBlock) __syncthreads();
-    else if (!is_alone) asm volatile("barrier.sync %0, %1;" :: "r"(1 + number()), "r"(warps * kWarp) : "memory");
-    // Zeros stand for the warps that the team lacks. They change neither a sum of squares nor a magnitude.
-    value = lane % kWarps < warps ? of_warps[copy][(number() << shift) + lane % kWarps] : 0.0f;
-#pragma unroll
-    for (u32 distance = kWarps / 2; distance > 0; distance /= 2) value = operation(value, __shfl_xor_sync(kAllLanes, value, distance));
-    return value;
+    else if (shift == 0) __syncwarp();
+    else asm volatile("barrier.sync %0, %1;" :: "r"(1 + number()), "r"(kWarp << shift) : "memory");
+    // Zeros change neither a sum of squares nor a magnitude.
+    const int left = count - 4 * lane;
+    const float4 four = left > 0 ? ((const float4*)lines())[lane] : float4{};
+    copy ^= 1;
+    return of_warp<operation>(of_four<operation>({four.x, left > 1 ? four.y : 0, left > 2 ? four.z : 0, left > 3 ? four.w : 0}));
+  }
+
+  // The largest of all threads' values.
+  OX_INLINE float largest(float value) {
+    note<Float32::max>(warp(), value);
+    return reduce<Float32::max>(warps());
   }
 
  private:
-  // Whether this warp goes through the code without the others, and uses no result.
-  const bool is_alone;
-  const u32 shift, warps, warp, lane;
+  const u32 shift, lane;
   u32 copy = 0;
+
+  OX_INLINE float* lines() const { return of_lines[copy] + (number() << shift) * (kTreeLines / kWarps); }
 };
 
 template <class Type> struct RowArithmetic {
@@ -66,8 +92,9 @@ template <class Type> struct RowArithmetic {
     return {Sum<Type>::combine(sum.low, residual.low), Sum<Type>::combine(sum.high, residual.high)};
   }
 
-  static OX_INLINE float add_squares(float squares, Word128 pack) {
+  static OX_INLINE float squares(Word128 pack) {
     const Floats<Type> floats(pack);
+    float squares = 0;
 #pragma unroll
     for (const float value : floats.values) squares = __fmaf_rn(value, value, squares);
     return squares;
@@ -75,21 +102,26 @@ template <class Type> struct RowArithmetic {
 
   // What the row is multiplied by, given the sum of its squares.
   static OX_INLINE float factor(const Norm& norm, float squares) {
-    const float mean = __fdiv_rn(squares, float(norm.row_bytes / kElementBytes));
-    return __frcp_rn(__fsqrt_rn(Float32::add(mean, __uint_as_float(norm.epsilon))));
+    return __frsqrt_rn(__fmaf_rn(squares, __uint_as_float(norm.inverse_length), __uint_as_float(norm.epsilon)));
   }
 
-  static OX_INLINE Word128 normalised(const Norm& norm, Word128 pack, float factor, Word128 weights) {
-    Floats<Type> floats(pack);
-    const Floats<Type> gains(weights);
+  static OX_INLINE Floats<Type> gains(const Norm& norm, Word128 weights) {
+    Floats<Type> gains(weights);
 #pragma unroll
-    for (int i = 0; i < floats.kCount; ++i)
-      floats.values[i] = Float32::mul(Float32::mul(floats.values[i], factor), Float32::add(__uint_as_float(norm.weight_bias), gains.values[i]));
+    for (float& gain : gains.values) gain = Float32::add(__uint_as_float(norm.weight_bias), gain);
+    return gains;
+  }
+
+  static OX_INLINE Word128 normalised(Word128 pack, float factor, const Floats<Type>& gains) {
+    Floats<Type> floats(pack);
+#pragma unroll
+    for (int i = 0; i < floats.kCount; ++i) floats.values[i] = Float32::mul(Float32::mul(floats.values[i], factor), gains.values[i]);
     return floats.rounded();
   }
 
-  static OX_INLINE float larger(float largest, Word128 pack) {
+  static OX_INLINE float largest(Word128 pack) {
     const Floats<Type> floats(pack);
+    float largest = 0;
 #pragma unroll
     for (const float value : floats.values) largest = Float32::max(largest, fabsf(value));
     return largest;

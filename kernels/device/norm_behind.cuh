@@ -13,17 +13,21 @@ template <class Type> class RowsBehind {
     for (u64 row = blockIdx.x; row * norm.row_bytes < norm.bytes; row += gridDim.x) {
       const u64 start = row * norm.row_bytes;
       float squares = 0, largest = 0;
+#pragma unroll 1
+      for (u32 first = 0; first < norm.row_bytes; first += kTreeLines * kLineBytes) {
+        const u32 lines = ::min((norm.row_bytes - first + kLineBytes - 1) / kLineBytes, kTreeLines);
+#pragma unroll 1
+        for (u32 line = team.warp(); line < lines; line += team.warps()) {
+          const u32 at = first + line * kLineBytes + threadIdx.x % kWarp * kPackBytes;
+          team.note<Float32::add>(line, at < norm.row_bytes ? Row::squares(add_residual(start + at, bytes_at(at), kept)) : 0);
+        }
+        squares = Float32::add(squares, team.reduce<Float32::add>(lines));
+      }
+      const float factor = Row::factor(norm, squares);
       for_packs([&](u32 at, u32 bytes) {
-        const Word128 sum = load(norm.output + start + at, bytes);
-        const Word128 pack = Row::add(sum, norm.residual != 0 ? load(norm.residual + start + at, bytes) : Word128{});
-        store(kept + start + at, bytes, pack);
-        squares = Row::add_squares(squares, pack);
-      });
-      const float factor = Row::factor(norm, team.reduce<Float32::add>(squares));
-      for_packs([&](u32 at, u32 bytes) {
-        const Word128 pack = Row::normalised(norm, load(kept + start + at, bytes), factor, load(norm.weight + at, bytes));
+        const Word128 pack = Row::normalised(load(kept + start + at, bytes), factor, Row::gains(norm, load(norm.weight + at, bytes)));
         store(norm.output + start + at, bytes, pack);
-        largest = Row::larger(largest, pack);
+        largest = Float32::max(largest, Row::largest(pack));
       });
       if (norm.quantized != 0) quantize(row, largest);
     }
@@ -33,10 +37,17 @@ template <class Type> class RowsBehind {
   const Norm& norm;
   Team<false> team;
 
+  OX_INLINE u32 bytes_at(u32 column) const { return ::min(norm.row_bytes - column, kPackBytes); }
+
   template <class Visit> OX_INLINE void for_packs(Visit visit) const {
-    const u32 first = team.column(norm.packs), end = ::min(first + norm.packs * kPackStride, norm.row_bytes);
 #pragma unroll 1
-    for (u32 at = first; at < end; at += kPackStride) visit(at, ::min(norm.row_bytes - at, kPackBytes));
+    for (u32 at = threadIdx.x * kPackBytes; at < norm.row_bytes; at += blockDim.x * kPackBytes) visit(at, bytes_at(at));
+  }
+
+  OX_INLINE Word128 add_residual(u64 at, u32 bytes, u64 kept) const {
+    const Word128 pack = Row::add(load(norm.output + at, bytes), norm.residual != 0 ? load(norm.residual + at, bytes) : Word128{});
+    store(kept + at, bytes, pack);
+    return pack;
   }
 
   OX_INLINE Word128 load(u64 address, u32 bytes) const { return norm.is_aligned ? load128(address) : load_ragged(address, bytes); }
@@ -47,7 +58,7 @@ template <class Type> class RowsBehind {
   }
 
   OX_INLINE void quantize(u64 row, float largest) {
-    const float scale = norm.has_dynamic_scales ? Row::scale(team.reduce<Float32::max>(largest)) : *(const float*)norm.scales;
+    const float scale = norm.has_dynamic_scales ? Row::scale(team.largest(largest)) : *(const float*)norm.scales;
     if (norm.has_dynamic_scales && team.leads()) ((float*)norm.scales)[row] = scale;
     for_packs([&](u32 at, u32 bytes) {
       const u64 place = row * norm.row_bytes + at, address = norm.quantized + place / Row::kElementBytes;

@@ -56,9 +56,11 @@ template <class Kernel, bool kListed = false> class Block {
  public:
   // Runs this thread block's part of a call. A long direct call has more blocks than it may hold
   // while it waits: if its peers are late, the upper ones leave, and the lower ones do their parts too.
-  static OX_INLINE void run_parts(const Launch& launch, u8* shared) {
-    if (Kernel::kDirect && blockIdx.x >= launch.tiling.waiting_blocks && !all_blocks_run(launch.wait)) return;
-    for (u32 part = blockIdx.x; Block(launch, shared, part).run();) part += launch.tiling.waiting_blocks;
+  // It says whether the call was vetoed.
+  static OX_INLINE bool run_parts(const Launch& launch, u8* shared) {
+    if (Kernel::kDirect && blockIdx.x >= launch.tiling.waiting_blocks && !all_blocks_run(launch.wait)) return false;
+    for (u32 part = blockIdx.x;; part += launch.tiling.waiting_blocks)
+      if (Block block(launch, shared, part); !block.run()) return block.tiling != &launch.tiling;
   }
 
   // Runs this thread block's part of one call in a list.

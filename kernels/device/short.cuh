@@ -3,7 +3,8 @@
 //
 // Such a call is all latency, of which fetching and issuing instructions is a large part. So all rounds
 // run in one short loop, which skips the upper slots if no round has any. Addresses are worked out
-// while loads are on their way, and accesses have predicates in place of branches.
+// while loads are on their way, and accesses have predicates in place of branches. A warp without words
+// polls for no data, so it runs ahead and fetches the code for the others.
 
 // One source or sink of a round, in this block's slice. An absent one has no length. The stride leads from
 // one thread's word to the next's.
@@ -11,14 +12,8 @@ struct __align__(16) Slot { u64 address; u32 length, stride; };
 
 constexpr u32 kRoundInboxes = (1 << kRoundOperands) - 1, kRoundOutboxes = kRoundInboxes << kRoundOperands;
 
-OX_INLINE void store64_if(u32 condition, u64 address, u64 value) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;\n@p st.relaxed.sys.global.u64 [%1], %2; }"
-               :: "r"(condition), "l"(address), "l"(value) : "memory");
-}
-
-OX_INLINE void store128_if(u32 condition, u64 address, Word128 value) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;\n@p st.relaxed.sys.global.v2.u64 [%1], {%2, %3}; }"
-               :: "r"(condition), "l"(address), "l"(value.low), "l"(value.high) : "memory");
+OX_INLINE void store64_to_shared_if(u32 condition, u32 address, u64 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;\n@p st.shared.u64 [%1], %2; }" :: "r"(condition), "r"(address), "l"(value) : "memory");
 }
 
 // A thread's words of a round's first `kWidth` sources, or sinks.
@@ -42,41 +37,45 @@ template <u32 kWidth> struct Words {
 // Which of each round's slots are cells, and its shape.
 __shared__ u32 round_words[kMaxThreads / (2 * kRoundOperands)];
 
-// If it `kRelays`, the output is an epilogue's relay, and the block has more threads than words.
-template <class Kernel, bool kRelays = false> class ShortBlock {
+// If it `kKeeps` its results for an epilogue, they go to a `tile` in shared memory, class by class, and
+// the block may have more threads than words.
+template <class Kernel, bool kKeeps = false> class ShortBlock {
   static constexpr u32 kSlots = 2 * kRoundOperands;
 
  public:
-  OX_INLINE ShortBlock(const ShortLaunch& launch, Slot* slots)
-      : launch(launch), slots(slots), block(launch.first_block + blockIdx.x), lane(threadIdx.x % kWarp),
+  OX_INLINE ShortBlock(const ShortLaunch& launch, Slot* slots, u32 tile = 0)
+      : launch(launch), slots(slots), tile(tile), block(launch.first_block + blockIdx.x), lane(threadIdx.x % kWarp),
         state(launch.wait.states + block * sizeof(BlockState)), signals(block * sizeof(Signals)),
         route(lane < launch.ranks ? load128(launch.routes + lane * sizeof(Route)) : Word128{}) {}
 
-  template <class Visit> OX_INLINE void run(Visit after_rounds) {
-    if (!kRelays) place();
+  OX_INLINE void run_rounds() {
+    place();
     if (launch.rounds.width <= kRoundOperands / 2) run_rounds<kRoundOperands / 2>();
     else run_rounds<kRoundOperands>();
-    after_rounds();
-    __syncthreads();
-    const u64 end = status.low + launch.ticks, ll_slices = counts.low + 1;
+  }
+
+  // This follows a barrier, and `wipe_if_due` follows this. All threads call each together.
+  OX_INLINE void leave() const {
+    const u64 end = status.low + launch.ticks;
     if (threadIdx.x < kWarp) {
       if (launch.rounds.needs_progress >> lane & 1) store64(route.high + signals + kSignalsProgress, end);
       if (fills()) store64(route.low + signals + kSignalsEmptyAt, end);
     }
     if (threadIdx.x == blockDim.x - 1) {
       store128(state + kStateTicks, {end, call_hash() * kHistoryFactor});
-      store64(state + kStateLlSlices, ll_slices);
+      store64(state + kStateLlSlices, counts.low + 1);
     }
-    if (ll_slices - counts.high >= kWipeInterval && !wipe_flags(launch, block, launch.ticks, ll_slices)) give_up(launch.wait);
   }
 
-  // A block that relays calls this ahead of `run`.
-  OX_INLINE void begin() const { place(); }
+  OX_INLINE bool is_wipe_due() const { return counts.low + 1 - counts.high >= kWipeInterval; }
+  OX_INLINE void wipe_if_due() const {
+    if (is_wipe_due() && !wipe_flags(launch, block, launch.ticks, counts.low + 1)) give_up(launch.wait);
+  }
 
  private:
   const ShortLaunch& launch;
   Slot* const slots;
-  const u32 block, lane;
+  const u32 tile, block, lane;
   const u64 state, signals;
   // The links with the rank that has this lane's number.
   const Word128 route;
@@ -98,7 +97,8 @@ template <class Kernel, bool kRelays = false> class ShortBlock {
       const u64 cell = launch.fifos + block * launch.fifo_bytes + u64(own.index) * launch.cell_bytes;
       const u64 in_buffer = own.index * launch.share_bytes + position;
       const u32 place = own.target % 4;
-      const u64 address = place >= kInbox ? (place == kInbox ? inbox : outbox) + cell : (place == kInput ? launch.input : launch.output) + in_buffer;
+      const u64 output = kKeeps ? tile + own.class_index * launch.slice_bytes : launch.output + in_buffer;
+      const u64 address = place >= kInbox ? (place == kInbox ? inbox : outbox) + cell : place == kInput ? launch.input + in_buffer : output;
       const u32 length = ::min(::min(launch.run_bytes - within_run, launch.share_bytes - position), u64(launch.slice_bytes));
       const u32 stride = place >= kInbox ? sizeof(Word128) : LL::kPack;
       if (slot < launch.rounds.slots) slots[slot] = {address, own.exists && position < launch.share_bytes ? length : 0, stride};
@@ -117,7 +117,7 @@ template <class Kernel, bool kRelays = false> class ShortBlock {
     Word128 credit = fills() ? load128(route.low + signals + kSignalsProgress) : Word128{};
     load_buffers(values, sources);
     if (launch.admits_next == kAtEntry) admit_next_kernel();
-    if (kRelays && (threadIdx.x - lane) * LL::kPack >= launch.slice_bytes) return;
+    if (kKeeps && (threadIdx.x - lane) * LL::kPack >= launch.slice_bytes + LL::kRow) return;
     const u64 flags = LL::flag(counts.low, call_hash());
 #pragma unroll 1
     for (u32 first = 0;;) {
@@ -181,15 +181,21 @@ template <class Kernel, bool kRelays = false> class ShortBlock {
 #pragma unroll
       for (u32 s = 0; s < kWidth; ++s) store128_if(sinks.cells & 1 << s, sinks.addresses[s], flagged(values[s], flags));
     }
-    // Ones alone would be a vacant word of the relay. With one bit less they are NaNs still.
 #pragma unroll
-    for (u32 s = 0; s < kWidth; ++s) store64_if(sinks.buffers & 1 << s, sinks.addresses[s], kRelays ? ::min(values[s], ~1ull) : values[s]);
+    for (u32 s = 0; s < kWidth; ++s) {
+      if (kKeeps) store64_to_shared_if(sinks.buffers & 1 << s, sinks.addresses[s], values[s]);
+      else store64_if(sinks.buffers & 1 << s, sinks.addresses[s], values[s]);
+    }
   }
 };
 
 #ifndef OX_NORM
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_short(const __grid_constant__ ShortLaunch launch) {
   __shared__ Slot slots[kMaxThreads];
-  ShortBlock<Kernel>(launch, slots).run([] {});
+  ShortBlock<Kernel> block(launch, slots);
+  block.run_rounds();
+  __syncthreads();
+  block.leave();
+  block.wipe_if_due();
 }
 #endif

@@ -14,7 +14,7 @@ use oxccl_tests::{
 use crate::norm::{compile_ahead, compile_usual, run, varied};
 
 const GPU: Backend = Backend::Gpu;
-/// So many rows of 8,192 go through the relay, and so many through the output.
+/// So many rows of 8,192 are normalised in tiles, and so many by teams.
 const ROWS: [u64; 2] = [2, 70];
 
 #[test]

@@ -18,6 +18,7 @@ on_both_backends!(
     the_rows_of_models,
     other_types_and_odd_rows_run_behind,
     every_protocol_and_a_users_schedule,
+    tiles_of_each_length_and_a_peers_veto,
     a_rows_bits_depend_on_neither_batch_nor_kernel,
     explain_says_why_a_norm_runs_behind,
     wrong_arguments_are_refused,
@@ -150,6 +151,29 @@ fn every_protocol_and_a_users_schedule(scope: Scope) {
     );
     for setup in setups.iter().chain(&others) {
         run(scope.backend, &mut Team::new(scope.backend, setup), &cases);
+    }
+}
+
+/// On two blocks these calls have tiles of 1, 2 and 4 packs for each thread, then whole rows, then neither.
+/// Each must vacate the partials of the one before, whose segments are longer or shorter.
+fn tiles_of_each_length_and_a_peers_veto(scope: Scope) {
+    let schedule = built_in(Algorithm::AllPairs, Collective::AllReduce, 8, 0);
+    let protocols = [Protocol::Ll, Protocol::Direct];
+    let kernels = protocols.map(|it| (&*schedule, it, DataType::Bf16, 8192));
+    compile_ahead(scope.backend, &kernels, false);
+    let mut cases = varied(&[1, 2, 4, 3, 16, 9], &[8192, 2888]);
+    cases.extend(varied(&[1, 90, 230], &[136]));
+    for protocol in protocols {
+        let setup = Setup {
+            blocks: Some(2),
+            ..Setup::forced(8, Algorithm::AllPairs, protocol)
+        };
+        let mut team = Team::new(scope.backend, &setup);
+        for denied in [Some(2), None] {
+            (team.ranks.iter_mut())
+                .for_each(|it| it.allow_direct_access(Some(it.rank()) != denied));
+            run(scope.backend, &mut team, &cases);
+        }
     }
 }
 

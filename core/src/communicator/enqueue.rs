@@ -111,7 +111,7 @@ impl Communicator {
         if let Some(launch) = self.launches.get(&key) {
             return Ok(Lookup::Hit(launch.clone()));
         }
-        let selection = self.selector.select(call, key.options)?;
+        let selection = self.selector.select_for(call, key.options, key.rows)?;
         if let Some(gpu) = self.backend.gpu() {
             gpu.supports(&selection, key.operator)?;
         }

@@ -157,7 +157,9 @@ impl Communicator {
         let (call, epilogue) = self.checked_norm(call, norm)?;
         let mut choice = self.explain(&call)?;
         if call.count > 0 {
-            let selection = self.selector.select(&call, CallOptions::default())?;
+            let rows = Some(epilogue.rows);
+            let selection = (self.selector).select_for(&call, CallOptions::default(), rows)?;
+            choice.blocks = selection.cut.blocks;
             choice.norm = Some(match self.fusion(epilogue.rows, &selection) {
                 Err(reason) => Fusion::Behind(reason),
                 _ if !epilogue.is_aligned(call.output) => Fusion::Behind(Unfused::Unaligned),

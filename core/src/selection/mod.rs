@@ -20,6 +20,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use oxccl_algorithms::{Algorithm, Nodes, Rank, SizeRange};
+use oxccl_kernels::Rows;
 use oxccl_transports::link::LinkLayout;
 use oxccl_transports::topology::Topology;
 use oxccl_transports::{Transport, TunerAdvice};
@@ -236,6 +237,25 @@ impl Selector {
             true => Ok(selection),
             false => self.planned(self.apply_options(options, selection, call)?, call),
         }
+    }
+
+    /// As [`Self::select`], for a call whose `rows`, if any, are normalised. That can take more blocks.
+    pub(crate) fn select_for(
+        &self,
+        call: &Call,
+        options: CallOptions,
+        rows: Option<Rows>,
+    ) -> Result<Selection, Error> {
+        let usual = self.select(call, options)?;
+        let (extent, cut) = (&usual.extent, &usual.cut);
+        let is_fused = rows.is_some_and(|rows| rows.fusion(extent, cut).is_ok());
+        let is_fixed =
+            self.settings.literal || usual.candidate.pin.is_some() || self.hardware.has_network;
+        let fewest = Rows::fewest_blocks(extent, self.hardware.sm_budget);
+        let blocks = fewest.min(self.layout.block_count);
+        let wider = (is_fused && !is_fixed && blocks > cut.blocks)
+            .then(|| self.fastest_with(&usual.candidate, call, cut.protocol, blocks));
+        Ok(wider.flatten().unwrap_or(usual))
     }
 
     /// Changes the `usual` selection to follow `options`, as far as settings and links allow.

@@ -6,9 +6,11 @@ use bytemuck::{Pod, pod_read_unaligned};
 use float8::F8E4M3;
 use half::{bf16, f16};
 
-use crate::launch::WARP;
 use crate::plan::epilogue::{Epilogue, PACK_BYTES};
 use crate::{Buffers, DataType, Fp8, Scaling};
+
+/// The most packs in one tree of sums: `kTreeLines` in `norm.cuh`, with a pack for each lane.
+const TREE_PACKS: usize = 4096;
 
 /// Turns the sums in the output of `buffers` into the epilogue's results.
 ///
@@ -45,7 +47,6 @@ unsafe fn run_as<T: Pod>(
     };
     let gains = Vec::from_iter(read(norm.weight, 0).map(|it| norm.weight_bias + it));
     let mut values = vec![0.0; length];
-    let mut squares = vec![0.0; (rows.team_warps() * WARP) as usize];
     for row in 0..buffers.bytes[1] as usize / row_bytes {
         let mut residuals = norm.residual.map(|it| read(it, row));
         for (value, sum) in values.iter_mut().zip(read(buffers.output, row)) {
@@ -56,9 +57,9 @@ unsafe fn run_as<T: Pod>(
             write(buffer, row, &values);
         }
         let pack = PACK_BYTES as usize / size_of::<T>();
-        let mean =
-            sum_of_squares(&values, (pack, rows.packs() as usize), &mut squares) / length as f32;
-        let factor = (mean + norm.epsilon).sqrt().recip();
+        let squares = sum_of_squares(&values, pack);
+        let mean = squares.mul_add((length as f32).recip(), norm.epsilon);
+        let factor = f64::from(mean).sqrt().recip() as f32;
         for (value, gain) in values.iter_mut().zip(&gains) {
             *value = widen(round(*value * factor * gain));
         }
@@ -70,26 +71,19 @@ unsafe fn run_as<T: Pod>(
     }
 }
 
-/// Each of the `threads` adds the squares of its `packs`. Then each warp adds its lanes, and the team its warps.
-fn sum_of_squares(values: &[f32], (pack, packs): (usize, usize), threads: &mut [f32]) -> f32 {
-    let lanes = WARP as usize;
-    threads.fill(0.0);
-    for (index, pack) in values.chunks(pack).enumerate() {
-        let squares = &mut threads[index / (packs * lanes) * lanes + index % lanes];
-        *squares = pack.iter().fold(*squares, |sum, it| it.mul_add(*it, sum));
-    }
-    let warps = threads.chunks_mut(lanes).map(sum_by_halves);
-    sum_by_halves(&mut Vec::from_iter(warps))
+/// Adds the squares of each `pack` in turn, then the packs by trees, and those in turn.
+fn sum_of_squares(values: &[f32], pack: usize) -> f32 {
+    let of_pack = |pack: &[f32]| pack.iter().fold(0.0, |sum, it| it.mul_add(*it, sum));
+    let packs = Vec::from_iter(values.chunks(pack).map(of_pack));
+    packs.chunks(TREE_PACKS).map(sum_by_pairs).sum()
 }
 
-/// Adds the upper half to the lower until one value is left.
-fn sum_by_halves(mut values: &mut [f32]) -> f32 {
-    while values.len() > 1 {
-        let (lower, upper) = values.split_at_mut(values.len() / 2);
-        lower.iter_mut().zip(upper).for_each(|(a, b)| *a += *b);
-        values = lower;
+/// Adds neighbours, then neighbouring pairs, and so on. There must be a value.
+fn sum_by_pairs(values: &[f32]) -> f32 {
+    match values.split_at(values.len().next_power_of_two() / 2) {
+        ([], _) => values[0],
+        (lower, upper) => sum_by_pairs(lower) + sum_by_pairs(upper),
     }
-    values[0]
 }
 
 unsafe fn quantize(fp8: Fp8, row: usize, values: &[f32]) {

@@ -18,7 +18,9 @@ use oxccl_transports::{DeviceStruct, Failure, GraphCheck, RankReport};
 use super::reductions::{element_type, operator_type, shape_struct};
 use crate::launch::call_list::{CHANGE_MASKS, FIRST_LAUNCH_AT, LAUNCH_WORDS, OFFSETS_AT};
 use crate::launch::group::{BATCH_BYTES, Group, LINE_BYTES, Message, SLOT_BYTES, SLOTS};
-use crate::launch::norm::{Norm, STAGE_SHIFT, VACANT};
+use crate::launch::norm::{
+    Norm, PARTIALS_BYTES, SEGMENT_BYTES, STAGE_SHIFT, TILE_BYTES, TILE_ROWS, VACANT,
+};
 use crate::launch::rounds::{DirectRound, Rounds};
 use crate::launch::schedule::{Admission, Launch, NetworkTiling, Tiling};
 use crate::launch::short::ShortLaunch;
@@ -26,6 +28,7 @@ use crate::launch::trace::{Event, TRACE_EVENTS};
 use crate::launch::{
     COUNT_SHIFT, ELSEWHERE, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, WaitContext,
 };
+use crate::plan::epilogue::FUSED_BLOCKS;
 use crate::plan::neighbour::{Neighbour, RemoteEntry};
 use crate::plan::rounds::{COPIES, ROUND_OPERANDS, RoundOperand, SHAPE_SHIFT};
 use crate::plan::table::{Operand, Task, place};
@@ -48,6 +51,8 @@ const DIRECT_ROUND: &str = include_str!("../../device/direct_round.cuh");
 const SHORT: &str = include_str!("../../device/short.cuh");
 const GENERAL: &str = include_str!("../../device/general.cuh");
 const NORM: &str = include_str!("../../device/norm.cuh");
+const NORM_TILE: &str = include_str!("../../device/norm_tile.cuh");
+const NORM_ROWS: &str = include_str!("../../device/norm_rows.cuh");
 const NORM_FUSED: &str = include_str!("../../device/norm_fused.cuh");
 const NORM_BEHIND: &str = include_str!("../../device/norm_behind.cuh");
 const PROBE: &str = include_str!("../../device/probe.cuh");
@@ -66,8 +71,9 @@ const ENTRY: &str = r#"extern "C" __global__ void __launch_bounds__(kMaxThreads,
 
 /// The kernel in a [`specialised_source`] or a [`general_source`].
 pub(super) const SCHEDULE_KERNEL: [&CStr; 1] = [c"oxccl_schedule"];
-/// The second kernel in a [`specialised_source`], if its key [has one](KernelKey::has_short).
-pub(super) const SHORT_KERNEL: &CStr = c"oxccl_short";
+/// The second kernel in a [`specialised_source`], if its key [has one](KernelKey::has_short). With a
+/// norm there is one for each of 1, 2 and 4 packs of a tile for each thread.
+pub(super) const SHORT_KERNELS: [&CStr; 3] = [c"oxccl_short", c"oxccl_short_2", c"oxccl_short_4"];
 /// The kernels in [`transfers_source`].
 pub(super) const TRANSFER_KERNELS: [&CStr; 2] = [c"oxccl_transfers", c"oxccl_post_messages"];
 /// The kernel in [`norm_source`].
@@ -357,7 +363,13 @@ fn fused_part(own: &str, norm: FusedNorm, has_short: bool) -> String {
         "using NormType = {element};\nconstexpr int kNormPacks = {packs};"
     );
     let _ = writeln!(text, "constexpr u64 kVacant = {VACANT:#x};");
-    [&text, own, &Norm::definition(), NORM, NORM_FUSED].join("\n")
+    let _ = writeln!(
+        text,
+        "constexpr u32 kTileBytes = {TILE_BYTES}, kTileRows = {TILE_ROWS}, kSegmentBytes = {SEGMENT_BYTES};\n\
+         constexpr u32 kPartialsBytes = {PARTIALS_BYTES}, kFusedBlocks = {FUSED_BLOCKS};"
+    );
+    let code = [NORM, NORM_TILE, NORM_ROWS, NORM_FUSED].join("\n");
+    [&text, own, &Norm::definition(), &code].join("\n")
 }
 
 /// What every kernel starts with. Only those for `network` links know of mailboxes.

@@ -12,9 +12,9 @@ use crate::Error;
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
     pub(super) function: sys::CUfunction,
-    /// The entry point that runs the same calls sooner if they are short.
-    pub(super) short: Option<sys::CUfunction>,
-    /// Whether both run an epilogue, and take its arguments too.
+    /// The entry points that run the same calls sooner if they are short, by the length of a norm's tile.
+    pub(super) shorts: Option<[sys::CUfunction; 3]>,
+    /// Whether all run an epilogue, and take its arguments too.
     pub(super) has_norm: bool,
 }
 
@@ -36,7 +36,7 @@ pub(super) fn load<const N: usize>(
     let module = module.to("load a kernel")?;
     let mut kernels = [Kernel {
         function: null_mut(),
-        short: None,
+        shorts: None,
         has_norm: false,
     }; N];
     for (kernel, name) in kernels.iter_mut().zip(names) {

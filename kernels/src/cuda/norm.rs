@@ -4,16 +4,15 @@ use oxccl_transports::cuda::DeviceMemory;
 
 use super::runner::Grid;
 use super::{Kernel, KernelKey, Runner, Stream};
-use crate::launch::norm::{NOTICE_BYTES, Norm, RELAY_BYTES, VACANT};
+use crate::launch::norm::{Norm, shared_memory};
 use crate::launch::short::ShortLaunch;
 use crate::launch::{MAX_THREADS, WARP};
-use crate::plan::epilogue::Feed;
+use crate::plan::cache_bytes;
+use crate::plan::epilogue::{Feed, PACK_BYTES};
 use crate::{Buffers, Epilogue, Error, Plan, Prepared, Rows};
 
 /// The most blocks of the epilogue's own kernel. Those of a longer call take several rows each.
 const BEHIND_BLOCKS: u64 = 1 << 20;
-/// An H100's L2 cache for each SM. Other data-centre GPUs have about as much.
-const CACHE_BYTES_PER_SM: u64 = 384 << 10;
 
 /// The argument of a fused kernel.
 #[repr(C)]
@@ -29,12 +28,10 @@ impl Runner {
         rows: Rows,
         key: KernelKey,
     ) -> Result<KernelKey, Error> {
-        let cache_bytes = CACHE_BYTES_PER_SM * u64::from(self.multiprocessors);
-        prepared.feed = Feed::new(of, prepared, rows, (cache_bytes, key.has_direct_round()));
-        if self.relay.is_none() {
-            let words = vec![VACANT; (RELAY_BYTES + NOTICE_BYTES) as usize / 8];
-            let bytes = bytemuck::cast_slice(&words);
-            self.relay = Some(DeviceMemory::holding(&self.context, bytes)?);
+        let cache = cache_bytes(self.multiprocessors);
+        prepared.feed = Feed::new(of, prepared, rows, (cache, key.has_direct_round()));
+        if self.norm_memory.is_none() {
+            self.norm_memory = Some(DeviceMemory::holding(&self.context, &shared_memory())?);
         }
         Ok(key.with_norm(rows, prepared.feed.stage_rows > 0))
     }
@@ -52,15 +49,14 @@ impl Runner {
         (buffers, epilogue): (&Buffers, &Epilogue),
         stream: Stream,
     ) -> Result<(), Error> {
-        let norm = epilogue.arguments(buffers);
+        let norm = epilogue.arguments(buffers, cache_bytes(self.multiprocessors));
         let fuses = kernel.has_norm && norm.is_aligned != 0;
         // SAFETY: the caller's promises, and the last kernel takes a `Norm`.
         unsafe {
             if kernel.has_norm {
-                let norm = if fuses {
-                    norm.dealt(prepared)
-                } else {
-                    Norm::absent()
+                let norm = match self.norm_memory.as_ref().filter(|_| fuses) {
+                    Some(memory) => norm.dealt(prepared, memory.address()),
+                    None => Norm::absent(),
                 };
                 self.run_fused(kernel, prepared, (buffers, norm), stream)?;
             } else {
@@ -84,21 +80,21 @@ impl Runner {
         &self,
         kernel: Kernel,
         prepared: &Prepared,
-        (buffers, mut norm): (&Buffers, Norm),
+        (buffers, norm): (&Buffers, Norm),
         stream: Stream,
     ) -> Result<(), Error> {
         let (launch, mut grid) = self.arrange(prepared, buffers, stream);
         grid.threads = MAX_THREADS;
-        norm.relay = self.relay.as_ref().map_or(0, DeviceMemory::address);
-        norm.notices = norm.relay + RELAY_BYTES;
-        if let Some(function) = kernel
-            .short
-            .filter(|_| prepared.feed.can_relay && norm.turns > 0)
-            && let Some(mut short) = ShortLaunch::of(&launch, prepared.rounds)
+        if let Some(functions) = kernel.shorts
+            && prepared.feed.can_keep_sums
+            && norm.tile_rows > 0
+            && let Some(short) = ShortLaunch::of(&launch, prepared.rounds)
         {
-            (short.output, grid.shared_bytes) = (norm.relay, 0);
+            let packs = norm.tile_bytes.div_ceil(MAX_THREADS * PACK_BYTES);
+            let function = functions[packs.next_power_of_two().ilog2() as usize];
+            grid.shared_bytes = norm.tile_bytes;
             let (kernel, both) = (Kernel { function, ..kernel }, WithNorm(short, norm));
-            // SAFETY: as below, and the relay is as long as the output.
+            // SAFETY: as below.
             return unsafe { self.launch(kernel, &grid, &both, stream) };
         }
         // SAFETY: the kernel takes both structs, and the caller vouches for what they point to.

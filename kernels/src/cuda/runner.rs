@@ -15,6 +15,7 @@ use crate::launch::schedule::{Admission, Launch};
 use crate::launch::short::ShortLaunch;
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
 use crate::launch::{ELSEWHERE, MAX_THREADS, WAITING_BLOCKS};
+use crate::plan::cache_bytes;
 use crate::{
     Buffers, CallList, Error, Extent, Plan, Prepared, PreparedAllToAllV, Protocol, Queues,
 };
@@ -107,8 +108,8 @@ impl Tables {
 pub struct Runner {
     pub(super) context: Arc<CudaContext>,
     routes: DeviceMemory,
-    /// The relay and the notices of fused epilogues, once there has been one.
-    pub(super) relay: Option<DeviceMemory>,
+    /// What the blocks of fused epilogues share, once there has been one.
+    pub(super) norm_memory: Option<DeviceMemory>,
     /// What `routes` holds.
     uploaded: Vec<u64>,
     /// Where long groups keep their messages. Graphs may refer to the outgrown ones.
@@ -154,7 +155,7 @@ impl Runner {
             context: context.clone(),
             routes: DeviceMemory::holding(context, bytemuck::cast_slice(&uploaded))?,
             uploaded,
-            relay: None,
+            norm_memory: None,
             overflows: Vec::new(),
             overlaps_launches: sm >= 90,
             multiprocessors,
@@ -177,7 +178,7 @@ impl Runner {
             + self
                 .overflows
                 .iter()
-                .chain(&self.relay)
+                .chain(&self.norm_memory)
                 .map(DeviceMemory::bytes)
                 .sum::<usize>()
     }
@@ -213,6 +214,8 @@ impl Runner {
             }
             Protocol::Direct if may_be_round => {
                 launch.round = prepared.direct_round;
+                launch.round.evicts_early =
+                    (buffers.footprint() > cache_bytes(self.multiprocessors)).into();
             }
             _ => {}
         }
@@ -249,7 +252,7 @@ impl Runner {
         stream: Stream,
     ) -> Result<(), Error> {
         let (launch, grid) = self.arrange(prepared, buffers, stream);
-        if let Some(function) = kernel.short
+        if let Some([function, ..]) = kernel.shorts
             && let Some(short) = ShortLaunch::of(&launch, prepared.rounds)
         {
             let (threads, shared_bytes) = (short.threads(), 0);

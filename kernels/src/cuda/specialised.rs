@@ -8,7 +8,7 @@ use std::time::Instant;
 use cudarc::driver::CudaContext;
 use oxccl_transports::{idle, lock};
 
-use super::emit::{SCHEDULE_KERNEL, SHORT_KERNEL};
+use super::emit::{SCHEDULE_KERNEL, SHORT_KERNELS};
 use super::{Compiler, Kernel, KernelKey, background, drain, module, specialised_source};
 use crate::Error;
 use crate::timeouts::{IDLE_POLL, IDLE_WAIT};
@@ -124,9 +124,11 @@ impl Specialised {
             let [kernel] = module::load(context, image, SCHEDULE_KERNEL)?;
             return Ok(Kernel { has_norm, ..kernel });
         }
-        let [kernel, short] = module::load(context, image, [SCHEDULE_KERNEL[0], SHORT_KERNEL])?;
+        let [one, two, four] = SHORT_KERNELS.map(|it| if has_norm { it } else { SHORT_KERNELS[0] });
+        let [kernel, shorts @ ..] =
+            module::load(context, image, [SCHEDULE_KERNEL[0], one, two, four])?;
         Ok(Kernel {
-            short: Some(short.function),
+            shorts: Some(shorts.map(|it| it.function)),
             has_norm,
             ..kernel
         })

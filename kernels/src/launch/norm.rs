@@ -7,16 +7,22 @@ use crate::plan::epilogue::{Epilogue, FUSED_BLOCKS, Feed, PACK_BYTES, Rows};
 use crate::plan::{Extent, Plan};
 use crate::types::{Protocol, Scaling};
 
-/// A word of the relay or a notice that has yet to be written. As data it would be NaNs.
+/// A notice, or two partials, that have yet to be written.
 pub(crate) const VACANT: u64 = u64::MAX;
-/// The longest call whose sums go through the relay.
-pub(crate) const RELAY_BYTES: u64 = 1 << 20;
-/// The notices, which follow the relay: one from each block to each.
-pub(crate) const NOTICE_BYTES: u64 = (FUSED_BLOCKS * FUSED_BLOCKS) as u64 * 8;
+/// The longest tile, which is four packs for each thread, and the most rows that it may touch.
+pub(crate) const TILE_BYTES: u32 = 32 << 10;
+pub(crate) const TILE_ROWS: u32 = 128;
+/// The longest segment. With it, one load of a warp has all partials of a row of 16 KiB.
+pub(crate) const SEGMENT_BYTES: u32 = 128;
+/// Each of the two buffers for partials. Dynamic scales take the second half.
+pub(crate) const PARTIALS_BYTES: u32 = 2 * FUSED_BLOCKS * TILE_BYTES / PACK_BYTES * 4;
+/// What the blocks share: those buffers, a notice from each block to each, and each block's turn.
+const NOTICES_AT: u32 = 2 * PARTIALS_BYTES;
+const TURNS_AT: u32 = NOTICES_AT + FUSED_BLOCKS * FUSED_BLOCKS * 8;
 /// The bits of a stage's signal that hold its bytes.
 pub(crate) const STAGE_SHIFT: u32 = Extent::LONG_BYTES.ilog2();
-/// A call streams through four buffers, so this is the part of the cache that its sums can count on.
-const CACHE_PARTS: u64 = 4;
+/// The cache keeps a copy of a line in each of its halves, so this part of it holds different data.
+const CACHE_PARTS: u64 = 2;
 
 device_struct! {
     /// An [`Epilogue`] for the kernels. An absent buffer has the address 0, and floats are bits.
@@ -29,19 +35,19 @@ device_struct! {
         residual_out: u64,
         quantized: u64,
         scales: u64,
-        relay: u64,
+        partials: u64,
         notices: u64,
+        turns_at: u64,
         row_bytes: u32,
         /// The logarithm of the warps that share a row.
         team_shift: u32,
+        inverse_length: u32,
         epsilon: u32,
         weight_bias: u32,
         has_dynamic_scales: u32,
         data_type: u32,
         /// Not 0 if all rows of all buffers are in whole, aligned packs.
         is_aligned: u32,
-        /// The packs of a row that each thread takes.
-        packs: u32,
         /// How many blocks of a fused kernel may have rows, and in how many turns.
         blocks_with_rows: u32,
         turns: u32,
@@ -50,11 +56,32 @@ device_struct! {
         /// The rows of each slice in a stage, and how far the round must go beyond their length.
         stage_rows: u32,
         lead_bytes: u32,
-        /// Where the slices lie, in a call with stages.
+        /// Not 0 if a block takes the rows that begin in its own slices.
+        follows_slices: u32,
+        /// Where the slices lie, if each block has one of each class.
         classes: u32,
         run_bytes: u32,
         slice_bytes: u32,
+        pieces: u32,
+        /// The most rows that a tile touches, or 0 if the blocks take no tiles.
+        tile_rows: u32,
+        tile_bytes: u32,
+        segment_shift: u32,
+        /// The partials of a row, in whole packs, and the bytes of those of all rows.
+        row_partials: u32,
+        partial_bytes: u32,
+        /// 2^31 over the packs of a slice, and over those of a row.
+        slice_reciprocal: u32,
+        row_reciprocal: u32,
+        unused: u32,
     }
+}
+
+/// What the blocks of a rank's fused kernels share, as it is at first.
+pub(crate) fn shared_memory() -> Vec<u8> {
+    let mut bytes = vec![VACANT as u8; TURNS_AT as usize];
+    bytes.resize((TURNS_AT + FUSED_BLOCKS * 4) as usize, 0);
+    bytes
 }
 
 impl Feed {
@@ -67,15 +94,16 @@ impl Feed {
     ) -> Self {
         let (launch, classes) = (&prepared.launch, plan.summary.classes.count);
         let overflows = launch.share_bytes > cache_bytes / CACHE_PARTS;
-        let has_one_slice_of_each_class = prepared.protocol == Protocol::Direct
+        let is_one_repeat = has_direct_round
+            && prepared.protocol == Protocol::Direct
             && prepared.direct_round.operands != 0
             && launch.tiling.slices == 1
             && launch.period_bytes >= launch.share_bytes;
         let row_of_each = u64::from(classes * launch.blocks) * u64::from(rows.bytes);
         Self {
-            can_relay: launch.share_bytes <= RELAY_BYTES && plan.can_relay(rank),
-            overflows,
-            stage_rows: match overflows && has_direct_round && has_one_slice_of_each_class {
+            can_keep_sums: plan.can_keep_sums(rank),
+            is_one_repeat,
+            stage_rows: match overflows && is_one_repeat {
                 true => (cache_bytes / CACHE_PARTS / row_of_each).max(1) as u32,
                 false => 0,
             },
@@ -93,29 +121,67 @@ impl Norm {
         }
     }
 
-    /// Deals the rows to the blocks of a fused kernel.
-    pub(crate) fn dealt(mut self, Prepared { launch, feed, .. }: &Prepared) -> Self {
-        let rows = self.bytes as u32 / self.row_bytes;
-        (self.blocks_with_rows, self.turns) =
-            (rows.min(launch.blocks), rows.div_ceil(launch.blocks));
-        self.evicts_early = feed.overflows.into();
-        if feed.stage_rows == 0 {
-            return self;
-        }
+    /// Deals the rows to the blocks of a fused kernel, which has its [`shared_memory`] at `shared`.
+    pub(crate) fn dealt(self, Prepared { launch, feed, .. }: &Prepared, shared: u64) -> Self {
         let (run_bytes, slice_bytes) = (launch.run_bytes as u32, launch.tiling.slice_bytes);
-        let has_whole_rows = [run_bytes, slice_bytes]
-            .iter()
-            .all(|it| it.is_multiple_of(self.row_bytes));
-        Self {
-            blocks_with_rows: launch.blocks,
-            turns: feed.classes * slice_bytes.div_ceil(self.row_bytes),
+        let is_whole = |bytes: u32| bytes.is_multiple_of(self.row_bytes);
+        let has_whole_rows = is_whole(run_bytes) && is_whole(slice_bytes);
+        let follows_slices = feed.stage_rows > 0 || (feed.is_one_repeat && has_whole_rows);
+        let rows = self.bytes as u32 / self.row_bytes;
+        let (blocks_with_rows, turns) = match follows_slices {
+            true => (
+                launch.blocks,
+                feed.classes * slice_bytes.div_ceil(self.row_bytes),
+            ),
+            false => (rows.min(launch.blocks), rows.div_ceil(launch.blocks)),
+        };
+        let dealt = Self {
+            partials: shared,
+            notices: shared + u64::from(NOTICES_AT),
+            turns_at: shared + u64::from(TURNS_AT),
+            blocks_with_rows,
+            turns,
             stage_rows: feed.stage_rows,
             lead_bytes: if has_whole_rows { 0 } else { self.row_bytes },
+            follows_slices: follows_slices.into(),
             classes: feed.classes,
             run_bytes,
             slice_bytes,
+            pieces: launch.tiling.pieces,
             ..self
+        };
+        match launch.tiling.slices == 1 && feed.stage_rows == 0 {
+            true => dealt.in_tiles().unwrap_or(dealt),
+            false => dealt,
         }
+    }
+
+    /// Gives each block its own tile, if that fits. A block whose slices are whole rows takes those instead.
+    fn in_tiles(self) -> Option<Self> {
+        let lengths = self.run_bytes | self.slice_bytes | self.row_bytes | SEGMENT_BYTES;
+        let segment_shift = lengths.trailing_zeros();
+        let row_partials = (self.row_bytes >> segment_shift).next_multiple_of(PACK_BYTES / 4);
+        let partial_bytes = self.bytes as u32 / self.row_bytes * row_partials * 4;
+        let rows_of_slice = (self.slice_bytes - PACK_BYTES).div_ceil(self.row_bytes) + 1;
+        let is_within_a_row = self.row_bytes.is_multiple_of(self.slice_bytes)
+            && self.run_bytes.is_multiple_of(self.slice_bytes);
+        let tile_rows =
+            (self.classes).checked_mul(if is_within_a_row { 1 } else { rows_of_slice })?;
+        let reciprocal = |bytes: u32| (1u32 << 31).div_ceil(bytes / PACK_BYTES);
+        let tile_bytes = self.classes.checked_mul(self.slice_bytes)?;
+        let fits = tile_bytes <= TILE_BYTES
+            && tile_rows <= TILE_ROWS
+            && partial_bytes <= PARTIALS_BYTES / 2;
+        (fits && self.follows_slices == 0).then(|| Self {
+            tile_rows,
+            tile_bytes,
+            segment_shift,
+            row_partials,
+            partial_bytes,
+            slice_reciprocal: reciprocal(self.slice_bytes),
+            row_reciprocal: reciprocal(self.row_bytes),
+            ..self
+        })
     }
 }
 
@@ -133,7 +199,7 @@ impl Epilogue {
             .all(|it| it.is_multiple_of(PACK_BYTES.into()))
     }
 
-    pub(crate) fn arguments(&self, buffers: &Buffers) -> Norm {
+    pub(crate) fn arguments(&self, buffers: &Buffers, cache_bytes: u64) -> Norm {
         let Self { norm, rows } = self;
         Norm {
             output: buffers.output,
@@ -145,11 +211,12 @@ impl Epilogue {
             scales: norm.fp8.map_or(0, |it| it.scales),
             row_bytes: rows.bytes,
             team_shift: rows.team_warps().ilog2(),
-            packs: rows.packs(),
+            inverse_length: (rows.length() as f32).recip().to_bits(),
             epsilon: norm.epsilon.to_bits(),
             weight_bias: norm.weight_bias.to_bits(),
             has_dynamic_scales: (norm.fp8.is_some_and(|it| it.scaling == Scaling::Dynamic)).into(),
             data_type: rows.data_type as u32,
+            evicts_early: (buffers.footprint() > cache_bytes / CACHE_PARTS).into(),
             is_aligned: self.is_aligned(buffers.output).into(),
             ..Norm::default()
         }

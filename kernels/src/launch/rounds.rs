@@ -33,7 +33,8 @@ device_struct! {
         /// A bit for each peer that needs the rank's progress, and for each that touches its buffers.
         needs_progress: u32,
         accesses_us: u32,
-        unused: u32,
+        /// Not 0 if the sources should make way in the cache.
+        evicts_early: u32,
     }
 }
 

@@ -17,8 +17,10 @@ use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
 const ROWS_PER_WARP: [u32; 2] = [16, 8];
 /// The size of the kernel's `Peer`.
 const PEER_BYTES: u32 = 56;
-const _: () =
-    assert!(MAX_MEMBERS * PEER_BYTES as usize + size_of::<Launch>() <= SHARED_BYTES as usize);
+/// The shared memory that a list's kernel takes for its current call, or an epilogue for its reductions.
+const RESERVED_BYTES: u32 = 3 << 10;
+const _: () = assert!(size_of::<Launch>() <= RESERVED_BYTES as usize);
+const _: () = assert!(MAX_MEMBERS as u32 * PEER_BYTES + RESERVED_BYTES <= SHARED_BYTES);
 
 /// When the next kernel on the stream may take its place on the GPU.
 pub(crate) enum Admission {
@@ -169,6 +171,24 @@ impl Buffers {
             self.input..self.input + input,
             self.output..self.output + output,
         ]
+    }
+
+    /// The bytes of all buffers that the call streams through.
+    pub(crate) fn footprint(&self) -> u64 {
+        let [input, output] = self.bytes;
+        let residuals = (self.epilogue.iter()).flat_map(|it| {
+            let moved = it
+                .norm
+                .residual_out
+                .filter(|&to| Some(to) != it.norm.residual);
+            it.norm.residual.into_iter().chain(moved)
+        });
+        let own = if self.in_place {
+            input.max(output)
+        } else {
+            input + output
+        };
+        own + residuals.count() as u64 * output
     }
 
     /// Whether these buffers make a direct call run staged.
@@ -325,8 +345,7 @@ impl Plan {
         let forms = [Protocol::Simple, Protocol::Direct].map(|protocol| self.form(protocol));
         let tables = forms.iter().flat_map(|form| &form.tables);
         let both = peers + tables.map(|table| table.offsets()[3]).max().unwrap_or(0);
-        // A list's kernel keeps its current call there too.
-        if both + (size_of::<Launch>() as u32).next_multiple_of(16) <= SHARED_BYTES {
+        if both + RESERVED_BYTES <= SHARED_BYTES {
             (both, true)
         } else {
             (peers, false)

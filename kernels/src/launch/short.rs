@@ -68,8 +68,10 @@ impl ShortLaunch {
         })
     }
 
-    /// A thread for each word of a slice, and for each slot, so that all slots are placed at once.
+    /// A thread for each word of a slice, and for each slot, so that all slots are placed at once. If
+    /// there is room, a further warp fetches the code.
     pub(crate) fn threads(&self) -> u32 {
-        (self.slice_bytes.div_ceil(WORD_BYTES).max(self.rounds.slots)).next_multiple_of(WARP)
+        let words = (self.slice_bytes.div_ceil(WORD_BYTES) + WARP).min(MAX_THREADS);
+        words.max(self.rounds.slots).next_multiple_of(WARP)
     }
 }

@@ -19,6 +19,11 @@ const MAX_SLICE_BYTES: u64 = 1 << 29;
 /// Keeps piece numbers inside 32 bits.
 const MAX_PIECES: u64 = 1 << 30;
 
+/// The L2 cache that goes with so many SMs on an H100. Other data-centre GPUs have about as much.
+pub(crate) fn cache_bytes(multiprocessors: u32) -> u64 {
+    u64::from(multiprocessors) * (384 << 10)
+}
+
 /// A call's lengths in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extent {

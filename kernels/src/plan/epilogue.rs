@@ -4,7 +4,7 @@
 //! see no difference. Each rank can therefore fuse it or not, as its buffers and kernels allow.
 
 use super::table::place;
-use super::{Cut, Extent, Plan, PlanSummary};
+use super::{Cut, Extent, Plan, PlanSummary, cache_bytes};
 use crate::types::{DataType, RmsNorm};
 
 /// The bytes that a thread loads at once.
@@ -60,7 +60,7 @@ impl Rows {
         self.bytes as usize / self.data_type.size()
     }
 
-    /// The warps that share a row. These and the packs fix the order of its sum of squares.
+    /// The warps that share a row.
     pub(crate) fn team_warps(self) -> u32 {
         let warps = self.bytes.div_ceil(PACKS[0] * 32 * PACK_BYTES);
         warps.next_power_of_two().min(TEAM_WARPS)
@@ -77,6 +77,15 @@ impl Rows {
             false => Err(Unfused::RaggedRows),
             _ if self.packs() > PACKS[1] => Err(Unfused::LongRows),
             _ => Ok(()),
+        }
+    }
+
+    /// The blocks that a fused call should have at least, if a rank has so many SMs. Once its four buffers
+    /// overflow the cache, further SMs gain more than an early start does.
+    pub fn fewest_blocks(extent: &Extent, multiprocessors: u32) -> u32 {
+        match 4 * extent.buffer > cache_bytes(multiprocessors) {
+            true => FUSED_BLOCKS,
+            false => 1,
         }
     }
 
@@ -102,10 +111,10 @@ pub struct Epilogue {
 /// How one rank's fused kernel gets its rows.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Feed {
-    /// Whether the short kernel may store the sums to the relay.
-    pub(crate) can_relay: bool,
-    /// Whether the call's buffers overflow the rank's share of the cache.
-    pub(crate) overflows: bool,
+    /// Whether the short kernel may keep the sums for the epilogue.
+    pub(crate) can_keep_sums: bool,
+    /// Whether the call is a direct round, whose pieces all lie in one repeat.
+    pub(crate) is_one_repeat: bool,
     /// The rows of each slice in a stage, or 0 if there are no stages.
     pub(crate) stage_rows: u32,
     pub(crate) classes: u32,
@@ -114,7 +123,7 @@ pub(crate) struct Feed {
 impl Plan {
     /// Whether `rank` stages so that its sums can go to the epilogue in place of its output: it stores
     /// each class there once, and reads none back.
-    pub(crate) fn can_relay(&self, rank: usize) -> bool {
+    pub(crate) fn can_keep_sums(&self, rank: usize) -> bool {
         let (table, PlanSummary { classes, .. }) =
             (&self.staged.tables[self.member(rank)], &self.summary);
         let mut stores = vec![0; classes.count as usize];

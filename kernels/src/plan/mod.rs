@@ -34,6 +34,7 @@ use oxccl_algorithms::dataflow::ValueId;
 use oxccl_algorithms::tools::handled;
 use oxccl_algorithms::{Rank, Verified};
 
+pub(crate) use cut::cache_bytes;
 pub use cut::{Cut, Extent};
 pub use epilogue::{Epilogue, Rows, Unfused};
 pub use local::MAX_MEMBERS;
