@@ -20,16 +20,18 @@ struct NetworkLinks {
   // Finds the call's slots, and waits until earlier calls have left them.
   OX_INLINE bool open() const {
     return for_my_remotes([&](const RemoteEntry& remote, RemotePeer& peer) {
-      const Word128 fifos = load128(launch.routes + (launch.ranks + rank_of(launch.wait, remote.peer)) * sizeof(Route));
-      const u64 signals = peer.signals_in, mailbox = load64(signals + kSignalsMailbox);
+      const u64 route = launch.routes + rank_of(launch.wait, remote.peer) * sizeof(Route);
+      const Word128 host = load128(route), fifos = load128(route + launch.ranks * sizeof(Route));
+      // The blocks' mailboxes follow the outbox as that follows the inbox. So all loads below take one round trip.
+      const u64 signals = peer.signals_in, mailbox = 2 * host.high - host.low + block * sizeof(Mailbox);
       u64 empty_at = 0;
 #pragma unroll
       for (u32 slot = 0; slot < kFifoSlots; ++slot)
         if (remote.fills > 0 && slot < launch.network.slots) empty_at = ::max(empty_at, load64(slot_word(peer, slot)));
+      const u64 posted = load64(mailbox + kMailboxPosted), taken = load64(mailbox + kMailboxTaken);
       const u64 progress = acquire64(signals + kSignalsProgress);
-      const u64 posted = load64(mailbox + kMailboxPosted), taken = acquire64(mailbox + kMailboxTaken);
       peer = {mailbox, posted, fifos.low + frames_at(), fifos.high + frames_at(), progress, signals, taken};
-      return await_progress(remote, peer, empty_at, kNoRoom, tiling.first_tick);
+      return await_progress(remote, peer, empty_at, kNoRoom, tiling.first_tick, [] {});
     });
   }
 
@@ -45,8 +47,12 @@ struct NetworkLinks {
       const u32* reads = depths_of(remote) + remote.fills;
       const u32 data = awaits ? ::min(tick + 1 - n.lag, reads[cells_before(reads, remote.reads, tick + 1 - n.lag) - 1] + slices) : 0;
       const u32 room = refills ? tick + 1 + n.hold - frames : 0;
-      if (!await_progress(remote, peer, ticks + ::max(data, room), data >= room ? kNoData : kNoRoom, tick)) return false;
-      if (!awaits || tick != n.awaits_from || load64(peer.inbox - kSlotHeadBytes) == call_hash) return true;
+      // In host memory, which began as zeros, the call hash is loaded beside each poll. That mostly saves a round trip.
+      const bool checks = awaits && tick == n.awaits_from, is_in_host = peer.inbox - frames_at() == peer.signals_in - block * sizeof(Signals);
+      u64 hash = ~call_hash;
+      const auto load_hash = [&] { if (checks & is_in_host) hash = load64(peer.inbox - kSlotHeadBytes); };
+      if (!await_progress(remote, peer, ticks + ::max(data, room), data >= room ? kNoData : kNoRoom, tick, load_hash)) return false;
+      if (!checks || hash == call_hash || load64(peer.inbox - kSlotHeadBytes) == call_hash) return true;
       SpinTimeout(launch.wait).fail(kWrongCall, remote.peer, tick);
       return false;
     });
@@ -117,12 +123,14 @@ struct NetworkLinks {
   }
 
   // The counter is across PCIe, so it is read only if its last value is too low.
-  OX_INLINE bool await_progress(const RemoteEntry& remote, RemotePeer& peer, u64 progress, u32 cause, u32 tick) const {
+  template <class Visit>
+  OX_INLINE bool await_progress(const RemoteEntry& remote, RemotePeer& peer, u64 progress, u32 cause, u32 tick, Visit before_poll) const {
     if (peer.progress >= progress) return true;
-    for (SpinTimeout timeout(launch.wait); (peer.progress = acquire64(peer.signals_in + kSignalsProgress)) < progress;) {
+    for (SpinTimeout timeout(launch.wait);;) {
+      before_poll();
+      if ((peer.progress = acquire64(peer.signals_in + kSignalsProgress)) >= progress) return true;
       if (timeout.expires(cause, remote.peer, tick)) return false;
       timeout.back_off(gridDim.x * launch.network.peers);
     }
-    return true;
   }
 };

@@ -85,6 +85,7 @@ impl ConnBuffers {
         Some(Route { inbox, outbox })
     }
 
+    /// `network.cuh` works out a block's in the same way, which saves it a load.
     fn mailbox_offset(&self, index: u64) -> u64 {
         2 * self.link_bytes + index * size_of::<Mailbox>() as u64
     }
