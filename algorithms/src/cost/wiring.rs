@@ -206,6 +206,11 @@ impl Wiring {
         self.speeds.network * self.speeds.network_latency
     }
 
+    /// Whether the proxies copy what crosses the network.
+    pub fn copies_payload(&self) -> bool {
+        self.speeds.proxy.is_finite()
+    }
+
     /// Whether a network link joins two ranks.
     pub fn is_network(&self, from: u32, to: u32) -> bool {
         self.route(from, to) == PathKind::Network

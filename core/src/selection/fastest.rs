@@ -13,6 +13,10 @@ use crate::{Call, Collective, Protocol};
 /// But each waits for a trip whose time is only assumed, and a late proxy makes that milliseconds.
 const DOUBLING_GAIN: f64 = 0.02;
 
+/// The most blocks of a call whose proxies copy its payload. This many move more than a core can. With
+/// 16, the bytes in flight left the core's cache, and 64 MiB over TCP took half as long again.
+const SOCKET_BLOCKS: u32 = 4;
+
 impl Selector {
     pub(super) fn protocols(&self, candidate: &Candidate, collective: Collective) -> Vec<Protocol> {
         let usable = |protocol: &Protocol| {
@@ -115,10 +119,13 @@ impl Selector {
             None => (protocols, self.block_counts(candidate)),
         };
         // Only a long direct call gives blocks back while it waits for its peers.
-        let may_hold = |protocol, blocks| {
-            blocks <= WAITING_BLOCKS.max(block_counts[0])
-                || self.settings.max_blocks.is_some()
-                || (protocol == Protocol::Direct && extent.is_long())
+        let may_hold = |protocol, blocks| match self.topology.wiring.copies_payload() {
+            true if plan.has_network() => blocks <= SOCKET_BLOCKS.max(block_counts[0]),
+            _ => {
+                blocks <= WAITING_BLOCKS.max(block_counts[0])
+                    || self.settings.max_blocks.is_some()
+                    || (protocol == Protocol::Direct && extent.is_long())
+            }
         };
         let mut ways = Vec::with_capacity(protocols.len() * block_counts.len());
         for protocol in protocols {
