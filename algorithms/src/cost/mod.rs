@@ -89,6 +89,10 @@ pub struct CostModel {
     pub overlapping_blocks: u32,
     /// What a start costs more without that.
     pub cold_start: f64,
+    /// What a call that crosses a network spends on opening and closing its links.
+    pub network_start: f64,
+    /// What each such hop of the longest chain spends between the kernels and the devices.
+    pub network_hop: f64,
 }
 
 impl Workload {
@@ -199,13 +203,18 @@ impl Workload {
         const PRICED_ACCESSES: u32 = 16;
         let accesses = (self.busiest.buffer + self.busiest.staged).min(PRICED_ACCESSES);
         let is_cold = blocks > machine.overlapping_blocks;
-        // The second tick of a hop over a network passes while its data is on the way.
-        let hidden = match self.network_classes {
-            0 => 0.0,
-            _ => load.latency / load.longest_hop.max(f64::MIN_POSITIVE),
+        let (network_start, network_hops) = match self.network_classes {
+            0 => (0.0, 0.0),
+            _ => (
+                machine.network_start,
+                load.latency / load.longest_hop.max(f64::MIN_POSITIVE),
+            ),
         };
+        // The second tick of a hop over a network passes while its data is on the way.
         protocol.start
-            + (f64::from(self.hops) - hidden).max(0.0) * protocol.hop
+            + (f64::from(self.hops) - network_hops).max(0.0) * protocol.hop
+            + network_start
+            + network_hops * machine.network_hop
             + f64::from(accesses) * machine.access
             + if is_cold { machine.cold_start } else { 0.0 }
             + load.latency

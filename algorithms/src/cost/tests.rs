@@ -18,6 +18,8 @@ const MACHINE: CostModel = CostModel {
     access: 0.0,
     overlapping_blocks: 64,
     cold_start: 0.0,
+    network_start: 0.0,
+    network_hop: 0.0,
 };
 const SPEEDS: Speeds = Speeds {
     nvlink: 4096.0,

@@ -204,6 +204,9 @@ impl HardwareModel {
                 access: 0.05,
                 overlapping_blocks: self.sm_budget / 2,
                 cold_start: 1.6,
+                // These are from a kernel's clock, where a trip across PCIe took 2 us.
+                network_start: 18.0,
+                network_hop: 13.0,
             },
             true => CostModel {
                 // Beside a network, memory is never the limit.
@@ -215,6 +218,8 @@ impl HardwareModel {
                 access: 0.0,
                 overlapping_blocks: 0,
                 cold_start: 0.0,
+                network_start: 0.0,
+                network_hop: 0.0,
             },
         }
     }
