@@ -9,7 +9,7 @@
 // goes ahead of them, through the first ring, and the warp that receives it tells all blocks.
 
 // What a block knows of one rank. The arrays are for receiving and for sending.
-struct Peer {
+struct PeerRows {
   u64 rows[2], first_row[2];
   // Where we see the rows that it sends, or a veto.
   u64 source;
@@ -21,7 +21,7 @@ struct Peer {
 };
 // A `Subqueue` of one message, packed.
 struct StagedPart { u64 done; u16 peer, sends, channel, stage; };
-static_assert(sizeof(Peer) == kPeerBytes && sizeof(StagedPart) == kStagedPartBytes);
+static_assert(sizeof(PeerRows) == kPeerBytes && sizeof(StagedPart) == kStagedPartBytes);
 
 constexpr u32 kWarps = kMaxThreads / kWarp;
 
@@ -31,19 +31,14 @@ OX_INLINE u32 workers() { return kWarps * gridDim.x; }
 // What each warp reads of so many bytes, in the order of their numbers.
 template <class Bytes> OX_INLINE Bytes warp_share(Bytes total) { return ((total + kWireRow - 1) / kWireRow + workers() - 1) / workers() * kWireRow; }
 
-OX_INLINE u32 handshake_offset(u64 handshakes) { return kSignalsHandshakeWords + handshakes % 2 * sizeof(Signals::handshake_words[0]); }
-
-// A peer that is in another direct call waits for all four words, and then finds the wrong hash.
-OX_INLINE void send_handshake(u64 signals, u64 handshakes, u64 source, u64 rows, u64 call_hash) {
-  const u64 words[4] = {source, rows, 0, call_hash};
-#pragma unroll
-  for (u32 i = 0; i < 4; ++i) store128(signals + handshake_offset(handshakes) + 16 * i, flagged(words[i], flags_of(handshakes + 1)));
+OX_INLINE void offer_rows(u64 signals, u64 handshakes, u64 source, u64 rows, u64 call_hash) {
+  send_handshake(signals + handshake_offset(handshakes), flags_of(handshakes + 1), source, rows, 0, call_hash);
 }
 
 // One block's part of the call. Each thread looks after the rank of its number.
 class AllToAllVBlock {
  public:
-  OX_INLINE AllToAllVBlock(const AllToAllVLaunch& launch, Peer* peers)
+  OX_INLINE AllToAllVBlock(const AllToAllVLaunch& launch, PeerRows* peers)
       : launch(launch), peers(peers), peer(threadIdx.x), state(launch.wait.states + blockIdx.x * sizeof(BlockState)) {}
 
   OX_INLINE void run() {
@@ -65,7 +60,7 @@ class AllToAllVBlock {
 
     bool met = true;
     const u64 offered = exists ? launch.input + view + peers[peer].first_row[1] * launch.row_bytes : 0;
-    if (is_partner) send_handshake(signals_out, handshakes, vetoes ? kVeto : offered, sent, call_hash);
+    if (is_partner) offer_rows(signals_out, handshakes, vetoes ? kVeto : offered, sent, call_hash);
     if (peer == launch.rank) peers[peer].rows[0] = sent, peers[peer].source = offered;
     if (launch.has_network) met = relay_counts();
     if (met && is_partner) met = receive_handshake();
@@ -102,7 +97,7 @@ class AllToAllVBlock {
 
  private:
   const AllToAllVLaunch& launch;
-  Peer* const peers;
+  PeerRows* const peers;
   const u32 peer;
   const u64 state;
   u64 signals_in, signals_out, handshakes, call_hash;
@@ -192,7 +187,7 @@ class AllToAllVBlock {
     const u64 each = warp_share(total), end = ::min(total, (worker() + 1) * each);
     u64 at = worker() * each, first = 0;
 #pragma unroll 1
-    for (const Peer* from = peers; at < end; ++from) {
+    for (const PeerRows* from = peers; at < end; ++from) {
       const u64 last = from->pulled_end * launch.row_bytes, stop = ::min(end, last);
       if (at < stop) {
         copy(launch.output + from->first_row[0] * launch.row_bytes + (at - first), from->source + (at - first), stop - at);

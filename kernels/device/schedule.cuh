@@ -10,17 +10,6 @@
 // One rank's addresses and scalar. The first four fields follow the order of an operand's places.
 struct Peer { u64 input, output, inbox, outbox, scalar, signals_in, signals_out; };
 
-OX_INLINE u32 handshake_offset(u64 handshakes) {
-  return kSignalsHandshakeWords + handshakes % 2 * sizeof(Signals::handshake_words[0]);
-}
-
-OX_INLINE void send_handshake(u64 words, u64 flags, u64 input, u64 output, u64 scalar, u64 call_hash) {
-  store128(words, flagged(input, flags));
-  store128(words + 16, flagged(output, flags));
-  store128(words + 32, flagged(scalar, flags));
-  store128(words + 48, flagged(call_hash, flags));
-}
-
 // Clears one block's LL FIFOs, once they are empty. Otherwise a word that short calls never rewrite
 // would match again when the count wraps. All threads call it together.
 template <class AnyLaunch> OX_INLINE bool wipe_flags(const AnyLaunch& launch, u32 block, u32 tick, u64 ll_slices) {

@@ -64,7 +64,7 @@ class ShortAllToAllV {
     bool agreed = __all_sync(kAllLanes, (failed == 0) & !vetoes & (rows <= launch.input_rows) & (sent_end <= launch.input_rows));
     u64 source = launch.input + view + (sent_end - sent) * row_bytes;
     if (agreed && is_peer()) {
-      send_handshake(signals_out, handshakes, source, rows, call_hash);
+      offer_rows(signals_out, handshakes, source, rows, call_hash);
       const u64 words = signals_in + handshake_offset(handshakes), flags = flags_of(handshakes + 1);
       SpinTimeout timeout(launch.wait);
 #pragma unroll 1
@@ -124,7 +124,7 @@ class ShortAllToAllV {
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_all_to_all_v(const __grid_constant__ AllToAllVLaunch launch) {
   __shared__ ShortAllToAllV::Sources sources;
-  extern __shared__ Peer peers[];
+  extern __shared__ PeerRows peers[];
   if (launch.may_be_short && ShortAllToAllV(launch, sources).run()) return;
   AllToAllVBlock(launch, peers).run();
 }

@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use oxccl_transports::link::{BlockState, Route, Signals};
 use oxccl_transports::{DeviceStruct, Failure, RankReport};
 
-use super::emit::channels_source;
+use super::emit::{HANDSHAKE, HANDSHAKE_CONSTANTS, channels_source};
 use crate::launch::ELSEWHERE;
 use crate::launch::all_to_all_v::{AllToAllVLaunch, COUNT_MARK, PEER_BYTES, STAGED_PART_BYTES};
 use crate::launch::group::Rings;
@@ -26,28 +26,18 @@ pub fn all_to_all_v_source() -> String {
         AllToAllVLaunch::definition(),
     ];
     let constants = [
-        ("kSignalsProgress", offset_of!(Signals, progress)),
-        (
-            "kSignalsHandshakeWords",
-            offset_of!(Signals, handshake_words),
-        ),
         ("kSignalsRelayedRows", offset_of!(Signals, relayed_rows)),
-        ("kStateTicks", offset_of!(BlockState, ticks)),
-        ("kStateHandshakes", offset_of!(BlockState, handshakes)),
         ("kStateVetoes", offset_of!(BlockState, vetoes)),
-        ("kReportVetoes", offset_of!(RankReport, vetoes)),
         ("kReportBadCount", offset_of!(RankReport, bad_count)),
         ("kPeerBytes", PEER_BYTES as usize),
         ("kStagedPartBytes", STAGED_PART_BYTES as usize),
-        ("kNoEntry", Failure::NO_ENTRY.into()),
-        ("kNoExit", Failure::NO_EXIT.into()),
-        ("kWrongCall", Failure::WRONG_CALL.into()),
         ("kBadSendCount", Failure::BAD_SEND_COUNT.into()),
         ("kBadRecvCount", Failure::BAD_RECV_COUNT.into()),
         ("kUnreceivedSend", Failure::UNRECEIVED_SEND.into()),
     ];
     let own = format!(
-        "constexpr u64 kElsewhere = {ELSEWHERE:#x}, kCountMark = {COUNT_MARK:#x};\n\n{ALL_TO_ALL_V}\n{SHORT_ALL_TO_ALL_V}"
+        "constexpr u64 kElsewhere = {ELSEWHERE:#x}, kCountMark = {COUNT_MARK:#x};\n\n{HANDSHAKE}\n{ALL_TO_ALL_V}\n{SHORT_ALL_TO_ALL_V}"
     );
+    let constants = [&HANDSHAKE_CONSTANTS[..], &constants].concat();
     channels_source(&structs, &constants, true, &own)
 }

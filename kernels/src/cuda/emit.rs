@@ -44,6 +44,7 @@ const TRACE: &str = include_str!("../../device/trace.cuh");
 const WIRE: &str = include_str!("../../device/wire.cuh");
 const REDUCE: &str = include_str!("../../device/reduce.cuh");
 const TASK: &str = include_str!("../../device/task.cuh");
+pub(super) const HANDSHAKE: &str = include_str!("../../device/handshake.cuh");
 const SCHEDULE: &str = include_str!("../../device/schedule.cuh");
 const CALL_LIST: &str = include_str!("../../device/call_list.cuh");
 const ROUND: &str = include_str!("../../device/round.cuh");
@@ -68,6 +69,21 @@ const ENTRY: &str = r#"extern "C" __global__ void __launch_bounds__(kMaxThreads,
   Block<Kernel>::run_parts(launch, shared);
 }
 "#;
+
+/// What the kernels that shake hands have in common.
+pub(super) const HANDSHAKE_CONSTANTS: [(&str, usize); 8] = [
+    ("kSignalsProgress", offset_of!(Signals, progress)),
+    (
+        "kSignalsHandshakeWords",
+        offset_of!(Signals, handshake_words),
+    ),
+    ("kStateTicks", offset_of!(BlockState, ticks)),
+    ("kStateHandshakes", offset_of!(BlockState, handshakes)),
+    ("kReportVetoes", offset_of!(RankReport, vetoes)),
+    ("kNoEntry", Failure::NO_ENTRY as usize),
+    ("kWrongCall", Failure::WRONG_CALL as usize),
+    ("kNoExit", Failure::NO_EXIT as usize),
+];
 
 /// The kernel in a [`specialised_source`] or a [`general_source`].
 pub(super) const SCHEDULE_KERNEL: [&CStr; 1] = [c"oxccl_schedule"];
@@ -249,28 +265,18 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
         Launch::definition(),
     ];
     let constants = [
-        ("kSignalsProgress", offset_of!(Signals, progress)),
         ("kSignalsEmptyAt", offset_of!(Signals, empty_at)),
-        (
-            "kSignalsHandshakeWords",
-            offset_of!(Signals, handshake_words),
-        ),
         ("kSignalsCallHash", offset_of!(Signals, call_hash)),
-        ("kStateTicks", offset_of!(BlockState, ticks)),
         ("kStateLlSlices", offset_of!(BlockState, ll_slices)),
         ("kStateLlWiped", offset_of!(BlockState, ll_wiped)),
-        ("kStateHandshakes", offset_of!(BlockState, handshakes)),
         ("kAtEntry", Admission::AtEntry as usize),
         ("kAfterHandshake", Admission::AfterHandshake as usize),
-        ("kReportVetoes", offset_of!(RankReport, vetoes)),
         ("kInput", place::INPUT as usize),
         ("kInbox", place::INBOX as usize),
         ("kOutbox", place::OUTBOX as usize),
         ("kUnreduced", Operand::UNREDUCED as usize),
-        ("kNoEntry", Failure::NO_ENTRY.into()),
-        ("kWrongCall", Failure::WRONG_CALL.into()),
-        ("kNoExit", Failure::NO_EXIT.into()),
     ];
+    let constants = [&HANDSHAKE_CONSTANTS[..], &constants].concat();
     let mut head = prelude(&structs, &constants, network);
     if network {
         head += &network_part();
@@ -282,7 +288,7 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
             "constexpr u32 kTraceEvents = {TRACE_EVENTS};\n\n{TRACE}"
         );
     }
-    [&head, WIRE, REDUCE, TASK, SCHEDULE, own].join("\n")
+    [&head, WIRE, REDUCE, TASK, HANDSHAKE, SCHEDULE, own].join("\n")
 }
 
 /// The source of the kernels that run grouped sends and receives, with or without `network` links.
