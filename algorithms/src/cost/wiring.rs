@@ -307,22 +307,27 @@ impl Wiring {
         hops.sort_unstable_by_key(|hop| hop.depth);
         let transfers = hops.iter().map(|hop| (hop.from, hop.to, 1.0));
         let routing = self.graph.as_ref().map(|graph| graph.route(transfers));
+        let routes =
+            |hop: &Hop| (routing.as_ref()).map_or(&[][..], |it| it.routes(hop.from, hop.to));
         let mut load = Load::default();
+        self.add_wires(&mut load, &hops, routes);
+        self.add_latencies(&mut load, &hops, routes);
+        hops.retain(|hop| self.is_network(hop.from, hop.to));
+        self.add_proxies(&mut load, &hops);
+        if self.speeds.network_is_staged {
+            load.staging = by_depth(&hops).map(|hops| self.staging(hops)).sum();
+        }
+        load
+    }
+
+    fn add_wires<'a>(&self, load: &mut Load, hops: &[Hop], routes: impl Fn(&Hop) -> &'a [Route]) {
         let [mut totals, mut local] = [(); 2].map(|()| HashMap::<Wire, f64>::new());
         // For one depth: each wire's time, and the network hops' part of that.
         let mut times = HashMap::<Wire, [f64; 2]>::new();
-        // For one depth: the network hops from each GPU, and to it.
-        let mut staged = [(); 2].map(|()| HashMap::<(u32, u32), f64>::new());
-        let mut partners = vec![HashSet::new(); self.places.len()];
-        let mut proxied = vec![0.0; self.places.len()];
-        // A rank's tick waits for all that was sent to it in the tick before.
-        let mut delays = vec![0.0; self.places.len()];
-        for hops in hops.chunk_by(|a, b| a.depth == b.depth) {
-            let before: Vec<_> = hops.iter().map(|hop| delays[hop.from as usize]).collect();
-            for (&Hop { from, to, .. }, before) in hops.iter().zip(before) {
-                let is_local = !self.is_network(from, to);
-                let routes = routing.as_ref().map_or(&[][..], |it| it.routes(from, to));
-                self.follow(from, to, routes, |wire, rate| {
+        for hops in by_depth(hops) {
+            for hop in hops {
+                let is_local = !self.is_network(hop.from, hop.to);
+                self.follow(hop.from, hop.to, routes(hop), |wire, rate| {
                     let [time, remote] = times.entry(wire).or_default();
                     *time += 1.0 / rate;
                     match is_local {
@@ -330,43 +335,70 @@ impl Wiring {
                         false => *remote += 1.0 / rate,
                     }
                 });
-                let (latency, delay) = (self.latency(from, to, routes), &mut delays[to as usize]);
-                *delay = f64::max(*delay, before + latency);
-                load.longest_hop = load.longest_hop.max(latency);
-                if is_local {
-                    continue;
-                }
-                for (staged, [end, other]) in staged.iter_mut().zip([[from, to], [to, from]]) {
-                    let place = self.places[end as usize];
-                    partners[end as usize].insert(other);
-                    proxied[end as usize] += 1.0;
-                    if self.speeds.network_is_staged {
-                        *staged.entry((place.node, place.gpu)).or_default() += 1.0;
-                    }
-                }
             }
             let busiest = (times.values()).max_by(|a, b| a.partial_cmp(b).unwrap_or(Equal));
             let [time, remote] = busiest.copied().unwrap_or_default();
             load.critical += time;
             load.critical_in_network += remote;
-            for staged in &mut staged {
-                let most = staged.drain().map(|it| it.1).fold(0.0, f64::max);
-                load.staging += most / self.speeds.pcie;
-            }
             for (wire, [time, _]) in times.drain() {
                 *totals.entry(wire).or_default() += time;
             }
         }
-        let partners = partners.iter().map(HashSet::len).max().unwrap_or(0);
-        Load {
-            busiest: (totals.into_iter()).max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0))),
-            within_nodes: local.into_values().fold(0.0, f64::max),
-            copies: proxied.into_iter().fold(0.0, f64::max) / self.speeds.proxy,
-            latency: delays.into_iter().fold(0.0, f64::max),
-            messages: partners as f64 * self.speeds.message,
-            ..load
-        }
+        load.busiest = (totals.into_iter()).max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0)));
+        load.within_nodes = local.into_values().fold(0.0, f64::max);
     }
+
+    fn add_latencies<'a>(
+        &self,
+        load: &mut Load,
+        hops: &[Hop],
+        routes: impl Fn(&Hop) -> &'a [Route],
+    ) {
+        // A rank's tick waits for all that was sent to it in the tick before.
+        let mut delays = vec![0.0; self.places.len()];
+        for hops in by_depth(hops) {
+            let before: Vec<_> = hops.iter().map(|hop| delays[hop.from as usize]).collect();
+            for (hop, before) in hops.iter().zip(before) {
+                let latency = self.latency(hop.from, hop.to, routes(hop));
+                delays[hop.to as usize] = f64::max(delays[hop.to as usize], before + latency);
+                load.longest_hop = load.longest_hop.max(latency);
+            }
+        }
+        load.latency = delays.into_iter().fold(0.0, f64::max);
+    }
+
+    /// Adds the busiest proxy's work for `hops` that cross the network.
+    fn add_proxies(&self, load: &mut Load, hops: &[Hop]) {
+        let mut partners = vec![HashSet::new(); self.places.len()];
+        let mut proxied = vec![0.0; self.places.len()];
+        for [end, other] in hops
+            .iter()
+            .flat_map(|it| [[it.from, it.to], [it.to, it.from]])
+        {
+            partners[end as usize].insert(other);
+            proxied[end as usize] += 1.0;
+        }
+        let partners = partners.iter().map(HashSet::len).max().unwrap_or(0);
+        load.messages = partners as f64 * self.speeds.message;
+        load.copies = proxied.into_iter().fold(0.0, f64::max) / self.speeds.proxy;
+    }
+
+    /// The time that the network `hops` of one depth take out of their busiest GPU, and into theirs.
+    fn staging(&self, hops: &[Hop]) -> f64 {
+        let busiest = |end: fn(&Hop) -> u32| {
+            let mut counts = HashMap::<(u32, u32), f64>::new();
+            for place in hops.iter().map(|hop| self.places[end(hop) as usize]) {
+                *counts.entry((place.node, place.gpu)).or_default() += 1.0;
+            }
+            counts.into_values().fold(0.0, f64::max)
+        };
+        (busiest(|hop| hop.from) + busiest(|hop| hop.to)) / self.speeds.pcie
+    }
+}
+
+/// The hops of each depth, given all in that order.
+fn by_depth(hops: &[Hop]) -> impl Iterator<Item = &[Hop]> {
+    hops.chunk_by(|a, b| a.depth == b.depth)
 }
 
 impl fmt::Display for Wire {
