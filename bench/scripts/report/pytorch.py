@@ -45,6 +45,8 @@ def run(runs: Runs, ranks: int, variant: str) -> Report:
         try:
             if any(process.wait(SECONDS) != 0 for process in processes):
                 raise SystemExit(f"a rank of {kept.stem} has failed")
+        except subprocess.TimeoutExpired:
+            raise SystemExit(f"{kept.stem} has not ended in {SECONDS} s; ranks that share a GPU need MPS") from None
         finally:
             for process in processes:
                 process.kill()
