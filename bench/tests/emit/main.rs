@@ -29,6 +29,13 @@ const BUILT_INS: [(&str, &str); 5] = [
     ),
 ];
 
+/// The files of `kernels/device` that lie among the generated code.
+const COPIED: [&str; 3] = [
+    include_str!("../../../kernels/device/round.cuh"),
+    include_str!("../../../kernels/device/short.cuh"),
+    include_str!("../../../kernels/device/direct_round.cuh"),
+];
+
 fn oxccl(arguments: &str) -> String {
     let mut command = Command::new(env!("CARGO_BIN_EXE_oxccl"));
     command.env_clear().current_dir(FOLDER);
@@ -52,6 +59,8 @@ impl Pieces {
 
 /// One kernel's layouts and structs by their numbers in `pieces`, and then its tables, a rank to a line.
 fn condense(source: &str, pieces: &mut Pieces) -> String {
+    let without = |text: String, file: &&str| text.replace(&format!("\n{file}"), "");
+    let source = COPIED.iter().fold(source.into(), without);
     let (layouts, _) = source.split_once("\n\n// Loads, stores").unwrap();
     let (_, generated) = source.split_once("// The reductions of").unwrap();
     let (structs, rest) = generated.split_once("extern \"C\"").unwrap();
