@@ -153,13 +153,7 @@ template <class Kernel> class DirectRoundBlock {
       const u64 flags = flags_of(counts.low + 1), call_hash = status.high + launch.signature;
       const u64 ours = signals_out + handshake_offset(counts.low), theirs = signals_in + handshake_offset(counts.low);
       send_handshake(ours, flags, input, output, launch.scalar, call_hash);
-      SpinTimeout timeout(launch.wait);
-#pragma unroll 1
-      do {
-        const Word128 their_input = load128(theirs), their_output = load128(theirs + 16), their_hash = load128(theirs + 48);
-        agreed = has_flags(their_input, flags) & has_flags(their_output, flags) & has_flags(their_hash, flags) & (unflagged(their_hash) == call_hash);
-        input = unflagged(their_input), output = unflagged(their_output);
-      } while (!agreed && !timeout.is_due());
+      agreed = poll_handshake(launch.wait, theirs, flags, call_hash, input, output);
     }
     const u64 their_input = __shfl_sync(kAllLanes, input, own.target / 4), their_output = __shfl_sync(kAllLanes, output, own.target / 4);
     const u64 address = (own.target % 4 == kInput ? their_input : their_output) + offset;

@@ -66,13 +66,7 @@ class ShortAllToAllV {
     if (agreed && is_peer()) {
       offer_rows(signals_out, handshakes, source, rows, call_hash);
       const u64 words = signals_in + handshake_offset(handshakes), flags = flags_of(handshakes + 1);
-      SpinTimeout timeout(launch.wait);
-#pragma unroll 1
-      do {
-        const Word128 their_source = load128(words), their_rows = load128(words + 16), their_hash = load128(words + 48);
-        agreed = has_flags(their_source, flags) & has_flags(their_rows, flags) & has_flags(their_hash, flags) & (unflagged(their_hash) == call_hash);
-        source = unflagged(their_source), rows = unflagged(their_rows);
-      } while (!agreed && !timeout.is_due());
+      agreed = poll_handshake(launch.wait, words, flags, call_hash, source, rows);
     }
 
     received = rows;
