@@ -6,6 +6,9 @@
 
 // One block's slice of a round.
 struct RoundSlice {
+  // The bytes of a pack for each thread.
+  static constexpr u32 kStride = kMaxThreads * Simple::kPack;
+
   // Each source's and each sink's, and a bit for each of those that is present.
   const u64* addresses;
   u32 present, length, shape;
@@ -20,7 +23,6 @@ struct RoundSlice {
   // Has as many loads in flight as a `Strip`. `result` gives a sink's pack from one of each source. In a
   // round of copies some sources may be absent, and otherwise all sinks get the same.
   template <int kSources, bool kCopies, class Result> OX_INLINE void move(Result result) const {
-    constexpr u32 kStride = kMaxThreads * Simple::kPack;
     constexpr int kRows = kSources < 2 ? 8 : Simple::kLoadsInFlight / kSources;
 #pragma unroll 1
     for (u32 offset = first + threadIdx.x * Simple::kPack; offset < length; offset += kRows * kStride) {
@@ -74,7 +76,8 @@ template <class Kernel> class DirectRoundBlock {
     const u64 left = launch.share_bytes - ::min(position, launch.share_bytes);
     const u32 length = ::min(::min(launch.run_bytes - within_run, left), u64(launch.tiling.slice_bytes));
     const bool agreed = threadIdx.x >= kWarp || handshake(position);
-    RoundSlice slice = {addresses, 0, length > kRowOfBlock ? 2 * kRowOfBlock : kRowOfBlock, round.word >> kRoundShapeShift, evicts(round.evicts_early)};
+    RoundSlice slice = {addresses, 0, length > RoundSlice::kStride ? 2 * RoundSlice::kStride : RoundSlice::kStride,
+                        round.word >> kRoundShapeShift, evicts(round.evicts_early)};
 #ifdef OX_STAGES
     if (!enter(agreed, slice, length)) return false;
     move_in_stages(*this, slice);
@@ -110,8 +113,6 @@ template <class Kernel> class DirectRoundBlock {
 #endif
 
  private:
-  static constexpr u32 kRowOfBlock = kMaxThreads * Simple::kPack;
-
   const Launch& launch;
   const DirectRound& round;
   u64* const addresses;
