@@ -82,12 +82,12 @@ template <class Kernel> class DirectRoundBlock {
     if (!enter(agreed, slice, length)) return false;
     move_in_stages(*this, slice);
 #else
-    // During the handshake the last warp rehearses with no operands, which fetches the code for the others.
+    // During the handshake the last warp makes a dry run with no operands, which fetches the code for the others.
 #pragma unroll 1
-    for (bool rehearses = threadIdx.x >= kMaxThreads - kWarp;; rehearses = false) {
-      if (!rehearses && !enter(agreed, slice, length)) return false;
+    for (bool is_dry_run = threadIdx.x >= kMaxThreads - kWarp;; is_dry_run = false) {
+      if (!is_dry_run && !enter(agreed, slice, length)) return false;
       move(slice);
-      if (!rehearses) break;
+      if (!is_dry_run) break;
     }
 #endif
     __syncthreads();

@@ -17,7 +17,7 @@ template <class Type> struct Floats {
     else memcpy(values, &pack, sizeof(pack));
   }
   // Keeps the compiler from working these out later, or again.
-  OX_INLINE Floats& settled() {
+  OX_INLINE Floats& materialised() {
 #pragma unroll
     for (float& value : values) asm volatile("" : "+f"(value));
     return *this;

@@ -42,7 +42,7 @@ class FusedRows {
     load(sums, own(norm.output), policy, start != kNoRow);
     Floats<NormType> gains[kNormPacks];
 #pragma unroll
-    for (int i = 0; i < kNormPacks * kHoldsGains; ++i) gains[i] = Row::gains(norm, weights[i]).settled();
+    for (int i = 0; i < kNormPacks * kHoldsGains; ++i) gains[i] = Row::gains(norm, weights[i]).materialised();
 #pragma unroll 1
     while (start != kNoRow) {
       const u32 next = next_row();

@@ -40,7 +40,7 @@ template <int kPacks> class Tile {
       const bool exists = (own_class < norm.classes) & (offset < length) & (slice + offset < u32(norm.bytes));
       const u32 partial = row * norm.row_partials + (column >> norm.segment_shift), place = (row - row_at(slice)) * norm.classes + own_class;
       const bool begins_segment = column % (1 << norm.segment_shift) == 0;
-      spots[i] = exists ? Spot{(slice + offset) / kPackBytes | column / kPackBytes << 16, partial << 16 | place << 8 | begins_segment << 1 | 1} : Spot{};
+      positions[i] = exists ? PackPosition{(slice + offset) / kPackBytes | column / kPackBytes << 16, partial << 16 | place << 8 | begins_segment << 1 | 1} : PackPosition{};
     }
     first_row = row_in(threadIdx.x / kWarp);
   }
@@ -51,11 +51,11 @@ template <int kPacks> class Tile {
     turn = load32(norm.turns_at + blockIdx.x * sizeof(u32));
     Word128 sums[kPacks], weights[kPacks];
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) packs[i] = load128_if(has(i) & (norm.residual != 0), norm.residual + spots[i].start());
+    for (int i = 0; i < kPacks; ++i) packs[i] = load128_if(has(i) & (norm.residual != 0), norm.residual + positions[i].start());
     // A thread goes only once a failed call has been released, so the others need not stay.
     if (!all_threads_arrive()) asm volatile("exit;");
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) sums[i] = sum(has(i), within_tile(i), spots[i].start());
+    for (int i = 0; i < kPacks; ++i) sums[i] = sum(has(i), within_tile(i), positions[i].start());
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) packs[i] = Row::add(sums[i], packs[i]);
     // Many stores leave best while the squares are added, and a few while the partials travel.
@@ -64,14 +64,14 @@ template <int kPacks> class Tile {
     for (int i = 0; i < kPacks; ++i) publish<Float32::add>(buffer(turn), i, Row::squares(packs[i]));
     if (kPacks == 1) store_residuals();
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) weights[i] = load128_if(has(i), norm.weight + spots[i].column());
+    for (int i = 0; i < kPacks; ++i) weights[i] = load128_if(has(i), norm.weight + positions[i].column());
     meanwhile();
     pass_turn();
     gather<Float32::add>(buffer(turn), tile_factors, [&](float squares) { return Row::factor(norm, squares); });
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      packs[i] = Row::normalised(packs[i], tile_factors[spots[i].place()], Row::gains(norm, weights[i]));
-      store128_if(has(i), norm.output + spots[i].start(), packs[i]);
+      packs[i] = Row::normalised(packs[i], tile_factors[positions[i].place()], Row::gains(norm, weights[i]));
+      store128_if(has(i), norm.output + positions[i].start(), packs[i]);
     }
   }
 
@@ -87,9 +87,9 @@ template <int kPacks> class Tile {
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       if (!has(i)) continue;
-      const float scale = norm.has_dynamic_scales ? tile_scales[spots[i].place()] : *(const float*)norm.scales;
-      if (norm.has_dynamic_scales && spots[i].column() == 0) ((float*)norm.scales)[row_at(spots[i].start())] = scale;
-      Row::store_quantized(norm.quantized + spots[i].start() / Row::kElementBytes, Row::quantized(norm, packs[i], scale));
+      const float scale = norm.has_dynamic_scales ? tile_scales[positions[i].place()] : *(const float*)norm.scales;
+      if (norm.has_dynamic_scales && positions[i].column() == 0) ((float*)norm.scales)[row_at(positions[i].start())] = scale;
+      Row::store_quantized(norm.quantized + positions[i].start() / Row::kElementBytes, Row::quantized(norm, packs[i], scale));
     }
   }
 
@@ -102,7 +102,7 @@ template <int kPacks> class Tile {
   // Where the block's slice of the first class is, the most that each has, and the row that this warp gathers first.
   u32 first, length, first_row;
   // Where a pack is, in two registers, since they are held through the all-reduce.
-  struct Spot {
+  struct PackPosition {
     u32 in_packs, bits;
 
     OX_INLINE bool exists() const { return bits & 1; }
@@ -113,14 +113,14 @@ template <int kPacks> class Tile {
     // The numbers of its segment's partial, and of its row's place.
     OX_INLINE u32 partial() const { return bits >> 16; }
     OX_INLINE u32 place() const { return u8(bits >> 8); }
-  } spots[kPacks];
+  } positions[kPacks];
   static_assert(kFusedBlocks * kTileBytes / kPackBytes <= 1 << 16 && kPartialsBytes / 2 / sizeof(float) <= 1 << 16 && kTileRows <= 1 << 8);
   Word128 packs[kPacks];
 
   static OX_INLINE u32 within_tile(int pack) { return pack * kTileStride + threadIdx.x * kPackBytes; }
   static OX_INLINE u32 divided(u32 bytes, u32 reciprocal) { return __umulhi(bytes / (kPackBytes / 2), reciprocal); }
   OX_INLINE u32 row_at(u32 start) const { return divided(start, norm.row_reciprocal); }
-  OX_INLINE bool has(int pack) const { return spots[pack].exists(); }
+  OX_INLINE bool has(int pack) const { return positions[pack].exists(); }
   OX_INLINE u64 buffer(u32 turn) const { return norm.partials + turn % 2 * kPartialsBytes; }
 
   OX_INLINE u32 row_in(u32 place) const {
@@ -131,7 +131,7 @@ template <int kPacks> class Tile {
 
   OX_INLINE void store_residuals() const {
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) store128_if(has(i) & (norm.residual_out != 0), norm.residual_out + spots[i].start(), packs[i]);
+    for (int i = 0; i < kPacks; ++i) store128_if(has(i) & (norm.residual_out != 0), norm.residual_out + positions[i].start(), packs[i]);
   }
 
   template <float (*operation)(float, float)> OX_INLINE void publish(u64 partials, int pack, float value) const {
@@ -140,7 +140,7 @@ template <int kPacks> class Tile {
       const float other = __shfl_xor_sync(kAllLanes, value, distance);
       value = operation(value, distance * kPackBytes >> norm.segment_shift == 0 ? other : 0);
     }
-    store32_if(spots[pack].begins_segment(), partials + spots[pack].partial() * sizeof(float), __float_as_uint(value));
+    store32_if(positions[pack].begins_segment(), partials + positions[pack].partial() * sizeof(float), __float_as_uint(value));
   }
 
   // Reduces the partials of each of the tile's rows, and stores what `finish` makes of that.

@@ -4,7 +4,7 @@ use oxccl_transports::cuda::DeviceMemory;
 
 use super::runner::Grid;
 use super::{Kernel, KernelKey, Runner, Stream};
-use crate::launch::norm::{Norm, shared_memory};
+use crate::launch::norm::{Norm, initial_workspace};
 use crate::launch::short::ShortLaunch;
 use crate::launch::{MAX_THREADS, WARP};
 use crate::plan::cache_bytes;
@@ -31,7 +31,7 @@ impl Runner {
         let cache = cache_bytes(self.multiprocessors);
         prepared.feed = Feed::new(of, prepared, rows, (cache, key.has_direct_round()));
         if self.norm_memory.is_none() {
-            self.norm_memory = Some(DeviceMemory::holding(&self.context, &shared_memory())?);
+            self.norm_memory = Some(DeviceMemory::holding(&self.context, &initial_workspace())?);
         }
         Ok(key.with_norm(rows, prepared.feed.stage_rows > 0))
     }

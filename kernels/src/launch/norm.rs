@@ -77,8 +77,8 @@ device_struct! {
     }
 }
 
-/// What the blocks of a rank's fused kernels share, as it is at first.
-pub(crate) fn shared_memory() -> Vec<u8> {
+/// The global memory in which the blocks of a rank's fused kernels exchange partials, as it is at first.
+pub(crate) fn initial_workspace() -> Vec<u8> {
     let mut bytes = vec![VACANT as u8; TURNS_AT as usize];
     bytes.resize((TURNS_AT + FUSED_BLOCKS * 4) as usize, 0);
     bytes
@@ -121,8 +121,8 @@ impl Norm {
         }
     }
 
-    /// Deals the rows to the blocks of a fused kernel, which has its [`shared_memory`] at `shared`.
-    pub(crate) fn dealt(self, Prepared { launch, feed, .. }: &Prepared, shared: u64) -> Self {
+    /// Deals the rows to the blocks of a fused kernel, which has its [workspace](initial_workspace) at `workspace`.
+    pub(crate) fn dealt(self, Prepared { launch, feed, .. }: &Prepared, workspace: u64) -> Self {
         let (run_bytes, slice_bytes) = (launch.run_bytes as u32, launch.tiling.slice_bytes);
         let is_whole = |bytes: u32| bytes.is_multiple_of(self.row_bytes);
         let has_whole_rows = is_whole(run_bytes) && is_whole(slice_bytes);
@@ -136,9 +136,9 @@ impl Norm {
             false => (rows.min(launch.blocks), rows.div_ceil(launch.blocks)),
         };
         let dealt = Self {
-            partials: shared,
-            notices: shared + u64::from(NOTICES_AT),
-            turns_at: shared + u64::from(TURNS_AT),
+            partials: workspace,
+            notices: workspace + u64::from(NOTICES_AT),
+            turns_at: workspace + u64::from(TURNS_AT),
             blocks_with_rows,
             turns,
             stage_rows: feed.stage_rows,
