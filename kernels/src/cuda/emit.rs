@@ -6,7 +6,6 @@
 
 use std::ffi::CStr;
 use std::fmt::Write;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::mem::offset_of;
 
 use oxccl_transports::link::{
@@ -15,6 +14,7 @@ use oxccl_transports::link::{
 };
 use oxccl_transports::{DeviceStruct, Failure, GraphCheck, RankReport};
 
+use super::key::{Argument, FusedNorm, KernelKey, KernelVariant};
 use super::reductions::{element_type, operator_type, shape_struct};
 use crate::launch::call_list::{CHANGE_MASKS, FIRST_LAUNCH_AT, LAUNCH_WORDS, OFFSETS_AT};
 use crate::launch::group::{BATCH_BYTES, Group, LINE_BYTES, Message, SLOT_BYTES, SLOTS};
@@ -28,14 +28,14 @@ use crate::launch::trace::{Event, TRACE_EVENTS};
 use crate::launch::{
     COUNT_SHIFT, ELSEWHERE, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, WaitContext,
 };
+use crate::plan::MAX_OPERANDS;
 use crate::plan::epilogue::FUSED_BLOCKS;
 use crate::plan::neighbour::{Neighbour, RemoteEntry};
 use crate::plan::rounds::{COPIES, ROUND_OPERANDS, RoundOperand, SHAPE_SHIFT};
 use crate::plan::table::{Operand, Task, place};
-use crate::plan::{MAX_OPERANDS, Shape};
 use crate::timeouts::{LATE_PEER, PEER_ACCESS};
 use crate::types::Arithmetic;
-use crate::{CallList, DataType, Operator, Plan, Protocol, Rows};
+use crate::{DataType, Protocol};
 
 const MEMORY: &str = include_str!("../../device/memory.cuh");
 const MAILBOX: &str = include_str!("../../device/mailbox.cuh");
@@ -96,138 +96,6 @@ pub(super) const TRANSFER_KERNELS: [&CStr; 2] = [c"oxccl_transfers", c"oxccl_pos
 pub(super) const NORM_KERNEL: [&CStr; 1] = [c"oxccl_norm"];
 /// The kernels in [`service_source`].
 pub(super) const SERVICE_KERNELS: [&CStr; 2] = [c"oxccl_probe", c"oxccl_check_graph"];
-
-/// All that the code for one call depends on.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct KernelVariant {
-    shapes: Vec<Shape>,
-    protocol: Protocol,
-    /// None if nothing is reduced.
-    operator: Option<Operator>,
-    padded: bool,
-    table_fits: bool,
-    /// Whether the call is direct, and no task follows another.
-    is_one_tick: bool,
-}
-
-impl KernelVariant {
-    /// The code that runs `plan`.
-    pub fn new(plan: &Plan, protocol: Protocol, operator: Operator) -> Self {
-        Self {
-            shapes: plan.shapes.clone(),
-            protocol,
-            operator: plan.operator(operator),
-            padded: plan.summary.classes.custom,
-            table_fits: plan.shared_memory().1,
-            is_one_tick: protocol == Protocol::Direct && plan.summary.form(protocol).depth == 0,
-        }
-    }
-
-    /// A key to sort by, so that the order of a list's calls makes no new kernel.
-    pub fn order(&self) -> u64 {
-        BuildHasherDefault::<DefaultHasher>::new().hash_one(self)
-    }
-}
-
-/// All that a specialised kernel's code depends on.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct KernelKey {
-    takes: Argument,
-    network: bool,
-    norm: Option<FusedNorm>,
-}
-
-/// All that the code of a fused epilogue depends on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct FusedNorm {
-    data_type: DataType,
-    packs: u32,
-    has_stages: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Argument {
-    Call {
-        variant: KernelVariant,
-        traced: bool,
-    },
-    List {
-        variants: Vec<KernelVariant>,
-        words: usize,
-    },
-}
-
-impl KernelKey {
-    /// The key of the kernel that runs `plan`. It must know of `network` links if the mesh has any.
-    pub fn new(plan: &Plan, protocol: Protocol, operator: Operator, network: bool) -> Self {
-        let (variant, traced) = (
-            KernelVariant::new(plan, protocol, operator),
-            plan.traced.is_some(),
-        );
-        let takes = Argument::Call { variant, traced };
-        Self {
-            takes,
-            network,
-            norm: None,
-        }
-    }
-
-    /// The key of the kernel that also normalises `rows`, which [can be fused](Rows::fusion).
-    pub fn with_norm(self, rows: Rows, has_stages: bool) -> Self {
-        let norm = Some(FusedNorm {
-            data_type: rows.data_type,
-            packs: rows.packs(),
-            has_stages: has_stages && self.has_direct_round(),
-        });
-        Self { norm, ..self }
-    }
-
-    pub(super) fn has_direct_round(&self) -> bool {
-        self.runs_rounds() == Some(Protocol::Direct)
-    }
-
-    pub(super) fn has_norm(&self) -> bool {
-        self.norm.is_some()
-    }
-
-    /// Whether the code has the short kernel too.
-    pub(super) fn has_short(&self) -> bool {
-        self.runs_rounds() == Some(Protocol::Ll)
-    }
-
-    /// The protocol, if the code can run its short calls in rounds. Those neither scale nor divide, and
-    /// know no network.
-    fn runs_rounds(&self) -> Option<Protocol> {
-        let Argument::Call {
-            variant,
-            traced: false,
-        } = &self.takes
-        else {
-            return None;
-        };
-        let arithmetic = variant.operator.map(|operator| operator.arithmetic);
-        let runs_rounds = (variant.protocol == Protocol::Ll || variant.is_one_tick)
-            && !self.network
-            && !variant.padded
-            && !matches!(
-                arithmetic,
-                Some(Arithmetic::ScaledSum | Arithmetic::DividedSum)
-            )
-            && (variant.shapes.iter()).all(|shape| shape.sources() <= ROUND_OPERANDS);
-        runs_rounds.then_some(variant.protocol)
-    }
-
-    /// The key of the kernel that runs `list`, whose calls refer to `variants` by their places.
-    pub fn of_list(list: &CallList, variants: Vec<KernelVariant>, network: bool) -> Self {
-        let words = list.words();
-        let takes = Argument::List { variants, words };
-        Self {
-            takes,
-            network,
-            norm: None,
-        }
-    }
-}
 
 /// The source of a kernel with the operators and the shapes in its code.
 pub fn specialised_source(key: &KernelKey) -> String {

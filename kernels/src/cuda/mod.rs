@@ -7,6 +7,7 @@ mod drain;
 mod emit;
 pub(crate) mod error;
 mod general;
+mod key;
 mod listing;
 mod module;
 mod norm;
@@ -18,11 +19,9 @@ mod specialised;
 
 pub use all_to_all_v::all_to_all_v_source;
 pub use context::Modules;
-pub use emit::norm_source;
-pub use emit::{
-    KernelKey, KernelVariant, general_source, service_source, specialised_source, transfers_source,
-};
+pub use emit::{general_source, norm_source, service_source, specialised_source, transfers_source};
 pub use general::General;
+pub use key::{KernelKey, KernelVariant};
 pub use listing::listing;
 pub use module::Kernel;
 pub use nvrtc::{Compiler, Target};
