@@ -47,6 +47,7 @@ fn graphs_replay_on_new_data() {
 }
 
 /// Rows cross the ends of the slices, but for the last call's. In the second, only the even ranks fuse.
+/// Stages begin above half of a rank's part of the cache: 3 MiB for 8 ranks on an H100.
 #[test]
 #[ignore = "needs a GPU"]
 fn calls_that_overflow_the_cache_go_in_stages() {
@@ -56,9 +57,9 @@ fn calls_that_overflow_the_cache_go_in_stages() {
         &[(&*schedule, Protocol::Direct, DataType::Bf16, 2880)],
         true,
     );
-    let mut cases = varied(&[331, 331], &[2880]);
+    let mut cases = varied(&[997, 997], &[2880]);
     cases[1].has_unaligned_weights = true;
-    cases.extend(varied(&[128], &[8192]));
+    cases.extend(varied(&[384], &[8192]));
     let setup = Setup {
         blocks: Some(4),
         ..Setup::new(8, Source::Any, Some(Protocol::Direct))
