@@ -1,39 +1,21 @@
 // Network links. A kernel writes a local outbox, and tells the proxy thread what to send of it.
 
-// One thread's use of a mailbox. The bytes that it posts must have been written before its last barrier.
-class MailboxWriter {
- public:
-  OX_INLINE MailboxWriter(u64 mailbox, const WaitContext& wait, u32 peer, u32 tick)
-      : MailboxWriter(mailbox, load64(mailbox + kMailboxPosted), acquire64(mailbox + kMailboxTaken), wait, peer, tick) {}
+// One thread's use of a mailbox, with the low bits of its counts. `taken` may lag behind the proxy's.
+struct MailboxWriter {
+  u64 mailbox;
+  u32 posted, taken;
 
-  // Goes on from the counts of an earlier writer, which saves reading them across PCIe.
-  OX_INLINE MailboxWriter(u64 mailbox, u64 posted, u64 taken, const WaitContext& wait, u32 peer, u32 tick)
-      : posted(posted), taken(taken), mailbox(mailbox), wait(wait), peer(peer), tick(tick) {}
-
-  u64 posted, taken;
-
-  // Offsets count from the start of the link.
-  OX_INLINE void post_bytes(u64 offset, u64 bytes) { post(offset, bytes, 0); }
-
-  // Posts the last op and publishes all. The peer sees the flag after all the bytes.
-  OX_INLINE void post_flag(u64 offset, u64 flag) {
-    post(offset, 0, flag);
-    release64(mailbox + kMailboxPosted, posted);
-  }
-
- private:
-  const u64 mailbox;
-  const WaitContext& wait;
-  const u32 peer, tick;
-
+  // The op's bytes must have been written before the thread's last barrier. If it has none, it may only
+  // give credit for loads that have returned.
+  //
   // The proxy makes room whatever the peers do. After an abort it sends nothing, so ops may be dropped.
-  OX_INLINE void post(u64 offset, u64 bytes, u64 flag) {
-    if (posted - taken >= kMailboxSlots) release64(mailbox + kMailboxPosted, posted);
+  OX_INLINE void post(ProxyOp op, const WaitContext& wait, u32 peer, u32 tick) {
     for (SpinTimeout timeout(wait); posted - taken >= kMailboxSlots; taken = acquire64(mailbox + kMailboxTaken))
       if (timeout.expires(kNoRoom, peer, tick)) return;
-    const u64 op = mailbox + kMailboxOps + posted++ % kMailboxSlots * sizeof(ProxyOp);
-    store64(op + kProxyOpOffset, offset);
-    store64(op + kProxyOpBytes, bytes);
-    store64(op + kProxyOpFlag, flag);
+    const u64 slot = mailbox + kMailboxOps + posted % kMailboxSlots * sizeof(ProxyOp), mark = ~posted / kMailboxSlots & 1;
+    if (op.bytes != 0) asm volatile("fence.acq_rel.sys;" ::: "memory");
+    store128(slot, {2 * op.offset + mark, 2 * op.bytes + mark});
+    store128(slot + sizeof(Word128), {2 * op.flag_offset + mark, 2 * op.flag + mark});
+    ++posted;
   }
 };

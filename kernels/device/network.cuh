@@ -4,8 +4,15 @@
 // A call takes some slots of each FIFO, and begins them with its call hash. So short calls follow each
 // other without waiting for a round trip.
 
+// The parts of the route table that follow the routes.
+template <class AnyLaunch> OX_INLINE u64 place_of(const AnyLaunch& launch, u32 rank) {
+  return load64(launch.routes + 2 * launch.ranks * sizeof(Route) + rank * sizeof(u64));
+}
+OX_INLINE u64 remote_states_of(const Launch& launch, u32 rank) { return place_of(launch, launch.ranks + rank); }
+
 // Takes the place of the `Peer` of a rank on a network link, whose cells and signals it has in the same places.
-struct RemotePeer { u64 mailbox, posted, inbox, outbox, progress, signals_in, taken; };
+// Until the call opens the link, it has only those and `state`, and the rest is 0.
+struct RemotePeer { u64 state, mailbox, inbox, outbox, progress, signals_in; u32 posted, taken; };
 
 // Each of the block's last threads looks after a peer. All threads call each method together.
 struct NetworkLinks {
@@ -17,22 +24,22 @@ struct NetworkLinks {
   // The block's count of ticks before the call.
   u64 ticks, call_hash;
 
-  // Finds the call's slots, and waits until earlier calls have left them.
-  OX_INLINE bool open() const {
-    return for_my_remotes([&](const RemoteEntry& remote, RemotePeer& peer) {
-      const u64 route = launch.routes + rank_of(launch.wait, remote.peer) * sizeof(Route);
-      const Word128 host = load128(route), fifos = load128(route + launch.ranks * sizeof(Route));
-      // The blocks' mailboxes follow the outbox as that follows the inbox. So all loads below take one round trip.
-      const u64 signals = peer.signals_in, mailbox = 2 * host.high - host.low + block * sizeof(Mailbox);
+  // Finds the call's slots, and waits until earlier calls have left them. It fails if one of those has.
+  OX_INLINE bool open(bool follows_failure) const {
+    const bool is_open = for_my_remotes([&](const RemoteEntry& remote, RemotePeer& peer) {
+      // No address depends on another load, so all are in flight together with those of the block's own state.
+      const Word128 counts = load128(peer.state + kRemotePosted), known = load128(peer.state + kRemoteProgress);
       u64 empty_at = 0;
 #pragma unroll
-      for (u32 slot = 0; slot < kFifoSlots; ++slot)
-        if (remote.fills > 0 && slot < launch.network.slots) empty_at = ::max(empty_at, load64(slot_word(peer, slot)));
-      const u64 posted = load64(mailbox + kMailboxPosted), taken = load64(mailbox + kMailboxTaken);
-      const u64 progress = acquire64(signals + kSignalsProgress);
-      peer = {mailbox, posted, fifos.low + frames_at(), fifos.high + frames_at(), progress, signals, taken};
-      return await_progress(remote, peer, empty_at, kNoRoom, tiling.first_tick, [] {});
+      for (u32 slot = 0; slot < kFifoSlots; slot += 2) {
+        const Word128 words = load128(peer.state + kRemoteSlotsEmptyAt + slot * sizeof(u64));
+        if (slot - first_slot < launch.network.slots) empty_at = ::max(empty_at, words.low);
+        if (slot + 1 - first_slot < launch.network.slots) empty_at = ::max(empty_at, words.high);
+      }
+      peer = {peer.state, known.high, peer.inbox + frames_at(), peer.outbox + frames_at(), known.low, peer.signals_in, u32(counts.low), u32(counts.high)};
+      return !follows_failure && await_progress(remote, peer, remote.fills > 0 ? empty_at : 0, kNoRoom, tiling.first_tick, [] {});
     });
+    return is_open && !follows_failure;
   }
 
   // Waits for the data that `tick` reads, and for the room that it fills.
@@ -70,17 +77,21 @@ struct NetworkLinks {
       const bool has_filled = end > 0 && fills[end - 1] + tiling.slices >= worked;
       const bool has_freed = remote.reads > 0 && (is_last || (tiling.slices > launch.network.frames && progress > n.awaits_from));
       if (has_filled || has_freed) {
-        MailboxWriter writer(peer.mailbox, peer.posted, peer.taken, launch.wait, remote.peer, progress);
         const u32 first = cells_before(fills, end, worked - ::min(worked, own_slices));
         const u32 head = has_filled && worked == n.fills_from + 1 ? kSlotHeadBytes : 0;
         if (head != 0) store64(peer.outbox - head, call_hash);
         const u64 start = head != 0 ? 0 : cell_offset(launch, tiling, worked - 1 - n.fills_from, first);
-        if (const u64 bytes = head + u64(end - first) * tiling.slice_bytes; bytes != 0) writer.post_bytes(frames_at() + start - head, bytes);
-        writer.post_flag(block * sizeof(Signals) + kSignalsProgress, ticks + progress);
+        const u64 bytes = head + u64(end - first) * tiling.slice_bytes;
+        MailboxWriter writer = {peer.mailbox, peer.posted, peer.taken};
+        writer.post({frames_at() + start - head, bytes, block * sizeof(Signals) + kSignalsProgress, ticks + progress}, launch.wait, remote.peer, progress);
         peer.posted = writer.posted, peer.taken = writer.taken;
       }
+      if (!is_last) return true;
+      store128(peer.state + kRemotePosted, {peer.posted, peer.taken});
+      store64(peer.state + kRemoteProgress, peer.progress);
 #pragma unroll 1
-      for (u32 slot = 0; is_last && remote.fills > 0 && slot < launch.network.slots; ++slot) store64(slot_word(peer, slot), ticks + progress);
+      for (u32 slot = 0; remote.fills > 0 && slot < launch.network.slots; ++slot)
+        store64(peer.state + kRemoteSlotsEmptyAt + (first_slot + slot) * sizeof(u64), ticks + progress);
       return true;
     });
   }
@@ -101,9 +112,6 @@ struct NetworkLinks {
   }
 
   OX_INLINE const u32* depths_of(const RemoteEntry& remote) const { return (const u32*)(table + remote.depths_at); }
-  OX_INLINE u64 slot_word(const RemotePeer& peer, u32 slot) const {
-    return peer.signals_in + kSignalsSlotsEmptyAt + (first_slot + slot) * sizeof(u64);
-  }
 
   // Where in a link the call's frames start.
   OX_INLINE u64 frames_at() const {

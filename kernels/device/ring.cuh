@@ -85,9 +85,10 @@ OX_INLINE Outcome advance_ring(const AnyGroup& group, const Message& message, Su
     store64(counters + counter, next);
 #ifdef OX_NETWORK
     if (message.is_remote) {
-      MailboxWriter writer(load64(ours + kChannelMailboxes) + sends * sizeof(Mailbox), group.wait, message.peer, message.position);
-      if (sends) writer.post_bytes(offset, length);
-      writer.post_flag(ours - message.inbox + told, next);
+      const u64 mailbox = load64(ours + kChannelMailboxes) + sends * sizeof(Mailbox);
+      MailboxWriter writer = {mailbox, u32(load64(mailbox + kMailboxPosted)), u32(acquire64(mailbox + kMailboxTaken))};
+      writer.post({offset, sends ? length : 0, ours - message.inbox + told, next}, group.wait, message.peer, message.position);
+      store64(mailbox + kMailboxPosted, writer.posted);
     } else
 #endif
     // A receiver needs no fence: its loads from the ring have returned, since it has stored their values.

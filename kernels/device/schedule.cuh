@@ -27,7 +27,7 @@ template <class AnyLaunch> OX_INLINE bool wipe_flags(const AnyLaunch& launch, u3
     const Word128 route = load128(launch.routes + rank_of(launch.wait, peer) * sizeof(Route));
 #ifdef OX_NETWORK
     // A network link has no flags.
-    if (load64(route.low + block * sizeof(Signals) + kSignalsMailbox) != 0) continue;
+    if (place_of(launch, rank_of(launch.wait, peer)) == kElsewhere) continue;
 #endif
     const u64 fifo = route.high + launch.fifos + block * launch.fifo_bytes;
 #pragma unroll 1
@@ -166,11 +166,13 @@ template <class Kernel, bool kListed = false> class Block {
     // The block's last threads load the routes, while its first ones fetch the table.
 #pragma unroll 1
     for (u32 peer = blockDim.x - 1 - threadIdx.x; peer < members(launch); peer += blockDim.x) {
-      const Word128 route = load128(launch.routes + rank_of(launch.wait, peer) * sizeof(Route));
+      const u32 rank = rank_of(launch.wait, peer);
+      const Word128 route = load128(launch.routes + rank * sizeof(Route));
 #ifdef OX_NETWORK
-      const u64 place = Kernel::kDirect ? load64(launch.routes + 2 * launch.ranks * sizeof(Route) + rank_of(launch.wait, peer) * sizeof(u64)) : 0;
+      const Word128 fifos = load128(launch.routes + (launch.ranks + rank) * sizeof(Route));
+      const u64 place = place_of(launch, rank), states = remote_states_of(launch, rank);
       if (place == kElsewhere) {
-        peers[peer] = {0, 0, 0, 0, 0, route.low + signals, 0};
+        peers[peer] = {states + link_block() * sizeof(RemoteState), 0, fifos.low, fifos.high, 0, route.low + signals, 0};
         continue;
       }
 #else
@@ -238,11 +240,11 @@ template <class Kernel, bool kListed = false> class Block {
     if (launch.admits_next == kAtEntry) admit_next_kernel();
     // After a failed call the counters differ between ranks, and only flagged protocols are then safe.
     // Another block of this call may set the word meanwhile, so the threads vote.
-    if ((!Wire::kFlagged || has_remotes()) && __syncthreads_or(follows_failure)) return kFailed;
+    if (!Wire::kFlagged && (Kernel::kDirect || !has_remotes()) && __syncthreads_or(follows_failure)) return kFailed;
     Outcome outcome = kDone;
     if constexpr (Kernel::kDirect) outcome = handshake(counts.low, counts.high);
 #ifdef OX_NETWORK
-    if (outcome != kFailed && has_remotes() && !__syncthreads_and(remotes(launch.tiling).open())) return kFailed;
+    if (outcome != kFailed && has_remotes() && !__syncthreads_and(remotes(launch.tiling).open(follows_failure))) return kFailed;
 #endif
     return outcome;
   }

@@ -12,7 +12,7 @@ use oxccl_kernels::{
     Buffers, DataType, Direction, Plan, Prepared, Protocol, Queues, ReduceOp, Transfer,
 };
 use oxccl_transports::access::{explore, word, yield_now};
-use oxccl_transports::link::{CHANNEL_BYTES, Channel, LinkLayout, MAILBOX_SLOTS, Mailbox};
+use oxccl_transports::link::{CHANNEL_BYTES, Channel, LinkLayout, MAILBOX_SLOTS, Mailbox, ProxyOp};
 use oxccl_transports::{MailboxView, Transport};
 
 const NEVER: Duration = Duration::MAX;
@@ -182,15 +182,24 @@ fn a_full_mailbox_holds_its_writer_back_and_loses_nothing() {
         let mailbox = unsafe { MailboxView::at(&raw mut *memory as u64) }.unwrap();
         let (early, all) = (MAILBOX_SLOTS as u64 - 1, MAILBOX_SLOTS as u64 + 1);
         let mut heard = Vec::new();
-        (0..early).for_each(|flag| mailbox.post_flag(0, flag, &transport.health));
-        let post =
-            move || (early..all).for_each(|flag| mailbox.post_flag(0, flag, &transport.health));
-        let writer = loom::thread::spawn(post);
+        let post = move |count| {
+            let op = ProxyOp {
+                offset: count,
+                bytes: count,
+                flag_offset: count,
+                flag: count,
+            };
+            mailbox.post(count, op, &transport.health);
+        };
+        (0..early).for_each(&post);
+        let writer = loom::thread::spawn(move || (early..all).for_each(post));
         while heard.len() < all as usize {
-            mailbox.take(|op| heard.push(op.flag));
-            yield_now();
+            match mailbox.take() {
+                Some(op) => heard.push([op.offset, op.bytes, op.flag_offset, op.flag]),
+                None => yield_now(),
+            }
         }
         writer.join().unwrap();
-        assert!(heard.into_iter().eq(0..all));
+        assert!(heard.into_iter().eq((0..all).map(|count| [count; 4])));
     });
 }

@@ -166,6 +166,8 @@ impl<'a> BlockRunner<'a> {
             tiling: self.tiling,
             remotes: &self.table.remotes,
             peers: &self.peers,
+            plan: self.call.plan,
+            mesh: &self.call.transport.mesh,
             health: &self.call.transport.health,
             block: self.link_block,
             first_slot: self.first_slot,

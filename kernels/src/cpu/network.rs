@@ -2,12 +2,13 @@
 
 use std::mem::offset_of;
 
-use oxccl_transports::link::{FIFO_SLOTS, SLOT_HEAD_BYTES, Signals};
-use oxccl_transports::{Failure, Health, MailboxView};
+use oxccl_transports::link::{FIFO_SLOTS, ProxyOp, RemoteState, SLOT_HEAD_BYTES, Signals};
+use oxccl_transports::{Failure, Health, MailboxView, Mesh};
 
 use super::task::RankArgs;
 use super::turn::waiting;
 use super::wire::Word;
+use crate::Plan;
 use crate::launch::schedule::{Launch, Tiling};
 use crate::plan::neighbour::Remote;
 use crate::plan::table::place;
@@ -19,6 +20,8 @@ pub(super) struct NetworkLinks<'a> {
     pub(super) tiling: &'a Tiling,
     pub(super) remotes: &'a [Remote],
     pub(super) peers: &'a [RankArgs],
+    pub(super) plan: &'a Plan,
+    pub(super) mesh: &'a Mesh,
     pub(super) health: &'a Health,
     pub(super) block: u32,
     pub(super) first_slot: u32,
@@ -34,9 +37,17 @@ impl NetworkLinks<'_> {
         launch.network.fifos + slot * launch.network.slot_bytes + SLOT_HEAD_BYTES
     }
 
+    fn state(&self, remote: &Remote) -> Word {
+        let states = self.mesh.remote_states(self.plan.rank_of(remote.peer));
+        // SAFETY: the call's links are open, and have a state for each block.
+        unsafe { Word::at(states) }.plus(self.block as usize * size_of::<RemoteState>())
+    }
+
     /// The words that say when each of the call's slots is empty, if the rank fills any.
     fn slot_words(&self, remote: &Remote) -> impl Iterator<Item = Word> {
-        let words = (self.peers[remote.peer].signals_in).plus(offset_of!(Signals, slots_empty_at));
+        let words = self
+            .state(remote)
+            .plus(offset_of!(RemoteState, slots_empty_at));
         let slots = self.launch.network.slots * u32::from(!remote.fills.is_empty());
         (self.first_slot..self.first_slot + slots).map(move |slot| words.plus(8 * slot as usize))
     }
@@ -94,16 +105,16 @@ impl NetworkLinks<'_> {
             let has_filled = !remote.filled(worked, tiling.slices).is_empty();
             let is_awaited = tiling.slices > network.frames && progress > neighbour.awaits_from;
             let has_freed = !remote.reads.is_empty() && (is_last || is_awaited);
-            let mailbox = (self.peers[remote.peer].signals_in).plus(offset_of!(Signals, mailbox));
-            // SAFETY: the mesh has put the address there, and the mailbox is this block's.
-            if let Some(mailbox) = unsafe { MailboxView::at(mailbox.load()) } {
-                if has_filled {
-                    self.post_cells(mailbox, remote, worked, own_slices);
-                }
-                if has_filled || has_freed {
-                    let flag = self.block as usize * size_of::<Signals>() + PROGRESS;
-                    mailbox.post_flag(flag as u64, count, self.health);
-                }
+            if has_filled || has_freed {
+                let cells = has_filled.then(|| self.filled_bytes(remote, worked, own_slices));
+                let (offset, bytes) = cells.unwrap_or_default();
+                let op = ProxyOp {
+                    offset,
+                    bytes,
+                    flag_offset: (self.block as usize * size_of::<Signals>() + PROGRESS) as u64,
+                    flag: count,
+                };
+                self.post(remote, op);
             }
             if is_last {
                 self.slot_words(remote).for_each(|word| word.store(count));
@@ -111,12 +122,25 @@ impl NetworkLinks<'_> {
         }
     }
 
-    /// The call's first cells go along with the head.
-    fn post_cells(&self, mailbox: MailboxView, remote: &Remote, next_tick: u32, own_slices: u32) {
+    fn post(&self, remote: &Remote, op: ProxyOp) {
+        let fields = [
+            offset_of!(RemoteState, posted),
+            offset_of!(RemoteState, mailbox),
+        ];
+        let [posted, mailbox] = fields.map(|field| self.state(remote).plus(field));
+        // SAFETY: the mesh has put the address there, and the mailbox is this block's.
+        if let Some(mailbox) = unsafe { MailboxView::at(mailbox.load()) } {
+            mailbox.post(posted.load(), op, self.health);
+            posted.store(posted.load() + 1);
+        }
+    }
+
+    /// The offset and length of what a tick has filled. The call's first cells go along with the head.
+    fn filled_bytes(&self, remote: &Remote, next_tick: u32, own_slices: u32) -> (u64, u64) {
         let cells = remote.filled(next_tick, own_slices);
         let frames_at = Self::frames_at(self.launch, self.block, self.first_slot);
         let bytes = cells.len() as u64 * u64::from(self.tiling.slice_bytes);
-        let (start, bytes) = match next_tick - 1 - remote.neighbour.fills_from {
+        match next_tick - 1 - remote.neighbour.fills_from {
             0 => {
                 self.head(remote, place::OUTBOX).store(self.call_hash);
                 (frames_at - SLOT_HEAD_BYTES, SLOT_HEAD_BYTES + bytes)
@@ -126,7 +150,6 @@ impl NetworkLinks<'_> {
                     (self.launch.network).cell_offset(self.tiling, turns, cells.start as u32);
                 (frames_at + offset, bytes)
             }
-        };
-        mailbox.post_bytes(start, bytes, self.health);
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::slice;
 
-use oxccl_transports::link::{CHANNEL_BYTES, Channel, Mailbox};
+use oxccl_transports::link::{CHANNEL_BYTES, Channel, Mailbox, ProxyOp};
 use oxccl_transports::{Failure, Health, MailboxView, Mesh, Transport, access};
 
 use super::turn::Turn;
@@ -307,11 +307,17 @@ impl<'a> Subqueue<'a> {
         };
         // SAFETY: the mesh has put the address there, and the mailbox is this subqueue's.
         if let Some(mailbox) = unsafe { MailboxView::at(mailbox) } {
-            if sends {
-                mailbox.post_bytes(at, length, health);
-            }
             let channel = layout.channels + self.channel * size_of::<Channel>() as u64;
-            mailbox.post_flag(channel + told as u64, next, health);
+            let op = ProxyOp {
+                offset: at,
+                bytes: if sends { length } else { 0 },
+                flag_offset: channel + told as u64,
+                flag: next,
+            };
+            // SAFETY: the count is a word of the mailbox.
+            let posted = unsafe { Word::at(mailbox.channel_count()) };
+            mailbox.post(posted.load(), op, health);
+            posted.store(posted.load() + 1);
         } else {
             self.theirs.plus(to_ring + told).store(next);
         }

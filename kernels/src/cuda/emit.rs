@@ -9,8 +9,8 @@ use std::fmt::Write;
 use std::mem::offset_of;
 
 use oxccl_transports::link::{
-    BlockState, CHANNEL_BYTES, Channel, FIFO_SLOTS, MAILBOX_SLOTS, Mailbox, ProxyOp, Route,
-    SLOT_HEAD_BYTES, Signals,
+    BlockState, CHANNEL_BYTES, Channel, FIFO_SLOTS, MAILBOX_SLOTS, Mailbox, ProxyOp, RemoteState,
+    Route, SLOT_HEAD_BYTES, Signals,
 };
 use oxccl_transports::{DeviceStruct, Failure, GraphCheck, RankReport};
 
@@ -252,15 +252,11 @@ fn prelude(structs: &[String], constants: &[(&str, usize)], network: bool) -> St
         return [&layouts(structs, constants), MEMORY].join("\n");
     }
     let of_mailboxes = [
-        ("kSignalsMailbox", offset_of!(Signals, mailbox)),
         ("kChannelMailboxes", offset_of!(Channel, mailboxes)),
         ("kMailboxPosted", offset_of!(Mailbox, posted)),
         ("kMailboxTaken", offset_of!(Mailbox, taken)),
         ("kMailboxOps", offset_of!(Mailbox, ops)),
         ("kMailboxSlots", MAILBOX_SLOTS),
-        ("kProxyOpOffset", offset_of!(ProxyOp, offset)),
-        ("kProxyOpBytes", offset_of!(ProxyOp, bytes)),
-        ("kProxyOpFlag", offset_of!(ProxyOp, flag)),
     ];
     let structs = [structs, &[ProxyOp::definition(), Mailbox::definition()]].concat();
     let constants = [constants, &of_mailboxes].concat();
@@ -359,7 +355,12 @@ using Kernel = GeneralKernel<{wire}, {direct}>;
 
 fn network_part() -> String {
     let constants = [
-        ("kSignalsSlotsEmptyAt", offset_of!(Signals, slots_empty_at)),
+        ("kRemotePosted", offset_of!(RemoteState, posted)),
+        ("kRemoteProgress", offset_of!(RemoteState, progress)),
+        (
+            "kRemoteSlotsEmptyAt",
+            offset_of!(RemoteState, slots_empty_at),
+        ),
         ("kStateNextSlot", offset_of!(BlockState, next_slot)),
         ("kFifoSlots", FIFO_SLOTS as usize),
         ("kSlotHeadBytes", SLOT_HEAD_BYTES as usize),
@@ -370,6 +371,7 @@ fn network_part() -> String {
     [
         "\n",
         &RemoteEntry::definition(),
+        &RemoteState::definition(),
         &constants.concat(),
         &format!("constexpr u64 kElsewhere = {ELSEWHERE:#x};\n\n"),
         NETWORK,

@@ -128,7 +128,7 @@ pub(super) struct Grid {
 }
 
 /// A route for each peer. Kernels that know network links then find one to each peer's Simple FIFOs,
-/// and each peer's place on our node.
+/// each peer's place on our node, and the address of the blocks' states for each peer on another.
 fn route_table(mesh: &Mesh, rank: usize) -> impl Iterator<Item = u64> {
     let peers = || 0..mesh.ranks();
     let routes = peers().map(move |peer| mesh.route(rank, peer));
@@ -138,7 +138,8 @@ fn route_table(mesh: &Mesh, rank: usize) -> impl Iterator<Item = u64> {
         *places += u64::from(!is_remote);
         Some(if is_remote { ELSEWHERE } else { *places - 1 })
     });
-    routes.flat_map(|it| [it.inbox, it.outbox]).chain(places)
+    let states = peers().map(|peer| mesh.remote_states(peer));
+    (routes.flat_map(|it| [it.inbox, it.outbox])).chain(places.chain(states))
 }
 
 impl Runner {

@@ -3,7 +3,7 @@
 //! Every block of a kernel has its own signals and its own FIFO for each protocol. They stay in
 //! place from call to call, whatever the schedule. Grouped sends and receives have separate
 //! *channels*, because only two ranks take part in each. A new link is all zeros, but for the
-//! addresses of a network link's mailboxes.
+//! addresses of a network channel's mailboxes.
 
 pub mod access;
 mod device_struct;
@@ -75,12 +75,8 @@ device_struct! {
         /// The peer's input, output, scalar and call hash as flagged words. Handshakes alternate
         /// between the two copies, since a peer can be one handshake ahead.
         handshake_words: [[u64; 8]; 2],
-        /// Set by this rank's CPU: the block's [`Mailbox`] for this peer, or 0 if it needs none.
-        mailbox: u64,
         /// The hash of the call whose data the peer has put into this link's Simple FIFO.
         call_hash: u64,
-        /// Written by this rank: as `empty_at`, for each slot of a network link's FIFO.
-        slots_empty_at: [u64; FIFO_SLOTS as usize],
         /// Written by this rank, in a network link: one more than the rows that the peer sends in an
         /// all-to-all-v, until the block has read that.
         relayed_rows: u64,
@@ -88,7 +84,24 @@ device_struct! {
         /// and below that the bytes that it has done.
         stage: u64,
         /// Keeps each block on cache lines of its own.
-        unused: [u64; 2],
+        unused: [u64; 11],
+    }
+
+    /// What a block remembers of one network link. It lies in the memory nearest to the block, so that a
+    /// short call need not read across PCIe before it sends.
+    pub struct RemoteState {
+        /// The count of ops that the block has posted.
+        posted: u64,
+        /// How many of those it has seen taken.
+        taken: u64,
+        /// The peer's progress, as the block last read it.
+        progress: u64,
+        /// The address of the block's [`Mailbox`].
+        mailbox: u64,
+        /// The peer's progress at which each slot of the FIFO is empty.
+        slots_empty_at: [u64; FIFO_SLOTS as usize],
+        /// Keeps each block on a cache line of its own.
+        unused: [u64; 4],
     }
 
     /// What a block remembers between calls. Only a rank's link to itself uses it.
@@ -145,30 +158,31 @@ device_struct! {
         addresses_done: u64,
     }
 
-    /// One write that a proxy should repeat at the other end of a network link.
+    /// Bytes and then a flag, which a proxy should write at the other end of a network link.
+    ///
+    /// In a [`Mailbox`] each word is doubled, plus 1 in the ring's even laps. So the words need no order
+    /// among themselves, and an op without bytes needs no fence.
     pub struct ProxyOp {
-        /// The write's offset in the link.
+        /// The bytes' offset in the link.
         offset: u64,
-        /// How many bytes of the outbox to send, or 0 to send `flag`.
+        /// Their length, which may be 0.
         bytes: u64,
-        /// The word to store, if `bytes` is 0.
+        /// The flag's offset in the link.
+        flag_offset: u64,
+        /// The word to store there.
         flag: u64,
     }
 
     /// A ring of ops from one writer of a network link to its proxy.
     pub struct Mailbox {
-        /// The writer's count of ops.
+        /// A channel's count of ops. A block has its own in its [`RemoteState`].
         posted: u64,
-        /// Keeps the counts on different cache lines.
-        unused: [u64; 15],
         /// The proxy's count of ops.
         taken: u64,
-        /// Keeps the ops off the cache line of `taken`.
-        unused_too: [u64; 15],
+        /// Keeps the ops off the cache line of the counts.
+        unused: [u64; 14],
         /// Each op lies at its count, modulo [`MAILBOX_SLOTS`].
         ops: [ProxyOp; MAILBOX_SLOTS],
-        /// Keeps the counts of many mailboxes out of the same few sets of a cache.
-        unused_end: [u64; 16],
     }
 }
 

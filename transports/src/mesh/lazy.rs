@@ -8,8 +8,8 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::CudaContext;
 
 use crate::Error;
-use crate::link::Route;
-use crate::memory::cuda::PinnedRange;
+use crate::link::{RemoteState, Route};
+use crate::memory::cuda::{DeviceMemory, PinnedRange};
 use crate::memory::host::HostMemory;
 use crate::net::Proxy;
 
@@ -25,9 +25,13 @@ pub(super) struct Opened {
     pub(super) route: Route,
     /// The base addresses of the FIFOs.
     pub(super) fifos: Route,
+    /// The address of each block's [`RemoteState`], or 0 unless it is a network link.
+    pub(super) states: u64,
     /// How much of the links' memory counts as this rank's.
     bytes: u64,
     _pins: Vec<PinnedRange>,
+    /// Owns the states.
+    _memory: Box<dyn Send + Sync>,
 }
 
 /// The lazy links of one rank.
@@ -86,32 +90,44 @@ impl LazyLinks {
             Ok(address)
         };
         let length = |range: &Range<u64>| range.end - range.start;
-        let (route, fifos, bytes) = match source {
+        let (route, fifos, bytes, (states, _memory)) = match source {
             Backing::Shared(memory, [inbox, outbox]) => {
                 let route = Route {
                     inbox: map(memory, inbox.clone())?,
                     outbox: map(memory, outbox.clone())?,
                 };
-                (route, route, length(inbox))
+                (route, route, length(inbox), (0, Box::new(()) as _))
             }
             Backing::Network(proxy) => {
                 let buffers = proxy.open(peer)?;
                 let host_bytes = length(&buffers.host());
-                let route = buffers.open(map(&buffers.memory, 0..host_bytes)?);
+                let (route, states) = buffers.open(map(&buffers.memory, 0..host_bytes)?);
                 let gpu_bytes = buffers.gpu().as_ref().map_or(0, length);
                 (
                     route,
                     buffers.gpu_route().unwrap_or(route),
                     host_bytes + gpu_bytes,
+                    self.place(states)?,
                 )
             }
         };
         place.get_or_init(|| Opened {
             route,
             fifos,
+            states,
             bytes,
             _pins: pins,
+            _memory,
         });
         Ok(())
+    }
+
+    /// Puts `states` into the rank's own memory, and gives their address and their owner.
+    fn place(&self, mut states: Vec<RemoteState>) -> Result<(u64, Box<dyn Send + Sync>), Error> {
+        let Some(context) = &self.context else {
+            return Ok((states.as_mut_ptr() as u64, Box::new(states)));
+        };
+        let memory = DeviceMemory::holding(context, bytemuck::cast_slice(&states))?;
+        Ok((memory.address(), Box::new(memory)))
     }
 }

@@ -148,4 +148,10 @@ impl Mesh {
     pub fn fifo_route(&self, rank: usize, peer: usize) -> Route {
         (self.lazy.opened(peer)).map_or_else(|| self.route(rank, peer), |opened| opened.fifos)
     }
+
+    /// The address of the blocks' [`RemoteState`](crate::link::RemoteState)s for `peer`, or 0 unless it has an
+    /// open network link.
+    pub fn remote_states(&self, peer: usize) -> u64 {
+        self.lazy.opened(peer).map_or(0, |opened| opened.states)
+    }
 }

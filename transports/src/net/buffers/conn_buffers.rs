@@ -13,7 +13,7 @@ use cudarc::driver::CudaContext;
 use super::call_log::CallLogReceiver;
 use super::mailbox::MailboxView;
 use crate::Error;
-use crate::link::{Channel, LinkLayout, Mailbox, Route, Signals};
+use crate::link::{Channel, LinkLayout, Mailbox, RemoteState, Route, Signals};
 use crate::memory::cuda::DeviceMemory;
 use crate::memory::host::{HostMemory, PAGE};
 use crate::memory::ipc::EXPORTED_BLOCK;
@@ -85,32 +85,26 @@ impl ConnBuffers {
         Some(Route { inbox, outbox })
     }
 
-    /// `network.cuh` works out a block's in the same way, which saves it a load.
     fn mailbox_offset(&self, index: u64) -> u64 {
         2 * self.link_bytes + index * size_of::<Mailbox>() as u64
     }
 
-    /// Tells the rank's kernels, which see the memory at `start`, where their mailboxes are.
-    pub fn open(&self, start: u64) -> Route {
-        let layout = &self.layout;
-        let of_block = |block: u32| {
-            let field = block as usize * size_of::<Signals>() + offset_of!(Signals, mailbox);
-            (block.into(), field as u64)
-        };
-        let of_channel = |channel: u32| {
+    /// Tells the channels, which see the memory at `start`, where their mailboxes are. Gives the links, and
+    /// the state with which each block begins.
+    pub fn open(&self, start: u64) -> (Route, Vec<RemoteState>) {
+        let (layout, mailbox) = (&self.layout, |index| start + self.mailbox_offset(index));
+        for channel in 0..layout.channel_count {
             let field = channel as usize * size_of::<Channel>() + offset_of!(Channel, mailboxes);
-            (
-                channel_mailbox(layout, channel),
-                layout.channels + field as u64,
-            )
-        };
-        let blocks = (0..layout.block_count).map(of_block);
-        for (index, field) in blocks.chain((0..layout.channel_count).map(of_channel)) {
             // SAFETY: the layout has these words.
-            unsafe { self.word(field) }
-                .store(start + self.mailbox_offset(index), Ordering::Release);
+            unsafe { self.word(layout.channels + field as u64) }
+                .store(mailbox(channel_mailbox(layout, channel)), Ordering::Release);
         }
-        self.route(start)
+        let state = |block: u32| RemoteState {
+            mailbox: mailbox(block.into()),
+            ..RemoteState::default()
+        };
+        let states = (0..layout.block_count).map(state);
+        (self.route(start), states.collect())
     }
 
     /// The blocks' mailboxes, which must not be used once all clones of `self` are gone.

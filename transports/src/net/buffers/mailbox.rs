@@ -6,6 +6,9 @@ use std::sync::atomic::Ordering;
 use crate::link::{MAILBOX_SLOTS, Mailbox, ProxyOp};
 use crate::{Health, access};
 
+const SLOTS: u64 = MAILBOX_SLOTS as u64;
+const OP_WORDS: usize = size_of::<ProxyOp>() / 8;
+
 /// A mailbox, which one thread posts to and the proxy takes from.
 #[derive(Clone, Copy)]
 pub struct MailboxView(u64);
@@ -21,73 +24,52 @@ impl MailboxView {
         (address != 0).then_some(Self(address))
     }
 
-    /// The addresses of the counts of ops posted and taken.
-    fn counters(self) -> [u64; 2] {
-        [offset_of!(Mailbox, posted), offset_of!(Mailbox, taken)].map(|at| self.0 + at as u64)
+    /// The address of the count of ops that a channel has posted.
+    pub fn channel_count(self) -> u64 {
+        self.0 + offset_of!(Mailbox, posted) as u64
     }
 
-    fn slot(self, count: u64) -> u64 {
-        let index = count as usize % MAILBOX_SLOTS;
-        self.0 + (offset_of!(Mailbox, ops) + index * size_of::<ProxyOp>()) as u64
+    fn taken(self) -> u64 {
+        self.0 + offset_of!(Mailbox, taken) as u64
     }
 
-    /// Has the proxy send `bytes` of the outbox from `offset` on.
-    pub fn post_bytes(self, offset: u64, bytes: u64, health: &Health) {
-        if bytes > 0 {
-            self.post([offset, bytes, 0], health);
-        }
+    /// The addresses of the words of the op with this `count`, and the bit that marks them as its.
+    fn slot(self, count: u64) -> ([u64; OP_WORDS], u64) {
+        let (lap, index) = (count / SLOTS, (count % SLOTS) as usize);
+        let op = self.0 + (offset_of!(Mailbox, ops) + index * size_of::<ProxyOp>()) as u64;
+        (std::array::from_fn(|at| op + 8 * at as u64), !lap & 1)
     }
 
-    /// Has the proxy store `flag` at `offset` in the peer's inbox, after all bytes posted before.
-    pub fn post_flag(self, offset: u64, flag: u64, health: &Health) {
-        self.post([offset, 0, flag], health);
-    }
-
-    /// Waits if the mailbox is full. The proxy empties it whatever the peers do, so the wait is short.
-    fn post(self, [offset, bytes, flag]: [u64; 3], health: &Health) {
-        // SAFETY: the mailbox outlives the view, and all access to its counters is atomic.
-        let [posted, taken] = self.counters().map(|at| unsafe { access::word(at) });
-        let count = posted.load(Ordering::Relaxed);
-        while count - taken.load(Ordering::Acquire) >= MAILBOX_SLOTS as u64 {
+    /// Posts the op that follows `count` others. It waits if the mailbox is full, but the proxy empties
+    /// that whatever the peers do.
+    pub fn post(self, count: u64, op: ProxyOp, health: &Health) {
+        // SAFETY: the mailbox outlives the view, and all access to its words is atomic.
+        let word = |address| unsafe { access::word(address) };
+        while count - word(self.taken()).load(Ordering::Acquire) >= SLOTS {
             if health.is_aborted() {
                 return;
             }
             access::yield_now();
         }
-        let op = ProxyOp {
-            offset,
-            bytes,
-            flag,
-        };
-        // SAFETY: the counters give this slot to the poster.
-        unsafe { access::copy(self.slot(count), &raw const op as u64, size_of::<ProxyOp>()) };
-        posted.store(count + 1, Ordering::Release);
-    }
-
-    /// As [`Self::take`], but adjacent ranges come as one op. A tick's cells are often adjacent.
-    pub(crate) fn take_joined(self, mut receive: impl FnMut(ProxyOp)) {
-        let mut last: Option<ProxyOp> = None;
-        self.take(|op| match &mut last {
-            Some(last) if last.bytes.min(op.bytes) > 0 && last.offset + last.bytes == op.offset => {
-                last.bytes += op.bytes;
-            }
-            _ => last.replace(op).into_iter().for_each(&mut receive),
-        });
-        last.into_iter().for_each(receive);
-    }
-
-    /// Empties the mailbox into `receive`. This is the proxy's side.
-    pub fn take(self, mut receive: impl FnMut(ProxyOp)) {
-        // SAFETY: as in `post`.
-        let [posted, taken] = self.counters().map(|at| unsafe { access::word(at) });
-        let counts = taken.load(Ordering::Relaxed)..posted.load(Ordering::Acquire);
-        for count in counts {
-            let mut op = ProxyOp::default();
-            // SAFETY: the counters give this slot to the proxy.
-            unsafe { access::copy(&raw mut op as u64, self.slot(count), size_of::<ProxyOp>()) };
-            receive(op);
-            taken.store(count + 1, Ordering::Release);
+        let (addresses, mark) = self.slot(count);
+        let values: [u64; OP_WORDS] = bytemuck::cast(op);
+        for (address, value) in addresses.into_iter().zip(values) {
+            word(address).store(value << 1 | mark, Ordering::Release);
         }
+    }
+
+    /// The next op, if all its words have come. This is the proxy's side.
+    pub fn take(self) -> Option<ProxyOp> {
+        // SAFETY: as in `post`.
+        let word = |address| unsafe { access::word(address) };
+        let count = word(self.taken()).load(Ordering::Relaxed);
+        let ((addresses, mark), mut values) = (self.slot(count), [0; OP_WORDS]);
+        for (address, value) in addresses.into_iter().zip(&mut values) {
+            let marked = word(address).load(Ordering::Acquire);
+            *value = (marked & 1 == mark).then_some(marked >> 1)?;
+        }
+        word(self.taken()).store(count + 1, Ordering::Release);
+        Some(bytemuck::cast(values))
     }
 }
 
@@ -96,15 +78,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_ranges_that_touch_are_joined() {
+    fn an_op_is_taken_only_when_whole_in_every_lap() {
         let (mut memory, health) = (Mailbox::default(), &Health::on_cpus(1).unwrap());
         // SAFETY: the local outlives the view.
         let mailbox = unsafe { MailboxView::at(&raw mut memory as u64).unwrap() };
-        for [offset, bytes] in [[0, 8], [8, 8], [32, 8], [40, 0], [40, 8]] {
-            mailbox.post([offset, bytes, 0], health);
+        for count in 0..3 * SLOTS {
+            let values = [0, count, 8, u64::MAX >> 1];
+            // SAFETY: the word is the mailbox's.
+            let late = unsafe { access::word(mailbox.slot(count).0[count as usize % OP_WORDS]) };
+            let old = late.load(Ordering::Relaxed);
+            mailbox.post(count, bytemuck::cast(values), health);
+            let new = late.swap(old, Ordering::Relaxed);
+            assert!(mailbox.take().is_none());
+            late.store(new, Ordering::Relaxed);
+            assert_eq!(mailbox.take().map(bytemuck::cast), Some(values));
+            assert!(mailbox.take().is_none());
         }
-        let mut heard = Vec::new();
-        mailbox.take_joined(|op| heard.push([op.offset, op.bytes]));
-        assert_eq!(heard, [[0, 16], [32, 8], [40, 0], [40, 8]]);
     }
 }

@@ -13,12 +13,11 @@ pub enum RemoteWrite {
     Flag { offset: u64, value: u64 },
 }
 
-impl From<ProxyOp> for RemoteWrite {
-    fn from(op: ProxyOp) -> Self {
-        let (offset, value) = (op.offset, op.flag);
-        match op.bytes {
-            0 => Self::Flag { offset, value },
-            bytes => Self::Bytes(offset..offset + bytes),
-        }
+impl RemoteWrite {
+    /// The writes of `op`, in order.
+    pub fn of(op: ProxyOp) -> impl Iterator<Item = Self> {
+        let (offset, value) = (op.flag_offset, op.flag);
+        let bytes = (op.bytes > 0).then(|| Self::Bytes(op.offset..op.offset + op.bytes));
+        bytes.into_iter().chain([Self::Flag { offset, value }])
     }
 }

@@ -95,14 +95,14 @@ impl Peer {
         let channels = buffers.channel_mailboxes(is_thorough || now < self.expects_channels_until);
         let blocks = buffers.block_mailboxes();
         let mut take = |mut has_posted, mailbox: MailboxView| {
-            mailbox.take_joined(|op| {
+            while let Some(op) = mailbox.take() {
                 // A kernel that has given up may still post its progress, which must not leave.
                 // Such an op follows the abort, so the flag is read after the op.
                 if !health.is_aborted() {
                     has_posted = true;
-                    self.post(op.into());
+                    RemoteWrite::of(op).for_each(|write| self.post(write));
                 }
-            });
+            }
             has_posted
         };
         let (of_blocks, of_channels) = (blocks.fold(false, &mut take), channels.fold(false, take));

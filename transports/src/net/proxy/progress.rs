@@ -95,6 +95,8 @@ impl<'a> ProgressThread<'a> {
 
     /// Serves until told to leave, and then until the peers have everything, or for the timeout.
     pub fn run(mut self) {
+        // A sleep would otherwise last 50 microseconds longer, and a call may be waiting.
+        let _ = nix::sys::prctl::set_timerslack(1000);
         let (requests, mut is_leaving) = (&self.state.requests, false);
         while !is_leaving {
             // The request is read first, so that the last round sees every op and any abort.

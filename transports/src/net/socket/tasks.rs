@@ -139,7 +139,7 @@ mod tests {
             bytes(layout.channel_fifos, u64::MAX),
             bytes(layout.bytes, layout.simple_fifos),
             flag(1),
-            flag(offset_of!(Signals, mailbox) as u64),
+            flag(offset_of!(Signals, relayed_rows) as u64),
             flag(layout.states),
             flag(u64::MAX - 255),
             vec![0xff; 100],

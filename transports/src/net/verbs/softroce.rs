@@ -189,7 +189,7 @@ fn a_peer_reaches_only_the_fifos_and_flags_of_its_own_link() {
         }
     }
     let mut ends = connected(&nodes, false, |_| {});
-    ends[0].flag(offset_of!(Signals, mailbox) as u64);
+    ends[0].flag(offset_of!(Signals, relayed_rows) as u64);
     let error = deliver(&mut ends, 1).unwrap_err().reason;
     assert!(error.contains("may not write"), "{error}");
 }
