@@ -3,8 +3,8 @@
 // Each pack's squares are added in turn. Then neighbours are added, and neighbouring pairs, and so on up to
 // trees of 64 KiB, which are added in turn. So a row has the same bits however a kernel splits it.
 
-// A *line* has a pack for each lane of a warp.
-constexpr u32 kPackBytes = 16, kLineBytes = kWarp * kPackBytes, kWarps = kMaxThreads / kWarp;
+// A *band* has a pack for each lane of a warp.
+constexpr u32 kPackBytes = 16, kBandBytes = kWarp * kPackBytes, kWarps = kMaxThreads / kWarp;
 
 // A pack's elements as float32.
 template <class Type> struct Floats {
@@ -40,10 +40,10 @@ template <float (*operation)(float, float)> OX_INLINE float of_warp(float value)
   return value;
 }
 
-// The most lines in one reduction of a block's teams. Reductions alternate between two copies of the
-// lines' values, so that one barrier is enough for each.
-constexpr u32 kTreeLines = 4 * kWarp;
-__shared__ __align__(16) float of_lines[2][kTreeLines];
+// The most bands in one reduction of a block's teams. Reductions alternate between two copies of the
+// bands' values, so that one barrier is enough for each.
+constexpr u32 kTreeBands = 4 * kWarp;
+__shared__ __align__(16) float of_bands[2][kTreeBands];
 
 // The warps that share a row. If it `kSharesBlock`, a team has a barrier of its own. All its threads must then be alive.
 template <bool kSharesBlock> class Team {
@@ -55,19 +55,19 @@ template <bool kSharesBlock> class Team {
   OX_INLINE u32 warp() const { return threadIdx.x / kWarp & warps() - 1; }
   OX_INLINE bool leads() const { return warp() == 0 && lane == 0; }
 
-  // Takes each lane's `value` for a line. All threads of a warp call it together.
-  template <float (*operation)(float, float)> OX_INLINE void note(u32 line, float value) const {
-    lines()[line] = of_warp<operation>(value);
+  // Takes each lane's `value` for a band. All threads of a warp call it together.
+  template <float (*operation)(float, float)> OX_INLINE void note(u32 band, float value) const {
+    bands()[band] = of_warp<operation>(value);
   }
 
-  // Reduces the first `count` lines that have been noted. All threads of the team call it together.
+  // Reduces the first `count` bands that have been noted. All threads of the team call it together.
   template <float (*operation)(float, float)> OX_INLINE float reduce(u32 count) {
     if constexpr (!kSharesBlock) __syncthreads();
     else if (shift == 0) __syncwarp();
     else asm volatile("barrier.sync %0, %1;" :: "r"(1 + number()), "r"(kWarp << shift) : "memory");
     // Zeros change neither a sum of squares nor a magnitude.
     const int left = count - 4 * lane;
-    const float4 four = left > 0 ? ((const float4*)lines())[lane] : float4{};
+    const float4 four = left > 0 ? ((const float4*)bands())[lane] : float4{};
     copy ^= 1;
     return of_warp<operation>(of_four<operation>({four.x, left > 1 ? four.y : 0, left > 2 ? four.z : 0, left > 3 ? four.w : 0}));
   }
@@ -82,7 +82,7 @@ template <bool kSharesBlock> class Team {
   const u32 shift, lane;
   u32 copy = 0;
 
-  OX_INLINE float* lines() const { return of_lines[copy] + (number() << shift) * (kTreeLines / kWarps); }
+  OX_INLINE float* bands() const { return of_bands[copy] + (number() << shift) * (kTreeBands / kWarps); }
 };
 
 template <class Type> struct RowArithmetic {

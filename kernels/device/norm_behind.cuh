@@ -14,14 +14,14 @@ template <class Type> class RowsBehind {
       const u64 start = row * norm.row_bytes;
       float squares = 0, largest = 0;
 #pragma unroll 1
-      for (u32 first = 0; first < norm.row_bytes; first += kTreeLines * kLineBytes) {
-        const u32 lines = ::min((norm.row_bytes - first + kLineBytes - 1) / kLineBytes, kTreeLines);
+      for (u32 first = 0; first < norm.row_bytes; first += kTreeBands * kBandBytes) {
+        const u32 bands = ::min((norm.row_bytes - first + kBandBytes - 1) / kBandBytes, kTreeBands);
 #pragma unroll 1
-        for (u32 line = team.warp(); line < lines; line += team.warps()) {
-          const u32 at = first + line * kLineBytes + threadIdx.x % kWarp * kPackBytes;
-          team.note<Float32::add>(line, at < norm.row_bytes ? Row::squares(add_residual(start + at, bytes_at(at), kept)) : 0);
+        for (u32 band = team.warp(); band < bands; band += team.warps()) {
+          const u32 at = first + band * kBandBytes + threadIdx.x % kWarp * kPackBytes;
+          team.note<Float32::add>(band, at < norm.row_bytes ? Row::squares(add_residual(start + at, bytes_at(at), kept)) : 0);
         }
-        squares = Float32::add(squares, team.reduce<Float32::add>(lines));
+        squares = Float32::add(squares, team.reduce<Float32::add>(bands));
       }
       const float factor = Row::factor(norm, squares);
       for_packs([&](u32 at, u32 bytes) {

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(cons
   u64 progress = 0;
   // A veto changes the slices, in all blocks alike.
   bool is_round = false, has_own_slices = false;
-  u32 turn = 0;
+  u32 wave = 0;
 #ifdef OX_DIRECT_ROUND
   if (launch.round.operands != 0) {
     if (threadIdx.x / kWarp == Notices::kPostingWarp) {
@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(cons
     }
 #ifdef OX_STAGES
     is_round = DirectRoundBlock<Kernel>(launch, (u64*)shared).run([&](const DirectRoundBlock<Kernel>& round, RoundSlice slice) {
-      turn = move_in_stages(round, slice, norm, launch.wait);
+      wave = move_in_stages(round, slice, norm, launch.wait);
     });
 #else
     is_round = DirectRoundBlock<Kernel>(launch, (u64*)shared).run();
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(cons
   const Notices notices(launch, norm);
   if (!has_own_rows) notices.post(progress);
   if (blockIdx.x >= norm.blocks_with_rows) return;
-  FusedRows rows(norm, turn, norm.turns);
+  FusedRows rows(norm, wave, norm.waves);
   rows.prepare();
   if (has_own_rows ? all_threads_arrive() : notices.await_all()) rows.run();
 }

@@ -7,28 +7,29 @@
 // A direct round that overflows the cache goes in *stages*, and normalises the rows of each before its
 // sums are evicted. A peer that runs another kernel tells only of its end, which serves for every stage.
 
-// Where the row begins that this block takes in a `turn`, if there is one. A fused call is under 4 GiB.
+// Where the row begins that this block takes in a `wave`, if there is one. A fused call is under 4 GiB.
 //
-// Rows go round the blocks, unless a block takes those that begin in its own slices, each class in turn.
-OX_INLINE u32 row_of(const Norm& norm, u32 turn) {
-  u32 start = (turn * gridDim.x + blockIdx.x) * norm.row_bytes, end = norm.bytes;
+// A *wave* gives each block one row. Rows go round the blocks, unless a block takes those that begin in its own
+// slices, each class in turn.
+OX_INLINE u32 row_of(const Norm& norm, u32 wave) {
+  u32 start = (wave * gridDim.x + blockIdx.x) * norm.row_bytes, end = norm.bytes;
   if (norm.follows_slices) {
-    const u32 run = turn % norm.classes * norm.run_bytes, slice = run + blockIdx.x * norm.slice_bytes;
+    const u32 run = wave % norm.classes * norm.run_bytes, slice = run + blockIdx.x * norm.slice_bytes;
     const u32 first = norm.lead_bytes == 0 ? slice : (slice + norm.row_bytes - 1) / norm.row_bytes * norm.row_bytes;
-    start = first + turn / norm.classes * norm.row_bytes, end = ::min(::min(slice + norm.slice_bytes, run + norm.run_bytes), end);
+    start = first + wave / norm.classes * norm.row_bytes, end = ::min(::min(slice + norm.slice_bytes, run + norm.run_bytes), end);
   }
   return start < end ? start : kNoRow;
 }
 
-// One team's rows of some turns. It holds one in registers, and loads the next meanwhile.
+// One team's rows of some waves. It holds one in registers, and loads the next meanwhile.
 class FusedRows {
   using Row = RowArithmetic<NormType>;
   using Packs = Word128[kNormPacks];
 
  public:
-  OX_INLINE FusedRows(const Norm& norm, u32 first_turn, u32 end_turn)
-      : norm(norm), team(norm), column(team.warp() * kNormPacks * kLineBytes + threadIdx.x % kWarp * kPackBytes),
-        left(norm.row_bytes - column), end_turn(end_turn), turn(first_turn + team.number()), policy(evicts(kHasStages || norm.evicts_early)) {}
+  OX_INLINE FusedRows(const Norm& norm, u32 first_wave, u32 end_wave)
+      : norm(norm), team(norm), column(team.warp() * kNormPacks * kBandBytes + threadIdx.x % kWarp * kPackBytes),
+        left(norm.row_bytes - column), end_wave(end_wave), wave(first_wave + team.number()), policy(evicts(kHasStages || norm.evicts_early)) {}
 
   // Requests what does not depend on the peers. The previous kernel must have ended.
   OX_INLINE void prepare() {
@@ -76,21 +77,21 @@ class FusedRows {
   // Where in a row this thread's packs begin, and the bytes from there to the row's end.
   const u32 column;
   const int left;
-  const u32 end_turn;
-  // The first turn that no lane has worked out, and where the team's row begins in each buffer.
-  u32 turn, start;
+  const u32 end_wave;
+  // The first wave that no lane has worked out, and where the team's row begins in each buffer.
+  u32 wave, start;
   u32 lanes_row = 0, lanes_with_rows = 0;
   const CachePolicy policy;
   Packs weights = {}, residuals = {};
 
-  // Each lane works out one of the team's next turns, which keeps the divisions out of most.
+  // Each lane works out one of the team's next waves, which keeps the divisions out of most.
   OX_INLINE u32 next_row() {
     const u32 teams = kWarps >> norm.team_shift;
 #pragma unroll 1
-    for (; lanes_with_rows == 0; turn += kWarp * teams) {
-      if (turn >= end_turn) return kNoRow;
-      const u32 own = turn + threadIdx.x % kWarp * teams;
-      lanes_row = own < end_turn ? row_of(norm, own) : kNoRow;
+    for (; lanes_with_rows == 0; wave += kWarp * teams) {
+      if (wave >= end_wave) return kNoRow;
+      const u32 own = wave + threadIdx.x % kWarp * teams;
+      lanes_row = own < end_wave ? row_of(norm, own) : kNoRow;
       lanes_with_rows = __ballot_sync(kAllLanes, lanes_row != kNoRow);
     }
     const u32 row = __shfl_sync(kAllLanes, lanes_row, __ffs(lanes_with_rows) - 1);
@@ -98,7 +99,7 @@ class FusedRows {
     return row;
   }
 
-  OX_INLINE bool has(int pack) const { return left > pack * int(kLineBytes); }
+  OX_INLINE bool has(int pack) const { return left > pack * int(kBandBytes); }
   OX_INLINE u64 own(u64 buffer) const { return buffer + (start + column); }
 
   // Keeps the compiler from holding a pack widened, for which the registers are too few.
@@ -111,13 +112,13 @@ class FusedRows {
   OX_INLINE void load(Packs& packs, u64 address, CachePolicy policy, bool exists) const {
 #pragma unroll
     for (int i = 0; i < kNormPacks; ++i)
-      if (exists & has(i)) packs[i] = load128(address + i * kLineBytes, policy);
+      if (exists & has(i)) packs[i] = load128(address + i * kBandBytes, policy);
   }
 
   OX_INLINE void store(u64 address, const Packs& packs) const {
 #pragma unroll
     for (int i = 0; i < kNormPacks; ++i)
-      if (has(i)) store128(address + i * kLineBytes, packs[i], policy);
+      if (has(i)) store128(address + i * kBandBytes, packs[i], policy);
   }
 
   OX_INLINE void quantize(const Packs& packs) {
@@ -133,7 +134,7 @@ class FusedRows {
     const u64 address = norm.quantized + (start + column) / Row::kElementBytes;
 #pragma unroll
     for (int i = 0; i < kNormPacks; ++i)
-      if (has(i)) Row::store_quantized(address + i * kLineBytes / Row::kElementBytes, Row::quantized(norm, packs[i], scale));
+      if (has(i)) Row::store_quantized(address + i * kBandBytes / Row::kElementBytes, Row::quantized(norm, packs[i], scale));
   }
 };
 
@@ -181,17 +182,17 @@ class Notices {
 };
 
 #ifdef OX_STAGES
-// Moves a round's slice, and normalises all stages but the last. It gives the turn that follows those.
+// Moves a round's slice, and normalises all stages but the last. It gives the wave that follows those.
 OX_INLINE u32 move_in_stages(const DirectRoundBlock<Kernel>& round, RoundSlice slice, const Norm& norm, const WaitContext& wait) {
-  const u32 length = slice.length, turns = norm.stage_rows * norm.classes;
+  const u32 length = slice.length, waves = norm.stage_rows * norm.classes;
 #pragma unroll 1
   for (u32 stage = 0;; ++stage) {
     slice.length = ::min(norm.lead_bytes + (stage + 1) * norm.stage_rows * norm.row_bytes, length);
     round.move(slice);
-    if (slice.length == length) return stage * turns;
+    if (slice.length == length) return stage * waves;
     __syncthreads();
     if (threadIdx.x < kWarp) round.meet_at(slice.length);
-    FusedRows rows(norm, stage * turns, (stage + 1) * turns);
+    FusedRows rows(norm, stage * waves, (stage + 1) * waves);
     rows.prepare();
     if (!all_threads_arrive()) give_up(wait, true);
     rows.run();

@@ -2,7 +2,7 @@
 // its slice of each class, so no sum has to reach another block.
 //
 // A row may span tiles, so blocks swap *partials*: the sums of squares of each *segment*. That is the longest
-// power of two, up to `kSegmentBytes`, that divides rows and slices. Calls take turns at two buffers for the
+// power of two, up to `kSegmentBytes`, that divides rows and slices. Calls alternate between two buffers for the
 // partials. One is all ones until it is written, and the next call makes it so again.
 
 constexpr u32 kNoRow = ~0u;
@@ -48,7 +48,7 @@ template <int kPacks> class Tile {
   // All threads call it, once the previous kernel has ended. It has a barrier, by which the sums must be whole,
   // and calls `meanwhile` while the partials travel. `sum` gives a pack by its places in the tile and in the output.
   template <class Visit, class Sum> OX_INLINE void run(Visit meanwhile, Sum sum) {
-    turn = load32(norm.turns_at + blockIdx.x * sizeof(u32));
+    buffer_state = load32(norm.buffer_states + blockIdx.x * sizeof(u32));
     Word128 sums[kPacks], weights[kPacks];
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) packs[i] = load128_if(has(i) & (norm.residual != 0), norm.residual + positions[i].start());
@@ -61,13 +61,13 @@ template <int kPacks> class Tile {
     // Many stores leave best while the squares are added, and a few while the partials travel.
     if (kPacks > 1) store_residuals();
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) publish<Float32::add>(buffer(turn), i, Row::squares(packs[i]));
+    for (int i = 0; i < kPacks; ++i) publish<Float32::add>(buffer(buffer_state), i, Row::squares(packs[i]));
     if (kPacks == 1) store_residuals();
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) weights[i] = load128_if(has(i), norm.weight + positions[i].column());
     meanwhile();
-    pass_turn();
-    gather<Float32::add>(buffer(turn), tile_factors, [&](float squares) { return Row::factor(norm, squares); });
+    swap_buffers();
+    gather<Float32::add>(buffer(buffer_state), tile_factors, [&](float squares) { return Row::factor(norm, squares); });
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       packs[i] = Row::normalised(packs[i], tile_factors[positions[i].place()], Row::gains(norm, weights[i]));
@@ -79,7 +79,7 @@ template <int kPacks> class Tile {
   OX_INLINE void quantize() const {
     if (norm.quantized == 0) return;
     if (norm.has_dynamic_scales) {
-      const u64 partials = buffer(turn) + norm.partial_bytes;
+      const u64 partials = buffer(buffer_state) + norm.partial_bytes;
 #pragma unroll
       for (int i = 0; i < kPacks; ++i) publish<Float32::max>(partials, i, Row::largest(packs[i]));
       gather<Float32::max>(partials, tile_scales, [](float largest) { return Row::scale(largest); });
@@ -98,7 +98,7 @@ template <int kPacks> class Tile {
   const WaitContext& wait;
   const u32 lane;
   // Which buffer the call takes, plus the bytes that the call before has used of the other.
-  u32 turn;
+  u32 buffer_state;
   // Where the block's slice of the first class is, the most that each has, and the row that this warp gathers first.
   u32 first, length, first_row;
   // Where a pack is, in two registers, since they are held through the all-reduce.
@@ -121,7 +121,7 @@ template <int kPacks> class Tile {
   static OX_INLINE u32 divided(u32 bytes, u32 reciprocal) { return __umulhi(bytes / (kPackBytes / 2), reciprocal); }
   OX_INLINE u32 row_at(u32 start) const { return divided(start, norm.row_reciprocal); }
   OX_INLINE bool has(int pack) const { return positions[pack].exists(); }
-  OX_INLINE u64 buffer(u32 turn) const { return norm.partials + turn % 2 * kPartialsBytes; }
+  OX_INLINE u64 buffer(u32 state) const { return norm.partials + state % 2 * kPartialsBytes; }
 
   OX_INLINE u32 row_in(u32 place) const {
     const u32 later = place < norm.classes ? 0 : place / norm.classes;
@@ -176,13 +176,13 @@ template <int kPacks> class Tile {
     }
   }
 
-  // Vacates the other buffer for the next call. Each block has its own copy of the turn, so that none reads
+  // Vacates the other buffer for the next call. Each block has its own `buffer_state`, so that none reads
   // what another writes, and updates those of blocks that the grid lacks. The first warps are spared, since they gather.
-  OX_INLINE void pass_turn() const {
+  OX_INLINE void swap_buffers() const {
 #pragma unroll 1
-    for (u32 at = ((kWarps - 1 - threadIdx.x / kWarp) * gridDim.x + blockIdx.x) * kLineBytes + lane * kPackBytes; at < (turn & ~1u); at += gridDim.x * kTileStride)
-      store128(buffer(turn + 1) + at, {kVacant, kVacant});
-    const u32 block = blockIdx.x + (kMaxThreads - 1 - threadIdx.x) * gridDim.x, next = (norm.partial_bytes << norm.has_dynamic_scales) + (turn + 1) % 2;
-    store32_if(block < kFusedBlocks, norm.turns_at + block * sizeof(u32), next);
+    for (u32 at = ((kWarps - 1 - threadIdx.x / kWarp) * gridDim.x + blockIdx.x) * kBandBytes + lane * kPackBytes; at < (buffer_state & ~1u); at += gridDim.x * kTileStride)
+      store128(buffer(buffer_state + 1) + at, {kVacant, kVacant});
+    const u32 block = blockIdx.x + (kMaxThreads - 1 - threadIdx.x) * gridDim.x, next = (norm.partial_bytes << norm.has_dynamic_scales) + (buffer_state + 1) % 2;
+    store32_if(block < kFusedBlocks, norm.buffer_states + block * sizeof(u32), next);
   }
 };

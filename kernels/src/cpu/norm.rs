@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use crate::plan::epilogue::{Epilogue, PACK_BYTES};
 use crate::{Buffers, DataType, Fp8, Scaling};
 
-/// The most packs in one tree of sums: `kTreeLines` in `norm.cuh`, with a pack for each lane.
+/// The most packs in one tree of sums: `kTreeBands` in `norm.cuh`, with a pack for each lane.
 const TREE_PACKS: usize = 4096;
 
 /// Turns the sums in the output of `buffers` into the epilogue's results.

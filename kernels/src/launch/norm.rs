@@ -16,9 +16,9 @@ pub(crate) const TILE_ROWS: u32 = 128;
 pub(crate) const SEGMENT_BYTES: u32 = 128;
 /// Each of the two buffers for partials. Dynamic scales take the second half.
 pub(crate) const PARTIALS_BYTES: u32 = 2 * FUSED_BLOCKS * TILE_BYTES / PACK_BYTES * 4;
-/// What the blocks share: those buffers, a notice from each block to each, and each block's turn.
+/// What the blocks share: those buffers, a notice from each block to each, and each block's buffer state.
 const NOTICES_AT: u32 = 2 * PARTIALS_BYTES;
-const TURNS_AT: u32 = NOTICES_AT + FUSED_BLOCKS * FUSED_BLOCKS * 8;
+const BUFFER_STATES_AT: u32 = NOTICES_AT + FUSED_BLOCKS * FUSED_BLOCKS * 8;
 /// The bits of a stage's signal that hold its bytes.
 pub(crate) const STAGE_SHIFT: u32 = Extent::LONG_BYTES.ilog2();
 /// The cache keeps a copy of a line in each of its halves, so this part of it holds different data.
@@ -37,7 +37,7 @@ device_struct! {
         scales: u64,
         partials: u64,
         notices: u64,
-        turns_at: u64,
+        buffer_states: u64,
         row_bytes: u32,
         /// The logarithm of the warps that share a row.
         team_shift: u32,
@@ -48,9 +48,9 @@ device_struct! {
         data_type: u32,
         /// Not 0 if all rows of all buffers are in whole, aligned packs.
         is_aligned: u32,
-        /// How many blocks of a fused kernel may have rows, and in how many turns.
+        /// How many blocks of a fused kernel may have rows, and in how many waves.
         blocks_with_rows: u32,
-        turns: u32,
+        waves: u32,
         /// Not 0 if the cache should keep only sums that have yet to be read.
         evicts_early: u32,
         /// The rows of each slice in a stage, and how far the round must go beyond their length.
@@ -79,8 +79,8 @@ device_struct! {
 
 /// The global memory in which the blocks of a rank's fused kernels exchange partials, as it is at first.
 pub(crate) fn initial_workspace() -> Vec<u8> {
-    let mut bytes = vec![VACANT as u8; TURNS_AT as usize];
-    bytes.resize((TURNS_AT + FUSED_BLOCKS * 4) as usize, 0);
+    let mut bytes = vec![VACANT as u8; BUFFER_STATES_AT as usize];
+    bytes.resize((BUFFER_STATES_AT + FUSED_BLOCKS * 4) as usize, 0);
     bytes
 }
 
@@ -128,7 +128,7 @@ impl Norm {
         let has_whole_rows = is_whole(run_bytes) && is_whole(slice_bytes);
         let follows_slices = feed.stage_rows > 0 || (feed.is_one_repeat && has_whole_rows);
         let rows = self.bytes as u32 / self.row_bytes;
-        let (blocks_with_rows, turns) = match follows_slices {
+        let (blocks_with_rows, waves) = match follows_slices {
             true => (
                 launch.blocks,
                 feed.classes * slice_bytes.div_ceil(self.row_bytes),
@@ -138,9 +138,9 @@ impl Norm {
         let dealt = Self {
             partials: workspace,
             notices: workspace + u64::from(NOTICES_AT),
-            turns_at: workspace + u64::from(TURNS_AT),
+            buffer_states: workspace + u64::from(BUFFER_STATES_AT),
             blocks_with_rows,
-            turns,
+            waves,
             stage_rows: feed.stage_rows,
             lead_bytes: if has_whole_rows { 0 } else { self.row_bytes },
             follows_slices: follows_slices.into(),
