@@ -21,7 +21,7 @@ const NOTICES_AT: u32 = 2 * PARTIALS_BYTES;
 const BUFFER_STATES_AT: u32 = NOTICES_AT + FUSED_BLOCKS * FUSED_BLOCKS * 8;
 /// The bits of a stage's signal that hold its bytes.
 pub(crate) const STAGE_SHIFT: u32 = Extent::LONG_BYTES.ilog2();
-/// The cache keeps a copy of a line in each of its halves, so this part of it holds different data.
+/// A call counts on half of the cache. Each half of an H100's may hold a copy of a line, but that is unmeasured.
 const CACHE_PARTS: u64 = 2;
 
 device_struct! {
