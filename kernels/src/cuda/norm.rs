@@ -55,7 +55,7 @@ impl Runner {
         unsafe {
             if kernel.has_norm {
                 let norm = match self.norm_memory.as_ref().filter(|_| fuses) {
-                    Some(memory) => norm.dealt(prepared, memory.address()),
+                    Some(memory) => norm.fused(prepared, memory.address()),
                     None => Norm::absent(),
                 };
                 self.run_fused(kernel, prepared, (buffers, norm), stream)?;

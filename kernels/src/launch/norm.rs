@@ -2,8 +2,8 @@
 
 use oxccl_transports::device_struct;
 
-use super::schedule::{Buffers, Prepared};
-use crate::plan::epilogue::{Epilogue, FUSED_BLOCKS, Feed, PACK_BYTES, Rows};
+use super::schedule::{Buffers, Launch, Prepared};
+use crate::plan::epilogue::{Epilogue, FUSED_BLOCKS, Feed, PACK_BYTES, Rows, Tiles};
 use crate::plan::{Extent, Plan};
 use crate::types::{Protocol, Scaling};
 
@@ -48,29 +48,23 @@ device_struct! {
         data_type: u32,
         /// Not 0 if all rows of all buffers are in whole, aligned packs.
         is_aligned: u32,
-        /// How many blocks of a fused kernel may have rows, and in how many waves.
+        /// The rest are as in a [`Feed`] and its [`Tiles`], or in the launch.
         blocks_with_rows: u32,
         waves: u32,
         /// Not 0 if the cache should keep only sums that have yet to be read.
         evicts_early: u32,
-        /// The rows of each slice in a stage, and how far the round must go beyond their length.
         stage_rows: u32,
         lead_bytes: u32,
-        /// Not 0 if a block takes the rows that begin in its own slices.
         follows_slices: u32,
-        /// Where the slices lie, if each block has one of each class.
         classes: u32,
         run_bytes: u32,
         slice_bytes: u32,
         pieces: u32,
-        /// The most rows that a tile touches, or 0 if the blocks take no tiles.
         tile_rows: u32,
         tile_bytes: u32,
         segment_shift: u32,
-        /// The partials of a row, in whole packs, and the bytes of those of all rows.
         row_partials: u32,
         partial_bytes: u32,
-        /// 2^31 over the packs of a slice, and over those of a row.
         slice_reciprocal: u32,
         row_reciprocal: u32,
         unused: u32,
@@ -94,21 +88,66 @@ impl Feed {
     ) -> Self {
         let (launch, classes) = (&prepared.launch, plan.summary.classes.count);
         let overflows = launch.share_bytes > cache_bytes / CACHE_PARTS;
+        // A direct round whose pieces all lie in one repeat.
         let is_one_repeat = has_direct_round
             && prepared.protocol == Protocol::Direct
             && prepared.direct_round.operands != 0
             && launch.tiling.slices == 1
             && launch.period_bytes >= launch.share_bytes;
         let row_of_each = u64::from(classes * launch.blocks) * u64::from(rows.bytes);
+        let stage_rows = match overflows && is_one_repeat {
+            true => (cache_bytes / CACHE_PARTS / row_of_each).max(1) as u32,
+            false => 0,
+        };
+        let slice_bytes = launch.tiling.slice_bytes;
+        let is_whole = |bytes: u32| bytes.is_multiple_of(rows.bytes);
+        let has_whole_rows = is_whole(launch.run_bytes as u32) && is_whole(slice_bytes);
+        let follows_slices = stage_rows > 0 || (is_one_repeat && has_whole_rows);
+        let count = launch.share_bytes as u32 / rows.bytes;
+        let (blocks_with_rows, waves) = match follows_slices {
+            true => (launch.blocks, classes * slice_bytes.div_ceil(rows.bytes)),
+            false => (count.min(launch.blocks), count.div_ceil(launch.blocks)),
+        };
+        let tiles = match launch.tiling.slices == 1 && !follows_slices {
+            true => Tiles::new(launch, classes, rows.bytes),
+            false => None,
+        };
         Self {
             can_keep_sums: plan.can_keep_sums(rank),
-            is_one_repeat,
-            stage_rows: match overflows && is_one_repeat {
-                true => (cache_bytes / CACHE_PARTS / row_of_each).max(1) as u32,
-                false => 0,
-            },
+            blocks_with_rows,
+            waves,
+            stage_rows,
+            lead_bytes: if has_whole_rows { 0 } else { rows.bytes },
+            follows_slices,
             classes,
+            tiles: tiles.unwrap_or_default(),
         }
+    }
+}
+
+impl Tiles {
+    /// For a launch with one slice for each block, if its tiles fit.
+    fn new(launch: &Launch, classes: u32, row_bytes: u32) -> Option<Self> {
+        let (run_bytes, slice_bytes) = (launch.run_bytes as u32, launch.tiling.slice_bytes);
+        let segment_shift = (run_bytes | slice_bytes | row_bytes | SEGMENT_BYTES).trailing_zeros();
+        let row_partials = (row_bytes >> segment_shift).next_multiple_of(PACK_BYTES / 4);
+        let partial_bytes = launch.share_bytes as u32 / row_bytes * row_partials * 4;
+        let rows_of_slice = (slice_bytes - PACK_BYTES).div_ceil(row_bytes) + 1;
+        let is_within_a_row =
+            row_bytes.is_multiple_of(slice_bytes) && run_bytes.is_multiple_of(slice_bytes);
+        let rows = classes.checked_mul(if is_within_a_row { 1 } else { rows_of_slice })?;
+        let reciprocal = |bytes: u32| (1u32 << 31).div_ceil(bytes / PACK_BYTES);
+        let bytes = classes.checked_mul(slice_bytes)?;
+        let fits = bytes <= TILE_BYTES && rows <= TILE_ROWS && partial_bytes <= PARTIALS_BYTES / 2;
+        fits.then(|| Self {
+            rows,
+            bytes,
+            segment_shift,
+            row_partials,
+            partial_bytes,
+            slice_reciprocal: reciprocal(slice_bytes),
+            row_reciprocal: reciprocal(row_bytes),
+        })
     }
 }
 
@@ -121,67 +160,30 @@ impl Norm {
         }
     }
 
-    /// Deals the rows to the blocks of a fused kernel, which has its [workspace](initial_workspace) at `workspace`.
-    pub(crate) fn dealt(self, Prepared { launch, feed, .. }: &Prepared, workspace: u64) -> Self {
-        let (run_bytes, slice_bytes) = (launch.run_bytes as u32, launch.tiling.slice_bytes);
-        let is_whole = |bytes: u32| bytes.is_multiple_of(self.row_bytes);
-        let has_whole_rows = is_whole(run_bytes) && is_whole(slice_bytes);
-        let follows_slices = feed.stage_rows > 0 || (feed.is_one_repeat && has_whole_rows);
-        let rows = self.bytes as u32 / self.row_bytes;
-        let (blocks_with_rows, waves) = match follows_slices {
-            true => (
-                launch.blocks,
-                feed.classes * slice_bytes.div_ceil(self.row_bytes),
-            ),
-            false => (rows.min(launch.blocks), rows.div_ceil(launch.blocks)),
-        };
-        let dealt = Self {
+    /// Adds what a fused kernel needs, which has its [workspace](initial_workspace) at `workspace`.
+    pub(crate) fn fused(self, Prepared { launch, feed, .. }: &Prepared, workspace: u64) -> Self {
+        Self {
             partials: workspace,
             notices: workspace + u64::from(NOTICES_AT),
             buffer_states: workspace + u64::from(BUFFER_STATES_AT),
-            blocks_with_rows,
-            waves,
+            blocks_with_rows: feed.blocks_with_rows,
+            waves: feed.waves,
             stage_rows: feed.stage_rows,
-            lead_bytes: if has_whole_rows { 0 } else { self.row_bytes },
-            follows_slices: follows_slices.into(),
+            lead_bytes: feed.lead_bytes,
+            follows_slices: feed.follows_slices.into(),
             classes: feed.classes,
-            run_bytes,
-            slice_bytes,
+            run_bytes: launch.run_bytes as u32,
+            slice_bytes: launch.tiling.slice_bytes,
             pieces: launch.tiling.pieces,
+            tile_rows: feed.tiles.rows,
+            tile_bytes: feed.tiles.bytes,
+            segment_shift: feed.tiles.segment_shift,
+            row_partials: feed.tiles.row_partials,
+            partial_bytes: feed.tiles.partial_bytes,
+            slice_reciprocal: feed.tiles.slice_reciprocal,
+            row_reciprocal: feed.tiles.row_reciprocal,
             ..self
-        };
-        match launch.tiling.slices == 1 && feed.stage_rows == 0 {
-            true => dealt.in_tiles().unwrap_or(dealt),
-            false => dealt,
         }
-    }
-
-    /// Gives each block its own tile, if that fits. A block whose slices are whole rows takes those instead.
-    fn in_tiles(self) -> Option<Self> {
-        let lengths = self.run_bytes | self.slice_bytes | self.row_bytes | SEGMENT_BYTES;
-        let segment_shift = lengths.trailing_zeros();
-        let row_partials = (self.row_bytes >> segment_shift).next_multiple_of(PACK_BYTES / 4);
-        let partial_bytes = self.bytes as u32 / self.row_bytes * row_partials * 4;
-        let rows_of_slice = (self.slice_bytes - PACK_BYTES).div_ceil(self.row_bytes) + 1;
-        let is_within_a_row = self.row_bytes.is_multiple_of(self.slice_bytes)
-            && self.run_bytes.is_multiple_of(self.slice_bytes);
-        let tile_rows =
-            (self.classes).checked_mul(if is_within_a_row { 1 } else { rows_of_slice })?;
-        let reciprocal = |bytes: u32| (1u32 << 31).div_ceil(bytes / PACK_BYTES);
-        let tile_bytes = self.classes.checked_mul(self.slice_bytes)?;
-        let fits = tile_bytes <= TILE_BYTES
-            && tile_rows <= TILE_ROWS
-            && partial_bytes <= PARTIALS_BYTES / 2;
-        (fits && self.follows_slices == 0).then(|| Self {
-            tile_rows,
-            tile_bytes,
-            segment_shift,
-            row_partials,
-            partial_bytes,
-            slice_reciprocal: reciprocal(self.slice_bytes),
-            row_reciprocal: reciprocal(self.row_bytes),
-            ..self
-        })
     }
 }
 

@@ -113,11 +113,32 @@ pub struct Epilogue {
 pub(crate) struct Feed {
     /// Whether the short kernel may keep the sums for the epilogue.
     pub(crate) can_keep_sums: bool,
-    /// Whether the call is a direct round, whose pieces all lie in one repeat.
-    pub(crate) is_one_repeat: bool,
+    /// How many blocks may have rows, and in how many waves.
+    pub(crate) blocks_with_rows: u32,
+    pub(crate) waves: u32,
     /// The rows of each slice in a stage, or 0 if there are no stages.
     pub(crate) stage_rows: u32,
+    /// How far a stage's round must go beyond the length of its rows.
+    pub(crate) lead_bytes: u32,
+    /// Whether a block takes the rows that begin in its own slices.
+    pub(crate) follows_slices: bool,
     pub(crate) classes: u32,
+    pub(crate) tiles: Tiles,
+}
+
+/// The tiles that the blocks normalise, or zeros if they take none.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tiles {
+    /// The most rows that one touches, and its length.
+    pub(crate) rows: u32,
+    pub(crate) bytes: u32,
+    pub(crate) segment_shift: u32,
+    /// The partials of a row, in whole packs, and the bytes of those of all rows.
+    pub(crate) row_partials: u32,
+    pub(crate) partial_bytes: u32,
+    /// 2^31 over the packs of a slice, and over those of a row.
+    pub(crate) slice_reciprocal: u32,
+    pub(crate) row_reciprocal: u32,
 }
 
 impl Plan {
