@@ -7,7 +7,7 @@ use oxccl_kernels::{Buffers, Event, SourceStep, Track};
 
 use super::Communicator;
 use crate::backend::{Backend, LaunchKey};
-use crate::selection::{CallOptions, Candidate};
+use crate::selection::{CallOptions, Candidate, Selection};
 use crate::{Call, Choice, Error, Protocol};
 
 impl Communicator {
@@ -23,7 +23,11 @@ impl Communicator {
         if call.count == 0 {
             return Ok(Choice::plain("none", Protocol::Simple, 0));
         }
-        let selection = self.selector.select(&call, options)?;
+        Ok(self.choice_of(&call, &self.selector.select(&call, options)?))
+    }
+
+    /// How a checked `call` runs with `selection`.
+    pub(super) fn choice_of(&self, call: &Call, selection: &Selection) -> Choice {
         let plan = selection.candidate.plan();
         // A call may be explained before it has buffers.
         let buffers = call.buffers(self.rank, self.ranks()).ok();
@@ -37,10 +41,10 @@ impl Communicator {
             true => selection.fallback,
             false => selection.cut,
         };
-        Ok(Choice {
-            passed_over: self.selector.passed_over(&call),
+        Choice {
+            passed_over: self.selector.passed_over(call),
             ..Choice::plain(&selection.candidate.name, cut.protocol, cut.blocks)
-        })
+        }
     }
 
     /// How long the cost model expects `call` to take.

@@ -155,18 +155,20 @@ impl Communicator {
     /// As [`Self::explain`], and whether the norm is in the all-reduce's kernel.
     pub fn explain_norm(&self, call: &Call, norm: &RmsNorm) -> Result<Choice, Error> {
         let (call, epilogue) = self.checked_norm(call, norm)?;
-        let mut choice = self.explain(&call)?;
-        if call.count > 0 {
-            let rows = Some(epilogue.rows);
-            let selection = (self.selector).select_for(&call, CallOptions::default(), rows)?;
-            choice.blocks = selection.cut.blocks;
-            choice.norm = Some(match self.fusion(epilogue.rows, &selection) {
-                Err(reason) => Fusion::Behind(reason),
-                _ if !epilogue.is_aligned(call.output) => Fusion::Behind(Unfused::Unaligned),
-                _ => Fusion::Fused,
-            });
+        if call.count == 0 {
+            return self.explain(&call);
         }
-        Ok(choice)
+        let selection =
+            (self.selector).select_for(&call, CallOptions::default(), Some(epilogue.rows))?;
+        let norm = Some(match self.fusion(epilogue.rows, &selection) {
+            Err(reason) => Fusion::Behind(reason),
+            _ if !epilogue.is_aligned(call.output) => Fusion::Behind(Unfused::Unaligned),
+            _ => Fusion::Fused,
+        });
+        Ok(Choice {
+            norm,
+            ..self.choice_of(&call, &selection)
+        })
     }
 
     /// As [`Self::prepare`], for the kernel that has the `norm` too.
