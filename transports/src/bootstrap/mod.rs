@@ -26,5 +26,6 @@ pub use self::ranks::{RankInfo, tree_neighbours};
 pub use self::reconnect::ReconnectListener;
 pub use self::rendezvous::Id;
 pub use self::socket::Secret;
+pub(crate) use self::socket::Uninherited;
 pub(crate) use self::tree::RankEvent;
 pub use self::tree::{Bootstrap, Probes};

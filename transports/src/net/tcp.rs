@@ -13,6 +13,7 @@ use nix::errno::Errno;
 use nix::libc::{self, POLLIN, POLLOUT, pollfd};
 use nix::sys::socket::{MsgFlags, sendmsg, setsockopt, sockopt};
 
+use crate::bootstrap::Uninherited;
 use crate::timeouts::silence_limit;
 
 /// Linux's limits for the probes' number and for the seconds between them.
@@ -28,7 +29,7 @@ pub fn invalid_data() -> io::Error {
 }
 
 pub struct Connection {
-    stream: TcpStream,
+    stream: Uninherited,
     write_error: OnceLock<Errno>,
 }
 
@@ -44,7 +45,7 @@ impl Connection {
         stream.set_nonblocking(true)?;
         let write_error = OnceLock::new();
         Ok(Self {
-            stream,
+            stream: Uninherited::new(stream),
             write_error,
         })
     }
@@ -79,7 +80,7 @@ impl Connection {
 
     /// Returns how many bytes have come, which may be none. The connection's end is an error.
     pub fn read(&self, slices: &mut [IoSliceMut]) -> io::Result<usize> {
-        match (&self.stream).read_vectored(slices) {
+        match (&*self.stream).read_vectored(slices) {
             Ok(bytes @ 1..) => Ok(bytes),
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
@@ -94,7 +95,7 @@ impl Connection {
         }
     }
 
-    /// Ends the connection. Closing it would tell the peer nothing while a forked child has a copy.
+    /// Ends the connection, even while a worker holds it.
     pub fn shut_down(&self) {
         let _ = self.stream.shutdown(Shutdown::Both);
     }

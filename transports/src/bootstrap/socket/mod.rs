@@ -9,6 +9,6 @@ pub(super) mod wire;
 
 pub(super) use accept_thread::AcceptThread;
 pub(super) use acceptor::{Accepted, Acceptor, lacks_descriptors, listen, readable, same_user};
-pub(super) use forks::Uninherited;
+pub(crate) use forks::Uninherited;
 pub use greeting::Secret;
 pub(super) use greeting::{Greeting, JobHashes, VERSION, dial};
