@@ -33,6 +33,12 @@ impl OpenArgs<'_> {
     }
 }
 
+/// The rail that both ends of a link begin with, modulo their number. The ranks of a node often
+/// make equal writes at once, and those should not all meet at one device.
+pub fn first_turn(rank: usize, peer: usize) -> usize {
+    rank.max(peer)
+}
+
 /// What the peer's [`NetLink::connect`] needs to reach our end, such as queue pair numbers.
 pub type ConnectInfo = Vec<u8>;
 

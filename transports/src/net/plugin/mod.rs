@@ -31,7 +31,7 @@ use self::rail::Rail;
 pub use self::tuner::{TunedCollective, Tuner, TunerAdvice};
 use super::buffers::{ConnBuffers, Decoder, Encoder};
 use super::socket::SocketLink;
-use super::traits::{Addresses, ConnectInfo, NetLink, Network, OpenArgs};
+use super::traits::{Addresses, ConnectInfo, NetLink, Network, OpenArgs, first_turn};
 use super::verbs::export_dma_buf;
 use crate::bootstrap::DataPort;
 use crate::memory::cuda::SetUp;
@@ -218,13 +218,16 @@ impl Network for PluginNetwork {
         peer: usize,
         buffers: &ConnBuffers,
     ) -> Result<(Box<dyn NetLink>, ConnectInfo), String> {
-        let devices = self.devices_for(peer);
+        let (devices, first) = (
+            self.devices_for(peer),
+            first_turn(self.port.info.rank, peer),
+        );
         let count = devices.len();
-        let device = |rail: usize| devices[rail % count];
+        let device = |rail: usize| devices[(first + rail) % count];
         let (decoder, flags) = Decoder::handing_on_flags(buffers);
         let ends = (Encoder::new(buffers), decoder);
         let (stream, stream_info): (Box<dyn NetLink>, _) = match self.reaches_host {
-            true => MessageLink::new(&self.plugin, device(self.port.info.rank + peer), ends)
+            true => MessageLink::new(&self.plugin, device(0), ends)
                 .map(|(link, info)| (Box::new(link) as _, info))?,
             false => (
                 Box::new(SocketLink::new(&self.port, peer, ends)),
