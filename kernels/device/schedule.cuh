@@ -97,7 +97,7 @@ template <class Kernel, bool kListed = false> class Block {
   // A veto changes `tiling` before the other table is fetched.
   OX_INLINE NetworkLinks remotes(const Tiling& fetched) const {
     const u8* table = Kernel::table_fits(launch) ? table_copy : (const u8*)fetched.table;
-    return {launch, fetched, table, (RemotePeer*)peers, link_block(), first_slot, ticks(), call_hash()};
+    return {launch, fetched, table, (RemotePeer*)peers, {launch.network, link_block(), first_slot}, ticks(), call_hash()};
   }
   OX_INLINE void announce_to_remotes(u32 progress) const {
     if (has_remotes()) remotes(*tiling).announce(progress, tiling->slices - (stretch_of({}, tiling->slices - 1).position >= launch.share_bytes));
@@ -234,8 +234,7 @@ template <class Kernel, bool kListed = false> class Block {
     counts = load128(state + (Kernel::kDirect ? kStateHandshakes : kStateLlSlices));
     follows_failure = load64(state + kStateFailed);
 #ifdef OX_NETWORK
-    const u32 next_slot = load64(state + kStateNextSlot);
-    first_slot = next_slot + launch.network.slots <= kFifoSlots ? next_slot : 0;
+    first_slot = FifoSlots::first_from(launch.network, load64(state + kStateNextSlot));
 #endif
     if (launch.admits_next == kAtEntry) admit_next_kernel();
     // After a failed call the counters differ between ranks, and only flagged protocols are then safe.

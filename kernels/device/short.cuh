@@ -65,6 +65,10 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
       store128(state + kStateTicks, {end, call_hash() * kHistoryFactor});
       store64(state + kStateLlSlices, counts.low + 1);
     }
+#ifdef OX_NETWORK
+    if (threadIdx.x == 0) store64(state + kStateNextSlot, remotes.slots().first + launch.network.slots);
+    remotes.close(end);
+#endif
   }
 
   OX_INLINE bool is_wipe_due() const { return counts.low + 1 - counts.high >= kWipeInterval; }
@@ -81,9 +85,15 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
   const Word128 route;
   // The counters when the call began: ticks and history, then LL's.
   Word128 status, counts;
+#ifdef OX_NETWORK
+  ShortRemotes remotes{launch, block, route.low + signals};
+#endif
 
   OX_INLINE RoundOperand operand(u32 slot) const { return round_operand(launch.rounds.operands, slot); }
   static OX_INLINE u32 peer_of(RoundOperand operand) { return operand.target / 4; }
+#ifdef OX_NETWORK
+  OX_INLINE bool is_remote(RoundOperand operand) const { return launch.remotes.peers >> peer_of(operand) & operand.exists; }
+#endif
   OX_INLINE bool fills() const { return launch.rounds.fills >> lane & 1; }
   OX_INLINE u64 call_hash() const { return status.high + launch.signature; }
 
@@ -102,6 +112,13 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
       const u32 length = ::min(::min(launch.run_bytes - within_run, launch.share_bytes - position), u64(launch.slice_bytes));
       const u32 stride = place >= kInbox ? sizeof(Word128) : LL::kPack;
       if (slot < launch.rounds.slots) slots[slot] = {address, own.exists && position < launch.share_bytes ? length : 0, stride};
+#ifdef OX_NETWORK
+      // A network link's cells are plain bytes, as buffers are. The call's slots in its FIFOs are not known yet.
+      if (slot < launch.rounds.slots && is_remote(own)) {
+        const u64 fifos = load64(launch.routes + (launch.ranks + peer_of(own)) * sizeof(Route) + (place - kInbox) * sizeof(u64));
+        slots[slot].address = fifos + u64(own.index) * launch.slice_bytes, slots[slot].stride = LL::kPack;
+      }
+#endif
       if (slot % kSlots == 0) round_words[slot / kSlots] = own.round;
     }
     __syncthreads();
@@ -111,16 +128,30 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
     u32 round = round_words[0];
     Words<kWidth> sources(slots, round), sinks(slots + kRoundOperands, round >> kRoundOperands);
     u64 values[kWidth];
+#ifdef OX_NETWORK
+    const bool is_remote_slot = threadIdx.x < launch.rounds.slots && is_remote(operand(threadIdx.x));
+#endif
     await_previous_kernel();
     status = load128(state + kStateTicks), counts = load128(state + kStateLlSlices);
     const bool follows_failure = load64(state + kStateFailed) != 0;
     Word128 credit = fills() ? load128(route.low + signals + kSignalsProgress) : Word128{};
+#ifdef OX_NETWORK
+    const bool is_open = remotes.open(load64(state + kStateNextSlot), follows_failure);
+    if (is_remote_slot) slots[threadIdx.x].address += remotes.slots().frames_at();
+    if (!__syncthreads_and(is_open)) give_up(launch.wait);
+    sources = Words<kWidth>(slots, round), sinks = Words<kWidth>(slots + kRoundOperands, round >> kRoundOperands);
+#else
     load_buffers(values, sources);
+#endif
     if (launch.admits_next == kAtEntry) admit_next_kernel();
     if (kKeeps && (threadIdx.x - lane) * LL::kPack >= launch.slice_bytes + LL::kRow) return;
     const u64 flags = LL::flag(counts.low, call_hash());
 #pragma unroll 1
     for (u32 first = 0;;) {
+#ifdef OX_NETWORK
+      remotes.await(first / kSlots, status.low, call_hash());
+      load_buffers(values, sources);
+#endif
       if (round & kRoundInboxes) poll(values, sources, first, flags);
       if (const u32 shape = round >> kRoundShapeShift; shape != kRoundOfCopies) {
         const auto packs = round_sources<typename Kernel::Op, kWidth>(round, launch.scalar, [&](int s) { return Word128{values[s], 0}; });
@@ -131,9 +162,14 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
       if (follows_failure) give_up(launch.wait);
       if (round & kRoundOutboxes) await_credit(credit, first);
       store(values, sinks, round, flags);
+#ifdef OX_NETWORK
+      remotes.announce(first / kSlots, status.low, call_hash());
+#endif
       if ((first += kSlots) >= launch.rounds.slots) return;
       round = round_words[first / kSlots], sources = Words<kWidth>(slots + first, round);
+#ifndef OX_NETWORK
       load_buffers(values, sources);
+#endif
       sinks = Words<kWidth>(slots + first + kRoundOperands, round >> kRoundOperands);
     }
   }

@@ -7,7 +7,7 @@ use oxccl::algorithms::{Algorithm, Builder, Chunk, verify};
 use oxccl::{Allowed, Collective, Communicator, Family, Kernels, Protocol, UniqueId};
 use oxccl_tests::{
     Backend, Case, Failures, Links, Scope, Setup, Source, Team, Trial, local_settings, own_rank,
-    random, run_own_part,
+    random, run_matrix, run_own_part,
 };
 
 use crate::conformance::row;
@@ -19,6 +19,28 @@ in_jobs!(each_protocol_conforms, Gpu:
     #[ignore = "needs a GPU and MPS"]
     gpu_mps_each_protocol_conforms on Mixed,
 );
+
+in_jobs!(short_kernels_conform_beside_general_ones, Gpu:
+    #[ignore = "needs a GPU and MPS"]
+    gpu_mps_short_kernels_conform_beside_general_ones on Mixed,
+);
+
+/// The counts are aligned and fit a short kernel, with one block or with several, of which some have no data.
+fn short_kernels_conform_beside_general_ones(scope: Scope) {
+    let mut rng = Rng::with_seed(4);
+    let rows = [
+        Algorithm::Ring,
+        Algorithm::AllPairs,
+        Algorithm::Hierarchical,
+    ]
+    .map(|algorithm| {
+        let setup = scope.setup(4, Source::BuiltIn(algorithm), Some(Protocol::Ll));
+        let (setup, mut cases) = row(setup, &[32, 1056, 12_320], &mut rng);
+        cases.iter_mut().for_each(|case| case.shifted = false);
+        (setup, cases)
+    });
+    run_matrix(scope.backend, &rows);
+}
 
 /// Short and long calls alternate, so they take slots in every way. The counters start where LL wipes
 /// its flags, and in a second round one node vetoes direct access.

@@ -54,10 +54,11 @@ impl Kernel {
         Self::new(name, schedule, protocol, DataType::F32, Op::Sum)
     }
 
-    fn over_network(name: &str, schedule: &Verified) -> Self {
+    fn over_network(name: &str, schedule: &Verified, protocol: Protocol) -> Self {
         let collective = schedule.schedule().collective;
-        let name = format!("{name} for {collective} over a network");
+        let name = format!("{name} for {collective}, {protocol}, over a network");
         let variant = Variant {
+            protocol: Some(protocol),
             network: true,
             ..Variant::default()
         };
@@ -146,7 +147,8 @@ fn each_built_in_compiles_on_each_protocol() {
     kernels.push(Kernel::list(&ring, &Protocol::ALL, true));
     for (algorithm, collective) in built_ins() {
         let schedule = built_in(algorithm, collective, 8, 0);
-        kernels.push(Kernel::over_network(algorithm.name(), &schedule));
+        let over_network = |it| Kernel::over_network(algorithm.name(), &schedule, it);
+        kernels.extend([Protocol::Ll, Protocol::Simple].map(over_network));
         kernels
             .extend(Protocol::ALL.map(|each| Kernel::float_sum(algorithm.name(), &schedule, each)));
     }
@@ -293,7 +295,10 @@ fn every_access_to_global_memory_has_system_scope() {
         .chain([false, true].map(|network| (transfers_without_overflow(network), true)))
         .chain([(Kernel::all_to_all_v(), true)])
         .chain([(Kernel::list(&schedule, &Protocol::ALL, false), true)])
-        .chain([(Kernel::over_network("allpairs", &schedule), true)]);
+        .chain(
+            [Protocol::Ll, Protocol::Simple]
+                .map(|it| (Kernel::over_network("allpairs", &schedule, it), true)),
+        );
     let mut failures = Failures::default();
     for (Kernel { name, source, .. }, is_fenced) in kernels {
         let ptx = uncached().compiler().ptx(&source, 90).unwrap();

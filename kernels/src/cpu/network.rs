@@ -107,7 +107,10 @@ impl NetworkLinks<'_> {
             let has_freed = !remote.reads.is_empty() && (is_last || is_awaited);
             if has_filled || has_freed {
                 let cells = has_filled.then(|| self.filled_bytes(remote, worked, own_slices));
-                let (offset, bytes) = cells.unwrap_or_default();
+                // The peer has other slots to go on with.
+                let is_unhurried = is_last && network.slots == 1;
+                let credit = (if is_unhurried { ProxyOp::UNHURRIED } else { 0 }, 0);
+                let (offset, bytes) = cells.unwrap_or(credit);
                 let op = ProxyOp {
                     offset,
                     bytes,

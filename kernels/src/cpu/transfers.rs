@@ -308,8 +308,10 @@ impl<'a> Subqueue<'a> {
         // SAFETY: the mesh has put the address there, and the mailbox is this subqueue's.
         if let Some(mailbox) = unsafe { MailboxView::at(mailbox) } {
             let channel = layout.channels + self.channel * size_of::<Channel>() as u64;
+            // The sender has the rest of the ring to go on with.
+            let is_unhurried = !sends && length <= ring_bytes / 8;
             let op = ProxyOp {
-                offset: at,
+                offset: if is_unhurried { ProxyOp::UNHURRIED } else { at },
                 bytes: if sends { length } else { 0 },
                 flag_offset: channel + told as u64,
                 flag: next,

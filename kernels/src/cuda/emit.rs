@@ -21,7 +21,7 @@ use crate::launch::group::{BATCH_BYTES, Group, LINE_BYTES, Message, SLOT_BYTES, 
 use crate::launch::norm::{
     Norm, PARTIALS_BYTES, SEGMENT_BYTES, STAGE_SHIFT, TILE_BYTES, TILE_ROWS, VACANT,
 };
-use crate::launch::rounds::{DirectRound, Rounds};
+use crate::launch::rounds::{DirectRound, RoundRemotes, Rounds};
 use crate::launch::schedule::{Admission, Launch, NetworkTiling, Tiling};
 use crate::launch::short::ShortLaunch;
 use crate::launch::trace::{Event, TRACE_EVENTS};
@@ -31,6 +31,7 @@ use crate::launch::{
 use crate::plan::MAX_OPERANDS;
 use crate::plan::epilogue::FUSED_BLOCKS;
 use crate::plan::neighbour::{Neighbour, RemoteEntry};
+use crate::plan::round_steps::RoundStep;
 use crate::plan::rounds::{COPIES, ROUND_OPERANDS, RoundOperand, SHAPE_SHIFT};
 use crate::plan::table::{Operand, Task, place};
 use crate::timeouts::{LATE_PEER, PEER_ACCESS};
@@ -40,6 +41,8 @@ use crate::{DataType, Protocol};
 const MEMORY: &str = include_str!("../../device/memory.cuh");
 const MAILBOX: &str = include_str!("../../device/mailbox.cuh");
 const NETWORK: &str = include_str!("../../device/network.cuh");
+const REMOTE_PEER: &str = include_str!("../../device/remote_peer.cuh");
+const SHORT_NETWORK: &str = include_str!("../../device/short_network.cuh");
 const TRACE: &str = include_str!("../../device/trace.cuh");
 const WIRE: &str = include_str!("../../device/wire.cuh");
 const REDUCE: &str = include_str!("../../device/reduce.cuh");
@@ -101,7 +104,8 @@ pub(super) const SERVICE_KERNELS: [&CStr; 2] = [c"oxccl_probe", c"oxccl_check_gr
 pub fn specialised_source(key: &KernelKey) -> String {
     let (own, traced) = match &key.takes {
         Argument::Call { variant, traced } => {
-            let rounds = key.runs_rounds().map(rounds_part).unwrap_or_default();
+            let rounds =
+                (key.runs_rounds()).map_or(String::new(), |it| rounds_part(it, key.network));
             let own = specialised_part(variant) + &rounds + "\n";
             match key.norm {
                 Some(norm) => (fused_part(&own, norm, key.has_short()), *traced),
@@ -257,6 +261,7 @@ fn prelude(structs: &[String], constants: &[(&str, usize)], network: bool) -> St
         ("kMailboxTaken", offset_of!(Mailbox, taken)),
         ("kMailboxOps", offset_of!(Mailbox, ops)),
         ("kMailboxSlots", MAILBOX_SLOTS),
+        ("kUnhurried", ProxyOp::UNHURRIED as usize),
     ];
     let structs = [structs, &[ProxyOp::definition(), Mailbox::definition()]].concat();
     let constants = [constants, &of_mailboxes].concat();
@@ -374,18 +379,26 @@ fn network_part() -> String {
         &RemoteState::definition(),
         &constants.concat(),
         &format!("constexpr u64 kElsewhere = {ELSEWHERE:#x};\n\n"),
+        REMOTE_PEER,
+        "\n",
         NETWORK,
     ]
     .concat()
 }
 
-fn rounds_part(protocol: Protocol) -> String {
+fn rounds_part(protocol: Protocol, network: bool) -> String {
     let own = match protocol {
         Protocol::Direct => format!("#define OX_DIRECT_ROUND\n\n{DIRECT_ROUND}"),
         _ => [
             &Rounds::definition(),
+            &RoundRemotes::definition(),
             &ShortLaunch::definition(),
             "\n",
+            &if network {
+                RoundStep::definition() + "\n" + SHORT_NETWORK + "\n"
+            } else {
+                String::new()
+            },
             SHORT,
         ]
         .concat(),

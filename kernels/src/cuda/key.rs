@@ -105,8 +105,8 @@ impl KernelKey {
         self.runs_rounds() == Some(Protocol::Ll)
     }
 
-    /// The protocol, if the code can run its short calls in rounds. Those neither scale nor divide, and
-    /// know no network.
+    /// The protocol, if the code can run its short calls in rounds. Those neither scale nor divide. Only
+    /// LL's know network links, and only without a norm.
     pub(super) fn runs_rounds(&self) -> Option<Protocol> {
         let Argument::Call {
             variant,
@@ -117,7 +117,7 @@ impl KernelKey {
         };
         let arithmetic = variant.operator.map(|operator| operator.arithmetic);
         let runs_rounds = (variant.protocol == Protocol::Ll || variant.is_one_tick)
-            && !self.network
+            && (!self.network || (variant.protocol == Protocol::Ll && self.norm.is_none()))
             && !variant.padded
             && !matches!(
                 arithmetic,

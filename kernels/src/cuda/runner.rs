@@ -10,7 +10,7 @@ use oxccl_transports::{GraphCheck, Mesh, Transport};
 
 use super::Kernel;
 use crate::launch::group::{Group, INLINE_MESSAGES, Message};
-use crate::launch::rounds::{DirectRound, Rounds};
+use crate::launch::rounds::{DirectRound, RoundRemotes, Rounds};
 use crate::launch::schedule::{Admission, Launch};
 use crate::launch::short::ShortLaunch;
 use crate::launch::trace::{Event, TRACE_EVENTS, Track};
@@ -36,7 +36,7 @@ pub struct Tables {
     shapes_at: u64,
     /// How many members the plan lists, and where their ranks are.
     members: (u64, u64),
-    rounds: Rounds,
+    rounds: (Rounds, RoundRemotes),
     direct_round: DirectRound,
     /// Where a traced plan's kernels log their events.
     events: Option<DeviceMemory>,
@@ -51,6 +51,9 @@ impl Tables {
         let (mut rounds, operands) = Rounds::of(plan, rank).unwrap_or_default();
         rounds.operands = image.len() as u64;
         image.extend(bytemuck::cast_slice(&operands));
+        let (mut remotes, steps) = RoundRemotes::of(plan, rank, &operands);
+        remotes.steps = image.len() as u64;
+        image.extend(bytemuck::cast_slice(&steps));
         let (direct_round, operands) = DirectRound::of(plan, rank).unzip();
         let direct_round_at = image.len() as u64;
         image.extend(bytemuck::cast_slice(&operands.unwrap_or_default()));
@@ -62,10 +65,11 @@ impl Tables {
         let log = |_| DeviceMemory::zeroed(context, TRACE_EVENTS * size_of::<Event>());
         let memory = DeviceMemory::holding(context, &image)?;
         rounds.operands += memory.address();
+        remotes.steps += memory.address();
         let operands = memory.address() + direct_round_at;
         Ok(Self {
             memory,
-            rounds,
+            rounds: (rounds, remotes),
             direct_round: direct_round
                 .map(|it| DirectRound { operands, ..it })
                 .unwrap_or_default(),

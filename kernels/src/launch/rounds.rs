@@ -4,6 +4,7 @@ use oxccl_transports::device_struct;
 
 use super::WARP;
 use crate::plan::neighbour::Neighbour;
+use crate::plan::round_steps::RoundStep;
 use crate::plan::rounds::{COPIES, ROUND_OPERANDS, RoundOperand, SHAPE_SHIFT};
 use crate::plan::table::Table;
 use crate::{Plan, Protocol};
@@ -19,6 +20,18 @@ device_struct! {
         needs_progress: u32,
         /// The most sources, or sinks, of any round.
         width: u32,
+    }
+
+    /// What a rank's rounds have to do with network links.
+    pub(crate) struct RoundRemotes {
+        /// The address of a [`RoundStep`] for each round and each lane.
+        steps: u64,
+        /// A bit for each peer on such a link, and for each of those whose cells the rank fills.
+        peers: u32,
+        fills: u32,
+        /// A bit for each round that waits for one of them, and for each that announces to one.
+        awaiting_rounds: u32,
+        announcing_rounds: u32,
     }
 
     /// One rank's direct tasks, if they are one round. Otherwise it is zeros.
@@ -48,7 +61,9 @@ impl Rounds {
     /// The rounds of `rank`, and the operands that they must be pointed at.
     pub(crate) fn of(plan: &Plan, rank: usize) -> Option<(Self, Vec<RoundOperand>)> {
         let table = plan.members.is_none().then(|| &plan.staged.tables[rank])?;
-        let operands = table.rounds()?;
+        let operands = table
+            .rounds()
+            .filter(|_| plan.summary.staged.depth < u16::MAX.into())?;
         let exists = |side: &[RoundOperand]| side.iter().map(|it| u32::from(it.exists)).sum();
         let rounds = Self {
             width: operands.chunks(ROUND_OPERANDS).map(exists).max()?,
@@ -58,6 +73,32 @@ impl Rounds {
             ..Self::default()
         };
         Some((rounds, operands))
+    }
+}
+
+impl RoundRemotes {
+    /// Those of `rank`, which has rounds of these `operands`, and the steps that they must be pointed at.
+    pub(crate) fn of(
+        plan: &Plan,
+        rank: usize,
+        operands: &[RoundOperand],
+    ) -> (Self, Vec<RoundStep>) {
+        let (lanes, mut remotes) = (WARP as usize, Self::default());
+        let rounds = operands.len() / (2 * ROUND_OPERANDS);
+        let table = plan.staged.tables.get(rank).filter(|_| rounds > 0);
+        let mut steps = Vec::new();
+        for remote in table.iter().flat_map(|table| &table.remotes) {
+            steps.resize(rounds * lanes, RoundStep::default());
+            remotes.peers |= 1 << remote.peer;
+            remotes.fills |= u32::from(!remote.fills.is_empty()) << remote.peer;
+            let own = remote.steps(operands, plan.summary.staged.depth as u16 + 1);
+            for (round, step) in own.into_iter().enumerate() {
+                remotes.awaiting_rounds |= u32::from(step.awaited != 0) << round;
+                remotes.announcing_rounds |= u32::from(step.progress != 0) << round;
+                steps[round * lanes + remote.peer] = step;
+            }
+        }
+        (remotes, steps)
     }
 }
 

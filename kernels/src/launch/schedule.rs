@@ -6,7 +6,7 @@ use std::time::Duration;
 use oxccl_transports::link::FIFO_SLOTS;
 use oxccl_transports::{Entry, Transport, device_struct};
 
-use super::rounds::{DirectRound, Rounds};
+use super::rounds::{DirectRound, RoundRemotes, Rounds};
 use super::{MAX_THREADS, SHARED_BYTES, WAITING_BLOCKS, WARP, WaitContext};
 use crate::plan::epilogue::{Epilogue, Feed};
 use crate::plan::{Cut, Extent, MAX_MEMBERS, Plan};
@@ -202,7 +202,7 @@ impl Buffers {
 pub struct Prepared {
     pub(crate) launch: Launch,
     pub(crate) protocol: Protocol,
-    pub(crate) rounds: Rounds,
+    pub(crate) rounds: (Rounds, RoundRemotes),
     pub(crate) direct_round: DirectRound,
     pub(crate) feed: Feed,
     pub(crate) threads: u32,
@@ -263,7 +263,7 @@ impl Prepared {
                 ..Launch::default()
             },
             protocol: cut.protocol,
-            rounds: Rounds::default(),
+            rounds: Default::default(),
             direct_round: DirectRound::default(),
             feed: Feed::default(),
             // A rank with little to do itself may have much after a veto.

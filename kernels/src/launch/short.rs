@@ -2,8 +2,8 @@
 
 use oxccl_transports::device_struct;
 
-use super::rounds::Rounds;
-use super::schedule::Launch;
+use super::rounds::{RoundRemotes, Rounds};
+use super::schedule::{Launch, NetworkTiling};
 use super::{MAX_THREADS, WARP, WaitContext};
 use crate::plan::rounds::{SHORT_SLICE_BYTES, is_short};
 
@@ -34,12 +34,14 @@ device_struct! {
         ticks: u32,
         unused: u32,
         wait: WaitContext,
+        network: NetworkTiling,
+        remotes: RoundRemotes,
     }
 }
 
 impl ShortLaunch {
     /// An LL `launch` for the short kernel, if it is short and aligned.
-    pub(crate) fn of(launch: &Launch, rounds: Rounds) -> Option<Self> {
+    pub(crate) fn of(launch: &Launch, (rounds, remotes): (Rounds, RoundRemotes)) -> Option<Self> {
         let tiling = &launch.tiling;
         let is_aligned =
             (launch.input | launch.output | launch.share_bytes).is_multiple_of(WORD_BYTES.into());
@@ -65,6 +67,8 @@ impl ShortLaunch {
             ticks: tiling.ticks,
             unused: 0,
             wait: launch.wait,
+            network: launch.network,
+            remotes,
         })
     }
 

@@ -70,7 +70,7 @@ pub struct Cut {
 impl Cut {
     /// Whether each block has one slice, which is short enough for the short kernel.
     pub fn is_short(&self) -> bool {
-        self.slots == 0 && rounds::is_short(self.slices, self.slice_bytes)
+        rounds::is_short(self.slices, self.slice_bytes)
     }
 
     /// What a direct cut must fall back to, if it crosses a network. Each node vetoes alone, so both

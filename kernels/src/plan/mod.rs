@@ -20,6 +20,7 @@ pub(crate) mod neighbour;
 mod numerics;
 mod origins;
 mod passes;
+pub(crate) mod round_steps;
 pub(crate) mod rounds;
 mod shape;
 mod summary;

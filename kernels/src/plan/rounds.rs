@@ -34,7 +34,7 @@ device_struct! {
         depth: u8,
         index: u32,
         class_index: u32,
-        /// The same in all places: a bit for each that is a cell, a bit for each unreduced source, and
+        /// The same in all places: a bit for each that is a cell within the node, a bit for each unreduced source, and
         /// the shape.
         round: u32,
     }
@@ -74,7 +74,8 @@ impl Table {
                     class_index: task.class_index,
                     ..RoundOperand::default()
                 };
-                word |= u32::from(operand.is_cell()) << (first + number);
+                let is_flagged = operand.is_cell() && operand.turns().is_none();
+                word |= u32::from(is_flagged) << (first + number);
                 word |= u32::from(operand.is_unreduced()) << (2 * ROUND_OPERANDS + number);
             }
             Some(())

@@ -163,7 +163,7 @@ device_struct! {
     /// In a [`Mailbox`] each word is doubled, plus 1 in the ring's even laps. So the words need no order
     /// among themselves, and an op without bytes needs no fence.
     pub struct ProxyOp {
-        /// The bytes' offset in the link.
+        /// The bytes' offset in the link, or [`Self::UNHURRIED`].
         offset: u64,
         /// Their length, which may be 0.
         bytes: u64,
@@ -184,6 +184,11 @@ device_struct! {
         /// Each op lies at its count, modulo [`MAILBOX_SLOTS`].
         ops: [ProxyOp; MAILBOX_SLOTS],
     }
+}
+
+impl ProxyOp {
+    /// The offset of an op with no bytes, whose flag is a credit that the peer does not need yet.
+    pub const UNHURRIED: u64 = 1;
 }
 
 impl LinkLayout {

@@ -1,6 +1,7 @@
 //! A rank's proxy: the threads that open its network links and forward its kernels' writes.
 
 mod control;
+mod credits;
 mod link_state;
 mod peer;
 mod progress;

@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::time::Instant;
 
 use super::control::{ControlConn, ControlMessage, FailedLink};
+use super::credits::Credits;
 use super::link_state::{LinkState, RemoteEnd};
 use super::setup::PendingLink;
 use crate::Health;
@@ -32,6 +33,7 @@ pub struct Peer {
     /// Until when the mailboxes of all channels are read in every round.
     expects_channels_until: Instant,
     call_log: CallLogSender,
+    credits: Credits,
     pub control: ControlConn,
     /// A connection that a lower peer dialled while we dialled it. Closing this before the peer has
     /// accepted ours would look like our exit.
@@ -54,6 +56,7 @@ impl Peer {
             buffers: None,
             expects_channels_until: Instant::now(),
             call_log: CallLogSender::new(health, local.rank, rank),
+            credits: Credits::default(),
             control: ControlConn::new(),
             duplicate: None,
             link: LinkState::Closed,
@@ -100,7 +103,7 @@ impl Peer {
                 // Such an op follows the abort, so the flag is read after the op.
                 if !health.is_aborted() {
                     has_posted = true;
-                    RemoteWrite::of(op).for_each(|write| self.post(write));
+                    (self.credits.pass(op, now)).for_each(|write| self.post(write));
                 }
             }
             has_posted
@@ -109,7 +112,11 @@ impl Peer {
         if of_channels {
             self.expects_channels_until = now + CHANNELS_EXPECTED_FOR;
         }
-        let has_posted = of_blocks || of_channels;
+        let are_due = self.credits.are_due(now) && !health.is_aborted();
+        if are_due {
+            self.post_credits();
+        }
+        let has_posted = of_blocks || of_channels || are_due;
         // The writes leave at once, and do not wait for the round's poll.
         if has_posted {
             self.progress(0, 0);
@@ -128,6 +135,10 @@ impl Peer {
         self.enqueue(write);
     }
 
+    fn post_credits(&mut self) {
+        (self.credits.take().into_iter()).for_each(|write| self.post(write));
+    }
+
     fn post_call_log(&mut self) {
         (self.call_log.new_entries().into_iter()).for_each(|write| self.enqueue(write));
     }
@@ -143,12 +154,13 @@ impl Peer {
 
     /// Sends `message`, and no write ever after.
     pub fn abort(&mut self, message: &ControlMessage) {
-        self.link = LinkState::Closed;
+        (self.link, self.credits) = (LinkState::Closed, Credits::default());
         self.control.send(message);
     }
 
     /// Disconnects once all writes have left. Returns whether the peer needs no more of us.
     pub fn leave(&mut self) -> bool {
+        self.post_credits();
         if !self.has_disconnected && (self.link.is_drained() || self.remote.total_flags.is_some()) {
             if matches!(self.link, LinkState::Connecting(..)) {
                 self.control.close();

@@ -3,7 +3,6 @@
 //! A link is one connection, which the higher rank dials. A write's bytes go from
 //! the outbox straight to the socket, and from there to the inbox.
 
-mod credits;
 mod tasks;
 mod worker;
 
@@ -15,7 +14,6 @@ use nix::libc::{POLLOUT, pollfd};
 use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
 
-use self::credits::Credits;
 use self::tasks::{Receiver, Sender};
 use self::worker::{IoTask, Locked, SocketWorker, WORKER_BYTES, dispatch, if_idle};
 use super::buffers::{ConnBuffers, Decoder, Encoder, RemoteWrite};
@@ -77,7 +75,7 @@ impl Network for SocketNetwork {
     ) -> Result<(Box<dyn NetLink>, ConnectInfo), String> {
         let ends = (Encoder::new(buffers), Decoder::new(buffers));
         let mut link = SocketLink::new(&self.port, peer, ends);
-        (link.workers, link.credits) = (self.workers.clone(), Some(Credits::default()));
+        link.workers = self.workers.clone();
         Ok((Box::new(link), ConnectInfo::new()))
     }
 }
@@ -92,8 +90,6 @@ pub struct SocketLink {
     posts: mpsc::Sender<RemoteWrite>,
     /// Whether a write has been posted since the last try to send. The socket mostly has room for it.
     has_news: bool,
-    /// Present unless the link is another's stream, whose flags are not only credits.
-    credits: Option<Credits>,
     sender: Locked<Sender>,
     receiver: Locked<Receiver>,
     /// Why and when the connection ended.
@@ -112,7 +108,6 @@ impl SocketLink {
             greeting: Vec::new(),
             posts,
             has_news: false,
-            credits: None,
             sender: Locked::new(Sender { posted, encoder }.into()),
             receiver: Locked::new(Receiver::new(decoder).into()),
             end: None,
@@ -142,17 +137,6 @@ impl SocketLink {
         }
     }
 
-    /// Whether writes have been posted that must leave now.
-    fn take_news(&mut self) -> bool {
-        let mut may_wait = || {
-            let (credits, receiver) = (self.credits.as_mut()?, if_idle(&self.receiver));
-            Some(credits.may_wait(receiver?.all_bytes, Instant::now()))
-        };
-        let is_due = self.has_news && may_wait() != Some(true);
-        self.has_news &= !is_due;
-        is_due
-    }
-
     fn live_connection(&self) -> Option<&Arc<Connection>> {
         self.connection.as_ref().filter(|_| self.end.is_none())
     }
@@ -172,21 +156,20 @@ impl NetLink for SocketLink {
     }
 
     fn post(&mut self, write: RemoteWrite) {
-        self.credits.iter_mut().for_each(|it| it.note(&write));
         // The link owns the other end of the channel.
         let _ = self.posts.send(write);
         self.has_news = true;
     }
 
     fn socket(&self) -> Option<pollfd> {
-        // News is tried without a poll, as soon as it is due.
+        // News is tried without a poll.
         let wants_to_write =
             !self.has_news && if_idle(&self.sender).is_some_and(|mut it| it.unsent() > 0);
         Some(self.live_connection()?.pollfd(wants_to_write))
     }
 
     fn progress(&mut self, revents: i16) -> Result<bool, LinkError> {
-        let may_write = self.take_news() || revents & POLLOUT != 0;
+        let may_write = std::mem::take(&mut self.has_news) || revents & POLLOUT != 0;
         let (Some(connection), workers) = (self.live_connection(), &self.workers) else {
             return Ok(self.check_end()?);
         };

@@ -45,8 +45,6 @@ pub struct Receiver {
     pub decoder: Decoder,
     /// What the latest run brought, as a forecast for the next.
     pub recent_bytes: usize,
-    /// What all runs have brought.
-    pub all_bytes: u64,
     /// Why reading has ended, until the proxy takes the error.
     pub error: Option<io::Error>,
 }
@@ -62,7 +60,6 @@ impl Receiver {
         Self {
             decoder,
             recent_bytes: 0,
-            all_bytes: 0,
             error: None,
         }
     }
@@ -79,7 +76,6 @@ impl Receiver {
             };
             let bytes = connection.read(&mut [destination, lookahead].map(IoSliceMut::new))?;
             self.recent_bytes += bytes;
-            self.all_bytes += bytes as u64;
             self.decoder.advance(bytes.min(wanted));
             let rest = &lookahead[..bytes.saturating_sub(wanted)];
             self.decoder.feed(rest).ok_or_else(invalid_data)?;

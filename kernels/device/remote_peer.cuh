@@ -1,0 +1,85 @@
+// One block's network link with one peer, in a call. It carries plain bytes and a counter, whatever the
+// protocol within the node, so nothing depends on the order in which bytes land.
+//
+// A call takes some slots of each FIFO, and begins them with its call hash. So short calls follow each
+// other without waiting for a round trip.
+
+// The parts of the route table that follow the routes.
+template <class AnyLaunch> OX_INLINE u64 place_of(const AnyLaunch& launch, u32 rank) {
+  return load64(launch.routes + 2 * launch.ranks * sizeof(Route) + rank * sizeof(u64));
+}
+template <class AnyLaunch> OX_INLINE u64 remote_states_of(const AnyLaunch& launch, u32 rank) { return place_of(launch, launch.ranks + rank); }
+
+// A call's slots in one block's FIFOs.
+struct FifoSlots {
+  const NetworkTiling& network;
+  u32 block, first;
+
+  // The first slot of a call, given the one that follows those of the call before.
+  static OX_INLINE u32 first_from(const NetworkTiling& network, u32 next) { return next + network.slots <= kFifoSlots ? next : 0; }
+
+  // Where in a link the call's frames start.
+  OX_INLINE u64 frames_at() const { return network.fifos + u64(block * kFifoSlots + first) * network.slot_bytes + kSlotHeadBytes; }
+};
+
+// It can take the place of a `Peer`, whose cells and signals it has in the same places. Until it is open it has
+// only its state, the bases of its FIFOs and its signals, and the rest is 0.
+struct RemotePeer {
+  u64 state, mailbox, inbox, outbox, progress, signals_in;
+  u32 posted, taken;
+
+  // Gives the peer's progress at which earlier calls have left the `slots`.
+  OX_INLINE u64 open(FifoSlots slots) {
+    // No address depends on another load, so all are in flight together with those of the block's own state.
+    const Word128 counts = load128(state + kRemotePosted), known = load128(state + kRemoteProgress);
+    u64 empty_at = 0;
+#pragma unroll
+    for (u32 slot = 0; slot < kFifoSlots; slot += 2) {
+      const Word128 words = load128(state + kRemoteSlotsEmptyAt + slot * sizeof(u64));
+      if (slot - slots.first < slots.network.slots) empty_at = ::max(empty_at, words.low);
+      if (slot + 1 - slots.first < slots.network.slots) empty_at = ::max(empty_at, words.high);
+    }
+    *this = {state, known.high, inbox + slots.frames_at(), outbox + slots.frames_at(), known.low, signals_in, u32(counts.low), u32(counts.high)};
+    return empty_at;
+  }
+
+  // Keeps what the next call needs. Slots that the call `has_filled` are empty once the peer has reached its `end`.
+  OX_INLINE void close(FifoSlots slots, bool has_filled, u64 end) const {
+    store128(state + kRemotePosted, {posted, taken});
+    store64(state + kRemoteProgress, progress);
+#pragma unroll 1
+    for (u32 slot = 0; has_filled && slot < slots.network.slots; ++slot) store64(state + kRemoteSlotsEmptyAt + (slots.first + slot) * sizeof(u64), end);
+  }
+
+  // Waits until the peer has `reached` so far, and if it `checks`, compares the hash ahead of the peer's data.
+  // The counter is across PCIe, so it is read only if its last value is too low.
+  OX_INLINE bool await(FifoSlots slots, u64 reached, bool checks, u64 call_hash, const WaitContext& wait, u32 cause, u32 peer, u32 tick) {
+    // In host memory, which began as zeros, the hash is loaded beside each poll. That mostly saves a round trip.
+    const bool is_in_host = inbox - slots.frames_at() == signals_in - slots.block * sizeof(Signals);
+    u64 hash = ~call_hash;
+    SpinTimeout timeout(wait);
+    while (progress < reached) {
+      if (checks & is_in_host) hash = load64(inbox - kSlotHeadBytes);
+      if ((progress = acquire64(signals_in + kSignalsProgress)) >= reached) break;
+      if (timeout.expires(cause, peer, tick)) return false;
+      timeout.back_off(gridDim.x * slots.network.peers);
+    }
+    if (!checks || hash == call_hash || load64(inbox - kSlotHeadBytes) == call_hash) return true;
+    timeout.fail(kWrongCall, peer, tick);
+    return false;
+  }
+
+  // Has the proxy send so many `bytes` of the frames from `start` on, and then our progress, which has `reached` so far.
+  // The call's first cells go behind the `call_hash`. Unless this call of the peer's `is_waiting` for the progress, that
+  // only frees slots. A barrier must precede this.
+  OX_INLINE void announce(FifoSlots slots, u64 start, u64 bytes, bool is_waiting, bool is_first, u64 call_hash, u64 reached,
+                          const WaitContext& wait, u32 peer, u32 tick) {
+    const u32 head = is_first ? kSlotHeadBytes : 0;
+    if (is_first) store64(outbox - head, call_hash);
+    // The peer has other slots to go on with.
+    const u64 offset = !is_waiting && slots.network.slots == 1 ? kUnhurried : slots.frames_at() + start - head;
+    MailboxWriter writer = {mailbox, posted, taken};
+    writer.post({offset, head + bytes, slots.block * sizeof(Signals) + kSignalsProgress, reached}, wait, peer, tick);
+    posted = writer.posted, taken = writer.taken;
+  }
+};

@@ -1,0 +1,63 @@
+// The network links of a short call. Each lane of the block's last warp looks after the rank of its number.
+// It waits ahead of a round and announces behind one, as a table says. All threads call each method together.
+class ShortRemotes {
+ public:
+  OX_INLINE ShortRemotes(const ShortLaunch& launch, u32 block, u64 signals_in)
+      : launch(launch), block(block), lane(threadIdx.x % kWarp),
+        has_peer(threadIdx.x >= blockDim.x - kWarp && (launch.remotes.peers >> lane & 1)) {
+    if (!has_peer) return;
+    const Word128 fifos = load128(launch.routes + (launch.ranks + lane) * sizeof(Route));
+    peer = {remote_states_of(launch, lane) + block * sizeof(RemoteState), 0, fifos.low, fifos.high, 0, signals_in, 0, 0};
+  }
+
+  OX_INLINE FifoSlots slots() const { return {launch.network, block, first_slot}; }
+
+  // Finds the call's slots. Unless an earlier call has failed, it waits until those are empty.
+  OX_INLINE bool open(u32 next_slot, bool follows_failure) {
+    first_slot = FifoSlots::first_from(launch.network, next_slot);
+    if (!has_peer) return !follows_failure;
+    const u64 empty_at = peer.open(slots());
+    return !follows_failure && (!fills() || peer.await(slots(), empty_at, false, 0, launch.wait, kNoRoom, lane, 0));
+  }
+
+  OX_INLINE void await(u32 round, u64 ticks, u64 call_hash) {
+    if (has_peer) step = bit_cast(load64(launch.remotes.steps + (round * kWarp + lane) * sizeof(RoundStep)));
+    if (!(launch.remotes.awaiting_rounds >> round & 1)) return;
+    bool has_come = true;
+    if (step.awaited != 0) {
+      has_come = peer.await(slots(), ticks + step.awaited, !has_checked, call_hash, launch.wait, kNoData, lane, step.awaited);
+      has_checked = true;
+    }
+    if (!__syncthreads_and(has_come)) give_up(launch.wait);
+  }
+
+  OX_INLINE void announce(u32 round, u64 ticks, u64 call_hash) {
+    if (!(launch.remotes.announcing_rounds >> round & 1)) return;
+    __syncthreads();
+    if (step.progress == 0) return;
+    const bool has_filled = step.cells != 0;
+    peer.announce(slots(), step.first_cell * launch.slice_bytes, step.cells * launch.slice_bytes, has_filled, has_filled && step.first_cell == 0,
+                  call_hash, ticks + step.progress, launch.wait, lane, step.progress);
+  }
+
+  OX_INLINE void close(u64 end) const {
+    if (has_peer) peer.close(slots(), fills(), end);
+  }
+
+ private:
+  const ShortLaunch& launch;
+  const u32 block, lane;
+  const bool has_peer;
+  RemotePeer peer = {};
+  RoundStep step = {};
+  u32 first_slot = 0;
+  bool has_checked = false;
+
+  OX_INLINE bool fills() const { return launch.remotes.fills >> lane & 1; }
+
+  static OX_INLINE RoundStep bit_cast(u64 bits) {
+    RoundStep step;
+    memcpy(&step, &bits, sizeof(step));
+    return step;
+  }
+};

@@ -1,0 +1,80 @@
+//! Holds back the credits that a peer does not need yet. A link's flags only count upwards, so the next
+//! call's data mostly makes them needless, which saves a message at each end.
+
+use std::time::Instant;
+
+use crate::link::ProxyOp;
+use crate::net::buffers::RemoteWrite;
+use crate::timeouts::CREDIT_DELAY;
+
+/// A flag leaves once it stands for so many credits, since a peer that only sends has few slots.
+const MOST_JOINED: u32 = 3;
+
+struct Held {
+    offset: u64,
+    value: u64,
+    joined: u32,
+}
+
+/// One link's credits that have yet to leave.
+#[derive(Default)]
+pub struct Credits {
+    held: Vec<Held>,
+    /// When they must leave.
+    due: Option<Instant>,
+}
+
+impl Credits {
+    /// The writes of `op` that must leave `now`.
+    pub fn pass(&mut self, op: ProxyOp, now: Instant) -> impl Iterator<Item = RemoteWrite> + use<> {
+        let (offset, value) = (op.flag_offset, op.flag);
+        let earlier = self.held.extract_if(.., |it| it.offset == offset).next();
+        let joined = earlier.map_or(1, |it| it.joined + 1);
+        let is_held = (op.offset, op.bytes) == (ProxyOp::UNHURRIED, 0) && joined < MOST_JOINED;
+        if is_held {
+            self.held.push(Held {
+                offset,
+                value,
+                joined,
+            });
+        }
+        self.due = (!self.held.is_empty()).then(|| self.due.unwrap_or(now + CREDIT_DELAY));
+        RemoteWrite::of(op).filter(move |_| !is_held)
+    }
+
+    pub fn are_due(&self, now: Instant) -> bool {
+        self.due.is_some_and(|due| due <= now)
+    }
+
+    pub fn take(&mut self) -> Vec<RemoteWrite> {
+        self.due = None;
+        let flag = |Held { offset, value, .. }| RemoteWrite::Flag { offset, value };
+        self.held.drain(..).map(flag).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unhurried_credit_waits_briefly_and_never_follows_a_later_flag() {
+        let (mut credits, start) = (Credits::default(), Instant::now());
+        let flag = |offset, value| RemoteWrite::Flag { offset, value };
+        let mut pass = |words: [u64; 4]| Vec::from_iter(credits.pass(bytemuck::cast(words), start));
+        let credit = |offset, value| [ProxyOp::UNHURRIED, 0, offset, value];
+        assert_eq!(pass(credit(0, 1)), []);
+        assert_eq!(pass(credit(256, 1)), []);
+        assert_eq!(
+            pass([512, 8, 0, 2]),
+            [RemoteWrite::Bytes(512..520), flag(0, 2)]
+        );
+        assert_eq!(pass([0, 0, 0, 3]), [flag(0, 3)]);
+        assert_eq!(pass(credit(0, 4)), []);
+        assert_eq!(pass(credit(0, 5)), []);
+        assert_eq!(pass(credit(0, 6)), [flag(0, 6)]);
+        assert!(!credits.are_due(start) && credits.are_due(start + CREDIT_DELAY));
+        assert_eq!(credits.take(), [flag(256, 1)]);
+        assert!(!credits.are_due(start + CREDIT_DELAY));
+    }
+}
