@@ -7,11 +7,15 @@
 
 constexpr u32 kNoRow = ~0u;
 
-// Ends a wait for another block of this rank, if it must. That block has the deadline, and reports the cause.
+// Ends a wait for another block of this rank, if it must. That block has the deadline, or the watchdog if it gets no SM.
 // It is a function of its own so that a tile's code has no gaps, each of which would cost a fetch.
 __device__ __noinline__ void check_local_wait(const WaitContext& wait) {
-  const bool is_released = load64(wait.abort) != 0 && load64(wait.report + kReportReleased) != 0;
-  if (is_released || load64(wait.states + kStateFailed) != 0) give_up(wait, Kernel::kDirect);
+  const bool must_end = load64(wait.abort) != 0 && (load64(wait.report + kReportReleased) | load64(wait.report + kReportFailure)) != 0;
+  if (must_end || load64(wait.states + kStateFailed) != 0) give_up(wait, Kernel::kDirect);
+  u64 ticks = 1;
+#pragma unroll 1
+  for (u32 block = 0; block < kFusedBlocks && block < wait.blocks; ++block) ticks += load64(wait.states + block * sizeof(BlockState) + kStateTicks);
+  store64(wait.report + kReportAwaitsBlocks, ticks);
 }
 
 // A barrier that says whether no thread of the block has given up and gone.

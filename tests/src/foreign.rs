@@ -35,11 +35,24 @@ impl ForeignKernel {
 
     /// Launches it on a stream that no rank uses.
     pub fn start(&self) {
+        self.start_blocks(1, 1);
+    }
+
+    /// The same with so many `blocks` of `threads`, which an idle GPU puts on an SM each.
+    pub fn start_blocks(&self, blocks: u32, threads: u32) {
         let mut words = self.1.address(0, 2);
-        let (mut arguments, one) = ([(&raw mut words).cast::<c_void>()], (1, 1, 1));
+        let mut arguments = [(&raw mut words).cast::<c_void>()];
+        let [grid, block] = [blocks, threads].map(|it| (it, 1, 1));
         // SAFETY: the kernel takes this argument.
         unsafe {
-            result::launch_kernel(self.0, one, one, 0, Backend::Gpu.stream(5), &mut arguments)
+            result::launch_kernel(
+                self.0,
+                grid,
+                block,
+                0,
+                Backend::Gpu.stream(5),
+                &mut arguments,
+            )
         }
         .unwrap();
     }

@@ -6,12 +6,14 @@ use std::{slice, thread};
 use half::bf16;
 use oxccl::algorithms::Algorithm;
 use oxccl::cudarc::driver::sys;
-use oxccl::{Collective, Data, DataType, Kernels, Norm, Protocol, Quantized};
+use oxccl::{Collective, Communicator, Data, DataType, Kernels, Norm, Protocol, Quantized};
 use oxccl_tests::{
-    Backend, Capture, NormCase, Setup, Sharing, Source, Team, await_failure, built_in,
+    Backend, Capture, ForeignKernel, NormCase, Setup, Sharing, Source, Team, await_failure,
+    built_in,
 };
 
 use crate::norm::{compile_ahead, compile_usual, run, varied};
+use crate::processes::assert_says;
 
 const GPU: Backend = Backend::Gpu;
 /// So many rows of 8,192 are normalised in tiles, and so many by teams.
@@ -65,6 +67,30 @@ fn calls_that_overflow_the_cache_go_in_stages() {
         ..Setup::new(8, Source::Any, Some(Protocol::Direct))
     };
     run(GPU, &mut Team::new(GPU, &setup), &cases);
+}
+
+/// Another library's kernel leaves two SMs, and waits for the call.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_call_that_gets_too_few_sms_says_so() {
+    GPU.in_new_process(|| {
+        let setup = Setup::new(1, Source::Any, Some(Protocol::Ll));
+        let (mut team, mut settings) = (Team::new(GPU, &setup), setup.settings());
+        (settings.min_blocks, settings.timeout) = (Some(16), Duration::from_secs(2));
+        let context = GPU.streams()[0].context();
+        team.ranks = Communicator::on_gpus(slice::from_ref(context), &settings).unwrap();
+        let (case, foreign) = (NormCase::new(ROWS[1], 8192), ForeignKernel::load());
+        run(GPU, &mut team, slice::from_ref(&case));
+        let memory = case.load(GPU, &team);
+        let sms =
+            context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+        foreign.start_blocks(sms.unwrap() as u32 - 2, 1024);
+        thread::sleep(Duration::from_millis(100));
+        // SAFETY: the memory is loaded, and outlives the wait below.
+        unsafe { case.issue(GPU, &mut team, 0, &memory) }.unwrap();
+        assert_says(team.ranks[0].synchronize(), "for free SMs");
+        assert!(foreign.was_still_waiting());
+    });
 }
 
 /// No other test has the later calls' kernels, which rank 0 needs while its first call waits.

@@ -5,6 +5,7 @@
 //! `blame` finds the rank at fault for a timeout, and `release` decides when the failed kernels may end.
 
 mod blame;
+mod crowding;
 mod departures;
 mod descriptor;
 mod diagnosis;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use oxccl_transports::timeouts::LONG_WAIT;
 use oxccl_transports::{Joined, Presence, Transport, Wait};
 
+use super::crowding::Crowding;
 use super::departures::Departures;
 use super::diagnosis::FaultDiagnosis;
 use super::release::Release;
@@ -30,6 +31,7 @@ impl Watchdog {
         let watch = move || {
             let (mut threshold, mut warned) = (LONG_WAIT, None::<Instant>);
             let (mut has_reported, mut departures) = (false, Departures::default());
+            let mut crowding = Crowding::default();
             let Transport { mesh, health, .. } = &*diagnosis.transport;
             loop {
                 let received = changes.recv_timeout(WATCHDOG_POLL);
@@ -45,17 +47,25 @@ impl Watchdog {
                     has_reported = has_reported || report_blocked_stream(&diagnosis);
                     continue;
                 }
-                let waits = (mesh.local_ranks())
-                    .filter_map(|rank| Some((rank, health.take_long_wait(rank)?)));
-                let Some((rank, (wait, waited))) = waits.max_by_key(|(_, (_, waited))| *waited)
-                else {
-                    continue;
-                };
-                if departures.fail_if_endless(&diagnosis, rank, (wait, waited)) {
-                    continue;
+                let (mut waits, mut warnings) = (Vec::new(), Vec::new());
+                for rank in mesh.local_ranks() {
+                    let wait = health.take_long_wait(rank);
+                    warnings.extend(crowding.watch(
+                        health,
+                        (rank, wait.is_some()),
+                        diagnosis.timeout,
+                    ));
+                    waits.extend(wait.map(|wait| (rank, wait)));
                 }
-                if waited >= threshold && warned.is_none_or(|at| at.elapsed() >= threshold) {
-                    let warning = long_wait(&diagnosis, rank, wait, waited);
+                if let Some(&(rank, (wait, waited))) = waits.iter().max_by_key(|it| it.1.1)
+                    && !departures.fail_if_endless(&diagnosis, rank, (wait, waited))
+                {
+                    warnings.push((long_wait(&diagnosis, rank, wait, waited), waited));
+                }
+                if let Some((warning, waited)) = warnings.into_iter().max_by_key(|it| it.1)
+                    && waited >= threshold
+                    && warned.is_none_or(|at| at.elapsed() >= threshold)
+                {
                     log::warn!(target: "oxccl::coll", "{warning}");
                     warned = Some(Instant::now());
                 }

@@ -241,6 +241,8 @@ fn fused_part(own: &str, norm: FusedNorm, has_short: bool) -> String {
         "using NormType = {element};\nconstexpr int kNormPacks = {packs};"
     );
     let _ = writeln!(text, "constexpr u64 kVacant = {VACANT:#x};");
+    let awaits_blocks = offset_of!(RankReport, awaits_blocks);
+    let _ = writeln!(text, "constexpr u32 kReportAwaitsBlocks = {awaits_blocks};");
     let _ = writeln!(
         text,
         "constexpr u32 kTileBytes = {TILE_BYTES}, kTileRows = {TILE_ROWS}, kSegmentBytes = {SEGMENT_BYTES};\n\

@@ -273,6 +273,12 @@ impl Health {
         Some((wait, Duration::from_nanos(waited)))
     }
 
+    /// The [`RankReport::awaits_blocks`] that `rank` has noted since the last call of this.
+    pub fn take_wait_for_blocks(&self, rank: usize) -> Option<u64> {
+        Some(self.report(rank)[word!(awaits_blocks)].swap(0, Ordering::Relaxed))
+            .filter(|&it| it != 0)
+    }
+
     /// The wait in which `rank` gave up, if it has.
     pub fn stalled_wait(&self, rank: usize) -> Option<Wait> {
         (self.read(rank, word!(stalled)) != [0]).then(|| self.wait(rank))?

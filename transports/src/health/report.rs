@@ -24,6 +24,8 @@ device_struct! {
         call: [u64; 3],
         /// How long that wait has lasted.
         waited_ns: u64,
+        /// Not 0 while some of a call's blocks have long waited for others. Each call has another value.
+        awaits_blocks: u64,
         /// Not 0 once a wait has given up. Later waits leave the report alone.
         stalled: u64,
         /// A [`Presence`].

@@ -1,0 +1,40 @@
+//! Notices a fused call whose running blocks wait for others that get no SM. No peer is late then, so no
+//! kernel's wait has the deadline.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use oxccl_transports::{Failure, Health};
+
+/// For each rank whose blocks wait for each other: what tells its call from others, and when that was first seen.
+#[derive(Default)]
+pub(super) struct Crowding(BTreeMap<usize, (u64, Instant)>);
+
+impl Crowding {
+    /// Looks at `rank` again, and fails it after the `timeout`. Gives a warning, and how long the rank has waited.
+    /// If a block `awaits_peer`, the others wait for that one, which speaks for itself.
+    pub(super) fn watch(
+        &mut self,
+        health: &Health,
+        (rank, awaits_peer): (usize, bool),
+        timeout: Duration,
+    ) -> Option<(String, Duration)> {
+        let earlier = self.0.remove(&rank);
+        let call = health.take_wait_for_blocks(rank).filter(|_| !awaits_peer)?;
+        let since = (earlier.filter(|it| it.0 == call)).map_or_else(Instant::now, |it| it.1);
+        self.0.insert(rank, (call, since));
+        let waited = since.elapsed();
+        let text = format!(
+            "has waited {} s for free SMs, of which a fused norm needs one for each block; NCCL_MAX_CTAS sets fewer",
+            waited.as_secs()
+        );
+        if waited >= timeout {
+            health.fail_because(
+                rank,
+                Failure::of(Failure::UNABLE, rank),
+                &format!("it {text}"),
+            );
+        }
+        Some((format!("rank {rank} {text}"), waited))
+    }
+}
