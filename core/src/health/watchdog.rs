@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use oxccl_transports::timeouts::LONG_WAIT;
-use oxccl_transports::{Joined, Presence, Transport, Wait};
+use oxccl_transports::{Joined, Presence, Transport, Wait, idle};
 
 use super::crowding::Crowding;
 use super::departures::Departures;
@@ -18,6 +18,9 @@ use super::diagnosis::FaultDiagnosis;
 use super::release::Release;
 use crate::Error;
 use crate::timeouts::WATCHDOG_POLL;
+
+const STUCK_IN_DRIVER: &str = "loading a kernel or unmapping memory has long waited for other work on the GPU, \
+    and holds up all launches; CUDA needs a cuStreamWaitValue32 to end without a later launch";
 
 /// The channel carries a new threshold for warnings. Closing it ends the thread.
 pub(crate) struct Watchdog {
@@ -41,6 +44,9 @@ impl Watchdog {
                     return;
                 }
                 mesh.local_ranks().for_each(|rank| health.beat(rank));
+                if idle::take_stuck(threshold) {
+                    log::warn!(target: "oxccl::coll", "{STUCK_IN_DRIVER}");
+                }
                 if health.is_aborted() {
                     // The reports are freshest now, so find the cause before the program asks.
                     diagnosis.cause();

@@ -7,7 +7,7 @@
 
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, TryLockError, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaContext, sys};
 
@@ -19,6 +19,8 @@ use crate::{Error, lock, spawn};
 static LAUNCHES: RwLock<()> = RwLock::new(());
 /// The event of each rank, also of a dropped one whose last call is still pending.
 static LATEST_CALLS: Mutex<Vec<Arc<Event>>> = Mutex::new(Vec::new());
+/// Since when idle work has been running, and whether it has been reported as stuck.
+static RUNNING: Mutex<Option<(Instant, bool)>> = Mutex::new(None);
 static PROBES: Mutex<Vec<(Weak<CudaContext>, IdleTest)>> = Mutex::new(Vec::new());
 static DEFERRED: Mutex<Deferred> = Mutex::new(Deferred {
     actions: Vec::new(),
@@ -100,10 +102,19 @@ pub fn if_idle<T>(work: impl FnOnce() -> T) -> Option<T> {
     };
     (!is_any_call_pending()).then(|| {
         IS_IN_IDLE_WORK.set(true);
+        *lock(&RUNNING) = Some((Instant::now(), false));
         let result = work();
+        *lock(&RUNNING) = None;
         IS_IN_IDLE_WORK.set(false);
         result
     })
+}
+
+/// Says once if idle work has been running for `limit`. It then waits for something that no probe sees.
+pub fn take_stuck(limit: Duration) -> bool {
+    let mut running = lock(&RUNNING);
+    let stuck = running.as_mut().filter(|it| it.0.elapsed() >= limit);
+    stuck.is_some_and(|(_, is_reported)| !std::mem::replace(is_reported, true))
 }
 
 /// Does `work` now if no call is pending, and otherwise [`defer`]s it.
@@ -197,5 +208,11 @@ mod tests {
         assert!(results.recv_timeout(10 * IDLE_WORK_PAUSE).is_err());
         drop(launch);
         assert_eq!(results.iter().collect::<Vec<_>>(), [1, 2]);
+        let limits = [Duration::MAX, Duration::ZERO, Duration::ZERO];
+        assert_eq!(
+            if_idle(|| limits.map(take_stuck)),
+            Some([false, true, false])
+        );
+        assert!(!take_stuck(Duration::ZERO));
     }
 }
