@@ -65,7 +65,7 @@ struct NetworkLinks {
 
  private:
   template <class Visit> OX_INLINE bool for_my_remotes(Visit visit) const {
-    const RemoteEntry* remotes = (const RemoteEntry*)(table + (tiling.stages_at + (tiling.last_stage + 1) * sizeof(u32) + 15) / 16 * 16);
+    const RemoteEntry* remotes = (const RemoteEntry*)(table + (tiling.starts_at + (tiling.end_depth + 1) * sizeof(u32) + 15) / 16 * 16);
     bool is_done = true;
 #pragma unroll 1
     for (u32 index = blockDim.x - 1 - threadIdx.x; index < launch.network.peers; index += blockDim.x)

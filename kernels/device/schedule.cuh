@@ -125,9 +125,9 @@ template <class Kernel, bool kListed = false> class Block {
   // The tasks that have a slice in the tick before `next_tick`.
   struct Tasks { u32 first, count; };
   OX_INLINE Tasks tasks_before(u32 next_tick) const {
-    const u32* stages = (const u32*)(table() + tiling->stages_at);
-    const u32 first = stages[::min(next_tick - ::min(next_tick, tiling->slices), tiling->last_stage)];
-    return {first, stages[::min(next_tick, tiling->last_stage)] - first};
+    const u32* starts = (const u32*)(table() + tiling->starts_at);
+    const u32 first = starts[::min(next_tick - ::min(next_tick, tiling->slices), tiling->end_depth)];
+    return {first, starts[::min(next_tick, tiling->end_depth)] - first};
   }
 
   // Where in a share a task's class has one of this block's slices, which may be past the end.

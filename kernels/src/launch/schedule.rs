@@ -36,8 +36,8 @@ device_struct! {
         table_bytes: u32,
         tasks_at: u32,
         operands_at: u32,
-        stages_at: u32,
-        last_stage: u32,
+        starts_at: u32,
+        end_depth: u32,
         pieces: u32,
         slice_bytes: u32,
         /// Rows in a slice.
@@ -359,7 +359,7 @@ fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
         plan.table(cut.protocol, rank),
         plan.summary.form(cut.protocol),
     );
-    let [tasks_at, operands_at, stages_at, table_bytes] = table.offsets();
+    let [tasks_at, operands_at, starts_at, table_bytes] = table.offsets();
     let rows = cut.slice_bytes.div_ceil(cut.protocol.row_bytes() as u32);
     let spread = |rows: u32| rows.min(MAX_THREADS / WARP).next_power_of_two().ilog2();
     // Nodes that run different forms must count alike.
@@ -372,8 +372,8 @@ fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
         rows,
         tasks_at,
         operands_at,
-        stages_at,
-        last_stage: table.stages.len() as u32 - 1,
+        starts_at,
+        end_depth: table.depth_starts.len() as u32 - 1,
         pieces: cut.pieces,
         slice_bytes: cut.slice_bytes,
         slices: cut.slices,

@@ -104,7 +104,7 @@ pub(crate) struct Table {
     pub(crate) results: Vec<Option<ValueId>>,
     pub(crate) operands: Vec<Operand>,
     /// For each depth up to one past the last, the first task that is at least so deep.
-    pub(crate) stages: Vec<u32>,
+    pub(crate) depth_starts: Vec<u32>,
 }
 
 impl Table {
@@ -139,8 +139,10 @@ impl Table {
 
     /// The indices of the tasks that have a slice in `tick`.
     pub(crate) fn places_in(&self, tick: u32, slices: u32) -> std::ops::Range<usize> {
-        let stage = |depth: u32| self.stages[(depth as usize).min(self.stages.len() - 1)] as usize;
-        stage((tick + 1).saturating_sub(slices))..stage(tick + 1)
+        let start = |depth: u32| {
+            self.depth_starts[(depth as usize).min(self.depth_starts.len() - 1)] as usize
+        };
+        start((tick + 1).saturating_sub(slices))..start(tick + 1)
     }
 
     /// Each class that this table, which is `rank`'s, moves between ranks.
@@ -167,26 +169,30 @@ impl Table {
         ]
     }
 
-    /// Where the tasks, the operands and the stages start in [`Self::image`], and its length.
+    /// Where the tasks, the operands and the depth starts lie in [`Self::image`], and its length.
     pub(crate) fn offsets(&self) -> [u32; 4] {
         let [neighbours, tasks, operands] = self.sections().map(|section| section.len() as u32);
-        let stages = neighbours + tasks + operands;
+        let starts = neighbours + tasks + operands;
         let remote_bytes =
             |it: &Remote| size_of::<RemoteEntry>() + 4 * (it.fills.len() + it.reads.len());
         let remotes = self.remotes.iter().map(remote_bytes).sum::<usize>() as u32;
-        let end = (stages + 4 * self.stages.len() as u32).next_multiple_of(16) + remotes;
+        let end = (starts + 4 * self.depth_starts.len() as u32).next_multiple_of(16) + remotes;
         [
             neighbours,
             neighbours + tasks,
-            stages,
+            starts,
             end.next_multiple_of(16),
         ]
     }
 
-    /// The table as the kernel reads it. The remote peers follow the stages, and their depths come last.
+    /// The table as the kernel reads it. The remote peers follow the depth starts, and their depths come last.
     pub(crate) fn image(&self) -> Vec<u8> {
         let mut image = self.sections().concat();
-        image.extend(self.stages.iter().flat_map(|stage| stage.to_ne_bytes()));
+        image.extend(
+            self.depth_starts
+                .iter()
+                .flat_map(|start| start.to_ne_bytes()),
+        );
         image.resize(image.len().next_multiple_of(16), 0);
         let depths_at = image.len() + self.remotes.len() * size_of::<RemoteEntry>();
         let mut depths = Vec::<u32>::new();

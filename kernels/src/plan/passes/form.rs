@@ -96,7 +96,7 @@ impl Form {
         for index in order {
             let task = &graph.tasks[index];
             let table = &mut tables[task.rank.index()];
-            (table.stages).resize(depths[index] as usize + 1, table.tasks.len() as u32);
+            (table.depth_starts).resize(depths[index] as usize + 1, table.tasks.len() as u32);
             table.results.push(task.result);
             table.tasks.push(Task {
                 operands: table.operands.len() as u32,
@@ -112,7 +112,7 @@ impl Form {
                 .extend(sources[index].iter().chain(&sinks[index]));
         }
         for table in &mut tables {
-            table.stages.push(table.tasks.len() as u32);
+            table.depth_starts.push(table.tasks.len() as u32);
         }
 
         list_remotes(&mut tables, &remote_cells);
