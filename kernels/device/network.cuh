@@ -14,7 +14,9 @@ struct NetworkLinks {
   OX_INLINE bool open(bool follows_failure) const {
     const bool is_open = for_my_remotes([&](const RemoteEntry& remote, RemotePeer& peer) {
       const u64 empty_at = peer.open(slots);
-      return follows_failure || remote.fills == 0 || peer.await(slots, empty_at, false, 0, launch.wait, kNoRoom, remote.peer, tiling.first_tick);
+      if (follows_failure) return false;
+      if (remote.reads > 0) peer.hasten_credit(slots, launch.wait, remote.peer);
+      return remote.fills == 0 || peer.await(slots, empty_at, false, 0, launch.wait, kNoRoom, remote.peer, tiling.first_tick);
     });
     return is_open && !follows_failure;
   }
@@ -49,9 +51,9 @@ struct NetworkLinks {
       const bool has_freed = remote.reads > 0 && (is_last || (tiling.slices > launch.network.frames && progress > n.awaits_from));
       if (has_filled || has_freed) {
         const u32 first = cells_before(fills, end, worked - ::min(worked, own_slices));
-        const bool is_first = has_filled && worked == n.fills_from + 1, is_awaited = has_filled || !is_last;
+        const bool is_first = has_filled && worked == n.fills_from + 1, is_waiting = has_filled || !is_last;
         const u64 start = is_first ? 0 : cell_offset(launch, tiling, worked - 1 - n.fills_from, first);
-        peer.announce(slots, start, u64(end - first) * tiling.slice_bytes, is_awaited, is_first, call_hash, ticks + progress, launch.wait, remote.peer, progress);
+        peer.announce(slots, start, u64(end - first) * tiling.slice_bytes, is_waiting, is_first, call_hash, ticks + progress, launch.wait, remote.peer, progress);
       }
       if (is_last) peer.close(slots, remote.fills > 0, ticks + progress);
       return true;

@@ -10,8 +10,9 @@ constexpr u32 kNoRow = ~0u;
 // Ends a wait for another block of this rank, if it must. That block has the deadline, or the watchdog if it gets no SM.
 // It is a function of its own so that a tile's code has no gaps, each of which would cost a fetch.
 __device__ __noinline__ void check_local_wait(const WaitContext& wait) {
-  const bool must_end = load64(wait.abort) != 0 && (load64(wait.report + kReportReleased) | load64(wait.report + kReportFailure)) != 0;
-  if (must_end || load64(wait.states + kStateFailed) != 0) give_up(wait, Kernel::kDirect);
+  const bool is_released = load64(wait.abort) != 0 && load64(wait.report + kReportReleased) != 0;
+  const bool is_overdue = load64(wait.report + kReportFailure) >> 56 == kNoSm;
+  if (is_released || is_overdue || load64(wait.states + kStateFailed) != 0) give_up(wait, Kernel::kDirect);
   u64 ticks = 1;
 #pragma unroll 1
   for (u32 block = 0; block < kFusedBlocks && block < wait.blocks; ++block) ticks += load64(wait.states + block * sizeof(BlockState) + kStateTicks);

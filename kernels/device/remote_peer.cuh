@@ -4,11 +4,12 @@
 // A call takes some slots of each FIFO, and begins them with its call hash. So short calls follow each
 // other without waiting for a round trip.
 
-// The parts of the route table that follow the routes.
-template <class AnyLaunch> OX_INLINE u64 place_of(const AnyLaunch& launch, u32 rank) {
-  return load64(launch.routes + 2 * launch.ranks * sizeof(Route) + rank * sizeof(u64));
+// The route table's words that follow the routes: each rank's place on our node, then its states.
+template <class AnyLaunch> OX_INLINE u64 word_after_routes(const AnyLaunch& launch, u32 index) {
+  return load64(launch.routes + 2 * launch.ranks * sizeof(Route) + index * sizeof(u64));
 }
-template <class AnyLaunch> OX_INLINE u64 remote_states_of(const AnyLaunch& launch, u32 rank) { return place_of(launch, launch.ranks + rank); }
+template <class AnyLaunch> OX_INLINE u64 place_of(const AnyLaunch& launch, u32 rank) { return word_after_routes(launch, rank); }
+template <class AnyLaunch> OX_INLINE u64 remote_states_of(const AnyLaunch& launch, u32 rank) { return word_after_routes(launch, launch.ranks + rank); }
 
 // A call's slots in one block's FIFOs.
 struct FifoSlots {
@@ -23,7 +24,7 @@ struct FifoSlots {
 };
 
 // It can take the place of a `Peer`, whose cells and signals it has in the same places. Until it is open it has
-// only its state, the bases of its FIFOs and its signals, and the rest is 0.
+// only its state, the bases of its FIFOs and its signals, and the rest is 0. From then on `is_partner` cannot tell it from one.
 struct RemotePeer {
   u64 state, mailbox, inbox, outbox, progress, signals_in;
   u32 posted, taken;
@@ -41,6 +42,11 @@ struct RemotePeer {
     }
     *this = {state, known.high, inbox + slots.frames_at(), outbox + slots.frames_at(), known.low, signals_in, u32(counts.low), u32(counts.high)};
     return empty_at;
+  }
+
+  // For a call that reads from the peer. One of several slots may need those whose credit the proxy holds.
+  OX_INLINE void hasten_credit(FifoSlots slots, const WaitContext& wait, u32 peer) {
+    if (slots.network.slots > 1) post(slots, kSendHeld, 0, 0, wait, peer, 0);
   }
 
   // Keeps what the next call needs. Slots that the call `has_filled` are empty once the peer has reached its `end`.
@@ -70,16 +76,20 @@ struct RemotePeer {
   }
 
   // Has the proxy send so many `bytes` of the frames from `start` on, and then our progress, which has `reached` so far.
-  // The call's first cells go behind the `call_hash`. Unless this call of the peer's `is_waiting` for the progress, that
-  // only frees slots. A barrier must precede this.
+  // The call's first cells go behind the `call_hash`. Unless the peer's call `is_waiting` for the progress, there are
+  // no bytes. A barrier must precede this.
   OX_INLINE void announce(FifoSlots slots, u64 start, u64 bytes, bool is_waiting, bool is_first, u64 call_hash, u64 reached,
                           const WaitContext& wait, u32 peer, u32 tick) {
     const u32 head = is_first ? kSlotHeadBytes : 0;
     if (is_first) store64(outbox - head, call_hash);
     // The peer has other slots to go on with.
-    const u64 offset = !is_waiting && slots.network.slots == 1 ? kUnhurried : slots.frames_at() + start - head;
+    const u64 offset = !is_waiting && slots.network.slots == 1 ? kHold : slots.frames_at() + start - head;
+    post(slots, offset, head + bytes, reached, wait, peer, tick);
+  }
+
+  OX_INLINE void post(FifoSlots slots, u64 offset, u64 bytes, u64 flag, const WaitContext& wait, u32 peer, u32 tick) {
     MailboxWriter writer = {mailbox, posted, taken};
-    writer.post({offset, head + bytes, slots.block * sizeof(Signals) + kSignalsProgress, reached}, wait, peer, tick);
+    writer.post({offset, bytes, slots.block * sizeof(Signals) + kSignalsProgress, flag}, wait, peer, tick);
     posted = writer.posted, taken = writer.taken;
   }
 };

@@ -88,8 +88,8 @@ OX_INLINE Outcome advance_ring(const AnyGroup& group, const Message& message, Su
       const u64 mailbox = load64(ours + kChannelMailboxes) + sends * sizeof(Mailbox);
       MailboxWriter writer = {mailbox, u32(load64(mailbox + kMailboxPosted)), u32(acquire64(mailbox + kMailboxTaken))};
       // The sender has the rest of the ring to go on with.
-      const bool is_unhurried = !sends && length <= ring_bytes / 8;
-      writer.post({is_unhurried ? kUnhurried : offset, sends ? length : 0, ours - message.inbox + told, next}, group.wait, message.peer, message.position);
+      const bool may_hold = !sends && length <= ring_bytes / 8;
+      writer.post({may_hold ? kHold : offset, sends ? length : 0, ours - message.inbox + told, next}, group.wait, message.peer, message.position);
       store64(mailbox + kMailboxPosted, writer.posted);
     } else
 #endif

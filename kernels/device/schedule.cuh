@@ -9,6 +9,9 @@
 
 // One rank's addresses and scalar. The first four fields follow the order of an operand's places.
 struct Peer { u64 input, output, inbox, outbox, scalar, signals_in, signals_out; };
+#ifdef OX_NETWORK
+static_assert(sizeof(RemotePeer) == sizeof(Peer));
+#endif
 
 // Clears one block's LL FIFOs, once they are empty. Otherwise a word that short calls never rewrite
 // would match again when the count wraps. All threads call it together.

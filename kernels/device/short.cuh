@@ -66,7 +66,7 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
       store64(state + kStateLlSlices, counts.low + 1);
     }
 #ifdef OX_NETWORK
-    if (threadIdx.x == 0) store64(state + kStateNextSlot, remotes.slots().first + launch.network.slots);
+    if (threadIdx.x == 0) store64(state + kStateNextSlot, remotes.fifo_slots().first + launch.network.slots);
     remotes.close(end);
 #endif
   }
@@ -126,10 +126,11 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
 
   template <u32 kWidth> OX_INLINE void run_rounds() {
     u32 round = round_words[0];
-    Words<kWidth> sources(slots, round), sinks(slots + kRoundOperands, round >> kRoundOperands);
     u64 values[kWidth];
 #ifdef OX_NETWORK
     const bool is_remote_slot = threadIdx.x < launch.rounds.slots && is_remote(operand(threadIdx.x));
+#else
+    Words<kWidth> sources(slots, round), sinks(slots + kRoundOperands, round >> kRoundOperands);
 #endif
     await_previous_kernel();
     status = load128(state + kStateTicks), counts = load128(state + kStateLlSlices);
@@ -137,9 +138,9 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
     Word128 credit = fills() ? load128(route.low + signals + kSignalsProgress) : Word128{};
 #ifdef OX_NETWORK
     const bool is_open = remotes.open(load64(state + kStateNextSlot), follows_failure);
-    if (is_remote_slot) slots[threadIdx.x].address += remotes.slots().frames_at();
+    if (is_remote_slot) slots[threadIdx.x].address += remotes.fifo_slots().frames_at();
     if (!__syncthreads_and(is_open)) give_up(launch.wait);
-    sources = Words<kWidth>(slots, round), sinks = Words<kWidth>(slots + kRoundOperands, round >> kRoundOperands);
+    Words<kWidth> sources(slots, round), sinks(slots + kRoundOperands, round >> kRoundOperands);
 #else
     load_buffers(values, sources);
 #endif

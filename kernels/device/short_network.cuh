@@ -10,22 +10,24 @@ class ShortRemotes {
     peer = {remote_states_of(launch, lane) + block * sizeof(RemoteState), 0, fifos.low, fifos.high, 0, signals_in, 0, 0};
   }
 
-  OX_INLINE FifoSlots slots() const { return {launch.network, block, first_slot}; }
+  OX_INLINE FifoSlots fifo_slots() const { return {launch.network, block, first_slot}; }
 
   // Finds the call's slots. Unless an earlier call has failed, it waits until those are empty.
   OX_INLINE bool open(u32 next_slot, bool follows_failure) {
     first_slot = FifoSlots::first_from(launch.network, next_slot);
     if (!has_peer) return !follows_failure;
-    const u64 empty_at = peer.open(slots());
-    return !follows_failure && (!fills() || peer.await(slots(), empty_at, false, 0, launch.wait, kNoRoom, lane, 0));
+    const u64 empty_at = peer.open(fifo_slots());
+    if (follows_failure) return false;
+    if (launch.remotes.reads >> lane & 1) peer.hasten_credit(fifo_slots(), launch.wait, lane);
+    return !fills() || peer.await(fifo_slots(), empty_at, false, 0, launch.wait, kNoRoom, lane, 0);
   }
 
   OX_INLINE void await(u32 round, u64 ticks, u64 call_hash) {
-    if (has_peer) step = bit_cast(load64(launch.remotes.steps + (round * kWarp + lane) * sizeof(RoundStep)));
+    if (has_peer) step = step_of(load64(launch.remotes.steps + (round * kWarp + lane) * sizeof(RoundStep)));
     if (!(launch.remotes.awaiting_rounds >> round & 1)) return;
     bool has_come = true;
     if (step.awaited != 0) {
-      has_come = peer.await(slots(), ticks + step.awaited, !has_checked, call_hash, launch.wait, kNoData, lane, step.awaited);
+      has_come = peer.await(fifo_slots(), ticks + step.awaited, !has_checked, call_hash, launch.wait, kNoData, lane, step.awaited);
       has_checked = true;
     }
     if (!__syncthreads_and(has_come)) give_up(launch.wait);
@@ -36,12 +38,12 @@ class ShortRemotes {
     __syncthreads();
     if (step.progress == 0) return;
     const bool has_filled = step.cells != 0;
-    peer.announce(slots(), step.first_cell * launch.slice_bytes, step.cells * launch.slice_bytes, has_filled, has_filled && step.first_cell == 0,
+    peer.announce(fifo_slots(), step.first_cell * launch.slice_bytes, step.cells * launch.slice_bytes, has_filled, has_filled && step.first_cell == 0,
                   call_hash, ticks + step.progress, launch.wait, lane, step.progress);
   }
 
   OX_INLINE void close(u64 end) const {
-    if (has_peer) peer.close(slots(), fills(), end);
+    if (has_peer) peer.close(fifo_slots(), fills(), end);
   }
 
  private:
@@ -55,7 +57,7 @@ class ShortRemotes {
 
   OX_INLINE bool fills() const { return launch.remotes.fills >> lane & 1; }
 
-  static OX_INLINE RoundStep bit_cast(u64 bits) {
+  static OX_INLINE RoundStep step_of(u64 bits) {
     RoundStep step;
     memcpy(&step, &bits, sizeof(step));
     return step;

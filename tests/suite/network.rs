@@ -7,6 +7,8 @@ use std::os::fd::FromRawFd;
 use std::time::Duration;
 use std::{fs, thread};
 
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, fork};
 use oxccl::algorithms::Algorithm;
 use oxccl::{
     Allowed, Collective, Communicator, Direction, Error, Family, Protocol, Settings, Transfer,
@@ -276,7 +278,26 @@ fn links_open_when_a_call_first_names_their_peer() {
     });
 }
 
-/// A forked child, such as a data loader, holds copies of the sockets as these do.
+/// A data loader that outlived its killed rank would keep the links open.
+#[test]
+fn a_forked_child_has_no_links_connections() {
+    pass_in_processes(2, 1, |mut place| {
+        let mut rank = place.join(&on_node(place.rank)).unwrap();
+        all_reduce(&mut rank, 1).unwrap();
+        await_links(1);
+        let sockets = connections();
+        // SAFETY: the child only makes system calls.
+        let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
+            let open = sockets.iter().filter(|it| it.peer_addr().is_ok()).count();
+            // SAFETY: as above.
+            unsafe { nix::libc::_exit(open as i32) }
+        };
+        assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+        assert!(sockets.len() >= 2);
+        all_reduce(&mut rank, 2).unwrap();
+    });
+}
+
 #[test]
 fn a_rank_hangs_up_although_its_sockets_have_copies() {
     pass_in_processes(2, 1, |mut place| {

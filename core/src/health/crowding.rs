@@ -6,6 +6,10 @@ use std::time::{Duration, Instant};
 
 use oxccl_transports::{Failure, Health};
 
+/// Completes "rank 1 waited ...".
+pub(super) const AWAITED: &str =
+    "for free SMs, of which a fused norm needs one for each block; NCCL_MAX_CTAS sets fewer";
+
 /// For each rank whose blocks wait for each other: what tells its call from others, and when that was first seen.
 #[derive(Default)]
 pub(super) struct Crowding(BTreeMap<usize, (u64, Instant)>);
@@ -24,17 +28,12 @@ impl Crowding {
         let since = (earlier.filter(|it| it.0 == call)).map_or_else(Instant::now, |it| it.1);
         self.0.insert(rank, (call, since));
         let waited = since.elapsed();
-        let text = format!(
-            "has waited {} s for free SMs, of which a fused norm needs one for each block; NCCL_MAX_CTAS sets fewer",
-            waited.as_secs()
-        );
         if waited >= timeout {
-            health.fail_because(
-                rank,
-                Failure::of(Failure::UNABLE, rank),
-                &format!("it {text}"),
-            );
+            health.fail(rank, Failure::of(Failure::NO_SM, rank));
         }
-        Some((format!("rank {rank} {text}"), waited))
+        Some((
+            format!("rank {rank} has waited {} s {AWAITED}", waited.as_secs()),
+            waited,
+        ))
     }
 }

@@ -12,7 +12,7 @@ use oxccl_transports::timeouts::{ANSWER_TIME, Deadline};
 use oxccl_transports::{Conflict, Entry, Failure, HealthPublisher, Presence, Transport, Wait};
 
 use super::blame::{self, Fault, RankState};
-use super::descriptor;
+use super::{crowding, descriptor};
 use crate::timeouts::DIAGNOSIS_POLL;
 use crate::{Error, lock};
 
@@ -196,6 +196,16 @@ impl FaultDiagnosis {
                 details: format!(
                     "it has exited or dropped its communicator without making the call; rank {rank} was waiting {}",
                     health.reason(rank)
+                ),
+            },
+            Failure::NO_SM => Error::Timeout {
+                rank,
+                peer,
+                culprit: rank,
+                details: format!(
+                    "it waited {:?} (OXCCL_TIMEOUT) {}",
+                    self.timeout,
+                    crowding::AWAITED
                 ),
             },
             Failure::UNABLE => Error::System(format!(

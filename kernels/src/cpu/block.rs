@@ -135,7 +135,7 @@ impl<'a> BlockRunner<'a> {
     /// The call's buffers must be valid on all ranks.
     pub(super) unsafe fn turn(&mut self, registers: &mut Registers) -> Turn {
         let next = match self.phase {
-            Phase::Entering => self.enter(),
+            Phase::Entering => self.enter().inspect(|_| self.remotes().hasten_credits()),
             Phase::Handshake => self.handshake(),
             Phase::Opening => self.remotes().open().map(|()| self.begin()),
             Phase::Awaiting { tick } => self.await_tick(tick),

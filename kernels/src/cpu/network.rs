@@ -1,4 +1,4 @@
-//! One block's network links in a call. It follows `network.cuh`.
+//! One block's network links in a call. It follows `network.cuh` and `remote_peer.cuh`.
 
 use std::mem::offset_of;
 
@@ -66,6 +66,13 @@ impl NetworkLinks<'_> {
         }
     }
 
+    /// Comes once, before [`Self::open`]. A call of several slots may need those whose credits the proxy holds.
+    pub(super) fn hasten_credits(&self) {
+        let is_due = |remote: &&Remote| self.launch.network.slots > 1 && !remote.reads.is_empty();
+        (self.remotes.iter().filter(is_due))
+            .for_each(|it| self.post(it, [ProxyOp::SEND_HELD, 0, 0]));
+    }
+
     /// Waits until earlier calls have left the call's slots.
     pub(super) fn open(&self) -> Result<(), Failure> {
         self.remotes.iter().try_for_each(|remote| {
@@ -108,16 +115,10 @@ impl NetworkLinks<'_> {
             if has_filled || has_freed {
                 let cells = has_filled.then(|| self.filled_bytes(remote, worked, own_slices));
                 // The peer has other slots to go on with.
-                let is_unhurried = is_last && network.slots == 1;
-                let credit = (if is_unhurried { ProxyOp::UNHURRIED } else { 0 }, 0);
+                let may_hold = is_last && network.slots == 1;
+                let credit = (if may_hold { ProxyOp::HOLD } else { 0 }, 0);
                 let (offset, bytes) = cells.unwrap_or(credit);
-                let op = ProxyOp {
-                    offset,
-                    bytes,
-                    flag_offset: (self.block as usize * size_of::<Signals>() + PROGRESS) as u64,
-                    flag: count,
-                };
-                self.post(remote, op);
+                self.post(remote, [offset, bytes, count]);
             }
             if is_last {
                 self.slot_words(remote).for_each(|word| word.store(count));
@@ -125,7 +126,14 @@ impl NetworkLinks<'_> {
         }
     }
 
-    fn post(&self, remote: &Remote, op: ProxyOp) {
+    fn post(&self, remote: &Remote, [offset, bytes, flag]: [u64; 3]) {
+        let flag_offset = (self.block as usize * size_of::<Signals>() + PROGRESS) as u64;
+        let op = ProxyOp {
+            offset,
+            bytes,
+            flag_offset,
+            flag,
+        };
         let fields = [
             offset_of!(RemoteState, posted),
             offset_of!(RemoteState, mailbox),

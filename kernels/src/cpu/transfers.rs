@@ -309,15 +309,15 @@ impl<'a> Subqueue<'a> {
         if let Some(mailbox) = unsafe { MailboxView::at(mailbox) } {
             let channel = layout.channels + self.channel * size_of::<Channel>() as u64;
             // The sender has the rest of the ring to go on with.
-            let is_unhurried = !sends && length <= ring_bytes / 8;
+            let may_hold = !sends && length <= ring_bytes / 8;
             let op = ProxyOp {
-                offset: if is_unhurried { ProxyOp::UNHURRIED } else { at },
+                offset: if may_hold { ProxyOp::HOLD } else { at },
                 bytes: if sends { length } else { 0 },
                 flag_offset: channel + told as u64,
                 flag: next,
             };
             // SAFETY: the count is a word of the mailbox.
-            let posted = unsafe { Word::at(mailbox.channel_count()) };
+            let posted = unsafe { Word::at(mailbox.channels_posted()) };
             mailbox.post(posted.load(), op, health);
             posted.store(posted.load() + 1);
         } else {

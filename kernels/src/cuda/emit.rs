@@ -241,8 +241,11 @@ fn fused_part(own: &str, norm: FusedNorm, has_short: bool) -> String {
         "using NormType = {element};\nconstexpr int kNormPacks = {packs};"
     );
     let _ = writeln!(text, "constexpr u64 kVacant = {VACANT:#x};");
-    let awaits_blocks = offset_of!(RankReport, awaits_blocks);
-    let _ = writeln!(text, "constexpr u32 kReportAwaitsBlocks = {awaits_blocks};");
+    let (awaits_blocks, no_sm) = (offset_of!(RankReport, awaits_blocks), Failure::NO_SM);
+    let _ = writeln!(
+        text,
+        "constexpr u32 kReportAwaitsBlocks = {awaits_blocks}, kNoSm = {no_sm};"
+    );
     let _ = writeln!(
         text,
         "constexpr u32 kTileBytes = {TILE_BYTES}, kTileRows = {TILE_ROWS}, kSegmentBytes = {SEGMENT_BYTES};\n\
@@ -263,7 +266,8 @@ fn prelude(structs: &[String], constants: &[(&str, usize)], network: bool) -> St
         ("kMailboxTaken", offset_of!(Mailbox, taken)),
         ("kMailboxOps", offset_of!(Mailbox, ops)),
         ("kMailboxSlots", MAILBOX_SLOTS),
-        ("kUnhurried", ProxyOp::UNHURRIED as usize),
+        ("kHold", ProxyOp::HOLD as usize),
+        ("kSendHeld", ProxyOp::SEND_HELD as usize),
     ];
     let structs = [structs, &[ProxyOp::definition(), Mailbox::definition()]].concat();
     let constants = [constants, &of_mailboxes].concat();

@@ -26,12 +26,15 @@ device_struct! {
     pub(crate) struct RoundRemotes {
         /// The address of a [`RoundStep`] for each round and each lane.
         steps: u64,
-        /// A bit for each peer on such a link, and for each of those whose cells the rank fills.
+        /// A bit for each peer on such a link, for each of those whose cells the rank fills, and for each
+        /// whose cells it reads.
         peers: u32,
         fills: u32,
+        reads: u32,
         /// A bit for each round that waits for one of them, and for each that announces to one.
         awaiting_rounds: u32,
         announcing_rounds: u32,
+        unused: u32,
     }
 
     /// One rank's direct tasks, if they are one round. Otherwise it is zeros.
@@ -91,6 +94,7 @@ impl RoundRemotes {
             steps.resize(rounds * lanes, RoundStep::default());
             remotes.peers |= 1 << remote.peer;
             remotes.fills |= u32::from(!remote.fills.is_empty()) << remote.peer;
+            remotes.reads |= u32::from(!remote.reads.is_empty()) << remote.peer;
             let own = remote.steps(operands, plan.summary.staged.depth as u16 + 1);
             for (round, step) in own.into_iter().enumerate() {
                 remotes.awaiting_rounds |= u32::from(step.awaited != 0) << round;

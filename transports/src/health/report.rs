@@ -83,6 +83,8 @@ impl Failure {
     pub const BAD_RECV_COUNT: u8 = 12;
     /// An all-to-all-v has found a send of the peer that the rank has yet to receive.
     pub const UNRECEIVED_SEND: u8 = 13;
+    /// Some blocks of the rank's call have got no SM by the deadline, and the others wait for them.
+    pub const NO_SM: u8 = 14;
     /// The peer's process has ended. Another rank writes this into the peer's report.
     pub const LOST: u8 = u8::MAX;
 

@@ -163,7 +163,7 @@ device_struct! {
     /// In a [`Mailbox`] each word is doubled, plus 1 in the ring's even laps. So the words need no order
     /// among themselves, and an op without bytes needs no fence.
     pub struct ProxyOp {
-        /// The bytes' offset in the link, or [`Self::UNHURRIED`].
+        /// The bytes' offset in the link. Without bytes it may be [`Self::HOLD`] or [`Self::SEND_HELD`].
         offset: u64,
         /// Their length, which may be 0.
         bytes: u64,
@@ -187,8 +187,10 @@ device_struct! {
 }
 
 impl ProxyOp {
-    /// The offset of an op with no bytes, whose flag is a credit that the peer does not need yet.
-    pub const UNHURRIED: u64 = 1;
+    /// Marks a credit that the peer does not need yet, so that the proxy may hold it.
+    pub const HOLD: u64 = 1;
+    /// Marks an op that writes nothing itself, but has the proxy send what it holds for the flag's offset.
+    pub const SEND_HELD: u64 = 2;
 }
 
 impl LinkLayout {

@@ -103,11 +103,12 @@ impl LazyLinks {
                 let host_bytes = length(&buffers.host());
                 let (route, states) = buffers.open(map(&buffers.memory, 0..host_bytes)?);
                 let gpu_bytes = buffers.gpu().as_ref().map_or(0, length);
+                let state_bytes = size_of_val(&states[..]) as u64;
                 (
                     route,
                     buffers.gpu_route().unwrap_or(route),
-                    host_bytes + gpu_bytes,
-                    self.place(states)?,
+                    host_bytes + gpu_bytes + state_bytes,
+                    self.keep(states)?,
                 )
             }
         };
@@ -123,7 +124,7 @@ impl LazyLinks {
     }
 
     /// Puts `states` into the rank's own memory, and gives their address and their owner.
-    fn place(&self, mut states: Vec<RemoteState>) -> Result<(u64, Box<dyn Send + Sync>), Error> {
+    fn keep(&self, mut states: Vec<RemoteState>) -> Result<(u64, Box<dyn Send + Sync>), Error> {
         let Some(context) = &self.context else {
             return Ok((states.as_mut_ptr() as u64, Box::new(states)));
         };

@@ -25,7 +25,7 @@ impl MailboxView {
     }
 
     /// The address of the count of ops that a channel has posted.
-    pub fn channel_count(self) -> u64 {
+    pub fn channels_posted(self) -> u64 {
         self.0 + offset_of!(Mailbox, posted) as u64
     }
 

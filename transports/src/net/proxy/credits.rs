@@ -29,8 +29,8 @@ impl Credits {
     pub fn pass(&mut self, op: ProxyOp, now: Instant) -> impl Iterator<Item = RemoteWrite> + use<> {
         let (offset, value) = (op.flag_offset, op.flag);
         let earlier = self.held.extract_if(.., |it| it.offset == offset).next();
-        let joined = earlier.map_or(1, |it| it.joined + 1);
-        let is_held = (op.offset, op.bytes) == (ProxyOp::UNHURRIED, 0) && joined < MOST_JOINED;
+        let joined = earlier.as_ref().map_or(1, |it| it.joined + 1);
+        let is_held = (op.offset, op.bytes) == (ProxyOp::HOLD, 0) && joined < MOST_JOINED;
         if is_held {
             self.held.push(Held {
                 offset,
@@ -39,7 +39,14 @@ impl Credits {
             });
         }
         self.due = (!self.held.is_empty()).then(|| self.due.unwrap_or(now + CREDIT_DELAY));
-        RemoteWrite::of(op).filter(move |_| !is_held)
+        let due = match (op.offset, op.bytes) {
+            (ProxyOp::SEND_HELD, 0) => earlier.map(|it| ProxyOp {
+                flag: it.value,
+                ..op
+            }),
+            _ => Some(op).filter(|_| !is_held),
+        };
+        due.into_iter().flat_map(RemoteWrite::of)
     }
 
     pub fn are_due(&self, now: Instant) -> bool {
@@ -58,11 +65,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_unhurried_credit_waits_briefly_and_never_follows_a_later_flag() {
+    fn a_held_credit_waits_briefly_and_never_follows_a_later_flag() {
         let (mut credits, start) = (Credits::default(), Instant::now());
         let flag = |offset, value| RemoteWrite::Flag { offset, value };
         let mut pass = |words: [u64; 4]| Vec::from_iter(credits.pass(bytemuck::cast(words), start));
-        let credit = |offset, value| [ProxyOp::UNHURRIED, 0, offset, value];
+        let credit = |offset, value| [ProxyOp::HOLD, 0, offset, value];
         assert_eq!(pass(credit(0, 1)), []);
         assert_eq!(pass(credit(256, 1)), []);
         assert_eq!(
@@ -73,6 +80,10 @@ mod tests {
         assert_eq!(pass(credit(0, 4)), []);
         assert_eq!(pass(credit(0, 5)), []);
         assert_eq!(pass(credit(0, 6)), [flag(0, 6)]);
+        let send_held = [ProxyOp::SEND_HELD, 0, 0, 0];
+        assert_eq!(pass(credit(0, 7)), []);
+        assert_eq!(pass(send_held), [flag(0, 7)]);
+        assert_eq!(pass(send_held), []);
         assert!(!credits.are_due(start) && credits.are_due(start + CREDIT_DELAY));
         assert_eq!(credits.take(), [flag(256, 1)]);
         assert!(!credits.are_due(start + CREDIT_DELAY));
