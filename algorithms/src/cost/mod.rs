@@ -4,6 +4,10 @@ mod wiring;
 
 pub use wiring::{Hop, Load, PathKind, Place, Speeds, Wire, Wiring};
 
+/// With n blocks, a network's time grows by this over n squared. On the test wire 2 blocks took 33 to 39% longer
+/// than many, 4 took 6 to 15% longer, and 8 about 2%.
+const STALLS: f64 = 1.5;
+
 /// Reads and writes of one class of chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Accesses {
@@ -26,6 +30,8 @@ pub struct Workload {
     pub hops: u32,
     /// The most classes that cross one network link.
     pub network_classes: u32,
+    /// Whether all ranks do alike, so that the hops of some stand for all.
+    pub is_symmetric: bool,
     /// The busiest rank of each hop, summed over the hops.
     pub critical: Accesses,
     /// The busiest rank over all hops.
@@ -49,6 +55,8 @@ pub struct Run {
     pub blocks: u32,
     /// Whether blocks wait for their peers at each tick.
     pub paced: bool,
+    /// How many such calls fit into a network link at once.
+    pub calls_in_flight: u32,
 }
 
 /// What one protocol costs between devices that are close. Times are microseconds, rates bytes per microsecond.
@@ -68,6 +76,12 @@ pub struct ProtocolCosts {
     pub inflation: f64,
     /// What one block reads and writes.
     pub block_rate: f64,
+    /// What a call that crosses a network spends on opening and closing its links.
+    pub network_start: f64,
+    /// What each such hop of the longest chain spends between the kernels and the devices.
+    pub network_hop: f64,
+    /// What a block spends on those links in each tick.
+    pub network_tick: f64,
 }
 
 /// The limits that all protocols share, in the same units.
@@ -89,14 +103,10 @@ pub struct CostModel {
     pub overlapping_blocks: u32,
     /// What a start costs more without that.
     pub cold_start: f64,
-    /// What a call that crosses a network spends on opening and closing its links.
-    pub network_start: f64,
-    /// What each such hop of the longest chain spends between the kernels and the devices.
-    pub network_hop: f64,
 }
 
 impl Workload {
-    /// The predicted microseconds for one call.
+    /// The predicted microseconds for each of many calls in a row.
     pub fn predict(
         &self,
         run: &Run,
@@ -108,9 +118,9 @@ impl Workload {
         let (blocks, further_slices) = (f64::from(run.blocks), f64::from(run.slices - 1));
         let tick = if self.network_classes > 0 {
             // A slice is on its way while the block works on the next.
-            let work =
-                protocol.paced_tick + weight(self.busiest) * run.slice_bytes / protocol.block_rate;
-            protocol.paced_tick + (load.longest_hop - work).max(0.0) / 2.0
+            let fixed = protocol.paced_tick + protocol.network_tick;
+            let work = fixed + weight(self.busiest) * run.slice_bytes / protocol.block_rate;
+            fixed + (load.longest_hop - work).max(0.0) / 2.0
         } else if run.paced {
             protocol.paced_tick + load.longest_hop
         } else {
@@ -147,15 +157,23 @@ impl Workload {
         );
         let further_depths = load.critical - busiest;
         let in_turn = (load.critical_in_network - busiest).max(0.0);
+        let sharers = self.sharers(load, run.calls_in_flight);
         let fill = further_depths - in_turn + in_turn / blocks + load.staging;
-        let in_wires = (busiest + fill / slices) * run.class_bytes * self.inflation(load, protocol);
+        let in_wires =
+            (busiest + fill / slices / sharers) * run.class_bytes * self.inflation(load, protocol);
         // A link has a message for each slice, and one more for each further depth among its classes.
         let further_messages = self.hops.min(self.network_classes).saturating_sub(1);
-        let in_proxies = load.messages * blocks * (slices + f64::from(further_messages))
+        // Two more are for the call as a whole: its entry in the call log, and its credit.
+        let in_proxies = load.messages * (blocks * (slices + f64::from(further_messages)) + 2.0)
             + load.copies * run.class_bytes;
+        // A device idles while all blocks wait for their slowest peers. A proxy that copies always has a queue.
+        let stalls = match load.copies {
+            0.0 => STALLS / (blocks * blocks) * (1.0 - 1.0 / slices),
+            _ => 0.0,
+        };
         let in_links = match self.network_classes {
             0 => in_wires,
-            _ => overlapped(in_wires, in_proxies),
+            _ => overlapped(in_wires * (1.0 + stalls), in_proxies),
         };
         let idle = if run.paced {
             further_slices * protocol.idle_tick
@@ -163,7 +181,7 @@ impl Workload {
             0.0
         };
         let outside_blocks = (in_memory.max(all / machine.cache_rate) + idle).max(in_links);
-        let latency = self.latency(run.blocks, load, protocol, machine);
+        let latency = self.latency((run.blocks, sharers), load, protocol, machine);
         latency + overlapped(in_blocks, outside_blocks) + blocks * machine.block
     }
 
@@ -175,7 +193,8 @@ impl Workload {
         protocol: &ProtocolCosts,
         machine: &CostModel,
     ) -> f64 {
-        let latency = self.latency(blocks, load, protocol, machine);
+        let sharers = self.sharers(load, u32::MAX);
+        let latency = self.latency((blocks, sharers), load, protocol, machine);
         let (blocks, per_device) = (f64::from(blocks), class_bytes / f64::from(machine.devices));
         let per_slice = (self.critical.weight(protocol)).min(self.busiest.weight(protocol));
         let in_blocks = per_slice * class_bytes / (blocks * protocol.block_rate);
@@ -193,9 +212,17 @@ impl Workload {
         }
     }
 
+    /// How many calls are on their way across the network at once, and so share its latency.
+    fn sharers(&self, load: &Load, calls_in_flight: u32) -> f64 {
+        match self.network_classes > 0 && load.is_one_way && !self.is_symmetric {
+            true => calls_in_flight.into(),
+            false => 1.0,
+        }
+    }
+
     fn latency(
         &self,
-        blocks: u32,
+        (blocks, sharers): (u32, f64),
         load: &Load,
         protocol: &ProtocolCosts,
         machine: &CostModel,
@@ -206,7 +233,7 @@ impl Workload {
         let (network_start, network_hops) = match self.network_classes {
             0 => (0.0, 0.0),
             _ => (
-                machine.network_start,
+                protocol.network_start,
                 load.latency / load.longest_hop.max(f64::MIN_POSITIVE),
             ),
         };
@@ -214,10 +241,9 @@ impl Workload {
         protocol.start
             + (f64::from(self.hops) - network_hops).max(0.0) * protocol.hop
             + network_start
-            + network_hops * machine.network_hop
+            + (network_hops * protocol.network_hop + load.latency) / sharers
             + f64::from(accesses) * machine.access
             + if is_cold { machine.cold_start } else { 0.0 }
-            + load.latency
     }
 }
 

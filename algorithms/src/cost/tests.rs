@@ -8,6 +8,9 @@ const PROTOCOL: ProtocolCosts = ProtocolCosts {
     paced_tick: 0.0,
     inflation: 1.0,
     block_rate: 1e5,
+    network_start: 0.0,
+    network_hop: 0.0,
+    network_tick: 0.0,
 };
 const MACHINE: CostModel = CostModel {
     memory_rate: 1e9,
@@ -18,8 +21,6 @@ const MACHINE: CostModel = CostModel {
     access: 0.0,
     overlapping_blocks: 64,
     cold_start: 0.0,
-    network_start: 0.0,
-    network_hop: 0.0,
 };
 const SPEEDS: Speeds = Speeds {
     nvlink: 4096.0,
@@ -101,6 +102,7 @@ fn a_chain_pays_for_the_network_hops_on_it_and_fills_with_slices() {
             slices,
             blocks: 1,
             paced: false,
+            calls_in_flight: 1,
         };
         let workload = Workload {
             hops: 3,
@@ -119,6 +121,7 @@ fn network_time(load: &Load, blocks: u32) -> f64 {
         slices: 1,
         blocks,
         paced: false,
+        calls_in_flight: 1,
     };
     let workload = Workload {
         network_classes: 1,
@@ -132,6 +135,36 @@ fn a_second_network_hop_waits_only_for_the_first_blocks_slice() {
     let chain = load(PathKind::Memory, own_gpu, &[(0, 0, 2), (2, 2, 1)]);
     let times = [1, 4].map(|blocks| network_time(&chain, blocks));
     assert_eq!(times, [8000.0, 5000.0]);
+}
+
+#[test]
+fn calls_share_a_latency_only_if_nothing_returns_to_a_node() {
+    let time = |hops: &[_], is_symmetric| {
+        let run = Run {
+            class_bytes: 0.0,
+            slice_bytes: 0.0,
+            slices: 1,
+            blocks: 1,
+            paced: false,
+            calls_in_flight: 5,
+        };
+        let workload = Workload {
+            network_classes: 1,
+            is_symmetric,
+            ..Workload::default()
+        };
+        let load = load(PathKind::Memory, own_gpu, hops);
+        workload.predict(&run, &load, &PROTOCOL, &MACHINE) - PROTOCOL.start
+    };
+    let (onward, crosswise) = ([(0, 0, 2), (0, 1, 3)], [(0, 0, 2), (0, 3, 1)]);
+    assert_eq!(
+        [
+            time(&onward, false),
+            time(&onward, true),
+            time(&crosswise, false)
+        ],
+        [2.0, 10.0, 10.0]
+    );
 }
 
 #[test]

@@ -141,6 +141,8 @@ pub struct Load {
     pub longest_hop: f64,
     /// What the busiest proxy spends on one slice.
     pub messages: f64,
+    /// Whether nothing that leaves a node leads back to it. A sender then goes on to the next call at once.
+    pub is_one_way: bool,
 }
 
 impl Wiring {
@@ -314,6 +316,7 @@ impl Wiring {
         self.add_latencies(&mut load, &hops, routes);
         hops.retain(|hop| self.is_network(hop.from, hop.to));
         self.add_proxies(&mut load, &hops);
+        load.is_one_way = self.is_one_way(&hops);
         if self.speeds.network_is_staged {
             load.staging = by_depth(&hops).map(|hops| self.staging(hops)).sum();
         }
@@ -381,6 +384,21 @@ impl Wiring {
         let partners = partners.iter().map(HashSet::len).max().unwrap_or(0);
         load.messages = partners as f64 * self.speeds.message;
         load.copies = proxied.into_iter().fold(0.0, f64::max) / self.speeds.proxy;
+    }
+
+    /// Whether network `hops` make no cycle among the nodes.
+    fn is_one_way(&self, hops: &[Hop]) -> bool {
+        let node = |rank: u32| self.places[rank as usize].node;
+        let mut pairs = HashSet::from_iter(hops.iter().map(|hop| (node(hop.from), node(hop.to))));
+        while !pairs.is_empty() {
+            let (receivers, before) =
+                (HashSet::from_iter(pairs.iter().map(|it| it.1)), pairs.len());
+            pairs.retain(|(from, _)| receivers.contains(from));
+            if pairs.len() == before {
+                return false;
+            }
+        }
+        true
     }
 
     /// The time that the network `hops` of one depth take out of their busiest GPU, and into theirs.

@@ -77,7 +77,8 @@ impl Nodes {
     }
 
     /// The ranks of the largest node.
-    pub(crate) fn most_ranks(&self) -> usize {
+    #[doc(hidden)]
+    pub fn most_ranks(&self) -> usize {
         self.members.iter().map(Vec::len).fold(1, usize::max)
     }
 

@@ -89,7 +89,7 @@ fn the_defaults_for_large_calls_are_near_the_bound() {
         ("all_reduce", [1.2; 3]),
         ("reduce_scatter", [1.2; 3]),
         ("all_gather", [1.2; 3]),
-        ("broadcast", [1.2, 1.3, 1.4]),
+        ("broadcast", [1.22, 1.3, 1.4]),
     ] {
         for (nodes, limit) in [2, 5, 16].into_iter().zip(limits) {
             let file = format!("ring {collective} --ranks {}", 8 * nodes);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oxccl_algorithms::cost::{Load, ProtocolCosts};
-use oxccl_kernels::{Cut, Extent, ROUND_OPERANDS, WAITING_BLOCKS};
+use oxccl_kernels::{Cut, Extent, ROUND_OPERANDS, ROUND_RANKS, WAITING_BLOCKS};
 
 use super::{Candidate, HardwareModel, Selection, Selector};
 use crate::settings::logging;
@@ -168,7 +168,9 @@ impl Selector {
 
     /// The constants of the kernel that runs `cut` on aligned buffers.
     pub(super) fn costs(&self, hardware: HardwareModel, cut: &Cut) -> ProtocolCosts {
-        let is_short = cut.is_short() && self.ranks <= ROUND_OPERANDS;
+        let has_rounds =
+            self.topology.nodes.most_ranks() <= ROUND_OPERANDS && self.ranks <= ROUND_RANKS;
+        let is_short = cut.is_short() && has_rounds;
         hardware.costs(cut.protocol, is_short, self.topology.stages_on_host)
     }
 

@@ -204,9 +204,6 @@ impl HardwareModel {
                 access: 0.05,
                 overlapping_blocks: self.sm_budget / 2,
                 cold_start: 1.6,
-                // These are from a kernel's clock, where a trip across PCIe took 2 us.
-                network_start: 18.0,
-                network_hop: 13.0,
             },
             true => CostModel {
                 // Beside a network, memory is never the limit.
@@ -218,8 +215,6 @@ impl HardwareModel {
                 access: 0.0,
                 overlapping_blocks: 0,
                 cold_start: 0.0,
-                network_start: 0.0,
-                network_hop: 0.0,
             },
         }
     }
@@ -251,7 +246,17 @@ impl HardwareModel {
             1 => (1.0, 1.0),
             _ => (1.6, 2.0),
         };
+        // These are from calls on the test wire and from a kernel's clock, in a virtual machine where a trip
+        // across PCIe took 2 us.
+        let [network_start, network_hop, network_tick] = match (self.is_cpu(), is_short) {
+            (true, _) => [0.0; 3],
+            (_, true) => [3.0, 14.0, 0.0],
+            _ => [10.0, 16.0, 5.0],
+        };
         ProtocolCosts {
+            network_start,
+            network_hop,
+            network_tick,
             start: start * distance + fetching,
             hop: hop * distance,
             tick: tick * distance,

@@ -2,10 +2,9 @@
 
 use oxccl_transports::device_struct;
 
-use super::WARP;
 use crate::plan::neighbour::Neighbour;
 use crate::plan::round_steps::RoundStep;
-use crate::plan::rounds::{COPIES, ROUND_OPERANDS, RoundOperand, SHAPE_SHIFT};
+use crate::plan::rounds::{COPIES, ROUND_OPERANDS, ROUND_RANKS, RoundOperand, SHAPE_SHIFT};
 use crate::plan::table::Table;
 use crate::{Plan, Protocol};
 
@@ -56,7 +55,7 @@ device_struct! {
 
 /// A bit for each of the table's peers that `has` something. Each lane of a warp looks after one.
 fn mask(table: &Table, has: fn(&Neighbour) -> bool) -> Option<u32> {
-    let peers = Some(&table.neighbours).filter(|peers| peers.len() <= WARP as usize)?;
+    let peers = Some(&table.neighbours).filter(|peers| peers.len() <= ROUND_RANKS)?;
     Some((peers.iter().rev()).fold(0, |mask, peer| mask << 1 | u32::from(has(peer))))
 }
 
@@ -86,7 +85,7 @@ impl RoundRemotes {
         rank: usize,
         operands: &[RoundOperand],
     ) -> (Self, Vec<RoundStep>) {
-        let (lanes, mut remotes) = (WARP as usize, Self::default());
+        let (lanes, mut remotes) = (ROUND_RANKS, Self::default());
         let rounds = operands.len() / (2 * ROUND_OPERANDS);
         let table = plan.staged.tables.get(rank).filter(|_| rounds > 0);
         let mut steps = Vec::new();

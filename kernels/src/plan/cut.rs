@@ -238,6 +238,7 @@ impl PlanSummary {
             slices: cut.slices,
             blocks: cut.blocks,
             paced: cut.paced,
+            calls_in_flight: FIFO_SLOTS / cut.slots.max(1),
         };
         self.form(cut.protocol)
             .workload

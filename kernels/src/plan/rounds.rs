@@ -9,6 +9,8 @@ use super::table::{Operand, Table, Task};
 
 /// The most sources, and the most sinks, of a round.
 pub const ROUND_OPERANDS: usize = 8;
+/// The most ranks, since a lane of a warp looks after each.
+pub const ROUND_RANKS: usize = 32;
 /// The longest slice: a word for each thread of a block.
 pub(crate) const SHORT_SLICE_BYTES: u32 = 4096;
 

@@ -162,6 +162,7 @@ impl Counter {
         let workload = Workload {
             hops: depths as u32 - 1,
             network_classes: self.remote.cells,
+            is_symmetric: false,
             critical: sum(&by_depth),
             total: sum(&by_rank),
             busiest: by_rank.into_iter().fold(Accesses::default(), busier),

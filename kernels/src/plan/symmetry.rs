@@ -158,6 +158,7 @@ impl<'a> Symmetry<'a> {
             (form.local, form.remote, form.hops) = (local, remote, self.hops(form));
             let (work, ranks) = (&mut form.workload, self.grid.ranks() as u32);
             (work.critical, work.busiest) = (work.total, work.total);
+            work.is_symmetric = true;
             work.total = Accesses {
                 buffer: work.total.buffer.saturating_mul(ranks),
                 staged: work.total.staged.saturating_mul(ranks),
