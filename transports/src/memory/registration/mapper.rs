@@ -16,6 +16,10 @@ use crate::memory::region::Region;
 use crate::spinner::Spinner;
 use crate::timeouts::{DESCRIPTOR_LIMIT, SHARED_CORE_CHECK_POLL, SWEEP_PAUSE};
 
+/// The cores for each of a node's ranks with which the thread may spin. With two, half of all runs had one
+/// rank answer 150 microseconds late, and short sleeps cost only 50.
+const CORES_TO_SPIN: usize = 3;
+
 /// A peer's region in this process.
 enum Mapping {
     MemAlloc(Import),
@@ -57,6 +61,8 @@ pub(super) fn run(exports: &Exports, descriptors: &Descriptors) {
     // When the next sweep is due, if there is anything to sweep.
     let mut sweep_at: Option<Instant> = None;
     let mut spinner = Spinner::new();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let has_spare_core = cores >= CORES_TO_SPIN * table.ranks;
     // A sleep would otherwise last 50 microseconds longer, and a graph may be waiting.
     let _ = nix::sys::prctl::set_timerslack(1000);
     loop {
@@ -73,7 +79,9 @@ pub(super) fn run(exports: &Exports, descriptors: &Descriptors) {
         }
         let until_sweep = sweep_at.map(|due| due.saturating_duration_since(Instant::now()));
         match exports.checks.answer().or(until_sweep) {
-            Some(Duration::ZERO) if spinner.may_spin(Instant::now()) => spinner.yield_now(),
+            Some(Duration::ZERO) if has_spare_core && spinner.may_spin(Instant::now()) => {
+                spinner.yield_now()
+            }
             Some(Duration::ZERO) => table.sleep(rank, wakeups, Some(SHARED_CORE_CHECK_POLL)),
             limit => table.sleep(rank, wakeups, limit),
         }
