@@ -13,7 +13,8 @@
 //!
 //! | Module | Holds | Imports |
 //! |---|---|---|
-//! | `buffers`, `settings`, `spinner`, `tcp` | A link's memory and writes; the user's choices; busy waiting; a TCP connection | nothing |
+//! | `buffers`, `settings`, `splice` | A link's memory and writes; the user's choices; sending without a copy | nothing |
+//! | `tcp` | A TCP connection | the above |
 //! | `traits` | `Network` and `NetLink` | the above |
 //! | `socket`, `verbs`, `plugin` | One `Network` and its `NetLink`s each | the above |
 //! | `proxy` | The choice of a network, the progress and set-up threads, control connections | the above |
@@ -25,6 +26,7 @@ mod plugin;
 mod proxy;
 mod settings;
 mod socket;
+mod splice;
 mod tcp;
 mod traits;
 mod verbs;

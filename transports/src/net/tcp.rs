@@ -5,7 +5,7 @@
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::net::{Shutdown, TcpStream};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use nix::errno::Errno;
 use nix::libc::{self, POLLIN, POLLOUT, pollfd};
 use nix::sys::socket::{MsgFlags, sendmsg, setsockopt, sockopt};
 
+use super::splice;
 use crate::bootstrap::Uninherited;
 use crate::timeouts::silence_limit;
 
@@ -22,10 +23,16 @@ const MAX_INTERVAL: u64 = 32767;
 /// How many probes go unanswered within [`silence_limit`].
 const PROBES: u64 = 18;
 const TCP_SYN_SENT: u8 = 2;
+/// Fewer bytes are copied sooner than their pages are lent, which takes two system calls more.
+const LENT_BYTES: usize = 32 << 10;
 
 /// The error for bytes that no proxy would send.
 pub fn invalid_data() -> io::Error {
     io::Error::new(ErrorKind::InvalidData, "it carried nonsense")
+}
+
+fn length(slices: &[IoSlice]) -> usize {
+    slices.iter().map(|slice| slice.len()).sum()
 }
 
 pub struct Connection {
@@ -61,19 +68,46 @@ impl Connection {
     /// Returns how many bytes the socket took. A failed connection discards them all, and
     /// [`Self::read`] gives the error once the peer's last bytes have been read.
     pub fn write(&self, slices: &[IoSlice]) -> usize {
-        match sendmsg::<()>(
+        self.taken(self.send(slices, false), slices)
+    }
+
+    /// As [`Self::write`], but long slices are not copied, and must not change until the peer has them.
+    pub fn lend(&self, slices: &[IoSlice]) -> usize {
+        let (all, mut taken) = (length(slices), 0);
+        for run in slices.chunk_by(|a, b| a.len().max(b.len()) < LENT_BYTES) {
+            let end = taken + length(run);
+            if end == taken {
+                continue;
+            }
+            let long = Some(run[0]).filter(|it| it.len() >= LENT_BYTES);
+            let lent = long.and_then(|it| splice::send(self.stream.as_fd(), it, end < all));
+            taken += self.taken(lent.unwrap_or_else(|| self.send(run, end < all)), run);
+            if taken < end {
+                break;
+            }
+        }
+        taken
+    }
+
+    fn send(&self, slices: &[IoSlice], has_more: bool) -> nix::Result<usize> {
+        let more = MsgFlags::from_bits_retain(if has_more { libc::MSG_MORE } else { 0 });
+        sendmsg::<()>(
             self.stream.as_raw_fd(),
             slices,
             &[],
-            MsgFlags::MSG_NOSIGNAL,
+            MsgFlags::MSG_NOSIGNAL | more,
             None,
-        ) {
+        )
+    }
+
+    fn taken(&self, outcome: nix::Result<usize>, slices: &[IoSlice]) -> usize {
+        match outcome {
             Ok(bytes) => bytes,
             Err(Errno::EAGAIN | Errno::EINTR) => 0,
             Err(error) => {
                 self.write_error.get_or_init(|| error);
                 self.shut_down();
-                slices.iter().map(|slice| slice.len()).sum()
+                length(slices)
             }
         }
     }
@@ -128,6 +162,7 @@ impl Connection {
 pub mod tests {
     use std::net::TcpListener;
 
+    use nix::sys::signal::{SigSet, Signal};
     use nix::sys::socket::getsockopt;
 
     use super::*;
@@ -156,6 +191,34 @@ pub mod tests {
                 return error.kind();
             }
         }
+    }
+
+    /// The slices are longer than the socket's buffers, so some are taken only in part.
+    #[test]
+    fn lent_bytes_arrive_once_and_in_order_and_a_closed_peer_raises_no_signal() {
+        let [ours, theirs] = stream_pair();
+        setsockopt(&ours, sockopt::SndBuf, &(64 << 10)).unwrap();
+        let [ours, theirs] = [ours, theirs].map(|it| Connection::new(it, Duration::MAX).unwrap());
+        let mut random = fastrand::Rng::with_seed(1);
+        let parts = [24, 3 << 20, 0, 24, LENT_BYTES, LENT_BYTES + 1, 100]
+            .map(|bytes| Vec::from_iter((0..bytes).map(|_| random.u8(..))));
+        let (expected, mut all) = (parts.concat(), parts.each_ref().map(|it| IoSlice::new(it)));
+        let (mut unsent, mut received, mut count) = (&mut all[..], vec![0; expected.len() + 1], 0);
+        while count < expected.len() {
+            for _ in 0..3 {
+                let taken = ours.lend(unsent);
+                IoSlice::advance_slices(&mut unsent, taken);
+            }
+            count += theirs
+                .read(&mut [IoSliceMut::new(&mut received[count..])])
+                .unwrap();
+        }
+        assert!(received[..count] == expected);
+        drop(theirs);
+        while ours.write_error.get().is_none() {
+            ours.lend(&[IoSlice::new(&parts[1])]);
+        }
+        assert!(SigSet::thread_get_mask().unwrap().contains(Signal::SIGPIPE));
     }
 
     #[test]

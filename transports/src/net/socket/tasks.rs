@@ -7,7 +7,7 @@ use super::worker::IoTask;
 use crate::net::buffers::{Decoder, Encoder, RemoteWrite};
 use crate::net::tcp::{Connection, invalid_data};
 
-/// The most system calls in one run, before other tasks get their turn.
+/// The most reads or writes in one run, before other tasks get their turn.
 const CALLS: usize = 8;
 /// The most bytes in one write. A longer write keeps the socket from its reader for too long.
 const WRITE_BYTES: usize = 256 << 10;
@@ -29,9 +29,9 @@ impl Sender {
         self.encoder.unsent
     }
 
-    /// Makes one system call at most. Returns whether anything left.
+    /// Returns whether anything left. The link's credits keep the outbox as it is until the peer has read it.
     pub fn write(&mut self, connection: &Connection) -> bool {
-        self.unsent() > 0 && self.encoder.send(WRITE_BYTES, |it| connection.write(it)) > 0
+        self.unsent() > 0 && self.encoder.send(WRITE_BYTES, |it| connection.lend(it)) > 0
     }
 }
 
