@@ -26,6 +26,10 @@ on_both_backends!(
 );
 
 in_jobs!(between_processes, Host: mixed_links_normalise on Mixed);
+in_jobs!(between_processes, Gpu:
+    #[ignore = "needs a GPU and MPS"]
+    gpu_mps_mixed_links_normalise on Mixed,
+);
 
 /// A fused kernel: its schedule, protocol, type and row length.
 pub type Fused<'a> = (&'a Verified, Protocol, DataType, usize);
