@@ -185,7 +185,21 @@ fn a_thousand_ranks_are_set_beside_the_built_ins() {
     );
     assert!(text.contains("nodes 128"), "{text}");
     assert_eq!(column(&text, "time"), column(&text, "tree"));
-    assert!(column(&text, "ring")[0] > 10.0 * column(&text, "tree")[0]);
+    assert!(column(&text, "ring")[0] > 2.0 * column(&text, "tree")[0]);
+}
+
+/// In a row a ring's calls overlap, but a lone one would pass every node.
+#[test]
+fn a_short_broadcast_takes_no_long_ring() {
+    let text = simulate(&Shell::new(), "tree broadcast --ranks 128", "--sizes 1K");
+    assert!(
+        column(&text, "ring")[0] < column(&text, "default")[0],
+        "{text}"
+    );
+    assert!(
+        column(&text, "default")[0] <= column(&text, "tree")[0],
+        "{text}"
+    );
 }
 
 #[test]

@@ -223,10 +223,17 @@ impl Selector {
     ) -> Option<(f64, Cut)> {
         let (plan, load) = (candidate.summary(), self.load(candidate, protocol));
         let machine = self.hardware.machine();
+        // Calls that overlap in a row may come alone too, and then pay for every hop. Both count alike.
+        let lone = (plan.has_network() && load.is_one_way).then_some(Load {
+            is_one_way: false,
+            ..*load
+        });
         let timed = |slices| {
             let cut = plan.cut(extent, protocol, &self.layout, blocks, slices)?;
             let costs = self.costs(self.hardware, &cut);
-            let time = plan.predict(extent, &cut, load, &costs, &machine);
+            let predict = |load| plan.predict(extent, &cut, load, &costs, &machine);
+            let time = (lone.as_ref())
+                .map_or_else(|| predict(load), |it| predict(load).midpoint(predict(it)));
             let margin = match plan.has_network() {
                 true => DOUBLING_GAIN * f64::from(cut.slices).log2(),
                 false => 0.0,
