@@ -11,7 +11,7 @@ constexpr u32 kNoRow = ~0u;
 // It is a function of its own so that a tile's code has no gaps, each of which would cost a fetch.
 __device__ __noinline__ void check_local_wait(const WaitContext& wait) {
   const bool is_released = load64(wait.abort) != 0 && load64(wait.report + kReportReleased) != 0;
-  const bool is_overdue = load64(wait.report + kReportFailure) >> 56 == kNoSm;
+  const bool is_overdue = load64(wait.report + kReportBlocksAreOverdue) != 0;
   if (is_released || is_overdue || load64(wait.states + kStateFailed) != 0) give_up(wait, Kernel::kDirect);
   u64 ticks = 1;
 #pragma unroll 1

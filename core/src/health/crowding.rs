@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use oxccl_transports::timeouts::NOTED_WAIT;
 use oxccl_transports::{Failure, Health};
 
 /// Completes "rank 1 waited ...".
@@ -15,7 +16,7 @@ pub(super) const AWAITED: &str =
 pub(super) struct Crowding(BTreeMap<usize, (u64, Instant)>);
 
 impl Crowding {
-    /// Looks at `rank` again, and fails it after the `timeout`. Gives a warning, and how long the rank has waited.
+    /// Looks at `rank` again, and fails its call after the `timeout` or an abort. Gives a warning, and how long the rank has waited.
     /// If a block `awaits_peer`, the others wait for that one, which speaks for itself.
     pub(super) fn watch(
         &mut self,
@@ -28,8 +29,11 @@ impl Crowding {
         let since = (earlier.filter(|it| it.0 == call)).map_or_else(Instant::now, |it| it.1);
         self.0.insert(rank, (call, since));
         let waited = since.elapsed();
-        if waited >= timeout {
+        if waited >= timeout && !health.is_aborted() {
             health.fail(rank, Failure::of(Failure::NO_SM, rank));
+        }
+        if health.is_aborted() && waited >= NOTED_WAIT.min(timeout) {
+            health.end_wait_for_blocks(rank);
         }
         Some((
             format!("rank {rank} has waited {} s {AWAITED}", waited.as_secs()),

@@ -50,6 +50,9 @@ impl Watchdog {
                 if health.is_aborted() {
                     // The reports are freshest now, so find the cause before the program asks.
                     diagnosis.cause();
+                    for rank in mesh.local_ranks() {
+                        crowding.watch(health, (rank, false), diagnosis.timeout);
+                    }
                     has_reported = has_reported || report_blocked_stream(&diagnosis);
                     continue;
                 }

@@ -241,10 +241,11 @@ fn fused_part(own: &str, norm: FusedNorm, has_short: bool) -> String {
         "using NormType = {element};\nconstexpr int kNormPacks = {packs};"
     );
     let _ = writeln!(text, "constexpr u64 kVacant = {VACANT:#x};");
-    let (awaits_blocks, no_sm) = (offset_of!(RankReport, awaits_blocks), Failure::NO_SM);
+    let awaits_blocks = offset_of!(RankReport, awaits_blocks);
+    let are_overdue = offset_of!(RankReport, blocks_are_overdue);
     let _ = writeln!(
         text,
-        "constexpr u32 kReportAwaitsBlocks = {awaits_blocks}, kNoSm = {no_sm};"
+        "constexpr u32 kReportAwaitsBlocks = {awaits_blocks}, kReportBlocksAreOverdue = {are_overdue};"
     );
     let _ = writeln!(
         text,

@@ -279,6 +279,11 @@ impl Health {
             .filter(|&it| it != 0)
     }
 
+    /// Makes the blocks of `rank` give up that wait for others.
+    pub fn end_wait_for_blocks(&self, rank: usize) {
+        self.write(rank, word!(blocks_are_overdue), &[1]);
+    }
+
     /// The wait in which `rank` gave up, if it has.
     pub fn stalled_wait(&self, rank: usize) -> Option<Wait> {
         (self.read(rank, word!(stalled)) != [0]).then(|| self.wait(rank))?

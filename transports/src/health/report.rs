@@ -26,6 +26,8 @@ device_struct! {
         waited_ns: u64,
         /// Not 0 while some of a call's blocks have long waited for others. Each call has another value.
         awaits_blocks: u64,
+        /// Not 0 once that wait must end.
+        blocks_are_overdue: u64,
         /// Not 0 once a wait has given up. Later waits leave the report alone.
         stalled: u64,
         /// A [`Presence`].
