@@ -4,14 +4,15 @@ use std::cell::Cell;
 use std::fs::File;
 use std::io::IoSlice;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Once;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice, vmsplice};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::pipe2;
 
-/// Room for the longest write, at any alignment. A shorter pipe takes it in parts.
-const PIPE_BYTES: i32 = 512 << 10;
+/// About the longest write. A user's pipes may together hold only so much, and a short one would be slower than a copy.
+const PIPE_BYTES: i32 = 256 << 10;
 
 /// It is empty between two sends.
 struct Pipe {
@@ -26,7 +27,7 @@ impl Pipe {
         // Unlike a send, a splice has no flag against this signal. The thread is one of ours.
         SigSet::from(Signal::SIGPIPE).thread_block().ok()?;
         let (reader, writer) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK).ok()?;
-        let _ = fcntl(&writer, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES));
+        fcntl(&writer, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES)).ok()?;
         let null = File::options().write(true).open("/dev/null").ok()?;
         Some(Self {
             reader,
@@ -43,8 +44,17 @@ impl Pipe {
 }
 
 /// As a send that never blocks, but the socket reads `bytes` until the peer has received them. It gives nothing if
-/// the thread has no descriptors to spare, or a sandbox forbids it.
+/// the thread cannot have a pipe, or a sandbox forbids this.
 pub fn send(socket: BorrowedFd, bytes: IoSlice, has_more: bool) -> Option<nix::Result<usize>> {
+    static NOTICE: Once = Once::new();
+    let outcome = through_pipe(socket, bytes, has_more);
+    if outcome.is_none() {
+        NOTICE.call_once(|| log::info!(target: "oxccl::net", "tcp links copy what they send, since a pipe or a splice was refused"));
+    }
+    outcome
+}
+
+fn through_pipe(socket: BorrowedFd, bytes: IoSlice, has_more: bool) -> Option<nix::Result<usize>> {
     thread_local!(static PIPE: Cell<Option<Pipe>> = Cell::new(Pipe::new()));
     let (pipe, mut flags) = (PIPE.take()?, SpliceFFlags::SPLICE_F_NONBLOCK);
     // SAFETY: at a pipe's writing end the system only reads the bytes, and it holds their pages itself.

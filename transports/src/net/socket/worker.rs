@@ -1,6 +1,6 @@
 //! Threads that take over the proxy's long reads and writes.
 //!
-//! Most of TCP's cost is the copy within each system call, so more threads carry more.
+//! TCP's cost is the system's work within each call, so more threads carry more.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
