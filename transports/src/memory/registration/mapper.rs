@@ -16,7 +16,7 @@ use crate::memory::region::Region;
 use crate::spinner::Spinner;
 use crate::timeouts::{DESCRIPTOR_LIMIT, SHARED_CORE_CHECK_POLL, SWEEP_PAUSE};
 
-/// The cores for each of a node's ranks with which the thread may spin. With two, half of all runs had one
+/// The cores of a rank with which the thread may spin. With two, half of all runs had one
 /// rank answer 150 microseconds late, and short sleeps cost only 50.
 const CORES_TO_SPIN: usize = 3;
 
@@ -54,15 +54,14 @@ impl Mapping {
 /// By owner and slot: the latest generation seen, and its mapping.
 type Known = BTreeMap<(usize, usize), (u64, Option<Mapping>)>;
 
-/// Works until the exports are closed.
-pub(super) fn run(exports: &Exports, descriptors: &Descriptors) {
+/// Works until the exports are closed. The rank has so many `cores`.
+pub(super) fn run(exports: &Exports, descriptors: &Descriptors, cores: usize) {
     let (table, rank) = (exports.table.clone(), exports.rank);
     let (_set_up, mut known, mut handled) = (SetUp::enter(&exports.context), Known::new(), None);
     // When the next sweep is due, if there is anything to sweep.
     let mut sweep_at: Option<Instant> = None;
     let mut spinner = Spinner::new();
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let has_spare_core = cores >= CORES_TO_SPIN * table.ranks;
+    let has_spare_core = cores >= CORES_TO_SPIN;
     // A sleep would otherwise last 50 microseconds longer, and a graph may be waiting.
     let _ = nix::sys::prctl::set_timerslack(1000);
     loop {

@@ -24,7 +24,7 @@ pub use self::allocation::Allocation;
 pub(crate) use self::exports::Export;
 use self::exports::{Exports, Reason};
 pub use self::graph::{GraphBuffers, GraphCheck};
-use crate::bootstrap::{Bootstrap, Descriptors};
+use crate::bootstrap::{Bootstrap, Descriptors, own_cores};
 use crate::memory::cuda::SetUp;
 use crate::{Error, spawn};
 
@@ -69,7 +69,8 @@ impl Registry {
         let descriptors = Descriptors::open(bootstrap, move |slot, answer| {
             mapper::send_pieces(&served, slot.into(), &answer)
         })?;
-        let mapper = spawn("mapper", move || mapper::run(&swept, &descriptors))?;
+        let cores = own_cores(bootstrap)?;
+        let mapper = spawn("mapper", move || mapper::run(&swept, &descriptors, cores))?;
         Ok(Self {
             exports,
             automatic,

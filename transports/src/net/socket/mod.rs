@@ -11,15 +11,13 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use nix::libc::{POLLOUT, pollfd};
-use nix::sched::sched_getaffinity;
-use nix::unistd::Pid;
 
 use self::tasks::{Receiver, Sender};
 use self::worker::{IoTask, Locked, SocketWorker, WORKER_BYTES, dispatch, if_idle};
 use super::buffers::{ConnBuffers, Decoder, Encoder, RemoteWrite};
 use super::tcp::Connection;
 use super::traits::{ConnectInfo, LinkError, NetLink, Network};
-use crate::bootstrap::{Bootstrap, DataPort, PortUse};
+use crate::bootstrap::{Bootstrap, DataPort, PortUse, own_cores};
 use crate::timeouts::CAUSE_WAIT;
 use crate::{Error, lock};
 
@@ -51,16 +49,6 @@ impl SocketNetwork {
             workers: workers.collect::<Result<_, _>>()?,
         })
     }
-}
-
-/// The rank's share of the cores that it may run on. Nodes can be containers on one machine.
-fn own_cores(bootstrap: &Bootstrap) -> Result<usize, Error> {
-    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let cores = format!("{boot:?} {:?}", sched_getaffinity(Pid::from_raw(0)));
-    let own = *blake3::hash(cores.as_bytes()).as_bytes();
-    let all = bootstrap.gather("to name its cores", &own)?;
-    let sharers = all.iter().filter(|&&other| other == own).count();
-    Ok(std::thread::available_parallelism().map_or(1, usize::from) / sharers.max(1))
 }
 
 impl Network for SocketNetwork {
