@@ -7,6 +7,11 @@ use std::time::{Duration, Instant};
 
 use crate::timeouts::{FIRST_LOST_CORE_PAUSE, LOST_CORE, LOST_CORE_PAUSE, YIELD_INTERVAL};
 
+/// For a thread that calls wait for. Each of its sleeps would otherwise last 50 microseconds longer.
+pub fn reduce_timer_slack() {
+    let _ = nix::sys::prctl::set_timerslack(1000);
+}
+
 /// Tells one thread whether it has a core to itself.
 pub struct Spinner {
     /// When the thread may spin again.

@@ -13,7 +13,7 @@ use crate::memory::cuda::{SetUp, idle};
 use crate::memory::ipc::Import;
 use crate::memory::pieces::{self, Pieces};
 use crate::memory::region::Region;
-use crate::spinner::Spinner;
+use crate::spinner::{Spinner, reduce_timer_slack};
 use crate::timeouts::{DESCRIPTOR_LIMIT, SHARED_CORE_CHECK_POLL, SWEEP_PAUSE};
 
 /// The cores of a rank with which the thread may spin. With two, half of all runs had one
@@ -62,8 +62,7 @@ pub(super) fn run(exports: &Exports, descriptors: &Descriptors, cores: usize) {
     let mut sweep_at: Option<Instant> = None;
     let mut spinner = Spinner::new();
     let has_spare_core = cores >= CORES_TO_SPIN;
-    // A sleep would otherwise last 50 microseconds longer, and a graph may be waiting.
-    let _ = nix::sys::prctl::set_timerslack(1000);
+    reduce_timer_slack();
     loop {
         let wakeups = table.wakeups(rank);
         if exports.is_closed.load(Ordering::Acquire) {

@@ -20,7 +20,7 @@ use super::setup::SetupThread;
 use super::state::ProxyState;
 use crate::bootstrap::{DataPort, PortUse};
 use crate::net::traits::Network;
-use crate::spinner::Spinner;
+use crate::spinner::{Spinner, reduce_timer_slack};
 use crate::timeouts::{
     CAUSE_WAIT, CONTROL_POLL_INTERVAL, FULL_SCAN_INTERVAL, LONG_WAIT, NEEDED_PROXY_POLL,
     NEEDED_PROXY_SPIN, PEER_CHECK_INTERVAL, PROXY_MAX_SLEEP, PROXY_SPIN, QUICK_LEAVE_TIME,
@@ -95,8 +95,7 @@ impl<'a> ProgressThread<'a> {
 
     /// Serves until told to leave, and then until the peers have everything, or for the timeout.
     pub fn run(mut self) {
-        // A sleep would otherwise last 50 microseconds longer, and a call may be waiting.
-        let _ = nix::sys::prctl::set_timerslack(1000);
+        reduce_timer_slack();
         let (requests, mut is_leaving) = (&self.state.requests, false);
         while !is_leaving {
             // The request is read first, so that the last round sees every op and any abort.
