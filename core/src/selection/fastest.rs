@@ -168,9 +168,9 @@ impl Selector {
 
     /// The constants of the kernel that runs `cut` on aligned buffers.
     pub(super) fn costs(&self, hardware: HardwareModel, cut: &Cut) -> ProtocolCosts {
-        let has_rounds =
-            self.topology.nodes.most_ranks() <= ROUND_OPERANDS && self.ranks <= ROUND_RANKS;
-        let is_short = cut.is_short() && has_rounds;
+        let is_short = cut.is_short()
+            && self.ranks <= ROUND_RANKS
+            && self.topology.nodes.most_ranks() <= ROUND_OPERANDS;
         hardware.costs(cut.protocol, is_short, self.topology.stages_on_host)
     }
 
