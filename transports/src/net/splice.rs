@@ -1,4 +1,4 @@
-//! Lends a socket our pages in place of a copy, through a pipe that each thread has.
+//! Zero-copy sends: splices our pages into a socket, through a pipe that each thread has.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -58,10 +58,10 @@ fn through_pipe(socket: BorrowedFd, bytes: IoSlice, has_more: bool) -> Option<ni
     thread_local!(static PIPE: Cell<Option<Pipe>> = Cell::new(Pipe::new()));
     let (pipe, mut flags) = (PIPE.take()?, SpliceFFlags::SPLICE_F_NONBLOCK);
     // SAFETY: at a pipe's writing end the system only reads the bytes, and it holds their pages itself.
-    let lent = unsafe { vmsplice(&pipe.writer, &[bytes], flags) }.ok()?;
+    let piped = unsafe { vmsplice(&pipe.writer, &[bytes], flags) }.ok()?;
     flags.set(SpliceFFlags::SPLICE_F_MORE, has_more);
-    let outcome = splice(&pipe.reader, None, socket, None, lent, flags);
+    let outcome = splice(&pipe.reader, None, socket, None, piped, flags);
     let is_refused = matches!(outcome, Err(Errno::EINVAL | Errno::ENOSYS | Errno::EPERM));
-    PIPE.set(Some(pipe).filter(|pipe| !is_refused && pipe.discard(lent - outcome.unwrap_or(0))));
+    PIPE.set(Some(pipe).filter(|pipe| !is_refused && pipe.discard(piped - outcome.unwrap_or(0))));
     (!is_refused).then_some(outcome)
 }

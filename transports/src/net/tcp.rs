@@ -23,7 +23,7 @@ const MAX_INTERVAL: u64 = 32767;
 /// How many probes go unanswered within [`silence_limit`].
 const PROBES: u64 = 18;
 const TCP_SYN_SENT: u8 = 2;
-/// Fewer bytes are copied sooner than their pages are lent, which takes two system calls more.
+/// Fewer bytes are copied sooner than their pages are spliced, which takes two system calls more.
 const LENT_BYTES: usize = 32 << 10;
 
 /// The error for bytes that no proxy would send.
@@ -72,7 +72,7 @@ impl Connection {
     }
 
     /// As [`Self::write`], but long slices are not copied, and must not change until the peer has them.
-    pub fn lend(&self, slices: &[IoSlice]) -> usize {
+    pub fn send_zero_copy(&self, slices: &[IoSlice]) -> usize {
         let (all, mut taken) = (length(slices), 0);
         for run in slices.chunk_by(|a, b| a.len().max(b.len()) < LENT_BYTES) {
             let end = taken + length(run);
@@ -80,8 +80,8 @@ impl Connection {
                 continue;
             }
             let long = Some(run[0]).filter(|it| it.len() >= LENT_BYTES);
-            let lent = long.and_then(|it| splice::send(self.stream.as_fd(), it, end < all));
-            taken += self.taken(lent.unwrap_or_else(|| self.send(run, end < all)), run);
+            let spliced = long.and_then(|it| splice::send(self.stream.as_fd(), it, end < all));
+            taken += self.taken(spliced.unwrap_or_else(|| self.send(run, end < all)), run);
             if taken < end {
                 break;
             }
@@ -206,7 +206,7 @@ pub mod tests {
         let (mut unsent, mut received, mut count) = (&mut all[..], vec![0; expected.len() + 1], 0);
         while count < expected.len() {
             for _ in 0..3 {
-                let taken = ours.lend(unsent);
+                let taken = ours.send_zero_copy(unsent);
                 IoSlice::advance_slices(&mut unsent, taken);
             }
             count += theirs
@@ -216,7 +216,7 @@ pub mod tests {
         assert!(received[..count] == expected);
         drop(theirs);
         while ours.write_error.get().is_none() {
-            ours.lend(&[IoSlice::new(&parts[1])]);
+            ours.send_zero_copy(&[IoSlice::new(&parts[1])]);
         }
         assert!(SigSet::thread_get_mask().unwrap().contains(Signal::SIGPIPE));
     }

@@ -35,7 +35,7 @@ impl OpenArgs<'_> {
 
 /// The rail that both ends of a link begin with, modulo their number. The ranks of a node often
 /// make equal writes at once, and those should not all meet at one device.
-pub fn first_turn(rank: usize, peer: usize) -> usize {
+pub fn first_rail(rank: usize, peer: usize) -> usize {
     rank.max(peer)
 }
 

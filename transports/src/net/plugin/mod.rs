@@ -31,7 +31,7 @@ use self::rail::Rail;
 pub use self::tuner::{TunedCollective, Tuner, TunerAdvice};
 use super::buffers::{ConnBuffers, Decoder, Encoder};
 use super::socket::SocketLink;
-use super::traits::{Addresses, ConnectInfo, NetLink, Network, OpenArgs, first_turn};
+use super::traits::{Addresses, ConnectInfo, NetLink, Network, OpenArgs, first_rail};
 use super::verbs::export_dma_buf;
 use crate::bootstrap::DataPort;
 use crate::memory::cuda::SetUp;
@@ -220,7 +220,7 @@ impl Network for PluginNetwork {
     ) -> Result<(Box<dyn NetLink>, ConnectInfo), String> {
         let (devices, first) = (
             self.devices_for(peer),
-            first_turn(self.port.info.rank, peer),
+            first_rail(self.port.info.rank, peer),
         );
         let count = devices.len();
         let device = |rail: usize| devices[(first + rail) % count];

@@ -31,7 +31,11 @@ impl Sender {
 
     /// Returns whether anything left. The link's credits keep the outbox as it is until the peer has read it.
     pub fn write(&mut self, connection: &Connection) -> bool {
-        self.unsent() > 0 && self.encoder.send(WRITE_BYTES, |it| connection.lend(it)) > 0
+        self.unsent() > 0
+            && self
+                .encoder
+                .send(WRITE_BYTES, |it| connection.send_zero_copy(it))
+                > 0
     }
 }
 

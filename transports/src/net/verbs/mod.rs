@@ -35,7 +35,7 @@ pub use self::ports::{Gid, GidKind, RdmaPort, rdma_ports};
 use self::rail::Rail;
 use super::buffers::ConnBuffers;
 use super::settings::VerbsSettings;
-use super::traits::{Addresses, ConnectInfo, NetLink, Network, OpenArgs, first_turn};
+use super::traits::{Addresses, ConnectInfo, NetLink, Network, OpenArgs, first_rail};
 use crate::refused;
 use crate::topology::PciPlace;
 
@@ -213,7 +213,7 @@ impl Network for Verbs {
             self.rank,
             routes.join(", "),
         );
-        let first = first_turn(self.rank, peer).checked_rem(rails.len());
+        let first = first_rail(self.rank, peer).checked_rem(rails.len());
         rails.rotate_left(first.unwrap_or(0));
         let link = StripedLink::new(rails, queue_pairs, buffers, &self.settings);
         let info = link.connect_info()?;
