@@ -137,7 +137,7 @@ impl GpuRank {
         let specialised = (self.kernels != Kernels::General)
             .then(|| (self.modules).specialised(&self.context, &self.compiler, key));
         mesh.open(candidate.plan().peers(self.rank))?;
-        self.runner.follow(mesh, self.rank)?;
+        self.runner.update_routes(mesh, self.rank)?;
         Ok(specialised)
     }
 
@@ -179,7 +179,7 @@ impl GpuRank {
         Ok(())
     }
 
-    /// Ends a launch's look-ups. A graph may have to check its buffers ahead of the launch.
+    /// Ends a launch's look-ups of where the peers see its buffers. A graph may have to check those ahead of the launch.
     unsafe fn end_look_ups(&mut self, access: &Access, target: Target) -> Result<(), Error> {
         let kernel = self.general.graph_check;
         // SAFETY: the caller vouches for the target, and the registry outlives the graph's launches.
@@ -315,7 +315,8 @@ impl GpuRank {
         stream: sys::CUstream,
     ) -> Result<(), Error> {
         let (_current, kernel) = (Current::enter(&self.context)?, self.general.all_to_all_v);
-        self.runner.follow(&self.local.transport.mesh, self.rank)?;
+        self.runner
+            .update_routes(&self.local.transport.mesh, self.rank)?;
         // SAFETY: the caller's promises.
         unsafe {
             let target = (stream, capture_of(stream)?);

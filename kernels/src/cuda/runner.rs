@@ -167,8 +167,8 @@ impl Runner {
         })
     }
 
-    /// Tells later kernels of the links that have been opened. Running ones use none of those.
-    pub fn follow(&mut self, mesh: &Mesh, rank: usize) -> Result<(), Error> {
+    /// Uploads the routes of newly opened links, for later kernels. Running ones use none of those.
+    pub fn update_routes(&mut self, mesh: &Mesh, rank: usize) -> Result<(), Error> {
         let table: Vec<_> = route_table(mesh, rank).collect();
         if table != self.uploaded {
             self.routes.write(bytemuck::cast_slice(&table))?;
