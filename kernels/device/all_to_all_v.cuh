@@ -29,7 +29,7 @@ constexpr u32 kWarps = kMaxThreads / kWarp;
 OX_INLINE u32 worker() { return threadIdx.x / kWarp * gridDim.x + blockIdx.x; }
 OX_INLINE u32 workers() { return kWarps * gridDim.x; }
 // What each warp reads of so many bytes, in the order of their numbers.
-template <class Bytes> OX_INLINE Bytes warp_share(Bytes total) { return ((total + kWireRow - 1) / kWireRow + workers() - 1) / workers() * kWireRow; }
+template <class Bytes> OX_INLINE Bytes warp_share(Bytes total) { return ((total + kWireBand - 1) / kWireBand + workers() - 1) / workers() * kWireBand; }
 
 OX_INLINE void offer_rows(u64 signals, u64 handshakes, u64 source, u64 rows, u64 call_hash) {
   send_handshake(signals + handshake_offset(handshakes), flags_of(handshakes + 1), source, rows, 0, call_hash);
@@ -201,7 +201,7 @@ class AllToAllVBlock {
     const bool is_remote = peers[other].is_remote;
     const u32 rings = is_remote ? launch.remote.rings : launch.local.rings;
     const u64 least = is_remote ? launch.remote.least_part_bytes : launch.local.least_part_bytes;
-    return (::max((peers[other].rows[sends] * launch.row_bytes + rings - 1) / rings, least) + kWireRow - 1) / kWireRow * kWireRow;
+    return (::max((peers[other].rows[sends] * launch.row_bytes + rings - 1) / rings, least) + kWireBand - 1) / kWireBand * kWireBand;
   }
 
   OX_INLINE u32 parts_of(u32 other, bool sends) const {

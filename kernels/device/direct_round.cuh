@@ -23,29 +23,29 @@ struct RoundSlice {
   // Has as many loads in flight as a `Strip`. `result` gives a sink's pack from one of each source. In a
   // round of copies some sources may be absent, and otherwise all sinks get the same.
   template <int kSources, bool kCopies, class Result> OX_INLINE void move(Result result) const {
-    constexpr int kRows = kSources < 2 ? 8 : Simple::kLoadsInFlight / kSources;
+    constexpr int kBands = kSources < 2 ? 8 : Simple::kLoadsInFlight / kSources;
 #pragma unroll 1
-    for (u32 offset = first + threadIdx.x * Simple::kPack; offset < length; offset += kRows * kStride) {
-      const auto has = [&](int row) { return row == 0 || offset + row * kStride < length; };
+    for (u32 offset = first + threadIdx.x * Simple::kPack; offset < length; offset += kBands * kStride) {
+      const auto has = [&](int band) { return band == 0 || offset + band * kStride < length; };
       // A pack that might stay unset would hold its registers through the caller's loop.
-      Word128 packs[kRows][kSources + !kSources] = {};
+      Word128 packs[kBands][kSources + !kSources] = {};
       u64 sources[kSources + !kSources], sinks[kRoundOperands];
 #pragma unroll
       for (int s = 0; s < kSources; ++s) sources[s] = addresses[s] + offset;
 #pragma unroll
-      for (int row = 0; row < kRows; ++row)
+      for (int band = 0; band < kBands; ++band)
 #pragma unroll
         for (int s = 0; s < kSources; ++s)
-          if (has(row) && (kCopies ? present >> s & 1 : present)) packs[row][s] = load128(sources[s] + row * kStride, source_policy);
+          if (has(band) && (kCopies ? present >> s & 1 : present)) packs[band][s] = load128(sources[s] + band * kStride, source_policy);
 #pragma unroll
       for (int s = 0; s < kRoundOperands; ++s) sinks[s] = addresses[kRoundOperands + s] + offset;
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        if (!has(row)) return;
-        const Word128 common = result(packs[row], 0);
+      for (int band = 0; band < kBands; ++band) {
+        if (!has(band)) return;
+        const Word128 common = result(packs[band], 0);
 #pragma unroll
         for (int s = 0; s < kRoundOperands; ++s)
-          if (present >> kRoundOperands >> s & 1) store128(sinks[s] + row * kStride, kCopies ? result(packs[row], s) : common);
+          if (present >> kRoundOperands >> s & 1) store128(sinks[s] + band * kStride, kCopies ? result(packs[band], s) : common);
       }
     }
   }
@@ -53,7 +53,7 @@ struct RoundSlice {
 
 template <class Wire, class Op, class Shape> OX_INLINE bool run_in_bulk(const Launch& launch, const RoundSlice& slice) {
   slice.move<Shape::kSources, false>([&](const Word128* packs, int) {
-    return Shape::reduce(round_sources<Op, Shape::kSources>(launch.round.word, launch.scalar, [&](int s) { return packs[s]; })).row[0];
+    return Shape::reduce(round_sources<Op, Shape::kSources>(launch.round.word, launch.scalar, [&](int s) { return packs[s]; })).band[0];
   });
   return true;
 }

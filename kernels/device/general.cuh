@@ -121,7 +121,7 @@ template <int kAtOnce, class Strip, class Visit> OX_INLINE void for_sources(cons
       if (launch.arithmetic == kScaledSum && (strip.item.input_sources >> source & 1)) {
         const u64 scalar = __shfl_sync(kAllLanes, strip.item.scalar, source);
 #pragma unroll
-        for (Word128& pack : loaded.value[0].row) pack = combine_any(launch.data_type, kProd, pack, {scalar, scalar});
+        for (Word128& pack : loaded.value[0].band) pack = combine_any(launch.data_type, kProd, pack, {scalar, scalar});
       }
       visit(loaded.value[0], source, launch.arithmetic == kAverage ? strip.weight(source) : 1.0f);
 #pragma unroll
@@ -133,12 +133,12 @@ template <int kAtOnce, class Strip, class Visit> OX_INLINE void for_sources(cons
 template <class Strip> OX_INLINE auto completed(const Strip& strip, typename Strip::Value sum) {
   if (strip.launch.arithmetic == kDividedSum && strip.item.completes) {
 #pragma unroll
-    for (Word128& pack : sum.row) pack = divide_any(strip.launch.data_type, pack, strip.launch.ranks);
+    for (Word128& pack : sum.band) pack = divide_any(strip.launch.data_type, pack, strip.launch.ranks);
   }
   return sum;
 }
 
-// Any reduction, on one row. A chain stays in registers, and only a bushy reduction uses the stack.
+// Any reduction, on one band. A chain stays in registers, and only a bushy reduction uses the stack.
 template <int kAtOnce> struct AnyShape {
   template <class Strip> static OX_INLINE auto reduce(const Strip& strip) {
     const u32 data_type = strip.launch.data_type, arithmetic = strip.launch.arithmetic;
@@ -148,8 +148,8 @@ template <int kAtOnce> struct AnyShape {
     u64 terms = strip.item.terms;
     for_sources<kAtOnce>(strip, [&](const typename Strip::Value& packs, int source, float weight) {
       Total value = {};
-      if (widens) value = widen_any(data_type, packs.row[0], weight);
-      else put_pack(value.values, packs.row[0]);
+      if (widens) value = widen_any(data_type, packs.band[0], weight);
+      else put_pack(value.values, packs.band[0]);
       terms >>= 1;
       if (terms & 1) {
         if (source > 0) stack[height++] = top;
@@ -171,9 +171,9 @@ struct PlainCopy {
   template <class Strip> static OX_INLINE auto reduce(const Strip& strip) { return strip.template load<1>(0).value[0]; }
 };
 
-// A chain on several rows. The sums of float32 and of 16-bit floats are in line, and no other chain widens.
-template <int kRows> struct Chain {
-  static constexpr int kAtOnce = 8 / kRows;
+// A chain on several bands. The sums of float32 and of 16-bit floats are in line, and no other chain widens.
+template <int kBands> struct Chain {
+  static constexpr int kAtOnce = 8 / kBands;
 
   static OX_INLINE bool adds(const Launch& launch) {
     return launch.arithmetic == kSum || launch.arithmetic == kScaledSum || launch.arithmetic == kAverage;
@@ -184,12 +184,12 @@ template <int kRows> struct Chain {
     return is_chain(item.terms) && ((has_16_bits && adds(launch)) || !must_widen(launch, item));
   }
 
-  template <class Type> static OX_INLINE void add(float (&totals)[kRows][8], const Packs<kRows>& packs, float weight) {
+  template <class Type> static OX_INLINE void add(float (&totals)[kBands][8], const Packs<kBands>& packs, float weight) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
+    for (int i = 0; i < kBands; ++i) {
       float values[8];
-      if constexpr (Type::kIsNarrow) Type::widen_pack(packs.row[i], values);
-      else put_pack(values, packs.row[i]);
+      if constexpr (Type::kIsNarrow) Type::widen_pack(packs.band[i], values);
+      else put_pack(values, packs.band[i]);
 #pragma unroll
       for (int j = 0; j < (Type::kIsNarrow ? 8 : 4); ++j)
         totals[i][j] = Float32::add(totals[i][j], Type::kIsNarrow ? Float32::mul(values[j], weight) : values[j]);
@@ -200,25 +200,25 @@ template <int kRows> struct Chain {
     const Launch& launch = strip.launch;
     const u32 summed_type = adds(launch) ? launch.data_type : ~0u;
     // Adding to -0 changes no number.
-    float totals[kRows][8];
+    float totals[kBands][8];
 #pragma unroll
-    for (int i = 0; i < kRows * 8; ++i) totals[i / 8][i % 8] = -0.0f;
+    for (int i = 0; i < kBands * 8; ++i) totals[i / 8][i % 8] = -0.0f;
     for_sources<kAtOnce>(strip, [&](const typename Strip::Value& packs, int source, float weight) {
       if (summed_type == kBf16) return add<BFloat16>(totals, packs, weight);
       if (summed_type == kF16) return add<Float16>(totals, packs, weight);
       if (summed_type == kF32) return add<Float32>(totals, packs, weight);
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        const Word128 pack = packs.row[i];
+      for (int i = 0; i < kBands; ++i) {
+        const Word128 pack = packs.band[i];
         put_pack(totals[i], source == 0 ? pack : combine_any(launch.data_type, launch.arithmetic, pack_in(totals[i]), pack));
       }
     });
     typename Strip::Value sum;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      if (summed_type == kBf16) sum.row[i] = BFloat16::narrow_pack(totals[i]);
-      else if (summed_type == kF16) sum.row[i] = Float16::narrow_pack(totals[i]);
-      else sum.row[i] = pack_in(totals[i]);
+    for (int i = 0; i < kBands; ++i) {
+      if (summed_type == kBf16) sum.band[i] = BFloat16::narrow_pack(totals[i]);
+      else if (summed_type == kF16) sum.band[i] = Float16::narrow_pack(totals[i]);
+      else sum.band[i] = pack_in(totals[i]);
     }
     return completed(strip, sum);
   }
@@ -232,16 +232,16 @@ template <class AnyWire, bool kIsDirect> struct GeneralKernel {
   static OX_INLINE bool table_fits(const Launch& launch) { return launch.table_fits; }
   static OX_INLINE bool scales(const Launch& launch) { return launch.arithmetic == kScaledSum; }
 
-  template <int kRows, bool kRagged> static OX_INLINE auto reduce(u32, const Strip<Wire, Op, kRows, kRagged>& strip) {
+  template <int kBands, bool kRagged> static OX_INLINE auto reduce(u32, const Strip<Wire, Op, kBands, kRagged>& strip) {
     return AnyShape<kRagged ? 1 : 4>::reduce(strip);
   }
 
   static OX_INLINE bool bulk(const Launch& launch, WorkItem& item) {
     const bool changes = scales(launch) || (launch.arithmetic == kDividedSum && item.completes);
-    // Flagged calls are short, so their items have few rows.
-    constexpr int kRows = Wire::kFlagged ? 2 : 4;
-    if (sources_in(item.terms) == 1 && !changes) run_strips<Wire, Op, PlainCopy, 2 * kRows>(launch, item);
-    else if (Chain<kRows>::serves(launch, item)) run_strips<Wire, Op, Chain<kRows>, kRows>(launch, item);
+    // Flagged calls are short, so their items have few bands.
+    constexpr int kBands = Wire::kFlagged ? 2 : 4;
+    if (sources_in(item.terms) == 1 && !changes) run_strips<Wire, Op, PlainCopy, 2 * kBands>(launch, item);
+    else if (Chain<kBands>::serves(launch, item)) run_strips<Wire, Op, Chain<kBands>, kBands>(launch, item);
     else return false;
     return true;
   }

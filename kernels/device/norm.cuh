@@ -3,7 +3,7 @@
 // Each pack's squares are added in turn. Then neighbours are added, and neighbouring pairs, and so on up to
 // trees of 64 KiB, which are added in turn. So a row has the same bits however a kernel splits it.
 
-// A *band* has a pack for each lane of a warp.
+// A band has a pack for each lane of a warp.
 constexpr u32 kPackBytes = 16, kBandBytes = kWarp * kPackBytes, kWarps = kMaxThreads / kWarp;
 
 // A pack's elements as float32.

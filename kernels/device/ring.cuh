@@ -1,6 +1,6 @@
 // A warp's copies, and the rings of plain bytes that sends and all-to-all-v stage their messages in.
 
-constexpr u32 kBatchRows = kBatchBytes / kWireRow;
+constexpr u32 kBatchBands = kBatchBytes / kWireBand;
 
 // How far a subqueue has come. All lanes of its warp write the same values.
 struct Subqueue { u64 done; u32 message, channel, stage, unused; };
@@ -39,13 +39,13 @@ OX_INLINE void copy(u64 to, u64 from, u64 bytes, CachePolicy stores = evicts(fal
     regular = bytes / 16 * 16;
     for (u64 at = threadIdx.x % kWarp * 16; at < regular; at += kBatchBytes) {
       const u32 left = ::min(regular - at, u64(kBatchBytes));
-      Word128 packs[kBatchRows] = {};
+      Word128 packs[kBatchBands] = {};
 #pragma unroll
-      for (u32 i = 0; i < kBatchRows; ++i)
-        if (i * kWireRow < left) packs[i] = load128(from + at + i * kWireRow, loads);
+      for (u32 i = 0; i < kBatchBands; ++i)
+        if (i * kWireBand < left) packs[i] = load128(from + at + i * kWireBand, loads);
 #pragma unroll
-      for (u32 i = 0; i < kBatchRows; ++i)
-        if (i * kWireRow < left) store128(to + at + i * kWireRow, packs[i], stores);
+      for (u32 i = 0; i < kBatchBands; ++i)
+        if (i * kWireBand < left) store128(to + at + i * kWireBand, packs[i], stores);
     }
   } else if ((to | from) % 4 == 0) {
     regular = copy_words<u32>(to, from, bytes);

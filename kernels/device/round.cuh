@@ -16,12 +16,12 @@ template <class Op> struct RoundSources {
     typename Strip<Simple, Op, 1, false>::template Terms<kSources, kCount> terms;
 #pragma unroll
     for (int s = 0; s < kCount; ++s) {
-      terms.loaded.value[s].row[0] = packs[s];
+      terms.loaded.value[s].band[0] = packs[s];
       terms.weights[s] = word >> 2 * kRoundOperands >> s & 1 ? __uint_as_float(weight) : 1.0f;
     }
     return terms;
   }
-  template <class Reduce> OX_INLINE Packs<1> by_rows(Reduce reduce) const { return {{reduce(0).rounded()}}; }
+  template <class Reduce> OX_INLINE Packs<1> by_bands(Reduce reduce) const { return {{reduce(0).rounded()}}; }
   OX_INLINE Packs<1> zeros() const { return {}; }
 };
 

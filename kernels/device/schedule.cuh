@@ -402,7 +402,7 @@ template <class Kernel, bool kListed = false> class Block {
     if (stretch.position >= launch.share_bytes) return false;
 
     item.length = length_of(stretch);
-    item.parts = 1 << spread, item.part = number & (item.parts - 1), item.rows = (tiling->rows + item.parts - 1) >> spread;
+    item.parts = 1 << spread, item.part = number & (item.parts - 1), item.bands = (tiling->bands + item.parts - 1) >> spread;
     item.lane = threadIdx.x % kWarp, item.tick = tick, item.slice = slice;
     item.shape = task.shape, item.completes = task.completes, item.evicts_early = !Wire::kFlagged && tiling->evicts_early;
     if (Kernel::kGeneral) item.terms = load64(launch.shapes + task.shape * sizeof(u64));
@@ -449,7 +449,7 @@ template <class Kernel, bool kListed = false> class Block {
     const bool onto_itself = !Kernel::scales(launch) && placed.is_copy && item.sink == first_source;
     item.sinks = __ballot_sync(kAllLanes, placed.has_sink && !onto_itself);
     const bool irregular = ((item.source | item.sink) % Wire::kPack != 0) | placed.is_short;
-    const u32 whole = item.length % Wire::kPack == 0 ? item.length : item.length / Wire::kRow * Wire::kRow;
+    const u32 whole = item.length % Wire::kPack == 0 ? item.length : item.length / Wire::kBand * Wire::kBand;
     item.regular = __any_sync(kAllLanes, irregular) ? 0 : whole;
     return (item.sinks | item.staged_sources) != 0;
   }
@@ -459,7 +459,7 @@ template <class Kernel, bool kListed = false> class Block {
     if (item.credit_address != 0) item.credit = load128(item.credit_address);
     item.count = Wire::kFlagsWrap ? counts.low : ticks(), item.history = status.high;
     item.follows_failure = follows_failure;
-    run_rows<Kernel>(launch, item);
+    run_bands<Kernel>(launch, item);
   }
 
   OX_INLINE bool leave() const {

@@ -145,7 +145,7 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
     load_buffers(values, sources);
 #endif
     if (launch.admits_next == kAtEntry) admit_next_kernel();
-    if (kKeeps && (threadIdx.x - lane) * LL::kPack >= launch.slice_bytes + LL::kRow) return;
+    if (kKeeps && (threadIdx.x - lane) * LL::kPack >= launch.slice_bytes + LL::kBand) return;
     const u64 flags = LL::flag(counts.low, call_hash());
 #pragma unroll 1
     for (u32 first = 0;;) {
@@ -156,7 +156,7 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
       if (round & kRoundInboxes) poll(values, sources, first, flags);
       if (const u32 shape = round >> kRoundShapeShift; shape != kRoundOfCopies) {
         const auto packs = round_sources<typename Kernel::Op, kWidth>(round, launch.scalar, [&](int s) { return Word128{values[s], 0}; });
-        const u64 result = Kernel::reduce(shape, packs).row[0].low;
+        const u64 result = Kernel::reduce(shape, packs).band[0].low;
 #pragma unroll
         for (u64& value : values) value = result;
       }

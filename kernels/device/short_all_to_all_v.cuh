@@ -89,13 +89,13 @@ class ShortAllToAllV {
       const u32 bytes = ::min(::min(end, __shfl_sync(kAllLanes, own_end, peer)) - at, kBatchBytes);
       const u64 from = __shfl_sync(kAllLanes, own_shift, peer) + (at + lane * 16), to = launch.output + (at + lane * 16);
       const int left = int(bytes) - int(lane * 16);
-      Word128 packs[kBatchRows];
+      Word128 packs[kBatchBands];
 #pragma unroll
-      for (int i = 0; i < kBatchRows; ++i)
-        if (i * int(kWireRow) < left) packs[i] = load128(from + i * kWireRow);
+      for (int i = 0; i < kBatchBands; ++i)
+        if (i * int(kWireBand) < left) packs[i] = load128(from + i * kWireBand);
 #pragma unroll
-      for (int i = 0; i < kBatchRows; ++i)
-        if (i * int(kWireRow) < left) store128(to + i * kWireRow, packs[i]);
+      for (int i = 0; i < kBatchBands; ++i)
+        if (i * int(kWireBand) < left) store128(to + i * kWireBand, packs[i]);
       at += bytes;
     }
   }

@@ -14,8 +14,8 @@ struct WorkItem {
   u32 staged_sources, input_sources, staged_sinks, sinks;
   // The task's slice is aligned and in whole packs up to byte `regular`.
   u32 length, regular;
-  // This warp is number `part` of the `parts` that share the task, about `rows` rows each.
-  u32 part, parts, rows;
+  // This warp is number `part` of the `parts` that share the task, about `bands` bands each.
+  u32 part, parts, bands;
   u32 shape, lane, tick, slice;
   // Not 0 if an earlier call has failed, so that this one's input may be invalid.
   u32 follows_failure;
@@ -45,8 +45,8 @@ struct Stopwatch {
 #endif
 };
 
-// A lane's packs in `kRows` rows.
-template <int kRows> struct Packs { Word128 row[kRows]; };
+// A lane's packs in `kBands` bands.
+template <int kBands> struct Packs { Word128 band[kBands]; };
 
 // One pack as an operand of `Op`.
 template <class Op> struct Term {
@@ -78,18 +78,18 @@ template <class Op> struct WideTerm {
   OX_INLINE Word128 rounded() const { return Op::Type::narrow_pack(values); }
 };
 
-// Up to `kRows` rows of a work item, with all their loads in flight at once.
+// Up to `kBands` bands of a work item, with all their loads in flight at once.
 // Only a ragged strip may meet unaligned buffers and partial packs.
-template <class Wire, class Op, int kRows, bool kRagged> class Strip {
+template <class Wire, class Op, int kBands, bool kRagged> class Strip {
  public:
-  using Value = Packs<kRows>;
+  using Value = Packs<kBands>;
   template <int kCount> struct Values { Value value[kCount]; };
 
-  // The strip reaches from row `first` to byte `end`.
+  // The strip reaches from band `first` to byte `end`.
   OX_INLINE Strip(const Launch& launch, WorkItem& item, u32 first, u32 end)
       : launch(launch), item(item),
-        offset(first * Wire::kRow + Wire::data_offset(item.lane)), wire_offset(first * kWireRow + item.lane * 16),
-        data_left(end - offset), wire_left(end - first * Wire::kRow - Wire::guard_offset(item.lane)) {}
+        offset(first * Wire::kBand + Wire::data_offset(item.lane)), wire_offset(first * kWireBand + item.lane * 16),
+        data_left(end - offset), wire_left(end - first * Wire::kBand - Wire::guard_offset(item.lane)) {}
 
   const Launch& launch;
   WorkItem& item;
@@ -107,15 +107,15 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
     Values<kCount> loaded;
     float weights[kCount];
 
-    OX_INLINE auto operator()(int s, int row) const {
-      const Word128 pack = loaded.value[s].row[row];
+    OX_INLINE auto operator()(int s, int band) const {
+      const Word128 pack = loaded.value[s].band[band];
       if constexpr (Op::kWidens && kSources > (Op::kAverages ? 1 : 2)) return WideTerm<Op>(pack, weights[s]);
       else return Term<Op>{pack};
     }
   };
 
   template <int kSources, int kCount> OX_INLINE Terms<kSources, kCount> terms(int first) const {
-    static_assert(kCount == kSources || kRows == 1, "only one row keeps a partial result between loads");
+    static_assert(kCount == kSources || kBands == 1, "only one band keeps a partial result between loads");
     Terms<kSources, kCount> terms = {load<kCount>(first)};
     if constexpr (Op::kAverages && kSources > 1) {
 #pragma unroll
@@ -124,11 +124,11 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
     return terms;
   }
 
-  // Reduces and rounds one row after the other.
-  template <class Reduce> OX_INLINE Value by_rows(Reduce reduce) const {
+  // Reduces and rounds one band after the other.
+  template <class Reduce> OX_INLINE Value by_bands(Reduce reduce) const {
     Value result;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) result.row[i] = reduce(i).rounded();
+    for (int i = 0; i < kBands; ++i) result.band[i] = reduce(i).rounded();
     return result;
   }
 
@@ -155,7 +155,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
         const u64 keep = u64(item.input_sources >> (first + s) & 1) - 1;
         const auto scaled = [&](u64 word) { return (word & keep) | (Op::scale(word, scalar) & ~keep); };
 #pragma unroll
-        for (Word128& pack : values.value[s].row) pack = {scaled(pack.low), scaled(pack.high)};
+        for (Word128& pack : values.value[s].band) pack = {scaled(pack.low), scaled(pack.high)};
       }
     }
     return values;
@@ -165,7 +165,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
     if constexpr (Op::kCompletes) {
       if (item.completes) {
 #pragma unroll
-        for (Word128& pack : value.row) {
+        for (Word128& pack : value.band) {
           pack.low = Op::complete(pack.low, launch.ranks);
           if (Wire::kPack == 16) pack.high = Op::complete(pack.high, launch.ranks);
         }
@@ -178,44 +178,44 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
     if constexpr (Wire::kFlagged) {
       Value words;
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) words.row[i] = Wire::encode(value.row[i], flag(), item.lane);
+      for (int i = 0; i < kBands; ++i) words.band[i] = Wire::encode(value.band[i], flag(), item.lane);
       for_sinks(cells, [&](u64 address, int, bool wanted) {
 #pragma unroll
-        for (int i = 0; i < kRows; ++i) {
+        for (int i = 0; i < kBands; ++i) {
           if (Wire::kNeedsWholeLines) __syncwarp();
-          if (wanted & on_wire(i)) store128(address + wire_offset + i * kWireRow, words.row[i]);
+          if (wanted & on_wire(i)) store128(address + wire_offset + i * kWireBand, words.band[i]);
         }
       });
     }
     for_sinks(item.sinks & ~cells, [&](u64 address, int sink, bool wanted) {
       if constexpr (kRagged) {
-        store_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, item.sink_room, sink)), value.row[0]);
+        store_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, item.sink_room, sink)), value.band[0]);
       } else {
 #pragma unroll
-        for (int i = 0; i < kRows; ++i) {
+        for (int i = 0; i < kBands; ++i) {
           if (!(wanted & has_data(i))) continue;
-          if constexpr (!Wire::kFlagged) store128(address + offset + i * Wire::kRow, value.row[i], evicts(item.evicts_early && !(item.staged_sinks >> sink & 1)));
-          else if constexpr (Wire::kPack == 16) store128(address + offset + i * Wire::kRow, value.row[i]);
-          else store64(address + offset + i * Wire::kRow, value.row[i].low);
+          if constexpr (!Wire::kFlagged) store128(address + offset + i * Wire::kBand, value.band[i], evicts(item.evicts_early && !(item.staged_sinks >> sink & 1)));
+          else if constexpr (Wire::kPack == 16) store128(address + offset + i * Wire::kBand, value.band[i]);
+          else store64(address + offset + i * Wire::kBand, value.band[i].low);
         }
       }
     });
   }
 
  private:
-  // This lane's place in the first row, and the bytes from there to the end.
+  // This lane's place in the first band, and the bytes from there to the end.
   const u32 offset, wire_offset;
   const int data_left, wire_left;
 
   // The flag is computed late, because the counters may still be loading while the sources are requested.
   OX_INLINE u64 flag() const { return Wire::flag(item.count + item.slice, item.history + launch.signature); }
-  OX_INLINE bool has_data(int row) const { return data_left > row * int(Wire::kRow); }
-  OX_INLINE bool on_wire(int row) const { return wire_left > row * int(Wire::kRow); }
+  OX_INLINE bool has_data(int band) const { return data_left > band * int(Wire::kBand); }
+  OX_INLINE bool on_wire(int band) const { return wire_left > band * int(Wire::kBand); }
   OX_INLINE int ragged_bytes(u32 room) const { return offset < room ? ::min(room - offset, Wire::kPack) : 0; }
 
-  // Short rows go to several sinks at once, so that fetching their addresses overlaps.
+  // Short bands go to several sinks at once, so that fetching their addresses overlaps.
   template <class Store> OX_INLINE void for_sinks(u32 sinks, Store store) const {
-    constexpr int kAtOnce = kRagged || kRows > 1 ? 1 : 4;
+    constexpr int kAtOnce = kRagged || kBands > 1 ? 1 : 4;
 #pragma unroll 1
     while (sinks != 0) {
       const int first = __ffs(sinks) - 1;
@@ -230,14 +230,14 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
 
   OX_INLINE void load_plain(Value& value, u64 address, int source) const {
     if constexpr (kRagged) {
-      value.row[0] = load_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, item.source_room, source)));
+      value.band[0] = load_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, item.source_room, source)));
     } else {
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
+      for (int i = 0; i < kBands; ++i) {
         if (!has_data(i)) continue;
-        if constexpr (!Wire::kFlagged) value.row[i] = load128(address + offset + i * Wire::kRow, evicts(item.evicts_early));
-        else if constexpr (Wire::kPack == 16) value.row[i] = load128(address + offset + i * Wire::kRow);
-        else value.row[i].low = load64(address + offset + i * Wire::kRow);
+        if constexpr (!Wire::kFlagged) value.band[i] = load128(address + offset + i * Wire::kBand, evicts(item.evicts_early));
+        else if constexpr (Wire::kPack == 16) value.band[i] = load128(address + offset + i * Wire::kBand);
+        else value.band[i].low = load64(address + offset + i * Wire::kBand);
       }
     }
   }
@@ -249,11 +249,11 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
 #pragma unroll
     for (int s = 0; s < kCount; ++s)
 #pragma unroll
-      for (Word128& word : words.value[s].row) word = Wire::encode(word, flag(), item.lane);
+      for (Word128& word : words.value[s].band) word = Wire::encode(word, flag(), item.lane);
     const auto wrong_in = [&](int s) {
       u32 wrong = 0;
 #pragma unroll
-      for (const Word128& word : words.value[s].row) wrong |= Wire::wrong_flag(word, flag());
+      for (const Word128& word : words.value[s].band) wrong |= Wire::wrong_flag(word, flag());
       return Wire::holds_flag(item.lane) ? wrong : 0;
     };
     Stopwatch stopwatch;
@@ -262,8 +262,8 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
 #pragma unroll
       for (int s = 0; s < kCount; ++s)
 #pragma unroll
-        for (int i = 0; i < kRows; ++i)
-          if ((cells >> s & 1) & on_wire(i)) words.value[s].row[i] = load128(address[s] + wire_offset + i * kWireRow);
+        for (int i = 0; i < kBands; ++i)
+          if ((cells >> s & 1) & on_wire(i)) words.value[s].band[i] = load128(address[s] + wire_offset + i * kWireBand);
       u32 wrong = 0;
 #pragma unroll
       for (int s = 0; s < kCount; ++s) wrong |= wrong_in(s);
@@ -279,7 +279,7 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
 #pragma unroll
     for (int s = 0; s < kCount; ++s)
 #pragma unroll
-      for (Word128& word : words.value[s].row) word = Wire::decode(word);
+      for (Word128& word : words.value[s].band) word = Wire::decode(word);
   }
 
   // Waits until the sinks' FIFOs hold nothing of an earlier call.
@@ -293,37 +293,37 @@ template <class Wire, class Op, int kRows, bool kRagged> class Strip {
   }
 };
 
-// Does a work item's regular rows, up to `kRows` at a time.
-template <class Wire, class Op, class Shape, u32 kRows> OX_INLINE void run_strips(const Launch& launch, WorkItem& item) {
-  const u32 rows = ::min(item.rows, kRows);
-  for (u32 row = item.part * rows; row * Wire::kRow < item.regular; row += item.parts * rows) {
-    const Strip<Wire, Op, kRows, false> strip(launch, item, row, ::min(item.regular, (row + rows) * Wire::kRow));
+// Does a work item's regular bands, up to `kBands` at a time.
+template <class Wire, class Op, class Shape, u32 kBands> OX_INLINE void run_strips(const Launch& launch, WorkItem& item) {
+  const u32 bands = ::min(item.bands, kBands);
+  for (u32 band = item.part * bands; band * Wire::kBand < item.regular; band += item.parts * bands) {
+    const Strip<Wire, Op, kBands, false> strip(launch, item, band, ::min(item.regular, (band + bands) * Wire::kBand));
     strip.store(Shape::reduce(strip));
   }
 }
 
-// Does a work item's regular rows several at a time, unless the shape's loads fill the registers anyway.
+// Does a work item's regular bands several at a time, unless the shape's loads fill the registers anyway.
 template <class Wire, class Op, class Shape> OX_INLINE bool run_in_bulk(const Launch& launch, WorkItem& item) {
   // Scaling needs registers of its own.
   constexpr u32 kLoads = Op::kScales || Op::kAverages ? LL::kLoadsInFlight : Wire::kLoadsInFlight;
-  constexpr u32 kRows = kLoads / (Shape::kSources + !Shape::kSources);
-  if constexpr (kRows > 1) run_strips<Wire, Op, Shape, kRows>(launch, item);
-  return kRows > 1;
+  constexpr u32 kBands = kLoads / (Shape::kSources + !Shape::kSources);
+  if constexpr (kBands > 1) run_strips<Wire, Op, Shape, kBands>(launch, item);
+  return kBands > 1;
 }
 
-// All shapes share the loops over single rows, which shortens compilation.
-template <class Kernel> OX_INLINE void run_rows(const Launch& launch, WorkItem& item) {
+// All shapes share the loops over single bands, which shortens compilation.
+template <class Kernel> OX_INLINE void run_bands(const Launch& launch, WorkItem& item) {
   using Wire = typename Kernel::Wire;
   using Op = typename Kernel::Op;
-  if (item.rows == 1 || !Kernel::bulk(launch, item)) {
-    for (u32 row = item.part; row * Wire::kRow < item.regular; row += item.parts) {
-      const Strip<Wire, Op, 1, false> strip(launch, item, row, item.regular);
+  if (item.bands == 1 || !Kernel::bulk(launch, item)) {
+    for (u32 band = item.part; band * Wire::kBand < item.regular; band += item.parts) {
+      const Strip<Wire, Op, 1, false> strip(launch, item, band, item.regular);
       strip.store(Kernel::reduce(item.shape, strip));
     }
   }
   if (item.regular == item.length) return;
-  for (u32 row = item.regular / Wire::kRow + item.part; row * Wire::kRow < item.length; row += item.parts) {
-    const Strip<Wire, Op, 1, true> strip(launch, item, row, item.length);
+  for (u32 band = item.regular / Wire::kBand + item.part; band * Wire::kBand < item.length; band += item.parts) {
+    const Strip<Wire, Op, 1, true> strip(launch, item, band, item.length);
     strip.store(Kernel::reduce(item.shape, strip));
   }
 }

@@ -15,7 +15,7 @@
 // A network link has only rings, each with mailboxes of its own. All its messages go through them, with
 // the length ahead of each part.
 
-constexpr u32 kSlotRows = kSlotBytes / LL::kRow, kSlotWire = kSlotRows * kWireRow;
+constexpr u32 kSlotBands = kSlotBytes / LL::kBand, kSlotWire = kSlotBands * kWireBand;
 
 // Each end of a long message says that it is posted, by its number among the long ones of its queue.
 OX_INLINE u64 number_of(const Group& group, const Message& message) {
@@ -74,15 +74,15 @@ class Part {
     const Word128 wipes_due = load128(ours + kChannelWipesDue);
     const u64 from = message.address + start + subqueue.done;
     const u32 length = slot_bytes();
-    u64 data[kSlotRows] = {};
+    u64 data[kSlotBands] = {};
     if ((from | length) % 8 == 0) {
 #pragma unroll
-      for (u32 i = 0; i < kSlotRows; ++i)
-        if (const u32 at = i * LL::kRow + thread * 8; at < length) data[i] = load64(from + at);
+      for (u32 i = 0; i < kSlotBands; ++i)
+        if (const u32 at = i * LL::kBand + thread * 8; at < length) data[i] = load64(from + at);
     } else {
 #pragma unroll
-      for (u32 i = 0; i < kSlotRows; ++i)
-        if (const u32 at = i * LL::kRow + thread * 8; at < length) data[i] = load_ragged(from + at, ::min(length - at, 8u)).low;
+      for (u32 i = 0; i < kSlotBands; ++i)
+        if (const u32 at = i * LL::kBand + thread * 8; at < length) data[i] = load_ragged(from + at, ::min(length - at, 8u)).low;
     }
     if (__any_sync(kAllLanes, sent - emptied >= kSlots)) return kStuck;
     // Now and then a slot is written in full, so that no word keeps its flag until the count wraps.
@@ -90,8 +90,8 @@ class Part {
     const bool wipes = sent >= (sent % kSlots ? wipes_due.high : wipes_due.low);
     const u32 written = wipes ? kSlotBytes : length;
 #pragma unroll
-    for (u32 i = 0; i < kSlotRows; ++i)
-      if (i * LL::kRow + thread * 8 < written) store128(slot(sent) + i * kWireRow, flagged(data[i], slot_flags(sent)));
+    for (u32 i = 0; i < kSlotBands; ++i)
+      if (i * LL::kBand + thread * 8 < written) store128(slot(sent) + i * kWireBand, flagged(data[i], slot_flags(sent)));
     if (wipes) count(kChannelWipesDue + sent % kSlots * 8, sent + kWipeInterval);
     count(kChannelSent, sent);
     subqueue.done += length;
@@ -101,22 +101,22 @@ class Part {
   OX_INLINE Outcome receive_slot() {
     const u64 received = load64(ours + kChannelReceived), to = message.address + start + subqueue.done;
     const u32 length = slot_bytes();
-    Word128 words[kSlotRows] = {};
+    Word128 words[kSlotBands] = {};
     // A few polls in a row save loading the counter again.
     for (int polls = 0;; ++polls) {
       if (polls == 4) return kStuck;
       bool ready = true;
 #pragma unroll
-      for (u32 i = 0; i < kSlotRows; ++i)
-        if (i * LL::kRow + thread * 8 < length) words[i] = load128(slot(received) + i * kWireRow);
+      for (u32 i = 0; i < kSlotBands; ++i)
+        if (i * LL::kBand + thread * 8 < length) words[i] = load128(slot(received) + i * kWireBand);
 #pragma unroll
-      for (u32 i = 0; i < kSlotRows; ++i) ready &= (i * LL::kRow + thread * 8 >= length) | has_flags(words[i], slot_flags(received));
+      for (u32 i = 0; i < kSlotBands; ++i) ready &= (i * LL::kBand + thread * 8 >= length) | has_flags(words[i], slot_flags(received));
       if (__all_sync(kAllLanes, ready)) break;
     }
     if (thread == 0) store64(theirs + kChannelEmptied, received + 1);
 #pragma unroll
-    for (u32 i = 0; i < kSlotRows; ++i) {
-      const u32 at = i * LL::kRow + thread * 8;
+    for (u32 i = 0; i < kSlotBands; ++i) {
+      const u32 at = i * LL::kBand + thread * 8;
       if (at >= length) continue;
       if ((to | length) % 8 == 0) store64(to + at, unflagged(words[i]));
       else store_ragged(to + at, ::min(length - at, 8u), {unflagged(words[i]), 0});

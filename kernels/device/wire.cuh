@@ -1,13 +1,13 @@
-// How a row lies in a cell. A row is what one warp moves with one instruction, and takes 512 bytes.
+// How a band lies in a cell. A *band* is what one warp moves with one instruction, and takes 512 bytes.
 
-constexpr u32 kWireRow = 512;
+constexpr u32 kWireBand = 512;
 
 // Plain bytes. The receiver waits for the sender's progress, which a fence precedes.
 struct Simple {
   static constexpr bool kFlagged = false, kFlagsWrap = false, kNeedsWholeLines = false;
-  // The data of one lane and of one row, and the loads of a lane that fit its registers.
-  static constexpr u32 kPack = 16, kRow = 512, kLoadsInFlight = 16;
-  // Where in the row's data a lane's pack starts, and where the data that travels with it starts.
+  // The data of one lane and of one band, and the loads of a lane that fit its registers.
+  static constexpr u32 kPack = 16, kBand = 512, kLoadsInFlight = 16;
+  // Where in the band's data a lane's pack starts, and where the data that travels with it starts.
   static OX_INLINE u32 data_offset(u32 lane) { return lane * 16; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane * 16; }
   // The flag of a slice, given the count of those before it and the call hash.
@@ -22,7 +22,7 @@ struct Simple {
 // Flagged words.
 struct LL {
   static constexpr bool kFlagged = true, kFlagsWrap = true, kNeedsWholeLines = false;
-  static constexpr u32 kPack = 8, kRow = 256, kLoadsInFlight = 8;
+  static constexpr u32 kPack = 8, kBand = 256, kLoadsInFlight = 8;
   static OX_INLINE u32 data_offset(u32 lane) { return lane * 8; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane * 8; }
   static OX_INLINE u64 flag(u64 count, u64 call_hash) { return flags_of(count, call_hash); }
@@ -36,7 +36,7 @@ struct LL {
 // LL128 assumes that a line which one instruction stores, or loads, moves in one piece.
 struct LL128 {
   static constexpr bool kFlagged = true, kFlagsWrap = false, kNeedsWholeLines = true;
-  static constexpr u32 kPack = 16, kRow = 448, kLoadsInFlight = 8;
+  static constexpr u32 kPack = 16, kBand = 448, kLoadsInFlight = 8;
   static constexpr u32 kPastEverySlice = 1u << 30;
   static OX_INLINE u32 data_offset(u32 lane) { return holds_flag(lane) ? kPastEverySlice : (lane - lane / 8) * 16; }
   static OX_INLINE u32 guard_offset(u32 lane) { return lane / 8 * 112; }

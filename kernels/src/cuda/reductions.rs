@@ -29,8 +29,8 @@ pub(super) fn shape_struct(index: usize, shape: &Shape) -> String {
         if next % set == 0 {
             for (level, partial) in stack.iter_mut().enumerate() {
                 let name = format!("partial{}_{level}", next / set);
-                // So many sources fill the registers with one row.
-                let value = partial.replace("row", "0");
+                // So many sources fill the registers with one band.
+                let value = partial.replace("band", "0");
                 let _ = writeln!(body, "    const auto {name} = {value};");
                 *partial = name;
             }
@@ -41,11 +41,11 @@ pub(super) fn shape_struct(index: usize, shape: &Shape) -> String {
                 next / set
             );
         }
-        stack.push(format!("in{}({}, row)", next / set, next % set));
+        stack.push(format!("in{}({}, band)", next / set, next % set));
         next += 1;
     }
     let result = match stack.pop() {
-        Some(sum) => format!("strip.by_rows([&](int row) {{ return {sum}; }})"),
+        Some(sum) => format!("strip.by_bands([&](int band) {{ return {sum}; }})"),
         None => "strip.zeros()".into(),
     };
     format!(
@@ -97,7 +97,7 @@ mod tests {
     const auto in0 = strip.template terms<kSources, 8>(0);
     const auto partial1_0 = in0(0, 0) + in0(1, 0) + (in0(2, 0) + in0(3, 0)) + in0(4, 0) + in0(5, 0) + in0(6, 0) + in0(7, 0);
     const auto in1 = strip.template terms<kSources, 2>(8);
-    return strip.by_rows([&](int row) { return partial1_0 + in1(0, row) + in1(1, row); });
+    return strip.by_bands([&](int band) { return partial1_0 + in1(0, band) + in1(1, band); });
   }
 };
 

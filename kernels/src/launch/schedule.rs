@@ -12,9 +12,9 @@ use crate::plan::epilogue::{Epilogue, Feed};
 use crate::plan::{Cut, Extent, MAX_MEMBERS, Plan};
 use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
 
-/// The rows that a warp loads at once, without flags and with them. A task with more is shared among
+/// The bands that a warp loads at once, without flags and with them. A task with more is shared among
 /// warps, even if all have other work.
-const ROWS_PER_WARP: [u32; 2] = [16, 8];
+const BANDS_PER_WARP: [u32; 2] = [16, 8];
 /// The size of the kernel's `Peer`.
 const PEER_BYTES: u32 = 56;
 /// The shared memory that a list's kernel takes for its current call, or an epilogue for its reductions.
@@ -40,8 +40,8 @@ device_struct! {
         end_depth: u32,
         pieces: u32,
         slice_bytes: u32,
-        /// Rows in a slice.
-        rows: u32,
+        /// Bands in a slice.
+        bands: u32,
         slices: u32,
         cell_bytes: u32,
         frame_cells: u32,
@@ -360,8 +360,8 @@ fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
         plan.summary.form(cut.protocol),
     );
     let [tasks_at, operands_at, starts_at, table_bytes] = table.offsets();
-    let rows = cut.slice_bytes.div_ceil(cut.protocol.row_bytes() as u32);
-    let spread = |rows: u32| rows.min(MAX_THREADS / WARP).next_power_of_two().ilog2();
+    let bands = cut.slice_bytes.div_ceil(cut.protocol.band_bytes() as u32);
+    let spread = |bands: u32| bands.min(MAX_THREADS / WARP).next_power_of_two().ilog2();
     // Nodes that run different forms must count alike.
     let depth = match plan.summary.has_network() {
         true => plan.summary.staged.depth,
@@ -369,7 +369,7 @@ fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
     };
     Tiling {
         table_bytes,
-        rows,
+        bands,
         tasks_at,
         operands_at,
         starts_at,
@@ -385,8 +385,10 @@ fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
         end_tick: table.ticks(cut.slices).end,
         paced: cut.paced.into(),
         ordered: form.orders_ticks(false).into(),
-        least_spread: spread(rows.div_ceil(ROWS_PER_WARP[usize::from(cut.protocol.is_flagged())])),
-        most_spread: spread(rows),
+        least_spread: spread(
+            bands.div_ceil(BANDS_PER_WARP[usize::from(cut.protocol.is_flagged())]),
+        ),
+        most_spread: spread(bands),
         waiting_blocks: cut.blocks,
         evicts_early: (cut.protocol == Protocol::Simple && extent.is_long()).into(),
         ..Tiling::default()

@@ -140,7 +140,7 @@ impl PlanSummary {
             true => &self.staged,
             false => self.form(protocol),
         };
-        let (row, (data, wire)) = (protocol.row_bytes(), protocol.packet());
+        let (band, (data, wire)) = (protocol.band_bytes(), protocol.packet());
         let repeats = extent.share.div_ceil(extent.period);
         let block_count = u64::from(blocks);
         let all_frames = [frames(protocol, form), network_frames(form)];
@@ -149,7 +149,7 @@ impl PlanSummary {
             |slice: u64| all_frames.map(|all| slices_of(slice).next_power_of_two().min(all));
         let even_slice = |slices: u64| {
             let pieces = (slices * block_count / repeats).max(1);
-            let slice = extent.run.div_ceil(pieces).next_multiple_of(row);
+            let slice = extent.run.div_ceil(pieces).next_multiple_of(band);
             // A task's warps are a power of two, so only such lengths give each of them a full load.
             match protocol == Protocol::Simple && extent.is_long() && slices > 1 {
                 true => (1 << slice.ilog2()).min(extent.run),
@@ -168,10 +168,10 @@ impl PlanSummary {
             let longest = longest(local, frames, form.local.cells, wire)
                 .min(longest(remote, network_frames, form.remote.cells, data))
                 .min(MAX_SLICE_BYTES);
-            if longest < row {
+            if longest < band {
                 longest
             } else {
-                longest / row * row
+                longest / band * band
             }
         };
 

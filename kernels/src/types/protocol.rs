@@ -46,8 +46,8 @@ impl Protocol {
         }
     }
 
-    /// The data that a warp moves with one instruction.
-    pub(crate) fn row_bytes(self) -> u64 {
+    /// The data in a *band*, which is what a warp moves with one instruction.
+    pub(crate) fn band_bytes(self) -> u64 {
         let (data, wire) = self.packet();
         512 / wire * data
     }
