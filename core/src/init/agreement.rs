@@ -10,7 +10,7 @@ use oxccl_transports::topology::Level;
 use serde::{Deserialize, Serialize};
 
 use crate::settings::catalog::{self, CatalogEntry};
-use crate::settings::{AllowedRow, FixedOrder, logging};
+use crate::settings::{AllowedSet, FixedOrder, logging};
 use crate::{Allowed, Collective, Error, Family, Protocol, Settings};
 
 /// The name of something that must be equal on all ranks, and one rank's value of it.
@@ -29,8 +29,8 @@ struct RankSettings {
     host_links: bool,
     network: Option<String>,
     keeps_rails: bool,
-    algorithms: Vec<AllowedRow>,
-    protocols: Vec<AllowedRow>,
+    algorithms: Vec<AllowedSet>,
+    protocols: Vec<AllowedSet>,
     fixed_order: FixedOrder,
 }
 
@@ -53,8 +53,8 @@ impl RankSettings {
             host_links: settings.host_links,
             network: settings.network.clone(),
             keeps_rails: settings.keeps_rails,
-            algorithms: settings.algorithms.rows(&families()),
-            protocols: settings.protocols.rows(&Protocol::ALL),
+            algorithms: settings.algorithms.by_collective(&families()),
+            protocols: settings.protocols.by_collective(&Protocol::ALL),
             fixed_order: settings.fixed_order,
         }
     }
@@ -162,32 +162,32 @@ impl Differences<'_> {
     fn on_set<T: Copy + PartialEq + Display>(
         &mut self,
         name: &str,
-        field: fn(&RankSettings) -> &[AllowedRow],
+        field: fn(&RankSettings) -> &[AllowedSet],
         items: &[T],
     ) -> Result<Allowed<T>, Error> {
-        let words = |row: &AllowedRow| {
-            let kept = row.indices.iter().filter_map(|&index| items.get(index));
+        let words = |set: &AllowedSet| {
+            let kept = set.indices.iter().filter_map(|&index| items.get(index));
             format!("[{}]", kept.map(T::to_string).collect::<Vec<_>>().join(","))
         };
         let (mut common, mut warning) = (Vec::new(), None);
         for (index, collective) in Collective::ALL.into_iter().enumerate() {
-            let rows = || self.all.iter().filter_map(|it| field(it).get(index));
-            let is_common = |index: &usize| rows().all(|row| row.indices.contains(index));
-            let row = AllowedRow {
+            let sets = || self.all.iter().filter_map(|it| field(it).get(index));
+            let is_common = |index: &usize| sets().all(|set| set.indices.contains(index));
+            let set = AllowedSet {
                 indices: (0..items.len()).filter(is_common).collect(),
-                names_nccl_only: rows().any(|row| row.names_nccl_only),
+                names_nccl_only: sets().any(|set| set.names_nccl_only),
             };
             let name = format!("{name} for {collective}");
-            if let Some(difference) = difference(&name, rows().map(words).enumerate()) {
-                if row.indices.is_empty() && rows().all(|row| !row.indices.is_empty()) {
+            if let Some(difference) = difference(&name, sets().map(words).enumerate()) {
+                if set.indices.is_empty() && sets().all(|set| !set.indices.is_empty()) {
                     return Err(Error::InvalidArgument(difference));
                 }
-                warning.get_or_insert(format!("{difference}; using {}", words(&row)));
+                warning.get_or_insert(format!("{difference}; using {}", words(&set)));
             }
-            common.push(row);
+            common.push(set);
         }
         self.warnings.extend(warning);
-        Ok(Allowed::from_rows(&common, items))
+        Ok(Allowed::from_sets(&common, items))
     }
 }
 

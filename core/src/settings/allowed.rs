@@ -38,7 +38,7 @@ pub struct Allowed<T> {
 
 /// What is allowed for one collective, in a form that ranks can exchange.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct AllowedRow {
+pub(crate) struct AllowedSet {
     /// The allowed items' indices in the list of all items.
     pub indices: Vec<usize>,
     /// See [`Allowed::names_nccl_only`].
@@ -69,25 +69,25 @@ impl<T: Copy + PartialEq> Allowed<T> {
         (self.list(collective)).is_some_and(|list| !list.inverted && list.listed.contains(&None))
     }
 
-    /// A row for each of [`Collective::ALL`], so that two spellings of one set are equal.
-    pub(crate) fn rows(&self, all: &[T]) -> Vec<AllowedRow> {
-        let row = |collective| AllowedRow {
+    /// A set for each of [`Collective::ALL`], so that two spellings of one setting are equal.
+    pub(crate) fn by_collective(&self, all: &[T]) -> Vec<AllowedSet> {
+        let set = |collective| AllowedSet {
             indices: (0..all.len())
                 .filter(|&index| self.allows(collective, all[index]))
                 .collect(),
             names_nccl_only: self.names_nccl_only(collective),
         };
-        Collective::ALL.map(row).into()
+        Collective::ALL.map(set).into()
     }
 
-    /// The inverse of [`Self::rows`].
-    pub(crate) fn from_rows(rows: &[AllowedRow], all: &[T]) -> Self {
-        let rule = |(collective, row): (Collective, &AllowedRow)| {
-            let items = row.indices.iter().map(|&index| all.get(index).copied());
-            let list = WordList::of(items.chain(row.names_nccl_only.then_some(None)));
+    /// The inverse of [`Self::by_collective`].
+    pub(crate) fn from_sets(sets: &[AllowedSet], all: &[T]) -> Self {
+        let rule = |(collective, set): (Collective, &AllowedSet)| {
+            let items = set.indices.iter().map(|&index| all.get(index).copied());
+            let list = WordList::of(items.chain(set.names_nccl_only.then_some(None)));
             (Some(collective), list)
         };
-        let rules = Collective::ALL.into_iter().zip(rows).map(rule).collect();
+        let rules = Collective::ALL.into_iter().zip(sets).map(rule).collect();
         Self { rules }
     }
 

@@ -27,7 +27,7 @@ use oxccl_transports::topology::{Level, TopologyFile};
 use oxccl_transports::{AutomaticMapping, NetworkSettings, Paths, VerbsSettings};
 
 pub use allowed::{Allowed, Family};
-pub(crate) use allowed::{AllowedRow, FixedOrder};
+pub(crate) use allowed::{AllowedSet, FixedOrder};
 pub use catalog::{CatalogError, ScheduleSource};
 use debug::LogSettings;
 pub use kernels::Kernels;
