@@ -16,12 +16,12 @@ struct PeerRows {
   // How many rows we read from it and from the ranks before it.
   u64 pulled_end;
   // How many rings carry its rows.
-  u16 parts[2];
+  u16 fragments[2];
   u32 is_remote;
 };
 // A `Subqueue` of one message, packed.
-struct StagedPart { u64 done; u16 peer, sends, channel, stage; };
-static_assert(sizeof(PeerRows) == kPeerBytes && sizeof(StagedPart) == kStagedPartBytes);
+struct StagedFragment { u64 done; u16 peer, sends, channel, stage; };
+static_assert(sizeof(PeerRows) == kPeerBytes && sizeof(StagedFragment) == kStagedFragmentBytes);
 
 constexpr u32 kWarps = kMaxThreads / kWarp;
 
@@ -82,7 +82,7 @@ class AllToAllVBlock {
       store64(state + kStateHandshakes, handshakes + 1);
     }
     if (stages) {
-      if (exists) peers[peer].parts[0] = stages_in ? parts_of(peer, false) : 0, peers[peer].parts[1] = stages_out ? parts_of(peer, true) : 0;
+      if (exists) peers[peer].fragments[0] = stages_in ? fragments_of(peer, false) : 0, peers[peer].fragments[1] = stages_out ? fragments_of(peer, true) : 0;
       const bool is_vetoed = __syncthreads_or(is_partner && (stages_in | stages_out));
       if (is_vetoed && launch.expects_direct && blockIdx.x == 0 && peer == 0) {
         store64(state + kStateVetoes, counts.high + 1);
@@ -197,15 +197,15 @@ class AllToAllVBlock {
     }
   }
 
-  OX_INLINE u64 part_bytes(u32 other, bool sends) const {
+  OX_INLINE u64 fragment_bytes(u32 other, bool sends) const {
     const bool is_remote = peers[other].is_remote;
     const u32 rings = is_remote ? launch.remote.rings : launch.local.rings;
-    const u64 least = is_remote ? launch.remote.least_part_bytes : launch.local.least_part_bytes;
+    const u64 least = is_remote ? launch.remote.least_fragment_bytes : launch.local.least_fragment_bytes;
     return (::max((peers[other].rows[sends] * launch.row_bytes + rings - 1) / rings, least) + kWireBand - 1) / kWireBand * kWireBand;
   }
 
-  OX_INLINE u32 parts_of(u32 other, bool sends) const {
-    const u64 each = part_bytes(other, sends);
+  OX_INLINE u32 fragments_of(u32 other, bool sends) const {
+    const u64 each = fragment_bytes(other, sends);
     return (peers[other].rows[sends] * launch.row_bytes + each - 1) / each;
   }
 
@@ -228,16 +228,16 @@ class AllToAllVBlock {
     return outcome == kMoved || (outcome == kStuck && !__any_sync(kAllLanes, timeout.expires(cause, other, 0)));
   }
 
-  // Deals the parts of the staged messages to the warps, which take turns at theirs and never wait inside one.
+  // Deals the fragments of the staged messages to the warps, which take turns at theirs and never wait inside one.
   OX_INLINE void stage() const {
     constexpr u16 kFinished = 0xffff;
-    StagedPart* const own = (StagedPart*)(peers + launch.ranks) + threadIdx.x / kWarp;
+    StagedFragment* const own = (StagedFragment*)(peers + launch.ranks) + threadIdx.x / kWarp;
     u32 mine = 0;
 #pragma unroll 1
     for (u32 queue = 0, first = 0, next = worker(); queue < 2 * launch.ranks; ++queue) {
       const u16 sends = queue < launch.ranks, other = (launch.rank + queue) % launch.ranks;
-      const u32 end = first + peers[other].parts[sends];
-      // Within a node the handshake has settled the length, so the parts need no head.
+      const u32 end = first + peers[other].fragments[sends];
+      // Within a node the handshake has settled the length, so the fragments need no head.
       const u16 stage = peers[other].is_remote ? kFresh : kStreaming;
 #pragma unroll 1
       for (; next < end; next += workers()) own[mine++ * kWarps] = {0, other, sends, u16(next - first), stage};
@@ -246,18 +246,18 @@ class AllToAllVBlock {
     SpinTimeout timeout(launch.wait);
     for (u32 unfinished = mine, turn = 0; unfinished > 0; turn = turn + 1 == mine ? 0 : turn + 1) {
       __syncwarp();
-      StagedPart part = own[turn * kWarps];
-      if (part.stage == kFinished) continue;
-      const Message message = message_of(part.peer, part.sends);
-      const u64 each = part_bytes(part.peer, part.sends), start = part.channel * each, bytes = ::min(each, message.bytes - start);
-      Subqueue subqueue = {part.done, 0, part.channel, part.stage, 0};
+      StagedFragment fragment = own[turn * kWarps];
+      if (fragment.stage == kFinished) continue;
+      const Message message = message_of(fragment.peer, fragment.sends);
+      const u64 each = fragment_bytes(fragment.peer, fragment.sends), start = fragment.channel * each, bytes = ::min(each, message.bytes - start);
+      Subqueue subqueue = {fragment.done, 0, fragment.channel, fragment.stage, 0};
       const Outcome outcome = advance_ring(launch, message, subqueue, start, bytes);
-      if (!goes_on(outcome, timeout, part.sends ? kNoRoom : kNoData, part.peer)) give_up(launch.wait, true);
+      if (!goes_on(outcome, timeout, fragment.sends ? kNoRoom : kNoData, fragment.peer)) give_up(launch.wait, true);
       if (outcome == kStuck && is_remote(message)) timeout.back_off(workers());
-      part.done = subqueue.done, part.stage = subqueue.done == bytes ? kFinished : subqueue.stage;
+      fragment.done = subqueue.done, fragment.stage = subqueue.done == bytes ? kFinished : subqueue.stage;
       unfinished -= subqueue.done == bytes;
       __syncwarp();
-      own[turn * kWarps] = part;
+      own[turn * kWarps] = fragment;
     }
   }
 };

@@ -55,7 +55,7 @@ OX_INLINE void copy(u64 to, u64 from, u64 bytes, CachePolicy stores = evicts(fal
   if (regular < bytes) copy_words<u8>(to + regular, from + regular, bytes - regular);
 }
 
-// Moves the next stretch of a part through its ring, with a whole warp. The part is `bytes` of the message from `start` on.
+// Moves the next stretch of a fragment through its ring, with a whole warp. The fragment is `bytes` of the message from `start` on.
 template <class AnyGroup>
 OX_INLINE Outcome advance_ring(const AnyGroup& group, const Message& message, Subqueue& subqueue, u64 start, u64 bytes) {
   const u32 thread = threadIdx.x % kWarp;

@@ -1,8 +1,8 @@
 // Grouped sends and receives.
 //
-// A message is spread over channels by its length alone, so both ends agree. A queue is the messages
-// to or from one peer, and a subqueue is one channel's parts of them. Warps take turns at their
-// subqueues and never wait inside one, so a group finishes in whatever order it was written.
+// A message is cut into *fragments*, one for each channel, by its length alone, so both ends agree. A queue
+// is the messages to or from one peer, and a subqueue is one channel's fragments of them. Warps take turns
+// at their subqueues and never wait inside one, so a group finishes in whatever order it was written.
 //
 // A short message goes through the channel's slots as flagged words, whose flags hold its length. For
 // a long one the receiver sends its buffer's address and length, and the sender fills the buffer. If
@@ -13,7 +13,7 @@
 // A wide group whose peers are late goes on with few blocks, so that its wait leaves the SMs to others.
 //
 // A network link has only rings, each with mailboxes of its own. All its messages go through them, with
-// the length ahead of each part.
+// the length ahead of each fragment.
 
 constexpr u32 kSlotBands = kSlotBytes / LL::kBand, kSlotWire = kSlotBands * kWireBand;
 
@@ -28,16 +28,16 @@ OX_INLINE bool is_peer_posted(const Group& group, const Message& message) {
   return load64(message.inbox + group.channels + kChannelPosted + !message.sends * sizeof(u64)) >= number_of(group, message);
 }
 
-// One channel's part of one message.
-class Part {
+// One channel's fragment of one message.
+class Fragment {
  public:
-  OX_INLINE Part(const Group& group, const Message& message, Subqueue& subqueue)
+  OX_INLINE Fragment(const Group& group, const Message& message, Subqueue& subqueue)
       : message(message), subqueue(subqueue), thread(threadIdx.x % kWarp),
         ours(message.inbox + group.channels + subqueue.channel * sizeof(Channel)),
         theirs(message.outbox + group.channels + subqueue.channel * sizeof(Channel)),
         fifo((message.sends ? message.outbox : message.inbox) + group.channel_fifos + subqueue.channel * kChannelBytes),
-        part_bytes(subqueue.stage == kStreaming ? message.ring_part_bytes : message.part_bytes),
-        start(subqueue.channel * part_bytes), bytes(::min(part_bytes, message.bytes - ::min(start, message.bytes))) {}
+        fragment_bytes(subqueue.stage == kStreaming ? message.ring_fragment_bytes : message.fragment_bytes),
+        start(subqueue.channel * fragment_bytes), bytes(::min(fragment_bytes, message.bytes - ::min(start, message.bytes))) {}
 
   OX_INLINE bool is_done() const { return subqueue.done == bytes; }
 
@@ -56,7 +56,7 @@ class Part {
   const Message& message;
   Subqueue& subqueue;
   const u32 thread;
-  const u64 ours, theirs, fifo, part_bytes, start, bytes;
+  const u64 ours, theirs, fifo, fragment_bytes, start, bytes;
 
   OX_INLINE u32 slot_bytes() const { return ::min(bytes - subqueue.done, u64(kSlotBytes)); }
   OX_INLINE u64 slot(u64 count) const { return fifo + count % kSlots * kSlotWire + thread * 16; }
@@ -128,7 +128,7 @@ class Part {
 
   // Whether this channel carries some of the message through its ring, once the receiver has sent `address`.
   // After a veto the other channels still answer, or the next address could replace one that is unread.
-  OX_INLINE bool takes_ring(u64 address) const { return address == kVeto && subqueue.channel * message.ring_part_bytes < message.bytes; }
+  OX_INLINE bool takes_ring(u64 address) const { return address == kVeto && subqueue.channel * message.ring_fragment_bytes < message.bytes; }
 
   OX_INLINE Outcome send_address(const Group& group) {
     const u64 made = load64(ours + kChannelAddressesSent);
@@ -243,8 +243,8 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(con
     Subqueue subqueue = first[turn * warps];
     if (subqueue.message == kFinished) continue;
     const Message message = messages[subqueue.message];
-    Part part(group, message, subqueue);
-    const Outcome outcome = part.is_done() ? kMoved : part.advance(group, admits);
+    Fragment fragment(group, message, subqueue);
+    const Outcome outcome = fragment.is_done() ? kMoved : fragment.advance(group, admits);
     if (outcome == kMoved) timeout.reset();
     if (outcome == kMismatched) timeout.fail(kWrongLength, message.peer, message.position);
     const u32 cause = message.sends ? kNoRoom : kNoData;
@@ -255,7 +255,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(con
       give_up(group.wait, had_sent_address);
     }
     if (outcome == kStuck && is_remote(message)) timeout.back_off(::min(workers, group.subqueues));
-    if (part.is_done()) {
+    if (fragment.is_done()) {
       subqueue = {0, message.ends_queue ? kFinished : subqueue.message + 1, subqueue.channel, kFresh, 0};
       unfinished -= message.ends_queue;
     }

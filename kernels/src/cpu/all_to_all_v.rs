@@ -256,7 +256,7 @@ impl AllToAllVBlock<'_> {
                 let message = self.message(peer, sends, address, bytes);
                 let count = Message {
                     bytes: COUNT_MARK,
-                    ring_part_bytes: bytes,
+                    ring_fragment_bytes: bytes,
                     ..message
                 };
                 messages.push((count, 1));
@@ -316,7 +316,7 @@ impl AllToAllVBlock<'_> {
             for (peer, rows) in all.iter().enumerate().filter(|it| it.1.source == VETO) {
                 let address = buffer + rows.first * launch.row_bytes;
                 let message = self.message(peer, sends, address, rows.count * launch.row_bytes);
-                messages.push((message, message.bytes.div_ceil(message.ring_part_bytes)));
+                messages.push((message, message.bytes.div_ceil(message.ring_fragment_bytes)));
             }
         }
         if launch.expects_direct != 0 && messages.iter().any(|it| it.0.is_remote == 0) {
@@ -336,7 +336,7 @@ impl AllToAllVBlock<'_> {
         Message {
             address,
             bytes,
-            ring_part_bytes: rings.part_bytes(bytes),
+            ring_fragment_bytes: rings.fragment_bytes(bytes),
             inbox: mesh.route(self.rank, peer).inbox,
             outbox: if is_remote && !sends {
                 fifos.inbox
@@ -352,22 +352,22 @@ impl AllToAllVBlock<'_> {
         }
     }
 
-    /// Moves messages, each in so many parts.
+    /// Moves messages, each in so many fragments.
     fn move_through_rings(&mut self, messages: &[(Message, u64)]) -> Option<()> {
-        let mut parts = Vec::new();
+        let mut fragments = Vec::new();
         for (message, count) in messages {
             for channel in 0..*count {
                 // SAFETY: the message is for this mesh, and its buffer has been checked or is our own.
-                let part =
+                let fragment =
                     unsafe { Subqueue::new(self.transport, slice::from_ref(message), channel) };
-                parts.push(if message.is_remote != 0 {
-                    part
+                fragments.push(if message.is_remote != 0 {
+                    fragment
                 } else {
-                    part.streaming()
+                    fragment.streaming()
                 });
             }
         }
         let (rank, first_ring) = (self.rank, self.launch.first_ring.into());
-        self.finish(parts, |part| part.turn(rank, first_ring))
+        self.finish(fragments, |fragment| fragment.turn(rank, first_ring))
     }
 }

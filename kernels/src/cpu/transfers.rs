@@ -37,7 +37,7 @@ enum Stop {
     Mismatched,
 }
 
-/// One channel's parts of the messages of a queue.
+/// One channel's fragments of the messages of a queue.
 pub(super) struct Subqueue<'a> {
     mesh: &'a Mesh,
     health: &'a Health,
@@ -47,7 +47,7 @@ pub(super) struct Subqueue<'a> {
     /// The channel's words in the link that this rank reads, and in the link that the peer reads.
     ours: Word,
     theirs: Word,
-    /// The bytes of the first message's part that have moved.
+    /// The bytes of the first message's fragment that have moved.
     done: u64,
     stage: Stage,
 }
@@ -89,16 +89,16 @@ impl<'a> Subqueue<'a> {
         Self { stage, ..self }
     }
 
-    /// Moves one slot, one stretch of a ring or one whole part, if it can.
+    /// Moves one slot, one stretch of a ring or one whole fragment, if it can.
     pub(super) fn turn(&mut self, rank: usize, first_ring: u64) -> Turn {
         let message = &self.messages[0];
         let is_in_ring = message.is_remote != 0 || self.stage == Stage::Streaming;
-        let part_bytes = match is_in_ring {
-            true => message.ring_part_bytes,
-            false => message.part_bytes,
+        let fragment_bytes = match is_in_ring {
+            true => message.ring_fragment_bytes,
+            false => message.fragment_bytes,
         };
-        let start = self.channel * part_bytes;
-        let bytes = part_bytes.min(message.bytes.saturating_sub(start));
+        let start = self.channel * fragment_bytes;
+        let bytes = fragment_bytes.min(message.bytes.saturating_sub(start));
         let (offset, left) = (start + self.done, bytes - self.done);
         let outcome = match left {
             0 => Ok(()),
@@ -138,7 +138,7 @@ impl<'a> Subqueue<'a> {
         self.stage == Stage::AddressSent
     }
 
-    /// `offset` is where in the message the `left` bytes of this channel's part begin.
+    /// `offset` is where in the message the `left` bytes of this channel's fragment begin.
     fn advance(&mut self, message: &Message, offset: u64, left: u64) -> Result<(), Stop> {
         let sends = message.sends != 0;
         if message.is_long == 0 {
@@ -184,7 +184,7 @@ impl<'a> Subqueue<'a> {
             message.recv_address
         };
         counter.store(number);
-        if address == VETO && self.channel * message.ring_part_bytes < message.bytes {
+        if address == VETO && self.channel * message.ring_fragment_bytes < message.bytes {
             self.stage = Stage::Streaming;
         } else if sends {
             if address != VETO {
@@ -252,7 +252,7 @@ impl<'a> Subqueue<'a> {
         left: u64,
     ) -> Result<(), Stop> {
         let (layout, health) = (self.mesh.layout(), self.health);
-        // With no receive address before it, a part's first line holds the message's length.
+        // With no receive address before it, a fragment's first line holds the message's length.
         let head = u64::from(self.stage == Stage::Fresh) * LINE_BYTES;
         let (sends, ring_bytes) = (message.sends != 0, u64::from(message.ring_bytes));
         let is_remote = message.is_remote != 0;

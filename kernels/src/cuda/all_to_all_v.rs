@@ -8,7 +8,7 @@ use oxccl_transports::{DeviceStruct, Failure, RankReport};
 
 use super::emit::{HANDSHAKE, HANDSHAKE_CONSTANTS, channels_source};
 use crate::launch::ELSEWHERE;
-use crate::launch::all_to_all_v::{AllToAllVLaunch, COUNT_MARK, PEER_BYTES, STAGED_PART_BYTES};
+use crate::launch::all_to_all_v::{AllToAllVLaunch, COUNT_MARK, PEER_BYTES, STAGED_FRAGMENT_BYTES};
 use crate::launch::group::Rings;
 
 const ALL_TO_ALL_V: &str = include_str!("../../device/all_to_all_v.cuh");
@@ -30,7 +30,7 @@ pub fn all_to_all_v_source() -> String {
         ("kStateVetoes", offset_of!(BlockState, vetoes)),
         ("kReportBadCount", offset_of!(RankReport, bad_count)),
         ("kPeerBytes", PEER_BYTES as usize),
-        ("kStagedPartBytes", STAGED_PART_BYTES as usize),
+        ("kStagedFragmentBytes", STAGED_FRAGMENT_BYTES as usize),
         ("kBadSendCount", Failure::BAD_SEND_COUNT.into()),
         ("kBadRecvCount", Failure::BAD_RECV_COUNT.into()),
         ("kUnreceivedSend", Failure::UNRECEIVED_SEND.into()),

@@ -12,13 +12,13 @@ use crate::types::DataType;
 
 /// The length that a count gives itself in a network link's ring. No send has it.
 pub(crate) const COUNT_MARK: u64 = u64::MAX;
-/// The sizes of the kernel's `Peer` and `StagedPart`.
+/// The sizes of the kernel's `Peer` and `StagedFragment`.
 pub(crate) const PEER_BYTES: u32 = 56;
-pub(crate) const STAGED_PART_BYTES: u32 = 16;
-/// The most parts that a block keeps track of: enough for a single block to have one in each direction of each link.
-const PARTS_PER_BLOCK: u32 = 2 * MAX_THREADS;
+pub(crate) const STAGED_FRAGMENT_BYTES: u32 = 16;
+/// The most fragments that a block keeps track of: enough for a single block to have one in each direction of each link.
+const FRAGMENTS_PER_BLOCK: u32 = 2 * MAX_THREADS;
 const _: () =
-    assert!(MAX_THREADS * PEER_BYTES + PARTS_PER_BLOCK * STAGED_PART_BYTES <= SHARED_BYTES);
+    assert!(MAX_THREADS * PEER_BYTES + FRAGMENTS_PER_BLOCK * STAGED_FRAGMENT_BYTES <= SHARED_BYTES);
 // A warp tells all blocks of a count, with a lane for each.
 const _: () = assert!(WAITING_BLOCKS <= WARP);
 
@@ -116,7 +116,7 @@ impl PreparedAllToAllV {
         let (mesh, descriptor) = (&transport.mesh, entry.descriptor);
         let (blocks, ranks) = (Self::blocks(mesh), mesh.ranks() as u32);
         let trackable = |rings: Rings| Rings {
-            rings: rings.rings.min(blocks * PARTS_PER_BLOCK / (2 * ranks)),
+            rings: rings.rings.min(blocks * FRAGMENTS_PER_BLOCK / (2 * ranks)),
             ..rings
         };
         let launch = AllToAllVLaunch {
@@ -175,7 +175,8 @@ impl PreparedAllToAllV {
 
     pub(crate) fn shared_bytes(&self) -> u32 {
         let (launch, warps) = (&self.launch, MAX_THREADS / WARP);
-        let parts = 2 * launch.ranks * launch.local.rings.max(launch.remote.rings);
-        launch.ranks * PEER_BYTES + parts.div_ceil(self.blocks * warps) * warps * STAGED_PART_BYTES
+        let fragments = 2 * launch.ranks * launch.local.rings.max(launch.remote.rings);
+        launch.ranks * PEER_BYTES
+            + fragments.div_ceil(self.blocks * warps) * warps * STAGED_FRAGMENT_BYTES
     }
 }

@@ -26,27 +26,27 @@ const SLOT_CHANNELS: u64 = LONG_BYTES / SLOT_BYTES;
 const SLOT_CHANNELS_PER_RING_CHANNEL: u64 = 4;
 /// The channels in one rank's links within its node, but for those that rings add.
 const ALL_CHANNELS: u64 = 2048;
-/// Parts start on multiples of this.
-const PART_ALIGNMENT: u64 = 512;
+/// Fragments start on multiples of this.
+const FRAGMENT_ALIGNMENT: u64 = 512;
 /// The least data for which another channel is used.
-const PART_BYTES: u64 = 1024;
-/// The channels that a short message takes before its parts grow to whole slots.
-const SHORT_PARTS: u64 = 32;
+const FRAGMENT_BYTES: u64 = 1024;
+/// The channels that a short message takes before its fragments grow to whole slots.
+const SHORT_FRAGMENTS: u64 = 32;
 /// What a warp has in flight when it copies.
 pub(crate) const BATCH_BYTES: u64 = 8 << 10;
-/// The least part of a long message. Each part costs a fence.
-const LONG_PART_BYTES: u64 = BATCH_BYTES;
-/// Until its parts are this long, a message takes only half of the channels, which saves fences.
-const WIDE_PART_BYTES: u64 = 64 << 10;
+/// The least fragment of a long message. Each fragment costs a fence.
+const LONG_FRAGMENT_BYTES: u64 = BATCH_BYTES;
+/// Until its fragments are this long, a message takes only half of the channels, which saves fences.
+const WIDE_FRAGMENT_BYTES: u64 = 64 << 10;
 /// A ring's counts advance by lines, so that neither a length nor a ragged message misaligns it.
 pub(crate) const LINE_BYTES: u64 = 128;
 /// How many channels' FIFOs make one ring. Longer rings need fewer fences, and employ fewer warps.
 const CHANNELS_PER_RING: u64 = 2;
-/// The least part of a message on a network link. Each part costs the proxies a write and two flags.
-const NETWORK_PART_BYTES: u64 = 16 << 10;
-/// The same for a socket, where each part also costs a read, and the most rings that such a link uses.
+/// The least fragment of a message on a network link. Each fragment costs the proxies a write and two flags.
+const NETWORK_FRAGMENT_BYTES: u64 = 16 << 10;
+/// The same for a socket, where each fragment also costs a read, and the most rings that such a link uses.
 /// A few warps keep up with a core, whose copies are faster the less memory they go round.
-const SOCKET_PART_BYTES: u64 = 64 << 10;
+const SOCKET_FRAGMENT_BYTES: u64 = 64 << 10;
 const SOCKET_RINGS: u32 = 8;
 /// The data that a group sends, or receives from a network, for each block that it takes.
 const COPIED_BYTES_PER_BLOCK: u64 = 32 << 10;
@@ -89,9 +89,9 @@ device_struct! {
         address: u64,
         bytes: u64,
         /// The bytes that each channel carries.
-        part_bytes: u64,
+        fragment_bytes: u64,
         /// The bytes that each ring carries, if the message goes through rings.
-        ring_part_bytes: u64,
+        ring_fragment_bytes: u64,
         inbox: u64,
         /// On a network link: what the offsets of the message's rings count from, in either direction.
         outbox: u64,
@@ -117,7 +117,7 @@ device_struct! {
         rings: u32,
         ring_bytes: u32,
         /// The least data for which another ring is used.
-        least_part_bytes: u64,
+        least_fragment_bytes: u64,
     }
 
     /// The kernel's argument.
@@ -144,10 +144,10 @@ device_struct! {
     }
 }
 
-/// How many channels carry a part of some message of `queue`.
+/// How many channels carry a fragment of some message of `queue`.
 pub(crate) fn channels_used(queue: &[Message]) -> u64 {
-    let parts = queue.iter().map(|it| it.bytes.div_ceil(it.part_bytes));
-    parts.max().unwrap_or(0)
+    let fragments = queue.iter().map(|it| it.bytes.div_ceil(it.fragment_bytes));
+    fragments.max().unwrap_or(0)
 }
 
 /// The most channels that a queue can use if one block must be able to track all their subqueues.
@@ -172,12 +172,12 @@ fn network_channels(mesh: &Mesh) -> u64 {
     usable_channels(mesh).min(mesh.layout().of_network().channel_count.into())
 }
 
-/// The length of the parts if at most `parts` channels carry `bytes`.
-fn part_bytes(bytes: u64, parts: u64, least: u64) -> u64 {
+/// The length of the fragments if at most `fragments` channels carry `bytes`.
+fn fragment_bytes(bytes: u64, fragments: u64, least: u64) -> u64 {
     bytes
-        .div_ceil(parts)
+        .div_ceil(fragments)
         .max(least)
-        .next_multiple_of(PART_ALIGNMENT)
+        .next_multiple_of(FRAGMENT_ALIGNMENT)
 }
 
 impl Rings {
@@ -193,36 +193,36 @@ impl Rings {
         Self {
             rings: rings as u32,
             ring_bytes: (channels / rings * CHANNEL_BYTES) as u32,
-            least_part_bytes: LONG_PART_BYTES,
+            least_fragment_bytes: LONG_FRAGMENT_BYTES,
         }
     }
 
     /// The rings of a network link.
     pub(crate) fn remote(mesh: &Mesh) -> Self {
         let layout = mesh.layout().of_network();
-        let (most, least_part_bytes) = match mesh.has(LinkKind::Tcp) {
-            true => (SOCKET_RINGS, SOCKET_PART_BYTES),
-            false => (u32::MAX, NETWORK_PART_BYTES),
+        let (most, least_fragment_bytes) = match mesh.has(LinkKind::Tcp) {
+            true => (SOCKET_RINGS, SOCKET_FRAGMENT_BYTES),
+            false => (u32::MAX, NETWORK_FRAGMENT_BYTES),
         };
         Self {
             rings: most.min(network_channels(mesh) as u32),
             ring_bytes: layout.channel_bytes() as u32,
-            least_part_bytes,
+            least_fragment_bytes,
         }
     }
 
     /// What each ring carries of a message.
-    pub(crate) fn part_bytes(&self, bytes: u64) -> u64 {
-        part_bytes(bytes, self.rings.into(), self.least_part_bytes)
+    pub(crate) fn fragment_bytes(&self, bytes: u64) -> u64 {
+        fragment_bytes(bytes, self.rings.into(), self.least_fragment_bytes)
     }
 
     /// The same for a send on a network link. One that fits into all the link's rings, with a head in
     /// each, is cut so that it does. It then ends without its receive, which ungrouped exchanges need.
-    fn remote_part_bytes(&self, bytes: u64, mesh: &Mesh) -> u64 {
-        let longest = u64::from(self.ring_bytes) - PART_ALIGNMENT;
+    fn remote_fragment_bytes(&self, bytes: u64, mesh: &Mesh) -> u64 {
+        let longest = u64::from(self.ring_bytes) - FRAGMENT_ALIGNMENT;
         match bytes <= network_channels(mesh) * longest {
-            true => self.part_bytes(bytes).min(longest),
-            false => self.part_bytes(bytes),
+            true => self.fragment_bytes(bytes).min(longest),
+            false => self.fragment_bytes(bytes),
         }
     }
 }
@@ -259,7 +259,7 @@ impl Queues {
         let message = |(position, transfer): (u32, &Transfer)| {
             let (route, bytes) = (mesh.route(rank, transfer.peer), transfer.bytes as u64);
             let sends = transfer.direction == Direction::Send;
-            let part = |parts, least| part_bytes(bytes, parts, least);
+            let fragment = |fragments, least| fragment_bytes(bytes, fragments, least);
             let common = Message {
                 address: transfer.address,
                 bytes,
@@ -272,10 +272,10 @@ impl Queues {
             if mesh.is_remote(transfer.peer) {
                 let remote = Rings::remote(mesh);
                 let fifos = mesh.fifo_route(rank, transfer.peer);
-                let part_bytes = remote.remote_part_bytes(bytes, mesh);
+                let fragment_bytes = remote.remote_fragment_bytes(bytes, mesh);
                 return Message {
-                    part_bytes,
-                    ring_part_bytes: part_bytes,
+                    fragment_bytes,
+                    ring_fragment_bytes: fragment_bytes,
                     outbox: if sends { fifos.outbox } else { fifos.inbox },
                     is_remote: 1,
                     ring_bytes: remote.ring_bytes,
@@ -284,17 +284,17 @@ impl Queues {
             }
             let is_long = bytes > LONG_BYTES.min(first_ring * SLOTS * SLOT_BYTES);
             Message {
-                part_bytes: match is_long {
-                    true => part(
-                        (bytes / WIDE_PART_BYTES).clamp(rings.max(usable / 2), usable),
-                        LONG_PART_BYTES,
+                fragment_bytes: match is_long {
+                    true => fragment(
+                        (bytes / WIDE_FRAGMENT_BYTES).clamp(rings.max(usable / 2), usable),
+                        LONG_FRAGMENT_BYTES,
                     ),
-                    false => part(
+                    false => fragment(
                         first_ring,
-                        (bytes / SHORT_PARTS).clamp(PART_BYTES, SLOT_BYTES),
+                        (bytes / SHORT_FRAGMENTS).clamp(FRAGMENT_BYTES, SLOT_BYTES),
                     ),
                 },
-                ring_part_bytes: local.part_bytes(bytes),
+                ring_fragment_bytes: local.fragment_bytes(bytes),
                 outbox: route.outbox,
                 is_long: is_long.into(),
                 recv_address: match is_long && !sends {
@@ -490,9 +490,9 @@ mod tests {
                 if message.is_long == 0 {
                     assert!(used <= queues.first_ring);
                     // The whole message fits, so its sender need not wait.
-                    assert!(message.part_bytes <= SLOTS * SLOT_BYTES);
+                    assert!(message.fragment_bytes <= SLOTS * SLOT_BYTES);
                 } else {
-                    let rings = message.bytes.div_ceil(message.ring_part_bytes);
+                    let rings = message.bytes.div_ceil(message.ring_fragment_bytes);
                     let start = queues.first_ring * CHANNEL_BYTES;
                     assert!(rings <= used && used <= mesh.layout().channel_count.into());
                     assert!(start + rings * u64::from(message.ring_bytes) <= fifo_bytes);
