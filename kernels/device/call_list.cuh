@@ -1,5 +1,5 @@
-// Several collectives in one launch. Each block runs its part of each call that has one for it, in
-// the calls' order. The list's layout is described in `launch/call_list.rs`.
+// Several collectives in one launch. Each thread block runs its logical block of each call that has one
+// for it, in the calls' order. The list's layout is described in `launch/call_list.rs`.
 
 struct CallList { u32 words[kListWords]; };
 

@@ -178,8 +178,8 @@ OX_INLINE void give_up(const WaitContext& wait, bool peers_have_buffers = false)
   asm volatile("exit;");
 }
 
-// Whether a call has failed, for a block that has run a part and has another. A thread that has given
-// up is gone, so the rest must then not go on.
+// Whether a call has failed, for a thread block that has run a logical block and has another. A thread that
+// has given up is gone, so the rest must then not go on.
 OX_INLINE bool has_failed(u64 block_state) {
   __syncthreads();
   return __syncthreads_or(load64(block_state + kStateFailed));

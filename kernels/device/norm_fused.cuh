@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(cons
   }
 #endif
   if (!is_round) {
-    has_own_slices &= !Block<Kernel>::run_parts(launch, shared);
+    has_own_slices &= !Block<Kernel>::run_alone(launch, shared);
     __syncthreads();
     progress = 0;
   }

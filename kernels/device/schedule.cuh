@@ -40,30 +40,30 @@ template <class AnyLaunch> OX_INLINE bool wipe_flags(const AnyLaunch& launch, u3
   return true;
 }
 
-// A call's parts run on consecutive blocks of the links, from `first_block`. A launch of one call has
-// a thread block for each part, and one of a list of calls has one for each block of the links.
+// A call's *logical blocks* run on consecutive blocks of the links, from `first_block`. A launch of one call
+// has a thread block for each logical block, and one of a list of calls has one for each block of the links.
 template <class Kernel, bool kListed = false> class Block {
   using Wire = typename Kernel::Wire;
 
  public:
-  // Runs this thread block's part of a call. A long direct call has more blocks than it may hold
-  // while it waits: if its peers are late, the upper ones leave, and the lower ones do their parts too.
+  // Runs this thread block's logical blocks of a call. A long direct call has more thread blocks than it may
+  // hold while it waits: if its peers are late, the upper ones leave, and the lower ones run theirs too.
   // It says whether the call was vetoed.
-  static OX_INLINE bool run_parts(const Launch& launch, u8* shared) {
+  static OX_INLINE bool run_alone(const Launch& launch, u8* shared) {
     if (Kernel::kDirect && blockIdx.x >= launch.tiling.waiting_blocks && !all_blocks_run(launch.wait)) return false;
-    for (u32 part = blockIdx.x;; part += launch.tiling.waiting_blocks)
-      if (Block block(launch, shared, part); !block.run()) return block.tiling != &launch.tiling;
+    for (u32 logical_block = blockIdx.x;; logical_block += launch.tiling.waiting_blocks)
+      if (Block block(launch, shared, logical_block); !block.run()) return block.tiling != &launch.tiling;
   }
 
-  // Runs this thread block's part of one call in a list.
+  // Runs this thread block's logical block of one call in a list.
   static OX_INLINE void run_listed(const Launch& launch, u8* shared) { Block(launch, shared, blockIdx.x - launch.first_block).run(); }
 
  private:
-  OX_INLINE Block(const Launch& launch, u8* shared, u32 part)
-      : launch(launch), part(part), tiling(&launch.tiling), state(launch.wait.states + link_block() * sizeof(BlockState)),
+  OX_INLINE Block(const Launch& launch, u8* shared, u32 logical_block)
+      : launch(launch), logical_block(logical_block), tiling(&launch.tiling), state(launch.wait.states + link_block() * sizeof(BlockState)),
         peers((Peer*)shared), table_copy(shared + (members(launch) * sizeof(Peer) + 15) / 16 * 16) {}
 
-  // Says whether another block has left its part to this one.
+  // Says whether another thread block has left its logical block to this one.
   OX_INLINE bool run() {
     find_peers();
     Outcome outcome;
@@ -72,19 +72,19 @@ template <class Kernel, bool kListed = false> class Block {
       outcome = run_ticks();
     } while (Kernel::kDirect && outcome == kVetoed);
     if (outcome != kDone || !leave()) give_up(launch.wait, Kernel::kDirect && !follows_failure);
-    return Kernel::kDirect && !kListed && takes_over && part + launch.tiling.waiting_blocks < gridDim.x && !has_failed(state);
+    return Kernel::kDirect && !kListed && takes_over && logical_block + launch.tiling.waiting_blocks < gridDim.x && !has_failed(state);
   }
 
   enum Outcome { kDone, kVetoed, kFailed };
   static constexpr bool kSendsCallHash = !Wire::kFlagged && !Kernel::kDirect;
 
   const Launch& launch;
-  const u32 part;
+  const u32 logical_block;
   const Tiling* tiling;
   const u64 state;
   Peer* const peers;
   u8* const table_copy;
-  bool entered = false, takes_over = part != blockIdx.x;
+  bool entered = false, takes_over = logical_block != blockIdx.x;
   u32 follows_failure = 0;
   // The counters when the call began: ticks and history, then LL's or the handshakes'.
   Word128 status, counts;
@@ -115,8 +115,8 @@ template <class Kernel, bool kListed = false> class Block {
   OX_INLINE bool is_partner(u32 peer) const { return peer != launch.rank; }
 #endif
 
-  OX_INLINE u32 index() const { return Kernel::kDirect || kListed ? part : blockIdx.x; }
-  OX_INLINE u32 parts() const { return kListed ? launch.blocks : gridDim.x; }
+  OX_INLINE u32 index() const { return Kernel::kDirect || kListed ? logical_block : blockIdx.x; }
+  OX_INLINE u32 logical_blocks() const { return kListed ? launch.blocks : gridDim.x; }
   OX_INLINE u32 link_block() const { return kListed ? blockIdx.x : launch.first_block + index(); }
   OX_INLINE u64 ticks() const { return status.low; }
   OX_INLINE u64 call_hash() const { return status.high + launch.signature; }
@@ -136,7 +136,7 @@ template <class Kernel, bool kListed = false> class Block {
   // Where in a share a task's class has one of this block's slices, which may be past the end.
   struct Stretch { u64 within_run, position; };
   OX_INLINE Stretch stretch_of(Task task, u32 slice) const {
-    const u32 unit = slice * parts() + index(), repeat = unit < tiling->pieces ? 0 : unit / tiling->pieces;
+    const u32 unit = slice * logical_blocks() + index(), repeat = unit < tiling->pieces ? 0 : unit / tiling->pieces;
     const u64 within_run = u64(unit - repeat * tiling->pieces) * tiling->slice_bytes;
     return {within_run, repeat * launch.period_bytes + task.class_index * launch.run_bytes + within_run};
   }
@@ -402,7 +402,7 @@ template <class Kernel, bool kListed = false> class Block {
     if (stretch.position >= launch.share_bytes) return false;
 
     item.length = length_of(stretch);
-    item.parts = 1 << spread, item.part = number & (item.parts - 1), item.bands = (tiling->bands + item.parts - 1) >> spread;
+    item.warps = 1 << spread, item.number = number & (item.warps - 1), item.bands = (tiling->bands + item.warps - 1) >> spread;
     item.lane = threadIdx.x % kWarp, item.tick = tick, item.slice = slice;
     item.shape = task.shape, item.completes = task.completes, item.evicts_early = !Wire::kFlagged && tiling->evicts_early;
     if (Kernel::kGeneral) item.terms = load64(launch.shapes + task.shape * sizeof(u64));

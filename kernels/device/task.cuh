@@ -14,8 +14,8 @@ struct WorkItem {
   u32 staged_sources, input_sources, staged_sinks, sinks;
   // The task's slice is aligned and in whole packs up to byte `regular`.
   u32 length, regular;
-  // This warp is number `part` of the `parts` that share the task, about `bands` bands each.
-  u32 part, parts, bands;
+  // This warp's `number` among the `warps` that share the task, about `bands` bands each.
+  u32 number, warps, bands;
   u32 shape, lane, tick, slice;
   // Not 0 if an earlier call has failed, so that this one's input may be invalid.
   u32 follows_failure;
@@ -296,7 +296,7 @@ template <class Wire, class Op, int kBands, bool kRagged> class Strip {
 // Does a work item's regular bands, up to `kBands` at a time.
 template <class Wire, class Op, class Shape, u32 kBands> OX_INLINE void run_strips(const Launch& launch, WorkItem& item) {
   const u32 bands = ::min(item.bands, kBands);
-  for (u32 band = item.part * bands; band * Wire::kBand < item.regular; band += item.parts * bands) {
+  for (u32 band = item.number * bands; band * Wire::kBand < item.regular; band += item.warps * bands) {
     const Strip<Wire, Op, kBands, false> strip(launch, item, band, ::min(item.regular, (band + bands) * Wire::kBand));
     strip.store(Shape::reduce(strip));
   }
@@ -316,13 +316,13 @@ template <class Kernel> OX_INLINE void run_bands(const Launch& launch, WorkItem&
   using Wire = typename Kernel::Wire;
   using Op = typename Kernel::Op;
   if (item.bands == 1 || !Kernel::bulk(launch, item)) {
-    for (u32 band = item.part; band * Wire::kBand < item.regular; band += item.parts) {
+    for (u32 band = item.number; band * Wire::kBand < item.regular; band += item.warps) {
       const Strip<Wire, Op, 1, false> strip(launch, item, band, item.regular);
       strip.store(Kernel::reduce(item.shape, strip));
     }
   }
   if (item.regular == item.length) return;
-  for (u32 band = item.regular / Wire::kBand + item.part; band * Wire::kBand < item.length; band += item.parts) {
+  for (u32 band = item.regular / Wire::kBand + item.number; band * Wire::kBand < item.length; band += item.warps) {
     const Strip<Wire, Op, 1, true> strip(launch, item, band, item.length);
     strip.store(Kernel::reduce(item.shape, strip));
   }

@@ -1,7 +1,7 @@
 //! The blocks that a call runs on.
 //!
-//! A block must run the same parts of the same calls on all ranks, but only a rank knows how it has
-//! grouped them. So each proposes an assignment as it records a call, and the call log gives all ranks
+//! A block must run the same logical blocks of the same calls on all ranks, but only a rank knows how
+//! it has grouped them. So each proposes an assignment as it records a call, and the call log gives all ranks
 //! that of the first to do so. An assignment changes neither the schedule nor the protocol.
 
 use oxccl_kernels::WAITING_BLOCKS;
@@ -14,7 +14,7 @@ use crate::selection::CallOptions;
 pub(super) struct Assignment(pub(super) u8);
 
 const LIMIT_SHIFT: u32 = WAITING_BLOCKS.ilog2();
-/// A call keeps a block for each stretch of this length, which takes about as long as a part's latency.
+/// A call keeps a block for each stretch of this length, which takes about as long as a block's latency.
 const BYTES_PER_BLOCK: u64 = 64 << 10;
 
 impl Assignment {

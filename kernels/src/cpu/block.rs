@@ -55,7 +55,7 @@ enum Phase {
 
 pub(super) struct BlockRunner<'a> {
     call: &'a CallState<'a>,
-    /// The call's part, and the links' block that runs it.
+    /// The call's logical block, and the links' block that runs it.
     index: u32,
     link_block: u32,
     state: Word,

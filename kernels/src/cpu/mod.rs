@@ -28,15 +28,15 @@ use block::{BlockRunner, CallState};
 use transfers::Subqueue;
 use turn::Turn;
 
-/// One block of the links, and the calls of which it has yet to finish a part.
-struct PartQueue<'a> {
+/// One block of the links, and the calls that it has yet to finish.
+struct CallQueue<'a> {
     link_block: u32,
     calls: VecDeque<&'a CallState<'a>>,
-    /// The part of the first call. It reads the counters that the part before it has left.
+    /// The first call's logical block. It reads the counters that the one before it has left.
     running: Option<BlockRunner<'a>>,
 }
 
-impl PartQueue<'_> {
+impl CallQueue<'_> {
     /// # Safety
     ///
     /// As for [`BlockRunner::turn`].
@@ -99,10 +99,10 @@ impl Executor {
         let begin = |&call| unsafe { begin(&transport, call) };
         let (given, mut calls) = (calls, Vec::from_iter(calls.iter().map(begin)));
         let queue = |link_block| {
-            let has_part = |call: &&CallState| call.launch.block_range().contains(&link_block);
-            PartQueue {
+            let uses_block = |call: &&CallState| call.launch.block_range().contains(&link_block);
+            CallQueue {
                 link_block,
-                calls: calls.iter().filter(has_part).collect(),
+                calls: calls.iter().filter(uses_block).collect(),
                 running: None,
             }
         };

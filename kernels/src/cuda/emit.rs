@@ -69,7 +69,7 @@ const ENTRY: &str = r#"extern "C" __global__ void __launch_bounds__(kMaxThreads,
 #ifdef OX_DIRECT_ROUND
   if (launch.round.operands != 0 && DirectRoundBlock<Kernel>(launch, (u64*)shared).run()) return;
 #endif
-  Block<Kernel>::run_parts(launch, shared);
+  Block<Kernel>::run_alone(launch, shared);
 }
 "#;
 

@@ -213,7 +213,7 @@ impl Runner {
             && launch.share_bytes.is_multiple_of(16);
         match prepared.protocol {
             Protocol::Direct if launch.buffer_bytes >= Extent::LONG_BYTES => {
-                // A power of two divides the usual block counts, so all blocks run as many parts.
+                // A power of two divides the usual block counts, so all that stay run as many logical blocks.
                 let quarter = (self.multiprocessors / 4).next_power_of_two();
                 launch.tiling.waiting_blocks = quarter.min(WAITING_BLOCKS).min(launch.blocks);
             }

@@ -4,7 +4,7 @@
 //!
 //! 1. the number of calls, and the first call's [`Launch`];
 //! 2. for each call, where its changes are;
-//! 3. for every 32 calls and each block, a mask of the calls in which the block has a part;
+//! 3. for every 32 calls and each block, a mask of the calls that use the block;
 //! 4. each call's changes: masks of the words in which its `Launch` differs from the first, and those words.
 
 use super::WAITING_BLOCKS;
@@ -179,9 +179,9 @@ mod tests {
                 };
                 let launch = prepared.with(buffers);
                 assert!((0..LAUNCH_WORDS).map(word).eq(words_of(&launch).to_vec()));
-                let has_part =
+                let is_in_mask =
                     |&block: &u32| has_bit(masks[number / 32 * blocks + block as usize], number);
-                assert!((0..list.blocks).filter(has_part).eq(launch.block_range()));
+                assert!((0..list.blocks).filter(is_in_mask).eq(launch.block_range()));
             }
         }
     }

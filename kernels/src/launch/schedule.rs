@@ -98,7 +98,7 @@ device_struct! {
         vetoes: u32,
         /// An [`Admission`].
         admits_next: u32,
-        /// The links' block that runs the call's first part, and how many parts there are.
+        /// The links' block that runs the call's first logical block, and how many of those there are.
         first_block: u32,
         blocks: u32,
         tiling: Tiling,
