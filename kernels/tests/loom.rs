@@ -21,17 +21,17 @@ fn transport() -> Arc<Transport> {
     Arc::new(Transport::on_cpus(2, LinkLayout::new(1, 1, 512, 512)).unwrap())
 }
 
-/// Runs `part` for both ranks at once. A thread's registers could take a freed address of the
+/// Runs `body` for both ranks at once. A thread's registers could take a freed address of the
 /// other's, which loom would see as a race, so both executors outlive both threads.
 fn on_both(
     transport: &Arc<Transport>,
-    part: impl Fn(usize, &mut Executor) + Clone + Send + 'static,
+    body: impl Fn(usize, &mut Executor) + Clone + Send + 'static,
 ) {
     let start = |rank| {
-        let (mut executor, part) = (Executor::new(transport.clone(), rank, NEVER), part.clone());
+        let (mut executor, body) = (Executor::new(transport.clone(), rank, NEVER), body.clone());
         let thread = loom::thread::Builder::new().stack_size(1 << 16);
         let run = move || {
-            part(rank, &mut executor);
+            body(rank, &mut executor);
             executor
         };
         thread.spawn(run).unwrap()

@@ -1,4 +1,4 @@
-//! The constructors. `init` makes the parts, and they are put together here.
+//! The constructors. `init` makes the components, and they are put together here.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use oxccl_transports::bootstrap::{Bootstrap, Interrupt};
 
 use super::{CallStats, Communicator};
 use crate::health::CallRecorder;
-use crate::init::{self, Parts, local};
+use crate::init::{self, Components, local};
 use crate::{Error, Settings, UniqueId};
 
 impl Communicator {
@@ -73,12 +73,12 @@ impl Communicator {
         init::join(bootstrap, None, settings).map(Self::new)
     }
 
-    pub(super) fn new(parts: Parts) -> Self {
-        let (rank, shared) = (parts.rank, parts.shared);
+    pub(super) fn new(components: Components) -> Self {
+        let (rank, shared) = (components.rank, components.shared);
         let ranks = shared.resources.transport.mesh.ranks();
         Self {
             rank,
-            backend: ManuallyDrop::new(parts.backend),
+            backend: ManuallyDrop::new(components.backend),
             launches: Default::default(),
             recorder: CallRecorder::new(rank, ranks),
             queues: Default::default(),
@@ -89,7 +89,7 @@ impl Communicator {
             selector: shared.selector,
             monitor: shared.resources.monitor.clone(),
             resources: shared.resources,
-            listener: parts.listener,
+            listener: components.listener,
         }
     }
 }

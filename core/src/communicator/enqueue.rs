@@ -180,10 +180,10 @@ impl Communicator {
             Backend::Cpu(cpu) => {
                 let calls = calls.to_vec();
                 cpu.enqueue(move |executor| {
-                    let parts = (calls.iter())
+                    let launches = (calls.iter())
                         .map(|it| (it.launch.candidate.plan(), &it.launch.prepared, &it.buffers));
                     // SAFETY: `load` prepared each launch for its plan. The caller vouches for the rest.
-                    unsafe { executor.run(&parts.collect::<Vec<_>>()) }
+                    unsafe { executor.run(&launches.collect::<Vec<_>>()) }
                 })?
             }
         }

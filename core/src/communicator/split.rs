@@ -51,9 +51,10 @@ impl Communicator {
                 let all: Vec<_> = (0..self.ranks()).collect();
                 return self.split_locally(&all, (colour, key), settings, &is_aborted);
             };
-            let part = bootstrap.split(colour, key, &is_aborted, interrupt);
-            let part = part.map_err(|error| self.status().err().unwrap_or(error.into()))?;
-            part.map(|part| init::join(part, self.child_gpu(), settings).map(Self::new))
+            let child = bootstrap.split(colour, key, &is_aborted, interrupt);
+            let child = child.map_err(|error| self.status().err().unwrap_or(error.into()))?;
+            child
+                .map(|child| init::join(child, self.child_gpu(), settings).map(Self::new))
                 .transpose()
         })
     }

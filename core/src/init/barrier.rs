@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::CudaContext;
 use oxccl_transports::timeouts::{ABORT_PAUSE, Deadline};
 
-use super::parts::Parts;
+use super::components::Components;
 use super::{agreement, local};
 use crate::{Error, Settings, lock};
 
@@ -48,8 +48,8 @@ impl InitRequest {
     }
 }
 
-type PartsResult = Result<Option<Parts>, Error>;
-type Waiter = (InitRequest, Sender<PartsResult>);
+type ComponentsResult = Result<Option<Components>, Error>;
+type Waiter = (InitRequest, Sender<ComponentsResult>);
 
 static BARRIERS: Mutex<BTreeMap<BarrierId, Vec<Waiter>>> = Mutex::new(BTreeMap::new());
 
@@ -60,7 +60,7 @@ pub(crate) fn init_barrier(
     expected: &[usize],
     request: InitRequest,
     is_aborted: &dyn Fn() -> bool,
-) -> PartsResult {
+) -> ComponentsResult {
     let (rank, timeout) = (request.rank, request.settings.timeout);
     let (reply, outcome) = mpsc::channel();
     let mut barriers = lock(&BARRIERS);
@@ -103,28 +103,28 @@ fn fail_all(waiters: &[Waiter], error: impl Fn() -> Error) {
 
 fn make_ranks(mut waiters: Vec<Waiter>) {
     waiters.sort_by_key(|(request, _)| (request.colour, request.key, request.rank));
-    for part in waiters.chunk_by(|(a, _), (b, _)| a.colour == b.colour) {
-        let (first, reply) = &part[0];
-        let contexts = part.iter().filter_map(|(request, _)| request.gpu.clone());
+    for child in waiters.chunk_by(|(a, _), (b, _)| a.colour == b.colour) {
+        let (first, reply) = &child[0];
+        let contexts = child.iter().filter_map(|(request, _)| request.gpu.clone());
         let (contexts, sm_budgets): (Vec<_>, Vec<_>) = contexts.unzip();
-        let settings: Vec<_> = part.iter().map(|(request, _)| &request.settings).collect();
+        let settings: Vec<_> = child.iter().map(|(request, _)| &request.settings).collect();
         let agree = |backend| agreement::in_one_process(backend, &settings);
         let made = match (first.colour, sm_budgets.into_iter().min()) {
             (None, _) => Ok(Vec::new()),
             (_, Some(sm_budget)) => {
                 agree("cuda").and_then(|settings| local::on_gpus(&contexts, sm_budget, &settings))
             }
-            (_, None) => agree("host").and_then(|settings| local::on_cpu(part.len(), &settings)),
+            (_, None) => agree("host").and_then(|settings| local::on_cpu(child.len(), &settings)),
         };
         match made {
             Ok(ranks) => {
                 let mut ranks = ranks.into_iter();
-                for (_, reply) in part {
+                for (_, reply) in child {
                     let _ = reply.send(Ok(ranks.next()));
                 }
             }
             Err(error) => {
-                fail_all(&part[1..], || Error::System(error.to_string()));
+                fail_all(&child[1..], || Error::System(error.to_string()));
                 let _ = reply.send(Err(error));
             }
         }

@@ -11,7 +11,7 @@ use oxccl_transports::{Reachability, Registry, Site, Transport, this_process};
 
 use super::agreement;
 use super::barrier::{BarrierId, InitRequest, init_barrier};
-use super::parts::{Common, Parts};
+use super::components::{Common, Components};
 use crate::backend::{Backend, GpuInfo, GpuRank};
 use crate::selection::HardwareModel;
 use crate::{Error, Settings};
@@ -22,12 +22,12 @@ pub(crate) fn join(
     bootstrap: Bootstrap,
     gpu: Option<(&Arc<CudaContext>, u32)>,
     settings: &Settings,
-) -> Result<Parts, Error> {
+) -> Result<Components, Error> {
     let bootstrap = Arc::new(bootstrap);
     let start = || {
         let backend = gpu.map_or("host", |_| "cuda");
         let settings = &agreement::on_settings(&bootstrap, backend, settings)?;
-        let mut parts = match gpu {
+        let mut components = match gpu {
             Some((context, sm_budget)) => {
                 if let Some(id) = one_process(&bootstrap, settings)? {
                     let request = InitRequest::new(bootstrap.rank(), (Some(0), 0), gpu, settings);
@@ -39,8 +39,8 @@ pub(crate) fn join(
             }
             None => on_cpu(&bootstrap, settings)?,
         };
-        parts.listener = Some(ReconnectListener::open(&bootstrap)?);
-        Ok(parts)
+        components.listener = Some(ReconnectListener::open(&bootstrap)?);
+        Ok(components)
     };
     start().inspect_err(|error: &Error| bootstrap.fail(&error.to_string()))
 }
@@ -50,7 +50,7 @@ fn on_gpu(
     context: &Arc<CudaContext>,
     sm_budget: u32,
     settings: &Settings,
-) -> Result<Parts, Error> {
+) -> Result<Components, Error> {
     driver_version()?;
     let own = GpuInfo::of(context)?;
     let all = bootstrap.gather("to describe its GPU", &(own, sm_budget))?;
@@ -80,10 +80,10 @@ fn on_gpu(
         let registry = Registry::open(bootstrap, node, context, settings.automatic_mapping())?;
         gpu.peers.reach = Reachability::Shared(registry);
     }
-    Ok(shared.parts(bootstrap.rank(), Backend::Gpu(Box::new(gpu))))
+    Ok(shared.components(bootstrap.rank(), Backend::Gpu(Box::new(gpu))))
 }
 
-fn on_cpu(bootstrap: &Arc<Bootstrap>, settings: &Settings) -> Result<Parts, Error> {
+fn on_cpu(bootstrap: &Arc<Bootstrap>, settings: &Settings) -> Result<Components, Error> {
     let site = site(bootstrap, false, settings)?;
     let (topology, network) = (&site.topology, site.needs_network());
     let hardware = HardwareModel::cpu(network);

@@ -7,7 +7,7 @@ use oxccl_transports::Transport;
 use oxccl_transports::cuda::driver_version;
 use oxccl_transports::topology::Topology;
 
-use super::parts::{Common, Parts, check_size};
+use super::components::{Common, Components, check_size};
 use crate::backend::{Backend, GpuInfo, GpuRank};
 use crate::selection::HardwareModel;
 use crate::{Error, Settings};
@@ -17,7 +17,7 @@ pub(crate) fn on_gpus(
     contexts: &[Arc<CudaContext>],
     sm_budget: u32,
     settings: &Settings,
-) -> Result<Vec<Parts>, Error> {
+) -> Result<Vec<Components>, Error> {
     check_size(contexts.len())?;
     driver_version()?;
     check_contexts(contexts)?;
@@ -30,11 +30,11 @@ pub(crate) fn on_gpus(
     let shared = Common::connect(&topology, hardware, settings, None, make)?;
     let transport = &shared.resources.transport;
     let ranks = GpuRank::start(transport, contexts, &gpus, hardware.sm_budget, settings)?;
-    let parts = |(rank, gpu)| shared.parts(rank, Backend::Gpu(Box::new(gpu)));
-    Ok(ranks.into_iter().enumerate().map(parts).collect())
+    let components = |(rank, gpu)| shared.components(rank, Backend::Gpu(Box::new(gpu)));
+    Ok(ranks.into_iter().enumerate().map(components).collect())
 }
 
-pub(crate) fn on_cpu(ranks: usize, settings: &Settings) -> Result<Vec<Parts>, Error> {
+pub(crate) fn on_cpu(ranks: usize, settings: &Settings) -> Result<Vec<Components>, Error> {
     check_size(ranks)?;
     let topology = Topology::of_nodes(&vec![(); ranks]);
     let hardware = HardwareModel::cpu(false);

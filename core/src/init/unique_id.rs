@@ -2,7 +2,7 @@
 
 use oxccl_transports::bootstrap::{Bootstrap, Id, Interrupt, RankInfo, Secret};
 
-use super::parts::check_size;
+use super::components::check_size;
 use crate::call::check_rank;
 use crate::settings::logging;
 use crate::{Error, Settings};

@@ -105,21 +105,21 @@ pub fn specialised_source(key: &KernelKey) -> String {
     let (own, traced) = match &key.takes {
         Argument::Call { variant, traced } => {
             let rounds =
-                (key.runs_rounds()).map_or(String::new(), |it| rounds_part(it, key.network));
-            let own = specialised_part(variant) + &rounds + "\n";
+                (key.runs_rounds()).map_or(String::new(), |it| rounds_code(it, key.network));
+            let own = specialised_code(variant) + &rounds + "\n";
             match key.norm {
-                Some(norm) => (fused_part(&own, norm, key.has_short()), *traced),
+                Some(norm) => (fused_code(&own, norm, key.has_short()), *traced),
                 None => (own + ENTRY, *traced),
             }
         }
-        Argument::List { variants, words } => (list_part(variants, *words), false),
+        Argument::List { variants, words } => (list_code(variants, *words), false),
     };
     schedule_source(&own, key.network, traced)
 }
 
 /// The source of the kernel that runs any plan with `protocol`, on any links.
 pub fn general_source(protocol: Protocol) -> String {
-    let own = general_part(protocol) + "\n" + ENTRY;
+    let own = general_code(protocol) + "\n" + ENTRY;
     schedule_source(&own, true, false)
 }
 
@@ -151,7 +151,7 @@ fn schedule_source(own: &str, network: bool, traced: bool) -> String {
     let constants = [&HANDSHAKE_CONSTANTS[..], &constants].concat();
     let mut head = prelude(&structs, &constants, network);
     if network {
-        head += &network_part();
+        head += &network_code();
     }
     if traced {
         head += &Event::definition();
@@ -223,7 +223,7 @@ pub fn norm_source() -> String {
 }
 
 /// Gives a call's `own` code an epilogue, and entry points that run it.
-fn fused_part(own: &str, norm: FusedNorm, has_short: bool) -> String {
+fn fused_code(own: &str, norm: FusedNorm, has_short: bool) -> String {
     let mut text = String::from("#define OX_NORM\n");
     if has_short {
         text += "#define OX_SHORT\n";
@@ -324,7 +324,7 @@ fn wire_of(protocol: Protocol) -> Protocol {
     }
 }
 
-fn general_part(protocol: Protocol) -> String {
+fn general_code(protocol: Protocol) -> String {
     let mut text = String::new();
     for arithmetic in Arithmetic::ALL {
         let _ = writeln!(
@@ -365,7 +365,7 @@ using Kernel = GeneralKernel<{wire}, {direct}>;
     text
 }
 
-fn network_part() -> String {
+fn network_code() -> String {
     let constants = [
         ("kRemotePosted", offset_of!(RemoteState, posted)),
         ("kRemoteProgress", offset_of!(RemoteState, progress)),
@@ -393,7 +393,7 @@ fn network_part() -> String {
     .concat()
 }
 
-fn rounds_part(protocol: Protocol, network: bool) -> String {
+fn rounds_code(protocol: Protocol, network: bool) -> String {
     let own = match protocol {
         Protocol::Direct => format!("#define OX_DIRECT_ROUND\n\n{DIRECT_ROUND}"),
         _ => [
@@ -416,10 +416,10 @@ fn rounds_part(protocol: Protocol, network: bool) -> String {
     )
 }
 
-fn list_part(variants: &[KernelVariant], words: usize) -> String {
+fn list_code(variants: &[KernelVariant], words: usize) -> String {
     let (mut kernels, mut cases) = (String::new(), String::new());
     for (index, variant) in variants.iter().enumerate() {
-        let own = specialised_part(variant);
+        let own = specialised_code(variant);
         let _ = writeln!(kernels, "namespace variant{index} {{\n{own}}}\n");
         let _ = writeln!(
             cases,
@@ -442,7 +442,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(cons
     )
 }
 
-fn specialised_part(key: &KernelVariant) -> String {
+fn specialised_code(key: &KernelVariant) -> String {
     let mut text =
         String::from("// The reductions of this schedule. `+` is the call's operator.\n\n");
     let (mut single, mut bulk) = (String::new(), String::new());

@@ -324,17 +324,17 @@ impl Runner {
             // Launches carry their arguments with them, into a graph too. A copy would not.
             group.overflow = self.overflow(size_of_val(&queues.messages[..]))?;
             for (index, messages) in queues.messages.chunks(INLINE_MESSAGES).enumerate() {
-                let mut part = holding(messages, group);
-                part.overflow += (index * size_of_val(&part.messages)) as u64;
-                part.count = messages.len() as u32;
+                let mut batch = holding(messages, group);
+                batch.overflow += (index * size_of_val(&batch.messages)) as u64;
+                batch.count = messages.len() as u32;
                 let grid = Grid {
                     blocks: 1,
-                    threads: part.count,
+                    threads: batch.count,
                     shared_bytes: 0,
                     starts_early: false,
                 };
                 // SAFETY: the kernel takes a `Group`, and `overflow` has room for all messages.
-                unsafe { self.launch(post, &grid, &part, stream) }?;
+                unsafe { self.launch(post, &grid, &batch, stream) }?;
             }
         }
         let grid = Grid {

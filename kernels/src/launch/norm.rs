@@ -22,7 +22,7 @@ const BUFFER_STATES_AT: u32 = NOTICES_AT + FUSED_BLOCKS * FUSED_BLOCKS * 8;
 /// The bits of a stage's signal that hold its bytes.
 pub(crate) const STAGE_SHIFT: u32 = Extent::LONG_BYTES.ilog2();
 /// A call counts on half of the cache. Each half of an H100's may hold a copy of a line, but that is unmeasured.
-const CACHE_PARTS: u64 = 2;
+const CACHE_DIVISOR: u64 = 2;
 
 device_struct! {
     /// An [`Epilogue`] for the kernels. An absent buffer has the address 0, and floats are bits.
@@ -87,7 +87,7 @@ impl Feed {
         (cache_bytes, has_direct_round): (u64, bool),
     ) -> Self {
         let (launch, classes) = (&prepared.launch, plan.summary.classes.count);
-        let overflows = launch.share_bytes > cache_bytes / CACHE_PARTS;
+        let overflows = launch.share_bytes > cache_bytes / CACHE_DIVISOR;
         // A direct round whose pieces all lie in one repeat.
         let is_one_repeat = has_direct_round
             && prepared.protocol == Protocol::Direct
@@ -96,7 +96,7 @@ impl Feed {
             && launch.period_bytes >= launch.share_bytes;
         let row_of_each = u64::from(classes * launch.blocks) * u64::from(rows.bytes);
         let stage_rows = match overflows && is_one_repeat {
-            true => (cache_bytes / CACHE_PARTS / row_of_each).max(1) as u32,
+            true => (cache_bytes / CACHE_DIVISOR / row_of_each).max(1) as u32,
             false => 0,
         };
         let slice_bytes = launch.tiling.slice_bytes;
@@ -218,7 +218,7 @@ impl Epilogue {
             weight_bias: norm.weight_bias.to_bits(),
             has_dynamic_scales: (norm.fp8.is_some_and(|it| it.scaling == Scaling::Dynamic)).into(),
             data_type: rows.data_type as u32,
-            evicts_early: (buffers.footprint() > cache_bytes / CACHE_PARTS).into(),
+            evicts_early: (buffers.footprint() > cache_bytes / CACHE_DIVISOR).into(),
             is_aligned: self.is_aligned(buffers.output).into(),
             ..Norm::default()
         }

@@ -69,12 +69,12 @@ pub(super) enum Goal {
 /// The summary, the shapes, and for [`Goal::Tables`] the staged and the direct form.
 pub(super) type Passed<F> = (PlanSummary, BTreeSet<Shape>, [Option<F>; 2]);
 
-/// Fuses each of `parts`, and has `take` add its tasks to a state. Also gives the width and the shapes.
+/// Fuses each of `flows`, and has `take` add its tasks to a state. Also gives the width and the shapes.
 ///
 /// Narrower tasks come in fewer shapes, so it starts over with half the width until the shapes fit the
 /// code budget.
 pub(super) fn fuse_all<S>(
-    parts: &[Dataflow],
+    flows: &[Dataflow],
     classes: &Classes,
     literal: bool,
     start: impl Fn() -> S,
@@ -83,8 +83,8 @@ pub(super) fn fuse_all<S>(
     let mut width = (!literal).then_some(MAX_OPERANDS);
     'width: loop {
         let (mut state, mut shapes) = (start(), BTreeSet::new());
-        for part in parts {
-            let graph = fuse::fuse(part, classes, width);
+        for flow in flows {
+            let graph = fuse::fuse(flow, classes, width);
             if !fuse::shapes_fit(&graph, &mut shapes) {
                 width = width.map(|width| width / 2);
                 continue 'width;
@@ -108,8 +108,8 @@ pub(super) fn run<F>(
     // Classes are independent, so a summary takes one at a time and keeps only its counts. That
     // stays within the CPU's cache at a thousand ranks.
     let split = (goal != Goal::Tables).then(|| classes::split(flow, &classes));
-    let (parts, part_classes) = match &split {
-        Some(parts) => (&parts[..], Classes::one_of(&classes)),
+    let (flows, flow_classes) = match &split {
+        Some(flows) => (&flows[..], Classes::one_of(&classes)),
         None => (std::slice::from_ref(flow), classes),
     };
 
@@ -121,7 +121,7 @@ pub(super) fn run<F>(
         counter.add(&graph, &depths);
         *last = (goal == Goal::Tables).then(|| form(&graph, &depths, shapes, safety));
     };
-    let ((counter, staged), width, shapes) = fuse_all(parts, &part_classes, literal, start, finish);
+    let ((counter, staged), width, shapes) = fuse_all(flows, &flow_classes, literal, start, finish);
     let (mut forms, staged) = ([staged, None], counter.finish());
 
     let is_all_remote = staged.remote.cells > 0 && staged.local.cells == 0;
@@ -131,8 +131,8 @@ pub(super) fn run<F>(
             Counter::new(ranks),
             direct::TransferCounts::new(ranks, &staged.hops),
         );
-        for part in parts {
-            let mut graph = fuse::fuse(part, &part_classes, width);
+        for flow in flows {
+            let mut graph = fuse::fuse(flow, &flow_classes, width);
             // This fixes the depths, so a network link sees no difference between the forms.
             network::mark(&mut graph, is_remote);
             direct::skip_staging(&mut graph, &traffic);

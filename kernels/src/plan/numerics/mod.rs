@@ -58,8 +58,8 @@ pub fn numerics(verified: &Verified, literal: bool) -> Option<Numerics> {
     }
     let classes = classes::find(flow, !literal);
     let start = || Survey::new(flow.collective, classes);
-    let (parts, one) = (classes::split(flow, &classes), Classes::one_of(&classes));
-    let fused = fuse_all(&parts, &one, literal, start, |survey, graph, _| {
+    let (flows, one) = (classes::split(flow, &classes), Classes::one_of(&classes));
+    let fused = fuse_all(&flows, &one, literal, start, |survey, graph, _| {
         survey.add(&graph)
     });
     Some(fused.0.found)

@@ -65,7 +65,7 @@ pub(crate) fn split(flow: &Dataflow, classes: &Classes) -> Vec<Dataflow> {
         ids[index] = ValueId(values.len() as u32);
         values.push(Value { rank, origin });
     }
-    let part = |(class, values): (u32, _)| {
+    let flow_of = |(class, values): (u32, _)| {
         let outputs = flow.outputs.iter().map(|chunks| {
             let own = chunks[(class * classes.run) as usize..].iter();
             let renumbered = |output: &Option<ValueId>| output.map(|value| ids[value.index()]);
@@ -82,7 +82,7 @@ pub(crate) fn split(flow: &Dataflow, classes: &Classes) -> Vec<Dataflow> {
             },
         }
     };
-    (0..).zip(values).map(part).collect()
+    (0..).zip(values).map(flow_of).collect()
 }
 
 /// A value with its column left out.

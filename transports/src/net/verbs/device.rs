@@ -241,8 +241,8 @@ impl MemoryRegion {
         })
     }
 
-    /// The `bytes` from `offset` on, for our own work requests.
-    pub(super) fn part(&self, offset: u64, bytes: u32) -> sys::ibv_sge {
+    /// The scatter/gather element of the `bytes` from `offset` on, for our own work requests.
+    pub(super) fn sge(&self, offset: u64, bytes: u32) -> sys::ibv_sge {
         sys::ibv_sge {
             addr: self.address + offset,
             length: bytes,

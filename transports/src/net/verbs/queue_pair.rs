@@ -196,9 +196,9 @@ impl QueuePair {
     }
 
     fn post(&mut self, count: usize) -> io::Result<()> {
-        let mut parts = [sys::ibv_sge::default(); BATCH];
+        let mut sges = [sys::ibv_sge::default(); BATCH];
         let mut requests = [sys::ibv_send_wr::default(); BATCH];
-        let (parts, requests) = (parts.as_mut_ptr(), requests.as_mut_ptr());
+        let (sges, requests) = (sges.as_mut_ptr(), requests.as_mut_ptr());
         let id = WorkId {
             pair: self.index,
             is_receive: 0,
@@ -206,29 +206,29 @@ impl QueuePair {
         };
         for (index, work) in self.waiting.iter().take(count).enumerate() {
             let mut request = sys::ibv_send_wr::default();
-            let (part, (address, key));
-            (request.opcode, part, (address, key)) = match work {
-                &WorkRequest::Write(part, to) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, part, to),
-                &WorkRequest::Read(part, from) => (ibv_wr_opcode::IBV_WR_RDMA_READ, part, from),
+            let (sge, (address, key));
+            (request.opcode, sge, (address, key)) = match work {
+                &WorkRequest::Write(sge, to) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, sge, to),
+                &WorkRequest::Read(sge, from) => (ibv_wr_opcode::IBV_WR_RDMA_READ, sge, from),
                 WorkRequest::Send(marker) => {
                     request.send_flags = Flags::IBV_SEND_INLINE.0;
-                    let part = sys::ibv_sge {
+                    let sge = sys::ibv_sge {
                         addr: std::ptr::from_ref(marker) as u64,
                         length: size_of::<Marker>() as u32,
                         lkey: 0,
                     };
-                    (ibv_wr_opcode::IBV_WR_SEND, part, (0, 0))
+                    (ibv_wr_opcode::IBV_WR_SEND, sge, (0, 0))
                 }
             };
             (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (address, key);
-            (request.sg_list, request.num_sge) = (parts.wrapping_add(index), 1);
+            (request.sg_list, request.num_sge) = (sges.wrapping_add(index), 1);
             request.wr_id = bytemuck::cast(id);
             match index + 1 < count {
                 true => request.next = requests.wrapping_add(index + 1),
                 false => request.send_flags |= Flags::IBV_SEND_SIGNALED.0,
             }
             // SAFETY: `count` is at most the arrays' length.
-            unsafe { (*parts.add(index), *requests.add(index)) = (part, request) };
+            unsafe { (*sges.add(index), *requests.add(index)) = (sge, request) };
         }
         // SAFETY: the call copies the requests and the markers, and the device checks other memory
         // against its regions.

@@ -98,7 +98,7 @@ impl Rail {
             let remote = local | Access::IBV_ACCESS_REMOTE_WRITE | Access::IBV_ACCESS_REMOTE_READ;
             // SAFETY: the rail keeps the buffers, whose readers wait for a flag.
             let register =
-                |part, access| unsafe { MemoryRegion::new(&domain, part, dma_buf, access) };
+                |bytes, access| unsafe { MemoryRegion::new(&domain, bytes, dma_buf, access) };
             let (inbox, outbox) = (register(inbox, remote)?, register(outbox, local)?);
             fifos.push(Fifos {
                 range,
@@ -157,7 +157,7 @@ impl Rail {
     }
 
     fn slot(&self, index: u32) -> sys::ibv_sge {
-        (self.slots).part(u64::from(index * MARKER_BYTES), MARKER_BYTES)
+        (self.slots).sge(u64::from(index * MARKER_BYTES), MARKER_BYTES)
     }
 
     pub(super) fn connect(
@@ -199,11 +199,8 @@ impl Rail {
             return;
         };
         let (offset, (address, key)) = (piece.start - fifos.range.start, fifos.peers_inbox);
-        let part = fifos.outbox.part(offset, (piece.end - piece.start) as u32);
-        self.pairs[pair].queue(WorkRequest::Write(
-            part,
-            (address.wrapping_add(offset), key),
-        ));
+        let sge = fifos.outbox.sge(offset, (piece.end - piece.start) as u32);
+        self.pairs[pair].queue(WorkRequest::Write(sge, (address.wrapping_add(offset), key)));
     }
 
     pub(super) fn send_marker(&mut self, pair: usize, marker: Marker) {

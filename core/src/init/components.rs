@@ -1,4 +1,4 @@
-//! A rank's parts. Every way of making ranks gets the common ones from [`Common::connect`].
+//! A rank's components. Every way of making ranks gets the common ones from [`Common::connect`].
 
 use std::sync::Arc;
 
@@ -24,14 +24,14 @@ const MAX_NODE_RANKS: usize = 512;
 const LARGE_LINKS_BYTES: u64 = 512 << 20;
 
 /// What one rank's `Communicator` is made of. The fields' order is their drop order.
-pub(crate) struct Parts {
+pub(crate) struct Components {
     pub(crate) rank: usize,
     pub(crate) backend: Backend,
     pub(crate) shared: Common,
     pub(crate) listener: Option<ReconnectListener>,
 }
 
-/// The parts that a communicator's ranks in this process share.
+/// The components that a communicator's ranks in this process share.
 #[derive(Clone)]
 pub(crate) struct Common {
     pub(crate) selector: Arc<Selector>,
@@ -137,8 +137,8 @@ impl Common {
         })
     }
 
-    pub(super) fn parts(&self, rank: usize, backend: Backend) -> Parts {
-        Parts {
+    pub(super) fn components(&self, rank: usize, backend: Backend) -> Components {
+        Components {
             rank,
             backend,
             shared: self.clone(),
@@ -146,12 +146,12 @@ impl Common {
         }
     }
 
-    pub(super) fn start_cpu_rank(&self, rank: usize) -> Result<Parts, Error> {
+    pub(super) fn start_cpu_rank(&self, rank: usize) -> Result<Components, Error> {
         let cpu = CpuRank::start(
             &self.resources.transport,
             rank,
             self.selector.settings.timeout,
         )?;
-        Ok(self.parts(rank, Backend::Cpu(cpu)))
+        Ok(self.components(rank, Backend::Cpu(cpu)))
     }
 }
