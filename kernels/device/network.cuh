@@ -60,9 +60,9 @@ struct NetworkLinks {
     });
   }
 
-  // Where a cell lies once the link's frames have turned so often.
-  static OX_INLINE u64 cell_offset(const Launch& launch, const Tiling& tiling, u32 turns, u32 cell) {
-    return u64((turns & (launch.network.frames - 1)) * launch.network.frame_cells + cell) * tiling.slice_bytes;
+  // Where a cell of a `frame` lies. Frames count modulo the call's number of them.
+  static OX_INLINE u64 cell_offset(const Launch& launch, const Tiling& tiling, u32 frame, u32 cell) {
+    return u64((frame & (launch.network.frames - 1)) * launch.network.frame_cells + cell) * tiling.slice_bytes;
   }
 
  private:

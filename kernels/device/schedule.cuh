@@ -414,7 +414,7 @@ template <class Kernel, bool kListed = false> class Block {
 #ifdef OX_NETWORK
     // A network link's cells are plain bytes, as buffers are.
     const u32 source_marks = source.target, sink_marks = sink.target;
-    source.target %= 1 << kTurnsShift, sink.target %= 1 << kTurnsShift;
+    source.target %= 1 << kFrameOffsetShift, sink.target %= 1 << kFrameOffsetShift;
 #endif
     const auto offset_of = [&](Operand operand, u32& room) {
       const bool is_cell = operand.target % 4 >= kInbox;
@@ -428,8 +428,8 @@ template <class Kernel, bool kListed = false> class Block {
     item.staged_sources = __ballot_sync(kAllLanes, has_source && source.target % 4 == kInbox);
     item.staged_sinks = __ballot_sync(kAllLanes, has_sink && sink.target % 4 == kOutbox);
 #ifdef OX_NETWORK
-    if (source_marks & kRemote) item.source = NetworkLinks::cell_offset(launch, *tiling, slice + (source_marks >> kTurnsShift), source.index);
-    if (sink_marks & kRemote) item.sink = NetworkLinks::cell_offset(launch, *tiling, slice + (sink_marks >> kTurnsShift), sink.index);
+    if (source_marks & kRemote) item.source = NetworkLinks::cell_offset(launch, *tiling, slice + (source_marks >> kFrameOffsetShift), source.index);
+    if (sink_marks & kRemote) item.sink = NetworkLinks::cell_offset(launch, *tiling, slice + (sink_marks >> kFrameOffsetShift), sink.index);
     item.staged_sources &= ~__ballot_sync(kAllLanes, source_marks & kRemote);
     item.staged_sinks &= ~__ballot_sync(kAllLanes, sink_marks & kRemote);
 #endif

@@ -121,7 +121,7 @@ enum Path {
 
 /// Rank 0 sends messages of these `lengths` to rank 1, in one group.
 fn check_transfers(path: Path, lengths: &'static [usize]) {
-    // Each turn of a ring multiplies the orders.
+    // Each lap of a ring multiplies the orders.
     let wraps = lengths[0] > CHANNEL_BYTES as usize;
     explore(if wraps { 1 } else { 2 }, move || {
         let (transport, bytes) = (transport(), lengths.iter().sum());

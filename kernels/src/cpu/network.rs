@@ -156,9 +156,9 @@ impl NetworkLinks<'_> {
                 self.head(remote, place::OUTBOX).store(self.call_hash);
                 (frames_at - SLOT_HEAD_BYTES, SLOT_HEAD_BYTES + bytes)
             }
-            turns => {
+            frame => {
                 let offset =
-                    (self.launch.network).cell_offset(self.tiling, turns, cells.start as u32);
+                    (self.launch.network).cell_offset(self.tiling, frame, cells.start as u32);
                 (frames_at + offset, bytes)
             }
         }

@@ -59,10 +59,10 @@ enum Memory {
 impl WorkItem<'_> {
     /// Where a cell is in the block's FIFO.
     fn cell_offset(&self, operand: Operand) -> u64 {
-        if let Some(turns) = operand.turns() {
+        if let Some(frame_offset) = operand.frame_offset() {
             return (self.launch.network).cell_offset(
                 self.tiling,
-                self.slice + turns,
+                self.slice + frame_offset,
                 operand.index,
             );
         }
@@ -81,7 +81,7 @@ impl WorkItem<'_> {
             };
         }
         let address = base + self.cell_offset(operand);
-        match self.protocol.is_flagged() && operand.turns().is_none() {
+        match self.protocol.is_flagged() && operand.frame_offset().is_none() {
             true => Memory::Flagged(FlaggedCell {
                 // SAFETY: the cut keeps all frames inside the block's FIFO.
                 start: unsafe { Word::at(address) },

@@ -377,7 +377,7 @@ fn network_code() -> String {
         ("kFifoSlots", FIFO_SLOTS as usize),
         ("kSlotHeadBytes", SLOT_HEAD_BYTES as usize),
         ("kRemote", Operand::REMOTE as usize),
-        ("kTurnsShift", Operand::TURNS_SHIFT as usize),
+        ("kFrameOffsetShift", Operand::FRAME_OFFSET_SHIFT as usize),
     ];
     let constants = constants.map(|(name, value)| format!("constexpr u32 {name} = {value};\n"));
     [

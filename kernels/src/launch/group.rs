@@ -336,13 +336,15 @@ impl Queues {
         let queue = |message: &Message| (message.sends, (message.peer + ranks - rank) % ranks);
         (self.messages).sort_unstable_by_key(|it| (queue(it), it.position));
         for messages in self.messages.chunk_by_mut(|a, b| queue(a) == queue(b)) {
-            let turn = match (messages[0].sends != 0, messages[0].is_long != 0) {
+            let priority = match (messages[0].sends != 0, messages[0].is_long != 0) {
                 (false, true) => 0,
                 (true, false) => 1,
                 (true, true) => 2,
                 (false, false) => 3,
             };
-            messages.iter_mut().for_each(|it| it.first_of_queue = turn);
+            messages
+                .iter_mut()
+                .for_each(|it| it.first_of_queue = priority);
         }
         (self.messages).sort_unstable_by_key(|it| (it.first_of_queue, queue(it), it.position));
 

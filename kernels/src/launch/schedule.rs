@@ -127,9 +127,9 @@ device_struct! {
 }
 
 impl NetworkTiling {
-    /// Where a cell lies among the call's frames, once those have turned so often.
-    pub(crate) fn cell_offset(&self, tiling: &Tiling, turns: u32, cell: u32) -> u64 {
-        u64::from(turns % self.frames * self.frame_cells + cell) * u64::from(tiling.slice_bytes)
+    /// Where a cell of a `frame` lies among the call's frames, which count modulo their number.
+    pub(crate) fn cell_offset(&self, tiling: &Tiling, frame: u32, cell: u32) -> u64 {
+        u64::from(frame % self.frames * self.frame_cells + cell) * u64::from(tiling.slice_bytes)
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a rank's table says of each peer.
 //!
 //! A network link carries plain bytes and a counter, whatever the protocol within nodes. Its cells are
-//! numbered by the depth at which they are filled, and its frames turn with the sender's ticks. So all
+//! numbered by the depth at which they are filled, and each tick of the sender takes the next frame. So all
 //! that a tick fills for one peer is adjacent, and is one write. A tick that fills nothing is not announced.
 
 use std::ops::Range;

@@ -76,7 +76,7 @@ impl Table {
                     class_index: task.class_index,
                     ..RoundOperand::default()
                 };
-                let is_flagged = operand.is_cell() && operand.turns().is_none();
+                let is_flagged = operand.is_cell() && operand.frame_offset().is_none();
                 word |= u32::from(is_flagged) << (first + number);
                 word |= u32::from(operand.is_unreduced()) << (2 * ROUND_OPERANDS + number);
             }

@@ -48,10 +48,10 @@ impl Operand {
     pub(crate) const UNREDUCED: u32 = 1 << 31;
     /// Marks a cell of a network link.
     pub(crate) const REMOTE: u32 = 1 << 30;
-    /// From this bit up, such a cell has its *turns*: how many ticks after the link's first cell it is filled.
-    pub(crate) const TURNS_SHIFT: u32 = 17;
-    /// Turns count only modulo the frames, so this is the most frames.
-    pub(crate) const TURNS: u32 = Self::REMOTE >> Self::TURNS_SHIFT;
+    /// From this bit up, such a cell has its *frame offset*: how many ticks after the link's first cell it is filled.
+    pub(crate) const FRAME_OFFSET_SHIFT: u32 = 17;
+    /// Frame offsets count only modulo the frames, so this is the most frames.
+    pub(crate) const MAX_FRAMES: u32 = Self::REMOTE >> Self::FRAME_OFFSET_SHIFT;
 
     pub(crate) fn new(peer: usize, place: u32, index: u32) -> Self {
         let target = peer as u32 * 4 + place;
@@ -63,15 +63,17 @@ impl Operand {
         Self { target, ..self }
     }
 
-    pub(crate) fn remote(self, turns: u32) -> Self {
-        let target = self.target + Self::REMOTE + ((turns % Self::TURNS) << Self::TURNS_SHIFT);
+    pub(crate) fn remote(self, frame_offset: u32) -> Self {
+        let target = self.target
+            + Self::REMOTE
+            + ((frame_offset % Self::MAX_FRAMES) << Self::FRAME_OFFSET_SHIFT);
         Self { target, ..self }
     }
 
-    /// The turns of a network link's cell.
-    pub(crate) fn turns(self) -> Option<u32> {
+    /// The frame offset of a network link's cell.
+    pub(crate) fn frame_offset(self) -> Option<u32> {
         (self.target & Self::REMOTE != 0)
-            .then_some((self.target >> Self::TURNS_SHIFT) % Self::TURNS)
+            .then_some((self.target >> Self::FRAME_OFFSET_SHIFT) % Self::MAX_FRAMES)
     }
 
     pub(crate) fn is_unreduced(self) -> bool {
@@ -79,7 +81,7 @@ impl Operand {
     }
 
     pub(crate) fn peer(self) -> usize {
-        (self.target % (1 << Self::TURNS_SHIFT)) as usize / 4
+        (self.target % (1 << Self::FRAME_OFFSET_SHIFT)) as usize / 4
     }
 
     pub(crate) fn place(self) -> u32 {

@@ -11,7 +11,10 @@ use crate::plan::summary::FormSummary;
 use crate::plan::table::{Operand, place};
 
 pub(crate) fn prove(form: &Form, summary: &FormSummary) -> Result<(), String> {
-    let frames_of = |cell: &Operand| cell.turns().map_or(summary.local, |_| summary.remote);
+    let frames_of = |cell: &Operand| {
+        cell.frame_offset()
+            .map_or(summary.local, |_| summary.remote)
+    };
     let mut filled = HashMap::new();
     for (rank, table) in form.tables.iter().enumerate() {
         for task in &table.tasks {

@@ -76,8 +76,8 @@ impl PluginLink {
     /// Gives a piece to the next rail, to send for direction 0 and to receive for 1.
     fn deal(&mut self, direction: usize, piece: &Range<u64>) -> Option<()> {
         let place = self.buffers.fifo(piece)?[1 - direction];
-        let (start, turn) = (place.addr() as u64, self.announced[direction] as usize);
-        let rail = turn % self.rails.len();
+        let (start, dealt) = (place.addr() as u64, self.announced[direction] as usize);
+        let rail = dealt % self.rails.len();
         self.rails[rail].unposted[direction].push_back(start..start + place.len() as u64);
         self.announced[direction] += 1;
         Some(())

@@ -117,9 +117,9 @@ impl PluginNetwork {
         let listed = plugin.devices()?;
         let rails = (settings.keeps_rails && !is_tcpxo).then_some(listed.len() as c_int);
         let (mut devices, distance) = devices::nearest(listed, place.as_ref());
-        let turn = (args.info.rank.checked_rem(devices.len())).ok_or("it has no device")?;
+        let own = (args.info.rank.checked_rem(devices.len())).ok_or("it has no device")?;
         if is_tcpxo {
-            devices = vec![devices.swap_remove(turn)];
+            devices = vec![devices.swap_remove(own)];
         }
         if devices.iter().any(|device| device.needs_nccl_kernels) {
             return Err("what it receives must be unpacked by NCCL's own kernels".into());
