@@ -12,7 +12,7 @@ use oxccl_transports::timeouts::{ANSWER_TIME, Deadline};
 use oxccl_transports::{Conflict, Entry, Failure, HealthPublisher, Presence, Transport, Wait};
 
 use super::blame::{self, Fault, RankState};
-use super::{crowding, descriptor};
+use super::{descriptor, sm_waits};
 use crate::timeouts::DIAGNOSIS_POLL;
 use crate::{Error, lock};
 
@@ -205,7 +205,7 @@ impl FaultDiagnosis {
                 details: format!(
                     "it waited {:?} (OXCCL_TIMEOUT) {}",
                     self.timeout,
-                    crowding::AWAITED
+                    sm_waits::AWAITED
                 ),
             },
             Failure::UNABLE => Error::System(format!(

@@ -5,12 +5,12 @@
 //! `blame` finds the rank at fault for a timeout, and `release` decides when the failed kernels may end.
 
 mod blame;
-mod crowding;
 mod departures;
 mod descriptor;
 mod diagnosis;
 mod recorder;
 mod release;
+mod sm_waits;
 mod status;
 mod watchdog;
 

@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use oxccl_transports::timeouts::LONG_WAIT;
 use oxccl_transports::{Joined, Presence, Transport, Wait, idle};
 
-use super::crowding::Crowding;
 use super::departures::Departures;
 use super::diagnosis::FaultDiagnosis;
 use super::release::Release;
+use super::sm_waits::SmWaits;
 use crate::Error;
 use crate::timeouts::WATCHDOG_POLL;
 
@@ -34,7 +34,7 @@ impl Watchdog {
         let watch = move || {
             let (mut threshold, mut warned) = (LONG_WAIT, None::<Instant>);
             let (mut has_reported, mut departures) = (false, Departures::default());
-            let mut crowding = Crowding::default();
+            let mut sm_waits = SmWaits::default();
             let Transport { mesh, health, .. } = &*diagnosis.transport;
             loop {
                 let received = changes.recv_timeout(WATCHDOG_POLL);
@@ -51,7 +51,7 @@ impl Watchdog {
                     // The reports are freshest now, so find the cause before the program asks.
                     diagnosis.cause();
                     for rank in mesh.local_ranks() {
-                        crowding.watch(health, (rank, false), diagnosis.timeout);
+                        sm_waits.watch(health, (rank, false), diagnosis.timeout);
                     }
                     has_reported = has_reported || report_blocked_stream(&diagnosis);
                     continue;
@@ -59,7 +59,7 @@ impl Watchdog {
                 let (mut waits, mut warnings) = (Vec::new(), Vec::new());
                 for rank in mesh.local_ranks() {
                     let wait = health.take_long_wait(rank);
-                    warnings.extend(crowding.watch(
+                    warnings.extend(sm_waits.watch(
                         health,
                         (rank, wait.is_some()),
                         diagnosis.timeout,

@@ -317,7 +317,7 @@ impl<'a> Subqueue<'a> {
                 flag: next,
             };
             // SAFETY: the count is a word of the mailbox.
-            let posted = unsafe { Word::at(mailbox.channels_posted()) };
+            let posted = unsafe { Word::at(mailbox.posted_address()) };
             mailbox.post(posted.load(), op, health);
             posted.store(posted.load() + 1);
         } else {

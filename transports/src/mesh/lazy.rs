@@ -108,7 +108,7 @@ impl LazyLinks {
                     route,
                     buffers.gpu_route().unwrap_or(route),
                     host_bytes + gpu_bytes + state_bytes,
-                    self.keep(states)?,
+                    self.store_states(states)?,
                 )
             }
         };
@@ -124,7 +124,10 @@ impl LazyLinks {
     }
 
     /// Puts `states` into the rank's own memory, and gives their address and their owner.
-    fn keep(&self, mut states: Vec<RemoteState>) -> Result<(u64, Box<dyn Send + Sync>), Error> {
+    fn store_states(
+        &self,
+        mut states: Vec<RemoteState>,
+    ) -> Result<(u64, Box<dyn Send + Sync>), Error> {
         let Some(context) = &self.context else {
             return Ok((states.as_mut_ptr() as u64, Box::new(states)));
         };

@@ -25,11 +25,11 @@ impl MailboxView {
     }
 
     /// The address of the count of ops that a channel has posted.
-    pub fn channels_posted(self) -> u64 {
+    pub fn posted_address(self) -> u64 {
         self.0 + offset_of!(Mailbox, posted) as u64
     }
 
-    fn taken(self) -> u64 {
+    fn taken_address(self) -> u64 {
         self.0 + offset_of!(Mailbox, taken) as u64
     }
 
@@ -45,7 +45,7 @@ impl MailboxView {
     pub fn post(self, count: u64, op: ProxyOp, health: &Health) {
         // SAFETY: the mailbox outlives the view, and all access to its words is atomic.
         let word = |address| unsafe { access::word(address) };
-        while count - word(self.taken()).load(Ordering::Acquire) >= SLOTS {
+        while count - word(self.taken_address()).load(Ordering::Acquire) >= SLOTS {
             if health.is_aborted() {
                 return;
             }
@@ -62,13 +62,13 @@ impl MailboxView {
     pub fn take(self) -> Option<ProxyOp> {
         // SAFETY: as in `post`.
         let word = |address| unsafe { access::word(address) };
-        let count = word(self.taken()).load(Ordering::Relaxed);
+        let count = word(self.taken_address()).load(Ordering::Relaxed);
         let ((addresses, mark), mut values) = (self.slot(count), [0; OP_WORDS]);
         for (address, value) in addresses.into_iter().zip(&mut values) {
             let marked = word(address).load(Ordering::Acquire);
             *value = (marked & 1 == mark).then_some(marked >> 1)?;
         }
-        word(self.taken()).store(count + 1, Ordering::Release);
+        word(self.taken_address()).store(count + 1, Ordering::Release);
         Some(bytemuck::cast(values))
     }
 }

@@ -13,9 +13,9 @@ pub(super) const AWAITED: &str =
 
 /// For each rank whose blocks wait for each other: what tells its call from others, and when that was first seen.
 #[derive(Default)]
-pub(super) struct Crowding(BTreeMap<usize, (u64, Instant)>);
+pub(super) struct SmWaits(BTreeMap<usize, (u64, Instant)>);
 
-impl Crowding {
+impl SmWaits {
     /// Looks at `rank` again, and fails its call after the `timeout` or an abort. Gives a warning, and how long the rank has waited.
     /// If a block `awaits_peer`, the others wait for that one, which speaks for itself.
     pub(super) fn watch(
