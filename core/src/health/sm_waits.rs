@@ -16,14 +16,14 @@ pub(super) const AWAITED: &str =
 pub(super) struct SmWaits(BTreeMap<usize, (u64, Instant)>);
 
 impl SmWaits {
-    /// Looks at `rank` again, and fails its call after the `timeout` or an abort. Gives a warning, and how long the rank has waited.
-    /// If a block `awaits_peer`, the others wait for that one, which speaks for itself.
+    /// Looks at `rank` again, and fails its call after the `timeout` or an abort. Gives how long the rank has waited.
+    /// If a block `awaits_peer`, the others wait for that one, whose wait has its own warning and deadline.
     pub(super) fn watch(
         &mut self,
         health: &Health,
         (rank, awaits_peer): (usize, bool),
         timeout: Duration,
-    ) -> Option<(String, Duration)> {
+    ) -> Option<Duration> {
         let earlier = self.0.remove(&rank);
         let call = health.take_wait_for_blocks(rank).filter(|_| !awaits_peer)?;
         let since = (earlier.filter(|it| it.0 == call)).map_or_else(Instant::now, |it| it.1);
@@ -35,9 +35,6 @@ impl SmWaits {
         if health.is_aborted() && waited >= NOTED_WAIT.min(timeout) {
             health.end_wait_for_blocks(rank);
         }
-        Some((
-            format!("rank {rank} has waited {} s {AWAITED}", waited.as_secs()),
-            waited,
-        ))
+        Some(waited)
     }
 }

@@ -15,7 +15,7 @@ use oxccl_transports::{Joined, Presence, Transport, Wait, idle};
 use super::departures::Departures;
 use super::diagnosis::FaultDiagnosis;
 use super::release::Release;
-use super::sm_waits::SmWaits;
+use super::sm_waits::{AWAITED, SmWaits};
 use crate::Error;
 use crate::timeouts::WATCHDOG_POLL;
 
@@ -56,25 +56,27 @@ impl Watchdog {
                     has_reported = has_reported || report_blocked_stream(&diagnosis);
                     continue;
                 }
-                let (mut waits, mut warnings) = (Vec::new(), Vec::new());
+                // The candidates for a warning: a rank, its wait for a peer or `None` for SMs, and how long.
+                let (mut peer_waits, mut candidates) = (Vec::new(), Vec::new());
                 for rank in mesh.local_ranks() {
                     let wait = health.take_long_wait(rank);
-                    warnings.extend(sm_waits.watch(
-                        health,
-                        (rank, wait.is_some()),
-                        diagnosis.timeout,
-                    ));
-                    waits.extend(wait.map(|wait| (rank, wait)));
+                    let for_sms = sm_waits.watch(health, (rank, wait.is_some()), diagnosis.timeout);
+                    candidates.extend(for_sms.map(|waited| (rank, None, waited)));
+                    peer_waits.extend(wait.map(|wait| (rank, wait)));
                 }
-                if let Some(&(rank, (wait, waited))) = waits.iter().max_by_key(|it| it.1.1)
+                if let Some(&(rank, (wait, waited))) = peer_waits.iter().max_by_key(|it| it.1.1)
                     && !departures.fail_if_endless(&diagnosis, rank, (wait, waited))
                 {
-                    warnings.push((long_wait(&diagnosis, rank, wait, waited), waited));
+                    candidates.push((rank, Some(wait), waited));
                 }
-                if let Some((warning, waited)) = warnings.into_iter().max_by_key(|it| it.1)
+                if let Some((rank, wait, waited)) = candidates.into_iter().max_by_key(|it| it.2)
                     && waited >= threshold
                     && warned.is_none_or(|at| at.elapsed() >= threshold)
                 {
+                    let warning = match wait {
+                        Some(wait) => long_wait(&diagnosis, rank, wait, waited),
+                        None => format!("rank {rank} has waited {} s {AWAITED}", waited.as_secs()),
+                    };
                     log::warn!(target: "oxccl::coll", "{warning}");
                     warned = Some(Instant::now());
                 }
