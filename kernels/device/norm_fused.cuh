@@ -39,8 +39,8 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_schedule(cons
     progress = 0;
   }
 #if defined(OX_DIRECT_ROUND) && !defined(OX_STAGES)
-  if (has_own_slices && norm.tile_rows != 0) {
-    if (norm.tile_bytes <= 2 * kTileStride) return run_stored_tile<2>(norm, launch.wait);
+  if (has_own_slices && norm.tiles.rows != 0) {
+    if (norm.tiles.bytes <= 2 * kTileStride) return run_stored_tile<2>(norm, launch.wait);
     return run_stored_tile<4>(norm, launch.wait);
   }
 #endif

@@ -40,11 +40,11 @@ template <int kPacks> class Tile {
     first = repeat * norm.classes * norm.run_bytes + within_run, length = ::min(norm.slice_bytes, norm.run_bytes - within_run);
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      const u32 own_class = divided(within_tile(i), norm.slice_reciprocal), offset = within_tile(i) - own_class * norm.slice_bytes;
+      const u32 own_class = divided(within_tile(i), norm.tiles.slice_reciprocal), offset = within_tile(i) - own_class * norm.slice_bytes;
       const u32 slice = first + own_class * norm.run_bytes, row = row_at(slice + offset), column = slice + offset - row * norm.row_bytes;
       const bool exists = (own_class < norm.classes) & (offset < length) & (slice + offset < u32(norm.bytes));
-      const u32 partial = row * norm.row_partials + (column >> norm.segment_shift), place = (row - row_at(slice)) * norm.classes + own_class;
-      const bool begins_segment = column % (1 << norm.segment_shift) == 0;
+      const u32 partial = row * norm.tiles.row_partials + (column >> norm.tiles.segment_shift), place = (row - row_at(slice)) * norm.classes + own_class;
+      const bool begins_segment = column % (1 << norm.tiles.segment_shift) == 0;
       positions[i] = exists ? PackPosition{(slice + offset) / kPackBytes | column / kPackBytes << 16, partial << 16 | place << 8 | begins_segment << 1 | 1} : PackPosition{};
     }
     first_row = row_in(threadIdx.x / kWarp);
@@ -84,7 +84,7 @@ template <int kPacks> class Tile {
   OX_INLINE void quantize() const {
     if (norm.quantized == 0) return;
     if (norm.has_dynamic_scales) {
-      const u64 partials = buffer(buffer_state) + norm.partial_bytes;
+      const u64 partials = buffer(buffer_state) + norm.tiles.partial_bytes;
 #pragma unroll
       for (int i = 0; i < kPacks; ++i) publish<Float32::max>(partials, i, Row::largest(packs[i]));
       gather<Float32::max>(partials, tile_scales, [](float largest) { return Row::scale(largest); });
@@ -124,7 +124,7 @@ template <int kPacks> class Tile {
 
   static OX_INLINE u32 within_tile(int pack) { return pack * kTileStride + threadIdx.x * kPackBytes; }
   static OX_INLINE u32 divided(u32 bytes, u32 reciprocal) { return __umulhi(bytes / (kPackBytes / 2), reciprocal); }
-  OX_INLINE u32 row_at(u32 start) const { return divided(start, norm.row_reciprocal); }
+  OX_INLINE u32 row_at(u32 start) const { return divided(start, norm.tiles.row_reciprocal); }
   OX_INLINE bool has(int pack) const { return positions[pack].exists(); }
   OX_INLINE u64 buffer(u32 state) const { return norm.partials + state % 2 * kPartialsBytes; }
 
@@ -143,14 +143,14 @@ template <int kPacks> class Tile {
 #pragma unroll
     for (u32 distance = 1; distance < kSegmentBytes / kPackBytes; distance *= 2) {
       const float other = __shfl_xor_sync(kAllLanes, value, distance);
-      value = operation(value, distance * kPackBytes >> norm.segment_shift == 0 ? other : 0);
+      value = operation(value, distance * kPackBytes >> norm.tiles.segment_shift == 0 ? other : 0);
     }
     store32_if(positions[pack].begins_segment(), partials + positions[pack].partial() * sizeof(float), __float_as_uint(value));
   }
 
   // Reduces the partials of each of the tile's rows, and stores what `finish` makes of that.
   template <float (*operation)(float, float), class Finish> OX_INLINE void gather(u64 partials, float* results, Finish finish) const {
-    const u32 segments = norm.row_bytes >> norm.segment_shift;
+    const u32 segments = norm.row_bytes >> norm.tiles.segment_shift;
 #pragma unroll 1
     for (u32 place = threadIdx.x / kWarp, row = first_row;; row = row_in(place)) {
       if (row != kNoRow) {
@@ -158,14 +158,14 @@ template <int kPacks> class Tile {
 #pragma unroll 1
         for (u32 step = 0;;) {
           const u32 segment = (step * kWarp + lane) * 4;
-          total = of_warp<operation>(of_four<operation>(await_four(partials + (row * norm.row_partials + segment) * sizeof(float), segments - segment)));
+          total = of_warp<operation>(of_four<operation>(await_four(partials + (row * norm.tiles.row_partials + segment) * sizeof(float), segments - segment)));
           if (lane == step) of_step = total;
           if (++step * 4 * kWarp >= segments) break;
         }
         if (segments > 4 * kWarp) total = of_warp<operation>(of_step);
         results[place] = finish(total);
       }
-      if ((place += kWarps) >= norm.tile_rows) break;
+      if ((place += kWarps) >= norm.tiles.rows) break;
     }
     __syncthreads();
   }
@@ -187,7 +187,7 @@ template <int kPacks> class Tile {
 #pragma unroll 1
     for (u32 at = ((kWarps - 1 - threadIdx.x / kWarp) * gridDim.x + blockIdx.x) * kBandBytes + lane * kPackBytes; at < (buffer_state & ~1u); at += gridDim.x * kTileStride)
       store128(buffer(buffer_state + 1) + at, {kVacant, kVacant});
-    const u32 block = blockIdx.x + (kMaxThreads - 1 - threadIdx.x) * gridDim.x, next = (norm.partial_bytes << norm.has_dynamic_scales) + (buffer_state + 1) % 2;
+    const u32 block = blockIdx.x + (kMaxThreads - 1 - threadIdx.x) * gridDim.x, next = (norm.tiles.partial_bytes << norm.has_dynamic_scales) + (buffer_state + 1) % 2;
     store32_if(block < kFusedBlocks, norm.buffer_states + block * sizeof(u32), next);
   }
 };

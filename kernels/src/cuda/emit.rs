@@ -29,7 +29,7 @@ use crate::launch::{
     COUNT_SHIFT, ELSEWHERE, HISTORY_FACTOR, MAX_THREADS, VETO, WIPE_INTERVAL, WaitContext,
 };
 use crate::plan::MAX_OPERANDS;
-use crate::plan::epilogue::FUSED_BLOCKS;
+use crate::plan::epilogue::{FUSED_BLOCKS, Tiles};
 use crate::plan::neighbour::{Neighbour, RemoteEntry};
 use crate::plan::round_steps::RoundStep;
 use crate::plan::rounds::{COPIES, ROUND_OPERANDS, RoundOperand, SHAPE_SHIFT};
@@ -215,7 +215,7 @@ pub fn service_source() -> String {
 pub fn norm_source() -> String {
     let types = [("kF16", DataType::F16), ("kBf16", DataType::Bf16)];
     let head = prelude(
-        &[Norm::definition()],
+        &[Tiles::definition(), Norm::definition()],
         &types.map(|it| (it.0, it.1 as usize)),
         false,
     );
@@ -253,7 +253,7 @@ fn fused_code(own: &str, norm: FusedNorm, has_short: bool) -> String {
          constexpr u32 kPartialsBytes = {PARTIALS_BYTES}, kFusedBlocks = {FUSED_BLOCKS};"
     );
     let code = [NORM, NORM_TILE, NORM_ROWS, NORM_FUSED].join("\n");
-    [&text, own, &Norm::definition(), &code].join("\n")
+    [&text, own, &Tiles::definition(), &Norm::definition(), &code].join("\n")
 }
 
 /// What every kernel starts with. Only those for `network` links know of mailboxes.

@@ -87,12 +87,12 @@ impl Runner {
         grid.threads = MAX_THREADS;
         if let Some(functions) = kernel.shorts
             && prepared.feed.can_keep_sums
-            && norm.tile_rows > 0
+            && norm.tiles.rows > 0
             && let Some(short) = ShortLaunch::of(&launch, prepared.rounds)
         {
-            let packs = norm.tile_bytes.div_ceil(MAX_THREADS * PACK_BYTES);
+            let packs = norm.tiles.bytes.div_ceil(MAX_THREADS * PACK_BYTES);
             let function = functions[packs.next_power_of_two().ilog2() as usize];
-            grid.shared_bytes = norm.tile_bytes;
+            grid.shared_bytes = norm.tiles.bytes;
             let (kernel, both) = (Kernel { function, ..kernel }, WithNorm(short, norm));
             // SAFETY: as below.
             return unsafe { self.launch(kernel, &grid, &both, stream) };

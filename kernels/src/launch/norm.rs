@@ -48,7 +48,7 @@ device_struct! {
         data_type: u32,
         /// Not 0 if all rows of all buffers are in whole, aligned packs.
         is_aligned: u32,
-        /// The rest are as in a [`Feed`] and its [`Tiles`], or in the launch.
+        /// The rest are as in a [`Feed`], or in the launch.
         blocks_with_rows: u32,
         waves: u32,
         /// Not 0 if the cache should keep only sums that have yet to be read.
@@ -60,13 +60,7 @@ device_struct! {
         run_bytes: u32,
         slice_bytes: u32,
         pieces: u32,
-        tile_rows: u32,
-        tile_bytes: u32,
-        segment_shift: u32,
-        row_partials: u32,
-        partial_bytes: u32,
-        slice_reciprocal: u32,
-        row_reciprocal: u32,
+        tiles: Tiles,
         unused: u32,
     }
 }
@@ -175,13 +169,7 @@ impl Norm {
             run_bytes: launch.run_bytes as u32,
             slice_bytes: launch.tiling.slice_bytes,
             pieces: launch.tiling.pieces,
-            tile_rows: feed.tiles.rows,
-            tile_bytes: feed.tiles.bytes,
-            segment_shift: feed.tiles.segment_shift,
-            row_partials: feed.tiles.row_partials,
-            partial_bytes: feed.tiles.partial_bytes,
-            slice_reciprocal: feed.tiles.slice_reciprocal,
-            row_reciprocal: feed.tiles.row_reciprocal,
+            tiles: feed.tiles,
             ..self
         }
     }

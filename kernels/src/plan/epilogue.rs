@@ -3,6 +3,8 @@
 //! The epilogue begins once the rank's output is whole, so it suits any plan and protocol, and the links
 //! see no difference. Each rank can therefore fuse it or not, as its buffers and kernels allow.
 
+use oxccl_transports::device_struct;
+
 use super::table::place;
 use super::{Cut, Extent, Plan, PlanSummary, cache_bytes};
 use crate::types::{DataType, RmsNorm};
@@ -126,19 +128,20 @@ pub(crate) struct Feed {
     pub(crate) tiles: Tiles,
 }
 
-/// The tiles that the blocks normalise, or zeros if they take none.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Tiles {
-    /// The most rows that one touches, and its length.
-    pub(crate) rows: u32,
-    pub(crate) bytes: u32,
-    pub(crate) segment_shift: u32,
-    /// The partials of a row, in whole packs, and the bytes of those of all rows.
-    pub(crate) row_partials: u32,
-    pub(crate) partial_bytes: u32,
-    /// 2^31 over the packs of a slice, and over those of a row.
-    pub(crate) slice_reciprocal: u32,
-    pub(crate) row_reciprocal: u32,
+device_struct! {
+    /// The tiles that the blocks normalise, or zeros if they take none.
+    pub(crate) struct Tiles {
+        /// The most rows that one touches, and its length.
+        rows: u32,
+        bytes: u32,
+        segment_shift: u32,
+        /// The partials of a row, in whole packs, and the bytes of those of all rows.
+        row_partials: u32,
+        partial_bytes: u32,
+        /// 2^31 over the packs of a slice, and over those of a row.
+        slice_reciprocal: u32,
+        row_reciprocal: u32,
+    }
 }
 
 impl Plan {
