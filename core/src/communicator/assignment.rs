@@ -1,8 +1,8 @@
 //! The blocks that a call runs on.
 //!
 //! A block must run the same logical blocks of the same calls on all ranks, but only a rank knows how
-//! it has grouped them. So each proposes an assignment as it records a call, and the call log gives all ranks
-//! that of the first to do so. An assignment changes neither the schedule nor the protocol.
+//! it has grouped them. So each proposes an assignment as it records a call, and the call log gives all
+//! ranks that of the first to do so. An assignment changes neither the schedule nor the protocol.
 
 use oxccl_kernels::WAITING_BLOCKS;
 

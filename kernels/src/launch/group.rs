@@ -34,7 +34,7 @@ const FRAGMENT_BYTES: u64 = 1024;
 const SHORT_FRAGMENTS: u64 = 32;
 /// What a warp has in flight when it copies.
 pub(crate) const BATCH_BYTES: u64 = 8 << 10;
-/// The least fragment of a long message. Each fragment costs a fence.
+/// The shortest fragment of a long message. Each fragment costs a fence.
 const LONG_FRAGMENT_BYTES: u64 = BATCH_BYTES;
 /// Until its fragments are this long, a message takes only half of the channels, which saves fences.
 const WIDE_FRAGMENT_BYTES: u64 = 64 << 10;
@@ -42,7 +42,7 @@ const WIDE_FRAGMENT_BYTES: u64 = 64 << 10;
 pub(crate) const LINE_BYTES: u64 = 128;
 /// How many channels' FIFOs make one ring. Longer rings need fewer fences, and employ fewer warps.
 const CHANNELS_PER_RING: u64 = 2;
-/// The least fragment of a message on a network link. Each fragment costs the proxies a write and two flags.
+/// The shortest fragment of a message on a network link. Each fragment costs the proxies a write and two flags.
 const NETWORK_FRAGMENT_BYTES: u64 = 16 << 10;
 /// The same for a socket, where each fragment also costs a read, and the most rings that such a link uses.
 /// A few warps keep up with a core, whose copies are faster the less memory they go round.
@@ -172,10 +172,10 @@ fn network_channels(mesh: &Mesh) -> u64 {
     usable_channels(mesh).min(mesh.layout().of_network().channel_count.into())
 }
 
-/// The length of the fragments if at most `fragments` channels carry `bytes`.
-fn fragment_bytes(bytes: u64, fragments: u64, least: u64) -> u64 {
+/// The length of the fragments if at most so many `channels` carry `bytes`.
+fn fragment_bytes(bytes: u64, channels: u64, least: u64) -> u64 {
     bytes
-        .div_ceil(fragments)
+        .div_ceil(channels)
         .max(least)
         .next_multiple_of(FRAGMENT_ALIGNMENT)
 }
@@ -259,7 +259,7 @@ impl Queues {
         let message = |(position, transfer): (u32, &Transfer)| {
             let (route, bytes) = (mesh.route(rank, transfer.peer), transfer.bytes as u64);
             let sends = transfer.direction == Direction::Send;
-            let fragment = |fragments, least| fragment_bytes(bytes, fragments, least);
+            let fragment = |channels, least| fragment_bytes(bytes, channels, least);
             let common = Message {
                 address: transfer.address,
                 bytes,

@@ -361,6 +361,7 @@ fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
     );
     let [tasks_at, operands_at, starts_at, table_bytes] = table.offsets();
     let bands = cut.slice_bytes.div_ceil(cut.protocol.band_bytes() as u32);
+    let bands_per_warp = BANDS_PER_WARP[usize::from(cut.protocol.is_flagged())];
     let spread = |bands: u32| bands.min(MAX_THREADS / WARP).next_power_of_two().ilog2();
     // Nodes that run different forms must count alike.
     let depth = match plan.summary.has_network() {
@@ -385,9 +386,7 @@ fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
         end_tick: table.ticks(cut.slices).end,
         paced: cut.paced.into(),
         ordered: form.orders_ticks(false).into(),
-        least_spread: spread(
-            bands.div_ceil(BANDS_PER_WARP[usize::from(cut.protocol.is_flagged())]),
-        ),
+        least_spread: spread(bands.div_ceil(bands_per_warp)),
         most_spread: spread(bands),
         waiting_blocks: cut.blocks,
         evicts_early: (cut.protocol == Protocol::Simple && extent.is_long()).into(),

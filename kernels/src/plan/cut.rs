@@ -191,20 +191,19 @@ impl PlanSummary {
                 (SLOT_HEAD_BYTES + bytes).div_ceil(layout.network_bytes / u64::from(FIFO_SLOTS))
             }
         };
-        (repeats * pieces <= MAX_PIECES && network_frames <= Operand::MAX_FRAMES.into()).then_some(
-            Cut {
-                protocol,
-                blocks,
-                slices: slices as u32,
-                pieces: pieces as u32,
-                slice_bytes: slice as u32,
-                cell_bytes: (slice.div_ceil(data) * wire) as u32,
-                frames: frames as u32,
-                paced: form.depth > 0 && (!protocol.is_flagged() || slices > frames),
-                network_frames: network_frames as u32,
-                slots: slots as u32,
-            },
-        )
+        let fits = repeats * pieces <= MAX_PIECES && network_frames <= Operand::MAX_FRAMES.into();
+        fits.then_some(Cut {
+            protocol,
+            blocks,
+            slices: slices as u32,
+            pieces: pieces as u32,
+            slice_bytes: slice as u32,
+            cell_bytes: (slice.div_ceil(data) * wire) as u32,
+            frames: frames as u32,
+            paced: form.depth > 0 && (!protocol.is_flagged() || slices > frames),
+            network_frames: network_frames as u32,
+            slots: slots as u32,
+        })
     }
 
     /// The bytes of one class in a call.
