@@ -10,7 +10,7 @@ pub(super) struct Envelope(pub(super) usize, pub(super) Payload);
 #[derive(Serialize, Deserialize)]
 pub(super) enum Payload {
     /// The rank's value in a gather. It stays text until the gather ends, which takes far less memory.
-    Part { round: u64, value: Box<RawValue> },
+    Contribution { round: u64, value: Box<RawValue> },
     /// Why the rank has failed.
     Failed(String),
     /// The rank runs, and asks every other rank to answer likewise.
@@ -43,7 +43,7 @@ impl Payload {
     pub(super) fn is_replayed(&self) -> bool {
         !matches!(
             self,
-            Self::Part { .. }
+            Self::Contribution { .. }
                 | Self::Attached
                 | Self::Release(_)
                 | Self::Event(RankEvent::Status(_))

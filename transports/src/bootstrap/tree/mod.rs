@@ -78,22 +78,24 @@ impl Bootstrap {
         };
         let (ranks, round) = (self.ranks(), lock(&self.router.state).round);
         let was_healthy = lock(&self.router.state).failure.is_none();
-        self.router.broadcast(Payload::Part { round, value })?;
+        self.router
+            .broadcast(Payload::Contribution { round, value })?;
         let (parity, mut deadline) = (
             round as usize % 2,
             Deadline::after(self.router.info.timeout),
         );
-        let is_complete = |state: &State| state.parts[parity].len() == ranks;
+        let is_complete = |state: &State| state.contributions[parity].len() == ranks;
         let left_early = |state: &State| {
-            // Across a bridge, a rank's `Left` can overtake its part.
+            // Across a bridge, a rank's `Left` can overtake its contribution.
             let early = state.left.iter().filter(|&(_, &rounds)| rounds <= round);
-            (early.map(|(&rank, _)| rank)).find(|rank| !state.parts[parity].contains_key(rank))
+            (early.map(|(&rank, _)| rank))
+                .find(|rank| !state.contributions[parity].contains_key(rank))
         };
         let is_over = |state: &State| {
             is_complete(state) || state.failure.is_some() || left_early(state).is_some()
         };
         let missing = |state: &State| -> Vec<_> {
-            let is_missing = |rank: &usize| !state.parts[parity].contains_key(rank);
+            let is_missing = |rank: &usize| !state.contributions[parity].contains_key(rank);
             (0..ranks).filter(is_missing).collect()
         };
         let mut state = loop {
@@ -112,7 +114,7 @@ impl Bootstrap {
         }
         if is_complete(&state) {
             state.round += 1;
-            let values = std::mem::take(&mut state.parts[parity]);
+            let values = std::mem::take(&mut state.contributions[parity]);
             drop(state);
             return values.into_iter().map(decode).collect();
         }
@@ -134,7 +136,7 @@ impl Bootstrap {
     }
 
     /// Says who is at fault for a gather that has `missed` its deadline. A stopped rank
-    /// forwards nothing, so the parts of the ranks behind it are missing too.
+    /// forwards nothing, so the contributions of the ranks behind it are missing too.
     fn blame(&self, missed: Error) -> Error {
         let _ = self.router.broadcast(Payload::Ping);
         let is_over = |state: &State| state.failure.is_some() || self.have_all_answered(state);

@@ -27,7 +27,7 @@ pub(super) struct State {
     /// Gathers that this rank has finished. Others can be one ahead.
     pub(super) round: u64,
     /// The values of gathers, by the parity of the round, then by rank.
-    pub(super) parts: [BTreeMap<usize, Box<RawValue>>; 2],
+    pub(super) contributions: [BTreeMap<usize, Box<RawValue>>; 2],
     pub(super) failure: Option<Error>,
     /// The ranks that have left, each with how many gathers it had finished.
     pub(super) left: BTreeMap<usize, u64>,
@@ -173,7 +173,7 @@ impl Router {
             Payload::Attached | Payload::Release(_) => false,
             Payload::Event(RankEvent::Status(_)) => from == self.info.rank,
             // A gather that can still succeed has gone through the rank that left the gap.
-            Payload::Part { .. } => !other.is_bridge,
+            Payload::Contribution { .. } => !other.is_bridge,
             _ => true,
         };
         let mut state = lock(&self.state);
@@ -194,10 +194,10 @@ impl Router {
     fn apply(&self, rank: usize, payload: Payload) -> Result<(), Error> {
         let (own, mut state) = (self.info.rank, lock(&self.state));
         match payload {
-            Payload::Part { round, value } => {
-                let parts = &mut state.parts[round as usize % 2];
-                parts.insert(rank, value);
-                if parts.len() < self.info.ranks && state.left.is_empty() {
+            Payload::Contribution { round, value } => {
+                let contributions = &mut state.contributions[round as usize % 2];
+                contributions.insert(rank, value);
+                if contributions.len() < self.info.ranks && state.left.is_empty() {
                     return Ok(());
                 }
             }
@@ -281,7 +281,7 @@ impl Router {
         let ours = lock(&self.state).round;
         let is_timely = |round| round == ours || round == ours + 1;
         *rank < self.info.ranks
-            && !matches!(payload, Payload::Part { round, .. } if !is_timely(*round))
+            && !matches!(payload, Payload::Contribution { round, .. } if !is_timely(*round))
     }
 
     /// Forwards the messages of `peer` in `stream`, until that ends or is malformed.

@@ -145,7 +145,7 @@ fn an_abort_or_a_loss_does_not_spoil_the_gather_that_it_has_overtaken() {
         run_joined(2, |bootstrap, info| {
             if info.rank == 1 {
                 let state = &bootstrap.router.state;
-                while lock(state).parts.iter().all(BTreeMap::is_empty) {
+                while lock(state).contributions.iter().all(BTreeMap::is_empty) {
                     thread::yield_now();
                 }
                 bootstrap.notify(event());

@@ -204,14 +204,14 @@ impl Exports {
         let slot = self.post(&mut state, region).inspect_err(|reason| {
             log::info!(target: "oxccl::reg", "calls on {buffer:#x?} are staged: {reason}");
         });
-        let row = slot.as_ref().map_or(0, |slot| slot * self.table.ranks);
+        let first_view = slot.as_ref().map_or(0, |slot| slot * self.table.ranks);
         let export = Arc::new(Export {
             region,
             slot: slot.ok(),
             posted_at: Instant::now(),
             shifts: OnceLock::new(),
             upload: Mutex::default(),
-            views: self.views.address() + (row * size_of::<u64>()) as u64,
+            views: self.views.address() + (first_view * size_of::<u64>()) as u64,
             registrations: AtomicUsize::new(memory.is_some().into()),
             graphs: Arc::default(),
         });
