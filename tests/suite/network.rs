@@ -278,22 +278,25 @@ fn links_open_when_a_call_first_names_their_peer() {
     });
 }
 
-/// A data loader that outlived its killed rank would keep the links open.
+/// A data loader that outlived its killed rank would keep the links open, and accept new ones.
 #[test]
-fn a_forked_child_has_no_links_connections() {
+fn a_forked_child_has_no_tcp_socket() {
     pass_in_processes(2, 1, |mut place| {
         let mut rank = place.join(&on_node(place.rank)).unwrap();
         all_reduce(&mut rank, 1).unwrap();
         await_links(1);
-        let sockets = connections();
+        // SAFETY: the descriptors are only asked for their addresses, and are not closed here.
+        let borrow = |fd| ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(fd) });
+        let sockets = Vec::from_iter((3..100).map(borrow).filter(|it| it.local_addr().is_ok()));
         // SAFETY: the child only makes system calls.
         let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
-            let open = sockets.iter().filter(|it| it.peer_addr().is_ok()).count();
+            let open = sockets.iter().filter(|it| it.local_addr().is_ok()).count();
             // SAFETY: as above.
             unsafe { nix::libc::_exit(open as i32) }
         };
         assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
-        assert!(sockets.len() >= 2);
+        assert!(sockets.iter().any(|it| it.peer_addr().is_err()));
+        assert!(sockets.len() > connections().len());
         all_reduce(&mut rank, 2).unwrap();
     });
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Mutex;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, conne
 use super::ranks::RankInfo;
 use super::socket::{Acceptor, Secret, interface, listen};
 use super::tree::Bootstrap;
+use crate::bootstrap::Uninherited;
 use crate::{Error, lock};
 
 /// What a connection is for. The greeting carries this in place of a port.
@@ -26,9 +27,9 @@ pub(crate) enum PortUse {
 /// A rank's listener for such connections, and the addresses of all others'.
 pub(crate) struct DataPort {
     pub(crate) info: RankInfo,
-    acceptor: Mutex<Acceptor<TcpListener>>,
+    acceptor: Mutex<Acceptor<Uninherited<TcpListener>>>,
     /// Accepted data connections that no link has taken yet, by peer.
-    data: Mutex<BTreeMap<usize, TcpStream>>,
+    data: Mutex<BTreeMap<usize, Uninherited>>,
     /// Where each rank listens, and for which secret.
     all: Vec<(SocketAddr, Secret)>,
 }
@@ -61,7 +62,7 @@ impl DataPort {
     }
 
     /// Begins a connection to `peer`, and gives the greeting that it must open with.
-    pub(crate) fn dial(&self, peer: usize, purpose: PortUse) -> io::Result<(TcpStream, Vec<u8>)> {
+    pub(crate) fn dial(&self, peer: usize, purpose: PortUse) -> io::Result<(Uninherited, Vec<u8>)> {
         let (address, secret) = self.all[peer];
         let family = if address.is_ipv4() {
             AddressFamily::Inet
@@ -76,7 +77,7 @@ impl DataPort {
             })?;
         match connect(socket.as_raw_fd(), &SockaddrStorage::from(address)) {
             Ok(()) | Err(Errno::EINPROGRESS) => Ok((
-                socket.into(),
+                Uninherited::new(socket.into()),
                 self.info.greeting(purpose as u16).encode(secret),
             )),
             Err(error) => Err(error.into()),
@@ -90,7 +91,7 @@ impl DataPort {
     }
 
     /// The control connections of the peers that have greeted by now. Data connections are kept.
-    pub(crate) fn accept(&self) -> Result<Vec<(usize, TcpStream)>, Error> {
+    pub(crate) fn accept(&self) -> Result<Vec<(usize, Uninherited)>, Error> {
         let mut control = Vec::new();
         for (stream, greeting) in lock(&self.acceptor).accept(Duration::ZERO)? {
             match greeting.info.rank {
@@ -103,7 +104,7 @@ impl DataPort {
     }
 
     /// The data connection from `peer`, once it has been accepted.
-    pub(crate) fn take_data(&self, peer: usize) -> Option<TcpStream> {
+    pub(crate) fn take_data(&self, peer: usize) -> Option<Uninherited> {
         lock(&self.data).remove(&peer)
     }
 }

@@ -11,7 +11,7 @@ use crate::timeouts::{ANSWER_TIME, RETRY_PAUSE};
 use crate::{Error, lock};
 
 /// The ranks that have connected for a shrink, each with its list of members.
-type Shrinks = Arc<Mutex<Vec<(Vec<usize>, TcpStream, Greeting)>>>;
+type Shrinks = Arc<Mutex<Vec<(Vec<usize>, Uninherited, Greeting)>>>;
 
 /// A listener that each rank keeps open, and whose address all others know. A thread serves it, so
 /// that strangers cannot fill its backlog.
@@ -32,12 +32,12 @@ impl ReconnectListener {
             addresses: all.into_iter().map(|(address, _)| address).collect(),
         };
         let (acceptor, queue) = (
-            Acceptor::new(Uninherited::new(listener), contacts.secret)?,
+            Acceptor::new(listener, contacts.secret)?,
             Shrinks::default(),
         );
         let waiting = queue.clone();
         let adopt = bootstrap.repair_through(contacts.clone())?;
-        let serve = move |stream, greeting: Greeting| match read_request(&stream) {
+        let serve = move |stream: Uninherited, greeting: Greeting| match read_request(&stream) {
             Some(ReconnectRequest::Repair) => adopt(greeting.info.rank, stream),
             Some(ReconnectRequest::Shrink(members)) => {
                 lock(&waiting).push((members, stream, greeting))

@@ -4,7 +4,7 @@
 //! the peer's kernel acknowledges them whatever its process does.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -42,7 +42,7 @@ pub struct Connection {
 
 impl Connection {
     /// `timeout` is the communicator's.
-    pub fn new(stream: TcpStream, timeout: Duration) -> io::Result<Self> {
+    pub fn new(stream: Uninherited, timeout: Duration) -> io::Result<Self> {
         let seconds = (silence_limit(timeout).as_secs() / PROBES).clamp(1, MAX_INTERVAL) as u32;
         setsockopt(&stream, sockopt::TcpKeepIdle, &seconds)?;
         setsockopt(&stream, sockopt::TcpKeepInterval, &seconds)?;
@@ -52,7 +52,7 @@ impl Connection {
         stream.set_nonblocking(true)?;
         let write_error = OnceLock::new();
         Ok(Self {
-            stream: Uninherited::new(stream),
+            stream,
             write_error,
         })
     }
@@ -160,7 +160,7 @@ impl Connection {
 
 #[cfg(test)]
 pub mod tests {
-    use std::net::TcpListener;
+    use std::net::{TcpListener, TcpStream};
 
     use nix::sys::signal::{SigSet, Signal};
     use nix::sys::socket::getsockopt;
@@ -168,23 +168,23 @@ pub mod tests {
     use super::*;
 
     /// Both ends of a connection on loopback.
-    pub fn stream_pair() -> [TcpStream; 2] {
+    pub fn stream_pair() -> [Uninherited; 2] {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         stream.set_nodelay(true).unwrap();
-        [listener.accept().unwrap().0, stream]
+        [listener.accept().unwrap().0, stream].map(Uninherited::new)
     }
 
     /// Sends `bytes` one by one and hangs up, with a call of `receive` after each. Gives its error.
     pub fn trickle<T>(
-        mut peer: TcpStream,
+        mut peer: Uninherited,
         bytes: &[u8],
         mut receive: impl FnMut() -> io::Result<T>,
     ) -> ErrorKind {
         let mut bytes = bytes.iter();
         loop {
             match bytes.next() {
-                Some(&byte) => io::Write::write_all(&mut peer, &[byte]).unwrap(),
+                Some(&byte) => io::Write::write_all(&mut *peer, &[byte]).unwrap(),
                 None => drop(peer.shutdown(Shutdown::Write)),
             }
             if let Err(error) = receive() {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::id::Id;
 use super::job;
 use super::server::{self, Owner, Reply};
+use crate::bootstrap::Uninherited;
 use crate::bootstrap::interrupt::{Interrupt, aborted};
 use crate::bootstrap::ranks::{MAX_RANKS, Neighbours, RankInfo, tree_neighbours};
 use crate::bootstrap::socket::{JobHashes, lacks_descriptors, listen, readable, wire};
@@ -23,10 +24,10 @@ pub(crate) struct Client {
     pub(crate) info: RankInfo,
     pub(crate) interrupt: Interrupt,
     job: JobHashes,
-    stream: TcpStream,
+    stream: Uninherited,
     was_reset: bool,
     /// The listener for our children.
-    listener: TcpListener,
+    listener: Uninherited<TcpListener>,
     /// Until when the rank dials the rendezvous.
     dial_deadline: Deadline,
     /// The rendezvous at an agreed address, if this rank serves it.
@@ -91,7 +92,7 @@ impl Client {
     }
 
     /// Waits until all ranks have joined. Returns a listener for our children, and our neighbours.
-    pub(crate) fn finish(mut self) -> Result<(TcpListener, Neighbours), Error> {
+    pub(crate) fn finish(mut self) -> Result<(Uninherited<TcpListener>, Neighbours), Error> {
         let answer = loop {
             match self.await_answer() {
                 _ if self.interrupt.is_raised() => break Err(aborted()),
@@ -129,7 +130,7 @@ impl Client {
         }
         stream.set_read_timeout(Some(with_grace.left().unwrap_or(RENDEZVOUS_GRACE)))?;
         let ours = tree_neighbours(info.rank, info.ranks);
-        match wire::receive::<Reply>(stream)? {
+        match wire::receive::<Reply>(&**stream)? {
             Ok(named) if !named.keys().copied().eq(ours) => Err(ErrorKind::InvalidData.into()),
             answer => Ok(answer),
         }
@@ -156,7 +157,7 @@ impl Client {
     }
 }
 
-fn connect(id: &Id, deadline: &mut Deadline, interrupt: &Interrupt) -> Result<TcpStream, Error> {
+fn connect(id: &Id, deadline: &mut Deadline, interrupt: &Interrupt) -> Result<Uninherited, Error> {
     let address = id.address;
     let awaited = format!("to listen at {address}");
     while let Some(left) = deadline.left() {
@@ -165,7 +166,9 @@ fn connect(id: &Id, deadline: &mut Deadline, interrupt: &Interrupt) -> Result<Tc
         }
         deadline.remind([0], &awaited);
         let error = match TcpStream::connect_timeout(&address, left.min(CONNECT_ATTEMPT)) {
-            Ok(stream) if stream.local_addr().ok() != Some(address) => return Ok(stream),
+            Ok(stream) if stream.local_addr().ok() != Some(address) => {
+                return Ok(Uninherited::new(stream));
+            }
             // With no listener, a socket that happens to get the port can connect to itself.
             Ok(_) => continue,
             Err(error) => error,

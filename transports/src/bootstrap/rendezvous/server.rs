@@ -1,7 +1,7 @@
 //! The rendezvous' server, which waits for all ranks and gives each one [`Reply`].
 
 use std::collections::BTreeMap;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{setsockopt, sockopt::Linger};
 
 use super::job;
+use crate::bootstrap::Uninherited;
 use crate::bootstrap::ranks::{Neighbours, RankInfo, tree_neighbours};
 use crate::bootstrap::socket::{Acceptor, Greeting, JobHashes, Secret, VERSION, readable, wire};
 use crate::timeouts::{
@@ -33,7 +34,7 @@ pub(crate) enum Owner {
 /// Serves one rendezvous on a thread of its own. An agreed address, which may be reused, comes with
 /// rank 0's `job`.
 pub(crate) fn start(
-    listener: TcpListener,
+    listener: Uninherited<TcpListener>,
     secret: Secret,
     job: Option<JobHashes>,
     owner: Owner,
@@ -91,7 +92,7 @@ struct Server {
     /// How many more clients are expected, by the lowest count of ranks that any has given.
     still_expected: usize,
     /// The ranks that wait for an answer.
-    clients: Vec<(usize, TcpStream)>,
+    clients: Vec<(usize, Uninherited)>,
     /// Where each rank that has come listens.
     addresses: BTreeMap<usize, SocketAddr>,
     /// A difference in version. It is kept until all ranks have joined, so that all learn of it.
@@ -120,9 +121,9 @@ impl Server {
     /// Gives the clients that greet within `poll`. Those of another job are told so and left out.
     fn accept(
         &self,
-        acceptor: &mut Acceptor<TcpListener>,
+        acceptor: &mut Acceptor<Uninherited<TcpListener>>,
         poll: Duration,
-    ) -> Result<Vec<(TcpStream, Greeting)>, Error> {
+    ) -> Result<Vec<(Uninherited, Greeting)>, Error> {
         let mut accepted = acceptor.accept(poll)?;
         accepted.retain(|(stream, greeting)| {
             let Some(name) = job::difference(self.job, greeting.job) else {
@@ -139,7 +140,7 @@ impl Server {
     }
 
     /// Waits for all ranks.
-    fn collect(&mut self, acceptor: &mut Acceptor<TcpListener>) -> Result<(), Error> {
+    fn collect(&mut self, acceptor: &mut Acceptor<Uninherited<TcpListener>>) -> Result<(), Error> {
         // A look for lost clients takes as long as there are clients, so not every arrival gets one.
         let mut next_look = Deadline::after(ACCEPT_POLL);
         loop {
@@ -178,7 +179,7 @@ impl Server {
     /// which may end once it has heard, so its answer is held back for a while.
     fn answer_late_ranks(
         &mut self,
-        acceptor: &mut Acceptor<TcpListener>,
+        acceptor: &mut Acceptor<Uninherited<TcpListener>>,
         owner: Owner,
         error: &Error,
     ) {
@@ -215,7 +216,7 @@ impl Server {
     }
 
     /// Adds a client, and fails if it contradicts an earlier one.
-    fn add_client(&mut self, (stream, greeting): (TcpStream, Greeting)) -> Result<(), Error> {
+    fn add_client(&mut self, (stream, greeting): (Uninherited, Greeting)) -> Result<(), Error> {
         let (info, peer) = (greeting.info, stream.peer_addr());
         self.clients.push((info.rank, stream));
         let own_deadline = Deadline::after(info.timeout);

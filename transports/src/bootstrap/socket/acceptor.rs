@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
@@ -22,15 +22,15 @@ use crate::{Error, refused};
 /// The most connections that have yet to greet. A rank greets at once, so the oldest is dropped.
 const MAX_PENDING: usize = 128;
 
-pub(crate) type Accepted<S = TcpStream> = Result<Vec<(S, Greeting)>, Error>;
+pub(crate) type Accepted<S = Uninherited> = Result<Vec<(S, Greeting)>, Error>;
 
 /// A listener, and the address that it got.
-pub(crate) fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Error> {
+pub(crate) fn listen(address: SocketAddr) -> Result<(Uninherited<TcpListener>, SocketAddr), Error> {
     let bound = TcpListener::bind(address).and_then(|listener| {
         // Clients can queue up before anyone accepts, and one that finds no room loses a second.
         socket::listen(&listener, Backlog::MAXALLOWABLE)?;
         let address = listener.local_addr()?;
-        Ok((listener, address))
+        Ok((Uninherited::new(listener), address))
     });
     bound.map_err(refused(format!("listen at {address}")))
 }
@@ -41,19 +41,11 @@ pub(crate) trait Listener: AsFd + Send + Sync + 'static {
     fn take(&self) -> io::Result<Self::Stream>;
 }
 
-impl Listener for TcpListener {
-    type Stream = TcpStream;
-
-    fn take(&self) -> io::Result<TcpStream> {
-        Ok(self.accept()?.0)
-    }
-}
-
 impl Listener for Uninherited<TcpListener> {
-    type Stream = TcpStream;
+    type Stream = Uninherited;
 
-    fn take(&self) -> io::Result<TcpStream> {
-        Ok(self.accept()?.0)
+    fn take(&self) -> io::Result<Uninherited> {
+        Ok(Uninherited::new(self.accept()?.0))
     }
 }
 

@@ -4,9 +4,10 @@
 //! would hide that rank's end.
 
 use std::cell::Cell;
+use std::io::{self, Read};
 use std::mem::ManuallyDrop;
 use std::net::TcpStream;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once};
 
@@ -23,7 +24,8 @@ thread_local! {
         const { ManuallyDrop::new(Cell::new(None)) };
 }
 
-/// A socket in whose place a forked child has `/dev/null`.
+/// A socket in whose place a forked child has `/dev/null`. Each TCP socket is one from its start.
+#[derive(Debug)]
 pub(crate) struct Uninherited<S: AsFd = TcpStream>(S);
 
 impl<S: AsFd> Uninherited<S> {
@@ -49,6 +51,18 @@ impl<S: AsFd> Deref for Uninherited<S> {
 
     fn deref(&self) -> &S {
         &self.0
+    }
+}
+
+impl<S: AsFd> DerefMut for Uninherited<S> {
+    fn deref_mut(&mut self) -> &mut S {
+        &mut self.0
+    }
+}
+
+impl Read for Uninherited {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.read(bytes)
     }
 }
 

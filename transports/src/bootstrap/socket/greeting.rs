@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::bootstrap::Uninherited;
 use crate::bootstrap::ranks::{MAX_RANKS, RankInfo};
 use crate::{Error, refused};
 
@@ -126,9 +127,10 @@ pub(crate) fn dial(
     (rank, address): (usize, SocketAddr),
     secret: Secret,
     more: &[u8],
-) -> Result<TcpStream, Error> {
+) -> Result<Uninherited, Error> {
     let opening = [&info.greeting(0).encode(secret), more].concat();
     let stream = TcpStream::connect_timeout(&address, info.timeout)
+        .map(Uninherited::new)
         .and_then(|mut stream| (stream.write_all(&opening)).map(|()| stream));
     stream.map_err(refused(format!("reach rank {rank} at {address}")))
 }

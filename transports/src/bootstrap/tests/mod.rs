@@ -78,7 +78,7 @@ pub(super) fn assert_says<T>(outcome: Result<T, Error>, words: &str) {
     assert!(message.contains(words), "{message}");
 }
 
-fn rendezvous(id: &Id, info: RankInfo) -> (TcpListener, ranks::Neighbours) {
+fn rendezvous(id: &Id, info: RankInfo) -> (Uninherited<TcpListener>, ranks::Neighbours) {
     let client = Client::begin(id, info, Interrupt::default());
     client.and_then(Client::finish).unwrap()
 }
@@ -188,7 +188,7 @@ fn strangers_at_a_data_port_neither_pass_for_a_rank_nor_keep_it_out() {
         };
         stream.set_read_timeout(Some(LONG)).unwrap();
         wire::send(stream, &info.rank).unwrap();
-        assert_eq!(wire::receive::<usize>(stream).unwrap(), peer);
+        assert_eq!(wire::receive::<usize>(&**stream).unwrap(), peer);
     });
 }
 
@@ -316,7 +316,7 @@ fn a_rank_of_another_version_is_named_by_all() {
 /// must say `words`, and may wait for their deadline only if it is [`SHORT`].
 fn after_the_rendezvous<T>(
     (words, timeout): (&str, Duration),
-    fault: impl Fn(TcpListener, &dyn Fn() -> TcpStream) -> T + Sync,
+    fault: impl Fn(Uninherited<TcpListener>, &dyn Fn() -> Uninherited) -> T + Sync,
 ) {
     let (id, done) = (new_id(), std::sync::Barrier::new(7));
     run_ranks(all(7), timeout, |info| {
@@ -351,7 +351,11 @@ fn a_rank_that_ends_or_talks_nonsense_while_the_tree_grows_is_named_by_all() {
         ("rank 1 failed: it sent a message", LONG),
         |listener, connect| {
             let children = [(); 2].map(|()| listener.accept().unwrap().0);
-            let neighbours: Vec<_> = children.into_iter().chain([connect()]).collect();
+            let neighbours: Vec<_> = children
+                .map(Uninherited::new)
+                .into_iter()
+                .chain([connect()])
+                .collect();
             (neighbours.iter()).for_each(|stream| wire::send(stream, &"news").unwrap());
             neighbours
         },

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::Bootstrap;
 use super::router::{Router, TreeEdge};
+use crate::bootstrap::Uninherited;
 use crate::bootstrap::interrupt::{Interrupt, aborted};
 use crate::bootstrap::ranks::{Neighbours, RankInfo};
 use crate::bootstrap::socket::{Accepted, Acceptor, Secret, dial};
@@ -18,7 +19,7 @@ impl Bootstrap {
     pub(crate) fn connect(
         info: RankInfo,
         secret: Secret,
-        listener: TcpListener,
+        listener: Uninherited<TcpListener>,
         neighbours: Neighbours,
         interrupt: Interrupt,
     ) -> Result<Self, Error> {
@@ -35,7 +36,7 @@ impl Bootstrap {
     pub(crate) fn connect_with(
         info: RankInfo,
         ip: IpAddr,
-        call: impl Fn(usize, SocketAddr) -> Result<TcpStream, Error>,
+        call: impl Fn(usize, SocketAddr) -> Result<Uninherited, Error>,
         mut arrivals: impl FnMut() -> Accepted,
         mut parents: Neighbours,
         interrupt: Interrupt,
@@ -64,10 +65,13 @@ impl Bootstrap {
     /// For benchmarks: a rank on the loopback interface that has `streams` to its neighbours.
     #[doc(hidden)]
     pub fn over(info: RankInfo, streams: BTreeMap<usize, TcpStream>) -> Result<Self, Error> {
+        let streams = streams
+            .into_iter()
+            .map(|(rank, it)| (rank, Uninherited::new(it)));
         Self::start(
             info,
             Ipv4Addr::LOCALHOST.into(),
-            streams,
+            streams.collect(),
             Interrupt::default(),
         )
     }
@@ -75,7 +79,7 @@ impl Bootstrap {
     fn start(
         info: RankInfo,
         ip: IpAddr,
-        streams: BTreeMap<usize, TcpStream>,
+        streams: BTreeMap<usize, Uninherited>,
         interrupt: Interrupt,
     ) -> Result<Self, Error> {
         let neighbour = |(rank, stream)| TreeEdge::new(rank, stream, false);
@@ -100,7 +104,7 @@ fn accept_children(
     mut arrivals: impl FnMut() -> Accepted,
     mut missing: Neighbours,
     mut deadline: Deadline,
-    streams: &mut BTreeMap<usize, TcpStream>,
+    streams: &mut BTreeMap<usize, Uninherited>,
 ) -> Result<(), Error> {
     let (mut next_probe, mut closed) = (Deadline::after(CHILD_PROBE), None);
     while !missing.is_empty() {

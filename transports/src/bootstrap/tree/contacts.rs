@@ -1,9 +1,10 @@
 //! How ranks reach each other again after start-up.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::bootstrap::Uninherited;
 use crate::bootstrap::ranks::RankInfo;
 use crate::bootstrap::socket::{Secret, dial, wire};
 use crate::{Error, refused};
@@ -30,7 +31,7 @@ impl Contacts {
         info: RankInfo,
         rank: usize,
         request: &ReconnectRequest,
-    ) -> Result<TcpStream, Error> {
+    ) -> Result<Uninherited, Error> {
         let request = wire::encode(request).map_err(refused("encode a message"))?;
         dial(info, (rank, self.addresses[rank]), self.secret, &request)
     }

@@ -11,7 +11,6 @@
 //! have found the second, since nothing else connects them.
 
 use std::iter::successors;
-use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +18,7 @@ use super::Bootstrap;
 use super::contacts::{Contacts, ReconnectRequest};
 use super::message::Payload;
 use super::router::{Router, State, TreeEdge};
+use crate::bootstrap::Uninherited;
 use crate::bootstrap::ranks::{RankInfo, parent};
 use crate::timeouts::ANSWER_TIME;
 use crate::{Error, lock};
@@ -29,7 +29,7 @@ impl Bootstrap {
     pub(crate) fn repair_through(
         &self,
         contacts: Contacts,
-    ) -> Result<impl Fn(usize, TcpStream) + Send + use<>, Error> {
+    ) -> Result<impl Fn(usize, Uninherited) + Send + use<>, Error> {
         let (router, mut state) = (self.router.clone(), lock(&self.router.state));
         let contacts = Arc::new(contacts);
         let own = contacts.clone();
@@ -106,7 +106,7 @@ impl Router {
     }
 
     /// Starts to read a new neighbour, and replays the messages that it may have missed.
-    fn bridge(self: &Arc<Self>, rank: usize, stream: TcpStream) {
+    fn bridge(self: &Arc<Self>, rank: usize, stream: Uninherited) {
         let Ok(neighbour) = TreeEdge::new(rank, stream, true) else {
             return;
         };

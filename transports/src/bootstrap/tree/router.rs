@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufReader, ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -105,13 +105,17 @@ pub(super) struct TreeEdge {
 }
 
 impl TreeEdge {
-    pub(super) fn new(rank: usize, stream: TcpStream, is_bridge: bool) -> Result<Arc<Self>, Error> {
+    pub(super) fn new(
+        rank: usize,
+        stream: Uninherited,
+        is_bridge: bool,
+    ) -> Result<Arc<Self>, Error> {
         (stream.set_nodelay(true))
             .and_then(|()| stream.set_write_timeout(Some(ANSWER_TIME)))
             .map_err(refused("set up a socket"))?;
         Ok(Arc::new(Self {
             rank,
-            stream: Uninherited::new(stream),
+            stream,
             writing: Mutex::new(()),
             is_bridge,
         }))

@@ -4,12 +4,12 @@
 //! of four bytes and then that much postcard.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use nix::libc::{POLLOUT, pollfd};
 use serde::{Deserialize, Serialize};
 
+use crate::bootstrap::Uninherited;
 use crate::net::tcp::{Connection, invalid_data};
 use crate::net::traits::ConnectInfo;
 
@@ -65,7 +65,7 @@ impl ControlConn {
     /// Uses `stream` from now on. The greeting goes first, and is empty unless we dialled.
     pub fn attach(
         &mut self,
-        (stream, greeting): (TcpStream, Vec<u8>),
+        (stream, greeting): (Uninherited, Vec<u8>),
         timeout: Duration,
     ) -> io::Result<()> {
         self.close();

@@ -1,7 +1,6 @@
 //! One peer of the proxy: its control connection and its link, and what their failures mean.
 
 use std::io::{self, ErrorKind};
-use std::net::TcpStream;
 use std::time::Instant;
 
 use super::control::{ControlConn, ControlMessage, FailedLink};
@@ -10,6 +9,7 @@ use super::link_state::{LinkState, RemoteEnd};
 use super::setup::PendingLink;
 use crate::Health;
 use crate::bootstrap::RankInfo;
+use crate::bootstrap::Uninherited;
 use crate::net::buffers::{CallLogSender, ConnBuffers, MailboxView, RemoteWrite};
 use crate::timeouts::{CHANNELS_EXPECTED_FOR, silence_limit};
 
@@ -37,7 +37,7 @@ pub struct Peer {
     pub control: ControlConn,
     /// A connection that a lower peer dialled while we dialled it. Closing this before the peer has
     /// accepted ours would look like our exit.
-    duplicate: Option<TcpStream>,
+    duplicate: Option<Uninherited>,
     pub link: LinkState,
     pub remote: RemoteEnd,
     flags_posted: u64,
@@ -73,14 +73,14 @@ impl Peer {
     }
 
     /// Makes the control connection of a stream and the greeting that we owe on it.
-    pub fn attach(&mut self, made: io::Result<(TcpStream, Vec<u8>)>) {
+    pub fn attach(&mut self, made: io::Result<(Uninherited, Vec<u8>)>) {
         if let Err(error) = made.and_then(|made| self.control.attach(made, self.local.timeout)) {
             self.end_control(&error);
         }
     }
 
     /// Takes a control connection that the peer has dialled although we have dialled too.
-    pub fn resolve_duplicate(&mut self, stream: TcpStream) {
+    pub fn resolve_duplicate(&mut self, stream: Uninherited) {
         match self.control.is_open() && self.remote.connect_info.is_none() {
             true if self.rank > self.local.rank => self.attach(Ok((stream, Vec::new()))),
             true => self.duplicate = Some(stream),

@@ -5,7 +5,6 @@
 //! fraction of the time that it has been idle.
 
 use std::collections::BTreeMap;
-use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
@@ -18,6 +17,7 @@ use super::control::{ControlMessage, FailedLink};
 use super::peer::{Peer, PeerFailure};
 use super::setup::SetupThread;
 use super::state::ProxyState;
+use crate::bootstrap::Uninherited;
 use crate::bootstrap::{DataPort, PortUse};
 use crate::net::traits::Network;
 use crate::spinner::{Spinner, reduce_timer_slack};
@@ -179,7 +179,7 @@ impl<'a> ProgressThread<'a> {
     }
 
     /// Begins a link with `rank`, over the control connection that it has made or else our own.
-    fn add(&mut self, rank: usize, accepted: Option<TcpStream>) {
+    fn add(&mut self, rank: usize, accepted: Option<Uninherited>) {
         let mut peer = Peer::new(rank, self.port.info, &self.state.health);
         match &self.abort {
             Some(message) => peer.abort(message),
