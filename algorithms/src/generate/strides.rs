@@ -22,7 +22,14 @@ pub struct Crossing {
 pub fn rounds(nodes: usize, parts: usize) -> Vec<Vec<Crossing>> {
     // Half the way round is no stride, since both lanes would share a link.
     let strides = ((nodes - 1) / 2).max(1);
-    let sender = |to: usize, lane: usize| match (lane % LANES, lane / LANES % strides + 1) {
+    // The greedy choice can leave a long tail, depending on which rail has which stride.
+    let tries = (0..strides).map(|first| greedy(nodes, parts, |rail| (first + rail) % strides + 1));
+    tries.min_by_key(Vec::len).expect("there is a stride")
+}
+
+/// The rounds in which each free lane takes a part as soon as it can, given each rail's `stride`.
+fn greedy(nodes: usize, parts: usize, stride: impl Fn(usize) -> usize) -> Vec<Vec<Crossing>> {
+    let sender = |to: usize, lane: usize| match (lane % LANES, stride(lane / LANES)) {
         (0, stride) => (to + nodes - stride) % nodes,
         (_, stride) => (to + stride) % nodes,
     };

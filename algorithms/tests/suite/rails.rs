@@ -133,7 +133,7 @@ fn chains_across_the_network_are_short() {
         let of = |algorithm, collective| depth_and_peers(algorithm, collective, &nodes);
         for collective in [Broadcast, Reduce] {
             let (depth, peers) = of(Hierarchical, collective);
-            assert!(depth <= 6 && peers == 2, "{count}: {depth}, {peers}");
+            assert!(depth <= 3 && peers == 2, "{count}: {depth}, {peers}");
         }
         assert_eq!(of(Ring, ReduceScatter), (count / 2, 2));
         assert_eq!(of(OneShot, AllReduce), (1, count as usize - 1));
