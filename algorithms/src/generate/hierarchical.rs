@@ -56,7 +56,7 @@ fn rooted(channel: ChannelPart) -> Vec<Span> {
     }
     let rounds = strides::rounds(nodes.count(), parts);
     let span = |part| {
-        let start = tree::on_roots_node(channel, part / strides::LANES, Shape::Star);
+        let start = tree::on_roots_node(channel, part as u32, Shape::Star);
         rounds.iter().fold(start, |span, round| {
             let own = || round.iter().filter(|it| it.part == part);
             let ends = own().map(|it| [it.from, it.to].map(|node| nodes.at(node, it.rail)).into());

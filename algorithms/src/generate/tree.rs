@@ -45,16 +45,22 @@ pub fn rooted(channel: ChannelPart, part: u32, within: Shape) -> Span {
         rail[1..].rotate_left(1);
     }
     let others = (1..nodes.count()).map(|node| nodes.round_node(node, place));
-    (on_roots_node(channel, place, within).then(Shape::Tree, [rail])).then(within, others)
+    (on_roots_node(channel, part, within).then(Shape::Tree, [rail])).then(within, others)
 }
 
-/// The span of the root's node, for a part that leaves it from `place`.
+/// The span of the root's node, for a part that leaves it from its rail's place.
 ///
 /// The root hands the part to the rank there, which serves the rest of the node. What is on the
 /// root's own rail takes a tree. So no rank sends more than the whole buffer.
-pub fn on_roots_node(channel: ChannelPart, place: usize, within: Shape) -> Span {
-    let (root, mut ranks) = (channel.root, channel.nodes.round_node(0, place));
+pub fn on_roots_node(channel: ChannelPart, part: u32, within: Shape) -> Span {
+    let (root, nodes) = (channel.root, channel.nodes);
+    let mut ranks = nodes.round_node(0, (part / TREES) as usize);
     if ranks[0] == root {
+        // Trees with the same links would put four parts into one FIFO, and so shorten all slices.
+        // But on two nodes a rail's parts take one route, and the compiler merges them.
+        if !part.is_multiple_of(TREES) && nodes.count() > 2 && ranks.len() > 1 {
+            ranks[1..].rotate_left(1);
+        }
         return Span::new(root).then(Shape::Tree, [ranks]);
     }
     ranks.retain(|&rank| rank != root);

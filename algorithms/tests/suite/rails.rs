@@ -1,6 +1,6 @@
 //! What the built-ins send between nodes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use oxccl_algorithms::tools::fifo_slots;
 use oxccl_algorithms::{Algorithm, Collective, Nodes, Rank, Request, verify};
@@ -99,6 +99,20 @@ fn no_rank_of_a_broadcast_sends_more_than_its_share() {
             let is_fair = |&[near, far]: &[u32; 2]| near.max(rails * far) <= flow.chunks;
             assert!(sent.iter().all(is_fair), "{algorithm} on {count}: {sent:?}");
         }
+    }
+}
+
+/// The link with the most parts sets the length of all slices.
+#[test]
+fn no_link_of_a_broadcast_carries_more_than_three_parts() {
+    for count in 3..=16 {
+        let nodes = Nodes::consecutive(8 * count, 8).unwrap();
+        let request = request(Collective::Broadcast, &nodes);
+        let mut parts = BTreeMap::<_, u32>::new();
+        for link in transfers(&Algorithm::Hierarchical.dataflow(&request, &nodes).unwrap()) {
+            *parts.entry(link).or_default() += 1;
+        }
+        assert!(parts.values().all(|&it| it <= 3), "{count}: {parts:?}");
     }
 }
 
