@@ -30,6 +30,9 @@ const NETWORK_FIFO_BYTES: u64 = 1 << 20;
 /// cells, and the least and the most in all.
 const NODE_FIFOS_BYTES_PER_RANK: u64 = 2 << 20;
 const NODE_FIFOS_BYTES: [u64; 2] = [64 << 20, 256 << 20];
+/// What each of those links needs for a broadcast's slices to be as long as a network link allows. It
+/// holds six of them, and that link four.
+const NODE_LINK_BYTES: u64 = NETWORK_LINK_BYTES[1] / 4 * 6;
 /// With network links, the longest default LL or LL128 FIFO. Those then serve only short calls.
 const NETWORK_FLAGGED_BYTES: u64 = 64 << 10;
 /// The FIFOs of a rank's network links to all peers, were all open, and the least and the most of one link.
@@ -41,8 +44,8 @@ const SHORTEST_NETWORK_FIFO_BYTES: u64 = 176 << 10;
 /// With more ranks, the links within a node get the least, so that all open links stay below 200 MiB.
 const MOST_RANKS_WITH_LONG_FIFOS: u64 = 2048;
 
-/// With network links, the length of a rank's Simple FIFOs within its node.
-fn node_fifos_bytes(ranks: u64, settings: &Settings) -> u64 {
+/// With network links, the length of a rank's Simple FIFOs on the `links` within its node.
+fn node_fifos_bytes(ranks: u64, links: u64, settings: &Settings) -> u64 {
     let allows = |it| (settings.algorithms).allows(Collective::AllGather, Family::BuiltIn(it));
     let [least, most] = NODE_FIFOS_BYTES;
     if ranks > MOST_RANKS_WITH_LONG_FIFOS {
@@ -51,7 +54,8 @@ fn node_fifos_bytes(ranks: u64, settings: &Settings) -> u64 {
         // A ring puts all its classes on two of the links.
         most
     } else {
-        (NODE_FIFOS_BYTES_PER_RANK * ranks).clamp(least, most)
+        let wanted = (NODE_FIFOS_BYTES_PER_RANK * ranks).max(NODE_LINK_BYTES * links);
+        wanted.clamp(least, most)
     }
 }
 
@@ -152,7 +156,7 @@ impl HardwareModel {
                     false => usual.min((network_link / SHORTEST_NETWORK_FIFO_BYTES) as u32),
                 };
                 (
-                    node_fifos_bytes(ranks as u64, settings),
+                    node_fifos_bytes(ranks as u64, links, settings),
                     blocks,
                     NETWORK_FIFO_BYTES * u64::from(usual) / u64::from(blocks),
                     NETWORK_FLAGGED_BYTES,
