@@ -150,13 +150,13 @@ impl Workload {
             false => 0.0,
         };
         // The first slice meets each depth's busiest wire in turn, and the others follow it. A network
-        // takes the blocks' slices one by one, so there the first block's need not wait for the rest.
+        // takes the blocks' slices one by one, and from there on a block's need not wait for the rest.
         let (slices, busiest) = (
             f64::from(run.slices),
             load.busiest.map_or(0.0, |wire| wire.1),
         );
         let further_depths = load.critical - busiest;
-        let in_turn = (load.critical_in_network - busiest).max(0.0);
+        let in_turn = (load.critical_in_turn - busiest).max(0.0);
         let sharers = self.sharers(load, run.calls_in_flight);
         let fill = further_depths - in_turn + in_turn / blocks + load.staging;
         let in_wires =

@@ -138,6 +138,14 @@ fn a_second_network_hop_waits_only_for_the_first_blocks_slice() {
 }
 
 #[test]
+fn a_hop_behind_the_network_takes_the_blocks_in_turn_and_one_ahead_of_it_does_not() {
+    let time = |hops: &[_]| network_time(&load(PathKind::NvLink(1), own_gpu, hops), 4);
+    assert_eq!(time(&[(0, 0, 2), (2, 2, 3)]), 4000.0 + 1000.0 / 4.0);
+    assert_eq!(time(&[(0, 1, 0), (1, 0, 2)]), 1000.0 + 4000.0);
+    assert_eq!(time(&[(0, 0, 2), (1, 0, 1)]), 4000.0 + 1000.0);
+}
+
+#[test]
 fn calls_share_a_latency_only_if_nothing_returns_to_a_node() {
     let time = |hops: &[_], is_symmetric| {
         let run = Run {

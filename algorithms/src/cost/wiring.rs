@@ -129,8 +129,8 @@ pub struct Load {
     pub within_nodes: f64,
     /// The time of each depth's busiest wire, summed over the depths.
     pub critical: f64,
-    /// The part of that which network hops take.
-    pub critical_in_network: f64,
+    /// The part of that in which the blocks' slices come one by one: on network hops, and behind them.
+    pub critical_in_turn: f64,
     /// The time that each depth's network hops take to and from host memory, summed over the depths.
     pub staging: f64,
     /// The most time that a proxy spends on copies.
@@ -325,26 +325,39 @@ impl Wiring {
 
     fn add_wires<'a>(&self, load: &mut Load, hops: &[Hop], routes: impl Fn(&Hop) -> &'a [Route]) {
         let [mut totals, mut local] = [(); 2].map(|()| HashMap::<Wire, f64>::new());
-        // For one depth: each wire's time, and the network hops' part of that.
-        let mut times = HashMap::<Wire, [f64; 2]>::new();
+        // For one depth: each wire's time, the network hops' part of that, and the part of other hops
+        // whose senders are behind a network hop.
+        let mut times = HashMap::<Wire, [f64; 3]>::new();
+        let mut is_behind = vec![false; self.places.len()];
+        // The time over which the network has spread out the blocks. On a slower wire they meet again.
+        let mut spread = 0.0;
         for hops in by_depth(hops) {
             for hop in hops {
                 let is_local = !self.is_network(hop.from, hop.to);
                 self.follow(hop.from, hop.to, routes(hop), |wire, rate| {
-                    let [time, remote] = times.entry(wire).or_default();
+                    let [time, remote, behind] = times.entry(wire).or_default();
                     *time += 1.0 / rate;
                     match is_local {
                         true => *local.entry(wire).or_default() += 1.0 / rate,
                         false => *remote += 1.0 / rate,
                     }
+                    if is_local && is_behind[hop.from as usize] {
+                        *behind += 1.0 / rate;
+                    }
                 });
             }
             let busiest = (times.values()).max_by(|a, b| a.partial_cmp(b).unwrap_or(Equal));
-            let [time, remote] = busiest.copied().unwrap_or_default();
+            let [time, remote, behind] = busiest.copied().unwrap_or_default();
             load.critical += time;
-            load.critical_in_network += remote;
-            for (wire, [time, _]) in times.drain() {
+            load.critical_in_turn += remote + behind.min(spread);
+            for (wire, [time, remote, _]) in times.drain() {
                 *totals.entry(wire).or_default() += time;
+                spread = remote.max(spread);
+            }
+            let leads_on =
+                |it: &&Hop| is_behind[it.from as usize] || self.is_network(it.from, it.to);
+            for hop in Vec::from_iter(hops.iter().filter(leads_on)) {
+                is_behind[hop.to as usize] = true;
             }
         }
         load.busiest = (totals.into_iter()).max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0)));
