@@ -6,7 +6,7 @@ pub use wiring::{Hop, Load, PathKind, Place, Speeds, Wire, Wiring};
 
 /// With n blocks, a network's time grows by this over n squared. On the test wire 2 blocks took 33 to 39% longer
 /// than many, 4 took 6 to 15% longer, and 8 about 2%.
-const STALLS: f64 = 1.5;
+const FEW_BLOCKS_PENALTY: f64 = 1.5;
 
 /// Reads and writes of one class of chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -157,23 +157,23 @@ impl Workload {
         );
         let further_depths = load.critical - busiest;
         let in_turn = (load.critical_in_turn - busiest).max(0.0);
-        let sharers = self.sharers(load, run.calls_in_flight);
+        let calls = self.overlapping_calls(load, run.calls_in_flight);
         let fill = further_depths - in_turn + in_turn / blocks + load.staging;
         let in_wires =
-            (busiest + fill / slices / sharers) * run.class_bytes * self.inflation(load, protocol);
+            (busiest + fill / slices / calls) * run.class_bytes * self.inflation(load, protocol);
         // A link has a message for each slice, and one more for each further depth among its classes.
         let further_messages = self.hops.min(self.network_classes).saturating_sub(1);
         // Two more are for the call as a whole: its entry in the call log, and its credit.
         let in_proxies = load.messages * (blocks * (slices + f64::from(further_messages)) + 2.0)
             + load.copies * run.class_bytes;
         // A device idles while all blocks wait for their slowest peers. A proxy that copies always has a queue.
-        let stalls = match load.copies {
-            0.0 => STALLS / (blocks * blocks) * (1.0 - 1.0 / slices),
+        let penalty = match load.copies {
+            0.0 => FEW_BLOCKS_PENALTY / (blocks * blocks) * (1.0 - 1.0 / slices),
             _ => 0.0,
         };
         let in_links = match self.network_classes {
             0 => in_wires,
-            _ => overlapped(in_wires * (1.0 + stalls), in_proxies),
+            _ => overlapped(in_wires * (1.0 + penalty), in_proxies),
         };
         let idle = if run.paced {
             further_slices * protocol.idle_tick
@@ -181,7 +181,7 @@ impl Workload {
             0.0
         };
         let outside_blocks = (in_memory.max(all / machine.cache_rate) + idle).max(in_links);
-        let latency = self.latency((run.blocks, sharers), load, protocol, machine);
+        let latency = self.latency((run.blocks, calls), load, protocol, machine);
         latency + overlapped(in_blocks, outside_blocks) + blocks * machine.block
     }
 
@@ -193,8 +193,8 @@ impl Workload {
         protocol: &ProtocolCosts,
         machine: &CostModel,
     ) -> f64 {
-        let sharers = self.sharers(load, u32::MAX);
-        let latency = self.latency((blocks, sharers), load, protocol, machine);
+        let calls = self.overlapping_calls(load, u32::MAX);
+        let latency = self.latency((blocks, calls), load, protocol, machine);
         let (blocks, per_device) = (f64::from(blocks), class_bytes / f64::from(machine.devices));
         let per_slice = (self.critical.weight(protocol)).min(self.busiest.weight(protocol));
         let in_blocks = per_slice * class_bytes / (blocks * protocol.block_rate);
@@ -213,8 +213,8 @@ impl Workload {
     }
 
     /// How many calls are on their way across the network at once, and so share its latency.
-    fn sharers(&self, load: &Load, calls_in_flight: u32) -> f64 {
-        match self.network_classes > 0 && load.is_one_way && !self.is_symmetric {
+    fn overlapping_calls(&self, load: &Load, calls_in_flight: u32) -> f64 {
+        match load.is_one_way && !self.is_symmetric {
             true => calls_in_flight.into(),
             false => 1.0,
         }
@@ -222,7 +222,7 @@ impl Workload {
 
     fn latency(
         &self,
-        (blocks, sharers): (u32, f64),
+        (blocks, calls): (u32, f64),
         load: &Load,
         protocol: &ProtocolCosts,
         machine: &CostModel,
@@ -241,7 +241,7 @@ impl Workload {
         protocol.start
             + (f64::from(self.hops) - network_hops).max(0.0) * protocol.hop
             + network_start
-            + (network_hops * protocol.network_hop + load.latency) / sharers
+            + (network_hops * protocol.network_hop + load.latency) / calls
             + f64::from(accesses) * machine.access
             + if is_cold { machine.cold_start } else { 0.0 }
     }

@@ -141,8 +141,19 @@ pub struct Load {
     pub longest_hop: f64,
     /// What the busiest proxy spends on one slice.
     pub messages: f64,
-    /// Whether nothing that leaves a node leads back to it. A sender then goes on to the next call at once.
-    pub is_one_way: bool,
+    /// Whether something leaves a node, and nothing leads back to it. A sender then goes on to the next
+    /// call at once.
+    pub(super) is_one_way: bool,
+}
+
+impl Load {
+    /// The load of a call that overlaps with no other, if calls in a row may.
+    pub fn alone(&self) -> Option<Self> {
+        self.is_one_way.then_some(Self {
+            is_one_way: false,
+            ..*self
+        })
+    }
 }
 
 impl Wiring {
@@ -316,7 +327,7 @@ impl Wiring {
         self.add_latencies(&mut load, &hops, routes);
         hops.retain(|hop| self.is_network(hop.from, hop.to));
         self.add_proxies(&mut load, &hops);
-        load.is_one_way = self.is_one_way(&hops);
+        load.is_one_way = !hops.is_empty() && self.is_one_way(&hops);
         if self.speeds.network_is_staged {
             load.staging = by_depth(&hops).map(|hops| self.staging(hops)).sum();
         }

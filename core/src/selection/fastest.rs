@@ -224,10 +224,7 @@ impl Selector {
         let (plan, load) = (candidate.summary(), self.load(candidate, protocol));
         let machine = self.hardware.machine();
         // Calls that overlap in a row may come alone too, and then pay for every hop. Both count alike.
-        let lone = (plan.has_network() && load.is_one_way).then_some(Load {
-            is_one_way: false,
-            ..*load
-        });
+        let lone = load.alone();
         let timed = |slices| {
             let cut = plan.cut(extent, protocol, &self.layout, blocks, slices)?;
             let costs = self.costs(self.hardware, &cut);
