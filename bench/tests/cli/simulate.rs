@@ -81,17 +81,17 @@ fn all_pairs_fit_one_node_and_not_several() {
     );
 }
 
-/// The limits are what `docs/simulate.md` states.
+/// The limits are what `algorithms/README.md` states.
 #[test]
 fn the_defaults_for_large_calls_are_near_the_bound() {
     let shell = Shell::new();
     for (collective, limits) in [
-        ("all_reduce", [1.2; 3]),
-        ("reduce_scatter", [1.2; 3]),
-        ("all_gather", [1.2; 3]),
-        ("broadcast", [1.22, 1.3, 1.4]),
+        ("all_reduce", [1.16; 6]),
+        ("reduce_scatter", [1.16; 6]),
+        ("all_gather", [1.16; 6]),
+        ("broadcast", [1.2, 1.2, 1.2, 1.21, 1.25, 1.37]),
     ] {
-        for (nodes, limit) in [2, 5, 16].into_iter().zip(limits) {
+        for (nodes, limit) in [2, 4, 5, 8, 11, 16].into_iter().zip(limits) {
             let file = format!("ring {collective} --ranks {}", 8 * nodes);
             let text = simulate(&shell, &file, "--sizes 1G");
             let ratio = column(&text, "default")[0] / column(&text, "bound")[0];

@@ -31,7 +31,7 @@ const NETWORK_FIFO_BYTES: u64 = 1 << 20;
 const NODE_FIFOS_BYTES_PER_RANK: u64 = 2 << 20;
 const NODE_FIFOS_BYTES: [u64; 2] = [64 << 20, 256 << 20];
 /// What each of those links needs for a broadcast's slices to be as long as a network link allows. It
-/// holds six of them, and that link four.
+/// holds two frames of three slices, and that link four frames of one.
 const NODE_LINK_BYTES: u64 = NETWORK_LINK_BYTES[1] / 4 * 6;
 /// With network links, the longest default LL or LL128 FIFO. Those then serve only short calls.
 const NETWORK_FLAGGED_BYTES: u64 = 64 << 10;
