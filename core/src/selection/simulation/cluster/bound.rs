@@ -1,4 +1,4 @@
-//! The time that no schedule can beat, given what must enter or leave each part of a cluster.
+//! The time that no schedule can beat, given what must enter or leave each set of a cluster's ranks.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,36 +15,36 @@ struct RankSet {
     rate: f64,
 }
 
-/// The microseconds for each byte of a call that the `parts`' borders demand.
-fn across(parts: &[RankSet], collective: Collective) -> f64 {
-    let all: f64 = parts.iter().map(|part| part.ranks).sum();
-    let of_part = |part: &RankSet| {
-        let (inside, outside) = (part.ranks / all, 1.0 - part.ranks / all);
+/// The microseconds for each byte of a call that the `sets`' borders demand.
+fn across(sets: &[RankSet], collective: Collective) -> f64 {
+    let all: f64 = sets.iter().map(|set| set.ranks).sum();
+    let of_set = |set: &RankSet| {
+        let (inside, outside) = (set.ranks / all, 1.0 - set.ranks / all);
         let bytes = match collective {
             Collective::AllGather | Collective::ReduceScatter => outside,
-            Collective::AllToAll => part.ranks * outside,
-            Collective::Gather | Collective::Scatter if part.has_root => outside,
+            Collective::AllToAll => set.ranks * outside,
+            Collective::Gather | Collective::Scatter if set.has_root => outside,
             Collective::Gather | Collective::Scatter => inside,
             _ => 1.0,
         };
-        bytes / part.rate
+        bytes / set.rate
     };
-    // Telling each of m parts what all others know takes 2 (m - 1) messages.
+    // Telling each of m sets what all others know takes 2 (m - 1) messages.
     let gossip = match collective {
         Collective::AllReduce => {
-            2.0 * (parts.len() - 1) as f64 / parts.iter().map(|part| part.rate).sum::<f64>()
+            2.0 * (sets.len() - 1) as f64 / sets.iter().map(|set| set.rate).sum::<f64>()
         }
         _ => 0.0,
     };
-    match parts.len() {
+    match sets.len() {
         1 => 0.0,
-        _ => parts.iter().map(of_part).fold(gossip, f64::max),
+        _ => sets.iter().map(of_set).fold(gossip, f64::max),
     }
 }
 
 impl EqualLayout {
-    /// Makes a part of the ranks that share a node and a `number`. `rate` gives its border's rate.
-    fn parts(
+    /// Makes a set of the ranks that share a node and a `number`. `rate` gives its border's rate.
+    fn sets(
         &self,
         root: usize,
         number: fn(&Place) -> u32,
@@ -55,12 +55,12 @@ impl EqualLayout {
         for place in &self.places {
             members.entry(key(place)).or_default().push(*place);
         }
-        let part = |(each, places): (_, Vec<_>)| RankSet {
+        let set = |(each, places): (_, Vec<_>)| RankSet {
             ranks: places.len() as f64,
             has_root: each == key(&self.places[root]),
             rate: rate(&places),
         };
-        members.into_iter().map(part).collect()
+        members.into_iter().map(set).collect()
     }
 
     /// The rate at which these ranks of one node can send to other nodes.
@@ -79,18 +79,18 @@ impl EqualLayout {
     pub(crate) fn wire_bound(&self, collective: Collective, root: usize) -> f64 {
         let (speeds, outward) = (&self.speeds, |places: &[Place]| self.network_rate(places));
         let [node, island, gpu]: [fn(&Place) -> u32; 3] = [|_| 0, |it| it.island, |it| it.gpu];
-        let mut borders = vec![self.parts(root, node, outward)];
+        let mut borders = vec![self.sets(root, node, outward)];
         match self.local_route {
             PathKind::Memory => {}
             PathKind::NvSwitch(_) => {
-                borders.push(self.parts(root, gpu, |places| speeds.nvlink + outward(places)));
+                borders.push(self.sets(root, gpu, |places| speeds.nvlink + outward(places)));
             }
             _ => borders.extend([
-                self.parts(root, gpu, |_| speeds.pcie),
-                self.parts(root, island, |places| speeds.pcie + outward(places)),
+                self.sets(root, gpu, |_| speeds.pcie),
+                self.sets(root, island, |places| speeds.pcie + outward(places)),
             ]),
         }
-        let times = borders.iter().map(|parts| across(parts, collective));
+        let times = borders.iter().map(|sets| across(sets, collective));
         times.fold(0.0, f64::max)
     }
 }

@@ -45,7 +45,7 @@ impl CableKind {
         match kind {
             LinkKind::Verbs => Self::Verbs,
             LinkKind::Plugin => Self::Plugin,
-            _ => Self::Tcp,
+            LinkKind::Tcp | LinkKind::P2p | LinkKind::Host => Self::Tcp,
         }
     }
 
