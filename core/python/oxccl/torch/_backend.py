@@ -97,12 +97,12 @@ class ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc, unused-ign
         return self._description
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._in_its_batch(super().send, tensors, peer)
+        return self._in_its_batch(super().send, tensors, peer, tag)
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._in_its_batch(super().recv, tensors, peer)
+        return self._in_its_batch(super().recv, tensors, peer, tag)
 
-    def _in_its_batch(self, transfer: Any, tensors: Tensors, peer: int) -> Work:
+    def _in_its_batch(self, transfer: Any, tensors: Tensors, peer: int, tag: int) -> Work:
         """Coalesces the calls of `batch_isend_irecv`, whose exchanges would deadlock one by one.
 
         These releases do that only for their own class, and tell others nothing. So the caller's frame must.
@@ -110,10 +110,10 @@ class ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc, unused-ign
         batch = _variables_of("batch_isend_irecv")
         # A release that coalesces by itself has no such list.
         if "reqs" not in batch:
-            return transfer(tensors, peer)
+            return transfer(tensors, peer, tag)
         if not batch["reqs"]:
             self.start_coalescing()
-        work = transfer(tensors, peer)
+        work = transfer(tensors, peer, tag)
         if len(batch["reqs"]) + 1 == len(batch["p2p_op_list"]):
             self.end_coalescing()
         return work
@@ -130,12 +130,11 @@ def create(given: Any, options: object) -> Any:
     else:
         inherited = getattr(dist.group.WORLD, "oxccl_device", None)
         device = _variables_of("_new_process_group_helper").get("device_id") or inherited
-    # Where the devices are known, connect now, so that the first call may be a send between two of the ranks.
-    # PyTorch sends Python objects as CPU tensors.
+    # Where the devices are known, connect now, as NCCL does. PyTorch sends Python objects as CPU tensors.
     if device or not torch.cuda.device_count():
-        group.queue(torch.device("cpu"))
+        group.connect_eagerly(torch.device("cpu"))
     if device:
-        group.queue(device)
+        group.connect_eagerly(device)
     return Backend(group, given.timeout) if is_new else ProcessGroup(group, device)
 
 

@@ -44,7 +44,11 @@ class Collectives:
     oxccl_group: Group
 
     def _run(self, tensor: Tensor, opts: Any, fill: Callable[[Batch], None], *, is_barrier: bool = False) -> Work:
-        """Has `fill` put calls in a batch for the device of `tensor`, and submits that."""
+        batch = self._filled(tensor, opts, fill)
+        return self.oxccl_group.submit(batch, is_async=opts is None or opts.asyncOp, is_barrier=is_barrier)
+
+    def _filled(self, tensor: Tensor, opts: Any, fill: Callable[[Batch], None]) -> Batch:
+        """A batch for the device of `tensor`, in which `fill` has put calls."""
         batch = Batch(tensor.device)
         try:
             if getattr(opts, "config", None) is not None:
@@ -54,7 +58,7 @@ class Collectives:
             # PyTorch does not end coalescing after an error, and later calls would be held for ever.
             self.oxccl_group.held = None
             raise
-        return self.oxccl_group.submit(batch, is_async=opts is None or opts.asyncOp, is_barrier=is_barrier)
+        return batch
 
     def _member(self, rank: int) -> int:
         if not 0 <= rank < self.oxccl_group.size:
@@ -186,17 +190,20 @@ class Collectives:
 
         return self._run(inputs[0], opts, fill)
 
-    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+    def _transfer(self, tensor: Tensor, peer: int, tag: int, *, sends: bool) -> Work:
         def fill(batch: Batch) -> None:
-            batch.transfer(batch.source(*tensors), self._member(peer), sends=True)
+            # NCCL ignores tags, but a program for CPU tensors counts on Gloo's matching by them.
+            if tag != 0 and tensor.device.type == "cpu":
+                raise ValueError(f"oxccl pairs sends and receives by their order, so it cannot follow the tag {tag}")
+            batch.transfer(batch.source(tensor) if sends else batch.sink(tensor), self._member(peer), sends=sends)
 
-        return self._run(_only(tensors), None, fill)
+        return self.oxccl_group.submit_transfer(self._filled(tensor, None, fill))
+
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self._transfer(_only(tensors), peer, tag, sends=True)
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        def fill(batch: Batch) -> None:
-            batch.transfer(batch.sink(*tensors), self._member(peer), sends=False)
-
-        return self._run(_only(tensors), None, fill)
+        return self._transfer(_only(tensors), peer, tag, sends=False)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         raise NotImplementedError("with oxccl, as with NCCL, a receive must name its source")

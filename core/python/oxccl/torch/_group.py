@@ -20,6 +20,9 @@ from oxccl.torch._cuda import CudaQueue, error_handling
 from oxccl.torch._queue import Queue, native
 from oxccl.torch._untraced import untraced
 
+_QueueKey = tuple[str, int | None]
+"""A kind of device, and the peer if the queue is a pair's."""
+
 
 class Options:
     """A group's `pg_options`. All of its ranks must give the same.
@@ -73,8 +76,9 @@ class Group:
         self.rank, self.size = rank, size
         self._store, self._timeout = store, timeout
         self._settings = _native.Settings(name, timeout, [it._verified for it in options.schedules])
-        self._queues: dict[str, Queue] = {}
-        self._connecting = threading.Lock()
+        self._queues: dict[_QueueKey, Queue] = {}
+        self._connecting: dict[_QueueKey, threading.Lock] = {}
+        self._eager_kinds: set[str] = set()
         self._has_ended = False
         self.backend: object = None
         """Kept for as long as the group, since PyTorch's debug wrapper holds only its C++ half."""
@@ -87,46 +91,56 @@ class Group:
         atexit.register(self._leave)
 
     def gpu(self) -> torch.device | None:
-        return self._queues["cuda"].device if "cuda" in self._queues else None
+        queue = self._queues.get(("cuda", None))
+        return queue and queue.device
 
-    def queue(self, device: torch.device) -> Queue:
-        """The queue for a device. The first use of each kind of device waits for all ranks."""
+    def connect_eagerly(self, device: torch.device) -> None:
+        """Connects at creation, after which lone sends on such devices run in order with the other calls."""
+        self._eager_kinds.add(self.queue(device).device.type)
+
+    def queue(self, device: torch.device, peer: int | None = None) -> Queue:
+        """The queue for a device, of all ranks or of this one and `peer`. Its first use waits for those ranks."""
         if self._process != os.getpid():
             raise dist.DistBackendError("oxccl: a forked process cannot use its parent's groups")
         if self._has_ended:
             raise dist.DistBackendError("oxccl: the group has been aborted or destroyed")
-        if device.type not in self._queues:
-            with self._connecting:
-                if device.type not in self._queues:
-                    self._queues[device.type] = self._connect(device)
-        queue = self._queues[device.type]
+        key = (device.type, peer)
+        if key not in self._queues:
+            with self._connecting.setdefault(key, threading.Lock()):
+                if key not in self._queues:
+                    self._queues[key] = self._connect(device, peer)
+        queue = self._queues[key]
         if device.type == "cuda" and queue.device != device:
             raise ValueError(f"this rank of the group is on {queue.device}, and cannot take tensors on {device}")
         return queue
 
-    def _connect(self, device: torch.device) -> Queue:
+    def _connect(self, device: torch.device, peer: int | None) -> Queue:
         if device.type == "cpu":
-            return CpuQueue(self._join("cpu", None), device)
+            return CpuQueue(self._join("cpu", None, peer), device)
         if device.type != "cuda":
             raise ValueError(f"oxccl takes CPU and CUDA tensors, not those on {device}")
         if torch.cuda.is_current_stream_capturing():
-            raise dist.DistBackendError("oxccl: a graph cannot capture a group's first call: make one before")
+            first = "a group's first call" if peer is None else "a pair's first send or receive"
+            raise dist.DistBackendError(f"oxccl: a graph cannot capture {first}: make one before")
         handling = error_handling()
-        return CudaQueue(self._join("cuda", device.index), device, handling)
+        return CudaQueue(self._join("cuda", device.index, peer), device, handling)
 
-    def _join(self, kind: str, gpu: int | None) -> _native.Rank:
+    def _join(self, kind: str, gpu: int | None, peer: int | None) -> _native.Rank:
+        members = list(range(self.size)) if peer is None else sorted([self.rank, peer])
+        own, name = members.index(self.rank), "all" if peer is None else f"{members[0]}-{members[1]}"
         # Each rank deletes a key of its own, since a later group may get the same name and store.
-        keys = [f"oxccl/{kind}/{rank}" for rank in range(self.size)]
-        if self.rank == 0:
-            self._store.multi_set(keys, [native(self._settings.unique_id)] * self.size)
+        keys = [f"oxccl/{kind}/{name}/{rank}" for rank in members]
+        if own == 0:
+            self._store.multi_set(keys, [native(self._settings.unique_id)] * len(keys))
         try:
-            self._store.wait([keys[self.rank]], self._timeout)
+            self._store.wait([keys[own]], self._timeout)
         except RuntimeError as error:
-            raise dist.DistBackendError(f"oxccl: rank 0 has not begun to use {kind} tensors: {error}") from None
-        unique_id = self._store.get(keys[self.rank])
-        self._store.delete_key(keys[self.rank])
+            late = f"rank {members[0]} has not begun to {'use' if peer is None else 'send or receive'} {kind} tensors"
+            raise dist.DistBackendError(f"oxccl: {late}: {error}") from None
+        unique_id = self._store.get(keys[own])
+        self._store.delete_key(keys[own])
         try:
-            return native(_native.Rank, self._settings, unique_id, self.rank, self.size, gpu)
+            return native(_native.Rank, self._settings, unique_id, own, len(members), gpu)
         except BaseException as error:
             # The others may count this rank as joined or as failed, so a second try would not match theirs.
             self.abort()
@@ -141,6 +155,18 @@ class Group:
             return self.queue(batch.device).submit(batch, is_async=is_async, is_barrier=is_barrier)
         self.held.append(batch)
         return self._held_work if is_async else None
+
+    def submit_transfer(self, batch: Batch) -> dist.Work | None:
+        """Submits one send or receive.
+
+        As on NCCL, a lone one in a group that connects lazily runs on its pair's communicator. Programs count on it
+        neither to wait for the other ranks nor to hold up the group's later calls.
+        """
+        [(sends, peer, address, size)] = batch.transfers
+        if self.held is not None or batch.device.type in self._eager_kinds or peer == self.rank:
+            return self.submit(batch, is_async=True)
+        batch.transfers = [(sends, int(peer > self.rank), address, size)]
+        return self.queue(batch.device, peer).submit(batch, is_async=True)
 
     def start_coalescing(self) -> None:
         self.held, self._held_work = [], HeldWork()

@@ -76,6 +76,38 @@ def test_a_group_that_knows_its_device_may_begin_with_sends(rank, ones):
     dist.destroy_process_group(group)
 
 
+def test_lone_sends_of_a_lazy_group_neither_need_nor_hold_up_its_other_calls(rank, ones, monkeypatch):
+    with monkeypatch.context() as patch:
+        # Without a GPU, groups would connect at creation.
+        patch.setattr(torch.cuda, "device_count", lambda: 1)
+        group = dist.new_group(backend="oxccl")
+    own, total = ones * rank, ones.clone()
+    # A chain, whose inner ranks are the higher of one pair and the lower of another.
+    if rank in (2, 3):
+        dist.recv(own, rank - 1, group)
+    if rank in (1, 2):
+        dist.send(own, rank + 1, group)
+    assert own.unique().item() == min(rank, 1)
+    dist.all_reduce(total, group=group)
+    reply = ones * 7
+    early = dist.irecv(own, 2, group) if rank == 1 else None
+    dist.all_reduce(total, group=group, async_op=True).wait(PATIENCE)
+    if rank == 2:
+        dist.send(reply, 1, group)
+    if early:
+        early.wait(PATIENCE)
+        assert own.unique().item() == 7
+    assert total.unique().item() == 16
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def test_a_tag_is_refused_on_cpu_tensors(group, rank):
+    for transfer in (dist.send, dist.recv):
+        with pytest.raises(ValueError, match="cannot follow the tag 5"):
+            transfer(torch.ones(3), rank ^ 1, group, tag=5)
+
+
 def test_a_group_runs_its_own_schedules_and_no_other_group_does(rank, ranks, device, tmp_path):
     builder, Chunk = oxccl.Builder(ranks), oxccl.Chunk
     builder.copy(Chunk.input(ranks - 1), Chunk.output(ranks - 1))
@@ -163,7 +195,7 @@ def test_an_abort_ends_a_pending_call_and_refuses_later_ones(group, rank, ones):
 
 def test_a_wait_that_times_out_aborts(group, rank, ones):
     if rank == 0:
-        work = dist.irecv(ones, 1, group=group)
+        work = dist.all_reduce(ones, group=group, async_op=True)
         with pytest.raises(dist.DistBackendError, match="has not ended within 0.2 s"):
             work.wait(timedelta(seconds=0.2))
         assert_failed(work, "aborted")
