@@ -24,7 +24,7 @@ thread_local! {
         const { ManuallyDrop::new(Cell::new(None)) };
 }
 
-/// A socket in whose place a forked child has `/dev/null`. Each TCP socket is one from its start.
+/// A socket in whose place a forked child has `/dev/null`. Each listener and each lasting connection is one.
 #[derive(Debug)]
 pub(crate) struct Uninherited<S: AsFd = TcpStream>(S);
 
