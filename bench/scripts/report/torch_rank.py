@@ -17,6 +17,8 @@ import torch.distributed as dist
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 ROUNDS = 7
+# Without a graph, about one short round in five has a stall of many milliseconds, which can move a median of few.
+PLAIN_ROUNDS = 35
 TOKEN = 7168
 
 Work = Callable[[], object]
@@ -26,10 +28,10 @@ def tensor(size: int) -> Any:
     return torch.randn(size // 2, dtype=torch.bfloat16, device="cuda")
 
 
-def elapsed(work: Work, lead_in: Work) -> float:
+def elapsed(work: Work, lead_in: Work, rounds: int = ROUNDS) -> float:
     """The median microseconds of `work` on the slowest rank. `lead_in` brings the ranks into step."""
     times = []
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         dist.barrier()
         lead_in()
@@ -44,7 +46,8 @@ def elapsed(work: Work, lead_in: Work) -> float:
 
 
 def time_of(call: Work, size: int, in_graph: bool) -> float:
-    calls = max(4, min(100, 512 * MIB // size))
+    # NCCL's short calls take up to 40% longer in a graph of 100, or behind another replay.
+    calls = max(4, min(50, 512 * MIB // size))
 
     def repeat() -> None:
         for _ in range(calls):
@@ -52,11 +55,12 @@ def time_of(call: Work, size: int, in_graph: bool) -> float:
 
     call()
     if not in_graph:
-        return elapsed(repeat, call) / calls
+        return elapsed(repeat, call, PLAIN_ROUNDS) / calls
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         repeat()
-    return elapsed(graph.replay, graph.replay) / calls
+    graph.replay()
+    return elapsed(graph.replay, call) / calls
 
 
 def check(found: Any, expected: Any) -> None:
