@@ -17,8 +17,8 @@ import torch.distributed as dist
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 ROUNDS = 7
-# Without a graph, about one short round in five has a stall of many milliseconds, which can move a median of few.
-PLAIN_ROUNDS = 35
+# Without a graph, up to one round in four stalls for milliseconds, which can move the median of 7.
+EAGER_ROUNDS = 35
 TOKEN = 7168
 
 Work = Callable[[], object]
@@ -55,7 +55,7 @@ def time_of(call: Work, size: int, in_graph: bool) -> float:
 
     call()
     if not in_graph:
-        return elapsed(repeat, call, PLAIN_ROUNDS) / calls
+        return elapsed(repeat, call, EAGER_ROUNDS) / calls
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         repeat()
