@@ -14,12 +14,12 @@ static_assert(sizeof(RemotePeer) == sizeof(Peer));
 #endif
 
 // Clears one block's LL FIFOs, once they are empty. Otherwise a word that short calls never rewrite
-// would match again when the count wraps. All threads call it together.
-template <class AnyLaunch> OX_INLINE bool wipe_flags(const AnyLaunch& launch, u32 block, u32 tick, u64 ll_slices) {
+// would match again when the count wraps. All of the block's remaining `threads` call it together.
+template <class AnyLaunch> OX_INLINE bool wipe_flags(const AnyLaunch& launch, u32 block, u32 threads, u32 tick, u64 ll_slices) {
   bool empty = true;
   __syncthreads();
 #pragma unroll 1
-  for (u32 peer = threadIdx.x; peer < members(launch); peer += blockDim.x) {
+  for (u32 peer = threadIdx.x; peer < members(launch); peer += threads) {
     const u64 signals = load64(launch.routes + rank_of(launch.wait, peer) * sizeof(Route)) + block * sizeof(Signals);
     for (SpinTimeout timeout(launch.wait); empty && load64(signals + kSignalsProgress) < load64(signals + kSignalsEmptyAt);)
       empty = !timeout.expires(kNoRoom, peer, tick);
@@ -34,7 +34,7 @@ template <class AnyLaunch> OX_INLINE bool wipe_flags(const AnyLaunch& launch, u3
 #endif
     const u64 fifo = route.high + launch.fifos + block * launch.fifo_bytes;
 #pragma unroll 1
-    for (u64 at = threadIdx.x * 16; at < launch.fifo_bytes; at += blockDim.x * 16) store128(fifo + at, {});
+    for (u64 at = threadIdx.x * 16; at < launch.fifo_bytes; at += threads * 16) store128(fifo + at, {});
   }
   if (threadIdx.x == 0) store64(launch.wait.states + block * sizeof(BlockState) + kStateLlWiped, ll_slices);
   return true;
@@ -475,7 +475,7 @@ template <class Kernel, bool kListed = false> class Block {
       store64(state + kStateNextSlot, first_slot + launch.network.slots);
 #endif
     }
-    if (Wire::kFlagsWrap && ll_slices - counts.high >= kWipeInterval) return wipe_flags(launch, link_block(), tiling->ticks, ll_slices);
+    if (Wire::kFlagsWrap && ll_slices - counts.high >= kWipeInterval) return wipe_flags(launch, link_block(), blockDim.x, tiling->ticks, ll_slices);
     bool left = true;
     if constexpr (Kernel::kDirect)
       for_my_peers([&](u32 peer) { if (neighbour(peer).accesses_us) left &= await_progress(peer, end, kNoExit, tiling->ticks); });

@@ -4,7 +4,8 @@
 // Such a call is all latency, of which fetching and issuing instructions is a large part. So all rounds
 // run in one short loop, which skips the upper slots if no round has any. Addresses are worked out
 // while loads are on their way, and accesses have predicates in place of branches. A warp without words
-// polls for no data, so it runs ahead and fetches the code for the others.
+// polls for no data, so it runs ahead and fetches the code for the others. If it has no other work, it
+// starts before they have their addresses, and then exits.
 
 // One source or sink of a round, in this block's slice. An absent one has no length. The stride leads from
 // one thread's word to the next's.
@@ -22,13 +23,15 @@ template <u32 kWidth> struct Words {
   // A bit for each that exists and is in a cell, or in a buffer.
   u32 cells, buffers;
 
-  OX_INLINE Words(const Slot* slots, u32 are_cells) {
+  // A thread that `is_dry` has none, and may read the slots before they are written.
+  OX_INLINE Words(const Slot* slots, u32 are_cells, bool is_dry) {
+    const u32 offset = is_dry ? ~0u : threadIdx.x * LL::kPack;
     u32 present = 0;
 #pragma unroll
     for (u32 s = 0; s < kWidth; ++s) {
       const Slot slot = slots[s];
       addresses[s] = slot.address + u64(threadIdx.x) * slot.stride;
-      if (threadIdx.x * LL::kPack < slot.length) present |= 1 << s;
+      if (offset < slot.length) present |= 1 << s;
     }
     cells = present & are_cells, buffers = present & ~are_cells;
   }
@@ -52,6 +55,7 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
     place();
     if (launch.rounds.width <= kRoundOperands / 2) run_rounds<kRoundOperands / 2>();
     else run_rounds<kRoundOperands>();
+    if (is_dry) asm volatile("exit;");
   }
 
   // This follows a barrier, and `wipe_if_due` follows this. All threads call each together.
@@ -61,7 +65,7 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
       if (launch.rounds.needs_progress >> lane & 1) store64(route.high + signals + kSignalsProgress, end);
       if (fills()) store64(route.low + signals + kSignalsEmptyAt, end);
     }
-    if (threadIdx.x == blockDim.x - 1) {
+    if (threadIdx.x == threads - 1) {
       store128(state + kStateTicks, {end, call_hash() * kHistoryFactor});
       store64(state + kStateLlSlices, counts.low + 1);
     }
@@ -73,7 +77,7 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
 
   OX_INLINE bool is_wipe_due() const { return counts.low + 1 - counts.high >= kWipeInterval; }
   OX_INLINE void wipe_if_due() const {
-    if (is_wipe_due() && !wipe_flags(launch, block, launch.ticks, counts.low + 1)) give_up(launch.wait);
+    if (is_wipe_due() && !wipe_flags(launch, block, threads, launch.ticks, counts.low + 1)) give_up(launch.wait);
   }
 
  private:
@@ -87,13 +91,21 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
   Word128 status, counts;
 #ifdef OX_NETWORK
   ShortRemotes remotes{launch, block, route.low + signals};
+  const u32 threads = blockDim.x;
+#else
+  // Those that stay to the end.
+  const u32 threads = kKeeps ? blockDim.x : launch.busy_threads;
 #endif
+  // Whether the warp makes a dry run, which has no slots and waits for nothing.
+  const bool is_dry = !kKeeps && threadIdx.x >= threads;
 
   OX_INLINE RoundOperand operand(u32 slot) const { return round_operand(launch.rounds.operands, slot); }
   static OX_INLINE u32 peer_of(RoundOperand operand) { return operand.target / 4; }
 #ifdef OX_NETWORK
   OX_INLINE bool is_remote(RoundOperand operand) const { return launch.remotes.peers >> peer_of(operand) & operand.exists; }
 #endif
+  // A dry run's rounds have cells on both sides, and the first shape.
+  OX_INLINE u32 round_at(u32 first) const { return is_dry ? kRoundInboxes | kRoundOutboxes : round_words[first / kSlots]; }
   OX_INLINE bool fills() const { return launch.rounds.fills >> lane & 1; }
   OX_INLINE u64 call_hash() const { return status.high + launch.signature; }
 
@@ -121,31 +133,33 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
 #endif
       if (slot % kSlots == 0) round_words[slot / kSlots] = own.round;
     }
-    __syncthreads();
+    // With an epilogue the plain barrier saves registers.
+    if (kKeeps) __syncthreads();
+    else if (!is_dry) asm volatile("bar.sync 1, %0;" :: "r"(threads) : "memory");
   }
 
   template <u32 kWidth> OX_INLINE void run_rounds() {
-    u32 round = round_words[0];
+    u32 round = round_at(0);
     u64 values[kWidth];
 #ifdef OX_NETWORK
     const bool is_remote_slot = threadIdx.x < launch.rounds.slots && is_remote(operand(threadIdx.x));
 #else
-    Words<kWidth> sources(slots, round), sinks(slots + kRoundOperands, round >> kRoundOperands);
+    Words<kWidth> sources(slots, round, is_dry), sinks(slots + kRoundOperands, round >> kRoundOperands, is_dry);
 #endif
-    await_previous_kernel();
+    if (!is_dry) await_previous_kernel();
+    if (!is_dry && launch.admits_next == kAtEntry) admit_next_kernel();
     status = load128(state + kStateTicks), counts = load128(state + kStateLlSlices);
     const bool follows_failure = load64(state + kStateFailed) != 0;
-    Word128 credit = fills() ? load128(route.low + signals + kSignalsProgress) : Word128{};
+    Word128 credit = !is_dry && fills() ? load128(route.low + signals + kSignalsProgress) : Word128{};
 #ifdef OX_NETWORK
     const bool is_open = remotes.open(load64(state + kStateNextSlot), follows_failure);
     if (is_remote_slot) slots[threadIdx.x].address += remotes.fifo_slots().frames_at();
     if (!__syncthreads_and(is_open)) give_up(launch.wait);
-    Words<kWidth> sources(slots, round), sinks(slots + kRoundOperands, round >> kRoundOperands);
+    Words<kWidth> sources(slots, round, is_dry), sinks(slots + kRoundOperands, round >> kRoundOperands, is_dry);
 #else
     load_buffers(values, sources);
 #endif
-    if (launch.admits_next == kAtEntry) admit_next_kernel();
-    if (kKeeps && (threadIdx.x - lane) * LL::kPack >= launch.slice_bytes + LL::kBand) return;
+    if (kKeeps && threadIdx.x - lane > launch.busy_threads) return;
     const u64 flags = LL::flag(counts.low, call_hash());
 #pragma unroll 1
     for (u32 first = 0;;) {
@@ -167,11 +181,11 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
       remotes.announce(first / kSlots, status.low, call_hash());
 #endif
       if ((first += kSlots) >= launch.rounds.slots) return;
-      round = round_words[first / kSlots], sources = Words<kWidth>(slots + first, round);
+      round = round_at(first), sources = Words<kWidth>(slots + first, round, is_dry);
 #ifndef OX_NETWORK
       load_buffers(values, sources);
 #endif
-      sinks = Words<kWidth>(slots + first + kRoundOperands, round >> kRoundOperands);
+      sinks = Words<kWidth>(slots + first + kRoundOperands, round >> kRoundOperands, is_dry);
     }
   }
 

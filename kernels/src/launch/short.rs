@@ -12,7 +12,7 @@ const WORD_BYTES: u32 = 8;
 const _: () = assert!(SHORT_SLICE_BYTES == MAX_THREADS * WORD_BYTES);
 
 device_struct! {
-    /// The fields are those of a [`Launch`].
+    /// Most fields are those of a [`Launch`].
     pub(crate) struct ShortLaunch {
         input: u64,
         output: u64,
@@ -32,7 +32,8 @@ device_struct! {
         slice_bytes: u32,
         cell_bytes: u32,
         ticks: u32,
-        unused: u32,
+        /// The threads that have a word of a slice or place a slot, in whole warps.
+        busy_threads: u32,
         wait: WaitContext,
         network: NetworkTiling,
         remotes: RoundRemotes,
@@ -65,17 +66,16 @@ impl ShortLaunch {
             slice_bytes: tiling.slice_bytes,
             cell_bytes: tiling.cell_bytes,
             ticks: tiling.ticks,
-            unused: 0,
+            busy_threads: (tiling.slice_bytes.div_ceil(WORD_BYTES).max(rounds.slots))
+                .next_multiple_of(WARP),
             wait: launch.wait,
             network: launch.network,
             remotes,
         })
     }
 
-    /// A thread for each word of a slice, and for each slot, so that all slots are placed at once. If
-    /// there is room, a further warp fetches the code.
+    /// The busy threads, and a spare warp if there is room.
     pub(crate) fn threads(&self) -> u32 {
-        let words = (self.slice_bytes.div_ceil(WORD_BYTES) + WARP).min(MAX_THREADS);
-        words.max(self.rounds.slots).next_multiple_of(WARP)
+        (self.busy_threads + WARP).min(MAX_THREADS)
     }
 }
