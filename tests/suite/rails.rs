@@ -1,5 +1,6 @@
 //! The built-ins on several nodes of several ranks, and which of them the defaults take.
 
+use oxccl::algorithms::Algorithm;
 use oxccl::{Collective, Communicator, Protocol, Settings, UniqueId};
 use oxccl_tests::wire::Interface;
 use oxccl_tests::{Case, Setup, Source, local_settings, pass_in_processes, run_own_part};
@@ -10,6 +11,26 @@ use crate::processes::{conform_with, on_threads};
 #[test]
 fn three_nodes_of_two_ranks_conform() {
     conform_with(6, &[Protocol::Simple], |rank| on_node(rank % 3));
+}
+
+/// These are the fewest nodes of 8 on which the parts cross three times.
+#[test]
+fn strides_serve_four_nodes_of_eight_ranks() {
+    for protocol in [Protocol::Simple, Protocol::Direct] {
+        let mut setup = Setup::forced(32, Algorithm::Hierarchical, protocol);
+        setup.buffer_bytes = Some(8192);
+        let cases = [Collective::Broadcast, Collective::Reduce]
+            .map(|it| [3, 200_001].map(|count| Case::new(it, count).with_root(13)));
+        let trials = Vec::from_iter(cases.iter().flatten().map(|it| it.trial(&setup, 1)));
+        let id = UniqueId::new(&local_settings()).unwrap();
+        on_threads(0..setup.ranks, |rank| {
+            let (mut settings, place) = (setup.settings(), on_node(rank / 8));
+            (settings.host_id, settings.timeout) = (place.host_id, place.timeout);
+            (settings.interfaces, settings.verbs) = (place.interfaces, place.verbs);
+            let mut joined = Communicator::join_host(&id, rank, setup.ranks, &settings).unwrap();
+            run_own_part(&mut joined, trials.clone()).unwrap();
+        });
+    }
 }
 
 /// The algorithm for each collective and count, on three nodes of two ranks. Only rank 3 has the

@@ -54,14 +54,14 @@ fn rooted(channel: ChannelPart) -> Vec<Span> {
         let tree = |part| tree::rooted(channel, part, Shape::Star);
         return (0..channel.parts).map(tree).collect();
     }
-    let rounds = strides::rounds(nodes.count(), parts);
+    let routes = strides::Routes::new(nodes.count(), parts);
     let span = |part| {
         let start = tree::on_roots_node(channel, part as u32, Shape::Star);
-        rounds.iter().fold(start, |span, round| {
-            let own = || round.iter().filter(|it| it.part == part);
+        (0..routes.rounds).fold(start, |span, round| {
+            let own = || routes.crossings(part, round);
             let ends = own().map(|it| [it.from, it.to].map(|node| nodes.at(node, it.rail)).into());
             let reached = own().map(|it| nodes.round_node(it.to, it.rail));
-            span.then(Shape::Chain, ends).then(Shape::Star, reached)
+            (span.then(Shape::Chain, ends)).then(routes.shape(part, round), reached)
         })
     };
     (0..parts).map(span).collect()

@@ -17,6 +17,13 @@ pub enum Shape {
     /// leaves, each subtree is a run of neighbours, and the root has one child.
     Tree,
     Star,
+    /// A star to the next few ranks, the [`helpers`], of which each serves one or two of the rest.
+    TwoSteps,
+}
+
+/// How many of so many `ranks` pass a chunk on in [`Shape::TwoSteps`].
+pub fn helpers(ranks: usize) -> usize {
+    ((ranks - 1) / 2).max(1)
 }
 
 /// Parents with their children, for each round from the root outwards.
@@ -32,8 +39,17 @@ impl Shape {
                 .collect(),
             Self::Tree => heights.rev().map(|height| level(ranks, height)).collect(),
             Self::Star => vec![ranks[1..].iter().map(|&rank| (ranks[0], rank)).collect()],
+            Self::TwoSteps => two_steps(ranks),
         }
     }
+}
+
+fn two_steps(ranks: &[u32]) -> Rounds {
+    let (first, rest) = ranks.split_at(ranks.len().min(1 + helpers(ranks.len())));
+    let parents = first[1..].iter().copied().cycle();
+    let mut rounds = Shape::Star.rounds(first);
+    rounds.push(parents.zip(rest.iter().copied()).collect());
+    rounds
 }
 
 /// The ranks that are so many `hops` from the first, each behind its parent.

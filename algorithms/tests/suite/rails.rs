@@ -18,7 +18,7 @@ fn dealt(count: u32) -> Nodes {
 }
 
 fn request(collective: Collective, nodes: &Nodes) -> Request {
-    Request::new(collective, nodes.ranks()).with_root(Rank(ROOT))
+    Request::new(collective, nodes.ranks()).with_root(Rank(ROOT % nodes.ranks()))
 }
 
 /// The transfers between nodes, and the chunks of the larger buffer.
@@ -154,9 +154,29 @@ fn chains_across_the_network_are_short() {
     }
 }
 
+/// A hop within a node takes one tick, and one across the network two.
+#[test]
+fn the_parts_of_a_broadcast_cross_in_step() {
+    for count in 3..=16 {
+        let nodes = Nodes::consecutive(8 * count, 8).unwrap();
+        let flow =
+            Algorithm::Hierarchical.dataflow(&request(Collective::Broadcast, &nodes), &nodes);
+        let (values, mut ticks) = (flow.unwrap().values, Vec::new());
+        for value in &values {
+            let arrival = value.origin.operands().map(|id| {
+                let (from, tick) = (values[id.index()].rank.0, ticks[id.index()]);
+                let crosses = from / 8 != value.rank.0 / 8;
+                assert!(!crosses || from == ROOT || tick % 3 == 1, "{count}: {tick}");
+                tick + 1 + u32::from(crosses)
+            });
+            ticks.push(arrival.fold(0, u32::max));
+        }
+    }
+}
+
 #[test]
 fn strides_reach_every_node_on_any_number_of_rails() {
-    for (count, rails) in (2..=16).flat_map(|count| (3..=9).map(move |rails| (count, rails))) {
+    for (count, rails) in (2..=16).flat_map(|count| (2..=9).map(move |rails| (count, rails))) {
         let nodes = Nodes::consecutive(rails * count - 1, rails).unwrap();
         let request = request(Collective::Broadcast, &nodes);
         let schedule = Algorithm::Hierarchical.generate_on(&request, &nodes);
