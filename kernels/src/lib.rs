@@ -21,9 +21,7 @@ pub use launch::group::{Direction, Queues, Transfer};
 pub use launch::schedule::{Buffers, Prepared};
 pub use launch::trace::{Event, Track};
 pub use plan::{Agreement, Numerics, OutputChunk, numerics};
-pub use plan::{
-    Cut, Extent, IsRemote, MAX_MEMBERS, Plan, PlanSummary, ROUND_OPERANDS, ROUND_RANKS, SourceStep,
-};
+pub use plan::{Cut, Extent, IsRemote, MAX_MEMBERS, Plan, PlanSummary, SourceStep};
 pub use plan::{Epilogue, Rows, Unfused};
 pub use types::{DataType, Operator, Protocol, ReduceOp, Scalar};
 pub use types::{Fp8, RmsNorm, Scaling};

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use oxccl_algorithms::cost::{Load, ProtocolCosts};
-use oxccl_kernels::{Cut, Extent, ROUND_OPERANDS, ROUND_RANKS, WAITING_BLOCKS};
+use oxccl_kernels::{Cut, Extent, PlanSummary, WAITING_BLOCKS};
 
-use super::{Candidate, HardwareModel, Selection, Selector};
+use super::{Candidate, Selection, Selector};
 use crate::settings::logging;
 use crate::{Call, Collective, Protocol};
 
@@ -166,12 +166,11 @@ impl Selector {
         long.min(short)
     }
 
-    /// The constants of the kernel that runs `cut` on aligned buffers.
-    pub(super) fn costs(&self, hardware: HardwareModel, cut: &Cut) -> ProtocolCosts {
-        let is_short = cut.is_short()
-            && self.ranks <= ROUND_RANKS
-            && self.topology.nodes.most_ranks() <= ROUND_OPERANDS;
-        hardware.costs(cut.protocol, is_short, self.topology.stages_on_host)
+    /// The constants of the kernel that runs `cut` of `plan` on aligned buffers.
+    pub(super) fn costs(&self, plan: &PlanSummary, cut: &Cut) -> ProtocolCosts {
+        let is_short = cut.is_short() && plan.has_rounds();
+        self.hardware
+            .costs(cut.protocol, is_short, self.topology.stages_on_host)
     }
 
     /// The fastest way to run `call` with this protocol and these blocks.
@@ -227,7 +226,7 @@ impl Selector {
         let lone = load.alone();
         let timed = |slices| {
             let cut = plan.cut(extent, protocol, &self.layout, blocks, slices)?;
-            let costs = self.costs(self.hardware, &cut);
+            let costs = self.costs(plan, &cut);
             let predict = |load| plan.predict(extent, &cut, load, &costs, &machine);
             let time = (lone.as_ref())
                 .map_or_else(|| predict(load), |it| predict(load).midpoint(predict(it)));

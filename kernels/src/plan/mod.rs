@@ -46,7 +46,6 @@ use passes::classes::leaders;
 use passes::form::Form;
 use passes::in_place::Safety;
 pub use passes::network::IsRemote;
-pub use rounds::{ROUND_OPERANDS, ROUND_RANKS};
 pub(crate) use shape::{MAX_OPERANDS, Shape, Term};
 pub use summary::PlanSummary;
 use table::Table;

@@ -3,14 +3,17 @@
 //! A round is one task, or several copies of one depth. It has a place for each of its sources, and
 //! then for each of its sinks.
 
+use foldhash::HashMap;
+use oxccl_algorithms::Rank;
 use oxccl_transports::device_struct;
 
+use super::graph::TaskGraph;
 use super::table::{Operand, Table, Task};
 
 /// The most sources, and the most sinks, of a round.
-pub const ROUND_OPERANDS: usize = 8;
+pub(crate) const ROUND_OPERANDS: usize = 8;
 /// The most ranks, since a lane of a warp looks after each.
-pub const ROUND_RANKS: usize = 32;
+pub(crate) const ROUND_RANKS: usize = 32;
 /// The longest slice: a word for each thread of a block.
 pub(crate) const SHORT_SLICE_BYTES: u32 = 4096;
 
@@ -39,6 +42,47 @@ device_struct! {
         /// The same in all places: a bit for each that is a cell within the node, a bit for each unreduced source, and
         /// the shape.
         round: u32,
+    }
+}
+
+/// Tells without tables whether [`Table::rounds`] will find rounds for every rank that has tasks.
+pub(super) struct RoundCounter {
+    /// The copies and the other tasks of each rank and depth, until some task suits no round.
+    tasks: Option<HashMap<(Rank, u32), [usize; 2]>>,
+}
+
+impl RoundCounter {
+    pub(super) fn new(ranks: usize) -> Self {
+        let tasks = (ranks <= ROUND_RANKS).then(HashMap::default);
+        Self { tasks }
+    }
+
+    /// Counts all tasks of some classes.
+    pub(super) fn add(&mut self, graph: &TaskGraph, depths: &[u32]) {
+        self.tasks = self.tasks.take().and_then(|mut tasks| {
+            for ((task, cells), &depth) in graph.tasks.iter().zip(graph.cells_filled()).zip(depths)
+            {
+                let (sources, sinks) = (task.sources.len(), cells + task.outputs.len());
+                if sources.max(sinks) > ROUND_OPERANDS || depth > u8::MAX.into() {
+                    return None;
+                }
+                let [copies, others] = tasks.entry((task.rank, depth)).or_default();
+                *if (sources, sinks) == (1, 1) {
+                    copies
+                } else {
+                    others
+                } += 1;
+            }
+            Some(tasks)
+        });
+    }
+
+    pub(super) fn all_fit(&self) -> bool {
+        let mut rounds = [0; ROUND_RANKS];
+        for ((rank, _), [copies, others]) in self.tasks.iter().flatten() {
+            rounds[rank.index()] += copies.div_ceil(ROUND_OPERANDS) + others;
+        }
+        self.tasks.is_some() && rounds.iter().all(|&it| it <= MAX_ROUNDS)
     }
 }
 

@@ -7,6 +7,7 @@ use oxccl_algorithms::Rank;
 use oxccl_algorithms::cost::{Accesses, Hop, Load, Wiring, Workload};
 
 use super::graph::{Classes, Source, TaskGraph};
+use super::rounds::RoundCounter;
 use crate::types::Protocol;
 
 /// All that cutting a call and predicting its time take from a plan. It has no tables to run.
@@ -26,6 +27,8 @@ pub(crate) struct FormSummary {
     pub(crate) local: Frames,
     pub(crate) remote: Frames,
     pub(crate) workload: Workload,
+    /// Whether every rank's tasks fit into rounds.
+    pub(super) has_rounds: bool,
     /// Each class that crosses between two ranks.
     pub(super) hops: Vec<Hop>,
 }
@@ -43,6 +46,11 @@ impl PlanSummary {
     /// Whether some transfer crosses a network.
     pub fn has_network(&self) -> bool {
         self.staged.remote.cells > 0
+    }
+
+    /// Whether all ranks can run the plan in the short kernel.
+    pub fn has_rounds(&self) -> bool {
+        self.staged.has_rounds
     }
 
     pub(crate) fn form(&self, protocol: Protocol) -> &FormSummary {
@@ -78,6 +86,7 @@ pub(super) struct Counter {
     local: Frames,
     remote: Frames,
     footprint: u32,
+    rounds: RoundCounter,
     hops: Vec<Hop>,
 }
 
@@ -89,6 +98,7 @@ impl Counter {
             local: Frames::default(),
             remote: Frames::default(),
             footprint: 0,
+            rounds: RoundCounter::new(ranks),
             hops: Vec::new(),
         }
     }
@@ -132,6 +142,7 @@ impl Counter {
             *all = add(*all, own);
         }
         self.footprint += touched.len() as u32;
+        self.rounds.add(graph, depths);
     }
 
     fn at(&mut self, rank: Rank, depth: u32) -> &mut Accesses {
@@ -173,6 +184,7 @@ impl Counter {
             local: self.local,
             remote: self.remote,
             workload,
+            has_rounds: self.rounds.all_fit(),
             hops: self.hops,
         }
     }

@@ -164,6 +164,8 @@ impl<'a> Symmetry<'a> {
                 staged: work.total.staged.saturating_mul(ranks),
             };
             work.footprint = work.footprint.saturating_mul(ranks);
+            // A plan for one rank has none.
+            form.has_rounds = false;
         }
     }
 

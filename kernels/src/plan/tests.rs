@@ -192,6 +192,9 @@ fn the_summary_of_a_built_in_counts_what_its_plan_does() {
         (1, 1, 1, false),
         (5, 2, 3, false),
         (6, 3, 2, true),
+        (8, 8, 5, true),
+        (24, 8, 1, false),
+        (32, 32, 1, false),
         (35, 35, 1, false),
         (67, 2, 1, false),
     ] {
@@ -209,6 +212,10 @@ fn the_summary_of_a_built_in_counts_what_its_plan_does() {
             let plan = Plan::across(&verify(schedule).unwrap(), literal, &is_remote);
             let summary = PlanSummary::new(&flow, literal, &is_remote, true);
             assert_eq!(summary.classes, plan.summary.classes);
+            let fits = |table: &Table| table.tasks.is_empty() || table.rounds().is_some();
+            let all_fit = plan.staged.tables.iter().all(fits);
+            let has_rounds = all_fit && ranks as usize <= rounds::ROUND_RANKS;
+            assert_eq!(summary.has_rounds(), has_rounds, "{algorithm}, {request:?}");
             for protocol in [Protocol::Simple, Protocol::Direct] {
                 let form = plan.summary.form(protocol);
                 let mut in_tables = form.clone();

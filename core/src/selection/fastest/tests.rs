@@ -1,3 +1,4 @@
+use oxccl_algorithms::{Algorithm, Nodes};
 use oxccl_transports::LinkKind;
 use oxccl_transports::topology::Topology;
 
@@ -95,6 +96,32 @@ fn a_class_is_exact_at_powers_of_two_and_close_between_them() {
                 assert_eq!(terms(chosen), terms(best));
             }
         }
+    }
+}
+
+/// One shot adds all ranks' inputs in one task, which from nine on has too many sources for a round.
+#[test]
+fn only_a_plan_with_rounds_is_priced_as_a_short_call() {
+    for (ranks, has_rounds) in [(8, true), (9, false)] {
+        let hardware = HardwareModel {
+            gpus: ranks,
+            ..HardwareModel::cpu(true)
+        };
+        let nodes = Nodes::consecutive(ranks, 1).unwrap();
+        let selector = Selector::new(
+            &[],
+            &nodes,
+            hardware,
+            &Settings::default(),
+            Purpose::Predicting,
+        );
+        let call = Call::without_buffers(Collective::AllReduce, 4, DataType::F32);
+        let candidate = selector.built_in(Algorithm::OneShot, &call).unwrap();
+        let cut = (selector.fastest_with(&candidate, &call, Protocol::Ll, 1))
+            .unwrap()
+            .cut;
+        let start = selector.costs(candidate.summary(), &cut).start;
+        assert_eq!(start, hardware.costs(Protocol::Ll, has_rounds, false).start);
     }
 }
 

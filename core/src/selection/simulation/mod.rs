@@ -213,7 +213,7 @@ impl Simulation {
             .entry((name.clone(), protocol == Protocol::Direct)))
         .or_insert_with(|| plan.load(protocol, &self.wiring));
         let hardware = self.selector.hardware;
-        let costs = self.selector.costs(hardware, &cut);
+        let costs = self.selector.costs(plan, &cut);
         let bytes = plan.class_bytes(&extent);
         let busy = |(wire, time): (Wire, f64)| BusyWire {
             wire: (wire.edge()).map_or_else(|| wire.to_string(), |it| self.fabric.edge_name(it)),
