@@ -248,7 +248,10 @@ impl GpuRank {
     fn loaded(&mut self, kernel: &Arc<Specialised>, target: Target) -> Option<Kernel> {
         match (self.kernels, target) {
             (Kernels::General, _) => None,
-            (Kernels::Auto, (_, None)) => kernel.poll(),
+            (Kernels::Auto, (_, None)) => {
+                let proxy = self.local.transport.proxy.as_ref();
+                kernel.poll(proxy.is_some_and(|it| !it.has_spare_core))
+            }
             (Kernels::Auto, _) => {
                 self.shared_gpu.capture(kernel);
                 kernel.wait_for_idle_gpu()

@@ -20,7 +20,7 @@ use self::setup::SetupThread;
 use self::state::{ProxyState, Requests};
 use super::buffers::ConnBuffers;
 use super::settings::NetworkSettings;
-use crate::bootstrap::{Bootstrap, DataPort};
+use crate::bootstrap::{Bootstrap, DataPort, own_cores};
 use crate::link::LinkLayout;
 use crate::{Error, Health, Joined, LinkKind, lock, refused};
 
@@ -34,6 +34,8 @@ pub struct Proxy {
     pub devices: Vec<Vec<String>>,
     /// Whether every rank has a network link whose FIFOs can lie in GPU memory.
     pub has_gpu_direct: bool,
+    /// Whether the rank has a core besides the program's and the proxy's.
+    pub has_spare_core: bool,
     /// Why a better network is not used, unless the user has chosen this one.
     pub(crate) notice: Option<String>,
 }
@@ -57,7 +59,8 @@ impl Proxy {
         health: Health,
     ) -> Result<Self, Error> {
         let port = Arc::new(DataPort::open(bootstrap, settings.interfaces.as_deref())?);
-        let (kind, network, notice) = select::network(bootstrap, settings, context, &port)?;
+        let cores = own_cores(bootstrap)?;
+        let (kind, network, notice) = select::network(bootstrap, settings, context, &port, cores)?;
         let fifo_context = |peer| context.filter(|_| network.wants_gpu_memory(peer)).cloned();
         let fifo_contexts: Vec<_> = (0..bootstrap.ranks()).map(fifo_context).collect();
         let own = (network.devices(), fifo_contexts.iter().any(Option::is_some));
@@ -87,6 +90,7 @@ impl Proxy {
             kind,
             devices: all.into_iter().map(|it| it.0).collect(),
             has_gpu_direct,
+            has_spare_core: cores > 2,
             notice,
         })
     }

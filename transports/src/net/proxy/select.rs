@@ -30,6 +30,7 @@ pub fn network(
     settings: &NetworkSettings,
     context: Option<&Arc<CudaContext>>,
     port: &Arc<DataPort>,
+    cores: usize,
 ) -> Result<ChosenNetwork, Error> {
     let (info, wanted) = (bootstrap.info(), settings.name.as_deref());
     let args = OpenArgs {
@@ -58,7 +59,7 @@ pub fn network(
             )));
         }
         (None, _) => {
-            let network = SocketNetwork::new(bootstrap, port, settings.socket_threads)?;
+            let network = SocketNetwork::new(port, cores, settings.socket_threads)?;
             (LinkKind::Tcp, Box::new(network) as _)
         }
     };

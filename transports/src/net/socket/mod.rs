@@ -17,7 +17,7 @@ use self::worker::{IoTask, Locked, SocketWorker, WORKER_BYTES, dispatch, if_idle
 use super::buffers::{ConnBuffers, Decoder, Encoder, RemoteWrite};
 use super::tcp::Connection;
 use super::traits::{ConnectInfo, LinkError, NetLink, Network};
-use crate::bootstrap::{Bootstrap, DataPort, PortUse, own_cores};
+use crate::bootstrap::{DataPort, PortUse};
 use crate::timeouts::CAUSE_WAIT;
 use crate::{Error, lock};
 
@@ -35,13 +35,8 @@ pub struct SocketNetwork {
 }
 
 impl SocketNetwork {
-    /// All ranks must call this.
-    pub fn new(
-        bootstrap: &Bootstrap,
-        port: &Arc<DataPort>,
-        workers: Option<usize>,
-    ) -> Result<Self, Error> {
-        let cores = own_cores(bootstrap)?;
+    /// The network of a rank that has so many `cores` of its own.
+    pub fn new(port: &Arc<DataPort>, cores: usize, workers: Option<usize>) -> Result<Self, Error> {
         let count = workers.unwrap_or(DEFAULT_WORKERS.min(cores / CORES_FOR_WORKER));
         let workers = (0..count.min(MAX_WORKERS)).map(|_| SocketWorker::start());
         Ok(Self {
