@@ -26,10 +26,15 @@ const NOT_READY_RETRIES: u8 = 7;
 /// An address at the other end, and its rkey.
 pub(super) type RemoteAddress = (u64, u32);
 
+/// Room for the markers of one send. A call's entry in the call log and its flag mostly go together, and
+/// adapters take 64 bytes inline.
+pub(super) type Markers = [Marker; 2];
+
 pub(super) enum WorkRequest {
     Write(sys::ibv_sge, RemoteAddress),
     Read(sys::ibv_sge, RemoteAddress),
-    Send(Marker),
+    /// The first so many of the markers.
+    Send(Markers, usize),
 }
 
 /// A work request's `wr_id`, which tells what a completion belongs to.
@@ -69,7 +74,7 @@ impl QueuePair {
                 max_recv_wr: depth,
                 max_send_sge: 1,
                 max_recv_sge: 1,
-                max_inline_data: size_of::<Marker>() as u32,
+                max_inline_data: size_of::<Markers>() as u32,
             },
             qp_type: sys::ibv_qp_type::IBV_QPT_RC,
             ..Default::default()
@@ -183,6 +188,14 @@ impl QueuePair {
         self.waiting.push_back(work);
     }
 
+    /// Queues a marker, in the send before it if that has room.
+    pub(super) fn queue_marker(&mut self, marker: Marker) {
+        match self.waiting.back_mut() {
+            Some(WorkRequest::Send([_, second], count @ 1)) => (*second, *count) = (marker, 2),
+            _ => self.queue(WorkRequest::Send([marker; 2], 1)),
+        }
+    }
+
     /// Posts as much queued work as there is room for. Returns whether that was any.
     pub(super) fn send(&mut self) -> io::Result<bool> {
         let before = self.in_flight;
@@ -210,11 +223,11 @@ impl QueuePair {
             (request.opcode, sge, (address, key)) = match work {
                 &WorkRequest::Write(sge, to) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, sge, to),
                 &WorkRequest::Read(sge, from) => (ibv_wr_opcode::IBV_WR_RDMA_READ, sge, from),
-                WorkRequest::Send(marker) => {
+                WorkRequest::Send(markers, count) => {
                     request.send_flags = Flags::IBV_SEND_INLINE.0;
                     let sge = sys::ibv_sge {
-                        addr: std::ptr::from_ref(marker) as u64,
-                        length: size_of::<Marker>() as u32,
+                        addr: markers.as_ptr() as u64,
+                        length: size_of_val(&markers[..*count]) as u32,
                         lkey: 0,
                     };
                     (ibv_wr_opcode::IBV_WR_SEND, sge, (0, 0))

@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 
 use super::device::{CompletionQueue, Device, MemoryRegion, ProtectionDomain};
 use super::endpoint::Endpoint;
-use super::queue_pair::{QueuePair, RemoteAddress, WorkId, WorkRequest, describe};
+use super::queue_pair::{Markers, QueuePair, RemoteAddress, WorkId, WorkRequest, describe};
 use super::stripes::{Marker, Sequencer};
 use crate::memory::host::HostMemory;
 use crate::net::buffers::ConnBuffers;
 use crate::net::settings::VerbsSettings;
 
-const MARKER_BYTES: u32 = size_of::<Marker>() as u32;
+const SLOT_BYTES: u32 = size_of::<Markers>() as u32;
 
 /// What the other end needs to know of a rail.
 #[derive(Serialize, Deserialize)]
@@ -59,7 +59,7 @@ pub(super) struct Rail {
     domain: Rc<ProtectionDomain>,
     completions: Rc<CompletionQueue>,
     fifos: Vec<Fifos>,
-    /// `depth` markers for each queue pair, and a last one for flushes to read into.
+    /// `depth` receives' markers for each queue pair, and a last one for flushes to read into.
     slots: MemoryRegion,
     _memory: (HostMemory, ConnBuffers),
 }
@@ -78,7 +78,7 @@ impl Rail {
         let slot_count = (u32::from(pairs) * depth + 1) as usize;
         let domain = ProtectionDomain::new(device)?;
         let completions = CompletionQueue::new(device, 2 * slot_count)?;
-        let slot_bytes = slot_count * size_of::<Marker>();
+        let slot_bytes = slot_count * size_of::<Markers>();
         let memory = HostMemory::zeroed(slot_bytes).map_err(|error| error.to_string())?;
         let slots = std::ptr::slice_from_raw_parts_mut(memory.address as *mut u8, slot_bytes);
         // SAFETY: the rail owns the memory, and reads a slot only between its completion and its reuse.
@@ -157,7 +157,7 @@ impl Rail {
     }
 
     fn slot(&self, index: u32) -> sys::ibv_sge {
-        (self.slots).sge(u64::from(index * MARKER_BYTES), MARKER_BYTES)
+        (self.slots).sge(u64::from(index * SLOT_BYTES), SLOT_BYTES)
     }
 
     pub(super) fn connect(
@@ -204,7 +204,7 @@ impl Rail {
     }
 
     pub(super) fn send_marker(&mut self, pair: usize, marker: Marker) {
-        self.pairs[pair].queue(WorkRequest::Send(marker));
+        self.pairs[pair].queue_marker(marker);
     }
 
     /// Posts queued work, and gives `sequencer` the markers whose bytes have arrived. Returns whether
@@ -245,7 +245,7 @@ impl Rail {
             let id = bytemuck::cast::<_, WorkId>(completion.wr_id());
             match (self.pairs.get_mut(usize::from(id.pair)), &mut self.flush) {
                 (Some(_), _) if id.is_receive != 0 => {
-                    self.take_marker(id, completion.len(), sequencer)?
+                    self.take_markers(id, completion.len(), sequencer)?
                 }
                 (Some(pair), _) => pair.retire(id),
                 (None, Some(flush)) => {
@@ -258,24 +258,26 @@ impl Rail {
         Ok(!all.is_empty())
     }
 
-    fn take_marker(
+    fn take_markers(
         &mut self,
         id: WorkId,
         bytes: usize,
         sequencer: &mut Sequencer,
     ) -> Result<(), String> {
-        if bytes != size_of::<Marker>() {
+        if bytes == 0 || !bytes.is_multiple_of(size_of::<Marker>()) {
             return Err(format!("the peer sent a flag of {bytes} bytes"));
         }
         let slot = self.slot(id.number);
-        // SAFETY: the device has finished with this slot, and any bytes are a marker.
-        let marker = unsafe { (slot.addr as *const Marker).read_volatile() };
+        // SAFETY: the device has finished with this slot, and any bytes are markers.
+        let markers = unsafe { (slot.addr as *const Markers).read_volatile() };
         let pair = &self.pairs[usize::from(id.pair)];
         (pair.receive(id.number, slot))
             .map_err(|error| format!("could not post a receive: {error}"))?;
-        match &mut self.flush {
-            Some(flush) if marker.follows_bytes() => flush.uncovered.push(marker),
-            _ => sequencer.arrive(marker)?,
+        for marker in markers.into_iter().take(bytes / size_of::<Marker>()) {
+            match &mut self.flush {
+                Some(flush) if marker.follows_bytes() => flush.uncovered.push(marker),
+                _ => sequencer.arrive(marker)?,
+            }
         }
         Ok(())
     }
