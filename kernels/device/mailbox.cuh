@@ -10,10 +10,11 @@ struct MailboxWriter {
   //
   // The proxy makes room whatever the peers do. After an abort it sends nothing, so ops may be dropped.
   OX_INLINE void post(ProxyOp op, const WaitContext& wait, u32 peer, u32 tick) {
+    // The counts' loads may still be on their way, and then overlap with the fence.
+    if (op.bytes != 0) asm volatile("fence.acq_rel.sys;" ::: "memory");
     for (SpinTimeout timeout(wait); posted - taken >= kMailboxSlots; taken = acquire64(mailbox + kMailboxTaken))
       if (timeout.expires(kNoRoom, peer, tick)) return;
     const u64 slot = mailbox + kMailboxOps + posted % kMailboxSlots * sizeof(ProxyOp), mark = ~posted / kMailboxSlots & 1;
-    if (op.bytes != 0) asm volatile("fence.acq_rel.sys;" ::: "memory");
     store128(slot, {2 * op.offset + mark, 2 * op.bytes + mark});
     store128(slot + sizeof(Word128), {2 * op.flag_offset + mark, 2 * op.flag + mark});
     ++posted;

@@ -32,19 +32,20 @@ template <class Word> __device__ __noinline__ u64 copy_words(u64 to, u64 from, u
   return words * sizeof(Word);
 }
 
-// Copies with a whole warp, in the widest words that both addresses allow.
+// Copies with a whole warp, in the widest words that both addresses allow, and so many bands at a time.
+template <u32 kBands = kBatchBands>
 OX_INLINE void copy(u64 to, u64 from, u64 bytes, CachePolicy stores = evicts(false), CachePolicy loads = evicts(false)) {
   u64 regular = 0;
   if ((to | from) % 16 == 0) {
     regular = bytes / 16 * 16;
-    for (u64 at = threadIdx.x % kWarp * 16; at < regular; at += kBatchBytes) {
-      const u32 left = ::min(regular - at, u64(kBatchBytes));
-      Word128 packs[kBatchBands] = {};
+    for (u64 at = threadIdx.x % kWarp * 16; at < regular; at += kBands * kWireBand) {
+      const u32 left = ::min(regular - at, u64(kBands * kWireBand));
+      Word128 packs[kBands] = {};
 #pragma unroll
-      for (u32 i = 0; i < kBatchBands; ++i)
+      for (u32 i = 0; i < kBands; ++i)
         if (i * kWireBand < left) packs[i] = load128(from + at + i * kWireBand, loads);
 #pragma unroll
-      for (u32 i = 0; i < kBatchBands; ++i)
+      for (u32 i = 0; i < kBands; ++i)
         if (i * kWireBand < left) store128(to + at + i * kWireBand, packs[i], stores);
     }
   } else if ((to | from) % 4 == 0) {
@@ -66,6 +67,10 @@ OX_INLINE Outcome advance_ring(const AnyGroup& group, const Message& message, Su
   const u32 counter = sends ? kChannelSent : kChannelReceived, told = sends ? kChannelFilled : kChannelEmptied;
   const u32 first_ring = is_remote(message) ? 0 : group.first_ring;
   const u64 to_ring = first_ring * sizeof(Channel), counters = ours + to_ring;
+#ifdef OX_NETWORK
+  // A network link's words are across PCIe, so each load is issued as soon as its address is known.
+  const u64 mailboxes = message.is_remote ? load64(ours + kChannelMailboxes) : 0;
+#endif
   const u64 lines = ring_bytes / kLineBytes, moved = load64(counters + counter);
   const u64 limit = acquire64(counters + (sends ? kChannelEmptied : kChannelFilled)) + (sends ? lines : 0);
   const u64 ready = __shfl_sync(kAllLanes, limit - moved, 0) * kLineBytes, within_ring = moved % lines * kLineBytes;
@@ -77,16 +82,21 @@ OX_INLINE Outcome advance_ring(const AnyGroup& group, const Message& message, Su
   const u64 ring = (sends || is_remote(message) ? message.outbox : message.inbox) + offset, buffer = message.address + start + subqueue.done;
   __syncwarp();
   if (head != 0 && sends && thread == 0) store64(ring, message.bytes);
-  if (head != 0 && !sends && __any_sync(kAllLanes, load64(ring) != message.bytes)) return kMismatched;
-  copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head, evicts(group.evicts_early && !sends), evicts(group.evicts_early));
+  const u64 sent_bytes = head != 0 && !sends ? load64(ring) : message.bytes;
+#ifdef OX_NETWORK
+  const u64 mailbox = mailboxes + sends * sizeof(Mailbox);
+  static_assert(kMailboxTaken == kMailboxPosted + sizeof(u64));
+  const Word128 counts = load128_if(message.is_remote, mailbox + kMailboxPosted);
+#endif
+  copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head, evicts(group.is_long && !sends), evicts(group.is_long));
+  if (__any_sync(kAllLanes, sent_bytes != message.bytes)) return kMismatched;
   __syncwarp();
   if (thread == 0) {
     const u64 next = moved + (length + kLineBytes - 1) / kLineBytes;
     store64(counters + counter, next);
 #ifdef OX_NETWORK
     if (message.is_remote) {
-      const u64 mailbox = load64(ours + kChannelMailboxes) + sends * sizeof(Mailbox);
-      MailboxWriter writer = {mailbox, u32(load64(mailbox + kMailboxPosted)), u32(acquire64(mailbox + kMailboxTaken))};
+      MailboxWriter writer = {mailbox, u32(counts.low), u32(counts.high)};
       // The sender has the rest of the ring to go on with.
       const bool may_hold = !sends && length <= ring_bytes / 8;
       writer.post({may_hold ? kHold : offset, sends ? length : 0, ours - message.inbox + told, next}, group.wait, message.peer, message.position);

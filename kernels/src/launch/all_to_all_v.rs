@@ -89,7 +89,7 @@ device_struct! {
         channels: u64,
         channel_fifos: u64,
         first_ring: u32,
-        evicts_early: u32,
+        is_long: u32,
     }
 }
 
@@ -146,7 +146,7 @@ impl PreparedAllToAllV {
             ..AllToAllVLaunch::default()
         };
         let mut prepared = Self { launch, blocks };
-        prepared.launch.evicts_early = (2 * prepared.input_bytes() >= Extent::LONG_BYTES).into();
+        prepared.launch.is_long = (2 * prepared.input_bytes() >= Extent::LONG_BYTES).into();
         prepared
     }
 

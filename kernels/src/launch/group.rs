@@ -47,7 +47,7 @@ const NETWORK_FRAGMENT_BYTES: u64 = 16 << 10;
 /// The same for a socket, where each fragment also costs a read, and the most rings that such a link uses.
 /// A few warps keep up with a core, whose copies are faster the less memory they go round.
 const SOCKET_FRAGMENT_BYTES: u64 = 64 << 10;
-const SOCKET_RINGS: u32 = 8;
+const SOCKET_RINGS: u32 = 4;
 /// The data that a group sends, or receives from a network, for each block that it takes.
 const COPIED_BYTES_PER_BLOCK: u64 = 32 << 10;
 /// A group that both sends and receives waits as a collective does, up to this many bytes in all.
@@ -138,8 +138,8 @@ device_struct! {
         /// The channel whose counters and FIFO the first ring has, and the rings of a link within a node.
         first_ring: u32,
         rings: u32,
-        /// Not 0 if the cache should keep only those bytes of the rings that have yet to be read.
-        evicts_early: u32,
+        /// Not 0 if the group is long. The cache then keeps only those bytes of the rings that have yet to be read.
+        is_long: u32,
         messages: [Message; INLINE_MESSAGES],
     }
 }
@@ -445,7 +445,7 @@ impl Queues {
             waiting_blocks: self.waiting_blocks,
             first_ring: self.first_ring as u32,
             rings: self.rings as u32,
-            evicts_early: (self.bytes() >= Extent::LONG_BYTES).into(),
+            is_long: (self.bytes() >= Extent::LONG_BYTES).into(),
             ..Group::default()
         }
     }
