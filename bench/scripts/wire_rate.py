@@ -21,7 +21,7 @@ from typing import Any
 Row = dict[str, Any]
 
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "alltoall"]
-METHOD = "--placement out --same-buffers -n 200 --rounds 3 --max-batch-bytes 128M -a 3"
+METHOD = "--placement out --same-buffers -n 200 --rounds 9 --max-batch-bytes 256M -a 3"
 LARGE = 64 << 20
 
 
