@@ -85,15 +85,15 @@ fn all_pairs_fit_one_node_and_not_several() {
 #[test]
 fn the_defaults_for_large_calls_are_near_the_bound() {
     let shell = Shell::new();
-    for (collective, limits) in [
-        ("all_reduce", [1.16; 6]),
-        ("reduce_scatter", [1.16; 6]),
-        ("all_gather", [1.16; 6]),
-        ("broadcast", [1.2, 1.2, 1.2, 1.21, 1.25, 1.37]),
+    for (collective, limit) in [
+        ("all_reduce", 1.16),
+        ("reduce_scatter", 1.16),
+        ("all_gather", 1.16),
+        ("broadcast", 1.2),
     ] {
-        for (nodes, limit) in [2, 4, 5, 8, 11, 16].into_iter().zip(limits) {
-            let file = format!("ring {collective} --ranks {}", 8 * nodes);
-            let text = simulate(&shell, &file, "--sizes 1G");
+        for ranks in (2..=16).map(|nodes| 8 * nodes) {
+            let call = format!("--collective {collective} --ranks {ranks} --sizes 1G");
+            let text = shell.run(&format!("simulate hierarchical {call}")).stdout;
             let ratio = column(&text, "default")[0] / column(&text, "bound")[0];
             assert!(ratio <= limit, "{text}");
         }

@@ -28,7 +28,7 @@ const BLOCKS_PER_NODE_RANK: u32 = 8;
 const NETWORK_FIFO_BYTES: u64 = 1 << 20;
 /// With network links, a rank's Simple FIFOs within its node: for each rank, whose classes shorten the
 /// cells, and the least and the most in all.
-const NODE_FIFOS_BYTES_PER_RANK: u64 = 2 << 20;
+const NODE_FIFOS_BYTES_PER_RANK: u64 = 2304 << 10;
 const NODE_FIFOS_BYTES: [u64; 2] = [64 << 20, 256 << 20];
 /// What each of those links needs for a broadcast's slices to be as long as a network link allows. It
 /// holds two frames of three slices, and that link four frames of one.
@@ -38,9 +38,9 @@ const NETWORK_FLAGGED_BYTES: u64 = 64 << 10;
 /// The FIFOs of a rank's network links to all peers, were all open, and the least and the most of one link.
 const ALL_NETWORK_LINKS_BYTES: u64 = 512 << 20;
 const NETWORK_LINK_BYTES: [u64; 2] = [2 << 20, 8 << 20];
-/// A job that is not large has fewer blocks sooner than shorter FIFOs on a network link. Its ranks have a
-/// peer on every node, and each block sends each of those a message in every tick.
-const SHORTEST_NETWORK_FIFO_BYTES: u64 = 176 << 10;
+/// A job that is not large exceeds that total to keep its FIFOs this long. Shorter ones cost ticks and the
+/// proxy's messages, and fewer blocks are too slow for a broadcast's root, which copies the whole buffer.
+const SHORTEST_NETWORK_FIFO_BYTES: u64 = 256 << 10;
 /// With more ranks, the links within a node get the least, so that all open links stay below 200 MiB.
 const MOST_RANKS_WITH_LONG_FIFOS: u64 = 2048;
 
@@ -146,22 +146,13 @@ impl HardwareModel {
                 .max(2 * plan.fifo_need(Protocol::Ll128)),
         });
 
-        let [least, most] = NETWORK_LINK_BYTES;
-        let network_link = (ALL_NETWORK_LINKS_BYTES / ranks as u64).clamp(least, most);
         let (all_fifos, default_blocks, longest, longest_flagged) = match self.has_network {
-            true => {
-                let usual = WAITING_BLOCKS.min(BLOCKS_PER_NODE_RANK * links as u32);
-                let blocks = match is_large(nodes, settings) {
-                    true => usual,
-                    false => usual.min((network_link / SHORTEST_NETWORK_FIFO_BYTES) as u32),
-                };
-                (
-                    node_fifos_bytes(ranks as u64, links, settings),
-                    blocks,
-                    NETWORK_FIFO_BYTES * u64::from(usual) / u64::from(blocks),
-                    NETWORK_FLAGGED_BYTES,
-                )
-            }
+            true => (
+                node_fifos_bytes(ranks as u64, links, settings),
+                WAITING_BLOCKS.min(BLOCKS_PER_NODE_RANK * links as u32),
+                NETWORK_FIFO_BYTES,
+                NETWORK_FLAGGED_BYTES,
+            ),
             false if self.sm_budget < DEFAULT_BLOCKS => {
                 (ALL_FIFOS_BYTES, WAITING_BLOCKS, FIFO_BYTES, FIFO_BYTES)
             }
@@ -186,6 +177,14 @@ impl HardwareModel {
         };
         let (wanted, default) = fifo_of(all_fifos / links);
         let flagged = flagged_need.max((wanted.min(default) / 2).min(longest_flagged));
+        let [least, most] = NETWORK_LINK_BYTES;
+        let for_blocks = match is_large(nodes, settings) {
+            true => 0,
+            false => SHORTEST_NETWORK_FIFO_BYTES * u64::from(blocks),
+        };
+        let network_link = for_blocks
+            .max(ALL_NETWORK_LINKS_BYTES / ranks as u64)
+            .clamp(least, most);
         LinkLayout::new(
             blocks,
             Queues::channels(ranks, links, blocks),
