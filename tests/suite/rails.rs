@@ -1,9 +1,12 @@
 //! The built-ins on several nodes of several ranks, and which of them the defaults take.
 
+use fastrand::Rng;
 use oxccl::algorithms::Algorithm;
 use oxccl::{Collective, Communicator, Protocol, Settings, UniqueId};
 use oxccl_tests::wire::Interface;
-use oxccl_tests::{Case, Setup, Source, local_settings, pass_in_processes, run_own_part};
+use oxccl_tests::{
+    Case, Links, Routing, Setup, Source, local_settings, pass_in_processes, run_own_part,
+};
 
 use crate::network::{on_node, send};
 use crate::processes::{conform_with, on_threads};
@@ -31,6 +34,35 @@ fn strides_serve_four_nodes_of_eight_ranks() {
             run_own_part(&mut joined, trials.clone()).unwrap();
         });
     }
+}
+
+/// On 9 nodes of 8, a link across rails has FIFOs for 28 of the 32 blocks.
+#[test]
+#[ignore = "takes hundreds of threads, and 10,000 descriptors"]
+fn calls_across_rails_take_fewer_blocks_among_72_ranks() {
+    let setup = Setup::new(72, Source::Any, None);
+    let variables = [
+        ("NCCL_ALGO", "AllPairs;AllReduce:Hierarchical"),
+        ("NCCL_MIN_CTAS", "32"),
+    ];
+    let along = Case::new(Collective::AllReduce, 5001);
+    let across = Case::new(Collective::AllToAll, 101);
+    let routing = Routing::random(72, 100, 4, &mut Rng::with_seed(1));
+    let [first, second] = [along, across].map(|it| it.trial(&setup, 1));
+    let trials = vec![first.clone(), second, routing.trial(1), first];
+    let id = UniqueId::new(&local_settings()).unwrap();
+    on_threads(0..setup.ranks, |rank| {
+        let mut settings = Settings::from_pairs(variables).unwrap();
+        Links::Tcp.apply(rank % 9, &mut settings);
+        (settings.cpu_blocks, settings.timeout) = (Some(32), 4 * local_settings().timeout);
+        let mut joined = Communicator::join_host(&id, rank, setup.ranks, &settings).unwrap();
+        let blocks = |case: Case| joined.explain(&case.call(rank)).unwrap().blocks;
+        assert_eq!([along, across].map(blocks), [32, 28]);
+        let closed = joined.memory_bytes();
+        run_own_part(&mut joined, trials.clone()).unwrap();
+        let opened = joined.memory_bytes() - closed;
+        assert!(opened < 1400 << 20, "{opened}");
+    });
 }
 
 /// The algorithm for each collective and count, on three nodes of two ranks. Only rank 3 has the

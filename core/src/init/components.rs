@@ -95,6 +95,13 @@ impl Common {
                 layout.block_count
             ));
         }
+        let across = layout.cross_rail_blocks();
+        let fewest = settings.min_blocks.unwrap_or(1).min(layout.block_count);
+        if fewest > across && nodes.have_two_levels() {
+            logging::warn_once(&format!(
+                "the least block count asked for is more than links across rails serve: using {across} for calls on those"
+            ));
+        }
         let bytes = nodes.members().iter().map(Vec::len).fold(1, usize::max) as u64 * layout.bytes;
         if bytes > LARGE_LINKS_BYTES {
             let mebibytes = bytes >> 20;

@@ -86,7 +86,8 @@ fn on_gpu(
 fn on_cpu(bootstrap: &Arc<Bootstrap>, settings: &Settings) -> Result<Components, Error> {
     let site = site(bootstrap, false, settings)?;
     let (topology, network) = (&site.topology, site.needs_network());
-    let hardware = HardwareModel::cpu(network);
+    let mut hardware = HardwareModel::cpu(network);
+    hardware.sm_budget = settings.cpu_blocks.unwrap_or(hardware.sm_budget);
     let make = |layout| Transport::join_cpu(bootstrap, &site, layout);
     Common::connect(topology, hardware, settings, Some(bootstrap), make)?
         .start_cpu_rank(bootstrap.rank())

@@ -19,6 +19,7 @@ pub(crate) struct Candidate {
     pub(crate) pin: Option<Pin>,
     /// The plan's traffic on each wire when staged, and when direct.
     pub(super) loads: [OnceLock<Load>; 2],
+    pub(super) most_blocks: OnceLock<u32>,
 }
 
 #[derive(Clone)]
@@ -141,6 +142,7 @@ impl Candidate {
             written,
             pin,
             loads: Default::default(),
+            most_blocks: OnceLock::new(),
         })
     }
 }

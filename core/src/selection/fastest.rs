@@ -65,7 +65,7 @@ impl Selector {
     }
 
     pub(super) fn block_counts(&self, candidate: &Candidate) -> Vec<u32> {
-        let most = self.layout.block_count;
+        let most = self.most_blocks(candidate);
         let fewest = self.settings.min_blocks.unwrap_or(1).clamp(1, most);
         if self.settings.literal {
             return vec![candidate.written.1.clamp(fewest, most)];
@@ -222,6 +222,8 @@ impl Selector {
     ) -> Option<(f64, Cut)> {
         let (plan, load) = (candidate.summary(), self.load(candidate, protocol));
         let machine = self.hardware.machine();
+        // Every cut is made here, so no option or tuner can put a block on a link that lacks its FIFO.
+        let blocks = blocks.min(self.most_blocks(candidate));
         // Calls that overlap in a row may come alone too, and then pay for every hop. Both count alike.
         let lone = load.alone();
         let timed = |slices| {

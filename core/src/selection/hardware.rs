@@ -38,8 +38,9 @@ const NETWORK_FLAGGED_BYTES: u64 = 64 << 10;
 /// The FIFOs of a rank's network links to all peers, were all open, and the least and the most of one link.
 const ALL_NETWORK_LINKS_BYTES: u64 = 512 << 20;
 const NETWORK_LINK_BYTES: [u64; 2] = [2 << 20, 8 << 20];
-/// A job that is not large exceeds that total to keep its FIFOs this long. Shorter ones cost ticks and the
-/// proxy's messages, and fewer blocks are too slow for a broadcast's root, which copies the whole buffer.
+/// A job that is not large keeps its FIFOs this long, since shorter ones cost ticks and the proxy's messages.
+/// Links across rails then serve fewer blocks. Those along a rail exceed their share instead, since a
+/// broadcast's root needs all blocks to copy the whole buffer.
 const SHORTEST_NETWORK_FIFO_BYTES: u64 = 256 << 10;
 /// With more ranks, the links within a node get the least, so that all open links stay below 200 MiB.
 const MOST_RANKS_WITH_LONG_FIFOS: u64 = 2048;
@@ -182,16 +183,15 @@ impl HardwareModel {
             true => 0,
             false => SHORTEST_NETWORK_FIFO_BYTES * u64::from(blocks),
         };
-        let network_link = for_blocks
-            .max(ALL_NETWORK_LINKS_BYTES / ranks as u64)
-            .clamp(least, most);
-        LinkLayout::new(
-            blocks,
-            Queues::channels(ranks, links, blocks),
-            flagged,
-            simple_need.max(wanted),
-        )
-        .with_network_fifos(network_need.max(fifo_of(network_link).0))
+        let share = ALL_NETWORK_LINKS_BYTES / ranks as u64;
+        let [usual, long] = [share, share.max(for_blocks)]
+            .map(|link| network_need.max(fifo_of(link.clamp(least, most)).0));
+        let channels = Queues::channels(ranks, links, blocks);
+        let mut layout = LinkLayout::new(blocks, channels, flagged, simple_need.max(wanted));
+        if usual < long {
+            layout.cross_rail_bytes = usual * u64::from(blocks);
+        }
+        layout.with_network_fifos(long)
     }
 
     /// The limits that all protocols share. Those of a GPU are fitted to an H100.
@@ -278,17 +278,39 @@ impl HardwareModel {
 mod tests {
     use super::*;
 
-    /// A rank of 512 nodes has 17 network links, each with an inbox and an outbox.
-    #[test]
-    fn the_links_of_a_gpu_rank_among_4096_stay_below_200_mib() {
+    fn gpu_layout(ranks: u32, per_node: u32) -> LinkLayout {
         let hardware = HardwareModel {
-            gpus: 4096,
+            gpus: ranks,
             sm_budget: 132,
             ..HardwareModel::cpu(true)
         };
-        let nodes = Nodes::consecutive(4096, 8).unwrap();
-        let layout = hardware.layout(&nodes, &Settings::default(), std::iter::empty());
+        let nodes = Nodes::consecutive(ranks, per_node).unwrap();
+        hardware.layout(&nodes, &Settings::default(), std::iter::empty())
+    }
+
+    /// A rank of 512 nodes has 17 network links, each with an inbox and an outbox.
+    #[test]
+    fn the_links_of_a_gpu_rank_among_4096_stay_below_200_mib() {
+        let layout = gpu_layout(4096, 8);
         let bytes = 8 * layout.bytes + 2 * 17 * layout.of_network().bytes;
         assert!(bytes < 200 << 20 && layout.block_count >= 16, "{layout:?}");
+    }
+
+    #[test]
+    fn all_network_links_of_a_gpu_rank_on_up_to_16_nodes_stay_below_1600_mib() {
+        for nodes in 2..=16 {
+            let along = gpu_layout(8 * nodes, 8).of_network();
+            let both_ways = 2 * (along.bytes + 7 * along.across_rails().bytes);
+            assert!(u64::from(nodes - 1) * both_ways < 1600 << 20, "{along:?}");
+        }
+    }
+
+    #[test]
+    fn links_across_rails_are_whole_up_to_64_ranks_and_in_large_jobs() {
+        for ranks in (2..=64).chain([129, 256, 4096]) {
+            for per_node in [1, 3, 4, 8, 32] {
+                assert_eq!(gpu_layout(ranks, per_node).cross_rail_bytes, u64::MAX);
+            }
+        }
     }
 }

@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex};
 use oxccl_algorithms::{Algorithm, Nodes, Rank, SizeRange};
 use oxccl_kernels::Rows;
 use oxccl_transports::link::LinkLayout;
-use oxccl_transports::topology::Topology;
+use oxccl_transports::topology::{Rails, Topology};
 use oxccl_transports::{Transport, TunerAdvice};
 
 use crate::settings::catalog::CatalogEntry;
@@ -88,6 +88,7 @@ pub(crate) struct Selector {
     pub(crate) settings: Settings,
     pub(crate) hardware: HardwareModel,
     topology: TopologyModel,
+    rails: Rails,
     pub(crate) tuning: Tuning,
     /// Whether ranks can reach their peers' buffers.
     allows_direct: bool,
@@ -155,6 +156,7 @@ impl Selector {
             settings: settings.clone(),
             hardware,
             topology: TopologyModel::flat(ranks, hardware),
+            rails: Rails::of(nodes.members()),
             tuning: Tuning::default(),
             allows_direct: true,
             has_equal_wires: true,

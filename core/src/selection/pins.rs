@@ -25,7 +25,10 @@ impl Selector {
     pub(super) fn pin(&self, candidate: &Candidate, protocols: &[Protocol]) -> Option<Pin> {
         let (protocol, blocks) = candidate.pin.filter(|pin| protocols.contains(&pin.0))?;
         let fewest = self.settings.min_blocks.unwrap_or(1);
-        Some((protocol, blocks.max(fewest).min(self.layout.block_count)))
+        Some((
+            protocol,
+            blocks.max(fewest).min(self.most_blocks(candidate)),
+        ))
     }
 
     pub(super) fn warn_of_unusable_pins(&self) {

@@ -1,8 +1,9 @@
-//! Keeps the defaults to the built-ins that spare the network between nodes.
+//! Keeps the defaults to the built-ins that spare the network between nodes, and plans to the blocks
+//! that their links serve.
 
 use oxccl_algorithms::Algorithm;
 
-use super::Selector;
+use super::{Candidate, Selector};
 use crate::Call;
 
 impl Selector {
@@ -24,5 +25,16 @@ impl Selector {
             }
         }
         algorithms
+    }
+
+    /// The most blocks for which all links of `candidate` have a FIFO.
+    pub(super) fn most_blocks(&self, candidate: &Candidate) -> u32 {
+        *candidate.most_blocks.get_or_init(|| {
+            let mut transfers = candidate.summary().transfers();
+            match transfers.any(|(from, to)| self.rails.are_crossed_by(from, to)) {
+                true => self.layout.cross_rail_blocks(),
+                false => self.layout.block_count,
+            }
+        })
     }
 }

@@ -70,6 +70,9 @@ pub struct Settings {
     /// For tests: a job on several nodes counts as large however few its ranks. All ranks must agree.
     #[doc(hidden)]
     pub counts_as_large: bool,
+    /// For tests: the most blocks of a CPU rank that joins others. All ranks must agree.
+    #[doc(hidden)]
+    pub cpu_blocks: Option<u32>,
     /// For the C interface: overrides a config's `blocking` (`NCCL_COMM_BLOCKING`).
     #[doc(hidden)]
     pub blocking: Option<bool>,
@@ -247,6 +250,7 @@ impl Settings {
             literal: set.parse("OXCCL_LITERAL", syntax::switch)? == Some(true),
             traces: false,
             counts_as_large: false,
+            cpu_blocks: None,
             blocking: set.read("NCCL_COMM_BLOCKING", "a config's own", |text| {
                 syntax::or_unset(syntax::switch(text))
             }),

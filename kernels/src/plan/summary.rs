@@ -71,6 +71,11 @@ impl PlanSummary {
         }
     }
 
+    /// The ends of each transfer between two ranks. Both forms have the same on network links.
+    pub fn transfers(&self) -> impl Iterator<Item = (usize, usize)> {
+        (self.staged.hops.iter()).map(|hop| (hop.from as usize, hop.to as usize))
+    }
+
     /// What the plan puts on the wires between its ranks.
     pub fn load(&self, protocol: Protocol, wiring: &Wiring) -> Load {
         wiring.load(self.form(protocol).hops.iter().copied())

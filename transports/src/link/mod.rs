@@ -60,6 +60,8 @@ device_struct! {
         simple_bytes: u64,
         /// The length of one FIFO in a network link.
         network_bytes: u64,
+        /// The most bytes of the blocks' FIFOs in a link [across rails](LinkLayout::across_rails).
+        cross_rail_bytes: u64,
         /// How many blocks the link serves.
         block_count: u32,
         /// How many channels the link has.
@@ -219,6 +221,7 @@ impl LinkLayout {
             flagged_bytes,
             simple_bytes,
             network_bytes: 0,
+            cross_rail_bytes: u64::MAX,
             block_count: blocks,
             channel_count: channels,
         }
@@ -236,11 +239,12 @@ impl LinkLayout {
     }
 
     /// The layout of a network link. All protocols use its Simple FIFOs, and it has no others. Its
-    /// channels are fewer, and their FIFOs together half as long as the blocks'.
+    /// channels are fewer, and their FIFOs together half as long as the blocks' may be across rails.
     pub fn of_network(&self) -> Self {
         let fifos = u64::from(self.block_count) * self.network_bytes;
         let channel_count = self.channel_count.min(NETWORK_CHANNELS);
-        let share = fifos / 2 / u64::from(channel_count) / CHANNEL_BYTES * CHANNEL_BYTES;
+        let rings = fifos.min(self.cross_rail_bytes) / 2;
+        let share = rings / u64::from(channel_count) / CHANNEL_BYTES * CHANNEL_BYTES;
         let each = share.clamp(CHANNEL_BYTES, NETWORK_CHANNEL_BYTES);
         let simple_fifos = self.channel_fifos + u64::from(channel_count) * each;
         Self {
@@ -251,6 +255,20 @@ impl LinkLayout {
             flagged_bytes: 0,
             simple_bytes: self.network_bytes,
             channel_count,
+            ..*self
+        }
+    }
+
+    /// How many blocks have a FIFO in a network link across rails.
+    pub fn cross_rail_blocks(&self) -> u32 {
+        (self.cross_rail_bytes / self.network_bytes).clamp(1, self.block_count.into()) as u32
+    }
+
+    /// This layout of a network link, cut off behind those FIFOs. No offset changes, so a kernel
+    /// need not know which kind a link is.
+    pub fn across_rails(&self) -> Self {
+        Self {
+            bytes: self.simple_fifos + u64::from(self.cross_rail_blocks()) * self.simple_bytes,
             ..*self
         }
     }

@@ -18,6 +18,7 @@ use crate::memory::cuda::PinnedRange;
 use crate::memory::host::{HostMemory, PAGE};
 use crate::memory::releasable::Releasable;
 use crate::net::Proxy;
+use crate::topology::Rails;
 use crate::{Error, this_process};
 
 /// The shared memory that the ranks of one node map. It holds the abort flag and the reports, a place
@@ -81,11 +82,18 @@ impl NodeMemory {
         link: impl Fn(usize, usize) -> u64,
     ) -> Result<Transport, Error> {
         let (rank, ranks, layout) = (bootstrap.rank(), bootstrap.ranks(), self.layout);
+        let topology = &site.topology;
         let (settings, pairs, site) = (&site.network, site.telling_pairs(), site.clone());
         let planned = move |a, b| site.kind(a, b, has_p2p(a, b));
         let health = self.health.clone();
-        let remote = layout.of_network();
-        let start = || Proxy::start(bootstrap, settings, context, remote, health).map(Arc::new);
+        let start = || {
+            let rails = Rails::of(&topology.nodes());
+            let remote = move |peer| match rails.are_crossed_by(rank, peer) {
+                true => layout.of_network().across_rails(),
+                false => layout.of_network(),
+            };
+            Proxy::start(bootstrap, settings, context, remote, health).map(Arc::new)
+        };
         let needs_network = pairs.iter().any(|&(a, b)| planned(a, b).is_network());
         let proxy = needs_network.then(start).transpose()?;
         let network = proxy.as_ref().map_or(LinkKind::Tcp, |it| it.kind);

@@ -7,6 +7,7 @@ mod level;
 mod locate;
 mod nvml;
 mod pci;
+mod rails;
 mod tour;
 
 use std::collections::{BTreeMap, HashMap};
@@ -21,6 +22,7 @@ pub use inventory::Inventory;
 pub use level::Level;
 pub use nvml::FabricManager;
 pub use pci::PciPlace;
+pub use rails::Rails;
 
 use crate::Error;
 

@@ -1,9 +1,10 @@
-use oxccl_algorithms::{Algorithm, Nodes};
+use oxccl_algorithms::{Algorithm, Nodes, Request, verify};
 use oxccl_transports::LinkKind;
 use oxccl_transports::topology::Topology;
 
 use super::*;
 use crate::selection::{CallOptions, HardwareModel, Purpose, TopologyModel};
+use crate::settings::catalog::CatalogEntry;
 use crate::{DataType, Settings};
 
 /// Ranks that share a GPU, ranks with one each, and ranks with network links.
@@ -122,6 +123,47 @@ fn only_a_plan_with_rounds_is_priced_as_a_short_call() {
             .cut;
         let start = selector.costs(candidate.summary(), &cut).start;
         assert_eq!(start, hardware.costs(Protocol::Ll, has_rounds, false).start);
+    }
+}
+
+#[test]
+fn nothing_gives_a_plan_more_blocks_than_its_links_serve() {
+    let hardware = HardwareModel {
+        gpus: 72,
+        sm_budget: 132,
+        ..HardwareModel::cpu(true)
+    };
+    let topology = Topology::of_nodes(&Vec::from_iter((0..72).map(|rank| rank % 9)));
+    let kind = |a: usize, b: usize| [LinkKind::Verbs, LinkKind::P2p][usize::from(a % 9 == b % 9)];
+    let call = Call::without_buffers(Collective::Broadcast, 1 << 28, DataType::F32);
+    let mut options = CallOptions::default();
+    options.min_blocks = Some(32);
+    for (algorithm, most) in [(Algorithm::AllPairs, 28), (Algorithm::Hierarchical, 32)] {
+        let blocks = |variable: Option<(&str, &str)>, pin: Option<_>, options| {
+            let topology = TopologyModel::new(&topology, hardware, kind, &[&[][..]; 72]);
+            let request = Request::new(call.collective, 72);
+            let verified = verify(algorithm.generate_on(&request, &topology.nodes).unwrap());
+            let mut entry = CatalogEntry::new("file", verified.unwrap().into(), Default::default());
+            entry.pin = pin;
+            let (settings, purpose) = (Settings::from_pairs(variable).unwrap(), Purpose::Running);
+            let mut selector =
+                Selector::new(&[entry], &topology.nodes, hardware, &settings, purpose);
+            selector.topology = topology;
+            let selection = selector.select(&call, options).unwrap();
+            [selection.cut.blocks, selection.fallback.blocks]
+        };
+        let usual = CallOptions::default();
+        assert_eq!(
+            blocks(Some(("NCCL_MIN_CTAS", "32")), None, usual),
+            [most; 2]
+        );
+        assert_eq!(blocks(None, Some((Protocol::Direct, 32)), usual), [most; 2]);
+        // A tuner's advice becomes options too.
+        assert_eq!(blocks(None, None, options), [most; 2]);
+        assert_eq!(
+            blocks(Some(("OXCCL_LITERAL", "1")), None, options),
+            [most; 2]
+        );
     }
 }
 

@@ -55,7 +55,7 @@ impl Proxy {
         bootstrap: &Bootstrap,
         settings: &NetworkSettings,
         context: Option<&Arc<CudaContext>>,
-        layout: LinkLayout,
+        layout: impl Fn(usize) -> LinkLayout + Send + Sync + 'static,
         health: Health,
     ) -> Result<Self, Error> {
         let port = Arc::new(DataPort::open(bootstrap, settings.interfaces.as_deref())?);
@@ -70,7 +70,7 @@ impl Proxy {
         let state = Arc::new(ProxyState {
             rank: bootstrap.rank(),
             health,
-            layout,
+            layout: Box::new(layout),
             context: context.cloned(),
             fifo_contexts,
             buffers: Mutex::default(),

@@ -15,7 +15,8 @@ use crate::{Error, Health, lock};
 pub struct ProxyState {
     pub rank: usize,
     pub health: Health,
-    pub layout: LinkLayout,
+    /// The layout of the links with each peer.
+    pub layout: Box<dyn Fn(usize) -> LinkLayout + Send + Sync>,
     pub context: Option<Arc<CudaContext>>,
     /// For each peer, the GPU that holds the Simple FIFOs, if one does.
     pub fifo_contexts: Vec<Option<Arc<CudaContext>>>,
@@ -50,7 +51,7 @@ impl ProxyState {
         if let Some(buffers) = all.get(&peer) {
             return Ok(buffers.clone());
         }
-        let mut buffers = ConnBuffers::new(self.layout, self.fifo_contexts[peer].as_ref())?;
+        let mut buffers = ConnBuffers::new((self.layout)(peer), self.fifo_contexts[peer].as_ref())?;
         buffers.memory.keep_from_children()?;
         let call_log = CallLogReceiver::new(&self.health, self.rank, peer);
         buffers.call_log = Some(Arc::new(call_log));

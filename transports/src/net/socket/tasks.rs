@@ -131,6 +131,17 @@ mod tests {
     }
 
     #[test]
+    fn a_link_across_rails_has_only_its_first_blocks_fifos() {
+        let mut layout = LinkLayout::new(2, 2, 512, 512);
+        layout.cross_rail_bytes = layout.network_bytes;
+        let layout = layout.of_network().across_rails();
+        let second = layout.simple_fifos + layout.simple_bytes;
+        let end = |frame: Vec<u8>| receive(layout, &frame).0;
+        assert_eq!(end(bytes(second - 8, second)), io::ErrorKind::UnexpectedEof);
+        assert_eq!(end(bytes(second, second + 8)), io::ErrorKind::InvalidData);
+    }
+
+    #[test]
     fn a_peer_writes_only_fifos_and_its_own_flags() {
         let layout = LinkLayout::new(2, 2, 512, 512);
         for frame in [
