@@ -1,8 +1,8 @@
 //! The loop of the proxy's thread.
 //!
 //! The thread makes no CUDA call. While a call or a graph may need it, it polls the mailboxes without
-//! a pause, unless its core is shared or nothing has come for seconds. Otherwise it sleeps for a
-//! fraction of the time that it has been idle.
+//! a pause, unless its core is shared, a link is opening or nothing has come for seconds.
+//! Otherwise it sleeps for a fraction of the time that it has been idle.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsRawFd;
@@ -134,8 +134,11 @@ impl<'a> ProgressThread<'a> {
             self.last_work = now;
         }
         self.was_needed = is_needed;
-        let sleep = sleep_for(now - self.last_work, is_needed, self.spinner.may_spin(now));
-        self.poll(sleep, now);
+        // The set-up thread may need the core. Losing it would end spinning for long after the link is open.
+        let is_opening = self.peers.values().any(Peer::is_opening);
+        let may_spin = !is_opening && self.spinner.may_spin(now);
+        let sleep = sleep_for(now - self.last_work, is_needed, may_spin);
+        self.poll(sleep, is_opening, now);
         self.has_moved = self.progress();
         if !has_work && !self.has_moved && sleep.is_none() {
             self.spinner.yield_now();
@@ -220,7 +223,7 @@ impl<'a> ProgressThread<'a> {
 
     /// Fills `sockets`, after a `sleep` that any of them ends. Once its links are open, a busy
     /// thread mostly polls only those, and makes no system call if they have no sockets.
-    fn poll(&mut self, sleep: Option<Duration>, now: Instant) {
+    fn poll(&mut self, sleep: Option<Duration>, is_opening: bool, now: Instant) {
         let (events, revents) = (POLLIN, 0);
         let readable = |fd| pollfd {
             fd,
@@ -231,7 +234,6 @@ impl<'a> ProgressThread<'a> {
         let (sockets, peers) = (&mut self.sockets, self.peers.values());
         sockets.clear();
         sockets.extend(peers.clone().map(|it| or_ignored(it.link.socket())));
-        let is_opening = peers.clone().any(Peer::is_opening);
         if sleep.is_some() || is_opening || now - self.last_full_poll > CONTROL_POLL_INTERVAL {
             self.last_full_poll = now;
             sockets.extend(peers.map(|it| or_ignored(it.control.socket())));
