@@ -21,7 +21,8 @@ from typing import Any
 Row = dict[str, Any]
 
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "alltoall"]
-METHOD = "--placement out --same-buffers -n 200 --rounds 9 --max-batch-bytes 256M -a 3"
+# With two cores for each rank, threads take milliseconds to find a core each when a round begins.
+METHOD = "--placement out --same-buffers -n 1000 --rounds 3 --max-batch-bytes 512M -a 3"
 LARGE = 64 << 20
 
 
@@ -162,7 +163,7 @@ def main() -> None:
     parser.add_argument("--latency", type=positive, default=5, help="microseconds from device to device")
     parser.add_argument("--sizes", default="1K,32K,1M,8M,64M,256M", help="as for oxccl bench")
     parser.add_argument("--collectives", nargs="+", choices=COLLECTIVES, default=COLLECTIVES, help="what to time")
-    parser.add_argument("--seconds", type=positive, default=58, help="the run is given up after this long")
+    parser.add_argument("--seconds", type=positive, default=180, help="the run is given up after this long")
     parser.add_argument("--results", type=Path, help="a folder that keeps the reports and logs")
     options = parser.parse_args()
     if options.nodes < 2:
