@@ -312,6 +312,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
         return refuse(EOPNOTSUPP);
     if (cap->max_inline_data > MAX_INLINE || cap->max_send_wr > MAX_WORK || cap->max_recv_wr > MAX_WORK)
         return refuse(EINVAL);
+    /* As adapters do, this grants more than is asked for. */
+    wanted->cap.max_inline_data = MAX_INLINE;
     Queue queue;
     if (!queue_open(&queue, ((Context *)pd->context)->device, pd, cap->max_send_wr, cap->max_recv_wr)) return NULL;
     struct ibv_qp verbs = {pd->context, wanted->qp_context, pd, wanted->send_cq, wanted->recv_cq};

@@ -26,8 +26,7 @@ const NOT_READY_RETRIES: u8 = 7;
 /// An address at the other end, and its rkey.
 pub(super) type RemoteAddress = (u64, u32);
 
-/// Room for the markers of one send. A call's entry in the call log and its flag mostly go together, and
-/// adapters take 64 bytes inline.
+/// Room for the markers of one send. A call's entry in the call log and its flag mostly go together.
 pub(super) type Markers = [Marker; 2];
 
 pub(super) enum WorkRequest {
@@ -55,6 +54,8 @@ pub(super) struct QueuePair {
     waiting: VecDeque<WorkRequest>,
     depth: u32,
     in_flight: u32,
+    /// Whether [`Markers`] fit inline. Some adapters take only one, and others grant more than is asked for.
+    joins_markers: bool,
     _parents: (Rc<ProtectionDomain>, Rc<CompletionQueue>),
 }
 
@@ -74,7 +75,7 @@ impl QueuePair {
                 max_recv_wr: depth,
                 max_send_sge: 1,
                 max_recv_sge: 1,
-                max_inline_data: size_of::<Markers>() as u32,
+                max_inline_data: size_of::<Marker>() as u32,
             },
             qp_type: sys::ibv_qp_type::IBV_QPT_RC,
             ..Default::default()
@@ -88,6 +89,7 @@ impl QueuePair {
             waiting: VecDeque::new(),
             depth,
             in_flight: 0,
+            joins_markers: attributes.cap.max_inline_data as usize >= size_of::<Markers>(),
             _parents: (domain.clone(), completions.clone()),
         })
     }
@@ -191,7 +193,9 @@ impl QueuePair {
     /// Queues a marker, in the send before it if that has room.
     pub(super) fn queue_marker(&mut self, marker: Marker) {
         match self.waiting.back_mut() {
-            Some(WorkRequest::Send([_, second], count @ 1)) => (*second, *count) = (marker, 2),
+            Some(WorkRequest::Send([_, second], count @ 1)) if self.joins_markers => {
+                (*second, *count) = (marker, 2)
+            }
             _ => self.queue(WorkRequest::Send([marker; 2], 1)),
         }
     }
