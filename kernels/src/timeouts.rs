@@ -10,6 +10,9 @@ pub(crate) const PEER_ACCESS: Duration = Duration::from_millis(250);
 /// How long to wait for another process that compiles the same kernel. That process may be stopped.
 pub(crate) const CACHE_LOCK: Duration = Duration::from_secs(10);
 pub(crate) const CACHE_LOCK_POLL: Duration = Duration::from_millis(10);
+/// How long a kernel must have been in use before its compilation may take a proxy's core. All calls then take
+/// half as long again or more for some seconds, also if the compiler is given a higher nice value.
+pub(crate) const USE_WORTH_A_PROXYS_CORE: Duration = Duration::from_secs(60);
 
 /// How long a graph capture or a `prepare` waits for earlier calls to end, so that a kernel can load.
 pub(crate) const IDLE_WAIT: Duration = Duration::from_secs(1);

@@ -11,14 +11,11 @@ use oxccl_transports::{idle, lock};
 use super::emit::{SCHEDULE_KERNEL, SHORT_KERNELS};
 use super::{Compiler, Kernel, KernelKey, background, drain, module, specialised_source};
 use crate::Error;
-use crate::timeouts::{IDLE_POLL, IDLE_WAIT};
+use crate::timeouts::{IDLE_POLL, IDLE_WAIT, USE_WORTH_A_PROXYS_CORE};
 
 /// A compilation takes a core for a second or two, and slows the process's launches meanwhile. A kernel
 /// with fewer calls, such as that of a barrier at start-up, would not earn that back.
 const CALLS_WORTH_COMPILING: u64 = 32;
-/// The same if that core is a proxy's. All calls then take half as long again or more, which costs about a
-/// second, and each later one gains some microseconds. A lower priority for the compiler did not help.
-const CALLS_WORTH_A_PROXYS_CORE: u64 = 100_000;
 
 /// The kernels that some context is waiting for.
 static REQUESTS: Mutex<Vec<(Arc<Specialised>, Weak<CudaContext>)>> = Mutex::new(Vec::new());
@@ -34,6 +31,7 @@ pub struct Specialised {
     compiler: Compiler,
     /// How many plain calls have found the kernel uncompiled.
     misses: AtomicU64,
+    made_at: Instant,
     is_submitted: AtomicBool,
     has_timed_out: AtomicBool,
     /// The compiled code, or none if compiling has failed.
@@ -53,6 +51,7 @@ impl Specialised {
             sm,
             compiler: compiler.clone(),
             misses: AtomicU64::new(0),
+            made_at: Instant::now(),
             is_submitted: AtomicBool::new(false),
             has_timed_out: AtomicBool::new(false),
             image: cached.map_or_else(OnceLock::new, |image| Some(image).into()),
@@ -76,14 +75,11 @@ impl Specialised {
     /// A load waits for other libraries' kernels too, which may be waiting for this very call. So it is
     /// made only in a context that has drained.
     ///
-    /// Compiling begins far later if it `displaces_proxy` from its core.
+    /// Compiling begins later if it `displaces_proxy` from its core.
     pub fn poll(self: &Arc<Self>, displaces_proxy: bool) -> Option<Kernel> {
-        let calls = match displaces_proxy {
-            true => CALLS_WORTH_A_PROXYS_CORE,
-            false => CALLS_WORTH_COMPILING,
-        };
         if self.image.get().is_none()
-            && self.misses.fetch_add(1, Ordering::Relaxed) + 1 >= calls
+            && self.misses.fetch_add(1, Ordering::Relaxed) + 1 >= CALLS_WORTH_COMPILING
+            && (!displaces_proxy || self.made_at.elapsed() >= USE_WORTH_A_PROXYS_CORE)
             && !self.is_submitted.swap(true, Ordering::Relaxed)
         {
             let own = self.clone();
