@@ -143,7 +143,7 @@ OX_INLINE bool has_flags(Word128 word, u64 flags) { return wrong_flags(word, fla
 OX_INLINE u64 unflagged(Word128 word) { return u32(word.low) | word.high << 32; }
 
 // The stream may start a kernel before the one ahead of it has ended. Until this returns, only
-// memory that never changes may be read.
+// memory that never changes may be relied on.
 OX_INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

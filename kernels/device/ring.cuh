@@ -2,7 +2,7 @@
 
 constexpr u32 kBatchBands = kBatchBytes / kWireBand;
 
-// How far a subqueue has come. All lanes of its warp write the same values.
+// How far a subqueue has come. Lanes that write it together write the same values.
 struct Subqueue { u64 done; u32 message, channel, stage, unused; };
 enum Stage : u32 { kFresh, kPosted, kStreaming, kAddressSent };
 enum Outcome { kMoved, kStuck, kMismatched };

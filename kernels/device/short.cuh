@@ -58,7 +58,7 @@ template <class Kernel, bool kKeeps = false> class ShortBlock {
     if (is_dry) asm volatile("exit;");
   }
 
-  // This follows a barrier, and `wipe_if_due` follows this. All threads call each together.
+  // This follows a barrier, and `wipe_if_due` follows this. All remaining threads call each together.
   OX_INLINE void leave() const {
     const u64 end = status.low + launch.ticks;
     if (threadIdx.x < kWarp) {

@@ -1,9 +1,9 @@
 //! The one layout of a link.
 //!
-//! Every block of a kernel has its own signals and its own FIFO for each protocol. They stay in
-//! place from call to call, whatever the schedule. Grouped sends and receives have separate
-//! *channels*, because only two ranks take part in each. A new link is all zeros, but for the
-//! addresses of a network channel's mailboxes.
+//! Every block of a kernel has its own signals and its own FIFO for each protocol, unless the link is
+//! [cut off](LinkLayout::across_rails). They stay in place from call to call, whatever the schedule.
+//! Grouped sends and receives have separate *channels*, because only two ranks take part in each.
+//! A new link is all zeros, but for the addresses of a network channel's mailboxes.
 
 pub mod access;
 mod device_struct;
@@ -62,7 +62,7 @@ device_struct! {
         network_bytes: u64,
         /// The most bytes of the blocks' FIFOs in a link [across rails](LinkLayout::across_rails).
         cross_rail_bytes: u64,
-        /// How many blocks the link serves.
+        /// How many blocks the link has signals for.
         block_count: u32,
         /// How many channels the link has.
         channel_count: u32,
