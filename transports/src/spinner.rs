@@ -5,7 +5,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::timeouts::{FIRST_LOST_CORE_PAUSE, LOST_CORE, LOST_CORE_PAUSE, YIELD_INTERVAL};
+use crate::timeouts::{
+    FIRST_LOST_CORE_PAUSE, LOST_CORE, LOST_CORE_PAUSE, TIME_SLICE, YIELD_INTERVAL,
+};
 
 /// For a thread that calls wait for. Each of its sleeps would otherwise last 50 microseconds longer.
 pub fn reduce_timer_slack() {
@@ -19,11 +21,21 @@ pub struct Spinner {
     /// How long before that it had to stop.
     pause: Duration,
     last_yield: Instant,
+    /// Since when the core has been shared, and for how long the thread spins on all the same.
+    shared_since: Instant,
+    patience: Duration,
 }
 
 impl Spinner {
     pub fn new() -> Self {
+        Self::with_patience(Duration::ZERO)
+    }
+
+    /// For a thread that has a core somewhere. The system moves it there only while it spins.
+    pub fn with_patience(patience: Duration) -> Self {
         Self {
+            shared_since: Instant::now(),
+            patience,
             resume: Instant::now(),
             pause: Duration::ZERO,
             last_yield: Instant::now(),
@@ -47,10 +59,17 @@ impl Spinner {
     /// One slow yield may be chance. Each that soon follows another lengthens the pause.
     fn note_yield(&mut self, start: Instant, end: Instant) {
         if end - start > LOST_CORE {
-            self.pause = match start < self.resume + self.pause {
-                true => LOST_CORE_PAUSE.min(4 * self.pause),
-                false => FIRST_LOST_CORE_PAUSE,
+            let soon = if self.pause.is_zero() {
+                TIME_SLICE
+            } else {
+                self.pause
             };
+            if start >= self.resume + soon {
+                (self.shared_since, self.pause) = (start, Duration::ZERO);
+            }
+            if end - self.shared_since >= self.patience {
+                self.pause = (4 * self.pause).clamp(FIRST_LOST_CORE_PAUSE, LOST_CORE_PAUSE);
+            }
             self.resume = end + self.pause;
         }
     }
@@ -75,5 +94,20 @@ mod tests {
         assert_eq!(pauses[7], LOST_CORE_PAUSE);
         let much_later = 2 * LOST_CORE_PAUSE;
         assert_eq!(pause_after(much_later, slice), FIRST_LOST_CORE_PAUSE);
+    }
+
+    #[test]
+    fn a_patient_thread_pauses_only_once_the_sharing_has_lasted() {
+        let slice = TIME_SLICE / 2;
+        let mut spinner = Spinner::with_patience(5 * slice);
+        let pauses = [4, 1, 4, 1, 1, 0].map(|free_slices| {
+            let start = spinner.resume + free_slices * slice;
+            spinner.note_yield(start, start + slice);
+            spinner.pause
+        });
+        assert_eq!(
+            pauses,
+            [0, 0, 0, 0, 1, 4].map(|it| it * FIRST_LOST_CORE_PAUSE)
+        );
     }
 }

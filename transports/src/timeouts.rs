@@ -82,6 +82,10 @@ pub(crate) const LOST_CORE: Duration = Duration::from_micros(500);
 /// The least and the most of that while.
 pub(crate) const FIRST_LOST_CORE_PAUSE: Duration = Duration::from_millis(2);
 pub(crate) const LOST_CORE_PAUSE: Duration = Duration::from_secs(1);
+/// The longest that a thread keeps a core which it shares.
+pub(crate) const TIME_SLICE: Duration = Duration::from_millis(8);
+/// How long a proxy spins on a shared core, if its rank has two, for the system to move it.
+pub(crate) const MIGRATION_TIME: Duration = Duration::from_millis(50);
 /// How long a peer may take to send or to take one descriptor. It may be stopped.
 pub(crate) const DESCRIPTOR_LIMIT: Duration = Duration::from_secs(2);
 /// How long a reader of the call log waits for the rank that has claimed a slot to fill it.

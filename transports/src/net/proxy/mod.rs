@@ -82,7 +82,7 @@ impl Proxy {
         let setup = SetupThread::start(state.clone(), network.clone())?;
         let serve = move || {
             let _set_up = own.enter_gpu();
-            ProgressThread::new(&own, port, setup, network).run();
+            ProgressThread::new(&own, port, setup, network, cores).run();
         };
         Ok(Self {
             state,

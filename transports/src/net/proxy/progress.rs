@@ -22,8 +22,9 @@ use crate::bootstrap::{DataPort, PortUse};
 use crate::net::traits::Network;
 use crate::spinner::{Spinner, reduce_timer_slack};
 use crate::timeouts::{
-    CAUSE_WAIT, CONTROL_POLL_INTERVAL, FULL_SCAN_INTERVAL, LONG_WAIT, NEEDED_PROXY_POLL,
-    NEEDED_PROXY_SPIN, PEER_CHECK_INTERVAL, PROXY_MAX_SLEEP, PROXY_SPIN, QUICK_LEAVE_TIME,
+    CAUSE_WAIT, CONTROL_POLL_INTERVAL, FULL_SCAN_INTERVAL, LONG_WAIT, MIGRATION_TIME,
+    NEEDED_PROXY_POLL, NEEDED_PROXY_SPIN, PEER_CHECK_INTERVAL, PROXY_MAX_SLEEP, PROXY_SPIN,
+    QUICK_LEAVE_TIME,
 };
 use crate::{Failure, lock};
 
@@ -72,6 +73,7 @@ impl<'a> ProgressThread<'a> {
         port: Arc<DataPort>,
         setup: SetupThread,
         network: Arc<Mutex<Box<dyn Network>>>,
+        cores: usize,
     ) -> Self {
         let now = Instant::now();
         Self {
@@ -80,7 +82,10 @@ impl<'a> ProgressThread<'a> {
             peers: BTreeMap::new(),
             setup,
             network,
-            spinner: Spinner::new(),
+            spinner: match cores {
+                0 | 1 => Spinner::new(),
+                _ => Spinner::with_patience(MIGRATION_TIME),
+            },
             has_moved: false,
             was_needed: false,
             abort: None,
