@@ -31,7 +31,7 @@ OX_INLINE bool is_peer_posted(const Group& group, const Message& message) {
 }
 
 // Whether a subqueue's receive only trades words with its sender, which one thread does.
-OX_INLINE bool is_filled_by_sender(const Message& message, const Subqueue& subqueue) {
+OX_INLINE bool is_direct_receive(const Message& message, const Subqueue& subqueue) {
   return message.is_long && !message.sends && subqueue.stage != kStreaming;
 }
 
@@ -60,7 +60,7 @@ class Fragment {
   }
 
   // Has one thread send a long receive's address, or see whether the sender has filled the buffer.
-  OX_INLINE void follow_sender(const Group& group) {
+  OX_INLINE void advance_direct_receive(const Group& group) {
     const u64 made = load64(ours + kChannelAddressesSent);
     if (subqueue.stage == kAddressSent) {
       if (acquire64(ours + kChannelAddressesDone) >= made) subqueue.done = bytes;
@@ -179,7 +179,7 @@ class Fragment {
 
 // Serves all of a warp's long receives at once, a lane for each. In turn, each would cost a trip to memory
 // before the warp's first copy, and another after its last.
-OX_INLINE void follow_senders(const Group& group, const Message* messages, Subqueue* first, u32 count) {
+OX_INLINE void advance_direct_receives(const Group& group, const Message* messages, Subqueue* first, u32 count) {
   __syncwarp();
 #pragma unroll 1
   for (u32 turn = threadIdx.x % kWarp; turn < count; turn += kWarp) {
@@ -187,7 +187,7 @@ OX_INLINE void follow_senders(const Group& group, const Message* messages, Subqu
     if (subqueue.message == kFinished) continue;
     const Message& message = messages[subqueue.message];
     Fragment fragment(group, message, subqueue);
-    if (is_filled_by_sender(message, subqueue) && !fragment.is_done()) fragment.follow_sender(group);
+    if (is_direct_receive(message, subqueue) && !fragment.is_done()) fragment.advance_direct_receive(group);
   }
   __syncwarp();
 }
@@ -260,16 +260,16 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(con
   if (__any_sync(kAllLanes, failed != 0)) give_up(group.wait);
 
   SpinTimeout timeout(group.wait);
-  bool has_followed = false;
+  bool has_advanced_receives = false;
   for (u32 unfinished = mine, turn = 0; unfinished > 0; turn = turn + 1 == mine ? 0 : turn + 1) {
     __syncwarp();
-    has_followed &= turn != 0;
+    has_advanced_receives &= turn != 0;
     Subqueue subqueue = first[turn * warps];
     if (subqueue.message == kFinished) continue;
     const Message message = messages[subqueue.message];
-    if (!has_followed && is_filled_by_sender(message, subqueue)) {
-      follow_senders(group, messages, first, mine);
-      subqueue = first[turn * warps], has_followed = true;
+    if (!has_advanced_receives && is_direct_receive(message, subqueue)) {
+      advance_direct_receives(group, messages, first, mine);
+      subqueue = first[turn * warps], has_advanced_receives = true;
     }
     Fragment fragment(group, message, subqueue);
     const Outcome outcome = fragment.is_done() ? kMoved : fragment.advance(group, admits);

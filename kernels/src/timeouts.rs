@@ -12,7 +12,7 @@ pub(crate) const CACHE_LOCK: Duration = Duration::from_secs(10);
 pub(crate) const CACHE_LOCK_POLL: Duration = Duration::from_millis(10);
 /// How long a kernel must have been in use before its compilation may take a proxy's core. All calls then take
 /// half as long again or more for some seconds, also if the compiler is given a higher nice value.
-pub(crate) const USE_WORTH_A_PROXYS_CORE: Duration = Duration::from_secs(60);
+pub(crate) const COMPILE_DELAY_WITHOUT_SPARE_CORE: Duration = Duration::from_secs(60);
 
 /// How long a graph capture or a `prepare` waits for earlier calls to end, so that a kernel can load.
 pub(crate) const IDLE_WAIT: Duration = Duration::from_secs(1);

@@ -11,7 +11,7 @@ use oxccl_transports::{idle, lock};
 use super::emit::{SCHEDULE_KERNEL, SHORT_KERNELS};
 use super::{Compiler, Kernel, KernelKey, background, drain, module, specialised_source};
 use crate::Error;
-use crate::timeouts::{IDLE_POLL, IDLE_WAIT, USE_WORTH_A_PROXYS_CORE};
+use crate::timeouts::{COMPILE_DELAY_WITHOUT_SPARE_CORE, IDLE_POLL, IDLE_WAIT};
 
 /// A compilation takes a core for a second or two, and slows the process's launches meanwhile. A kernel
 /// with fewer calls, such as that of a barrier at start-up, would not earn that back.
@@ -79,7 +79,7 @@ impl Specialised {
     pub fn poll(self: &Arc<Self>, displaces_proxy: bool) -> Option<Kernel> {
         if self.image.get().is_none()
             && self.misses.fetch_add(1, Ordering::Relaxed) + 1 >= CALLS_WORTH_COMPILING
-            && (!displaces_proxy || self.made_at.elapsed() >= USE_WORTH_A_PROXYS_CORE)
+            && (!displaces_proxy || self.made_at.elapsed() >= COMPILE_DELAY_WITHOUT_SPARE_CORE)
             && !self.is_submitted.swap(true, Ordering::Relaxed)
         {
             let own = self.clone();
