@@ -27,9 +27,9 @@ fn strides_serve_four_nodes_of_eight_ranks() {
         let trials = Vec::from_iter(cases.iter().flatten().map(|it| it.trial(&setup, 1)));
         let id = UniqueId::new(&local_settings()).unwrap();
         on_threads(0..setup.ranks, |rank| {
-            let (mut settings, place) = (setup.settings(), on_node(rank / 8));
-            (settings.host_id, settings.timeout) = (place.host_id, place.timeout);
-            (settings.interfaces, settings.verbs) = (place.interfaces, place.verbs);
+            let mut settings = setup.settings();
+            Links::Tcp.apply(rank / 8, &mut settings);
+            settings.timeout = local_settings().timeout;
             let mut joined = Communicator::join_host(&id, rank, setup.ranks, &settings).unwrap();
             run_own_part(&mut joined, trials.clone()).unwrap();
         });
