@@ -16,8 +16,6 @@
 // the length ahead of each fragment.
 
 constexpr u32 kSlotBands = kSlotBytes / LL::kBand, kSlotWire = kSlotBands * kWireBand;
-// The message of a subqueue that has none left.
-constexpr u32 kFinished = ~0u;
 
 // Each end of a long message says that it is posted, by its number among the long ones of its queue.
 OX_INLINE u64 number_of(const Group& group, const Message& message) {
@@ -28,11 +26,6 @@ OX_INLINE void announce_posted(const Group& group, const Message& message) {
 }
 OX_INLINE bool is_peer_posted(const Group& group, const Message& message) {
   return load64(message.inbox + group.channels + kChannelPosted + !message.sends * sizeof(u64)) >= number_of(group, message);
-}
-
-// Whether a subqueue's receive only trades words with its sender, which one thread does.
-OX_INLINE bool is_direct_receive(const Message& message, const Subqueue& subqueue) {
-  return message.is_long && !message.sends && subqueue.stage != kStreaming;
 }
 
 // One channel's fragment of one message.
@@ -51,27 +44,12 @@ class Fragment {
   OX_INLINE Outcome advance(const Group& group, bool admits) {
     if (subqueue.stage == kStreaming || is_remote(message)) return advance_ring(group, message, subqueue, start, bytes);
     if (!message.is_long) return message.sends ? send_slot() : receive_slot();
-    if (!message.sends) return kStuck;
     if (subqueue.stage == kFresh) {
       if (subqueue.channel == 0 && thread == 0) announce_posted(group, message);
       subqueue.stage = kPosted;
     }
-    return take_address(group, admits);
-  }
-
-  // Has one thread send a long receive's address, or see whether the sender has filled the buffer.
-  OX_INLINE void advance_direct_receive(const Group& group) {
-    const u64 made = load64(ours + kChannelAddressesSent);
-    if (subqueue.stage == kAddressSent) {
-      if (acquire64(ours + kChannelAddressesDone) >= made) subqueue.done = bytes;
-      return;
-    }
-    const u64 address = is_stale(group.stale_word) ? kVeto : message.recv_address;
-    if (subqueue.channel == 0) announce_posted(group, message);
-    store128(theirs + kChannelRecvAddress, flagged(address, flags_of(made + 1)));
-    store128(theirs + kChannelRecvAddress + 16, flagged(message.bytes, flags_of(made + 1)));
-    store64(ours + kChannelAddressesSent, made + 1);
-    subqueue.stage = takes_ring(address) ? kStreaming : kAddressSent;
+    if (message.sends) return take_address(group, admits);
+    return subqueue.stage == kPosted ? send_address(group) : await_sender();
   }
 
  private:
@@ -152,6 +130,22 @@ class Fragment {
   // After a veto the other channels still answer, or the next address could replace one that is unread.
   OX_INLINE bool takes_ring(u64 address) const { return address == kVeto && subqueue.channel * message.ring_fragment_bytes < message.bytes; }
 
+  OX_INLINE Outcome send_address(const Group& group) {
+    const u64 made = load64(ours + kChannelAddressesSent);
+    const u64 address = is_stale(group.stale_word) ? kVeto : message.recv_address, word = thread == 1 ? message.bytes : address;
+    if (thread < 2) store128(theirs + kChannelRecvAddress + thread * 16, flagged(word, flags_of(made + 1)));
+    count(kChannelAddressesSent, made);
+    subqueue.stage = takes_ring(address) ? kStreaming : kAddressSent;
+    return kMoved;
+  }
+
+  OX_INLINE Outcome await_sender() {
+    const u64 made = load64(ours + kChannelAddressesSent);
+    if (__any_sync(kAllLanes, acquire64(ours + kChannelAddressesDone) < made)) return kStuck;
+    subqueue.done = bytes;
+    return kMoved;
+  }
+
   OX_INLINE Outcome take_address(const Group& group, bool admits) {
     const u64 taken = load64(ours + kChannelAddressesTaken);
     const Word128 address = load128(ours + kChannelRecvAddress), length = load128(ours + kChannelRecvAddress + 16);
@@ -176,21 +170,6 @@ class Fragment {
     return kMoved;
   }
 };
-
-// Serves all of a warp's long receives at once, a lane for each. In turn, each would cost a trip to memory
-// before the warp's first copy, and another after its last.
-OX_INLINE void advance_direct_receives(const Group& group, const Message* messages, Subqueue* first, u32 count) {
-  __syncwarp();
-#pragma unroll 1
-  for (u32 turn = threadIdx.x % kWarp; turn < count; turn += kWarp) {
-    Subqueue& subqueue = first[turn * (blockDim.x / kWarp)];
-    if (subqueue.message == kFinished) continue;
-    const Message& message = messages[subqueue.message];
-    Fragment fragment(group, message, subqueue);
-    if (is_direct_receive(message, subqueue) && !fragment.is_done()) fragment.advance_direct_receive(group);
-  }
-  __syncwarp();
-}
 
 // Takes back a receive address after a failure, since the caller may now free the buffer. Says whether
 // one was out.
@@ -238,6 +217,7 @@ OX_INLINE u32 agree_on_blocks(const Group& group, const Message* messages) {
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(const __grid_constant__ Group group) {
   extern __shared__ Subqueue subqueues[];
+  constexpr u32 kFinished = ~0u;
   await_previous_kernel();
   const Message* messages = group.overflow ? (const Message*)group.overflow : group.messages;
   const u32 blocks = agree_on_blocks(group, messages);
@@ -260,17 +240,11 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(con
   if (__any_sync(kAllLanes, failed != 0)) give_up(group.wait);
 
   SpinTimeout timeout(group.wait);
-  bool has_advanced_receives = false;
   for (u32 unfinished = mine, turn = 0; unfinished > 0; turn = turn + 1 == mine ? 0 : turn + 1) {
     __syncwarp();
-    has_advanced_receives &= turn != 0;
     Subqueue subqueue = first[turn * warps];
     if (subqueue.message == kFinished) continue;
     const Message message = messages[subqueue.message];
-    if (!has_advanced_receives && is_direct_receive(message, subqueue)) {
-      advance_direct_receives(group, messages, first, mine);
-      subqueue = first[turn * warps], has_advanced_receives = true;
-    }
     Fragment fragment(group, message, subqueue);
     const Outcome outcome = fragment.is_done() ? kMoved : fragment.advance(group, admits);
     if (outcome == kMoved) timeout.reset();
