@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { PACKET_BYTES = 32 << 10, HEADER_BYTES = 64 };
+enum { PACKET_BYTES = 32 << 10, HEADER_BYTES = 64, PAGE_BYTES = 4096 };
 /* A long packet waits until its device is this close to idle, so that other queues get their turns. */
 enum { BOOKING_HORIZON = 100000, SHORT_PACKET = 1024 };
 /* How often a queue that waits for an acknowledgement asks whether its peer is still there. */
@@ -56,8 +56,17 @@ bool queue_open(Queue *queue, Device *device, const void *domain, unsigned sends
     return true;
 }
 
+/* An adapter takes no page faults, so a timed queue takes its ring's before the first packet. */
+static void map_ring(const End *end) {
+    for (size_t offset = 0; offset < RING_BYTES; offset += PAGE_BYTES) (void)((volatile char *)ring_of(end))[offset];
+}
+
 void queue_connect(Queue *queue, uint32_t peer) {
     queue->peer = end_numbered(peer);
+    if (device_of(queue->end)->is.megabits) {
+        map_ring(queue->end);
+        map_ring(queue->peer);
+    }
     queue->end->peer = queue->peer_number = peer;
     queue->end->state = READY;
 }
