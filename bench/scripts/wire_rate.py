@@ -21,8 +21,7 @@ from typing import Any
 Row = dict[str, Any]
 
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "alltoall"]
-# With two cores for each rank, threads take milliseconds to find a core each when a round begins.
-METHOD = "--placement out --same-buffers -n 1000 --rounds 3 --max-batch-bytes 512M -a 3"
+METHOD = "--placement out --same-buffers -n 1000 --rounds 5 --max-batch-bytes 512M -a 3"
 LARGE = 64 << 20
 
 
@@ -56,6 +55,14 @@ class Wire:
         common["NCCL_NETDEVS_POLICY"] = os.environ.get("NCCL_NETDEVS_POLICY", "ALL")
         return common | {"NCCL_NET": "Wire", "NCCL_NET_PLUGIN": str(options.wire / "libnccl-net-wire.so")}
 
+    def binding(self, rank: int) -> list[str]:
+        """Gives a rank cores of its own, as launchers do. On a full machine, Linux otherwise leaves two
+        ranks' threads on one core for milliseconds, in either library."""
+        cores = sorted(os.sched_getaffinity(0))
+        each = len(cores) // self.ranks
+        own = cores[rank * each : (rank + 1) * each] if each >= 2 else cores
+        return ["taskset", "--cpu-list", ",".join(map(str, own))]
+
     def measure(self, collective: str, links: str) -> list[Row]:
         """The rows of one job's report. Stock NCCL takes part on the plugin."""
         options, report = self.options, self.folder / f"{collective}-{links}.json"
@@ -70,7 +77,8 @@ class Wire:
             for rank in range(self.ranks):
                 node = str(rank // options.ranks_per_node)
                 own = job | {"RANK": str(rank), "LOCAL_RANK": str(rank), "NCCL_HOSTID": node, "WIRE_NODE": node}
-                process = subprocess.Popen(command, env=own, pass_fds=[file.fileno()], stdout=log, stderr=log)
+                bound = [*self.binding(rank), *command]
+                process = subprocess.Popen(bound, env=own, pass_fds=[file.fileno()], stdout=log, stderr=log)
                 processes.append(stack.enter_context(process))
                 stack.callback(process.kill)
             try:
