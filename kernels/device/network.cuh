@@ -40,7 +40,7 @@ struct NetworkLinks {
 
   // Has the proxy send the cells that our latest tick has filled, and then our progress. A barrier must
   // precede this. The block has `own_slices`, which may be one fewer than others have.
-  OX_INLINE void announce(u32 progress, u32 own_slices) const {
+  template <class PieceBytes> OX_INLINE void announce(u32 progress, u32 own_slices, PieceBytes piece_bytes) const {
     const u32 worked = ::min(progress, tiling.end_tick);
     const bool is_last = progress == tiling.ticks;
     for_my_remotes([&](const RemoteEntry& remote, RemotePeer& peer) {
@@ -53,7 +53,9 @@ struct NetworkLinks {
         const u32 first = cells_before(fills, end, worked - ::min(worked, own_slices));
         const bool is_first = has_filled && worked == n.fills_from + 1, is_waiting = has_filled || !is_last;
         const u64 start = is_first ? 0 : cell_offset(launch, tiling, worked - 1 - n.fills_from, first);
-        peer.announce(slots, start, u64(end - first) * tiling.slice_bytes, is_waiting, is_first, call_hash, ticks + progress, launch.wait, remote.peer, progress);
+        // A run's last piece does not fill its cell. The rest stays off the wire if that cell ends the write.
+        const u64 bytes = end == first ? 0 : u64(end - first - 1) * tiling.slice_bytes + piece_bytes(worked - 1 - fills[end - 1]);
+        peer.announce(slots, start, bytes, is_waiting, is_first, call_hash, ticks + progress, launch.wait, remote.peer, progress);
       }
       if (is_last) peer.close(slots, remote.fills > 0, ticks + progress);
       return true;

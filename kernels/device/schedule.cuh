@@ -103,7 +103,9 @@ template <class Kernel, bool kListed = false> class Block {
     return {launch, fetched, table, (RemotePeer*)peers, {launch.network, link_block(), first_slot}, ticks(), call_hash()};
   }
   OX_INLINE void announce_to_remotes(u32 progress) const {
-    if (has_remotes()) remotes(*tiling).announce(progress, tiling->slices - (stretch_of({}, tiling->slices - 1).position >= launch.share_bytes));
+    if (!has_remotes()) return;
+    const auto piece_bytes = [&](u32 slice) { return ::min(launch.run_bytes - stretch_of({}, slice).within_run, u64(tiling->slice_bytes)); };
+    remotes(*tiling).announce(progress, tiling->slices - (stretch_of({}, tiling->slices - 1).position >= launch.share_bytes), piece_bytes);
   }
   // Only the ranks of a node shake hands.
   OX_INLINE bool is_partner(u32 peer) const { return peer != launch.rank && peers[peer].signals_out != 0; }

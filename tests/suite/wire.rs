@@ -215,6 +215,32 @@ fn cpu_ranks_conform_on_every_device() {
 
 #[test]
 #[ignore = "needs OXCCL_TEST_WIRE"]
+fn a_broadcast_sends_little_but_its_payload() {
+    pass_in_processes(2, 2, |mut place| {
+        let mut meeting = Meeting::new(&mut place);
+        let settings = Interface::Verbs.settings(place.rank, "rate=40000");
+        let mut rank = place.join(&settings).unwrap();
+        for count in (0..8).map(|step| 200_000 + 170_003 * step) {
+            let before = Interface::Verbs.bytes_sent(0);
+            let case = Case::new(Collective::Broadcast, count);
+            let trial = case.trial(&Setup::new(2, Source::Any, None), 1);
+            run_own_part_on(Backend::Host, &mut rank, vec![trial]).unwrap();
+            meeting.wait();
+            let sent = Interface::Verbs.bytes_sent(0) - before;
+            if place.rank == 0 {
+                // Heads and flags take up to 2,400 bytes here, and whole cells would add up to 11,000.
+                let payload = 4 * count as u64;
+                assert!(
+                    (payload..payload + 3000).contains(&sent),
+                    "{sent} for {payload}"
+                );
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs OXCCL_TEST_WIRE"]
 fn each_built_in_conforms_over_verbs() {
     conform_with(4, &[Protocol::Simple], |rank| {
         Interface::Verbs.settings(rank % 2, TWO_DEVICES)

@@ -295,7 +295,8 @@ impl<'a> BlockRunner<'a> {
         if !self.table.remotes.is_empty() {
             let last = self.tiling.slices - 1;
             let has_last = self.item(&Task::default(), last).length > 0;
-            (self.remotes()).announce(finished, last + u32::from(has_last));
+            let piece_bytes = |slice| self.piece(slice).1;
+            (self.remotes()).announce(finished, last + u32::from(has_last), piece_bytes);
         }
         let peers = self.peers.iter().zip(&self.table.neighbours);
         for (index, (peer, neighbour)) in peers.enumerate() {
@@ -428,16 +429,22 @@ impl<'a> BlockRunner<'a> {
         }));
     }
 
+    /// Where in a share the first class has one of this block's slices, and its length. It may
+    /// reach past the share's end.
+    fn piece(&self, slice: u32) -> (u64, u64) {
+        let (launch, slice_bytes) = (&self.call.launch, u64::from(self.tiling.slice_bytes));
+        let unit = slice * launch.blocks + self.index;
+        let within_run = u64::from(unit % self.tiling.pieces) * slice_bytes;
+        let start = u64::from(unit / self.tiling.pieces) * launch.period_bytes + within_run;
+        (start, slice_bytes.min(launch.run_bytes - within_run))
+    }
+
     fn item(&self, task: &Task, tick: u32) -> WorkItem<'_> {
         let (launch, tiling) = (&self.call.launch, self.tiling);
         let slice = tick - task.depth;
-        let unit = slice * self.call.launch.blocks + self.index;
-        let within_run = u64::from(unit % tiling.pieces) * u64::from(tiling.slice_bytes);
-        let position = u64::from(unit / tiling.pieces) * launch.period_bytes
-            + u64::from(task.class_index) * launch.run_bytes
-            + within_run;
-        let length =
-            (launch.run_bytes - within_run).min(launch.share_bytes.saturating_sub(position));
+        let (position, piece_bytes) = self.piece(slice);
+        let position = position + u64::from(task.class_index) * launch.run_bytes;
+        let length = piece_bytes.min(launch.share_bytes.saturating_sub(position));
         WorkItem {
             launch,
             tiling,

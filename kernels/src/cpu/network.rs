@@ -104,7 +104,12 @@ impl NetworkLinks<'_> {
 
     /// Has the proxy send the cells that our latest tick has filled, and then our `progress`. The
     /// block has `own_slices`, which may be one fewer than others have.
-    pub(super) fn announce(&self, progress: u32, own_slices: u32) {
+    pub(super) fn announce(
+        &self,
+        progress: u32,
+        own_slices: u32,
+        piece_bytes: impl Fn(u32) -> u64,
+    ) {
         let (tiling, network) = (self.tiling, &self.launch.network);
         let (worked, is_last) = (progress.min(tiling.end_tick), progress == tiling.ticks);
         let count = self.ticks + u64::from(progress);
@@ -113,7 +118,8 @@ impl NetworkLinks<'_> {
             let is_awaited = tiling.slices > network.frames && progress > neighbour.awaits_from;
             let has_freed = !remote.reads.is_empty() && (is_last || is_awaited);
             if has_filled || has_freed {
-                let cells = has_filled.then(|| self.filled_bytes(remote, worked, own_slices));
+                let cells =
+                    has_filled.then(|| self.filled_bytes(remote, worked, own_slices, &piece_bytes));
                 // The peer has other slots to go on with.
                 let may_hold = is_last && network.slots == 1;
                 let credit = (if may_hold { ProxyOp::HOLD } else { 0 }, 0);
@@ -147,10 +153,20 @@ impl NetworkLinks<'_> {
     }
 
     /// The offset and length of what a tick has filled. The call's first cells go along with the head.
-    fn filled_bytes(&self, remote: &Remote, next_tick: u32, own_slices: u32) -> (u64, u64) {
+    fn filled_bytes(
+        &self,
+        remote: &Remote,
+        next_tick: u32,
+        own_slices: u32,
+        piece_bytes: impl Fn(u32) -> u64,
+    ) -> (u64, u64) {
         let cells = remote.filled(next_tick, own_slices);
         let frames_at = Self::frames_at(self.launch, self.block, self.first_slot);
-        let bytes = cells.len() as u64 * u64::from(self.tiling.slice_bytes);
+        // A run's last piece does not fill its cell. The rest stays off the wire if that cell ends the write.
+        let bytes = cells.clone().next_back().map_or(0, |last| {
+            (last - cells.start) as u64 * u64::from(self.tiling.slice_bytes)
+                + piece_bytes(next_tick - 1 - remote.fills[last])
+        });
         match next_tick - 1 - remote.neighbour.fills_from {
             0 => {
                 self.head(remote, place::OUTBOX).store(self.call_hash);
