@@ -3,10 +3,12 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use oxccl::algorithms::Algorithm;
 use oxccl::cudarc::driver::{result, sys};
-use oxccl::{Call, Collective, Communicator, DataType, Direction, ReduceOp, Transfer};
+use oxccl::{Call, Collective, Communicator, DataType, Direction, Protocol, ReduceOp, Transfer};
 use oxccl_tests::{
-    Backend, Capture, ForeignKernel, Links, PROCESSES, Scope, Source, Team, as_job, own_rank,
+    Backend, Capture, ForeignKernel, Links, PROCESSES, Scope, Source, Team, as_job, built_in,
+    own_rank,
 };
 
 const PIECE: usize = 20 << 20;
@@ -126,14 +128,18 @@ fn stream() -> sys::CUstream {
     Backend::Gpu.stream(0)
 }
 
-fn with_default_settings(test: impl FnOnce(&mut Communicator)) {
-    let (backend, links) = (Backend::Gpu, Some(Links::Shared));
-    let setup = Scope { backend, links }.setup(PROCESSES, Source::Any, None);
+fn as_rank(links: Links, source: Source, test: impl FnOnce(&mut Communicator)) {
+    let (backend, links) = (Backend::Gpu, Some(links));
+    let setup = Scope { backend, links }.setup(PROCESSES, source, None);
     as_job(PROCESSES, || test(&mut Team::new(backend, &setup).ranks[0]));
 }
 
-fn all_reduce(own: &mut Communicator, memory: &Memory) {
-    let call = Call {
+fn with_default_settings(test: impl FnOnce(&mut Communicator)) {
+    as_rank(Links::Shared, Source::Any, test);
+}
+
+fn sum_in(memory: &Memory) -> Call {
+    Call {
         collective: Collective::AllReduce,
         input: memory.buffer(),
         output: memory.buffer(),
@@ -141,9 +147,21 @@ fn all_reduce(own: &mut Communicator, memory: &Memory) {
         data_type: DataType::U32,
         op: ReduceOp::Sum,
         root: 0,
-    };
+    }
+}
+
+fn all_reduce(own: &mut Communicator, memory: &Memory) {
     // SAFETY: each test waits for the call before it frees the memory.
-    unsafe { own.enqueue(&call, stream()) }.unwrap();
+    unsafe { own.enqueue(&sum_in(memory), stream()) }.unwrap();
+}
+
+fn transfer(direction: Direction, peer: usize, memory: &Memory) -> Transfer {
+    Transfer {
+        direction,
+        peer,
+        address: memory.buffer(),
+        bytes: 4 * COUNT,
+    }
 }
 
 fn sum(round: usize) -> usize {
@@ -194,6 +212,54 @@ fn gpu_mps_plain_calls_follow_memory_that_is_freed_and_give_it_back() {
 
 #[test]
 #[ignore = "needs a GPU and MPS"]
+fn gpu_mps_a_loaded_schedule_is_direct_on_ordinary_memory() {
+    let ring = built_in(Algorithm::Ring, Collective::AllReduce, PROCESSES, 0);
+    as_rank(
+        Links::Shared,
+        Source::Schedule("loaded".into(), ring),
+        |own| {
+            for memory in KINDS.into_iter().map(|new| new()) {
+                sum_directly(own, &memory, 0);
+                let choice = own.explain(&sum_in(&memory)).unwrap();
+                assert_eq!(
+                    (&*choice.algorithm, choice.protocol),
+                    ("loaded", Protocol::Direct)
+                );
+            }
+        },
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU and MPS"]
+fn gpu_mps_sends_within_a_node_are_direct_beside_those_that_leave_it() {
+    as_rank(Links::Mixed, Source::Any, |own| {
+        let (near, far) = (rank() ^ 2, rank() ^ 1);
+        for new in KINDS {
+            let [sent, from_near, from_far] = [new(), new(), new()];
+            let group = [
+                transfer(Direction::Recv, near, &from_near),
+                transfer(Direction::Recv, far, &from_far),
+                transfer(Direction::Send, near, &sent),
+                transfer(Direction::Send, far, &sent),
+            ];
+            // SAFETY: each launch is waited for.
+            let exchange = || unsafe { own.enqueue_transfers(&group, stream()) };
+            // A capture waits until the peers have mapped its buffers.
+            let graph = Capture::Strict.graph(0, exchange).unwrap();
+            assert_eq!(own.explain_transfers(&group).protocol, Protocol::Direct);
+            for round in 0..2 {
+                sent.fill(rank() + round);
+                graph.launch().unwrap();
+                from_near.expect(near + round);
+                from_far.expect(far + round);
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU and MPS"]
 fn gpu_mps_graphs_are_direct_and_never_reach_memory_that_was_replaced() {
     with_default_settings(|own| {
         for new in KINDS {
@@ -204,15 +270,9 @@ fn gpu_mps_graphs_are_direct_and_never_reach_memory_that_was_replaced() {
                 (rank() + PROCESSES - 1) % PROCESSES,
             );
             let ring = [
-                (Direction::Send, next, sent),
-                (Direction::Recv, previous, received),
+                transfer(Direction::Send, next, sent),
+                transfer(Direction::Recv, previous, received),
             ];
-            let ring = ring.map(|(direction, peer, memory)| Transfer {
-                direction,
-                peer,
-                address: memory.buffer(),
-                bytes: 4 * COUNT,
-            });
             let graph = Capture::Strict.graph(0, || {
                 all_reduce(own, summed);
                 // SAFETY: each launch is waited for.

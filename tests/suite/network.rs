@@ -148,6 +148,7 @@ fn sends_take_many_rings_between_nodes_and_their_usual_way_within_one() {
         };
         if rank.rank() == 1 {
             assert_eq!(explain(2, 100), (Protocol::Ll, false));
+            assert_eq!(explain(2, 1 << 20).0, Protocol::Direct);
             assert_eq!(explain(0, 100), (Protocol::Simple, false));
             assert_eq!(explain(0, 1 << 20), (Protocol::Simple, true));
         }

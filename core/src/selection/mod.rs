@@ -212,10 +212,7 @@ impl Selector {
     pub(crate) fn allows_direct_transfers(&self) -> bool {
         let protocols = &self.settings.protocols;
         let allows = |&collective: &_| protocols.allows(collective, Protocol::Direct);
-        self.allows_direct
-            && !self.hardware.has_network
-            && !self.settings.literal
-            && Collective::ALL.iter().any(allows)
+        self.allows_direct && !self.settings.literal && Collective::ALL.iter().any(allows)
     }
 
     /// Whether the ranks of a node may read each other's inputs in an all-to-all-v.

@@ -85,7 +85,10 @@ impl Access {
         let start = buffer.start;
         match reach {
             Reachability::InProcess(devices) => is_open_to(start, devices).then_some(start),
-            Reachability::Shared(registry) => self.mapped(registry, buffer)?.seen_by(peer, start),
+            Reachability::Shared(registry) => {
+                let place = registry.place_of(peer)?;
+                self.mapped(registry, buffer)?.seen_by(place, start)
+            }
         }
     }
 

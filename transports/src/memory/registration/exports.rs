@@ -48,9 +48,9 @@ pub(crate) struct Export {
 }
 
 impl Export {
-    /// Where `peer` sees `address`.
-    pub(crate) fn seen_by(&self, peer: usize, address: u64) -> Option<u64> {
-        Some(address.wrapping_add(self.shifts.get()?.as_ref()?[peer]))
+    /// Where the rank in this `place` of the node sees `address`.
+    pub(crate) fn seen_by(&self, place: usize, address: u64) -> Option<u64> {
+        Some(address.wrapping_add(self.shifts.get()?.as_ref()?[place]))
     }
 
     /// What a graph keeps for as long as it exists.

@@ -109,6 +109,11 @@ impl Registry {
         (is_allowed && self.exports.await_mapping(&export, is_captured)).then_some(export)
     }
 
+    /// The place of `rank` in the node, if it is there.
+    pub(crate) fn place_of(&self, rank: usize) -> Option<usize> {
+        self.exports.node.binary_search(&rank).ok()
+    }
+
     /// The address of the word that makes a checked graph's calls veto unless it is 0.
     pub(crate) fn stale_word(&self) -> u64 {
         self.exports.checks.stale_word()
