@@ -239,6 +239,31 @@ fn a_broadcast_sends_little_but_its_payload() {
     });
 }
 
+/// Writes that are cut into a long and a short piece must not leave all the long ones to one device.
+#[test]
+#[ignore = "needs OXCCL_TEST_WIRE"]
+fn devices_carry_equal_shares_whatever_the_writes_length() {
+    pass_in_processes(2, 3, |mut place| {
+        let mut meeting = Meeting::new(&mut place);
+        for interface in Interface::ALL {
+            let settings = interface.settings(place.rank, "rate=40000, rate=40000");
+            let mut rank = place.join(&settings).unwrap();
+            let sent = || [0, 1].map(|device| interface.bytes_sent(device));
+            for count in (0..6).map(|step| 70_001 + 20_000 * step) {
+                let (before, setup) = (sent(), Setup::new(2, Source::Any, None));
+                let trial = Case::new(Collective::AllGather, count).trial(&setup, 1);
+                run_own_part_on(Backend::Host, &mut rank, vec![trial; 10]).unwrap();
+                meeting.wait();
+                let [a, b] = [0, 1].map(|device| (sent()[device] - before[device]) as f64);
+                assert!(
+                    a.min(b) > 0.9 * a.max(b),
+                    "{interface:?}, {count}: {a} and {b}"
+                );
+            }
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs OXCCL_TEST_WIRE"]
 fn each_built_in_conforms_over_verbs() {

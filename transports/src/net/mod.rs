@@ -22,6 +22,7 @@
 //! The crate's README lists what a new kind of network needs.
 
 mod buffers;
+mod loads;
 mod plugin;
 mod proxy;
 mod settings;

@@ -1,8 +1,8 @@
 //! A link whose data goes from FIFO to FIFO, striped over a plugin's devices.
 //!
 //! A plugin's receiver must name the place of each message. So the sender *announces* each piece of
-//! a write in a stream, among the flags, and both ends deal the pieces out to the rails in turn. The
-//! receiver holds a flag back until the pieces before it have arrived.
+//! a write in a stream, among the flags, and both ends give it to the rail that has had the fewest bytes.
+//! The receiver holds a flag back until the pieces before it have arrived.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::messages::INVALID_WRITE;
 use super::rail::Rail;
 use crate::net::buffers::{ConnBuffers, RemoteWrite};
+use crate::net::loads::Loads;
 use crate::net::traits::{ConnectInfo, LinkError, NetLink};
 
 /// An announcement is a flag whose offset is this plus the piece's length, and whose value is its start.
@@ -25,7 +26,7 @@ const MAX_PIECE_BYTES: u64 = 4 << 20;
 /// this many bytes since it was last drained.
 const COPIED_BYTES: u64 = 32 << 10;
 /// The most flags and pieces that may be waiting. A link's credits allow far fewer.
-const MAX_WAITING: u64 = 1 << 20;
+const MAX_WAITING: usize = 1 << 20;
 
 /// What the peer needs to reach the stream and each rail.
 #[derive(Serialize, Deserialize)]
@@ -45,8 +46,11 @@ pub(super) struct PluginLink {
     /// How many bytes of host memory the stream may copy since it was last drained, and has.
     may_copy: u64,
     copied: u64,
-    /// How many pieces this end has announced, and the peer.
-    announced: [u64; 2],
+    /// The bytes that this end has announced, and the peer.
+    loads: [Loads; 2],
+    /// How many of the peer's pieces have arrived with all before them, and the rail of each later one.
+    arrived: u64,
+    awaited: VecDeque<usize>,
     /// The flags that wait, each for so many pieces.
     held: VecDeque<(u64, [u64; 2])>,
     flags_stored: u64,
@@ -63,33 +67,26 @@ impl PluginLink {
         Self {
             stream,
             flags,
+            loads: [(); 2].map(|()| Loads::new(rails.len())),
             rails,
             buffers: buffers.clone(),
             may_copy: if reach_host { COPIED_BYTES } else { u64::MAX },
             copied: 0,
-            announced: [0; 2],
+            arrived: 0,
+            awaited: VecDeque::new(),
             held: VecDeque::new(),
             flags_stored: 0,
         }
     }
 
-    /// Gives a piece to the next rail, to send for direction 0 and to receive for 1.
-    fn deal(&mut self, direction: usize, piece: &Range<u64>) -> Option<()> {
+    /// Gives a piece to a rail, to send for direction 0 and to receive for 1. Says which.
+    fn deal(&mut self, direction: usize, piece: &Range<u64>) -> Option<usize> {
         let place = self.buffers.fifo(piece)?[1 - direction];
-        let (start, dealt) = (place.addr() as u64, self.announced[direction] as usize);
-        let rail = dealt % self.rails.len();
-        self.rails[rail].unposted[direction].push_back(start..start + place.len() as u64);
-        self.announced[direction] += 1;
-        Some(())
-    }
-
-    /// How many of the peer's pieces have arrived, with all before them.
-    fn arrived(&self) -> u64 {
-        let count = self.rails.len() as u64;
-        let first_missing = (0..)
-            .zip(&self.rails)
-            .map(|(at, it)| it.arrived * count + at);
-        first_missing.min().unwrap_or(0)
+        let (start, bytes) = (place.addr() as u64, place.len() as u64);
+        let rail = self.loads[direction].lightest();
+        self.loads[direction].add(rail, bytes);
+        self.rails[rail].unposted[direction].push_back(start..start + bytes);
+        Some(rail)
     }
 
     /// Acts on what the stream has brought. Returns whether a rail moved anything.
@@ -98,23 +95,31 @@ impl PluginLink {
             match offset.checked_sub(ANNOUNCEMENT) {
                 Some(length @ ..=MAX_PIECE_BYTES) => {
                     let piece = value..value.wrapping_add(length);
-                    self.deal(1, &piece).ok_or(INVALID_WRITE)?;
+                    let rail = self.deal(1, &piece).ok_or(INVALID_WRITE)?;
+                    self.awaited.push_back(rail);
                 }
                 Some(_) => return Err(INVALID_WRITE.into()),
-                None => self.held.push_back((self.announced[1], [offset, value])),
+                None => {
+                    let announced = self.arrived + self.awaited.len() as u64;
+                    self.held.push_back((announced, [offset, value]));
+                }
             }
         }
         let mut has_moved = false;
         for rail in &mut self.rails {
             has_moved |= rail.progress()?;
         }
-        let arrived = self.arrived();
+        while (self.awaited.front()).is_some_and(|&rail| self.rails[rail].take_arrival()) {
+            self.awaited.pop_front();
+            self.arrived += 1;
+        }
+        let arrived = self.arrived;
         while let Some(&(_, [offset, value])) = self.held.front().filter(|it| it.0 <= arrived) {
             self.held.pop_front();
             (self.buffers.store(offset, value).then_some(())).ok_or(INVALID_WRITE)?;
             self.flags_stored += 1;
         }
-        match self.held.len() as u64 + (self.announced[1] - arrived) < MAX_WAITING {
+        match self.held.len() + self.awaited.len() < MAX_WAITING {
             true => Ok(has_moved),
             false => Err("the peer has announced more than its link holds".into()),
         }

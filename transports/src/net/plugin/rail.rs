@@ -17,8 +17,9 @@ pub(super) struct Rail {
     unflushed: Option<Range<u64>>,
     /// How many the latest flush covers.
     flushed: u64,
-    /// How many a kernel can see.
-    pub arrived: u64,
+    /// How many a kernel can see, and how many of those the link has been told of.
+    arrived: u64,
+    taken: u64,
     is_receiving: bool,
 }
 
@@ -43,6 +44,7 @@ impl Rail {
             unflushed: None,
             flushed: 0,
             arrived: 0,
+            taken: 0,
             is_receiving: false,
         }
     }
@@ -80,6 +82,13 @@ impl Rail {
         }
         self.is_receiving = receiver.unfinished() > 0 || self.arrived < self.finished;
         Ok(has_moved)
+    }
+
+    /// Says once of each receive, in order, that a kernel can see it.
+    pub fn take_arrival(&mut self) -> bool {
+        let has_one = self.taken < self.arrived;
+        self.taken += u64::from(has_one);
+        has_one
     }
 
     pub fn is_drained(&self) -> bool {

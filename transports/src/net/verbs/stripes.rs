@@ -8,7 +8,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// Fewer bytes than this are not split, and after this many the next stripe has its turn.
+use crate::net::loads::Loads;
+
+/// Fewer bytes than this are not split, and after this many the lightest stripe has its turn.
 const MIN_PIECE: u64 = 32 << 10;
 /// Every device takes a message of this length.
 const MAX_PIECE: u64 = 1 << 30;
@@ -39,6 +41,7 @@ pub(super) struct Splitter {
     current: usize,
     /// Bytes that the current stripe has had in this turn.
     load: u64,
+    totals: Loads,
     /// The stripes that have carried bytes since the last flag.
     unmarked: Vec<usize>,
     flags: u64,
@@ -50,6 +53,7 @@ impl Splitter {
             stripes,
             current: 0,
             load: 0,
+            totals: Loads::new(stripes),
             unmarked: Vec::new(),
             flags: 0,
         }
@@ -68,8 +72,9 @@ impl Splitter {
                 self.unmarked.push(self.current);
             }
             self.load += end - start;
+            self.totals.add(self.current, end - start);
             if self.load >= MIN_PIECE {
-                (self.current, self.load) = ((self.current + 1) % self.stripes, 0);
+                (self.current, self.load) = (self.totals.lightest(), 0);
             }
         }
     }
