@@ -23,13 +23,14 @@ struct RoundSlice {
   // Has as many loads in flight as a `Strip`. `result` gives a sink's pack from one of each source. In a
   // round of copies some sources may be absent, and otherwise all sinks get the same.
   template <int kSources, bool kCopies, class Result> OX_INLINE void move(Result result) const {
-    constexpr int kBands = kSources < 2 ? 8 : Simple::kLoadsInFlight / kSources;
+    constexpr int kSinks = kCopies ? kSources : kRoundOperands;
+    constexpr int kBands = kSources < 2 && !kCopies ? 8 : Simple::kLoadsInFlight / (kSources + !kSources);
 #pragma unroll 1
     for (u32 offset = first + threadIdx.x * Simple::kPack; offset < length; offset += kBands * kStride) {
       const auto has = [&](int band) { return band == 0 || offset + band * kStride < length; };
       // A pack that might stay unset would hold its registers through the caller's loop.
       Word128 packs[kBands][kSources + !kSources] = {};
-      u64 sources[kSources + !kSources], sinks[kRoundOperands];
+      u64 sources[kSources + !kSources], sinks[kSinks];
 #pragma unroll
       for (int s = 0; s < kSources; ++s) sources[s] = addresses[s] + offset;
 #pragma unroll
@@ -38,13 +39,13 @@ struct RoundSlice {
         for (int s = 0; s < kSources; ++s)
           if (has(band) && (kCopies ? present >> s & 1 : present)) packs[band][s] = load128(sources[s] + band * kStride, source_policy);
 #pragma unroll
-      for (int s = 0; s < kRoundOperands; ++s) sinks[s] = addresses[kRoundOperands + s] + offset;
+      for (int s = 0; s < kSinks; ++s) sinks[s] = addresses[kRoundOperands + s] + offset;
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         if (!has(band)) return;
         const Word128 common = result(packs[band], 0);
 #pragma unroll
-        for (int s = 0; s < kRoundOperands; ++s)
+        for (int s = 0; s < kSinks; ++s)
           if (present >> kRoundOperands >> s & 1) store128(sinks[s] + band * kStride, kCopies ? result(packs[band], s) : common);
       }
     }
@@ -96,7 +97,7 @@ template <class Kernel> class DirectRoundBlock {
   }
 
   OX_INLINE void move(const RoundSlice& slice) const {
-    if (copies()) slice.move<kRoundOperands, true>([](const Word128* packs, int sink) { return packs[sink]; });
+    if (copies()) copy<kRoundOperands>(slice);
     else Kernel::bulk(launch, slice);
   }
 
@@ -123,6 +124,13 @@ template <class Kernel> class DirectRoundBlock {
   Word128 status, counts;
 
   OX_INLINE bool copies() const { return round.word >> kRoundShapeShift == kRoundOfCopies; }
+
+  // Takes the narrowest loop that holds the round's copies, since that has the most bands of each in flight.
+  template <int kWidth> OX_INLINE void copy(const RoundSlice& slice) const {
+    if constexpr (kWidth > 1)
+      if (round.sources <= kWidth / 2) return copy<kWidth / 2>(slice);
+    slice.move<kWidth, true>([](const Word128* packs, int sink) { return packs[sink]; });
+  }
 
   // Waits for the first warp's handshake, and gives the slice its operands and its `length`.
   OX_INLINE bool enter(bool agreed, RoundSlice& slice, u32 length) const {
