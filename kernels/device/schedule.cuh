@@ -406,7 +406,7 @@ template <class Kernel, bool kListed = false> class Block {
     item.length = length_of(stretch);
     item.warps = 1 << spread, item.number = number & (item.warps - 1), item.bands = (tiling->bands + item.warps - 1) >> spread;
     item.lane = threadIdx.x % kWarp, item.tick = tick, item.slice = slice;
-    item.shape = task.shape, item.completes = task.completes, item.evicts_early = !Wire::kFlagged && tiling->evicts_early;
+    item.shape = task.shape, item.completes = task.completes;
     if (Kernel::kGeneral) item.terms = load64(launch.shapes + task.shape * sizeof(u64));
     // A spare lane repeats the first operand.
     const Operand* operands = operands_of(task);

@@ -22,8 +22,6 @@ struct WorkItem {
   // The shape's terms, for the general kernel.
   u64 terms;
   bool completes;
-  // The cache should keep only cells that have yet to be read.
-  bool evicts_early;
   // This lane's source is a rank's input, or a copy of one.
   bool is_unreduced;
 #ifdef OX_TRACE
@@ -174,7 +172,7 @@ template <class Wire, class Op, int kBands, bool kRagged> class Strip {
     // The failure is checked this late so that loading the word overlaps loading the sources.
     if (Wire::kFlagged && item.follows_failure) give_up(launch.wait);
     if (Wire::kFlagged) await_credit();
-    const u32 cells = Wire::kFlagged ? item.staged_sinks : 0;
+    const u32 cells = Wire::kFlagged || !kRagged ? item.staged_sinks : 0;
     if constexpr (Wire::kFlagged) {
       Value words;
 #pragma unroll
@@ -186,6 +184,12 @@ template <class Wire, class Op, int kBands, bool kRagged> class Strip {
           if (wanted & on_wire(i)) store128(address + wire_offset + i * kWireBand, words.band[i]);
         }
       });
+    } else {
+      for_sinks(item.sinks & cells, [&](u64 address, int, bool wanted) {
+#pragma unroll
+        for (int i = 0; i < kBands; ++i)
+          if (wanted & has_data(i)) store128(address + offset + i * Wire::kBand, value.band[i]);
+      });
     }
     for_sinks(item.sinks & ~cells, [&](u64 address, int sink, bool wanted) {
       if constexpr (kRagged) {
@@ -194,7 +198,7 @@ template <class Wire, class Op, int kBands, bool kRagged> class Strip {
 #pragma unroll
         for (int i = 0; i < kBands; ++i) {
           if (!(wanted & has_data(i))) continue;
-          if constexpr (!Wire::kFlagged) store128(address + offset + i * Wire::kBand, value.band[i], evicts(item.evicts_early && !(item.staged_sinks >> sink & 1)));
+          if constexpr (!Wire::kFlagged) store128(address + offset + i * Wire::kBand, value.band[i], evicts(launch.evicts_early));
           else if constexpr (Wire::kPack == 16) store128(address + offset + i * Wire::kBand, value.band[i]);
           else store64(address + offset + i * Wire::kBand, value.band[i].low);
         }
@@ -235,7 +239,7 @@ template <class Wire, class Op, int kBands, bool kRagged> class Strip {
 #pragma unroll
       for (int i = 0; i < kBands; ++i) {
         if (!has_data(i)) continue;
-        if constexpr (!Wire::kFlagged) value.band[i] = load128(address + offset + i * Wire::kBand, evicts(item.evicts_early));
+        if constexpr (!Wire::kFlagged) value.band[i] = load128(address + offset + i * Wire::kBand, evicts(launch.evicts_early));
         else if constexpr (Wire::kPack == 16) value.band[i] = load128(address + offset + i * Wire::kBand);
         else value.band[i].low = load64(address + offset + i * Wire::kBand);
       }

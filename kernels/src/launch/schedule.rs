@@ -57,9 +57,6 @@ device_struct! {
         most_spread: u32,
         /// The blocks that stay if the peers are late.
         waiting_blocks: u32,
-        /// Not 0 if the cache should keep only cells that have yet to be read.
-        evicts_early: u32,
-        unused: u32,
     }
 
     /// What a [`Cut`] puts on network links. It is the same for both forms.
@@ -101,6 +98,10 @@ device_struct! {
         /// The links' block that runs the call's first logical block, and how many of those there are.
         first_block: u32,
         blocks: u32,
+        /// Not 0 if the cache should keep only cells that have yet to be read. A policy that could change
+        /// while the kernel runs would cost each access four more instructions.
+        evicts_early: u32,
+        unused: u32,
         tiling: Tiling,
         /// The address of what each rank adds to the input's address, and to the output's, or 0.
         views: [u64; 2],
@@ -227,7 +228,7 @@ impl Prepared {
         timeout: Duration,
     ) -> Self {
         let ranks = transport.mesh.ranks() as u32;
-        let tilings = [cut, fallback].map(|cut| tiling(plan, extent, cut, rank));
+        let tilings = [cut, fallback].map(|cut| tiling(plan, cut, rank));
         let (fifos, fifo_bytes) = cut.protocol.fifos(transport.mesh.layout());
         let tasks = plan.table(cut.protocol, rank).tasks.len() as u32;
         let items = tasks.saturating_mul(1 << tilings[0].most_spread);
@@ -324,6 +325,8 @@ impl Prepared {
             stale_word: buffers.stale_word,
             ..self.launch
         };
+        let is_staged = self.protocol != Protocol::Direct || launch.vetoes != 0;
+        launch.evicts_early = (is_staged && launch.buffer_bytes >= Extent::LONG_BYTES).into();
         if let ReduceOp::PreMulSumAt(address) = buffers.op {
             (launch.scalar_at, launch.scalar_bytes) = (address, buffers.data_type.size() as u64);
         }
@@ -353,7 +356,7 @@ impl Plan {
     }
 }
 
-fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
+fn tiling(plan: &Plan, cut: &Cut, rank: usize) -> Tiling {
     let form = plan.form(cut.protocol);
     let (table, summary) = (
         plan.table(cut.protocol, rank),
@@ -389,7 +392,6 @@ fn tiling(plan: &Plan, extent: &Extent, cut: &Cut, rank: usize) -> Tiling {
         least_spread: spread(bands.div_ceil(bands_per_warp)),
         most_spread: spread(bands),
         waiting_blocks: cut.blocks,
-        evicts_early: (cut.protocol == Protocol::Simple && extent.is_long()).into(),
         ..Tiling::default()
     }
 }
