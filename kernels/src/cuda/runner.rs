@@ -219,8 +219,8 @@ impl Runner {
             }
             Protocol::Direct if may_be_round => {
                 launch.round = prepared.direct_round;
-                launch.round.evicts_early =
-                    (buffers.footprint() > cache_bytes(self.multiprocessors)).into();
+                launch.round.evicts_early &=
+                    u32::from(buffers.footprint() > cache_bytes(self.multiprocessors));
             }
             _ => {}
         }

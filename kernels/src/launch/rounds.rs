@@ -122,6 +122,7 @@ impl DirectRound {
             true => vec![absent; 2 * ROUND_OPERANDS],
             false => table.rounds()?,
         };
+        let form = plan.summary.form(Protocol::Direct);
         let round = Self {
             word: operands[0].round,
             class_index,
@@ -130,9 +131,11 @@ impl DirectRound {
                 .sum(),
             needs_progress: mask(table, |peer| peer.needs_progress != 0)?,
             accesses_us: mask(table, |peer| peer.accesses_us != 0)?,
+            // A source that several ranks read, as a broadcast's, must stay for the last of them.
+            evicts_early: (form.workload.total.buffer == form.workload.footprint).into(),
             ..Self::default()
         };
-        let is_one_round = plan.summary.form(Protocol::Direct).depth == 0
+        let is_one_round = form.depth == 0
             && operands.len() == 2 * ROUND_OPERANDS
             && (table.tasks.iter()).all(|task| task.class_index == class_index);
         is_one_round.then_some((round, operands))
@@ -159,6 +162,23 @@ mod tests {
             let places = operands.iter().enumerate().filter(|it| it.1.exists != 0);
             let last = places.map(|it| it.0 % ROUND_OPERANDS).max();
             assert_eq!((rounds.width, last), (width, Some(width as usize - 1)));
+        }
+    }
+
+    #[test]
+    fn only_sources_that_are_read_once_may_leave_the_cache_early() {
+        for (algorithm, collective, is_read_once) in [
+            (Algorithm::AllPairs, Collective::AllReduce, true),
+            (Algorithm::AllPairs, Collective::AllGather, true),
+            (Algorithm::AllPairs, Collective::ReduceScatter, true),
+            (Algorithm::AllPairs, Collective::AllToAll, true),
+            (Algorithm::Hierarchical, Collective::Reduce, true),
+            (Algorithm::AllPairs, Collective::Broadcast, false),
+        ] {
+            let schedule = algorithm.generate(&Request::new(collective, 4)).unwrap();
+            let plan = Plan::new(&verify(schedule).unwrap(), false);
+            let (round, _) = DirectRound::of(&plan, 1).unwrap();
+            assert_eq!(round.evicts_early != 0, is_read_once, "{collective}");
         }
     }
 
