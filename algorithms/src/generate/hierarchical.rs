@@ -4,6 +4,7 @@
 //! chunk crosses the network once for each node, as in a ring, but in two hops, and all ranks of a
 //! node send at once, each through its own network device. The ranks of a small node stand in for
 //! more owners. Broadcast and reduce cross the nodes by the rails' [`strides`], or else by two trees.
+//! On one node, a reduce's owners hand their sums to the root, so that all ranks share the adding.
 
 use super::span::{Shape, Span};
 use super::{Build, ChannelPart, strides, tree};
@@ -41,6 +42,11 @@ pub fn broadcast(builder: &mut dyn Build, channel: ChannelPart) {
 }
 
 pub fn reduce(builder: &mut dyn Build, channel: ChannelPart) {
+    if channel.nodes.count() == 1 && channel.parts > 1 {
+        sum_within_nodes(builder, channel);
+        let at_root = |owner| output(channel, channel.root, owner);
+        return sum_at_owners(builder, channel, at_root);
+    }
     let spans = rooted(channel);
     channel.each_part(builder, |builder, part| {
         spans[part as usize].reduce(builder, channel, channel.chunk(part));

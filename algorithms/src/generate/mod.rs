@@ -63,7 +63,7 @@ impl Algorithm {
 
     /// Its schedule for `request` on one node, with as few chunks as the algorithm allows.
     pub fn generate(self, request: &Request) -> Result<Schedule, GenerateError> {
-        self.chunks_per_channel(request, 1)?;
+        self.chunks_per_channel(request, 1, 1)?;
         self.generate_on(request, &Nodes::consecutive(request.ranks, request.ranks)?)
     }
 
@@ -96,7 +96,7 @@ impl Algorithm {
             _ => nodes.have_two_levels(),
         };
         let rails = if has_rails { nodes.most_ranks() } else { 1 } as u32;
-        let parts = self.chunks_per_channel(request, rails)?;
+        let parts = self.chunks_per_channel(request, nodes.count(), rails)?;
         if nodes.ranks() != ranks {
             return Err(GenerateError::BadNodes);
         }
@@ -120,8 +120,14 @@ impl Algorithm {
         Ok((builder, parts * channels))
     }
 
-    /// The chunks that one channel needs for so many `rails`. It also checks the numbers in `request`.
-    fn chunks_per_channel(self, request: &Request, rails: u32) -> Result<u32, GenerateError> {
+    /// The chunks that one channel needs for so many `nodes` and `rails`. It also checks the numbers
+    /// in `request`.
+    fn chunks_per_channel(
+        self,
+        request: &Request,
+        nodes: usize,
+        rails: u32,
+    ) -> Result<u32, GenerateError> {
         let &Request {
             collective,
             ranks,
@@ -138,6 +144,7 @@ impl Algorithm {
         let parts = match (self, collective) {
             (Self::Ring | Self::AllPairs | Self::Hierarchical, Collective::AllReduce) => ranks,
             (_, Collective::AllReduce | Collective::Reduce) if one_tree => 1,
+            (Self::Hierarchical, Collective::Reduce) if nodes == 1 => ranks,
             (Self::Tree, Collective::AllReduce) => tree::TREES * rails,
             (Self::Ring, Collective::Broadcast | Collective::Reduce) | (Self::OneShot, _) => rails,
             (Self::Tree | Self::Hierarchical, Collective::Broadcast | Collective::Reduce)

@@ -64,7 +64,7 @@ fn one_channel_takes_the_fewest_chunks_at_any_rank_count() {
             let expected = match (algorithm, collective) {
                 (Algorithm::Tree, Collective::AllReduce) => 2,
                 (Algorithm::OneShot, _) => 1,
-                (_, Collective::AllReduce) => ranks,
+                (_, Collective::AllReduce) | (Algorithm::Hierarchical, Collective::Reduce) => ranks,
                 _ => collective.shares(ranks as usize) as u32,
             };
             let verified = built_in(algorithm, collective, ranks);

@@ -54,12 +54,13 @@ impl Selector {
     fn algorithms(&self, collective: Collective) -> Vec<Algorithm> {
         let mut algorithms = self.allowed(collective);
         let nodes = &self.topology.nodes;
+        // With one level of nodes, this is the only hierarchical schedule that no other built-in has.
+        let shares_reduce = collective == Collective::Reduce && nodes.members().len() == 1;
         if is_large(nodes, &self.settings) {
             if !algorithms.iter().all(links_all_pairs) {
                 algorithms.retain(|algorithm| !links_all_pairs(algorithm));
             }
-        } else if algorithms.len() > 1 && !nodes.have_two_levels() {
-            // With one level of nodes, the hierarchical algorithm is the same as all pairs.
+        } else if algorithms.len() > 1 && !nodes.have_two_levels() && !shares_reduce {
             algorithms.retain(|&algorithm| algorithm != Algorithm::Hierarchical);
         }
         // A choice by size would change the reduction order. All pairs has the fewest hops, but
