@@ -36,6 +36,16 @@ pub(super) struct LinkInfo {
     pub rails: Vec<ConnectInfo>,
 }
 
+/// Something that the peer's stream has brought.
+enum Incoming {
+    /// The announcement of a piece, and the rail that receives it.
+    Piece(usize),
+    Flag {
+        offset: u64,
+        value: u64,
+    },
+}
+
 pub(super) struct PluginLink {
     stream: Box<dyn NetLink>,
     /// The offset and value of each flag that has come in the stream.
@@ -48,11 +58,8 @@ pub(super) struct PluginLink {
     copied: u64,
     /// The bytes that this end has announced, and the peer.
     loads: [Loads; 2],
-    /// How many of the peer's pieces have arrived with all before them, and the rail of each later one.
-    arrived: u64,
-    awaited: VecDeque<usize>,
-    /// The flags that wait, each for so many pieces.
-    held: VecDeque<(u64, [u64; 2])>,
+    /// All from the first piece on that has yet to arrive.
+    waiting: VecDeque<Incoming>,
     flags_stored: u64,
 }
 
@@ -72,9 +79,7 @@ impl PluginLink {
             buffers: buffers.clone(),
             may_copy: if reach_host { COPIED_BYTES } else { u64::MAX },
             copied: 0,
-            arrived: 0,
-            awaited: VecDeque::new(),
-            held: VecDeque::new(),
+            waiting: VecDeque::new(),
             flags_stored: 0,
         }
     }
@@ -92,34 +97,35 @@ impl PluginLink {
     /// Acts on what the stream has brought. Returns whether a rail moved anything.
     fn move_pieces(&mut self) -> Result<bool, String> {
         while let Ok([offset, value]) = self.flags.try_recv() {
-            match offset.checked_sub(ANNOUNCEMENT) {
+            let incoming = match offset.checked_sub(ANNOUNCEMENT) {
                 Some(length @ ..=MAX_PIECE_BYTES) => {
                     let piece = value..value.wrapping_add(length);
-                    let rail = self.deal(1, &piece).ok_or(INVALID_WRITE)?;
-                    self.awaited.push_back(rail);
+                    Incoming::Piece(self.deal(1, &piece).ok_or(INVALID_WRITE)?)
                 }
                 Some(_) => return Err(INVALID_WRITE.into()),
-                None => {
-                    let announced = self.arrived + self.awaited.len() as u64;
-                    self.held.push_back((announced, [offset, value]));
-                }
-            }
+                None => Incoming::Flag { offset, value },
+            };
+            self.waiting.push_back(incoming);
         }
         let mut has_moved = false;
         for rail in &mut self.rails {
             has_moved |= rail.progress()?;
         }
-        while (self.awaited.front()).is_some_and(|&rail| self.rails[rail].take_arrival()) {
-            self.awaited.pop_front();
-            self.arrived += 1;
+        while let Some(first) = self.waiting.front() {
+            match *first {
+                Incoming::Piece(rail) => {
+                    if !self.rails[rail].take_arrival() {
+                        break;
+                    }
+                }
+                Incoming::Flag { offset, value } => {
+                    (self.buffers.store(offset, value).then_some(())).ok_or(INVALID_WRITE)?;
+                    self.flags_stored += 1;
+                }
+            }
+            self.waiting.pop_front();
         }
-        let arrived = self.arrived;
-        while let Some(&(_, [offset, value])) = self.held.front().filter(|it| it.0 <= arrived) {
-            self.held.pop_front();
-            (self.buffers.store(offset, value).then_some(())).ok_or(INVALID_WRITE)?;
-            self.flags_stored += 1;
-        }
-        match self.held.len() + self.awaited.len() < MAX_WAITING {
+        match self.waiting.len() < MAX_WAITING {
             true => Ok(has_moved),
             false => Err("the peer has announced more than its link holds".into()),
         }
