@@ -193,7 +193,6 @@ OX_INLINE void tell_block(const WaitContext& wait, u32 block, u32 running) {
 
 // Waits until this block has been told, or a call has failed.
 OX_INLINE bool all_blocks_run(const WaitContext& wait) {
-  await_previous_kernel();
   const u64 state = wait.states + blockIdx.x * sizeof(BlockState);
   u64 running = 0;
   if (threadIdx.x == 0) {

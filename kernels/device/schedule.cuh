@@ -50,7 +50,6 @@ template <class Kernel, bool kListed = false> class Block {
   // hold while it waits: if its peers are late, the upper ones leave, and the lower ones run theirs too.
   // It says whether the call was vetoed.
   static OX_INLINE bool run_alone(const Launch& launch, u8* shared) {
-    if (Kernel::kDirect && blockIdx.x >= launch.tiling.waiting_blocks && !all_blocks_run(launch.wait)) return false;
     for (u32 logical_block = blockIdx.x;; logical_block += launch.tiling.waiting_blocks)
       if (Block block(launch, shared, logical_block); !block.run()) return block.tiling != &launch.tiling;
   }
@@ -71,11 +70,12 @@ template <class Kernel, bool kListed = false> class Block {
       fetch_table();
       outcome = run_ticks();
     } while (Kernel::kDirect && outcome == kVetoed);
+    if (Kernel::kDirect && outcome == kHandedOver) return false;
     if (outcome != kDone || !leave()) give_up(launch.wait, Kernel::kDirect && !follows_failure);
     return Kernel::kDirect && !kListed && takes_over && logical_block + launch.tiling.waiting_blocks < gridDim.x && !has_failed(state);
   }
 
-  enum Outcome { kDone, kVetoed, kFailed };
+  enum Outcome { kDone, kVetoed, kHandedOver, kFailed };
   static constexpr bool kSendsCallHash = !Wire::kFlagged && !Kernel::kDirect;
 
   const Launch& launch;
@@ -241,6 +241,7 @@ template <class Kernel, bool kListed = false> class Block {
 #ifdef OX_NETWORK
     first_slot = FifoSlots::first_from(launch.network, load64(state + kStateNextSlot));
 #endif
+    if (Kernel::kDirect && !kListed && blockIdx.x >= launch.tiling.waiting_blocks && !all_blocks_run(launch.wait)) return kHandedOver;
     if (launch.admits_next == kAtEntry) admit_next_kernel();
     // After a failed call the counters differ between ranks, and only flagged protocols are then safe.
     // Another block of this call may set the word meanwhile, so the threads vote.
