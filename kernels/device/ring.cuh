@@ -32,20 +32,19 @@ template <class Word> __device__ __noinline__ u64 copy_words(u64 to, u64 from, u
   return words * sizeof(Word);
 }
 
-// Copies with a whole warp, in the widest words that both addresses allow, and so many bands at a time.
-template <u32 kBands = kBatchBands>
+// Copies with a whole warp, in the widest words that both addresses allow.
 OX_INLINE void copy(u64 to, u64 from, u64 bytes, CachePolicy stores = evicts(false), CachePolicy loads = evicts(false)) {
   u64 regular = 0;
   if ((to | from) % 16 == 0) {
     regular = bytes / 16 * 16;
-    for (u64 at = threadIdx.x % kWarp * 16; at < regular; at += kBands * kWireBand) {
-      const u32 left = ::min(regular - at, u64(kBands * kWireBand));
-      Word128 packs[kBands] = {};
+    for (u64 at = threadIdx.x % kWarp * 16; at < regular; at += kBatchBands * kWireBand) {
+      const u32 left = ::min(regular - at, u64(kBatchBands * kWireBand));
+      Word128 packs[kBatchBands] = {};
 #pragma unroll
-      for (u32 i = 0; i < kBands; ++i)
+      for (u32 i = 0; i < kBatchBands; ++i)
         if (i * kWireBand < left) packs[i] = load128(from + at + i * kWireBand, loads);
 #pragma unroll
-      for (u32 i = 0; i < kBands; ++i)
+      for (u32 i = 0; i < kBatchBands; ++i)
         if (i * kWireBand < left) store128(to + at + i * kWireBand, packs[i], stores);
     }
   } else if ((to | from) % 4 == 0) {

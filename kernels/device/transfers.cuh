@@ -160,14 +160,29 @@ class Fragment {
     if (unflagged(address) == kVeto) {
       if (thread == 0) store64(theirs + kChannelAddressesDone, taken + 1);
     } else {
-      // With fewer bytes in flight, an uneven all-to-all that keeps the memory busy took 3% less.
-      if (group.is_long) copy<kBatchBands / 2>(unflagged(address) + start, message.address + start, bytes);
-      else copy(unflagged(address) + start, message.address + start, bytes);
+      if (group.batch_counters == 0) copy(unflagged(address) + start, message.address + start, bytes);
+      else if (!copy_in_turn(unflagged(address), group.batch_counters + subqueue.message * sizeof(u32), flags_of(taken + 1))) return kStuck;
       __syncwarp();
       if (thread == 0) release64(theirs + kChannelAddressesDone, taken + 1);
     }
     subqueue.done = bytes;
     return kMoved;
+  }
+
+  // Copies the message's next batch until none is left, in place of this channel's fragment. All channels then move through
+  // memory together, which took 3 to 4% less on an H100. Fails if the receiver withdraws the address that had these `flags`.
+  OX_INLINE bool copy_in_turn(u64 to, u64 counter, u64 flags) const {
+    const u32 batches = (message.bytes - 1) / kBatchBytes + 1, channels = (message.bytes - 1) / fragment_bytes + 1;
+    // Each channel draws one number too many, and the last of those returns the counter to 0.
+    const auto draw = [&] { return thread == 0 ? atomicInc((u32*)counter, batches + channels - 1) : 0; };
+    for (u32 next = draw();;) {
+      const u64 at = u64(__shfl_sync(kAllLanes, next, 0)) * kBatchBytes;
+      if (at >= message.bytes) return true;
+      next = draw();
+      const Word128 address = load128(ours + kChannelRecvAddress);
+      copy(to + at, message.address + at, ::min(message.bytes - at, u64(kBatchBytes)));
+      if (!__all_sync(kAllLanes, has_flags(address, flags))) return false;
+    }
   }
 };
 
@@ -229,13 +244,14 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(con
   const u32 warps = blockDim.x / kWarp, workers = blocks * warps;
   Subqueue* const first = subqueues + threadIdx.x / kWarp;
   u32 mine = 0;
-  // Only the first channels of a queue have rings, so each round of the deal is shifted by that many.
-  for (u32 round = 0, place = threadIdx.x / kWarp * blocks + blockIdx.x; round < group.subqueues;
-       round += workers, place = (place + group.rings) % workers) {
-    const u32 index = round + place;
-    if (index >= group.subqueues) break;
-    const u32 message = queue_of(messages, group.count, index);
-    first[mine++ * warps] = {0, message, index - messages[message].first_subqueue, kFresh, 0};
+  // Each lane takes a round of the deal. Only the first channels of a queue have rings, so each round is shifted by that many.
+  for (u32 round = threadIdx.x % kWarp; round - threadIdx.x % kWarp == mine; round += kWarp) {
+    const u32 index = round * workers + (threadIdx.x / kWarp * blocks + blockIdx.x + round * group.rings) % workers;
+    if (index < group.subqueues) {
+      const u32 message = queue_of(messages, group.count, index);
+      first[round * warps] = {0, message, index - messages[message].first_subqueue, kFresh, 0};
+    }
+    mine += __popc(__ballot_sync(kAllLanes, index < group.subqueues));
   }
   if (__any_sync(kAllLanes, failed != 0)) give_up(group.wait);
 

@@ -259,13 +259,14 @@ fn the_reading_of_ptx_finds_what_it_looks_for() {
     assert_eq!(found, ["ld", "st", "atom", "ld", "membar"]);
 }
 
-/// The transfer kernel without its accesses to a long group's list of messages. That list is the
-/// rank's own, and in PTX nothing tells it from a peer's memory.
-fn transfers_without_overflow(network: bool) -> Kernel {
+/// The transfer kernel without its accesses to a group's list of messages and its counters. Those are the
+/// rank's own, and in PTX nothing tells them from a peer's memory.
+fn transfers_without_own_memory(network: bool) -> Kernel {
     let mut kernel = Kernel::transfers(network);
     for (access, stand_in) in [
         ("(const Message*)group.overflow", "group.messages"),
         ("((Message*)group.overflow)[threadIdx.x] =", ""),
+        ("atomicInc((u32*)counter,", "("),
     ] {
         assert!(kernel.source.contains(access), "{access} has been reworded");
         kernel.source = kernel.source.replace(access, stand_in);
@@ -292,7 +293,7 @@ fn every_access_to_global_memory_has_system_scope() {
         [specialised, general_with_copied_tables(protocol)].map(|it| (it, is_fenced))
     };
     let kernels = (Protocol::ALL.into_iter().flat_map(both))
-        .chain([false, true].map(|network| (transfers_without_overflow(network), true)))
+        .chain([false, true].map(|network| (transfers_without_own_memory(network), true)))
         .chain([(Kernel::all_to_all_v(), true)])
         .chain([(Kernel::list(&schedule, &Protocol::ALL, false), true)])
         .chain(

@@ -11,6 +11,7 @@ on_both_backends!(
     uneven_all_to_all,
     many_messages_in_any_order_and_grouping,
     short_direct_and_staged_messages_share_their_links,
+    long_groups_follow_each_other,
     bystanders_take_no_part,
     mixed_with_collectives,
 );
@@ -149,6 +150,23 @@ fn short_direct_and_staged_messages_share_their_links(scope: Scope) {
         let choice = team.ranks[0].explain_transfers(&[receive]);
         assert_eq!(choice.protocol, Protocol::Simple);
     }
+}
+
+/// A group that sends over 16 MiB counts each message's batches, and the next group has the same counters.
+fn long_groups_follow_each_other(scope: Scope) {
+    run_each(scope, &[2], |ranks, rng| {
+        let mut group = |longest| {
+            let mut list = random_messages(ranks, 12, 20, rng);
+            for bytes in [longest, 262_145, 5_000_003] {
+                list.extend(ring(ranks, bytes, rng.bool()));
+            }
+            rng.shuffle(&mut list);
+            (list, Grouping::Together)
+        };
+        [12 << 20, (12 << 20) + 1, 13_000_001]
+            .map(&mut group)
+            .to_vec()
+    });
 }
 
 pub fn bystanders_take_no_part(scope: Scope) {

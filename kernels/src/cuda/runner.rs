@@ -9,7 +9,7 @@ use oxccl_transports::cuda::{Attempt, Current, DeviceMemory};
 use oxccl_transports::{GraphCheck, Mesh, Transport};
 
 use super::Kernel;
-use crate::launch::group::{Group, INLINE_MESSAGES, Message};
+use crate::launch::group::{BATCH_COUNTERS, Group, INLINE_MESSAGES, Message};
 use crate::launch::rounds::{DirectRound, RoundRemotes, Rounds};
 use crate::launch::schedule::{Admission, Launch};
 use crate::launch::short::ShortLaunch;
@@ -112,6 +112,8 @@ impl Tables {
 pub struct Runner {
     pub(super) context: Arc<CudaContext>,
     routes: DeviceMemory,
+    /// What the warps that copy a long group's messages draw their batches from.
+    batch_counters: DeviceMemory,
     /// What the blocks of fused epilogues share, once there has been one.
     pub(super) norm_memory: Option<DeviceMemory>,
     /// What `routes` holds.
@@ -159,6 +161,7 @@ impl Runner {
         Ok(Self {
             context: context.clone(),
             routes: DeviceMemory::holding(context, bytemuck::cast_slice(&uploaded))?,
+            batch_counters: DeviceMemory::zeroed(context, BATCH_COUNTERS * size_of::<u32>())?,
             uploaded,
             norm_memory: None,
             overflows: Vec::new(),
@@ -180,6 +183,7 @@ impl Runner {
     /// The GPU memory that the runner holds.
     pub fn bytes(&self) -> usize {
         self.routes.bytes()
+            + self.batch_counters.bytes()
             + self
                 .overflows
                 .iter()
@@ -318,6 +322,9 @@ impl Runner {
             group
         };
         let mut group = queues.group(transport, rank, timeout);
+        if queues.draws_batches() {
+            group.batch_counters = self.batch_counters.address();
+        }
         if queues.messages.len() <= INLINE_MESSAGES {
             group = holding(&queues.messages, group);
         } else {

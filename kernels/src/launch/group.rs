@@ -57,6 +57,10 @@ const EXCHANGE_BYTES: u64 = 16 << 20;
 const QUEUE_WAITING_BLOCKS: u32 = 8;
 /// What one block moves in a small part of [`LATE_PEER`](crate::timeouts::LATE_PEER).
 const BYTES_PER_WAITING_BLOCK: u64 = 2 << 20;
+/// From this many sent bytes on, a group's warps draw the batches of a long message from a counter.
+const DRAWN_BYTES: u64 = 16 << 20;
+/// The most messages that such a group can have.
+pub(crate) const BATCH_COUNTERS: usize = 4096;
 /// The size of the kernel's `Subqueue`.
 const SUBQUEUE_BYTES: u32 = 24;
 const SUBQUEUES_PER_BLOCK: u32 = SHARED_BYTES / SUBQUEUE_BYTES;
@@ -127,6 +131,8 @@ device_struct! {
         channels: u64,
         channel_fifos: u64,
         stale_word: u64,
+        /// The address of a count of batches for each message, or 0 if each channel copies its own fragment.
+        batch_counters: u64,
         wait: WaitContext,
         count: u32,
         subqueues: u32,
@@ -366,8 +372,7 @@ impl Queues {
         let can_tell = self.iter().all(|queue| queue[0].is_long != 0);
         let has_one_peer = (self.messages.iter()).all(|it| it.peer == self.messages[0].peer);
         let (queue_count, total) = (self.iter().count() as u32, self.bytes());
-        let sends = self.messages.iter().filter(|it| it.sends != 0);
-        let sent = sends.fold(0, |sum, it| it.bytes.saturating_add(sum));
+        let sent = self.sent_bytes();
         let is_exchange = 0 < sent && sent < total && total <= EXCHANGE_BYTES;
         let few = QUEUE_WAITING_BLOCKS * queue_count;
         let remote = self.messages.iter().filter(|it| it.is_remote != 0);
@@ -398,6 +403,16 @@ impl Queues {
     pub(crate) fn bytes(&self) -> u64 {
         let lengths = self.messages.iter().map(|message| message.bytes);
         lengths.fold(0, u64::saturating_add)
+    }
+
+    fn sent_bytes(&self) -> u64 {
+        let sends = self.messages.iter().filter(|it| it.sends != 0);
+        sends.fold(0, |sum, it| it.bytes.saturating_add(sum))
+    }
+
+    /// Whether the kernel should get its batch counters.
+    pub(crate) fn draws_batches(&self) -> bool {
+        self.sent_bytes() >= DRAWN_BYTES && self.messages.len() <= BATCH_COUNTERS
     }
 
     /// Whether nothing moves.
