@@ -103,8 +103,8 @@ pub(crate) const NEEDED_PROXY_POLL: Duration = Duration::from_micros(20);
 pub(crate) const YIELD_INTERVAL: Duration = Duration::from_micros(10);
 /// The longest sleep of a proxy that no call or graph needs.
 pub(crate) const PROXY_MAX_SLEEP: Duration = Duration::from_millis(1);
-/// How long a short call's credit waits for the next call's flag to take its place. It spans a launch.
-pub(crate) const CREDIT_DELAY: Duration = Duration::from_micros(50);
+/// How long a short call's credit waits for the next call's flag to take its place. It spans a few calls over TCP.
+pub(crate) const CREDIT_DELAY: Duration = Duration::from_micros(500);
 /// The pause between two tries to connect a link.
 pub(crate) const CONNECT_POLL: Duration = Duration::from_micros(200);
 /// How often a busy proxy polls its control connections and its port, once its links are open.
