@@ -103,8 +103,10 @@ pub(crate) const NEEDED_PROXY_POLL: Duration = Duration::from_micros(20);
 pub(crate) const YIELD_INTERVAL: Duration = Duration::from_micros(10);
 /// The longest sleep of a proxy that no call or graph needs.
 pub(crate) const PROXY_MAX_SLEEP: Duration = Duration::from_millis(1);
-/// How long a short call's credit waits for the next call's flag to take its place. It spans a few calls over TCP.
-pub(crate) const CREDIT_DELAY: Duration = Duration::from_micros(500);
+/// How long a short call's credit waits for the next call's flag to take its place. It spans a call, and
+/// no more: a peer whose next calls use other links may come round to the same slot and wait for it.
+pub(crate) const CREDIT_DELAY: Duration = Duration::from_micros(50);
+pub(crate) const SOCKET_CREDIT_DELAY: Duration = Duration::from_micros(200);
 /// The pause between two tries to connect a link.
 pub(crate) const CONNECT_POLL: Duration = Duration::from_micros(200);
 /// How often a busy proxy polls its control connections and its port, once its links are open.

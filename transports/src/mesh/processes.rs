@@ -96,7 +96,7 @@ impl NodeMemory {
         };
         let needs_network = pairs.iter().any(|&(a, b)| planned(a, b).is_network());
         let proxy = needs_network.then(start).transpose()?;
-        let network = proxy.as_ref().map_or(LinkKind::Tcp, |it| it.kind);
+        let network = proxy.as_ref().map_or(LinkKind::Tcp, |it| it.kind());
         let kind = move |a, b| match planned(a, b) {
             planned if planned.is_network() => network,
             planned => planned,

@@ -1,11 +1,12 @@
 //! Holds back the credits that a peer does not need yet. A link's flags only count upwards, so the next
 //! call's data mostly makes them needless, which saves a message at each end.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use crate::LinkKind;
 use crate::link::ProxyOp;
 use crate::net::buffers::RemoteWrite;
-use crate::timeouts::CREDIT_DELAY;
+use crate::timeouts::{CREDIT_DELAY, SOCKET_CREDIT_DELAY};
 
 /// A flag leaves once it stands for so many credits, since a peer that only sends has few slots.
 const MOST_JOINED: u32 = 3;
@@ -17,14 +18,25 @@ struct Held {
 }
 
 /// One link's credits that have yet to leave.
-#[derive(Default)]
 pub struct Credits {
+    delay: Duration,
     held: Vec<Held>,
     /// When they must leave.
     due: Option<Instant>,
 }
 
 impl Credits {
+    pub fn new(kind: LinkKind) -> Self {
+        Self {
+            delay: match kind {
+                LinkKind::Tcp => SOCKET_CREDIT_DELAY,
+                _ => CREDIT_DELAY,
+            },
+            held: Vec::new(),
+            due: None,
+        }
+    }
+
     /// The writes of `op` that must leave `now`.
     pub fn pass(&mut self, op: ProxyOp, now: Instant) -> impl Iterator<Item = RemoteWrite> + use<> {
         let (offset, value) = (op.flag_offset, op.flag);
@@ -38,7 +50,7 @@ impl Credits {
                 joined,
             });
         }
-        self.due = (!self.held.is_empty()).then(|| self.due.unwrap_or(now + CREDIT_DELAY));
+        self.due = (!self.held.is_empty()).then(|| self.due.unwrap_or(now + self.delay));
         let due = match (op.offset, op.bytes) {
             (ProxyOp::SEND_HELD, 0) => earlier.map(|it| ProxyOp {
                 flag: it.value,
@@ -66,7 +78,7 @@ mod tests {
 
     #[test]
     fn a_held_credit_waits_briefly_and_never_follows_a_later_flag() {
-        let (mut credits, start) = (Credits::default(), Instant::now());
+        let (mut credits, start) = (Credits::new(LinkKind::Verbs), Instant::now());
         let flag = |offset, value| RemoteWrite::Flag { offset, value };
         let mut pass = |words: [u64; 4]| Vec::from_iter(credits.pass(bytemuck::cast(words), start));
         let credit = |offset, value| [ProxyOp::HOLD, 0, offset, value];

@@ -29,7 +29,6 @@ use crate::{Error, Health, Joined, LinkKind, lock, refused};
 pub struct Proxy {
     state: Arc<ProxyState>,
     thread: Mutex<Option<Joined>>,
-    pub(crate) kind: LinkKind,
     /// The devices, or the interface, that carry each rank's data.
     pub devices: Vec<Vec<String>>,
     /// Whether every rank has a network link whose FIFOs can lie in GPU memory.
@@ -69,6 +68,7 @@ impl Proxy {
         let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let state = Arc::new(ProxyState {
             rank: bootstrap.rank(),
+            kind,
             health,
             layout: Box::new(layout),
             context: context.cloned(),
@@ -87,12 +87,15 @@ impl Proxy {
         Ok(Self {
             state,
             thread: Mutex::new(Some(Joined::spawn("proxy", serve)?)),
-            kind,
             devices: all.into_iter().map(|it| it.0).collect(),
             has_gpu_direct,
             has_spare_core: cores > 2,
             notice,
         })
+    }
+
+    pub(crate) fn kind(&self) -> LinkKind {
+        self.state.kind
     }
 
     /// Gives the buffers for `peer`, which kernels can use at once. The thread connects meanwhile.

@@ -7,11 +7,11 @@ use super::control::{ControlConn, ControlMessage, FailedLink};
 use super::credits::Credits;
 use super::link_state::{LinkState, RemoteEnd};
 use super::setup::PendingLink;
-use crate::Health;
 use crate::bootstrap::RankInfo;
 use crate::bootstrap::Uninherited;
 use crate::net::buffers::{CallLogSender, ConnBuffers, MailboxView, RemoteWrite};
 use crate::timeouts::{CHANNELS_EXPECTED_FOR, silence_limit};
+use crate::{Health, LinkKind};
 
 /// A failure that the progress thread must report.
 #[derive(Debug)]
@@ -49,14 +49,14 @@ pub struct Peer {
 
 impl Peer {
     /// The caller must [open](Self::open) or [abort](Self::abort) the peer, and then attach it.
-    pub fn new(rank: usize, local: RankInfo, health: &Health) -> Self {
+    pub fn new(rank: usize, local: RankInfo, kind: LinkKind, health: &Health) -> Self {
         Self {
             rank,
             local,
             buffers: None,
             expects_channels_until: Instant::now(),
             call_log: CallLogSender::new(health, local.rank, rank),
-            credits: Credits::default(),
+            credits: Credits::new(kind),
             control: ControlConn::new(),
             duplicate: None,
             link: LinkState::Closed,
@@ -154,7 +154,8 @@ impl Peer {
 
     /// Sends `message`, and no write ever after.
     pub fn abort(&mut self, message: &ControlMessage) {
-        (self.link, self.credits) = (LinkState::Closed, Credits::default());
+        self.link = LinkState::Closed;
+        self.credits.take();
         self.control.send(message);
     }
 
@@ -276,7 +277,7 @@ mod tests {
             ranks,
             timeout,
         };
-        let mut peer = Peer::new(rank, info, &Health::on_cpus(ranks).unwrap());
+        let mut peer = Peer::new(rank, info, LinkKind::Tcp, &Health::on_cpus(ranks).unwrap());
         let ([ours, mut theirs], (link, _steps)) = (stream_pair(), PendingLink::unserved());
         peer.open(link);
         peer.attach(Ok((ours, Vec::new())));

@@ -188,7 +188,7 @@ impl<'a> ProgressThread<'a> {
 
     /// Begins a link with `rank`, over the control connection that it has made or else our own.
     fn add(&mut self, rank: usize, accepted: Option<Uninherited>) {
-        let mut peer = Peer::new(rank, self.port.info, &self.state.health);
+        let mut peer = Peer::new(rank, self.port.info, self.state.kind, &self.state.health);
         match &self.abort {
             Some(message) => peer.abort(message),
             None => peer.open(self.setup.make(rank)),

@@ -10,10 +10,11 @@ use nix::sys::eventfd::EventFd;
 use crate::link::LinkLayout;
 use crate::memory::cuda::SetUp;
 use crate::net::buffers::{CallLogReceiver, ConnBuffers};
-use crate::{Error, Health, lock};
+use crate::{Error, Health, LinkKind, lock};
 
 pub struct ProxyState {
     pub rank: usize,
+    pub kind: LinkKind,
     pub health: Health,
     /// The layout of the links with each peer.
     pub layout: Box<dyn Fn(usize) -> LinkLayout + Send + Sync>,
