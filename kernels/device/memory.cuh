@@ -80,6 +80,13 @@ OX_INLINE CachePolicy evicts(bool first) {
   return {first ? soon : usual};
 }
 
+// For a store to lines that an earlier load had marked to go first.
+OX_INLINE CachePolicy retains() {
+  u64 normal;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return {normal};
+}
+
 OX_INLINE Word128 load128(u64 address, CachePolicy policy) {
   Word128 value;
   asm volatile("ld.relaxed.sys.global.L2::cache_hint.v2.u64 {%0, %1}, [%2], %3;"
@@ -93,6 +100,7 @@ OX_INLINE void store128(u64 address, Word128 value, CachePolicy policy) {
 }
 #else
 OX_INLINE CachePolicy evicts(bool) { return {}; }
+OX_INLINE CachePolicy retains() { return {}; }
 OX_INLINE Word128 load128(u64 address, CachePolicy) { return load128(address); }
 OX_INLINE void store128(u64 address, Word128 value, CachePolicy) { store128(address, value); }
 #endif
