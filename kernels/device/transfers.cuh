@@ -10,6 +10,8 @@
 // with a fence before each count. Plain bytes could pass for flags, so rings lie apart from the slots,
 // in the FIFOs of the channels that no short message uses. They have those channels' counters too.
 //
+// In a long group, the channels of a queue's only message share its copying by batches, whatever their fragments.
+//
 // A wide group whose peers are late goes on with few blocks, so that its wait leaves the SMs to others.
 //
 // A network link has only rings, each with mailboxes of its own. All its messages go through them, with
@@ -160,7 +162,9 @@ class Fragment {
     if (unflagged(address) == kVeto) {
       if (thread == 0) store64(theirs + kChannelAddressesDone, taken + 1);
     } else {
-      if (group.batch_counters == 0) copy(unflagged(address) + start, message.address + start, bytes);
+      // Messages of one queue may have the same buffer, where the later one must win.
+      const bool draws = group.batch_counters != 0 && message.first_of_queue == subqueue.message && message.ends_queue;
+      if (!draws) copy(unflagged(address) + start, message.address + start, bytes);
       else if (!copy_in_turn(unflagged(address), group.batch_counters + subqueue.message * sizeof(u32), flags_of(taken + 1))) return kStuck;
       __syncwarp();
       if (thread == 0) release64(theirs + kChannelAddressesDone, taken + 1);

@@ -154,12 +154,14 @@ fn short_direct_and_staged_messages_share_their_links(scope: Scope) {
 
 /// A group that sends over 16 MiB counts each message's batches, and the next group has the same counters.
 fn long_groups_follow_each_other(scope: Scope) {
-    run_each(scope, &[2], |ranks, rng| {
+    run_each(scope, &[3], |ranks, rng| {
         let mut group = |longest| {
-            let mut list = random_messages(ranks, 12, 20, rng);
-            for bytes in [longest, 262_145, 5_000_003] {
-                list.extend(ring(ranks, bytes, rng.bool()));
+            let mut list = random_messages(ranks, ranks * ranks, 0, rng);
+            for (index, message) in list.iter_mut().enumerate() {
+                (message.from, message.to) = (index / ranks, index % ranks);
+                message.bytes = [longest, 262_145, 5_000_003][index % ranks];
             }
+            list.extend(random_messages(ranks, 2, 20, rng));
             rng.shuffle(&mut list);
             (list, Grouping::Together)
         };

@@ -57,7 +57,7 @@ const EXCHANGE_BYTES: u64 = 16 << 20;
 const QUEUE_WAITING_BLOCKS: u32 = 8;
 /// What one block moves in a small part of [`LATE_PEER`](crate::timeouts::LATE_PEER).
 const BYTES_PER_WAITING_BLOCK: u64 = 2 << 20;
-/// From this many sent bytes on, a group's warps draw the batches of a long message from a counter.
+/// From this many sent bytes on, a group's warps draw the batches of a queue's only message from a counter.
 const DRAWN_BYTES: u64 = 16 << 20;
 /// The most messages that such a group can have.
 pub(crate) const BATCH_COUNTERS: usize = 4096;
