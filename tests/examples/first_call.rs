@@ -85,13 +85,13 @@ fn play_the_others(job: Job, listener: &TcpListener) -> io::Result<()> {
         let mut text = String::new();
         let length = u32::from_le_bytes(length).into();
         messages.by_ref().take(length).read_to_string(&mut text)?;
-        let Some((_, part)) = text.split_once(r#",{"Part":"#) else {
+        let Some((_, value)) = text.split_once(r#",{"Contribution":"#) else {
             continue;
         };
         let mut answers = BufWriter::new(&mut parent);
         for rank in (0..job.ranks).filter(|&rank| rank != job.rank()) {
-            let part = part.replace(&job.node(job.rank()), &job.node(rank));
-            let answer = format!(r#"[{rank},{{"Part":{part}"#);
+            let value = value.replace(&job.node(job.rank()), &job.node(rank));
+            let answer = format!(r#"[{rank},{{"Contribution":{value}"#);
             answers.write_all(&(answer.len() as u32).to_le_bytes())?;
             answers.write_all(answer.as_bytes())?;
         }
