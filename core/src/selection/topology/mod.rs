@@ -24,7 +24,7 @@ pub(crate) struct TopologyModel {
 pub(crate) fn speeds(hardware: HardwareModel, network: LinkKind) -> Speeds {
     let [network, network_latency, message, proxy] = match network {
         LinkKind::Verbs => [23e3, 6.0, 0.5, f64::INFINITY],
-        LinkKind::Plugin => [23e3, 15.0, 0.5, f64::INFINITY],
+        LinkKind::Plugin => [23e3, 15.0, 1.0, f64::INFINITY],
         // On loopback, one core of a Xeon sent 1.8 GB/s while it received as much.
         LinkKind::Tcp | LinkKind::Host | LinkKind::P2p => [2e3, 30.0, 5.0, 3.6e3],
     };
