@@ -93,8 +93,11 @@ pub(crate) const SLOT_FILL_LIMIT: Duration = Duration::from_millis(100);
 
 // Network links
 
-/// How long the proxy and its socket workers spin after their last work.
-pub(crate) const PROXY_SPIN: Duration = Duration::from_millis(1);
+/// How long the proxy spins after its last work, unless another of the process is needed. On a busy machine
+/// a sleeper wakes on the core of whoever woke it, and then shares that for many calls.
+pub const PROXY_SPIN: Duration = Duration::from_millis(50);
+/// How long it spins otherwise, and how long a socket worker does.
+pub(crate) const BRIEF_SPIN: Duration = Duration::from_millis(1);
 /// How long the proxy spins after its last work while a call or a graph may need it.
 pub(crate) const NEEDED_PROXY_SPIN: Duration = Duration::from_secs(2);
 /// How often it looks after that, and while its core is shared.

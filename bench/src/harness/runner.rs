@@ -227,8 +227,13 @@ impl<'a> Harness<'a> {
         }
         let repeats = options.replays.div_ceil(self.rounds).max(1);
         let mut samples = vec![Vec::new(); implementations.len()];
+        let mut latest = implementations.len() - 1;
         for _ in 0..rounds {
             for &index in &order {
+                let before = &implementations[std::mem::replace(&mut latest, index)];
+                if before.name() != implementations[index].name() {
+                    before.go_idle();
+                }
                 let (sample, times) =
                     self.time(implementations[index], &batches[index], repeats)?;
                 samples[index].push(sample);

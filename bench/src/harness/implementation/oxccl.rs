@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use oxccl::cudarc::driver::CudaStream;
+use oxccl::tools::PROXY_SPIN;
 use oxccl::{Call, Choice, Collective, Communicator, Settings, UniqueId};
 
 use super::traits::{Arguments, Driver, Implementation};
@@ -93,6 +94,12 @@ impl Implementation for Oxccl {
 
     fn defines(&self, case: &Case) -> bool {
         !(case.in_place() && case.operation.overwrites_input())
+    }
+
+    fn go_idle(&self) {
+        if !self.ranks[0].network_devices().is_empty() {
+            std::thread::sleep(PROXY_SPIN);
+        }
     }
 
     fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>> {

@@ -42,8 +42,18 @@ pub struct Proxy {
 /// Stands for calls that may post to the proxy at any moment. A kernel cannot wake a thread.
 pub struct Demand(Arc<AtomicUsize>);
 
+/// How many there are, for all proxies of the process.
+static ALL_DEMANDS: AtomicUsize = AtomicUsize::new(0);
+
+impl Demand {
+    fn exists() -> bool {
+        ALL_DEMANDS.load(Ordering::Relaxed) > 0
+    }
+}
+
 impl Drop for Demand {
     fn drop(&mut self) {
+        ALL_DEMANDS.fetch_sub(1, Ordering::Relaxed);
         self.0.fetch_sub(1, Ordering::Release);
     }
 }
@@ -110,6 +120,7 @@ impl Proxy {
     pub fn demand(&self) -> Demand {
         let demands = self.state.requests.demands.clone();
         demands.fetch_add(1, Ordering::SeqCst);
+        ALL_DEMANDS.fetch_add(1, Ordering::Relaxed);
         self.wake();
         Demand(demands)
     }

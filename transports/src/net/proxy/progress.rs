@@ -2,7 +2,7 @@
 //!
 //! The thread makes no CUDA call. While a call or a graph may need it, it polls the mailboxes without
 //! a pause, unless its core is shared, a link is opening or nothing has come for seconds.
-//! Otherwise it sleeps for a fraction of the time that it has been idle.
+//! Otherwise it spins on for a while, and then sleeps for a fraction of the time that it has been idle.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsRawFd;
@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use nix::libc::{self, POLLIN, pollfd};
 use nix::sys::time::TimeSpec;
 
+use super::Demand;
 use super::control::{ControlMessage, FailedLink};
 use super::peer::{Peer, PeerFailure};
 use super::setup::SetupThread;
@@ -22,7 +23,7 @@ use crate::bootstrap::{DataPort, PortUse};
 use crate::net::traits::Network;
 use crate::spinner::{Spinner, reduce_timer_slack};
 use crate::timeouts::{
-    CAUSE_WAIT, CONTROL_POLL_INTERVAL, FULL_SCAN_INTERVAL, LONG_WAIT, MIGRATION_TIME,
+    BRIEF_SPIN, CAUSE_WAIT, CONTROL_POLL_INTERVAL, FULL_SCAN_INTERVAL, LONG_WAIT, MIGRATION_TIME,
     NEEDED_PROXY_POLL, NEEDED_PROXY_SPIN, PEER_CHECK_INTERVAL, PROXY_MAX_SLEEP, PROXY_SPIN,
     QUICK_LEAVE_TIME,
 };
@@ -31,16 +32,25 @@ use crate::{Failure, lock};
 /// The thread sleeps for its idle time divided by this.
 const SLEEP_DIVISOR: u32 = 16;
 
+/// Which of the process's proxies a call or a graph may need.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Needed {
+    This,
+    Another,
+    None,
+}
+
 /// How long to sleep after being `idle` for so long, if at all.
-fn sleep_for(idle: Duration, is_needed: bool, may_spin: bool) -> Option<Duration> {
-    let spin = match is_needed {
-        true => NEEDED_PROXY_SPIN,
-        false => PROXY_SPIN,
+fn sleep_for(idle: Duration, needed: Needed, may_spin: bool) -> Option<Duration> {
+    let spin = match needed {
+        Needed::This => NEEDED_PROXY_SPIN,
+        Needed::Another => BRIEF_SPIN,
+        Needed::None => PROXY_SPIN,
     };
     let is_spinning = idle.is_zero() || (may_spin && idle <= spin);
-    (!is_spinning).then(|| match is_needed {
-        true => NEEDED_PROXY_POLL,
-        false => (idle / SLEEP_DIVISOR).clamp(NEEDED_PROXY_POLL, PROXY_MAX_SLEEP),
+    (!is_spinning).then(|| match needed {
+        Needed::This => NEEDED_PROXY_POLL,
+        _ => (idle / SLEEP_DIVISOR).clamp(NEEDED_PROXY_POLL, PROXY_MAX_SLEEP),
     })
 }
 
@@ -142,7 +152,12 @@ impl<'a> ProgressThread<'a> {
         // The set-up thread may need the core. Losing it would end spinning for long after the link is open.
         let is_opening = self.peers.values().any(Peer::is_opening);
         let may_spin = !is_opening && self.spinner.may_spin(now);
-        let sleep = sleep_for(now - self.last_work, is_needed, may_spin);
+        let needed = match is_needed {
+            true => Needed::This,
+            false if Demand::exists() => Needed::Another,
+            false => Needed::None,
+        };
+        let sleep = sleep_for(now - self.last_work, needed, may_spin);
         self.poll(sleep, is_opening, now);
         self.has_moved = self.progress();
         if !has_work && !self.has_moved && sleep.is_none() {
@@ -330,21 +345,21 @@ mod tests {
     #[test]
     fn a_needed_proxy_never_sleeps_long_and_a_shared_core_is_not_spun_on() {
         let poll = Some(NEEDED_PROXY_POLL);
-        let [none, brief, pause, long] = [0, 5, 160_000, 60_000_000].map(Duration::from_micros);
-        for (idle, is_needed, on_own_core, on_shared_core) in [
-            (none, true, None, None),
-            (none, false, None, None),
-            (brief, false, None, poll),
-            (pause, true, None, poll),
-            (long, true, poll, poll),
-            (pause, false, Some(PROXY_MAX_SLEEP), Some(PROXY_MAX_SLEEP)),
+        let [none, brief, gap, pause, long] =
+            [0, 5, 20_000, 160_000, 60_000_000].map(Duration::from_micros);
+        let longest = Some(PROXY_MAX_SLEEP);
+        for (idle, needed, on_own_core, on_shared_core) in [
+            (none, Needed::This, None, None),
+            (none, Needed::None, None, None),
+            (brief, Needed::Another, None, poll),
+            (gap, Needed::None, None, longest),
+            (gap, Needed::Another, longest, longest),
+            (pause, Needed::This, None, poll),
+            (long, Needed::This, poll, poll),
+            (pause, Needed::None, longest, longest),
         ] {
-            let sleeps = [true, false].map(|may_spin| sleep_for(idle, is_needed, may_spin));
-            assert_eq!(
-                sleeps,
-                [on_own_core, on_shared_core],
-                "{idle:?} {is_needed}"
-            );
+            let sleeps = [true, false].map(|may_spin| sleep_for(idle, needed, may_spin));
+            assert_eq!(sleeps, [on_own_core, on_shared_core], "{idle:?} {needed:?}");
         }
     }
 }

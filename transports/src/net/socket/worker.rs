@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use crate::net::tcp::Connection;
 use crate::spinner::Spinner;
-use crate::timeouts::PROXY_SPIN;
+use crate::timeouts::BRIEF_SPIN;
 use crate::{Error, Joined, lock};
 
 /// The proxy moves fewer bytes than this sooner than it could hand them to a worker.
@@ -57,7 +57,7 @@ impl SocketWorker {
         let mut spinner = Spinner::new();
         let mut next = move || {
             let start = Instant::now();
-            while start.elapsed() < PROXY_SPIN && spinner.may_spin(start) {
+            while start.elapsed() < BRIEF_SPIN && spinner.may_spin(start) {
                 match queue.try_recv() {
                     Err(mpsc::TryRecvError::Empty) => spinner.yield_now(),
                     queued => return queued.ok(),
