@@ -2,6 +2,7 @@
 
 mod control;
 mod credits;
+mod demand;
 mod link_state;
 mod peer;
 mod progress;
@@ -9,12 +10,13 @@ mod select;
 mod setup;
 mod state;
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+pub use self::demand::Demand;
 use self::progress::ProgressThread;
 use self::setup::SetupThread;
 use self::state::{ProxyState, Requests};
@@ -37,25 +39,6 @@ pub struct Proxy {
     pub has_spare_core: bool,
     /// Why a better network is not used, unless the user has chosen this one.
     pub(crate) notice: Option<String>,
-}
-
-/// Stands for calls that may post to the proxy at any moment. A kernel cannot wake a thread.
-pub struct Demand(Arc<AtomicUsize>);
-
-/// How many there are, for all proxies of the process.
-static ALL_DEMANDS: AtomicUsize = AtomicUsize::new(0);
-
-impl Demand {
-    fn exists() -> bool {
-        ALL_DEMANDS.load(Ordering::Relaxed) > 0
-    }
-}
-
-impl Drop for Demand {
-    fn drop(&mut self) {
-        ALL_DEMANDS.fetch_sub(1, Ordering::Relaxed);
-        self.0.fetch_sub(1, Ordering::Release);
-    }
 }
 
 impl Proxy {
@@ -118,11 +101,9 @@ impl Proxy {
 
     /// Wakes the thread, and keeps it polling while the result exists.
     pub fn demand(&self) -> Demand {
-        let demands = self.state.requests.demands.clone();
-        demands.fetch_add(1, Ordering::SeqCst);
-        ALL_DEMANDS.fetch_add(1, Ordering::Relaxed);
+        let demand = Demand::new(&self.state.requests.demands);
         self.wake();
-        Demand(demands)
+        demand
     }
 
     fn wake(&self) {

@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use nix::libc::{self, POLLIN, pollfd};
 use nix::sys::time::TimeSpec;
 
-use super::Demand;
 use super::control::{ControlMessage, FailedLink};
+use super::demand::Demand;
 use super::peer::{Peer, PeerFailure};
 use super::setup::SetupThread;
 use super::state::ProxyState;
