@@ -72,7 +72,7 @@ OX_INLINE void release64(u64 address, u64 value) {
 struct CachePolicy { u64 bits; };
 
 #if __CUDA_ARCH__ >= 800
-// An access without a hint is `evict_unchanged`. With `evict_normal`, calls that just fit the cache took 9% longer.
+// With `evict_normal` for the usual policy, calls that just fit the cache took 9% longer.
 OX_INLINE CachePolicy evicts(bool first) {
   u64 soon, usual;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(soon));

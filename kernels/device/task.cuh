@@ -140,9 +140,8 @@ template <class Wire, class Op, int kBands, bool kRagged> class Strip {
     if (kCount == 1 && cells != 0) {
       poll(values, address, first, 1);
     } else {
-#pragma unroll
-      for (int s = 0; s < kCount; ++s)
-        if (kCount == 1 || (!(cells >> s & 1) && (s == 0 || s < left))) load_plain(values.value[s], address[s], first + s);
+      if (evicts_early()) load_unflagged(values, address, first, left, cells, evicts(true));
+      else load_unflagged(values, address, first, left, cells);
       if (kCount > 1 && cells != 0) poll(values, address, first, cells);
     }
     if constexpr (Op::kScales) {
@@ -172,7 +171,7 @@ template <class Wire, class Op, int kBands, bool kRagged> class Strip {
     // The failure is checked this late so that loading the word overlaps loading the sources.
     if (Wire::kFlagged && item.follows_failure) give_up(launch.wait);
     if (Wire::kFlagged) await_credit();
-    const u32 cells = Wire::kFlagged || !kRagged ? item.staged_sinks : 0;
+    const u32 cells = Wire::kFlagged ? item.staged_sinks : 0, evicted = evicts_early() ? item.sinks & ~item.staged_sinks : 0;
     if constexpr (Wire::kFlagged) {
       Value words;
 #pragma unroll
@@ -185,21 +184,20 @@ template <class Wire, class Op, int kBands, bool kRagged> class Strip {
         }
       });
     } else {
-      for_sinks(item.sinks & cells, [&](u64 address, int, bool wanted) {
+      for_sinks(evicted, [&](u64 address, int, bool wanted) {
 #pragma unroll
         for (int i = 0; i < kBands; ++i)
-          if (wanted & has_data(i)) store128(address + offset + i * Wire::kBand, value.band[i]);
+          if (wanted & has_data(i)) store128(address + offset + i * Wire::kBand, value.band[i], evicts(true));
       });
     }
-    for_sinks(item.sinks & ~cells, [&](u64 address, int sink, bool wanted) {
+    for_sinks(item.sinks & ~(cells | evicted), [&](u64 address, int sink, bool wanted) {
       if constexpr (kRagged) {
         store_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, item.sink_room, sink)), value.band[0]);
       } else {
 #pragma unroll
         for (int i = 0; i < kBands; ++i) {
           if (!(wanted & has_data(i))) continue;
-          if constexpr (!Wire::kFlagged) store128(address + offset + i * Wire::kBand, value.band[i], evicts(launch.evicts_early));
-          else if constexpr (Wire::kPack == 16) store128(address + offset + i * Wire::kBand, value.band[i]);
+          if constexpr (Wire::kPack == 16) store128(address + offset + i * Wire::kBand, value.band[i]);
           else store64(address + offset + i * Wire::kBand, value.band[i].low);
         }
       }
@@ -213,6 +211,8 @@ template <class Wire, class Op, int kBands, bool kRagged> class Strip {
 
   // The flag is computed late, because the counters may still be loading while the sources are requested.
   OX_INLINE u64 flag() const { return Wire::flag(item.count + item.slice, item.history + launch.signature); }
+  // Other calls' accesses have no hint at all. With either neutral policy, a direct ring took 7% longer or more.
+  OX_INLINE bool evicts_early() const { return !Wire::kFlagged && !kRagged && launch.evicts_early; }
   OX_INLINE bool has_data(int band) const { return data_left > band * int(Wire::kBand); }
   OX_INLINE bool on_wire(int band) const { return wire_left > band * int(Wire::kBand); }
   OX_INLINE int ragged_bytes(u32 room) const { return offset < room ? ::min(room - offset, Wire::kPack) : 0; }
@@ -232,15 +232,21 @@ template <class Wire, class Op, int kBands, bool kRagged> class Strip {
     }
   }
 
-  OX_INLINE void load_plain(Value& value, u64 address, int source) const {
+  template <int kCount, class... Policy>
+  OX_INLINE void load_unflagged(Values<kCount>& values, const u64 (&address)[kCount], int first, int left, u32 cells, Policy... policy) const {
+#pragma unroll
+    for (int s = 0; s < kCount; ++s)
+      if (kCount == 1 || (!(cells >> s & 1) && (s == 0 || s < left))) load_plain(values.value[s], address[s], first + s, policy...);
+  }
+
+  template <class... Policy> OX_INLINE void load_plain(Value& value, u64 address, int source, Policy... policy) const {
     if constexpr (kRagged) {
       value.band[0] = load_ragged(address + offset, ragged_bytes(__shfl_sync(kAllLanes, item.source_room, source)));
     } else {
 #pragma unroll
       for (int i = 0; i < kBands; ++i) {
         if (!has_data(i)) continue;
-        if constexpr (!Wire::kFlagged) value.band[i] = load128(address + offset + i * Wire::kBand, evicts(launch.evicts_early));
-        else if constexpr (Wire::kPack == 16) value.band[i] = load128(address + offset + i * Wire::kBand);
+        if constexpr (Wire::kPack == 16) value.band[i] = load128(address + offset + i * Wire::kBand, policy...);
         else value.band[i].low = load64(address + offset + i * Wire::kBand);
       }
     }

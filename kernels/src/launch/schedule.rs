@@ -98,8 +98,7 @@ device_struct! {
         /// The links' block that runs the call's first logical block, and how many of those there are.
         first_block: u32,
         blocks: u32,
-        /// Not 0 if the cache should keep only cells that have yet to be read. A policy that could change
-        /// while the kernel runs would cost each access four more instructions.
+        /// Not 0 if the cache should keep only cells that have yet to be read.
         evicts_early: u32,
         unused: u32,
         tiling: Tiling,
