@@ -12,7 +12,7 @@ use crate::plan::epilogue::{Epilogue, Feed};
 use crate::plan::{Cut, Extent, MAX_MEMBERS, Plan};
 use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
 
-/// The bands that a warp loads at once, without flags and with them. A task with more is shared among
+/// The bands that a warp loads at once: of a plain copy, and with flags or a second source. A task with more is shared among
 /// warps, even if all have other work.
 const BANDS_PER_WARP: [u32; 2] = [16, 8];
 /// The size of the kernel's `Peer`.
@@ -363,7 +363,9 @@ fn tiling(plan: &Plan, cut: &Cut, rank: usize) -> Tiling {
     );
     let [tasks_at, operands_at, starts_at, table_bytes] = table.offsets();
     let bands = cut.slice_bytes.div_ceil(cut.protocol.band_bytes() as u32);
-    let bands_per_warp = BANDS_PER_WARP[usize::from(cut.protocol.is_flagged())];
+    // The kernel counts the sources of a staged task itself.
+    let reduces = cut.protocol == Protocol::Direct && table.tasks.iter().any(|it| it.sources > 1);
+    let bands_per_warp = BANDS_PER_WARP[usize::from(cut.protocol.is_flagged() || reduces)];
     let spread = |bands: u32| bands.min(MAX_THREADS / WARP).next_power_of_two().ilog2();
     // Nodes that run different forms must count alike.
     let depth = match plan.summary.has_network() {
