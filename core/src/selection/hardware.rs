@@ -253,7 +253,7 @@ impl HardwareModel {
         // across PCIe took 2 us.
         let [network_start, network_hop, network_tick] = match (self.is_cpu(), is_short) {
             (true, _) => [0.0; 3],
-            (_, true) => [3.0, 13.0, 0.0],
+            (_, true) => [3.0, 12.0, 0.0],
             _ => [10.0, 16.0, 5.0],
         };
         ProtocolCosts {
