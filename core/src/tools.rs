@@ -23,7 +23,6 @@ pub use oxccl_kernels::cuda::{
 pub use oxccl_kernels::{Plan, SourceStep};
 pub use oxccl_transports::bootstrap::{Bootstrap, RankInfo, tree_neighbours};
 pub use oxccl_transports::cuda::driver_version;
-pub use oxccl_transports::timeouts::PROXY_SPIN;
 pub use oxccl_transports::topology::{FabricManager, Gpu, Inventory, Probe, Topology};
 pub use oxccl_transports::{Gid, GidKind, RdmaPort, rdma_ports};
 

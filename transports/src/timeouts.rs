@@ -95,7 +95,7 @@ pub(crate) const SLOT_FILL_LIMIT: Duration = Duration::from_millis(100);
 
 /// How long the proxy spins after its last work, unless another of the process is needed. On a busy machine
 /// a sleeper wakes on the core of whoever woke it, and then shares that for many calls.
-pub const PROXY_SPIN: Duration = Duration::from_millis(50);
+pub(crate) const PROXY_SPIN: Duration = Duration::from_millis(50);
 /// How long it spins otherwise, and how long a socket worker does.
 pub(crate) const BRIEF_SPIN: Duration = Duration::from_millis(1);
 /// How long the proxy spins after its last work while a call or a graph may need it.
@@ -109,6 +109,7 @@ pub(crate) const PROXY_MAX_SLEEP: Duration = Duration::from_millis(1);
 /// How long a short call's credit waits for the next call's flag to take its place. It spans a call, and
 /// no more: a peer whose next calls use other links may come round to the same slot and wait for it.
 pub(crate) const CREDIT_DELAY: Duration = Duration::from_micros(50);
+/// The same over TCP, where a call takes longer.
 pub(crate) const SOCKET_CREDIT_DELAY: Duration = Duration::from_micros(200);
 /// The pause between two tries to connect a link.
 pub(crate) const CONNECT_POLL: Duration = Duration::from_micros(200);

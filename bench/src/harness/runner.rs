@@ -232,7 +232,7 @@ impl<'a> Harness<'a> {
             for &index in &order {
                 let before = &implementations[std::mem::replace(&mut latest, index)];
                 if before.name() != implementations[index].name() {
-                    before.go_idle();
+                    before.await_idle();
                 }
                 let (sample, times) =
                     self.time(implementations[index], &batches[index], repeats)?;

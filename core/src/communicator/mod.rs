@@ -112,6 +112,14 @@ impl Communicator {
         self.proxy().map_or(&[], |proxy| &proxy.devices[self.rank])
     }
 
+    /// Waits until the rank's proxy, if it has one, leaves a core to another library's.
+    #[doc(hidden)]
+    pub fn await_idle_proxy(&self) {
+        if let Some(proxy) = self.proxy() {
+            proxy.await_idle();
+        }
+    }
+
     /// Why some GPUs have no `p2p` links although the settings allow them, and why nodes have no
     /// better network, if there is anything to say.
     #[doc(hidden)]

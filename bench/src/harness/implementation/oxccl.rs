@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use oxccl::cudarc::driver::CudaStream;
-use oxccl::tools::PROXY_SPIN;
 use oxccl::{Call, Choice, Collective, Communicator, Settings, UniqueId};
 
 use super::traits::{Arguments, Driver, Implementation};
@@ -96,10 +95,9 @@ impl Implementation for Oxccl {
         !(case.in_place() && case.operation.overwrites_input())
     }
 
-    fn go_idle(&self) {
-        if !self.ranks[0].network_devices().is_empty() {
-            std::thread::sleep(PROXY_SPIN);
-        }
+    fn await_idle(&self) {
+        // The proxies of all ranks stop together.
+        self.ranks[0].await_idle_proxy();
     }
 
     fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>> {

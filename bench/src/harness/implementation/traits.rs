@@ -26,7 +26,7 @@ pub trait Implementation {
     fn defines(&self, case: &Case) -> bool;
 
     /// Waits until its threads have left the cores to another library.
-    fn go_idle(&self) {}
+    fn await_idle(&self) {}
 
     /// A driver for each of `threads`, with the ranks in order and in equal parts.
     fn drivers(&mut self, threads: usize) -> Vec<Box<dyn Driver + '_>>;

@@ -24,6 +24,7 @@ use super::buffers::ConnBuffers;
 use super::settings::NetworkSettings;
 use crate::bootstrap::{Bootstrap, DataPort, own_cores};
 use crate::link::LinkLayout;
+use crate::timeouts::{NEEDED_PROXY_SPIN, PROXY_SPIN};
 use crate::{Error, Health, Joined, LinkKind, lock, refused};
 
 /// The rank's handle of its progress thread. Dropping it waits until the peers have everything that
@@ -104,6 +105,18 @@ impl Proxy {
         let demand = Demand::new(&self.state.requests.demands);
         self.wake();
         demand
+    }
+
+    /// Once the rank's calls have ended, waits until the thread spins no more, unless it has a core to spare.
+    pub fn await_idle(&self) {
+        if self.has_spare_core {
+            return;
+        }
+        std::thread::sleep(PROXY_SPIN);
+        // A demand that is left by now is a graph's.
+        if self.state.requests.demands.load(Ordering::SeqCst) > 0 {
+            std::thread::sleep(NEEDED_PROXY_SPIN);
+        }
     }
 
     fn wake(&self) {
