@@ -81,7 +81,7 @@ OX_INLINE CachePolicy evicts(bool first) {
 }
 
 // For a store to lines that an earlier load had marked to go first.
-OX_INLINE CachePolicy retains() {
+OX_INLINE CachePolicy evicts_normally() {
   u64 normal;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
   return {normal};
@@ -100,7 +100,7 @@ OX_INLINE void store128(u64 address, Word128 value, CachePolicy policy) {
 }
 #else
 OX_INLINE CachePolicy evicts(bool) { return {}; }
-OX_INLINE CachePolicy retains() { return {}; }
+OX_INLINE CachePolicy evicts_normally() { return {}; }
 OX_INLINE Word128 load128(u64 address, CachePolicy) { return load128(address); }
 OX_INLINE void store128(u64 address, Word128 value, CachePolicy) { store128(address, value); }
 #endif

@@ -87,7 +87,8 @@ OX_INLINE Outcome advance_ring(const AnyGroup& group, const Message& message, Su
   static_assert(kMailboxTaken == kMailboxPosted + sizeof(u64));
   const Word128 counts = load128_if(message.is_remote, mailbox + kMailboxPosted);
 #endif
-  copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head, group.is_long && sends ? retains() : evicts(group.is_long), evicts(group.is_long));
+  const CachePolicy loads = evicts(group.is_long), stores = group.is_long && sends ? evicts_normally() : loads;
+  copy(sends ? ring + head : buffer, sends ? buffer : ring + head, length - head, stores, loads);
   if (__any_sync(kAllLanes, sent_bytes != message.bytes)) return kMismatched;
   __syncwarp();
   if (thread == 0) {

@@ -165,7 +165,7 @@ class Fragment {
       // Messages of one queue may have the same buffer, where the later one must win.
       const bool draws = group.batch_counters != 0 && message.first_of_queue == subqueue.message && message.ends_queue;
       if (!draws) copy(unflagged(address) + start, message.address + start, bytes);
-      else if (!copy_in_turn(unflagged(address), group.batch_counters + subqueue.message * sizeof(u32), flags_of(taken + 1))) return kStuck;
+      else if (!copy_batches(unflagged(address), group.batch_counters + subqueue.message * sizeof(u32), flags_of(taken + 1))) return kStuck;
       __syncwarp();
       if (thread == 0) release64(theirs + kChannelAddressesDone, taken + 1);
     }
@@ -175,7 +175,7 @@ class Fragment {
 
   // Copies the message's next batch until none is left, in place of this channel's fragment. All channels then move through
   // memory together, which took 3 to 4% less on an H100. Fails if the receiver withdraws the address that had these `flags`.
-  OX_INLINE bool copy_in_turn(u64 to, u64 counter, u64 flags) const {
+  OX_INLINE bool copy_batches(u64 to, u64 counter, u64 flags) const {
     const u32 batches = (message.bytes - 1) / kBatchBytes + 1, channels = (message.bytes - 1) / fragment_bytes + 1;
     // Each channel draws one number too many, and the last of those returns the counter to 0.
     const auto draw = [&] { return thread == 0 ? atomicInc((u32*)counter, batches + channels - 1) : 0; };

@@ -12,8 +12,8 @@ use crate::plan::epilogue::{Epilogue, Feed};
 use crate::plan::{Cut, Extent, MAX_MEMBERS, Plan};
 use crate::types::{DataType, Operator, Protocol, ReduceOp, scalar_word};
 
-/// The bands that a warp loads at once: of a plain copy, and with flags or a second source. A task with more is shared among
-/// warps, even if all have other work.
+/// The bands that a warp loads at once: of a plain copy, and with flags or a second source. A task with
+/// more is shared among warps, even if all have other work.
 const BANDS_PER_WARP: [u32; 2] = [16, 8];
 /// The size of the kernel's `Peer`.
 const PEER_BYTES: u32 = 56;
