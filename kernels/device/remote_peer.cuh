@@ -65,12 +65,12 @@ struct RemotePeer {
     u64 hash = ~call_hash;
     SpinTimeout timeout(wait);
     while (progress < reached) {
-      if (checks & is_in_host) hash = load64(inbox - kSlotHeadBytes);
+      if (checks & is_in_host) hash = load64(inbox - kSentHeadBytes);
       if ((progress = acquire64(signals_in + kSignalsProgress)) >= reached) break;
       if (timeout.expires(cause, peer, tick)) return false;
       timeout.back_off(gridDim.x * slots.network.peers);
     }
-    if (!checks || hash == call_hash || load64(inbox - kSlotHeadBytes) == call_hash) return true;
+    if (!checks || hash == call_hash || load64(inbox - kSentHeadBytes) == call_hash) return true;
     timeout.fail(kWrongCall, peer, tick);
     return false;
   }
@@ -80,7 +80,7 @@ struct RemotePeer {
   // no bytes. A barrier must precede this.
   OX_INLINE void announce(FifoSlots slots, u64 start, u64 bytes, bool is_waiting, bool is_first, u64 call_hash, u64 reached,
                           const WaitContext& wait, u32 peer, u32 tick) {
-    const u32 head = is_first ? kSlotHeadBytes : 0;
+    const u32 head = is_first ? kSentHeadBytes : 0;
     if (is_first) store64(outbox - head, call_hash);
     // The peer has other slots to go on with.
     const u64 offset = !is_waiting && slots.network.slots == 1 ? kHold : slots.frames_at() + start - head;

@@ -2,7 +2,9 @@
 
 use std::mem::offset_of;
 
-use oxccl_transports::link::{FIFO_SLOTS, ProxyOp, RemoteState, SLOT_HEAD_BYTES, Signals};
+use oxccl_transports::link::{
+    FIFO_SLOTS, ProxyOp, RemoteState, SENT_HEAD_BYTES, SLOT_HEAD_BYTES, Signals,
+};
 use oxccl_transports::{Failure, Health, MailboxView, Mesh};
 
 use super::task::RankArgs;
@@ -55,7 +57,7 @@ impl NetworkLinks<'_> {
     /// The word ahead of the call's frames in the inbox or in the outbox.
     fn head(&self, remote: &Remote, place: u32) -> Word {
         // SAFETY: a call's slots begin with a head, and the call borrows the mesh.
-        unsafe { Word::at(self.peers[remote.peer].places[place as usize] - SLOT_HEAD_BYTES) }
+        unsafe { Word::at(self.peers[remote.peer].places[place as usize] - SENT_HEAD_BYTES) }
     }
 
     fn await_progress(&self, progress: u64, wait: Failure) -> Result<(), Failure> {
@@ -170,7 +172,7 @@ impl NetworkLinks<'_> {
         match next_tick - 1 - remote.neighbour.fills_from {
             0 => {
                 self.head(remote, place::OUTBOX).store(self.call_hash);
-                (frames_at - SLOT_HEAD_BYTES, SLOT_HEAD_BYTES + bytes)
+                (frames_at - SENT_HEAD_BYTES, SENT_HEAD_BYTES + bytes)
             }
             frame => {
                 let offset =

@@ -23,8 +23,11 @@ const NETWORK_CHANNELS: u32 = 32;
 const NETWORK_CHANNEL_BYTES: u64 = 1 << 20;
 /// The slots of a block's FIFO in a network link. A call takes as many as it needs.
 pub const FIFO_SLOTS: u32 = 8;
-/// The bytes ahead of a call's frames in its slots. The first word is the call hash.
+/// The bytes ahead of a call's frames in its slots, which keep the frames on a GPU's cache lines.
 pub const SLOT_HEAD_BYTES: u64 = 128;
+/// The last of those, which cross the network and begin with the call hash. With fewer, a write would
+/// start in the middle of a CPU's cache line.
+pub const SENT_HEAD_BYTES: u64 = 64;
 /// The [`ProxyOp`]s that fit into a [`Mailbox`].
 pub const MAILBOX_SLOTS: usize = 32;
 
