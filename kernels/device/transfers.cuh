@@ -10,7 +10,7 @@
 // with a fence before each count. Plain bytes could pass for flags, so rings lie apart from the slots,
 // in the FIFOs of the channels that no short message uses. They have those channels' counters too.
 //
-// In a long group, the channels of a queue's only message share its copying by batches, whatever their fragments.
+// In a group with batch counters, the channels of a queue's only message share its copying by batches, whatever their fragments.
 //
 // A wide group whose peers are late goes on with few blocks, so that its wait leaves the SMs to others.
 //
@@ -162,7 +162,7 @@ class Fragment {
     if (unflagged(address) == kVeto) {
       if (thread == 0) store64(theirs + kChannelAddressesDone, taken + 1);
     } else {
-      // Messages of one queue may have the same buffer, where the later one must win.
+      // Equally long messages of one queue may have the same buffer, where the later one must win.
       const bool draws = group.batch_counters != 0 && message.first_of_queue == subqueue.message && message.ends_queue;
       if (!draws) copy(unflagged(address) + start, message.address + start, bytes);
       else if (!copy_batches(unflagged(address), group.batch_counters + subqueue.message * sizeof(u32), flags_of(taken + 1))) return kStuck;
@@ -237,14 +237,21 @@ OX_INLINE u32 agree_on_blocks(const Group& group, const Message* messages) {
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(const __grid_constant__ Group group) {
   extern __shared__ Subqueue subqueues[];
   constexpr u32 kFinished = ~0u;
-  await_previous_kernel();
+  // The deal of subqueues overlaps with the previous kernel if it can, and otherwise with the load of `failed`.
+  const bool deals_early = group.admits_early && group.overflow == 0 && group.waiting_blocks == gridDim.x;
+  if (!deals_early) await_previous_kernel();
   const Message* messages = group.overflow ? (const Message*)group.overflow : group.messages;
   const u32 blocks = agree_on_blocks(group, messages);
   if (blockIdx.x >= blocks) return;
-  const u64 failed = load64(group.wait.states + blockIdx.x * sizeof(BlockState) + kStateFailed);
   // The next kernel would take the SMs that a waiting group has left.
   const bool admits = group.admits_early && blocks == gridDim.x;
-  if (admits && !group.admits_after_address) admit_next_kernel();
+  u64 failed = 0;
+  const auto enter = [&] {
+    await_previous_kernel();
+    failed = load64(group.wait.states + blockIdx.x * sizeof(BlockState) + kStateFailed);
+    if (admits && !group.admits_after_address) admit_next_kernel();
+  };
+  if (!deals_early) enter();
   const u32 warps = blockDim.x / kWarp, workers = blocks * warps;
   Subqueue* const first = subqueues + threadIdx.x / kWarp;
   u32 mine = 0;
@@ -257,6 +264,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(con
     }
     mine += __popc(__ballot_sync(kAllLanes, index < group.subqueues));
   }
+  if (deals_early) enter();
   if (__any_sync(kAllLanes, failed != 0)) give_up(group.wait);
 
   SpinTimeout timeout(group.wait);
