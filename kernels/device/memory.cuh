@@ -72,7 +72,7 @@ OX_INLINE void release64(u64 address, u64 value) {
 struct CachePolicy { u64 bits; };
 
 #if __CUDA_ARCH__ >= 800
-// With `evict_normal` for the usual policy, calls that just fit the cache took 9% longer.
+// Marks lines to go `first`, or leaves their priority alone. `evict_normal` costs calls that just fit the cache 9%.
 OX_INLINE CachePolicy evicts(bool first) {
   u64 soon, usual;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(soon));

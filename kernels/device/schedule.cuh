@@ -353,7 +353,7 @@ template <class Kernel, bool kListed = false> class Block {
       const u32 least = ::min(::max(idle, int(tiling->least_spread)), int(tiling->most_spread)), end = tasks.first + tasks.count;
       u32 task = tasks.first, spread = least;
       // Moves on to the task that has item `next`. A staged tick without flags ends with its slowest warp, so
-      // there a task has more items the more sources it has. That made a direct ring 5 to 7% slower.
+      // there a task has more items the more sources it has. Direct tasks are dealt evenly, which is 5 to 7% faster for a ring.
       const auto seek = [&] {
         if (Wire::kFlagged || (Kernel::kDirect && tiling == &launch.tiling) || least == tiling->most_spread) {
           const u32 passed = ::min(next >> least, end - task);

@@ -211,7 +211,7 @@ template <class Wire, class Op, int kBands, bool kRagged> class Strip {
 
   // The flag is computed late, because the counters may still be loading while the sources are requested.
   OX_INLINE u64 flag() const { return Wire::flag(item.count + item.slice, item.history + launch.signature); }
-  // Other calls' accesses have no hint at all. With either neutral policy, a direct ring took 7% longer or more.
+  // Otherwise accesses carry no cache hint: even `evict_unchanged` or `evict_normal` costs a direct ring 7% or more.
   OX_INLINE bool evicts_early() const { return !Wire::kFlagged && !kRagged && launch.evicts_early; }
   OX_INLINE bool has_data(int band) const { return data_left > band * int(Wire::kBand); }
   OX_INLINE bool on_wire(int band) const { return wire_left > band * int(Wire::kBand); }

@@ -112,13 +112,13 @@ impl Tables {
 pub struct Runner {
     pub(super) context: Arc<CudaContext>,
     routes: DeviceMemory,
-    /// What the warps that copy a long group's messages draw their batches from.
+    /// A count for each message of a group whose warps draw their batches.
     batch_counters: DeviceMemory,
     /// What the blocks of fused epilogues share, once there has been one.
     pub(super) norm_memory: Option<DeviceMemory>,
     /// What `routes` holds.
     uploaded: Vec<u64>,
-    /// Where long groups keep their messages. Graphs may refer to the outgrown ones.
+    /// Where groups keep messages that do not fit their arguments. Graphs may refer to the outgrown ones.
     overflows: Vec<DeviceMemory>,
     /// Whether the GPU can start a kernel before the one ahead of it has ended.
     overlaps_launches: bool,

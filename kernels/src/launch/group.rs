@@ -59,7 +59,7 @@ const QUEUE_WAITING_BLOCKS: u32 = 8;
 const BYTES_PER_WAITING_BLOCK: u64 = 2 << 20;
 /// From this many sent bytes on, a group's warps draw the batches of a queue's only message from a counter.
 const DRAWN_BYTES: u64 = 16 << 20;
-/// The most messages that such a group can have.
+/// A group with more messages than this draws no batches.
 pub(crate) const BATCH_COUNTERS: usize = 4096;
 /// The size of the kernel's `Subqueue`.
 const SUBQUEUE_BYTES: u32 = 24;
