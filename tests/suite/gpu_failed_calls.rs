@@ -5,8 +5,8 @@ use std::{slice, thread};
 
 use oxccl::algorithms::Algorithm;
 use oxccl::cudarc::driver::sys;
-use oxccl::{Collective, Protocol};
-use oxccl_tests::{Backend, Case, Setup, Team, await_failure};
+use oxccl::{Collective, Direction, Protocol, Transfer};
+use oxccl_tests::{Arena, Backend, Case, Setup, Source, Team, await_failure};
 
 use crate::faults::{MISSING, PRESENT, stalling_trials};
 use crate::gpu_streams::capture;
@@ -82,4 +82,41 @@ fn a_call_behind_a_released_one_gives_its_peers_nothing() {
         assert!(team.finish().is_err());
         assert!(team.arena.read(0, before.len()) == before, "{setup}");
     }
+}
+
+/// One block copies between odd and even addresses a byte at a time, so the send is slow.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_long_send_stops_writing_once_its_receiver_has_aborted() {
+    const BYTES: usize = 2 << 30;
+    let mut setup = Setup::new(2, Source::Any, None);
+    setup.blocks = Some(1);
+    let mut team = Team::new(Backend::Gpu, &setup);
+    let [mut source, mut sink] = [0; 2].map(|_| Arena::new(Backend::Gpu, BYTES + 1));
+    for offset in [0, BYTES - 1] {
+        source.write(offset, &[1]);
+        sink.write(offset + 1, &[0]);
+    }
+    let ends = [
+        (Direction::Send, source.address(0, BYTES)),
+        (Direction::Recv, sink.address(1, BYTES)),
+    ];
+    for (rank, (direction, address)) in ends.into_iter().enumerate() {
+        let transfer = Transfer {
+            direction,
+            peer: 1 - rank,
+            address,
+            bytes: BYTES,
+        };
+        // Arenas are read on stream 0.
+        // SAFETY: the arenas hold the message, and the team finishes before they go.
+        unsafe { team.ranks[rank].enqueue_transfers(&[transfer], Backend::Gpu.stream(rank + 1)) }
+            .unwrap();
+    }
+    while sink.read(1, 1) == [0] {
+        team.ranks[1].status().unwrap();
+    }
+    team.ranks[1].abort_handle().abort();
+    assert!(team.ranks[0].synchronize().is_err() && team.finish().is_err());
+    assert_eq!(sink.read(BYTES, 1), [0]);
 }
