@@ -18,11 +18,19 @@ pub struct Accesses {
     pub buffer: u32,
     /// To FIFOs, where flags may add to the bytes.
     pub staged: u32,
+    /// The reads among those, less the writes. A root has only one kind.
+    pub excess_reads: i32,
 }
 
 impl Accesses {
     fn weight(self, protocol: &ProtocolCosts) -> f64 {
         f64::from(self.buffer) + f64::from(self.staged) * protocol.inflation
+    }
+
+    /// The weight for the block that makes them, to which reads and writes differ.
+    fn block_weight(self, protocol: &ProtocolCosts) -> f64 {
+        let bias = f64::from(self.excess_reads) * protocol.read_bias;
+        self.weight(protocol) + bias * protocol.inflation
     }
 }
 
@@ -79,6 +87,8 @@ pub struct ProtocolCosts {
     pub inflation: f64,
     /// What one block reads and writes.
     pub block_rate: f64,
+    /// A block's read of a FIFO takes this fraction longer than by that rate, and its write as much less.
+    pub read_bias: f64,
     /// What a call that crosses a network spends on opening and closing its links.
     pub network_start: f64,
     /// What each such hop of the longest chain spends between the kernels and the devices.
@@ -129,9 +139,9 @@ impl Workload {
         } else {
             protocol.tick
         };
+        let [first, further] = [self.critical, self.busiest].map(|it| it.block_weight(protocol));
         let in_blocks = further_slices * tick
-            + (weight(self.critical) + further_slices * weight(self.busiest)) * run.slice_bytes
-                / protocol.block_rate;
+            + (first + further_slices * further) * run.slice_bytes / protocol.block_rate;
 
         let per_device = run.class_bytes / f64::from(machine.devices);
         let (all, footprint) = (
@@ -199,7 +209,8 @@ impl Workload {
         let calls = self.overlapping_calls(load, u32::MAX);
         let latency = self.latency((blocks, calls), load, protocol, machine);
         let (blocks, per_device) = (f64::from(blocks), class_bytes / f64::from(machine.devices));
-        let per_slice = (self.critical.weight(protocol)).min(self.busiest.weight(protocol));
+        let per_slice =
+            (self.critical.block_weight(protocol)).min(self.busiest.block_weight(protocol));
         let in_blocks = per_slice * class_bytes / (blocks * protocol.block_rate);
         let in_cache = self.total.weight(protocol) * per_device / machine.cache_rate;
         let busiest = load.busiest.map_or(0.0, |wire| wire.1);

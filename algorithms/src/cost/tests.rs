@@ -8,6 +8,7 @@ const PROTOCOL: ProtocolCosts = ProtocolCosts {
     paced_tick: 0.0,
     inflation: 1.0,
     block_rate: 1e5,
+    read_bias: 0.0,
     network_start: 0.0,
     network_hop: 0.0,
     network_tick: 0.0,

@@ -270,6 +270,15 @@ impl HardwareModel {
             },
             inflation,
             block_rate: block_rate / slowness,
+            // LL's stores fill an SM's path to the cache, and LL128 waits for its loads. These are fitted to
+            // rooted collectives of 4 KiB to 1 MiB on 2, 4 and 8 ranks.
+            read_bias: match protocol {
+                _ if self.is_cpu() => 0.0,
+                Protocol::Ll if is_short => -0.8,
+                Protocol::Ll => -0.5,
+                Protocol::Ll128 => 0.75,
+                _ => 0.0,
+            },
         }
     }
 }

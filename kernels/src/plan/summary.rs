@@ -131,9 +131,14 @@ impl Counter {
                         *cells += 1;
                         frames.cells = frames.cells.max(*cells);
                         frames.hold = frames.hold.max(depth - made);
-                        own = add(own, Accesses { buffer, staged });
+                        let access = |sign: i32| Accesses {
+                            buffer,
+                            staged,
+                            excess_reads: sign * staged as i32,
+                        };
+                        own = add(own, access(1));
                         let theirs = self.at(from, made);
-                        *theirs = add(*theirs, Accesses { buffer, staged });
+                        *theirs = add(*theirs, access(-1));
                         self.hop(made, from, task.rank);
                     }
                 }
@@ -199,6 +204,7 @@ fn add(a: Accesses, b: Accesses) -> Accesses {
     Accesses {
         buffer: a.buffer + b.buffer,
         staged: a.staged + b.staged,
+        excess_reads: a.excess_reads + b.excess_reads,
     }
 }
 

@@ -162,6 +162,7 @@ impl<'a> Symmetry<'a> {
             work.total = Accesses {
                 buffer: work.total.buffer.saturating_mul(ranks),
                 staged: work.total.staged.saturating_mul(ranks),
+                excess_reads: 0,
             };
             work.footprint = work.footprint.saturating_mul(ranks);
             // A plan for one rank has none.

@@ -10,32 +10,34 @@ use crate::{DataType, Settings};
 /// Ranks that share a GPU, ranks with one each, and ranks with network links.
 fn selectors() -> impl Iterator<Item = Selector> {
     let machines = [(2, 1, false), (7, 1, false), (8, 8, false), (4, 4, true)];
-    machines.into_iter().map(|(ranks, gpus, has_network)| {
-        let hardware = HardwareModel {
-            sharing_processes: 0,
-            gpus,
-            sm_budget: 132 * gpus / ranks,
-            cache_bytes: 50 << 20,
-            lines_are_atomic: true,
-            has_network,
-        };
-        let nodes = Vec::from_iter((0..ranks).map(|rank| has_network && rank % 2 == 0));
-        let topology = Topology::of_nodes(&nodes);
-        let kind = |a: usize, b: usize| {
-            if nodes[a] == nodes[b] {
-                LinkKind::P2p
-            } else {
-                LinkKind::Verbs
-            }
-        };
-        let topology = TopologyModel::new(&topology, hardware, kind, &vec![&[][..]; nodes.len()]);
-        let (settings, purpose) = (Settings::default(), Purpose::Predicting);
-        let selector = Selector::new(&[], &topology.nodes, hardware, &settings, purpose);
-        Selector {
-            topology,
-            ..selector
+    machines.into_iter().map(selector)
+}
+
+fn selector((ranks, gpus, has_network): (u32, u32, bool)) -> Selector {
+    let hardware = HardwareModel {
+        sharing_processes: 0,
+        gpus,
+        sm_budget: 132 * gpus / ranks,
+        cache_bytes: 50 << 20,
+        lines_are_atomic: true,
+        has_network,
+    };
+    let nodes = Vec::from_iter((0..ranks).map(|rank| has_network && rank % 2 == 0));
+    let topology = Topology::of_nodes(&nodes);
+    let kind = |a: usize, b: usize| {
+        if nodes[a] == nodes[b] {
+            LinkKind::P2p
+        } else {
+            LinkKind::Verbs
         }
-    })
+    };
+    let topology = TopologyModel::new(&topology, hardware, kind, &vec![&[][..]; nodes.len()]);
+    let (settings, purpose) = (Settings::default(), Purpose::Predicting);
+    let selector = Selector::new(&[], &topology.nodes, hardware, &settings, purpose);
+    Selector {
+        topology,
+        ..selector
+    }
 }
 
 /// Powers of two, and counts beside and between them.
@@ -173,5 +175,18 @@ fn earlier_calls_change_no_choice() {
         let rising: Vec<_> = calls().map(|call| terms(select(&one, &call))).collect();
         let falling = calls().rev().map(|call| terms(select(&other, &call)));
         assert!(falling.eq(rising.into_iter().rev()));
+    }
+}
+
+/// On an H100 these take 18 to 49% longer with any other protocol.
+#[test]
+fn a_root_that_writes_takes_ll128_and_one_that_reads_takes_ll() {
+    let selector = selector((8, 1, false));
+    for (collective, kibibytes, protocol) in [
+        (Collective::Broadcast, 48, Protocol::Ll128),
+        (Collective::Reduce, 64, Protocol::Ll),
+    ] {
+        let call = Call::without_buffers(collective, kibibytes << 10, DataType::U8);
+        assert_eq!(select(&selector, &call).cut.protocol, protocol);
     }
 }
