@@ -92,7 +92,8 @@ class Wire:
         return rows
 
     def predict(self, collective: str, links: str, row: Row) -> float:
-        """What `simulate` says of the built-in that served a row."""
+        """What `simulate` says of the built-in, protocol and blocks that served a row. Left to choose,
+        it takes each pretend node for one with a whole GPU, and so with more blocks than ranks have here."""
         options, topology = self.options, self.folder / f"{links}.toml"
         node = f"ranks = {options.ranks_per_node}, gpus = {int(options.backend == 'cuda')}"
         network = f"devices = {options.ranks_per_node}, rate = {options.rate / 8000}, latency = {options.latency}"
@@ -101,7 +102,8 @@ class Wire:
         shape = ["--ranks", str(self.ranks), "--ranks-per-node", str(options.ranks_per_node)]
         schedule.write_bytes(subprocess.check_output([options.oxccl, "gen", row["algorithm"], collective, *shape]))
         command = [options.oxccl, "simulate", schedule, "--topology", topology, "--sizes", str(row["size"])]
-        table = subprocess.check_output(command, text=True).splitlines()
+        served = {"NCCL_PROTO": row["protocol"]} | dict.fromkeys(["NCCL_MIN_CTAS", "NCCL_MAX_CTAS"], str(row["blocks"]))
+        table = subprocess.check_output(command, env=os.environ | served, text=True).splitlines()
         return float(next(line for line in table if not line.startswith("#")).split()[1])
 
 
