@@ -233,9 +233,12 @@ impl<'a> Harness<'a> {
                 let before = &implementations[std::mem::replace(&mut latest, index)];
                 if before.name() != implementations[index].name() {
                     before.await_idle();
-                    // Either library's threads may have gone to sleep since its last turn.
-                    let waking = self.batch(case, 1);
-                    self.run(implementations[index], &waking, 1)?;
+                    // Either library's threads may have gone to sleep since its last turn. A replay is
+                    // left alone, since NCCL must order one behind any plain call.
+                    if options.replays == 0 {
+                        let waking = self.batch(case, 1);
+                        self.run(implementations[index], &waking, 1)?;
+                    }
                 }
                 let (sample, times) =
                     self.time(implementations[index], &batches[index], repeats)?;
