@@ -31,7 +31,7 @@ impl Spinner {
         Self::with_patience(Duration::ZERO)
     }
 
-    /// For a thread that has a core somewhere. The system moves it there only while it spins.
+    /// For a thread that has a core somewhere. It is moved there only while it spins.
     pub fn with_patience(patience: Duration) -> Self {
         Self {
             shared_since: Instant::now(),

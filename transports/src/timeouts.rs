@@ -84,7 +84,7 @@ pub(crate) const FIRST_LOST_CORE_PAUSE: Duration = Duration::from_millis(2);
 pub(crate) const LOST_CORE_PAUSE: Duration = Duration::from_secs(1);
 /// The longest that a thread keeps a core which it shares.
 pub(crate) const TIME_SLICE: Duration = Duration::from_millis(8);
-/// How long a proxy spins on a shared core, if its rank has two, for the system to move it.
+/// How long a proxy spins on a shared core, if its rank has two, to be moved to an idle one.
 pub(crate) const MIGRATION_TIME: Duration = Duration::from_millis(50);
 /// How long a peer may take to send or to take one descriptor. It may be stopped.
 pub(crate) const DESCRIPTOR_LIMIT: Duration = Duration::from_secs(2);
@@ -102,6 +102,12 @@ pub(crate) const BRIEF_SPIN: Duration = Duration::from_millis(1);
 pub(crate) const NEEDED_PROXY_SPIN: Duration = Duration::from_secs(2);
 /// How often it looks after that, and while its core is shared.
 pub(crate) const NEEDED_PROXY_POLL: Duration = Duration::from_micros(20);
+/// The time over which a spinning proxy judges whether it shares its core.
+pub(crate) const SHARING_WINDOW: Duration = Duration::from_millis(1);
+/// The longest pause between its searches for an idle core.
+pub(crate) const CORE_SEARCH_PAUSE: Duration = Duration::from_millis(64);
+/// How long a thread yields to see whether another wants its core.
+pub(crate) const IDLE_CORE_TEST: Duration = Duration::from_micros(30);
 /// How often a spinning proxy yields. In a sandbox each system call takes microseconds.
 pub(crate) const YIELD_INTERVAL: Duration = Duration::from_micros(10);
 /// The longest sleep of a proxy that no call or graph needs.

@@ -4,6 +4,7 @@ mod control;
 mod credits;
 mod demand;
 mod link_state;
+mod migration;
 mod peer;
 mod progress;
 mod select;

@@ -15,6 +15,7 @@ use nix::sys::time::TimeSpec;
 
 use super::control::{ControlMessage, FailedLink};
 use super::demand::Demand;
+use super::migration::Migration;
 use super::peer::{Peer, PeerFailure};
 use super::setup::SetupThread;
 use super::state::ProxyState;
@@ -62,6 +63,8 @@ pub struct ProgressThread<'a> {
     setup: SetupThread,
     network: Arc<Mutex<Box<dyn Network>>>,
     spinner: Spinner,
+    /// Present if the rank has a core for this thread.
+    migration: Option<Migration>,
     /// Whether the latest round sent or received anything.
     has_moved: bool,
     was_needed: bool,
@@ -96,6 +99,7 @@ impl<'a> ProgressThread<'a> {
                 0 | 1 => Spinner::new(),
                 _ => Spinner::with_patience(MIGRATION_TIME),
             },
+            migration: (cores > 1).then(Migration::new),
             has_moved: false,
             was_needed: false,
             abort: None,
@@ -158,6 +162,9 @@ impl<'a> ProgressThread<'a> {
             false => Needed::None,
         };
         let sleep = sleep_for(now - self.last_work, needed, may_spin);
+        if let Some(migration) = &mut self.migration {
+            migration.note_round(now, sleep.is_some());
+        }
         self.poll(sleep, is_opening, now);
         self.has_moved = self.progress();
         if !has_work && !self.has_moved && sleep.is_none() {
