@@ -16,8 +16,9 @@ pub(crate) const SHARED_CAPTURE_WAIT: Duration = Duration::from_secs(2);
 
 /// The pause between two queries of a stream or an event.
 pub(crate) const GPU_POLL: Duration = Duration::from_micros(100);
-/// The pause between two queries of whether the calls that need a proxy have ended.
-pub(crate) const CALL_WATCH_POLL: Duration = Duration::from_millis(1);
+/// The pause between two queries of whether the calls that need a proxy have ended. On a full machine
+/// each query preempts a thread that launches or forwards calls.
+pub(crate) const CALL_WATCH_POLL: Duration = Duration::from_millis(10);
 /// The pause between two looks at the ranks' reports after an abort.
 pub(crate) const DIAGNOSIS_POLL: Duration = Duration::from_millis(2);
 /// The watchdog's pause between two checks.
