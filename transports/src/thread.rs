@@ -24,11 +24,6 @@ impl Joined {
     pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Self, Error> {
         Ok(Self(Some(spawn(name, work)?)))
     }
-
-    /// Whether the work is done.
-    pub fn is_finished(&self) -> bool {
-        self.0.as_ref().is_none_or(JoinHandle::is_finished)
-    }
 }
 
 impl Drop for Joined {

@@ -2,17 +2,21 @@
 //!
 //! On a machine that is nearly full, Linux wakes a thread without looking for an idle core, and takes
 //! tens of milliseconds to part two that spin. It does start a new thread on the idlest core. So a
-//! new thread finds the core, and moves the spinning one there.
+//! new thread finds the core. It is never joined, since its start can wait for the dynamic loader.
 
+use std::ops::Range;
+use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::time::ClockId;
-use nix::unistd::{Pid, gettid};
+use nix::unistd::Pid;
 
-use crate::Joined;
-use crate::timeouts::{CORE_SEARCH_PAUSE, IDLE_CORE_TEST, SHARING_WINDOW};
+use crate::spawn;
+use crate::timeouts::{CORE_SEARCH_PAUSE, IDLE_CORE_TEST, SHARING_WINDOW, TIME_SLICE};
+
+const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// What the calling thread has had of its core so far.
 #[derive(Clone, Copy)]
@@ -43,28 +47,43 @@ impl Usage {
 pub struct Migration {
     /// When the thread began to spin, or was last judged.
     start: Option<Usage>,
+    last_shared: Instant,
+    next_search: Instant,
     /// The pause after a search. It grows while the core stays shared, since there may be no idle one.
     pause: Duration,
-    /// The latest search, and when it began.
-    search: Option<(Joined, Instant)>,
+    /// Where a search that is under way will answer.
+    search: Option<Receiver<usize>>,
 }
 
 impl Migration {
     pub fn new() -> Self {
         Self {
             start: None,
-            pause: SHARING_WINDOW,
+            last_shared: Instant::now(),
+            next_search: Instant::now(),
+            pause: Duration::ZERO,
             search: None,
         }
     }
 
-    /// To be called in each round of the thread, which says whether it `will_sleep`.
+    /// To be called in each round of the thread, which says whether it `will_sleep`. If anything
+    /// fails, the thread only stays where it is.
     pub fn note_round(&mut self, now: Instant, will_sleep: bool) {
-        if let Some(start) = self.start.take_if(|it| now - it.at >= SHARING_WINDOW) {
-            match Usage::read(now).is_ok_and(|it| it.has_shared_since(start)) {
-                true => self.search(now),
-                false => self.pause = SHARING_WINDOW,
-            }
+        match self.search.as_ref().map(Receiver::try_recv) {
+            Some(Ok(core)) => (_, self.start) = (move_to(core), None),
+            Some(Err(TryRecvError::Disconnected)) => self.search = None,
+            _ => {}
+        }
+        if let Some(start) = self.start.take_if(|it| now - it.at >= SHARING_WINDOW)
+            && Usage::read(now).is_ok_and(|it| it.has_shared_since(start))
+            && self.is_search_due(start.at..now)
+            && self.search.is_none()
+        {
+            let (answer, search) = mpsc::channel();
+            self.search = Some(search);
+            let _ = spawn("core search", move || {
+                _ = idle_core().map(|it| answer.send(it))
+            });
         }
         self.start = match will_sleep {
             true => None,
@@ -72,21 +91,18 @@ impl Migration {
         };
     }
 
-    /// Waits for nothing. If the search fails, the thread only stays where it is.
-    fn search(&mut self, now: Instant) {
-        if let Some((latest, began)) = &self.search
-            && (now - *began < self.pause || !latest.is_finished())
-        {
-            return;
+    /// Notes a window in which the core was `shared`. For a time slice after one, it can seem not to be.
+    fn is_search_due(&mut self, shared: Range<Instant>) -> bool {
+        if shared.start > self.last_shared + TIME_SLICE {
+            (self.pause, self.next_search) = (Duration::ZERO, shared.end);
         }
-        self.pause = CORE_SEARCH_PAUSE.min(2 * self.pause);
-        let thread = gettid();
-        let search = move || {
-            if let Some(core) = idle_core() {
-                let _ = move_to(thread, core);
-            }
-        };
-        self.search = Joined::spawn("migration", search).ok().zip(Some(now));
+        self.last_shared = shared.end;
+        let is_due = shared.end >= self.next_search;
+        if is_due {
+            self.pause = (2 * self.pause).clamp(SHARING_WINDOW, CORE_SEARCH_PAUSE);
+            self.next_search = shared.end + self.pause;
+        }
+        is_due
     }
 }
 
@@ -100,12 +116,19 @@ fn idle_core() -> Option<usize> {
     sched_getcpu().ok().filter(|_| usage.preemptions == 0)
 }
 
-/// Leaves `thread` free to run on the same cores as before.
-fn move_to(thread: Pid, core: usize) -> nix::Result<()> {
-    let (allowed, mut target) = (sched_getaffinity(thread)?, CpuSet::new());
-    target.set(core)?;
-    sched_setaffinity(thread, &target)?;
-    sched_setaffinity(thread, &allowed)
+/// Moves the thread, and leaves it free to run on the same cores as before.
+fn move_to(core: usize) -> nix::Result<()> {
+    sched_setaffinity(THIS_THREAD, &pin_to(core)?)
+}
+
+/// Pins the thread to `core` if that is within its affinity, which it returns.
+fn pin_to(core: usize) -> nix::Result<CpuSet> {
+    let (allowed, mut target) = (sched_getaffinity(THIS_THREAD)?, CpuSet::new());
+    if allowed.is_set(core)? {
+        target.set(core)?;
+        sched_setaffinity(THIS_THREAD, &target)?;
+    }
+    Ok(allowed)
 }
 
 #[cfg(test)]
@@ -140,24 +163,24 @@ mod tests {
     }
 
     #[test]
-    fn searches_grow_rare_while_the_core_stays_shared() {
+    fn searches_grow_rare_until_the_core_has_been_free_for_a_time_slice() {
         let (mut migration, start) = (Migration::new(), Instant::now());
-        let searches = (0..200).filter(|&window| {
-            let now = start + window * SHARING_WINDOW;
-            migration.search(now);
-            let (search, began) = migration.search.as_ref().unwrap();
-            while !search.is_finished() {
-                std::thread::yield_now();
-            }
-            *began == now
-        });
-        assert_eq!(Vec::from_iter(searches), [0, 2, 6, 14, 30, 62, 126, 190]);
+        let at = |window: u32| start + window * SHARING_WINDOW;
+        let shared = (0..200).step_by(4).chain([220, 221]);
+        let searches = shared.filter(|&it| migration.is_search_due(at(it)..at(it + 1)));
+        let expected = [0, 4, 8, 12, 20, 36, 68, 132, 196, 220, 221];
+        assert_eq!(Vec::from_iter(searches), expected);
     }
 
     #[test]
-    fn a_moved_thread_keeps_its_affinity() {
-        let allowed = sched_getaffinity(gettid()).unwrap();
-        move_to(gettid(), sched_getcpu().unwrap()).unwrap();
-        assert_eq!(sched_getaffinity(gettid()).unwrap(), allowed);
+    fn a_thread_moves_only_within_its_affinity_and_keeps_that() {
+        let allowed = sched_getaffinity(THIS_THREAD).unwrap();
+        for core in (0..CpuSet::count()).filter(|&it| allowed.is_set(it).unwrap()) {
+            move_to(core).unwrap();
+            assert_eq!(pin_to(core), Ok(allowed));
+            pin_to(core ^ 1).unwrap();
+            assert_eq!(sched_getcpu(), Ok(core));
+            sched_setaffinity(THIS_THREAD, &allowed).unwrap();
+        }
     }
 }
