@@ -206,7 +206,8 @@ class AllToAllVBlock {
 
   OX_INLINE u32 fragments_of(u32 other, bool sends) const {
     const u64 each = fragment_bytes(other, sends);
-    return (peers[other].rows[sends] * launch.row_bytes + each - 1) / each;
+    // Even without rows, a warp must see that the count has been sent.
+    return ::max((peers[other].rows[sends] * launch.row_bytes + each - 1) / each, u64(sends && peers[other].is_remote));
   }
 
   OX_INLINE Message message_of(u32 other, bool sends) const {
@@ -251,11 +252,13 @@ class AllToAllVBlock {
       const Message message = message_of(fragment.peer, fragment.sends);
       const u64 each = fragment_bytes(fragment.peer, fragment.sends), start = fragment.channel * each, bytes = ::min(each, message.bytes - start);
       Subqueue subqueue = {fragment.done, 0, fragment.channel, fragment.stage, 0};
-      const Outcome outcome = advance_ring(launch, message, subqueue, start, bytes);
+      Outcome outcome = subqueue.done == bytes ? kMoved : advance_ring(launch, message, subqueue, start, bytes);
+      const bool is_over = subqueue.done == bytes && is_sent(launch, message, fragment.channel);
+      if (subqueue.done == bytes && !is_over) outcome = kStuck;
       if (!goes_on(outcome, timeout, fragment.sends ? kNoRoom : kNoData, fragment.peer)) give_up(launch.wait, true);
       if (outcome == kStuck && is_remote(message)) timeout.back_off(workers());
-      fragment.done = subqueue.done, fragment.stage = subqueue.done == bytes ? kFinished : subqueue.stage;
-      unfinished -= subqueue.done == bytes;
+      fragment.done = subqueue.done, fragment.stage = is_over ? kFinished : subqueue.stage;
+      unfinished -= is_over;
       __syncwarp();
       own[turn * kWarps] = fragment;
     }

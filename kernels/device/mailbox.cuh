@@ -1,5 +1,8 @@
 // Network links. A kernel writes a local outbox, and tells the proxy thread what to send of it.
 
+// Whether a mailbox's count of `sent` ops has reached `count`, by their low bits.
+OX_INLINE bool covers(u32 sent, u32 count) { return int(sent - count) >= 0; }
+
 // One thread's use of a mailbox, with the low bits of its counts. `taken` may lag behind the proxy's.
 struct MailboxWriter {
   u64 mailbox;

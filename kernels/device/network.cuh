@@ -57,8 +57,18 @@ struct NetworkLinks {
         const u64 bytes = end == first ? 0 : u64(end - first - 1) * tiling.slice_bytes + piece_bytes(worked - 1 - fills[end - 1]);
         peer.announce(slots, start, bytes, is_waiting, is_first, call_hash, ticks + progress, launch.wait, remote.peer, progress);
       }
-      if (is_last) peer.close(slots, remote.fills > 0, ticks + progress);
+      if (!is_last) return true;
+      peer.close(slots, remote.fills > 0, ticks + progress);
+      // From here on the count is only for `await_sent`, which can do without a last credit.
+      peer.posted -= has_freed && !has_filled;
       return true;
+    });
+  }
+
+  // After the last announcement, waits until the network has all the call's data.
+  OX_INLINE bool await_sent() const {
+    return for_my_remotes([&](const RemoteEntry& remote, const RemotePeer& peer) {
+      return remote.fills == 0 || peer.await_sent(slots, peer.posted, peer.posted - 1, launch.wait, remote.peer, tiling.ticks);
     });
   }
 

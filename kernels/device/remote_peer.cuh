@@ -87,6 +87,17 @@ struct RemotePeer {
     post(slots, offset, head + bytes, reached, wait, peer, tick);
   }
 
+  OX_INLINE u32 load_sent() const { return load64(mailbox + kMailboxSent); }
+
+  // Waits until the network has the first `count` ops, of which it is known to have `sent`.
+  OX_INLINE bool await_sent(FifoSlots slots, u32 count, u32 sent, const WaitContext& wait, u32 peer, u32 tick) const {
+    for (SpinTimeout timeout(wait); !covers(sent, count); sent = load_sent()) {
+      if (timeout.expires(kNoRoom, peer, tick)) return false;
+      timeout.back_off(gridDim.x * slots.network.peers);
+    }
+    return true;
+  }
+
   OX_INLINE void post(FifoSlots slots, u64 offset, u64 bytes, u64 flag, const WaitContext& wait, u32 peer, u32 tick) {
     MailboxWriter writer = {mailbox, posted, taken};
     writer.post({offset, bytes, slots.block * sizeof(Signals) + kSignalsProgress, flag}, wait, peer, tick);

@@ -111,3 +111,14 @@ OX_INLINE Outcome advance_ring(const AnyGroup& group, const Message& message, Su
   subqueue.done += length - head, subqueue.stage = kStreaming;
   return kMoved;
 }
+
+// Whether a whole warp may leave this `channel` of the message's queue. The network must have all that it has posted.
+template <class AnyGroup> OX_INLINE bool is_sent(const AnyGroup& group, const Message& message, u32 channel) {
+#ifdef OX_NETWORK
+  if (message.is_remote && message.sends) {
+    const u64 mailbox = load64(message.inbox + group.channels + channel * sizeof(Channel) + kChannelMailboxes) + sizeof(Mailbox);
+    return __all_sync(kAllLanes, covers(load64(mailbox + kMailboxSent), load64(mailbox + kMailboxPosted)));
+  }
+#endif
+  return true;
+}

@@ -31,6 +31,8 @@ class ShortRemotes {
       has_checked = true;
     }
     if (!__syncthreads_and(has_come)) give_up(launch.wait);
+    // Our data has mostly left by now, and this load across PCIe overlaps with the round.
+    if (!covers(sent, needed)) sent = peer.load_sent();
   }
 
   OX_INLINE void announce(u32 round, u64 ticks, u64 call_hash) {
@@ -40,10 +42,13 @@ class ShortRemotes {
     const bool has_filled = step.cells != 0;
     peer.announce(fifo_slots(), step.first_cell * launch.slice_bytes, step.cells * launch.slice_bytes, has_filled, has_filled && step.first_cell == 0,
                   call_hash, ticks + step.progress, launch.wait, lane, step.progress);
+    if (has_filled) needed = peer.posted, sent = needed - 1;
   }
 
   OX_INLINE void close(u64 end) const {
-    if (has_peer) peer.close(fifo_slots(), fills(), end);
+    if (!has_peer) return;
+    peer.close(fifo_slots(), fills(), end);
+    if (!peer.await_sent(fifo_slots(), needed, sent, launch.wait, lane, launch.ticks)) give_up(launch.wait);
   }
 
  private:
@@ -53,6 +58,8 @@ class ShortRemotes {
   RemotePeer peer = {};
   RoundStep step = {};
   u32 first_slot = 0;
+  // The mailbox's counts of ops up to our last data, and of those that are known to have been sent.
+  u32 needed = 0, sent = 0;
   bool has_checked = false;
 
   OX_INLINE bool fills() const { return launch.remotes.fills >> lane & 1; }

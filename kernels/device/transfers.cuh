@@ -274,7 +274,9 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(con
     if (subqueue.message == kFinished) continue;
     const Message message = messages[subqueue.message];
     Fragment fragment(group, message, subqueue);
-    const Outcome outcome = fragment.is_done() ? kMoved : fragment.advance(group, admits);
+    Outcome outcome = fragment.is_done() ? kMoved : fragment.advance(group, admits);
+    const bool is_over = fragment.is_done() && (!message.ends_queue || is_sent(group, message, subqueue.channel));
+    if (fragment.is_done() && !is_over) outcome = kStuck;
     if (outcome == kMoved) timeout.reset();
     if (outcome == kMismatched) timeout.fail(kWrongLength, message.peer, message.position);
     const u32 cause = message.sends ? kNoRoom : kNoData;
@@ -285,7 +287,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(con
       give_up(group.wait, had_sent_address);
     }
     if (outcome == kStuck && is_remote(message)) timeout.back_off(::min(workers, group.subqueues));
-    if (fragment.is_done()) {
+    if (is_over) {
       subqueue = {0, message.ends_queue ? kFinished : subqueue.message + 1, subqueue.channel, kFresh, 0};
       unfinished -= message.ends_queue;
     }

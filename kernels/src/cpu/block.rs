@@ -232,6 +232,7 @@ impl<'a> BlockRunner<'a> {
     /// now and then, so that no word keeps its flag until the count comes round again.
     fn leave(&self) -> Result<(), Failure> {
         let ticks = self.tiling.ticks;
+        self.remotes().await_sent()?;
         self.await_all(Failure::NO_EXIT, ticks, |peer| peer.accesses_us * ticks)?;
         let slices = self.ll_slices + u64::from(self.tiling.slices);
         let wiped = self.state.plus(offset_of!(BlockState, ll_wiped));

@@ -142,16 +142,33 @@ impl NetworkLinks<'_> {
             flag_offset,
             flag,
         };
+        if let Some((mailbox, posted)) = self.mailbox(remote) {
+            mailbox.post(posted.load(), op, self.health);
+            posted.store(posted.load() + 1);
+        }
+    }
+
+    /// After the last announcement, waits until the network has all the call's data.
+    pub(super) fn await_sent(&self) -> Result<(), Failure> {
+        let is_late = |remote: &&Remote| {
+            let mailbox = self.mailbox(remote).filter(|_| !remote.fills.is_empty());
+            mailbox.is_some_and(|(mailbox, posted)| !mailbox.has_sent(posted.load()))
+        };
+        match self.remotes.iter().find(is_late) {
+            Some(remote) => Err(waiting(Failure::NO_ROOM, remote.peer, self.tiling.ticks)),
+            None => Ok(()),
+        }
+    }
+
+    /// The block's mailbox, and its count of ops.
+    fn mailbox(&self, remote: &Remote) -> Option<(MailboxView, Word)> {
         let fields = [
             offset_of!(RemoteState, posted),
             offset_of!(RemoteState, mailbox),
         ];
         let [posted, mailbox] = fields.map(|field| self.state(remote).plus(field));
         // SAFETY: the mesh has put the address there, and the mailbox is this block's.
-        if let Some(mailbox) = unsafe { MailboxView::at(mailbox.load()) } {
-            mailbox.post(posted.load(), op, self.health);
-            posted.store(posted.load() + 1);
-        }
+        unsafe { MailboxView::at(mailbox.load()) }.map(|mailbox| (mailbox, posted))
     }
 
     /// The offset and length of what a tick has filled. The call's first cells go along with the head.

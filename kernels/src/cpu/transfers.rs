@@ -101,7 +101,7 @@ impl<'a> Subqueue<'a> {
         let bytes = fragment_bytes.min(message.bytes.saturating_sub(start));
         let (offset, left) = (start + self.done, bytes - self.done);
         let outcome = match left {
-            0 => Ok(()),
+            0 => stuck_unless(self.may_leave(message)),
             _ if is_in_ring => self.advance_ring(message, first_ring, offset, left),
             _ => self.advance(message, offset, left),
         };
@@ -119,13 +119,31 @@ impl<'a> Subqueue<'a> {
                 self.health.fail(rank, failure(Failure::UNRECEIVED_SEND))
             }
             Err(Stop::Mismatched) => self.health.fail(rank, failure(Failure::WRONG_LENGTH)),
-            Ok(()) if self.done < bytes => {}
+            Ok(()) if self.done < bytes || !self.may_leave(message) => {}
             Ok(()) if message.ends_queue != 0 => return Turn::Finished,
             Ok(()) => {
                 (self.messages, self.done, self.stage) = (&self.messages[1..], 0, Stage::Fresh)
             }
         }
         Turn::Moved
+    }
+
+    /// On a network link, the channel's mailbox for one direction, and its count of ops.
+    fn mailbox(&self, sends: bool) -> Option<(MailboxView, Word)> {
+        let address = match self.ours.plus(offset_of!(Channel, mailboxes)).load() {
+            0 => 0,
+            first => first + u64::from(sends) * size_of::<Mailbox>() as u64,
+        };
+        // SAFETY: the mesh has put the address there, and the mailbox is this subqueue's.
+        let mailbox = unsafe { MailboxView::at(address) }?;
+        // SAFETY: the count is a word of the mailbox.
+        Some((mailbox, unsafe { Word::at(mailbox.posted_address()) }))
+    }
+
+    /// A queue of sends to another node ends only once the network has all of it.
+    fn may_leave(&self, message: &Message) -> bool {
+        let waits = message.is_remote != 0 && message.sends != 0 && message.ends_queue != 0;
+        !waits || (self.mailbox(true)).is_none_or(|(it, posted)| it.has_sent(posted.load()))
     }
 
     /// Takes back a receive address after a failure, since the caller may now free the buffer.
@@ -301,12 +319,7 @@ impl<'a> Subqueue<'a> {
         copy(message.address + offset, link + at + head, length - head);
         let next = moved + length.div_ceil(LINE_BYTES);
         counters.plus(counter).store(next);
-        let mailbox = match self.ours.plus(offset_of!(Channel, mailboxes)).load() {
-            0 => 0,
-            first => first + u64::from(sends) * size_of::<Mailbox>() as u64,
-        };
-        // SAFETY: the mesh has put the address there, and the mailbox is this subqueue's.
-        if let Some(mailbox) = unsafe { MailboxView::at(mailbox) } {
+        if let Some((mailbox, posted)) = self.mailbox(sends) {
             let channel = layout.channels + self.channel * size_of::<Channel>() as u64;
             // The sender has the rest of the ring to go on with.
             let may_hold = !sends && length <= ring_bytes / 8;
@@ -316,8 +329,6 @@ impl<'a> Subqueue<'a> {
                 flag_offset: channel + told as u64,
                 flag: next,
             };
-            // SAFETY: the count is a word of the mailbox.
-            let posted = unsafe { Word::at(mailbox.posted_address()) };
             mailbox.post(posted.load(), op, health);
             posted.store(posted.load() + 1);
         } else {

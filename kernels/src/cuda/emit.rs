@@ -265,6 +265,7 @@ fn prelude(structs: &[String], constants: &[(&str, usize)], network: bool) -> St
         ("kChannelMailboxes", offset_of!(Channel, mailboxes)),
         ("kMailboxPosted", offset_of!(Mailbox, posted)),
         ("kMailboxTaken", offset_of!(Mailbox, taken)),
+        ("kMailboxSent", offset_of!(Mailbox, sent)),
         ("kMailboxOps", offset_of!(Mailbox, ops)),
         ("kMailboxSlots", MAILBOX_SLOTS),
         ("kHold", ProxyOp::HOLD as usize),

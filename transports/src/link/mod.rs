@@ -184,8 +184,11 @@ device_struct! {
         posted: u64,
         /// The proxy's count of ops.
         taken: u64,
+        /// How many of those the network has, bar held credits. A call ends only once this covers its data,
+        /// since the process may then end, and the proxy with it.
+        sent: u64,
         /// Keeps the ops off the cache line of the counts.
-        unused: [u64; 14],
+        unused: [u64; 13],
         /// Each op lies at its count, modulo [`MAILBOX_SLOTS`].
         ops: [ProxyOp; MAILBOX_SLOTS],
     }

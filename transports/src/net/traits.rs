@@ -101,6 +101,9 @@ pub trait NetLink: Send {
     /// Sends and receives what it can, given the socket's `revents`. Returns whether anything moved.
     fn progress(&mut self, revents: i16) -> Result<bool, LinkError>;
 
+    /// Whether the socket, the device or the plugin has yet to take a posted write.
+    fn has_backlog(&self) -> bool;
+
     /// Whether all posted writes have left.
     fn is_drained(&self) -> bool;
 

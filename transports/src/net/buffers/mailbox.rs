@@ -10,7 +10,7 @@ const SLOTS: u64 = MAILBOX_SLOTS as u64;
 const OP_WORDS: usize = size_of::<ProxyOp>() / 8;
 
 /// A mailbox, which one thread posts to and the proxy takes from.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct MailboxView(u64);
 
 impl MailboxView {
@@ -31,6 +31,10 @@ impl MailboxView {
 
     fn taken_address(self) -> u64 {
         self.0 + offset_of!(Mailbox, taken) as u64
+    }
+
+    fn sent_address(self) -> u64 {
+        self.0 + offset_of!(Mailbox, sent) as u64
     }
 
     /// The addresses of the words of the op with this `count`, and the bit that marks them as its.
@@ -58,6 +62,12 @@ impl MailboxView {
         }
     }
 
+    /// Whether the network has the first `count` ops.
+    pub fn has_sent(self, count: u64) -> bool {
+        // SAFETY: as in `post`.
+        unsafe { access::word(self.sent_address()) }.load(Ordering::Acquire) >= count
+    }
+
     /// The next op, if all its words have come. This is the proxy's side.
     pub fn take(self) -> Option<ProxyOp> {
         // SAFETY: as in `post`.
@@ -70,6 +80,14 @@ impl MailboxView {
         }
         word(self.taken_address()).store(count + 1, Ordering::Release);
         Some(bytemuck::cast(values))
+    }
+
+    /// Tells the writer that the network has all ops that the proxy has taken.
+    pub fn mark_sent(self) {
+        // SAFETY: as in `post`.
+        let word = |address| unsafe { access::word(address) };
+        let count = word(self.taken_address()).load(Ordering::Relaxed);
+        word(self.sent_address()).store(count, Ordering::Release);
     }
 }
 

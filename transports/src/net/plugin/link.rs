@@ -180,6 +180,10 @@ impl NetLink for PluginLink {
         Ok(has_moved)
     }
 
+    fn has_backlog(&self) -> bool {
+        self.stream.has_backlog() || self.rails.iter().any(Rail::has_backlog)
+    }
+
     fn is_drained(&self) -> bool {
         self.stream.is_drained() && self.rails.iter().all(Rail::is_drained)
     }

@@ -152,8 +152,12 @@ impl NetLink for MessageLink {
         Ok(self.send(false)? | self.receive()?)
     }
 
+    fn has_backlog(&self) -> bool {
+        self.encoder.unsent > 0 || self.written.is_some()
+    }
+
     fn is_drained(&self) -> bool {
-        self.encoder.unsent == 0 && self.written.is_none() && !self.duplex.is_sending()
+        !self.has_backlog() && !self.duplex.is_sending()
     }
 
     fn flags_stored(&self) -> u64 {

@@ -91,8 +91,12 @@ impl Rail {
         has_one
     }
 
+    pub fn has_backlog(&self) -> bool {
+        !self.unposted[0].is_empty()
+    }
+
     pub fn is_drained(&self) -> bool {
-        self.unposted[0].is_empty() && !self.duplex.is_sending()
+        !self.has_backlog() && !self.duplex.is_sending()
     }
 
     pub fn is_idle(&self) -> bool {

@@ -48,6 +48,13 @@ impl LinkState {
         true
     }
 
+    pub fn has_backlog(&self) -> bool {
+        match self {
+            Self::Open(link) => link.has_backlog(),
+            _ => !self.is_drained(),
+        }
+    }
+
     pub fn is_drained(&self) -> bool {
         match self {
             Self::Connecting(_, waiting) | Self::Ready(_, waiting) => waiting.is_empty(),

@@ -32,6 +32,8 @@ pub struct Peer {
     pub buffers: Option<ConnBuffers>,
     /// Until when the mailboxes of all channels are read in every round.
     expects_channels_until: Instant,
+    /// The mailboxes whose latest ops may be in the link's backlog.
+    unsent: Vec<MailboxView>,
     call_log: CallLogSender,
     credits: Credits,
     pub control: ControlConn,
@@ -55,6 +57,7 @@ impl Peer {
             local,
             buffers: None,
             expects_channels_until: Instant::now(),
+            unsent: Vec::new(),
             call_log: CallLogSender::new(health, local.rank, rank),
             credits: Credits::new(kind),
             control: ControlConn::new(),
@@ -99,6 +102,9 @@ impl Peer {
         let blocks = buffers.block_mailboxes();
         let mut take = |mut has_posted, mailbox: MailboxView| {
             while let Some(op) = mailbox.take() {
+                if !self.unsent.contains(&mailbox) {
+                    self.unsent.push(mailbox);
+                }
                 // A kernel that has given up may still post its progress, which must not leave.
                 // Such an op follows the abort, so the flag is read after the op.
                 if !health.is_aborted() {
@@ -208,6 +214,9 @@ impl Peer {
             self.end_control(error);
         } else if self.remote.total_flags.is_some() && matches!(self.link, LinkState::Closed) {
             self.control.close();
+        }
+        if !self.unsent.is_empty() && !self.link.has_backlog() {
+            self.unsent.drain(..).for_each(MailboxView::mark_sent);
         }
         has_link_moved || control.unwrap_or(true)
     }

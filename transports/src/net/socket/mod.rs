@@ -183,6 +183,10 @@ impl NetLink for SocketLink {
         }
     }
 
+    fn has_backlog(&self) -> bool {
+        !self.is_drained()
+    }
+
     fn is_drained(&self) -> bool {
         if_idle(&self.sender).is_some_and(|mut it| it.unsent() == 0)
     }

@@ -90,6 +90,10 @@ impl NetLink for StripedLink {
         Ok(has_moved)
     }
 
+    fn has_backlog(&self) -> bool {
+        self.rails.iter().any(Rail::has_backlog)
+    }
+
     fn is_drained(&self) -> bool {
         self.rails.iter().all(Rail::is_drained)
     }

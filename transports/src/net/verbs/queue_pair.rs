@@ -264,8 +264,12 @@ impl QueuePair {
         self.in_flight -= batch.number;
     }
 
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     pub(super) fn is_idle(&self) -> bool {
-        self.in_flight == 0 && self.waiting.is_empty()
+        self.in_flight == 0 && !self.has_backlog()
     }
 }
 

@@ -294,6 +294,10 @@ impl Rail {
         Vec::from_iter(cause.chain(fault)).join("; ")
     }
 
+    pub(super) fn has_backlog(&self) -> bool {
+        self.pairs.iter().any(QueuePair::has_backlog)
+    }
+
     pub(super) fn is_drained(&self) -> bool {
         self.pairs.iter().all(QueuePair::is_idle)
     }
