@@ -54,6 +54,13 @@ impl Drop for Finally {
     }
 }
 
+pub fn await_stop(pid: Pid) {
+    let stat = || std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    while !stat().contains(") T ") {
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
 /// Tells all ranks the process id that one of them gives.
 pub fn share_pid(rank: &mut Communicator, pid: Option<Pid>) -> Pid {
     let bytes = pid.map_or(0, Pid::as_raw).to_le_bytes();

@@ -11,7 +11,7 @@ use oxccl_tests::{
     run_own_part_on,
 };
 
-use crate::blame::{Finally, fork_a_sleeper, share_pid};
+use crate::blame::{Finally, await_stop, fork_a_sleeper, share_pid};
 
 /// Rank 0 sends to rank 1 and leaves. Rank 2 sends to rank 1 much later, and then both need rank 0.
 fn only_a_call_that_needs_the_departed_rank_fails(backend: Backend, links: Links) {
@@ -73,10 +73,7 @@ fn a_stopped_rank_loses_its_neighbour(links: Links, signal: Signal) {
         let child = share_pid(&mut all, is_stopped.then(fork_a_sleeper));
         if place.rank == 0 {
             let _signal = Finally(pid, signal);
-            let stat = || std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
-            while !stat().contains(") T ") {
-                thread::sleep(Duration::from_millis(5));
-            }
+            await_stop(pid);
             drop(rank);
             // A wait for a rank that has ended would fail in this time.
             return thread::sleep(Duration::from_secs(5));

@@ -45,6 +45,7 @@ mod blame;
 mod conformance;
 mod corpus;
 mod departures;
+mod exits;
 mod faults;
 mod gpu_allocations;
 mod gpu_captures;

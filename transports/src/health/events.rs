@@ -1,13 +1,22 @@
 //! Keeps the health of several nodes in step, through the bootstrap's rank events.
 
+use std::sync::Once;
+
 use super::{Entry, Failure, Health, Presence, Sequence};
 use crate::bootstrap::{Bootstrap, RankEvent};
+use crate::spawn;
+use crate::timeouts::EXIT_GRACE;
 
 impl Health {
     /// Applies all ranks' events from now on. The `local` ranks write this memory themselves.
-    pub(crate) fn follow(&self, bootstrap: &Bootstrap, local: Vec<usize>) {
-        let (health, rank) = (self.clone(), bootstrap.rank());
+    pub(crate) fn follow(&self, bootstrap: &Bootstrap, local: Vec<usize>, has_network: bool) {
+        let (health, rank, first_loss) = (self.clone(), bootstrap.rank(), Once::new());
         bootstrap.listen(move |from, event| match event {
+            // Within a node short waits outlast an abort, but a proxy stops at it.
+            RankEvent::Lost if has_network => {
+                health.note_cause(from, Failure::of(Failure::LOST, from), "");
+                first_loss.call_once(|| health.abort_after_grace());
+            }
             RankEvent::Lost => health.fail_because(from, Failure::of(Failure::LOST, from), ""),
             RankEvent::Left(_) => health.set_presence(from, Presence::Left),
             _ if local.contains(&from) => {}
@@ -18,6 +27,17 @@ impl Health {
                 }
             }
         });
+    }
+
+    fn abort_after_grace(&self) {
+        let health = self.clone();
+        let timer = spawn("exit grace", move || {
+            std::thread::sleep(EXIT_GRACE);
+            health.abort();
+        });
+        if timer.is_err() {
+            self.abort();
+        }
     }
 }
 

@@ -155,12 +155,18 @@ impl Health {
 
     /// Fails with as much of `reason` as fits, unless an earlier failure explains this one.
     pub fn fail_because(&self, rank: usize, failure: Failure, reason: &str) {
+        self.note_cause(rank, failure, reason);
+        self.abort();
+    }
+
+    /// Records the cause of an abort that must follow, unless an earlier failure explains it.
+    fn note_cause(&self, rank: usize, failure: Failure, reason: &str) {
         if self.first_failure(rank).is_none() {
             let reason = shortened(reason, REASON_WORDS * 8);
             let mut bytes = reason.bytes().chain(std::iter::repeat(0));
             let word = |_| u64::from_le_bytes([(); 8].map(|()| bytes.next().unwrap_or(0)));
             self.write(rank, word!(reason), &[(); REASON_WORDS].map(word));
-            self.fail(rank, failure);
+            self.write(rank, word!(failure), &[failure.encode()]);
         }
     }
 
@@ -184,7 +190,7 @@ impl Health {
 
     fn fail_for(&self, rank: usize, sequence: Sequence, conflict: &Conflict) {
         if self.first_failure(rank).is_some() {
-            return;
+            return self.abort();
         }
         let [number, _, size, label] = conflict.later.to_words();
         let earlier = conflict.earlier.map_or([NO_LABEL; 4], Entry::to_words);

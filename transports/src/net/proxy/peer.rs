@@ -251,12 +251,20 @@ impl Peer {
             // The link closes by itself, once it has the peer's last writes.
         } else if has_left && !self.remote.is_ready && self.link.is_drained() {
             (self.link, self.deferred_error) = (LinkState::Closed, Some(error.to_string()));
+        } else if has_left && matches!(self.link, LinkState::Ready(..) | LinkState::Open(_)) {
+            // Its last writes may still be on their way. The abort that follows closes the link.
+            self.report(error.to_string(), false);
         } else {
             self.fail(error.to_string(), error.kind() == InvalidData);
         }
     }
 
     fn fail(&mut self, reason: String, is_conclusive: bool) {
+        self.report(reason, is_conclusive);
+        self.link = LinkState::Closed;
+    }
+
+    fn report(&mut self, reason: String, is_conclusive: bool) {
         let (rank, peer) = (self.local.rank, self.rank);
         let event = if is_conclusive {
             PeerFailure::Failed
@@ -264,7 +272,6 @@ impl Peer {
             PeerFailure::Lost
         };
         self.events.push(event(FailedLink { rank, peer, reason }));
-        self.link = LinkState::Closed;
     }
 }
 

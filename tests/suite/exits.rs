@@ -1,0 +1,108 @@
+//! Ranks on several nodes that end with `_exit` once their calls have, as many programs do.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use oxccl::{Collective, Settings};
+use oxccl_tests::wire::Interface;
+use oxccl_tests::{
+    Backend, Case, Setup, Source, Trial, in_processes, local_settings, pass_in_processes,
+    run_own_part, run_own_part_on,
+};
+
+use crate::blame::{Finally, await_stop, share_pid};
+use crate::network::on_node;
+
+fn trial(collective: Collective, count: usize, ranks: usize) -> Trial {
+    Case::new(collective, count).trial(&Setup::new(ranks, Source::Any, None), 1)
+}
+
+/// Each rank ends its process as soon as its first call has given the right result.
+fn all_finish(collective: Collective, ranks: usize, settings_of: fn(usize) -> Settings) {
+    let ends = in_processes(ranks, 1, |mut place| {
+        let mut rank = place.join(&settings_of(place.rank)).unwrap();
+        run_own_part(&mut rank, vec![trial(collective, 100, ranks)]).unwrap();
+        // SAFETY: it has no conditions.
+        unsafe { nix::libc::_exit(0) }
+    });
+    assert!(ends.iter().all(|(_, end)| end.success()), "{ends:?}");
+    assert_eq!(ends.len(), ranks);
+}
+
+#[test]
+fn a_root_has_sent_its_broadcast_over_tcp() {
+    all_finish(Collective::Broadcast, 2, on_node);
+}
+
+#[test]
+fn a_barrier_ends_on_all_nodes() {
+    all_finish(Collective::AllReduce, 3, on_node);
+}
+
+/// No link to a stopped rank can open, so its peer's proxy keeps what it is given.
+fn a_sender_waits_until_the_network_has_its_data(backend: Backend) {
+    let _turn = backend.reserve_for_processes();
+    pass_in_processes(2, 4, |mut place| {
+        let mut meeting = place.join(&local_settings()).unwrap();
+        let [short, long] = [1, 50_000].map(|count| trial(Collective::Broadcast, count, 2));
+        for trial in [short, long, Trial::of_message(2, 0, 1, 8)] {
+            let mut rank = place.join_on(backend, &on_node(place.rank)).unwrap();
+            let mut run = || run_own_part_on(backend, &mut rank, vec![trial.clone()]).unwrap();
+            let receiver = share_pid(&mut meeting, (place.rank == 1).then(Pid::this));
+            if place.rank == 1 {
+                kill(receiver, Signal::SIGSTOP).unwrap();
+                run();
+                continue;
+            }
+            await_stop(receiver);
+            let has_ended = AtomicBool::new(false);
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    let _resume = Finally(receiver, Signal::SIGCONT);
+                    thread::sleep(Duration::from_secs(1));
+                    assert!(!has_ended.load(Ordering::Relaxed));
+                });
+                run();
+                has_ended.store(true, Ordering::Relaxed);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_sender_waits_for_its_proxy() {
+    a_sender_waits_until_the_network_has_its_data(Backend::Host);
+}
+
+mod wire {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs OXCCL_TEST_WIRE"]
+    fn a_root_has_sent_its_broadcast_over_verbs() {
+        all_finish(Collective::Broadcast, 2, |node| {
+            Interface::Verbs.settings(node, "latency=2000")
+        });
+    }
+
+    #[test]
+    #[ignore = "needs OXCCL_TEST_WIRE"]
+    fn a_root_has_sent_its_broadcast_over_a_plugin() {
+        all_finish(Collective::Broadcast, 2, |node| {
+            Interface::Plugin.settings(node, "latency=2000")
+        });
+    }
+}
+
+mod gpu_mps {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU and MPS"]
+    fn a_sender_waits_for_its_proxy() {
+        a_sender_waits_until_the_network_has_its_data(Backend::Gpu);
+    }
+}
