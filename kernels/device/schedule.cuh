@@ -107,7 +107,9 @@ template <class Kernel, bool kListed = false> class Block {
     const auto piece_bytes = [&](u32 slice) { return ::min(launch.run_bytes - stretch_of({}, slice).within_run, u64(tiling->slice_bytes)); };
     remotes(*tiling).announce(progress, tiling->slices - (stretch_of({}, tiling->slices - 1).position >= launch.share_bytes), piece_bytes);
   }
-  OX_INLINE bool await_sent() const { return !has_remotes() || remotes(*tiling).await_sent(); }
+  // Only the threads that look after a remote peer need it.
+  OX_INLINE u64 series() const { return threadIdx.x + launch.network.peers >= blockDim.x ? load_series(launch.wait) : 0; }
+  OX_INLINE bool await_sent(u64 series) const { return !has_remotes() || remotes(*tiling).await_sent(series); }
   // Only the ranks of a node shake hands.
   OX_INLINE bool is_partner(u32 peer) const { return peer != launch.rank && peers[peer].signals_out != 0; }
 #else
@@ -115,7 +117,8 @@ template <class Kernel, bool kListed = false> class Block {
 
   OX_INLINE bool has_remotes() const { return false; }
   OX_INLINE void announce_to_remotes(u32) const {}
-  OX_INLINE bool await_sent() const { return true; }
+  OX_INLINE u64 series() const { return 0; }
+  OX_INLINE bool await_sent(u64) const { return true; }
   OX_INLINE bool is_partner(u32 peer) const { return peer != launch.rank; }
 #endif
 
@@ -468,6 +471,7 @@ template <class Kernel, bool kListed = false> class Block {
   }
 
   OX_INLINE bool leave() const {
+    const u64 latest_series = series();
     __syncthreads();
     const u64 end = ticks() + tiling->ticks, ll_slices = counts.low + tiling->slices;
     announce_to_remotes(tiling->ticks);
@@ -480,7 +484,7 @@ template <class Kernel, bool kListed = false> class Block {
       store64(state + kStateNextSlot, first_slot + launch.network.slots);
 #endif
     }
-    bool left = await_sent();
+    bool left = await_sent(latest_series);
     if (Wire::kFlagsWrap && ll_slices - counts.high >= kWipeInterval) return wipe_flags(launch, link_block(), blockDim.x, tiling->ticks, ll_slices) && left;
     if constexpr (Kernel::kDirect)
       for_my_peers([&](u32 peer) { if (neighbour(peer).accesses_us) left &= await_progress(peer, end, kNoExit, tiling->ticks); });

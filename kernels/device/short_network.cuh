@@ -16,6 +16,7 @@ class ShortRemotes {
   OX_INLINE bool open(u32 next_slot, bool follows_failure) {
     first_slot = FifoSlots::first_from(launch.network, next_slot);
     if (!has_peer) return !follows_failure;
+    if (fills()) series = load_series(launch.wait);
     const u64 empty_at = peer.open(fifo_slots());
     if (follows_failure) return false;
     if (launch.remotes.reads >> lane & 1) peer.hasten_credit(fifo_slots(), launch.wait, lane);
@@ -32,7 +33,7 @@ class ShortRemotes {
     }
     if (!__syncthreads_and(has_come)) give_up(launch.wait);
     // Our data has mostly left by now, and this load across PCIe overlaps with the round.
-    if (!covers(sent, needed)) sent = peer.load_sent();
+    if (!covers(sent, needed) && !is_followed(launch.wait, series)) sent = peer.load_sent();
   }
 
   OX_INLINE void announce(u32 round, u64 ticks, u64 call_hash) {
@@ -48,6 +49,7 @@ class ShortRemotes {
   OX_INLINE void close(u64 end) const {
     if (!has_peer) return;
     peer.close(fifo_slots(), fills(), end);
+    if (is_followed(launch.wait, series)) return;
     if (!peer.await_sent(fifo_slots(), needed, sent, launch.wait, lane, launch.ticks)) give_up(launch.wait);
   }
 
@@ -57,6 +59,7 @@ class ShortRemotes {
   const bool has_peer;
   RemotePeer peer = {};
   RoundStep step = {};
+  u64 series = 0;
   u32 first_slot = 0;
   // The mailbox's counts of ops up to our last data, and of those that are known to have been sent.
   u32 needed = 0, sent = 0;

@@ -19,6 +19,7 @@ pub use launch::all_to_all_v::{AllToAllV, PreparedAllToAllV};
 pub use launch::call_list::CallList;
 pub use launch::group::{Direction, Queues, Transfer};
 pub use launch::schedule::{Buffers, Prepared};
+pub use launch::series::Series;
 pub use launch::trace::{Event, Track};
 pub use plan::{Agreement, Numerics, OutputChunk, numerics};
 pub use plan::{Cut, Extent, IsRemote, MAX_MEMBERS, Plan, PlanSummary, SourceStep};

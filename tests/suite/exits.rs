@@ -48,9 +48,10 @@ fn a_sender_waits_until_the_network_has_its_data(backend: Backend) {
     pass_in_processes(2, 4, |mut place| {
         let mut meeting = place.join(&local_settings()).unwrap();
         let [short, long] = [1, 50_000].map(|count| trial(Collective::Broadcast, count, 2));
-        for trial in [short, long, Trial::of_message(2, 0, 1, 8)] {
+        let send = Trial::of_message(2, 0, 1, 8);
+        for trials in [vec![short; 2], vec![long], vec![send]] {
             let mut rank = place.join_on(backend, &on_node(place.rank)).unwrap();
-            let mut run = || run_own_part_on(backend, &mut rank, vec![trial.clone()]).unwrap();
+            let mut run = || run_own_part_on(backend, &mut rank, trials.clone()).unwrap();
             let receiver = share_pid(&mut meeting, (place.rank == 1).then(Pid::this));
             if place.rank == 1 {
                 kill(receiver, Signal::SIGSTOP).unwrap();

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, sys};
 use oxccl_kernels::cuda::{
     Compiler, General, Kernel, KernelKey, KernelVariant, Modules, Runner, Specialised, Stream,
 };
-use oxccl_kernels::{CallList, Operator, Prepared, PreparedAllToAllV, Queues, Rows, Track};
+use oxccl_kernels::{CallList, Operator, Prepared, PreparedAllToAllV, Queues, Rows, Series, Track};
 use oxccl_transports::cuda::{Current, capture_of};
 use oxccl_transports::{Access, Reachability, Transport, idle};
 
@@ -42,6 +42,7 @@ pub(crate) struct GpuRank {
     pub(crate) kernels: Kernels,
     /// How many collectives the general kernel has served.
     pub(crate) general_calls: u64,
+    series: Series,
     order: StreamOrder,
     shared_gpu: SharedGpu,
     /// Present if the rank has a proxy.
@@ -79,6 +80,7 @@ impl GpuRank {
                     false => settings.kernels,
                 },
                 general_calls: 0,
+                series: Series::default(),
                 order: StreamOrder::new(context)?,
                 shared_gpu: SharedGpu::new(&transport.mesh, gpus, rank),
                 watch: CallWatch::start(&local, rank)?,
@@ -205,8 +207,14 @@ impl GpuRank {
             self.in_order(target, |runner, stream| match &buffers.epilogue {
                 Some(it) => runner.run_with_norm(kernels, prepared, (buffers, it), stream),
                 None => runner.run(kernel, prepared, buffers, stream),
-            })
+            })?;
         }
+        if target.1.is_none()
+            && let Some(series) = self.series.note(&launch.prepared)
+        {
+            self.local.transport.health.set_series(self.rank, series);
+        }
+        Ok(())
     }
 
     /// A list of the first of `calls` and its kernel, if at least two can share a launch.

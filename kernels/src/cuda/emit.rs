@@ -266,6 +266,7 @@ fn prelude(structs: &[String], constants: &[(&str, usize)], network: bool) -> St
         ("kMailboxPosted", offset_of!(Mailbox, posted)),
         ("kMailboxTaken", offset_of!(Mailbox, taken)),
         ("kMailboxSent", offset_of!(Mailbox, sent)),
+        ("kReportSeries", offset_of!(RankReport, series)),
         ("kMailboxOps", offset_of!(Mailbox, ops)),
         ("kMailboxSlots", MAILBOX_SLOTS),
         ("kHold", ProxyOp::HOLD as usize),

@@ -6,6 +6,7 @@ pub(crate) mod group;
 pub(crate) mod norm;
 pub(crate) mod rounds;
 pub(crate) mod schedule;
+pub(crate) mod series;
 pub(crate) mod short;
 pub(crate) mod trace;
 

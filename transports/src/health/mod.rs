@@ -320,6 +320,11 @@ impl Health {
         &self.report(rank)[word!(captured_calls)]
     }
 
+    /// Sets a rank's [`RankReport::series`].
+    pub fn set_series(&self, rank: usize, series: u64) {
+        self.write(rank, word!(series), &[series]);
+    }
+
     /// A rank's [`RankReport::heartbeats`], which only its own node sees.
     pub fn heartbeats(&self, rank: usize) -> u64 {
         self.report(rank)[word!(heartbeats)].load(Ordering::Relaxed)
