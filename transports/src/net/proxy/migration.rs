@@ -74,8 +74,12 @@ impl Migration {
             Some(Err(TryRecvError::Disconnected)) => self.search = None,
             _ => {}
         }
-        if let Some(start) = self.start.take_if(|it| now - it.at >= SHARING_WINDOW)
-            && Usage::read(now).is_ok_and(|it| it.has_shared_since(start))
+        let ended = self.start.take_if(|it| now - it.at >= SHARING_WINDOW);
+        if self.start.is_none() && (ended.is_some() || !will_sleep) {
+            self.start = Usage::read(now).ok();
+        }
+        if let Some(start) = ended
+            && self.start.is_some_and(|it| it.has_shared_since(start))
             && self.is_search_due(start.at..now)
             && self.search.is_none()
         {
@@ -85,10 +89,7 @@ impl Migration {
                 _ = idle_core().map(|it| answer.send(it))
             });
         }
-        self.start = match will_sleep {
-            true => None,
-            false => self.start.or_else(|| Usage::read(now).ok()),
-        };
+        self.start.take_if(|_| will_sleep);
     }
 
     /// Notes a window in which the core was `shared`. For a time slice after one, it can seem not to be.
