@@ -14,6 +14,14 @@ pub fn reduce_timer_slack() {
     let _ = nix::sys::prctl::set_timerslack(1000);
 }
 
+/// Spins in a way that leaves the physical core to its other hardware thread.
+pub fn pause_for(time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time {
+        (0..8).for_each(|_| std::hint::spin_loop());
+    }
+}
+
 /// Tells one thread whether it has a core to itself.
 pub struct Spinner {
     /// When the thread may spin again.

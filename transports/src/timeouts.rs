@@ -110,6 +110,8 @@ pub(crate) const CORE_SEARCH_PAUSE: Duration = Duration::from_millis(64);
 pub(crate) const IDLE_CORE_TEST: Duration = Duration::from_micros(30);
 /// How often a spinning proxy yields. In a sandbox each system call takes microseconds.
 pub(crate) const YIELD_INTERVAL: Duration = Duration::from_micros(10);
+/// The pause between an idle proxy's polls of its sockets. Those system calls slow a thread that shares the physical core.
+pub(crate) const SOCKET_POLL_PAUSE: Duration = Duration::from_micros(2);
 /// The longest sleep of a proxy that no call or graph needs.
 pub(crate) const PROXY_MAX_SLEEP: Duration = Duration::from_millis(1);
 /// How long a short call's credit waits for the next call's flag to take its place. It spans a call, and

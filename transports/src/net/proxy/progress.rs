@@ -1,7 +1,7 @@
 //! The loop of the proxy's thread.
 //!
 //! The thread makes no CUDA call. While a call or a graph may need it, it polls the mailboxes without
-//! a pause, unless its core is shared, a link is opening or nothing has come for seconds.
+//! sleeping, unless its core is shared, a link is opening or nothing has come for seconds.
 //! Otherwise it spins on for a while, and then sleeps for a fraction of the time that it has been idle.
 
 use std::collections::BTreeMap;
@@ -22,13 +22,13 @@ use super::state::ProxyState;
 use crate::bootstrap::Uninherited;
 use crate::bootstrap::{DataPort, PortUse};
 use crate::net::traits::Network;
-use crate::spinner::{Spinner, reduce_timer_slack};
+use crate::spinner::{Spinner, pause_for, reduce_timer_slack};
 use crate::timeouts::{
     BRIEF_SPIN, CAUSE_WAIT, CONTROL_POLL_INTERVAL, FULL_SCAN_INTERVAL, LONG_WAIT, MIGRATION_TIME,
     NEEDED_PROXY_POLL, NEEDED_PROXY_SPIN, PEER_CHECK_INTERVAL, PROXY_MAX_SLEEP, PROXY_SPIN,
-    QUICK_LEAVE_TIME,
+    QUICK_LEAVE_TIME, SOCKET_POLL_PAUSE,
 };
-use crate::{Failure, lock};
+use crate::{Failure, LinkKind, lock};
 
 /// The thread sleeps for its idle time divided by this.
 const SLEEP_DIVISOR: u32 = 16;
@@ -169,6 +169,9 @@ impl<'a> ProgressThread<'a> {
         self.has_moved = self.progress();
         if !has_work && !self.has_moved && sleep.is_none() {
             self.spinner.yield_now();
+            if self.state.kind == LinkKind::Tcp {
+                pause_for(SOCKET_POLL_PAUSE.min(now - self.last_work));
+            }
         }
         if now - self.last_check > PEER_CHECK_INTERVAL {
             self.last_check = now;
