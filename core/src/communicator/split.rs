@@ -71,7 +71,11 @@ impl Communicator {
             )));
         }
         let members: Vec<_> = (0..ranks).filter(|rank| !excluded.contains(rank)).collect();
-        self.release().if_failed();
+        let release_failed_calls = || {
+            self.resources.transport.health.end_grace();
+            self.release().if_failed();
+        };
+        release_failed_calls();
         let shrunk = self.abortably(|interrupt| {
             let Some(listener) = &self.listener else {
                 let is_aborted = || interrupt.is_raised();
@@ -81,7 +85,7 @@ impl Communicator {
             let bootstrap = listener.shrink(&members, interrupt)?;
             init::join(bootstrap, self.child_gpu(), settings).map(Self::new)
         });
-        self.release().if_failed();
+        release_failed_calls();
         shrunk
     }
 

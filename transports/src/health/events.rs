@@ -12,7 +12,7 @@ impl Health {
     pub(crate) fn follow(&self, bootstrap: &Bootstrap, local: Vec<usize>, has_network: bool) {
         let (health, rank, first_loss) = (self.clone(), bootstrap.rank(), Once::new());
         bootstrap.listen(move |from, event| match event {
-            // Within a node short waits outlast an abort, but a proxy stops at it.
+            // A kernel's short wait outlasts an abort, but a proxy stops at it.
             RankEvent::Lost if has_network => {
                 health.note_cause(from, Failure::of(Failure::LOST, from), "");
                 first_loss.call_once(|| health.abort_after_grace());
@@ -27,6 +27,13 @@ impl Health {
                 }
             }
         });
+    }
+
+    /// Aborts now if a rank has been lost, and other ranks still have time to finish their calls.
+    pub fn end_grace(&self) {
+        if self.first_failure(0).is_some() {
+            self.abort();
+        }
     }
 
     fn abort_after_grace(&self) {
@@ -69,6 +76,27 @@ impl HealthPublisher {
         if !entries.is_empty() {
             let latest = &entries[entries.len().saturating_sub(LATEST)..];
             bootstrap.notify(RankEvent::Status(latest.concat()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_grace_can_be_cut_short_and_the_loss_stays_the_cause() {
+        let enders: [fn(&Health); 2] = [Health::end_grace, |health| {
+            health.fail_because(0, Failure::of(Failure::ABORTED, 0), "")
+        }];
+        for end in enders {
+            let (health, loss) = (Health::on_cpus(2).unwrap(), Failure::of(Failure::LOST, 1));
+            health.end_grace();
+            health.note_cause(1, loss, "");
+            assert!(!health.is_aborted());
+            end(&health);
+            assert!(health.is_aborted());
+            assert_eq!(health.first_failure(0), Some((1, loss)));
         }
     }
 }
