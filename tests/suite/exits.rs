@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use oxccl::{Collective, Settings};
+use oxccl::{Collective, Kernels, Settings};
 use oxccl_tests::wire::Interface;
 use oxccl_tests::{
-    Backend, Case, Setup, Source, Trial, in_processes, local_settings, pass_in_processes,
-    run_own_part, run_own_part_on,
+    Backend, Case, Setup, Source, Trial, in_processes, largest_of_all, local_settings,
+    pass_in_processes, run_own_part, run_own_part_on,
 };
 
 use crate::blame::{Finally, await_stop, share_pid};
@@ -20,11 +20,14 @@ fn trial(collective: Collective, count: usize, ranks: usize) -> Trial {
     Case::new(collective, count).trial(&Setup::new(ranks, Source::Any, None), 1)
 }
 
-/// Each rank ends its process as soon as its first call has given the right result.
+/// Each rank ends its process as soon as its call has given the right result.
 fn all_finish(collective: Collective, ranks: usize, settings_of: fn(usize) -> Settings) {
     let ends = in_processes(ranks, 1, |mut place| {
         let mut rank = place.join(&settings_of(place.rank)).unwrap();
-        run_own_part(&mut rank, vec![trial(collective, 100, ranks)]).unwrap();
+        // The first two open the links, plan the call and put the ranks in step.
+        for collective in [collective, Collective::AllReduce, collective] {
+            run_own_part(&mut rank, vec![trial(collective, 100, ranks)]).unwrap();
+        }
         // SAFETY: it has no conditions.
         unsafe { nix::libc::_exit(0) }
     });
@@ -45,12 +48,17 @@ fn a_barrier_ends_on_all_nodes() {
 /// No link to a stopped rank can open, so its peer's proxy keeps what it is given.
 fn a_sender_waits_until_the_network_has_its_data(backend: Backend) {
     let _turn = backend.reserve_for_processes();
-    pass_in_processes(2, 4, |mut place| {
+    pass_in_processes(2, 7, |mut place| {
         let mut meeting = place.join(&local_settings()).unwrap();
         let [short, long] = [1, 50_000].map(|count| trial(Collective::Broadcast, count, 2));
         let send = Trial::of_message(2, 0, 1, 8);
         for trials in [vec![short; 2], vec![long], vec![send]] {
-            let mut rank = place.join_on(backend, &on_node(place.rank)).unwrap();
+            let mut settings = on_node(place.rank);
+            settings.kernels = Kernels::Specialised;
+            // This one compiles the kernels, which would outlast the stop.
+            let mut other = place.join_on(backend, &settings).unwrap();
+            run_own_part_on(backend, &mut other, trials.clone()).unwrap();
+            let mut rank = place.join_on(backend, &settings).unwrap();
             let mut run = || run_own_part_on(backend, &mut rank, trials.clone()).unwrap();
             let receiver = share_pid(&mut meeting, (place.rank == 1).then(Pid::this));
             if place.rank == 1 {
@@ -76,6 +84,26 @@ fn a_sender_waits_until_the_network_has_its_data(backend: Backend) {
 #[test]
 fn a_sender_waits_for_its_proxy() {
     a_sender_waits_until_the_network_has_its_data(Backend::Host);
+}
+
+/// As from an exit handler that runs after the library's.
+#[test]
+fn a_send_ends_when_its_proxy_has_left() {
+    pass_in_processes(2, 3, |mut place| {
+        let mut meeting = place.join(&local_settings()).unwrap();
+        for is_link_open in [false, true] {
+            let mut rank = place.join(&on_node(place.rank)).unwrap();
+            let send = || vec![Trial::of_message(2, 0, 1, 8)];
+            if is_link_open {
+                run_own_part(&mut rank, send()).unwrap();
+            }
+            if place.rank == 0 {
+                rank.announce_exit();
+                run_own_part(&mut rank, send()).unwrap();
+            }
+            largest_of_all(&mut meeting, [0]).unwrap();
+        }
+    });
 }
 
 mod wire {

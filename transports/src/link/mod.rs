@@ -184,8 +184,8 @@ device_struct! {
         posted: u64,
         /// The proxy's count of ops.
         taken: u64,
-        /// How many of those the network has, bar held credits. A rank's last call waits until this covers
-        /// its data, since the process may then end, and the proxy with it.
+        /// How many of those the network has, bar held credits and what a closed link drops. A rank's last call
+        /// waits until this covers its data, since the process may then end, and the proxy with it.
         sent: u64,
         /// Keeps the ops off the cache line of the counts.
         unused: [u64; 13],

@@ -119,6 +119,11 @@ impl ConnBuffers {
         self.mailboxes(first..end)
     }
 
+    /// See [`MailboxView::abandon`].
+    pub fn abandon(&self) {
+        (self.block_mailboxes().chain(self.channel_mailboxes(true))).for_each(MailboxView::abandon);
+    }
+
     fn mailboxes(&self, indices: Range<u64>) -> impl Iterator<Item = MailboxView> + use<> {
         let first = self.memory.address + self.mailbox_offset(0);
         let addresses = indices.map(move |index| first + index * size_of::<Mailbox>() as u64);

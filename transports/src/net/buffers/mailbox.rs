@@ -84,10 +84,20 @@ impl MailboxView {
 
     /// Tells the writer that the network has all ops that the proxy has taken.
     pub fn mark_sent(self) {
+        self.set_sent(0);
+    }
+
+    /// Ends the writer's waits for `sent`, now and later, once the proxy has gone.
+    pub fn abandon(self) {
+        // A kernel compares the low 32 bits.
+        self.set_sent(1 << 30);
+    }
+
+    fn set_sent(self, beyond_taken: u64) {
         // SAFETY: as in `post`.
         let word = |address| unsafe { access::word(address) };
         let count = word(self.taken_address()).load(Ordering::Relaxed);
-        word(self.sent_address()).store(count, Ordering::Release);
+        word(self.sent_address()).store(count + beyond_taken, Ordering::Release);
     }
 }
 

@@ -96,6 +96,9 @@ impl Proxy {
     /// Gives the buffers for `peer`, which kernels can use at once. The thread connects meanwhile.
     pub(crate) fn open(&self, peer: usize) -> Result<ConnBuffers, Error> {
         let buffers = self.state.buffers(peer)?;
+        if lock(&self.thread).is_none() {
+            buffers.abandon();
+        }
         lock(&self.state.requests.new_peers).push((peer, buffers.clone()));
         self.wake();
         Ok(buffers)
@@ -135,6 +138,8 @@ impl Proxy {
         requests.must_leave.store(true, Ordering::Release);
         self.wake();
         *lock(&self.thread) = None;
+        // An exiting process may have calls left, and a later exit handler may wait for them.
+        (lock(&self.state.buffers).values()).for_each(ConnBuffers::abandon);
     }
 }
 
