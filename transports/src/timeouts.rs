@@ -49,6 +49,8 @@ pub(crate) const TREE_DELAY: Duration = Duration::from_millis(500);
 
 // Memory and health
 
+/// How long the other ranks go on after a rank's process has ended. It may have finished a call that they have not.
+pub(crate) const EXIT_GRACE: Duration = Duration::from_millis(250);
 /// How often deferred idle work checks whether the process's calls have ended.
 pub(crate) const IDLE_WORK_PAUSE: Duration = Duration::from_millis(2);
 /// How far that pause grows while other kernels keep the GPU busy.
@@ -133,8 +135,6 @@ pub(crate) const PEER_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 pub(crate) const DEVICE_EVENT_INTERVAL: Duration = Duration::from_millis(200);
 /// How long the end of a connection, or a peer's abort, waits for a report of its cause.
 pub(crate) const CAUSE_WAIT: Duration = Duration::from_millis(500);
-/// How long network links go on after a rank's process has ended. It may have finished a call that others have not.
-pub(crate) const EXIT_GRACE: Duration = Duration::from_millis(250);
 /// How long a link has to close.
 pub(crate) const LINK_CLOSE_TIME: Duration = Duration::from_secs(1);
 /// How long a rank that is exiting, or has aborted, waits for its peers to hang up.

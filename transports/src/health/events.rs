@@ -9,15 +9,13 @@ use crate::timeouts::EXIT_GRACE;
 
 impl Health {
     /// Applies all ranks' events from now on. The `local` ranks write this memory themselves.
-    pub(crate) fn follow(&self, bootstrap: &Bootstrap, local: Vec<usize>, has_network: bool) {
+    pub(crate) fn follow(&self, bootstrap: &Bootstrap, local: Vec<usize>) {
         let (health, rank, first_loss) = (self.clone(), bootstrap.rank(), Once::new());
         bootstrap.listen(move |from, event| match event {
-            // A kernel's short wait outlasts an abort, but a proxy stops at it.
-            RankEvent::Lost if has_network => {
+            RankEvent::Lost => {
                 health.note_cause(from, Failure::of(Failure::LOST, from), "");
                 first_loss.call_once(|| health.abort_after_grace());
             }
-            RankEvent::Lost => health.fail_because(from, Failure::of(Failure::LOST, from), ""),
             RankEvent::Left(_) => health.set_presence(from, Presence::Left),
             _ if local.contains(&from) => {}
             RankEvent::Aborted(report) => health.import_report(from, report),
@@ -29,8 +27,8 @@ impl Health {
         });
     }
 
-    /// Aborts now if a rank has been lost, and other ranks still have time to finish their calls.
-    pub fn end_grace(&self) {
+    /// Aborts now if a rank has been lost, without waiting for the grace period.
+    pub fn abort_if_lost(&self) {
         if self.first_failure(0).is_some() {
             self.abort();
         }
@@ -86,12 +84,12 @@ mod tests {
 
     #[test]
     fn a_grace_can_be_cut_short_and_the_loss_stays_the_cause() {
-        let enders: [fn(&Health); 2] = [Health::end_grace, |health| {
+        let enders: [fn(&Health); 2] = [Health::abort_if_lost, |health| {
             health.fail_because(0, Failure::of(Failure::ABORTED, 0), "")
         }];
         for end in enders {
             let (health, loss) = (Health::on_cpus(2).unwrap(), Failure::of(Failure::LOST, 1));
-            health.end_grace();
+            health.abort_if_lost();
             health.note_cause(1, loss, "");
             assert!(!health.is_aborted());
             end(&health);

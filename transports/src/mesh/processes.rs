@@ -48,7 +48,7 @@ impl NodeMemory {
             let call_log = CallLog::within(memory.clone(), log_offset, ranks[..].into(), all);
             Health::within(&memory, call_log, all)
         };
-        health.follow(bootstrap, ranks.clone(), site.needs_network());
+        health.follow(bootstrap, ranks.clone());
         Ok(Self {
             memory,
             ranks,
