@@ -1,4 +1,4 @@
-//! Ranks on several nodes that end with `_exit` once their calls have, as many programs do.
+//! Ranks that end with `_exit` once their calls have, as many programs do.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -16,17 +16,26 @@ use oxccl_tests::{
 use crate::blame::{Finally, await_stop, share_pid};
 use crate::network::on_node;
 
+const BARRIER: (Collective, usize) = (Collective::AllReduce, 100);
+const SHORT: (Collective, usize) = (Collective::Broadcast, 100);
+/// It is longer than what a socket or a device sends at once.
+const LONG: (Collective, usize) = (Collective::Broadcast, 1 << 20);
+
 fn trial(collective: Collective, count: usize, ranks: usize) -> Trial {
     Case::new(collective, count).trial(&Setup::new(ranks, Source::Any, None), 1)
 }
 
 /// Each rank ends its process as soon as its call has given the right result.
-fn all_finish(collective: Collective, ranks: usize, settings_of: fn(usize) -> Settings) {
+fn all_finish(
+    (collective, count): (Collective, usize),
+    ranks: usize,
+    settings_of: fn(usize) -> Settings,
+) {
     let ends = in_processes(ranks, 1, |mut place| {
         let mut rank = place.join(&settings_of(place.rank)).unwrap();
         // The first two open the links, plan the call and put the ranks in step.
         for collective in [collective, Collective::AllReduce, collective] {
-            run_own_part(&mut rank, vec![trial(collective, 100, ranks)]).unwrap();
+            run_own_part(&mut rank, vec![trial(collective, count, ranks)]).unwrap();
         }
         // SAFETY: it has no conditions.
         unsafe { nix::libc::_exit(0) }
@@ -37,12 +46,22 @@ fn all_finish(collective: Collective, ranks: usize, settings_of: fn(usize) -> Se
 
 #[test]
 fn a_root_has_sent_its_broadcast_over_tcp() {
-    all_finish(Collective::Broadcast, 2, on_node);
+    all_finish(SHORT, 2, on_node);
 }
 
 #[test]
 fn a_barrier_ends_on_all_nodes() {
-    all_finish(Collective::AllReduce, 3, on_node);
+    all_finish(BARRIER, 3, on_node);
+}
+
+#[test]
+fn a_barrier_ends_on_all_ranks_of_a_node() {
+    all_finish(BARRIER, 7, |_| local_settings());
+}
+
+#[test]
+fn a_root_has_sent_its_long_broadcast_over_tcp() {
+    all_finish(LONG, 2, on_node);
 }
 
 /// No link to a stopped rank can open, so its peer's proxy keeps what it is given.
@@ -111,8 +130,30 @@ mod wire {
 
     #[test]
     #[ignore = "needs OXCCL_TEST_WIRE"]
+    fn no_rank_waits_for_one_that_has_ended_to_take_its_credits() {
+        all_finish((Collective::AllReduce, 1 << 18), 3, |node| {
+            Interface::Verbs.settings(node, "latency=2000")
+        });
+    }
+
+    #[test]
+    #[ignore = "needs OXCCL_TEST_WIRE"]
+    fn a_root_has_sent_its_long_broadcast_over_verbs() {
+        all_finish(LONG, 2, |node| Interface::Verbs.settings(node, "rate=1000"));
+    }
+
+    #[test]
+    #[ignore = "needs OXCCL_TEST_WIRE"]
+    fn a_root_has_sent_its_long_broadcast_over_a_plugin() {
+        all_finish(LONG, 2, |node| {
+            Interface::Plugin.settings(node, "rate=1000")
+        });
+    }
+
+    #[test]
+    #[ignore = "needs OXCCL_TEST_WIRE"]
     fn a_root_has_sent_its_broadcast_over_verbs() {
-        all_finish(Collective::Broadcast, 2, |node| {
+        all_finish(SHORT, 2, |node| {
             Interface::Verbs.settings(node, "latency=2000")
         });
     }
@@ -120,7 +161,7 @@ mod wire {
     #[test]
     #[ignore = "needs OXCCL_TEST_WIRE"]
     fn a_root_has_sent_its_broadcast_over_a_plugin() {
-        all_finish(Collective::Broadcast, 2, |node| {
+        all_finish(SHORT, 2, |node| {
             Interface::Plugin.settings(node, "latency=2000")
         });
     }

@@ -134,10 +134,9 @@ impl Connection {
         let _ = self.stream.shutdown(Shutdown::Both);
     }
 
-    /// For how long the peer's node has ignored our segments. `None` while still connecting.
-    pub fn silence(&self) -> Option<Duration> {
+    fn info(&self) -> libc::tcp_info {
         // SAFETY: the struct is plain numbers, and the system writes at most its length.
-        let info = unsafe {
+        unsafe {
             let mut info: libc::tcp_info = std::mem::zeroed();
             let mut length = size_of_val(&info) as libc::socklen_t;
             let (socket, place) = (self.stream.as_raw_fd(), (&raw mut info).cast());
@@ -149,7 +148,17 @@ impl Connection {
                 &mut length,
             );
             info
-        };
+        }
+    }
+
+    /// Whether the socket holds bytes that it has not put on the network. A reset would discard them.
+    pub fn has_unsent(&self) -> bool {
+        self.info().tcpi_notsent_bytes > 0
+    }
+
+    /// For how long the peer's node has ignored our segments. `None` while still connecting.
+    pub fn silence(&self) -> Option<Duration> {
+        let info = self.info();
         // A probe that is still on its way proves nothing.
         let is_ignored = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
         let milliseconds = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
@@ -219,6 +228,21 @@ pub mod tests {
             ours.send_zero_copy(&[IoSlice::new(&parts[1])]);
         }
         assert!(SigSet::thread_get_mask().unwrap().contains(Signal::SIGPIPE));
+    }
+
+    #[test]
+    fn a_socket_has_unsent_bytes_until_its_peer_makes_room() {
+        let [ours, theirs] = stream_pair().map(|it| Connection::new(it, Duration::MAX).unwrap());
+        let (mut bytes, mut unread) = (vec![0; 1 << 20], 0);
+        assert!(!ours.has_unsent());
+        while let taken @ 1.. = ours.write(&[IoSlice::new(&bytes)]) {
+            unread += taken;
+        }
+        assert!(ours.has_unsent());
+        while unread > 0 {
+            unread -= theirs.read(&mut [IoSliceMut::new(&mut bytes)]).unwrap();
+        }
+        assert!(!ours.has_unsent());
     }
 
     #[test]

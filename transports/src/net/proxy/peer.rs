@@ -13,6 +13,9 @@ use crate::net::buffers::{CallLogSender, ConnBuffers, MailboxView, RemoteWrite};
 use crate::timeouts::{CHANNELS_EXPECTED_FOR, silence_limit};
 use crate::{Health, LinkKind};
 
+/// A network sends so much at once. It may hold more for longer than a process takes to end.
+const BURST_BYTES: u64 = 64 << 10;
+
 /// A failure that the progress thread must report.
 #[derive(Debug)]
 pub enum PeerFailure {
@@ -34,6 +37,8 @@ pub struct Peer {
     expects_channels_until: Instant,
     /// The mailboxes whose latest ops may be in the link's backlog.
     unsent: Vec<MailboxView>,
+    /// The bytes that have been posted since the link was last seen drained.
+    undrained_bytes: u64,
     call_log: CallLogSender,
     credits: Credits,
     pub control: ControlConn,
@@ -58,6 +63,7 @@ impl Peer {
             buffers: None,
             expects_channels_until: Instant::now(),
             unsent: Vec::new(),
+            undrained_bytes: 0,
             call_log: CallLogSender::new(health, local.rank, rank),
             credits: Credits::new(kind),
             control: ControlConn::new(),
@@ -109,6 +115,7 @@ impl Peer {
                 // Such an op follows the abort, so the flag is read after the op.
                 if !health.is_aborted() {
                     has_posted = true;
+                    self.undrained_bytes = self.undrained_bytes.saturating_add(op.bytes);
                     (self.credits.pass(op, now)).for_each(|write| self.post(write));
                 }
             }
@@ -215,10 +222,19 @@ impl Peer {
         } else if self.remote.total_flags.is_some() && matches!(self.link, LinkState::Closed) {
             self.control.close();
         }
-        if !self.unsent.is_empty() && !self.link.has_backlog() {
+        // The question can take a system call, so it waits for an idle round.
+        if !has_link_moved && self.undrained_bytes > 0 && self.link.is_drained() {
+            self.undrained_bytes = 0;
+        }
+        if !self.unsent.is_empty() && self.may_exit() {
             self.unsent.drain(..).for_each(MailboxView::mark_sent);
         }
         has_link_moved || control.unwrap_or(true)
+    }
+
+    /// Whether the end of our process would take no data from the peer. One that has gone completes nothing.
+    fn may_exit(&self) -> bool {
+        !self.control.is_open() || (self.undrained_bytes <= BURST_BYTES && !self.link.has_backlog())
     }
 
     /// The checks that are too slow for every round.

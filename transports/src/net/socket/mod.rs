@@ -184,11 +184,11 @@ impl NetLink for SocketLink {
     }
 
     fn has_backlog(&self) -> bool {
-        !self.is_drained()
+        if_idle(&self.sender).is_none_or(|mut it| it.unsent() > 0)
     }
 
     fn is_drained(&self) -> bool {
-        if_idle(&self.sender).is_some_and(|mut it| it.unsent() == 0)
+        !self.has_backlog() && !self.live_connection().is_some_and(|it| it.has_unsent())
     }
 
     fn flags_stored(&self) -> u64 {
