@@ -72,7 +72,7 @@ impl Communicator {
         }
         let members: Vec<_> = (0..ranks).filter(|rank| !excluded.contains(rank)).collect();
         let release_failed_calls = || {
-            self.resources.transport.health.abort_if_lost();
+            self.resources.transport.health.await_grace();
             self.release().if_failed();
         };
         release_failed_calls();

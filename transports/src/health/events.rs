@@ -27,9 +27,10 @@ impl Health {
         });
     }
 
-    /// Aborts now if a rank has been lost, without waiting for the grace period.
-    pub fn abort_if_lost(&self) {
-        if self.first_failure(0).is_some() {
+    /// Returns only after the abort, if a rank has been lost. Until then its peers may finish their calls.
+    pub fn await_grace(&self) {
+        if self.first_failure(0).is_some() && !self.is_aborted() {
+            std::thread::sleep(EXIT_GRACE);
             self.abort();
         }
     }
@@ -80,21 +81,29 @@ impl HealthPublisher {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Instant;
+
     use super::*;
 
+    fn after_loss(end: impl FnOnce(&Health)) {
+        let (health, loss) = (Health::on_cpus(2).unwrap(), Failure::of(Failure::LOST, 1));
+        health.await_grace();
+        health.note_cause(1, loss, "");
+        assert!(!health.is_aborted());
+        end(&health);
+        assert!(health.is_aborted());
+        assert_eq!(health.first_failure(0), Some((1, loss)));
+    }
+
     #[test]
-    fn a_grace_can_be_cut_short_and_the_loss_stays_the_cause() {
-        let enders: [fn(&Health); 2] = [Health::abort_if_lost, |health| {
-            health.fail_because(0, Failure::of(Failure::ABORTED, 0), "")
-        }];
-        for end in enders {
-            let (health, loss) = (Health::on_cpus(2).unwrap(), Failure::of(Failure::LOST, 1));
-            health.abort_if_lost();
-            health.note_cause(1, loss, "");
-            assert!(!health.is_aborted());
-            end(&health);
-            assert!(health.is_aborted());
-            assert_eq!(health.first_failure(0), Some((1, loss)));
-        }
+    fn a_wait_for_the_grace_does_not_shorten_it() {
+        let start = Instant::now();
+        after_loss(Health::await_grace);
+        assert!(start.elapsed() >= EXIT_GRACE);
+    }
+
+    #[test]
+    fn an_abort_ends_the_grace_and_the_loss_stays_the_cause() {
+        after_loss(|health| health.fail_because(0, Failure::of(Failure::ABORTED, 0), ""));
     }
 }
