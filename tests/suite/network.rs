@@ -451,3 +451,36 @@ mod namespaces {
         });
     }
 }
+
+mod gpu_mps {
+    use oxccl::Kernels;
+    use oxccl_tests::{Backend, run_own_part_on};
+    use tempfile::TempDir;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU and MPS"]
+    fn short_copies_are_specialised_from_the_first_call() {
+        let (backend, setup) = (Backend::Gpu, Setup::new(4, Source::Any, None));
+        let _turn = backend.reserve_for_processes();
+        pass_in_processes(setup.ranks, 2, |mut place| {
+            let (mut settings, empty) = (on_two_nodes(place.rank), TempDir::new().unwrap());
+            (settings.kernels, settings.protocols) =
+                (Kernels::Auto, Allowed::only(&[Protocol::Ll]));
+            let _first = place.join_on(backend, &settings).unwrap();
+            settings.cache_dir = Some(empty.path().into());
+            let mut rank = place.join_on(backend, &settings).unwrap();
+            for (collective, general_calls) in [
+                (Collective::Broadcast, 0),
+                (Collective::AllGather, 0),
+                (Collective::AllToAll, 0),
+                (Collective::AllReduce, 1),
+            ] {
+                let trial = Case::new(collective, 1000).trial(&setup, 1);
+                run_own_part_on(backend, &mut rank, vec![trial]).unwrap();
+                assert_eq!(rank.general_calls(), general_calls, "{collective}");
+            }
+        });
+    }
+}

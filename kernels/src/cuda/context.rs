@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
+use std::thread;
 
 use cudarc::driver::{CudaContext, sys};
 use oxccl_transports::cuda::{Attempt, SetUp};
@@ -45,16 +46,31 @@ impl Modules {
 
     /// The kernels that serve every call. The first communicator in `context`, which must be theirs,
     /// loads them before it can have a call that the load would wait for.
+    ///
+    /// If it `wants_copies`, it loads the specialised kernel for short copies between nodes too. A rank that only
+    /// passes data on has no wait to hide the general kernel's longer code behind.
     pub fn general(
         &self,
         context: &Arc<CudaContext>,
         compiler: &Compiler,
+        wants_copies: bool,
     ) -> Result<General, Error> {
         let mut loaded = lock(&self.general);
         let (general, probe) = match &mut *loaded {
             Some(loaded) => loaded,
             empty => {
-                let general = General::load(context, self.sm, compiler)?;
+                // Without a compiler the error is enough, and no warning should precede it.
+                compiler.target(self.sm)?;
+                let copies =
+                    wants_copies.then(|| self.entry(compiler, KernelKey::of_network_copies()));
+                let general = thread::scope(|scope| {
+                    if let Some(copies) = &copies {
+                        // If no thread can start, `load_first` compiles it.
+                        let _ = thread::Builder::new().spawn_scoped(scope, || copies.compile());
+                    }
+                    General::load(context, self.sm, compiler)
+                })?;
+                copies.inspect(|it| it.load_first(context));
                 background::prepare(compiler, self.sm);
                 empty.insert((general, probe::with(context, general.probe)?))
             }
@@ -70,9 +86,13 @@ impl Modules {
         compiler: &Compiler,
         key: KernelKey,
     ) -> Arc<Specialised> {
-        let new = |key: &KernelKey| Specialised::new(key, self.sm, compiler);
-        let kernel = (lock(&self.specialised).entry(key).or_insert_with_key(new)).clone();
+        let kernel = self.entry(compiler, key);
         kernel.request_for(context);
         kernel
+    }
+
+    fn entry(&self, compiler: &Compiler, key: KernelKey) -> Arc<Specialised> {
+        let new = |key: &KernelKey| Specialised::new(key, self.sm, compiler);
+        (lock(&self.specialised).entry(key).or_insert_with_key(new)).clone()
     }
 }

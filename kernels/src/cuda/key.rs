@@ -82,6 +82,24 @@ impl KernelKey {
         }
     }
 
+    /// The key that LL calls between nodes have if they only copy, whatever their collective and type.
+    pub(super) fn of_network_copies() -> Self {
+        let variant = KernelVariant {
+            shapes: vec![Shape::copy()],
+            protocol: Protocol::Ll,
+            operator: None,
+            padded: false,
+            table_fits: true,
+            is_one_tick: false,
+        };
+        let traced = false;
+        Self {
+            takes: Argument::Call { variant, traced },
+            network: true,
+            norm: None,
+        }
+    }
+
     /// The key of the kernel that also normalises `rows`, which [can be fused](Rows::fusion).
     pub fn with_norm(self, rows: Rows, has_stages: bool) -> Self {
         let norm = Some(FusedNorm {

@@ -126,6 +126,12 @@ impl Specialised {
         }
     }
 
+    /// Compiles and loads the kernel, in a `context` that has no call yet.
+    pub(super) fn load_first(&self, context: &CudaContext) {
+        self.compile();
+        (self.kernel).get_or_init(|| or_warn(self.load(context, self.image.get()?.as_ref()?)));
+    }
+
     fn load(&self, context: &CudaContext, image: &[u8]) -> Result<Kernel, Error> {
         let has_norm = self.has_norm;
         if !self.has_short {
@@ -142,7 +148,7 @@ impl Specialised {
         })
     }
 
-    fn compile(&self) {
+    pub(super) fn compile(&self) {
         self.image
             .get_or_init(|| or_warn(self.compiler.cubin(&self.source, self.sm)));
         // Under the lock, so that a load which has passed this kernel over cannot clear the flag.
