@@ -20,7 +20,7 @@ from typing import Any
 
 Row = dict[str, Any]
 
-COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "alltoall"]
+COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "alltoall", "sendrecv"]
 METHOD = "--placement out --same-buffers -n 1000 --rounds 5 --max-batch-bytes 512M -a 3"
 LARGE = 64 << 20
 
@@ -39,7 +39,7 @@ class Wire:
         """The microseconds that the bytes which must leave or enter a node need on all its devices."""
         nodes, devices = self.options.nodes, self.options.ranks_per_node
         far = (nodes - 1) / nodes
-        buffers = {"all_reduce": 2 * far, "broadcast": 1, "alltoall": devices * far}.get(collective, far)
+        buffers = {"all_reduce": 2 * far, "broadcast": 1, "alltoall": devices * far, "sendrecv": 1}.get(collective, far)
         return float(buffers * size * 8 / (devices * self.options.rate))
 
     def variables(self, links: str) -> dict[str, str]:
@@ -135,14 +135,16 @@ def print_table(wire: Wire) -> None:
                 if "nccl" in cell:
                     nccl[size] = cell["nccl"]["time"]
                 ours = cell.get("oxccl", cell)["time"]
-                share, error = wire.bound(collective, size) / ours, wire.predict(collective, links, row) / ours - 1
+                share = wire.bound(collective, size) / ours
+                # Sends have no schedule to simulate.
+                error = [] if collective == "sendrecv" else [wire.predict(collective, links, row) / ours - 1]
                 versus = f"{nccl[size]:.0f} | {nccl[size] / ours:.2f}" if nccl else " | "
                 ran = f"{row['algorithm']}, {row['protocol']}, {row['blocks']}"
-                figures = f"{ours:.0f} | {share:.0%} | {versus} | {error:+.0%}"
+                figures = f"{ours:.0f} | {share:.0%} | {versus} | {''.join(f'{it:+.0%}' for it in error)}"
                 print(f"| {collective} | {size} | {links} | {ran} | {figures} |", flush=True)
                 shares += [share] if size >= LARGE else []
                 speed_ups += [nccl[size] / ours] if nccl else []
-                errors.append(error)
+                errors += error
     print(f"\n`simulate` is within 25% in {sum(abs(error) <= 0.25 for error in errors)} of {len(errors)} rows.")
     if shares:
         print(f"From {LARGE >> 20} MiB up, the lowest share of the bound is {min(shares):.0%}.")
