@@ -3,6 +3,12 @@
 // Whether a mailbox's count of `sent` ops has reached `count`, by their low bits.
 OX_INLINE bool covers(u32 sent, u32 count) { return int(sent - count) >= 0; }
 
+// Whether a call of the `series` has been launched after that with this `number`. It waits for the network in that one's place.
+OX_INLINE bool is_followed(u32 number, u64 series) {
+  const u32 first = series >> 32;
+  return number - first < u32(series) - first;
+}
+
 // One thread's use of a mailbox, with the low bits of its counts. `taken` may lag behind the proxy's.
 struct MailboxWriter {
   u64 mailbox;

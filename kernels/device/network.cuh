@@ -68,7 +68,7 @@ struct NetworkLinks {
   // After the last announcement, waits until the network has all the call's data, unless a later call of the `series` will.
   OX_INLINE bool await_sent(u64 series) const {
     return for_my_remotes([&](const RemoteEntry& remote, const RemotePeer& peer) {
-      if (remote.fills == 0 || is_followed(launch.wait, series)) return true;
+      if (remote.fills == 0 || is_followed(launch.wait.call[0], series)) return true;
       return peer.await_sent(slots, peer.posted, peer.posted - 1, launch.wait, remote.peer, tiling.ticks);
     });
   }

@@ -14,12 +14,6 @@ template <class AnyLaunch> OX_INLINE u64 remote_states_of(const AnyLaunch& launc
 // This load crosses PCIe, so it is issued early.
 OX_INLINE u64 load_series(const WaitContext& wait) { return load64(wait.report + kReportSeries); }
 
-// Whether a later call of the `series` has been launched, which waits for the network in this one's place.
-OX_INLINE bool is_followed(const WaitContext& wait, u64 series) {
-  const u32 first = series >> 32;
-  return u32(wait.call[0]) - first < u32(series) - first;
-}
-
 // A call's slots in one block's FIFOs.
 struct FifoSlots {
   const NetworkTiling& network;

@@ -33,7 +33,7 @@ class ShortRemotes {
     }
     if (!__syncthreads_and(has_come)) give_up(launch.wait);
     // Our data has mostly left by now, and this load across PCIe overlaps with the round.
-    if (!covers(sent, needed) && !is_followed(launch.wait, series)) sent = peer.load_sent();
+    if (!covers(sent, needed) && !is_followed(launch.wait.call[0], series)) sent = peer.load_sent();
   }
 
   OX_INLINE void announce(u32 round, u64 ticks, u64 call_hash) {
@@ -49,7 +49,7 @@ class ShortRemotes {
   OX_INLINE void close(u64 end) const {
     if (!has_peer) return;
     peer.close(fifo_slots(), fills(), end);
-    if (is_followed(launch.wait, series)) return;
+    if (is_followed(launch.wait.call[0], series)) return;
     if (!peer.await_sent(fifo_slots(), needed, sent, launch.wait, lane, launch.ticks)) give_up(launch.wait);
   }
 

@@ -234,6 +234,24 @@ OX_INLINE u32 agree_on_blocks(const Group& group, const Message* messages) {
   return all_blocks_run(group.wait) ? gridDim.x : group.waiting_blocks;
 }
 
+// Whether a whole warp may leave a subqueue that has moved all its messages.
+//
+// Loads of one word in host memory take a microsecond each, one after another. So only a queue's first
+// channel reads the series there, and keeps a copy on the GPU. An old copy is still true.
+OX_INLINE bool may_leave(const Group& group, const Message& message, u32 channel) {
+#ifdef OX_NETWORK
+  if (message.is_remote && message.sends) {
+    const u64 copy = group.wait.states + kStateGroupSeries;
+    if (__any_sync(kAllLanes, is_followed(group.number, load64(copy)))) return true;
+    const u64 series = channel == 0 ? load64(group.wait.report + kReportGroupSeries) : 0;
+    const bool has_left = is_sent(group, message, channel);
+    if (channel == 0) store64(copy, series);
+    return has_left;
+  }
+#endif
+  return true;
+}
+
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(const __grid_constant__ Group group) {
   extern __shared__ Subqueue subqueues[];
   constexpr u32 kFinished = ~0u;
@@ -275,7 +293,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_transfers(con
     const Message message = messages[subqueue.message];
     Fragment fragment(group, message, subqueue);
     Outcome outcome = fragment.is_done() ? kMoved : fragment.advance(group, admits);
-    const bool is_over = fragment.is_done() && (!message.ends_queue || is_sent(group, message, subqueue.channel));
+    const bool is_over = fragment.is_done() && (!message.ends_queue || may_leave(group, message, subqueue.channel));
     if (fragment.is_done() && !is_over) outcome = kStuck;
     if (outcome == kMoved) timeout.reset();
     if (outcome == kMismatched) timeout.fail(kWrongLength, message.peer, message.position);

@@ -1,16 +1,16 @@
 //! Ranks that end with `_exit` once their calls have, as many programs do.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 use std::time::Duration;
+use std::{slice, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use oxccl::{Collective, Kernels, Settings};
+use oxccl::{Collective, Communicator, Kernels, Settings};
 use oxccl_tests::wire::Interface;
 use oxccl_tests::{
-    Backend, Case, Setup, Source, Trial, in_processes, largest_of_all, local_settings,
-    pass_in_processes, run_own_part, run_own_part_on,
+    Arena, Backend, Capture, Case, Place, Setup, Source, Team, Trial, in_processes, largest_of_all,
+    local_settings, pass_in_processes, run_own_part, run_own_part_on,
 };
 
 use crate::blame::{Finally, await_stop, share_pid};
@@ -64,37 +64,47 @@ fn a_root_has_sent_its_long_broadcast_over_tcp() {
     all_finish(LONG, 2, on_node);
 }
 
-/// No link to a stopped rank can open, so its peer's proxy keeps what it is given.
+/// No link to a stopped rank can open, so its peer's proxy keeps what it is given. Rank 0's `run` must outlast rank 1's stop.
+fn assert_outlasts_stop(meeting: &mut Communicator, run: impl FnOnce()) {
+    let is_receiver = meeting.rank() == 1;
+    let receiver = share_pid(meeting, is_receiver.then(Pid::this));
+    if is_receiver {
+        kill(receiver, Signal::SIGSTOP).unwrap();
+        return run();
+    }
+    await_stop(receiver);
+    let has_ended = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let _resume = Finally(receiver, Signal::SIGCONT);
+            thread::sleep(Duration::from_secs(1));
+            assert!(!has_ended.load(Ordering::Relaxed));
+        });
+        run();
+        has_ended.store(true, Ordering::Relaxed);
+    });
+}
+
+/// A communicator between two nodes whose links are not open. Another has compiled the kernels of the
+/// `trials`, which would outlast the stop.
+fn join_compiled(place: &mut Place, backend: Backend, trials: &[Trial]) -> Communicator {
+    let mut settings = on_node(place.rank);
+    settings.kernels = Kernels::Specialised;
+    let mut other = place.join_on(backend, &settings).unwrap();
+    run_own_part_on(backend, &mut other, trials.into()).unwrap();
+    place.join_on(backend, &settings).unwrap()
+}
+
 fn a_sender_waits_until_the_network_has_its_data(backend: Backend) {
     let _turn = backend.reserve_for_processes();
     pass_in_processes(2, 7, |mut place| {
         let mut meeting = place.join(&local_settings()).unwrap();
         let [short, long] = [1, 50_000].map(|count| trial(Collective::Broadcast, count, 2));
         let send = Trial::of_message(2, 0, 1, 8);
-        for trials in [vec![short; 2], vec![long], vec![send]] {
-            let mut settings = on_node(place.rank);
-            settings.kernels = Kernels::Specialised;
-            // This one compiles the kernels, which would outlast the stop.
-            let mut other = place.join_on(backend, &settings).unwrap();
-            run_own_part_on(backend, &mut other, trials.clone()).unwrap();
-            let mut rank = place.join_on(backend, &settings).unwrap();
-            let mut run = || run_own_part_on(backend, &mut rank, trials.clone()).unwrap();
-            let receiver = share_pid(&mut meeting, (place.rank == 1).then(Pid::this));
-            if place.rank == 1 {
-                kill(receiver, Signal::SIGSTOP).unwrap();
-                run();
-                continue;
-            }
-            await_stop(receiver);
-            let has_ended = AtomicBool::new(false);
-            thread::scope(|scope| {
-                scope.spawn(|| {
-                    let _resume = Finally(receiver, Signal::SIGCONT);
-                    thread::sleep(Duration::from_secs(1));
-                    assert!(!has_ended.load(Ordering::Relaxed));
-                });
-                run();
-                has_ended.store(true, Ordering::Relaxed);
+        for trials in [vec![short; 2], vec![long], vec![send; 3]] {
+            let mut rank = join_compiled(&mut place, backend, &trials);
+            assert_outlasts_stop(&mut meeting, || {
+                run_own_part_on(backend, &mut rank, trials).unwrap()
             });
         }
     });
@@ -174,5 +184,32 @@ mod gpu_mps {
     #[ignore = "needs a GPU and MPS"]
     fn a_sender_waits_for_its_proxy() {
         a_sender_waits_until_the_network_has_its_data(Backend::Gpu);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU and MPS"]
+    fn a_graph_waits_for_its_proxy() {
+        let backend = Backend::Gpu;
+        let _turn = backend.reserve_for_processes();
+        pass_in_processes(2, 5, |mut place| {
+            let mut meeting = place.join(&local_settings()).unwrap();
+            let send = Trial::of_message(2, 0, 1, 8);
+            for trial in [trial(Collective::Broadcast, 1, 2), send] {
+                let mut rank = join_compiled(&mut place, backend, slice::from_ref(&trial));
+                let arena = Arena::holding(backend, &trial);
+                let trial = trial.seen_by(place.rank);
+                let loaded = (&trial, arena.address(0, 0));
+                // A capture begins to open the link, so it must follow the stop.
+                assert_outlasts_stop(&mut meeting, || {
+                    // SAFETY: the trial is loaded, and the graph's launch is waited for.
+                    let mut once = |_| unsafe { Team::issue_on(backend, &mut rank, 1, loaded) };
+                    let issue = || (0..2).try_for_each(&mut once);
+                    let graph = Capture::Relaxed.graph(1, issue).unwrap();
+                    graph.launch().unwrap();
+                    rank.synchronize().unwrap();
+                });
+                arena.check(&trial).unwrap();
+            }
+        });
     }
 }

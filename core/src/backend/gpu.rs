@@ -210,9 +210,7 @@ impl GpuRank {
                 None => runner.run(kernel, prepared, buffers, stream),
             })?;
         }
-        if target.1.is_none()
-            && let Some(series) = self.series.note(&launch.prepared)
-        {
+        if let Some(series) = self.series.note(&launch.prepared, target.1) {
             self.local.transport.health.set_series(self.rank, series);
         }
         Ok(())
@@ -308,9 +306,13 @@ impl GpuRank {
             let mut access = self.peers.begin_look_ups(target.1);
             self.peers.open_receives(&mut access, queues, rank);
             self.end_look_ups(&access, target)?;
+            self.series.number(queues);
             self.in_order(target, |runner, stream| {
                 runner.run_transfers(kernels, queues, (&transport, rank, timeout), stream)
             })?;
+            if let Some(series) = self.series.note_group(queues, target.1) {
+                transport.health.set_group_series(rank, series);
+            }
             (others.iter()).try_for_each(|&other| self.order.join(stream, other))
         }
     }

@@ -267,6 +267,8 @@ fn prelude(structs: &[String], constants: &[(&str, usize)], network: bool) -> St
         ("kMailboxTaken", offset_of!(Mailbox, taken)),
         ("kMailboxSent", offset_of!(Mailbox, sent)),
         ("kReportSeries", offset_of!(RankReport, series)),
+        ("kReportGroupSeries", offset_of!(RankReport, group_series)),
+        ("kStateGroupSeries", offset_of!(BlockState, group_series)),
         ("kMailboxOps", offset_of!(Mailbox, ops)),
         ("kMailboxSlots", MAILBOX_SLOTS),
         ("kHold", ProxyOp::HOLD as usize),

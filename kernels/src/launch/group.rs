@@ -133,6 +133,8 @@ device_struct! {
         stale_word: u64,
         /// The address of a count of batches for each message, or 0 if each channel copies its own fragment.
         batch_counters: u64,
+        /// Its number in a [series](super::series), or 0 if it sends nothing over a network.
+        number: u64,
         wait: WaitContext,
         count: u32,
         subqueues: u32,
@@ -239,6 +241,8 @@ pub struct Queues {
     /// As in [`Buffers`](crate::Buffers).
     pub stale_word: u64,
     pub(crate) messages: Vec<Message>,
+    /// As in [`Group`].
+    pub(crate) number: u64,
     /// The channels before this one have slots, and the FIFOs of the others make up the rings.
     pub(crate) first_ring: u64,
     rings: u64,
@@ -261,7 +265,7 @@ impl Queues {
         let (usable, first_ring) = (usable_channels(mesh), Rings::first(mesh));
         let local = Rings::local(mesh);
         let rings = u64::from(local.rings);
-        (self.first_ring, self.rings) = (first_ring, rings);
+        (self.first_ring, self.rings, self.number) = (first_ring, rings, 0);
         let message = |(position, transfer): (u32, &Transfer)| {
             let (route, bytes) = (mesh.route(rank, transfer.peer), transfer.bytes as u64);
             let sends = transfer.direction == Direction::Send;
@@ -452,6 +456,7 @@ impl Queues {
         Group {
             admits_after_address: (takes_address && 2 * self.blocks > WAITING_BLOCKS).into(),
             stale_word: self.stale_word,
+            number: self.number,
             channels: layout.channels,
             channel_fifos: layout.channel_fifos,
             wait: WaitContext::new(transport, rank, timeout),

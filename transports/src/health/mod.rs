@@ -325,6 +325,11 @@ impl Health {
         self.write(rank, word!(series), &[series]);
     }
 
+    /// Sets a rank's [`RankReport::group_series`].
+    pub fn set_group_series(&self, rank: usize, series: u64) {
+        self.write(rank, word!(group_series), &[series]);
+    }
+
     /// A rank's [`RankReport::heartbeats`], which only its own node sees.
     pub fn heartbeats(&self, rank: usize) -> u64 {
         self.report(rank)[word!(heartbeats)].load(Ordering::Relaxed)

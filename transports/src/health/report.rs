@@ -36,9 +36,11 @@ device_struct! {
         calls: u64,
         /// How many it had made when it last captured one, and loaded its kernel.
         captured_calls: u64,
-        /// The numbers of the first and the last of some calls, in the high and low half. The last one's
+        /// The numbers of the first and the last of some collectives, in the high and low half. The last one's
         /// wait for the network to take its data stands for the others'.
         series: u64,
+        /// The same for groups of sends, which have numbers of their own.
+        group_series: u64,
         /// Grows while the rank's watchdog runs.
         heartbeats: u64,
         /// A [`Conflict`]: its number, then the size and label of each entry.

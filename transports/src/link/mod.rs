@@ -132,8 +132,10 @@ device_struct! {
         running_blocks: u64,
         /// The slot of the network links' FIFOs that follows those of the latest call.
         next_slot: u64,
+        /// In the first block's: what a kernel has last read of [`RankReport::group_series`](crate::RankReport::group_series).
+        group_series: u64,
         /// Keeps each block on a cache line of its own.
-        unused: [u64; 7],
+        unused: [u64; 6],
     }
 
     /// One channel of grouped sends and receives between a rank and a peer.
