@@ -61,7 +61,8 @@ impl GpuRank {
         settings: &Settings,
     ) -> Result<Vec<Self>, Error> {
         let local = Arc::new(LocalRanks::new(contexts, transport)?);
-        let wants_copies = transport.mesh.has_network() && settings.kernels != Kernels::General;
+        let preloads_copy_kernel =
+            transport.mesh.has_network() && settings.kernels != Kernels::General;
         let start = |(rank, context): (usize, &Arc<CudaContext>)| {
             let sm = gpus[rank].sm;
             let modules = Modules::of(context, sm)?;
@@ -70,7 +71,7 @@ impl GpuRank {
                 rank,
                 context: context.clone(),
                 oldest_sm: gpus.iter().map(|gpu| gpu.sm).fold(sm, u32::min),
-                general: modules.general(context, &settings.compiler(), wants_copies)?,
+                general: modules.general(context, &settings.compiler(), preloads_copy_kernel)?,
                 compiler: settings.compiler(),
                 allows_long_lists: settings.compiler().allows_long_arguments(sm),
                 timeout: settings.timeout,

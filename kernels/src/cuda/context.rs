@@ -47,13 +47,13 @@ impl Modules {
     /// The kernels that serve every call. The first communicator in `context`, which must be theirs,
     /// loads them before it can have a call that the load would wait for.
     ///
-    /// If it `wants_copies`, it loads the specialised kernel for short copies between nodes too. A rank that only
+    /// If it `preloads_copy_kernel`, short copies between nodes get their specialised kernel too. A rank that only
     /// passes data on has no wait to hide the general kernel's longer code behind.
     pub fn general(
         &self,
         context: &Arc<CudaContext>,
         compiler: &Compiler,
-        wants_copies: bool,
+        preloads_copy_kernel: bool,
     ) -> Result<General, Error> {
         let mut loaded = lock(&self.general);
         let (general, probe) = match &mut *loaded {
@@ -61,16 +61,16 @@ impl Modules {
             empty => {
                 // Without a compiler the error is enough, and no warning should precede it.
                 compiler.target(self.sm)?;
-                let copies =
-                    wants_copies.then(|| self.entry(compiler, KernelKey::of_network_copies()));
+                let copies = preloads_copy_kernel
+                    .then(|| self.entry(compiler, KernelKey::of_network_copies()));
                 let general = thread::scope(|scope| {
                     if let Some(copies) = &copies {
-                        // If no thread can start, `load_first` compiles it.
+                        // If no thread can start, `load_at_creation` compiles it.
                         let _ = thread::Builder::new().spawn_scoped(scope, || copies.compile());
                     }
                     General::load(context, self.sm, compiler)
                 })?;
-                copies.inspect(|it| it.load_first(context));
+                copies.inspect(|it| it.load_at_creation(context));
                 background::prepare(compiler, self.sm);
                 empty.insert((general, probe::with(context, general.probe)?))
             }

@@ -127,7 +127,7 @@ impl Specialised {
     }
 
     /// Compiles and loads the kernel, in a `context` that has no call yet.
-    pub(super) fn load_first(&self, context: &CudaContext) {
+    pub(super) fn load_at_creation(&self, context: &CudaContext) {
         self.compile();
         (self.kernel).get_or_init(|| or_warn(self.load(context, self.image.get()?.as_ref()?)));
     }
