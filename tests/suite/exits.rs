@@ -97,11 +97,16 @@ fn join_compiled(place: &mut Place, backend: Backend, trials: &[Trial]) -> Commu
 
 fn a_sender_waits_until_the_network_has_its_data(backend: Backend) {
     let _turn = backend.reserve_for_processes();
-    pass_in_processes(2, 7, |mut place| {
+    pass_in_processes(2, 9, |mut place| {
         let mut meeting = place.join(&local_settings()).unwrap();
         let [short, long] = [1, 50_000].map(|count| trial(Collective::Broadcast, count, 2));
         let send = Trial::of_message(2, 0, 1, 8);
-        for trials in [vec![short; 2], vec![long], vec![send; 3]] {
+        for trials in [
+            vec![short; 2],
+            vec![long],
+            vec![send.clone()],
+            vec![send; 3],
+        ] {
             let mut rank = join_compiled(&mut place, backend, &trials);
             assert_outlasts_stop(&mut meeting, || {
                 run_own_part_on(backend, &mut rank, trials).unwrap()

@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use super::group::{Queues, channels_used};
-use super::schedule::Prepared;
+use super::schedule::{Launch, Prepared};
 
 /// A rank's latest series of each kind.
 #[derive(Default)]
@@ -50,16 +50,13 @@ fn remote_sends(queues: &Queues) -> impl Iterator<Item = (u32, u64)> {
 impl Series {
     /// Notes a collective that has been launched, perhaps into a `capture`. If it has network links, this gives the
     /// new [`RankReport::series`](oxccl_transports::RankReport::series).
-    pub fn note(
-        &mut self,
-        Prepared { launch, .. }: &Prepared,
-        capture: Option<u64>,
-    ) -> Option<u64> {
+    pub fn note(&mut self, prepared: &Prepared, capture: Option<u64>) -> Option<u64> {
+        (prepared.launch.network.peers > 0).then(|| self.add_collective(&prepared.launch, capture))
+    }
+
+    fn add_collective(&mut self, launch: &Launch, capture: Option<u64>) -> u64 {
         let mailboxes = (launch.fallback.table, launch.block_range());
-        (launch.network.peers > 0).then(|| {
-            self.collectives
-                .add(launch.wait.call[0], capture, mailboxes)
-        })
+        (self.collectives).add(launch.wait.call[0], capture, mailboxes)
     }
 
     /// Numbers a group that is about to be launched, if it sends over a network.
@@ -98,6 +95,24 @@ mod tests {
             (10, None, 2, 10),
         ] {
             assert_eq!(latest.add(number, capture, mailboxes), first << 32 | number);
+        }
+    }
+
+    #[test]
+    fn a_series_of_collectives_ends_at_other_tables_other_blocks_or_a_gap() {
+        let mut series = Series::default();
+        for (number, tables, blocks, first) in [
+            (1, 64, 4, 1),
+            (2, 64, 4, 1),
+            (3, 128, 4, 3),
+            (4, 128, 2, 4),
+            (5, 128, 2, 4),
+            (7, 128, 2, 7),
+        ] {
+            let mut launch = Launch::default();
+            (launch.wait.call[0], launch.fallback.table) = (number, tables);
+            launch.blocks = blocks;
+            assert_eq!(series.add_collective(&launch, None), first << 32 | number);
         }
     }
 
