@@ -97,6 +97,7 @@ class Wire:
         options, topology = self.options, self.folder / f"{links}.toml"
         node = f"ranks = {options.ranks_per_node}, gpus = {int(options.backend == 'cuda')}"
         network = f"devices = {options.ranks_per_node}, rate = {options.rate / 8000}, latency = {options.latency}"
+        network += ", gpudirect = false"
         topology.write_text(f'version = 1\nnode = {{ {node} }}\nnetwork = {{ links = "{links}", {network} }}\n')
         schedule = self.folder / f"{collective}-{row['algorithm']}.xml"
         shape = ["--ranks", str(self.ranks), "--ranks-per-node", str(options.ranks_per_node)]

@@ -63,6 +63,24 @@ fn the_choice_does_not_follow_the_networks_rate() {
     assert!(column(&slow, "time")[4] > 50.0 * column(&fast, "time")[4]);
 }
 
+/// With one block and one slice, a rank's share crosses PCIe before the network, and again after it.
+#[test]
+fn without_gpudirect_a_hop_pays_for_both_trips_through_host_memory() {
+    let shell = Shell::new();
+    let [default, direct, staged] = ["", "gpudirect = true", "gpudirect = false"].map(|key| {
+        let node = "node = { ranks = 1, pcie = 0.002 }";
+        let network = format!("[network]\nlinks = 'verbs'\nrate = 0.001\n{key}");
+        shell.write("t.toml", &format!("version = 1\n{node}\n{network}"));
+        let arguments = "--topology t.toml --sizes 1K";
+        column(
+            &simulate(&shell, "ring all_gather --ranks 2", arguments),
+            "time",
+        )[0]
+    });
+    assert_eq!(default, direct);
+    assert!((staged - direct - 512.0).abs() < 1.0, "{staged} {direct}");
+}
+
 #[test]
 fn all_pairs_fit_one_node_and_not_several() {
     let (shell, pairs) = (Shell::new(), "allpairs all_reduce --ranks 8");
@@ -221,6 +239,10 @@ fn a_bad_topology_is_explained() {
             "network.rate must be from",
         ),
         ("version = 1\nnetwork.links = 'efa'", "`verbs`"),
+        (
+            "version = 1\nnetwork.gpudirect = true",
+            "needs verbs or plugin",
+        ),
         (
             "version = 1\nnode = { gpus = 0, pcie = 1 }",
             "has no nvlink, pcie",

@@ -36,6 +36,7 @@ struct Network {
     devices: Option<u32>,
     rate: Option<f64>,
     latency: Option<f64>,
+    gpudirect: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -46,7 +47,7 @@ enum LocalLinks {
     Host,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum NetworkLinks {
     #[default]
@@ -110,6 +111,9 @@ impl EqualNodes {
         if node.gpus == Some(0) && (node.nvlink.or(node.pcie).is_some() || node.islands.is_some()) {
             return Err("a node with gpus = 0 has no nvlink, pcie or islands".into());
         }
+        if network.gpudirect == Some(true) && network.links == NetworkLinks::Tcp {
+            return Err("network.gpudirect needs verbs or plugin links".into());
+        }
         Ok(())
     }
 
@@ -169,6 +173,7 @@ impl EqualNodes {
                 network: rate(network.rate, usual.network) * f64::from(all_devices)
                     / f64::from(devices),
                 network_latency: network.latency.unwrap_or(usual.network_latency),
+                network_is_staged: usual.network_is_staged || network.gpudirect == Some(false),
                 ..usual
             },
             local_route,
@@ -178,10 +183,12 @@ impl EqualNodes {
 }
 
 impl EqualLayout {
-    /// The cluster as the library would model it, which counts NVLinks, but measures no other wire.
+    /// The cluster as the library would model it, which counts NVLinks and knows of GPUDirect, but measures
+    /// no other wire.
     pub(crate) fn topology(&self) -> TopologyModel {
         let assumed = Speeds {
             nvlink: self.speeds.nvlink,
+            network_is_staged: self.speeds.network_is_staged,
             ..topology::speeds(self.hardware, self.network)
         };
         let per_node = self.places.partition_point(|place| place.node == 0);
