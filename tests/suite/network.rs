@@ -393,6 +393,28 @@ fn a_send_and_a_receive_of_different_lengths_are_an_error() {
     });
 }
 
+mod bbr {
+    use nix::sys::socket::{getsockopt, sockopt::TcpCongestion};
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs BBR as the system's default"]
+    fn both_ends_of_a_link_on_loopback_have_reno() {
+        pass_in_processes(2, 1, |mut place| {
+            let mut rank = place.join(&on_node(place.rank)).unwrap();
+            all_reduce(&mut rank, 1).unwrap();
+            await_links(1);
+            let algorithms = connections()
+                .into_iter()
+                .map(|it| getsockopt(&*it, TcpCongestion));
+            let algorithms = Vec::from_iter(algorithms.map(Result::unwrap));
+            assert_eq!(algorithms, ["reno"; 2]);
+            all_reduce(&mut rank, 2).unwrap();
+        });
+    }
+}
+
 mod namespaces {
     use std::process::Command;
     use std::sync::Barrier;

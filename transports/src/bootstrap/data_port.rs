@@ -10,6 +10,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, socket};
 
+use super::congestion::Congestion;
 use super::ranks::RankInfo;
 use super::socket::{Acceptor, Secret, interface, listen};
 use super::tree::Bootstrap;
@@ -27,6 +28,7 @@ pub(crate) enum PortUse {
 /// A rank's listener for such connections, and the addresses of all others'.
 pub(crate) struct DataPort {
     pub(crate) info: RankInfo,
+    pub(crate) congestion: Congestion,
     acceptor: Mutex<Acceptor<Uninherited<TcpListener>>>,
     /// Accepted data connections that no link has taken yet, by peer.
     data: Mutex<BTreeMap<usize, Uninherited>>,
@@ -39,12 +41,15 @@ impl DataPort {
     pub(crate) fn open(bootstrap: &Bootstrap, interfaces: Option<&str>) -> Result<Self, Error> {
         let ip = interfaces.map_or(Ok(bootstrap.ip), |list| interface::address(Some(list)))?;
         let (listener, address) = listen((ip, 0).into())?;
+        let congestion = Congestion::for_default_of(&listener);
+        congestion.prepare(&listener);
         let secret = Secret::random()?;
         let mut acceptor = Acceptor::new(listener, secret)?;
         // A proxy dials all the peers of a call before it greets any.
         acceptor.extra_pending = bootstrap.ranks();
         Ok(Self {
             info: bootstrap.info(),
+            congestion,
             acceptor: Mutex::new(acceptor),
             data: Mutex::default(),
             all: bootstrap.gather("to open its data port", &(address, secret))?,
@@ -75,6 +80,7 @@ impl DataPort {
                 Errno::EMFILE => io::Error::other(crate::refused("open a socket")(error)),
                 error => error.into(),
             })?;
+        self.congestion.prepare(&socket);
         match connect(socket.as_raw_fd(), &SockaddrStorage::from(address)) {
             Ok(()) | Err(Errno::EINPROGRESS) => Ok((
                 Uninherited::new(socket.into()),

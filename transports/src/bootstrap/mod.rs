@@ -4,6 +4,7 @@
 //! The ranks then form a binary tree of TCP connections, and forward every message to all their
 //! other neighbours. So a rank carries each message at most three times, and knows whose is missing.
 
+mod congestion;
 mod cores;
 mod data_port;
 mod descriptors;
@@ -19,6 +20,7 @@ mod socket;
 mod tests;
 mod tree;
 
+pub(crate) use self::congestion::Congestion;
 pub(crate) use self::cores::own_cores;
 pub(crate) use self::data_port::{DataPort, PortUse};
 pub(crate) use self::descriptors::{Answer, Descriptors};

@@ -135,6 +135,9 @@ impl NetLink for SocketLink {
         };
         let sent = connection.write(&[IoSlice::new(&self.greeting)]);
         self.greeting.drain(..sent);
+        if self.greeting.is_empty() {
+            connection.fit_to_path(&self.port.congestion);
+        }
         Ok(self.greeting.is_empty())
     }
 
