@@ -211,7 +211,8 @@ impl GpuRank {
                 None => runner.run(kernel, prepared, buffers, stream),
             })?;
         }
-        if let Some(series) = self.series.note(&launch.prepared, target.1) {
+        let (stream, capture) = target;
+        if let Some(series) = self.series.note(&launch.prepared, (stream.addr(), capture)) {
             self.local.transport.health.set_series(self.rank, series);
         }
         Ok(())
@@ -311,7 +312,7 @@ impl GpuRank {
             self.in_order(target, |runner, stream| {
                 runner.run_transfers(kernels, queues, (&transport, rank, timeout), stream)
             })?;
-            if let Some(series) = self.series.note_group(queues, target.1) {
+            if let Some(series) = self.series.note_group(queues, (stream.addr(), target.1)) {
                 transport.health.set_group_series(rank, series);
             }
             (others.iter()).try_for_each(|&other| self.order.join(stream, other))

@@ -1,7 +1,7 @@
 //! Which calls need not wait for the network to take their data.
 //!
-//! A *series* is consecutive calls, in one graph or in none, that post to the same mailboxes: collectives
-//! with the same tables and blocks, or groups that send to the same peers on as many channels. Its last
+//! A *series* is consecutive calls, on one stream and in one graph or none, that post to the same mailboxes:
+//! collectives with the same tables and blocks, or groups that send to the same peers on as many channels. Its last
 //! call's wait covers them all. That saves the others a round trip to the proxy, and keeps the link busy
 //! between them. Kernels see only the latest series of each kind, so the calls of older ones wait.
 
@@ -9,6 +9,12 @@ use std::ops::Range;
 
 use super::group::{Queues, channels_used};
 use super::schedule::{Launch, Prepared};
+
+/// The most calls in a series. Kernels compare the low bits of numbers, so one series must not span them all.
+const MOST_CALLS: u32 = 1 << 16;
+
+/// A stream's address, and the capture that it is in.
+type Target = (usize, Option<u64>);
 
 /// A rank's latest series of each kind.
 #[derive(Default)]
@@ -21,7 +27,7 @@ pub struct Series {
 
 #[derive(Default)]
 struct Latest<Mailboxes> {
-    capture: Option<u64>,
+    target: Target,
     mailboxes: Mailboxes,
     /// The low bits of the numbers of its first and last call.
     first: u32,
@@ -29,11 +35,12 @@ struct Latest<Mailboxes> {
 }
 
 impl<Mailboxes: PartialEq> Latest<Mailboxes> {
-    fn add(&mut self, number: u64, capture: Option<u64>, mailboxes: Mailboxes) -> u64 {
+    fn add(&mut self, number: u64, target: Target, mailboxes: Mailboxes) -> u64 {
         let number = number as u32;
-        let is_alike = capture == self.capture && mailboxes == self.mailboxes;
-        if !is_alike || number != self.last.wrapping_add(1) {
-            (self.capture, self.mailboxes, self.first) = (capture, mailboxes, number);
+        let is_alike = target == self.target && mailboxes == self.mailboxes;
+        let has_room = number.wrapping_sub(self.first) < MOST_CALLS;
+        if !is_alike || !has_room || number != self.last.wrapping_add(1) {
+            (self.target, self.mailboxes, self.first) = (target, mailboxes, number);
         }
         self.last = number;
         u64::from(self.first) << 32 | u64::from(self.last)
@@ -48,15 +55,15 @@ fn remote_sends(queues: &Queues) -> impl Iterator<Item = (u32, u64)> {
 }
 
 impl Series {
-    /// Notes a collective that has been launched, perhaps into a `capture`. If it has network links, this gives the
+    /// Notes a collective that has been launched. If it has network links, this gives the
     /// new [`RankReport::series`](oxccl_transports::RankReport::series).
-    pub fn note(&mut self, prepared: &Prepared, capture: Option<u64>) -> Option<u64> {
-        (prepared.launch.network.peers > 0).then(|| self.add_collective(&prepared.launch, capture))
+    pub fn note(&mut self, prepared: &Prepared, target: Target) -> Option<u64> {
+        (prepared.launch.network.peers > 0).then(|| self.add_collective(&prepared.launch, target))
     }
 
-    fn add_collective(&mut self, launch: &Launch, capture: Option<u64>) -> u64 {
+    fn add_collective(&mut self, launch: &Launch, target: Target) -> u64 {
         let mailboxes = (launch.fallback.table, launch.block_range());
-        (self.collectives).add(launch.wait.call[0], capture, mailboxes)
+        (self.collectives).add(launch.wait.call[0], target, mailboxes)
     }
 
     /// Numbers a group that is about to be launched, if it sends over a network.
@@ -69,9 +76,9 @@ impl Series {
 
     /// Notes a group that has been launched. If it has a number, this gives the new
     /// [`RankReport::group_series`](oxccl_transports::RankReport::group_series).
-    pub fn note_group(&mut self, queues: &Queues, capture: Option<u64>) -> Option<u64> {
+    pub fn note_group(&mut self, queues: &Queues, target: Target) -> Option<u64> {
         (queues.number != 0)
-            .then(|| (self.groups).add(queues.number, capture, remote_sends(queues).collect()))
+            .then(|| (self.groups).add(queues.number, target, remote_sends(queues).collect()))
     }
 }
 
@@ -81,20 +88,31 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_series_ends_at_other_mailboxes_another_graph_or_a_gap() {
+    fn a_series_ends_at_other_mailboxes_another_stream_or_graph_or_a_gap() {
         let mut latest = Latest::default();
-        for (number, capture, mailboxes, first) in [
-            (1, None, 4, 1),
-            (2, None, 4, 1),
-            (3, None, 2, 3),
-            (4, None, 2, 3),
-            (6, None, 2, 6),
-            (7, Some(1), 2, 7),
-            (8, Some(1), 2, 7),
-            (9, Some(2), 2, 9),
-            (10, None, 2, 10),
+        for (number, target, mailboxes, first) in [
+            (1, (0, None), 4, 1),
+            (2, (0, None), 4, 1),
+            (3, (0, None), 2, 3),
+            (4, (0, None), 2, 3),
+            (6, (0, None), 2, 6),
+            (7, (0, Some(1)), 2, 7),
+            (8, (0, Some(1)), 2, 7),
+            (9, (0, Some(2)), 2, 9),
+            (10, (0, None), 2, 10),
+            (11, (8, None), 2, 11),
         ] {
-            assert_eq!(latest.add(number, capture, mailboxes), first << 32 | number);
+            assert_eq!(latest.add(number, target, mailboxes), first << 32 | number);
+        }
+    }
+
+    #[test]
+    fn a_series_has_a_limit_also_where_the_low_bits_wrap() {
+        let (mut latest, start) = (Latest::default(), u64::from(u32::MAX) - 5);
+        for index in 0..3 * u64::from(MOST_CALLS) {
+            let series = latest.add(start + index, (0, None), 1);
+            let earlier = (series as u32).wrapping_sub((series >> 32) as u32);
+            assert_eq!(earlier, index as u32 % MOST_CALLS);
         }
     }
 
@@ -112,7 +130,10 @@ mod tests {
             let mut launch = Launch::default();
             (launch.wait.call[0], launch.fallback.table) = (number, tables);
             launch.blocks = blocks;
-            assert_eq!(series.add_collective(&launch, None), first << 32 | number);
+            assert_eq!(
+                series.add_collective(&launch, (0, None)),
+                first << 32 | number
+            );
         }
     }
 
@@ -137,7 +158,7 @@ mod tests {
                 ..Message::default()
             });
             series.number(&mut queues);
-            let found = series.note_group(&queues, None);
+            let found = series.note_group(&queues, (0, None));
             assert_eq!(found.map(|it| (it >> 32, it as u32)), expected);
         }
     }
