@@ -47,7 +47,7 @@ impl Modules {
     /// The kernels that serve every call. The first communicator in `context`, which must be theirs,
     /// loads them before it can have a call that the load would wait for.
     ///
-    /// If it `preloads_copy_kernel`, short copies between nodes get their specialised kernel too. A rank that only
+    /// If it `preloads_copy_kernel`, LL copies between nodes get their specialised kernel too. A rank that only
     /// passes data on has no wait to hide the general kernel's longer code behind.
     pub fn general(
         &self,
