@@ -6,7 +6,7 @@ use std::{slice, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use oxccl::{Collective, Communicator, Kernels, Settings};
+use oxccl::{Collective, Communicator, Error, Kernels, Settings};
 use oxccl_tests::wire::Interface;
 use oxccl_tests::{
     Arena, Backend, Capture, Case, Place, Setup, Source, Team, Trial, in_processes, largest_of_all,
@@ -15,6 +15,7 @@ use oxccl_tests::{
 
 use crate::blame::{Finally, await_stop, share_pid};
 use crate::network::on_node;
+use crate::processes::all_reduce;
 
 const BARRIER: (Collective, usize) = (Collective::AllReduce, 100);
 const SHORT: (Collective, usize) = (Collective::Broadcast, 100);
@@ -62,6 +63,35 @@ fn a_barrier_ends_on_all_ranks_of_a_node() {
 #[test]
 fn a_root_has_sent_its_long_broadcast_over_tcp() {
     all_finish(LONG, 2, on_node);
+}
+
+/// The abort comes while the shrink waits for the grace after rank 2's end. Rank 1 never shrinks.
+#[test]
+fn an_abort_ends_a_shrink_during_the_grace() {
+    let ends = in_processes(3, 1, |mut place| {
+        let settings = local_settings();
+        let mut rank = place.join(&settings).unwrap();
+        let mut survivors = rank
+            .split(Some((place.rank / 2) as u32), 0)
+            .unwrap()
+            .unwrap();
+        if place.rank == 2 {
+            // SAFETY: it has no conditions.
+            unsafe { nix::libc::_exit(0) }
+        }
+        if place.rank == 0 {
+            let handle = rank.abort_handle();
+            thread::sleep(Duration::from_millis(50));
+            thread::spawn(move || {
+                thread::sleep(Duration::from_millis(150));
+                handle.abort();
+            });
+            let error = rank.shrink(&[2], &settings).err();
+            assert!(matches!(error, Some(Error::Aborted)), "{error:?}");
+        }
+        all_reduce(&mut survivors, 1).unwrap();
+    });
+    assert!(ends.iter().all(|(_, end)| end.success()), "{ends:?}");
 }
 
 /// No link to a stopped rank can open, so its peer's proxy keeps what it is given. Rank 0's `run` must outlast rank 1's stop.

@@ -75,8 +75,8 @@ impl Communicator {
             self.resources.transport.health.await_grace();
             self.release().if_failed();
         };
-        release_failed_calls();
         let shrunk = self.abortably(|interrupt| {
+            release_failed_calls();
             let Some(listener) = &self.listener else {
                 let is_aborted = || interrupt.is_raised();
                 let child = self.split_locally(&members, (Some(0), 0), settings, &is_aborted)?;
