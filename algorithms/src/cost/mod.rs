@@ -8,9 +8,6 @@ pub use wiring::{Hop, Load, PathKind, Place, Speeds, Wire, Wiring};
 /// than many, 4 took 6 to 15% longer, and 8 about 2%.
 const FEW_BLOCKS_PENALTY: f64 = 1.5;
 
-/// A link's messages for a call as a whole: its entry in the call log, and a credit for one call in three.
-const CALL_MESSAGES: f64 = 4.0 / 3.0;
-
 /// Reads and writes of one class of chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Accesses {
@@ -176,8 +173,8 @@ impl Workload {
             (busiest + fill / slices / calls) * run.class_bytes * self.inflation(load, protocol);
         // A link has a message for each slice, and one more for each further depth among its classes.
         let further_messages = self.hops.min(self.network_classes).saturating_sub(1);
-        let in_proxies = load.messages
-            * (blocks * (slices + f64::from(further_messages)) + CALL_MESSAGES)
+        let in_proxies = load.messages * blocks * (slices + f64::from(further_messages))
+            + load.call_messages
             + load.copies * run.class_bytes;
         // A device idles while all blocks wait for their slowest peers. A proxy that copies always has a queue.
         let penalty = match load.copies {

@@ -22,11 +22,11 @@ pub(crate) struct TopologyModel {
 
 /// Estimates of what kernels get from NVLink 4, from PCIe 4 or 5, and from a network of this kind.
 pub(crate) fn speeds(hardware: HardwareModel, network: LinkKind) -> Speeds {
-    let [network, network_latency, message, proxy] = match network {
-        LinkKind::Verbs => [23e3, 6.0, 0.5, f64::INFINITY],
-        LinkKind::Plugin => [23e3, 15.0, 1.0, f64::INFINITY],
+    let [network, network_latency, message, call_messages, proxy] = match network {
+        LinkKind::Verbs => [23e3, 6.0, 0.5, 2.0, f64::INFINITY],
+        LinkKind::Plugin => [23e3, 15.0, 1.0, 1.33, f64::INFINITY],
         // On loopback, one core of a Xeon sent 1.8 GB/s while it received as much.
-        LinkKind::Tcp | LinkKind::Host | LinkKind::P2p => [2e3, 30.0, 5.0, 3.6e3],
+        LinkKind::Tcp | LinkKind::Host | LinkKind::P2p => [2e3, 30.0, 5.0, 6.67, 3.6e3],
     };
     let pcie = match hardware.is_cpu() {
         false => 30e3,
@@ -38,6 +38,7 @@ pub(crate) fn speeds(hardware: HardwareModel, network: LinkKind) -> Speeds {
         network,
         network_latency,
         message,
+        call_messages,
         proxy,
         network_is_staged: proxy.is_finite(),
     }
