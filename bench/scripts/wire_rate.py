@@ -6,6 +6,7 @@ GPU under MPS, which is started here unless CUDA_MPS_PIPE_DIRECTORY is set. Ever
 
 import argparse
 import json
+import math
 import os
 import socket
 import subprocess
@@ -63,16 +64,27 @@ class Wire:
         own = cores[rank * each : (rank + 1) * each] if each >= 2 else cores
         return ["taskset", "--cpu-list", ",".join(map(str, own))]
 
-    def measure(self, collective: str, links: str) -> list[Row]:
+    def tuned_nccl(self, collective: str) -> dict[int, float]:
+        """NCCL's times with settings that suit the wire, where its defaults do not. On a shared GPU it gives
+        each peer two channels, and by default all peers of a node the same two, and so two devices."""
+        if collective != "alltoall" or not self.options.nccl:
+            return {}
+        settings = {"NCCL_P2P_SCHEDULE_GROUP_SIZE": "1", "NCCL_NCHANNELS_PER_NET_PEER": "2"}
+        settings["NCCL_MAX_P2P_NCHANNELS"] = str(self.options.ranks_per_node)
+        return {
+            row["size"]: row["out_of_place"]["nccl"]["time"] for row in self.measure(collective, "plugin", settings)
+        }
+
+    def measure(self, collective: str, links: str, settings: dict[str, str]) -> list[Row]:
         """The rows of one job's report. Stock NCCL takes part on the plugin."""
-        options, report = self.options, self.folder / f"{collective}-{links}.json"
+        options, report = self.options, self.folder / f"{collective}-{links}{'-tuned' if settings else ''}.json"
         verb = ["compare", "--nccl", options.nccl] if options.nccl and links == "plugin" else ["bench"]
         command = [options.oxccl, *verb, collective, *METHOD.split(), "--sizes", options.sizes]
         command += ["--backend", options.backend, "-J", report]
         with ExitStack() as stack:
             file = stack.enter_context(open(os.memfd_create("wire")))
             log = stack.enter_context(report.with_suffix(".log").open("w+"))
-            job = os.environ | self.variables(links) | {"WIRE_FILE": f"/proc/self/fd/{file.fileno()}"}
+            job = os.environ | self.variables(links) | settings | {"WIRE_FILE": f"/proc/self/fd/{file.fileno()}"}
             processes = []
             for rank in range(self.ranks):
                 node = str(rank // options.ranks_per_node)
@@ -129,12 +141,12 @@ def print_table(wire: Wire) -> None:
     print("|---|--:|---|---|--:|--:|--:|--:|--:|")
     shares, speed_ups, errors = [], [], []
     for collective in wire.options.collectives:
-        nccl: dict[int, float] = {}
+        nccl = wire.tuned_nccl(collective)
         for links in ["plugin", "verbs"]:
-            for row in wire.measure(collective, links):
+            for row in wire.measure(collective, links, {}):
                 size, cell = row["size"], row["out_of_place"]
                 if "nccl" in cell:
-                    nccl[size] = cell["nccl"]["time"]
+                    nccl[size] = min(cell["nccl"]["time"], nccl.get(size, math.inf))
                 ours = cell.get("oxccl", cell)["time"]
                 share = wire.bound(collective, size) / ours
                 # Sends have no schedule to simulate.
