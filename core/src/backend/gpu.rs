@@ -17,7 +17,7 @@ use super::launch_cache::{CachedLaunch, ReadyCall};
 use super::local_ranks::LocalRanks;
 use super::peer_access::PeerAccess;
 use super::shared_gpu::SharedGpu;
-use super::stream_order::StreamOrder;
+use super::stream_order::{StreamOrder, stream_key};
 use crate::selection::Selection;
 use crate::timeouts::{ABORTED_KERNEL_WAIT, GPU_POLL};
 use crate::{DataType, Error, Kernels, Settings};
@@ -211,8 +211,8 @@ impl GpuRank {
                 None => runner.run(kernel, prepared, buffers, stream),
             })?;
         }
-        let (stream, capture) = target;
-        if let Some(series) = self.series.note(&launch.prepared, (stream.addr(), capture)) {
+        let key = (stream_key(target.0), target.1);
+        if let Some(series) = self.series.note(&launch.prepared, key) {
             self.local.transport.health.set_series(self.rank, series);
         }
         Ok(())
@@ -312,7 +312,8 @@ impl GpuRank {
             self.in_order(target, |runner, stream| {
                 runner.run_transfers(kernels, queues, (&transport, rank, timeout), stream)
             })?;
-            if let Some(series) = self.series.note_group(queues, (stream.addr(), target.1)) {
+            let key = (stream_key(stream), target.1);
+            if let Some(series) = self.series.note_group(queues, key) {
                 transport.health.set_group_series(rank, series);
             }
             (others.iter()).try_for_each(|&other| self.order.join(stream, other))

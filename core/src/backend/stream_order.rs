@@ -23,6 +23,15 @@ pub(super) const OPEN_CAPTURES: usize = 64;
 /// `CU_STREAM_PER_THREAD`, which is another stream on each thread.
 const PER_THREAD_STREAM: usize = 2;
 
+/// An address that no other living stream has.
+pub(super) fn stream_key(stream: CUstream) -> usize {
+    thread_local!(static OF_THREAD: u8 = const { 0 });
+    match stream.addr() {
+        PER_THREAD_STREAM => OF_THREAD.with(|it| std::ptr::from_ref(it).addr()),
+        address => address,
+    }
+}
+
 /// A rank's latest call in one graph.
 struct GraphCall {
     capture: u64,
@@ -156,6 +165,21 @@ impl StreamOrder {
             }
             result::event::record(self.scratch.handle(), from).to("record an event")?;
             Ok(sys::cuStreamWaitEvent(to, self.scratch.handle(), 0).to("order two streams")?)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{ptr, thread};
+
+    use super::*;
+
+    #[test]
+    fn only_the_per_thread_stream_has_another_key_on_another_thread() {
+        for (address, is_same) in [(0, true), (PER_THREAD_STREAM, false), (4096, true)] {
+            let key = move || stream_key(ptr::without_provenance_mut(address));
+            assert_eq!(key() == thread::spawn(key).join().unwrap(), is_same);
         }
     }
 }

@@ -13,8 +13,8 @@ use super::schedule::{Launch, Prepared};
 /// The most calls in a series. Kernels compare the low bits of numbers, so one series must not span them all.
 const MOST_CALLS: u32 = 1 << 16;
 
-/// A stream's address, and the capture that it is in.
-type Target = (usize, Option<u64>);
+/// What tells a stream from others, and the capture that it is in.
+type StreamAndCapture = (usize, Option<u64>);
 
 /// A rank's latest series of each kind.
 #[derive(Default)]
@@ -27,7 +27,7 @@ pub struct Series {
 
 #[derive(Default)]
 struct Latest<Mailboxes> {
-    target: Target,
+    stream: StreamAndCapture,
     mailboxes: Mailboxes,
     /// The low bits of the numbers of its first and last call.
     first: u32,
@@ -35,12 +35,12 @@ struct Latest<Mailboxes> {
 }
 
 impl<Mailboxes: PartialEq> Latest<Mailboxes> {
-    fn add(&mut self, number: u64, target: Target, mailboxes: Mailboxes) -> u64 {
+    fn add(&mut self, number: u64, stream: StreamAndCapture, mailboxes: Mailboxes) -> u64 {
         let number = number as u32;
-        let is_alike = target == self.target && mailboxes == self.mailboxes;
+        let is_alike = stream == self.stream && mailboxes == self.mailboxes;
         let has_room = number.wrapping_sub(self.first) < MOST_CALLS;
         if !is_alike || !has_room || number != self.last.wrapping_add(1) {
-            (self.target, self.mailboxes, self.first) = (target, mailboxes, number);
+            (self.stream, self.mailboxes, self.first) = (stream, mailboxes, number);
         }
         self.last = number;
         u64::from(self.first) << 32 | u64::from(self.last)
@@ -57,13 +57,13 @@ fn remote_sends(queues: &Queues) -> impl Iterator<Item = (u32, u64)> {
 impl Series {
     /// Notes a collective that has been launched. If it has network links, this gives the
     /// new [`RankReport::series`](oxccl_transports::RankReport::series).
-    pub fn note(&mut self, prepared: &Prepared, target: Target) -> Option<u64> {
-        (prepared.launch.network.peers > 0).then(|| self.add_collective(&prepared.launch, target))
+    pub fn note(&mut self, prepared: &Prepared, stream: StreamAndCapture) -> Option<u64> {
+        (prepared.launch.network.peers > 0).then(|| self.add_collective(&prepared.launch, stream))
     }
 
-    fn add_collective(&mut self, launch: &Launch, target: Target) -> u64 {
+    fn add_collective(&mut self, launch: &Launch, stream: StreamAndCapture) -> u64 {
         let mailboxes = (launch.fallback.table, launch.block_range());
-        (self.collectives).add(launch.wait.call[0], target, mailboxes)
+        (self.collectives).add(launch.wait.call[0], stream, mailboxes)
     }
 
     /// Numbers a group that is about to be launched, if it sends over a network.
@@ -76,9 +76,9 @@ impl Series {
 
     /// Notes a group that has been launched. If it has a number, this gives the new
     /// [`RankReport::group_series`](oxccl_transports::RankReport::group_series).
-    pub fn note_group(&mut self, queues: &Queues, target: Target) -> Option<u64> {
+    pub fn note_group(&mut self, queues: &Queues, stream: StreamAndCapture) -> Option<u64> {
         (queues.number != 0)
-            .then(|| (self.groups).add(queues.number, target, remote_sends(queues).collect()))
+            .then(|| (self.groups).add(queues.number, stream, remote_sends(queues).collect()))
     }
 }
 
@@ -90,7 +90,7 @@ mod tests {
     #[test]
     fn a_series_ends_at_other_mailboxes_another_stream_or_graph_or_a_gap() {
         let mut latest = Latest::default();
-        for (number, target, mailboxes, first) in [
+        for (number, stream, mailboxes, first) in [
             (1, (0, None), 4, 1),
             (2, (0, None), 4, 1),
             (3, (0, None), 2, 3),
@@ -102,7 +102,7 @@ mod tests {
             (10, (0, None), 2, 10),
             (11, (8, None), 2, 11),
         ] {
-            assert_eq!(latest.add(number, target, mailboxes), first << 32 | number);
+            assert_eq!(latest.add(number, stream, mailboxes), first << 32 | number);
         }
     }
 
