@@ -174,7 +174,7 @@ impl Workload {
         // A link has a message for each slice, and one more for each further depth among its classes.
         let further_messages = self.hops.min(self.network_classes).saturating_sub(1);
         let in_proxies = load.messages * blocks * (slices + f64::from(further_messages))
-            + load.call_messages
+            + load.call_overhead
             + load.copies * run.class_bytes;
         // A device idles while all blocks wait for their slowest peers. A proxy that copies always has a queue.
         let penalty = match load.copies {

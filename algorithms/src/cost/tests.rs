@@ -29,7 +29,7 @@ const SPEEDS: Speeds = Speeds {
     network: 1024.0,
     network_latency: 10.0,
     message: 0.0,
-    call_messages: 0.0,
+    call_overhead: 0.0,
     proxy: f64::INFINITY,
     network_is_staged: false,
 };

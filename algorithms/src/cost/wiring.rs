@@ -59,8 +59,8 @@ pub struct Speeds {
     pub network_latency: f64,
     /// What a proxy thread spends on each block's slice for each peer.
     pub message: f64,
-    /// What it spends for each peer on a call as a whole: its entry in the call log, and its credit.
-    pub call_messages: f64,
+    /// What a proxy thread spends for each peer on a call as a whole: its entry in the call log, and its credit.
+    pub call_overhead: f64,
     /// What a proxy thread sends and receives in all, which is infinite unless it copies the payload.
     pub proxy: f64,
     /// Whether network links have their FIFOs in host memory, where a slice is whole before it goes on.
@@ -143,8 +143,8 @@ pub struct Load {
     pub longest_hop: f64,
     /// What the busiest proxy spends on one slice.
     pub messages: f64,
-    /// What it spends on the call as a whole.
-    pub call_messages: f64,
+    /// What the busiest proxy spends on the call as a whole.
+    pub call_overhead: f64,
     /// Whether something leaves a node, and nothing leads back to it. A sender then goes on to the next
     /// call at once.
     pub(super) is_one_way: bool,
@@ -411,7 +411,7 @@ impl Wiring {
         }
         let partners = partners.iter().map(HashSet::len).max().unwrap_or(0);
         load.messages = partners as f64 * self.speeds.message;
-        load.call_messages = partners as f64 * self.speeds.call_messages;
+        load.call_overhead = partners as f64 * self.speeds.call_overhead;
         load.copies = proxied.into_iter().fold(0.0, f64::max) / self.speeds.proxy;
     }
 

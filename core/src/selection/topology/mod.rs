@@ -22,7 +22,8 @@ pub(crate) struct TopologyModel {
 
 /// Estimates of what kernels get from NVLink 4, from PCIe 4 or 5, and from a network of this kind.
 pub(crate) fn speeds(hardware: HardwareModel, network: LinkKind) -> Speeds {
-    let [network, network_latency, message, call_messages, proxy] = match network {
+    // A call's overhead is a message and a third, but that of verbs is fitted to the test wire.
+    let [network, network_latency, message, call_overhead, proxy] = match network {
         LinkKind::Verbs => [23e3, 6.0, 0.5, 2.0, f64::INFINITY],
         LinkKind::Plugin => [23e3, 15.0, 1.0, 1.33, f64::INFINITY],
         // On loopback, one core of a Xeon sent 1.8 GB/s while it received as much.
@@ -38,7 +39,7 @@ pub(crate) fn speeds(hardware: HardwareModel, network: LinkKind) -> Speeds {
         network,
         network_latency,
         message,
-        call_messages,
+        call_overhead,
         proxy,
         network_is_staged: proxy.is_finite(),
     }
