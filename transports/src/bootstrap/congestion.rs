@@ -2,7 +2,7 @@
 //!
 //! BBR paces each packet by a timer, which costs a proxy about a fifth of its rate. Reno is the one
 //! algorithm that Linux offers to every user. A connection that has begun with BBR stays paced, so all
-//! begin with Reno, and those on a long path, where BBR is the better, change back.
+//! begin with Reno, and those that carry data on a long path, which BBR is made for, change back.
 
 use std::ffi::OsString;
 use std::os::fd::AsFd;
@@ -46,6 +46,7 @@ impl Congestion {
             && round_trip > LONGEST_LOCAL_ROUND_TRIP
             && algorithm(&socket, RENO).is_some()
         {
+            log::info!(target: "oxccl::net", "a tcp link keeps {default:?}, since its round trip took {round_trip:?}");
             let _ = setsockopt(&socket, TcpCongestion, default);
         }
     }
