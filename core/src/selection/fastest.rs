@@ -10,8 +10,8 @@ use crate::settings::logging;
 use crate::{Call, Collective, Protocol};
 
 /// What twice as many slices must gain across a network. By the model, ticks hide behind a busy wire.
-/// But each waits for a trip whose time is only assumed, and a late proxy makes that milliseconds. With 2%,
-/// a long all-to-all on the test wire took slices so long that their trip through host memory cost it 4%.
+/// But each waits for a trip whose time is only assumed, and a late proxy makes that milliseconds.
+/// Asking twice as much makes a long all-to-all on the test wire 4% slower.
 const DOUBLING_GAIN: f64 = 0.01;
 
 /// The most blocks of a call whose proxies copy its payload. This many move more than a core can. With
