@@ -15,7 +15,7 @@ const LONGEST_LOCAL_ROUND_TRIP: Duration = Duration::from_millis(2);
 const RENO: &str = "reno";
 
 /// The choice of congestion control. If the system refuses a change, its own choice holds.
-pub(crate) struct Congestion {
+pub(crate) struct CongestionControl {
     /// The system's default, if that is a version of BBR.
     replaced: Option<OsString>,
 }
@@ -26,22 +26,22 @@ fn algorithm(socket: impl AsFd, prefix: &str) -> Option<OsString> {
     (name.as_encoded_bytes().starts_with(prefix.as_bytes())).then_some(name)
 }
 
-impl Congestion {
+impl CongestionControl {
     /// The choice for the system's default, which a `new` socket has.
-    pub(super) fn for_default_of(new: impl AsFd) -> Self {
+    pub(super) fn from_socket(new: impl AsFd) -> Self {
         let replaced = algorithm(new, "bbr");
         Self { replaced }
     }
 
-    /// Prepares a socket that has yet to connect, or a listener.
-    pub(super) fn prepare(&self, socket: impl AsFd) {
+    /// Gives Reno to a socket that has yet to connect, or to a listener.
+    pub(super) fn replace_bbr(&self, socket: impl AsFd) {
         if self.replaced.is_some() {
             let _ = setsockopt(&socket, TcpCongestion, &RENO.into());
         }
     }
 
     /// Gives a connection the system's default if its `round_trip` is long, unless its route has named another.
-    pub(crate) fn fit_to_path(&self, socket: impl AsFd, round_trip: Duration) {
+    pub(crate) fn restore_bbr_on_long_path(&self, socket: impl AsFd, round_trip: Duration) {
         if let Some(default) = &self.replaced
             && round_trip > LONGEST_LOCAL_ROUND_TRIP
             && algorithm(&socket, RENO).is_some()
@@ -63,13 +63,13 @@ mod tests {
         #[ignore = "needs BBR as the system's default"]
         fn only_a_long_path_changes_back() {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-            let congestion = Congestion::for_default_of(&listener);
-            congestion.prepare(&listener);
-            assert!(Congestion::for_default_of(&listener).replaced.is_none());
+            let congestion = CongestionControl::from_socket(&listener);
+            congestion.replace_bbr(&listener);
+            assert!(CongestionControl::from_socket(&listener).replaced.is_none());
             let _peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
             let (socket, _) = listener.accept().unwrap();
             for (microseconds, expected) in [(30, "reno"), (2000, "reno"), (2001, "bbr")] {
-                congestion.fit_to_path(&socket, Duration::from_micros(microseconds));
+                congestion.restore_bbr_on_long_path(&socket, Duration::from_micros(microseconds));
                 assert!(algorithm(&socket, expected).is_some(), "{microseconds}");
             }
         }

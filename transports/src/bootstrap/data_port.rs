@@ -10,7 +10,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, socket};
 
-use super::congestion::Congestion;
+use super::congestion::CongestionControl;
 use super::ranks::RankInfo;
 use super::socket::{Acceptor, Secret, interface, listen};
 use super::tree::Bootstrap;
@@ -28,7 +28,7 @@ pub(crate) enum PortUse {
 /// A rank's listener for such connections, and the addresses of all others'.
 pub(crate) struct DataPort {
     pub(crate) info: RankInfo,
-    pub(crate) congestion: Congestion,
+    pub(crate) congestion: CongestionControl,
     acceptor: Mutex<Acceptor<Uninherited<TcpListener>>>,
     /// Accepted data connections that no link has taken yet, by peer.
     data: Mutex<BTreeMap<usize, Uninherited>>,
@@ -41,8 +41,8 @@ impl DataPort {
     pub(crate) fn open(bootstrap: &Bootstrap, interfaces: Option<&str>) -> Result<Self, Error> {
         let ip = interfaces.map_or(Ok(bootstrap.ip), |list| interface::address(Some(list)))?;
         let (listener, address) = listen((ip, 0).into())?;
-        let congestion = Congestion::for_default_of(&listener);
-        congestion.prepare(&listener);
+        let congestion = CongestionControl::from_socket(&listener);
+        congestion.replace_bbr(&listener);
         let secret = Secret::random()?;
         let mut acceptor = Acceptor::new(listener, secret)?;
         // A proxy dials all the peers of a call before it greets any.
@@ -80,7 +80,7 @@ impl DataPort {
                 Errno::EMFILE => io::Error::other(crate::refused("open a socket")(error)),
                 error => error.into(),
             })?;
-        self.congestion.prepare(&socket);
+        self.congestion.replace_bbr(&socket);
         match connect(socket.as_raw_fd(), &SockaddrStorage::from(address)) {
             Ok(()) | Err(Errno::EINPROGRESS) => Ok((
                 Uninherited::new(socket.into()),

@@ -20,7 +20,7 @@ mod socket;
 mod tests;
 mod tree;
 
-pub(crate) use self::congestion::Congestion;
+pub(crate) use self::congestion::CongestionControl;
 pub(crate) use self::cores::own_cores;
 pub(crate) use self::data_port::{DataPort, PortUse};
 pub(crate) use self::descriptors::{Answer, Descriptors};

@@ -14,7 +14,7 @@ use nix::libc::{self, POLLIN, POLLOUT, pollfd};
 use nix::sys::socket::{MsgFlags, sendmsg, setsockopt, sockopt};
 
 use super::splice;
-use crate::bootstrap::{Congestion, Uninherited};
+use crate::bootstrap::{CongestionControl, Uninherited};
 use crate::timeouts::silence_limit;
 
 /// Linux's limits for the probes' number and for the seconds between them.
@@ -151,10 +151,10 @@ impl Connection {
         }
     }
 
-    /// Chooses the congestion control for the path, which is known once the connection is made.
-    pub fn fit_to_path(&self, congestion: &Congestion) {
+    /// To be called once the connection is made, and its round trip known.
+    pub fn restore_bbr_on_long_path(&self, congestion: &CongestionControl) {
         let round_trip = Duration::from_micros(self.info().tcpi_min_rtt.into());
-        congestion.fit_to_path(&self.stream, round_trip);
+        congestion.restore_bbr_on_long_path(&self.stream, round_trip);
     }
 
     /// Whether the socket holds bytes that it has not put on the network. A reset would discard them.

@@ -136,7 +136,7 @@ impl NetLink for SocketLink {
         let sent = connection.write(&[IoSlice::new(&self.greeting)]);
         self.greeting.drain(..sent);
         if self.greeting.is_empty() {
-            connection.fit_to_path(&self.port.congestion);
+            connection.restore_bbr_on_long_path(&self.port.congestion);
         }
         Ok(self.greeting.is_empty())
     }
