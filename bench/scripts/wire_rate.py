@@ -149,15 +149,17 @@ def print_table(wire: Wire) -> None:
                     nccl[size] = min(cell["nccl"]["time"], nccl.get(size, math.inf))
                 ours = cell.get("oxccl", cell)["time"]
                 share = wire.bound(collective, size) / ours
+                error = ""
                 # Sends have no schedule to simulate.
-                error = [] if collective == "sendrecv" else [wire.predict(collective, links, row) / ours - 1]
+                if collective != "sendrecv":
+                    errors.append(wire.predict(collective, links, row) / ours - 1)
+                    error = f"{errors[-1]:+.0%}"
                 versus = f"{nccl[size]:.0f} | {nccl[size] / ours:.2f}" if nccl else " | "
                 ran = f"{row['algorithm']}, {row['protocol']}, {row['blocks']}"
-                figures = f"{ours:.0f} | {share:.0%} | {versus} | {''.join(f'{it:+.0%}' for it in error)}"
+                figures = f"{ours:.0f} | {share:.0%} | {versus} | {error}"
                 print(f"| {collective} | {size} | {links} | {ran} | {figures} |", flush=True)
                 shares += [share] if size >= LARGE else []
                 speed_ups += [nccl[size] / ours] if nccl else []
-                errors += error
     print(f"\n`simulate` is within 25% in {sum(abs(error) <= 0.25 for error in errors)} of {len(errors)} rows.")
     if shares:
         print(f"From {LARGE >> 20} MiB up, the lowest share of the bound is {min(shares):.0%}.")
