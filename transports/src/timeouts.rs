@@ -23,7 +23,7 @@ pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(10);
 pub(crate) const ACCEPT_POLL: Duration = Duration::from_millis(20);
 /// The longest poll of a socket that may stay quiet for long.
 pub(crate) const IDLE_POLL: Duration = Duration::from_millis(250);
-/// The longest attempt to connect, during which no abort is seen. It covers three lost packets.
+/// The longest attempt to connect to a rendezvous. It covers three lost packets.
 pub(crate) const CONNECT_ATTEMPT: Duration = Duration::from_secs(8);
 /// How long a rank with no deadline dials an agreed address, whose rendezvous may be over. NCCL
 /// gives up after a minute.

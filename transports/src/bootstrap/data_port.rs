@@ -7,15 +7,12 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use nix::errno::Errno;
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, socket};
-
 use super::congestion::CongestionControl;
 use super::ranks::RankInfo;
-use super::socket::{Acceptor, Secret, interface, listen};
+use super::socket::{Acceptor, Secret, interface, lacks_descriptors, listen, outgoing};
 use super::tree::Bootstrap;
 use crate::bootstrap::Uninherited;
-use crate::{Error, lock};
+use crate::{Error, lock, refused};
 
 /// What a connection is for. The greeting carries this in place of a port.
 pub(crate) enum PortUse {
@@ -69,25 +66,14 @@ impl DataPort {
     /// Begins a connection to `peer`, and gives the greeting that it must open with.
     pub(crate) fn dial(&self, peer: usize, purpose: PortUse) -> io::Result<(Uninherited, Vec<u8>)> {
         let (address, secret) = self.all[peer];
-        let family = if address.is_ipv4() {
-            AddressFamily::Inet
-        } else {
-            AddressFamily::Inet6
-        };
-        let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
-        let socket =
-            socket(family, SockType::Stream, flags, None).map_err(|error| match error {
-                Errno::EMFILE => io::Error::other(crate::refused("open a socket")(error)),
-                error => error.into(),
+        let stream =
+            outgoing::unconnected(address).map_err(|error| match lacks_descriptors(&error) {
+                true => io::Error::other(refused("open a socket")(error)),
+                false => error,
             })?;
-        self.congestion.replace_bbr(&socket);
-        match connect(socket.as_raw_fd(), &SockaddrStorage::from(address)) {
-            Ok(()) | Err(Errno::EINPROGRESS) => Ok((
-                Uninherited::new(socket.into()),
-                self.info.greeting(purpose as u16).encode(secret),
-            )),
-            Err(error) => Err(error.into()),
-        }
+        self.congestion.replace_bbr(&stream);
+        outgoing::begin_connecting(&stream, address)?;
+        Ok((stream, self.info.greeting(purpose as u16).encode(secret)))
     }
 
     /// [`Self::accept`] has work if one of these can be read.

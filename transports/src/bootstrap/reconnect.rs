@@ -58,7 +58,7 @@ impl ReconnectListener {
     pub fn shrink(&self, members: &[usize], interrupt: Interrupt) -> Result<Bootstrap, Error> {
         let (info, neighbours) = (self.info).among(members, |rank| self.contacts.addresses[rank]);
         let (contacts, request) = (&self.contacts, ReconnectRequest::Shrink(members.into()));
-        let call = |rank: usize, _| contacts.call(info, members[rank], &request);
+        let call = |rank: usize, _| contacts.call(info, members[rank], &request, &interrupt);
         let arrivals = || {
             std::thread::sleep(RETRY_PAUSE);
             let mut queue = lock(&self.queue);
@@ -68,7 +68,7 @@ impl ReconnectListener {
                 .collect())
         };
         let ip = contacts.addresses[self.info.rank].ip();
-        Bootstrap::connect_with(info, ip, call, arrivals, neighbours, interrupt)
+        Bootstrap::connect_with(info, ip, call, arrivals, neighbours, &interrupt)
     }
 }
 

@@ -1,7 +1,7 @@
 //! A rank's side of the rendezvous.
 
 use std::io::{self, ErrorKind, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use super::server::{self, Owner, Reply};
 use crate::bootstrap::Uninherited;
 use crate::bootstrap::interrupt::{Interrupt, aborted};
 use crate::bootstrap::ranks::{MAX_RANKS, Neighbours, RankInfo, tree_neighbours};
-use crate::bootstrap::socket::{JobHashes, lacks_descriptors, listen, readable, wire};
+use crate::bootstrap::socket::{JobHashes, lacks_descriptors, listen, outgoing, readable, wire};
 use crate::timeouts::{
     CONNECT_ATTEMPT, CONNECT_LIMIT, Deadline, IDLE_POLL, RENDEZVOUS_GRACE, RETRY_PAUSE,
 };
@@ -165,15 +165,14 @@ fn connect(id: &Id, deadline: &mut Deadline, interrupt: &Interrupt) -> Result<Un
             return Err(aborted());
         }
         deadline.remind([0], &awaited);
-        let error = match TcpStream::connect_timeout(&address, left.min(CONNECT_ATTEMPT)) {
-            Ok(stream) if stream.local_addr().ok() != Some(address) => {
-                return Ok(Uninherited::new(stream));
-            }
+        let error = match outgoing::connect(address, left.min(CONNECT_ATTEMPT), interrupt) {
+            Ok(stream) if stream.local_addr().ok() != Some(address) => return Ok(stream),
             // With no listener, a socket that happens to get the port can connect to itself.
             Ok(_) => continue,
             Err(error) => error,
         };
         match error.kind() {
+            ErrorKind::Interrupted => return Err(aborted()),
             ErrorKind::ConnectionRefused if !id.is_agreed => {
                 return Err(Error::Bootstrap(format!(
                     "the rendezvous at {address} has closed: the start has failed and the earlier ranks have said why, or the id has served its one communicator, or the process that made the id has ended"

@@ -1,13 +1,15 @@
 //! The secret and the greeting that open every connection.
 
 use std::fmt;
-use std::io::Write;
-use std::net::{SocketAddr, TcpStream};
+use std::io::{ErrorKind, Write};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::outgoing;
 use crate::bootstrap::Uninherited;
+use crate::bootstrap::interrupt::{Interrupt, aborted};
 use crate::bootstrap::ranks::{MAX_RANKS, RankInfo};
 use crate::{Error, refused};
 
@@ -127,10 +129,13 @@ pub(crate) fn dial(
     (rank, address): (usize, SocketAddr),
     secret: Secret,
     more: &[u8],
+    interrupt: &Interrupt,
 ) -> Result<Uninherited, Error> {
     let opening = [&info.greeting(0).encode(secret), more].concat();
-    let stream = TcpStream::connect_timeout(&address, info.timeout)
-        .map(Uninherited::new)
+    let stream = outgoing::connect(address, info.timeout, interrupt)
         .and_then(|mut stream| (stream.write_all(&opening)).map(|()| stream));
-    stream.map_err(refused(format!("reach rank {rank} at {address}")))
+    stream.map_err(|error| match error.kind() {
+        ErrorKind::Interrupted => aborted(),
+        _ => refused(format!("reach rank {rank} at {address}"))(error),
+    })
 }

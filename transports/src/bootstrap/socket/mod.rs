@@ -5,6 +5,7 @@ mod acceptor;
 mod forks;
 mod greeting;
 pub(super) mod interface;
+pub(super) mod outgoing;
 pub(super) mod wire;
 
 pub(super) use accept_thread::AcceptThread;

@@ -2,14 +2,17 @@
 
 mod without_deadline;
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use nix::sys::socket::Backlog;
+
 use super::rendezvous::{Client, ID_BYTES};
-use super::socket::{dial, listen, wire};
+use super::socket::{dial, listen, outgoing, wire};
 use super::*;
 use crate::timeouts::{ABORT_PAUSE, Deadline};
 use crate::{Error, lock};
@@ -323,7 +326,14 @@ fn after_the_rendezvous<T>(
         if info.rank == 1 {
             let (listener, neighbours) = rendezvous(&id, info);
             let _kept = fault(listener, &|| {
-                dial(info, (0, neighbours[&0]), id.secret, &[]).unwrap()
+                dial(
+                    info,
+                    (0, neighbours[&0]),
+                    id.secret,
+                    &[],
+                    &Interrupt::default(),
+                )
+                .unwrap()
             });
             done.wait();
         } else {
@@ -374,6 +384,37 @@ fn strangers_are_turned_away_ahead_of_a_shrink() {
         let shrunk = listener.shrink(&[0, 1], Interrupt::default()).unwrap();
         assert_eq!(shrunk.gather("to count", &info.rank).unwrap(), [0, 1]);
     });
+}
+
+/// A listener whose backlog is full, so that it drops the packets of further connections, and what fills it.
+fn silent_listener() -> (SocketAddr, impl Sized) {
+    let (listener, address) = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    nix::sys::socket::listen(&listener, Backlog::new(0).unwrap()).unwrap();
+    let connect = || TcpStream::connect_timeout(&address, 4 * ABORT_PAUSE).ok();
+    (
+        address,
+        (listener, Vec::from_iter(std::iter::from_fn(connect))),
+    )
+}
+
+#[test]
+fn an_abort_ends_a_shrink_whose_parent_drops_packets() {
+    let (id, (silent, _held)) = (new_id(), silent_listener());
+    run_ranks(all(2), LONG, |info| {
+        let mut listener = ReconnectListener::open(&Bootstrap::join(&id, info).unwrap()).unwrap();
+        if info.rank == 1 {
+            listener.contacts.addresses[0] = silent;
+            let flag = Arc::new(AtomicBool::new(true));
+            assert_says(listener.shrink(&[0, 1], Interrupt::of(&flag)), "aborted");
+        }
+    });
+}
+
+#[test]
+fn a_connection_that_gets_no_answer_times_out() {
+    let (silent, _held) = silent_listener();
+    let error = outgoing::connect(silent, ABORT_PAUSE, &Interrupt::default()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::TimedOut);
 }
 
 #[test]

@@ -62,7 +62,14 @@ fn a_neighbour_that_reads_nothing_does_not_keep_a_rank_from_leaving() {
     run_ranks(all(2), FOR_EVER, |info| {
         if info.rank == 1 {
             let (_listener, neighbours) = rendezvous(&id, info);
-            let _unread = dial(info, (0, neighbours[&0]), id.secret, &[]).unwrap();
+            let _unread = dial(
+                info,
+                (0, neighbours[&0]),
+                id.secret,
+                &[],
+                &Interrupt::default(),
+            )
+            .unwrap();
             done.wait();
             return;
         }

@@ -25,9 +25,9 @@ impl Bootstrap {
     ) -> Result<Self, Error> {
         let ip = (listener.local_addr().map_err(refused("set up a socket"))?).ip();
         let mut acceptor = Acceptor::new(listener, secret)?;
-        let call = |rank, address| dial(info, (rank, address), secret, &[]);
+        let call = |rank, address| dial(info, (rank, address), secret, &[], &interrupt);
         let arrivals = move || acceptor.accept(ACCEPT_POLL);
-        Self::connect_with(info, ip, call, arrivals, neighbours, interrupt)
+        Self::connect_with(info, ip, call, arrivals, neighbours, &interrupt)
     }
 
     /// Reaches our parent through `call`, and waits for our children among the `arrivals`.
@@ -39,7 +39,7 @@ impl Bootstrap {
         call: impl Fn(usize, SocketAddr) -> Result<Uninherited, Error>,
         mut arrivals: impl FnMut() -> Accepted,
         mut parents: Neighbours,
-        interrupt: Interrupt,
+        interrupt: &Interrupt,
     ) -> Result<Self, Error> {
         let (children, mut streams) = (parents.split_off(&info.rank), BTreeMap::new());
         let reached = parents.into_iter().try_for_each(|(rank, address)| {
@@ -47,13 +47,12 @@ impl Bootstrap {
             Ok(())
         });
         let timeout = (reached.as_ref()).map_or(ANSWER_TIME, |()| info.timeout);
-        let own = interrupt.clone();
-        let arrivals = move || match own.is_raised() {
+        let arrivals = move || match interrupt.is_raised() {
             true => Err(aborted()),
             false => arrivals(),
         };
         let accepted = accept_children(arrivals, children, Deadline::after(timeout), &mut streams);
-        let tree = Self::start(info, ip, streams, interrupt)?;
+        let tree = Self::start(info, ip, streams, interrupt.clone())?;
         let report = |error: &Error| match error {
             Error::Lost(rank) => tree.lose(*rank),
             _ => tree.fail(&error.to_string()),

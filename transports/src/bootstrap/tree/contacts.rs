@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::Uninherited;
+use crate::bootstrap::interrupt::Interrupt;
 use crate::bootstrap::ranks::RankInfo;
 use crate::bootstrap::socket::{Secret, dial, wire};
 use crate::{Error, refused};
@@ -31,8 +32,10 @@ impl Contacts {
         info: RankInfo,
         rank: usize,
         request: &ReconnectRequest,
+        interrupt: &Interrupt,
     ) -> Result<Uninherited, Error> {
         let request = wire::encode(request).map_err(refused("encode a message"))?;
-        dial(info, (rank, self.addresses[rank]), self.secret, &request)
+        let address = self.addresses[rank];
+        dial(info, (rank, address), self.secret, &request, interrupt)
     }
 }

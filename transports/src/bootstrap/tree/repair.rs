@@ -19,6 +19,7 @@ use super::contacts::{Contacts, ReconnectRequest};
 use super::message::Payload;
 use super::router::{Router, State, TreeEdge};
 use crate::bootstrap::Uninherited;
+use crate::bootstrap::interrupt::Interrupt;
 use crate::bootstrap::ranks::{RankInfo, parent};
 use crate::timeouts::ANSWER_TIME;
 use crate::{Error, lock};
@@ -82,7 +83,9 @@ impl Router {
             timeout: ANSWER_TIME,
             ..self.info
         };
-        if let Ok(stream) = contacts.call(info, rank, &ReconnectRequest::Repair) {
+        if let Ok(stream) =
+            contacts.call(info, rank, &ReconnectRequest::Repair, &Interrupt::default())
+        {
             self.bridge(rank, stream);
         }
         let has_answered = |state: &State| {
