@@ -10,14 +10,17 @@ struct NetworkLinks {
   // The block's count of ticks before the call.
   u64 ticks, call_hash;
 
-  // Waits until earlier calls have left the call's slots. It fails if one of those has.
-  OX_INLINE bool open(bool follows_failure) const {
+  // Waits until earlier calls have left the call's slots, and for the `logical_block`'s staggered start. It fails if an earlier call has.
+  OX_INLINE bool open(bool follows_failure, u32 logical_block) const {
+    constexpr u32 kSleepNs = 256;
+    const u64 delay = threadIdx.x == 0 ? logical_block * launch.stagger_ns : 0, since = delay != 0 ? nanoseconds() : 0;
     const bool is_open = for_my_remotes([&](const RemoteEntry& remote, RemotePeer& peer) {
       const u64 empty_at = peer.open(slots);
       if (follows_failure) return false;
       if (remote.reads > 0) peer.hasten_credit(slots, launch.wait, remote.peer);
       return remote.fills == 0 || peer.await(slots, empty_at, false, 0, launch.wait, kNoRoom, remote.peer, tiling.first_tick);
     });
+    while (delay != 0 && nanoseconds() - since < delay) __nanosleep(kSleepNs);
     return is_open && !follows_failure;
   }
 

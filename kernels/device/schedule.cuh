@@ -254,7 +254,7 @@ template <class Kernel, bool kListed = false> class Block {
     Outcome outcome = kDone;
     if constexpr (Kernel::kDirect) outcome = handshake(counts.low, counts.high);
 #ifdef OX_NETWORK
-    if (outcome != kFailed && has_remotes() && !__syncthreads_and(remotes(launch.tiling).open(follows_failure))) return kFailed;
+    if (outcome != kFailed && has_remotes() && !__syncthreads_and(remotes(launch.tiling).open(follows_failure, index()))) return kFailed;
 #endif
     return outcome;
   }

@@ -34,6 +34,8 @@ pub(crate) struct GpuRank {
     context: Arc<CudaContext>,
     /// The oldest architecture of any rank.
     oldest_sm: u32,
+    /// How many ranks use this one's GPU.
+    gpu_sharers: u32,
     modules: Arc<Modules>,
     general: General,
     compiler: Compiler,
@@ -71,6 +73,7 @@ impl GpuRank {
                 rank,
                 context: context.clone(),
                 oldest_sm: gpus.iter().map(|gpu| gpu.sm).fold(sm, u32::min),
+                gpu_sharers: gpus.iter().filter(|it| it.uuid == gpus[rank].uuid).count() as u32,
                 general: modules.general(context, &settings.compiler(), preloads_copy_kernel)?,
                 compiler: settings.compiler(),
                 allows_long_lists: settings.compiler().allows_long_arguments(sm),
@@ -142,6 +145,7 @@ impl GpuRank {
             .then(|| (self.modules).specialised(&self.context, &self.compiler, key));
         mesh.open(candidate.plan().peers(self.rank))?;
         self.runner.update_routes(mesh, self.rank)?;
+        prepared.stagger((candidate.plan(), self.rank), mesh, self.gpu_sharers);
         Ok(specialised)
     }
 

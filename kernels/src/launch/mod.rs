@@ -8,6 +8,7 @@ pub(crate) mod rounds;
 pub(crate) mod schedule;
 pub(crate) mod series;
 pub(crate) mod short;
+mod stagger;
 pub(crate) mod trace;
 
 use std::time::Duration;

@@ -123,6 +123,8 @@ device_struct! {
         /// Which code of a list's kernel runs the call.
         variant: u32,
         network: NetworkTiling,
+        /// How much later each logical block starts than the one before.
+        stagger_ns: u64,
     }
 }
 
