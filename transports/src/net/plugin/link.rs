@@ -157,10 +157,7 @@ impl NetLink for PluginLink {
             self.copied += bytes;
             return self.stream.post(RemoteWrite::Bytes(range));
         }
-        let share = (bytes.div_ceil(self.rails.len() as u64)).next_multiple_of(4096);
-        let length = share.clamp(MIN_PIECE_BYTES, MAX_PIECE_BYTES);
-        for start in range.clone().step_by(length as usize) {
-            let end = range.end.min(start + length);
+        for Range { start, end } in self.loads[0].pieces(range, MIN_PIECE_BYTES..=MAX_PIECE_BYTES) {
             if self.deal(0, &(start..end)).is_some() {
                 let (offset, value) = (ANNOUNCEMENT + (end - start), start);
                 self.stream.post(RemoteWrite::Flag { offset, value });

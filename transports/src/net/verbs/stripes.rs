@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use crate::net::loads::Loads;
 
-/// Fewer bytes than this are not split, and after this many the lightest stripe has its turn.
+/// A write is split only into pieces of about this length or more, and after this many bytes the lightest stripe has its turn.
 const MIN_PIECE: u64 = 32 << 10;
 /// Every device takes a message of this length.
 const MAX_PIECE: u64 = 1 << 30;
@@ -37,7 +37,6 @@ impl Marker {
 
 /// Deals a sender's writes out to the stripes.
 pub(super) struct Splitter {
-    stripes: usize,
     current: usize,
     /// Bytes that the current stripe has had in this turn.
     load: u64,
@@ -50,7 +49,6 @@ pub(super) struct Splitter {
 impl Splitter {
     pub(super) fn new(stripes: usize) -> Self {
         Self {
-            stripes,
             current: 0,
             load: 0,
             totals: Loads::new(stripes),
@@ -61,12 +59,7 @@ impl Splitter {
 
     /// Calls `send` with each piece of `range`, and its stripe.
     pub(super) fn bytes(&mut self, range: Range<u64>, mut send: impl FnMut(usize, Range<u64>)) {
-        let per_stripe = (range.end - range.start).div_ceil(self.stripes as u64);
-        let length = per_stripe
-            .next_multiple_of(4096)
-            .clamp(MIN_PIECE, MAX_PIECE);
-        for start in range.clone().step_by(length as usize) {
-            let end = range.end.min(start + length);
+        for Range { start, end } in self.totals.pieces(range, MIN_PIECE..=MAX_PIECE) {
             send(self.current, start..end);
             if !self.unmarked.contains(&self.current) {
                 self.unmarked.push(self.current);
