@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
+use num_integer::gcd;
 
 use super::budget::Budget;
 use super::call::Call;
 use super::replay::Replay;
-use super::sizes::gcd;
 use crate::ir::dataflow::{Origin, Value, ValueId};
 use crate::ir::{Builder, Chunk, Rank, Refusal, Schedule, limits};
 

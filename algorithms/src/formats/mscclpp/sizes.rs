@@ -10,6 +10,7 @@ use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
 
 use foldhash::HashSet;
+use num_integer::gcd;
 
 use super::budget::Budget;
 use super::plan::{Extent, Kind, Pipeline, Plan};
@@ -182,8 +183,4 @@ impl<'a> Sizes<'a> {
         let is_new = (self.seen).insert((layout.columns(), rounds, Vec::from_iter(pieces)));
         Ok(is_new.then_some(layout))
     }
-}
-
-pub fn gcd(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
