@@ -112,6 +112,13 @@ impl Interface {
         count(device)
     }
 
+    /// What this process alone has sent through it, by this interface.
+    pub fn own_bytes_sent(self, device: c_int) -> u64 {
+        // SAFETY: this is the signature in queue.c.
+        let count: extern "C" fn(c_int) -> u64 = unsafe { self.function("wire_own_bytes_sent") };
+        count(device)
+    }
+
     /// What this process has moved to and from GPU memory through this interface.
     pub fn gpu_bytes(self) -> u64 {
         // SAFETY: this is the signature in memory.c.

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use nix::sys::signal::{Signal, raise};
 use nix::sys::socket::{getsockopt, sockopt::AcceptConn};
-use oxccl::{Collective, Communicator, Error, Protocol, Settings};
+use oxccl::algorithms::Algorithm;
+use oxccl::{Allowed, Collective, Communicator, Error, Family, Protocol, Settings};
 use oxccl_tests::wire::{Condition, Interface};
 use oxccl_tests::{
     Backend, Case, Grouping, Message, Place, Routing, Setup, Source, Trial, await_failure,
@@ -198,7 +199,37 @@ fn strangers_keep_no_link_from_opening(backend: Backend) {
     });
 }
 
+/// Both ranks of a node send in an all-gather, and only the root does in a scatter by all pairs.
+fn a_rank_keeps_to_its_own_device_unless_it_sends_alone(backend: Backend) {
+    let _turn = backend.reserve_for_processes();
+    pass_in_processes(4, 3, |mut place| {
+        let mut meeting = Meeting::new(&mut place);
+        for interface in Interface::ALL {
+            let mut settings = interface.settings(place.rank % 2, "rate=40000, rate=40000");
+            settings.algorithms = Allowed::only(&[Family::BuiltIn(Algorithm::AllPairs)]);
+            let mut rank = join(&mut place, backend, settings);
+            let sent = || [0, 1].map(|device| interface.own_bytes_sent(device));
+            let mut shares_of = |collective| {
+                let (before, setup) = (sent(), Setup::new(4, Source::Any, None));
+                let trial = Case::new(collective, 2_000_003).trial(&setup, 1);
+                run_own_part_on(backend, &mut rank, vec![trial]).unwrap();
+                meeting.wait();
+                let bytes = [0, 1].map(|device| (sent()[device] - before[device]) as f64);
+                bytes.map(|it| it / (bytes[0] + bytes[1]))
+            };
+            // A plugin link's stream copies a few short writes, through a device that both ends agree on.
+            let shares = shares_of(Collective::AllGather);
+            assert!(shares[place.rank / 2] > 0.9, "{interface:?}: {shares:?}");
+            let shares = shares_of(Collective::Scatter);
+            let is_even = shares.iter().all(|&it| it > 0.4);
+            assert!(place.rank != 0 || is_even, "{interface:?}: {shares:?}");
+        }
+    });
+}
+
 on_both_backends!(
+    #[ignore = "needs OXCCL_TEST_WIRE"]
+    a_rank_keeps_to_its_own_device_unless_it_sends_alone,
     #[ignore = "needs OXCCL_TEST_WIRE"]
     all_name_a_killed_rank,
     #[ignore = "needs OXCCL_TEST_WIRE"]

@@ -25,6 +25,11 @@ typedef struct {
 } Header;
 _Static_assert(sizeof(Header) <= HEADER_BYTES, "packets are aligned to their header");
 
+/* What this process has sent through each device of its node. */
+static _Atomic uint64_t own_bytes_sent[MAX_DEVICES];
+
+EXPORT uint64_t wire_own_bytes_sent(int device) { return own_bytes_sent[device]; }
+
 static uint64_t min(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
 static uint64_t max(uint64_t a, uint64_t b) { return a > b ? a : b; }
@@ -114,6 +119,7 @@ static void transmit(Queue *queue, uint64_t time) {
             bytes, work->remote_key, work->operation, bytes == rest,
         };
         device->bytes_sent += bytes;
+        own_bytes_sent[queue->end->device % MAX_DEVICES] += bytes;
         peer->written = written + footprint(bytes);
         sends->moved = bytes == rest ? 0 : sends->moved + bytes;
         sends->transferred += bytes == rest;

@@ -7,6 +7,9 @@ pub use wiring::{Hop, Load, PathKind, Place, Speeds, Wire, Wiring};
 /// With n blocks, a network's time grows by this over n squared. On the test wire 2 blocks took 33 to 39% longer
 /// than many, 4 took 6 to 15% longer, and 8 about 2%.
 const FEW_BLOCKS_PENALTY: f64 = 1.5;
+/// A network's time grows by this if hops cross rails, since senders then meet at a receiver's device. On the
+/// test wire a long all-to-all took 2 to 7% longer that way.
+const CROSS_RAIL_PENALTY: f64 = 0.04;
 
 /// Reads and writes of one class of chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -178,7 +181,10 @@ impl Workload {
             + load.copies * run.class_bytes;
         // A device idles while all blocks wait for their slowest peers. A proxy that copies always has a queue.
         let penalty = match load.copies {
-            0.0 => FEW_BLOCKS_PENALTY / (blocks * blocks) * (1.0 - 1.0 / slices),
+            0.0 => {
+                FEW_BLOCKS_PENALTY / (blocks * blocks) * (1.0 - 1.0 / slices)
+                    + CROSS_RAIL_PENALTY * f64::from(load.crosses_rails)
+            }
             _ => 0.0,
         };
         let in_links = match self.network_classes {

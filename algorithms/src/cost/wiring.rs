@@ -145,6 +145,10 @@ pub struct Load {
     pub messages: f64,
     /// What the busiest proxy spends on the call as a whole.
     pub call_overhead: f64,
+    /// Whether ranks that share a network device send equally much to each other node.
+    pub sends_evenly: bool,
+    /// Whether a network hop joins ranks with different indices in their nodes.
+    pub(super) crosses_rails: bool,
     /// Whether something leaves a node, and nothing leads back to it. A sender then goes on to the next
     /// call at once.
     pub(super) is_one_way: bool,
@@ -226,6 +230,12 @@ impl Wiring {
     /// Whether the proxies copy what crosses the network.
     pub fn copies_payload(&self) -> bool {
         self.speeds.proxy.is_finite()
+    }
+
+    /// The ranks that have the same network device as `rank`, in order and with itself.
+    pub fn device_sharers(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let device = |rank: usize| (self.places[rank].node, self.places[rank].device);
+        (0..self.places.len()).filter(move |&other| device(other) == device(rank))
     }
 
     /// Whether a network link joins two ranks.
@@ -331,6 +341,9 @@ impl Wiring {
         self.add_latencies(&mut load, &hops, routes);
         hops.retain(|hop| self.is_network(hop.from, hop.to));
         self.add_proxies(&mut load, &hops);
+        load.sends_evenly = self.sends_evenly(&hops);
+        let index = |rank: u32| self.indices[rank as usize];
+        load.crosses_rails = hops.iter().any(|hop| index(hop.from) != index(hop.to));
         load.is_one_way = !hops.is_empty() && self.is_one_way(&hops);
         if self.speeds.network_is_staged {
             load.staging = by_depth(&hops).map(|hops| self.staging(hops)).sum();
@@ -413,6 +426,24 @@ impl Wiring {
         load.messages = partners as f64 * self.speeds.message;
         load.call_overhead = partners as f64 * self.speeds.call_overhead;
         load.copies = proxied.into_iter().fold(0.0, f64::max) / self.speeds.proxy;
+    }
+
+    fn sends_evenly(&self, hops: &[Hop]) -> bool {
+        let device = |place: &Place| (place.node, place.device);
+        let mut sharers = HashMap::<_, u32>::new();
+        (self.places.iter()).for_each(|place| *sharers.entry(device(place)).or_default() += 1);
+        // By the node that they go to: the hops of each rank, and those through each device.
+        let (mut of_ranks, mut of_devices) = (HashMap::<_, u32>::new(), HashMap::<_, u32>::new());
+        for hop in hops {
+            let (from, to) = (
+                &self.places[hop.from as usize],
+                self.places[hop.to as usize].node,
+            );
+            *of_ranks.entry((hop.from, device(from), to)).or_default() += 1;
+            *of_devices.entry((device(from), to)).or_default() += 1;
+        }
+        (of_ranks.into_iter())
+            .all(|((_, device, to), own)| own * sharers[&device] == of_devices[&(device, to)])
     }
 
     /// Whether network `hops` make no cycle among the nodes.

@@ -83,7 +83,7 @@ impl Selector {
             .collect()
     }
 
-    fn load<'a>(&self, candidate: &'a Candidate, protocol: Protocol) -> &'a Load {
+    pub(super) fn load<'a>(&self, candidate: &'a Candidate, protocol: Protocol) -> &'a Load {
         let load = &candidate.loads[usize::from(protocol == Protocol::Direct)];
         load.get_or_init(|| candidate.summary().load(protocol, &self.topology.wiring))
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use oxccl_transports::link::FIFO_SLOTS;
+use oxccl_transports::link::{DeviceShare, FIFO_SLOTS};
 use oxccl_transports::{Entry, Transport, device_struct};
 
 use super::rounds::{DirectRound, RoundRemotes, Rounds};
@@ -70,6 +70,8 @@ device_struct! {
         frame_cells: u32,
         /// The slots that the call takes of each FIFO. It is the same on all ranks.
         slots: u32,
+        /// The bits of the [`DeviceShare`] that the call's writes keep to.
+        device_share: u64,
     }
 
     /// The kernel's argument. What a short call reads comes first, so that it takes few cache lines.
@@ -261,6 +263,7 @@ impl Prepared {
                     frames: cut.network_frames,
                     frame_cells: plan.summary.staged.remote.cells,
                     slots: cut.slots,
+                    device_share: DeviceShare::ALL.to_bits(),
                 },
                 ..Launch::default()
             },
@@ -281,6 +284,11 @@ impl Prepared {
             scales_first: plan.scales_first,
             arrangement,
         }
+    }
+
+    /// Keeps the call's writes to a part of the rank's network devices.
+    pub fn keep_to(&mut self, share: DeviceShare) {
+        self.launch.network.device_share = share.to_bits();
     }
 
     /// The protocol that the launch was prepared for.

@@ -48,6 +48,11 @@ impl PlanSummary {
         self.staged.remote.cells > 0
     }
 
+    /// Whether all ranks do alike, so that the transfers of some stand for all.
+    pub fn is_symmetric(&self) -> bool {
+        self.staged.workload.is_symmetric
+    }
+
     /// Whether all ranks can run the plan in the short kernel.
     pub fn has_rounds(&self) -> bool {
         self.staged.has_rounds

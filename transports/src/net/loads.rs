@@ -3,41 +3,77 @@
 //! Taking them in turn would not: long and short writes that alternate would leave
 //! all the long ones to every other rail.
 
+use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
+
+use crate::link::DeviceShare;
 
 /// Pieces are whole packets of any RDMA network.
 const PACKET_BYTES: u64 = 4096;
 
-/// The bytes that each has been given.
-pub(crate) struct Loads(Vec<u64>);
+/// A link's rails or stripes, which are its *paths* here.
+pub(crate) struct Loads {
+    /// Each path's device, numbered from 0 in the order that all ranks with these devices have.
+    devices: Vec<usize>,
+    device_count: usize,
+    /// The bytes that each has been given: of writes for all devices, and of the others, which other ranks even out.
+    bytes: [Vec<u64>; 2],
+}
+
+fn account(share: DeviceShare) -> usize {
+    usize::from(share != DeviceShare::ALL)
+}
 
 impl Loads {
-    pub(crate) fn new(count: usize) -> Self {
-        Self(vec![0; count])
+    /// For paths through the rank's devices with these `indices`.
+    pub(crate) fn new(indices: &[usize]) -> Self {
+        let distinct = BTreeSet::from_iter(indices);
+        Self {
+            devices: Vec::from_iter(
+                indices
+                    .iter()
+                    .map(|it| distinct.range::<&usize, _>(..it).count()),
+            ),
+            device_count: distinct.len(),
+            bytes: [(); 2].map(|()| vec![0; indices.len()]),
+        }
     }
 
-    /// Cuts a write into a piece for each, or into as many as keep within `lengths`. They are about equal,
-    /// since a short rest would cost a message as a long piece does.
+    pub(crate) fn is_in(&self, share: DeviceShare, path: usize) -> bool {
+        share.has(self.devices[path], self.device_count)
+    }
+
+    fn paths(&self, share: DeviceShare) -> impl Iterator<Item = usize> {
+        (0..self.devices.len()).filter(move |&path| self.is_in(share, path))
+    }
+
+    /// Cuts a write into a piece for each path of its `share`, or into as many as keep within `lengths`.
+    /// They are about equal, since a short rest would cost a message as a long piece does.
     pub(crate) fn pieces(
         &self,
-        write: Range<u64>,
+        (write, share): (Range<u64>, DeviceShare),
         lengths: RangeInclusive<u64>,
     ) -> impl Iterator<Item = Range<u64>> + use<> {
         let ((shortest, longest), bytes) = (lengths.into_inner(), write.end - write.start);
-        let count = (bytes / shortest).min(self.0.len() as u64).max(1);
+        let count = self
+            .paths(share)
+            .take((bytes / shortest) as usize)
+            .count()
+            .max(1);
         let length =
-            (bytes.div_ceil(count).next_multiple_of(PACKET_BYTES)).clamp(shortest, longest);
+            (bytes.div_ceil(count as u64).next_multiple_of(PACKET_BYTES)).clamp(shortest, longest);
         (write.clone().step_by(length as usize))
             .map(move |start| start..write.end.min(start + length))
     }
 
-    /// The first of those that have been given the least.
-    pub(crate) fn lightest(&self) -> usize {
-        (0..self.0.len()).min_by_key(|&at| self.0[at]).unwrap_or(0)
+    /// The first of the `share`'s paths that have been given the least.
+    pub(crate) fn lightest(&self, share: DeviceShare) -> usize {
+        let bytes = &self.bytes[account(share)];
+        self.paths(share).min_by_key(|&at| bytes[at]).unwrap_or(0)
     }
 
-    pub(crate) fn add(&mut self, index: usize, bytes: u64) {
-        self.0[index] += bytes;
+    pub(crate) fn add(&mut self, share: DeviceShare, path: usize, bytes: u64) {
+        self.bytes[account(share)][path] += bytes;
     }
 }
 
@@ -56,8 +92,21 @@ mod tests {
             (1024 * K, &[256 * K; 4]),
             (1280 * K, &[256 * K; 5]),
         ] {
-            let pieces = Loads::new(4).pieces(64..64 + bytes, 32 * K..=256 * K);
+            let pieces = Loads::new(&[0, 1, 2, 3])
+                .pieces((64..64 + bytes, DeviceShare::ALL), 32 * K..=256 * K);
             assert_eq!(Vec::from_iter(pieces.map(|it| it.end - it.start)), expected);
         }
+    }
+
+    #[test]
+    fn a_share_follows_the_devices_order_and_leaves_other_writes_even() {
+        let (mut loads, second) = (Loads::new(&[7, 2, 7, 2]), DeviceShare::new(1, 2));
+        let mut deal = |share| {
+            let path = loads.lightest(share);
+            loads.add(share, path, 100);
+            path
+        };
+        assert_eq!([second; 3].map(&mut deal), [0, 2, 0]);
+        assert_eq!([DeviceShare::ALL; 4].map(&mut deal), [0, 1, 2, 3]);
     }
 }

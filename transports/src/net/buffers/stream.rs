@@ -43,7 +43,7 @@ impl Encoder {
 
     pub fn push(&mut self, write: RemoteWrite) {
         let frame = match write {
-            RemoteWrite::Bytes(range) => ([BYTES, range.start, range.end], range),
+            RemoteWrite::Bytes(range, _) => ([BYTES, range.start, range.end], range),
             RemoteWrite::Flag { offset, value } => ([FLAG, offset, value], 0..0),
         };
         self.unsent += length(&frame);

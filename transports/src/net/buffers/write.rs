@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use crate::link::ProxyOp;
+use crate::link::{DeviceShare, ProxyOp};
 
 /// One write to a peer's inbox. Offsets count from the start of a link.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RemoteWrite {
-    /// These bytes of our outbox, for the same place in the peer's inbox.
-    Bytes(Range<u64>),
+    /// These bytes of our outbox, for the same place in the peer's inbox, and the devices that may carry them.
+    Bytes(Range<u64>, DeviceShare),
     /// A word for the peer's inbox, which must not be seen before any earlier write.
     Flag { offset: u64, value: u64 },
 }
@@ -16,8 +16,8 @@ pub enum RemoteWrite {
 impl RemoteWrite {
     /// The writes of `op`, in order.
     pub fn of(op: ProxyOp) -> impl Iterator<Item = Self> {
-        let (offset, value) = (op.flag_offset, op.flag);
-        let bytes = (op.bytes > 0).then(|| Self::Bytes(op.offset..op.offset + op.bytes));
+        let ((offset, share), value) = (DeviceShare::split(op.flag_offset), op.flag);
+        let bytes = (op.bytes > 0).then(|| Self::Bytes(op.offset..op.offset + op.bytes, share));
         bytes.into_iter().chain([Self::Flag { offset, value }])
     }
 }

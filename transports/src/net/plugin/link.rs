@@ -1,7 +1,7 @@
 //! A link whose data goes from FIFO to FIFO, striped over a plugin's devices.
 //!
 //! A plugin's receiver must name the place of each message. So the sender *announces* each piece of
-//! a write in a stream, among the flags, and both ends give it to the rail that has had the fewest bytes.
+//! a write in a stream, among the flags, with the rail that it takes.
 //! The receiver holds a flag back until the pieces before it have arrived.
 
 use std::collections::VecDeque;
@@ -17,8 +17,10 @@ use crate::net::buffers::{ConnBuffers, RemoteWrite};
 use crate::net::loads::Loads;
 use crate::net::traits::{ConnectInfo, LinkError, NetLink};
 
-/// An announcement is a flag whose offset is this plus the piece's length, and whose value is its start.
+/// An announcement is a flag whose value is the piece's start. Its offset is this plus the piece's length,
+/// with the rail in the bits above that.
 const ANNOUNCEMENT: u64 = 1 << 63;
+const RAIL_SHIFT: u32 = u32::BITS;
 /// A write is split among the rails only into pieces between these lengths.
 const MIN_PIECE_BYTES: u64 = 64 << 10;
 const MAX_PIECE_BYTES: u64 = 4 << 20;
@@ -56,8 +58,7 @@ pub(super) struct PluginLink {
     /// How many bytes of host memory the stream may copy since it was last drained, and has.
     may_copy: u64,
     copied: u64,
-    /// The bytes that this end has announced, and the peer.
-    loads: [Loads; 2],
+    loads: Loads,
     /// All from the first piece on that has yet to arrive.
     waiting: VecDeque<Incoming>,
     flags_stored: u64,
@@ -67,14 +68,14 @@ impl PluginLink {
     /// Unless the rails `reach_host` memory, all of that goes in the stream.
     pub fn new(
         (stream, flags): (Box<dyn NetLink>, mpsc::Receiver<[u64; 2]>),
-        rails: Vec<Rail>,
+        (rails, loads): (Vec<Rail>, Loads),
         buffers: &ConnBuffers,
         reach_host: bool,
     ) -> Self {
         Self {
             stream,
             flags,
-            loads: [(); 2].map(|()| Loads::new(rails.len())),
+            loads,
             rails,
             buffers: buffers.clone(),
             may_copy: if reach_host { COPIED_BYTES } else { u64::MAX },
@@ -84,23 +85,24 @@ impl PluginLink {
         }
     }
 
-    /// Gives a piece to a rail, to send for direction 0 and to receive for 1. Says which.
-    fn deal(&mut self, direction: usize, piece: &Range<u64>) -> Option<usize> {
+    /// Gives a piece to `rail`, to send for direction 0 and to receive for 1, if both exist.
+    fn deal(&mut self, direction: usize, rail: usize, piece: &Range<u64>) -> Option<()> {
         let place = self.buffers.fifo(piece)?[1 - direction];
         let (start, bytes) = (place.addr() as u64, place.len() as u64);
-        let rail = self.loads[direction].lightest();
-        self.loads[direction].add(rail, bytes);
-        self.rails[rail].unposted[direction].push_back(start..start + bytes);
-        Some(rail)
+        self.rails.get_mut(rail)?.unposted[direction].push_back(start..start + bytes);
+        Some(())
     }
 
     /// Acts on what the stream has brought. Returns whether a rail moved anything.
     fn move_pieces(&mut self) -> Result<bool, String> {
         while let Ok([offset, value]) = self.flags.try_recv() {
-            let incoming = match offset.checked_sub(ANNOUNCEMENT) {
-                Some(length @ ..=MAX_PIECE_BYTES) => {
+            let rail_and_length =
+                |bits: u64| ((bits >> RAIL_SHIFT) as usize, u64::from(bits as u32));
+            let incoming = match offset.checked_sub(ANNOUNCEMENT).map(rail_and_length) {
+                Some((rail, length @ ..=MAX_PIECE_BYTES)) => {
                     let piece = value..value.wrapping_add(length);
-                    Incoming::Piece(self.deal(1, &piece).ok_or(INVALID_WRITE)?)
+                    self.deal(1, rail, &piece).ok_or(INVALID_WRITE)?;
+                    Incoming::Piece(rail)
                 }
                 Some(_) => return Err(INVALID_WRITE.into()),
                 None => Incoming::Flag { offset, value },
@@ -149,17 +151,25 @@ impl NetLink for PluginLink {
     }
 
     fn post(&mut self, write: RemoteWrite) {
-        let RemoteWrite::Bytes(range) = write else {
+        let RemoteWrite::Bytes(range, share) = write else {
             return self.stream.post(write);
         };
         let bytes = range.end - range.start;
         if bytes <= self.may_copy - self.copied && self.buffers.host_fifo(&range).is_some() {
             self.copied += bytes;
-            return self.stream.post(RemoteWrite::Bytes(range));
+            return self.stream.post(RemoteWrite::Bytes(range, share));
         }
-        for Range { start, end } in self.loads[0].pieces(range, MIN_PIECE_BYTES..=MAX_PIECE_BYTES) {
-            if self.deal(0, &(start..end)).is_some() {
-                let (offset, value) = (ANNOUNCEMENT + (end - start), start);
+        for Range { start, end } in self
+            .loads
+            .pieces((range, share), MIN_PIECE_BYTES..=MAX_PIECE_BYTES)
+        {
+            let rail = self.loads.lightest(share);
+            if self.deal(0, rail, &(start..end)).is_some() {
+                self.loads.add(share, rail, end - start);
+                let (offset, value) = (
+                    ANNOUNCEMENT + ((rail as u64) << RAIL_SHIFT) + (end - start),
+                    start,
+                );
                 self.stream.post(RemoteWrite::Flag { offset, value });
             }
         }

@@ -30,6 +30,7 @@ use self::messages::MessageLink;
 use self::rail::Rail;
 pub use self::tuner::{TunedCollective, Tuner, TunerAdvice};
 use super::buffers::{ConnBuffers, Decoder, Encoder};
+use super::loads::Loads;
 use super::socket::SocketLink;
 use super::traits::{Addresses, ConnectInfo, NetLink, Network, OpenArgs, first_rail};
 use super::verbs::export_dma_buf;
@@ -246,7 +247,13 @@ impl Network for PluginNetwork {
             rails: rail_infos,
         };
         let info = postcard::to_allocvec(&info).map_err(|error| error.to_string())?;
-        let link = PluginLink::new((stream, flags), rails, buffers, self.reaches_host);
+        let indices = Vec::from_iter((0..count).map(|rail| device(rail) as usize));
+        let link = PluginLink::new(
+            (stream, flags),
+            (rails, Loads::new(&indices)),
+            buffers,
+            self.reaches_host,
+        );
         Ok((Box::new(link), info))
     }
 }

@@ -141,8 +141,8 @@ impl Peer {
     fn post(&mut self, write: RemoteWrite) {
         match &write {
             RemoteWrite::Flag { .. } => self.post_call_log(),
-            RemoteWrite::Bytes(range) if self.buffers.iter().any(|it| it.fifo(range).is_some()) => {
-            }
+            RemoteWrite::Bytes(range, _)
+                if self.buffers.iter().any(|it| it.fifo(range).is_some()) => {}
             _ => self.fail("a kernel posted bytes outside its FIFOs".into(), true),
         }
         self.enqueue(write);

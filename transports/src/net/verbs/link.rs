@@ -23,15 +23,16 @@ pub(super) struct StripedLink {
 unsafe impl Send for StripedLink {}
 
 impl StripedLink {
-    /// Each of the rails has `pairs` queue pairs.
+    /// Each of the rails comes with the index of our port, and has `pairs` queue pairs.
     pub(super) fn new(
-        rails: Vec<Rail>,
+        rails: Vec<(usize, Rail)>,
         pairs: u16,
         buffers: &ConnBuffers,
         settings: &VerbsSettings,
     ) -> Self {
+        let (ports, rails): (Vec<_>, _) = rails.into_iter().unzip();
         Self {
-            splitter: Splitter::new(rails.len() * usize::from(pairs)),
+            splitter: Splitter::new(&ports.repeat(pairs.into())),
             rails,
             sequencer: Sequencer::default(),
             buffers: buffers.clone(),
@@ -60,9 +61,11 @@ impl NetLink for StripedLink {
     fn post(&mut self, write: RemoteWrite) {
         let (count, rails) = (self.rails.len(), &mut self.rails);
         match write {
-            RemoteWrite::Bytes(range) => self.splitter.bytes(range, |stripe, piece| {
-                rails[stripe % count].write(stripe / count, piece);
-            }),
+            RemoteWrite::Bytes(range, share) => {
+                self.splitter.bytes(range, share, |stripe, piece| {
+                    rails[stripe % count].write(stripe / count, piece);
+                })
+            }
             RemoteWrite::Flag { offset, value } => {
                 self.splitter.flag(offset, value, |stripe, marker| {
                     rails[stripe % count].send_marker(stripe / count, marker);

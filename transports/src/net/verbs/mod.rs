@@ -197,7 +197,7 @@ impl Network for Verbs {
             if buffers.gpu().is_some() {
                 rail.flush_before_flags()?;
             }
-            rails.push(rail);
+            rails.push((here, rail));
         }
         let memory = match mappings {
             Ok(mut mappings) => {

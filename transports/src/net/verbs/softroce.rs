@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use serde_json::Value;
 
 use super::*;
-use crate::link::{LinkLayout, Signals};
+use crate::link::{DeviceShare, LinkLayout, Signals};
 use crate::net::buffers::RemoteWrite;
 use crate::net::traits::LinkError;
 
@@ -34,7 +34,7 @@ impl End {
             if flushes {
                 rail.flush_before_flags().unwrap();
             }
-            rail
+            (here, rail)
         };
         let rails = verbs.pairs(peer).into_iter().map(rail).collect();
         let link = StripedLink::new(rails, 2, &buffers, &verbs.settings);
@@ -55,7 +55,7 @@ impl End {
         // SAFETY: the tests send each range once.
         let outbox = unsafe { &mut *self.buffers.fifo(&range).unwrap()[1] };
         fastrand::Rng::with_seed(range.start).fill(outbox);
-        self.link.post(RemoteWrite::Bytes(range));
+        self.link.post(RemoteWrite::Bytes(range, DeviceShare::ALL));
     }
 
     fn flag(&mut self, offset: u64) {

@@ -8,6 +8,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use crate::link::DeviceShare;
 use crate::net::loads::Loads;
 
 /// A write is split only into pieces of about this length or more, and after this many bytes the lightest stripe has its turn.
@@ -47,27 +48,36 @@ pub(super) struct Splitter {
 }
 
 impl Splitter {
-    pub(super) fn new(stripes: usize) -> Self {
+    /// For stripes through the ports with these indices.
+    pub(super) fn new(ports: &[usize]) -> Self {
         Self {
             current: 0,
             load: 0,
-            totals: Loads::new(stripes),
+            totals: Loads::new(ports),
             unmarked: Vec::new(),
             flags: 0,
         }
     }
 
     /// Calls `send` with each piece of `range`, and its stripe.
-    pub(super) fn bytes(&mut self, range: Range<u64>, mut send: impl FnMut(usize, Range<u64>)) {
-        for Range { start, end } in self.totals.pieces(range, MIN_PIECE..=MAX_PIECE) {
+    pub(super) fn bytes(
+        &mut self,
+        range: Range<u64>,
+        share: DeviceShare,
+        mut send: impl FnMut(usize, Range<u64>),
+    ) {
+        if !self.totals.is_in(share, self.current) {
+            (self.current, self.load) = (self.totals.lightest(share), 0);
+        }
+        for Range { start, end } in self.totals.pieces((range, share), MIN_PIECE..=MAX_PIECE) {
             send(self.current, start..end);
             if !self.unmarked.contains(&self.current) {
                 self.unmarked.push(self.current);
             }
             self.load += end - start;
-            self.totals.add(self.current, end - start);
+            self.totals.add(share, self.current, end - start);
             if self.load >= MIN_PIECE {
-                (self.current, self.load) = (self.totals.lightest(), 0);
+                (self.current, self.load) = (self.totals.lightest(share), 0);
             }
         }
     }
@@ -133,14 +143,17 @@ mod tests {
     fn no_flag_overtakes_a_byte_however_the_stripes_lag() {
         let mut random = fastrand::Rng::with_seed(1);
         for stripes in [1, 2, 3, 8].repeat(20) {
-            let (mut splitter, mut wires) =
-                (Splitter::new(stripes), vec![VecDeque::new(); stripes]);
+            let (mut splitter, mut wires) = (
+                Splitter::new(&Vec::from_iter(0..stripes)),
+                vec![VecDeque::new(); stripes],
+            );
             // The bytes are consecutive, and a flag holds the count of those before it.
             let (mut sent, mut flags) = (0, Vec::new());
             for _ in 0..200 {
                 if random.bool() {
                     let end = sent + (random.u64(..1 << 20) >> random.u32(..20)) + 1;
-                    splitter.bytes(sent..end, |stripe, piece| {
+                    let share = [DeviceShare::ALL, DeviceShare::new(1, 2)][random.usize(..2)];
+                    splitter.bytes(sent..end, share, |stripe, piece| {
                         assert_eq!(piece.start, sent);
                         sent = piece.end;
                         wires[stripe].push_back(Ok(piece));
@@ -171,9 +184,9 @@ mod tests {
     #[test]
     fn stripes_get_even_loads_of_large_and_small_writes() {
         for length in [64, 5000, 40_000, 1 << 20] {
-            let (mut splitter, mut loads) = (Splitter::new(4), [0; 4]);
+            let (mut splitter, mut loads) = (Splitter::new(&[0, 1, 2, 3]), [0; 4]);
             for _ in 0..(8 << 20) / length {
-                splitter.bytes(0..length, |stripe, piece| {
+                splitter.bytes(0..length, DeviceShare::ALL, |stripe, piece| {
                     loads[stripe] += piece.end - piece.start
                 });
             }

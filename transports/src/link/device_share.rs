@@ -1,0 +1,71 @@
+//! Which of its network devices a rank's write may use.
+
+use num_integer::gcd;
+
+/// One of several equal parts of a rank's devices. Ranks that have the same devices and send equally
+/// much each keep to a part, so that their writes neither queue behind each other nor are split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceShare {
+    index: u16,
+    /// The count less one, so that zeros mean all devices.
+    others: u16,
+}
+
+impl DeviceShare {
+    /// All devices.
+    pub const ALL: Self = Self {
+        index: 0,
+        others: 0,
+    };
+
+    /// The part of the rank that comes at `index` among `count`.
+    pub fn new(index: usize, count: usize) -> Self {
+        Self {
+            index: index as u16,
+            others: count.saturating_sub(1) as u16,
+        }
+    }
+
+    /// What a writer adds to the flag's offset in a [`ProxyOp`](super::ProxyOp). Such offsets have 32 bits.
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.others) << 48 | u64::from(self.index) << 32
+    }
+
+    /// Takes such a sum apart.
+    pub(crate) fn split(word: u64) -> (u64, Self) {
+        let (index, others) = ((word >> 32) as u16, (word >> 48) as u16);
+        (word & u64::from(u32::MAX), Self { index, others })
+    }
+
+    /// Whether the part has `device`, of so many `devices`. Ranks and devices form as many equal groups as they can.
+    pub(crate) fn has(self, device: usize, devices: usize) -> bool {
+        let groups = gcd(devices, usize::from(self.others) + 1);
+        device % groups == usize::from(self.index) % groups
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_load_all_devices_equally() {
+        let parts = |count: usize, devices: usize| {
+            let part = |index| {
+                let word = DeviceShare::new(index, count).to_bits() + 264;
+                let (offset, share) = DeviceShare::split(word);
+                assert_eq!(offset, 264);
+                String::from_iter(
+                    (0..devices).map(|it| ['.', 'x'][usize::from(share.has(it, devices))]),
+                )
+            };
+            Vec::from_iter((0..count).map(part)).join(" ")
+        };
+        assert_eq!(parts(1, 4), "xxxx");
+        assert_eq!(parts(2, 4), "x.x. .x.x");
+        assert_eq!(parts(3, 4), "xxxx xxxx xxxx");
+        assert_eq!(parts(4, 4), "x... .x.. ..x. ...x");
+        assert_eq!(parts(4, 2), "x. .x x. .x");
+        assert_eq!(parts(2, 1), "x x");
+    }
+}
