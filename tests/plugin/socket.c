@@ -11,7 +11,7 @@
  *   FAIL_INIT                          init fails
  *   FAIL_REGISTER                      regMr fails
  *   FAIL_AFTER=n                       a connection fails once it has moved n messages
- *   GARBLE                             the second word of every message is spoilt
+ *   GARBLE                             the first word of every message is spoilt
  *   LINGER                             a peer hears nothing of a close, as over RDMA
  */
 #define _GNU_SOURCE
@@ -327,7 +327,7 @@ static int test(Request *request, int *is_done, int *bytes) {
         *(int *)request->wire = connection->is_sender ? request->room : 0;
         if (connection->is_sender) copy(request->wire + prefix, request->buffer, request->room, kind);
 #ifdef GARBLE
-        if (request->room >= 16) memset(request->wire + prefix + 8, 0x7f, 8);
+        if (request->room >= 16) memset(request->wire + prefix, 0x7f, 8);
 #endif
     }
     int *length = (int *)request->wire, rest;

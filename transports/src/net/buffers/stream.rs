@@ -10,10 +10,10 @@ use std::sync::mpsc;
 use super::conn_buffers::ConnBuffers;
 use super::write::RemoteWrite;
 
-/// `[BYTES, start, end]` or `[FLAG, offset, value]`.
-type WriteHeader = [u64; 3];
-const BYTES: u64 = 0;
-const FLAG: u64 = 1;
+/// `[BYTES + start, end]`, or a flag's `[offset, value]`.
+type WriteHeader = [u64; 2];
+/// No flag's offset has this bit.
+const BYTES: u64 = 1 << 62;
 /// The most writes in one piece.
 const BATCH: usize = 64;
 
@@ -43,8 +43,8 @@ impl Encoder {
 
     pub fn push(&mut self, write: RemoteWrite) {
         let frame = match write {
-            RemoteWrite::Bytes(range, _) => ([BYTES, range.start, range.end], range),
-            RemoteWrite::Flag { offset, value } => ([FLAG, offset, value], 0..0),
+            RemoteWrite::Bytes(range, _) => ([BYTES + range.start, range.end], range),
+            RemoteWrite::Flag { offset, value } => ([offset, value], 0..0),
         };
         self.unsent += length(&frame);
         self.queue.push_back(frame);
@@ -133,17 +133,17 @@ impl Decoder {
             };
             self.header.clear();
             match header {
-                [BYTES, start, end] => {
+                [word, end] if word & BYTES != 0 => {
+                    let start = word - BYTES;
                     self.pending = self.buffers.host_fifo(&(start..end)).map(|_| start..end)?;
                 }
-                [FLAG, offset, value] => {
+                [offset, value] => {
                     match &self.flags {
                         Some(flags) => flags.send([offset, value]).ok(),
                         None => self.buffers.store(offset, value).then_some(()),
                     }?;
                     self.flags_stored += 1;
                 }
-                _ => return None,
             }
         }
         Some(())

@@ -114,11 +114,11 @@ mod tests {
     }
 
     fn bytes(start: u64, end: u64) -> Vec<u8> {
-        bytemuck::bytes_of(&[0, start, end, u64::MAX]).to_vec()
+        bytemuck::bytes_of(&[1 << 62 | start, end, u64::MAX]).to_vec()
     }
 
     fn flag(offset: u64) -> Vec<u8> {
-        bytemuck::bytes_of(&[1, offset, 5]).to_vec()
+        bytemuck::bytes_of(&[offset, 5]).to_vec()
     }
 
     #[test]

@@ -54,8 +54,6 @@ pub(super) struct QueuePair {
     waiting: VecDeque<WorkRequest>,
     depth: u32,
     in_flight: u32,
-    /// Whether [`Markers`] fit inline. Some adapters take only one, and others grant more than is asked for.
-    joins_markers: bool,
     _parents: (Rc<ProtectionDomain>, Rc<CompletionQueue>),
 }
 
@@ -75,7 +73,7 @@ impl QueuePair {
                 max_recv_wr: depth,
                 max_send_sge: 1,
                 max_recv_sge: 1,
-                max_inline_data: size_of::<Marker>() as u32,
+                max_inline_data: size_of::<Markers>() as u32,
             },
             qp_type: sys::ibv_qp_type::IBV_QPT_RC,
             ..Default::default()
@@ -89,7 +87,6 @@ impl QueuePair {
             waiting: VecDeque::new(),
             depth,
             in_flight: 0,
-            joins_markers: attributes.cap.max_inline_data as usize >= size_of::<Markers>(),
             _parents: (domain.clone(), completions.clone()),
         })
     }
@@ -193,9 +190,7 @@ impl QueuePair {
     /// Queues a marker, in the send before it if that has room.
     pub(super) fn queue_marker(&mut self, marker: Marker) {
         match self.waiting.back_mut() {
-            Some(WorkRequest::Send([_, second], count @ 1)) if self.joins_markers => {
-                (*second, *count) = (marker, 2)
-            }
+            Some(WorkRequest::Send([_, second], count @ 1)) => (*second, *count) = (marker, 2),
             _ => self.queue(WorkRequest::Send([marker; 2], 1)),
         }
     }

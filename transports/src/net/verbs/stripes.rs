@@ -15,24 +15,41 @@ use crate::net::loads::Loads;
 const MIN_PIECE: u64 = 32 << 10;
 /// Every device takes a message of this length.
 const MAX_PIECE: u64 = 1 << 30;
+/// A marker has so many low bits of its flag's sequence number.
+const SEQUENCE_BITS: u32 = 20;
 /// The most flags that may wait for earlier ones. A link's credits allow far fewer.
-const MAX_WAITING: usize = 1 << 20;
+const MAX_WAITING: u64 = 1 << (SEQUENCE_BITS - 1);
+/// The most copies that a marker can count. Further stripes stay unused.
+const MAX_STRIPES: usize = (u32::MAX >> SEQUENCE_BITS) as usize;
 
-/// A flag on the wire.
+/// A flag on the wire. It is short enough for two to go inline on any adapter.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Marker {
-    /// How many flags came before this one.
-    sequence: u64,
-    /// How many stripes carry the marker behind bytes. If none does, it comes once.
-    copies: u64,
-    offset: u64,
+    /// The copies, and below them the low bits of the sequence number.
+    counts: u32,
+    offset: u32,
     value: u64,
 }
 
 impl Marker {
+    /// For the flag that follows `sequence` others.
+    fn new(sequence: u64, copies: usize, offset: u64, value: u64) -> Self {
+        Self {
+            counts: (copies as u32) << SEQUENCE_BITS | (sequence % (1 << SEQUENCE_BITS)) as u32,
+            // No link has a flag at either of these.
+            offset: offset.try_into().unwrap_or(u32::MAX),
+            value,
+        }
+    }
+
+    /// How many stripes carry the marker behind bytes. If none does, it comes once.
+    fn copies(&self) -> u32 {
+        self.counts >> SEQUENCE_BITS
+    }
+
     pub(super) fn follows_bytes(&self) -> bool {
-        self.copies > 0
+        self.copies() > 0
     }
 }
 
@@ -53,7 +70,7 @@ impl Splitter {
         Self {
             current: 0,
             load: 0,
-            totals: Loads::new(ports),
+            totals: Loads::new(&ports[..ports.len().min(MAX_STRIPES)]),
             unmarked: Vec::new(),
             flags: 0,
         }
@@ -84,12 +101,7 @@ impl Splitter {
 
     /// Calls `send` with each copy of a flag, and its stripe.
     pub(super) fn flag(&mut self, offset: u64, value: u64, mut send: impl FnMut(usize, Marker)) {
-        let marker = Marker {
-            sequence: self.flags,
-            copies: self.unmarked.len() as u64,
-            offset,
-            value,
-        };
+        let marker = Marker::new(self.flags, self.unmarked.len(), offset, value);
         self.flags += 1;
         if !marker.follows_bytes() {
             send(self.current, marker);
@@ -103,15 +115,18 @@ impl Splitter {
 pub(super) struct Sequencer {
     released: u64,
     /// By sequence: a marker, and how many copies of it have come.
-    waiting: BTreeMap<u64, (Marker, u64)>,
+    waiting: BTreeMap<u64, (Marker, u32)>,
 }
 
 impl Sequencer {
     pub(super) fn arrive(&mut self, marker: Marker) -> Result<(), String> {
-        let is_plausible = marker.sequence >= self.released && self.waiting.len() < MAX_WAITING;
-        let (first, copies) = self.waiting.entry(marker.sequence).or_insert((marker, 0));
+        let ahead = u64::from(marker.counts).wrapping_sub(self.released) % (1 << SEQUENCE_BITS);
+        let (first, copies) = self
+            .waiting
+            .entry(self.released + ahead)
+            .or_insert((marker, 0));
         *copies += 1;
-        match is_plausible && *first == marker && *copies <= marker.copies.max(1) {
+        match ahead < MAX_WAITING && *first == marker && *copies <= marker.copies().max(1) {
             true => Ok(()),
             false => Err("the peer sent a flag that is out of sequence".to_owned()),
         }
@@ -121,10 +136,10 @@ impl Sequencer {
     pub(super) fn release(&mut self) -> Option<(u64, u64)> {
         let entry = self.waiting.first_entry()?;
         let (marker, copies) = *entry.get();
-        (marker.sequence == self.released && copies >= marker.copies).then(|| {
+        (*entry.key() == self.released && copies >= marker.copies()).then(|| {
             entry.remove();
             self.released += 1;
-            (marker.offset, marker.value)
+            (marker.offset.into(), marker.value)
         })
     }
 
@@ -195,13 +210,25 @@ mod tests {
     }
 
     #[test]
-    fn repeated_and_contradictory_markers_are_refused() {
-        let marker = |sequence, copies, value| Marker {
-            sequence,
-            copies,
-            offset: 0,
-            value,
+    fn flags_keep_their_order_where_a_markers_sequence_number_wraps() {
+        let released = 3 * (1 << SEQUENCE_BITS) - 2;
+        let mut sequencer = Sequencer {
+            released,
+            ..Sequencer::default()
         };
+        for ahead in [3, 1, 2, 0] {
+            assert_eq!(sequencer.release(), None);
+            sequencer
+                .arrive(Marker::new(released + ahead, 1, 8, ahead))
+                .unwrap();
+        }
+        let flags = std::iter::from_fn(|| sequencer.release());
+        assert!(flags.eq([(8, 0), (8, 1), (8, 2), (8, 3)]));
+    }
+
+    #[test]
+    fn repeated_and_contradictory_markers_are_refused() {
+        let marker = |sequence, copies, value| Marker::new(sequence, copies, 0, value);
         for (first, second) in [
             (marker(0, 1, 7), marker(0, 1, 7)),
             (marker(1, 0, 7), marker(1, 0, 7)),
