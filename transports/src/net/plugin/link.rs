@@ -24,8 +24,8 @@ const RAIL_SHIFT: u32 = u32::BITS;
 /// A write is split among the rails only into pieces between these lengths.
 const MIN_PIECE_BYTES: u64 = 64 << 10;
 const MAX_PIECE_BYTES: u64 = 4 << 20;
-/// Announcing costs a round trip, and copying this much less. So short writes go in the stream, up to
-/// this many bytes since it was last drained.
+/// Announcing costs a round trip, and copying this much less. So while the rails are idle, short writes go
+/// in the stream, up to this many bytes since it was last drained. Busy rails hide the round trip.
 const COPIED_BYTES: u64 = 32 << 10;
 /// The most flags and pieces that may be waiting. A link's credits allow far fewer.
 const MAX_WAITING: usize = 1 << 20;
@@ -48,6 +48,13 @@ enum Incoming {
     },
 }
 
+/// What the stream carries of the host memory that a link sends.
+enum Copying {
+    All,
+    ShortWrites,
+    Nothing,
+}
+
 pub(super) struct PluginLink {
     stream: Box<dyn NetLink>,
     /// The offset and value of each flag that has come in the stream.
@@ -55,8 +62,8 @@ pub(super) struct PluginLink {
     rails: Vec<Rail>,
     /// Dropped after the rails, which have it registered.
     buffers: ConnBuffers,
-    /// How many bytes of host memory the stream may copy since it was last drained, and has.
-    may_copy: u64,
+    copying: Copying,
+    /// How many bytes the stream has copied since it was last drained.
     copied: u64,
     loads: Loads,
     /// All from the first piece on that has yet to arrive.
@@ -78,7 +85,10 @@ impl PluginLink {
             loads,
             rails,
             buffers: buffers.clone(),
-            may_copy: if reach_host { COPIED_BYTES } else { u64::MAX },
+            copying: match reach_host {
+                true => Copying::ShortWrites,
+                false => Copying::All,
+            },
             copied: 0,
             waiting: VecDeque::new(),
             flags_stored: 0,
@@ -141,7 +151,7 @@ impl NetLink for PluginLink {
         let info = info.ok_or("the peer's list of handles makes no sense")?;
         // The peer's proxy cannot copy into its GPU's memory.
         if info.has_gpu_memory && self.buffers.gpu().is_none() {
-            self.may_copy = 0;
+            self.copying = Copying::Nothing;
         }
         let mut is_connected = self.stream.connect(&info.stream)?;
         for (rail, info) in self.rails.iter_mut().zip(&info.rails) {
@@ -155,7 +165,14 @@ impl NetLink for PluginLink {
             return self.stream.post(write);
         };
         let bytes = range.end - range.start;
-        if bytes <= self.may_copy - self.copied && self.buffers.host_fifo(&range).is_some() {
+        let may_copy = match self.copying {
+            Copying::All => true,
+            Copying::ShortWrites => {
+                self.copied + bytes <= COPIED_BYTES && self.rails.iter().all(Rail::is_drained)
+            }
+            Copying::Nothing => false,
+        };
+        if may_copy && self.buffers.host_fifo(&range).is_some() {
             self.copied += bytes;
             return self.stream.post(RemoteWrite::Bytes(range, share));
         }
