@@ -9,7 +9,7 @@ pub use wiring::{Hop, Load, PathKind, Place, Speeds, Wire, Wiring};
 const FEW_BLOCKS_PENALTY: f64 = 1.5;
 /// A network's time grows by this if hops cross rails, since senders then meet at a receiver's device. On the
 /// test wire a long all-to-all took 2 to 7% longer that way.
-const CROSS_RAIL_PENALTY: f64 = 0.04;
+const CROSS_RAIL_PENALTY: f64 = 0.06;
 
 /// Reads and writes of one class of chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

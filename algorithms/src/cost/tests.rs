@@ -156,7 +156,7 @@ fn ranks_send_evenly_only_if_they_do_so_to_each_node() {
 fn hops_across_rails_take_a_little_longer() {
     let time = |hops: &[_]| network_time(&load(PathKind::Memory, own_gpu, hops), 1);
     assert_eq!(time(&[(0, 0, 2)]), 4000.0);
-    assert_eq!(time(&[(0, 0, 3)]), 4160.0);
+    assert_eq!(time(&[(0, 0, 3)]), 4240.0);
 }
 
 #[test]

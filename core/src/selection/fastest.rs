@@ -11,7 +11,7 @@ use crate::{Call, Collective, Protocol};
 
 /// What twice as many slices must gain across a network. By the model, ticks hide behind a busy wire.
 /// But each waits for a trip whose time is only assumed, and a late proxy makes that milliseconds.
-/// Asking twice as much makes a long all-to-all on the test wire 4% slower.
+/// Asking twice as much made a long all-to-all on the test wire 3 to 6% slower, on a busy machine.
 const DOUBLING_GAIN: f64 = 0.01;
 
 /// The most blocks of a call whose proxies copy its payload. This many move more than a core can. With
