@@ -10,10 +10,10 @@ struct NetworkLinks {
   // The block's count of ticks before the call.
   u64 ticks, call_hash;
 
-  // Waits until earlier calls have left the call's slots, and for the `logical_block`'s staggered start. It fails if an earlier call has.
-  OX_INLINE bool open(bool follows_failure, u32 logical_block) const {
+  // Waits until earlier calls have left the call's slots, and for the block's `turn` to start. It fails if an earlier call has.
+  OX_INLINE bool open(bool follows_failure, u32 turn) const {
     constexpr u32 kSleepNs = 256;
-    const u64 delay = threadIdx.x == 0 ? logical_block * launch.stagger_ns : 0, since = delay != 0 ? nanoseconds() : 0;
+    const u64 delay = threadIdx.x == 0 ? turn * launch.stagger_ns : 0, since = delay != 0 ? nanoseconds() : 0;
     const bool is_open = for_my_remotes([&](const RemoteEntry& remote, RemotePeer& peer) {
       const u64 empty_at = peer.open(slots);
       if (follows_failure) return false;

@@ -254,7 +254,9 @@ template <class Kernel, bool kListed = false> class Block {
     Outcome outcome = kDone;
     if constexpr (Kernel::kDirect) outcome = handshake(counts.low, counts.high);
 #ifdef OX_NETWORK
-    if (outcome != kFailed && has_remotes() && !__syncthreads_and(remotes(launch.tiling).open(follows_failure, index()))) return kFailed;
+    // A logical block that has been handed over is late already.
+    const u32 turn = kListed || index() == blockIdx.x ? index() : 0;
+    if (outcome != kFailed && has_remotes() && !__syncthreads_and(remotes(launch.tiling).open(follows_failure, turn))) return kFailed;
 #endif
     return outcome;
   }
