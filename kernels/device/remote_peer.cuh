@@ -103,7 +103,7 @@ struct RemotePeer {
 
   OX_INLINE void post(FifoSlots slots, u64 offset, u64 bytes, u64 flag, const WaitContext& wait, u32 peer, u32 tick) {
     MailboxWriter writer = {mailbox, posted, taken};
-    writer.post({offset, bytes, slots.block * sizeof(Signals) + kSignalsProgress + slots.network.device_share, flag}, wait, peer, tick);
+    writer.post({offset, bytes, slots.block * sizeof(Signals) + kSignalsProgress + slots.network.device_subset, flag}, wait, peer, tick);
     posted = writer.posted, taken = writer.taken;
   }
 };

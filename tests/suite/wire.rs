@@ -209,7 +209,7 @@ fn a_rank_keeps_to_its_own_device_unless_it_sends_alone(backend: Backend) {
             settings.algorithms = Allowed::only(&[Family::BuiltIn(Algorithm::AllPairs)]);
             let mut rank = join(&mut place, backend, settings);
             let sent = || [0, 1].map(|device| interface.own_bytes_sent(device));
-            let mut shares_of = |collective| {
+            let mut fractions_of = |collective| {
                 let (before, setup) = (sent(), Setup::new(4, Source::Any, None));
                 let trial = Case::new(collective, 2_000_003).trial(&setup, 1);
                 run_own_part_on(backend, &mut rank, vec![trial]).unwrap();
@@ -218,11 +218,14 @@ fn a_rank_keeps_to_its_own_device_unless_it_sends_alone(backend: Backend) {
                 bytes.map(|it| it / (bytes[0] + bytes[1]))
             };
             // A plugin link's stream copies a few short writes, through a device that both ends agree on.
-            let shares = shares_of(Collective::AllGather);
-            assert!(shares[place.rank / 2] > 0.9, "{interface:?}: {shares:?}");
-            let shares = shares_of(Collective::Scatter);
-            let is_even = shares.iter().all(|&it| it > 0.4);
-            assert!(place.rank != 0 || is_even, "{interface:?}: {shares:?}");
+            let fractions = fractions_of(Collective::AllGather);
+            assert!(
+                fractions[place.rank / 2] > 0.9,
+                "{interface:?}: {fractions:?}"
+            );
+            let fractions = fractions_of(Collective::Scatter);
+            let is_even = fractions.iter().all(|&it| it > 0.4);
+            assert!(place.rank != 0 || is_even, "{interface:?}: {fractions:?}");
         }
     });
 }

@@ -7,9 +7,9 @@ pub use wiring::{Hop, Load, PathKind, Place, Speeds, Wire, Wiring};
 /// With n blocks, a network's time grows by this over n squared. On the test wire 2 blocks took 33 to 39% longer
 /// than many, 4 took 6 to 15% longer, and 8 about 2%.
 const FEW_BLOCKS_PENALTY: f64 = 1.5;
-/// A network's time grows by this if hops cross rails, since senders then meet at a receiver's device. On the
-/// test wire a long all-to-all took 2 to 7% longer that way.
-const CROSS_RAIL_PENALTY: f64 = 0.06;
+/// A network's time grows by this if several ranks of a node send to one rank, since their writes then meet.
+/// On the test wire a long all-to-all took 2 to 7% longer that way.
+const FAN_IN_PENALTY: f64 = 0.06;
 
 /// Reads and writes of one class of chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -183,7 +183,7 @@ impl Workload {
         let penalty = match load.copies {
             0.0 => {
                 FEW_BLOCKS_PENALTY / (blocks * blocks) * (1.0 - 1.0 / slices)
-                    + CROSS_RAIL_PENALTY * f64::from(load.crosses_rails)
+                    + FAN_IN_PENALTY * f64::from(load.has_fan_in)
             }
             _ => 0.0,
         };

@@ -133,7 +133,7 @@ fn network_time(load: &Load, blocks: u32) -> f64 {
 }
 
 #[test]
-fn ranks_send_evenly_only_if_they_do_so_to_each_node() {
+fn ranks_send_evenly_only_if_they_do_so_to_each_device() {
     let is_even = |devices: u32, hops: &[(u32, u32)]| {
         let place = |rank: u32| Place {
             node: rank / 2,
@@ -150,18 +150,28 @@ fn ranks_send_evenly_only_if_they_do_so_to_each_node() {
     assert!(!is_even(1, &[(0, 2), (0, 2), (1, 3)]));
     assert!(!is_even(1, &[(0, 2), (1, 4)]));
     assert!(is_even(2, &[(0, 2), (1, 4)]));
+
+    let places = [(0, 0), (0, 0), (1, 0), (1, 1)].map(|(node, device)| Place {
+        node,
+        device,
+        ..Place::default()
+    });
+    let wiring = Wiring::new(places.into(), SPEEDS, |_, _| PathKind::Memory);
+    let apart = [(0, 2), (1, 3)].map(|(from, to)| Hop { depth: 0, from, to });
+    assert!(!wiring.load(apart.into_iter()).sends_evenly);
 }
 
 #[test]
-fn hops_across_rails_take_a_little_longer() {
+fn senders_that_meet_at_one_rank_take_a_little_longer() {
     let time = |hops: &[_]| network_time(&load(PathKind::Memory, own_gpu, hops), 1);
-    assert_eq!(time(&[(0, 0, 2)]), 4000.0);
-    assert_eq!(time(&[(0, 0, 3)]), 4240.0);
+    assert_eq!(time(&[(0, 0, 3), (0, 1, 2)]), 8000.0);
+    assert_eq!(time(&[(0, 0, 2), (0, 0, 3)]), 8000.0);
+    assert_eq!(time(&[(0, 0, 2), (0, 1, 2)]), 8480.0);
 }
 
 #[test]
 fn a_second_network_hop_waits_only_for_the_first_blocks_slice() {
-    let chain = load(PathKind::Memory, own_gpu, &[(0, 0, 2), (2, 2, 0)]);
+    let chain = load(PathKind::Memory, own_gpu, &[(0, 0, 2), (2, 2, 1)]);
     let times = [1, 4].map(|blocks| network_time(&chain, blocks));
     assert_eq!(times, [8000.0, 5000.0]);
 }

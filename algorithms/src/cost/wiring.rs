@@ -145,10 +145,10 @@ pub struct Load {
     pub messages: f64,
     /// What the busiest proxy spends on the call as a whole.
     pub call_overhead: f64,
-    /// Whether ranks that share a network device send equally much to each other node.
+    /// Whether ranks that share a network device send equally much to each device of another node.
     pub sends_evenly: bool,
-    /// Whether a network hop joins ranks with different indices in their nodes.
-    pub(super) crosses_rails: bool,
+    /// Whether several ranks of one node send to the same rank of another.
+    pub(super) has_fan_in: bool,
     /// Whether something leaves a node, and nothing leads back to it. A sender then goes on to the next
     /// call at once.
     pub(super) is_one_way: bool,
@@ -234,8 +234,8 @@ impl Wiring {
 
     /// The ranks that have the same network device as `rank`, in order and with itself.
     pub fn device_sharers(&self, rank: usize) -> impl Iterator<Item = usize> {
-        let device = |rank: usize| (self.places[rank].node, self.places[rank].device);
-        (0..self.places.len()).filter(move |&other| device(other) == device(rank))
+        let own = self.device(rank as u32);
+        (0..self.places.len()).filter(move |&other| self.device(other as u32) == own)
     }
 
     /// Whether a network link joins two ranks.
@@ -342,8 +342,7 @@ impl Wiring {
         hops.retain(|hop| self.is_network(hop.from, hop.to));
         self.add_proxies(&mut load, &hops);
         load.sends_evenly = self.sends_evenly(&hops);
-        let index = |rank: u32| self.indices[rank as usize];
-        load.crosses_rails = hops.iter().any(|hop| index(hop.from) != index(hop.to));
+        load.has_fan_in = self.has_fan_in(&hops);
         load.is_one_way = !hops.is_empty() && self.is_one_way(&hops);
         if self.speeds.network_is_staged {
             load.staging = by_depth(&hops).map(|hops| self.staging(hops)).sum();
@@ -428,22 +427,36 @@ impl Wiring {
         load.copies = proxied.into_iter().fold(0.0, f64::max) / self.speeds.proxy;
     }
 
+    /// A rank's network device, told from those of other nodes.
+    fn device(&self, rank: u32) -> (u32, u32) {
+        let place = self.places[rank as usize];
+        (place.node, place.device)
+    }
+
     fn sends_evenly(&self, hops: &[Hop]) -> bool {
-        let device = |place: &Place| (place.node, place.device);
         let mut sharers = HashMap::<_, u32>::new();
-        (self.places.iter()).for_each(|place| *sharers.entry(device(place)).or_default() += 1);
-        // By the node that they go to: the hops of each rank, and those through each device.
-        let (mut of_ranks, mut of_devices) = (HashMap::<_, u32>::new(), HashMap::<_, u32>::new());
-        for hop in hops {
-            let (from, to) = (
-                &self.places[hop.from as usize],
-                self.places[hop.to as usize].node,
-            );
-            *of_ranks.entry((hop.from, device(from), to)).or_default() += 1;
-            *of_devices.entry((device(from), to)).or_default() += 1;
+        for rank in 0..self.places.len() as u32 {
+            *sharers.entry(self.device(rank)).or_default() += 1;
         }
-        (of_ranks.into_iter())
-            .all(|((_, device, to), own)| own * sharers[&device] == of_devices[&(device, to)])
+        // By the device that they go to: the hops from each rank, and those from each device.
+        let (mut of_ranks, mut of_devices) = (HashMap::<_, u32>::new(), HashMap::<_, u32>::new());
+        for &Hop { from, to, .. } in hops {
+            *of_ranks.entry((from, self.device(to))).or_default() += 1;
+            *of_devices
+                .entry((self.device(from), self.device(to)))
+                .or_default() += 1;
+        }
+        of_ranks.into_iter().all(|((from, to), own)| {
+            own * sharers[&self.device(from)] == of_devices[&(self.device(from), to)]
+        })
+    }
+
+    fn has_fan_in(&self, hops: &[Hop]) -> bool {
+        let mut senders = HashMap::new();
+        hops.iter().any(|hop| {
+            let node = self.places[hop.from as usize].node;
+            *senders.entry((node, hop.to)).or_insert(hop.from) != hop.from
+        })
     }
 
     /// Whether network `hops` make no cycle among the nodes.

@@ -1,8 +1,8 @@
 //! Keeps the defaults to the built-ins that spare the network between nodes, plans to the blocks
-//! that their links serve, and ranks to their share of the devices.
+//! that their links serve, and ranks to their subset of the devices.
 
 use oxccl_algorithms::Algorithm;
-use oxccl_transports::link::DeviceShare;
+use oxccl_transports::link::DeviceSubset;
 
 use super::{Candidate, Selection, Selector};
 use crate::Call;
@@ -29,16 +29,16 @@ impl Selector {
     }
 
     /// The devices that `rank` sends through. It takes all unless the others who have them send as much.
-    pub(crate) fn device_share(&self, selection: &Selection, rank: usize) -> DeviceShare {
+    pub(crate) fn device_subset(&self, selection: &Selection, rank: usize) -> DeviceSubset {
         let Selection { candidate, cut, .. } = selection;
         let (plan, nodes) = (candidate.summary(), self.topology.nodes.members());
         // A symmetric plan lists only some of its hops. Its rows are whole nodes if those are equal.
         let is_alike = plan.is_symmetric() && nodes.iter().all(|it| it.len() == nodes[0].len());
         if !plan.has_network() || !(is_alike || self.load(candidate, cut.protocol).sends_evenly) {
-            return DeviceShare::ALL;
+            return DeviceSubset::ALL;
         }
         let sharers = || self.topology.wiring.device_sharers(rank);
-        DeviceShare::new(
+        DeviceSubset::new(
             sharers().take_while(|&it| it < rank).count(),
             sharers().count(),
         )

@@ -139,7 +139,7 @@ impl NetworkLinks<'_> {
         let op = ProxyOp {
             offset,
             bytes,
-            flag_offset: flag_offset + self.launch.network.device_share,
+            flag_offset: flag_offset + self.launch.network.device_subset,
             flag,
         };
         if let Some((mailbox, posted)) = self.mailbox(remote) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use oxccl_transports::link::{DeviceShare, FIFO_SLOTS};
+use oxccl_transports::link::{DeviceSubset, FIFO_SLOTS};
 use oxccl_transports::{Entry, Transport, device_struct};
 
 use super::rounds::{DirectRound, RoundRemotes, Rounds};
@@ -70,8 +70,8 @@ device_struct! {
         frame_cells: u32,
         /// The slots that the call takes of each FIFO. It is the same on all ranks.
         slots: u32,
-        /// The bits of the [`DeviceShare`] that the call's writes keep to.
-        device_share: u64,
+        /// The bits of the [`DeviceSubset`] that the call's writes keep to.
+        device_subset: u64,
     }
 
     /// The kernel's argument. What a short call reads comes first, so that it takes few cache lines.
@@ -263,7 +263,7 @@ impl Prepared {
                     frames: cut.network_frames,
                     frame_cells: plan.summary.staged.remote.cells,
                     slots: cut.slots,
-                    device_share: DeviceShare::ALL.to_bits(),
+                    device_subset: DeviceSubset::ALL.to_bits(),
                 },
                 ..Launch::default()
             },
@@ -286,9 +286,9 @@ impl Prepared {
         }
     }
 
-    /// Keeps the call's writes to a part of the rank's network devices.
-    pub fn keep_to(&mut self, share: DeviceShare) {
-        self.launch.network.device_share = share.to_bits();
+    /// Keeps the call's writes to a subset of the rank's network devices.
+    pub fn keep_to(&mut self, subset: DeviceSubset) {
+        self.launch.network.device_subset = subset.to_bits();
     }
 
     /// The protocol that the launch was prepared for.

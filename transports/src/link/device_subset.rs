@@ -5,13 +5,13 @@ use num_integer::gcd;
 /// One of several equal parts of a rank's devices. Ranks that have the same devices and send equally
 /// much each keep to a part, so that their writes neither queue behind each other nor are split.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DeviceShare {
+pub struct DeviceSubset {
     index: u16,
     /// The count less one, so that zeros mean all devices.
     others: u16,
 }
 
-impl DeviceShare {
+impl DeviceSubset {
     /// All devices.
     pub const ALL: Self = Self {
         index: 0,
@@ -20,9 +20,13 @@ impl DeviceShare {
 
     /// The part of the rank that comes at `index` among `count`.
     pub fn new(index: usize, count: usize) -> Self {
-        Self {
-            index: index as u16,
-            others: count.saturating_sub(1) as u16,
+        // A mailbox's words lose their top bit.
+        match count {
+            2..=0x8000 => Self {
+                index: index as u16,
+                others: (count - 1) as u16,
+            },
+            _ => Self::ALL,
         }
     }
 
@@ -52,11 +56,11 @@ mod tests {
     fn parts_load_all_devices_equally() {
         let parts = |count: usize, devices: usize| {
             let part = |index| {
-                let word = DeviceShare::new(index, count).to_bits() + 264;
-                let (offset, share) = DeviceShare::split(word);
+                let word = DeviceSubset::new(index, count).to_bits() + 264;
+                let (offset, subset) = DeviceSubset::split(word);
                 assert_eq!(offset, 264);
                 String::from_iter(
-                    (0..devices).map(|it| ['.', 'x'][usize::from(share.has(it, devices))]),
+                    (0..devices).map(|it| ['.', 'x'][usize::from(subset.has(it, devices))]),
                 )
             };
             Vec::from_iter((0..count).map(part)).join(" ")
@@ -67,5 +71,6 @@ mod tests {
         assert_eq!(parts(4, 4), "x... .x.. ..x. ...x");
         assert_eq!(parts(4, 2), "x. .x x. .x");
         assert_eq!(parts(2, 1), "x x");
+        assert_eq!(DeviceSubset::new(1, 1 << 16), DeviceSubset::ALL);
     }
 }

@@ -6,12 +6,12 @@
 //! A new link is all zeros, but for the addresses of a network channel's mailboxes.
 
 pub mod access;
-mod device_share;
 mod device_struct;
+mod device_subset;
 mod kind;
 
-pub use device_share::DeviceShare;
 pub use device_struct::{DeviceField, DeviceStruct};
+pub use device_subset::DeviceSubset;
 pub use kind::{LinkKind, Paths};
 
 use crate::device_struct;
@@ -176,7 +176,7 @@ device_struct! {
         offset: u64,
         /// Their length, which may be 0.
         bytes: u64,
-        /// The flag's offset in the link, plus the bits of the bytes' [`DeviceShare`].
+        /// The flag's offset in the link, plus the bits of the bytes' [`DeviceSubset`].
         flag_offset: u64,
         /// The word to store there.
         flag: u64,

@@ -1,12 +1,12 @@
 //! Evens out the bytes on a link's rails or stripes.
 //!
-//! Taking them in turn would not: long and short writes that alternate would leave
-//! all the long ones to every other rail.
+//! Taking them in turn would not: long and short writes that alternate would leave all the long ones
+//! to every other rail.
 
 use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
 
-use crate::link::DeviceShare;
+use crate::link::DeviceSubset;
 
 /// Pieces are whole packets of any RDMA network.
 const PACKET_BYTES: u64 = 4096;
@@ -20,8 +20,9 @@ pub(crate) struct Loads {
     bytes: [Vec<u64>; 2],
 }
 
-fn account(share: DeviceShare) -> usize {
-    usize::from(share != DeviceShare::ALL)
+/// Which of [`Loads::bytes`] counts a write.
+fn account(subset: DeviceSubset) -> usize {
+    usize::from(subset != DeviceSubset::ALL)
 }
 
 impl Loads {
@@ -39,41 +40,39 @@ impl Loads {
         }
     }
 
-    pub(crate) fn is_in(&self, share: DeviceShare, path: usize) -> bool {
-        share.has(self.devices[path], self.device_count)
+    pub(crate) fn is_in(&self, subset: DeviceSubset, path: usize) -> bool {
+        subset.has(self.devices[path], self.device_count)
     }
 
-    fn paths(&self, share: DeviceShare) -> impl Iterator<Item = usize> {
-        (0..self.devices.len()).filter(move |&path| self.is_in(share, path))
+    fn paths(&self, subset: DeviceSubset) -> impl Iterator<Item = usize> {
+        (0..self.devices.len()).filter(move |&path| self.is_in(subset, path))
     }
 
-    /// Cuts a write into a piece for each path of its `share`, or into as many as keep within `lengths`.
+    /// Cuts a write into a piece for each path of its `subset`, or into as many as keep within `lengths`.
     /// They are about equal, since a short rest would cost a message as a long piece does.
     pub(crate) fn pieces(
         &self,
-        (write, share): (Range<u64>, DeviceShare),
+        (write, subset): (Range<u64>, DeviceSubset),
         lengths: RangeInclusive<u64>,
     ) -> impl Iterator<Item = Range<u64>> + use<> {
         let ((shortest, longest), bytes) = (lengths.into_inner(), write.end - write.start);
-        let count = self
-            .paths(share)
-            .take((bytes / shortest) as usize)
-            .count()
-            .max(1);
-        let length =
-            (bytes.div_ceil(count as u64).next_multiple_of(PACKET_BYTES)).clamp(shortest, longest);
-        (write.clone().step_by(length as usize))
-            .map(move |start| start..write.end.min(start + length))
+        let paths = self.paths(subset).take((bytes / shortest) as usize).count();
+        let count = (paths as u64).max(bytes.div_ceil(longest));
+        let start_of = move |piece: u64| {
+            let offset = (piece * bytes / count).next_multiple_of(PACKET_BYTES);
+            write.start + offset.min(bytes)
+        };
+        (0..count).map(move |piece| start_of(piece)..start_of(piece + 1))
     }
 
-    /// The first of the `share`'s paths that have been given the least.
-    pub(crate) fn lightest(&self, share: DeviceShare) -> usize {
-        let bytes = &self.bytes[account(share)];
-        self.paths(share).min_by_key(|&at| bytes[at]).unwrap_or(0)
+    /// The first of the `subset`'s paths that have been given the least.
+    pub(crate) fn lightest(&self, subset: DeviceSubset) -> usize {
+        let bytes = &self.bytes[account(subset)];
+        self.paths(subset).min_by_key(|&at| bytes[at]).unwrap_or(0)
     }
 
-    pub(crate) fn add(&mut self, share: DeviceShare, path: usize, bytes: u64) {
-        self.bytes[account(share)][path] += bytes;
+    pub(crate) fn add(&mut self, subset: DeviceSubset, path: usize, bytes: u64) {
+        self.bytes[account(subset)][path] += bytes;
     }
 }
 
@@ -90,23 +89,27 @@ mod tests {
             (86 * K, &[44 * K, 42 * K]),
             (128 * K, &[32 * K; 4]),
             (1024 * K, &[256 * K; 4]),
-            (1280 * K, &[256 * K; 5]),
+            (128 * K + 64, &[36 * K, 32 * K, 32 * K, 28 * K + 64]),
+            (
+                1024 * K + 64,
+                &[208 * K, 204 * K, 204 * K, 204 * K, 204 * K + 64],
+            ),
         ] {
             let pieces = Loads::new(&[0, 1, 2, 3])
-                .pieces((64..64 + bytes, DeviceShare::ALL), 32 * K..=256 * K);
+                .pieces((64..64 + bytes, DeviceSubset::ALL), 32 * K..=256 * K);
             assert_eq!(Vec::from_iter(pieces.map(|it| it.end - it.start)), expected);
         }
     }
 
     #[test]
     fn a_share_follows_the_devices_order_and_leaves_other_writes_even() {
-        let (mut loads, second) = (Loads::new(&[7, 2, 7, 2]), DeviceShare::new(1, 2));
-        let mut deal = |share| {
-            let path = loads.lightest(share);
-            loads.add(share, path, 100);
+        let (mut loads, second) = (Loads::new(&[7, 2, 7, 2]), DeviceSubset::new(1, 2));
+        let mut deal = |subset| {
+            let path = loads.lightest(subset);
+            loads.add(subset, path, 100);
             path
         };
         assert_eq!([second; 3].map(&mut deal), [0, 2, 0]);
-        assert_eq!([DeviceShare::ALL; 4].map(&mut deal), [0, 1, 2, 3]);
+        assert_eq!([DeviceSubset::ALL; 4].map(&mut deal), [0, 1, 2, 3]);
     }
 }

@@ -1,5 +1,6 @@
 use oxccl_algorithms::{Algorithm, Nodes, Request, verify};
 use oxccl_transports::LinkKind;
+use oxccl_transports::link::DeviceSubset;
 use oxccl_transports::topology::Topology;
 
 use super::*;
@@ -167,6 +168,30 @@ fn nothing_gives_a_plan_more_blocks_than_its_links_serve() {
             [most; 2]
         );
     }
+}
+
+#[test]
+fn ranks_keep_to_a_subset_of_their_devices_only_if_their_nodes_send_evenly() {
+    let subset = |ranks: usize| {
+        let hardware = HardwareModel {
+            gpus: ranks as u32,
+            sm_budget: 132,
+            ..HardwareModel::cpu(true)
+        };
+        let topology = Topology::of_nodes(&Vec::from_iter((0..ranks).map(|rank| rank / 8)));
+        let kind =
+            |a: usize, b: usize| [LinkKind::Verbs, LinkKind::P2p][usize::from(a / 8 == b / 8)];
+        let topology = TopologyModel::new(&topology, hardware, kind, &vec![&[][..]; ranks]);
+        let (settings, purpose) = (Settings::default(), Purpose::Running);
+        let mut selector = Selector::new(&[], &topology.nodes, hardware, &settings, purpose);
+        selector.topology = topology;
+        let call = Call::without_buffers(Collective::AllReduce, 1 << 26, DataType::F32);
+        selector.device_subset(&select(&selector, &call), 11)
+    };
+    assert_eq!(subset(16), DeviceSubset::new(3, 8));
+    // These jobs are large, and the second has a short node.
+    assert_eq!(subset(264), DeviceSubset::new(3, 8));
+    assert_eq!(subset(263), DeviceSubset::ALL);
 }
 
 #[test]

@@ -14,7 +14,7 @@ type Fields = [u64; 4];
 const NUMBER: usize = 0;
 const HASH: usize = 1;
 
-/// The offset of the first of the two sequences' fields.
+/// The offset of the first of the two sequences' fields. They are the last that fit the 32 bits of a flag's offset.
 const FIRST_OFFSET: u64 = (1 << 32) - size_of::<[Fields; 2]>() as u64;
 
 fn sequences(from: usize, to: usize) -> [Sequence; 2] {

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use crate::link::{DeviceShare, ProxyOp};
+use crate::link::{DeviceSubset, ProxyOp};
 
 /// One write to a peer's inbox. Offsets count from the start of a link.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RemoteWrite {
     /// These bytes of our outbox, for the same place in the peer's inbox, and the devices that may carry them.
-    Bytes(Range<u64>, DeviceShare),
+    Bytes(Range<u64>, DeviceSubset),
     /// A word for the peer's inbox, which must not be seen before any earlier write.
     Flag { offset: u64, value: u64 },
 }
@@ -16,8 +16,8 @@ pub enum RemoteWrite {
 impl RemoteWrite {
     /// The writes of `op`, in order.
     pub fn of(op: ProxyOp) -> impl Iterator<Item = Self> {
-        let ((offset, share), value) = (DeviceShare::split(op.flag_offset), op.flag);
-        let bytes = (op.bytes > 0).then(|| Self::Bytes(op.offset..op.offset + op.bytes, share));
+        let ((offset, subset), value) = (DeviceSubset::split(op.flag_offset), op.flag);
+        let bytes = (op.bytes > 0).then(|| Self::Bytes(op.offset..op.offset + op.bytes, subset));
         bytes.into_iter().chain([Self::Flag { offset, value }])
     }
 }

@@ -161,7 +161,7 @@ impl NetLink for PluginLink {
     }
 
     fn post(&mut self, write: RemoteWrite) {
-        let RemoteWrite::Bytes(range, share) = write else {
+        let RemoteWrite::Bytes(range, subset) = write else {
             return self.stream.post(write);
         };
         let bytes = range.end - range.start;
@@ -174,15 +174,15 @@ impl NetLink for PluginLink {
         };
         if may_copy && self.buffers.host_fifo(&range).is_some() {
             self.copied += bytes;
-            return self.stream.post(RemoteWrite::Bytes(range, share));
+            return self.stream.post(RemoteWrite::Bytes(range, subset));
         }
         for Range { start, end } in self
             .loads
-            .pieces((range, share), MIN_PIECE_BYTES..=MAX_PIECE_BYTES)
+            .pieces((range, subset), MIN_PIECE_BYTES..=MAX_PIECE_BYTES)
         {
-            let rail = self.loads.lightest(share);
+            let rail = self.loads.lightest(subset);
             if self.deal(0, rail, &(start..end)).is_some() {
-                self.loads.add(share, rail, end - start);
+                self.loads.add(subset, rail, end - start);
                 let (offset, value) = (
                     ANNOUNCEMENT + ((rail as u64) << RAIL_SHIFT) + (end - start),
                     start,

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use crate::LinkKind;
-use crate::link::{DeviceShare, ProxyOp};
+use crate::link::{DeviceSubset, ProxyOp};
 use crate::net::buffers::RemoteWrite;
 use crate::timeouts::{CREDIT_DELAY, SOCKET_CREDIT_DELAY};
 
@@ -39,7 +39,7 @@ impl Credits {
 
     /// The writes of `op` that must leave `now`.
     pub fn pass(&mut self, op: ProxyOp, now: Instant) -> impl Iterator<Item = RemoteWrite> + use<> {
-        let ((offset, _), value) = (DeviceShare::split(op.flag_offset), op.flag);
+        let ((offset, _), value) = (DeviceSubset::split(op.flag_offset), op.flag);
         let earlier = self.held.extract_if(.., |it| it.offset == offset).next();
         let joined = earlier.as_ref().map_or(1, |it| it.joined + 1);
         let is_held = (op.offset, op.bytes) == (ProxyOp::HOLD, 0) && joined < MOST_JOINED;
@@ -84,10 +84,10 @@ mod tests {
         let credit = |offset, value| [ProxyOp::HOLD, 0, offset, value];
         assert_eq!(pass(credit(0, 1)), []);
         assert_eq!(pass(credit(256, 1)), []);
-        let share = DeviceShare::new(1, 2);
+        let subset = DeviceSubset::new(1, 2);
         assert_eq!(
-            pass([512, 8, share.to_bits(), 2]),
-            [RemoteWrite::Bytes(512..520, share), flag(0, 2)]
+            pass([512, 8, subset.to_bits(), 2]),
+            [RemoteWrite::Bytes(512..520, subset), flag(0, 2)]
         );
         assert_eq!(pass([0, 0, 0, 3]), [flag(0, 3)]);
         assert_eq!(pass(credit(0, 4)), []);

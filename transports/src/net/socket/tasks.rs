@@ -152,7 +152,7 @@ mod tests {
             flag(1),
             flag(offset_of!(Signals, relayed_rows) as u64),
             flag(layout.states),
-            flag(u64::MAX - 255),
+            flag((1 << 62) - 256),
             vec![0xff; 100],
         ] {
             let (how, memory) = receive(layout, &frame);

@@ -61,8 +61,8 @@ impl NetLink for StripedLink {
     fn post(&mut self, write: RemoteWrite) {
         let (count, rails) = (self.rails.len(), &mut self.rails);
         match write {
-            RemoteWrite::Bytes(range, share) => {
-                self.splitter.bytes(range, share, |stripe, piece| {
+            RemoteWrite::Bytes(range, subset) => {
+                self.splitter.bytes(range, subset, |stripe, piece| {
                     rails[stripe % count].write(stripe / count, piece);
                 })
             }

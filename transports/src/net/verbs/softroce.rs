@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use serde_json::Value;
 
 use super::*;
-use crate::link::{DeviceShare, LinkLayout, Signals};
+use crate::link::{DeviceSubset, LinkLayout, Signals};
 use crate::net::buffers::RemoteWrite;
 use crate::net::traits::LinkError;
 
@@ -55,7 +55,7 @@ impl End {
         // SAFETY: the tests send each range once.
         let outbox = unsafe { &mut *self.buffers.fifo(&range).unwrap()[1] };
         fastrand::Rng::with_seed(range.start).fill(outbox);
-        self.link.post(RemoteWrite::Bytes(range, DeviceShare::ALL));
+        self.link.post(RemoteWrite::Bytes(range, DeviceSubset::ALL));
     }
 
     fn flag(&mut self, offset: u64) {

@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::link::DeviceShare;
+use crate::link::DeviceSubset;
 use crate::net::loads::Loads;
 
 /// A write is split only into pieces of about this length or more, and after this many bytes the lightest stripe has its turn.
@@ -37,7 +37,7 @@ impl Marker {
     fn new(sequence: u64, copies: usize, offset: u64, value: u64) -> Self {
         Self {
             counts: (copies as u32) << SEQUENCE_BITS | (sequence % (1 << SEQUENCE_BITS)) as u32,
-            // No link has a flag at either of these.
+            // The peer refuses a flag at the largest offset, as it would at a larger one.
             offset: offset.try_into().unwrap_or(u32::MAX),
             value,
         }
@@ -80,21 +80,21 @@ impl Splitter {
     pub(super) fn bytes(
         &mut self,
         range: Range<u64>,
-        share: DeviceShare,
+        subset: DeviceSubset,
         mut send: impl FnMut(usize, Range<u64>),
     ) {
-        if !self.totals.is_in(share, self.current) {
-            (self.current, self.load) = (self.totals.lightest(share), 0);
+        if !self.totals.is_in(subset, self.current) {
+            (self.current, self.load) = (self.totals.lightest(subset), 0);
         }
-        for Range { start, end } in self.totals.pieces((range, share), MIN_PIECE..=MAX_PIECE) {
+        for Range { start, end } in self.totals.pieces((range, subset), MIN_PIECE..=MAX_PIECE) {
             send(self.current, start..end);
             if !self.unmarked.contains(&self.current) {
                 self.unmarked.push(self.current);
             }
             self.load += end - start;
-            self.totals.add(share, self.current, end - start);
+            self.totals.add(subset, self.current, end - start);
             if self.load >= MIN_PIECE {
-                (self.current, self.load) = (self.totals.lightest(share), 0);
+                (self.current, self.load) = (self.totals.lightest(subset), 0);
             }
         }
     }
@@ -167,8 +167,8 @@ mod tests {
             for _ in 0..200 {
                 if random.bool() {
                     let end = sent + (random.u64(..1 << 20) >> random.u32(..20)) + 1;
-                    let share = [DeviceShare::ALL, DeviceShare::new(1, 2)][random.usize(..2)];
-                    splitter.bytes(sent..end, share, |stripe, piece| {
+                    let subset = [DeviceSubset::ALL, DeviceSubset::new(1, 2)][random.usize(..2)];
+                    splitter.bytes(sent..end, subset, |stripe, piece| {
                         assert_eq!(piece.start, sent);
                         sent = piece.end;
                         wires[stripe].push_back(Ok(piece));
@@ -201,7 +201,7 @@ mod tests {
         for length in [64, 5000, 40_000, 1 << 20] {
             let (mut splitter, mut loads) = (Splitter::new(&[0, 1, 2, 3]), [0; 4]);
             for _ in 0..(8 << 20) / length {
-                splitter.bytes(0..length, DeviceShare::ALL, |stripe, piece| {
+                splitter.bytes(0..length, DeviceSubset::ALL, |stripe, piece| {
                     loads[stripe] += piece.end - piece.start
                 });
             }
