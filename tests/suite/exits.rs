@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{slice, thread};
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{Signal, raise};
 use nix::unistd::Pid;
 use oxccl::{Collective, Communicator, Error, Kernels, Settings};
 use oxccl_tests::wire::Interface;
@@ -99,7 +99,8 @@ fn assert_outlasts_stop(meeting: &mut Communicator, run: impl FnOnce()) {
     let is_receiver = meeting.rank() == 1;
     let receiver = share_pid(meeting, is_receiver.then(Pid::this));
     if is_receiver {
-        kill(receiver, Signal::SIGSTOP).unwrap();
+        // After a signal to the whole process, this thread could run on for long enough to open the link.
+        raise(Signal::SIGSTOP).unwrap();
         return run();
     }
     await_stop(receiver);
