@@ -153,6 +153,7 @@ mod tests {
             flag(offset_of!(Signals, relayed_rows) as u64),
             flag(layout.states),
             flag((1 << 62) - 256),
+            flag(u64::MAX - 255),
             vec![0xff; 100],
         ] {
             let (how, memory) = receive(layout, &frame);
