@@ -145,7 +145,7 @@ impl Communicator {
             (&selection.cut, &selection.fallback),
         );
         let mut prepared = Prepared::new(plan, &selection.extent, cuts, transport, rank, timeout);
-        prepared.keep_to(self.selector.device_subset(&selection, rank));
+        prepared.set_device_subset(self.selector.device_subset(&selection, rank));
         let fused = (key.rows).filter(|&rows| self.fusion(rows, &selection).is_ok());
         let specialised = match &mut *self.backend {
             Backend::Gpu(gpu) => gpu.load(&selection, (key.operator, fused), &mut prepared)?,

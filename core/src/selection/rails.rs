@@ -33,8 +33,11 @@ impl Selector {
         let Selection { candidate, cut, .. } = selection;
         let (plan, nodes) = (candidate.summary(), self.topology.nodes.members());
         // A symmetric plan lists only some of its hops. Its rows are whole nodes if those are equal.
-        let is_alike = plan.is_symmetric() && nodes.iter().all(|it| it.len() == nodes[0].len());
-        if !plan.has_network() || !(is_alike || self.load(candidate, cut.protocol).sends_evenly) {
+        let is_even_by_symmetry =
+            plan.is_symmetric() && nodes.iter().all(|it| it.len() == nodes[0].len());
+        if !plan.has_network()
+            || !(is_even_by_symmetry || self.load(candidate, cut.protocol).sends_evenly)
+        {
             return DeviceSubset::ALL;
         }
         let sharers = || self.topology.wiring.device_sharers(rank);

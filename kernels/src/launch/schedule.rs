@@ -287,7 +287,7 @@ impl Prepared {
     }
 
     /// Keeps the call's writes to a subset of the rank's network devices.
-    pub fn keep_to(&mut self, subset: DeviceSubset) {
+    pub fn set_device_subset(&mut self, subset: DeviceSubset) {
         self.launch.network.device_subset = subset.to_bits();
     }
 

@@ -67,9 +67,11 @@ impl DataPort {
     pub(crate) fn dial(&self, peer: usize, purpose: PortUse) -> io::Result<(Uninherited, Vec<u8>)> {
         let (address, secret) = self.all[peer];
         let stream =
-            outgoing::unconnected(address).map_err(|error| match lacks_descriptors(&error) {
-                true => io::Error::other(refused("open a socket")(error)),
-                false => error,
+            outgoing::nonblocking_socket(address).map_err(|error| {
+                match lacks_descriptors(&error) {
+                    true => io::Error::other(refused("open a socket")(error)),
+                    false => error,
+                }
             })?;
         self.congestion.replace_bbr(&stream);
         outgoing::begin_connecting(&stream, address)?;

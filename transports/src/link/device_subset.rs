@@ -2,29 +2,29 @@
 
 use num_integer::gcd;
 
-/// One of several equal parts of a rank's devices. Ranks that have the same devices and send equally
-/// much each keep to a part, so that their writes neither queue behind each other nor are split.
+/// The network devices that one of several ranks sends through. Ranks that have the same devices and send
+/// equally much each take a subset, so that their writes take fewer pieces and meet less.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeviceSubset {
     index: u16,
     /// The count less one, so that zeros mean all devices.
-    others: u16,
+    other_ranks: u16,
 }
 
 impl DeviceSubset {
     /// All devices.
     pub const ALL: Self = Self {
         index: 0,
-        others: 0,
+        other_ranks: 0,
     };
 
-    /// The part of the rank that comes at `index` among `count`.
+    /// The subset of the rank that comes at `index` among `count`.
     pub fn new(index: usize, count: usize) -> Self {
         // A mailbox's words lose their top bit.
         match count {
             2..=0x8000 => Self {
                 index: index as u16,
-                others: (count - 1) as u16,
+                other_ranks: (count - 1) as u16,
             },
             _ => Self::ALL,
         }
@@ -32,18 +32,18 @@ impl DeviceSubset {
 
     /// What a writer adds to the flag's offset in a [`ProxyOp`](super::ProxyOp). Such offsets have 32 bits.
     pub fn to_bits(self) -> u64 {
-        u64::from(self.others) << 48 | u64::from(self.index) << 32
+        u64::from(self.other_ranks) << 48 | u64::from(self.index) << 32
     }
 
     /// Takes such a sum apart.
     pub(crate) fn split(word: u64) -> (u64, Self) {
-        let (index, others) = ((word >> 32) as u16, (word >> 48) as u16);
-        (word & u64::from(u32::MAX), Self { index, others })
+        let (index, other_ranks) = ((word >> 32) as u16, (word >> 48) as u16);
+        (word & u64::from(u32::MAX), Self { index, other_ranks })
     }
 
-    /// Whether the part has `device`, of so many `devices`. Ranks and devices form as many equal groups as they can.
-    pub(crate) fn has(self, device: usize, devices: usize) -> bool {
-        let groups = gcd(devices, usize::from(self.others) + 1);
+    /// Whether the subset has `device`, of so many `devices`. Ranks and devices form as many equal groups as they can.
+    pub(crate) fn contains(self, device: usize, devices: usize) -> bool {
+        let groups = gcd(devices, usize::from(self.other_ranks) + 1);
         device % groups == usize::from(self.index) % groups
     }
 }
@@ -60,7 +60,7 @@ mod tests {
                 let (offset, subset) = DeviceSubset::split(word);
                 assert_eq!(offset, 264);
                 String::from_iter(
-                    (0..devices).map(|it| ['.', 'x'][usize::from(subset.has(it, devices))]),
+                    (0..devices).map(|it| ['.', 'x'][usize::from(subset.contains(it, devices))]),
                 )
             };
             Vec::from_iter((0..count).map(part)).join(" ")

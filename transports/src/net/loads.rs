@@ -21,7 +21,7 @@ pub(crate) struct Loads {
 }
 
 /// Which of [`Loads::bytes`] counts a write.
-fn account(subset: DeviceSubset) -> usize {
+fn counter_index(subset: DeviceSubset) -> usize {
     usize::from(subset != DeviceSubset::ALL)
 }
 
@@ -40,19 +40,20 @@ impl Loads {
         }
     }
 
-    pub(crate) fn is_in(&self, subset: DeviceSubset, path: usize) -> bool {
-        subset.has(self.devices[path], self.device_count)
+    pub(crate) fn subset_has_path(&self, subset: DeviceSubset, path: usize) -> bool {
+        subset.contains(self.devices[path], self.device_count)
     }
 
     fn paths(&self, subset: DeviceSubset) -> impl Iterator<Item = usize> {
-        (0..self.devices.len()).filter(move |&path| self.is_in(subset, path))
+        (0..self.devices.len()).filter(move |&path| self.subset_has_path(subset, path))
     }
 
     /// Cuts a write into a piece for each path of its `subset`, or into as many as keep within `lengths`.
     /// They are about equal, since a short rest would cost a message as a long piece does.
     pub(crate) fn pieces(
         &self,
-        (write, subset): (Range<u64>, DeviceSubset),
+        write: Range<u64>,
+        subset: DeviceSubset,
         lengths: RangeInclusive<u64>,
     ) -> impl Iterator<Item = Range<u64>> + use<> {
         let ((shortest, longest), bytes) = (lengths.into_inner(), write.end - write.start);
@@ -67,12 +68,12 @@ impl Loads {
 
     /// The first of the `subset`'s paths that have been given the least.
     pub(crate) fn lightest(&self, subset: DeviceSubset) -> usize {
-        let bytes = &self.bytes[account(subset)];
+        let bytes = &self.bytes[counter_index(subset)];
         self.paths(subset).min_by_key(|&at| bytes[at]).unwrap_or(0)
     }
 
     pub(crate) fn add(&mut self, subset: DeviceSubset, path: usize, bytes: u64) {
-        self.bytes[account(subset)][path] += bytes;
+        self.bytes[counter_index(subset)][path] += bytes;
     }
 }
 
@@ -95,14 +96,17 @@ mod tests {
                 &[208 * K, 204 * K, 204 * K, 204 * K, 204 * K + 64],
             ),
         ] {
-            let pieces = Loads::new(&[0, 1, 2, 3])
-                .pieces((64..64 + bytes, DeviceSubset::ALL), 32 * K..=256 * K);
+            let pieces = Loads::new(&[0, 1, 2, 3]).pieces(
+                64..64 + bytes,
+                DeviceSubset::ALL,
+                32 * K..=256 * K,
+            );
             assert_eq!(Vec::from_iter(pieces.map(|it| it.end - it.start)), expected);
         }
     }
 
     #[test]
-    fn a_share_follows_the_devices_order_and_leaves_other_writes_even() {
+    fn a_subset_follows_the_devices_order_and_leaves_other_writes_even() {
         let (mut loads, second) = (Loads::new(&[7, 2, 7, 2]), DeviceSubset::new(1, 2));
         let mut deal = |subset| {
             let path = loads.lightest(subset);

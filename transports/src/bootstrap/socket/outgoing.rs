@@ -14,7 +14,7 @@ use crate::bootstrap::interrupt::Interrupt;
 use crate::timeouts::{ABORT_PAUSE, Deadline};
 
 /// A non-blocking socket that can connect to `address`.
-pub(crate) fn unconnected(address: SocketAddr) -> io::Result<Uninherited> {
+pub(crate) fn nonblocking_socket(address: SocketAddr) -> io::Result<Uninherited> {
     let family = match address {
         SocketAddr::V4(_) => AddressFamily::Inet,
         SocketAddr::V6(_) => AddressFamily::Inet6,
@@ -39,7 +39,7 @@ pub(crate) fn connect(
     timeout: Duration,
     interrupt: &Interrupt,
 ) -> io::Result<Uninherited> {
-    let (stream, deadline) = (unconnected(address)?, Deadline::after(timeout));
+    let (stream, deadline) = (nonblocking_socket(address)?, Deadline::after(timeout));
     begin_connecting(&stream, address)?;
     loop {
         let mut polled = [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)];

@@ -75,7 +75,8 @@ impl PluginLink {
     /// Unless the rails `reach_host` memory, all of that goes in the stream.
     pub fn new(
         (stream, flags): (Box<dyn NetLink>, mpsc::Receiver<[u64; 2]>),
-        (rails, loads): (Vec<Rail>, Loads),
+        rails: Vec<Rail>,
+        loads: Loads,
         buffers: &ConnBuffers,
         reach_host: bool,
     ) -> Self {
@@ -176,9 +177,9 @@ impl NetLink for PluginLink {
             self.copied += bytes;
             return self.stream.post(RemoteWrite::Bytes(range, subset));
         }
-        for Range { start, end } in self
-            .loads
-            .pieces((range, subset), MIN_PIECE_BYTES..=MAX_PIECE_BYTES)
+        for Range { start, end } in
+            self.loads
+                .pieces(range, subset, MIN_PIECE_BYTES..=MAX_PIECE_BYTES)
         {
             let rail = self.loads.lightest(subset);
             if self.deal(0, rail, &(start..end)).is_some() {

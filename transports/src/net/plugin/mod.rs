@@ -250,7 +250,8 @@ impl Network for PluginNetwork {
         let indices = Vec::from_iter((0..count).map(|rail| device(rail) as usize));
         let link = PluginLink::new(
             (stream, flags),
-            (rails, Loads::new(&indices)),
+            rails,
+            Loads::new(&indices),
             buffers,
             self.reaches_host,
         );

@@ -27,7 +27,7 @@ const MAX_STRIPES: usize = (u32::MAX >> SEQUENCE_BITS) as usize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Marker {
     /// The copies, and below them the low bits of the sequence number.
-    counts: u32,
+    copies_and_sequence: u32,
     offset: u32,
     value: u64,
 }
@@ -36,7 +36,8 @@ impl Marker {
     /// For the flag that follows `sequence` others.
     fn new(sequence: u64, copies: usize, offset: u64, value: u64) -> Self {
         Self {
-            counts: (copies as u32) << SEQUENCE_BITS | (sequence % (1 << SEQUENCE_BITS)) as u32,
+            copies_and_sequence: (copies as u32) << SEQUENCE_BITS
+                | (sequence % (1 << SEQUENCE_BITS)) as u32,
             // The peer refuses a flag at the largest offset, as it would at a larger one.
             offset: offset.try_into().unwrap_or(u32::MAX),
             value,
@@ -45,7 +46,7 @@ impl Marker {
 
     /// How many stripes carry the marker behind bytes. If none does, it comes once.
     fn copies(&self) -> u32 {
-        self.counts >> SEQUENCE_BITS
+        self.copies_and_sequence >> SEQUENCE_BITS
     }
 
     pub(super) fn follows_bytes(&self) -> bool {
@@ -83,10 +84,10 @@ impl Splitter {
         subset: DeviceSubset,
         mut send: impl FnMut(usize, Range<u64>),
     ) {
-        if !self.totals.is_in(subset, self.current) {
+        if !self.totals.subset_has_path(subset, self.current) {
             (self.current, self.load) = (self.totals.lightest(subset), 0);
         }
-        for Range { start, end } in self.totals.pieces((range, subset), MIN_PIECE..=MAX_PIECE) {
+        for Range { start, end } in self.totals.pieces(range, subset, MIN_PIECE..=MAX_PIECE) {
             send(self.current, start..end);
             if !self.unmarked.contains(&self.current) {
                 self.unmarked.push(self.current);
@@ -120,7 +121,8 @@ pub(super) struct Sequencer {
 
 impl Sequencer {
     pub(super) fn arrive(&mut self, marker: Marker) -> Result<(), String> {
-        let ahead = u64::from(marker.counts).wrapping_sub(self.released) % (1 << SEQUENCE_BITS);
+        let ahead = u64::from(marker.copies_and_sequence).wrapping_sub(self.released)
+            % (1 << SEQUENCE_BITS);
         let (first, copies) = self
             .waiting
             .entry(self.released + ahead)
