@@ -26,6 +26,7 @@ struct MailboxWriter {
     const u64 slot = mailbox + kMailboxOps + posted % kMailboxSlots * sizeof(ProxyOp), mark = ~posted / kMailboxSlots & 1;
     store128(slot, {2 * op.offset + mark, 2 * op.bytes + mark});
     store128(slot + sizeof(Word128), {2 * op.flag_offset + mark, 2 * op.flag + mark});
+    store128(slot + 2 * sizeof(Word128), {2 * op.hash_offset + mark, 2 * op.call_hash + mark});
     ++posted;
   }
 };

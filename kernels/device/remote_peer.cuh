@@ -1,8 +1,8 @@
 // One block's network link with one peer, in a call. It carries plain bytes and a counter, whatever the
 // protocol within the node, so nothing depends on the order in which bytes land.
 //
-// A call takes some slots of each FIFO, and begins them with its call hash. So short calls follow each
-// other without waiting for a round trip.
+// A call takes some slots of each FIFO, and leaves its call hash in the first one's word of the signals.
+// So short calls follow each other without waiting for a round trip.
 
 // The route table's words that follow the routes: each rank's place on our node, then its states.
 template <class AnyLaunch> OX_INLINE u64 word_after_routes(const AnyLaunch& launch, u32 index) {
@@ -23,7 +23,10 @@ struct FifoSlots {
   static OX_INLINE u32 first_from(const NetworkTiling& network, u32 next) { return next + network.slots <= kFifoSlots ? next : 0; }
 
   // Where in a link the call's frames start.
-  OX_INLINE u64 frames_at() const { return network.fifos + u64(block * kFifoSlots + first) * network.slot_bytes + kSlotHeadBytes; }
+  OX_INLINE u64 frames_at() const { return network.fifos + u64(block * kFifoSlots + first) * network.slot_bytes; }
+
+  // Where in the block's signals the call's hash lies.
+  OX_INLINE u32 hash_at() const { return kSignalsSlotHashes + first * sizeof(u64); }
 };
 
 // It can take the place of a `Peer`, whose cells and signals it has in the same places. Until it is open it has
@@ -49,7 +52,7 @@ struct RemotePeer {
 
   // For a call that reads from the peer. One of several slots may need those whose credit the proxy holds.
   OX_INLINE void hasten_credit(FifoSlots slots, const WaitContext& wait, u32 peer) {
-    if (slots.network.slots > 1) post(slots, kSendHeld, 0, 0, wait, peer, 0);
+    if (slots.network.slots > 1) post(slots, {kSendHeld}, wait, peer, 0);
   }
 
   // Keeps what the next call needs. Slots that the call `has_filled` are empty once the peer has reached its `end`.
@@ -60,34 +63,34 @@ struct RemotePeer {
     for (u32 slot = 0; has_filled && slot < slots.network.slots; ++slot) store64(state + kRemoteSlotsEmptyAt + (slots.first + slot) * sizeof(u64), end);
   }
 
-  // Waits until the peer has `reached` so far, and if it `checks`, compares the hash ahead of the peer's data.
+  // Waits until the peer has `reached` so far, and if it `checks`, compares the hash that came with the peer's data.
   // The counter is across PCIe, so it is read only if its last value is too low.
   OX_INLINE bool await(FifoSlots slots, u64 reached, bool checks, u64 call_hash, const WaitContext& wait, u32 cause, u32 peer, u32 tick) {
-    // In host memory, which began as zeros, the hash is loaded beside each poll. That mostly saves a round trip.
-    const bool is_in_host = inbox - slots.frames_at() == signals_in - slots.block * sizeof(Signals);
-    u64 hash = ~call_hash;
+    // A mailbox drops the top bit.
+    const u64 expected = call_hash << 1 >> 1;
+    u64 hash = ~expected;
     SpinTimeout timeout(wait);
     while (progress < reached) {
-      if (checks & is_in_host) hash = load64(inbox - kSentHeadBytes);
+      // Loading the hash beside each poll mostly saves a round trip.
+      if (checks) hash = load64(signals_in + slots.hash_at());
       if ((progress = acquire64(signals_in + kSignalsProgress)) >= reached) break;
       if (timeout.expires(cause, peer, tick)) return false;
       timeout.back_off(gridDim.x * slots.network.peers);
     }
-    if (!checks || hash == call_hash || load64(inbox - kSentHeadBytes) == call_hash) return true;
+    if (!checks || hash == expected || load64(signals_in + slots.hash_at()) == expected) return true;
     timeout.fail(kWrongCall, peer, tick);
     return false;
   }
 
   // Has the proxy send so many `bytes` of the frames from `start` on, and then our progress, which has `reached` so far.
-  // The call's first cells go behind the `call_hash`. Unless the peer's call `is_waiting` for the progress, there are
+  // The call's first cells go with the `call_hash`. Unless the peer's call `is_waiting` for the progress, there are
   // no bytes. A barrier must precede this.
   OX_INLINE void announce(FifoSlots slots, u64 start, u64 bytes, bool is_waiting, bool is_first, u64 call_hash, u64 reached,
                           const WaitContext& wait, u32 peer, u32 tick) {
-    const u32 head = is_first ? kSentHeadBytes : 0;
-    if (is_first) store64(outbox - head, call_hash);
     // The peer has other slots to go on with.
-    const u64 offset = !is_waiting && slots.network.slots == 1 ? kHold : slots.frames_at() + start - head;
-    post(slots, offset, head + bytes, reached, wait, peer, tick);
+    const u64 offset = !is_waiting && slots.network.slots == 1 ? kHold : slots.frames_at() + start;
+    const u64 hash_offset = is_first ? slots.block * sizeof(Signals) + slots.hash_at() : 0;
+    post(slots, {offset, bytes, 0, reached, hash_offset, call_hash}, wait, peer, tick);
   }
 
   OX_INLINE u32 load_sent() const { return load64(mailbox + kMailboxSent); }
@@ -101,9 +104,11 @@ struct RemotePeer {
     return true;
   }
 
-  OX_INLINE void post(FifoSlots slots, u64 offset, u64 bytes, u64 flag, const WaitContext& wait, u32 peer, u32 tick) {
+  // The `op`'s flag is the block's progress.
+  OX_INLINE void post(FifoSlots slots, ProxyOp op, const WaitContext& wait, u32 peer, u32 tick) {
     MailboxWriter writer = {mailbox, posted, taken};
-    writer.post({offset, bytes, slots.block * sizeof(Signals) + kSignalsProgress + slots.network.device_subset, flag}, wait, peer, tick);
+    op.flag_offset = slots.block * sizeof(Signals) + kSignalsProgress + slots.network.device_subset;
+    writer.post(op, wait, peer, tick);
     posted = writer.posted, taken = writer.taken;
   }
 };

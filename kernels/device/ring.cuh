@@ -99,7 +99,7 @@ OX_INLINE Outcome advance_ring(const AnyGroup& group, const Message& message, Su
       MailboxWriter writer = {mailbox, u32(counts.low), u32(counts.high)};
       // The sender has the rest of the ring to go on with.
       const bool may_hold = !sends && length <= ring_bytes / 8;
-      writer.post({may_hold ? kHold : offset, sends ? length : 0, ours - message.inbox + told, next}, group.wait, message.peer, message.position);
+      writer.post({may_hold ? kHold : offset, sends ? length : 0, ours - message.inbox + told, next, 0, 0}, group.wait, message.peer, message.position);
       store64(mailbox + kMailboxPosted, writer.posted);
     } else
 #endif

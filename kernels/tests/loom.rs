@@ -188,6 +188,8 @@ fn a_full_mailbox_holds_its_writer_back_and_loses_nothing() {
                 bytes: count,
                 flag_offset: count,
                 flag: count,
+                hash_offset: count,
+                call_hash: count,
             };
             mailbox.post(count, op, &transport.health);
         };
@@ -195,11 +197,18 @@ fn a_full_mailbox_holds_its_writer_back_and_loses_nothing() {
         let writer = loom::thread::spawn(move || (early..all).for_each(post));
         while heard.len() < all as usize {
             match mailbox.take() {
-                Some(op) => heard.push([op.offset, op.bytes, op.flag_offset, op.flag]),
+                Some(op) => heard.push([
+                    op.offset,
+                    op.bytes,
+                    op.flag_offset,
+                    op.flag,
+                    op.hash_offset,
+                    op.call_hash,
+                ]),
                 None => yield_now(),
             }
         }
         writer.join().unwrap();
-        assert!(heard.into_iter().eq((0..all).map(|count| [count; 4])));
+        assert!(heard.into_iter().eq((0..all).map(|count| [count; 6])));
     });
 }

@@ -2,9 +2,7 @@
 
 use std::mem::offset_of;
 
-use oxccl_transports::link::{
-    FIFO_SLOTS, ProxyOp, RemoteState, SENT_HEAD_BYTES, SLOT_HEAD_BYTES, Signals,
-};
+use oxccl_transports::link::{FIFO_SLOTS, ProxyOp, RemoteState, Signals};
 use oxccl_transports::{Failure, Health, MailboxView, Mesh};
 
 use super::task::RankArgs;
@@ -13,7 +11,6 @@ use super::wire::Word;
 use crate::Plan;
 use crate::launch::schedule::{Launch, Tiling};
 use crate::plan::neighbour::Remote;
-use crate::plan::table::place;
 
 const PROGRESS: usize = offset_of!(Signals, progress);
 
@@ -36,7 +33,7 @@ impl NetworkLinks<'_> {
     /// Where in a link the frames start, for a call of `block` that begins at `first_slot`.
     pub(super) fn frames_at(launch: &Launch, block: u32, first_slot: u32) -> u64 {
         let slot = u64::from(block * FIFO_SLOTS + first_slot);
-        launch.network.fifos + slot * launch.network.slot_bytes + SLOT_HEAD_BYTES
+        launch.network.fifos + slot * launch.network.slot_bytes
     }
 
     fn state(&self, remote: &Remote) -> Word {
@@ -54,10 +51,14 @@ impl NetworkLinks<'_> {
         (self.first_slot..self.first_slot + slots).map(move |slot| words.plus(8 * slot as usize))
     }
 
-    /// The word ahead of the call's frames in the inbox or in the outbox.
-    fn head(&self, remote: &Remote, place: u32) -> Word {
-        // SAFETY: a call's slots begin with a head, and the call borrows the mesh.
-        unsafe { Word::at(self.peers[remote.peer].places[place as usize] - SENT_HEAD_BYTES) }
+    /// Where in the block's signals the call's hash lies.
+    fn hash_at(&self) -> usize {
+        offset_of!(Signals, slot_hashes) + self.first_slot as usize * size_of::<u64>()
+    }
+
+    /// Where in a link a `field` of the block's signals lies.
+    fn signal_offset(&self, field: usize) -> u64 {
+        (self.block as usize * size_of::<Signals>() + field) as u64
     }
 
     fn await_progress(&self, progress: u64, wait: Failure) -> Result<(), Failure> {
@@ -71,8 +72,11 @@ impl NetworkLinks<'_> {
     /// Comes once, before [`Self::open`]. A call of several slots may need those whose credits the proxy holds.
     pub(super) fn hasten_credits(&self) {
         let is_due = |remote: &&Remote| self.launch.network.slots > 1 && !remote.reads.is_empty();
-        (self.remotes.iter().filter(is_due))
-            .for_each(|it| self.post(it, [ProxyOp::SEND_HELD, 0, 0]));
+        let op = ProxyOp {
+            offset: ProxyOp::SEND_HELD,
+            ..ProxyOp::default()
+        };
+        (self.remotes.iter().filter(is_due)).for_each(|it| self.post(it, op));
     }
 
     /// Waits until earlier calls have left the call's slots.
@@ -97,7 +101,9 @@ impl NetworkLinks<'_> {
                 }
             }
             let is_first = data > 0 && tick == remote.neighbour.awaits_from;
-            if is_first && self.head(remote, place::INBOX).load() != self.call_hash {
+            let hash = self.peers[remote.peer].signals_in.plus(self.hash_at());
+            // A mailbox drops the top bit.
+            if is_first && hash.load() != self.call_hash << 1 >> 1 {
                 return Err(waiting(Failure::WRONG_CALL, remote.peer, tick));
             }
         }
@@ -126,7 +132,17 @@ impl NetworkLinks<'_> {
                 let may_hold = is_last && network.slots == 1;
                 let credit = (if may_hold { ProxyOp::HOLD } else { 0 }, 0);
                 let (offset, bytes) = cells.unwrap_or(credit);
-                self.post(remote, [offset, bytes, count]);
+                let is_first = has_filled && worked == neighbour.fills_from + 1;
+                let hash_offset = is_first.then(|| self.signal_offset(self.hash_at()));
+                let op = ProxyOp {
+                    offset,
+                    bytes,
+                    flag: count,
+                    hash_offset: hash_offset.unwrap_or(0),
+                    call_hash: self.call_hash,
+                    ..ProxyOp::default()
+                };
+                self.post(remote, op);
             }
             if is_last {
                 self.slot_words(remote).for_each(|word| word.store(count));
@@ -134,14 +150,9 @@ impl NetworkLinks<'_> {
         }
     }
 
-    fn post(&self, remote: &Remote, [offset, bytes, flag]: [u64; 3]) {
-        let flag_offset = (self.block as usize * size_of::<Signals>() + PROGRESS) as u64;
-        let op = ProxyOp {
-            offset,
-            bytes,
-            flag_offset: flag_offset + self.launch.network.device_subset,
-            flag,
-        };
+    /// The `op`'s flag is the block's progress.
+    fn post(&self, remote: &Remote, mut op: ProxyOp) {
+        op.flag_offset = self.signal_offset(PROGRESS) + self.launch.network.device_subset;
         if let Some((mailbox, posted)) = self.mailbox(remote) {
             mailbox.post(posted.load(), op, self.health);
             posted.store(posted.load() + 1);
@@ -171,7 +182,7 @@ impl NetworkLinks<'_> {
         unsafe { MailboxView::at(mailbox.load()) }.map(|mailbox| (mailbox, posted))
     }
 
-    /// The offset and length of what a tick has filled. The call's first cells go along with the head.
+    /// The offset and length of what a tick has filled.
     fn filled_bytes(
         &self,
         remote: &Remote,
@@ -186,16 +197,8 @@ impl NetworkLinks<'_> {
             (last - cells.start) as u64 * u64::from(self.tiling.slice_bytes)
                 + piece_bytes(next_tick - 1 - remote.fills[last])
         });
-        match next_tick - 1 - remote.neighbour.fills_from {
-            0 => {
-                self.head(remote, place::OUTBOX).store(self.call_hash);
-                (frames_at - SENT_HEAD_BYTES, SENT_HEAD_BYTES + bytes)
-            }
-            frame => {
-                let offset =
-                    (self.launch.network).cell_offset(self.tiling, frame, cells.start as u32);
-                (frames_at + offset, bytes)
-            }
-        }
+        let frame = next_tick - 1 - remote.neighbour.fills_from;
+        let offset = (self.launch.network).cell_offset(self.tiling, frame, cells.start as u32);
+        (frames_at + offset, bytes)
     }
 }

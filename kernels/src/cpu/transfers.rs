@@ -328,6 +328,7 @@ impl<'a> Subqueue<'a> {
                 bytes: if sends { length } else { 0 },
                 flag_offset: channel + told as u64,
                 flag: next,
+                ..ProxyOp::default()
             };
             mailbox.post(posted.load(), op, health);
             posted.store(posted.load() + 1);

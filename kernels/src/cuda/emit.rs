@@ -10,7 +10,7 @@ use std::mem::offset_of;
 
 use oxccl_transports::link::{
     BlockState, CHANNEL_BYTES, Channel, FIFO_SLOTS, MAILBOX_SLOTS, Mailbox, ProxyOp, RemoteState,
-    Route, SENT_HEAD_BYTES, SLOT_HEAD_BYTES, Signals,
+    Route, Signals,
 };
 use oxccl_transports::{DeviceStruct, Failure, GraphCheck, RankReport};
 
@@ -379,8 +379,7 @@ fn network_code() -> String {
         ),
         ("kStateNextSlot", offset_of!(BlockState, next_slot)),
         ("kFifoSlots", FIFO_SLOTS as usize),
-        ("kSlotHeadBytes", SLOT_HEAD_BYTES as usize),
-        ("kSentHeadBytes", SENT_HEAD_BYTES as usize),
+        ("kSignalsSlotHashes", offset_of!(Signals, slot_hashes)),
         ("kRemote", Operand::REMOTE as usize),
         ("kFrameOffsetShift", Operand::FRAME_OFFSET_SHIFT as usize),
     ];

@@ -4,7 +4,7 @@
 //! blocks: block b's slice s is piece number s x blocks + b.
 
 use oxccl_algorithms::cost::{CostModel, Load, ProtocolCosts, Run};
-use oxccl_transports::link::{FIFO_SLOTS, LinkLayout, SLOT_HEAD_BYTES};
+use oxccl_transports::link::{FIFO_SLOTS, LinkLayout};
 
 use super::passes::network::NETWORK_TICKS;
 use super::rounds;
@@ -161,10 +161,7 @@ impl PlanSummary {
                 let cell = bytes.checked_div(frames * u64::from(cells));
                 cell.map_or(MAX_SLICE_BYTES, |cell| cell / packet * data)
             };
-            let (local, remote) = (
-                protocol.fifos(layout).1,
-                layout.network_bytes - SLOT_HEAD_BYTES,
-            );
+            let (local, remote) = (protocol.fifos(layout).1, layout.network_bytes);
             let longest = longest(local, frames, form.local.cells, wire)
                 .min(longest(remote, network_frames, form.remote.cells, data))
                 .min(MAX_SLICE_BYTES);
@@ -187,9 +184,7 @@ impl PlanSummary {
         );
         let slots = match network_frames * u64::from(form.remote.cells) * slice {
             0 => 0,
-            bytes => {
-                (SLOT_HEAD_BYTES + bytes).div_ceil(layout.network_bytes / u64::from(FIFO_SLOTS))
-            }
+            bytes => bytes.div_ceil(layout.network_bytes / u64::from(FIFO_SLOTS)),
         };
         let fits = repeats * pieces <= MAX_PIECES && network_frames <= Operand::MAX_FRAMES.into();
         fits.then_some(Cut {

@@ -25,11 +25,8 @@ const NETWORK_CHANNELS: u32 = 32;
 const NETWORK_CHANNEL_BYTES: u64 = 1 << 20;
 /// The slots of a block's FIFO in a network link. A call takes as many as it needs.
 pub const FIFO_SLOTS: u32 = 8;
-/// The bytes ahead of a call's frames in its slots, which keep the frames on a GPU's cache lines.
-pub const SLOT_HEAD_BYTES: u64 = 128;
-/// The last of those, which cross the network and begin with the call hash. With fewer, a write would
-/// start in the middle of a CPU's cache line.
-pub const SENT_HEAD_BYTES: u64 = 64;
+/// Slots start on a GPU's cache lines.
+const SLOT_ALIGNMENT: u64 = 128;
 /// The [`ProxyOp`]s that fit into a [`Mailbox`].
 pub const MAILBOX_SLOTS: usize = 32;
 
@@ -90,8 +87,10 @@ device_struct! {
         /// How far the peer is with a direct call that normalises in stages: the call's last `progress`,
         /// and below that the bytes that it has done.
         stage: u64,
+        /// In a network link: the hash of the call that begins at each slot of the FIFO, without its top bit.
+        slot_hashes: [u64; FIFO_SLOTS as usize],
         /// Keeps each block on cache lines of its own.
-        unused: [u64; 11],
+        unused: [u64; 3],
     }
 
     /// What a block remembers of one network link. It lies in the memory nearest to the block, so that a
@@ -167,7 +166,7 @@ device_struct! {
         addresses_done: u64,
     }
 
-    /// Bytes and then a flag, which a proxy should write at the other end of a network link.
+    /// Bytes, a call hash and then a flag, which a proxy should write at the other end of a network link.
     ///
     /// In a [`Mailbox`] each word is doubled, plus 1 in the ring's even laps. So the words need no order
     /// among themselves, and an op without bytes needs no fence.
@@ -180,6 +179,10 @@ device_struct! {
         flag_offset: u64,
         /// The word to store there.
         flag: u64,
+        /// The offset of one of [`Signals::slot_hashes`] if these are a call's first bytes, and otherwise 0.
+        hash_offset: u64,
+        /// The word to store there.
+        call_hash: u64,
     }
 
     /// A ring of ops from one writer of a network link to its proxy.
@@ -241,9 +244,8 @@ impl LinkLayout {
     /// The same layout, with room for at least so many `bytes` of frames in a network link's FIFOs.
     pub fn with_network_fifos(self, bytes: u64) -> Self {
         let slots = u64::from(FIFO_SLOTS);
-        let slot = bytes.div_ceil(slots).next_multiple_of(SLOT_HEAD_BYTES) + SLOT_HEAD_BYTES;
         Self {
-            network_bytes: slots * slot,
+            network_bytes: slots * bytes.div_ceil(slots).next_multiple_of(SLOT_ALIGNMENT),
             ..self
         }
     }

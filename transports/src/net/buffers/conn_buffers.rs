@@ -13,7 +13,7 @@ use cudarc::driver::CudaContext;
 use super::call_log::CallLogReceiver;
 use super::mailbox::MailboxView;
 use crate::Error;
-use crate::link::{Channel, LinkLayout, Mailbox, RemoteState, Route, Signals};
+use crate::link::{Channel, FIFO_SLOTS, LinkLayout, Mailbox, RemoteState, Route, Signals};
 use crate::memory::cuda::DeviceMemory;
 use crate::memory::host::{HostMemory, PAGE};
 use crate::memory::ipc::EXPORTED_BLOCK;
@@ -157,8 +157,12 @@ impl ConnBuffers {
     /// The inbox's word at `offset`, if it is one of those that a peer writes.
     fn flag(&self, offset: u64) -> Option<&AtomicU64> {
         let (layout, each) = (&self.layout, size_of::<Signals>() as u64);
+        let (field, first_hash) = ((offset % each) as usize, offset_of!(Signals, slot_hashes));
+        let mut hashes = (first_hash..)
+            .step_by(size_of::<u64>())
+            .take(FIFO_SLOTS as usize);
         let is_of_block = offset / each < u64::from(layout.block_count)
-            && offset % each == offset_of!(Signals, progress) as u64;
+            && (field == offset_of!(Signals, progress) || hashes.any(|it| it == field));
         let of_ring = [offset_of!(Channel, filled), offset_of!(Channel, emptied)];
         let (within, each) = (
             offset.wrapping_sub(layout.channels),

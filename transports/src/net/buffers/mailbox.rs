@@ -111,7 +111,7 @@ mod tests {
         // SAFETY: the local outlives the view.
         let mailbox = unsafe { MailboxView::at(&raw mut memory as u64).unwrap() };
         for count in 0..3 * SLOTS {
-            let values = [0, count, 8, u64::MAX >> 1];
+            let values = [0, count, 8, u64::MAX >> 1, 16, 1];
             // SAFETY: the word is the mailbox's.
             let late = unsafe { access::word(mailbox.slot(count).0[count as usize % OP_WORDS]) };
             let old = late.load(Ordering::Relaxed);

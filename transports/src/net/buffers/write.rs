@@ -18,6 +18,10 @@ impl RemoteWrite {
     pub fn of(op: ProxyOp) -> impl Iterator<Item = Self> {
         let ((offset, subset), value) = (DeviceSubset::split(op.flag_offset), op.flag);
         let bytes = (op.bytes > 0).then(|| Self::Bytes(op.offset..op.offset + op.bytes, subset));
-        bytes.into_iter().chain([Self::Flag { offset, value }])
+        let call_hash = (op.hash_offset > 0).then_some(Self::Flag {
+            offset: op.hash_offset,
+            value: op.call_hash,
+        });
+        (bytes.into_iter().chain(call_hash)).chain([Self::Flag { offset, value }])
     }
 }

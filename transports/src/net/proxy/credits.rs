@@ -80,7 +80,11 @@ mod tests {
     fn a_held_credit_waits_briefly_and_never_follows_a_later_flag() {
         let (mut credits, start) = (Credits::new(LinkKind::Verbs), Instant::now());
         let flag = |offset, value| RemoteWrite::Flag { offset, value };
-        let mut pass = |words: [u64; 4]| Vec::from_iter(credits.pass(bytemuck::cast(words), start));
+        let mut pass = |words: [u64; 4]| {
+            let op =
+                bytemuck::pod_read_unaligned(bytemuck::cast_slice(&[&words[..], &[0; 2]].concat()));
+            Vec::from_iter(credits.pass(op, start))
+        };
         let credit = |offset, value| [ProxyOp::HOLD, 0, offset, value];
         assert_eq!(pass(credit(0, 1)), []);
         assert_eq!(pass(credit(256, 1)), []);

@@ -26,8 +26,10 @@ const NOT_READY_RETRIES: u8 = 7;
 /// An address at the other end, and its rkey.
 pub(super) type RemoteAddress = (u64, u32);
 
-/// Room for the markers of one send. A call's entry in the call log and its flag mostly go together.
-pub(super) type Markers = [Marker; 2];
+/// Room for the markers of one send. A call's entry in the call log, its hash and its flag mostly go together.
+pub(super) type Markers = [Marker; 3];
+/// Every adapter takes so many markers inline, and most grant more than is asked for.
+const ASSURED_MARKERS: usize = 2;
 
 pub(super) enum WorkRequest {
     Write(sys::ibv_sge, RemoteAddress),
@@ -52,6 +54,7 @@ pub(super) struct QueuePair {
     index: u16,
     /// Work for which the send queue has had no room yet.
     waiting: VecDeque<WorkRequest>,
+    markers_per_send: usize,
     depth: u32,
     in_flight: u32,
     _parents: (Rc<ProtectionDomain>, Rc<CompletionQueue>),
@@ -73,7 +76,7 @@ impl QueuePair {
                 max_recv_wr: depth,
                 max_send_sge: 1,
                 max_recv_sge: 1,
-                max_inline_data: size_of::<Markers>() as u32,
+                max_inline_data: (ASSURED_MARKERS * size_of::<Marker>()) as u32,
             },
             qp_type: sys::ibv_qp_type::IBV_QPT_RC,
             ..Default::default()
@@ -81,10 +84,12 @@ impl QueuePair {
         let action = format!("make a queue pair on {}", domain.device.name);
         // SAFETY: the domain and the completion queue outlive it.
         let raw = unsafe { sys::ibv_create_qp(domain.pd.raw, &mut attributes) };
+        let granted = (attributes.cap.max_inline_data as usize).min(size_of::<Markers>());
         Ok(Self {
             qp: Owned::new(raw, sys::ibv_destroy_qp).map_err(explain(action))?,
             index,
             waiting: VecDeque::new(),
+            markers_per_send: granted / size_of::<Marker>(),
             depth,
             in_flight: 0,
             _parents: (domain.clone(), completions.clone()),
@@ -190,8 +195,11 @@ impl QueuePair {
     /// Queues a marker, in the send before it if that has room.
     pub(super) fn queue_marker(&mut self, marker: Marker) {
         match self.waiting.back_mut() {
-            Some(WorkRequest::Send([_, second], count @ 1)) => (*second, *count) = (marker, 2),
-            _ => self.queue(WorkRequest::Send([marker; 2], 1)),
+            Some(WorkRequest::Send(markers, count)) if *count < self.markers_per_send => {
+                markers[*count] = marker;
+                *count += 1;
+            }
+            _ => self.queue(WorkRequest::Send([marker; _], 1)),
         }
     }
 

@@ -62,6 +62,8 @@ pub(super) struct Splitter {
     totals: Loads,
     /// The stripes that have carried bytes since the last flag.
     unmarked: Vec<usize>,
+    /// The stripe of the latest marker. A flag without bytes goes there, so that they can share a send.
+    marked: usize,
     flags: u64,
 }
 
@@ -73,6 +75,7 @@ impl Splitter {
             load: 0,
             totals: Loads::new(&ports[..ports.len().min(MAX_STRIPES)]),
             unmarked: Vec::new(),
+            marked: 0,
             flags: 0,
         }
     }
@@ -104,8 +107,9 @@ impl Splitter {
     pub(super) fn flag(&mut self, offset: u64, value: u64, mut send: impl FnMut(usize, Marker)) {
         let marker = Marker::new(self.flags, self.unmarked.len(), offset, value);
         self.flags += 1;
-        if !marker.follows_bytes() {
-            send(self.current, marker);
+        match self.unmarked.last() {
+            Some(&stripe) => self.marked = stripe,
+            None => send(self.marked, marker),
         }
         (self.unmarked.drain(..)).for_each(|stripe| send(stripe, marker));
     }
