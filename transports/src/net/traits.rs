@@ -104,6 +104,11 @@ pub trait NetLink: Send {
     /// Whether the socket, the device or the plugin has yet to take a posted write.
     fn has_backlog(&self) -> bool;
 
+    /// Whether a device has all the requests that it takes. The proxy then keeps further writes, and may join them.
+    fn is_full(&self) -> bool {
+        false
+    }
+
     /// Whether all posted writes have left.
     fn is_drained(&self) -> bool;
 

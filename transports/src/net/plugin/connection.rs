@@ -95,6 +95,11 @@ impl Duplex {
     pub fn is_sending(&self) -> bool {
         self.sender.as_ref().is_some_and(|it| it.unfinished() > 0)
     }
+
+    /// Whether the plugin has all the sends that it takes.
+    pub fn is_full(&self) -> bool {
+        self.sender.as_ref().is_some_and(Connection::is_full)
+    }
 }
 
 /// A connection that either sends or receives, with its registrations and unfinished requests.
@@ -142,6 +147,10 @@ impl Connection {
         self.requests.len()
     }
 
+    fn is_full(&self) -> bool {
+        self.requests.len() == self.object.0.max_requests()
+    }
+
     /// Sends from these addresses, or receives into them. Returns false if it must be tried later.
     ///
     /// # Safety
@@ -152,7 +161,7 @@ impl Connection {
         // SAFETY: the caller's promise, and the buffer is this connection's.
         let request = unsafe {
             match close {
-                _ if self.requests.len() == plugin.max_requests() => None,
+                _ if self.is_full() => None,
                 Function::closeSend => plugin.send(*raw, buffer)?,
                 _ => plugin.receive(*raw, buffer)?,
             }

@@ -209,6 +209,10 @@ impl NetLink for PluginLink {
         self.stream.has_backlog() || self.rails.iter().any(Rail::has_backlog)
     }
 
+    fn is_full(&self) -> bool {
+        self.rails.iter().any(|rail| rail.duplex.is_full())
+    }
+
     fn is_drained(&self) -> bool {
         self.stream.is_drained() && self.rails.iter().all(Rail::is_drained)
     }

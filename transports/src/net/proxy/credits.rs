@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use crate::LinkKind;
 use crate::link::{DeviceSubset, ProxyOp};
-use crate::net::buffers::RemoteWrite;
 use crate::timeouts::{CREDIT_DELAY, SOCKET_CREDIT_DELAY};
 
 /// A flag leaves once it stands for so many credits, since a peer that only sends has few slots.
@@ -37,8 +36,8 @@ impl Credits {
         }
     }
 
-    /// The writes of `op` that must leave `now`.
-    pub fn pass(&mut self, op: ProxyOp, now: Instant) -> impl Iterator<Item = RemoteWrite> + use<> {
+    /// What must leave `now` for `op`.
+    pub fn pass(&mut self, op: ProxyOp, now: Instant) -> Option<ProxyOp> {
         let ((offset, _), value) = (DeviceSubset::split(op.flag_offset), op.flag);
         let earlier = self.held.extract_if(.., |it| it.offset == offset).next();
         let joined = earlier.as_ref().map_or(1, |it| it.joined + 1);
@@ -51,39 +50,46 @@ impl Credits {
             });
         }
         self.due = (!self.held.is_empty()).then(|| self.due.unwrap_or(now + self.delay));
-        let due = match (op.offset, op.bytes) {
+        match (op.offset, op.bytes) {
             (ProxyOp::SEND_HELD, 0) => earlier.map(|it| ProxyOp {
                 flag: it.value,
                 ..op
             }),
             _ => Some(op).filter(|_| !is_held),
-        };
-        due.into_iter().flat_map(RemoteWrite::of)
+        }
     }
 
     pub fn are_due(&self, now: Instant) -> bool {
         self.due.is_some_and(|due| due <= now)
     }
 
-    pub fn take(&mut self) -> Vec<RemoteWrite> {
+    pub fn take(&mut self) -> impl Iterator<Item = ProxyOp> {
         self.due = None;
-        let flag = |Held { offset, value, .. }| RemoteWrite::Flag { offset, value };
-        self.held.drain(..).map(flag).collect()
+        self.held.drain(..).map(|held| ProxyOp {
+            flag_offset: held.offset,
+            flag: held.value,
+            ..ProxyOp::default()
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::net::buffers::RemoteWrite;
 
     #[test]
     fn a_held_credit_waits_briefly_and_never_follows_a_later_flag() {
         let (mut credits, start) = (Credits::new(LinkKind::Verbs), Instant::now());
         let flag = |offset, value| RemoteWrite::Flag { offset, value };
-        let mut pass = |words: [u64; 4]| {
-            let op =
-                bytemuck::pod_read_unaligned(bytemuck::cast_slice(&[&words[..], &[0; 2]].concat()));
-            Vec::from_iter(credits.pass(op, start))
+        let mut pass = |[offset, bytes, flag_offset, flag]: [u64; 4]| {
+            let op = bytemuck::cast([offset, bytes, flag_offset, flag, 0, 0]);
+            Vec::from_iter(
+                credits
+                    .pass(op, start)
+                    .into_iter()
+                    .flat_map(RemoteWrite::of),
+            )
         };
         let credit = |offset, value| [ProxyOp::HOLD, 0, offset, value];
         assert_eq!(pass(credit(0, 1)), []);
@@ -102,7 +108,7 @@ mod tests {
         assert_eq!(pass(send_held), [flag(0, 7)]);
         assert_eq!(pass(send_held), []);
         assert!(!credits.are_due(start) && credits.are_due(start + CREDIT_DELAY));
-        assert_eq!(credits.take(), [flag(256, 1)]);
+        assert!(credits.take().flat_map(RemoteWrite::of).eq([flag(256, 1)]));
         assert!(!credits.are_due(start + CREDIT_DELAY));
     }
 }

@@ -55,6 +55,10 @@ impl LinkState {
         }
     }
 
+    pub fn is_full(&self) -> bool {
+        matches!(self, Self::Open(link) if link.is_full())
+    }
+
     pub fn is_drained(&self) -> bool {
         match self {
             Self::Connecting(_, waiting) | Self::Ready(_, waiting) => waiting.is_empty(),

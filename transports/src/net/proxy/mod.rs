@@ -5,6 +5,7 @@ mod credits;
 mod demand;
 mod link_state;
 mod migration;
+mod op_queue;
 mod peer;
 mod progress;
 mod select;

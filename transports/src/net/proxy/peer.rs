@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::control::{ControlConn, ControlMessage, FailedLink};
 use super::credits::Credits;
 use super::link_state::{LinkState, RemoteEnd};
+use super::op_queue::OpQueue;
 use super::setup::PendingLink;
 use crate::bootstrap::RankInfo;
 use crate::bootstrap::Uninherited;
@@ -35,12 +36,13 @@ pub struct Peer {
     pub buffers: Option<ConnBuffers>,
     /// Until when the mailboxes of all channels are read in every round.
     expects_channels_until: Instant,
-    /// The mailboxes whose latest ops may be in the link's backlog.
+    /// The mailboxes whose latest ops may be in `ops` or in the link's backlog.
     unsent: Vec<MailboxView>,
     /// The bytes that have been posted since the link was last seen drained.
     undrained_bytes: u64,
     call_log: CallLogSender,
     credits: Credits,
+    ops: OpQueue,
     pub control: ControlConn,
     /// A connection that a lower peer dialled while we dialled it. Closing this before the peer has
     /// accepted ours would look like our exit.
@@ -66,6 +68,7 @@ impl Peer {
             undrained_bytes: 0,
             call_log: CallLogSender::new(health, local.rank, rank),
             credits: Credits::new(kind),
+            ops: OpQueue::default(),
             control: ControlConn::new(),
             duplicate: None,
             link: LinkState::Closed,
@@ -97,8 +100,8 @@ impl Peer {
         }
     }
 
-    /// Hands the mailboxes' ops to the link, and returns whether there were any. Every send and
-    /// receive uses the first channel, so the others' mailboxes are skipped while that is quiet,
+    /// Takes the mailboxes' ops, hands them to the link unless it is full, and returns whether any moved. Every
+    /// send and receive uses the first channel, so the others' mailboxes are skipped while that is quiet,
     /// unless the round `is_thorough`.
     pub fn forward(&mut self, health: &Health, now: Instant, is_thorough: bool) -> bool {
         let Some(buffers) = &self.buffers else {
@@ -106,7 +109,7 @@ impl Peer {
         };
         let channels = buffers.channel_mailboxes(is_thorough || now < self.expects_channels_until);
         let blocks = buffers.block_mailboxes();
-        let mut take = |mut has_posted, mailbox: MailboxView| {
+        let mut take = |mut has_taken, mailbox: MailboxView| {
             while let Some(op) = mailbox.take() {
                 if !self.unsent.contains(&mailbox) {
                     self.unsent.push(mailbox);
@@ -114,27 +117,37 @@ impl Peer {
                 // A kernel that has given up may still post its progress, which must not leave.
                 // Such an op follows the abort, so the flag is read after the op.
                 if !health.is_aborted() {
-                    has_posted = true;
-                    self.undrained_bytes = self.undrained_bytes.saturating_add(op.bytes);
-                    (self.credits.pass(op, now)).for_each(|write| self.post(write));
+                    has_taken = true;
+                    (self.credits.pass(op, now).into_iter()).for_each(|op| self.ops.push(op));
                 }
             }
-            has_posted
+            has_taken
         };
         let (of_blocks, of_channels) = (blocks.fold(false, &mut take), channels.fold(false, take));
         if of_channels {
             self.expects_channels_until = now + CHANNELS_EXPECTED_FOR;
         }
-        let are_due = self.credits.are_due(now) && !health.is_aborted();
-        if are_due {
-            self.post_credits();
+        if self.credits.are_due(now) {
+            self.queue_credits();
         }
-        let has_posted = of_blocks || of_channels || are_due;
+        let may_post = !self.ops.is_empty() && !self.link.is_full() && !health.is_aborted();
         // The writes leave at once, and do not wait for the round's poll.
-        if has_posted {
+        if may_post {
+            self.post_ops();
             self.progress(0, 0);
         }
-        has_posted
+        of_blocks || of_channels || may_post
+    }
+
+    fn queue_credits(&mut self) {
+        self.credits.take().for_each(|op| self.ops.push(op));
+    }
+
+    fn post_ops(&mut self) {
+        for op in self.ops.take() {
+            self.undrained_bytes = self.undrained_bytes.saturating_add(op.bytes);
+            RemoteWrite::of(op).for_each(|write| self.post(write));
+        }
     }
 
     /// A flag releases a call's data, so the call log's new entries go ahead of it.
@@ -146,10 +159,6 @@ impl Peer {
             _ => self.fail("a kernel posted bytes outside its FIFOs".into(), true),
         }
         self.enqueue(write);
-    }
-
-    fn post_credits(&mut self) {
-        (self.credits.take().into_iter()).for_each(|write| self.post(write));
     }
 
     fn post_call_log(&mut self) {
@@ -168,13 +177,15 @@ impl Peer {
     /// Sends `message`, and no write ever after.
     pub fn abort(&mut self, message: &ControlMessage) {
         self.link = LinkState::Closed;
-        self.credits.take();
+        self.queue_credits();
+        self.ops.take();
         self.control.send(message);
     }
 
     /// Disconnects once all writes have left. Returns whether the peer needs no more of us.
     pub fn leave(&mut self) -> bool {
-        self.post_credits();
+        self.queue_credits();
+        self.post_ops();
         if !self.has_disconnected && (self.link.is_drained() || self.remote.total_flags.is_some()) {
             if matches!(self.link, LinkState::Connecting(..)) {
                 self.control.close();
@@ -234,7 +245,8 @@ impl Peer {
 
     /// Whether the end of our process would take no data from the peer. One that has gone completes nothing.
     fn may_exit(&self) -> bool {
-        !self.control.is_open() || (self.undrained_bytes <= BURST_BYTES && !self.link.has_backlog())
+        let is_taken = self.ops.is_empty() && !self.link.has_backlog();
+        !self.control.is_open() || (is_taken && self.undrained_bytes <= BURST_BYTES)
     }
 
     /// The checks that are too slow for every round.

@@ -97,6 +97,10 @@ impl NetLink for StripedLink {
         self.rails.iter().any(Rail::has_backlog)
     }
 
+    fn is_full(&self) -> bool {
+        self.has_backlog()
+    }
+
     fn is_drained(&self) -> bool {
         self.rails.iter().all(Rail::is_drained)
     }
