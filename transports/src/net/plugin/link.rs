@@ -104,7 +104,11 @@ impl PluginLink {
         Some(())
     }
 
-    /// Acts on what the stream has brought. Returns whether a rail moved anything.
+    fn collect(&mut self) -> Result<bool, String> {
+        (self.rails.iter_mut()).try_fold(false, |has_moved, rail| Ok(rail.collect()? | has_moved))
+    }
+
+    /// Acts on what the stream has brought. Returns whether a rail took anything.
     fn move_pieces(&mut self) -> Result<bool, String> {
         while let Ok([offset, value]) = self.flags.try_recv() {
             let rail_and_length =
@@ -122,7 +126,7 @@ impl PluginLink {
         }
         let mut has_moved = false;
         for rail in &mut self.rails {
-            has_moved |= rail.progress()?;
+            has_moved |= rail.post()?;
         }
         while let Some(first) = self.waiting.front() {
             match *first {
@@ -198,7 +202,8 @@ impl NetLink for PluginLink {
     }
 
     fn progress(&mut self, revents: i16) -> Result<bool, LinkError> {
-        let has_moved = self.stream.progress(revents)? | self.move_pieces()?;
+        // Oldest first: pieces that are under way, then the stream, then the pieces that it announces.
+        let has_moved = self.collect()? | self.stream.progress(revents)? | self.move_pieces()?;
         if self.copied > 0 && self.stream.is_drained() {
             self.copied = 0;
         }
@@ -222,6 +227,7 @@ impl NetLink for PluginLink {
     }
 
     fn close(&mut self) -> Result<bool, String> {
+        self.collect()?;
         let is_closed = self.stream.close()?;
         self.move_pieces()?;
         Ok(is_closed && self.rails.iter().all(Rail::is_idle))

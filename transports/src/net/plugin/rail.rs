@@ -49,18 +49,27 @@ impl Rail {
         }
     }
 
-    /// Returns whether anything moved.
-    pub fn progress(&mut self) -> Result<bool, String> {
+    /// Gives the plugin what it has yet to take. Returns whether it took any.
+    pub fn post(&mut self) -> Result<bool, String> {
         let (Some([sender, receiver]), [sends, receives]) =
             (self.duplex.ends(), &mut self.unposted)
         else {
+            return Ok(false);
+        };
+        let has_posted = post(receiver, receives)? | post(sender, sends)?;
+        self.is_receiving |= receiver.unfinished() > 0;
+        Ok(has_posted)
+    }
+
+    /// Takes back the requests that have finished. Returns whether anything moved.
+    pub fn collect(&mut self) -> Result<bool, String> {
+        let Some([sender, receiver]) = self.duplex.ends() else {
             return Ok(false);
         };
         let mut has_moved = false;
         while sender.pop()?.is_some() {
             has_moved = true;
         }
-        has_moved |= post(receiver, receives)? | post(sender, sends)?;
         while let Some((range, reported)) = receiver.pop()? {
             let expected = range.end - range.start;
             if u64::try_from(reported) != Ok(expected) {
