@@ -2,7 +2,7 @@
 
 mod wiring;
 
-pub use wiring::{Hop, Load, PathKind, Place, Speeds, Wire, Wiring};
+pub use wiring::{Hop, Load, NETWORK_TICKS, PathKind, Place, Speeds, Wire, Wiring};
 
 /// With n blocks, a network's time grows by this over n squared. On the test wire 2 blocks took 33 to 39% longer
 /// than many, 4 took 6 to 15% longer, and 8 about 2%.

@@ -93,7 +93,7 @@ fn a_chain_pays_for_the_network_hops_on_it_and_fills_with_slices() {
     let chain = load(
         PathKind::NvLink(1),
         own_gpu,
-        &[(0, 0, 2), (1, 2, 3), (2, 3, 1)],
+        &[(0, 0, 2), (2, 2, 3), (3, 3, 1)],
     );
     let side_by_side = load(PathKind::NvLink(1), own_gpu, &[(0, 0, 2), (1, 3, 1)]);
     assert_eq!((chain.latency, side_by_side.latency), (20.0, 10.0));
@@ -113,6 +113,12 @@ fn a_chain_pays_for_the_network_hops_on_it_and_fills_with_slices() {
         workload.predict(&run, &chain, &PROTOCOL, &MACHINE).round()
     };
     assert_eq!([time(1), time(1000)], [25.0 + 9000.0, 25.0 + 4005.0]);
+}
+
+#[test]
+fn a_hop_does_not_wait_for_one_that_is_still_on_the_network() {
+    let latency = |depth| load(PathKind::Memory, own_gpu, &[(0, 0, 2), (depth, 2, 0)]).latency;
+    assert_eq!([1, 2, 3].map(latency), [10.0, 20.0, 20.0]);
 }
 
 /// The microseconds for a class of 4,096,000 bytes, in one slice for each of `blocks`.

@@ -14,6 +14,9 @@ use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 
 use crate::graph::{Edge, LinkGraph, Route};
 
+/// The ticks from a result to its use on another node.
+pub const NETWORK_TICKS: u32 = 2;
+
 /// How one rank's data gets to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PathKind {
@@ -397,17 +400,26 @@ impl Wiring {
         hops: &[Hop],
         routes: impl Fn(&Hop) -> &'a [Route],
     ) {
-        // A rank's tick waits for all that was sent to it in the tick before.
+        // A rank's tick waits for all that is due there by then.
         let mut delays = vec![0.0; self.places.len()];
+        // The depth at which each hop under way is due, its receiver, and its delay.
+        let mut under_way = Vec::<(u32, usize, f64)>::new();
         for hops in by_depth(hops) {
-            let before: Vec<_> = hops.iter().map(|hop| delays[hop.from as usize]).collect();
-            for (hop, before) in hops.iter().zip(before) {
+            for (_, to, delay) in under_way.extract_if(.., |it| it.0 <= hops[0].depth) {
+                delays[to] = delay.max(delays[to]);
+            }
+            for hop in hops {
+                let ticks = match self.is_network(hop.from, hop.to) {
+                    true => NETWORK_TICKS,
+                    false => 1,
+                };
                 let latency = self.latency(hop.from, hop.to, routes(hop));
-                delays[hop.to as usize] = f64::max(delays[hop.to as usize], before + latency);
+                let delay = delays[hop.from as usize] + latency;
+                under_way.push((hop.depth + ticks, hop.to as usize, delay));
+                load.latency = load.latency.max(delay);
                 load.longest_hop = load.longest_hop.max(latency);
             }
         }
-        load.latency = delays.into_iter().fold(0.0, f64::max);
     }
 
     /// Adds the busiest proxy's work for `hops` that cross the network.

@@ -3,10 +3,9 @@
 //! Each run of a class is cut into *pieces*. The pieces of all repeats, in order, go round the
 //! blocks: block b's slice s is piece number s x blocks + b.
 
-use oxccl_algorithms::cost::{CostModel, Load, ProtocolCosts, Run};
+use oxccl_algorithms::cost::{CostModel, Load, NETWORK_TICKS, ProtocolCosts, Run};
 use oxccl_transports::link::{FIFO_SLOTS, LinkLayout};
 
-use super::passes::network::NETWORK_TICKS;
 use super::rounds;
 use super::summary::{FormSummary, PlanSummary};
 use super::table::Operand;

@@ -5,11 +5,9 @@
 //! stay full meanwhile, and the FIFOs within a node would need more frames.
 
 use oxccl_algorithms::Rank;
+use oxccl_algorithms::cost::NETWORK_TICKS;
 
 use crate::plan::graph::{Source, Task, TaskGraph};
-
-/// The ticks from a result to its use on another node.
-pub(crate) const NETWORK_TICKS: u32 = 2;
 
 /// Says whether two different ranks have a network link.
 pub type IsRemote<'a> = &'a dyn Fn(Rank, Rank) -> bool;
