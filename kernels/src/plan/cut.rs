@@ -233,7 +233,11 @@ impl PlanSummary {
             slices: cut.slices,
             blocks: cut.blocks,
             paced: cut.paced,
-            calls_in_flight: FIFO_SLOTS / cut.slots.max(1),
+            // A call that goes round its frames waits for the peer.
+            calls_in_flight: match cut.slices > cut.network_frames {
+                true => 1,
+                false => FIFO_SLOTS / cut.slots.max(1),
+            },
         };
         self.form(cut.protocol)
             .workload
