@@ -230,9 +230,58 @@ fn a_rank_keeps_to_its_own_device_unless_it_sends_alone(backend: Backend) {
     });
 }
 
+/// A long send fills a plugin link, and a GPU's broadcasts fill both kinds. The proxy then holds and joins writes.
+fn a_sender_may_run_ahead_of_slow_links(backend: Backend) {
+    let _turn = backend.reserve_for_processes();
+    pass_in_processes(4, 3, |mut place| {
+        for interface in Interface::ALL {
+            let settings = interface.settings(place.rank / 2, "rate=400");
+            let mut rank = join(&mut place, backend, settings);
+            let case = Case::new(Collective::Broadcast, 200_003);
+            let trial = |seed| case.trial(&Setup::new(4, Source::Any, None), seed);
+            let mut trials = Vec::from_iter((0..20).map(trial));
+            trials.push(Trial::of_message(4, 0, 2, 8_000_003));
+            run_own_part_on(backend, &mut rank, trials).unwrap();
+        }
+    });
+}
+
+/// The root makes empty calls until the call log has forgotten the one that differs, so only its hash tells.
+fn a_rank_that_lags_beyond_the_call_log_refuses_another_calls_data(backend: Backend) {
+    const EMPTY_CALLS: usize = 20_000;
+    let _turn = backend.reserve_for_processes();
+    pass_in_processes(2, 3, |mut place| {
+        let mut meeting = Meeting::new(&mut place);
+        let setup = Setup::new(2, Source::Any, None);
+        let broadcast = |count| vec![Case::new(Collective::Broadcast, count).trial(&setup, 1)];
+        for interface in Interface::ALL {
+            let settings = interface.settings(place.rank, "");
+            let mut rank = join(&mut place, backend, settings);
+            run_own_part_on(backend, &mut rank, broadcast(1)).unwrap();
+            if place.rank == 0 {
+                run_own_part_on(backend, &mut rank, broadcast(2)).unwrap();
+                for _ in 0..EMPTY_CALLS {
+                    run_own_part_on(backend, &mut rank, broadcast(0)).unwrap();
+                }
+                run_own_part_on(backend, &mut rank, broadcast(1)).unwrap();
+            }
+            meeting.wait();
+            if place.rank == 1 {
+                let error = run_own_part_on(backend, &mut rank, broadcast(1)).unwrap_err();
+                assert!(matches!(error, Error::Mismatch { .. }), "{error}");
+            }
+            meeting.wait();
+        }
+    });
+}
+
 on_both_backends!(
     #[ignore = "needs OXCCL_TEST_WIRE"]
     a_rank_keeps_to_its_own_device_unless_it_sends_alone,
+    #[ignore = "needs OXCCL_TEST_WIRE"]
+    a_sender_may_run_ahead_of_slow_links,
+    #[ignore = "needs OXCCL_TEST_WIRE"]
+    a_rank_that_lags_beyond_the_call_log_refuses_another_calls_data,
     #[ignore = "needs OXCCL_TEST_WIRE"]
     all_name_a_killed_rank,
     #[ignore = "needs OXCCL_TEST_WIRE"]
@@ -262,7 +311,7 @@ fn a_broadcast_sends_little_but_its_payload() {
             meeting.wait();
             let sent = Interface::Verbs.bytes_sent(0) - before;
             if place.rank == 0 {
-                // Heads and flags take up to 2,400 bytes here, and whole cells would add up to 11,000.
+                // Flags take about 1,000 bytes here, and whole cells would add up to 11,000.
                 let payload = 4 * count as u64;
                 assert!(
                     (payload..payload + 3000).contains(&sent),

@@ -72,6 +72,14 @@ impl Cut {
         rounds::is_short(self.slices, self.slice_bytes)
     }
 
+    /// How many such calls fit into a network link at once. One that goes round its frames waits for the peer.
+    pub(super) fn calls_in_flight(&self) -> u32 {
+        match self.slices > self.network_frames {
+            true => 1,
+            false => FIFO_SLOTS / self.slots.max(1),
+        }
+    }
+
     /// What a direct cut must fall back to, if it crosses a network. Each node vetoes alone, so both
     /// must put the same slices on the network.
     pub fn fixed_fallback(&self) -> Option<Self> {
@@ -233,11 +241,7 @@ impl PlanSummary {
             slices: cut.slices,
             blocks: cut.blocks,
             paced: cut.paced,
-            // A call that goes round its frames waits for the peer.
-            calls_in_flight: match cut.slices > cut.network_frames {
-                true => 1,
-                false => FIFO_SLOTS / cut.slots.max(1),
-            },
+            calls_in_flight: cut.calls_in_flight(),
         };
         self.form(cut.protocol)
             .workload

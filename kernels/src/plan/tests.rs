@@ -1,8 +1,10 @@
 use oxccl_algorithms::{Algorithm, Collective, Nodes, Request, verify};
+use oxccl_transports::link::LinkLayout;
 
 use super::passes::{fuse, progress};
 use super::summary::FormSummary;
 use super::*;
+use crate::DataType;
 use crate::plan::table::{Table, place};
 
 fn plan(
@@ -175,6 +177,16 @@ fn a_network_hop_takes_two_ticks_and_holds_no_cell_within_a_node() {
             [0, 2, 2, 4]
         );
     }
+}
+
+#[test]
+fn calls_overlap_on_a_network_link_only_while_their_slices_fit_its_frames() {
+    let schedule = Algorithm::Ring.generate(&Request::new(Collective::Broadcast, 2));
+    let plan = Plan::across(&verify(schedule.unwrap()).unwrap(), false, &|_, _| true);
+    let layout = LinkLayout::new(1, 2, 1 << 20, 1 << 20);
+    let extent = plan.summary.extent(10_240, DataType::F32).unwrap();
+    let cut = |slices| (plan.summary).cut(&extent, Protocol::Simple, &layout, 1, slices);
+    assert_eq!([4, 5].map(|it| cut(it).unwrap().calls_in_flight()), [8, 1]);
 }
 
 /// All that cuts and predictions take from a form.

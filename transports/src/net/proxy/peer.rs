@@ -306,22 +306,30 @@ impl Peer {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::sync::{Arc, mpsc};
     use std::time::Duration;
 
     use nix::libc::POLLIN;
 
     use super::*;
+    use crate::link::{DeviceSubset, LinkLayout};
     use crate::net::tcp::tests::stream_pair;
+    use crate::net::traits::{LinkError, NetLink};
 
-    /// The events of a peer for which a write is waiting, and which sends `bytes` and hangs up.
-    fn events_after(bytes: &[u8]) -> Vec<PeerFailure> {
+    fn new_peer(health: &Health) -> Peer {
         let (rank, ranks, timeout) = (0, 1, Duration::from_secs(60));
         let info = RankInfo {
             rank,
             ranks,
             timeout,
         };
-        let mut peer = Peer::new(rank, info, LinkKind::Tcp, &Health::on_cpus(ranks).unwrap());
+        Peer::new(rank, info, LinkKind::Tcp, health)
+    }
+
+    /// The events of a peer for which a write is waiting, and which sends `bytes` and hangs up.
+    fn events_after(bytes: &[u8]) -> Vec<PeerFailure> {
+        let mut peer = new_peer(&Health::on_cpus(1).unwrap());
         let ([ours, mut theirs], (link, _steps)) = (stream_pair(), PendingLink::unserved());
         peer.open(link);
         peer.attach(Ok((ours, Vec::new())));
@@ -342,5 +350,71 @@ mod tests {
             matches!(&events[..], [PeerFailure::Failed(link)] if link.reason.contains("nonsense"))
         );
         assert!(matches!(events_after(&[])[..], [PeerFailure::Lost(_)]));
+    }
+
+    /// A link that hands on its writes at once, and is full when the test says so.
+    struct MockLink(mpsc::Sender<RemoteWrite>, Arc<AtomicBool>);
+
+    impl NetLink for MockLink {
+        fn connect(&mut self, _: &[u8]) -> Result<bool, String> {
+            Ok(true)
+        }
+        fn post(&mut self, write: RemoteWrite) {
+            self.0.send(write).unwrap();
+        }
+        fn progress(&mut self, _: i16) -> Result<bool, LinkError> {
+            Ok(false)
+        }
+        fn has_backlog(&self) -> bool {
+            false
+        }
+        fn is_full(&self) -> bool {
+            self.1.load(Ordering::Relaxed)
+        }
+        fn is_drained(&self) -> bool {
+            true
+        }
+        fn flags_stored(&self) -> u64 {
+            0
+        }
+    }
+
+    #[test]
+    fn ops_wait_for_a_full_link_unsent_and_leave_as_one_when_it_has_room_or_the_rank_leaves() {
+        for leaves in [false, true] {
+            let (health, [ours, _theirs]) = (&Health::on_cpus(1).unwrap(), stream_pair());
+            let layout = LinkLayout::new(1, 2, 512, 512).of_network();
+            let buffers = ConnBuffers::new(layout, None).unwrap();
+            let (mailbox, start) = (
+                buffers.block_mailboxes().next().unwrap(),
+                layout.simple_fifos,
+            );
+            let ((sender, writes), is_full) = (mpsc::channel(), Arc::new(AtomicBool::new(true)));
+            let mut peer = new_peer(health);
+            peer.attach(Ok((ours, Vec::new())));
+            peer.link = LinkState::Open(Box::new(MockLink(sender, is_full.clone())));
+            peer.buffers = Some(buffers);
+            for count in 0..2 {
+                let op = bytemuck::cast([start + 8 * count, 8, 0, count + 1, 0, 0]);
+                mailbox.post(count, op, health);
+                peer.forward(health, Instant::now(), false);
+                peer.progress(0, 0);
+            }
+            assert!(writes.try_recv().is_err() && !mailbox.has_sent(1));
+            if leaves {
+                peer.leave();
+            } else {
+                is_full.store(false, Ordering::Relaxed);
+                peer.forward(health, Instant::now(), false);
+                assert!(mailbox.has_sent(2));
+            }
+            let (offset, value) = (0, 2);
+            let bytes = RemoteWrite::Bytes(start..start + 16, DeviceSubset::ALL);
+            assert!(
+                writes
+                    .try_iter()
+                    .eq([bytes, RemoteWrite::Flag { offset, value }])
+            );
+        }
     }
 }

@@ -216,6 +216,16 @@ mod tests {
     }
 
     #[test]
+    fn a_flag_without_bytes_takes_the_stripe_of_the_marker_before_it() {
+        let (mut splitter, mut stripes) = (Splitter::new(&[0, 1, 2]), Vec::new());
+        for _ in 0..2 {
+            splitter.bytes(0..MIN_PIECE, DeviceSubset::ALL, |_, _| {});
+            (0..2).for_each(|_| splitter.flag(0, 1, |stripe, _| stripes.push(stripe)));
+        }
+        assert_eq!(stripes, [0, 0, 1, 1]);
+    }
+
+    #[test]
     fn flags_keep_their_order_where_a_markers_sequence_number_wraps() {
         let released = 3 * (1 << SEQUENCE_BITS) - 2;
         let mut sequencer = Sequencer {
