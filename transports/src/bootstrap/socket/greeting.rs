@@ -17,7 +17,7 @@ const VERSION_BYTES: usize = 32;
 pub(crate) const GREETING_BYTES: usize =
     32 + 4 + 4 + 8 + 2 + VERSION_BYTES + size_of::<JobHashes>();
 /// The number changes with any message, and with the layout of any memory that ranks share.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 9)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 10)");
 const _: () = assert!(VERSION.len() < VERSION_BYTES);
 
 /// What a connection must know to be accepted.
