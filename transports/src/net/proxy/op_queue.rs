@@ -3,14 +3,15 @@
 
 use crate::link::{DeviceSubset, ProxyOp};
 
-/// The longest joined write. Its first bytes are released only with its last, and longer ones save little.
-const MOST_JOINED_BYTES: u64 = 64 << 10;
+/// The longest joined write. Its first bytes are released only with its last, and a plugin link
+/// would have to announce a longer one.
+const MOST_JOINED_BYTES: u64 = 32 << 10;
 
 #[derive(Default)]
 pub struct OpQueue(Vec<ProxyOp>);
 
 /// Each flag has one writer, and only counts upwards.
-fn flag_of(op: &ProxyOp) -> u64 {
+fn flag_offset_of(op: &ProxyOp) -> u64 {
     DeviceSubset::split(op.flag_offset).0
 }
 
@@ -24,7 +25,11 @@ fn can_join(earlier: &ProxyOp, later: &ProxyOp) -> bool {
 
 impl OpQueue {
     pub fn push(&mut self, op: ProxyOp) {
-        match self.0.iter_mut().rfind(|it| flag_of(it) == flag_of(&op)) {
+        match self
+            .0
+            .iter_mut()
+            .rfind(|it| flag_offset_of(it) == flag_offset_of(&op))
+        {
             Some(latest) if can_join(latest, &op) => {
                 (latest.bytes, latest.flag) = (latest.bytes + op.bytes, op.flag);
             }
@@ -34,6 +39,10 @@ impl OpQueue {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
     }
 
     pub fn take(&mut self) -> Vec<ProxyOp> {

@@ -177,8 +177,8 @@ impl Peer {
     /// Sends `message`, and no write ever after.
     pub fn abort(&mut self, message: &ControlMessage) {
         self.link = LinkState::Closed;
-        self.queue_credits();
-        self.ops.take();
+        self.credits.take().for_each(drop);
+        self.ops.clear();
         self.control.send(message);
     }
 
