@@ -1,7 +1,7 @@
 // One block's network link with one peer, in a call. It carries plain bytes and a counter, whatever the
 // protocol within the node, so nothing depends on the order in which bytes land.
 //
-// A call takes some slots of each FIFO, and leaves its call hash in the first one's word of the signals.
+// A call takes some slots of each FIFO, and puts its call hash into the first one's entry in `Signals::slot_hashes`.
 // So short calls follow each other without waiting for a round trip.
 
 // The route table's words that follow the routes: each rank's place on our node, then its states.

@@ -66,7 +66,7 @@ pub struct Run {
     pub blocks: u32,
     /// Whether blocks wait for their peers at each tick.
     pub paced: bool,
-    /// How many such calls fit into a network link at once.
+    /// How many such calls a sender can have on a network link at once.
     pub calls_in_flight: u32,
 }
 

@@ -72,7 +72,7 @@ impl Cut {
         rounds::is_short(self.slices, self.slice_bytes)
     }
 
-    /// How many such calls fit into a network link at once. One that goes round its frames waits for the peer.
+    /// How many such calls a sender can have on a network link. One that goes round its frames waits for the peer.
     pub(super) fn calls_in_flight(&self) -> u32 {
         match self.slices > self.network_frames {
             true => 1,

@@ -36,7 +36,7 @@ impl Credits {
         }
     }
 
-    /// What must leave `now` for `op`.
+    /// What `op` gives the link, unless it is held from `now` on.
     pub fn pass(&mut self, op: ProxyOp, now: Instant) -> Option<ProxyOp> {
         let ((offset, _), value) = (DeviceSubset::split(op.flag_offset), op.flag);
         let earlier = self.held.extract_if(.., |it| it.offset == offset).next();

@@ -26,7 +26,7 @@ const NOT_READY_RETRIES: u8 = 7;
 /// An address at the other end, and its rkey.
 pub(super) type RemoteAddress = (u64, u32);
 
-/// Room for the markers of one send. A call's entry in the call log, its hash and its flag mostly go together.
+/// Room for the markers of one send. The call log's entry, a block's call hash and its progress mostly go together.
 pub(super) type Markers = [Marker; 3];
 /// Every adapter takes so many markers inline, and most grant more than is asked for.
 const ASSURED_MARKERS: usize = 2;
