@@ -8,7 +8,7 @@ use loom::sync::atomic::AtomicU64;
 pub use loom::thread::yield_now;
 
 /// How many words, and how many ranges, one run may touch.
-const CAPACITY: usize = 160;
+const CAPACITY: usize = 224;
 /// A copy touches the range at its start, and one at each multiple of this that it covers.
 const RANGE_BYTES: u64 = 4096;
 
