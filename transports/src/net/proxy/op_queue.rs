@@ -3,9 +3,8 @@
 
 use crate::link::{DeviceSubset, ProxyOp};
 
-/// The longest joined write. Its first bytes are released only with its last, and a plugin link
-/// would have to announce a longer one.
-const MOST_JOINED_BYTES: u64 = 32 << 10;
+/// The longest joined write. Its first bytes are released only with its last, and longer ones save little.
+const MOST_JOINED_BYTES: u64 = 64 << 10;
 
 #[derive(Default)]
 pub struct OpQueue(Vec<ProxyOp>);
