@@ -81,6 +81,9 @@ fn a_stopped_rank_loses_its_neighbour(links: Links, signal: Signal) {
         let _child = (!is_stopped).then(|| Finally(child, Signal::SIGKILL));
         if is_stopped {
             raise(Signal::SIGSTOP).unwrap();
+        } else {
+            // An earlier call could open the link, which would then report the kill first.
+            await_stop(pid);
         }
         let message = Trial::of_message(3, STOPPED, 1, 8);
         match run_own_part_on(Backend::Host, &mut rank, vec![message]) {
