@@ -230,7 +230,7 @@ fn a_rank_keeps_to_its_own_device_unless_it_sends_alone(backend: Backend) {
     });
 }
 
-/// A long send fills a plugin link, and a GPU's broadcasts fill both kinds. The proxy then holds and joins writes.
+/// The long send fills a plugin link, so that the proxy keeps its writes. A GPU's broadcasts also run ahead.
 fn a_sender_may_run_ahead_of_slow_links(backend: Backend) {
     let _turn = backend.reserve_for_processes();
     pass_in_processes(4, 3, |mut place| {
